@@ -11,6 +11,7 @@ test: setup
 	$(BIN)/pytest -m "not slow"
 
 test-slow: setup
+	@bash packaging/s3-server.sh || echo "Those tests will be skipped."
 	$(BIN)/pytest -m slow
 
 lint: setup

@@ -56,6 +56,7 @@ class Evaluation:
 
     _computed: dict[str, Computed] = field(default_factory=dict, init=False)
     _completed: dict[str, Ragged] = field(default_factory=dict, init=False)
+    _absent: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def computed(self, name: str) -> Computed:
         if name not in self._computed:
@@ -82,6 +83,11 @@ class Evaluation:
                 first, steps = groups.setdefault(feature.sequence.group, (name, computed.steps))
                 _require_aligned(f"feature {name}", computed.steps, first, steps)
         return pa.table(columns)
+
+    def absent(self, name: str) -> np.ndarray:
+        """The rows that have no value, or no steps, before any default."""
+        self._values(name)
+        return self._absent[name]
 
     def keys(self, name: str) -> np.ndarray:
         """Each row's key for a point-in-time feature."""
@@ -159,8 +165,20 @@ class Evaluation:
             )
         if name not in self._completed:
             with computed.by_row():
-                self._completed[name] = feature.values(computed.column)
+                typed = feature.typed(computed.column)
+                self._completed[name] = feature.completed(typed, computed.column)
+            self._absent[name] = (typed.drop_null().lengths if computed.steps is None else computed.steps) == 0
         return self._completed[name]
+
+
+def missing_row(features: FeatureSet, names: list[str]) -> pa.Table:
+    """One row as a partition would hold it, if these features had no value."""
+    evaluation = Evaluation(features, pa.table({}))
+    for name in names:
+        steps = np.zeros(1, np.int64) if features.features[name].is_sequence else None
+        column = Column(name, pa.nulls(1 if steps is None else 0, pa.string()))
+        evaluation._computed[name] = Computed([column], column, steps)
+    return evaluation.stored(names)
 
 
 def _require_aligned(subject: str, steps: np.ndarray, other: str, other_steps: np.ndarray) -> None:

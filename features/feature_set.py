@@ -1,7 +1,8 @@
 """A pipeline's features as a whole: which feeds which, and which tables they use."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, Self
@@ -22,7 +23,7 @@ from features.operators.encoding import Fitted
 from features.operators.history import HistoryFeature
 from features.operators.past import PastFeature
 from features.settings import Section, fingerprint
-from features.zch.layout import ZchSpec
+from features.zch.policy import ZchSpec
 
 
 class FeatureSet(Section):
@@ -44,6 +45,9 @@ class FeatureSet(Section):
             raise ValueError(f"features feed each other in a circle: {' -> '.join(error.args[1])}.") from None
         for name, feature in self.features.items():
             self._check_sharing(name, feature)
+            for needed in sorted({self.owner(name), *self.feeders(name)}):
+                if (since := self.features[needed].since) and since > (feature.since or date.min):
+                    raise ValueError(f"features.{name} depends on {needed}, so it needs `since: {since}` or later too.")
             if isinstance(feature, PastFeature) and (others := self.upstream([name]) & self.past.keys() - {name}):
                 raise ValueError(f"features.{name}: a point-in-time feature cannot read another ({min(others)}).")
             source = self.features.get(self.input_feeder(name) or "") if feature.input else None
@@ -160,7 +164,8 @@ class FeatureSet(Section):
         table = self.table_of(name)
         if table in self.features and self.table_of(table) == table:
             return table
-        return next(other for other in self.features if self.table_of(other) == table)
+        sharers = (other for other in self.features if self.table_of(other) == table)
+        return min(sharers, key=lambda other: self.features[other].since or date.min)
 
     @cached_property
     def tables(self) -> dict[str, list[str]]:
@@ -194,8 +199,9 @@ class FeatureSet(Section):
         return [name for name, feature in self.features.items() if feature.needs_fit and self.owner(name) == name]
 
     def fitted_from(self, owner: str) -> list[str]:
-        """The features whose values a fit looks at: all of the table's, but for those that repeat another's."""
-        sharers = {name for name in self.features if self.owner(name) == owner}
+        """The features whose values a fit looks at: all of the table's, but those that repeat another or came later."""
+        since = self.features[owner].since
+        sharers = {name for name, own in self.features.items() if self.owner(name) == owner and own.since == since}
         return [name for name in self.features if name in sharers and self.upstream([name]) & sharers == {name}]
 
     def with_fitted(self, values: Mapping[str, Fitted]) -> Self:
@@ -206,9 +212,17 @@ class FeatureSet(Section):
             else feature
             for name, feature in self.features.items()
         }
-        return self.model_validate(
-            {field: getattr(self, field) for field in type(self).model_fields} | {"features": features}
-        )
+        return self.with_fields(features=features)
+
+    def absent_on(self, day: date) -> list[str]:
+        return [name for name, feature in self.features.items() if (feature.since or day) > day]
+
+    def without(self, names: Collection[str]) -> Self:
+        kept = {name: feature for name, feature in self.features.items() if name not in names}
+        return self.with_fields(features=kept) if names else self
+
+    def with_fields(self, **changed: Any) -> Self:
+        return self.model_validate({field: getattr(self, field) for field in type(self).model_fields} | changed)
 
     def fit_fingerprints(self) -> dict[str, str]:
         """For each feature whose values depend on fitted ones, a digest of those."""

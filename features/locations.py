@@ -11,6 +11,10 @@ from pyarrow import fs
 
 from features.errors import RecmillError
 
+OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss")
+PYARROW_SCHEMES = (*OBJECT_STORES, "hdfs", "viewfs")
+DRAFT = "_draft-"
+
 
 @dataclass(frozen=True)
 class Location:
@@ -20,15 +24,21 @@ class Location:
 
     @classmethod
     def of(cls, uri: str | os.PathLike[str]) -> "Location":
+        """A scheme that pyarrow lacks goes to fsspec, as does any with `fsspec+` before it."""
         scheme, remote, rest = str(uri).partition("://")
         if not remote or scheme == "file":
             return cls(fs.LocalFileSystem(), os.path.abspath(rest if remote else uri))
         authority, _, path = rest.partition("/")
         path, mark, query = path.partition("?") if "=" in path.partition("?")[2] else (path, "", "")
         try:
+            if scheme not in PYARROW_SCHEMES:
+                import fsspec
+
+                theirs, path = fsspec.core.url_to_fs(str(uri).removeprefix("fsspec+"))
+                return cls(fs.PyFileSystem(fs.FSSpecHandler(theirs)), path.rstrip("/"), scheme)
             # Only the bucket or host is parsed as a URI: the path may hold {dt} and wildcards.
             filesystem, root = fs.FileSystem.from_uri(f"{scheme.replace('s3a', 's3')}://{authority}/{mark}{query}")
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, ValueError, ImportError) as error:
             raise RecmillError(f"Cannot open {scheme}://{authority.rpartition('@')[2]}: {error}") from None
         return cls(filesystem, posixpath.join(root, path).rstrip("/"), scheme)
 
@@ -75,34 +85,50 @@ class Location:
         with self.open() as file:
             return bytes(file.read())
 
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes | pa.Buffer) -> None:
         with self.create() as file:
             file.write(content)
 
-    def publish(self, content: bytes) -> None:
-        """Creates a file that appears whole or not at all. Raises FileExistsError rather than replace one."""
-        if self.scheme in ("s3", "s3a", "gs", "gcs", "abfs", "abfss"):  # an object appears when its upload ends
-            if self.exists():
-                raise FileExistsError(self.path)
+    def publish(self, content: bytes | pa.Buffer) -> None:
+        """Creates a file that appears whole or not at all. Raises FileExistsError rather than replace one.
+
+        A file system can do that by a link or a rename, and an object store does it with any upload or copy.
+        """
+        if self.scheme in OBJECT_STORES:
+            self._require_free()
             self.write(content)
             return
-        draft = self.parent / f"_draft-{uuid.uuid4().hex}"
+        draft = self.parent / f"{DRAFT}{uuid.uuid4().hex[:8]}-{self.name}"
         try:
             draft.write(content)
             if not self.scheme:
                 with suppress(OSError):  # some mounts have no hard links, and a taken name is found below
                     os.link(draft.path, self.path)
                     return
-            if self.exists():
-                raise FileExistsError(self.path)
-            self.filesystem.move(draft.path, self.path)
+            self._require_free()
+            try:
+                self.filesystem.move(draft.path, self.path)
+            except NotImplementedError:
+                self.write(content)
         finally:
             draft.remove()
+
+    def _require_free(self) -> None:
+        if self.exists():
+            raise FileExistsError(self.path)
 
     def remove(self) -> None:
         """Deletes a file, or a folder and all in it, if it is there."""
         with suppress(FileNotFoundError):
-            if self.info().type == fs.FileType.Directory:
+            if (kind := self.info().type) == fs.FileType.Directory:
                 self.filesystem.delete_dir(self.path)
-            else:
+            elif kind != fs.FileType.NotFound:
                 self.filesystem.delete_file(self.path)
+
+    def remove_if_empty(self) -> None:
+        """Only on a local disk is this safe beside another writer."""
+        if not self.scheme:
+            with suppress(OSError):
+                os.rmdir(self.path)
+        elif not self.children():
+            self.remove()

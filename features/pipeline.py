@@ -1,22 +1,34 @@
 """The data sections of the pipeline file, checked as a whole."""
 
 import re
-from collections.abc import Collection, Mapping
 from datetime import date
 from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from features.feature_set import FeatureSet
 from features.pipeline_file import DATA_SECTIONS, PipelineFile
-from features.settings import PathOrUri, Section
+from features.settings import Day, PathOrUri, Section
 from features.source import SourceSpec
 from features.sql import Expression
 
 
 class FitSpec(Section):
-    start: date | None = None
-    end: date | None = None
+    start: Day | None = None
+    end: Day | None = None
+
+
+class JobSpec(Section):
+    chunk_days: int | None = Field(None, gt=0)
+    map_memory: ByteSize = ByteSize(2 * 2**30)
+
+
+class RetentionSpec(Section):
+    """How many of the newest to keep."""
+
+    days: int | None = Field(None, gt=0)
+    map_days: int | None = Field(None, gt=0)
+    checkpoints: int | None = Field(None, gt=0)
 
 
 class DataPipeline(FeatureSet):
@@ -25,6 +37,8 @@ class DataPipeline(FeatureSet):
     source: SourceSpec
     labels: dict[str, str] = Field(min_length=1)
     fit: FitSpec = FitSpec()
+    job: JobSpec = JobSpec()
+    retention: RetentionSpec = RetentionSpec()
     holdout: str = "1d"
     """The trainer's, which fitting leaves out by default."""
 
@@ -64,7 +78,23 @@ class DataPipeline(FeatureSet):
         self.expressions()
         if not self.stored:
             raise ValueError("features: every feature is a stub.")
+        if all(feature.since for feature in self.stored.values()):
+            raise ValueError("features: every feature has `since`. To begin with a later day, give --start.")
         return self
+
+    @property
+    def beginnings(self) -> list[date]:
+        """The days on which a feature or a join begins."""
+        days = [*(feature.since for feature in self.features.values()), *(join.since for join in self.source.joins)]
+        return sorted(set(filter(None, days)))
+
+    def on(self, day: date) -> Self:
+        """Without the features and joins whose `since` is later."""
+        joins = [join for join in self.source.joins if (join.since or day) <= day]
+        pipeline = self.without(self.absent_on(day))
+        if len(joins) == len(self.source.joins):
+            return pipeline
+        return pipeline.with_fields(source=self.source.model_copy(update={"joins": joins}))
 
     def expressions(self) -> tuple[Expression | None, dict[str, Expression]]:
         """The filter, and each label."""
@@ -94,25 +124,3 @@ class DataPipeline(FeatureSet):
             "labels": self.labels,
             "features": self.definitions(),
         }
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The keys of the pipeline file at which two meanings differ."""
-    return [
-        f"{section}.{key}"
-        for section in new
-        for key in dict.fromkeys([*new[section], *old[section]])
-        if old[section].get(key) != new[section].get(key)
-    ]
-
-
-def as_a_model_sees(meaning: Mapping[str, Any], features: Collection[str], labels: Collection[str]) -> dict[str, Any]:
-    """The part of a meaning that a model depends on. ZCH settings are not in it: keys are the same under any map."""
-    return {
-        "labels": {label: meaning["labels"].get(label) for label in labels},
-        "features": {
-            name: definition | {"zch": "zch" in definition}
-            for name, definition in meaning["features"].items()
-            if name in features
-        },
-    }

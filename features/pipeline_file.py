@@ -10,7 +10,7 @@ import yaml
 
 from features.errors import RecmillError, nearest
 
-DATA_SECTIONS = ("name", "store", "source", "labels", "features", "fit")
+DATA_SECTIONS = ("name", "store", "source", "labels", "features", "fit", "job", "retention")
 MODEL_SECTIONS = ("model", "train", "tracking", "promote")
 # DAGs read `airflow:` themselves.
 SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "airflow")

@@ -29,6 +29,13 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def grouped(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """The items of each group, in their order."""
+    order = np.argsort(groups, kind="stable")
+    distinct, starts = np.unique(groups[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(items[order], starts[1:]), strict=False))
+
+
 @dataclass(frozen=True)
 class Ragged:
     """`[[a, b], [], [c]]` is `values=[a, b, c]` and `lengths=[2, 0, 1]`.

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -62,5 +63,14 @@ def resolve_path(path: str, info: ValidationInfo) -> str:
     return os.path.normpath(info.context["folder"] / os.path.expanduser(path))
 
 
+def _day(given: Any) -> date:
+    """Pydantic would take a number, such as 20250301, for seconds since 1970."""
+    try:
+        return given if isinstance(given, date) else date.fromisoformat(str(given))
+    except ValueError:
+        raise ValueError(f'"{given}" is not a date. Write it as YYYY-MM-DD.') from None
+
+
+Day = Annotated[date, BeforeValidator(_day)]
 PathOrUri = Annotated[str, AfterValidator(resolve_path)]
 Names = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)]

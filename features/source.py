@@ -2,12 +2,13 @@
 
 import codecs
 import zoneinfo
+from datetime import date, timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from features.errors import nearest
-from features.settings import Names, PathOrUri, Section
+from features.settings import Day, Names, PathOrUri, Section
 
 FILE_FORMATS = ("csv", "json", "parquet", "orc")
 CSV_NULLS = ("", "\\N", "NULL", "null")
@@ -97,13 +98,14 @@ class TableSpec(FileLayout):
 
     def meaning(self) -> dict[str, Any]:
         """What decides the values read. Places are left out: data may move, and options may hold passwords."""
-        return self.definition("path", "table", "options", "multiline", "joins", "max_rejects")
+        return self.definition("path", "table", "options", "multiline", "joins", "max_rejects", "gaps")
 
 
 class JoinSpec(TableSpec):
     key: dict[str, str] = Field(min_length=1)
     """The events' columns, each with the side table's column that it must equal."""
     prefix: str = ""
+    since: Day | None = None
 
     @field_validator("key", mode="before")
     @classmethod
@@ -120,3 +122,27 @@ class SourceSpec(TableSpec):
     keep: Names = Field([])
     joins: list[JoinSpec] = Field([])
     max_rejects: float = Field(0, ge=0, lt=1)
+    gaps: frozenset[Day] = frozenset()
+
+    @field_validator("gaps", mode="before")
+    @classmethod
+    def _ranges_spelt_out(cls, gaps: Any) -> Any:
+        days = list[date]()
+        for gap in gaps if isinstance(gaps, list | frozenset) else [] if gaps is None else [gaps]:
+            try:
+                first, *rest = (date.fromisoformat(end.strip()) for end in str(gap).split("..", 1))
+            except ValueError:
+                raise ValueError(
+                    f'"{gap}" is not a day or a range. Write 2025-03-01, or 2025-03-01..2025-03-07.'
+                ) from None
+            if rest and rest[0] < first:
+                raise ValueError(f'"{gap}" ends before it begins.')
+            days += [first + timedelta(n) for n in range((max([first, *rest]) - first).days + 1)]
+        return days
+
+    @field_validator("joins")
+    @classmethod
+    def _later_joins_last(cls, joins: list[JoinSpec]) -> list[JoinSpec]:
+        if (days := [join.since or date.min for join in joins]) != sorted(days):
+            raise ValueError("put a join with `since` after those that begin earlier.")
+        return joins

@@ -81,7 +81,10 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
     headers = [
         [*key, *(name.removeprefix(prefix) for name in users)] for key, prefix in zip(keys, prefixes, strict=True)
     ]
-    schemas = [Reader(files[n][0], layouts[n], headers[n], tolerant=tolerant[n]).schema for n in range(len(specs))]
+    samples = [own[0] for own in files]
+    if pipeline.beginnings and samples[0].day is None:  # the older files may lack what began later
+        samples[0] = max(files[0], key=lambda file: (file.modified, file.name))
+    schemas = [Reader(samples[n], layouts[n], headers[n], tolerant=tolerant[n]).schema for n in range(len(specs))]
 
     names: list[dict[str, str]] = [{} for _ in specs]
     offered: list[list[str]] = []
@@ -93,12 +96,12 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
                 if found := match_column(name, offered[table]):
                     names[table][name] = found.removeprefix(prefixes[table])
         except RecmillError as error:
-            raise RecmillError(f"{files[table][0].location}: {error}") from None
+            raise RecmillError(f"{samples[table].location}: {error}") from None
 
     for name, user in users.items():
         holders = [table for table, own in enumerate(names) if name in own]
         if len(holders) > 1:
-            places = " and ".join(str(files[table][0].location) for table in holders[:2])
+            places = " and ".join(str(samples[table].location) for table in holders[:2])
             raise RecmillError(f'{user}: column "{name}" is in both {places}. Give the join a `prefix`.')
         # A join's key must come from the events or an earlier join, and the time from the events.
         last = min([n for n, join in enumerate(joins) if name in join.key] + [len(joins)])
@@ -107,7 +110,7 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
             try:
                 require_column(name, [column for own in offered[: last + 1] for column in own], user)
             except RecmillError as error:
-                origin = pipeline.source.table or files[0][0].location
+                origin = pipeline.source.table or samples[0].location
                 raise RecmillError(f"{origin}: {error}{_header_hint(layouts[0], names[0])}") from None
 
     sources = []

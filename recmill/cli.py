@@ -33,6 +33,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show the logs of Spark
 Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build days again even if they are done.")]
 Refit = Annotated[bool, typer.Option("--refit", help="Fit vocabularies, quantiles and constants again, and rebuild.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Train a new model, not from the last checkpoint.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done and why, and change nothing.")]
 Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other settings, use spark-submit.")]
 
 
@@ -92,12 +93,23 @@ def init(
 
 
 @app.command()
-def check(file: File, overrides: Set = None, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Try a pipeline on a sample of its data, without writing anything."""
+def check(
+    file: File,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Also try imports and storage on Spark's executors.")
+    ] = False,
+    master: Master = "local[*]",
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Try a pipeline on a sample of its data, and leave nothing written."""
     with _command(as_json, verbose) as result:
         pipeline = commands.load(file, overrides)
         from recmill.check import check_pipeline
 
+        # The cluster comes first: a JVM that the sample had started would keep its own settings.
+        result |= {"cluster": commands.check_cluster(pipeline, master, verbose)} if cluster else {}
         result |= check_pipeline(pipeline, verbose)
 
 
@@ -130,6 +142,7 @@ def fg(
     end: End = None,
     rebuild: Rebuild = False,
     refit: Refit = False,
+    dry_run: DryRun = False,
     master: Master = "local[*]",
     overrides: Set = None,
     as_json: Json = False,
@@ -137,7 +150,8 @@ def fg(
 ) -> None:
     """Build features and ZCH maps into daily partitions, with Spark."""
     with _command(as_json, verbose) as result:
-        result |= commands.fg(commands.load(file, overrides), _days(date, start, end), rebuild, refit, master, verbose)
+        pipeline, days = commands.load(file, overrides), _days(date, start, end)
+        result |= commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run)
 
 
 @app.command()
@@ -182,6 +196,37 @@ def predict(
     """Score raw rows with the champion, without Spark."""
     with _command(as_json, verbose) as result:
         result |= commands.predict(commands.load(file, overrides), source, target, model)
+
+
+@app.command()
+def status(
+    file: File,
+    date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all.")] = None,
+    start: Start = None,
+    end: End = None,
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show the store's days, its ZCH tables, each feature's nulls and drift, and the models."""
+    with _command(as_json, verbose) as result:
+        pipeline, days = commands.load(file, overrides), _days(date, start, end)
+        from recmill.status import store_status
+        from recmill.status_view import show_status
+
+        result |= store_status(pipeline, days)
+        if not as_json:
+            show_status(result, pipeline.data.name, bool(days))
+
+
+@app.command()
+def gc(file: File, dry_run: DryRun = False, overrides: Set = None, as_json: Json = False) -> None:
+    """Apply `retention` to the store, and remove files that nothing needs."""
+    with _command(as_json) as result:
+        pipeline = commands.load(file, overrides)
+        from recmill.housekeeping import collect_garbage
+
+        result |= collect_garbage(pipeline.data, dry_run)
 
 
 @app.command()

@@ -29,12 +29,21 @@ def fg(
     refit: bool = False,
     master: str = "local[*]",
     verbose: bool = False,
+    dry_run: bool = False,
 ) -> dict[str, Any]:
     environment.require_spark()
     from spark_jobs.job import build_days
     from spark_jobs.session import launched_session
 
-    return build_days(pipeline.data, days, lambda: launched_session(master, verbose), rebuild, refit)
+    return build_days(pipeline.data, days, lambda: launched_session(master, verbose), rebuild, refit, dry_run)
+
+
+def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = False) -> dict[str, Any]:
+    environment.require_spark()
+    from spark_jobs import cluster_check
+    from spark_jobs.session import launched_session
+
+    return cluster_check.check_cluster(pipeline.data, lambda: launched_session(master, verbose))
 
 
 def train(pipeline: Pipeline, days: Days, restart: bool = False) -> dict[str, Any]:

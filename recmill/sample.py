@@ -19,7 +19,7 @@ from features.locations import Location
 from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
 from features.point_in_time import events_of, in_place, look_back, no_events
-from features.ragged import flags
+from features.ragged import flags, grouped
 from features.reading.chunk import Chunk
 from features.reading.listing import InputFile, Split, list_files
 from features.source import JoinSpec, TableSpec
@@ -28,7 +28,6 @@ from features.sql import Expression, Use
 from features.sql.evaluation import evaluate, in_arrow
 from features.times import day_numbers, day_of, day_span, event_times
 from features.values import Column
-from features.zch.update import grouped
 from recmill import environment
 from trainer.settings import Pipeline
 

@@ -12,13 +12,14 @@ from features.times import number_of
 from spark_jobs import tasks
 
 CONTRIBUTION = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
+Payloads = Callable[[date], Iterator[bytes]]
 
 
 def day_by_day(
     contributions: DataFrame,
     units: int,
     least_tasks: int,
-    carry: Callable[[int, Callable[[date], list[bytes]]], Iterable[pa.Table]],
+    carry: Callable[[int, Payloads], Iterable[pa.Table]],
     schema: pa.Schema,
 ) -> DataFrame:
     """Calls `carry` for every unit, with a function that gives a day's payloads. Days must be asked for in order."""
@@ -30,9 +31,10 @@ def day_by_day(
 
     # Something for every unit, so that one with nothing new in these days is still carried forward.
     seeds = spark.range(0, units, 1, 1).select(F.col("id").cast("int"), F.lit(number_of(date.min)), F.lit(b""))
-    rows = contributions.union(seeds).repartition(
-        min(units, max(spark.sparkContext.defaultParallelism, least_tasks)), "unit"
-    )
+    # By hash, as before Spark 4.1, some tasks get several units while others get none.
+    deal = "repartitionById" if hasattr(DataFrame, "repartitionById") else "repartition"
+    task_count = min(units, max(spark.sparkContext.defaultParallelism, least_tasks))
+    rows = getattr(contributions.union(seeds), deal)(task_count, F.col("unit"))
     return tasks.map_arrow(rows.sortWithinPartitions("unit", "day"), run, schema)
 
 
@@ -40,9 +42,8 @@ class _Cursor:
     def __init__(self, runs: Iterator[tuple[int, pa.RecordBatch]]) -> None:
         self.runs, self.next = runs, next(runs, None)
 
-    def payloads(self, day: date) -> list[bytes]:
-        found = list[bytes]()
+    def payloads(self, day: date) -> Iterator[bytes]:
         while self.next and self.next[0] <= number_of(day):
-            found += self.next[1]["payload"].to_pylist() if self.next[0] == number_of(day) else []
+            if self.next[0] == number_of(day):
+                yield from self.next[1]["payload"].to_pylist()
             self.next = next(self.runs, None)
-        return found

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 
 
 def restore_stderr() -> None:
@@ -22,6 +23,8 @@ def main() -> int:
     parser.add_argument("--end", help="the last day, inclusive")
     parser.add_argument("--rebuild", action="store_true", help="build days again even if they are done")
     parser.add_argument("--refit", action="store_true", help="fit vocabularies and constants again, and rebuild")
+    parser.add_argument("--dry-run", action="store_true", help="list what would be built and why, and stop")
+    parser.add_argument("--check", action="store_true", help="try imports and store access on the executors, and stop")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     parser.add_argument("--verbose", action="store_true", help="keep Spark's own log")
@@ -34,6 +37,7 @@ def main() -> int:
         from features.pipeline import DataPipeline
         from features.pipeline_file import PipelineFile
         from features.times import Days
+        from spark_jobs.cluster_check import check_cluster
         from spark_jobs.job import build_days
         from spark_jobs.session import submitted_session
     except ImportError as error:
@@ -46,10 +50,12 @@ def main() -> int:
     try:
         pipeline = DataPipeline.of(PipelineFile.read(arguments.config, arguments.set))
         days = Days.parse(arguments.date, arguments.start, arguments.end)
-        result = build_days(
-            pipeline, days, lambda: submitted_session(arguments.verbose), arguments.rebuild, arguments.refit
-        )
-    except RecmillError as error:
+        session = partial(submitted_session, arguments.verbose)
+        if arguments.check:
+            result = check_cluster(pipeline, session)
+        else:
+            result = build_days(pipeline, days, session, arguments.rebuild, arguments.refit, arguments.dry_run)
+    except (RecmillError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     if arguments.json:

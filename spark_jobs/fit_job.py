@@ -37,48 +37,47 @@ def days_before_holdout(rows: Mapping[date, int], holdout: str) -> list[date]:
 class Fitter:
     """`select` gives the selected rows of some days, and `look_back` their point-in-time values."""
 
-    def __init__(self, days: Days, select: Callable[[Days], Selection], look_back: LookBack) -> None:
+    def __init__(self, days: Days, select: Callable[[DataPipeline, Days], Selection], look_back: LookBack) -> None:
         self.days, self.select, self.look_back = days, select, look_back
 
     def complete(
         self, pipeline: DataPipeline, frozen: FitRecord | None, refit: bool
     ) -> tuple[DataPipeline, FitRecord | None]:
         """The pipeline with all its fitted values, and their record: `frozen` itself if nothing had to be fitted."""
-        entries, selection, days = dict[str, FitEntry](), None, list[date]()
         kept = frozen.features if frozen and not refit else {}
-        if (
-            kept
-            and frozen
-            and (pipeline.fit.start or frozen.start, pipeline.fit.end or frozen.end) != (frozen.start, frozen.end)
-        ):
-            warn(f"the fitted values are frozen, from {frozen.start} to {frozen.end}. To follow `fit`, add --refit.")
-        while ready := ready_to_fit(pipeline):
-            bases = {
-                name: fingerprint([basis(pipeline, each) for each in pipeline.fitted_from(name)]) for name in ready
-            }
-            entries |= {name: kept[name] for name in ready if name in kept and kept[name].basis == bases[name]}
-            if names := [name for name in ready if name not in entries]:
-                if selection is None:
-                    selection, days = self._selection(pipeline, frozen if kept else None)
-                say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
-                values = self._fit(pipeline, names, selection, days)
-                entries |= {name: FitEntry(basis=bases[name], values=values[name]) for name in names}
-            pipeline = pipeline.with_fitted({name: entry.values for name, entry in entries.items()})
-        if selection is None:
+        stated, span = Days(pipeline.fit.start, pipeline.fit.end), None
+        if kept and frozen:
+            if (stated.start or frozen.start, stated.end or frozen.end) != (frozen.start, frozen.end):
+                warn(
+                    f"the fitted values are frozen, from {frozen.start} to {frozen.end}. To follow `fit`, add --refit."
+                )
+            stated, span = Days(frozen.start, frozen.end), (frozen.start, frozen.end)
+        entries = dict[str, FitEntry]()
+        for since in (None, *pipeline.beginnings):  # a feature is fitted on days that it has
+            selection, days = None, list[date]()
+            while ready := ready_to_fit(begun := pipeline.on(since or date.min)):
+                bases = {name: fingerprint([basis(begun, each) for each in begun.fitted_from(name)]) for name in ready}
+                entries |= {name: kept[name] for name in ready if name in kept and kept[name].basis == bases[name]}
+                if names := [name for name in ready if name not in entries]:
+                    if selection is None:
+                        selection, days = self._selection(begun, stated, since)
+                        span = span or (
+                            (stated.start or days[0], stated.end or days[-1]) if not since else (days[0], days[-1])
+                        )
+                    say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
+                    values = self._fit(begun, names, selection, days)
+                    entries |= {name: FitEntry(basis=bases[name], values=values[name]) for name in names}
+                pipeline = pipeline.with_fitted({name: entry.values for name, entry in entries.items()})
+        if span is None or all(kept.get(name) is entry for name, entry in entries.items()):
             return pipeline, frozen if entries else None
-        span = (
-            (frozen.start, frozen.end)
-            if kept and frozen
-            else (pipeline.fit.start or days[0], pipeline.fit.end or days[-1])
-        )
-        return pipeline, FitRecord(
-            number=frozen.number + 1 if frozen else 1, start=span[0], end=span[1], features=entries
-        )
+        number = frozen.number + 1 if frozen else 1
+        return pipeline, FitRecord(number=number, start=span[0], end=span[1], features=kept | entries)
 
-    def _selection(self, pipeline: DataPipeline, frozen: FitRecord | None) -> tuple[Selection, list[date]]:
-        stated = Days(frozen.start, frozen.end) if frozen else Days(pipeline.fit.start, pipeline.fit.end)
+    def _selection(self, pipeline: DataPipeline, stated: Days, since: date | None) -> tuple[Selection, list[date]]:
+        stated = Days() if since and stated.end and stated.end < since else stated
         wanted = Days(stated.start, stated.end or self.days.end) if stated else self.days
-        rows = (selection := self.select(wanted)).day_rows()
+        wanted = Days(max(wanted.start or since, since), wanted.end) if since else wanted
+        rows = (selection := self.select(pipeline, wanted)).day_rows()
         if not rows:
             raise RecmillError(
                 f"No rows for {wanted} to fit on. Choose other days with fit.start and fit.end, and add --refit."

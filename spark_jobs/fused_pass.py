@@ -12,11 +12,11 @@ from pyspark.sql import DataFrame
 
 from features.locations import Location
 from features.pipeline import DataPipeline
-from features.ragged import Ragged, is_list
+from features.ragged import Ragged, grouped, is_list
 from features.sources import Source
 from features.store.manifest import ROW_ID, TIME
 from features.times import TIME_TYPE, day_of, day_span
-from features.zch.update import grouped, merge, tally
+from features.zch.tally import merge, tally
 from spark_jobs.carried_state import CONTRIBUTION
 from spark_jobs.rejects import RejectLog
 from spark_jobs.selection import Selection
@@ -39,6 +39,8 @@ class Piece:
     listed: frozenset[str]
     empty: frozenset[str]
     """The features' input columns that have no value in the chunk."""
+    nulls: tuple[int, ...]
+    """For each stored feature, the rows that had no value."""
 
     def read(self, staging: Location) -> pa.Table:
         with (staging / self.file).open() as file:
@@ -73,12 +75,16 @@ class _Pass:
         }
         columns = dict(zip(features.column_names, features.columns, strict=True)) | dict(rows.evaluation.labels) | kept
         table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
-        return self._stage(table, rows.place, listed, empty)
+        absent = np.stack([rows.evaluation.absent(name) for name in self.pipeline.stored])
+        return self._stage(table, absent, rows.place, listed, empty)
 
-    def _stage(self, rows: pa.Table, place: pa.Table, listed: frozenset[str], empty: frozenset[str]) -> pa.Table:
+    def _stage(
+        self, rows: pa.Table, absent: np.ndarray, place: pa.Table, listed: frozenset[str], empty: frozenset[str]
+    ) -> pa.Table:
         days = place["day"].to_numpy()
         if days.min() != days.max():
-            rows, days = rows.take(np.argsort(days, kind="stable")), np.sort(days)
+            order = np.argsort(days, kind="stable")
+            rows, absent, days = rows.take(order), absent[:, order], days[order]
         (batch,) = rows.combine_chunks().to_batches()
         name, first = f"{uuid.uuid4().hex}.arrow", (place["split"][0].as_py(), place["ordinal"][0].as_py())
         units = {unit: number for number, unit in enumerate(map_units(self.pipeline))}
@@ -87,7 +93,8 @@ class _Pass:
             for index, (day, start, size) in enumerate(zip(*np.unique(days, True, return_counts=True), strict=True)):
                 part = batch[start : start + size]
                 writer.write_batch(part)
-                piece = Piece(day_of(day), *first, name, index, len(part), listed, empty)
+                nulls = tuple(np.count_nonzero(own[start : start + size]) for own in absent)
+                piece = Piece(day_of(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls)))
                 output.append((PIECE, day, pickle.dumps(piece)))
                 output += [(units[unit], day, counts) for unit, counts in self._counts(part, piece.day)]
         return pa.table(list(map(list, zip(*output, strict=True))), schema=CONTRIBUTION)
@@ -105,5 +112,5 @@ class _Pass:
                 for k in columns
             ]
             counts = merge(tallies) if len(tallies) > 1 else tallies[0]
-            for part, members in grouped(counts, counts["key"] % spec.layout.buckets // spec.layout.part_buckets):
+            for part, members in grouped(counts, spec.layout.part_of(counts["key"])):
                 yield (table, part), members.tobytes()

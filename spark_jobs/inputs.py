@@ -1,7 +1,5 @@
 """A job's input: its files, the days of them to build, and the selection of their rows."""
 
-from collections.abc import Mapping
-from dataclasses import replace
 from datetime import date
 
 from pyspark.sql import SparkSession
@@ -11,19 +9,17 @@ from features.locations import Location
 from features.pipeline import DataPipeline
 from features.reading.listing import InputFile, list_files
 from features.source import TableSpec
-from features.sources import open_sources, snapshot_for
-from features.store.manifest import Manifest
+from features.sources import Source, open_sources, snapshot_for
 from features.times import Days
 from spark_jobs.landing import land
-from spark_jobs.rejects import RejectLog
-from spark_jobs.schedule import Schedule, dated, files_fingerprint, require_unchanged, schedule
+from spark_jobs.schedule import Plan, Request, Schedule, Stored, dated, files_fingerprint, plan, require_unchanged
 from spark_jobs.selection import Selection, select
 from spark_jobs.side_tables import SideJoin, needed_files
 
 
 class Inputs:
-    def __init__(self, pipeline: DataPipeline, run: str) -> None:
-        self.pipeline, self.run, source = pipeline, run, pipeline.source
+    def __init__(self, pipeline: DataPipeline) -> None:
+        self.pipeline, source = pipeline, pipeline.source
         self.specs: dict[str, TableSpec] = {"source": source} | {
             f"source.joins.{n}": j for n, j in enumerate(source.joins)
         }
@@ -38,52 +34,49 @@ class Inputs:
         """Whether every table has files. Those that Spark reads have none until they are landed."""
         return len(self.files) == len(self.specs)
 
-    @property
-    def side_files(self) -> list[list[InputFile]]:
-        return [self.files[name] for name in list(self.specs)[1:]]
-
     def land(self, spark: SparkSession, staging: Location) -> None:
         for name in self.specs.keys() - self.files.keys():
             self.files[name] = land(spark, self.specs[name], name, staging / name)
 
     def side_fingerprints(self, day: date) -> list[str]:
-        return [files_fingerprint(snapshot_for(day, files)) for files in self.side_files]
-
-    def plan(self, days: Days, stored: Mapping[date, Manifest], rebuild: bool) -> Schedule:
-        """Also makes the checks that need no rows."""
-        events = dated(self.pipeline, days, self.files["source"])
-        plan = schedule(days, events, self.side_fingerprints, stored, rebuild)
-        for side in self.sides(replace(plan, files=plan.files or events[-1:])):
-            for day in {file.day for file in plan.files if file.day}:
-                side.record(day)
-        if not rebuild:  # after the columns' check, as a misspelt column is a change too
-            require_unchanged(self.pipeline, days, stored)
-        return plan
-
-    def sides(self, plan: Schedule, root: Location | None = None, newest: Manifest | None = None) -> list[SideJoin]:
-        _, sources = open_sources(
-            self.pipeline, [plan.files, *(needed_files(files, plan) for files in self.side_files)]
-        )
         return [
-            SideJoin(self.pipeline, n, side, root, self.run, newest.sides[n] if newest else None)
-            for n, side in enumerate(sources)
+            files_fingerprint(snapshot_for(day, self.files.get(f"source.joins.{number}", [])))
+            for number, join in enumerate(self.pipeline.source.joins)
+            if (join.since or day) <= day
         ]
 
-    def select(
-        self, spark: SparkSession, plan: Schedule, sides: list[SideJoin], log: RejectLog | None = None
-    ) -> Selection:
-        events, _ = open_sources(self.pipeline, [plan.files, *(side.source.files for side in sides)])
-        return select(spark, self.pipeline, plan, events, sides, log)
+    def plan(self, request: Request, stored: Stored) -> Plan:
+        return plan(self.pipeline, request, self.files.get("source", []), self.side_fingerprints, stored)
 
-    def select_days(self, spark: SparkSession, plan: Schedule, days: Days) -> Selection:
+    def check(self, request: Request, passes: list[Schedule], stored: Stored) -> None:
+        """The checks that need no rows."""
+        for schedule in (each for each in passes if self.listed and (each.dated or each is passes[0])):
+            for side in self.open(self.pipeline.on(schedule.days.start or date.min), schedule)[1]:
+                for day in filter(None, schedule.files_by_day):
+                    side.snapshot(day)
+        try:
+            if not request.rebuild:
+                require_unchanged(self.pipeline, request.days, stored)
+        except RecmillError:  # a misspelt column is a change too, and is better reported as what it is
+            for file in dated(self.pipeline, request.days, self.files["source"])[-1:] if self.listed else ():
+                self.open(self.pipeline.on(file.day or max(stored)), Schedule(request.days, [file]))
+            raise
+
+    def open(self, pipeline: DataPipeline, schedule: Schedule) -> tuple[Source, list[SideJoin]]:
+        """`pipeline` is the job's, as it is on the schedule's days."""
+        sides: list[list[InputFile]] = [
+            needed_files(self.files[f"source.joins.{number}"], schedule) for number in range(len(pipeline.source.joins))
+        ]
+        events, sources = open_sources(pipeline, [schedule.files, *sides])
+        return events, [SideJoin(pipeline, number, side) for number, side in enumerate(sources)]
+
+    def select_days(self, spark: SparkSession, current: Schedule, pipeline: DataPipeline, days: Days) -> Selection:
         """Rows of any days, done or not, for fitting. Nothing is written."""
-        source = self.pipeline.source
+        source = pipeline.source
         if source.time or source.by_folder:
-            plan = Schedule(
-                days, [file for file in self.files["source"] if file.day is None or file.day in days], frozenset(), []
-            )
-        if not plan.files:
+            current = Schedule(days, dated(pipeline, days, self.files["source"]), source.gaps)
+        if not current.files:
             raise RecmillError(
                 f"No files for {days} to fit on. Choose other days with fit.start and fit.end, and add --refit."
             )
-        return self.select(spark, plan, self.sides(plan))
+        return select(spark, pipeline, current, *self.open(pipeline, current), None)

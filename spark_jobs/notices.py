@@ -6,10 +6,12 @@ from itertools import groupby, pairwise
 from statistics import median
 
 from features.console import counted, warn
+from features.pipeline import DataPipeline
 from features.store.manifest import Manifest
-from features.times import describe_days
+from features.store.staleness import days_to_refresh, stale_days
+from features.times import Days, describe_days
 from spark_jobs.fused_pass import Piece
-from spark_jobs.schedule import gaps
+from spark_jobs.schedule import Stored, changed_tables, days_between
 
 
 def changed_input(days: list[date]) -> None:
@@ -24,11 +26,24 @@ def changed_side_tables(newest: Manifest, fingerprints: list[str]) -> None:
         )
 
 
+def changed_settings(pipeline: DataPipeline, newest: Manifest) -> None:
+    if tables := changed_tables(pipeline, newest):
+        warn(
+            f"the zch settings of {', '.join(tables)} have changed since {newest.day} was built. The next day takes "
+            f"them up, or --date {newest.day}."
+        )
+
+
+def gone_days(days: list[date]) -> None:
+    if days:
+        warn(f"the source no longer has {describe_days(days)}; the store keeps what it had.")
+
+
 def missing_days(new: set[date], stored: set[date]) -> None:
     if new:
         since = max((day for day in stored if day < min(new)), default=min(new))
-        if absent := gaps(new | stored, since, max(new)):
-            warn(f"there is no data for {describe_days(absent)}.")
+        if absent := [day for day in days_between(since, min(new)) if day not in stored and day not in new]:
+            warn(f"the store lacks {describe_days(absent)}, from before these days.")
 
 
 def empty_columns(pieces: Sequence[Piece]) -> None:
@@ -52,9 +67,10 @@ def stray_days(rows: Mapping[date, int], built: list[date]) -> None:
             return
 
 
-def outdated_past(built: list[date], stored: Mapping[date, Manifest]) -> None:
-    if built and (later := [day for day in stored if day > built[0] and day not in built]):
+def stale(stored: Stored) -> None:
+    if reasons := stale_days(stored):
+        days = days_to_refresh(stored, Days())
         warn(
-            f"the point-in-time features of {describe_days(later)} do not see what was just built. "
-            f"To bring them up to date: --start {later[0]} --rebuild"
+            f"the point-in-time features of {describe_days(list(reasons))} are stale: {reasons[min(reasons)]}. "
+            f"To bring them up to date: --start {days[0]} --end {days[-1]}"
         )

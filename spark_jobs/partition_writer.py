@@ -1,18 +1,16 @@
 """Executors look up each key's row and write the parquet, with no row passing through the JVM."""
 
-import hashlib
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
+from features.digests import digest_of
 from features.locations import Location
 from features.pipeline import DataPipeline
 from features.ragged import Ragged, with_leaves, with_lists
@@ -20,7 +18,10 @@ from features.store import Store
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRecord
 from features.store.maps import MapFiles
 from spark_jobs import tasks
+from spark_jobs.carried_state import day_by_day
+from spark_jobs.column_statistics import describe_column
 from spark_jobs.fused_pass import Piece
+from spark_jobs.map_lookup import ANY_DAY, Answers, answers_by_shuffle, too_large, whole_map
 
 FILE_ROWS = 262_144
 """A file is closed with the piece that takes it past this."""
@@ -47,86 +48,86 @@ def group_into_files(pieces: Sequence[Piece]) -> list[list[Piece]]:
     return files
 
 
-def write_partitions(
-    spark: SparkSession,
-    pipeline: DataPipeline,
-    pieces: Sequence[Piece],
-    listed: frozenset[str],
-    maps: Mapping[date, Mapping[str, MapRecord]],
-    store: Store,
-    staging: Location,
-    run: str,
-) -> list[Written]:
-    """`listed` names the columns that are lists in every file."""
-    files = group_into_files(pieces)
-    map_files = {table: MapFiles(store.root, table) for table in pipeline.zch_tables()}
+@dataclass(frozen=True)
+class PartitionWriter:
+    pipeline: DataPipeline
+    listed: frozenset[str]
+    """The columns that are lists in every file."""
+    maps: Mapping[date, Mapping[str, MapRecord]]
+    store: Store
+    staging: Location
+    run: str
 
-    def write(number: int, own: list[Piece]) -> Iterator[pa.Table]:
-        day = own[0].day
-        rows = pa.concat_tables([with_lists(piece.read(staging), listed) for piece in own])
-        rows = rows.sort_by([(TIME, "ascending"), (ROW_ID, "ascending")]).combine_chunks()
-        digest, unknown = _digest(rows.drop_columns(pipeline.source.keep)), {}
-        for table, record in maps[day].items():
+    def write_all(self, spark: SparkSession, pieces: Sequence[Piece]) -> list[Written]:
+        for day in self.maps:
+            self.store.partition(day).make_folder()
+        files = group_into_files(pieces)
+        task_count = max(spark.sparkContext.defaultParallelism, sum(piece.rows for piece in pieces) // (4 * FILE_ROWS))
+        shuffled = too_large(next(iter(self.maps.values())), self.pipeline.job.map_memory)
+        held = {
+            table: MapFiles(self.store.root, table) for table in self.pipeline.zch_tables() if table not in shuffled
+        }
+
+        def write(number: int, answers: Iterable[bytes]) -> Iterator[pa.Table]:
+            yield tasks.pickled((number, self._write(number, files[number], held, Answers(answers))))
+
+        def keys_of(number: int) -> dict[str, np.ndarray]:
+            rows, features = self._rows(files[number]), self.pipeline.features
+            return {
+                table: np.concatenate([_keys(rows[features[n].column(n)]) for n in self.pipeline.tables[table]])
+                for table in shuffled
+            }
+
+        if shuffled and files:
+            days = [own[0].day for own in files]
+            found = answers_by_shuffle(spark, self.store.root, self.maps, shuffled, days, keys_of, task_count)
+            written = day_by_day(found, len(files), task_count, lambda n, of: write(n, of(ANY_DAY)), tasks.PICKLED)
+        else:
+            written = tasks.spread(spark, range(len(files)), task_count, lambda n, _: write(n, ()), tasks.PICKLED)
+        self._permit.write(b"")
+        try:
+            return [each for _, each in sorted(tasks.results(written), key=lambda pair: pair[0])]
+        finally:
+            self._permit.remove()
+
+    @property
+    def _permit(self) -> Location:
+        """A task that Spark has given up on may run on after the commit. Without this file, it leaves nothing."""
+        return self.staging / f"writing-{min(self.maps)}"
+
+    def _rows(self, pieces: list[Piece]) -> pa.Table:
+        return pa.concat_tables([with_lists(piece.read(self.staging), self.listed) for piece in pieces])
+
+    def _write(self, number: int, pieces: list[Piece], held: Mapping[str, MapFiles], answers: Answers) -> Written:
+        day, pipeline = pieces[0].day, self.pipeline
+        rows = self._rows(pieces).sort_by([(TIME, "ascending"), (ROW_ID, "ascending")]).combine_chunks()
+        digest, unknown = digest_of(rows.drop_columns(pipeline.source.keep)), {}
+        for table, record in self.maps[day].items():
             for name in pipeline.tables[table]:
-                keys = rows[key_column := pipeline.features[name].column(name)]
-                found = record.layout.lookup(map_files[table].owners(record), Ragged.leaves(keys).values.to_numpy())
-                rows = rows.add_column(rows.column_names.index(key_column), name, with_leaves(keys, found))
+                column = rows[key_column := pipeline.features[name].column(name)]
+                if table in held:
+                    found = record.layout.lookup(whole_map(held[table], record), _keys(column))
+                else:
+                    found = answers.rows(table, _keys(column))
+                rows = rows.add_column(rows.column_names.index(key_column), name, with_leaves(column, found))
                 unknown[name] = record.layout.count_unknown(found)
 
         # Each attempt of a task has its own file, and only the one that Spark accepts is committed.
-        name = f"part-{number:05d}-{run}-{uuid.uuid4().hex[:6]}.parquet"
-        location = store.partition(day) / name
-        with location.create() as file:
-            pq.write_table(rows, file, ROW_GROUP_ROWS, write_page_checksum=True, write_statistics=[TIME])
+        location = self.store.partition(day) / f"part-{number:05d}-{self.run}-{uuid.uuid4().hex[:6]}.parquet"
+        try:
+            self._permit.read()
+            with location.create() as file:
+                pq.write_table(rows, file, ROW_GROUP_ROWS, write_page_checksum=True, write_statistics=[TIME])
+            self._permit.read()
+        except BaseException:
+            location.remove()
+            raise
         groups = [min(ROW_GROUP_ROWS, len(rows) - start) for start in range(0, len(rows), ROW_GROUP_ROWS)]
-        columns = {name: _describe(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
-        yield tasks.pickled(
-            Written(day, DataFile(name=name, bytes=location.info().size, row_groups=groups), columns, digest)
+        columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
+        return Written(
+            day, DataFile(name=location.name, bytes=location.info().size, row_groups=groups), columns, digest
         )
 
-    task_count = max(spark.sparkContext.defaultParallelism, sum(piece.rows for piece in pieces) // (4 * FILE_ROWS))
-    return tasks.results(tasks.spread(spark, files, task_count, write, tasks.PICKLED))
 
-
-def _digest(rows: pa.Table) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(rows.column_names):
-        cells = Ragged.leaves(rows[name])
-        digest.update(name.encode())
-        digest.update(b"" if (cells.lengths == 1).all() else cells.lengths.data)
-        digest.update(cells.values.to_numpy().view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _describe(pipeline: DataPipeline, name: str, column: pa.ChunkedArray, unknown: int | None) -> ColumnRecord:
-    encoding: Any = {TIME: "time", ROW_ID: "row_id"}.get(
-        name, {"key": "zch_key", "weight": "weight"}.get(name.partition("__")[2], "raw")
-    )
-    if feature := pipeline.stored.get(name):
-        encoding = "zch_row" if feature.zch else "index" if feature.table_rows else "dense"
-    elif name in pipeline.labels:
-        encoding = "label"
-    cells, figures = Ragged.leaves(column), {}
-    if encoding in ("dense", "label", "index", "time") and len(cells.values):
-        values = cells.values.cast(pa.int64()) if encoding == "time" else cells.values
-        figures = pc.min_max(values).as_py() | (
-            {"sum": pc.sum(values).as_py()} if encoding in ("dense", "label") else {}
-        )
-    missing = int((cells.lengths == 0).sum())
-    return ColumnRecord(
-        encoding=encoding, type=str(column.type), missing=missing, values=len(cells.values), unknown=unknown, **figures
-    )
-
-
-def combine_columns(files: Sequence[Written]) -> dict[str, ColumnRecord]:
-    """A day's statistics, from those of its files."""
-    combined = {}
-    ways: dict[str, Any] = {"missing": sum, "values": sum, "sum": sum, "unknown": sum, "min": min, "max": max}
-    for name, first in files[0].columns.items() if files else ():
-        known = {
-            field: [v for file in files if (v := getattr(file.columns[name], field)) is not None] for field in ways
-        }
-        combined[name] = first.model_copy(
-            update={field: ways[field](values) for field, values in known.items() if values}
-        )
-    return combined
+def _keys(column: pa.ChunkedArray) -> np.ndarray:
+    return Ragged.leaves(column).values.to_numpy()

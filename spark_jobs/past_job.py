@@ -2,27 +2,30 @@
 
 import pickle
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import date
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.console import counted, warn
+from features.digests import digest_of
+from features.errors import RecmillError
 from features.evaluation import NO_KEY
 from features.locations import Location
+from features.meanings import as_a_model_sees
 from features.operators.past import PastFeature
-from features.pipeline import DataPipeline, as_a_model_sees
+from features.pipeline import DataPipeline
 from features.point_in_time import LATENESS, compacted, events_of, horizon, look_back, no_events
+from features.ragged import grouped
 from features.settings import fingerprint
 from features.store.chains import ChainFiles, Step, plan_steps
 from features.store.manifest import Manifest, PastRecord
-from features.zch.update import grouped
 from spark_jobs import tasks
-from spark_jobs.carried_state import CONTRIBUTION, day_by_day
+from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
 from spark_jobs.selection import Selection
 from spark_jobs.whole_rows import Rows, over_rows
 
@@ -36,6 +39,7 @@ def _packed(table: pa.Table) -> bytes:
 
 def basis(pipeline: DataPipeline, name: str) -> str:
     """A digest of what decides a feature's values, short of its own fitted ones."""
+    pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
     upstream, meaning = pipeline.upstream([name]), pipeline.meaning()
     seen = as_a_model_sees(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
     fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in pipeline.feeders(name)}
@@ -77,13 +81,13 @@ class PastJob:
         files = {name: ChainFiles(self.root / "past" / name) for name in names}
         for own in files.values() if self.keep_state else ():
             own.folder.make_folder()
-        late, keep = tasks.notebook(spark), self.keep_state
+        notes, keep = tasks.notebook(spark), self.keep_state
 
-        def carry(unit: int, payloads: Callable[[date], list[bytes]]) -> Iterator[pa.Table]:
+        def carry(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
             name, part = units[unit]
             task = _Part(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
             yield from task.run(steps[name], payloads)
-            late.add({(name, part): task.late_rows})
+            notes.add({(name, part): task.notes})
 
         def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
             for (number, *block), runs in groupby(tasks.runs(batches, *ANSWERS.names[:3]), key=lambda run: run[0]):
@@ -100,7 +104,9 @@ class PastJob:
         answers = day_by_day(events, len(units), task_count, carry, ANSWERS)
         answers = answers.repartition(task_count, *ANSWERS.names[:3]).sortWithinPartitions(*ANSWERS.names[:3])
         values = StagedValues(pipeline, staging, dict(tasks.results(tasks.map_arrow(answers, gather, tasks.PICKLED))))
-        if keep and (rows := max(sum(n for (own, _), n in late.value.items() if own == name) for name in names)):
+        noted = {name: [notes.value[unit] for unit in units if unit[0] == name] for name in names}
+        late = [sum(note.late_rows for part in parts for note in part.values()) for parts in noted.values()]
+        if keep and (rows := max(late)):
             warn(
                 f"{counted(rows, 'row')} had a time over {LATENESS.days} days before the folder's, so no "
                 f"point-in-time values."
@@ -109,7 +115,15 @@ class PastJob:
         records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
         for name in names:
             for step in steps[name]:
-                records[step.day][name] = PastRecord(chain=step.after, fingerprint=digests[name])
+                of_day = [part[step.day] for part in noted[name] if step.day in part]
+                eventful = [note for note in of_day if note.digest]
+                records[step.day][name] = PastRecord(
+                    chain=step.after,
+                    fingerprint=digests[name],
+                    events=fingerprint([note.digest for note in eventful]) if eventful else None,
+                    latest=max((note.latest for note in eventful), default=None),
+                    reach=min((note.reach for note in of_day), default=None),
+                )
         return values, records
 
     def _chains(self, name: str, digest: str, days: list[date]) -> dict[date, list[str]]:
@@ -117,11 +131,18 @@ class PastJob:
         chains = {
             day: record.chain if record and record.fingerprint == digest else [] for day, record in records.items()
         }
-        before = max((day for day in chains if day < days[0]), default=None)
-        if self.keep_state and before and not chains[before]:
+        order, since = sorted({*days, *chains}), self.pipeline.features[name].since or date.min
+        for before, day in pairwise(order if self.keep_state else []):
+            if day not in days or before in days or before < since or chains[before]:
+                continue
+            if (record := records[before]) and not record.chain:
+                kept = next((each for each in chains if each > before and chains[each]), max(chains))
+                raise RecmillError(
+                    f"{name} needs the events before {day}, and gc has removed them. Build only days after {kept}, or "
+                    f"rebuild from the first day: --start {max(order[0], since)} --rebuild"
+                )
             warn(
-                f"{name} sees no events before {days[0]}, as {before} was built without it. To mend that, "
-                f"rebuild all days."
+                f"{name} sees no events before {day}, as {before} was built without it. To mend that, rebuild all days."
             )
         return chains
 
@@ -141,6 +162,16 @@ def _contributions(rows: Rows, units: list[tuple[str, int]]) -> pa.Table:
     return pa.Table.from_pylist(output, CONTRIBUTION)
 
 
+@dataclass(frozen=True)
+class _Note:
+    """On one part's rows of a day."""
+
+    late_rows: int
+    reach: int
+    digest: str
+    latest: int
+
+
 @dataclass
 class _Part:
     feature: PastFeature
@@ -149,9 +180,9 @@ class _Part:
     files: ChainFiles
     zone: str
     keep_state: bool
-    late_rows: int = 0
+    notes: dict[date, _Note] = field(default_factory=dict)
 
-    def run(self, steps: list[Step], payloads: Callable[[date], list[bytes]]) -> Iterator[pa.Table]:
+    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
         chain, state = list[str](), no_events(self.feature)
         for step in steps:
             if step.before != chain:
@@ -165,15 +196,24 @@ class _Part:
                 )
                 yield from self._answers(state, rows, step.day)
                 today = events_of(rows)
+                self.notes[step.day] = self._note(rows["time"].to_numpy(), today, step.day)
             state = pa.concat_tables([state, today])
             if len(chain) == 1:
                 state = compacted(self.feature, state, step.day, self.zone)
             if self.keep_state:
                 self.files.write_link(chain[-1], self.part, state if len(chain) == 1 else today)
 
+    def _note(self, times: np.ndarray, events: pa.Table, day: date) -> _Note:
+        limit = horizon(day, self.zone)
+        return _Note(
+            late_rows=int((times < limit).sum()),
+            reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
+            digest=digest_of(events) if len(events) else "",
+            latest=pc.max(events["time"]).as_py() or 0,
+        )
+
     def _answers(self, state: pa.Table, rows: pa.Table, day: date) -> Iterator[pa.Table]:
         on_time = rows["time"].to_numpy() >= horizon(day, self.zone)
-        self.late_rows += int((~on_time).sum())
         splits, ordinals, first = rows["split"].to_numpy().astype(np.int64), rows["ordinal"].to_numpy(), 0
         for values in look_back(self.feature, state, rows, day, self.zone):
             own = np.flatnonzero(on_time[first : first + len(values)])

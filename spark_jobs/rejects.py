@@ -106,11 +106,13 @@ class RejectLog:
                 example = next(file.example for file in files if file.day == day)
                 raise RecmillError(
                     f"{day}: {rows:,} of {source_rows[day]:,} rows are bad, which is over source.max_rejects "
-                    f"({share}). "
-                    f"Nothing was written. For example: {example}"
+                    f"({share}), so the day was not written. For example: {example}"
                 )
-        if rejected:
+
+    def report(self) -> None:
+        if files := self.files():
+            rows, days = sum(file.rows for file in files), list({file.day for file in files})
             warn(
-                f"{counted(rejected.total(), 'bad row')} of {describe_days(list(rejected))} went to "
+                f"{counted(rows, 'bad row')} of {describe_days(days)} went to "
                 f"{self.store.root / 'rejects'}. For example: {files[0].example}"
             )

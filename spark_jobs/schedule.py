@@ -1,19 +1,81 @@
-"""Decides which days a job builds. Nothing here reads data or needs Spark."""
+"""Decides which days a job builds, why, and in which passes. Nothing here reads data or needs Spark."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal
 
 from features.errors import RecmillError
-from features.pipeline import DataPipeline, differences
+from features.pipeline import DataPipeline
 from features.reading.listing import InputFile
 from features.settings import fingerprint
-from features.store.manifest import Manifest
-from features.times import Days, describe_days
+from features.store.manifest import Change, JobRecord, Manifest
+from features.store.staleness import Foreseen, days_to_refresh, stale_days
+from features.times import Days, day_span, describe_days
+
+CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
+NEW, FILES_CHANGED = "it is new", "its files have changed"
+Stored = Mapping[date, Manifest]
 
 
 def files_fingerprint(files: Sequence[InputFile]) -> str:
     return fingerprint([(file.name, file.size, file.modified) for file in files])
+
+
+@dataclass(frozen=True)
+class Request:
+    days: Days
+    rebuild: Literal["", "rebuild", "refit"] = ""
+
+    def digest(self, pipeline: DataPipeline) -> str:
+        return fingerprint([str(self.days), pipeline.meaning(), sorted(pipeline.source.gaps)])
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One pass over the input."""
+
+    days: Days
+    files: list[InputFile]
+    done: frozenset[date] = frozenset()
+    """Days to leave alone."""
+
+    @cached_property
+    def files_by_day(self) -> dict[date | None, list[InputFile]]:
+        """Under None are the files whose rows have their day from their time."""
+        found: dict[date | None, list[InputFile]] = {}
+        for file in self.files:
+            found.setdefault(file.day, []).append(file)
+        return found
+
+    @property
+    def dated(self) -> bool:
+        return bool(self.files) and None not in self.files_by_day
+
+    def fingerprint_of(self, day: date) -> str:
+        return self._undated_fingerprint or files_fingerprint(self.files_by_day.get(day, []))
+
+    @cached_property
+    def _undated_fingerprint(self) -> str | None:
+        return None if self.dated else files_fingerprint(self.files)
+
+
+@dataclass(frozen=True)
+class Plan:
+    passes: list[Schedule] = field(default_factory=list)
+    reasons: dict[date, str] = field(default_factory=dict)
+    """The days to build, as far as they are known before the rows are read."""
+    changed: list[date] = field(default_factory=list)
+    """Days that stay as they are, though their files have changed."""
+    gone: list[date] = field(default_factory=list)
+    """Days that stay as they are, since the source no longer has them."""
+    resumed: JobRecord | None = None
+
+
+def days_between(start: date, end: date) -> list[date]:
+    return [start + timedelta(n) for n in range((end - start).days + 1)]
 
 
 def dated(pipeline: DataPipeline, days: Days, files: list[InputFile]) -> list[InputFile]:
@@ -27,62 +89,167 @@ def dated(pipeline: DataPipeline, days: Days, files: list[InputFile]) -> list[In
                 "These rows have no day. Name their time column in source.time, put {dt} in source.path, "
                 "or give the whole source one day with --date."
             )
-        return [replace(file, day=days.start) for file in files]
+        files = [replace(file, day=days.start) for file in files]
+    return [file for file in files if file.day and file.day in days and file.day not in source.gaps]
 
+
+def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile], stored: Collection[date]) -> None:
+    """Each day that is asked for, or that new days would leave behind, needs a {dt} folder or to be a declared gap."""
     present = {file.day for file in files if file.day}
-    span = f"source.path has {min(present)} to {max(present)}"
-    if not any(day in days for day in present):
-        raise RecmillError(f"No rows for {days}: {span}. Nothing was written.")
-    if days.start and days.end and (absent := gaps(present, days.start, days.end)):
-        raise RecmillError(f"No files for {describe_days(absent)}: {span}. Give only days that are there.")
-    return [file for file in files if file.day and file.day in days]
+    if not present:
+        return
+    span, known = f"source.path has {min(present)} to {max(present)}", {*present, *stored, *pipeline.source.gaps}
+    fix = "If there will never be any, list those days in source.gaps."
+    if not (within := [day for day in known if day in days]):
+        raise RecmillError(f"No rows for {days}: {span}. Nothing was written. {fix}")
+    new = sorted(day for day in present - {*stored, *pipeline.source.gaps} if day in days)
+    first = max((day for day in stored if day < new[0]), default=new[0]) if new else max(within)
+    last = max((day for day in {*present, *stored} if day in days), default=first) if days or new else first
+    if absent := [day for day in days_between(days.start or first, days.end or last) if day not in known]:
+        raise RecmillError(f"No files for {describe_days(absent)}: {span}. Nothing was written. {fix}")
 
 
-def gaps(present: set[date], start: date, end: date) -> list[date]:
-    return [day for n in range((end - start).days + 1) if (day := start + timedelta(n)) not in present]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    days: Days
-    files: list[InputFile]
-    """The files to read."""
-    done: frozenset[date]
-    """Days among `days` that stay as they are."""
-    changed: list[date]
-    """Those of them whose files have changed."""
-
-    def fingerprint_of(self, day: date) -> str:
-        return files_fingerprint([file for file in self.files if file.day in (None, day)])
-
-
-def require_unchanged(pipeline: DataPipeline, days: Days, stored: Mapping[date, Manifest]) -> None:
+def require_unchanged(pipeline: DataPipeline, days: Days, stored: Stored) -> None:
     """The newest stored day, and any that is asked for, must have been built from this pipeline."""
-    for day in [*(day for day in stored if days and day in days), *list(stored)[-1:]]:
-        if changes := differences(stored[day].spec, pipeline.meaning()):
+    meaning, asked = pipeline.meaning(), [d for d in stored if days and d in days and stored[d].expired_rows is None]
+    for day in [*asked, *list(stored)[-1:]]:
+        if changes := stored[day].changes(meaning):
+            added = pipeline.features.keys() - stored[day].spec["features"].keys()
             raise RecmillError(
                 f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
                 "Add --rebuild to build its days again (and --restart, to train anew). Or use another store."
+                + f" Or let a new feature begin with `since: {max(stored) + timedelta(1)}`."
+                * any(f"features.{name}" in changes for name in added)
             )
 
 
-def schedule(
-    days: Days,
-    files: list[InputFile],
-    sides: Callable[[date], list[str]],
-    stored: Mapping[date, Manifest],
-    rebuild: bool,
-) -> Schedule:
-    """Builds the days that are not done. A day asked for by name is built again if its input has changed."""
-    if rebuild:
-        return Schedule(days, files, frozenset(), [])
-    asked = {day: manifest for day, manifest in stored.items() if day in days}
-    everything = Schedule(days, files, frozenset(), [])
-    changed = {day for day, manifest in asked.items() if manifest.input_fingerprint != everything.fingerprint_of(day)}
-    done = set(asked)
-    if days:
-        done -= changed | {day for day in asked if [side.fingerprint for side in asked[day].sides] != sides(day)}
-    left = [file for file in files if file.day not in done]
-    if days.start and days.end and not gaps(done, days.start, days.end):
-        left = []
-    return Schedule(days, left, frozenset(done), sorted(done & changed & {file.day for file in files}))
+def changed_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
+    """The ZCH tables that were built with other settings."""
+    built = manifest.spec["features"]
+    return [
+        table
+        for table, spec in pipeline.zch_tables().items()
+        if table in manifest.maps and built.get(pipeline.tables[table][0], {}).get("zch") != spec.definition()
+    ]
+
+
+def plan(
+    pipeline: DataPipeline, request: Request, files: list[InputFile], sides: Callable[[date], list[str]], stored: Stored
+) -> Plan:
+    """New days are built. So are days asked for by name if they are out of date, and all with --rebuild."""
+    days, gaps, meaning = request.days, pipeline.source.gaps, pipeline.meaning()
+    require_every_day(pipeline, days, files, stored)
+    whole = Schedule(days, dated(pipeline, days, files))
+    by_time = bool(pipeline.source.time) and not pipeline.source.by_folder
+    folders = set(filter(None, whole.files_by_day))
+    asked = {day: manifest for day, manifest in stored.items() if day in days and day not in gaps}
+    buildable = {day: manifest for day, manifest in asked.items() if by_time or day in folders}
+    changed = {day for day, manifest in buildable.items() if manifest.input_fingerprint != whole.fingerprint_of(day)}
+    resumed = _interrupted(request, request.digest(pipeline), stored, {*buildable, *folders})
+
+    def reason(day: date, manifest: Manifest) -> str | None:
+        if request.rebuild and resumed and manifest.job.began == resumed.began and day not in changed:
+            return None
+        if not request.rebuild and (not days or manifest.expired_rows is not None):
+            return None
+        if changes := manifest.changes(meaning):
+            return f"the pipeline has changed: {', '.join(changes)}"
+        if day in changed:
+            return FILES_CHANGED
+        if [side.fingerprint for side in manifest.sides] != sides(day) and manifest.expired_rows is None:
+            return "a side table has changed"
+        if tables := changed_tables(pipeline, manifest):
+            return f"the zch settings of {', '.join(tables)} have changed"
+        return f"--{request.rebuild} asks for it" if request.rebuild else None
+
+    reasons = {day: why for day, manifest in buildable.items() if (why := reason(day, manifest))}
+    reasons |= dict.fromkeys(folders - stored.keys(), NEW)
+    if days and not request.rebuild:
+        coming = foreseen(pipeline, reasons, stored)
+        stale = stale_days(stored, coming)
+        for day in buildable.keys() & days_to_refresh(stored, days, coming):
+            reasons.setdefault(day, stale.get(day, "a stale day's state comes through it"))
+
+    done = frozenset({*stored, *gaps} - reasons.keys())
+    if not by_time:
+        passes = _passes_by_folder(pipeline, whole, sorted(reasons), done)
+    elif reasons or not _searched(pipeline, request, whole, stored):
+        passes = _passes_by_time(pipeline, whole, done)
+    else:
+        passes = []
+    left = [day for day in sorted(changed & folders & done) if stored[day].expired_rows is None]
+    gone = [day for day in asked if day not in buildable and asked[day].rows] if request.rebuild else []
+    return Plan(passes, dict(sorted(reasons.items())), left, gone, resumed)
+
+
+def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: Stored) -> Foreseen:
+    """The changes that building some days makes, supposing that their events do change."""
+    serial, newest = next_serial(stored), max(stored, default=date.min)
+
+    def change(name: str, day: date) -> Change:
+        old = stored[day].past.get(name) if day in stored else None
+        until = max(day_span(day, pipeline.source.timezone)[1] - 1, (old and old.latest) or 0)
+        return Change(day=day, serial=serial, until=until)
+
+    return {
+        name: [change(name, day) for day in days if (feature.since or day) <= day < newest]
+        for name, feature in pipeline.past.items()
+    }
+
+
+def next_serial(stored: Stored) -> int:
+    return 1 + max((manifest.job.serial for manifest in stored.values()), default=0)
+
+
+def _interrupted(request: Request, digest: str, stored: Stored, days: Collection[date]) -> JobRecord | None:
+    """The same rebuild, if it made the store's last commit and has days left."""
+    if not stored or not request.rebuild:
+        return None
+    latest = max(stored.values(), key=lambda manifest: manifest.job.serial)
+    same = (latest.job.request, latest.job.rebuild) == (digest, request.rebuild)
+    return latest.job if same and not latest.job.ended_with and latest.day < max(days, default=date.min) else None
+
+
+def _searched(pipeline: DataPipeline, request: Request, whole: Schedule, stored: Stored) -> bool:
+    """Whether a job has already been through these very files for these days."""
+    digest = request.digest(pipeline)
+    return not request.rebuild and any(
+        (manifest.job.request, manifest.job.ended_with, manifest.input_fingerprint)
+        == (digest, len(stored), whole.fingerprint_of(day))
+        for day, manifest in stored.items()
+    )
+
+
+def chunk_days(pipeline: DataPipeline, days: int) -> int:
+    """Each chunk costs a few Spark jobs however little it has, so by default a long range has longer ones."""
+    return pipeline.job.chunk_days or max(CHUNK_DAYS, -(-days // MOST_CHUNKS))
+
+
+def _passes_by_folder(
+    pipeline: DataPipeline, whole: Schedule, days: list[date], done: frozenset[date]
+) -> list[Schedule]:
+    chunks, size, longest, beginnings = list[list[date]](), 0, chunk_days(pipeline, len(days)), pipeline.beginnings
+    for day in days:
+        own = sum(file.size for file in whole.files_by_day[day])
+        full = chunks and (len(chunks[-1]) == longest or size + own > CHUNK_BYTES)
+        if not chunks or full or any(chunks[-1][0] < since <= day for since in beginnings):
+            chunks.append([])
+            size = 0
+        chunks[-1].append(day)
+        size += own
+    return [
+        Schedule(Days(chunk[0], chunk[-1]), [file for day in chunk for file in whole.files_by_day[day]], done)
+        for chunk in chunks
+    ]
+
+
+def _passes_by_time(pipeline: DataPipeline, whole: Schedule, done: frozenset[date]) -> list[Schedule]:
+    """Any file may have any day, so there is one pass, unless features begin within the days."""
+    days = whole.days
+    starts = [days.start, *(since for since in pipeline.beginnings if since in days and since != days.start)]
+    spans = [Days(start, after - timedelta(1) if after else days.end) for start, after in pairwise([*starts, None])]
+    return [
+        Schedule(span, whole.files, done)
+        for span in spans
+        if not (span.start and span.end and done.issuperset(days_between(span.start, span.end)))
+    ]

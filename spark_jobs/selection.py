@@ -18,6 +18,7 @@ from pyspark.sql import functions as F
 
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
+from features.reading.listing import InputFile
 from features.sources import Source
 from features.sql import Expression
 from features.times import day_of, number_of
@@ -43,6 +44,14 @@ class Selection:
     def source_rows(self) -> Counter[date]:
         """Each day's rows before `where`, known once `rows` has been computed."""
         return sum(self.counts.value.values(), Counter())
+
+    def files_by_day(self) -> dict[date, list[InputFile]]:
+        """The files that have rows of each day, likewise."""
+        splits, found = self.events.splits, dict[date, dict[str, InputFile]]()
+        for number, days in sorted(self.counts.value.items()):
+            for day in days:
+                found.setdefault(day, {})[splits[number].file.name] = splits[number].file
+        return {day: list(files.values()) for day, files in found.items()}
 
     def until(self, day: date) -> "Selection":
         return replace(self, rows=self.rows.where(F.col("day") <= number_of(day)))

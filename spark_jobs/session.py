@@ -86,8 +86,9 @@ def configured(spark: SparkSession, timezone: str) -> Iterator[None]:
         "spark.sql.ansi.enabled": "true",
         "spark.sql.session.timeZone": timezone,
         "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
+        "spark.sql.execution.arrow.maxBytesPerBatch": "32m",
     }
-    before = {key: spark.conf.get(key) for key in settings}
+    before = {key: spark.conf.get(key, None) for key in settings}
     for key, value in settings.items():
         spark.conf.set(key, value)
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
@@ -100,7 +101,7 @@ def configured(spark: SparkSession, timezone: str) -> Iterator[None]:
         raise
     finally:
         for key, old in before.items():
-            spark.conf.set(key, str(old))
+            spark.conf.unset(key) if old is None else spark.conf.set(key, old)
 
 
 def _users_mistake(error: Exception) -> str | None:
@@ -109,8 +110,12 @@ def _users_mistake(error: Exception) -> str | None:
         return str(ours[-1])
     if "No module named 'features" in text or "No module named 'spark_jobs" in text:
         return "Spark's executors cannot import recmill. Install it there, and set PYSPARK_PYTHON to that Python."
-    if full := re.search(r"^(?:OSError|PermissionError): (.*)$", text, re.MULTILINE):
+    if full := re.search(r"^(?:OSError|PermissionError|FileNotFoundError): (.*)$", text, re.MULTILINE):
         return f"An executor could not read or write: {full[1]}"
+    if re.search(r"java\.\S+: .*No space left on device", text):
+        return "A disk that Spark keeps its scratch files on is full. Make room, or set SPARK_LOCAL_DIRS."
+    if died := re.search(r"Python worker exited unexpectedly|ExecutorLostFailure|OutOfMemoryError", text):
+        return f"An executor died ({died[0]}), perhaps for want of memory. Run the same command again to go on."
     # SQLSTATE class 22 is bad data: a failed cast, a division by zero.
     if isinstance(error, PySparkException) and (error.getSqlState() or "").startswith("22"):
         return f"source.where or a label failed on the data: {plain_spark_message(error)}"

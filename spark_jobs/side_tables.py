@@ -47,11 +47,11 @@ class SideJoin:
     pipeline: DataPipeline
     number: int
     source: Source
-    root: Location | None
+    root: Location | None = None
     """The store's, if the table is to be copied there."""
-    run: str
-    stored: SideRecord | None
-    """A copy from an earlier job, which serves if the table has not changed."""
+    run: str = ""
+    stored: Sequence[SideRecord] = ()
+    """Each join's copy from an earlier job, which serves if neither the table nor what is wanted of it has changed."""
 
     @property
     def carried(self) -> list[str]:
@@ -63,20 +63,21 @@ class SideJoin:
     def shuffled(self) -> bool:
         return self.source.size > BROADCAST_BYTES
 
-    def record(self, day: date) -> SideRecord:
-        """The copy of what `day` is joined with."""
+    def snapshot(self, day: date) -> list[InputFile]:
         if not (files := snapshot_for(day, self.source.files)):
             raise RecmillError(
                 f"source.joins.{self.number}: there is no snapshot from before {day}. A day is joined with the "
-                f"table as it "
-                "stood before that day began: add an earlier snapshot, or begin later with --start."
+                "table as it stood before that day began: add an earlier snapshot, or begin later with --start."
             )
-        if self.stored and self.stored.fingerprint == files_fingerprint(files):
-            return self.stored
-        key, folder = (
-            list(self.pipeline.source.joins[self.number].key),
-            f"sides/{self.number}-{files[0].day or 'all'}-{self.run}",
-        )
+        return files
+
+    def record(self, day: date) -> SideRecord:
+        """The copy of what `day` is joined with."""
+        files, key = self.snapshot(day), list(self.pipeline.source.joins[self.number].key)
+        for old in self.stored[self.number : self.number + 1]:
+            if (old.key, old.columns, old.fingerprint) == (key, self.carried, files_fingerprint(files)):
+                return old
+        folder = f"sides/{self.number}-{files[0].day or 'all'}-{self.run}"
         return SideRecord(key=key, columns=self.carried, folder=folder, fingerprint=files_fingerprint(files))
 
     def attach(self, events: DataFrame, key: list[str], views: Views) -> DataFrame:
@@ -93,7 +94,7 @@ class SideJoin:
         days = {file.day for file in self.source.files}
         records = {day: self.record(day + timedelta(1) if day else date.max) for day in days}
         return {
-            day: self.root / record.folder for day, record in records.items() if self.root and record != self.stored
+            day: self.root / record.folder for day, record in records.items() if self.root and record not in self.stored
         }
 
     def _rows(self, events: DataFrame, key: Mapping[str, str], views: Views) -> DataFrame:

@@ -1,25 +1,35 @@
-"""Builds the ZCH maps. A task takes a part of a table through all of the job's days, so many days cost one stage."""
+"""Builds the ZCH maps. A task takes a part of a table through all of a chunk's days, so many days cost one stage."""
 
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from features.console import say, warn
 from features.locations import Location
 from features.pipeline import DataPipeline
+from features.ragged import grouped
 from features.settings import fingerprint
 from features.store.chains import Step, plan_steps
-from features.store.manifest import Manifest, MapRecord
+from features.store.manifest import MapRecord
 from features.store.maps import MapFiles, part_digest
-from features.zch.layout import ROWS_PER_PART, ZchSpec
-from features.zch.update import TALLY, State, advance, merge
+from features.times import number_of
+from features.zch.layout import ROWS_PER_PART
+from features.zch.policy import Today, ZchSpec
+from features.zch.tally import TALLY, merge
+from features.zch.update import RECORD, State, advance, inherited
 from spark_jobs import tasks
-from spark_jobs.carried_state import day_by_day
+from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
 from spark_jobs.fused_pass import PIECE, map_units
+from spark_jobs.schedule import Stored
+
+RECORDS_A_PAYLOAD = 2**17
 
 
 @dataclass(frozen=True)
@@ -30,65 +40,125 @@ class PartReport:
     evicted: int
 
 
-def _chains(table: str, spec: ZchSpec, stored: Mapping[date, Manifest]) -> dict[date, list[str]]:
-    """A stored map of another shape cannot be continued, so the table starts anew after it."""
-    records = {day: manifest.maps.get(table) for day, manifest in stored.items()}
-    return {day: record.chain if record and record.layout == spec.layout else [] for day, record in records.items()}
+@dataclass(frozen=True)
+class _Table:
+    spec: ZchSpec
+    files: MapFiles
+    steps: list[Step]
+    reshaped: dict[date, MapRecord]
+    """For a day that follows a map of another shape, that map."""
+
+    @classmethod
+    def of(cls, name: str, spec: ZchSpec, days: list[date], stored: Stored, root: Location, run: str) -> "_Table":
+        records, reshaped = {day: manifest.maps.get(name) for day, manifest in stored.items()}, {}
+        chains = {day: own.chain if own and own.layout == spec.layout else [] for day, own in records.items()}
+        for before, day in pairwise(sorted({*days, *stored})):
+            if day in days and before not in days and (record := records[before]):
+                if not record.chain:
+                    warn(f"gc has removed the map of {name} for {before}, so that of {day} starts empty.")
+                elif record.layout != spec.layout:
+                    say(f"Moving the ids of {name} from {record.layout.rows:,} rows to {spec.layout.rows:,}.")
+                    reshaped[day] = record
+        return cls(spec, MapFiles(root, name), plan_steps(days, chains, run), reshaped)
+
+    def handed_down(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
+        """The records of a part of the old map, for the parts of the new one, as if from the day before."""
+        old = self.files.state(self.reshaped[day].layout, self.reshaped[day].chain, old_part)
+        for has_row, records in ((True, old.rows[old.rows["key"] >= 0]), (False, old.waiting)):
+            for part, own in grouped(records, self.spec.layout.part_of(records["key"])):
+                for start in range(0, len(own), RECORDS_A_PAYLOAD):
+                    payload = pickle.dumps((has_row, own[start : start + RECORDS_A_PAYLOAD]))
+                    yield pa.table([[first_unit + part], [number_of(day) - 1], [payload]], schema=CONTRIBUTION)
+
+    def build(self, part: int, payloads: Payloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
+        spec, layout = self.spec, self.spec.layout
+        state, chain = (empty := State.empty(layout, layout.parts[part])), list[str]()
+        for step in self.steps:
+            before, dropped = state if step.before == chain else self.files.state(layout, step.before, part), 0
+            if step.day in self.reshaped:
+                given = list(map(pickle.loads, payloads(step.day - timedelta(1))))
+                owners, waiting = (
+                    np.concatenate([np.empty(0, RECORD), *(own for has_row, own in given if has_row == kind)])
+                    for kind in (True, False)
+                )
+                before = inherited(spec, empty.buckets, owners, waiting, todays[step.day])
+                dropped = len(owners) - int((before.rows["key"] >= 0).sum())
+            state, chain = advance(spec, before, _counts(payloads, step.day), todays[step.day]), step.after
+            self.files.write(chain[-1], part, empty if len(chain) == 1 else before, state)
+            old, new = before.rows["key"], state.rows["key"]
+            occupied, admitted, evicted = (
+                int(rows.sum()) for rows in (new >= 0, (old != new) & (new >= 0), (old != new) & (old >= 0))
+            )
+            yield PartReport(part_digest(new), occupied, admitted, evicted + dropped)
 
 
 def build_maps(
-    pipeline: DataPipeline,
-    counts: DataFrame,
-    days: list[date],
-    stored: Mapping[date, Manifest],
-    root: Location,
-    run: str,
+    pipeline: DataPipeline, counts: DataFrame, days: list[date], stored: Stored, root: Location, run: str
 ) -> dict[date, dict[str, MapRecord]]:
-    specs, units = pipeline.zch_tables(), map_units(pipeline)
-    if not specs:
-        return {day: {} for day in days}
-    steps = {table: plan_steps(days, _chains(table, spec, stored), run) for table, spec in specs.items()}
-    for table in specs:
-        MapFiles(root, table).folder.make_folder()
-
-    def build(unit: int, payloads: Callable[[date], list[bytes]]) -> Iterator[pa.Table]:
-        table, part = units[unit]
-        reports = _build_part(specs[table], part, steps[table], payloads, MapFiles(root, table))
-        yield tasks.pickled((unit, list(reports)))
-
-    wanted = sum(spec.size for spec in specs.values()) // ROWS_PER_PART
-    reports = dict(
-        tasks.results(day_by_day(counts.where(F.col("unit") != PIECE), len(units), wanted, build, tasks.PICKLED))
-    )
-
     records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
-    for table, spec in specs.items():
-        parts = [reports[unit] for unit, (name, _) in enumerate(units) if name == table]
-        for step, *own in zip(steps[table], *parts, strict=True):
-            records[step.day][table] = MapRecord(
-                buckets=spec.layout.buckets,
-                bucket_rows=spec.layout.bucket_rows,
+    tables = {name: _Table.of(name, spec, days, stored, root, run) for name, spec in pipeline.zch_tables().items()}
+    if not tables:
+        return records
+    for table in tables.values():
+        table.files.folder.make_folder()
+    units, zone = map_units(pipeline), pipeline.source.timezone
+    task_count = sum(table.spec.size for table in tables.values()) // ROWS_PER_PART
+    counts = counts.where((F.col("unit") != PIECE) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
+    wanting = [unit for unit, (name, _) in enumerate(units) if tables[name].spec.min_mean_multiple]
+    means = _mean_counts(counts.where(F.col("unit").isin(wanting)), units, days, task_count) if wanting else {}
+
+    def hand_down(_: int, item: tuple[str, date, int]) -> Iterator[pa.Table]:
+        return tables[item[0]].handed_down(item[1], item[2], units.index((item[0], 0)))
+
+    def build(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+        name, part = units[unit]
+        todays = {day: Today(day, zone, means.get((name, day), 0)) for day in days}
+        yield tasks.pickled((unit, list(tables[name].build(part, payloads, todays))))
+
+    old_parts = [
+        (name, day, part)
+        for name, table in tables.items()
+        for day, record in table.reshaped.items()
+        for part in range(len(record.layout.parts))
+    ]
+    if old_parts:
+        counts = counts.union(tasks.spread(counts.sparkSession, old_parts, len(old_parts), hand_down, CONTRIBUTION))
+    reports = dict(tasks.results(day_by_day(counts, len(units), task_count, build, tasks.PICKLED)))
+
+    for name, table in tables.items():
+        parts = [reports[unit] for unit, (own, _) in enumerate(units) if own == name]
+        for step, *of_day in zip(table.steps, *parts, strict=True):
+            records[step.day][name] = MapRecord(
+                buckets=table.spec.layout.buckets,
+                bucket_rows=table.spec.layout.bucket_rows,
                 chain=step.after,
-                fingerprint=fingerprint([part.digest for part in own]),
-                occupied=sum(part.occupied for part in own),
-                admitted=sum(part.admitted for part in own),
-                evicted=sum(part.evicted for part in own),
+                fingerprint=fingerprint([part.digest for part in of_day]),
+                occupied=sum(part.occupied for part in of_day),
+                admitted=sum(part.admitted for part in of_day),
+                evicted=sum(part.evicted for part in of_day),
             )
     return records
 
 
-def _build_part(
-    spec: ZchSpec, part: int, steps: list[Step], payloads: Callable[[date], list[bytes]], files: MapFiles
-) -> Iterator[PartReport]:
-    state = empty = State.empty(spec, spec.layout.parts[part])
-    chain = list[str]()
-    for step in steps:
-        before = state if step.before == chain else files.state(spec, step.before, part)
-        state = advance(spec, before, merge([np.frombuffer(payload, TALLY) for payload in payloads(step.day)]))
-        chain = step.after
-        files.write(chain[-1], part, empty if len(chain) == 1 else before, state)
-        old, new = before.rows["key"], state.rows["key"]
-        changed = old != new
-        yield PartReport(
-            part_digest(new), *(int(m.sum()) for m in (new >= 0, changed & (new >= 0), changed & (old >= 0)))
-        )
+def _counts(payloads: Payloads, day: date) -> np.ndarray:
+    return merge(np.frombuffer(payload, TALLY) for payload in payloads(day))
+
+
+def _mean_counts(
+    counts: DataFrame, units: list[tuple[str, int]], days: list[date], task_count: int
+) -> dict[tuple[str, date], float]:
+    """Over a whole table, so that one very common id does not close its own bucket to newcomers."""
+
+    def add_up(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+        tallies = (_counts(payloads, day) for day in days)
+        yield tasks.pickled((units[unit][0], np.array([(each["count"].sum(), len(each)) for each in tallies])))
+
+    totals: dict[str, np.ndarray] = {}
+    for name, own in tasks.results(day_by_day(counts, len(units), task_count, add_up, tasks.PICKLED)):
+        totals[name] = totals.get(name, 0) + own
+    return {
+        (name, day): events / ids
+        for name, own in totals.items()
+        for day, (events, ids) in zip(days, own.tolist(), strict=True)
+        if ids
+    }

@@ -5,10 +5,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.project import Project
+from tests.s3_server import CREDENTIALS
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Before Spark starts, so that its workers have them too.
+os.environ.pop("AWS_SESSION_TOKEN", None)
+os.environ.update(CREDENTIALS, AWS_EC2_METADATA_DISABLED="true")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -1,8 +1,9 @@
 """A folder with a pipeline file, as a user would have it."""
 
+import os
 import subprocess
 import sys
-from datetime import date
+from datetime import date, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,10 +15,17 @@ from features.store import Store
 from features.store.maps import MapFiles
 from features.times import Days
 from recmill import commands
+from recmill.housekeeping import collect_garbage
+from recmill.status import store_status
 
 DAY1, DAY2, DAY3, DAY4 = "2025-03-01", "2025-03-02", "2025-03-03", "2025-03-04"
 MIDNIGHT = 1_740_787_200  # of DAY1, in UTC
 DAY_ROWS = 1503  # in each day of the store that the trainer's tests share
+
+
+def nth(number):
+    """The day that many after DAY1."""
+    return str(date.fromisoformat(DAY1) + timedelta(number))
 
 
 def key(text):
@@ -27,6 +35,16 @@ def key(text):
 def recmill_command(*arguments, **options):
     command = [sys.executable, "-P", "-m", "recmill", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def spark_submit(folder, master, *arguments):
+    programs = Path(sys.executable).parent
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"}
+    environment["SPARK_WORKER_DIR"] = str(folder / "workers")
+    if (private_java := Path(sys.prefix, "jdk/lib/jvm")).exists():
+        environment["JAVA_HOME"] = str(private_java)
+    command = ["spark-submit", "--master", master, "--conf", "spark.ui.enabled=false", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
 
 
 class Project:
@@ -63,11 +81,17 @@ class Project:
     def load(self, *overrides):
         return commands.load(self.path, overrides)
 
-    def fg(self, *overrides, rebuild=False, refit=False, **days):
-        return commands.fg(self.load(*overrides), Days.parse(**days), rebuild, refit)
+    def fg(self, *overrides, rebuild=False, refit=False, dry_run=False, **days):
+        return commands.fg(self.load(*overrides), Days.parse(**days), rebuild, refit, dry_run=dry_run)
 
     def train(self, *overrides, restart=False, **days):
         return commands.train(self.load(*overrides), Days.parse(**days), restart)
+
+    def gc(self, *overrides, dry_run=False):
+        return collect_garbage(self.load(*overrides).data, dry_run)
+
+    def status(self, *overrides, **days):
+        return store_status(self.load(*overrides), Days.parse(**days))
 
     @property
     def store(self):

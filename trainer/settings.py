@@ -9,9 +9,10 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field, field_validator
 
 from features.errors import RecmillError, nearest
-from features.pipeline import DataPipeline, as_a_model_sees
+from features.meanings import as_a_model_sees
+from features.pipeline import DataPipeline
 from features.pipeline_file import MODEL_SECTIONS, PipelineFile
-from features.settings import Section
+from features.settings import PathOrUri, Section
 from trainer.models import MODEL_TYPES
 
 
@@ -66,6 +67,7 @@ class TrainSpec(Section):
 
 class TrackingSpec(Section):
     uri: str | None = None
+    artifacts: PathOrUri | None = None
 
 
 class PromoteSpec(Section):

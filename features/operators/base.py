@@ -12,7 +12,7 @@ from features.errors import RecmillError
 from features.locations import Location
 from features.operators.encoding import TO_IDS, Encoding
 from features.ragged import Ragged, flags, is_list
-from features.settings import Names, Section, fingerprint, resolve_path
+from features.settings import Day, Names, Section, fingerprint, resolve_path
 from features.values import MOST_VALUES, Column
 
 
@@ -44,6 +44,8 @@ class Feature(Encoding):
     """Only feeds other features: it is not stored, and no model sees it."""
     embedding_name: str | None = None
     pooling: Literal["sum", "mean"] | None = None
+    since: Day | None = None
+    """Earlier days do not have it, and read as if its value were missing."""
 
     arity: ClassVar[tuple[int, int]] = (1, 1)
     """The fewest and the most inputs."""

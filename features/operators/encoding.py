@@ -14,7 +14,7 @@ from features.operators.normalizers import Normalizer
 from features.ragged import Ragged, flags
 from features.settings import PathOrUri, Section
 from features.values import Column, belonging_to
-from features.zch.layout import ZchSpec
+from features.zch.policy import ZchSpec
 
 DEFAULT_ROW, UNKNOWN_WORD = 0, 1
 TO_IDS = ("zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "vocab")
@@ -170,9 +170,8 @@ class Encoding(Section):
         """Each row's values as they come: the text of ids, or numbers with nulls among them."""
         return column.ids(self.separator) if self.discrete else column.numbers(self.separator)
 
-    def values(self, column: Column) -> Ragged:
+    def completed(self, values: Ragged, column: Column) -> Ragged:
         """What other features are fed: ids' text, or normalized numbers or their buckets; the default where missing."""
-        values = self.typed(column)
         if self.discrete:
             return values.fill_empty(pa.array([self.default_id])) if self.default_id else values
         fitted = self.fitted or Fitted()
@@ -191,7 +190,7 @@ class Encoding(Section):
         return values.holding(np.searchsorted(self.boundaries or fitted.boundaries or [], numbers, side="right"))
 
     def encode(self, values: Ragged, origin: Column) -> pa.Array:
-        """From `values` to what is stored: keys, table rows or float32."""
+        """From `completed` values to what is stored: keys, table rows or float32."""
         if not self.discrete:
             if self.table_rows:
                 return values.to_arrow()

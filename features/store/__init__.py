@@ -1,27 +1,29 @@
 """The store: daily partitions, ZCH maps, side tables and checkpoints under one folder or URI."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import date
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from features.errors import RecmillError
 from features.joins import SideTable
 from features.locations import Location
-from features.store.manifest import DataFile, FitRecord, Manifest, SideRecord
+from features.store.manifest import DataFile, FitRecord, Manifest, SideRecord, manifest_name
 
 _MANIFEST = re.compile(r"/dt=(\d{4}-\d\d-\d\d)/_manifest-(\d+)\.json$")
-_SHARED_FOLDER = re.compile(r"/((features|rejects)(/dt=[^/]+)?|(zch|past)(/[^/]+)?|sides|fitted|_staging)$")
 
 
 class Store:
     def __init__(self, uri: str) -> None:
         self.root = Location.of(uri)
-        if self.root.info().is_file:
+        try:
+            taken = self.root.info().is_file
+        except OSError as error:
+            raise RecmillError(f"store: cannot reach {self.root}: {error}") from None
+        if taken:
             raise RecmillError(f"store: {self.root} is a file. Name a folder.")
 
     def partition(self, day: date) -> Location:
@@ -42,45 +44,21 @@ class Store:
 
     def manifests(self) -> dict[date, Manifest]:
         """The newest manifest of every committed day, in date order."""
+        for _ in range(3):
+            with suppress(FileNotFoundError):  # gc removed something between the listing and the reading
+                return self._manifests()
+        return self._manifests()
+
+    def _manifests(self) -> dict[date, Manifest]:
         found = (_MANIFEST.search(info.path) for info in (self.root / "features").children(recursive=True))
         numbers = dict(sorted((date.fromisoformat(match[1]), int(match[2])) for match in found if match))
-        return {day: Manifest.read(self._manifest(day, number)) for day, number in numbers.items()}
+        with ThreadPoolExecutor(16 if self.root.scheme else 1) as pool:
+            return dict(
+                zip(numbers, pool.map(Manifest.read, map(self._manifest, numbers, numbers.values())), strict=True)
+            )
 
     def staging(self, run: str) -> Location:
         return self.root / "_staging" / run
-
-    @contextmanager
-    def writing(self, run: str) -> Iterator[None]:
-        """Afterwards removes what the job `run` wrote and did not commit, so a failure leaves the store as it was."""
-        existed = self.root.exists()
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # whatever stopped the job is the error to report
-                self.staging(run).remove()
-                self._discard(run)
-                if not existed and not self.root.children():
-                    self.root.remove()
-
-    def _discard(self, run: str) -> None:
-        committed = set[str]()
-        for manifest in self.manifests().values():
-            committed.update(file.name for file in manifest.files)
-            committed.update(name for record in manifest.maps.values() for name in record.chain)
-            committed.update(name for record in manifest.past.values() for name in record.chain)
-            committed.update([manifest.fit or "", *manifest.reject_files])
-            committed.update(side.folder.rpartition("/")[2] for side in manifest.sides)
-        for area in (
-            self.root / name for name in ("features", "rejects", "zch", "past", "sides", "fitted", "_staging")
-        ):
-            for info in reversed([area.info(), *area.children(recursive=True)]):
-                entry = area.at(info.path)
-                # A map's files are named for their link of the chain, and then their part.
-                ours = run in entry.name and committed.isdisjoint([entry.name, entry.name.rpartition("-")[0]])
-                if ours or (
-                    info.type == fs.FileType.Directory and _SHARED_FOLDER.search(info.path) and not entry.children()
-                ):
-                    entry.remove()
 
     def commit(self, manifest: Manifest) -> None:
         """Makes the manifest's files the day's rows."""
@@ -120,4 +98,4 @@ class Store:
         return SideTable(record.key, pq.read_table(folder.path, filesystem=folder.filesystem, partitioning=None))
 
     def _manifest(self, day: date, number: int) -> Location:
-        return self.partition(day) / f"_manifest-{number:06d}.json"
+        return self.partition(day) / manifest_name(number)

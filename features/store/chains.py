@@ -1,6 +1,7 @@
 """State that is carried from day to day is stored as a chain: an occasional snapshot, then each day's changes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
@@ -9,8 +10,10 @@ import pyarrow.parquet as pq
 
 from features.errors import RecmillError
 from features.locations import Location
+from features.store.manifest import require_known_version
 
 FORMAT_VERSION = 1
+_VERSION_KEY = b"recmill.format_version"
 LONGEST_CHAIN = 14
 MEND = "Restore it from a copy, or make it again with: recmill fg --rebuild"
 
@@ -45,14 +48,20 @@ class ChainFiles:
         self.folder = folder
 
     def write_link(self, name: str, part: int, table: pa.Table) -> None:
-        table = table.replace_schema_metadata({"recmill.format_version": str(FORMAT_VERSION)})
-        with self._file(name, part).create() as file:
-            pq.write_table(table, file, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
+        table = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+        content = pa.BufferOutputStream()
+        pq.write_table(table, content, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
+        # Every attempt of a task has the same to write, and a late one must not touch what is being read.
+        with suppress(FileExistsError):
+            self._file(name, part).publish(content.getvalue())
 
     def read_link(self, name: str, part: int, columns: list[str] | None = None) -> pa.Table:
         try:
             with self._file(name, part).open() as file:
-                return pq.ParquetFile(file, page_checksum_verification=True).read(columns, use_threads=False)
+                parquet = pq.ParquetFile(file, page_checksum_verification=True)
+                version = int((parquet.schema_arrow.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))
+                require_known_version(self._file(name, part), version, FORMAT_VERSION)
+                return parquet.read(columns, use_threads=False)
         except (OSError, pa.ArrowException) as error:
             raise RecmillError(f"Cannot read {self._file(name, part)}: {error}. {MEND}") from None
 

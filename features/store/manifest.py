@@ -9,11 +9,18 @@ from pydantic import BaseModel, ValidationError
 
 from features.errors import RecmillError
 from features.locations import Location
+from features.meanings import as_a_model_sees, as_of, differences, without_zch_settings
 from features.operators.encoding import Fitted
-from features.pipeline import as_a_model_sees
 from features.zch.layout import Layout
 
 TIME, ROW_ID = "__time", "__row_id"
+
+
+def require_known_version(location: Location, version: int, newest: int) -> None:
+    if version > newest:
+        raise RecmillError(
+            f"{location} has format version {version}, and this recmill reads up to {newest}. Upgrade recmill."
+        )
 
 
 class Versioned(BaseModel):
@@ -26,11 +33,7 @@ class Versioned(BaseModel):
     def read(cls, location: Location) -> Self:
         try:
             content = json.loads(location.read())
-            if content["format_version"] > cls.newest_format:
-                raise RecmillError(
-                    f"{location} has format version {content['format_version']}, and this recmill reads up to "
-                    f"{cls.newest_format}. Upgrade recmill."
-                )
+            require_known_version(location, content["format_version"], cls.newest_format)
             return cls.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
             raise RecmillError(
@@ -58,13 +61,14 @@ class ColumnRecord(BaseModel):
     sum: float | None = None
     unknown: int | None = None
     """Values that went to an unknown row."""
+    histogram: dict[int, int] | None = None
 
 
 class MapRecord(BaseModel):
     buckets: int
     bucket_rows: int
     chain: list[str]
-    """Names under zch/<table>/: a snapshot, then each later day's changes."""
+    """Names under zch/<table>/: a snapshot, then each later day's changes. Empty once retention has taken the map."""
     fingerprint: str
     occupied: int
     admitted: int
@@ -83,11 +87,41 @@ class SideRecord(BaseModel):
     fingerprint: str
 
 
+class Change(BaseModel):
+    """The commit that last changed a day's events."""
+
+    day: date
+    serial: int
+    until: int
+    """The latest time of an event that it may have added or taken away."""
+
+
 class PastRecord(BaseModel):
     chain: list[str]
     """Names under past/<feature>/: a snapshot, then each later day's events."""
     fingerprint: str
     """Of the definitions that decide what the events are."""
+    events: str | None = None
+    """A digest of the day's own events, if it has any."""
+    latest: int | None = None
+    reach: int | None = -(2**63)
+    """The earliest time that the day's rows look at, if it has rows."""
+    change: Change | None = None
+    lacks: Change | None = None
+    """Of the changes that the state of the day before lacked, the one with the latest event."""
+
+
+class JobRecord(BaseModel):
+    id: str = ""
+    serial: int = 0
+    """Rises with every day that is committed to the store."""
+    request: str = ""
+    """A digest of the days asked for and the pipeline."""
+    rebuild: Literal["", "rebuild", "refit"] = ""
+    began: int = 0
+    """The first serial of the request, which is an earlier job's if this one resumed a rebuild."""
+    ended_with: int | None = None
+    """If the request was done with this day, how many days the store then had."""
 
 
 class FitEntry(BaseModel):
@@ -105,6 +139,10 @@ class FitRecord(Versioned):
     @property
     def values(self) -> dict[str, Fitted]:
         return {name: entry.values for name, entry in self.features.items()}
+
+
+def manifest_name(number: int) -> str:
+    return f"_manifest-{number:06d}.json"
 
 
 class Manifest(Versioned):
@@ -128,6 +166,22 @@ class Manifest(Versioned):
     input_fingerprint: str
     content_fingerprint: str
     """Of the rows' values, whichever files and maps hold them."""
+    nulls: dict[str, int] = {}
+    """For each feature, the rows that had no value before its default."""
+    own_input: tuple[str, int] | None = None
+    """The fingerprint and size of just those files that have rows of the day."""
+    job: JobRecord = JobRecord()
+    expired_rows: int | None = None
+    """Once retention has taken the day's rows, how many there were."""
+
+    @property
+    def file_name(self) -> str:
+        return manifest_name(self.number)
+
+    def changes(self, meaning: Mapping[str, Any]) -> list[str]:
+        """The keys of a pipeline that would give the day other values. ZCH settings would not: keys stay the same."""
+        ours, theirs = (without_zch_settings(each) for each in (self.spec, as_of(meaning, self.day)))
+        return differences(ours, theirs)
 
     def inputs_like(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What it has for the features and labels in a model's `inputs`."""

@@ -1,7 +1,7 @@
 """ZCH state in the store: an occasional snapshot, and each day's changes."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,9 @@ from features.locations import Location
 from features.settings import fingerprint
 from features.store.chains import MEND, ChainFiles
 from features.store.manifest import MapRecord
-from features.zch.layout import ZchSpec
-from features.zch.update import TALLY, State
+from features.zch.layout import Layout
+from features.zch.tally import places_among
+from features.zch.update import RECORD, State
 
 WAITING = -1
 """In place of a row, for an id that has none yet. A count of 0 takes it off the waiting list."""
@@ -23,61 +24,64 @@ def part_digest(owners: np.ndarray) -> str:
 
 
 class MapFiles(ChainFiles):
-    """The stored maps of one table."""
+    """The stored maps of one table. Asked for day after day, it reads only each day's changes."""
 
     def __init__(self, root: Location, table: str) -> None:
         super().__init__(root / "zch" / table)
-        self._last: tuple[list[str], np.ndarray] | None = None
+        self.last: tuple[list[str], np.ndarray] | None = None
 
     def write(self, name: str, part: int, before: State, after: State) -> None:
         """Stores what differs. For a snapshot, `before` is the empty state."""
         changed = np.flatnonzero(before.rows != after.rows)
-        left = before.waiting[~np.isin(before.waiting["key"], after.waiting["key"])]
-        left["count"] = 0
-        moved = after.waiting[~_among(after.waiting, before.waiting)]
-        records = np.concatenate([after.rows[changed], left, moved])
-        rows = np.concatenate([changed, np.full(len(left) + len(moved), WAITING)])
-        fields = {field: np.ascontiguousarray(records[field]) for field in ("key", "count", "seen")}
-        self.write_link(name, part, pa.table({"row": rows} | fields))
+        left = before.waiting[places_among(before.waiting["key"], after.waiting["key"]) < 0]
+        left["count"] = left["weight"] = 0
+        waited = places_among(after.waiting["key"], before.waiting["key"])
+        moved = waited < 0
+        moved[~moved] = before.waiting[waited[~moved]] != after.waiting[~moved]
+        records = np.concatenate([after.rows[changed], left, after.waiting[moved]])
+        rows = np.concatenate([changed, np.full(len(records) - len(changed), WAITING)])
+        fields = ["key", "count", "seen", *(["weight"] if (records["weight"] != records["count"]).any() else [])]
+        self.write_link(name, part, pa.table({"row": rows} | {f: np.ascontiguousarray(records[f]) for f in fields}))
 
-    def state(self, spec: ZchSpec, chain: Sequence[str], part: int) -> State:
-        state = State.empty(spec, spec.layout.parts[part])
+    def state(self, layout: Layout, chain: Sequence[str], part: int) -> State:
+        state = State.empty(layout, layout.parts[part])
         waiting = state.waiting
         for name in chain:
-            rows, *fields = self._arrays(name, part, ["row", "key", "count", "seen"])
-            records = np.rec.fromarrays(fields, dtype=TALLY).view(TALLY, np.ndarray)
+            link = self.read_link(name, part)
+            rows, records = link["row"].to_numpy(), np.empty(len(link), RECORD)
+            for field in ("key", "count", "seen", "weight"):
+                records[field] = link[field if field in link.column_names else "count"].to_numpy()
             state.rows[rows[rows != WAITING]] = records[rows != WAITING]
             news = records[rows == WAITING]
             waiting = np.concatenate([waiting[~np.isin(waiting["key"], news["key"])], news[news["count"] > 0]])
         return State(state.buckets, state.rows, waiting[np.argsort(waiting["key"])])
 
     def owners(self, record: MapRecord) -> np.ndarray:
-        """The whole map. Asked for day after day, it reads only each day's changes."""
-        layout = record.layout
-        if self._last and self._last[0] == record.chain:
-            return self._last[1]
-        if self._last and self._last[0] == record.chain[: len(self._last[0])]:
-            applied, owners = len(self._last[0]), self._last[1].copy()
-        else:
-            applied, owners = 0, layout.empty()
-        digests = []
-        for part, buckets in enumerate(layout.parts):
-            span = owners[buckets.start * layout.bucket_rows : buckets.stop * layout.bucket_rows]
-            for name in record.chain[applied:]:
-                rows, keys = self._arrays(name, part, ["row", "key"])
-                span[rows[rows != WAITING]] = keys[rows != WAITING]
-            digests.append(part_digest(span))
+        """The whole map."""
+        if not self.last or self.last[0] != record.chain:
+            owners = np.empty(record.layout.rows, np.int64)
+            for part, own in enumerate(self.parts(record)):
+                owners[record.layout.part_span(part)] = own
+            self.last = record.chain, owners
+        return self.last[1]
+
+    def parts(self, record: MapRecord) -> Iterator[np.ndarray]:
+        """The map, a part at a time. Ends with an error unless they are the committed ones."""
+        layout, digests = record.layout, []
+        for part in range(len(layout.parts)):
+            own = self.part_owners(record, part, self.last and (self.last[0], self.last[1][layout.part_span(part)]))
+            digests.append(part_digest(own))
+            yield own
         if fingerprint(digests) != record.fingerprint:
             raise RecmillError(f"The map {self.folder / record.chain[-1]} is not the one committed. {MEND}")
-        self._last = record.chain, owners
+
+    def part_owners(self, record: MapRecord, part: int, known: tuple[list[str], np.ndarray] | None) -> np.ndarray:
+        """One part of the map. `known` is that part under some other chain, which may save reading."""
+        if known and known[0] == record.chain[: len(known[0])]:
+            applied, owners = len(known[0]), np.array(known[1])
+        else:
+            applied, owners = 0, record.layout.empty(len(record.layout.parts[part]))
+        for name in record.chain[applied:]:
+            rows, keys = (column.to_numpy() for column in self.read_link(name, part, ["row", "key"]).columns)
+            owners[rows[rows != WAITING]] = keys[rows != WAITING]
         return owners
-
-    def _arrays(self, name: str, part: int, columns: list[str]) -> list[np.ndarray]:
-        return [column.to_numpy() for column in self.read_link(name, part, columns).columns]
-
-
-def _among(records: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Which records stand, unchanged, in `others`, which are in key order."""
-    if not len(others):
-        return np.zeros(len(records), bool)
-    return others[np.minimum(np.searchsorted(others["key"], records["key"]), len(others) - 1)] == records

@@ -5,17 +5,13 @@ A map is one int64 per table row: the key that owns it, `EMPTY`, or `RESERVED`. 
 """
 
 from dataclasses import dataclass
-from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
 
 from features.compiled import compiled
-from features.settings import Section
 
 EMPTY, RESERVED = -1, -2
 PROBES = 128
-ROWS_PER_DEFAULT_BUCKET = 65_536
 ROWS_PER_PART = 2**21
 
 U = np.uint64
@@ -43,6 +39,17 @@ class Layout:
             for first in range(0, self.buckets, self.part_buckets)
         ]
 
+    def part_of(self, keys: np.ndarray) -> np.ndarray:
+        return keys % self.buckets // self.part_buckets
+
+    def span(self, bucket: int) -> slice:
+        """A bucket's rows."""
+        return slice(bucket * self.bucket_rows, (bucket + 1) * self.bucket_rows)
+
+    def part_span(self, part: int) -> slice:
+        rows = self.part_buckets * self.bucket_rows
+        return slice(part * rows, min((part + 1) * rows, self.rows))
+
     def empty(self, buckets: int | None = None) -> np.ndarray:
         """A map, or a run of its buckets, with no owners."""
         owners = np.full((buckets or self.buckets, self.bucket_rows), EMPTY, np.int64)
@@ -60,42 +67,17 @@ class Layout:
         """The place of each key in `owners`, which begins at `first_bucket`; -1 for a key that is not there."""
         return _find(np.require(owners, requirements="W"), np.array(keys), self.buckets, self.bucket_rows, first_bucket)
 
-    def lookup(self, owners: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """Each key's own row, or else its bucket's unknown row."""
-        rows = self.find(owners, keys)
+    def lookup(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
+        """Each key's own row of the table, or else its bucket's unknown row."""
+        rows = self.find(owners, keys, first_bucket)
         missing = rows < 0
+        rows += first_bucket * self.bucket_rows
         rows[missing] = self.unknown_rows(keys[missing])
         return rows
 
 
-class ZchSpec(Section):
-    size: int = Field(ge=2, le=2**40)
-    buckets: int | None = Field(None, gt=0)
-    min_count: int = Field(1, gt=0)
-    evict: Literal["lru"] = "lru"
-    max_load: float = Field(0.8, gt=0, le=1)
-
-    @model_validator(mode="after")
-    def _room_in_each_bucket(self) -> Self:
-        if self.capacity < 1:
-            raise ValueError("a bucket would have no room for ids. Raise size, or lower buckets.")
-        return self
-
-    @property
-    def layout(self) -> Layout:
-        # Each bucket has an unknown row that training must teach, so small tables do better with few buckets.
-        buckets = self.buckets or min(max(self.size // ROWS_PER_DEFAULT_BUCKET, 1), 1024)
-        return Layout(buckets, -(-self.size // buckets))
-
-    @property
-    def capacity(self) -> int:
-        """The most ids that one bucket holds."""
-        rows = self.layout.bucket_rows
-        return min(int(rows * self.max_load + 1e-9), rows - 1)
-
-
 @compiled
-def _mix(h: np.uint64) -> np.uint64:
+def mix(h: np.uint64) -> np.uint64:
     h = (h ^ (h >> U(33))) * U(0xFF51AFD7ED558CCD)
     h = (h ^ (h >> U(33))) * U(0xC4CEB9FE1A85EC53)
     return h ^ (h >> U(33))
@@ -110,7 +92,7 @@ def home(key: int, bucket_rows: int) -> int:
     b = a * U(5) + U(0x38495AB5)
     a, b = a ^ U(16), b ^ U(16)
     a += b
-    a, b = _mix(a), _mix(a + b)
+    a, b = mix(a), mix(a + b)
     a += b
     return np.int64((a ^ (a + b)) % U(bucket_rows))  # type: ignore[return-value]
 

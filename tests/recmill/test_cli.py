@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, recmill_command
+from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, recmill_command, spark_submit
 
 ROOT = Path(__file__).parents[2]
 NOISE = re.compile(r"Traceback|Exception|WARN|INFO|Warning|\bat org\.|py4j")
@@ -65,16 +65,9 @@ def test_a_quick_answer_loads_nothing_heavy(tmp_path, arguments, spared):
 def test_spark_submit_on_separate_executors(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
     project.write("log.csv", f"ts,user,clicked\n{MIDNIGHT},a,1\n{DAY2},b,0\n{DAY3},c,perhaps\n")
-    programs = Path(sys.executable).parent
-    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"}
-    environment["SPARK_WORKER_DIR"] = str(tmp_path / "workers")
-    if (private_java := Path(sys.prefix, "jdk/lib/jvm")).exists():
-        environment["JAVA_HOME"] = str(private_java)
 
     def submit(master, *arguments):
-        command = ["spark-submit", "--master", master, "--conf", "spark.ui.enabled=false", ROOT / "spark_jobs/fg.py"]
-        options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True, "timeout": 600}
-        return subprocess.run([*command, "--config", "pipeline.yaml", *arguments], **options)
+        return spark_submit(tmp_path, master, ROOT / "spark_jobs/fg.py", "--config", "pipeline.yaml", *arguments)
 
     done = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
     assert json.loads(done.stdout)["days"] == [DAY1, DAY2], done.stderr

@@ -151,7 +151,7 @@ def test_reruns(project, capsys):
     assert project.fg()["days"] == []
     assert f"the input of {DAY1} has changed" in capsys.readouterr().err
     with pytest.raises(RecmillError, match=r"(?s)changed since .*: features.user\..*--rebuild"):
-        project.fg("features.user.zch.size=128")
+        project.fg("features.user.default=nobody")
     assert project.snapshot() == before
 
     assert project.fg(day=DAY1)["days"] == [DAY1]

@@ -52,7 +52,7 @@ def written(folder, rows):
     project, table = Project(folder), pa.Table.from_pylist(rows)
     for day in {row["day"] for row in rows}:
         project.write(f"events/{name_of(day)}/part.parquet", table.filter(np.array(table["day"]) == day))
-    return project.configure(source={"path": "events/{dt}", "time": "ts"}, features=FEATURES)
+    return project.configure(source={"path": "events/{dt}", "time": "ts", "gaps": name_of(5)}, features=FEATURES)
 
 
 def in_source_order(project):
@@ -140,14 +140,14 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
         DAY1, user=[1] * 4, item=["once", "a", "a", None], tags=["x|y", "", "y", "x"], ts=MIDNIGHT + np.arange(4)
     )
     project.day(DAY3, user=[1, 1], item=["a", "a"], tags=["", ""], ts=[MIDNIGHT - 9, MIDNIGHT + 2 * DAY])
-    project.fg()
+    project.fg(f"source.gaps={DAY2}")
     first, own = project.rows(DAY1), project.rows(DAY1)["item"][1]
     assert (first["seen_item"][3], first["seen_tags"][3]) == ([7, own, own], [[2, 3], [], [3]])
     assert project.rows(DAY3)["seen_item"] == [[], [own, 7, own, own, None]]
     assert "1 row had a time over 2 days before" in capsys.readouterr().err
     project.day(DAY2, user=[1], item=["b"], tags=[""], ts=[MIDNIGHT + DAY])
     project.fg()
-    assert f"features of {DAY3} do not see what was just built" in capsys.readouterr().err
+    assert f"features of {DAY3} are stale" in capsys.readouterr().err
 
 
 def test_a_key_with_a_million_events_is_answered_a_stretch_at_a_time():

@@ -1,3 +1,5 @@
+from datetime import date
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -5,8 +7,9 @@ import torch
 
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
-from features.zch.layout import ZchSpec
-from features.zch.update import State, advance, tally
+from features.zch.policy import Today, ZchSpec
+from features.zch.tally import tally
+from features.zch.update import State, advance
 from trainer.data.batches import Batch
 from trainer.embeddings.sharded import ShardedModel
 from trainer.embeddings.table import RowMap, Table
@@ -20,7 +23,12 @@ FEATURES = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 9}
 
 def row_map(keys, size=16, buckets=2):
     spec, keys = ZchSpec(size=size, buckets=buckets, max_load=1), np.array(keys)
-    state = advance(spec, State.empty(spec, range(buckets)), tally(keys, np.ones_like(keys), keys))
+    state = advance(
+        spec,
+        State.empty(spec.layout, range(buckets)),
+        tally(keys, np.ones_like(keys), keys),
+        Today(date(1970, 1, 1), "UTC"),
+    )
     return RowMap(spec.layout, state.rows["key"].copy(), f"{keys} {size} {buckets}")
 
 

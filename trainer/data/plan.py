@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
+from features.evaluation import missing_row
+from features.feature_set import FeatureSet
 from features.ragged import is_list, with_lists
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
@@ -30,19 +33,31 @@ class RowGroup:
     segment: Segment
     file: DataFile
     number: int
+    missing: pa.Table | None = None
+    """A row for the features that began after its day."""
 
     def read(self, store: Store, columns: Sequence[str]) -> pa.Table:
         day, start, stop = self.segment.day, self.segment.start, self.segment.stop
+        absent = self.missing.column_names if self.missing else []
         needed = dict.fromkeys([*columns, *((TIME, ROW_ID) if start or stop else ())])
-        table = store.read_row_group(day, self.file, self.number, list(needed))
+        table = store.read_row_group(day, self.file, self.number, [name for name in needed if name not in absent])
+        for name, column in zip(absent, self.missing.columns if self.missing else [], strict=True):
+            table = table.append_column(name, column.take(np.zeros(len(table), np.int64)))
         table = table.filter(reached(table, start)) if start else table
         table = table.filter(~reached(table, stop)) if stop else table
         return table.select(columns)
 
 
-def row_groups(segments: Iterable[Segment], manifests: Mapping[date, Manifest]) -> list[RowGroup]:
+def row_groups(
+    segments: Iterable[Segment], manifests: Mapping[date, Manifest], features: FeatureSet | None = None
+) -> list[RowGroup]:
+    @cache
+    def missing(day: date) -> pa.Table | None:
+        names = [name for name in features.absent_on(day) if name in features.stored] if features else []
+        return missing_row(features, names) if features and names else None
+
     return [
-        RowGroup(segment, file, number)
+        RowGroup(segment, file, number, missing(segment.day))
         for segment in segments
         for file in manifests[segment.day].files
         for number in range(len(file.row_groups))

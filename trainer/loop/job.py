@@ -11,18 +11,21 @@ import torch
 
 from features.console import counted, say, warn
 from features.errors import RecmillError
-from features.pipeline import differences
+from features.meanings import as_of, differences
 from features.settings import fingerprint
 from features.store import Store
 from features.store.manifest import Manifest
+from features.store.staleness import stale_days
 from features.times import Days, describe_days
 from trainer.data.holdout import cut_finder, divide
 from trainer.examples import binary_labels
 from trainer.export import export
-from trainer.loop.checkpoint import Checkpoint, Checkpoints
+from trainer.loop.checkpoint import Checkpoints
+from trainer.loop.checkpoint_records import Checkpoint
 from trainer.loop.devices import choose_device, process_group
 from trainer.loop.learner import Learner
-from trainer.loop.passes import Passes, StoredMaps, TrainingReport
+from trainer.loop.passes import Passes, TrainingReport
+from trainer.loop.stored_maps import StoredMaps
 from trainer.metrics import ranking_metrics, with_scores
 from trainer.models.base import RankingModel, build_model
 from trainer.segments import Trained
@@ -51,29 +54,58 @@ class _Job:
     """Everything that can be refused is refused on construction, before anything is written."""
 
     def __init__(self, pipeline: Pipeline, days: Days, restart: bool) -> None:
-        self.pipeline, self.model, self.device = pipeline, new_model(pipeline), choose_device(pipeline.train.device)
-        self.store = Store(pipeline.data.store)
+        check_model(pipeline)
+        settings, source = pipeline.train, pipeline.data.source
+        self.store, self.device = Store(pipeline.data.store), choose_device(settings.device)
         self.manifests = self.store.manifests()
         self.checkpoints = Checkpoints(self.store, pipeline.data.name)
         self.previous = None if restart else self.checkpoints.newest()
         self.trained = self.previous.trained if self.previous else {}
-        settings = pipeline.train
-        self.definition = pipeline.model_inputs | {
+        if days.start == days.end and days.end in source.gaps:  # a daily schedule goes through a gap as through any day
+            days = Days(None, days.end)
+        self.division = divide(
+            self.manifests, days, settings.holdout, source.timezone, self.trained, cut_finder(self.store)
+        )
+        self.days = sorted({segment.day for segment in (*self.division.train, *self.division.holdout)})
+        self.newest = self.manifests[max([*self.days, *self.trained.keys() & self.manifests.keys()])]
+
+        data = pipeline.data.on(self.newest.day).without(self._features_left_out(pipeline))
+        _check_days(replace(pipeline, data=data), [self.manifests[day] for day in self.days], self.newest)
+        if self.newest.fit:
+            data = data.with_fitted(self.store.fit(self.newest.fit).values)
+        self.pipeline = replace(pipeline, data=data)
+        self.model = new_model(self.pipeline)
+        self.definition = self.pipeline.model_inputs | {
             "model": {"type": pipeline.model.type} | self.model.config.definition(),
             "train": {
                 "sparse_optimizer": settings.sparse_optimizer.type,
                 "dense_optimizer": settings.dense_optimizer.type,
             },
         }
-        zone = pipeline.data.source.timezone
-        self.division = divide(self.manifests, days, settings.holdout, zone, self.trained, cut_finder(self.store))
-        self.days = sorted({segment.day for segment in (*self.division.train, *self.division.holdout)})
-        self.newest = self.manifests[max([*self.days, *self.trained.keys() & self.manifests.keys()])]
-        _check_days(pipeline, [self.manifests[day] for day in self.days], self.newest)
-        if self.newest.fit:
-            self.pipeline = replace(pipeline, data=pipeline.data.with_fitted(self.store.fit(self.newest.fit).values))
         if self.previous:
             self._check_continuity(self.previous)
+        self._warn_of_days(days)
+
+    def _features_left_out(self, pipeline: Pipeline) -> list[str]:
+        """A feature with `since` is in a new model once there are rows to learn it from, and changes no older model."""
+        if self.previous:
+            known = self.previous.definition["features"]
+            names = [name for name, feature in pipeline.data.features.items() if feature.since and name not in known]
+        else:
+            names = pipeline.data.absent_on(self.division.train[-1].day)
+        if names:
+            warn(
+                f"this model is without {', '.join(names)}. Once the store has that for days before the holdout, "
+                "--restart trains one with it."
+            )
+        return names
+
+    def _warn_of_days(self, days: Days) -> None:
+        if stale := [day for day in stale_days(self.manifests) if day in self.days]:
+            warn(f"the point-in-time features of {describe_days(stale)} are stale. recmill fg tells how to mend them.")
+        expired = [day for day, manifest in self.manifests.items() if manifest.expired_rows and day in days]
+        if expired and not self.previous:
+            warn(f"gc has removed the rows of {describe_days(expired)}, so the model begins after them.")
 
     def _check_continuity(self, previous: Checkpoint) -> None:
         changes = differences(previous.definition, self.definition)
@@ -133,7 +165,7 @@ class _Job:
                 f"The tables do not fit on {self.device}. The largest is that of {name}, with {rows:,} rows: "
                 f"{rows * self.model.table_dim * 4 / 2**30:,.1f} GiB before the optimizer's state. Make it smaller."
             ) from None
-        maps = StoredMaps(self.pipeline, self.store, self.manifests)
+        maps = StoredMaps(self.pipeline.data, self.store, self.manifests)
         if previous := self.previous:
             say(f"Continuing from checkpoint {previous.number}, which was trained up to {max(previous.trained)}.")
             day = max([previous.map_day, *(segment.day for segment in self.division.train[:1])])
@@ -196,7 +228,7 @@ def _check_days(pipeline: Pipeline, manifests: list[Manifest], newest: Manifest)
     wanted["fit"] = newest.inputs_like(wanted)["fit"]
     for manifest in (*manifests, newest):
         day, found = manifest.day, manifest.inputs_like(wanted) | {"source": manifest.spec["source"]}
-        if changes := [key for key in differences(found, wanted) if key != "source.keep"]:
+        if changes := [key for key in differences(found, as_of(wanted, day)) if key != "source.keep"]:
             raise RecmillError(
                 f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
                 "Run recmill fg with --rebuild, or give --start to leave older days out."

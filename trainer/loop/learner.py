@@ -11,7 +11,7 @@ from trainer.data.batches import Batch
 from trainer.embeddings.sharded import ShardedModel
 from trainer.embeddings.table import RowMap, Table
 from trainer.examples import Examples
-from trainer.loop.checkpoint import Checkpoint, SavedMap
+from trainer.loop.checkpoint_records import Checkpoint, SavedMap
 from trainer.models.base import RankingModel
 from trainer.settings import Pipeline
 

@@ -15,28 +15,15 @@ from features.console import console, warn
 from features.errors import RecmillError
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, Manifest
-from features.store.maps import MapFiles
 from trainer.data import reader
 from trainer.data.plan import SHUFFLE_ROWS, count_rows, regrouped, row_groups
-from trainer.embeddings.table import RowMap
 from trainer.examples import Examples, binary_labels, columns_for
 from trainer.loop.learner import Learner
+from trainer.loop.stored_maps import StoredMaps
 from trainer.segments import Segment
 from trainer.settings import Pipeline
 
 CURVE_POINTS = 100
-
-
-class StoredMaps:
-    def __init__(self, pipeline: Pipeline, store: Store, manifests: Mapping[date, Manifest]) -> None:
-        self.specs, self.manifests = pipeline.data.zch_tables(), manifests
-        self.files = {name: MapFiles(store.root, name) for name in self.specs}
-
-    def of(self, day: date, name: str) -> RowMap:
-        record = self.manifests[day].maps[name]
-        if record.layout != self.specs[name].layout:
-            raise RecmillError(f"features.{name}.zch has changed since {day} was built. Run recmill fg with --rebuild.")
-        return RowMap(record.layout, self.files[name].owners(record), record.fingerprint)
 
 
 @dataclass
@@ -121,10 +108,10 @@ class Passes:
         looked_up = {
             name: own.owners
             for name, own in self.learner.maps.items()
-            if any(self.manifests[segment.day].maps[name].fingerprint != own.fingerprint for segment in segments)
+            if not all(self.maps.rows_hold(segment.day, name, own) for segment in segments)
         }
         columns = [label, *columns_for(features, looked_up)]
-        groups, rng = row_groups(segments, self.manifests), None
+        groups, rng = row_groups(segments, self.manifests, features), None
         if settings.shuffled:
             rng = np.random.default_rng([settings.seed, self.learner.steps])
             groups = [groups[number] for number in rng.permutation(len(groups))]
@@ -144,5 +131,5 @@ class Passes:
             table.select(kept).append_column(
                 "__logit", pa.array(self.learner.logits(Examples.of(table, features, maps)))
             )
-            for table in reader.read(self.store, row_groups(segments, self.manifests), columns)
+            for table in reader.read(self.store, row_groups(segments, self.manifests, features), columns)
         )

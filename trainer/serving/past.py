@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from features.evaluation import NO_KEY, Evaluation
 from features.point_in_time import in_place, look_back, no_events
+from features.ragged import grouped
 from features.times import day_numbers, day_of, day_span, event_times, number_of
 from features.values import Column
-from features.zch.update import grouped
 
 
 @dataclass(frozen=True)

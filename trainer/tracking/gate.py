@@ -10,7 +10,7 @@ import numpy as np
 from features.auc import auc
 from features.console import say
 from features.errors import RecmillError
-from features.pipeline import differences
+from features.meanings import as_of, differences
 from features.store import Store
 from features.store.manifest import Manifest
 from trainer.data import reader
@@ -86,16 +86,24 @@ def _contest(pipeline: Pipeline, challenger: Scorer, champion: Scorer | None = N
 
 
 def _changes(scorer: Scorer, segments: list[Segment], manifests: Mapping[date, Manifest]) -> list[str]:
-    if absent := [str(segment.day) for segment in segments if segment.day not in manifests]:
+    if absent := [
+        str(segment.day) for segment in segments if segment.day not in manifests or not manifests[segment.day].rows
+    ]:
         return absent
     own = scorer.record.inputs
-    return sorted({key for segment in segments for key in differences(manifests[segment.day].inputs_like(own), own)})
+    return sorted(
+        {
+            key
+            for segment in segments
+            for key in differences(manifests[segment.day].inputs_like(own), as_of(own, segment.day))
+        }
+    )
 
 
 def _auc(scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: list[Segment]) -> float | None:
     label, columns = scorer.record.label, [scorer.record.label, *scorer.stored_columns]
     labels, logits = [np.empty(0)], [np.empty(0)]
-    for table in reader.read(store, row_groups(segments, manifests), columns):
+    for table in reader.read(store, row_groups(segments, manifests, scorer.features), columns):
         labels.append(binary_labels(table, label))
         logits.append(scorer.logits(scorer.stored_examples(table)))
     return auc(np.concatenate(labels), np.concatenate(logits))

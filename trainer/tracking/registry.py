@@ -17,6 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from features.errors import RecmillError
 from trainer.serving.scorer import RECORD, Scorer
 from trainer.settings import Pipeline
+from trainer.tracking.artifacts import register_locations
 
 CHAMPION = "champion"
 
@@ -38,6 +39,7 @@ def connected(uri: str | None) -> Iterator[MlflowClient]:
         os.environ.get("MLFLOW_TRACKING_URI"),
         mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri(),
     )
+    register_locations()
     uri = uri or mlflow.get_tracking_uri()
     mlflow.set_tracking_uri(uri)
     try:
@@ -75,7 +77,21 @@ def _open(folder: Path, uri: str) -> Scorer:
 
 class Registry:
     def __init__(self, pipeline: Pipeline) -> None:
-        self.name, self.uri = pipeline.data.name, pipeline.tracking_uri
+        self.name, self.uri, self.chosen_artifacts = (
+            pipeline.data.name,
+            pipeline.tracking_uri,
+            pipeline.tracking.artifacts,
+        )
+
+    @property
+    def artifacts(self) -> str | None:
+        """Where a new experiment keeps its artifacts. Beside SQLite, MLflow would take today's working folder."""
+        if not (
+            root := self.chosen_artifacts or (self.database and str(self.database.absolute().parent / "mlartifacts"))
+        ):
+            return None
+        base, mark, query = (root if "://" in root else Path(root).as_uri()).partition("?")
+        return f"{base.rstrip('/')}/{self.name}{mark}{query}"
 
     @property
     def database(self) -> Path | None:

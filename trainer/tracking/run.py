@@ -22,6 +22,7 @@ from mlflow.entities import Metric
 
 import features
 import trainer
+from features.console import warn
 from features.settings import fingerprint
 from features.store import Store
 from features.store.manifest import Manifest
@@ -51,15 +52,11 @@ def tracked_run(registry: Registry) -> Iterator["Run"]:
     with connected(registry.uri) as client:
         if experiment := client.get_experiment_by_name(registry.name):
             experiment_id = experiment.experiment_id
+            if registry.chosen_artifacts and experiment.artifact_location != registry.artifacts:
+                warn(f"tracking.artifacts is not used: the experiment {registry.name} keeps the place it began with.")
         else:
-            # MLflow would put the artifacts under whichever folder is the working one today.
-            beside = (
-                (registry.database.absolute().parent / "mlartifacts" / registry.name).as_uri()
-                if registry.database
-                else None
-            )
             kind = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
-            experiment_id = client.create_experiment(registry.name, beside, kind)
+            experiment_id = client.create_experiment(registry.name, registry.artifacts, kind)
         with mlflow.start_run(experiment_id=experiment_id, nested=mlflow.active_run() is not None) as active:
             yield Run(client, active.info.run_id, registry.name)
 

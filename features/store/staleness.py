@@ -1,0 +1,86 @@
+"""Which days have point-in-time values that a backfill has outdated.
+
+This follows from the manifests alone, so no crash can lose a mark. A day's state lacks a change if the change was
+committed after it, or if the state that it went on from lacked it. The day is stale if its rows look back that far.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+
+from features.store.manifest import Change, Manifest, PastRecord
+from features.times import Days
+
+Foreseen = Mapping[str, Sequence[Change]]
+"""By feature, changes that a job is about to make."""
+
+
+def _furthest(changes: Sequence[Change | None]) -> Change | None:
+    return max(filter(None, changes), key=lambda change: change.until, default=None)
+
+
+def _lacked(
+    manifests: Mapping[date, Manifest], name: str, foreseen: Sequence[Change] = ()
+) -> Iterator[tuple[date, PastRecord, Change | None]]:
+    """For each day, of the changes that its state lacks, the one with the latest event."""
+    made, newest = list[Change](), 0
+    for day, manifest in manifests.items():
+        if record := manifest.past.get(name):
+            serial = manifest.job.serial
+            later = [change for change in made if change.serial > serial] if newest > serial else []
+            yield day, record, _furthest([record.lacks, *later, *(each for each in foreseen if each.day < day)])
+            if record.change:
+                made.append(record.change)
+                newest = max(newest, record.change.serial)
+
+
+def _reaches(record: PastRecord, change: Change | None) -> bool:
+    return change is not None and record.reach is not None and change.until >= record.reach
+
+
+def _features(manifests: Mapping[date, Manifest]) -> list[str]:
+    return list(dict.fromkeys(name for manifest in manifests.values() for name in manifest.past))
+
+
+def stale_days(manifests: Mapping[date, Manifest], foreseen: Foreseen | None = None) -> dict[date, str]:
+    """Each with the reason."""
+    found = dict[date, str]()
+    for name in _features(manifests):
+        for day, record, change in _lacked(manifests, name, (foreseen or {}).get(name, ())):
+            if change and _reaches(record, change):
+                found.setdefault(day, f"{name} does not see the change to {change.day}")
+    return dict(sorted(found.items()))
+
+
+def days_to_refresh(manifests: Mapping[date, Manifest], days: Days, foreseen: Foreseen | None = None) -> list[date]:
+    """Those of `days` to build again, in order, so as to mend every one of them that can be mended.
+
+    That takes in the days through which a stale day's state comes. It leaves out a day whose state would come from a
+    stale day before `days`, since building it would change nothing.
+    """
+    chosen = set[date]()
+    for name in _features(manifests):
+        lacked = list(_lacked(manifests, name, (foreseen or {}).get(name, ())))
+        inherited = next((change for day, _, change in lacked[::-1] if days.start and day < days.start), None)
+        mended: PastRecord | None = None  # of the stale days from here on, the one that looks furthest back
+        for day, record, change in (each for each in lacked[::-1] if each[0] in days):
+            if _reaches(record, change) and not _reaches(record, inherited):
+                mended = min(mended or record, record, key=lambda each: each.reach or 0)
+            if mended and _reaches(mended, change):
+                chosen.add(day)
+    return sorted(chosen)
+
+
+def with_lineage(manifest: Manifest, stored: Mapping[date, Manifest]) -> Manifest:
+    """Notes in a manifest, just before it is committed, what it changes and what it lacks."""
+    day, records = manifest.day, {}
+    before = max((each for each in stored if each < day), default=None)
+    for name, record in manifest.past.items():
+        old = stored[day].past.get(name) if day in stored else None
+        change = old.change if old else None
+        if record.events != (old.events if old else None):
+            times = [record.latest, old and old.latest, change and change.until]
+            known = [time for time in times if isinstance(time, int)]
+            change = Change(day=day, serial=manifest.job.serial, until=max(known)) if known else None
+        lacks = next((lacked for each, _, lacked in _lacked(stored, name) if each == before), None)
+        records[name] = record.model_copy(update={"change": change, "lacks": lacks})
+    return manifest.model_copy(update={"past": records})

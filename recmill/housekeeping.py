@@ -1,0 +1,73 @@
+"""`recmill gc`: applies retention, and removes what nothing needs."""
+
+from collections import Counter
+from typing import Any
+
+from rich.filesize import decimal
+
+from features.console import counted, say
+from features.pipeline import DataPipeline
+from features.store import Store, leftovers
+from features.store.claim import Claim, claimed
+from features.store.retention import after_retention
+from features.times import describe_days
+from trainer.loop.checkpoint_records import CheckpointRecords, newest_checkpoints
+
+
+def collect_garbage(pipeline: DataPipeline, dry_run: bool = False) -> dict[str, Any]:
+    store = Store(pipeline.store)
+    if dry_run:
+        return _collect(pipeline, store, None)
+    with claimed(store.root, "gc") as claim:
+        return _collect(pipeline, store, claim)
+
+
+def _collect(pipeline: DataPipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
+    """Without a claim it only reports."""
+    rules, before = pipeline.retention, store.manifests()
+    needs = {name: record.needs(before) for name, record in newest_checkpoints(store).items()}
+    changed = after_retention(before, rules, {day for days in needs.values() for day in days})
+    after = before | {manifest.day: manifest for manifest in changed}
+    paths = leftovers.unneeded(store, after.values())
+    checkpoints = CheckpointRecords(store, pipeline.name).surplus(rules.checkpoints)
+    sizes, files = Counter[str](), len(paths)
+    for path, size in paths.items():
+        sizes[path.partition("/")[0]] += size
+    for entry in checkpoints:
+        own = [info] if (info := entry.info()).is_file else entry.children()
+        sizes["checkpoints"] += sum(each.size or 0 for each in own)
+        files += len(own)
+
+    if claim:
+        claim.untidy = True
+        for manifest in changed:  # first, so that no manifest ever names a file that is gone
+            claim.confirm()
+            store.commit(manifest.model_copy(update={"job": manifest.job.model_copy(update={"id": claim.job})}))
+        claim.confirm()
+        leftovers.remove(store, paths)
+        for entry in checkpoints:
+            entry.remove()
+        claim.untidy = False
+
+    verb = "Removed" if claim else "Would remove"
+    expired = [m.day for m in changed if m.expired_rows is not None and before[m.day].expired_rows is None]
+    unmapped = [m.day for m in changed if m.maps != before[m.day].maps]
+    for what, days in (("rows", expired), ("maps", unmapped)):
+        if days:
+            say(f"{verb} the {what} of {describe_days(days)}.")
+    spared = {m.day for m in after_retention(before, rules, ()) if m.expired_rows and after[m.day].rows}
+    kept_for = {name: sorted(spared.intersection(days)) for name, days in needs.items() if spared.intersection(days)}
+    for name, days in kept_for.items():
+        folder = store.root / "checkpoints" / name
+        say(f"Keeping {describe_days(days)} for the model {name} to train on. If it is given up, delete {folder}.")
+    areas = ", ".join(f"{area} {decimal(size)}" for area, size in sizes.most_common())
+    say(f"{verb} {counted(files, 'file')}: {areas}." if files else "Nothing to remove.")
+    if not (rules.days or rules.map_days or rules.checkpoints):
+        say("Every day and checkpoint stays, as the pipeline file has no `retention`.")
+    return {
+        "files": files,
+        "bytes": sizes.total(),
+        "expired_days": list(map(str, expired)),
+        "expired_maps": list(map(str, unmapped)),
+        "kept_for": {name: list(map(str, days)) for name, days in kept_for.items()},
+    }

@@ -1,0 +1,146 @@
+"""`recmill status`: the store's days, tables and features, and the models. It reads manifests, and no rows."""
+
+import importlib.util
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any
+
+from features import drift
+from features.console import warn
+from features.errors import RecmillError
+from features.pipeline import DataPipeline
+from features.reading.listing import list_files
+from features.store import Store
+from features.store.claim import claims
+from features.store.manifest import Manifest
+from features.store.staleness import stale_days
+from features.times import Days
+from spark_jobs.schedule import FILES_CHANGED, Schedule, Stored, days_between
+from trainer.loop.checkpoint_records import newest_checkpoints
+from trainer.settings import Pipeline
+
+WEEK = timedelta(7)
+
+
+def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
+    """Tables and features are those of the newest of the days that has rows."""
+    data, store = pipeline.data, Store(pipeline.data.store)
+    stored = store.manifests()
+    newest = next((each for day, each in reversed(stored.items()) if day in days and each.rows), None)
+    writer = max(claims(store.root).values(), key=lambda claim: claim.renewed, default=None)
+    return {
+        "store": str(store.root),
+        "days": [
+            {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
+            for day, (state, reason) in _states(data, stored).items()
+            if day in days
+        ],
+        "day": newest and str(newest.day),
+        "tables": _tables(newest) if newest else {},
+        "features": _features(newest, stored) if newest else {},
+        "writer": writer and writer.model_dump(include={"command", "host", "pid"}) | {"alive": writer.alive},
+        "checkpoints": {
+            name: {"number": record.number, "trained_to": str(record.map_day), "steps": record.steps}
+            for name, record in newest_checkpoints(store).items()
+        },
+    } | _versions(pipeline)
+
+
+def _states(data: DataPipeline, stored: Stored) -> dict[date, tuple[str, str | None]]:
+    source, meaning, stale = Schedule(Days(), []), data.meaning(), stale_days(stored)
+    if data.source.by_folder:
+        try:
+            source = Schedule(Days(), list_files(str(data.source.path), "source.path"))
+        except RecmillError as error:
+            warn(str(error))
+    known = sorted({*stored, *filter(None, source.files_by_day)})
+    fitted = max(stored.values(), key=lambda manifest: manifest.fit or "").fit_fingerprints if stored else {}
+
+    def state(day: date) -> tuple[str, str | None]:
+        if (manifest := stored.get(day)) is None:
+            return "gap" if day in data.source.gaps else "not built" if day in source.files_by_day else "missing", None
+        if manifest.expired_rows is not None:
+            return "expired", None
+        if changes := manifest.changes(meaning):
+            return "outdated", f"the pipeline has changed: {', '.join(changes)}"
+        if refitted := [name for name, own in manifest.fit_fingerprints.items() if fitted.get(name, own) != own]:
+            return "outdated", f"there is a newer fit of {', '.join(refitted)}"
+        if day in source.files_by_day and manifest.input_fingerprint != source.fingerprint_of(day):
+            return "changed", FILES_CHANGED
+        return ("stale", stale[day]) if day in stale else ("ready", None)
+
+    # Where times decide the day, a day without events is no fault.
+    listed = days_between(known[0], known[-1]) if known else []
+    return {day: state(day) for day in listed if source.dated or day in stored or day in data.source.gaps}
+
+
+def _figures(manifest: Manifest | None) -> dict[str, Any]:
+    if manifest is None:
+        return {"rows": None, "rejects": None, "tables": {}}
+    return {"rows": manifest.expired_rows or manifest.rows, "rejects": manifest.rejected, "tables": _tables(manifest)}
+
+
+def _tables(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    tables, definitions = {}, manifest.spec["features"]
+    for table, record in manifest.maps.items():
+        own = [
+            column
+            for name, column in manifest.columns.items()
+            if column.encoding == "zch_row" and definitions[name].get("embedding_name", name) == table
+        ]
+        values = sum(column.values for column in own)
+        tables[table] = {
+            "size": record.layout.rows,
+            "occupied": record.occupied,
+            "occupancy": record.occupied / record.layout.rows,
+            "admitted": record.admitted,
+            "evicted": record.evicted,
+            "unknown_share": sum(column.unknown or 0 for column in own) / values if values else None,
+        }
+    return tables
+
+
+def _features(manifest: Manifest, stored: Stored) -> dict[str, dict[str, float | None]]:
+    """Labels too. A day counts for the week before only if it has the same definition."""
+    report = {}
+    for name, column in manifest.columns.items():
+        if column.encoding not in ("zch_row", "index", "dense", "label"):
+            continue
+        source = f"{name}__key" if column.encoding == "zch_row" else name
+        week = [
+            each
+            for day, each in stored.items()
+            if manifest.day - WEEK <= day < manifest.day
+            and source in each.columns
+            and not {f"features.{name}", f"labels.{name}"} & {*each.changes(manifest.spec)}
+            and each.fit_fingerprints.get(name) == manifest.fit_fingerprints.get(name)
+        ]
+        now, before = (drift.added(each.columns[source].histogram or {} for each in own) for own in ([manifest], week))
+        report[name] = {
+            "null_rate": _null_rate(name, [manifest]),
+            "null_rate_before": _null_rate(name, week),
+            "drift": drift.stability_index(now, before, ordered=column.encoding in ("dense", "label")),
+        }
+    return report
+
+
+def _null_rate(name: str, manifests: list[Manifest]) -> float | None:
+    rows = sum(each.expired_rows or each.rows for each in manifests if name in each.nulls)
+    return sum(each.nulls.get(name, 0) for each in manifests) / rows if rows else None
+
+
+def _versions(pipeline: Pipeline) -> dict[str, int | None]:
+    found: dict[str, int | None] = {"version": None, "champion": None}
+    uri = pipeline.tracking_uri
+    unused = uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists()
+    if unused or not (importlib.util.find_spec("mlflow") and importlib.util.find_spec("torch")):
+        return found
+    from trainer.tracking.registry import Registry
+
+    try:
+        registry = Registry(pipeline)
+        versions = {"version": registry.newest(), "champion": registry.champion()}
+    except RecmillError as error:
+        warn(str(error))
+        return found
+    return {role: version.number if version else None for role, version in versions.items()}

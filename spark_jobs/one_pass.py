@@ -1,0 +1,177 @@
+"""One pass over the input: computes the features of its days, and then builds their maps and files chunk by chunk."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
+
+from pyspark import StorageLevel
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from features.console import counted, say, warn
+from features.errors import RecmillError
+from features.locations import Location
+from features.pipeline import DataPipeline
+from features.settings import fingerprint
+from features.store import Store
+from features.store.manifest import Manifest, PastRecord
+from features.times import Days, describe_days
+from spark_jobs import fused_pass, notices, tasks
+from spark_jobs.column_statistics import combine_columns
+from spark_jobs.inputs import Inputs
+from spark_jobs.partition_writer import PartitionWriter
+from spark_jobs.past_job import PastJob
+from spark_jobs.rejects import RejectLog
+from spark_jobs.schedule import Request, Schedule, Stored, chunk_days, files_fingerprint
+from spark_jobs.selection import select
+from spark_jobs.zch_job import build_maps
+
+
+def no_rows(days: Days, source_rows: Counter[date]) -> RecmillError:
+    if filtered := sum(rows for day, rows in source_rows.items() if day in days):
+        reason = f"source.where dropped all {filtered:,}"
+    else:
+        reason = f"the source has {min(source_rows)} to {max(source_rows)}" if source_rows else "the source has none"
+    return RecmillError(f"No rows for {days}: {reason}. If that is as it should be, list those days in source.gaps.")
+
+
+@dataclass
+class Pass:
+    spark: SparkSession
+    pipeline: DataPipeline
+    schedule: Schedule
+    request: Request
+    store: Store
+    staging: Location
+    run: str
+    """In the name of every file that it writes."""
+    cached: ExitStack
+
+    days: list[date] = field(default_factory=list)
+    """Those to commit, known after `compute`."""
+    source_rows: Counter[date] = field(default_factory=Counter)
+
+    def compute(self, inputs: Inputs, stored: Stored, just_built: Manifest | None, alone: bool) -> None:
+        """Stages the rows. A pass that is `alone` in its job refuses to commit only empty days."""
+        pipeline, spark = self.pipeline, self.spark
+        newest = just_built or (stored[max(stored)] if stored else None)
+        copies = newest.sides if newest and (just_built or not self.request.rebuild) else []
+        events, sides = inputs.open(pipeline, self.schedule)
+        self.sides = [replace(side, root=self.store.root, run=self.run, stored=copies) for side in sides]
+        self.log = RejectLog(self.store, self.run, tasks.notebook(spark))
+        say(f"Computing {counted(len(pipeline.stored), 'feature')} from {counted(len(self.schedule.files), 'file')}.")
+        self.selection = selection = select(spark, pipeline, self.schedule, events, self.sides, self.log)
+
+        values, self.past = None, dict[date, dict[str, PastRecord]]()
+        if pipeline.past:  # which must know its days first, and reads the same rows as the fused pass
+            self._cache(selection.rows)
+            self._choose_days(set(selection.day_rows()), stored, alone)
+            if not self.days:
+                return
+            job = PastJob(pipeline, list(pipeline.past), stored, self.store.root, self.staging, self.run, True)
+            values, self.past = job.compute(selection, self.days)
+        self.output = self._cache(fused_pass.compute(pipeline, selection, values, self.staging, self.log))
+        self.pieces = tasks.results(self.output.where(F.col("unit") == fused_pass.PIECE).select("payload"))
+        self.log.enforce(pipeline.source.max_rejects, selection.source_rows())
+        if not pipeline.past:
+            self._choose_days({piece.day for piece in self.pieces}, stored, alone)
+        self.log.report()
+        notices.empty_columns(self.pieces)
+        self.listed = self._list_columns(frozenset().union(*(piece.listed for piece in self.pieces)), newest)
+
+    def chunks(self) -> list[list[date]]:
+        size = len(self.days) if self.schedule.dated else chunk_days(self.pipeline, len(self.days))
+        return [self.days[first : first + size] for first in range(0, len(self.days), size or 1)]
+
+    def manifests(self, days: list[date], stored: Stored, fit: str | None) -> list[Manifest]:
+        """Writes all that these days need, but for their manifests."""
+        pipeline, sides = self.pipeline, {day: [side.record(day) for side in self.sides] for day in days}
+        say(f"Building maps and partitions for {describe_days(days)}.")
+        maps = build_maps(pipeline, self.output, days, stored, self.store.root, self.run)
+        pieces = [piece for piece in self.pieces if piece.day in maps]
+        writer = PartitionWriter(pipeline, self.listed, maps, self.store, self.staging, self.run)
+        written = writer.write_all(self.spark, pieces)
+
+        meaning, fit_fingerprints, rejects = pipeline.meaning(), pipeline.fit_fingerprints(), self.log.files()
+        return [
+            Manifest(
+                day=day,
+                number=stored[day].number + 1 if day in stored else 1,
+                rows=sum(sum(each.file.row_groups) for each in files),
+                source_rows=self.source_rows[day],
+                files=[each.file for each in files],
+                columns=combine_columns([each.columns for each in files]),
+                maps=maps[day],
+                sides=sides[day],
+                past=self.past.get(day, {}),
+                fit=fit,
+                fit_fingerprints=fit_fingerprints,
+                rejected=sum(each.rows for each in rejects if each.day == day),
+                reject_files=[each.name for each in rejects if each.day == day],
+                spec=meaning,
+                spec_fingerprint=fingerprint(meaning),
+                input_fingerprint=self.schedule.fingerprint_of(day),
+                content_fingerprint=fingerprint([each.digest for each in files]),
+                nulls={
+                    name: sum(piece.nulls[number] for piece in pieces if piece.day == day)
+                    for number, name in enumerate(pipeline.stored)
+                },
+                own_input=self.own_inputs.get(day),
+            )
+            for day, files in ((day, [each for each in written if each.day == day]) for day in days)
+        ]
+
+    def _cache(self, rows: DataFrame) -> DataFrame:
+        self.cached.callback(rows.unpersist)
+        return rows.persist(StorageLevel.MEMORY_AND_DISK)
+
+    def _choose_days(self, with_rows: set[date], stored: Stored, alone: bool) -> None:
+        schedule, asked = self.schedule, self.request.days
+        self.source_rows = source_rows = self.selection.source_rows()
+        self.log.enforce(self.pipeline.source.max_rejects, source_rows)
+        self.own_inputs = {
+            day: (files_fingerprint(files), sum(file.size for file in files))
+            for day, files in self.selection.files_by_day().items()
+        }
+        kept = [stored[day] for day in stored if day in schedule.done and day in asked]
+        if not schedule.dated:
+            notices.changed_input([each.day for each in kept if each.day in schedule.days and self._differs(each)])
+        if alone and not with_rows and not any(day in asked for day in schedule.done):
+            raise no_rows(schedule.days, source_rows)
+        folders = set(filter(None, schedule.files_by_day))
+        if hollow := min((day for day in folders if not source_rows[day] and day not in stored), default=None):
+            raise no_rows(Days(hollow, hollow), Counter())
+        again = {day for day in stored if day in schedule.days and day not in schedule.done}
+        gone = [day for day in again if not source_rows[day] and not self._moved_elsewhere(stored[day])]
+        notices.gone_days([day for day in gone if stored[day].rows])
+        # A stored day that has lost its rows to `where`, or to other days, is committed as empty, or its old rows
+        # would live on.
+        self.days = sorted(with_rows | (again | folders).difference(gone))
+        if filtered := [day for day in self.days if day not in with_rows and source_rows[day]]:
+            warn(f"no row of {describe_days(filtered)} was kept.")
+
+    def _differs(self, manifest: Manifest) -> bool:
+        """Whether a finished day has other rows by now. A file that has grown is taken to have been added to."""
+        now, then = self.own_inputs.get(manifest.day), manifest.own_input
+        if not now or manifest.expired_rows is not None:
+            return False
+        edited = then and now[0] != then[0] and now[1] <= then[1] and not self.pipeline.source.read_by_spark
+        return bool(edited) or self.source_rows[manifest.day] != manifest.source_rows
+
+    def _moved_elsewhere(self, manifest: Manifest) -> bool:
+        """Whether a day without rows is within the source's time, not before it, as when old logs have expired."""
+        other_zone = manifest.spec["source"].get("timezone", "UTC") != self.pipeline.source.timezone
+        within = manifest.day + timedelta(other_zone) >= min(self.source_rows, default=date.max)
+        return bool(self.request.rebuild) and not self.schedule.dated and within
+
+    def _list_columns(self, found: frozenset[str], newest: Manifest | None) -> frozenset[str]:
+        """A feature that has once held several values stays a list column, until its definition changes."""
+        if newest is None:
+            return found
+        changes = newest.changes(self.pipeline.meaning())
+        same = {f.column(name) for name, f in self.pipeline.stored.items() if f"features.{name}" not in changes}
+        stored = {name for name, record in newest.columns.items() if record.type.startswith("list")} & same
+        for name in sorted((found - stored) & same & newest.columns.keys()):
+            warn(f"{name} now holds lists. recmill reads both kinds of day; for other readers, run with --rebuild.")
+        return found | stored

@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from features.errors import RecmillError
+from features.locations import Location
+from features.store import claim as claiming
+from features.store.claim import claimed, claims
+
+HOLDER = """
+import sys
+from features.locations import Location
+from features.store.claim import claimed
+with claimed(Location.of(sys.argv[1]), "fg") as claim:
+    print(claim.job, flush=True)
+    sys.stdin.read()
+"""
+RIVAL = """
+import os, sys, time
+from features.errors import RecmillError
+from features.locations import Location
+from features.store.claim import claimed
+print(flush=True), sys.stdin.read()
+turns = 0
+while turns < 15:
+    try:
+        with claimed(Location.of(sys.argv[1]), "fg"):
+            os.mkdir(sys.argv[2]), time.sleep(0.002), os.rmdir(sys.argv[2])
+            turns += 1
+    except RecmillError as error:
+        assert "Cannot write" not in str(error), error
+"""
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
+    root = Location.of(f"{scheme}{tmp_path}")
+    with python(HOLDER, f"{scheme}{tmp_path}") as holder:
+        job = holder.stdout.readline().strip()
+        with pytest.raises(RecmillError, match=f"recmill fg is writing to .*process {holder.pid}"), claimed(root, "gc"):
+            pass
+        holder.kill()
+    with claimed(root, "gc") as claim:
+        assert (claim.replaces, claim.untidy) == ([job], True)
+    with claimed(root, "gc") as third:  # the second did not clean up, so that is handed on
+        assert third.replaces == sorted([job, claim.job])
+        third.untidy = False
+    assert claims(root) == {}
+
+
+def test_no_two_writers_that_race_hold_the_store_together(tmp_path):
+    rivals = [python(RIVAL, tmp_path / "store", tmp_path / "inside") for _ in range(3)]
+    for rival in rivals:
+        rival.stdout.readline()
+    for rival in rivals:
+        rival.stdin.close()
+    assert [rival.wait(120) for rival in rivals] == [0] * 3
+
+
+def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_commit(tmp_path):
+    root = Location.of(tmp_path)
+    with claimed(root, "fg") as first:
+        (path,) = tmp_path.glob("_writers/*")
+        record = json.loads(path.read_text()) | {"machine": "another", "pid": 2**22 + 1}
+        path.write_text(json.dumps(record))
+        with pytest.raises(RecmillError, match=r"its claim ends in 1\d\d s"), claimed(root, "fg"):
+            pass
+        first.confirm()
+        path.write_text(json.dumps(record | {"renewed": time.time() - claiming.LEASE_SECONDS - 1}))
+        with claimed(root, "fg") as second:
+            path.write_text(json.dumps(record))  # as if it had woken in the middle of a renewal
+            second.confirm()
+            with pytest.raises(RecmillError, match="has lost its claim"):
+                first.confirm()
+
+
+def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(claiming, "RENEWAL_SECONDS", 0.01)
+    root, times = Location.of(tmp_path), set()
+    with claimed(root, "fg") as claim:
+        for _ in range(2000):
+            claim.confirm()
+            times |= {record.renewed for record in claims(root).values()}
+            if len(times) > 3:
+                break
+            time.sleep(0.005)
+    assert len(times) > 3
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "_writers").mkdir()
+    (tmp_path / "_writers/claim-x-0.json").write_text('{"format_version": 2}')
+    with pytest.raises(RecmillError, match="format version 2.*Upgrade"), claimed(root, "fg"):
+        pass

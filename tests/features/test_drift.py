@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from features import drift
+
+
+def exact_psi(now, before):
+    edges = np.quantile(np.concatenate([now, before]), np.arange(1, 10) / 10)
+    ours, theirs = (np.bincount(np.searchsorted(edges, each), minlength=10) / len(each) for each in (now, before))
+    return ((ours - theirs) * np.log(ours / theirs)).sum()
+
+
+def index(now, before):
+    return drift.stability_index(*(drift.trimmed(drift.of_numbers(each)) for each in (now, before)), ordered=True)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, -1e6])
+@pytest.mark.parametrize("shift", [0, 0.3, 1])
+def test_histograms_give_the_index_that_the_values_give(scale, shift):
+    rng = np.random.default_rng(0)
+    now, before = (scale * rng.normal(mean, size=50_000) for mean in (shift, 0))
+    assert index(now, before) == pytest.approx(exact_psi(now, before), rel=0.1, abs=0.002)
+
+
+def test_small_samples_and_constants_show_no_drift_by_chance():
+    rng = np.random.default_rng(0)
+    ids = [
+        drift.stability_index(*(drift.of_ids(rng.integers(999, size=n)) for n in (200, 900)), False) for _ in range(50)
+    ]
+    assert np.mean(ids) < 0.04
+    assert index(np.ones(5), np.ones(500)) == 0
+    assert index(np.ones(500), np.zeros(500)) > 5
+    assert drift.stability_index({1: 5}, {}, False) is None

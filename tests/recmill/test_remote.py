@@ -1,0 +1,119 @@
+"""The whole path with nothing on a local path: source, store, checkpoints, exports and scores."""
+
+import json
+import os
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import recmill
+from features.errors import RecmillError
+from features.locations import Location
+from features.store import Store
+from features.store.claim import claimed
+from recmill import commands
+from spark_jobs import fg
+from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth, recmill_command, spark_submit
+from tests.s3_server import s3_server
+
+FEATURES = {
+    "user": {"type": "id", "zch": {"size": 2**20 + 2**16}},
+    "brand": {"type": "id", "vocab": {"size": 4}},
+    "visits": {"type": "count", "by": "user"},
+}
+
+
+@pytest.fixture(params=["fsspec", "s3"])
+def uri(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("far")
+    if request.param == "fsspec":
+        yield lambda path: f"local://{folder}/{path}"
+    else:
+        with s3_server(folder) as in_bucket:
+            yield in_bucket
+
+
+def shop(project, uri):
+    def put(path, text):
+        Location.of(uri(path)).parent.make_folder()
+        Location.of(uri(path)).write(text.encode())
+
+    for day in range(4):
+        users = np.random.default_rng(day).integers(30, size=300)
+        lines = (f"{MIDNIGHT + day * 86_400},{user},{user % 3},{user % 2}\n" for user in users)
+        put(f"events/{nth(day)}/log.csv", "ts,user,item,clicked\n" + "".join(lines))
+    put("items.csv", "item,brand\n0,x\n1,y\n")
+    put("new.csv", "user,item\n1,1\n2,2\n")
+    source = {"path": uri("events/{dt}"), "time": "ts", "joins": [{"path": uri("items.csv"), "key": "item"}]}
+    model = {"type": "deepfm", "embedding_dim": 4}
+    return project.configure(
+        store=uri("store"), source=source, features=FEATURES, model=model, tracking={"artifacts": uri("models")}
+    )
+
+
+def life(project, uri):
+    project.fg(end=DAY3), project.train(), project.fg("job.map_memory=1MB")
+    assert project.fg()["days"] == []
+    assert project.fg(day=DAY2, rebuild=True)["stale"] == []
+    result = project.train()
+    assert commands.promote(project.load())["promoted"]
+    commands.predict(project.load(), uri("new.csv"), uri("out/scores.parquet"))
+    assert project.gc("retention={days: 2, checkpoints: 1}")["expired_days"] == [DAY1, DAY2]
+    assert project.gc()["files"] == 0
+    features, scores = Location.of(uri("store/features")), Location.of(uri("out/scores.parquet"))
+    rows = pq.read_table(features.path, filesystem=features.filesystem).to_pydict()
+    assert set(rows["dt"]) == {DAY3, DAY4}
+    states = [day["state"] for day in project.status()["days"]]
+    return result["metrics"], rows, pq.read_table(scores.open())["score"].to_pylist(), states
+
+
+@pytest.mark.slow
+def test_remote_storage_gives_what_a_local_disk_gives(project, uri, tmp_path_factory):
+    near = Project(tmp_path_factory.mktemp("near"))
+
+    def path(name):
+        return str(near.folder / name)
+
+    found = life(shop(project, uri), uri)
+    assert found == life(shop(near, path), path)
+    assert sorted(each.name for each in project.folder.iterdir()) == ["mlflow.db", "pipeline.yaml"]
+    (export, _) = (info for info in Location.of(uri("models")).children(recursive=True) if info.base_name == "MLmodel")
+    by_uri = uri(export.path[export.path.index("models/test") :].removesuffix("/MLmodel"))
+    assert len(recmill.load_model(by_uri, project.load().tracking_uri).predict([{"user": 1, "item": 1}])) == 1
+
+    with claimed(Store(uri("store")).root, "fg"), pytest.raises(RecmillError, match="is writing to"):
+        project.gc()
+
+
+def test_an_unknown_scheme_is_named(tmp_path):
+    with pytest.raises(RecmillError, match="Cannot open nosuch://host: Protocol not known"):
+        Project(tmp_path).gc("store=nosuch://user:secret@host/store")
+
+
+def test_the_cluster_check_on_a_local_master(project, monkeypatch):
+    project.day(DAY1, user=[1])
+    assert len(commands.check_cluster(project.load())["executors"]) == 1
+    assert not (project.folder / "store").exists()
+    # Each process sees its own memory:// and nothing of the others'.
+    with pytest.raises(RecmillError, match="Executor .* cannot read and write memory://.*shared storage"):
+        commands.check_cluster(project.load("store=memory://store"))
+    monkeypatch.setattr("spark_jobs.cluster_check.MODULES", ("absent",))
+    with pytest.raises(RecmillError, match="Executor .* cannot import recmill with .*No module named 'absent'"):
+        commands.check_cluster(project.load())
+
+
+@pytest.mark.slow
+def test_separate_executors_check_and_build_a_store_on_s3(tmp_path, tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as uri:
+        project, master = shop(Project(tmp_path), uri), "local-cluster[2,1,1024]"
+        environment = os.environ | {"SPARK_WORKER_DIR": str(tmp_path / "workers")}
+        done = recmill_command("check", project.path, "--cluster", "--master", master, "--json", env=environment)
+        assert len(json.loads(done.stdout)["cluster"]["executors"]) == 2, done.stderr
+
+        script = ["--conf=spark.executorEnv.AWS_SECRET_ACCESS_KEY=wrong", fg.__file__]
+        done = spark_submit(tmp_path, master, *script, "--config", project.path, "--check")
+        assert done.returncode == 2
+        assert "cannot read s3://bucket/" in done.stdout + done.stderr
+        done = spark_submit(tmp_path, master, script[1], "--config", project.path, "--json")
+        assert json.loads(done.stdout)["rows"] == 1200, done.stderr

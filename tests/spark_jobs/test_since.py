@@ -1,0 +1,89 @@
+"""Features and joins that begin on a later day."""
+
+import pyarrow.parquet as pq
+import pytest
+
+from features.errors import RecmillError
+from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, key, nth
+
+OLD = {
+    "user": {"type": "id", "vocab": {"size": 4}},
+    "age": {"type": "raw"},
+    "ever": {"type": "count", "by": "user"},
+}
+NEW = {
+    "shop": {"type": "id", "zch": {"size": 16}, "since": DAY3},
+    "friend": {"type": "id", "embedding_name": "user", "since": DAY3},
+    "tip": {"type": "raw", "normalizer": "minmax", "since": DAY3},
+    "height": {"type": "raw", "since": DAY3},
+    "floors": {"type": "raw", "since": DAY3},
+    "clicks": {"type": "sum", "input": "click", "by": "user", "since": DAY3},
+}
+
+
+def write_day(project, day):
+    later = {"shop": ["x", "y"], "friend": ["z", "a"], "tip": [day, day + 4]} if day >= 2 else {}
+    project.day(nth(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **later)
+
+
+def configure(project, path, features):
+    project.write("users.csv", "user,age,height\na,30,180\n") if features is OLD else None
+    project.write("shops.csv", "shop,floors\ny,3\n")
+    joins = [{"path": "users.csv", "key": "user"}, {"path": "shops.csv", "key": "shop", "since": DAY3}]
+    source = {"path": path, "time": "ts", "joins": joins[: 1 if features is OLD else 2]}
+    return project.configure(source=source, features=features, fit={"end": DAY1})
+
+
+@pytest.mark.parametrize("path", ["events/{dt}", "events"])
+def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, path, capsys):
+    write_day(project, 0), write_day(project, 1)
+    configure(project, path, OLD).fg()
+    before = project.store.manifests()
+    added = NEW if path == "events/{dt}" else {name: own for name, own in NEW.items() if name != "floors"}
+    configure(project, path, OLD | added)
+    if added is not NEW:  # a join's key is read from every file, and the older ones lack it
+        project.sections["source"]["joins"].pop()
+    assert project.configure().fg()["days"] == []
+    write_day(project, 2), write_day(project, 3)
+    assert project.fg()["days"] == [DAY3, DAY4]
+    assert "Warning" not in capsys.readouterr().err
+    assert before.items() < project.store.manifests().items()
+
+    last = project.rows(DAY4)
+    assert (last["ever"], last["clicks"], last["height"]) == ([3, 3], [0, 1], [180, 0])
+    assert (last["user"], last["friend"], last["tip"]) == ([2, 3], [1, 2], [0.25, 1.25])
+    assert last["shop__key"] == [key("x"), key("y")]
+    assert last.get("floors") == ([0, 3] if added is NEW else None)
+    assert "height" in project.store.side_table(project.manifest(DAY4).sides[0]).columns
+    assert {day["state"] for day in project.status()["days"]} == {"ready"}
+
+    whole = Project(tmp_path_factory.mktemp("whole")).configure(**project.sections)
+    for name in ("events", "users.csv", "shops.csv"):
+        (whole.folder / name).symlink_to(project.folder / name)
+    whole.fg()
+    assert [whole.rows(nth(day)) for day in range(4)] == [project.rows(nth(day)) for day in range(4)]
+
+
+def test_a_feature_cannot_be_added_to_days_that_are_built(project):
+    write_day(project, 2)
+    project.fg()
+    for since in ("", f", since: {DAY3}"):
+        with pytest.raises(RecmillError, match=f"(?s)changed since {DAY3}.*features.tip.*`since: {DAY4}`"):
+            project.fg(f"features.tip={{type: raw{since}}}")
+    assert "tip" not in pq.read_table(project.folder / "store/features").column_names
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([f"features.user.since={DAY2}"], "every feature has `since`"),
+        (["features.a={type: raw, since: soon}"], 'features.a.since: "soon" is not a date'),
+        ([f"features.a={{type: raw, input: x, since: {DAY2}}}", "features.b={type: raw, input: a}"], "b depends on a"),
+        ([f"source.joins=[{{path: a, key: a, since: {DAY2}}}, {{path: b, key: b}}]"], "put a join with `since` after"),
+        ([f"source.gaps={DAY2}..{DAY1}"], "ends before it begins"),
+        (["source.gaps=[March]"], '"March" is not a day or a range'),
+    ],
+)
+def test_mistakes_in_days(tmp_path, overrides, message):
+    with pytest.raises(RecmillError, match=message):
+        Project(tmp_path).load(*overrides)

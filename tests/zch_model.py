@@ -1,0 +1,93 @@
+"""The rules of a ZCH table in plain dicts, without the matter of where a key is placed."""
+
+import math
+from collections import Counter, namedtuple
+
+DAY = 86_400 * 10**6
+EVICTIONS = [
+    {"evict": "lru"},
+    {"evict": "lfu", "half_life": "2d"},
+    {"evict": "lfu", "half_life": None},
+    {"evict": "distance_lfu", "decay_exponent": 1.5},
+    {"evict": "ttl", "ttl": "3d"},
+    {"evict": "lfu", "ttl": "4d"},
+]
+ADMISSIONS = [
+    {},
+    {"min_count": 3},
+    {"min_mean_multiple": 0.6},
+    {"admit_probability": 0.3, "seed": 7},
+    {"min_count": 2, "min_mean_multiple": 0.3, "admit_probability": 0.6},
+]
+Entry = namedtuple("Entry", "count seen weight")
+
+
+def draw(seed, day, key):
+    """As docs/store.md gives it. Days count from 1970."""
+
+    def mix(h):
+        for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+            h = (h % 2**64 ^ h % 2**64 >> 33) * factor % 2**64
+        return h ^ h >> 33
+
+    return (mix(mix(key) ^ mix(mix(seed + 0x9E3779B97F4A7C15) + day + 719_163)) >> 11) / 2**53
+
+
+class DictTable:
+    def __init__(self, spec):
+        self.spec, self.owners, self.waiting = spec, {}, {}
+
+    def records(self, book):
+        return sorted((key, *entry) for key, entry in getattr(self, book).items())
+
+    def advance(self, day, events):
+        """Takes a day's (key, time) pairs, and gives the keys that lose their rows."""
+        spec, counts, had_rows = self.spec, Counter(key for key, _ in events), set(self.owners)
+
+        def age(entry):
+            return day - entry.seen // DAY
+
+        def weight(entry):
+            decays = spec.evict == "lfu" and spec.half_life
+            return entry.weight * (0.5 ** (age(entry) / int(spec.half_life[:-1])) if decays else 1)
+
+        def strength(key, entry):
+            if spec.evict == "lfu":
+                return weight(entry)
+            if spec.evict == "distance_lfu":
+                return entry.count / (age(entry) + 1) ** spec.decay_exponent
+            if key not in self.owners:
+                return entry.count
+            return math.inf if key in counts or spec.evict == "ttl" else 0
+
+        for key, count in counts.items():
+            book = self.owners if key in self.owners else self.waiting
+            old, seen = book.get(key, Entry(0, day * DAY, 0)), max(time for own, time in events if own == key)
+            book[key] = Entry(old.count + count, max(old.seen, seen), weight(old) + count)
+        for book in (self.owners, self.waiting):
+            for key in [key for key, entry in book.items() if spec.ttl and age(entry) >= int(spec.ttl[:-1])]:
+                del book[key]
+
+        for key in sorted(counts.keys() - had_rows, key=lambda key: (-strength(key, self.waiting[key]), key)):
+            if (
+                self.waiting[key].count < spec.min_count
+                or counts[key] < spec.min_mean_multiple * (len(events) / len(counts))
+                or draw(spec.seed, day, key) < (1 - spec.admit_probability) ** counts[key]
+            ):
+                continue
+            if len(rivals := self.bucket(self.owners, key)) >= spec.capacity:
+                *rank, weakest = min((strength(k, e), e.seen, e.count, k) for k, e in rivals.items())
+                if rank[0] >= strength(key, self.waiting[key]):
+                    continue
+                del self.owners[weakest]
+            self.owners[key] = self.waiting.pop(key)
+
+        most = spec.layout.bucket_rows if spec.min_count > 1 or "lfu" in spec.evict else 0
+        for bucket in range(spec.layout.buckets):
+            own = self.bucket(self.waiting, bucket)
+            for key in sorted(own, key=lambda key: (-own[key].seen, -own[key].count, key))[most:]:
+                del self.waiting[key]
+        return list(had_rows - self.owners.keys())
+
+    def bucket(self, book, key):
+        return {other: entry for other, entry in book.items() if (other - key) % self.spec.layout.buckets == 0}

@@ -1,0 +1,43 @@
+"""The map that each day is trained under."""
+
+from collections.abc import Mapping
+from datetime import date
+
+from features.errors import RecmillError
+from features.feature_set import FeatureSet
+from features.settings import fingerprint
+from features.store import Store
+from features.store.manifest import Manifest
+from features.store.maps import MapFiles
+from features.zch.update import rehoused
+from trainer.embeddings.table import RowMap
+
+
+class StoredMaps:
+    def __init__(self, features: FeatureSet, store: Store, manifests: Mapping[date, Manifest]) -> None:
+        self.features, self.manifests = features, manifests
+        self.layouts = {name: spec.layout for name, spec in features.zch_tables().items()}
+        self.files = {name: MapFiles(store.root, name) for name in self.layouts}
+        newest = manifests[max(manifests)]
+        for name in self.layouts.keys() & newest.maps.keys():
+            if self.layouts[name].rows < newest.maps[name].layout.rows:
+                raise RecmillError(
+                    f"features.{name}.zch has changed since {newest.day} was built, to a table too small for its ids. "
+                    f"Run recmill fg with --date {newest.day}."
+                )
+
+    def of(self, day: date, name: str) -> RowMap:
+        """The day's own map, or the next that there is. One of another shape gives its keys to the table's."""
+        later = (manifest.maps.get(name) for each, manifest in self.manifests.items() if each >= day)
+        record, layout = next((each for each in later if each and each.chain), None), self.layouts[name]
+        if record is None:
+            raise RecmillError(f"The store has no map of {name} for {day} or later. Run recmill fg with --rebuild.")
+        owners = self.files[name].owners(record)
+        if record.layout == layout:
+            return RowMap(layout, owners, record.fingerprint)
+        return RowMap(layout, rehoused(owners, layout), fingerprint([record.fingerprint, layout]))
+
+    def rows_hold(self, day: date, name: str, used: RowMap) -> bool:
+        """Whether the rows that a day's partition has for a table are those of this map."""
+        record, absent = self.manifests[day].maps.get(name), self.features.absent_on(day)
+        return bool(record and record.fingerprint == used.fingerprint and not {*absent} & {*self.features.tables[name]})

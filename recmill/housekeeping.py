@@ -10,7 +10,8 @@ from features.pipeline import DataPipeline
 from features.store import Store, leftovers
 from features.store.claim import Claim, claimed
 from features.store.retention import after_retention
-from features.times import describe_days
+from features.store.staleness import days_to_refresh
+from features.times import Days, describe_days
 from trainer.loop.checkpoint_records import CheckpointRecords, newest_checkpoints
 
 
@@ -26,7 +27,8 @@ def _collect(pipeline: DataPipeline, store: Store, claim: Claim | None) -> dict[
     """Without a claim it only reports."""
     rules, before = pipeline.retention, store.manifests()
     needs = {name: record.needs(before) for name, record in newest_checkpoints(store).items()}
-    changed = after_retention(before, rules, {day for days in needs.values() for day in days})
+    to_mend = days_to_refresh(before, Days())
+    changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
     paths = leftovers.unneeded(store, after.values())
     checkpoints = CheckpointRecords(store, pipeline.name).surplus(rules.checkpoints)
@@ -60,6 +62,8 @@ def _collect(pipeline: DataPipeline, store: Store, claim: Claim | None) -> dict[
     for name, days in kept_for.items():
         folder = store.root / "checkpoints" / name
         say(f"Keeping {describe_days(days)} for the model {name} to train on. If it is given up, delete {folder}.")
+    if days := sorted(spared.intersection(to_mend)):
+        say(f"Keeping {describe_days(days)} until the stale days are mended: recmill fg --start {to_mend[0]}")
     areas = ", ".join(f"{area} {decimal(size)}" for area, size in sizes.most_common())
     say(f"{verb} {counted(files, 'file')}: {areas}." if files else "Nothing to remove.")
     if not (rules.days or rules.map_days or rules.checkpoints):

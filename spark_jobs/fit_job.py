@@ -41,12 +41,16 @@ class Fitter:
         self.days, self.select, self.look_back = days, select, look_back
 
     def complete(
-        self, pipeline: DataPipeline, frozen: FitRecord | None, refit: bool
+        self, pipeline: DataPipeline, frozen: FitRecord | None, serial: int, refit: bool
     ) -> tuple[DataPipeline, FitRecord | None]:
-        """The pipeline with all its fitted values, and their record: `frozen` itself if nothing had to be fitted."""
-        kept = frozen.features if frozen and not refit else {}
+        """The pipeline with all its fitted values, and their record: `frozen` itself if nothing had to be fitted.
+
+        A refit may take several calls, and fits each feature once: in the first call of its `serial` that has it.
+        """
+        earlier = frozen.features if frozen else {}
+        kept = {name: entry for name, entry in earlier.items() if not refit or entry.serial == serial}
         stated, span = Days(pipeline.fit.start, pipeline.fit.end), None
-        if kept and frozen:
+        if frozen and any(name in pipeline.features and not pipeline.features[name].since for name in kept):
             if (stated.start or frozen.start, stated.end or frozen.end) != (frozen.start, frozen.end):
                 warn(
                     f"the fitted values are frozen, from {frozen.start} to {frozen.end}. To follow `fit`, add --refit."
@@ -66,12 +70,12 @@ class Fitter:
                         )
                     say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
                     values = self._fit(begun, names, selection, days)
-                    entries |= {name: FitEntry(basis=bases[name], values=values[name]) for name in names}
+                    entries |= {name: FitEntry(basis=bases[name], values=values[name], serial=serial) for name in names}
                 pipeline = pipeline.with_fitted({name: entry.values for name, entry in entries.items()})
         if span is None or all(kept.get(name) is entry for name, entry in entries.items()):
             return pipeline, frozen if entries else None
         number = frozen.number + 1 if frozen else 1
-        return pipeline, FitRecord(number=number, start=span[0], end=span[1], features=kept | entries)
+        return pipeline, FitRecord(number=number, start=span[0], end=span[1], features=earlier | entries)
 
     def _selection(self, pipeline: DataPipeline, stated: Days, since: date | None) -> tuple[Selection, list[date]]:
         stated = Days() if since and stated.end and stated.end < since else stated

@@ -46,7 +46,13 @@ class Inputs:
         ]
 
     def plan(self, request: Request, stored: Stored) -> Plan:
-        return plan(self.pipeline, request, self.files.get("source", []), self.side_fingerprints, stored)
+        """Before a source is landed, as in a dry run, it counts as one file that has changed."""
+        files = self.files.get("source") or [InputFile(Location.of(""), "", 0, 0)]
+        return plan(self.pipeline, request, files, self.side_fingerprints, stored)
+
+    def gone(self, stored: Stored) -> set[date]:
+        """The stored days whose {dt} folders are no more."""
+        return stored.keys() - {file.day for file in self.files["source"]} if self.pipeline.source.by_folder else set()
 
     def check(self, request: Request, passes: list[Schedule], stored: Stored) -> None:
         """The checks that need no rows."""
@@ -74,7 +80,7 @@ class Inputs:
         """Rows of any days, done or not, for fitting. Nothing is written."""
         source = pipeline.source
         if source.time or source.by_folder:
-            current = Schedule(days, dated(pipeline, days, self.files["source"]), source.gaps)
+            current = Schedule(days, dated(pipeline, days, self.files["source"], source.gaps), source.gaps)
         if not current.files:
             raise RecmillError(
                 f"No files for {days} to fit on. Choose other days with fit.start and fit.end, and add --refit."

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from datetime import date
 from functools import partial
+from itertools import count
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -52,7 +53,7 @@ def build_days(
     built, stored = job.built, job.stored
     rows = sum(manifest.rows for manifest in built)
     notices.stray_days({day: manifest.rows for day, manifest in stored.items()}, [each.day for each in built])
-    notices.stale(stored)
+    notices.stale(stored, inputs.gone(stored))
     if built:
         what = f"{counted(rows, 'row')} of {describe_days([manifest.day for manifest in built])}"
         say(f"Wrote {what} to {store.root} in {time.monotonic() - began:.0f} s.")
@@ -63,7 +64,7 @@ def build_days(
             # A table that Spark reads is copied anew each time, so its files tell nothing.
             if not any(join.read_by_spark for join in pipeline.source.joins):
                 notices.changed_side_tables(newest, inputs.side_fingerprints(newest.day))
-        gap = days.start == days.end and days.start in pipeline.source.gaps
+        gap = days.start == days.end and days.start in pipeline.source.gaps - stored.keys()
         say(f"Nothing to build: {days} is in source.gaps." if gap else f"Nothing to build: {store.root} is up to date.")
     maps = built[-1].maps if built else {}
     return {
@@ -79,7 +80,7 @@ class _Job:
         self.inputs, self.request, self.store, self.claim = inputs, request, store, claim
         self.stored, self.built = store.manifests(), list[Manifest]()
         self.fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
-        self.staging = store.staging(claim.job)
+        self.staging, self.passes = store.staging(claim.job), count()
 
     def run(self, open_session: OpenSession) -> None:
         plan = self._plan() if self.inputs.listed else None
@@ -92,6 +93,10 @@ class _Job:
                 self.staging.make_folder()
                 self.inputs.land(spark, self.staging)
                 self._build(spark, plan or self._plan())
+                # What only the rows could tell may have made more of the named days stale.
+                if self.built and self.request.days and not self.request.rebuild and stale_days(self.stored):
+                    again = self.inputs.plan(self.request, self.stored)
+                    self._build(spark, again if again.reasons else Plan())
         except BaseException:
             if self.built:
                 days = describe_days([manifest.day for manifest in self.built])
@@ -119,18 +124,14 @@ class _Job:
             rebuild=self.request.rebuild,
             began=plan.resumed.began if plan.resumed else next_serial(self.stored),
         )
-        refit, fitted = self.request.rebuild == "refit" and not plan.resumed, None
-        left, source_rows = list(plan.passes), Counter[date]()
-        for number in range(len(left)):
-            if not left:
-                break
-            schedule, run = left.pop(0), f"{job.id}{number:x}"
+        left, source_rows, fitted = list(plan.passes), Counter[date](), None
+        while left:
+            schedule, run = left.pop(0), f"{job.id}{next(self.passes):x}"
             staging = self.staging / run
             staging.make_folder()
             pipeline = self.inputs.pipeline.on(schedule.days.start or date.min)
             if fitted is None or fitted.beginnings != pipeline.beginnings:
-                fitted, fit = self._fitted(spark, pipeline, schedule, run, refit)
-                refit = refit and fit is None
+                fitted, fit = self._fitted(spark, pipeline, schedule, run, job)
             with ExitStack() as cached:
                 work = Pass(spark, fitted, schedule, self.request, self.store, staging, run, cached)
                 work.compute(self.inputs, self.stored, self.built[-1] if self.built else None, len(plan.passes) == 1)
@@ -157,7 +158,7 @@ class _Job:
         self.store.sweep(manifest)
 
     def _fitted(
-        self, spark: SparkSession, pipeline: DataPipeline, schedule: Schedule, run: str, refit: bool
+        self, spark: SparkSession, pipeline: DataPipeline, schedule: Schedule, run: str, job: JobRecord
     ) -> tuple[DataPipeline, str | None]:
         """The pipeline with its fitted values, and the name that they are stored under."""
         frozen = self.store.fit(self.fit) if self.fit else None
@@ -167,7 +168,7 @@ class _Job:
             return job.compute(selection, days)[0]
 
         fitter = Fitter(self.request.days, partial(self.inputs.select_days, spark, schedule), look_back)
-        pipeline, record = fitter.complete(pipeline, frozen, refit)
+        pipeline, record = fitter.complete(pipeline, frozen, job.began, job.rebuild == "refit")
         if record and record is not frozen:
             self.fit = self.store.write_fit(record, run)
         return pipeline, self.fit if record else None

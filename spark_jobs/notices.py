@@ -1,6 +1,6 @@
 """Warnings about data that can be built, but is probably not what its owner thinks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 from itertools import groupby, pairwise
 from statistics import median
@@ -67,10 +67,12 @@ def stray_days(rows: Mapping[date, int], built: list[date]) -> None:
             return
 
 
-def stale(stored: Stored) -> None:
-    if reasons := stale_days(stored):
-        days = days_to_refresh(stored, Days())
-        warn(
-            f"the point-in-time features of {describe_days(list(reasons))} are stale: {reasons[min(reasons)]}. "
-            f"To bring them up to date: --start {days[0]} --end {days[-1]}"
-        )
+def stale(stored: Stored, fixed: Collection[date]) -> None:
+    """The source no longer has the `fixed` days."""
+    if not (reasons := stale_days(stored)):
+        return
+    days = days_to_refresh(stored, Days(), fixed=fixed)
+    fix = f" To bring them up to date: --start {days[0]} --end {days[-1]}" if days else ""
+    if lasting := sorted(reasons.keys() - days):
+        fix = f" Nothing can mend {describe_days(lasting)} until the source has every day since then again.{fix}"
+    warn(f"the point-in-time features of {describe_days(list(reasons))} are stale: {reasons[min(reasons)]}.{fix}")

@@ -4,7 +4,7 @@ import pickle
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -135,15 +135,14 @@ class PastJob:
         for before, day in pairwise(order if self.keep_state else []):
             if day not in days or before in days or before < since or chains[before]:
                 continue
+            anew = f"if the source still has every day, use --start {max(order[0], since)} --rebuild"
             if (record := records[before]) and not record.chain:
                 kept = next((each for each in chains if each > before and chains[each]), max(chains))
                 raise RecmillError(
-                    f"{name} needs the events before {day}, and gc has removed them. Build only days after {kept}, or "
-                    f"rebuild from the first day: --start {max(order[0], since)} --rebuild"
+                    f"{name} needs the events before {day}, and gc has removed them. Begin with --start "
+                    f"{kept + timedelta(1)}; or, {anew}."
                 )
-            warn(
-                f"{name} sees no events before {day}, as {before} was built without it. To mend that, rebuild all days."
-            )
+            warn(f"{name} sees no events before {day}, as {before} was built without it. To mend that, {anew}.")
         return chains
 
 

@@ -30,7 +30,9 @@ class Request:
     rebuild: Literal["", "rebuild", "refit"] = ""
 
     def digest(self, pipeline: DataPipeline) -> str:
-        return fingerprint([str(self.days), pipeline.meaning(), sorted(pipeline.source.gaps)])
+        return fingerprint(
+            [str(self.days), pipeline.meaning(), sorted(pipeline.source.gaps), pipeline.fit.definition()]
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def days_between(start: date, end: date) -> list[date]:
     return [start + timedelta(n) for n in range((end - start).days + 1)]
 
 
-def dated(pipeline: DataPipeline, days: Days, files: list[InputFile]) -> list[InputFile]:
+def dated(pipeline: DataPipeline, days: Days, files: list[InputFile], gaps: Collection[date] = ()) -> list[InputFile]:
     """The files that can hold rows of `days`. Without {dt} or a time column, their day is the one given."""
     source = pipeline.source
     if not source.by_folder:
@@ -90,7 +92,7 @@ def dated(pipeline: DataPipeline, days: Days, files: list[InputFile]) -> list[In
                 "or give the whole source one day with --date."
             )
         files = [replace(file, day=days.start) for file in files]
-    return [file for file in files if file.day and file.day in days and file.day not in source.gaps]
+    return [file for file in files if file.day and file.day in days and file.day not in gaps]
 
 
 def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile], stored: Collection[date]) -> None:
@@ -125,11 +127,11 @@ def require_unchanged(pipeline: DataPipeline, days: Days, stored: Stored) -> Non
 
 def changed_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
     """The ZCH tables that were built with other settings."""
-    built = manifest.spec["features"]
+    built, specs = manifest.spec["features"], pipeline.zch_tables()
     return [
         table
-        for table, spec in pipeline.zch_tables().items()
-        if table in manifest.maps and built.get(pipeline.tables[table][0], {}).get("zch") != spec.definition()
+        for table in filter(manifest.maps.__contains__, specs)
+        if any(built[name].get("zch") != specs[table].definition() for name in pipeline.tables[table] if name in built)
     ]
 
 
@@ -137,20 +139,19 @@ def plan(
     pipeline: DataPipeline, request: Request, files: list[InputFile], sides: Callable[[date], list[str]], stored: Stored
 ) -> Plan:
     """New days are built. So are days asked for by name if they are out of date, and all with --rebuild."""
-    days, gaps, meaning = request.days, pipeline.source.gaps, pipeline.meaning()
+    days, gaps, meaning = request.days, pipeline.source.gaps - stored.keys(), pipeline.meaning()
     require_every_day(pipeline, days, files, stored)
-    whole = Schedule(days, dated(pipeline, days, files))
+    whole = Schedule(days, dated(pipeline, days, files, gaps))
     by_time = bool(pipeline.source.time) and not pipeline.source.by_folder
     folders = set(filter(None, whole.files_by_day))
-    asked = {day: manifest for day, manifest in stored.items() if day in days and day not in gaps}
+    revived = request.rebuild and days.start
+    asked = {day: own for day, own in stored.items() if day in days and (revived or own.expired_rows is None)}
     buildable = {day: manifest for day, manifest in asked.items() if by_time or day in folders}
     changed = {day for day, manifest in buildable.items() if manifest.input_fingerprint != whole.fingerprint_of(day)}
     resumed = _interrupted(request, request.digest(pipeline), stored, {*buildable, *folders})
 
     def reason(day: date, manifest: Manifest) -> str | None:
-        if request.rebuild and resumed and manifest.job.began == resumed.began and day not in changed:
-            return None
-        if not request.rebuild and (not days or manifest.expired_rows is not None):
+        if not (request.rebuild or days):
             return None
         if changes := manifest.changes(meaning):
             return f"the pipeline has changed: {', '.join(changes)}"
@@ -160,14 +161,15 @@ def plan(
             return "a side table has changed"
         if tables := changed_tables(pipeline, manifest):
             return f"the zch settings of {', '.join(tables)} have changed"
-        return f"--{request.rebuild} asks for it" if request.rebuild else None
+        rebuilt = resumed and manifest.job.began == resumed.began
+        return f"--{request.rebuild} asks for it" if request.rebuild and not rebuilt else None
 
     reasons = {day: why for day, manifest in buildable.items() if (why := reason(day, manifest))}
     reasons |= dict.fromkeys(folders - stored.keys(), NEW)
     if days and not request.rebuild:
         coming = foreseen(pipeline, reasons, stored)
         stale = stale_days(stored, coming)
-        for day in buildable.keys() & days_to_refresh(stored, days, coming):
+        for day in days_to_refresh(stored, days, coming, stored.keys() - buildable.keys()):
             reasons.setdefault(day, stale.get(day, "a stale day's state comes through it"))
 
     done = frozenset({*stored, *gaps} - reasons.keys())
@@ -177,9 +179,8 @@ def plan(
         passes = _passes_by_time(pipeline, whole, done)
     else:
         passes = []
-    left = [day for day in sorted(changed & folders & done) if stored[day].expired_rows is None]
     gone = [day for day in asked if day not in buildable and asked[day].rows] if request.rebuild else []
-    return Plan(passes, dict(sorted(reasons.items())), left, gone, resumed)
+    return Plan(passes, dict(sorted(reasons.items())), sorted(changed & folders & done), gone, resumed)
 
 
 def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: Stored) -> Foreseen:

@@ -19,7 +19,7 @@ from features.settings import fingerprint
 from features.store.chains import Step, plan_steps
 from features.store.manifest import MapRecord
 from features.store.maps import MapFiles, part_digest
-from features.times import number_of
+from features.times import describe_days, number_of
 from features.zch.layout import ROWS_PER_PART
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import TALLY, merge
@@ -47,19 +47,39 @@ class _Table:
     steps: list[Step]
     reshaped: dict[date, MapRecord]
     """For a day that follows a map of another shape, that map."""
+    borrowed: dict[date, MapRecord]
+    """For a day whose map cannot be made again, since gc has removed the one before, the oldest that is left. A map
+    begun from nothing would be handed on to the newest day, and the model would lose the ids that it lacks."""
 
     @classmethod
-    def of(cls, name: str, spec: ZchSpec, days: list[date], stored: Stored, root: Location, run: str) -> "_Table":
-        records, reshaped = {day: manifest.maps.get(name) for day, manifest in stored.items()}, {}
-        chains = {day: own.chain if own and own.layout == spec.layout else [] for day, own in records.items()}
+    def of(
+        cls, name: str, pipeline: DataPipeline, days: list[date], stored: Stored, root: Location, run: str
+    ) -> "_Table":
+        spec, meaning, reshaped, borrowed = pipeline.zch_tables()[name], pipeline.meaning(), {}, dict[date, MapRecord]()
+        records = {day: manifest.maps.get(name) for day, manifest in stored.items()}
         for before, day in pairwise(sorted({*days, *stored})):
-            if day in days and before not in days and (record := records[before]):
-                if not record.chain:
+            record = borrowed.get(before) if before in days else records[before]
+            if day not in days or not record:
+                continue
+            if not record.chain or record.chain[-1] >= str(day):  # a link is named for its day
+                left = next((each for each, own in records.items() if each >= day and own and own.chain), None)
+                if left is None or f"features.{pipeline.owner(pipeline.tables[name][0])}" in stored[left].changes(
+                    meaning
+                ):
                     warn(f"gc has removed the map of {name} for {before}, so that of {day} starts empty.")
-                elif record.layout != spec.layout:
-                    say(f"Moving the ids of {name} from {record.layout.rows:,} rows to {spec.layout.rows:,}.")
-                    reshaped[day] = record
-        return cls(spec, MapFiles(root, name), plan_steps(days, chains, run), reshaped)
+                    records[before] = None
+                    continue
+                record = stored[left].maps[name]
+                if record.layout == spec.layout:
+                    borrowed[day] = record if left == day else record.model_copy(update={"admitted": 0, "evicted": 0})
+            if record.layout != spec.layout:
+                say(f"Moving the ids of {name} from {record.layout.rows:,} rows to {spec.layout.rows:,}.")
+                reshaped[day] = record
+        if borrowed:
+            say(f"The oldest map of {name} that gc has left serves for {describe_days(list(borrowed))}.")
+        chains = {d: own.chain if own and own.layout == spec.layout else [] for d, own in (records | borrowed).items()}
+        steps = plan_steps([day for day in days if day not in borrowed], chains, run)
+        return cls(spec, MapFiles(root, name), steps, reshaped, borrowed)
 
     def handed_down(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
         """The records of a part of the old map, for the parts of the new one, as if from the day before."""
@@ -96,7 +116,7 @@ def build_maps(
     pipeline: DataPipeline, counts: DataFrame, days: list[date], stored: Stored, root: Location, run: str
 ) -> dict[date, dict[str, MapRecord]]:
     records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
-    tables = {name: _Table.of(name, spec, days, stored, root, run) for name, spec in pipeline.zch_tables().items()}
+    tables = {name: _Table.of(name, pipeline, days, stored, root, run) for name in pipeline.zch_tables()}
     if not tables:
         return records
     for table in tables.values():
@@ -126,6 +146,8 @@ def build_maps(
     reports = dict(tasks.results(day_by_day(counts, len(units), task_count, build, tasks.PICKLED)))
 
     for name, table in tables.items():
+        for day, record in table.borrowed.items():
+            records[day][name] = record
         parts = [reports[unit] for unit, (own, _) in enumerate(units) if own == name]
         for step, *of_day in zip(table.steps, *parts, strict=True):
             records[step.day][name] = MapRecord(

@@ -66,8 +66,8 @@ class _Faulty:
             os.kill(executor, signal.SIGKILL)
         if self.action.startswith("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.action.startswith("stall"):  # for longer than any test, so that only another attempt can end the job
-            time.sleep(1000)
+        if self.action == "stall":  # for longer than a test waits, so that only another attempt can end the job
+            time.sleep(700)
         return self.file.write(content[len(content) // 2 :])
 
 

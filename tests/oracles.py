@@ -17,10 +17,12 @@ def torchrec_rows(owners, buckets, keys):
     return rows
 
 
-def assert_torchrec_agrees(project, table):
+def assert_torchrec_agrees(project, table, since=""):
     """For every day, and gives how many stored values had a row of their own and how many did not."""
     own = unknown = 0
     for day, manifest in project.store.manifests().items():
+        if str(day) < since:
+            continue
         record, stored = manifest.maps[table], project.rows(str(day))
         keys, rows = np.array(stored[f"{table}__key"]), np.array(stored[table])
         found = torchrec_rows(project.owners(str(day), table), record.buckets, keys)

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from datetime import date, timedelta
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import xxhash
 import yaml
 
@@ -37,14 +39,32 @@ def recmill_command(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
+@contextmanager
+def interrupted_at(monkeypatch, day):
+    """The job within stops just before it commits this day."""
+
+    def commit(store, manifest, real=Store.commit):
+        if str(manifest.day) == day:
+            raise KeyboardInterrupt
+        real(store, manifest)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Store, "commit", commit)
+        yield
+
+
+def spark_environment():
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "SPARK_LOCAL_IP": "127.0.0.1",
+    }
+    private_java = Path(sys.prefix, "jdk/lib/jvm")
+    return environment | ({"JAVA_HOME": str(private_java)} if private_java.exists() else {})
+
+
 def spark_submit(folder, master, *arguments):
-    programs = Path(sys.executable).parent
-    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"}
-    environment["SPARK_WORKER_DIR"] = str(folder / "workers")
-    if (private_java := Path(sys.prefix, "jdk/lib/jvm")).exists():
-        environment["JAVA_HOME"] = str(private_java)
     command = ["spark-submit", "--master", master, "--conf", "spark.ui.enabled=false", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, cwd=folder, env=spark_environment(), capture_output=True, text=True, timeout=600)
 
 
 class Project:

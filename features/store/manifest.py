@@ -128,6 +128,8 @@ class FitEntry(BaseModel):
     basis: str
     """A digest of the definitions that it was fitted for."""
     values: Fitted
+    serial: int = 0
+    """That with which the job that fitted it began."""
 
 
 class FitRecord(Versioned):

@@ -4,7 +4,7 @@ This follows from the manifests alone, so no crash can lose a mark. A day's stat
 committed after it, or if the state that it went on from lacked it. The day is stale if its rows look back that far.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date
 
 from features.store.manifest import Change, Manifest, PastRecord
@@ -51,23 +51,34 @@ def stale_days(manifests: Mapping[date, Manifest], foreseen: Foreseen | None = N
     return dict(sorted(found.items()))
 
 
-def days_to_refresh(manifests: Mapping[date, Manifest], days: Days, foreseen: Foreseen | None = None) -> list[date]:
+def days_to_refresh(
+    manifests: Mapping[date, Manifest], days: Days, foreseen: Foreseen | None = None, fixed: Collection[date] = ()
+) -> list[date]:
     """Those of `days` to build again, in order, so as to mend every one of them that can be mended.
 
-    That takes in the days through which a stale day's state comes. It leaves out a day whose state would come from a
-    stale day before `days`, since building it would change nothing.
+    That takes in the days through which a stale day's state comes. It leaves out a day whose state would still come
+    from one that lacks the change: one that is before `days`, has expired, or is `fixed` as its source is gone.
     """
     chosen = set[date]()
     for name in _features(manifests):
-        lacked = list(_lacked(manifests, name, (foreseen or {}).get(name, ())))
-        inherited = next((change for day, _, change in lacked[::-1] if days.start and day < days.start), None)
-        mended: PastRecord | None = None  # of the stale days from here on, the one that looks furthest back
-        for day, record, change in (each for each in lacked[::-1] if each[0] in days):
-            if _reaches(record, change) and not _reaches(record, inherited):
-                mended = min(mended or record, record, key=lambda each: each.reach or 0)
-            if mended and _reaches(mended, change):
-                chosen.add(day)
+        run, inherited = list[tuple[date, PastRecord, Change | None]](), None
+        for day, record, change in _lacked(manifests, name, (foreseen or {}).get(name, ())):
+            if day in days and day not in fixed and manifests[day].expired_rows is None:
+                run.append((day, record, change))
+            else:
+                chosen.update(_needed(run, inherited))
+                run, inherited = [], change
+        chosen.update(_needed(run, inherited))
     return sorted(chosen)
+
+
+def _needed(run: Sequence[tuple[date, PastRecord, Change | None]], inherited: Change | None) -> Iterator[date]:
+    mended: PastRecord | None = None  # of the stale days from here on, the one that looks furthest back
+    for day, record, change in reversed(run):
+        if _reaches(record, change) and not _reaches(record, inherited):
+            mended = min(mended or record, record, key=lambda each: each.reach or 0)
+        if mended and _reaches(mended, change):
+            yield day
 
 
 def with_lineage(manifest: Manifest, stored: Mapping[date, Manifest]) -> Manifest:

@@ -72,9 +72,11 @@ def inherited(spec: ZchSpec, buckets: range, owners: np.ndarray, waiting: np.nda
     return State(buckets, _filled(spec.layout, buckets, owners, spec.capacity), _bounded(waiting, spec.layout))
 
 
-def rehoused(owners: np.ndarray, layout: Layout) -> np.ndarray:
-    """A map of this shape with the keys of another, or as many of them as find a row."""
+def rehoused(owners: np.ndarray, layout: Layout, coming: np.ndarray | None = None) -> np.ndarray:
+    """A map of this shape with the keys of another, or as many as find a row: first those that `coming` has too."""
     keys, parts = owners[owners >= 0], layout.parts
+    if coming is not None:
+        keys = keys[np.argsort(layout.find(coming, keys) < 0, kind="stable")]
     result = layout.empty()
     for part, own in grouped(keys, layout.part_of(keys)):
         records = np.zeros(len(own), RECORD)

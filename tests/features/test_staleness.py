@@ -24,7 +24,9 @@ class History:
         self.states[number] = self.states.get(before, {}) | {number: self.versions[number]}
         events = str(self.versions[number])
         record = PastRecord(chain=[], fingerprint="", events=events, latest=number, reach=number - self.window)
-        manifest = Manifest.model_construct(day=day, past={"f": record}, job=JobRecord(serial=self.serial))
+        manifest = Manifest.model_construct(
+            day=day, past={"f": record}, expired_rows=None, job=JobRecord(serial=self.serial)
+        )
         self.stored = dict(sorted((self.stored | {day: with_lineage(manifest, self.stored)}).items()))
 
     def wrong(self):

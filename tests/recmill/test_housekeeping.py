@@ -11,6 +11,7 @@ import pytest
 
 from features.errors import RecmillError
 from features.store import leftovers
+from tests.oracles import assert_torchrec_agrees
 from tests.project import MIDNIGHT, Project, nth, recmill_command
 
 DAYS = 20
@@ -153,3 +154,23 @@ def test_a_map_in_a_newer_format_is_refused(shop):
     pq.write_table(pq.read_table(path).replace_schema_metadata({"recmill.format_version": "2"}), path)
     with pytest.raises(RecmillError, match="has format version 2.*Upgrade recmill"):
         shop.owners(nth(19), "user")
+
+
+def test_a_backfill_from_before_the_oldest_map_leaves_the_newest_map_as_it_was(built, shop):
+    shop.gc("retention.map_days=2")
+    shop.fg("job.chunk_days=3", start=nth(15), rebuild=True)
+    for day, mapped in ((15, 17), (16, 17), (17, 17), (19, 19)):
+        assert shop.manifest(nth(day)).maps["user"].fingerprint == built.manifest(nth(mapped)).maps["user"].fingerprint
+    assert min(assert_torchrec_agrees(shop, "user", since=nth(15))) > 0
+
+
+def test_gc_keeps_what_mends_stale_days_and_a_bare_rebuild_leaves_expired_ones(shop):
+    shop.configure(retention={"days": 2}).day(
+        nth(15), ts=[MIDNIGHT + 15 * 86_400], user=[1], price=[1], size=[1], shop=[1]
+    )
+    shop.fg(day=nth(15))
+    assert shop.gc()["expired_days"][-1] == nth(15)
+    assert shop.fg(start=nth(0))["stale"] == []
+    shop.gc()
+    shutil.rmtree(shop.folder / "events" / nth(0))
+    assert shop.fg(rebuild=True)["days"] == [nth(18), nth(19)]

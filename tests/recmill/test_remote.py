@@ -1,7 +1,6 @@
 """The whole path with nothing on a local path: source, store, checkpoints, exports and scores."""
 
 import json
-import os
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -107,8 +106,7 @@ def test_the_cluster_check_on_a_local_master(project, monkeypatch):
 def test_separate_executors_check_and_build_a_store_on_s3(tmp_path, tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as uri:
         project, master = shop(Project(tmp_path), uri), "local-cluster[2,1,1024]"
-        environment = os.environ | {"SPARK_WORKER_DIR": str(tmp_path / "workers")}
-        done = recmill_command("check", project.path, "--cluster", "--master", master, "--json", env=environment)
+        done = recmill_command("check", project.path, "--cluster", "--master", master, "--json")
         assert len(json.loads(done.stdout)["cluster"]["executors"]) == 2, done.stderr
 
         script = ["--conf=spark.executorEnv.AWS_SECRET_ACCESS_KEY=wrong", fg.__file__]

@@ -23,6 +23,7 @@ from features.store.maps import MapFiles
 from tests import doomed_job
 from tests.faulty_disk import set_faults, struck
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, nth, spark_submit
+from tests.spark_cluster import standalone_cluster
 
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 40, "buckets": 2, "min_count": 2}},
@@ -146,14 +147,15 @@ def test_the_driver_is_killed_at_random_moments(scene):
 
 
 @pytest.mark.slow
-def test_killed_executors_and_speculative_tasks_change_nothing(scene):
+def test_killed_executors_and_speculative_tasks_change_nothing(scene, tmp_path):
     project = scene.copy()
     faults = {"kill_executor": "/zch/user/", "kill_worker": "/past/visits/", "kill_writer": "/features/.*part-"}
     set_faults(project.folder, **faults, stall="/features/.*part-")
     settings = {"": "true", ".quantile": 0.5, ".multiplier": 2, ".efficiency.enabled": "false"}
     options = [f"--conf=spark.speculation{name}={value}" for name, value in settings.items()]
     arguments = ["--config", project.path, "--start", DAY2, "--set", f"store=faulty://{project.folder}/store", "--json"]
-    done = spark_submit(project.folder, "local-cluster[2,1,1024]", *options, doomed_job.__file__, *arguments)
+    with standalone_cluster(tmp_path) as master:
+        done = spark_submit(project.folder, master, *options, doomed_job.__file__, *arguments)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["days"] == [DAY2, DAY3]
     assert struck(project.folder) == sorted([*faults, "stall"])

@@ -6,9 +6,8 @@ import shutil
 import pytest
 
 from features.errors import RecmillError
-from features.store import Store
 from spark_jobs import session
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth
+from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, nth
 
 USER = {"user": {"type": "id", "zch": {"size": 64}}}
 WINDOW = {"recent": {"type": "count", "by": "user", "window": "2d"}}
@@ -151,17 +150,41 @@ def test_an_interrupted_refit_resumes_with_its_fit(project, monkeypatch, path):
     features = USER | EVER | {"price": {"type": "raw", "normalizer": "minmax"}}
     logs(project, range(4), features).configure(source={"path": path, "time": "ts"}).fg()
     project.configure(job={"chunk_days": 2}, fit={"end": DAY2})
-
-    def commit(store, manifest, real=Store.commit):
-        if str(manifest.day) == DAY4:
-            raise KeyboardInterrupt
-        real(store, manifest)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Store, "commit", commit)
+    with interrupted_at(monkeypatch, DAY4):
         project.fg(refit=True)
     assert project.status()["days"][-1]["reason"] == "there is a newer fit of price"
     assert project.fg(refit=True)["days"] == [DAY4]
     assert project.manifest(DAY4).fit == project.manifest(DAY1).fit
     assert project.rows()["price"][::2] == project.rows()["ever"][::2] == [0, 1, 2, 3]
     assert len(project.fg(refit=True, dry_run=True)["days"]) == 4
+
+
+def test_a_resumed_rebuild_takes_up_a_mended_side_table_and_another_fit(project, monkeypatch):
+    project.write("users.csv", "user,age\na,30\n")
+    source = {"path": "events/{dt}", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
+    logs(project, range(2)).configure(source=source, features={"age": {"type": "raw"}})
+    with interrupted_at(monkeypatch, DAY2):
+        project.fg(refit=True)
+    assert project.fg(refit=True, dry_run=True)["days"] == [DAY2]
+    assert project.fg(f"fit.end={DAY1}", refit=True, dry_run=True)["days"] == [DAY1, DAY2]
+    project.write("users.csv", "user,age\na,777\n")
+    assert project.fg(refit=True, dry_run=True)["reasons"][DAY1] == "a side table has changed"
+
+
+def test_days_beyond_one_whose_source_is_gone_are_not_built_in_vain(project, capsys):
+    logs(project, range(4), USER | EVER).fg()
+    write_day(project, 0, "aaa")
+    shutil.rmtree(project.folder / "events" / DAY3)
+    assert project.fg(f"source.gaps={DAY2}", start=DAY1)["days"] == [DAY1, DAY2]
+    assert f"Nothing can mend {DAY3}, {DAY4} until" in capsys.readouterr().err
+
+
+def test_without_folders_a_backfill_mends_the_named_days_too(project):
+    logs(project, range(3), USER | EVER).configure(source={"path": "events", "time": "ts"}).fg(start=DAY2)
+    assert project.fg(start=DAY1)["days"] == [DAY1, DAY2, DAY3]
+    assert project.rows()["ever"] == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_dry_run_takes_a_source_that_spark_reads_for_changed(tmp_path):
+    project = Project(tmp_path).configure(source={"table": "log"})
+    assert project.fg(day=DAY1, dry_run=True)["days"] == [DAY1]

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.errors import RecmillError
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, key, nth
+from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, key, nth
 
 OLD = {
     "user": {"type": "id", "vocab": {"size": 4}},
@@ -87,3 +87,21 @@ def test_a_feature_cannot_be_added_to_days_that_are_built(project):
 def test_mistakes_in_days(tmp_path, overrides, message):
     with pytest.raises(RecmillError, match=message):
         Project(tmp_path).load(*overrides)
+
+
+def test_a_refit_fits_a_late_feature_once_and_only_if_it_reaches_its_days(project, monkeypatch, capsys):
+    features = {"friend": {"type": "id", "embedding_name": "user", "since": DAY3}, "tip": NEW["tip"]}
+    project.configure(features=features | {"user": {"type": "id", "zch": {"size": 8}}}, fit={"end": DAY2})
+    write_day(project, 1), write_day(project, 2), project.fg()
+    assert project.fg(day=DAY2, dry_run=True)["days"] == []
+    project.day(DAY3, user=["a"] * 3, friend=["b"] * 3, tip=[0, 1, 100])
+    with interrupted_at(monkeypatch, DAY3):
+        project.fg(refit=True)
+    project.fg(refit=True)
+    assert project.rows(DAY3)["tip"] == pytest.approx([0, 0.01, 1])
+
+    write_day(project, 3)
+    project.fg("features.user={type: id, vocab: {size: 4}}", end=DAY2, refit=True)
+    project.fg(start=DAY4)
+    assert project.rows(DAY4)["tip"] == pytest.approx([0.03, 0.07])
+    assert "--refit" not in capsys.readouterr().err

@@ -104,3 +104,14 @@ def test_days_whose_maps_are_gone_are_trained_under_the_next_map(shop):
 def test_a_daily_run_goes_through_a_gap(shop):
     gap, first = nth(4), shop.train(day=DAY4)
     assert shop.train(f"source.gaps={gap}", day=gap) == first | {"trained_rows": 0}
+
+
+def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):
+    for day in range(3):
+        project.day(nth(day), user=[*range(20)] * 9 + [*range(100, 400)])
+    project.configure(features={"user": {"type": "id", "zch": {"size": 512, "evict": "lfu"}}})
+    project.fg(end=DAY2), project.train()
+    before, smaller = vectors(project), ["features.user.zch.size=32", "train.sparse_optimizer.lr=1e-9"]
+    project.fg(*smaller), project.train(*smaller)
+    after = vectors(project)
+    assert all(torch.allclose(before[own], after[own]) for own in map(key, range(20)))

@@ -15,7 +15,7 @@ from trainer.embeddings.table import RowMap
 
 class StoredMaps:
     def __init__(self, features: FeatureSet, store: Store, manifests: Mapping[date, Manifest]) -> None:
-        self.features, self.manifests = features, manifests
+        self.features, self.root, self.manifests = features, store.root, manifests
         self.layouts = {name: spec.layout for name, spec in features.zch_tables().items()}
         self.files = {name: MapFiles(store.root, name) for name in self.layouts}
         newest = manifests[max(manifests)]
@@ -28,14 +28,18 @@ class StoredMaps:
 
     def of(self, day: date, name: str) -> RowMap:
         """The day's own map, or the next that there is. One of another shape gives its keys to the table's."""
-        later = (manifest.maps.get(name) for each, manifest in self.manifests.items() if each >= day)
-        record, layout = next((each for each in later if each and each.chain), None), self.layouts[name]
-        if record is None:
+        records = (manifest.maps.get(name) for each, manifest in self.manifests.items() if each >= day)
+        later, layout = (each for each in records if each and each.chain), self.layouts[name]
+        if (record := next(later, None)) is None:
             raise RecmillError(f"The store has no map of {name} for {day} or later. Run recmill fg with --rebuild.")
         owners = self.files[name].owners(record)
         if record.layout == layout:
             return RowMap(layout, owners, record.fingerprint)
-        return RowMap(layout, rehoused(owners, layout), fingerprint([record.fingerprint, layout]))
+        shaped = next((each for each in later if each.layout == layout), None)
+        coming = MapFiles(self.root, name).owners(shaped) if shaped and layout.rows < record.layout.rows else None
+        return RowMap(
+            layout, rehoused(owners, layout, coming), fingerprint([record.fingerprint, layout, coming is None])
+        )
 
     def rows_hold(self, day: date, name: str, used: RowMap) -> bool:
         """Whether the rows that a day's partition has for a table are those of this map."""

@@ -12,6 +12,10 @@ class RecmillError(Exception):
     """A mistake in the pipeline file, the data or the installation. The text names the cause and the fix."""
 
 
+class Stopped(RecmillError):
+    """The job was asked to stop, and has saved its work."""
+
+
 class BadValues(RecmillError):
     """Some rows of one column cannot be used. The caller knows which file they came from, and adds that."""
 

@@ -2,9 +2,12 @@
 
 import os
 import posixpath
+import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -14,6 +17,8 @@ from features.errors import RecmillError
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss")
 PYARROW_SCHEMES = (*OBJECT_STORES, "hdfs", "viewfs")
 DRAFT = "_draft-"
+RETRY_PAUSES = (0.2, 1, 4, 10, 15)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,17 @@ class Location:
     def read(self) -> bytes:
         with self.open() as file:
             return bytes(file.read())
+
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        """Remote storage fails now and then, and is given half a minute to come back."""
+        for pause in RETRY_PAUSES if self.scheme else ():
+            try:
+                return attempt()
+            except (FileNotFoundError, PermissionError):
+                raise
+            except OSError:
+                time.sleep(pause)
+        return attempt()
 
     def write(self, content: bytes | pa.Buffer) -> None:
         with self.create() as file:

@@ -46,6 +46,7 @@ class DataPipeline(FeatureSet):
     def of(cls, file: PipelineFile) -> Self:
         train = file.content.get("train")
         holdout = {"holdout": str(train["holdout"])} if isinstance(train, dict) and "holdout" in train else {}
+        holdout = {"holdout": "0d"} if isinstance(train, dict) and train.get("split") else holdout
         return cls.parse(file.sections(DATA_SECTIONS) | holdout, file.path)
 
     @model_validator(mode="before")

@@ -3,16 +3,22 @@
 The names in `__all__` are the whole Python interface. The packages `features`, `spark_jobs` and `trainer` are internal.
 """
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from recmill import environment
 
 if TYPE_CHECKING:
+    from datetime import date
+    from os import PathLike
+
     import pyarrow as pa
 
     from features.errors import RecmillError
+    from trainer.own_loop import Batches
 
-__all__ = ["Model", "RecmillError", "load_model", "transform"]
+__all__ = ["Model", "RecmillError", "load_model", "read", "transform"]
 
 
 class Model(Protocol):
@@ -42,6 +48,31 @@ def load_model(uri: str, tracking_uri: str | None = None) -> Model:
     from trainer.tracking.registry import load_scorer
 
     return load_scorer(str(uri), tracking_uri)
+
+
+def read(
+    pipeline: "str | PathLike[str]",
+    start: "str | date | None" = None,
+    end: "str | date | None" = None,
+    *,
+    features: Sequence[str] | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    position: int = 0,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> "Batches":
+    """An iterator of torchrec batches over all rows of the days from `start` to `end`, for a training loop of your own.
+
+    `settings` are those of `train:` that concern reading, such as `batch_size` (over all ranks) and `shuffle`.
+    """
+    environment.require_training()
+    from features.times import Days
+    from recmill.commands import load
+    from trainer.own_loop import Batches, Reading
+
+    days = Days.parse(None, *(str(day) if day else None for day in (start, end)))
+    return Batches(Reading(load(Path(pipeline), overrides), days, features, rank, world_size, position, settings))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """The command line. Imports are late throughout, so that --help and a slip in the file answer at once."""
 
 import json
+import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -34,6 +36,7 @@ Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build days again even 
 Refit = Annotated[bool, typer.Option("--refit", help="Fit vocabularies, quantiles and constants again, and rebuild.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Train a new model, not from the last checkpoint.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done and why, and change nothing.")]
+Nproc = Annotated[int, typer.Option(min=1, help="How many ranks train: one for each GPU, or a few cores each.")]
 Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other settings, use spark-submit.")]
 
 
@@ -41,7 +44,7 @@ Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other
 def _command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, Any]]:
     """Gives a dict for the result. A user's mistake ends in a few plain lines and exit code 2."""
     environment.require_own("features", "trainer")
-    from features.errors import RecmillError
+    from features.errors import RecmillError, Stopped
 
     if not verbose:
         environment.silence_libraries()
@@ -49,13 +52,22 @@ def _command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str,
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             yield result
+    except Stopped as stop:
+        if _speaks():
+            print(stop, file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGTERM) from None
     except (RecmillError, OSError) as error:
         if verbose and isinstance(error, OSError):
             raise
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(2) from None
-    if as_json:
+    if as_json and _speaks():
         print(json.dumps(result))
+
+
+def _speaks() -> bool:
+    """Of torchrun's ranks, only the first gives the result."""
+    return not environment.under_torchrun() or os.environ.get("RANK") == "0"
 
 
 def _days(date: str | None, start: str | None, end: str | None) -> "Days":
@@ -122,6 +134,7 @@ def run(
     rebuild: Rebuild = False,
     refit: Refit = False,
     restart: Restart = False,
+    nproc: Nproc = 1,
     master: Master = "local[*]",
     overrides: Set = None,
     as_json: Json = False,
@@ -130,7 +143,7 @@ def run(
     """Build features, train and promote."""
     with _command(as_json, verbose) as result:
         result |= commands.run(
-            commands.load(file, overrides), _days(date, start, end), rebuild, refit, restart, master, verbose
+            commands.load(file, overrides), _days(date, start, end), rebuild, refit, restart, master, verbose, nproc
         )
 
 
@@ -161,13 +174,61 @@ def train(
     start: Start = None,
     end: End = None,
     restart: Restart = False,
+    rewind: Annotated[bool, typer.Option("--rewind", help="Go back to before the days that were rebuilt.")] = False,
+    init_from: Annotated[
+        str | None, typer.Option(metavar="NAME[@N]", help="Fine-tune from a checkpoint of this model, or folder.")
+    ] = None,
+    fresh_optimizer: Annotated[bool, typer.Option("--fresh-optimizer", help="Take only its weights.")] = False,
+    nproc: Nproc = 1,
+    spark: Annotated[bool, typer.Option("--spark", help="Run the ranks on Spark's executors.")] = False,
+    master: Annotated[str | None, typer.Option(help="Spark's master, for --spark.", show_default="Spark's own")] = None,
     overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Continue from the last checkpoint, score the holdout and register a model version."""
     with _command(as_json, verbose) as result:
-        result |= commands.train(commands.load(file, overrides), _days(date, start, end), restart)
+        result |= commands.train(
+            commands.load(file, overrides),
+            _days(date, start, end),
+            restart,
+            rewind=rewind,
+            init_from=init_from,
+            fresh_optimizer=fresh_optimizer,
+            nproc=nproc,
+            spark=spark or bool(master),
+            master=master,
+            verbose=verbose,
+        )
+
+
+@app.command("eval")
+def evaluate(
+    file: File,
+    date: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all rows new to it.")
+    ] = None,
+    start: Start = None,
+    end: End = None,
+    version: Annotated[int | None, typer.Option(min=1, help="A registered version.", show_default="the newest")] = None,
+    checkpoint: Annotated[str | None, typer.Option(metavar="N", help="A checkpoint: a number, latest or best.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="URI", help="Any MLflow model of recmill's.")] = None,
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score a version or a checkpoint on days of the store."""
+    with _command(as_json, verbose) as result:
+        from features.errors import RecmillError
+        from recmill.metrics_view import show_metrics
+
+        if sum(map(bool, (version, checkpoint, model))) > 1:
+            raise RecmillError("Give one of --version, --checkpoint and --model.")
+        pipeline = commands.load(file, overrides)
+        model = f"models:/{pipeline.data.name}/{version}" if version else model
+        result |= commands.evaluate(pipeline, _days(date, start, end), checkpoint, model)
+        if not as_json:
+            show_metrics(result)
 
 
 @app.command()
@@ -226,7 +287,7 @@ def gc(file: File, dry_run: DryRun = False, overrides: Set = None, as_json: Json
         pipeline = commands.load(file, overrides)
         from recmill.housekeeping import collect_garbage
 
-        result |= collect_garbage(pipeline.data, dry_run)
+        result |= collect_garbage(pipeline, dry_run)
 
 
 @app.command()

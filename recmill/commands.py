@@ -46,11 +46,57 @@ def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = 
     return cluster_check.check_cluster(pipeline.data, lambda: launched_session(master, verbose))
 
 
-def train(pipeline: Pipeline, days: Days, restart: bool = False) -> dict[str, Any]:
+def train(
+    pipeline: Pipeline,
+    days: Days,
+    restart: bool = False,
+    *,
+    rewind: bool = False,
+    init_from: str | None = None,
+    fresh_optimizer: bool = False,
+    nproc: int = 1,
+    spark: bool = False,
+    master: str | None = None,
+    verbose: bool = False,
+) -> dict[str, Any]:
+    from features.errors import RecmillError
+
+    if restart + rewind + bool(init_from) > 1 or (fresh_optimizer and not init_from):
+        raise RecmillError("Give one of --restart, --rewind and --init-from. --fresh-optimizer goes with the last.")
+    if environment.under_torchrun() and (nproc > 1 or spark):
+        raise RecmillError("torchrun starts the ranks here. Leave out --nproc and --spark.")
     environment.require_training()
     from trainer.loop import job
+    from trainer.loop.course import Beginning
 
-    return job.train(pipeline, days, restart)
+    beginning, quietly = Beginning(restart, rewind, init_from, fresh_optimizer), environment.is_silenced()
+
+    def rank(rendezvous: Any = None) -> dict[str, Any]:
+        from trainer.loop.job import train
+
+        if quietly:
+            environment.silence_libraries()
+        return train(pipeline, days, beginning, rendezvous)
+
+    if spark:
+        environment.require_spark()
+        from recmill.on_spark import on_spark
+
+        return dict(on_spark(nproc, rank, pipeline.train.device == "cuda", master, verbose))
+    if nproc == 1:
+        return rank()
+    from trainer.loop.devices import choose_device
+    from trainer.loop.launch import on_this_machine
+
+    job.check_model(pipeline)
+    return dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
+
+
+def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
+    environment.require_training()
+    from trainer import evaluation
+
+    return evaluation.evaluate(pipeline, days, checkpoint, model)
 
 
 def promote(pipeline: Pipeline, force: bool = False) -> dict[str, Any]:
@@ -68,13 +114,18 @@ def run(
     restart: bool = False,
     master: str = "local[*]",
     verbose: bool = False,
+    nproc: int = 1,
 ) -> dict[str, Any]:
+    from features.errors import RecmillError
+
+    if environment.under_torchrun():
+        raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything()
     from trainer.loop.job import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
     fg(pipeline, days, rebuild, refit, master, verbose)
-    trained, verdict = train(pipeline, days, restart), promote(pipeline)
+    trained, verdict = train(pipeline, days, restart, nproc=nproc), promote(pipeline)
     return trained | {"promoted": verdict["promoted"], "champion": verdict["champion"]}
 
 

@@ -113,6 +113,14 @@ def silence_libraries() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
+def is_silenced() -> bool:
+    return logging.root.manager.disable >= logging.WARNING
+
+
+def under_torchrun() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def _training_extra() -> str:
     return "cuda" if Path("/proc/driver/nvidia/version").exists() or shutil.which("nvidia-smi") else "cpu"
 

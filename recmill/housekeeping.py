@@ -6,32 +6,32 @@ from typing import Any
 from rich.filesize import decimal
 
 from features.console import counted, say
-from features.pipeline import DataPipeline
 from features.store import Store, leftovers
 from features.store.claim import Claim, claimed
 from features.store.retention import after_retention
 from features.store.staleness import days_to_refresh
 from features.times import Days, describe_days
 from trainer.loop.checkpoint_records import CheckpointRecords, newest_checkpoints
+from trainer.settings import Pipeline
 
 
-def collect_garbage(pipeline: DataPipeline, dry_run: bool = False) -> dict[str, Any]:
-    store = Store(pipeline.store)
+def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]:
+    store = Store(pipeline.data.store)
     if dry_run:
         return _collect(pipeline, store, None)
     with claimed(store.root, "gc") as claim:
         return _collect(pipeline, store, claim)
 
 
-def _collect(pipeline: DataPipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
+def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
     """Without a claim it only reports."""
-    rules, before = pipeline.retention, store.manifests()
+    rules, before = pipeline.data.retention, store.manifests()
     needs = {name: record.needs(before) for name, record in newest_checkpoints(store).items()}
     to_mend = days_to_refresh(before, Days())
     changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
     paths = leftovers.unneeded(store, after.values())
-    checkpoints = CheckpointRecords(store, pipeline.name).surplus(rules.checkpoints)
+    checkpoints = CheckpointRecords.of(store, pipeline.data.name).surplus(pipeline.train, rules.checkpoints)
     sizes, files = Counter[str](), len(paths)
     for path, size in paths.items():
         sizes[path.partition("/")[0]] += size

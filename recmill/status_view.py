@@ -24,7 +24,7 @@ def show_status(status: Mapping[str, Any], name: str, every_day: bool) -> None:
         older = [] if every_day else days[:-RECENT_DAYS]
         runs = [list(run) for _, run in groupby(older, key=lambda day: (day["state"], day["reason"]))]
         runs += [[day] for day in days[len(older) :]]
-        console.print(_table(["day", ">rows", ">rejects", "state"], map(_day_line, runs)))
+        console.print(plain_table(["day", ">rows", ">rejects", "state"], map(_day_line, runs)))
     if tables := status["tables"]:
         lines = (
             [
@@ -38,14 +38,14 @@ def show_status(status: Mapping[str, Any], name: str, every_day: bool) -> None:
             for table, own in tables.items()
         )
         console.print(
-            _table([f"table on {status['day']}", ">size", ">occupied", ">admitted", ">evicted", ">unknown"], lines)
+            plain_table([f"table on {status['day']}", ">size", ">occupied", ">admitted", ">evicted", ">unknown"], lines)
         )
     if features := status["features"]:
         lines = (
             [feature, _share(own["null_rate"]), _share(own["null_rate_before"]), *_drift(own["drift"])]
             for feature, own in features.items()
         )
-        console.print(_table([f"feature on {status['day']}", ">null", ">week before", ">drift (PSI)", ""], lines))
+        console.print(plain_table([f"feature on {status['day']}", ">null", ">week before", ">drift (PSI)", ""], lines))
     for model, own in status["checkpoints"].items():
         console.print(f"{model} is trained up to {own['trained_to']}, in checkpoint {own['number']}.")
     if status["version"]:
@@ -56,7 +56,7 @@ def show_status(status: Mapping[str, Any], name: str, every_day: bool) -> None:
         console.print(f"recmill {writer['command']} (process {writer['pid']} on {writer['host']}) {what}.")
 
 
-def _table(headers: list[str], lines: Iterable[list[str]]) -> Table:
+def plain_table(headers: list[str], lines: Iterable[list[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
         table.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")

@@ -25,7 +25,6 @@ from spark_jobs.map_lookup import ANY_DAY, Answers, answers_by_shuffle, too_larg
 
 FILE_ROWS = 262_144
 """A file is closed with the piece that takes it past this."""
-ROW_GROUP_ROWS = 32_768
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class PartitionWriter:
     store: Store
     staging: Location
     run: str
+    row_group_rows: int = 32_768
 
     def write_all(self, spark: SparkSession, pieces: Sequence[Piece]) -> list[Written]:
         for day in self.maps:
@@ -117,12 +117,12 @@ class PartitionWriter:
         try:
             self._permit.read()
             with location.create() as file:
-                pq.write_table(rows, file, ROW_GROUP_ROWS, write_page_checksum=True, write_statistics=[TIME])
+                pq.write_table(rows, file, self.row_group_rows, write_page_checksum=True, write_statistics=[TIME])
             self._permit.read()
         except BaseException:
             location.remove()
             raise
-        groups = [min(ROW_GROUP_ROWS, len(rows) - start) for start in range(0, len(rows), ROW_GROUP_ROWS)]
+        groups = [min(self.row_group_rows, len(rows) - start) for start in range(0, len(rows), self.row_group_rows)]
         columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
         return Written(
             day, DataFile(name=location.name, bytes=location.info().size, row_groups=groups), columns, digest

@@ -34,13 +34,13 @@ def submitted_session(verbose: bool) -> Iterator[SparkSession]:
 
 
 @contextmanager
-def launched_session(master: str, verbose: bool = False) -> Iterator[SparkSession]:
+def launched_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
     """The active session if there is one, or else a new one, which listens on loopback if it is local."""
     if active := SparkSession.getActiveSession():
         yield active
         return
     settings: dict[str, Any] = _WORKER_PATH | {"spark.ui.showConsoleProgress": "false"}
-    if master.startswith("local"):
+    if master and master.startswith("local"):
         os.environ["PYSPARK_PYTHON"] = sys.executable
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         settings |= {
@@ -51,7 +51,11 @@ def launched_session(master: str, verbose: bool = False) -> Iterator[SparkSessio
             "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), "recmill-warehouse"),
         }
     with _jvm_output_hidden(not verbose):
-        spark = SparkSession.builder.master(master).appName("recmill fg").config(map=settings).getOrCreate()
+        spark = (
+            SparkSession.builder.appName(name)
+            .config(map=settings | ({"spark.master": master} if master else {}))
+            .getOrCreate()
+        )
     try:
         yield spark
     finally:

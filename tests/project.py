@@ -104,11 +104,14 @@ class Project:
     def fg(self, *overrides, rebuild=False, refit=False, dry_run=False, **days):
         return commands.fg(self.load(*overrides), Days.parse(**days), rebuild, refit, dry_run=dry_run)
 
-    def train(self, *overrides, restart=False, **days):
-        return commands.train(self.load(*overrides), Days.parse(**days), restart)
+    def train(self, *overrides, day=None, start=None, end=None, **options):
+        return commands.train(self.load(*overrides), Days.parse(day, start, end), **options)
+
+    def evaluate(self, *overrides, checkpoint=None, model=None, **days):
+        return commands.evaluate(self.load(*overrides), Days.parse(**days), checkpoint, model)
 
     def gc(self, *overrides, dry_run=False):
-        return collect_garbage(self.load(*overrides).data, dry_run)
+        return collect_garbage(self.load(*overrides), dry_run)
 
     def status(self, *overrides, **days):
         return store_status(self.load(*overrides), Days.parse(**days))

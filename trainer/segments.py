@@ -3,34 +3,84 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import Literal
 
 Cut = tuple[int, int]
 """A place among a day's rows: an event time in microseconds, and a row id to break ties."""
+Part = Literal["train", "validation", "test"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Deals rows into parts: at random by their ids, or by their place among the events of a key over some days."""
+
+    test: float
+    validation: float
+    seed: int = 0
+    by: str | None = None
+    """A stored column."""
+    days: tuple[date, date] | None = None
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The rows of a day from `start` up to, and without, `stop`."""
+    """The rows of a day from `start` up to, and without, `stop`; or its rows in one part of a split."""
 
     day: date
     start: Cut | None = None
     stop: Cut | None = None
+    split: Split | None = None
+    part: Part = "train"
 
 
 @dataclass(frozen=True)
 class Trained:
-    """A day that was trained on from its beginning: all of it, or up to `stop`."""
+    """A day that was trained on from its beginning: all of it, or up to `stop`, or a split's training part."""
 
     content: str
     stop: Cut | None = None
+    split: Split | None = None
 
 
 def untrained(segments: Iterable[Segment], trained: Mapping[date, Trained]) -> list[Segment]:
+    """A day of which it cannot be told which rows are left counts as trained on."""
     left = []
     for segment in segments:
-        if done := trained.get(segment.day):
+        done = trained.get(segment.day)
+        if done and not (done.split and done.split == segment.split and segment.part != "train"):
             if done.stop is None or (segment.stop and segment.stop <= done.stop):
                 continue
             segment = replace(segment, start=max(segment.start or done.stop, done.stop))
         left.append(segment)
     return left
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that decides, beside the data, which rows are read and in which order."""
+
+    seed: int = 0
+    shuffled: bool = False
+    window_days: int | None = None
+    negative_rate: float = 1
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Rows that are trained on under one map, and how far that has come."""
+
+    segments: list[Segment]
+    contents: list[str]
+    order: Order
+    epochs: int = 1
+    epoch: int = 0
+    position: int = 0
+    """A row offset in the epoch's order."""
+    best: tuple[int, int, float] | None = None
+    """The checkpoint that has done best on the validation rows: its number, its epoch and its merit."""
+
+    @property
+    def as_trained(self) -> dict[date, Trained]:
+        return {
+            s.day: Trained(content, s.stop, s.split) for s, content in zip(self.segments, self.contents, strict=True)
+        }

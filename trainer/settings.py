@@ -1,19 +1,22 @@
 """The trainer's sections of the pipeline file. Checking them does not load torch."""
 
 import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
 
 from features.errors import RecmillError, nearest
+from features.feature_set import FeatureSet
 from features.meanings import as_a_model_sees
 from features.pipeline import DataPipeline
 from features.pipeline_file import MODEL_SECTIONS, PipelineFile
 from features.settings import PathOrUri, Section
+from trainer.data.columns import stored_column
 from trainer.models import MODEL_TYPES
+from trainer.segments import Split
+from trainer.train_settings import MetricsSpec, TrainSpec
 
 
 class ModelSpec(Section):
@@ -32,39 +35,6 @@ class ModelSpec(Section):
         return kind
 
 
-class SparseOptimizer(Section):
-    type: Literal["adagrad", "rowwise_adagrad", "sgd"] = "adagrad"
-    lr: float = Field(0.05, gt=0)
-
-
-class DenseOptimizer(Section):
-    type: Literal["adam", "adagrad", "sgd"] = "adam"
-    lr: float = Field(1e-3, gt=0)
-
-
-class TrainSpec(Section):
-    batch_size: int = Field(256, gt=0)
-    seed: int = Field(0, ge=0, lt=2**63)
-    holdout: str = "1d"
-    epochs: int = Field(1, gt=0)
-    shuffle: bool | None = None
-    embedding_l2: float = Field(0.1, ge=0)
-    sparse_optimizer: SparseOptimizer = SparseOptimizer()
-    dense_optimizer: DenseOptimizer = DenseOptimizer()
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-
-    @field_validator("holdout")
-    @classmethod
-    def _has_a_unit(cls, holdout: str) -> str:
-        if not re.fullmatch(r"\d{1,5}[dh]|\d\d?(\.\d+)?%", holdout):
-            raise ValueError(f'expected days (7d), hours (2h) or a share of the rows (20%), not "{holdout}".')
-        return holdout
-
-    @property
-    def shuffled(self) -> bool:
-        return self.epochs > 1 if self.shuffle is None else self.shuffle
-
-
 class TrackingSpec(Section):
     uri: str | None = None
     artifacts: PathOrUri | None = None
@@ -78,8 +48,19 @@ class PromoteSpec(Section):
 class _ModelSections(Section):
     model: ModelSpec
     train: TrainSpec = TrainSpec()
+    metrics: MetricsSpec = MetricsSpec()
     tracking: TrackingSpec = TrackingSpec()
     promote: PromoteSpec = PromoteSpec()
+
+
+@dataclass(frozen=True)
+class MetricColumns:
+    """The `metrics:` section, as stored columns."""
+
+    group: str | None = None
+    target: str | None = None
+    slices: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Each with the words that its rows stand for, if it has a vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +71,7 @@ class Pipeline:
     data: DataPipeline
     model: ModelSpec
     train: TrainSpec
+    metrics: MetricsSpec
     tracking: TrackingSpec
     promote: PromoteSpec
 
@@ -106,19 +88,65 @@ class Pipeline:
             raise RecmillError(
                 f"{file.path.name}: train.holdout in hours needs source.time. Use days, or a share (20%)."
             )
-        return cls(file.path, data, **dict(sections))
+        for name in sections.train.tables.keys() - data.tables.keys():
+            raise RecmillError(
+                f'{file.path.name}: train.tables: no table "{name}". {nearest(name, data.tables, "tables")}'
+            )
+        group, target = sections.metrics.group_by, sections.metrics.target
+        if not {"gauc": group, "xauc": target, "grouped_xauc": group and target}.get(sections.train.monitor, True):
+            raise RecmillError(
+                f"{file.path.name}: train.monitor: {sections.train.monitor} needs metrics.group_by or metrics.target."
+            )
+        pipeline = cls(file.path, data, **dict(sections))
+        _ = pipeline.metric_columns, pipeline.weight_column, pipeline.split
+        return pipeline
+
+    @property
+    def metric_columns(self) -> MetricColumns:
+        return self.metric_columns_for(self.data)
+
+    def metric_columns_for(self, fitted: FeatureSet) -> MetricColumns:
+        data, wanted = self.data, self.metrics
+
+        def words(name: str) -> dict[str, str]:
+            vocabulary = fitted.features[name].vocabulary if name in fitted.features else {}
+            return {"1": "(unknown)"} | {str(row): word for word, row in vocabulary.items()} if vocabulary else {}
+
+        return MetricColumns(
+            wanted.group_by and stored_column(data, wanted.group_by, "metrics.group_by", "id"),
+            wanted.target and stored_column(data, wanted.target, "metrics.target", "number"),
+            {stored_column(data, name, "metrics.slices", "slice"): words(name) for name in wanted.slices},
+        )
+
+    @property
+    def weight_column(self) -> str | None:
+        name = self.train.sample_weight
+        return name and stored_column(self.data, name, "train.sample_weight", "number")
+
+    @property
+    def split(self) -> Split | None:
+        if (spec := self.train.split) is None:
+            return None
+        if spec.by:
+            return Split(0, spec.validation, by=stored_column(self.data, spec.by, "train.split.by", "id"))
+        return Split(spec.test, spec.validation, spec.seed)
 
     @property
     def label(self) -> str:
         """The label that the model learns."""
-        if self.model.label is None and len(self.data.labels) > 1:
+        labels = [name for name in self.data.labels if name not in (self.train.sample_weight, self.metrics.target)]
+        if self.model.label is None and len(labels or self.data.labels) > 1:
             raise RecmillError(f"{self.path.name}: set model.label to one of {', '.join(self.data.labels)}.")
-        return self.model.label or next(iter(self.data.labels))
+        return self.model.label or next(iter(labels or self.data.labels))
 
     @property
     def model_inputs(self) -> dict[str, Any]:
         """The definitions of the model's features and label."""
-        return as_a_model_sees(self.data.meaning(), self.data.features, [self.label, *self.data.labels_read()])
+        return self.inputs_of(self.data, [self.label])
+
+    @staticmethod
+    def inputs_of(data: DataPipeline, labels: list[str]) -> dict[str, Any]:
+        return as_a_model_sees(data.meaning(), data.features, [*labels, *data.labels_read()])
 
     @property
     def tracking_uri(self) -> str:

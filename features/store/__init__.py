@@ -79,12 +79,16 @@ class Store:
 
     def read_row_group(self, day: date, file: DataFile, group: int, columns: list[str]) -> pa.Table:
         location = self.partition(day) / file.name
-        try:
+
+        def read() -> pa.Table:
             with location.open() as stream:
                 if stream.size() != file.bytes:
-                    raise OSError(f"it has {stream.size():,} bytes, and its manifest says {file.bytes:,}")
-                parquet = pq.ParquetFile(stream, page_checksum_verification=True)
+                    raise pa.ArrowInvalid(f"it has {stream.size():,} bytes, and its manifest says {file.bytes:,}")
+                parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=bool(location.scheme))
                 return parquet.read_row_group(group, columns, use_threads=False)
+
+        try:
+            return location.retrying(read)
         except FileNotFoundError:
             reason = f"it is gone. If {day} was rebuilt meanwhile, run this again"
         except (OSError, pa.ArrowException) as error:

@@ -56,14 +56,19 @@ class ChainFiles:
             self._file(name, part).publish(content.getvalue())
 
     def read_link(self, name: str, part: int, columns: list[str] | None = None) -> pa.Table:
-        try:
-            with self._file(name, part).open() as file:
+        location = self._file(name, part)
+
+        def read() -> pa.Table:
+            with location.open() as file:
                 parquet = pq.ParquetFile(file, page_checksum_verification=True)
                 version = int((parquet.schema_arrow.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))
-                require_known_version(self._file(name, part), version, FORMAT_VERSION)
+                require_known_version(location, version, FORMAT_VERSION)
                 return parquet.read(columns, use_threads=False)
+
+        try:
+            return location.retrying(read)
         except (OSError, pa.ArrowException) as error:
-            raise RecmillError(f"Cannot read {self._file(name, part)}: {error}. {MEND}") from None
+            raise RecmillError(f"Cannot read {location}: {error}. {MEND}") from None
 
     def chain(self, names: Sequence[str], part: int) -> list[pa.Table]:
         return [self.read_link(name, part) for name in names]

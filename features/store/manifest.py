@@ -32,7 +32,7 @@ class Versioned(BaseModel):
     @classmethod
     def read(cls, location: Location) -> Self:
         try:
-            content = json.loads(location.read())
+            content = json.loads(location.retrying(location.read))
             require_known_version(location, content["format_version"], cls.newest_format)
             return cls.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError) as error:

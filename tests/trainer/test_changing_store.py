@@ -103,7 +103,7 @@ def test_days_whose_maps_are_gone_are_trained_under_the_next_map(shop):
 
 def test_a_daily_run_goes_through_a_gap(shop):
     gap, first = nth(4), shop.train(day=DAY4)
-    assert shop.train(f"source.gaps={gap}", day=gap) == first | {"trained_rows": 0}
+    assert shop.train(f"source.gaps={gap}", day=gap) == first | {"trained_rows": 0, "days": []}
 
 
 def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):

@@ -7,7 +7,7 @@ from features.times import Days
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
 from trainer.data import reader
 from trainer.data.holdout import cut_finder, divide
-from trainer.data.plan import count_rows, row_groups
+from trainer.data.plan import row_groups
 from trainer.segments import Trained
 
 
@@ -19,7 +19,6 @@ def divided(project, holdout, trained=None, **days):
     for segments in (division.train, division.holdout):
         tables = reader.read(store, row_groups(segments, manifests), ["__row_id"])
         parts.append([row for table in tables for row in table["__row_id"].to_pylist()])
-        assert count_rows(segments, manifests, store) == len(parts[-1])
     return *parts, (trained or {}) | {segment.day: Trained("", segment.stop) for segment in division.train}
 
 

@@ -3,6 +3,7 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import date
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.errors import RecmillError
+from features.locations import Location
 from features.store import Store
 from features.store.manifest import DataFile
 from trainer.data import reader
-from trainer.data.plan import RowGroup, regrouped
+from trainer.data.plan import RowGroup, in_batches
 from trainer.segments import Segment
 
 DAY = date(2025, 3, 1)
@@ -82,17 +84,38 @@ def test_a_harmed_file_is_named(stored, harm, capfd):
     assert "Traceback" not in capfd.readouterr().err
 
 
-def test_batches_span_row_groups_and_shuffling_follows_the_seed():
-    def order(seed):
-        groups = [pa.table({"n": np.arange(start, stop)}) for start, stop in ((0, 103), (103, 200), (200, 210))]
-        tables = list(regrouped(groups, 150, 16, seed and np.random.default_rng(seed)))
-        assert all(len(table) % 16 == 0 for table in tables[:-1])
-        return pa.concat_tables(tables)["n"].to_pylist()
-
-    assert order(None) == sorted(order(1)) == list(range(210))
-    assert order(1) == order(1) != order(2)
+@pytest.mark.parametrize("seed", range(20))
+def test_batches_are_cut_by_size_and_cost_however_the_rows_come(seed):
+    rng = np.random.default_rng(seed)
+    costs, size, most = rng.integers(0, 12, 200), int(rng.integers(1, 9)), [None, 10, 25][seed % 3]
+    expected = [[]]
+    for row, cost in enumerate(costs):
+        if expected[-1] and (len(expected[-1]) == size or (most and costs[expected[-1]].sum() + cost > most)):
+            expected.append([])
+        expected[-1].append(row)
+    tables = [pa.table({"n": own}) for own in np.split(np.arange(200), np.sort(rng.integers(201, size=9)))]
+    cut = in_batches(tables, size, most, lambda table: costs[table["n"].to_numpy()])
+    assert [table["n"][a:b].to_pylist() for table, edges in cut for a, b in pairwise(edges)] == expected
 
 
 def test_plain_and_list_days_go_into_one_batch():
-    (table,) = regrouped([pa.table({"x": [1, None]}), pa.table({"x": [[2, 3]]})], 0, 8, None)
+    ((table, _),) = in_batches([pa.table({"x": [1, None]}), pa.table({"x": [[2, 3]]})], 8, None, None)
     assert table["x"].to_pylist() == [[1], [], [2, 3]]
+
+
+def test_remote_errors_are_retried_and_then_named(stored, monkeypatch):
+    (_, groups, path), failures = stored, [3]
+    store = Store(f"local://{path.parents[2]}")
+
+    def flaky(location, real=Location.open):
+        failures[0] -= 1
+        if failures[0] >= 0:
+            raise OSError("connection reset")
+        return real(location)
+
+    monkeypatch.setattr(Location, "open", flaky)
+    monkeypatch.setattr("features.locations.RETRY_PAUSES", (0, 0, 0))
+    assert pa.concat_tables(reader.read(store, groups, TABLE.column_names)).equals(TABLE)
+    failures[0] = 100
+    with pytest.raises(RecmillError, match="Cannot read .*part-0.parquet: connection reset"):
+        list(reader.read(store, groups, ["id"]))

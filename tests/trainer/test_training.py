@@ -3,17 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 from features.errors import RecmillError
+from tests.checkpoints import checkpoint
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, key
 from trainer.tracking.registry import connected
-
-
-def checkpoint(project, name="test"):
-    folder = max(project.folder.glob(f"store/checkpoints/{name}/0*"))
-    return {f"{file.stem}/{part}": tensor for file in folder.iterdir() for part, tensor in load_file(file).items()}
 
 
 @pytest.mark.parametrize("settings", [["model.type=deepfm"], ["model.type=dlrm"], ["train.epochs=3"]], ids=str)
@@ -28,7 +23,7 @@ def test_a_planted_interaction_is_learnt(shop, settings):
         "auc": roc_auc_score(scored["click"], scored["score"]),
         "logloss": log_loss(scored["click"], scored["score"]),
     }
-    assert result["metrics"] == pytest.approx(expected, abs=1e-9)
+    assert {name: result["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-9)
 
 
 def test_day_by_day_ends_with_the_weights_of_one_run(shop):
@@ -38,7 +33,12 @@ def test_day_by_day_ends_with_the_weights_of_one_run(shop):
     assert [(day["trained_rows"], day["version"]) for day in days] == [(DAY_ROWS, 1), (DAY_ROWS, 2), (DAY_ROWS, 3)]
     assert days[-1]["metrics"] == whole["metrics"]
     torch.testing.assert_close(checkpoint(shop), checkpoint(shop, "whole"), rtol=0, atol=0)
-    assert shop.train() == days[-1] | {"trained_rows": 0}
+    assert shop.train() == days[-1] | {"trained_rows": 0, "days": []}
+    # Each day is scored before it is trained on, which is when it was the holdout of the daily runs.
+    assert [(day["day"], day["auc"]) for day in whole["days"]] == [
+        (DAY2, days[0]["metrics"]["auc"]),
+        (DAY3, days[1]["metrics"]["auc"]),
+    ]
 
 
 def test_shuffling_follows_the_seed(shop):
@@ -141,11 +141,12 @@ def test_the_run_holds_parameters_metrics_and_lineage(shop):
 
 
 def test_tables_that_cannot_fit_and_a_damaged_database_are_named(project):
-    project.configure(features={"user": {"type": "id", "hash_bucket_size": 10**14}}, train={"holdout": "0d"})
+    project.configure(features={"user": {"type": "id", "hash_bucket_size": 10}}, train={"holdout": "0d"})
     project.day(DAY1, user=[1, 2])
     project.fg()
     project.write("bad.db", "not a database, though long enough to look like one")
     with pytest.raises(RecmillError, match=r"MLflow at .*bad.db: .*not a database"):
         project.train("tracking.uri=sqlite:///bad.db")
+    project.fg(huge := f"features.user.hash_bucket_size={10**14}", rebuild=True)
     with pytest.raises(RecmillError, match="do not fit on .* that of user, with 100,000,000,000,000 rows"):
-        project.train()
+        project.train(huge)

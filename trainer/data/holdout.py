@@ -1,7 +1,7 @@
 """Divides the store's rows into those to train on now and the holdout."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -12,7 +12,7 @@ from features.store import Store
 from features.store.manifest import ROW_ID, TIME, Manifest
 from features.times import HOUR, SECOND, Days, day_span, describe_days
 from trainer.data.plan import concatenate, places, row_groups
-from trainer.segments import Cut, Segment, Trained, untrained
+from trainer.segments import Cut, Part, Segment, Split, Trained, untrained
 
 FindCut = Callable[[Manifest, int], Cut]
 
@@ -21,6 +21,30 @@ FindCut = Callable[[Manifest, int], Cut]
 class Division:
     train: list[Segment]
     holdout: list[Segment]
+    validation: list[Segment] = field(default_factory=list)
+
+
+def filled_days(manifests: Mapping[date, Manifest], days: Days) -> dict[date, Manifest]:
+    """All that have rows, provided that one of `days` does."""
+    filled = {day: manifest for day, manifest in manifests.items() if manifest.rows}
+    if not any(day in days for day in filled):
+        known = f"it has {describe_days(list(filled))}" if filled else "it is empty"
+        raise RecmillError(f"The store has no rows for {days}: {known}. Build them with recmill fg.")
+    return filled
+
+
+def divide_by_split(
+    manifests: Mapping[date, Manifest], days: Days, split: Split, trained: Mapping[date, Trained]
+) -> Division:
+    """Every day has rows in each part, and those that are held out are never trained on."""
+    start = days.start or min(trained, default=None)
+    chosen = [day for day in filled_days(manifests, days) if day in Days(start, days.end)]
+    split = replace(split, days=(chosen[0], chosen[-1])) if split.by and chosen else split
+    parts: tuple[Part, ...] = ("train", "test", "validation")
+    train, test, validation = (
+        untrained((Segment(day, split=split, part=part) for day in chosen), trained) for part in parts
+    )
+    return Division(train, test, validation if split.validation else [])
 
 
 def divide(
@@ -35,10 +59,7 @@ def divide(
 
     Training never leaves a gap after a checkpoint: it takes up the last holdout, even if `days` begin later.
     """
-    filled = {day: manifest for day, manifest in manifests.items() if manifest.rows}
-    if not any(day in days for day in filled):
-        known = f"it has {describe_days(list(filled))}" if filled else "it is empty"
-        raise RecmillError(f"The store has no rows for {days}: {known}. Build them with recmill fg.")
+    filled = filled_days(manifests, days)
     start = (min(days.start, max(trained)) if days.start else min(trained)) if trained else days.start
     # A first model whose days are all holdout, as with one --date, learns from the days before them.
     for first in (start, None):

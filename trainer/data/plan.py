@@ -1,20 +1,23 @@
 """Which stored rows are read, and in which order. The order depends on the data and the seed alone."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
 from features.evaluation import missing_row
 from features.feature_set import FeatureSet
-from features.ragged import is_list, with_lists
+from features.ragged import is_list, offsets_of, with_lists
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
-from trainer.segments import Cut, Segment
+from trainer.segments import Cut, Order, Segment, Stretch
+from trainer.train_settings import TrainSpec
 
+POSITION = "__position"
 SHUFFLE_ROWS = 2**20
 """Row groups are shuffled, and then the rows within windows of about this many."""
 
@@ -64,34 +67,72 @@ def row_groups(
     ]
 
 
-def count_rows(segments: Iterable[Segment], manifests: Mapping[date, Manifest], store: Store) -> int:
-    return sum(
-        len(group.read(store, [ROW_ID]))
-        if group.segment.start or group.segment.stop
-        else group.file.row_groups[group.number]
-        for group in row_groups(segments, manifests)
-    )
+def stretches(segments: list[Segment], manifests: Mapping[date, Manifest], settings: TrainSpec) -> list[Stretch]:
+    """In date order each day is a stretch, with its own map. Shuffled or repeated, all days are one."""
+    order = Order(settings.seed, settings.shuffled, settings.shuffle_days, settings.negative_rate)
+    together = settings.shuffled or settings.epochs > 1 or settings.split
+    return [
+        Stretch(own, [manifests[segment.day].content_fingerprint for segment in own], order, settings.epochs)
+        for own in ([segments] if together and segments else [[segment] for segment in segments])
+    ]
 
 
-def regrouped(
-    tables: Iterable[pa.Table], least: int, multiple: int, rng: np.random.Generator | None
-) -> Iterator[pa.Table]:
-    """The same rows in tables of whole batches, all but the last. With `rng`, shuffled `least` or more at a time."""
+@dataclass(frozen=True)
+class Window:
+    """Row groups whose rows are mixed, and the positions that those take in the epoch."""
 
-    def gathered(held: list[pa.Table]) -> pa.Table:
-        table = concatenate(held)
-        return table.take(rng.permutation(len(table))) if rng else table
+    groups: list[RowGroup]
+    start: int
+    stop: int
+    seed: tuple[int, ...]
 
-    held, rows = list[pa.Table](), 0
+    def permutation(self, rows: int) -> np.ndarray:
+        return np.random.default_rng([*self.seed, self.start]).permutation(rows)
+
+
+def windows(groups: Sequence[RowGroup], order: Order, epoch: int) -> list[Window]:
+    if not groups:
+        return []
+    first = groups[0].segment.day
+    seed, found, start = (order.seed, first.toordinal(), epoch), list[Window](), 0
+    rng = np.random.default_rng([*seed, 2**63])
+    for _, of_days in groupby(
+        groups, key=lambda group: (group.segment.day - first).days // (order.window_days or 10**7)
+    ):
+        left = list(of_days)
+        left = [left[number] for number in rng.permutation(len(left))] if order.shuffled else left
+        own, rows = list[RowGroup](), 0
+        for group in left:
+            own, rows = [*own, group], rows + group.file.row_groups[group.number]
+            if rows >= SHUFFLE_ROWS or not order.shuffled or group is left[-1]:
+                found.append(Window(own, start, start + rows, seed))
+                own, rows, start = [], 0, start + rows
+    return found
+
+
+def in_batches(
+    tables: Iterable[pa.Table], size: int, most_cost: int | None, costs: Callable[[pa.Table], np.ndarray]
+) -> Iterator[tuple[pa.Table, list[int]]]:
+    """The same rows, with the edges of whole batches. Where one begins decides where it ends, wherever reading began.
+
+    A batch takes rows until it has `size` or would pass `most_cost`, and at least one.
+    """
+    held = None
     for table in tables:
-        held.append(table)
-        rows += len(table)
-        if rows >= max(least, multiple):
-            table = gathered(held)
-            yield table[: rows - rows % multiple]
-            held, rows = [table[rows - rows % multiple :]], rows % multiple
-    if rows:
-        yield gathered(held)
+        held = concatenate([held, table]) if held else table
+        edges = list(range(0, len(held) + 1, size))
+        if most_cost:
+            so_far, edges = offsets_of(costs(held)), [0]
+            while True:
+                affordable = int(np.searchsorted(so_far, so_far[edges[-1]] + most_cost, "right")) - 1
+                if (stop := min(edges[-1] + size, max(affordable, edges[-1] + 1))) >= len(held):
+                    break
+                edges.append(stop)
+        if edges[-1]:
+            yield held[: edges[-1]], edges
+        held = held[edges[-1] :]
+    if held:
+        yield held, [0, len(held)]
 
 
 def concatenate(tables: list[pa.Table]) -> pa.Table:

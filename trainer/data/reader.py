@@ -3,7 +3,7 @@
 The stock worker refuses ragged lists and turns a nullable int64 into float64, which corrupts ids.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -88,7 +88,7 @@ class PlanReader(Reader):
         return super().__next__()
 
 
-def read(store: Store, groups: Sequence[RowGroup], columns: Sequence[str]) -> Iterator[pa.Table]:
+def read(store: Store, groups: Sequence[RowGroup], columns: Sequence[str]) -> Generator[pa.Table, None, None]:
     if groups:
         with PlanReader(store, groups, columns) as reader:
             yield from reader

@@ -1,83 +1,119 @@
-"""A model and its tables under torchrec's `DistributedModelParallel`, with the sparse optimizer fused into fbgemm."""
+"""The tables under torchrec's `DistributedModelParallel`, with the sparse optimizer fused into fbgemm."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
-from torchrec.distributed.types import ShardingPlan
 
-from features.errors import RecmillError
 from features.feature_set import FeatureSet
-from trainer.data.batches import Batch
-from trainer.examples import has_weights
-from trainer.models.base import RankingModel
-from trainer.settings import SparseOptimizer
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.planning import Sharder, TablePlan, bags_of
+from trainer.embeddings.table import Shard
+from trainer.optimizer_settings import BY_ROW
+from trainer.train_settings import TrainSpec
 
 FUSED = {
+    "sgd": EmbOptimType.EXACT_SGD,
     "adagrad": EmbOptimType.EXACT_ADAGRAD,
     "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-    "sgd": EmbOptimType.EXACT_SGD,
+    "adam": EmbOptimType.ADAM,
+    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
+    "lamb": EmbOptimType.LAMB,
+    "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
+    "lars_sgd": EmbOptimType.LARS_SGD,
 }
+EPSILON = 1e-8
 
 
-class _Network(nn.Module):
-    def __init__(self, model: RankingModel, features: FeatureSet) -> None:
-        super().__init__()
-        # Tables are numbered, as a feature may be named like an attribute of a module: `type`, `items`, `train`.
-        tables = [
-            EmbeddingBagConfig(
-                name=f"t{number}", feature_names=names, num_embeddings=rows, embedding_dim=model.table_dim
-            )
-            for number, (names, rows) in enumerate(
-                zip(features.tables.values(), features.heights().values(), strict=True)
-            )
-        ]
-        embedded = [features.features[name] for names in features.tables.values() for name in names]
-        self.bags = EmbeddingBagCollection(
-            tables, is_weighted=any(map(has_weights, embedded)), device=torch.device("meta")
-        )
-        self.model, self.fields = model, len(embedded)
+class ShardedTables:
+    """Every bag is a weighted sum: torchrec's mean is wrong where a bag's rows lie on several ranks."""
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        embeddings = self.bags(batch.ids).values().unflatten(1, (self.fields, -1))
-        return self.model(embeddings, batch.numbers), embeddings
-
-
-class ShardedModel:
     def __init__(
-        self, model: RankingModel, features: FeatureSet, optimizer: SparseOptimizer, device: torch.device
+        self, features: FeatureSet, dim: int, settings: TrainSpec, plan: TablePlan, device: torch.device
     ) -> None:
-        heights = features.heights()
-        if (
-            device.type == "cpu"
-            and optimizer.type == "rowwise_adagrad"
-            and sum(heights.values()) * model.table_dim >= 2**30
-        ):
-            raise RecmillError(
-                "On a CPU, fbgemm 1.8's row-wise Adagrad updates the wrong rows of tables over 4 GiB. "
-                "Set train.sparse_optimizer.type to adagrad or sgd."
-            )
-        network = _Network(model, features)
-        sharder = EmbeddingBagCollectionSharder(
-            fused_params={"optimizer": FUSED[optimizer.type], "learning_rate": optimizer.lr}
-        )
-        # Left to itself a manual plan picks the dense kernel, and the fused optimizer never runs.
-        placement = {f"t{number}": table_wise(0, compute_kernel="fused") for number in range(len(heights))}
-        plan = construct_module_sharding_plan(network.bags, placement, sharder, 1, 1, device.type)
+        optimizer, self.dim = settings.sparse_optimizer, dim
+        self.fields = [name for names in features.tables.values() for name in names]
+        # Stochastic rounding draws from a generator that no checkpoint can hold.
+        fused = {"optimizer": FUSED[optimizer.type], "learning_rate": optimizer.lr, "eps": EPSILON}
+        sharder = Sharder(fused_params=fused | {"stochastic_rounding": device.type == "cuda"})
+        network = nn.ModuleDict({"bags": bags_of(features, dim, settings)})
         self.module = DistributedModelParallel(
-            network, device=device, plan=ShardingPlan({"bags": plan}), sharders=[sharder], init_data_parallel=False
+            network, device=device, plan=plan.torchrec, sharders=[sharder], init_data_parallel=False
         )
-        self.dense = model.to(device)
+        self.bags, self.lr = self.module.module["bags"], optimizer.lr
+        self.shards: dict[str, list[Shard]] = {name: [] for name in features.tables}
+        """This rank's, as views of the kernels' own memory."""
+        self._fused, self._replicated = list[Any](), list[tuple[Tensor, dict[str, Tensor]]]()
+        self._cached = any(own.cached for own in plan.tables.values())
 
-        weights, states = self.module.state_dict(), self.module.fused_optimizer.state_dict()["state"]
-        self.tables: dict[str, dict[str, Tensor]] = {}
-        """By table, views of its `weight` and of each tensor of its optimizer's state, one row for each table row."""
-        for number, name in enumerate(heights):
-            key = f"bags.embedding_bags.t{number}.weight"
-            tensors = {"weight": weights[key]} | {
-                part.rpartition(".")[2]: tensor for part, tensor in states[key].items()
-            }
-            self.tables[name] = {part: tensor.local_shards()[0].tensor.detach() for part, tensor in tensors.items()}
+        for kernel in (
+            each for lookup in self.bags._lookups for each in getattr(lookup, "module", lookup)._emb_modules
+        ):
+            tables, weights = kernel.config.embedding_tables, kernel.emb_module.split_embedding_weights()
+            if is_fused := hasattr(kernel.emb_module, "set_learning_rate"):
+                self._fused.append(kernel.emb_module)
+                states = kernel.emb_module.split_optimizer_states() or [()] * len(tables)
+            else:
+                states = [
+                    [own.new_zeros(own.shape[:1] if kind == BY_ROW else own.shape) for kind in optimizer.state.values()]
+                    for own in weights
+                ]
+            for table, weight, state in zip(tables, weights, states, strict=True):
+                tensors = {"weight": weight.detach()} | dict(zip(optimizer.state, state, strict=True))
+                row, column = table.local_metadata.shard_offsets if is_fused else (0, 0)
+                if len(weight):
+                    block = Block(row, len(weight), column, weight.shape[1])
+                    self.shards[list(self.shards)[int(table.name[1:])]].append(Shard(block, tensors))
+                if not is_fused:
+                    self._replicated.append((kernel.emb_module.weights, tensors))
+
+    def send(self, ids: KeyedJaggedTensor) -> Any:
+        """Starts the ids on their way to the ranks that hold their rows."""
+        context = self.bags.create_context()
+        return context, self.bags.input_dist(context, ids).wait()
+
+    def pooled(self, sent: Any) -> Tensor:
+        """[batch, fields, dim]. Its backward pass updates the fused tables, with the mean of the ranks' gradients."""
+        found = self.bags.compute_and_output_dist(sent[0], sent[1].wait()).wait()
+        values, order = found.values().unflatten(1, (-1, self.dim)), found.keys()
+        return values if order == self.fields else values[:, [order.index(name) for name in self.fields]]
+
+    def set_rate(self, lr: float) -> None:
+        for kernel in self._fused if lr != self.lr else ():
+            kernel.set_learning_rate(lr)
+        self.lr = lr
+
+    def set_step(self, step: int) -> None:
+        """Adam's and LAMB's corrections depend on it."""
+        for kernel in self._fused:
+            kernel.set_optimizer_step(step)
+            kernel.iter_cpu.fill_(step)
+
+    @torch.no_grad()
+    def update_replicated(self) -> None:
+        """By the fused kernels' formulas and with the same state, so that a table can change its sharding."""
+        for parameter, tensors in self._replicated:
+            weight, squares = tensors["weight"], tensors.get("momentum1")
+            assert parameter.grad is not None
+            start = weight.storage_offset() - parameter.storage_offset()
+            gradient = parameter.grad[start : start + weight.numel()].view_as(weight)
+            if squares is not None:
+                squares += gradient.square() if squares.dim() == 2 else gradient.square().mean(1)
+                gradient = gradient / (squares.sqrt() + EPSILON).view(len(weight), -1)
+            weight.sub_(gradient, alpha=self.lr)
+        for parameter, _ in self._replicated:
+            parameter.grad = None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """For reading or writing the shards, of which a cached table has newer rows in its cache."""
+        for kernel in self._fused if self._cached else ():
+            kernel.flush()
+        yield
+        for kernel in self._fused if self._cached else ():
+            kernel.reset_cache_states()

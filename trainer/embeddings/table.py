@@ -1,5 +1,9 @@
-"""An embedding table's rows, and for a ZCH table who owns them. Vectors follow keys from map to map."""
+"""An embedding table's rows, and for a ZCH table who owns them. Vectors follow keys from map to map.
 
+Every rank has the whole map, and only its own shards of the vectors. No value depends on how the table is sharded.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +11,18 @@ import torch
 from torch import Tensor
 
 from features.compiled import compiled
+from features.ragged import grouped
 from features.settings import fingerprint
 from features.zch.layout import EMPTY, RESERVED, Layout
+from features.zch.tally import places_among
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.preloaded import Preloaded
 from trainer.examples import Bags
 
 INITIAL_DEVIATION = 0.01
 """Larger first vectors are noise that one pass over the data does not wash out."""
+ROWS_AT_A_TIME = 2**16
+Piece = tuple[Block, Callable[[], Mapping[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -22,78 +32,171 @@ class RowMap:
     fingerprint: str
 
 
+@dataclass(frozen=True)
+class Shard:
+    block: Block
+    tensors: dict[str, Tensor]
+    """Its `weight`, and the optimizer's state, which has a number for each value or for each row."""
+
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        return (rows >= self.block.row) & (rows < self.block.row + self.block.rows)
+
+    def local(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(rows - self.block.row)
+
+
 class Table:
-    def __init__(self, name: str, tensors: dict[str, Tensor], seed: int, layout: Layout | None) -> None:
-        self.name, self.tensors, self.seed = name, tensors, seed
+    """`exchange` adds a tensor up over the ranks, for a table whose rows are spread over them."""
+
+    def __init__(
+        self,
+        name: str,
+        whole: Block,
+        shards: list[Shard],
+        seed: int,
+        layout: Layout | None,
+        exchange: Callable[[Tensor], Tensor] | None = None,
+        preloaded: Preloaded | None = None,
+    ) -> None:
+        self.name, self.whole, self.shards, self.seed = name, whole, shards, seed
+        self.exchange, self.preloaded = exchange, preloaded
         self.map = RowMap(layout, layout.empty(), "") if layout else None
-        self.updated = np.zeros(layout.rows if layout else 0, bool)
-        """The rows of a ZCH table that have been trained for their present owner."""
-        for tensor in tensors.values():
-            tensor.zero_()
-        weight = tensors["weight"]
-        weight.normal_(0, INITIAL_DEVIATION, generator=self._generator("", weight.device))
+        self.marks = {"updated": np.zeros(layout.rows, bool)} if layout else {}
+        """For each row of a ZCH table, whether it has been `updated` for its present owner. During several epochs also
+        whether it had been before the first (`known`), and whether its id has been `met` since this one began."""
+        for block in whole.cut(2**22):
+            rows = np.arange(block.row, block.row + block.rows)
+            self._start_afresh(rows, None if layout else rows, "")
 
     def move_to(self, new: RowMap) -> None:
         """A key keeps its vector and optimizer state. A row with a new owner starts afresh."""
         if self.map and self.map.fingerprint != new.fingerprint:
-            self._adopt(self.map, self.tensors, self.updated, new)
+            rows = np.flatnonzero((new.owners != EMPTY) & (new.owners != self.map.owners))
+            sources = _sources(self.map, new, rows)
+            self._copy(sources[sources >= 0], rows[sources >= 0])
+            self._adopt(new, rows, sources, self.marks)
 
-    def state(self) -> dict[str, Tensor]:
-        ownership = {"keys": self.map.owners, "updated": self.updated} if self.map else {}
-        return {name: t.cpu() for name, t in self.tensors.items()} | {
-            name: torch.from_numpy(a) for name, a in ownership.items()
-        }
-
-    def load(self, state: dict[str, Tensor], saved: RowMap | None, new: RowMap | None) -> None:
-        """Takes up a checkpoint's table. If that has another shape, its keys move to their rows in `new`."""
-        if saved and new:
-            self._adopt(saved, state, state["updated"].numpy(), new)
+    def load(
+        self, pieces: Iterable[Piece], saved: RowMap | None, marks: dict[str, np.ndarray], new: RowMap | None
+    ) -> None:
+        """Takes up a checkpoint's table, however that was cut. If it has another shape, its keys move to `new`."""
+        if not (saved and new):
+            self.map, self.marks = saved, marks
+            self._fill(pieces, None)
             return
-        for name, tensor in self.tensors.items():
-            tensor.copy_(state[name])
-        if saved:
-            self.map, self.updated = saved, state["updated"].numpy()
+        rows, sources = np.flatnonzero(new.owners != EMPTY), np.full(self.whole.rows, -1)
+        sources[rows] = _sources(saved, new, rows)
+        self._fill(pieces, sources)
+        self.marks = {name: np.zeros(self.whole.rows, bool) for name in marks}
+        self._adopt(new, rows, sources[rows], marks)
 
-    def _adopt(self, old: RowMap, tensors: dict[str, Tensor], updated: np.ndarray, new: RowMap) -> None:
-        in_place = tensors is self.tensors
-        rows = np.flatnonzero((new.owners != EMPTY) & (new.owners != old.owners if in_place else True))
-        keys = new.owners[rows]
-        # An unknown row follows its bucket; among more buckets than before, several start from the same one.
-        sources = old.layout.unknown_rows(rows // new.layout.bucket_rows)
-        sources[keys != RESERVED] = old.layout.find(old.owners, keys[keys != RESERVED])
-        kept, fresh = sources >= 0, torch.from_numpy(rows[sources < 0])
-        for name, tensor in self.tensors.items():
-            tensor[torch.from_numpy(rows[kept])] = tensors[name][torch.from_numpy(sources[kept])].to(tensor.device)
-            tensor[fresh] = 0
-        weight = self.tensors["weight"]
-        noise = torch.randn(
-            len(fresh), weight.shape[1], generator=self._generator(new.fingerprint, torch.device("cpu"))
-        )
-        weight[fresh] = (noise * INITIAL_DEVIATION).to(weight.device)
-        self.updated[rows] = kept & updated[sources]
-        self.map = new
+    def _fill(self, pieces: Iterable[Piece], sources: np.ndarray | None) -> None:
+        for shard in self.shards:
+            for tensor in (own for own in shard.tensors.values() if own.dim() == 1):
+                tensor.zero_()
+        for block, read in pieces:
+            saved: Mapping[str, Tensor] | None = None
+            for shard in self.shards:
+                rows = block if sources is None else shard.block
+                if not (both := shard.block.overlap(Block(rows.row, rows.rows, block.column, block.columns))):
+                    continue
+                ours: slice | Tensor
+                theirs: slice | Tensor
+                (ours, our_columns), (theirs, their_columns) = both.within(shard.block), both.within(block)
+                if sources is not None:
+                    wanted = sources[both.row : both.row + both.rows] - block.row
+                    inside = np.flatnonzero((wanted >= 0) & (wanted < block.rows))
+                    ours, theirs = torch.from_numpy(inside), torch.from_numpy(wanted[inside])
+                saved = saved or read()
+                for name in shard.tensors.keys() & saved.keys():
+                    tensor = shard.tensors[name]
+                    if tensor.dim() == 2:
+                        tensor[ours, our_columns] = saved[name][theirs, their_columns].to(tensor)
+                    else:  # a mean over the row's columns
+                        tensor[ours] += saved[name][theirs].to(tensor) * (both.columns / shard.block.columns)
 
-    def teach(self, bags: Bags, met: np.ndarray) -> Bags:
+    def _copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Everything is read before anything is written, as a row may be both."""
+        writes = []
+        for first in range(0, len(sources), ROWS_AT_A_TIME):
+            old, new = (rows[first : first + ROWS_AT_A_TIME] for rows in (sources, targets))
+            for shard in self.shards:
+                had, gets = shard.holds(old), shard.holds(new)
+                for tensor in shard.tensors.values():
+                    values = torch.zeros(len(old), *tensor.shape[1:])
+                    values[had] = tensor[shard.local(old[had])].to(values)
+                    writes.append((tensor, shard.local(new[gets]), (self.exchange or torch.clone)(values)[gets]))
+        for tensor, rows, values in writes:
+            tensor[rows] = values.to(tensor)
+
+    def _adopt(self, new: RowMap, rows: np.ndarray, sources: np.ndarray, marks: Mapping[str, np.ndarray]) -> None:
+        for name, old in marks.items():
+            self.marks[name][rows] = (sources >= 0) & old[sources]
+        self.map, fresh = new, rows[sources < 0]
+        self._start_afresh(fresh, new.owners[fresh], new.fingerprint)
+
+    def _start_afresh(self, rows: np.ndarray, ids: np.ndarray | None, occasion: str) -> None:
+        """Noise is seeded by the occasion and the run of rows, so it is the same day by day and on any ranks."""
+        for run, members in grouped(np.arange(len(rows)), rows // ROWS_AT_A_TIME):
+            own, vectors = rows[members], None
+            if self.preloaded and ids is not None:
+                places = places_among(ids[members], self.preloaded.ids)
+                vectors = torch.from_numpy(self.preloaded.vectors[places[places >= 0]])
+                for marks in self.marks.values():
+                    marks[own[places >= 0]] = True
+            if not (shards := [shard for shard in self.shards if shard.holds(own).any()]):
+                continue
+            seed = int(fingerprint([self.seed, self.name, f"{occasion}{run or ''}"]), 16)
+            values = torch.randn(len(own), self.whole.columns, generator=torch.Generator().manual_seed(seed))
+            values *= INITIAL_DEVIATION
+            if vectors is not None:
+                values[torch.from_numpy(places >= 0)] = torch.nn.functional.pad(
+                    vectors, (0, self.whole.columns - vectors.shape[1])
+                )
+            for shard in shards:
+                held, columns = shard.holds(own), shard.block.within(self.whole)[1]
+                for name, tensor in shard.tensors.items():
+                    tensor[shard.local(own[held])] = values[held][:, columns].to(tensor) if name == "weight" else 0
+
+    def begin_epoch(self, epoch: int, epochs: int) -> None:
+        if self.map and epochs > 1:
+            known = self.marks["known"] if epoch else self.marks["updated"].copy()
+            self.marks |= {"known": known, "met": known.copy()}
+
+    def end_epochs(self) -> None:
+        self.marks = {name: own for name, own in self.marks.items() if name == "updated"}
+
+    def teach(self, bags: Bags) -> Bags:
         """A training batch, in which an id met for the first time also teaches its bucket's unknown row.
 
-        That row stands for every newcomer in scoring, and the first events of ids are just such cases. `met` is
-        updated with these ids. Where it lags behind `updated`, in later epochs, the unknown row stands in alone.
+        That row stands for every newcomer in scoring, and the first events of ids are just such cases. In later epochs,
+        when the id's own row knows that event already, the unknown row stands in alone.
         """
         if not self.map:
             return bags
+        updated = self.marks["updated"]
         ids, offsets, origins = _with_unknown_rows(
-            np.array(bags.ids), bags.offsets, met, self.updated, self.map.layout.bucket_rows
+            np.array(bags.ids), bags.offsets, self.marks.get("met", updated), updated, self.map.layout.bucket_rows
         )
         return Bags(ids, offsets, None if bags.weights is None else bags.weights[origins])
 
     def scoring_map(self) -> np.ndarray:
-        """The map without the ids that were never trained: their vectors are noise, and the unknown row's is not."""
         assert self.map
-        return np.where(self.updated | (self.map.owners < 0), self.map.owners, EMPTY)
+        return scoring_map(self.map.owners, self.marks["updated"])
 
-    def _generator(self, occasion: str, device: torch.device) -> torch.Generator:
-        """Seeded by the occasion, so that training day by day draws what one long run draws."""
-        return torch.Generator(device).manual_seed(int(fingerprint([self.seed, self.name, occasion]), 16))
+
+def scoring_map(owners: np.ndarray, updated: np.ndarray) -> np.ndarray:
+    """The map without the ids that were never trained: their vectors are noise, and the unknown row's is not."""
+    return np.where(updated | (owners < 0), owners, EMPTY)
+
+
+def _sources(old: RowMap, new: RowMap, rows: np.ndarray) -> np.ndarray:
+    """For rows of the new map, the old row of their owner, or -1."""
+    keys = new.owners[rows]
+    # An unknown row follows its bucket; among more buckets than before, several start from the same one.
+    sources = old.layout.unknown_rows(rows // new.layout.bucket_rows)
+    sources[keys != RESERVED] = old.layout.find(old.owners, keys[keys != RESERVED])
+    return sources
 
 
 @compiled

@@ -1,36 +1,148 @@
-"""Checkpoints: whole tables and their maps as safetensors, committed by a numbered record that is written last."""
+"""Writes checkpoints in the background, and reads them. Each rank writes its own pieces, and the record comes last."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from features.errors import RecmillError
-from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
+from features.locations import Location
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.planning import row_bytes
+from trainer.embeddings.table import Piece
+from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords, SavedMap, piece_name
+from trainer.loop.learner import Learner
+
+PIECE_BYTES = 2**28
+Files = Iterator[tuple[str, dict[str, Tensor]]]
 
 
-class Checkpoints(CheckpointRecords):
-    def save(self, record: Checkpoint, files: Iterable[tuple[str, dict[str, Tensor]]]) -> Checkpoint:
-        number = 1 + max(self.numbers(), default=0)
-        record = record.model_copy(update={"number": number, "folder": f"{number:06d}-{uuid.uuid4().hex[:12]}"})
-        folder = self.root / record.folder
-        try:
-            folder.make_folder()
-            for name, tensors in files:
-                (folder / f"{name}.safetensors").write(safetensors.torch.save(tensors))
-            self.file(number).publish(record.encode())
-        except OSError as error:
-            folder.remove()
-            raise RecmillError(
-                f"Cannot write the checkpoint {folder}: {error}. The one before it still stands."
-            ) from None
+def read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
+    file = folder / f"{name}.safetensors"
+    try:
+        return safetensors.torch.load(file.retrying(file.read))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RecmillError(f"Cannot read the checkpoint {file}: {error}. Restore it, or add --restart.") from None
+
+
+def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
+    """The file that has a ZCH table's map, and the pieces of its vectors. A table of one piece has all in that file."""
+    blocks = record.pieces.get(table, [])
+    head = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) <= 1 else {}
+    if len(blocks) <= 1:
+        return head, [(Block(0, len(head["weight"]), 0, head["weight"].shape[1]), lambda: head)]
+    return head, [(block, partial(read_tensors, folder, piece_name(table, block))) for block in blocks]
+
+
+class CheckpointWriter:
+    """One checkpoint is written at a time. An error in writing it is raised by the next call."""
+
+    def __init__(self, records: CheckpointRecords, learner: Learner) -> None:
+        self.records, self.learner, self.ranks = records, learner, learner.ranks
+        self.number, self.tag = self.ranks.decide(lambda: (max(records.numbers(), default=0), uuid.uuid4().hex[:12]))
+        self._thread, self._pending = ThreadPoolExecutor(1), list[Future[None]]()
+        self.pieces: dict[str, list[tuple[int, Block]]] = {}
+        for number, (name, own) in enumerate(learner.plan.tables.items()):
+            blocks = [own.blocks[number % len(own.blocks)]] if own.sharding == "replicated" else own.blocks
+            self.pieces[name] = [
+                (rank, piece)
+                for rank, block in blocks
+                for piece in block.cut(max(1, PIECE_BYTES // row_bytes(block.columns, learner.settings)))
+            ]
+
+    def save(self, record: Checkpoint, metrics: dict[str, float] | None = None) -> Checkpoint:
+        """Completes the record. Training goes on once the state is copied, or if no copy fits, once it is written."""
+        self.wait()
+        learner, self.number = self.learner, self.number + 1
+        state = {
+            "number": self.number,
+            "folder": f"{self.number:06d}-{self.tag}",
+            "steps": learner.steps,
+            "loss_scale": learner.loss_scale,
+            "maps": {
+                name: SavedMap(layout=own.layout, fingerprint=own.fingerprint) for name, own in learner.maps.items()
+            },
+            "pieces": {name: [piece for _, piece in own] for name, own in self.pieces.items()},
+            "optimizers": learner.optimizers.kinds,
+        }
+        record = record.model_copy(update=state)
+        with learner.sharded.opened():
+            learner.require_finite()
+            files = iter(list(self._files())) if learner.plan.fits_twice else self._files()
+            self._pending.append(self._thread.submit(self._write, record, files, metrics))
+            if not learner.plan.fits_twice:
+                self.wait()
         return record
 
-    def tensors(self, record: Checkpoint, name: str) -> dict[str, Tensor]:
-        file = self.root / record.folder / f"{name}.safetensors"
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.pop().result()
+
+    def close(self) -> None:
+        """Lets the one that is being written end, whatever has stopped the job."""
+        self._thread.shutdown()
+
+    def _files(self) -> Files:
+        def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: own.detach().to("cpu", copy=True).contiguous() for name, own in tensors.items()}
+
+        if self.ranks.first:
+            yield "dense", copied(self.learner.model.state_dict())
+            yield "optimizer", copied(self.learner.optimizers.state())
+        for name, table in self.learner.tables.items():
+            ownership = {"keys": table.map.owners} | table.marks if table.map else {}
+            head, pieces = {part: torch.from_numpy(own) for part, own in ownership.items()}, self.pieces[name]
+            if head and len(pieces) > 1 and self.ranks.rank == pieces[0][0]:
+                yield f"table-{name}", copied(head)
+            for piece in (piece for rank, piece in pieces if rank == self.ranks.rank):
+                shard = next(shard for shard in table.shards if shard.block.overlap(piece))
+                tensors = {part: own[piece.within(shard.block)[0]] for part, own in shard.tensors.items()}
+                yield (
+                    (piece_name(name, piece), copied(tensors))
+                    if len(pieces) > 1
+                    else (f"table-{name}", copied(tensors | head))
+                )
+
+    def _write(self, record: Checkpoint, files: Files, metrics: dict[str, float] | None) -> None:
+        folder = self.records.root / record.folder
+
+        def write() -> None:
+            folder.make_folder()
+            for name, tensors in files:
+                folder.retrying(partial((folder / f"{name}.safetensors").write, safetensors.torch.save(tensors)))
+
+        def commit() -> None:
+            if metrics:
+                self.records.write_metrics(record, metrics)
+            self.records.file(record.number).publish(record.encode())
+
+        self._together(write, record)
+        self._together(commit if self.ranks.first else lambda: None, record)
+        self.prune()
+
+    def _together(self, step: Callable[[], None], record: Checkpoint) -> None:
+        folder, failure = self.records.root / record.folder, None
         try:
-            return safetensors.torch.load(file.read())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise RecmillError(f"Cannot read the checkpoint {file}: {error}. Restore it, or add --restart.") from None
+            step()
+        except FileExistsError:
+            failure = "another job is training this model"
+        except OSError as error:
+            failure = str(error)
+        if failure := next(filter(None, self.ranks.gather(failure, in_background=True)), None):
+            with suppress(OSError):
+                # A record's upload may have reached the storage though its answer was lost.
+                if self.ranks.first and record.folder not in (each.folder for each in self.records.all()):
+                    folder.remove()
+            raise RecmillError(f"Cannot write the checkpoint {folder}: {failure}. The one before it still stands.")
+
+    def prune(self) -> None:
+        if self.ranks.first:
+            with suppress(OSError):  # the next checkpoint, or gc, tries again
+                for entry in self.records.surplus(self.learner.settings):
+                    entry.remove()

@@ -1,7 +1,9 @@
 """The map that each day is trained under."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date
+
+import numpy as np
 
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
@@ -11,6 +13,8 @@ from features.store.manifest import Manifest
 from features.store.maps import MapFiles
 from features.zch.update import rehoused
 from trainer.embeddings.table import RowMap
+from trainer.loop.checkpoint_records import Checkpoint
+from trainer.segments import Segment
 
 
 class StoredMaps:
@@ -45,3 +49,21 @@ class StoredMaps:
         """Whether the rows that a day's partition has for a table are those of this map."""
         record, absent = self.manifests[day].maps.get(name), self.features.absent_on(day)
         return bool(record and record.fingerprint == used.fingerprint and not {*absent} & {*self.features.tables[name]})
+
+    def all_of(self, day: date) -> dict[str, RowMap]:
+        return {name: self.of(day, name) for name in self.layouts}
+
+    def to_look_up(self, segments: Sequence[Segment], used: Mapping[str, RowMap]) -> dict[str, np.ndarray]:
+        """A stored row is a cache, good only under the map of its own day."""
+        return {
+            name: own.owners
+            for name, own in used.items()
+            if not all(self.rows_hold(s.day, name, own) for s in segments)
+        }
+
+    def resized(self, record: Checkpoint, day: date) -> dict[str, RowMap]:
+        """A day's map of each table that has another shape than in a checkpoint."""
+        changed = [
+            name for name in self.layouts.keys() & record.maps.keys() if self.layouts[name] != record.maps[name].layout
+        ]
+        return {name: self.of(day, name) for name in changed}

@@ -1,7 +1,7 @@
 """What a model is given, and what it gives."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,9 +37,22 @@ class RankingModel(nn.Module):
         """From summed embeddings [batch, fields, table_dim] and numbers [batch, numbers] to logits [batch]."""
         raise NotImplementedError
 
+    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
+        """For each weight that reads the inputs, what each of its columns would stand for, given these inputs' names.
+
+        Fine-tuning with other features keeps the columns that both models have.
+        """
+        return {}
+
+
+def input_names(features: FeatureSet) -> tuple[list[str], list[str]]:
+    """The embedded fields and the numbers, in the order in which a model gets them."""
+    fields = [name for names in features.tables.values() for name in names]
+    return fields, [f"{name}[{n}]" for name, feature in features.stored.items() for n in range(feature.width)]
+
 
 def build_model(kind: str, options: Mapping[str, Any], features: FeatureSet, file: Path | None = None) -> RankingModel:
-    inputs = Inputs(sum(map(len, features.tables.values())), sum(feature.width for feature in features.stored.values()))
+    inputs = Inputs(*map(len, input_names(features)))
     if not inputs.fields:
         raise RecmillError(
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."

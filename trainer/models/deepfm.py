@@ -1,5 +1,8 @@
 """DeepFM (Guo et al., 2017): a factorization machine and an MLP over the same embeddings."""
 
+from collections.abc import Hashable, Sequence
+from itertools import product
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -27,3 +30,6 @@ class DeepFM(RankingModel):
         # The sum of the dot products of all pairs, in linear time.
         second_order = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
         return first_order + second_order + self.deep(torch.cat([vectors.flatten(1), numbers], 1))
+
+    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
+        return {"number_weights": numbers, "deep.0.weight": [*product(fields, range(self.dim)), *numbers]}

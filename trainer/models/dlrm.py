@@ -1,5 +1,8 @@
 """DLRM (Naumov et al., 2019): dot products between all embeddings and the numbers' own vector, then an MLP."""
 
+from collections.abc import Hashable, Sequence
+from itertools import combinations, product
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
@@ -28,3 +31,8 @@ class DLRM(RankingModel):
         vectors = embeddings if self.bottom is None else torch.cat([self.bottom(numbers)[:, None], embeddings], 1)
         dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([vectors.flatten(1), dots], 1))
+
+    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
+        vectors = ["[numbers]"] * bool(numbers) + list(fields)
+        top = [*product(vectors, range(self.table_dim)), *map(frozenset, combinations(vectors, 2))]
+        return {"bottom.0.weight": numbers, "top.0.weight": top}

@@ -20,7 +20,7 @@ from features.reading import match_column, pick_columns
 from features.reading.chunk import with_parents
 from features.store.manifest import Versioned
 from features.tables import as_table
-from trainer.examples import Bags, Examples, columns_for
+from trainer.examples import Bags, Examples
 from trainer.metrics import probabilities
 from trainer.models.base import build_model
 from trainer.segments import Segment, Trained
@@ -56,7 +56,7 @@ class Scorer:
         self._model.load_state_dict(load_file(folder / "dense.safetensors"))
         tables = {name: load_file(folder / f"table-{name}.safetensors") for name in self.features.tables}
         self._weights = {name: table["weight"] for name, table in tables.items()}
-        self._maps = {name: table["keys"].numpy() for name, table in tables.items() if "keys" in table}
+        self.maps = {name: table["keys"].numpy() for name, table in tables.items() if "keys" in table}
         self._sides = [
             SideTable(key, pq.read_table(folder / f"side-{n}.parquet")) for n, key in enumerate(record.side_keys)
         ]
@@ -96,15 +96,7 @@ class Scorer:
         def look_back(evaluation: Evaluation, name: str) -> pa.Array:
             return evaluation.raw[name] if name in own_values else self._past(evaluation, name)
 
-        return self.stored_examples(Evaluation(self.features, raw, look_back, decimals).stored())
-
-    @property
-    def stored_columns(self) -> list[str]:
-        return columns_for(self.features, self._maps)
-
-    def stored_examples(self, features: pa.Table) -> Examples:
-        """From features as the store holds them, through this model's own maps."""
-        return Examples.of(features, self.features, self._maps)
+        return Examples.of(Evaluation(self.features, raw, look_back, decimals).stored(), self.features, self.maps)
 
     @torch.inference_mode()
     def logits(self, examples: Examples) -> np.ndarray:

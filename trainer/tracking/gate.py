@@ -1,24 +1,15 @@
 """Decides whether the newest version becomes the champion."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import date
 from typing import Any
 
-import numpy as np
-
-from features.auc import auc
 from features.console import say
 from features.errors import RecmillError
-from features.meanings import as_of, differences
 from features.store import Store
-from features.store.manifest import Manifest
-from trainer.data import reader
-from trainer.data.plan import row_groups
-from trainer.examples import binary_labels
-from trainer.segments import Segment, untrained
+from trainer.evaluation import lacking, score_stored
+from trainer.segments import untrained
 from trainer.serving.scorer import Scorer
-from trainer.settings import Pipeline, PromoteSpec
+from trainer.settings import MetricColumns, Pipeline, PromoteSpec
 from trainer.tracking.registry import Registry
 
 
@@ -76,34 +67,9 @@ def _contest(pipeline: Pipeline, challenger: Scorer, champion: Scorer | None = N
     if not segments:
         return Verdict(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
     for role, scorer in (("its", challenger), ("the champion's", champion)):
-        if scorer and (changes := _changes(scorer, segments, manifests)):
+        if scorer and (changes := lacking(scorer, segments, manifests)):
             return Verdict(
                 False, f"the store's holdout no longer has {role} {', '.join(changes)}, so it cannot be judged"
             )
-    return judge(
-        pipeline.promote, *(_auc(s, store, manifests, segments) if s else None for s in (challenger, champion))
-    )
-
-
-def _changes(scorer: Scorer, segments: list[Segment], manifests: Mapping[date, Manifest]) -> list[str]:
-    if absent := [
-        str(segment.day) for segment in segments if segment.day not in manifests or not manifests[segment.day].rows
-    ]:
-        return absent
-    own = scorer.record.inputs
-    return sorted(
-        {
-            key
-            for segment in segments
-            for key in differences(manifests[segment.day].inputs_like(own), as_of(own, segment.day))
-        }
-    )
-
-
-def _auc(scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: list[Segment]) -> float | None:
-    label, columns = scorer.record.label, [scorer.record.label, *scorer.stored_columns]
-    labels, logits = [np.empty(0)], [np.empty(0)]
-    for table in reader.read(store, row_groups(segments, manifests, scorer.features), columns):
-        labels.append(binary_labels(table, label))
-        logits.append(scorer.logits(scorer.stored_examples(table)))
-    return auc(np.concatenate(labels), np.concatenate(logits))
+    scored = (s and score_stored(s, store, manifests, segments, MetricColumns()) for s in (challenger, champion))
+    return judge(pipeline.promote, *(each["metrics"].get("auc") if each else None for each in scored))

@@ -127,6 +127,12 @@ class Registry:
         with connected(self.uri) as client:
             return dict(client.get_run(version.run_id).data.metrics)
 
+    def slices(self, version: Version) -> dict[str, Any]:
+        with connected(self.uri) as client:
+            if all(each.path != "slices.json" for each in client.list_artifacts(version.run_id)):
+                return {}
+            return dict(mlflow.artifacts.load_dict(f"runs:/{version.run_id}/slices.json"))
+
     def scorer(self, version: Version) -> Scorer:
         return load_scorer(f"models:/{self.name}/{version.number}", self.uri)
 

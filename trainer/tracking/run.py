@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import date
 from importlib.metadata import version as installed
@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-import pyarrow as pa
-import pyarrow.parquet as pq
 from mlflow import MlflowClient
 from mlflow.data.dataset_source_registry import get_dataset_source_from_json
 from mlflow.data.meta_dataset import MetaDataset
@@ -23,6 +21,7 @@ from mlflow.entities import Metric
 import features
 import trainer
 from features.console import warn
+from features.errors import Stopped
 from features.settings import fingerprint
 from features.store import Store
 from features.store.manifest import Manifest
@@ -57,19 +56,42 @@ def tracked_run(registry: Registry) -> Iterator["Run"]:
         else:
             kind = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
             experiment_id = client.create_experiment(registry.name, registry.artifacts, kind)
-        with mlflow.start_run(experiment_id=experiment_id, nested=mlflow.active_run() is not None) as active:
+        active, status = mlflow.start_run(experiment_id=experiment_id, nested=mlflow.active_run() is not None), "FAILED"
+        try:
             yield Run(client, active.info.run_id, registry.name)
+            status = "FINISHED"
+        except (Stopped, KeyboardInterrupt):
+            status = "KILLED"
+            raise
+        finally:
+            mlflow.end_run(status)
+
+
+def end_run(registry: Registry, run_id: str, status: str, cause: str) -> None:
+    """Any rank may call this, for a run whose own process cannot. It never hides the error that it is called about."""
+    with suppress(Exception):
+        if registry.database and not registry.database.exists():  # it is on another machine
+            return
+        client = MlflowClient(registry.uri)
+        run = client.get_run(run_id)
+        if run.info.status == "RUNNING":
+            client.set_terminated(run_id, status)
+        if run.info.status in ("RUNNING", "FAILED") and "recmill.error" not in run.data.tags:
+            client.set_tag(run_id, "recmill.error", cause[:4000])
 
 
 class Run:
     def __init__(self, client: MlflowClient, run_id: str, name: str) -> None:
         self.client, self.id, self.name = client, run_id, name
 
-    def describe(self, pipeline: Pipeline, options: dict[str, Any], device: str, continues: str | None) -> None:
+    def describe(
+        self, pipeline: Pipeline, options: dict[str, Any], device: str, ranks: int, continues: str | None
+    ) -> None:
         meaning = pipeline.data.meaning()
         settings = {
             "model": {"type": pipeline.model.type, "label": pipeline.label} | options,
-            "train": pipeline.train.model_dump() | {"device": device, "shuffle": pipeline.train.shuffled},
+            "train": pipeline.train.model_dump(mode="json", exclude={"tables": {"__all__": {"load"}}})
+            | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
         }
         brief = {
             "labels": meaning["labels"],
@@ -102,16 +124,15 @@ class Run:
                 mlflow.log_input(MetaDataset(source, name, digest), context=use)
         mlflow.log_dict(partitions, "partitions.json")
 
-    def curve(self, name: str, points: Sequence[tuple[int, float]]) -> None:
-        self._log([(name, value, step) for step, value in points])
-
     def metrics(self, values: Mapping[str, float], step: int) -> None:
-        self._log([(name, value, step) for name, value in values.items()])
+        self.log([(name, value, step) for name, value in values.items()])
 
-    def table(self, name: str, rows: pa.Table) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            pq.write_table(rows, f"{folder}/{name}.parquet")
-            mlflow.log_artifacts(folder)
+    def file(self, path: Path) -> None:
+        mlflow.log_artifact(str(path))
+
+    def documents(self, contents: Mapping[str, Any]) -> None:
+        for name, content in contents.items():
+            mlflow.log_text(json.dumps(content, indent=1), f"{name}.json")
 
     def register(self, export: Path, also: Sequence[str], **tags: str) -> Version:
         """Logs an export as a model that carries its own scoring code, and makes it the next version.
@@ -135,7 +156,7 @@ class Run:
             self.client.create_model_version(self.name, logged.model_uri, self.id, tags, model_id=logged.model_id)
         )
 
-    def _log(self, values: list[tuple[str, float, int]]) -> None:
+    def log(self, values: list[tuple[str, float, int]]) -> None:
         now = int(time.time() * 1000)
         self.client.log_batch(self.id, [Metric(name, value, now, step) for name, value, step in values])
 

@@ -1,0 +1,23 @@
+"""Draws the result of `recmill eval` for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+
+from features.console import counted
+from recmill.status_view import plain_table
+
+BY_SLICE = ("auc", "logloss", "ne", "calibration")
+
+
+def show_metrics(result: Mapping[str, Any]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    lines = ([name, f"{value:.4f}"] for name, value in result["metrics"].items())
+    console.print(plain_table([counted(result["eval_rows"], "row"), ">"], lines))
+    for name, values in result["slices"].items():
+        lines = (
+            [value, f"{own['rows']:,}", *(f"{own[metric]:.4f}" if metric in own else "" for metric in BY_SLICE)]
+            for value, own in values.items()
+        )
+        console.print(plain_table([name, ">rows", *(f">{metric}" for metric in BY_SLICE)], lines))

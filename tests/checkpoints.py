@@ -1,0 +1,30 @@
+"""Reads checkpoints as docs/store.md describes them."""
+
+import json
+
+import torch
+from safetensors.torch import load_file
+
+
+def records(project, name="test"):
+    paths = sorted(project.folder.glob(f"store/checkpoints/{name}/_checkpoint-*.json"))
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def checkpoint(project, name="test", index=-1):
+    """Every tensor, with each table whole."""
+    folder, pieces = project.folder / "store/checkpoints" / name / records(project, name)[index]["folder"], {}
+    for file in folder.glob("*.safetensors"):
+        stem, row, column = [*file.stem.split("."), 0, 0][:3]
+        for part, tensor in load_file(file).items():
+            pieces.setdefault(f"{stem}/{part}", {}).setdefault(int(column), {})[int(row)] = tensor
+    found = {}
+    for key, columns in pieces.items():
+        strips = [[own[row] for row in sorted(own)] for _, own in sorted(columns.items())]
+        strips = [torch.cat(strip) if len(strip) > 1 else strip[0] for strip in strips]
+        found[key] = torch.cat(strips, 1) if len(strips) > 1 else strips[0]
+    return found
+
+
+def assert_same(ours, theirs, tolerance=0):
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)

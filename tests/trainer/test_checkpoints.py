@@ -1,0 +1,167 @@
+"""Stopping and going on, retention, rewinding and fine-tuning."""
+
+import json
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from features.errors import RecmillError, Stopped
+from features.locations import Location
+from tests.checkpoints import assert_same, checkpoint, records
+from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT
+from trainer.loop import checkpoint as writing
+from trainer.loop.learner import Learner
+from trainer.models.deepfm import DeepFM
+from trainer.tracking.registry import connected
+
+DECAY = "train.schedule={type: exponential, warmup_steps: 3, steps: 40}"
+
+
+def at_step(monkeypatch, step, action):
+    def stepping(learner, *arguments, real=Learner.step):
+        if learner.steps + 1 == step:
+            action()
+        return real(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "step", stepping)
+
+
+def statuses(project):
+    with connected(project.load().tracking_uri) as client:
+        return [run.info.status for run in client.search_runs([client.get_experiment_by_name("test").experiment_id])][
+            ::-1
+        ]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["train.pipelined=true", "train.batch_cost=150", "train.dense_optimizer.type=rmsprop"],
+        ["train.epochs=2", "train.negative_rate=0.5", "train.precision=fp16", "train.table_precision=fp16"],
+    ],
+    ids=["by day", "epochs"],
+)
+def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatch, settings):
+    def with_dropout(model, embeddings, numbers, real=DeepFM.forward):
+        return real(model, torch.nn.functional.dropout(embeddings, 0.1, model.training), numbers)
+
+    monkeypatch.setattr(DeepFM, "forward", with_dropout)
+    monkeypatch.setattr(writing, "PIECE_BYTES", 4000)
+    whole = shop.train(DECAY, *settings, "name=whole")
+    for step in (10, 70):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(Stopped, match=f"at step ({step + 1}|{step + 2}), with checkpoint"),
+        ):
+            at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+            shop.train(DECAY, *settings)
+    assert shop.train(DECAY, *settings)["metrics"] == whole["metrics"]
+    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+    assert statuses(shop) == ["KILLED", "KILLED", "FINISHED"]
+    assert [(each["number"], len(each["pieces"]["user"]) > 1) for each in records(shop)] == [(3, True)]
+
+
+def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RecmillError, match="diverged at step 30"):
+        at_step(patch, 30, lambda: patch.setattr(DeepFM, "forward", lambda _, e, __: e.sum((1, 2)) * np.nan))
+        shop.train("train.checkpoint.every_steps=7")
+    assert [each["steps"] for each in records(shop)] == [28]
+    assert all(tensor.isfinite().all() for tensor in checkpoint(shop).values())
+    assert shop.evaluate(checkpoint="latest")["days"] == [DAY3, DAY4]
+    assert shop.gc("retention.days=1")["kept_for"] == {"test": [DAY2, DAY3]}
+    assert shop.train()["trained_rows"] == 2 * DAY_ROWS - 4 * 64
+    assert statuses(shop) == ["FAILED", "FINISHED"]
+
+
+def test_a_checkpoint_is_written_while_training_goes_on_and_a_failed_one_leaves_nothing(shop, monkeypatch):
+    went_on = threading.Event()
+
+    def write(location, content, real=Location.write):
+        assert went_on.wait(60) or "checkpoints" not in location.path
+        if "000002-" in location.path and "table" in location.path:
+            raise OSError("No space left on device")
+        real(location, content)
+
+    monkeypatch.setattr(Location, "write", write)
+    at_step(monkeypatch, 15, went_on.set)
+    with pytest.raises(
+        RecmillError, match="Cannot write the checkpoint .*000002.*No space left.*before it still stands"
+    ):
+        shop.train("train.checkpoint.every_steps=10")
+    assert sorted(path.name[:6] for path in shop.folder.glob("store/checkpoints/test/*")) == ["000001", "_check"]
+    ten = checkpoint(shop)
+    monkeypatch.undo()
+    shop.train("name=other", "train.checkpoint={every_steps: 10, keep_last: 99}")
+    assert_same(ten, checkpoint(shop, "other", 0))
+
+
+def test_checkpoints_by_time_and_the_last_and_the_best_are_kept(shop):
+    keep = "train.checkpoint={keep_last: 2, keep_best: 1, every_minutes: 1e-9}"
+    best = shop.train("train.batch_size=128", end=DAY3)["metrics"]["auc"]
+    assert shop.train(keep, "train.batch_size=512", "train.dense_optimizer.lr=3")["metrics"]["auc"] < best
+    assert [each["number"] for each in records(shop)] == [1, 4, 5]
+    assert shop.evaluate(checkpoint="best", day=DAY3)["metrics"]["auc"] == pytest.approx(best, abs=1e-6)
+
+
+def test_a_checkpoint_of_format_1_resumes(shop):
+    whole = shop.train("name=whole")
+    shop.train(end=DAY3)
+    (path,) = shop.folder.glob("store/checkpoints/test/_checkpoint-*")
+    fields = ("number", "folder", "definition", "feature_order", "fit_fingerprints", "steps", "trained", "maps")
+    path.write_text(json.dumps({"format_version": 1} | {name: records(shop)[0][name] for name in fields}))
+    assert shop.train()["metrics"] == whole["metrics"]
+
+
+def test_a_rebuilt_day_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
+    shop.train(end=DAY2), shop.train()
+    shop.day(DAY2, ts=np.full(99, MIDNIGHT + 86_400), user=range(99), item=["01"] * 99, price=np.ones(99))
+    shop.fg(day=DAY2)
+    assert shop.train()["trained_rows"] == 0
+    assert f"other rows of {DAY2} than the store now has. --rewind goes back to checkpoint 1" in capsys.readouterr().err
+    assert shop.train(rewind=True)["trained_rows"] == 99 + DAY_ROWS
+    shop.train("name=whole")
+    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["deepfm", "dlrm"])
+def test_fine_tuning_with_new_features_begins_with_the_old_models_scores(shop, model):
+    old = shop.configure(model={"type": model}).train()
+    added = {"kind": {"type": "id", "input": "item", "zch": {"size": 32}}, "cost": {"type": "raw", "input": "price"}}
+    shop.configure(features=added | shop.sections["features"]).fg(rebuild=True)
+    still = ["train.sparse_optimizer.lr=1e-12", "train.dense_optimizer.lr=1e-12", "name=tuned"]
+    tuned = shop.train(*still, init_from="test")
+    before, after = (shop.holdout_scores(each)["score"].to_numpy() for each in (old, tuned))
+    # DeepFM's pairs take in the new field's first noise directly.
+    np.testing.assert_allclose(after, before, atol=0.03 if model == "deepfm" else 1e-5)
+    assert records(shop, "tuned")[0]["steps"] == 2 * records(shop)[0]["steps"]
+    assert (checkpoint(shop, "tuned")["table-user/momentum1"] >= checkpoint(shop)["table-user/momentum1"]).all()
+
+    shop.train(
+        *still,
+        "train.sparse_optimizer.type=sgd",
+        start=DAY3,
+        init_from=f"{shop.store.root.path}/checkpoints/test@1",
+        fresh_optimizer=True,
+    )
+    assert records(shop, "tuned")[-1]["steps"] == 24
+    assert_same(checkpoint(shop, "tuned")["table-user/weight"], checkpoint(shop)["table-user/weight"], 1e-6)
+
+
+def test_fine_tuning_on_the_same_store_goes_on_with_the_new_days(shop):
+    shop.train(end=DAY3), shop.train()
+    assert shop.train("name=tuned", init_from="test@1")["trained_rows"] == DAY_ROWS
+    assert_same(checkpoint(shop, "tuned"), checkpoint(shop))
+    for origin, overrides, message in [
+        ("test", [], "has trained on all of these rows"),
+        ("test@7", [], 'no checkpoint "7". It has 1, 2 and latest'),
+        ("tset", [], "no checkpoints in .*tset"),
+        ("test@1", ["train.sparse_optimizer.type=sgd"], "Add --fresh-optimizer"),
+        ("test@1", ["model.embedding_dim=8"], "has vectors of 20 numbers, and this model's have 12"),
+    ]:
+        with pytest.raises(RecmillError, match=message):
+            shop.train("name=other", *overrides, init_from=origin)

@@ -1,0 +1,228 @@
+"""Decides what a training job does: where it starts from, which rows it trains on, and which it holds out.
+
+Everything that can be refused is refused here, before anything is written.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+import torch
+
+from features.console import say, warn
+from features.errors import RecmillError
+from features.locations import Location
+from features.meanings import as_of, differences
+from features.store import Store
+from features.store.manifest import Manifest
+from features.store.staleness import stale_days
+from features.times import Days, describe_days
+from trainer.data.holdout import Division, cut_finder, divide, divide_by_split
+from trainer.data.plan import stretches
+from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
+from trainer.models.base import RankingModel, build_model, input_names
+from trainer.segments import Stretch, untrained
+from trainer.settings import Pipeline
+
+Manifests = Mapping[date, Manifest]
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """By default a job continues from the newest checkpoint."""
+
+    restart: bool = False
+    rewind: bool = False
+    init_from: str | None = None
+    fresh_optimizer: bool = False
+
+
+@dataclass(frozen=True)
+class Course:
+    pipeline: Pipeline
+    """With the model's features, and their fitted values."""
+    manifests: Manifests
+    newest: Manifest
+    previous: Checkpoint | None
+    """To continue from."""
+    origin: tuple[Location, Checkpoint] | None
+    """To fine-tune from, with its folder."""
+    record: Checkpoint
+    """What the job's checkpoints begin as."""
+    stretches: list[Stretch]
+    division: Division
+
+
+def new_model(pipeline: Pipeline) -> RankingModel:
+    """The dense part with its first weights."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(pipeline.train.seed)
+        return build_model(pipeline.model.type, pipeline.model.model_extra or {}, pipeline.data, pipeline.path)
+
+
+def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
+    settings = pipeline.train
+    return pipeline.model_inputs | {
+        "model": {"type": pipeline.model.type} | new_model(pipeline).config.definition(),
+        "train": {"sparse_optimizer": settings.sparse_optimizer.type, "dense_optimizer": settings.dense_optimizer.type},
+    }
+
+
+def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
+    store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
+    manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
+    if days.start == days.end and days.end in source.gaps:  # a daily schedule goes through a gap as through any day
+        days = Days(None, days.end)
+    previous = None if beginning.restart or beginning.init_from else _previous(records, manifests, beginning.rewind)
+    origin = _origin(store, beginning, pipeline) if beginning.init_from else None
+    # What a model that is fine-tuned has learnt counts if it was from this very store.
+    ancestor = previous or (origin[1] if origin and not _rebuilt(origin[1], manifests, strictly=True) else None)
+    trained = dict(previous.trained if previous else ancestor.reached if ancestor else {})
+    if origin and (days.start or settings.split):
+        trained = {day: own for day, own in trained.items() if days.start and day < days.start}
+    unfinished = [previous.progress] if previous and previous.progress else []
+    reached = trained | (unfinished[0].as_trained if unfinished else {})
+
+    if split := pipeline.split:
+        division = divide_by_split(manifests, days, split, reached)
+    else:
+        division = divide(manifests, days, settings.holdout, source.timezone, reached, cut_finder(store))
+    planned = [*unfinished, *stretches(division.train, manifests, settings)]
+    if not planned and not previous:
+        raise RecmillError("That model has trained on all of these rows. To fine-tune on them, name them with --start.")
+    training = sorted({segment.day for stretch in planned for segment in stretch.segments})
+    read = sorted({*training, *(segment.day for segment in division.holdout)})
+    newest = manifests[max([*read, *reached.keys() & manifests.keys()])]
+
+    left_out = _left_out(pipeline, previous, training)
+    pipeline = as_stored(pipeline, store, manifests, read, newest.day, left_out, pipeline.label)
+    record = Checkpoint(
+        definition=definition_of(pipeline),
+        feature_order=list(pipeline.data.features),
+        inputs=input_names(pipeline.data),
+        fit_fingerprints=pipeline.data.fit_fingerprints(),
+        trained=trained,
+        mapped_on=previous.map_day if previous else _first_map_day(origin, manifests),
+        lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,
+    )
+    if previous:
+        require_continuity(previous, record.definition, record.feature_order)
+        if (refitted := previous.refitted(pipeline.data)) and not planned:
+            raise RecmillError("The refit has reset tables, and there are no new rows to train them on. Add --restart.")
+        if refitted:
+            say(f"The refit changed what the rows of {', '.join(refitted)} mean, so they start afresh.")
+    if origin and ancestor and untrained(division.holdout, ancestor.reached) != division.holdout:
+        warn("the model that this one starts from has trained on the holdout, so its figures will be too good.")
+    if late := [
+        s.segments[-1].day
+        for s in planned
+        if previous and s is not previous.progress and s.segments[-1].day < previous.map_day
+    ]:
+        warn(f"{describe_days(late)} will be trained under newer maps, so ids that those lack are unknown.")
+    _warn_of_days(manifests, days, read, previous)
+    return Course(pipeline, manifests, newest, previous, origin, record, planned, division)
+
+
+def as_stored(
+    pipeline: Pipeline,
+    store: Store,
+    manifests: Manifests,
+    days: Sequence[date],
+    newest: date,
+    left_out: Sequence[str],
+    label: str | None,
+) -> Pipeline:
+    """The pipeline as of the day `newest`, with that day's fit. The days must have been built from just that."""
+    data = pipeline.data.on(newest).without(left_out)
+    wanted = pipeline.inputs_of(data, [label] if label else list(data.labels)) | {"source": data.meaning()["source"]}
+    wanted["fit"] = manifests[newest].inputs_like(wanted)["fit"]
+    for day in (*days, newest):
+        found = manifests[day].inputs_like(wanted) | {"source": manifests[day].spec["source"]}
+        if changes := [key for key in differences(found, as_of(wanted, day)) if key != "source.keep"]:
+            raise RecmillError(
+                f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
+                "Run recmill fg with --rebuild, or give --start to leave older days out."
+            )
+    return replace(pipeline, data=data.with_fitted(store.fit(fit).values) if (fit := manifests[newest].fit) else data)
+
+
+def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> None:
+    changes = differences(previous.definition, definition)
+    if changes := changes or ["the order of features"] * (previous.feature_order != feature_order):
+        raise RecmillError(
+            f"The pipeline has changed since checkpoint {previous.number} was trained: {', '.join(changes)}.\n"
+            "Add --restart to train a new model, or --init-from with the pipeline's name to keep what still applies."
+        )
+
+
+def _rebuilt(record: Checkpoint, manifests: Manifests, strictly: bool = False) -> list[date]:
+    """The days of which it has learnt other rows than the store has. `strictly`, also those that the store lacks."""
+    return [
+        day
+        for day, done in record.reached.items()
+        if (manifests[day].content_fingerprint != done.content if day in manifests else strictly)
+    ]
+
+
+def _previous(records: CheckpointRecords, manifests: Manifests, rewind: bool) -> Checkpoint | None:
+    if (newest := records.newest()) is None:
+        return None
+    under_way = newest.progress.as_trained if newest.progress else {}
+    unreadable = [day for day in _rebuilt(newest, manifests, strictly=True) if day in under_way]
+    if not (rebuilt := sorted({*_rebuilt(newest, manifests), *unreadable})):
+        return newest
+    earlier = (each for each in records.all()[::-1] if each.lineage == newest.lineage)
+    sound = next((each for each in earlier if not _rebuilt(each, manifests, strictly=bool(each.progress))), None)
+    if rewind and sound:
+        say(f"Rewinding to checkpoint {sound.number}, from before {describe_days(rebuilt)}.")
+        return sound
+    fix = (
+        f"--rewind goes back to checkpoint {sound.number}, from before that, and trains again from there."
+        if sound
+        else "No checkpoint from before that is left, so only --restart can learn anew."
+    )
+    problem = f"the model learnt from other rows of {describe_days(rebuilt)} than the store now has"
+    if rewind or unreadable:
+        raise RecmillError(f"Cannot {'rewind' if rewind else 'go on'}: {problem}. {fix}")
+    warn(f"{problem}. {fix}")
+    return newest
+
+
+def _origin(store: Store, beginning: Beginning, pipeline: Pipeline) -> tuple[Location, Checkpoint]:
+    name, at, number = str(beginning.init_from).rpartition("@")
+    name, number = (name, number) if at and number.isalnum() else (str(beginning.init_from), "latest")
+    records = CheckpointRecords(Location.of(name)) if "/" in name else CheckpointRecords.of(store, name)
+    record, ours = records.named(number, pipeline.train), pipeline.train.sparse_optimizer.type
+    if not beginning.fresh_optimizer and (theirs := record.definition["train"]["sparse_optimizer"]) != ours:
+        raise RecmillError(
+            f"That model's sparse optimizer is {theirs}, and this one's is {ours}. Add --fresh-optimizer."
+        )
+    return records.root / record.folder, record
+
+
+def _first_map_day(origin: tuple[Location, Checkpoint] | None, manifests: Manifests) -> date | None:
+    """Under an earlier day's map, a model that is fine-tuned would lose the ids that came after that day."""
+    return min(origin[1].map_day, max(manifests)) if origin else None
+
+
+def _left_out(pipeline: Pipeline, previous: Checkpoint | None, training: list[date]) -> list[str]:
+    """A feature with `since` is in a new model once there are rows to learn it from, and changes no older model."""
+    names = previous.lacks(pipeline.data) if previous else pipeline.data.absent_on(training[-1])
+    if names:
+        warn(
+            f"this model is without {', '.join(names)}. Once the store has that for days before the holdout, "
+            f"--init-from {pipeline.data.name} takes it up, and so does --restart."
+        )
+    return names
+
+
+def _warn_of_days(manifests: Manifests, days: Days, read: list[date], previous: Checkpoint | None) -> None:
+    if stale := [day for day in stale_days(manifests) if day in read]:
+        warn(f"the point-in-time features of {describe_days(stale)} are stale. recmill fg tells how to mend them.")
+    if previous:
+        first = min([*previous.reached, *read])
+        if left_out := [day for day, manifest in manifests.items() if day < first and manifest.rows]:
+            say(f"The model began after {describe_days(left_out)}. To learn from them too, give --start or --restart.")
+    elif expired := [day for day, manifest in manifests.items() if manifest.expired_rows and day in days]:
+        warn(f"gc has removed the rows of {describe_days(expired)}, so the model begins after them.")

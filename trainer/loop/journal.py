@@ -1,0 +1,99 @@
+"""What training shows and logs as it goes."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import date
+from typing import Any, TypeVar
+
+from rich import progress
+
+from features.console import console, say
+from trainer.segments import Stretch
+from trainer.tracking.run import Run
+
+Item = TypeVar("Item")
+CURVE_POINTS = 100
+
+
+class Journal:
+    """`run` is the first rank's alone. `positions` is how many the job has to go through."""
+
+    def __init__(self, run: Run | None, run_id: str, positions: int, rows_a_step: int) -> None:
+        self.run, self.run_id, self.every = run, run_id, max(1, positions // rows_a_step // CURVE_POINTS)
+        self.rows, self.seconds, self.waited = 0, 0.0, 0.0
+        self.days: list[dict[str, Any]] = []
+        self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
+        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
+        self._bar = progress.Progress(
+            *columns, progress.TimeRemainingColumn(elapsed_when_finished=True), console=console
+        )
+        self._task = self._bar.add_task("Training", total=positions)
+        self._where, self._loss, self._position = "", "", 0
+
+    @contextmanager
+    def progress(self) -> Iterator[None]:
+        with self._bar:
+            yield
+            self._bar.update(self._task, completed=self._bar.tasks[0].total)
+
+    def begin_epoch(self, stretch: Stretch) -> None:
+        alone = len(stretch.segments) == stretch.epochs == 1
+        self._where, self._position = (
+            str(stretch.segments[0].day) if alone else f"epoch {stretch.epoch + 1}",
+            stretch.position,
+        )
+
+    def timed(self, batches: Iterator[Item]) -> Iterator[Item]:
+        """Notes how long an epoch takes, and how much of that is spent on getting batches."""
+        began = asked = time.monotonic()
+        for batch in batches:
+            self.waited += time.monotonic() - asked
+            yield batch
+            asked = time.monotonic()
+        self.seconds += time.monotonic() - began
+
+    def step(self, step: int, loss: float, rows: int, position: int) -> None:
+        self.rows += rows
+        self._steps.append((step, loss, rows))
+        if len(self._steps) >= self.every:
+            self._add_point()
+        self._bar.update(
+            self._task, advance=position - self._position, description=f"Training: {self._where}{self._loss}"
+        )
+        self._position = position
+
+    def _add_point(self) -> None:
+        if self._steps:
+            steps, losses, rows = zip(*self._steps, strict=True)
+            self._unlogged.append(("train_loss", sum(losses) / sum(rows), steps[-1]))
+            self._steps, self._loss = [], f", loss {self._unlogged[-1][1]:.4f}"
+
+    def day(self, day: date, scored: Mapping[str, Any], step: int) -> None:
+        self.days.append({"day": str(day), "rows": scored["eval_rows"]} | scored["metrics"])
+        self._unlogged += [(f"day_{name}", value, step) for name, value in scored["metrics"].items()]
+
+    def validation(self, epoch: int, metrics: Mapping[str, float], step: int) -> None:
+        self._unlogged += [(f"validation_{name}", value, step) for name, value in metrics.items()]
+        say(f"Validation after epoch {epoch}: {headline(metrics)}.")
+
+    def flush(self) -> None:
+        self._add_point()
+        if self.run:
+            self.run.log(self._unlogged)
+        self._unlogged = []
+
+    @property
+    def speed(self) -> dict[str, float]:
+        return (
+            {"rows_per_second": self.rows / self.seconds, "data_wait_share": self.waited / self.seconds}
+            if self.rows
+            else {}
+        )
+
+
+def headline(metrics: Mapping[str, float]) -> str:
+    return (
+        ", ".join(f"{name} {metrics[name]:.4f}" for name in ("auc", "gauc", "logloss") if name in metrics)
+        or "no metrics"
+    )

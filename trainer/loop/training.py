@@ -1,0 +1,161 @@
+"""The training loop, which every rank runs in step."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Any
+
+from features.console import say, warn
+from features.errors import Stopped
+from trainer.data.rows import Rows, StoredRows
+from trainer.loop.checkpoint import CheckpointWriter
+from trainer.loop.checkpoint_records import Checkpoint
+from trainer.loop.course import Course
+from trainer.loop.journal import Journal
+from trainer.loop.learner import Learner
+from trainer.loop.restore import resume
+from trainer.loop.stopping import on_sigterm
+from trainer.loop.stored_maps import StoredMaps
+from trainer.metrics.scoring import ScoreFile, score_rows
+from trainer.segments import Segment, Stretch
+
+
+class Training:
+    def __init__(
+        self,
+        course: Course,
+        learner: Learner,
+        rows: StoredRows,
+        maps: StoredMaps,
+        writer: CheckpointWriter,
+        journal: Journal,
+    ) -> None:
+        self.course, self.learner, self.rows, self.maps = course, learner, rows, maps
+        self.writer, self.journal, self.settings, self.ranks = writer, journal, learner.settings, learner.ranks
+        self.record = course.record.model_copy(update={"run_id": journal.run_id})
+        self.asked_to_stop, self.saved_at = False, time.monotonic()
+
+    def run(self) -> Checkpoint:
+        """Gives the last checkpoint, once it is written."""
+        with on_sigterm(lambda: setattr(self, "asked_to_stop", True)), self.journal.progress():
+            for stretch in self.course.stretches:
+                self._stretch(stretch)
+                self.record = self.record.model_copy(update={"trained": self.record.trained | stretch.as_trained})
+            record = self._save(None)
+            self.writer.wait()
+            if any(self.ranks.gather(self.asked_to_stop)):
+                raise self._stopped(record)
+        return record
+
+    def score(self, segments: Sequence[Segment], file: ScoreFile | None = None) -> dict[str, Any]:
+        """Through the model's own maps. Only the first rank, which sees every score, gets the metrics."""
+        maps = {name: self.learner.tables[name].scoring_map() for name in self.learner.maps}
+        return score_rows(
+            self.rows,
+            segments,
+            maps,
+            self.learner.logits,
+            self.course.pipeline.metric_columns if self.ranks.first else None,
+            file,
+        )
+
+    def _stretch(self, stretch: Stretch) -> None:
+        learner, (*_, last) = self.learner, stretch.segments
+        if self.settings.score_days and self.record.trained and not (stretch.epoch or stretch.position or last.split):
+            self._score_first(stretch.segments if len(stretch.segments) == 1 else [])
+        # Maps never go back, which would drop the newer ids' vectors.
+        if last.day >= (self.record.mapped_on or last.day):
+            learner.move_to(self.maps.all_of(last.day))
+            self.record = self.record.model_copy(update={"mapped_on": last.day})
+
+        while stretch.epoch < stretch.epochs and not self._out_of_patience(stretch):
+            for table in learner.tables.values() if not stretch.position else ():
+                table.begin_epoch(stretch.epoch, stretch.epochs)
+            self._epoch(stretch)
+            stretch = self._validated(replace(stretch, epoch=stretch.epoch + 1, position=0))
+        if self.settings.patience and stretch.best and stretch.best[1] != stretch.epoch:
+            self._return_to(stretch.best[0])
+            say(f"Stopped after epoch {stretch.epoch}, and went back to epoch {stretch.best[1]}, which did best.")
+        for table in learner.tables.values():
+            table.end_epochs()
+
+    def _score_first(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            self.journal.day(segment.day, self.score([segment]), self.learner.steps)
+
+    def _epoch(self, stretch: Stretch) -> None:
+        learner, settings, every = self.learner, self.settings, self.settings.checkpoint.every_steps
+        ahead = settings.pipelined if settings.pipelined is not None else self.ranks.device.type == "cuda"
+        others = [learner.label, *filter(None, [learner.weight])]
+        size, cost = (
+            settings.batch_size * settings.accumulate,
+            settings.batch_cost and settings.batch_cost * settings.accumulate,
+        )
+        looked_up = self.maps.to_look_up(stretch.segments, learner.maps)
+        batches = self.rows.batches(
+            stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
+        )
+        self.journal.begin_epoch(stretch)
+        prepared, stop, late = None, False, False
+        with closing(batches):
+            for rows, following in self._with_the_next(batches):
+                current = prepared or learner.prepare(rows)
+                # Preparing a batch marks its ids as met, so none may be prepared ahead of a checkpoint.
+                due = stop or late or bool(every and (learner.steps + 1) % every == 0)
+                prepared = learner.prepare(following) if ahead and following and not due else None
+                loss, (stop, late) = learner.step(current, (self.asked_to_stop, self._is_late()))
+                self.journal.step(learner.steps, loss, len(rows), rows.position)
+                if due or ((stop or late) and not prepared):
+                    record, late = self._save(replace(stretch, position=rows.position)), False
+                    if stop:
+                        self.writer.wait()
+                        raise self._stopped(record)
+
+    def _with_the_next(self, batches: Iterator[Rows]) -> Iterator[tuple[Any, Rows | None]]:
+        return pairwise(chain(self.journal.timed(batches), [None]))
+
+    def _is_late(self) -> bool:
+        minutes = self.settings.checkpoint.every_minutes
+        return bool(minutes and time.monotonic() > self.saved_at + 60 * minutes)
+
+    def _save(self, progress: Stretch | None, metrics: dict[str, float] | None = None) -> Checkpoint:
+        record = self.writer.save(self.record.model_copy(update={"progress": progress}), metrics)
+        self.journal.flush()
+        self.saved_at = time.monotonic()
+        return record
+
+    def _validated(self, stretch: Stretch) -> Stretch:
+        """Scores the validation rows after an epoch, and saves the model if it is the best so far."""
+        if not (validation := self.course.division.validation):
+            return stretch
+        metrics = self.ranks.gather(self.score(validation))[0]["metrics"]
+        self.journal.validation(stretch.epoch, metrics, self.learner.steps)
+        merit = self.settings.merit(metrics)
+        if merit is None:
+            warn(f"the validation rows give no {self.settings.monitor}, so no epoch can count as the best.")
+        elif (self.settings.patience or self.settings.checkpoint.keep_best) and not (
+            stretch.best and stretch.best[2] >= merit
+        ):
+            stretch = replace(stretch, best=(self.writer.number + 1, stretch.epoch, merit))
+            self._save(stretch, metrics)
+        return stretch
+
+    def _out_of_patience(self, stretch: Stretch) -> bool:
+        return bool(
+            self.settings.patience and stretch.best and stretch.epoch - stretch.best[1] >= self.settings.patience
+        )
+
+    def _return_to(self, number: int) -> None:
+        self.writer.wait()
+        records = self.writer.records
+        best = self.ranks.decide(lambda: records.named(str(number), self.settings))
+        resume(self.learner, records.root / best.folder, best, self.maps.resized(best, best.map_day))
+        self.ranks.gather(None)  # the next checkpoint removes this one
+
+    def _stopped(self, record: Checkpoint) -> Stopped:
+        return Stopped(
+            f"Stopped by SIGTERM at step {record.steps}, with checkpoint {record.number} saved. "
+            "recmill train goes on from there."
+        )

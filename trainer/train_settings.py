@@ -1,0 +1,124 @@
+"""The `train:` and `metrics:` sections."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from features.settings import Names, PathOrUri, Section
+from trainer.optimizer_settings import DenseOptimizer, Schedule, SparseOptimizer
+
+Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "replicated"]
+HIGHER_IS_BETTER = ("auc", "pr_auc", "gauc", "xauc", "grouped_xauc", "accuracy")
+Monitored = Literal["auc", "pr_auc", "gauc", "xauc", "grouped_xauc", "accuracy", "logloss", "ne", "mae", "mse"]
+
+
+class SplitSpec(Section):
+    type: Literal["random", "last_event"]
+    test: float = Field(0.1, gt=0, lt=1)
+    validation: float = Field(0, ge=0, le=1)
+    """A share of the rows. For `last_event` it is true or false: whether to take the event before the last."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    by: str | None = None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.type == "random" and (self.by or self.test + self.validation >= 1):
+            raise ValueError("a random split takes no `by`, and its test and validation shares must add up to under 1.")
+        if self.type == "last_event" and (not self.by or "test" in self.model_fields_set or self.validation % 1):
+            raise ValueError("a last_event split needs `by`, takes no `test`, and its validation is true or false.")
+        return self
+
+
+class VectorFile(Section):
+    path: PathOrUri
+    id: str = "id"
+    vector: str = "vector"
+
+
+class TableSpec(Section):
+    sharding: Sharding | None = None
+    kernel: Literal["fused", "uvm_cached"] = "fused"
+    cache_share: float = Field(0.2, gt=0, le=1)
+    frozen: bool = False
+    load: VectorFile | None = None
+
+    @field_validator("load", mode="before")
+    @classmethod
+    def _just_a_path(cls, given: object) -> object:
+        return {"path": given} if isinstance(given, str) else given
+
+
+class CheckpointSpec(Section):
+    every_steps: int | None = Field(None, gt=0)
+    every_minutes: float | None = Field(10, gt=0)
+    keep_last: int | None = Field(None, gt=0)
+    keep_best: int = Field(0, ge=0)
+
+
+class TrainSpec(Section):
+    holdout: str = "1d"
+    split: SplitSpec | None = None
+    score_days: bool = True
+    monitor: Monitored = "auc"
+    patience: int | None = Field(None, gt=0)
+
+    batch_size: int = Field(256, gt=0)
+    batch_cost: int | None = Field(None, gt=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    epochs: int = Field(1, gt=0)
+    shuffle: bool | None = None
+    shuffle_days: int | None = Field(None, gt=0)
+    sample_weight: str | None = None
+    negative_rate: float = Field(1, gt=0, le=1)
+
+    embedding_l2: float = Field(0.1, ge=0)
+    sparse_optimizer: SparseOptimizer = SparseOptimizer()
+    dense_optimizer: DenseOptimizer = DenseOptimizer()
+    schedule: Schedule = Schedule()
+    clip_norm: float | None = Field(None, gt=0)
+    accumulate: int = Field(1, gt=0)
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    table_precision: Literal["fp32", "fp16"] = "fp32"
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    sharding: Sharding = "auto"
+    tables: dict[str, TableSpec] = Field({})
+    memory: ByteSize | None = None
+    pipelined: bool | None = None
+    checkpoint: CheckpointSpec = CheckpointSpec()
+
+    @field_validator("holdout")
+    @classmethod
+    def _has_a_unit(cls, holdout: str) -> str:
+        if not re.fullmatch(r"\d{1,5}[dh]|\d\d?(\.\d+)?%", holdout):
+            raise ValueError(f'expected days (7d), hours (2h) or a share of the rows (20%), not "{holdout}".')
+        return holdout
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.split and "holdout" in self.model_fields_set:
+            raise ValueError("give either holdout or split, not both.")
+        if self.patience and not (self.split and self.split.validation):
+            raise ValueError("patience needs rows to judge by: give a split with a validation part.")
+        if self.shuffle_days and self.shuffle is False:
+            raise ValueError("shuffle_days has no effect with `shuffle: false`.")
+        return self
+
+    @property
+    def shuffled(self) -> bool:
+        return bool(self.epochs > 1 or self.shuffle_days or self.split) if self.shuffle is None else self.shuffle
+
+    def table(self, name: str) -> TableSpec:
+        return self.tables.get(name) or TableSpec()
+
+    def merit(self, metrics: dict[str, float]) -> float | None:
+        """The monitored metric, signed so that more is better."""
+        value = metrics.get(self.monitor)
+        return value if value is None or self.monitor in HIGHER_IS_BETTER else -value
+
+
+class MetricsSpec(Section):
+    group_by: str | None = None
+    target: str | None = None
+    slices: Names = Field([])

@@ -57,7 +57,7 @@ def sections(folder: Path, size: int) -> dict[str, Any]:
 def peaks_of(command: list[str]) -> Counter[str]:
     """In bytes, from the kernel's own high-water marks."""
     peaks = Counter[str]()
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as job:
+    with subprocess.Popen(command) as job:
         driver = psutil.Process(job.pid)
         while job.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):

@@ -124,7 +124,7 @@ class Pass:
 
     def _cache(self, rows: DataFrame) -> DataFrame:
         self.cached.callback(rows.unpersist)
-        return rows.persist(StorageLevel.MEMORY_AND_DISK)
+        return rows.persist(StorageLevel.DISK_ONLY)
 
     def _choose_days(self, with_rows: set[date], stored: Stored, alone: bool) -> None:
         schedule, asked = self.schedule, self.request.days

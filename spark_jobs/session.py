@@ -17,14 +17,18 @@ from features.errors import RecmillError
 
 OpenSession = Callable[[], AbstractContextManager[SparkSession]]
 
-# Without this a features.py in the working folder would hide our package from Spark's Python workers.
-_WORKER_PATH = {"spark.executorEnv.PYTHONSAFEPATH": "1"}
+_AT_START = {
+    # Without this a features.py in the working folder would hide our package from Spark's Python workers.
+    "spark.executorEnv.PYTHONSAFEPATH": "1",
+    # A task that reads cached counts from disk holds on to this many batches of 4 MB. Spark's 100 can fill the heap.
+    "spark.serializer.objectStreamReset": "1",
+}
 
 
 @contextmanager
 def submitted_session(verbose: bool) -> Iterator[SparkSession]:
     """The session of a spark-submit, which has chosen the master and the deploy mode."""
-    spark = SparkSession.builder.appName("recmill fg").config(map=dict(_WORKER_PATH)).getOrCreate()
+    spark = SparkSession.builder.appName("recmill fg").config(map=dict(_AT_START)).getOrCreate()
     if not verbose:  # a task that meets bad data would log a JVM trace; its cause still reaches the driver
         spark.sparkContext.setLogLevel("FATAL")
     try:
@@ -39,14 +43,14 @@ def launched_session(master: str | None, verbose: bool = False, name: str = "rec
     if active := SparkSession.getActiveSession():
         yield active
         return
-    settings: dict[str, Any] = _WORKER_PATH | {"spark.ui.showConsoleProgress": "false"}
+    settings: dict[str, Any] = _AT_START | {"spark.ui.showConsoleProgress": "false"}
     if master and master.startswith("local"):
         os.environ["PYSPARK_PYTHON"] = sys.executable
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         settings |= {
             "spark.ui.enabled": "false",
             "spark.driver.host": "127.0.0.1",
-            "spark.driver.memory": os.environ.get("SPARK_DRIVER_MEMORY", "3g"),
+            "spark.driver.memory": os.environ.get("SPARK_DRIVER_MEMORY", "2g"),
             "spark.sql.shuffle.partitions": str(os.cpu_count() or 2),
             "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), "recmill-warehouse"),
         }

@@ -65,7 +65,7 @@ def export(
         decimals=decimals,
         side_keys=sides,
         clock=Clock(source.time, source.time_format, source.timezone, newest.day),
-        trained=saved.reached,
+        trained=saved.seen,
         holdout=holdout,
     )
     (folder / RECORD).write_bytes(record.encode())

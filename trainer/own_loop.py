@@ -76,7 +76,7 @@ class Reading:
             data = FeatureSet(features=stubs, labels=data.labels)
         self.tables = {name: (data.heights()[name], names) for name, names in data.tables.items()}
         self.dense = {name: feature.width for name, feature in data.stored.items() if feature.width}
-        self._label = pipeline.model.label or next(name for name in data.labels if name != own.sample_weight)
+        self._label = pipeline.learnable_labels[0]
         self._weight, self._settings = pipeline.weight_column, own
         self._rows, self._maps = StoredRows(store, manifests, data, self._label), StoredMaps(data, store, manifests)
         self._planned, self._position = stretches(list(map(Segment, chosen)), manifests, own), position

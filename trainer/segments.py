@@ -1,7 +1,7 @@
 """Names for stretches of the store's rows, which checkpoints and exports keep."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Literal
 
@@ -29,8 +29,9 @@ class Segment:
     day: date
     start: Cut | None = None
     stop: Cut | None = None
-    split: Split | None = None
-    part: Part = "train"
+    # Versions are tagged with a digest of their holdout's repr.
+    split: Split | None = field(default=None, repr=False)
+    part: Part = field(default="train", repr=False)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,13 @@ class Stretch:
     """The checkpoint that has done best on the validation rows: its number, its epoch and its merit."""
 
     @property
+    def validation(self) -> list[Segment]:
+        return [replace(each, part="validation") for each in self.segments if each.split and each.split.validation]
+
+    @property
     def as_trained(self) -> dict[date, Trained]:
+        """A split that took over in the midst of a day has no rows left that are surely held out."""
         return {
-            s.day: Trained(content, s.stop, s.split) for s, content in zip(self.segments, self.contents, strict=True)
+            each.day: Trained(content, each.stop, None if each.start else each.split)
+            for each, content in zip(self.segments, self.contents, strict=True)
         }

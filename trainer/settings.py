@@ -134,10 +134,14 @@ class Pipeline:
     @property
     def label(self) -> str:
         """The label that the model learns."""
-        labels = [name for name in self.data.labels if name not in (self.train.sample_weight, self.metrics.target)]
-        if self.model.label is None and len(labels or self.data.labels) > 1:
+        if len(self.learnable_labels) > 1:
             raise RecmillError(f"{self.path.name}: set model.label to one of {', '.join(self.data.labels)}.")
-        return self.model.label or next(iter(labels or self.data.labels))
+        return self.learnable_labels[0]
+
+    @property
+    def learnable_labels(self) -> list[str]:
+        others = [name for name in self.data.labels if name not in (self.train.sample_weight, self.metrics.target)]
+        return [self.model.label] if self.model.label else others or list(self.data.labels)
 
     @property
     def model_inputs(self) -> dict[str, Any]:

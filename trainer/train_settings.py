@@ -112,6 +112,10 @@ class TrainSpec(Section):
     def table(self, name: str) -> TableSpec:
         return self.tables.get(name) or TableSpec()
 
+    def has_no_rate(self, step: int) -> bool:
+        schedules = (own.schedule or self.schedule for own in (self.sparse_optimizer, self.dense_optimizer))
+        return any(schedule.at(max(0, step)) == 0 for schedule in schedules)
+
     def merit(self, metrics: dict[str, float]) -> float | None:
         """The monitored metric, signed so that more is better."""
         value = metrics.get(self.monitor)

@@ -12,7 +12,7 @@ import torch
 from features.errors import RecmillError, Stopped
 from features.locations import Location
 from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT
+from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
 from trainer.loop import checkpoint as writing
 from trainer.loop.learner import Learner
 from trainer.models.deepfm import DeepFM
@@ -165,3 +165,42 @@ def test_fine_tuning_on_the_same_store_goes_on_with_the_new_days(shop):
     ]:
         with pytest.raises(RecmillError, match=message):
             shop.train("name=other", *overrides, init_from=origin)
+
+
+def stopped_at(shop, monkeypatch, step, *overrides, **days):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        shop.train(*overrides, **days)
+
+
+def test_rows_under_way_keep_their_thinning_and_follow_the_epochs(shop, monkeypatch):
+    thinned = ["train.shuffle=true", "train.negative_rate=0.2"]
+    shop.train(*thinned, "name=whole", "train.epochs=2")
+    stopped_at(shop, monkeypatch, 3, *thinned, "train.epochs=5")
+    assert shop.train("name=tuned", init_from="test")["trained_rows"] == 3 * DAY_ROWS
+    shop.train("train.epochs=2")
+    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+
+
+def test_fine_tuning_keeps_the_ids_of_later_days_and_holds_out_no_row_that_was_learnt(shop, tmp_path_factory):
+    shop.train("train.holdout=0d")
+    shop.fg("features.price.default=1", rebuild=True)
+    assert shop.train("features.price.default=1", "name=tuned", init_from="test")["eval_rows"] == 0
+
+    old, other = checkpoint(shop), Project(tmp_path_factory.mktemp("other"))
+    other.day(nth(9), user=[2**53 + 50]), other.day(nth(10), user=2**53 + np.arange(30, 50)), other.fg()
+    still = "train={holdout: 0d, sparse_optimizer: {lr: 1e-12}}"
+    other.train(still, init_from=f"{shop.store.root.path}/checkpoints/test")
+    new, keys = checkpoint(other), [key(2**53 + user) for user in range(30, 51)]
+    rows = [[each["table-user/keys"].tolist().index(own) for own in keys] for each in (old, new)]
+    assert_same(new["table-user/weight"][rows[1]], old["table-user/weight"][rows[0]], 1e-6)
+
+
+def test_a_job_that_would_lose_days_or_teach_nothing_is_refused(shop):
+    shop.train(end=DAY2)
+    with pytest.raises(RecmillError, match="After 24 steps the schedule has brought a rate down to 0"):
+        shop.train("train.schedule={type: cosine, steps: 24}")
+    shop.train("train.holdout=0d"), shop.gc("retention.days=1")
+    shop.day(DAY4, ts=[MIDNIGHT + 3 * 86_400], user=[1], item=["01"], price=[1.0]), shop.fg(day=DAY4)
+    with pytest.raises(RecmillError, match="Cannot rewind.*only --restart"):
+        shop.train(rewind=True)

@@ -131,3 +131,7 @@ def test_opening_it_again_and_again_leaves_no_memory_and_no_threads(uneven):
 def test_mistakes_are_reported_on_opening(uneven, arguments, message):
     with pytest.raises(recmill.RecmillError, match=message):
         recmill.read(uneven.path, **arguments)
+
+
+def test_numbers_alone_cost_nothing(uneven):
+    assert len(next(recmill.read(uneven.path, features=["n"], batch_cost=1)).labels) == 10

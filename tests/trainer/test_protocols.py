@@ -12,6 +12,7 @@ from tests.checkpoints import records
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
 from trainer.data.holdout import divide_by_split
 from trainer.data.rows import StoredRows
+from trainer.segments import Order, Stretch
 from trainer.tracking.registry import connected
 
 
@@ -21,7 +22,7 @@ def parts(project, *overrides):
     rows = StoredRows(project.store, manifests, pipeline.data, "click")
     return [
         {row for table in rows.tables(segments, ["__row_id"]) for row in table["__row_id"].to_pylist()}
-        for segments in (division.train, division.validation, division.holdout)
+        for segments in (division.train, Stretch(division.train, [], Order()).validation, division.holdout)
     ]
 
 
@@ -72,7 +73,7 @@ def test_early_stopping_keeps_the_epoch_that_did_best(shop):
     assert curve.index(best) == len(curve) - 3 < 30
     assert [each["steps"] for each in records(shop)] == [best.step]
     assert shop.train(*settings, "name=short", f"train.epochs={len(curve) - 2}")["metrics"] == result["metrics"]
-    assert shop.evaluate(*settings)["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
+    assert shop.evaluate(*settings, checkpoint="best")["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
     assert commands.promote(shop.load(*settings))["auc"] == pytest.approx(result["metrics"]["auc"], abs=1e-5)
 
 
@@ -115,3 +116,10 @@ def test_two_users_that_share_a_row_are_two_groups(project):
     assert project.train()["slices"] == result["slices"]
     with pytest.raises(RecmillError, match="feature hashed does not give an exact id"):
         project.train("metrics.group_by=hashed")
+
+
+def test_a_split_that_takes_over_from_a_holdout_never_holds_out_trained_rows(shop):
+    held = shop.train("train.holdout=2h", end=DAY1)["eval_rows"]
+    first, again = (shop.train("train.split={type: random, test: 0.5}", end=DAY1) for _ in range(2))
+    assert first["trained_rows"] + first["eval_rows"] == held
+    assert again["version"] == first["version"]

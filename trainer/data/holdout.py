@@ -1,7 +1,7 @@
 """Divides the store's rows into those to train on now and the holdout."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -21,7 +21,6 @@ FindCut = Callable[[Manifest, int], Cut]
 class Division:
     train: list[Segment]
     holdout: list[Segment]
-    validation: list[Segment] = field(default_factory=list)
 
 
 def filled_days(manifests: Mapping[date, Manifest], days: Days) -> dict[date, Manifest]:
@@ -40,11 +39,8 @@ def divide_by_split(
     start = days.start or min(trained, default=None)
     chosen = [day for day in filled_days(manifests, days) if day in Days(start, days.end)]
     split = replace(split, days=(chosen[0], chosen[-1])) if split.by and chosen else split
-    parts: tuple[Part, ...] = ("train", "test", "validation")
-    train, test, validation = (
-        untrained((Segment(day, split=split, part=part) for day in chosen), trained) for part in parts
-    )
-    return Division(train, test, validation if split.validation else [])
+    parts: tuple[Part, ...] = ("train", "test")
+    return Division(*(untrained((Segment(day, split=split, part=part) for day in chosen), trained) for part in parts))
 
 
 def divide(

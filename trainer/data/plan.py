@@ -67,12 +67,17 @@ def row_groups(
     ]
 
 
+def order_of(settings: TrainSpec) -> Order:
+    return Order(settings.seed, settings.shuffled, settings.shuffle_days, settings.negative_rate)
+
+
 def stretches(segments: list[Segment], manifests: Mapping[date, Manifest], settings: TrainSpec) -> list[Stretch]:
     """In date order each day is a stretch, with its own map. Shuffled or repeated, all days are one."""
-    order = Order(settings.seed, settings.shuffled, settings.shuffle_days, settings.negative_rate)
     together = settings.shuffled or settings.epochs > 1 or settings.split
     return [
-        Stretch(own, [manifests[segment.day].content_fingerprint for segment in own], order, settings.epochs)
+        Stretch(
+            own, [manifests[segment.day].content_fingerprint for segment in own], order_of(settings), settings.epochs
+        )
         for own in ([segments] if together and segments else [[segment] for segment in segments])
     ]
 

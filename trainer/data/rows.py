@@ -63,7 +63,7 @@ class StoredRows:
         embedded = [name if name in columns else f"{name}__key" for own in features.tables.values() for name in own]
 
         def costs(table: pa.Table) -> np.ndarray:
-            return np.sum([Ragged.leaves(table[name]).lengths for name in embedded], axis=0)
+            return sum((Ragged.leaves(table[name]).lengths for name in embedded), np.zeros(len(table), np.int64))
 
         with closing(self.tables(segments, [*others, *columns], order, epoch, position)) as tables:
             for table, edges in in_batches(tables, size, cost, costs):

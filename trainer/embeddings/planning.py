@@ -138,12 +138,14 @@ def _can_replicate(settings: TrainSpec) -> bool:
     return settings.sparse_optimizer.stateless_when_idle and settings.table_precision == "fp32"
 
 
-def _constraints(name: str, dim: int, settings: TrainSpec, ranks: int) -> ParameterConstraints:
+def _constraints(name: str, rows: int, dim: int, settings: TrainSpec, ranks: int) -> ParameterConstraints:
     table, optimizer = settings.table(name), settings.sparse_optimizer
     chosen, cached = "table_wise" if ranks == 1 else table.sharding or settings.sharding, table.kernel == "uvm_cached"
     # Cut by columns, an optimizer that looks at a whole row would see only a part of it, and train another model.
     free = ["table_wise", "row_wise", *["column_wise"] * (optimizer.type in ("sgd", "adagrad", "adam"))]
     allowed = [*free, *["replicated"] * (_can_replicate(settings) and not cached)] if chosen == "auto" else [chosen]
+    if -(-rows // ranks) * (ranks - 1) >= rows:  # the last rank would get no rows, on which fbgemm fails
+        allowed = [each for each in allowed if each != "row_wise"] or ["table_wise"]
     widths = [width for width in range(4, dim + 1, 4) if dim % width == 0 and dim // width >= min(ranks, dim // 4)]
     return ParameterConstraints(
         sharding_types=[TORCHREC_NAMES[each] for each in allowed],
@@ -170,7 +172,9 @@ def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Ma
         Topology(ranks, machine.device, max(1, room), max(1, host_room), local_world_size=machine.local_ranks),
         -(-settings.batch_size * settings.accumulate // ranks),
         storage_reservation=FixedPercentageStorageReservation(0.0),
-        constraints={f"t{n}": _constraints(name, dim, settings, ranks) for n, name in enumerate(heights)},
+        constraints={
+            f"t{n}": _constraints(name, heights[name], dim, settings, ranks) for n, name in enumerate(heights)
+        },
         stats=[],
         debug=False,
     )

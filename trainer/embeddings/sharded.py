@@ -91,7 +91,7 @@ class ShardedTables:
     def set_step(self, step: int) -> None:
         """Adam's and LAMB's corrections depend on it."""
         for kernel in self._fused:
-            kernel.set_optimizer_step(step)
+            kernel.iter.fill_(step)
             kernel.iter_cpu.fill_(step)
 
     @torch.no_grad()

@@ -160,7 +160,7 @@ class Table:
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         if self.map and epochs > 1:
-            known = self.marks["known"] if epoch else self.marks["updated"].copy()
+            known = self.marks["known"] if epoch and "known" in self.marks else self.marks["updated"].copy()
             self.marks |= {"known": known, "met": known.copy()}
 
     def end_epochs(self) -> None:

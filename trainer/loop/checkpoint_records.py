@@ -49,6 +49,8 @@ class Checkpoint(Versioned):
     loss_scale: float | None = None
     optimizers: dict[str, str] = Field({})
     trained: dict[date, Trained]
+    inherited: dict[date, Trained] = Field({})
+    """What the model that it was fine-tuned from had learnt of this store."""
     progress: Stretch | None = None
     """The rows that it was in the midst of."""
     mapped_on: date | None = None
@@ -58,6 +60,12 @@ class Checkpoint(Versioned):
     @property
     def reached(self) -> dict[date, Trained]:
         return self.trained | (self.progress.as_trained if self.progress else {})
+
+    @property
+    def seen(self) -> dict[date, Trained]:
+        """The rows that it must not be judged on."""
+        whole = {day: own for day, own in self.inherited.items() if not (own.stop or own.split)}
+        return self.inherited | self.reached | whole
 
     @property
     def map_day(self) -> date:

@@ -18,12 +18,13 @@ from features.store import Store
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
 from features.times import Days, describe_days
-from trainer.data.holdout import Division, cut_finder, divide, divide_by_split
-from trainer.data.plan import stretches
+from trainer.data.holdout import cut_finder, divide, divide_by_split
+from trainer.data.plan import order_of, stretches
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.models.base import RankingModel, build_model, input_names
-from trainer.segments import Stretch, untrained
+from trainer.segments import Segment, Stretch, Trained, untrained
 from trainer.settings import Pipeline
+from trainer.train_settings import TrainSpec
 
 Manifests = Mapping[date, Manifest]
 
@@ -51,7 +52,7 @@ class Course:
     record: Checkpoint
     """What the job's checkpoints begin as."""
     stretches: list[Stretch]
-    division: Division
+    holdout: list[Segment]
 
 
 def new_model(pipeline: Pipeline) -> RankingModel:
@@ -76,18 +77,28 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
         days = Days(None, days.end)
     previous = None if beginning.restart or beginning.init_from else _previous(records, manifests, beginning.rewind)
     origin = _origin(store, beginning, pipeline) if beginning.init_from else None
-    # What a model that is fine-tuned has learnt counts if it was from this very store.
-    ancestor = previous or (origin[1] if origin and not _rebuilt(origin[1], manifests, strictly=True) else None)
-    trained = dict(previous.trained if previous else ancestor.reached if ancestor else {})
-    if origin and (days.start or settings.split):
-        trained = {day: own for day, own in trained.items() if days.start and day < days.start}
-    unfinished = [previous.progress] if previous and previous.progress else []
+    trained, inherited, mapped_on = dict[date, Trained](), dict[date, Trained](), None
+    if previous:
+        trained, inherited, mapped_on = previous.trained, previous.inherited, previous.map_day
+    elif origin and origin[0].parent.parent.path == records.root.parent.path:  # it is of this store
+        # Under an earlier day's map, it would lose the ids that came after that day.
+        inherited, mapped_on = origin[1].seen, min(origin[1].map_day, max(manifests))
+        if not _rebuilt(origin[1], manifests, strictly=True) and (days.start or not settings.split):
+            trained = {day: own for day, own in origin[1].trained.items() if day < (days.start or date.max)}
+    unfinished = [_resumed(previous.progress, settings)] if previous and previous.progress else []
     reached = trained | (unfinished[0].as_trained if unfinished else {})
 
     if split := pipeline.split:
         division = divide_by_split(manifests, days, split, reached)
     else:
         division = divide(manifests, days, settings.holdout, source.timezone, reached, cut_finder(store))
+    if (holdout := untrained(division.holdout, inherited)) != division.holdout:
+        warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
+    if previous and division.train and settings.has_no_rate(previous.steps):
+        raise RecmillError(
+            f"After {previous.steps:,} steps the schedule has brought a rate down to 0, so new rows would teach "
+            "nothing. Give it a `floor`, `restarts: true` or more `steps`."
+        )
     planned = [*unfinished, *stretches(division.train, manifests, settings)]
     if not planned and not previous:
         raise RecmillError("That model has trained on all of these rows. To fine-tune on them, name them with --start.")
@@ -103,7 +114,9 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
         inputs=input_names(pipeline.data),
         fit_fingerprints=pipeline.data.fit_fingerprints(),
         trained=trained,
-        mapped_on=previous.map_day if previous else _first_map_day(origin, manifests),
+        inherited=inherited,
+        # A model from another store meets all of this one's ids at once, or it would lose those of later days.
+        mapped_on=mapped_on or (training[-1] if origin else None),
         lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,
     )
     if previous:
@@ -112,8 +125,6 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
             raise RecmillError("The refit has reset tables, and there are no new rows to train them on. Add --restart.")
         if refitted:
             say(f"The refit changed what the rows of {', '.join(refitted)} mean, so they start afresh.")
-    if origin and ancestor and untrained(division.holdout, ancestor.reached) != division.holdout:
-        warn("the model that this one starts from has trained on the holdout, so its figures will be too good.")
     if late := [
         s.segments[-1].day
         for s in planned
@@ -121,7 +132,7 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
     ]:
         warn(f"{describe_days(late)} will be trained under newer maps, so ids that those lack are unknown.")
     _warn_of_days(manifests, days, read, previous)
-    return Course(pipeline, manifests, newest, previous, origin, record, planned, division)
+    return Course(pipeline, manifests, newest, previous, origin, record, planned, holdout)
 
 
 def as_stored(
@@ -173,14 +184,20 @@ def _previous(records: CheckpointRecords, manifests: Manifests, rewind: bool) ->
     if not (rebuilt := sorted({*_rebuilt(newest, manifests), *unreadable})):
         return newest
     earlier = (each for each in records.all()[::-1] if each.lineage == newest.lineage)
-    sound = next((each for each in earlier if not _rebuilt(each, manifests, strictly=bool(each.progress))), None)
+    expired = [day for day in newest.reached if day in manifests and manifests[day].expired_rows]
+
+    def can_go_on(record: Checkpoint) -> bool:
+        lost = untrained(map(Segment, expired), record.trained)
+        return not lost and not _rebuilt(record, manifests, strictly=bool(record.progress))
+
+    sound = next(filter(can_go_on, earlier), None)
     if rewind and sound:
         say(f"Rewinding to checkpoint {sound.number}, from before {describe_days(rebuilt)}.")
         return sound
     fix = (
         f"--rewind goes back to checkpoint {sound.number}, from before that, and trains again from there."
         if sound
-        else "No checkpoint from before that is left, so only --restart can learn anew."
+        else "No checkpoint from before that is left with the days since, so only --restart can learn anew."
     )
     problem = f"the model learnt from other rows of {describe_days(rebuilt)} than the store now has"
     if rewind or unreadable:
@@ -201,9 +218,10 @@ def _origin(store: Store, beginning: Beginning, pipeline: Pipeline) -> tuple[Loc
     return records.root / record.folder, record
 
 
-def _first_map_day(origin: tuple[Location, Checkpoint] | None, manifests: Manifests) -> date | None:
-    """Under an earlier day's map, a model that is fine-tuned would lose the ids that came after that day."""
-    return min(origin[1].map_day, max(manifests)) if origin else None
+def _resumed(stretch: Stretch, settings: TrainSpec) -> Stretch:
+    if order_of(settings) != stretch.order:
+        say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
+    return replace(stretch, epochs=max(settings.epochs, stretch.epoch + bool(stretch.position)))
 
 
 def _left_out(pipeline: Pipeline, previous: Checkpoint | None, training: list[date]) -> list[str]:

@@ -56,8 +56,10 @@ class _Job:
         self.course, self.beginning, self.ranks, self.pipeline = course, beginning, ranks, course.pipeline
         self.store, self.registry = Store(self.pipeline.data.store), Registry(self.pipeline)
         self.records = CheckpointRecords.of(self.store, self.pipeline.data.name)
-        self.model, self.holdout = new_model(self.pipeline), course.division.holdout
-        self.holdout_id = fingerprint([(s, course.manifests[s.day].content_fingerprint) for s in self.holdout])
+        self.model, self.holdout = new_model(self.pipeline), course.holdout
+        self.holdout_id = fingerprint(
+            [(s, course.manifests[s.day].content_fingerprint, *filter(None, [s.split])) for s in self.holdout]
+        )
         self.tracked: Run | None = None
 
     def run(self) -> dict[str, Any]:
@@ -123,7 +125,7 @@ class _Job:
 
     def _open_run(self, stack: ExitStack) -> str:
         course, previous = self.course, self.course.previous
-        if previous and previous.progress and previous.run_id:
+        if previous and previous.run_id:
             end_run(self.registry, previous.run_id, "KILLED", "It stopped without a word, and was resumed.")
         self.tracked = run = stack.enter_context(tracked_run(self.registry))
         continues = previous.folder if previous else str(course.origin[0]) if course.origin else None
@@ -175,8 +177,8 @@ class _Job:
                 warn(f"the holdout has no AUC, as label {pipeline.label} does not take both 0 and 1 in it.")
         if scored["eval_rows"]:
             run.file(scores)
-        if metrics and not self.course.division.validation:  # a checkpoint is never chosen by a split's test rows
-            self.records.write_metrics(record, metrics) if not pipeline.train.split else None
+        if metrics and not pipeline.train.split:  # a checkpoint is never chosen by a split's test rows
+            self.records.write_metrics(record, metrics)
             writer.prune()
         run.metrics(metrics | health | {name: scored[name] for name in ("trained_rows", "eval_rows")}, record.steps)
         run.documents({name: scored[name] for name in ("slices", "days") if scored[name]})

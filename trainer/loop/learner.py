@@ -46,6 +46,7 @@ class Prepared:
     numbers: Tensor
     labels: Tensor
     weights: Tensor
+    negative_rate: float
 
 
 class Learner:
@@ -91,7 +92,7 @@ class Learner:
             for name, new in maps.items():
                 self.tables[name].move_to(new)
 
-    def prepare(self, rows: Rows) -> Prepared:
+    def prepare(self, rows: Rows, negative_rate: float) -> Prepared:
         """From a global batch, which every rank needs whole in order to tell an id's first event."""
         taught = {
             name: self.tables[table].teach(rows.examples.bags[name])
@@ -105,7 +106,8 @@ class Learner:
             binary_labels(rows.others, self.label)[own],
             sample_weights(rows.others, self.weight)[own],
         )
-        return Prepared(self._send(examples, size), *(torch.tensor(each, device=self.device) for each in arrays))
+        numbers, labels, weights = (torch.tensor(each, device=self.device) for each in arrays)
+        return Prepared(self._send(examples, size), numbers, labels, weights, negative_rate)
 
     def _send(self, examples: Examples, size: int) -> Any:
         return self.sharded.send(jagged(examples, size).to(self.device, non_blocking=True))
@@ -160,7 +162,7 @@ class Learner:
             with torch.autocast(self.device.type, PRECISIONS[settings.precision], settings.precision != "fp32"):
                 logits = self.model(embeddings, batch.numbers[own]).float()
             # Thinning the negatives raises the odds by a known factor. Put in here, it never enters the model.
-            logits = logits - math.log(settings.negative_rate) if settings.negative_rate < 1 else logits
+            logits = logits - math.log(batch.negative_rate)
             loss = binary_cross_entropy_with_logits(logits, batch.labels[own], weights, reduction="sum")
             # Dividing by the full size keeps a day's short last batch from weighing as much as a whole one.
             share_of_step = scale / (settings.batch_size * settings.accumulate)
@@ -177,6 +179,7 @@ class Learner:
         own, size = share(len(examples), self.ranks.rank, self.ranks.count)
         found, ours = torch.zeros(len(examples)), examples[own]
         pooled = self.sharded.pooled(self._send(ours, size))
+        self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         if len(ours):
             self.model.eval()
             found[own] = self.model(pooled[: len(ours)], torch.tensor(ours.dense, device=self.device)).cpu()

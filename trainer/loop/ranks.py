@@ -1,5 +1,6 @@
 """The processes of one training job, and what they do when one of them fails."""
 
+import gc
 import os
 import re
 import sys
@@ -142,8 +143,9 @@ def joined(device: torch.device, rendezvous: Rendezvous | None = None) -> Iterat
         dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=PATIENCE)
     ranks = Ranks(device, store if dist.get_world_size() > 1 else None)
     console.quiet = quiet or not ranks.first
+    watcher = threading.Thread(target=ranks._watch, args=(ranks._store,), daemon=True)
     if ranks._store:
-        threading.Thread(target=ranks._watch, args=(ranks._store,), daemon=True).start()
+        watcher.start()
     try:
         yield ranks
     except BaseException as error:
@@ -154,4 +156,10 @@ def joined(device: torch.device, rendezvous: Rendezvous | None = None) -> Iterat
         if own:
             dist.destroy_process_group()
         ranks._ended.set()
+        # A thread that is inside torch when Python ends aborts the process. So gloo's go now, and so does ours.
+        if watcher.is_alive():
+            watcher.join(GRACE_SECONDS)
+        ranks._groups.clear()
+        if ranks.count > 1:
+            gc.collect()
         console.quiet = quiet

@@ -36,6 +36,8 @@ class Training:
         self.writer, self.journal, self.settings, self.ranks = writer, journal, learner.settings, learner.ranks
         self.record = course.record.model_copy(update={"run_id": journal.run_id})
         self.asked_to_stop, self.saved_at = False, time.monotonic()
+        self.validated: dict[str, float] | None = None
+        """The model's metrics on the validation rows."""
 
     def run(self) -> Checkpoint:
         """Gives the last checkpoint, once it is written."""
@@ -43,8 +45,10 @@ class Training:
             for stretch in self.course.stretches:
                 self._stretch(stretch)
                 self.record = self.record.model_copy(update={"trained": self.record.trained | stretch.as_trained})
-            record = self._save(None)
+            record = self._save(None, self.validated)
             self.writer.wait()
+            if self.settings.has_no_rate(self.learner.steps - 2):
+                warn("the schedule had brought a rate down to 0 before the last rows. Give it more steps, or a floor.")
             if any(self.ranks.gather(self.asked_to_stop)):
                 raise self._stopped(record)
         return record
@@ -63,8 +67,14 @@ class Training:
 
     def _stretch(self, stretch: Stretch) -> None:
         learner, (*_, last) = self.learner, stretch.segments
-        if self.settings.score_days and self.record.trained and not (stretch.epoch or stretch.position or last.split):
-            self._score_first(stretch.segments if len(stretch.segments) == 1 else [])
+        begun = stretch.epoch or stretch.position
+        if (
+            self.settings.score_days
+            and self.record.trained
+            and stretch.segments == [last]
+            and not (begun or last.split)
+        ):
+            self.journal.day(last.day, self.score([last]), learner.steps)
         # Maps never go back, which would drop the newer ids' vectors.
         if last.day >= (self.record.mapped_on or last.day):
             learner.move_to(self.maps.all_of(last.day))
@@ -77,13 +87,10 @@ class Training:
             stretch = self._validated(replace(stretch, epoch=stretch.epoch + 1, position=0))
         if self.settings.patience and stretch.best and stretch.best[1] != stretch.epoch:
             self._return_to(stretch.best[0])
+            self._validate(stretch)
             say(f"Stopped after epoch {stretch.epoch}, and went back to epoch {stretch.best[1]}, which did best.")
         for table in learner.tables.values():
             table.end_epochs()
-
-    def _score_first(self, segments: Sequence[Segment]) -> None:
-        for segment in segments:
-            self.journal.day(segment.day, self.score([segment]), self.learner.steps)
 
     def _epoch(self, stretch: Stretch) -> None:
         learner, settings, every = self.learner, self.settings, self.settings.checkpoint.every_steps
@@ -98,13 +105,13 @@ class Training:
             stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
         )
         self.journal.begin_epoch(stretch)
-        prepared, stop, late = None, False, False
+        prepared, stop, late, rate = None, False, False, stretch.order.negative_rate
         with closing(batches):
             for rows, following in self._with_the_next(batches):
-                current = prepared or learner.prepare(rows)
+                current = prepared or learner.prepare(rows, rate)
                 # Preparing a batch marks its ids as met, so none may be prepared ahead of a checkpoint.
                 due = stop or late or bool(every and (learner.steps + 1) % every == 0)
-                prepared = learner.prepare(following) if ahead and following and not due else None
+                prepared = learner.prepare(following, rate) if ahead and following and not due else None
                 loss, (stop, late) = learner.step(current, (self.asked_to_stop, self._is_late()))
                 self.journal.step(learner.steps, loss, len(rows), rows.position)
                 if due or ((stop or late) and not prepared):
@@ -128,9 +135,9 @@ class Training:
 
     def _validated(self, stretch: Stretch) -> Stretch:
         """Scores the validation rows after an epoch, and saves the model if it is the best so far."""
-        if not (validation := self.course.division.validation):
+        if not stretch.validation:
             return stretch
-        metrics = self.ranks.gather(self.score(validation))[0]["metrics"]
+        metrics = self._validate(stretch)
         self.journal.validation(stretch.epoch, metrics, self.learner.steps)
         merit = self.settings.merit(metrics)
         if merit is None:
@@ -141,6 +148,10 @@ class Training:
             stretch = replace(stretch, best=(self.writer.number + 1, stretch.epoch, merit))
             self._save(stretch, metrics)
         return stretch
+
+    def _validate(self, stretch: Stretch) -> dict[str, float]:
+        self.validated = dict(self.ranks.gather(self.score(stretch.validation))[0]["metrics"])
+        return self.validated
 
     def _out_of_patience(self, stretch: Stretch) -> bool:
         return bool(

@@ -76,7 +76,7 @@ def end_run(registry: Registry, run_id: str, status: str, cause: str) -> None:
         run = client.get_run(run_id)
         if run.info.status == "RUNNING":
             client.set_terminated(run_id, status)
-        if run.info.status in ("RUNNING", "FAILED") and "recmill.error" not in run.data.tags:
+        if (run.info.status == "RUNNING" or status == "FAILED") and "recmill.error" not in run.data.tags:
             client.set_tag(run_id, "recmill.error", cause[:4000])
 
 

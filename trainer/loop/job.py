@@ -75,20 +75,10 @@ class _Job:
             left = sum(rows.span(s.segments) * (s.epochs - s.epoch) - s.position for s in course.stretches)
             journal = Journal(self.tracked, run_id, left, learner.settings.batch_size * learner.settings.accumulate)
             writer = stack.enter_context(closing(CheckpointWriter(self.records, learner)))
-            training, folder = (
-                Training(course, learner, rows, maps, writer, journal),
-                stack.enter_context(tempfile.TemporaryDirectory()),
-            )
+            training = Training(course, learner, rows, maps, writer, journal)
+            record = self._train(training) if course.stretches or not course.previous else course.previous
 
-            record = training.run() if course.stretches or not course.previous else course.previous
-            if course.stretches:
-                days = describe_days([segment.day for stretch in course.stretches for segment in stretch.segments])
-                waited = (
-                    f" {journal.speed['data_wait_share']:.0%} of the time went to waiting for data."
-                    if journal.rows
-                    else ""
-                )
-                say(f"Trained on {counted(journal.rows, 'row')} of {days}, on {ranks.device}.{waited}")
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
             with closing(ScoreFile(Path(folder, "holdout_scores.parquet"))) as file:
                 scored = training.score(self.holdout, file if ranks.first else None)
             health = journal.speed | {
@@ -97,6 +87,15 @@ class _Job:
             scored |= {"trained_rows": journal.rows, "days": journal.days}
             ranks.expects_beats = False
             return ranks.decide(lambda: self._publish(record, scored, health, file.path, writer))
+
+    def _train(self, training: Training) -> Checkpoint:
+        record, journal = training.run(), training.journal
+        days = describe_days([segment.day for stretch in self.course.stretches for segment in stretch.segments])
+        waited = (
+            f" {journal.speed['data_wait_share']:.0%} of the time went to waiting for data." if journal.rows else ""
+        )
+        say(f"Trained on {counted(journal.rows, 'row')} of {days}, on {self.ranks.device}.{waited}")
+        return record
 
     def _registered_already(self) -> dict[str, Any] | None:
         if (previous := self.course.previous) and not self.course.stretches:

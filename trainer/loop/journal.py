@@ -24,7 +24,7 @@ class Journal:
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0
         self.days: list[dict[str, Any]] = []
         self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
-        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
+        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn())
         self._bar = progress.Progress(
             *columns, progress.TimeRemainingColumn(elapsed_when_finished=True), console=console
         )

@@ -107,7 +107,9 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
     new = sorted(day for day in present - {*stored, *pipeline.source.gaps} if day in days)
     first = max((day for day in stored if day < new[0]), default=new[0]) if new else max(within)
     last = max((day for day in {*present, *stored} if day in days), default=first) if days or new else first
-    if absent := [day for day in days_between(days.start or first, days.end or last) if day not in known]:
+    if days.start:  # one end alone is only a bound, and may lie beyond the source's days
+        first, last = (days.start, days.end) if days.end else (min(within), last)
+    if absent := [day for day in days_between(first, last) if day not in known]:
         raise RecmillError(f"No files for {describe_days(absent)}: {span}. Nothing was written. {fix}")
 
 

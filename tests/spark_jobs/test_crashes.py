@@ -103,6 +103,7 @@ def start(project, **environment):
     return subprocess.Popen(command, env=os.environ | environment, **options)
 
 
+@pytest.mark.slow
 def test_the_store_as_it_is_before_each_step_of_the_commit(scene, monkeypatch):
     project, moments = scene.copy(), []
     with monkeypatch.context() as patch:

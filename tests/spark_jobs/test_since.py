@@ -34,7 +34,7 @@ def configure(project, path, features):
     return project.configure(source=source, features=features, fit={"end": DAY1})
 
 
-@pytest.mark.parametrize("path", ["events/{dt}", "events"])
+@pytest.mark.parametrize("path", ["events/{dt}", pytest.param("events", marks=pytest.mark.slow)])
 def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, path, capsys):
     write_day(project, 0), write_day(project, 1)
     configure(project, path, OLD).fg()

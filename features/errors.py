@@ -24,6 +24,10 @@ class BadValues(RecmillError):
         self.rows, self.total, self.example = rows, total, example
         super().__init__(self.describe(f"row {rows[0] + 1}"))
 
+    def among(self, places: "np.ndarray", total: int) -> "BadValues":
+        """The same, where its rows are those at `places` among others."""
+        return BadValues(self.subject, self.problem, places[self.rows], total, self.example, self.fix)
+
     def describe(self, place: str) -> str:
         first = place if self.example is None else f"{quoted(self.example)}, {place}"
         return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"

@@ -1,6 +1,6 @@
 """The fused pass: computes features over one table of raw rows, each once, and only those asked for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -46,13 +46,18 @@ class Computed:
 
 @dataclass(eq=False)
 class Evaluation:
-    """`past` gives a point-in-time feature's values, by its name, when they are first needed."""
+    """`past` gives a point-in-time feature's values, by its name, when they are first needed.
+
+    `context` has one row that stands for all of these: the columns that `raw` lacks, and the features in `shared`.
+    """
 
     features: FeatureSet
     raw: pa.Table
     past: Callable[["Evaluation", str], pa.Array] | None = None
     decimals: Mapping[str, str | None] = field(default_factory=dict)
     labels: Mapping[str, pa.Array] = field(default_factory=dict)
+    context: "Evaluation | None" = None
+    shared: Collection[str] = ()
 
     _computed: dict[str, Computed] = field(default_factory=dict, init=False)
     _completed: dict[str, Ragged] = field(default_factory=dict, init=False)
@@ -65,6 +70,9 @@ class Evaluation:
 
     def stored(self, names: list[str] | None = None) -> pa.Table:
         """The features as partitions hold them. A ZCH feature gives its keys; rows need a map."""
+        return pa.table(self.columns(names))
+
+    def columns(self, names: list[str] | None = None) -> dict[str, pa.Array]:
         columns, groups = {}, dict[str, tuple[str, np.ndarray]]()
         for name in self.features.stored if names is None else names:
             feature, computed, values = self.features.features[name], self.computed(name), self._values(name)
@@ -82,7 +90,7 @@ class Evaluation:
             if feature.sequence and feature.sequence.group and computed.steps is not None:
                 first, steps = groups.setdefault(feature.sequence.group, (name, computed.steps))
                 _require_aligned(f"feature {name}", computed.steps, first, steps)
-        return pa.table(columns)
+        return columns
 
     def absent(self, name: str) -> np.ndarray:
         """The rows that have no value, or no steps, before any default."""
@@ -120,6 +128,8 @@ class Evaluation:
 
     def _column(self, name: str, reference: str, as_steps: bool = False) -> Column:
         feeder = self.features.feeder(name, reference)
+        if self.context and (feeder in self.shared if feeder else reference not in self.raw.column_names):
+            return self.context._column(name, reference, as_steps).repeated(len(self.raw))
         if feeder is None:
             return Column.of(self.raw, reference, self.decimals.get(reference))
         computed = self.computed(feeder)
@@ -179,6 +189,13 @@ def missing_row(features: FeatureSet, names: list[str]) -> pa.Table:
         column = Column(name, pa.nulls(1 if steps is None else 0, pa.string()))
         evaluation._computed[name] = Computed([column], column, steps)
     return evaluation.stored(names)
+
+
+def with_row(table: pa.Table, row: pa.Table) -> pa.Table:
+    """Adds columns that are the same in every row."""
+    for name, column in zip(row.column_names, row.columns, strict=True):
+        table = table.append_column(name, column.take(np.zeros(len(table), np.int64)))
+    return table
 
 
 def _require_aligned(subject: str, steps: np.ndarray, other: str, other_steps: np.ndarray) -> None:

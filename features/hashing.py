@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.compiled import compiled
+from features.ragged import flags
 
 U = np.uint64
 SEED = U(42)
@@ -28,6 +29,26 @@ def keys_of(texts: pa.Array) -> np.ndarray:
     content = np.frombuffer(data or b"", np.uint8)
     bounds.flags.writeable = content.flags.writeable = False  # one signature, so one compilation
     return _keys(content, bounds)
+
+
+class TextIndex:
+    """Finds a few texts among many. Arrow's `index_in` would hash all of those again for each call."""
+
+    def __init__(self, texts: pa.Array) -> None:
+        keys = keys_of(texts.drop_null())
+        order = np.argsort(keys, kind="stable")
+        self._keys, self._places = keys[order], np.flatnonzero(flags(texts.is_valid()))[order]
+
+    def places(self, texts: pa.Array) -> pa.Array:
+        """Null for a text that is null or not there."""
+        if not len(self._keys):
+            return pa.nulls(len(texts), pa.int64())
+        keys = keys_of(texts)
+        at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
+        absent = self._keys[at] != keys
+        if texts.null_count:
+            absent |= flags(texts.is_null())
+        return pa.array(self._places[at], mask=absent)
 
 
 def length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:

@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.hashing import length_prefixed
+from features.hashing import TextIndex, length_prefixed
 from features.ragged import whole
 from features.values import Column
 
@@ -29,7 +29,11 @@ class SideTable:
 
     @cached_property
     def _keys(self) -> pa.Array:
-        return length_prefixed([whole(self.rows[key_column(i)]) for i in range(len(self.key))])
+        return _joined([whole(self.rows[key_column(i)]) for i in range(len(self.key))])
+
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self._keys)
 
     def repeated_key(self) -> str | None:
         """The text of a key that is on several rows."""
@@ -42,11 +46,17 @@ class SideTable:
         lacking = [name for name in self.columns if name not in events.column_names]
         if not lacking or not set(self.key) <= set(events.column_names):
             return events
-        keys = length_prefixed([Column.of(events, name).id() for name in self.key])
-        found = pc.index_in(keys, self._keys, skip_nulls=True)
-        for name in lacking:
-            events = events.append_column(name, self.rows[name].take(found))
+        for name, column in self.look_up([Column.of(events, name) for name in self.key], lacking).items():
+            events = events.append_column(name, column)
         return events
+
+    def look_up(self, keys: Sequence[Column], columns: Sequence[str]) -> dict[str, pa.Array]:
+        found = self._index.places(_joined([column.id() for column in keys]))
+        return {name: whole(self.rows[name].take(found)) for name in columns}
+
+
+def _joined(parts: Sequence[pa.Array]) -> pa.Array:
+    return parts[0] if len(parts) == 1 else length_prefixed(parts)
 
 
 def columns_to_bring(wanted: Collection[str], sides: Sequence[SideTable], present: Collection[str] = ()) -> list[str]:

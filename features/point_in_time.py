@@ -9,6 +9,7 @@ import pyarrow as pa
 from features.compiled import compiled
 from features.operators.history import HistoryFeature
 from features.operators.past import BEGINNING, PastFeature
+from features.ragged import offsets_of
 from features.times import day_span
 from features.values import Column
 
@@ -40,7 +41,7 @@ def in_order(events: pa.Table) -> pa.Table:
 def look_back(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day: date, zone: str) -> Iterator[pa.Array]:
     """The values of a day's rows, a stretch at a time, given the events of earlier days.
 
-    Both are in the source's order. Rows that are only being scored have `counted` false.
+    Both are in the source's order.
     """
     keys, times = rows["key"].to_numpy(), rows["time"].to_numpy()
     events = earlier.filter(np.isin(earlier["key"].to_numpy(), keys))
@@ -60,6 +61,21 @@ def look_back(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day: date
     size = max(1, VALUES_AT_A_TIME // feature.length if isinstance(feature, HistoryFeature) else len(rows))
     for first in range(0, max(1, len(rows)), size):
         yield feature.read(events, starts[first : first + size], stops[first : first + size])
+
+
+def as_of(feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str) -> pa.Array:
+    """The values for rows of `day` that leave no events themselves. `state` is `in_order`, and is not scanned."""
+    held, distinct = state["key"].to_numpy(), np.unique(keys)
+    first, last = np.searchsorted(held, distinct), np.searchsorted(held, distinct, "right")
+    events = state.take(
+        np.arange((last - first).sum()) + np.repeat(first - offsets_of(last - first)[:-1], last - first)
+    )
+    order = [np.array(events["key"]), np.array(events["time"]), np.full(len(events), -1)]
+    before_all = np.full(len(keys), BEGINNING)
+    stops = _search(*order, keys, times, before_all)
+    return feature.read(
+        events, np.minimum(_search(*order, keys, feature.earliest(times, day, zone), before_all), stops), stops
+    )
 
 
 def in_place(found: list[pa.Array], rows: np.ndarray, count: int) -> pa.Array:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.budget import afford
 from features.errors import BadValues, RecmillError
 from features.ragged import Ragged, flags, is_list, whole
 
@@ -73,10 +74,19 @@ class Column:
         """Values that were made from this column's, and are blamed on it."""
         return replace(self, array=values.to_arrow() if isinstance(values, Ragged) else values)
 
+    def repeated(self, rows: int) -> "Column":
+        """A column of one row, as that many."""
+        afford(self.array.nbytes * rows // 8, f"column {self.name}")
+        return self.holding(self.array.take(np.zeros(rows, np.int64)))
+
     def cells(self, separator: str | None = None) -> Ragged:
         """Each row's values, from a list or from separated text."""
         array = self.array
         if array.type == pa.string() and (separator or _holds(array, SEPARATOR)):
+            # A JSON column that mixes lists with text has become text, with its lists joined by the default.
+            array = (
+                pc.replace_substring(array, SEPARATOR, separator) if separator and _holds(array, SEPARATOR) else array
+            )
             array = pc.split_pattern(array, separator or SEPARATOR)
         cells = Ragged.of(array)
         if cells.listed and (crowded := cells.lengths > MOST_VALUES).any():

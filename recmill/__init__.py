@@ -42,12 +42,22 @@ def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
     return Evaluation(feature_set, pick_columns(as_table(table), feature_set.inputs())).stored()
 
 
-def load_model(uri: str, tracking_uri: str | None = None) -> Model:
-    """Opens a model by its MLflow URI, such as `models:/shop@champion`, or from a folder. Needs no Spark or Java."""
-    environment.require_scoring()
+def load_model(
+    uri: str,
+    tracking_uri: str | None = None,
+    *,
+    memory: Sequence[float | str] | None = None,
+    devices: Sequence[str] | None = None,
+) -> Model:
+    """Opens a model by its MLflow URI, such as `models:/shop@champion`, or from a folder. Needs no Spark or Java.
+
+    With `memory` (GiB for each device, or sizes such as "512MiB") or `devices`, its tables are sharded.
+    """
+    environment.require_scoring(sharded=bool(memory or devices))
+    from trainer.serving.devices import Devices
     from trainer.tracking.registry import load_scorer
 
-    return load_scorer(str(uri), tracking_uri)
+    return load_scorer(str(uri), tracking_uri, Devices.parse(memory, devices))
 
 
 def read(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,14 @@ def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
     from trainer.settings import Pipeline
 
     return Pipeline.of(file)
+
+
+def load_optional(path: Path | None, overrides: Sequence[str] | None) -> Pipeline | None:
+    from features.errors import RecmillError
+
+    if overrides and not path:
+        raise RecmillError("--set changes a pipeline file, and none is given.")
+    return load(path, overrides) if path else None
 
 
 def fg(
@@ -129,14 +138,85 @@ def run(
     return trained | {"promoted": verdict["promoted"], "champion": verdict["champion"]}
 
 
-def predict(pipeline: Pipeline, source: str, target: str, model: str | None = None) -> dict[str, Any]:
+def export(pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None) -> dict[str, Any]:
+    environment.require_training()
+    from trainer.export.job import export_checkpoint
+
+    return export_checkpoint(pipeline, checkpoint, output)
+
+
+def refresh(pipeline: Pipeline, days: Days, model: str | None = None) -> dict[str, Any]:
     environment.require_scoring()
+    from trainer.export.state import refresh_model
+
+    return refresh_model(pipeline, days, model)
+
+
+def predict(
+    pipeline: Pipeline,
+    source: str,
+    target: str,
+    model: str | None = None,
+    memory: str | None = None,
+    devices: str | None = None,
+) -> dict[str, Any]:
+    environment.require_scoring(sharded=bool(memory or devices))
+    from trainer.serving.devices import Devices
     from trainer.serving.files import score_files
     from trainer.tracking.registry import Registry, load_scorer
 
-    registry = Registry(pipeline)
-    model = model or registry.champion_uri()
-    return score_files(load_scorer(model, registry.uri), source, target, pipeline.data.source) | {"model": model}
+    registry, chosen = Registry(pipeline), Devices.parse(memory, devices)
+    model = model or registry.alias_uri()
+    scorer = load_scorer(model, registry.uri, chosen)
+    return score_files(scorer, source, target, pipeline.data.source) | {"model": model}
+
+
+def score(
+    pipeline: Pipeline,
+    days: Days,
+    model: str | None = None,
+    output: str | None = None,
+    master: str = "local[*]",
+    verbose: bool = False,
+) -> dict[str, Any]:
+    environment.require_scoring()
+    environment.require_spark()
+    from spark_jobs.score_job import score_days
+    from spark_jobs.session import launched_session
+    from trainer.tracking.registry import Registry
+
+    session = partial(launched_session, master, verbose, "recmill score")
+    model = model or Registry(pipeline).alias_uri()
+    return score_days(pipeline.data, days, session, pipeline.tracking_uri, model, output)
+
+
+def serve(
+    pipeline: Pipeline | None,
+    model: str | None,
+    alias: str | None,
+    memory: str | None,
+    devices: str | None,
+    host: str,
+    port: int,
+    token: str | None,
+) -> None:
+    from features.errors import RecmillError
+
+    if (model and alias) or not (model or pipeline):
+        raise RecmillError("Give a pipeline file or --model. --alias goes with the file alone.")
+    if token is not None and not (token := token.strip()):
+        raise RecmillError("The token is empty. Give one, or leave --token out.")
+    environment.require_scoring(sharded=bool(memory or devices), served=True)
+    from trainer.server import listening
+    from trainer.serving.devices import Devices
+    from trainer.serving_settings import ServeSpec
+    from trainer.tracking.registry import CHAMPION, Registry
+
+    if pipeline and not model:
+        Registry(pipeline).alias_uri(alias or CHAMPION)
+        model = f"models:/{pipeline.data.name}@{alias or CHAMPION}"
+    tracking_uri, limits = (pipeline.tracking_uri, pipeline.serve) if pipeline else (None, ServeSpec())
+    listening.serve(str(model), tracking_uri, Devices.parse(memory, devices), limits, host, port, token)
 
 
 def ui(pipeline: Pipeline, port: int) -> None:

@@ -53,9 +53,12 @@ def require_spark() -> None:
         _fail(f"Spark needs Java {LEAST_JAVA} or later, and found {found}{place}. Install it:\n  {install}")
 
 
-def require_scoring() -> None:
+def require_scoring(sharded: bool = False, served: bool = False) -> None:
     require_own("features", "trainer")
-    _require_modules(_training_extra(), "torch", "mlflow", "safetensors")
+    needs = ["torch", "mlflow", "safetensors", *["fastapi", "uvicorn", "prometheus_client"] * served]
+    _require_modules(_training_extra(), *needs)
+    if sharded:
+        require_training()
 
 
 def require_training() -> None:

@@ -26,9 +26,9 @@ _AT_START = {
 
 
 @contextmanager
-def submitted_session(verbose: bool) -> Iterator[SparkSession]:
+def submitted_session(verbose: bool, name: str = "recmill fg") -> Iterator[SparkSession]:
     """The session of a spark-submit, which has chosen the master and the deploy mode."""
-    spark = SparkSession.builder.appName("recmill fg").config(map=dict(_AT_START)).getOrCreate()
+    spark = SparkSession.builder.appName(name).config(map=dict(_AT_START)).getOrCreate()
     if not verbose:  # a task that meets bad data would log a JVM trace; its cause still reaches the driver
         spark.sparkContext.setLogLevel("FATAL")
     try:

@@ -1,7 +1,8 @@
 """Stored feature columns as the arrays that a model takes, in training and in scoring alike."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,11 @@ from features.operators.base import Feature
 from features.operators.rowwise import combined
 from features.ragged import Ragged
 
+Map = np.ndarray | Callable[[np.ndarray], np.ndarray]
+"""A ZCH table's owner of each row, or a function from keys to rows."""
+Maps = Mapping[str, Map]
+Stored: TypeAlias = pa.Table | Mapping[str, pa.Array]
+
 
 @dataclass(frozen=True)
 class Bags:
@@ -20,6 +26,9 @@ class Bags:
     ids: np.ndarray
     offsets: np.ndarray
     weights: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
 
     def __getitem__(self, rows: slice) -> "Bags":
         offsets = self.offsets[rows.start : rows.stop + 1]
@@ -41,33 +50,40 @@ def columns_for(features: FeatureSet, looked_up: Collection[str]) -> list[str]:
 @dataclass(frozen=True)
 class Examples:
     bags: dict[str, Bags]
-    """Table rows, by feature, those of one table together."""
+    """Table rows, by feature, those of one table together. In scoring, a single bag stands for every row."""
     dense: np.ndarray
     """[rows, numbers]"""
 
     @classmethod
-    def of(cls, table: pa.Table, features: FeatureSet, maps: Mapping[str, np.ndarray]) -> "Examples":
-        """Looks up the keys of the tables in `maps`. Any other ZCH table's stored rows must be current."""
+    def of(cls, table: Stored, features: FeatureSet, maps: Maps, rows: int | None = None) -> "Examples":
+        """Looks up the keys of the tables in `maps`. Any other ZCH table's stored rows must be current.
+
+        `rows` is for columns that are not a table, some of which may have one row.
+        """
         bags = {
             name: _bags(table, name, features.features[name], maps.get(own))
             for own, names in features.tables.items()
             for name in names
         }
-        dense = [_numbers(table[name], feature) for name, feature in features.stored.items() if feature.width]
-        return cls(bags, np.concatenate([np.empty((len(table), 0), np.float32), *dense], axis=1))
+        widths = {name: width for name, feature in features.stored.items() if (width := feature.width)}
+        dense, start = np.empty((len(table) if rows is None else rows, sum(widths.values())), np.float32), 0
+        for name, width in widths.items():
+            dense[:, start : (start := start + width)] = _numbers(table[name], features.features[name])
+        return cls(bags, dense)
 
     def __len__(self) -> int:
         return len(self.dense)
 
     def __getitem__(self, rows: slice) -> "Examples":
-        return Examples({name: bags[rows] for name, bags in self.bags.items()}, self.dense[rows])
+        bags = {name: own[rows] if len(own) == len(self) else own for name, own in self.bags.items()}
+        return Examples(bags, self.dense[rows])
 
 
-def _bags(table: pa.Table, name: str, feature: Feature, owners: np.ndarray | None) -> Bags:
+def _bags(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
     cells = Ragged.leaves(table[name if owners is None else feature.column(name)])
     ids = cells.values.to_numpy()
     if feature.zch and owners is not None:
-        ids = feature.zch.layout.lookup(owners, ids)
+        ids = owners(ids) if callable(owners) else feature.zch.layout.lookup(owners, ids)
     # fbgemm would put row 0 in the place of such an id, with only a warning.
     if len(ids) and not 0 <= ids.min() <= ids.max() < (feature.table_rows or 0):
         raise RecmillError(f"Feature {name} holds ids outside its table. Run recmill fg with --rebuild.")

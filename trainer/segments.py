@@ -56,6 +56,15 @@ def untrained(segments: Iterable[Segment], trained: Mapping[date, Trained]) -> l
     return left
 
 
+def unseen(days: Iterable[date], trained: Mapping[date, Trained]) -> list[Segment]:
+    """The rows of these days that a model has not trained on, from its first day on. Of a split, the test rows."""
+    later = (day for day in days if day >= min(trained, default=day))
+    segments = (
+        Segment(day, split=own.split, part="test") if (own := trained.get(day)) else Segment(day) for day in later
+    )
+    return untrained(segments, trained)
+
+
 @dataclass(frozen=True)
 class Order:
     """All that decides, beside the data, which rows are read and in which order."""

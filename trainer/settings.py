@@ -1,6 +1,5 @@
 """The trainer's sections of the pipeline file. Checking them does not load torch."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,11 @@ from features.meanings import as_a_model_sees
 from features.pipeline import DataPipeline
 from features.pipeline_file import MODEL_SECTIONS, PipelineFile
 from features.settings import PathOrUri, Section
+from features.tracking_uri import tracking_uri
 from trainer.data.columns import stored_column
 from trainer.models import MODEL_TYPES
 from trainer.segments import Split
+from trainer.serving_settings import ExportSpec, ServeSpec
 from trainer.train_settings import MetricsSpec, TrainSpec
 
 
@@ -49,6 +50,8 @@ class _ModelSections(Section):
     model: ModelSpec
     train: TrainSpec = TrainSpec()
     metrics: MetricsSpec = MetricsSpec()
+    export: ExportSpec = ExportSpec()
+    serve: ServeSpec = ServeSpec()
     tracking: TrackingSpec = TrackingSpec()
     promote: PromoteSpec = PromoteSpec()
 
@@ -72,6 +75,8 @@ class Pipeline:
     model: ModelSpec
     train: TrainSpec
     metrics: MetricsSpec
+    export: ExportSpec
+    serve: ServeSpec
     tracking: TrackingSpec
     promote: PromoteSpec
 
@@ -154,7 +159,4 @@ class Pipeline:
 
     @property
     def tracking_uri(self) -> str:
-        if uri := os.environ.get("MLFLOW_TRACKING_URI"):
-            return uri
-        uri = self.tracking.uri or "sqlite:///mlflow.db"
-        return f"sqlite:///{self.path.parent / uri.removeprefix('sqlite:///')}" if uri.startswith("sqlite:///") else uri
+        return tracking_uri(self.path, self.tracking.uri)

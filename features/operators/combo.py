@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.budget import afford
 from features.hashing import length_prefixed
 from features.operators.base import Feature
 from features.ragged import Ragged, offsets_of
@@ -25,6 +26,7 @@ class ComboFeature(Feature):
         problem = f"give a row more than {MOST_COMBINATIONS:,} combinations with {', '.join(self.input[1:])}"
         inputs[0].refuse_rows(sizes > MOST_COMBINATIONS, problem, "Shorten these lists.")
 
+        afford(int(sizes.sum()), f"column {inputs[0].name}")
         lengths = sizes.astype(np.int64)
         row = np.repeat(np.arange(len(lengths)), lengths)
         position = np.arange(len(row)) - offsets_of(lengths)[row]

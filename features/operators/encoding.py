@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
-from features.hashing import keys_of
+from features.hashing import TextIndex, keys_of
 from features.operators.normalizers import Normalizer
 from features.ragged import Ragged, flags
 from features.settings import PathOrUri, Section
@@ -160,6 +160,10 @@ class Encoding(Section):
     def _lookup(self) -> tuple[pa.Array, pa.Array]:
         return pa.array(list(self.vocabulary), pa.string()), pa.array(list(self.vocabulary.values()), pa.int64())
 
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self._lookup[0])
+
     def shared_options(self) -> dict[str, Any]:
         """What a feature needs in order to give the ids or numbers that this one gives for the same values."""
         options = self.model_dump(mode="json", exclude_defaults=True, include={*TO_IDS, *OF_NUMBERS, "default"})
@@ -201,7 +205,9 @@ class Encoding(Section):
             return values.holding(numbers.astype(np.float32)).to_arrow()
         if self.has_words:
             words, rows = self._lookup
-            ids = rows.take(pc.index_in(values.values, words)).fill_null(UNKNOWN_WORD)
+            few = len(words) > 4 * len(values.values)
+            places = self._index.places(values.values) if few else pc.index_in(values.values, words)
+            ids = rows.take(places).fill_null(UNKNOWN_WORD)
         elif count := self.id_count:
             digits = pc.extract_regex(values.values, r"^(?P<number>\d{1,16})(?:\.0*)?$")
             ids = pc.struct_field(digits, "number").cast(pa.int64()).fill_null(count)

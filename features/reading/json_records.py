@@ -3,8 +3,9 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from pyarrow import json as arrow_json
 from features.errors import RecmillError
 from features.ragged import is_list
 from features.reading.chunk import Chunk, column_of, flattened
+from features.reading.json_stream import JsonStream
 from features.reading.listing import InputFile, Split
 from features.reading.text import TextFile, mended
 from features.source import FileLayout
 from features.values import EXACT_FLOATS, SEPARATOR
+
+CHUNK_RECORDS = 65_536
 
 
 class JsonFile:
@@ -47,8 +51,10 @@ class JsonFile:
 
     def _tables(self, split: Split) -> Iterator[Chunk]:
         if not self._by_line:
-            if records := self._document(b"".join(self.text.blocks(split, whole=True))):
-                yield Chunk(self._table(records), self.location, np.arange(len(records)), lambda n: f"record {n + 1:,}")
+            found, first = self._document(self.text.blocks(split, whole=True)), 0
+            while records := list(islice(found, CHUNK_RECORDS)):
+                positions, first = first + np.arange(len(records)), first + len(records)
+                yield Chunk(self._table(records), self.location, positions, lambda n: f"record {n + 1:,}")
             return
 
         place, line = self.text.line_namer(split), 0
@@ -74,17 +80,13 @@ class JsonFile:
                 broken.append((line, _reason(error), text.decode(errors="replace")))
         return Chunk(self._table(list(records.values())), self.location, np.array(list(records), int), place, broken)
 
-    def _document(self, content: bytes) -> list[Any]:
-        records, at = [], 0
+    def _document(self, blocks: Iterator[bytes]) -> Iterator[Any]:
+        stream = JsonStream(mended(block).decode() for block in _whole_characters(blocks))
         try:
-            text = mended(content).decode()
-            while start := re.compile(r"\S").search(text, at):
-                value, at = json.JSONDecoder().raw_decode(text, start.start())
-                records += value if isinstance(value, list) else [value]
+            yield from stream
         except ValueError as error:
-            line = f", line {error.lineno:,}" if isinstance(error, json.JSONDecodeError) else ""
+            line = f", line {error.lineno + stream.lines:,}" if isinstance(error, json.JSONDecodeError) else ""
             raise RecmillError(f"{self.location}{line}: {_reason(error)}") from None
-        return records
 
     def _table(self, records: list[Any]) -> pa.Table:
         if not all(isinstance(record, dict) for record in records):
@@ -96,22 +98,27 @@ def table_of_records(records: list[Any]) -> pa.Table:
     return pa.table(_columns(records, ""))
 
 
-def unified(tables: list[pa.Table]) -> Iterator[pa.Table]:
-    """Chunks of JSON with one schema. A column whose type varies among them becomes text."""
-    kinds: dict[str, set[pa.DataType]] = {}
+Kinds = dict[str, set[pa.DataType]]
+
+
+def kinds_in(tables: Iterable[pa.Table]) -> Kinds:
+    """The types that each column has in chunks of JSON."""
+    kinds: Kinds = {}
     for field in (field for table in tables for field in table.schema):
         kinds.setdefault(field.name, set()).update({field.type} - {pa.null()})
-    for table in tables:
-        columns = {}
-        for name, found in kinds.items():
-            column = table[name] if name in table.column_names else pa.nulls(len(table))
-            mixed = len(found) > 1
-            columns[name] = (
-                pa.array(map(_text, column.to_pylist()), pa.string())
-                if mixed
-                else column.cast(next(iter(found), pa.null()))
-            )
-        yield pa.table(columns)
+    return kinds
+
+
+def unified(table: pa.Table, kinds: Kinds) -> pa.Table:
+    """One of those chunks with the schema of them all. A column whose type varies among them becomes text."""
+    columns = {}
+    for name, found in kinds.items():
+        column = table[name] if name in table.column_names else pa.nulls(len(table))
+        if len(found) > 1:
+            columns[name] = pa.array(map(json_text, column.to_pylist()), pa.string())
+        else:
+            columns[name] = column.cast(next(iter(found), pa.null()))
+    return pa.table(columns)
 
 
 def _reason(error: ValueError) -> str:
@@ -126,6 +133,16 @@ def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
         lines, newline, rest = held.rpartition(b"\n")
         yield lines + newline
         held = rest + block
+    yield held
+
+
+def _whole_characters(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    held = b""
+    for block in blocks:
+        held += block
+        whole = held.rstrip(bytes(range(128, 256)))
+        yield whole
+        held = held[len(whole) :]
     yield held
 
 
@@ -181,12 +198,12 @@ def _array(values: list[Any], kinds: set[type]) -> pa.Array:
             return pa.array(values)
     except (pa.ArrowException, OverflowError):
         pass
-    return pa.array(map(_text, values), pa.string())
+    return pa.array(map(json_text, values), pa.string())
 
 
-def _text(value: Any) -> str | None:
+def json_text(value: Any) -> str | None:
     if isinstance(value, list):
-        return SEPARATOR.join(_text(item) or "" for item in value)
+        return SEPARATOR.join(json_text(item) or "" for item in value)
     if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOATS:
         return str(int(value))
     return value if value is None or isinstance(value, str) else None if value != value else json.dumps(value)

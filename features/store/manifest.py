@@ -16,7 +16,7 @@ from features.zch.layout import Layout
 TIME, ROW_ID = "__time", "__row_id"
 
 
-def require_known_version(location: Location, version: int, newest: int) -> None:
+def require_known_version(location: Location | str, version: int, newest: int) -> None:
     if version > newest:
         raise RecmillError(
             f"{location} has format version {version}, and this recmill reads up to {newest}. Upgrade recmill."
@@ -31,14 +31,16 @@ class Versioned(BaseModel):
 
     @classmethod
     def read(cls, location: Location) -> Self:
+        return cls.decode(location.retrying(location.read), location)
+
+    @classmethod
+    def decode(cls, encoded: bytes, origin: Location | str) -> Self:
         try:
-            content = json.loads(location.retrying(location.read))
-            require_known_version(location, content["format_version"], cls.newest_format)
+            content = json.loads(encoded)
+            require_known_version(origin, content["format_version"], cls.newest_format)
             return cls.model_validate(content)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
-            raise RecmillError(
-                f"{location} is damaged ({str(error).splitlines()[0]}). Restore it from a copy."
-            ) from None
+            raise RecmillError(f"{origin} is damaged ({str(error).splitlines()[0]}). Restore it from a copy.") from None
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=1).encode()
@@ -189,3 +191,7 @@ class Manifest(Versioned):
         """What it has for the features and labels in a model's `inputs`."""
         fitted = {name: digest for name, digest in self.fit_fingerprints.items() if name in inputs["features"]}
         return as_a_model_sees(self.spec, inputs["features"], inputs["labels"]) | {"fit": fitted}
+
+    def lacks(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The definitions among a model's `inputs` that the day was not built with."""
+        return differences(self.inputs_like(inputs), as_of(inputs, self.day))

@@ -98,6 +98,11 @@ def home(key: int, bucket_rows: int) -> int:
 
 
 @compiled
+def homes(keys: np.ndarray, bucket_rows: int) -> np.ndarray:
+    return np.array([home(key, bucket_rows) for key in keys], np.int64)
+
+
+@compiled
 def _find(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
     rows = np.full(len(keys), -1, np.int64)
     for i, key in enumerate(keys):

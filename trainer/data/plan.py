@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from features.evaluation import missing_row
+from features.evaluation import missing_row, with_row
 from features.feature_set import FeatureSet
 from features.ragged import is_list, offsets_of, with_lists
 from features.store import Store
@@ -44,8 +44,7 @@ class RowGroup:
         absent = self.missing.column_names if self.missing else []
         needed = dict.fromkeys([*columns, *((TIME, ROW_ID) if start or stop else ())])
         table = store.read_row_group(day, self.file, self.number, [name for name in needed if name not in absent])
-        for name, column in zip(absent, self.missing.columns if self.missing else [], strict=True):
-            table = table.append_column(name, column.take(np.zeros(len(table), np.int64)))
+        table = with_row(table, self.missing) if self.missing else table
         table = table.filter(reached(table, start)) if start else table
         table = table.filter(~reached(table, stop)) if stop else table
         return table.select(columns)

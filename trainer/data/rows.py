@@ -17,7 +17,7 @@ from features.store.manifest import ROW_ID, TIME, Manifest
 from trainer.data import reader
 from trainer.data.plan import POSITION, RowGroup, concatenate, in_batches, row_groups, windows
 from trainer.data.splits import Dealer, draws
-from trainer.examples import Examples, columns_for
+from trainer.examples import Examples, Maps, columns_for
 from trainer.segments import Order, Segment, Split
 
 IN_ORDER = Order()
@@ -50,7 +50,7 @@ class StoredRows:
         self,
         segments: Sequence[Segment],
         others: Sequence[str],
-        maps: Mapping[str, np.ndarray],
+        maps: Maps,
         size: int,
         cost: int | None = None,
         order: Order = IN_ORDER,

@@ -16,7 +16,8 @@ from features.store import Store
 from features.times import Days, describe_days
 from trainer.data.rows import StoredRows
 from trainer.embeddings.planning import Machine, TablePlan, check_settings, host_memory, plan_tables, show_plan
-from trainer.export import export
+from trainer.export.job import export_tags, register
+from trainer.export.origin import Origin
 from trainer.loop import restore
 from trainer.loop.checkpoint import CheckpointWriter
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
@@ -99,8 +100,11 @@ class _Job:
 
     def _registered_already(self) -> dict[str, Any] | None:
         if (previous := self.course.previous) and not self.course.stretches:
-            tags = {"holdout": self.holdout_id} if self.holdout else {}
-            if version := self.registry.newest(checkpoint=previous.folder, **tags):
+            tags = {"checkpoint": previous.folder} | ({"holdout": self.holdout_id} if self.holdout else {})
+            # A version of `recmill export` has no holdout's metrics. One without export tags had the defaults.
+            wanted, usual = export_tags(self.pipeline), {"precision": "fp32", "dense": "module"}
+            found = (each for each in self.registry.versions(tags) if "holdout" in each.tags)
+            if version := next((each for each in found if wanted.items() <= {**usual, **each.tags}.items()), None):
                 say(f"Nothing new to train on: version {version.number} is up to date. --restart trains anew.")
                 logged = self.registry.metrics(version)
                 metrics = {name: logged[name] for name in NAMES if name in logged}
@@ -108,6 +112,7 @@ class _Job:
                     "metrics": metrics,
                     "slices": self.registry.slices(version),
                     "eval_rows": int(logged["eval_rows"]),
+                    "export": {k.removeprefix("export_"): v for k, v in logged.items() if k.startswith("export_")},
                 }
                 return _result(version, scored | {"trained_rows": 0, "days": []})
         return None
@@ -181,12 +186,9 @@ class _Job:
             writer.prune()
         run.metrics(metrics | health | {name: scored[name] for name in ("trained_rows", "eval_rows")}, record.steps)
         run.documents({name: scored[name] for name in ("slices", "days") if scored[name]})
-        also = ["tokenizers"] * any(feature.type == "tokenize" for feature in pipeline.data.features.values())
-        with tempfile.TemporaryDirectory() as folder:
-            export(Path(folder), pipeline, self.records.root / record.folder, record, self.course.newest, self.holdout)
-            version = run.register(Path(folder), also, checkpoint=record.folder, holdout=self.holdout_id)
-        say(f"Registered {pipeline.data.name} version {version.number}.")
-        return _result(version, scored)
+        origin = Origin(pipeline, self.course.manifests, record, self.course.newest, self.holdout)
+        version, figures = register(run, origin, holdout=self.holdout_id)
+        return _result(version, scored | {"export": figures})
 
 
 def _result(version: Version, scored: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from datetime import date
 from typing import Any, TypeVar
 
-from rich import progress
-
-from features.console import console, say
+from features.console import progress_bar, say
 from trainer.segments import Stretch
 from trainer.tracking.run import Run
 
@@ -24,10 +22,7 @@ class Journal:
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0
         self.days: list[dict[str, Any]] = []
         self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
-        columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn())
-        self._bar = progress.Progress(
-            *columns, progress.TimeRemainingColumn(elapsed_when_finished=True), console=console
-        )
+        self._bar = progress_bar()
         self._task = self._bar.add_task("Training", total=positions)
         self._where, self._loss, self._position = "", "", 0
 

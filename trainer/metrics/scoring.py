@@ -1,6 +1,6 @@
 """Scores stored rows for their metrics, a batch at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from features.store.manifest import ROW_ID, TIME
 from trainer.data.rows import StoredRows
-from trainer.examples import Examples
+from trainer.examples import Examples, Maps
 from trainer.metrics import with_scores
 from trainer.metrics.report import Report
 from trainer.segments import Segment
@@ -38,7 +38,7 @@ class ScoreFile:
 def score_rows(
     rows: StoredRows,
     segments: Sequence[Segment],
-    maps: Mapping[str, np.ndarray],
+    maps: Maps,
     logits_of: Callable[[Examples], np.ndarray],
     wanted: MetricColumns | None,
     file: ScoreFile | None = None,

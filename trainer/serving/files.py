@@ -9,14 +9,15 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from rich.progress import Progress
 
-from features.console import counted, say
+from features.console import counted, progress_bar, say, warn
 from features.errors import RecmillError
 from features.locations import Location
 from features.reading import Reader
 from features.reading.chunk import Chunk
-from features.reading.json_records import unified
-from features.reading.listing import InputFile, Split, list_files
+from features.reading.json_records import kinds_in, unified
+from features.reading.listing import InputFile, list_files, splits_of
 from features.source import FileLayout
 from trainer.metrics import with_scores
 from trainer.serving.scorer import Scorer
@@ -35,13 +36,15 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
     if output.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl")):
         raise RecmillError(f"--output {output}: scores are written as parquet. Name it so, such as scores.parquet.")
 
+    if scorer.warning:
+        warn(scorer.warning)
     draft = output.parent / f".{output.name}.{uuid.uuid4().hex[:8]}"
     rows, ids, unknown = 0, Counter[str](), Counter[str]()
     try:
         output.parent.make_folder()
         with ExitStack() as stack:
-            writer = None
-            for chunk, decimal in _chunks(files, layout, scorer.needs()):
+            writer, bar = None, stack.enter_context(progress_bar())
+            for chunk, decimal in _chunks(files, layout, scorer.inputs.needs(), bar):
                 with chunk.blame():
                     examples = scorer.examples(chunk.table, decimal)
                     scored = with_scores(chunk.table, scorer.logits(examples))
@@ -50,6 +53,7 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
                     )
                     writer.write_table(_like(scored, writer.schema))
                 rows += len(scored)
+                bar.update(bar.task_ids[-1], description=f"Scoring: {counted(rows, 'row')}")
                 for name, bags in examples.bags.items():
                     if spec := scorer.features.features[name].zch:
                         ids[name] += len(bags.ids)
@@ -68,18 +72,29 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
     return {"rows": rows, "output": str(output), "unknown": shares}
 
 
-def _chunks(files: list[InputFile], layout: FileLayout, needed: list[str]) -> Iterator[tuple[Chunk, str | None]]:
+def _chunks(
+    files: list[InputFile], layout: FileLayout, needed: list[str], bar: Progress
+) -> Iterator[tuple[Chunk, str | None]]:
     """Each with its decimal mark."""
-    readers = (Reader(file, layout, needed, strict=False) for file in files)
-    untyped: list[Chunk] = []
-    for reader in readers:
-        chunks = reader.read_raw(Split.whole(reader.file), None)
-        if reader.format == "json":  # its columns and their types are known only once all of it has been seen
-            untyped += chunks
-        else:
-            yield from ((chunk, reader.decimal) for chunk in chunks)
-    for chunk, table in zip(untyped, unified([chunk.table for chunk in untyped]), strict=True):
-        yield replace(chunk, table=table), None
+
+    def read(chosen: list[InputFile], description: str) -> Iterator[tuple[Reader, Chunk]]:
+        task = bar.add_task(description, total=sum(file.size for file in chosen), visible=bool(chosen))
+        for reader in map(opened, chosen):
+            for split in splits_of([reader.file]):
+                yield from ((reader, chunk) for chunk in reader.read_raw(split, None))
+                bar.advance(task, split.stop - split.start)
+
+    def opened(file: InputFile) -> Reader:
+        return Reader(file, layout, needed, strict=False)
+
+    # JSON's columns and their types are known only once all of it has been seen, so it is read twice.
+    kinds = kinds_in(chunk.table for _, chunk in read([f for f in files if opened(f).format == "json"], "Reading JSON"))
+    for reader, chunk in read(files, "Scoring"):
+        yield (
+            (replace(chunk, table=unified(chunk.table, kinds)), None)
+            if reader.format == "json"
+            else (chunk, reader.decimal)
+        )
 
 
 def _like(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -4,10 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
+from mlflow.protos.databricks_pb2 import BAD_REQUEST
 from mlflow.pyfunc import PythonModel, PythonModelContext
 
+from features.errors import RecmillError
 from trainer.serving.scorer import Scorer
+
+
+class Refusal(MlflowException, RecmillError):
+    pass
 
 
 class RecmillModel(PythonModel):
@@ -16,7 +23,11 @@ class RecmillModel(PythonModel):
 
     # It has no signature on purpose: MLflow would refuse null integers, and an id that is text one day.
     def predict(self, context: PythonModelContext, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        return self.scorer.predict(model_input).to_pandas()
+        try:
+            return self.scorer.predict(model_input).to_pandas()
+        except RecmillError as error:
+            # MLflow's server shows the message of its own exception alone.
+            raise Refusal(str(error), BAD_REQUEST) from None
 
 
 set_model(RecmillModel())

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.evaluation import NO_KEY, Evaluation
-from features.point_in_time import in_place, look_back, no_events
+from features.point_in_time import as_of, in_place
 from features.ragged import grouped
 from features.times import day_numbers, day_of, day_span, event_times, number_of
 from features.values import Column
@@ -32,17 +32,9 @@ class PastState:
     def __call__(self, evaluation: Evaluation, name: str) -> pa.Array:
         feature, keys = evaluation.features.past[name], evaluation.keys(name)
         times, days = self._times(evaluation.raw, name)
-        payload = {field.name: pa.nulls(len(keys), field.type) for field in no_events(feature).schema}
-        rows = pa.table(payload | {"key": keys, "time": times, "counted": np.zeros(len(keys), bool)})
         keyed = np.flatnonzero(keys != NO_KEY)
-        groups = grouped(keyed, days[keyed])
-        found = [
-            values
-            for day, own in groups
-            for values in look_back(
-                feature, self.events[name], rows.take(own).combine_chunks(), day_of(day), self.clock.zone
-            )
-        ]
+        groups, state, zone = grouped(keyed, days[keyed]), self.events[name], self.clock.zone
+        found = [as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
         return in_place(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
 
     def _times(self, raw: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:

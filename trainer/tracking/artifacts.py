@@ -4,6 +4,10 @@ import importlib.util
 import posixpath
 import re
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +16,11 @@ import fsspec
 from mlflow.entities import FileInfo
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import _artifact_repository_registry as repositories
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
 from features.locations import PYARROW_SCHEMES, Location
+from trainer.serving.stored import Files, Folder
 
 MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}
 
@@ -50,6 +57,53 @@ class LocationArtifacts(ArtifactRepository):
 
     def delete_artifacts(self, artifact_path: str | None = None) -> None:
         self._at(artifact_path).remove()
+
+
+@dataclass(frozen=True)
+class RepositoryFolder:
+    """A folder that only MLflow's client can reach, such as one behind a tracking server."""
+
+    repository: ArtifactRepository
+    path: str
+
+    def __str__(self) -> str:
+        return re.sub(r"://[^/@\s]*@", "://", f"{self.repository.artifact_uri}/{self.path}")
+
+    def read(self, name: str) -> bytes:
+        with _as_os_errors(), tempfile.TemporaryDirectory() as scratch:
+            return Path(self.repository.download_artifacts(posixpath.join(self.path, name), scratch)).read_bytes()
+
+    def write(self, name: str, content: bytes) -> None:
+        with _as_os_errors(), tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, name).write_bytes(content)
+            self.repository.log_artifact(str(Path(scratch, name)), self.path or None)
+
+    def names(self) -> list[str]:
+        with _as_os_errors():
+            return [posixpath.basename(info.path) for info in self.repository.list_artifacts(self.path or None)]
+
+    def remove(self, name: str) -> None:
+        with _as_os_errors():
+            self.repository.delete_artifacts(posixpath.join(self.path, name))
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # each cloud's client has errors of its own
+        raise OSError(str(error).strip().splitlines()[0] if str(error).strip() else repr(error)) from error
+
+
+def files_in(repository: ArtifactRepository, path: str) -> Files:
+    repository = repository.repo if isinstance(repository, ModelsArtifactRepository) else repository
+    if isinstance(repository, LocationArtifacts):
+        return Folder(repository.root / path)
+    if isinstance(repository, LocalArtifactRepository):
+        return Folder(Location.of(repository.artifact_dir) / path)
+    return RepositoryFolder(repository, path)
 
 
 @cache

@@ -6,7 +6,8 @@ from typing import Any
 from features.console import say
 from features.errors import RecmillError
 from features.store import Store
-from trainer.evaluation import lacking, score_stored
+from trainer.evaluation import score_stored
+from trainer.export.origin import lacking
 from trainer.segments import untrained
 from trainer.serving.scorer import Scorer
 from trainer.settings import MetricColumns, Pipeline, PromoteSpec
@@ -67,7 +68,7 @@ def _contest(pipeline: Pipeline, challenger: Scorer, champion: Scorer | None = N
     if not segments:
         return Verdict(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
     for role, scorer in (("its", challenger), ("the champion's", champion)):
-        if scorer and (changes := lacking(scorer, segments, manifests)):
+        if scorer and (changes := lacking(scorer.record, segments, manifests)):
             return Verdict(
                 False, f"the store's holdout no longer has {role} {', '.join(changes)}, so it cannot be judged"
             )

@@ -2,22 +2,26 @@
 
 import os
 import re
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import mlflow
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from sqlalchemy.exc import SQLAlchemyError
 
-from features.errors import RecmillError
-from trainer.serving.scorer import RECORD, Scorer
+from features.errors import RecmillError, nearest
+from trainer.serving.devices import Devices
+from trainer.serving.scorer import Scorer
+from trainer.serving.stored import RECORD, Export
 from trainer.settings import Pipeline
-from trainer.tracking.artifacts import register_locations
+from trainer.tracking.artifacts import files_in, register_locations
 
 CHAMPION = "champion"
 
@@ -26,10 +30,11 @@ CHAMPION = "champion"
 class Version:
     number: int
     run_id: str
+    tags: Mapping[str, str] = field(compare=False)
 
     @classmethod
     def of(cls, found: Any) -> "Version":
-        return cls(int(found.version), found.run_id)
+        return cls(int(found.version), found.run_id, dict(found.tags))
 
 
 @contextmanager
@@ -54,24 +59,30 @@ def connected(uri: str | None) -> Iterator[MlflowClient]:
         os.environ.update({"MLFLOW_TRACKING_URI": variable} if variable else {})
 
 
-def load_scorer(uri: str, tracking_uri: str | None = None) -> Scorer:
-    """Opens an export with the installed code, rather than the copy that it carries."""
+def open_export(uri: str, tracking_uri: str | None = None) -> Export:
+    """Reads its record. Its other files are fetched as they are needed."""
     if Path(uri).is_dir():
-        return _open(Path(uri), uri)
+        return _export_in(LocalArtifactRepository(str(Path(uri).absolute())), uri)
     if ":/" not in uri:
         raise RecmillError(
             f'"{uri}" is not a model. Give a folder, or a URI such as models:/NAME/3 or models:/NAME@champion.'
         )
-    with connected(tracking_uri), tempfile.TemporaryDirectory() as folder:
-        try:
-            return _open(Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder)), uri)
-        except OSError as error:
-            raise RecmillError(f"Cannot fetch the files of {uri}: {error}") from None
+    with connected(tracking_uri):
+        return _export_in(get_artifact_repository(uri), uri)
 
 
-def _open(folder: Path, uri: str) -> Scorer:
-    if record := next(folder.glob(f"artifacts/*/{RECORD}"), None) or next(folder.glob(RECORD), None):
-        return Scorer(record.parent)
+def load_scorer(uri: str, tracking_uri: str | None = None, devices: Devices | None = None) -> Scorer:
+    """Opens an export with the installed code, rather than the copy that it carries."""
+    return Scorer(open_export(uri, tracking_uri), devices)
+
+
+def _export_in(repository: ArtifactRepository, uri: str) -> Export:
+    try:
+        for folder in (*(f"artifacts/{name}" for name in files_in(repository, "artifacts").names()), ""):
+            if RECORD in (files := files_in(repository, folder)).names():
+                return Export(files)
+    except OSError as error:
+        raise RecmillError(f"Cannot fetch the files of {uri}: {error}") from None
     raise RecmillError(f"{uri} is not a recmill model: it has no {RECORD}.")
 
 
@@ -98,30 +109,43 @@ class Registry:
         """The SQLite file, if MLflow keeps its records in one."""
         return Path(self.uri.removeprefix("sqlite:///")) if self.uri.startswith("sqlite:///") else None
 
-    def newest(self, **tags: str) -> Version | None:
-        """The newest version that has all of these tags."""
+    def versions(self, tags: Mapping[str, str] | None = None, most: int = 1000) -> list[Version]:
+        """Those that have all of these tags, the newest first."""
         if self.database and not self.database.exists():
-            return None
-        conditions = [f"name = '{self.name}'", *(f"tags.{key} = '{value}'" for key, value in tags.items())]
+            return []
+        conditions = [f"name = '{self.name}'", *(f"tags.{key} = '{value}'" for key, value in (tags or {}).items())]
         with connected(self.uri) as client:
-            found = client.search_model_versions(" and ".join(conditions), 1, ["version_number DESC"])
-        return Version.of(found[0]) if found else None
+            return list(
+                map(Version.of, client.search_model_versions(" and ".join(conditions), most, ["version_number DESC"]))
+            )
+
+    def newest(self) -> Version | None:
+        return next(iter(self.versions(most=1)), None)
+
+    def aliases(self) -> dict[str, int]:
+        if not self.newest():
+            return {}
+        with connected(self.uri) as client:
+            return {alias: int(number) for alias, number in client.get_registered_model(self.name).aliases.items()}
+
+    def version(self, number: int) -> Version:
+        with connected(self.uri) as client:
+            return Version.of(client.get_model_version(self.name, str(number)))
 
     def champion(self) -> Version | None:
-        if not self.newest():
-            return None
-        with connected(self.uri) as client:
-            number = client.get_registered_model(self.name).aliases.get(CHAMPION)
-            return Version.of(client.get_model_version(self.name, number)) if number else None
+        return self.version(number) if (number := self.aliases().get(CHAMPION)) else None
 
-    def champion_uri(self) -> str:
-        if champion := self.champion():
-            return f"models:/{self.name}/{champion.number}"
+    def alias_uri(self, alias: str = CHAMPION) -> str:
+        """Of the version that has the alias now."""
+        if number := (aliases := self.aliases()).get(alias):
+            return f"models:/{self.name}/{number}"
+        if aliases and alias != CHAMPION:
+            raise RecmillError(f'{self.name} has no alias "{alias}". {nearest(alias, aliases, "aliases")}')
         newest = self.newest()
         fix = (
             f"Run recmill promote, or give --model models:/{self.name}/{newest.number}" if newest else "Run recmill run"
         )
-        raise RecmillError(f"{self.name} has no champion yet. {fix}.")
+        raise RecmillError(f"{self.name} has no {alias} yet. {fix}.")
 
     def metrics(self, version: Version) -> dict[str, float]:
         with connected(self.uri) as client:

@@ -1,8 +1,6 @@
 """The MLflow run of one training job."""
 
 import json
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,8 +16,6 @@ from mlflow.data.dataset_source_registry import get_dataset_source_from_json
 from mlflow.data.meta_dataset import MetaDataset
 from mlflow.entities import Metric
 
-import features
-import trainer
 from features.console import warn
 from features.errors import Stopped
 from features.settings import fingerprint
@@ -28,21 +24,6 @@ from features.store.manifest import Manifest
 from trainer.segments import Segment
 from trainer.settings import Pipeline
 from trainer.tracking.registry import Registry, Version, connected
-
-# MLflow's own search for these is slow, and leaves torch out.
-SCORING_NEEDS = (
-    "mlflow",
-    "numba",
-    "numpy",
-    "pandas",
-    "pyarrow",
-    "pydantic",
-    "pyyaml",
-    "safetensors",
-    "sqlglot",
-    "torch",
-    "tzdata",
-)
 
 
 @contextmanager
@@ -92,6 +73,7 @@ class Run:
             "model": {"type": pipeline.model.type, "label": pipeline.label} | options,
             "train": pipeline.train.model_dump(mode="json", exclude={"tables": {"__all__": {"load"}}})
             | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
+            "export": pipeline.export.model_dump(),
         }
         brief = {
             "labels": meaning["labels"],
@@ -101,6 +83,15 @@ class Run:
         mlflow.set_tags({"recmill.version": installed("recmill"), "recmill.continues": continues or "nothing"})
         # Not the file itself: paths and options may hold passwords, and --set may have changed it.
         mlflow.log_dict({"name": self.name} | meaning | settings, "pipeline.yaml")
+
+    def describe_export(self, pipeline: Pipeline, checkpoint: str, trained_in: str | None) -> None:
+        mlflow.log_params(dict(_flatten({"export": pipeline.export.model_dump()})))
+        tags = {
+            "recmill.version": installed("recmill"),
+            "recmill.exports": checkpoint,
+            "recmill.trained_in": trained_in,
+        }
+        mlflow.set_tags(tags | {"mlflow.runName": f"export of checkpoint {int(checkpoint.partition('-')[0])}"})
 
     def lineage(self, store: Store, manifests: Mapping[date, Manifest], **uses: Sequence[Segment]) -> None:
         """The exact partitions of each use. MLflow's own digest samples rows, so it is given ours."""
@@ -134,27 +125,12 @@ class Run:
         for name, content in contents.items():
             mlflow.log_text(json.dumps(content, indent=1), f"{name}.json")
 
-    def register(self, export: Path, also: Sequence[str], **tags: str) -> Version:
-        """Logs an export as a model that carries its own scoring code, and makes it the next version.
-
-        `also` names what it needs besides `SCORING_NEEDS`.
-        """
-        with tempfile.TemporaryDirectory() as scratch:
-            code = [Path(scratch, package.__name__) for package in (features, trainer)]
-            for package, copy in zip((features, trainer), code, strict=True):
-                shutil.copytree(package.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
-            logged = mlflow.pyfunc.log_model(
-                name="model",
-                python_model=str(Path(trainer.__path__[0], "serving", "mlflow_model.py")),
-                artifacts={"recmill": str(export)},
-                code_paths=list(map(str, code)),
-                pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in (*SCORING_NEEDS, *also)],
-            )
+    def register(self, model_id: str, **tags: str) -> Version:
+        """Makes a logged model the next version."""
         if not self.client.search_registered_models(f"name = '{self.name}'"):
             self.client.create_registered_model(self.name)
-        return Version.of(
-            self.client.create_model_version(self.name, logged.model_uri, self.id, tags, model_id=logged.model_id)
-        )
+        source = f"models:/{model_id}"
+        return Version.of(self.client.create_model_version(self.name, source, self.id, tags, model_id=model_id))
 
     def log(self, values: list[tuple[str, float, int]]) -> None:
         now = int(time.time() * 1000)

@@ -1,0 +1,36 @@
+"""The command line. Imports are late throughout, so that --help and a slip in the file answer at once."""
+
+import sys
+from collections.abc import Callable
+
+import typer
+
+from recmill import environment
+from recmill.cli import daily, scoring, starting
+
+app = typer.Typer(
+    help="From raw event logs to a registered recommendation model, from one pipeline file. Try: recmill demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+data_app = typer.Typer(help="Public data sets, each with an example pipeline.", no_args_is_help=True)
+app.add_typer(data_app, name="data", rich_help_panel="Starting")
+
+
+function: Callable[..., None]
+for function in (starting.demo, starting.init, starting.check):
+    app.command(rich_help_panel="Starting")(function)
+for function in (daily.run, daily.fg, daily.train, daily.evaluate, daily.promote, daily.status, daily.gc, daily.ui):
+    app.command("eval" if function is daily.evaluate else None, rich_help_panel="Every day")(function)
+for function in (scoring.predict, scoring.serve, scoring.score, scoring.export, scoring.refresh, scoring.shard_plan):
+    app.command(rich_help_panel="Scoring")(function)
+data_app.command()(starting.get)
+
+
+def main() -> None:
+    try:
+        app(prog_name="recmill")
+    except environment.ShadowedPackage as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

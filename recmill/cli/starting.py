@@ -1,0 +1,75 @@
+"""Commands for a first look: the demo, drafting and checking a pipeline, public data."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recmill import commands
+from recmill.cli.frame import (
+    File,
+    Json,
+    Master,
+    Set,
+    Verbose,
+    command,
+)
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put the shop's files.")] = Path("recmill-demo"),
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run the whole path on two weeks of a simulated shop."""
+    with command(as_json, verbose) as result:
+        from recmill.demo import run_demo
+
+        result |= run_demo(folder, verbose)
+
+
+def init(
+    data: Annotated[str, typer.Argument(metavar="FILE", help="Events: a file, folder or glob. It may hold {dt}.")],
+    output: Annotated[Path, typer.Option(help="The pipeline file to write.")] = Path("pipeline.yaml"),
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of event times.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Profile a data file and draft a pipeline for it."""
+    with command(as_json) as result:
+        from recmill.init import draft_pipeline
+
+        result |= draft_pipeline(data, output, label, time)
+
+
+def check(
+    file: File,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Also try imports and storage on Spark's executors.")
+    ] = False,
+    master: Master = "local[*]",
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Try a pipeline on a sample of its data, and leave nothing written."""
+    with command(as_json, verbose) as result:
+        pipeline = commands.load(file, overrides)
+        from recmill.check import check_pipeline
+
+        # The cluster comes first: a JVM that the sample had started would keep its own settings.
+        result |= {"cluster": commands.check_cluster(pipeline, master, verbose)} if cluster else {}
+        result |= check_pipeline(pipeline, verbose)
+
+
+def get(
+    name: Annotated[str, typer.Argument(help="movietweetings, kuairand or criteo.", show_default=False)],
+    folder: Annotated[Path | None, typer.Option("--to", help="Where to put it.", show_default="data/NAME")] = None,
+    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Fetch the same files from here instead.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Download a public data set from its publisher, and write a pipeline file beside it."""
+    with command(as_json) as result:
+        from recmill.examples.datasets import get_dataset
+
+        result |= get_dataset(name, folder or Path("data", name), mirror)

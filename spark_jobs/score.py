@@ -1,0 +1,41 @@
+"""Scores days of the store with a model: spark-submit spark_jobs/score.py --config pipeline.yaml [--date D]"""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+
+def score(arguments: Namespace) -> dict[str, Any]:
+    from features.pipeline import DataPipeline
+    from features.pipeline_file import PipelineFile
+    from features.times import Days
+    from features.tracking_uri import tracking_uri
+    from spark_jobs.score_job import score_days
+    from spark_jobs.session import submitted_session
+
+    file = PipelineFile.read(arguments.config, arguments.set)
+    tracking = file.content.get("tracking")
+    return score_days(
+        DataPipeline.of(file),
+        Days.parse(arguments.date, arguments.start, arguments.end),
+        lambda: submitted_session(arguments.verbose, "recmill score"),
+        tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
+        arguments.model,
+        arguments.output,
+    )
+
+
+def main() -> int:
+    try:
+        from spark_jobs.submitted import parser_for, run
+    except ImportError as error:
+        print(f"Error: {sys.executable} cannot import recmill ({error}). Set PYSPARK_PYTHON.", file=sys.stderr)
+        return 2
+    parser = parser_for("score.py", "Scores days of the store with a model.")
+    parser.add_argument("--model", metavar="URI", help="an MLflow model, in place of the champion")
+    parser.add_argument("--output", metavar="FOLDER", help="where the days' folders go; by default <store>/scores")
+    return run(parser, score)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

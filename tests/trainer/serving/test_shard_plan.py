@@ -1,0 +1,110 @@
+from fractions import Fraction
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recmill import RecmillError
+from trainer.serving.shard_plan import Buckets, DoesNotFit, plan_shards
+
+GIB = 2**30
+
+
+def some_tables(most, buckets, size):
+    return st.lists(st.builds(Buckets, st.integers(1, buckets), st.integers(1, size)), min_size=1, max_size=most)
+
+
+def bytes_on(tables, counts):
+    return [sum(t.bytes * n for t, n in zip(tables, device, strict=True)) for device in zip(*counts, strict=True)]
+
+
+def within_one_bucket(tables, counts, memories):
+    return all(
+        abs(count - Fraction(table.count * memory, sum(memories))) < 1
+        for table, own in zip(tables, counts, strict=True)
+        for count, memory in zip(own, memories, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("buckets", "memories", "expected"),
+    [
+        (15, [1] * 8, [2, 2, 2, 2, 2, 2, 2, 1]),
+        (10, [2, 1, 1], [5, 3, 2]),
+        (2, [1, 3, 1, 3], [0, 1, 0, 1]),
+        (7, [0, 5, 0, 2], [0, 5, 0, 2]),
+    ],
+)
+def test_one_table(buckets, memories, expected):
+    assert plan_shards([Buckets(buckets, 1)], [memory * GIB for memory in memories]) == [expected]
+
+
+def test_remainders_of_several_tables_go_to_different_devices():
+    tables = [Buckets(5, 10)] * 4
+    assert bytes_on(tables, plan_shards(tables, [GIB] * 4)) == [50] * 4
+
+
+def test_memory_outranks_proportion():
+    # The large bucket fills the first device, which therefore gets none of its half of the small ones.
+    assert plan_shards([Buckets(1, 100), Buckets(10, 10)], [100, 100]) in ([[1, 0], [0, 10]], [[0, 1], [10, 0]])
+    assert plan_shards([Buckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
+
+
+def test_a_refusal_names_the_shortfall():
+    with pytest.raises(DoesNotFit, match="is 2.0 GiB short"):
+        plan_shards([Buckets(10, GIB)], [4 * GIB] * 2)
+    with pytest.raises(DoesNotFit, match=r"is 1.0 GiB short \(1.0 GiB on device 1\).*buckets of up to 5.0 GiB"):
+        plan_shards([Buckets(1, 5 * GIB)], [3 * GIB, 4 * GIB])
+    with pytest.raises(RecmillError, match="At least one device"):
+        plan_shards([Buckets(1, 1)], [0, 0])
+
+
+@settings(max_examples=300)
+@given(some_tables(12, 1024, GIB), st.lists(st.sampled_from([0, 11, 16, 24, 40, 80]), min_size=1, max_size=9))
+def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
+    memories = [size * 2**44 for size in [*sizes, 40]]
+    counts = plan_shards(tables, memories)
+    assert [sum(own) for own in counts] == [table.count for table in tables]
+    assert within_one_bucket(tables, counts, memories)
+    for own, memory in product(counts, memories):
+        equals = [count for count, other in zip(own, memories, strict=True) if other == memory]
+        assert max(equals) - min(equals) <= 1
+    total = sum(table.count * table.bytes for table in tables)
+    for load, memory in zip(bytes_on(tables, counts), memories, strict=True):
+        assert abs(load - Fraction(total * memory, sum(memories))) <= max(table.bytes for table in tables)
+
+
+@settings(max_examples=200)
+@given(some_tables(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
+def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, percent):
+    total, weights = sum(table.count * table.bytes for table in tables), [*weights, 3]
+    memories = [-(-total * percent * weight // (100 * sum(weights))) for weight in weights]
+
+    def lacking(counts):
+        return sum(max(0, load - memory) for load, memory in zip(bytes_on(tables, counts), memories, strict=True))
+
+    ways = ([own for own in product(range(t.count + 1), repeat=len(memories)) if sum(own) == t.count] for t in tables)
+    every = {counts: lacking(counts) for counts in product(*ways)}
+    if least := min(every.values()):
+        with pytest.raises(DoesNotFit) as refusal:
+            plan_shards(tables, memories)
+        assert refusal.value.shortfall == least
+    else:
+        counts = plan_shards(tables, memories)
+        assert every[tuple(map(tuple, counts))] == 0
+        possible = any(within_one_bucket(tables, other, memories) for other, lack in every.items() if not lack)
+        assert within_one_bucket(tables, counts, memories) == possible
+
+
+@settings(max_examples=25)
+@given(some_tables(6, 64, GIB), st.lists(st.integers(1, 8), min_size=2, max_size=4))
+def test_large_tables_are_placed_to_the_byte_whenever_a_known_plan_fits(tables, weights):
+    known = plan_shards(tables, [weight * 2**50 for weight in weights])
+    memories = [
+        load + load // 100 for load in bytes_on(tables, [own[::-1] if n % 2 else own for n, own in enumerate(known)])
+    ]
+    counts = plan_shards(tables, memories)
+    assert [sum(own) for own in counts] == [table.count for table in tables]
+    assert min(map(min, counts)) >= 0
+    assert all(load <= memory for load, memory in zip(bytes_on(tables, counts), memories, strict=True))

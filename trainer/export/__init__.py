@@ -1,0 +1,1 @@
+"""Turns a checkpoint into the files that `trainer.serving` scores with, a piece at a time."""

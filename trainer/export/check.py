@@ -1,0 +1,151 @@
+"""Holds an export, as it was stored, against its checkpoint on real rows. Only those rows' vectors are kept."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import lru_cache, partial
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from features.auc import auc
+from features.errors import RecmillError
+from trainer.data.plan import concatenate
+from trainer.data.rows import StoredRows
+from trainer.embeddings.table import scoring_map
+from trainer.examples import Bags, Examples, Maps, binary_labels, columns_for
+from trainer.export.origin import Origin, lacking
+from trainer.export.writing import trained_model
+from trainer.loop.checkpoint import read_table, read_tensors
+from trainer.metrics import probabilities
+from trainer.segments import Segment
+from trainer.serving.dense import load_dense, module_of
+from trainer.serving.inputs import Inputs
+from trainer.serving.precision import RowFormat
+from trainer.serving.scorer import logits_of
+from trainer.serving.stored import Export
+from trainer.serving.tables import summed
+from trainer.serving_settings import ExportSpec
+
+CPU = torch.device("cpu")
+SCORE_TOLERANCE = 1e-4
+
+
+class _Excerpt:
+    """Some rows of every table, as `Tables`."""
+
+    def __init__(self, rows: Mapping[str, np.ndarray], tables: Mapping[str, str]) -> None:
+        self.rows, self.tables, self.vectors = rows, tables, dict[str, np.ndarray]()
+        self.maps: Maps = {}
+
+    def steps(self, name: str, bags: Bags) -> Tensor:
+        table = self.tables[name]
+        return torch.from_numpy(self.vectors[table][np.searchsorted(self.rows[table], bags.ids)])
+
+    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
+        return torch.cat([summed(self.steps(name, own), np.arange(len(own.ids)), [own]) for name, own in bags.items()])
+
+
+def check_export(export: Export, origin: Origin, settings: ExportSpec) -> dict[str, float]:
+    """Raises unless they agree as far as the precision allows. Gives the figures of what the precision changed."""
+    features, stored, model = export.features, _sample(export, origin, settings.check_rows), trained_model(origin)
+    asked: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {table: [] for table in origin.saved.maps}
+
+    @lru_cache(1)
+    def owners(table: str) -> np.ndarray:
+        head = read_tensors(origin.folder, f"table-{table}")
+        return scoring_map(head["keys"].numpy(), head["updated"].numpy())
+
+    def look_up(table: str, keys: np.ndarray) -> np.ndarray:
+        asked[table].append((keys, origin.saved.maps[table].layout.lookup(owners(table), keys)))
+        return asked[table][-1][1]
+
+    examples = Examples.of(stored, features, {table: partial(look_up, table) for table in asked})
+    owners.cache_clear()
+    rows = {t: np.unique(np.concatenate([examples.bags[n].ids for n in names])) for t, names in features.tables.items()}
+    tables = {name: table for table, names in features.tables.items() for name in names}
+    ours, theirs, form = _Excerpt(rows, tables), _Excerpt(rows, tables), RowFormat(settings.precision, model.table_dim)
+    for table, wanted in rows.items():
+        theirs.vectors[table] = _of_checkpoint(origin, table, wanted, form.dim)
+        ours.vectors[table] = _of_export(export, table, wanted, form, asked.get(table, []))
+        if not (abs(ours.vectors[table] - theirs.vectors[table]) <= _tolerance(theirs.vectors[table], form)).all():
+            raise _unlike(f"table {table} has other vectors")
+
+    dense, warning = load_dense(export, module_of(export), CPU)
+    exported, reference = logits_of(examples, ours, dense, CPU), logits_of(examples, theirs, model, CPU)
+    expected = reference if form.precision == "fp32" else logits_of(examples, ours, model, CPU)
+    if warning or abs(probabilities(exported) - probabilities(expected)).max() > SCORE_TOLERANCE:
+        raise _unlike(warning or "its dense part gives other scores")
+    Inputs(export, None)  # reads the side tables and the state back
+    return _changes(binary_labels(stored, export.record.label), exported, reference, settings)
+
+
+def _sample(export: Export, origin: Origin, most: int) -> pa.Table:
+    """The first rows of the holdout, or failing that of the newest day."""
+    record, features = export.record, export.features
+    rows, found = StoredRows(origin.store, origin.manifests, features, record.label), list[pa.Table]()
+    days = [Segment(day) for day in reversed(list(origin.manifests))]
+    for segment in (each for each in (*origin.holdout, None, *days)):
+        if sum(map(len, found)) >= (most if segment else 1):
+            break
+        if segment and not lacking(record, [segment], origin.manifests):
+            with closing(rows.tables([segment], [record.label, *columns_for(features, origin.saved.maps)])) as tables:
+                while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
+                    found.append(table)
+    if not sum(map(len, found)):
+        raise RecmillError("The store has no rows with this model's features, to check the export on.")
+    return concatenate(found)[:most]
+
+
+def _of_checkpoint(origin: Origin, table: str, wanted: np.ndarray, dim: int) -> np.ndarray:
+    vectors = np.full((len(wanted), dim), np.nan, np.float32)
+    for block, read in read_table(origin.folder, origin.saved, table)[1]:
+        own = slice(*np.searchsorted(wanted, [block.row, block.row + block.rows]))
+        if own.start < own.stop:
+            picked = read()["weight"][torch.from_numpy(wanted[own] - block.row)]
+            vectors[own, block.column : block.column + block.columns] = picked.float().numpy()
+    return vectors
+
+
+def _of_export(
+    export: Export, table: str, wanted: np.ndarray, form: RowFormat, asked: list[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    height, vectors = export.features.heights()[table], np.full((len(wanted), form.dim), np.nan, np.float32)
+    owners = np.empty(height if asked else 0, np.int64)
+    for first, rows, keys in export.rows(table, 0, height):
+        own = slice(*np.searchsorted(wanted, [first, first + len(rows)]))
+        vectors[own] = form.decode(rows[wanted[own] - first])
+        if keys is not None:
+            owners[first : first + len(rows)] = keys
+    for keys, rows in asked:
+        if not np.array_equal(export.features.zch_tables()[table].layout.lookup(owners, keys), rows):
+            raise _unlike(f"table {table} gives ids other rows")
+    return vectors
+
+
+def _tolerance(vectors: np.ndarray, form: RowFormat) -> np.ndarray | float:
+    """Half a step of the row's codes, and what float16 loses of a value, a scale or a bias."""
+    if form.precision == "fp32":
+        return 0
+    step = np.ptp(vectors, axis=1, keepdims=True) / (2**form.bits - 1) if form.bits <= 8 else 0
+    return step / 2 + abs(vectors).max(axis=1, keepdims=True) * 4e-3 + 2e-5
+
+
+def _changes(labels: np.ndarray, exported: np.ndarray, reference: np.ndarray, settings: ExportSpec) -> dict[str, float]:
+    figures = {
+        "rows": len(labels),
+        "max_score_change": float(abs(probabilities(exported) - probabilities(reference)).max()),
+    }
+    if (ours := auc(labels, exported)) is not None and (theirs := auc(labels, reference)) is not None:
+        figures |= {"auc": ours, "auc_change": ours - theirs}
+        if settings.max_auc_drop is not None and theirs - ours > settings.max_auc_drop:
+            raise RecmillError(
+                f"As {settings.precision}, the AUC falls from {theirs:.4f} to {ours:.4f}, which breaks "
+                f"export.max_auc_drop ({settings.max_auc_drop}). Export this checkpoint at a higher precision."
+            )
+    return figures
+
+
+def _unlike(problem: str) -> RecmillError:
+    return RecmillError(f"The export differs from its checkpoint, and was not kept: {problem}.")

@@ -1,0 +1,60 @@
+"""What an export is made from: a checkpoint, and the store as that checkpoint's features see it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from features.errors import RecmillError
+from features.locations import Location
+from features.store import Store
+from features.store.manifest import Manifest
+from features.times import Days
+from trainer.data.holdout import filled_days
+from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
+from trainer.loop.course import as_stored, definition_of, require_continuity
+from trainer.segments import Segment, unseen
+from trainer.serving.stored import ExportRecord
+from trainer.settings import Pipeline
+
+
+@dataclass(frozen=True)
+class Origin:
+    pipeline: Pipeline
+    """With the model's features, and their fitted values."""
+    manifests: Mapping[date, Manifest]
+    saved: Checkpoint
+    newest: Manifest
+    """The day whose side tables and point-in-time state travel with the model."""
+    holdout: list[Segment]
+
+    @property
+    def store(self) -> Store:
+        return Store(self.pipeline.data.store)
+
+    @property
+    def folder(self) -> Location:
+        return CheckpointRecords.of(self.store, self.pipeline.data.name).root / self.saved.folder
+
+    @classmethod
+    def named(cls, pipeline: Pipeline, checkpoint: str) -> "Origin":
+        """Its holdout is every row that has come since its first day, and that it has not trained on."""
+        store = Store(pipeline.data.store)
+        manifests = store.manifests()
+        saved = CheckpointRecords.of(store, pipeline.data.name).named(checkpoint, pipeline.train)
+        filled = list(filled_days(manifests, Days()))
+        pipeline = as_stored(pipeline, store, manifests, [], filled[-1], saved.lacks(pipeline.data), pipeline.label)
+        require_continuity(
+            saved, definition_of(pipeline) | {"train": saved.definition["train"]}, list(pipeline.data.features)
+        )
+        if saved.fit_fingerprints != pipeline.data.fit_fingerprints():
+            raise RecmillError(
+                f"The store has been fitted again since checkpoint {saved.number}, which cannot score it."
+            )
+        return cls(pipeline, manifests, saved, manifests[filled[-1]], unseen(filled, saved.seen))
+
+
+def lacking(record: ExportRecord, segments: Sequence[Segment], manifests: Mapping[date, Manifest]) -> list[str]:
+    """The days, or else the definitions, that a model would need of the store to score these rows."""
+    if absent := [str(s.day) for s in segments if s.day not in manifests or not manifests[s.day].rows]:
+        return absent
+    return sorted({key for segment in segments for key in manifests[segment.day].lacks(record.inputs)})

@@ -1,0 +1,32 @@
+"""The dense part as a program of torch.export, or as native code from AOTInductor."""
+
+import io
+import tempfile
+from pathlib import Path
+
+import torch
+
+from features.errors import RecmillError
+from trainer.models.base import Inputs, RankingModel
+from trainer.serving.dense import PROGRAM
+from trainer.serving.scorer import BATCH
+
+
+def program_of(model: RankingModel, inputs: Inputs, compiled: bool) -> bytes:
+    """For batches of any size, on a CPU."""
+    example = torch.zeros(64, inputs.fields, model.table_dim), torch.zeros(64, inputs.numbers)
+    rows = torch.export.Dim("rows", min=1, max=BATCH)
+    try:
+        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            program = torch.export.export(model.eval(), example, dynamic_shapes=({0: rows}, {0: rows}))
+            if not compiled:
+                torch.export.save(program, content := io.BytesIO())
+                return content.getvalue()
+            from torch._inductor import aoti_compile_and_package
+
+            return Path(aoti_compile_and_package(program, package_path=str(Path(folder, PROGRAM)))).read_bytes()
+    except Exception as error:
+        tool, needs = ("AOTInductor", " It needs a C++ compiler, such as g++.") if compiled else ("torch.export", "")
+        raise RecmillError(
+            f"{tool} failed: {str(error).strip().splitlines()[0]}.{needs} Or leave export.dense out."
+        ) from error

@@ -1,0 +1,101 @@
+"""The side tables and point-in-time state that travel with a model, and newer ones for a model that is already out."""
+
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from features.console import say
+from features.errors import RecmillError
+from features.feature_set import FeatureSet
+from features.point_in_time import compacted
+from features.settings import fingerprint
+from features.store import Store
+from features.store.chains import ChainFiles
+from features.store.manifest import Manifest, SideRecord
+from features.store.staleness import stale_days
+from features.times import Days
+from trainer.data.holdout import filled_days
+from trainer.serving.stored import Export, StateRecord
+from trainer.settings import Pipeline
+from trainer.tracking.registry import Registry, open_export
+
+KEPT_STATES = 2
+"""The one before the newest stays for a server that is still reading it."""
+
+
+def state_files(
+    store: Store, day: Manifest, features: FeatureSet, sides: Sequence[SideRecord], zone: str
+) -> Iterator[tuple[str, bytes]]:
+    for number, side in enumerate(sides):
+        rows = store.side_table(side).rows
+        yield f"side-{number}.parquet", _parquet(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
+    for name, feature in features.past.items():
+        files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
+        events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
+        yield f"past-{name}.parquet", _parquet(compacted(feature, events, day.day, zone))
+
+
+def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord]) -> str:
+    return fingerprint([day.day, [side.folder for side in sides], [day.past[name].chain for name in features.past]])
+
+
+def refresh_model(pipeline: Pipeline, days: Days, model: str | None) -> dict[str, Any]:
+    """`recmill refresh`: by default of the champion."""
+    registry = Registry(pipeline)
+    model = model or registry.alias_uri()
+    try:
+        return _refresh(open_export(model, registry.uri), Store(pipeline.data.store), days) | {"model": model}
+    except OSError as error:
+        raise RecmillError(f"Cannot add the new state to {model}, which keeps its old one: {error}") from None
+
+
+def _refresh(export: Export, store: Store, days: Days) -> dict[str, Any]:
+    """Gives an export the state after the newest of these days. Its weights and maps stay as they are."""
+    record, features, manifests = export.record, export.features, store.manifests()
+    current, day = export.newest_state(), manifests[max(each for each in filled_days(manifests, days) if each in days)]
+    now = current.day if current else record.clock.day
+    if not (features.past or record.side_keys):
+        say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
+        return {"refreshed": False, "day": str(now)}
+    if changes := day.lacks(export.scoring_definitions):
+        raise RecmillError(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
+    if features.past and day.day in stale_days(manifests):
+        raise RecmillError(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
+    sides = [_same_side(export, number, day) for number in range(len(record.side_keys))]
+    origin = state_origin(day, features, sides)
+    if origin == (current.origin if current else record.state_origin) or (day.day < now and not days):
+        say(f"The model has the state of {now} already.")
+        return {"refreshed": False, "day": str(now)}
+
+    number = current.number + 1 if current else 1
+    prefix, checksums = f"state-{number:06d}-{uuid.uuid4().hex[:8]}-", {}
+    for name, content in state_files(store, day, features, sides, record.clock.zone):
+        export.files.write(prefix + name, content)
+        checksums[prefix + name] = zlib.crc32(content)
+    state = StateRecord(number=number, day=day.day, prefix=prefix, origin=origin, checksums=checksums)
+    export.files.write(state.name, state.encode())
+    with suppress(OSError):  # the next refresh tries again
+        for name in export.files.names():
+            if name.startswith("state-") and int(name[6:12]) <= number - KEPT_STATES:
+                export.files.remove(name)
+    say(f"The model now has the side tables and point-in-time state of {day.day}, in place of those of {now}.")
+    return {"refreshed": True, "day": str(day.day)}
+
+
+def _same_side(export: Export, number: int, day: Manifest) -> SideRecord:
+    key = export.record.side_keys[number]
+    columns = pq.read_schema(pa.BufferReader(export.read(f"side-{number}.parquet"))).names[len(key) :]
+    for side in day.sides:
+        if side.key == key and set(columns) <= set(side.columns):
+            return side.model_copy(update={"columns": columns})
+    raise RecmillError(f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model.")
+
+
+def _parquet(table: pa.Table) -> bytes:
+    pq.write_table(table, content := pa.BufferOutputStream(), use_compliant_nested_type=False)
+    return bytes(content.getvalue())

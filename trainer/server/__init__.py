@@ -1,0 +1,1 @@
+"""`recmill serve`: scoring over HTTP."""

@@ -1,0 +1,152 @@
+"""The HTTP routes, their limits and their Prometheus metrics."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import version as installed
+from typing import Any
+
+import prometheus_client as prometheus
+import torch
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+
+from features.sizes import in_bytes
+from trainer.server import schemas
+from trainer.server.follower import Follower
+from trainer.server.requests import Refusal, score_request
+from trainer.serving_settings import ServeSpec
+
+SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class Service(Collector):
+    """One thread scores, as Python runs one at a time. The event loop stays free to turn requests away."""
+
+    def __init__(self, follower: Follower, limits: ServeSpec, token: str | None) -> None:
+        self.follower, self.limits, self.token, self.under_way = follower, limits, token, 0
+        # For a request's few rows, waking torch's other threads costs more than they save.
+        self.thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
+        self.registry = registry = prometheus.CollectorRegistry()
+        answers = prometheus.Counter("recmill_requests", "Requests to /predict.", ["status"], registry=registry)
+        self.answers = cache(answers.labels)
+        self.rows = prometheus.Counter("recmill_rows", "Rows and candidates scored.", registry=registry)
+        self.seconds = prometheus.Histogram(
+            "recmill_request_seconds", "Time to answer with scores.", buckets=SECONDS, registry=registry
+        )
+        registry.register(self)
+        prometheus.ProcessCollector(registry=registry)
+
+    async def predict(self, request: Request) -> Response:
+        """Scores `rows`, or `candidates` in one `context`."""
+        began, status = time.monotonic(), 500
+        try:
+            self._authorise(request)
+            if self.under_way >= self.limits.max_requests:
+                raise Refusal(429, f"{self.under_way} requests are under way (serve.max_requests). Try again soon.")
+            self.under_way += 1
+            try:
+                body = await self._body(request)
+                content = await asyncio.get_running_loop().run_in_executor(
+                    self.thread, self._score, body, time.monotonic()
+                )
+            finally:
+                self.under_way -= 1
+            status = 200
+            self.seconds.observe(time.monotonic() - began)
+            return Response(content, media_type="application/json")
+        except Refusal as refusal:
+            status = refusal.status
+            return _refused(refusal)
+        finally:
+            self.answers(status).inc()
+
+    async def health(self) -> schemas.Health:
+        """Needs no token."""
+        served, problem = self.follower.current, self.follower.problem
+        return schemas.Health(
+            status="behind" if problem else "ok",
+            problem=problem,
+            model=served.uri,
+            version=served.version,
+            precision=served.scorer.record.precision,
+            state=served.state,
+            needs=served.scorer.inputs.needs(),
+            accepts=sorted(served.scorer.inputs.optional),
+        )
+
+    async def metrics(self, request: Request) -> Response:
+        """In Prometheus's text format."""
+        try:
+            self._authorise(request)
+        except Refusal as refusal:
+            return _refused(refusal)
+        return Response(prometheus.generate_latest(self.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    def collect(self) -> Iterator[Metric]:
+        follower, served = self.follower, self.follower.current
+        model = GaugeMetricFamily("recmill_model_info", "The model being served.", labels=["version", "state"])
+        model.add_metric([str(served.version or ""), served.state], 1)
+        yield model
+        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(follower.problem))
+        yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", follower.failures)
+        yield GaugeMetricFamily("recmill_requests_under_way", "Being read, waiting or being scored.", self.under_way)
+
+    def _authorise(self, request: Request) -> None:
+        if self.token:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                given.strip().encode("latin-1"), self.token.encode()
+            ):
+                raise Refusal(401, "Send the server's token, as the header Authorization: Bearer TOKEN.")
+
+    async def _body(self, request: Request) -> bytes:
+        pieces, size, most = [], 0, self.limits.max_body
+        try:
+            async with asyncio.timeout(self.limits.timeout_seconds):
+                async for piece in request.stream():
+                    if (size := size + len(piece)) > most:
+                        raise Refusal(413, f"The body is over {in_bytes(most)} (serve.max_body). Send fewer rows.")
+                    pieces.append(piece)
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(408, "The body did not arrive in time (serve.timeout_seconds).") from None
+        return b"".join(pieces)
+
+    def _score(self, body: bytes, queued: float) -> bytes:
+        if time.monotonic() > queued + self.limits.timeout_seconds:
+            raise Refusal(503, "The server is overloaded: this request waited too long (serve.timeout_seconds).")
+        served = self.follower.current
+        scores = score_request(served.scorer, body, self.limits)
+        self.rows.inc(len(scores))
+        return to_json({"scores": scores.tolist(), "version": served.version})
+
+
+def _refused(refusal: Refusal) -> Response:
+    return Response(to_json(refusal.content), refusal.status, HEADERS.get(refusal.status), "application/json")
+
+
+def make_app(service: Service) -> FastAPI:
+    silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
+    app = FastAPI(title="recmill", version=installed("recmill"), redoc_url=None, telemetry=silent)
+    guarded: dict[str, Any] = {"security": [{"token": []}]} if service.token else {}
+    app.post(
+        "/predict",
+        response_model=schemas.Scores,
+        responses={
+            status: {"model": schemas.Problem, "description": text} for status, text in schemas.REFUSALS.items()
+        },
+        openapi_extra=schemas.request_body(service.follower.current.scorer.inputs) | guarded,
+    )(service.predict)
+    app.get("/health")(service.health)
+    app.get("/metrics", response_class=PlainTextResponse, openapi_extra=guarded)(service.metrics)
+    if service.token:
+        app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return app

@@ -1,0 +1,125 @@
+"""Keeps the served model in step with an alias, and with the newest state that has been added to it."""
+
+import gc
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from features.console import say, warn
+from features.errors import RecmillError
+from trainer.examples import Bags, Examples
+from trainer.models.base import input_names
+from trainer.serving.devices import Devices
+from trainer.serving.scorer import Scorer
+from trainer.tracking.registry import connected, load_scorer
+
+LONGEST_PAUSE = 300
+
+
+@dataclass(frozen=True)
+class Served:
+    scorer: Scorer
+    uri: str
+    version: int | None
+
+    @property
+    def state(self) -> str:
+        """The day that its side tables and point-in-time state are of."""
+        return str(self.scorer.inputs.past.clock.day)
+
+    def __str__(self) -> str:
+        inputs = self.scorer.inputs
+        return f"{self.uri}{f', with the state of {self.state}' * bool(inputs.sides or inputs.past.events)}"
+
+
+class Follower:
+    """A request takes `current` once, so it sees one model throughout. The next is whole before it takes its place."""
+
+    def __init__(self, uri: str, tracking_uri: str | None, devices: Devices | None, poll_seconds: float) -> None:
+        self.uri, self.tracking_uri, self.devices, self.poll_seconds = uri, tracking_uri, devices, poll_seconds
+        self.problem: str | None = None
+        """Why the model is not the one that it should be."""
+        self.failures, self._stop = 0, threading.Event()
+        self._failed, self._pause, self._retry_at = ("", ""), 0.0, 0.0
+        self._alias = re.fullmatch(r"models:/([^/@]+)@([^/]+)/?", uri)
+        if self._alias:
+            with connected(tracking_uri) as self._client:
+                first = self._wanted()
+        self.current = self._loaded(first if self._alias else uri)
+
+    def start(self) -> None:
+        threading.Thread(target=self._follow, name="follower", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def _follow(self) -> None:
+        replaced = False
+        while not self._stop.wait(self.poll_seconds):
+            if replaced:  # by now its last requests are done
+                gc.collect()
+            replaced = self.poll()
+
+    def poll(self) -> bool:
+        """Whether it changed the model."""
+        current, attempt = self.current, None
+        try:
+            uri, own = self._wanted(), current.scorer.state
+            state = "".join(current.scorer.export.states()[-1:]) if uri == current.uri else ""
+            if uri == current.uri and state in ("", own and own.name):
+                self.problem = None
+                return False
+            if (attempt := (uri, state)) == self._failed and time.monotonic() < self._retry_at:
+                return False
+            if state:
+                self.current = replace(
+                    current, scorer=_tried(current.scorer.with_state(current.scorer.export.state(state)))
+                )
+            else:
+                self.current = self._loaded(uri)
+        except Exception as error:  # whatever is wrong with the next model, this one goes on serving
+            reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+            problem = re.sub(
+                r"://[^/@\s]*@",
+                "://",
+                f"cannot load {attempt[0]}: {reason}" if attempt else f"cannot follow {self.uri}: {reason}",
+            )
+            if problem != self.problem:
+                warn(f"{problem} Still serving {current}.")
+            self.problem, self.failures = problem, self.failures + 1
+            if attempt:
+                self._pause = min(2 * self._pause, LONGEST_PAUSE) if attempt == self._failed else self.poll_seconds
+                self._failed, self._retry_at = attempt, time.monotonic() + self._pause
+            return False
+        self.problem = None
+        say(f"Now serving {self.current}.")
+        return True
+
+    def _wanted(self) -> str:
+        if not self._alias:
+            return self.uri
+        return f"models:/{self._alias[1]}/{self._client.get_model_version_by_alias(*self._alias.groups()).version}"
+
+    def _loaded(self, uri: str) -> Served:
+        scorer, version = load_scorer(uri, self.tracking_uri, self.devices), re.fullmatch(r"models:/[^/]+/(\d+)/?", uri)
+        if scorer.warning:
+            warn(scorer.warning)
+        return Served(_tried(scorer), uri, int(version[1]) if version else None)
+
+
+def _tried(scorer: Scorer) -> Scorer:
+    """Raises if it cannot score. This also does all that is done on first use, which a request would wait for."""
+    fields, numbers = input_names(scorer.features)
+    first_row = Bags(np.zeros(1, np.int64), np.arange(2))
+    if not np.isfinite(
+        scorer.logits(Examples(dict.fromkeys(fields, first_row), np.zeros((1, len(numbers)), np.float32)))
+    ):
+        raise RecmillError("It gives no finite score.")
+    for value in (None, "1"):
+        with suppress(RecmillError):  # a feature may well refuse such a row
+            scorer.predict([dict.fromkeys(scorer.inputs.needs(), value)])
+    return scorer

@@ -1,0 +1,65 @@
+"""Runs the server until it is told to stop."""
+
+import gc
+import ipaddress
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from features.console import say, warn
+from features.errors import RecmillError
+from trainer.server.app import Service, make_app
+from trainer.server.follower import Follower
+from trainer.serving.devices import Devices
+from trainer.serving_settings import ServeSpec
+
+MOST_CONNECTIONS = 4096
+
+
+def serve(
+    uri: str,
+    tracking_uri: str | None,
+    devices: Devices | None,
+    limits: ServeSpec,
+    host: str,
+    port: int,
+    token: str | None,
+) -> None:
+    with _bound(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        if not token and not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
+            warn(f"anyone who can reach {address} can use the model. Set RECMILL_TOKEN to ask for a token.")
+        # A full collection would stop every request while it walks the libraries' objects. Models come after.
+        gc.freeze()
+        follower = Follower(uri, tracking_uri, devices, limits.poll_seconds)
+        config = uvicorn.Config(
+            make_app(Service(follower, limits, token)),
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            limit_concurrency=MOST_CONNECTIONS,
+            timeout_keep_alive=75,  # longer than load balancers keep theirs, so that they close first
+            timeout_graceful_shutdown=int(limits.timeout_seconds) + 1,
+        )
+        listener.listen(config.backlog)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        say(f"Serving {follower.current}, at {url}. Stop it with Ctrl-C.")
+        say(f"  POST {url}/predict needs {', '.join(follower.current.scorer.inputs.needs())}. See {url}/docs")
+        follower.start()
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listener])
+        follower.stop()
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so a health check is refused at once while the model loads."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise RecmillError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
+    return listener

@@ -1,0 +1,60 @@
+"""The dense part of an export: the model's own module, or the program that torch.export or AOTInductor made of it."""
+
+import io
+import platform
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from features.errors import RecmillError
+from trainer.models.base import RankingModel, build_model
+from trainer.serving.stored import Export
+
+WEIGHTS, PROGRAM = "dense.safetensors", "dense.pt2"
+Dense = Callable[[Tensor, Tensor], Tensor]
+
+
+def this_machine(compiled: bool) -> str:
+    """All that a program depends on. Compiled code would crash a processor that lacks its instructions."""
+    machine = f" on {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+    return f"torch {torch.__version__}{machine * compiled}"
+
+
+def module_of(export: Export) -> RankingModel:
+    """Without its weights."""
+    with torch.random.fork_rng([]):
+        return build_model(export.record.model, export.record.options, export.features).eval()
+
+
+def weight_bytes(module: RankingModel) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[Dense, str | None]:
+    """With the reason, if the export has a program that cannot be used here."""
+    module.load_state_dict({name: torch.from_numpy(own) for name, own in export.tensors(WEIGHTS).items()})
+    module, program = module.to(device).requires_grad_(False), export.record.program
+    if program is None:
+        return module, None
+    here = this_machine(program.compiled) if device.type == "cpu" else str(device)
+    if program.made_for == here:
+        try:
+            return _program(export.read(PROGRAM), program.compiled), None
+        except RecmillError:
+            raise
+        except Exception as error:  # a missing shared library, say
+            here = f"a machine where it does not load ({str(error).strip().splitlines()[0]})"
+    return module, f"the dense program is for {program.made_for}, and this is {here}. The plain module runs instead."
+
+
+def _program(content: bytes, compiled: bool) -> Dense:
+    if not compiled:
+        return torch.export.load(io.BytesIO(content)).module()
+    from torch._inductor import aoti_load_package
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, PROGRAM).write_bytes(content)
+        return aoti_load_package(str(Path(folder, PROGRAM)))

@@ -1,0 +1,158 @@
+"""From raw columns to a model's examples, with the side tables and the point-in-time state that travel with it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import pyarrow as pa
+
+from features.errors import RecmillError
+from features.evaluation import Evaluation
+from features.joins import SideTable, columns_to_bring
+from features.reading import match_column, pick_columns, require_column
+from features.reading.chunk import with_parents
+from features.values import Column, decoded, without
+from trainer.examples import Examples, Maps
+from trainer.serving.past import PastState
+from trainer.serving.stored import Export, StateRecord
+
+Columns = Mapping[str, pa.Array]
+
+
+class MissingColumn(RecmillError):
+    def __init__(self, name: str, user: str) -> None:
+        super().__init__(f'there is no column "{name}", which {user} needs.')
+        self.name, self.user = name, user
+
+
+class BadContext(RecmillError):
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(f"context: {cause}")
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What to do with a context and rows that have certain columns."""
+
+    used: list[str]
+    brought: set[str]
+    """The point-in-time features whose values are given."""
+    joins: list[tuple[SideTable, list[str], bool]]
+    """Each with the columns to take of it, and whether the context alone decides them."""
+    shared: set[str]
+    """The features that the context alone decides."""
+    stored: tuple[list[str], list[str]]
+    """Those that the model sees: the context's, and the rows'."""
+
+
+class Inputs:
+    def __init__(self, export: Export, state: StateRecord | None) -> None:
+        self.record, self.features = record, features = export.record, export.features
+        prefix, checksums = (state.prefix, state.checksums) if state else ("", None)
+        self.sides = [
+            SideTable(key, export.table(f"{prefix}side-{number}.parquet", checksums))
+            for number, key in enumerate(record.side_keys)
+        ]
+        self.past = PastState(
+            replace(record.clock, day=state.day) if state else record.clock,
+            {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.past},
+        )
+        self._time = [record.clock.column] if features.past and record.clock.column else []
+        # If a feature reads a column that has a point-in-time feature's name, that column is not the latter's value.
+        self._past_values = [name for name in features.past if name not in features.inputs()]
+        self.optional = {*self._past_values, *(name for side in self.sides for name in side.columns)}
+        """What rows may bring, and is otherwise looked up."""
+        keys = (name for side in self.sides for name in side.key)
+        self.wanted = list(dict.fromkeys([*features.scoring_inputs(), *keys, *sorted(self.optional), *self._time]))
+        self._plan = lru_cache(256)(self._make_plan)
+
+    def needs(self, present: Collection[str] = ()) -> list[str]:
+        """The columns that rows must have, if they bring those of the optional ones that are `present`."""
+        brought = [name for name in self._past_values if name in present]
+        return columns_to_bring(self.features.scoring_inputs(brought), self.sides, present)
+
+    def columns_of(self, raw: pa.Table) -> Columns:
+        """Those of a table that scoring will use."""
+        available = with_parents(raw.schema).names
+        present = frozenset(name for name in self.wanted if match_column(name, available))
+        try:
+            used = self._plan(frozenset(), present).used
+        except MissingColumn as missing:
+            require_column(missing.name, available, missing.user)  # for its hint
+            raise
+        picked = pick_columns(raw, dict.fromkeys(used, ""))
+        return {name: picked[name] for name in used}
+
+    def examples(
+        self, columns: Columns, rows: int, maps: Maps, context: Columns, decimal: str | None = None
+    ) -> Examples:
+        """`context` has columns of one row, which stands for all. A feature of those alone has one bag."""
+        plan, nulls = self._plan(frozenset(context), frozenset(columns)), self.record.null_values
+        decimals = self.record.decimals | dict.fromkeys(plan.used, decimal)
+        once, each = dict[str, pa.Array](), dict[str, pa.Array]()
+        for name in plan.used:
+            column = decoded((context if name in context else columns)[name])
+            (once if name in context else each)[name] = without(column, nulls[name]) if name in nulls else column
+
+        def for_each_row(name: str) -> Column:
+            return (
+                Column(name, decoded(each[name])) if name in each else Column(name, decoded(once[name])).repeated(rows)
+            )
+
+        for side, names, shared in plan.joins:
+            keys = [Column(name, decoded(once[name])) if shared else for_each_row(name) for name in side.key]
+            (once if shared else each).update(side.look_up(keys, names))
+        if plan.stored[1] and self.features.past.keys() - plan.shared:
+            each |= {name: for_each_row(name).array for name in self._time if name in once}
+
+        def look_back(evaluation: Evaluation, name: str) -> pa.Array:
+            return evaluation.raw[name] if name in plan.brought else self.past(evaluation, name)
+
+        first = Evaluation(self.features, _table(once, 1), look_back, decimals) if context else None
+        rest = Evaluation(self.features, _table(each, rows), look_back, decimals, context=first, shared=plan.shared)
+        try:
+            stored = first.columns(plan.stored[0]) if first else {}
+        except (RecmillError, pa.ArrowException) as error:
+            raise BadContext(error) from None
+        return Examples.of(stored | rest.columns(plan.stored[1]), self.features, maps, rows)
+
+    def _make_plan(self, context: frozenset[str], own: frozenset[str]) -> _Plan:
+        features, present = self.features, context | own
+        brought = {name for name in self._past_values if name in present}
+        users, needed = features.scoring_inputs(brought), self.needs(present)
+        for name in needed:
+            if name not in present:
+                raise MissingColumn(name, users.get(name, "a join"))
+        used = list(dict.fromkeys([*needed, *sorted(brought), *(name for name in self._time if name in present)]))
+
+        wanted, once = {*users}, {name for name in used if name in context}
+        joins: list[tuple[SideTable, list[str]]] = []
+        for side in reversed(self.sides):
+            if names := [name for name in side.columns if name in wanted and name not in present]:
+                wanted.update(side.key)
+                joins.insert(0, (side, names))
+        placed = []
+        for side, names in joins:
+            placed.append((side, names, shared := once.issuperset(side.key)))
+            once.update(names if shared else ())
+
+        def decided(name: str) -> bool:
+            if name in brought:
+                return name in once
+            if name in features.past and own.intersection(self._time):
+                return False
+            references = features.past[name].by if name in features.past else features.features[name].inputs
+            feeders = [(each, features.feeder(name, each)) for each in references]
+            return all(decided(feeder) if feeder else each in once for each, feeder in feeders)
+
+        shared_features = {name for name in features.features if context and decided(name)}
+        # Sequences of one group are checked against each other, so they are computed together.
+        groups = {name: each.sequence.group for name, each in features.stored.items() if each.sequence}
+        split = {group for name, group in groups.items() if group and name not in shared_features}
+        first = [name for name in features.stored if name in shared_features and groups.get(name) not in split]
+        return _Plan(used, brought, placed, shared_features, (first, [n for n in features.stored if n not in first]))
+
+
+def _table(columns: Columns, rows: int) -> pa.Table:
+    return pa.Table.from_arrays([*columns.values()] or [pa.nulls(rows)], [*columns] or ["__rows"])

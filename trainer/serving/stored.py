@@ -1,0 +1,180 @@
+"""An export's files and their records, wherever they lie. docs/store.md describes the format."""
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+from pydantic import BaseModel, Field
+
+from features.errors import RecmillError
+from features.feature_set import FeatureSet
+from features.locations import Location
+from features.store.manifest import Versioned
+from trainer.segments import Segment, Trained
+from trainer.serving.past import Clock
+from trainer.serving.precision import Precision
+
+RECORD = "recmill.json"
+
+
+class Files(Protocol):
+    """A flat folder. Its methods raise OSError."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, content: bytes) -> None: ...
+
+    def names(self) -> list[str]: ...
+
+    def remove(self, name: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Folder:
+    location: Location
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def read(self, name: str) -> bytes:
+        return self.location.retrying((self.location / name).read)
+
+    def write(self, name: str, content: bytes) -> None:
+        self.location.make_folder()
+        (self.location / name).publish(content)
+
+    def names(self) -> list[str]:
+        return [] if self.location.info().is_file else [info.base_name for info in self.location.children()]
+
+    def remove(self, name: str) -> None:
+        (self.location / name).remove()
+
+
+class DenseProgram(BaseModel):
+    """The dense part as torch.export or AOTInductor left it, which only a like machine can run."""
+
+    compiled: bool
+    made_for: str
+
+
+class ExportRecord(Versioned):
+    """A record of version 1 reads as this with the defaults: float32, each table in one file, and no checksums."""
+
+    format_version: int = 2
+    newest_format: ClassVar[int] = 2
+
+    feature_set: dict[str, Any]
+    label: str
+    inputs: dict[str, Any]
+    """The definitions of features and labels as manifests have them, to tell which days it can be judged on."""
+    model: str
+    options: dict[str, Any]
+    null_values: dict[str, list[str]]
+    """By column, as a side table has its own."""
+    decimals: dict[str, str]
+    side_keys: list[list[str]]
+    clock: Clock
+    trained: dict[date, Trained]
+    holdout: list[Segment]
+    state_origin: str = ""
+    precision: Precision = "fp32"
+    pieces: dict[str, list[int]] = Field({})
+    """For each table, the row at which each of its files begins."""
+    program: DenseProgram | None = None
+    checksums: dict[str, int] = Field({})
+
+
+class StateRecord(Versioned):
+    """Newer side tables and point-in-time state. Their files' names begin with `prefix`."""
+
+    number: int
+    day: date
+    prefix: str
+    origin: str
+    """A digest of what it was made from."""
+    checksums: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        return f"state-{self.number:06d}.json"
+
+
+def piece_file(table: str, row: int) -> str:
+    return f"table-{table}.{row}.safetensors"
+
+
+class Export:
+    """`record` is given for one whose own is not written yet."""
+
+    def __init__(self, files: Files, record: ExportRecord | None = None) -> None:
+        self.files = files
+        self.record = record or ExportRecord.decode(self.read(RECORD, {}), f"{files}/{RECORD}")
+
+    @cached_property
+    def features(self) -> FeatureSet:
+        return FeatureSet.parse(self.record.feature_set)
+
+    @property
+    def scoring_definitions(self) -> dict[str, Any]:
+        """The record's `inputs`, with only those labels that a feature looks at."""
+        inputs = self.record.inputs
+        return inputs | {"labels": {name: inputs["labels"][name] for name in self.features.labels_read()}}
+
+    def read(self, name: str, checksums: Mapping[str, int] | None = None) -> bytes:
+        try:
+            content = self.files.read(name)
+        except OSError as error:
+            raise RecmillError(f"Cannot read {name} of the model in {self.files}: {error}") from None
+        expected = (self.record.checksums if checksums is None else checksums).get(name)
+        if expected is not None and zlib.crc32(content) != expected:
+            raise self._damaged(name, "its checksum is wrong")
+        return content
+
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        try:
+            return safetensors.numpy.load(self.read(name))
+        except safetensors.SafetensorError as error:
+            raise self._damaged(name, str(error)) from None
+
+    def table(self, name: str, checksums: Mapping[str, int] | None = None) -> pa.Table:
+        try:
+            return pq.ParquetFile(pa.BufferReader(self.read(name, checksums))).read().combine_chunks()
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(name, str(error)) from None
+
+    def rows(self, table: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        """A table's rows a file at a time, reading no other files: the first's number, their bytes, and their keys."""
+        edges = [*self.record.pieces.get(table, [0]), self.features.heights()[table]]
+        for first, end in pairwise(edges):
+            if max(first, start) < min(end, stop):
+                name = piece_file(table, first) if table in self.record.pieces else f"table-{table}.safetensors"
+                tensors, own = self.tensors(name), slice(max(first, start) - first, min(end, stop) - first)
+                if len(tensors["weight"]) != end - first:
+                    raise self._damaged(name, f"it should have {end - first:,} rows")
+                keys = tensors["keys"][own] if "keys" in tensors else None
+                yield first + own.start, tensors["weight"][own].view(np.uint8), keys
+
+    def states(self) -> list[str]:
+        """The names of its `StateRecord`s, the newest last."""
+        try:
+            return sorted(name for name in self.files.names() if re.fullmatch(r"state-\d+\.json", name))
+        except OSError as error:
+            raise RecmillError(f"Cannot list the model in {self.files}: {error}") from None
+
+    def state(self, name: str) -> StateRecord:
+        return StateRecord.decode(self.read(name), f"{self.files}/{name}")
+
+    def newest_state(self) -> StateRecord | None:
+        return self.state(names[-1]) if (names := self.states()) else None
+
+    def _damaged(self, name: str, reason: str) -> RecmillError:
+        return RecmillError(f"{name} of the model in {self.files} is damaged: {reason}. Restore it, or export again.")

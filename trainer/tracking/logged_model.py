@@ -1,0 +1,92 @@
+"""Wraps an export as an MLflow model that carries its own scoring code. Its files go straight to their place."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version as installed
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+import features
+import trainer
+from features.errors import RecmillError
+from features.locations import Location
+from trainer.serving.stored import RECORD, Export, Files, Folder
+from trainer.tracking.artifacts import files_in
+
+EXPORT = "artifacts/export"
+# MLflow's own search for these is slow, and leaves torch out.
+SCORING_NEEDS = "mlflow numba numpy pandas pyarrow pydantic pyyaml safetensors sqlglot torch tzdata"
+
+
+@dataclass(frozen=True)
+class Draft:
+    files: Files
+    complete: Callable[[Export], None]
+    """Adds the export's record, and all that MLflow needs."""
+    id: str = ""
+
+
+@contextmanager
+def pending_model(client: MlflowClient) -> Iterator[Draft]:
+    """A logged model of the active run. If the block raises, it is removed with its files."""
+    logged = mlflow.initialize_logged_model(name="model")
+    repository = get_artifact_repository(logged.artifact_location)
+
+    def complete(export: Export) -> None:
+        with _wrapping(export) as arguments:
+            mlflow.pyfunc.log_model(model_id=logged.model_id, **arguments)
+
+    try:
+        yield Draft(files_in(repository, EXPORT), complete, logged.model_id)
+    except BaseException:
+        with suppress(Exception):
+            repository.delete_artifacts()
+        with suppress(Exception):
+            client.delete_logged_model(logged.model_id)
+        raise
+
+
+@contextmanager
+def saved_model(folder: Location) -> Iterator[Draft]:
+    """The same in a new folder, which is no model until its last file is there."""
+    if folder.info().is_file or folder.children():
+        raise RecmillError(f"--output {folder} exists. Name a new folder.")
+
+    def complete(export: Export) -> None:
+        with _wrapping(export) as arguments, tempfile.TemporaryDirectory() as scratch:
+            mlflow.pyfunc.save_model(str(root := Path(scratch, "model")), **arguments)
+            for file in sorted((f for f in root.rglob("*") if f.is_file()), key=lambda file: file.name == RECORD):
+                Folder((folder / str(file.relative_to(root))).parent).write(file.name, file.read_bytes())
+
+    try:
+        yield Draft(Folder(folder / EXPORT), complete)
+    except BaseException:
+        with suppress(OSError):
+            folder.remove()
+        raise
+
+
+@contextmanager
+def _wrapping(export: Export) -> Iterator[dict[str, Any]]:
+    tokenizes = any(feature.type == "tokenize" for feature in export.features.features.values())
+    needs = [*SCORING_NEEDS.split(), *["tokenizers"] * tokenizes]
+    with tempfile.TemporaryDirectory() as scratch:
+        code = [Path(scratch, package.__name__) for package in (features, trainer)]
+        for package, copy in zip((features, trainer), code, strict=True):
+            shutil.copytree(package.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
+        own = Path(scratch, Path(EXPORT).name)
+        own.mkdir()
+        (own / RECORD).write_bytes(export.record.encode())
+        yield {
+            "python_model": str(Path(trainer.__path__[0], "serving", "mlflow_model.py")),
+            "artifacts": {"recmill": str(own)},
+            "code_paths": list(map(str, code)),
+            "pip_requirements": [f"{name}=={installed(name).partition('+')[0]}" for name in needs],
+        }

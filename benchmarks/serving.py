@@ -91,7 +91,9 @@ def compare(ours: int, theirs: int, folder: Path, requests: int, clients: int) -
     }
     encoded = {name: (port, route, [json.dumps(b).encode() for b in own]) for name, (port, route, own) in ways.items()}
     answers = ([json.loads(answer) for *_, answer in ask(*way, len(asked))] for way in encoded.values())
-    first, *others = ([own.get("scores") or [p["score"] for p in own["predictions"]] for own in each] for each in answers)
+    first, *others = (
+        [own.get("scores") or [p["score"] for p in own["predictions"]] for own in each] for each in answers
+    )
     print(f"Scores differ by up to {max(np.abs(np.array(other) - first).max() for other in others):.1g}.")
 
     seconds, spent = {name: list[float]() for name in ways}, dict.fromkeys(ways, 0.0)
@@ -107,7 +109,9 @@ def compare(ours: int, theirs: int, folder: Path, requests: int, clients: int) -
     print("| Server and form | p50 | p99 | Requests a second | MLflow's better p50 over this |\n|---|---|---|---|---|")
     for name, own in seconds.items():
         p50, p99 = np.percentile(own, [50, 99])
-        print(f"| {name} | {p50 * 1e3:.2f} ms | {p99 * 1e3:.2f} ms | {len(own) / spent[name]:,.0f} | {best / p50:.2f} |")
+        print(
+            f"| {name} | {p50 * 1e3:.2f} ms | {p99 * 1e3:.2f} ms | {len(own) / spent[name]:,.0f} | {best / p50:.2f} |"
+        )
 
 
 def swap_under_load(port: int, folder: Path, registry: Registry, version: int) -> None:

@@ -133,9 +133,9 @@ class FeatureSet(Section):
             if not feeder
         }
 
-    def scoring_inputs(self, brought: Iterable[str] = ()) -> dict[str, str]:
+    def scoring_inputs(self, brought: Iterable[str] = (), names: Iterable[str] | None = None) -> dict[str, str]:
         """The same, for scoring: a point-in-time feature needs only its key, and nothing if its value is brought."""
-        found, left, seen = dict[str, str](), list(self.stored), set[str]()
+        found, left, seen = dict[str, str](), list(names or self.stored), set[str]()
         while left:
             name = left.pop(0)
             seen.add(name)

@@ -20,10 +20,10 @@ P4, P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
 
 
 def keys_of(texts: pa.Array) -> np.ndarray:
-    """The int64 key of each value of a string or binary array that has no nulls."""
+    """The int64 key of each value of a string or binary array. That of a null means nothing."""
     if len(texts) == 0:
         return np.empty(0, np.int64)
-    texts = texts.cast(pa.large_binary())
+    texts = texts if texts.type == pa.large_binary() else texts.cast(pa.large_binary())
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
     content = np.frombuffer(data or b"", np.uint8)
@@ -31,30 +31,43 @@ def keys_of(texts: pa.Array) -> np.ndarray:
     return _keys(content, bounds)
 
 
-class TextIndex:
-    """Finds a few texts among many. Arrow's `index_in` would hash all of those again for each call."""
+class KeyIndex:
+    """Finds a few keys among many. Arrow's `index_in` would hash all of those again for each call."""
 
-    def __init__(self, texts: pa.Array) -> None:
-        keys = keys_of(texts.drop_null())
-        order = np.argsort(keys, kind="stable")
-        self._keys, self._places = keys[order], np.flatnonzero(flags(texts.is_valid()))[order]
+    def __init__(self, keys: np.ndarray) -> None:
+        """A negative key is never found."""
+        order = np.argsort(keys, kind="stable")[(keys < 0).sum() :]
+        self._keys, self._places = keys[order], order
 
-    def places(self, texts: pa.Array) -> pa.Array:
-        """Null for a text that is null or not there."""
-        if not len(self._keys):
-            return pa.nulls(len(texts), pa.int64())
-        keys = keys_of(texts)
-        at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
-        absent = self._keys[at] != keys
-        if texts.null_count:
-            absent |= flags(texts.is_null())
-        return pa.array(self._places[at], mask=absent)
+    @classmethod
+    def of(cls, texts: pa.Array) -> "KeyIndex":
+        return cls(_keys_or_none(texts))
+
+    def places(self, keys: np.ndarray) -> np.ndarray:
+        """-1 for one that is not there."""
+        return _places(self._keys, self._places, keys)
+
+    def index_in(self, texts: pa.Array) -> pa.Array:
+        places = self.places(_keys_or_none(texts))
+        return pa.array(places, mask=places < 0)
+
+
+def _keys_or_none(texts: pa.Array) -> np.ndarray:
+    return np.where(flags(texts.is_null()), -1, keys_of(texts)) if texts.null_count else keys_of(texts)
 
 
 def length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
     """Joins texts row by row as `<bytes>:<text>` each, so that ("a_b", "c") and ("a", "b_c") stay apart."""
     pieces = [piece for part in parts for piece in (pc.binary_length(part).cast(pa.string()), ":", part)]
     return pc.binary_join_element_wise(*pieces, "")
+
+
+@compiled
+def _places(held: np.ndarray, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    found = np.searchsorted(held, keys)
+    for i, at in enumerate(found):
+        found[i] = places[at] if at < len(held) and held[at] == keys[i] else -1
+    return found
 
 
 @compiled

@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.hashing import TextIndex, length_prefixed
+from features.hashing import KeyIndex, length_prefixed
 from features.ragged import whole
 from features.values import Column
 
@@ -32,8 +32,8 @@ class SideTable:
         return _joined([whole(self.rows[key_column(i)]) for i in range(len(self.key))])
 
     @cached_property
-    def _index(self) -> TextIndex:
-        return TextIndex(self._keys)
+    def index(self) -> KeyIndex:
+        return KeyIndex.of(self._keys)
 
     def repeated_key(self) -> str | None:
         """The text of a key that is on several rows."""
@@ -51,7 +51,7 @@ class SideTable:
         return events
 
     def look_up(self, keys: Sequence[Column], columns: Sequence[str]) -> dict[str, pa.Array]:
-        found = self._index.places(_joined([column.id() for column in keys]))
+        found = self.index.index_in(_joined([column.id() for column in keys]))
         return {name: whole(self.rows[name].take(found)) for name in columns}
 
 

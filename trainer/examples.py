@@ -61,14 +61,14 @@ class Examples:
         `rows` is for columns that are not a table, some of which may have one row.
         """
         bags = {
-            name: _bags(table, name, features.features[name], maps.get(own))
+            name: bags_of(table, name, features.features[name], maps.get(own))
             for own, names in features.tables.items()
             for name in names
         }
         widths = {name: width for name, feature in features.stored.items() if (width := feature.width)}
         dense, start = np.empty((len(table) if rows is None else rows, sum(widths.values())), np.float32), 0
         for name, width in widths.items():
-            dense[:, start : (start := start + width)] = _numbers(table[name], features.features[name])
+            dense[:, start : (start := start + width)] = numbers_of(table[name], features.features[name])
         return cls(bags, dense)
 
     def __len__(self) -> int:
@@ -79,7 +79,7 @@ class Examples:
         return Examples(bags, self.dense[rows])
 
 
-def _bags(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
+def bags_of(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
     cells = Ragged.leaves(table[name if owners is None else feature.column(name)])
     ids = cells.values.to_numpy()
     if feature.zch and owners is not None:
@@ -93,7 +93,7 @@ def _bags(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bag
     return Bags(ids, cells.offsets, weights)
 
 
-def _numbers(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
+def numbers_of(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     cells = Ragged.leaves(column)
     steps = cells.values.to_numpy().reshape(-1, feature.width)
     if not feature.is_sequence:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
-from features.hashing import TextIndex, keys_of
+from features.hashing import KeyIndex, keys_of
 from features.operators.normalizers import Normalizer
 from features.ragged import Ragged, flags
 from features.settings import PathOrUri, Section
@@ -95,7 +95,7 @@ class Encoding(Section):
         if isinstance(self.default, list) and len(self.default) != self.value_dim:
             raise ValueError(f"default has {len(self.default)} numbers, but value_dim is {self.value_dim}.")
         try:
-            finite = self.default is None or np.isfinite(self._default_numbers).all()
+            finite = self.default is None or np.isfinite(self.default_numbers).all()
         except ValueError:
             finite = False
         if not finite:
@@ -143,7 +143,7 @@ class Encoding(Section):
         return None if self.default in ("", None) else str(self.default)
 
     @property
-    def _default_numbers(self) -> np.ndarray:
+    def default_numbers(self) -> np.ndarray:
         return np.atleast_1d(np.array(self.default or 0, np.float64))
 
     @property
@@ -161,8 +161,8 @@ class Encoding(Section):
         return pa.array(list(self.vocabulary), pa.string()), pa.array(list(self.vocabulary.values()), pa.int64())
 
     @cached_property
-    def _index(self) -> TextIndex:
-        return TextIndex(self._lookup[0])
+    def _index(self) -> KeyIndex:
+        return KeyIndex.of(self._lookup[0])
 
     def shared_options(self) -> dict[str, Any]:
         """What a feature needs in order to give the ids or numbers that this one gives for the same values."""
@@ -185,7 +185,7 @@ class Encoding(Section):
         bucketed = bool(self.boundaries or self.quantiles)
         if self._takes_any_count:
             values = values.drop_null()
-            values = values if self.default is None else values.fill_empty(pa.array(self._default_numbers))
+            values = values if self.default is None else values.fill_empty(pa.array(self.default_numbers))
         else:
             values = self._vectors(values, column)
         if not bucketed:
@@ -206,7 +206,7 @@ class Encoding(Section):
         if self.has_words:
             words, rows = self._lookup
             few = len(words) > 4 * len(values.values)
-            places = self._index.places(values.values) if few else pc.index_in(values.values, words)
+            places = self._index.index_in(values.values) if few else pc.index_in(values.values, words)
             ids = rows.take(places).fill_null(UNKNOWN_WORD)
         elif count := self.id_count:
             digits = pc.extract_regex(values.values, r"^(?P<number>\d{1,16})(?:\.0*)?$")
@@ -238,5 +238,5 @@ class Encoding(Section):
         given = numbers.values.to_numpy(zero_copy_only=False)
         matrix[present] = given[np.repeat(present, numbers.lengths)].reshape(-1, dim)
         if self.default is not None:
-            matrix = np.where(np.isnan(matrix), self._default_numbers, matrix)
+            matrix = np.where(np.isnan(matrix), self.default_numbers, matrix)
         return Ragged(pa.array(matrix.ravel(), from_pandas=True), np.full(len(numbers), dim), dim > 1).drop_null()

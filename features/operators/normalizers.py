@@ -60,9 +60,9 @@ class Normalizer(Section):
         if self.expr:
             normal = evaluate(checked(self.expr, "normalizer"), {"x": Column("x", numbers)}, len(numbers), "number")
             return pc.if_else(pc.and_not(numbers.is_valid(), pc.is_nan(normal)), normal, None)
-        return pa.array(self._scaled(numbers.to_numpy(zero_copy_only=False)), mask=flags(numbers.is_null()))
+        return pa.array(self.scaled(numbers.to_numpy(zero_copy_only=False)), mask=flags(numbers.is_null()))
 
-    def _scaled(self, x: np.ndarray) -> np.ndarray:
+    def scaled(self, x: np.ndarray) -> np.ndarray:
         if self.mean is not None and self.std is not None:
             return (x - self.mean) / self.std
         if self.min is not None and self.max is not None:

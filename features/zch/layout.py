@@ -69,11 +69,8 @@ class Layout:
 
     def lookup(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
         """Each key's own row of the table, or else its bucket's unknown row."""
-        rows = self.find(owners, keys, first_bucket)
-        missing = rows < 0
-        rows += first_bucket * self.bucket_rows
-        rows[missing] = self.unknown_rows(keys[missing])
-        return rows
+        owners = owners if owners.flags.writeable else owners.copy()
+        return _lookup(owners, np.array(keys), self.buckets, self.bucket_rows, first_bucket)
 
 
 @compiled
@@ -114,4 +111,12 @@ def _find(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, 
                 rows[i] = base + slot
                 break
             slot = slot + 1 if slot + 1 < bucket_rows else 0
+    return rows
+
+
+@compiled
+def _lookup(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
+    rows = _find(owners, keys, buckets, bucket_rows, first_bucket)
+    for i, key in enumerate(keys):
+        rows[i] = rows[i] + first_bucket * bucket_rows if rows[i] >= 0 else (key % buckets + 1) * bucket_rows - 1
     return rows

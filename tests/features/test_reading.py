@@ -13,6 +13,7 @@ from pyarrow import orc
 
 from features.errors import RecmillError
 from features.reading import Reader, listing, text
+from features.reading.json_stream import JsonStream
 from features.reading.listing import list_files, splits_of
 from features.source import FileLayout
 from features.values import Column
@@ -193,3 +194,19 @@ def test_listing(file, tmp_path):
         found("y.txt")
     with pytest.raises(RecmillError, match="no file with data matches"):
         found("day={dt}")
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_json_that_is_not_by_line_is_read_in_pieces(size):
+    def pieces(text):
+        return iter([text[at : at + size] for at in range(0, len(text), size)])
+
+    records = [{"id": 2**70 + n, "text": f'é\\"]{n}' * 9, "more": [1.5e-7, None, True, {"a": []}]} for n in range(9)]
+    text = json.dumps(records[:4], indent=1) + "[]\n" + json.dumps(records[4], indent=2) + json.dumps(records[5:])
+    assert list(JsonStream(pieces(text))) == records
+    for broken in (json.dumps(records, indent=1)[:-1], json.dumps(records, indent=1).replace("},\n {", "}\n {")):
+        with pytest.raises(json.JSONDecodeError) as theirs:
+            json.loads(broken)
+        with pytest.raises(json.JSONDecodeError) as ours:
+            list(stream := JsonStream(pieces(broken)))
+        assert ours.value.lineno + stream.lines == theirs.value.lineno

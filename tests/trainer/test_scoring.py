@@ -99,6 +99,14 @@ def test_rows_may_bring_a_side_tables_column(model):
     row = {"user": 2**53 + 20, "item": "02", "price": 0.5}
     joined, same, other = (model.predict([row | extra])["score"][0] for extra in ({}, {"tags": "a|b"}, {"tags": "c"}))
     assert joined == same != other
+    together = model.predict([row, row | {"tags": "c"}, row | {"tags": ["a", "b"]}])["score"].to_pylist()
+    assert together == pytest.approx([joined.as_py(), other.as_py(), joined.as_py()], abs=1e-7)
+
+
+def test_a_json_file_may_give_a_column_as_lists_and_as_text(trained, model):
+    rows = [{"user": 1, "item": "02", "price": 0.5, "tags": tags} for tags in (["a", "c"], "a|c")]
+    scores = predict(trained[0], trained[0].write("in.json", json.dumps(rows, indent=1)))["score"].to_pylist()
+    assert scores == pytest.approx(model.predict(rows[:1] * 2)["score"].to_pylist(), abs=1e-7)
 
 
 def test_a_column_named_score_and_a_side_tables_own_nulls(project):

@@ -124,7 +124,7 @@ class Service(Collector):
         if time.monotonic() > queued + self.limits.timeout_seconds:
             raise Refusal(503, "The server is overloaded: this request waited too long (serve.timeout_seconds).")
         served = self.follower.current
-        scores = score_request(served.scorer, body, self.limits)
+        scores = score_request(served.scorer, served.shortcut, body, self.limits)
         self.rows.inc(len(scores))
         return to_json({"scores": scores.tolist(), "version": served.version})
 
@@ -143,10 +143,12 @@ def make_app(service: Service) -> FastAPI:
         responses={
             status: {"model": schemas.Problem, "description": text} for status, text in schemas.REFUSALS.items()
         },
-        openapi_extra=schemas.request_body(service.follower.current.scorer.inputs) | guarded,
+        openapi_extra=guarded,
     )(service.predict)
     app.get("/health")(service.health)
     app.get("/metrics", response_class=PlainTextResponse, openapi_extra=guarded)(service.metrics)
+    # Added afterwards, as FastAPI would drop the example's nulls.
+    app.openapi()["paths"]["/predict"]["post"] |= schemas.request_body(service.follower.current.scorer.inputs)
     if service.token:
         app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     return app

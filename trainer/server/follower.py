@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from trainer.examples import Bags, Examples
 from trainer.models.base import input_names
 from trainer.serving.devices import Devices
 from trainer.serving.scorer import Scorer
+from trainer.serving.shortcut import Shortcut
 from trainer.tracking.registry import connected, load_scorer
 
 LONGEST_PAUSE = 300
@@ -23,6 +24,7 @@ LONGEST_PAUSE = 300
 @dataclass(frozen=True)
 class Served:
     scorer: Scorer
+    shortcut: Shortcut
     uri: str
     version: int | None
 
@@ -76,9 +78,8 @@ class Follower:
             if (attempt := (uri, state)) == self._failed and time.monotonic() < self._retry_at:
                 return False
             if state:
-                self.current = replace(
-                    current, scorer=_tried(current.scorer.with_state(current.scorer.export.state(state)))
-                )
+                scorer = current.scorer.with_state(current.scorer.export.state(state))
+                self.current = Served(*_ready(scorer), uri, current.version)
             else:
                 self.current = self._loaded(uri)
         except Exception as error:  # whatever is wrong with the next model, this one goes on serving
@@ -108,10 +109,10 @@ class Follower:
         scorer, version = load_scorer(uri, self.tracking_uri, self.devices), re.fullmatch(r"models:/[^/]+/(\d+)/?", uri)
         if scorer.warning:
             warn(scorer.warning)
-        return Served(_tried(scorer), uri, int(version[1]) if version else None)
+        return Served(*_ready(scorer), uri, int(version[1]) if version else None)
 
 
-def _tried(scorer: Scorer) -> Scorer:
+def _ready(scorer: Scorer) -> tuple[Scorer, Shortcut]:
     """Raises if it cannot score. This also does all that is done on first use, which a request would wait for."""
     fields, numbers = input_names(scorer.features)
     first_row = Bags(np.zeros(1, np.int64), np.arange(2))
@@ -119,7 +120,11 @@ def _tried(scorer: Scorer) -> Scorer:
         scorer.logits(Examples(dict.fromkeys(fields, first_row), np.zeros((1, len(numbers)), np.float32)))
     ):
         raise RecmillError("It gives no finite score.")
+    shortcut = Shortcut(scorer.inputs, scorer.maps)
     for value in (None, "1"):
+        row = {name: [value] for name in scorer.inputs.needs()}
         with suppress(RecmillError):  # a feature may well refuse such a row
-            scorer.predict([dict.fromkeys(scorer.inputs.needs(), value)])
-    return scorer
+            shortcut.examples(row, 1, {})
+        with suppress(RecmillError):
+            scorer.scores(row, 1, {}, ())
+    return scorer, shortcut

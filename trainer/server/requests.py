@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from pydantic_core import from_json
 from features.budget import TooManyValues, at_most
 from features.errors import BadValues, RecmillError, nearest, quoted
 from features.records import ABSENT, fields_of, in_groups
+from trainer.metrics import probabilities
 from trainer.serving.inputs import BadContext, Columns, MissingColumn
 from trainer.serving.scorer import Scorer
+from trainer.serving.shortcut import Shortcut
 from trainer.serving_settings import ServeSpec
 
 FORMS = 'Send {"rows": [{…}, …]}, or {"context": {…}, "candidates": [{…}, …]}.'
@@ -26,7 +29,7 @@ class Refusal(Exception):
         self.status, self.content = status, {"detail": detail, "row": row, "field": field}
 
 
-def score_request(scorer: Scorer, body: bytes, limits: ServeSpec) -> np.ndarray:
+def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits: ServeSpec) -> np.ndarray:
     part, rows, context = _parsed(body, limits.max_rows)
     wanted = scorer.inputs.wanted
     try:
@@ -34,6 +37,9 @@ def score_request(scorer: Scorer, body: bytes, limits: ServeSpec) -> np.ndarray:
         for name in [name for name in shared if name in fields]:  # a candidate's own value outranks the context's
             (common,) = shared.pop(name)
             fields[name] = [common if value is ABSENT else value for value in fields[name]]
+        with suppress(*FAULTS), at_most(limits.max_values):
+            if shortcut and rows and (examples := shortcut.examples(fields, len(rows), shared)):
+                return probabilities(scorer.logits(examples))
         once: Columns = next(in_groups(shared, 1, ()))[1]
     except RecmillError as error:
         raise _refusal(error, "context" if isinstance(error, BadValues) else part, None, wanted) from None

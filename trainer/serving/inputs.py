@@ -1,6 +1,6 @@
 """From raw columns to a model's examples, with the side tables and the point-in-time state that travel with it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -12,7 +12,6 @@ from features.joins import SideTable, columns_to_bring
 from features.reading import match_column, pick_columns, require_column
 from features.reading.chunk import with_parents
 from features.values import Column, decoded, without
-from trainer.examples import Examples, Maps
 from trainer.serving.past import PastState
 from trainer.serving.stored import Export, StateRecord
 
@@ -67,28 +66,39 @@ class Inputs:
         self.wanted = list(dict.fromkeys([*features.scoring_inputs(), *keys, *sorted(self.optional), *self._time]))
         self._plan = lru_cache(256)(self._make_plan)
 
-    def needs(self, present: Collection[str] = ()) -> list[str]:
-        """The columns that rows must have, if they bring those of the optional ones that are `present`."""
-        brought = [name for name in self._past_values if name in present]
-        return columns_to_bring(self.features.scoring_inputs(brought), self.sides, present)
+    def needs(self) -> list[str]:
+        """The columns that rows must have, unless they bring what those would look up."""
+        return columns_to_bring(self.features.scoring_inputs(), self.sides)
 
     def columns_of(self, raw: pa.Table) -> Columns:
         """Those of a table that scoring will use."""
         available = with_parents(raw.schema).names
         present = frozenset(name for name in self.wanted if match_column(name, available))
         try:
-            used = self._plan(frozenset(), present).used
+            used = self.require(present)
         except MissingColumn as missing:
             require_column(missing.name, available, missing.user)  # for its hint
             raise
         picked = pick_columns(raw, dict.fromkeys(used, ""))
         return {name: picked[name] for name in used}
 
-    def examples(
-        self, columns: Columns, rows: int, maps: Maps, context: Columns, decimal: str | None = None
-    ) -> Examples:
-        """`context` has columns of one row, which stands for all. A feature of those alone has one bag."""
-        plan, nulls = self._plan(frozenset(context), frozenset(columns)), self.record.null_values
+    def require(self, present: frozenset[str]) -> list[str]:
+        """Those of these columns that scoring will use, provided that it needs no others."""
+        return self._plan(frozenset(), present, None).used
+
+    def stored(
+        self,
+        columns: Columns,
+        rows: int,
+        context: Columns,
+        names: tuple[str, ...] | None = None,
+        decimal: str | None = None,
+    ) -> dict[str, pa.Array]:
+        """All features or the named ones, as partitions hold them.
+
+        `context` has columns of one row, which stands for all. So has a feature of those alone.
+        """
+        plan, nulls = self._plan(frozenset(context), frozenset(columns), names), self.record.null_values
         decimals = self.record.decimals | dict.fromkeys(plan.used, decimal)
         once, each = dict[str, pa.Array](), dict[str, pa.Array]()
         for name in plan.used:
@@ -100,9 +110,9 @@ class Inputs:
                 Column(name, decoded(each[name])) if name in each else Column(name, decoded(once[name])).repeated(rows)
             )
 
-        for side, names, shared in plan.joins:
+        for side, taken, shared in plan.joins:
             keys = [Column(name, decoded(once[name])) if shared else for_each_row(name) for name in side.key]
-            (once if shared else each).update(side.look_up(keys, names))
+            (once if shared else each).update(side.look_up(keys, taken))
         if plan.stored[1] and self.features.past.keys() - plan.shared:
             each |= {name: for_each_row(name).array for name in self._time if name in once}
 
@@ -115,12 +125,13 @@ class Inputs:
             stored = first.columns(plan.stored[0]) if first else {}
         except (RecmillError, pa.ArrowException) as error:
             raise BadContext(error) from None
-        return Examples.of(stored | rest.columns(plan.stored[1]), self.features, maps, rows)
+        return stored | rest.columns(plan.stored[1])
 
-    def _make_plan(self, context: frozenset[str], own: frozenset[str]) -> _Plan:
+    def _make_plan(self, context: frozenset[str], own: frozenset[str], chosen: tuple[str, ...] | None) -> _Plan:
         features, present = self.features, context | own
         brought = {name for name in self._past_values if name in present}
-        users, needed = features.scoring_inputs(brought), self.needs(present)
+        users, stored = features.scoring_inputs(brought, chosen), chosen or list(features.stored)
+        needed = columns_to_bring(users, self.sides, present)
         for name in needed:
             if name not in present:
                 raise MissingColumn(name, users.get(name, "a join"))
@@ -150,8 +161,8 @@ class Inputs:
         # Sequences of one group are checked against each other, so they are computed together.
         groups = {name: each.sequence.group for name, each in features.stored.items() if each.sequence}
         split = {group for name, group in groups.items() if group and name not in shared_features}
-        first = [name for name in features.stored if name in shared_features and groups.get(name) not in split]
-        return _Plan(used, brought, placed, shared_features, (first, [n for n in features.stored if n not in first]))
+        first = [name for name in stored if name in shared_features and groups.get(name) not in split]
+        return _Plan(used, brought, placed, shared_features, (first, [n for n in stored if n not in first]))
 
 
 def _table(columns: Columns, rows: int) -> pa.Table:

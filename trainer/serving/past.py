@@ -31,13 +31,13 @@ class PastState:
 
     def __call__(self, evaluation: Evaluation, name: str) -> pa.Array:
         feature, keys = evaluation.features.past[name], evaluation.keys(name)
-        times, days = self._times(evaluation.raw, name)
+        times, days = self.times(evaluation.raw, name)
         keyed = np.flatnonzero(keys != NO_KEY)
         groups, state, zone = grouped(keyed, days[keyed]), self.events[name], self.clock.zone
         found = [as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
         return in_place(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
 
-    def _times(self, raw: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    def times(self, raw: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A row without a time is taken to be at the start of the day after the state's."""
         clock, first = self.clock, self.clock.day + timedelta(1)
         now = day_span(first, clock.zone)[0]

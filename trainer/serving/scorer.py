@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -73,13 +74,15 @@ class Scorer:
         logits = np.empty(rows, np.float32)
         for members, columns in in_groups(fields, rows, optional) if rows else ():
             try:
-                logits[members] = self.logits(self.inputs.examples(columns, len(members), self.maps, context))
+                stored = self.inputs.stored(columns, len(members), context)
+                logits[members] = self.logits(Examples.of(stored, self.features, self.maps, len(members)))
             except BadValues as error:
                 raise error.among(members, rows) from None
         return probabilities(logits)
 
     def examples(self, raw: pa.Table, decimal: str | None = None) -> Examples:
-        return self.inputs.examples(self.inputs.columns_of(raw), len(raw), self.maps, {}, decimal)
+        stored = self.inputs.stored(self.inputs.columns_of(raw), len(raw), {}, decimal=decimal)
+        return Examples.of(stored, self.features, self.maps, len(raw))
 
     def stored_columns(self) -> list[str]:
         """Those of a partition that `predict_stored` reads."""
@@ -98,7 +101,8 @@ def logits_of(examples: Examples, tables: Tables, dense: Dense, device: torch.de
     found = [np.empty(0, np.float32)]
     for start in range(0, len(examples), BATCH):
         batch = examples[start : start + BATCH] if len(examples) > BATCH else examples
-        embeddings = tables.pooled(batch.bags)[torch.from_numpy(_places(batch))]
+        places = _places(len(batch), *(len(bags) > 1 for bags in batch.bags.values())).to(device)
+        embeddings = tables.pooled(batch.bags).index_select(0, places).view(len(batch), len(batch.bags), -1)
         found.append(dense(embeddings, torch.from_numpy(batch.dense).to(device)).cpu().numpy())
     logits = np.concatenate(found)
     if (unscored := np.isnan(logits)).any():
@@ -107,7 +111,8 @@ def logits_of(examples: Examples, tables: Tables, dense: Dense, device: torch.de
     return logits
 
 
-def _places(batch: Examples) -> np.ndarray:
-    """Where each row's sum for each feature lies among `Tables.pooled`: [rows, features]."""
-    counts = np.array([len(bags) for bags in batch.bags.values()])
-    return np.cumsum(counts) - counts + np.arange(len(batch))[:, None] * (counts > 1)
+@lru_cache(16)
+def _places(rows: int, *each_its_own: bool) -> torch.Tensor:
+    """Where each row's sum for each feature lies among `Tables.pooled`, row after row."""
+    counts = np.where(each_its_own, rows, 1)
+    return torch.from_numpy(np.cumsum(counts) - counts + np.arange(rows)[:, None] * (counts > 1)).flatten()

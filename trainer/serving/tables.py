@@ -1,6 +1,7 @@
 """Embedding tables for scoring, in plain torch. This is the reference for the sharded ones."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -27,7 +28,7 @@ class Tables(Protocol):
 
 def summed(vectors: Tensor, places: np.ndarray, bags: Sequence[Bags]) -> Tensor:
     """Pools bags whose ids, one after another, have their vectors at `places`."""
-    starts = offsets_of(np.array([len(own.ids) for own in bags]))
+    starts = accumulate((len(own.ids) for own in bags), initial=0)
     offsets = np.concatenate([own.offsets[:-1] + start for own, start in zip(bags, starts, strict=False)])
     weights = None
     if any(own.weights is not None for own in bags):

@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import spark_jobs
+from features.times import Days
+from recmill import RecmillError, commands
+from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, spark_submit
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def trained(project):
+    rng = np.random.default_rng(0)
+    for number, day in enumerate((DAY1, DAY2, DAY3)):
+        times = MIDNIGHT + number * 86_400 + np.arange(300)
+        project.day(day, user=rng.integers(30, size=300), item=rng.integers(9, size=300), ts=times, event=times * 2)
+    features = {
+        "user": {"type": "id", "zch": {"size": 32}},
+        "item": {"type": "id", "zch": {"size": 16}},
+        "seen": {"type": "history", "input": "item", "by": "user", "refresh": "event"},
+    }
+    project.configure(source={"path": "events/{dt}", "time": "ts", "keep": ["event"]}, features=features).fg()
+    return project, project.train()
+
+
+def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained):
+    project, result = trained
+
+    def score(day=None, **options):
+        return commands.score(project.load(), Days.parse(day), **options)["days"]
+
+    with pytest.raises(RecmillError, match="no champion"):
+        score()
+    commands.promote(project.load(), force=True)
+    assert (score(DAY3), score(), score(), score(DAY3)) == ([DAY3], [DAY1, DAY2], [], [])
+    scored = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
+    assert scored.column_names == ["__row_id", "__time", "click", "event", "score"]
+    np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)
+
+    commands.export(project.load("export.precision=int2")), commands.promote(project.load(), force=True)
+    assert (score(), score(DAY3)) == ([], [DAY3])
+    again = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
+    assert again["__row_id"] == scored["__row_id"] and again["score"] != scored["score"]
+
+    project.fg("features.seen.length=2", rebuild=True)
+    with pytest.raises(RecmillError, match="not built with the features.seen of models:/test/2"):
+        score()
+    assert len(pq.read_table(project.folder / "store/scores")) == 900
+
+
+def test_spark_submit_on_separate_executors(trained):
+    project, result = trained
+    script, options = Path(spark_jobs.__file__).with_name("score.py"), ("--model", "models:/test/1", "--output", "out")
+    done = spark_submit(
+        project.folder,
+        "local-cluster[1,1,1024]",
+        script,
+        "--config",
+        "pipeline.yaml",
+        "--date",
+        DAY3,
+        *options,
+        "--json",
+    )
+    assert json.loads(done.stdout)["rows"] == 300, done.stderr
+    scored = pq.read_table(project.folder / "out").sort_by("__row_id")
+    np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)

@@ -1,0 +1,85 @@
+"""Features that a side table's key or a point-in-time key alone decides, worked out for every key beforehand."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+import pyarrow as pa
+
+from features.compiled import compiled
+from features.errors import RecmillError
+from features.evaluation import NO_KEY, Evaluation
+from features.hashing import KeyIndex
+from features.joins import SideTable
+from features.point_in_time import as_of, in_place
+from features.ragged import whole
+from features.times import day_span
+from trainer.examples import Bags, Maps, bags_of, numbers_of
+from trainer.serving.inputs import Inputs
+
+MOST_ROWS = 5_000_000
+"""Of a side table or of a feature's events. Past this, the memory and the time to load are not worth it."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A value for each key, and last the one for a key that has nothing."""
+
+    values: Bags | np.ndarray
+
+    def at(self, places: np.ndarray) -> Bags | np.ndarray:
+        """-1 stands for the last."""
+        if not isinstance(bags := self.values, Bags):
+            return bags[places]
+        chosen, offsets = _gathered(bags.offsets, places)
+        return Bags(bags.ids[chosen], offsets, None if bags.weights is None else bags.weights[chosen])
+
+
+def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:
+    features, found = inputs.features, {}
+    for name, feature in features.stored.items() if len(side.rows) <= MOST_ROWS else ():
+        read = features.scoring_inputs(names=[name]).keys()
+        grouped = feature.sequence and feature.sequence.group
+        if read <= set(side.columns) and not grouped and not features.upstream([name]) & features.past.keys():
+            columns = {each: pa.concat_arrays([own := whole(side.rows[each]), pa.nulls(1, own.type)]) for each in read}
+            with suppress(RecmillError):  # a bad value is refused when a row meets it
+                found[name] = _finished(inputs, inputs.stored(columns, len(side.rows) + 1, {}, (name,)), name, maps)
+    return found
+
+
+def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, Prepared] | None:
+    """As of the start of the day after the state's. The last of the three is for a row that has no key."""
+    feature, events, clock = inputs.features.past[name], inputs.past.events[name], inputs.past.clock
+    if feature.stub_type or len(events) > MOST_ROWS:
+        return None
+    day, keys = clock.day + timedelta(1), np.append(np.unique(events["key"].to_numpy()), NO_KEY)
+    values = as_of(feature, events, keys, np.full(len(keys), day_span(day, clock.zone)[0]), day, clock.zone)
+
+    def finished(own: pa.Array) -> Prepared:
+        evaluation = Evaluation(inputs.features, pa.table({name: own}), lambda *_: own)
+        return _finished(inputs, evaluation.columns([name]), name, maps)
+
+    with suppress(RecmillError):
+        return KeyIndex(keys[:-1]), finished(values), finished(in_place([values[:0]], keys[:0], 1))
+    return None
+
+
+def _finished(inputs: Inputs, stored: Mapping[str, pa.Array], name: str, maps: Maps) -> Prepared:
+    features = inputs.features
+    if (feature := features.features[name]).width:
+        return Prepared(numbers_of(stored[name], feature))
+    return Prepared(bags_of(stored, name, feature, maps.get(features.table_of(name))))
+
+
+@compiled
+def _gathered(offsets: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    places = places % (len(offsets) - 1)
+    bounds = np.zeros(len(places) + 1, np.int64)
+    bounds[1:] = np.cumsum(offsets[places + 1] - offsets[places])
+    chosen = np.empty(bounds[-1], np.int64)
+    for row, place in enumerate(places):
+        for step in range(bounds[row + 1] - bounds[row]):
+            chosen[bounds[row] + step] = offsets[place] + step
+    return chosen, bounds

@@ -1,0 +1,175 @@
+"""The server's short way from a request to examples: prepared features are gathered, and plain ones computed directly.
+
+It gives what `Inputs` gives. It leaves the other features to `Inputs`, and any request that is odd or at fault.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from features import plain
+from features.hashing import KeyIndex
+from features.joins import SideTable
+from features.ragged import offsets_of
+from features.records import Absent, in_groups
+from features.times import day_span, number_of
+from features.values import NUMBER
+from trainer.examples import Bags, Examples, Maps, bags_of, numbers_of
+from trainer.serving.inputs import Columns, Inputs
+from trainer.serving.prepared import Prepared, of_past, of_side
+
+Fields = Mapping[str, list[Any]]
+_DOUBTFUL: list[Any] = []
+"""Stands for a column of which only the general way can tell the null values."""
+
+
+@dataclass
+class _Request:
+    """A list of one value stands for every row."""
+
+    values: dict[str, list[Any]]
+    places: dict[int, np.ndarray] = field(default_factory=dict)
+    """In each side table, by its number."""
+    first_day: bool | None = None
+
+
+Step = Callable[[_Request], Bags | np.ndarray]
+
+
+class Shortcut:
+    def __init__(self, inputs: Inputs, maps: Maps) -> None:
+        self.inputs, self.maps, self.features = inputs, maps, inputs.features
+        self._sides = {column: number for number, side in enumerate(inputs.sides) for column in side.columns}
+        self._prepared = {
+            name: (number, own)
+            for number, side in enumerate(inputs.sides)
+            for name, own in of_side(inputs, side, maps).items()
+        }
+        self._past = {name: own for name in self.features.past if (own := of_past(inputs, name, maps))}
+        clock, ends = inputs.past.clock, day_span(inputs.past.clock.day, inputs.past.clock.zone)[1]
+        self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
+        self._first_day, self._steps = number_of(clock.day) + 1, lru_cache(256)(self._plan)
+        self._fields = [name for names in self.features.tables.values() for name in names]
+        self._numbers = {name: width for name, own in self.features.stored.items() if (width := own.width)}
+
+    def examples(self, fields: Fields, rows: int, context: Fields) -> Examples | None:
+        """None if the request needs the general way. An error is for the general way to find again, and to place."""
+        if any(Absent in set(map(type, values)) for values in fields.values()):
+            return None
+        request, found, left = _Request({**context, **fields}), dict[str, Any](), []
+        for name in self.inputs.record.null_values.keys() & request.values.keys():
+            request.values[name] = self._without_nulls(name, request.values[name])
+        for name, step in self._steps(frozenset(request.values)).items():
+            try:
+                found[name] = step(request)
+            except plain.NotPlain:
+                left.append(name)
+        if left:
+            (_, columns), *others = in_groups(fields, rows, ())
+            if others:
+                return None
+            found |= self._generally(tuple(left), columns, rows, next(in_groups(context, 1, ()))[1])
+        dense, start = np.empty((rows, sum(self._numbers.values())), np.float32), 0
+        for name, width in self._numbers.items():
+            dense[:, start : (start := start + width)] = found[name]
+        return Examples({name: found[name] for name in self._fields}, dense)
+
+    def _generally(self, names: tuple[str, ...], columns: Columns, rows: int, context: Columns) -> dict[str, Any]:
+        stored, features = self.inputs.stored(columns, rows, context, names), self.features
+        return {
+            name: numbers_of(stored[name], features.features[name])
+            if name in self._numbers
+            else bags_of(stored, name, features.features[name], self.maps.get(features.table_of(name)))
+            for name in names
+        }
+
+    def _plan(self, present: frozenset[str]) -> dict[str, Step]:
+        features, steps = self.features, dict[str, Step]()
+        self.inputs.require(present)
+        for name, feature in features.stored.items():
+            references = features.past[name].by if name in features.past else feature.inputs
+            unfed = not any(features.feeder(name, each) for each in references)
+            if name in self._prepared and not features.scoring_inputs(names=[name]).keys() & present:
+                steps[name] = partial(self._of_side, *self._prepared[name])
+            elif name in self._past and unfed and not (name in present and name in self.inputs.optional):
+                steps[name] = partial(self._of_past, name, *self._past[name])
+            elif unfed and (form := plain.plain_form(feature)):
+                steps[name] = self._plain_step(name, form)
+            else:
+                steps[name] = _not_plain
+        return steps
+
+    def _plain_step(self, name: str, form: Callable[[list[plain.Values]], plain.Encoded]) -> Step:
+        feature, owners = self.features.features[name], self.maps.get(self.features.table_of(name))
+        look_up = (
+            partial(feature.zch.layout.lookup, owners) if feature.zch and isinstance(owners, np.ndarray) else owners
+        )
+        columns, is_number, mean = feature.inputs, name in self._numbers, feature.mean_pooled
+
+        def step(request: _Request) -> Bags | np.ndarray:
+            values, lengths = form([self._column(request, column) for column in columns])
+            if is_number:
+                return values[:, None]
+            ids = look_up(values) if callable(look_up) else values
+            if lengths is None:
+                return Bags(ids, np.arange(len(ids) + 1))
+            return Bags(ids, offsets_of(lengths), (1 / lengths.repeat(lengths)).astype(np.float32) if mean else None)
+
+        return step
+
+    def _of_side(self, number: int, prepared: Prepared, request: _Request) -> Bags | np.ndarray:
+        return prepared.at(self._places(request, number))
+
+    def _of_past(
+        self, name: str, index: KeyIndex, prepared: Prepared, keyless: Prepared, request: _Request
+    ) -> Bags | np.ndarray:
+        feature, past = self.features.past[name], self.inputs.past
+        if (time := past.clock.column) in request.values:
+            if request.first_day is None:
+                times = self._column(request, time)
+                (_, column), *others = in_groups({time: times}, len(times), ())
+                if others:
+                    raise plain.NotPlain
+                request.first_day = bool((past.times(pa.table(column), name)[1] == self._first_day).all())
+            moves = getattr(feature, "window", None) and not (request.first_day and feature.refresh == "daily")
+            if moves or name in self._ahead:
+                raise plain.NotPlain
+        texts = plain.crossed([plain.texts(self._column(request, each)) for each in feature.by])
+        if texts == [None]:
+            return keyless.at(np.zeros(1, np.int64))
+        if None in texts:
+            raise plain.NotPlain
+        return prepared.at(index.places(plain.keys(texts)))
+
+    def _column(self, request: _Request, name: str) -> list[Any]:
+        if name not in request.values:
+            places, side = self._places(request, self._sides[name]), self.inputs.sides[self._sides[name]]
+            values = side.rows[name].take(pa.array(places, mask=places < 0)).to_pylist()
+            request.values[name] = self._without_nulls(name, values)
+        if request.values[name] is _DOUBTFUL:
+            raise plain.NotPlain
+        return request.values[name]
+
+    def _places(self, request: _Request, number: int) -> np.ndarray:
+        if number not in request.places:
+            side: SideTable = self.inputs.sides[number]
+            texts = [plain.texts(self._column(request, name)) for name in side.key]
+            request.places[number] = side.index.places(plain.keys(plain.crossed(texts) if texts[1:] else texts[0]))
+        return request.places[number]
+
+    def _without_nulls(self, name: str, values: list[Any]) -> list[Any]:
+        if not (spellings := self.inputs.record.null_values.get(name)):
+            return values
+        # Only Arrow can tell how it would spell a float.
+        if float in set(map(type, values)) and any(re.match(NUMBER, each.lower()) for each in spellings):
+            return _DOUBTFUL
+        return [None if type(value) in (str, int) and str(value) in spellings else value for value in values]
+
+
+def _not_plain(request: _Request) -> Bags:
+    raise plain.NotPlain

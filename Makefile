@@ -1,18 +1,25 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-export VENV
+AIRFLOW_VENV ?= .venv-airflow
+export VENV AIRFLOW_VENV
 
-.PHONY: demo test test-slow lint setup wheels
+.PHONY: demo airflow test test-slow test-airflow lint setup setup-airflow wheels
 
 demo: setup
 	@$(BIN)/recmill demo
 
+airflow: setup-airflow
+	@bash packaging/airflow-demo.sh
+
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not airflow"
 
 test-slow: setup
 	@bash packaging/s3-server.sh || echo "Those tests will be skipped."
 	$(BIN)/pytest -m slow
+
+test-airflow: setup-airflow
+	$(BIN)/pytest -m airflow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -22,6 +29,9 @@ lint: setup
 
 setup:
 	@bash packaging/setup.sh
+
+setup-airflow: setup
+	@bash packaging/airflow-setup.sh
 
 wheels: setup
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist . ./packaging/fbgemm-cpu

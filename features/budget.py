@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from features.errors import RecmillError
 
+MOST_GROUPS = 128
 _MOST = ContextVar[int | None]("most_values", default=None)
 
 
@@ -20,6 +21,14 @@ def at_most(values: int) -> Iterator[None]:
         yield
     finally:
         _MOST.reset(token)
+
+
+def afford_groups(count: int) -> None:
+    """Each group of rows costs a whole pass over the features."""
+    if _MOST.get() is not None and count > MOST_GROUPS:
+        raise TooManyValues(
+            f"The rows differ in {count:,} ways, in their fields or their kinds of value. The limit is {MOST_GROUPS}."
+        )
 
 
 def afford(values: int, subject: str) -> None:

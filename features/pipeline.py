@@ -29,6 +29,7 @@ class RetentionSpec(Section):
     days: int | None = Field(None, gt=0)
     map_days: int | None = Field(None, gt=0)
     checkpoints: int | None = Field(None, gt=0)
+    versions: int | None = Field(None, gt=0)
 
 
 class DataPipeline(FeatureSet):

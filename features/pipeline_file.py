@@ -11,7 +11,7 @@ import yaml
 from features.errors import RecmillError, nearest
 
 DATA_SECTIONS = ("name", "store", "source", "labels", "features", "fit", "job", "retention")
-MODEL_SECTIONS = ("model", "train", "metrics", "export", "serve", "tracking", "promote")
+MODEL_SECTIONS = ("model", "train", "metrics", "export", "serve", "tracking", "promote", "quality")
 # DAGs read `airflow:` themselves.
 SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "airflow")
 

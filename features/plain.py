@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.budget import afford
 from features.hashing import keys_of
 from features.operators.base import Feature
 from features.operators.combo import ComboFeature
@@ -43,6 +44,7 @@ def crossed(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
     """As `length_prefixed`. A column of one row stands for all."""
     rows, joined = max(map(len, columns)), None
     for column in columns:
+        afford(len(column[0] or "") * rows // 8 if len(column) < rows else 0, "a field of the context")
         own = [text and f"{len(text.encode())}:{text}" for text in column] * (rows // len(column))
         joined = own if joined is None else [a and b and a + b for a, b in zip(joined, own, strict=True)]
     return joined or []

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.budget import afford_groups
 from features.errors import BadValues
 from features.reading import match_column
 from features.reading.chunk import plain_name
@@ -33,26 +34,30 @@ def fields_of(records: Sequence[Record], wanted: Collection[str]) -> dict[str, l
     """The values of each wanted field that any of the records has. `a.b` may be nested, and `a` may be dotted."""
     keys = set(chain.from_iterable(records))
     found = {name: [record.get(name, ABSENT) for record in records] for name in wanted if name in keys}
-    if others := [key for key in keys if key not in found and isinstance(key, str)]:
+    # A field that is wanted whole may hold another that is wanted by its path.
+    if others := [
+        k for k in keys if isinstance(k, str) and (k not in found or any(n.startswith(f"{k}.") for n in wanted))
+    ]:
         beginnings = {plain_name(key).partition(".")[0] for key in others}
-        for name in wanted:
-            if name not in found and plain_name(name).partition(".")[0] in beginnings:
-                found |= _otherwise(records, name, others)
+        for name in (name for name in wanted if plain_name(name).partition(".")[0] in beginnings):
+            for values in _spelt_otherwise(records, name, others, keys):
+                earlier = found.get(name, values)
+                found[name] = [new if old is ABSENT else old for old, new in zip(earlier, values, strict=True)]
     return found
 
 
-def _otherwise(records: Sequence[Record], name: str, keys: list[str]) -> dict[str, list[Any]]:
-    if key := match_column(name, keys):
-        return {name: [record.get(key, ABSENT) for record in records]}
+def _spelt_otherwise(records: Sequence[Record], name: str, others: list[str], keys: set[str]) -> Iterator[list[Any]]:
+    if key := match_column(name, others):
+        yield [record.get(key, ABSENT) for record in records]
     for at in (at for at, mark in enumerate(name) if mark == "."):
-        if key := match_column(name[:at], keys):
+        if key := name[:at] if name[:at] in keys else match_column(name[:at], others):
             rest, parents = name[at + 1 :], (record.get(key, ABSENT) for record in records)
             inner = [own if isinstance(own, Mapping) else {rest: None} if own is None else {} for own in parents]
-            if values := fields_of(inner, [rest]).get(rest):
-                return {name: values}
+            yield from fields_of(inner, [rest]).values()
     start = f"{name}."
-    maps = [{str(key)[len(start) :]: own for key, own in row.items() if str(key).startswith(start)} for row in records]
-    return {name: [own or ABSENT for own in maps]} if any(maps) else {}
+    if any(key.startswith(start) for key in others):
+        maps = ({str(k)[len(start) :]: own for k, own in row.items() if str(k).startswith(start)} for row in records)
+        yield [own or ABSENT for own in maps]
 
 
 def in_groups(
@@ -63,7 +68,7 @@ def in_groups(
     for name, values in fields.items():
         kinds = set(map(type, values))
         if (Absent in kinds and name in optional) or (column := _exactly(values, kinds)) is None:
-            marks.append([_kind(value, name in optional) for value in values])
+            marks.append(_kinds(values, name in optional))
         else:
             columns[name] = column
     if not marks:
@@ -72,6 +77,7 @@ def in_groups(
     groups: dict[Hashable, list[int]] = {}
     for row, mark in enumerate(zip(*marks, strict=True)):
         groups.setdefault(mark, []).append(row)
+    afford_groups(len(groups))
     for members in groups.values():
         own = {name: column.take(members) for name, column in columns.items()}
         for name in (name for name in fields if name not in columns):
@@ -82,10 +88,20 @@ def in_groups(
         yield np.array(members), own
 
 
-def _kind(value: Any, optional: bool) -> object:
-    if isinstance(value, list | tuple):
-        return frozenset(_kind(item, False) for item in value)
-    return type(None) if value is ABSENT and not optional else type(value)
+def _kinds(values: list[Any], optional: bool) -> list[object]:
+    """A null goes with the first value that is none."""
+
+    def kind(value: Any) -> object:
+        if isinstance(value, list | tuple):
+            return (
+                frozenset(map(type, value))
+                if not any(isinstance(v, list) for v in value)
+                else frozenset(map(kind, value))
+            )
+        return str if type(value) is int else type(value)
+
+    usual = next((kind(value) for value in values if type(value) not in _NOTHING), None)
+    return [usual if value is None or (value is ABSENT and not optional) else kind(value) for value in values]
 
 
 def _exactly(values: list[Any], kinds: set[type]) -> pa.Array | None:
@@ -93,6 +109,8 @@ def _exactly(values: list[Any], kinds: set[type]) -> pa.Array | None:
     if Absent in kinds:
         values = [None if value is ABSENT else value for value in values]
     kinds = kinds - _NOTHING
+    if kinds == {int, str}:
+        values, kinds = [value if value is None else str(value) for value in values], {str}
     if len(kinds) > 1 and kinds != {int, float}:
         return None
     kind = next(iter(kinds)) if len(kinds) == 1 else float if kinds else str

@@ -2,6 +2,7 @@
 
 import codecs
 import zoneinfo
+from collections.abc import Iterable
 from datetime import date, timedelta
 from typing import Annotated, Any, Literal, Self
 
@@ -26,6 +27,20 @@ def _known_time_format(pattern: str) -> str:
     if pattern not in ("s", "ms", "us", "ns") and "%" not in pattern:
         raise ValueError("expected s, ms, us, ns, or a strptime pattern such as %d/%m/%Y %H:%M.")
     return pattern
+
+
+def days_spelt_out(given: Iterable[Any]) -> list[date]:
+    """From days and ranges of them."""
+    days = list[date]()
+    for gap in given:
+        try:
+            first, *rest = (date.fromisoformat(end.strip()) for end in str(gap).split("..", 1))
+        except ValueError:
+            raise ValueError(f'"{gap}" is not a day or a range. Write 2025-03-01, or 2025-03-01..2025-03-07.') from None
+        if rest and rest[0] < first:
+            raise ValueError(f'"{gap}" ends before it begins.')
+        days += [first + timedelta(n) for n in range((max([first, *rest]) - first).days + 1)]
+    return days
 
 
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
@@ -127,18 +142,7 @@ class SourceSpec(TableSpec):
     @field_validator("gaps", mode="before")
     @classmethod
     def _ranges_spelt_out(cls, gaps: Any) -> Any:
-        days = list[date]()
-        for gap in gaps if isinstance(gaps, list | frozenset) else [] if gaps is None else [gaps]:
-            try:
-                first, *rest = (date.fromisoformat(end.strip()) for end in str(gap).split("..", 1))
-            except ValueError:
-                raise ValueError(
-                    f'"{gap}" is not a day or a range. Write 2025-03-01, or 2025-03-01..2025-03-07.'
-                ) from None
-            if rest and rest[0] < first:
-                raise ValueError(f'"{gap}" ends before it begins.')
-            days += [first + timedelta(n) for n in range((max([first, *rest]) - first).days + 1)]
-        return days
+        return days_spelt_out(gaps if isinstance(gaps, list | frozenset) else [] if gaps is None else [gaps])
 
     @field_validator("joins")
     @classmethod

@@ -39,12 +39,13 @@ def fg(
     master: str = "local[*]",
     verbose: bool = False,
     dry_run: bool = False,
+    mend: bool = False,
 ) -> dict[str, Any]:
     environment.require_spark()
     from spark_jobs.job import build_days
     from spark_jobs.session import launched_session
 
-    return build_days(pipeline.data, days, lambda: launched_session(master, verbose), rebuild, refit, dry_run)
+    return build_days(pipeline.data, days, lambda: launched_session(master, verbose), rebuild, refit, dry_run, mend)
 
 
 def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = False) -> dict[str, Any]:
@@ -63,6 +64,8 @@ def train(
     rewind: bool = False,
     init_from: str | None = None,
     fresh_optimizer: bool = False,
+    scheduled: bool = False,
+    vetted: bool = False,
     nproc: int = 1,
     spark: bool = False,
     master: str | None = None,
@@ -76,9 +79,13 @@ def train(
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc and --spark.")
     environment.require_training()
     from trainer.loop import job
-    from trainer.loop.course import Beginning
+    from trainer.loop.beginning import Beginning
 
-    beginning, quietly = Beginning(restart, rewind, init_from, fresh_optimizer), environment.is_silenced()
+    vets = scheduled or (vetted and "quality" in pipeline.content), scheduled or vetted
+    beginning, quietly = (
+        Beginning(restart, rewind, init_from, fresh_optimizer, scheduled, *vets),
+        environment.is_silenced(),
+    )
 
     def rank(rendezvous: Any = None) -> dict[str, Any]:
         from trainer.loop.job import train
@@ -108,11 +115,25 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, mode
     return evaluation.evaluate(pipeline, days, checkpoint, model)
 
 
-def promote(pipeline: Pipeline, force: bool = False) -> dict[str, Any]:
+def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) -> dict[str, Any]:
     environment.require_training()
-    from trainer.tracking import gate
+    from trainer.gate import promotion
 
-    return gate.promote(pipeline, force)
+    return promotion.promote(pipeline, force, scheduled)
+
+
+def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
+    from features.errors import RecmillError
+    from features.source import days_spelt_out
+
+    try:
+        days = days_spelt_out([each for given in exclude for each in given.split(",")])
+    except ValueError as error:
+        raise RecmillError(f"--exclude: {error}") from None
+    environment.require_scoring()
+    from trainer.gate import champions
+
+    return champions.rollback(pipeline, to, sorted(set(days)))
 
 
 def run(
@@ -130,12 +151,17 @@ def run(
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything()
+    from features.times import Days
     from trainer.loop.job import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
-    fg(pipeline, days, rebuild, refit, master, verbose)
-    trained, verdict = train(pipeline, days, restart, nproc=nproc), promote(pipeline)
-    return trained | {"promoted": verdict["promoted"], "champion": verdict["champion"]}
+    built = fg(pipeline, days, rebuild, refit, master, verbose)
+    if "quality" in pipeline.content and built["days"]:
+        from recmill.day_checks import check_quality
+
+        check_quality(pipeline, Days.parse(built["days"][-1]))
+    trained, verdict = train(pipeline, days, restart, nproc=nproc, vetted=True), promote(pipeline)
+    return trained | {name: verdict[name] for name in ("promoted", "champion", "held", "alert")}
 
 
 def export(pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from recmill.examples.shop import simulate
 NOTICE = "SIMULATED.txt"
 
 
-def run_demo(folder: Path, verbose: bool = False) -> dict[str, Any]:
+def run_demo(folder: Path, verbose: bool = False, data_only: bool = False) -> dict[str, Any]:
     began = time.monotonic()
     if folder.exists() and any(folder.iterdir()) and not (folder / NOTICE).exists():
         raise RecmillError(f"{folder} holds files that are not the demo's. Name a new folder: recmill demo FOLDER")
@@ -38,6 +38,8 @@ def run_demo(folder: Path, verbose: bool = False) -> dict[str, Any]:
         "`recmill demo` simulated these logs. true_probability is each row's true chance of a click.\n"
     )
     last_day = simulate(folder)[-1]
+    if data_only:
+        return {"pipeline": str(path)}
 
     pipeline = commands.load(path)
     result = commands.run(pipeline, Days(), verbose=verbose)

@@ -1,6 +1,7 @@
 """`recmill gc`: applies retention, and removes what nothing needs."""
 
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 from rich.filesize import decimal
@@ -11,16 +12,28 @@ from features.store.claim import Claim, claimed
 from features.store.retention import after_retention
 from features.store.staleness import days_to_refresh
 from features.times import Days, describe_days
+from recmill import environment
 from trainer.loop.checkpoint_records import CheckpointRecords, newest_checkpoints
 from trainer.settings import Pipeline
 
 
 def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]:
     store = Store(pipeline.data.store)
-    if dry_run:
-        return _collect(pipeline, store, None)
-    with claimed(store.root, "gc") as claim:
-        return _collect(pipeline, store, claim)
+    with nullcontext() if dry_run else claimed(store.root, "gc") as claim:
+        versions = _expired_versions(pipeline, dry_run)  # first, as that may let checkpoints go
+        return _collect(pipeline, store, claim) | {"expired_versions": versions}
+
+
+def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
+    if not (keep := pipeline.data.retention.versions):
+        return []
+    environment.require_scoring()
+    from trainer.gate.expiry import expire_versions
+
+    if versions := expire_versions(pipeline, keep, dry_run):
+        verb = "Would remove" if dry_run else "Removed"
+        say(f"{verb} {counted(len(versions), 'model version')}: {', '.join(map(str, versions))}.")
+    return versions
 
 
 def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
@@ -66,7 +79,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str,
         say(f"Keeping {describe_days(days)} until the stale days are mended: recmill fg --start {to_mend[0]}")
     areas = ", ".join(f"{area} {decimal(size)}" for area, size in sizes.most_common())
     say(f"{verb} {counted(files, 'file')}: {areas}." if files else "Nothing to remove.")
-    if not (rules.days or rules.map_days or rules.checkpoints):
+    if not (rules.days or rules.map_days or rules.checkpoints or rules.versions):
         say("Every day and checkpoint stays, as the pipeline file has no `retention`.")
     return {
         "files": files,

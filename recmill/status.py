@@ -5,15 +5,16 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
-from features import drift
 from features.console import warn
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
 from features.reading.listing import list_files
 from features.store import Store
 from features.store.claim import claims
+from features.store.figures import feature_figures, table_figures
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
+from features.store.verdicts import Verdicts
 from features.times import Days
 from spark_jobs.schedule import FILES_CHANGED, Schedule, Stored, days_between
 from trainer.loop.checkpoint_records import newest_checkpoints
@@ -32,12 +33,14 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         "store": str(store.root),
         "days": [
             {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
-            for day, (state, reason) in _states(data, stored).items()
+            for day, (state, reason) in _states(data, stored, Verdicts(store, data.name, data.source.gaps)).items()
             if day in days
         ],
         "day": newest and str(newest.day),
-        "tables": _tables(newest) if newest else {},
-        "features": _features(newest, stored) if newest else {},
+        "tables": table_figures(newest) if newest else {},
+        "features": feature_figures(newest, (m for d, m in stored.items() if newest.day - WEEK <= d < newest.day))
+        if newest
+        else {},
         "writer": writer and writer.model_dump(include={"command", "host", "pid"}) | {"alive": writer.alive},
         "checkpoints": {
             name: {"number": record.number, "trained_to": str(record.map_day), "steps": record.steps}
@@ -46,7 +49,7 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     } | _versions(pipeline)
 
 
-def _states(data: DataPipeline, stored: Stored) -> dict[date, tuple[str, str | None]]:
+def _states(data: DataPipeline, stored: Stored, verdicts: Verdicts) -> dict[date, tuple[str, str | None]]:
     source, meaning, stale = Schedule(Days(), []), data.meaning(), stale_days(stored)
     if data.source.by_folder:
         try:
@@ -55,6 +58,8 @@ def _states(data: DataPipeline, stored: Stored) -> dict[date, tuple[str, str | N
             warn(str(error))
     known = sorted({*stored, *filter(None, source.files_by_day)})
     fitted = max(stored.values(), key=lambda manifest: manifest.fit or "").fit_fingerprints if stored else {}
+
+    held, skipped = verdicts.bad_days(stored)
 
     def state(day: date) -> tuple[str, str | None]:
         if (manifest := stored.get(day)) is None:
@@ -67,6 +72,8 @@ def _states(data: DataPipeline, stored: Stored) -> dict[date, tuple[str, str | N
             return "outdated", f"there is a newer fit of {', '.join(refitted)}"
         if day in source.files_by_day and manifest.input_fingerprint != source.fingerprint_of(day):
             return "changed", FILES_CHANGED
+        if verdict := held.get(day) or skipped.get(day):
+            return "broken" if day in held else "set aside", "; ".join(verdict.reasons)
         return ("stale", stale[day]) if day in stale else ("ready", None)
 
     # Where times decide the day, a day without events is no fault.
@@ -77,56 +84,11 @@ def _states(data: DataPipeline, stored: Stored) -> dict[date, tuple[str, str | N
 def _figures(manifest: Manifest | None) -> dict[str, Any]:
     if manifest is None:
         return {"rows": None, "rejects": None, "tables": {}}
-    return {"rows": manifest.expired_rows or manifest.rows, "rejects": manifest.rejected, "tables": _tables(manifest)}
-
-
-def _tables(manifest: Manifest) -> dict[str, dict[str, Any]]:
-    tables, definitions = {}, manifest.spec["features"]
-    for table, record in manifest.maps.items():
-        own = [
-            column
-            for name, column in manifest.columns.items()
-            if column.encoding == "zch_row" and definitions[name].get("embedding_name", name) == table
-        ]
-        values = sum(column.values for column in own)
-        tables[table] = {
-            "size": record.layout.rows,
-            "occupied": record.occupied,
-            "occupancy": record.occupied / record.layout.rows,
-            "admitted": record.admitted,
-            "evicted": record.evicted,
-            "unknown_share": sum(column.unknown or 0 for column in own) / values if values else None,
-        }
-    return tables
-
-
-def _features(manifest: Manifest, stored: Stored) -> dict[str, dict[str, float | None]]:
-    """Labels too. A day counts for the week before only if it has the same definition."""
-    report = {}
-    for name, column in manifest.columns.items():
-        if column.encoding not in ("zch_row", "index", "dense", "label"):
-            continue
-        source = f"{name}__key" if column.encoding == "zch_row" else name
-        week = [
-            each
-            for day, each in stored.items()
-            if manifest.day - WEEK <= day < manifest.day
-            and source in each.columns
-            and not {f"features.{name}", f"labels.{name}"} & {*each.changes(manifest.spec)}
-            and each.fit_fingerprints.get(name) == manifest.fit_fingerprints.get(name)
-        ]
-        now, before = (drift.added(each.columns[source].histogram or {} for each in own) for own in ([manifest], week))
-        report[name] = {
-            "null_rate": _null_rate(name, [manifest]),
-            "null_rate_before": _null_rate(name, week),
-            "drift": drift.stability_index(now, before, ordered=column.encoding in ("dense", "label")),
-        }
-    return report
-
-
-def _null_rate(name: str, manifests: list[Manifest]) -> float | None:
-    rows = sum(each.expired_rows or each.rows for each in manifests if name in each.nulls)
-    return sum(each.nulls.get(name, 0) for each in manifests) / rows if rows else None
+    return {
+        "rows": manifest.expired_rows or manifest.rows,
+        "rejects": manifest.rejected,
+        "tables": table_figures(manifest),
+    }
 
 
 def _versions(pipeline: Pipeline) -> dict[str, int | None]:

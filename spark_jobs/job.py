@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import date
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -23,6 +23,7 @@ from spark_jobs import notices
 from spark_jobs.dry_run import describe_plan
 from spark_jobs.fit_job import Fitter
 from spark_jobs.inputs import Inputs
+from spark_jobs.mending import mend
 from spark_jobs.one_pass import Pass, no_rows
 from spark_jobs.past_job import PastJob, StagedValues
 from spark_jobs.schedule import Plan, Request, Schedule, next_serial
@@ -37,8 +38,31 @@ def build_days(
     rebuild: bool = False,
     refit: bool = False,
     dry_run: bool = False,
+    mend_stale: bool = False,
 ) -> dict[str, Any]:
-    """Builds and commits days. Spark is started only if there is work, and after the checks that need no data."""
+    """Builds and commits days. Spark is started only if there is work, and after the checks that need no data.
+
+    Point-in-time features are then rid of the days that are set aside. `mend_stale` mends any stale day.
+    """
+    with ExitStack() as stack:
+        spark = cache(lambda: stack.enter_context(open_session()))  # a cluster's driver gets only one
+
+        def build(own: Days, again: bool, anew: bool = False) -> dict[str, Any]:
+            return _build_days(pipeline, own, lambda: nullcontext(spark()), again, anew, dry_run)
+
+        result = build(days, rebuild, refit)
+        for more in [] if dry_run else mend(pipeline, build, mend_stale):
+            result |= {
+                "days": sorted({*result["days"], *more["days"]}),
+                "rows": result["rows"] + more["rows"],
+                "stale": more["stale"],
+            }
+    return result
+
+
+def _build_days(
+    pipeline: DataPipeline, days: Days, open_session: OpenSession, rebuild: bool, refit: bool, dry_run: bool
+) -> dict[str, Any]:
     began, request = time.monotonic(), Request(days, "refit" if refit else "rebuild" if rebuild else "")
     store, inputs = Store(pipeline.store), Inputs(pipeline)
     if dry_run:

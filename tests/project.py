@@ -77,6 +77,7 @@ class Project:
             "labels": {"click": "clicked"},
             "features": {"user": {"type": "id", "zch": {"size": 64}}},
             "model": {"type": "deepfm"},
+            "tracking": {"report": False},  # drawing takes longer than most of these models' training
         }
         self.configure()
 

@@ -28,6 +28,11 @@ def call(port, route, body=None, **headers):
     return response.status, json.loads(text) if text.startswith("{") else text
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -51,10 +56,9 @@ def in_a_thread(app):
 
 
 @contextmanager
-def in_a_process(*arguments, cwd=None, **variables):
+def in_a_process(*arguments, cwd=None, port=None, **variables):
     """`python -m` with these arguments, from when it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = port or free_port()
     command = [sys.executable, "-P", "-m", *map(str, arguments), "--host", "127.0.0.1", "--port", str(port)]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | variables
     with subprocess.Popen(command, cwd=cwd, env=environment, start_new_session=True) as process:

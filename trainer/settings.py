@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, field_validator
 
 from features.errors import RecmillError, nearest
 from features.feature_set import FeatureSet
 from features.meanings import as_a_model_sees
 from features.pipeline import DataPipeline
 from features.pipeline_file import MODEL_SECTIONS, PipelineFile
+from features.quality import QualitySpec
 from features.settings import PathOrUri, Section
 from features.tracking_uri import tracking_uri
 from trainer.data.columns import stored_column
+from trainer.gate_settings import PromoteSpec
 from trainer.models import MODEL_TYPES
 from trainer.segments import Split
 from trainer.serving_settings import ExportSpec, ServeSpec
@@ -39,11 +41,7 @@ class ModelSpec(Section):
 class TrackingSpec(Section):
     uri: str | None = None
     artifacts: PathOrUri | None = None
-
-
-class PromoteSpec(Section):
-    min_auc: float = Field(0.5, ge=0, le=1)
-    max_auc_drop: float = Field(0.005, ge=-1, le=1)
+    report: bool = True
 
 
 class _ModelSections(Section):
@@ -54,6 +52,7 @@ class _ModelSections(Section):
     serve: ServeSpec = ServeSpec()
     tracking: TrackingSpec = TrackingSpec()
     promote: PromoteSpec = PromoteSpec()
+    quality: QualitySpec = QualitySpec()
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,9 @@ class Pipeline:
     serve: ServeSpec
     tracking: TrackingSpec
     promote: PromoteSpec
+    quality: QualitySpec
+    content: dict[str, Any]
+    """As the file has it, after any --set."""
 
     @classmethod
     def of(cls, file: PipelineFile) -> "Pipeline":
@@ -98,20 +100,33 @@ class Pipeline:
                 f'{file.path.name}: train.tables: no table "{name}". {nearest(name, data.tables, "tables")}'
             )
         group, target = sections.metrics.group_by, sections.metrics.target
-        if not {"gauc": group, "xauc": target, "grouped_xauc": group and target}.get(sections.train.monitor, True):
+        ruled = {f"promote.rules.{number}": rule.metric for number, rule in enumerate(sections.promote.rules)}
+        for key, metric in {"train.monitor": sections.train.monitor, **ruled}.items():
+            if not {"gauc": group, "xauc": target, "grouped_xauc": group and target}.get(metric, True):
+                raise RecmillError(f"{file.path.name}: {key}: {metric} needs metrics.group_by or metrics.target.")
+        for name in sections.quality.features.keys() - (known := {*data.stored, *data.tables, *data.labels}):
             raise RecmillError(
-                f"{file.path.name}: train.monitor: {sections.train.monitor} needs metrics.group_by or metrics.target."
+                f'{file.path.name}: quality.features: no feature "{name}". {nearest(name, known, "names")}'
             )
-        pipeline = cls(file.path, data, **dict(sections))
-        _ = pipeline.metric_columns, pipeline.weight_column, pipeline.split
+        pipeline = cls(file.path, data, **dict(sections), content=file.content)
+        _ = pipeline.metric_columns, pipeline.weight_column, pipeline.split, pipeline.gate_columns(data)
         return pipeline
 
     @property
     def metric_columns(self) -> MetricColumns:
         return self.metric_columns_for(self.data)
 
-    def metric_columns_for(self, fitted: FeatureSet) -> MetricColumns:
+    def gate_columns(self, fitted: FeatureSet) -> MetricColumns:
+        """Just what the rules of `promote:` need."""
+        rules = self.promote.rules
+        found = self.metric_columns_for(fitted, {rule.slice: "promote.rules" for rule in rules if rule.slice})
+        paired = any(rule.metric in ("gauc", "xauc", "grouped_xauc") for rule in rules)
+        return found if paired else MetricColumns(slices=found.slices)
+
+    def metric_columns_for(self, fitted: FeatureSet, slices: dict[str, str] | None = None) -> MetricColumns:
+        """`slices` has each with the key that names it, in place of those of `metrics:`."""
         data, wanted = self.data, self.metrics
+        slices = dict.fromkeys(wanted.slices, "metrics.slices") if slices is None else slices
 
         def words(name: str) -> dict[str, str]:
             vocabulary = fitted.features[name].vocabulary if name in fitted.features else {}
@@ -120,7 +135,7 @@ class Pipeline:
         return MetricColumns(
             wanted.group_by and stored_column(data, wanted.group_by, "metrics.group_by", "id"),
             wanted.target and stored_column(data, wanted.target, "metrics.target", "number"),
-            {stored_column(data, name, "metrics.slices", "slice"): words(name) for name in wanted.slices},
+            {stored_column(data, name, key, "slice"): words(name) for name, key in slices.items()},
         )
 
     @property

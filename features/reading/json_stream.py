@@ -34,6 +34,7 @@ class JsonStream:
 
     def _next_mark(self) -> str:
         while not (found := _TOKEN.search(self._text, self._at)):
+            self._at = len(self._text)
             if not self._read_on():
                 return ""
         self._at = found.start()

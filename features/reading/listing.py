@@ -20,6 +20,10 @@ _WILD = re.compile(r"[*?\[]|\{dt\}")
 _DAY = r"(\d{4}-\d\d-\d\d|\d{8})"
 
 
+class NoFiles(RecmillError):
+    pass
+
+
 @dataclass(frozen=True)
 class InputFile:
     location: Location
@@ -72,7 +76,7 @@ def list_files(pattern: str | Location, setting: str) -> list[InputFile]:
     except OSError as error:
         raise RecmillError(f"{setting}: cannot list {place}: {error}") from None
     if not any(file.size for file in files):
-        raise RecmillError(f"{setting}: {_absence(place, root if any(map(_WILD.search, steps)) else place)}")
+        raise NoFiles(f"{setting}: {_absence(place, root if any(map(_WILD.search, steps)) else place)}")
     return sorted({file.name: file for file in files if file.size}.values(), key=lambda file: file.name)
 
 

@@ -111,6 +111,8 @@ class PastRecord(BaseModel):
     change: Change | None = None
     lacks: Change | None = None
     """Of the changes that the state of the day before lacked, the one with the latest event."""
+    withdrawn: bool = False
+    """The day is set aside, and has the chain of the day before."""
 
 
 class JobRecord(BaseModel):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import typer
 
 from recmill import environment
-from recmill.cli import daily, scoring, starting
+from recmill.cli import daily, gates, scoring, starting
 
 app = typer.Typer(
     help="From raw event logs to a registered recommendation model, from one pipeline file. Try: recmill demo",
@@ -21,8 +21,10 @@ app.add_typer(data_app, name="data", rich_help_panel="Starting")
 function: Callable[..., None]
 for function in (starting.demo, starting.init, starting.check):
     app.command(rich_help_panel="Starting")(function)
-for function in (daily.run, daily.fg, daily.train, daily.evaluate, daily.promote, daily.status, daily.gc, daily.ui):
+for function in (daily.run, daily.fg, daily.train, daily.evaluate, daily.status, daily.gc, daily.ui):
     app.command("eval" if function is daily.evaluate else None, rich_help_panel="Every day")(function)
+for function in (gates.ready, gates.quality, gates.accept, gates.promote, gates.rollback):
+    app.command(rich_help_panel="Gates")(function)
 for function in (scoring.predict, scoring.serve, scoring.score, scoring.export, scoring.refresh, scoring.shard_plan):
     app.command(rich_help_panel="Scoring")(function)
 data_app.command()(starting.get)

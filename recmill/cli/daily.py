@@ -52,6 +52,7 @@ def fg(
     end: End = None,
     rebuild: Rebuild = False,
     refit: Refit = False,
+    mend: Annotated[bool, typer.Option("--mend", help="Then build again every day that is stale.")] = False,
     dry_run: DryRun = False,
     master: Master = "local[*]",
     overrides: Set = None,
@@ -61,7 +62,7 @@ def fg(
     """Build features and ZCH maps into daily partitions, with Spark."""
     with command(as_json, verbose) as result:
         pipeline, days = commands.load(file, overrides), days_of(date, start, end)
-        result |= commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run)
+        result |= commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run, mend)
 
 
 def train(
@@ -75,6 +76,9 @@ def train(
         str | None, typer.Option(metavar="NAME[@N]", help="Fine-tune from a checkpoint of this model, or folder.")
     ] = None,
     fresh_optimizer: Annotated[bool, typer.Option("--fresh-optimizer", help="Take only its weights.")] = False,
+    scheduled: Annotated[
+        bool, typer.Option("--scheduled", help="Put new days through the gates first. Too few days are no error.")
+    ] = False,
     nproc: Nproc = 1,
     spark: Annotated[bool, typer.Option("--spark", help="Run the ranks on Spark's executors.")] = False,
     master: Annotated[str | None, typer.Option(help="Spark's master, for --spark.", show_default="Spark's own")] = None,
@@ -91,6 +95,7 @@ def train(
             rewind=rewind,
             init_from=init_from,
             fresh_optimizer=fresh_optimizer,
+            scheduled=scheduled,
             nproc=nproc,
             spark=spark or bool(master),
             master=master,
@@ -124,18 +129,6 @@ def evaluate(
         result |= commands.evaluate(pipeline, days_of(date, start, end), checkpoint, model)
         if not as_json:
             show_metrics(result)
-
-
-def promote(
-    file: File,
-    force: Annotated[bool, typer.Option("--force", help="Promote it whatever the gate says.")] = False,
-    overrides: Set = None,
-    as_json: Json = False,
-    verbose: Verbose = False,
-) -> None:
-    """Make the newest version the champion if it passes the gate."""
-    with command(as_json, verbose) as result:
-        result |= commands.promote(commands.load(file, overrides), force)
 
 
 def status(

@@ -18,6 +18,7 @@ from recmill.cli.frame import (
 
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where to put the shop's files.")] = Path("recmill-demo"),
+    data_only: Annotated[bool, typer.Option("--data-only", help="Write the logs and the pipeline, and stop.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -25,7 +26,7 @@ def demo(
     with command(as_json, verbose) as result:
         from recmill.demo import run_demo
 
-        result |= run_demo(folder, verbose)
+        result |= run_demo(folder, verbose, data_only)
 
 
 def init(

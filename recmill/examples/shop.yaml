@@ -29,3 +29,10 @@ model: {type: deepfm, embedding_dim: 16}    # or dlrm
 train:
   batch_size: 256
   holdout: 1d                 # scored now, and trained on when the next day arrives
+
+airflow:                      # for `make airflow`; leave the dates out to begin with yesterday and go on for ever
+  start: 2025-03-03
+  end: 2025-03-16
+  score: true
+  wait: {settle_minutes: 0}
+  spark: {conf: {spark.ui.enabled: false}}

@@ -61,7 +61,7 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
             shop.train(DECAY, *settings)
     assert shop.train(DECAY, *settings)["metrics"] == whole["metrics"]
     assert_same(checkpoint(shop), checkpoint(shop, "whole"))
-    assert statuses(shop) == ["KILLED", "KILLED", "FINISHED"]
+    assert statuses(shop) == ["FINISHED"]
     assert [(each["number"], len(each["pieces"]["user"]) > 1) for each in records(shop)] == [(3, True)]
 
 
@@ -73,8 +73,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeyp
     assert all(tensor.isfinite().all() for tensor in checkpoint(shop).values())
     assert shop.evaluate(checkpoint="latest")["days"] == [DAY3, DAY4]
     assert shop.gc("retention.days=1")["kept_for"] == {"test": [DAY2, DAY3]}
+    assert statuses(shop) == ["FAILED"]
     assert shop.train()["trained_rows"] == 2 * DAY_ROWS - 4 * 64
-    assert statuses(shop) == ["FAILED", "FINISHED"]
+    assert statuses(shop) == ["FINISHED"]
 
 
 def test_a_checkpoint_is_written_while_training_goes_on_and_a_failed_one_leaves_nothing(shop, monkeypatch):

@@ -3,24 +3,7 @@ import pytest
 from features.errors import RecmillError
 from recmill import commands
 from tests.project import DAY3
-from trainer.settings import PromoteSpec
-from trainer.tracking.gate import judge
 from trainer.tracking.registry import Registry
-
-
-@pytest.mark.parametrize(
-    ("challenger", "champion", "promoted"),
-    [
-        (0.7, None, True),
-        (0.49, None, False),
-        (None, None, False),
-        (0.697, 0.7, True),
-        (0.69, 0.7, False),
-        (0.45, 0.4, False),
-    ],
-)
-def test_the_rules(challenger, champion, promoted):
-    assert judge(PromoteSpec(), challenger, champion).promoted is promoted
 
 
 def test_the_champion_moves_only_to_a_model_that_matches_it_on_the_same_rows(shop):
@@ -33,7 +16,7 @@ def test_the_champion_moves_only_to_a_model_that_matches_it_on_the_same_rows(sho
         promote()
     first = shop.train(end=DAY3)
     with pytest.raises(RecmillError, match="no champion yet. Run recmill promote"):
-        Registry(shop.load()).champion_uri()
+        Registry(shop.load()).alias_uri()
     assert promote()["auc"] == pytest.approx(first["metrics"]["auc"], abs=1e-5)
 
     second, verdict = shop.train(), promote()

@@ -87,7 +87,7 @@ def test_a_job_that_is_killed_in_three_ways_ends_with_the_weights_of_an_unbroken
     assert_same(checkpoint(shop), checkpoint(shop, "whole"))
     with connected(shop.load().tracking_uri) as client:
         runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
-    assert [run.info.status for run in runs][::-1] == ["KILLED", "FAILED", "KILLED", "FINISHED"]
+    assert [(run.info.status, run.data.tags["recmill.resumed"]) for run in runs] == [("FINISHED", "3")]
 
 
 def test_a_job_saved_on_two_ranks_and_resumed_on_three_sees_every_row_once(shop):

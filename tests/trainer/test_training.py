@@ -114,8 +114,8 @@ def test_a_label_that_is_not_binary_is_refused(project):
 
 
 def test_a_failed_registration_is_made_up_without_training_again(shop, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="gone"):
-        patch.setattr("mlflow.pyfunc.log_model", lambda **_: open("/gone/away"))  # noqa: SIM115
+    with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Checkpoint 1 is saved.*gone"):
+        patch.setattr("mlflow.pyfunc.save_model", lambda *_, **__: open("/gone/away"))  # noqa: SIM115
         shop.train()
     result = shop.train()
     assert (result["trained_rows"], result["version"]) == (0, 1)

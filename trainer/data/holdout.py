@@ -17,6 +17,10 @@ from trainer.segments import Cut, Part, Segment, Split, Trained, untrained
 FindCut = Callable[[Manifest, int], Cut]
 
 
+class TooEarly(RecmillError):
+    """There are no rows to train on yet, which to a daily schedule is no mistake."""
+
+
 @dataclass(frozen=True)
 class Division:
     train: list[Segment]
@@ -28,7 +32,7 @@ def filled_days(manifests: Mapping[date, Manifest], days: Days) -> dict[date, Ma
     filled = {day: manifest for day, manifest in manifests.items() if manifest.rows}
     if not any(day in days for day in filled):
         known = f"it has {describe_days(list(filled))}" if filled else "it is empty"
-        raise RecmillError(f"The store has no rows for {days}: {known}. Build them with recmill fg.")
+        raise TooEarly(f"The store has no rows for {days}: {known}. Build them with recmill fg.")
     return filled
 
 
@@ -65,7 +69,7 @@ def divide(
         held = [Segment(m.day, start=cut if m.day == day else None) for m in chosen if m.day >= day]
         if train or trained:
             return Division(untrained(train, trained), untrained(held, trained))
-    raise RecmillError(
+    raise TooEarly(
         f"train.holdout ({holdout}) takes every row of {describe_days([m.day for m in chosen])}, leaving none "
         "to train on. Build earlier days, or hold out less: hours (2h) or a share of the rows (20%)."
     )

@@ -1,7 +1,8 @@
 """Holds an export, as it was stored, against its checkpoint on real rows. Only those rows' vectors are kept."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
@@ -19,6 +20,7 @@ from trainer.export.origin import Origin, lacking
 from trainer.export.writing import trained_model
 from trainer.loop.checkpoint import read_table, read_tensors
 from trainer.metrics import probabilities
+from trainer.metrics.importance import permutation_importance
 from trainer.segments import Segment
 from trainer.serving.dense import load_dense, module_of
 from trainer.serving.inputs import Inputs
@@ -30,6 +32,7 @@ from trainer.serving_settings import ExportSpec
 
 CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4
+IMPORTANCE_ROWS = 20_000
 
 
 class _Excerpt:
@@ -47,8 +50,16 @@ class _Excerpt:
         return torch.cat([summed(self.steps(name, own), np.arange(len(own.ids)), [own]) for name, own in bags.items()])
 
 
-def check_export(export: Export, origin: Origin, settings: ExportSpec) -> dict[str, float]:
-    """Raises unless they agree as far as the precision allows. Gives the figures of what the precision changed."""
+@dataclass(frozen=True)
+class Checked:
+    figures: dict[str, float]
+    """Of what the precision changed."""
+    importance: Callable[[], dict[str, float]]
+    """Works out each feature's on the same rows."""
+
+
+def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checked:
+    """Raises unless they agree as far as the precision allows."""
     features, stored, model = export.features, _sample(export, origin, settings.check_rows), trained_model(origin)
     asked: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {table: [] for table in origin.saved.maps}
 
@@ -78,7 +89,14 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> dict[s
     if warning or abs(probabilities(exported) - probabilities(expected)).max() > SCORE_TOLERANCE:
         raise _unlike(warning or "its dense part gives other scores")
     Inputs(export, None)  # reads the side tables and the state back
-    return _changes(binary_labels(stored, export.record.label), exported, reference, settings)
+    labels = binary_labels(stored, export.record.label)
+
+    def importance() -> dict[str, float]:
+        some = examples[0:IMPORTANCE_ROWS]
+        embeddings = theirs.pooled(some.bags).view(len(some.bags), len(some), -1).transpose(0, 1).contiguous()
+        return permutation_importance(model, features, embeddings, torch.tensor(some.dense), labels[: len(some)])
+
+    return Checked(_changes(labels, exported, reference, settings), importance)
 
 
 def _sample(export: Export, origin: Origin, most: int) -> pa.Table:

@@ -4,11 +4,12 @@ from typing import Any
 
 from features.console import counted, say
 from features.locations import Location
-from trainer.export.check import check_export
+from trainer.export.check import Checked, check_export
 from trainer.export.origin import Origin
 from trainer.export.writing import write_export
 from trainer.serving.stored import Export, Files
 from trainer.settings import Pipeline
+from trainer.tracking.description import code_tags
 from trainer.tracking.logged_model import pending_model, saved_model
 from trainer.tracking.registry import Registry, Version
 from trainer.tracking.run import Run, tracked_run
@@ -18,15 +19,16 @@ def export_tags(pipeline: Pipeline) -> dict[str, str]:
     return {"precision": pipeline.export.precision, "dense": pipeline.export.dense}
 
 
-def register(run: Run, origin: Origin, **tags: str) -> tuple[Version, dict[str, float]]:
+def register(run: Run, origin: Origin, **tags: str) -> tuple[Version, Checked]:
     """Streams the export to the run's artifact store, and makes it the next version."""
-    with pending_model(run.client) as model:
-        export, figures = _checked(model.files, origin)
-        run.metrics({f"export_{name}": value for name, value in figures.items()}, origin.saved.steps)
+    with pending_model(run.client, run.experiment_id, str(run.id)) as model:
+        export, checked = _checked(model.files, origin)
+        run.metrics({f"export_{name}": value for name, value in checked.figures.items()}, origin.saved.steps)
+        run.outbox.drain()
         model.complete(export)
     version = run.register(model.id, checkpoint=origin.saved.folder, **export_tags(origin.pipeline), **tags)
     say(f"Registered {run.name} version {version.number}.")
-    return version, figures
+    return version, checked
 
 
 def export_checkpoint(pipeline: Pipeline, checkpoint: str, output: str | None) -> dict[str, Any]:
@@ -36,26 +38,28 @@ def export_checkpoint(pipeline: Pipeline, checkpoint: str, output: str | None) -
     say(f"Exporting checkpoint {origin.saved.number} as {pipeline.export.precision}.")
     if output:
         with saved_model(folder := Location.of(output)) as model:
-            export, figures = _checked(model.files, origin)
+            export, checked = _checked(model.files, origin)
             model.complete(export)
         say(f"Wrote the model to {folder}.")
-        return result | {"export": figures, "output": str(folder), "version": None, "run_id": None}
-    with tracked_run(Registry(pipeline)) as run:
-        run.describe_export(origin.pipeline, origin.saved.folder, origin.saved.run_id)
-        version, figures = register(run, origin)
-    return result | {"export": figures, "output": None, "version": version.number, "run_id": version.run_id}
+        return result | {"export": checked.figures, "output": str(folder), "version": None, "run_id": None}
+    with tracked_run(Registry(pipeline), f"export of checkpoint {origin.saved.number}") as run:
+        tags = code_tags(pipeline) | {"recmill.exports": origin.saved.folder, "recmill.trained_in": origin.saved.run_id}
+        run.describe({"export": pipeline.export.model_dump()}, tags)
+        run.outbox.drain()
+        version, checked = register(run, origin)
+    return result | {"export": checked.figures, "output": None, "version": version.number, "run_id": version.run_id}
 
 
-def _checked(files: Files, origin: Origin) -> tuple[Export, dict[str, float]]:
+def _checked(files: Files, origin: Origin) -> tuple[Export, Checked]:
     settings = origin.pipeline.export
     if settings.dense == "aot":
         say("Compiling the dense part, which takes a minute or two.")
     export = write_export(files, origin, settings)
-    figures = check_export(export, origin, settings)
+    figures = (checked := check_export(export, origin, settings)).figures
     changes = f"scores move by up to {figures['max_score_change']:.2g}"
     changes += f", and the AUC by {figures['auc_change']:+.4f}" if "auc_change" in figures else ""
     outcome = (
         "it gives the checkpoint's scores" if settings.precision == "fp32" else f"as {settings.precision}, {changes}"
     )
     say(f"Checked the export on {counted(int(figures['rows']), 'row')}: {outcome}.")
-    return export, figures
+    return export, checked

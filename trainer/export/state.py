@@ -4,12 +4,13 @@ import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.console import say
+from features.console import say, warn
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
 from features.point_in_time import compacted
@@ -18,6 +19,7 @@ from features.store import Store
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, SideRecord
 from features.store.staleness import stale_days
+from features.store.verdicts import Verdicts
 from features.times import Days
 from trainer.data.holdout import filled_days
 from trainer.serving.stored import Export, StateRecord
@@ -46,18 +48,24 @@ def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord
 
 def refresh_model(pipeline: Pipeline, days: Days, model: str | None) -> dict[str, Any]:
     """`recmill refresh`: by default of the champion."""
-    registry = Registry(pipeline)
-    model = model or registry.alias_uri()
+    registry, store = Registry(pipeline), Store(pipeline.data.store)
+    model, verdicts = model or registry.alias_uri(), Verdicts(store, pipeline.data.name, pipeline.data.source.gaps)
     try:
-        return _refresh(open_export(model, registry.uri), Store(pipeline.data.store), days) | {"model": model}
+        return _refresh(open_export(model, registry.uri), store, days, verdicts) | {"model": model}
     except OSError as error:
         raise RecmillError(f"Cannot add the new state to {model}, which keeps its old one: {error}") from None
 
 
-def _refresh(export: Export, store: Store, days: Days) -> dict[str, Any]:
+def _refresh(export: Export, store: Store, days: Days, verdicts: Verdicts) -> dict[str, Any]:
     """Gives an export the state after the newest of these days. Its weights and maps stay as they are."""
     record, features, manifests = export.record, export.features, store.manifests()
-    current, day = export.newest_state(), manifests[max(each for each in filled_days(manifests, days) if each in days)]
+    held, skipped = verdicts.bad_days(manifests)
+    first_bad = min((day for day in held if day > max(record.trained)), default=date.max)
+    usable = {day: manifest for day, manifest in manifests.items() if day < first_bad and day not in skipped}
+    if first_bad <= (days.end or date.max) and first_bad != date.max:
+        warn(f"{first_bad} was found broken, so only the state from before it is used.")
+        days = Days()
+    current, day = export.newest_state(), manifests[max(each for each in filled_days(usable, days) if each in days)]
     now = current.day if current else record.clock.day
     if not (features.past or record.side_keys):
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
@@ -83,6 +91,10 @@ def _refresh(export: Export, store: Store, days: Days) -> dict[str, Any]:
         for name in export.files.names():
             if name.startswith("state-") and int(name[6:12]) <= number - KEPT_STATES:
                 export.files.remove(name)
+    if record.format_version == 1:
+        warn(
+            "the code that this version carries for MLflow's own loader keeps the old state. recmill export renews it."
+        )
     say(f"The model now has the side tables and point-in-time state of {day.day}, in place of those of {now}.")
     return {"refreshed": True, "day": str(day.day)}
 

@@ -38,6 +38,8 @@ class Checkpoint(Versioned):
     folder: str = ""
     lineage: int = 0
     """The number with which this model began."""
+    abandoned: list[tuple[int, int]] = Field([])
+    """The first and the last of each run of checkpoints that training has gone back from."""
     run_id: str | None = None
     definition: dict[str, dict[str, Any]]
     """What must stay the same for training to continue: features, label, model and kinds of optimizer."""
@@ -71,6 +73,10 @@ class Checkpoint(Versioned):
     def map_day(self) -> date:
         """The day whose maps it holds."""
         return self.mapped_on or max(self.trained)
+
+    def abandoning(self, numbers: list[int]) -> list[tuple[int, int]]:
+        """For a checkpoint that goes on from this one, when these exist."""
+        return [*self.abandoned, *[(self.number + 1, max(numbers))] * (max(numbers) > self.number)]
 
     def needs(self, days: Iterable[date]) -> list[date]:
         """Those that training from here has yet to read, and the one whose state its export takes."""
@@ -130,6 +136,34 @@ class CheckpointRecords:
     def newest(self) -> Checkpoint | None:
         return Checkpoint.read(self.file(numbers[-1])) if (numbers := self.numbers()) else None
 
+    def line(self, records: list[Checkpoint] | None = None) -> list[Checkpoint]:
+        """The newest checkpoint and those that it descends from, the newest first."""
+        found = (self.all() if records is None else records)[::-1]
+        own = (each for each in found if each.lineage == found[0].lineage)
+        return [each for each in own if not any(first <= each.number <= last for first, last in found[0].abandoned)]
+
+    def rewind_to(self, record: Checkpoint) -> None:
+        """Makes it the newest, by a new record of the same files."""
+        numbers = self.numbers()
+        if Checkpoint.read(self.file(numbers[-1])).folder != record.folder:
+            again = record.model_copy(update={"number": numbers[-1] + 1, "abandoned": record.abandoning(numbers)})
+            try:
+                self.file(again.number).publish(again.encode())
+            except FileExistsError:
+                raise RecmillError("A job is training this model. Stop it, or let it end, and try again.") from None
+
+    def pinned(self) -> set[str]:
+        """The folders that stay whatever is kept otherwise."""
+        return {info.base_name for info in (self.root / "_pinned").children()}
+
+    def pin(self, folders: set[str]) -> None:
+        before = self.pinned()
+        for folder in folders - before:
+            (self.root / "_pinned").make_folder()
+            (self.root / "_pinned" / folder).write(b"")
+        for folder in before - folders:
+            (self.root / "_pinned" / folder).remove()
+
     def named(self, name: str, settings: TrainSpec) -> Checkpoint:
         """By its number, or the `latest` or the `best`."""
         if not (numbers := self.numbers()):
@@ -150,7 +184,7 @@ class CheckpointRecords:
     def _ranked(self, records: list[Checkpoint], settings: TrainSpec) -> list[Checkpoint]:
         """Those of the newest model that have the monitored metric, the best first."""
         merits = {}
-        for record in (each for each in records if each.lineage == records[-1].lineage):
+        for record in self.line(records):
             with suppress(FileNotFoundError):
                 merits[record.number] = settings.merit(Scores.read(self.root / record.folder / "metrics.json").metrics)
         known = {number: merit for number, merit in merits.items() if merit is not None}
@@ -168,7 +202,7 @@ class CheckpointRecords:
         )
         if records and (progress := records[-1].progress) and progress.best:
             kept += [each for each in records if each.number == progress.best[0]]
-        folders, newest = {each.folder for each in kept}, records[-1].number if records else 0
+        folders, newest = {each.folder for each in kept} | self.pinned(), records[-1].number if records else 0
         found = [self.file(each.number) for each in records if each.folder not in folders]
         for info in self.root.children():
             match, entry = re.fullmatch(r"(\d+)-[0-9a-f]{12}", info.base_name), self.root / info.base_name

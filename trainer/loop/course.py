@@ -3,9 +3,9 @@
 Everything that can be refused is refused here, before anything is written.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from features.meanings import as_of, differences
 from features.store import Store
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
+from features.store.verdicts import Verdicts, describe_hold
 from features.times import Days, describe_days
-from trainer.data.holdout import cut_finder, divide, divide_by_split
+from trainer.data.holdout import Division, TooEarly, cut_finder, divide, divide_by_split
 from trainer.data.plan import order_of, stretches
+from trainer.loop.beginning import Beginning, origin_checkpoint, previous_checkpoint, rebuilt_days, unspoilt
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.models.base import RankingModel, build_model, input_names
 from trainer.segments import Segment, Stretch, Trained, untrained
@@ -27,16 +29,6 @@ from trainer.settings import Pipeline
 from trainer.train_settings import TrainSpec
 
 Manifests = Mapping[date, Manifest]
-
-
-@dataclass(frozen=True)
-class Beginning:
-    """By default a job continues from the newest checkpoint."""
-
-    restart: bool = False
-    rewind: bool = False
-    init_from: str | None = None
-    fresh_optimizer: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,8 @@ class Course:
     """What the job's checkpoints begin as."""
     stretches: list[Stretch]
     holdout: list[Segment]
+    held: list[date]
+    """The broken days that it stops short of."""
 
 
 def new_model(pipeline: Pipeline) -> RankingModel:
@@ -70,28 +64,28 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     }
 
 
-def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
+def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Callable[[list[Segment]], None]) -> Course:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
-    if days.start == days.end and days.end in source.gaps:  # a daily schedule goes through a gap as through any day
+    verdicts = Verdicts(store, pipeline.data.name, source.gaps)
+    # A daily schedule goes through a gap as through any day.
+    if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
-    previous = None if beginning.restart or beginning.init_from else _previous(records, manifests, beginning.rewind)
-    origin = _origin(store, beginning, pipeline) if beginning.init_from else None
+    line = [] if beginning.restart or beginning.init_from else unspoilt(records.line(), verdicts)
+    previous = previous_checkpoint(line, manifests, beginning.rewind)
+    origin = origin_checkpoint(store, beginning, pipeline) if beginning.init_from else None
     trained, inherited, mapped_on = dict[date, Trained](), dict[date, Trained](), None
     if previous:
         trained, inherited, mapped_on = previous.trained, previous.inherited, previous.map_day
     elif origin and origin[0].parent.parent.path == records.root.parent.path:  # it is of this store
         # Under an earlier day's map, it would lose the ids that came after that day.
         inherited, mapped_on = origin[1].seen, min(origin[1].map_day, max(manifests))
-        if not _rebuilt(origin[1], manifests, strictly=True) and (days.start or not settings.split):
+        if not rebuilt_days(origin[1], manifests, strictly=True) and (days.start or not settings.split):
             trained = {day: own for day, own in origin[1].trained.items() if day < (days.start or date.max)}
     unfinished = [_resumed(previous.progress, settings)] if previous and previous.progress else []
     reached = trained | (unfinished[0].as_trained if unfinished else {})
 
-    if split := pipeline.split:
-        division = divide_by_split(manifests, days, split, reached)
-    else:
-        division = divide(manifests, days, settings.holdout, source.timezone, reached, cut_finder(store))
+    division, held = _divided(pipeline, store, manifests, days, reached, vet)
     if (holdout := untrained(division.holdout, inherited)) != division.holdout:
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
     if previous and division.train and settings.has_no_rate(previous.steps):
@@ -117,6 +111,7 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
         inherited=inherited,
         # A model from another store meets all of this one's ids at once, or it would lose those of later days.
         mapped_on=mapped_on or (training[-1] if origin else None),
+        abandoned=previous.abandoning(records.numbers()) if previous else [],
         lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,
     )
     if previous:
@@ -132,7 +127,45 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning) -> Course:
     ]:
         warn(f"{describe_days(late)} will be trained under newer maps, so ids that those lack are unknown.")
     _warn_of_days(manifests, days, read, previous)
-    return Course(pipeline, manifests, newest, previous, origin, record, planned, holdout)
+    return Course(pipeline, manifests, newest, previous, origin, record, planned, holdout, held)
+
+
+def _divided(
+    pipeline: Pipeline,
+    store: Store,
+    manifests: Manifests,
+    days: Days,
+    reached: Mapping[date, Trained],
+    vet: Callable[[list[Segment]], None],
+) -> tuple[Division, list[date]]:
+    """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
+    data, (_, skipped) = (
+        pipeline.data,
+        Verdicts(store, pipeline.data.name, pipeline.data.source.gaps).bad_days(manifests),
+    )
+
+    def within(own: Days) -> Division:
+        usable = {day: manifest for day, manifest in manifests.items() if day not in skipped}
+        if split := pipeline.split:
+            return divide_by_split(usable, own, split, reached)
+        return divide(usable, own, pipeline.train.holdout, data.source.timezone, reached, cut_finder(store))
+
+    vet(within(days).train)
+    broken, skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)
+    division = within(days)
+    if passed_over := [
+        day for day in skipped if division.train and division.train[-1].day > day > max(reached, default=date.min)
+    ]:
+        say(f"Passing over {describe_days(passed_over)}, which is set aside.")
+    if not (held := {segment.day: broken[segment.day] for segment in division.train if segment.day in broken}):
+        return division, []
+    last = min(held) - timedelta(1)
+    try:
+        division = within(Days(days.start if days.start and days.start <= last else None, last))
+    except TooEarly:
+        raise TooEarly(describe_hold(held)) from None
+    warn(describe_hold(held))
+    return division, list(held)
 
 
 def as_stored(
@@ -165,57 +198,6 @@ def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feat
             f"The pipeline has changed since checkpoint {previous.number} was trained: {', '.join(changes)}.\n"
             "Add --restart to train a new model, or --init-from with the pipeline's name to keep what still applies."
         )
-
-
-def _rebuilt(record: Checkpoint, manifests: Manifests, strictly: bool = False) -> list[date]:
-    """The days of which it has learnt other rows than the store has. `strictly`, also those that the store lacks."""
-    return [
-        day
-        for day, done in record.reached.items()
-        if (manifests[day].content_fingerprint != done.content if day in manifests else strictly)
-    ]
-
-
-def _previous(records: CheckpointRecords, manifests: Manifests, rewind: bool) -> Checkpoint | None:
-    if (newest := records.newest()) is None:
-        return None
-    under_way = newest.progress.as_trained if newest.progress else {}
-    unreadable = [day for day in _rebuilt(newest, manifests, strictly=True) if day in under_way]
-    if not (rebuilt := sorted({*_rebuilt(newest, manifests), *unreadable})):
-        return newest
-    earlier = (each for each in records.all()[::-1] if each.lineage == newest.lineage)
-    expired = [day for day in newest.reached if day in manifests and manifests[day].expired_rows]
-
-    def can_go_on(record: Checkpoint) -> bool:
-        lost = untrained(map(Segment, expired), record.trained)
-        return not lost and not _rebuilt(record, manifests, strictly=bool(record.progress))
-
-    sound = next(filter(can_go_on, earlier), None)
-    if rewind and sound:
-        say(f"Rewinding to checkpoint {sound.number}, from before {describe_days(rebuilt)}.")
-        return sound
-    fix = (
-        f"--rewind goes back to checkpoint {sound.number}, from before that, and trains again from there."
-        if sound
-        else "No checkpoint from before that is left with the days since, so only --restart can learn anew."
-    )
-    problem = f"the model learnt from other rows of {describe_days(rebuilt)} than the store now has"
-    if rewind or unreadable:
-        raise RecmillError(f"Cannot {'rewind' if rewind else 'go on'}: {problem}. {fix}")
-    warn(f"{problem}. {fix}")
-    return newest
-
-
-def _origin(store: Store, beginning: Beginning, pipeline: Pipeline) -> tuple[Location, Checkpoint]:
-    name, at, number = str(beginning.init_from).rpartition("@")
-    name, number = (name, number) if at and number.isalnum() else (str(beginning.init_from), "latest")
-    records = CheckpointRecords(Location.of(name)) if "/" in name else CheckpointRecords.of(store, name)
-    record, ours = records.named(number, pipeline.train), pipeline.train.sparse_optimizer.type
-    if not beginning.fresh_optimizer and (theirs := record.definition["train"]["sparse_optimizer"]) != ours:
-        raise RecmillError(
-            f"That model's sparse optimizer is {theirs}, and this one's is {ours}. Add --fresh-optimizer."
-        )
-    return records.root / record.folder, record
 
 
 def _resumed(stretch: Stretch, settings: TrainSpec) -> Stretch:

@@ -1,7 +1,6 @@
 """The training job: continues from the last checkpoint, scores the holdout, exports and registers."""
 
 import tempfile
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -11,29 +10,30 @@ import torch
 
 from features.console import counted, say, warn
 from features.errors import RecmillError
-from features.settings import fingerprint
 from features.store import Store
 from features.times import Days, describe_days
+from trainer.data.holdout import TooEarly
 from trainer.data.rows import StoredRows
 from trainer.embeddings.planning import Machine, TablePlan, check_settings, host_memory, plan_tables, show_plan
-from trainer.export.job import export_tags, register
-from trainer.export.origin import Origin
+from trainer.gate.vetting import vet
 from trainer.loop import restore
+from trainer.loop.beginning import Beginning
 from trainer.loop.checkpoint import CheckpointWriter
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
-from trainer.loop.course import Beginning, Course, new_model, plan_course
+from trainer.loop.course import Course, new_model, plan_course
 from trainer.loop.devices import choose_device
 from trainer.loop.journal import Journal, headline
 from trainer.loop.learner import Learner
 from trainer.loop.optimizers import DenseOptimizers
+from trainer.loop.publishing import Publisher
 from trainer.loop.ranks import Ranks, Rendezvous, joined
 from trainer.loop.stored_maps import StoredMaps
 from trainer.loop.training import Training
-from trainer.metrics.report import NAMES
 from trainer.metrics.scoring import ScoreFile
 from trainer.settings import Pipeline
-from trainer.tracking.registry import Registry, Version
-from trainer.tracking.run import Run, end_run, tracked_run
+from trainer.tracking.description import settings_of
+from trainer.tracking.registry import Registry
+from trainer.tracking.run import Run, end_run
 
 
 def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
@@ -47,39 +47,50 @@ def train(pipeline: Pipeline, days: Days, beginning: Beginning, rendezvous: Rend
     """Every rank calls this, and gets the same result."""
     device = choose_device(pipeline.train.device)
     check_model(pipeline, device)
+
+    def plan() -> Course | None:
+        try:
+            return plan_course(
+                pipeline, days, beginning, partial(vet, pipeline, beginning.vets_quality, beginning.vets_signal)
+            )
+        except TooEarly as reason:
+            if not beginning.scheduled:
+                raise
+            say(f"There is nothing to train on yet. {reason}")
+            return None
+
     with joined(device, rendezvous) as ranks, torch.random.fork_rng([]):
-        course = ranks.decide(lambda: plan_course(pipeline, days, beginning))
-        return _Job(course, beginning, ranks).run()
+        if course := ranks.decide(plan):
+            return _Job(course, beginning, ranks).run()
+    nothing = {"metrics": {"auc": None, "logloss": None}, "slices": {}, "export": {}, "days": [], "held": []}
+    return nothing | {"trained_rows": 0, "eval_rows": 0, "run_id": None, "version": None}
 
 
 class _Job:
     def __init__(self, course: Course, beginning: Beginning, ranks: Ranks) -> None:
         self.course, self.beginning, self.ranks, self.pipeline = course, beginning, ranks, course.pipeline
-        self.store, self.registry = Store(self.pipeline.data.store), Registry(self.pipeline)
+        self.store, self.publisher = Store(self.pipeline.data.store), Publisher(course)
         self.records = CheckpointRecords.of(self.store, self.pipeline.data.name)
         self.model, self.holdout = new_model(self.pipeline), course.holdout
-        self.holdout_id = fingerprint(
-            [(s, course.manifests[s.day].content_fingerprint, *filter(None, [s.split])) for s in self.holdout]
-        )
         self.tracked: Run | None = None
 
     def run(self) -> dict[str, Any]:
         course, ranks = self.course, self.ranks
-        if result := ranks.decide(self._registered_already):
+        if result := ranks.decide(lambda: self.publisher.registered_already(self.beginning.scheduled)):
             return result
         maps, plan = StoredMaps(self.pipeline.data, self.store, course.manifests), self._plan()
         with ExitStack() as stack:
-            run_id = ranks.decide(lambda: self._open_run(stack))
-            ranks.on_failure = partial(end_run, self.registry, run_id, "FAILED")
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            run_id = ranks.decide(lambda: self._open_run(stack, plan))
+            ranks.on_failure = partial(end_run, Registry(self.pipeline), run_id, "FAILED")
             learner = self._learner(plan, maps)
             rows = StoredRows(self.store, course.manifests, self.pipeline.data, self.pipeline.label)
             left = sum(rows.span(s.segments) * (s.epochs - s.epoch) - s.position for s in course.stretches)
-            journal = Journal(self.tracked, run_id, left, learner.settings.batch_size * learner.settings.accumulate)
+            journal = Journal(self.tracked, left, learner.settings.batch_size * learner.settings.accumulate)
             writer = stack.enter_context(closing(CheckpointWriter(self.records, learner)))
             training = Training(course, learner, rows, maps, writer, journal)
             record = self._train(training) if course.stretches or not course.previous else course.previous
 
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
             with closing(ScoreFile(Path(folder, "holdout_scores.parquet"))) as file:
                 scored = training.score(self.holdout, file if ranks.first else None)
             health = journal.speed | {
@@ -98,25 +109,6 @@ class _Job:
         say(f"Trained on {counted(journal.rows, 'row')} of {days}, on {self.ranks.device}.{waited}")
         return record
 
-    def _registered_already(self) -> dict[str, Any] | None:
-        if (previous := self.course.previous) and not self.course.stretches:
-            tags = {"checkpoint": previous.folder} | ({"holdout": self.holdout_id} if self.holdout else {})
-            # A version of `recmill export` has no holdout's metrics. One without export tags had the defaults.
-            wanted, usual = export_tags(self.pipeline), {"precision": "fp32", "dense": "module"}
-            found = (each for each in self.registry.versions(tags) if "holdout" in each.tags)
-            if version := next((each for each in found if wanted.items() <= {**usual, **each.tags}.items()), None):
-                say(f"Nothing new to train on: version {version.number} is up to date. --restart trains anew.")
-                logged = self.registry.metrics(version)
-                metrics = {name: logged[name] for name in NAMES if name in logged}
-                scored = {
-                    "metrics": metrics,
-                    "slices": self.registry.slices(version),
-                    "eval_rows": int(logged["eval_rows"]),
-                    "export": {k.removeprefix("export_"): v for k, v in logged.items() if k.startswith("export_")},
-                }
-                return _result(version, scored | {"trained_rows": 0, "days": []})
-        return None
-
     def _plan(self) -> TablePlan:
         """The first rank plans, since the others would wait for ever for a planner that failed on one of them."""
         ranks, host = self.ranks, host_memory() // self.ranks.local_count
@@ -127,16 +119,10 @@ class _Job:
         show_plan(plan)
         return plan
 
-    def _open_run(self, stack: ExitStack) -> str:
-        course, previous = self.course, self.course.previous
-        if previous and previous.run_id:
-            end_run(self.registry, previous.run_id, "KILLED", "It stopped without a word, and was resumed.")
-        self.tracked = run = stack.enter_context(tracked_run(self.registry))
-        continues = previous.folder if previous else str(course.origin[0]) if course.origin else None
-        run.describe(self.pipeline, self.model.config.model_dump(), str(self.ranks.device), self.ranks.count, continues)
-        training = [segment for stretch in course.stretches for segment in stretch.segments]
-        run.lineage(self.store, course.manifests, training=training, evaluation=self.holdout)
-        return run.id
+    def _open_run(self, stack: ExitStack, plan: TablePlan) -> str | None:
+        settings = settings_of(self.pipeline, self.model.config.model_dump(), str(self.ranks.device), self.ranks.count)
+        self.tracked = stack.enter_context(self.publisher.opened(settings, plan))
+        return self.tracked.id
 
     def _learner(self, plan: TablePlan, maps: StoredMaps) -> Learner:
         course = self.course
@@ -172,25 +158,13 @@ class _Job:
         scores: Path,
         writer: CheckpointWriter,
     ) -> dict[str, Any]:
-        pipeline, run, metrics = self.pipeline, self.tracked, scored["metrics"]
-        assert run
+        pipeline, metrics = self.pipeline, scored["metrics"]
         if self.holdout:
             days = describe_days([segment.day for segment in self.holdout])
             say(f"Holdout of {counted(scored['eval_rows'], 'row')} of {days}: {headline(metrics)}.")
             if "auc" not in metrics:
                 warn(f"the holdout has no AUC, as label {pipeline.label} does not take both 0 and 1 in it.")
-        if scored["eval_rows"]:
-            run.file(scores)
         if metrics and not pipeline.train.split:  # a checkpoint is never chosen by a split's test rows
             self.records.write_metrics(record, metrics)
             writer.prune()
-        run.metrics(metrics | health | {name: scored[name] for name in ("trained_rows", "eval_rows")}, record.steps)
-        run.documents({name: scored[name] for name in ("slices", "days") if scored[name]})
-        origin = Origin(pipeline, self.course.manifests, record, self.course.newest, self.holdout)
-        version, figures = register(run, origin, holdout=self.holdout_id)
-        return _result(version, scored | {"export": figures})
-
-
-def _result(version: Version, scored: Mapping[str, Any]) -> dict[str, Any]:
-    metrics = {"auc": None, "logloss": None} | scored["metrics"]
-    return {**scored, "metrics": metrics, "run_id": version.run_id, "version": version.number}
+        return self.publisher.publish(record, scored, health, scores)

@@ -7,23 +7,26 @@ from datetime import date
 from typing import Any, TypeVar
 
 from features.console import progress_bar, say
+from features.store.figures import table_figures
+from features.store.manifest import Manifest
 from trainer.segments import Stretch
 from trainer.tracking.run import Run
 
 Item = TypeVar("Item")
-CURVE_POINTS = 100
+CURVE_POINTS, FLUSH_SECONDS = 100, 30
 
 
 class Journal:
     """`run` is the first rank's alone. `positions` is how many the job has to go through."""
 
-    def __init__(self, run: Run | None, run_id: str, positions: int, rows_a_step: int) -> None:
-        self.run, self.run_id, self.every = run, run_id, max(1, positions // rows_a_step // CURVE_POINTS)
+    def __init__(self, run: Run | None, positions: int, rows_a_step: int) -> None:
+        self.run, self.every = run, max(1, positions // rows_a_step // CURVE_POINTS)
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0
         self.days: list[dict[str, Any]] = []
         self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
         self._bar = progress_bar()
         self._task = self._bar.add_task("Training", total=positions)
+        self._last_point, self._flushed = (time.monotonic(), 0.0), time.monotonic()
         self._where, self._loss, self._position = "", "", 0
 
     @contextmanager
@@ -53,6 +56,8 @@ class Journal:
         self._steps.append((step, loss, rows))
         if len(self._steps) >= self.every:
             self._add_point()
+        if time.monotonic() > self._flushed + FLUSH_SECONDS:
+            self._send()
         self._bar.update(
             self._task, advance=position - self._position, description=f"Training: {self._where}{self._loss}"
         )
@@ -63,10 +68,22 @@ class Journal:
             steps, losses, rows = zip(*self._steps, strict=True)
             self._unlogged.append(("train_loss", sum(losses) / sum(rows), steps[-1]))
             self._steps, self._loss = [], f", loss {self._unlogged[-1][1]:.4f}"
+            (then, waited), self._last_point = self._last_point, (time.monotonic(), self.waited)
+            seconds = self._last_point[0] - then
+            self._unlogged.append(("train_rows_per_second", sum(rows) / seconds, steps[-1]))
+            self._unlogged.append(("train_data_wait_share", (self.waited - waited) / seconds, steps[-1]))
 
     def day(self, day: date, scored: Mapping[str, Any], step: int) -> None:
         self.days.append({"day": str(day), "rows": scored["eval_rows"]} | scored["metrics"])
         self._unlogged += [(f"day_{name}", value, step) for name, value in scored["metrics"].items()]
+
+    def tables(self, manifest: Manifest, step: int) -> None:
+        """The health of the ZCH tables on the day whose maps come into use."""
+        for table, own in table_figures(manifest).items():
+            figures = {key: own[key] for key in ("admitted", "evicted", "unknown_share", "occupancy")}
+            self._unlogged += [
+                (f"zch_{key}/{table}", value, step) for key, value in figures.items() if value is not None
+            ]
 
     def validation(self, epoch: int, metrics: Mapping[str, float], step: int) -> None:
         self._unlogged += [(f"validation_{name}", value, step) for name, value in metrics.items()]
@@ -74,9 +91,12 @@ class Journal:
 
     def flush(self) -> None:
         self._add_point()
+        self._send()
+
+    def _send(self) -> None:
         if self.run:
             self.run.log(self._unlogged)
-        self._unlogged = []
+        self._unlogged, self._flushed = [], time.monotonic()
 
     @property
     def speed(self) -> dict[str, float]:

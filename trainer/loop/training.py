@@ -34,7 +34,7 @@ class Training:
     ) -> None:
         self.course, self.learner, self.rows, self.maps = course, learner, rows, maps
         self.writer, self.journal, self.settings, self.ranks = writer, journal, learner.settings, learner.ranks
-        self.record = course.record.model_copy(update={"run_id": journal.run_id})
+        self.record = course.record
         self.asked_to_stop, self.saved_at = False, time.monotonic()
         self.validated: dict[str, float] | None = None
         """The model's metrics on the validation rows."""
@@ -79,6 +79,7 @@ class Training:
         if last.day >= (self.record.mapped_on or last.day):
             learner.move_to(self.maps.all_of(last.day))
             self.record = self.record.model_copy(update={"mapped_on": last.day})
+            self.journal.tables(self.course.manifests[last.day], learner.steps)
 
         while stretch.epoch < stretch.epochs and not self._out_of_patience(stretch):
             for table in learner.tables.values() if not stretch.position else ():
@@ -128,7 +129,8 @@ class Training:
         return bool(minutes and time.monotonic() > self.saved_at + 60 * minutes)
 
     def _save(self, progress: Stretch | None, metrics: dict[str, float] | None = None) -> Checkpoint:
-        record = self.writer.save(self.record.model_copy(update={"progress": progress}), metrics)
+        run_id = self.journal.run and self.journal.run.id  # the first rank, which has it, writes the record
+        record = self.writer.save(self.record.model_copy(update={"progress": progress, "run_id": run_id}), metrics)
         self.journal.flush()
         self.saved_at = time.monotonic()
         return record

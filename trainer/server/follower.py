@@ -16,9 +16,9 @@ from trainer.models.base import input_names
 from trainer.serving.devices import Devices
 from trainer.serving.scorer import Scorer
 from trainer.serving.shortcut import Shortcut
-from trainer.tracking.registry import connected, load_scorer
+from trainer.tracking.registry import connected, load_scorer, plain
 
-LONGEST_PAUSE = 300
+PATIENCE, LONGEST_PAUSE = 10, 300
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Follower:
 
     def __init__(self, uri: str, tracking_uri: str | None, devices: Devices | None, poll_seconds: float) -> None:
         self.uri, self.tracking_uri, self.devices, self.poll_seconds = uri, tracking_uri, devices, poll_seconds
-        self.problem: str | None = None
-        """Why the model is not the one that it should be."""
+        self._problem: str | None = None
+        self._asked_at: float | None = None
         self.failures, self._stop = 0, threading.Event()
         self._failed, self._pause, self._retry_at = ("", ""), 0.0, 0.0
         self._alias = re.fullmatch(r"models:/([^/@]+)@([^/]+)/?", uri)
@@ -52,6 +52,12 @@ class Follower:
             with connected(tracking_uri) as self._client:
                 first = self._wanted()
         self.current = self._loaded(first if self._alias else uri)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the model may not be the one that it should be."""
+        silent = (asked_at := self._asked_at) and time.monotonic() > asked_at + PATIENCE
+        return f"cannot follow {self.uri}: there is no answer." if silent else self._problem
 
     def start(self) -> None:
         threading.Thread(target=self._follow, name="follower", daemon=True).start()
@@ -68,12 +74,13 @@ class Follower:
 
     def poll(self) -> bool:
         """Whether it changed the model."""
-        current, attempt = self.current, None
+        current, attempt, self._asked_at = self.current, None, time.monotonic()
         try:
             uri, own = self._wanted(), current.scorer.state
             state = "".join(current.scorer.export.states()[-1:]) if uri == current.uri else ""
+            self._asked_at = None
             if uri == current.uri and state in ("", own and own.name):
-                self.problem = None
+                self._problem = None
                 return False
             if (attempt := (uri, state)) == self._failed and time.monotonic() < self._retry_at:
                 return False
@@ -83,20 +90,16 @@ class Follower:
             else:
                 self.current = self._loaded(uri)
         except Exception as error:  # whatever is wrong with the next model, this one goes on serving
-            reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-            problem = re.sub(
-                r"://[^/@\s]*@",
-                "://",
-                f"cannot load {attempt[0]}: {reason}" if attempt else f"cannot follow {self.uri}: {reason}",
-            )
-            if problem != self.problem:
+            problem = f"cannot load {attempt[0]}" if attempt else f"cannot follow {self.uri}"
+            problem = f"{problem}: {plain(error)}"
+            if problem != self._problem:
                 warn(f"{problem} Still serving {current}.")
-            self.problem, self.failures = problem, self.failures + 1
+            self._problem, self._asked_at, self.failures = problem, None, self.failures + 1
             if attempt:
                 self._pause = min(2 * self._pause, LONGEST_PAUSE) if attempt == self._failed else self.poll_seconds
                 self._failed, self._retry_at = attempt, time.monotonic() + self._pause
             return False
-        self.problem = None
+        self._problem = None
         say(f"Now serving {self.current}.")
         return True
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-from features.budget import TooManyValues, at_most
+from features.budget import TooManyValues, afford, at_most
 from features.errors import BadValues, RecmillError, nearest, quoted
 from features.records import ABSENT, fields_of, in_groups
 from trainer.metrics import probabilities
@@ -34,13 +34,14 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
     wanted = scorer.inputs.wanted
     try:
         fields, shared = fields_of(rows, wanted), fields_of([context], wanted)
-        for name in [name for name in shared if name in fields]:  # a candidate's own value outranks the context's
-            (common,) = shared.pop(name)
-            fields[name] = [common if value is ABSENT else value for value in fields[name]]
+        with at_most(limits.max_values):
+            _spread(shared, fields)
         with suppress(*FAULTS), at_most(limits.max_values):
             if shortcut and rows and (examples := shortcut.examples(fields, len(rows), shared)):
                 return probabilities(scorer.logits(examples))
         once: Columns = next(in_groups(shared, 1, ()))[1]
+    except TooManyValues as error:
+        raise _too_large(error, wanted) from None
     except RecmillError as error:
         raise _refusal(error, "context" if isinstance(error, BadValues) else part, None, wanted) from None
 
@@ -52,9 +53,7 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
     try:
         return score(fields, len(rows))
     except TooManyValues as error:
-        raise Refusal(
-            413, f"{error} Send fewer rows at a time (serve.max_values).", None, _field(error, wanted)
-        ) from None
+        raise _too_large(error, wanted) from None
     except BadContext as error:
         raise _refusal(error.cause, "context", None, wanted) from None
     except FAULTS as error:
@@ -75,6 +74,18 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             detail += f"Is {hint[13:-1]} a slip for it?" if hint.startswith("Did") else "Send null for a missing value."
             raise Refusal(422, detail, row, fault.name) from None
         raise _refusal(fault, f"{part}[{row}]", row, wanted) from None
+
+
+def _spread(shared: dict[str, list[Any]], fields: dict[str, list[Any]]) -> None:
+    """A candidate's own value outranks the context's, which then goes to each of the others."""
+    for name in [name for name in shared if name in fields]:
+        (common,) = shared.pop(name)
+        afford(len(to_json(common)) * len(fields[name]) // 8, f"column {name}")
+        fields[name] = [common if value is ABSENT else value for value in fields[name]]
+
+
+def _too_large(error: TooManyValues, known: list[str]) -> Refusal:
+    return Refusal(413, f"{error} Send fewer rows at a time.", None, _field(error, known))
 
 
 def _parsed(body: bytes, most: int) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:

@@ -50,6 +50,10 @@ class Packing:
 
     def _fitting(self, bounds: tuple[np.ndarray, np.ndarray], costs: np.ndarray, limits: list[tuple]) -> Counts | None:
         nothing = sparse.csr_array((len(self.rooms), len(costs)))
+        most = (self.rooms + self.sizes @ self.floors) // self.sizes[:, None] - self.floors
+        bounds = bounds[0], np.minimum(bounds[1], most.ravel())
+        if (bounds[0] > bounds[1]).any():
+            return None
         # The solver's tolerance may overfill a device by a few bytes. Then it is given a margin.
         for margin in (0, 1e-5, 1e-3):
             fits = (self.load, nothing, self.rooms / self.scale - margin)

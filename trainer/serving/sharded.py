@@ -40,8 +40,9 @@ class Shard:
         self.stepped_tables, self.pooled_features = stepped, [name for own in pooled for name in features.tables[own]]
 
         def config(kind: type, table: str, names: list[str]) -> EmbeddingConfig:
-            precision = DataType[form.precision.upper()]
-            return kind(len(spans[table]), form.padded_dim, table, precision, names)
+            # Numbered, as a table may be named like an attribute of a module: `type`, `items`.
+            number, precision = list(spans).index(table), DataType[form.precision.upper()]
+            return kind(len(spans[table]), form.padded_dim, f"t{number}", precision, names)
 
         self.bags = self.sequences = None
         if pooled:

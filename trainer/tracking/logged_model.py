@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version as installed
 from pathlib import Path
-from typing import Any
 
 import mlflow
 from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput
+from mlflow.models import Model
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 import features
@@ -34,14 +35,16 @@ class Draft:
 
 
 @contextmanager
-def pending_model(client: MlflowClient) -> Iterator[Draft]:
-    """A logged model of the active run. If the block raises, it is removed with its files."""
-    logged = mlflow.initialize_logged_model(name="model")
+def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iterator[Draft]:
+    """A logged model of a run. If the block raises, it is removed with its files."""
+    logged = client.create_logged_model(experiment_id, "model", run_id)
     repository = get_artifact_repository(logged.artifact_location)
 
     def complete(export: Export) -> None:
-        with _wrapping(export) as arguments:
-            mlflow.pyfunc.log_model(model_id=logged.model_id, **arguments)
+        with _wrapped(export, Model(logged.artifact_location, run_id, model_id=logged.model_id)) as root:
+            repository.log_artifacts(str(root))
+        client.finalize_logged_model(logged.model_id, "READY")
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
 
     try:
         yield Draft(files_in(repository, EXPORT), complete, logged.model_id)
@@ -60,8 +63,7 @@ def saved_model(folder: Location) -> Iterator[Draft]:
         raise RecmillError(f"--output {folder} exists. Name a new folder.")
 
     def complete(export: Export) -> None:
-        with _wrapping(export) as arguments, tempfile.TemporaryDirectory() as scratch:
-            mlflow.pyfunc.save_model(str(root := Path(scratch, "model")), **arguments)
+        with _wrapped(export, Model()) as root:
             for file in sorted((f for f in root.rglob("*") if f.is_file()), key=lambda file: file.name == RECORD):
                 Folder((folder / str(file.relative_to(root))).parent).write(file.name, file.read_bytes())
 
@@ -74,7 +76,8 @@ def saved_model(folder: Location) -> Iterator[Draft]:
 
 
 @contextmanager
-def _wrapping(export: Export) -> Iterator[dict[str, Any]]:
+def _wrapped(export: Export, model: Model) -> Iterator[Path]:
+    """A folder with all of the model but the files that the export has written."""
     tokenizes = any(feature.type == "tokenize" for feature in export.features.features.values())
     needs = [*SCORING_NEEDS.split(), *["tokenizers"] * tokenizes]
     with tempfile.TemporaryDirectory() as scratch:
@@ -84,9 +87,12 @@ def _wrapping(export: Export) -> Iterator[dict[str, Any]]:
         own = Path(scratch, Path(EXPORT).name)
         own.mkdir()
         (own / RECORD).write_bytes(export.record.encode())
-        yield {
-            "python_model": str(Path(trainer.__path__[0], "serving", "mlflow_model.py")),
-            "artifacts": {"recmill": str(own)},
-            "code_paths": list(map(str, code)),
-            "pip_requirements": [f"{name}=={installed(name).partition('+')[0]}" for name in needs],
-        }
+        mlflow.pyfunc.save_model(
+            str(root := Path(scratch, "model")),
+            mlflow_model=model,
+            python_model=str(Path(trainer.__path__[0], "serving", "mlflow_model.py")),
+            artifacts={"recmill": str(own)},
+            code_paths=list(map(str, code)),
+            pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in needs],
+        )
+        yield root

@@ -1,7 +1,9 @@
 """A pipeline's registered model in MLflow: its versions, and which is the champion."""
 
+import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -37,6 +39,11 @@ class Version:
         return cls(int(found.version), found.run_id, dict(found.tags))
 
 
+def plain(error: Exception | str) -> str:
+    """Its first line, without passwords."""
+    return re.sub(r"://[^/@\s]*@", "://", (str(error).strip().splitlines() or [repr(error)])[0])
+
+
 @contextmanager
 def connected(uri: str | None) -> Iterator[MlflowClient]:
     """Points MLflow's global functions at `uri` for a while, and gives its complaints as plain errors."""
@@ -50,8 +57,7 @@ def connected(uri: str | None) -> Iterator[MlflowClient]:
     try:
         yield MlflowClient()
     except (MlflowException, SQLAlchemyError) as error:
-        reason = re.sub(r"://[^/@\s]*@", "://", f"MLflow at {uri}: {str(error).splitlines()[0]}")
-        raise RecmillError(reason) from error
+        raise RecmillError(plain(f"MLflow at {uri}: {error}")) from error
     finally:
         # Setting the URI also sets the variable, which would outrank the next pipeline's own setting.
         mlflow.set_tracking_uri(previous or None)
@@ -109,7 +115,7 @@ class Registry:
         """The SQLite file, if MLflow keeps its records in one."""
         return Path(self.uri.removeprefix("sqlite:///")) if self.uri.startswith("sqlite:///") else None
 
-    def versions(self, tags: Mapping[str, str] | None = None, most: int = 1000) -> list[Version]:
+    def versions(self, tags: Mapping[str, str] | None = None, most: int = 10_000) -> list[Version]:
         """Those that have all of these tags, the newest first."""
         if self.database and not self.database.exists():
             return []
@@ -151,18 +157,38 @@ class Registry:
         with connected(self.uri) as client:
             return dict(client.get_run(version.run_id).data.metrics)
 
-    def slices(self, version: Version) -> dict[str, Any]:
-        with connected(self.uri) as client:
-            if all(each.path != "slices.json" for each in client.list_artifacts(version.run_id)):
+    def document(self, run_id: str, name: str) -> dict[str, Any]:
+        """A JSON artifact of a run, or nothing if it has none of that name."""
+        with tempfile.TemporaryDirectory() as folder:
+            client = MlflowClient(self.uri)
+            if all(each.path != name for each in client.list_artifacts(run_id)):
                 return {}
-            return dict(mlflow.artifacts.load_dict(f"runs:/{version.run_id}/slices.json"))
+            return dict(json.loads(Path(client.download_artifacts(run_id, name, folder)).read_bytes()))
 
-    def scorer(self, version: Version) -> Scorer:
-        return load_scorer(f"models:/{self.name}/{version.number}", self.uri)
+    def slices(self, version: Version) -> dict[str, Any]:
+        with connected(self.uri):
+            return self.document(version.run_id, "slices.json")
 
-    def record_verdict(self, version: Version, promoted: bool, reason: str) -> None:
+    def export(self, version: Version) -> Export:
+        return open_export(f"models:/{self.name}/{version.number}", self.uri)
+
+    def attach(self, version: Version, name: str, content: Mapping[str, Any]) -> None:
+        """Adds a JSON artifact to its run."""
         with connected(self.uri) as client:
-            client.set_model_version_tag(self.name, str(version.number), "gate", "passed" if promoted else "refused")
-            client.set_model_version_tag(self.name, str(version.number), "gate_reason", reason)
-            if promoted:
-                client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
+            client.log_text(version.run_id, json.dumps(content, indent=1), name)
+
+    def finish(self, version: Version) -> None:
+        """For a run whose job ended just after it had registered."""
+        with connected(self.uri) as client:
+            if client.get_run(version.run_id).info.status != "FINISHED":
+                client.set_terminated(version.run_id)
+
+    def tag(self, version: Version, tags: Mapping[str, Any]) -> None:
+        with connected(self.uri) as client:
+            for key, value in tags.items():
+                if version.tags.get(key) != str(value):
+                    client.set_model_version_tag(self.name, str(version.number), key, str(value))
+
+    def set_alias(self, alias: str, version: Version) -> None:
+        with connected(self.uri) as client:
+            client.set_registered_model_alias(self.name, alias, str(version.number))

@@ -1,57 +1,52 @@
-"""The MLflow run of one training job."""
+"""The MLflow run of one job. What is logged to it goes through an outbox, so an absent server stops nothing."""
 
+import getpass
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from datetime import date
-from importlib.metadata import version as installed
 from pathlib import Path
 from typing import Any
 
-import mlflow
+import yaml
 from mlflow import MlflowClient
-from mlflow.data.dataset_source_registry import get_dataset_source_from_json
-from mlflow.data.meta_dataset import MetaDataset
-from mlflow.entities import Metric
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
 from features.console import warn
 from features.errors import Stopped
+from features.locations import Location
 from features.settings import fingerprint
-from features.store import Store
-from features.store.manifest import Manifest
-from trainer.segments import Segment
-from trainer.settings import Pipeline
+from trainer.tracking.description import flattened
+from trainer.tracking.outbox import Outbox, is_absence
 from trainer.tracking.registry import Registry, Version, connected
+
+Point = tuple[str, float, int]
+"""A metric's name, value and step."""
 
 
 @contextmanager
-def tracked_run(registry: Registry) -> Iterator["Run"]:
-    """A run in the pipeline's experiment, which ends as failed if the block raises."""
+def tracked_run(registry: Registry, title: str, earlier: str | None = None, resume: bool = False) -> Iterator["Run"]:
+    """It ends as failed if the block raises. To `resume` is to go on with the `earlier` run, if that never finished."""
     with connected(registry.uri) as client:
-        if experiment := client.get_experiment_by_name(registry.name):
-            experiment_id = experiment.experiment_id
-            if registry.chosen_artifacts and experiment.artifact_location != registry.artifacts:
-                warn(f"tracking.artifacts is not used: the experiment {registry.name} keeps the place it began with.")
-        else:
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
-            experiment_id = client.create_experiment(registry.name, registry.artifacts, kind)
-        active, status = mlflow.start_run(experiment_id=experiment_id, nested=mlflow.active_run() is not None), "FAILED"
+        run, status = Run(client, registry, title, earlier, resume), "FAILED"
         try:
-            yield Run(client, active.info.run_id, registry.name)
+            yield run
             status = "FINISHED"
         except (Stopped, KeyboardInterrupt):
             status = "KILLED"
             raise
         finally:
-            mlflow.end_run(status)
+            if status == "FINISHED" or not run.outbox.away:
+                run.outbox.post(lambda: client.set_terminated(run.id, status))
+                with suppress(Exception):  # the job's own outcome matters more
+                    run.outbox.drain()
 
 
-def end_run(registry: Registry, run_id: str, status: str, cause: str) -> None:
+def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> None:
     """Any rank may call this, for a run whose own process cannot. It never hides the error that it is called about."""
     with suppress(Exception):
-        if registry.database and not registry.database.exists():  # it is on another machine
+        if not run_id or (registry.database and not registry.database.exists()):  # it is on another machine
             return
         client = MlflowClient(registry.uri)
         run = client.get_run(run_id)
@@ -62,81 +57,125 @@ def end_run(registry: Registry, run_id: str, status: str, cause: str) -> None:
 
 
 class Run:
-    def __init__(self, client: MlflowClient, run_id: str, name: str) -> None:
-        self.client, self.id, self.name = client, run_id, name
+    def __init__(self, client: MlflowClient, registry: Registry, title: str, earlier: str | None, resume: bool) -> None:
+        self.client, self.registry, self.name, self.outbox = client, registry, registry.name, Outbox()
+        self.id, self.experiment_id, self.resumed = earlier if resume else None, "", False
+        self.unsent: list[list[Point]] = []
+        self._params: dict[str, str] = {}
+        try:
+            self._open(title, earlier, resume)
+        except MlflowException as error:
+            if not (registry.uri.startswith("http") and is_absence(error)):
+                raise
+            self.outbox.note_absence()
+            self.outbox.post(lambda: self._open(title, earlier, resume))
 
-    def describe(
-        self, pipeline: Pipeline, options: dict[str, Any], device: str, ranks: int, continues: str | None
-    ) -> None:
-        meaning = pipeline.data.meaning()
-        settings = {
-            "model": {"type": pipeline.model.type, "label": pipeline.label} | options,
-            "train": pipeline.train.model_dump(mode="json", exclude={"tables": {"__all__": {"load"}}})
-            | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
-            "export": pipeline.export.model_dump(),
-        }
-        brief = {
-            "labels": meaning["labels"],
-            "features": {name: str(spec)[:500] for name, spec in meaning["features"].items()},
-        }
-        mlflow.log_params(dict(_flatten(settings | brief)))
-        mlflow.set_tags({"recmill.version": installed("recmill"), "recmill.continues": continues or "nothing"})
-        # Not the file itself: paths and options may hold passwords, and --set may have changed it.
-        mlflow.log_dict({"name": self.name} | meaning | settings, "pipeline.yaml")
+    def _open(self, title: str, earlier: str | None, resume: bool) -> None:
+        client, registry, found = self.client, self.registry, None
+        if experiment := client.get_experiment_by_name(self.name):
+            self.experiment_id = experiment.experiment_id
+            if registry.chosen_artifacts and experiment.artifact_location != registry.artifacts:
+                warn(f"tracking.artifacts is not used: the experiment {self.name} keeps the place it began with.")
+        else:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
+            self.experiment_id = client.create_experiment(self.name, registry.artifacts, kind)
+        if earlier and resume:
+            found = next(iter(client.search_runs([self.experiment_id], f"attributes.run_id = '{earlier}'")), None)
+        if found and found.info.status != "FINISHED":
+            client.update_run(found.info.run_id, "RUNNING")
+            if "recmill.error" in found.data.tags:
+                client.delete_tag(found.info.run_id, "recmill.error")
+            client.set_tag(found.info.run_id, "recmill.resumed", int(found.data.tags.get("recmill.resumed", 0)) + 1)
+            self.id, self._params, self.resumed = earlier, found.data.params, True
+        else:
+            end_run(registry, earlier, "KILLED", "It stopped without a word.")
+            self.id = client.create_run(self.experiment_id, tags={"mlflow.user": _user()}, run_name=title).info.run_id
 
-    def describe_export(self, pipeline: Pipeline, checkpoint: str, trained_in: str | None) -> None:
-        mlflow.log_params(dict(_flatten({"export": pipeline.export.model_dump()})))
-        tags = {
-            "recmill.version": installed("recmill"),
-            "recmill.exports": checkpoint,
-            "recmill.trained_in": trained_in,
-        }
-        mlflow.set_tags(tags | {"mlflow.runName": f"export of checkpoint {int(checkpoint.partition('-')[0])}"})
+    def describe(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        """MLflow lets no parameter change, so a resumed run has those that did in a tag."""
 
-    def lineage(self, store: Store, manifests: Mapping[date, Manifest], **uses: Sequence[Segment]) -> None:
+        def send() -> None:
+            given = {key: value[:500] for key, value in flattened(params)}
+            changed = {key: value for key, value in given.items() if self._params.get(key, value) != value}
+            own = {**tags, **({"recmill.changed_on_resuming": json.dumps(changed)[:4000]} if changed else {})}
+            new = [Param(key, value) for key, value in given.items() if key not in self._params]
+            self.client.log_batch(self.id, params=new, tags=[RunTag(key, str(value)) for key, value in own.items()])
+
+        self.outbox.post(send)
+
+    def lineage(self, folder: Location, **uses: list[dict[str, Any]]) -> None:
         """The exact partitions of each use. MLflow's own digest samples rows, so it is given ours."""
-        partitions = {
-            use: [
-                asdict(segment)
-                | manifests[segment.day].model_dump(
-                    mode="json", include={"day", "number", "rows", "content_fingerprint"}
-                )
-                for segment in segments
-            ]
-            for use, segments in uses.items()
-        }
-        folder = store.root / "features"
-        origin = json.dumps({"uri": str(folder) if folder.scheme else folder.path})
-        source = get_dataset_source_from_json(origin, "s3" if folder.scheme.startswith("s3") else "local")
-        for use, entries in partitions.items():
-            if entries:
-                name = f"{self.name} {entries[0]['day']}..{entries[-1]['day']}"
+        kind, source = (
+            "s3" if folder.scheme.startswith("s3") else "local",
+            str(folder) if folder.scheme else folder.path,
+        )
+
+        def send() -> None:
+            before = {}
+            if self.resumed:
+                with suppress(OSError, MlflowException):
+                    before = self.registry.document(str(self.id), "partitions.json")
+            first = min((entry["day"] for entry in uses["training"]), default="9")
+            whole = uses | {"training": [e for e in before.get("training", []) if e["day"] < first] + uses["training"]}
+            for use, entries in ((use, entries) for use, entries in whole.items() if entries):
                 digest = fingerprint([entry | {"number": None} for entry in entries])
-                mlflow.log_input(MetaDataset(source, name, digest), context=use)
-        mlflow.log_dict(partitions, "partitions.json")
+                name = f"{self.name} {entries[0]['day']}..{entries[-1]['day']}"
+                dataset = Dataset(name, digest, kind, json.dumps({"uri": source}))
+                self.client.log_inputs(self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", use)])])
+            self.client.log_text(self.id, json.dumps(whole, indent=1, default=str), "partitions.json")
+
+        self.outbox.post(send)
 
     def metrics(self, values: Mapping[str, float], step: int) -> None:
         self.log([(name, value, step) for name, value in values.items()])
 
-    def file(self, path: Path) -> None:
-        mlflow.log_artifact(str(path))
+    def log(self, points: Sequence[Point]) -> None:
+        now, own = int(time.time() * 1000), list(points)
 
-    def documents(self, contents: Mapping[str, Any]) -> None:
-        for name, content in contents.items():
-            mlflow.log_text(json.dumps(content, indent=1), f"{name}.json")
+        def send() -> None:
+            self.client.log_batch(self.id, [Metric(name, value, now, step) for name, value, step in own])
+            self.unsent.remove(own)
+
+        if own:
+            self.unsent.append(own)
+            self.outbox.post(send)
+
+    def file(self, path: Path, folder: str | None = None) -> None:
+        """The file must be there until the outbox has been drained."""
+        self.outbox.post(lambda: self.client.log_artifact(self.id, str(path), folder))
+
+    def document(self, name: str, content: Any) -> None:
+        plain = json.loads(json.dumps(content, default=str))
+        text = (
+            yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+            if name.endswith(".yaml")
+            else json.dumps(plain, indent=1)
+        )
+        self.outbox.post(lambda: self.client.log_text(self.id, text, name))
+
+    def history(self, name: str) -> list[tuple[int, float]]:
+        """A metric's last value at each step, a resumed run's earlier ones too."""
+        self.outbox.drain()
+        found = sorted(self.client.get_metric_history(self.id, name), key=lambda each: each.timestamp)
+        return sorted({each.step: each.value for each in found}.items())
 
     def register(self, model_id: str, **tags: str) -> Version:
-        """Makes a logged model the next version."""
+        """Makes a logged model the next version, once, though MLflow's client repeats a call whose answer is lost."""
         if not self.client.search_registered_models(f"name = '{self.name}'"):
-            self.client.create_registered_model(self.name)
-        source = f"models:/{model_id}"
-        return Version.of(self.client.create_model_version(self.name, source, self.id, tags, model_id=model_id))
+            try:
+                self.client.create_registered_model(self.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        self.client.create_model_version(self.name, f"models:/{model_id}", self.id, tags, model_id=model_id)
+        *twins, first = (each for each in self.registry.versions(tags) if each.run_id == self.id)
+        for twin in twins:
+            self.client.delete_model_version(self.name, str(twin.number))
+        return first
 
-    def log(self, values: list[tuple[str, float, int]]) -> None:
-        now = int(time.time() * 1000)
-        self.client.log_batch(self.id, [Metric(name, value, now, step) for name, value, step in values])
 
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"

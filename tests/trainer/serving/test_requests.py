@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import recmill
 from features.evaluation import Evaluation
+from features.records import ABSENT, fields_of
 from recmill import commands
 from tests.project import DAY1, MIDNIGHT
 from trainer.server.requests import Refusal, score_request
@@ -182,3 +183,30 @@ def test_no_rows_and_too_many_values(ask, new_rows):
     with pytest.raises(Refusal, match="title would make .* values") as refusal:
         ask({"context": context, "candidates": [{"words": "tea", "mask": "true"}] * 100}, max_values=100_000)
     assert refusal.value.status == 413
+
+
+def test_a_small_request_cannot_take_much_memory_or_time(ask, new_rows):
+    context, items = {k: own for k, own in new_rows[1].items() if k != "item"}, [{"item": n} for n in range(500)]
+    optional = ["shelf", "tags", "weight", "floor", "seen", "eager", "views", "other"]
+    for own, candidates, message in [
+        ({"user": "7" * 5000, "ts": None}, items, "would make"),
+        ({"other": list(range(5000))}, [*items, {"item": 1, "other": [1]}], "other would make"),
+        (
+            {},
+            [
+                {"item": 1} | {k: 1.5 if k == "other" else 1 for b, k in enumerate(optional) if n >> b & 1}
+                for n in range(256)
+            ],
+            "256 ways",
+        ),
+    ]:
+        with pytest.raises(Refusal, match=message) as refusal:
+            ask({"context": context | {"other": "a"} | own, "candidates": candidates}, max_values=100_000)
+        assert refusal.value.status == 413
+
+
+def test_rows_may_spell_a_field_in_different_ways():
+    rows = [{"geo.city": "a"}, {"geo": {"city": "b", "zip": 1}}, {"GEO.City": "c"}, {"geo": None}, {}]
+    assert fields_of(rows, ["geo.city"]) == {"geo.city": ["a", "b", "c", None, ABSENT]}
+    both = fields_of(rows[:2], ["geo", "geo.zip"])
+    assert both == {"geo": [{"city": "a"}, {"city": "b", "zip": 1}], "geo.zip": [ABSENT, 1]}

@@ -168,7 +168,10 @@ def test_the_command_serves_shards_with_no_java_and_no_store(shop):
 @pytest.mark.slow
 def test_mlflow_serves_an_exported_folder(own_market, new_rows, tmp_path):
     done = recmill_command("export", own_market.path, "--precision", "int4", "--output", tmp_path / "model", "--json")
-    rows, folder = timeless(new_rows[:30]), json.loads(done.stdout)["output"]
+    rows, folder = (
+        [*timeless(new_rows[:30]), timeless(new_rows)[1] | {"shelf": "s0", "eager": 1}],
+        json.loads(done.stdout)["output"],
+    )
     shutil.rmtree(own_market.folder / "store")
     with in_a_process("mlflow", "models", "serve", "-m", folder, "--env-manager", "local", cwd=tmp_path) as port:
         answer = call(port, "/invocations", {"dataframe_records": rows})[1]["predictions"]

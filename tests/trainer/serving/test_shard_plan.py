@@ -48,6 +48,8 @@ def test_remainders_of_several_tables_go_to_different_devices():
 def test_memory_outranks_proportion():
     # The large bucket fills the first device, which therefore gets none of its half of the small ones.
     assert plan_shards([Buckets(1, 100), Buckets(10, 10)], [100, 100]) in ([[1, 0], [0, 10]], [[0, 1], [10, 0]])
+    unlike = [Buckets(1, 4), Buckets(3, 9_821_341_727), Buckets(5, 535_869_225)]
+    assert [own[2] for own in plan_shards(unlike, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
     assert plan_shards([Buckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
 
 

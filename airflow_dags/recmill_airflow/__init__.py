@@ -1,0 +1,1 @@
+"""Builds the daily DAG. It needs Airflow alone: every task launches a command."""

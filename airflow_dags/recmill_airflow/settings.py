@@ -1,0 +1,90 @@
+"""`name` and the `airflow:` section, which are all that is read of a pipeline file here."""
+
+import shlex
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+Command = Annotated[list[str], BeforeValidator(lambda own: shlex.split(own) if isinstance(own, str) else own)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class WaitSettings(Section):
+    marker: str | None = None
+    settle_minutes: float = Field(10, ge=0)
+    poll_minutes: float = Field(5, gt=0)
+    timeout_hours: float = Field(20, gt=0)
+
+
+class SparkSettings(Section):
+    conn_id: str = "spark_default"
+    conf: dict[str, str | int | float | bool] = Field({})
+    scripts: str | None = None
+    """The folder of fg.py and score.py, if not that of the worker's recmill."""
+    pipeline: str | None = None
+    options: dict[str, Any] = Field({})
+    """Further arguments of SparkSubmitOperator."""
+
+
+class TrainSettings(Section):
+    command: Command | None = None
+    pod: dict[str, Any] | None = None
+    """Arguments of KubernetesPodOperator."""
+    pipeline: str | None = None
+    arguments: Command = Field([])
+    queue: str | None = None
+    pool: str | None = None
+
+
+class Settings(Section):
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    path: Path
+    start: date | None = None
+    end: date | None = None
+    timezone: str = "UTC"
+    bin: str | None = None
+    """The folder that has `recmill` and `spark-submit`, if they are not on the worker's PATH."""
+    retries: int = Field(2, ge=0)
+    retry_minutes: float = Field(5, ge=0)
+    score: bool = False
+    alert: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
+    wait: WaitSettings = WaitSettings()
+    spark: SparkSettings = SparkSettings()
+    train: TrainSettings = TrainSettings()
+
+    @field_validator("timezone")
+    @classmethod
+    def _known(cls, zone: str) -> str:
+        try:
+            return ZoneInfo(zone).key
+        except (KeyError, OSError):
+            raise ValueError(f'"{zone}" is not a time zone') from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Raises ValueError or OSError."""
+        try:
+            # Names and dates are read as the text that they are written as, like the rest of recmill does.
+            content, texts = (yaml.load(path.read_bytes(), loader) for loader in (yaml.SafeLoader, yaml.BaseLoader))
+            if not isinstance(content, dict) or not isinstance(section := content.get("airflow") or {}, dict):
+                raise ValueError("expected keys and values")
+            return cls.model_validate(section | {"name": texts.get("name"), "path": path})
+        except yaml.YAMLError as error:
+            raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
+        except ValidationError as error:
+            places = [(".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()]
+            raise ValueError("; ".join(f"{'airflow.' * (key != 'name')}{key}: {why}" for key, why in places)) from None
+
+    def midnight(self, day: date) -> datetime:
+        return datetime(day.year, day.month, day.day, tzinfo=ZoneInfo(self.timezone))
+
+    @property
+    def folder_of_commands(self) -> Path | None:
+        return self.path.parent / Path(self.bin).expanduser() if self.bin else None

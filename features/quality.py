@@ -1,0 +1,129 @@
+"""The data-quality gate: whether a day looks like those before it. It reads manifests, and no rows."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import date, timedelta
+from math import sqrt
+from statistics import median
+
+from pydantic import Field
+
+from features.feature_set import FeatureSet
+from features.settings import Section
+from features.store.figures import feature_figures, table_figures
+from features.store.manifest import Manifest
+from features.store.verdicts import Verdicts
+
+WEEK = 7
+SIGMAS = 4
+"""A count must also be this far from what was expected, so that small days do not fail by chance."""
+Faults = Iterator[tuple[str, str]]
+"""The key of each rule that is broken, and how."""
+
+
+class FeatureLimits(Section):
+    max_null_rate: float | None = Field(None, ge=0, le=1)
+    max_null_rise: float | None = Field(0.2, ge=0, le=1)
+    max_unknown_share: float | None = Field(None, ge=0, le=1)
+    max_unknown_rise: float | None = Field(0.3, ge=0, le=1)
+    max_drift: float | None = Field(1, ge=0)
+
+
+class QualitySpec(FeatureLimits):
+    min_rows: int = Field(1, ge=0)
+    min_row_ratio: float | None = Field(0.6, ge=0, le=1)
+    max_row_ratio: float | None = Field(3, ge=1)
+    max_label_ratio: float | None = Field(2, ge=1)
+    features: dict[str, FeatureLimits] = Field({})
+
+    def limit(self, feature: str, key: str) -> float | None:
+        own = self.features.get(feature)
+        return getattr(own if own and key in own.model_fields_set else self, key)
+
+
+def judge_quality(
+    day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: Verdicts
+) -> list[str]:
+    """Gives the day's faults, and keeps the verdict."""
+    faults = faults_of(day, manifests, rules, features, {each for own in verdicts.bad_days(manifests) for each in own})
+    verdicts.judge(manifests[day], "quality", faults)
+    return faults
+
+
+def faults_of(
+    day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, bad: Collection[date] = ()
+) -> list[str]:
+    """A rule that compares is broken only against all of the week before, the day before and the same weekday.
+
+    So a weekend passes, and so does the day after a change that was accepted. `bad` days are never compared with.
+    """
+    earlier = [m for d, m in manifests.items() if d < day and d not in bad and (m.rows or m.expired_rows)][-WEEK:]
+    weekday = [each for each in earlier if each.day == day - timedelta(WEEK)]
+    usual, *others = (
+        dict(_faults(manifests[day], own, rules, features)) for own in (earlier, earlier[-1:], weekday or earlier)
+    )
+    return [f"{fault} (quality.{key})" for key, fault in usual.items() if all(key in own for own in others)]
+
+
+def _faults(manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet) -> Faults:
+    rows = manifest.expired_rows or manifest.rows
+    if rows < rules.min_rows:
+        yield "min_rows", f"it has {rows:,} rows"
+    if before and abs(rows - (usual := median(m.expired_rows or m.rows for m in before))) > SIGMAS * sqrt(usual):
+        fault = f"it has {rows:,} rows, {rows / usual:.0%} of the usual {usual:,.0f}"
+        if rows < (rules.min_row_ratio or 0) * usual:
+            yield "min_row_ratio", fault
+        if rules.max_row_ratio and rows > rules.max_row_ratio * usual:
+            yield "max_row_ratio", fault
+    if rows:
+        yield from _label_faults(manifest, before, rules.max_label_ratio)
+        yield from _feature_faults(manifest, before, rules, features, rows)
+
+
+def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | None) -> Faults:
+    for name, column in manifest.columns.items() if most else ():
+        alike = [
+            m.columns[name] for m in before if name in m.columns and f"labels.{name}" not in m.changes(manifest.spec)
+        ]
+        if column.encoding == "label" and column.values and (values := sum(each.values for each in alike)):
+            mean, usual = (column.sum or 0) / column.values, sum(each.sum or 0 for each in alike) / values
+            by_chance = SIGMAS * sqrt(max(mean, usual, 0) * (1 / column.values + 1 / values))
+            if (
+                min(mean, usual) >= 0
+                and max(mean, usual) > (most or 0) * min(mean, usual)
+                and abs(mean - usual) > by_chance
+            ):
+                yield f"max_label_ratio of {name}", f"the mean of {name} is {mean:.3g}, and usually {usual:.3g}"
+
+
+def _feature_faults(
+    manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet, rows: int
+) -> Faults:
+    def beyond(name: str, key: str, figure: float | None, slack: float = 0) -> bool:
+        return figure is not None and (most := rules.limit(name, key)) is not None and figure > max(most, slack)
+
+    by_chance = SIGMAS / 2 / sqrt(rows)
+    for name, own in feature_figures(manifest, before).items():
+        nulls, usual = own["null_rate"], own["null_rate_before"]
+        if beyond(name, "max_null_rate", nulls):
+            yield f"max_null_rate of {name}", f"{name} is null in {nulls:.0%} of the rows"
+        if name not in features.features or (_moves_with_time(features, name) and name not in rules.features):
+            continue
+        if None not in (nulls, usual) and beyond(name, "max_null_rise", nulls - usual, by_chance):
+            yield f"max_null_rise of {name}", f"{name} is null in {nulls:.0%} of the rows, and usually in {usual:.0%}"
+        if beyond(name, "max_drift", own["drift"]):
+            yield f"max_drift of {name}", f"{name} has drifted by {own['drift']:.2f}"
+    earlier = [table_figures(each) for each in before]
+    for table, own in table_figures(manifest).items():
+        share, shares = own["unknown_share"], [e[table]["unknown_share"] or 0 for e in earlier if table in e]
+        if beyond(table, "max_unknown_share", share):
+            yield f"max_unknown_share of {table}", f"{share:.0%} of the ids of {table} have no row"
+        if share and shares and beyond(table, "max_unknown_rise", share - median(shares), by_chance):
+            fault = f"{share:.0%} of the ids of {table} have no row, and usually {median(shares):.0%}"
+            yield f"max_unknown_rise of {table}", fault
+
+
+def _moves_with_time(features: FeatureSet, name: str) -> bool:
+    """A weekday is new each day, and a count grows."""
+    return any(
+        each in features.past or features.features[each].type == "calendar" for each in features.upstream([name])
+    )

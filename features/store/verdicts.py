@@ -1,0 +1,112 @@
+"""What the gates, and people, have found of each day. Training goes by this."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import date
+from typing import Literal
+
+from features.settings import fingerprint
+from features.store import Store
+from features.store.manifest import Manifest, Versioned
+
+Judge = Literal["quality", "signal", "person"]
+Finding = Literal["passed", "broken", "accepted", "excluded"]
+
+
+class Verdict(Versioned):
+    """It holds while the day has the same rows, or is built from the same input. An exclusion holds for any rows."""
+
+    day: date
+    by: Judge
+    finding: Finding
+    reasons: list[str] = []  # noqa: RUF012  (pydantic copies it)
+    content: str
+    basis: str
+    champion: int | None = None
+    """The version that judged its signal."""
+
+
+def basis_of(manifest: Manifest) -> str:
+    """A day that is rebuilt only because it was stale keeps this."""
+    own = manifest.own_input[0] if manifest.own_input else manifest.input_fingerprint
+    return fingerprint([own, manifest.spec_fingerprint, [side.fingerprint for side in manifest.sides]])
+
+
+class Verdicts:
+    """Those of one pipeline's name. They are only ever added to."""
+
+    def __init__(self, store: Store, name: str, gaps: Collection[date] = ()) -> None:
+        self.folder, self.gaps, self.given = store.root / "verdicts" / name, gaps, dict[date, list[Verdict]]()
+        names = [
+            info.base_name for info in self.folder.children() if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
+        ]
+        with ThreadPoolExecutor(16 if self.folder.scheme else 1) as pool:
+            for verdict in pool.map(Verdict.read, (self.folder / each for each in names)):
+                self.given.setdefault(verdict.day, []).append(verdict)
+
+    def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, Verdict]:
+        """Each judge's latest word on these rows."""
+        found: dict[Judge, Verdict] = {}
+        for verdict in self.given.get(day, ()):
+            if verdict.by == "person":
+                found.pop("person", None)
+            if verdict.finding == "excluded" or verdict.content == content or verdict.basis == basis:
+                found[verdict.by] = verdict
+        return found
+
+    def of(self, manifest: Manifest) -> dict[Judge, Verdict]:
+        return self.standing(manifest.day, manifest.content_fingerprint, basis_of(manifest))
+
+    def against(self, day: date, content: str, basis: str | None = None) -> Verdict | None:
+        """Why these rows must not be learnt, if so."""
+        found = self.standing(day, content, basis)
+        if own := found.get("person"):
+            return own if own.finding == "excluded" else None
+        return next((each for each in found.values() if each.finding == "broken"), None)
+
+    def bad_days(self, manifests: Mapping[date, Manifest]) -> tuple[dict[date, Verdict], dict[date, Verdict]]:
+        """Those that hold training, and those that it passes over, as they are excluded or declared gaps."""
+        stored = (manifests[day] for day in sorted(self.given.keys() & manifests.keys()))
+        bad = {m.day: own for m in stored if (own := self.against(m.day, m.content_fingerprint, basis_of(m)))}
+        skipped = {day: own for day, own in bad.items() if own.finding == "excluded" or day in self.gaps}
+        return {day: own for day, own in bad.items() if day not in skipped}, skipped
+
+    def judge(self, manifest: Manifest, by: Judge, faults: Sequence[str], champion: int | None = None) -> None:
+        self.add(manifest, by, "broken" if faults else "passed", faults, champion)
+
+    def add(
+        self, manifest: Manifest, by: Judge, finding: Finding, reasons: Sequence[str] = (), champion: int | None = None
+    ) -> None:
+        """Saying the same again writes nothing."""
+        day, content, basis = manifest.day, manifest.content_fingerprint, basis_of(manifest)
+        own = self.of(manifest).get(by)
+        if (
+            own
+            and (own.finding, own.content) == (finding, content)
+            and (finding != "broken" or own.champion == champion)
+        ):
+            return
+        verdict = Verdict(
+            day=day, by=by, finding=finding, reasons=list(reasons), content=content, basis=basis, champion=champion
+        )
+        self.folder.make_folder()
+        number = len(self.given.setdefault(day, []))
+        while True:
+            with suppress(FileExistsError):  # another job has just added one
+                (self.folder / f"{day}.{(number := number + 1):04d}.json").publish(verdict.encode())
+                break
+        self.given[day].append(verdict)
+
+
+def remedies(day: date) -> str:
+    return (
+        f"Mend its files and build it again (recmill fg --date {day} --mend), "
+        f"accept it (recmill accept --date {day}), or list it in source.gaps."
+    )
+
+
+def describe_hold(held: Mapping[date, Verdict]) -> str:
+    day = min(held)
+    return f"{day} was found broken: {'; '.join(held[day].reasons)}. Training holds before it. {remedies(day)}"

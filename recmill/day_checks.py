@@ -1,0 +1,93 @@
+"""`recmill ready`, `quality` and `accept`: whether a day's data is there, and whether it may be learnt."""
+
+import time
+from collections.abc import Collection
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import spark_jobs
+from features.console import say
+from features.errors import RecmillError
+from features.pipeline import DataPipeline
+from features.quality import judge_quality
+from features.reading.listing import NoFiles, list_files
+from features.store import Store
+from features.store.verdicts import Verdicts, remedies
+from features.times import SECOND, Days, day_span, describe_days
+from trainer.settings import Pipeline
+
+
+def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> dict[str, Any]:
+    state, reason = (
+        ("gap", "it is in source.gaps") if day in data.source.gaps else _arrival(data, day, marker, settle_minutes)
+    )
+    say(f"{day} is {'not ready' if state == 'waiting' else 'ready' if state == 'ready' else 'skipped'}: {reason}.")
+    return {"day": str(day), "state": state, "reason": reason, "scripts": str(Path(spark_jobs.__file__).parent)}
+
+
+def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> tuple[str, str]:
+    source, settled = data.source, time.time() - 60 * settle_minutes
+    ends = day_span(day, source.timezone)[1] / SECOND
+    if marker and not source.by_folder:
+        raise RecmillError("A marker is looked for in a day's folder, so source.path needs {dt}.")
+    if ends > time.time() and not marker:
+        return "waiting", f"it has not ended in {source.timezone}"
+    if source.read_by_spark:
+        return ("ready", "it has ended") if ends <= settled else ("waiting", "it has only just ended")
+    try:
+        files = [file for file in list_files(str(source.path), "source.path") if file.day in (day, None)]
+    except NoFiles as absence:
+        return "waiting", str(absence).rstrip(".")
+    if not files:
+        built = day in Store(data.store).manifests()
+        return ("ready", "it is in the store") if built else ("waiting", "source.path has no files for it")
+    if marker:
+        unmarked = sorted({str(file.location.parent) for file in files if not (file.location.parent / marker).exists()})
+        return ("waiting", f"{unmarked[0]} has no {marker}") if unmarked else ("ready", f"it has its {marker}")
+    written = max(file.modified for file in files) / 1e9
+    if not source.by_folder:  # such a log is always being added to
+        whole = (not written or written >= ends) and ends <= settled
+        return (
+            ("ready", "the source has been written to since it ended")
+            if whole
+            else ("waiting", "the source does not reach past it")
+        )
+    if max(written, ends) > settled and settle_minutes:
+        return "waiting", f"it has not been still for {settle_minutes:g} minutes"
+    return "ready", "its files are there"
+
+
+def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
+    """Of the newest day, unless days are given. Each verdict is kept, and a broken day holds training."""
+    data, store = pipeline.data, Store(pipeline.data.store)
+    manifests, verdicts, found = store.manifests(), Verdicts(store, data.name, data.source.gaps), {}
+    for day in _stored(manifests, days, data) if days else list(manifests)[-1:] or _stored({}, days, data):
+        faults = judge_quality(day, manifests, pipeline.quality, data, verdicts)
+        own = verdicts.of(manifests[day]).get("person")
+        state = own.finding if own else "gap" if day in data.source.gaps else "broken" if faults else "passed"
+        found[str(day)] = {"state": state, "faults": faults}
+        listed = "".join(f"\n  {fault}" for fault in faults)
+        say(f"{day}: {state}.{listed}" + f"\nTraining holds before it. {remedies(day)}" * (state == "broken"))
+    return {"passed": all(own["state"] != "broken" for own in found.values()), "days": found}
+
+
+def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
+    if not (days.start and days.end):
+        raise RecmillError("Name the days to accept, with --date or with --start and --end.")
+    store = Store(data.store)
+    manifests, verdicts = store.manifests(), Verdicts(store, data.name)
+    chosen = _stored(manifests, days, data)
+    for day in chosen:
+        verdicts.add(manifests[day], "person", "accepted")
+    say(f"Accepted {describe_days(chosen)}: these rows will be trained on, whatever the gates find.")
+    if any(own.withdrawn for day in chosen for own in manifests[day].past.values()):
+        say("The next recmill fg gives their events back to the point-in-time features.")
+    return {"days": list(map(str, chosen))}
+
+
+def _stored(manifests: Collection[date], days: Days, data: DataPipeline) -> list[date]:
+    found = [day for day in manifests if day in days]
+    if not found and not (days.start == days.end and days.end in data.source.gaps):
+        raise RecmillError(f"The store has nothing for {days}. Build it with recmill fg.")
+    return found

@@ -1,0 +1,34 @@
+import os
+import time
+from datetime import UTC, date, datetime
+
+import pytest
+
+from recmill import RecmillError
+from recmill.day_checks import readiness
+from tests.project import DAY1, DAY2, MIDNIGHT, Project
+
+
+def state(project, day, *overrides, marker=None, settle=0):
+    return readiness(project.load(*overrides).data, date.fromisoformat(day), marker, settle)["state"]
+
+
+def test_days_in_folders(tmp_path):
+    project, today = Project(tmp_path), str(datetime.now(UTC).date())
+    assert state(project, DAY1) == "waiting"
+    file, _ = project.day(DAY1, user=[1]), project.day(today, user=[1])
+    assert [state(project, day) for day in (DAY1, DAY2, today)] == ["ready", "waiting", "waiting"]
+    assert state(project, DAY2, f"source.gaps={DAY2}") == "gap"
+
+    assert state(project, DAY1, settle=10) == state(project, DAY1, marker="_SUCCESS") == "waiting"
+    os.utime(file, (time.time() - 700,) * 2), project.write(f"events/{DAY1}/_SUCCESS", "")
+    assert state(project, DAY1, settle=10) == state(project, DAY1, marker="_SUCCESS") == "ready"
+
+
+def test_days_in_one_log(tmp_path):
+    project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
+    os.utime(project.write("log.csv", "ts,user,clicked\n"), (MIDNIGHT + 86_400 + 3600,) * 2)
+    assert [state(project, day) for day in (DAY1, DAY2)] == ["ready", "waiting"]
+    assert state(project, DAY1, "source.timezone=America/Chicago") == "waiting"
+    with pytest.raises(RecmillError, match="needs {dt}"):
+        state(project, DAY1, marker="_SUCCESS")

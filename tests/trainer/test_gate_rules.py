@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from features.errors import RecmillError
+from trainer.gate.rules import DayScore, Figures, objections, why_broken
+from trainer.gate_settings import PromoteSpec
+
+
+def figures(auc, rows=100_000, phone=None, tv=None, **others):
+    slices = {"device": {"phone": {"rows": 9000, "auc": phone or auc}, "tv": {"rows": 20, "auc": tv or auc}}}
+    metrics = {"logloss": 0.5, "calibration": 1.0} | others | ({} if auc is None else {"auc": auc})
+    return Figures(metrics, rows, slices, positives=rows // 2)
+
+
+@pytest.mark.parametrize(
+    ("rules", "challenger", "champion", "objection"),
+    [
+        ({}, figures(0.7), None, None),
+        ({}, figures(0.49), None, "min_auc"),
+        ({}, figures(None), None, "both labels"),
+        ({}, figures(0.697), figures(0.7), None),
+        ({}, figures(0.69), figures(0.7), "max_auc_drop"),
+        ({"chance_margin": None}, figures(0.45), figures(0.4), "min_auc"),
+        ({}, figures(0.51), figures(0.505), "even the champion is near chance"),
+        ({}, figures(0.7), figures(0.505), None),
+        ({"chance_margin": None}, figures(0.51), figures(0.505), None),
+        ({}, figures(None, 0), None, "min_rows"),
+        ({"min_rows": 0}, figures(None, 0), None, None),
+        ({"min_rows": 500}, figures(0.7, 499), None, "499 rows"),
+        ({"calibration": [0.9, 1.1]}, figures(0.7, calibration=1.2), None, "calibration 1.200"),
+        ({"calibration": [0.9, 1.1]}, figures(0.7, calibration=0.9), None, None),
+        ({"rules": [{"min_gain": 0.01}]}, figures(0.705), figures(0.7), "gains under 0.01"),
+        ({"rules": [{"min_gain": 0.01}]}, figures(0.72), figures(0.7), None),
+        ({"rules": [{"metric": "logloss", "max_loss": 0.01}]}, figures(0.7, logloss=0.52), figures(0.7), "logloss is"),
+        ({"rules": [{"metric": "logloss", "min_gain": 0.01}]}, figures(0.7, logloss=0.48), figures(0.7), None),
+        ({"rules": [{"metric": "gauc", "max_loss": 0}]}, figures(0.7), figures(0.7), "give no gauc"),
+        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, figures(0.7, phone=0.6), figures(0.7), "device is phone"),
+        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, figures(0.7, tv=0.6), figures(0.7), None),
+        ({"rules": [{"slice": "device", "value": "tv", "max_loss": 0}]}, figures(0.7, tv=0.6), figures(0.7), "is tv"),
+        ({"rules": [{"slice": "device", "value": "car", "max_loss": 0}]}, figures(0.7), figures(0.7), "give no auc"),
+    ],
+)
+def test_the_rules(rules, challenger, champion, objection):
+    found = objections(PromoteSpec.parse(rules), challenger, champion, 0.75)
+    assert [objection in each for each in found] == ([True] if objection else [])
+
+
+@pytest.mark.parametrize("rule", [{}, {"min_gain": 0, "max_loss": 0}, {"value": "x", "min_gain": 0}, {"metric": "f1"}])
+def test_a_rule_that_says_nothing_clear(rule):
+    with pytest.raises(RecmillError, match="rules.0"):
+        PromoteSpec.parse({"rules": [rule]})
+
+
+@pytest.mark.parametrize(("rows", "least_caught"), [(30, 0), (1000, 198), (20_000, 200)])
+def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
+    rng, caught = np.random.default_rng(0), {"sound": 0, "shuffled": 0}
+    for _ in range(200):
+        labels = np.arange(rows) % 4 == 0
+        scores = rng.normal(size=rows) + 0.95 * labels  # an AUC of 0.75
+        for kind, own in (("sound", labels), ("shuffled", rng.permutation(labels))):
+            day = DayScore(roc_auc_score(own, scores), labels.sum(), (~labels).sum())
+            caught[kind] += bool(why_broken(PromoteSpec(), 0.75, day))
+    assert caught["sound"] <= (rows < 100) and caught["shuffled"] >= least_caught

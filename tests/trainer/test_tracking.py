@@ -1,0 +1,127 @@
+import json
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from mlflow import MlflowClient
+
+import recmill
+from features.errors import Stopped
+from features.times import Days
+from recmill import RecmillError, commands
+from tests.project import DAY1, DAY2, DAY3, DAY4
+from tests.serving import free_port, in_a_process
+from trainer.loop.learner import Learner
+from trainer.tracking.registry import Registry, connected
+
+
+def before_step(monkeypatch, step, action):
+    def stepping(learner, *arguments, real=Learner.step):
+        if learner.steps + 1 == step:
+            action()
+        return real(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "step", stepping)
+
+
+def runs_of(project):
+    with connected(project.load().tracking_uri) as client:
+        return client.search_runs([client.get_experiment_by_name("test").experiment_id])
+
+
+def steps_of(project, run, metric):
+    with connected(project.load().tracking_uri) as client:
+        return sorted(point.step for point in client.get_metric_history(run.info.run_id, metric))
+
+
+def test_a_run_is_worth_opening(shop):
+    for command in ("init -q", "add pipeline.yaml", "-c user.name=a -c user.email=a@example.com commit -qm first"):
+        subprocess.run(["git", *command.split()], cwd=shop.folder, check=True)
+    secret = "airflow={spark: {conf: {key: sesame}}, bin: 'x://me:sesame@host/bin?token=sesame'}"
+    result = shop.train("tracking.report=true", "metrics.slices=click", secret)
+    (run,), folder = runs_of(shop), shop.folder / f"mlartifacts/test/{result['run_id']}/artifacts"
+
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=shop.folder, text=True).strip()
+    assert (run.data.tags["mlflow.source.git.commit"], run.info.run_name) == (head, f"training to {DAY3}")
+    file = (folder / "pipeline_file.yaml").read_text()
+    assert yaml.safe_load(file)["source"] == shop.sections["source"] and "sesame" not in file
+    assert json.loads((folder / "sharding.json").read_text())["user"]["blocks"][0]["rows"] == 56
+    assert steps_of(shop, run, "zch_evicted/user") == [0, 24, 48] and steps_of(shop, run, "day_auc") == [24, 48]
+    assert run.data.metrics["zch_evicted/user"] == shop.manifest(DAY3).maps["user"].evicted
+    assert len(steps_of(shop, run, "train_rows_per_second")) == len(steps_of(shop, run, "train_data_wait_share")) == 72
+
+    importance = json.loads((folder / "importance.json").read_text())
+    assert min(importance["user"], importance["items"]) > 0.2 > 0.02 > abs(importance["price"])
+    plots, page = {path.stem for path in folder.glob("plots/*.png")}, (folder / "report.html").read_text()
+    assert plots == {"calibration", "roc_and_pr", "zch_churn", "importance", "learning"}
+    assert page.count("data:image/png") == 5 and f"{result['metrics']['auc']:.4f}" in page
+
+
+def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        before_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        shop.train()
+    assert [run.info.status for run in runs_of(shop)] == ["KILLED"]
+    result, (run,) = shop.train("train.dense_optimizer.lr=0.02"), runs_of(shop)
+    assert (run.info.run_id, run.info.status) == (result["run_id"], "FINISHED")
+    assert steps_of(shop, run, "train_loss") == list(range(1, 73))
+    assert json.loads(run.data.tags["recmill.changed_on_resuming"]) == {"train.dense_optimizer.lr": "0.02"}
+    assert Registry(shop.load()).document(run.info.run_id, "partitions.json")["training"][0]["day"] == DAY1
+
+
+@pytest.mark.parametrize("answer", ["repeated", "lost"])
+def test_a_registration_whose_answer_is_lost_makes_one_version(shop, monkeypatch, answer):
+    def twice(client, *arguments, real=MlflowClient.create_model_version, **options):
+        real(client, *arguments, **options)
+        if answer == "lost":
+            raise ConnectionResetError("lost")
+        return real(client, *arguments, **options)
+
+    with monkeypatch.context() as patch, ExitStack() as stack:
+        patch.setattr(MlflowClient, "create_model_version", twice)
+        if answer == "lost":
+            stack.enter_context(pytest.raises(RecmillError, match="Checkpoint 1 is saved"))
+        shop.train()
+    assert shop.train()["version"] == 1 and len(Registry(shop.load()).versions()) == 1
+    assert [run.info.status for run in runs_of(shop)] == ["FINISHED"]
+
+
+@pytest.mark.slow
+def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    port, running = free_port(), ExitStack()
+    shop.configure(tracking={"uri": f"http://127.0.0.1:{port}"})
+    options = ("--backend-store-uri", "sqlite:///mlflow.db", "--artifacts-destination", "served", "--workers", "1")
+
+    def start():
+        quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        running.enter_context(in_a_process("mlflow", "server", *options, cwd=shop.folder, port=port, **quiet))
+
+    with running:
+        with pytest.raises(RecmillError, match="Checkpoint 1 is saved, but MLflow could not register it"):
+            shop.train(end=DAY2)
+        start()
+        assert shop.train(end=DAY2)["version"] == 1
+        with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Checkpoint 2 is saved"):
+            before_step(patch, 40, running.close)
+            shop.train()
+        start()
+        result = shop.train()
+        assert (result["trained_rows"], result["version"], shop.train()["version"]) == (0, 2, 2)
+        second, first = runs_of(shop)
+        assert [first.info.status, second.info.status] == ["FINISHED"] * 2
+        assert steps_of(shop, first, "train_loss") + steps_of(shop, second, "train_loss") == list(range(1, 73))
+
+        assert commands.promote(shop.load())["champion"] == 2
+        assert commands.refresh(shop.load(), Days.parse(DAY3))["refreshed"]
+        model = recmill.load_model("models:/test@champion", shop.load().tracking_uri)
+        (stored,) = shop.folder.glob(f"served/*/{result['run_id']}/artifacts/holdout_scores.parquet")
+        scores = model.predict(pq.read_table(shop.folder / f"events/{DAY4}"))["score"]
+        np.testing.assert_allclose(scores, pq.read_table(stored).sort_by("__row_id")["score"], rtol=0, atol=1e-5)
+        assert shop.gc("retention.versions=1")["expired_versions"] == [1]
+        assert len(list(shop.folder.glob("served/**/dense.safetensors"))) == 1

@@ -1,0 +1,95 @@
+"""The champion alias, the former champions that it can be rolled back to, and `recmill rollback`."""
+
+from collections.abc import Collection
+from datetime import date
+from typing import Any
+
+from features.console import say, warn
+from features.errors import RecmillError
+from features.store import Store
+from features.store.verdicts import Verdicts
+from features.times import describe_days
+from trainer.loop.checkpoint_records import CheckpointRecords
+from trainer.segments import Segment, untrained
+from trainer.settings import Pipeline
+from trainer.tracking.registry import CHAMPION, Registry, Version
+
+ROLLED_BACK = "rolled back"
+
+
+def former_champions(registry: Registry) -> list[Version]:
+    """The newest first, without those that were rolled back."""
+    champion = registry.aliases().get(CHAMPION, 0)
+    return [version for version in registry.versions({"gate": "passed"}) if version.number < champion]
+
+
+def protected(pipeline: Pipeline) -> list[Version]:
+    """The versions that have an alias, and those that a rollback may want."""
+    registry = Registry(pipeline)
+    aliased = map(registry.version, set(registry.aliases().values()))
+    return [*aliased, *former_champions(registry)[: pipeline.promote.keep_champions]]
+
+
+def crown(pipeline: Pipeline, version: Version) -> None:
+    Registry(pipeline).set_alias(CHAMPION, version)
+    pin_checkpoints(pipeline)
+
+
+def pin_checkpoints(pipeline: Pipeline) -> None:
+    """Training removes old checkpoints without asking MLflow, so the store is told which ones to keep."""
+    records = CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name)
+    if records.numbers():
+        records.pin({version.tags["checkpoint"] for version in protected(pipeline) if "checkpoint" in version.tags})
+
+
+def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> dict[str, Any]:
+    """Everything is checked before anything is changed. If it is interrupted, the same command completes it."""
+    registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
+    manifests, verdicts, records = store.manifests(), Verdicts(store, name), CheckpointRecords.of(store, name)
+    if not (champion := registry.champion()):
+        raise RecmillError(f"{name} has no champion to roll back.")
+    if absent := [day for day in exclude if day not in manifests]:
+        raise RecmillError(f"--exclude: the store does not have {describe_days(absent)}.")
+
+    def bad_days(version: Version) -> list[date]:
+        trained = registry.export(version).record.trained
+        return [day for day, own in trained.items() if day in exclude or verdicts.against(day, own.content)]
+
+    target = registry.version(to) if to else next((v for v in former_champions(registry) if not bad_days(v)), None)
+    if target is None:
+        without = f" from before {describe_days(list(exclude))}" if exclude else ""
+        raise RecmillError(f"There is no former champion{without} to go back to. Name a version with --to.")
+    if days := bad_days(target):
+        raise RecmillError(f"Version {target.number} has trained on {describe_days(days)}. Go back to an earlier one.")
+    saved = next((each for each in records.all() if each.folder == target.tags.get("checkpoint")), None)
+
+    for day in exclude:
+        verdicts.add(manifests[day], "person", "excluded", ["it was excluded by a rollback"])
+    if saved:
+        records.rewind_to(saved)
+    for version in (each for each in registry.versions() if each.number > target.number):
+        registry.tag(version, {"gate": ROLLED_BACK, "gate_reason": f"rolled back to version {target.number}"})
+    if target.tags.get("gate") != "passed":
+        registry.tag(target, {"gate": "passed", "gate_reason": "by a rollback"})
+    crown(pipeline, target)
+
+    say(
+        f"Version {target.number} is the champion"
+        + (f", in place of {champion.number}." if target != champion else " still.")
+    )
+    if saved:
+        later = [s.day for s in untrained((Segment(day) for day in manifests if day > saved.map_day), saved.trained)]
+        again = [day for day in later if day not in verdicts.bad_days(manifests)[1]]
+        say(f"Training goes on from checkpoint {saved.number}, with {describe_days(again) or 'the next day'}.")
+        if expired := [day for day in again if manifests[day].expired_rows]:
+            warn(f"gc has removed the rows of {describe_days(expired)}, so it will go without them.")
+    else:
+        warn("its checkpoint is gone, so training was not rewound. recmill train --restart begins anew.")
+    if exclude:
+        say(f"Training passes over {describe_days(list(exclude))} until recmill accept takes that back.")
+    return {
+        "champion": target.number,
+        "replaced": champion.number,
+        "checkpoint": saved and saved.number,
+        "excluded": list(map(str, sorted(exclude))),
+    }

@@ -1,0 +1,52 @@
+"""The `promote:` section of the pipeline file."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from features.settings import Section
+
+Metric = Literal["auc", "logloss", "pr_auc", "gauc", "ne", "xauc", "grouped_xauc", "mae", "mse", "accuracy"]
+
+
+class Rule(Section):
+    """Holds the challenger against the champion, on all rows or on each value of a slice."""
+
+    metric: Metric = "auc"
+    min_gain: float | None = None
+    max_loss: float | None = None
+    slice: str | None = None
+    value: str | None = None
+    min_rows: int = Field(100, gt=0)
+    """A slice's value with fewer is not judged, unless it is the one named."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if (self.min_gain is None) == (self.max_loss is None):
+            raise ValueError("give one of min_gain and max_loss.")
+        if self.value is not None and not self.slice:
+            raise ValueError("value needs the slice that it is of.")
+        if self.slice and self.metric in ("gauc", "xauc", "grouped_xauc"):
+            raise ValueError(f"{self.metric} is not computed by slice.")
+        return self
+
+    @property
+    def least_gain(self) -> float:
+        return -(self.max_loss or 0) if self.min_gain is None else self.min_gain
+
+
+class PromoteSpec(Section):
+    min_auc: float = Field(0.5, ge=0, le=1)
+    max_auc_drop: float = Field(0.005, ge=-1, le=1)
+    min_rows: int = Field(1, ge=0)
+    calibration: tuple[float, float] | None = None
+    chance_margin: float | None = Field(0.02, ge=0, le=0.5)
+    rules: list[Rule] = Field([])
+    keep_champions: int = Field(3, ge=0)
+    """How many former champions stay fit to roll back to."""
+
+    @model_validator(mode="after")
+    def _bounds_rise(self) -> Self:
+        if self.calibration and not 0 <= self.calibration[0] < self.calibration[1]:
+            raise ValueError("calibration is the least and the most of predicted over observed, such as [0.8, 1.25].")
+        return self

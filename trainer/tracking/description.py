@@ -1,0 +1,90 @@
+"""What a run says of its job before any training: settings, code and partitions, as plain values."""
+
+import hashlib
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import date
+from functools import cache
+from importlib.metadata import version as installed
+from pathlib import Path
+from typing import Any
+
+import features
+import trainer
+from features.store.manifest import Manifest
+from trainer.embeddings.planning import TablePlan
+from trainer.segments import Segment
+from trainer.settings import Pipeline
+
+HIDDEN = "(hidden)"
+
+
+def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
+    return {
+        "model": {"type": pipeline.model.type, "label": pipeline.label, **options},
+        "train": pipeline.train.model_dump(mode="json", exclude={"tables": {"__all__": {"load"}}})
+        | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
+        "export": pipeline.export.model_dump(),
+    }
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, str(value))]
+
+
+def without_secrets(value: Any, hide: bool = False) -> Any:
+    """The pipeline file, less the values that may be passwords: options, Spark's settings, and parts of URIs."""
+    if isinstance(value, Mapping):
+        return {k: without_secrets(own, hide or k in ("options", "conf", "env", "pod")) for k, own in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(each, hide) for each in value]
+    if hide:
+        return HIDDEN
+    if isinstance(value, str) and "://" in value:
+        return re.sub(r"\?.*=.*", f"?{HIDDEN}", re.sub(r"://.*@", f"://{HIDDEN}@", value))
+    return value
+
+
+def code_tags(pipeline: Pipeline) -> dict[str, str]:
+    """recmill's own code, and the commit of the repository that the pipeline file is in."""
+    tags = {
+        "recmill.version": installed("recmill"),
+        "recmill.code": _source_digest(),
+        "mlflow.source.name": pipeline.path.name,
+    }
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(pipeline.path.parent), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+
+    with suppress(OSError, subprocess.SubprocessError):
+        tags["mlflow.source.git.commit"] = git("rev-parse", "HEAD")
+        tags["recmill.uncommitted"] = str(bool(git("status", "--porcelain", "--", pipeline.path.name))).lower()
+    return tags
+
+
+@cache
+def _source_digest() -> str:
+    files = sorted(file for package in (features, trainer) for file in Path(package.__path__[0]).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+def partitions_of(manifests: Mapping[date, Manifest], segments: Sequence[Segment]) -> list[dict[str, Any]]:
+    wanted = {"day", "number", "rows", "content_fingerprint"}
+    return [asdict(each) | manifests[each.day].model_dump(mode="json", include=wanted) for each in segments]
+
+
+def sharding_of(plan: TablePlan) -> dict[str, Any]:
+    return {
+        name: {
+            "sharding": own.sharding,
+            "cached": own.cached,
+            "bytes": own.bytes,
+            "blocks": [{"rank": rank} | asdict(block) for rank, block in own.blocks],
+        }
+        for name, own in plan.tables.items()
+    }

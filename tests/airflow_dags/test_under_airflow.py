@@ -52,7 +52,7 @@ class Airflow:
         """Each task's state."""
         done = self("airflow", "dags", "test", "recmill_test", *arguments)
         (self.home / "last.log").write_text(done.stdout + done.stderr)
-        newest = "select run_id from dag_run order by start_date desc, id desc limit 1"
+        newest = "select run_id from dag_run order by id desc limit 1"
         return dict(self.query(f"select task_id, state from task_instance where run_id = ({newest})"))
 
     def alerts(self):

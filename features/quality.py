@@ -16,6 +16,8 @@ from features.store.verdicts import Verdicts
 WEEK = 7
 SIGMAS = 4
 """A count must also be this far from what was expected, so that small days do not fail by chance."""
+CHURN_LEEWAY = 3
+"""The ids of a ZCH feature are meant to come and go, so it may drift this many times as far."""
 Faults = Iterator[tuple[str, str]]
 """The key of each rule that is broken, and how."""
 
@@ -110,7 +112,8 @@ def _feature_faults(
             continue
         if None not in (nulls, usual) and beyond(name, "max_null_rise", nulls - usual, by_chance):
             yield f"max_null_rise of {name}", f"{name} is null in {nulls:.0%} of the rows, and usually in {usual:.0%}"
-        if beyond(name, "max_drift", own["drift"]):
+        leeway = CHURN_LEEWAY if features.features[name].zch and name not in rules.features else 1
+        if beyond(name, "max_drift", own["drift"] and own["drift"] / leeway):
             yield f"max_drift of {name}", f"{name} has drifted by {own['drift']:.2f}"
     earlier = [table_figures(each) for each in before]
     for table, own in table_figures(manifest).items():

@@ -162,9 +162,10 @@ def test_gc_expires_versions_but_none_that_may_be_wanted(begun):
         (lambda t: with_column(t, "price", pa.nulls(len(t), pa.float64())), "price is null in 100%"),
         (lambda t: with_column(t, "price", pc.multiply(t["price"], 100)), "price has drifted"),
         (lambda t: with_column(t, "user", pa.array(range(len(t)))), "of the ids of user have no row"),
+        (lambda t: with_column(t, "user", pa.repeat("guest", len(t))), "user has drifted"),
         (lambda t: with_column(t, "clicked", pa.repeat(False, len(t))), "the mean of click is 0,"),
     ],
-    ids=["rows", "nulls", "drift", "unknown", "label"],
+    ids=["rows", "nulls", "drift", "unknown", "one id", "label"],
 )
 def test_the_quality_gate_holds_training_until_the_day_is_mended(shop, change, fault):
     assert check_quality(shop.load(), Days.parse(start=DAY1))["passed"]

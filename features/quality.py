@@ -16,6 +16,8 @@ from features.store.verdicts import Verdicts
 WEEK = 7
 SIGMAS = 4
 """A count must also be this far from what was expected, so that small days do not fail by chance."""
+ALIKE = 0.2
+"""Rows within this share of the same weekday's, or of an accepted day before, are no fault."""
 CHURN_LEEWAY = 3
 """The ids of a ZCH feature are meant to come and go, so it may drift this many times as far."""
 Faults = Iterator[tuple[str, str]]
@@ -46,39 +48,70 @@ def judge_quality(
     day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: Verdicts
 ) -> list[str]:
     """Gives the day's faults, and keeps the verdict."""
-    faults = faults_of(day, manifests, rules, features, {each for own in verdicts.bad_days(manifests) for each in own})
+    held, skipped = verdicts.bad_days(manifests)
+    accepted = [each for each in verdicts.given.keys() & manifests.keys() if "person" in verdicts.of(manifests[each])]
+    faults = faults_of(
+        day, manifests, rules, features, {d: own.reasons for d, own in (held | skipped).items()}, accepted
+    )
     verdicts.judge(manifests[day], "quality", faults)
     return faults
 
 
 def faults_of(
-    day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, bad: Collection[date] = ()
+    day: date,
+    manifests: Mapping[date, Manifest],
+    rules: QualitySpec,
+    features: FeatureSet,
+    bad: Mapping[date, Sequence[str]],
+    accepted: Collection[date],
 ) -> list[str]:
-    """A rule that compares is broken only against all of the week before, the day before and the same weekday.
+    """`bad` days, each with its reasons, are left out of the week before."""
+    manifest, before = manifests[day], [m for d, m in manifests.items() if d < day and _rows(m)]
+    week = [each for each in before if each.day not in bad][-WEEK:]
+    weekday = [each for each in week if each.day == day - timedelta(WEEK)]
+    precedents = [*weekday, *(each for each in week[-1:] if each.day in accepted)]
+    weekdays = [m for m in before if m.day not in bad and (day - m.day).days in (WEEK, 2 * WEEK, 3 * WEEK)]
+    faults = dict(_row_faults(_rows(manifest), week, weekdays, precedents, rules))
+    if _rows(manifest):
+        # Any day that is like it clears it: that lets a weekend pass, and a slow change. The very day before may be bad
+        # for another reason, and the last sound one far back by now.
+        usual, *others, yesterday = (
+            dict(
+                [*_label_faults(manifest, own, rules.max_label_ratio), *_feature_faults(manifest, own, rules, features)]
+            )
+            for own in (week, week[-1:], weekday or week, before[-1:])
+        )
+        its_faults = " ".join(bad.get(before[-1].day, ())) if before else ""
+        for key, fault in usual.items():
+            if all(key in own for own in others) and (key in yesterday or f"(quality.{key})" in its_faults):
+                faults[key] = fault
+    return [f"{fault} (quality.{key})" for key, fault in faults.items()]
 
-    So a weekend passes, and so does the day after a change that was accepted. `bad` days are never compared with.
-    """
-    earlier = [m for d, m in manifests.items() if d < day and d not in bad and (m.rows or m.expired_rows)][-WEEK:]
-    weekday = [each for each in earlier if each.day == day - timedelta(WEEK)]
-    usual, *others = (
-        dict(_faults(manifests[day], own, rules, features)) for own in (earlier, earlier[-1:], weekday or earlier)
-    )
-    return [f"{fault} (quality.{key})" for key, fault in usual.items() if all(key in own for own in others)]
+
+def _rows(manifest: Manifest) -> int:
+    return manifest.expired_rows or manifest.rows
 
 
-def _faults(manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet) -> Faults:
-    rows = manifest.expired_rows or manifest.rows
+def _row_faults(
+    rows: int,
+    week: Sequence[Manifest],
+    weekdays: Sequence[Manifest],
+    precedents: Sequence[Manifest],
+    rules: QualitySpec,
+) -> Faults:
     if rows < rules.min_rows:
         yield "min_rows", f"it has {rows:,} rows"
-    if before and abs(rows - (usual := median(m.expired_rows or m.rows for m in before))) > SIGMAS * sqrt(usual):
+    if not week or any(abs(rows - _rows(each)) <= ALIKE * _rows(each) for each in precedents):
+        return
+    usual = median([median(map(_rows, week)), *map(_rows, (week[-1], *weekdays[-1:]))])
+    if len(weekdays) > 1:  # a weekday that is always busy
+        usual = max(usual, min(map(_rows, weekdays)))
+    if abs(rows - usual) > SIGMAS * sqrt(usual):
         fault = f"it has {rows:,} rows, {rows / usual:.0%} of the usual {usual:,.0f}"
         if rows < (rules.min_row_ratio or 0) * usual:
             yield "min_row_ratio", fault
         if rules.max_row_ratio and rows > rules.max_row_ratio * usual:
             yield "max_row_ratio", fault
-    if rows:
-        yield from _label_faults(manifest, before, rules.max_label_ratio)
-        yield from _feature_faults(manifest, before, rules, features, rows)
 
 
 def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | None) -> Faults:
@@ -97,13 +130,11 @@ def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | 
                 yield f"max_label_ratio of {name}", f"the mean of {name} is {mean:.3g}, and usually {usual:.3g}"
 
 
-def _feature_faults(
-    manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet, rows: int
-) -> Faults:
+def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet) -> Faults:
     def beyond(name: str, key: str, figure: float | None, slack: float = 0) -> bool:
         return figure is not None and (most := rules.limit(name, key)) is not None and figure > max(most, slack)
 
-    by_chance = SIGMAS / 2 / sqrt(rows)
+    by_chance = SIGMAS / 2 / sqrt(_rows(manifest))
     for name, own in feature_figures(manifest, before).items():
         nulls, usual = own["null_rate"], own["null_rate_before"]
         if beyond(name, "max_null_rate", nulls):

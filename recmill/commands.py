@@ -151,15 +151,14 @@ def run(
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything()
-    from features.times import Days
     from trainer.loop.job import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
     built = fg(pipeline, days, rebuild, refit, master, verbose)
-    if "quality" in pipeline.content and built["days"]:
-        from recmill.day_checks import check_quality
+    if "quality" in pipeline.content:
+        from recmill.day_checks import check_new_days
 
-        check_quality(pipeline, Days.parse(built["days"][-1]))
+        check_new_days(pipeline, built["days"])
     trained, verdict = train(pipeline, days, restart, nproc=nproc, vetted=True), promote(pipeline)
     return trained | {name: verdict[name] for name in ("promoted", "champion", "held", "alert")}
 
@@ -204,6 +203,7 @@ def score(
     output: str | None = None,
     master: str = "local[*]",
     verbose: bool = False,
+    keep: bool = False,
 ) -> dict[str, Any]:
     environment.require_scoring()
     environment.require_spark()
@@ -213,7 +213,7 @@ def score(
 
     session = partial(launched_session, master, verbose, "recmill score")
     model = model or Registry(pipeline).alias_uri()
-    return score_days(pipeline.data, days, session, pipeline.tracking_uri, model, output)
+    return score_days(pipeline.data, days, session, pipeline.tracking_uri, model, output, keep)
 
 
 def serve(

@@ -15,6 +15,7 @@ from features.reading.listing import NoFiles, list_files
 from features.store import Store
 from features.store.verdicts import Verdicts, remedies
 from features.times import SECOND, Days, day_span, describe_days
+from trainer.loop.checkpoint_records import CheckpointRecords
 from trainer.settings import Pipeline
 
 
@@ -70,6 +71,13 @@ def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         listed = "".join(f"\n  {fault}" for fault in faults)
         say(f"{day}: {state}.{listed}" + f"\nTraining holds before it. {remedies(day)}" * (state == "broken"))
     return {"passed": all(own["state"] != "broken" for own in found.values()), "days": found}
+
+
+def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
+    """Those after the last that was learnt, the oldest first. A first model takes all but the newest as they are."""
+    newest = CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name).newest()
+    if days := [day for day in built if day > str(newest.map_day)] if newest else built[-1:]:
+        check_quality(pipeline, Days.parse(start=days[0], end=days[-1]))
 
 
 def accept(data: DataPipeline, days: Days) -> dict[str, Any]:

@@ -61,6 +61,10 @@ def require_scoring(sharded: bool = False, served: bool = False) -> None:
         require_training()
 
 
+def can_score() -> bool:
+    return all(map(importlib.util.find_spec, ("mlflow", "torch")))
+
+
 def require_training() -> None:
     require_own("features", "trainer")
     _require_modules(_training_extra(), "torch", "torchrec", "petastorm", "mlflow", "safetensors")

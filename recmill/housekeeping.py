@@ -6,7 +6,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from features.console import counted, say
+from features.console import counted, say, warn
+from features.errors import RecmillError
+from features.locations import Location
 from features.store import Store, leftovers
 from features.store.claim import Claim, claimed
 from features.store.retention import after_retention
@@ -36,6 +38,23 @@ def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
     return versions
 
 
+def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> list[Location]:
+    """MLflow is asked first, as an alias may have been moved there."""
+    records, keep = CheckpointRecords.of(store, pipeline.data.name), pipeline.data.retention.checkpoints
+    pinned = records.pinned()
+    if records.surplus(pipeline.train, keep, set()) and environment.can_score():
+        from trainer.gate.champions import wanted_checkpoints
+
+        try:
+            pinned = wanted_checkpoints(pipeline)
+        except RecmillError as error:
+            warn(f"{error} So every checkpoint stays.")
+            return []
+        if not dry_run:
+            records.pin(pinned)
+    return records.surplus(pipeline.train, keep, pinned)
+
+
 def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
     """Without a claim it only reports."""
     rules, before = pipeline.data.retention, store.manifests()
@@ -44,7 +63,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str,
     changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
     paths = leftovers.unneeded(store, after.values())
-    checkpoints = CheckpointRecords.of(store, pipeline.data.name).surplus(pipeline.train, rules.checkpoints)
+    checkpoints = _surplus_checkpoints(pipeline, store, not claim)
     sizes, files = Counter[str](), len(paths)
     for path, size in paths.items():
         sizes[path.partition("/")[0]] += size

@@ -1,6 +1,5 @@
 """`recmill status`: the store's days, tables and features, and the models. It reads manifests, and no rows."""
 
-import importlib.util
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from features.store.manifest import Manifest
 from features.store.staleness import stale_days
 from features.store.verdicts import Verdicts
 from features.times import Days
+from recmill import environment
 from spark_jobs.schedule import FILES_CHANGED, Schedule, Stored, days_between
 from trainer.loop.checkpoint_records import newest_checkpoints
 from trainer.settings import Pipeline
@@ -95,7 +95,7 @@ def _versions(pipeline: Pipeline) -> dict[str, int | None]:
     found: dict[str, int | None] = {"version": None, "champion": None}
     uri = pipeline.tracking_uri
     unused = uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists()
-    if unused or not (importlib.util.find_spec("mlflow") and importlib.util.find_spec("torch")):
+    if unused or not environment.can_score():
         return found
     from trainer.tracking.registry import Registry
 

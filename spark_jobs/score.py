@@ -22,6 +22,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
         tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
         arguments.model,
         arguments.output,
+        arguments.keep,
     )
 
 
@@ -34,6 +35,7 @@ def main() -> int:
     parser = parser_for("score.py", "Scores days of the store with a model.")
     parser.add_argument("--model", metavar="URI", help="an MLflow model, in place of the champion")
     parser.add_argument("--output", metavar="FOLDER", help="where the days' folders go; by default <store>/scores")
+    parser.add_argument("--keep", action="store_true", help="leave the scores that another model gave a day")
     return run(parser, score)
 
 

@@ -46,8 +46,9 @@ def score_days(
     tracking_uri: str,
     uri: str | None,
     output: str | None,
+    keep: bool = False,
 ) -> dict[str, Any]:
-    """With no days given, those that have no scores or were rebuilt. A given day is also scored anew by a new model."""
+    """Those without scores, or rebuilt since. Unless `keep`, also given days that another model has scored."""
     store = Store(pipeline.store)
     root, manifests = Location.of(output) if output else store.root / "scores", store.manifests()
     if (root.path + "/").startswith(store.root.path + "/") and root.path != (store.root / "scores").path:
@@ -56,7 +57,7 @@ def score_days(
     if not filled and not any(day in days for day in manifests):
         raise RecmillError(f"The store has no rows for {days}. Build them with recmill fg.")
     model = PinnedModel.of(uri or f"models:/{pipeline.name}@champion", tracking_uri)
-    due = [manifest for manifest in filled if _is_due(root, manifest, model, bool(days))]
+    due = [manifest for manifest in filled if _is_due(root, manifest, model, bool(days) and not keep)]
     rows = sum(each.rows for each in due)
     result = {"days": [str(each.day) for each in due], "rows": rows, "model": model.uri, "output": str(root)}
     if not due:

@@ -82,7 +82,9 @@ def daily_dag(settings: Settings) -> DAG:
         announce(promote.output), alert(promote.output)
         last: BaseOperator = has_champion(promote.output) >> refresh
         if settings.score:
-            last = last >> SparkJob(settings=settings, script="score.py", arguments=["--date", day], task_id="score")
+            last = last >> SparkJob(
+                settings=settings, script="score.py", arguments=["--date", day, "--keep"], task_id="score"
+            )
         [promote, last] >> recmill("clean_up", "gc", trigger_rule="none_failed_min_one_success")
     return dag
 

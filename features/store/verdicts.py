@@ -49,10 +49,11 @@ class Verdicts:
     def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, Verdict]:
         """Each judge's latest word on these rows."""
         found: dict[Judge, Verdict] = {}
+        bases = {basis, *(each.basis for each in self.given.get(day, ()) if each.content == content)}
         for verdict in self.given.get(day, ()):
             if verdict.by == "person":
                 found.pop("person", None)
-            if verdict.finding == "excluded" or verdict.content == content or verdict.basis == basis:
+            if verdict.finding == "excluded" or verdict.content == content or verdict.basis in bases:
                 found[verdict.by] = verdict
         return found
 
@@ -64,7 +65,9 @@ class Verdicts:
         found = self.standing(day, content, basis)
         if own := found.get("person"):
             return own if own.finding == "excluded" else None
-        return next((each for each in found.values() if each.finding == "broken"), None)
+        # A gap that was once broken stays so, though a rebuild gives it other rows.
+        relevant = self.given.get(day, ()) if day in self.gaps else found.values()
+        return next((each for each in relevant if each.finding == "broken"), None)
 
     def bad_days(self, manifests: Mapping[date, Manifest]) -> tuple[dict[date, Verdict], dict[date, Verdict]]:
         """Those that hold training, and those that it passes over, as they are excluded or declared gaps."""
@@ -74,6 +77,9 @@ class Verdicts:
         return {day: own for day, own in bad.items() if day not in skipped}, skipped
 
     def judge(self, manifest: Manifest, by: Judge, faults: Sequence[str], champion: int | None = None) -> None:
+        """Quality follows the rules of the moment. No model clears rows that another has found without signal."""
+        if by == "signal" and (own := self.of(manifest).get(by)) and own.finding == "broken":
+            return
         self.add(manifest, by, "broken" if faults else "passed", faults, champion)
 
     def add(
@@ -82,11 +88,7 @@ class Verdicts:
         """Saying the same again writes nothing."""
         day, content, basis = manifest.day, manifest.content_fingerprint, basis_of(manifest)
         own = self.of(manifest).get(by)
-        if (
-            own
-            and (own.finding, own.content) == (finding, content)
-            and (finding != "broken" or own.champion == champion)
-        ):
+        if own and (own.finding, own.content) == (finding, content):
             return
         verdict = Verdict(
             day=day, by=by, finding=finding, reasons=list(reasons), content=content, basis=basis, champion=champion

@@ -90,6 +90,7 @@ def score(
     output: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Where the days' folders go.", show_default="<store>/scores")
     ] = None,
+    keep: Annotated[bool, typer.Option("--keep", help="Leave the scores that another model gave a day.")] = False,
     master: Master = "local[*]",
     overrides: Set = None,
     as_json: Json = False,
@@ -98,7 +99,7 @@ def score(
     """Score days of the store with the champion, on Spark."""
     with command(as_json, verbose) as result:
         result |= commands.score(
-            commands.load(file, overrides), days_of(date, start, end), model, output, master, verbose
+            commands.load(file, overrides), days_of(date, start, end), model, output, master, verbose, keep
         )
 
 

@@ -43,7 +43,7 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained):
     np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)
 
     commands.export(project.load("export.precision=int2")), commands.promote(project.load(), force=True)
-    assert (score(), score(DAY3)) == ([], [DAY3])
+    assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3])
     again = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
     assert again["__row_id"] == scored["__row_id"] and again["score"] != scored["score"]
 

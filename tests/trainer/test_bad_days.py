@@ -70,6 +70,10 @@ def test_a_shuffled_day_is_refused_and_holds_training_until_it_is_a_gap(begun):
     assert project.snapshot() == before
     assert {own["day"]: own["state"] for own in project.status()["days"]}[DAY4] == "broken"
 
+    assert commands.promote(project.load(), force=True)["champion"] == 2  # which clears no day
+    assert daily(project, DAY6)["held"] == [DAY4]
+    project.write("items.csv", (project.folder / "items.csv").read_text().replace("a|b", "b"))
+    assert project.fg(f"source.gaps={DAY4}", day=DAY4)["days"] == [DAY4]
     after = daily(project, DAY6, f"source.gaps={DAY4}")
     assert (after["promoted"], after["held"], after["alert"]) == (True, [], None)
     assert learnt(project) == [DAY1, DAY2, DAY3, DAY5]
@@ -97,6 +101,31 @@ def test_what_was_learnt_of_a_broken_day_is_unlearnt_when_it_is_mended(begun, st
     assert_same(checkpoint(project), checkpoint(clean))
 
 
+@pytest.mark.parametrize("crowned", [False, True])
+def test_a_shuffled_day_from_before_any_good_champion_is_found_in_hindsight(stores, tmp_path, crowned):
+    project = Project(shutil.copytree(stores["bad"].folder, tmp_path / "bad")).configure(**stores["bad"].sections)
+    project.train(end=DAY4)
+    assert commands.promote(project.load("promote.min_auc=0.6"), force=crowned)["promoted"] is crowned
+    refused = daily(project, DAY5)
+    assert (refused["promoted"], refused["held"]) == (False, [DAY4])
+    assert daily(project, DAY6, f"source.gaps={DAY4}")["promoted"] and DAY4 not in learnt(project)
+
+
+def test_a_schedule_begins_anew_if_every_checkpoint_has_learnt_a_bad_day(shop):
+    spoil(shop, DAY3, half_the_rows), shop.fg(day=DAY3), shop.train()
+    assert not check_quality(shop.load(), Days.parse(DAY3))["passed"]
+    with pytest.raises(RecmillError, match="none from before is left"):
+        shop.train(f"source.gaps={DAY3}")
+    assert daily(shop, DAY4, f"source.gaps={DAY3}")["promoted"] and learnt(shop) == [DAY1, DAY2]
+
+
+def test_run_holds_each_of_two_halved_days(shop):
+    shop.configure(quality={}).train()
+    for number in (4, 5):
+        write_day(shop, number), spoil(shop, nth(number), half_the_rows)
+    assert commands.run(shop.load(), Days())["held"] == [DAY5, DAY6]
+
+
 def test_a_challenger_that_is_merely_no_better_holds_nothing(begun):
     project = begun("sound")
     strict = ["promote.rules=[{min_gain: 0.3}, {slice: click, metric: logloss, max_loss: 9}]"]
@@ -110,6 +139,7 @@ def test_a_schedule_may_begin_with_one_day_and_go_back_to_an_old_one(shop):
     assert (first := daily(shop, DAY1, "train.holdout=2d"))["version"] is None and not first["promoted"]
     assert daily(shop, DAY4, "train.holdout=2d")["version"] == 1
     assert [daily(shop, day, "train.holdout=2d")["version"] for day in (DAY3, DAY2, DAY4)] == [1, 1, 1]
+    assert shop.train(start=DAY3, restart=True)["version"] == daily(shop, DAY1)["version"] == 2
 
 
 def test_rollback_restores_the_alias_and_rewinds_training(begun):
@@ -146,6 +176,11 @@ def test_gc_expires_versions_but_none_that_may_be_wanted(begun):
     registry, rules = Registry(project.load()), ("retention={versions: 1, checkpoints: 1}", "promote.keep_champions=1")
     with connected(registry.uri) as client:
         client.set_registered_model_alias("test", "canary", "5")
+        client.set_registered_model_alias("test", "old", "1")
+    project.gc("retention.checkpoints=1", "promote.keep_champions=2")
+    assert len(list(project.folder.glob("store/checkpoints/test/0*"))) == 4
+    with connected(registry.uri) as client:
+        client.delete_registered_model_alias("test", "old")
     assert project.gc(*rules, dry_run=True)["expired_versions"] == [1, 2, 6] and len(registry.versions()) == 7
     assert project.gc(*rules)["expired_versions"] == [1, 2, 6]
     assert [version.number for version in registry.versions()] == [7, 5, 4, 3]

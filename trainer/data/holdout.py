@@ -64,6 +64,8 @@ def divide(
     # A first model whose days are all holdout, as with one --date, learns from the days before them.
     for first in (start, None):
         chosen = [manifest for day, manifest in filled.items() if day in Days(first, days.end)]
+        if not chosen:  # they are all from before the model's first day
+            return Division([], [])
         day, cut = _boundary(chosen, holdout, zone, cut_at)
         train = [Segment(m.day) for m in chosen if m.day < day] + ([Segment(day, stop=cut)] if cut else [])
         held = [Segment(m.day, start=cut if m.day == day else None) for m in chosen if m.day >= day]

@@ -39,7 +39,11 @@ def pin_checkpoints(pipeline: Pipeline) -> None:
     """Training removes old checkpoints without asking MLflow, so the store is told which ones to keep."""
     records = CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name)
     if records.numbers():
-        records.pin({version.tags["checkpoint"] for version in protected(pipeline) if "checkpoint" in version.tags})
+        records.pin(wanted_checkpoints(pipeline))
+
+
+def wanted_checkpoints(pipeline: Pipeline) -> set[str]:
+    return {version.tags["checkpoint"] for version in protected(pipeline) if "checkpoint" in version.tags}
 
 
 def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from trainer.gate.champions import pin_checkpoints, protected
+from trainer.gate.champions import protected
 from trainer.settings import Pipeline
 from trainer.tracking.registry import Registry, connected
 
@@ -28,6 +28,4 @@ def expire_versions(pipeline: Pipeline, keep: int, dry_run: bool) -> list[int]:
             client.delete_model_version(own.name, own.version)
             if own.source.startswith("models:/m-") and not shared:
                 client.delete_logged_model(own.source.removeprefix("models:/"))
-    if not dry_run and registry.newest():
-        pin_checkpoints(pipeline)
     return sorted(expired)

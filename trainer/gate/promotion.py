@@ -12,6 +12,7 @@ from trainer.export.origin import lacking
 from trainer.gate.champions import ROLLED_BACK, crown
 from trainer.gate.contest import figures_of, usual_auc
 from trainer.gate.rules import Figures, objections, why_broken
+from trainer.gate.vetting import vet_in_hindsight
 from trainer.segments import untrained
 from trainer.serving.scorer import Scorer
 from trainer.settings import Pipeline
@@ -75,12 +76,14 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
     store, registry, rules = Store(pipeline.data.store), Registry(pipeline), pipeline.promote
     manifests, exports = store.manifests(), [registry.export(each) for each in (version, champion) if each]
     record = exports[0].record
-    if learnt := [day for day, own in record.trained.items() if verdicts.against(day, own.content)]:
-        return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
-    skipped = verdicts.bad_days(manifests)[1]
+    skipped, usual = verdicts.bad_days(manifests)[1], usual_auc(pipeline, verdicts, champion) if champion else None
     segments = [
         s for s in untrained(record.holdout, exports[1].record.trained if champion else {}) if s.day not in skipped
     ]
+    if usual is None:
+        vet_in_hindsight(pipeline, verdicts, record.trained, segments)
+    if learnt := [day for day, own in record.trained.items() if verdicts.against(day, own.content)]:
+        return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
     if not segments and rules.min_rows:
         return Outcome(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
     for role, export in zip(("its", "the champion's"), exports, strict=False):
@@ -89,7 +92,7 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
                 False, f"the store's holdout no longer has {role} {', '.join(changes)}, so it cannot be judged"
             )
 
-    wanted, usual = pipeline.gate_columns(exports[0].features), usual_auc(registry, champion) if champion else None
+    wanted = pipeline.gate_columns(exports[0].features)
     ours, *theirs = figures = [figures_of(Scorer(each), store, manifests, segments, wanted) for each in exports]
     accepted = {s.day for s in segments if "person" in verdicts.of(manifests[s.day])}
     for day in (day for day in ours.days if champion and usual is not None and day not in accepted):

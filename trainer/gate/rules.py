@@ -48,14 +48,16 @@ def near_chance(rules: PromoteSpec, usual: float | None, *scores: DayScore) -> b
     return max(aucs) < 0.5 + (rules.chance_margin if usual is None else min(margin, (usual - 0.5) / 2))
 
 
-def why_broken(rules: PromoteSpec, usual: float | None, champion: DayScore, *others: DayScore) -> str | None:
+def why_broken(
+    rules: PromoteSpec, usual: float | None, champion: DayScore, *others: DayScore, who: str = "the champion"
+) -> str | None:
     """A day counts as broken only if it has rows enough to tell, as that holds training."""
     if usual is None or champion.auc is None or not near_chance(rules, usual, champion, *others):
         return None
     if usual - champion.auc <= SIGMAS * champion.error:
         return None
     return (
-        f"the champion's AUC on it is {champion.auc:.3f}, where it had {usual:.3f}, so its labels or features are wrong"
+        f"{who} has an AUC of {champion.auc:.3f} on it, and {usual:.3f} elsewhere, so its labels or features are wrong"
     )
 
 

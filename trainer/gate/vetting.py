@@ -1,41 +1,68 @@
-"""Before scheduled training: puts every day that it is about to learn through the gates that have not seen it."""
+"""Judges the days that the promotion gate has not seen in a holdout, or could not judge when it did."""
+
+from collections.abc import Collection, Sequence
+from datetime import date
 
 from features.quality import judge_quality
 from features.store import Store
 from features.store.verdicts import Verdicts
 from trainer.export.origin import lacking
-from trainer.gate.contest import figures_of, usual_auc
-from trainer.gate.rules import why_broken
-from trainer.loop.checkpoint_records import CheckpointRecords
+from trainer.gate.contest import figures_of, own_auc, usual_auc
+from trainer.gate.rules import near_chance, why_broken
 from trainer.segments import Segment, untrained
 from trainer.serving.scorer import Scorer
 from trainer.settings import MetricColumns, Pipeline
 from trainer.tracking.registry import Registry
 
+SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7
 
-def vet(pipeline: Pipeline, quality: bool, signal: bool, days: list[Segment]) -> None:
-    """Notes its verdicts in the store. The promotion gate sees only holdouts, and a job may learn other days too."""
+
+def vet(pipeline: Pipeline, quality: bool, signal: bool, days: list[Segment], begun: bool) -> None:
+    """Before training learns these days. The verdicts go to the store."""
     data, store = pipeline.data, Store(pipeline.data.store)
     manifests, verdicts = store.manifests(), Verdicts(store, data.name, data.source.gaps)
     days = [segment for segment in days if "person" not in verdicts.of(manifests[segment.day])]
-    begun = bool(CheckpointRecords.of(store, data.name).numbers())
     for day in (segment.day for segment in days if quality):
         # A first model takes the history as it is: nobody is there yet to be held up for each odd day of it.
         if "quality" not in verdicts.of(manifests[day]) and (begun or day in verdicts.given):
             judge_quality(day, manifests, pipeline.quality, data, verdicts)
 
-    registry = Registry(pipeline)
-    if not (signal and days and (champion := registry.champion())):
+    registry, unjudged = (
+        Registry(pipeline),
+        [Segment(s.day) for s in days if "signal" not in verdicts.of(manifests[s.day])],
+    )
+    if not (signal and unjudged and (champion := registry.champion())):
         return
-    export, usual = registry.export(champion), usual_auc(registry, champion)
-
-    def unjudged(segment: Segment) -> bool:
-        own = verdicts.of(manifests[segment.day]).get("signal")
-        again = own is None or (own.finding == "broken" and own.champion != champion.number)
-        return again and not lacking(export.record, [segment], manifests)
-
-    new = untrained((Segment(s.day) for s in days if s.day >= min(export.record.trained)), export.record.trained)
-    if usual is not None and (segments := list(filter(unjudged, new))):
+    record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
+    new = untrained((each for each in unjudged if each.day >= min(record.trained)), record.trained)
+    if usual is not None and (segments := [each for each in new if not lacking(record, [each], manifests)]):
         for day, score in figures_of(Scorer(export), store, manifests, segments, MetricColumns()).days.items():
             reason = why_broken(pipeline.promote, usual, score)
             verdicts.judge(manifests[day], "signal", [reason] if reason else [], champion.number)
+
+
+def vet_in_hindsight(
+    pipeline: Pipeline, verdicts: Verdicts, learnt: Collection[date], sound: Sequence[Segment]
+) -> None:
+    """For the time before there is a champion with any skill.
+
+    A version that was near chance on its own holdout, but does well on these `sound` rows, had a broken holdout.
+    """
+    registry, store, rules = Registry(pipeline), Store(pipeline.data.store), pipeline.promote
+    manifests = store.manifests()
+    unjudged = {d for d in learnt if d in manifests and not verdicts.of(manifests[d]).keys() & {"signal", "person"}}
+    for version in registry.versions(most=MOST_SUSPECTS):
+        if (
+            version.tags.get("holdout_to") not in list(map(str, unjudged))
+            or (own_auc(registry, version) or 1) > SUSPECT_AUC
+        ):
+            continue
+        record = (export := registry.export(version)).record
+        suspects, others = [each for each in record.holdout if each.day in unjudged], untrained(sound, record.trained)
+        if others and not lacking(record, [*suspects, *others], manifests):
+            then, now = (
+                figures_of(Scorer(export), store, manifests, own, MetricColumns()) for own in (suspects, others)
+            )
+            for day, score in then.days.items() if not near_chance(rules, 1, now.overall) else ():
+                if reason := why_broken(rules, now.overall.auc, score, who=f"version {version.number}"):
+                    verdicts.judge(manifests[day], "signal", [reason], version.number)

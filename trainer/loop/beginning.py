@@ -32,7 +32,7 @@ class Beginning:
     vets_signal: bool = False
 
 
-def unspoilt(line: list[Checkpoint], verdicts: Verdicts) -> list[Checkpoint]:
+def unspoilt(line: list[Checkpoint], verdicts: Verdicts, may_restart: bool) -> list[Checkpoint]:
     """From the newest checkpoint that has learnt no rows which have since been found broken, or excluded."""
 
     def bad_days(record: Checkpoint) -> list[date]:
@@ -42,6 +42,9 @@ def unspoilt(line: list[Checkpoint], verdicts: Verdicts) -> list[Checkpoint]:
         return line
     problem = f"Checkpoint {line[0].number} has learnt from {describe_days(days)}, which is broken or excluded"
     if not (sound := [record for record in line if not bad_days(record)]):
+        if may_restart:  # the gate still judges what comes of it
+            warn(f"{problem}, and none from before is left. So a new model begins.")
+            return []
         raise RecmillError(f"{problem}, and none from before is left. Add --restart, or accept the day.")
     say(f"{problem}. Going back to checkpoint {sound[0].number}.")
     return sound

@@ -190,7 +190,9 @@ class CheckpointRecords:
         known = {number: merit for number, merit in merits.items() if merit is not None}
         return sorted((each for each in records if each.number in known), key=lambda each: -known[each.number])
 
-    def surplus(self, settings: TrainSpec, keep_last: int | None = None) -> list[Location]:
+    def surplus(
+        self, settings: TrainSpec, keep_last: int | None = None, pinned: set[str] | None = None
+    ) -> list[Location]:
         """What is not to be kept, records first, and what killed trainers left.
 
         Without a `keep_last`, every job's last checkpoint stays, and of those from the midst of a job only the newest.
@@ -202,7 +204,10 @@ class CheckpointRecords:
         )
         if records and (progress := records[-1].progress) and progress.best:
             kept += [each for each in records if each.number == progress.best[0]]
-        folders, newest = {each.folder for each in kept} | self.pinned(), records[-1].number if records else 0
+        folders, newest = (
+            {each.folder for each in kept} | (self.pinned() if pinned is None else pinned),
+            records[-1].number if records else 0,
+        )
         found = [self.file(each.number) for each in records if each.folder not in folders]
         for info in self.root.children():
             match, entry = re.fullmatch(r"(\d+)-[0-9a-f]{12}", info.base_name), self.root / info.base_name

@@ -64,14 +64,16 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     }
 
 
-def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Callable[[list[Segment]], None]) -> Course:
+def plan_course(
+    pipeline: Pipeline, days: Days, beginning: Beginning, vet: Callable[[list[Segment], bool], None]
+) -> Course:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
     verdicts = Verdicts(store, pipeline.data.name, source.gaps)
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
-    line = [] if beginning.restart or beginning.init_from else unspoilt(records.line(), verdicts)
+    line = [] if beginning.restart or beginning.init_from else unspoilt(records.line(), verdicts, beginning.scheduled)
     previous = previous_checkpoint(line, manifests, beginning.rewind)
     origin = origin_checkpoint(store, beginning, pipeline) if beginning.init_from else None
     trained, inherited, mapped_on = dict[date, Trained](), dict[date, Trained](), None
@@ -136,7 +138,7 @@ def _divided(
     manifests: Manifests,
     days: Days,
     reached: Mapping[date, Trained],
-    vet: Callable[[list[Segment]], None],
+    vet: Callable[[list[Segment], bool], None],
 ) -> tuple[Division, list[date]]:
     """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
     data, (_, skipped) = (
@@ -150,7 +152,7 @@ def _divided(
             return divide_by_split(usable, own, split, reached)
         return divide(usable, own, pipeline.train.holdout, data.source.timezone, reached, cut_finder(store))
 
-    vet(within(days).train)
+    vet(within(days).train, bool(reached))
     broken, skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)
     division = within(days)
     if passed_over := [

@@ -1,0 +1,33 @@
+from datetime import date
+from types import SimpleNamespace
+
+from features.store import Store
+from features.store.verdicts import Verdicts
+
+DAY = date(2025, 3, 1)
+
+
+def built(content, files):
+    return SimpleNamespace(day=DAY, content_fingerprint=content, own_input=(files, 1), spec_fingerprint="", sides=[])
+
+
+def test_a_verdict_outlasts_a_rebuild_from_the_same_files_and_not_a_mending(tmp_path):
+    first, restated, mended = built("a", "bad"), built("b", "bad"), built("c", "good")
+
+    def verdicts():
+        return Verdicts(Store(str(tmp_path)), "test")
+
+    def held():
+        return [bool(verdicts().bad_days({DAY: each})[0]) for each in (first, restated, mended)]
+
+    verdicts().judge(first, "signal", ["shuffled"])
+    verdicts().judge(first, "signal", []), verdicts().judge(first, "quality", [])
+    assert held() == [True, True, False]
+    verdicts().add(first, "person", "accepted")
+    verdicts().judge(restated, "quality", ["halved"])
+    assert held() == [False] * 3 and verdicts().against(DAY, "b") is None
+
+    verdicts().add(first, "person", "excluded")
+    assert verdicts().bad_days({DAY: mended})[1]
+    verdicts().add(first, "person", "accepted")
+    assert verdicts().bad_days({DAY: mended}) == ({}, {})

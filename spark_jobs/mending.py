@@ -21,8 +21,10 @@ Build = Callable[[Days, bool], dict[str, Any]]
 def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, Any]]:
     """Gives the result of each build. Unless `always`, it acts only on days that are set aside or taken back."""
     store, results = Store(pipeline.store), list[dict[str, Any]]()
+    if not pipeline.past or not (always or (store.root / "verdicts").exists()):
+        return results
     # Mending may rebuild a day that is set aside, whose events must then be withdrawn again.
-    for _ in range(2 + len(_set_aside(pipeline, store)) if pipeline.past else 0):
+    for _ in range(2 + len(_set_aside(pipeline, store))):
         aside, stored = _set_aside(pipeline, store), store.manifests()
         gone = Inputs(pipeline).gone(stored) if pipeline.source.by_folder else set()
         back = [

@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file
 
+from trainer.loop.learner import Learner
+
 
 def records(project, name="test"):
     paths = sorted(project.folder.glob(f"store/checkpoints/{name}/_checkpoint-*.json"))
@@ -28,3 +30,12 @@ def checkpoint(project, name="test", index=-1):
 
 def assert_same(ours, theirs, tolerance=0):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def at_step(monkeypatch, step, action):
+    def stepping(learner, *arguments, real=Learner.step):
+        if learner.steps + 1 == step:
+            action()
+        return real(learner, *arguments)
+
+    monkeypatch.setattr(Learner, "step", stepping)

@@ -61,7 +61,7 @@ class Layout:
         return (keys % self.buckets + 1) * self.bucket_rows - 1
 
     def count_unknown(self, rows: np.ndarray) -> int:
-        return int((rows % self.bucket_rows == self.bucket_rows - 1).sum())
+        return int(np.count_nonzero(rows % self.bucket_rows == self.bucket_rows - 1))
 
     def find(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
         """The place of each key in `owners`, which begins at `first_bucket`; -1 for a key that is not there."""

@@ -11,23 +11,13 @@ import torch
 
 from features.errors import RecmillError, Stopped
 from features.locations import Location
-from tests.checkpoints import assert_same, checkpoint, records
+from tests.checkpoints import assert_same, at_step, checkpoint, records
 from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
 from trainer.loop import checkpoint as writing
-from trainer.loop.learner import Learner
 from trainer.models.deepfm import DeepFM
 from trainer.tracking.registry import connected
 
 DECAY = "train.schedule={type: exponential, warmup_steps: 3, steps: 40}"
-
-
-def at_step(monkeypatch, step, action):
-    def stepping(learner, *arguments, real=Learner.step):
-        if learner.steps + 1 == step:
-            action()
-        return real(learner, *arguments)
-
-    monkeypatch.setattr(Learner, "step", stepping)
 
 
 def statuses(project):

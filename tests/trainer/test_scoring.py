@@ -13,6 +13,7 @@ from pyarrow import csv
 import recmill
 from recmill import RecmillError, commands
 from tests.project import DAY4, Project, recmill_command
+from trainer.tracking.registry import Registry
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +87,14 @@ print(model.predict(pandas.read_parquet("in.parquet", dtype_backend="pyarrow"))[
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=project.folder)
     np.testing.assert_allclose(json.loads(printed), expected, rtol=0, atol=1e-5)
     assert not list(project.folder.glob("mlartifacts/**/*.pkl"))
+
+
+def test_every_kind_of_uri_opens_the_model(trained, model):
+    project, raw, _ = trained
+    (folder,), uri = project.folder.glob("mlartifacts/test/models/m-*"), project.load().tracking_uri
+    run_id, files = Registry(project.load()).newest().run_id, folder / "artifacts"
+    for own in ("models:/test/latest", f"models:/{folder.name}", f"runs:/{run_id}/model", files, files.as_uri()):
+        assert recmill.load_model(own, uri).predict(raw[:9]) == model.predict(raw[:9])
 
 
 def test_a_score_does_not_depend_on_the_other_rows(trained, model):

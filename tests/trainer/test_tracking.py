@@ -14,19 +14,10 @@ import recmill
 from features.errors import Stopped
 from features.times import Days
 from recmill import RecmillError, commands
+from tests.checkpoints import at_step
 from tests.project import DAY1, DAY2, DAY3, DAY4
 from tests.serving import free_port, in_a_process
-from trainer.loop.learner import Learner
 from trainer.tracking.registry import Registry, connected
-
-
-def before_step(monkeypatch, step, action):
-    def stepping(learner, *arguments, real=Learner.step):
-        if learner.steps + 1 == step:
-            action()
-        return real(learner, *arguments)
-
-    monkeypatch.setattr(Learner, "step", stepping)
 
 
 def runs_of(project):
@@ -64,7 +55,7 @@ def test_a_run_is_worth_opening(shop):
 
 def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        before_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        at_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.train()
     assert [run.info.status for run in runs_of(shop)] == ["KILLED"]
     result, (run,) = shop.train("train.dense_optimizer.lr=0.02"), runs_of(shop)
@@ -108,7 +99,7 @@ def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
         start()
         assert shop.train(end=DAY2)["version"] == 1
         with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Checkpoint 2 is saved"):
-            before_step(patch, 40, running.close)
+            at_step(patch, 40, running.close)
             shop.train()
         start()
         result = shop.train()

@@ -96,6 +96,16 @@ class Service(Collector):
         model = GaugeMetricFamily("recmill_model_info", "The model being served.", labels=["version", "state"])
         model.add_metric([str(served.version or ""), served.state], 1)
         yield model
+        for name, counts in (
+            ("recmill_ids", served.scorer.ids.all),
+            ("recmill_unknown_ids", served.scorer.ids.unknown),
+        ):
+            family = CounterMetricFamily(
+                name, "Of each ZCH feature, since this version was loaded.", labels=["feature"]
+            )
+            for feature, count in counts.items():
+                family.add_metric([feature], count)
+            yield family
         yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(follower.problem))
         yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", follower.failures)
         yield GaugeMetricFamily("recmill_requests_under_way", "Being read, waiting or being scored.", self.under_way)

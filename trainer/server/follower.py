@@ -14,6 +14,7 @@ from features.errors import RecmillError
 from trainer.examples import Bags, Examples
 from trainer.models.base import input_names
 from trainer.serving.devices import Devices
+from trainer.serving.id_counts import IdCounts
 from trainer.serving.scorer import Scorer
 from trainer.serving.shortcut import Shortcut
 from trainer.tracking.registry import connected, load_scorer, plain
@@ -117,6 +118,7 @@ class Follower:
 
 def _ready(scorer: Scorer) -> tuple[Scorer, Shortcut]:
     """Raises if it cannot score. This also does all that is done on first use, which a request would wait for."""
+    counted, scorer.ids = scorer.ids, IdCounts(scorer.features)  # these trials do not count
     fields, numbers = input_names(scorer.features)
     first_row = Bags(np.zeros(1, np.int64), np.arange(2))
     if not np.isfinite(
@@ -130,4 +132,5 @@ def _ready(scorer: Scorer) -> tuple[Scorer, Shortcut]:
             shortcut.examples(row, 1, {})
         with suppress(RecmillError):
             scorer.scores(row, 1, {}, ())
+    scorer.ids = counted
     return scorer, shortcut

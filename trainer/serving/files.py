@@ -1,7 +1,6 @@
 """Scores a file of raw rows into a parquet file."""
 
 import uuid
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -39,25 +38,20 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
     if scorer.warning:
         warn(scorer.warning)
     draft = output.parent / f".{output.name}.{uuid.uuid4().hex[:8]}"
-    rows, ids, unknown = 0, Counter[str](), Counter[str]()
+    rows = 0
     try:
         output.parent.make_folder()
         with ExitStack() as stack:
             writer, bar = None, stack.enter_context(progress_bar())
             for chunk, decimal in _chunks(files, layout, scorer.inputs.needs(), bar):
                 with chunk.blame():
-                    examples = scorer.examples(chunk.table, decimal)
-                    scored = with_scores(chunk.table, scorer.logits(examples))
+                    scored = with_scores(chunk.table, scorer.logits(scorer.examples(chunk.table, decimal)))
                     writer = writer or stack.enter_context(
                         pq.ParquetWriter(stack.enter_context(draft.create()), scored.schema)
                     )
                     writer.write_table(_like(scored, writer.schema))
                 rows += len(scored)
                 bar.update(bar.task_ids[-1], description=f"Scoring: {counted(rows, 'row')}")
-                for name, bags in examples.bags.items():
-                    if spec := scorer.features.features[name].zch:
-                        ids[name] += len(bags.ids)
-                        unknown[name] += spec.layout.count_unknown(bags.ids)
         if not rows:
             raise RecmillError(f"--input {source} has no rows.")
         draft.filesystem.move(draft.path, output.path)
@@ -66,7 +60,7 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
     finally:
         draft.remove()
 
-    shares = {name: unknown[name] / count for name, count in ids.items() if count}
+    shares = scorer.ids.shares()
     new = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
     say(f"Scored {counted(rows, 'row')} into {output}." + (f" Ids unknown to the model: {new}." if new else ""))
     return {"rows": rows, "output": str(output), "unknown": shares}

@@ -18,6 +18,7 @@ from trainer.examples import Examples, columns_for
 from trainer.metrics import probabilities
 from trainer.serving.dense import Dense, load_dense, module_of, weight_bytes
 from trainer.serving.devices import Devices
+from trainer.serving.id_counts import IdCounts
 from trainer.serving.inputs import Columns, Inputs
 from trainer.serving.placement import place
 from trainer.serving.precision import RowFormat
@@ -48,7 +49,7 @@ class Scorer:
             self.tables = WholeTables(export, form)
         self.maps = self.tables.maps
         self.dense, self.warning = load_dense(export, module, self.device)
-        self.state = export.newest_state()
+        self.state, self.ids = export.newest_state(), IdCounts(self.features)
         self.inputs = Inputs(export, self.state)
 
     def with_state(self, state: StateRecord) -> "Scorer":
@@ -93,6 +94,7 @@ class Scorer:
         return probabilities(self.logits(Examples.of(rows, self.features, self.maps)))
 
     def logits(self, examples: Examples) -> np.ndarray:
+        self.ids.add(examples)
         return logits_of(examples, self.tables, self.dense, self.device)
 
 

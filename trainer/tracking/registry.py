@@ -73,8 +73,18 @@ def open_export(uri: str, tracking_uri: str | None = None) -> Export:
         raise RecmillError(
             f'"{uri}" is not a model. Give a folder, or a URI such as models:/NAME/3 or models:/NAME@champion.'
         )
-    with connected(tracking_uri):
-        return _export_in(get_artifact_repository(uri), uri)
+    with connected(tracking_uri) as client:
+        return _export_in(get_artifact_repository(_place_of(client, uri)), uri)
+
+
+def _place_of(client: MlflowClient, uri: str) -> str:
+    """MLflow would resolve a run's model anew for each file, against whichever server is then set."""
+    if not (named := re.fullmatch(r"runs:/(\w+)/([\w.-]+)/?", uri)):
+        return uri
+    run = client.get_run(named[1]).info
+    own = f"name = '{named[2]}' and source_run_id = '{named[1]}'"
+    logged = client.search_logged_models([run.experiment_id], own)
+    return str(logged[0].artifact_location) if logged else f"{run.artifact_uri}/{named[2]}"
 
 
 def load_scorer(uri: str, tracking_uri: str | None = None, devices: Devices | None = None) -> Scorer:

@@ -189,7 +189,7 @@ def test_a_small_request_cannot_take_much_memory_or_time(ask, new_rows):
     context, items = {k: own for k, own in new_rows[1].items() if k != "item"}, [{"item": n} for n in range(500)]
     optional = ["shelf", "tags", "weight", "floor", "seen", "eager", "views", "other"]
     for own, candidates, message in [
-        ({"user": "7" * 5000, "ts": None}, items, "would make"),
+        ({"user": "0" * 5000, "ts": None}, items, "would make"),
         ({"other": list(range(5000))}, [*items, {"item": 1, "other": [1]}], "other would make"),
         (
             {},

@@ -54,6 +54,8 @@ def test_routes_and_the_token(market, champion, new_rows):
         found = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
         assert [found["recmill_requests_total", status] for status in ("200", "401", "422")] == [1, 3, 1]
         assert (found["recmill_rows_total",], found["recmill_request_seconds_count",]) == (5, 1)
+        items = [row["item"] for row in new_rows[:5] if row["item"] is not None]
+        assert (found["recmill_ids_total", "item"], found["recmill_unknown_ids_total", "item"]) == (len(items), 1)
         assert found["recmill_model_info", DAY3, "1"] == 1
         described = call(port, "/openapi.json")[1]["paths"]["/predict"]["post"]
         assert described["responses"].keys() >= {"200", "413", "422", "429"} and described["security"]

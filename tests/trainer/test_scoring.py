@@ -101,7 +101,9 @@ def test_a_score_does_not_depend_on_the_other_rows(trained, model):
     _, raw, expected = trained
     alone = [model.predict([row])["score"][0].as_py() for row in raw[:60].to_pylist()]
     np.testing.assert_allclose(alone, expected[:60], rtol=0, atol=1e-5)
-    assert len(model.predict(raw[:0])) == 0
+    assert len(model.predict(raw[:0])) == len(model.predict([])) == 0
+    with pytest.raises(RecmillError, match='no column "item".*Did you mean "itme"'):
+        model.predict([{"user": 1, "itme": 2, "price": 3}])
 
 
 def test_rows_may_bring_a_side_tables_column(model):

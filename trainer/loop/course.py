@@ -141,10 +141,8 @@ def _divided(
     vet: Callable[[list[Segment], bool], None],
 ) -> tuple[Division, list[date]]:
     """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
-    data, (_, skipped) = (
-        pipeline.data,
-        Verdicts(store, pipeline.data.name, pipeline.data.source.gaps).bad_days(manifests),
-    )
+    data = pipeline.data
+    skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)[1]
 
     def within(own: Days) -> Division:
         usable = {day: manifest for day, manifest in manifests.items() if day not in skipped}
@@ -153,7 +151,7 @@ def _divided(
         return divide(usable, own, pipeline.train.holdout, data.source.timezone, reached, cut_finder(store))
 
     vet(within(days).train, bool(reached))
-    broken, skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)
+    broken, skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)  # with what vetting found
     division = within(days)
     if passed_over := [
         day for day in skipped if division.train and division.train[-1].day > day > max(reached, default=date.min)

@@ -1,6 +1,7 @@
 """From a request's body to scores, or to a refusal that names the row and the field."""
 
 import codecs
+import difflib
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ import pyarrow as pa
 from pydantic_core import from_json, to_json
 
 from features.budget import TooManyValues, afford, at_most
-from features.errors import BadValues, RecmillError, nearest, quoted
+from features.errors import BadValues, RecmillError, quoted
 from features.records import ABSENT, fields_of, in_groups
 from trainer.metrics import probabilities
 from trainer.serving.inputs import BadContext, Columns, MissingColumn
@@ -69,9 +70,9 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             raise _refusal(fault, "context", None, wanted) from None
         if isinstance(fault, MissingColumn):
             strangers = [key for key in (*rows[row], *context) if key not in wanted][:100]
-            hint = nearest(fault.name, strangers, "")
+            close = difflib.get_close_matches(fault.name, strangers, 1)
             detail = f'{part}[{row}] has no "{fault.name}", which {fault.user} needs. '
-            detail += f"Is {hint[13:-1]} a slip for it?" if hint.startswith("Did") else "Send null for a missing value."
+            detail += f"Is {quoted(close[0])} a slip for it?" if close else "Send null for a missing value."
             raise Refusal(422, detail, row, fault.name) from None
         raise _refusal(fault, f"{part}[{row}]", row, wanted) from None
 

@@ -1,15 +1,15 @@
 """From raw columns to a model's examples, with the side tables and the point-in-time state that travel with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import pyarrow as pa
 
-from features.errors import RecmillError
+from features.errors import RecmillError, nearest
 from features.evaluation import Evaluation
 from features.joins import SideTable, columns_to_bring
-from features.reading import match_column, pick_columns, require_column
+from features.reading import match_column, pick_columns
 from features.reading.chunk import with_parents
 from features.values import Column, decoded, without
 from trainer.serving.past import PastState
@@ -22,6 +22,9 @@ class MissingColumn(RecmillError):
     def __init__(self, name: str, user: str) -> None:
         super().__init__(f'there is no column "{name}", which {user} needs.')
         self.name, self.user = name, user
+
+    def among(self, available: Iterable[str]) -> RecmillError:
+        return RecmillError(f"{self} {nearest(self.name, available, 'columns')}")
 
 
 class BadContext(RecmillError):
@@ -77,8 +80,7 @@ class Inputs:
         try:
             used = self.require(present)
         except MissingColumn as missing:
-            require_column(missing.name, available, missing.user)  # for its hint
-            raise
+            raise missing.among(available) from None
         picked = pick_columns(raw, dict.fromkeys(used, ""))
         return {name: picked[name] for name in used}
 

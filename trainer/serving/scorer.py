@@ -19,7 +19,7 @@ from trainer.metrics import probabilities
 from trainer.serving.dense import Dense, load_dense, module_of, weight_bytes
 from trainer.serving.devices import Devices
 from trainer.serving.id_counts import IdCounts
-from trainer.serving.inputs import Columns, Inputs
+from trainer.serving.inputs import Columns, Inputs, MissingColumn
 from trainer.serving.placement import place
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export, Folder, StateRecord
@@ -65,8 +65,12 @@ class Scorer:
         """
         if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
             return pa.table({"score": probabilities(self.logits(self.examples(as_table(rows))))})
-        fields = fields_of(rows, self.inputs.wanted)
-        return pa.table({"score": self.scores(fields, len(rows), {}, self.inputs.optional)})
+        try:
+            return pa.table(
+                {"score": self.scores(fields_of(rows, self.inputs.wanted), len(rows), {}, self.inputs.optional)}
+            )
+        except MissingColumn as missing:
+            raise missing.among(map(str, rows[0])) from None
 
     def scores(
         self, fields: Mapping[str, list[Any]], rows: int, context: Columns, optional: Collection[str]

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -46,6 +47,11 @@ class Location:
         except (pa.ArrowException, OSError, ValueError, ImportError) as error:
             raise RecmillError(f"Cannot open {scheme}://{authority.rpartition('@')[2]}: {error}") from None
         return cls(filesystem, posixpath.join(root, path).rstrip("/"), scheme)
+
+    @classmethod
+    def of_mlflow(cls, uri: str) -> "Location":
+        """MLflow shortens scheme:///path to scheme:/path, which would pass for a relative path."""
+        return cls.of(re.sub(r"^([^:/]+):/(?!/)", r"\1:///", uri))
 
     def __truediv__(self, child: str) -> "Location":
         return self.at(posixpath.join(self.path, child))

@@ -51,12 +51,8 @@ def look_back(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day: date
         ranks = np.append(ranks, np.flatnonzero(rows["counted"].to_numpy()))
     events = in_order(events.append_column("rank", pa.array(ranks)))
 
-    order = [np.array(events[name]) for name in ("key", "time", "rank")]
-    before_all = np.full(len(rows), BEGINNING)
-    stops = _search(
-        *order, np.array(keys), np.array(times), np.arange(len(rows)) if feature.ties == "source_order" else before_all
-    )
-    starts = np.minimum(_search(*order, np.array(keys), feature.earliest(times, day, zone), before_all), stops)
+    own_ranks = np.arange(len(rows)) if feature.ties == "source_order" else np.full(len(rows), BEGINNING)
+    starts, stops = _seen(feature, events, np.array(events["rank"]), keys, times, own_ranks, day, zone)
     # A key with a million events has a million histories, which need not be in memory together.
     size = max(1, VALUES_AT_A_TIME // feature.length if isinstance(feature, HistoryFeature) else len(rows))
     for first in range(0, max(1, len(rows)), size):
@@ -70,12 +66,25 @@ def as_of(feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.nda
     events = state.take(
         np.arange((last - first).sum()) + np.repeat(first - offsets_of(last - first)[:-1], last - first)
     )
-    order = [np.array(events["key"]), np.array(events["time"]), np.full(len(events), -1)]
-    before_all = np.full(len(keys), BEGINNING)
-    stops = _search(*order, keys, times, before_all)
-    return feature.read(
-        events, np.minimum(_search(*order, keys, feature.earliest(times, day, zone), before_all), stops), stops
-    )
+    ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), BEGINNING)
+    return feature.read(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
+
+
+def _seen(
+    feature: PastFeature,
+    events: pa.Table,
+    ranks: np.ndarray,
+    keys: np.ndarray,
+    times: np.ndarray,
+    own_ranks: np.ndarray,
+    day: date,
+    zone: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where the run of events that each row sees starts and stops. Ranks order the events and rows of one time."""
+    order, keys = (np.array(events["key"]), np.array(events["time"]), ranks), np.array(keys)
+    stops = _search(*order, keys, np.array(times), own_ranks)
+    starts = _search(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), BEGINNING))
+    return np.minimum(starts, stops), stops
 
 
 def in_place(found: list[pa.Array], rows: np.ndarray, count: int) -> pa.Array:

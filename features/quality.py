@@ -115,11 +115,12 @@ def _row_faults(
 
 
 def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | None) -> Faults:
-    for name, column in manifest.columns.items() if most else ():
+    labels = {name: own for name, own in manifest.columns.items() if own.encoding == "label"}
+    for name, column in labels.items() if most else ():
         alike = [
             m.columns[name] for m in before if name in m.columns and f"labels.{name}" not in m.changes(manifest.spec)
         ]
-        if column.encoding == "label" and column.values and (values := sum(each.values for each in alike)):
+        if column.values and (values := sum(each.values for each in alike)):
             mean, usual = (column.sum or 0) / column.values, sum(each.sum or 0 for each in alike) / values
             by_chance = SIGMAS * sqrt(max(mean, usual, 0) * (1 / column.values + 1 / values))
             if (

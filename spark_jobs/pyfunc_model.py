@@ -59,11 +59,7 @@ def _loaded(model: PinnedModel, job: str) -> Any:
                 mlflow.set_tracking_uri(model.tracking_uri)
                 return mlflow.pyfunc.load_model(model.files, dst_path=scratch).unwrap_python_model().scorer
             remote = bool(path) and scheme != "file"
-            folder = (
-                _copied(Location.of(re.sub(r"^([^:/]+):/(?!/)", r"\1:///", model.files)), scratch)
-                if remote
-                else model.files
-            )
+            folder = _copied(Location.of_mlflow(model.files), scratch) if remote else model.files
             return mlflow.pyfunc.load_model(folder).unwrap_python_model().scorer
         except (mlflow.MlflowException, OSError, AttributeError) as error:
             reason = " ".join(str(error).split())

@@ -61,14 +61,14 @@ class Examples:
         `rows` is for columns that are not a table, some of which may have one row.
         """
         bags = {
-            name: bags_of(table, name, features.features[name], maps.get(own))
+            name: _bags(table, name, features.features[name], maps.get(own))
             for own, names in features.tables.items()
             for name in names
         }
         widths = {name: width for name, feature in features.stored.items() if (width := feature.width)}
         dense, start = np.empty((len(table) if rows is None else rows, sum(widths.values())), np.float32), 0
         for name, width in widths.items():
-            dense[:, start : (start := start + width)] = numbers_of(table[name], features.features[name])
+            dense[:, start : (start := start + width)] = _numbers(table[name], features.features[name])
         return cls(bags, dense)
 
     def __len__(self) -> int:
@@ -79,7 +79,14 @@ class Examples:
         return Examples(bags, self.dense[rows])
 
 
-def bags_of(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
+def input_of(table: Stored, name: str, features: FeatureSet, maps: Maps) -> Bags | np.ndarray:
+    """One feature's part of `Examples`: its bags, or its numbers."""
+    if (feature := features.features[name]).width:
+        return _numbers(table[name], feature)
+    return _bags(table, name, feature, maps.get(features.table_of(name)))
+
+
+def _bags(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
     cells = Ragged.leaves(table[name if owners is None else feature.column(name)])
     ids = cells.values.to_numpy()
     if feature.zch and owners is not None:
@@ -93,7 +100,7 @@ def bags_of(table: Stored, name: str, feature: Feature, owners: Map | None) -> B
     return Bags(ids, cells.offsets, weights)
 
 
-def numbers_of(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
+def _numbers(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     cells = Ragged.leaves(column)
     steps = cells.values.to_numpy().reshape(-1, feature.width)
     if not feature.is_sequence:

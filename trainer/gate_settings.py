@@ -1,18 +1,17 @@
 """The `promote:` section of the pipeline file."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from features.settings import Section
-
-Metric = Literal["auc", "logloss", "pr_auc", "gauc", "ne", "xauc", "grouped_xauc", "mae", "mse", "accuracy"]
+from trainer.train_settings import Monitored
 
 
 class Rule(Section):
     """Holds the challenger against the champion, on all rows or on each value of a slice."""
 
-    metric: Metric = "auc"
+    metric: Monitored = "auc"
     min_gain: float | None = None
     max_loss: float | None = None
     slice: str | None = None

@@ -102,18 +102,18 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checke
 def _sample(export: Export, origin: Origin, most: int) -> pa.Table:
     """The first rows of the holdout, or failing that of the newest day."""
     record, features = export.record, export.features
-    rows, found = StoredRows(origin.store, origin.manifests, features, record.label), list[pa.Table]()
-    days = [Segment(day) for day in reversed(list(origin.manifests))]
-    for segment in (each for each in (*origin.holdout, None, *days)):
-        if sum(map(len, found)) >= (most if segment else 1):
-            break
-        if segment and not lacking(record, [segment], origin.manifests):
-            with closing(rows.tables([segment], [record.label, *columns_for(features, origin.saved.maps)])) as tables:
-                while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
-                    found.append(table)
-    if not sum(map(len, found)):
-        raise RecmillError("The store has no rows with this model's features, to check the export on.")
-    return concatenate(found)[:most]
+    rows = StoredRows(origin.store, origin.manifests, features, record.label)
+    columns = [record.label, *columns_for(features, origin.saved.maps)]
+    for segments in (origin.holdout, *([Segment(day)] for day in reversed(list(origin.manifests)))):
+        found: list[pa.Table] = []
+        for segment in segments:
+            if sum(map(len, found)) < most and not lacking(record, [segment], origin.manifests):
+                with closing(rows.tables([segment], columns)) as tables:
+                    while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
+                        found.append(table)
+        if sum(map(len, found)):
+            return concatenate(found)[:most]
+    raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 
 def _of_checkpoint(origin: Origin, table: str, wanted: np.ndarray, dim: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 
 from features.errors import RecmillError
 from features.locations import Location
@@ -27,11 +28,11 @@ class Origin:
     """The day whose side tables and point-in-time state travel with the model."""
     holdout: list[Segment]
 
-    @property
+    @cached_property
     def store(self) -> Store:
         return Store(self.pipeline.data.store)
 
-    @property
+    @cached_property
     def folder(self) -> Location:
         return CheckpointRecords.of(self.store, self.pipeline.data.name).root / self.saved.folder
 

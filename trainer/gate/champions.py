@@ -83,7 +83,8 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     )
     if saved:
         later = [s.day for s in untrained((Segment(day) for day in manifests if day > saved.map_day), saved.trained)]
-        again = [day for day in later if day not in verdicts.bad_days(manifests)[1]]
+        aside = verdicts.bad_days(manifests)[1]
+        again = [day for day in later if day not in aside]
         say(f"Training goes on from checkpoint {saved.number}, with {describe_days(again) or 'the next day'}.")
         if expired := [day for day in again if manifests[day].expired_rows]:
             warn(f"gc has removed the rows of {describe_days(expired)}, so it will go without them.")

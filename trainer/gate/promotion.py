@@ -81,7 +81,7 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
         s for s in untrained(record.holdout, exports[1].record.trained if champion else {}) if s.day not in skipped
     ]
     if usual is None:
-        vet_in_hindsight(pipeline, verdicts, record.trained, segments)
+        vet_in_hindsight(pipeline, manifests, verdicts, record.trained, segments)
     if learnt := [day for day, own in record.trained.items() if verdicts.against(day, own.content)]:
         return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
     if not segments and rules.min_rows:

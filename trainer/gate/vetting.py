@@ -1,10 +1,11 @@
 """Judges the days that the promotion gate has not seen in a holdout, or could not judge when it did."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 
 from features.quality import judge_quality
 from features.store import Store
+from features.store.manifest import Manifest
 from features.store.verdicts import Verdicts
 from trainer.export.origin import lacking
 from trainer.gate.contest import figures_of, own_auc, usual_auc
@@ -17,15 +18,21 @@ from trainer.tracking.registry import Registry
 SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7
 
 
-def vet(pipeline: Pipeline, quality: bool, signal: bool, days: list[Segment], begun: bool) -> None:
+def vet(
+    pipeline: Pipeline,
+    quality: bool,
+    signal: bool,
+    manifests: Mapping[date, Manifest],
+    verdicts: Verdicts,
+    days: list[Segment],
+    begun: bool,
+) -> None:
     """Before training learns these days. The verdicts go to the store."""
-    data, store = pipeline.data, Store(pipeline.data.store)
-    manifests, verdicts = store.manifests(), Verdicts(store, data.name, data.source.gaps)
     days = [segment for segment in days if "person" not in verdicts.of(manifests[segment.day])]
     for day in (segment.day for segment in days if quality):
         # A first model takes the history as it is: nobody is there yet to be held up for each odd day of it.
         if "quality" not in verdicts.of(manifests[day]) and (begun or day in verdicts.given):
-            judge_quality(day, manifests, pipeline.quality, data, verdicts)
+            judge_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
 
     registry, unjudged = (
         Registry(pipeline),
@@ -36,20 +43,24 @@ def vet(pipeline: Pipeline, quality: bool, signal: bool, days: list[Segment], be
     record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
     new = untrained((each for each in unjudged if each.day >= min(record.trained)), record.trained)
     if usual is not None and (segments := [each for each in new if not lacking(record, [each], manifests)]):
+        store = Store(pipeline.data.store)
         for day, score in figures_of(Scorer(export), store, manifests, segments, MetricColumns()).days.items():
             reason = why_broken(pipeline.promote, usual, score)
             verdicts.judge(manifests[day], "signal", [reason] if reason else [], champion.number)
 
 
 def vet_in_hindsight(
-    pipeline: Pipeline, verdicts: Verdicts, learnt: Collection[date], sound: Sequence[Segment]
+    pipeline: Pipeline,
+    manifests: Mapping[date, Manifest],
+    verdicts: Verdicts,
+    learnt: Collection[date],
+    sound: Sequence[Segment],
 ) -> None:
     """For the time before there is a champion with any skill.
 
     A version that was near chance on its own holdout, but does well on these `sound` rows, had a broken holdout.
     """
     registry, store, rules = Registry(pipeline), Store(pipeline.data.store), pipeline.promote
-    manifests = store.manifests()
     unjudged = {d for d in learnt if d in manifests and not verdicts.of(manifests[d]).keys() & {"signal", "person"}}
     for version in registry.versions(most=MOST_SUSPECTS):
         if (

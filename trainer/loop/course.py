@@ -29,6 +29,8 @@ from trainer.settings import Pipeline
 from trainer.train_settings import TrainSpec
 
 Manifests = Mapping[date, Manifest]
+Vet = Callable[[Manifests, Verdicts, list[Segment], bool], None]
+"""Adds verdicts on the rows that a job is about to learn, given whether its model has learnt any before."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,7 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     }
 
 
-def plan_course(
-    pipeline: Pipeline, days: Days, beginning: Beginning, vet: Callable[[list[Segment], bool], None]
-) -> Course:
+def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) -> Course:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
     verdicts = Verdicts(store, pipeline.data.name, source.gaps)
@@ -87,7 +87,7 @@ def plan_course(
     unfinished = [_resumed(previous.progress, settings)] if previous and previous.progress else []
     reached = trained | (unfinished[0].as_trained if unfinished else {})
 
-    division, held = _divided(pipeline, store, manifests, days, reached, vet)
+    division, held = _divided(pipeline, store, manifests, verdicts, days, reached, vet)
     if (holdout := untrained(division.holdout, inherited)) != division.holdout:
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
     if previous and division.train and settings.has_no_rate(previous.steps):
@@ -136,23 +136,25 @@ def _divided(
     pipeline: Pipeline,
     store: Store,
     manifests: Manifests,
+    verdicts: Verdicts,
     days: Days,
     reached: Mapping[date, Trained],
-    vet: Callable[[list[Segment], bool], None],
+    vet: Vet,
 ) -> tuple[Division, list[date]]:
     """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
-    data = pipeline.data
-    skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)[1]
 
     def within(own: Days) -> Division:
-        usable = {day: manifest for day, manifest in manifests.items() if day not in skipped}
+        aside = verdicts.bad_days(manifests)[1]
+        usable = {day: manifest for day, manifest in manifests.items() if day not in aside}
         if split := pipeline.split:
             return divide_by_split(usable, own, split, reached)
-        return divide(usable, own, pipeline.train.holdout, data.source.timezone, reached, cut_finder(store))
+        return divide(usable, own, pipeline.train.holdout, pipeline.data.source.timezone, reached, cut_finder(store))
 
-    vet(within(days).train, bool(reached))
-    broken, skipped = Verdicts(store, data.name, data.source.gaps).bad_days(manifests)  # with what vetting found
     division = within(days)
+    vet(manifests, verdicts, division.train, bool(reached))
+    broken, skipped = verdicts.bad_days(manifests)
+    if any(segment.day in skipped for segment in division.train):  # vetting has found a declared gap broken
+        division = within(days)
     if passed_over := [
         day for day in skipped if division.train and division.train[-1].day > day > max(reached, default=date.min)
     ]:

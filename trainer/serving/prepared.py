@@ -1,6 +1,5 @@
 """Features that a side table's key or a point-in-time key alone decides, worked out for every key beforehand."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +15,7 @@ from features.joins import SideTable
 from features.point_in_time import as_of, in_place
 from features.ragged import whole
 from features.times import day_span
-from trainer.examples import Bags, Maps, bags_of, numbers_of
+from trainer.examples import Bags, Maps, input_of
 from trainer.serving.inputs import Inputs
 
 MOST_ROWS = 5_000_000
@@ -45,7 +44,8 @@ def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:
         if read <= set(side.columns) and not grouped and not features.upstream([name]) & features.past.keys():
             columns = {each: pa.concat_arrays([own := whole(side.rows[each]), pa.nulls(1, own.type)]) for each in read}
             with suppress(RecmillError):  # a bad value is refused when a row meets it
-                found[name] = _finished(inputs, inputs.stored(columns, len(side.rows) + 1, {}, (name,)), name, maps)
+                stored = inputs.stored(columns, len(side.rows) + 1, {}, (name,))
+                found[name] = Prepared(input_of(stored, name, features, maps))
     return found
 
 
@@ -59,18 +59,11 @@ def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, 
 
     def finished(own: pa.Array) -> Prepared:
         evaluation = Evaluation(inputs.features, pa.table({name: own}), lambda *_: own)
-        return _finished(inputs, evaluation.columns([name]), name, maps)
+        return Prepared(input_of(evaluation.columns([name]), name, inputs.features, maps))
 
     with suppress(RecmillError):
         return KeyIndex(keys[:-1]), finished(values), finished(in_place([values[:0]], keys[:0], 1))
     return None
-
-
-def _finished(inputs: Inputs, stored: Mapping[str, pa.Array], name: str, maps: Maps) -> Prepared:
-    features = inputs.features
-    if (feature := features.features[name]).width:
-        return Prepared(numbers_of(stored[name], feature))
-    return Prepared(bags_of(stored, name, feature, maps.get(features.table_of(name))))
 
 
 @compiled

@@ -19,8 +19,8 @@ from features.ragged import offsets_of
 from features.records import Absent, in_groups
 from features.times import day_span, number_of
 from features.values import NUMBER
-from trainer.examples import Bags, Examples, Maps, bags_of, numbers_of
-from trainer.serving.inputs import Columns, Inputs
+from trainer.examples import Bags, Examples, Maps, input_of
+from trainer.serving.inputs import Inputs
 from trainer.serving.prepared import Prepared, of_past, of_side
 
 Fields = Mapping[str, list[Any]]
@@ -73,20 +73,12 @@ class Shortcut:
             (_, columns), *others = in_groups(fields, rows, ())
             if others:
                 return None
-            found |= self._generally(tuple(left), columns, rows, next(in_groups(context, 1, ()))[1])
+            stored = self.inputs.stored(columns, rows, next(in_groups(context, 1, ()))[1], tuple(left))
+            found |= {name: input_of(stored, name, self.features, self.maps) for name in left}
         dense, start = np.empty((rows, sum(self._numbers.values())), np.float32), 0
         for name, width in self._numbers.items():
             dense[:, start : (start := start + width)] = found[name]
         return Examples({name: found[name] for name in self._fields}, dense)
-
-    def _generally(self, names: tuple[str, ...], columns: Columns, rows: int, context: Columns) -> dict[str, Any]:
-        stored, features = self.inputs.stored(columns, rows, context, names), self.features
-        return {
-            name: numbers_of(stored[name], features.features[name])
-            if name in self._numbers
-            else bags_of(stored, name, features.features[name], self.maps.get(features.table_of(name)))
-            for name in names
-        }
 
     def _plan(self, present: frozenset[str]) -> dict[str, Step]:
         features, steps = self.features, dict[str, Step]()

@@ -28,8 +28,7 @@ MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.
 class LocationArtifacts(ArtifactRepository):
     def __init__(self, artifact_uri: str, *others: Any, **named: Any) -> None:
         super().__init__(artifact_uri, *others, **named)
-        # MLflow shortens scheme:///path to scheme:/path, which would pass for a relative path.
-        self.root = Location.of(re.sub(r"^([^:/]+):/(?!/)", r"\1:///", artifact_uri))
+        self.root = Location.of_mlflow(artifact_uri)
 
     def _at(self, path: str | None) -> Location:
         return self.root.at(posixpath.normpath((self.root / (path or "")).path))

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import threading
 from contextlib import ExitStack
 
 import numpy as np
@@ -51,6 +52,21 @@ def test_a_run_is_worth_opening(shop):
     plots, page = {path.stem for path in folder.glob("plots/*.png")}, (folder / "report.html").read_text()
     assert plots == {"calibration", "roc_and_pr", "zch_churn", "importance", "learning"}
     assert page.count("data:image/png") == 5 and f"{result['metrics']['auc']:.4f}" in page
+
+
+def test_two_threads_leave_no_tracking_uri_behind(shop):
+    uri, entered, left = shop.load().tracking_uri, threading.Event(), threading.Event()
+
+    def other():
+        with connected(uri):
+            entered.set()
+            left.wait()
+
+    with connected(uri):
+        (thread := threading.Thread(target=other)).start()
+        entered.wait(0.5)  # it must not get in before this one is out
+    left.set(), thread.join()
+    assert "MLFLOW_TRACKING_URI" not in os.environ
 
 
 def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):

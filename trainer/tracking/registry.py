@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from trainer.settings import Pipeline
 from trainer.tracking.artifacts import files_in, register_locations
 
 CHAMPION = "champion"
+_TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,16 @@ def plain(error: Exception | str) -> str:
 
 @contextmanager
 def connected(uri: str | None) -> Iterator[MlflowClient]:
-    """Points MLflow's global functions at `uri` for a while, and gives its complaints as plain errors."""
+    """Points MLflow's global functions at `uri` for a while, and gives its complaints as plain errors.
+
+    Threads take turns. Otherwise one would take the other's URI for the process's own, and put it back for good.
+    """
+    with _TURN, _pointed_at(uri) as client:
+        yield client
+
+
+@contextmanager
+def _pointed_at(uri: str | None) -> Iterator[MlflowClient]:
     variable, previous = (
         os.environ.get("MLFLOW_TRACKING_URI"),
         mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri(),

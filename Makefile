@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 AIRFLOW_VENV ?= .venv-airflow
 export VENV AIRFLOW_VENV
 
-.PHONY: demo airflow test test-slow test-airflow lint setup setup-airflow wheels
+.PHONY: bench demo airflow test test-slow test-airflow lint setup setup-airflow wheels
 
 demo: setup
 	@$(BIN)/recmill demo
@@ -20,6 +20,9 @@ test-slow: setup
 
 test-airflow: setup-airflow
 	$(BIN)/pytest -m airflow
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

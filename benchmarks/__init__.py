@@ -1,0 +1,1 @@
+"""Measurements. docs/benchmarks.md and docs/performance.md have their results."""

@@ -53,7 +53,7 @@ def score_stored(
     scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment], wanted: MetricColumns
 ) -> dict[str, Any]:
     rows = StoredRows(store, manifests, scorer.features, scorer.record.label)
-    return score_rows(rows, segments, scorer.maps, scorer.logits, wanted)
+    return score_rows(rows, segments, scorer.maps, lambda packed: scorer.logits(packed.examples()), wanted)
 
 
 def _of_checkpoint(origin: Origin) -> tuple[Scorer, str]:

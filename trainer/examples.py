@@ -61,14 +61,14 @@ class Examples:
         `rows` is for columns that are not a table, some of which may have one row.
         """
         bags = {
-            name: _bags(table, name, features.features[name], maps.get(own))
+            name: bags_of(table, name, features.features[name], maps.get(own))
             for own, names in features.tables.items()
             for name in names
         }
         widths = {name: width for name, feature in features.stored.items() if (width := feature.width)}
         dense, start = np.empty((len(table) if rows is None else rows, sum(widths.values())), np.float32), 0
         for name, width in widths.items():
-            dense[:, start : (start := start + width)] = _numbers(table[name], features.features[name])
+            dense[:, start : (start := start + width)] = numbers_of(table[name], features.features[name])
         return cls(bags, dense)
 
     def __len__(self) -> int:
@@ -82,25 +82,29 @@ class Examples:
 def input_of(table: Stored, name: str, features: FeatureSet, maps: Maps) -> Bags | np.ndarray:
     """One feature's part of `Examples`: its bags, or its numbers."""
     if (feature := features.features[name]).width:
-        return _numbers(table[name], feature)
-    return _bags(table, name, feature, maps.get(features.table_of(name)))
+        return numbers_of(table[name], feature)
+    return bags_of(table, name, feature, maps.get(features.table_of(name)))
 
 
-def _bags(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
+def bags_of(table: Stored, name: str, feature: Feature, owners: Map | None) -> Bags:
     cells = Ragged.leaves(table[name if owners is None else feature.column(name)])
     ids = cells.values.to_numpy()
     if feature.zch and owners is not None:
         ids = owners(ids) if callable(owners) else feature.zch.layout.lookup(owners, ids)
-    # fbgemm would put row 0 in the place of such an id, with only a warning.
     if len(ids) and not 0 <= ids.min() <= ids.max() < (feature.table_rows or 0):
-        raise RecmillError(f"Feature {name} holds ids outside its table. Run recmill fg with --rebuild.")
+        raise outside_table(name)
     weights = Ragged.leaves(table[f"{name}__weight"]).values.to_numpy() if feature.is_weighted else None
     if feature.mean_pooled:
         weights = ((1 if weights is None else weights) / np.repeat(cells.lengths, cells.lengths)).astype(np.float32)
     return Bags(ids, cells.offsets, weights)
 
 
-def _numbers(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
+def outside_table(name: str) -> RecmillError:
+    """fbgemm would put row 0 in the place of such an id, with only a warning."""
+    return RecmillError(f"Feature {name} holds ids outside its table. Run recmill fg with --rebuild.")
+
+
+def numbers_of(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     cells = Ragged.leaves(column)
     steps = cells.values.to_numpy().reshape(-1, feature.width)
     if not feature.is_sequence:

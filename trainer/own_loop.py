@@ -84,13 +84,14 @@ class Reading:
     def batches(self) -> Generator[Batch, None, None]:
         start, used, day_before = 0, dict[str, RowMap](), None
         labels, position = list(self._rows.features.labels), self._position
+        alone = [len(stretch.segments) for stretch in self._planned] == [1]  # so no row gets a new owner
         for stretch in self._planned:
             span, day = self._rows.span(stretch.segments), stretch.segments[-1].day
             for epoch in range(stretch.epochs):
                 if position < start + span:
                     if not used and day_before and position <= start:  # the maps that the loop had when it stopped
                         used = self._maps.all_of(day_before)
-                    maps = self._maps.all_of(day)
+                    maps = {} if alone and self._maps.as_built(day) else self._maps.all_of(day)
                     new_rows = {name: _new_rows(used[name], own) for name, own in maps.items() if name in used}
                     used, looked_up = maps, self._maps.to_look_up(stretch.segments, maps)
                     size, cost = self._settings.batch_size, self._settings.batch_cost
@@ -104,15 +105,15 @@ class Reading:
 
     def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> Batch:
         own, size = share(len(rows), self._rank, self._ranks)
-        examples, others = rows.examples[own], rows.others[own]
+        packed, others = rows.packed.share(own, size), rows.others[own]
 
         def tensor(values: np.ndarray, filler: int = 0) -> torch.Tensor:
             return torch.from_numpy(padded(values, size, filler))
 
         labels = {name: tensor(others[name].to_numpy()) for name in self._rows.features.labels}
         return Batch(
-            dense_features=tensor(examples.dense),
-            sparse_features=jagged(examples, size),
+            dense_features=torch.from_numpy(packed.dense),
+            sparse_features=jagged(packed),
             labels=labels[self._label],
             weights=tensor(sample_weights(rows.others, self._weight)[own]),
             row_ids=tensor(others[ROW_ID].to_numpy(), -1),

@@ -13,6 +13,7 @@ from features.compiled import compiled
 EMPTY, RESERVED = -1, -2
 PROBES = 128
 ROWS_PER_PART = 2**21
+RECENT_BITS = 13
 
 U = np.uint64
 
@@ -100,23 +101,44 @@ def homes(keys: np.ndarray, bucket_rows: int) -> np.ndarray:
 
 
 @compiled
+def first_slot(key: int, bits: int) -> np.uint64:
+    """In a scratch table of 2**bits slots. Nothing that is stored depends on it."""
+    return (U(key) * U(0x9E3779B97F4A7C15)) >> U(64 - bits)
+
+
+@compiled
+def _search(owners: np.ndarray, key: int, base: int, bucket_rows: int) -> int:
+    slot = home(key, bucket_rows)
+    # Eviction leaves holes and ids never move, so an empty row does not end the search.
+    stop = slot + min(PROBES, bucket_rows)
+    for row in range(U(base + slot), U(base + min(stop, bucket_rows))):
+        if owners[row] == key:
+            return np.int64(row)  # type: ignore[return-value]
+    for wrapped in range(base, base + stop - bucket_rows):
+        if owners[wrapped] == key:
+            return wrapped
+    return -1
+
+
+@compiled
 def _find(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
-    rows = np.full(len(keys), -1, np.int64)
+    rows = np.empty(len(keys), np.int64)
     for i, key in enumerate(keys):
-        base = (key % buckets - first_bucket) * bucket_rows
-        slot = home(key, bucket_rows)
-        # Eviction leaves holes and ids never move, so an empty row does not end the search.
-        for _ in range(min(PROBES, bucket_rows)):
-            if owners[base + slot] == key:
-                rows[i] = base + slot
-                break
-            slot = slot + 1 if slot + 1 < bucket_rows else 0
+        rows[i] = _search(owners, key, (key % buckets - first_bucket) * bucket_rows, bucket_rows)
     return rows
 
 
 @compiled
 def _lookup(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
-    rows = _find(owners, keys, buckets, bucket_rows, first_bucket)
+    """Most events are of a few ids, so it remembers the rows that it has just found."""
+    bits = min(int(np.log2(len(keys) + 2)), RECENT_BITS)
+    rows, recent = np.empty(len(keys), np.int64), np.full((1 << bits, 2), -1)
     for i, key in enumerate(keys):
-        rows[i] = rows[i] + first_bucket * bucket_rows if rows[i] >= 0 else (key % buckets + 1) * bucket_rows - 1
+        slot = first_slot(key, bits)
+        if recent[slot, 0] != key or key < 0:
+            bucket = key % buckets
+            row = _search(owners, key, (bucket - first_bucket) * bucket_rows, bucket_rows)
+            recent[slot, 0] = key
+            recent[slot, 1] = row + first_bucket * bucket_rows if row >= 0 else (bucket + 1) * bucket_rows - 1
+        rows[i] = recent[slot, 1]
     return rows

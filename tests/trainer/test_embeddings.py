@@ -11,11 +11,13 @@ from features.zch.policy import Today, ZchSpec
 from features.zch.tally import tally
 from features.zch.update import State, advance
 from trainer.data.batches import jagged
+from trainer.data.packed import Packed
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
 from trainer.embeddings.table import RowMap, Shard, Table
-from trainer.examples import Bags, Examples
+from trainer.embeddings.teaching import taught
+from trainer.examples import Examples
 from trainer.loop.devices import choose_device
 from trainer.loop.ranks import joined
 from trainer.train_settings import TrainSpec
@@ -77,26 +79,28 @@ def test_vectors_follow_keys(shape):
 def test_an_ids_first_event_teaches_the_unknown_row_too():
     own = row_map([2, 3])
     table, (two, three) = table_on(own), own.layout.lookup(own.owners, np.array([2, 3]))
-    bags = Bags(np.array([two, three, two, 7]), np.array([0, 2, 2, 3, 4]))
+    weights = np.float32([1, 2, 3, 4])
+    bags = Packed(["t"], np.array([two, three, two, 7]), np.array([0, 2, 2, 3, 4]), weights, np.empty((4, 0)))
     table.begin_epoch(0, 2)
-    first, again = table.teach(bags), table.teach(bags)
+    first, again = taught(bags, [table]), taught(bags, [table])
     assert (first.ids.tolist(), first.offsets.tolist()) == ([7, two, 15, three, two, 7], [0, 4, 4, 5, 6])
+    assert first.weights.tolist() == [1, 1, 2, 2, 3, 4]
     assert again.ids.tolist() == bags.ids.tolist()
     table.begin_epoch(1, 2)
-    assert table.teach(bags).ids.tolist() == [7, 15, two, 7]
+    assert taught(bags, [table]).ids.tolist() == [7, 15, two, 7]
 
 
 @pytest.mark.parametrize("kind", ["adagrad", "sgd", "rowwise_adagrad"])
 def test_fused_optimizers_update_as_their_formulas_do(kind):
     device, settings = choose_device("auto"), TrainSpec(sparse_optimizer={"type": kind, "lr": 0.1})
-    examples = Examples.of(pa.table({"type": [[1, 2], [], [2]], "b": [0, 8, None]}), FEATURES, {})
+    batch = Packed(["type", "b"], np.array([1, 2, 2, 0, 8]), np.array([0, 2, 2, 3, 4, 5, 5]), None, np.empty((3, 0)))
     with joined(device):
         sharded = ShardedTables(
             FEATURES, 4, settings, plan_tables(FEATURES, 4, settings, Machine(device.type, 1, 1, GB, GB)), device
         )
         weights = {name: shard.tensors["weight"] for name, (shard,) in sharded.shards.items()}
         plain = {name: weight.normal_().clone().requires_grad_() for name, weight in weights.items()}
-        sharded.pooled(sharded.send(jagged(examples, 3).to(device))).sin().sum().backward()
+        sharded.pooled(sharded.send(jagged(batch).to(device))).sin().sum().backward()
     a, b = plain.values()
     torch.stack([a[1] + a[2], b[0], b[8], a[2]]).sin().sum().backward()
     for name, weight in plain.items():

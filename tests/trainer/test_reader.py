@@ -3,9 +3,7 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import date
-from itertools import pairwise
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,7 +13,7 @@ from features.locations import Location
 from features.store import Store
 from features.store.manifest import DataFile
 from trainer.data import reader
-from trainer.data.plan import RowGroup, in_batches
+from trainer.data.plan import RowGroup
 from trainer.segments import Segment
 
 DAY = date(2025, 3, 1)
@@ -82,25 +80,6 @@ def test_a_harmed_file_is_named(stored, harm, capfd):
     with pytest.raises(RecmillError, match=r"Cannot read .*part-0.parquet.*--rebuild"):
         list(reader.read(store, groups, ["id"]))
     assert "Traceback" not in capfd.readouterr().err
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_batches_are_cut_by_size_and_cost_however_the_rows_come(seed):
-    rng = np.random.default_rng(seed)
-    costs, size, most = rng.integers(0, 12, 200), int(rng.integers(1, 9)), [None, 10, 25][seed % 3]
-    expected = [[]]
-    for row, cost in enumerate(costs):
-        if expected[-1] and (len(expected[-1]) == size or (most and costs[expected[-1]].sum() + cost > most)):
-            expected.append([])
-        expected[-1].append(row)
-    tables = [pa.table({"n": own}) for own in np.split(np.arange(200), np.sort(rng.integers(201, size=9)))]
-    cut = in_batches(tables, size, most, lambda table: costs[table["n"].to_numpy()])
-    assert [table["n"][a:b].to_pylist() for table, edges in cut for a, b in pairwise(edges)] == expected
-
-
-def test_plain_and_list_days_go_into_one_batch():
-    ((table, _),) = in_batches([pa.table({"x": [1, None]}), pa.table({"x": [[2, 3]]})], 8, None, None)
-    assert table["x"].to_pylist() == [[1], [], [2, 3]]
 
 
 def test_remote_errors_are_retried_and_then_named(stored, monkeypatch):

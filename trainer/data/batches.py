@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import date
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.datasets.utils import Batch as TorchrecBatch
 
-from trainer.examples import Examples
+from trainer.data.packed import Packed
 
 
 def share(rows: int, rank: int, ranks: int) -> tuple[slice, int]:
@@ -21,24 +22,24 @@ def share(rows: int, rank: int, ranks: int) -> tuple[slice, int]:
 
 def padded(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
     """Always a copy, so that torch may have it."""
-    return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), filler, values.dtype)])
+    return (
+        np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
+        if size > len(values)
+        else values.copy()
+    )
 
 
-def jagged(examples: Examples, size: int) -> KeyedJaggedTensor:
-    """With empty bags up to `size` rows."""
-    bags = examples.bags.values()
-    weighted = any(bag.weights is not None for bag in bags)
-    weights = [np.ones(len(bag.ids), np.float32) if bag.weights is None else bag.weights for bag in bags if weighted]
-    lengths = np.zeros((len(bags), size), np.int64)
-    for own, bag in zip(lengths, bags, strict=True):
-        np.subtract(bag.offsets[1:], bag.offsets[:-1], out=own[: len(examples)])
+def jagged(packed: Packed, upload: Callable[[np.ndarray], torch.Tensor] = torch.from_numpy) -> KeyedJaggedTensor:
+    """It knows its lengths by key, so nothing has to ask a device for them."""
+    bounds = packed.bounds.tolist()
     return KeyedJaggedTensor(
-        keys=list(examples.bags),
-        values=torch.from_numpy(np.concatenate([np.empty(0, np.int64), *(bag.ids for bag in bags)])),
-        lengths=torch.from_numpy(lengths.ravel()),
-        weights=torch.from_numpy(np.concatenate(weights)) if weights else None,
-        stride=size,
-        length_per_key=[len(bag.ids) for bag in bags],
+        keys=packed.fields,
+        values=upload(packed.ids),
+        offsets=upload(packed.offsets),
+        weights=None if packed.weights is None else upload(packed.weights),
+        stride=len(packed),
+        length_per_key=[stop - start for start, stop in pairwise(bounds)],
+        offset_per_key=bounds,
     )
 
 

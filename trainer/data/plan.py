@@ -1,6 +1,6 @@
 """Which stored rows are read, and in which order. The order depends on the data and the seed alone."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cache
@@ -17,7 +17,6 @@ from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
 from trainer.segments import Cut, Order, Segment, Stretch
 from trainer.train_settings import TrainSpec
 
-POSITION = "__position"
 SHUFFLE_ROWS = 2**20
 """Row groups are shuffled, and then the rows within windows of about this many."""
 
@@ -38,6 +37,11 @@ class RowGroup:
     number: int
     missing: pa.Table | None = None
     """A row for the features that began after its day."""
+
+    @property
+    def rows(self) -> int:
+        """As stored."""
+        return self.file.row_groups[self.number]
 
     def read(self, store: Store, columns: Sequence[str]) -> pa.Table:
         day, start, stop = self.segment.day, self.segment.start, self.segment.stop
@@ -107,36 +111,27 @@ def windows(groups: Sequence[RowGroup], order: Order, epoch: int) -> list[Window
         left = [left[number] for number in rng.permutation(len(left))] if order.shuffled else left
         own, rows = list[RowGroup](), 0
         for group in left:
-            own, rows = [*own, group], rows + group.file.row_groups[group.number]
+            own, rows = [*own, group], rows + group.rows
             if rows >= SHUFFLE_ROWS or not order.shuffled or group is left[-1]:
                 found.append(Window(own, start, start + rows, seed))
                 own, rows, start = [], 0, start + rows
     return found
 
 
-def in_batches(
-    tables: Iterable[pa.Table], size: int, most_cost: int | None, costs: Callable[[pa.Table], np.ndarray]
-) -> Iterator[tuple[pa.Table, list[int]]]:
-    """The same rows, with the edges of whole batches. Where one begins decides where it ends, wherever reading began.
+def batch_ends(rows: int, size: int, most_cost: int | None, costs: Callable[[], np.ndarray]) -> list[int]:
+    """Where each whole batch of these rows ends. Those that are left may yet be joined by more.
 
-    A batch takes rows until it has `size` or would pass `most_cost`, and at least one.
+    A batch takes rows until it has `size` or would pass `most_cost`, and at least one. So where one begins decides
+    where it ends, wherever reading began.
     """
-    held = None
-    for table in tables:
-        held = concatenate([held, table]) if held else table
-        edges = list(range(0, len(held) + 1, size))
-        if most_cost:
-            so_far, edges = offsets_of(costs(held)), [0]
-            while True:
-                affordable = int(np.searchsorted(so_far, so_far[edges[-1]] + most_cost, "right")) - 1
-                if (stop := min(edges[-1] + size, max(affordable, edges[-1] + 1))) >= len(held):
-                    break
-                edges.append(stop)
-        if edges[-1]:
-            yield held[: edges[-1]], edges
-        held = held[edges[-1] :]
-    if held:
-        yield held, [0, len(held)]
+    if not most_cost:
+        return list(range(size, rows + 1, size))
+    so_far, edges = offsets_of(costs()), [0]
+    while True:
+        affordable = int(np.searchsorted(so_far, so_far[edges[-1]] + most_cost, "right")) - 1
+        if (stop := min(edges[-1] + size, max(affordable, edges[-1] + 1))) >= rows:
+            return edges[1:]
+        edges.append(stop)
 
 
 def concatenate(tables: list[pa.Table]) -> pa.Table:

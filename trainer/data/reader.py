@@ -1,19 +1,23 @@
-"""A petastorm reader that gives row groups as Arrow tables, in the plan's order, straight from the store.
+"""A petastorm reader whose threads read row groups as Arrow tables, in the plan's order, straight from the store.
 
 The stock worker refuses ragged lists and turns a nullable int64 into float64, which corrupts ids.
 """
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
-
-import pyarrow as pa
+from typing import Any, Generic, Protocol, TypeVar
 
 from features.store import Store
 from trainer.data.petastorm_compat import PlannedDataset, Reader, ThreadPool, Ventilator, WorkerBase
-from trainer.data.plan import RowGroup
 
 THREADS = 2
 READ_AHEAD = 4
+Result = TypeVar("Result", covariant=True)
+
+
+class Readable(Protocol[Result]):
+    """A row group. Whatever it makes of its rows, it does in one of the reader's threads."""
+
+    def read(self, store: Store, columns: Sequence[str]) -> Result: ...
 
 
 class _Feeder(Ventilator):
@@ -45,9 +49,9 @@ class _InOrder:
     batched_output = True
 
     def __init__(self) -> None:
-        self.taken, self.early = 0, dict[int, pa.Table | Exception]()
+        self.taken, self.early = 0, dict[int, Any]()
 
-    def read_next(self, pool: ThreadPool, schema: Any, ngram: None) -> pa.Table:
+    def read_next(self, pool: ThreadPool, schema: Any, ngram: None) -> Any:
         while self.taken not in self.early:
             number, result = pool.get_results()
             self.early[number] = result
@@ -70,8 +74,8 @@ class _ArrowWorker(WorkerBase):
         self.publish_func((number, result))
 
 
-class PlanReader(Reader):
-    def __init__(self, store: Store, groups: Sequence[RowGroup], columns: Sequence[str]) -> None:
+class PlanReader(Reader, Generic[Result]):
+    def __init__(self, store: Store, groups: Sequence[Readable[Result]], columns: Sequence[str]) -> None:
         dataset = PlannedDataset(groups, columns)
         super().__init__(
             store, dataset, reader_pool=ThreadPool(THREADS), worker_class=_ArrowWorker, is_batched_reader=True
@@ -80,7 +84,7 @@ class PlanReader(Reader):
     def _create_ventilator(self, row_group_indexes: Sequence[int], *_: Any) -> Ventilator:
         return _Feeder(self._workers_pool.ventilate, len(row_group_indexes))
 
-    def __next__(self) -> pa.Table:
+    def __next__(self) -> Result:
         taken = self._results_queue_reader.taken
         if taken == self.ventilator.count:
             raise StopIteration
@@ -88,7 +92,7 @@ class PlanReader(Reader):
         return super().__next__()
 
 
-def read(store: Store, groups: Sequence[RowGroup], columns: Sequence[str]) -> Generator[pa.Table, None, None]:
+def read(store: Store, groups: Sequence[Readable[Result]], columns: Sequence[str]) -> Generator[Result, None, None]:
     if groups:
         with PlanReader(store, groups, columns) as reader:
             yield from reader

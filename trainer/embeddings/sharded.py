@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
@@ -14,6 +15,8 @@ from features.feature_set import FeatureSet
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import Sharder, TablePlan, bags_of
 from trainer.embeddings.table import Shard
+from trainer.kernels.bags import AdagradBags
+from trainer.kernels.dispatch import LEAST_ROWS
 from trainer.optimizer_settings import BY_ROW
 from trainer.train_settings import TrainSpec
 
@@ -40,6 +43,8 @@ class ShardedTables:
         self.fields = [name for names in features.tables.values() for name in names]
         # Stochastic rounding draws from a generator that no checkpoint can hold.
         fused = {"optimizer": FUSED[optimizer.type], "learning_rate": optimizer.lr, "eps": EPSILON}
+        # The reader has checked every id against its table.
+        fused |= {"bounds_check_mode": BoundsCheckMode.NONE} if device.type == "cpu" else {}
         sharder = Sharder(fused_params=fused | {"stochastic_rounding": device.type == "cuda"})
         network = nn.ModuleDict({"bags": bags_of(features, dim, settings)})
         self.module = DistributedModelParallel(
@@ -51,9 +56,9 @@ class ShardedTables:
         self._fused, self._replicated = list[Any](), list[tuple[Tensor, dict[str, Tensor]]]()
         self._cached = any(own.cached for own in plan.tables.values())
 
-        for kernel in (
-            each for lookup in self.bags._lookups for each in getattr(lookup, "module", lookup)._emb_modules
-        ):
+        self._order: Tensor | None = None
+        kernels = [each for lookup in self.bags._lookups for each in getattr(lookup, "module", lookup)._emb_modules]
+        for kernel in kernels:
             tables, weights = kernel.config.embedding_tables, kernel.emb_module.split_embedding_weights()
             if is_fused := hasattr(kernel.emb_module, "set_learning_rate"):
                 self._fused.append(kernel.emb_module)
@@ -71,17 +76,33 @@ class ShardedTables:
                     self.shards[list(self.shards)[int(table.name[1:])]].append(Shard(block, tensors))
                 if not is_fused:
                     self._replicated.append((kernel.emb_module.weights, tensors))
+        # On one rank torchrec's exchanges would only copy the ids and the vectors.
+        alone = plan.machine.ranks == len(kernels) == len(self._fused) == 1
+        self._only_kernel = self._fused[0] if alone and kernels[0].config.feature_names() == self.fields else None
+        usual = (device.type, optimizer.type, settings.table_precision) == ("cpu", "adagrad", "fp32")
+        self._adagrad = AdagradBags(self._only_kernel, EPSILON) if self._only_kernel and usual else None
 
-    def send(self, ids: KeyedJaggedTensor) -> Any:
-        """Starts the ids on their way to the ranks that hold their rows."""
+    def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:
+        """Takes the ids to the ranks that hold their rows."""
+        if self._only_kernel:
+            return (ids,)
         context = self.bags.create_context()
-        return context, self.bags.input_dist(context, ids).wait()
+        return context, self.bags.input_dist(context, ids).wait().wait()
 
-    def pooled(self, sent: Any) -> Tensor:
+    def pooled(self, sent: tuple[Any, ...]) -> Tensor:
         """[batch, fields, dim]. Its backward pass updates the fused tables, with the mean of the ranks' gradients."""
-        found = self.bags.compute_and_output_dist(sent[0], sent[1].wait()).wait()
-        values, order = found.values().unflatten(1, (-1, self.dim)), found.keys()
-        return values if order == self.fields else values[:, [order.index(name) for name in self.fields]]
+        if self._only_kernel:
+            (ids,) = sent
+            if self._adagrad and ids.stride() >= LEAST_ROWS and torch.is_grad_enabled():
+                return self._adagrad.pooled(ids.values(), ids.offsets(), ids.weights_or_none(), self.lr)
+            return self._only_kernel(ids.values(), ids.offsets(), ids.weights_or_none()).unflatten(1, (-1, self.dim))
+        found = self.bags.compute_and_output_dist(*sent).wait()
+        values = found.values().unflatten(1, (-1, self.dim))
+        if found.keys() == self.fields:
+            return values
+        if self._order is None:
+            self._order = torch.tensor(list(map(found.keys().index, self.fields)), device=values.device)
+        return values.index_select(1, self._order)
 
     def set_rate(self, lr: float) -> None:
         for kernel in self._fused if lr != self.lr else ():

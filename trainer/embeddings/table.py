@@ -10,14 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.compiled import compiled
 from features.ragged import grouped
 from features.settings import fingerprint
 from features.zch.layout import EMPTY, RESERVED, Layout
 from features.zch.tally import places_among
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.preloaded import Preloaded
-from trainer.examples import Bags
 
 INITIAL_DEVIATION = 0.01
 """Larger first vectors are noise that one pass over the data does not wash out."""
@@ -166,20 +164,6 @@ class Table:
     def end_epochs(self) -> None:
         self.marks = {name: own for name, own in self.marks.items() if name == "updated"}
 
-    def teach(self, bags: Bags) -> Bags:
-        """A training batch, in which an id met for the first time also teaches its bucket's unknown row.
-
-        That row stands for every newcomer in scoring, and the first events of ids are just such cases. In later epochs,
-        when the id's own row knows that event already, the unknown row stands in alone.
-        """
-        if not self.map:
-            return bags
-        updated = self.marks["updated"]
-        ids, offsets, origins = _with_unknown_rows(
-            np.array(bags.ids), bags.offsets, self.marks.get("met", updated), updated, self.map.layout.bucket_rows
-        )
-        return Bags(ids, offsets, None if bags.weights is None else bags.weights[origins])
-
     def scoring_map(self) -> np.ndarray:
         assert self.map
         return scoring_map(self.map.owners, self.marks["updated"])
@@ -197,25 +181,3 @@ def _sources(old: RowMap, new: RowMap, rows: np.ndarray) -> np.ndarray:
     sources = old.layout.unknown_rows(rows // new.layout.bucket_rows)
     sources[keys != RESERVED] = old.layout.find(old.owners, keys[keys != RESERVED])
     return sources
-
-
-@compiled
-def _with_unknown_rows(
-    rows: np.ndarray, offsets: np.ndarray, met: np.ndarray, updated: np.ndarray, bucket_rows: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The ids, their offsets, and for each the place of the id that it stands for."""
-    taught, origins = np.empty(2 * len(rows), np.int64), np.empty(2 * len(rows), np.int64)
-    bounds, count = np.zeros(len(offsets), np.int64), 0
-    for bag in range(len(offsets) - 1):
-        for place in range(offsets[bag], offsets[bag + 1]):
-            row = rows[place]
-            unknown = (row // bucket_rows + 1) * bucket_rows - 1
-            if row != unknown and not met[row]:
-                taught[count], origins[count] = unknown, place
-                count += 1
-            if row == unknown or met[row] or not updated[row]:
-                taught[count], origins[count] = row, place
-                count += 1
-            met[row] = updated[row] = True
-        bounds[bag + 1] = count
-    return taught[:count], bounds, origins[:count]

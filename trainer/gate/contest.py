@@ -28,7 +28,7 @@ def figures_of(
     for segment in segments:
         own, positives = BinaryMetrics(SLICE_BINS), 0
         for batch in rows.batches([segment], report.columns, scorer.maps, BATCH):
-            logits, labels = scorer.logits(batch.examples), binary_labels(batch.others, rows.label)
+            logits, labels = scorer.logits(batch.packed.examples()), binary_labels(batch.others, rows.label)
             report.add(batch.others, {rows.label: logits})
             own.add(labels, logits)
             positives += int(labels.sum())

@@ -3,10 +3,12 @@ from itertools import pairwise
 
 from torch import nn
 
+from trainer.kernels.linear import Linear
+
 
 def mlp(*sizes: int) -> nn.Sequential:
     """Linear layers between the sizes, each followed by a ReLU."""
-    return nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())))
+    return nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (Linear(*pair), nn.ReLU())))
 
 
 def logit_mlp(inputs: int, hidden: Sequence[int]) -> nn.Sequential:

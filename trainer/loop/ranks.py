@@ -83,6 +83,10 @@ class Ranks:
             dist.all_reduce(tensor, group=self._groups[0] if tensor.device.type == "cpu" else None)
         return tensor
 
+    def any_of(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has it set. The hosts tell each other, so none waits for its device."""
+        return list(flags) if self.count == 1 else self.add_up(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+
     def _cause(self) -> str | None:
         return self._store.get("cause").decode() if self._store and self._store.check(["cause"]) else None
 

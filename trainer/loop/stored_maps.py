@@ -50,6 +50,14 @@ class StoredMaps:
         record, absent = self.manifests[day].maps.get(name), self.features.absent_on(day)
         return bool(record and record.fingerprint == used.fingerprint and not {*absent} & {*self.features.tables[name]})
 
+    def as_built(self, day: date) -> bool:
+        """Whether a day's stored rows are those that `all_of` would give, which is told without reading a map."""
+        records = self.manifests[day].maps
+        return not self.features.absent_on(day) and all(
+            name in records and records[name].chain and records[name].layout == own
+            for name, own in self.layouts.items()
+        )
+
     def all_of(self, day: date) -> dict[str, RowMap]:
         return {name: self.of(day, name) for name in self.layouts}
 

@@ -1,12 +1,14 @@
 """The training loop, which every rank runs in step."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
+from features.allocator import keep_freed_blocks
 from features.console import say, warn
 from features.errors import Stopped
 from trainer.data.rows import Rows, StoredRows
@@ -41,6 +43,7 @@ class Training:
 
     def run(self) -> Checkpoint:
         """Gives the last checkpoint, once it is written."""
+        keep_freed_blocks()
         with on_sigterm(lambda: setattr(self, "asked_to_stop", True)), self.journal.progress():
             for stretch in self.course.stretches:
                 self._stretch(stretch)
@@ -106,17 +109,23 @@ class Training:
             stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
         )
         self.journal.begin_epoch(stretch)
-        prepared, stop, late, rate = None, False, False, stretch.order.negative_rate
+        prepared, rate = None, stretch.order.negative_rate
+        unread = deque[tuple[int, Callable[[], float], int, int]]()
         with closing(batches):
             for rows, following in self._with_the_next(batches):
                 current = prepared or learner.prepare(rows, rate)
+                stop, late = self.ranks.any_of(self.asked_to_stop, self._is_late())
                 # Preparing a batch marks its ids as met, so none may be prepared ahead of a checkpoint.
                 due = stop or late or bool(every and (learner.steps + 1) % every == 0)
                 prepared = learner.prepare(following, rate) if ahead and following and not due else None
-                loss, (stop, late) = learner.step(current, (self.asked_to_stop, self._is_late()))
-                self.journal.step(learner.steps, loss, len(rows), rows.position)
-                if due or ((stop or late) and not prepared):
-                    record, late = self._save(replace(stretch, position=rows.position)), False
+                loss = learner.step(current)
+                unread.append((learner.steps, loss, len(rows), rows.position))
+                # While the host is ahead, it reads a step's loss only once the device has the next step to go on with.
+                while len(unread) > bool(prepared):
+                    step, loss, count, position = unread.popleft()
+                    self.journal.step(step, loss(), count, position)
+                if due:
+                    record = self._save(replace(stretch, position=rows.position))
                     if stop:
                         self.writer.wait()
                         raise self._stopped(record)

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from features.store.manifest import ROW_ID, TIME
+from trainer.data.packed import Packed
 from trainer.data.rows import StoredRows
-from trainer.examples import Examples, Maps
+from trainer.examples import Maps
 from trainer.metrics import with_scores
 from trainer.metrics.report import Report
 from trainer.segments import Segment
@@ -39,14 +40,14 @@ def score_rows(
     rows: StoredRows,
     segments: Sequence[Segment],
     maps: Maps,
-    logits_of: Callable[[Examples], np.ndarray],
+    logits_of: Callable[[Packed], np.ndarray],
     wanted: MetricColumns | None,
     file: ScoreFile | None = None,
 ) -> dict[str, Any]:
     """With nothing `wanted` it only scores, as the ranks after the first do."""
     report, kept = Report([rows.label], wanted or MetricColumns()), [ROW_ID, TIME, rows.label]
     for batch in rows.batches(segments, [*report.columns, *(kept if file else [])], maps, BATCH):
-        logits = logits_of(batch.examples)
+        logits = logits_of(batch.packed)
         if wanted:
             report.add(batch.others, {rows.label: logits})
         if file:

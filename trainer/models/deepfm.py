@@ -7,6 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from trainer.kernels.factorization import factorized
 from trainer.layers.mlp import logit_mlp
 from trainer.models.base import Inputs, RankingModel
 
@@ -25,11 +26,8 @@ class DeepFM(RankingModel):
         self.deep = logit_mlp(inputs.fields * self.dim + inputs.numbers, config.hidden)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        vectors, weights = embeddings[:, :, : self.dim], embeddings[:, :, self.dim]
-        first_order = weights.sum(1) + numbers @ self.number_weights
-        # The sum of the dot products of all pairs, in linear time.
-        second_order = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-        return first_order + second_order + self.deep(torch.cat([vectors.flatten(1), numbers], 1))
+        machine, flat = factorized(embeddings, numbers, self.dim)
+        return machine + numbers @ self.number_weights + self.deep(flat)
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
         return {"number_weights": numbers, "deep.0.weight": [*product(fields, range(self.dim)), *numbers]}

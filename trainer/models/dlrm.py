@@ -7,6 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from trainer.kernels.dots import with_dots
 from trainer.layers.mlp import logit_mlp, mlp
 from trainer.models.base import Inputs, RankingModel
 
@@ -28,9 +29,8 @@ class DLRM(RankingModel):
         self.top = logit_mlp(vectors * config.embedding_dim + len(rows), config.hidden)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        vectors = embeddings if self.bottom is None else torch.cat([self.bottom(numbers)[:, None], embeddings], 1)
-        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.top(torch.cat([vectors.flatten(1), dots], 1))
+        first = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]
+        return self.top(with_dots(first, embeddings, self.pairs))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
         vectors = ["[numbers]"] * bool(numbers) + list(fields)

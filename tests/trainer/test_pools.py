@@ -1,0 +1,83 @@
+"""From row groups to batches, against plain lists."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from features.errors import RecmillError
+from features.feature_set import FeatureSet
+from trainer.data.plan import Window
+from trainer.data.pool import Form, Pool
+from trainer.data.rows import _in_batches
+
+IDS = {"type": "id", "num_buckets": 50}
+FEATURES = FeatureSet.parse({"features": {"a": IDS, "tags": IDS, "n": {"type": "raw"}, "b": IDS}})
+
+
+def table_of(rows):
+    types = {"a": pa.int64(), "tags": pa.list_(pa.int64()), "n": pa.float32(), "b": pa.int64()}
+    return pa.Table.from_pylist(rows, pa.schema(types))
+
+
+def batches(windows, size, cost=None, mixed=False):
+    """A window is a list of tables. Each leaves two places of its pool empty, as if rows had been filtered out."""
+    form, pools, filled, start = Form(FEATURES, {}, ["tags"], ["n"]), [], [], 0
+    for tables in windows:
+        firsts = np.cumsum([0, *(len(table) + 2 for table in tables)]).tolist()
+        pools.append((Window(tables, start, start + firsts[-1], (0,)), Pool(form, firsts[-1])))
+        filled += map(pools[-1][1].fill, firsts, tables)
+        start += firsts[-1]
+    return [window for window, _ in pools], list(_in_batches(pools, iter(filled), size, cost, mixed, 0))
+
+
+def as_rows(packed):
+    bags = packed.examples().bags
+    ids = {name: [each.tolist() for each in np.split(own.ids, own.offsets[1:-1])] for name, own in bags.items()}
+    return [{name: own[row] for name, own in ids.items()} | {"n": n} for row, (n,) in enumerate(packed.dense)]
+
+
+def listed(row):
+    return row | {name: [] if row[name] is None else [row[name]] for name in "ab"}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_batches_are_cut_by_size_and_cost_however_the_rows_come(seed):
+    rng = np.random.default_rng(seed)
+    size, most, mixed = int(rng.choice([1, 3, 8, 70])), [None, 10, 25][seed % 3], seed % 2
+    rows = [
+        {"a": n % 50, "tags": rng.integers(50, size=rng.integers(12)).tolist(), "n": n, "b": n % 7 or None}
+        for n in range(200)
+    ]
+    groups = np.split(np.arange(200), np.sort(rng.integers(201, size=8)))
+    planned = [groups[:1], groups[1:5], groups[5:]]
+    windows, found = batches(
+        [[table_of([rows[n] for n in own]) for own in each] for each in planned], size, most, mixed
+    )
+
+    expected = [[]]
+    for window, numbers in zip(windows, map(np.concatenate, planned), strict=True):
+        for row in (listed(rows[n]) for n in (numbers[window.permutation(len(numbers))] if mixed else numbers)):
+            cost = sum(len(each[name]) for each in [*expected[-1], row] for name in ("a", "tags", "b"))
+            if expected[-1] and (len(expected[-1]) == size or (most and cost > most)):
+                expected.append([])
+            expected[-1].append(row)
+    assert [as_rows(batch.packed) for batch in found] == expected
+    assert [batch.others["n"].to_pylist() for batch in found] == [[row["n"] for row in own] for own in expected]
+
+    first, empty = found[0].packed, {"a": [], "tags": [], "b": [], "n": 0}
+    assert as_rows(first.share(slice(1, len(first)), len(first) + 1)) == [*expected[0][1:], empty, empty]
+
+
+def test_plain_and_list_days_go_into_one_batch():
+    rest = {"a": [0, 0], "b": [0, 0], "n": np.float32([0, 0])}
+    _, (batch,) = batches([[pa.table({"tags": [1, None]} | rest)], [pa.table({"tags": [[2, 3], []]} | rest)]], 8)
+    assert [row["tags"] for row in as_rows(batch.packed)] == [[1], [], [2, 3], []]
+
+
+@pytest.mark.parametrize("bad", [50, -1, -2, 2**32])
+@pytest.mark.parametrize(("name", "beside"), [("b", 0), ("b", None), ("tags", [])])
+def test_an_id_outside_its_table_is_refused(name, beside, bad):
+    """Nothing after the reader checks them."""
+    row = {"a": 0, "tags": [], "n": 0, "b": 0}
+    with pytest.raises(RecmillError, match=f"{name}.*outside its table"):
+        batches([[table_of([row | {name: beside}, row | {name: [bad] if name == "tags" else bad}])]], 8)

@@ -1,0 +1,39 @@
+"""When a kernel is used, and on which threads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from torch import Tensor
+
+from features.compiled import compiled
+
+LEAST_ROWS = 1024
+"""For fewer, a kernel saves less than its call costs."""
+
+
+def suits(batch: Tensor) -> bool:
+    """Scoring and exports never use a kernel, so a score does not depend on the size of its batch."""
+    return (
+        torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and batch.is_cpu
+        and batch.dtype == torch.float32
+        and len(batch) >= LEAST_ROWS
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compiles a loop over `numba.prange`. It is called with tensors, and runs on as many threads as torch does."""
+    loop = compiled(function, parallel=True, error_model="numpy")
+
+    def run(*arguments: Any) -> None:
+        threads = torch.get_num_threads()
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        if torch.get_num_threads() != threads:  # numba's first call resets the OpenMP that the two share
+            torch.set_num_threads(threads)
+        loop(*(each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments))
+
+    return run

@@ -1,0 +1,85 @@
+"""DeepFM's use of its embeddings: the factorization machine's logit, and the MLP's input."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from trainer.kernels.dispatch import kernel, suits
+
+TILE = 64
+
+
+def factorized(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """A row of `embeddings` [batch, fields, over dim] is a vector and then its first-order weight.
+
+    Gives the sum of those weights and of all pairs' dot products [batch], and the vectors followed by the numbers.
+    """
+    if suits(embeddings):
+        return _Fused.apply(embeddings.contiguous(), numbers.contiguous(), dim)
+    return plain(embeddings, numbers, dim)
+
+
+def plain(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    vectors, weights = embeddings[:, :, :dim], embeddings[:, :, dim]
+    # The sum of the dot products of all pairs, in linear time.
+    second_order = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
+    return weights.sum(1) + second_order, torch.cat([vectors.flatten(1), numbers], 1)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        rows, fields, _ = embeddings.shape
+        logits, sums = embeddings.new_empty(rows), embeddings.new_empty(rows, dim)
+        flat = embeddings.new_empty(rows, fields * dim + numbers.shape[1])
+        _forward(embeddings, numbers, logits, flat, sums)
+        context.save_for_backward(embeddings, sums)
+        return logits, flat
+
+    @staticmethod
+    def backward(context: Any, of_logits: Tensor, of_flat: Tensor) -> tuple[Tensor, Tensor, None]:
+        embeddings, sums = context.saved_tensors
+        gradient = torch.empty_like(embeddings)
+        _backward(embeddings, sums, of_logits.contiguous(), of_flat.contiguous(), gradient)
+        return gradient, of_flat[:, embeddings.shape[1] * sums.shape[1] :], None
+
+
+@kernel
+def _forward(
+    embeddings: np.ndarray, numbers: np.ndarray, logits: np.ndarray, flat: np.ndarray, sums: np.ndarray
+) -> None:
+    fields, dim = np.uint64(embeddings.shape[1]), np.uint64(sums.shape[1])
+    for tile in prange(-(-len(flat) // TILE)):
+        dots = np.empty(dim, np.float32)
+        for row in range(tile * TILE, min((tile + 1) * TILE, len(flat))):
+            own, out, total, logit = embeddings[row], flat[row], sums[row], np.float32(0)
+            for k in range(dim):
+                total[k] = dots[k] = 0
+            for field in range(fields):
+                for k in range(dim):
+                    out[field * dim + k] = value = own[field, k]
+                    dots[k] += value * total[k]
+                    total[k] += value
+                logit += own[field, dim]
+            for k in range(dim):
+                logit += dots[k]
+            for k in range(np.uint64(numbers.shape[1])):
+                out[fields * dim + k] = numbers[row, k]
+            logits[row] = logit
+
+
+@kernel
+def _backward(
+    embeddings: np.ndarray, sums: np.ndarray, of_logits: np.ndarray, of_flat: np.ndarray, gradient: np.ndarray
+) -> None:
+    fields, width, dim = np.uint64(embeddings.shape[1]), np.uint64(embeddings.shape[2]), np.uint64(sums.shape[1])
+    for row in prange(len(sums)):
+        own, total, given, out, scale = embeddings[row], sums[row], of_flat[row], gradient[row], of_logits[row]
+        for field in range(fields):
+            for k in range(dim):
+                out[field, k] = given[field * dim + k] + scale * (total[k] - own[field, k])
+            for k in range(dim, width):
+                out[field, k] = scale if k == dim else 0

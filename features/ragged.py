@@ -31,6 +31,8 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 def grouped(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """The items of each group, in their order."""
+    if len(groups) and groups.min() == groups.max():
+        return [(groups[0].item(), items.copy())]
     order = np.argsort(groups, kind="stable")
     distinct, starts = np.unique(groups[order], return_index=True)
     return list(zip(distinct.tolist(), np.split(items[order], starts[1:]), strict=False))

@@ -1,8 +1,8 @@
 """Reads, on an executor, the columns of the events that Spark needs, and gives each row its time and day."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 
@@ -35,9 +35,14 @@ class EventReader:
     log: RejectLog | None
 
     def __call__(self, number: int, split: Split) -> Iterator[pa.Table]:
+        return (placed for _, placed in self.with_chunks(number, split, ()))
+
+    def with_chunks(self, number: int, split: Split, more: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
+        """Each table beside the same rows as they were read, with `more` columns."""
         columns = [*filter(None, [self.source.time]), *(name for name, _ in self.views.of(self.events).values())]
         counts, ordinal, logged = Counter[int](), 0, list[tuple[int, Reject]]()
-        for chunk in self.events.read(split, list(dict.fromkeys(columns))):
+        for whole in self.events.read(split, list(dict.fromkeys([*columns, *more]))):
+            chunk = replace(whole, table=whole.table.select(list(dict.fromkeys(columns))))
             rejects = broken_records(chunk)
             timed, times, days = self._times(chunk, split.file.day, rejects)
             dated = days != NO_DAY
@@ -60,7 +65,7 @@ class EventReader:
                     pa.array(days[kept], mask=days[kept] == NO_DAY),
                     times.take(kept),
                 ]
-                yield pa.table(dict(zip(PLACE.names, place, strict=True)) | views)
+                yield whole.take(timed[kept]), pa.table(dict(zip(PLACE.names, place, strict=True)) | views)
             own_days = self._days_near(np.array([reject.position for reject in rejects], int), known, split).tolist()
             logged += [(day, reject) for day, reject in zip(own_days, rejects, strict=True) if self._wanted(day)]
             ordinal += len(chunk.positions)

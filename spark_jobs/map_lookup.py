@@ -20,7 +20,7 @@ from features.times import number_of
 from spark_jobs import tasks
 from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
 
-IN_MEMORY_ROWS = 2**20
+IN_MEMORY_ROWS = 2**21
 ANY_DAY = date(1970, 1, 1)
 """Answers are gathered by file alone."""
 
@@ -38,7 +38,7 @@ def too_large(maps: Mapping[str, MapRecord], memory: int) -> list[str]:
 def whole_map(files: MapFiles, record: MapRecord) -> np.ndarray:
     """A large map is unpacked once for each executor, into its scratch folder, and all its workers map that file."""
     if record.layout.rows <= IN_MEMORY_ROWS or (files.last and files.last[0] == record.chain):
-        return files.owners(record)
+        return files.followed(record)
     # Spark names these folders to its workers, and removes them when the executor ends.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]
     folder = Path(scratch, f"recmill-map-{files.folder.name}")

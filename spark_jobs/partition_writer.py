@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from pyspark.sql import SparkSession
 from features.digests import digest_of
 from features.locations import Location
 from features.pipeline import DataPipeline
-from features.ragged import Ragged, with_leaves, with_lists
+from features.ragged import Ragged, is_list, with_leaves, with_lists
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRecord
 from features.store.maps import MapFiles
@@ -100,7 +101,7 @@ class PartitionWriter:
 
     def _write(self, number: int, pieces: list[Piece], held: Mapping[str, MapFiles], answers: Answers) -> Written:
         day, pipeline = pieces[0].day, self.pipeline
-        rows = self._rows(pieces).sort_by([(TIME, "ascending"), (ROW_ID, "ascending")]).combine_chunks()
+        rows = _in_order(self._rows(pieces))
         digest, unknown = digest_of(rows.drop_columns(pipeline.source.keep)), {}
         for table, record in self.maps[day].items():
             for name in pipeline.tables[table]:
@@ -112,21 +113,41 @@ class PartitionWriter:
                 rows = rows.add_column(rows.column_names.index(key_column), name, with_leaves(column, found))
                 unknown[name] = record.layout.count_unknown(found)
 
+        columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
+        options = _encodings(rows.schema, columns) | {"write_page_checksum": True, "write_statistics": [TIME]}
+
         # Each attempt of a task has its own file, and only the one that Spark accepts is committed.
         location = self.store.partition(day) / f"part-{number:05d}-{self.run}-{uuid.uuid4().hex[:6]}.parquet"
         try:
             self._permit.read()
             with location.create() as file:
-                pq.write_table(rows, file, self.row_group_rows, write_page_checksum=True, write_statistics=[TIME])
+                pq.write_table(rows, file, self.row_group_rows, **options)
             self._permit.read()
         except BaseException:
             location.remove()
             raise
         groups = [min(self.row_group_rows, len(rows) - start) for start in range(0, len(rows), self.row_group_rows)]
-        columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
         return Written(
             day, DataFile(name=location.name, bytes=location.info().size, row_groups=groups), columns, digest
         )
+
+
+def _in_order(rows: pa.Table) -> pa.Table:
+    later, higher = (np.diff(rows[name].cast(pa.int64()).to_numpy()) for name in (TIME, ROW_ID))
+    if not ((later > 0) | ((later == 0) & (higher >= 0))).all():
+        rows = rows.sort_by([(TIME, "ascending"), (ROW_ID, "ascending")])
+    return rows.combine_chunks()
+
+
+def _encodings(schema: pa.Schema, columns: Mapping[str, ColumnRecord]) -> dict[str, Any]:
+    """Small or rising integers are as compact packed into bits as with a dictionary, and quicker to write."""
+    packed, others = list[str](), list[str]()
+    for field in schema:
+        path, kind = field.name, field.type
+        while is_list(kind):
+            path, kind = f"{path}.list.element", kind.value_type
+        (packed if columns[field.name].encoding in ("zch_row", "index", "time", "row_id") else others).append(path)
+    return {"use_dictionary": others, "column_encoding": dict.fromkeys(packed, "DELTA_BINARY_PACKED")}
 
 
 def _keys(column: pa.ChunkedArray) -> np.ndarray:

@@ -16,6 +16,8 @@ from features.store.staleness import Foreseen, days_to_refresh, stale_days
 from features.times import Days, day_span, describe_days
 
 CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
+LEAST_CHUNK_BYTES = 2**29
+"""Less input is built again, after a failure, in less time than more chunks would always take."""
 NEW, FILES_CHANGED = "it is new", "its files have changed"
 Stored = Mapping[date, Manifest]
 
@@ -234,7 +236,8 @@ def _passes_by_folder(
     chunks, size, longest, beginnings = list[list[date]](), 0, chunk_days(pipeline, len(days)), pipeline.beginnings
     for day in days:
         own = sum(file.size for file in whole.files_by_day[day])
-        full = chunks and (len(chunks[-1]) == longest or size + own > CHUNK_BYTES)
+        worth_it = pipeline.job.chunk_days or size >= LEAST_CHUNK_BYTES
+        full = chunks and ((len(chunks[-1]) >= longest and worth_it) or size + own > CHUNK_BYTES)
         if not chunks or full or any(chunks[-1][0] < since <= day for since in beginnings):
             chunks.append([])
             size = 0

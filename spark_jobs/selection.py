@@ -5,7 +5,7 @@ Each row carries its split and its ordinal there, by which later passes find the
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -18,7 +18,8 @@ from pyspark.sql import functions as F
 
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
-from features.reading.listing import InputFile
+from features.reading.chunk import Chunk
+from features.reading.listing import InputFile, Split
 from features.sources import Source
 from features.sql import Expression
 from features.times import day_of, number_of
@@ -30,6 +31,26 @@ from spark_jobs.session import plain_spark_message
 from spark_jobs.side_tables import SideJoin
 from spark_jobs.views import Views
 
+_PLAIN = (pa.bool_(), pa.float32(), pa.float64())
+
+
+@dataclass(frozen=True)
+class Direct:
+    """With no join or `where`, and labels that are plain columns, Spark has no share, and a file is read only once."""
+
+    reader: EventReader
+    labels: list[str]
+    """The alias of each."""
+    tasks: int
+
+    def read(self, number: int, split: Split, columns: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
+        """Each chunk, and what `Selection.rows` would have for it."""
+        for chunk, placed in self.reader.with_chunks(number, split, columns):
+            chosen = placed.select(PLACE.names).cast(PLACE)
+            for index, alias in enumerate(self.labels):
+                chosen = chosen.append_column(f"_{index}", placed[alias].cast(pa.float64(), safe=False))
+            yield chunk, chosen
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -40,6 +61,7 @@ class Selection:
     """The joined columns, each with its table's decimal mark."""
     label_numbers: list[str]
     counts: Accumulator[dict[int, Counter[date]]]
+    direct: "Direct | None"
 
     def source_rows(self) -> Counter[date]:
         """Each day's rows before `where`, known once `rows` has been computed."""
@@ -54,7 +76,7 @@ class Selection:
         return {day: list(files.values()) for day, files in found.items()}
 
     def until(self, day: date) -> "Selection":
-        return replace(self, rows=self.rows.where(F.col("day") <= number_of(day)))
+        return replace(self, rows=self.rows.where(F.col("day") <= number_of(day)), direct=None)
 
     def day_rows(self) -> dict[date, int]:
         """Each day's rows, in date order. This runs a job."""
@@ -101,4 +123,12 @@ def select(
     rows = rows.select(*chosen).toDF(*PLACE.names, *(f"_{n}" for n in range(len(chosen) - len(PLACE))))
     if any(side.shuffled for side in sides):
         rows = rows.repartition(task_count, "split").sortWithinPartitions("split", "ordinal")
-    return Selection(rows, events, joined, [name for name, form in views.aliases if form == "label number"], counts)
+    numeric = {own.name for own in views.fields(events) if pa.types.is_integer(own.type) or own.type in _PLAIN}
+    aliases = [rendered[label] for label in labels.values()]
+    # If few of the rows may be wanted, it is quicker to read their times alone first.
+    all_wanted = plan.dated or not (plan.days or plan.done)
+    is_direct = all_wanted and not (where or sides or pipeline.past) and numeric.issuperset(aliases)
+    label_numbers = [name for name, form in views.aliases if form == "label number"]
+    return Selection(
+        rows, events, joined, label_numbers, counts, Direct(read, aliases, task_count) if is_direct else None
+    )

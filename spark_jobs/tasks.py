@@ -11,6 +11,8 @@ from pyspark import Accumulator, AccumulatorParam
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from features.allocator import keep_freed_blocks
+
 Item = TypeVar("Item")
 
 TASK_BYTES = 128 * 2**20
@@ -43,6 +45,7 @@ def map_arrow(
     rows: DataFrame, function: Callable[[Iterator[pa.RecordBatch]], Iterable[pa.Table]], schema: pa.Schema
 ) -> DataFrame:
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        keep_freed_blocks()
         for table in function(iter(batches)):
             yield from table.cast(schema).combine_chunks().to_batches()
 

@@ -20,7 +20,7 @@ from features.times import day_of
 from spark_jobs import tasks
 from spark_jobs.event_rows import PLACE
 from spark_jobs.rejects import Reject, RejectLog, sift
-from spark_jobs.selection import Selection
+from spark_jobs.selection import Direct, Selection
 
 PastValues = Callable[[str, int, np.ndarray], pa.Array]
 """A point-in-time feature's values, by its name, a split and the ordinals of rows."""
@@ -47,6 +47,9 @@ def over_rows(
     reader = _Reader(
         pipeline, events.for_tasks(), events.splits, selection.joined, selection.label_numbers, work, past, log
     )
+    if direct := selection.direct:
+        spark = selection.rows.sparkSession
+        return tasks.spread(spark, reader.splits, direct.tasks, partial(reader.run_directly, direct), schema)
     return tasks.map_arrow(selection.rows, reader.run, schema)
 
 
@@ -61,21 +64,31 @@ class _Reader:
     past: PastValues | None
     log: RejectLog | None
 
-    def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+    @property
+    def columns(self) -> list[str]:
         names = dict.fromkeys([*self.pipeline.inputs(), *self.pipeline.source.keep, *self.label_numbers])
-        columns = [name for name in names if name not in self.joined]
+        return [name for name in names if name not in self.joined]
+
+    def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         for (number,), runs in groupby(tasks.runs(batches, "split"), key=lambda run: run[0]):
-            logged = []
-            for chunk, chosen in _reunite(self.events.read(self.splits[number], columns), (batch for _, batch in runs)):
-                given = chosen.columns[len(PLACE) + len(self.pipeline.labels) :]
-                raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
-                chunk, rejects = replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]})), list[Reject]()
-                _, result = sift(chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects)
-                logged += [(chosen["day"][np.searchsorted(chunk.positions, r.position)].as_py(), r) for r in rejects]
-                if result is not None:
-                    yield result
-            if self.log:
-                self.log.write((number, "whole"), logged)
+            chunks = self.events.read(self.splits[number], self.columns)
+            yield from self._split(number, _reunite(chunks, (batch for _, batch in runs)))
+
+    def run_directly(self, direct: Direct, number: int, split: Split) -> Iterator[pa.Table]:
+        return self._split(number, direct.read(number, split, self.columns))
+
+    def _split(self, number: int, pairs: Iterable[tuple[Chunk, pa.Table]]) -> Iterator[pa.Table]:
+        logged, columns = [], self.columns
+        for chunk, chosen in pairs:
+            given = chosen.columns[len(PLACE) + len(self.pipeline.labels) :]
+            raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
+            chunk, rejects = replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]})), list[Reject]()
+            _, result = sift(chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects)
+            logged += [(chosen["day"][np.searchsorted(chunk.positions, r.position)].as_py(), r) for r in rejects]
+            if result is not None:
+                yield result
+        if self.log:
+            self.log.write((number, "whole"), logged)
 
     def _attempt(self, split: int, chunk: Chunk, chosen: pa.Table, kept: np.ndarray) -> pa.Table:
         pipeline, raw = self.pipeline, chunk.take(kept).table

@@ -23,7 +23,7 @@ from features.times import describe_days, number_of
 from features.zch.layout import ROWS_PER_PART
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import TALLY, merge
-from features.zch.update import RECORD, State, advance, inherited
+from features.zch.update import RECORD, Ledger, inherited
 from spark_jobs import tasks
 from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
 from spark_jobs.fused_pass import PIECE, map_units
@@ -91,25 +91,24 @@ class _Table:
                     yield pa.table([[first_unit + part], [number_of(day) - 1], [payload]], schema=CONTRIBUTION)
 
     def build(self, part: int, payloads: Payloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
-        spec, layout = self.spec, self.spec.layout
-        state, chain = (empty := State.empty(layout, layout.parts[part])), list[str]()
+        spec, layout, ledger, chain, digest = self.spec, self.spec.layout, None, list[str](), ""
         for step in self.steps:
-            before, dropped = state if step.before == chain else self.files.state(layout, step.before, part), 0
+            dropped = 0
             if step.day in self.reshaped:
                 given = list(map(pickle.loads, payloads(step.day - timedelta(1))))
                 owners, waiting = (
                     np.concatenate([np.empty(0, RECORD), *(own for has_row, own in given if has_row == kind)])
                     for kind in (True, False)
                 )
-                before = inherited(spec, empty.buckets, owners, waiting, todays[step.day])
-                dropped = len(owners) - int((before.rows["key"] >= 0).sum())
-            state, chain = advance(spec, before, _counts(payloads, step.day), todays[step.day]), step.after
-            self.files.write(chain[-1], part, empty if len(chain) == 1 else before, state)
-            old, new = before.rows["key"], state.rows["key"]
-            occupied, admitted, evicted = (
-                int(rows.sum()) for rows in (new >= 0, (old != new) & (new >= 0), (old != new) & (old >= 0))
-            )
-            yield PartReport(part_digest(new), occupied, admitted, evicted + dropped)
+                ledger = Ledger(spec, inherited(spec, layout.parts[part], owners, waiting, todays[step.day]))
+                dropped, digest = len(owners) - int(ledger.occupied.sum()), ""
+            elif ledger is None or step.before != chain:
+                ledger, digest = Ledger(spec, self.files.state(layout, step.before, part)), ""
+            changes, chain = ledger.advance(_counts(payloads, step.day), todays[step.day]), step.after
+            self.files.write(chain[-1], part, ledger.state, changes if len(chain) > 1 else None)
+            if changes.admitted or changes.evicted or not digest:
+                digest = part_digest(ledger.owners)
+            yield PartReport(digest, int(ledger.occupied.sum()), changes.admitted, changes.evicted + dropped)
 
 
 def build_maps(

@@ -232,6 +232,9 @@ class Encoding(Section):
             origin.refuse_rows(bad, problem, "Check value_dim and separator.")
 
     def _vectors(self, numbers: Ragged, origin: Column) -> Ragged:
+        one_each = self.value_dim == 1 and not (numbers.listed or numbers.values.null_count) and numbers.lengths.all()
+        if one_each and not np.isnan(numbers.values.to_numpy()).any():
+            return numbers
         self.require_width(numbers, origin)
         dim, present = self.value_dim, numbers.drop_null().lengths > 0
         matrix = np.full((len(numbers), dim), np.nan)

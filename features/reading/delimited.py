@@ -151,7 +151,7 @@ class DelimitedFile:
         if self._wide:
             block = block.replace(self.dialect.delimiter.encode(), STAND_IN.encode())
         data = np.frombuffer(bytearray(block + b"\n" if last else block), np.uint8)
-        quote = ord(self.dialect.quote) if self.dialect.quote else -1
+        quote = ord(self.dialect.quote) if self.dialect.quote and self.dialect.quote.encode() in block else -1
         end, starts, lines, spanning = _records(data, ord(self._delimiter), quote, self.dialect.padded, last)
         return pa.py_buffer(data[:end]), data[end:].tobytes(), starts, lines, spanning
 
@@ -237,6 +237,8 @@ def _records(
     closed = -2
     for at in range(len(data) - (not last)):  # the last byte may be the CR of a CRLF
         byte = data[at]
+        if filled and quote < 0 and byte > 13:  # nothing matters now but the end of the line
+            continue
         if byte == 10 or (byte == 13 and data[at + 1] != 10):
             line += 1
             spanning |= inside

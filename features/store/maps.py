@@ -13,7 +13,7 @@ from features.store.chains import MEND, ChainFiles
 from features.store.manifest import MapRecord
 from features.zch.layout import Layout
 from features.zch.tally import places_among
-from features.zch.update import RECORD, State
+from features.zch.update import RECORD, Changes, State
 
 WAITING = -1
 """In place of a row, for an id that has none yet. A count of 0 takes it off the waiting list."""
@@ -30,15 +30,16 @@ class MapFiles(ChainFiles):
         super().__init__(root / "zch" / table)
         self.last: tuple[list[str], np.ndarray] | None = None
 
-    def write(self, name: str, part: int, before: State, after: State) -> None:
-        """Stores what differs. For a snapshot, `before` is the empty state."""
-        changed = np.flatnonzero(before.rows != after.rows)
-        left = before.waiting[places_among(before.waiting["key"], after.waiting["key"]) < 0]
+    def write(self, name: str, part: int, after: State, changes: Changes | None) -> None:
+        """Stores a day's changes, or without them a snapshot."""
+        changed = changes.rows if changes else np.flatnonzero(after.rows["key"] >= 0)
+        before = changes.waited if changes else after.waiting[:0]
+        left = before[places_among(before["key"], after.waiting["key"]) < 0]
         left["count"] = left["weight"] = 0
-        waited = places_among(after.waiting["key"], before.waiting["key"])
+        waited = places_among(after.waiting["key"], before["key"])
         moved = waited < 0
-        moved[~moved] = before.waiting[waited[~moved]] != after.waiting[~moved]
-        records = np.concatenate([after.rows[changed], left, after.waiting[moved]])
+        moved[~moved] = before[waited[~moved]] != after.waiting[~moved]
+        records = np.concatenate([after.rows.take(changed), left, after.waiting[moved]])
         rows = np.concatenate([changed, np.full(len(records) - len(changed), WAITING)])
         fields = ["key", "count", "seen", *(["weight"] if (records["weight"] != records["count"]).any() else [])]
         self.write_link(name, part, pa.table({"row": rows} | {f: np.ascontiguousarray(records[f]) for f in fields}))
@@ -82,6 +83,18 @@ class MapFiles(ChainFiles):
         else:
             applied, owners = 0, record.layout.empty(len(record.layout.parts[part]))
         for name in record.chain[applied:]:
-            rows, keys = (column.to_numpy() for column in self.read_link(name, part, ["row", "key"]).columns)
-            owners[rows[rows != WAITING]] = keys[rows != WAITING]
+            self._apply(name, part, owners)
         return owners
+
+    def followed(self, record: MapRecord) -> np.ndarray:
+        """As `owners`, for the job that has just built the map. It changes the array of the day before."""
+        if not self.last or self.last[0] != record.chain[:-1]:
+            return self.owners(record)
+        for part in range(len(record.layout.parts)):
+            self._apply(record.chain[-1], part, self.last[1][record.layout.part_span(part)])
+        self.last = record.chain, self.last[1]
+        return self.last[1]
+
+    def _apply(self, name: str, part: int, owners: np.ndarray) -> None:
+        rows, keys = (column.to_numpy() for column in self.read_link(name, part, ["row", "key"]).columns)
+        owners[rows[rows != WAITING]] = keys[rows != WAITING]

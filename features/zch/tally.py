@@ -4,6 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from features.compiled import compiled
+from features.zch.layout import U, first_slot
+
 TALLY = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
 """An id, how often it has occurred, and its latest event time in microseconds."""
 MERGED_AT_A_TIME = 2**22
@@ -11,16 +14,26 @@ MERGED_AT_A_TIME = 2**22
 
 def tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """One record for each distinct key, in key order."""
-    if not len(keys):
-        return np.empty(0, TALLY)
-    order = np.argsort(keys)
-    keys = keys[order]
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-    result = np.empty(len(starts), TALLY)
-    result["key"] = keys[starts]
-    result["count"] = np.add.reduceat(counts[order], starts)
-    result["seen"] = np.maximum.reduceat(seen[order], starts)
-    return result
+    found = _tally(*(np.require(each, np.int64, ["C", "W"]) for each in (keys, counts, seen)))
+    return found.take(np.argsort(found[:, 0]), axis=0).view(TALLY).ravel()
+
+
+@compiled
+def _tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """By hashing, as most keys are repeats, which need not be sorted."""
+    bits, size = int(np.log2(len(keys) + 1)) + 2, 0
+    slots, found = np.full(1 << bits, -1, np.int32), np.empty((len(keys), 3), np.int64)
+    for i, key in enumerate(keys):
+        slot = first_slot(key, bits)
+        while slots[slot] >= 0 and found[U(slots[slot]), 0] != key:
+            slot = (slot + U(1)) & U(len(slots) - 1)
+        if slots[slot] < 0:
+            slots[slot], found[size, 0], found[size, 1], found[size, 2] = size, key, 0, seen[i]
+            size += 1
+        own = U(slots[slot])
+        found[own, 1] += counts[i]
+        found[own, 2] = max(found[own, 2], seen[i])
+    return found[:size]
 
 
 def merge(tallies: Iterable[np.ndarray]) -> np.ndarray:

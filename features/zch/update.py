@@ -1,6 +1,6 @@
 """A day's map, as a pure function of the day before's state and the day's counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,39 +30,94 @@ class State:
         return cls(buckets, rows, np.empty(0, RECORD))
 
 
+@dataclass(frozen=True)
+class Changes:
+    """What a day has done to a state."""
+
+    rows: np.ndarray
+    """Those with another record now, in order."""
+    waited: np.ndarray
+    """The waiting list of the day before."""
+    admitted: int
+    evicted: int
+
+
+class Ledger:
+    """Takes a state through days, in place. Only a full bucket or a `ttl` makes a day cost more than its ids."""
+
+    def __init__(self, spec: ZchSpec, state: State) -> None:
+        self.spec, self.buckets, self.rows, self.waiting = spec, state.buckets, state.rows, state.waiting
+        self.owners = self.rows["key"].copy()
+        self.occupied = np.count_nonzero(self.owners.reshape(len(self.buckets), -1) >= 0, axis=1)
+        """By bucket."""
+
+    @property
+    def state(self) -> State:
+        return State(self.buckets, self.rows, self.waiting)
+
+    def advance(self, counts: np.ndarray, today: Today) -> Changes:
+        """Expires owners, then admits the day's new ids, the strongest first. A full bucket evicts only weaker ones."""
+        spec, layout, rows, before = self.spec, self.spec.layout, self.rows, self.waiting
+        found = layout.find(self.owners, counts["key"], self.buckets.start)
+        active, strangers = np.sort(found[found >= 0]), counts[found < 0]
+        places = found[found >= 0]
+        rows.put(places, _added(spec, rows.take(places), counts[found >= 0], today))
+        vacated = [self._expire(today)] if spec.ttl else []
+
+        waited = places_among(strangers["key"], before["key"])
+        earlier = np.zeros(len(strangers), RECORD)
+        earlier["key"], earlier["seen"] = strangers["key"], strangers["seen"]
+        earlier[waited >= 0] = before[waited[waited >= 0]]
+        candidates = _added(spec, earlier, strangers, today)
+        claims, ready = spec.claims(candidates), np.flatnonzero(spec.admits(candidates, strangers["count"], today))
+        ready = ready[np.argsort(-claims[ready], kind="stable")]
+
+        keys, slots = candidates["key"][ready], np.full(len(candidates), -1)
+        buckets = keys % layout.buckets - self.buckets.start
+        slots[ready] = _place_in_free_rows(self.owners, self.occupied, keys, buckets, spec.capacity)
+        rows.put(slots[slots >= 0], candidates[slots >= 0])
+        if (crowded := slots[ready] < 0).any():
+            for bucket, own in grouped(ready[crowded], buckets[crowded]):
+                slots[own], evicted = self._make_room(bucket, active, candidates[own], claims[own], today)
+                vacated.append(evicted)
+
+        self.waiting = candidates[:0]
+        if spec.keeps_waiting:
+            absent = np.delete(before, waited[waited >= 0])
+            self.waiting = _bounded(
+                np.concatenate([absent[~spec.expired(absent, today)], candidates[slots < 0]]), layout
+            )
+        changed = np.sort(np.concatenate([active, slots[slots >= 0], *vacated]))
+        changed = changed[np.diff(changed, prepend=-1) > 0]
+        return Changes(changed, before, int(np.count_nonzero(slots >= 0)), sum(map(len, vacated)))
+
+    def _expire(self, today: Today) -> np.ndarray:
+        owned = np.flatnonzero(self.owners >= 0)
+        expired = owned[self.spec.expired(self.rows.take(owned), today)]
+        self.rows[expired], self.owners[expired] = NOBODY, EMPTY
+        self.occupied -= np.bincount(expired // self.spec.layout.bucket_rows, minlength=len(self.buckets))
+        return expired
+
+    def _make_room(
+        self, bucket: int, active: np.ndarray, newcomers: np.ndarray, claims: np.ndarray, today: Today
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each newcomer's row or -1, and the rows whose owners were evicted."""
+        span = self.spec.layout.span(bucket)
+        rows, owners = self.rows[span], self.owners[span]
+        owned, is_active, strengths = np.flatnonzero(owners >= 0), np.zeros(len(rows), bool), np.full(len(rows), np.inf)
+        is_active[active[slice(*np.searchsorted(active, [span.start, span.stop]))] - span.start] = True
+        strengths[owned] = self.spec.strengths(rows.take(owned), is_active[owned], today)
+        slots = _admit(rows, strengths, newcomers, claims, self.spec.capacity)
+        evicted = owned[rows["key"][owned] != owners[owned]]
+        owners[:] = rows["key"]
+        self.occupied[bucket] = np.count_nonzero(owners >= 0)
+        return np.where(slots >= 0, slots + span.start, -1), evicted + span.start
+
+
 def advance(spec: ZchSpec, before: State, counts: np.ndarray, today: Today) -> State:
-    """Expires owners, then admits the day's new ids, the strongest first. A full bucket evicts only a weaker owner."""
-    layout, rows = spec.layout, before.rows.copy()
-    found = layout.find(np.ascontiguousarray(rows["key"]), counts["key"], before.buckets.start)
-    places, strangers = found[found >= 0], counts[found < 0]
-    rows[places] = _added(spec, rows[places], counts[found >= 0], today)
-    active = np.zeros(len(rows), bool)
-    active[places] = True
-    if spec.ttl:
-        owned = np.flatnonzero(rows["key"] >= 0)
-        rows[owned[spec.expired(rows[owned], today)]] = NOBODY
-
-    waited = places_among(strangers["key"], before.waiting["key"])
-    earlier = np.zeros(len(strangers), RECORD)
-    earlier["key"], earlier["seen"] = strangers["key"], strangers["seen"]
-    earlier[waited >= 0] = before.waiting[waited[waited >= 0]]
-    candidates = _added(spec, earlier, strangers, today)
-    claims, ready = spec.claims(candidates), np.flatnonzero(spec.admits(candidates, strangers["count"], today))
-    ready = ready[np.argsort(-claims[ready], kind="stable")]
-
-    admitted = np.zeros(len(candidates), bool)
-    for bucket, members in grouped(ready, candidates["key"][ready] % layout.buckets):
-        span = layout.span(bucket - before.buckets.start)
-        owned = np.flatnonzero(rows["key"][span] >= 0)
-        strengths = np.full(layout.bucket_rows, np.inf)
-        strengths[owned] = spec.strengths(rows[span][owned], active[span][owned], today)
-        admitted[members] = _admit(rows[span], strengths, candidates[members], claims[members], spec.capacity)
-
-    if not spec.keeps_waiting:
-        return State(before.buckets, rows, candidates[:0])
-    absent = np.delete(before.waiting, waited[waited >= 0])
-    waiting = np.concatenate([absent[~spec.expired(absent, today)], candidates[~admitted]])
-    return State(before.buckets, rows, _bounded(waiting, layout))
+    ledger = Ledger(spec, replace(before, rows=before.rows.copy()))
+    ledger.advance(counts, today)
+    return ledger.state
 
 
 def inherited(spec: ZchSpec, buckets: range, owners: np.ndarray, waiting: np.ndarray, today: Today) -> State:
@@ -103,7 +158,7 @@ def _added(spec: ZchSpec, records: np.ndarray, counts: np.ndarray, today: Today)
 def _admit(
     bucket: np.ndarray, strengths: np.ndarray, newcomers: np.ndarray, claims: np.ndarray, capacity: int
 ) -> np.ndarray:
-    """Places newcomers, whose claims fall, in one bucket, and says which found a row."""
+    """Places newcomers, whose claims fall, in one bucket, and gives the row of each, or -1."""
     owners = np.ascontiguousarray(bucket["key"])
     weak = np.flatnonzero(strengths < claims[0])
     victims = weak[np.lexsort((owners[weak], bucket["count"][weak], bucket["seen"][weak], strengths[weak]))]
@@ -111,7 +166,30 @@ def _admit(
     slots = _place(owners, victims, np.ascontiguousarray(newcomers["key"]), beaten, capacity)
     bucket[(owners == EMPTY) & (bucket["key"] != EMPTY)] = NOBODY
     bucket[slots[slots >= 0]] = newcomers[slots >= 0]
-    return slots >= 0
+    return slots
+
+
+@compiled
+def _place_in_free_rows(
+    owners: np.ndarray, occupied: np.ndarray, keys: np.ndarray, buckets: np.ndarray, capacity: int
+) -> np.ndarray:
+    """As `_place` would. A bucket in which any key finds no free row is left as it was, and its keys get -1."""
+    size = len(owners) // len(occupied)
+    slots, crowded = np.full(len(keys), -1), np.zeros(len(occupied), np.bool_)
+    for i, key in enumerate(keys):
+        bucket, slot = buckets[i], home(key, size)
+        for _ in range(0 if crowded[bucket] or occupied[bucket] >= capacity else min(PROBES, size)):
+            if owners[bucket * size + slot] == EMPTY:
+                slots[i], owners[bucket * size + slot] = bucket * size + slot, key
+                occupied[bucket] += 1
+                break
+            slot = slot + 1 if slot + 1 < size else 0
+        crowded[bucket] |= slots[i] < 0
+    for i, bucket in enumerate(buckets):
+        if crowded[bucket] and slots[i] >= 0:
+            owners[slots[i]], slots[i] = EMPTY, -1
+            occupied[bucket] -= 1
+    return slots
 
 
 @compiled

@@ -13,7 +13,7 @@ from features.zch import tally as tallies
 from features.zch.layout import EMPTY, RESERVED
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import merge, tally
-from features.zch.update import State, advance, inherited, rehoused
+from features.zch.update import Ledger, State, advance, inherited, rehoused
 from tests.oracles import torchrec_rows
 from tests.zch_model import ADMISSIONS, DAY, EVICTIONS, DictTable
 
@@ -208,11 +208,13 @@ def test_buckets_built_apart_equal_buckets_built_together():
 def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
     spec, rng = ZchSpec(size=64, buckets=2, min_count=2, evict=evict), np.random.default_rng(0)
     files, state, chain = MapFiles(Location.of(tmp_path), "t"), empty(spec), []
+    ledger, follower = Ledger(spec, empty(spec)), MapFiles(Location.of(tmp_path), "t")
     files.folder.make_folder()
     for day in range(2 * LONGEST_CHAIN + 2):
-        before, state = state, after_day(spec, state, day, *day_of_keys(rng, day, 300, 60 * (day % 5)))
+        keys, times = day_of_keys(rng, day, 300, 60 * (day % 5))
+        state, changes = after_day(spec, state, day, keys, times), ledger.advance(counts_of(keys, times), today(day))
         chain = extended(chain, date(2025, 1, 1) + timedelta(day), "run")
-        files.write(chain[-1], 0, before if len(chain) > 1 else empty(spec), state)
+        files.write(chain[-1], 0, ledger.state, changes if len(chain) > 1 else None)
         stored = files.state(spec.layout, chain, 0)
         assert (stored.rows.tolist(), stored.waiting.tolist()) == (state.rows.tolist(), state.waiting.tolist())
         digest = fingerprint([part_digest(state.rows["key"])])
@@ -220,6 +222,7 @@ def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
             buckets=2, bucket_rows=32, chain=chain, fingerprint=digest, occupied=0, admitted=0, evicted=0
         )
         np.testing.assert_array_equal(files.owners(record), state.rows["key"])
+        np.testing.assert_array_equal(follower.followed(record), state.rows["key"])
     assert len(chain) == 2
     assert (state.rows["key"] == EMPTY).any()
     with pytest.raises(RecmillError, match="not the one committed"):

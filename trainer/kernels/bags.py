@@ -3,6 +3,7 @@
 fbgemm's CPU code sorts a batch's ids to add up the gradients of each row. These kernels add them up by hashing.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,17 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from features.compiled import compiled
 from features.zch.layout import first_slot
 from trainer.kernels.dispatch import kernel
+from trainer.kernels.lanes import add_times, load, store, zeros
 
 U = np.uint64
 TILE = 128
 
 
 class AdagradBags:
-    """For float32 tables of one width, each with its features side by side. Ids are not checked."""
+    """For float32 tables of one width, a multiple of 4, each with its features side by side. Ids are not checked."""
 
     def __init__(self, module: Any, epsilon: float) -> None:
         self.dim, self.epsilon = module.max_D, epsilon
@@ -61,18 +64,23 @@ def _pool(
     weights: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
-    rows, dim = len(pooled), U(pooled.shape[2])
+    (rows, fields, dim), flat = pooled.shape, pooled.reshape(len(pooled), -1)
     for tile in prange(-(-rows // TILE)):
-        pooled[tile * TILE : (tile + 1) * TILE].ravel()[:] = 0
-        for field in range(len(first_rows)):
+        for field in range(fields):
+            base = first_rows[field]
             for row in range(tile * TILE, min((tile + 1) * TILE, rows)):
-                for place in range(U(offsets[field * rows + row]), U(offsets[field * rows + row + 1])):
-                    source, weight = (
-                        U(first_rows[field] + ids[place]),
-                        weights[place] if len(weights) else np.float32(1),
-                    )
-                    for k in range(dim):
-                        pooled[U(row), U(field), k] += weight * vectors[source, k]
+                start, stop = offsets[U(field * rows + row)], offsets[U(field * rows + row + 1)]
+                if stop - start == 1 and not len(weights):
+                    source = base + ids[U(start)]
+                    for k in range(0, dim, 4):
+                        store(flat, row, field * dim + k, load(vectors, source, k, 4))
+                    continue
+                for k in range(0, dim, 4):
+                    total = zeros(4)
+                    for place in range(U(start), U(stop)):
+                        weight = weights[place] if len(weights) else np.float32(1)
+                        total = add_times(total, weight, load(vectors, base + ids[place], k, 4))
+                    store(flat, row, field * dim + k, total)
 
 
 @kernel
@@ -90,31 +98,53 @@ def _update(
     threads: int,
 ) -> None:
     """One thread takes all of a table's ids, in order, so the result is the same for any number of threads."""
-    rows, dim = len(gradient), U(gradient.shape[2])
+    rows, dim, flat = len(gradient), gradient.shape[2], gradient.reshape(len(gradient), -1)
     for thread in prange(threads):
         for table in range(np.int64(thread), len(first_fields) - 1, threads):
-            fields = range(first_fields[table], first_fields[table + 1])
-            most = offsets[fields.stop * rows] - offsets[fields.start * rows]
-            bits = int(np.log2(most + 1)) + 2
-            slots, distinct = np.full(1 << bits, -1, np.int32), np.empty(most, np.int64)
-            sums, count = np.empty((most, gradient.shape[2]), np.float32), 0
-            for field in fields:
+            first, stop = first_fields[table], first_fields[table + 1]
+            begin = offsets[first * rows]
+            distinct, numbers = _numbered(ids[begin : offsets[stop * rows]])
+            sums = np.zeros((len(distinct), dim), np.float32)
+            for field in range(first, stop):
                 for row in range(rows):
-                    for place in range(U(offsets[field * rows + row]), U(offsets[field * rows + row + 1])):
-                        slot = first_slot(ids[place], bits)
-                        while slots[slot] >= 0 and distinct[U(slots[slot])] != ids[place]:
-                            slot = (slot + U(1)) & U(len(slots) - 1)
-                        if slots[slot] < 0:
-                            slots[slot], distinct[count] = count, ids[place]
-                            for k in range(dim):
-                                sums[U(count), k] = 0
-                            count += 1
-                        own, weight = U(slots[slot]), weights[place] if len(weights) else np.float32(1)
-                        for k in range(dim):
-                            sums[own, k] += weight * gradient[U(row), U(field), k]
-            for n in range(U(count)):
-                target = U(first_rows[fields.start] + distinct[n])
-                for k in range(dim):
-                    squares[target, k] += sums[n, k] * sums[n, k]
-                for k in range(dim):
-                    vectors[target, k] -= lr * sums[n, k] / (np.sqrt(squares[target, k]) + epsilon)
+                    for place in range(offsets[U(field * rows + row)], offsets[U(field * rows + row + 1)]):
+                        own, weight = numbers[U(place - begin)], weights[U(place)] if len(weights) else np.float32(1)
+                        for k in range(0, dim, 4):
+                            part = load(flat, row, field * dim + k, 4)
+                            store(sums, own, k, add_times(load(sums, own, k, 4), weight, part))
+            _adagrad(vectors[first_rows[first] :], squares[first_rows[first] :], distinct, sums, lr, epsilon)
+
+
+@compiled
+def _numbered(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids, and the place of each id among them."""
+    bits, count = int(np.log2(len(ids) + 1)) + 2, 0
+    slots, distinct, numbers = np.full(1 << bits, -1, np.int32), np.empty_like(ids), np.empty(len(ids), np.int32)
+    for place, own in enumerate(ids):
+        slot = first_slot(own, bits)
+        while slots[slot] >= 0 and distinct[U(slots[slot])] != own:
+            slot = (slot + U(1)) & U(len(slots) - 1)
+        if slots[slot] < 0:
+            slots[slot], distinct[count] = count, own
+            count += 1
+        numbers[place] = slots[slot]
+    return distinct[:count], numbers
+
+
+@partial(compiled, error_model="numpy")
+def _adagrad(
+    vectors: np.ndarray, squares: np.ndarray, rows: np.ndarray, sums: np.ndarray, lr: np.float32, epsilon: np.float32
+) -> None:
+    """The rows' state is gathered first, so that their misses of the cache overlap and the arithmetic is one loop."""
+    held = np.empty_like(sums)
+    for n, row in enumerate(rows):
+        for k in range(0, sums.shape[1], 4):
+            store(held, n, k, load(squares, row, k, 4))
+    gradients, totals = sums.ravel(), held.ravel()
+    for at in range(len(totals)):
+        totals[at] += gradients[at] * gradients[at]
+        gradients[at] /= np.sqrt(totals[at]) + epsilon
+    for n, row in enumerate(rows):
+        for k in range(0, sums.shape[1], 4):
+            store(squares, row, k, load(held, n, k, 4))
+            store(vectors, row, k, add_times(load(vectors, row, k, 4), -lr, load(sums, n, k, 4)))

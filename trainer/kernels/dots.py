@@ -65,7 +65,7 @@ def _forward(first: np.ndarray, others: np.ndarray, dim: int, result: np.ndarray
         dots = np.empty((side, side), np.float32)
         for row in range(tile * TILE, min((tile + 1) * TILE, len(result))):
             for at in range(0, width, LANES):
-                values = load(first, row, at) if at < lead else load(others, row, at - lead)
+                values = load(first, row, at, LANES) if at < lead else load(others, row, at - lead, LANES)
                 store(result, row, at, values)
                 store(x, 0, at, values)
             for k in range(U(dim)):
@@ -91,7 +91,7 @@ def _backward(result: np.ndarray, gradient: np.ndarray, dim: int, first: np.ndar
         of_dots = np.zeros((side, side), np.float32)
         for row in range(tile * TILE, min((tile + 1) * TILE, len(result))):
             for at in range(0, width, LANES):
-                store(x, 0, at, load(result, row, at))
+                store(x, 0, at, load(result, row, at, LANES))
             pair = U(width)
             for one in range(U(count)):
                 for other in range(one + U(1), U(count)):
@@ -101,7 +101,7 @@ def _backward(result: np.ndarray, gradient: np.ndarray, dim: int, first: np.ndar
                 for k in range(0, dim, LANES):
                     _block(of_dots, x, count, i, k, sums)
             for at in range(0, width, LANES):
-                values = add_times(load(gradient, row, at), 1, load(sums, 0, at))
+                values = add_times(load(gradient, row, at, LANES), 1, load(sums, 0, at, LANES))
                 if at < lead:
                     store(first, row, at, values)
                 else:
@@ -111,9 +111,9 @@ def _backward(result: np.ndarray, gradient: np.ndarray, dim: int, first: np.ndar
 @partial(compiled, inline="always")
 def _block(left: np.ndarray, right: np.ndarray, depth: int, row: int, column: int, product: np.ndarray) -> None:
     """Four rows and `LANES` columns of a matrix product, which stay in registers."""
-    a = b = c = d = zeros()
+    a = b = c = d = zeros(LANES)
     for k in range(U(depth)):
-        values = load(right, k, column)
+        values = load(right, k, column, LANES)
         a, b = add_times(a, left[U(row), k], values), add_times(b, left[U(row + 1), k], values)
         c, d = add_times(c, left[U(row + 2), k], values), add_times(d, left[U(row + 3), k], values)
     store(product, row, column, a)

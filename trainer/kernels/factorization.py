@@ -8,16 +8,17 @@ from numba import prange
 from torch import Tensor
 
 from trainer.kernels.dispatch import kernel, suits
+from trainer.kernels.lanes import add_times, load, store, zeros
 
 TILE = 64
 
 
 def factorized(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """A row of `embeddings` [batch, fields, over dim] is a vector and then its first-order weight.
+    """A row of `embeddings` [batch, fields, dim + 4] is a vector, its first-order weight, and padding.
 
     Gives the sum of those weights and of all pairs' dot products [batch], and the vectors followed by the numbers.
     """
-    if suits(embeddings):
+    if suits(embeddings) and dim % 4 == 0 and embeddings.shape[2] == dim + 4:
         return _Fused.apply(embeddings.contiguous(), numbers.contiguous(), dim)
     return plain(embeddings, numbers, dim)
 
@@ -75,11 +76,13 @@ def _forward(
 def _backward(
     embeddings: np.ndarray, sums: np.ndarray, of_logits: np.ndarray, of_flat: np.ndarray, gradient: np.ndarray
 ) -> None:
-    fields, width, dim = np.uint64(embeddings.shape[1]), np.uint64(embeddings.shape[2]), np.uint64(sums.shape[1])
-    for row in prange(len(sums)):
-        own, total, given, out, scale = embeddings[row], sums[row], of_flat[row], gradient[row], of_logits[row]
+    (rows, fields, width), dim = embeddings.shape, sums.shape[1]
+    given, out = embeddings.reshape(rows, -1), gradient.reshape(rows, -1)
+    for row in prange(rows):
+        scale = of_logits[row]
         for field in range(fields):
-            for k in range(dim):
-                out[field, k] = given[field * dim + k] + scale * (total[k] - own[field, k])
-            for k in range(dim, width):
-                out[field, k] = scale if k == dim else 0
+            for k in range(0, dim, 4):
+                of_others = add_times(load(sums, row, k, 4), -1, load(given, row, field * width + k, 4))
+                store(out, row, field * width + k, add_times(load(of_flat, row, field * dim + k, 4), scale, of_others))
+            store(out, row, field * width + dim, zeros(4))
+            out[np.uint64(row), np.uint64(field * width + dim)] = scale

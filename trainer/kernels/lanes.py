@@ -1,4 +1,4 @@
-"""Eight float32 as one value, for compiled loops. numba vectorizes long loops by itself, but not ones this short."""
+"""Eight or four float32 as one value, for compiled loops. numba vectorizes long loops itself, but not short ones."""
 
 from typing import Any
 
@@ -8,54 +8,59 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 8
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 class _Lanes(types.Type):
-    pass
+    def __init__(self, count: int) -> None:
+        super().__init__(f"lanes{count}")
+        self.count = count
+
+    @property
+    def vector(self) -> Any:
+        return ir.VectorType(ir.FloatType(), self.count)
 
 
-_lanes = _Lanes("lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(
-        cgutils.get_item_pointer(context, builder, signature.args[0], array, arguments[1:3]), _VECTOR.as_pointer()
-    )
+def _address(context: Any, builder: Any, matrix: Any, arguments: Any, lanes: _Lanes) -> Any:
+    array = context.make_array(matrix)(context, builder, arguments[0])
+    first = cgutils.get_item_pointer(context, builder, matrix, array, arguments[1:3])
+    return builder.bitcast(first, lanes.vector.as_pointer())
 
 
-@intrinsic
-def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """From that column on. The matrix must be contiguous, and nothing is checked."""
+@intrinsic(prefer_literal=True)
+def load(_: Any, matrix: Any, row: Any, column: Any, count: Any) -> Any:
+    """From that column on. `count` is a constant, the matrix is contiguous, and nothing is checked."""
+    lanes = _Lanes(count.literal_value)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, matrix, arguments, lanes), align=4)
 
-    return _lanes(matrix, types.intp, types.intp), generate
+    return lanes(matrix, types.intp, types.intp, count), generate
 
 
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[3], _address(context, builder, signature, arguments), align=4)
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        builder.store(arguments[3], _address(context, builder, matrix, arguments, values), align=4)
 
-    return types.void(matrix, types.intp, types.intp, _lanes), generate
+    return types.void(matrix, types.intp, types.intp, values), generate
 
 
 @intrinsic
 def add_times(_: Any, total: Any, factor: Any, values: Any) -> Any:
     """total + factor * values"""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), arguments[1], ir.IntType(32)(0))
-        factors = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        first = builder.insert_element(values.vector(None), arguments[1], ir.IntType(32)(0))
+        factors = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), values.count)(None))
         return builder.fadd(arguments[0], builder.fmul(factors, arguments[2], flags=["contract"]), flags=["contract"])
 
-    return _lanes(_lanes, types.float32, _lanes), generate
+    return values(values, types.float32, values), generate
 
 
-@intrinsic
-def zeros(_: Any) -> Any:
-    return _lanes(), lambda *_: _VECTOR(None)
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, count: Any) -> Any:
+    lanes = _Lanes(count.literal_value)
+    return lanes(count), lambda *_: lanes.vector(None)

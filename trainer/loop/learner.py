@@ -177,8 +177,10 @@ class Learner:
             share_of_step = scale / (settings.batch_size * settings.accumulate)
             (loss * share_of_step).backward()
             assert embeddings.grad is not None
-            decay = (settings.embedding_l2 * share_of_step * weights)[:, None, None]
-            parts.append(embeddings.grad.addcmul_(embeddings.detach(), decay))
+            if settings.embedding_l2:
+                decay = (settings.embedding_l2 * share_of_step * weights)[:, None, None]
+                embeddings.grad.addcmul_(embeddings.detach(), decay)
+            parts.append(embeddings.grad)
             self._loss += loss.detach()
         parts += [torch.zeros_like(pooled[rows:])] * (rows < len(pooled))
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)

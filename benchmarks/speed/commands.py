@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from benchmarks.speed.columns import MIN_COUNT, sections
+
 RECMILL = str(Path(sys.executable).with_name("recmill"))
 _LOGGED = (
     "import json, mlflow, sys; print(json.dumps(mlflow.MlflowClient(sys.argv[1]).get_run(sys.argv[2]).data.metrics))"
@@ -21,22 +23,25 @@ def _run(*command: object, packages: Path | None = None) -> dict[str, Any]:
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def train(folder: Path, pipeline: Path, settings: list[str]) -> dict[str, float]:
+def train(folder: Path, pipeline: Path, device: str) -> dict[str, float]:
     """The time is that of the loop, from the first read to the last step, as the run has logged it."""
     (store := folder / "store").mkdir()
     for name in ("features", "zch"):
         if (shared := pipeline.parent / "store" / name).exists():
             (store / name).symlink_to(shared)
     uri = f"sqlite:///{folder}/mlflow.db"
-    options = [word for each in (f"store={store}", f"tracking.uri={uri}", *settings) for word in ("--set", each)]
+    settings = (f"store={store}", f"tracking.uri={uri}", f"train.device={device}")
+    options = [word for each in settings for word in ("--set", each)]
     result = _run(RECMILL, "train", pipeline, "--json", *options)
     speed = _run(sys.executable, "-c", _LOGGED, uri, result["run_id"])
     seconds = result["trained_rows"] / speed["rows_per_second"]
     return {"seconds": seconds, "auc": result["metrics"]["auc"], "waiting": speed["data_wait_share"]}
 
 
-def whole_path(folder: Path, content: dict[str, Any]) -> dict[str, float]:
+def whole_path(folder: Path, events: Path, device: str) -> dict[str, float]:
     """All of `recmill run`, which also scores the holdout, exports, checks, registers and promotes."""
+    content = sections(events, Path("store"), {"min_count": MIN_COUNT}, "deepfm")
+    content["train"] |= {"device": device, "embedding_l2": 0}  # the rivals have no such penalty
     (file := folder / "pipeline.yaml").write_text(json.dumps(content))
     return {"auc": _run(RECMILL, "run", file, "--json")["metrics"]["auc"]}
 

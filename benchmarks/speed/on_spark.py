@@ -10,8 +10,7 @@ from pyspark.ml.feature import StringIndexer
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from benchmarks.speed.columns import DAY, IDS, NUMBERS, TABLE_ROWS
-from benchmarks.speed.simulated import sections
+from benchmarks.speed.columns import DAY, IDS, NUMBERS, TABLE_ROWS, sections
 from features.console import console
 from features.pipeline import DataPipeline
 from features.pipeline_file import DATA_SECTIONS

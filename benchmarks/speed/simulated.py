@@ -1,4 +1,4 @@
-"""Seeded Criteo-shaped rows, and the pipelines and stores for them. Each is made once, in the work folder."""
+"""Seeded Criteo-shaped rows, and stores of them. Each is made once, in the work folder."""
 
 import json
 import shutil
@@ -8,14 +8,14 @@ from collections.abc import Callable
 from datetime import date, timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from benchmarks.speed.columns import BATCH, DAY, DIM, IDS, LISTS, LONGEST, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
+from benchmarks.speed.columns import DAY, IDS, LISTS, LONGEST, NEXT_DAY, NUMBERS, sections
 
 FILE_ROWS, HELD_OUT = 250_000, 100_000
 Form = Literal["parquet", "csv", "ragged"]
@@ -40,24 +40,6 @@ def rows_of(seed: int, size: int, ragged: bool = False) -> pa.Table:
         offsets = np.append(0, rng.integers(LONGEST + 1, size=size).cumsum())
         texts[name] = pa.ListArray.from_arrays(offsets, words.take(rng.zipf(1.2, offsets[-1]) % IDS[name]))
     return pa.table({"label": (odds - 1 > rng.logistic(size=size)).astype(np.int64)} | numbers | texts)
-
-
-def sections(events: Path, store: Path, zch: dict[str, Any] | None, model: str = "dlrm") -> dict[str, Any]:
-    """A pipeline file. Without `zch` options, ids are hashed into tables of the same size."""
-    tables = {
-        name: {"hash_bucket_size": rows} if zch is None else {"zch": {"size": rows} | zch}
-        for name, rows in TABLE_ROWS.items()
-    }
-    return {
-        "name": "bench",
-        "store": str(store),
-        "source": {"path": f"{events}/{{dt}}"},
-        "labels": {"click": "label"},
-        "features": {name: {"type": "raw", "normalizer": "log1p"} for name in NUMBERS}
-        | {name: {"type": "id"} | table for name, table in tables.items()},
-        "model": {"type": model, "embedding_dim": DIM, "hidden": TOP},
-        "train": {"batch_size": BATCH},
-    }
 
 
 class Simulated:

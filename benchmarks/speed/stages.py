@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed.columns import MIN_COUNT
 from benchmarks.speed.race import Contender, Figures
 from benchmarks.speed.reading import copy_for_petastorm
-from benchmarks.speed.simulated import Form, Simulated, sections
+from benchmarks.speed.simulated import Form, Simulated
 
 OURS = "recmill"
 BACKFILL_DAYS, WARM_UP_ROWS = 180, 100_000
@@ -108,14 +107,16 @@ class Stages:
             return found[OURS]["memory"] / found[min(rivals, key=lambda name: found[name]["seconds"])]["memory"]
 
         for rows in (self.small, self.large):
-            events = self.data.events(rows, "csv")
-            given = {"events": events, "device": self.device, "packages": self._with("rivals")}
-            content = sections(events, Path("store"), {"min_count": MIN_COUNT}, "deepfm")
-            content["train"]["device"] = self.device
-            ways = [Contender(name, "commands:rival", given | {"module": module}) for name, module in rivals.items()]
-            ways.append(Contender(OURS, "commands:whole_path", {"content": content}))
+            given = {"events": self.data.events(rows, "csv"), "device": self.device}
+            # What a first run compiles is kept on disk, so the large size needs no warm-up.
+            warm_up = {"events": self.data.events(min(rows, WARM_UP_ROWS), "csv")} if rows == self.small else None
+            ways = [
+                Contender(name, "commands:rival", given | {"module": module, "packages": self._with("rivals")}, warm_up)
+                for name, module in rivals.items()
+            ]
+            ways.append(Contender(OURS, "commands:whole_path", given, warm_up))
             aims = [as_fast(2, *rivals), Aim("memory against the faster", memory, 1, False)]
-            yield Heat("DeepFM, CSV files to a trained model", rows, ways, aims if rows == self.large else [], 1)
+            yield Heat("DeepFM, CSV files to a trained model", rows, ways, aims if rows == self.large else [])
 
     def startup(self) -> Iterator[Heat]:
         ways = [Contender("--help", "commands:show_help", {}, {}), Contender("a slip", "commands:misspelt_key", {}, {})]
@@ -127,14 +128,11 @@ class Stages:
         waiting = Aim("share of time waiting for data", lambda found: found[OURS]["waiting"], 0.05, False)
         behind = Aim("AUC lost", lambda found: found["torchrec"]["auc"] - found[OURS]["auc"], 0.002, False)
         for rows in (self.small, self.large):
-            pipeline = self.data.built(rows, zch)
-            ours = Contender(
-                OURS, "commands:train", {"pipeline": pipeline, "settings": [f"train.device={self.device}"]}
-            )
+            given = {"pipeline": self.data.built(rows, zch), "device": self.device}
+            warm_up = {"pipeline": self.data.built(min(rows, WARM_UP_ROWS), zch)} if rows == self.small else None
+            ours = Contender(OURS, "commands:train", given, warm_up)
             if rows == self.small:
-                stock = Contender(
-                    "torchrec", "stock_torchrec:train", {"pipeline": pipeline, "zch": zch, "device": self.device}
-                )
+                stock = Contender("torchrec", "stock_torchrec:train", given | {"zch": zch}, warm_up)
                 yield Heat(title, rows, [stock, ours], [as_fast(times, "torchrec"), behind, waiting])
             else:
                 yield Heat(title, rows, [ours], [waiting])

@@ -35,10 +35,10 @@ def too_large(maps: Mapping[str, MapRecord], memory: int) -> list[str]:
     ]
 
 
-def whole_map(files: MapFiles, record: MapRecord) -> np.ndarray:
+def whole_map(files: MapFiles, record: MapRecord, checked_later: bool = False) -> np.ndarray:
     """A large map is unpacked once for each executor, into its scratch folder, and all its workers map that file."""
     if record.layout.rows <= IN_MEMORY_ROWS or (files.last and files.last[0] == record.chain):
-        return files.followed(record)
+        return files.followed(record) if checked_later else files.owners(record)
     # Spark names these folders to its workers, and removes them when the executor ends.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]
     folder = Path(scratch, f"recmill-map-{files.folder.name}")

@@ -1,7 +1,7 @@
 """Executors look up each key's row and write the parquet, with no row passing through the JVM."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -26,6 +26,8 @@ from spark_jobs.map_lookup import ANY_DAY, Answers, answers_by_shuffle, too_larg
 
 FILE_ROWS = 262_144
 """A file is closed with the piece that takes it past this."""
+MapOf = Callable[[str, MapRecord], np.ndarray | None]
+"""A table's whole map, unless its keys are looked up by shuffle."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,15 @@ class PartitionWriter:
             table: MapFiles(self.store.root, table) for table in self.pipeline.zch_tables() if table not in shuffled
         }
 
+        # Hashing every day's map would take longer than a small day's rows, and a chain's last map covers its links.
+        records = (each for day in {piece.day for piece in pieces} for each in self.maps[day].items())
+        built_on = {(table, link) for table, record in records for link in record.chain[-2:-1]}
+
+        def map_of(table: str, record: MapRecord) -> np.ndarray | None:
+            return whole_map(held[table], record, (table, record.chain[-1]) in built_on) if table in held else None
+
         def write(number: int, answers: Iterable[bytes]) -> Iterator[pa.Table]:
-            yield tasks.pickled((number, self._write(number, files[number], held, Answers(answers))))
+            yield tasks.pickled((number, self._write(number, files[number], map_of, Answers(answers))))
 
         def keys_of(number: int) -> dict[str, np.ndarray]:
             rows, features = self._rows(files[number]), self.pipeline.features
@@ -99,15 +108,16 @@ class PartitionWriter:
     def _rows(self, pieces: list[Piece]) -> pa.Table:
         return pa.concat_tables([with_lists(piece.read(self.staging), self.listed) for piece in pieces])
 
-    def _write(self, number: int, pieces: list[Piece], held: Mapping[str, MapFiles], answers: Answers) -> Written:
+    def _write(self, number: int, pieces: list[Piece], map_of: MapOf, answers: Answers) -> Written:
         day, pipeline = pieces[0].day, self.pipeline
         rows = _in_order(self._rows(pieces))
         digest, unknown = digest_of(rows.drop_columns(pipeline.source.keep)), {}
         for table, record in self.maps[day].items():
+            owners = map_of(table, record)
             for name in pipeline.tables[table]:
                 column = rows[key_column := pipeline.features[name].column(name)]
-                if table in held:
-                    found = record.layout.lookup(whole_map(held[table], record), _keys(column))
+                if owners is not None:
+                    found = record.layout.lookup(owners, _keys(column))
                 else:
                     found = answers.rows(table, _keys(column))
                 rows = rows.add_column(rows.column_names.index(key_column), name, with_leaves(column, found))

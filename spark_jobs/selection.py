@@ -45,11 +45,16 @@ class Direct:
 
     def read(self, number: int, split: Split, columns: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
         """Each chunk, and what `Selection.rows` would have for it."""
-        for chunk, placed in self.reader.with_chunks(number, split, columns):
-            chosen = placed.select(PLACE.names).cast(PLACE)
-            for index, alias in enumerate(self.labels):
-                chosen = chosen.append_column(f"_{index}", placed[alias].cast(pa.float64(), safe=False))
-            yield chunk, chosen
+        try:
+            for chunk, placed in self.reader.with_chunks(number, split, columns):
+                chosen = placed.select(PLACE.names).cast(PLACE)
+                for index, alias in enumerate(self.labels):
+                    chosen = chosen.append_column(f"_{index}", placed[alias].cast(pa.float64(), safe=False))
+                yield chunk, chosen
+        except RecmillError:
+            # A file that gives no row need not have the features' columns.
+            if any(map(len, self.reader(number, split))):
+                raise
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ class MapFiles(ChainFiles):
         return owners
 
     def followed(self, record: MapRecord) -> np.ndarray:
-        """As `owners`, for the job that has just built the map. It changes the array of the day before."""
+        """As `owners`, but it changes the array of the day before, and leaves the check to a later day's `owners`."""
         if not self.last or self.last[0] != record.chain[:-1]:
             return self.owners(record)
         for part in range(len(record.layout.parts)):

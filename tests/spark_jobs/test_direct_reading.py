@@ -4,8 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from features.errors import RecmillError
 from spark_jobs import one_pass
-from tests.project import DAY1, MIDNIGHT, Project
+from tests.project import DAY1, DAY2, MIDNIGHT, Project
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "price": {"type": "raw"}}
 CSV = "user,price,clicked,ts\n" + "".join(f"u{n % 5},{n},{n % 3},{MIDNIGHT + 40 - n}\n" for n in range(40))
@@ -40,3 +41,15 @@ def test_it_stores_what_sparks_selection_does(spark, tmp_path, monkeypatch, form
     assert [bool(each.direct) for each in selections] == [True, False]
     assert found[0] == found[1]
     assert len(found[0][2]) == 5 * (form == "bad rows")
+
+
+def test_a_file_needs_the_features_columns_only_if_it_has_rows(project):
+    project.configure(source={"path": "events/{dt}"}, features=FEATURES)
+    project.write(f"events/{DAY1}/a.csv", CSV)
+    project.write(f"events/{DAY1}/b.csv", "user,clicked\n")
+    project.fg()
+    assert project.manifest(DAY1).rows == project.manifest(DAY1).source_rows == 40
+    project.write(f"events/{DAY2}/a.csv", CSV)
+    project.write(f"events/{DAY2}/b.csv", "user,clicked\nu1,1\n")
+    with pytest.raises(RecmillError, match=r'b\.csv.*no column "price"'):
+        project.fg()

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from features.errors import RecmillError
 from features.store.maps import MapFiles
 from features.times import number_of
 from features.zch.policy import ZchSpec
-from spark_jobs import map_lookup, partition_writer, tasks
+from spark_jobs import map_lookup, one_pass, partition_writer, tasks
 from tests.oracles import assert_torchrec_agrees
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, nth
 from tests.zch_model import ADMISSIONS, EVICTIONS, DictTable
@@ -174,3 +175,24 @@ def test_the_workers_of_an_executor_map_one_copy_of_a_large_map(project, tmp_pat
         second = map_lookup.whole_map(MapFiles(project.store.root / "not read", "user"), record)
         assert [first.base.filename] == [second.base.filename] == list(tmp_path.glob("recmill-map-user/*.keys"))
         np.testing.assert_array_equal(second, project.owners(day, "user"))
+
+
+def test_a_days_changes_that_lack_a_row_stop_the_job_before_it_commits(project, monkeypatch):
+    def build_maps(*arguments, real=one_pass.build_maps):
+        maps = real(*arguments)
+        chain = maps[max(maps)]["user"].chain
+        assert len(chain) == 5
+        files = MapFiles(project.store.root, "user")
+        link = files.read_link(chain[3], 0)  # one that no task begins at
+        next(project.folder.glob(f"store/zch/user/{chain[3]}-*")).unlink()
+        files.write_link(chain[3], 0, link[1:])
+        return maps
+
+    for day in range(5):
+        users = np.arange(500) if not day else np.arange(3) + 1000 * day
+        project.write(f"events/{nth(day)}/part.parquet", {"user": users, "clicked": users % 2})
+    project.configure(source={"path": "events/{dt}"}, features={"user": {"type": "id", "zch": {"size": 2048}}})
+    monkeypatch.setattr(one_pass, "build_maps", build_maps)
+    with pytest.raises(RecmillError, match="is not the one committed"):
+        project.fg()
+    assert not project.store.manifests()

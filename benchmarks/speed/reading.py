@@ -1,12 +1,13 @@
-"""One pass over a day's parquet, three ways. All read the columns that a model needs, and count the rows."""
+"""One pass over a day's parquet, four ways. All read the columns that a model needs, and count the rows."""
 
+import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.speed.columns import BATCH, DAY, IDS, LISTS, LONGEST, NUMBERS
+from benchmarks.speed.columns import BATCH, DAY, IDS, LISTS, LONGEST, NEXT_DAY, NUMBERS
 
 COLUMNS = ["click", "__row_id", *NUMBERS, *IDS]
 SHUFFLE_ROWS = 100_000
@@ -27,6 +28,16 @@ def recmill(_: Path, pipeline: Path) -> dict[str, float]:
     from recmill import read
 
     return {"rows": sum(len(batch.labels) for batch in read(pipeline, DAY, DAY, shuffle=True))}
+
+
+def recmill_by_keys(_: Path, pipeline: Path) -> dict[str, float]:
+    """Shuffled with the next day, so under that day's maps. The time is scaled to the first day's rows."""
+    from recmill import read
+
+    began = time.perf_counter()
+    rows = sum(len(batch.labels) for batch in read(pipeline, DAY, NEXT_DAY, shuffle=True))
+    seconds = time.perf_counter() - began
+    return {"seconds": seconds * sum(pq.read_metadata(file).num_rows for file in files_of(pipeline)) / rows}
 
 
 def stock_petastorm(_: Path, copy: Path) -> dict[str, float]:

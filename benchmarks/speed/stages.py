@@ -90,6 +90,7 @@ class Stages:
                     "petastorm", "reading:stock_petastorm", {"copy": copy}, {"copy": first}, self._with("old-arrow")
                 ),
                 Contender(OURS, "reading:recmill", {"pipeline": pipeline}, {}),
+                Contender("recmill, keys looked up", "reading:recmill_by_keys", {"pipeline": pipeline}, {}),
             ]
             title = f"Parquet to shuffled batches, {'ragged' if form == 'ragged' else 'flat'}"
             yield Heat(title, rows, ways, [as_fast(0.5, "read_row_group"), as_fast(5, "petastorm")], 3)

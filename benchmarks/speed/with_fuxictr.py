@@ -38,7 +38,7 @@ class DeepFM(BaseModel):
 def main(events: str, folder: str, device: str) -> None:
     torch.manual_seed(0)
     columns = [
-        {"name": NUMBERS, "active": True, "dtype": "float", "type": "numeric"},
+        {"name": NUMBERS, "active": True, "dtype": "float", "type": "numeric", "normalizer": "StandardScaler"},
         {"name": list(IDS), "active": True, "dtype": "str", "type": "categorical"},
     ]
     processor = FeatureProcessor(columns, {"name": "label", "dtype": "float"}, "bench", folder)

@@ -1,5 +1,6 @@
 """The command line. Imports are late throughout, so that --help and a slip in the file answer at once."""
 
+import gc
 import sys
 from collections.abc import Callable
 
@@ -31,6 +32,7 @@ data_app.command()(starting.get)
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at Python's 700, seconds go to searching torch's and MLflow's modules for cycles
     try:
         app(prog_name="recmill")
     except environment.ShadowedPackage as error:

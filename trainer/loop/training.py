@@ -131,7 +131,7 @@ class Training:
                         raise self._stopped(record)
 
     def _with_the_next(self, batches: Iterator[Rows]) -> Iterator[tuple[Any, Rows | None]]:
-        return pairwise(chain(self.journal.timed(batches), [None]))
+        return self.journal.timed(pairwise(chain(batches, [None])))
 
     def _is_late(self) -> bool:
         minutes = self.settings.checkpoint.every_minutes

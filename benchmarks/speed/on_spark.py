@@ -36,8 +36,9 @@ def _write(rows: DataFrame, ids: list[Column], folder: Path) -> None:
 
 def native(folder: Path, events: Path) -> None:
     """Keeps no map, so ids collide."""
+    rows = _session().read.parquet(str(events / DAY))
     ids = [F.pmod(F.xxhash64(name), F.lit(size)).alias(name) for name, size in TABLE_ROWS.items()]
-    _write(_session().read.parquet(str(events / DAY)), ids, folder)
+    _write(rows, ids, folder)
 
 
 def string_indexer(folder: Path, events: Path) -> None:

@@ -3,6 +3,7 @@
 Nothing here imports numpy or pyarrow, since a contender may need other versions of them.
 """
 
+import logging
 import multiprocessing
 import os
 import pkgutil
@@ -57,6 +58,7 @@ def race(contenders: Sequence[Contender], rounds: int, scratch: Path) -> dict[st
 
 
 def _begin(packages: Path | None) -> None:
+    logging.disable(logging.WARNING)
     if packages:
         sys.path.insert(0, str(packages))
 
@@ -77,5 +79,8 @@ def _measure(pool: ProcessPoolExecutor, function: str, arguments: Mapping[str, A
 def _call(function: str, folder: Path, arguments: Mapping[str, Any]) -> Figures:
     """A contender that gives `seconds` has left its own set-up out of them."""
     call, began = pkgutil.resolve_name(f"{__package__}.{function}"), time.perf_counter()
-    figures = call(folder, **arguments) or {}
+    try:
+        figures = call(folder, **arguments) or {}
+    except Exception as error:  # Spark's cannot be unpickled
+        raise RuntimeError(f"{function} failed: {error}") from error
     return {"seconds": time.perf_counter() - began} | figures

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise, table_wise
 from torchrec.distributed.types import ShardingPlan
 from torchrec.models.dlrm import DenseArch, InteractionArch, OverArch
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
@@ -94,10 +94,11 @@ def train(_: Path, pipeline: Path, zch: bool, device: str) -> dict[str, float]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.manual_seed(0)
-    network, plan = Network(zch, place), None
-    if zch:  # managed collisions are sharded by rows alone, which the planner does not offer on a CPU
-        by_rows = dict.fromkeys(IDS, row_wise(compute_kernel="fused"))
-        plan = ShardingPlan({"bags": construct_module_sharding_plan(network.bags, by_rows, device_type=device)})
+    # Left to itself, the planner gives small tables a second, unfused kernel. Managed collisions need shards of rows.
+    network = Network(zch, place)
+    fused = row_wise(compute_kernel="fused") if zch else table_wise(0, compute_kernel="fused")
+    shards = construct_module_sharding_plan(network.bags, dict.fromkeys(IDS, fused), device_type=device)
+    plan = ShardingPlan({"bags": shards})
     model = DistributedModelParallel(network, device=place, plan=plan)
     dense = [*model.module.bottom.parameters(), *model.module.top.parameters()]
     optimizer = torch.optim.Adam(dense, DEFAULTS.dense_optimizer.lr)

@@ -17,7 +17,9 @@ from features.ragged import offsets_of, whole
 from trainer.data.packed import Packed
 from trainer.data.plan import concatenate
 from trainer.examples import Bags, Maps, bags_of, has_weights, numbers_of, outside_table
+from trainer.kernels.prefetch import AHEAD, prefetch
 
+U = np.uint64
 NO_ID = -1
 TILE = 64
 """Rows that are turned from columns to rows, or back, at a time. They stay in the nearest cache."""
@@ -36,7 +38,7 @@ class Form:
         self.single_places = np.array([self.fields.index(name) for name in self.singles], np.int64)
         self.list_places = [self.fields.index(name) for name in self.lists]
         self.heights = np.array([features.features[name].table_rows for name in self.singles], np.int64)
-        self.id_type = np.int32 if self.heights.max(initial=0) < 2**31 else np.int64
+        self.id_type = np.int32 if max(features.heights().values(), default=0) < 2**31 else np.int64
         self.numbers = {name: feature for name, feature in features.stored.items() if feature.width}
         self.width = sum(feature.width for feature in self.numbers.values())
         self._owners = {name: maps.get(features.table_of(name)) for name in self.fields}
@@ -91,9 +93,9 @@ class Pool:
                 raise outside_table(form.singles[bad])
         if form.width:
             _lay(np.vstack([numbers_of(table[name], each).T for name, each in form.numbers.items()]), dense[own])
-        return Filled(
-            range(own.start, own.stop), [form.bags(table, name) for name in form.lists], table.select(form.others)
-        )
+        lists = (form.bags(table, name) for name in form.lists)
+        narrow = [Bags(each.ids.astype(form.id_type), each.offsets, each.weights) for each in lists]
+        return Filled(range(own.start, own.stop), narrow, table.select(form.others))
 
     def seal(self, filled: Sequence[Filled], order: np.ndarray | None) -> None:
         """`order` numbers the filled rows, one row group after another."""
@@ -123,29 +125,35 @@ class Pool:
         if not (lacking or form.lists):
             return Packed(form.fields, chosen.ravel(), np.arange(fields * rows + 1), None, numbers)
 
-        offsets = np.empty(fields * rows + 1, np.int64)
+        offsets, starts = np.empty(fields * rows + 1, np.int64), []
         for field, bags in zip(form.list_places, self._lists, strict=True):
-            _count_lists(bags.offsets, order, offsets[field * rows + 1 :])
+            starts.append(_count_lists(bags.offsets, order, offsets[field * rows + 1 :]))
         ids = _place_singles(chosen, form.single_places, offsets)
         weights = np.ones(len(ids), np.float32) if form.weighted else None
-        for field, bags in zip(form.list_places, self._lists, strict=True):
-            _copy_lists(bags.ids, bags.offsets, order, ids[offsets[field * rows] :])
+        for field, bags, own_starts in zip(form.list_places, self._lists, starts, strict=True):
+            _copy_lists(bags.ids, own_starts, offsets[field * rows :], ids)
             if weights is not None and bags.weights is not None:
-                _copy_lists(bags.weights, bags.offsets, order, weights[offsets[field * rows] :])
+                _copy_lists(bags.weights, own_starts, offsets[field * rows :], weights)
         return Packed(form.fields, ids, offsets, weights, numbers)
 
 
 def _end_to_end(parts: Sequence[Bags]) -> Bags:
     weights = [part.weights for part in parts if part.weights is not None]
-    offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+    firsts = offsets_of(np.array([len(part.ids) for part in parts]))
+    offsets = np.concatenate(
+        [*(part.offsets[:-1] + first for part, first in zip(parts, firsts, strict=False)), firsts[-1:]]
+    )
     return Bags(np.concatenate([part.ids for part in parts]), offsets, np.concatenate(weights) if weights else None)
 
 
 @compiled
 def _lay(columns: np.ndarray, by_rows: np.ndarray) -> None:
-    for row in range(len(by_rows)):
+    for first in range(0, len(by_rows), TILE):
+        tile = by_rows[first : first + TILE]
         for column in range(len(columns)):
-            by_rows[row, column] = columns[column, row]
+            own = columns[column, first:]
+            for row in range(len(tile)):
+                tile[row, column] = own[row]
 
 
 @compiled
@@ -169,11 +177,14 @@ def _gather(singles: np.ndarray, dense: np.ndarray, places: np.ndarray) -> tuple
     tile, signs = np.empty((TILE, fields), singles.dtype), 0
     for first in range(0, len(places), TILE):
         own = places[first : first + TILE]
-        for row, place in enumerate(own):
+        for row in range(len(own)):
+            place, soon = U(own[row]), places[min(first + row + AHEAD, len(places) - 1)]
+            prefetch(singles, soon * fields, fields)
+            prefetch(dense, soon * width, width)
             for field in range(fields):
                 tile[row, field] = singles[place, field]
             for column in range(width):
-                numbers[first + row, column] = dense[place, column]
+                numbers[U(first + row), column] = dense[place, column]
         for field in range(fields):
             out = ids[field, first:]
             for row in range(len(own)):
@@ -183,9 +194,14 @@ def _gather(singles: np.ndarray, dense: np.ndarray, places: np.ndarray) -> tuple
 
 
 @compiled
-def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> None:
-    for row, source in enumerate(order):
-        lengths[row] = offsets[source + 1] - offsets[source]
+def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Gives where each of them begins."""
+    starts = np.empty(len(order), np.int64)
+    for row in range(len(order)):
+        prefetch(offsets, order[min(row + 2 * AHEAD, len(order) - 1)], 2)
+        starts[row] = offsets[U(order[row])]
+        lengths[row] = offsets[U(order[row] + 1)] - starts[row]
+    return starts
 
 
 @compiled
@@ -207,9 +223,10 @@ def _place_singles(chosen: np.ndarray, places: np.ndarray, offsets: np.ndarray) 
 
 
 @compiled
-def _copy_lists(values: np.ndarray, offsets: np.ndarray, order: np.ndarray, out: np.ndarray) -> None:
-    count = np.uint64(0)
-    for source in order:
-        for place in range(offsets[source], offsets[source + 1]):
-            out[count] = values[np.uint64(place)]
-            count += np.uint64(1)
+def _copy_lists(values: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Each list from its start in `values` to its offset in `out`."""
+    for row in range(len(starts)):
+        soon = min(row + AHEAD, len(starts) - 1)
+        prefetch(values, starts[soon], min(offsets[soon + 1] - offsets[soon], TILE))
+        for place in range(offsets[row + 1] - offsets[row]):
+            out[U(offsets[row] + place)] = values[U(starts[row] + place)]

@@ -190,9 +190,9 @@ def test_a_task_that_outlives_its_stage_leaves_no_file(scene, monkeypatch):
 
     def write_all(writer, spark, pieces, real=PartitionWriter.write_all):
         written, before = real(writer, spark, pieces), project.snapshot()
-        held = {"user": MapFiles(writer.store.root, "user")}
+        owners = MapFiles(writer.store.root, "user").owners
         with pytest.raises(FileNotFoundError, match="writing-"):
-            writer._write(0, group_into_files(pieces)[0], held, Answers([]))
+            writer._write(0, group_into_files(pieces)[0], lambda _, record: owners(record), Answers([]))
         assert project.snapshot() == before
         return written
 

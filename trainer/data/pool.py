@@ -14,12 +14,12 @@ import pyarrow as pa
 from features.compiled import compiled
 from features.feature_set import FeatureSet
 from features.ragged import offsets_of, whole
+from features.zch.layout import U
 from trainer.data.packed import Packed
 from trainer.data.plan import concatenate
 from trainer.examples import Bags, Maps, bags_of, has_weights, numbers_of, outside_table
 from trainer.kernels.prefetch import AHEAD, prefetch
 
-U = np.uint64
 NO_ID = -1
 TILE = 64
 """Rows that are turned from columns to rows, or back, at a time. They stay in the nearest cache."""

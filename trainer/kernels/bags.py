@@ -12,11 +12,10 @@ from numba import prange
 from torch import Tensor
 
 from features.compiled import compiled
-from features.zch.layout import first_slot
+from features.zch.layout import U, first_slot
 from trainer.kernels.dispatch import kernel
 from trainer.kernels.lanes import add_times, load, store, zeros
 
-U = np.uint64
 TILE = 128
 
 

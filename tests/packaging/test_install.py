@@ -46,7 +46,7 @@ def test_setup_without_java_stops_at_once_with_the_line_to_run(source, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheels", "git"])
+@pytest.mark.parametrize("way", ["wheels", pytest.param("git", marks=pytest.mark.lengthy)])
 def test_installed_elsewhere_the_demo_names_its_extra_and_then_runs(source, tmp_path, way):
     succeed(f"{sys.executable} -m venv venv", tmp_path)
     active = {

@@ -9,9 +9,11 @@ from features.errors import nearest
 from features.operators import TYPES
 from features.operators.base import Feature
 from features.operators.encoding import OF_NUMBERS, TO_IDS
+from features.operators.timeline import KEYS, Timeline
 from features.values import SEPARATOR
 
 AS_FEATURE = "feature:"
+HISTORIES = ("history", "timeline")
 
 
 def of_its_type(given: Any, info: ValidationInfo) -> Any:
@@ -48,12 +50,30 @@ def parse_features(given: Any, check: Callable[[Any], dict[str, Feature]]) -> di
 def _spelt_out(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """`input` defaults to the name. A history of several inputs is one history of each, all with the same events."""
     kind, inputs = TYPES.get(str(spec.get("type"))), spec.get("input")
+    if spec.get("type") == "timeline" and "timeline" not in spec:
+        return _timeline(name, spec, given)
     if spec.get("type") == "history" and isinstance(inputs, list) and len(inputs) > 1:
         fields = [(f"{name}_{str(field).removeprefix(AS_FEATURE)}", spec | {"input": field}) for field in inputs]
         if taken := [field for field, _ in fields if field in given]:
             raise ValueError(f"{name} makes a feature {taken[0]}, and there is one already.")
         return fields
     return [(name, {"input": name} | spec if kind and kind.arity[0] else spec)]
+
+
+def _timeline(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    of_clock = {key: spec[key] for key in ("timezone", "time_format") if key in spec}
+    for key in (key for key in spec if key not in KEYS and key not in of_clock):
+        raise ValueError(f'{name}: a timeline takes no "{key}". {nearest(str(key), KEYS, "keys")}')
+    if not (inputs := spec.get("input")):
+        raise ValueError(f"{name}: a timeline needs `input`, the features or labels that each event has.")
+    common = {key: spec[key] for key in KEYS if key in spec and key != "input"} | {"timeline": name}
+    found = [(Timeline(name, []).clock, common | of_clock)]
+    for field in inputs if isinstance(inputs, list) else [inputs]:
+        found.append((f"{name}_{str(field).removeprefix(AS_FEATURE)}", common | {"input": field}))
+    names = [own for own, _ in found]
+    for taken in (own for own in names if own in given or names.count(own) > 1):
+        raise ValueError(f"{name} makes a feature {taken}, and there is one already.")
+    return found
 
 
 def _leader(name: str, specs: dict[str, dict[str, Any]]) -> str | None:
@@ -64,7 +84,7 @@ def _leader(name: str, specs: dict[str, dict[str, Any]]) -> str | None:
     if table := spec.get("embedding_name"):
         sharing = [other for other, theirs in specs.items() if theirs.get("embedding_name") == table]
         leader = str(table) if str(table) in specs else sharing[0]
-    elif spec.get("type") == "history":
+    elif spec.get("type") in HISTORIES and "input" in spec:
         leader = str(spec["input"][0] if isinstance(spec["input"], list) and spec["input"] else spec["input"])
         leader = leader.removeprefix(AS_FEATURE)
     else:
@@ -74,7 +94,7 @@ def _leader(name: str, specs: dict[str, dict[str, Any]]) -> str | None:
 
 def _inherited(name: str, leader: Feature, spec: dict[str, Any]) -> dict[str, Any]:
     options = leader.shared_options() | {"embedding_name": leader.embedding_name or name}
-    if spec.get("type") != "history":
+    if spec.get("type") not in HISTORIES:
         return {option: value for option, value in options.items() if option != "default"}
     options |= {"need_discrete": True} if leader.discrete and not leader.table_rows else {}
     several = leader.separator or (SEPARATOR if leader.several and leader.discrete else None)

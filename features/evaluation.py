@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 from features.definitions import AS_FEATURE
 from features.errors import BadValues, RecmillError
 from features.feature_set import FeatureSet
-from features.hashing import keys_of, length_prefixed
+from features.hashing import NO_KEY as NO_KEY
+from features.hashing import key_or_none
 from features.operators.history import HistoryFeature
 from features.ragged import Ragged, flags
 from features.sql.evaluation import evaluate
 from features.values import Column, belonging_to, decoded
-
-NO_KEY = -1
 
 
 @dataclass(frozen=True)
@@ -97,16 +96,29 @@ class Evaluation:
         self._values(name)
         return self._absent[name]
 
+    def holds(self, name: str) -> np.ndarray:
+        """The rows for which a feature of one number is over 0."""
+        values = self._values(name)
+        return values.keep(flags(pc.greater(values.values, 0))).lengths > 0
+
     def keys(self, name: str) -> np.ndarray:
         """Each row's key for a point-in-time feature."""
-        texts = length_prefixed([self._column(name, reference).id() for reference in self.features.past[name].by])
-        keys = np.full(len(texts), NO_KEY)
-        keys[flags(texts.is_valid())] = keys_of(texts.drop_null())
-        return keys
+        return key_or_none([self._column(name, reference).id() for reference in self.features.past[name].by])
 
-    def events(self, name: str) -> pa.Table:
-        """What each row leaves for later rows: its `key`, whether it is `counted`, and the feature's payload."""
-        feature, rows = self.features.past[name], len(self.raw)
+    def events(self, name: str, of_outcome: bool = False) -> pa.Table:
+        """What each row leaves for later rows: its `key`, whether it is `counted`, and the feature's payload.
+
+        If it reads an outcome, the rows `of_outcome` bring the values, and the others at most a rate's divisor.
+        """
+        feature, rows, outcome = self.features.past[name], len(self.raw), self.features.outcome_of(name)
+        if outcome and not (of_outcome and feature.of):
+            if feature.of:
+                payload = feature.payload([Column("", pa.nulls(rows, pa.string()))] * len(feature.input), rows)
+            else:
+                sums = self.labels[outcome] if of_outcome else np.zeros(rows)
+                payload = {"count": np.full(rows, float(not of_outcome)), "sum": sums}
+            counts = np.full(rows, of_outcome or (feature.type == "rate" and not feature.of))
+            return pa.table({"key": self.keys(name), "counted": counts} | payload)
 
         def column(reference: str) -> Column:
             return (

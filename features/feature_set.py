@@ -22,6 +22,8 @@ from features.operators.base import Feature
 from features.operators.encoding import Fitted
 from features.operators.history import HistoryFeature
 from features.operators.past import PastFeature
+from features.operators.timeline import Timeline, TimelineFeature
+from features.outcomes import AS_LABEL
 from features.settings import Section, fingerprint
 from features.zch.policy import ZchSpec
 
@@ -30,6 +32,8 @@ class FeatureSet(Section):
     features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(of_its_type)]] = Field(min_length=1)
     labels: dict[str, str] = Field({})
     """Point-in-time features may look at the labels of earlier events."""
+    unused: list[str] = Field([])
+    """Features that the store has, but that only feed others, or own their table, for this model."""
 
     @field_validator("features", mode="wrap")
     @classmethod
@@ -47,13 +51,66 @@ class FeatureSet(Section):
             self._check_sharing(name, feature)
             for needed in sorted({self.owner(name), *self.feeders(name)}):
                 if (since := self.features[needed].since) and since > (feature.since or date.min):
+                    if isinstance(feature, TimelineFeature):
+                        raise ValueError(
+                            f"features.{feature.timeline}: a timeline cannot read {needed}, which has `since`."
+                        )
                     raise ValueError(f"features.{name} depends on {needed}, so it needs `since: {since}` or later too.")
             if isinstance(feature, PastFeature) and (others := self.upstream([name]) & self.past.keys() - {name}):
                 raise ValueError(f"features.{name}: a point-in-time feature cannot read another ({min(others)}).")
             source = self.features.get(self.input_feeder(name) or "") if feature.input else None
             if isinstance(feature, HistoryFeature) and source and (source.is_sequence or source.is_weighted):
                 raise ValueError(f"features.{name}: a history cannot be made of a sequence or of weighted ids.")
+            self._check_timeline(name, feature)
+            self._check_outcomes(name, feature)
         return self
+
+    def _check_outcomes(self, name: str, feature: Feature) -> None:
+        if not isinstance(feature, PastFeature):
+            return
+        if feature.of and feature.of not in self.late_labels:
+            hint = nearest(feature.of, self.late_labels, "outcomes") if self.late_labels else "Add it under `outcomes`."
+            raise ValueError(f'features.{name}.of: there is no outcome "{feature.of}". {hint}')
+        named = {*feature.inputs, *feature.by, *(feature.filter.columns if feature.filter else ())}
+        plain = feature.type in ("sum", "rate") and not feature.where and not {*feature.by} & {*self.late_labels}
+        for outcome in sorted(named.intersection(self.late_labels) - {feature.of}):
+            if feature.of or not plain:
+                raise ValueError(
+                    f"features.{name}: an event's {outcome} is not known when it happens. Look at that table's events "
+                    f"with `of: {outcome}`, or make it the `input` of a sum or a rate without `where`."
+                )
+
+    @cached_property
+    def late_labels(self) -> list[str]:
+        """Those that are outcomes."""
+        return [name for name, text in self.labels.items() if text.startswith(AS_LABEL)]
+
+    def outcome_of(self, name: str) -> str | None:
+        """The one that a point-in-time feature looks at."""
+        feature = self.past[name]
+        return feature.of or next((each for each in feature.inputs if each in self.late_labels), None)
+
+    def outcome_inputs(self, name: str) -> list[str]:
+        """The columns of that outcome's table that it reads."""
+        feature, outcome = self.past[name], self.outcome_of(name)
+        named = [
+            (each, self.feeder(name, each))
+            for each in (*feature.by, *(feature.filter.columns if feature.filter else ()))
+        ]
+        named += [(each, self.input_feeder(name)) for each in feature.inputs]
+        return [
+            own
+            for each, feeder in named
+            if each != outcome
+            for own in (self.scoring_inputs(names=[feeder]) if feeder else [each])
+        ]
+
+    def _check_timeline(self, name: str, feature: Feature) -> None:
+        for other in (other for other in self.feeders(name) if isinstance(self.features[other], TimelineFeature)):
+            raise ValueError(f"features.{name} cannot read {other}, as rows do not hold a timeline's events.")
+        table = self.table_of(name)
+        if isinstance(feature, TimelineFeature) and feature.zch and table not in map(self.table_of, self.stored):
+            raise ValueError(f"features.{name}: only a stored feature's ids get ZCH rows, and {table} is a stub.")
 
     def _check_sharing(self, name: str, feature: Feature) -> None:
         if feature.embedding_name and not re.fullmatch(r"\w+", feature.embedding_name):
@@ -88,12 +145,14 @@ class FeatureSet(Section):
             return [(each, self.feeder(name, each)) for each in feature.inputs]
         filtered = [each for each in (feature.filter.columns if feature.filter else ()) if each not in self.labels]
         inputs = [(each, self.input_feeder(name)) for each in feature.inputs if each not in self.labels]
-        return [(each, self.feeder(name, each)) for each in (*feature.by, *filtered)] + inputs
+        own = [(each, self.feeder(name, each)) for each in filtered] + inputs
+        own = [each for each in own if each[1] or not feature.of]  # the outcome's columns are not the source's
+        return [(each, self.feeder(name, each)) for each in feature.by] + own
 
     def labels_read(self) -> list[str]:
         """The labels that point-in-time features look at."""
         named = {each for f in self.past.values() for each in (*f.inputs, *(f.filter.columns if f.filter else ()))}
-        return [label for label in self.labels if label in named]
+        return [label for label in self.labels if label in named or label in map(self.outcome_of, self.past)]
 
     def feeder(self, name: str, reference: str) -> str | None:
         """The feature that a reference of feature `name` means, or None if it means a column.
@@ -135,7 +194,7 @@ class FeatureSet(Section):
 
     def scoring_inputs(self, brought: Iterable[str] = (), names: Iterable[str] | None = None) -> dict[str, str]:
         """The same, for scoring: a point-in-time feature needs only its key, and nothing if its value is brought."""
-        found, left, seen = dict[str, str](), list(names or self.stored), set[str]()
+        found, left, seen = dict[str, str](), list(names or self.read), set[str]()
         while left:
             name = left.pop(0)
             seen.add(name)
@@ -154,7 +213,22 @@ class FeatureSet(Section):
     @cached_property
     def stored(self) -> dict[str, Feature]:
         """The features that partitions hold and models see."""
-        return {name: feature for name, feature in self.features.items() if not feature.stub_type}
+        seen = {name: own for name, own in self.features.items() if not (own.stub_type or name in self.unused)}
+        return {name: own for name, own in seen.items() if not isinstance(own, TimelineFeature)}
+
+    @cached_property
+    def timelines(self) -> dict[str, Timeline]:
+        found: dict[str, Timeline] = {}
+        for name, feature in self.features.items():
+            if isinstance(feature, TimelineFeature):
+                own = found.setdefault(feature.timeline, Timeline(feature.timeline, []))
+                own.fields.extend([name] * len(feature.input))
+        return found
+
+    @cached_property
+    def read(self) -> dict[str, Feature]:
+        """Those that are stored, and those of the timelines that a model reads."""
+        return {name: feature for name, feature in self.features.items() if name in self.stored or feature.stepped}
 
     def table_of(self, name: str) -> str:
         return self.features[name].embedding_name or name
@@ -169,12 +243,17 @@ class FeatureSet(Section):
 
     @cached_property
     def tables(self) -> dict[str, list[str]]:
-        """Each embedding table, with the stored features that use it."""
+        """Each embedding table, with the features that are `read` and use it."""
         tables: dict[str, list[str]] = {}
-        for name, feature in self.stored.items():
+        for name, feature in self.read.items():
             if feature.table_rows:
                 tables.setdefault(self.table_of(name), []).append(name)
         return tables
+
+    @cached_property
+    def fields(self) -> list[str]:
+        """The stored features that have a table, those of one table together."""
+        return [name for names in self.tables.values() for name in names if name in self.stored]
 
     def heights(self) -> dict[str, int]:
         return {table: self.features[names[0]].table_rows or 0 for table, names in self.tables.items()}
@@ -193,7 +272,7 @@ class FeatureSet(Section):
     def portable(self) -> dict[str, Any]:
         """Everything needed to make the set again, with the content of files and the fitted values."""
         features = {name: feature.definition() for name, feature in self.features.items()}
-        return {"features": features, "labels": self.labels}
+        return {"features": features, "labels": self.labels} | ({"unused": self.unused} if self.unused else {})
 
     def unfitted(self) -> list[str]:
         return [name for name, feature in self.features.items() if feature.needs_fit and self.owner(name) == name]

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from features.compiled import compiled
 from features.ragged import flags
 
+NO_KEY = -1
 U = np.uint64
 SEED = U(42)
 KEY_BITS = U(2**63 - 1)
@@ -28,7 +29,29 @@ def keys_of(texts: pa.Array) -> np.ndarray:
     bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
     content = np.frombuffer(data or b"", np.uint8)
     bounds.flags.writeable = content.flags.writeable = False  # one signature, so one compilation
-    return _keys(content, bounds)
+    return _hashes(content, bounds, SEED, KEY_BITS).view(np.int64)
+
+
+def keys_of_ids(ids: pa.Array) -> np.ndarray:
+    """`NO_KEY` for a null."""
+    keys = np.full(len(ids), NO_KEY)
+    keys[flags(ids.is_valid())] = keys_of(ids.drop_null())
+    return keys
+
+
+def key_or_none(parts: Sequence[pa.Array]) -> np.ndarray:
+    """Of each row's ids together, or `NO_KEY` if one is null."""
+    return keys_of_ids(length_prefixed(parts))
+
+
+def hashes_of_integers(rows: np.ndarray) -> np.ndarray:
+    """All 64 bits of XXH64, with seed 0, of each row of a matrix as little-endian int64s."""
+    content, bounds = (
+        np.ascontiguousarray(rows, "<i8").ravel().view(np.uint8),
+        np.arange(len(rows) + 1) * 8 * rows.shape[1],
+    )
+    bounds.flags.writeable = content.flags.writeable = False
+    return _hashes(content, bounds, U(0), ~U(0))
 
 
 class KeyIndex:
@@ -89,13 +112,13 @@ def _round(lane: np.uint64, word: np.uint64) -> np.uint64:
 
 
 @compiled
-def _keys(data: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    keys = np.empty(len(bounds) - 1, np.int64)
+def _hashes(data: np.ndarray, bounds: np.ndarray, seed: np.uint64, bits: np.uint64) -> np.ndarray:
+    keys = np.empty(len(bounds) - 1, np.uint64)
     for i in range(len(keys)):
         at, end = bounds[i], bounds[i + 1]
-        h = SEED + P5
+        h = seed + P5
         if end - at >= 32:
-            a, b, c, d = SEED + P1 + P2, SEED + P2, SEED, SEED - P1
+            a, b, c, d = seed + P1 + P2, seed + P2, seed, seed - P1
             while end - at >= 32:
                 a, b = _round(a, _word(data, at, 8)), _round(b, _word(data, at + 8, 8))
                 c, d = _round(c, _word(data, at + 16, 8)), _round(d, _word(data, at + 24, 8))
@@ -115,5 +138,5 @@ def _keys(data: np.ndarray, bounds: np.ndarray) -> np.ndarray:
             at += 1
         h = (h ^ (h >> U(33))) * P2
         h = (h ^ (h >> U(29))) * P3
-        keys[i] = (h ^ (h >> U(32))) & KEY_BITS
+        keys[i] = (h ^ (h >> U(32))) & bits
     return keys

@@ -1,15 +1,25 @@
 """Side-table joins in process, for scoring. They give what Spark's joins gave in training."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.hashing import KeyIndex, length_prefixed
+from features.hashing import KeyIndex, keys_of_ids, length_prefixed
 from features.ragged import whole
 from features.values import Column
+
+
+class Side(Protocol):
+    @property
+    def key(self) -> list[str]: ...
+
+    @property
+    def columns(self) -> list[str]: ...
 
 
 def key_column(position: int) -> str:
@@ -55,11 +65,21 @@ class SideTable:
         return {name: whole(self.rows[name].take(found)) for name in columns}
 
 
+def listed_in(rows: pa.Table, key: Sequence[str], keys: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Which rows of a stored side table have one of these ids' keys, in a part of its key or in a column."""
+    own = {name: key_column(position) for position, name in enumerate(key)}
+    found = np.zeros(len(rows), bool)
+    for name, listed in keys.items():
+        if own.get(name, name) in rows.column_names:
+            found |= np.isin(keys_of_ids(Column.of(rows, own.get(name, name)).id()), listed)
+    return found
+
+
 def _joined(parts: Sequence[pa.Array]) -> pa.Array:
     return parts[0] if len(parts) == 1 else length_prefixed(parts)
 
 
-def columns_to_bring(wanted: Collection[str], sides: Sequence[SideTable], present: Collection[str] = ()) -> list[str]:
+def columns_to_bring(wanted: Collection[str], sides: Sequence[Side], present: Collection[str] = ()) -> list[str]:
     """The columns that rows must have, so that with their side tables they give `wanted`."""
     needed = dict.fromkeys(wanted)
     for side in reversed(sides):

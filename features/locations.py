@@ -135,6 +135,18 @@ class Location:
         finally:
             draft.remove()
 
+    def replace(self, content: bytes | pa.Buffer) -> None:
+        """A reader gets the old content or the new, as does whoever comes after a crash."""
+        if self.scheme in OBJECT_STORES:
+            self.write(content)
+            return
+        draft = self.parent / f"{DRAFT}{uuid.uuid4().hex[:8]}-{self.name}"
+        try:
+            draft.write(content)
+            self.filesystem.move(draft.path, self.path)
+        finally:
+            draft.remove()
+
     def _require_free(self) -> None:
         if self.exists():
             raise FileExistsError(self.path)

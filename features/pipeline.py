@@ -4,13 +4,22 @@ import re
 from datetime import date
 from typing import Any, Self
 
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import ByteSize, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
+from features.arrival import ReadySpec
+from features.borrowing import borrowed, lender_of
+from features.catalogue import CatalogueSpec
+from features.errors import RecmillError
 from features.feature_set import FeatureSet
+from features.outcomes import AS_LABEL, OutcomeSpec
 from features.pipeline_file import DATA_SECTIONS, PipelineFile
-from features.settings import Day, PathOrUri, Section
+from features.settings import Day, Names, PathOrUri, Section
 from features.source import SourceSpec
 from features.sql import Expression
+
+MULTI_TASK_TYPES = ("shared_bottom", "mmoe", "ple", "dbmtl", "dc2vr", "pepnet", "dlrm_hstu")
+"""The models that by default learn every label."""
 
 
 class FitSpec(Section):
@@ -36,23 +45,44 @@ class DataPipeline(FeatureSet):
     name: str
     store: PathOrUri = Field("store", validate_default=True)
     source: SourceSpec
-    labels: dict[str, str] = Field(min_length=1)
+    ready: ReadySpec = ReadySpec()
+    unique: Names = Field([])
+    outcomes: dict[str, OutcomeSpec] = Field({})
+    labels: dict[str, str] = Field({}, validate_default=True)
+    """With each outcome, under a text that stands for its definition."""
+    catalogue: CatalogueSpec | None = None
     fit: FitSpec = FitSpec()
     job: JobSpec = JobSpec()
     retention: RetentionSpec = RetentionSpec()
     holdout: str = "1d"
     """The trainer's, which fitting leaves out by default."""
+    null_labels: bool = False
+    """Whether the model has tasks, for which a null label only means that the row does not count."""
+    lender: str | None = None
+    """With `features_from`, the name of the pipeline that builds the days."""
 
     @classmethod
     def of(cls, file: PipelineFile) -> Self:
+        if file.content.get("features_from") is not None:
+            lender = cls.of(its_file := lender_of(file))
+            own = {field: getattr(lender, field) for field in cls.model_fields}
+            return cls.parse(own | borrowed(file, lender, set(map(str, its_file.content["features"]))), file.path)
         train = file.content.get("train")
         holdout = {"holdout": str(train["holdout"])} if isinstance(train, dict) and "holdout" in train else {}
         holdout = {"holdout": "0d"} if isinstance(train, dict) and train.get("split") else holdout
-        return cls.parse(file.sections(DATA_SECTIONS) | holdout, file.path)
+        model = file.content.get("model")
+        masks = isinstance(model, dict) and bool(model.get("tasks") or model.get("type") in MULTI_TASK_TYPES)
+        pipeline = cls.parse(file.sections(DATA_SECTIONS) | holdout | {"null_labels": masks}, file.path)
+        try:  # not in a validator, as on some days the pipeline is without the features that begin later
+            if pipeline.catalogue:
+                pipeline.catalogue.check(pipeline, pipeline.source.time)
+        except ValueError as error:
+            raise RecmillError(f"{file.path.name}: {error}") from None
+        return pipeline
 
     @model_validator(mode="before")
     @classmethod
-    def _calendars_follow_the_source(cls, given: Any) -> Any:
+    def _times_follow_the_source(cls, given: Any) -> Any:
         if not (
             isinstance(given, dict)
             and isinstance(given.get("source"), dict)
@@ -65,7 +95,33 @@ class DataPipeline(FeatureSet):
                 spec = {"input": source.get("time") or name} | spec
                 followed = ("timezone", "time_format") if spec["input"] == source.get("time") else ("timezone",)
                 features[name] = {key: source[key] for key in followed if key in source} | spec
+            if isinstance(spec, dict) and spec.get("type") == "timeline":
+                own = {key: value for key, value in spec.items() if key not in ("timezone", "time_format")}
+                features[name] = own | {key: source[key] for key in ("timezone", "time_format") if key in source}
         return given | {"features": features}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _outcomes_are_labels(cls, given: Any, info: ValidationInfo) -> Any:
+        if not (isinstance(given, dict) and isinstance(given.get("outcomes"), dict)):
+            return given
+        labels = given.get("labels") or {}
+        for name, own in given["outcomes"].items() if isinstance(labels, dict) else ():
+            try:
+                text = OutcomeSpec.model_validate(own, context=info.context).as_label
+            except ValidationError:  # the field's own check names the place
+                text = AS_LABEL
+            if labels.get(name, text) != text:
+                raise ValueError(f'outcomes: "{name}" is the name of a label already. An outcome is a label itself.')
+            labels = labels | {name: text}
+        return given | {"labels": labels}
+
+    @field_validator("labels")
+    @classmethod
+    def _some(cls, labels: dict[str, str]) -> dict[str, str]:
+        if not labels:
+            raise PydanticKnownError("missing")
+        return labels
 
     @field_validator("name")
     @classmethod
@@ -77,7 +133,27 @@ class DataPipeline(FeatureSet):
     @model_validator(mode="after")
     def _one_column_per_name(self) -> Self:
         self.check_names({"labels": list(self.labels), "source.keep": self.source.keep})
-        self.expressions()
+        where, labels = self.expressions()
+        if self.outcomes and not self.source.time:
+            raise ValueError("outcomes need source.time, from which each row's window runs.")
+        for each in filter(None, (where, *labels.values())):
+            for late in self.outcomes.keys() & each.columns:
+                raise ValueError(
+                    f"{each.origin} cannot read the outcome {late}, which comes later. That is a label itself: name it "
+                    "in model.label or model.tasks."
+                )
+        if (name := self.source.samples) and not (
+            (own := self.features.get(name))
+            and own.stub_type
+            and not own.discrete
+            and own.width == 1
+            and not own.is_sequence
+            and not own.since
+        ):
+            raise ValueError(
+                f'source.samples: "{name}" must be a stub that gives a number or a condition, without `since`, such as '
+                '{type: expr, expr: "kind = 1", stub_type: true}.'
+            )
         if not self.stored:
             raise ValueError("features: every feature is a stub.")
         if all(feature.since for feature in self.stored.values()):
@@ -101,7 +177,12 @@ class DataPipeline(FeatureSet):
     def expressions(self) -> tuple[Expression | None, dict[str, Expression]]:
         """The filter, and each label."""
         where = Expression(self.source.where, "source.where") if self.source.where else None
-        return where, {name: Expression(text, f"labels.{name}") for name, text in self.labels.items()}
+        return where, {name: Expression(self.labels[name], f"labels.{name}") for name in self.prompt_labels}
+
+    @property
+    def prompt_labels(self) -> list[str]:
+        """Those that a row's own columns give."""
+        return [name for name in self.labels if name not in self.outcomes]
 
     def typed_columns(self) -> set[str]:
         """Those that hold the time, or a number for a label or a feature. To `is null`, their `NA` is null."""
@@ -115,14 +196,20 @@ class DataPipeline(FeatureSet):
         users = {self.source.time: "source.time"} if self.source.time else {}
         for number, join in enumerate(self.source.joins):
             users |= dict.fromkeys(join.key, f"source.joins.{number}.key")
+        for name, outcome in self.outcomes.items():
+            users |= dict.fromkeys(outcome.key, f"outcomes.{name}.key")
+        users |= dict.fromkeys(self.unique, "unique")
+        users |= {sample.by: "source.sample.by"} if (sample := self.source.sample) and sample.by else {}
         for expression in filter(None, (where, *labels.values())):
             users |= dict.fromkeys(expression.columns, expression.origin)
         return users | dict.fromkeys(self.source.keep, "source.keep") | self.inputs()
 
     def meaning(self) -> dict[str, Any]:
         """Everything in the file that decides a partition's values."""
+        chosen: dict[str, Any] = {"unique": self.unique} if self.unique else {}
+        chosen |= {"sample": own.definition("negatives")} if (own := self.source.sample) and own.by else {}
         return {
-            "source": self.source.meaning() | {"joins": [join.meaning() for join in self.source.joins]},
+            "source": self.source.meaning() | {"joins": [join.meaning() for join in self.source.joins]} | chosen,
             "labels": self.labels,
             "features": self.definitions(),
         }

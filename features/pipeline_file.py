@@ -10,10 +10,16 @@ import yaml
 
 from features.errors import RecmillError, nearest
 
-DATA_SECTIONS = ("name", "store", "source", "labels", "features", "fit", "job", "retention")
-MODEL_SECTIONS = ("model", "train", "metrics", "export", "serve", "tracking", "promote", "quality")
+DATA_SECTIONS = (
+    *("name", "store", "source", "ready", "unique", "labels", "outcomes", "features"),
+    *("catalogue", "fit", "job", "retention"),
+)
+MODEL_SECTIONS = (
+    *("model", "retrieval", "train", "metrics", "export", "serve"),
+    *("tracking", "promote", "quality", "semantic_ids", "stream"),
+)
 # DAGs read `airflow:` themselves.
-SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "airflow")
+SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "features_from", "airflow")
 
 
 class _Loader(yaml.SafeLoader):
@@ -74,7 +80,11 @@ def _parse(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Inside braces, put quotes around a value that holds {dt}." if "got '{'" in str(error.problem) else ""
+        hint = (
+            " Inside braces, put quotes around a value that holds {dt} or {hour}."
+            if "got '{'" in str(error.problem)
+            else ""
+        )
         raise RecmillError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise RecmillError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None

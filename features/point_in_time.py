@@ -59,13 +59,16 @@ def look_back(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day: date
         yield feature.read(events, starts[first : first + size], stops[first : first + size])
 
 
-def as_of(feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str) -> pa.Array:
-    """The values for rows of `day` that leave no events themselves. `state` is `in_order`, and is not scanned."""
+def events_for(state: pa.Table, keys: np.ndarray) -> pa.Table:
+    """Those of these keys. `state` is `in_order`, and is not scanned."""
     held, distinct = state["key"].to_numpy(), np.unique(keys)
     first, last = np.searchsorted(held, distinct), np.searchsorted(held, distinct, "right")
-    events = state.take(
-        np.arange((last - first).sum()) + np.repeat(first - offsets_of(last - first)[:-1], last - first)
-    )
+    return state.take(np.arange((last - first).sum()) + np.repeat(first - offsets_of(last - first)[:-1], last - first))
+
+
+def as_of(feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str) -> pa.Array:
+    """The values for rows of `day` that leave no events themselves. `state` is `in_order`."""
+    events = events_for(state, keys)
     ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), BEGINNING)
     return feature.read(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
 
@@ -82,8 +85,8 @@ def _seen(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Where the run of events that each row sees starts and stops. Ranks order the events and rows of one time."""
     order, keys = (np.array(events["key"]), np.array(events["time"]), ranks), np.array(keys)
-    stops = _search(*order, keys, np.array(times), own_ranks)
-    starts = _search(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), BEGINNING))
+    stops = search(*order, keys, np.array(times), own_ranks)
+    starts = search(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), BEGINNING))
     return np.minimum(starts, stops), stops
 
 
@@ -102,7 +105,7 @@ def compacted(feature: PastFeature, events: pa.Table, day: date, zone: str) -> p
 
 
 @compiled
-def _search(
+def search(
     keys: np.ndarray, times: np.ndarray, ranks: np.ndarray, key: np.ndarray, time: np.ndarray, rank: np.ndarray
 ) -> np.ndarray:
     """For each wanted (key, time, rank), how many of the sorted ones come before it."""

@@ -115,20 +115,31 @@ def _row_faults(
 
 
 def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | None) -> Faults:
-    labels = {name: own for name, own in manifest.columns.items() if own.encoding == "label"}
+    labels = {
+        name: own for name, own in manifest.columns.items() if own.encoding == "label" and name not in manifest.outcomes
+    }
+    for name, own in manifest.outcomes.items() if most else ():  # their labels are not known yet
+        earlier = [(m.outcomes[name].count, _rows(m)) for m in before if name in m.outcomes]
+        if (expected := sum(n for n, _ in earlier) / max(1, sum(n for _, n in earlier)) * _rows(manifest)) > 0:
+            few, many = sorted((count := own.count, expected))
+            if many > (most or 0) * few and many - few > SIGMAS * sqrt(2 * many):
+                yield f"max_label_ratio of {name}", f"{count:,} of {name} have arrived, where {expected:,.0f} is usual"
     for name, column in labels.items() if most else ():
         alike = [
             m.columns[name] for m in before if name in m.columns and f"labels.{name}" not in m.changes(manifest.spec)
         ]
-        if column.values and (values := sum(each.values for each in alike)):
-            mean, usual = (column.sum or 0) / column.values, sum(each.sum or 0 for each in alike) / values
-            by_chance = SIGMAS * sqrt(max(mean, usual, 0) * (1 / column.values + 1 / values))
-            if (
-                min(mean, usual) >= 0
-                and max(mean, usual) > (most or 0) * min(mean, usual)
-                and abs(mean - usual) > by_chance
-            ):
-                yield f"max_label_ratio of {name}", f"the mean of {name} is {mean:.3g}, and usually {usual:.3g}"
+        values, rows = sum(each.values for each in alike), sum(each.values + each.missing for each in alike)
+        own_rows, total = column.values + column.missing, sum(each.sum or 0 for each in alike)
+        for what, (part, whole), (usual_part, usual_whole) in (
+            (f"the mean of {name}", (column.sum or 0, column.values), (total, values)),
+            (f"the share of rows that have a label {name}", (column.values, own_rows), (values, rows)),
+        ):
+            if whole and usual_whole:
+                mean, usual = part / whole, usual_part / usual_whole
+                by_chance = SIGMAS * sqrt(max(mean, usual, 0) * (1 / whole + 1 / usual_whole))
+                low, high = sorted((mean, usual))
+                if low >= 0 and high > (most or 0) * low and high - low > by_chance:
+                    yield f"max_label_ratio of {name}", f"{what} is {mean:.3g}, and usually {usual:.3g}"
 
 
 def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet) -> Faults:
@@ -138,12 +149,18 @@ def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: Quali
     by_chance = SIGMAS / 2 / sqrt(_rows(manifest))
     for name, own in feature_figures(manifest, before).items():
         nulls, usual = own["null_rate"], own["null_rate_before"]
-        if beyond(name, "max_null_rate", nulls):
+        is_label = name in manifest.spec["labels"]
+        # A conversion is null on most rows by design, so the limit for all features is not a label's.
+        if beyond(name, "max_null_rate", nulls) and (not is_label or name in rules.features):
             yield f"max_null_rate of {name}", f"{name} is null in {nulls:.0%} of the rows"
-        if name not in features.features or (_moves_with_time(features, name) and name not in rules.features):
+        if not is_label and (
+            name not in features.features or (_moves_with_time(features, name) and name not in rules.features)
+        ):
             continue
         if None not in (nulls, usual) and beyond(name, "max_null_rise", nulls - usual, by_chance):
             yield f"max_null_rise of {name}", f"{name} is null in {nulls:.0%} of the rows, and usually in {usual:.0%}"
+        if is_label:
+            continue
         leeway = CHURN_LEEWAY if features.features[name].zch and name not in rules.features else 1
         if beyond(name, "max_drift", own["drift"] and own["drift"] / leeway):
             yield f"max_drift of {name}", f"{name} has drifted by {own['drift']:.2f}"

@@ -29,6 +29,12 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """As `np.isin`, whose every call costs too much for short arrays."""
+    others = np.sort(others)
+    return others.searchsorted(values, "right") > others.searchsorted(values)
+
+
 def grouped(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """The items of each group, in their order."""
     if len(groups) and groups.min() == groups.max():
@@ -123,7 +129,7 @@ def as_list(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return replace(Ragged.of(column), listed=True).to_arrow()
 
 
-def with_leaves(column: pa.Array | pa.ChunkedArray, values: np.ndarray) -> pa.Array:
+def with_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
     """The column's shape and nulls, with `values` in the place of its leaves."""
     cells = Ragged.of(column)
     nested = is_list(cells.values.type) or cells.values.null_count

@@ -5,7 +5,7 @@ import json
 import os
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
 from pydantic import model_validator as validator
@@ -37,6 +37,29 @@ class Section(BaseModel):
     def definition(self, *leave_out: str) -> dict[str, Any]:
         """The values that differ from the defaults, so that a new option changes no stored definition."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
+
+
+class Typed(Section):
+    """One of several types, each of which takes some of the keys. The type alone may stand for the whole section."""
+
+    own_keys: ClassVar[dict[str, tuple[str, ...]]]
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that every type takes."""
+
+    type: str
+
+    @validator(mode="before")
+    @classmethod
+    def _just_a_type(cls, given: Any) -> Any:
+        return {"type": given} if isinstance(given, str) else given
+
+    @validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.type not in self.own_keys:
+            raise ValueError(f'unknown type "{self.type}". {nearest(self.type, self.own_keys, "types")}')
+        if unused := self.definition("type", *self.free_keys, *self.own_keys[self.type]):
+            raise ValueError(f"{min(unused)} does not apply to {self.type}.")
+        return self
 
 
 def _explain(problem: Any, under: str) -> str:

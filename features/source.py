@@ -96,6 +96,8 @@ class TableSpec(FileLayout):
                 f'unknown format "{self.format}". {nearest(str(self.format), FILE_FORMATS, "formats")} '
                 "For another Spark data source, add `options: {}`."
             )
+        if self.by_hour and not self.by_folder:
+            raise ValueError("a path with {hour} needs {dt} too.")
         if self.read_by_spark:
             if unused := self.model_fields_set & {"delimiter", "quote", "columns", "encoding", "multiline"}:
                 raise ValueError(f"with table or options, Spark reads the data: move {min(unused)} into options.")
@@ -111,16 +113,18 @@ class TableSpec(FileLayout):
     def by_folder(self) -> bool:
         return "{dt}" in (self.path or "")
 
+    @property
+    def by_hour(self) -> bool:
+        return "{hour}" in (self.path or "")
+
     def meaning(self) -> dict[str, Any]:
         """What decides the values read. Places are left out: data may move, and options may hold passwords."""
-        return self.definition("path", "table", "options", "multiline", "joins", "max_rejects", "gaps")
+        return self.definition("path", "table", "options", "multiline", "joins", "max_rejects", "gaps", "sample")
 
 
-class JoinSpec(TableSpec):
+class KeyedTable(TableSpec):
     key: dict[str, str] = Field(min_length=1)
-    """The events' columns, each with the side table's column that it must equal."""
-    prefix: str = ""
-    since: Day | None = None
+    """The events' columns, each with this table's column that it must equal."""
 
     @field_validator("key", mode="before")
     @classmethod
@@ -129,11 +133,43 @@ class JoinSpec(TableSpec):
         return {str(name): name for name in names} if isinstance(names, list) else names
 
 
+class JoinSpec(KeyedTable):
+    prefix: str = ""
+    since: Day | None = None
+
+    @model_validator(mode="after")
+    def _daily(self) -> Self:
+        if self.by_hour:
+            raise ValueError("a side table has a snapshot a day, so its path takes no {hour}.")
+        return self
+
+
+class SampleSpec(Section):
+    by: str | None = None
+    share: float = Field(1, gt=0, le=1)
+    negatives: float = Field(1, gt=0, le=1)
+    """The trainer thins them, so that counts and evaluation have every row."""
+
+    @model_validator(mode="after")
+    def _both(self) -> Self:
+        if bool(self.by) != ("share" in self.model_fields_set) and not (self.by is None and self.share == 1):
+            raise ValueError("give the column and the share of its ids together, such as {by: user, share: 0.1}.")
+        return self
+
+    @property
+    def last_key(self) -> int:
+        """An id is kept if its key is no higher. So a larger share has all the ids of a smaller one."""
+        return int(self.share * 2**63) - 1
+
+
 class SourceSpec(TableSpec):
     time: str | None = None
     time_format: TimeFormat | None = None
     timezone: TimeZone = "UTC"
     where: str | None = None
+    samples: str | None = None
+    """A stub. Only rows for which it is over 0 are stored, though all count as events."""
+    sample: SampleSpec | None = None
     keep: Names = Field([])
     joins: list[JoinSpec] = Field([])
     max_rejects: float = Field(0, ge=0, lt=1)

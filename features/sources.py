@@ -7,8 +7,8 @@ from datetime import date
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import RecmillError
-from features.joins import key_column
+from features.errors import RecmillError, quoted
+from features.joins import SideTable, key_column
 from features.pipeline import DataPipeline
 from features.ragged import Ragged, is_list
 from features.reading import Reader, match_column, require_column
@@ -86,17 +86,8 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
         samples[0] = max(files[0], key=lambda file: (file.modified, file.name))
     schemas = [Reader(samples[n], layouts[n], headers[n], tolerant=tolerant[n]).schema for n in range(len(specs))]
 
-    names: list[dict[str, str]] = [{} for _ in specs]
-    offered: list[list[str]] = []
-    for table, schema in enumerate(schemas):
-        try:
-            own_keys = [require_column(key, schema.names, f"source.joins.{table - 1}.key") for key in keys[table]]
-            offered.append([prefixes[table] + name for name in schema.names if name not in own_keys])
-            for name in users:
-                if found := match_column(name, offered[table]):
-                    names[table][name] = found.removeprefix(prefixes[table])
-        except RecmillError as error:
-            raise RecmillError(f"{samples[table].location}: {error}") from None
+    offers = [_offer(n, prefixes[n], keys[n], schemas[n], samples[n], users) for n in range(len(specs))]
+    offered, names = [own for own, _ in offers], [own for _, own in offers]
 
     for name, user in users.items():
         holders = [table for table, own in enumerate(names) if name in own]
@@ -113,17 +104,40 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
                 origin = pipeline.source.table or samples[0].location
                 raise RecmillError(f"{origin}: {error}{_header_hint(layouts[0], names[0])}") from None
 
-    sources = []
-    for table, schema in enumerate(schemas):
-        types = {name: _portable(schema.field(own).type) for name, own in names[table].items()}
-        own_key = dict(zip(side_key(joins[table - 1]).values(), keys[table], strict=True)) if table else {}
-        wanted_by = users | dict.fromkeys(own_key, f"source.joins.{table - 1}.key")
-        sources.append(
-            Source(
-                layouts[table], files[table], headers[table], names[table] | own_key, types, wanted_by, tolerant[table]
-            )
-        )
+    sources = [
+        _source(pipeline, n, layouts[n], files[n], headers[n], names[n], schemas[n], tolerant[n])
+        for n in range(len(specs))
+    ]
     return sources[0], sources[1:]
+
+
+def _offer(
+    table: int, prefix: str, key: list[str], schema: pa.Schema, sample: InputFile, users: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """A table's columns but for its key, and its own name for each of them that is used. The events are table 0."""
+    try:
+        own_key = [require_column(name, schema.names, f"source.joins.{table - 1}.key") for name in key]
+        offered = [prefix + name for name in schema.names if name not in own_key]
+        return offered, {name: own.removeprefix(prefix) for name in users if (own := match_column(name, offered))}
+    except RecmillError as error:
+        raise RecmillError(f"{sample.location}: {error}") from None
+
+
+def _source(
+    pipeline: DataPipeline,
+    table: int,
+    layout: FileLayout,
+    files: list[InputFile],
+    header: list[str],
+    names: dict[str, str],
+    schema: pa.Schema,
+    tolerant: bool,
+) -> Source:
+    types = {name: _portable(schema.field(own).type) for name, own in names.items()}
+    join = pipeline.source.joins[table - 1] if table else None
+    own_key = dict(zip(side_key(join).values(), join.key.values(), strict=True)) if join else {}
+    users = pipeline.column_users() | dict.fromkeys(own_key, f"source.joins.{table - 1}.key")
+    return Source(layout, files, header, names | own_key, types, users, tolerant)
 
 
 def _header_hint(layout: FileLayout, found: Mapping[str, str]) -> str:
@@ -162,6 +176,33 @@ def side_rows(join: JoinSpec, side: Source, table: pa.Table, columns: Iterable[s
     """Rows of a side table as they are stored: the text of the key, then `columns`."""
     keys = {alias: side.column(table, name).id() for alias, name in side_key(join).items()}
     return pa.table(keys | {name: side.conform(side.column(table, name)) for name in columns})
+
+
+def open_side(pipeline: DataPipeline, number: int, files: list[InputFile]) -> Source:
+    """One join's table, without the events. It gives every column of the pipeline's that it has."""
+    join, users = pipeline.source.joins[number], pipeline.column_users()
+    header = [*join.key.values(), *(name.removeprefix(join.prefix) for name in users)]
+    schema = Reader(files[0], join, header).schema
+    names = _offer(number + 1, join.prefix, list(join.key.values()), schema, files[0], users)[1]
+    return _source(pipeline, number + 1, join, files, header, names, schema, False)
+
+
+def side_table(number: int, join: JoinSpec, side: Source, most_rows: int | None = None) -> SideTable:
+    """In this process's memory."""
+    tables = list[pa.Table]()
+    for chunk in (chunk for file in side.files for chunk in side.read(Split.whole(file), list(side.names))):
+        with chunk.blame():
+            tables.append(side_rows(join, side, chunk.table, side.types))
+        if most_rows and sum(map(len, tables)) >= most_rows:
+            break
+    if not tables:
+        raise RecmillError(f"source.joins.{number}: {side.files[0].location} has no rows.")
+    table = SideTable(list(join.key), pa.concat_tables(tables).combine_chunks())
+    if key := table.repeated_key():
+        raise RecmillError(
+            f"source.joins.{number}: the key {quoted(key)} is on several rows of {side.files[0].location}."
+        )
+    return table
 
 
 def snapshot_for(day: date, files: Sequence[InputFile]) -> list[InputFile]:

@@ -1,4 +1,4 @@
-"""Rows that a program hands over, as an Arrow table."""
+"""Rows that a program hands over, as an Arrow table, and the same with their scores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,3 +21,9 @@ def as_table(rows: Any) -> pa.Table:
             f"These rows cannot be read as a table ({error}). Give a pyarrow table, a pandas frame, a dict of columns "
             "or a list of dicts, with one type in each column."
         ) from None
+
+
+def with_scores(rows: pa.Table, scores: pa.Table) -> pa.Table:
+    """A column of the rows that is named like one of the scores gets `input_` before its name."""
+    names = [f"input_{name}" if name in scores.column_names else name for name in rows.column_names]
+    return pa.table([*rows.columns, *scores.columns], [*names, *scores.column_names])

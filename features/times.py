@@ -1,7 +1,7 @@
 """Event times, and the days that they fall on."""
 
 from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -147,6 +147,10 @@ def day_numbers(times: pa.Array, zone: str) -> pa.Array:
 
 def day_of(number: int) -> date:
     return EPOCH + timedelta(int(number))
+
+
+def moment_of(micros: int) -> datetime:
+    return datetime.fromtimestamp(micros // SECOND, UTC)
 
 
 def number_of(day: date) -> int:

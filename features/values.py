@@ -165,7 +165,7 @@ class Column:
     def refuse(self, cells: Ragged, bad: np.ndarray, problem: str, fix: str) -> None:
         """Raises if any value of `cells` is marked in `bad`."""
         if bad.any():
-            example = cells.values[int(bad.argmax())].as_py()
+            example = shown(cells.values[int(bad.argmax())])
             rows = np.unique(cells.parents[bad])
             raise BadValues(f"column {self.name}", f"values {problem}", rows, len(cells), example, fix)
 
@@ -235,6 +235,14 @@ class Column:
         self.refuse(cells, flags(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or mend the data.")
         not_a_number = pc.is_nan(numbers)
         return pc.if_else(not_a_number, None, numbers) if pc.any(not_a_number).as_py() else numbers
+
+
+def shown(value: pa.Scalar) -> object:
+    """As Python has it, which is not every time that Arrow does."""
+    try:
+        return value.as_py()
+    except (OverflowError, ValueError):
+        return getattr(value, "value", None)
 
 
 def tidy(text: pa.Array) -> pa.Array:

@@ -46,9 +46,13 @@ class Feature(Encoding):
     pooling: Literal["sum", "mean"] | None = None
     since: Day | None = None
     """Earlier days do not have it, and read as if its value were missing."""
+    stepped: bool = False
+    """Filled in by the trainer, and carried by an export: the model reads each step of this sequence on its own."""
 
     arity: ClassVar[tuple[int, int]] = (1, 1)
     """The fewest and the most inputs."""
+    newest_last: ClassVar[bool] = False
+    """Whether its steps are stored from the oldest on. A log's own sequences are taken to begin with the newest."""
     several: ClassVar[bool] = False
     """Whether a row may have several values whatever its inputs are like."""
     files: ClassVar[tuple[str, ...]] = ("vocab_file",)
@@ -105,6 +109,11 @@ class Feature(Encoding):
         return self.sequence is not None
 
     @property
+    def step_count(self) -> int:
+        """The most steps that a row has."""
+        return self.sequence.length if self.sequence else 1
+
+    @property
     def is_weighted(self) -> bool:
         return False
 
@@ -119,7 +128,7 @@ class Feature(Encoding):
     def meaning(self) -> dict[str, Any]:
         """What decides its stored values, but for fitting. A file counts by its content, wherever it lies."""
         contents = {option: fingerprint(content) for option, content in self.loaded.items()}
-        return self.definition("loaded", "fitted", "pooling") | contents
+        return self.definition("loaded", "fitted", "pooling", "stepped") | contents
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         """Its values before any default or encoding, a row for each of the inputs' rows."""

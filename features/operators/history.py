@@ -1,6 +1,7 @@
 """`history`: the values of a key's latest events, oldest first."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,12 @@ from features.values import MOST_VALUES, Column
 
 class HistoryFeature(PastFeature):
     length: int = Field(50, gt=0, le=MOST_VALUES)
+
+    newest_last: ClassVar[bool] = True
+
+    @property
+    def step_count(self) -> int:
+        return self.length
 
     @property
     def is_sequence(self) -> bool:

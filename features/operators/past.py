@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +25,16 @@ class PastFeature(Feature):
     """
 
     by: Names = Field(min_length=1)
+    of: str | None = None
+    """An outcome, whose events it looks at in the place of the source's."""
     where: str | None = None
     refresh: Literal["daily", "event"] = "daily"
     ties: Literal["exclude", "source_order"] = "exclude"
     parts: int = Field(4, gt=0, le=100_000)
     """How many tasks share the keys."""
+
+    longest_chain: ClassVar[int | None] = None
+    """How many days its state goes without a snapshot, if not the usual."""
 
     @model_validator(mode="after")
     def _no_sequence_option(self) -> Self:

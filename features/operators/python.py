@@ -1,9 +1,6 @@
 """`python`: a class of the user's own. Its file's text travels with the pipeline, to executors and into exports."""
 
-import sys
 from collections.abc import Sequence
-from functools import lru_cache
-from types import ModuleType
 from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -12,16 +9,8 @@ from pydantic import Field, ValidationInfo, model_validator
 from features.errors import RecmillError
 from features.operators.base import Feature
 from features.ragged import as_list
-from features.settings import fingerprint
+from features.user_code import module_of_code
 from features.values import Column, decoded
-
-
-@lru_cache(32)
-def _module(code: str) -> ModuleType:
-    name = f"recmill_operator_{fingerprint(code)}"
-    module = sys.modules[name] = ModuleType(name)
-    exec(compile(code, name, "exec"), module.__dict__)
-    return module
 
 
 class PythonFeature(Feature):
@@ -52,7 +41,7 @@ class PythonFeature(Feature):
         return super().meaning() | {"class": self.operator.rpartition(":")[2]}
 
     def _instance(self) -> Any:
-        return getattr(_module(self.loaded["operator"]), self.operator.rpartition(":")[2])(**self.options)
+        return getattr(module_of_code(self.loaded["operator"]), self.operator.rpartition(":")[2])(**self.options)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         # Inputs have stated types, or the class would see text from a CSV file and integers from a request.

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
@@ -16,8 +17,8 @@ from features.locations import Location
 
 SPLIT_BYTES = 32 * 2**20
 """Row ids and the order of rows follow from the splits, so this does not vary with the cluster."""
-_WILD = re.compile(r"[*?\[]|\{dt\}")
-_DAY = r"(\d{4}-\d\d-\d\d|\d{8})"
+_WILD = re.compile(r"[*?\[]|\{dt\}|\{hour\}")
+_DAY, _HOUR = r"(\d{4}-\d\d-\d\d|\d{8})", r"(\d\d?)"
 
 
 class NoFiles(RecmillError):
@@ -32,6 +33,7 @@ class InputFile:
     size: int
     modified: int
     day: date | None = None
+    hour: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,20 +63,31 @@ def splits_of(files: Sequence[InputFile]) -> list[Split]:
     ]
 
 
-def list_files(pattern: str | Location, setting: str) -> list[InputFile]:
-    """The files of a file, folder or glob, which may hold {dt}. Names that begin with _ or . are not data."""
-    place = Location.of(pattern) if isinstance(pattern, str) else pattern
+def matching_files(pattern: str | Location, setting: str, day: date | None = None) -> list[InputFile]:
+    """Empty ones too, and perhaps none. Given a `day`, the folders of other days are not looked into."""
+    return _matching(Location.of(pattern) if isinstance(pattern, str) else pattern, setting, day)[0]
+
+
+def _matching(place: Location, setting: str, day: date | None) -> tuple[list[InputFile], Location, list[str]]:
     root, steps = place, list[str]()
     try:
         while _WILD.search(root.path) and not root.exists():
             root, steps = root.parent, [root.name, *steps]
         base = root.parent if root.info().is_file else root
         files = [
-            InputFile(root.at(info.path), posixpath.relpath(info.path, base.path), info.size, info.mtime_ns or 0, day)
-            for info, day in _walk(root, root.info(), steps, None)
+            InputFile(root.at(info.path), posixpath.relpath(info.path, base.path), info.size, info.mtime_ns or 0, *when)
+            for info, *when in _walk(root, root.info(), steps, day, None)
         ]
     except OSError as error:
         raise RecmillError(f"{setting}: cannot list {place}: {error}") from None
+    return files, root, steps
+
+
+def list_files(pattern: str | Location, setting: str) -> list[InputFile]:
+    """Of a file, folder or glob, which may hold {dt} and {hour}. Names that begin with _ or . are not data."""
+    files, root, steps = _matching(
+        place := Location.of(pattern) if isinstance(pattern, str) else pattern, setting, None
+    )
     if not any(file.size for file in files):
         raise NoFiles(f"{setting}: {_absence(place, root if any(map(_WILD.search, steps)) else place)}")
     return sorted({file.name: file for file in files if file.size}.values(), key=lambda file: file.name)
@@ -91,23 +104,37 @@ def _absence(place: Location, root: Location) -> str:
 
 
 def _walk(
-    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None
-) -> Iterator[tuple[fs.FileInfo, date | None]]:
+    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None, hour: int | None
+) -> Iterator[tuple[fs.FileInfo, Any, Any]]:
     if here.is_file and not steps:
-        yield here, day
+        yield here, day, hour
     if here.type != fs.FileType.Directory:
         return
     if steps and steps[0] == "**":
-        yield from _walk(root, here, steps[1:], day)
+        yield from _walk(root, here, steps[1:], day, hour)
+    step = steps[0] if steps else ""
+    marks = [own == "dt" for own in re.findall(r"\{(dt|hour)\}", step)]
+    form = (
+        fnmatch.translate(step.replace("{dt}", "\0").replace("{hour}", "\1")).replace("\0", _DAY).replace("\1", _HOUR)
+    )
     for child in root.at(here.path).children():
-        if child.base_name.startswith(("_", ".")) and [child.base_name] != list(steps[:1]):
+        name, place = child.base_name, root.at(child.path)
+        if name.startswith(("_", ".")) and not (name == step or (marks and name[0] == step[0])):
             continue
-        if not steps or steps[0] == "**":
-            yield from _walk(root, child, steps, day)
-        elif match := re.match(fnmatch.translate(steps[0].replace("{dt}", "\0")).replace("\0", _DAY), child.base_name):
-            named = _day(match[1], root.at(child.path)) if match.groups() else None
-            if day is None or named in (None, day):
-                yield from _walk(root, child, steps[1:], day or named)
+        if step in ("", "**"):
+            yield from _walk(root, child, steps, day, hour)
+        elif match := re.match(form, name):
+            found = list(zip(marks, match.groups(), strict=True))
+            days = {*filter(None, [day]), *(_day(text, place) for is_day, text in found if is_day)}
+            hours = {*([] if hour is None else [hour]), *(_hour(text, place) for is_day, text in found if not is_day)}
+            if len(days) <= 1 and len(hours) <= 1:
+                yield from _walk(root, child, steps[1:], min(days, default=None), min(hours, default=None))
+
+
+def _hour(text: str, place: Location) -> int:
+    if int(text) > 23:
+        raise RecmillError(f'{place}: "{text}" stands where the path has {{hour}}, but hours go from 00 to 23.')
+    return int(text)
 
 
 def _day(text: str, place: Location) -> date:

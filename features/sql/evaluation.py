@@ -47,7 +47,8 @@ def unsupported(expression: Expression) -> str | None:
         elif isinstance(node, exp.Cast):
             known = node.to.this in (*_INTEGER_BITS, _Type.DOUBLE, _Type.BOOLEAN, _Type.TEXT)
         elif isinstance(node, exp.Substring):
-            bounds = [node.args.get(name) or exp.Literal.number(1) for name in ("start", "length")]
+            start, length = (node.args.get(name) or exp.Literal.number(1) for name in ("start", "length"))
+            bounds = (start.this if isinstance(start, exp.Neg) else start), length
             known = all(isinstance(bound, exp.Literal) and bound.is_int and int(bound.name) > 0 for bound in bounds)
         elif isinstance(node, exp.Is):
             known = isinstance(node.expression, exp.Null)
@@ -130,8 +131,10 @@ class _Evaluator:
         elif kind in sql.OF_TEXT_AND_A_PATTERN:
             found = sql.OF_TEXT_AND_A_PATTERN[kind](self.text(operands[0]), operands[1].name)
         elif isinstance(node, exp.Substring):
-            start, length = int(node.args["start"].name) - 1, node.args.get("length")
-            found = pc.utf8_slice_codeunits(self.text(node.this), start, start + int(length.name) if length else None)
+            place, length = node.args["start"].to_py(), node.args.get("length")
+            start = place - (place > 0)
+            stop = start + int(length.name) if length and not start < 0 <= start + int(length.name) else None
+            found = pc.utf8_slice_codeunits(self.text(node.this), start, stop)
         elif isinstance(node, exp.ArraySize):
             found = self._size(self._listed(node.this))
         elif kind == "dot":

@@ -32,6 +32,9 @@ class Store:
     def rejects(self, day: date) -> Location:
         return self.root / "rejects" / f"dt={day}"
 
+    def labels(self, outcome: str, day: date) -> Location:
+        return self.root / "labels" / outcome / f"dt={day}"
+
     def fit(self, name: str) -> FitRecord:
         return FitRecord.read(self.root / "fitted" / name)
 
@@ -72,18 +75,30 @@ class Store:
     def sweep(self, manifest: Manifest) -> None:
         """Deletes the day's other data files, so that a plain parquet reader sees just the committed rows."""
         committed = {*(file.name for file in manifest.files), *manifest.reject_files}
-        for folder in (self.partition(manifest.day), self.rejects(manifest.day)):
+        committed.update(name for file in manifest.files for name in file.labels.values() if name)
+        of_labels = (self.labels(name, manifest.day) for name in manifest.outcomes)
+        for folder in (self.partition(manifest.day), self.rejects(manifest.day), *of_labels):
             for info in folder.children():
                 if info.base_name.startswith("part-") and info.base_name not in committed:
                     (folder / info.base_name).remove()
 
     def read_row_group(self, day: date, file: DataFile, group: int, columns: list[str]) -> pa.Table:
-        location = self.partition(day) / file.name
+        """With any labels that have come since. Those that have not are null."""
+        late = [name for name in columns if name in file.labels]
+        own = [name for name in columns if name not in late]
+        rows = self._read(day, self.partition(day) / file.name, file.bytes, group, own)
+        for name in late:
+            labels = pa.nulls(file.row_groups[group], pa.float32())
+            if stored := file.labels[name]:
+                labels = self._read(day, self.labels(name, day) / stored, None, group, [name])[name]
+            rows = rows.append_column(name, labels) if rows.num_columns else pa.table({name: labels})
+        return rows.select(columns) if late else rows
 
+    def _read(self, day: date, location: Location, size: int | None, group: int, columns: list[str]) -> pa.Table:
         def read() -> pa.Table:
             with location.open() as stream:
-                if stream.size() != file.bytes:
-                    raise pa.ArrowInvalid(f"it has {stream.size():,} bytes, and its manifest says {file.bytes:,}")
+                if size not in (None, stream.size()):
+                    raise pa.ArrowInvalid(f"it has {stream.size():,} bytes, and its manifest says {size:,}")
                 parquet = pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=bool(location.scheme))
                 return parquet.read_row_group(group, columns, use_threads=False)
 

@@ -13,14 +13,14 @@ from features.locations import Location
 from features.store.manifest import require_known_version
 
 FORMAT_VERSION = 1
-_VERSION_KEY = b"recmill.format_version"
+VERSION_KEY = b"recmill.format_version"
 LONGEST_CHAIN = 14
 MEND = "Restore it from a copy, or make it again with: recmill fg --rebuild"
 
 
-def extended(chain: Sequence[str], day: date, run: str) -> list[str]:
+def extended(chain: Sequence[str], day: date, run: str, longest: int | None = None) -> list[str]:
     """The chain of a new day, given that of the day before. A chain of one is a snapshot."""
-    return [*(chain if len(chain) < LONGEST_CHAIN else []), f"{day}-{run}"]
+    return [*(chain if len(chain) < (longest or LONGEST_CHAIN) else []), f"{day}-{run}"]
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,14 @@ class Step:
     after: list[str]
 
 
-def plan_steps(days: Sequence[date], stored: Mapping[date, list[str]], run: str) -> list[Step]:
+def plan_steps(
+    days: Sequence[date], stored: Mapping[date, list[str]], run: str, longest: int | None = None
+) -> list[Step]:
     """Each new day follows the day before it, whether that is new or stored."""
     steps, chain = [], list[str]()
     for day in sorted({*days, *stored}):
         if day in days:
-            steps.append(Step(day, chain, extended(chain, day, run)))
+            steps.append(Step(day, chain, extended(chain, day, run, longest)))
         chain = steps[-1].after if day in days else stored[day]
     return steps
 
@@ -48,7 +50,7 @@ class ChainFiles:
         self.folder = folder
 
     def write_link(self, name: str, part: int, table: pa.Table) -> None:
-        table = table.replace_schema_metadata({_VERSION_KEY: str(FORMAT_VERSION)})
+        table = table.replace_schema_metadata({VERSION_KEY: str(FORMAT_VERSION)})
         content = pa.BufferOutputStream()
         pq.write_table(table, content, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
         # Every attempt of a task has the same to write, and a late one must not touch what is being read.
@@ -61,7 +63,7 @@ class ChainFiles:
         def read() -> pa.Table:
             with location.open() as file:
                 parquet = pq.ParquetFile(file, page_checksum_verification=True)
-                version = int((parquet.schema_arrow.metadata or {}).get(_VERSION_KEY, FORMAT_VERSION))
+                version = int((parquet.schema_arrow.metadata or {}).get(VERSION_KEY, FORMAT_VERSION))
                 require_known_version(location, version, FORMAT_VERSION)
                 return parquet.read(columns, use_threads=False)
 

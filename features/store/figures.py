@@ -31,7 +31,7 @@ def feature_figures(manifest: Manifest, others: Iterable[Manifest]) -> dict[str,
     """Labels too. One of the `others` counts only if it has the same definition."""
     report, changes = {}, [(each, set(each.changes(manifest.spec))) for each in others]
     for name, column in manifest.columns.items():
-        if column.encoding not in ("zch_row", "index", "dense", "label"):
+        if column.encoding not in ("zch_row", "index", "dense", "label") or name in manifest.outcomes:
             continue
         source = f"{name}__key" if column.encoding == "zch_row" else name
         alike = [
@@ -51,5 +51,10 @@ def feature_figures(manifest: Manifest, others: Iterable[Manifest]) -> dict[str,
 
 
 def _null_rate(name: str, manifests: list[Manifest]) -> float | None:
-    rows = sum(each.expired_rows or each.rows for each in manifests if name in each.nulls)
-    return sum(each.nulls.get(name, 0) for each in manifests) / rows if rows else None
+    """A feature's nulls are counted before its default hides them. A label has no default."""
+    counts = [
+        (each.columns[name].missing if is_label else each.nulls[name], each.expired_rows or each.rows)
+        for each in manifests
+        if (is_label := name in each.spec["labels"] and name in each.columns) or name in each.nulls
+    ]
+    return sum(nulls for nulls, _ in counts) / rows if (rows := sum(rows for _, rows in counts)) else None

@@ -2,22 +2,25 @@
 
 import posixpath
 import re
+import time
 from collections.abc import Collection, Iterable, Iterator
 
 from pyarrow import fs
 
-from features.locations import DRAFT
+from features.locations import DRAFT, Location
 from features.store import Store
 from features.store.claim import Claim
 from features.store.manifest import Manifest
 
-AREAS = ("features", "rejects", "zch", "past", "sides", "fitted", "_staging")
+AREAS = ("features", "rejects", "zch", "past", "catalogue", "outcomes", "labels", "sides", "fitted", "_staging")
+STAGED_SCORES, ABANDONED_AFTER_SECONDS = "_staging-", 86_400
 _JOB = "[0-9a-f]{12}"
 _OURS = re.compile(
     rf"""(?P<unit>
         features/dt=[^/]+/(part-\d+-{_JOB}[^/]*\.parquet | _manifest-\d+\.json)
+      | labels/[^/]+/dt=[^/]+/part-\d+-{_JOB}[^/]*\.parquet
       | rejects/dt=[^/]+/part-{_JOB}[^/]*\.parquet
-      | (zch|past)/[^/]+/[\d-]+-{_JOB}[^/-]*(?=-\d+\.parquet)
+      | (zch|past|catalogue|outcomes)/[^/]+/[\d-]+-{_JOB}[^/-]*(?=-\d+\.parquet)
       | sides/[^/]+-{_JOB}[^/]*(?=/part-)
       | fitted/\d+-{_JOB}[^/]*\.json
       | _staging/.*
@@ -34,6 +37,13 @@ def _needed_by(manifest: Manifest) -> Iterator[str]:
     yield from (f"rejects/dt={manifest.day}/{name}" for name in manifest.reject_files)
     yield from (f"zch/{table}/{link}" for table, record in manifest.maps.items() for link in record.chain)
     yield from (f"past/{name}/{link}" for name, record in manifest.past.items() for link in record.chain)
+    yield from (f"catalogue/{own.item}/{own.name}" for own in [manifest.catalogue] if own)
+    yield from (
+        f"outcomes/{name}/{own.name}" for name, own in manifest.outcomes.items() if manifest.expired_rows is None
+    )
+    yield from (
+        f"labels/{name}/dt={manifest.day}/{own}" for file in manifest.files for name, own in file.labels.items()
+    )
     yield from (side.folder for side in manifest.sides)
     yield f"fitted/{manifest.fit}"
 
@@ -47,6 +57,21 @@ def unneeded(store: Store, manifests: Iterable[Manifest]) -> dict[str, int]:
             if info.is_file and (match := _OURS.match(path)) and match["unit"] not in needed:
                 found[path] = info.size or 0
     return found
+
+
+def files_of(entry: Location) -> list[fs.FileInfo]:
+    return [info] if (info := entry.info()).is_file else entry.children()
+
+
+def is_abandoned(entry: Location) -> bool:
+    """For what training and scoring write. They hold no claim, so only its age tells that its job is dead."""
+    times = [each.mtime_ns for each in files_of(entry) or [entry.info()]]
+    return all(each and each / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for each in times)
+
+
+def staged_scores(scores: Location) -> list[Location]:
+    """The folders of scoring jobs that are under way, or were killed."""
+    return [scores.at(info.path) for info in scores.children() if re.fullmatch(STAGED_SCORES + _JOB, info.base_name)]
 
 
 def remove(store: Store, paths: Collection[str]) -> None:

@@ -50,10 +50,12 @@ class DataFile(BaseModel):
     name: str
     bytes: int
     row_groups: list[int]
+    labels: dict[str, str | None] = {}
+    """For each outcome, the file under labels/ that has these rows' labels, once there is one."""
 
 
 class ColumnRecord(BaseModel):
-    encoding: Literal["zch_key", "zch_row", "index", "weight", "dense", "label", "raw", "time", "row_id"]
+    encoding: Literal["zch_key", "zch_row", "index", "weight", "dense", "label", "raw", "time", "row_id", "pointer"]
     type: str
     missing: int
     """Rows without a value."""
@@ -89,6 +91,18 @@ class SideRecord(BaseModel):
     fingerprint: str
 
 
+class CatalogueRecord(BaseModel):
+    """The tally of a day's own items."""
+
+    item: str
+    columns: list[str]
+    """The raw ones that it has of each item's last event, beginning with the id."""
+    name: str
+    """Under catalogue/<item>/."""
+    items: list[int]
+    """In each part. One without items has no file."""
+
+
 class Change(BaseModel):
     """The commit that last changed a day's events."""
 
@@ -111,8 +125,32 @@ class PastRecord(BaseModel):
     change: Change | None = None
     lacks: Change | None = None
     """Of the changes that the state of the day before lacked, the one with the latest event."""
+    so_far: str | None = None
+    """For a timeline, whose rows only point to their events: a digest of those of this day and all before."""
     withdrawn: bool = False
     """The day is set aside, and has the chain of the day before."""
+
+
+class OutcomeRecord(BaseModel):
+    """The outcomes that came with the day, and how far its own rows' labels have been filled in."""
+
+    name: str
+    """Under outcomes/<outcome>/."""
+    events: list[int]
+    """In each part. One without events has no file."""
+    duplicates: int
+    digest: str
+    input: str
+    """The fingerprint of the table's files."""
+    delay: int
+    """From a row's time until its window closes, in microseconds."""
+    through: date | None = None
+    basis: str = ""
+    """A digest of all that the labels were made from."""
+
+    @property
+    def count(self) -> int:
+        return sum(self.events) - self.duplicates
 
 
 class JobRecord(BaseModel):
@@ -152,6 +190,10 @@ def manifest_name(number: int) -> str:
 
 
 class Manifest(Versioned):
+    """Only one with outcomes is of version 2."""
+
+    newest_format: ClassVar[int] = 2
+
     day: date
     number: int
     rows: int
@@ -176,6 +218,9 @@ class Manifest(Versioned):
     """For each feature, the rows that had no value before its default."""
     own_input: tuple[str, int] | None = None
     """The fingerprint and size of just those files that have rows of the day."""
+    catalogue: CatalogueRecord | None = None
+    outcomes: dict[str, OutcomeRecord] = {}
+    duplicates: int = 0
     job: JobRecord = JobRecord()
     expired_rows: int | None = None
     """Once retention has taken the day's rows, how many there were."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from features.pipeline import RetentionSpec
+from features.store.labels import awaiting
 from features.store.manifest import Manifest
 
 
@@ -25,13 +26,13 @@ def after_retention(
     def with_predecessors(days: set[date]) -> set[date]:
         return days | {before for before, day in pairwise(manifests) if day in days}
 
-    rows = newest(rules.days)
+    rows = newest(rules.days) | awaiting(manifests, needed)
     past, maps = with_predecessors(rows), with_predecessors(newest(rules.map_days or rules.days))
     changed = []
     for day, manifest in manifests.items():
         lost: dict[str, Any] = {}
         if day not in rows:
-            lost |= {"rows": 0, "files": [], "reject_files": [], "sides": []}
+            lost |= {"rows": 0, "files": [], "reject_files": [], "sides": [], "catalogue": None}
             lost["expired_rows"] = manifest.expired_rows or manifest.rows
             lost["past"] = {
                 name: own.model_copy(update={"reach": None, "chain": own.chain if day in past else []})

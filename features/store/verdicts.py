@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Literal
 
+from features.pipeline import DataPipeline
 from features.settings import fingerprint
 from features.store import Store
 from features.store.manifest import Manifest, Versioned
@@ -37,14 +38,23 @@ def basis_of(manifest: Manifest) -> str:
 class Verdicts:
     """Those of one pipeline's name. They are only ever added to."""
 
-    def __init__(self, store: Store, name: str, gaps: Collection[date] = ()) -> None:
+    def __init__(self, store: Store, name: str, gaps: Collection[date] = (), lender: str | None = None) -> None:
+        """The verdicts of a `lender` count too, as if given before."""
         self.folder, self.gaps, self.given = store.root / "verdicts" / name, gaps, dict[date, list[Verdict]]()
-        names = [
-            info.base_name for info in self.folder.children() if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
+        folders = [store.root / "verdicts" / own for own in (lender, name) if own]
+        files = [
+            f / info.base_name
+            for f in folders
+            for info in f.children()
+            if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
         ]
         with ThreadPoolExecutor(16 if self.folder.scheme else 1) as pool:
-            for verdict in pool.map(Verdict.read, (self.folder / each for each in names)):
+            for verdict in pool.map(Verdict.read, files):
                 self.given.setdefault(verdict.day, []).append(verdict)
+
+    @classmethod
+    def on(cls, store: Store, pipeline: DataPipeline) -> "Verdicts":
+        return cls(store, pipeline.name, pipeline.source.gaps, pipeline.lender)
 
     def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, Verdict]:
         """Each judge's latest word on these rows."""

@@ -13,6 +13,7 @@ from features.compiled import compiled
 from features.settings import Section
 from features.times import day_numbers, number_of
 from features.zch.layout import Layout, U, mix
+from features.zch.tally import places_among
 
 ROWS_PER_DEFAULT_BUCKET = 65_536
 OLDEST = 36_500
@@ -33,6 +34,8 @@ class Today:
     zone: str
     mean_count: float = 0
     """The day's events for each of its distinct ids, over the whole table."""
+    so_far: np.ndarray | None = None
+    """For a day that is taken in parts, from its second on: a tally of them all, if admission depends on it."""
 
     def ages(self, records: np.ndarray) -> np.ndarray:
         """The days since each record's latest event: 0 for today."""
@@ -89,6 +92,8 @@ class ZchSpec(Section):
 
     def admits(self, candidates: np.ndarray, counts: np.ndarray, today: Today) -> np.ndarray:
         """`counts` has the candidates' events of today alone."""
+        if today.so_far is not None and len(today.so_far):
+            counts = today.so_far["count"][places_among(candidates["key"], today.so_far["key"])]
         passed = (candidates["count"] >= self.min_count) & (counts >= self.min_mean_multiple * today.mean_count)
         if self.admit_probability < 1:
             keys, counts = np.array(candidates["key"]), np.array(counts)
@@ -115,6 +120,7 @@ class ZchSpec(Section):
             return self.weights(owners, today)
         if self.evict == "distance_lfu":
             return owners["count"] / _by_age(lambda age: (age + 1) ** self.decay_exponent, today.ages(owners))
+        active = active if today.so_far is None else active | (today.ages(owners) == 0)
         return np.where(active | (self.evict == "ttl"), np.inf, 0.0)
 
 

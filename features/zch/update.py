@@ -62,7 +62,7 @@ class Ledger:
         active, strangers = np.sort(found[found >= 0]), counts[found < 0]
         places = found[found >= 0]
         rows.put(places, _added(spec, rows.take(places), counts[found >= 0], today))
-        vacated = [self._expire(today)] if spec.ttl else []
+        vacated = [self._expire(today)] if spec.ttl and today.so_far is None else []
 
         waited = places_among(strangers["key"], before["key"])
         earlier = np.zeros(len(strangers), RECORD)

@@ -23,7 +23,7 @@ GRAMMAR = {
     "'7'))|isnan(sqrt(X))"
     "|(T like 'a%')|(T not like '_0%')|startswith(T, 'a')|endswith(T, '7')|contains(T, '0')|(X not between 0 and 2)",
     "T": "lower(T)|upper(T)|trim(T)|concat(T, '-', T)|substring(T, 2, 2)|substr(T, 2)|if(B, T, 'z')|coalesce(T, "
-    "'q')|(T || T)",
+    "'q')|substring(T, -3, 2)|substring(T, -2, 2)|substr(T, -1)|(T || T)",
 }
 LEAVES = {
     "X": ["a", "b", "c", "2d", "0.5d"],

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features import drift
+from features.outcomes import key_column
 from features.pipeline import DataPipeline
 from features.ragged import Ragged
 from features.store.manifest import ROW_ID, TIME, ColumnRecord
@@ -20,6 +21,14 @@ def describe_column(pipeline: DataPipeline, name: str, column: pa.ChunkedArray, 
         encoding = "zch_row" if feature.zch else "index" if feature.table_rows else "dense"
     elif name in pipeline.labels:
         encoding = "label"
+    elif any(name in timeline.columns for timeline in pipeline.timelines.values()) or name in map(
+        key_column, pipeline.outcomes
+    ):
+        encoding = "pointer"
+    return describe_values(encoding, column, unknown)
+
+
+def describe_values(encoding: Any, column: pa.ChunkedArray, unknown: int | None) -> ColumnRecord:
     cells, figures = Ragged.leaves(column), {}
     if encoding in ("dense", "label", "index", "time") and len(cells.values):
         values = cells.values.cast(pa.int64()) if encoding == "time" else cells.values

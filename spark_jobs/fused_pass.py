@@ -1,4 +1,4 @@
-"""The one pass that computes every feature. It stages the rows, and counts the keys of each ZCH table."""
+"""The one pass that computes every feature. It stages the rows, and counts the ZCH keys and the catalogue's items."""
 
 import pickle
 import uuid
@@ -10,14 +10,20 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from features.hashing import NO_KEY, key_or_none
+from features.key_counts import count_keys
 from features.locations import Location
+from features.outcomes import key_column
 from features.pipeline import DataPipeline
-from features.ragged import Ragged, grouped, is_list
+from features.ragged import grouped, is_list
 from features.sources import Source
 from features.store.manifest import ROW_ID, TIME
-from features.times import TIME_TYPE, day_of, day_span
-from features.zch.tally import merge, tally
+from features.suppression import Suppression, key_columns
+from features.timelines import POINTER
+from features.times import TIME_TYPE, day_of
+from features.values import Column
 from spark_jobs.carried_state import CONTRIBUTION
+from spark_jobs.catalogue_job import item_tallies
 from spark_jobs.rejects import RejectLog
 from spark_jobs.selection import Selection
 from spark_jobs.whole_rows import PastValues, Rows, over_rows
@@ -54,9 +60,8 @@ def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
 def compute(
     pipeline: DataPipeline, selection: Selection, past: PastValues | None, staging: Location, log: RejectLog
 ) -> DataFrame:
-    return over_rows(
-        pipeline, selection, _Pass(pipeline, selection.events.for_tasks(), staging).run, CONTRIBUTION, past, log
-    )
+    work = _Pass(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
+    return over_rows(pipeline, selection, work.run, CONTRIBUTION, past, log)
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,14 @@ class _Pass:
     pipeline: DataPipeline
     events: Source
     staging: Location
+    item_columns: list[str]
+    suppression: Suppression
 
     def run(self, rows: Rows) -> pa.Table:
-        raw, features = rows.evaluation.raw, rows.evaluation.stored()
+        raw, features = (
+            rows.evaluation.raw,
+            self.suppression.in_rows(key_columns(self.pipeline), rows.evaluation.stored()),
+        )
         listed = frozenset(field.name for field in features.schema if is_list(field.type))
         empty = frozenset(name for name in self.pipeline.inputs() if raw[name].null_count == len(raw))
         kept = {
@@ -74,13 +84,26 @@ class _Pass:
             for name in self.pipeline.source.keep
         }
         columns = dict(zip(features.column_names, features.columns, strict=True)) | dict(rows.evaluation.labels) | kept
+        for outcome, spec in self.pipeline.outcomes.items():
+            keys = key_or_none([Column.of(raw, own).id() for own in spec.key])
+            columns[key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
+        for timeline in self.pipeline.timelines.values():
+            assert rows.evaluation.past
+            found = rows.evaluation.past(rows.evaluation, timeline.clock).cast(POINTER)
+            columns |= zip(timeline.columns, found.flatten(), strict=True)
         table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
         absent = np.stack([rows.evaluation.absent(name) for name in self.pipeline.stored])
-        return self._stage(table, absent, rows.place, listed, empty)
+        output = item_tallies(self.pipeline, rows, self.item_columns)
+        place = rows.place
+        if name := self.pipeline.source.samples:
+            samples = rows.evaluation.holds(name)
+            table, absent, place = table.filter(samples), absent[:, samples], place.filter(samples)
+        output += self._stage(table, absent, place, listed, empty) if len(table) else []
+        return pa.table([[own[n] for own in output] for n in range(len(CONTRIBUTION))], schema=CONTRIBUTION)
 
     def _stage(
         self, rows: pa.Table, absent: np.ndarray, place: pa.Table, listed: frozenset[str], empty: frozenset[str]
-    ) -> pa.Table:
+    ) -> list[tuple[int, int, bytes]]:
         days = place["day"].to_numpy()
         if days.min() != days.max():
             order = np.argsort(days, kind="stable")
@@ -97,20 +120,10 @@ class _Pass:
                 piece = Piece(day_of(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls)))
                 output.append((PIECE, day, pickle.dumps(piece)))
                 output += [(units[unit], day, counts) for unit, counts in self._counts(part, piece.day)]
-        return pa.table(list(map(list, zip(*output, strict=True))), schema=CONTRIBUTION)
+        return output
 
     def _counts(self, rows: pa.RecordBatch, day: date) -> Iterator[tuple[tuple[str, int], bytes]]:
-        # A stray clock must not keep an id young for years, so a time counts as within its partition's day.
-        start, stop = day_span(day, self.pipeline.source.timezone)
-        seen = np.clip(rows[TIME].cast(pa.int64()).to_numpy(), start, stop - 1)
         for table, spec in self.pipeline.zch_tables().items():
-            columns = [
-                Ragged.leaves(rows[self.pipeline.features[name].column(name)]) for name in self.pipeline.counted(table)
-            ]
-            tallies = [
-                tally(k.values.to_numpy(), np.ones(len(k.values), np.int64), np.repeat(seen, k.lengths))
-                for k in columns
-            ]
-            counts = merge(tallies) if len(tallies) > 1 else tallies[0]
+            counts = count_keys(self.pipeline, table, rows, day)
             for part, members in grouped(counts, spec.layout.part_of(counts["key"])):
                 yield (table, part), members.tobytes()

@@ -1,17 +1,25 @@
 """A job's input: its files, the days of them to build, and the selection of their rows."""
 
-from datetime import date
+from collections.abc import Iterable
+from datetime import date, timedelta
+from functools import partial
 
 from pyspark.sql import SparkSession
 
+from features.console import warn
 from features.errors import RecmillError
 from features.locations import Location
 from features.pipeline import DataPipeline
+from features.readiness import describe_missing, missing_parts, not_ready
 from features.reading.listing import InputFile, list_files
 from features.source import TableSpec
 from features.sources import Source, open_sources, snapshot_for
+from features.store.manifest import Manifest
+from features.suppression import Suppression
 from features.times import Days
 from spark_jobs.landing import land
+from spark_jobs.outcome_job import OutcomeJob, outcome_fingerprint
+from spark_jobs.rejects import RejectLog
 from spark_jobs.schedule import Plan, Request, Schedule, Stored, dated, files_fingerprint, plan, require_unchanged
 from spark_jobs.selection import Selection, select
 from spark_jobs.side_tables import SideJoin, needed_files
@@ -23,6 +31,8 @@ class Inputs:
         self.specs: dict[str, TableSpec] = {"source": source} | {
             f"source.joins.{n}": j for n, j in enumerate(source.joins)
         }
+        self.specs |= {f"outcomes.{name}": own for name, own in pipeline.outcomes.items()}
+        self.suppression = Suppression.read(Location.of(pipeline.store))
         self.files = {
             name: list_files(spec.path, f"{name}.path")
             for name, spec in self.specs.items()
@@ -48,7 +58,61 @@ class Inputs:
     def plan(self, request: Request, stored: Stored) -> Plan:
         """Before a source is landed, as in a dry run, it counts as one file that has changed."""
         files = self.files.get("source") or [InputFile(Location.of(""), "", 0, 0)]
-        return plan(self.pipeline, request, files, self.side_fingerprints, stored)
+        changed = partial(self._has_new_outcomes, bool(request.days))
+        found = plan(self.pipeline, request, files, self.side_fingerprints, stored, changed)
+        whole = Schedule(request.days, files)
+        if not (missing := self.missing(found.reasons, whole, stored)):
+            return found
+        if (
+            request.days
+            or len(found.reasons) == 1
+            or list(missing) != [max(filter(None, whole.files_by_day), default=None)]
+        ):
+            raise not_ready(missing)
+        warn(describe_missing(missing))  # the day that is still arriving
+        arrived = [file for file in files if file.day not in missing]
+        return plan(self.pipeline, request, arrived, self.side_fingerprints, stored, changed)
+
+    def missing(self, days: Iterable[date], schedule: Schedule, stored: Stored) -> dict[date, list[str]]:
+        """A day that was built from just these files is whole, though its markers may be gone by now."""
+
+        def is_as_built(own: Manifest) -> bool:
+            outcomes = {
+                name: outcome_fingerprint(self.files.get(f"outcomes.{name}", []), own.day)
+                for name in self.pipeline.outcomes
+            }
+            return own.input_fingerprint == schedule.fingerprint_of(own.day) and all(
+                name in own.outcomes and own.outcomes[name].input == now for name, now in outcomes.items()
+            )
+
+        return missing_parts(self.pipeline, [day for day in days if not (day in stored and is_as_built(stored[day]))])
+
+    def _has_new_outcomes(self, named: bool, manifest: Manifest) -> bool:
+        """Files that are gone are no change. A table without {dt} changes all the time, so only a named day asks."""
+        days = (manifest.day, None) if named else (manifest.day,)
+        return any(
+            (files := [file for file in self.files.get(f"outcomes.{name}", []) if file.day in days])
+            and files_fingerprint(files) != own.input
+            for name, own in manifest.outcomes.items()
+        )
+
+    def outcome_job(self, pipeline: DataPipeline, name: str, stored: Stored, run: str | None) -> OutcomeJob:
+        files, root = self.files[f"outcomes.{name}"], Location.of(pipeline.store)
+        return OutcomeJob(pipeline, name, files, stored, self.suppression, root, run)
+
+    def select(
+        self,
+        spark: SparkSession,
+        pipeline: DataPipeline,
+        schedule: Schedule,
+        sides: list[SideJoin],
+        events: Source,
+        log: RejectLog | None,
+    ) -> Selection:
+        wanted = set(filter(None, schedule.files_by_day))
+        before = {day - timedelta(1) for day in wanted} - wanted
+        files = [file for file in self.files["source"] if file.day in before]
+        return select(spark, pipeline, schedule, events, sides, log, self.suppression, files)
 
     def gone(self, stored: Stored) -> set[date]:
         """The stored days whose {dt} folders are no more."""
@@ -74,7 +138,8 @@ class Inputs:
             needed_files(self.files[f"source.joins.{number}"], schedule) for number in range(len(pipeline.source.joins))
         ]
         events, sources = open_sources(pipeline, [schedule.files, *sides])
-        return events, [SideJoin(pipeline, number, side) for number, side in enumerate(sources)]
+        forgotten = self.suppression.columns(pipeline)
+        return events, [SideJoin(pipeline, number, side, forgotten=forgotten) for number, side in enumerate(sources)]
 
     def select_days(self, spark: SparkSession, current: Schedule, pipeline: DataPipeline, days: Days) -> Selection:
         """Rows of any days, done or not, for fitting. Nothing is written."""
@@ -85,4 +150,5 @@ class Inputs:
             raise RecmillError(
                 f"No files for {days} to fit on. Choose other days with fit.start and fit.end, and add --refit."
             )
-        return select(spark, pipeline, current, *self.open(pipeline, current), None)
+        events, sides = self.open(pipeline, current)
+        return self.select(spark, pipeline, current, sides, events, None)

@@ -15,18 +15,21 @@ from features.errors import RecmillError
 from features.pipeline import DataPipeline
 from features.store import Store
 from features.store.claim import Claim, claimed
+from features.store.labels import Fill, fills_due
 from features.store.leftovers import tidy
 from features.store.manifest import JobRecord, Manifest
 from features.store.staleness import stale_days, with_lineage
+from features.suppression import Suppression
 from features.times import Days, describe_days
 from spark_jobs import notices
 from spark_jobs.dry_run import describe_plan
 from spark_jobs.fit_job import Fitter
 from spark_jobs.inputs import Inputs
+from spark_jobs.label_job import fill_labels
 from spark_jobs.mending import mend
 from spark_jobs.one_pass import Pass, no_rows
 from spark_jobs.past_job import PastJob, StagedValues
-from spark_jobs.schedule import Plan, Request, Schedule, next_serial
+from spark_jobs.schedule import CHUNK_DAYS, Plan, Request, Schedule, next_serial
 from spark_jobs.selection import Selection
 from spark_jobs.session import OpenSession, configured
 
@@ -44,6 +47,8 @@ def build_days(
 
     Point-in-time features are then rid of the days that are set aside. `mend_stale` mends any stale day.
     """
+    if pipeline.lender:
+        return _borrowed_days(pipeline, days, rebuild or refit)
     with ExitStack() as stack:
         spark = cache(lambda: stack.enter_context(open_session()))  # a cluster's driver gets only one
 
@@ -55,9 +60,28 @@ def build_days(
             result |= {
                 "days": sorted({*result["days"], *more["days"]}),
                 "rows": result["rows"] + more["rows"],
+                "labelled": sorted({*result["labelled"], *more["labelled"]}),
                 "stale": more["stale"],
             }
     return result
+
+
+def _borrowed_days(pipeline: DataPipeline, days: Days, again: bool) -> dict[str, Any]:
+    """So that `run` and the DAG work for such a pipeline too."""
+    stored = Store(pipeline.store).manifests()
+    if again or not any(day in days for day in (*stored, *pipeline.source.gaps)):
+        raise RecmillError(
+            f"With features_from, {pipeline.name} builds no days. Run recmill fg on {pipeline.lender}'s file."
+        )
+    say(f"Nothing to build: {pipeline.name} reads the days of {pipeline.lender}.")
+    return {
+        "days": [],
+        "rows": 0,
+        "duplicates": 0,
+        "labelled": [],
+        "tables": {},
+        "stale": list(map(str, stale_days(stored))),
+    }
 
 
 def _build_days(
@@ -68,6 +92,8 @@ def _build_days(
     if dry_run:
         return describe_plan(inputs, request, store.manifests())
     with claimed(store.root, "fg") as claim:
+        inputs.suppression = Suppression.read(store.root)  # a forget may have ended just now
+        inputs.suppression.warn_if_unfinished()
         if claim.untidy:
             say("Cleaning up after a job that died.")
             tidy(store, claim)
@@ -78,6 +104,8 @@ def _build_days(
     rows = sum(manifest.rows for manifest in built)
     notices.stray_days({day: manifest.rows for day, manifest in stored.items()}, [each.day for each in built])
     notices.stale(stored, inputs.gone(stored))
+    if repeats := sum(m.duplicates + sum(own.duplicates for own in m.outcomes.values()) for m in built):
+        say(f"Dropped {counted(repeats, 'event')} that had been delivered before.")
     if built:
         what = f"{counted(rows, 'row')} of {describe_days([manifest.day for manifest in built])}"
         say(f"Wrote {what} to {store.root} in {time.monotonic() - began:.0f} s.")
@@ -94,6 +122,8 @@ def _build_days(
     return {
         "days": [str(manifest.day) for manifest in built],
         "rows": rows,
+        "duplicates": repeats,
+        "labelled": list(map(str, sorted(job.labelled))),
         "tables": {name: {"size": record.layout.rows, "occupied": record.occupied} for name, record in maps.items()},
         "stale": list(map(str, stale_days(stored))),
     }
@@ -105,10 +135,11 @@ class _Job:
         self.stored, self.built = store.manifests(), list[Manifest]()
         self.fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
         self.staging, self.passes = store.staging(claim.job), count()
+        self.labelled = set[date]()
 
     def run(self, open_session: OpenSession) -> None:
         plan = self._plan() if self.inputs.listed else None
-        if plan and not plan.passes:
+        if plan and not plan.passes and not any(self._fills().values()):
             return
         say("Starting Spark.")
         self.claim.untidy = True
@@ -121,6 +152,7 @@ class _Job:
                 if self.built and self.request.days and not self.request.rebuild and stale_days(self.stored):
                     again = self.inputs.plan(self.request, self.stored)
                     self._build(spark, again if again.reasons else Plan())
+                self._fill_labels(spark)
         except BaseException:
             if self.built:
                 days = describe_days([manifest.day for manifest in self.built])
@@ -129,6 +161,22 @@ class _Job:
                 tidy(self.store, self.claim)
             raise
         tidy(self.store, self.claim)
+
+    def _fills(self) -> dict[str, list[Fill]]:
+        return {name: fills_due(self.stored, name, own) for name, own in self.inputs.pipeline.outcomes.items()}
+
+    def _fill_labels(self, spark: SparkSession) -> None:
+        """A day keeps its serial, as its features and its state stay the same."""
+        for name, fills in self._fills().items():
+            spec = self.inputs.pipeline.outcomes[name]
+            for first in range(0, len(fills), CHUNK_DAYS):
+                run, own = f"{self.claim.job}{next(self.passes):x}", fills[first : first + CHUNK_DAYS]
+                for manifest in fill_labels(spark, self.store, self.stored, name, spec, own, run):
+                    self.claim.confirm()
+                    self.store.commit(manifest)
+                    self.stored[manifest.day] = manifest
+                    self.store.sweep(manifest)
+                    self.labelled.add(manifest.day)
 
     def _plan(self) -> Plan:
         plan = self.inputs.plan(self.request, self.stored)
@@ -189,7 +237,9 @@ class _Job:
 
         def look_back(pipeline: DataPipeline, names: list[str], selection: Selection, days: list[date]) -> StagedValues:
             job = PastJob(pipeline, names, self.stored, self.store.root, self.staging / run, run, False)
-            return job.compute(selection, days)[0]
+            read = filter(None, dict.fromkeys(map(pipeline.outcome_of, names)))
+            jobs = [self.inputs.outcome_job(pipeline, name, self.stored, None) for name in read]
+            return job.compute(selection, days, [own.events(spark, days, job.units) for own in jobs])[0]
 
         fitter = Fitter(self.request.days, partial(self.inputs.select_days, spark, schedule), look_back)
         pipeline, record = fitter.complete(pipeline, frozen, job.began, job.rebuild == "refit")

@@ -8,6 +8,7 @@ from features.console import say, warn
 from features.pipeline import DataPipeline
 from features.store import Store
 from features.store.claim import claimed
+from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, with_lineage
 from features.store.verdicts import Verdicts
 from features.times import Days
@@ -30,7 +31,7 @@ def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, A
         back = [
             d
             for d, m in stored.items()
-            if d not in {*aside, *gone} and m.rows and any(p.withdrawn for p in m.past.values())
+            if d not in {*aside, *gone} and _has_events(m) and any(p.withdrawn for p in m.past.values())
         ]
         results += [build(Days(day, day), True) for day in back]
         always = _withdraw(store, aside) or always or bool(back)
@@ -40,14 +41,24 @@ def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, A
     return results
 
 
+def _has_events(manifest: Manifest) -> bool:
+    """With `source.samples`, a day may have some and no rows."""
+    eventful = any(own.events or own.withdrawn for own in manifest.past.values())
+    return bool(manifest.rows) or (eventful and manifest.expired_rows is None)
+
+
 def _set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
-    return list(Verdicts(store, pipeline.name, pipeline.source.gaps).bad_days(store.manifests())[1])
+    return list(Verdicts.on(store, pipeline).bad_days(store.manifests())[1])
 
 
 def _withdraw(store: Store, days: list[date]) -> bool:
     """Gives each of these days the state of the day before. Its rows stay, and days that saw its events go stale."""
     stored = store.manifests()
-    if not (days := [d for d in days if stored[d].rows and any(not own.withdrawn for own in stored[d].past.values())]):
+    if not (
+        days := [
+            d for d in days if _has_events(stored[d]) and any(not own.withdrawn for own in stored[d].past.values())
+        ]
+    ):
         return False
     changed = False
     with claimed(store.root, "fg") as claim:
@@ -59,7 +70,7 @@ def _withdraw(store: Store, days: list[date]) -> bool:
                 continue
             emptied = {"events": None, "latest": None, "reach": None, "withdrawn": True}
             past = {
-                name: own.model_copy(update=emptied | {"chain": before[name].chain})
+                name: own.model_copy(update=emptied | {"chain": before[name].chain, "so_far": before[name].so_far})
                 for name, own in manifest.past.items()
             }
             job = manifest.job.model_copy(update={"id": claim.job, "serial": next_serial(stored)})

@@ -1,6 +1,7 @@
 """One pass over the input: computes the features of its days, and then builds their maps and files chunk by chunk."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
@@ -13,18 +14,19 @@ from features.console import counted, say, warn
 from features.errors import RecmillError
 from features.locations import Location
 from features.pipeline import DataPipeline
+from features.readiness import not_ready
 from features.settings import fingerprint
 from features.store import Store
-from features.store.manifest import Manifest, PastRecord
+from features.store.manifest import ColumnRecord, DataFile, Manifest, PastRecord
 from features.times import Days, describe_days
 from spark_jobs import fused_pass, notices, tasks
+from spark_jobs.catalogue_job import build_catalogues
 from spark_jobs.column_statistics import combine_columns
 from spark_jobs.inputs import Inputs
 from spark_jobs.partition_writer import PartitionWriter
-from spark_jobs.past_job import PastJob
+from spark_jobs.past_job import PastJob, Unit
 from spark_jobs.rejects import RejectLog
 from spark_jobs.schedule import Request, Schedule, Stored, chunk_days, files_fingerprint
-from spark_jobs.selection import select
 from spark_jobs.zch_job import build_maps
 
 
@@ -34,6 +36,12 @@ def no_rows(days: Days, source_rows: Counter[date]) -> RecmillError:
     else:
         reason = f"the source has {min(source_rows)} to {max(source_rows)}" if source_rows else "the source has none"
     return RecmillError(f"No rows for {days}: {reason}. If that is as it should be, list those days in source.gaps.")
+
+
+def _unlabelled(file: DataFile, outcomes: Iterable[str]) -> dict[str, ColumnRecord]:
+    return dict.fromkeys(
+        outcomes, ColumnRecord(encoding="label", type="float", missing=sum(file.row_groups), values=0, histogram={})
+    )
 
 
 @dataclass
@@ -59,9 +67,9 @@ class Pass:
         copies = newest.sides if newest and (just_built or not self.request.rebuild) else []
         events, sides = inputs.open(pipeline, self.schedule)
         self.sides = [replace(side, root=self.store.root, run=self.run, stored=copies) for side in sides]
-        self.log = RejectLog(self.store, self.run, tasks.notebook(spark))
+        self.log = RejectLog(self.store, self.run, tasks.notebook(spark), inputs.suppression)
         say(f"Computing {counted(len(pipeline.stored), 'feature')} from {counted(len(self.schedule.files), 'file')}.")
-        self.selection = selection = select(spark, pipeline, self.schedule, events, self.sides, self.log)
+        self.selection = selection = inputs.select(spark, pipeline, self.schedule, self.sides, events, self.log)
 
         values, self.past = None, dict[date, dict[str, PastRecord]]()
         if pipeline.past:  # which must know its days first, and reads the same rows as the fused pass
@@ -70,15 +78,29 @@ class Pass:
             if not self.days:
                 return
             job = PastJob(pipeline, list(pipeline.past), stored, self.store.root, self.staging, self.run, True)
-            values, self.past = job.compute(selection, self.days)
+            values, self.past = job.compute(selection, self.days, self._outcomes(inputs, stored, job.units))
         self.output = self._cache(fused_pass.compute(pipeline, selection, values, self.staging, self.log))
         self.pieces = tasks.results(self.output.where(F.col("unit") == fused_pass.PIECE).select("payload"))
         self.log.enforce(pipeline.source.max_rejects, selection.source_rows())
         if not pipeline.past:
             self._choose_days({piece.day for piece in self.pieces}, stored, alone)
+            self._outcomes(inputs, stored, [])
+        self.repeats = selection.deliveries.repeats() if selection.deliveries else Counter()
         self.log.report()
         notices.empty_columns(self.pieces)
         self.listed = self._list_columns(frozenset().union(*(piece.listed for piece in self.pieces)), newest)
+
+    def _outcomes(self, inputs: Inputs, stored: Stored, units: list[Unit]) -> list[DataFrame]:
+        """Takes the days' outcomes into the store, and gives their contributions to these units."""
+        if not self.schedule.dated and (missing := inputs.missing(self.days, self.schedule, stored)):
+            raise not_ready(missing)
+        names = self.pipeline.outcomes if self.days else ()
+        self.outcomes = {name: inputs.outcome_job(self.pipeline, name, stored, self.run) for name in names}
+        found = [self._cache(job.events(self.spark, self.days, units)) for job in self.outcomes.values()]
+        for own, job in zip(found, self.outcomes.values(), strict=True):
+            own.count()
+            job.check(self.days)
+        return found
 
     def chunks(self) -> list[list[date]]:
         size = len(self.days) if self.schedule.dated else chunk_days(self.pipeline, len(self.days))
@@ -89,6 +111,7 @@ class Pass:
         pipeline, sides = self.pipeline, {day: [side.record(day) for side in self.sides] for day in days}
         say(f"Building maps and partitions for {describe_days(days)}.")
         maps = build_maps(pipeline, self.output, days, stored, self.store.root, self.run)
+        items = build_catalogues(pipeline, self.output, self.selection.item_columns, days, self.store.root, self.run)
         pieces = [piece for piece in self.pieces if piece.day in maps]
         writer = PartitionWriter(pipeline, self.listed, maps, self.store, self.staging, self.run)
         written = writer.write_all(self.spark, pieces)
@@ -100,8 +123,8 @@ class Pass:
                 number=stored[day].number + 1 if day in stored else 1,
                 rows=sum(sum(each.file.row_groups) for each in files),
                 source_rows=self.source_rows[day],
-                files=[each.file for each in files],
-                columns=combine_columns([each.columns for each in files]),
+                files=[each.file.model_copy(update={"labels": dict.fromkeys(self.outcomes)}) for each in files],
+                columns=combine_columns([each.columns | _unlabelled(each.file, self.outcomes) for each in files]),
                 maps=maps[day],
                 sides=sides[day],
                 past=self.past.get(day, {}),
@@ -112,15 +135,22 @@ class Pass:
                 spec=meaning,
                 spec_fingerprint=fingerprint(meaning),
                 input_fingerprint=self.schedule.fingerprint_of(day),
-                content_fingerprint=fingerprint([each.digest for each in files]),
+                content_fingerprint=fingerprint([*(each.digest for each in files), *self._events_so_far(day)]),
                 nulls={
                     name: sum(piece.nulls[number] for piece in pieces if piece.day == day)
                     for number, name in enumerate(pipeline.stored)
                 },
+                catalogue=items.get(day),
                 own_input=self.own_inputs.get(day),
+                outcomes={name: job.record(day) for name, job in self.outcomes.items()},
+                duplicates=self.repeats[day],
+                format_version=2 if self.outcomes else 1,
             )
             for day, files in ((day, [each for each in written if each.day == day]) for day in days)
         ]
+
+    def _events_so_far(self, day: date) -> list[str]:
+        return [own.so_far for own in self.past.get(day, {}).values() if own.so_far]
 
     def _cache(self, rows: DataFrame) -> DataFrame:
         self.cached.callback(rows.unpersist)

@@ -24,6 +24,7 @@ from spark_jobs.column_statistics import describe_column
 from spark_jobs.fused_pass import Piece
 from spark_jobs.map_lookup import ANY_DAY, Answers, answers_by_shuffle, too_large, whole_map
 
+ROW_GROUP_ROWS = 32_768
 FILE_ROWS = 262_144
 """A file is closed with the piece that takes it past this."""
 MapOf = Callable[[str, MapRecord], np.ndarray | None]
@@ -59,7 +60,7 @@ class PartitionWriter:
     store: Store
     staging: Location
     run: str
-    row_group_rows: int = 32_768
+    row_group_rows: int = ROW_GROUP_ROWS
 
     def write_all(self, spark: SparkSession, pieces: Sequence[Piece]) -> list[Written]:
         for day in self.maps:
@@ -124,22 +125,27 @@ class PartitionWriter:
                 unknown[name] = record.layout.count_unknown(found)
 
         columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
-        options = _encodings(rows.schema, columns) | {"write_page_checksum": True, "write_statistics": [TIME]}
 
         # Each attempt of a task has its own file, and only the one that Spark accepts is committed.
         location = self.store.partition(day) / f"part-{number:05d}-{self.run}-{uuid.uuid4().hex[:6]}.parquet"
         try:
             self._permit.read()
-            with location.create() as file:
-                pq.write_table(rows, file, self.row_group_rows, **options)
+            file = write_file(location, rows, columns, self.row_group_rows)
             self._permit.read()
         except BaseException:
             location.remove()
             raise
-        groups = [min(self.row_group_rows, len(rows) - start) for start in range(0, len(rows), self.row_group_rows)]
-        return Written(
-            day, DataFile(name=location.name, bytes=location.info().size, row_groups=groups), columns, digest
-        )
+        return Written(day, file, columns, digest)
+
+
+def write_file(
+    location: Location, rows: pa.Table, columns: Mapping[str, ColumnRecord], group_rows: int = ROW_GROUP_ROWS
+) -> DataFile:
+    options = _encodings(rows.schema, columns) | {"write_page_checksum": True, "write_statistics": [TIME]}
+    with location.create() as file:
+        pq.write_table(rows, file, group_rows, **options)
+    groups = [min(group_rows, len(rows) - start) for start in range(0, len(rows), group_rows)]
+    return DataFile(name=location.name, bytes=location.info().size, row_groups=groups)
 
 
 def _in_order(rows: pa.Table) -> pa.Table:
@@ -156,7 +162,9 @@ def _encodings(schema: pa.Schema, columns: Mapping[str, ColumnRecord]) -> dict[s
         path, kind = field.name, field.type
         while is_list(kind):
             path, kind = f"{path}.list.element", kind.value_type
-        (packed if columns[field.name].encoding in ("zch_row", "index", "time", "row_id") else others).append(path)
+        (
+            packed if columns[field.name].encoding in ("zch_row", "index", "time", "row_id", "pointer") else others
+        ).append(path)
     return {"use_dictionary": others, "column_encoding": dict.fromkeys(packed, "DELTA_BINARY_PACKED")}
 
 

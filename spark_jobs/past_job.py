@@ -2,14 +2,16 @@
 
 import pickle
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from functools import reduce
 from itertools import groupby, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 
 from features.console import counted, warn
 from features.digests import digest_of
@@ -18,18 +20,23 @@ from features.evaluation import NO_KEY
 from features.locations import Location
 from features.meanings import as_a_model_sees
 from features.operators.past import PastFeature
+from features.operators.timeline import TimelineFeature
 from features.pipeline import DataPipeline
 from features.point_in_time import LATENESS, compacted, events_of, horizon, look_back, no_events
 from features.ragged import grouped
 from features.settings import fingerprint
 from features.store.chains import ChainFiles, Step, plan_steps
 from features.store.manifest import Manifest, PastRecord
+from features.suppression import Suppression
+from features.timelines import logged, pointers
 from spark_jobs import tasks
 from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
 from spark_jobs.selection import Selection
 from spark_jobs.whole_rows import Rows, over_rows
 
 BLOCK_ROWS = 32_768
+Unit = tuple[str, int]
+"""A feature, and a part of its keys."""
 ANSWERS = pa.schema([("feature", pa.int32()), ("split", pa.int32()), ("block", pa.int64()), ("payload", pa.binary())])
 
 
@@ -40,9 +47,15 @@ def _packed(table: pa.Table) -> bytes:
 def basis(pipeline: DataPipeline, name: str) -> str:
     """A digest of what decides a feature's values, short of its own fitted ones."""
     pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
-    upstream, meaning = pipeline.upstream([name]), pipeline.meaning()
+    # A timeline's features must have the same events, so they begin anew together.
+    names = next((own.features for own in pipeline.timelines.values() if name in own.features), [name])
+    upstream, meaning, feeders = (
+        pipeline.upstream(names),
+        pipeline.meaning(),
+        set().union(*map(pipeline.feeders, names)),
+    )
     seen = as_a_model_sees(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
-    fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in pipeline.feeders(name)}
+    fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in feeders}
     return fingerprint([seen, fitted])
 
 
@@ -73,11 +86,21 @@ class PastJob:
     run: str
     keep_state: bool
 
-    def compute(self, selection: Selection, days: list[date]) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
+    @property
+    def units(self) -> list[Unit]:
+        return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
+
+    def compute(
+        self, selection: Selection, days: list[date], outcomes: Sequence[DataFrame] = ()
+    ) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
+        """`outcomes` have their contributions to the units."""
         pipeline, names, staging, spark = self.pipeline, self.names, self.staging, selection.rows.sparkSession
-        units = [(name, part) for name in names for part in range(pipeline.past[name].parts)]
+        units, suppression = self.units, selection.suppression
         digests = {name: basis(pipeline, name) for name in names}
-        steps = {name: plan_steps(days, self._chains(name, digests[name], days), self.run) for name in names}
+        steps = {
+            name: plan_steps(days, self._chains(name, digests[name], days), self.run, pipeline.past[name].longest_chain)
+            for name in names
+        }
         files = {name: ChainFiles(self.root / "past" / name) for name in names}
         for own in files.values() if self.keep_state else ():
             own.folder.make_folder()
@@ -85,7 +108,8 @@ class PastJob:
 
         def carry(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
             name, part = units[unit]
-            task = _Part(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
+            kind = _TimelinePart if isinstance(pipeline.past[name], TimelineFeature) else _Part
+            task = kind(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
             yield from task.run(steps[name], payloads)
             notes.add({(name, part): task.notes})
 
@@ -100,7 +124,8 @@ class PastJob:
                 yield tasks.pickled(((names[number], *block), file))
 
         task_count = tasks.for_bytes(spark, selection.events.size)
-        events = over_rows(pipeline, selection, lambda rows: _contributions(rows, units), CONTRIBUTION)
+        events = over_rows(pipeline, selection, lambda rows: _contributions(rows, units, suppression), CONTRIBUTION)
+        events = reduce(DataFrame.union, outcomes, events)
         answers = day_by_day(events, len(units), task_count, carry, ANSWERS)
         answers = answers.repartition(task_count, *ANSWERS.names[:3]).sortWithinPartitions(*ANSWERS.names[:3])
         values = StagedValues(pipeline, staging, dict(tasks.results(tasks.map_arrow(answers, gather, tasks.PICKLED))))
@@ -114,13 +139,21 @@ class PastJob:
 
         records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
         for name in names:
+            so_far = {
+                old.chain[-1]: old.so_far for m in self.stored.values() if (old := m.past.get(name)) and old.chain
+            }
             for step in steps[name]:
                 of_day = [part[step.day] for part in noted[name] if step.day in part]
                 eventful = [note for note in of_day if note.digest]
+                digest = fingerprint([note.digest for note in eventful]) if eventful else None
+                if isinstance(pipeline.past[name], TimelineFeature):
+                    before = so_far.get(step.before[-1]) if step.before else None
+                    so_far[step.after[-1]] = fingerprint([before, digest]) if digest else before
                 records[step.day][name] = PastRecord(
                     chain=step.after,
                     fingerprint=digests[name],
-                    events=fingerprint([note.digest for note in eventful]) if eventful else None,
+                    events=digest,
+                    so_far=so_far.get(step.after[-1]),
                     latest=max((note.latest for note in eventful), default=None),
                     reach=min((note.reach for note in of_day), default=None),
                 )
@@ -146,19 +179,31 @@ class PastJob:
         return chains
 
 
-def _contributions(rows: Rows, units: list[tuple[str, int]]) -> pa.Table:
-    output, days = [], rows.place["day"].to_numpy().astype(np.int64)
+def _contributions(rows: Rows, units: list[Unit], suppression: Suppression) -> pa.Table:
+    features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
     for name in dict.fromkeys(name for name, _ in units):
-        events, parts = rows.evaluation.events(name), rows.evaluation.features.past[name].parts
-        for column in ("time", "split", "ordinal"):
-            events = events.append_column(column, rows.place[column])
-        keys = events["key"].to_numpy()
-        keyed, first = np.flatnonzero(keys != NO_KEY), units.index((name, 0))
-        for group, members in grouped(keyed, days[keyed] * parts + keys[keyed] % parts):
-            output.append(
-                {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
-            )
+        events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
+        output.append(contributions_of(events, rows.place, days, units.index((name, 0)), features.past[name]))
+    return pa.concat_tables(output)
+
+
+def contributions_of(events: pa.Table, place: pa.Table, days: np.ndarray, first: int, feature: PastFeature) -> pa.Table:
+    """To a feature's units, which begin at `first`. An outcome's `split` is -1, as it is no row to be given a value."""
+    for column in ("time", "split", "ordinal"):
+        events = events.append_column(column, place[column])
+    keys, parts = events["key"].to_numpy(), feature.parts
+    keyed = np.flatnonzero(keys != NO_KEY)
+    output = [
+        {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
+        for group, members in grouped(keyed, days[keyed] * parts + keys[keyed] % parts)
+    ]
     return pa.Table.from_pylist(output, CONTRIBUTION)
+
+
+def _in_source_order(payloads: Iterator[bytes]) -> pa.Table | None:
+    if not (tables := list(map(pickle.loads, payloads))):
+        return None
+    return pa.concat_tables(tables).sort_by([("split", "ascending"), ("ordinal", "ascending")]).combine_chunks()
 
 
 @dataclass(frozen=True)
@@ -187,34 +232,29 @@ class _Part:
             if step.before != chain:
                 state = pa.concat_tables([no_events(self.feature), *self.files.chain(step.before, self.part)])
             chain, today = step.after, no_events(self.feature)
-            if tables := list(map(pickle.loads, payloads(step.day))):
-                rows = (
-                    pa.concat_tables(tables)
-                    .sort_by([("split", "ascending"), ("ordinal", "ascending")])
-                    .combine_chunks()
-                )
-                yield from self._answers(state, rows, step.day)
+            if rows := _in_source_order(payloads(step.day)):
+                yield from self._answers(look_back(self.feature, state, rows, step.day, self.zone), rows, step.day)
                 today = events_of(rows)
-                self.notes[step.day] = self._note(rows["time"].to_numpy(), today, step.day)
+                self.notes[step.day] = self._note(rows, today, step.day)
             state = pa.concat_tables([state, today])
             if len(chain) == 1:
                 state = compacted(self.feature, state, step.day, self.zone)
             if self.keep_state:
                 self.files.write_link(chain[-1], self.part, state if len(chain) == 1 else today)
 
-    def _note(self, times: np.ndarray, events: pa.Table, day: date) -> _Note:
-        limit = horizon(day, self.zone)
+    def _note(self, rows: pa.Table, events: pa.Table, day: date) -> _Note:
+        limit, times = horizon(day, self.zone), rows["time"].to_numpy()
         return _Note(
-            late_rows=int((times < limit).sum()),
+            late_rows=int(((times < limit) & (rows["split"].to_numpy() >= 0)).sum()),
             reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
             digest=digest_of(events) if len(events) else "",
             latest=pc.max(events["time"]).as_py() or 0,
         )
 
-    def _answers(self, state: pa.Table, rows: pa.Table, day: date) -> Iterator[pa.Table]:
-        on_time = rows["time"].to_numpy() >= horizon(day, self.zone)
+    def _answers(self, found: Iterable[pa.Array], rows: pa.Table, day: date) -> Iterator[pa.Table]:
+        on_time = (rows["time"].to_numpy() >= horizon(day, self.zone)) & (rows["split"].to_numpy() >= 0)
         splits, ordinals, first = rows["split"].to_numpy().astype(np.int64), rows["ordinal"].to_numpy(), 0
-        for values in look_back(self.feature, state, rows, day, self.zone):
+        for values in found:
             own = np.flatnonzero(on_time[first : first + len(values)])
             output = [
                 {
@@ -227,3 +267,22 @@ class _Part:
             ]
             yield pa.Table.from_pylist(output, ANSWERS)
             first += len(values)
+
+
+class _TimelinePart(_Part):
+    """Rows get only their clock's pointers, which need no state. So that is read only to make a snapshot."""
+
+    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
+        feature = self.feature
+        for step in steps:
+            events = no_events(feature)
+            if rows := _in_source_order(payloads(step.day)):
+                if not feature.input:
+                    yield from self._answers([pointers(feature, rows, step.day, self.zone)], rows, step.day)
+                events = logged(rows, step.day, self.zone)
+                self.notes[step.day] = self._note(rows, events, step.day)
+            if len(step.after) == 1:
+                earlier = self.files.chain(step.before, self.part)
+                events = compacted(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
+            if self.keep_state:
+                self.files.write_link(step.after[-1], self.part, events)

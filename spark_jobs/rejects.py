@@ -4,7 +4,7 @@ import json
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import groupby
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from features.console import counted, warn
 from features.errors import BadValues, RecmillError, quoted
 from features.reading.chunk import Chunk
 from features.store import Store
+from features.suppression import NOBODY, Suppression
 from features.times import day_of, describe_days
 
 Result = TypeVar("Result")
@@ -78,10 +79,16 @@ class RejectLog:
     store: Store
     run: str
     notes: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
+    suppression: Suppression
 
     def write(self, key: object, rejects: Sequence[tuple[int, Reject]]) -> None:
         """Each comes with the number of its day. A task that runs again replaces what it noted under `key`."""
-        files = []
+        files, forgotten = [], self.suppression.mentions([own.record for _, own in rejects])
+        # Such a row still counts as bad, as an id may be a mere 1.
+        rejects = [
+            (day, replace(own, record=NOBODY) if hidden else own)
+            for (day, own), hidden in zip(rejects, forgotten, strict=True)
+        ]
         for number, own in groupby(
             sorted(rejects, key=lambda each: (each[0], each[1].position)), key=lambda each: each[0]
         ):

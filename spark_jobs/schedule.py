@@ -140,7 +140,12 @@ def changed_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
 
 
 def plan(
-    pipeline: DataPipeline, request: Request, files: list[InputFile], sides: Callable[[date], list[str]], stored: Stored
+    pipeline: DataPipeline,
+    request: Request,
+    files: list[InputFile],
+    sides: Callable[[date], list[str]],
+    stored: Stored,
+    new_outcomes: Callable[[Manifest], bool] = lambda _: False,
 ) -> Plan:
     """New days are built. So are days asked for by name if they are out of date, and all with --rebuild."""
     days, gaps, meaning = request.days, pipeline.source.gaps - stored.keys(), pipeline.meaning()
@@ -152,6 +157,7 @@ def plan(
     asked = {day: own for day, own in stored.items() if day in days and (revived or own.expired_rows is None)}
     buildable = {day: manifest for day, manifest in asked.items() if by_time or day in folders}
     changed = {day for day, manifest in buildable.items() if manifest.input_fingerprint != whole.fingerprint_of(day)}
+    changed |= {day for day, manifest in buildable.items() if new_outcomes(manifest)}
     resumed = _interrupted(request, request.digest(pipeline), stored, {*buildable, *folders})
 
     def reason(day: date, manifest: Manifest) -> str | None:

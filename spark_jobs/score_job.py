@@ -20,7 +20,9 @@ from features.locations import Location
 from features.pipeline import DataPipeline
 from features.settings import fingerprint
 from features.store import Store
+from features.store.leftovers import STAGED_SCORES, is_abandoned, staged_scores
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest, Versioned
+from features.tables import with_scores
 from features.times import Days, describe_days
 from spark_jobs import tasks
 from spark_jobs.pyfunc_model import PinnedModel
@@ -65,17 +67,21 @@ def score_days(
         return result
 
     job, files = uuid.uuid4().hex[:12], [(manifest, file) for manifest in due for file in manifest.files]
-    staging = root / f"_staging-{job}"
+    staging = root / f"{STAGED_SCORES}{job}"
 
     def score(number: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
         yield tasks.pickled((item[0].day, _score_file(store, *item, model, job, staging)))
 
     say(f"Scoring {describe_days([each.day for each in due])} with {model.uri}.")
+    for leftover in filter(is_abandoned, staged_scores(root)):
+        leftover.remove()
     staging.make_folder()
     try:
         with open_session() as spark, configured(spark, pipeline.source.timezone):
             count = tasks.for_bytes(spark, sum(file.bytes for _, file in files))
             written = tasks.results(tasks.spread(spark, files, count, score, tasks.PICKLED))
+        if {name for _, name in written} - {info.base_name for info in staging.children()}:
+            raise RecmillError(f"{staging} was removed under this job, as recmill forget does. Run it again.")
         for manifest in due:
             _commit(root, manifest, model, [staging / name for day, name in written if day == manifest.day], job)
     finally:
@@ -106,16 +112,15 @@ def _score_file(
     if changes := manifest.lacks(scorer.export.scoring_definitions):
         raise RecmillError(f"{day} was not built with the {', '.join(changes)} of {model.uri}, so it cannot score it.")
     kept = [ROW_ID, TIME, *(name for name, own in manifest.columns.items() if own.encoding in ("label", "raw"))]
-    needed = [name for name in scorer.stored_columns() if name in manifest.columns]
+    needed = [name for name in scorer.stored_columns() if name in manifest.columns and name not in kept]
+    logs = scorer.logs(store, manifest)
     missing = missing_row(scorer.features, [n for n in scorer.features.absent_on(day) if n in scorer.features.stored])
     name = f"{uuid.uuid4().hex}.parquet"  # each attempt of a task has a file of its own
     with (staging / name).create() as stream:
         writer = None
         for group in range(len(file.row_groups)):
             rows = store.read_row_group(day, file, group, [*kept, *needed])
-            scores = scorer.predict_stored(with_row(rows, missing))
-            scored = rows.select(kept).rename_columns([f"input_{n}" if n == "score" else n for n in kept])
-            scored = scored.append_column("score", pa.array(scores))
+            scored = with_scores(rows.select(kept), scorer.predict_stored(with_row(rows, missing), logs))
             writer = writer or pq.ParquetWriter(stream, scored.schema)
             writer.write_table(scored)
         if writer:

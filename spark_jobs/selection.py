@@ -19,12 +19,14 @@ from pyspark.sql import functions as F
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
 from features.reading.chunk import Chunk
-from features.reading.listing import InputFile, Split
+from features.reading.listing import InputFile, Split, splits_of
 from features.sources import Source
 from features.sql import Expression
-from features.times import day_of, number_of
+from features.suppression import Suppression
+from features.times import Days, day_of, number_of
 from spark_jobs import tasks
 from spark_jobs.event_rows import PLACE, EventReader
+from spark_jobs.redelivery import Deliveries
 from spark_jobs.rejects import RejectLog
 from spark_jobs.schedule import Schedule
 from spark_jobs.session import plain_spark_message
@@ -67,6 +69,10 @@ class Selection:
     label_numbers: list[str]
     counts: Accumulator[dict[int, Counter[date]]]
     direct: "Direct | None"
+    item_columns: list[str]
+    """What the catalogue keeps of an item's last event: its id, and what no side table gives of its features."""
+    suppression: Suppression
+    deliveries: Deliveries | None
 
     def source_rows(self) -> Counter[date]:
         """Each day's rows before `where`, known once `rows` has been computed."""
@@ -97,23 +103,43 @@ def select(
     events: Source,
     sides: list[SideJoin],
     log: RejectLog | None,
+    suppression: Suppression,
+    days_before: Sequence[InputFile] = (),
 ) -> Selection:
+    """`days_before` are the files in which a redelivered event's first copy may be too."""
     views, sources = Views(pipeline.typed_columns()), [events, *(side.source for side in sides)]
     types = {name: kind for source in sources for name, kind in source.types.items()}
 
     where, labels = pipeline.expressions()
     rendered = {label: views.render(label, types, "number", events.names) for label in labels.values()}
     rendered |= {where: views.render(where, types, "flag")} if where else {}
-    needed = {*pipeline.inputs(), *pipeline.source.keep}
+    needed = {
+        *pipeline.inputs(),
+        *pipeline.source.keep,
+        *(name for own in pipeline.outcomes.values() for name in own.key),
+    }
     joined = {name: side.layout.decimal for side in sources[1:] for name in side.types if name in needed}
     outputs = [F.col(views.alias(name, "plain")) for name in joined]
     keys = [[views.alias(name, "id") for name in join.key] for join in pipeline.source.joins]
+    if foreign := [name for name in pipeline.unique if name not in events.names]:
+        raise RecmillError(f'unique: "{foreign[0]}" is a column of a side table, and must be one of the events.')
+    unique = [views.alias(name, "id") for name in pipeline.unique]
+    dropped = {views.alias(name, "id"): own for name, own in suppression.columns(pipeline).items()}
+    sample = pipeline.source.sample
+    sampled = _key_of(views.alias(sample.by, "id")) <= sample.last_key if sample and sample.by else None
 
     counts, task_count = tasks.notebook(spark), min(len(events.splits), tasks.for_bytes(spark, events.size))
     read = EventReader(pipeline.source, plan.days, plan.done, events.for_tasks(), views, counts, log)
     rows = tasks.spread(spark, events.splits, task_count, read, pa.schema([*PLACE, *views.fields(events)]))
+    before = _ids_in(spark, read, pipeline.unique, unique, days_before) if unique and days_before else None
+    deliveries = Deliveries.of(rows, before, unique, pipeline.source.by_folder) if unique else None
+    rows = deliveries.first if deliveries else rows
     for side, key in zip(sides, keys, strict=True):
         rows = side.attach(rows, key, views)
+    rows = rows if sampled is None else rows.where(sampled)
+    for alias, own in dropped.items():
+        listed = F.broadcast(spark.createDataFrame(pa.table({"__forgotten": own})))
+        rows = rows.join(listed, _key_of(alias) == F.col("__forgotten"), "left_anti")
 
     def checked(expression: Expression, kind: str) -> SparkColumn:
         try:
@@ -126,14 +152,36 @@ def select(
     chosen = [*map(F.col, PLACE.names), *(checked(label, "double") for label in labels.values()), *outputs]
     rows = rows.where(checked(where, "boolean")) if where else rows
     rows = rows.select(*chosen).toDF(*PLACE.names, *(f"_{n}" for n in range(len(chosen) - len(PLACE))))
-    if any(side.shuffled for side in sides):
+    if unique or any(side.shuffled for side in sides):
         rows = rows.repartition(task_count, "split").sortWithinPartitions("split", "ordinal")
     numeric = {own.name for own in views.fields(events) if pa.types.is_integer(own.type) or own.type in _PLAIN}
     aliases = [rendered[label] for label in labels.values()]
     # If few of the rows may be wanted, it is quicker to read their times alone first.
     all_wanted = plan.dated or not (plan.days or plan.done)
-    is_direct = all_wanted and not (where or sides or pipeline.past) and numeric.issuperset(aliases)
-    label_numbers = [name for name, form in views.aliases if form == "label number"]
-    return Selection(
-        rows, events, joined, label_numbers, counts, Direct(read, aliases, task_count) if is_direct else None
+    is_direct = (
+        all_wanted
+        and sampled is None
+        and not (where or sides or pipeline.past or unique or dropped)
+        and numeric.issuperset(aliases)
     )
+    label_numbers = [name for name, form in views.aliases if form == "label number"]
+    direct = Direct(read, aliases, task_count) if is_direct else None
+    item_columns = pipeline.catalogue.columns(pipeline, sides) if pipeline.catalogue else []
+    return Selection(rows, events, joined, label_numbers, counts, direct, item_columns, suppression, deliveries)
+
+
+def _key_of(alias: str) -> SparkColumn:
+    return F.when(F.col(alias).isNotNull(), F.xxhash64(alias).bitwiseAND(2**63 - 1))
+
+
+def _ids_in(
+    spark: SparkSession, read: EventReader, names: list[str], aliases: list[str], files: Sequence[InputFile]
+) -> DataFrame:
+    """A bad row there is for its own day to refuse."""
+    views, events = Views(()), replace(read.events, tolerant=True)
+    views.aliases = {(name, "id"): alias for name, alias in zip(names, aliases, strict=True)}
+    read = replace(
+        read, days=Days(), done=frozenset(), events=events, views=views, counts=tasks.notebook(spark), log=None
+    )
+    count = tasks.for_bytes(spark, sum(file.size for file in files))
+    return tasks.spread(spark, splits_of(files), count, read, pa.schema([*PLACE, *views.fields(events)]))

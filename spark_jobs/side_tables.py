@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 
 import numpy as np
@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from features.errors import RecmillError, quoted
+from features.joins import listed_in
 from features.locations import Location
 from features.pipeline import DataPipeline
 from features.ragged import flags
@@ -52,9 +53,15 @@ class SideJoin:
     run: str = ""
     stored: Sequence[SideRecord] = ()
     """Each join's copy from an earlier job, which serves if neither the table nor what is wanted of it has changed."""
+    forgotten: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Keys by the events' column. The copy lacks their rows."""
 
     @property
-    def carried(self) -> list[str]:
+    def key(self) -> list[str]:
+        return list(self.pipeline.source.joins[self.number].key)
+
+    @property
+    def columns(self) -> list[str]:
         """The columns that scoring may need: inputs of features, and keys of later joins."""
         needed = {*self.pipeline.inputs(), *(name for join in self.pipeline.source.joins for name in join.key)}
         return [name for name in self.source.types if name in needed]
@@ -73,12 +80,12 @@ class SideJoin:
 
     def record(self, day: date) -> SideRecord:
         """The copy of what `day` is joined with."""
-        files, key = self.snapshot(day), list(self.pipeline.source.joins[self.number].key)
+        files, key = self.snapshot(day), self.key
         for old in self.stored[self.number : self.number + 1]:
-            if (old.key, old.columns, old.fingerprint) == (key, self.carried, files_fingerprint(files)):
+            if (old.key, old.columns, old.fingerprint) == (key, self.columns, files_fingerprint(files)):
                 return old
         folder = f"sides/{self.number}-{files[0].day or 'all'}-{self.run}"
-        return SideRecord(key=key, columns=self.carried, folder=folder, fingerprint=files_fingerprint(files))
+        return SideRecord(key=key, columns=self.columns, folder=folder, fingerprint=files_fingerprint(files))
 
     def attach(self, events: DataFrame, key: list[str], views: Views) -> DataFrame:
         """`key` has the events' side of it."""
@@ -101,9 +108,10 @@ class SideJoin:
         join, side, carried, copies = (
             self.pipeline.source.joins[self.number],
             self.source.for_tasks(),
-            self.carried,
+            self.columns,
             self._copies(),
         )
+        forgotten = self.forgotten
         for folder in copies.values():
             folder.make_folder()
 
@@ -117,8 +125,8 @@ class SideJoin:
                     )
                 keyed = np.all([flags(stored[name].is_valid()) for name in key], axis=0)
                 if folder := copies.get(split.file.day):
-                    content = pa.BufferOutputStream()
-                    pq.write_table(stored.filter(keyed), content)
+                    content, copied = pa.BufferOutputStream(), stored.filter(keyed)
+                    pq.write_table(copied.filter(~listed_in(copied, list(join.key), forgotten)), content)
                     with suppress(FileExistsError):  # from an earlier attempt of this task
                         (folder / f"part-{split_number:05d}-{chunk_number:05d}.parquet").publish(content.getvalue())
                 yield table.filter(keyed)

@@ -17,6 +17,7 @@ from features.reading.chunk import Chunk
 from features.reading.listing import Split
 from features.sources import Source
 from features.times import day_of
+from features.values import Column
 from spark_jobs import tasks
 from spark_jobs.event_rows import PLACE
 from spark_jobs.rejects import Reject, RejectLog, sift
@@ -44,9 +45,8 @@ def over_rows(
 ) -> DataFrame:
     """The tables that `work` gives. It is called again without any rows that it refuses, if that is allowed."""
     events = selection.events
-    reader = _Reader(
-        pipeline, events.for_tasks(), events.splits, selection.joined, selection.label_numbers, work, past, log
-    )
+    others = (selection.joined, selection.label_numbers, selection.item_columns)
+    reader = _Reader(pipeline, events.for_tasks(), events.splits, *others, work, past, log)
     if direct := selection.direct:
         spark = selection.rows.sparkSession
         return tasks.spread(spark, reader.splits, direct.tasks, partial(reader.run_directly, direct), schema)
@@ -60,14 +60,16 @@ class _Reader:
     splits: list[Split]
     joined: Mapping[str, str | None]
     label_numbers: list[str]
+    item_columns: list[str]
     work: Callable[[Rows], pa.Table]
     past: PastValues | None
     log: RejectLog | None
 
     @property
     def columns(self) -> list[str]:
-        names = dict.fromkeys([*self.pipeline.inputs(), *self.pipeline.source.keep, *self.label_numbers])
-        return [name for name in names if name not in self.joined]
+        names = [*self.pipeline.inputs(), *self.pipeline.source.keep, *self.label_numbers, *self.item_columns]
+        names += [name for outcome in self.pipeline.outcomes.values() for name in outcome.key]
+        return [name for name in dict.fromkeys(names) if name not in self.joined]
 
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         for (number,), runs in groupby(tasks.runs(batches, "split"), key=lambda run: run[0]):
@@ -80,7 +82,7 @@ class _Reader:
     def _split(self, number: int, pairs: Iterable[tuple[Chunk, pa.Table]]) -> Iterator[pa.Table]:
         logged, columns = [], self.columns
         for chunk, chosen in pairs:
-            given = chosen.columns[len(PLACE) + len(self.pipeline.labels) :]
+            given = chosen.columns[len(PLACE) + len(self.pipeline.prompt_labels) :]
             raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
             chunk, rejects = replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]})), list[Reject]()
             _, result = sift(chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects)
@@ -98,19 +100,22 @@ class _Reader:
         fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
         _refuse(f"column {pipeline.source.time}", flags(chosen["time"].is_null()), "rows have no time", fix)
         labels = {}
-        for name, values in zip(pipeline.labels, chosen.columns[len(PLACE) :], strict=False):
+        for name, values in zip(pipeline.prompt_labels, chosen.columns[len(PLACE) :], strict=False):
             label = values.to_numpy().astype(np.float32)
-            if (bad := ~np.isfinite(label)).any():
+            if (bad := np.isinf(label) if pipeline.null_labels else ~np.isfinite(label)).any():
                 day = day_of(chosen["day"][int(bad.argmax())].as_py())
                 fix = f"The first is on {day}. Drop such rows with source.where, or give a value with coalesce(…, 0)."
+                fix += " With model.tasks, a null leaves the row out of that task alone." * (not pipeline.null_labels)
                 _refuse(f"label {name}", bad, "rows give null, or no finite number", fix)
-            labels[name] = pa.array(label)
+            labels[name] = pa.array(label, from_pandas=True)
 
         ordinals, past = chosen["ordinal"].to_numpy(), self.past
         decimals = dict.fromkeys(raw.column_names, self.events.layout.decimal) | dict(self.joined)
         evaluation = Evaluation(
             pipeline, raw, (lambda _, name: past(name, split, ordinals)) if past else None, decimals, labels
         )
+        for name in (name for own in pipeline.outcomes.values() for name in own.key if self.events.tolerant):
+            Column.of(raw, name).id()
         for name in pipeline.past if self.events.tolerant else ():  # every pass must refuse the same rows
             if not any(pipeline.features[each].needs_fit for each in pipeline.upstream(pipeline.feeders(name))):
                 evaluation.events(name)

@@ -26,7 +26,7 @@ from features.zch.tally import TALLY, merge
 from features.zch.update import RECORD, Ledger, inherited
 from spark_jobs import tasks
 from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
-from spark_jobs.fused_pass import PIECE, map_units
+from spark_jobs.fused_pass import map_units
 from spark_jobs.schedule import Stored
 
 RECORDS_A_PAYLOAD = 2**17
@@ -122,7 +122,7 @@ def build_maps(
         table.files.folder.make_folder()
     units, zone = map_units(pipeline), pipeline.source.timezone
     task_count = sum(table.spec.size for table in tables.values()) // ROWS_PER_PART
-    counts = counts.where((F.col("unit") != PIECE) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
+    counts = counts.where((F.col("unit") >= 0) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
     wanting = [unit for unit, (name, _) in enumerate(units) if tables[name].spec.min_mean_multiple]
     means = _mean_counts(counts.where(F.col("unit").isin(wanting)), units, days, task_count) if wanting else {}
 

@@ -115,6 +115,7 @@ def test_the_store_as_it_is_before_each_step_of_the_commit(scene, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_driver_is_killed_at_each_step_of_the_commit(scene):
     stages = []
     for step in itertools.count():

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.errors import RecmillError
-from spark_jobs import one_pass
+from spark_jobs import inputs
 from tests.project import DAY1, DAY2, MIDNIGHT, Project
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "price": {"type": "raw"}}
@@ -24,11 +24,11 @@ SOURCES = {
 def test_it_stores_what_sparks_selection_does(spark, tmp_path, monkeypatch, form):
     found, selections = [], []
 
-    def select(*arguments, real=one_pass.select):
+    def select(*arguments, real=inputs.select):
         selections.append(real(*arguments))
         return selections[-1]
 
-    monkeypatch.setattr(one_pass, "select", select)
+    monkeypatch.setattr(inputs, "select", select)
     for folder, where in (("direct", {}), ("by spark", {"where": "1 = 1"})):
         (tmp_path / folder).mkdir()
         source = {"path": "events/{dt}", "time": "ts", "max_rejects": 0.2} | where

@@ -6,7 +6,7 @@ import pytest
 
 from features.errors import RecmillError
 from features.store import Store
-from spark_jobs import one_pass
+from spark_jobs import inputs
 from tests.project import DAY1, DAY2, DAY3, Project
 
 HEADER = "ts,user,item,price,clicked\n"
@@ -111,11 +111,11 @@ def test_a_failure_just_before_the_commit_leaves_nothing_behind(built, monkeypat
 
 
 def test_a_file_that_changes_during_the_job(built, monkeypatch):
-    def select_late(*arguments, select=one_pass.select):
+    def select_late(*arguments, select=inputs.select):
         built.write("log.csv", HEADER + GOOD * 2)
         return select(*arguments)
 
-    monkeypatch.setattr(one_pass, "select", select_late)
+    monkeypatch.setattr(inputs, "select", select_late)
     refused(shop(built), "log.csv changed while it was being read", rebuild=True)
 
 

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import spark_jobs
 from features.times import Days
 from recmill import RecmillError, commands
+from spark_jobs import tasks
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, spark_submit
 
 pytestmark = pytest.mark.slow
@@ -28,7 +31,7 @@ def trained(project):
     return project, project.train()
 
 
-def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained):
+def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monkeypatch):
     project, result = trained
 
     def score(day=None, **options):
@@ -43,7 +46,19 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained):
     np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)
 
     commands.export(project.load("export.precision=int2")), commands.promote(project.load(), force=True)
-    assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3])
+    scores, before = project.folder / "store/scores", project.snapshot()
+
+    def robbed(frame, results=tasks.results):
+        written = results(frame)
+        shutil.rmtree(next(scores.glob("_staging-*")))
+        return written
+
+    with monkeypatch.context() as patch, pytest.raises(RecmillError, match="was removed under this job"):
+        patch.setattr(tasks, "results", robbed)
+        score(DAY3)
+    assert project.snapshot() == before
+    os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (MIDNIGHT, MIDNIGHT))
+    assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3]) and not list(scores.glob("_staging-*"))
     again = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
     assert again["__row_id"] == scored["__row_id"] and again["score"] != scored["score"]
 

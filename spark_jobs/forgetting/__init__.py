@@ -1,0 +1,1 @@
+"""The store's share of `recmill forget`."""

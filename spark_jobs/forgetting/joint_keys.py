@@ -1,0 +1,61 @@
+"""The keys of point-in-time features that are by an id and more. The store has only hashes, so the source is read."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from features.hashing import NO_KEY, keys_of_ids
+from features.outcome_rows import EVENTS, OutcomeRows
+from features.pipeline import DataPipeline
+from features.reading.listing import Split, splits_of
+from features.times import Days
+from features.values import Column
+from spark_jobs import tasks
+from spark_jobs.inputs import Inputs
+from spark_jobs.schedule import Schedule, dated, days_between
+from spark_jobs.whole_rows import Rows, over_rows
+
+
+def joint_keys(
+    spark: SparkSession,
+    inputs: Inputs,
+    pipeline: DataPipeline,
+    name: str,
+    column: str,
+    ids: np.ndarray,
+    days: Sequence[date],
+) -> tuple[np.ndarray, list[date]]:
+    """Those of one feature on these days; and the days of them that the source no longer has."""
+    since, found = pipeline.features[name].since or date.min, [np.empty(0, np.int64)]
+    pipeline, days = pipeline.on(since), [day for day in days if day >= since]
+    if outcome := pipeline.outcome_of(name):
+        files = inputs.files[f"outcomes.{outcome}"]
+        every, others = (OutcomeRows.open(pipeline, outcome, [name], files, own) for own in ({}, {column: ids}))
+
+        def of_outcomes(_: int, split: Split) -> Iterator[pa.Table]:
+            yield tasks.pickled(np.setdiff1d(_keys_in(every, split, name), _keys_in(others, split, name)))
+
+        found += tasks.results(tasks.spread(spark, splits_of(files), len(files), of_outcomes, tasks.PICKLED))
+    if not days or pipeline.past[name].of:
+        return np.unique(np.concatenate(found)), []
+
+    def of_events(rows: Rows) -> pa.Table:
+        theirs = np.isin(keys_of_ids(Column.of(rows.evaluation.raw, column).id()), ids)
+        return tasks.pickled(np.setdiff1d(rows.evaluation.keys(name)[theirs], [NO_KEY]))
+
+    span, done = Days(days[0], days[-1]), frozenset(days_between(days[0], days[-1])).difference(days)
+    schedule = Schedule(span, dated(pipeline, span, inputs.files["source"], done), done)
+    if not schedule.files:
+        return np.unique(np.concatenate(found)), days
+    events, sides = inputs.open(pipeline, schedule)
+    selection = inputs.select(spark, pipeline, schedule, sides, events, None)
+    found += tasks.results(over_rows(pipeline, selection, of_events, tasks.PICKLED))
+    return np.unique(np.concatenate(found)), [day for day in days if not selection.source_rows()[day]]
+
+
+def _keys_in(reader: OutcomeRows, split: Split, name: str) -> np.ndarray:
+    keys = (pa.Table.from_struct_array(rows[EVENTS + name])["key"].to_numpy() for rows in reader.read(split))
+    return np.concatenate([np.empty(0, np.int64), *keys])

@@ -1,0 +1,105 @@
+"""Hourly folders, markers, redelivered events and samples."""
+
+from collections import Counter
+from datetime import date
+
+import pytest
+
+from features.arrival import hours_of
+from features.errors import RecmillError
+from recmill.day_checks import readiness
+from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
+
+SOURCE = {"path": "events/dt={dt}/hour={hour}", "time": "ts"}
+
+
+def write_hours(project, day, marker="_SUCCESS", hours=range(24), folder="events"):
+    start = MIDNIGHT + 86_400 * (int(day[-2:]) - 1)
+    for hour in hours:
+        lines = "".join(f"{start + 3600 * hour + n},{day}-{hour}-{n},{(hour * 5 + n) % 40},{n % 2}\n" for n in range(5))
+        project.write(f"{folder}/dt={day}/hour={hour:02d}/part.csv", "ts,event,user,clicked\n" + lines)
+        if marker:
+            project.write(f"{folder}/dt={day}/hour={hour:02d}/{marker}", "")
+    return project
+
+
+def state(project, day, *overrides, marker=None):
+    found = readiness(project.load(*overrides).data, date.fromisoformat(day), marker, 0)
+    return found["reason"] if found["state"] == "waiting" else found["state"]
+
+
+def test_one_missing_hour_of_24_stops_the_day_and_is_named(project, capsys):
+    write_hours(write_hours(project.configure(source=SOURCE), DAY1), DAY2, hours={*range(24)} - {13})
+    assert state(project, DAY2) == f"source has no files for hour 13 of {DAY2}"
+    with pytest.raises(RecmillError, match=f"{DAY2} is not ready: source has no files for hour 13 of"):
+        project.fg(start=DAY1, end=DAY2)
+    assert not project.store.manifests()
+    assert project.fg()["days"] == [DAY1] and "hour 13" in capsys.readouterr().err
+    with pytest.raises(RecmillError, match="hour 13"):
+        write_hours(project, DAY3).fg()
+    assert project.fg(f"ready.gaps={DAY2}T13")["rows"] == 5 * 47
+
+
+def test_every_hour_of_every_table_needs_its_marker(tmp_path):
+    project = write_hours(write_hours(Project(tmp_path), DAY2), DAY2, folder="clicks", hours=range(1, 24))
+    project.write(f"users/{DAY1}/part.csv", "user,age\n1,2\n")
+    outcome = {"path": "clicks/dt={dt}/hour={hour}/*.csv", "time": "ts", "key": "event", "window": "1h"}
+    source = SOURCE | {"joins": [{"path": "users/{dt}", "key": "user"}]}
+    project.configure(source=source, ready="_SUCCESS", outcomes={"tap": outcome}, model={"type": "mmoe"})
+    for hour in (4, 17):
+        (tmp_path / f"events/dt={DAY2}/hour={hour:02d}/_SUCCESS").unlink()
+    project.write(f"events/dt={DAY2}/_SUCCESS", "")
+    assert state(project, DAY2).split("; ") == [
+        f"source has no _SUCCESS for hours 04, 17 of {DAY2}",
+        f"outcomes.tap has no files for hour 00 of {DAY2}",
+        f"source.joins.0 has no _SUCCESS for {DAY1}",
+    ]
+    with pytest.raises(RecmillError, match="no _SUCCESS for hours 04, 17"):
+        project.fg()
+    for folder in (f"clicks/dt={DAY2}/hour=00", f"users/{DAY1}"):  # an hour without events has only its marker
+        project.write(f"{folder}/_SUCCESS", "")
+    assert state(write_hours(project, DAY2), DAY2) == "ready"
+    assert "no _DONE" in state(project, DAY2, marker="_DONE")
+
+
+def test_an_hours_file_may_have_a_marker_beside_it(tmp_path):
+    project = Project(tmp_path).configure(source={"path": "log/{dt}-{hour}.csv"}, ready="_{dt}-{hour}.done")
+    for hour in range(24):
+        project.write(f"log/{DAY1}-{hour}.csv", "user,clicked\n1,1\n")
+        project.write(f"log/_{DAY1 if hour != 5 else DAY2}-{hour}.done", "")
+    assert state(project, DAY1) == f"source has no _{{dt}}-{{hour}}.done for hour 05 of {DAY1}"
+    project.write(f"log/{DAY1}-24.csv", "user,clicked\n1,1\n")
+    with pytest.raises(RecmillError, match="hours go from 00 to 23"):
+        state(project, DAY1)
+
+
+def test_a_day_has_the_hours_that_its_clocks_show():
+    assert hours_of(date(2025, 3, 30), "Europe/Berlin") == [0, 1, *range(3, 24)]
+    assert hours_of(date(2025, 10, 26), "Europe/Berlin") == hours_of(date(2025, 3, 1), "Asia/Kolkata") == [*range(24)]
+
+
+def test_redelivered_events_are_dropped_and_counted_also_across_midnight(project, tmp_path_factory):
+    features = {"user": {"type": "id", "zch": {"size": 64}}, "n": {"type": "count", "by": "user", "refresh": "event"}}
+    write_hours(write_hours(project, DAY1), DAY2).configure(source=SOURCE | {"keep": "event"}, features=features)
+    head, events = "ts,event,user,clicked\n", project.folder / "events"
+    project.write(f"events/dt={DAY2}/hour=09/nameless.csv", head + f"{MIDNIGHT + 86_400},,1,1\n" * 2)
+    clean = project.copy_to(tmp_path_factory.mktemp("clean"))
+    for origin, target in ((f"{DAY1}/hour=03", f"{DAY1}/hour=04"), (f"{DAY1}/hour=23", f"{DAY2}/hour=00")):
+        project.write(f"events/dt={target}/retry.csv", (events / f"dt={origin}/part.csv").read_text())
+    project.configure(unique="event")
+    assert [project.fg(day=day)["duplicates"] for day in (DAY1, DAY2)] == [5, 5]
+    assert project.status()["days"][1]["duplicates"] == 5
+    clean.fg()
+    assert project.rows() == clean.rows()
+    assert project.fg(rebuild=True)["duplicates"] == 10 and project.rows() == clean.rows()
+
+
+def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
+    write_hours(write_hours(project, DAY1), DAY2).configure(source=SOURCE | {"sample": {"by": "user", "share": 0.4}})
+    project.fg()
+    chosen = [key(user) for user in range(40) if key(user) < 0.4 * 2**63]
+    assert Counter(project.rows()["user__key"]) == dict.fromkeys(chosen, 6) and 8 < len(chosen) < 24
+    with pytest.raises(RecmillError, match="has changed since .* source.sample"):
+        project.fg("source.sample.share=0.5", day=DAY1)
+    with pytest.raises(RecmillError, match="together"):
+        project.load("source.sample={share: 0.5}")

@@ -1,0 +1,62 @@
+from datetime import date
+
+import pytest
+
+from features.errors import RecmillError
+from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, key
+from trainer.retrieval.catalogue import Catalogues, Moment
+
+FEATURES = {
+    "user": {"type": "id", "zch": {"size": 8}},
+    "item": {"type": "id", "zch": {"size": 8}},
+    "price": {"type": "raw"},
+    "weight": {"type": "raw"},
+    "rating": {"type": "raw"},
+}
+
+
+def catalogue(project, day, *overrides, aside=()):
+    """Each id's events, price, weight and seller's rating."""
+    data, day = project.load(*overrides).data, date.fromisoformat(day)
+    names, aside = data.catalogue.names(data), list(map(date.fromisoformat, aside))
+    found = Catalogues(data, project.store, project.store.manifests(), aside).of(Moment(day, day, day), data, names)
+    ids, columns = found.raw["item"].to_pylist(), (found.stored[name].to_pylist() for name in names[1:])
+    assert found.keys.tolist() == found.stored["item__key"].to_pylist() == sorted(map(key, ids))
+    return dict(zip(ids, zip(found.events.tolist(), *columns, strict=True), strict=True))
+
+
+def test_a_catalogue_has_each_items_last_word_and_the_tables_newcomers(project):
+    def day(number, name, items, prices, order):
+        times = [MIDNIGHT + number * 86_400 + second for second in order]
+        project.day(name, ts=times, user=[1] * len(items), item=items, price=prices, seller=["a"] * len(items))
+
+    day(0, DAY1, [7, 7, 8, None], [1.0, 2.0, 3.0, 4.0], [5, 1, 1, 1])
+    day(1, DAY2, ["8", "x y"], ["5", None], [0, 0])
+    day(2, DAY3, ["7"], ["6"], [0])
+    project.write("items.csv", "item,weight\n7,70\n9,90\n")
+    project.write("sellers.csv", "seller,rating\na,4\n")
+    joins = [{"path": "items.csv", "key": "item"}, {"path": "sellers.csv", "key": "seller"}]
+    project.configure(
+        source={"path": "events/{dt}", "time": "ts", "joins": joins},
+        features=FEATURES,
+        catalogue={"item": "item", "features": ["price", "weight", "rating"], "parts": 3},
+    ).fg()
+
+    new = {"9": (0, 0, 90, 0)}
+    assert catalogue(project, DAY1) == {"7": (2, 1, 70, 4), "8": (1, 3, 0, 4)} | new
+    assert catalogue(project, DAY3) == {"7": (3, 6, 70, 4), "8": (2, 5, 0, 4), "x y": (1, 0, 0, 4)} | new
+    assert catalogue(project, DAY3, aside=[DAY2]) == {"7": (3, 6, 70, 4), "8": (1, 3, 0, 4)} | new
+    assert catalogue(project, DAY3, "catalogue.items=table") == {"7": (3, 6, 70, 4)} | new
+    assert catalogue(project, DAY3, "catalogue.items=events", "catalogue.days=1") == {"7": (1, 6, 70, 4)}
+
+    whole = catalogue(project, DAY3)
+    project.gc()
+    assert catalogue(project, DAY3) == whole
+    project.gc("retention.days=1")
+    assert [file.name[:10] for file in project.folder.glob("store/catalogue/item/*")] == [DAY3]
+
+
+def test_several_items_in_a_row_are_refused(project):
+    project.day(DAY1, user=[1, 2], item=[["a"], ["b", "c"]])
+    with pytest.raises(RecmillError, match="column item: 1 of 2 values hold several items"):
+        project.configure(features={name: FEATURES[name] for name in ("user", "item")}, catalogue="item").fg()

@@ -1,0 +1,241 @@
+"""Outcomes from other tables, against loops over every pair of events."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from features.errors import RecmillError
+from features.outcome_rows import OutcomeRows
+from features.outcomes import OUTCOME, TOUCH, attributed
+from features.reading.listing import Split, list_files
+from spark_jobs import job
+from tests.project import MIDNIGHT, Project, key, nth
+
+DAY, HOUR, DAYS = 86_400, 3600, 4
+OUTCOMES = {
+    "buy": {"path": "orders/{dt}.parquet", "time": "paid", "key": {"user": "buyer", "item": "item"}, "window": "30h"}
+    | {"unique": "order", "where": "state != 'void'", "parts": 2},
+    "spend": {"path": "tips.parquet", "time": "at", "arrived": "logged", "key": "user", "window": "2h", "grace": "1h"}
+    | {"touch": "first", "value": "amount", "parts": 1},
+}
+FEATURES = {
+    "user": {"type": "id", "zch": {"size": 32}},
+    "item": {"type": "id", "zch": {"size": 32}},
+    "orders": {"type": "count", "of": "buy", "by": "user", "refresh": "event", "parts": 1},
+    "bought": {
+        "type": "history",
+        "of": "buy",
+        "input": "item",
+        "by": "user",
+        "where": "total > 2",
+        "length": 2,
+        "parts": 1,
+    },
+    "sells": {"type": "rate", "input": "buy", "by": "item", "parts": 1},
+}
+
+
+def logs():
+    """Some events of each table come in a later day's folder, and some orders twice."""
+    rng = np.random.default_rng(0)
+
+    def events(count, lateness):
+        times = MIDNIGHT + rng.choice(DAYS * DAY, count, replace=False)
+        late = times + rng.integers(lateness, size=count) * (rng.random(count) < 0.3)
+        return [
+            {"ts": int(time), "came": int(came), "day": int(came - MIDNIGHT) // DAY, "n": n}
+            | {"user": int(rng.integers(12)) if n % 40 else None, "item": int(rng.integers(8))}
+            for n, (time, came) in enumerate(zip(times, late, strict=True))
+            if came < MIDNIGHT + DAYS * DAY
+        ]
+
+    orders = [own | {"state": "void" if own["n"] % 9 == 0 else "paid"} for own in events(260, 2 * DAY)]
+    return events(500, HOUR), orders, events(150, 5 * HOUR)
+
+
+VIEWS, ORDERS, TIPS = logs()
+PAID = [own for own in ORDERS if own["state"] == "paid"]
+AGAIN = [own | {"day": own["day"] + own["n"] % 2} for own in PAID[::5] if own["day"] < DAYS - 1]
+AGAIN += [own | {"day": own["day"] + 1} for own in AGAIN if own["day"] == 1]
+
+
+def write_logs(project, orders=ORDERS):
+    for day in range(DAYS):
+        project.day(
+            nth(day), **{name: [own[name] for own in VIEWS if own["day"] == day] for name in ("ts", "user", "item")}
+        )
+        rows = [
+            {
+                "paid": own["ts"],
+                "buyer": own["user"],
+                "item": str(own["item"]),
+                "order": own["n"],
+                "state": own["state"],
+                "total": own["n"] % 7,
+            }
+            for own in (*orders, *AGAIN)
+            if own["day"] == day
+        ]
+        project.write(f"orders/{nth(day)}.parquet", pa.Table.from_pylist(rows))
+    tips = [{"at": own["ts"], "logged": own["came"], "user": own["user"], "amount": 1 + own["n"] % 3} for own in TIPS]
+    project.write("tips.parquet", pa.Table.from_pylist(tips))
+    source = {"path": "events/{dt}", "time": "ts"}
+    return project.configure(source=source, outcomes=OUTCOMES, features=FEATURES, model={"type": "mmoe"})
+
+
+def expected(outcomes, on, window, delay, pick, value, newest):
+    """By each view's time, with the logs up to the day `newest`."""
+    closes = {own["ts"]: max(own["day"], (own["ts"] + delay - MIDNIGHT) // DAY) for own in VIEWS}
+    labels = {own["ts"]: 0 if closes[own["ts"]] <= newest else None for own in VIEWS if own["day"] <= newest}
+    for outcome in outcomes:
+        touches = [
+            own["ts"]
+            for own in VIEWS
+            if all(own[name] == outcome[name] is not None for name in on)
+            and 0 <= outcome["ts"] - own["ts"] <= window
+            and own["day"] <= outcome["day"]
+        ]
+        if touches and labels.get(chosen := pick(touches)) is not None and outcome["day"] <= closes[chosen]:
+            labels[chosen] = labels[chosen] + value(outcome) if value else 1
+    return labels
+
+
+def assert_labels_are_the_oracles(project, newest, orders=PAID):
+    rows = project.rows()
+    assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(own["day"] <= newest for own in VIEWS)
+    for name, oracle in {
+        "buy": expected(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest),
+        "spend": expected(TIPS, ("user",), 2 * HOUR, 3 * HOUR, min, lambda own: 1 + own["n"] % 3, newest),
+    }.items():
+        folder = project.folder / "store/labels" / name
+        stored = pq.read_table(folder).to_pydict() if any(folder.rglob("*.parquet")) else {"__row_id": [], name: []}
+        assert len(stored[name]) == len(labels := dict(zip(stored["__row_id"], stored[name], strict=True)))
+        assert {
+            int(t.timestamp()): labels.get(row) for t, row in zip(rows["__time"], rows["__row_id"], strict=True)
+        } == oracle
+        assert newest < 2 or {None, 0, 1} <= set(oracle.values())
+
+
+@pytest.fixture(scope="module")
+def in_one_go(spark, tmp_path_factory):
+    project = write_logs(Project(tmp_path_factory.mktemp("outcomes")))
+    project.built = project.fg()
+    return project
+
+
+def test_labels_are_the_oracles_and_redelivered_orders_are_counted(in_one_go):
+    assert_labels_are_the_oracles(in_one_go, DAYS - 1)
+    assert in_one_go.built["duplicates"] == len(AGAIN) > 20
+    assert in_one_go.status()["days"][-1]["open"]["buy"] == in_one_go.manifest(nth(DAYS - 1)).rows
+
+
+def test_point_in_time_features_see_an_outcome_from_when_it_arrived(in_one_go):
+    rows, orders = in_one_go.rows(), [own | {"known": max(own["ts"], MIDNIGHT + own["day"] * DAY)} for own in PAID]
+    assert sum(own["known"] > own["ts"] for own in orders) > 20
+    for number, time in enumerate(int(own.timestamp()) for own in rows["__time"]):
+        view = next(own for own in VIEWS if own["ts"] == time)
+        known = [own for own in orders if own["known"] < time and own["day"] <= view["day"]]
+        theirs = sorted((own for own in known if own["user"] == view["user"] is not None), key=lambda own: own["known"])
+        assert rows["orders"][number] == len(theirs)
+        large = [own for own in theirs if own["day"] < view["day"] and own["n"] % 7 > 2]
+        if len({own["known"] for own in large[-3:]}) == len(large[-3:]):  # those that came together have no order
+            assert rows["bought__key"][number] == [key(own["item"]) for own in large[-2:]]
+        shown = sum(own["item"] == view["item"] and own["day"] < view["day"] and own["ts"] < time for own in VIEWS)
+        sold = sum(own["item"] == view["item"] and own["day"] < view["day"] for own in known)
+        assert rows["sells"][number] == pytest.approx(sold / shown if shown else 0)
+
+
+def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies(in_one_go, project, monkeypatch):
+    write_logs(project)
+    files = {}
+    for day in range(DAYS):
+        if day == 2:
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr(job, "fill_labels", lambda *_: 1 / 0)
+                project.fg(day=nth(day))
+            with pytest.raises(RecmillError, match="have not been filled in. Run recmill fg"):
+                project.train("train.holdout=0d")
+        assert (nth(0) in project.fg(day=nth(day))["labelled"]) == (day < 3)
+        assert_labels_are_the_oracles(project, day)
+        now = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
+        assert files.items() < (files := now).items()
+    assert project.rows() == in_one_go.rows()
+    assert (
+        project.fg()["labelled"] == [] and project.gc()["files"] and not project.gc("retention.days=1")["expired_days"]
+    )
+    assert_labels_are_the_oracles(project, DAYS - 1)
+
+
+def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(in_one_go, tmp_path):
+    project, kept = in_one_go.copy_to(tmp_path), [own for own in ORDERS if own["day"] < DAYS - 1 or own["n"] % 2]
+    write_logs(project, kept)
+    assert nth(1) in project.fg(day=nth(DAYS - 1))["labelled"]
+    assert_labels_are_the_oracles(project, DAYS - 1, [own for own in kept if own["state"] == "paid"])
+
+
+def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found(in_one_go, tmp_path, capsys):
+    project = in_one_go.copy_to(tmp_path)
+    tips = pq.read_table(tmp_path / "tips.parquet")
+    project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAYS - 1) * DAY))
+    with pytest.raises(RecmillError, match=f"{nth(DAYS - 1)} is not ready: outcomes.spend ends on {nth(DAYS - 2)}"):
+        project.fg(day=nth(DAYS - 1))
+    project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < MIDNIGHT + DAY)]))
+    project.fg(day=nth(DAYS - 1))
+    assert f"outcomes.spend has gained events of {nth(0)}" in capsys.readouterr().err
+
+
+def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
+    data = write_logs(Project(tmp_path)).load("source.sample={by: user, share: 0.5}").data
+    files = list_files(data.outcomes["buy"].path, "")
+    reader = OutcomeRows.open(data, "buy", ["sells"], files, {})
+    users = {own for file in files for rows in reader.read(Split.whole(file)) for own in rows["key0"].to_pylist()}
+    assert users == {key(user) for user in range(12) if key(user) < 2**62} != set()
+
+
+def test_a_day_whose_orders_have_not_come_is_not_built(project):
+    write_logs(project).folder.joinpath(f"orders/{nth(1)}.parquet").unlink()
+    with pytest.raises(RecmillError, match=f"outcomes.buy has no files for {nth(1)}"):
+        project.fg()
+    assert not project.store.manifests()
+
+
+@pytest.mark.parametrize(
+    ("override", "problem"),
+    [
+        ("source.time=null", "outcomes need source.time"),
+        ("labels.buy=clicked", "the name of a label already"),
+        ("labels.big=spend > 5", "cannot read the outcome spend"),
+        ("outcomes.buy.window=0d", "window must be over 0"),
+        ("outcomes.buy.touch=middle", "outcomes.buy.touch"),
+        ("features.orders.of=buys", 'Did you mean "buy"'),
+        ("features.sells.where=item > 2", "not known when it happens"),
+        ("features.seen={type: history, input: item, by: user, where: buy = 1}", "with `of: buy`"),
+        ("train.sample_weight=spend", "comes too late"),
+    ],
+)
+def test_what_would_leak_or_cannot_work_is_refused(tmp_path, override, problem):
+    with pytest.raises(RecmillError, match=problem):
+        write_logs(Project(tmp_path)).load(override)
+
+
+EVENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12), st.integers(0, 2)), max_size=14)
+
+
+@given(EVENTS, EVENTS, st.integers(1, 5), st.booleans())
+def test_attribution_with_ties_and_at_the_windows_edges(touches, outcomes, reach, first):
+    ours = attributed(
+        np.array([(*own, n, n) for n, own in enumerate(touches)], TOUCH),
+        np.array([(*own, n) for n, own in enumerate(outcomes)], OUTCOME),
+        reach,
+        first,
+    )
+    theirs = {}
+    for number, (on, time, day) in enumerate(outcomes):
+        if near := [
+            (t, d, n) for n, (k, t, d) in enumerate(touches) if k == on and 0 <= time - t <= reach and d <= day
+        ]:
+            theirs[number] = (min if first else max)(near)[2]
+    assert dict(zip(ours[1]["value"].tolist(), ours[0]["place"].tolist(), strict=True)) == theirs

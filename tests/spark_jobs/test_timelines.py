@@ -1,0 +1,136 @@
+"""What Spark stores of a timeline, and what rows are given back. The oracle goes through all events for each row."""
+
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from features.operators.timeline import TimelineFeature
+from features.store.verdicts import Verdicts
+from tests.project import MIDNIGHT, key, nth
+from trainer.data.rows import StoredRows
+from trainer.segments import Segment
+
+DAY, DAYS, LENGTH = 86_400, 7, 5
+KINDS = {
+    "daily": {},
+    "fresh": {"refresh": "event", "where": "click = 1"},
+    "tied": {"refresh": "event", "ties": "source_order"},
+}
+IDS = {name: {"type": "id", "zch": {"size": 4096}} for name in ("user", "item")}
+
+
+def histories(project, days):
+    """By timeline and item, which is unique to a row."""
+    manifests = project.store.manifests()
+    segments, found = [Segment(date.fromisoformat(day)) for day in days], {}
+    for batch in StoredRows(project.store, manifests, project.load().data, "click").batches(
+        segments, ["item__key"], {}, 64
+    ):
+        for name, spans in batch.packed.timelines.items():
+            items = spans.log.events.bags[f"{name}_item"].ids
+            for item, start, stop in zip(batch.others["item__key"].to_pylist(), spans.starts, spans.stops, strict=True):
+                found[name, item] = items[start:stop].tolist()
+    return found
+
+
+def expected(rows, days, without=()):
+    found, known = {}, lambda row: max(row["ts"], MIDNIGHT + row["day"] * DAY)
+    for row in (row for row in rows if nth(row["day"]) in days):
+        start = MIDNIGHT + row["day"] * DAY
+        own = [each for each in rows if each["user"] == row["user"] is not None and each["day"] not in without]
+        own = sorted(own, key=known) * (row["ts"] >= start - 2 * DAY)
+        limit = min(row["ts"], start + DAY)
+        seen = {
+            "daily": [each for each in own if known(each) < min(row["ts"], start)],
+            "fresh": [each for each in own if known(each) < limit and each["clicked"]],
+            "tied": [
+                each for each in own if (known(each), each["item"]) < (limit, row["item"] * (row["ts"] < start + DAY))
+            ],
+        }
+        found |= {(name, key(row["item"])): [key(each["item"]) for each in seen[name][-LENGTH:]] for name in KINDS}
+    return found
+
+
+def test_rows_see_just_their_past_whichever_days_are_read_together(project, monkeypatch):
+    monkeypatch.setattr(TimelineFeature, "longest_chain", 3)
+    rng, rows = np.random.default_rng(0), []
+    for day in range(DAYS):
+        # Ties, stragglers, one that is too late, and rows from the next day.
+        times = (
+            MIDNIGHT
+            + day * DAY
+            + np.append(rng.integers(8, size=40) * 10_000, [-7, -DAY - 9, -3 * DAY, DAY + 11 + day])
+        )
+        own = [
+            {
+                "day": day,
+                "ts": int(time),
+                "user": [None, 1, 1, 2, 3][rng.integers(5)],
+                "item": len(rows) + n,
+                "clicked": int(rng.integers(2)),
+            }
+            for n, time in enumerate(times)
+        ]
+        project.day(nth(day), **{name: [row[name] for row in own] for name in ("ts", "user", "item", "clicked")})
+        rows += own
+    timelines = {
+        k: {"type": "timeline", "input": "item", "by": "user", "length": LENGTH, "parts": 2} | own
+        for k, own in KINDS.items()
+    }
+    project.configure(source={"path": "events/{dt}", "time": "ts"}, features=IDS | timelines)
+    project.fg(end=nth(4))
+    project.fg()
+    days = list(map(nth, range(DAYS)))
+    assert [len(project.manifest(day).past["tied_item"].chain) for day in days] == [1, 2, 3, 1, 2, 3, 1]
+    for chosen in (days, days[2:5], days[::5], *([day] for day in days)):
+        assert histories(project, chosen) == expected(rows, chosen)
+
+    contents = [project.manifest(day).content_fingerprint for day in days]
+    Verdicts(project.store, "test").add(project.manifest(days[4]), "person", "excluded")
+    project.fg()
+    assert [project.manifest(day).content_fingerprint == own for day, own in zip(days, contents, strict=True)] == [
+        True
+    ] * 5 + [False] * 2
+    project.gc("retention.days=2")
+    assert histories(project, days[5:]) == expected(rows, days[5:], without=[4])
+
+
+def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
+    for day in range(3):
+        project.day(nth(day), ts=[MIDNIGHT + day * DAY], user=[1], item=[day])
+    features = IDS | {"seen": {"type": "timeline", "input": "item", "by": "user"}}
+    features["even"] = {"type": "expr", "expr": "item % 2 = 0", "stub_type": True}
+    project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
+    assert project.rows()["item__key"] == [key(0), key(2)]
+    assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0), key(1)]}
+    Verdicts(project.store, "test").add(project.manifest(nth(1)), "person", "excluded")
+    project.fg()
+    assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0)]}
+
+
+@pytest.mark.slow
+def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(project):
+    from tests.planted_tasks import model_of
+
+    sizes, rng = {}, np.random.default_rng(0)
+    for day, count in enumerate((4200, 6, 6)):
+        project.day(
+            nth(day), ts=MIDNIGHT + day * DAY + np.arange(count), user=[1] * count, item=rng.integers(3000, size=count)
+        )
+    seen = {"type": "timeline", "input": "item", "by": "user", "refresh": "event"}
+    project.configure(
+        source={"path": "events/{dt}", "time": "ts"}, features=IDS | {"seen": seen}, model={"type": "dlrm_hstu"}
+    )
+    for length in (8, 4096):
+        project.fg(f"features.seen.length={length}", rebuild=True)
+        project.gc(f"features.seen.length={length}")
+        sizes[length] = sum(path.stat().st_size for path in (project.folder / "store").rglob("*.parquet"))
+    assert sizes[4096] == sizes[8] < 100 * 4212
+
+    result = project.train("features.seen.length=4096", start=nth(1))
+    model = model_of(project, result, "test")
+    spans = model.examples(pa.table({"user": [1], "item": [1]})).timelines["seen"]
+    assert (spans.stops - spans.starts).tolist() == [4096]
+    assert result["trained_rows"] == 6 and 0 < model.predict([{"user": 1, "item": 1}])["score"][0].as_py() < 1

@@ -9,17 +9,19 @@ from trainer.loop.learner import Learner
 
 
 def records(project, name="test"):
-    paths = sorted(project.folder.glob(f"store/checkpoints/{name}/_checkpoint-*.json"))
+    paths = sorted((project.folder / "store/checkpoints" / name).glob("_checkpoint-*.json"))
     return [json.loads(path.read_text()) for path in paths]
 
 
 def checkpoint(project, name="test", index=-1):
-    """Every tensor, with each table whole."""
+    """Every tensor, with each table whole, or if it is sparse with the `rows` that it has."""
     folder, pieces = project.folder / "store/checkpoints" / name / records(project, name)[index]["folder"], {}
     for file in folder.glob("*.safetensors"):
         stem, row, column = [*file.stem.split("."), 0, 0][:3]
         for part, tensor in load_file(file).items():
-            pieces.setdefault(f"{stem}/{part}", {}).setdefault(int(column), {})[int(row)] = tensor
+            pieces.setdefault(f"{stem}/{part}", {}).setdefault(int(column), {})[int(row)] = (
+                tensor + int(row) if part == "rows" else tensor
+            )
     found = {}
     for key, columns in pieces.items():
         strips = [[own[row] for row in sorted(own)] for _, own in sorted(columns.items())]

@@ -1,6 +1,7 @@
 """A folder with a pipeline file, as a user would have it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -85,6 +86,10 @@ class Project:
         self.sections |= sections
         self.path.write_text(yaml.safe_dump(self.sections, sort_keys=False))
         return self
+
+    def copy_to(self, folder):
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        return Project(folder).configure(**self.sections)
 
     def write(self, name, content):
         path = self.folder / name

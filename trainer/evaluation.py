@@ -16,6 +16,7 @@ from trainer.data.rows import StoredRows
 from trainer.export.origin import Origin, lacking
 from trainer.export.writing import write_export
 from trainer.metrics.scoring import score_rows
+from trainer.retrieval.evaluation import score_export
 from trainer.segments import Segment, unseen, untrained
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import Folder
@@ -45,7 +46,10 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str 
     if seen := [segment.day for segment in segments if untrained([segment], trained) != [segment]]:
         warn(f"the model has trained on rows of {describe_days(seen)}, so these figures are too good.")
     say(f"Scoring {name} on {describe_days([segment.day for segment in segments])}.")
-    result = score_stored(scorer, store, manifests, segments, pipeline.metric_columns_for(scorer.features))
+    if scorer.record.retrieval:
+        result = score_export(pipeline, scorer, store, manifests, segments)
+    else:
+        result = score_stored(scorer, store, manifests, segments, pipeline.metric_columns_for(scorer.features))
     return result | {"model": name, "days": [str(s.day) for s in segments], "trained_days": list(map(str, seen))}
 
 
@@ -53,7 +57,7 @@ def score_stored(
     scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment], wanted: MetricColumns
 ) -> dict[str, Any]:
     rows = StoredRows(store, manifests, scorer.features, scorer.record.label)
-    return score_rows(rows, segments, scorer.maps, lambda packed: scorer.logits(packed.examples()), wanted)
+    return score_rows(rows, segments, scorer.maps, scorer.tasks, lambda own: scorer.outputs(own.examples()), wanted)
 
 
 def _of_checkpoint(origin: Origin) -> tuple[Scorer, str]:

@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from features.settings import Section
-from trainer.train_settings import Monitored
+from trainer.task_settings import PAIRED, Monitored
 
 
 class Rule(Section):
@@ -25,7 +25,7 @@ class Rule(Section):
             raise ValueError("give one of min_gain and max_loss.")
         if self.value is not None and not self.slice:
             raise ValueError("value needs the slice that it is of.")
-        if self.slice and self.metric in ("gauc", "xauc", "grouped_xauc"):
+        if self.slice and self.metric.partition("/")[0] in PAIRED:
             raise ValueError(f"{self.metric} is not computed by slice.")
         return self
 
@@ -37,6 +37,11 @@ class Rule(Section):
 class PromoteSpec(Section):
     min_auc: float = Field(0.5, ge=0, le=1)
     max_auc_drop: float = Field(0.005, ge=-1, le=1)
+    max_loss_rise: float = Field(0.01, ge=-1)
+    """For a task that has no AUC, as a share of the champion's."""
+    min_recall: float = Field(0, ge=0, le=1)
+    max_recall_drop: float = Field(0.05, ge=-1, le=1)
+    """For a retrieval model, as a share of the champion's."""
     min_rows: int = Field(1, ge=0)
     calibration: tuple[float, float] | None = None
     chance_margin: float | None = Field(0.02, ge=0, le=0.5)

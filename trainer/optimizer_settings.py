@@ -1,13 +1,14 @@
 """The optimizers and the schedule of their rates, as the pipeline file gives them."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from features.settings import Section
 
 DenseType = Literal["adam", "adamw", "adagrad", "adadelta", "rmsprop", "sgd"]
+Share = Annotated[float, Field(ge=0, lt=1)]
 BY_ROW, BY_VALUE = "by row", "by value"
 SPARSE_STATE = {
     "sgd": (),
@@ -87,6 +88,7 @@ class DenseOptimizer(Section):
     lr: float = Field(1e-3, gt=0)
     weight_decay: float = Field(0, ge=0)
     momentum: float = Field(0, ge=0, lt=1)
+    betas: tuple[Share, Share] = (0.9, 0.999)
     schedule: Schedule | None = None
     groups: list[ParameterGroup] = Field([])
 
@@ -95,4 +97,6 @@ class DenseOptimizer(Section):
         for kind, momentum in [(self.type, self.momentum), *((g.type or self.type, g.momentum) for g in self.groups)]:
             if momentum and kind not in ("sgd", "rmsprop"):
                 raise ValueError(f"momentum is for sgd and rmsprop, not {kind}.")
+        if "betas" in self.definition() and not {self.type, *(g.type for g in self.groups)} & {"adam", "adamw"}:
+            raise ValueError("betas are for adam and adamw.")
         return self

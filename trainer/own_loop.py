@@ -65,7 +65,7 @@ class Reading:
         store = Store(pipeline.data.store)
         manifests = store.manifests()
         chosen = [day for day in filled_days(manifests, days) if day in days]
-        pipeline = replace(as_stored(pipeline, store, manifests, chosen, chosen[-1], [], None), train=own)
+        pipeline = replace(as_stored(pipeline, store, manifests, chosen, chosen[-1], [], for_model=False), train=own)
         data: FeatureSet = pipeline.data
         if features is not None:
             for name in set(features) - data.stored.keys():
@@ -73,10 +73,10 @@ class Reading:
             stubs = {
                 n: f if n in features else f.model_copy(update={"stub_type": True}) for n, f in data.features.items()
             }
-            data = FeatureSet(features=stubs, labels=data.labels)
+            data = FeatureSet(features=stubs, labels=data.labels, unused=data.unused)
         self.tables = {name: (data.heights()[name], names) for name, names in data.tables.items()}
         self.dense = {name: feature.width for name, feature in data.stored.items() if feature.width}
-        self._label = pipeline.learnable_labels[0]
+        self._label = pipeline.possible_tasks.main.label
         self._weight, self._settings = pipeline.weight_column, own
         self._rows, self._maps = StoredRows(store, manifests, data, self._label), StoredMaps(data, store, manifests)
         self._planned, self._position = stretches(list(map(Segment, chosen)), manifests, own), position
@@ -111,11 +111,12 @@ class Reading:
             return torch.from_numpy(padded(values, size, filler))
 
         labels = {name: tensor(others[name].to_numpy()) for name in self._rows.features.labels}
+        known = ~labels[self._label].isnan()
         return Batch(
             dense_features=torch.from_numpy(packed.dense),
             sparse_features=jagged(packed),
-            labels=labels[self._label],
-            weights=tensor(sample_weights(rows.others, self._weight)[own]),
+            labels=labels[self._label].nan_to_num(),
+            weights=tensor(sample_weights(rows.others, self._weight)[own]) * known,
             row_ids=tensor(others[ROW_ID].to_numpy(), -1),
             all_labels=labels,
             day=day,

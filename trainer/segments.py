@@ -7,6 +7,8 @@ from typing import Literal
 
 Cut = tuple[int, int]
 """A place among a day's rows: an event time in microseconds, and a row id to break ties."""
+DUE = "__due:"
+"""Begins the name of a column that the reader makes, and the outcomes that it waits for follow."""
 Part = Literal["train", "validation", "test"]
 
 
@@ -24,7 +26,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Segment:
-    """The rows of a day from `start` up to, and without, `stop`; or its rows in one part of a split."""
+    """The rows of a day from `start` up to, and without, `stop`; or its rows in one part of a split.
+
+    For a task that waits for an outcome, they are the rows whose windows close then, of that day and of earlier ones.
+    """
 
     day: date
     start: Cut | None = None
@@ -32,6 +37,8 @@ class Segment:
     # Versions are tagged with a digest of their holdout's repr.
     split: Split | None = field(default=None, repr=False)
     part: Part = field(default="train", repr=False)
+    without: tuple[date, ...] = field(default=(), repr=False)
+    """Earlier days whose rows are to be left out."""
 
 
 @dataclass(frozen=True)

@@ -22,3 +22,4 @@ class ServeSpec(Section):
     max_requests: int = Field(64, gt=0)
     timeout_seconds: float = Field(10, gt=0)
     poll_seconds: float = Field(2, gt=0)
+    deltas: bool = True

@@ -1,8 +1,5 @@
-import shutil
-
 import pytest
 
-from tests.project import Project
 from tests.shop_days import planted
 
 
@@ -20,5 +17,4 @@ def built(spark, tmp_path_factory):
 
 @pytest.fixture
 def shop(built, tmp_path):
-    shutil.copytree(built.folder, tmp_path, dirs_exist_ok=True)
-    return Project(tmp_path).configure(**built.sections)
+    return built.copy_to(tmp_path)

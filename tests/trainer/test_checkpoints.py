@@ -57,7 +57,7 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="diverged at step 30"):
-        at_step(patch, 30, lambda: patch.setattr(DeepFM, "forward", lambda _, e, __: e.sum((1, 2)) * np.nan))
+        at_step(patch, 30, lambda: patch.setattr(DeepFM, "forward", lambda _, e, __: e.sum(1)[:, :1] * np.nan))
         shop.train("train.checkpoint.every_steps=7")
     assert [each["steps"] for each in records(shop)] == [28]
     assert all(tensor.isfinite().all() for tensor in checkpoint(shop).values())

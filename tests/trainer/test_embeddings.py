@@ -15,7 +15,8 @@ from trainer.data.packed import Packed
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
-from trainer.embeddings.table import RowMap, Shard, Table
+from trainer.embeddings.shards import Shard
+from trainer.embeddings.table import RowMap, Table
 from trainer.embeddings.teaching import taught
 from trainer.examples import Examples
 from trainer.loop.devices import choose_device

@@ -51,9 +51,9 @@ def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_th
     model = model_of(project, project.train())
     project.fg()
     stored = pq.read_table(project.folder / f"store/features/dt={DAY4}")
-    expected, rows = model.logits(Examples.of(stored, model.features, model.maps)), table[-len(stored) :]
+    expected, rows = model.outputs(Examples.of(stored, model.features, model.maps)), table[-len(stored) :]
     for form in (rows, rows.select(["user", "item"])):
-        np.testing.assert_allclose(model.logits(model.examples(form)), expected, rtol=0, atol=1e-6)
+        np.testing.assert_allclose(model.outputs(model.examples(form)), expected, rtol=0, atol=1e-6)
 
     old = {"user": 1, "item": 2, "ts": MIDNIGHT}
     with pytest.raises(RecmillError, match=f"times of {DAY3} or earlier.*Bring a column seen"):

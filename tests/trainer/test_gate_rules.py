@@ -1,16 +1,20 @@
+from dataclasses import replace
+from datetime import date
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from features.errors import RecmillError
-from trainer.gate.rules import DayScore, Figures, objections, why_broken
+from trainer.gate.rules import DayScore, Figures, changed_score, objections, why_broken
 from trainer.gate_settings import PromoteSpec
+from trainer.tasks import Task, Tasks
 
 
 def figures(auc, rows=100_000, phone=None, tv=None, **others):
     slices = {"device": {"phone": {"rows": 9000, "auc": phone or auc}, "tv": {"rows": 20, "auc": tv or auc}}}
     metrics = {"logloss": 0.5, "calibration": 1.0} | others | ({} if auc is None else {"auc": auc})
-    return Figures(metrics, rows, slices, positives=rows // 2)
+    return Figures(metrics, rows, slices, {date.min: DayScore(auc, rows // 2, rows - rows // 2)})
 
 
 @pytest.mark.parametrize(
@@ -62,3 +66,37 @@ def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
             day = DayScore(roc_auc_score(own, scores), labels.sum(), (~labels).sum())
             caught[kind] += bool(why_broken(PromoteSpec(), 0.75, day))
     assert caught["sound"] <= (rows < 100) and caught["shuffled"] >= least_caught
+
+
+def with_tasks(**leads):
+    """A model of clicks, and of these too."""
+    leads = {"click": ("auc", 0.7)} | leads
+    named = {f"{metric}/{task}": value for task, (metric, value) in leads.items()} if len(leads) > 1 else {}
+    return replace(figures(0.7, **named), leads=leads)
+
+
+@pytest.mark.parametrize(
+    ("rules", "challenger", "champion", "objection"),
+    [
+        ([], {"buy": ("auc", 0.798)}, {"buy": ("auc", 0.8)}, None),
+        ([], {"buy": ("auc", 0.79)}, {"buy": ("auc", 0.8)}, "AUC of buy 0.7900 against the champion's 0.8000"),
+        ([], {"watch": ("mse", 2.01)}, {"watch": ("mse", 2)}, None),
+        ([], {"watch": ("mse", 2.03)}, {"watch": ("mse", 2)}, "max_loss_rise"),
+        ([{"metric": "auc/buy", "max_loss": 0.02}], {"buy": ("auc", 0.79)}, {"buy": ("auc", 0.8)}, None),
+        ([{"metric": "auc/buy", "max_loss": 0.02}], {"buy": ("auc", 0.77)}, {"buy": ("auc", 0.8)}, "rules.0"),
+        ([{"metric": "auc/buy", "min_gain": 0.02}], {"buy": ("auc", 0.6)}, {}, None),
+        ([{"metric": "auc/click", "min_gain": 0.02}], {"buy": ("auc", 0.6)}, {}, "gains under 0.02"),
+    ],
+)
+def test_every_task_that_both_have_is_judged(rules, challenger, champion, objection):
+    found = objections(PromoteSpec.parse({"rules": rules}), with_tasks(**challenger), with_tasks(**champion))
+    assert [objection in each for each in found] == [True] * bool(objection)
+
+
+def test_a_challenger_may_add_scores_but_neither_drop_nor_change_one():
+    one, two = Tasks.binary("click").subjects, Tasks.binary("click", "buy").subjects
+    narrowed = Tasks([Task(name="click", label="click"), Task(name="buy", label="buy", space="click")]).subjects
+    assert changed_score(two, one) is changed_score(two, two) is None
+    assert changed_score(one, two) == "it lacks the champion's score_click"
+    assert changed_score(Tasks.binary("buy", "click").subjects, two).startswith("its score is of buy, and")
+    assert changed_score(narrowed, two).startswith("its score_buy is of buy given click, and the champion's of buy")

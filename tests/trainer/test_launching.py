@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -47,7 +47,8 @@ def under_way(project, *overrides):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.02)
     launcher = psutil.Process(job.pid)
-    return job, [each for each in launcher.children(recursive=True) if each.ppid() != job.pid]
+    children = launcher.children()
+    return job, [each for each in launcher.children(recursive=True) if each not in children]
 
 
 def numbers(project):
@@ -56,7 +57,9 @@ def numbers(project):
 
 def assert_ended(processes):
     _, alive = psutil.wait_procs(processes, 60)
-    assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+    for process in alive:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE, process
 
 
 def test_a_job_that_is_killed_in_three_ways_ends_with_the_weights_of_an_unbroken_one(shop):

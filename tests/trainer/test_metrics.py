@@ -9,6 +9,7 @@ from trainer.metrics import pairs, probabilities
 from trainer.metrics.binary import BinaryMetrics
 from trainer.metrics.report import Report
 from trainer.settings import MetricColumns
+from trainer.tasks import Tasks
 
 
 def scored(rows, shift=0, digits=7, scale=1):
@@ -82,7 +83,7 @@ def test_tasks_groups_and_slices(monkeypatch, most_rows):
             "tab": pa.array(tabs, mask=tabs == 2),
         }
     )
-    report = Report(["click", "buy"], MetricColumns("user", "watch", {"tab": {"0": "home"}}))
+    report = Report(Tasks.binary("click", "buy"), MetricColumns("user", "watch", {"tab": {"0": "home"}}))
     for own in (slice(start, start + 128) for start in range(0, 700, 128)):
         report.add(rows[own], {"click": logits[own], "buy": logits[own]})
     found, slices = (result := report.result())["metrics"], result["slices"]["tab"]

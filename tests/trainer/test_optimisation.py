@@ -105,7 +105,7 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
         shop, labels, weights = (torch.tensor(rows[name][1500 * step :][:1500]) for name in ("shop", "click", "w"))
         (embeddings := table[shop][:, None]).retain_grad()
         losses = torch.nn.functional.binary_cross_entropy_with_logits(
-            model(embeddings, torch.empty(1500, 0)), labels, reduction="none"
+            model(embeddings, torch.empty(1500, 0))[:, 0], labels, reduction="none"
         )
         (weights * (losses + 0.05 * embeddings.square().sum((1, 2)))).mean().backward()
         norm = torch.cat([each.grad.flatten() for each in (embeddings, *model.parameters())]).norm()

@@ -21,13 +21,15 @@ def table_of(rows):
 
 def batches(windows, size, cost=None, mixed=False):
     """A window is a list of tables. Each leaves two places of its pool empty, as if rows had been filtered out."""
-    form, pools, filled, start = Form(FEATURES, {}, ["tags"], ["n"]), [], [], 0
+    form, planned, pools, start = Form(FEATURES, {}, ["tags"], ["n"]), [], [], 0
     for tables in windows:
         firsts = np.cumsum([0, *(len(table) + 2 for table in tables)]).tolist()
-        pools.append((Window(tables, start, start + firsts[-1], (0,)), Pool(form, firsts[-1])))
-        filled += map(pools[-1][1].fill, firsts, tables)
+        planned.append(Window(tables, start, start + firsts[-1], (0,)))
+        pool, rows = Pool(form, firsts[-1]), sum(map(len, tables))
+        pool.seal(list(map(pool.fill, firsts, tables)), planned[-1].permutation(rows) if mixed else None)
+        pools.append((pool, lambda _: None))
         start += firsts[-1]
-    return [window for window, _ in pools], list(_in_batches(pools, iter(filled), size, cost, mixed, 0))
+    return planned, list(_in_batches(planned, iter(pools), size, cost, 0))
 
 
 def as_rows(packed):

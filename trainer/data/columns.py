@@ -4,12 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from features.errors import RecmillError, nearest
-from features.hashing import keys_of
+from features.hashing import NO_KEY, keys_of_ids
 from features.pipeline import DataPipeline
-from features.ragged import flags
 from features.values import Column
 
-NO_GROUP = -1
+NO_GROUP = NO_KEY
 
 
 def stored_column(data: DataPipeline, name: str, setting: str, kind: str) -> str:
@@ -36,9 +35,7 @@ def group_keys(table: pa.Table, column: str) -> np.ndarray:
     """The same for the same id, whatever its type on each day."""
     if column.endswith("__key") and table[column].type == pa.int64():
         return table[column].fill_null(NO_GROUP).to_numpy()
-    ids, keys = Column.of(table, column).id(), np.full(len(table), NO_GROUP)
-    keys[flags(ids.is_valid())] = keys_of(ids.drop_null())
-    return keys
+    return keys_of_ids(Column.of(table, column).id())
 
 
 def numbers(table: pa.Table, column: str) -> np.ndarray:
@@ -46,8 +43,12 @@ def numbers(table: pa.Table, column: str) -> np.ndarray:
     return Column.of(table, column).number().to_numpy(zero_copy_only=False)
 
 
-def sample_weights(table: pa.Table, column: str | None) -> np.ndarray:
+def sample_weights(
+    table: pa.Table, column: str | None, setting: str = "train.sample_weight", counted: np.ndarray | None = None
+) -> np.ndarray:
+    """Only the rows that are `counted` need one."""
     weights = numbers(table, column).astype(np.float32) if column else np.ones(len(table), np.float32)
+    weights = weights if counted is None else np.where(counted, weights, 0)
     if (bad := ~(weights >= 0)).any():
-        raise RecmillError(f"train.sample_weight: {column} holds {weights[bad][0]:g}. Every row needs 0 or more.")
+        raise RecmillError(f"{setting}: {column} holds {weights[bad][0]:g}. Every row needs 0 or more.")
     return weights

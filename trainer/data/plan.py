@@ -14,7 +14,8 @@ from features.feature_set import FeatureSet
 from features.ragged import is_list, offsets_of, with_lists
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
-from trainer.segments import Cut, Order, Segment, Stretch
+from trainer.data.maturing import Maturing, maturing, reached
+from trainer.segments import DUE, Order, Segment, Stretch
 from trainer.train_settings import TrainSpec
 
 SHUFFLE_ROWS = 2**20
@@ -25,11 +26,6 @@ def places(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     return table[TIME].cast(pa.int64()).to_numpy(), table[ROW_ID].to_numpy()
 
 
-def reached(table: pa.Table, cut: Cut) -> np.ndarray:
-    times, ids = places(table)
-    return (times > cut[0]) | ((times == cut[0]) & (ids >= cut[1]))
-
-
 @dataclass(frozen=True)
 class RowGroup:
     segment: Segment
@@ -37,6 +33,11 @@ class RowGroup:
     number: int
     missing: pa.Table | None = None
     """A row for the features that began after its day."""
+    maturing: Maturing | None = None
+
+    @property
+    def day(self) -> date:
+        return self.maturing.day if self.maturing else self.segment.day
 
     @property
     def rows(self) -> int:
@@ -44,42 +45,59 @@ class RowGroup:
         return self.file.row_groups[self.number]
 
     def read(self, store: Store, columns: Sequence[str]) -> pa.Table:
-        day, start, stop = self.segment.day, self.segment.start, self.segment.stop
-        absent = self.missing.column_names if self.missing else []
-        needed = dict.fromkeys([*columns, *((TIME, ROW_ID) if start or stop else ())])
-        table = store.read_row_group(day, self.file, self.number, [name for name in needed if name not in absent])
+        start, stop, due = self.segment.start, self.segment.stop, self.maturing
+        absent = [*(self.missing.column_names if self.missing else ()), *(due.closings if due else ())]
+        needed = dict.fromkeys([*columns, *((TIME, ROW_ID) if start or stop or due else ())])
+        table = store.read_row_group(self.day, self.file, self.number, [name for name in needed if name not in absent])
         table = with_row(table, self.missing) if self.missing else table
-        table = table.filter(reached(table, start)) if start else table
-        table = table.filter(~reached(table, stop)) if stop else table
+        if due:
+            for name, marks in (found := due.marks(self.segment, *places(table))).items():
+                table = table.append_column(name, pa.array(marks))
+            return table.select(columns).filter(np.any(list(found.values()), axis=0))
+        table = table.filter(reached(*places(table), start)) if start else table
+        table = table.filter(~reached(*places(table), stop)) if stop else table
         return table.select(columns)
 
 
 def row_groups(
-    segments: Iterable[Segment], manifests: Mapping[date, Manifest], features: FeatureSet | None = None
+    segments: Iterable[Segment],
+    manifests: Mapping[date, Manifest],
+    features: FeatureSet | None = None,
+    columns: Sequence[str] = (),
 ) -> list[RowGroup]:
+    """If `columns` has marks for tasks that wait, they are the groups with rows that are due in these segments."""
+    dues = [name for name in columns if name.startswith(DUE)]
+
     @cache
     def missing(day: date) -> pa.Table | None:
         names = [name for name in features.absent_on(day) if name in features.stored] if features else []
         return missing_row(features, names) if features and names else None
 
     return [
-        RowGroup(segment, file, number, missing(segment.day))
+        RowGroup(segment, file, number, missing((due or segment).day), due)
         for segment in segments
-        for file in manifests[segment.day].files
+        for due in (maturing(segment, manifests, dues) if dues else [None])
+        for file in manifests[(due or segment).day].files
         for number in range(len(file.row_groups))
     ]
 
 
-def order_of(settings: TrainSpec) -> Order:
-    return Order(settings.seed, settings.shuffled, settings.shuffle_days, settings.negative_rate)
+def order_of(settings: TrainSpec, mixed: bool = False) -> Order:
+    """A day's rows are `mixed` if they are for different tasks, or each task would forget while the others learn."""
+    return Order(settings.seed, settings.shuffled or mixed, settings.shuffle_days, settings.negative_rate)
 
 
-def stretches(segments: list[Segment], manifests: Mapping[date, Manifest], settings: TrainSpec) -> list[Stretch]:
+def stretches(
+    segments: list[Segment], manifests: Mapping[date, Manifest], settings: TrainSpec, mixed: bool = False
+) -> list[Stretch]:
     """In date order each day is a stretch, with its own map. Shuffled or repeated, all days are one."""
     together = settings.shuffled or settings.epochs > 1 or settings.split
     return [
         Stretch(
-            own, [manifests[segment.day].content_fingerprint for segment in own], order_of(settings), settings.epochs
+            own,
+            [manifests[segment.day].content_fingerprint for segment in own],
+            order_of(settings, mixed),
+            settings.epochs,
         )
         for own in ([segments] if together and segments else [[segment] for segment in segments])
     ]

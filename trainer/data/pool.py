@@ -6,18 +6,18 @@ ids of the fields that have at most one, side by side for each row, and a batch 
 
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from features.compiled import compiled
 from features.feature_set import FeatureSet
-from features.ragged import offsets_of, whole
+from features.ragged import whole
 from features.zch.layout import U
 from trainer.data.packed import Packed
 from trainer.data.plan import concatenate
-from trainer.examples import Bags, Maps, bags_of, has_weights, numbers_of, outside_table
+from trainer.examples import Bags, Maps, bags_of, has_weights, number_columns, numbers_of, outside_table
 from trainer.kernels.prefetch import AHEAD, prefetch
 
 NO_ID = -1
@@ -30,17 +30,21 @@ class Form:
 
     def __init__(self, features: FeatureSet, maps: Maps, listed: Collection[str], others: Sequence[str]) -> None:
         self.features, self.maps, self.others = features, maps, list(others)
-        self.fields = [name for names in features.tables.values() for name in names]
+        self.fields = features.fields
         weighted = [name for name in self.fields if has_weights(features.features[name])]
         self.weighted = bool(weighted)
-        self.lists = [name for name in self.fields if name in listed or name in weighted]
+        stepped = [name for name in self.fields if features.features[name].stepped]
+        self.stepped, self.lists = (
+            bool(stepped),
+            [name for name in self.fields if name in {*listed, *weighted, *stepped}],
+        )
         self.singles = [name for name in self.fields if name not in self.lists]
         self.single_places = np.array([self.fields.index(name) for name in self.singles], np.int64)
         self.list_places = [self.fields.index(name) for name in self.lists]
         self.heights = np.array([features.features[name].table_rows for name in self.singles], np.int64)
         self.id_type = np.int32 if max(features.heights().values(), default=0) < 2**31 else np.int64
         self.numbers = {name: feature for name, feature in features.stored.items() if feature.width}
-        self.width = sum(feature.width for feature in self.numbers.values())
+        self.width = sum(number_columns(features).values())
         self._owners = {name: maps.get(features.table_of(name)) for name in self.fields}
 
     def bags(self, table: pa.Table, name: str) -> Bags:
@@ -64,6 +68,16 @@ class Filled:
     """What a row group has put into a pool: its places there, and the columns that do not lie by rows."""
 
     places: range
+    lists: list[Bags]
+    others: pa.Table
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A pool's rows in their order, as one process hands them to another."""
+
+    singles: np.ndarray
+    dense: np.ndarray
     lists: list[Bags]
     others: pa.Table
 
@@ -94,7 +108,7 @@ class Pool:
         if form.width:
             _lay(np.vstack([numbers_of(table[name], each).T for name, each in form.numbers.items()]), dense[own])
         lists = (form.bags(table, name) for name in form.lists)
-        narrow = [Bags(each.ids.astype(form.id_type), each.offsets, each.weights) for each in lists]
+        narrow = [replace(each, ids=each.ids.astype(form.id_type)) for each in lists]
         return Filled(range(own.start, own.stop), narrow, table.select(form.others))
 
     def seal(self, filled: Sequence[Filled], order: np.ndarray | None) -> None:
@@ -102,9 +116,20 @@ class Pool:
         places = np.concatenate([np.arange(each.places.start, each.places.stop) for each in filled])
         self._order = np.arange(len(places)) if order is None else order
         self._places = self._order if len(places) == self._capacity else places[self._order]
-        self._lists = [_end_to_end(own) for own in zip(*(each.lists for each in filled), strict=True)]
+        self._lists = [Bags.end_to_end(own) for own in zip(*(each.lists for each in filled), strict=True)]
         others = concatenate([each.others for each in filled])
         self.others = others if order is None or not others.num_columns else others.combine_chunks().take(order)
+
+    def contents(self) -> Contents:
+        singles, dense = (own[self._places] for own in self._by_rows)
+        return Contents(singles, dense, [bags.take(self._order) for bags in self._lists], self.others)
+
+    @classmethod
+    def of(cls, form: Form, contents: Contents) -> "Pool":
+        pool = cls(form, rows := len(contents.dense))
+        pool._arrays, pool._lists, pool.others = (contents.singles, contents.dense), contents.lists, contents.others
+        pool._order = pool._places = np.arange(rows)
+        return pool
 
     def release(self) -> None:
         self._arrays, self._lists, self.others = None, [], self.others.schema.empty_table()
@@ -130,20 +155,12 @@ class Pool:
             starts.append(_count_lists(bags.offsets, order, offsets[field * rows + 1 :]))
         ids = _place_singles(chosen, form.single_places, offsets)
         weights = np.ones(len(ids), np.float32) if form.weighted else None
+        steps = np.zeros(len(ids), np.int32) if form.stepped else None
         for field, bags, own_starts in zip(form.list_places, self._lists, starts, strict=True):
-            _copy_lists(bags.ids, own_starts, offsets[field * rows :], ids)
-            if weights is not None and bags.weights is not None:
-                _copy_lists(bags.weights, own_starts, offsets[field * rows :], weights)
-        return Packed(form.fields, ids, offsets, weights, numbers)
-
-
-def _end_to_end(parts: Sequence[Bags]) -> Bags:
-    weights = [part.weights for part in parts if part.weights is not None]
-    firsts = offsets_of(np.array([len(part.ids) for part in parts]))
-    offsets = np.concatenate(
-        [*(part.offsets[:-1] + first for part, first in zip(parts, firsts, strict=False)), firsts[-1:]]
-    )
-    return Bags(np.concatenate([part.ids for part in parts]), offsets, np.concatenate(weights) if weights else None)
+            for values, out in ((bags.ids, ids), (bags.weights, weights), (bags.steps, steps)):
+                if values is not None:
+                    _copy_lists(values, own_starts, offsets[field * rows :], out)
+        return Packed(form.fields, ids, offsets, weights, numbers, steps)
 
 
 @compiled

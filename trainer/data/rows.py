@@ -1,11 +1,11 @@
 """The store's rows as a stream of global batches, which is the same on every rank and for any number of them."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
-from itertools import accumulate, islice, zip_longest
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,13 @@ from features.store import Store
 from features.store.manifest import ROW_ID, TIME, Manifest
 from trainer.data import reader
 from trainer.data.packed import Packed
-from trainer.data.plan import RowGroup, Window, batch_ends, concatenate, row_groups, windows
-from trainer.data.pool import Filled, Form, Pool
-from trainer.data.splits import Dealer, draws
-from trainer.examples import Maps, columns_for
-from trainer.segments import Order, Segment, Split
+from trainer.data.plan import Window, batch_ends, concatenate, row_groups, windows
+from trainer.data.pool import Form, Pool
+from trainer.data.splits import Dealer
+from trainer.data.windows import Choice, Recipe, Sealed, sealed_pools
+from trainer.examples import Maps, columns_for, pointer_columns
+from trainer.segments import DUE, Order, Segment, Split
+from trainer.timelines.log import StoredLogs
 
 IN_ORDER = Order()
 
@@ -44,29 +46,42 @@ class Rows:
         return cls(packed, others, parts[-1].position)
 
 
-@dataclass(frozen=True)
-class _Filling:
-    """A row group on its way into a pool."""
+class Readers(Protocol):
+    """Other processes that read windows."""
 
-    group: RowGroup
-    choose: Callable[[pa.Table], pa.Table]
-    pool: Pool
-    first: int
-
-    def read(self, store: Store, columns: Sequence[str]) -> Filled:
-        return self.pool.fill(self.first, self.choose(self.group.read(store, columns)))
+    def pools(self, recipe: Recipe, windows: Sequence[Window]) -> Generator[Pool, None, None]: ...
 
 
 class StoredRows:
-    """`label` is the one by which negatives are thinned."""
+    """`label` is the one by which negatives are thinned, or with `positives` left out altogether."""
 
-    def __init__(self, store: Store, manifests: Mapping[date, Manifest], features: FeatureSet, label: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        manifests: Mapping[date, Manifest],
+        features: FeatureSet,
+        label: str,
+        positives: bool = False,
+    ) -> None:
         self.store, self.manifests, self.features, self.label = store, manifests, features, label
+        self.positives = positives
         self._dealers: dict[Split, Dealer] = {}
+        self._logs: StoredLogs | None = None
+        self.readers: Readers | None = None
+        """If it has these, every rank must ask for the same batches."""
+        self.expected: set[date] = set()
+        """Days that will be read. Their timelines' events are loaded together, and so only once."""
 
-    def span(self, segments: Sequence[Segment]) -> int:
+    def logs(self, segments: Sequence[Segment]) -> StoredLogs:
+        days = {segment.day for segment in segments}
+        if not (self._logs and days <= self._logs.days):
+            self._logs = None  # its memory is needed
+            self._logs = StoredLogs(self.store, self.manifests, self.features, days | self.expected)
+        return self._logs
+
+    def span(self, segments: Sequence[Segment], columns: Sequence[str] = ()) -> int:
         """How far positions go. A row that is left out has one too, so that none has to be read to find a position."""
-        return sum(self.manifests[segment.day].rows for segment in segments)
+        return sum(group.rows for group in row_groups(segments, self.manifests, None, columns))
 
     def batches(
         self,
@@ -80,33 +95,43 @@ class StoredRows:
         position: int = 0,
     ) -> Generator[Rows, None, None]:
         """Of up to `size` rows and `cost` ids. Keys are looked up in `maps`; other tables' stored rows must hold."""
-        form = Form(self.features, maps, self._listed(segments), list(dict.fromkeys(others)))
+        groups = row_groups(segments, self.manifests, self.features, others)
+        form = Form(
+            self.features,
+            maps,
+            self._listed({group.day for group in groups}),
+            list(dict.fromkeys([*others, *pointer_columns(self.features)])),
+        )
         needed = self._needed(segments, [*form.others, *columns_for(self.features, maps)], order)
-        planned = windows(row_groups(segments, self.manifests, self.features), order, epoch)
-        pools = [(each, Pool(form, each.stop - each.start)) for each in planned if each.stop > position]
-        fillings = [
-            _Filling(group, self._chooser(group.segment, order), pool, first)
-            for window, pool in pools
-            for group, first in zip(window.groups, accumulate((g.rows for g in window.groups), initial=0), strict=False)
-        ]
-        with closing(reader.read(self.store, fillings, needed)) as filled:
-            yield from _in_batches(pools, filled, size, cost, order.shuffled, position)
+        every = windows(groups, order, epoch)
+        planned = [each for each in every if each.stop > position]
+        recipe = Recipe(self.store, form, needed, self._choice(segments, order))
+        with closing(
+            _remotely(self.readers, recipe, planned) if self.readers else sealed_pools(recipe, planned)
+        ) as pools:
+            for rows in _in_batches(planned, pools, size, cost, position):
+                spans = self.features.timelines and self.logs(segments).spans(rows.others)
+                yield replace(rows, packed=replace(rows.packed, timelines=spans)) if spans else rows
 
     def tables(self, segments: Sequence[Segment], columns: Sequence[str]) -> Generator[pa.Table, None, None]:
         """A row group at a time, as stored."""
-        groups, needed = row_groups(segments, self.manifests, self.features), self._needed(segments, columns, IN_ORDER)
+        groups, needed = (
+            row_groups(segments, self.manifests, self.features, columns),
+            self._needed(segments, columns, IN_ORDER),
+        )
+        choice = self._choice(segments, IN_ORDER)
         with closing(reader.read(self.store, groups, needed)) as tables:
             for group, table in zip(groups, tables, strict=True):
-                yield self._chooser(group.segment, IN_ORDER)(table)
+                yield choice.of(group.segment, table)
 
-    def _listed(self, segments: Sequence[Segment]) -> set[str]:
+    def _listed(self, read: set[date]) -> set[str]:
         """A feature that a day lacks counts too, as its missing value may be a list."""
-        days = [self.manifests[segment.day] for segment in segments if self.manifests[segment.day].rows]
+        days = [self.manifests[day] for day in read]
         lists = {name for day in days for name, column in day.columns.items() if column.type.startswith("list")}
         return lists.union(*(self.features.absent_on(day.day) for day in days))
 
     def _needed(self, segments: Sequence[Segment], columns: Sequence[str], order: Order) -> list[str]:
-        thinned = order.negative_rate < 1
+        thinned = order.negative_rate < 1 or self.positives
         needed = [*columns, *[ROW_ID] * (thinned or any(each.split for each in segments)), *[self.label] * thinned]
         self._require(segments, needed)
         return list(dict.fromkeys(needed))
@@ -114,39 +139,32 @@ class StoredRows:
     def _require(self, segments: Sequence[Segment], columns: list[str]) -> None:
         for day in (segment.day for segment in segments if self.manifests[segment.day].rows):
             absent = self.features.absent_on(day)
-            for name in columns:
+            for name in (name for name in columns if not name.startswith(DUE)):
                 if name not in self.manifests[day].columns and name.partition("__")[0] not in absent:
                     raise RecmillError(f"{day} was built without the column {name}. Run recmill fg with --rebuild.")
 
-    def _chooser(self, segment: Segment, order: Order) -> Callable[[pa.Table], pa.Table]:
-        """What keeps the segment's own rows of a row group, in any thread."""
-        if (split := segment.split) and split not in self._dealers:
+    def _choice(self, segments: Sequence[Segment], order: Order) -> Choice:
+        splits = {segment.split for segment in segments if segment.split}
+        for split in splits - self._dealers.keys():
             first, last = split.days or (date.max, date.min)
             days = [Segment(day) for day in self.manifests if first <= day <= last]
             self._dealers[split] = Dealer(split, self.tables(days, [TIME, ROW_ID, split.by or ROW_ID]))
-        return partial(self._chosen, segment, order)
+        return Choice(self.label, self.positives, order, {split: self._dealers[split] for split in splits})
 
-    def _chosen(self, segment: Segment, order: Order, table: pa.Table) -> pa.Table:
-        if segment.split:
-            table = table.filter(self._dealers[segment.split].holds(segment.part, table[ROW_ID].to_numpy()))
-        if order.negative_rate < 1:
-            lucky = draws(table[ROW_ID].to_numpy(), order.seed, 1) < order.negative_rate
-            table = table.filter(lucky | (table[self.label].to_numpy() != 0))
-        return table
+
+def _remotely(readers: Readers, recipe: Recipe, planned: Sequence[Window]) -> Generator[Sealed, None, None]:
+    with closing(readers.pools(recipe, planned)) as pools:
+        for pool in pools:
+            yield pool, lambda _: None
 
 
 def _in_batches(
-    pools: list[tuple[Window, Pool]], filled: Iterator[Filled], size: int, cost: int | None, mixed: bool, position: int
+    planned: Sequence[Window], pools: Iterator[Sealed], size: int, cost: int | None, position: int
 ) -> Iterator[Rows]:
-    """As batches leave one pool, as many rows are asked for to fill the next. So reading never waits, nor runs away."""
-    held, early = list[Rows](), list[Filled]()
-    for (window, pool), following in zip_longest(pools, pools[1:]):
-        own, early = [*early, *islice(filled, len(window.groups) - len(early))], []
-        pool.seal(own, window.permutation(sum(len(each.places) for each in own)) if mixed else None)
-        del own
+    held = list[Rows]()
+    for window, (pool, taken) in zip(planned, pools, strict=True):
         first = start = min(max(0, position - window.start), len(pool))
-        carried, coming = sum(map(len, held)), len(following[0].groups) if following and mixed else 0
-
+        carried = sum(map(len, held))
         ends = batch_ends(carried + len(pool) - first, size, cost, partial(_costs, held, pool, first))
         for number, stop in enumerate([*(end - carried + first for end in ends), len(pool)]):
             if stop > start:
@@ -154,7 +172,7 @@ def _in_batches(
             if number < len(ends):
                 yield Rows.joined(held)
                 held, start = [], stop
-                early += islice(filled, coming * stop // max(1, len(pool)) - len(early))
+                taken(stop)
         pool.release()
     if held:
         yield Rows.joined(held)

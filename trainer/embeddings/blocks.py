@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Block:
@@ -9,6 +11,9 @@ class Block:
     rows: int
     column: int
     columns: int
+
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        return (rows >= self.row) & (rows < self.row + self.rows)
 
     def overlap(self, other: "Block") -> "Block | None":
         row, column = max(self.row, other.row), max(self.column, other.column)

@@ -1,9 +1,6 @@
 """Where each table goes: torchrec's planner, within the pipeline file's constraints and each rank's memory."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +20,7 @@ from features.errors import RecmillError
 from features.feature_set import FeatureSet
 from trainer.embeddings.blocks import Block
 from trainer.examples import has_weights
+from trainer.input_layout import InputLayout
 from trainer.optimizer_settings import BY_ROW, BY_VALUE
 from trainer.train_settings import TrainSpec
 
@@ -55,15 +53,6 @@ class Machine:
     device_memory: int
 
 
-def host_memory() -> int:
-    """The machine's, or its container's."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(limits)
-
-
 @dataclass(frozen=True)
 class Placement:
     sharding: str
@@ -76,18 +65,25 @@ class Placement:
 
 @dataclass(frozen=True)
 class TablePlan:
-    torchrec: ShardingPlan
+    torchrec: ShardingPlan | None
+    """None for tables on servers or in files."""
     tables: dict[str, Placement]
     machine: Machine
     room: int
     """For tables, on each rank's device."""
     host_room: int
+    servers: int = 0
+    """If there are any, blocks and bytes are theirs and not the ranks'."""
 
     @property
     def fits_twice(self) -> bool:
         """Whether each rank's host has room for a copy, from which a checkpoint is written while training goes on."""
         cached = any(own.cached for own in self.tables.values())
-        return not cached and max(self.bytes) * (2 if self.machine.device == "cpu" else 1) <= self.host_room
+        return (
+            bool(self.torchrec)
+            and not cached
+            and max(self.bytes) * (2 if self.machine.device == "cpu" else 1) <= self.host_room
+        )
 
     @property
     def bytes(self) -> list[int]:
@@ -101,7 +97,7 @@ def bags_of(features: FeatureSet, dim: int, settings: TrainSpec) -> EmbeddingBag
         EmbeddingBagConfig(
             name=f"t{n}", feature_names=names, num_embeddings=heights[table], embedding_dim=dim, data_type=kind
         )
-        for n, (table, names) in enumerate(features.tables.items())
+        for n, (table, names) in enumerate(InputLayout(features).slot_names.items())
     ]
     weighted = any(has_weights(features.features[name]) for names in features.tables.values() for name in names)
     return EmbeddingBagCollection(tables, is_weighted=weighted, device=torch.device("meta"))
@@ -114,7 +110,7 @@ def row_bytes(columns: int, settings: TrainSpec) -> int:
 
 def check_settings(features: FeatureSet, settings: TrainSpec, device: str) -> None:
     optimizer = settings.sparse_optimizer
-    if device == "cpu" and not optimizer.stateless_when_idle:
+    if (device == "cpu" or settings.held) and not optimizer.stateless_when_idle:
         raise RecmillError(
             f"train.sparse_optimizer.type: fbgemm has {optimizer.type} only for a GPU. On a CPU, use adagrad, "
             "rowwise_adagrad or sgd."
@@ -198,7 +194,8 @@ def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Ma
             f"{decimal(sum(heights.values()) * size)}, and each of {counted(ranks, 'rank')} has "
             f"{decimal(max(0, room))} of its {decimal(memory)} for them{held}. The largest is that of {name}, with "
             f"{rows:,} rows: {decimal(rows * size)}.\n"
-            "Use more machines, smaller tables, table_precision: fp16 or rowwise_adagrad, or loosen train.sharding."
+            "Use more machines, smaller tables, table_precision: fp16 or rowwise_adagrad, or loosen train.sharding. Or "
+            "keep them on disk with train.table_files, or on servers with train.hybrid."
         )
     # fbgemm keeps all of a rank's tables in one buffer.
     values = [
@@ -212,7 +209,7 @@ def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Ma
     ):
         raise RecmillError(
             "On a CPU, fbgemm 1.8's row-wise Adagrad updates the wrong rows once a rank has over 4 GiB of tables. "
-            "Use more ranks, or set train.sparse_optimizer.type to adagrad or sgd."
+            "Use more ranks, train.table_files or train.hybrid, or set train.sparse_optimizer.type to adagrad or sgd."
         )
     return plan
 
@@ -236,15 +233,22 @@ def _placement(name: str, rows: int, dim: int, chosen: Any, settings: TrainSpec,
     return Placement(sharding, cached, blocks, [int(size * share) for size in sizes])
 
 
-def show_plan(plan: TablePlan) -> None:
-    machine = plan.machine
-    if machine.ranks > 1:
-        table = Table("table", "sharding", "ranks", "memory", box=box.SIMPLE_HEAD, show_edge=False)
+def show_plan(plan: TablePlan, folder: str | None) -> None:
+    """`folder` is that of the tables' files."""
+    count, kind = len(plan.bytes), "server" if plan.servers else "rank"
+    if count > 1:
+        table = Table("table", "sharding", f"{kind}s", "memory", box=box.SIMPLE_HEAD, show_edge=False)
         for name, own in plan.tables.items():
             holders = sorted({rank for rank, _ in own.blocks})
-            where = "all" if len(holders) == machine.ranks else ", ".join(map(str, holders))
+            where = "all" if len(holders) == count else ", ".join(map(str, holders))
             table.add_row(name, own.sharding + ", cached" * own.cached, where, decimal(sum(own.bytes)))
         console.print(table)
-    each = ", ".join(map(decimal, plan.bytes)) if machine.ranks <= 8 else f"up to {decimal(max(plan.bytes))}"
-    ranks = f"{counted(machine.ranks, 'rank')} on {machine.device}"
-    say(f"{ranks}: tables and their optimizer's state take {each}, of {decimal(plan.room)} a rank.")
+    each = ", ".join(map(decimal, plan.bytes)) if count <= 8 else f"up to {decimal(max(plan.bytes))}"
+    who = f"{counted(plan.machine.ranks, 'rank')} on {plan.machine.device}"
+    who += f", and {counted(count, kind)}" * bool(plan.servers)
+    room = (
+        f"in sparse files in {folder}"
+        if folder
+        else f"of {'at least ' * bool(plan.servers)}{decimal(plan.room)} a {kind}"
+    )
+    say(f"{who}: tables and their optimizer's state take {each}, {room}.")

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
@@ -13,24 +12,14 @@ from torchrec.distributed import DistributedModelParallel
 
 from features.feature_set import FeatureSet
 from trainer.embeddings.blocks import Block
+from trainer.embeddings.holder import EPSILON, FUSED
 from trainer.embeddings.planning import Sharder, TablePlan, bags_of
-from trainer.embeddings.table import Shard
+from trainer.embeddings.shards import Shard
+from trainer.input_layout import InputLayout
 from trainer.kernels.bags import AdagradBags
 from trainer.kernels.dispatch import LEAST_ROWS
 from trainer.optimizer_settings import BY_ROW
 from trainer.train_settings import TrainSpec
-
-FUSED = {
-    "sgd": EmbOptimType.EXACT_SGD,
-    "adagrad": EmbOptimType.EXACT_ADAGRAD,
-    "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-    "adam": EmbOptimType.ADAM,
-    "partial_rowwise_adam": EmbOptimType.PARTIAL_ROWWISE_ADAM,
-    "lamb": EmbOptimType.LAMB,
-    "partial_rowwise_lamb": EmbOptimType.PARTIAL_ROWWISE_LAMB,
-    "lars_sgd": EmbOptimType.LARS_SGD,
-}
-EPSILON = 1e-8
 
 
 class ShardedTables:
@@ -40,7 +29,7 @@ class ShardedTables:
         self, features: FeatureSet, dim: int, settings: TrainSpec, plan: TablePlan, device: torch.device
     ) -> None:
         optimizer, self.dim = settings.sparse_optimizer, dim
-        self.fields = [name for names in features.tables.values() for name in names]
+        self.fields = InputLayout(features).table_keys
         # Stochastic rounding draws from a generator that no checkpoint can hold.
         fused = {"optimizer": FUSED[optimizer.type], "learning_rate": optimizer.lr, "eps": EPSILON}
         # The reader has checked every id against its table.
@@ -116,8 +105,8 @@ class ShardedTables:
             kernel.iter_cpu.fill_(step)
 
     @torch.no_grad()
-    def update_replicated(self) -> None:
-        """By the fused kernels' formulas and with the same state, so that a table can change its sharding."""
+    def finish_step(self) -> None:
+        """Updates replicated tables, by the kernels' formulas and with the same state, so their sharding can change."""
         for parameter, tensors in self._replicated:
             weight, squares = tensors["weight"], tensors.get("momentum1")
             assert parameter.grad is not None
@@ -129,6 +118,12 @@ class ShardedTables:
             weight.sub_(gradient, alpha=self.lr)
         for parameter, _ in self._replicated:
             parameter.grad = None
+
+    def settle(self) -> None:
+        """No update is ever under way between steps."""
+
+    def figures(self) -> dict[str, float]:
+        return {}
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -3,24 +3,19 @@
 Every rank has the whole map, and only its own shards of the vectors. No value depends on how the table is sharded.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, product
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from features.ragged import grouped
-from features.settings import fingerprint
 from features.zch.layout import EMPTY, RESERVED, Layout
 from features.zch.tally import places_among
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.preloaded import Preloaded
-
-INITIAL_DEVIATION = 0.01
-"""Larger first vectors are noise that one pass over the data does not wash out."""
-ROWS_AT_A_TIME = 2**16
-Piece = tuple[Block, Callable[[], Mapping[str, Tensor]]]
+from trainer.embeddings.shards import ROWS_AT_A_TIME, AnyShard, Noise, Piece
 
 
 @dataclass(frozen=True)
@@ -30,41 +25,29 @@ class RowMap:
     fingerprint: str
 
 
-@dataclass(frozen=True)
-class Shard:
-    block: Block
-    tensors: dict[str, Tensor]
-    """Its `weight`, and the optimizer's state, which has a number for each value or for each row."""
-
-    def holds(self, rows: np.ndarray) -> np.ndarray:
-        return (rows >= self.block.row) & (rows < self.block.row + self.block.rows)
-
-    def local(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(rows - self.block.row)
-
-
 class Table:
-    """`exchange` adds a tensor up over the ranks, for a table whose rows are spread over them."""
+    """`exchange` gives every rank's value, for a table whose rows are spread over shards."""
 
     def __init__(
         self,
         name: str,
         whole: Block,
-        shards: list[Shard],
+        shards: Sequence[AnyShard],
         seed: int,
         layout: Layout | None,
-        exchange: Callable[[Tensor], Tensor] | None = None,
+        exchange: Callable[[Any], list[Any]] | None = None,
         preloaded: Preloaded | None = None,
     ) -> None:
-        self.name, self.whole, self.shards, self.seed = name, whole, shards, seed
+        self.name, self.whole, self.shards, self.noise = name, whole, shards, Noise(seed, name, whole)
         self.exchange, self.preloaded = exchange, preloaded
         self.map = RowMap(layout, layout.empty(), "") if layout else None
         self.marks = {"updated": np.zeros(layout.rows, bool)} if layout else {}
         """For each row of a ZCH table, whether it has been `updated` for its present owner. During several epochs also
         whether it had been before the first (`known`), and whether its id has been `met` since this one began."""
-        for block in whole.cut(2**22):
-            rows = np.arange(block.row, block.row + block.rows)
-            self._start_afresh(rows, None if layout else rows, "")
+        for shard in shards:
+            shard.start(self.noise)
+        if preloaded and not layout:
+            self._preload(preloaded.ids, preloaded.ids)
 
     def move_to(self, new: RowMap) -> None:
         """A key keeps its vector and optimizer state. A row with a new owner starts afresh."""
@@ -74,87 +57,68 @@ class Table:
             self._copy(sources[sources >= 0], rows[sources >= 0])
             self._adopt(new, rows, sources, self.marks)
 
+    def reassign(self, rows: np.ndarray, owners: np.ndarray, occasion: str) -> None:
+        """Gives these rows to keys that had none, or to nobody. It changes the map in place, whatever its size."""
+        assert self.map
+        self.map.owners[rows], self.marks["updated"][rows], fresh = owners, False, rows[owners != EMPTY]
+        self._adopt(RowMap(self.map.layout, self.map.owners, occasion), fresh, np.full(len(fresh), -1), {})
+
     def load(
-        self, pieces: Iterable[Piece], saved: RowMap | None, marks: dict[str, np.ndarray], new: RowMap | None
+        self, pieces: Sequence[Piece], saved: RowMap | None, marks: dict[str, np.ndarray], new: RowMap | None
     ) -> None:
         """Takes up a checkpoint's table, however that was cut. If it has another shape, its keys move to `new`."""
         if not (saved and new):
             self.map, self.marks = saved, marks
-            self._fill(pieces, None)
+            for shard in self.shards:
+                shard.fill(pieces, None)
             return
         rows, sources = np.flatnonzero(new.owners != EMPTY), np.full(self.whole.rows, -1)
         sources[rows] = _sources(saved, new, rows)
-        self._fill(pieces, sources)
+        for shard in self.shards:
+            shard.fill(pieces, sources[shard.block.within(self.whole)[0]])
         self.marks = {name: np.zeros(self.whole.rows, bool) for name in marks}
         self._adopt(new, rows, sources[rows], marks)
-
-    def _fill(self, pieces: Iterable[Piece], sources: np.ndarray | None) -> None:
-        for shard in self.shards:
-            for tensor in (own for own in shard.tensors.values() if own.dim() == 1):
-                tensor.zero_()
-        for block, read in pieces:
-            saved: Mapping[str, Tensor] | None = None
-            for shard in self.shards:
-                rows = block if sources is None else shard.block
-                if not (both := shard.block.overlap(Block(rows.row, rows.rows, block.column, block.columns))):
-                    continue
-                ours: slice | Tensor
-                theirs: slice | Tensor
-                (ours, our_columns), (theirs, their_columns) = both.within(shard.block), both.within(block)
-                if sources is not None:
-                    wanted = sources[both.row : both.row + both.rows] - block.row
-                    inside = np.flatnonzero((wanted >= 0) & (wanted < block.rows))
-                    ours, theirs = torch.from_numpy(inside), torch.from_numpy(wanted[inside])
-                saved = saved or read()
-                for name in shard.tensors.keys() & saved.keys():
-                    tensor = shard.tensors[name]
-                    if tensor.dim() == 2:
-                        tensor[ours, our_columns] = saved[name][theirs, their_columns].to(tensor)
-                    else:  # a mean over the row's columns
-                        tensor[ours] += saved[name][theirs].to(tensor) * (both.columns / shard.block.columns)
 
     def _copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Everything is read before anything is written, as a row may be both."""
         writes = []
         for first in range(0, len(sources), ROWS_AT_A_TIME):
             old, new = (rows[first : first + ROWS_AT_A_TIME] for rows in (sources, targets))
-            for shard in self.shards:
-                had, gets = shard.holds(old), shard.holds(new)
-                for tensor in shard.tensors.values():
-                    values = torch.zeros(len(old), *tensor.shape[1:])
-                    values[had] = tensor[shard.local(old[had])].to(values)
-                    writes.append((tensor, shard.local(new[gets]), (self.exchange or torch.clone)(values)[gets]))
-        for tensor, rows, values in writes:
-            tensor[rows] = values.to(tensor)
+            if not self.exchange:
+                writes += [(shard, new, _on_host(shard.take(old))) for shard in self.shards]
+                continue
+            held = [(shard, shard.block.holds(old)) for shard in self.shards]
+            ours = [(new[had], _on_host(shard.take(old[had]))) for shard, had in held]
+            for (rows, values), shard in product(chain(*self.exchange(ours)), self.shards):
+                if (gets := shard.block.holds(rows)).any():
+                    writes.append((shard, rows[gets], {name: own[gets] for name, own in values.items()}))
+        for shard, rows, values in writes:
+            shard.put(rows, values)
 
     def _adopt(self, new: RowMap, rows: np.ndarray, sources: np.ndarray, marks: Mapping[str, np.ndarray]) -> None:
         for name, old in marks.items():
             self.marks[name][rows] = (sources >= 0) & old[sources]
         self.map, fresh = new, rows[sources < 0]
-        self._start_afresh(fresh, new.owners[fresh], new.fingerprint)
+        for shard in self.shards:
+            shard.start_afresh(fresh, self.noise.on(new.fingerprint))
+        self._preload(fresh, new.owners[fresh])
 
-    def _start_afresh(self, rows: np.ndarray, ids: np.ndarray | None, occasion: str) -> None:
-        """Noise is seeded by the occasion and the run of rows, so it is the same day by day and on any ranks."""
-        for run, members in grouped(np.arange(len(rows)), rows // ROWS_AT_A_TIME):
-            own, vectors = rows[members], None
-            if self.preloaded and ids is not None:
-                places = places_among(ids[members], self.preloaded.ids)
-                vectors = torch.from_numpy(self.preloaded.vectors[places[places >= 0]])
-                for marks in self.marks.values():
-                    marks[own[places >= 0]] = True
-            if not (shards := [shard for shard in self.shards if shard.holds(own).any()]):
-                continue
-            seed = int(fingerprint([self.seed, self.name, f"{occasion}{run or ''}"]), 16)
-            values = torch.randn(len(own), self.whole.columns, generator=torch.Generator().manual_seed(seed))
-            values *= INITIAL_DEVIATION
-            if vectors is not None:
-                values[torch.from_numpy(places >= 0)] = torch.nn.functional.pad(
-                    vectors, (0, self.whole.columns - vectors.shape[1])
-                )
-            for shard in shards:
-                held, columns = shard.holds(own), shard.block.within(self.whole)[1]
-                for name, tensor in shard.tensors.items():
-                    tensor[shard.local(own[held])] = values[held][:, columns].to(tensor) if name == "weight" else 0
+    def _preload(self, rows: np.ndarray, ids: np.ndarray) -> None:
+        if not self.preloaded:
+            return
+        places = places_among(ids, self.preloaded.ids)
+        rows, vectors = rows[places >= 0], torch.from_numpy(self.preloaded.vectors[places[places >= 0]])
+        vectors = torch.nn.functional.pad(vectors, (0, self.whole.columns - vectors.shape[1]))
+        for marks in self.marks.values():
+            marks[rows] = True
+        for shard in self.shards:
+            held = shard.block.holds(rows)
+            shard.put(rows[held], {"weight": vectors[held][:, shard.block.within(self.whole)[1]]})
+
+    def touch(self, rows: np.ndarray) -> None:
+        """Gives their first vectors to those of them that wait for training to touch them."""
+        for shard in self.shards:
+            shard.touch(np.unique(rows[shard.block.holds(rows)]))
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
         if self.map and epochs > 1:
@@ -172,6 +136,10 @@ class Table:
 def scoring_map(owners: np.ndarray, updated: np.ndarray) -> np.ndarray:
     """The map without the ids that were never trained: their vectors are noise, and the unknown row's is not."""
     return np.where(updated | (owners < 0), owners, EMPTY)
+
+
+def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: own.cpu() for name, own in tensors.items()}
 
 
 def _sources(old: RowMap, new: RowMap, rows: np.ndarray) -> np.ndarray:

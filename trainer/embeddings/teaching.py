@@ -1,12 +1,14 @@
 """How the unknown rows of ZCH tables learn."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from features.compiled import compiled
 from trainer.data.packed import Packed
 from trainer.embeddings.table import Table
+from trainer.examples import Bags
 
 _NO_MARKS = np.empty(0, bool)
 
@@ -20,13 +22,21 @@ def taught(batch: Packed, tables: Sequence[Table]) -> Packed:
     if not any(table.map for table in tables):
         return batch
     ids, offsets, count = np.empty(2 * len(batch.ids), np.int64), np.zeros(len(batch.offsets), np.int64), 0
-    origins = np.empty(0 if batch.weights is None else len(ids), np.int64)
+    origins = np.empty(0 if batch.weights is None and batch.steps is None else len(ids), np.int64)
     for field, table in enumerate(tables):
         own, updated = slice(field * len(batch), (field + 1) * len(batch) + 1), table.marks.get("updated", _NO_MARKS)
         marks = table.marks.get("met", updated), updated, table.map.layout.bucket_rows if table.map else 0
         count = _with_unknown_rows(batch.ids, batch.offsets[own], *marks, ids, offsets[own], origins)
-    weights = None if batch.weights is None else batch.weights[origins[:count]]
-    return Packed(batch.fields, ids[:count], offsets, weights, batch.dense)
+    weights, steps = (None if own is None else own[origins[:count]] for own in (batch.weights, batch.steps))
+    return replace(batch, ids=ids[:count], offsets=offsets, weights=weights, steps=steps)
+
+
+def as_known(bags: Bags, table: Table) -> Bags:
+    """An id that no event has taught yet is unknown, just as it would be in scoring."""
+    if not table.map:
+        return bags
+    unknown = table.map.layout.unknown_rows(bags.ids // table.map.layout.bucket_rows)
+    return replace(bags, ids=np.where(table.marks["updated"][bags.ids], bags.ids, unknown))
 
 
 @compiled

@@ -12,27 +12,35 @@ from torch import Tensor
 
 from features.auc import auc
 from features.errors import RecmillError
+from features.hashing import KeyIndex
+from features.zch.tally import places_among
 from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
+from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
-from trainer.examples import Bags, Examples, Maps, binary_labels, columns_for
+from trainer.examples import Bags, Examples, Maps, columns_for
+from trainer.export.items import index_figures
 from trainer.export.origin import Origin, lacking
 from trainer.export.writing import trained_model
-from trainer.loop.checkpoint import read_table, read_tensors
-from trainer.metrics import probabilities
+from trainer.input_layout import BATCH
+from trainer.loop.checkpoint import read_table
 from trainer.metrics.importance import permutation_importance
+from trainer.models.base import Whole
 from trainer.segments import Segment
 from trainer.serving.dense import load_dense, module_of
 from trainer.serving.inputs import Inputs
+from trainer.serving.outputs import model_inputs, outputs_of
 from trainer.serving.precision import RowFormat
-from trainer.serving.scorer import logits_of
 from trainer.serving.stored import Export
 from trainer.serving.tables import summed
 from trainer.serving_settings import ExportSpec
+from trainer.tasks import Tasks
+from trainer.tensor_files import read_tensors
+from trainer.timelines.log import StoredLogs, looked_up
 
 CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4
-IMPORTANCE_ROWS = 20_000
+IMPORTANCE_ROWS, TIMELINE_ROWS = 20_000, 256
 
 
 class _Excerpt:
@@ -60,7 +68,11 @@ class Checked:
 
 def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checked:
     """Raises unless they agree as far as the precision allows."""
-    features, stored, model = export.features, _sample(export, origin, settings.check_rows), trained_model(origin)
+    features, model, most = export.features, trained_model(origin), settings.check_rows
+    # Each row of such a model costs a pass over its events, and in fp32 there is no change of AUC to measure.
+    stored, logs = _sample(
+        export, origin, min(most, TIMELINE_ROWS) if model.reading and settings.precision == "fp32" else most
+    )
     asked: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {table: [] for table in origin.saved.maps}
 
     @lru_cache(1)
@@ -72,47 +84,71 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checke
         asked[table].append((keys, origin.saved.maps[table].layout.lookup(owners(table), keys)))
         return asked[table][-1][1]
 
-    examples = Examples.of(stored, features, {table: partial(look_up, table) for table in asked})
+    maps = {table: partial(look_up, table) for table in asked}
+    examples = Examples.of(logs.beside(stored), features, maps, len(stored))
+    bags = dict(examples.bags)
+    for spans in examples.timelines.values():
+        bags |= looked_up(spans.log.events.take(spans.places()), features, maps).bags
     owners.cache_clear()
-    rows = {t: np.unique(np.concatenate([examples.bags[n].ids for n in names])) for t, names in features.tables.items()}
+    rows = {t: np.unique(np.concatenate([bags[n].ids for n in names])) for t, names in features.tables.items()}
     tables = {name: table for table, names in features.tables.items() for name in names}
     ours, theirs, form = _Excerpt(rows, tables), _Excerpt(rows, tables), RowFormat(settings.precision, model.table_dim)
+    ours.maps = theirs.maps = {table: _as_answered(own) for table, own in asked.items() if model.reading}
     for table, wanted in rows.items():
         theirs.vectors[table] = _of_checkpoint(origin, table, wanted, form.dim)
         ours.vectors[table] = _of_export(export, table, wanted, form, asked.get(table, []))
         if not (abs(ours.vectors[table] - theirs.vectors[table]) <= _tolerance(theirs.vectors[table], form)).all():
             raise _unlike(f"table {table} has other vectors")
 
-    dense, warning = load_dense(export, module_of(export), CPU)
-    exported, reference = logits_of(examples, ours, dense, CPU), logits_of(examples, theirs, model, CPU)
-    expected = reference if form.precision == "fp32" else logits_of(examples, ours, model, CPU)
-    if warning or abs(probabilities(exported) - probabilities(expected)).max() > SCORE_TOLERANCE:
+    (dense, warning), tasks, layout = load_dense(export, module_of(export), CPU), export.tasks, model.front.layout
+    whole = Whole(model)
+    exported, reference = (
+        outputs_of(examples, model, ours, dense, CPU),
+        outputs_of(examples, model, theirs, whole, CPU),
+    )
+    expected = reference if form.precision == "fp32" else outputs_of(examples, model, ours, whole, CPU)
+    if warning or _largest_change(tasks, exported, expected) > SCORE_TOLERANCE:
         raise _unlike(warning or "its dense part gives other scores")
     Inputs(export, None)  # reads the side tables and the state back
-    labels = binary_labels(stored, export.record.label)
 
     def importance() -> dict[str, float]:
-        some = examples[0:IMPORTANCE_ROWS]
-        embeddings = theirs.pooled(some.bags).view(len(some.bags), len(some), -1).transpose(0, 1).contiguous()
-        return permutation_importance(model, features, embeddings, torch.tensor(some.dense), labels[: len(some)])
+        if tasks.main.loss.kind != "binary" or model.reading:
+            return {}
+        some = examples[0 : IMPORTANCE_ROWS * layout.batch // BATCH]
+        embeddings, numbers = model_inputs(some, layout, theirs, CPU)
+        return permutation_importance(
+            lambda *inputs: tasks.logits(whole(*inputs).numpy())[tasks.main.name],
+            layout,
+            features.stored,
+            (embeddings, numbers.clone()),
+            tasks.main.labels(stored)[: len(some)],
+        )
 
-    return Checked(_changes(labels, exported, reference, settings), importance)
+    figures = _changes(tasks, stored, exported, reference, settings)
+    return Checked(figures | (index_figures(export, stored, logs) if export.record.retrieval else {}), importance)
 
 
-def _sample(export: Export, origin: Origin, most: int) -> pa.Table:
+def _as_answered(asked: list[tuple[np.ndarray, np.ndarray]]) -> Callable[[np.ndarray], np.ndarray]:
+    keys, rows = map(np.concatenate, zip(*asked, strict=True))
+    index = KeyIndex(keys)
+    return lambda wanted: rows[index.places(wanted)]
+
+
+def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, StoredLogs]:
     """The first rows of the holdout, or failing that of the newest day."""
     record, features = export.record, export.features
     rows = StoredRows(origin.store, origin.manifests, features, record.label)
-    columns = [record.label, *columns_for(features, origin.saved.maps)]
+    columns = [*export.tasks.columns, *columns_for(features, origin.saved.maps)]
     for segments in (origin.holdout, *([Segment(day)] for day in reversed(list(origin.manifests)))):
-        found: list[pa.Table] = []
+        found, used = list[pa.Table](), list[Segment]()
         for segment in segments:
             if sum(map(len, found)) < most and not lacking(record, [segment], origin.manifests):
+                used.append(segment)
                 with closing(rows.tables([segment], columns)) as tables:
                     while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
                         found.append(table)
         if sum(map(len, found)):
-            return concatenate(found)[:most]
+            return concatenate(found)[:most], rows.logs(used)
     raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 
@@ -121,8 +157,14 @@ def _of_checkpoint(origin: Origin, table: str, wanted: np.ndarray, dim: int) -> 
     for block, read in read_table(origin.folder, origin.saved, table)[1]:
         own = slice(*np.searchsorted(wanted, [block.row, block.row + block.rows]))
         if own.start < own.stop:
-            picked = read()["weight"][torch.from_numpy(wanted[own] - block.row)]
-            vectors[own, block.column : block.column + block.columns] = picked.float().numpy()
+            saved, places = read(), wanted[own] - block.row
+            weight = saved["weight"]
+            if ROWS in saved:  # what it lacks finds the zeros at the end
+                places, weight = (
+                    places_among(places, saved[ROWS].numpy()),
+                    torch.nn.functional.pad(weight, (0, 0, 0, 1)),
+                )
+            vectors[own, block.column : block.column + block.columns] = weight[torch.from_numpy(places)].float().numpy()
     return vectors
 
 
@@ -150,17 +192,26 @@ def _tolerance(vectors: np.ndarray, form: RowFormat) -> np.ndarray | float:
     return step / 2 + abs(vectors).max(axis=1, keepdims=True) * 4e-3 + 2e-5
 
 
-def _changes(labels: np.ndarray, exported: np.ndarray, reference: np.ndarray, settings: ExportSpec) -> dict[str, float]:
-    figures = {
-        "rows": len(labels),
-        "max_score_change": float(abs(probabilities(exported) - probabilities(reference)).max()),
-    }
-    if (ours := auc(labels, exported)) is not None and (theirs := auc(labels, reference)) is not None:
-        figures |= {"auc": ours, "auc_change": ours - theirs}
+def _largest_change(tasks: Tasks, outputs: np.ndarray, reference: np.ndarray) -> float:
+    """Of any score. That of a number over 1 counts as a share of it."""
+    pairs = zip(tasks.scores(outputs).values(), tasks.scores(reference).values(), strict=True)
+    return max(float((abs(ours - theirs) / np.maximum(1, abs(theirs))).max()) for ours, theirs in pairs)
+
+
+def _changes(
+    tasks: Tasks, rows: pa.Table, exported: np.ndarray, reference: np.ndarray, settings: ExportSpec
+) -> dict[str, float]:
+    figures = {"rows": len(rows), "max_score_change": _largest_change(tasks, exported, reference)}
+    for task in (task for task in tasks if task.loss.kind == "binary"):
+        ours, theirs = (auc(task.labels(rows), tasks.logits(each)[task.name]) for each in (exported, reference))
+        if ours is None or theirs is None:
+            continue
+        figures |= {"auc": ours, "auc_change": ours - theirs} if task is tasks.main else {}
         if settings.max_auc_drop is not None and theirs - ours > settings.max_auc_drop:
             raise RecmillError(
-                f"As {settings.precision}, the AUC falls from {theirs:.4f} to {ours:.4f}, which breaks "
-                f"export.max_auc_drop ({settings.max_auc_drop}). Export this checkpoint at a higher precision."
+                f"As {settings.precision}, the AUC{f' of {task.name}' * (len(tasks) > 1)} falls from {theirs:.4f} to "
+                f"{ours:.4f}, which breaks export.max_auc_drop ({settings.max_auc_drop}). Export this checkpoint at a "
+                "higher precision."
             )
     return figures
 

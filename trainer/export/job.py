@@ -4,6 +4,7 @@ from typing import Any
 
 from features.console import counted, say
 from features.locations import Location
+from features.suppression import finished_requests
 from trainer.export.check import Checked, check_export
 from trainer.export.origin import Origin
 from trainer.export.writing import write_export
@@ -11,7 +12,7 @@ from trainer.serving.stored import Export, Files
 from trainer.settings import Pipeline
 from trainer.tracking.description import code_tags
 from trainer.tracking.logged_model import pending_model, saved_model
-from trainer.tracking.registry import Registry, Version
+from trainer.tracking.registry import FORGOTTEN, Registry, Version
 from trainer.tracking.run import Run, tracked_run
 
 
@@ -19,21 +20,22 @@ def export_tags(pipeline: Pipeline) -> dict[str, str]:
     return {"precision": pipeline.export.precision, "dense": pipeline.export.dense}
 
 
-def register(run: Run, origin: Origin, **tags: str) -> tuple[Version, Checked]:
+def register(run: Run, origin: Origin, forgotten: int, **tags: str) -> tuple[Version, Checked]:
     """Streams the export to the run's artifact store, and makes it the next version."""
     with pending_model(run.client, run.experiment_id, str(run.id)) as model:
         export, checked = _checked(model.files, origin)
         run.metrics({f"export_{name}": value for name, value in checked.figures.items()}, origin.saved.steps)
         run.outbox.drain()
         model.complete(export)
+    tags |= {FORGOTTEN: str(forgotten)} if forgotten else {}
     version = run.register(model.id, checkpoint=origin.saved.folder, **export_tags(origin.pipeline), **tags)
     say(f"Registered {run.name} version {version.number}.")
     return version, checked
 
 
-def export_checkpoint(pipeline: Pipeline, checkpoint: str, output: str | None) -> dict[str, Any]:
+def export_checkpoint(pipeline: Pipeline, origin: Origin, output: str | None) -> dict[str, Any]:
     """`recmill export`: as a new version, or else to a folder."""
-    origin = Origin.named(pipeline, checkpoint)
+    forgotten = finished_requests(origin.store.root)
     result = {"checkpoint": origin.saved.number} | export_tags(pipeline)
     say(f"Exporting checkpoint {origin.saved.number} as {pipeline.export.precision}.")
     if output:
@@ -46,7 +48,7 @@ def export_checkpoint(pipeline: Pipeline, checkpoint: str, output: str | None) -
         tags = code_tags(pipeline) | {"recmill.exports": origin.saved.folder, "recmill.trained_in": origin.saved.run_id}
         run.describe({"export": pipeline.export.model_dump()}, tags)
         run.outbox.drain()
-        version, checked = register(run, origin)
+        version, checked = register(run, origin, forgotten)
     return result | {"export": checked.figures, "output": None, "version": version.number, "run_id": version.run_id}
 
 
@@ -62,4 +64,7 @@ def _checked(files: Files, origin: Origin) -> tuple[Export, Checked]:
         "it gives the checkpoint's scores" if settings.precision == "fp32" else f"as {settings.precision}, {changes}"
     )
     say(f"Checked the export on {counted(int(figures['rows']), 'row')}: {outcome}.")
+    if "items" in figures:
+        found = f"{figures['index_recall']:.1%} of the best {export.tasks.main.k}"
+        say(f"Indexed {counted(int(figures['items']), 'item')}. A search finds {found} that scoring them all does.")
     return export, checked

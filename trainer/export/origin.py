@@ -27,6 +27,8 @@ class Origin:
     newest: Manifest
     """The day whose side tables and point-in-time state travel with the model."""
     holdout: list[Segment]
+    records: CheckpointRecords | None = None
+    """Where the checkpoint is, if not in the store."""
 
     @cached_property
     def store(self) -> Store:
@@ -34,7 +36,7 @@ class Origin:
 
     @cached_property
     def folder(self) -> Location:
-        return CheckpointRecords.of(self.store, self.pipeline.data.name).root / self.saved.folder
+        return (self.records or CheckpointRecords.of(self.store, self.pipeline.data.name)).root / self.saved.folder
 
     @classmethod
     def named(cls, pipeline: Pipeline, checkpoint: str) -> "Origin":
@@ -43,7 +45,7 @@ class Origin:
         manifests = store.manifests()
         saved = CheckpointRecords.of(store, pipeline.data.name).named(checkpoint, pipeline.train)
         filled = list(filled_days(manifests, Days()))
-        pipeline = as_stored(pipeline, store, manifests, [], filled[-1], saved.lacks(pipeline.data), pipeline.label)
+        pipeline = as_stored(pipeline, store, manifests, [], filled[-1], saved.lacks(pipeline.data), for_model=True)
         require_continuity(
             saved, definition_of(pipeline) | {"train": saved.definition["train"]}, list(pipeline.data.features)
         )

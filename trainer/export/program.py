@@ -7,18 +7,19 @@ from pathlib import Path
 import torch
 
 from features.errors import RecmillError
-from trainer.models.base import Inputs, RankingModel
+from trainer.input_layout import BATCH
+from trainer.models.base import RankingModel, Whole
 from trainer.serving.dense import PROGRAM
-from trainer.serving.scorer import BATCH
 
 
-def program_of(model: RankingModel, inputs: Inputs, compiled: bool) -> bytes:
+def program_of(model: RankingModel, compiled: bool) -> bytes:
     """For batches of any size, on a CPU."""
-    example = torch.zeros(64, inputs.fields, model.table_dim), torch.zeros(64, inputs.numbers)
+    layout = model.front.layout
+    example = torch.zeros(64, len(layout.keys), model.table_dim), torch.zeros(64, layout.numbers)
     rows = torch.export.Dim("rows", min=1, max=BATCH)
     try:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-            program = torch.export.export(model.eval(), example, dynamic_shapes=({0: rows}, {0: rows}))
+            program = torch.export.export(Whole(model).eval(), example, dynamic_shapes=({0: rows}, {0: rows}))
             if not compiled:
                 torch.export.save(program, content := io.BytesIO())
                 return content.getvalue()

@@ -35,11 +35,11 @@ def state_files(
 ) -> Iterator[tuple[str, bytes]]:
     for number, side in enumerate(sides):
         rows = store.side_table(side).rows
-        yield f"side-{number}.parquet", _parquet(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
+        yield f"side-{number}.parquet", as_parquet(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
     for name, feature in features.past.items():
         files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
         events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
-        yield f"past-{name}.parquet", _parquet(compacted(feature, events, day.day, zone))
+        yield f"past-{name}.parquet", as_parquet(compacted(feature, events, day.day, zone))
 
 
 def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord]) -> str:
@@ -49,7 +49,7 @@ def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord
 def refresh_model(pipeline: Pipeline, days: Days, model: str | None) -> dict[str, Any]:
     """`recmill refresh`: by default of the champion."""
     registry, store = Registry(pipeline), Store(pipeline.data.store)
-    model, verdicts = model or registry.alias_uri(), Verdicts(store, pipeline.data.name, pipeline.data.source.gaps)
+    model, verdicts = model or registry.alias_uri(), Verdicts.on(store, pipeline.data)
     try:
         return _refresh(open_export(model, registry.uri), store, days, verdicts) | {"model": model}
     except OSError as error:
@@ -65,7 +65,11 @@ def _refresh(export: Export, store: Store, days: Days, verdicts: Verdicts) -> di
     if first_bad <= (days.end or date.max) and first_bad != date.max:
         warn(f"{first_bad} was found broken, so only the state from before it is used.")
         days = Days()
-    current, day = export.newest_state(), manifests[max(each for each in filled_days(usable, days) if each in days)]
+    # With `source.samples`, a day may have events and no rows.
+    eventful = [d for d, m in usable.items() if m.expired_rows is None and any(own.events for own in m.past.values())]
+    chosen = [each for each in eventful if each in days]
+    chosen += [each for each in filled_days(usable, Days() if chosen else days) if each in days]
+    current, day = export.newest_state(), manifests[max(chosen)]
     now = current.day if current else record.clock.day
     if not (features.past or record.side_keys):
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
@@ -108,6 +112,6 @@ def _same_side(export: Export, number: int, day: Manifest) -> SideRecord:
     raise RecmillError(f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model.")
 
 
-def _parquet(table: pa.Table) -> bytes:
+def as_parquet(table: pa.Table) -> bytes:
     pq.write_table(table, content := pa.BufferOutputStream(), use_compliant_nested_type=False)
     return bytes(content.getvalue())

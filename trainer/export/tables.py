@@ -1,6 +1,6 @@
 """Cuts a checkpoint's tables into an export's files, holding only the pieces that the next file overlaps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import fbgemm_gpu  # noqa: F401  (it registers torch.ops.fbgemm)
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from features.zch.layout import Layout
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.table import Piece
+from trainer.embeddings.shards import ROWS, Piece
 from trainer.serving.precision import SCALE_AND_BIAS, RowFormat
 
 PIECE_BYTES = 2**26
@@ -39,10 +39,28 @@ def runs_of_rows(pieces: Sequence[Piece], edges: Sequence[int], dim: int) -> Ite
         yield rows
 
 
+def sparse_runs(pieces: Sequence[Piece], edges: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+    """Likewise of sparse pieces: the rows that there are, and their places after the edge."""
+    held: dict[Block, Mapping[str, Tensor]] = {}
+    for start, stop in pairwise(edges):
+        rows, vectors = [], []
+        for block, read in sorted(pieces, key=lambda piece: piece[0].row):
+            if block.row < stop and start < block.row + block.rows:
+                saved = held[block] = held[block] if block in held else read()
+                own = slice(*torch.searchsorted(saved[ROWS], torch.tensor([start, stop]) - block.row).tolist())
+                rows.append(saved[ROWS][own] + (block.row - start))
+                vectors.append(saved["weight"][own].float())
+                if block.row + block.rows <= stop:
+                    del held[block]
+        yield {ROWS: torch.cat(rows), "weight": torch.cat(vectors)}
+
+
 def encoded(rows: Tensor, form: RowFormat) -> Tensor | None:
     """None if a value is past what float16 holds."""
     if form.precision == "fp32":
         return rows
+    if not len(rows) and form.bits <= 8:
+        return torch.empty(0, form.bytes, dtype=torch.uint8)
     if form.precision == "fp16":
         packed = halves = rows.half()
     else:

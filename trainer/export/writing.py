@@ -1,6 +1,7 @@
 """Writes an export's files, each as soon as it is made."""
 
 import zlib
+from itertools import pairwise
 from typing import Any
 
 import safetensors.torch
@@ -10,19 +11,21 @@ from features.errors import RecmillError
 from features.pipeline import DataPipeline
 from features.zch.layout import Layout
 from trainer.embeddings.table import scoring_map
+from trainer.export.items import item_files
 from trainer.export.origin import Origin
 from trainer.export.program import program_of
 from trainer.export.state import state_files, state_origin
-from trainer.export.tables import encoded, piece_starts, runs_of_rows
-from trainer.loop.checkpoint import read_table, read_tensors
+from trainer.export.tables import encoded, piece_starts, runs_of_rows, sparse_runs
+from trainer.loop.checkpoint import read_table
 from trainer.loop.checkpoint_records import Checkpoint
 from trainer.loop.course import new_model
-from trainer.models.base import Inputs, RankingModel, input_names
+from trainer.models.base import RankingModel
 from trainer.serving.dense import PROGRAM, WEIGHTS, this_machine
 from trainer.serving.past import Clock
 from trainer.serving.precision import RowFormat
-from trainer.serving.stored import DenseProgram, Export, ExportRecord, Files, piece_file
+from trainer.serving.stored import DenseProgram, Export, ExportRecord, Files, RetrievalRecord, piece_file
 from trainer.serving_settings import ExportSpec
+from trainer.tensor_files import read_tensors
 
 
 def trained_model(origin: Origin) -> RankingModel:
@@ -34,28 +37,36 @@ def trained_model(origin: Origin) -> RankingModel:
 def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
     """All but the record, which the caller writes once the rest has passed its check."""
     pipeline, newest, model, checksums = origin.pipeline, origin.newest, trained_model(origin), {}
-    data, source, program = pipeline.data, pipeline.data.source, None
+    data, source, spec, program = pipeline.data, pipeline.data.source, pipeline.model, None
 
     def write(name: str, content: bytes) -> None:
         files.write(name, content)
         checksums[name] = zlib.crc32(content)
 
-    write(WEIGHTS, safetensors.torch.save(model.state_dict()))
+    # Copied, as safetensors refuses layers that share their weights.
+    write(WEIGHTS, safetensors.torch.save({k: own.clone().contiguous() for k, own in model.state_dict().items()}))
     if settings.dense != "module":
         compiled = settings.dense == "aot"
-        write(PROGRAM, program_of(model, Inputs(*map(len, input_names(data))), compiled))
+        write(PROGRAM, program_of(model, compiled))
         program = DenseProgram(compiled=compiled, made_for=this_machine(compiled))
 
-    form, starts = RowFormat(settings.precision, model.table_dim), {}
+    form, starts, stored = RowFormat(settings.precision, model.table_dim), {}, dict[str, int]()
     for name, height in data.heights().items():
         head, pieces = read_table(origin.folder, origin.saved, name)
         mapped = origin.saved.maps.get(name)
         layout = mapped.layout if mapped else Layout(height, 1)
         starts[name] = piece_starts(layout, form.dim)
-        for row, rows in zip(starts[name], runs_of_rows(pieces, [*starts[name], layout.rows], form.dim), strict=True):
-            if (weight := encoded(rows, form)) is None:
+        edges = [*starts[name], layout.rows]
+        runs = (
+            sparse_runs(pieces, edges)
+            if origin.saved.sparse
+            else ({"weight": rows} for rows in runs_of_rows(pieces, edges, form.dim))
+        )
+        for (row, stop), tensors in zip(pairwise(edges), runs, strict=True):
+            if (weight := encoded(tensors["weight"], form)) is None:
                 raise RecmillError(f"Table {name} has values too large for {form.precision}. Export it as fp32.")
-            tensors, own = {"weight": weight}, slice(row, row + len(rows))
+            tensors["weight"], own = weight, slice(row, stop)
+            stored[name] = stored.get(name, 0) + len(weight)
             if mapped:
                 tensors["keys"] = torch.from_numpy(scoring_map(head["keys"][own].numpy(), head["updated"][own].numpy()))
             write(piece_file(name, row), safetensors.torch.save(tensors))
@@ -69,10 +80,12 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
     null_values |= {column: join.null_values for join, side in joins for column in side.columns}
     record = ExportRecord(
         feature_set=_with_layouts(data, origin.saved),
-        label=pipeline.label,
+        label=pipeline.tasks.main.label,
+        tasks=pipeline.tasks.all,
         inputs=newest.inputs_like(pipeline.model_inputs),
-        model=pipeline.model.type,
+        model=f"model.py:{spec.name}" if spec.code else spec.type,
         options=model.config.model_dump(),
+        parts=spec.parts(),
         null_values={column: spellings for column, spellings in null_values.items() if spellings},
         decimals={column: join.decimal for join, side in joins for column in side.columns if join.decimal},
         side_keys=[side.key for side in sides],
@@ -82,9 +95,21 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
         holdout=origin.holdout,
         precision=settings.precision,
         pieces=starts,
+        sparse=stored if origin.saved.sparse else {},
+        format_version=5 if origin.saved.sparse else 4 if pipeline.retrieval else 3,
         program=program,
         checksums=checksums,
     )
+    if retrieval := pipeline.retrieval:
+        user = retrieval.user if retrieval.exclude_seen else None
+        record.retrieval = RetrievalRecord(user=user, index=retrieval.index, decimal=source.decimal)
+        for name, content in item_files(_as_it_will_be_read(files, record), origin):
+            write(name, content)
+        record.checksums = checksums
+    return _as_it_will_be_read(files, record)
+
+
+def _as_it_will_be_read(files: Files, record: ExportRecord) -> Export:
     return Export(files, ExportRecord.decode(record.encode(), "The export's record"))
 
 

@@ -1,6 +1,7 @@
 """The champion alias, the former champions that it can be rolled back to, and `recmill rollback`."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -9,8 +10,10 @@ from features.errors import RecmillError
 from features.store import Store
 from features.store.verdicts import Verdicts
 from features.times import describe_days
+from trainer.forgetting.versions import cleaned
 from trainer.loop.checkpoint_records import CheckpointRecords
 from trainer.segments import Segment, untrained
+from trainer.serving.deltas import remove_deltas
 from trainer.settings import Pipeline
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
@@ -30,9 +33,18 @@ def protected(pipeline: Pipeline) -> list[Version]:
     return [*aliased, *former_champions(registry)[: pipeline.promote.keep_champions]]
 
 
-def crown(pipeline: Pipeline, version: Version) -> None:
-    Registry(pipeline).set_alias(CHAMPION, version)
+def crown(pipeline: Pipeline, version: Version) -> Version:
+    """Gives the champion. That is a copy of the version, if ids have been forgotten since it was made."""
+    registry, clean = Registry(pipeline), cleaned(pipeline, version)
+    if clean != version:
+        registry.tag(clean, {"gate": "passed", "gate_reason": f"it is version {version.number} without forgotten ids"})
+    registry.set_alias(CHAMPION, clean)
+    if original := clean.tags.get("cleans"):  # so that a rollback does not take it for the champion before
+        with suppress(RecmillError):  # gc has removed it
+            registry.tag(version := registry.version(int(original)), {"gate": "cleaned"})
+            remove_deltas(registry.export(version).files)
     pin_checkpoints(pipeline)
+    return clean
 
 
 def pin_checkpoints(pipeline: Pipeline) -> None:
@@ -49,7 +61,11 @@ def wanted_checkpoints(pipeline: Pipeline) -> set[str]:
 def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> dict[str, Any]:
     """Everything is checked before anything is changed. If it is interrupted, the same command completes it."""
     registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
-    manifests, verdicts, records = store.manifests(), Verdicts(store, name), CheckpointRecords.of(store, name)
+    manifests, verdicts, records = (
+        store.manifests(),
+        Verdicts(store, name, (), pipeline.data.lender),
+        CheckpointRecords.of(store, name),
+    )
     if not (champion := registry.champion()):
         raise RecmillError(f"{name} has no champion to roll back.")
     if absent := [day for day in exclude if day not in manifests]:
@@ -75,7 +91,11 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
         registry.tag(version, {"gate": ROLLED_BACK, "gate_reason": f"rolled back to version {target.number}"})
     if target.tags.get("gate") != "passed":
         registry.tag(target, {"gate": "passed", "gate_reason": "by a rollback"})
-    crown(pipeline, target)
+    try:
+        remove_deltas(registry.export(target).files)  # a stream may have taught it the bad days
+    except OSError as error:
+        raise RecmillError(f"Cannot remove the deltas of version {target.number}: {error}. Run this again.") from None
+    target = crown(pipeline, target)
 
     say(
         f"Version {target.number} is the champion"

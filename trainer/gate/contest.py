@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 from datetime import date
 
+import numpy as np
+
 from features.store import Store
 from features.store.manifest import Manifest
 from features.store.verdicts import Verdicts
 from trainer.data.rows import StoredRows
-from trainer.examples import binary_labels
 from trainer.gate.champions import former_champions
 from trainer.gate.rules import DayScore, Figures
 from trainer.metrics.binary import BinaryMetrics
 from trainer.metrics.report import SLICE_BINS, Report
-from trainer.metrics.scoring import BATCH
+from trainer.retrieval.evaluation import score_export
 from trainer.segments import Segment
 from trainer.serving.scorer import Scorer
 from trainer.settings import MetricColumns, Pipeline
@@ -24,17 +25,34 @@ def figures_of(
 ) -> Figures:
     """Through the model's own maps."""
     rows = StoredRows(store, manifests, scorer.features, scorer.record.label)
-    report, days = Report([rows.label], wanted), {}
+    tasks, days = scorer.tasks, {}
+    report, rows.expected = Report(tasks, wanted), {segment.day for segment in segments}
     for segment in segments:
         own, positives = BinaryMetrics(SLICE_BINS), 0
-        for batch in rows.batches([segment], report.columns, scorer.maps, BATCH):
-            logits, labels = scorer.logits(batch.packed.examples()), binary_labels(batch.others, rows.label)
-            report.add(batch.others, {rows.label: logits})
-            own.add(labels, logits)
-            positives += int(labels.sum())
+        for batch in rows.batches([segment], report.columns, scorer.maps, scorer.layout.batch):
+            logits, labels = tasks.logits(scorer.outputs(batch.packed.examples())), tasks.main.labels(batch.others)
+            report.add(batch.others, logits)
+            if tasks.main.loss.kind == "binary":
+                counted = ~np.isnan(labels)
+                own.add(labels[counted], logits[tasks.main.name][counted])
+                positives += int(labels[counted].sum())
         days[segment.day] = DayScore(own.result().get("auc"), positives, own.rows - positives)
-    found = report.result()
-    return Figures(found["metrics"], found["eval_rows"], found["slices"], days, sum(d.positives for d in days.values()))
+    return figures_in(report, days)
+
+
+def figures_in(report: Report, days: Mapping[date, DayScore]) -> Figures:
+    found, tasks = report.result(), report.tasks
+    leads = {task.name: (task.lead, found["metrics"].get(tasks.named(task.lead, task))) for task in tasks}
+    return Figures(found["metrics"], found["eval_rows"], found["slices"], days, leads)
+
+
+def retrieval_figures(
+    pipeline: Pipeline, scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment]
+) -> Figures:
+    found, task = score_export(pipeline, scorer, store, manifests, segments), pipeline.tasks.main
+    return Figures(
+        found["metrics"], found["eval_rows"], leads={task.name: (task.lead, found["metrics"].get(task.lead))}
+    )
 
 
 def own_auc(registry: Registry, version: Version) -> float | None:

@@ -7,12 +7,15 @@ from features.console import say, warn
 from features.errors import RecmillError
 from features.store import Store
 from features.store.verdicts import Verdicts, describe_hold
+from features.suppression import Suppression
 from features.times import describe_days
 from trainer.export.origin import lacking
+from trainer.forgetting.versions import is_clean
 from trainer.gate.champions import ROLLED_BACK, crown
-from trainer.gate.contest import figures_of, usual_auc
-from trainer.gate.rules import Figures, objections, why_broken
+from trainer.gate.contest import figures_of, retrieval_figures, usual_auc
+from trainer.gate.rules import Figures, changed_score, objections, spelt, why_broken
 from trainer.gate.vetting import vet_in_hindsight
+from trainer.retrieval.catalogue import OtherCatalogue
 from trainer.segments import untrained
 from trainer.serving.scorer import Scorer
 from trainer.settings import Pipeline
@@ -34,7 +37,10 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     """`alert` in the result is what a person should be told, if anything."""
     registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
     newest, champion, alerts = registry.newest(), registry.champion(), []
-    verdicts = Verdicts(store, name, pipeline.data.source.gaps)
+    if newest and newest == champion and (original := newest.tags.get("original")):  # a copy hides no challenger
+        trained = (own for own in registry.versions() if "original" not in own.tags and own.number > int(original))
+        newest = next(trained, newest)
+    verdicts = Verdicts.on(store, pipeline.data)
     if newest is None and not scheduled:
         raise RecmillError(f"{name} has no versions yet. Train one with recmill train or recmill run.")
     if newest is None:
@@ -50,11 +56,14 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         outcome = Outcome(True, "by --force") if force else _contest(pipeline, verdicts, newest, champion)
         _record(registry, newest, champion, outcome)
         if outcome.promoted:
-            crown(pipeline, champion := newest)
-            say(f"Version {newest.number} is now the champion: {outcome.reason}.")
+            champion = crown(pipeline, newest)
+            say(f"Version {champion.number} is now the champion: {outcome.reason}.")
         else:
             alerts.append(f"Version {newest.number} of {name} was not promoted: {outcome.reason}.")
             say(f"Version {newest.number} was not promoted: {outcome.reason}. recmill promote --force overrides this.")
+    if champion and not is_clean(champion, Suppression.read(store.root)):
+        champion = crown(pipeline, champion)
+        say(f"Version {champion.number} is now the champion.")
     if held := verdicts.bad_days(store.manifests())[0]:
         alerts.append(describe_hold(held))
         warn(alerts[-1])
@@ -86,6 +95,8 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
         return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
     if not segments and rules.min_rows:
         return Outcome(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
+    if champion and (change := changed_score(exports[0].tasks.subjects, exports[1].tasks.subjects)):
+        return Outcome(False, change)
     for role, export in zip(("its", "the champion's"), exports, strict=False):
         if changes := lacking(export.record, segments, manifests):
             return Outcome(
@@ -93,7 +104,15 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
             )
 
     wanted = pipeline.gate_columns(exports[0].features)
-    ours, *theirs = figures = [figures_of(Scorer(each), store, manifests, segments, wanted) for each in exports]
+    try:
+        ours, *theirs = figures = [
+            retrieval_figures(pipeline, Scorer(each), store, manifests, segments)
+            if record.retrieval
+            else figures_of(Scorer(each), store, manifests, segments, wanted)
+            for each in exports
+        ]
+    except OtherCatalogue:
+        return Outcome(False, "the store's catalogue no longer has what both versions read, so it cannot be judged")
     accepted = {s.day for s in segments if "person" in verdicts.of(manifests[s.day])}
     for day in (day for day in ours.days if champion and usual is not None and day not in accepted):
         reason = why_broken(rules, usual, theirs[0].days[day], ours.days[day])
@@ -107,11 +126,11 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
             not found, "; ".join(found) or "it has no rows to be judged on, and promote.min_rows is 0", figures
         )
     against = (
-        f"against the last champion's {theirs[0].metrics['auc']:.4f} on the same rows"
+        f"against the last champion's {theirs[0].metrics[ours.lead]:.4f} on the same rows"
         if theirs
         else "passes, and there was no champion"
     )
-    return Outcome(True, f"AUC {ours.metrics['auc']:.4f} {against}", figures)
+    return Outcome(True, f"{spelt(ours.lead)} {ours.metrics[ours.lead]:.4f} {against}", figures)
 
 
 def _record(registry: Registry, version: Version, champion: Version | None, outcome: Outcome) -> None:
@@ -121,7 +140,7 @@ def _record(registry: Registry, version: Version, champion: Version | None, outc
         for prefix, figures in zip(("gate_", "gate_champion_"), outcome.figures, strict=False):
             tags |= {
                 prefix + name: round(figures.metrics[name], 6)
-                for name in ("auc", "logloss", "calibration")
+                for name in ("auc", "logloss", "calibration", figures.lead)
                 if name in figures.metrics
             }
         roles = {

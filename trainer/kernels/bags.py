@@ -102,7 +102,7 @@ def _update(
         for table in range(np.int64(thread), len(first_fields) - 1, threads):
             first, stop = first_fields[table], first_fields[table + 1]
             begin = offsets[first * rows]
-            distinct, numbers = _numbered(ids[begin : offsets[stop * rows]])
+            distinct, numbers = numbered(ids[begin : offsets[stop * rows]])
             sums = np.zeros((len(distinct), dim), np.float32)
             for field in range(first, stop):
                 for row in range(rows):
@@ -115,7 +115,7 @@ def _update(
 
 
 @compiled
-def _numbered(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def numbered(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids, and the place of each id among them."""
     bits, count = int(np.log2(len(ids) + 1)) + 2, 0
     slots, distinct, numbers = np.full(1 << bits, -1, np.int32), np.empty_like(ids), np.empty(len(ids), np.int32)

@@ -25,9 +25,12 @@ def factorized(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, T
 
 def plain(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     vectors, weights = embeddings[:, :, :dim], embeddings[:, :, dim]
-    # The sum of the dot products of all pairs, in linear time.
-    second_order = (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
-    return weights.sum(1) + second_order, torch.cat([vectors.flatten(1), numbers], 1)
+    return weights.sum(1) + sum_of_dots(vectors), torch.cat([vectors.flatten(1), numbers], 1)
+
+
+def sum_of_dots(vectors: Tensor) -> Tensor:
+    """Of all pairs among [batch, fields, dim], in linear time."""
+    return (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
 
 
 class _Fused(torch.autograd.Function):

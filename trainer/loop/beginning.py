@@ -30,6 +30,8 @@ class Beginning:
     """Then a first day that is all holdout, or a day that a later one has overtaken, leaves nothing to do."""
     vets_quality: bool = False
     vets_signal: bool = False
+    rows_done: int = 0
+    """By this command, before it lost a process and went back to its newest checkpoint."""
 
 
 def unspoilt(line: list[Checkpoint], verdicts: Verdicts, may_restart: bool) -> list[Checkpoint]:
@@ -97,5 +99,12 @@ def origin_checkpoint(store: Store, beginning: Beginning, pipeline: Pipeline) ->
     if not beginning.fresh_optimizer and (theirs := record.definition["train"]["sparse_optimizer"]) != ours:
         raise RecmillError(
             f"That model's sparse optimizer is {theirs}, and this one's is {ours}. Add --fresh-optimizer."
+        )
+    learnt = record.definition["model"].get("tasks") or [[name] for name in list(record.definition["labels"])[:1]]
+    before, now = [name for name, *_ in learnt], list(pipeline.tasks.outputs)
+    if any(name in before and before.index(name) != place for place, name in enumerate(now)):
+        raise RecmillError(
+            f"That model's tasks are {', '.join(before)}, and each has its own weights. Keep them in their places, and "
+            "add new ones after them. Or use --restart."
         )
     return records.root / record.folder, record

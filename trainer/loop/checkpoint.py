@@ -1,13 +1,12 @@
 """Writes checkpoints in the background, and reads them. Each rank writes its own pieces, and the record comes last."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -15,20 +14,13 @@ from features.errors import RecmillError
 from features.locations import Location
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import row_bytes
-from trainer.embeddings.table import Piece
+from trainer.embeddings.shards import Piece, Shard
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords, SavedMap, piece_name
 from trainer.loop.learner import Learner
+from trainer.tensor_files import Saver, read_tensors, write_tensors
 
 PIECE_BYTES = 2**28
-Files = Iterator[tuple[str, dict[str, Tensor]]]
-
-
-def read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
-    file = folder / f"{name}.safetensors"
-    try:
-        return safetensors.torch.load(file.retrying(file.read))
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RecmillError(f"Cannot read the checkpoint {file}: {error}. Restore it, or add --restart.") from None
+Files = Iterator[tuple[str, dict[str, Tensor] | Saver]]
 
 
 def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
@@ -36,7 +28,8 @@ def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[s
     blocks = record.pieces.get(table, [])
     head = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) <= 1 else {}
     if len(blocks) <= 1:
-        return head, [(Block(0, len(head["weight"]), 0, head["weight"].shape[1]), lambda: head)]
+        (block,) = blocks or [Block(0, len(head["weight"]), 0, head["weight"].shape[1])]
+        return head, [(block, lambda: head)]
     return head, [(block, partial(read_tensors, folder, piece_name(table, block))) for block in blocks]
 
 
@@ -51,13 +44,18 @@ class CheckpointWriter:
         for number, (name, own) in enumerate(learner.plan.tables.items()):
             blocks = [own.blocks[number % len(own.blocks)]] if own.sharding == "replicated" else own.blocks
             self.pieces[name] = [
-                (rank, piece)
-                for rank, block in blocks
+                (holder % self.ranks.count, piece)  # a server is looked after by one rank
+                for holder, block in blocks
                 for piece in block.cut(max(1, PIECE_BYTES // row_bytes(block.columns, learner.settings)))
             ]
 
-    def save(self, record: Checkpoint, metrics: dict[str, float] | None = None) -> Checkpoint:
-        """Completes the record. Training goes on once the state is copied, or if no copy fits, once it is written."""
+    def save(
+        self, record: Checkpoint, metrics: dict[str, float] | None = None, more: Mapping[str, Saver] | None = None
+    ) -> Checkpoint:
+        """Completes the record. Training goes on once the state is copied, or if no copy fits, once it is written.
+
+        `more` has files of this rank's that are committed with it.
+        """
         self.wait()
         learner, self.number = self.learner, self.number + 1
         state = {
@@ -70,15 +68,22 @@ class CheckpointWriter:
             },
             "pieces": {name: [piece for _, piece in own] for name, own in self.pieces.items()},
             "optimizers": learner.optimizers.kinds,
+            "sparse": (sparse := bool(learner.settings.table_files)),
+            "format_version": 3 if sparse else 2,
         }
         record = record.model_copy(update=state)
         with learner.sharded.opened():
             learner.require_finite()
             files = iter(list(self._files())) if learner.plan.fits_twice else self._files()
+            files = chain(files, (more or {}).items())
             self._pending.append(self._thread.submit(self._write, record, files, metrics))
             if not learner.plan.fits_twice:
                 self.wait()
         return record
+
+    @property
+    def busy(self) -> bool:
+        return not all(own.done() for own in self._pending)
 
     def wait(self) -> None:
         while self._pending:
@@ -94,7 +99,7 @@ class CheckpointWriter:
 
         if self.ranks.first:
             yield "dense", copied(self.learner.model.state_dict())
-            yield "optimizer", copied(self.learner.optimizers.state())
+            yield "optimizer", copied(self.learner.optimizers.state() | self.learner.task_weights.state())
         for name, table in self.learner.tables.items():
             ownership = {"keys": table.map.owners} | table.marks if table.map else {}
             head, pieces = {part: torch.from_numpy(own) for part, own in ownership.items()}, self.pieces[name]
@@ -102,20 +107,22 @@ class CheckpointWriter:
                 yield f"table-{name}", copied(head)
             for piece in (piece for rank, piece in pieces if rank == self.ranks.rank):
                 shard = next(shard for shard in table.shards if shard.block.overlap(piece))
-                tensors = {part: own[piece.within(shard.block)[0]] for part, own in shard.tensors.items()}
-                yield (
-                    (piece_name(name, piece), copied(tensors))
-                    if len(pieces) > 1
-                    else (f"table-{name}", copied(tensors | head))
-                )
+                file, more = (piece_name(name, piece), {}) if len(pieces) > 1 else (f"table-{name}", head)
+                yield file, copied(shard.piece(piece) | more) if isinstance(shard, Shard) else shard.saver(piece, more)
 
     def _write(self, record: Checkpoint, files: Files, metrics: dict[str, float] | None) -> None:
         folder = self.records.root / record.folder
 
         def write() -> None:
             folder.make_folder()
-            for name, tensors in files:
-                folder.retrying(partial((folder / f"{name}.safetensors").write, safetensors.torch.save(tensors)))
+            elsewhere = []
+            for name, content in files:
+                if callable(content):
+                    elsewhere.append(content(folder, name))
+                else:
+                    write_tensors(folder, name, content)
+            for wait in elsewhere:
+                wait()
 
         def commit() -> None:
             if metrics:

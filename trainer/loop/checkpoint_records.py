@@ -1,7 +1,6 @@
 """The records that commit checkpoints. Reading them needs no torch."""
 
 import re
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +13,12 @@ from features.errors import RecmillError
 from features.feature_set import FeatureSet
 from features.locations import DRAFT, Location
 from features.store import Store
+from features.store.leftovers import is_abandoned
 from features.store.manifest import Versioned
 from features.zch.layout import Layout
 from trainer.embeddings.blocks import Block
 from trainer.segments import Stretch, Trained
 from trainer.train_settings import TrainSpec
-
-ABANDONED_AFTER_SECONDS = 86_400
 
 
 class SavedMap(BaseModel):
@@ -29,10 +27,13 @@ class SavedMap(BaseModel):
 
 
 class Checkpoint(Versioned):
-    """A record of version 1 reads as this with the defaults: a finished job, and every table in one piece."""
+    """Only one with sparse pieces is of version 3.
+
+    A record of version 1 reads as this with the defaults: a finished job, and every table in one piece.
+    """
 
     format_version: int = 2
-    newest_format: ClassVar[int] = 2
+    newest_format: ClassVar[int] = 3
 
     number: int = 0
     folder: str = ""
@@ -58,6 +59,10 @@ class Checkpoint(Versioned):
     mapped_on: date | None = None
     maps: dict[str, SavedMap] = Field({})
     pieces: dict[str, list[Block]] = Field({})
+    sparse: bool = False
+    """Whether the pieces have only the rows that training has touched."""
+    job_rows: int = 0
+    """How many rows the command that wrote it had trained on."""
 
     @property
     def reached(self) -> dict[date, Trained]:
@@ -146,7 +151,8 @@ class CheckpointRecords:
         """Makes it the newest, by a new record of the same files."""
         numbers = self.numbers()
         if Checkpoint.read(self.file(numbers[-1])).folder != record.folder:
-            again = record.model_copy(update={"number": numbers[-1] + 1, "abandoned": record.abandoning(numbers)})
+            changes = {"number": numbers[-1] + 1, "abandoned": record.abandoning(numbers), "job_rows": 0}
+            again = record.model_copy(update=changes)
             try:
                 self.file(again.number).publish(again.encode())
             except FileExistsError:
@@ -213,7 +219,5 @@ class CheckpointRecords:
             match, entry = re.fullmatch(r"(\d+)-[0-9a-f]{12}", info.base_name), self.root / info.base_name
             if (match and entry.name not in folders) or entry.name.startswith(DRAFT):
                 # One that is ahead of every record may be being written at this moment.
-                times = [each.mtime_ns for each in (entry.children() if match else [info])] or [info.mtime_ns]
-                idle = all(each and each / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for each in times)
-                found += [entry] if idle or (match and int(match[1]) <= newest) else []
+                found += [entry] if (match and int(match[1]) <= newest) or is_abandoned(entry) else []
         return found

@@ -3,8 +3,9 @@
 Everything that can be refused is refused here, before anything is written.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from typing import Any
 
@@ -18,13 +19,18 @@ from features.store import Store
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
 from features.store.verdicts import Verdicts, describe_hold
+from features.suppression import finished_requests
 from features.times import Days, describe_days
 from trainer.data.holdout import Division, TooEarly, cut_finder, divide, divide_by_split
+from trainer.data.maturing import can_join, closing_on, maturing
 from trainer.data.plan import order_of, stretches
 from trainer.loop.beginning import Beginning, origin_checkpoint, previous_checkpoint, rebuilt_days, unspoilt
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
-from trainer.models.base import RankingModel, build_model, input_names
+from trainer.models.base import RankingModel
+from trainer.models.building import build_model
+from trainer.retrieval.checks import check_course
 from trainer.segments import Segment, Stretch, Trained, untrained
+from trainer.sequences import with_steps
 from trainer.settings import Pipeline
 from trainer.train_settings import TrainSpec
 
@@ -49,27 +55,34 @@ class Course:
     holdout: list[Segment]
     held: list[date]
     """The broken days that it stops short of."""
+    forgotten: int = 0
+    """The newest request to forget that had finished when the job began."""
+    planned_at: float = field(default_factory=time.time)
 
 
 def new_model(pipeline: Pipeline) -> RankingModel:
     """The dense part with its first weights."""
     with torch.random.fork_rng([]):
         torch.manual_seed(pipeline.train.seed)
-        return build_model(pipeline.model.type, pipeline.model.model_extra or {}, pipeline.data, pipeline.path)
+        return build_model(pipeline.model, pipeline.tasks, pipeline.data, pipeline.path)
 
 
 def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
-    settings = pipeline.train
+    settings, model = pipeline.train, new_model(pipeline)
     return pipeline.model_inputs | {
-        "model": {"type": pipeline.model.type} | new_model(pipeline).config.definition(),
+        "model": pipeline.model.structure()
+        | pipeline.tasks.definition()
+        | ({"unused": pipeline.data.unused} if pipeline.data.unused else {})
+        | model.config.definition(*model.free_options),
         "train": {"sparse_optimizer": settings.sparse_optimizer.type, "dense_optimizer": settings.dense_optimizer.type},
     }
 
 
 def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) -> Course:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
+    forgotten = finished_requests(store.root)
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
-    verdicts = Verdicts(store, pipeline.data.name, source.gaps)
+    verdicts = Verdicts.on(store, pipeline.data)
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
@@ -84,10 +97,13 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) 
         inherited, mapped_on = origin[1].seen, min(origin[1].map_day, max(manifests))
         if not rebuilt_days(origin[1], manifests, strictly=True) and (days.start or not settings.split):
             trained = {day: own for day, own in origin[1].trained.items() if day < (days.start or date.max)}
-    unfinished = [_resumed(previous.progress, settings)] if previous and previous.progress else []
+    mixed = len(pipeline.tasks.dues) > 1
+    unfinished = [_resumed(previous.progress, settings, mixed)] if previous and previous.progress else []
     reached = trained | (unfinished[0].as_trained if unfinished else {})
 
     division, held = _divided(pipeline, store, manifests, verdicts, days, reached, vet)
+    if pipeline.tasks.dues:
+        division = _for_outcomes(division, pipeline, manifests, verdicts, reached)
     if (holdout := untrained(division.holdout, inherited)) != division.holdout:
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
     if previous and division.train and settings.has_no_rate(previous.steps):
@@ -95,21 +111,29 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) 
             f"After {previous.steps:,} steps the schedule has brought a rate down to 0, so new rows would teach "
             "nothing. Give it a `floor`, `restarts: true` or more `steps`."
         )
-    planned = [*unfinished, *stretches(division.train, manifests, settings)]
+    planned = [*unfinished, *stretches(division.train, manifests, settings, mixed)]
     if not planned and not previous:
         raise RecmillError("That model has trained on all of these rows. To fine-tune on them, name them with --start.")
+    if settings.mlperf and planned and (previous or origin or not holdout):
+        raise RecmillError(
+            "An MLPerf run begins with a new model, and needs a holdout. Add --restart, or --set train.mlperf=null."
+        )
     training = sorted({segment.day for stretch in planned for segment in stretch.segments})
     read = sorted({*training, *(segment.day for segment in division.holdout)})
     newest = manifests[max([*read, *reached.keys() & manifests.keys()])]
 
     left_out = _left_out(pipeline, previous, training)
-    pipeline = as_stored(pipeline, store, manifests, read, newest.day, left_out, pipeline.label)
+    pipeline = as_stored(pipeline, store, manifests, read, newest.day, left_out, for_model=True)
+    front = new_model(pipeline).front
+    if pipeline.retrieval:
+        check_course(pipeline, manifests, planned, read)
     record = Checkpoint(
         definition=definition_of(pipeline),
         feature_order=list(pipeline.data.features),
-        inputs=input_names(pipeline.data),
+        inputs=(front.fields, front.numbers),
         fit_fingerprints=pipeline.data.fit_fingerprints(),
         trained=trained,
+        job_rows=beginning.rows_done,
         inherited=inherited,
         # A model from another store meets all of this one's ids at once, or it would lose those of later days.
         mapped_on=mapped_on or (training[-1] if origin else None),
@@ -129,7 +153,7 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) 
     ]:
         warn(f"{describe_days(late)} will be trained under newer maps, so ids that those lack are unknown.")
     _warn_of_days(manifests, days, read, previous)
-    return Course(pipeline, manifests, newest, previous, origin, record, planned, holdout, held)
+    return Course(pipeline, manifests, newest, previous, origin, record, planned, holdout, held, forgotten)
 
 
 def _divided(
@@ -170,6 +194,30 @@ def _divided(
     return division, list(held)
 
 
+def _for_outcomes(
+    division: Division, pipeline: Pipeline, manifests: Manifests, verdicts: Verdicts, reached: Mapping[date, Trained]
+) -> Division:
+    """The rows that mature must not bring back days that are bad, or from before the model began."""
+    first, (broken, aside) = min([*reached, *(own.day for own in division.train)]), verdicts.bad_days(manifests)
+    dues = pipeline.tasks.dues
+
+    def narrowed(segment: Segment) -> Segment:
+        days = (own.day for own in closing_on(segment, manifests, dues) if own.day != segment.day)
+        return replace(segment, without=tuple(day for day in days if day < first or day in aside or day in broken))
+
+    train, holdout = (list(map(narrowed, own)) for own in (division.train, division.holdout))
+    pairs = [(own.day, segment.day) for segment in train for own in closing_on(segment, manifests, dues)]
+    if not (pairs or reached):
+        raise TooEarly(f"No window of {pipeline.tasks.main.label} has closed before the holdout. Build more days.")
+    if gone := {day for day, closes in pairs if not can_join(manifests[day], manifests[closes])}:
+        warn(f"{describe_days(list(gone))} has expired or was built otherwise, so its outcomes will not be learnt.")
+    if spanned := {bad for bad in aside for day, closes in pairs if day < bad < closes}:
+        warn(f"{describe_days(list(spanned))} is set aside, but its outcomes are in the labels of the days before it.")
+    for segment in (*train, *holdout):
+        list(maturing(segment, manifests, dues))  # raises if labels are yet to be filled in
+    return Division(train, holdout)
+
+
 def as_stored(
     pipeline: Pipeline,
     store: Store,
@@ -177,11 +225,13 @@ def as_stored(
     days: Sequence[date],
     newest: date,
     left_out: Sequence[str],
-    label: str | None,
+    for_model: bool,
 ) -> Pipeline:
     """The pipeline as of the day `newest`, with that day's fit. The days must have been built from just that."""
-    data = pipeline.data.on(newest).without(left_out)
-    wanted = pipeline.inputs_of(data, [label] if label else list(data.labels)) | {"source": data.meaning()["source"]}
+    data = with_steps(pipeline.data.on(newest).without(left_out), pipeline.model if for_model else None)
+    wanted = pipeline.inputs_of(data, pipeline.model_labels if for_model else list(data.labels)) | {
+        "source": data.meaning()["source"]
+    }
     wanted["fit"] = manifests[newest].inputs_like(wanted)["fit"]
     for day in (*days, newest):
         found = manifests[day].inputs_like(wanted) | {"source": manifests[day].spec["source"]}
@@ -202,8 +252,8 @@ def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feat
         )
 
 
-def _resumed(stretch: Stretch, settings: TrainSpec) -> Stretch:
-    if order_of(settings) != stretch.order:
+def _resumed(stretch: Stretch, settings: TrainSpec, mixed: bool) -> Stretch:
+    if order_of(settings, mixed) != stretch.order:
         say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
     return replace(stretch, epochs=max(settings.epochs, stretch.epoch + bool(stretch.position)))
 

@@ -5,6 +5,9 @@ import os
 import torch
 
 from features.errors import RecmillError
+from trainer.embeddings.planning import Machine
+from trainer.loop.ranks import Ranks
+from trainer.memory import host_memory
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -25,3 +28,11 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device(
         "cuda", int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
     )
+
+
+def machine_of(ranks: Ranks) -> Machine:
+    """With the least memory that any rank has."""
+    host = host_memory() // ranks.local_count
+    own = torch.cuda.get_device_properties(ranks.device).total_memory if ranks.device.type == "cuda" else host
+    least = map(min, zip(*ranks.gather((host, own)), strict=True))
+    return Machine(ranks.device.type, ranks.count, ranks.local_count, *least)

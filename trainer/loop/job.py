@@ -1,10 +1,12 @@
 """The training job: continues from the last checkpoint, scores the holdout, exports and registers."""
 
+import importlib
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,36 +16,61 @@ from features.store import Store
 from features.times import Days, describe_days
 from trainer.data.holdout import TooEarly
 from trainer.data.rows import StoredRows
-from trainer.embeddings.planning import Machine, TablePlan, check_settings, host_memory, plan_tables, show_plan
+from trainer.embeddings.buckets import plan_buckets
+from trainer.embeddings.planning import TablePlan, check_settings, plan_tables, show_plan
+from trainer.embeddings.pulled import Holders, RankHolders
 from trainer.gate.vetting import vet
 from trainer.loop import restore
 from trainer.loop.beginning import Beginning
 from trainer.loop.checkpoint import CheckpointWriter
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.loop.course import Course, new_model, plan_course
-from trainer.loop.devices import choose_device
-from trainer.loop.journal import Journal, headline
+from trainer.loop.devices import choose_device, machine_of
+from trainer.loop.journal import Journal, headline, show_selection
 from trainer.loop.learner import Learner
+from trainer.loop.mlperf import MlperfTraining
+from trainer.loop.mlperf_log import logger_class
 from trainer.loop.optimizers import DenseOptimizers
 from trainer.loop.publishing import Publisher
-from trainer.loop.ranks import Ranks, Rendezvous, joined
+from trainer.loop.ranks import Meeting, Ranks, joined
 from trainer.loop.stored_maps import StoredMaps
+from trainer.loop.timeline_learner import TimelineLearner
 from trainer.loop.training import Training
 from trainer.metrics.scoring import ScoreFile
+from trainer.retrieval.learner import RetrievalLearner
+from trainer.retrieval.next_item import NextItemLearner, NextItemTraining
+from trainer.retrieval.training import RetrievalTraining
 from trainer.settings import Pipeline
 from trainer.tracking.description import settings_of
 from trainer.tracking.registry import Registry
 from trainer.tracking.run import Run, end_run
 
+if TYPE_CHECKING:  # Ray is an extra
+    from trainer.cluster.crew import Crew
+
+KINDS: dict[tuple[bool, bool], tuple[Callable[..., Learner], type[Training]]] = {
+    (False, False): (Learner, Training),
+    (False, True): (TimelineLearner, Training),
+    (True, False): (RetrievalLearner, RetrievalTraining),
+    (True, True): (NextItemLearner, NextItemTraining),
+}
+"""By whether a model retrieves, and whether it reads timelines."""
+
 
 def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
-    """Raises what training would about the model's options, its label, its optimizers and the device."""
+    """Raises what training would about the model's options, its tasks, its optimizers and the device."""
     settings = pipeline.train
-    DenseOptimizers(new_model(pipeline), settings.dense_optimizer, settings.schedule), pipeline.label
+    if pipeline.retrieval:
+        importlib.import_module("trainer.serving.index")  # now, and not once it has trained
+    if settings.mlperf:
+        logger_class()
+    DenseOptimizers(new_model(pipeline), settings.dense_optimizer, settings.schedule)
     check_settings(pipeline.data, settings, (device or choose_device(settings.device)).type)
 
 
-def train(pipeline: Pipeline, days: Days, beginning: Beginning, rendezvous: Rendezvous | None = None) -> dict[str, Any]:
+def train(
+    pipeline: Pipeline, days: Days, beginning: Beginning, rendezvous: Meeting | None = None, crew: "Crew | None" = None
+) -> dict[str, Any]:
     """Every rank calls this, and gets the same result."""
     device = choose_device(pipeline.train.device)
     check_model(pipeline, device)
@@ -61,18 +88,20 @@ def train(pipeline: Pipeline, days: Days, beginning: Beginning, rendezvous: Rend
 
     with joined(device, rendezvous) as ranks, torch.random.fork_rng([]):
         if course := ranks.decide(plan):
-            return _Job(course, beginning, ranks).run()
+            return _Job(course, beginning, ranks, crew).run()
     nothing = {"metrics": {"auc": None, "logloss": None}, "slices": {}, "export": {}, "days": [], "held": []}
     return nothing | {"trained_rows": 0, "eval_rows": 0, "run_id": None, "version": None}
 
 
 class _Job:
-    def __init__(self, course: Course, beginning: Beginning, ranks: Ranks) -> None:
+    def __init__(self, course: Course, beginning: Beginning, ranks: Ranks, crew: "Crew | None") -> None:
+        self.crew = crew
         self.course, self.beginning, self.ranks, self.pipeline = course, beginning, ranks, course.pipeline
         self.store, self.publisher = Store(self.pipeline.data.store), Publisher(course)
         self.records = CheckpointRecords.of(self.store, self.pipeline.data.name)
         self.model, self.holdout = new_model(self.pipeline), course.holdout
         self.tracked: Run | None = None
+        self.kinds = KINDS[self.pipeline.model.retrieves, bool(self.model.reading)]
 
     def run(self) -> dict[str, Any]:
         course, ranks = self.course, self.ranks
@@ -83,20 +112,37 @@ class _Job:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             run_id = ranks.decide(lambda: self._open_run(stack, plan))
             ranks.on_failure = partial(end_run, Registry(self.pipeline), run_id, "FAILED")
+            if self.crew:
+                self.crew.announce(run_id)
             learner = self._learner(plan, maps)
-            rows = StoredRows(self.store, course.manifests, self.pipeline.data, self.pipeline.label)
-            left = sum(rows.span(s.segments) * (s.epochs - s.epoch) - s.position for s in course.stretches)
+            label, retrieves = self.pipeline.tasks.main.label, self.pipeline.model.retrieves
+            rows = StoredRows(self.store, course.manifests, self.pipeline.data, label, positives=retrieves)
+            rows.expected = {
+                each.day for own in (*(s.segments for s in course.stretches), self.holdout) for each in own
+            }
+            rows.readers = readers = self.crew.readers(learner.settings, ranks) if self.crew else None
+            left = sum(
+                rows.span(s.segments, self.pipeline.tasks.dues) * (s.epochs - s.epoch) - s.position
+                for s in course.stretches
+            )
             journal = Journal(self.tracked, left, learner.settings.batch_size * learner.settings.accumulate)
             writer = stack.enter_context(closing(CheckpointWriter(self.records, learner)))
-            training = Training(course, learner, rows, maps, writer, journal)
+            kind = MlperfTraining if learner.settings.mlperf else self.kinds[1]
+            training = kind(course, learner, rows, maps, writer, journal)
             record = self._train(training) if course.stretches or not course.previous else course.previous
 
             with closing(ScoreFile(Path(folder, "holdout_scores.parquet"))) as file:
                 scored = training.score(self.holdout, file if ranks.first else None)
-            health = journal.speed | {
-                f"zch_occupancy/{name}": float((own.owners >= 0).mean()) for name, own in learner.maps.items()
-            }
-            scored |= {"trained_rows": journal.rows, "days": journal.days}
+            usage = learner.sharded.figures() | (readers.figures() if readers else {})
+            health = (
+                journal.speed
+                | usage
+                | learner.task_weights.figures()
+                | {f"zch_occupancy/{name}": float((own.owners >= 0).mean()) for name, own in learner.maps.items()}
+            )
+            scored |= {"trained_rows": self.beginning.rows_done + journal.rows, "days": journal.days}
+            scored |= training.findings | ({"usage": journal.speed | usage} if usage else {})
+            scored |= {"selection": self.model.front.selection()} if self.model.front.gates else {}
             ranks.expects_beats = False
             return ranks.decide(lambda: self._publish(record, scored, health, file.path, writer))
 
@@ -111,13 +157,19 @@ class _Job:
 
     def _plan(self) -> TablePlan:
         """The first rank plans, since the others would wait for ever for a planner that failed on one of them."""
-        ranks, host = self.ranks, host_memory() // self.ranks.local_count
-        own = torch.cuda.get_device_properties(ranks.device).total_memory if ranks.device.type == "cuda" else host
-        least = map(min, zip(*ranks.gather((host, own)), strict=True))
-        machine = Machine(ranks.device.type, ranks.count, ranks.local_count, *least)
-        plan = ranks.decide(lambda: plan_tables(self.pipeline.data, self.model.table_dim, self.pipeline.train, machine))
-        show_plan(plan)
+        ranks, machine, settings = self.ranks, machine_of(self.ranks), self.pipeline.train
+        planner = (
+            partial(plan_buckets, servers=self.crew.memories if self.crew else ()) if settings.held else plan_tables
+        )
+        plan = ranks.decide(lambda: planner(self.pipeline.data, self.model.table_dim, settings, machine))
+        show_plan(plan, settings.table_files)
         return plan
+
+    def _holders(self, plan: TablePlan) -> Holders | None:
+        given = plan, self.model.table_dim, self.pipeline.train, self.ranks
+        if self.crew and plan.servers:
+            return self.crew.holders(*given)
+        return RankHolders(*given) if self.pipeline.train.held else None
 
     def _open_run(self, stack: ExitStack, plan: TablePlan) -> str | None:
         settings = settings_of(self.pipeline, self.model.config.model_dump(), str(self.ranks.device), self.ranks.count)
@@ -127,7 +179,7 @@ class _Job:
     def _learner(self, plan: TablePlan, maps: StoredMaps) -> Learner:
         course = self.course
         try:
-            learner = Learner(self.pipeline, self.model, plan, self.ranks)
+            learner = self.kinds[0](self.pipeline, self.model, plan, self.ranks, self._holders(plan))
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and "allocate" not in str(error):
                 raise
@@ -162,8 +214,14 @@ class _Job:
         if self.holdout:
             days = describe_days([segment.day for segment in self.holdout])
             say(f"Holdout of {counted(scored['eval_rows'], 'row')} of {days}: {headline(metrics)}.")
-            if "auc" not in metrics:
-                warn(f"the holdout has no AUC, as label {pipeline.label} does not take both 0 and 1 in it.")
+            for task in (task for task in pipeline.tasks if pipeline.tasks.named(task.lead, task) not in metrics):
+                warn(
+                    f"the holdout has no AUC, as label {task.label} does not take both 0 and 1 in it."
+                    if task.loss.kind == "binary"
+                    else f"no row of the holdout counts for {task.name}."
+                )
+        if selection := scored.get("selection"):
+            show_selection(selection)
         if metrics and not pipeline.train.split:  # a checkpoint is never chosen by a split's test rows
             self.records.write_metrics(record, metrics)
             writer.prune()

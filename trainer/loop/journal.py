@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from datetime import date
 from typing import Any, TypeVar
 
-from features.console import progress_bar, say
+from rich import box
+from rich.table import Table
+
+from features.console import console, progress_bar, say
 from features.store.figures import table_figures
 from features.store.manifest import Manifest
 from trainer.segments import Stretch
@@ -20,7 +23,8 @@ class Journal:
     """`run` is the first rank's alone. `positions` is how many the job has to go through."""
 
     def __init__(self, run: Run | None, positions: int, rows_a_step: int) -> None:
-        self.run, self.every = run, max(1, positions // rows_a_step // CURVE_POINTS)
+        self.run, self.positions = run, positions
+        self.expect(rows_a_step)
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0
         self.days: list[dict[str, Any]] = []
         self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
@@ -29,27 +33,35 @@ class Journal:
         self._last_point, self._flushed = (time.monotonic(), 0.0), time.monotonic()
         self._where, self._loss, self._position = "", "", 0
 
+    def expect(self, rows_a_step: int) -> None:
+        self.every = max(1, self.positions // max(1, rows_a_step) // CURVE_POINTS)
+
     @contextmanager
     def progress(self) -> Iterator[None]:
         with self._bar:
             yield
             self._bar.update(self._task, completed=self._bar.tasks[0].total)
 
-    def begin_epoch(self, stretch: Stretch) -> None:
+    @contextmanager
+    def epoch(self, stretch: Stretch) -> Iterator[None]:
         alone = len(stretch.segments) == stretch.epochs == 1
         self._where, self._position = (
             str(stretch.segments[0].day) if alone else f"epoch {stretch.epoch + 1}",
             stretch.position,
         )
+        begun = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds += time.monotonic() - begun
 
     def timed(self, batches: Iterator[Item]) -> Iterator[Item]:
-        """Notes how long an epoch takes, and how much of that is spent on getting batches."""
-        began = asked = time.monotonic()
+        """Notes how much time is spent on getting batches."""
+        asked = time.monotonic()
         for batch in batches:
             self.waited += time.monotonic() - asked
             yield batch
             asked = time.monotonic()
-        self.seconds += time.monotonic() - began
 
     def step(self, step: int, loss: float, rows: int, position: int) -> None:
         self.rows += rows
@@ -108,7 +120,17 @@ class Journal:
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    return (
-        ", ".join(f"{name} {metrics[name]:.4f}" for name in ("auc", "gauc", "logloss") if name in metrics)
-        or "no metrics"
-    )
+    """With several tasks, each one's first metric."""
+    by_task = {name.partition("/")[2]: name for name in reversed(list(metrics)) if "/" in name}
+    plain: tuple[str, ...] = ("auc", "gauc", "logloss") if "logloss" in metrics else ("mse", "xauc")
+    if lead := next((name for name in metrics if name.startswith("recall_at_")), None):
+        plain = (lead, lead.replace("recall", "ndcg"), f"popular_{lead}")
+    shown = list(by_task.values())[::-1] or [name for name in plain if name in metrics]
+    return ", ".join(f"{name} {metrics[name]:.4f}" for name in shown) or "no metrics"
+
+
+def show_selection(chances: Mapping[str, float]) -> None:
+    table = Table("rank", "feature", "chance of being kept", box=box.SIMPLE_HEAD, show_edge=False)
+    for rank, (name, chance) in enumerate(chances.items(), 1):
+        table.add_row(str(rank), name, f"{chance:.3f}")
+    console.print(table)

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -16,7 +15,7 @@ import cloudpickle
 import torch
 
 from features.errors import RecmillError, Stopped
-from trainer.loop.ranks import GRACE_SECONDS, RankLost, Rendezvous
+from trainer.loop.ranks import GRACE_SECONDS, RankLost, Rendezvous, outcome_of
 from trainer.loop.stopping import on_sigterm
 
 
@@ -83,14 +82,7 @@ def _rank(work: bytes, rendezvous: Rendezvous, environment: dict[str, str], send
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // rendezvous.count))
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
-    outcome: tuple[Any, Exception | None]
-    try:
-        outcome = cloudpickle.loads(work)(rendezvous), None
-    except (RecmillError, OSError) as error:
-        outcome = None, error if isinstance(error, RankLost | Stopped) else RecmillError(str(error))
-    except Exception:
-        outcome = None, RuntimeError(f"Rank {rendezvous.rank} failed:\n{traceback.format_exc()}")
-    sender.send(outcome)
+    sender.send(outcome_of(lambda: cloudpickle.loads(work)(rendezvous), rendezvous.rank))
     sys.stderr.flush()
     os._exit(0)  # without waiting for threads that may be waiting for a dead rank
 

@@ -4,33 +4,38 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from features.errors import RecmillError
 from trainer.data.batches import jagged, share
-from trainer.data.columns import sample_weights
 from trainer.data.packed import Packed
 from trainer.data.rows import Rows
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import TablePlan
 from trainer.embeddings.preloaded import Preloaded
+from trainer.embeddings.pulled import Holders, PulledTables
 from trainer.embeddings.sharded import ShardedTables
+from trainer.embeddings.shards import all_finite
 from trainer.embeddings.table import RowMap, Table
 from trainer.embeddings.teaching import taught
-from trainer.examples import binary_labels
 from trainer.loop.optimizers import DenseOptimizers
 from trainer.loop.ranks import Ranks
+from trainer.loop.targets import Targets, target_columns
+from trainer.loop.task_weights import TaskWeights
 from trainer.loop.transfers import Transfers
-from trainer.models.base import RankingModel
+from trainer.models.base import RankingModel, Whole
 from trainer.settings import Pipeline
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FIRST_LOSS_SCALE, LOSS_SCALE_STEPS = 2.0**16, 2000
+FEWEST_FOR_NORMS = 16
+"""With fewer rows, as a day's last batch may have, a batch norm uses its running statistics and leaves them be."""
+Taught = TypeVar("Taught")
 
 
 class Diverged(RecmillError):
@@ -42,16 +47,14 @@ class Diverged(RecmillError):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Prepared(Generic[Taught]):
     """This rank's share of a batch, with its ids on their way."""
 
     arrive: Callable[[], None]
     """To be called before the rest is used."""
     sent: Any
     numbers: Tensor
-    labels: Tensor
-    weights: Tensor
-    negative_rate: float
+    targets: Taught
 
 
 def _checked_loss(figures: Callable[[], list[float]], step: int, scale: float) -> float:
@@ -62,24 +65,44 @@ def _checked_loss(figures: Callable[[], list[float]], step: int, scale: float) -
 
 
 class Learner:
-    def __init__(self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks) -> None:
+    def __init__(
+        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, holders: Holders | None = None
+    ) -> None:
         self.settings, self.features, self.plan, self.ranks = pipeline.train, pipeline.data, plan, ranks
-        self.label, self.weight, self.device = pipeline.label, pipeline.weight_column, ranks.device
+        self.tasks, self.weight, self.device = pipeline.tasks, pipeline.weight_column, ranks.device
+        self.layout = model.front.layout
+        self.task_weights = TaskWeights(self.tasks, pipeline.model.task_weights == "pareto", self.device)
         self.steps, self.loss_scale, self.transfers = 0, FIRST_LOSS_SCALE, Transfers(self.device)
-        self.sharded = ShardedTables(self.features, model.table_dim, self.settings, plan, self.device)
+        self.occasion: tuple[int, ...] = ()
+        """Seeds what a batch draws, with its position: the seed, the first day under way, and the epoch."""
+        self.sharded = (
+            PulledTables(self.features, plan, holders, ranks)
+            if holders
+            else ShardedTables(self.features, model.table_dim, self.settings, plan, self.device)
+        )
         self.model = model.to(self.device)
         self.optimizers = DenseOptimizers(model, self.settings.dense_optimizer, self.settings.schedule)
         with self.sharded.opened():
             self.tables = {name: self._table(name) for name in self.features.tables}
-        frozen = [self.settings.table(self.features.table_of(name)).frozen for name in self.sharded.fields]
+        self._fields_tables = [self.tables[self.features.table_of(name)] for name in self.layout.slots]
+        slots = np.array(list(self.layout.slots.values()))
+        frozen = [self.settings.table(name).frozen for name, own in self.layout.slot_names.items() for _ in own]
         self._frozen = torch.tensor(np.flatnonzero(frozen), device=self.device)
-        self._fields_tables = [self.tables[self.features.table_of(name)] for name in self.sharded.fields]
+        # All of a sequence's steps together bear as much L2 as one field.
+        self._slot_shares = torch.tensor(1 / slots.repeat(slots), dtype=torch.float32, device=self.device)[:, None]
+        self._norms = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        statistics = [own for norm in self._norms for own in norm.buffers() if own.is_floating_point()]
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._learnt, self._statistics = [*weights, *statistics], statistics if ranks.count > 1 else []
 
-        # One buffer has the dense gradients, and after them the figures of a step, so one message adds them all up.
-        sizes = [weight.numel() for weight in model.parameters()]
-        self._sums = torch.zeros(sum(sizes) + 2, device=self.device)
-        self._gradients, self._loss, self._squares = self._sums.split([sum(sizes), 1, 1])
-        for weight, gradient in zip(model.parameters(), self._gradients.split(sizes), strict=True):
+        # One buffer has the dense gradients, and after them all else of a step, so one message adds them all up.
+        sizes = [weight.numel() for weight in weights]
+        others = [self.task_weights.products.numel(), sum(own.numel() for own in self._statistics), 1, 1]
+        self._sums = torch.zeros(sum(sizes) + sum(others), device=self.device)
+        self._gradients, self._products, self._means, self._loss, self._squares = self._sums.split(
+            [sum(sizes), *others]
+        )
+        for weight, gradient in zip(weights, self._gradients.split(sizes), strict=True):
             weight.grad = gradient.view_as(weight)
 
     def _table(self, name: str) -> Table:
@@ -90,7 +113,7 @@ class Learner:
             self.sharded.shards[name],
             self.settings.seed,
             feature.zch.layout if feature.zch else None,
-            self.ranks.add_up if self.plan.tables[name].sharding == "row_wise" else None,
+            self.ranks.gather if self.plan.tables[name].sharding in ("row_wise", "by_bucket") else None,
             Preloaded.read(file, feature, self.model.config.embedding_dim, f"train.tables.{name}.load")
             if file
             else None,
@@ -100,6 +123,11 @@ class Learner:
     def maps(self) -> dict[str, RowMap]:
         return {name: table.map for name, table in self.tables.items() if table.map}
 
+    @property
+    def target_columns(self) -> list[str]:
+        """Those that `prepare` needs beside the features."""
+        return target_columns(self.tasks, self.weight)
+
     def move_to(self, maps: Mapping[str, RowMap]) -> None:
         with self.sharded.opened():
             for name, new in maps.items():
@@ -108,20 +136,20 @@ class Learner:
     def prepare(self, rows: Rows, negative_rate: float) -> Prepared:
         """From a global batch, which every rank needs whole in order to tell an id's first event."""
         own, size = share(len(rows), self.ranks.rank, self.ranks.count)
-        packed = taught(rows.packed, self._fields_tables).share(own, size)
-        arrays = binary_labels(rows.others, self.label)[own], sample_weights(rows.others, self.weight)[own]
+        packed = taught(rows.packed, self._fields_tables).share(own, size).spread(self.layout)
+        others = rows.others if self.ranks.count == 1 else rows.others[own]
         with self.transfers.aside():
-            numbers, labels, weights = map(self.transfers.upload, (packed.dense[: len(arrays[0])], *arrays))
+            targets = Targets.of(others, self.tasks, self.weight, negative_rate, self.transfers.upload)
+            numbers = self.transfers.upload(packed.dense[: len(targets)])
             sent = self.sharded.send(jagged(packed, self.transfers.upload))
-        arrive = self.transfers.hand_over(numbers, labels, weights, *sent)
-        return Prepared(arrive, sent, numbers, labels, weights, negative_rate)
+        return Prepared(self.transfers.hand_over(numbers, *targets.tensors, *sent), sent, numbers, targets)
 
     def step(self, batch: Prepared) -> Callable[[], float]:
-        """Trains on a batch. Gives what to call for the sum of its log losses, which raises if training has diverged.
+        """Trains on a batch. Gives what to call for the sum of its losses, which raises if training has diverged.
 
         The tables' backward pass is also their update. So the dense part goes first, on its own, and the gradient that
         it leaves for the tables is accumulated, clipped and checked like any other before they see it. Only fp16, which
-        must know of an overflow at once, makes the host wait for the device.
+        must know of an overflow at once, and Pareto's weights make the host wait for the device.
         """
         settings, sparse = self.settings, self.settings.sparse_optimizer
         batch.arrive()
@@ -134,7 +162,7 @@ class Learner:
         if len(self._frozen):
             gradient.index_fill_(1, self._frozen, 0)
         self._squares += torch.dot(gradient.view(-1), gradient.view(-1))
-        self.ranks.add_up(self._sums)
+        self._add_up()
         self._squares += torch.dot(self._gradients, self._gradients)
         figures = self.transfers.download(self._sums[-2:])
 
@@ -145,11 +173,21 @@ class Learner:
             self.loss_scale /= 2
             gradient.zero_()
         pooled.backward(gradient)
-        self.sharded.update_replicated()
+        self.sharded.finish_step()
         self.steps += 1
         if settings.precision == "fp16" and self.steps % LOSS_SCALE_STEPS == 0:
             self.loss_scale *= 2
         return partial(_checked_loss, figures, self.steps, scale)
+
+    def _add_up(self) -> None:
+        """Batch norms' running statistics become the ranks' mean, or each rank would score with a model of its own."""
+        if self._statistics:
+            self._means += torch.cat(self._statistics) / self.ranks.count
+        self.ranks.add_up(self._sums)
+        if self._statistics:
+            torch._foreach_copy_(self._statistics, self._means.split([len(own) for own in self._statistics]))
+        if len(self._products):
+            self.task_weights.update(self._products)
 
     def _rescale(self, of_tables: Tensor, scale: float) -> None:
         factor: Tensor | float = 1 / scale
@@ -159,49 +197,58 @@ class Learner:
             self._gradients *= factor
             of_tables *= factor * self.ranks.count  # torchrec takes the mean over the ranks
 
+    def _seed_the_step(self) -> None:
+        """So that a resumed run draws what an unbroken one does."""
+        seed = (self.settings.seed * 1_000_003 + self.steps * 65_537 + self.ranks.rank) % 2**63
+        torch.cuda.manual_seed(seed) if self.device.type == "cuda" else torch.default_generator.manual_seed(seed)
+
+    def _at_precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, PRECISIONS[self.settings.precision], self.settings.precision != "fp32")
+
     def _dense_backward(self, pooled: Tensor, batch: Prepared, scale: float) -> Tensor:
         """Gives the gradient of the pooled embeddings. The rows that only pad them never reach the model."""
-        settings, rows, parts = self.settings, len(batch.labels), []
-        # Seeded by the step, so that a resumed run draws what an unbroken one does.
-        seed = (settings.seed * 1_000_003 + self.steps * 65_537 + self.ranks.rank) % 2**63
-        torch.cuda.manual_seed(seed) if self.device.type == "cuda" else torch.default_generator.manual_seed(seed)
+        settings, rows, parts, front = self.settings, len(batch.targets), [], self.model.front
+        self._seed_the_step()
         size = max(1, -(-rows // settings.accumulate))
         for own in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
-            embeddings, weights = pooled[own].requires_grad_(), batch.weights[own]
-            with torch.autocast(self.device.type, PRECISIONS[settings.precision], settings.precision != "fp32"):
-                logits = self.model(embeddings, batch.numbers[own]).float()
-            # Thinning the negatives raises the odds by a known factor. Put in here, it never enters the model.
-            logits = logits - math.log(batch.negative_rate)
-            loss = binary_cross_entropy_with_logits(logits, batch.labels[own], weights, reduction="sum")
+            embeddings, targets = pooled[own].requires_grad_(), batch.targets[own]
+            for norm in self._norms:
+                norm.train(len(targets) >= FEWEST_FOR_NORMS)
+            with self._at_precision():
+                vectors, numbers = front(embeddings, batch.numbers[own])
+                losses = self.model.losses(vectors, numbers, targets)
+            if len(self._products):
+                self._products += self.task_weights.products_of(losses, embeddings)
+            loss = losses @ self.task_weights.values
+            penalised = loss + front.gates.penalty() * targets.row_weights.sum() if front.gates else loss
             # Dividing by the full size keeps a day's short last batch from weighing as much as a whole one.
             share_of_step = scale / (settings.batch_size * settings.accumulate)
-            (loss * share_of_step).backward()
-            assert embeddings.grad is not None
+            (penalised * share_of_step).backward()
+            gradient = torch.zeros_like(embeddings) if embeddings.grad is None else embeddings.grad
             if settings.embedding_l2:
-                decay = (settings.embedding_l2 * share_of_step * weights)[:, None, None]
-                embeddings.grad.addcmul_(embeddings.detach(), decay)
-            parts.append(embeddings.grad)
+                decay = (settings.embedding_l2 * share_of_step * targets.row_weights)[:, None, None]
+                gradient.addcmul_(
+                    embeddings.detach(), decay * self._slot_shares if self.layout.stepped_fields else decay
+                )
+            parts.append(gradient)
             self._loss += loss.detach()
         parts += [torch.zeros_like(pooled[rows:])] * (rows < len(pooled))
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
     @torch.no_grad()
-    def logits(self, batch: Packed) -> np.ndarray:
+    def outputs(self, batch: Packed) -> np.ndarray:
         """Of a global batch, on every rank. Always in fp32, as in serving."""
         own, size = share(len(batch), self.ranks.rank, self.ranks.count)
-        found, ours, upload = torch.zeros(len(batch)), batch.share(own, size), self.transfers.upload
-        pooled = self.sharded.pooled(self.sharded.send(jagged(ours, upload)))
+        found, ours = torch.zeros(len(batch), self.tasks.width), batch.share(own, size).spread(self.layout)
+        pooled = self.sharded.pooled(self.sharded.send(jagged(ours, self.transfers.upload)))
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         if rows := own.stop - own.start:
-            self.model.eval()
-            found[own] = self.model(pooled[:rows], upload(ours.dense[:rows])).cpu()
+            found[own] = Whole(self.model).eval()(pooled[:rows], self.transfers.upload(ours.dense[:rows])).cpu()
             self.model.train()
         return self.ranks.add_up(found).numpy()
 
     def require_finite(self) -> None:
-        shards = [
-            tensor for table in self.tables.values() for shard in table.shards for tensor in shard.tensors.values()
-        ]
-        ends = (end for tensor in (*self.model.parameters(), *shards) if tensor.numel() for end in tensor.aminmax())
-        if not all(self.ranks.gather(all(end.isfinite() for end in ends))):
+        shards = (shard for table in self.tables.values() for shard in table.shards)
+        finite = all_finite(self._learnt) and all(shard.is_finite() for shard in shards)
+        if not all(self.ranks.gather(finite)):
             raise Diverged(self.steps)

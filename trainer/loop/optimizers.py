@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,8 @@ class DenseOptimizers:
     """A parameter belongs to the first group that matches its name."""
 
     def __init__(self, model: nn.Module, settings: DenseOptimizer, schedule: Schedule) -> None:
-        left, self.optimizers = dict(model.named_parameters()), list[tuple[torch.optim.Optimizer, float, Schedule]]()
+        left = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.optimizers = list[tuple[torch.optim.Optimizer, float, Schedule]]()
         self.parameters: dict[str, tuple[Tensor, torch.optim.Optimizer]] = {}
         self.kinds: dict[str, str] = {}
         for number, group in enumerate([*settings.groups, ParameterGroup(match="*")]):
@@ -35,8 +37,9 @@ class DenseOptimizers:
                 )
             if members:
                 own = settings.model_copy(update={key: value for key, value in group if value is not None})
-                momentum = {"momentum": own.momentum} if own.type in ("sgd", "rmsprop") else {}
-                optimizer = KINDS[own.type](members.values(), lr=own.lr, weight_decay=own.weight_decay, **momentum)
+                more: dict[str, Any] = {"momentum": own.momentum} if own.type in ("sgd", "rmsprop") else {}
+                more |= {"betas": own.betas} if own.type in ("adam", "adamw") else {}
+                optimizer = KINDS[own.type](members.values(), lr=own.lr, weight_decay=own.weight_decay, **more)
                 self.optimizers.append((optimizer, own.lr, own.schedule or schedule))
                 self.parameters |= {name: (weight, optimizer) for name, weight in members.items()}
                 self.kinds |= dict.fromkeys(

@@ -21,7 +21,7 @@ from trainer.export.job import export_tags, register
 from trainer.export.origin import Origin
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.loop.course import Course
-from trainer.metrics.report import NAMES
+from trainer.metrics.report import is_metric
 from trainer.segments import Segment
 from trainer.tracking import description
 from trainer.tracking.outbox import is_absence
@@ -67,11 +67,13 @@ class Publisher:
         say(f"Nothing new to train on: version {version.number} is up to date. --restart trains anew.")
         logged = self.registry.metrics(version)
         scored = {
-            "metrics": {name: logged[name] for name in NAMES if name in logged},
+            "metrics": {name: own for name, own in logged.items() if is_metric(name)},
             "slices": self.registry.slices(version),
             "eval_rows": int(logged["eval_rows"]),
             "export": {name.removeprefix("export_"): own for name, own in logged.items() if name.startswith("export_")},
         }
+        chances = {name.partition("/")[2]: own for name, own in logged.items() if name.startswith("selection/")}
+        scored |= {"selection": dict(sorted(chances.items(), key=lambda item: -item[1]))} if chances else {}
         self.registry.finish(version)
         return self.result(version, scored | {"trained_rows": 0, "days": []})
 
@@ -122,15 +124,16 @@ class Publisher:
     ) -> dict[str, Any]:
         course, run = self.course, self.run
         counts = {name: scored[name] for name in ("trained_rows", "eval_rows")}
-        run.metrics({**scored["metrics"], **speed, **counts}, record.steps)
-        for name in (name for name in ("slices", "days") if scored[name]):
+        chances = {f"selection/{name}": own for name, own in scored.get("selection", {}).items()}
+        run.metrics({**scored["metrics"], **speed, **counts, **chances}, record.steps)
+        for name in (name for name in ("slices", "days", "selection") if scored.get(name)):
             run.document(f"{name}.json", scored[name])
         if scored["eval_rows"]:
             run.file(scores)
         origin = Origin(self.pipeline, course.manifests, record, course.newest, course.holdout)
         try:
             run.outbox.drain()
-            version, checked = register(run, origin, **self.tags)
+            version, checked = register(run, origin, course.forgotten, **self.tags)
         except (MlflowException, OSError) as error:
             if not is_absence(error):
                 raise
@@ -157,7 +160,7 @@ class Publisher:
         found = Findings(
             title=f"{run.name}, version {version.number}",
             summary=self._summary(record, scored["trained_rows"], course.holdout),
-            label=self.pipeline.label,
+            tasks=self.pipeline.tasks,
             scored=scored,
             scores=scores,
             losses=run.history("train_loss"),
@@ -180,4 +183,6 @@ class Publisher:
         )
         held = f", and was scored on {describe_days([s.day for s in holdout])}" if holdout else ""
         where = f"It is checkpoint {record.number}, at step {record.steps:,}."
-        return f"This {self.pipeline.model.type} model of {self.pipeline.label} {learnt}{held}. {where}"
+        return (
+            f"This {self.pipeline.model.name} model of {', '.join(self.pipeline.tasks.outputs)} {learnt}{held}. {where}"
+        )

@@ -6,11 +6,12 @@ import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 import torch
@@ -24,11 +25,22 @@ Result = TypeVar("Result")
 BEAT_SECONDS, SILENCE_SECONDS, GRACE_SECONDS = 2, 40, 10
 PATIENCE = timedelta(hours=12)
 """For a rank that is alive and busy, as the first is while it exports."""
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _CUT_OFF = re.compile(r"Connection (closed|reset)|Broken pipe|Read error|Write error|NCCL|[Gg]loo")
 
 
 class RankLost(RecmillError):
     """Another rank has failed."""
+
+
+def outcome_of(work: Callable[[], Result], rank: int) -> tuple[Result | None, Exception | None]:
+    """A rank's result and its error, in a form that can be sent to its launcher."""
+    try:
+        return work(), None
+    except (RecmillError, OSError) as error:
+        return None, error if isinstance(error, RankLost | Stopped) else RecmillError(str(error))
+    except Exception:
+        return None, RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,22 @@ class Rendezvous:
     file: str
     rank: int
     count: int
+
+    def store(self) -> dist.Store:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+        return dist.FileStore(self.file, self.count)
+
+
+class Meeting(Protocol):
+    """How a launcher's ranks find each other."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def count(self) -> int: ...
+
+    def store(self) -> dist.Store: ...
 
 
 class Ranks:
@@ -83,6 +111,14 @@ class Ranks:
             dist.all_reduce(tensor, group=self._groups[0] if tensor.device.type == "cpu" else None)
         return tensor
 
+    def deal(self, tensor: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Sends each rank in turn so many of its rows, and gives those that came. On the CPU."""
+        if self.count == 1:
+            return tensor
+        came = tensor.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(came, tensor.contiguous(), received, sent, self._groups[0])
+        return came
+
     def any_of(self, *flags: bool) -> list[bool]:
         """For each flag, whether some rank has it set. The hosts tell each other, so none waits for its device."""
         return list(flags) if self.count == 1 else self.add_up(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
@@ -126,15 +162,16 @@ class Ranks:
 
 
 @contextmanager
-def joined(device: torch.device, rendezvous: Rendezvous | None = None) -> Iterator[Ranks]:
+def joined(device: torch.device, rendezvous: Meeting | None = None) -> Iterator[Ranks]:
     """The ranks that torchrun's variables or a rendezvous name, or else this one process. NCCL on a GPU, else gloo."""
     own, quiet = not dist.is_initialized(), console.quiet
     store: Any = None
     if own:
-        if rendezvous or int(os.environ.get("WORLD_SIZE", 1)) == 1:  # no other machine will connect
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-            rank, count = (rendezvous.rank, rendezvous.count) if rendezvous else (0, 1)
-            store = dist.FileStore(rendezvous.file, count) if rendezvous else dist.HashStore()
+        if rendezvous:
+            store, rank, count = rendezvous.store(), rendezvous.rank, rendezvous.count
+        elif int(os.environ.get("WORLD_SIZE", 1)) == 1:  # no other machine will connect
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
+            store, rank, count = dist.HashStore(), 0, 1
         else:
             try:
                 store, rank, count = next(dist.rendezvous("env://"))

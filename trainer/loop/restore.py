@@ -8,18 +8,24 @@ from torch import Tensor
 from features.console import say
 from features.errors import RecmillError
 from features.locations import Location
-from trainer.embeddings.table import Piece, RowMap
-from trainer.loop.checkpoint import read_table, read_tensors
+from trainer.embeddings.shards import ROWS, Piece
+from trainer.embeddings.table import RowMap
+from trainer.loop.checkpoint import read_table
 from trainer.loop.checkpoint_records import Checkpoint
 from trainer.loop.learner import Learner
-from trainer.models.base import input_names
+from trainer.models.inputs import feature_of
+from trainer.tensor_files import read_tensors
+
+ARRANGING_KEYS = ("groups", "encoder", "sequences", "number_embeddings")
 
 
 def resume(learner: Learner, folder: Location, record: Checkpoint, resized: Mapping[str, RowMap]) -> None:
     """`resized` has a map for each table whose shape is no longer the checkpoint's."""
+    in_use, names = bool(learner.steps), learner.tables.keys() - record.refitted(learner.features)
     learner.model.load_state_dict(read_tensors(folder, "dense"))
-    _load_optimizers(learner, record, read_tensors(folder, "optimizer"))
-    _load_tables(learner, folder, record, learner.tables.keys() - record.refitted(learner.features), resized, True)
+    _load_optimizers(learner, record, state := read_tensors(folder, "optimizer"))
+    learner.task_weights.load(state)
+    _load_tables(learner, folder, record, names, resized, True, in_use)
 
 
 def fine_tune(
@@ -35,19 +41,26 @@ def fine_tune(
     same = {
         name for name in features.features if record.definition["features"].get(name) == definition["features"][name]
     }
-    kept = {name for name in features.stored if features.upstream([name]) <= same}
+    kept = {name for name in features.read if features.upstream([name]) <= same}
     kept -= {name for name, own in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != own}
-    if fresh := [name for name in features.stored if name not in kept]:
+    if fresh := [name for name in features.read if name not in kept]:
         say(f"Starting afresh: {', '.join(fresh)}.")
-    fields, numbers = input_names(features)
+    fields, numbers = learner.model.front.fields, learner.model.front.numbers
     if not record.inputs and (fresh or record.feature_order != list(features.features)):
         raise RecmillError(
             f"{folder} does not list its inputs. Train that model one day more, and fine-tune from there."
         )
-    old = learner.model.input_columns(*(record.inputs or (fields, numbers)))
-    new = learner.model.input_columns(
-        *([n if n.partition("[")[0] in kept else f"new {n}" for n in own] for own in (fields, numbers))
-    )
+    before = list(map(list, record.inputs or (fields, numbers)))
+    now = [[name if feature_of(name) in kept else f"new {name}" for name in own] for own in (fields, numbers)]
+    old, new = learner.model.input_columns(*before), learner.model.input_columns(*now)
+    theirs, ours = record.definition["model"], definition["model"]
+    moved = before != now or any(theirs.get(key) != ours.get(key) for key in ARRANGING_KEYS)
+    moved |= bool(features.timelines) and (bool(fresh) or record.feature_order != list(features.features))
+    moved |= "selection" in ours and record.feature_order != list(features.features)
+
+    def applies(name: str) -> bool:
+        """A weight of the same shape may yet read other inputs than it did, unless the model can tell its columns."""
+        return not moved or (bool(new) and "groups" not in theirs and not name.startswith("front."))
 
     def carried(key: str, tensor: Tensor) -> Tensor:
         name = key.partition("/")[0]
@@ -57,8 +70,10 @@ def fine_tune(
         read_tensors(folder, "dense"),
         {name: own.shape for name, own in learner.model.state_dict().items()},
     )
-    weights = {name: own for name in weights if (own := carried(name, weights[name])).shape == shapes.get(name)}
-    if unlike := [name for name in shapes if name not in weights]:
+    weights = {k: own for k in filter(applies, weights) if (own := carried(k, weights[k])).shape == shapes.get(k)}
+    if not weights:
+        say("None of that model's dense weights applies to these inputs, so only its tables are kept.")
+    elif unlike := [name for name in shapes if name not in weights]:
         say(f"These weights have no like in that model, and start afresh: {', '.join(unlike)}.")
     learner.model.load_state_dict(weights, strict=False)
     if with_optimizer:
@@ -101,9 +116,10 @@ def _load_tables(
     names: Collection[str],
     resized: Mapping[str, RowMap],
     with_state: bool,
+    in_use: bool = False,
 ) -> None:
     def only_weights(piece: Piece) -> Piece:
-        return piece[0], lambda: {"weight": piece[1]()["weight"]}
+        return piece[0], lambda: {name: own for name, own in piece[1]().items() if name in ("weight", ROWS)}
 
     with learner.sharded.opened():
         for name, table in learner.tables.items():
@@ -116,8 +132,10 @@ def _load_tables(
                     "Keep its model.type and model.embedding_dim."
                 )
             saved = record.maps.get(name)
+            for shard in table.shards if record.sparse and in_use else ():
+                shard.start(table.noise)  # the rows that it lacks have been trained since
             table.load(
-                pieces if with_state else map(only_weights, pieces),
+                pieces if with_state else list(map(only_weights, pieces)),
                 RowMap(saved.layout, head["keys"].numpy(), saved.fingerprint) if saved else None,
                 {part: head[part].numpy() for part in ("updated", "known", "met") if part in head},
                 resized.get(name),

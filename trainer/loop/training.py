@@ -2,10 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, pairwise
 from typing import Any
 
 from features.allocator import keep_freed_blocks
@@ -16,7 +15,7 @@ from trainer.loop.checkpoint import CheckpointWriter
 from trainer.loop.checkpoint_records import Checkpoint
 from trainer.loop.course import Course
 from trainer.loop.journal import Journal
-from trainer.loop.learner import Learner
+from trainer.loop.learner import Learner, Prepared
 from trainer.loop.restore import resume
 from trainer.loop.stopping import on_sigterm
 from trainer.loop.stored_maps import StoredMaps
@@ -40,6 +39,8 @@ class Training:
         self.asked_to_stop, self.saved_at = False, time.monotonic()
         self.validated: dict[str, float] | None = None
         """The model's metrics on the validation rows."""
+        self.findings: dict[str, Any] = {}
+        """For the job's result."""
 
     def run(self) -> Checkpoint:
         """Gives the last checkpoint, once it is written."""
@@ -63,7 +64,8 @@ class Training:
             self.rows,
             segments,
             maps,
-            self.learner.logits,
+            self.learner.tasks,
+            self.learner.outputs,
             self.course.pipeline.metric_columns if self.ranks.first else None,
             file,
         )
@@ -87,6 +89,7 @@ class Training:
         while stretch.epoch < stretch.epochs and not self._out_of_patience(stretch):
             for table in learner.tables.values() if not stretch.position else ():
                 table.begin_epoch(stretch.epoch, stretch.epochs)
+            learner.occasion = self.settings.seed, stretch.segments[0].day.toordinal(), stretch.epoch
             self._epoch(stretch)
             stretch = self._validated(replace(stretch, epoch=stretch.epoch + 1, position=0))
         if self.settings.patience and stretch.best and stretch.best[1] != stretch.epoch:
@@ -97,41 +100,62 @@ class Training:
             table.end_epochs()
 
     def _epoch(self, stretch: Stretch) -> None:
-        learner, settings, every = self.learner, self.settings, self.settings.checkpoint.every_steps
-        ahead = settings.pipelined if settings.pipelined is not None else self.ranks.device.type == "cuda"
-        others = [learner.label, *filter(None, [learner.weight])]
-        size, cost = (
-            settings.batch_size * settings.accumulate,
-            settings.batch_cost and settings.batch_cost * settings.accumulate,
-        )
-        looked_up = self.maps.to_look_up(stretch.segments, learner.maps)
-        batches = self.rows.batches(
-            stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
-        )
-        self.journal.begin_epoch(stretch)
-        prepared, rate = None, stretch.order.negative_rate
+        learner, rate = self.learner, stretch.order.negative_rate
+        ahead = self.settings.batches_ahead(self.ranks.device.type)
+        ready = deque[tuple[Rows, Prepared]]()
         unread = deque[tuple[int, Callable[[], float], int, int]]()
-        with closing(batches):
-            for rows, following in self._with_the_next(batches):
-                current = prepared or learner.prepare(rows, rate)
+
+        def prepare_another() -> bool:
+            if (rows := next(batches, None)) is not None:
+                ready.append((rows, learner.prepare(rows, rate)))
+            return rows is not None
+
+        with self.journal.epoch(stretch), closing(self._batches(stretch)) as source:
+            batches = self.journal.timed(source)
+            while ready or prepare_another():
                 stop, late = self.ranks.any_of(self.asked_to_stop, self._is_late())
                 # Preparing a batch marks its ids as met, so none may be prepared ahead of a checkpoint.
-                due = stop or late or bool(every and (learner.steps + 1) % every == 0)
-                prepared = learner.prepare(following, rate) if ahead and following and not due else None
+                while len(ready) <= ahead and not (stop or late):
+                    if self._halts_after(learner.steps + len(ready)) or not prepare_another():
+                        break
+                rows, current = ready.popleft()
                 loss = learner.step(current)
                 unread.append((learner.steps, loss, len(rows), rows.position))
                 # While the host is ahead, it reads a step's loss only once the device has the next step to go on with.
-                while len(unread) > bool(prepared):
+                while len(unread) > bool(ready):
                     step, loss, count, position = unread.popleft()
                     self.journal.step(step, loss(), count, position)
-                if due:
+                if ((stop or late) and not ready) or self._saves_after(learner.steps):
                     record = self._save(replace(stretch, position=rows.position))
                     if stop:
                         self.writer.wait()
                         raise self._stopped(record)
+                if self._pauses_after(learner.steps):
+                    learner.sharded.settle()
+                    self._pause(replace(stretch, position=rows.position))
+            learner.sharded.settle()
 
-    def _with_the_next(self, batches: Iterator[Rows]) -> Iterator[tuple[Any, Rows | None]]:
-        return self.journal.timed(pairwise(chain(batches, [None])))
+    def _halts_after(self, step: int) -> bool:
+        return self._saves_after(step) or self._pauses_after(step)
+
+    def _saves_after(self, step: int) -> bool:
+        return bool((every := self.settings.checkpoint.every_steps) and step % every == 0)
+
+    def _pauses_after(self, step: int) -> bool:
+        return False
+
+    def _pause(self, stretch: Stretch) -> None:
+        """For a subclass, between two steps. It may score and save."""
+
+    def _batches(self, stretch: Stretch) -> Generator[Rows, None, None]:
+        settings, others = self.settings, self.learner.target_columns
+        size, cost = settings.batch_size * settings.accumulate, (settings.batch_cost or 0) * settings.accumulate
+        looked_up = self.maps.to_look_up(stretch.segments, self.learner.maps)
+        if self.learner.tasks.dues:  # its rows are of several days
+            looked_up = {name: own.owners for name, own in self.learner.maps.items()}
+        return self.rows.batches(
+            stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
+        )
 
     def _is_late(self) -> bool:
         minutes = self.settings.checkpoint.every_minutes
@@ -139,7 +163,8 @@ class Training:
 
     def _save(self, progress: Stretch | None, metrics: dict[str, float] | None = None) -> Checkpoint:
         run_id = self.journal.run and self.journal.run.id  # the first rank, which has it, writes the record
-        record = self.writer.save(self.record.model_copy(update={"progress": progress, "run_id": run_id}), metrics)
+        now = {"progress": progress, "run_id": run_id, "job_rows": self.record.job_rows + self.journal.rows}
+        record = self.writer.save(self.record.model_copy(update=now), metrics)
         self.journal.flush()
         self.saved_at = time.monotonic()
         return record
@@ -177,7 +202,8 @@ class Training:
         self.ranks.gather(None)  # the next checkpoint removes this one
 
     def _stopped(self, record: Checkpoint) -> Stopped:
+        way = " --set train.mlperf=null" * bool(self.settings.mlperf)
         return Stopped(
             f"Stopped by SIGTERM at step {record.steps}, with checkpoint {record.number} saved. "
-            "recmill train goes on from there."
+            f"recmill train{way} goes on from there."
         )

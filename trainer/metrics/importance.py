@@ -1,35 +1,37 @@
 """Permutation importance: how much AUC a model loses when one feature's values are dealt to other rows."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from features.auc import auc
-from features.feature_set import FeatureSet
-from trainer.models.base import RankingModel, input_names
+from trainer.input_layout import InputLayout
 
 
 @torch.inference_mode()
 def permutation_importance(
-    model: RankingModel, features: FeatureSet, embeddings: Tensor, numbers: Tensor, labels: np.ndarray
+    logits_of: Callable[[Tensor, Tensor], np.ndarray],
+    layout: InputLayout,
+    names: Iterable[str],
+    inputs: tuple[Tensor, Tensor],
+    labels: np.ndarray,
 ) -> dict[str, float]:
     """The most important first. Features that repeat each other share their importance, and each looks small."""
-    if (whole := auc(labels, model(embeddings, numbers).numpy())) is None:
+
+    def reached() -> float | None:
+        parts = zip(*(own.split(layout.batch) for own in inputs), strict=True)
+        return auc(labels, np.concatenate([logits_of(*part) for part in parts]))
+
+    if (whole := reached()) is None:
         return {}
-    order, (fields, columns), losses = (
-        torch.from_numpy(np.random.default_rng(0).permutation(len(labels))),
-        input_names(features),
-        {},
-    )
-    for name in features.stored:
-        values = embeddings if name in fields else numbers
-        own = (
-            [fields.index(name)]
-            if name in fields
-            else [n for n, each in enumerate(columns) if each.startswith(f"{name}[")]
-        )
-        true = values[:, own].clone()
-        values[:, own] = true[order]
-        losses[name] = whole - (auc(labels, model(embeddings, numbers).numpy()) or 0)
-        values[:, own] = true
+    order, losses = torch.from_numpy(np.random.default_rng(0).permutation(len(labels))), {}
+    for name in names:
+        true = [(values, own, values[:, own]) for values, own in zip(inputs, layout.places(name), strict=True)]
+        for values, own, before in true:
+            values[:, own] = before[order]
+        losses[name] = whole - (reached() or 0)
+        for values, own, before in true:
+            values[:, own] = before
     return dict(sorted(losses.items(), key=lambda item: -item[1]))

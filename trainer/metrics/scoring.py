@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from features.store.manifest import ROW_ID, TIME
+from features.tables import with_scores
 from trainer.data.packed import Packed
 from trainer.data.rows import StoredRows
 from trainer.examples import Maps
-from trainer.metrics import with_scores
+from trainer.input_layout import InputLayout
 from trainer.metrics.report import Report
 from trainer.segments import Segment
 from trainer.settings import MetricColumns
-
-BATCH = 8192
+from trainer.tasks import Tasks
 
 
 class ScoreFile:
-    """Each row's id, time, label and score. There is a file once there is a row."""
+    """Each row's id, time, labels and scores. There is a file once there is a row."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,20 +37,33 @@ class ScoreFile:
             self.writer.close()
 
 
+def _as_due(rows: pa.Table, tasks: Tasks) -> pa.Table:
+    """Without the labels that other rows' windows have brought along."""
+    for label in {task.label for task in tasks if task.due}:
+        due = np.any([rows[task.due].to_numpy() for task in tasks if task.label == label], axis=0)
+        rows = rows.set_column(rows.column_names.index(label), label, pc.if_else(due, rows[label], None))
+    return rows
+
+
 def score_rows(
     rows: StoredRows,
     segments: Sequence[Segment],
     maps: Maps,
-    logits_of: Callable[[Packed], np.ndarray],
+    tasks: Tasks,
+    outputs_of: Callable[[Packed], np.ndarray],
     wanted: MetricColumns | None,
     file: ScoreFile | None = None,
 ) -> dict[str, Any]:
     """With nothing `wanted` it only scores, as the ranks after the first do."""
-    report, kept = Report([rows.label], wanted or MetricColumns()), [ROW_ID, TIME, rows.label]
-    for batch in rows.batches(segments, [*report.columns, *(kept if file else [])], maps, BATCH):
-        logits = logits_of(batch.packed)
+    report, kept = (
+        Report(tasks, wanted or MetricColumns()),
+        [ROW_ID, TIME, *(own for own in tasks.columns if own not in tasks.dues)],
+    )
+    columns = [*report.columns, *(kept if file else [])]
+    for batch in rows.batches(segments, columns, maps, InputLayout(rows.features).batch):
+        outputs = outputs_of(batch.packed)
         if wanted:
-            report.add(batch.others, {rows.label: logits})
+            report.add(batch.others, tasks.logits(outputs))
         if file:
-            file.add(with_scores(batch.others.select(kept), logits))
+            file.add(with_scores(_as_due(batch.others, tasks).select(kept), tasks.score_columns(outputs)))
     return report.result()

@@ -1,6 +1,26 @@
 """Models. Each is a plain single-device module in a file of its own, which is imported when it is used."""
 
-MODEL_TYPES = {
-    "deepfm": "trainer.models.deepfm:DeepFM",
-    "dlrm": "trainer.models.dlrm:DLRM",
+_CLASSES = {
+    "wide_and_deep": "WideAndDeep",
+    "deepfm": "DeepFM",
+    "dlrm": "DLRM",
+    "dcn": "DCN",
+    "dcn_v2": "DCNv2",
+    "xdeepfm": "XDeepFM",
+    "masknet": "MaskNet",
+    "wukong": "WuKong",
+    "multi_tower": "MultiTower",
+    "din": "DIN",
+    "rocket_launching": "RocketLaunching",
+    "shared_bottom": "SharedBottom",
+    "mmoe": "MMoE",
+    "ple": "PLE",
+    "dbmtl": "DBMTL",
+    "dc2vr": "DC2VR",
+    "pepnet": "PEPNet",
 }
+MODEL_TYPES = {kind: f"trainer.models.{kind}:{name}" for kind, name in _CLASSES.items()}
+RETRIEVAL_TYPES = {kind: f"trainer.models.{kind}:{kind.upper()}" for kind in ("dssm", "dat", "mind", "tdm")}
+NEXT_ITEM_TYPES = {"hstu": "trainer.models.hstu:HSTU", "sasrec": "trainer.models.sasrec:SASRec"}
+TIMELINE_TYPES = NEXT_ITEM_TYPES | {"dlrm_hstu": "trainer.models.dlrm_hstu:DLRMHSTU"}
+ALL_TYPES = MODEL_TYPES | RETRIEVAL_TYPES | TIMELINE_TYPES

@@ -1,61 +1,97 @@
-"""What a model is given, and what it gives."""
+"""What all models have in common."""
 
-import pkgutil
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
 from features.settings import Section
-from trainer.models import MODEL_TYPES
+from trainer.layers.front import Front
+from trainer.layers.mlp import Mlp
+from trainer.models.inputs import Inputs
+from trainer.timelines.history import History
+from trainer.timelines.sequences import Reading
+
+Sizes = tuple[PositiveInt, ...]
+EmbeddingDim = Annotated[int, Field(gt=0, le=1024, multiple_of=4)]  # fbgemm's kernels want a multiple of 4
+Activation = Literal["relu", "prelu", "dice", "gelu", "silu", "tanh"]
+NORM_EPSILON = 1.0
+"""For a layer norm of embeddings. With torch's 1e-5, a rare id's faint vector gets full size, and overfits."""
 
 
-@dataclass(frozen=True)
-class Inputs:
-    fields: int
-    """Features that have an embedding table."""
-    numbers: int
+class Objective(Protocol):
+    """A batch's labels and weights. Its results are sums over the rows, for each task: [tasks]."""
+
+    def losses(self, outputs: Tensor) -> Tensor: ...
+
+    def distances(self, outputs: Tensor, others: Tensor) -> Tensor:
+        """Squared."""
+        ...
 
 
 class RankingModel(nn.Module):
     """The dense part of a model. The tables are outside it: sharded in training, plain in scoring."""
 
     class Config(Section):
-        embedding_dim: int = Field(16, gt=0, le=1024, multiple_of=4)  # fbgemm's kernels want a multiple of 4
+        embedding_dim: EmbeddingDim = 16
+        hidden: Sizes = (64, 32)
+        activation: Activation = "relu"
+        norm: Literal["none", "batch", "layer"] = "none"
+        dropout: float = Field(0, ge=0, lt=1)
+
+    first_order: ClassVar[bool] = False
+    """Whether an id has a weight for each output. Those follow its vector in the same row, which saves a lookup."""
+    starts_as_he: ClassVar[bool] = True
+    """Not for DeepFM and DLRM, whose dot products need no help, and whose seeds go on giving the same models."""
+    reads_flat: tuple[str, ...] = ()
+    """Patterns of the weights that have a column for each of the flattened inputs. None, if others know their order."""
+    free_options: ClassVar[tuple[str, ...]] = ()
+    """Those that may change from one job to the next, as no weight depends on them."""
+    reading: Reading | None = None
+    """For a model of timelines, which is also given a `History` of each."""
+    front: Front
+    table_dim: int
 
     def __init__(self, config: Any, inputs: Inputs) -> None:
         super().__init__()
-        self.config = config
-        self.table_dim: int = config.embedding_dim
+        self.config, self.grouped = config, bool(inputs.groups)
+
+    @classmethod
+    def extra_columns(cls, config: Any, outputs: int) -> int:
+        """What a table's row holds after an id's vector."""
+        return outputs * cls.first_order
+
+    def mlp(self, *sizes: int, outputs: int | None = None) -> Mlp:
+        """With the model's activation, norm and dropout."""
+        style = self.config.model_dump(include={"activation", "norm", "dropout"})
+        return Mlp(*sizes, outputs=outputs, he=self.starts_as_he, **style)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        """From summed embeddings [batch, fields, table_dim] and numbers [batch, numbers] to logits [batch]."""
+        """From embeddings [batch, fields, table_dim] and numbers [batch, numbers] to [batch, outputs]."""
         raise NotImplementedError
 
+    def losses(self, embeddings: Tensor, numbers: Tensor, objective: Objective) -> Tensor:
+        return objective.losses(self(embeddings, numbers))
+
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        """For each weight that reads the inputs, what each of its columns would stand for, given these inputs' names.
+        """For each weight that reads all inputs, what each of its columns would stand for, given these inputs' names.
 
-        Fine-tuning with other features keeps the columns that both models have.
+        Fine-tuning with other features keeps the columns that both models have. If this is empty, it keeps no weights.
         """
-        return {}
+        columns = [*product(fields, range(self.config.embedding_dim)), *numbers]
+        names = [name for name in self.state_dict() if any(fnmatchcase(name, each) for each in self.reads_flat)]
+        return {"wide.weight": numbers} | dict.fromkeys(names, columns) if names and not self.grouped else {}
 
 
-def input_names(features: FeatureSet) -> tuple[list[str], list[str]]:
-    """The embedded fields and the numbers, in the order in which a model gets them."""
-    fields = [name for names in features.tables.values() for name in names]
-    return fields, [f"{name}[{n}]" for name, feature in features.stored.items() for n in range(feature.width)]
+class Whole(nn.Module):
+    """A model behind its front: from the arrays of an `InputLayout` to its outputs."""
 
+    def __init__(self, model: RankingModel) -> None:
+        super().__init__()
+        self.model = model
 
-def build_model(kind: str, options: Mapping[str, Any], features: FeatureSet, file: Path | None = None) -> RankingModel:
-    inputs = Inputs(*map(len, input_names(features)))
-    if not inputs.fields:
-        raise RecmillError(
-            "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
-        )
-    model_class: type[RankingModel] = pkgutil.resolve_name(MODEL_TYPES[kind])
-    return model_class(model_class.Config.parse(options, file, under="model"), inputs)
+    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+        return self.model(*self.model.front(embeddings, numbers), *histories)

@@ -4,29 +4,28 @@ from collections.abc import Hashable, Sequence
 from itertools import combinations, product
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 
 from trainer.kernels.dots import with_dots
-from trainer.layers.mlp import logit_mlp, mlp
-from trainer.models.base import Inputs, RankingModel
+from trainer.models.base import RankingModel, Sizes
+from trainer.models.inputs import Inputs
 
 
 class DLRM(RankingModel):
     class Config(RankingModel.Config):
-        dense_hidden: tuple[PositiveInt, ...] = (64,)
-        hidden: tuple[PositiveInt, ...] = (64, 32)
+        dense_hidden: Sizes = (64,)
 
+    starts_as_he = False
     pairs: Tensor
 
     def __init__(self, config: Config, inputs: Inputs) -> None:
         super().__init__(config, inputs)
-        self.bottom = mlp(inputs.numbers, *config.dense_hidden, config.embedding_dim) if inputs.numbers else None
+        self.bottom = self.mlp(inputs.numbers, *config.dense_hidden, inputs.dim) if inputs.numbers else None
         vectors = inputs.fields + bool(inputs.numbers)
         rows, columns = torch.triu_indices(vectors, vectors, offset=1)
         self.register_buffer("pairs", rows * vectors + columns, persistent=False)
         # Unlike the paper's, the top MLP sees the embeddings too. With dot products alone, L2 draws them all to zero.
-        self.top = logit_mlp(vectors * config.embedding_dim + len(rows), config.hidden)
+        self.top = self.mlp(vectors * inputs.dim + len(rows), *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         first = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]

@@ -3,8 +3,9 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from importlib.metadata import version as installed
 from typing import Any
@@ -19,9 +20,12 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from features.sizes import in_bytes
+from trainer.retrieval_settings import CANDIDATES
 from trainer.server import schemas
 from trainer.server.follower import Follower
+from trainer.server.recommending import recommend_request
 from trainer.server.requests import Refusal, score_request
+from trainer.serving.recommender import Recommender
 from trainer.serving_settings import ServeSpec
 
 SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
@@ -31,12 +35,22 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: 
 class Service(Collector):
     """One thread scores, as Python runs one at a time. The event loop stays free to turn requests away."""
 
-    def __init__(self, follower: Follower, limits: ServeSpec, token: str | None) -> None:
+    def __init__(
+        self,
+        follower: Follower,
+        limits: ServeSpec,
+        token: str | None,
+        ranker: Follower | None = None,
+        candidates: int = CANDIDATES,
+    ) -> None:
+        self.ranker, self.candidates = ranker, candidates
         self.follower, self.limits, self.token, self.under_way = follower, limits, token, 0
         # For a request's few rows, waking torch's other threads costs more than they save.
         self.thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
         self.registry = registry = prometheus.CollectorRegistry()
-        answers = prometheus.Counter("recmill_requests", "Requests to /predict.", ["status"], registry=registry)
+        answers = prometheus.Counter(
+            "recmill_requests", "Requests to /predict and /recommend.", ["status"], registry=registry
+        )
         self.answers = cache(answers.labels)
         self.rows = prometheus.Counter("recmill_rows", "Rows and candidates scored.", registry=registry)
         self.seconds = prometheus.Histogram(
@@ -47,6 +61,13 @@ class Service(Collector):
 
     async def predict(self, request: Request) -> Response:
         """Scores `rows`, or `candidates` in one `context`."""
+        return await self._answer(request, self._score)
+
+    async def recommend(self, request: Request) -> Response:
+        """The best `k` items for the user in `context`. It takes a retrieval model."""
+        return await self._answer(request, self._recommend)
+
+    async def _answer(self, request: Request, work: Callable[[bytes], bytes]) -> Response:
         began, status = time.monotonic(), 500
         try:
             self._authorise(request)
@@ -56,7 +77,7 @@ class Service(Collector):
             try:
                 body = await self._body(request)
                 content = await asyncio.get_running_loop().run_in_executor(
-                    self.thread, self._score, body, time.monotonic()
+                    self.thread, self._in_time, work, body, time.monotonic()
                 )
             finally:
                 self.under_way -= 1
@@ -71,7 +92,12 @@ class Service(Collector):
 
     async def health(self) -> schemas.Health:
         """Needs no token."""
-        served, problem = self.follower.current, self.follower.problem
+        served, problem = self.follower.current, self._problem()
+        retrieval: dict[str, Any] = {"ranker": self.ranker.current.uri} if self.ranker else {}
+        if isinstance(served.scorer, Recommender):
+            retrieval |= {"items": len(served.scorer.items), "context_needs": served.scorer.user_needs()}
+        delta = served.scorer.delta
+        fresh: dict[str, Any] = {"delta": delta[0].number, "learnt_until": delta[1].event_time} if delta else {}
         return schemas.Health(
             status="behind" if problem else "ok",
             problem=problem,
@@ -79,9 +105,15 @@ class Service(Collector):
             version=served.version,
             precision=served.scorer.record.precision,
             state=served.state,
+            tasks=list(served.scorer.tasks.outputs),
             needs=served.scorer.inputs.needs(),
             accepts=sorted(served.scorer.inputs.optional),
+            **retrieval,
+            **fresh,
         )
+
+    def _problem(self) -> str | None:
+        return self.follower.problem or (self.ranker.problem if self.ranker else None)
 
     async def metrics(self, request: Request) -> Response:
         """In Prometheus's text format."""
@@ -96,6 +128,13 @@ class Service(Collector):
         model = GaugeMetricFamily("recmill_model_info", "The model being served.", labels=["version", "state"])
         model.add_metric([str(served.version or ""), served.state], 1)
         yield model
+        if delta := served.scorer.delta:
+            yield GaugeMetricFamily("recmill_model_delta", "The number of the last delta applied.", delta[0].number)
+            yield GaugeMetricFamily(
+                "recmill_model_learnt_until_seconds",
+                "The event time that it has reached.",
+                delta[1].event_time.timestamp(),
+            )
         for name, counts in (
             ("recmill_ids", served.scorer.ids.all),
             ("recmill_unknown_ids", served.scorer.ids.unknown),
@@ -106,7 +145,7 @@ class Service(Collector):
             for feature, count in counts.items():
                 family.add_metric([feature], count)
             yield family
-        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(follower.problem))
+        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(self._problem()))
         yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", follower.failures)
         yield GaugeMetricFamily("recmill_requests_under_way", "Being read, waiting or being scored.", self.under_way)
 
@@ -130,13 +169,29 @@ class Service(Collector):
             raise Refusal(408, "The body did not arrive in time (serve.timeout_seconds).") from None
         return b"".join(pieces)
 
-    def _score(self, body: bytes, queued: float) -> bytes:
+    def _in_time(self, work: Callable[[bytes], bytes], body: bytes, queued: float) -> bytes:
         if time.monotonic() > queued + self.limits.timeout_seconds:
             raise Refusal(503, "The server is overloaded: this request waited too long (serve.timeout_seconds).")
+        with self.follower.turn, self.ranker.turn if self.ranker else nullcontext():
+            return work(body)
+
+    def _recommend(self, body: bytes) -> bytes:
+        served, ranker = self.follower.current, self.ranker.current if self.ranker else None
+        items, scores, ranked = recommend_request(
+            served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits
+        )
+        self.rows.inc(len(items))
+        ranked_by = ranker.uri if ranker and ranked else None
+        return to_json({"items": items, "scores": scores, "version": served.version, "ranked_by": ranked_by})
+
+    def _score(self, body: bytes) -> bytes:
         served = self.follower.current
-        scores = score_request(served.scorer, served.shortcut, body, self.limits)
-        self.rows.inc(len(scores))
-        return to_json({"scores": scores.tolist(), "version": served.version})
+        found = score_request(served.scorer, served.shortcut, body, self.limits)
+        scores = {name: own.tolist() for name, own in found.items()}
+        main, by_task = scores[served.scorer.tasks.main.name], {"tasks": scores} if len(scores) > 1 else {}
+        self.rows.inc(len(main))
+        delta = {"delta": served.scorer.delta[0].number} if served.scorer.delta else {}
+        return to_json({"scores": main, **by_task, "version": served.version, **delta})
 
 
 def _refused(refusal: Refusal) -> Response:
@@ -147,18 +202,18 @@ def make_app(service: Service) -> FastAPI:
     silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
     app = FastAPI(title="recmill", version=installed("recmill"), redoc_url=None, telemetry=silent)
     guarded: dict[str, Any] = {"security": [{"token": []}]} if service.token else {}
-    app.post(
-        "/predict",
-        response_model=schemas.Scores,
-        responses={
-            status: {"model": schemas.Problem, "description": text} for status, text in schemas.REFUSALS.items()
-        },
-        openapi_extra=guarded,
-    )(service.predict)
-    app.get("/health")(service.health)
+    refusals: Any = {
+        status: {"model": schemas.Problem, "description": text} for status, text in schemas.REFUSALS.items()
+    }
+    app.post("/predict", response_model=schemas.Scores, responses=refusals, openapi_extra=guarded)(service.predict)
+    app.post("/recommend", response_model=schemas.Recommendations, responses=refusals, openapi_extra=guarded)(
+        service.recommend
+    )
+    app.get("/health", response_model_exclude_unset=True)(service.health)
     app.get("/metrics", response_class=PlainTextResponse, openapi_extra=guarded)(service.metrics)
     # Added afterwards, as FastAPI would drop the example's nulls.
-    app.openapi()["paths"]["/predict"]["post"] |= schemas.request_body(service.follower.current.scorer.inputs)
+    for route, body in schemas.request_bodies(service.follower.current.scorer).items():
+        app.openapi()["paths"][route]["post"] |= body
     if service.token:
         app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     return app

@@ -9,9 +9,13 @@ import uvicorn
 
 from features.console import say, warn
 from features.errors import RecmillError
+from trainer.retrieval_settings import CANDIDATES
 from trainer.server.app import Service, make_app
 from trainer.server.follower import Follower
 from trainer.serving.devices import Devices
+from trainer.serving.items import ranks_only
+from trainer.serving.recommender import Recommender
+from trainer.serving.reranking import Reranker
 from trainer.serving_settings import ServeSpec
 
 MOST_CONNECTIONS = 4096
@@ -25,6 +29,8 @@ def serve(
     host: str,
     port: int,
     token: str | None,
+    ranker_uri: str | None = None,
+    candidates: int = CANDIDATES,
 ) -> None:
     with _bound(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -32,9 +38,16 @@ def serve(
             warn(f"anyone who can reach {address} can use the model. Set RECMILL_TOKEN to ask for a token.")
         # A full collection would stop every request while it walks the libraries' objects. Models come after.
         gc.freeze()
-        follower = Follower(uri, tracking_uri, devices, limits.poll_seconds)
+        follower = Follower(uri, tracking_uri, devices, limits.poll_seconds, limits.deltas)
+        model, ranker = follower.current.scorer, None
+        if ranker_uri:
+            if not isinstance(model, Recommender):
+                raise RecmillError(f"--ranker orders what a model retrieves. {ranks_only(model.export)}")
+            ranker = Follower(ranker_uri, tracking_uri, None, limits.poll_seconds, limits.deltas)
+            Reranker(ranker.current.scorer, model.items, None)  # raises if the two do not go together
+        followers = list(filter(None, [follower, ranker]))
         config = uvicorn.Config(
-            make_app(Service(follower, limits, token)),
+            make_app(Service(follower, limits, token, ranker, candidates)),
             log_level="error",
             access_log=False,
             proxy_headers=False,
@@ -46,11 +59,19 @@ def serve(
         listener.listen(config.backlog)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         say(f"Serving {follower.current}, at {url}. Stop it with Ctrl-C.")
-        say(f"  POST {url}/predict needs {', '.join(follower.current.scorer.inputs.needs())}. See {url}/docs")
-        follower.start()
+        route, needs = (
+            ("recommend", model.user_needs()) if isinstance(model, Recommender) else ("predict", model.inputs.needs())
+        )
+        say(f"  POST {url}/{route} needs {', '.join(needs)}. See {url}/docs")
+        if ranker:
+            say(f"  {ranker.current.uri} orders its best {candidates}.")
+        del model  # or it would stay in memory once another has taken its place
+        for each in followers:
+            each.start()
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
-        follower.stop()
+        for each in followers:
+            each.stop()
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -14,7 +14,6 @@ from pydantic_core import from_json, to_json
 from features.budget import TooManyValues, afford, at_most
 from features.errors import BadValues, RecmillError, quoted
 from features.records import ABSENT, fields_of, in_groups
-from trainer.metrics import probabilities
 from trainer.serving.inputs import BadContext, Columns, MissingColumn
 from trainer.serving.scorer import Scorer
 from trainer.serving.shortcut import Shortcut
@@ -30,7 +29,8 @@ class Refusal(Exception):
         self.status, self.content = status, {"detail": detail, "row": row, "field": field}
 
 
-def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits: ServeSpec) -> np.ndarray:
+def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits: ServeSpec) -> dict[str, np.ndarray]:
+    """Each task's scores, the main one's first."""
     part, rows, context = _parsed(body, limits.max_rows)
     wanted = scorer.inputs.wanted
     try:
@@ -39,24 +39,24 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             _spread(shared, fields)
         with suppress(*FAULTS), at_most(limits.max_values):
             if shortcut and rows and (examples := shortcut.examples(fields, len(rows), shared)):
-                return probabilities(scorer.logits(examples))
+                return scorer.tasks.scores(scorer.outputs(examples))
         once: Columns = next(in_groups(shared, 1, ()))[1]
     except TooManyValues as error:
-        raise _too_large(error, wanted) from None
+        raise too_large(error, wanted) from None
     except RecmillError as error:
-        raise _refusal(error, "context" if isinstance(error, BadValues) else part, None, wanted) from None
+        raise refusal_for(error, "context" if isinstance(error, BadValues) else part, None, wanted) from None
 
     def score(own: dict[str, list[Any]], count: int) -> np.ndarray:
         # Every field counts as optional here, so that a row that lacks a needed one is refused, whatever others have.
         with at_most(limits.max_values):
-            return scorer.scores(own, count, once, wanted)
+            return scorer.of_records(own, count, once, wanted)
 
     try:
-        return score(fields, len(rows))
+        return scorer.tasks.scores(score(fields, len(rows)))
     except TooManyValues as error:
-        raise _too_large(error, wanted) from None
+        raise too_large(error, wanted) from None
     except BadContext as error:
-        raise _refusal(error.cause, "context", None, wanted) from None
+        raise refusal_for(error.cause, "context", None, wanted) from None
     except FAULTS as error:
         fault: Exception
         if isinstance(error, BadValues):
@@ -67,14 +67,14 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             )
         field = _field(fault, wanted)
         if field in once or (field in context and field not in rows[row]):
-            raise _refusal(fault, "context", None, wanted) from None
+            raise refusal_for(fault, "context", None, wanted) from None
         if isinstance(fault, MissingColumn):
             strangers = [key for key in (*rows[row], *context) if key not in wanted][:100]
             close = difflib.get_close_matches(fault.name, strangers, 1)
             detail = f'{part}[{row}] has no "{fault.name}", which {fault.user} needs. '
             detail += f"Is {quoted(close[0])} a slip for it?" if close else "Send null for a missing value."
             raise Refusal(422, detail, row, fault.name) from None
-        raise _refusal(fault, f"{part}[{row}]", row, wanted) from None
+        raise refusal_for(fault, f"{part}[{row}]", row, wanted) from None
 
 
 def _spread(shared: dict[str, list[Any]], fields: dict[str, list[Any]]) -> None:
@@ -85,7 +85,7 @@ def _spread(shared: dict[str, list[Any]], fields: dict[str, list[Any]]) -> None:
         fields[name] = [common if value is ABSENT else value for value in fields[name]]
 
 
-def _too_large(error: TooManyValues, known: list[str]) -> Refusal:
+def too_large(error: TooManyValues, known: list[str]) -> Refusal:
     return Refusal(413, f"{error} Send fewer rows at a time.", None, _field(error, known))
 
 
@@ -135,6 +135,6 @@ def _field(error: Exception, known: list[str]) -> str | None:
     return next((name for name in known if re.match(rf"(column|feature) {re.escape(name)}[: ]", str(error))), None)
 
 
-def _refusal(error: Exception, place: str, row: int | None, known: list[str]) -> Refusal:
+def refusal_for(error: Exception, place: str, row: int | None, known: list[str]) -> Refusal:
     detail = error.describe(place) if isinstance(error, BadValues) else f"{place}: {error}"
     return Refusal(422, detail, row, _field(error, known))

@@ -3,14 +3,16 @@
 import io
 import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from features.errors import RecmillError
-from trainer.models.base import RankingModel, build_model
+from trainer.models.base import RankingModel, Whole
+from trainer.models.building import build_model
 from trainer.serving.stored import Export
 
 WEIGHTS, PROGRAM = "dense.safetensors", "dense.pt2"
@@ -26,19 +28,23 @@ def this_machine(compiled: bool) -> str:
 def module_of(export: Export) -> RankingModel:
     """Without its weights."""
     with torch.random.fork_rng([]):
-        return build_model(export.record.model, export.record.options, export.features).eval()
+        return build_model(export.model, export.tasks, export.features).eval()
 
 
 def weight_bytes(module: RankingModel) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
+def with_weights(module: RankingModel, weights: Mapping[str, np.ndarray], device: torch.device) -> Dense:
+    module.load_state_dict({name: torch.from_numpy(own) for name, own in weights.items()})
+    return Whole(module).to(device).requires_grad_(False)
+
+
 def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[Dense, str | None]:
     """With the reason, if the export has a program that cannot be used here."""
-    module.load_state_dict({name: torch.from_numpy(own) for name, own in export.tensors(WEIGHTS).items()})
-    module, program = module.to(device).requires_grad_(False), export.record.program
+    whole, program = with_weights(module, export.tensors(WEIGHTS), device), export.record.program
     if program is None:
-        return module, None
+        return whole, None
     here = this_machine(program.compiled) if device.type == "cpu" else str(device)
     if program.made_for == here:
         try:
@@ -47,7 +53,7 @@ def load_dense(export: Export, module: RankingModel, device: torch.device) -> tu
             raise
         except Exception as error:  # a missing shared library, say
             here = f"a machine where it does not load ({str(error).strip().splitlines()[0]})"
-    return module, f"the dense program is for {program.made_for}, and this is {here}. The plain module runs instead."
+    return whole, f"the dense program is for {program.made_for}, and this is {here}. The plain module runs instead."
 
 
 def _program(content: bytes, compiled: bool) -> Dense:

@@ -1,11 +1,12 @@
-"""Scores a file of raw rows into a parquet file."""
+"""Answers a file of raw rows, with scores or with recommendations, in a parquet file."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from rich.progress import Progress
@@ -13,16 +14,58 @@ from rich.progress import Progress
 from features.console import counted, progress_bar, say, warn
 from features.errors import RecmillError
 from features.locations import Location
-from features.reading import Reader
+from features.reading import Reader, pick_columns
 from features.reading.chunk import Chunk
 from features.reading.json_records import kinds_in, unified
 from features.reading.listing import InputFile, list_files, splits_of
 from features.source import FileLayout
-from trainer.metrics import with_scores
+from features.tables import with_scores
+from features.values import Column
+from trainer.serving.recommender import Recommender, Wish
 from trainer.serving.scorer import Scorer
 
 
 def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) -> dict[str, Any]:
+    def scores(rows: pa.Table, decimal: str | None) -> pa.Table:
+        return scorer.score_columns(scorer.examples(rows, decimal))
+
+    return _with_columns(scorer, scores, scorer.inputs.needs(), source, target, layout, "Scored")
+
+
+def recommend_files(
+    model: Recommender, source: str, target: str, layout: FileLayout, wish: Wish, exclude: str | None, separator: str
+) -> dict[str, Any]:
+    """`exclude` is a column of item ids."""
+    given = known = 0
+
+    def lists(rows: pa.Table, decimal: str | None) -> pa.Table:
+        nonlocal given, known
+        excluded = [np.zeros(0, np.int64)] * len(rows)
+        if exclude and len(rows):
+            ids = Column.of(pick_columns(rows, {exclude: "--exclude"}), exclude).ids(separator)
+            excluded = model.places_of(ids)
+            given, known = given + len(ids.values), known + sum(map(len, excluded))
+        return model.as_table(model.of_table(rows, excluded, wish, decimal))
+
+    needs = [*model.user_needs(), *filter(None, [exclude])]
+    result = _with_columns(model, lists, needs, source, target, layout, "Recommended items for")
+    if known < given:
+        warn(
+            f"{given - known:,} of the {given:,} ids in column {exclude} are not in the catalogue, and exclude "
+            "nothing. If they should be, check their spelling and --separator."
+        )
+    return result
+
+
+def _with_columns(
+    scorer: Scorer,
+    compute: Callable[[pa.Table, str | None], pa.Table],
+    needs: list[str],
+    source: str,
+    target: str,
+    layout: FileLayout,
+    done: str,
+) -> dict[str, Any]:
     """One output row for each input row, in order. The output appears only when it is whole.
 
     `layout` is that of the pipeline's events. The input may share it, or be any file with a header.
@@ -43,9 +86,9 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
         output.parent.make_folder()
         with ExitStack() as stack:
             writer, bar = None, stack.enter_context(progress_bar())
-            for chunk, decimal in _chunks(files, layout, scorer.inputs.needs(), bar):
+            for chunk, decimal in _chunks(files, layout, needs, bar):
                 with chunk.blame():
-                    scored = with_scores(chunk.table, scorer.logits(scorer.examples(chunk.table, decimal)))
+                    scored = with_scores(chunk.table, compute(chunk.table, decimal))
                     writer = writer or stack.enter_context(
                         pq.ParquetWriter(stack.enter_context(draft.create()), scored.schema)
                     )
@@ -62,7 +105,7 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
 
     shares = scorer.ids.shares()
     new = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    say(f"Scored {counted(rows, 'row')} into {output}." + (f" Ids unknown to the model: {new}." if new else ""))
+    say(f"{done} {counted(rows, 'row')} into {output}." + (f" Ids unknown to the model: {new}." if new else ""))
     return {"rows": rows, "output": str(output), "unknown": shares}
 
 

@@ -15,8 +15,9 @@ class IdCounts:
 
     def add(self, examples: Examples) -> None:
         for name, layout in self._layouts.items():
-            self.all[name] += len(ids := examples.bags[name].ids)
-            self.unknown[name] += layout.count_unknown(ids)
+            if name in examples.bags:
+                self.all[name] += len(ids := examples.bags[name].ids)
+                self.unknown[name] += layout.count_unknown(ids)
 
     def shares(self) -> dict[str, float]:
         return {name: self.unknown[name] / count for name, count in self.all.items() if count}

@@ -4,16 +4,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
 
 from features.errors import RecmillError, nearest
 from features.evaluation import Evaluation
 from features.joins import SideTable, columns_to_bring
+from features.ragged import whole
 from features.reading import match_column, pick_columns
 from features.reading.chunk import with_parents
 from features.values import Column, decoded, without
+from trainer.sequences import sequences_of
 from trainer.serving.past import PastState
 from trainer.serving.stored import Export, StateRecord
+from trainer.serving.timelines import ServedTimeline
+from trainer.timelines.spans import Spans
 
 Columns = Mapping[str, pa.Array]
 
@@ -46,6 +51,7 @@ class _Plan:
     """The features that the context alone decides."""
     stored: tuple[list[str], list[str]]
     """Those that the model sees: the context's, and the rows'."""
+    timelines: list[str]
 
 
 class Inputs:
@@ -56,13 +62,15 @@ class Inputs:
             SideTable(key, export.table(f"{prefix}side-{number}.parquet", checksums))
             for number, key in enumerate(record.side_keys)
         ]
-        self.past = PastState(
-            replace(record.clock, day=state.day) if state else record.clock,
-            {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.past},
-        )
+        events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.past}
+        self.past = PastState(replace(record.clock, day=state.day) if state else record.clock, events)
+        self.timelines = {k: ServedTimeline(features, own, self.past, events) for k, own in features.timelines.items()}
         self._time = [record.clock.column] if features.past and record.clock.column else []
         # If a feature reads a column that has a point-in-time feature's name, that column is not the latter's value.
         self._past_values = [name for name in features.past if name not in features.inputs()]
+        aligned = [own.features for own in sequences_of(export.model, features)]
+        aligned += [own.features for own in features.timelines.values()]
+        self._aligned = [[name for name in own if name in self._past_values] for own in aligned]
         self.optional = {*self._past_values, *(name for side in self.sides for name in side.columns)}
         """What rows may bring, and is otherwise looked up."""
         keys = (name for side in self.sides for name in side.key)
@@ -127,12 +135,39 @@ class Inputs:
             stored = first.columns(plan.stored[0]) if first else {}
         except (RecmillError, pa.ArrowException) as error:
             raise BadContext(error) from None
+        for name in plan.timelines:
+            stored[name] = self._spans(self.timelines[name], plan, rest, once)
         return stored | rest.columns(plan.stored[1])
+
+    def _spans(self, served: ServedTimeline, plan: _Plan, rest: Evaluation, once: Columns) -> Spans:
+        def for_each_row(names: list[str]) -> Columns:
+            columns = rest.raw.column_names
+            return {n: whole(rest.raw[n]) if n in columns else Column(n, once[n]).repeated(rows).array for n in names}
+
+        names, rows = served.timeline.features, len(rest.raw)
+        timed = _table(for_each_row([name for name in self._time if name in plan.used]), rows)
+        if names[0] not in plan.brought:
+            return served.of_keys(rest.keys(names[0]), timed)
+        if not all(name in once for name in names):
+            return served.at_their_times(served.brought(for_each_row(names), rest.decimals), timed)
+        try:
+            spans = served.brought({name: once[name] for name in names}, rest.decimals)
+        except (RecmillError, pa.ArrowException) as error:
+            raise BadContext(error) from None
+        return served.at_their_times(spans[np.zeros(rows, np.int64)], timed)
 
     def _make_plan(self, context: frozenset[str], own: frozenset[str], chosen: tuple[str, ...] | None) -> _Plan:
         features, present = self.features, context | own
         brought = {name for name in self._past_values if name in present}
-        users, stored = features.scoring_inputs(brought, chosen), chosen or list(features.stored)
+        # Or fresh steps would be paired with the stored ones of other events.
+        for names in (names for names in self._aligned if brought.intersection(names)):
+            for name in (name for name in names if name not in brought):
+                raise MissingColumn(name, f"the history given in {min(brought.intersection(names))}")
+        users, stored = (
+            features.scoring_inputs(brought, chosen),
+            [n for n in chosen or features.read if n in features.stored],
+        )
+        timelines = [name for name, own in features.timelines.items() if own.clock in (chosen or features.read)]
         needed = columns_to_bring(users, self.sides, present)
         for name in needed:
             if name not in present:
@@ -164,7 +199,7 @@ class Inputs:
         groups = {name: each.sequence.group for name, each in features.stored.items() if each.sequence}
         split = {group for name, group in groups.items() if group and name not in shared_features}
         first = [name for name in stored if name in shared_features and groups.get(name) not in split]
-        return _Plan(used, brought, placed, shared_features, (first, [n for n in stored if n not in first]))
+        return _Plan(used, brought, placed, shared_features, (first, [n for n in stored if n not in first]), timelines)
 
 
 def _table(columns: Columns, rows: int) -> pa.Table:

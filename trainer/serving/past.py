@@ -37,17 +37,26 @@ class PastState:
         found = [as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
         return in_place(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
 
-    def times(self, raw: pa.Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def beginning(self) -> int:
+        """Of the day after the state's."""
+        return day_span(self.clock.day + timedelta(1), self.clock.zone)[0]
+
+    def given_times(self, raw: pa.Table) -> pa.Array:
+        clock = self.clock
+        if clock.column not in raw.column_names:
+            return pa.nulls(len(raw), pa.int64())
+        return event_times(Column.of(raw, str(clock.column)), clock.zone, clock.pattern).cast(pa.int64())
+
+    def times(self, raw: pa.Table, name: str, columns: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """A row without a time is taken to be at the start of the day after the state's."""
-        clock, first = self.clock, self.clock.day + timedelta(1)
-        now = day_span(first, clock.zone)[0]
+        clock, first, now = self.clock, self.clock.day + timedelta(1), self.beginning
         if clock.column not in raw.column_names:
             return np.full(len(raw), now), np.full(len(raw), number_of(first))
-        column = Column.of(raw, str(clock.column))
-        times = event_times(column, clock.zone, clock.pattern).cast(pa.int64()).fill_null(now)
+        column, times = Column.of(raw, str(clock.column)), self.given_times(raw).fill_null(now)
         fix = (
-            f"The model's {name} has the events up to then, and would leak their future. Bring a column {name}, "
-            f"or leave out {clock.column} to score them as of {first}."
+            f"The model's {name} has the events up to then, and would leak their future. Bring "
+            f"{columns or f'a column {name}'}, or leave out {clock.column} to score them as of {first}."
         )
         column.refuse_rows(times.to_numpy() < now, f"are times of {clock.day} or earlier", fix)
         return times.to_numpy(), day_numbers(times, clock.zone).to_numpy()

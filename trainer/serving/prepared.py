@@ -32,8 +32,7 @@ class Prepared:
         """-1 stands for the last."""
         if not isinstance(bags := self.values, Bags):
             return bags[places]
-        chosen, offsets = _gathered(bags.offsets, places)
-        return Bags(bags.ids[chosen], offsets, None if bags.weights is None else bags.weights[chosen])
+        return bags.chosen(*_gathered(bags.offsets, places))
 
 
 def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:

@@ -1,31 +1,35 @@
 """An exported model, opened for scoring."""
 
 import copy
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from features.errors import BadValues
 from features.locations import Location
 from features.records import fields_of, in_groups
+from features.store import Store
+from features.store.manifest import Manifest
 from features.tables import as_table
 from trainer.examples import Examples, columns_for
-from trainer.metrics import probabilities
-from trainer.serving.dense import Dense, load_dense, module_of, weight_bytes
+from trainer.input_layout import InputLayout
+from trainer.serving.deltas import Delta, DeltaFile, DeltaRecord
+from trainer.serving.dense import load_dense, module_of, weight_bytes, with_weights
 from trainer.serving.devices import Devices
 from trainer.serving.id_counts import IdCounts
 from trainer.serving.inputs import Columns, Inputs, MissingColumn
+from trainer.serving.items import ranks_only
+from trainer.serving.outputs import computed, outputs_of
 from trainer.serving.placement import place
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export, Folder, StateRecord
-from trainer.serving.tables import Tables, WholeTables
-
-BATCH = 8192
+from trainer.serving.tables import ChangingTables, WholeTables
+from trainer.timelines.log import StoredLogs
 
 
 class Scorer:
@@ -39,7 +43,7 @@ class Scorer:
         self.record, self.features, module = export.record, export.features, module_of(export)
         form, self.device = RowFormat(self.record.precision, module.table_dim), torch.device("cpu")
         self.placement = devices and place(self.features, form, weight_bytes(module), devices.memories)
-        self.tables: Tables
+        self.tables: ChangingTables
         if devices and self.placement:
             from trainer.serving.sharded import ShardedTables  # the one part of scoring that needs torchrec
 
@@ -47,78 +51,95 @@ class Scorer:
             self.device = devices.names[self.placement.dense_device]
         else:
             self.tables = WholeTables(export, form)
-        self.maps = self.tables.maps
-        self.dense, self.warning = load_dense(export, module, self.device)
+        self.maps, self.tasks, self.layout = self.tables.maps, export.tasks, InputLayout(self.features)
+        self.module, (self.dense, self.warning) = module, load_dense(export, module, self.device)
         self.state, self.ids = export.newest_state(), IdCounts(self.features)
         self.inputs = Inputs(export, self.state)
+        self._logs: tuple[object, StoredLogs] | None = None
+        self.delta: tuple[DeltaFile, DeltaRecord] | None = None
+        """The last that was applied."""
 
-    def with_state(self, state: StateRecord) -> "Scorer":
+    def with_state(self, state: StateRecord) -> Self:
         """It shares this one's tables."""
         other = copy.copy(self)
         other.state, other.inputs = state, Inputs(self.export, state)
         return other
 
+    def with_deltas(self, files: Sequence[DeltaFile]) -> tuple[Self, Callable[[], None]]:
+        """It shares this one's tables. Calling the function changes those, and from then on only the new one is right.
+
+        A dense program has the old weights in it, so the plain module runs.
+        """
+        form, other = RowFormat(self.record.precision, self.module.table_dim), copy.copy(self)
+        deltas = [Delta.read(self.export, file, form) for file in files]
+        other.module, other.delta = module_of(self.export), (files[-1], deltas[-1].record)
+        other.dense = with_weights(other.module, deltas[-1].dense, self.device)
+
+        def switch() -> None:
+            for table, rows in (each for delta in deltas for each in delta.tables.items()):
+                self.tables.put(table, rows)
+
+        return other, switch
+
     def predict(self, rows: Any) -> pa.Table:
-        """A table whose column `score` has the probability for each raw row.
+        """A table with each raw row's `score`, and with several tasks its `score_<task>` for each.
 
         `rows` is a pyarrow table, a pandas frame, a dict of columns or a list of dicts.
         """
         if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
-            return pa.table({"score": probabilities(self.logits(self.examples(as_table(rows))))})
+            return self.score_columns(self.examples(as_table(rows)))
         try:
-            return pa.table(
-                {"score": self.scores(fields_of(rows, self.inputs.wanted), len(rows), {}, self.inputs.optional)}
-            )
+            outputs = self.of_records(fields_of(rows, self.inputs.wanted), len(rows), {}, self.inputs.optional)
         except MissingColumn as missing:
             raise missing.among(map(str, rows[0])) from None
+        return self.tasks.score_columns(outputs)
 
-    def scores(
+    def of_records(
         self, fields: Mapping[str, list[Any]], rows: int, context: Columns, optional: Collection[str]
     ) -> np.ndarray:
-        """From the fields of records. A row that lacks one of the `optional` fields is taken not to have the column."""
-        logits = np.empty(rows, np.float32)
+        """The outputs for their fields. A row that lacks one of the `optional` ones is taken not to have the column."""
+        outputs = np.empty((rows, self.tasks.width), np.float32)
         for members, columns in in_groups(fields, rows, optional) if rows else ():
             try:
                 stored = self.inputs.stored(columns, len(members), context)
-                logits[members] = self.logits(Examples.of(stored, self.features, self.maps, len(members)))
+                outputs[members] = self.outputs(Examples.of(stored, self.features, self.maps, len(members)))
             except BadValues as error:
                 raise error.among(members, rows) from None
-        return probabilities(logits)
+        return outputs
 
     def examples(self, raw: pa.Table, decimal: str | None = None) -> Examples:
         stored = self.inputs.stored(self.inputs.columns_of(raw), len(raw), {}, decimal=decimal)
         return Examples.of(stored, self.features, self.maps, len(raw))
 
+    def recommend(self, rows: Any, k: int = 10, **options: Any) -> pa.Table:
+        """Only a `Recommender` can."""
+        raise ranks_only(self.export)
+
+    def computed(self, examples: Examples, function: Callable[..., Tensor]) -> Tensor:
+        return computed(examples, self.module, self.tables, function, self.device)
+
     def stored_columns(self) -> list[str]:
         """Those of a partition that `predict_stored` reads."""
         return columns_for(self.features, self.maps)
 
-    def predict_stored(self, rows: pa.Table) -> np.ndarray:
+    def logs(self, store: Store, day: Manifest) -> StoredLogs:
+        """The events of its timelines that a day's rows see. They are kept for the day's next file."""
+        wanted = str(store.root), day.day, day.number
+        if not (self._logs and self._logs[0] == wanted):
+            self._logs = None  # its memory is needed
+            self._logs = wanted, StoredLogs(store, {day.day: day}, self.features, [day.day])
+        return self._logs[1]
+
+    def predict_stored(self, rows: pa.Table, logs: StoredLogs | None = None) -> pa.Table:
         """For rows of the store, whose features Spark has computed."""
-        return probabilities(self.logits(Examples.of(rows, self.features, self.maps)))
+        return self.score_columns(Examples.of(logs.beside(rows) if logs else rows, self.features, self.maps, len(rows)))
 
-    def logits(self, examples: Examples) -> np.ndarray:
+    def score_columns(self, examples: Examples) -> pa.Table:
+        return self.tasks.score_columns(self.outputs(examples))
+
+    def outputs(self, examples: Examples) -> np.ndarray:
+        """[rows, the outputs of all tasks]"""
         self.ids.add(examples)
-        return logits_of(examples, self.tables, self.dense, self.device)
-
-
-@torch.inference_mode()
-def logits_of(examples: Examples, tables: Tables, dense: Dense, device: torch.device) -> np.ndarray:
-    found = [np.empty(0, np.float32)]
-    for start in range(0, len(examples), BATCH):
-        batch = examples[start : start + BATCH] if len(examples) > BATCH else examples
-        places = _places(len(batch), *(len(bags) > 1 for bags in batch.bags.values())).to(device)
-        embeddings = tables.pooled(batch.bags).index_select(0, places).view(len(batch), len(batch.bags), -1)
-        found.append(dense(embeddings, torch.from_numpy(batch.dense).to(device)).cpu().numpy())
-    logits = np.concatenate(found)
-    if (unscored := np.isnan(logits)).any():
-        fix = "Their numbers are too large for the model."
-        raise BadValues("the model", "rows have no score", np.flatnonzero(unscored), len(logits), None, fix)
-    return logits
-
-
-@lru_cache(16)
-def _places(rows: int, *each_its_own: bool) -> torch.Tensor:
-    """Where each row's sum for each feature lies among `Tables.pooled`, row after row."""
-    counts = np.where(each_its_own, rows, 1)
-    return torch.from_numpy(np.cumsum(counts) - counts + np.arange(rows)[:, None] * (counts > 1)).flatten()
+        if not len(examples):
+            return np.empty((0, self.tasks.width), np.float32)
+        return outputs_of(examples, self.module, self.tables, self.dense, self.device)

@@ -18,6 +18,7 @@ from features.errors import RecmillError
 from features.ragged import offsets_of
 from features.zch.layout import PROBES, Layout, homes
 from trainer.examples import Bags, Maps
+from trainer.serving.deltas import Rows
 from trainer.serving.placement import Placement
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
@@ -51,13 +52,14 @@ class Shard:
         if stepped:
             configs = [config(EmbeddingConfig, table, [table]) for table in stepped]
             self.sequences = quantized.EmbeddingCollection(configs, device, register_tbes=True)
+        self.weights: dict[str, Tensor] = {}
         for module, tables in ((self.bags, pooled), (self.sequences, stepped)):
             weights = module.tbes[0].split_embedding_weights(split_scale_shifts=False) if module else []
             for table, (weight, _) in zip(tables, weights, strict=True):
                 self._load(export, table, weight)
 
     def _load(self, export: Export, table: str, weight: Tensor) -> None:
-        span = self.spans[table]
+        span, self.weights[table] = self.spans[table], weight
         if table in export.features.zch_tables():
             self.keys[table] = torch.empty(len(span), dtype=torch.int64, device=self.device)
         for first, rows, keys in export.rows(table, span.start, span.stop):
@@ -65,6 +67,12 @@ class Shard:
             weight[own, : rows.shape[1]] = torch.from_numpy(rows)
             if keys is not None:
                 self.keys[table][own] = torch.from_numpy(keys)
+
+    def put(self, table: str, rows: np.ndarray, content: np.ndarray, keys: np.ndarray | None) -> None:
+        own = torch.from_numpy(rows - self.spans[table].start).to(self.device)
+        self.weights[table][own, : content.shape[1]] = torch.from_numpy(content).to(self.device)
+        if keys is not None:
+            self.keys[table][own] = torch.from_numpy(keys).to(self.device)
 
     def rows(self, table: str, layout: Layout, keys: np.ndarray) -> np.ndarray:
         """For keys of its own buckets, their rows of the whole table."""
@@ -119,7 +127,8 @@ class ShardedTables:
         self.maps: Maps = {table: partial(self._rows, table, spec.layout) for table, spec in zch.items()}
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
-        stride, places = max(map(len, bags.values())), {name: number for number, name in enumerate(bags)}
+        stride = max((len(own) for name, own in bags.items() if name not in self.stepped), default=0)
+        places = {name: number for number, name in enumerate(bags)}
         # All shards are asked before any is waited for.
         parts = [(shard, shard.pooled(bags, self.tables, stride)) for shard in self.shards if shard.bags and stride]
         sums = torch.zeros(stride, len(bags) + 1, self.dim, device=self.device)
@@ -140,6 +149,10 @@ class ShardedTables:
         for shard, own in self._routed(table, bags.ids):
             vectors[torch.from_numpy(own)] = shard.vectors(table, bags.ids[own]).to(self.device)
         return vectors
+
+    def put(self, table: str, rows: Rows) -> None:
+        for shard, own in self._routed(table, rows.places):
+            shard.put(table, rows.places[own], rows.content[own], None if rows.keys is None else rows.keys[own])
 
     def _rows(self, table: str, layout: Layout, keys: np.ndarray) -> np.ndarray:
         rows = layout.unknown_rows(keys)  # any row of a key's bucket tells its shard

@@ -19,7 +19,7 @@ from features.ragged import offsets_of
 from features.records import Absent, in_groups
 from features.times import day_span, number_of
 from features.values import NUMBER
-from trainer.examples import Bags, Examples, Maps, input_of
+from trainer.examples import Bags, Examples, Maps, input_of, number_columns, side_by_side
 from trainer.serving.inputs import Inputs
 from trainer.serving.prepared import Prepared, of_past, of_side
 
@@ -54,8 +54,13 @@ class Shortcut:
         clock, ends = inputs.past.clock, day_span(inputs.past.clock.day, inputs.past.clock.zone)[1]
         self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
         self._first_day, self._steps = number_of(clock.day) + 1, lru_cache(256)(self._plan)
-        self._fields = [name for names in self.features.tables.values() for name in names]
-        self._numbers = {name: width for name, own in self.features.stored.items() if (width := own.width)}
+        self._fields = self.features.fields
+        self._numbers = number_columns(self.features)
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether it has looked keys up beforehand, and so is wrong once a map changes."""
+        return any(self.features.features[name].zch for name in (*self._prepared, *self._past))
 
     def examples(self, fields: Fields, rows: int, context: Fields) -> Examples | None:
         """None if the request needs the general way. An error is for the general way to find again, and to place."""
@@ -75,10 +80,7 @@ class Shortcut:
                 return None
             stored = self.inputs.stored(columns, rows, next(in_groups(context, 1, ()))[1], tuple(left))
             found |= {name: input_of(stored, name, self.features, self.maps) for name in left}
-        dense, start = np.empty((rows, sum(self._numbers.values())), np.float32), 0
-        for name, width in self._numbers.items():
-            dense[:, start : (start := start + width)] = found[name]
-        return Examples({name: found[name] for name in self._fields}, dense)
+        return Examples({name: found[name] for name in self._fields}, side_by_side(found, self._numbers, rows))
 
     def _plan(self, present: frozenset[str]) -> dict[str, Step]:
         features, steps = self.features, dict[str, Step]()

@@ -19,9 +19,12 @@ from features.errors import RecmillError
 from features.feature_set import FeatureSet
 from features.locations import Location
 from features.store.manifest import Versioned
+from trainer.model_settings import ModelSpec
+from trainer.retrieval_settings import IndexSpec
 from trainer.segments import Segment, Trained
 from trainer.serving.past import Clock
 from trainer.serving.precision import Precision
+from trainer.tasks import Task, Tasks
 
 RECORD = "recmill.json"
 
@@ -66,18 +69,32 @@ class DenseProgram(BaseModel):
     made_for: str
 
 
-class ExportRecord(Versioned):
-    """A record of version 1 reads as this with the defaults: float32, each table in one file, and no checksums."""
+class RetrievalRecord(BaseModel):
+    user: str | None
+    """The feature by which seen items are known, if the export has those."""
+    index: IndexSpec
+    decimal: str | None
+    """The mark in the items' raw columns."""
 
-    format_version: int = 2
-    newest_format: ClassVar[int] = 2
+
+class ExportRecord(Versioned):
+    """One with sparse tables is of version 5, and else a retrieval model's of 4. Older ones read with the defaults.
+
+    Version 2 has one binary task and no parts. Version 1 also has float32, each table in one file, and no checksums.
+    """
+
+    format_version: int = 3
+    newest_format: ClassVar[int] = 5
 
     feature_set: dict[str, Any]
     label: str
+    """The main task's."""
+    tasks: list[Task] = Field([])
     inputs: dict[str, Any]
     """The definitions of features and labels as manifests have them, to tell which days it can be judged on."""
     model: str
     options: dict[str, Any]
+    parts: dict[str, Any] = Field({})
     null_values: dict[str, list[str]]
     """By column, as a side table has its own."""
     decimals: dict[str, str]
@@ -89,7 +106,10 @@ class ExportRecord(Versioned):
     precision: Precision = "fp32"
     pieces: dict[str, list[int]] = Field({})
     """For each table, the row at which each of its files begins."""
+    sparse: dict[str, int] = Field({})
+    """For each table whose files have only some of its rows, how many. The others are zeros."""
     program: DenseProgram | None = None
+    retrieval: RetrievalRecord | None = None
     checksums: dict[str, int] = Field({})
 
 
@@ -123,6 +143,14 @@ class Export:
     def features(self) -> FeatureSet:
         return FeatureSet.parse(self.record.feature_set)
 
+    @cached_property
+    def model(self) -> ModelSpec:
+        return ModelSpec.parse({"type": self.record.model} | self.record.parts | self.record.options)
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        return Tasks(self.record.tasks) if self.record.tasks else Tasks.binary(self.record.label)
+
     @property
     def scoring_definitions(self) -> dict[str, Any]:
         """The record's `inputs`, with only those labels that a feature looks at."""
@@ -153,15 +181,25 @@ class Export:
 
     def rows(self, table: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
         """A table's rows a file at a time, reading no other files: the first's number, their bytes, and their keys."""
-        edges = [*self.record.pieces.get(table, [0]), self.features.heights()[table]]
-        for first, end in pairwise(edges):
+        for span, places, rows, keys in self.pieces(table, start, stop):
+            if places is not None:
+                rows, stored = np.zeros((len(span), rows.shape[1]), np.uint8), rows
+                rows[places] = stored
+            own = slice(max(span.start, start) - span.start, min(span.stop, stop) - span.start)
+            yield span.start + own.start, rows[own], None if keys is None else keys[own]
+
+    def pieces(
+        self, table: str, start: int, stop: int
+    ) -> Iterator[tuple[range, np.ndarray | None, np.ndarray, np.ndarray | None]]:
+        """The files with any of those rows: the span of each, which of it it has if it is sparse, bytes and keys."""
+        for first, end in pairwise([*self.record.pieces.get(table, [0]), self.features.heights()[table]]):
             if max(first, start) < min(end, stop):
                 name = piece_file(table, first) if table in self.record.pieces else f"table-{table}.safetensors"
-                tensors, own = self.tensors(name), slice(max(first, start) - first, min(end, stop) - first)
-                if len(tensors["weight"]) != end - first:
-                    raise self._damaged(name, f"it should have {end - first:,} rows")
-                keys = tensors["keys"][own] if "keys" in tensors else None
-                yield first + own.start, tensors["weight"][own].view(np.uint8), keys
+                tensors = self.tensors(name)
+                places = tensors["rows"] if table in self.record.sparse else None
+                if len(tensors["weight"]) != (count := end - first if places is None else len(places)):
+                    raise self._damaged(name, f"it should have {count:,} rows")
+                yield range(first, end), places, tensors["weight"].view(np.uint8), tensors.get("keys")
 
     def states(self) -> list[str]:
         """The names of its `StateRecord`s, the newest last."""

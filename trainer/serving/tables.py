@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from features.ragged import offsets_of
+from features.zch.tally import places_among
 from trainer.examples import Bags, Maps
+from trainer.serving.deltas import Rows
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
 
@@ -26,6 +28,11 @@ class Tables(Protocol):
         ...
 
 
+class ChangingTables(Tables, Protocol):
+    def put(self, table: str, rows: Rows) -> None:
+        """In place, so nothing may be scoring meanwhile."""
+
+
 def summed(vectors: Tensor, places: np.ndarray, bags: Sequence[Bags]) -> Tensor:
     """Pools bags whose ids, one after another, have their vectors at `places`."""
     starts = accumulate((len(own.ids) for own in bags), initial=0)
@@ -39,23 +46,40 @@ def summed(vectors: Tensor, places: np.ndarray, bags: Sequence[Bags]) -> Tensor:
 
 
 class WholeTables:
-    """All tables in one array, so that one call pools every feature. Rows stay as small as they are stored."""
+    """All tables in one array, so that one call pools every feature. Rows stay as small as they are stored.
+
+    A sparse table has a row of zeros, which stands for all that it lacks, and then those that it has.
+    """
 
     def __init__(self, export: Export, form: RowFormat) -> None:
-        features, heights = export.features, export.features.heights()
-        starts = dict(zip(heights, offsets_of(np.array(list(heights.values()))).tolist(), strict=False))
-        self._form, self._rows = form, np.empty((sum(heights.values()), form.bytes), np.uint8)
+        features, heights, sparse = export.features, export.features.heights(), export.record.sparse
+        counts = [sparse[table] + 1 if table in sparse else height for table, height in heights.items()]
+        starts = dict(zip(heights, offsets_of(np.array(counts)).tolist(), strict=False))
+        self._form, self._rows = form, np.zeros((sum(counts), form.bytes), np.uint8)
         self._starts = {name: starts[table] for table, names in features.tables.items() for name in names}
+        self._stored: dict[str, np.ndarray] = {}
         maps = {table: np.empty(heights[table], np.int64) for table in features.zch_tables()}
         for table, height in heights.items():
-            for first, rows, keys in export.rows(table, 0, height):
-                self._rows[starts[table] + first :][: len(rows)] = rows
+            first, stored = starts[table] + (table in sparse), []
+            for span, places, rows, keys in export.pieces(table, 0, height):
+                self._rows[first : first + len(rows)], first = rows, first + len(rows)
+                stored += [] if places is None else [places + span.start]
                 if keys is not None:
-                    maps[table][first : first + len(rows)] = keys
+                    maps[table][span.start : span.stop] = keys
+            self._stored |= dict.fromkeys(features.tables[table], np.concatenate(stored)) if stored else {}
+        self._firsts, self._owners = starts, maps
         self.maps: Maps = maps
 
+    def put(self, table: str, rows: Rows) -> None:
+        self._rows[self._firsts[table] + rows.places] = rows.content
+        if rows.keys is not None:
+            self._owners[table][rows.places] = rows.keys
+
+    def _places(self, name: str, ids: np.ndarray) -> np.ndarray:
+        return (places_among(ids, self._stored[name]) + 1 if name in self._stored else ids) + self._starts[name]
+
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
-        places = np.concatenate([own.ids + self._starts[name] for name, own in bags.items()])
+        places = np.concatenate([self._places(name, own.ids) for name, own in bags.items()])
         rows = self._rows
         if self._form.precision != "fp32":
             distinct, places = np.unique(places, return_inverse=True)
@@ -63,4 +87,4 @@ class WholeTables:
         return summed(torch.from_numpy(self._form.decode(rows)), places, list(bags.values()))
 
     def steps(self, name: str, bags: Bags) -> Tensor:
-        return torch.from_numpy(self._form.decode(self._rows[bags.ids + self._starts[name]]))
+        return torch.from_numpy(self._form.decode(self._rows[self._places(name, bags.ids)]))

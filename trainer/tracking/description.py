@@ -20,15 +20,19 @@ from trainer.segments import Segment
 from trainer.settings import Pipeline
 
 HIDDEN = "(hidden)"
+PLACES: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
 
 
 def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
     return {
-        "model": {"type": pipeline.model.type, "label": pipeline.label, **options},
-        "train": pipeline.train.model_dump(mode="json", exclude={"tables": {"__all__": {"load"}}})
+        "model": {"type": pipeline.model.type, "label": pipeline.tasks.main.label}
+        | pipeline.model.definition("code")
+        | dict(options),
+        "train": pipeline.train.model_dump(mode="json", exclude=PLACES)
+        | {"table_files": bool(pipeline.train.table_files)}
         | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
         "export": pipeline.export.model_dump(),
-    }
+    } | ({"retrieval": without_secrets(pipeline.retrieval.model_dump(exclude_none=True))} if pipeline.retrieval else {})
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -79,7 +79,7 @@ def saved_model(folder: Location) -> Iterator[Draft]:
 def _wrapped(export: Export, model: Model) -> Iterator[Path]:
     """A folder with all of the model but the files that the export has written."""
     tokenizes = any(feature.type == "tokenize" for feature in export.features.features.values())
-    needs = [*SCORING_NEEDS.split(), *["tokenizers"] * tokenizes]
+    needs = [*SCORING_NEEDS.split(), *["tokenizers"] * tokenizes, *["faiss-cpu"] * bool(export.record.retrieval)]
     with tempfile.TemporaryDirectory() as scratch:
         code = [Path(scratch, package.__name__) for package in (features, trainer)]
         for package, copy in zip((features, trainer), code, strict=True):

@@ -60,9 +60,10 @@ def roc_and_pr(labels: np.ndarray, scores: np.ndarray) -> Figure:
     return figure
 
 
-def learning(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[str, Any]]) -> Figure:
-    scored = [(date.fromisoformat(each["day"]), each["auc"]) for each in days if "auc" in each]
-    figure, (by_step, *by_day) = _figure("Training loss", *["AUC on each day, before learning it"] * bool(scored))
+def learning(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[str, Any]], metric: str) -> Figure:
+    scored = [(date.fromisoformat(each["day"]), each[metric]) for each in days if metric in each]
+    title = f"{'AUC' if metric == 'auc' else metric} on each day, before learning it"
+    figure, (by_step, *by_day) = _figure("Training loss", *[title] * bool(scored))
     by_step.plot(*zip(*losses, strict=True), linewidth=1)
     by_step.set(xlabel="step")
     for panel in by_day:
@@ -93,9 +94,9 @@ def zch_churn(health: Mapping[date, Mapping[str, Mapping[str, Any]]]) -> Figure:
     return figure
 
 
-def importance(losses: Mapping[str, float]) -> Figure:
-    names = list(losses)[:MOST_FEATURES]
-    figure, (panel,) = _figure("Permutation importance", height=max(3.2, 0.9 + 0.2 * len(names)))
-    panel.barh(names[::-1], [losses[name] for name in names[::-1]])
-    panel.set(xlabel="AUC lost when it is shuffled")
+def ranking(features: Mapping[str, float], title: str, measure: str) -> Figure:
+    names = list(features)[:MOST_FEATURES]
+    figure, (panel,) = _figure(title, height=max(3.2, 0.9 + 0.2 * len(names)))
+    panel.barh(names[::-1], [features[name] for name in names[::-1]])
+    panel.set(xlabel=measure)
     return figure

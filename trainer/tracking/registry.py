@@ -21,12 +21,15 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from features.errors import RecmillError, nearest
 from trainer.serving.devices import Devices
+from trainer.serving.recommender import scorer_of
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import RECORD, Export
 from trainer.settings import Pipeline
 from trainer.tracking.artifacts import files_in, register_locations
 
 CHAMPION = "champion"
+FORGOTTEN = "forgotten"
+"""The tag with the number of the last request to forget that a version is clean of."""
 _TURN = threading.RLock()
 
 
@@ -100,7 +103,7 @@ def _place_of(client: MlflowClient, uri: str) -> str:
 
 def load_scorer(uri: str, tracking_uri: str | None = None, devices: Devices | None = None) -> Scorer:
     """Opens an export with the installed code, rather than the copy that it carries."""
-    return Scorer(open_export(uri, tracking_uri), devices)
+    return scorer_of(open_export(uri, tracking_uri), devices)
 
 
 def _export_in(repository: ArtifactRepository, uri: str) -> Export:
@@ -145,6 +148,17 @@ class Registry:
             return list(
                 map(Version.of, client.search_model_versions(" and ".join(conditions), most, ["version_number DESC"]))
             )
+
+    def unregistered(self) -> list[str]:
+        """The ids of the experiment's logged models that are none of these versions, as a killed job leaves them."""
+        if self.database and not self.database.exists():
+            return []
+        with connected(self.uri) as client:
+            if not (experiment := client.get_experiment_by_name(self.name)):
+                return []
+            logged = mlflow.search_logged_models([experiment.experiment_id], output_format="list")
+            sources = {own.source for own in client.search_model_versions(f"name = '{self.name}'")}
+        return sorted(own.model_id for own in logged if f"models:/{own.model_id}" not in sources)
 
     def newest(self) -> Version | None:
         return next(iter(self.versions(most=1)), None)

@@ -40,7 +40,7 @@ def ask(champion):
 
     def ask(body, quick=True, **limits):
         encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return score_request(champion, shortcut if quick else None, encoded, ServeSpec(**limits))
+        return score_request(champion, shortcut if quick else None, encoded, ServeSpec(**limits))["click"]
 
     return ask
 
@@ -106,7 +106,9 @@ def test_ids_past_a_floats_precision_stay_apart(project):
     for shortcut in (None, Shortcut(model.inputs, model.maps)):
         for beside in (None, "a", 7.0, 2**64 - 1):
             body = json.dumps({"rows": [{"user": each} for each in (*ids, beside)]}).encode()
-            np.testing.assert_allclose(score_request(model, shortcut, body, ServeSpec())[:4], expected, atol=1e-7)
+            np.testing.assert_allclose(
+                score_request(model, shortcut, body, ServeSpec())["click"][:4], expected, atol=1e-7
+            )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""A class of the user's own, as the docs show it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from features.errors import RecmillError
+from recmill import commands
+from tests.checkpoints import checkpoint
+from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows, model_of
+from tests.project import DAY2, Project
+from trainer.loop.job import check_model
+
+PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
+CODE, MODEL = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))
+# As on a machine that has MLflow and torch, but neither recmill nor the user's file.
+ELSEWHERE = """
+import sys, mlflow, pandas
+sys.modules["recmill"] = None
+model = mlflow.pyfunc.load_model("exported")
+model.predict(pandas.read_parquet(sys.argv[1])).to_parquet("scores.parquet")
+assert "exported" in sys.modules["trainer"].__file__
+"""
+
+
+def test_the_docs_model_learns_and_travels_with_its_export(store):
+    assert len(PAGE.splitlines()) < 60
+    file = store.write("my_model.py", CODE)
+    result = store.configure(model=yaml.safe_load(MODEL)["model"] | {"tasks": ["click", "buy"]}).train()
+    assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
+    commands.export(store.load(), output=str(store.folder / "exported"))
+
+    file.write_text(CODE.replace("sigmoid", "tanh"))
+    with pytest.raises(RecmillError, match="has changed since checkpoint 1 was trained: model.code"):
+        store.train()
+    file.unlink()
+    subprocess.run([sys.executable, "-P", "-c", ELSEWHERE, f"events/{DAY2}"], cwd=store.folder, check=True, timeout=600)
+    assert_scores_alike(pq.read_table(store.folder / "scores.parquet"), store.holdout_scores(result))
+
+
+ODD = """
+import torch
+
+class Odd(torch.nn.Module):
+    def __init__(self, inputs):
+        super().__init__()
+        self.ids = inputs.group("ids")
+        self.first = self.again = torch.nn.LazyLinear(1)
+        self.places = torch.nn.Parameter(torch.arange(3), requires_grad=False)
+        self.register_buffer("mask", torch.nn.Transformer.generate_square_subsequent_mask(3))
+
+    def forward(self, embeddings, numbers):
+        return self.again(self.ids.flat(embeddings.mul_(2), numbers)).squeeze()
+"""
+
+
+def test_an_odd_but_honest_class_trains_and_scores_one_row(store):
+    store.write("odd.py", ODD)
+    store.configure(model={"type": "odd.py:Odd", "tasks": ["click"], "groups": {"ids": ["user", "item"]}})
+    result = store.train("train.batch_size=4096")
+    assert checkpoint(store)["dense/own.first.weight"].shape == (1, 32)
+    assert_scores_alike(model_of(store, result).predict(holdout_rows(store)[:1]), store.holdout_scores(result)[:1])
+    with pytest.raises(RecmillError, match="keeps the options as JSON"):
+        store.write("odd.py", ODD.replace("self, inputs", "self, inputs, scale"))
+        store.train("model.scale={1: 2}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("class Squeezed", "class Squeeze", 'Squeezed is no subclass of torch.nn.Module.*Did you mean "Squeeze"'),
+        ("import torch\n", "import torhc\n", "my_model.py:Squeezed, line 1: ModuleNotFoundError"),
+        ("import torch\n", "import torch\nimport\n", "line 2: SyntaxError"),
+        ("hidden=64", "width=64", "TypeError.*unexpected keyword argument 'hidden'"),
+        ("inputs.width", "3", r"line \d+: RuntimeError: mat1 and mat2"),
+        ("inputs.outputs", "3", r"must give a tensor \[3, 1\], not \[3, 3\]"),
+        ("return self.top(flat)", "return self.top(flat + torch.rand(1))", "depends on random values"),
+        ("nn.ReLU()", "nn.BatchNorm1d(hidden, track_running_stats=False)", "more than 1 value per channel"),
+        (CODE, "", "my_model.py is empty"),
+    ],
+    ids=range(9),
+)
+def test_its_faults_are_told_before_any_work(tmp_path, old, new, message):
+    model = yaml.safe_load(MODEL)["model"] | {"label": "click"}
+    project = Project(tmp_path).configure(labels=LABELS, features=FEATURES, model=model)
+    project.write("my_model.py", CODE.replace(old, new))
+    with pytest.raises(RecmillError, match=message):
+        check_model(project.load())

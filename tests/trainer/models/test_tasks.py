@@ -1,0 +1,160 @@
+"""Tasks of every kind, from the pipeline file to the server."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from sklearn import metrics as sk
+
+import recmill
+from features.errors import RecmillError
+from features.times import Days
+from recmill import commands
+from recmill.check import check_pipeline
+from recmill.day_checks import check_quality
+from tests.checkpoints import checkpoint
+from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows
+from tests.project import DAY1, DAY2, Project
+from tests.serving import call, in_a_thread
+from tests.shop_days import spoil, with_column
+from trainer.server.app import Service, make_app
+from trainer.server.follower import Follower
+from trainer.serving_settings import ServeSpec
+from trainer.tracking.registry import Registry
+
+TASKS = {
+    "click": {"weight": 2},
+    "buy": {"metrics": ["logloss"]},
+    "watch": {"loss": "l2", "weight": 0.2},
+    "stars": {"loss": {"type": "softmax_cross_entropy", "classes": 3}},
+    "again_if_clicked": {"label": "again", "space": "click", "loss": "softmax_cross_entropy"},
+}
+
+
+def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(store):
+    model = {"type": "mmoe", "tasks": TASKS, "encoder": "dot"}
+    result = store.configure(model=model, metrics={"slices": ["noise"]}).train("tracking.report=true")
+    metrics, scored, rows = result["metrics"], store.holdout_scores(result), holdout_rows(store)
+    own = {name: np.array(values) for name, values in scored.to_pydict().items()}
+    clicked = rows["clicked"].to_numpy()
+    assert scored["buy"].is_null().to_pylist() == (~clicked).tolist()
+    expected = {
+        "auc": sk.roc_auc_score(clicked, own["score"]),
+        "auc/click": sk.roc_auc_score(clicked, own["score_click"]),
+        "auc/buy": sk.roc_auc_score(rows["bought"].filter(clicked), own["score_buy"][clicked]),
+        "logloss/again_if_clicked": sk.log_loss(own["again"][clicked], own["score_again_if_clicked"][clicked]),
+        "mse/watch": sk.mean_squared_error(rows["watched"], own["score_watch"]),
+        "logloss/stars": sk.log_loss(rows["starred"], own["score_stars"]),
+        "accuracy/stars": sk.accuracy_score(rows["starred"], own["score_stars"].argmax(1)),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert [name for name in metrics if name.endswith("/buy")] == ["auc/buy", "logloss/buy"]
+    assert min(metrics["auc"], metrics["auc/buy"], metrics["accuracy/stars"]) > 0.8 and metrics["mse/watch"] < 0.5
+    part = (rows["noise"].to_numpy() == 2) & clicked
+    assert result["slices"]["noise"]["2"]["auc/buy"] == pytest.approx(
+        sk.roc_auc_score(rows["bought"].filter(part), own["score_buy"][part]), abs=1e-4
+    )
+    assert "again_if_clicked" in next(store.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
+    assert store.train()["metrics"] == metrics == pytest.approx(store.evaluate()["metrics"], abs=1e-5)
+
+    pipeline, names = store.load(), ["score", *(f"score_{name}" for name in TASKS)]
+    assert commands.promote(pipeline)["promoted"]
+    commands.predict(pipeline, str(store.folder / f"events/{DAY2}"), str(store.folder / "out.parquet"))
+    assert_scores_alike(pq.read_table(store.folder / "out.parquet", columns=names), scored)
+    commands.score(pipeline, Days.parse(DAY2))
+    assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
+
+    follower = Follower("models:/test@champion", pipeline.tracking_uri, None, 60)
+    with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+        status, answer = call(port, "/predict", {"rows": rows[:20].to_pylist()})
+        assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
+        assert_scores_alike(pa.table({f"score_{name}": own for name, own in answer["tasks"].items()}), scored[:20])
+        # The user's history is looked up, once for all candidates.
+        context, candidates = {"user": 3, "noise": 0}, [{"item": item, "price": 1} for item in range(10)]
+        answer = call(port, "/predict", {"context": context, "candidates": candidates})[1]
+        direct = follower.current.scorer.predict([context | each for each in candidates])
+        assert answer["tasks"]["again_if_clicked"] == pytest.approx(direct["score_again_if_clicked"].to_pylist(), 1e-5)
+        assert call(port, "/predict", {"rows": []})[1]["tasks"] == {name: [] for name in TASKS}
+
+
+def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(store):
+    labels = {name: LABELS[name] for name in ("click", "buy")}
+    result = store.configure(labels=labels, model={"type": "dbmtl", "task_weights": "pareto"}).train()
+    logged = (registry := Registry(store.load())).metrics(registry.newest())
+    assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
+    assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
+    # For two tasks, the shortest sum of gradients has a closed form.
+    (clicks, both), (_, buys) = checkpoint(store)["optimizer/task weights/products"].tolist()
+    shortest = np.clip(2 * (buys - both) / (clicks + buys - 2 * both), 0.5, 1.5)
+    assert 1 != logged["task_weight/click"] == pytest.approx(shortest, abs=1e-4)
+    with pytest.raises(RecmillError, match="has changed since checkpoint 1.*model.tasks"):
+        store.train("model.tasks=[buy, click]")
+
+
+def test_a_task_of_no_weight_leaves_its_tower_as_it_began(store):
+    store.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
+    store.train("train.batch_size=4096")
+    assert [bool(checkpoint(store)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
+
+
+def test_a_model_of_a_number_is_monitored_and_promoted_by_its_error(store):
+    store.configure(model={"type": "dcn", "tasks": ["watch"], "loss": "l2"})
+    assert store.load().train.monitor == "mse"
+    assert store.train("train.batch_size=256", "tracking.report=true")["metrics"]["mse"] < 0.5
+    assert commands.promote(store.load())["reason"].startswith("mse 0.")
+    store.train("train.batch_size=20000", restart=True)
+    assert "breaks promote.max_loss_rise" in commands.promote(store.load())["reason"]
+    store.train("train.batch_size=20000", "model={type: dcn, label: click}", restart=True)
+    assert "is of click, and the champion's of watch as a number" in commands.promote(store.load())["reason"]
+
+
+def test_a_day_whose_label_has_gone_missing_is_broken(store):
+    def faults(*overrides):
+        return " ".join(check_quality(store.load(*overrides), Days.parse(DAY2))["days"][DAY2]["faults"])
+
+    store.configure(quality={"min_row_ratio": None, "max_null_rate": 0.3})
+    assert not faults()
+    assert "buy is null in" in faults("quality.features.buy.max_null_rate=0.3")
+    spoil(store, DAY2, lambda rows: with_column(rows, "bought", pa.nulls(len(rows), pa.bool_())))
+    store.fg(day=DAY2)
+    assert "buy is null in 100% of the rows, and usually in 50%" in faults()
+    assert "share of rows that have a label buy is 0" in faults("quality.max_null_rise=null")
+
+
+def test_check_and_a_loop_of_ones_own_leave_out_null_labels(store, capsys):
+    store.configure(model={"type": "ple", "tasks": ["buy", "click"]})
+    assert check_pipeline(store.load())["warnings"] == []
+    assert "that count have buy" in " ".join(capsys.readouterr().err.split())
+    batch = next(recmill.read(store.path, DAY1, DAY1))
+    assert batch.weights.tolist() == batch.all_labels["click"].tolist() and batch.labels.isfinite().all()
+    assert batch.all_labels["buy"].isnan().tolist() == (batch.weights == 0).tolist()
+    with pytest.raises(RecmillError, match="label buy.*are null.*With model.tasks"):
+        check_pipeline(store.load("model={type: deepfm, label: click}"))
+    with pytest.raises(RecmillError, match="Label stars must be 0 or 1"):
+        check_pipeline(store.load("model.tasks=[click, stars]"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.tasks=[clik]", 'model.tasks.clik: no label "clik". Did you mean "click"'),
+        ("model.label=click", "either label or tasks"),
+        ("model.tasks.buy={space: clik}", 'model.tasks.buy.space: "clik" is no label'),
+        ("model.tasks.buy={space: price}", "price is a feature"),
+        ("model.tasks.buy={space: buy}", "would see only positives"),
+        ("model.tasks.buy={metrics: [mse], loss: {type: softmax_cross_entropy, classes: 3}}", 'no metric "mse"'),
+        ("model.tasks={click: {weight: 0}}", "every weight is 0"),
+        ("model.tasks.buy={weight: 1, min_weight: 2}", "min_weight cannot be over weight"),
+        ("model.loss=focl", 'unknown type "focl". Did you mean "focal"'),
+        ("model.loss={type: l2, gamma: 1}", "gamma does not apply to l2"),
+        ("model.loss=jrc", "jrc needs `session`"),
+        ("train.monitor=auc/bui", 'no task "bui". Did you mean "buy"'),
+        ("train.monitor=auk", 'unknown metric "auk"'),
+        ("promote.rules=[{metric: auc/watch, max_loss: 0}]", "task watch has no auc"),
+        ("promote.rules=[{metric: gauc/click, max_loss: 0}]", "needs metrics.group_by"),
+    ],
+)
+def test_mistakes(tmp_path, override, message):
+    project = Project(tmp_path).configure(labels=LABELS, features=FEATURES, model={"type": "mmoe", "tasks": TASKS})
+    with pytest.raises(RecmillError, match=message):
+        project.load(override)

@@ -1,0 +1,155 @@
+"""Retrieval through the daily path: ranks, resuming, the gate, and what is refused."""
+
+import numpy as np
+import pytest
+
+from features.errors import RecmillError
+from recmill import commands
+from tests.checkpoints import assert_same, at_step, checkpoint
+from tests.planted_tasks import model_of
+from tests.planted_tastes import FEATURES, LISTED, SHELVES, events, sku
+from tests.project import DAY1, DAY2, DAY3, DAY4, key
+from tests.trainer.test_ranks import SGD
+from trainer.retrieval.catalogue import Catalogues
+
+
+def test_two_ranks_share_their_negatives_and_train_what_one_does(tastes):
+    settings = [*SGD, "train.sparse_optimizer.lr=0.05", "train.dense_optimizer.lr=0.01", "train.batch_size=149"]
+    settings += ["model.type=dat", "model.similarity=dot", "retrieval.negatives={uniform: 5, popular: 4}"]
+    one = tastes.train(*settings, "name=one", end=DAY3)
+    two = tastes.train(
+        *settings, "train.tables={item: {sharding: row_wise}}", "train.pipelined=true", end=DAY3, nproc=2
+    )
+    assert_same(checkpoint(tastes), checkpoint(tastes, "one"), 1e-5)
+    assert two["metrics"] == pytest.approx(one["metrics"])
+
+
+def test_a_tree_that_is_interrupted_or_trained_day_by_day_is_the_same(tastes, monkeypatch):
+    settings = ["model.type=tdm", "model.depth=3", "train.batch_size=100", "train.checkpoint.every_steps=2"]
+    whole = tastes.train(*settings, "name=whole")
+
+    def stop():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        at_step(patch, 4, stop)
+        tastes.train(*settings, end=DAY2)
+    assert tastes.train(*settings)["metrics"] == whole["metrics"]
+    assert_same(checkpoint(tastes), checkpoint(tastes, "whole"))
+
+
+def test_the_gate_judges_by_recall_and_the_report_has_it(tastes):
+    first = tastes.train("tracking.report=true", "train.score_days=true", end=DAY3)
+    verdict = commands.promote(tastes.load())
+    assert verdict["promoted"] and f"recall_at_5 {first['metrics']['recall_at_5']:.4f}" in verdict["reason"]
+    assert [day["day"] for day in first["days"]] == [DAY2] and first["export"]["index_recall"] == 1
+    (page,) = tastes.folder.glob(f"mlartifacts/*/{first['run_id']}/artifacts/report.html")
+    assert f"{first['metrics']['ndcg_at_20']:.4f}" in page.read_text()
+    assert tastes.train(end=DAY3)["metrics"] == first["metrics"]
+
+    tastes.train("model.groups.user=[hour]", restart=True)
+    assert "breaks promote.max_recall_drop" in commands.promote(tastes.load())["reason"]
+    with pytest.raises(RecmillError, match="under retrieval.index.min_recall"):
+        tastes.train("model={type: tdm, depth: 7, beam: 1}", "retrieval.index.min_recall=1", end=DAY2, restart=True)
+
+
+def test_a_history_may_have_a_table_of_its_own_and_a_split_keeps_test_rows_unseen(tastes):
+    own = FEATURES | {"seen": FEATURES["seen"] | {"zch": {"size": 256}}}
+    tastes.configure(
+        features=own, train={"split": {"type": "random", "test": 0.2, "validation": 0.1}, "batch_size": 64}
+    )
+    tastes.fg(rebuild=True)
+    result = tastes.train("export.precision=int8")
+    assert set(model_of(tastes, result).maps) == {"user", "item", "seen"}
+    assert result["metrics"]["recall_at_20"] > 2 * result["metrics"]["popular_recall_at_20"] > 0
+
+
+@pytest.mark.parametrize(("kind", "epochs"), [("dssm", 1), ("mind", 1), ("tdm", 4)])
+def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
+    model = model_of(tastes, tastes.train(f"model.type={kind}", "model.groups.user=[seen]", f"train.epochs={epochs}"))
+    strangers = [{"user": "new", "seen": [sku(shelf + SHELVES * n) for n in range(4)]} for shelf in range(SHELVES)]
+    found = model.recommend(strangers, 5)["items"].to_pylist()
+    assert np.mean([[int(item[4:]) % SHELVES == shelf for item in own] for shelf, own in enumerate(found)]) > 0.9
+
+
+def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(tastes, monkeypatch):
+    asked, real = [], Catalogues.of
+
+    def noting(catalogues, moment, *arguments):
+        found = real(catalogues, moment, *arguments)
+        asked.append((str(moment.day), round(np.expm1(found.stored["views"].to_numpy()).sum())))
+        return found
+
+    monkeypatch.setattr(Catalogues, "of", noting)
+    result = tastes.train("catalogue.features=[shelf, views]")
+    so_far = np.cumsum(
+        [0, *(sum(bool(row["item"]) for row in events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]
+    )
+    # Three days of training, the holdout, and the export, which is for the day after.
+    assert asked == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), so_far, strict=True))
+    assert result["export"]["items"] == LISTED
+    with pytest.raises(RecmillError, match="views changes from day to day"):
+        tastes.train("catalogue.features=[shelf, views]", "train.epochs=2")
+
+
+def test_the_holdouts_events_tell_nothing_of_its_items(project):
+    """Each day has new items, and only events give an item its brand. So having one would give the answers away."""
+    for number, day in enumerate((DAY1, DAY2, DAY3)):
+        project.day(day, user=np.arange(600) % 30, item=np.arange(600) // 2 % 10 + 10 * number, brand=["acme"] * 600)
+    project.write("items.parquet", {"item": range(300)})
+    ids = {"type": "id", "zch": {"size": 64}}
+    project.configure(
+        source={"path": "events/{dt}", "joins": [{"path": "items.parquet", "key": "item"}]},
+        features={"user": ids, "item": ids, "brand": ids | {"since": DAY2}},
+        catalogue={"item": "item", "features": ["brand"]},
+        retrieval={"user": "user", "k": 30},
+        model={"type": "dssm", "embedding_dim": 8},
+        train={"batch_size": 32, "precision": "bf16"},
+    ).fg()
+    result = project.train()
+    lists = project.holdout_scores(result)["items"].to_pylist()
+    assert result["metrics"]["recall_at_30"] < 0.4 and len(lists) == 15
+    assert project.train("catalogue.items=events", restart=True)["metrics"]["recall_at_30"] == 0
+
+
+def test_a_window_of_one_day_still_knows_yesterdays_seen_items(tastes):
+    result = tastes.train("catalogue.days=1", "model.groups.item=[item]")
+    users = dict(zip(*(tastes.rows(DAY4)[name] for name in ("__row_id", "user__key")), strict=True))
+    seen = {(key(row["user"]), row["item"]) for row in events(tastes, DAY3) if row["clicked"]}
+    offered = {
+        (users[row["__row_id"]], item) for row in tastes.holdout_scores(result).to_pylist() for item in row["items"]
+    }
+    assert len(offered) > 500 and not offered & seen
+    assert model_of(tastes, result).items.rows.column_names == ["item", "colours"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("retrieval=null", "needs to know the two sides"),
+        ("catalogue.item=shelf", "must be one id a row"),
+        ("catalogue.features=[shelve]", 'Did you mean "shelf"'),
+        ("retrieval.user=hour", "must be one id a row"),
+        ("retrieval.features=[views]", "both depend on column item"),
+        ("retrieval={user: user, features: [weight]}", "both depend on column weight"),
+        ("retrieval={features: [hour], exclude_seen: true}", "exclude_seen needs `user`"),
+        ("retrieval.negatives={in_batch: false, uniform: 0}", "never a negative"),
+        ("model.groups.item=[hour]", "not in catalogue.features"),
+        ("model.encoder=din", "not all of those are of its tower"),
+        ("model.loss=focal", "does not apply to dssm"),
+        ("model={type: mind, groups: {user: [user]}}", "mind needs a sequence"),
+        ("train.accumulate=2", "does not apply to dssm"),
+        ("train.monitor=auc", "choose from recall_at_5"),
+    ],
+)
+def test_mistakes_in_the_file(built_tastes, override, message):
+    with pytest.raises(RecmillError, match=message):
+        built_tastes.train(override)
+
+
+def test_mistakes_that_only_the_store_shows(tastes):
+    with pytest.raises(RecmillError, match="feature shelf and the item's features both depend on column item"):
+        tastes.train("catalogue.features=[]", "retrieval.features=[shelf]")
+    with pytest.raises(RecmillError, match="built without this `catalogue:`.* --rebuild"):
+        tastes.train("catalogue.features=[hour]", "retrieval.features=[]")
+    assert not (tastes.folder / "store/checkpoints").exists()

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import spearmanr
+
+from features.errors import RecmillError
+from tests.planted_tasks import model_of
+from tests.planted_tastes import ITEMS, SHELVES, sku
+from trainer.retrieval.negatives import Sampler
+from trainer.retrieval_settings import Negatives
+from trainer.serving.items import Seen
+
+EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10])
+
+
+def offsets_of(drawn, rows):
+    """[rows, catalogue]"""
+    own, whole = np.tile(drawn.offsets, (rows, 1)), np.full((rows, len(EVENTS)), -np.inf)
+    own[drawn.exceptions[:2]] = drawn.exceptions[2]
+    whole[:, drawn.places] = own
+    return whole
+
+
+@pytest.mark.parametrize(
+    "ways",
+    [
+        {"uniform": 0},
+        {"in_batch": False, "uniform": 2},
+        {"in_batch": False, "uniform": 0, "popular": 3},
+        {"uniform": 1, "popular": 2},
+    ],
+)
+def test_q_is_how_often_an_item_is_a_candidate(ways):
+    sampler, rng, nobody = Sampler(Negatives(**ways), EVENTS, CHOICES, None), np.random.default_rng(0), np.full(4, -1)
+    counts = np.zeros(6)
+    for chosen in rng.choice(6, (1500, 4), p=CHOICES / CHOICES.sum()):
+        drawn = sampler.draw(chosen, nobody, nobody, rng)
+        shared = np.isfinite(drawn.offsets)
+        counts[drawn.places[shared]] += 1
+        np.testing.assert_allclose(np.exp(-drawn.offsets[shared]), sampler.chances(drawn.places[shared], 4), rtol=1e-5)
+    np.testing.assert_allclose(counts / 1500, sampler.chances(np.arange(6), 4), atol=0.04)
+    if ways.get("popular") == 3:
+        np.testing.assert_allclose(counts / 1500, 1 - (1 - EVENTS**0.75 / (EVENTS**0.75).sum()) ** 3, atol=0.04)
+
+
+@given(st.lists(st.tuples(st.integers(-1, 5), st.integers(-1, 2)), min_size=1, max_size=6), st.integers(0, 99))
+def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows, seed):
+    chosen, users = np.array(rows).T
+    hard = {0: [1, 2], 2: [0, 3, 4]}
+    table = Seen(np.array([0, 0, 2, 2, 2]), np.array([1, 2, 0, 3, 4]))
+    spec = Negatives.parse({"uniform": 0, "log_q": False, "hard": {"path": "unread", "count": 3}})
+    drawn = Sampler(spec, EVENTS, CHOICES, table).draw(chosen, users, users, np.random.default_rng(seed))
+    assert len(set(drawn.places)) == len(drawn.places) > 0
+    for (item, user), target, offsets in zip(rows, drawn.targets, offsets_of(drawn, len(rows)), strict=True):
+        assert offsets[drawn.places[target]] == 0
+        if item >= 0:
+            liked = {other for other, whose in rows if whose == user >= 0}
+            assert drawn.places[target] == item
+            assert set(np.flatnonzero(offsets == 0)) == {*chosen, *hard.get(user, ())} - liked - {-1} | {item}
+
+
+def mean_ranks(project, *overrides):
+    """Of the items of each user's own shelf, by their number on it."""
+    model = model_of(project, project.train(*overrides, restart=True))
+    users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
+    lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
+    shelves = (range(user["user"] % SHELVES, ITEMS - SHELVES, SHELVES) for user in users)
+    return np.mean([[own.index(sku(n)) for n in shelf] for own, shelf in zip(lists, shelves, strict=True)], 0)
+
+
+def test_log_q_keeps_popular_items_on_top_and_hard_negatives_push_them_down(tastes):
+    in_batch = "retrieval.negatives.uniform=0"
+    corrected, plain = mean_ranks(tastes, in_batch), mean_ranks(tastes, in_batch, "retrieval.negatives.log_q=false")
+    assert spearmanr(corrected, range(len(corrected))).statistic > 0.6
+    assert corrected[0] < 2 < 4 < plain[0]
+
+    rows = "".join(f"{user},{sku(user % SHELVES + 6)}|gone\n" for user in range(60))
+    tastes.write("hard.csv", "user,item\n" + rows)
+    with pytest.raises(RecmillError, match="none of the ids in column item .* give `separator`"):
+        tastes.train("retrieval.negatives.hard=hard.csv", restart=True)
+    rare = ["retrieval.negatives={in_batch: false, uniform: 4, log_q: false}"]
+    hard = mean_ranks(tastes, *rare, "retrieval.negatives.hard={path: hard.csv, separator: '|'}")
+    assert hard[1] > mean_ranks(tastes, *rare)[1] + 5

@@ -1,0 +1,21 @@
+"""Simulated items in four far clusters, each of four near ones."""
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.semantic.inputs import Items
+
+DIM = 12
+
+
+def clustered(count=400):
+    """Their ids, their vectors, and each one's far and near cluster. A larger count only adds items."""
+    planted = np.random.default_rng(0)
+    far, near = planted.normal(size=(4, DIM)) * 4, planted.normal(size=(4, DIM))
+    number = np.arange(count)
+    vectors = far[number % 4] + near[number // 4 % 4] + 0.1 * planted.normal(size=(count, DIM))
+    return [f"{n:04d}" for n in number], vectors.astype(np.float32), number % 4, number // 4 % 4
+
+
+def items_of(vectors):
+    return Items("id", pa.array([f"{n:04d}" for n in range(len(vectors))]), vectors.astype(np.float32), "simulated")

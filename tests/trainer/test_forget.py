@@ -1,0 +1,299 @@
+"""Deleting users."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file
+
+import recmill
+from features.errors import RecmillError
+from features.locations import Location
+from features.ragged import Ragged
+from features.store import Store
+from features.times import Days
+from recmill import commands
+from recmill.examples.broker import Broker
+from recmill.forgetting import forget
+from recmill.id_files import read_ids
+from tests.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, key, nth
+from tests.streams import Streamed
+from trainer.loop import checkpoint
+from trainer.tracking.registry import Registry, connected
+
+USERS, GONE, ITEMS = [f"user-{n:02d}" for n in range(30)], ["user-03", "user-17"], [f"item-{n}" for n in range(6)]
+FEATURES = {
+    "member": {"type": "id", "input": "user", "zch": {"size": 64, "buckets": 2, "min_count": 2}},
+    "host": {"type": "id", "embedding_name": "member"},
+    "item": {"type": "id", "zch": {"size": 16}},
+    "taste": {"type": "combo", "input": ["user", "item"], "zch": {"size": 512, "min_count": 3}},
+    "age": {"type": "raw"},
+    "seen": {"type": "history", "input": "item", "by": "user", "length": 3, "parts": 1},
+    "fans": {"type": "history", "input": "member", "by": "item", "length": 2, "parts": 1},
+    "callers": {"type": "history", "input": "user", "by": "item", "zch": {"size": 64}, "length": 2, "parts": 1},
+    "repeats": {"type": "count", "by": ["user", "item"], "parts": 2},
+    "views": {"type": "count", "by": "item", "normalizer": "log1p", "parts": 1},
+}
+
+
+def events(day):
+    rng = np.random.default_rng(day)
+    users, items = rng.integers(30, size=400), rng.integers(6, size=400)
+    return [
+        {
+            "ts": MIDNIGHT + 86_400 * day + 200 * n,
+            "user": USERS[user],
+            "host": USERS[n % 30],
+            "item": ITEMS[item],
+            "clicked": int(user % 2 == item % 2),
+        }
+        for n, (user, item) in enumerate(zip(users, items, strict=True))
+    ]
+
+
+def write_day(project, day):
+    lines = "".join(json.dumps(row) + "\n" for row in events(day))
+    project.write(
+        f"events/{nth(day)}.json", lines + "".join(f'{{"user": "{own}", oops\n' for own in (GONE[0], USERS[0]))
+    )
+    orders = [{"ts": row["ts"] + 60, "user": row["user"], "item": row["item"]} for row in events(day)[::3]]
+    project.write(f"orders/{nth(day)}.parquet", pa.Table.from_pylist(orders))
+
+
+@pytest.fixture(scope="module")
+def before(spark, built, tmp_path_factory):
+    """Two champions, one after the other. The second has scored a day, and has newer state."""
+    project = Project(tmp_path_factory.mktemp("forget"))
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    for day in range(4):
+        write_day(project, day)
+    project.write("users.csv", "user,age\n" + "".join(f"{own},{n / 30}\n" for n, own in enumerate(USERS)))
+    project.write("gone.txt", "\ufeff" + "\r\n".join([*GONE, "user-never"]))
+    source = {"path": "events/{dt}.json", "time": "ts", "keep": "user", "max_rejects": 0.1}
+    project.configure(
+        source=source | {"joins": [{"path": "users.csv", "key": "user"}]},
+        outcomes={
+            "buy": {"path": "orders/{dt}.parquet", "time": "ts", "key": ["user", "item"], "window": "1h", "parts": 1}
+        },
+        features=FEATURES,
+        model={"type": "deepfm", "label": "click"},
+        train={"batch_size": 32},
+    ).fg()
+    with pytest.MonkeyPatch.context() as patch:
+        for end, piece_bytes in ((nth(1), 2**28), (DAY3, 3000)):
+            patch.setattr(checkpoint, "PIECE_BYTES", piece_bytes)
+            project.train(end=end), commands.promote(project.load(), force=True)
+    commands.refresh(project.load(), Days()), commands.score(project.load(), Days.parse(DAY4))
+    return project
+
+
+@pytest.fixture
+def project(before, tmp_path):
+    return before.copy_to(tmp_path)
+
+
+def run(project, *overrides, **options):
+    return forget(project.load(*overrides), "member", str(project.folder / "gone.txt"), **options)
+
+
+def traces(folder):
+    """The files that have one of the ids, its key, or a key that is made of it."""
+    pairs = [f"{len(own)}:{own}{more}" for own in GONE for more in ("", *(f"{len(item)}:{item}" for item in ITEMS))]
+    keys, found = [key(own) for own in (*GONE, *pairs)], set()
+    for file in (own for own in folder.rglob("*") if own.is_file()):
+        columns = [pa.array([file.read_bytes().decode("latin-1")])]
+        if file.suffix == ".parquet":
+            columns += [Ragged.leaves(own).values for own in pq.ParquetFile(file).read().columns]
+        elif file.suffix == ".safetensors":
+            columns += [pa.array(own.ravel()) for own in load_file(file).values()]
+        numbers = [own.to_numpy() for own in columns if own.type == pa.int64()]
+        texts = " ".join(text for own in columns if own.type == pa.string() for text in own.to_pylist())
+        if any(np.isin(own, keys).any() for own in numbers) or any(str(own) in texts for own in (*GONE, *keys)):
+            found.add(file.relative_to(folder).parts[0])
+    return found
+
+
+def champion(project):
+    return recmill.load_model("models:/test@champion", project.load().tracking_uri)
+
+
+def champion_files(project):
+    registry = Registry(project.load())
+    return Path(registry.export(registry.champion()).files.location.path)
+
+
+def scores(model, users):
+    rows = [
+        {"user": user, "host": USERS[0], "item": item, "fans": [], "callers": []} for user in users for item in ITEMS
+    ]
+    return model.predict(rows)["score"].to_pylist()
+
+
+def assert_forgotten(project):
+    assert traces(project.folder / "store") == {"suppressed"} and not traces(champion_files(project))
+    for user in GONE:
+        stranger = next(own for n in range(99) if key(own := f"stranger-{n}") % 2 == key(user) % 2)
+        assert scores(champion(project), [user]) == scores(champion(project), [stranger])
+
+
+def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project):
+    everywhere = {"features", "rejects", "zch", "past", "sides", "outcomes", "checkpoints", "scores"}
+    assert traces(project.folder / "store") == everywhere and traces(champion_files(project))
+    others, old, rows, snapshot = sorted({*USERS} - {*GONE}), champion(project), project.rows(), project.snapshot()
+    labels = pq.read_table(project.folder / "store/labels/buy").to_pydict()
+    planned = run(project, dry_run=True)
+    assert project.snapshot() == snapshot and Registry(project.load()).newest().number == 2
+
+    result = run(project)
+    assert_forgotten(project)
+    assert scores(champion(project), others) == scores(old, others) and scores(champion(project), GONE) != scores(
+        old, GONE
+    )
+    kept = [n for n, own in enumerate(rows["member__key"]) if own not in map(key, GONE)]
+    assert result["removed"] == planned["removed"] and result["removed"]["rows"] == 1600 - len(kept)
+    assert (result["champion"], result["older_versions"], result["not_found"]) == (3, [1, 2], 1)
+    assert "dense weights" in result["remains"][0] and "until gc expires them" in " ".join(result["remains"])
+    assert "as the host of others" in (said := " ".join(result["remains"])) and "gc spares 1 for" in said
+    now = project.rows()
+    for name in rows.keys() - {"host", "host__key", "fans", "fans__key", "callers", "callers__key"}:
+        assert now[name] == [rows[name][n] for n in kept], name
+    left = pq.read_table(project.folder / "store/labels/buy").to_pydict()
+    assert list(zip(*left.values(), strict=True)) == [
+        own for own in zip(*labels.values(), strict=True) if own[0] in {*now["__row_id"]}
+    ]
+    assert [own["record"] for own in pq.read_table(project.folder / f"store/rejects/dt={DAY1}").to_pylist()] == [
+        '{"user": "user-00", oops'
+    ]
+
+    # Vectors that no key owns any more are gone too.
+    for folder in project.folder.glob("store/checkpoints/test/0*"):
+        stored = snapshot[folder / "table-member.safetensors"]
+        (project.folder / "old").write_bytes(stored)
+        freed = np.isin(load_file(project.folder / "old")["keys"], list(map(key, GONE)))
+        pieces = sorted(folder.glob("table-member.*.*.safetensors"), key=lambda own: int(own.name.split(".")[1]))
+        weights = np.concatenate([load_file(own)["weight"] for own in pieces or [folder / "table-member.safetensors"]])
+        assert freed.sum() == 2 and (~weights.any(1) == freed).all()
+
+    # The list binds a rollback, a backfill, a new day and what is trained on them.
+    assert commands.rollback(project.load())["champion"] == 4
+    assert_forgotten(project)
+    write_day(project, 4)
+    project.fg(start=DAY4, end=nth(4), rebuild=True)
+    assert project.train()["version"] == commands.promote(project.load(), force=True)["champion"] == 5
+    assert_forgotten(project)
+    assert project.manifest(nth(4)).rejected == 2
+    assert run(project, dry_run=True)["removed"] == {}
+
+
+def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp_path_factory, capsys):
+    with Broker(partitions=3) as broker:
+        live = Streamed.of(project, tmp_path_factory.mktemp("live"), broker)
+        live.send(events(2))
+        broker.send([(0, b'{"user": "user-03", oops')])
+        assert live.stream()["trained_rows"] == 400 and traces(live.folder / "store-stream/test")
+
+        for owner, name, calls in ((Store, "commit", 2), (Location, "replace", 6)):
+
+            def dying(*given, real=getattr(owner, name), left=[calls]):  # noqa: B006, B008
+                left[0] -= 1
+                if left[0] < 0:
+                    raise KeyboardInterrupt
+                return real(*given)
+
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(owner, name, dying)
+                run(live)
+            assert live.evaluate(checkpoint="latest")["eval_rows"]
+        live.fg()
+        assert "forget has not finished" in capsys.readouterr().err
+        commands.export(live.load())
+        assert run(live)["champion"] == 4
+        assert_forgotten(live)
+        assert commands.promote(live.load(), force=True)["version"] == 3  # the copy hides no challenger
+        assert_forgotten(live)
+        assert live.stream()["trained_rows"] == sum(own["user"] not in GONE for own in events(2))
+        assert not traces(live.folder / "store-stream/test") and not traces(champion_files(live))
+
+
+def test_what_killed_jobs_left_is_removed_or_named(project):
+    store, pipeline = project.folder / "store", project.load()
+    shutil.copytree(store / f"scores/dt={DAY4}", staged := store / "scores/_staging-0123456789ab")
+    whole = max(store.glob("checkpoints/test/0*")) / "table-member.safetensors"
+    torn = project.write("store/checkpoints/test/000009-0123456789ab/table-member.safetensors", whole.read_bytes()[:-9])
+    with connected(pipeline.tracking_uri) as client:
+        logged = client.create_logged_model(client.get_experiment_by_name("test").experiment_id, "model").model_id
+    assert traces(staged)
+    assert run(project, dry_run=True)["removed"]["files_of_unfinished_scoring_jobs"] == len(list(staged.iterdir()))
+
+    unfinished, model = (own for own in run(project)["remains"] if "unless a job is writing" in own)
+    assert torn.parent.name in unfinished and logged in model
+    shutil.rmtree(torn.parent)
+    assert_forgotten(project)
+
+
+def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, built, tmp_path, capsys):
+    project = Project(tmp_path)
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    for day in range(2):
+        project.write(f"events/{nth(day)}.parquet", pa.Table.from_pylist(events(day)))
+    project.write("gone.txt", "\n".join(GONE))
+    timeline = {"type": "timeline", "input": "item", "by": "user", "length": 8, "parts": 1}
+    project.configure(
+        source={"path": "events/{dt}.parquet", "time": "ts"},
+        features={"member": FEATURES["member"], "item": FEATURES["item"], "seen": timeline},
+        catalogue="item",
+        model={"type": "dlrm_hstu"},
+    ).fg()
+    trial = {"name": "trial", "features_from": project.path.name, "model": {"type": "hstu"}}
+    project.write("trial.yaml", json.dumps(trial | {"retrieval": {"user": "member", "features": ["seen"]}}))
+    pipeline = commands.load(project.folder / "trial.yaml")
+    project.train(), commands.train(pipeline, Days())
+    commands.promote(project.load(), force=True), commands.promote(pipeline, force=True)
+    assert "past" in traces(project.folder / "store")
+
+    run(project)
+    assert commands.promote(pipeline)["champion"] == 2 and "Version 2 is now the champion" in capsys.readouterr().err
+    assert_forgotten(project)
+    old, new = (recmill.load_model(f"models:/trial/{n}", pipeline.tracking_uri) for n in (1, 2))
+    # One at a time, as a score's last bits depend on the lengths of the others in its batch.
+    was, now = ([own.recommend([{"user": user}], 3).to_pylist() for user in USERS] for own in (old, new))
+    assert [user for user, a, b in zip(USERS, was, now, strict=True) if a != b] == GONE
+    registry = Registry(pipeline)
+    assert not traces(Path(registry.export(registry.champion()).files.location.path))
+
+
+@pytest.mark.parametrize(
+    ("feature", "problem"), [("membr", 'Did you mean "member"'), ("taste", "one id a row"), ("age", "ZCH")]
+)
+def test_only_a_feature_that_tells_whose_a_row_is_can_be_forgotten(project, feature, problem):
+    with pytest.raises(RecmillError, match=problem):
+        forget(project.load(), feature, str(project.folder / "gone.txt"))
+    assert not (project.folder / "store/suppressed").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"007\n8\n\n007",
+        b"user\r\n007\r\n8\r\n",
+        b"why;User\nasked;007\nleft;8\n",
+        "007\n 8 \n".encode("utf-16"),
+        b'{"user": "007"}\n{"user": 8}\n',
+        {"user": ["007", "8", None]},
+    ],
+)
+def test_ids_come_in_any_usual_form(tmp_path, content):
+    assert read_ids(str(Project(tmp_path).write("ids", content)), ["user"]).to_pylist() == ["007", "8"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [(b"id,why\n7,asked\n", "line 1"), (b"user\n", "has no ids"), ({"id": [7]}, "no column user")],
+)
+def test_a_file_that_is_not_plainly_of_ids_is_refused(tmp_path, content, problem):
+    with pytest.raises(RecmillError, match=problem):
+        read_ids(str(Project(tmp_path).write("ids", content)), ["user"])

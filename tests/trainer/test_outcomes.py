@@ -1,0 +1,126 @@
+"""Tasks that wait for outcomes."""
+
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from benchmarks import late_outcomes
+from features.errors import RecmillError
+from features.quality import QualitySpec, faults_of
+from features.store.verdicts import Verdicts
+from recmill import commands
+from recmill.check import check_pipeline
+from tests.project import Project, nth
+from trainer.loop.learner import Learner
+
+ROWS, DAYS, DAY = 20_000, 10, 86_400 * 10**6
+
+
+@pytest.fixture(scope="module")
+def built_late(spark, built, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("late")).configure(**late_outcomes.PIPELINE)
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    project.truth = late_outcomes.simulate(project.folder, DAYS, ROWS, 0)
+    project.fg()
+    return project
+
+
+@pytest.fixture
+def late(built_late, tmp_path):
+    return built_late.copy_to(tmp_path)
+
+
+@pytest.fixture
+def taught(monkeypatch):
+    """For each task, how often each row has taught it."""
+    found = {"click": Counter(), "buy": Counter()}
+
+    def prepare(learner, rows, rate, real=Learner.prepare):
+        prepared = real(learner, rows, rate)
+        for task, weights in zip(learner.tasks, prepared.targets.weights.numpy(), strict=True):
+            found[task.name].update(rows.others["__row_id"].to_numpy()[weights > 0].tolist())
+        return prepared
+
+    columns = Learner.target_columns.fget
+    monkeypatch.setattr(Learner, "target_columns", property(lambda learner: [*columns(learner), "__row_id"]))
+    monkeypatch.setattr(Learner, "prepare", prepare)
+    return found
+
+
+def once(project, days, before=None):
+    rows = [project.rows(nth(day)) for day in days]
+    times = [(row, time) for own in rows for row, time in zip(own["__row_id"], own["__time"], strict=True)]
+    return Counter(row for row, time in times if not before or str(time) < before)
+
+
+def test_the_conversion_rate_is_calibrated_where_taking_open_windows_for_negatives_is_not(built_late, late):
+    result, _ = late.train(), late.train("name=hasty", "model.tasks=[click, hasty]")
+    assert late_outcomes.calibration(late.path, "late/1", "buy", *built_late.truth) == pytest.approx(1, abs=0.05)
+    assert late_outcomes.calibration(late.path, "hasty/1", "hasty", *built_late.truth) < 0.5
+
+    # The holdout has the last day's clicks, and the purchases of the rows whose windows closed on it.
+    scores = late.holdout_scores(result).to_pandas()
+    for task, day in (("click", DAYS - 1), ("buy", DAYS - 4)):
+        own = scores.dropna(subset=task)
+        assert Counter(own["__row_id"]) == once(late, [day])
+        assert result["metrics"][f"auc/{task}"] == pytest.approx(
+            roc_auc_score(own[task], own[f"score_{task}"]), abs=1e-6
+        )
+    assert commands.promote(late.load())["promoted"]
+    assert late.evaluate()["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
+
+
+def test_each_task_takes_each_row_once_as_it_matures(late, taught):
+    late.train(end=nth(2))
+    assert (taught["click"], taught["buy"]) == (once(late, [0, 1]), Counter())
+    late.train("train.holdout=6h", end=nth(4))
+    assert taught["click"] == once(late, range(5), f"{nth(4)} 18")
+    assert taught["buy"] == once(late, range(2), f"{nth(1)} 18")
+    late.train("train.shuffle=true", end=nth(7))
+    assert (taught["click"], taught["buy"]) == (once(late, range(7)), once(late, range(4)))
+
+
+def test_rows_of_an_excluded_day_or_from_before_the_start_do_not_come_back_as_they_mature(late, taught):
+    Verdicts(late.store, "late").add(late.manifest(nth(2)), "person", "excluded")
+    late.train("model={type: deepfm, tasks: {buy: {space: click}}}", start=nth(1), end=nth(7))
+    clicked = {
+        row
+        for day in (1, 3)
+        for row, own in zip(*map(late.rows(nth(day)).get, ("__row_id", "click")), strict=True)
+        if own
+    }
+    assert taught["buy"] == Counter(clicked)
+
+
+def test_a_day_that_was_built_otherwise_does_not_come_back_either(late, taught, capsys):
+    old = late.manifest(nth(1))
+    features = old.spec["features"] | {"user": old.spec["features"]["user"] | {"default": "nobody"}}
+    late.train("model={type: deepfm, label: buy}", end=nth(4))
+    late.store.commit(old.model_copy(update={"spec": old.spec | {"features": features}, "number": old.number + 1}))
+    late.train("model={type: deepfm, label: buy}", end=nth(6))
+    assert taught["buy"] == once(late, [0, 2]) and f"{nth(1)} has expired or was built" in capsys.readouterr().err
+
+
+def test_gc_keeps_the_days_that_are_yet_to_be_learnt_and_the_quality_gate_counts_outcomes(late):
+    late.train("model={type: deepfm, label: buy}", end=nth(7))
+    assert late.gc("retention.days=1")["expired_days"] == [nth(0), nth(1), nth(2)]
+    assert late.train("model={type: deepfm, label: buy}")["trained_rows"] == 2 * ROWS
+
+    manifests, last = late.store.manifests(), late.manifest(nth(DAYS - 1))
+    assert faults_of(last.day, manifests, QualitySpec(), late.load().data, {}, []) == []
+    few = last.outcomes["buy"].model_copy(update={"events": (np.array(last.outcomes["buy"].events) // 10).tolist()})
+    manifests[last.day] = last.model_copy(update={"outcomes": {"buy": few}})
+    assert "of buy have arrived" in faults_of(last.day, manifests, QualitySpec(), late.load().data, {}, [])[0]
+
+
+def test_it_is_too_early_until_a_window_has_closed_and_the_stream_refuses(late):
+    with pytest.raises(RecmillError, match="No window of buy has closed before the holdout"):
+        late.train("model={type: deepfm, label: buy}", end=nth(3))
+    with pytest.raises(RecmillError, match="The stream cannot use the outcome buy"):
+        commands.stream(late.load("stream={brokers: unused, topic: views}"))
+    assert check_pipeline(late.load())["rows"] == ROWS
+    with pytest.raises(RecmillError, match='no column "views", which outcomes.buy.key needs'):
+        check_pipeline(late.load("outcomes.buy.key={view: views}"))

@@ -1,0 +1,82 @@
+"""How rows are dealt into sequences, and sequences among ranks."""
+
+from dataclasses import replace
+from datetime import date
+
+import numpy as np
+import pytest
+import torch
+
+from features.feature_set import FeatureSet
+from tests.planted_listens import LENGTH
+from tests.project import DAY2, DAY3
+from trainer.data.rows import StoredRows
+from trainer.examples import Examples
+from trainer.retrieval.runs import RUN, Runs
+from trainer.segments import Order, Segment
+from trainer.serving.outputs import computed
+from trainer.timelines.log import EventLog
+from trainer.timelines.sequences import Reading
+from trainer.timelines.spans import Spans
+
+
+def sequences_of(lengths, **options):
+    features = FeatureSet.parse({"features": {"seen": {"type": "timeline", "input": "x", "by": "u", "length": 1024}}})
+    stops, times = np.cumsum(lengths), np.arange(sum(lengths))
+    spans = Spans(EventLog(times, times, Examples({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops)
+    return Reading(features, 64, **options).sequences(Examples({}, np.zeros((len(lengths), 0)), {"seen": spans}), {})
+
+
+def test_ranks_get_equal_work_where_equal_rows_would_not():
+    lengths = np.minimum(np.random.default_rng(0).lognormal(5, 1, 256).astype(int), 1024)
+    shares, work = sequences_of(lengths).dealt(8), lengths * (14 * 64 + 2 * lengths)  # a layer's multiplications
+    assert sorted(np.concatenate(shares)) == list(range(256))
+    assert max(work[own].sum() for own in shares) < 1.03 * work.sum() / 8 < work.reshape(8, -1).sum(1).max() / 1.1
+
+
+@pytest.mark.parametrize(("length", "whole"), [(200, 1), (512, 0.25), (1024, 0.0625)])
+def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, whole):
+    shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).shortened(np.random.default_rng(0))
+    events = shortened.part(np.arange(2000))[1]["seen"]
+    assert {*events.lengths} <= {length, 256} and np.mean(events.lengths == length) == pytest.approx(whole, abs=0.025)
+    assert (events.times[events.lengths.cumsum() - 1] % length == length - 1).all()
+
+
+@pytest.mark.parametrize("name", ["hstu", "sasrec"])
+@pytest.mark.parametrize("pointers", ["as stored", "days' starts", "other times"])
+def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, library, monkeypatch):
+    """So training on whole runs shows no row a later event, or another row's time."""
+    model = learnt(name)[1]
+    stored = StoredRows(library.store, library.store.manifests(), model.features, "played")
+    segments = [Segment(date.fromisoformat(day)) for day in (DAY2, DAY3)]
+    real = type(logs := stored.logs(segments)).spans
+
+    def pointing(self, rows):
+        if pointers == "days' starts":  # as with `refresh: daily`
+            until = rows["seen__until"].fill_null(0).to_numpy() // 86_400_000_000 * 86_400_000_000
+            rows = rows.drop_columns(["seen__until", "seen__ties"]).append_column("seen__until", [until])
+            rows = rows.append_column("seen__ties", [until * 0])
+        own = real(self, rows)["seen"]
+        return {
+            "seen": replace(own, now=own.now + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times"))
+        }
+
+    monkeypatch.setattr(type(logs), "spans", pointing)
+    runs = Runs(stored, segments, [], model.maps)
+    (batch,) = runs.batches(10**6, Order(shuffled=True), 0, 0)
+    assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
+
+    rows, owners, reading = batch.packed.examples(), batch.others[RUN].to_numpy(), model.module.reading
+    own = rows.timelines["seen"]
+    starts = reading.sequences(rows, {}, owners).windows["seen"].starts[owners]
+    assert (own.stops - starts).max() == LENGTH and ((own.stops > starts) | (own.stops == own.starts)).all()
+
+    def users(*inputs):
+        return model.towers.of_inputs("user", *inputs)
+
+    with torch.no_grad():
+        alone = computed(
+            replace(rows, timelines={"seen": replace(own, starts=starts)}), model.module, model.tables, users, "cpu"
+        )
+        monkeypatch.setattr(Reading, "_alike", lambda *_: owners)
+        torch.testing.assert_close(computed(rows, model.module, model.tables, users, "cpu"), alone)

@@ -1,0 +1,1 @@
+"""The models' share of `recmill forget`."""

@@ -1,0 +1,82 @@
+"""Takes forgotten ids out of checkpoints, where they lie. Versions name their folders, so those stay the same."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from features.errors import RecmillError
+from features.locations import Location
+from features.store import Store
+from features.suppression import Suppression
+from features.zch.layout import EMPTY
+from trainer.embeddings.shards import ROWS
+from trainer.loop.checkpoint_records import CheckpointRecords
+from trainer.tensor_files import read_tensors
+
+MARKS, VALUES = ("updated", "known", "met"), ("weight", "momentum1", "momentum2")
+
+
+def clean_checkpoints(store: Store, suppression: Suppression, dry_run: bool = False) -> int:
+    """Of every model that trains on the store. Gives how many vectors there were."""
+    count = 0
+    for folder, committed in _folders(store):
+        try:
+            count += _clean(folder, suppression, dry_run)
+        except (RecmillError, FileNotFoundError):  # one that is being written, or that training has just removed
+            if committed and folder.exists():
+                raise
+    return count
+
+
+def unfinished_checkpoints(store: Store) -> list[Location]:
+    """A file that is cut short cannot be cleaned, and to remove it would spoil the checkpoint of a job that lives."""
+    return [folder for folder, committed in _folders(store) if not committed]
+
+
+def _folders(store: Store) -> Iterator[tuple[Location, bool]]:
+    """Each with whether a record names it."""
+    for records in (CheckpointRecords(store.root.at(own.path)) for own in (store.root / "checkpoints").children()):
+        committed = {own.folder for own in records.all()}
+        for info in (own for own in records.root.children() if re.fullmatch(r"\d+-[0-9a-f]{12}", own.base_name)):
+            yield records.root / info.base_name, info.base_name in committed
+
+
+def _clean(folder: Location, suppression: Suppression, dry_run: bool) -> int:
+    names, count = [own.base_name.removesuffix(".safetensors") for own in folder.children()], 0
+    for (scope, table), keys in suppression.keys.items():
+        if (
+            scope != "table"
+            or (own := f"table-{table}") not in names
+            or "keys" not in (head := read_tensors(folder, own))
+        ):
+            continue
+        rows = torch.from_numpy(np.flatnonzero(np.isin(head["keys"].numpy(), keys)))
+        count += len(rows)
+        if dry_run or not len(rows):
+            continue
+        # The map goes last, as it is what tells a repeated run which rows these are.
+        firsts = {name: int(match[1]) for name in names if (match := re.fullmatch(rf"{own}\.(\d+)\.\d+", name))}
+        for name, first in firsts.items():
+            stop = min((other for other in firsts.values() if other > first), default=len(head["keys"]))
+            if ((rows >= first) & (rows < stop)).any() or len({n.rpartition(".")[2] for n in firsts}) > 1:
+                _replace(folder, name, zeroed(read_tensors(folder, name), rows - first))
+        head["keys"][rows] = EMPTY
+        for mark in head.keys() & MARKS:
+            head[mark][rows] = False
+        _replace(folder, own, zeroed(head, rows))
+    return count
+
+
+def zeroed(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+    """`rows` count from the piece's first, and may lie outside it."""
+    for name in piece.keys() & VALUES:
+        piece[name][torch.isin(piece[ROWS] if ROWS in piece else torch.arange(len(piece[name])), rows)] = 0
+    return piece
+
+
+def _replace(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
+    (folder / f"{name}.safetensors").replace(safetensors.torch.save(tensors))

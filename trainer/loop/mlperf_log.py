@@ -1,0 +1,77 @@
+"""The events of MLPerf Training 6.1's DLRMv4, and whether a run is of that benchmark's size."""
+
+import io
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from features.errors import RecmillError
+from features.locations import Location
+from trainer.settings import Pipeline
+
+FULL_SIZE = {"train_samples": 2_290_835_423, "eval_samples": 2_058_204, "max_sequence_length": 4096}
+TARGET = 0.75
+NAMES = {"adam": "Adam", "rowwise_adagrad": "RowWiseAdagrad", "bf16": "bfloat16"}
+
+
+def logger_class() -> Any:
+    try:
+        from mlperf_logging.mllog.mllog import MLLogger
+    except ImportError:
+        raise RecmillError("train.mlperf needs recmill's `mlperf` extra: pip install mlperf-logging") from None
+    return MLLogger
+
+
+def settings_logged(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, Any]:
+    """In the order that the checker needs."""
+    train, spec = pipeline.train, pipeline.train.mlperf
+    assert spec
+    dense, precision = train.dense_optimizer, NAMES.get(train.precision, train.precision)
+    return {
+        "submission_benchmark": "dlrmv4",
+        "submission_org": spec.org,
+        "submission_platform": spec.platform,
+        "submission_division": "closed",
+        "config_filename": pipeline.path.name,
+        "seed": train.seed,
+        "global_batch_size": train.batch_size * train.accumulate,
+        "gradient_accumulation_steps": train.accumulate,
+        "micro_batch_size": -(-train.batch_size // ranks),
+        **{f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context", "expert")},
+        "lowest_numerical_precision_in_linear": precision,
+        "lowest_numerical_precision_in_attn": precision if on_gpu else "fp32",
+        "lowest_numerical_precision_in_comm": "fp32",
+        "opt_name": NAMES.get(dense.type, dense.type),
+        "opt_base_learning_rate": dense.lr,
+        "opt_adam_beta_1": dense.betas[0],
+        "opt_adam_beta_2": dense.betas[1],
+        "opt_adam_epsilon": 1e-8,
+        "opt_weight_decay": dense.weight_decay,
+        "opt_gradient_clip_norm": train.clip_norm,
+        "opt_sparse_name": NAMES.get(train.sparse_optimizer.type, train.sparse_optimizer.type),
+        "opt_sparse_base_learning_rate": train.sparse_optimizer.lr,
+        "opt_learning_rate_warmup_steps": (dense.schedule or train.schedule).warmup_steps,
+        "opt_learning_rate_warmup_start_lr": 0.0,
+        "eval_every_data_pct": spec.eval_every,
+    }
+
+
+def shortfalls(sizes: dict[str, int], best: float | None) -> list[str]:
+    found = [f"{key} is {sizes[key]:,}, not {full:,}" for key, full in FULL_SIZE.items() if sizes[key] != full]
+    return found + [f"the AUC did not reach {TARGET}"] * (best is None or best < TARGET)
+
+
+class ResultLog:
+    """The next `result_<n>.txt` of a folder. `events` has MLPerf's `start`, `end` and `event`."""
+
+    def __init__(self, folder: str) -> None:
+        (root := Location.of(folder)).make_folder()
+        taken = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.children())
+        self.file = root / f"result_{max((int(own[1]) + 1 for own in taken if own), default=0)}.txt"
+        self._text, logger = io.StringIO(), logging.Logger("mlperf")
+        logger.addHandler(logging.StreamHandler(self._text))
+        self.events = logger_class()(logger, root_dir=str(Path(__file__).parents[2]))
+
+    def flush(self) -> None:
+        self.file.write(self._text.getvalue().encode())

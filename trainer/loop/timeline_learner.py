@@ -1,0 +1,74 @@
+"""The learner of a ranker that reads timelines. A rank's share of a batch is sequences that make equal work."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from features.ragged import offsets_of
+from trainer.data.packed import Packed
+from trainer.data.rows import Rows
+from trainer.embeddings.teaching import taught
+from trainer.loop.learner import Learner, Prepared
+from trainer.loop.targets import Targets
+from trainer.loop.timeline_lookup import Lookup, computed, stride_for
+from trainer.models.base import Whole
+from trainer.models.dlrm_hstu import DLRMHSTU
+
+
+@dataclass(frozen=True)
+class Lesson:
+    lookup: Lookup
+    targets: Targets
+    edges: list[int]
+    """Among the sequences, between the parts whose gradients are accumulated."""
+
+
+class TimelineLearner(Learner):
+    model: DLRMHSTU
+
+    def prepare(self, rows: Rows, negative_rate: float) -> Prepared[Lesson]:
+        examples, each, upload = (
+            taught(rows.packed, self._fields_tables).examples(),
+            self.settings.accumulate,
+            self.transfers.upload,
+        )
+        sequences = self.model.reading.sequences(examples, self.layout.columns)
+        sequences = sequences.shortened(np.random.default_rng([*self.occasion, rows.position]))
+        dealt = sequences.dealt(self.ranks.count * each)
+        by_rank = [dealt[first : first + each] for first in range(0, len(dealt), each)]
+        shares = list(map(np.concatenate, by_rank))
+        own, events = sequences.part(shares[self.ranks.rank])
+        with self.transfers.aside():
+            targets = Targets.of(rows.others.take(own), self.tasks, self.weight, negative_rate, upload)
+            lookup = Lookup.of(self, examples.take(own), events, stride_for(self.layout, sequences, shares))
+        lesson = Lesson(lookup, targets, offsets_of(np.array(list(map(len, by_rank[self.ranks.rank])))).tolist())
+        return Prepared(
+            self.transfers.hand_over(*targets.tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson
+        )
+
+    def _dense_backward(self, pooled: Tensor, batch: Prepared[Lesson], scale: float) -> Tensor:
+        settings, lesson, front = self.settings, batch.targets, self.model.front
+        share_of_step, pooled.grad = scale / (settings.batch_size * settings.accumulate), torch.zeros_like(pooled)
+        self._seed_the_step()
+        for first, stop in (own for own in pairwise(lesson.edges) if own[0] < own[1]):
+            embeddings, whole = lesson.lookup.inputs(pooled.requires_grad_())
+            (own, *_), histories = zip(*(each.cut(first, stop) for each in whole), strict=True)
+            embeddings, targets = embeddings[own], lesson.targets[own]
+            with self._at_precision():
+                losses = targets.losses(self.model(*front(embeddings, batch.numbers[own]), *histories))
+            if len(self._products):
+                self._products += self.task_weights.products_of(losses, embeddings)
+            loss = losses @ self.task_weights.values
+            penalties = (embeddings.square() * self._slot_shares).sum((1, 2)) * (settings.embedding_l2 / 2)
+            penalties = penalties + front.gates.penalty() if front.gates else penalties
+            ((loss + penalties @ targets.row_weights) * share_of_step).backward()
+            self._loss += loss.detach()
+        return pooled.grad
+
+    def outputs(self, batch: Packed) -> np.ndarray:
+        found = computed(self, batch.examples(), Whole(self.model).eval(), (self.tasks.width,))
+        self.model.train()
+        return found.cpu().numpy()

@@ -1,0 +1,91 @@
+"""Takes rows and their timelines' events through the tables, on every rank in step.
+
+The tables pool bags, the same number for each of their keys. An event is a bag, and a field's events are dealt over a
+few keys, so a batch is padded only to a whole number of those.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.batches import jagged
+from trainer.data.packed import Packed
+from trainer.embeddings.teaching import as_known
+from trainer.examples import Bags, Examples, has_weights
+from trainer.input_layout import InputLayout
+from trainer.loop.learner import Learner
+from trainer.timelines.history import History
+from trainer.timelines.log import looked_up
+from trainer.timelines.sequences import Events, Sequences
+
+NO_BAGS = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
+
+
+def stride_for(layout: InputLayout, sequences: Sequences, shares: Sequence[np.ndarray]) -> int:
+    """How many bags each key needs on any rank."""
+    lanes = min(layout.lanes.values())
+    return max(max(1, rows, -(-events // lanes)) for rows, events in map(sequences.sizes, shares))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    layout: InputLayout
+    sent: Any
+    numbers: Tensor
+    histories: list[tuple[list[str], History]]
+    """Each with its fields that have tables."""
+
+    @classmethod
+    def of(cls, learner: Learner, rows: Examples, timelines: dict[str, Events], stride: int) -> "Lookup":
+        layout, features, upload = learner.layout, learner.features, learner.transfers.upload
+        maps = {name: own.owners for name, own in learner.maps.items()}
+        padded = layout.spread(rows.padded(stride))
+        bags = {
+            name: as_known(own, learner.tables[features.table_of(name)])
+            for events in timelines.values()
+            for name, own in looked_up(events.values, features, maps).bags.items()
+        }
+        bags = padded.bags | {name: bags.get(name, NO_BAGS).padded(n * stride) for name, n in layout.lanes.items()}
+        weighted = any(has_weights(features.features[name]) for name in bags)
+        packed = Packed.of(Examples({name: bags[name] for name in layout.table_slots}, padded.dense), weighted, False)
+        sent = learner.sharded.send(jagged(replace(packed, fields=layout.table_keys), upload))
+        histories = [(list(own.values.bags), History.of(own, upload)) for own in timelines.values()]
+        return cls(layout, sent, upload(padded.dense), histories)
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [*self.sent, self.numbers, *(t for _, own in self.histories for t in (own.numbers, own.times, own.now))]
+
+    def inputs(self, pooled: Tensor) -> tuple[Tensor, list[History]]:
+        """The rows' embeddings, with the padding, and the histories."""
+        slots = self.layout.table_slots
+        parts = dict(zip(slots, pooled.split(list(slots.values()), 1), strict=True))
+        histories = [
+            own.holding([parts[name].transpose(0, 1).flatten(0, 1)[: len(own.times)] for name in names])
+            for names, own in self.histories
+        ]
+        return torch.cat([pooled[:, :0], *(parts[name] for name in self.layout.slots)], 1), histories
+
+
+@torch.no_grad()
+def computed(learner: Learner, rows: Examples, function: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+    """What `function` makes of embeddings, numbers and histories, for all rows and on every rank."""
+    ranks, reading = learner.ranks, learner.model.reading
+    assert reading
+    sequences, found = (
+        reading.sequences(rows, learner.layout.columns),
+        torch.zeros(len(rows), *shape, device=ranks.device),
+    )
+    passes = sequences.passes(ranks.count)
+    for shares in (passes[first : first + ranks.count] for first in range(0, len(passes), ranks.count)):
+        own, events = sequences.part(shares[ranks.rank])
+        lookup = Lookup.of(learner, rows.take(own), events, stride_for(learner.layout, sequences, shares))
+        embeddings, histories = lookup.inputs(learner.sharded.pooled(lookup.sent))
+        if len(own):
+            found[torch.from_numpy(own)] = function(embeddings[: len(own)], lookup.numbers[: len(own)], *histories)
+    learner.sharded.set_step(learner.steps)  # fbgemm counts every forward pass as a step
+    return ranks.add_up(found)

@@ -1,0 +1,49 @@
+"""Makes the model that a pipeline file or an export describes."""
+
+import pkgutil
+from pathlib import Path
+
+from features.errors import RecmillError, nearest
+from features.feature_set import FeatureSet
+from trainer.layers.front import Front
+from trainer.model_settings import ModelSpec
+from trainer.models import ALL_TYPES
+from trainer.models.base import RankingModel
+from trainer.models.inputs import Inputs
+from trainer.models.own import OwnModel
+from trainer.sequences import members, with_steps
+from trainer.tasks import Tasks
+
+
+def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
+    features, where = with_steps(features, spec), f"{file.name}: " if file else ""
+    if not features.fields:
+        raise RecmillError(
+            "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
+        )
+    kind: type[RankingModel] = OwnModel if spec.code else pkgutil.resolve_name(ALL_TYPES[spec.type])
+    known = [*kind.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
+    for key in (key for key in spec.options if key not in known and not spec.code):
+        raise RecmillError(f'{where}model: unknown key "{key}". {nearest(key, known, f"keys of {spec.name}")}')
+    config = kind.Config.parse(spec.options, file, under="model")
+
+    # Unused columns keep a row a multiple of 4.
+    table_dim = -(-(config.embedding_dim + kind.extra_columns(config, tasks.width)) // 4) * 4
+    front, groups = (
+        Front(spec, features, table_dim),
+        {k: members(own, spec, features) for k, own in spec.groups.items()},
+    )
+    inputs = Inputs(features, front.fields, front.numbers, config.embedding_dim, groups, tasks)
+    try:
+        model = OwnModel(config, inputs, spec) if spec.code else kind(config, inputs)
+        if isinstance(model, OwnModel) and file:  # an export has passed this already
+            model.require_saved_whole(inputs)
+    except RecmillError as error:
+        raise RecmillError(f"{where}{error}") from None
+    for name in (name for name in groups if name not in inputs.asked):
+        fix = (
+            nearest(name, inputs.asked, "groups") if inputs.asked else "It reads all features alike: leave groups out."
+        )
+        raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {fix}')
+    model.front, model.table_dim = front, table_dim
+    return model

@@ -1,0 +1,31 @@
+"""Rocket Launching (Zhou et al., 2018): a light net serves, and a larger booster guides it in training."""
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from trainer.models.base import Objective, RankingModel, Sizes
+from trainer.models.inputs import Inputs, flat
+
+
+class RocketLaunching(RankingModel):
+    class Config(RankingModel.Config):
+        shared: Sizes = ()
+        booster: Sizes = (256, 128, 64)
+        hint: NonNegativeFloat = 0.01
+
+    def __init__(self, config: Config, inputs: Inputs) -> None:
+        super().__init__(config, inputs)
+        self.shared = self.mlp(inputs.width, *config.shared)
+        self.light = self.mlp(self.shared.width, *config.hidden, outputs=inputs.outputs)
+        self.booster = self.mlp(self.shared.width, *config.booster, outputs=inputs.outputs)
+        self.reads_flat = ("shared.0.weight",) if config.shared else ("light.0.weight", "booster.0.weight")
+
+    def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        return self.light(self.shared(flat(embeddings, numbers)))
+
+    def losses(self, embeddings: Tensor, numbers: Tensor, objective: Objective) -> Tensor:
+        shared = self.shared(flat(embeddings, numbers))
+        light, booster = self.light(shared), self.booster(shared)
+        # The paper's gradient block: the booster learns from the labels alone, and is not drawn down to the light net.
+        hint = objective.distances(light, booster.detach())
+        return objective.losses(light) + objective.losses(booster) + self.config.hint * hint

@@ -1,0 +1,30 @@
+"""What can be told of a retrieval job only from the store, and is refused before it begins."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+
+from features.console import say
+from features.store.manifest import Manifest
+from trainer.retrieval.catalogue import require_tally
+from trainer.segments import Stretch
+from trainer.sequences import members
+from trainer.settings import Pipeline
+from trainer.tower_choice import TOWERS, require_apart
+
+
+def check_course(
+    pipeline: Pipeline, manifests: Mapping[date, Manifest], stretches: Sequence[Stretch], days: Sequence[date]
+) -> None:
+    data, model, filled = pipeline.data, pipeline.model, [manifests[day] for day in days if manifests[day].rows]
+    assert data.catalogue and pipeline.retrieval
+    user, item = (members(model.groups[tower], model, data) for tower in TOWERS)
+    for manifest in filled:
+        require_tally(manifest, data.catalogue, data)
+    for manifest in filled[-1:]:
+        require_apart(
+            data, [*user, *filter(None, [pipeline.retrieval.user])], data.catalogue.names(data), manifest.sides
+        )
+    others = (pipeline.retrieval.user, pipeline.retrieval.hard_by, pipeline.train.sample_weight)
+    used = data.upstream([*user, *item, *(name for name in others if name and name in data.features)])
+    if stretches and (idle := [name for name in data.stored if name not in used]):
+        say(f"In neither tower: {', '.join(idle)}.")

@@ -1,0 +1,145 @@
+"""Judges a retrieval model on stored rows, against the whole catalogue."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from features.errors import RecmillError
+from features.ragged import Ragged, among, whole
+from features.store import Store
+from features.store.manifest import ROW_ID, Manifest
+from features.store.verdicts import Verdicts
+from features.zch.tally import places_among
+from trainer.data.packed import Packed
+from trainer.data.rows import StoredRows
+from trainer.examples import Examples, Maps
+from trainer.metrics.ranked import RankedMetrics
+from trainer.metrics.scoring import ScoreFile
+from trainer.models.tdm import TDM
+from trainer.retrieval.catalogue import Catalogue, Catalogues
+from trainer.retrieval.choices import Choices, Queries, earlier
+from trainer.segments import Segment
+from trainer.serving.scorer import Scorer
+from trainer.serving.search import Beam, Searcher
+from trainer.serving.towers import Tower, Towers
+from trainer.settings import Pipeline
+
+POPULAR_DAYS = 7
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model that is being trained, or an exported one."""
+
+    towers: Towers
+    maps: Maps
+    vectors: Callable[[Tower, Examples], Tensor]
+
+    @classmethod
+    def of(cls, scorer: Scorer) -> "Subject":
+        towers = Towers.of(scorer.module, scorer.export)
+        return cls(towers, scorer.maps, partial(towers.exported, scorer.computed))
+
+    def items(self, catalogue: Catalogue) -> tuple[Tensor, np.ndarray | None]:
+        """Their vectors, and their leaves if the model has a tree."""
+        vectors = self.vectors("item", self.towers.examples("item", catalogue.stored, self.maps, len(catalogue)))
+        if not isinstance(model := self.towers.model, TDM):
+            return vectors, None
+        return vectors, model.tree.leaves_of(torch.from_numpy(catalogue.keys), vectors.cpu()).numpy()
+
+
+class Judge:
+    """`rows` gives the model's positives."""
+
+    def __init__(self, pipeline: Pipeline, rows: StoredRows) -> None:
+        assert pipeline.retrieval and pipeline.data.catalogue
+        self.spec, self.rows, data = pipeline.retrieval, rows, pipeline.data
+        aside = Verdicts.on(rows.store, data).bad_days(rows.manifests)[1]
+        self.catalogues = Catalogues(data, rows.store, rows.manifests, aside)
+        user = self.spec.user and f"{self.spec.user}__key"
+        self.choices = Choices(rows, user, f"{pipeline.data.catalogue.item}__key")
+
+    def score(
+        self,
+        subject: Subject,
+        segments: Sequence[Segment],
+        file: ScoreFile | None = None,
+        searches: bool = True,
+        each: dict[int, np.ndarray] | None = None,
+    ) -> dict[str, Any]:
+        """Unless it `searches`, it only computes vectors, as the ranks after the first do.
+
+        `each` is given every query's metrics, by the id of its row.
+        """
+        spec, queries = self.spec, self.choices.queries(segments, self.spec.max_queries)
+        if not queries.choices:
+            return {"metrics": {}, "slices": {}, "eval_rows": 0}
+        towers, model, catalogues = subject.towers, subject.towers.model, self.catalogues
+        catalogue = catalogues.of(catalogues.for_judging(segments), towers.features, towers.names["item"])
+        items, leaves = subject.items(catalogue)
+        beam = Beam(model, items, leaves, model.config.beam) if isinstance(model, TDM) and leaves is not None else None
+        searcher, ids = Searcher(model, items, beam), whole(catalogue.raw.column(0))
+
+        known, recent = (
+            earlier(segments, catalogues.window(segments[0].day - timedelta(1), days)) if searches else []
+            for days in (None, POPULAR_DAYS)
+        )
+        seen = self.choices.seen(known if spec.exclude_seen else [], catalogue, queries.users).of(queries.users)
+        popular = np.argsort(-self.choices.counts(recent, catalogue), kind="stable")
+        ours, baseline, k = RankedMetrics(spec.k, len(catalogue)), RankedMetrics(spec.k, len(catalogue)), max(spec.k)
+        for numbers, examples in self._examples(queries, segments, subject):
+            users = subject.vectors("user", examples)
+            if not searches:
+                continue
+            answers = [places for places, _ in searcher.best(users, k, [seen[number] for number in numbers])]
+            for number, answer in zip(numbers, answers, strict=True):
+                wanted = catalogue.places(queries.items[number])
+                wanted, usual = wanted[~among(wanted, seen[number])], popular[: k + len(seen[number])]
+                if (own := ours.add(answer, wanted)) is not None and each is not None:
+                    each[int(queries.rows[number])] = own
+                baseline.add(usual[~among(usual, seen[number])][:k], wanted)
+            if file:
+                lists = Ragged(ids.take(np.concatenate(answers)), np.array(list(map(len, answers))), True)
+                file.add(pa.table({ROW_ID: queries.rows[numbers], "items": lists.to_arrow()}))
+        plain = {
+            f"popular_{name}": own for name, own in baseline.result().items() if name.startswith(("recall", "ndcg"))
+        }
+        return {"metrics": ours.result() | plain, "slices": {}, "eval_rows": queries.choices}
+
+    def _examples(
+        self, queries: Queries, segments: Sequence[Segment], subject: Subject
+    ) -> Iterator[tuple[np.ndarray, Examples]]:
+        """Some queries' numbers, and their users."""
+        size, numbers, held = subject.towers.layout.batch, list[np.ndarray](), list[Packed]()
+        for batch in self.rows.batches(segments, [ROW_ID], subject.maps, size):
+            own, packed = places_among(np.array(batch.others[ROW_ID]), queries.rows), batch.packed
+            users = subject.towers.side_of("user", packed.examples()).take(np.flatnonzero(own >= 0))
+            numbers.append(own[own >= 0])
+            held.append(Packed.of(users, packed.weights is not None, packed.steps is not None))
+            if sum(map(len, numbers)) >= size // 2:
+                yield np.concatenate(numbers), Packed.joined(held).examples()
+                numbers, held = [], []
+        if sum(map(len, numbers)):
+            yield np.concatenate(numbers), Packed.joined(held).examples()
+
+
+def score_export(
+    pipeline: Pipeline,
+    scorer: Scorer,
+    store: Store,
+    manifests: Mapping[date, Manifest],
+    segments: Sequence[Segment],
+    each: dict[int, np.ndarray] | None = None,
+) -> dict[str, Any]:
+    """By the pipeline's settings and on the store's catalogue, so that any two versions meet on equal terms."""
+    if not pipeline.retrieval:
+        raise RecmillError(f"That model retrieves, and {pipeline.path.name}'s does not. Use the file that trained it.")
+    positives = StoredRows(store, manifests, scorer.features, scorer.record.label, positives=True)
+    return Judge(pipeline, positives).score(Subject.of(scorer), segments, each=each)

@@ -1,0 +1,68 @@
+"""Batches for a next-item model: runs of one key's rows, each of which is learnt in one pass over its events."""
+
+from collections.abc import Generator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from features.compiled import compiled
+from features.ragged import offsets_of
+from trainer.data.packed import Packed
+from trainer.data.rows import Rows, StoredRows
+from trainer.examples import Maps
+from trainer.segments import Order, Segment
+from trainer.timelines.log import clock_of
+
+RUN = "__run"
+
+
+class Runs:
+    """It holds all of the segments' rows. A position counts rows, in the epoch's order of runs."""
+
+    def __init__(self, stored: StoredRows, segments: Sequence[Segment], others: Sequence[str], maps: Maps) -> None:
+        self.first_day, self.edges = segments[0].day, np.zeros(1, np.int64)
+        if not (parts := list(stored.batches(segments, others, maps, max(1, stored.span(segments))))):
+            return
+        rows, (timeline,) = Rows.joined(parts), stored.features.timelines.values()
+        self.examples, self.others = rows.packed.examples(), rows.others.combine_chunks()
+        self.form = rows.packed.weights is not None, rows.packed.steps is not None
+        spans, keys = self.examples.timelines[timeline.name], rows.others[timeline.columns[0]].fill_null(-1).to_numpy()
+        self.order = np.lexsort((spans.now, spans.stops, keys))
+        own, length = spans[self.order], clock_of(stored.features, timeline).length
+        self.edges = _edges(keys[self.order], own.starts, own.stops, own.now, spans.log.times, length + 1)
+        self.ended = own.now[self.edges[1:] - 1]
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def batches(self, size: int, order: Order, epoch: int, position: int) -> Generator[Rows, None, None]:
+        """Of `size` runs, shuffled or as they ended."""
+        if not len(self):
+            return
+        rng = np.random.default_rng([order.seed, self.first_day.toordinal(), epoch])
+        runs = rng.permutation(len(self)) if order.shuffled else np.argsort(self.ended, kind="stable")
+        counts = np.diff(self.edges)[runs]
+        positions = offsets_of(counts)
+        for first in range(int(positions.searchsorted(position)), len(runs), size):
+            own, stop = slice(first, first + size), int(positions[min(first + size, len(runs))])
+            shifts = np.repeat(self.edges[runs[own]] - positions[:-1][own], counts[own])
+            rows = self.order[np.arange(positions[first], stop) + shifts]
+            owners = pa.array(np.repeat(np.arange(len(counts[own])), counts[own]))
+            yield Rows(
+                Packed.of(self.examples.take(rows), *self.form), self.others.take(rows).append_column(RUN, owners), stop
+            )
+
+
+@compiled
+def _edges(
+    keys: np.ndarray, starts: np.ndarray, stops: np.ndarray, now: np.ndarray, times: np.ndarray, most: int
+) -> np.ndarray:
+    """A run's events are those of its last row. It takes in an earlier row if it has that row's last event, and the
+    next one is of the row's own time, since that is when the model is asked for it."""
+    begins, last = np.zeros(len(keys) + 1, np.bool_), len(keys) - 1
+    begins[0] = begins[-1] = True
+    for row in range(len(keys) - 2, -1, -1):
+        inside = keys[row] == keys[last] and (stops[row] > starts[last] or starts[row] == starts[last])
+        if not (inside and last - row < most and (stops[row] == stops[last] or times[stops[row]] == now[row])):
+            begins[row + 1], last = True, row
+    return np.flatnonzero(begins)

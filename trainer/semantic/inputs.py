@@ -1,0 +1,134 @@
+"""Reads and checks the items' vectors, and the pairs of items that belong together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from features.console import counted, warn
+from features.errors import RecmillError, quoted
+from features.ragged import Ragged, flags
+from features.reading import Reader
+from features.reading.chunk import Chunk
+from features.reading.listing import list_files, splits_of
+from features.values import SEPARATOR, Column
+from trainer.semantic.settings import PairsFile, VectorsFile
+
+VECTORS, PAIRS = "semantic_ids.vectors", "semantic_ids.vae.pairs"
+
+
+@dataclass(frozen=True)
+class Items:
+    column: str
+    ids: pa.Array
+    """As text."""
+    vectors: np.ndarray
+    """float32 [items, dim]"""
+    origin: str
+
+    def check(self, normalize: bool) -> None:
+        if not len(self.ids):
+            raise RecmillError(f"{self.origin} has no items. Give a row with an id and a vector for each.")
+        counts = pc.value_counts(self.ids)
+        if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
+            raise RecmillError(
+                f"{self.origin}: {len(repeated):,} of {len(counts):,} ids are on several rows "
+                f"(first: {quoted(repeated[0]['values'].as_py())}). Keep one vector for each item."
+            )
+        low, high = self.vectors.min(axis=1), self.vectors.max(axis=1)
+        self._refuse(~np.isfinite(low) | ~np.isfinite(high), "hold NaN, an infinity or a number beyond float32", "")
+        if normalize:
+            fix = ", or set semantic_ids.normalize to false"
+            self._refuse((low == 0) & (high == 0), "are all zeros, which has no direction", fix)
+
+    def _refuse(self, bad: np.ndarray, problem: str, other_fix: str) -> None:
+        if bad.any():
+            raise RecmillError(
+                f"{self.origin}: {bad.sum():,} of {len(bad):,} vectors {problem} (first: that of "
+                f"{quoted(self.ids[int(bad.argmax())].as_py())}). Mend them, or leave those items out{other_fix}."
+            )
+
+
+def read_items(file: VectorsFile) -> Items:
+    ids, blocks = [], list[np.ndarray]()
+    for chunk, decimal in _chunks(file, {file.id: f"{VECTORS}.id", file.vector: f"{VECTORS}.vector"}, VECTORS):
+        with chunk.blame():
+            ids.append(_ids(chunk.table, file.id))
+            blocks.append(_matrix(Column.of(chunk.table, file.vector, decimal), blocks[0].shape[1] if blocks else None))
+    vectors = np.empty((end := sum(map(len, blocks)), blocks[0].shape[1] if blocks else 0), np.float32)
+    while blocks:  # each is freed once it is copied, so the vectors are not held twice
+        block = blocks.pop()
+        vectors[end - len(block) : end], end = block, end - len(block)
+    return Items(file.id, pa.chunked_array(ids, pa.string()).combine_chunks(), vectors, file.path)
+
+
+def read_pairs(file: PairsFile, items: Items) -> np.ndarray:
+    """[pairs, 2] rows of `items`."""
+    users, found, total = {file.left: f"{PAIRS}.left", file.right: f"{PAIRS}.right"}, [np.empty((0, 2), int)], 0
+    for chunk, _ in _chunks(file, users, PAIRS):
+        sides = []
+        with chunk.blame():
+            for name in (file.left, file.right):
+                ids = _ids(chunk.table, name)
+                sides.append(pc.index_in(ids, items.ids).fill_null(-1).to_numpy())
+                if file.unknown == "refuse":
+                    fix = f"To leave such pairs out, set {PAIRS}.unknown to skip."
+                    Column(name, ids).refuse_rows(sides[-1] < 0, f"are not ids of {items.origin}", fix)
+        rows = np.stack(sides, axis=1)
+        found.append(rows[(rows >= 0).all(axis=1)])
+        total += len(rows)
+    pairs = np.concatenate(found)
+    if len(pairs) < total:
+        warn(f"{file.path}: left out {total - len(pairs):,} of {counted(total, 'pair')}, for an id without a vector.")
+    pairs = pairs[pairs[:, 0] != pairs[:, 1]]
+    if len(pairs) < 2:
+        raise RecmillError(
+            f"{file.path} has {counted(len(pairs), 'pair')} of two items that have vectors, and the contrastive loss "
+            f"needs several. Check {PAIRS}, or remove it."
+        )
+    return pairs
+
+
+def _chunks(file: VectorsFile | PairsFile, users: dict[str, str], setting: str) -> Iterator[tuple[Chunk, str | None]]:
+    """Each with its decimal mark."""
+    for each in list_files(file.path, setting):
+        reader = Reader(each, file, list(users))
+        for split in splits_of([each]):
+            yield from ((chunk, reader.decimal) for chunk in reader.read(split, users) if len(chunk.table))
+
+
+def _ids(table: pa.Table, name: str) -> pa.Array:
+    ids = Column.of(table, name).id()
+    Column(name, ids).refuse_rows(flags(ids.is_null()), "are missing", "Give every row an id, or remove the row.")
+    return ids
+
+
+def _matrix(column: Column, dim: int | None) -> np.ndarray:
+    """`dim` is that of the rows before these."""
+    cells = _cells(column)
+    rows = column.holding(pa.nulls(len(column)))
+    rows.refuse_rows(cells.lengths == 0, "are missing", "Give every item a vector, or remove its row.")
+    dim = dim or int(np.bincount(cells.lengths).argmax())
+    rows.refuse_rows(cells.lengths != dim, f"are not {dim:,} long, as others are", "Give every vector one length.")
+    if dim < 2:
+        raise RecmillError(f"column {column.name} has one number a row. Set {VECTORS}.vector to a column of lists.")
+    numbers = cells.values if pa.types.is_floating(cells.values.type) else column.holding(cells).numbers().values
+    return np.asarray(numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)).reshape(-1, dim)
+
+
+def _cells(column: Column) -> Ragged:
+    """A list's values, or the parts of text such as `[0.1, 0.2]`, `0.1 0.2` or `0,1;0,2`."""
+    if column.array.type != pa.string():
+        return column.cells()
+    text = pc.utf8_trim(column.array, "[](){} \t\r\n")
+    text = pc.if_else(pc.equal(text, ""), None, text)
+
+    def has(pattern: str) -> bool:
+        return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+    # Where something else parts the numbers, a comma is a decimal mark.
+    if mark := next((mark for mark in (SEPARATOR, "|", ";", ", ") if has(f"\\Q{mark}\\E")), None):
+        return Ragged.of(pc.split_pattern(text, mark))
+    return Ragged.of(pc.ascii_split_whitespace(text) if has(r"[^,\s]\s+[^,\s]") else pc.split_pattern(text, ","))

@@ -1,0 +1,53 @@
+"""FAISS indexes over item vectors, by inner product."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from features.errors import RecmillError
+from trainer.retrieval_settings import IndexSpec
+from trainer.serving.search import Found
+
+try:
+    import faiss
+except ImportError:
+    raise RecmillError("A retrieval model's index needs FAISS. Install it:\n  pip install faiss-cpu") from None
+
+VECTORS_A_LIST = 39
+"""FAISS wants as many for each centre that it learns."""
+
+
+def built_index(vectors: np.ndarray, spec: IndexSpec) -> bytes:
+    lists = max(1, min(spec.lists or int(4 * len(vectors) ** 0.5), len(vectors) // VECTORS_A_LIST))
+    recipe = {"flat": "Flat", "hnsw": f"HNSW{spec.links},Flat", "ivf": f"IVF{lists},Flat"}[spec.kind_for(len(vectors))]
+    index = faiss.index_factory(vectors.shape[1], recipe, faiss.METRIC_INNER_PRODUCT)
+    if hasattr(index, "hnsw"):
+        index.hnsw.efConstruction = 4 * spec.links
+    elif hasattr(index, "cp"):
+        index.cp.min_points_per_centroid = 1  # or a tiny catalogue gets a warning on stderr
+    index.train(vectors)
+    index.add(vectors)
+    return bytes(faiss.serialize_index(index))
+
+
+class FaissIndex:
+    def __init__(self, content: bytes, spec: IndexSpec) -> None:
+        self._index: Any = faiss.deserialize_index(np.frombuffer(content, np.uint8))
+        self._spec = spec
+
+    def search(self, users: Tensor, count: int) -> Found:
+        """Each of a user's vectors finds `count` items. They come best first, so an item's first score is its own."""
+        spec, kind = self._spec, self._spec.kind_for(self._index.ntotal)
+        options: Any = None
+        if kind == "hnsw":
+            options = faiss.SearchParametersHNSW()
+            options.efSearch = max(spec.effort, count)
+        elif kind == "ivf":  # enough lists to hold that many
+            options = faiss.SearchParametersIVF()
+            options.nprobe = max(spec.probes, 2 * count * self._index.nlist // self._index.ntotal)
+        scores, places = self._index.search(users.flatten(0, 1).cpu().numpy(), count, params=options)
+        floors = scores[:, -1].reshape(len(users), -1).max(1)
+        scores, places = scores.reshape(len(users), -1), places.reshape(len(users), -1)
+        order = np.argsort(-scores, axis=1, kind="stable")
+        return Found(np.take_along_axis(places, order, 1), np.take_along_axis(scores, order, 1), floors)

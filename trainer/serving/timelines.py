@@ -1,0 +1,87 @@
+"""Timelines in scoring: from the events that travel with the model, or from those that rows bring."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from features.errors import BadValues
+from features.evaluation import Evaluation
+from features.feature_set import FeatureSet
+from features.operators.timeline import Timeline
+from features.ragged import Ragged, flags, grouped
+from features.timelines import until
+from features.times import day_numbers, day_of
+from features.values import belonging_to, decoded
+from trainer.serving.past import PastState
+from trainer.timelines.log import EventLog, clock_of
+from trainer.timelines.spans import Spans
+
+
+class ServedTimeline:
+    """Its methods take a table that has the rows' time column, if they give one."""
+
+    def __init__(
+        self, features: FeatureSet, timeline: Timeline, past: PastState, state: Mapping[str, pa.Table]
+    ) -> None:
+        self.features, self.timeline, self.past, self.clock = features, timeline, past, clock_of(features, timeline)
+        events = state[timeline.clock]
+        for name in timeline.fields:
+            events = events.append_column(name, state[name]["value"])
+        self.log = EventLog.of_state(features, timeline, events)
+
+    def of_keys(self, keys: np.ndarray, timed: pa.Table) -> Spans:
+        now, days = self.past.times(timed, self.timeline.name, " and ".join(self.timeline.features))
+        return self.log.spans(keys, self._limits(now, days), np.zeros_like(now), now, self.clock.length)
+
+    def _limits(self, now: np.ndarray, days: np.ndarray) -> np.ndarray:
+        limits = np.empty_like(now)
+        for day, own in grouped(np.arange(len(now)), days):
+            limits[own] = until(self.clock, now[own], day_of(day), self.past.clock.zone)
+        return limits
+
+    def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> Spans:
+        """Without their times. Rows in a run that bring the same events share them, and so can share a pass."""
+        rows = len(columns[self.timeline.clock])
+        fresh = [row == 0 or any(own[row] != own[row - 1] for own in columns.values()) for row in range(rows)]
+        firsts = np.flatnonzero(fresh)
+        with belonging_to(firsts, rows):
+            lengths, log = self._log(pa.table({name: own.take(firsts) for name, own in columns.items()}), decimals)
+        stops, owners = np.cumsum(lengths), np.cumsum(fresh, dtype=np.int64) - 1
+        return Spans(log, stops - lengths, stops, np.zeros_like(stops))[owners]
+
+    def at_their_times(self, spans: Spans, timed: pa.Table) -> Spans:
+        """A row sees of what it brings only what training would show it. One without a time comes after all of that."""
+        given, times = self.past.given_times(timed), np.append(spans.log.times, 0)
+        latest = np.where(spans.stops > spans.starts, times[spans.stops - 1], self.past.beginning)
+        now = np.where(flags(given.is_valid()), given.fill_null(0).to_numpy(), np.maximum(latest, self.past.beginning))
+        tied = self.clock.refresh == "event" and self.clock.ties == "source_order"
+        stops, limits = (
+            spans.stops.copy(),
+            self._limits(now, day_numbers(pa.array(now), self.past.clock.zone).to_numpy()) + tied,
+        )
+        for row in np.flatnonzero((latest >= limits) & (stops > spans.starts) & flags(given.is_valid())):
+            stops[row] = spans.starts[row] + times[spans.starts[row] : stops[row]].searchsorted(limits[row])
+        return Spans(spans.log, np.maximum(spans.starts, stops - self.clock.length), stops, now)
+
+    def _log(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
+        names, features = self.timeline.features, self.features
+        found = Evaluation(features, raw, lambda own, name: decoded(own.raw[name]), decimals).columns(names)
+        times, *fields = (Ragged.of(found[features.features[name].column(name)]) for name in names)
+        for name, own in zip(self.timeline.fields, fields, strict=True):
+            _refuse(
+                name,
+                own.lengths != times.lengths,
+                f"lists differ in length from {names[0]}",
+                "Give one value an event.",
+            )
+        micros, back = times.values.to_numpy(), np.zeros(len(raw), bool)
+        back[times.parents[(np.diff(micros, prepend=0) < 0) & (times.positions > 0)]] = True
+        _refuse(names[0], back, "lists of times go backwards", "Give the oldest event first.")
+        encoded = {name: own.values for name, own in zip(self.timeline.fields, fields, strict=True)}
+        return times.lengths, EventLog.of(features, times.parents, micros, encoded)
+
+
+def _refuse(column: str, bad: np.ndarray, problem: str, fix: str) -> None:
+    if bad.any():
+        raise BadValues(f"column {column}", problem, np.flatnonzero(bad), len(bad), None, fix)

@@ -1,0 +1,78 @@
+"""The two sides of a retrieval model's inputs, in training and in serving alike.
+
+Users and items have no feature in common. So one row of inputs can hold any user beside any item, and the tables and
+the model's front work on it as on a ranker's row.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from features.feature_set import FeatureSet
+from trainer.examples import Bags, Examples, Maps, Stored, bags_of, numbers_of, side_by_side
+from trainer.model_settings import ModelSpec
+from trainer.models.base import RankingModel
+from trainer.models.retrieval import RetrievalModel
+from trainer.sequences import members
+from trainer.serving.stored import Export
+from trainer.timelines.history import History
+from trainer.tower_choice import TOWERS
+
+Tower = Literal["user", "item"]
+
+
+class Towers:
+    """A side's `Examples` have its own bags alone, and zeros for the numbers of other features."""
+
+    def __init__(self, model: RetrievalModel, spec: ModelSpec, features: FeatureSet) -> None:
+        self.model, self.features, self.layout = model, features, model.front.layout
+        self.names = {tower: members(spec.groups[tower], spec, features) for tower in TOWERS}
+        self.fields = {tower: [name for name in self.layout.slots if name in own] for tower, own in self.names.items()}
+        owners = [name for name, width in self.layout.columns.items() for _ in range(width)]
+        self._own_numbers = {tower: np.array([n in own for n in owners], bool) for tower, own in self.names.items()}
+
+    @classmethod
+    def of(cls, model: RankingModel, export: Export) -> "Towers":
+        assert isinstance(model, RetrievalModel)
+        return cls(model, export.model, export.features)
+
+    def examples(self, tower: Tower, stored: Stored, maps: Maps, rows: int) -> Examples:
+        features, own, widths = self.features, self.names[tower], self.layout.columns
+        bags = {
+            name: bags_of(stored, name, features.features[name], maps.get(features.table_of(name)))
+            for name in self.fields[tower]
+        }
+        numbers = {n: numbers_of(stored[n], features.features[n]) if n in own else np.zeros(1) for n in widths}
+        timelines = {name: stored[name] for name in features.timelines if tower == "user"}
+        return Examples(bags, side_by_side(numbers, widths, rows), timelines)
+
+    def side_of(self, tower: Tower, whole: Examples) -> Examples:
+        numbers = np.where(self._own_numbers[tower], whole.dense, np.float32(0))
+        return Examples({name: whole.bags[name] for name in self.fields[tower]}, numbers, whole.timelines)
+
+    def zipped(self, rows: int, *sides: Examples) -> Examples:
+        """Whole rows. Those past a side's end, and the features of neither, are empty."""
+        empty = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64), None, np.zeros(0, np.int32))
+        bags = {name: own for side in sides for name, own in side.bags.items()}
+        numbers = np.zeros((rows, sum(self.layout.columns.values())), np.float32)
+        for side in sides:
+            numbers[: len(side)] += side.dense
+        bags = {name: bags.get(name, empty).padded(rows) for name in self.layout.slots}
+        return Examples(bags, numbers, sides[0].timelines)
+
+    def of_inputs(self, tower: Tower, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+        of_tower: Callable[..., Tensor] = self.model.users if tower == "user" else self.model.items
+        return of_tower(*self.model.front(embeddings, numbers), *histories)
+
+    @torch.no_grad()
+    def vectors(self, tower: Tower, side: Examples, of_whole_rows: Callable[[Tower, Examples], Tensor]) -> Tensor:
+        parts = (side[start : start + self.layout.batch] for start in range(0, len(side), self.layout.batch))
+        return torch.cat([of_whole_rows(tower, self.zipped(len(own), own)) for own in parts])
+
+    def exported(self, computed: Callable[..., Tensor], tower: Tower, side: Examples) -> Tensor:
+        """`computed` is a `Scorer`'s."""
+        return self.vectors(tower, side, lambda tower, rows: computed(rows, partial(self.of_inputs, tower)))

@@ -1,0 +1,1 @@
+"""`recmill stream`: goes on training a daily model from Kafka, and publishes what changes."""

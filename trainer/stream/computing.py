@@ -1,0 +1,179 @@
+"""From a day's raw rows to rows as a partition has them: joins, `where`, labels and features, all in process."""
+
+from collections import Counter
+from collections.abc import Mapping
+from datetime import date
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from features.errors import BadValues, RecmillError
+from features.evaluation import Evaluation
+from features.hashing import key_or_none
+from features.joins import SideTable
+from features.ragged import Ragged, flags, whole
+from features.sql import Expression, Use
+from features.sql.evaluation import evaluate, unsupported
+from features.store.manifest import TIME
+from features.suppression import Suppression, chosen, key_columns
+from features.values import Column
+from trainer.data.columns import group_keys, numbers
+from trainer.data.plan import concatenate
+from trainer.settings import Pipeline
+from trainer.stream.past import Past
+from trainer.stream.redelivery import Delivered
+from trainer.stream.sides import Sides
+from trainer.stream.sifting import PLACE, Reject, by_schema, sifted
+
+MADE = "__made "
+"""Begins the name of a column that is done, while the raw ones are still beside it."""
+LARGEST_EVENT, LARGEST_LABEL, LARGEST_WEIGHT = 1e15, 1e12, 1e9
+"""Past these, one message would make training diverge, and again after every restart."""
+
+
+def require_plain_sql(pipeline: Pipeline) -> None:
+    where, labels = pipeline.data.expressions()
+    for expression in filter(None, (where, *labels.values())):
+        if part := unsupported(expression):
+            raise RecmillError(
+                f'{expression.origin}: only Spark can work out "{part}", and the stream runs without it. '
+                "docs/features.md lists the part of Spark SQL that it knows."
+            )
+
+
+class Computer:
+    def __init__(
+        self, pipeline: Pipeline, sides: Sides, past: Mapping[str, Past], suppression: Suppression, delivered: Delivered
+    ) -> None:
+        data, self.suppression, self.delivered = pipeline.data, suppression, delivered
+        self.data, self.tasks, self.sides, self.past = data, pipeline.tasks, sides, past
+        self.forgotten = suppression.columns(data)
+        self.counts = Counter[str]()
+        """Of rows that were late, or duplicates."""
+        self.fields = {name: user for name, user in data.column_users().items() if name not in sides.decimals}
+        """Those that messages must bring."""
+        self.decimals = dict.fromkeys(self.fields, data.source.decimal) | sides.decimals
+        (self.where, self.labels), self.typed = data.expressions(), data.typed_columns()
+        self.looking_back = [name for name in data.stored if data.upstream([name]) & past.keys()]
+        self.stateless = [name for name in data.stored if name not in self.looking_back]
+        self.weights = {*filter(None, [pipeline.weight_column, *(task.sample_weight for task in self.tasks)])}
+        self.row_weight, self.wanted = pipeline.weight_column, pipeline.metric_columns
+
+    def rows(self, tables: list[pa.Table], day: date, rejects: list[Reject]) -> pa.Table | None:
+        """In order of time, with `PLACE`. A ZCH feature has its keys alone."""
+        sides = self.sides.on(day)
+        tables = self._first_deliveries(tables, rejects) if self.data.unique else tables
+        for stage in (partial(self._selected, sides), self._stateless):
+            tables = by_schema([own for table in tables for own in sifted(table, stage, rejects)])
+        if tables and self.past:
+            tables = self._with_past(tables, day)
+        tables = [own for table in tables for own in sifted(table, self._completed, rejects) if len(own)]
+        return _in_order(concatenate(tables)) if tables else None
+
+    def _first_deliveries(self, tables: list[pa.Table], rejects: list[Reject]) -> list[pa.Table]:
+        def with_ids(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
+            return rows, key_or_none([Column.of(rows, name).id() for name in self.data.unique])
+
+        found = [own for table in tables for own in sifted(table, with_ids, rejects)]
+        kept = [rows.filter(self.delivered.first(keys, rows[TIME].to_numpy())) for rows, keys in found]
+        self.counts["duplicates"] += sum(len(keys) for _, keys in found) - sum(map(len, kept))
+        return kept
+
+    def _selected(self, sides: list[SideTable], rows: pa.Table) -> pa.Table:
+        for side in sides:
+            rows = side.attach(rows)
+        rows = rows if (kept := chosen(rows, self.forgotten, self.data.source.sample)).all() else rows.filter(kept)
+        return rows.filter(flags(self._evaluated(self.where, rows, "flag"))) if self.where else rows
+
+    def _evaluated(self, expression: Expression, rows: pa.Table, result: Use) -> pa.Array:
+        columns = {name: Column.of(rows, name, self.decimals[name]) for name in expression.columns}
+        return evaluate(expression, columns, len(rows), result, typed=self.typed)
+
+    def _stateless(self, rows: pa.Table) -> pa.Table:
+        """With all that can be refused before a row counts as an event."""
+        labels = {}
+        for name, expression in self.labels.items():
+            with np.errstate(over="ignore"):
+                values = self._evaluated(expression, rows, "number").to_numpy(zero_copy_only=False).astype(np.float32)
+            bad = np.isinf(values) if self.data.null_labels else ~np.isfinite(values)
+            _refuse(f"label {name}", bad, "rows give null, or no finite number")
+            _refuse(f"label {name}", abs(values) >= LARGEST_LABEL, "values are too large for the model")
+            labels[name] = pa.array(values, from_pandas=True)
+        evaluation = Evaluation(self.data, rows, None, self.decimals, labels)
+        # As text, since JSON may give a field another type in every message.
+        kept = {name: Column.of(rows, name).text(",") for name in self.data.source.keep}
+        made = {MADE + name: own for name, own in (evaluation.columns(self.stateless) | labels | kept).items()}
+        for name in self.past:
+            made[f"__events {name}"] = whole(
+                (
+                    events := self.suppression.in_events(self.data.table_of(name), evaluation.events(name))
+                ).to_struct_array()
+            )
+            cells = Ragged.leaves(events[events.column_names[-1]])
+            if pa.types.is_floating(cells.values.type):  # it would spoil its key's later rows too
+                huge = cells.keep(flags(pc.greater_equal(pc.abs(cells.values), LARGEST_EVENT))).lengths > 0
+                _refuse(f"feature {name}", huge, "values are too large for the model")
+        return _with(rows, made)
+
+    def _with_past(self, tables: list[pa.Table], day: date) -> list[pa.Table]:
+        names = [f"__events {name}" for name in self.past]
+        every = pa.concat_tables(table.select([TIME, *PLACE, *names]) for table in tables)
+        order, values, late = _order(every), {}, 0
+        every = every.take(order)
+        for name, past in self.past.items():
+            events = pa.Table.from_struct_array(every[f"__events {name}"]).append_column("time", every[TIME])
+            found, too_late = past.advance(events, day)
+            values[f"__past {name}"], late = found.take(np.argsort(order)), max(late, too_late)
+        self.counts["late"] += late
+        starts = np.cumsum([0, *map(len, tables)])
+        return [
+            _with(table, {name: own[start : start + len(table)] for name, own in values.items()})
+            for table, start in zip(tables, starts, strict=False)
+        ]
+
+    def _completed(self, rows: pa.Table) -> pa.Table:
+        made = {name.removeprefix(MADE): rows[name] for name in rows.column_names if name.startswith(MADE)}
+        evaluation = Evaluation(self.data, rows, lambda _, name: rows[f"__past {name}"], self.decimals)
+        done = pa.table(made | evaluation.columns(self.looking_back) | {name: rows[name] for name in (TIME, *PLACE)})
+        done, samples = self.suppression.in_rows(key_columns(self.data), done), self.data.source.samples
+        counts = evaluation.holds(samples) if samples else np.ones(len(rows), bool)
+        self._check(done, counts)
+        return done.filter(counts) if samples else done
+
+    def _check(self, rows: pa.Table, counts: np.ndarray) -> None:
+        """What would stop a daily training job must stop only its own message."""
+        weighed = {self.row_weight: counts}
+        for task in self.tasks:
+            counted = np.zeros(len(rows), bool)
+            counted[counts] = ~np.isnan(task.labels(rows.select(task.columns).filter(counts)))
+            weighed[task.sample_weight] = weighed.get(task.sample_weight, False) | counted
+        for name in self.weights:
+            weights = numbers(rows, name)
+            _refuse(
+                f"column {name}",
+                weighed[name] & ~((weights >= 0) & (weights < LARGEST_WEIGHT)),
+                "values are no weights",
+            )
+        for name in filter(None, [self.wanted.group, *(task.loss.session for task in self.tasks)]):
+            group_keys(rows, name)
+        if self.wanted.target:
+            numbers(rows, self.wanted.target)
+
+
+def _with(rows: pa.Table, columns: Mapping[str, pa.Array]) -> pa.Table:
+    return pa.Table.from_arrays([*rows.columns, *columns.values()], [*rows.column_names, *columns])
+
+
+def _order(rows: pa.Table) -> np.ndarray:
+    return np.lexsort([rows[name].to_numpy() for name in reversed([TIME, *PLACE])])
+
+
+def _in_order(rows: pa.Table) -> pa.Table:
+    return rows.take(_order(rows)).combine_chunks()
+
+
+def _refuse(subject: str, bad: np.ndarray, problem: str) -> None:
+    if bad.any():
+        raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, "")

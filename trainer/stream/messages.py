@@ -1,0 +1,128 @@
+"""From Kafka's messages to raw columns with their event times. Fields are read as the server reads a request's."""
+
+import codecs
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic_core import from_json
+
+from features.console import warn
+from features.errors import BadValues, nearest
+from features.ragged import flags
+from features.reading import match_column, pick_columns
+from features.reading.chunk import flattened, with_parents
+from features.records import fields_of, in_groups
+from features.source import SourceSpec
+from features.store.manifest import TIME
+from features.times import HOUR, SECOND, event_times
+from features.values import Column, decoded, without
+from trainer.stream.kafka import Message
+from trainer.stream.sifting import FAULTS, LONGEST_RECORD, OFFSET, PART, PARTITION, Reject, by_schema, reason_of, sifted
+
+FURTHEST_AHEAD = 24 * HOUR
+ROWS_TO_JUDGE_BY = 100
+SENT = "__sent"
+
+
+class Decoder:
+    """`users` has the fields to read, each with the key of the pipeline file that asks for it."""
+
+    def __init__(self, form: str, source: SourceSpec, users: dict[str, str]) -> None:
+        self.form, self.source, self.users = form, source, users
+        self._unmet, self._met, self._rows = set(users), set[str](), 0
+
+    def decode(self, messages: Sequence[Message], rejects: list[Reject]) -> list[pa.Table]:
+        """With `PLACE` and `TIME`. A field that a message lacks is null."""
+        read = self._arrow if self.form == "arrow" else self._json
+        tables = by_schema(list(read(messages, rejects))) if messages else []
+        self._rows += sum(map(len, tables))
+        if self._unmet and self._rows >= ROWS_TO_JUDGE_BY:
+            for name in sorted(self._unmet):
+                hint = nearest(name, sorted(self._met), "fields")
+                warn(f'no message so far has "{name}", which {self.users[name]} needs, so it is null. {hint}')
+            self._unmet = set()
+        return [own for table in tables for own in sifted(table, self._timed, rejects)]
+
+    def _json(self, messages: Sequence[Message], rejects: list[Reject]) -> Iterator[pa.Table]:
+        sound, records = [], []
+        for message in messages:
+            try:
+                record = from_json((message.value or b"").removeprefix(codecs.BOM_UTF8))
+            except ValueError as error:
+                rejects.append(_reject(message, f"not JSON in UTF-8: {error}"))
+                continue
+            if isinstance(record, dict):
+                sound.append(message)
+                records.append(record)
+            else:
+                rejects.append(_reject(message, 'not one JSON object, such as {"user": 7}'))
+        if self._unmet:
+            self._met.update(*records[:ROWS_TO_JUDGE_BY])
+        yield from self._of_records(sound, records, rejects)
+
+    def _of_records(self, messages: list[Message], records: list[Any], rejects: list[Reject]) -> list[pa.Table]:
+        if not records:
+            return []
+        try:
+            fields = fields_of(records, self.users)
+            groups = list(in_groups(fields, len(records), ()))
+        except FAULTS as error:
+            if len(records) == 1:
+                rejects.append(_reject(messages[0], reason_of(error)))
+                return []
+            halves = slice(len(records) // 2), slice(len(records) // 2, None)
+            return [table for own in halves for table in self._of_records(messages[own], records[own], rejects)]
+        places = np.array([(own.partition, own.offset, 0, own.timestamp) for own in messages])
+        return [self._table(columns, places[members]) for members, columns in groups]
+
+    def _arrow(self, messages: Sequence[Message], rejects: list[Reject]) -> Iterator[pa.Table]:
+        """Messages of one schema are picked from together, as most have few rows."""
+        alike: dict[pa.Schema, list[tuple[Message, pa.Table]]] = {}
+        for message in messages:
+            try:
+                is_file = (value := message.value or b"").startswith(b"ARROW1")
+                table = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(value).read_all()
+                table.validate(full=True)
+                alike.setdefault(table.schema.remove_metadata(), []).append((message, table))
+            except (pa.ArrowException, OSError, ValueError) as error:
+                rejects.append(_reject(message, f"not an Arrow stream with its schema: {reason_of(error)}"))
+        for own in alike.values():
+            try:
+                rows = flattened(pa.concat_tables(table for _, table in own))
+                self._met.update(available := with_parents(rows.schema).names)
+                picked = pick_columns(rows, {name: "" for name in self.users if match_column(name, available)})
+            except FAULTS as error:
+                rejects += [_reject(message, reason_of(error)) for message, _ in own]
+                continue
+            sizes = [len(table) for _, table in own]
+            places = np.array([(each.partition, each.offset, 0, each.timestamp) for each, _ in own]).repeat(sizes, 0)
+            places[:, 2] = np.concatenate([np.arange(size) for size in sizes])
+            yield self._table({name: picked[name] for name in picked.column_names}, places)
+
+    def _table(self, columns: dict[str, pa.Array], places: np.ndarray) -> pa.Table:
+        self._unmet -= columns.keys()
+        raw = {name: decoded(columns.get(name, pa.nulls(len(places)))) for name in self.users}
+        if spellings := self.source.null_values:
+            raw = {name: without(own, spellings) for name, own in raw.items()}
+        return pa.table(raw | dict(zip((PARTITION, OFFSET, PART, SENT), np.ascontiguousarray(places.T), strict=True)))
+
+    def _timed(self, rows: pa.Table) -> pa.Table:
+        """Without `source.time`, an event's time is its message's."""
+        source, subject = self.source, f"column {self.source.time}" if self.source.time else "Kafka's timestamp"
+        if source.time:
+            times = event_times(Column.of(rows, source.time), source.timezone, source.time_format).cast(pa.int64())
+        else:
+            times = pa.array((sent := rows[SENT].to_numpy()) * 1000, mask=sent < 0)
+        ahead = times.fill_null(0).to_numpy() > time.time() * SECOND + FURTHEST_AHEAD
+        for bad, problem in ((flags(times.is_null()), "rows have no time"), (ahead, "times are over a day from now")):
+            if bad.any():
+                raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, "")
+        return rows.drop_columns(SENT).append_column(TIME, times)
+
+
+def _reject(message: Message, reason: str) -> Reject:
+    text = (message.value or b"")[:LONGEST_RECORD].decode(errors="backslashreplace")
+    return Reject(message.partition, message.offset, reason if message.value else "the message is empty", text)

@@ -1,0 +1,109 @@
+"""What a stream's checkpoint has beside the model, and where those lie. docs/store.md describes the format."""
+
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import date
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+from pydantic import Field
+
+from features.errors import RecmillError
+from features.locations import Location
+from features.store.manifest import Versioned
+from trainer.export.origin import Origin
+from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
+from trainer.segments import unseen
+from trainer.settings import Pipeline
+from trainer.stream.base import Base, find_base, stream_root
+from trainer.tensor_files import Saver
+
+PROGRESS, WINDOW, DELIVERED = "stream.json", "window.parquet", "delivered.parquet"
+COUNTS = ("messages", "trained_rows", "rejected", "passed_over", "duplicates", "late")
+
+
+class Progress(Versioned):
+    """Its counts are since the daily model."""
+
+    tag: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
+    """The same for as long as the stream resumes."""
+    topic: str
+    offsets: dict[int, int]
+    """Every message before these has been taken in, and none after."""
+    time: int
+    """The event time reached, in microseconds."""
+    days: list[date] = Field([])
+    """Those that it has learnt from."""
+    counts: dict[str, int] = Field(dict.fromkeys(COUNTS, 0))
+    past: dict[str, tuple[int, int]] = Field({})
+    """For each point-in-time feature, how many of its events are settled, and their horizon."""
+    forgotten: int = 0
+    """The number of the newest request to forget when it began."""
+    last_times: list[int] = Field([])
+
+    def reach(self, times: list[np.ndarray]) -> None:
+        """Moves `time` on by the median of the newest events, which a stray clock cannot do."""
+        if times:
+            newest = np.concatenate([self.last_times or [self.time] * 2, *times])
+            median = int(np.quantile(newest, 0.5, method="lower"))
+            self.time, self.last_times = max(self.time, median), newest[-8:].tolist()
+
+
+class Saved:
+    """The files of a stream's checkpoint."""
+
+    def __init__(self, records: CheckpointRecords, record: Checkpoint) -> None:
+        self.record, self.folder = record, records.root / record.folder
+        self.progress = Progress.decode(self._read(PROGRESS), self.folder / PROGRESS)
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        try:
+            return safetensors.numpy.load(self._read(name))
+        except safetensors.SafetensorError as error:
+            raise self._unreadable(name, error) from None
+
+    def table(self, name: str) -> pa.Table:
+        try:
+            return pq.ParquetFile(pa.BufferReader(self._read(name))).read().combine_chunks()
+        except (pa.ArrowException, OSError) as error:
+            raise self._unreadable(name, error) from None
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return self.folder.retrying((self.folder / name).read)
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+
+    def _unreadable(self, name: str, error: Exception) -> RecmillError:
+        return RecmillError(f"Cannot read the checkpoint {self.folder / name}: {error}. Restore it, or add --restart.")
+
+
+def savers(files: Mapping[str, Callable[[], bytes]]) -> dict[str, Saver]:
+    """Each file's content is made as it is written, in the background."""
+
+    def save(content: Callable[[], bytes], folder: Location, name: str) -> Callable[[], None]:
+        folder.retrying(partial((folder / name).write, content()))
+        return lambda: None
+
+    return {name: partial(save, content) for name, content in files.items()}
+
+
+def records_on(root: Location, base: Base) -> CheckpointRecords:
+    return CheckpointRecords(root / "checkpoints" / base.origin.saved.folder)
+
+
+def streamed_origin(pipeline: Pipeline, checkpoint: str) -> Origin:
+    """For a full export of what the stream has learnt."""
+    base = find_base(pipeline)
+    if not (records := records_on(stream_root(pipeline), base)).numbers():
+        raise RecmillError(f"The stream has no checkpoint on version {base.version.number}. Run recmill stream.")
+    if Saved(records, records.named(checkpoint, pipeline.train)).progress.forgotten != base.suppression.number:
+        raise RecmillError(
+            "Ids have been forgotten since the stream's checkpoint. Run recmill stream, which begins again."
+        )
+    saved, filled = records.named(checkpoint, pipeline.train), [own.day for own in base.origin.holdout]
+    return replace(base.origin, saved=saved, holdout=unseen(filled, saved.seen), records=records)

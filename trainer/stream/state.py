@@ -1,0 +1,139 @@
+"""All that a stream carries from chunk to chunk, from the daily model or from its own checkpoint."""
+
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+
+from features.ragged import grouped
+from features.store.manifest import TIME
+from features.store.maps import MapFiles
+from features.times import SECOND, day_numbers, day_of, number_of
+from trainer.embeddings.planning import plan_tables, show_plan
+from trainer.export.state import as_parquet
+from trainer.loop import restore
+from trainer.loop.checkpoint import CheckpointWriter
+from trainer.loop.course import new_model
+from trainer.loop.devices import machine_of
+from trainer.loop.learner import Learner
+from trainer.loop.ranks import Ranks
+from trainer.segments import Trained
+from trainer.serving.scorer import Scorer
+from trainer.serving.stored import Export
+from trainer.stream.admission import Admission
+from trainer.stream.base import Base
+from trainer.stream.computing import Computer
+from trainer.stream.judge import Judge
+from trainer.stream.merging import Chunk
+from trainer.stream.model import StreamedModel
+from trainer.stream.past import Past, stored_past
+from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved, savers
+from trainer.stream.redelivery import Delivered
+from trainer.stream.sides import Sides
+from trainer.stream.sifting import Reject
+from trainer.stream_settings import StreamSpec
+
+
+@dataclass
+class StreamState:
+    base: Base
+    progress: Progress
+    computer: Computer
+    model: StreamedModel
+    judge: Judge | None
+
+    @classmethod
+    def of(
+        cls, base: Base, spec: StreamSpec, progress: Progress, saved: Saved | None, ranks: Ranks, export: Export | None
+    ) -> "StreamState":
+        """Only the first rank is given the daily model's `export`."""
+        origin, data, zone = base.origin, base.origin.pipeline.data, base.origin.pipeline.data.source.timezone
+        network, machine, lateness = (
+            new_model(origin.pipeline),
+            machine_of(ranks),
+            int(spec.lateness_minutes * 60 * SECOND),
+        )
+        show_plan(
+            plan := ranks.decide(lambda: plan_tables(data, network.table_dim, origin.pipeline.train, machine)), None
+        )
+        learner = Learner(origin.pipeline, network, plan, ranks)
+        restore.resume(learner, saved.folder if saved else origin.folder, saved.record if saved else origin.saved, {})
+        for table in learner.tables.values():
+            table.end_epochs()
+
+        kept = {name: saved.arrays(f"stream-{name}.safetensors") for name in data.tables} if saved else {}
+        mapped, admissions = origin.manifests.get(origin.saved.map_day), {}
+        for name, own in data.zch_tables().items():
+            stored = MapFiles(origin.store.root, name), mapped.maps.get(name) if mapped else None
+            admissions[name] = (
+                Admission.of_saved(own, zone, kept[name])
+                if saved
+                else Admission.of_model(own, zone, learner.maps[name].owners, base.since, *stored)
+            )
+        if saved:
+            events = {name: saved.table(f"past-{name}.parquet") for name in data.past}
+            past = {k: Past(own, zone, lateness, events[k], *progress.past[k]) for k, own in data.past.items()}
+        else:
+            last = origin.manifests.get(max(origin.saved.seen))
+            past = stored_past(data.past, origin.store, last, base.since, zone, lateness)
+
+        sides = Sides(data, origin.store, origin.newest, ranks.decide)
+        delivered = Delivered(saved.table(DELIVERED) if saved else None)
+        computer = Computer(origin.pipeline, sides, past, base.suppression, delivered)
+        model = StreamedModel(learner, admissions, {name: own["changed"] for name, own in kept.items()})
+        judge = Judge(base, Scorer(export), spec, saved.table(WINDOW) if saved else None) if export else None
+        ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
+        return cls(base, progress, computer, model, judge)
+
+    def take_in(self, chunk: Chunk) -> list[Reject]:
+        """Events that the daily model has learnt are passed over, as are those of broken or excluded days."""
+        progress, zone = self.progress, self.computer.data.source.timezone
+        rejects, by_day = list(chunk.rejects), dict[int, list[pa.Table]]()
+        for table in chunk.tables:
+            times, days = table[TIME].to_numpy(), day_numbers(table[TIME], zone).to_numpy()
+            new = np.flatnonzero((times >= self.base.since) & ~np.isin(days, list(map(number_of, self.base.bad_days))))
+            progress.counts["passed_over"] += len(table) - len(new)
+            for number, rows in grouped(new, days[new]):
+                by_day.setdefault(number, []).append(table.take(rows))
+        progress.reach([table[TIME].to_numpy() for own in by_day.values() for table in own])
+        today = day_of(day_numbers(pa.array([progress.time]), zone)[0].as_py())
+        for number, tables in sorted(by_day.items()):
+            if (stored := self.computer.rows(tables, day_of(number), rejects)) is not None:
+                self._learn(stored, day_of(number), today, rejects)
+        progress.counts["messages"] += chunk.messages
+        progress.counts["rejected"] += len(rejects)
+        for name in list(self.computer.counts):
+            progress.counts[name] += self.computer.counts.pop(name)
+        return rejects
+
+    def _learn(self, rows: pa.Table, day: date, today: date, rejects: list[Reject]) -> None:
+        learnt, outputs = self.model.learn(rows, min(day, today), rejects)
+        self.progress.counts["trained_rows"] += len(learnt)
+        self.progress.days = sorted({*self.progress.days, day})
+        if self.judge and len(learnt):
+            self.judge.add(learnt, outputs)
+
+    def save(self, writer: CheckpointWriter, run_id: str | None) -> int:
+        """Gives its number. All is copied before training goes on."""
+        progress, daily, past, files = self.progress, self.base.origin.saved, self.computer.past, {}
+        if self.judge:
+            progress.past = {name: (len(own.settled), own.horizon) for name, own in past.items()}
+            files = {PROGRESS: partial(bytes, progress.encode()), WINDOW: partial(as_parquet, self.judge.window)}
+            files[DELIVERED] = partial(as_parquet, self.computer.delivered.events)
+            files |= {f"past-{name}.parquet": partial(as_parquet, own.events) for name, own in past.items()}
+            for name in self.model.marks:
+                arrays = own.saved() if (own := self.model.admissions.get(name)) else {}
+                arrays |= {"changed": self.model.changed(name)}
+                files[f"stream-{name}.safetensors"] = partial(safetensors.numpy.save, arrays)
+        inherited = daily.inherited | dict.fromkeys(progress.days, Trained("stream"))
+        changes: dict[str, object] = {
+            "inherited": inherited,
+            "trained": daily.reached,
+            "progress": None,
+            "abandoned": [],
+            "run_id": run_id,
+        }
+        return writer.save(daily.model_copy(update=changes), more=savers(files)).number

@@ -23,7 +23,14 @@ __all__ = ["Model", "RecmillError", "load_model", "read", "transform"]
 
 class Model(Protocol):
     def predict(self, rows: Any) -> "pa.Table":
-        """A table whose column `score` has the probability for each raw row."""
+        """A table with each raw row's `score`, and with several tasks its `score_<task>` for each."""
+        ...
+
+    def recommend(self, rows: Any, k: int = 10, **options: Any) -> "pa.Table":
+        """Of a retrieval model: a table with each user's `items` and their `scores`, the best first.
+
+        The options are `exclude` (item ids for each row), `keep_seen`, `ranker` (a model) and `candidates`.
+        """
         ...
 
 

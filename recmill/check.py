@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from rich import box
 from rich.table import Table
 
 from features import leakage
 from features.console import console, counted, say, warn
-from features.errors import RecmillError
 from features.ragged import Ragged
 from recmill.sample import Sample
 from trainer.settings import Pipeline
@@ -20,34 +20,57 @@ from trainer.settings import Pipeline
 def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     with ExitStack() as stack:
         sample = Sample(pipeline, stack, verbose)
-        features, labels = sample.compute()
-    label, data = labels[pipeline.label], pipeline.data
-    if not np.isin(label, (0, 1)).all():
-        raise RecmillError(
-            f"Label {pipeline.label} must be 0 or 1 to be trained on. Make it a condition, such as `rating >= 4`."
-        )
+        features, others = sample.compute()
+    data, rows = pipeline.data, len(features)
+    known = {name: own[name] for own in (features, others) for name in own.column_names}
+    known |= dict.fromkeys(data.outcomes, pa.nulls(rows, pa.float64()))
+    needed = pa.table({name: known[name] for name in pipeline.tasks.columns if name in known})
+    counted_labels = {task.name: task.labels(needed) for task in pipeline.tasks}
     if importlib.util.find_spec("torch"):
-        from trainer.models.base import build_model
+        from trainer.models.building import build_model
 
-        build_model(pipeline.model.type, pipeline.model.model_extra or {}, data, pipeline.path)
+        build_model(pipeline.model, pipeline.tasks, data, pipeline.path)
 
     report, warnings = {}, sample.warnings
     for name, feature in data.stored.items():
         cells = Ragged.leaves(features[feature.column(name)])
-        distinct, alone = len(pc.unique(cells.values)), leakage.power(features[feature.column(name)], label)
-        report[name] = {"missing": float((cells.lengths == 0).mean()), "distinct": distinct, "auc": alone}
-        if alone and alone >= leakage.SUSPECT:
-            warnings.append(
-                f"{name} all but equals label {pipeline.label} (AUC {alone:.3f} alone). Is it known when you score?"
-            )
+        distinct, powers = len(pc.unique(cells.values)), []
+        for task in pipeline.tasks:
+            inside = ~np.isnan(label := counted_labels[task.name])
+            powers.append(alone := leakage.power(features[feature.column(name)].filter(inside), label[inside]))
+            if alone and alone >= leakage.SUSPECT:
+                warnings.append(
+                    f"{name} all but equals label {task.label} (AUC {alone:.3f} alone). Is it known when you score?"
+                )
+        report[name] = {"missing": float((cells.lengths == 0).mean()), "distinct": distinct, "auc": powers[0]}
         if distinct <= 1 and report[name]["missing"] in (0, 1) and name not in data.past:
             warnings.append(f"{name} has {'one value' if distinct else 'no value'} throughout the sample.")
         if feature.zch and distinct > feature.zch.capacity * feature.zch.layout.buckets:
             warnings.append(
                 f"{name} has {distinct:,} ids in the sample alone, more than its table holds. Raise zch.size."
             )
-    if label.min() == label.max():
-        warnings.append(f"label {pipeline.label} is {label[0]:g} throughout the sample.")
+    shares = []
+    for task in pipeline.tasks:
+        label = counted_labels[task.name][~np.isnan(counted_labels[task.name])]
+        if task.waits:
+            shares.append(f"{task.name} waits for its outcome")
+            continue
+        if not len(label):
+            warnings.append(f"no row of the sample counts for {task.name}.")
+            continue
+        if task.k:
+            shares.append(f"{(label > 0).mean():.1%} have {task.name}, and are learnt from")
+            warnings += [f"no row of the sample has {task.label}."] * (not (label > 0).any())
+            continue
+        if label.min() == label.max():
+            warnings.append(f"label {task.label} is {label[0]:g} throughout the sample.")
+        among = f" of the {len(label):,} that count" * (len(label) < rows)
+        binary = task.loss.kind == "binary"
+        shares.append(
+            f"{label.mean():.1%}{among} have {task.name}"
+            if binary
+            else f"the mean {task.name}{among} is {label.mean():.3g}"
+        )
 
     table = Table("feature", "type", "missing", "distinct", "AUC alone", box=box.SIMPLE_HEAD, show_edge=False)
     for name, own in report.items():
@@ -56,8 +79,5 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     console.print(table)
     for text in warnings:
         warn(text)
-    say(
-        f"{pipeline.path.name} works on {counted(len(label), 'row')} of {sample.origin}; {label.mean():.1%} "
-        f"have {pipeline.label}."
-    )
-    return {"rows": len(label), "features": report, "warnings": warnings}
+    say("; ".join([f"{pipeline.path.name} works on {counted(rows, 'row')} of {sample.origin}", *shares]) + ".")
+    return {"rows": rows, "features": report, "warnings": warnings}

@@ -77,7 +77,11 @@ def train(
         raise RecmillError("Give one of --restart, --rewind and --init-from. --fresh-optimizer goes with the last.")
     if environment.under_torchrun() and (nproc > 1 or spark):
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc and --spark.")
-    environment.require_training()
+    if pipeline.train.on_ray and (spark or environment.under_torchrun()):
+        raise RecmillError(
+            "With train.hybrid, readers or ray, Ray starts the ranks. Use --nproc, without torchrun or --spark."
+        )
+    environment.require_training(pipeline.train.on_ray)
     from trainer.loop import job
     from trainer.loop.beginning import Beginning
 
@@ -87,13 +91,18 @@ def train(
         environment.is_silenced(),
     )
 
-    def rank(rendezvous: Any = None) -> dict[str, Any]:
+    def rank_from(beginning: Beginning, rendezvous: Any = None, crew: Any = None) -> dict[str, Any]:
         from trainer.loop.job import train
 
         if quietly:
             environment.silence_libraries()
-        return train(pipeline, days, beginning, rendezvous)
+        return train(pipeline, days, beginning, rendezvous, crew)
 
+    rank = partial(rank_from, beginning)
+    if pipeline.train.on_ray:
+        from trainer.cluster.supervisor import on_ray
+
+        return on_ray(pipeline, nproc, beginning, rank_from)
     if spark:
         environment.require_spark()
         from recmill.on_spark import on_spark
@@ -106,6 +115,33 @@ def train(
 
     job.check_model(pipeline)
     return dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
+
+
+def stream(
+    pipeline: Pipeline, start: str | None = None, restart: bool = False, until_caught_up: bool = False, nproc: int = 1
+) -> dict[str, Any]:
+    from features.errors import RecmillError
+
+    if environment.under_torchrun() and nproc > 1:
+        raise RecmillError("torchrun starts the ranks here. Leave out --nproc.")
+    environment.require_streaming()
+    from trainer.loop.devices import choose_device
+    from trainer.loop.launch import on_this_machine
+    from trainer.stream import job
+    from trainer.stream.starting import Start
+
+    job.check_stream(pipeline)
+    place = None if start is None else Start.parse(start, pipeline.data.source.timezone)
+    request, quietly = job.Request(place, restart, until_caught_up), environment.is_silenced()
+
+    def rank(rendezvous: Any = None) -> dict[str, Any]:
+        from trainer.stream.job import stream
+
+        if quietly:
+            environment.silence_libraries()
+        return stream(pipeline, request, rendezvous)
+
+    return rank() if nproc == 1 else dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
 
 
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
@@ -150,7 +186,7 @@ def run(
 
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
-    environment.require_everything()
+    environment.require_everything(pipeline.train.on_ray)
     from trainer.loop.job import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
@@ -163,11 +199,19 @@ def run(
     return trained | {name: verdict[name] for name in ("promoted", "champion", "held", "alert")}
 
 
-def export(pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None) -> dict[str, Any]:
+def export(
+    pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None, streamed: bool = False
+) -> dict[str, Any]:
+    from features.errors import RecmillError
+
+    if streamed and not output:
+        raise RecmillError("--stream needs --output. Only daily models become versions, as the gate can judge those.")
     environment.require_training()
     from trainer.export.job import export_checkpoint
+    from trainer.export.origin import Origin
+    from trainer.stream.progress import streamed_origin
 
-    return export_checkpoint(pipeline, checkpoint, output)
+    return export_checkpoint(pipeline, (streamed_origin if streamed else Origin.named)(pipeline, checkpoint), output)
 
 
 def refresh(pipeline: Pipeline, days: Days, model: str | None = None) -> dict[str, Any]:
@@ -194,6 +238,46 @@ def predict(
     model = model or registry.alias_uri()
     scorer = load_scorer(model, registry.uri, chosen)
     return score_files(scorer, source, target, pipeline.data.source) | {"model": model}
+
+
+def recommend(
+    pipeline: Pipeline,
+    source: str,
+    target: str,
+    k: int = 10,
+    exclude: str | None = None,
+    separator: str = "|",
+    keep_seen: bool = False,
+    ranker: str | None = None,
+    model: str | None = None,
+    memory: str | None = None,
+    devices: str | None = None,
+) -> dict[str, Any]:
+    environment.require_scoring(sharded=bool(memory or devices))
+    from features.errors import RecmillError
+    from trainer.serving.devices import Devices
+    from trainer.serving.files import recommend_files
+    from trainer.serving.recommender import Recommender, Wish
+    from trainer.tracking.registry import Registry, load_scorer, open_export
+
+    if not separator:
+        raise RecmillError("--separator is empty. Give one, or leave it out.")
+    registry, (ranker, candidates) = Registry(pipeline), _ranking(pipeline, ranker)
+    model = model or registry.alias_uri()
+    recommender = Recommender(open_export(model, registry.uri), Devices.parse(memory, devices))
+    wish = Wish(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
+    result = recommend_files(recommender, source, target, pipeline.data.source, wish, exclude, separator)
+    return result | {"model": model, "ranker": ranker}
+
+
+def _ranking(pipeline: Pipeline | None, ranker: str | None) -> tuple[str | None, int]:
+    """The ranker's URI, and how many candidates it is given. A plain name means that model's champion."""
+    from trainer.retrieval_settings import CANDIDATES
+
+    spec = pipeline.retrieval if pipeline else None
+    ranker = spec.ranker if spec and ranker is None else ranker
+    uri = f"models:/{ranker}@champion" if ranker and "/" not in ranker else ranker
+    return uri or None, spec.candidates if spec else CANDIDATES
 
 
 def score(
@@ -225,6 +309,7 @@ def serve(
     host: str,
     port: int,
     token: str | None,
+    ranker: str | None = None,
 ) -> None:
     from features.errors import RecmillError
 
@@ -242,7 +327,8 @@ def serve(
         Registry(pipeline).alias_uri(alias or CHAMPION)
         model = f"models:/{pipeline.data.name}@{alias or CHAMPION}"
     tracking_uri, limits = (pipeline.tracking_uri, pipeline.serve) if pipeline else (None, ServeSpec())
-    listening.serve(str(model), tracking_uri, Devices.parse(memory, devices), limits, host, port, token)
+    chosen = Devices.parse(memory, devices)
+    listening.serve(str(model), tracking_uri, chosen, limits, host, port, token, *_ranking(pipeline, ranker))
 
 
 def ui(pipeline: Pipeline, port: int) -> None:

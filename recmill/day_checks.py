@@ -11,7 +11,9 @@ from features.console import say
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
 from features.quality import judge_quality
-from features.reading.listing import NoFiles, list_files
+from features.readiness import missing_parts
+from features.reading.listing import NoFiles, list_files, matching_files
+from features.source import TableSpec
 from features.store import Store
 from features.store.verdicts import Verdicts, remedies
 from features.times import SECOND, Days, day_span, describe_days
@@ -28,41 +30,48 @@ def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes:
 
 
 def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> tuple[str, str]:
-    source, settled = data.source, time.time() - 60 * settle_minutes
-    ends = day_span(day, source.timezone)[1] / SECOND
+    source, marker, built = data.source, marker or data.ready.marker, day in Store(data.store).manifests()
+    if data.lender:
+        return ("ready", "it is in the store") if built else ("waiting", f"{data.lender} has not built it")
     if marker and not source.by_folder:
         raise RecmillError("A marker is looked for in a day's folder, so source.path needs {dt}.")
-    if ends > time.time() and not marker:
+    span = day_span(day, source.timezone)[1] / SECOND, time.time() - 60 * settle_minutes
+    if span[0] > time.time() and not marker:
         return "waiting", f"it has not ended in {source.timezone}"
-    if source.read_by_spark:
-        return ("ready", "it has ended") if ends <= settled else ("waiting", "it has only just ended")
+    if built and source.by_folder and not matching_files(str(source.path), "source.path", day):
+        return "ready", "it is in the store"
+    if missing := missing_parts(data, [day], marker):
+        return "waiting", "; ".join(missing[day])
+    tables: dict[str, TableSpec] = {"source": source, **{f"outcomes.{k}": own for k, own in data.outcomes.items()}}
+    for setting, spec in tables.items():
+        if not (marker and spec.by_folder) and (reason := _unsettled(setting, spec, day, *span, settle_minutes)):
+            return "waiting", reason
+    if marker or source.by_folder:
+        return "ready", f"it has its {marker}" if marker else "its files are there"
+    return "ready", "it has ended" if source.read_by_spark else "the source has been written to since it ended"
+
+
+def _unsettled(setting: str, spec: TableSpec, day: date, ends: float, settled: float, minutes: float) -> str | None:
+    """Without a marker, only times can tell that a table is whole."""
+    if spec.read_by_spark:
+        return None if ends <= settled else "it has only just ended"
     try:
-        files = [file for file in list_files(str(source.path), "source.path") if file.day in (day, None)]
+        files = [file for file in list_files(str(spec.path), f"{setting}.path") if file.day in (day, None)]
     except NoFiles as absence:
-        return "waiting", str(absence).rstrip(".")
-    if not files:
-        built = day in Store(data.store).manifests()
-        return ("ready", "it is in the store") if built else ("waiting", "source.path has no files for it")
-    if marker:
-        unmarked = sorted({str(file.location.parent) for file in files if not (file.location.parent / marker).exists()})
-        return ("waiting", f"{unmarked[0]} has no {marker}") if unmarked else ("ready", f"it has its {marker}")
+        return str(absence).rstrip(".")
+    if not files:  # an outcome's, which is a declared gap by now
+        return "source.path has no files for it" if setting == "source" else None
     written = max(file.modified for file in files) / 1e9
-    if not source.by_folder:  # such a log is always being added to
+    if not spec.by_folder:  # such a log is always being added to
         whole = (not written or written >= ends) and ends <= settled
-        return (
-            ("ready", "the source has been written to since it ended")
-            if whole
-            else ("waiting", "the source does not reach past it")
-        )
-    if max(written, ends) > settled and settle_minutes:
-        return "waiting", f"it has not been still for {settle_minutes:g} minutes"
-    return "ready", "its files are there"
+        return None if whole else f"{'the source' if setting == 'source' else setting} does not reach past it"
+    return f"it has not been still for {minutes:g} minutes" if max(written, ends) > settled and minutes else None
 
 
 def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     """Of the newest day, unless days are given. Each verdict is kept, and a broken day holds training."""
     data, store = pipeline.data, Store(pipeline.data.store)
-    manifests, verdicts, found = store.manifests(), Verdicts(store, data.name, data.source.gaps), {}
+    manifests, verdicts, found = store.manifests(), Verdicts.on(store, data), {}
     for day in _stored(manifests, days, data) if days else list(manifests)[-1:] or _stored({}, days, data):
         faults = judge_quality(day, manifests, pipeline.quality, data, verdicts)
         own = verdicts.of(manifests[day]).get("person")
@@ -84,7 +93,7 @@ def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
     if not (days.start and days.end):
         raise RecmillError("Name the days to accept, with --date or with --start and --end.")
     store = Store(data.store)
-    manifests, verdicts = store.manifests(), Verdicts(store, data.name)
+    manifests, verdicts = store.manifests(), Verdicts(store, data.name, (), data.lender)
     chosen = _stored(manifests, days, data)
     for day in chosen:
         verdicts.add(manifests[day], "person", "accepted")

@@ -21,18 +21,24 @@ from features.store import Store
 from features.store.manifest import Manifest
 from features.times import Days
 from recmill import commands, environment
+from recmill.demo_retrieval import show_recommendations
+from recmill.demo_stream import show_stream
 from recmill.examples import place_pipeline
 from recmill.examples.shop import simulate
 
 NOTICE = "SIMULATED.txt"
 
 
-def run_demo(folder: Path, verbose: bool = False, data_only: bool = False) -> dict[str, Any]:
+def run_demo(
+    folder: Path, verbose: bool = False, data_only: bool = False, recommend: bool = False, stream: bool = False
+) -> dict[str, Any]:
     began = time.monotonic()
     if folder.exists() and any(folder.iterdir()) and not (folder / NOTICE).exists():
         raise RecmillError(f"{folder} holds files that are not the demo's. Name a new folder: recmill demo FOLDER")
     say(f"Simulating two weeks of a shop in {folder}.")
     environment.require_everything()
+    if stream:
+        environment.require_streaming()
     path = place_pipeline("shop", folder)
     (folder / NOTICE).write_text(
         "`recmill demo` simulated these logs. true_probability is each row's true chance of a click.\n"
@@ -44,7 +50,7 @@ def run_demo(folder: Path, verbose: bool = False, data_only: bool = False) -> di
     pipeline = commands.load(path)
     result = commands.run(pipeline, Days(), verbose=verbose)
     output = folder / "scores.parquet"
-    commands.predict(pipeline, str(last_day), str(output), f"models:/{pipeline.data.name}/{result['version']}")
+    commands.predict(pipeline, str(last_day), str(output), model := f"models:/{pipeline.data.name}/{result['version']}")
     scored = pq.read_table(output)
     clicked, chance = (scored[name].cast(pa.float64()).to_numpy() for name in ("clicked", "true_probability"))
     manifests = list(Store(pipeline.data.store).manifests().values())
@@ -59,8 +65,14 @@ def run_demo(folder: Path, verbose: bool = False, data_only: bool = False) -> di
         f"The true probabilities give {result['best_auc']:.3f}, the best possible.\n"
     )
     out.print(_predictions(scored))
+    last_step = f"recmill demo {shlex.quote(str(folder))} --recommend    # retrieve items for a user, and rank them"
+    if recommend:
+        result["recommended"] = show_recommendations(out, folder, last_day, model, verbose)
+        last_step = result["recommended"].pop("command")
+    if stream:
+        result["stream"] = show_stream(out, path, last_day)
     out.print(f"\nDone in {time.monotonic() - began:.0f} s. Next:", style="bold")
-    for line in _next_steps(path, last_day, output):
+    for line in (*_next_steps(path, last_day, output), last_step):
         out.print(f"  {line}")
     return result
 

@@ -65,9 +65,10 @@ def can_score() -> bool:
     return all(map(importlib.util.find_spec, ("mlflow", "torch")))
 
 
-def require_training() -> None:
+def require_training(on_ray: bool = False) -> None:
     require_own("features", "trainer")
     _require_modules(_training_extra(), "torch", "torchrec", "petastorm", "mlflow", "safetensors")
+    _require_modules("ray", *["ray"] * on_ray)
     builds = {name: _installed(name) for name in ("fbgemm-gpu", "fbgemm-gpu-cpu")}
     if builds["fbgemm-gpu"] == FBGEMM and builds["fbgemm-gpu-cpu"]:
         problem = "The CUDA and CPU builds of fbgemm are both installed, into one folder"
@@ -82,8 +83,13 @@ def require_training() -> None:
     _fail(f"{problem}. Run:\n  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && {install_command(_training_extra())}")
 
 
-def require_everything() -> None:
-    require_training()  # first, as its extra includes Spark's
+def require_streaming() -> None:
+    require_training()
+    _require_modules("kafka", "confluent_kafka")
+
+
+def require_everything(on_ray: bool = False) -> None:
+    require_training(on_ray)  # first, as its extra includes Spark's
     require_spark()
 
 

@@ -21,9 +21,23 @@ from trainer.settings import Pipeline
 
 def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]:
     store = Store(pipeline.data.store)
+    if pipeline.data.lender:
+        return _own_leftovers(pipeline, store, dry_run)
     with nullcontext() if dry_run else claimed(store.root, "gc") as claim:
         versions = _expired_versions(pipeline, dry_run)  # first, as that may let checkpoints go
         return _collect(pipeline, store, claim) | {"expired_versions": versions}
+
+
+def _own_leftovers(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str, Any]:
+    """With `features_from`, the days are another pipeline's to look after."""
+    versions, entries = _expired_versions(pipeline, dry_run), _surplus_checkpoints(pipeline, store, dry_run)
+    sizes = [own.size or 0 for entry in entries for own in leftovers.files_of(entry)]
+    for entry in entries if not dry_run else ():
+        entry.remove()
+    verb = "Would remove" if dry_run else "Removed"
+    say(f"{verb} {counted(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.lender} to remove.")
+    nothing: dict[str, Any] = {"expired_days": [], "expired_maps": [], "kept_for": {}}
+    return {"files": len(sizes), "bytes": sum(sizes), "expired_versions": versions, **nothing}
 
 
 def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
@@ -63,13 +77,16 @@ def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str,
     changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
     paths = leftovers.unneeded(store, after.values())
-    checkpoints = _surplus_checkpoints(pipeline, store, not claim)
+    entries = [("checkpoints", own) for own in _surplus_checkpoints(pipeline, store, not claim)]
+    entries += [
+        ("scores", own) for own in leftovers.staged_scores(store.root / "scores") if leftovers.is_abandoned(own)
+    ]
     sizes, files = Counter[str](), len(paths)
     for path, size in paths.items():
         sizes[path.partition("/")[0]] += size
-    for entry in checkpoints:
-        own = [info] if (info := entry.info()).is_file else entry.children()
-        sizes["checkpoints"] += sum(each.size or 0 for each in own)
+    for area, entry in entries:
+        own = leftovers.files_of(entry)
+        sizes[area] += sum(each.size or 0 for each in own)
         files += len(own)
 
     if claim:
@@ -79,7 +96,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str,
             store.commit(manifest.model_copy(update={"job": manifest.job.model_copy(update={"id": claim.job})}))
         claim.confirm()
         leftovers.remove(store, paths)
-        for entry in checkpoints:
+        for _, entry in entries:
             entry.remove()
         claim.untidy = False
 

@@ -11,19 +11,19 @@ import numpy as np
 import pyarrow as pa
 
 from features.console import counted, say
-from features.errors import BadValues, RecmillError, quoted
+from features.errors import BadValues, RecmillError
 from features.evaluation import NO_KEY, Evaluation
 from features.fitting import NothingToFit, fit_in_process, ready_to_fit
-from features.joins import SideTable
 from features.locations import Location
 from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
+from features.outcome_rows import OutcomeRows
 from features.point_in_time import events_of, in_place, look_back, no_events
 from features.ragged import flags, grouped
 from features.reading.chunk import Chunk
 from features.reading.listing import InputFile, Split, list_files
-from features.source import JoinSpec, TableSpec
-from features.sources import Source, open_sources, side_rows, snapshot_for
+from features.source import TableSpec
+from features.sources import open_sources, side_table, snapshot_for
 from features.sql import Expression, Use
 from features.sql.evaluation import evaluate, in_arrow
 from features.times import day_numbers, day_of, day_span, event_times
@@ -53,7 +53,16 @@ class Sample:
             raise RecmillError(f"{self.origin} has no rows.")
         self.chunk = chunk.take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
         self.decimals = {name: own.layout.decimal for own in (self.events, *side_sources) for name in own.types}
-        self.sides = [self._side(n, *pair) for n, pair in enumerate(zip(source.joins, side_sources, strict=True))]
+        self.sides = [side_table(n, source.joins[n], side, SIDE_ROWS) for n, side in enumerate(side_sources)]
+        for name in self.data.outcomes:
+            self._try_outcome(name)
+
+    def _try_outcome(self, name: str) -> None:
+        data, files = self.data, self._files(self.data.outcomes[name], f"outcomes.{name}", SAMPLE_ROWS)
+        own = [each for each in data.past if data.outcome_of(each) == name]
+        ready = [each for each in own if not any(data.features[n].needs_fit for n in data.upstream(data.feeders(each)))]
+        OutcomeRows.open(data, name, own, files, {})
+        next(OutcomeRows.open(data, name, ready, files, {}).read(Split.whole(files[-1])), None)
 
     @cached_property
     def spark(self) -> Any:
@@ -73,24 +82,8 @@ class Sample:
 
         return land(spark, spec, setting, Location.of(self.stack.enter_context(tempfile.TemporaryDirectory())), limit)
 
-    def _side(self, number: int, join: JoinSpec, side: Source) -> SideTable:
-        tables = list[pa.Table]()
-        for chunk in (chunk for file in side.files for chunk in side.read(Split.whole(file), list(side.names))):
-            with chunk.blame():
-                tables.append(side_rows(join, side, chunk.table, side.types))
-            if sum(map(len, tables)) >= SIDE_ROWS:
-                break
-        if not tables:
-            raise RecmillError(f"source.joins.{number}: {side.files[0].location} has no rows.")
-        table = SideTable(list(join.key), pa.concat_tables(tables))
-        if key := table.repeated_key():
-            raise RecmillError(
-                f"source.joins.{number}: the key {quoted(key)} is on several rows of {side.files[0].location}."
-            )
-        return table
-
-    def compute(self) -> tuple[pa.Table, dict[str, np.ndarray]]:
-        """The features and labels of the rows that `where` keeps, leaving out bad rows if the pipeline allows that."""
+    def compute(self) -> tuple[pa.Table, pa.Table]:
+        """The features, and the labels and kept columns, of the rows that `where` keeps, less any bad ones allowed."""
         allowed, rejected = self.data.source.max_rejects * len(self.chunk.positions), len(self.chunk.broken)
         while True:
             chunk = self.chunk
@@ -129,12 +122,14 @@ class Sample:
 
         return evaluate_in_spark(spark, expression, columns, len(table), result, typed)
 
-    def _features(self, table: pa.Table) -> tuple[pa.Table, dict[str, np.ndarray]]:
+    def _features(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
         data, source, labels = self.data, self.data.source, {}
         for name, expression in data.expressions()[1].items():
             labels[name] = self._evaluate(expression, table, "number")
             Column(f"of label {name}", labels[name]).refuse_rows(
-                flags(labels[name].is_null()), "are null", "Drop those rows with source.where."
+                flags(labels[name].is_null()) & (not data.null_labels),
+                "are null",
+                "Drop those rows with source.where. With model.tasks, a null leaves the row out of that task alone.",
             )
         times = pa.repeat(day_span(date(2000, 1, 1), source.timezone)[0], len(table))
         if source.time:
@@ -151,9 +146,15 @@ class Sample:
         while ready := ready_to_fit(data):
             evaluation = Evaluation(data, table, past, self.decimals, labels)
             data = data.with_fitted({name: self._fit(evaluation, name) for name in ready})
-        return Evaluation(data, table, past, self.decimals, labels).stored(), {
-            name: own.to_numpy() for name, own in labels.items()
-        }
+        kept = {name: Column.of(table, name).array for name in source.keep}
+        evaluation = Evaluation(data, table, past, self.decimals, labels)
+        found = evaluation.stored(), pa.table(labels | kept)
+        if not source.samples:
+            return found
+        if not (samples := evaluation.holds(source.samples)).any():  # as a count of earlier events well may
+            self.warnings.append(f"{source.samples} holds for no row of the sample, so these figures are of all rows.")
+            return found
+        return found[0].filter(samples), found[1].filter(samples)
 
     def _fit(self, evaluation: Evaluation, name: str) -> Fitted:
         try:

@@ -23,7 +23,7 @@ def plan_of_buckets(buckets: int, memories: list[int]) -> dict[str, Any]:
 def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[int]) -> dict[str, Any]:
     """Of `model`, or else the champion, the newest version or, before there is one, the pipeline file."""
     environment.require_scoring()
-    from trainer.models.base import build_model
+    from trainer.models.building import build_model
     from trainer.serving.dense import module_of, weight_bytes
     from trainer.serving.placement import place
     from trainer.serving.precision import RowFormat
@@ -37,7 +37,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
     else:
         assert pipeline
         features, precision = pipeline.data, pipeline.export.precision
-        module = build_model(pipeline.model.type, pipeline.model.model_extra or {}, features, pipeline.path)
+        module = build_model(pipeline.model, pipeline.possible_tasks, features, pipeline.path)
     if pipeline and "precision" in pipeline.export.model_fields_set and pipeline.export.precision != precision:
         model, precision = f"{model}, if exported again", pipeline.export.precision
     placement = place(features, RowFormat(precision, module.table_dim), weight_bytes(module), memories)

@@ -33,7 +33,7 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         "store": str(store.root),
         "days": [
             {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
-            for day, (state, reason) in _states(data, stored, Verdicts(store, data.name, data.source.gaps)).items()
+            for day, (state, reason) in _states(data, stored, Verdicts.on(store, data)).items()
             if day in days
         ],
         "day": newest and str(newest.day),
@@ -87,6 +87,12 @@ def _figures(manifest: Manifest | None) -> dict[str, Any]:
     return {
         "rows": manifest.expired_rows or manifest.rows,
         "rejects": manifest.rejected,
+        **({"duplicates": manifest.duplicates} if manifest.duplicates else {}),
+        **(
+            {"open": opened}
+            if (opened := {n: manifest.columns[n].missing for n in manifest.outcomes if manifest.rows})
+            else {}
+        ),
         "tables": table_figures(manifest),
     }
 

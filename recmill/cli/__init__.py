@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from recmill import environment
-from recmill.cli import daily, gates, scoring, starting
+from recmill.cli import comparing, daily, forgetting, gates, scoring, semantic, starting, streaming
 
 app = typer.Typer(
     help="From raw event logs to a registered recommendation model, from one pipeline file. Try: recmill demo",
@@ -22,12 +22,24 @@ app.add_typer(data_app, name="data", rich_help_panel="Starting")
 function: Callable[..., None]
 for function in (starting.demo, starting.init, starting.check):
     app.command(rich_help_panel="Starting")(function)
-for function in (daily.run, daily.fg, daily.train, daily.evaluate, daily.status, daily.gc, daily.ui):
+for function in (
+    daily.run,
+    daily.fg,
+    daily.train,
+    daily.evaluate,
+    streaming.stream,
+    daily.status,
+    daily.gc,
+    forgetting.forget,
+    daily.ui,
+):
     app.command("eval" if function is daily.evaluate else None, rich_help_panel="Every day")(function)
-for function in (gates.ready, gates.quality, gates.accept, gates.promote, gates.rollback):
+for function in (gates.ready, gates.quality, gates.accept, gates.promote, gates.rollback, comparing.compare):
     app.command(rich_help_panel="Gates")(function)
 for function in (scoring.predict, scoring.serve, scoring.score, scoring.export, scoring.refresh, scoring.shard_plan):
     app.command(rich_help_panel="Scoring")(function)
+for function in (scoring.recommend, semantic.semantic_ids):
+    app.command(rich_help_panel="Retrieval")(function)
 data_app.command()(starting.get)
 
 

@@ -28,6 +28,10 @@ Model = Annotated[
 MEMORY = "What the model may take of each device, in GiB or with a unit."
 Memory = Annotated[str | None, typer.Option(metavar="80,40,40", help=f"Shard the tables. {MEMORY}")]
 Devices = Annotated[str | None, typer.Option(metavar="cuda:0,cpu", help="The device of each shard.")]
+Ranker = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Order what is retrieved by this model's champion, or by a URI's model."),
+]
 
 
 def export(
@@ -42,6 +46,9 @@ def export(
         typer.Option(metavar="KIND", help="module, export (torch.export) or aot (AOTInductor).", show_default="module"),
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write it here, and register nothing.")] = None,
+    streamed: Annotated[
+        bool, typer.Option("--stream", help="Take the stream's checkpoint. It needs --output.")
+    ] = False,
     overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -49,7 +56,7 @@ def export(
     """Export a checkpoint, check it on real rows, and register it as the next version."""
     with command(as_json, verbose) as result:
         chosen = [f"export.{key}={value}" for key, value in (("precision", precision), ("dense", dense)) if value]
-        result |= commands.export(commands.load(file, [*(overrides or ()), *chosen]), checkpoint, output)
+        result |= commands.export(commands.load(file, [*(overrides or ()), *chosen]), checkpoint, output, streamed)
 
 
 def refresh(
@@ -81,6 +88,28 @@ def predict(
         result |= commands.predict(commands.load(file, overrides), source, target, model, memory, devices)
 
 
+def recommend(
+    file: File,
+    source: Annotated[str, typer.Option("--input", metavar="FILE", help="A row for each user: CSV, JSON or parquet.")],
+    target: Annotated[str, typer.Option("--output", metavar="PATH", help="The parquet file to write.")],
+    k: Annotated[int, typer.Option("--k", "-k", min=1, help="How many items each user gets.")] = 10,
+    exclude: Annotated[str | None, typer.Option(metavar="COLUMN", help="Has each user's items to leave out.")] = None,
+    separator: Annotated[str, typer.Option(help="Between those items, where they are one text.")] = "|",
+    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Overrule retrieval.exclude_seen.")] = False,
+    ranker: Ranker = None,
+    model: Model = None,
+    memory: Memory = None,
+    devices: Devices = None,
+    overrides: Set = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Recommend items to each user in a file, with a retrieval model's champion."""
+    with command(as_json, verbose) as result:
+        pipeline, asked = commands.load(file, overrides), (k, exclude, separator, keep_seen, ranker)
+        result |= commands.recommend(pipeline, source, target, *asked, model, memory, devices)
+
+
 def score(
     file: File,
     date: Date = None,
@@ -109,16 +138,17 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     alias: Annotated[str | None, typer.Option(help="The alias to follow.", show_default="champion")] = None,
     model: Model = None,
+    ranker: Ranker = None,
     memory: Memory = None,
     devices: Devices = None,
     token: Annotated[str | None, typer.Option(envvar="RECMILL_TOKEN", help="A bearer token to ask for.")] = None,
     overrides: Set = None,
     verbose: Verbose = False,
 ) -> None:
-    """Score over HTTP with the champion, and with each new one as it comes."""
+    """Score or recommend over HTTP with the champion, and with each new one as it comes."""
     with command(False, verbose):
         pipeline = commands.load_optional(file, overrides)
-        commands.serve(pipeline, model, alias, memory, devices, host, port, token)
+        commands.serve(pipeline, model, alias, memory, devices, host, port, token, ranker)
 
 
 def shard_plan(

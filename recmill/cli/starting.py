@@ -15,10 +15,16 @@ from recmill.cli.frame import (
     command,
 )
 
+DATA_SETS = "movietweetings, movielens, kuairand, criteo, yambda, yambda-5b or yambda-simulated."
+
 
 def demo(
     folder: Annotated[Path, typer.Argument(help="Where to put the shop's files.")] = Path("recmill-demo"),
     data_only: Annotated[bool, typer.Option("--data-only", help="Write the logs and the pipeline, and stop.")] = False,
+    recommend: Annotated[
+        bool, typer.Option("--recommend", help="Also retrieve items for a user, and rank them.")
+    ] = False,
+    stream: Annotated[bool, typer.Option("--stream", help="Also learn a new item from a mock Kafka.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -26,21 +32,38 @@ def demo(
     with command(as_json, verbose) as result:
         from recmill.demo import run_demo
 
-        result |= run_demo(folder, verbose, data_only)
+        result |= run_demo(folder, verbose, data_only, recommend, stream)
 
 
 def init(
-    data: Annotated[str, typer.Argument(metavar="FILE", help="Events: a file, folder or glob. It may hold {dt}.")],
+    data: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE]", help="Events: a file, folder or glob. It may hold {dt}.", show_default=False),
+    ] = None,
     output: Annotated[Path, typer.Option(help="The pipeline file to write.")] = Path("pipeline.yaml"),
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of event times.")] = None,
+    from_tzrec: Annotated[
+        Path | None, typer.Option(metavar="CONFIG", help="Convert this TorchEasyRec configuration. FILE is optional.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Profile a data file and draft a pipeline for it."""
+    """Profile a data file and draft a pipeline for it, or convert a TorchEasyRec configuration."""
     with command(as_json) as result:
-        from recmill.init import draft_pipeline
+        from features.errors import RecmillError
 
-        result |= draft_pipeline(data, output, label, time)
+        if from_tzrec and label:
+            raise RecmillError("--label does not go with --from-tzrec: the labels are the configuration's.")
+        if from_tzrec:
+            from recmill.tzrec.convert import convert_config
+
+            result |= convert_config(from_tzrec, data, output, time)
+        elif data:
+            from recmill.init import draft_pipeline
+
+            result |= draft_pipeline(data, output, label, time)
+        else:
+            raise RecmillError("Name a FILE of events, or a configuration with --from-tzrec.")
 
 
 def check(
@@ -64,7 +87,7 @@ def check(
 
 
 def get(
-    name: Annotated[str, typer.Argument(help="movietweetings, kuairand or criteo.", show_default=False)],
+    name: Annotated[str, typer.Argument(help=DATA_SETS, show_default=False)],
     folder: Annotated[Path | None, typer.Option("--to", help="Where to put it.", show_default="data/NAME")] = None,
     mirror: Annotated[str | None, typer.Option(metavar="URL", help="Fetch the same files from here instead.")] = None,
     as_json: Json = False,

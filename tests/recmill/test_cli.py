@@ -82,7 +82,7 @@ def test_spark_submit_on_separate_executors(tmp_path):
 @pytest.mark.slow
 def test_the_demo_and_what_it_says_to_type_next(tmp_path):
     (tmp_path / "features.py").write_text("raise SystemExit('a file of the user, which Spark must not import')")
-    done = recmill_command("demo", cwd=tmp_path)
+    done = recmill_command("demo", "--recommend", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert not NOISE.search(done.stdout + done.stderr)
     assert "simulated shop: 140,000 impressions over 14 days" in done.stdout
@@ -91,8 +91,13 @@ def test_the_demo_and_what_it_says_to_type_next(tmp_path):
     ui, *others = (
         shlex.split(line, comments=True)[1:] for line in re.findall(r"^  recmill .*", done.stdout, re.MULTILINE)
     )
-    rerun, scoring = (json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in others)
+    rerun, scoring, recommended = (
+        json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in others
+    )
     assert (rerun["version"], rerun["trained_rows"], scoring["rows"]) == (2, 130_000, 10_000)
+    assert (recommended["rows"], recommended["ranker"]) == (1, "models:/shop@champion")
+    chances = re.findall(r"^ +\d +sku-\d+ +\w+ +sku-\d+ +\w+ +\d+ +(0\.\d\d) *$", done.stdout, re.MULTILINE)
+    assert len(chances) == 8 and chances == sorted(chances, reverse=True)
 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -3,12 +3,14 @@
 import io
 import tarfile
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pyarrow.parquet as pq
 import pytest
 
 from recmill import RecmillError
-from recmill.examples.datasets import get_dataset
+from recmill.examples.datasets import get_dataset, write_ten_core
 from tests.project import DAY1, key
 
 MOVIES = {"/ratings.dat": b"1::0001::9::1365029107\n", "/movies.dat": b"0001::A Film (1999)::Drama|War\n"}
@@ -73,10 +75,38 @@ def test_kuairand(server, project):
     }
     files["/KuaiRand-Pure.tar.gz"] = archive(members)
     fetched("kuairand", project, url)
+    assert (project.folder / "tasks.yaml").exists()
     assert not [*project.folder.parent.rglob("stray.txt")]
     project.fg()
     assert project.rows()["dt"] == ["2022-04-25", "2022-04-26", "2022-04-26"]
     assert project.rows()["tag__key"][0] == [key(8), key(9)]
+
+
+def test_movielens(server, project):
+    files, url = server
+    members = {
+        "ratings.dat": "1::7::5::978300760\n1::8::3::978300761\n1::8::2::978300762\n",
+        "users.dat": "1::F::1::10::48067\n",
+        "movies.dat": "7::Misérables, Les (1995)::Drama\n8::Heat (1981)::Crime|Drama\n",
+        "README": "Its terms",
+    }
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as packed:
+        for name, text in members.items():
+            packed.writestr(f"ml-1m/{name}", text.encode("latin-1"))
+    files["/ml-1m.zip"] = content.getvalue()
+    fetched("movielens", project, url)
+    project.fg(day=DAY1)
+    assert project.rows()["liked"] == [1, 0]
+    assert project.store.fit(project.manifest(DAY1).fit).values["year"].words == ["1981", "1995"]
+
+
+def test_the_ten_core_drops_whoever_is_left_with_too_few(tmp_path):
+    core = [(user, item, 3) for user in range(10) for item in range(10)]
+    # Film 10 has nine good ratings and one by user 10, who has ten only while film 11 counts.
+    fringe = [*((user, 10, 5) for user in range(9)), (9, 10, 2), *((10, item, 4) for item in range(2, 12))]
+    (tmp_path / "ratings.dat").write_text("".join(f"{u}::{i}::{rating}::0\n" for u, i, rating in core + fringe))
+    write_ten_core(tmp_path / "ratings.dat", tmp_path / "core.parquet")
+    assert sorted(tuple(row.values())[:3] for row in pq.read_table(tmp_path / "core.parquet").to_pylist()) == core
 
 
 def test_criteo_says_where_to_get_it(server, project, capsys):
@@ -93,6 +123,7 @@ def test_criteo_says_where_to_get_it(server, project, capsys):
         ("movietweetings", {"/ratings.dat": MOVIES["/ratings.dat"]}, "movies.dat: HTTP Error 404"),
         ("movietweetings", MOVIES | {"promised more": 9}, "ended after 23 of 32 bytes"),
         ("movietweetings", MOVIES | {"/movies.dat": b"<html>Sign in</html>"}, "is not the data set"),
+        ("movielens", {"/ml-1m.zip": b"<html>"}, "is not the data set"),
         ("kuairand", {"/KuaiRand-Pure.tar.gz": b"<html>"}, "is not the data set"),
     ],
 )

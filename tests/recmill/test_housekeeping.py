@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -97,6 +98,14 @@ def test_gc_removes_leftovers_and_nothing_of_the_users(built, shop):
     assert [name for name in strays + users if (shop.folder / "store" / name).exists()] == users
     assert shop.rows() == built.rows()
     assert (shop.owners(nth(19), "user") == built.owners(nth(19), "user")).all()
+
+
+def test_gc_removes_a_scoring_jobs_files_once_they_have_lain_for_a_day(shop):
+    names = ["_staging-0123456789ab", "_staging-ba9876543210", "_staging-mine"]
+    for name, hours in zip(names, (25, 23, 25), strict=True):
+        os.utime(shop.write(f"store/scores/{name}/x.parquet", "x"), (time.time() - 3600 * hours,) * 2)
+    assert shop.gc(dry_run=True)["files"] == shop.gc()["files"] == 1
+    assert sorted(own.name for own in (shop.folder / "store/scores").iterdir()) == names[1:]
 
 
 def test_after_an_interrupted_gc_the_next_job_removes_the_expired_rows(shop, monkeypatch):

@@ -8,19 +8,22 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
+from benchmarks import retrieval
+from benchmarks.quality import beside_its_data
 from recmill.examples import place_pipeline
 from tests.oracles import assert_torchrec_agrees
 from tests.project import Project, recmill_command
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.lengthy]
 
 
 def run(folder, data, pipeline, *arguments):
     folder.mkdir(exist_ok=True)
     project = Project(folder)
     shutil.copytree(
-        data, folder, dirs_exist_ok=True, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("store", "ml*")
+        data, folder, dirs_exist_ok=True, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns("store*", "ml*")
     )
     folder.chmod(0o700)
     project.path.write_text(pipeline)
@@ -79,3 +82,41 @@ def test_criteo(real_data, tmp_path):
     assert result["metrics"]["auc"] >= 0.72
     scores = predicted(project, tmp_path / "train.t*")["score"][-result["eval_rows"] :]
     np.testing.assert_allclose(scores, project.holdout_scores(result)["score"], rtol=0, atol=1e-5)
+
+
+@pytest.fixture
+def in_session(spark, real_data, tmp_path):
+    """An example among its data, with its features built."""
+
+    def built(name, **days):
+        project = Project(tmp_path)
+        project.path.unlink()
+        file = beside_its_data(name, real_data(name.partition("_")[0]), tmp_path)
+        project.configure(**yaml.safe_load(file.read_text())).fg(**days)
+        return project
+
+    return built
+
+
+def test_movielens_reaches_the_published_figures(in_session):
+    project = in_session("movielens", day="2003-02-28")
+    assert project.manifest("2003-02-28").rows == 739_012
+    for kind in ("deepfm", "dcn_v2"):
+        assert project.train(f"model.type={kind}", restart=True)["metrics"]["auc"] >= 0.897
+
+
+def test_dssm_beats_the_published_bpr_on_movielens(spark, real_data, tmp_path):
+    (found,) = retrieval.measured(
+        real_data("movielens"), tmp_path, ["dssm"], ["train.epochs=3", "features.seen.length=1"]
+    )
+    assert found["rows"] == 834_449
+    assert found["recall_at_10"] > 0.1725 and found["ndcg_at_10"] > 0.2407
+
+
+def test_three_tasks_on_kuairand_beat_logistic_regression(in_session):
+    metrics = in_session("kuairand_tasks").train("train.score_days=false")["metrics"]
+    assert metrics["auc/click"] >= 0.742 and metrics["auc/long_view"] > 0.7285 and metrics["auc/like"] > 0.7830
+
+
+def test_rates_on_movietweetings_beat_logistic_regression(in_session):
+    assert in_session("movietweetings_rates").train("train.score_days=false")["metrics"]["auc"] > 0.7685

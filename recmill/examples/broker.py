@@ -1,0 +1,61 @@
+"""A stand-in for Kafka on 127.0.0.1: librdkafka's mock cluster, which speaks the real protocol to any process.
+
+It lives in this process, and keeps only the newest 5 MB of each partition.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+import confluent_kafka
+
+_POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+_SIGNATURES = {
+    "conf_new": (_POINTER,),
+    "conf_set": (_INT, _POINTER, _TEXT, _TEXT, _TEXT, ctypes.c_size_t),
+    "new": (_POINTER, _INT, _POINTER, _TEXT, ctypes.c_size_t),
+    "destroy": (None, _POINTER),
+    "mock_cluster_new": (_POINTER, _POINTER, _INT),
+    "mock_cluster_destroy": (None, _POINTER),
+    "mock_cluster_bootstraps": (_TEXT, _POINTER),
+    "mock_topic_create": (_INT, _POINTER, _TEXT, _INT, _INT),
+    "mock_broker_set_down": (_INT, _POINTER, _INT),
+    "mock_broker_set_up": (_INT, _POINTER, _INT),
+}
+
+
+class Broker:
+    def __init__(self, topic: str = "events", partitions: int = 4) -> None:
+        # confluent-kafka has no Python names for the cluster's controls, so they are found through its extension.
+        library = ctypes.CDLL(str(Path(confluent_kafka.cimpl.__file__)))
+        self._calls = {name: getattr(library, f"rd_kafka_{name}") for name in _SIGNATURES}
+        for name, (result, *arguments) in _SIGNATURES.items():
+            self._calls[name].restype, self._calls[name].argtypes = result, arguments
+        settings = self._calls["conf_new"]()
+        self._calls["conf_set"](settings, b"log_level", b"0", None, 0)
+        self._handle = self._calls["new"](0, settings, None, 0)
+        self._cluster = self._calls["mock_cluster_new"](self._handle, 1)
+        self._calls["mock_topic_create"](self._cluster, topic.encode(), partitions, 1)
+        self.topic, self.address = topic, self._calls["mock_cluster_bootstraps"](self._cluster).decode()
+        self._producer = confluent_kafka.Producer(
+            {"bootstrap.servers": self.address, "log_level": 0, "max.in.flight": 1, "queue.buffering.max.messages": 0}
+        )
+
+    def send(self, messages: Iterable[tuple[int, bytes | None]], timestamp: int = 0) -> None:
+        """Each with its partition. `timestamp` is in milliseconds, and by default now."""
+        for partition, message in messages:
+            self._producer.produce(self.topic, message, partition=partition, timestamp=timestamp)
+        if self._producer.flush(60):
+            raise TimeoutError("The mock broker does not take messages.")
+
+    def set_up(self, up: bool) -> None:
+        self._calls["mock_broker_set_up" if up else "mock_broker_set_down"](self._cluster, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._producer.close()
+        self._calls["mock_cluster_destroy"](self._cluster)
+        self._calls["destroy"](self._handle)

@@ -1,0 +1,45 @@
+# MovieLens-1M, by Harper and Konstan of GroupLens (for research only): which film will a user rate next?
+# The model is that of HSTU's paper, and each user's last event is the test. The paper's 101 epochs give way to 25 at
+# higher rates, which were chosen on the event before the last (`validation: true` in the split).
+#   recmill run next_item.yaml
+#   recmill train next_item.yaml --set name=sasrec --set model.type=sasrec
+name: movielens_next_item
+store: store_next_item
+
+source:
+  path: ratings.dat*
+  format: csv
+  delimiter: "::"
+  columns: [user, item, rating, ts]
+  time: ts
+
+labels:
+  rated: rating > 0
+
+features:
+  user: {type: id, zch: {size: 16384}}
+  item: {type: id, zch: {size: 8192}}
+  seen: {type: timeline, input: item, by: user, length: 200, refresh: event, ties: source_order, parts: 1}
+
+catalogue: item
+
+retrieval:
+  user: user
+  features: [seen]
+  exclude_seen: true
+  negatives: {uniform: 512}
+
+model:
+  type: hstu
+  embedding_dim: 50
+  layers: 2
+  temperature: 0.07
+  groups: {user: [seen]}      # without the user's id
+
+train:
+  split: {type: last_event, by: user}
+  batch_size: 32              # sequences
+  epochs: 25
+  dense_optimizer: {type: adamw, lr: 0.003, betas: [0.9, 0.98]}
+  sparse_optimizer: {lr: 0.25}
+  schedule: {type: cosine, steps: 6800, floor: 0.03}

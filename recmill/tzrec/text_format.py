@@ -1,0 +1,114 @@
+"""Reads protobuf's text format. protobuf's own reader needs a schema, which changes with each TorchEasyRec release."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from features.errors import RecmillError, quoted
+from recmill.tzrec.message import Message, Scalar
+
+DEEPEST = 50
+_TOKEN = re.compile(
+    r"""(?P<gap>\s+|\#.*)|(?P<text>"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')|(?P<word>[-+.\w]+)|(?P<mark>.)"""
+)
+_ESCAPE = re.compile(rb"\\(?:([0-3]?[0-7]{1,2})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|(.))")
+_LETTERS = dict(zip(b"abfnrtv\\'\"?", b"\a\b\f\n\r\t\v\\'\"?", strict=True))
+_CLOSING = {"{": "}", "<": ">"}
+
+
+@dataclass(frozen=True)
+class _Token:
+    kind: str
+    text: str
+    line: int
+
+
+def read_config(path: Path) -> Message:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"), str(path))
+    except OSError as error:
+        raise RecmillError(f"Cannot read the configuration {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise RecmillError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse(text: str, file: str) -> Message:
+    if text.lstrip().startswith("{"):
+        raise RecmillError(f"{file}, line 1: this looks like JSON. Give the text form, pipeline.config in model_dir.")
+    root = Message("", 1, file)
+    _Parser(text, file).fill(root, "", 0)
+    return root
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    octal, byte, short, long, letter = match.groups()
+    if letter:
+        return bytes([_LETTERS[letter[0]]]) if letter[0] in _LETTERS else match[0]
+    return chr(int(short or long, 16)).encode() if short or long else bytes([int(octal, 8) if octal else int(byte, 16)])
+
+
+class _Parser:
+    def __init__(self, text: str, file: str) -> None:
+        self.file, self.tokens, line = file, deque[_Token](), 1
+        for match in _TOKEN.finditer(text):
+            if match.lastgroup != "gap":
+                self.tokens.append(_Token(match.lastgroup or "", match[0], line))
+            line += match[0].count("\n")
+        self.tokens.append(_Token("end", "", self.tokens[-1].line if self.tokens else 1))
+
+    def fill(self, message: Message, closing: str, depth: int) -> None:
+        while not self._skip(closing):
+            if self.tokens[0].kind == "end":
+                raise message.error(f'the block that opens here has no "{closing}".')
+            if not self.tokens[0].text.isidentifier():
+                raise self._unexpected("the name of a field")
+            name, colon = self.tokens.popleft(), self._skip(":")
+            if not colon and self.tokens[0].text not in ("[", *_CLOSING):
+                raise self._unexpected(f'":" or "{{" after {name.text}')
+            if not self._skip("["):
+                self._value(message, name, depth)
+            elif not self._skip("]"):
+                self._value(message, name, depth)
+                while not self._skip("]"):
+                    if not self._skip(","):
+                        raise self._unexpected(f'"," or "]" in the list of {name.text}')
+                    self._value(message, name, depth)
+            _ = self._skip(",") or self._skip(";")
+
+    def _value(self, message: Message, name: _Token, depth: int) -> None:
+        token = self.tokens[0]
+        if token.text in _CLOSING:
+            if depth == DEEPEST:
+                raise RecmillError(f"{self.file}, line {token.line}: blocks are nested over {DEEPEST} deep.")
+            child = Message(name.text, name.line, self.file, message)
+            message.fields.append(child)
+            self.fill(child, _CLOSING[self.tokens.popleft().text], depth + 1)
+        elif token.kind == "word" and self.tokens[1].text not in (":", "{"):
+            message.fields.append(Scalar(name.text, name.line, self.tokens.popleft().text, False))
+        elif token.kind == "text":
+            message.fields.append(Scalar(name.text, name.line, self._joined_text(), True))
+        else:
+            raise self._unexpected(f"a value for {name.text}")
+
+    def _joined_text(self) -> str:
+        """Escapes stand for bytes: protobuf writes one Chinese character as three of them."""
+        line, raw = self.tokens[0].line, b""
+        try:
+            while self.tokens[0].kind == "text":
+                raw += _ESCAPE.sub(_unescaped, self.tokens.popleft().text[1:-1].encode())
+            return raw.decode()
+        except ValueError:
+            raise RecmillError(f"{self.file}, line {line}: the escapes in this text do not make UTF-8.") from None
+
+    def _skip(self, mark: str) -> bool:
+        found = self.tokens[0].text == mark
+        if found:
+            self.tokens.popleft()
+        return found
+
+    def _unexpected(self, wanted: str) -> RecmillError:
+        token = self.tokens[0]
+        found = {"": "the end of the file", **dict.fromkeys("'\"", "a quote that is not closed")}.get(token.text)
+        found = found or quoted(token.text[1:-1] if token.kind == "text" else token.text)
+        return RecmillError(f"{self.file}, line {token.line}: expected {wanted}, not {found}.")

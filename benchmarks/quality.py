@@ -37,12 +37,12 @@ def movietweetings(folder: Path, end: str | None) -> tuple[pd.DataFrame, int]:
     return rows[["label", "user", "movie", "genres"]], round(len(rows) / 5)
 
 
-def kuairand(folder: Path, end: str | None) -> tuple[pd.DataFrame, int]:
+def kuairand(folder: Path, end: str | None, label: str = "is_click") -> tuple[pd.DataFrame, int]:
     days = [pd.read_parquet(day) for day in sorted((folder / "log").iterdir()) if day.name <= f"dt={end or '9999'}"]
     videos = pd.read_csv(folder / "video_features_basic_pure.csv", dtype={"tag": str})
     rows = pd.concat(days).merge(videos, how="left", on="video_id")
     ids = rows[["user_id", "video_id", "author_id", "tab"]].astype(str)
-    return ids.assign(label=rows.is_click, tag=rows.tag.fillna("").str.split(",")), sum(map(len, days[-3:]))
+    return ids.assign(label=rows[label], tag=rows.tag.fillna("").str.split(",")), sum(map(len, days[-3:]))
 
 
 def criteo(folder: Path, end: str | None) -> tuple[pd.DataFrame, int]:
@@ -74,12 +74,18 @@ def logistic_aucs(rows: pd.DataFrame, test_rows: int) -> list[float]:
     return [float(roc_auc_score(labels[-test_rows:], m.decision_function(features[-test_rows:]))) for m in models]
 
 
+def beside_its_data(example: str, data: Path, scratch: Path) -> Path:
+    """A fresh copy of an example, among links to the data's files."""
+    pipeline = place_pipeline(example, scratch)
+    for entry in data.resolve().iterdir():
+        if not (entry.suffix == ".yaml" or entry.name.startswith(("store", "mlflow.db", "mlartifacts"))):
+            (scratch / entry.name).symlink_to(entry)
+    return pipeline
+
+
 def recmill_runs(name: str, data: Path, arguments: list[str], seeds: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
-        pipeline = place_pipeline(name, Path(scratch))
-        for entry in data.resolve().iterdir():
-            if entry.name not in ("pipeline.yaml", "store", "mlflow.db", "mlartifacts"):
-                Path(scratch, entry.name).symlink_to(entry)
+        pipeline = beside_its_data(name, data, Path(scratch))
         command = [sys.executable, "-m", "recmill", "run", str(pipeline), "--restart", "--json", *arguments]
         return [json.loads(subprocess.check_output([*command, f"--set=train.seed={seed}"])) for seed in range(seeds)]
 

@@ -29,7 +29,7 @@ from torchrec.modules.mc_modules import (
 
 from benchmarks.speed.columns import BATCH, BOTTOM, DAY, DIM, IDS, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
 from benchmarks.speed.reading import files_of
-from trainer.embeddings.table import INITIAL_DEVIATION
+from trainer.embeddings.shards import INITIAL_DEVIATION
 from trainer.train_settings import TrainSpec
 
 EVICTION_STEPS = 5

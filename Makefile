@@ -16,7 +16,7 @@ test: setup
 
 test-slow: setup
 	@bash packaging/s3-server.sh || echo "Those tests will be skipped."
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-airflow: setup-airflow
 	$(BIN)/pytest -m airflow

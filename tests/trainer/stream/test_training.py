@@ -123,32 +123,35 @@ def test_each_batch_is_scored_before_it_is_learnt_and_mlflow_gets_that_and_the_l
 
 
 def test_checkpoints_follow_event_time_and_a_slow_one_holds_nothing_up(live, monkeypatch):
-    saved, steps = [], []
+    saved, steps, slow = [], [], None
 
     def save(writer, *given, real=CheckpointWriter.save, **more):
         saved.append(writer.learner.steps)
         record = real(writer, *given, **more)
-        writer.wait()
+        if record.number != slow:
+            writer.wait()
         return record
 
     live.send(live.events(DAY3, DAY4))
     monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 64)
-    with monkeypatch.context() as patch:
-        patch.setattr(CheckpointWriter, "save", save)
-        live.stream("stream.checkpoint.every_event_minutes=720")
+    monkeypatch.setattr(CheckpointWriter, "save", save)
+    live.stream("stream.checkpoint.every_event_minutes=720")
     assert (
         np.diff(saved).tolist() == pytest.approx([1, 12, 12, 12, 11], abs=1.5)
         and len(records(live, live.checkpoints)) == 2
     )
+    last, slow = saved[-1], 2
+    saved.clear()
 
     def write(writer, record, *given, real=CheckpointWriter._write):
-        if record.number == 2:
-            eventually(lambda: len(steps) >= 40)
+        if record.number == slow:  # it lasts until the final step, so every one that falls due meanwhile is left out
+            eventually(lambda: DAILY_STEPS + len(steps) == last)
         real(writer, record, *given)
 
     monkeypatch.setattr(CheckpointWriter, "_write", write)
     monkeypatch.setattr(Learner, "step", lambda *given, real=Learner.step: (steps.append(1), real(*given))[1])
-    assert live.stream(OFTEN, restart=True)["checkpoint"] < 6
+    assert live.stream(OFTEN, restart=True)["checkpoint"] == 3
+    assert saved == [DAILY_STEPS, 50, last]
     assert_each_event_once(live)
 
 

@@ -89,6 +89,8 @@ class RejectLog:
             (day, replace(own, record=NOBODY) if hidden else own)
             for (day, own), hidden in zip(rejects, forgotten, strict=True)
         ]
+        # Rows that one error refused share a message, which quotes the first of them.
+        telling = {own.message for (_, own), hidden in zip(rejects, forgotten, strict=True) if hidden}
         for number, own in groupby(
             sorted(rejects, key=lambda each: (each[0], each[1].position)), key=lambda each: each[0]
         ):
@@ -98,7 +100,9 @@ class RejectLog:
             with (folder / name).create() as file:
                 columns = ("file", "place", "reason", "record")
                 pq.write_table(pa.table({column: [getattr(row, column) for row in rows] for column in columns}), file)
-            files.append(RejectFile(day_of(number), name, len(rows), rows[0].message))
+            first = rows[0]
+            example = f"{first.file}, {first.place}: {first.reason}" if first.message in telling else first.message
+            files.append(RejectFile(day_of(number), name, len(rows), example))
         self.notes.add({key: files})
 
     def files(self) -> list[RejectFile]:

@@ -140,7 +140,7 @@ def assert_forgotten(project):
         assert scores(champion(project), [user]) == scores(champion(project), [stranger])
 
 
-def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project):
+def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys):
     everywhere = {"features", "rejects", "zch", "past", "sides", "outcomes", "checkpoints", "scores"}
     assert traces(project.folder / "store") == everywhere and traces(champion_files(project))
     others, old, rows, snapshot = sorted({*USERS} - {*GONE}), champion(project), project.rows(), project.snapshot()
@@ -182,7 +182,9 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project):
     assert commands.rollback(project.load())["champion"] == 4
     assert_forgotten(project)
     write_day(project, 4)
+    capsys.readouterr()
     project.fg(start=DAY4, end=nth(4), rebuild=True)
+    assert "bad rows" in (said := capsys.readouterr().err) and GONE[0] not in said
     assert project.train()["version"] == commands.promote(project.load(), force=True)["champion"] == 5
     assert_forgotten(project)
     assert project.manifest(nth(4)).rejected == 2
@@ -217,6 +219,10 @@ def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp
         assert_forgotten(live)
         assert live.stream()["trained_rows"] == sum(own["user"] not in GONE for own in events(2))
         assert not traces(live.folder / "store-stream/test") and not traces(champion_files(live))
+
+        # A rollback to the original crowns its copy, which must lose what the stream has taught it.
+        assert live.deltas() and commands.rollback(live.load(), 3)["champion"] == 5
+        assert not live.deltas()
 
 
 def test_what_killed_jobs_left_is_removed_or_named(project):

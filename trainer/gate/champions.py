@@ -91,8 +91,10 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
         registry.tag(version, {"gate": ROLLED_BACK, "gate_reason": f"rolled back to version {target.number}"})
     if target.tags.get("gate") != "passed":
         registry.tag(target, {"gate": "passed", "gate_reason": "by a rollback"})
+    copies = registry.versions({"cleans": str(target.number)})  # one of these may be crowned in its place
     try:
-        remove_deltas(registry.export(target).files)  # a stream may have taught it the bad days
+        for version in (target, *copies):
+            remove_deltas(registry.export(version).files)  # a stream may have taught it the bad days
     except OSError as error:
         raise RecmillError(f"Cannot remove the deltas of version {target.number}: {error}. Run this again.") from None
     target = crown(pipeline, target)

@@ -95,6 +95,12 @@ def test_rows_of_an_excluded_day_or_from_before_the_start_do_not_come_back_as_th
     assert taught["buy"] == Counter(clicked)
 
 
+def test_a_task_that_waits_gets_its_report(late):
+    late.train("model={type: deepfm, label: buy}", "tracking.report=true", end=nth(4))
+    (page,) = late.folder.rglob("report.html")
+    assert 'alt="calibration"' in page.read_text()
+
+
 def test_a_day_that_was_built_otherwise_does_not_come_back_either(late, taught, capsys):
     old = late.manifest(nth(1))
     features = old.spec["features"] | {"user": old.spec["features"]["user"] | {"default": "nobody"}}

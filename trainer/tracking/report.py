@@ -79,7 +79,7 @@ def write_report(folder: Path, found: Findings) -> list[Path]:
 
 def _some_rows(path: Path, tasks: Tasks) -> tuple[np.ndarray, np.ndarray]:
     """The labels and scores of those that count for the main task."""
-    file, own = pq.ParquetFile(path), tasks.main.columns
+    file, own = pq.ParquetFile(path), [name for name in tasks.main.columns if name not in tasks.dues]
     stored = [
         f"input_{name}" if f"input_{name}" in file.schema.names and name.startswith("score") else name for name in own
     ]

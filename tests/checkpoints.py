@@ -1,7 +1,9 @@
 """Reads checkpoints as docs/store.md describes them."""
 
 import json
+from contextlib import contextmanager
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -41,3 +43,13 @@ def at_step(monkeypatch, step, action):
         return real(learner, *arguments)
 
     monkeypatch.setattr(Learner, "step", stepping)
+
+
+@contextmanager
+def interrupted_at(monkeypatch, step):
+    def stop():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        at_step(patch, step, stop)
+        yield patch

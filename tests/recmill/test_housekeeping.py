@@ -49,8 +49,7 @@ def built(spark, tmp_path_factory):
 
 @pytest.fixture
 def shop(built, tmp_path):
-    shutil.copytree(built.folder, tmp_path, dirs_exist_ok=True)
-    return Project(tmp_path).configure(**built.sections)
+    return built.copy_to(tmp_path)
 
 
 def size_of(project):

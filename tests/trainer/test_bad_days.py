@@ -15,7 +15,7 @@ from recmill import RecmillError, commands
 from recmill.cli import app
 from recmill.day_checks import accept, check_quality
 from tests.checkpoints import assert_same, checkpoint
-from tests.project import DAY1, DAY2, DAY3, DAY4, Project, nth
+from tests.project import DAY1, DAY2, DAY3, DAY4, nth
 from tests.shop_days import half_the_rows, shuffled_labels, spoil, with_column, write_day
 from trainer.tracking.registry import Registry, connected
 
@@ -25,11 +25,9 @@ DAY5, DAY6 = nth(4), nth(5)
 @pytest.fixture(scope="module")
 def stores(built, tmp_path_factory):
     """Six days. `bad` has shuffled labels on the fourth."""
-    sound = Project(shutil.copytree(built.folder, tmp_path_factory.mktemp("days") / "sound")).configure(
-        **built.sections
-    )
+    sound = built.copy_to(tmp_path_factory.mktemp("days") / "sound")
     write_day(sound, 4), write_day(sound, 5), sound.fg()
-    bad = Project(shutil.copytree(sound.folder, sound.folder.with_name("bad"))).configure(**built.sections)
+    bad = sound.copy_to(sound.folder.with_name("bad"))
     spoil(bad, DAY4, shuffled_labels), bad.fg(day=DAY4)
     return {"sound": sound, "bad": bad}
 
@@ -37,7 +35,7 @@ def stores(built, tmp_path_factory):
 @pytest.fixture
 def begun(stores, tmp_path):
     def begin(kind, *overrides):
-        project = Project(shutil.copytree(stores[kind].folder, tmp_path / kind)).configure(**stores[kind].sections)
+        project = stores[kind].copy_to(tmp_path / kind)
         assert daily(project, DAY3, *overrides)["promoted"]
         return project
 
@@ -103,7 +101,7 @@ def test_what_was_learnt_of_a_broken_day_is_unlearnt_when_it_is_mended(begun, st
 
 @pytest.mark.parametrize("crowned", [False, True])
 def test_a_shuffled_day_from_before_any_good_champion_is_found_in_hindsight(stores, tmp_path, crowned):
-    project = Project(shutil.copytree(stores["bad"].folder, tmp_path / "bad")).configure(**stores["bad"].sections)
+    project = stores["bad"].copy_to(tmp_path / "bad")
     project.train(end=DAY4)
     assert commands.promote(project.load("promote.min_auc=0.6"), force=crowned)["promoted"] is crowned
     refused = daily(project, DAY5)

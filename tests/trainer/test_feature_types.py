@@ -12,6 +12,7 @@ import recmill
 from features.feature_set import FeatureSet
 from recmill import RecmillError
 from tests.pipelines import STATELESS, random_rows, write_files
+from tests.planted_tasks import model_of
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
 from trainer.examples import Examples
 
@@ -27,10 +28,6 @@ def shop(project, features, days):
     project.write("log.parquet", table := pa.Table.from_pylist(random_rows(0, 200 * days, days)))
     project.configure(source={"path": "log.parquet", "time": "ts"}, features=features, train={"batch_size": 32})
     return table
-
-
-def model_of(project, result):
-    return recmill.load_model(f"models:/test/{result['version']}", project.load().tracking_uri)
 
 
 def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):

@@ -12,16 +12,14 @@ from pyarrow import csv
 
 import recmill
 from recmill import RecmillError, commands
-from tests.project import DAY4, Project, recmill_command
+from tests.project import DAY4, recmill_command
 from trainer.tracking.registry import Registry
 
 
 @pytest.fixture(scope="module")
 def trained(built, tmp_path_factory):
     """A champion whose store and source are gone, the raw holdout, and the trainer's own score for each row."""
-    project = Project(shutil.copytree(built.folder, tmp_path_factory.mktemp("scoring") / "shop")).configure(
-        **built.sections
-    )
+    project = built.copy_to(tmp_path_factory.mktemp("scoring") / "shop")
     scored = project.holdout_scores(project.train()).sort_by("__row_id")
     commands.promote(project.load())
     raw = pq.read_table(project.folder / f"events/{DAY4}")

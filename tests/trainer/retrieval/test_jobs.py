@@ -5,7 +5,7 @@ import pytest
 
 from features.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import assert_same, at_step, checkpoint
+from tests.checkpoints import assert_same, checkpoint, interrupted_at
 from tests.planted_tasks import model_of
 from tests.planted_tastes import FEATURES, LISTED, SHELVES, events, sku
 from tests.project import DAY1, DAY2, DAY3, DAY4, key
@@ -28,11 +28,7 @@ def test_a_tree_that_is_interrupted_or_trained_day_by_day_is_the_same(tastes, mo
     settings = ["model.type=tdm", "model.depth=3", "train.batch_size=100", "train.checkpoint.every_steps=2"]
     whole = tastes.train(*settings, "name=whole")
 
-    def stop():
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        at_step(patch, 4, stop)
+    with interrupted_at(monkeypatch, 4):
         tastes.train(*settings, end=DAY2)
     assert tastes.train(*settings)["metrics"] == whole["metrics"]
     assert_same(checkpoint(tastes), checkpoint(tastes, "whole"))

@@ -14,15 +14,12 @@ import recmill
 from features.times import Days
 from features.zch.layout import Layout
 from recmill import RecmillError, commands
+from tests.planted_tasks import model_of
 from tests.project import DAY2, DAY3, DAY4
 from trainer.embeddings.blocks import Block
 from trainer.export import tables, writing
 from trainer.serving.precision import RowFormat
 from trainer.tracking.registry import Registry
-
-
-def model_of(project, result):
-    return recmill.load_model(f"models:/test/{result['version']}", project.load().tracking_uri)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])

@@ -1,18 +1,10 @@
 import pytest
-import torch
 
 from recmill import commands
 from recmill.examples.broker import Broker
 from tests.project import DAY3
 from tests.streams import Streamed
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+from tests.trainer.models.conftest import one_thread  # noqa: F401
 
 
 @pytest.fixture

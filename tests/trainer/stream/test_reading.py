@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from features.errors import RecmillError
-from tests.checkpoints import at_step
+from tests.checkpoints import interrupted_at
 from tests.project import DAY2, DAY3, DAY_ROWS, MIDNIGHT
 from tests.serving import eventually
 from trainer.stream import kafka
@@ -213,11 +213,7 @@ def test_a_bad_message_goes_to_the_rejects_and_takes_no_other_with_it(live, monk
         messages.insert(10 * number + 3, message)
     live.broker.send((1, message) for message in messages)
 
-    def die():
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        at_step(patch, 48 + 4, die)
+    with interrupted_at(monkeypatch, 48 + 4) as patch:
         patch.setattr("trainer.stream.running.CHUNK_ROWS", 64)
         live.stream("stream.publish_seconds=0.0001")
     assert live.rejects()

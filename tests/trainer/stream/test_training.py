@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import recmill
 from features.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import assert_same, at_step, checkpoint, records
+from tests.checkpoints import assert_same, at_step, checkpoint, interrupted_at, records
 from tests.project import DAY3, DAY4, DAY_ROWS, key
 from tests.serving import eventually
 from trainer.loop.checkpoint import CheckpointWriter
@@ -52,12 +52,8 @@ def test_after_crashes_it_ends_with_the_very_weights_of_an_unbroken_stream(live,
     live.stream(OFTEN)
     unbroken = checkpoint(live, live.checkpoints)
 
-    def die(*_):
-        raise KeyboardInterrupt
-
     for number, step in enumerate((3, 18, 19, 41)):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            at_step(patch, DAILY_STEPS + step, die)
+        with interrupted_at(monkeypatch, DAILY_STEPS + step):
             live.stream(OFTEN, restart=not number)
     assert 0 < live.stream(OFTEN)["trained_rows"] < 2 * DAY_ROWS
     assert_same(checkpoint(live, live.checkpoints), unbroken)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from features.errors import RecmillError
-from tests.checkpoints import assert_same, at_step, checkpoint
+from tests.checkpoints import assert_same, checkpoint, interrupted_at
 from tests.planted_listens import ROWS, TRACKS, plays, with_their_events
 from tests.planted_tasks import model_of
 from tests.project import DAY2, DAY3, MIDNIGHT
@@ -127,11 +127,7 @@ def test_an_interrupted_job_without_recomputation_gives_the_same_model(name, lis
     whole = listens.train(*settings, "model.recompute=true", "name=whole", end=DAY3)
     settings += ["model.recompute=false", "train.checkpoint.every_steps=2"]
 
-    def stop():
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        at_step(patch, 9, stop)
+    with interrupted_at(monkeypatch, 9):
         listens.train(*settings, end=DAY3)
     assert listens.train(*settings, end=DAY3)["metrics"] == whole["metrics"]
     assert_same(checkpoint(listens), checkpoint(listens, "whole"))

@@ -34,9 +34,7 @@ def keys_of(texts: pa.Array) -> np.ndarray:
 
 def keys_of_ids(ids: pa.Array) -> np.ndarray:
     """`NO_KEY` for a null."""
-    keys = np.full(len(ids), NO_KEY)
-    keys[flags(ids.is_valid())] = keys_of(ids.drop_null())
-    return keys
+    return np.where(flags(ids.is_null()), NO_KEY, keys_of(ids)) if ids.null_count else keys_of(ids)
 
 
 def key_or_none(parts: Sequence[pa.Array]) -> np.ndarray:
@@ -64,19 +62,15 @@ class KeyIndex:
 
     @classmethod
     def of(cls, texts: pa.Array) -> "KeyIndex":
-        return cls(_keys_or_none(texts))
+        return cls(keys_of_ids(texts))
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """-1 for one that is not there."""
         return _places(self._keys, self._places, keys)
 
     def index_in(self, texts: pa.Array) -> pa.Array:
-        places = self.places(_keys_or_none(texts))
+        places = self.places(keys_of_ids(texts))
         return pa.array(places, mask=places < 0)
-
-
-def _keys_or_none(texts: pa.Array) -> np.ndarray:
-    return np.where(flags(texts.is_null()), -1, keys_of(texts)) if texts.null_count else keys_of(texts)
 
 
 def length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:

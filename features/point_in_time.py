@@ -9,7 +9,7 @@ import pyarrow as pa
 from features.compiled import compiled
 from features.operators.history import HistoryFeature
 from features.operators.past import BEGINNING, PastFeature
-from features.ragged import offsets_of
+from features.ragged import places_of_runs
 from features.times import day_span
 from features.values import Column
 
@@ -63,7 +63,7 @@ def events_for(state: pa.Table, keys: np.ndarray) -> pa.Table:
     """Those of these keys. `state` is `in_order`, and is not scanned."""
     held, distinct = state["key"].to_numpy(), np.unique(keys)
     first, last = np.searchsorted(held, distinct), np.searchsorted(held, distinct, "right")
-    return state.take(np.arange((last - first).sum()) + np.repeat(first - offsets_of(last - first)[:-1], last - first))
+    return state.take(places_of_runs(first, last - first))
 
 
 def as_of(feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str) -> pa.Array:

@@ -29,6 +29,12 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def places_of_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every place of the runs with these starts and lengths, end to end."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
 def among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """As `np.isin`, whose every call costs too much for short arrays."""
     others = np.sort(others)

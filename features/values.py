@@ -22,6 +22,12 @@ _POINT_STYLE = r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?(e[-+]?\d+)?$"
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 
 
+def refuse_rows(subject: str, bad: np.ndarray, problem: str, fix: str = "") -> None:
+    """If any is flagged, and without quoting a value."""
+    if bad.any():
+        raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, fix)
+
+
 def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, without dictionary encoding, with every kind of text as `string`."""
     array = whole(column)

@@ -30,7 +30,7 @@ def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes:
 
 
 def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> tuple[str, str]:
-    source, marker, built = data.source, marker or data.ready.marker, day in Store(data.store).manifests()
+    source, marker, built = data.source, marker or data.ready.marker, Store(data.store).has(day)
     if data.lender:
         return ("ready", "it is in the store") if built else ("waiting", f"{data.lender} has not built it")
     if marker and not source.by_folder:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from sqlglot.dialects import Spark
 
 from features import leakage
 from features.console import counted, say
@@ -18,6 +17,7 @@ from features.reading import Reader, require_column
 from features.reading.delimited import headerless
 from features.reading.listing import InputFile, Split, list_files
 from features.source import FileLayout
+from features.sql import sql_name
 from features.times import event_times
 from features.values import Column
 from recmill.profile import Profile
@@ -61,7 +61,7 @@ def draft_pipeline(data: str, output: Path, label_name: str | None, time_name: s
         if dated
         else ["  # No column looks like a time, so give the rows a day with --date."]
     )
-    if required := [f"{_sql(each.name)} is not null" for each in (label, time) if each and each.missing]:
+    if required := [f"{sql_name(each.name)} is not null" for each in (label, time) if each and each.missing]:
         lines.append(f"  where: {_plain(' and '.join(required))}")
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
     lines += [
@@ -162,10 +162,10 @@ def _label_expression(label: Profile) -> tuple[str, np.ndarray]:
     assert label.numbers
     numbers = label.numbers.values.to_numpy()
     if label.is_binary:
-        return _sql(label.name), numbers
+        return sql_name(label.name), numbers
     cuts = np.unique(numbers)[1:]
     cut = cuts[np.abs(np.searchsorted(np.sort(numbers), cuts) / len(numbers) - 0.5).argmin()]
-    return f"{_sql(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
+    return f"{sql_name(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
 
 
 def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) -> tuple[str, str, bool]:
@@ -205,11 +205,6 @@ def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) 
 
 def _identifier(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_").lower() or "data"
-
-
-def _sql(name: str) -> str:
-    bare = re.fullmatch(r"[A-Za-z_]\w*", name) and name.upper() not in Spark.Tokenizer.KEYWORDS
-    return name if bare else f"`{name.replace('`', '``')}`"
 
 
 def _plain(text: str) -> str:

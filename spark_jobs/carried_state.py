@@ -1,6 +1,6 @@
 """The shuffle behind all state that is carried from day to day: one task takes a unit of it through every day."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
 from itertools import groupby
 
@@ -13,6 +13,10 @@ from spark_jobs import tasks
 
 CONTRIBUTION = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
 Payloads = Callable[[date], Iterator[bytes]]
+
+
+def as_contributions(rows: Sequence[tuple[int, int, bytes]]) -> pa.Table:
+    return pa.table([[own[n] for own in rows] for n in range(len(CONTRIBUTION))], schema=CONTRIBUTION)
 
 
 def day_by_day(

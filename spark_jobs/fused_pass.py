@@ -22,7 +22,7 @@ from features.suppression import Suppression, key_columns
 from features.timelines import POINTER
 from features.times import TIME_TYPE, day_of
 from features.values import Column
-from spark_jobs.carried_state import CONTRIBUTION
+from spark_jobs.carried_state import CONTRIBUTION, as_contributions
 from spark_jobs.catalogue_job import item_tallies
 from spark_jobs.rejects import RejectLog
 from spark_jobs.selection import Selection
@@ -99,7 +99,7 @@ class _Pass:
             samples = rows.evaluation.holds(name)
             table, absent, place = table.filter(samples), absent[:, samples], place.filter(samples)
         output += self._stage(table, absent, place, listed, empty) if len(table) else []
-        return pa.table([[own[n] for own in output] for n in range(len(CONTRIBUTION))], schema=CONTRIBUTION)
+        return as_contributions(output)
 
     def _stage(
         self, rows: pa.Table, absent: np.ndarray, place: pa.Table, listed: frozenset[str], empty: frozenset[str]

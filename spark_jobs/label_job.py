@@ -21,7 +21,7 @@ from features.store.labels import Fill, closing_of
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manifest
 from features.times import describe_days, number_of
 from spark_jobs import tasks
-from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
+from spark_jobs.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
 from spark_jobs.column_statistics import combine_columns, describe_values
 from spark_jobs.map_lookup import ANY_DAY
 
@@ -35,10 +35,6 @@ class _File:
     data: DataFile
     through: date | None
     """None for one whose rows only compete for outcomes."""
-
-    def read(self, store: Store, columns: list[str]) -> pa.Table:
-        groups = range(len(self.data.row_groups))
-        return pa.concat_tables(store.read_row_group(self.closing.day, self.data, own, columns) for own in groups)
 
 
 def fill_labels(
@@ -121,7 +117,7 @@ class _Work:
     run: str
 
     def touches(self, number: int, file: _File) -> Iterator[pa.Table]:
-        rows = file.read(self.store, [key_column(self.name), TIME, ROW_ID])
+        rows = self.store.read_file(file.closing.day, file.data, [key_column(self.name), TIME, ROW_ID])
         found = np.empty(len(rows), TOUCH)
         found["key"], found["time"] = rows[0].fill_null(NO_KEY).to_numpy(), rows[TIME].cast(pa.int64()).to_numpy()
         found["day"], found["row_id"] = number_of(file.closing.day), rows[ROW_ID].to_numpy()
@@ -155,7 +151,7 @@ class _Work:
     def write(self, number: int, payloads: Payloads) -> Iterator[pa.Table]:
         if (through := (file := self.files[number]).through) is None:
             return
-        rows = file.read(self.store, [ROW_ID, TIME])
+        rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
         closes = file.closing.days(rows[TIME].cast(pa.int64()).to_numpy())
         credits = np.sort(np.concatenate([np.empty(0, OUTCOME), *map(pickle.loads, payloads(ANY_DAY))]))
         credits = credits[credits["day"] <= closes[credits["key"]]]
@@ -168,5 +164,4 @@ class _Work:
 
 
 def _contributions(groups: list[tuple[int, np.ndarray]]) -> pa.Table:
-    units, payloads = [unit for unit, _ in groups], [pickle.dumps(own) for _, own in groups]
-    return pa.table([units, [number_of(ANY_DAY)] * len(units), payloads], schema=CONTRIBUTION)
+    return as_contributions([(unit, number_of(ANY_DAY), pickle.dumps(own)) for unit, own in groups])

@@ -26,7 +26,7 @@ from features.store.manifest import OutcomeRecord
 from features.suppression import Suppression
 from features.times import day_of, describe_days, number_of
 from spark_jobs import tasks
-from spark_jobs.carried_state import CONTRIBUTION, Payloads, day_by_day
+from spark_jobs.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
 from spark_jobs.past_job import Unit, contributions_of
 from spark_jobs.schedule import Stored, files_fingerprint
 
@@ -72,7 +72,7 @@ class OutcomeJob:
                 own = np.flatnonzero(wanted[places] & (arrivals >= numbers[0]))
                 groups = grouped(own, places[own] * parts + rows["key"].to_numpy()[own] % parts)
                 output = [(each % parts, numbers[each // parts], pickle.dumps(rows.take(own))) for each, own in groups]
-                yield pa.table([[own[n] for own in output] for n in range(3)], schema=CONTRIBUTION)
+                yield as_contributions(output)
             counts.add({number: seen})
 
         def gather(part: int, payloads: Payloads) -> Iterator[pa.Table]:

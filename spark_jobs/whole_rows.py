@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from features.errors import BadValues
 from features.evaluation import Evaluation
 from features.pipeline import DataPipeline
 from features.ragged import flags
@@ -17,7 +16,7 @@ from features.reading.chunk import Chunk
 from features.reading.listing import Split
 from features.sources import Source
 from features.times import day_of
-from features.values import Column
+from features.values import Column, refuse_rows
 from spark_jobs import tasks
 from spark_jobs.event_rows import PLACE
 from spark_jobs.rejects import Reject, RejectLog, sift
@@ -98,7 +97,7 @@ class _Reader:
         for name in self.label_numbers:
             self.events.column(raw, name).exact_number()
         fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
-        _refuse(f"column {pipeline.source.time}", flags(chosen["time"].is_null()), "rows have no time", fix)
+        refuse_rows(f"column {pipeline.source.time}", flags(chosen["time"].is_null()), "rows have no time", fix)
         labels = {}
         for name, values in zip(pipeline.prompt_labels, chosen.columns[len(PLACE) :], strict=False):
             label = values.to_numpy().astype(np.float32)
@@ -106,7 +105,7 @@ class _Reader:
                 day = day_of(chosen["day"][int(bad.argmax())].as_py())
                 fix = f"The first is on {day}. Drop such rows with source.where, or give a value with coalesce(…, 0)."
                 fix += " With model.tasks, a null leaves the row out of that task alone." * (not pipeline.null_labels)
-                _refuse(f"label {name}", bad, "rows give null, or no finite number", fix)
+                refuse_rows(f"label {name}", bad, "rows give null, or no finite number", fix)
             labels[name] = pa.array(label, from_pandas=True)
 
         ordinals, past = chosen["ordinal"].to_numpy(), self.past
@@ -126,11 +125,6 @@ class _Reader:
             }
             evaluation.stored([name for name in pipeline.stored if not pipeline.upstream([name]) & waiting])
         return self.work(Rows(evaluation, chosen.select(PLACE.names), self.splits[split].first_row_id + ordinals))
-
-
-def _refuse(subject: str, bad: np.ndarray, problem: str, fix: str) -> None:
-    if bad.any():
-        raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, fix)
 
 
 def _reunite(chunks: Iterable[Chunk], chosen: Iterator[pa.RecordBatch]) -> Iterator[tuple[Chunk, pa.Table]]:

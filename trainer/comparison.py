@@ -106,13 +106,14 @@ def _rankers(
     clusters = keys_of_ids(rows[ROW_ID].combine_chunks().cast(pa.string()))
     if cluster:
         clusters = np.where((own := group_keys(rows, cluster)) == NO_GROUP, clusters, own)
-    elif len(rows):
+    else:
         warn("the intervals take the rows as independent. If users have several, give --group or metrics.group_by.")
+
+    labelled = [task.labels(rows) for task in tasks]
 
     def metrics_of(members: np.ndarray) -> dict[str, Any]:
         found = {}
-        for task, (a, b) in zip(tasks, pairs, strict=True):
-            labels = task.labels(rows)
+        for task, labels, (a, b) in zip(tasks, labelled, pairs, strict=True):
             own = members[~np.isnan(labels[members])]
             first, second = (_measures(task, labels[own], logits[own]) for logits in (ours[a.name], theirs[b.name]))
             for name in first if len(own) else ():

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from features.operators.base import SequenceSpec
 from features.operators.past import PastFeature
-from features.ragged import Ragged, as_list, offsets_of
+from features.ragged import Ragged, as_list, places_of_runs
 from features.values import MOST_VALUES, Column
 
 
@@ -45,7 +45,7 @@ class HistoryFeature(PastFeature):
 
     def read(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
         lengths = np.minimum(stops - starts, self.length)
-        chosen = np.arange(lengths.sum()) + np.repeat(stops - offsets_of(lengths)[1:], lengths)
+        chosen = places_of_runs(stops - lengths, lengths)
         return Ragged(events["value"].take(chosen).combine_chunks(), lengths, True).to_arrow()
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:

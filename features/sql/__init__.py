@@ -4,6 +4,7 @@ CSV and JSON columns are text, so that ids keep their leading zeros. Spark would
 ("9" > "10"), and fail on "7.5" > 7. So each mention of a text column is read as what its place calls for.
 """
 
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal
@@ -11,6 +12,7 @@ from typing import Literal
 import pyarrow as pa
 import sqlglot
 from sqlglot import exp
+from sqlglot.dialects import Spark
 from sqlglot.optimizer.annotate_types import annotate_types
 
 Use = Literal["plain", "number", "flag", "presence"]
@@ -167,3 +169,8 @@ class Typing:
             return "number"
         typed = annotate_types(node.copy(), dialect="spark")
         return "number" if typed.is_type(*exp.DataType.NUMERIC_TYPES) else "other"
+
+
+def sql_name(name: str) -> str:
+    bare = re.fullmatch(r"[A-Za-z_]\w*", name) and name.upper() not in Spark.Tokenizer.KEYWORDS
+    return name if bare else f"`{name.replace('`', '``')}`"

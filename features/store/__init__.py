@@ -52,6 +52,10 @@ class Store:
                 return self._manifests()
         return self._manifests()
 
+    def has(self, day: date) -> bool:
+        """Whether the day is committed. It reads no manifest, and lists no other day."""
+        return any(_MANIFEST.search(info.path) for info in self.partition(day).children())
+
     def _manifests(self) -> dict[date, Manifest]:
         found = (_MANIFEST.search(info.path) for info in (self.root / "features").children(recursive=True))
         numbers = dict(sorted((date.fromisoformat(match[1]), int(match[2])) for match in found if match))
@@ -81,6 +85,9 @@ class Store:
             for info in folder.children():
                 if info.base_name.startswith("part-") and info.base_name not in committed:
                     (folder / info.base_name).remove()
+
+    def read_file(self, day: date, file: DataFile, columns: list[str]) -> pa.Table:
+        return pa.concat_tables(self.read_row_group(day, file, own, columns) for own in range(len(file.row_groups)))
 
     def read_row_group(self, day: date, file: DataFile, group: int, columns: list[str]) -> pa.Table:
         """With any labels that have come since. Those that have not are null."""

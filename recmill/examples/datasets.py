@@ -89,8 +89,8 @@ class Dataset:
     files: tuple[str, ...] = ()
     """What the folder holds in the end."""
     arguments: str = ""
-    examples: dict[str, str] = field(default_factory=dict)
-    """Those beside its first, each with what sets it apart."""
+    examples: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Those beside its first, each with what sets it apart, and its arguments."""
     first: str | None = None
     """Its first example, if that has not its own name."""
 
@@ -105,7 +105,7 @@ DATASETS = {
         ("ratings.dat", "movies.dat"),
         _check_movietweetings,
         ("ratings.dat", "movies.dat"),
-        examples={"movietweetings_rates": "with point-in-time features"},
+        examples={"movietweetings_rates": ("with point-in-time features", "")},
     ),
     "movielens": Dataset(
         "MovieLens-1M, by Harper and Konstan of GroupLens. For research only: see its README.",
@@ -114,7 +114,10 @@ DATASETS = {
         _unpack_movielens,
         (*MOVIELENS_FILES, TEN_CORE),
         " --date 2003-02-28",
-        {"movielens_retrieval": "to retrieve", "movielens_next_item": "to predict the next film"},
+        {
+            "movielens_retrieval": ("to retrieve", " --date 2003-02-28"),
+            "movielens_next_item": ("to predict the next film", ""),
+        },
     ),
     "kuairand": Dataset(
         "KuaiRand-Pure, by Gao et al. of Kuaishou. CC BY-SA 4.0.",
@@ -122,7 +125,7 @@ DATASETS = {
         ("KuaiRand-Pure.tar.gz",),
         _unpack_kuairand,
         (*KUAIRAND_TABLES, "log"),
-        examples={"kuairand_tasks": "with point-in-time features"},
+        examples={"kuairand_tasks": ("with point-in-time features", "")},
     ),
     "yambda": Dataset(
         "Yambda-50M, by Yandex. Apache 2.0.", YAMBDA, yambda.downloads("50m"), yambda.prepare, yambda.FILES
@@ -161,8 +164,7 @@ def get_dataset(name: str, folder: Path, mirror: str | None = None) -> dict[str,
         say(f"Read its terms and download it at {dataset.url}, then put {', '.join(missing)} in {folder}.")
     pipeline = place_pipeline(dataset.first or name, folder)
     say(f"Next: recmill run {shlex.quote(str(pipeline))}{dataset.arguments}")
-    for example, how in dataset.examples.items():
-        arguments = dataset.arguments * (not example.endswith("next_item"))  # which has the events' own days
+    for example, (how, arguments) in dataset.examples.items():
         say(f"Or, {how}: recmill run {shlex.quote(str(place_pipeline(example, folder)))}{arguments}")
     return {"pipeline": str(pipeline), "ready": not missing or obtainable}
 

@@ -10,9 +10,9 @@ from typing import Any
 from features.console import counted, say
 from features.errors import RecmillError
 from features.pipeline_file import PipelineFile
+from features.sql import sql_name
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.feature_list import FeatureList, fresh_name
-from recmill.tzrec.formulas import sql_name
 from recmill.tzrec.message import Message, Note
 from recmill.tzrec.model import convert_model
 from recmill.tzrec.samplers import SAMPLERS

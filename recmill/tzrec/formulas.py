@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sqlglot.dialects import Spark
-
 from features.errors import quoted
+from features.sql import sql_name
 from recmill.tzrec.message import NotCarried
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -47,11 +46,6 @@ class _Term:
     @property
     def flag(self) -> str:
         return self.sql if self.is_flag else f"{self.operand} != 0"
-
-
-def sql_name(name: str) -> str:
-    bare = re.fullmatch(r"[A-Za-z_]\w*", name) and name.upper() not in Spark.Tokenizer.KEYWORDS
-    return name if bare else f"`{name.replace('`', '``')}`"
 
 
 def as_sql(formula: str, variables: Mapping[str, str]) -> str:

@@ -65,7 +65,7 @@ def _gives_numbers(spec: Spec) -> bool:
 
 def _stand_in(config: Message, model: Message | None, features: FeatureList, objectives: Objectives) -> Spec:
     known = "recmill does not have this model" if model else "It names no model"
-    config.settle("feature_groups", "losses", "metrics", "train_metrics", "num_class", "variational_dropout")
+    config.settle(*_BESIDE_THE_MODEL, "num_class")
     (model or config).drop(
         f"{known}. In its place, deepfm learns the first label from all features, and takes the mean of a sequence. "
         "Its groups, losses and metrics are not carried over."

@@ -45,7 +45,7 @@ class PartitionCleaner:
         tables = _tables(manifest)
         listed = [column for column, table in tables.items() if len(self.suppression.of("table", table))]
         wanted = dict.fromkeys([ROW_ID, *self.finders, *self.gathered, *listed])
-        rows = self._read(manifest, file, [name for name in wanted if name in manifest.columns])
+        rows = self.store.read_file(manifest.day, file, [name for name in wanted if name in manifest.columns])
         theirs = (ids := self._whose(rows)) != NO_KEY
         own, others = rows.filter(theirs), rows.filter(~theirs)
         keys = {n: np.unique(Ragged.leaves(own[n]).values.to_numpy()) for n in self.gathered if n in own.column_names}
@@ -54,7 +54,7 @@ class PartitionCleaner:
 
     def rewrite(self, manifest: Manifest, file: DataFile, run: str) -> tuple[DataFile, dict[str, ColumnRecord]] | None:
         """The file as it is to be, with its statistics. None if it has no rows left."""
-        before, tables = self._read(manifest, file, list(manifest.columns)), _tables(manifest)
+        before, tables = self.store.read_file(manifest.day, file, list(manifest.columns)), _tables(manifest)
         kept = before if (own := self._whose(before) == NO_KEY).all() else before.filter(own)
         rows, unknown = self.suppression.in_rows(tables, kept), {}
         if not len(rows):
@@ -76,10 +76,6 @@ class PartitionCleaner:
             for name, stored in file.labels.items()
         }
         return new.model_copy(update={"labels": labels}), columns
-
-    def _read(self, manifest: Manifest, file: DataFile, columns: list[str]) -> pa.Table:
-        groups = range(len(file.row_groups))
-        return pa.concat_tables(self.store.read_row_group(manifest.day, file, own, columns) for own in groups)
 
     def _whose(self, rows: pa.Table) -> np.ndarray:
         """The key of each row's forgotten id, if it has one."""

@@ -19,6 +19,8 @@ INITIAL_DEVIATION = 0.01
 ROWS_AT_A_TIME = 2**16
 ROWS = "rows"
 """In a sparse piece, the places within its block of the rows that it has, in order."""
+MARKS = ("updated", "known", "met")
+"""What a checkpoint may hold for each row of a ZCH table, beside its key."""
 Piece = tuple[Block, Callable[[], Mapping[str, Tensor]]]
 
 

@@ -13,11 +13,11 @@ from features.locations import Location
 from features.store import Store
 from features.suppression import Suppression
 from features.zch.layout import EMPTY
-from trainer.embeddings.shards import ROWS
+from trainer.embeddings.shards import MARKS, ROWS
 from trainer.loop.checkpoint_records import CheckpointRecords
 from trainer.tensor_files import read_tensors
 
-MARKS, VALUES = ("updated", "known", "met"), ("weight", "momentum1", "momentum2")
+VALUES = ("weight", "momentum1", "momentum2")
 
 
 def clean_checkpoints(store: Store, suppression: Suppression, dry_run: bool = False) -> int:

@@ -124,6 +124,13 @@ class Learner:
         return {name: table.map for name, table in self.tables.items() if table.map}
 
     @property
+    def owners(self) -> dict[str, np.ndarray]:
+        return {name: own.owners for name, own in self.maps.items()}
+
+    def scoring_maps(self) -> dict[str, np.ndarray]:
+        return {name: self.tables[name].scoring_map() for name in self.maps}
+
+    @property
     def target_columns(self) -> list[str]:
         """Those that `prepare` needs beside the features."""
         return target_columns(self.tasks, self.weight)

@@ -8,7 +8,7 @@ from torch import Tensor
 from features.console import say
 from features.errors import RecmillError
 from features.locations import Location
-from trainer.embeddings.shards import ROWS, Piece
+from trainer.embeddings.shards import MARKS, ROWS, Piece
 from trainer.embeddings.table import RowMap
 from trainer.loop.checkpoint import read_table
 from trainer.loop.checkpoint_records import Checkpoint
@@ -137,6 +137,6 @@ def _load_tables(
             table.load(
                 pieces if with_state else list(map(only_weights, pieces)),
                 RowMap(saved.layout, head["keys"].numpy(), saved.fingerprint) if saved else None,
-                {part: head[part].numpy() for part in ("updated", "known", "met") if part in head},
+                {part: head[part].numpy() for part in MARKS if part in head},
                 resized.get(name),
             )

@@ -42,7 +42,7 @@ class Lookup:
     @classmethod
     def of(cls, learner: Learner, rows: Examples, timelines: dict[str, Events], stride: int) -> "Lookup":
         layout, features, upload = learner.layout, learner.features, learner.transfers.upload
-        maps = {name: own.owners for name, own in learner.maps.items()}
+        maps = learner.owners
         padded = layout.spread(rows.padded(stride))
         bags = {
             name: as_known(own, learner.tables[features.table_of(name)])

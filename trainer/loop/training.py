@@ -59,7 +59,7 @@ class Training:
 
     def score(self, segments: Sequence[Segment], file: ScoreFile | None = None) -> dict[str, Any]:
         """Through the model's own maps. Only the first rank, which sees every score, gets the metrics."""
-        maps = {name: self.learner.tables[name].scoring_map() for name in self.learner.maps}
+        maps = self.learner.scoring_maps()
         return score_rows(
             self.rows,
             segments,
@@ -152,7 +152,7 @@ class Training:
         size, cost = settings.batch_size * settings.accumulate, (settings.batch_cost or 0) * settings.accumulate
         looked_up = self.maps.to_look_up(stretch.segments, self.learner.maps)
         if self.learner.tasks.dues:  # its rows are of several days
-            looked_up = {name: own.owners for name, own in self.learner.maps.items()}
+            looked_up = self.learner.owners
         return self.rows.batches(
             stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
         )

@@ -47,8 +47,9 @@ class NextItemLearner(RetrievalLearner):
         items = Packed.joined([self._as_known(now.items.take(negatives)), positives]).examples()
         targets = np.where(chosen >= 0, len(negatives) + firsts.searchsorted(chosen), 0)
 
-        self._teach_the_others(rows.packed.examples())
-        users = self._taught(self.towers.side_of("user", rows.packed.examples())).examples()
+        examples = rows.packed.examples()
+        self._teach_the_others(examples)
+        users = self._taught(self.towers.side_of("user", examples)).examples()
         sequences = self.model.reading.sequences(users, self.layout.columns, rows.others[RUN].to_numpy()).shortened(rng)
         shares = sequences.dealt(self.ranks.count)
         needed = [np.union1d(np.arange(len(negatives)), targets[np.isin(sequences.owners, own)]) for own in shares]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.compiled import compiled
-from features.ragged import offsets_of
+from features.ragged import offsets_of, places_of_runs
 from trainer.data.packed import Packed
 from trainer.data.rows import Rows, StoredRows
 from trainer.examples import Maps
@@ -45,8 +45,7 @@ class Runs:
         positions = offsets_of(counts)
         for first in range(int(positions.searchsorted(position)), len(runs), size):
             own, stop = slice(first, first + size), int(positions[min(first + size, len(runs))])
-            shifts = np.repeat(self.edges[runs[own]] - positions[:-1][own], counts[own])
-            rows = self.order[np.arange(positions[first], stop) + shifts]
+            rows = self.order[places_of_runs(self.edges[runs[own]], counts[own])]
             owners = pa.array(np.repeat(np.arange(len(counts[own])), counts[own]))
             yield Rows(
                 Packed.of(self.examples.take(rows), *self.form), self.others.take(rows).append_column(RUN, owners), stop

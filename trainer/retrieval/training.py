@@ -35,7 +35,7 @@ class RetrievalTraining(Training):
 
     def score(self, segments: Sequence[Segment], file: ScoreFile | None = None) -> dict[str, Any]:
         learner = self.learner
-        maps = {name: learner.tables[name].scoring_map() for name in learner.maps}
+        maps = learner.scoring_maps()
         learner.model.eval()
         found = self.judge.score(Subject(learner.towers, maps, learner.vectors), segments, file, self.ranks.first)
         learner.model.train()
@@ -44,8 +44,7 @@ class RetrievalTraining(Training):
     def _epoch(self, stretch: Stretch) -> None:
         learner, judge, moment = self.learner, self.judge, self.judge.catalogues.for_training(stretch.segments)
         catalogue = judge.catalogues.of(moment, learner.features, learner.towers.names["item"])
-        owners = {name: own.owners for name, own in learner.maps.items()}
-        items = learner.towers.examples("item", catalogue.stored, owners, len(catalogue))
+        items = learner.towers.examples("item", catalogue.stored, learner.owners, len(catalogue))
         choices = judge.choices.counts(stretch.segments, catalogue)
         hard = self.hard.among(catalogue) if self.hard else None
         sampler = Sampler(judge.spec.negatives, catalogue.events, choices, hard)
@@ -61,7 +60,7 @@ class RetrievalTraining(Training):
         learner, depth = self.learner, model.tree.depth
         if len(keys) > CROWDED_LEAF * 2**depth and not len(model.tree.keys):
             warn(f"each leaf of the tree has {len(keys) >> depth:,} items, so a search is slow. Raise model.depth.")
-        maps = {name: learner.tables[name].scoring_map() for name in learner.maps}
+        maps = learner.scoring_maps()
         items = learner.towers.examples("item", catalogue.stored, maps, len(keys))
         with learner.sharded.opened():  # in files they would all be zeros so far
             for name, own in items.bags.items():

@@ -88,13 +88,8 @@ def _checksum(tensors: Mapping[str, np.ndarray]) -> int:
 
 def replace_file(file: Location, content: bytes | pa.Buffer) -> None:
     """A reader sees the old content or the new, and never a part."""
-    draft = file.parent / f".{file.name}.{uuid.uuid4().hex[:8]}"
     try:
         file.parent.make_folder()
-        try:
-            draft.write(content)
-            draft.filesystem.move(draft.path, file.path)
-        finally:
-            draft.remove()
+        file.replace(content)
     except OSError as error:
         raise RecmillError(f"Cannot write {file}: {error}") from None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.ragged import among, grouped, offsets_of
+from features.ragged import among, grouped, offsets_of, places_of_runs
 from trainer.models.retrieval import RetrievalModel
 from trainer.models.tdm import TDM
 
@@ -68,7 +68,7 @@ class Beam:
                 nodes = nodes.gather(1, scores.topk(width).indices)
         leaves = nodes.cpu().numpy() - 2**tree.depth
         sizes, totals = self._sizes[leaves].ravel(), self._sizes[leaves].sum(1)
-        members = np.arange(sizes.sum()) + np.repeat(self._starts[leaves].ravel() - offsets_of(sizes)[:-1], sizes)
+        members = places_of_runs(self._starts[leaves].ravel(), sizes)
         places = np.full((len(users), totals.max()), -1)
         places[np.arange(places.shape[1]) < totals[:, None]] = self._members[members]
         scores = self._scores(users, self.items, torch.from_numpy(places).to(users.device))

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from features.errors import BadValues
 from features.evaluation import Evaluation
 from features.feature_set import FeatureSet
 from features.operators.timeline import Timeline
 from features.ragged import Ragged, flags, grouped
 from features.timelines import until
 from features.times import day_numbers, day_of
-from features.values import belonging_to, decoded
+from features.values import belonging_to, decoded, refuse_rows
 from trainer.serving.past import PastState
 from trainer.timelines.log import EventLog, clock_of
 from trainer.timelines.spans import Spans
@@ -69,19 +68,14 @@ class ServedTimeline:
         found = Evaluation(features, raw, lambda own, name: decoded(own.raw[name]), decimals).columns(names)
         times, *fields = (Ragged.of(found[features.features[name].column(name)]) for name in names)
         for name, own in zip(self.timeline.fields, fields, strict=True):
-            _refuse(
-                name,
+            refuse_rows(
+                f"column {name}",
                 own.lengths != times.lengths,
                 f"lists differ in length from {names[0]}",
                 "Give one value an event.",
             )
         micros, back = times.values.to_numpy(), np.zeros(len(raw), bool)
         back[times.parents[(np.diff(micros, prepend=0) < 0) & (times.positions > 0)]] = True
-        _refuse(names[0], back, "lists of times go backwards", "Give the oldest event first.")
+        refuse_rows(f"column {names[0]}", back, "lists of times go backwards", "Give the oldest event first.")
         encoded = {name: own.values for name, own in zip(self.timeline.fields, fields, strict=True)}
         return times.lengths, EventLog.of(features, times.parents, micros, encoded)
-
-
-def _refuse(column: str, bad: np.ndarray, problem: str, fix: str) -> None:
-    if bad.any():
-        raise BadValues(f"column {column}", problem, np.flatnonzero(bad), len(bad), None, fix)

@@ -50,8 +50,8 @@ def stream_root(pipeline: Pipeline) -> Location:
     return root / pipeline.data.name
 
 
-def bad_days(pipeline: Pipeline, store: Store) -> frozenset[date]:
-    broken, excluded = Verdicts.on(store, pipeline.data).bad_days(store.manifests())
+def bad_days(verdicts: Verdicts, store: Store) -> frozenset[date]:
+    broken, excluded = verdicts.bad_days(store.manifests())
     return frozenset({*broken, *excluded})
 
 
@@ -81,7 +81,8 @@ def find_base(pipeline: Pipeline) -> Base:
         since = cut[0] + bool(cut[1])  # which events of that very time it has learnt, their messages do not tell
     elif last in origin.manifests and (times := origin.manifests[last].columns.get(TIME)) and source.time:
         since = min(since, max(start, int(times.max or 0) + 1))  # the store may have only a part of the day
-    usual = usual_auc(pipeline, Verdicts.on(store, pipeline.data), version)
+    verdicts = Verdicts.on(store, pipeline.data)
+    usual = usual_auc(pipeline, verdicts, version)
     precision = registry.export(version).record.precision
     # The stream holds the tables on its own ranks, and keeps its checkpoints by rules of its own.
     kept = pipeline.train.checkpoint.model_copy(update={"keep_last": 2, "keep_best": 0})
@@ -92,7 +93,7 @@ def find_base(pipeline: Pipeline) -> Base:
         precision,
         replace(origin, pipeline=streamed),
         since,
-        bad_days(pipeline, store),
+        bad_days(verdicts, store),
         usual,
         Suppression.read(store.root),
     )
@@ -116,9 +117,9 @@ class Lookout:
             champion = self.client.get_registered_model(pipeline.data.name).aliases.get(CHAMPION)
             self.outdated |= champion is not None and int(champion) != base.version.number
             if time.monotonic() > self._judged + VERDICT_SECONDS:
-                self._judged = time.monotonic()
-                self.outdated |= bad_days(pipeline, base.origin.store) != base.bad_days
-                self.outdated |= finished_requests(base.origin.store.root) > base.suppression.number
+                self._judged, store = time.monotonic(), base.origin.store
+                self.outdated |= bad_days(Verdicts.on(store, pipeline.data), store) != base.bad_days
+                self.outdated |= finished_requests(store.root) > base.suppression.number
 
     def _watch(self) -> None:
         while not self._ended.wait(self.seconds):

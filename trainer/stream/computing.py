@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import BadValues, RecmillError
+from features.errors import RecmillError
 from features.evaluation import Evaluation
 from features.hashing import key_or_none
 from features.joins import SideTable
@@ -18,7 +18,7 @@ from features.sql import Expression, Use
 from features.sql.evaluation import evaluate, unsupported
 from features.store.manifest import TIME
 from features.suppression import Suppression, chosen, key_columns
-from features.values import Column
+from features.values import Column, refuse_rows
 from trainer.data.columns import group_keys, numbers
 from trainer.data.plan import concatenate
 from trainer.settings import Pipeline
@@ -98,8 +98,8 @@ class Computer:
             with np.errstate(over="ignore"):
                 values = self._evaluated(expression, rows, "number").to_numpy(zero_copy_only=False).astype(np.float32)
             bad = np.isinf(values) if self.data.null_labels else ~np.isfinite(values)
-            _refuse(f"label {name}", bad, "rows give null, or no finite number")
-            _refuse(f"label {name}", abs(values) >= LARGEST_LABEL, "values are too large for the model")
+            refuse_rows(f"label {name}", bad, "rows give null, or no finite number")
+            refuse_rows(f"label {name}", abs(values) >= LARGEST_LABEL, "values are too large for the model")
             labels[name] = pa.array(values, from_pandas=True)
         evaluation = Evaluation(self.data, rows, None, self.decimals, labels)
         # As text, since JSON may give a field another type in every message.
@@ -114,7 +114,7 @@ class Computer:
             cells = Ragged.leaves(events[events.column_names[-1]])
             if pa.types.is_floating(cells.values.type):  # it would spoil its key's later rows too
                 huge = cells.keep(flags(pc.greater_equal(pc.abs(cells.values), LARGEST_EVENT))).lengths > 0
-                _refuse(f"feature {name}", huge, "values are too large for the model")
+                refuse_rows(f"feature {name}", huge, "values are too large for the model")
         return _with(rows, made)
 
     def _with_past(self, tables: list[pa.Table], day: date) -> list[pa.Table]:
@@ -151,7 +151,7 @@ class Computer:
             weighed[task.sample_weight] = weighed.get(task.sample_weight, False) | counted
         for name in self.weights:
             weights = numbers(rows, name)
-            _refuse(
+            refuse_rows(
                 f"column {name}",
                 weighed[name] & ~((weights >= 0) & (weights < LARGEST_WEIGHT)),
                 "values are no weights",
@@ -172,8 +172,3 @@ def _order(rows: pa.Table) -> np.ndarray:
 
 def _in_order(rows: pa.Table) -> pa.Table:
     return rows.take(_order(rows)).combine_chunks()
-
-
-def _refuse(subject: str, bad: np.ndarray, problem: str) -> None:
-    if bad.any():
-        raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, "")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from features.console import warn
-from features.errors import BadValues, nearest
+from features.errors import nearest
 from features.ragged import flags
 from features.reading import match_column, pick_columns
 from features.reading.chunk import flattened, with_parents
@@ -18,7 +18,7 @@ from features.records import fields_of, in_groups
 from features.source import SourceSpec
 from features.store.manifest import TIME
 from features.times import HOUR, SECOND, event_times
-from features.values import Column, decoded, without
+from features.values import Column, decoded, refuse_rows, without
 from trainer.stream.kafka import Message
 from trainer.stream.sifting import FAULTS, LONGEST_RECORD, OFFSET, PART, PARTITION, Reject, by_schema, reason_of, sifted
 
@@ -117,9 +117,8 @@ class Decoder:
         else:
             times = pa.array((sent := rows[SENT].to_numpy()) * 1000, mask=sent < 0)
         ahead = times.fill_null(0).to_numpy() > time.time() * SECOND + FURTHEST_AHEAD
-        for bad, problem in ((flags(times.is_null()), "rows have no time"), (ahead, "times are over a day from now")):
-            if bad.any():
-                raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, "")
+        refuse_rows(subject, flags(times.is_null()), "rows have no time")
+        refuse_rows(subject, ahead, "times are over a day from now")
         return rows.drop_columns(SENT).append_column(TIME, times)
 
 

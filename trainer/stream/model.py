@@ -47,7 +47,7 @@ class StreamedModel:
         """Gives the rows that it has learnt, and their outputs from just before."""
         learner = self.learner
         self._admit(rows, day)
-        examples = Examples.of(rows, self.features, {name: own.owners for name, own in learner.maps.items()})
+        examples = Examples.of(rows, self.features, learner.owners)
         others, outputs = rows.select(list(dict.fromkeys(learner.target_columns))), []
         self._note(examples)
         for start in range(0, len(rows), self.batch):

@@ -101,9 +101,10 @@ def streamed_origin(pipeline: Pipeline, checkpoint: str) -> Origin:
     base = find_base(pipeline)
     if not (records := records_on(stream_root(pipeline), base)).numbers():
         raise RecmillError(f"The stream has no checkpoint on version {base.version.number}. Run recmill stream.")
-    if Saved(records, records.named(checkpoint, pipeline.train)).progress.forgotten != base.suppression.number:
+    saved = records.named(checkpoint, pipeline.train)
+    if Saved(records, saved).progress.forgotten != base.suppression.number:
         raise RecmillError(
             "Ids have been forgotten since the stream's checkpoint. Run recmill stream, which begins again."
         )
-    saved, filled = records.named(checkpoint, pipeline.train), [own.day for own in base.origin.holdout]
+    filled = [own.day for own in base.origin.holdout]
     return replace(base.origin, saved=saved, holdout=unseen(filled, saved.seen), records=records)

@@ -69,8 +69,9 @@ def first_offsets(topic: Topic, start: Start, since: int) -> dict[int, int]:
 
 def checked_offsets(topic: Topic, wanted: Mapping[int, int]) -> dict[int, int]:
     """A partition that has been added since is read from its first message."""
-    offsets = dict.fromkeys(topic.partitions(), 0) | dict(wanted)
-    if gone := offsets.keys() - topic.partitions():
+    partitions = topic.partitions()
+    offsets = dict.fromkeys(partitions, 0) | dict(wanted)
+    if gone := offsets.keys() - partitions:
         raise RecmillError(f"{topic.name} has no partition {min(gone)}. If it was made anew, add --restart.")
     for partition, offset in offsets.items():
         if offset < (span := topic.span(partition)).start:

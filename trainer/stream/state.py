@@ -116,8 +116,8 @@ class StreamState:
         if self.judge and len(learnt):
             self.judge.add(learnt, outputs)
 
-    def save(self, writer: CheckpointWriter, run_id: str | None) -> int:
-        """Gives its number. All is copied before training goes on."""
+    def save(self, writer: CheckpointWriter, run_id: str | None) -> None:
+        """All is copied before training goes on."""
         progress, daily, past, files = self.progress, self.base.origin.saved, self.computer.past, {}
         if self.judge:
             progress.past = {name: (len(own.settled), own.horizon) for name, own in past.items()}
@@ -136,4 +136,4 @@ class StreamState:
             "abandoned": [],
             "run_id": run_id,
         }
-        return writer.save(daily.model_copy(update=changes), more=savers(files)).number
+        writer.save(daily.model_copy(update=changes), more=savers(files))

@@ -8,7 +8,7 @@ import numpy as np
 
 from features.compiled import compiled
 from features.feature_set import FeatureSet
-from features.ragged import offsets_of
+from features.ragged import places_of_runs
 from features.zch.layout import U, mix
 from trainer.examples import Examples
 from trainer.timelines.spans import Spans
@@ -136,7 +136,7 @@ class Sequences:
         rows, found = rows[np.argsort(numbers[self.owners[rows]], kind="stable")], {}
         for name, windows in self.windows.items():
             own, lengths = windows[chosen], self.lengths[name][chosen]
-            places = np.arange(lengths.sum()) + np.repeat(own.stops - offsets_of(lengths)[1:], lengths)
+            places = places_of_runs(own.stops - lengths, lengths)
             if quota := self.reading.quota_of(name):
                 _within_quota(*_kinds(own, quota), lengths, places)
             found[name] = Events(

@@ -170,7 +170,7 @@ def test_a_rerun_finishes_a_refit_whose_table_could_not_be_written(shop, monkeyp
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Cannot write.*No space"):
         patch.setattr(Location, "write", fill_the_disk)
         shop.settle(seed=1).code(refit=True)
-    assert shop.codes() == before and not list(shop.folder.glob(".*"))
+    assert shop.codes() == before and not [*shop.folder.glob(".*"), *shop.folder.glob("_draft-*")]
     assert not shop.code()["fitted"] and shop.codes() != before
 
 

@@ -1,9 +1,26 @@
 """Progress and warnings for people, on stderr, which leaves stdout to results."""
 
+from typing import Any
+
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+from features.errors import displayed
+
+
+class PlainConsole(Console):
+    """Prints text as it is written, in a table's cells too, but for secrets and control characters."""
+
+    def __init__(self, **options: Any) -> None:
+        plain: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
+        super().__init__(**(plain | options))
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(displayed(text), **options)
+
+
+console = PlainConsole(stderr=True, soft_wrap=True)
 
 
 def say(text: str) -> None:

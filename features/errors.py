@@ -1,15 +1,26 @@
 """Errors that a user can mend, as opposed to faults in recmill."""
 
 import difflib
+import re
+import sys
+import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from features.redaction import redacted
 
 if TYPE_CHECKING:  # a slip in the pipeline file is reported before numpy has loaded
     import numpy as np
 
+# Control characters but for tab and newline, and those that turn the direction of text.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 class RecmillError(Exception):
     """A mistake in the pipeline file, the data or the installation. The text names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return displayed(super().__str__())
 
 
 class Stopped(RecmillError):
@@ -33,9 +44,23 @@ class BadValues(RecmillError):
         return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
 
 
+def displayed(text: str) -> str:
+    """Text as a terminal or a log may have it: without secrets, and with control characters spelt out."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], redacted(text))
+
+
+def print_error(error: object) -> None:
+    print(displayed(f"Error: {error}"), file=sys.stderr, flush=True)
+
+
+def print_traceback() -> None:
+    """Prints the exception that is being handled. A library's message may quote a URI or a user's value."""
+    print(displayed(traceback.format_exc()), end="", file=sys.stderr)
+
+
 def quoted(value: object) -> str:
     """A value from a user's data, short and safe to print."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)[:61])
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in redacted(str(value)[:1000])[:61])
     return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
 
 

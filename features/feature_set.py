@@ -18,12 +18,12 @@ from pydantic import (
 
 from features.definitions import AS_FEATURE, of_its_type, parse_features
 from features.errors import nearest
+from features.meanings import AS_LABEL
 from features.operators.base import Feature
 from features.operators.encoding import Fitted
 from features.operators.history import HistoryFeature
 from features.operators.past import PastFeature
 from features.operators.timeline import Timeline, TimelineFeature
-from features.outcomes import AS_LABEL
 from features.settings import Section, fingerprint
 from features.zch.policy import ZchSpec
 

@@ -5,7 +5,7 @@ import posixpath
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -82,6 +82,35 @@ class Location:
     def children(self, recursive: bool = False) -> list[fs.FileInfo]:
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
         return sorted(found, key=lambda info: info.path)
+
+    def all_children(self, recursive: bool = False) -> list[fs.FileInfo]:
+        """What either of two listings shows, for callers that act on what is absent.
+
+        A listing can leave entries out and raise nothing: pyarrow reports an I/O error of HDFS as "not found".
+        """
+        listings = [self.retrying(lambda: self.children(recursive)) for _ in range(2)]
+        found = {info.path: info for listing in listings for info in listing}
+        return [found[path] for path in sorted(found)]
+
+    def can_open(self) -> bool:
+        """Whether this file is there, by no listing and no `info`. Any trouble but its absence is raised."""
+        try:
+            self.retrying(self.open).close()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def require_working_listing(self) -> None:
+        """Raises if this folder lists as empty even with a file put there."""
+        if self.all_children() or not self.exists():
+            return
+        probe = self / f"{DRAFT}{uuid.uuid4().hex[:8]}-probe"
+        try:
+            probe.write(b"")
+            if not self.all_children():
+                raise RecmillError(f"Listings of {self} leave out its files. Check the storage, and try again.")
+        finally:
+            probe.remove()
 
     def make_folder(self) -> None:
         self.filesystem.create_dir(self.path)
@@ -160,9 +189,15 @@ class Location:
                 self.filesystem.delete_file(self.path)
 
     def remove_if_empty(self) -> None:
-        """Only on a local disk is this safe beside another writer."""
+        """Remote folders stay: pyarrow can only delete one with all in it, and a listing is no proof of nothing."""
         if not self.scheme:
             with suppress(OSError):
                 os.rmdir(self.path)
-        elif not self.children():
-            self.remove()
+
+
+def last_in_series(listed: Iterable[int], file_of: Callable[[int], Location], first: int = 1) -> int:
+    """The highest number of a series of files, or `first - 1`. Those after the last `listed` are looked for by name."""
+    last = max(listed, default=first - 1)
+    while file_of(last + 1).can_open():
+        last += 1
+    return last

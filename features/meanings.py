@@ -1,12 +1,44 @@
 """A meaning is the plain values of a pipeline file that decide what is stored. These functions compare them."""
 
+import codecs
+import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from datetime import date
 from typing import Any
+
+AS_LABEL = "outcome "
+"""With its definition as JSON, stands for an outcome among the labels."""
+
+
+def without_hints(definition: Any) -> Any:
+    """A meaning, or a part of one, without `encoding` and `time_format: s`.
+
+    A file that needs one of these is refused until it is stated, and days that were built without it stay valid.
+    """
+    if isinstance(definition, str) and definition.startswith(f"{AS_LABEL}{{"):
+        return AS_LABEL + json.dumps(without_hints(json.loads(definition.removeprefix(AS_LABEL))), sort_keys=True)
+    if isinstance(definition, list):
+        return list(map(without_hints, definition))
+    if not isinstance(definition, Mapping):
+        return definition
+    kept = {key: value for key, value in definition.items() if not _is_hint(key, value)}
+    # The `options` of a python feature are the user's own.
+    return {key: value if key == "options" else without_hints(value) for key, value in kept.items()}
+
+
+def _is_hint(key: str, value: Any) -> bool:
+    if key == "encoding" and isinstance(value, str):  # a label may have that name too
+        with suppress(LookupError, ValueError):
+            return bool(codecs.lookup(value))
+    return (key, value) == ("time_format", "s")
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """The keys of the pipeline file at which two meanings differ."""
+    if old == new:
+        return []
+    old, new = without_hints(old), without_hints(new)
     return [
         f"{section}.{key}"
         for section in new

@@ -11,6 +11,7 @@ import pyarrow as pa
 from features.errors import RecmillError
 from features.evaluation import Evaluation
 from features.hashing import NO_KEY, key_or_none, keys_of_ids
+from features.id_columns import require_usable_ids
 from features.pipeline import DataPipeline
 from features.ragged import flags, whole
 from features.reading import Reader, require_column
@@ -74,7 +75,8 @@ class OutcomeRows:
                 require_column(names[column], available, user)
         except RecmillError as error:
             raise RecmillError(f"{files[-1].location}: {error}") from None
-        source = Source(layout, [], list(names.values()), names, {}, users, False)
+        ids = {column: rules for column, rules in pipeline.id_columns().items() if column in names}
+        source = Source(layout, [], list(names.values()), names, {}, users, False, ids)
         return cls(pipeline, name, features, source, {own: keys for own, keys in dropped.items() if own in names})
 
     def read(self, split: Split) -> Iterator[pa.Table]:
@@ -119,6 +121,7 @@ class OutcomeRows:
             values = numbers.to_numpy()
             column.refuse_rows(abs(values) > 1e30, "are too large for a label", "Mend the data.")
 
+        require_usable_ids(rows, self.source.ids)
         ids, same = ([Column.of(rows, name).id() for name in own] for own in (spec.key, spec.unique))
         columns = {"key": key_or_none(ids), "time": times, "arrived": arrived, "day": days.cast(pa.int64())}
         columns |= {"value": values, "id": key_or_none(same) if same else np.full(len(rows), NO_KEY)}

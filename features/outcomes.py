@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from features.compiled import compiled
+from features.meanings import AS_LABEL
 from features.operators.windows import SECONDS_IN
 from features.settings import Names
 from features.source import KeyedTable, TimeFormat
@@ -18,7 +19,6 @@ from features.sql import Expression
 from features.sql.evaluation import checked
 from features.times import SECOND, day_numbers, day_of, day_span, number_of
 
-AS_LABEL = "outcome "
 """Begins what stands for an outcome among the labels' expressions."""
 STRAY = timedelta(2)
 """A row whose time is further from its partition's day takes no outcome, and its label stays null."""

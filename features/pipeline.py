@@ -2,6 +2,7 @@
 
 import re
 from datetime import date
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ByteSize, Field, ValidationError, ValidationInfo, field_validator, model_validator
@@ -12,7 +13,9 @@ from features.borrowing import borrowed, lender_of
 from features.catalogue import CatalogueSpec
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
-from features.outcomes import AS_LABEL, OutcomeSpec
+from features.id_columns import IdColumn, id_columns
+from features.meanings import AS_LABEL
+from features.outcomes import OutcomeSpec
 from features.pipeline_file import DATA_SECTIONS, PipelineFile
 from features.settings import Day, Names, PathOrUri, Section
 from features.source import SourceSpec
@@ -60,6 +63,8 @@ class DataPipeline(FeatureSet):
     """Whether the model has tasks, for which a null label only means that the row does not count."""
     lender: str | None = None
     """With `features_from`, the name of the pipeline that builds the days."""
+    file: Path | None = None
+    """The pipeline file. With `features_from`, that of the pipeline that builds the days."""
 
     @classmethod
     def of(cls, file: PipelineFile) -> Self:
@@ -72,7 +77,9 @@ class DataPipeline(FeatureSet):
         holdout = {"holdout": "0d"} if isinstance(train, dict) and train.get("split") else holdout
         model = file.content.get("model")
         masks = isinstance(model, dict) and bool(model.get("tasks") or model.get("type") in MULTI_TASK_TYPES)
-        pipeline = cls.parse(file.sections(DATA_SECTIONS) | holdout | {"null_labels": masks}, file.path)
+        pipeline = cls.parse(
+            file.sections(DATA_SECTIONS) | holdout | {"null_labels": masks, "file": file.path}, file.path
+        )
         try:  # not in a validator, as on some days the pipeline is without the features that begin later
             if pipeline.catalogue:
                 pipeline.catalogue.check(pipeline, pipeline.source.time)
@@ -203,6 +210,14 @@ class DataPipeline(FeatureSet):
         for expression in filter(None, (where, *labels.values())):
             users |= dict.fromkeys(expression.columns, expression.origin)
         return users | dict.fromkeys(self.source.keep, "source.keep") | self.inputs()
+
+    def id_columns(self) -> dict[str, IdColumn]:
+        """The raw columns that hold ids, but for `source.exact_ids`."""
+        source = self.source
+        keys = [name for table in (*source.joins, *self.outcomes.values()) for name in table.key]
+        if source.sample and source.sample.by:
+            keys.append(source.sample.by)
+        return id_columns(self, [*keys, *self.unique], source.normalize_ids, source.exact_ids)
 
     def meaning(self) -> dict[str, Any]:
         """Everything in the file that decides a partition's values."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,19 @@ MODEL_SECTIONS = (
 )
 # DAGs read `airflow:` themselves.
 SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "features_from", "airflow")
+MOST_REPEATED_CHARACTERS = 2_000_000
+"""How much aliases may add to a short file. Nested ones multiply, so ten lines can stand for gigabytes."""
+MOST_LEVELS = 50
 
 
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values: `no` and `007` stay text, `1e-3` is a number. A repeated key is an error."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_aliases(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -35,6 +43,37 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f'"{key.value}" is given twice', problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+class _TooLarge(yaml.MarkedYAMLError):
+    pass
+
+
+def _check_aliases(root: yaml.Node) -> None:
+    """Measures the document with its aliases written out, without writing them out."""
+    measured: dict[yaml.Node, tuple[int, int]] = {}
+    repeated, most_repeated = 0, max(MOST_REPEATED_CHARACTERS, 20 * root.end_mark.index)
+
+    def measure(node: yaml.Node, level: int) -> tuple[int, int]:
+        """Its characters, and how many levels it has. An alias is the very node that it names."""
+        nonlocal repeated
+        size, levels = measured.get(node, (0, 0))
+        repeated += size
+        if level + levels > MOST_LEVELS:
+            problem = f"values are nested over {MOST_LEVELS} deep, or an alias is inside its own anchor"
+            raise _TooLarge(problem=problem, problem_mark=node.start_mark)
+        if repeated > most_repeated:
+            problem = f"aliases repeat over {most_repeated:,} characters"
+            raise _TooLarge(problem=problem, problem_mark=node.start_mark)
+        if isinstance(node, yaml.ScalarNode):
+            measured[node] = len(node.value) + 1, 1
+        elif node not in measured:
+            children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+            parts = [measure(child, level + 1) for child in children]
+            measured[node] = 1 + sum(size for size, _ in parts), 1 + max((levels for _, levels in parts), default=0)
+        return measured[node]
+
+    measure(root, 0)
 
 
 for _tag, _pattern in {
@@ -78,8 +117,12 @@ class PipelineFile:
 def _parse(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
+    except RecursionError:
+        raise RecmillError(f"{origin}: values are nested over {MOST_LEVELS} deep. Check its brackets.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if isinstance(error, _TooLarge):
+            raise RecmillError(f"{origin}{line}: {error.problem}. Use fewer aliases within anchors.") from None
         hint = (
             " Inside braces, put quotes around a value that holds {dt} or {hour}."
             if "got '{'" in str(error.problem)
@@ -96,23 +139,23 @@ def _override(content: dict[str, Any], override: str) -> None:
         raise RecmillError(f"--set {override}: expected KEY=VALUE, such as train.batch_size=512.")
     # Only a list, a mapping or a quoted value is YAML throughout, so `::`, `|` and `{dt}/x` need no quotes.
     if text.startswith(("[", "{", "'", '"')) and not text.startswith("{dt}"):
-        value = _parse(text, f"--set {override}")
+        value = _parse(text, f"--set {dotted}")
     else:
-        value = _parse(text, override) if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
+        value = _parse(text, f"--set {dotted}") if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
     *parents, last = dotted.split(".")
     node: Any = content
     for step in parents:
-        key = _key(node, step, override)
+        key = _key(node, step, dotted)
         child = node[key] if isinstance(node, list) else node.get(key)
         # A copy, as YAML anchors let several keys share one mapping.
         node[key] = {} if child is None else child.copy() if isinstance(child, dict | list) else child
         node = node[key]
-    node[_key(node, last, override)] = value
+    node[_key(node, last, dotted)] = value
 
 
-def _key(node: Any, step: str, override: str) -> Any:
+def _key(node: Any, step: str, dotted: str) -> Any:
     if isinstance(node, dict):
         return step
     if isinstance(node, list) and step.isdigit() and int(step) < len(node):
         return int(step)
-    raise RecmillError(f'--set {override}: there is no "{step}" to set there. Items of a list are numbered from 0.')
+    raise RecmillError(f'--set {dotted}: there is no "{step}" to set there. Items of a list are numbered from 0.')

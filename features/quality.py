@@ -7,6 +7,7 @@ from statistics import median
 
 from pydantic import Field
 
+from features.console import counted
 from features.feature_set import FeatureSet
 from features.settings import Section
 from features.store.figures import feature_figures, table_figures
@@ -43,18 +44,48 @@ class QualitySpec(FeatureLimits):
         own = self.features.get(feature)
         return getattr(own if own and key in own.model_fields_set else self, key)
 
+    def for_history(self, rows: int) -> "QualitySpec":
+        """For a day of so many rows that nobody was there to watch: only gross faults count, and stated limits.
+
+        A log's past has launches and holidays, and its last day is often cut short. One user can make a small day.
+        """
+        limits = dict.fromkeys(["min_row_ratio", "max_row_ratio", "max_unknown_rise", "max_drift"], None) | {
+            "max_null_rise": 0.5 if rows >= 100 else None,
+            "max_label_ratio": 10 if rows >= 1000 else None,
+        }
+        return self.model_copy(update={key: limits[key] for key in limits.keys() - self.model_fields_set})
+
+
+def judge_history(
+    days: Sequence[date],
+    manifests: Mapping[date, Manifest],
+    rules: QualitySpec,
+    features: FeatureSet,
+    verdicts: Verdicts,
+) -> None:
+    """By the looser limits of `for_history`, so it keeps only the verdicts that a day is broken."""
+    bad, accepted = _judged(manifests, verdicts)
+    for day in days:
+        limits = rules.for_history(_rows(manifests[day]))
+        if faults := faults_of(day, manifests, limits, features, bad, accepted):
+            verdicts.judge(manifests[day], "quality", faults)
+            bad[day] = faults
+
 
 def judge_quality(
     day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: Verdicts
 ) -> list[str]:
     """Gives the day's faults, and keeps the verdict."""
-    held, skipped = verdicts.bad_days(manifests)
-    accepted = [each for each in verdicts.given.keys() & manifests.keys() if "person" in verdicts.of(manifests[each])]
-    faults = faults_of(
-        day, manifests, rules, features, {d: own.reasons for d, own in (held | skipped).items()}, accepted
-    )
+    faults = faults_of(day, manifests, rules, features, *_judged(manifests, verdicts))
     verdicts.judge(manifests[day], "quality", faults)
     return faults
+
+
+def _judged(manifests: Mapping[date, Manifest], verdicts: Verdicts) -> tuple[dict[date, list[str]], list[date]]:
+    """The bad days with their reasons, and the days on which a person has decided."""
+    held, skipped = verdicts.bad_days(manifests)
+    accepted = [each for each in verdicts.given.keys() & manifests.keys() if "person" in verdicts.of(manifests[each])]
+    return {day: verdict.reasons for day, verdict in (held | skipped).items()}, accepted
 
 
 def faults_of(
@@ -75,12 +106,12 @@ def faults_of(
     if _rows(manifest):
         # Any day that is like it clears it: that lets a weekend pass, and a slow change. The very day before may be bad
         # for another reason, and the last sound one far back by now.
-        usual, *others, yesterday = (
-            dict(
-                [*_label_faults(manifest, own, rules.max_label_ratio), *_feature_faults(manifest, own, rules, features)]
-            )
-            for own in (week, week[-1:], weekday or week, before[-1:])
-        )
+        def against(others: Sequence[Manifest]) -> dict[str, str]:
+            of_labels = _label_faults(manifest, others, rules.max_label_ratio)
+            return dict([*of_labels, *_feature_faults(manifest, others, rules, features)])
+
+        usual = against(week)
+        *others, yesterday = map(against, (week[-1:], weekday or week, before[-1:])) if usual else [usual]
         its_faults = " ".join(bad.get(before[-1].day, ())) if before else ""
         for key, fault in usual.items():
             if all(key in own for own in others) and (key in yesterday or f"(quality.{key})" in its_faults):
@@ -100,14 +131,14 @@ def _row_faults(
     rules: QualitySpec,
 ) -> Faults:
     if rows < rules.min_rows:
-        yield "min_rows", f"it has {rows:,} rows"
+        yield "min_rows", f"it has {counted(rows, 'row')}"
     if not week or any(abs(rows - _rows(each)) <= ALIKE * _rows(each) for each in precedents):
         return
     usual = median([median(map(_rows, week)), *map(_rows, (week[-1], *weekdays[-1:]))])
     if len(weekdays) > 1:  # a weekday that is always busy
         usual = max(usual, min(map(_rows, weekdays)))
     if abs(rows - usual) > SIGMAS * sqrt(usual):
-        fault = f"it has {rows:,} rows, {rows / usual:.0%} of the usual {usual:,.0f}"
+        fault = f"it has {counted(rows, 'row')}, {rows / usual:.0%} of the usual {usual:,.0f}"
         if rows < (rules.min_row_ratio or 0) * usual:
             yield "min_row_ratio", fault
         if rules.max_row_ratio and rows > rules.max_row_ratio * usual:

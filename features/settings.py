@@ -11,10 +11,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from pydantic import model_validator as validator
 
 from features.errors import RecmillError, nearest
+from features.redaction import without_secrets
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    internal_keys: ClassVar[tuple[str, ...]] = ()
+    """Fields that recmill fills in and stored definitions carry. They are not offered to users."""
 
     @validator(mode="before")
     @classmethod
@@ -22,7 +26,8 @@ class Section(BaseModel):
         if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
             for key in given:
                 if key not in cls.model_fields:
-                    raise ValueError(f'unknown key "{key}". {nearest(str(key), cls.model_fields, "keys")}')
+                    offered = [name for name in cls.model_fields if name not in cls.internal_keys]
+                    raise ValueError(f'unknown key "{key}". {nearest(str(key), offered, "keys")}')
         return given
 
     @classmethod
@@ -66,12 +71,13 @@ def _explain(problem: Any, under: str) -> str:
     place = ".".join(str(step) for step in (under, *problem["loc"]) if step not in ("", "[key]"))
     if problem["type"] == "missing":
         return f"{place} is required."
+    given = repr(without_secrets(problem["input"], *place.split(".")))[:80]
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     elif problem["type"] in ("model_type", "dict_type"):
-        message = f"expected keys and values, not {problem['input']!r}."
+        message = f"expected keys and values, not {given}."
     else:
-        message = f"{problem['msg'].removeprefix('Input ')}, not {repr(problem['input'])[:80]}."
+        message = f"{problem['msg'].removeprefix('Input ')}, not {given}."
     return f"{place}: {message}" if place else message
 
 

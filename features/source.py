@@ -119,7 +119,8 @@ class TableSpec(FileLayout):
 
     def meaning(self) -> dict[str, Any]:
         """What decides the values read. Places are left out: data may move, and options may hold passwords."""
-        return self.definition("path", "table", "options", "multiline", "joins", "max_rejects", "gaps", "sample")
+        places, ids = ("path", "table", "options"), ("normalize_ids", "exact_ids")
+        return self.definition(*places, *ids, "multiline", "joins", "max_rejects", "gaps", "sample")
 
 
 class KeyedTable(TableSpec):
@@ -171,9 +172,19 @@ class SourceSpec(TableSpec):
     """A stub. Only rows for which it is over 0 are stored, though all count as events."""
     sample: SampleSpec | None = None
     keep: Names = Field([])
+    normalize_ids: Names = Field([])
+    """Columns whose ids lose surrounding spaces and a float's `.0`, take Unicode's NFC, and may be printed lists."""
+    exact_ids: Names = Field([])
+    """Columns whose ids are their text, however it looks."""
     joins: list[JoinSpec] = Field([])
     max_rejects: float = Field(0, ge=0, lt=1)
     gaps: frozenset[Day] = frozenset()
+
+    @model_validator(mode="after")
+    def _ids_are_read_one_way(self) -> Self:
+        if both := set(self.normalize_ids) & set(self.exact_ids):
+            raise ValueError(f'"{min(both)}" is in both normalize_ids and exact_ids.')
+        return self
 
     @field_validator("gaps", mode="before")
     @classmethod

@@ -1,21 +1,27 @@
 """Opens the events and their side tables, and finds the table that holds each column."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import RecmillError, quoted
+from features.errors import BadValues, RecmillError, quoted
+from features.id_columns import IdColumn, require_usable, with_normalized_ids
+from features.id_spellings import Spellings, require_one_spelling
 from features.joins import SideTable, key_column
 from features.pipeline import DataPipeline
-from features.ragged import Ragged, is_list
+from features.ragged import Ragged, flags, is_list
 from features.reading import Reader, match_column, require_column
 from features.reading.chunk import Chunk
 from features.reading.listing import InputFile, Split, splits_of
 from features.source import FileLayout, JoinSpec, TableSpec
 from features.values import Column, as_text, decoded
+
+SPELLING_ROWS = 2_000
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,12 @@ class Source:
     types: dict[str, pa.DataType]
     users: dict[str, str]
     tolerant: bool
+    ids: Mapping[str, IdColumn] = field(default_factory=dict)
+    """Those of `names` that hold ids."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """For each of `names` that is a part of a side table's key, the column that it is joined to."""
+    spellings: Mapping[str, Sequence[Spellings]] = field(default_factory=dict)
+    """By the pipeline's column, samples of its ids in the files that hold them."""
 
     @property
     def size(self) -> int:
@@ -47,13 +59,36 @@ class Source:
     def read(self, split: Split, columns: Sequence[str]) -> Iterator[Chunk]:
         users = {self.names[name]: self.users[name] for name in columns}
         for chunk in Reader(split.file, self.layout, self.header, tolerant=self.tolerant).read(split, users):
-            yield replace(chunk, table=pa.table({name: chunk.table[self.names[name]] for name in columns}))
+            table = pa.table({name: chunk.table[self.names[name]] for name in columns})
+            chunk = replace(chunk, table=with_normalized_ids(table, self.ids))
+            for name in (name for name in columns if name in self.ids):
+                joined_to = self.keys.get(name, name)
+                require_one_spelling(chunk, name, joined_to, self.ids[name], self.spellings.get(joined_to, ()))
+            yield chunk
         now = split.file.location.info()
         if (now.size, now.mtime_ns or 0) != (split.file.size, split.file.modified):
             raise RecmillError(f"{split.file.location} changed while it was being read. Run again once it is complete.")
 
     def column(self, table: pa.Table, name: str) -> Column:
         return Column.of(table, name, self.layout.decimal)
+
+    def require_usable_ids(self, table: pa.Table, name: str) -> None:
+        if name in self.ids:
+            require_usable(Column(self.keys.get(name, name), decoded(table[name])))
+
+    def place_of(self, joined: Column, error: BadValues) -> str:
+        """Describes an error in a column that was joined from this side table, by the file and line that caused it."""
+        bad = joined.holding(joined.array.take(error.rows))
+        newest_first = sorted(self.files, key=lambda file: file.day or date.min, reverse=True)
+        # Only text and numbers can be compared.
+        for file in newest_first if not pa.types.is_nested(Ragged.leaves(bad.array).values.type) else ():
+            for chunk in self.read(Split.whole(file), [joined.name]):
+                cells = self.column(chunk.table, joined.name).text(",")
+                if len(rows := np.flatnonzero(flags(pc.equal(cells, bad.text(",")[0])))):
+                    every = np.flatnonzero(flags(pc.is_in(cells, bad.text(","))))
+                    found = BadValues(error.subject, error.problem, every, len(cells), error.example, error.fix)
+                    return f"{file.location}, {found.describe(chunk.where(rows[0]))}"
+        return f"{newest_first[0].location}, {error.subject}: some {error.problem}. {error.fix}"
 
     def conform(self, column: Column) -> pa.Array:
         """A column in the type that Spark was told of, which is that of the first file."""
@@ -68,8 +103,13 @@ class Source:
         return pc.if_else(pc.is_nan(array), None, array) if array.type == pa.float64() else array
 
 
-def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tuple[Source, list[Source]]:
-    """Checks every column against the first file of each table. `files` has the events', then each join's."""
+def open_sources(
+    pipeline: DataPipeline, files: Sequence[list[InputFile]], listed: Mapping[str, list[InputFile]] | None = None
+) -> tuple[Source, list[Source]]:
+    """Checks every column against the first file of each table. `files` has the events', then each join's.
+
+    `listed` has all files of `source` and of each `outcomes.<name>`, with whose ids these files' must agree.
+    """
     users, joins = pipeline.column_users(), pipeline.source.joins
     specs: list[TableSpec] = [pipeline.source, *joins]
     layouts = [
@@ -108,7 +148,44 @@ def open_sources(pipeline: DataPipeline, files: Sequence[list[InputFile]]) -> tu
         _source(pipeline, n, layouts[n], files[n], headers[n], names[n], schemas[n], tolerant[n])
         for n in range(len(specs))
     ]
-    return sources[0], sources[1:]
+    spellings = _sample_spellings(pipeline, sources, listed or {})
+    events, *sides = (replace(source, spellings=spellings) for source in sources)
+    return events, sides
+
+
+def _sample_spellings(
+    pipeline: DataPipeline, sources: Sequence[Source], listed: Mapping[str, list[InputFile]]
+) -> dict[str, list[Spellings]]:
+    """From the first rows of each table, and of the events' file that comes before those to be read."""
+    events, ids = sources[0], pipeline.id_columns()
+    first = events.files[0]
+    earlier = [
+        file
+        for file in listed.get("source", [])
+        if (file.day or date.min, file.name) < (first.day or date.min, first.name)
+    ]
+    samples = [(source, source.files[0]) for source in sources] + [(events, file) for file in earlier[-1:]]
+    for name, spec in pipeline.outcomes.items():
+        keys = {column: ids[column] for column in spec.key if column in ids}
+        outcome = Source(
+            FileLayout() if spec.read_by_spark else spec, [], list(spec.key.values()), spec.key, {}, {}, True, keys
+        )
+        samples += [(outcome, file) for file in listed.get(f"outcomes.{name}", [])[-1:]]
+
+    found: dict[str, list[Spellings]] = {}
+    for source, file in samples:
+        with suppress(RecmillError):  # a fault is reported when the file's own rows are wanted
+            reader = Reader(file, source.layout, source.header, tolerant=True)
+            names = [name for name, column in source.ids.items() if not column.normalize]
+            names = [name for name in names if match_column(source.names[name], reader.schema.names)]
+            chunks = reader.read(Split.whole(file), {source.names[name]: "" for name in names})
+            if not names or (chunk := next(chunks, None)) is None:
+                continue
+            for name in names:
+                values = decoded(chunk.table[source.names[name]][:SPELLING_ROWS])
+                sample = Spellings.of(str(file.location), values, source.ids[name])
+                found.setdefault(source.keys.get(name, name), []).append(sample)
+    return found
 
 
 def _offer(
@@ -137,7 +214,9 @@ def _source(
     join = pipeline.source.joins[table - 1] if table else None
     own_key = dict(zip(side_key(join).values(), join.key.values(), strict=True)) if join else {}
     users = pipeline.column_users() | dict.fromkeys(own_key, f"source.joins.{table - 1}.key")
-    return Source(layout, files, header, names | own_key, types, users, tolerant)
+    keys, ids = dict(zip(own_key, join.key if join else (), strict=True)), pipeline.id_columns()
+    ids = {name: ids[keys.get(name, name)] for name in names | own_key if keys.get(name, name) in ids}
+    return Source(layout, files, header, names | own_key, types, users, tolerant, ids, keys)
 
 
 def _header_hint(layout: FileLayout, found: Mapping[str, str]) -> str:
@@ -174,6 +253,8 @@ def side_key(join: JoinSpec) -> dict[str, str]:
 
 def side_rows(join: JoinSpec, side: Source, table: pa.Table, columns: Iterable[str]) -> pa.Table:
     """Rows of a side table as they are stored: the text of the key, then `columns`."""
+    for name in side.keys:
+        side.require_usable_ids(table, name)
     keys = {alias: side.column(table, name).id() for alias, name in side_key(join).items()}
     return pa.table(keys | {name: side.conform(side.column(table, name)) for name in columns})
 

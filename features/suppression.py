@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.console import warn
+from features.errors import RecmillError
 from features.feature_set import FeatureSet
 from features.hashing import keys_of, keys_of_ids
-from features.locations import Location
+from features.locations import Location, last_in_series
 from features.pipeline import DataPipeline
 from features.ragged import Ragged, with_leaves
 from features.source import SampleSpec
@@ -37,13 +38,15 @@ class Suppression:
 
     @classmethod
     def read(cls, root: Location) -> "Suppression":
-        files, names = ChainFiles(root / "suppressed"), [own.base_name for own in (root / "suppressed").children()]
-        found = cls()
-        for number in sorted(int(own[:6]) for own in names if re.fullmatch(r"\d{6}-00000\.parquet", own)):
+        """Requests are numbered without gaps, so one that a listing leaves out is still read."""
+        files, found = ChainFiles(root / "suppressed"), cls()
+        for number in range(1, _newest_request(root) + 1):
+            if not (file := _request_file(root, number)).can_open():
+                raise RecmillError(f"{file} is missing, so forgotten ids could come back. Restore it from a copy.")
             rows = files.read_link(f"{number:06d}", 0).group_by(["scope", "name"]).aggregate([("key", "list")])
             keys = {(row["scope"], row["name"]): np.array(row["key_list"], np.int64) for row in rows.to_pylist()}
-            found = cls(number, found.with_keys(keys).keys, f"{number:06d}.done" in names)
-        return found
+            found = cls(number, found.with_keys(keys).keys)
+        return replace(found, finished=not found.number or _done_file(root, found.number).can_open())
 
     def with_keys(self, more: Mapping[Scope, np.ndarray]) -> "Suppression":
         keys = {scope: np.union1d(self.of(*scope), own) for scope, own in more.items()}
@@ -56,11 +59,14 @@ class Suppression:
             return self
         rows = [pa.table({"scope": [s] * len(own), "name": [n] * len(own), "key": own}) for (s, n), own in new.items()]
         (files := ChainFiles(root / "suppressed")).folder.make_folder()
-        files.write_link(f"{self.number + 1:06d}", 0, pa.concat_tables(rows))
+        name, request = f"{self.number + 1:06d}", pa.concat_tables(rows)
+        files.write_link(name, 0, request)  # which leaves a file of that name as it is
+        if not files.read_link(name, 0).equals(request):
+            raise RecmillError(f"{files.folder} has a request {name} that this job had not seen. Run it again.")
         return Suppression(self.number + 1, self.with_keys(new).keys, False)
 
     def finish(self, root: Location) -> None:
-        (root / "suppressed" / f"{self.number:06d}.done").write(b"")
+        _done_file(root, self.number).write(b"")
 
     def warn_if_unfinished(self) -> None:
         if not self.finished:
@@ -133,5 +139,20 @@ def key_columns(features: FeatureSet) -> dict[str, str]:
 
 def finished_requests(root: Location) -> int:
     """The number of the newest that the store has been cleaned of."""
-    names = (re.fullmatch(r"(\d{6})\.done", own.base_name) for own in (root / "suppressed").children())
-    return max((int(own[1]) for own in names if own), default=0)
+    numbers = range(_newest_request(root), 0, -1)
+    return next((number for number in numbers if _done_file(root, number).can_open()), 0)
+
+
+def _newest_request(root: Location) -> int:
+    """0 if there is none."""
+    names = (info.base_name for info in (root / "suppressed").all_children())
+    listed = (int(name[:6]) for name in names if re.fullmatch(r"\d{6}(-00000\.parquet|\.done)", name))
+    return last_in_series(listed, lambda number: _request_file(root, number))
+
+
+def _request_file(root: Location, number: int) -> Location:
+    return root / "suppressed" / f"{number:06d}-00000.parquet"
+
+
+def _done_file(root: Location, number: int) -> Location:
+    return root / "suppressed" / f"{number:06d}.done"

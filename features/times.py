@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.digit_dates import refuse_digit_dates, with_leading_zero
 from features.errors import RecmillError
 from features.ragged import flags
 from features.values import Column, as_text, tidy
@@ -50,7 +51,7 @@ def event_times(column: Column, zone: str, pattern: str | None = None) -> pa.Arr
     elif pattern and "%" in pattern:
         micros = _by_pattern(column, pattern, zone)
     else:
-        micros = _plain_epochs(array, pattern) or _mixed(column, zone, pattern)
+        micros = _plain_epochs(column, pattern) or _mixed(column, zone, pattern)
     known = micros.drop_null().to_numpy()
     if (
         pattern is None
@@ -71,16 +72,23 @@ def _zoned(stamps: pa.Array, zone: str) -> pa.Array:
     return stamps.cast(pa.int64())
 
 
-def _plain_epochs(array: pa.Array, unit: str | None) -> pa.Array | None:
-    """The usual case, kept quick: whole numbers, none of which could be a date written in digits."""
+def _plain_epochs(column: Column, unit: str | None) -> pa.Array | None:
+    """The usual case, kept quick: whole numbers, none of which is like 20250301 or 20250301223000."""
     try:
-        integers = array.cast(pa.int64())
-    except pa.ArrowInvalid:
+        integers = column.array.cast(pa.int64())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
     size = np.abs(integers.fill_null(0).to_numpy())
     if unit is None and (((size > 19e6) & (size < 22e6)) | ((size > 19e12) & (size < 22e12))).any():
         return None
-    return _epochs(integers, unit)
+    return _whole_epochs(column, integers, unit)
+
+
+def _whole_epochs(column: Column, integers: pa.Array, unit: str | None) -> pa.Array:
+    micros = _epochs(integers, unit)
+    if unit is None:
+        refuse_digit_dates(column, integers, micros.fill_null(0).to_numpy() // SECOND)
+    return micros
 
 
 def _epochs(numbers: pa.Array, unit: str | None) -> pa.Array:
@@ -97,14 +105,20 @@ def _epochs(numbers: pa.Array, unit: str | None) -> pa.Array:
 
 def _mixed(column: Column, zone: str, unit: str | None) -> pa.Array:
     text = pc.utf8_upper(tidy(as_text(column.array)))
+    text = pc.replace_substring_regex(text, r"^(\d{1,18})\.0*$", r"\1")
+    eight_digits = flags(pc.match_substring_regex(text, r"^\d{8}$"))
     for spelling, iso in _SPELLINGS if unit is None else ():
         text = pc.replace_substring_regex(text, spelling, iso)
 
     def matching(pattern: str) -> pa.Array:
         return pc.if_else(pc.match_substring_regex(text, pattern), text, None)
 
+    integers = matching(r"^-?\d{1,18}$|^[1-8]\d{18}$").cast(pa.int64())
+    if (eight_digits & flags(integers.is_null())).any():  # or some would be dates, and the others seconds of 1970
+        fix = "Set source.time_format to a pattern such as %y%m%d%H, or to s if they are all seconds."
+        column.refuse_rows(eight_digits & flags(integers.is_valid()), "are not dates like 20250301, as others are", fix)
     micros = pc.coalesce(
-        _epochs(matching(r"^-?\d{1,18}$|^[1-8]\d{18}$").cast(pa.int64()), unit),
+        _whole_epochs(column, integers, unit),
         _epochs(matching(r"^-?\d+\.\d*$").cast(pa.float64()), unit),
         _zoned(_iso(matching(_ISO + "$"), pa.timestamp("us")), zone),
         _iso(matching(_ISO + _OFFSET), TIME_TYPE).cast(pa.int64()),
@@ -129,7 +143,7 @@ def _by_pattern(column: Column, pattern: str, zone: str) -> pa.Array:
 
     def parse(value: str) -> datetime | None:
         try:
-            moment = datetime.strptime(value.strip(), pattern)
+            moment = datetime.strptime(with_leading_zero(value.strip(), pattern), pattern)
         except ValueError:
             return None
         return moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(zone))

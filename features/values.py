@@ -34,7 +34,7 @@ def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if isinstance(array, pa.ExtensionArray):
-        array = array.storage
+        array = _bytes_as_text(array.storage, always_uuid=True) if array.type == pa.uuid() else array.storage
     if array.type in (pa.large_string(), pa.string_view(), pa.null()):
         return array.cast(pa.string())
     return array.cast(pa.float32()) if array.type == pa.float16() else array
@@ -42,10 +42,35 @@ def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def as_text(array: pa.Array) -> pa.Array:
     """Any plain value as text, a whole float being written as its integer."""
+    if is_binary(array.type):
+        try:
+            return array.cast(pa.string())
+        except pa.ArrowInvalid:
+            return _bytes_as_text(array, always_uuid=False)
     if not pa.types.is_floating(array.type):
         return array.cast(pa.string())
     integers = pc.if_else(_is_whole(array), array, None).cast(pa.int64(), safe=False).cast(pa.string())
     return pc.if_else(pc.is_nan(array), None, pc.coalesce(integers, array.cast(pa.string())))
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or bool(pa.types.is_fixed_size_binary(kind))
+
+
+def _bytes_as_text(array: pa.Array, always_uuid: bool) -> pa.Array:
+    """Bytes that are UTF-8 are that text. Otherwise 16 of them are a UUID in its usual form, and any others hex."""
+
+    def text(value: bytes) -> str:
+        if not always_uuid:
+            with suppress(UnicodeError):
+                return value.decode()
+        digits = value.hex()
+        if len(value) != 16:
+            return digits
+        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+    distinct = array.cast(pa.large_binary()).dictionary_encode()
+    return pa.array(map(text, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
 
 
 def _is_whole(floats: pa.Array) -> pa.Array:
@@ -198,10 +223,7 @@ class Column:
             self.refuse(cells, bad, "are floats that are not exact whole numbers, so not ids", fix)
         elif pa.types.is_nested(kind) or (pa.types.is_temporal(kind) and not pa.types.is_date(kind)):
             self.wrong_type("ids")
-        try:
-            text = as_text(values)
-        except pa.ArrowInvalid:
-            self.wrong_type("ids, as it is not UTF-8 text")
+        text = as_text(values)
         empty = pc.equal(pc.binary_length(text), 0)
         return pc.if_else(empty, None, text) if pc.any(empty).as_py() else text
 
@@ -225,7 +247,7 @@ class Column:
         return pc.if_else(is_comma | (unclear & (mark == ",")), by_comma, text)
 
     def _floats(self, cells: Ragged) -> pa.Array:
-        values = cells.values
+        values = as_text(cells.values) if is_binary(cells.values.type) else cells.values
         if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
             self.wrong_type("numbers")
         numbers = None

@@ -49,6 +49,7 @@ class Feature(Encoding):
     stepped: bool = False
     """Filled in by the trainer, and carried by an export: the model reads each step of this sequence on its own."""
 
+    internal_keys: ClassVar[tuple[str, ...]] = ("loaded", "fitted", "stepped")
     arity: ClassVar[tuple[int, int]] = (1, 1)
     """The fewest and the most inputs."""
     newest_last: ClassVar[bool] = False

@@ -16,11 +16,18 @@ class MatchFeature(Feature):
     arity: ClassVar[tuple[int, int]] = (3, 3)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        found = inputs[0]
-        if pa.types.is_map(found.array.type) and not pa.types.is_map(found.array.type.item_type):
-            # A JSON object of objects is read as one map, with keys such as `p.s`.
-            path = pc.binary_join_element_wise(inputs[1].id(), inputs[2].id(), ".")
-            return found.holding(look_up(found, Ragged.of(path), None))
-        for key, separator, mark in ((inputs[1], "|", "^"), (inputs[2], ",", ":")):
-            found = found.holding(look_up(found, Ragged.of(key.id()), separator, mark))
-        return found
+        table, outer, inner = inputs[0], inputs[1].id(), inputs[2].id()
+
+        def in_two_steps() -> Column:
+            maps = table.holding(look_up(table, Ragged.of(outer), "|", "^"))
+            return table.holding(look_up(maps, Ragged.of(inner), ",", ":"))
+
+        kind = table.array.type
+        if not pa.types.is_map(kind) or pa.types.is_nested(kind.item_type):
+            return in_two_steps()
+        # A JSON object of objects is read as one map, with keys such as `p.s`.
+        path = pc.binary_join_element_wise(outer, inner, ".")
+        found = table.holding(look_up(table, Ragged.of(path), None))
+        if found.array.type != pa.string():
+            return found
+        return table.holding(pc.coalesce(found.array, in_two_steps().array))  # a value may be an inner map, as text

@@ -1,8 +1,8 @@
 """Rows read from a file, which remember where they stood in it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -24,6 +24,8 @@ class Chunk:
     """Words for a position, such as "line 77"."""
     broken: Sequence[tuple[int, str, str]] = ()
     """For a tolerant reader, the position, the fault and the text of each record that is not in the table."""
+    joined: Mapping[str, Callable[[Column, BadValues], str]] = field(default_factory=dict)
+    """For each column that a join added, what finds its bad values in the side table, and says where they are."""
 
     def where(self, row: int) -> str:
         return self.place(int(self.positions[row]))
@@ -40,6 +42,8 @@ class Chunk:
         try:
             yield
         except BadValues as error:
+            if (name := error.subject.removeprefix("column ")) in self.joined and name in self.table.column_names:
+                raise RecmillError(self.joined[name](Column.of(self.table, name), error)) from None
             raise RecmillError(f"{self.origin}, {error.describe(self.where(error.rows[0]))}") from None
         except RecmillError as error:
             raise RecmillError(f"{self.origin}: {error}") from None
@@ -84,8 +88,8 @@ def column_of(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
 def flattened(table: pa.Table) -> pa.Table:
     """Nested records become columns with dotted names."""
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        for number, field in enumerate(table.schema):
-            if field.type == pa.struct([]):  # it would vanish
-                table = table.set_column(number, field.name, pa.nulls(len(table)))
+        for number, column in enumerate(table.schema):
+            if column.type == pa.struct([]):  # it would vanish
+                table = table.set_column(number, column.name, pa.nulls(len(table)))
         table = table.flatten()
     return table

@@ -4,21 +4,47 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import orc
 
 from features.reading.chunk import Chunk, column_of, flattened
 from features.reading.listing import InputFile, Split
+from features.reading.orc_zone import spark_writer_zone
 
 CHUNK_ROWS = 131_072
+_SPARK_NTZ = (b"spark.sql.catalyst.type", b"timestamp_ntz")
 
 
 class ColumnarFile:
     def __init__(self, file: InputFile, is_orc: bool) -> None:
         self.location, self.is_orc = file.location, is_orc
         with self.location.open() as stream:
-            self._stored = orc.ORCFile(stream).schema if is_orc else _parquet(stream).schema_arrow
-        self.schema = flattened(self._stored.empty_table()).schema
+            opened = orc.ORCFile(stream) if is_orc else _parquet(stream)
+            self._stored = opened.schema if is_orc else opened.schema_arrow
+            stored = flattened(self._stored.empty_table())
+            naive = [field.name for field in stored.schema if pa.types.is_timestamp(field.type) and not field.type.tz]
+            # Spark's timestamps are instants, which Arrow gives as a wall clock's times. These are the clocks' zones.
+            if is_orc:
+                zone = spark_writer_zone(stream, opened) if naive else None
+                self._zones = dict.fromkeys(naive, zone) if zone else {}
+            else:
+                int96 = {column.path for column in opened.schema if column.physical_type == "INT96"}
+                self._zones = dict.fromkeys(int96.intersection(naive), "UTC")
+        # In ORC, Spark's wall-clock times are microseconds, which would pass for instants.
+        self._wall_clock = {
+            field.name for field in stored.schema if is_orc and _SPARK_NTZ in (field.metadata or {}).items()
+        }
+        self.schema = self._with_spark_times(stored).schema
+
+    def _with_spark_times(self, table: pa.Table) -> pa.Table:
+        for name in self._zones.keys() & table.column_names:
+            instants = pc.assume_timezone(table[name], self._zones[name], ambiguous="earliest", nonexistent="latest")
+            instants = instants.cast(pa.timestamp(instants.type.unit, "UTC"))
+            table = table.set_column(table.column_names.index(name), name, instants)
+        for name in self._wall_clock.intersection(table.column_names):
+            table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.timestamp("us")))
+        return table
 
     def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
         columns = self.schema.names if columns is None else columns or self.schema.names[:1]
@@ -27,7 +53,7 @@ class ColumnarFile:
         with self.location.open() as stream:
             row, batches = (self._stripes if self.is_orc else self._row_groups)(stream, split, stored)
             for batch in batches:
-                table = flattened(pa.Table.from_batches([batch]))
+                table = self._with_spark_times(flattened(pa.Table.from_batches([batch])))
                 table = pa.table({name: column_of(table, name) for name in columns})
                 yield Chunk(table, self.location, row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
                 row += len(table)

@@ -14,15 +14,16 @@ from pyarrow import csv as arrow_csv
 from features.compiled import compiled
 from features.errors import RecmillError, quoted
 from features.reading.chunk import Chunk, plain_name
+from features.reading.escapes import with_doubled_quotes
 from features.reading.listing import InputFile, Split
-from features.reading.text import TextFile, mended
+from features.reading.text import LONGEST_RECORD, NOT_UTF8, SAMPLE_BYTES, TextFile, require_short_line
 from features.source import CSV_NULLS, FileLayout
 
 DELIMITERS = (",", "\t", ";", "|", "::")
 HEADER_WITHIN_LINES = 30
-LONGEST_RECORD = 64 * 2**20
 STAND_IN = "\x1f"
 """For a delimiter of several characters, which Arrow does not take."""
+REPLACED = "\ufffd"
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,7 @@ def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bo
 
     Unless `strict`, the layout is that of another file, and only a hint.
     """
-    lines = re.split(r"\r\n|\r|\n", mended(sample).decode(errors="replace"), maxsplit=HEADER_WITHIN_LINES)[
-        :HEADER_WITHIN_LINES
-    ]
+    lines = re.split(r"\r\n|\r|\n", sample.decode(errors="replace"), maxsplit=HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
     given = [layout.delimiter] if layout.delimiter else []
     known = {plain_name(name) for name in (*wanted, *(layout.columns or ()))}
     options = []
@@ -77,12 +76,13 @@ def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bo
     return Dialect(first.delimiter, first.quote, layout.columns, 0, first.padded)
 
 
-def headerless(file: InputFile) -> FileLayout | None:
+def headerless(file: InputFile, encoding: str) -> FileLayout | None:
     """If a file's first row holds numbers, as a header does not, a layout that numbers its columns."""
-    dialect = sniff(TextFile(file, "utf-8").sample, FileLayout(), (), True)
+    dialect = sniff(TextFile(file, encoding).sample, FileLayout(), (), True)
     if not any(re.fullmatch(r"[-+]?\d[\d.,:-]*", name) for name in dialect.names):
         return None
-    return FileLayout(delimiter=dialect.delimiter, columns=[f"c{n + 1}" for n in range(len(dialect.names))])
+    columns = [f"c{n + 1}" for n in range(len(dialect.names))]
+    return FileLayout(delimiter=dialect.delimiter, columns=columns, encoding=encoding)
 
 
 def _fields(line: str, delimiter: str, quote: str) -> list[str]:
@@ -105,9 +105,23 @@ class DelimitedFile:
         self.schema = pa.schema([(name, pa.string()) for name in self.dialect.names])
         self._wide = len(self.dialect.delimiter.encode()) > 1
         self._delimiter = STAND_IN if self._wide else self.dialect.delimiter
-        self._header_bytes = sum(map(len, self.text.sample.splitlines(keepends=True)[: self.dialect.skipped_lines]))
+        above = self.text.sample.splitlines(keepends=True)[: self.dialect.skipped_lines]
+        self._header_bytes = sum(map(len, above))
+        if above:
+            self._require_sound_header(above[-1], f"{self.location}, line {len(above)}")
         self._multiline = layout.multiline
         self._whole = layout.multiline or b"\n" not in self.text.sample or self._scan(self.text.sample, False)[4]
+
+    def _require_sound_header(self, header: bytes, place: str) -> None:
+        if self._header_bytes >= SAMPLE_BYTES and not header.endswith((b"\n", b"\r")):
+            raise RecmillError(
+                f"{place} is longer than {SAMPLE_BYTES // 2**10} KB, so it cannot be a header. Give each row a line "
+                "of its own. If the file has no header, list its columns in `columns`."
+            )
+        try:
+            header.decode()
+        except UnicodeError:
+            raise RecmillError(f"{place} is {NOT_UTF8}") from None
 
     def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
         place = self.text.line_namer(split)
@@ -117,6 +131,10 @@ class DelimitedFile:
         while block is not None:
             following = next(blocks, None)
             text = rest + block
+            require_short_line(text, self.location, place, line)
+            if following is not None and b"\n" not in block and b"\r" not in block and len(text) <= LONGEST_RECORD:
+                rest, block = text, following
+                continue
             records, rest, starts, line_count, spanning = self._scan(text, following is None)
             if spanning and not self._multiline and (first := self._swallower(text, starts, line_count)) is not None:
                 raise RecmillError(
@@ -150,7 +168,9 @@ class DelimitedFile:
         """Whole records, the bytes left over, each record's line, the lines used, and whether a value spans lines."""
         if self._wide:
             block = block.replace(self.dialect.delimiter.encode(), STAND_IN.encode())
-        data = np.frombuffer(bytearray(block + b"\n" if last else block), np.uint8)
+        block = block + b"\n" if last else block
+        block = with_doubled_quotes(block, self._delimiter, self.dialect.quote, len(self.dialect.names))
+        data = np.frombuffer(bytearray(block), np.uint8)
         quote = ord(self.dialect.quote) if self.dialect.quote and self.dialect.quote.encode() in block else -1
         end, starts, lines, spanning = _records(data, ord(self._delimiter), quote, self.dialect.padded, last)
         return pa.py_buffer(data[:end]), data[end:].tobytes(), starts, lines, spanning
@@ -166,8 +186,10 @@ class DelimitedFile:
             broken.append(row)
             return "skip"
 
-        records = pa.py_buffer(mended(records.to_pybytes()))
-
+        # Bytes that are not UTF-8 matter only in a column that is read. Arrow cannot report a line that has any.
+        undecodable = not _is_utf8(records)
+        if undecodable:
+            records = pa.py_buffer(records.to_pybytes().decode(errors="replace").encode())
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(records),
@@ -182,16 +204,22 @@ class DelimitedFile:
                 ),
                 arrow_csv.ConvertOptions(
                     include_columns=list(dict.fromkeys(numbers)),
-                    column_types=dict.fromkeys(numbers, pa.binary()),
+                    column_types=dict.fromkeys(numbers, pa.string()),
+                    check_utf8=False,
                     null_values=self.nulls,
                     strings_can_be_null=True,
                 ),
             )
         except pa.ArrowInvalid as error:
             raise RecmillError(f"{self.location} cannot be read as CSV: {quoted(error)}") from None
+        if broken and undecodable and REPLACED in broken[0].text and not self.tolerant:
+            raise RecmillError(f"{self.location}, {raw.where(broken[0].number - 1)} is {NOT_UTF8}")
         if broken:
             raw = self._without(broken, raw)
-        texts = [self._text(table[number].combine_chunks(), names[int(number)], raw) for number in numbers]
+        for number in numbers if undecodable else ():
+            if (row := pc.index(pc.match_substring(table[number], REPLACED), True).as_py()) >= 0:
+                raise RecmillError(f"{self.location}, {raw.where(row)}: column {names[int(number)]} is {NOT_UTF8}")
+        texts = [self._trimmed(table[number].combine_chunks()) for number in numbers]
         return replace(raw, table=pa.table(texts, [names[int(number)] for number in numbers]))
 
     def _without(self, rows: list[arrow_csv.InvalidRow], raw: Chunk) -> Chunk:
@@ -211,19 +239,20 @@ class DelimitedFile:
             )
         return replace(raw, positions=np.delete(raw.positions, [row.number - 1 for row in rows]), broken=broken)
 
-    def _text(self, values: pa.Array, name: str, raw: Chunk) -> pa.Array:
-        try:
-            text = values.cast(pa.string())
-        except pa.ArrowInvalid:
-            row = next(i for i, v in enumerate(values.to_pylist()) if v and v.decode(errors="ignore").encode() != v)
-            raise RecmillError(
-                f"{self.location}, {raw.where(row)}: column {name} is not UTF-8 text. "
-                "Save the file as UTF-8, or set its encoding, such as `encoding: gbk`."
-            ) from None
+    def _trimmed(self, text: pa.Array) -> pa.Array:
         if self.dialect.padded:
             text = pc.ascii_trim(text, " ")
             text = pc.if_else(pc.is_in(text, pa.array(self.nulls)), None, text)
         return text
+
+
+def _is_utf8(data: pa.Buffer) -> bool:
+    offsets = pa.py_buffer(np.array([0, data.size], np.int64))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, data]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 @compiled

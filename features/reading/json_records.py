@@ -1,5 +1,6 @@
 """JSON: a record on each line, or one array of records."""
 
+import codecs
 import io
 import json
 import re
@@ -16,9 +17,9 @@ from pyarrow import json as arrow_json
 from features.errors import RecmillError
 from features.ragged import is_list
 from features.reading.chunk import Chunk, column_of, flattened
-from features.reading.json_stream import JsonStream
+from features.reading.json_stream import JsonStream, LongRecord
 from features.reading.listing import InputFile, Split
-from features.reading.text import TextFile, mended
+from features.reading.text import LONGEST_RECORD, NOT_UTF8, TextFile, require_short_line
 from features.source import FileLayout
 from features.values import EXACT_FLOATS, SEPARATOR
 
@@ -58,7 +59,8 @@ class JsonFile:
             return
 
         place, line = self.text.line_namer(split), 0
-        for block in map(mended, _whole_lines(self.text.blocks(split))):
+        for block in _whole_lines(self.text.blocks(split)):
+            require_short_line(block, self.location, place, line)
             lines = block.split(b"\n")
             filled = np.flatnonzero([bool(text.strip()) for text in lines])
             if len(filled):
@@ -73,18 +75,18 @@ class JsonFile:
         records, broken = {}, []
         for line, text in lines.items():
             try:
-                records[line] = json.loads(text)
-            except ValueError as error:
+                records[line] = json.loads(text.decode("utf-8-sig"))
+            except (ValueError, RecursionError) as error:
                 if not self.tolerant:
                     raise RecmillError(f"{self.location}, {place(line)}: {_reason(error)}") from None
                 broken.append((line, _reason(error), text.decode(errors="replace")))
         return Chunk(self._table(list(records.values())), self.location, np.array(list(records), int), place, broken)
 
     def _document(self, blocks: Iterator[bytes]) -> Iterator[Any]:
-        stream = JsonStream(mended(block).decode() for block in _whole_characters(blocks))
+        stream = JsonStream(codecs.iterdecode(blocks, "utf-8"))
         try:
             yield from stream
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             line = f", line {error.lineno + stream.lines:,}" if isinstance(error, json.JSONDecodeError) else ""
             raise RecmillError(f"{self.location}{line}: {_reason(error)}") from None
 
@@ -121,28 +123,26 @@ def unified(table: pa.Table, kinds: Kinds) -> pa.Table:
     return pa.table(columns)
 
 
-def _reason(error: ValueError) -> str:
+def _reason(error: ValueError | RecursionError) -> str:
+    if isinstance(error, LongRecord):
+        return error.msg
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON: {error.msg} (character {error.colno})."
-    return "not UTF-8 text. Save the file as UTF-8, or set its encoding, such as `encoding: gbk`."
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deeply."
+    return NOT_UTF8 if isinstance(error, UnicodeError) else "a JSON number has too many digits."
 
 
 def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Blocks that end with a line. One that has too long a line comes as it is, for the caller to refuse."""
     held = next(blocks, b"")
     for block in blocks:
         lines, newline, rest = held.rpartition(b"\n")
+        if len(rest) > LONGEST_RECORD:
+            yield from (lines + newline, rest.replace(b"\r", b" "))
+            return
         yield lines + newline
         held = rest + block
-    yield held
-
-
-def _whole_characters(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    held = b""
-    for block in blocks:
-        held += block
-        whole = held.rstrip(bytes(range(128, 256)))
-        yield whole
-        held = held[len(whole) :]
     yield held
 
 

@@ -5,8 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+LONGEST_VALUE = 16 * 2**20
+"""In characters. Parsed, a value may take 20 times that."""
 _TOKEN = re.compile(r"\S")
 _DECODER = json.JSONDecoder()
+
+
+class LongRecord(json.JSONDecodeError):
+    pass
 
 
 class JsonStream:
@@ -49,6 +55,10 @@ class JsonStream:
             except json.JSONDecodeError as error:
                 # Only a fault at the very end, or within a string, can be the text's being cut there.
                 cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if cut and len(self._text) - self._at > LONGEST_VALUE:
+                    fix = "Give each row a line of its own, or make the file one array of rows."
+                    message = f"a JSON record is longer than {LONGEST_VALUE // 2**20} MB. {fix}"
+                    raise LongRecord(message, self._text, self._at) from None
                 if not (cut and self._read_on()):
                     raise
 

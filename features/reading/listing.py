@@ -14,6 +14,7 @@ from pyarrow import fs
 from features.errors import RecmillError, nearest
 from features.hashing import keys_of
 from features.locations import Location
+from features.reading.table_formats import Table, table_above, table_among
 
 SPLIT_BYTES = 32 * 2**20
 """Row ids and the order of rows follow from the splits, so this does not vary with the cluster."""
@@ -65,7 +66,16 @@ def splits_of(files: Sequence[InputFile]) -> list[Split]:
 
 def matching_files(pattern: str | Location, setting: str, day: date | None = None) -> list[InputFile]:
     """Empty ones too, and perhaps none. Given a `day`, the folders of other days are not looked into."""
-    return _matching(Location.of(pattern) if isinstance(pattern, str) else pattern, setting, day)[0]
+    return _matching(_place(pattern, setting), setting, day)[0]
+
+
+def _place(pattern: str | Location, setting: str) -> Location:
+    scheme = pattern.partition("://")[0] if isinstance(pattern, str) else pattern.scheme
+    if str(pattern).startswith(f"{scheme}://") and scheme.lower().removeprefix("fsspec+") in ("http", "https"):
+        raise RecmillError(
+            f"{setting}: files are not read over HTTP. Download them, and give their path or an object store's URI."
+        )
+    return Location.of(pattern) if isinstance(pattern, str) else pattern
 
 
 def _matching(place: Location, setting: str, day: date | None) -> tuple[list[InputFile], Location, list[str]]:
@@ -74,10 +84,14 @@ def _matching(place: Location, setting: str, day: date | None) -> tuple[list[Inp
         while _WILD.search(root.path) and not root.exists():
             root, steps = root.parent, [root.name, *steps]
         base = root.parent if root.info().is_file else root
+        tables = list[Table]()
         files = [
             InputFile(root.at(info.path), posixpath.relpath(info.path, base.path), info.size, info.mtime_ns or 0, *when)
-            for info, *when in _walk(root, root.info(), steps, day, None)
+            for info, *when in _walk(root, root.info(), steps, day, None, tables)
         ]
+        if columnar := [file.location.path for file in files if file.name.endswith((".parquet", ".orc"))]:
+            for table in filter(None, [*tables, table_above(root)]):
+                table.refuse_any_of(columnar, setting)
     except OSError as error:
         raise RecmillError(f"{setting}: cannot list {place}: {error}") from None
     return files, root, steps
@@ -85,9 +99,7 @@ def _matching(place: Location, setting: str, day: date | None) -> tuple[list[Inp
 
 def list_files(pattern: str | Location, setting: str) -> list[InputFile]:
     """Of a file, folder or glob, which may hold {dt} and {hour}. Names that begin with _ or . are not data."""
-    files, root, steps = _matching(
-        place := Location.of(pattern) if isinstance(pattern, str) else pattern, setting, None
-    )
+    files, root, steps = _matching(place := _place(pattern, setting), setting, None)
     if not any(file.size for file in files):
         raise NoFiles(f"{setting}: {_absence(place, root if any(map(_WILD.search, steps)) else place)}")
     return sorted({file.name: file for file in files if file.size}.values(), key=lambda file: file.name)
@@ -104,31 +116,35 @@ def _absence(place: Location, root: Location) -> str:
 
 
 def _walk(
-    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None, hour: int | None
+    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None, hour: int | None, tables: list[Table]
 ) -> Iterator[tuple[fs.FileInfo, Any, Any]]:
+    """Each file, with its day and hour. The Delta, Iceberg and Hudi tables on the way are added to `tables`."""
     if here.is_file and not steps:
         yield here, day, hour
     if here.type != fs.FileType.Directory:
         return
     if steps and steps[0] == "**":
-        yield from _walk(root, here, steps[1:], day, hour)
+        yield from _walk(root, here, steps[1:], day, hour, tables)
     step = steps[0] if steps else ""
     marks = [own == "dt" for own in re.findall(r"\{(dt|hour)\}", step)]
     form = (
         fnmatch.translate(step.replace("{dt}", "\0").replace("{hour}", "\1")).replace("\0", _DAY).replace("\1", _HOUR)
     )
-    for child in root.at(here.path).children():
+    children = root.at(here.path).children()
+    if table := table_among(root, children):
+        tables.append(table)
+    for child in children:
         name, place = child.base_name, root.at(child.path)
         if name.startswith(("_", ".")) and not (name == step or (marks and name[0] == step[0])):
             continue
         if step in ("", "**"):
-            yield from _walk(root, child, steps, day, hour)
+            yield from _walk(root, child, steps, day, hour, tables)
         elif match := re.match(form, name):
             found = list(zip(marks, match.groups(), strict=True))
             days = {*filter(None, [day]), *(_day(text, place) for is_day, text in found if is_day)}
             hours = {*([] if hour is None else [hour]), *(_hour(text, place) for is_day, text in found if not is_day)}
             if len(days) <= 1 and len(hours) <= 1:
-                yield from _walk(root, child, steps[1:], min(days, default=None), min(hours, default=None))
+                yield from _walk(root, child, steps[1:], min(days, default=None), min(hours, default=None), tables)
 
 
 def _hour(text: str, place: Location) -> int:

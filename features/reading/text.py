@@ -1,21 +1,28 @@
 """The bytes of a text file: decompressed, in UTF-8, and cut at line ends."""
 
 import codecs
-import re
 from collections.abc import Callable, Iterator
 from functools import cache
 
 import pyarrow as pa
 
 from features.errors import RecmillError
+from features.locations import Location
 from features.reading.listing import InputFile, Split
 
 BLOCK_BYTES = 8 * 2**20
 SAMPLE_BYTES = 256 * 2**10
+LONGEST_RECORD = 64 * 2**20
+NOT_UTF8 = "not UTF-8 text. State the file's encoding, such as `encoding: cp1252`, or save it as UTF-8."
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"BZh91AY": "bz2"}
-_WINDOWS = {0xDC00 + byte: bytes([byte]).decode("cp1252", "surrogateescape") for byte in range(128, 256)}
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 class TextFile:
@@ -29,7 +36,9 @@ class TextFile:
         self.compression = next((name for start, name in _COMPRESSIONS.items() if magic.startswith(start)), named)
         with self._open() as stream:
             head = stream.read(4)
-        self.encoding = _encoding(head, encoding)
+        self.encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+        if self.encoding == "utf-8" and b"\0" in head:  # valid UTF-8, but no text begins so
+            raise RecmillError(f"{file.location} is {NOT_UTF8.replace('cp1252', 'utf-16-le')}")
         self._mark = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         self.splittable = self.compression is None and self.encoding == "utf-8"
         self.sample = next(self.blocks(Split.whole(file), whole=True, size=SAMPLE_BYTES), b"")
@@ -69,34 +78,29 @@ class TextFile:
 
     def _range(self, split: Split, size: int, first: int = 0) -> Iterator[bytes]:
         with self.file.location.open() as raw:
-            start, stop = (at if at <= first else _line_start(raw, at) for at in (split.start, split.stop))
+            start = split.start if split.start <= first else _line_start(raw, split.start, split.stop)
+            if start >= split.stop:
+                return
+            # Of a line that is too long, enough is given for the reader to refuse it.
+            stop = _line_start(raw, split.stop, split.stop + LONGEST_RECORD + 1)
             for at in range(start, stop, size):
                 yield raw.read_at(min(size, stop - at), at)
 
 
-def mended(content: bytes) -> bytes:
-    """Windows-1252 as UTF-8. It has at most three letters beyond ASCII in a row, which tells it from others."""
-    if content.isascii():
-        return content
-    text = content.decode(errors="surrogateescape")
-    if re.search("[\udc80-\udcff]{4}", text):
-        return content
-    return text.translate(_WINDOWS).encode(errors="surrogateescape") if re.search("[\udc80-\udcff]", text) else content
+def require_short_line(text: bytes, location: Location, place: Callable[[int], str], line: int) -> None:
+    """Of the first line in `text`, which need not be whole yet."""
+    if len(text) > LONGEST_RECORD and max(text.find(end, 0, LONGEST_RECORD + 1) for end in (b"\n", b"\r")) < 0:
+        raise RecmillError(
+            f"{location}, {place(line)} is longer than {LONGEST_RECORD // 2**20} MB. Give each row a line of its own."
+        )
 
 
-def _encoding(head: bytes, declared: str) -> str:
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    unmarked = "utf-16-le" if head[1::2] == b"\0\0" else "utf-16-be" if head[::2] == b"\0\0" else declared
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), unmarked)
-
-
-def _line_start(raw: pa.NativeFile, at: int) -> int:
-    """The first start of a line at or after `at`."""
-    at -= 1
-    while at < raw.size():
-        piece = raw.read_at(min(65_536, raw.size() - at), at)
+def _line_start(raw: pa.NativeFile, at: int, limit: int) -> int:
+    """The first start of a line at or after `at`, or else `limit` or the file's end."""
+    at, limit = at - 1, min(limit, raw.size())
+    while at < limit:
+        piece = raw.read_at(min(65_536, limit - at), at)
         if (found := piece.find(b"\n")) >= 0:
             return at + found + 1
         at += len(piece)
-    return int(raw.size())
+    return limit

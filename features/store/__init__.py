@@ -54,36 +54,47 @@ class Store:
 
     def has(self, day: date) -> bool:
         """Whether the day is committed. It reads no manifest, and lists no other day."""
-        return any(_MANIFEST.search(info.path) for info in self.partition(day).children())
+        return bool(self._manifest_numbers(day))
+
+    def is_superseded(self, manifest: Manifest) -> bool:
+        """Whether its day has a newer manifest, which is looked for by name."""
+        return self.manifest_file(manifest.day, manifest.number + 1).can_open()
+
+    def _manifest_numbers(self, day: date) -> list[int]:
+        found = (_MANIFEST.search(info.path) for info in self.partition(day).all_children())
+        return [int(match[2]) for match in found if match]
 
     def _manifests(self) -> dict[date, Manifest]:
-        found = (_MANIFEST.search(info.path) for info in (self.root / "features").children(recursive=True))
+        found = (_MANIFEST.search(info.path) for info in (self.root / "features").all_children(recursive=True))
         numbers = dict(sorted((date.fromisoformat(match[1]), int(match[2])) for match in found if match))
         with ThreadPoolExecutor(16 if self.root.scheme else 1) as pool:
-            return dict(
-                zip(numbers, pool.map(Manifest.read, map(self._manifest, numbers, numbers.values())), strict=True)
-            )
+            files = map(self.manifest_file, numbers, numbers.values())
+            return dict(zip(numbers, pool.map(Manifest.read, files), strict=True))
 
     def staging(self, run: str) -> Location:
         return self.root / "_staging" / run
 
     def commit(self, manifest: Manifest) -> None:
         """Makes the manifest's files the day's rows."""
+        if manifest.number == 1 and self.has(manifest.day):  # gc may have freed that name
+            raise _committed_by_another(manifest.day)
         try:
-            self._manifest(manifest.day, manifest.number).publish(manifest.encode())
+            self.manifest_file(manifest.day, manifest.number).publish(manifest.encode())
         except FileExistsError:
-            raise RecmillError(
-                f"Another job committed {manifest.day} meanwhile. Run one at a time on a store."
-            ) from None
+            raise _committed_by_another(manifest.day) from None
 
     def sweep(self, manifest: Manifest) -> None:
-        """Deletes the day's other data files, so that a plain parquet reader sees just the committed rows."""
+        """Deletes the day's other data files, so that a plain parquet reader sees just the committed rows.
+
+        A day's first manifest replaces nothing, so only its own job's files go: others may be of one that was not seen.
+        """
+        job = manifest.job.id if manifest.number == 1 else ""
         committed = {*(file.name for file in manifest.files), *manifest.reject_files}
         committed.update(name for file in manifest.files for name in file.labels.values() if name)
         of_labels = (self.labels(name, manifest.day) for name in manifest.outcomes)
         for folder in (self.partition(manifest.day), self.rejects(manifest.day), *of_labels):
-            for info in folder.children():
-                if info.base_name.startswith("part-") and info.base_name not in committed:
+            for info in folder.all_children():
+                if info.base_name.startswith("part-") and job in info.base_name and info.base_name not in committed:
                     (folder / info.base_name).remove()
 
     def read_file(self, day: date, file: DataFile, columns: list[str]) -> pa.Table:
@@ -123,5 +134,9 @@ class Store:
             raise RecmillError(f"The side table {folder} is gone. Build the newest day again with --rebuild.")
         return SideTable(record.key, pq.read_table(folder.path, filesystem=folder.filesystem, partitioning=None))
 
-    def _manifest(self, day: date, number: int) -> Location:
+    def manifest_file(self, day: date, number: int) -> Location:
         return self.partition(day) / manifest_name(number)
+
+
+def _committed_by_another(day: date) -> RecmillError:
+    return RecmillError(f"Another job committed {day} meanwhile. Run one at a time on a store.")

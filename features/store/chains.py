@@ -55,10 +55,10 @@ class ChainFiles:
         pq.write_table(table, content, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
         # Every attempt of a task has the same to write, and a late one must not touch what is being read.
         with suppress(FileExistsError):
-            self._file(name, part).publish(content.getvalue())
+            self.file(name, part).publish(content.getvalue())
 
     def read_link(self, name: str, part: int, columns: list[str] | None = None) -> pa.Table:
-        location = self._file(name, part)
+        location = self.file(name, part)
 
         def read() -> pa.Table:
             with location.open() as file:
@@ -75,5 +75,5 @@ class ChainFiles:
     def chain(self, names: Sequence[str], part: int) -> list[pa.Table]:
         return [self.read_link(name, part) for name in names]
 
-    def _file(self, name: str, part: int) -> Location:
+    def file(self, name: str, part: int) -> Location:
         return self.folder / f"{name}-{part:05d}.parquet"

@@ -41,9 +41,9 @@ class ClaimRecord(Versioned):
     def alive(self) -> bool:
         if time.time() > self.renewed + LEASE_SECONDS:
             return False
-        if self.machine != _machine():
+        if self.machine != machine_id():
             return True
-        return self.job in _held_here if self.pid == os.getpid() else _running(self.pid)
+        return self.job in _held_here if self.pid == os.getpid() else is_running(self.pid)
 
 
 def claims(root: Location) -> dict[str, ClaimRecord]:
@@ -51,7 +51,7 @@ def claims(root: Location) -> dict[str, ClaimRecord]:
     folder = root / "_writers"
     while True:
         with suppress(FileNotFoundError):  # one was renewed between the listing and the reading
-            names = [info.base_name for info in folder.children() if info.base_name.startswith("claim-")]
+            names = [info.base_name for info in folder.all_children() if info.base_name.startswith("claim-")]
             return {name: ClaimRecord.read(folder / name) for name in names}
 
 
@@ -85,7 +85,7 @@ class Claim:
             job=self.job,
             command=self.command,
             host=socket.gethostname(),
-            machine=_machine(),
+            machine=machine_id(),
             pid=os.getpid(),
             renewed=time.time(),
             replaces=self.replaces,
@@ -104,7 +104,8 @@ class Claim:
             with suppress(FileNotFoundError):  # a writer that has just ended took the folder away
                 self.folder.make_folder()
                 self._publish()
-                if claims(self.root).keys() <= {*earlier, self._file.name}:
+                # A listing that lacks this claim could lack a rival's too.
+                if claims(self.root).keys() - earlier.keys() == {self._file.name}:
                     self.untidy = bool(earlier)
                     for info in self.folder.children():
                         if info.base_name in earlier or info.base_name.startswith(DRAFT):
@@ -112,7 +113,9 @@ class Claim:
                     return
                 self._file.remove()
             time.sleep(random.random() / 2)
-        raise RecmillError(f"Other jobs keep trying to write to {self.root}. Run one at a time.")
+        raise RecmillError(
+            f"Other jobs keep trying to write to {self.root}, or its listings leave out new files. Run one at a time."
+        )
 
     def _renew_until(self, ended: threading.Event) -> None:
         while not ended.wait(RENEWAL_SECONDS):
@@ -130,7 +133,7 @@ class Claim:
                     old.remove()
 
     def _release(self) -> None:
-        for info in self.folder.children():
+        for info in self.folder.all_children():
             if self.job in info.base_name:
                 (self.folder / info.base_name).remove()
         if not self.root.scheme:
@@ -161,14 +164,14 @@ def claimed(root: Location, command: str) -> Iterator[Claim]:
         _held_here.discard(claim.job)
 
 
-def _machine() -> str:
+def machine_id() -> str:
     try:
         return fingerprint([Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")])
     except OSError:
         return fingerprint([socket.gethostname(), uuid.getnode()])
 
 
-def _running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     try:
         os.kill(pid, 0)
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

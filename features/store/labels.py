@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import date
 
+from features.meanings import without_hints
 from features.outcomes import Closing, OutcomeSpec
 from features.settings import fingerprint
 from features.store.manifest import TIME, Manifest
@@ -42,7 +43,10 @@ class Fill:
 
 def fills_due(manifests: Manifests, name: str, spec: OutcomeSpec) -> list[Fill]:
     """Those of days that have not had just this one."""
-    alike = {d: m for d, m in manifests.items() if name in m.outcomes and m.spec["labels"][name] == spec.as_label}
+    label = without_hints(spec.as_label)
+    alike = {
+        d: m for d, m in manifests.items() if name in m.outcomes and without_hints(m.spec["labels"][name]) == label
+    }
     times = {day: times_of(own) for day, own in alike.items() if TIME in own.columns}
     before, found = dict(zip(alike, [date.min, *alike], strict=False)), []
     for day in (day for day in times if alike[day].rows):

@@ -89,6 +89,9 @@ class SideRecord(BaseModel):
     folder: str
     """Under the store's root."""
     fingerprint: str
+    encoding: str = "utf-8"
+    normalized: list[str] = []
+    """With `encoding`, how the files were read: the columns that were among `source.normalize_ids`."""
 
 
 class CatalogueRecord(BaseModel):
@@ -142,6 +145,8 @@ class OutcomeRecord(BaseModel):
     digest: str
     input: str
     """The fingerprint of the table's files."""
+    input_bytes: int | None = None
+    """Their size."""
     delay: int
     """From a row's time until its window closes, in microseconds."""
     through: date | None = None
@@ -153,8 +158,19 @@ class OutcomeRecord(BaseModel):
         return sum(self.events) - self.duplicates
 
 
+class Builder(BaseModel):
+    """The pipeline that built a day."""
+
+    name: str
+    file: str
+    """The pipeline file's name, without its folder."""
+    source: str
+    """A digest of where its events are."""
+
+
 class JobRecord(BaseModel):
     id: str = ""
+    builder: Builder | None = None
     serial: int = 0
     """Rises with every day that is committed to the store."""
     request: str = ""

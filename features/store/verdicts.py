@@ -45,7 +45,7 @@ class Verdicts:
         files = [
             f / info.base_name
             for f in folders
-            for info in f.children()
+            for info in f.all_children()
             if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
         ]
         with ThreadPoolExecutor(16 if self.folder.scheme else 1) as pool:

@@ -49,7 +49,7 @@ def file(tmp_path):
 FORMS = {
     **{f"delimiter {d!r}": CLEAN.replace(",", d) for d in (",", ";", "\t", "|", "::", ", ")},
     **{f"lines {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", ",\n")},
-    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be")},
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16")},
     "gzip": gzip.compress(CLEAN.encode()),
     "no last line end": CLEAN.strip(),
     "title": f"Export of user events\n\nsep=,\n{CLEAN}",
@@ -71,7 +71,8 @@ def test_each_form_gives_the_clean_result(file, form):
 
 
 def test_settings(file):
-    assert read(file(CLEAN.encode("gbk")), encoding="gbk") == EXPECTED
+    for encoding in ("gbk", "cp1252", "utf-16-le", "utf-16-be"):
+        assert read(file(CLEAN.encode(encoding)), encoding=encoding) == EXPECTED
     assert read(file(CLEAN.replace(",,", ",?,")), null_values=["?"]) == EXPECTED
     assert read(file('user,item\n"a,b"\n'), quote="") == {"user": ['"a'], "item": ['b"']}
 

@@ -1,0 +1,41 @@
+"""Takes passwords and tokens out of text and settings, before they are printed or sent to MLflow."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "(hidden)"
+OPAQUE_KEYS = ("options", "conf", "env", "pod", "command", "arguments")
+"""What is under these keys goes to other programs, so there is no telling which part of it is secret."""
+KEYS_OF_NAMES = ("features", "labels", "outcomes", "tasks", "tables", "groups", "sequences")
+"""The keys under these are the user's own names, such as a feature called `token`."""
+
+_SECRET_NAME = r"(?:pass(?:word|wd|phrase)|pwd|secret|token|credentials?|(?:api|access|account|private|secret).?key)"
+# A password may hold an unescaped / or @. Digits and a slash after the colon are a port.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/:]*:(?!\d+/)\S*@")
+# Elsewhere a name alone is no secret: in abfss:// it is the container.
+_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/@]+@")
+# HTTP clients quote a URL without its scheme and host. What follows a # is never sent, so it holds no token.
+_QUERY = re.compile(r"(?<!\S)([^\s#?]*\?)(\S+)")
+_QUERY_VALUE = re.compile(rf"=(?:{re.escape(HIDDEN)}|[^&]+?)(?=&|[.,:;\"')\]]{{0,3}}$)")
+_NAMED_SECRET = re.compile(rf"""({_SECRET_NAME}=)(?:{re.escape(HIDDEN)}|"[^"]*"|'[^']*'|[^\s&"']+)""", re.IGNORECASE)
+
+
+def redacted(text: str) -> str:
+    """The text without URIs' passwords, the values in their queries, or the value of a `password=…` and the like."""
+    text = _TOKEN_AS_USER.sub(rf"\1{HIDDEN}@", _USER_AND_PASSWORD.sub(f"{HIDDEN}@", text))
+    text = _QUERY.sub(lambda uri: uri[1] + _QUERY_VALUE.sub(f"={HIDDEN}", uri[2]), text)
+    return _NAMED_SECRET.sub(rf"\1{HIDDEN}", text)
+
+
+def without_secrets(value: Any, *place: object) -> Any:
+    """Settings with `HIDDEN` for each value that may be secret. `place` has the keys that lead to them, if any."""
+    if isinstance(value, Mapping):
+        return {key: without_secrets(child, *place, key) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(child, *place) for child in value]
+    keys = [str(key) for parent, key in zip((None, *place), place, strict=False) if parent not in KEYS_OF_NAMES]
+    if any(key in OPAQUE_KEYS or re.search(rf"{_SECRET_NAME}$", key, re.IGNORECASE) for key in keys):
+        return HIDDEN
+    # A setting is one value, so all of it up to an @ can go, spaces too.
+    return redacted(re.sub("://.*@", f"://{HIDDEN}@", value)) if isinstance(value, str) else value

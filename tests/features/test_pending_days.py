@@ -1,0 +1,47 @@
+from datetime import date, timedelta
+
+import pytest
+
+from features.pending_days import pending_days, today
+from features.times import Days
+
+FIRST = date(2025, 3, 1)
+
+
+def pending(rows, asked=None):
+    found = pending_days({FIRST + timedelta(n): count for n, count in rows.items()}, asked or Days(), "UTC")
+    return [(day - FIRST).days for day in found]
+
+
+WEEK = dict.fromkeys(range(7), 500)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (WEEK | {400: 1}, [400]),
+        (WEEK | {9: 3}, [9]),
+        (WEEK | dict.fromkeys(range(50, 400, 20), 1), list(range(50, 400, 20))),
+        (dict.fromkeys(range(30), 5) | {400: 1}, [400]),
+        (WEEK | {7: 3}, []),  # the log was cut short
+        (WEEK | {60: 400}, []),  # it goes on after a pause
+        (WEEK | {60: 1, 90: 500}, []),  # it has reached the stray
+        ({-900: 1} | WEEK, []),
+        ({0: 1}, []),
+        ({}, []),
+    ],
+)
+def test_only_a_few_rows_after_the_end_of_the_log_wait(rows, expected):
+    assert pending(rows) == expected
+
+
+def test_days_that_are_asked_for_do_not_wait():
+    assert pending(WEEK | {400: 1}, Days(end=FIRST + timedelta(400))) == []
+    assert pending(WEEK | {400: 1}, Days(start=FIRST + timedelta(400))) == []
+
+
+def test_a_day_ends_by_the_sources_clocks():
+    early, late = "Pacific/Kiritimati", "Pacific/Pago_Pago"  # 25 hours apart
+    day = today(late)
+    assert pending_days({day: 9}, Days(), late) == [day]
+    assert pending_days({day: 9}, Days(), early) == []

@@ -10,11 +10,12 @@ from features.errors import RecmillError
 from features.store.staleness import stale_days
 from features.times import describe_days
 from spark_jobs.inputs import Inputs
-from spark_jobs.schedule import FILES_CHANGED, Plan, Request, Stored, foreseen, require_unchanged
+from spark_jobs.schedule import FILES_CHANGED, Plan, Request, RowCounts, Stored, foreseen, require_unchanged
 
 
 def describe_plan(inputs: Inputs, request: Request, stored: Stored) -> dict[str, Any]:
-    pipeline, plan, refusal = inputs.pipeline, inputs.plan(request, stored), None
+    inputs.require_own_store(stored)
+    pipeline, plan, refusal = inputs.pipeline, inputs.plan(request, stored, RowCounts()), None
     try:
         if not request.rebuild:
             require_unchanged(pipeline, request.days, stored)
@@ -32,7 +33,7 @@ def describe_plan(inputs: Inputs, request: Request, stored: Stored) -> dict[str,
 
     _list("Would build", plan.reasons)
     if searches:
-        say("Would read the source for new days, since only its rows can tell which it has.")
+        say("Would read the source for new days and late rows, since only its rows can tell which it has.")
     if refusal:
         say(f"Would stop. {refusal}")
     elif not plan.passes:

@@ -37,7 +37,7 @@ def main() -> int:
     parser = parser_for("fg.py", "Features and ZCH into daily partitions.")
     parser.add_argument("--rebuild", action="store_true", help="build days again even if they are done")
     parser.add_argument("--refit", action="store_true", help="fit vocabularies and constants again, and rebuild")
-    parser.add_argument("--mend", action="store_true", help="then build again every day that is stale")
+    parser.add_argument("--mend", action="store_true", help="also build days that have gained rows or are stale")
     parser.add_argument("--dry-run", action="store_true", help="list what would be built and why, and stop")
     parser.add_argument("--check", action="store_true", help="try imports and store access on the executors, and stop")
     return run(parser, build)

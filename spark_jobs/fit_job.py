@@ -13,6 +13,7 @@ from features.console import say, warn
 from features.errors import RecmillError
 from features.fitting import NumberSummary, fit_numbers, fit_words, observed, ready_to_fit, word_counts
 from features.operators.encoding import Fitted
+from features.pending_days import pending_days
 from features.pipeline import DataPipeline
 from features.settings import fingerprint
 from features.store.manifest import FitEntry, FitRecord
@@ -61,7 +62,10 @@ class Fitter:
             selection, days = None, list[date]()
             while ready := ready_to_fit(begun := pipeline.on(since or date.min)):
                 bases = {name: fingerprint([basis(begun, each) for each in begun.fitted_from(name)]) for name in ready}
-                entries |= {name: kept[name] for name in ready if name in kept and kept[name].basis == bases[name]}
+                for name in (name for name in ready if name in kept):
+                    older = fingerprint([basis(begun, each, with_hints=True) for each in begun.fitted_from(name)])
+                    if kept[name].basis in (bases[name], older):
+                        entries[name] = kept[name]
                 if names := [name for name in ready if name not in entries]:
                     if selection is None:
                         selection, days = self._selection(begun, stated, since)
@@ -86,13 +90,15 @@ class Fitter:
             raise RecmillError(
                 f"No rows for {wanted} to fit on. Choose other days with fit.start and fit.end, and add --refit."
             )
-        days = list(rows) if stated.end else days_before_holdout(rows, pipeline.holdout)
+        pending = pending_days(rows, wanted, pipeline.source.timezone)
+        due = {day: count for day, count in rows.items() if day not in pending} or rows
+        days = list(due) if stated.end else days_before_holdout(due, pipeline.holdout)
         if not days:
             warn(
                 "no day lies wholly before the holdout, so the fit takes in the holdout too. fit.start and "
                 "fit.end choose."
             )
-        days = days or list(rows)
+        days = days or list(due)
         return selection if days == list(rows) else selection.until(days[-1]), days
 
     def _fit(

@@ -9,18 +9,33 @@ from pyspark.sql import SparkSession
 from features.console import warn
 from features.errors import RecmillError
 from features.locations import Location
+from features.pending_days import has_not_ended
 from features.pipeline import DataPipeline
 from features.readiness import describe_missing, missing_parts, not_ready
 from features.reading.listing import InputFile, list_files
 from features.source import TableSpec
 from features.sources import Source, open_sources, snapshot_for
+from features.store import Store
 from features.store.manifest import Manifest
+from features.store.ownership import foreign_store, last_builder, require_own_store
+from features.store.verdicts import Verdicts
 from features.suppression import Suppression
 from features.times import Days
+from spark_jobs import notices
 from spark_jobs.landing import land
 from spark_jobs.outcome_job import OutcomeJob, outcome_fingerprint
 from spark_jobs.rejects import RejectLog
-from spark_jobs.schedule import Plan, Request, Schedule, Stored, dated, files_fingerprint, plan, require_unchanged
+from spark_jobs.schedule import (
+    Plan,
+    Request,
+    RowCounts,
+    Schedule,
+    Stored,
+    dated,
+    files_fingerprint,
+    plan,
+    require_unchanged,
+)
 from spark_jobs.selection import Selection, select
 from spark_jobs.side_tables import SideJoin, needed_files
 
@@ -33,6 +48,8 @@ class Inputs:
         }
         self.specs |= {f"outcomes.{name}": own for name, own in pipeline.outcomes.items()}
         self.suppression = Suppression.read(Location.of(pipeline.store))
+        self.pending = set[date]()
+        """The days that have rows, and are left for a later job."""
         self.files = {
             name: list_files(spec.path, f"{name}.path")
             for name, spec in self.specs.items()
@@ -55,13 +72,32 @@ class Inputs:
             if (join.since or day) <= day
         ]
 
-    def plan(self, request: Request, stored: Stored) -> Plan:
+    def require_own_store(self, stored: Stored) -> None:
+        """If no day names its builder, the store is another's when only others have models and no file is ours."""
+        require_own_store(self.pipeline, stored)
+        if not stored or last_builder(stored):
+            return
+        models = [info.base_name for info in (Location.of(self.pipeline.store) / "checkpoints").children()]
+        source = Schedule(Days(), self.files.get("source", []))
+        same_files = any(manifest.input_fingerprint == source.fingerprint_of(day) for day, manifest in stored.items())
+        if models and self.pipeline.name not in models and not same_files:
+            raise foreign_store(self.pipeline, " or ".join(models))
+
+    def plan(self, request: Request, stored: Stored, counts: RowCounts) -> Plan:
         """Before a source is landed, as in a dry run, it counts as one file that has changed."""
-        files = self.files.get("source") or [InputFile(Location.of(""), "", 0, 0)]
-        changed = partial(self._has_new_outcomes, bool(request.days))
-        found = plan(self.pipeline, request, files, self.side_fingerprints, stored, changed)
-        whole = Schedule(request.days, files)
-        if not (missing := self.missing(found.reasons, whole, stored)):
+        files = self._ended(request, stored) or [InputFile(Location.of(""), "", 0, 0)]
+        changed, broken = partial(self._has_new_outcomes, request.automatic), self.broken_days(stored)
+
+        def plan_with(files: list[InputFile]) -> Plan:
+            return plan(self.pipeline, request, files, self.side_fingerprints, stored, changed, counts, broken)
+
+        found, whole = plan_with(files), Schedule(request.days, files)
+        missing = self.missing(found.reasons, whole, stored)
+        if request.automatic and (incomplete := frozenset(missing.keys() & stored.keys())):
+            warn(f"{describe_missing({day: missing.pop(day) for day in incomplete})} The store keeps what it had.")
+            counts |= RowCounts(shrunk=incomplete)
+            found = plan_with(files)
+        if not missing:
             return found
         if (
             request.days
@@ -70,8 +106,26 @@ class Inputs:
         ):
             raise not_ready(missing)
         warn(describe_missing(missing))  # the day that is still arriving
-        arrived = [file for file in files if file.day not in missing]
-        return plan(self.pipeline, request, arrived, self.side_fingerprints, stored, changed)
+        return plan_with([file for file in files if file.day not in missing])
+
+    def _ended(self, request: Request, stored: Stored) -> list[InputFile]:
+        """The source's files, less the {dt} folders of new days that have not ended. A marker outranks the clock."""
+        files, zone = self.files.get("source", []), self.pipeline.source.timezone
+        new = set() if self.pipeline.ready.marker else {file.day for file in files if file.day} - stored.keys()
+        unended = sorted(day for day in new if has_not_ended(day, request.days, zone))
+        ended = [file for file in files if file.day not in unended]
+        if unended and not ended:
+            raise notices.only_pending(unended, zone)
+        self.report_pending(unended)
+        return ended
+
+    def report_pending(self, days: list[date]) -> None:
+        """Once in a job, however often it plans."""
+        notices.pending([day for day in days if day not in self.pending], self.pipeline.source.timezone)
+        self.pending.update(days)
+
+    def broken_days(self, stored: Stored) -> set[date]:
+        return set(Verdicts.on(Store(self.pipeline.store), self.pipeline).bad_days(stored)[0]) if stored else set()
 
     def missing(self, days: Iterable[date], schedule: Schedule, stored: Stored) -> dict[date, list[str]]:
         """A day that was built from just these files is whole, though its markers may be gone by now."""
@@ -87,14 +141,15 @@ class Inputs:
 
         return missing_parts(self.pipeline, [day for day in days if not (day in stored and is_as_built(stored[day]))])
 
-    def _has_new_outcomes(self, named: bool, manifest: Manifest) -> bool:
+    def _has_new_outcomes(self, automatic: bool, manifest: Manifest) -> bool:
         """Files that are gone are no change. A table without {dt} changes all the time, so only a named day asks."""
-        days = (manifest.day, None) if named else (manifest.day,)
-        return any(
-            (files := [file for file in self.files.get(f"outcomes.{name}", []) if file.day in days])
-            and files_fingerprint(files) != own.input
-            for name, own in manifest.outcomes.items()
-        )
+        days = (manifest.day,) if automatic else (manifest.day, None)
+        for name, record in manifest.outcomes.items():
+            files = [file for file in self.files.get(f"outcomes.{name}", []) if file.day in days]
+            only_copied = automatic and sum(file.size for file in files) == record.input_bytes
+            if files and files_fingerprint(files) != record.input and not only_copied:
+                return True
+        return False
 
     def outcome_job(self, pipeline: DataPipeline, name: str, stored: Stored, run: str | None) -> OutcomeJob:
         files, root = self.files[f"outcomes.{name}"], Location.of(pipeline.store)
@@ -137,7 +192,7 @@ class Inputs:
         sides: list[list[InputFile]] = [
             needed_files(self.files[f"source.joins.{number}"], schedule) for number in range(len(pipeline.source.joins))
         ]
-        events, sources = open_sources(pipeline, [schedule.files, *sides])
+        events, sources = open_sources(pipeline, [schedule.files, *sides], self.files)
         forgotten = self.suppression.columns(pipeline)
         return events, [SideJoin(pipeline, number, side, forgotten=forgotten) for number, side in enumerate(sources)]
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from datetime import date
 from functools import cache, partial
 from itertools import count
@@ -18,6 +19,7 @@ from features.store.claim import Claim, claimed
 from features.store.labels import Fill, fills_due
 from features.store.leftovers import tidy
 from features.store.manifest import JobRecord, Manifest
+from features.store.ownership import builder_of
 from features.store.staleness import stale_days, with_lineage
 from features.suppression import Suppression
 from features.times import Days, describe_days
@@ -29,7 +31,7 @@ from spark_jobs.label_job import fill_labels
 from spark_jobs.mending import mend
 from spark_jobs.one_pass import Pass, no_rows
 from spark_jobs.past_job import PastJob, StagedValues
-from spark_jobs.schedule import CHUNK_DAYS, Plan, Request, Schedule, next_serial
+from spark_jobs.schedule import CHUNK_DAYS, Plan, Request, RowCounts, Schedule, next_serial
 from spark_jobs.selection import Selection
 from spark_jobs.session import OpenSession, configured
 
@@ -41,29 +43,46 @@ def build_days(
     rebuild: bool = False,
     refit: bool = False,
     dry_run: bool = False,
-    mend_stale: bool = False,
+    mend_others: bool = False,
 ) -> dict[str, Any]:
     """Builds and commits days. Spark is started only if there is work, and after the checks that need no data.
 
-    Point-in-time features are then rid of the days that are set aside. `mend_stale` mends any stale day.
+    Point-in-time features are then rid of the days that are set aside. With `mend_others`, named days are not all
+    that is built: so are the stored days before them that have gained rows, and every stale day.
     """
     if pipeline.lender:
         return _borrowed_days(pipeline, days, rebuild or refit)
+    request = Request(days, "refit" if refit else "rebuild" if rebuild else "")
+    if dry_run:
+        return describe_plan(Inputs(pipeline), request, Store(pipeline.store).manifests())
     with ExitStack() as stack:
         spark = cache(lambda: stack.enter_context(open_session()))  # a cluster's driver gets only one
+        grown = set[date]()
 
-        def build(own: Days, again: bool, anew: bool = False) -> dict[str, Any]:
-            return _build_days(pipeline, own, lambda: nullcontext(spark()), again, anew, dry_run)
+        def build(request: Request) -> dict[str, Any]:
+            return _build_days(pipeline, request, lambda: nullcontext(spark()), grown)
 
-        result = build(days, rebuild, refit)
-        for more in [] if dry_run else mend(pipeline, build, mend_stale):
-            result |= {
-                "days": sorted({*result["days"], *more["days"]}),
-                "rows": result["rows"] + more["rows"],
-                "labelled": sorted({*result["labelled"], *more["labelled"]}),
-                "stale": more["stale"],
-            }
-    return result
+        earlier = _earlier_days(pipeline, days) if mend_others and not request.rebuild else None
+        results = [build(Request(earlier, stored_only=True))] if earlier else []
+        results.append(result := build(request))
+        if grown and mend_others:
+            results.append(build(Request(Days(min(grown), max(grown)), stored_only=True, grown=frozenset(grown))))
+        notices.late_rows(grown)
+        results += mend(pipeline, build, mend_others and bool(days))
+    return result | {
+        "days": sorted({day for each in results for day in each["days"]}),
+        "rows": sum(each["rows"] for each in results),
+        "labelled": sorted({day for each in results for day in each["labelled"]}),
+        "stale": results[-1]["stale"],
+    }
+
+
+def _earlier_days(pipeline: DataPipeline, days: Days) -> Days | None:
+    """The stored days before those that are named, if the source can have rows of them."""
+    if not (days.start and (pipeline.source.time or pipeline.source.by_folder)):
+        return None
+    earlier = [day for day in Store(pipeline.store).manifests() if day < days.start]
+    return Days(earlier[0], earlier[-1]) if earlier else None
 
 
 def _borrowed_days(pipeline: DataPipeline, days: Days, again: bool) -> dict[str, Any]:
@@ -85,12 +104,11 @@ def _borrowed_days(pipeline: DataPipeline, days: Days, again: bool) -> dict[str,
 
 
 def _build_days(
-    pipeline: DataPipeline, days: Days, open_session: OpenSession, rebuild: bool, refit: bool, dry_run: bool
+    pipeline: DataPipeline, request: Request, open_session: OpenSession, grown: set[date]
 ) -> dict[str, Any]:
-    began, request = time.monotonic(), Request(days, "refit" if refit else "rebuild" if rebuild else "")
+    """It keeps `grown` up to date: the stored days that are known to have gained rows, and are yet to be built."""
+    began, days = time.monotonic(), request.days
     store, inputs = Store(pipeline.store), Inputs(pipeline)
-    if dry_run:
-        return describe_plan(inputs, request, store.manifests())
     with claimed(store.root, "fg") as claim:
         inputs.suppression = Suppression.read(store.root)  # a forget may have ended just now
         inputs.suppression.warn_if_unfinished()
@@ -102,14 +120,17 @@ def _build_days(
 
     built, stored = job.built, job.stored
     rows = sum(manifest.rows for manifest in built)
-    notices.stray_days({day: manifest.rows for day, manifest in stored.items()}, [each.day for each in built])
-    notices.stale(stored, inputs.gone(stored))
+    grown |= job.grown_elsewhere
+    grown -= {manifest.day for manifest in built}
+    notices.fewer_rows(job.counts.shrunk)
+    if not request.stored_only:  # the days that are named come next, and may mend them
+        notices.stale(stored, {*inputs.gone(stored), *job.counts.shrunk})
     if repeats := sum(m.duplicates + sum(own.duplicates for own in m.outcomes.values()) for m in built):
         say(f"Dropped {counted(repeats, 'event')} that had been delivered before.")
     if built:
         what = f"{counted(rows, 'row')} of {describe_days([manifest.day for manifest in built])}"
         say(f"Wrote {what} to {store.root} in {time.monotonic() - began:.0f} s.")
-    else:
+    elif not request.stored_only:
         if stored and not days:
             newest = stored[max(stored)]
             notices.changed_settings(pipeline, newest)
@@ -135,9 +156,10 @@ class _Job:
         self.stored, self.built = store.manifests(), list[Manifest]()
         self.fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
         self.staging, self.passes = store.staging(claim.job), count()
-        self.labelled = set[date]()
+        self.labelled, self.grown_elsewhere, self.counts = set[date](), set[date](), RowCounts(request.grown)
 
     def run(self, open_session: OpenSession) -> None:
+        self.inputs.require_own_store(self.stored)
         plan = self._plan() if self.inputs.listed else None
         if plan and not plan.passes and not any(self._fills().values()):
             return
@@ -148,9 +170,9 @@ class _Job:
                 self.staging.make_folder()
                 self.inputs.land(spark, self.staging)
                 self._build(spark, plan or self._plan())
-                # What only the rows could tell may have made more of the named days stale.
-                if self.built and self.request.days and not self.request.rebuild and stale_days(self.stored):
-                    again = self.inputs.plan(self.request, self.stored)
+                # What only the rows could tell may have made more days stale.
+                if self.built and not self.request.rebuild and stale_days(self.stored):
+                    again = self._plan_again()
                     self._build(spark, again if again.reasons else Plan())
                 self._fill_labels(spark)
         except BaseException:
@@ -179,7 +201,7 @@ class _Job:
                     self.labelled.add(manifest.day)
 
     def _plan(self) -> Plan:
-        plan = self.inputs.plan(self.request, self.stored)
+        plan = self.inputs.plan(self.request, self.stored, self.counts)
         self.inputs.check(self.request, plan.passes, self.stored)
         notices.changed_input(plan.changed)
         notices.gone_days(plan.gone)
@@ -189,9 +211,14 @@ class _Job:
             say(f"Going on with the {plan.resumed.rebuild} that was interrupted.")
         return plan
 
+    def _plan_again(self) -> Plan:
+        counts = replace(self.counts, grown=self.counts.grown.difference(manifest.day for manifest in self.built))
+        return self.inputs.plan(self.request, self.stored, counts)
+
     def _build(self, spark: SparkSession, plan: Plan) -> None:
         job = JobRecord(
             id=self.claim.job,
+            builder=builder_of(self.inputs.pipeline),
             request=self.request.digest(self.inputs.pipeline),
             rebuild=self.request.rebuild,
             began=plan.resumed.began if plan.resumed else next_serial(self.stored),
@@ -205,18 +232,29 @@ class _Job:
             if fitted is None or fitted.beginnings != pipeline.beginnings:
                 fitted, fit = self._fitted(spark, pipeline, schedule, run, job)
             with ExitStack() as cached:
-                work = Pass(spark, fitted, schedule, self.request, self.store, staging, run, cached)
+                work = Pass(spark, fitted, schedule, self.request, self.store, staging, run, cached, self.counts)
                 work.compute(self.inputs, self.stored, self.built[-1] if self.built else None, len(plan.passes) == 1)
+                self.grown_elsewhere |= work.grown_elsewhere
+                if work.recounted:
+                    if grown := work.recounted.grown:
+                        say(f"Building {describe_days(list(grown))} again, for rows that have arrived since.")
+                    self.counts |= work.recounted
+                    left = list(self._plan_again().passes)
+                    continue
                 if not schedule.dated:  # by now it is known which days the source has
                     source_rows = work.source_rows
-                    left = [each for each in left if any(d in each.days for d in source_rows.keys() - each.done)]
+                    due = source_rows.keys() - self.inputs.pending
+                    left = [each for each in left if any(day in each.days for day in due - each.done)]
+                # Without {dt}, pending days must be looked for again, though the files stay the same.
+                ends_request = not left and (schedule.dated or not self.inputs.pending)
                 for chunk in work.chunks():
                     for manifest in work.manifests(chunk, self.stored, fit):
-                        self._commit(manifest, job, last=not left and manifest.day == work.days[-1])
+                        self._commit(manifest, job, last=ends_request and manifest.day == work.days[-1])
                     if left or chunk[-1] != work.days[-1]:
                         say(f"Committed up to {chunk[-1]}.")
             staging.remove()
-        if plan.passes and not self.built and not any(day in self.request.days for day in plan.passes[0].done):
+        known = {*self.counts.shrunk, *(plan.passes[0].done if plan.passes else ())}
+        if plan.passes and not self.built and not any(day in self.request.days for day in known):
             raise no_rows(self.request.days, source_rows)
 
     def _commit(self, manifest: Manifest, job: JobRecord, last: bool) -> None:

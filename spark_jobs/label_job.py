@@ -91,7 +91,7 @@ def fill_labels(
         if (old := stored[own.day]).outcomes[name].through == own.outcomes[name].through
         and old.columns[name] != own.columns[name]
     ]:
-        warn(f"the labels {name} of {describe_days(changed)} have changed. A model that has learnt them keeps the old.")
+        say(f"The labels {name} of {describe_days(changed)} have changed with the days that were built again.")
     known = [own.columns[name] for own in found if own.columns[name].values]
     if arrivals and known and not any(own.min or own.max for own in known):
         warn(f"no row has been given a {name}. Do outcomes.{name}.key and its times match those of the events?")

@@ -11,15 +11,27 @@ from pyspark.sql import SparkSession
 from features.errors import RecmillError
 from features.locations import Location
 from features.reading.listing import InputFile, list_files
+from features.reading.table_formats import TableFiles
 from features.source import TableSpec
 from spark_jobs import tasks
 from spark_jobs.session import plain_spark_message
+
+
+def _refuse_table_files(path: str, setting: str) -> None:
+    try:
+        list_files(path, setting)
+    except TableFiles:
+        raise
+    except RecmillError:  # Spark reaches places that Arrow does not
+        pass
 
 
 def land(
     spark: SparkSession, spec: TableSpec, setting: str, folder: Location, limit: int | None = None
 ) -> list[InputFile]:
     """Copies a catalog table or another Spark data source to parquet, where it is read like any file."""
+    if spec.path and spec.format in (None, "parquet", "orc"):
+        _refuse_table_files(spec.path, f"{setting}.path")
     reader = spark.read.options(**(spec.options or {}))
     try:
         rows = reader.table(spec.table) if spec.table else reader.load(spec.path, spec.format)

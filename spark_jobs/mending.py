@@ -13,10 +13,9 @@ from features.store.staleness import days_to_refresh, with_lineage
 from features.store.verdicts import Verdicts
 from features.times import Days
 from spark_jobs.inputs import Inputs
-from spark_jobs.schedule import next_serial
+from spark_jobs.schedule import Request, next_serial
 
-Build = Callable[[Days, bool], dict[str, Any]]
-"""From days, and whether to rebuild them."""
+Build = Callable[[Request], dict[str, Any]]
 
 
 def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, Any]]:
@@ -33,11 +32,11 @@ def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, A
             for d, m in stored.items()
             if d not in {*aside, *gone} and _has_events(m) and any(p.withdrawn for p in m.past.values())
         ]
-        results += [build(Days(day, day), True) for day in back]
+        results += [build(Request(Days(day, day), "rebuild")) for day in back]
         always = _withdraw(store, aside) or always or bool(back)
         if not (always and (days := days_to_refresh(store.manifests(), Days(), fixed=gone))):
             break
-        results.append(build(Days(days[0], days[-1]), False))
+        results.append(build(Request(Days(days[0], days[-1]), stored_only=True)))
     return results
 
 

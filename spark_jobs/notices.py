@@ -1,11 +1,12 @@
 """Warnings about data that can be built, but is probably not what its owner thinks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from datetime import date
-from itertools import groupby, pairwise
-from statistics import median
+from itertools import groupby
 
-from features.console import counted, warn
+from features.console import say, warn
+from features.errors import RecmillError
+from features.pending_days import today
 from features.pipeline import DataPipeline
 from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, stale_days
@@ -16,7 +17,10 @@ from spark_jobs.schedule import Stored, changed_tables, days_between
 
 def changed_input(days: list[date]) -> None:
     if days:
-        warn(f"the input of {describe_days(days)} has changed since it was built. Build it again by naming its days.")
+        warn(
+            f"the input of {describe_days(days)} has changed since it was built, without gaining rows. To build it "
+            "again, name its days."
+        )
 
 
 def changed_side_tables(newest: Manifest, fingerprints: list[str]) -> None:
@@ -55,16 +59,35 @@ def empty_columns(pieces: Sequence[Piece]) -> None:
         warn(f"column {column} has no value on {describe_days(empty)}. Was it renamed, or do a join's keys not match?")
 
 
-def stray_days(rows: Mapping[date, int], built: list[date]) -> None:
-    """A few rows long after all others become the holdout, and hold back the maps of every real day to come."""
-    filled = sorted(day for day in rows if rows[day])
-    for before, day in pairwise(filled):
-        if day in built and (day - before).days > 30 and rows[day] * 10 <= median(rows[d] for d in filled if d < day):
-            warn(
-                f"{day} has {counted(rows[day], 'row')}, long after {before}. If a wrong clock made that day, "
-                "drop its rows with source.where and run with --rebuild."
-            )
-            return
+def pending(days: list[date], zone: str) -> None:
+    now = today(zone)
+    if now in days:
+        say(f"{now} has not ended in {zone}, so it is left for a later run. To build it as it is: --end {now}")
+    if strays := [day for day in days if day != now]:
+        warn(
+            f"the rows of {describe_days(strays)} are dated well after the others, as by a wrong clock. They are left "
+            f"until the log reaches them. To build them now: --end {max(strays)}"
+        )
+
+
+def only_pending(days: list[date], zone: str) -> RecmillError:
+    return RecmillError(
+        f"The source has only {describe_days(days)}, which has not ended in {zone}. Run again once it has, or build it "
+        f"as it is with --end {max(days)}. Later runs add the rest of its rows."
+    )
+
+
+def late_rows(days: Collection[date]) -> None:
+    if days:
+        warn(f"{describe_days(list(days))} has gained rows or outcomes since it was built. Name it, with --mend.")
+
+
+def fewer_rows(days: Collection[date]) -> None:
+    if days:
+        warn(
+            f"the source has fewer rows of {describe_days(list(days))} than the store, which keeps what it had. To "
+            "replace those rows, name their days."
+        )
 
 
 def stale(stored: Stored, fixed: Collection[date]) -> None:

@@ -13,6 +13,7 @@ from pyspark.sql import functions as F
 from features.console import counted, say, warn
 from features.errors import RecmillError
 from features.locations import Location
+from features.pending_days import pending_days
 from features.pipeline import DataPipeline
 from features.readiness import not_ready
 from features.settings import fingerprint
@@ -26,7 +27,7 @@ from spark_jobs.inputs import Inputs
 from spark_jobs.partition_writer import PartitionWriter
 from spark_jobs.past_job import PastJob, Unit
 from spark_jobs.rejects import RejectLog
-from spark_jobs.schedule import Request, Schedule, Stored, chunk_days, files_fingerprint
+from spark_jobs.schedule import Request, RowCounts, Schedule, Stored, chunk_days, files_fingerprint, rebuildable
 from spark_jobs.zch_job import build_maps
 
 
@@ -55,10 +56,16 @@ class Pass:
     run: str
     """In the name of every file that it writes."""
     cached: ExitStack
+    known: RowCounts
+    """What earlier passes of the job have found."""
 
     days: list[date] = field(default_factory=list)
     """Those to commit, known after `compute`."""
     source_rows: Counter[date] = field(default_factory=Counter)
+    recounted: RowCounts = field(default_factory=RowCounts)
+    """If `compute` leaves anything here, nothing may be committed: the job must plan again with it."""
+    grown_elsewhere: set[date] = field(default_factory=set)
+    """Stored days that have gained rows or outcomes, and are not this job's to build."""
 
     def compute(self, inputs: Inputs, stored: Stored, just_built: Manifest | None, alone: bool) -> None:
         """Stages the rows. A pass that is `alone` in its job refuses to commit only empty days."""
@@ -74,17 +81,24 @@ class Pass:
         values, self.past = None, dict[date, dict[str, PastRecord]]()
         if pipeline.past:  # which must know its days first, and reads the same rows as the fused pass
             self._cache(selection.rows)
-            self._choose_days(set(selection.day_rows()), stored, alone)
+            self._choose_days(inputs, set(selection.day_rows()), stored, alone)
             if not self.days:
                 return
+            self.selection = selection = selection.until(self.days[-1]) if inputs.pending else selection
             job = PastJob(pipeline, list(pipeline.past), stored, self.store.root, self.staging, self.run, True)
-            values, self.past = job.compute(selection, self.days, self._outcomes(inputs, stored, job.units))
+            outcomes = self._outcomes(inputs, stored, job.units)
+            if self.recounted:
+                return
+            values, self.past = job.compute(selection, self.days, outcomes)
         self.output = self._cache(fused_pass.compute(pipeline, selection, values, self.staging, self.log))
         self.pieces = tasks.results(self.output.where(F.col("unit") == fused_pass.PIECE).select("payload"))
         self.log.enforce(pipeline.source.max_rejects, selection.source_rows())
         if not pipeline.past:
-            self._choose_days({piece.day for piece in self.pieces}, stored, alone)
+            self._choose_days(inputs, {piece.day for piece in self.pieces}, stored, alone)
+            self.pieces = [piece for piece in self.pieces if piece.day not in inputs.pending]
             self._outcomes(inputs, stored, [])
+            if self.recounted:
+                return
         self.repeats = selection.deliveries.repeats() if selection.deliveries else Counter()
         self.log.report()
         notices.empty_columns(self.pieces)
@@ -100,7 +114,15 @@ class Pass:
         for own, job in zip(found, self.outcomes.values(), strict=True):
             own.count()
             job.check(self.days)
+            self._note(inputs, job.recount(self.days), stored)
         return found
+
+    def _note(self, inputs: Inputs, counts: RowCounts, stored: Stored) -> None:
+        """A job that was given its days builds just those, whatever it finds."""
+        grown = {day for day in counts.grown - self.known.grown if rebuildable(inputs.pipeline, stored[day])}
+        taken = frozenset(day for day in grown if self.request.automatic and day in self.request.days)
+        self.grown_elsewhere |= grown - taken
+        self.recounted |= RowCounts(taken, counts.shrunk if self.request.automatic else frozenset())
 
     def chunks(self) -> list[list[date]]:
         size = len(self.days) if self.schedule.dated else chunk_days(self.pipeline, len(self.days))
@@ -135,7 +157,7 @@ class Pass:
                 spec=meaning,
                 spec_fingerprint=fingerprint(meaning),
                 input_fingerprint=self.schedule.fingerprint_of(day),
-                content_fingerprint=fingerprint([*(each.digest for each in files), *self._events_so_far(day)]),
+                content_fingerprint=fingerprint([*(each.digest for each in files), *self._other_digests(day)]),
                 nulls={
                     name: sum(piece.nulls[number] for piece in pieces if piece.day == day)
                     for number, name in enumerate(pipeline.stored)
@@ -149,14 +171,16 @@ class Pass:
             for day, files in ((day, [each for each in written if each.day == day]) for day in days)
         ]
 
-    def _events_so_far(self, day: date) -> list[str]:
-        return [own.so_far for own in self.past.get(day, {}).values() if own.so_far]
+    def _other_digests(self, day: date) -> list[str]:
+        """Of what a model learns on a day beside its rows: timelines' events, and the outcomes that came with it."""
+        timelines = [record.so_far for record in self.past.get(day, {}).values() if record.so_far]
+        return [*timelines, *(job.record(day).digest for job in self.outcomes.values())]
 
     def _cache(self, rows: DataFrame) -> DataFrame:
         self.cached.callback(rows.unpersist)
         return rows.persist(StorageLevel.DISK_ONLY)
 
-    def _choose_days(self, with_rows: set[date], stored: Stored, alone: bool) -> None:
+    def _choose_days(self, inputs: Inputs, with_rows: set[date], stored: Stored, alone: bool) -> None:
         schedule, asked = self.schedule, self.request.days
         self.source_rows = source_rows = self.selection.source_rows()
         self.log.enforce(self.pipeline.source.max_rejects, source_rows)
@@ -164,15 +188,25 @@ class Pass:
             day: (files_fingerprint(files), sum(file.size for file in files))
             for day, files in self.selection.files_by_day().items()
         }
-        kept = [stored[day] for day in stored if day in schedule.done and day in asked]
+        again = {day for day in stored if day in schedule.days and day not in schedule.done}
+        shrunk = frozenset(day for day in again if source_rows[day] < stored[day].source_rows)
+        changed, grown = list[date](), frozenset[date]()
         if not schedule.dated:
-            notices.changed_input([each.day for each in kept if each.day in schedule.days and self._differs(each)])
+            changed = [day for day in stored if day in asked and day not in again and self._differs(stored[day])]
+            broken = inputs.broken_days(stored) if changed else set()
+            mended = {day for day in changed if day in broken and source_rows[day] == stored[day].source_rows}
+            grown = frozenset(day for day in changed if day in mended or source_rows[day] > stored[day].source_rows)
+        self._note(inputs, RowCounts(grown, shrunk), stored)
+        if self.recounted:
+            return
+        if not schedule.dated:
+            notices.changed_input([day for day in changed if day in schedule.days and day not in self.known.grown])
+            with_rows = self._without_pending(inputs, with_rows, stored)
         if alone and not with_rows and not any(day in asked for day in schedule.done):
             raise no_rows(schedule.days, source_rows)
         folders = set(filter(None, schedule.files_by_day))
         if hollow := min((day for day in folders if not source_rows[day] and day not in stored), default=None):
             raise no_rows(Days(hollow, hollow), Counter())
-        again = {day for day in stored if day in schedule.days and day not in schedule.done}
         gone = [day for day in again if not source_rows[day] and not self._moved_elsewhere(stored[day])]
         notices.gone_days([day for day in gone if stored[day].rows])
         # A stored day that has lost its rows to `where`, or to other days, is committed as empty, or its old rows
@@ -180,6 +214,14 @@ class Pass:
         self.days = sorted(with_rows | (again | folders).difference(gone))
         if filtered := [day for day in self.days if day not in with_rows and source_rows[day]]:
             warn(f"no row of {describe_days(filtered)} was kept.")
+
+    def _without_pending(self, inputs: Inputs, with_rows: set[date], stored: Stored) -> set[date]:
+        zone = self.pipeline.source.timezone
+        pending = [day for day in pending_days(self.source_rows, self.request.days, zone) if day not in stored]
+        if pending and not stored and pending[0] == min(self.source_rows):
+            raise notices.only_pending(pending, zone)
+        inputs.report_pending(pending)
+        return with_rows.difference(pending)
 
     def _differs(self, manifest: Manifest) -> bool:
         """Whether a finished day has other rows by now. A file that has grown is taken to have been added to."""

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from features.console import warn
 from features.digests import digest_of
 from features.hashing import NO_KEY
 from features.locations import Location
@@ -24,11 +23,11 @@ from features.settings import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import OutcomeRecord
 from features.suppression import Suppression
-from features.times import day_of, describe_days, number_of
+from features.times import day_of, number_of
 from spark_jobs import tasks
 from spark_jobs.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
 from spark_jobs.past_job import Unit, contributions_of
-from spark_jobs.schedule import Stored, files_fingerprint
+from spark_jobs.schedule import RowCounts, Stored, files_fingerprint
 
 
 def outcome_fingerprint(files: Sequence[InputFile], day: date) -> str:
@@ -121,12 +120,14 @@ class OutcomeJob:
         if behind := [day for day in days if day > last and str(day) not in self.pipeline.ready.gaps]:
             ends = f"ends on {last}" if arrivals else "has no events"
             raise not_ready({day: [f"{setting} {ends}"] for day in behind})
-        records = {day: own.outcomes.get(self.name) for day, own in self.stored.items() if own.rows and day not in days}
-        if grown := [day for day, own in records.items() if own and arrivals[number_of(day)] > sum(own.events)]:
-            warn(
-                f"{setting} has gained events of {describe_days(grown)} since that was built, and no label has them. "
-                f"Build it again by naming its days, or give {setting}.arrived."
-            )
+
+    def recount(self, days: list[date]) -> RowCounts:
+        """Once its events have been computed: other stored days that have gained some, and those of these that lost."""
+        arrivals = sum(self._arrivals.value.values(), Counter[int]())
+        stored = {day: sum(m.outcomes[self.name].events) for day, m in self.stored.items() if self.name in m.outcomes}
+        grown = (day for day, events in stored.items() if day not in days and arrivals[number_of(day)] > events)
+        shrunk = (day for day, events in stored.items() if day in days and sum(self.record(day).events) < events)
+        return RowCounts(frozenset(grown), frozenset(shrunk))
 
     def record(self, day: date) -> OutcomeRecord:
         """Once its events have been computed."""
@@ -140,6 +141,7 @@ class OutcomeJob:
             duplicates=sum(repeats),
             digest=fingerprint(digests),
             input=outcome_fingerprint(self.files, day),
+            input_bytes=sum(file.size for file in self.files if file.day in (day, None)),
             delay=spec.delay,
         )
 

@@ -18,7 +18,7 @@ from features.digests import digest_of
 from features.errors import RecmillError
 from features.evaluation import NO_KEY
 from features.locations import Location
-from features.meanings import as_a_model_sees
+from features.meanings import as_a_model_sees, without_hints
 from features.operators.past import PastFeature
 from features.operators.timeline import TimelineFeature
 from features.pipeline import DataPipeline
@@ -44,8 +44,11 @@ def _packed(table: pa.Table) -> bytes:
     return pickle.dumps(table.combine_chunks())
 
 
-def basis(pipeline: DataPipeline, name: str) -> str:
-    """A digest of what decides a feature's values, short of its own fitted ones."""
+def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
+    """A digest of what decides a feature's values, short of its own fitted ones.
+
+    Older stores have digests `with_hints`, which also cover an `encoding` or a `time_format: s`.
+    """
     pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
     # A timeline's features must have the same events, so they begin anew together.
     names = next((own.features for own in pipeline.timelines.values() if name in own.features), [name])
@@ -56,7 +59,7 @@ def basis(pipeline: DataPipeline, name: str) -> str:
     )
     seen = as_a_model_sees(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
     fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in feeders}
-    return fingerprint([seen, fitted])
+    return fingerprint([seen if with_hints else without_hints(seen), fitted])
 
 
 @dataclass(frozen=True)
@@ -161,8 +164,9 @@ class PastJob:
 
     def _chains(self, name: str, digest: str, days: list[date]) -> dict[date, list[str]]:
         records = {day: manifest.past.get(name) for day, manifest in self.stored.items()}
+        digests = (digest, basis(self.pipeline, name, with_hints=True))
         chains = {
-            day: record.chain if record and record.fingerprint == digest else [] for day, record in records.items()
+            day: record.chain if record and record.fingerprint in digests else [] for day, record in records.items()
         }
         order, since = sorted({*days, *chains}), self.pipeline.features[name].since or date.min
         for before, day in pairwise(order if self.keep_state else []):

@@ -10,8 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from features.artifact_folders import current_location, follow_database
 from features.errors import RecmillError
 from features.locations import Location
+from features.tracking_database import absolute_uri, is_unused, require_driver, sqlite_file
 
 ONLY_MLFLOW_READS = ("http", "https", "mlflow-artifacts", "dbfs", "runs", "models", "ftp", "sftp", "wasbs", "r2", "b2")
 
@@ -21,6 +23,16 @@ def _mlflow() -> Any:
     # carries could be of another release than the `features` that is loaded already.
     importlib.import_module("trainer")
     return importlib.import_module("mlflow")
+
+
+def _ready(tracking_uri: str, model_uri: str) -> str:
+    """The tracking URI as executors can use it, once its records name this project's own files."""
+    require_driver(tracking_uri)
+    if file := sqlite_file(tracking_uri):
+        if is_unused(file):
+            raise RecmillError(f"There is no {model_uri}: {file} has no models. Run recmill run, or give --model.")
+        follow_database(file)
+    return absolute_uri(tracking_uri)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,8 @@ class PinnedModel:
 
     @classmethod
     def of(cls, uri: str, tracking_uri: str) -> "PinnedModel":
+        if uri.startswith(("models:/", "runs:/")):
+            tracking_uri = _ready(tracking_uri, uri)
         if not (named := re.fullmatch(r"models:/([^/@]+)(?:/(\d+)|@([^/]+))", uri)):
             if ":/" not in uri and not Path(uri).is_dir():
                 raise RecmillError(f'"{uri}" is not a model. Give a folder, or a URI such as models:/NAME/3.')
@@ -41,7 +55,8 @@ class PinnedModel:
         try:
             client = mlflow.MlflowClient(tracking_uri, tracking_uri)
             number = number or client.get_model_version_by_alias(name, alias).version
-            return cls(f"models:/{name}/{number}", client.get_model_version_download_uri(name, number), tracking_uri)
+            files = current_location(tracking_uri, client.get_model_version_download_uri(name, number))
+            return cls(f"models:/{name}/{number}", files, tracking_uri)
         except mlflow.MlflowException as error:
             raise RecmillError(f"There is no {uri}: {error.message}. Run recmill run, or give --model.") from None
 

@@ -64,6 +64,8 @@ def sift(
                 if not tolerant:
                     raise
                 bad, file = part.take(error.rows), str(chunk.origin)
+                if error.subject.removeprefix("column ") in chunk.joined:  # finding its line would take a scan
+                    error.subject += " of the joined side table"
                 reason, message = f"{error.subject}: {error.problem}", f"{file}, {error.describe(bad.where(0))}"
                 for row, record in enumerate(bad.table.to_pylist()):
                     text = json.dumps(record, default=str, ensure_ascii=False)

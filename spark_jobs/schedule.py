@@ -18,7 +18,7 @@ from features.times import Days, day_span, describe_days
 CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
 LEAST_CHUNK_BYTES = 2**29
 """Less input is built again, after a failure, in less time than more chunks would always take."""
-NEW, FILES_CHANGED = "it is new", "its files have changed"
+NEW, FILES_CHANGED, LATE_ROWS = "it is new", "its files have changed", "it has gained rows"
 Stored = Mapping[date, Manifest]
 
 
@@ -30,11 +30,35 @@ def files_fingerprint(files: Sequence[InputFile]) -> str:
 class Request:
     days: Days
     rebuild: Literal["", "rebuild", "refit"] = ""
+    stored_only: bool = False
+    """Then no new day is built, and of the stored `days` only those that have gained rows or are stale."""
+    grown: frozenset[date] = frozenset()
+    """Days that are known to have gained some."""
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the job itself chooses the stored days to build again. It then never replaces rows by fewer."""
+        return self.stored_only or not (self.days or self.rebuild)
 
     def digest(self, pipeline: DataPipeline) -> str:
         return fingerprint(
             [str(self.days), pipeline.meaning(), sorted(pipeline.source.gaps), pipeline.fit.definition()]
         )
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """What only reading the source tells about stored days."""
+
+    grown: frozenset[date] = frozenset()
+    shrunk: frozenset[date] = frozenset()
+    """The source no longer has all that the store has of these."""
+
+    def __or__(self, other: "RowCounts") -> "RowCounts":
+        return RowCounts(self.grown | other.grown, self.shrunk | other.shrunk)
+
+    def __bool__(self) -> bool:
+        return bool(self.grown or self.shrunk)
 
 
 @dataclass(frozen=True)
@@ -139,17 +163,31 @@ def changed_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
     ]
 
 
+def rebuildable(pipeline: DataPipeline, manifest: Manifest) -> bool:
+    """Whether a job may build a stored day again without being asked to."""
+    is_current = manifest.expired_rows is None and not manifest.changes(pipeline.meaning())
+    return is_current and manifest.day not in pipeline.source.gaps
+
+
 def plan(
     pipeline: DataPipeline,
     request: Request,
     files: list[InputFile],
     sides: Callable[[date], list[str]],
     stored: Stored,
-    new_outcomes: Callable[[Manifest], bool] = lambda _: False,
+    new_outcomes: Callable[[Manifest], bool],
+    counts: RowCounts,
+    broken: Collection[date],
 ) -> Plan:
-    """New days are built. So are days asked for by name if they are out of date, and all with --rebuild."""
+    """New days are built, and days that have gained rows or are stale.
+
+    Days that are asked for by name are built if they are out of date in any way, and all with --rebuild.
+    """
     days, gaps, meaning = request.days, pipeline.source.gaps - stored.keys(), pipeline.meaning()
-    require_every_day(pipeline, days, files, stored)
+    if request.stored_only:
+        gaps = frozenset(days_between(min(stored), max(stored))) - stored.keys()
+    else:
+        require_every_day(pipeline, days, files, stored)
     whole = Schedule(days, dated(pipeline, days, files, gaps))
     by_time = bool(pipeline.source.time) and not pipeline.source.by_folder
     folders = set(filter(None, whole.files_by_day))
@@ -160,9 +198,20 @@ def plan(
     changed |= {day for day, manifest in buildable.items() if new_outcomes(manifest)}
     resumed = _interrupted(request, request.digest(pipeline), stored, {*buildable, *folders})
 
+    def automatic_reason(day: date, manifest: Manifest) -> str | None:
+        if day in counts.grown:
+            return LATE_ROWS
+        if by_time or day not in changed:
+            return FILES_CHANGED if new_outcomes(manifest) else None
+        # Files of the same size have most likely been copied or moved, which must not build every day again.
+        size = sum(file.size for file in whole.files_by_day[day])
+        resized = not manifest.own_input or manifest.own_input[1] != size
+        return FILES_CHANGED if resized or day in broken or new_outcomes(manifest) else None
+
     def reason(day: date, manifest: Manifest) -> str | None:
-        if not (request.rebuild or days):
-            return None
+        if request.automatic:
+            why = None if day in counts.shrunk else automatic_reason(day, manifest)
+            return why if why and rebuildable(pipeline, manifest) else None
         if changes := manifest.changes(meaning):
             return f"the pipeline has changed: {', '.join(changes)}"
         if day in changed:
@@ -176,17 +225,19 @@ def plan(
 
     reasons = {day: why for day, manifest in buildable.items() if (why := reason(day, manifest))}
     reasons |= dict.fromkeys(folders - stored.keys(), NEW)
-    if days and not request.rebuild:
-        coming = foreseen(pipeline, reasons, stored)
-        stale = stale_days(stored, coming)
-        for day in days_to_refresh(stored, days, coming, stored.keys() - buildable.keys()):
+    coming = foreseen(pipeline, reasons, stored)
+    if not request.rebuild and (stale := stale_days(stored, coming)):
+        fixed = {*(stored.keys() - buildable.keys()), *counts.shrunk}
+        if request.automatic:
+            fixed.update(day for day, manifest in buildable.items() if manifest.changes(meaning))
+        for day in days_to_refresh(stored, days, coming, fixed):
             reasons.setdefault(day, stale.get(day, "a stale day's state comes through it"))
 
     done = frozenset({*stored, *gaps} - reasons.keys())
     if not by_time:
         passes = _passes_by_folder(pipeline, whole, sorted(reasons), done)
     elif reasons or not _searched(pipeline, request, whole, stored):
-        passes = _passes_by_time(pipeline, whole, done)
+        passes = _passes_by_time(pipeline, whole, done, request.stored_only and bool(changed))
     else:
         passes = []
     gone = [day for day in asked if day not in buildable and asked[day].rows] if request.rebuild else []
@@ -255,13 +306,16 @@ def _passes_by_folder(
     ]
 
 
-def _passes_by_time(pipeline: DataPipeline, whole: Schedule, done: frozenset[date]) -> list[Schedule]:
-    """Any file may have any day, so there is one pass, unless features begin within the days."""
+def _passes_by_time(pipeline: DataPipeline, whole: Schedule, done: frozenset[date], recount: bool) -> list[Schedule]:
+    """Any file may have any day, so there is one pass, unless features begin within the days.
+
+    To `recount` the rows of days that are all done takes a pass too.
+    """
     days = whole.days
     starts = [days.start, *(since for since in pipeline.beginnings if since in days and since != days.start)]
     spans = [Days(start, after - timedelta(1) if after else days.end) for start, after in pairwise([*starts, None])]
     return [
         Schedule(span, whole.files, done)
         for span in spans
-        if not (span.start and span.end and done.issuperset(days_between(span.start, span.end)))
+        if recount or not (span.start and span.end and done.issuperset(days_between(span.start, span.end)))
     ]

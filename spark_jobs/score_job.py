@@ -133,7 +133,7 @@ def _commit(root: Location, manifest: Manifest, model: PinnedModel, staged: list
     folder, names = _folder(root, manifest.day), [f"part-{number:05d}-{job}.parquet" for number in range(len(staged))]
     folder.make_folder()
     (folder / RECORD).remove()
-    for info in folder.children():
+    for info in folder.all_children():
         if re.fullmatch(r"part-\d{5}-[0-9a-f]{12}\.parquet", info.base_name):
             (folder / info.base_name).remove()
     for file, name in zip(staged, names, strict=True):

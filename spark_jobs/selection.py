@@ -64,8 +64,8 @@ class Selection:
     rows: DataFrame
     """`PLACE`, the labels, then the joined columns; each split's rows together and in order."""
     events: Source
-    joined: Mapping[str, str | None]
-    """The joined columns, each with its table's decimal mark."""
+    joined: Mapping[str, Source]
+    """The joined columns, each with its side table."""
     label_numbers: list[str]
     counts: Accumulator[dict[int, Counter[date]]]
     direct: "Direct | None"
@@ -118,7 +118,7 @@ def select(
         *pipeline.source.keep,
         *(name for own in pipeline.outcomes.values() for name in own.key),
     }
-    joined = {name: side.layout.decimal for side in sources[1:] for name in side.types if name in needed}
+    joined = {name: side for side in sources[1:] for name in side.types if name in needed}
     outputs = [F.col(views.alias(name, "plain")) for name in joined]
     keys = [[views.alias(name, "id") for name in join.key] for join in pipeline.source.joins]
     if foreign := [name for name in pipeline.unique if name not in events.names]:

@@ -80,12 +80,19 @@ class SideJoin:
 
     def record(self, day: date) -> SideRecord:
         """The copy of what `day` is joined with."""
-        files, key = self.snapshot(day), self.key
+        files = self.snapshot(day)
+        record = SideRecord(
+            key=self.key,
+            columns=self.columns,
+            folder=f"sides/{self.number}-{files[0].day or 'all'}-{self.run}",
+            fingerprint=files_fingerprint(files),
+            encoding=self.source.layout.encoding,
+            normalized=sorted(name for name, column in self.source.ids.items() if column.normalize),
+        )
         for old in self.stored[self.number : self.number + 1]:
-            if (old.key, old.columns, old.fingerprint) == (key, self.columns, files_fingerprint(files)):
+            if old == record.model_copy(update={"folder": old.folder}):
                 return old
-        folder = f"sides/{self.number}-{files[0].day or 'all'}-{self.run}"
-        return SideRecord(key=key, columns=self.columns, folder=folder, fingerprint=files_fingerprint(files))
+        return record
 
     def attach(self, events: DataFrame, key: list[str], views: Views) -> DataFrame:
         """`key` has the events' side of it."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from features.errors import RecmillError
+from features.errors import RecmillError, print_error, print_traceback
 
 
 def parser_for(script: str, description: str) -> ArgumentParser:
@@ -30,11 +30,14 @@ def run(parser: ArgumentParser, job: Callable[[Namespace], dict[str, Any]]) -> i
     try:
         result = job(arguments)
     except (RecmillError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print_error(error)
         return 2
     except ModuleNotFoundError as error:
-        print(f"Error: {sys.executable} lacks what this job needs ({error}). See docs/install.md.", file=sys.stderr)
+        print_error(f"{sys.executable} lacks what this job needs ({error}). See docs/install.md.")
         return 2
+    except Exception:
+        print_traceback()
+        return 1
     if arguments.json:
         print(json.dumps(result))
     return 0

@@ -46,6 +46,9 @@ class Views:
         ]
 
     def compute(self, source: Source, table: pa.Table) -> dict[str, pa.Array]:
+        for name, form in self.of(source).values():
+            if form == "id":
+                source.require_usable_ids(table, name)
         return {
             alias: self.view(source.column(table, name), form, source.conform)
             for alias, (name, form) in self.of(source).items()

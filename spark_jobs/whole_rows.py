@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from features.evaluation import Evaluation
+from features.id_columns import require_usable_ids
 from features.pipeline import DataPipeline
 from features.ragged import flags
 from features.reading.chunk import Chunk
@@ -57,7 +58,7 @@ class _Reader:
     pipeline: DataPipeline
     events: Source
     splits: list[Split]
-    joined: Mapping[str, str | None]
+    joined: Mapping[str, Source]
     label_numbers: list[str]
     item_columns: list[str]
     work: Callable[[Rows], pa.Table]
@@ -83,7 +84,11 @@ class _Reader:
         for chunk, chosen in pairs:
             given = chosen.columns[len(PLACE) + len(self.pipeline.prompt_labels) :]
             raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
-            chunk, rejects = replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]})), list[Reject]()
+            sides = {name: side.place_of for name, side in self.joined.items()}
+            chunk, rejects = (
+                replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]}), joined=sides),
+                list[Reject](),
+            )
             _, result = sift(chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects)
             logged += [(chosen["day"][np.searchsorted(chunk.positions, r.position)].as_py(), r) for r in rejects]
             if result is not None:
@@ -94,6 +99,7 @@ class _Reader:
     def _attempt(self, split: int, chunk: Chunk, chosen: pa.Table, kept: np.ndarray) -> pa.Table:
         pipeline, raw = self.pipeline, chunk.take(kept).table
         chosen = chosen if len(kept) == len(chosen) else chosen.take(kept)
+        require_usable_ids(raw, [*self.events.ids, *(name for name, side in self.joined.items() if name in side.ids)])
         for name in self.label_numbers:
             self.events.column(raw, name).exact_number()
         fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
@@ -109,7 +115,8 @@ class _Reader:
             labels[name] = pa.array(label, from_pandas=True)
 
         ordinals, past = chosen["ordinal"].to_numpy(), self.past
-        decimals = dict.fromkeys(raw.column_names, self.events.layout.decimal) | dict(self.joined)
+        decimals = dict.fromkeys(raw.column_names, self.events.layout.decimal)
+        decimals |= {name: side.layout.decimal for name, side in self.joined.items()}
         evaluation = Evaluation(
             pipeline, raw, (lambda _, name: past(name, split, ordinals)) if past else None, decimals, labels
         )

@@ -18,6 +18,7 @@ from features.pipeline import DataPipeline
 from features.store import Store, leftovers
 from features.store.claim import Claim
 from features.store.manifest import Manifest
+from features.store.ownership import require_own_store
 from features.suppression import NO_KEYS, Scope, Suppression
 from features.times import describe_days
 from spark_jobs import tasks
@@ -47,6 +48,7 @@ class Forgetting:
     def run(self, name: str, ids: pa.Array) -> tuple[Suppression, int]:
         """Gives the list, and how many of the ids had no trace in rows or maps."""
         self.stored = self.store.manifests()
+        require_own_store(self.pipeline, self.stored)
         reach, keys, before = (
             Reach.of(self.pipeline, name, list(self.stored.values())),
             keys_of(ids),
@@ -203,5 +205,5 @@ class Forgetting:
             self.store.commit(manifest := changed[day].model_copy(update={"number": changed[day].number + 1}))
             self.store.sweep(manifest)
         claim.confirm()
-        leftovers.remove(self.store, leftovers.unneeded(self.store, self.store.manifests().values()))
+        leftovers.remove(self.store, leftovers.unneeded(self.store, self.store.manifests()))
         claim.untidy = False

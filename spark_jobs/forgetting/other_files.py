@@ -43,7 +43,7 @@ def siftings(
     columns = suppression.columns(pipeline)
 
     def files(area: str, folder: Location, marks: Marks) -> Iterator[Sifting]:
-        names = (own.base_name for own in folder.children() if not own.base_name.startswith("_"))
+        names = (entry.base_name for entry in folder.all_children() if not entry.base_name.startswith("_"))
         return (Sifting(area, folder / name, marks) for name in names if name.endswith(".parquet"))
 
     for day, manifest in manifests.items():

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.locations import Location
+from features.locations import Location, last_in_series
 from features.settings import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, MapRecord
@@ -40,9 +41,14 @@ class StateCleaner:
                 for name, record in records.items():
                     needed.setdefault((kind, name), set()).update(record.chain)
         for area, names in needed.items():
-            for info in self._files(area).folder.children():
-                if (own := re.fullmatch(r"(.+)-(\d{5})\.parquet", info.base_name)) and own[1] in names:
-                    yield area, own[1], int(own[2])
+            files, listed = self._files(area), dict[str, list[int]]()
+            for info in files.folder.all_children():
+                if match := re.fullmatch(r"(.+)-(\d{5})\.parquet", info.base_name):
+                    listed.setdefault(match[1], []).append(int(match[2]))
+            # A part that the listing left out would not be written anew, and would go with the old chain.
+            for name in sorted(names):
+                last = last_in_series(listed.get(name, ()), partial(files.file, name), first=0)
+                yield from ((area, name, part) for part in range(max(last, 0) + 1))
 
     def may_have_any(self, area: Area) -> bool:
         kind, name = area

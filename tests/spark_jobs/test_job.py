@@ -140,7 +140,7 @@ def test_rows_without_a_time_take_the_day_given(project):
     assert project.rows(DAY2)["user__key"] == [key("b"), key("a")]
 
 
-def test_reruns(project, capsys):
+def test_reruns(project):
     project.day(DAY1, user=["a", "b"])
     project.day(DAY2, user=["c", "a"])
     project.fg()
@@ -148,8 +148,6 @@ def test_reruns(project, capsys):
     assert project.fg()["days"] == project.fg(day=DAY1)["days"] == []
 
     project.day(DAY1, user=["a", "b", "z"])
-    assert project.fg()["days"] == []
-    assert f"the input of {DAY1} has changed" in capsys.readouterr().err
     with pytest.raises(RecmillError, match=r"(?s)changed since .*: features.user\..*--rebuild"):
         project.fg("features.user.default=nobody")
     assert project.snapshot() == before
@@ -164,13 +162,13 @@ def test_reruns(project, capsys):
     assert project.manifest(DAY2).rows == 0
 
 
-def test_a_file_that_grows_gives_new_days_and_a_warning_about_old_ones(project, capsys):
+def test_a_file_that_grows_gives_new_days_and_the_rest_of_old_ones(project):
     project.configure(source={"path": "log.csv", "time": "ts"})
     project.write("log.csv", f"ts,user,clicked\n{DAY1},a,1\n")
     project.fg()
     project.write("log.csv", f"ts,user,clicked\n{DAY1},a,1\n{DAY1},b,1\n{DAY2},c,0\n")
-    assert project.fg()["days"] == [DAY2]
-    assert f"the input of {DAY1} has changed" in capsys.readouterr().err
+    assert project.fg()["days"] == [DAY1, DAY2]
+    assert project.rows()["user__key"] == list(map(key, "abc"))
 
 
 def test_a_feature_is_a_list_in_every_file_once_it_is_in_one(project):
@@ -245,15 +243,14 @@ def test_a_rebuild_keeps_days_that_the_source_has_expired(project):
     assert project.rows()["user__key"] == [key("a"), key("b")]
 
 
-def test_warnings_of_a_vanished_column_a_stray_day_and_a_changed_side_table(project, capsys):
+def test_warnings_of_a_vanished_column_and_a_changed_side_table(project, capsys):
     project.write("log/1.json", (json.dumps({"ts": DAY1, "user": 1, "clicked": 1, "price": 2}) + "\n") * 10)
-    project.write("log/2.json", json.dumps({"ts": "2099-01-01", "user": 1, "clicked": 1, "cost": 2}))
+    project.write("log/2.json", json.dumps({"ts": DAY2, "user": 1, "clicked": 1, "cost": 2}))
     project.write("users.csv", "user,age\n1,30\n")
     source = {"path": "log", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
     project.configure(source=source, features={"price": {"type": "raw"}, "age": {"type": "raw"}}).fg()
     project.write("users.csv", "user,age\n1,31\n")
     project.fg()
     said = capsys.readouterr().err
-    assert "column price has no value on 2099-01-01" in said
-    assert f"2099-01-01 has 1 row, long after {DAY1}" in said
+    assert f"column price has no value on {DAY2}" in said
     assert "a side table has changed" in said

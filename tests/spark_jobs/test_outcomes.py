@@ -1,5 +1,7 @@
 """Outcomes from other tables, against loops over every pair of events."""
 
+import os
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +13,8 @@ from features.errors import RecmillError
 from features.outcome_rows import OutcomeRows
 from features.outcomes import OUTCOME, TOUCH, attributed
 from features.reading.listing import Split, list_files
+from features.times import Days
+from recmill import commands
 from spark_jobs import job
 from tests.project import MIDNIGHT, Project, key, nth
 
@@ -184,7 +188,12 @@ def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found
         project.fg(day=nth(DAYS - 1))
     project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < MIDNIGHT + DAY)]))
     project.fg(day=nth(DAYS - 1))
-    assert f"outcomes.spend has gained events of {nth(0)}" in capsys.readouterr().err
+    assert f"{nth(0)} has gained rows or outcomes" in capsys.readouterr().err
+    before = project.manifest(nth(0))
+    os.utime(tmp_path / "tips.parquet", (1, 1))  # so that the last day is built again
+    assert nth(0) in commands.fg(project.load(), Days.parse(nth(DAYS - 1)), mend=True)["days"]
+    assert project.manifest(nth(0)).outcomes["spend"].count == 2 * before.outcomes["spend"].count
+    assert project.manifest(nth(0)).content_fingerprint != before.content_fingerprint  # so a model learns it again
 
 
 def test_a_sample_of_users_has_only_their_outcomes(tmp_path):

@@ -146,7 +146,7 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
     assert project.rows(DAY3)["seen_item"] == [[], [own, 7, own, own, None]]
     assert "1 row had a time over 2 days before" in capsys.readouterr().err
     project.day(DAY2, user=[1], item=["b"], tags=[""], ts=[MIDNIGHT + DAY])
-    project.fg()
+    project.fg(day=DAY2)
     assert f"features of {DAY3} are stale" in capsys.readouterr().err
 
 

@@ -79,7 +79,8 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     assert project.fg(day=DAY2)["stale"] == names(2, 3)
     assert f"To bring them up to date: --start {DAY3} --end {DAY4}" in capsys.readouterr().err
     assert [day["state"] for day in project.status()["days"]] == ["ready"] * 2 + ["stale"] * 2 + ["ready"] * 2
-    assert project.fg()["days"] == project.fg(day=DAY4)["days"] == []
+    assert project.fg(day=DAY4)["days"] == []
+    assert project.fg(dry_run=True)["days"] == names(2, 3)
     assert (result := project.fg(start=DAY3))["days"] == names(2, 3)
     assert result["stale"] == []
 
@@ -90,11 +91,12 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     assert project.rows()["recent"] == clean.rows()["recent"]
 
 
-def test_a_new_day_after_a_stale_one_is_stale_too_and_one_range_mends_both(project):
+def test_a_new_day_after_a_stale_one_is_stale_too_and_the_next_job_mends_both(project):
     logs(project, [0, 2], USER | EVER).fg(f"source.gaps={DAY2}")
     write_day(project, 1), write_day(project, 3)
-    assert project.fg()["stale"] == [DAY3, DAY4]
-    assert project.fg(start=DAY1)["stale"] == []
+    project.fg(day=DAY2)
+    assert project.fg(day=DAY4)["stale"] == [DAY3, DAY4]
+    assert project.fg()["stale"] == []
     assert project.rows()["ever"] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 

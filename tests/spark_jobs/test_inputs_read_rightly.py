@@ -1,0 +1,155 @@
+"""What Spark itself writes, and ids and encodings through the feature job and on to scoring."""
+
+import json
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import orc
+
+import recmill
+from features.errors import RecmillError
+from features.reading import Reader
+from features.reading.listing import Split, list_files
+from features.source import FileLayout
+from features.times import event_times
+from features.values import Column
+from recmill import commands
+from spark_jobs import fit_job, past_job
+from tests.project import DAY1, DAY2, MIDNIGHT, key
+from trainer.server.requests import Refusal, score_request
+from trainer.serving.files import score_files
+from trainer.serving.shortcut import Shortcut
+from trainer.serving_settings import ServeSpec
+
+ZCH = {"type": "id", "zch": {"size": 64}}
+
+
+def first_rows(path):
+    (file,) = list_files(str(path), "path")
+    return next(Reader(file, FileLayout(), ()).read_raw(Split.whole(file), None)).table
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "jvm_zone"),
+    [
+        ("parquet", "snappy", "UTC"),
+        ("orc", "zstd", "UTC"),
+        *(("orc", codec, "America/Los_Angeles") for codec in ("none", "zlib", "snappy", "lz4")),
+    ],
+)
+def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form, codec, jvm_zone):
+    rows = spark.sql(f"select timestamp_seconds({MIDNIGHT}) as ts, timestamp_ntz '2025-03-01 08:00:00' as wall")
+    zones = spark._jvm.java.util.TimeZone
+    before = zones.getDefault()
+    zones.setDefault(zones.getTimeZone(jvm_zone))
+    try:
+        padded = rows.selectExpr("*", *(f"1 as c{n}" for n in range(30)))  # so that the footers are compressed
+        padded.write.save(str(tmp_path / "log"), form, compression=codec)
+    finally:
+        zones.setDefault(before)
+    table = first_rows(tmp_path / "log")
+    for name in ("ts", "wall"):
+        assert event_times(Column.of(table, name), "Asia/Shanghai").to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]
+
+
+def test_another_writers_orc_times_are_a_wall_clocks(tmp_path):
+    orc.write_table(pa.table({"ts": [datetime(2025, 3, 1, 8)]}), tmp_path / "log")
+    times = event_times(Column.of(first_rows(tmp_path / "log"), "ts"), "Asia/Shanghai")
+    assert times.to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]
+
+
+def test_sparks_csv_is_read_back(spark, tmp_path):
+    titles = ['12" pan', 'the "big" pot', '"mini" whisk', 'pan, 12"', '12", deep', 'a\\b "c"', "C:\\dir"]
+    spark.createDataFrame(pa.table({"title": titles, "n": titles})).coalesce(1).write.csv(
+        str(tmp_path / "log"), header=True
+    )
+    assert first_rows(tmp_path / "log").to_pydict() == {"title": titles, "n": titles}
+
+
+def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
+    project.write(f"events/{DAY1}/log.csv", "user,clicked\n" + "101,1\n102,0\n" * 20)
+    project.write("users.csv", "user,age\n101,3\n102,1\n")
+    source = {"path": "events/{dt}", "joins": [{"path": "users.csv", "key": "user"}]}
+    features = {"user": ZCH, "age": {"type": "raw"}}
+    project.configure(source=source, features=features, train={"holdout": "0d", "batch_size": 16}).fg()
+
+    def trained():
+        project.train(), commands.promote(project.load(), force=True)
+        return recmill.load_model("models:/test@champion", project.load().tracking_uri)
+
+    floats = project.write(f"events/{DAY2}/log.csv", "user,clicked\n101.0,1\n102.0,0\n,0\n")
+    with pytest.raises(RecmillError, match='line 2: column user has .*"101.0".*source.normalize_ids'):
+        project.fg()
+    with pytest.raises(RecmillError, match='column user: 2 of 3 values are spelt otherwise .*"101.0", line 2'):
+        score_files(trained(), str(floats), str(project.folder / "scores.parquet"), FileLayout())
+
+    project.configure(source=source | {"normalize_ids": ["user"]}).fg()
+    first, second = project.rows(DAY1), project.rows(DAY2)
+    assert (second["user__key"], second["age"]) == ([key(101), key(102), None], [3, 1, 0])
+    assert second["user"][:2] == first["user"][:2]
+
+    model = trained()
+    expected = model.predict({"user": [101, 102]})["score"].to_numpy()
+    assert expected[0] != expected[1]
+    score_files(model, str(floats), str(project.folder / "scores.parquet"), FileLayout())
+    np.testing.assert_allclose(pq.read_table(project.folder / "scores.parquet")["score"][:2], expected, atol=1e-6)
+    for shortcut in (None, Shortcut(model.inputs, model.maps)):
+
+        def ask(*users, shortcut=shortcut):
+            body = json.dumps({"rows": [{"user": user} for user in users]}).encode()
+            return score_request(model, shortcut, body, ServeSpec())["click"]
+
+        np.testing.assert_allclose(ask("101.0", " 102"), expected, atol=1e-6)
+        with pytest.raises(Refusal, match="rounded"):
+            ask("101", "1.23456E+17")
+
+
+def test_the_job_refuses_rounded_ids_and_blames_a_side_table(project):
+    project.write(f"events/{DAY1}/log.csv", "user,item,clicked\n1,a,1\n1.23456E+17,a,0\n2,b,0\n")
+    project.write("items.csv", "item,price\na,4.5\nb,ask us\nc,1\n")
+    source = {"path": "events/{dt}", "joins": [{"path": "items.csv", "key": "item"}]}
+    project.configure(source=source, features={"user": ZCH, "price": {"type": "raw"}})
+    with pytest.raises(RecmillError, match="log.csv, column user: 1 of 3 values are ids that were rounded.*line 3"):
+        project.fg()
+    with pytest.raises(RecmillError, match='^[^ ]*items.csv, column price: 1 of 3 .*"ask us", line 3'):
+        project.fg("source.exact_ids=user")
+
+
+def test_a_table_format_is_refused_when_spark_would_read_it_as_parquet(project):
+    project.write("lake/a.parquet", {"user": [1], "clicked": [1]}), project.write("lake/_delta_log/0.json", "{}")
+    with pytest.raises(RecmillError, match="lake is a Delta Lake table"):
+        project.fg("source={path: lake, format: parquet, options: {}}", day=DAY1)
+
+
+def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch, capsys):
+    def write_day(number, day):
+        project.write(f"events/{day}/log.csv", f"user,ts,clicked\na,{MIDNIGHT + number * 86_400},1\n")
+        project.write(f"sales/{day}/log.csv", f"user,ts\na,{MIDNIGHT + number * 86_400 + 60}\n")
+
+    features = {"city": ZCH, "hour": {"type": "calendar", "part": "hour", "vocab": {"size": 4}}}
+    features["before"] = {"type": "count", "by": "hour", "parts": 1}
+    source = {"path": "events/{dt}", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
+    sold = {"path": "sales/{dt}", "key": "user", "time": "ts", "window": "1d", "parts": 1}
+    project.configure(source=source, outcomes={"sold": sold}, features=features)
+    project.write("users.csv", "user,city\na,Gdynia\n"), write_day(0, DAY1)
+    seconds = "source.time_format=s"
+    unstated, stated = project.load().data, project.load(seconds).data
+    assert past_job.basis(stated, "before") == past_job.basis(unstated, "before", with_hints=True)
+    with monkeypatch.context() as patch:  # older stores have such digests
+        patch.setattr(past_job, "basis", lambda *given, real=past_job.basis, **_: real(*given, with_hints=True))
+        patch.setattr(fit_job, "basis", past_job.basis)
+        project.fg(seconds)
+    old = project.manifest(DAY1)
+    assert old.changes(unstated.meaning()) == []
+    assert "source.time_format" in old.changes(project.load("source.time_format=ms").data.meaning())
+
+    write_day(1, DAY2), capsys.readouterr()
+    project.fg(seconds, *(f"{table}.encoding=cp1250" for table in ("source", "source.joins.0", "outcomes.sold")))
+    assert "Fitting" not in capsys.readouterr().err
+    assert (project.manifest(DAY1).job, project.manifest(DAY2).fit) == (old.job, old.fit)
+    assert project.rows(DAY2)["before"] == [1]
+    assert pq.read_table(project.folder / "store/labels/sold" / f"dt={DAY1}")["sold"].to_pylist() == [1]
+    assert project.manifest(DAY2).sides[0].folder != old.sides[0].folder  # so that scoring has it decoded alike

@@ -42,12 +42,17 @@ class PromoteSpec(Section):
     min_recall: float = Field(0, ge=0, le=1)
     max_recall_drop: float = Field(0.05, ge=-1, le=1)
     """For a retrieval model, as a share of the champion's."""
-    min_rows: int = Field(1, ge=0)
+    min_rows: int = Field(100, ge=0)
     calibration: tuple[float, float] | None = None
     chance_margin: float | None = Field(0.02, ge=0, le=0.5)
     rules: list[Rule] = Field([])
     keep_champions: int = Field(3, ge=0)
     """How many former champions stay fit to roll back to."""
+
+    @property
+    def requires_skill(self) -> bool:
+        """Whether a champion must beat the trivial baseline. A `min_auc` under 0.5 accepts one that does not."""
+        return self.chance_margin is not None and self.min_auc >= 0.5
 
     @model_validator(mode="after")
     def _bounds_rise(self) -> Self:

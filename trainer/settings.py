@@ -36,7 +36,8 @@ Own = TypeVar("Own", bound=Section)
 
 
 def _defaulting(section: Own, usual: dict[str, Any]) -> Own:
-    return section.model_copy(update={key: own for key, own in usual.items() if key not in section.model_fields_set})
+    given = {key for key in section.model_fields_set if getattr(section, key) is not None}
+    return section.model_copy(update={key: value for key, value in usual.items() if key not in given})
 
 
 class TrackingSpec(Section):

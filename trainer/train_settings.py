@@ -119,7 +119,8 @@ class TrainSpec(Section):
     sample_weight: str | None = None
     negative_rate: float = Field(1, gt=0, le=1)
 
-    embedding_l2: float = Field(0.1, ge=0)
+    embedding_l2: float | None = Field(None, ge=0)
+    """For each event. Without it, a ranker takes the rule in trainer/embeddings/penalty.py."""
     sparse_optimizer: SparseOptimizer = SparseOptimizer()
     dense_optimizer: DenseOptimizer = DenseOptimizer()
     schedule: Schedule = Schedule()

@@ -107,13 +107,14 @@ def test_a_checkpoint_of_format_1_resumes(shop):
     assert shop.train()["metrics"] == whole["metrics"]
 
 
-def test_a_rebuilt_day_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
+def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
     shop.train(end=DAY2), shop.train()
     shop.day(DAY2, ts=np.full(99, MIDNIGHT + 86_400), user=range(99), item=["01"] * 99, price=np.ones(99))
-    shop.fg(day=DAY2)
+    shop.fg(day=DAY2, rebuild=True)
     assert shop.train()["trained_rows"] == 0
-    assert f"other rows of {DAY2} than the store now has. --rewind goes back to checkpoint 1" in capsys.readouterr().err
+    assert f"other rows of {DAY2} than the store now has. --rewind goes back" in capsys.readouterr().err
     assert shop.train(rewind=True)["trained_rows"] == 99 + DAY_ROWS
+    assert "Going back to checkpoint 1" in capsys.readouterr().err
     shop.train("name=whole")
     assert_same(checkpoint(shop), checkpoint(shop, "whole"))
     assert "Warning" not in capsys.readouterr().err

@@ -53,7 +53,7 @@ def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_th
         np.testing.assert_allclose(model.outputs(model.examples(form)), expected, rtol=0, atol=1e-6)
 
     old = {"user": 1, "item": 2, "ts": MIDNIGHT}
-    with pytest.raises(RecmillError, match=f"times of {DAY3} or earlier.*Bring a column seen"):
+    with pytest.raises(RecmillError, match=f"times before {DAY3}.*Bring a column seen"):
         model.predict([old])
     brought = [old | {"seen": seen, "eager": 0.5} for seen in ("9;9;1;2;3;4;5", [1, 2, 3, 4, 5], "")]
     text, listed, none = (model.predict([row])["score"][0] for row in brought)

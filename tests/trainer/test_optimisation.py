@@ -88,9 +88,10 @@ def trained(project, *overrides):
     return result, checkpoint(project, project.sections["name"])
 
 
-@pytest.mark.parametrize("clip", [None, 0.01])
-def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_torch(small, clip):
+@pytest.mark.parametrize(("clip", "l2"), [(None, 0.1), (0.01, 0.1), (None, None)])
+def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_torch(small, clip, l2):
     settings = {
+        "embedding_l2": l2,
         "batch_size": 500,
         "accumulate": 3,
         "clip_norm": clip,
@@ -101,18 +102,26 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
     small.configure(features={"shop": small.sections["features"]["shop"]}, train=settings | rates)
     model, rows = new_model(small.load()), small.rows(DAY1)
     table = trained(small, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
+    log_odds = 0
     for step in range(2):
+        # The bias follows the weighted base rate of the rows so far, with half a row more of each class.
+        clicks, counts = (np.array(rows[name][: 1500 * (step + 1)]) for name in ("click", "w"))
+        positives = np.average(clicks, weights=counts) * (counted := np.count_nonzero(counts))
+        before, log_odds = log_odds, np.log((positives + 0.5) / (counted - positives + 0.5))
+        model.deep[-1].bias.data += log_odds - before
         shop, labels, weights = (torch.tensor(rows[name][1500 * step :][:1500]) for name in ("shop", "click", "w"))
         (embeddings := table[shop][:, None]).retain_grad()
         losses = torch.nn.functional.binary_cross_entropy_with_logits(
             model(embeddings, torch.empty(1500, 0))[:, 0], labels, reduction="none"
         )
-        (weights * (losses + 0.05 * embeddings.square().sum((1, 2)))).mean().backward()
+        penalty = l2 or 0.2 / (1 + 1500 * step / 100_000) ** 0.5 / shop.bincount()[shop]
+        (weights * (losses + penalty / 2 * embeddings.square().sum((1, 2)))).mean().backward()
         norm = torch.cat([each.grad.flatten() for each in (embeddings, *model.parameters())]).norm()
         for rate, weight in [(2, table), *((0.5, each) for each in model.parameters())]:
-            weight.data -= rate * (step + 1) / 4 * weight.grad * (clip / norm if clip else 1)
+            weight.data -= rate * (step + 1) / 4 * weight.grad * (clip / (norm + 1e-6) if clip else 1)
             weight.grad = None
     found = trained(small)[1]
+    del found["optimizer/base rates/click"]
     assert_same(
         found, {"table-shop/weight": table.detach()} | {f"dense/{k}": v for k, v in model.state_dict().items()}, 1e-6
     )

@@ -145,7 +145,7 @@ def test_tables_that_cannot_fit_and_a_damaged_database_are_named(project):
     project.day(DAY1, user=[1, 2])
     project.fg()
     project.write("bad.db", "not a database, though long enough to look like one")
-    with pytest.raises(RecmillError, match=r"MLflow at .*bad.db: .*not a database"):
+    with pytest.raises(RecmillError, match=r"MLflow's database .*bad.db: .*not a database"):
         project.train("tracking.uri=sqlite:///bad.db")
     project.fg(huge := f"features.user.hash_bucket_size={10**14}", rebuild=True)
     with pytest.raises(RecmillError, match="do not fit on .* that of user, with 100,000,000,000,000 rows"):

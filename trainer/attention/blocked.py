@@ -15,14 +15,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from features.compiled import compiled
-from trainer.attention.masks import BUCKET_WIDTH, TIME_BUCKETS, Bias, Mask
+from trainer.attention.masks import BUCKET_EDGES, Bias, Mask
 
 ROWS, COLUMNS = 128, 512
 SHARED_ROWS = 96
 """Short sequences share a tile of up to this many, since calls would cost more than its empty corners."""
-EDGES = np.append(np.ceil(np.exp(BUCKET_WIDTH * np.arange(TIME_BUCKETS))).astype(np.int64), np.iinfo(np.int64).max)
-"""The least gap of each bucket."""
-EDGES[0] = 0
+EDGES = np.array(BUCKET_EDGES, np.int64)
 U = np.uint64
 
 

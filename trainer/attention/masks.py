@@ -1,5 +1,6 @@
 """Which tokens see which, and the relative bias between them. This needs torch alone."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 TIME_BUCKETS, BUCKET_WIDTH = 129, 0.301
 """A gap of `t` seconds is in bucket `floor(ln(t) / BUCKET_WIDTH)`."""
+BUCKET_EDGES = (0, *(math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in range(1, TIME_BUCKETS)), 2**63 - 1)
+"""The least gap of each bucket, and an end that no gap reaches."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from features.errors import RecmillError
+from features.pending_days import stray_days
 from features.store import Store
 from features.store.manifest import ROW_ID, TIME, Manifest
 from features.times import HOUR, SECOND, Days, day_span, describe_days
@@ -36,6 +37,11 @@ def filled_days(manifests: Mapping[date, Manifest], days: Days) -> dict[date, Ma
     return filled
 
 
+def without_strays(manifests: Mapping[date, Manifest]) -> dict[date, Manifest]:
+    strays = stray_days({day: manifest.expired_rows or manifest.rows for day, manifest in manifests.items()})
+    return {day: manifest for day, manifest in manifests.items() if day not in strays}
+
+
 def divide_by_split(
     manifests: Mapping[date, Manifest], days: Days, split: Split, trained: Mapping[date, Trained]
 ) -> Division:
@@ -59,7 +65,7 @@ def divide(
 
     Training never leaves a gap after a checkpoint: it takes up the last holdout, even if `days` begin later.
     """
-    filled = filled_days(manifests, days)
+    filled = filled_days(manifests if days.end else without_strays(manifests), days)
     start = (min(days.start, max(trained)) if days.start else min(trained)) if trained else days.start
     # A first model whose days are all holdout, as with one --date, learns from the days before them.
     for first in (start, None):

@@ -20,6 +20,7 @@ from trainer.input_layout import InputLayout
 from trainer.kernels.bags import numbered
 from trainer.loop.ranks import Ranks
 from trainer.train_settings import TrainSpec
+from trainer.uploads import upload
 
 
 class Holders(Protocol):
@@ -77,12 +78,12 @@ class PulledTables:
         counts = np.bincount(self._owners[blocks], minlength=self._count)
         places = np.split((distinct + self._shifts[blocks])[order], np.cumsum(counts)[:-1])
         vectors = self.holders.ask(places, torch.is_grad_enabled())
-        return (Pull(places, vectors, torch.from_numpy(renumbered[numbers]).to(self.ranks.device), ids),)
+        return (Pull(places, vectors, upload(torch.from_numpy(renumbered[numbers]), self.ranks.device), ids),)
 
     def pooled(self, sent: tuple[Pull]) -> Tensor:
         """[batch, fields, dim]"""
         (pull,) = sent
-        ids, vectors = pull.ids, pull.vectors().to(self.ranks.device)
+        ids, vectors = pull.ids, upload(pull.vectors(), self.ranks.device)
         if torch.is_grad_enabled():
             self._learning.append((pull, vectors.requires_grad_()))
         bags = torch.nn.functional.embedding_bag(

@@ -2,7 +2,7 @@
 
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -18,10 +18,11 @@ from features.settings import fingerprint
 from features.store import Store
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, SideRecord
+from features.store.ownership import require_own_store
 from features.store.staleness import stale_days
 from features.store.verdicts import Verdicts
 from features.times import Days
-from trainer.data.holdout import filled_days
+from trainer.data.holdout import filled_days, without_strays
 from trainer.serving.stored import Export, StateRecord
 from trainer.settings import Pipeline
 from trainer.tracking.registry import Registry, open_export
@@ -46,19 +47,39 @@ def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord
     return fingerprint([day.day, [side.folder for side in sides], [day.past[name].chain for name in features.past]])
 
 
-def refresh_model(pipeline: Pipeline, days: Days, model: str | None) -> dict[str, Any]:
-    """`recmill refresh`: by default of the champion."""
+class UnfitState(RecmillError):
+    """The store's state is not what the model was trained with."""
+
+
+def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: bool = False) -> dict[str, Any]:
+    """`recmill refresh`: by default of the champion. If `scheduled`, state that does not fit is only an `alert`."""
     registry, store = Registry(pipeline), Store(pipeline.data.store)
     model, verdicts = model or registry.alias_uri(), Verdicts.on(store, pipeline.data)
+    manifests, export = store.manifests(), open_export(model, registry.uri)
+    require_own_store(pipeline.data, manifests)
     try:
-        return _refresh(open_export(model, registry.uri), store, days, verdicts) | {"model": model}
+        return _refresh(export, store, manifests if days else without_strays(manifests), days, verdicts) | {
+            "model": model
+        }
+    except UnfitState as reason:
+        if not scheduled:
+            raise
+        warn(alert := f"{model} keeps its old side tables and point-in-time state. {reason}")
+        return {
+            "refreshed": False,
+            "day": str(_state_day(export, _current_state(export)[0])),
+            "model": model,
+            "alert": alert,
+        }
     except OSError as error:
         raise RecmillError(f"Cannot add the new state to {model}, which keeps its old one: {error}") from None
 
 
-def _refresh(export: Export, store: Store, days: Days, verdicts: Verdicts) -> dict[str, Any]:
+def _refresh(
+    export: Export, store: Store, manifests: Mapping[date, Manifest], days: Days, verdicts: Verdicts
+) -> dict[str, Any]:
     """Gives an export the state after the newest of these days. Its weights and maps stay as they are."""
-    record, features, manifests = export.record, export.features, store.manifests()
+    record, features = export.record, export.features
     held, skipped = verdicts.bad_days(manifests)
     first_bad = min((day for day in held if day > max(record.trained)), default=date.max)
     usable = {day: manifest for day, manifest in manifests.items() if day < first_bad and day not in skipped}
@@ -69,22 +90,23 @@ def _refresh(export: Export, store: Store, days: Days, verdicts: Verdicts) -> di
     eventful = [d for d, m in usable.items() if m.expired_rows is None and any(own.events for own in m.past.values())]
     chosen = [each for each in eventful if each in days]
     chosen += [each for each in filled_days(usable, Days() if chosen else days) if each in days]
-    current, day = export.newest_state(), manifests[max(chosen)]
-    now = current.day if current else record.clock.day
+    day, (current, damaged) = manifests[max(chosen)], _current_state(export)
+    now = _state_day(export, current)
     if not (features.past or record.side_keys):
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
         return {"refreshed": False, "day": str(now)}
-    if changes := day.lacks(export.scoring_definitions):
-        raise RecmillError(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
+    if changes := day.lacks(_state_definitions(export)):
+        raise UnfitState(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
     if features.past and day.day in stale_days(manifests):
-        raise RecmillError(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
+        raise UnfitState(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
     sides = [_same_side(export, number, day) for number in range(len(record.side_keys))]
     origin = state_origin(day, features, sides)
-    if origin == (current.origin if current else record.state_origin) or (day.day < now and not days):
+    is_current = origin == (current.origin if current else record.state_origin) or (day.day < now and not days)
+    if is_current and not damaged:
         say(f"The model has the state of {now} already.")
         return {"refreshed": False, "day": str(now)}
 
-    number = current.number + 1 if current else 1
+    number = 1 + max((int(name[6:12]) for name in export.states()), default=0)
     prefix, checksums = f"state-{number:06d}-{uuid.uuid4().hex[:8]}-", {}
     for name, content in state_files(store, day, features, sides, record.clock.zone):
         export.files.write(prefix + name, content)
@@ -103,13 +125,40 @@ def _refresh(export: Export, store: Store, days: Days, verdicts: Verdicts) -> di
     return {"refreshed": True, "day": str(day.day)}
 
 
+def _current_state(export: Export) -> tuple[StateRecord | None, bool]:
+    """What the last refresh gave it, and whether that is damaged."""
+    try:
+        if state := export.newest_state():
+            for name in state.checksums:
+                export.read(name, state.checksums)
+    except RecmillError as error:
+        warn(f"{error} A new state takes its place.")
+        return None, True
+    return state, False
+
+
+def _state_day(export: Export, state: StateRecord | None) -> date:
+    return state.day if state else export.record.clock.day
+
+
+def _state_definitions(export: Export) -> dict[str, Any]:
+    """Those that decide what is in its point-in-time state. Its other features may have changed in the store."""
+    features, definitions = export.features, export.scoring_definitions
+    feeding = features.upstream(features.past)
+    feeding.update([features.owner(name) for name in feeding])
+    return definitions | {
+        section: {name: value for name, value in definitions[section].items() if name in feeding}
+        for section in ("features", "fit")
+    }
+
+
 def _same_side(export: Export, number: int, day: Manifest) -> SideRecord:
     key = export.record.side_keys[number]
     columns = pq.read_schema(pa.BufferReader(export.read(f"side-{number}.parquet"))).names[len(key) :]
     for side in day.sides:
         if side.key == key and set(columns) <= set(side.columns):
             return side.model_copy(update={"columns": columns})
-    raise RecmillError(f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model.")
+    raise UnfitState(f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model.")
 
 
 def as_parquet(table: pa.Table) -> bytes:

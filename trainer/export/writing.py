@@ -88,6 +88,7 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
         parts=spec.parts(),
         null_values={column: spellings for column, spellings in null_values.items() if spellings},
         decimals={column: join.decimal for join, side in joins for column in side.columns if join.decimal},
+        id_columns=pipeline.data.id_columns(),
         side_keys=[side.key for side in sides],
         clock=Clock(source.time, source.time_format, source.timezone, newest.day),
         state_origin=state_origin(newest, data, sides),

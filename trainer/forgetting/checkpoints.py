@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from features.store import Store
 from features.suppression import Suppression
 from features.zch.layout import EMPTY
 from trainer.embeddings.shards import MARKS, ROWS
-from trainer.loop.checkpoint_records import CheckpointRecords
-from trainer.tensor_files import read_tensors
+from trainer.loop.checkpoint_records import FOLDER, Checkpoint, CheckpointRecords, piece_name
+from trainer.tensor_files import encode_tensors, read_tensors
 
 VALUES = ("weight", "momentum1", "momentum2")
 
@@ -23,30 +22,42 @@ VALUES = ("weight", "momentum1", "momentum2")
 def clean_checkpoints(store: Store, suppression: Suppression, dry_run: bool = False) -> int:
     """Of every model that trains on the store. Gives how many vectors there were."""
     count = 0
-    for folder, committed in _folders(store):
+    for folder, record in _folders(store):
         try:
-            count += _clean(folder, suppression, dry_run)
+            count += _clean(folder, record, suppression, dry_run)
         except (RecmillError, FileNotFoundError):  # one that is being written, or that training has just removed
-            if committed and folder.exists():
+            if record and folder.exists():
                 raise
     return count
 
 
 def unfinished_checkpoints(store: Store) -> list[Location]:
     """A file that is cut short cannot be cleaned, and to remove it would spoil the checkpoint of a job that lives."""
-    return [folder for folder, committed in _folders(store) if not committed]
+    return [folder for folder, record in _folders(store) if not record]
 
 
-def _folders(store: Store) -> Iterator[tuple[Location, bool]]:
-    """Each with whether a record names it."""
-    for records in (CheckpointRecords(store.root.at(own.path)) for own in (store.root / "checkpoints").children()):
-        committed = {own.folder for own in records.all()}
-        for info in (own for own in records.root.children() if re.fullmatch(r"\d+-[0-9a-f]{12}", own.base_name)):
-            yield records.root / info.base_name, info.base_name in committed
+def _folders(store: Store) -> Iterator[tuple[Location, Checkpoint | None]]:
+    """Each with a record that names it, if there is one."""
+    for model in (store.root / "checkpoints").all_children():
+        records = CheckpointRecords(store.root.at(model.path))
+        committed = {record.folder: record for record in records.all()}
+        listed = {info.base_name for info in records.root.all_children() if FOLDER.fullmatch(info.base_name)}
+        for name in sorted(listed | committed.keys()):
+            yield records.root / name, committed.get(name)
 
 
-def _clean(folder: Location, suppression: Suppression, dry_run: bool) -> int:
-    names, count = [own.base_name.removesuffix(".safetensors") for own in folder.children()], 0
+def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
+    """Without their extension. The record tells of any that a listing leaves out."""
+    names = {info.base_name.removesuffix(".safetensors") for info in folder.all_children()}
+    if record:
+        for table in record.maps:
+            blocks = record.pieces.get(table, [])
+            names |= {f"table-{table}", *(piece_name(table, block) for block in blocks if len(blocks) > 1)}
+    return sorted(names)
+
+
+def _clean(folder: Location, record: Checkpoint | None, suppression: Suppression, dry_run: bool) -> int:
+    names, count = _file_names(folder, record), 0
     for (scope, table), keys in suppression.keys.items():
         if (
             scope != "table"
@@ -79,4 +90,4 @@ def zeroed(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
 
 
 def _replace(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
-    (folder / f"{name}.safetensors").replace(safetensors.torch.save(tensors))
+    (folder / f"{name}.safetensors").replace(encode_tensors(tensors))

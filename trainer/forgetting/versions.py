@@ -65,8 +65,9 @@ def _copied(export: Export, files: Files, suppression: Suppression, columns: Map
             checksums[name] = zlib.crc32(content)
         return checksums
 
-    own = [name for name in export.files.names() if name != RECORD and not re.match("state-|delta-|_", name)]
-    record = export.record.model_copy(update={"checksums": copy(own, export.record.checksums)})
+    listed = [name for name in export.files.names() if name != RECORD and not re.match("state-|delta-|_", name)]
+    names = sorted({*listed, *export.record.checksums})  # an export of version 1 does not name its files
+    record = export.record.model_copy(update={"checksums": copy(names, export.record.checksums)})
     if state := export.newest_state():
         state = state.model_copy(update={"checksums": copy(list(state.checksums), state.checksums)})
         files.write(state.name, state.encode())

@@ -1,6 +1,7 @@
 """Scores registered versions on stored rows, for the gate."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -9,6 +10,7 @@ from features.store import Store
 from features.store.manifest import Manifest
 from features.store.verdicts import Verdicts
 from trainer.data.rows import StoredRows
+from trainer.gate.baseline import ConstantBaselines, PopularityBaseline
 from trainer.gate.champions import former_champions
 from trainer.gate.rules import DayScore, Figures
 from trainer.metrics.binary import BinaryMetrics
@@ -21,23 +23,31 @@ from trainer.tracking.registry import Registry, Version
 
 
 def figures_of(
-    scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment], wanted: MetricColumns
+    scorer: Scorer,
+    store: Store,
+    manifests: Mapping[date, Manifest],
+    segments: Sequence[Segment],
+    wanted: MetricColumns,
+    baselines: ConstantBaselines | None = None,
 ) -> Figures:
-    """Through the model's own maps."""
+    """Through the model's own maps. With `baselines`, its losses are also measured against a constant's."""
     rows = StoredRows(store, manifests, scorer.features, scorer.record.label)
     tasks, days = scorer.tasks, {}
     report, rows.expected = Report(tasks, wanted), {segment.day for segment in segments}
+    columns = [*report.columns, *(baselines.columns if baselines else ())]
     for segment in segments:
         own, positives = BinaryMetrics(SLICE_BINS), 0
-        for batch in rows.batches([segment], report.columns, scorer.maps, scorer.layout.batch):
+        for batch in rows.batches([segment], columns, scorer.maps, scorer.layout.batch):
             logits, labels = tasks.logits(scorer.outputs(batch.packed.examples())), tasks.main.labels(batch.others)
             report.add(batch.others, logits)
+            if baselines:
+                baselines.add(batch.others, logits)
             if tasks.main.loss.kind == "binary":
                 counted = ~np.isnan(labels)
                 own.add(labels[counted], logits[tasks.main.name][counted])
                 positives += int(labels[counted].sum())
         days[segment.day] = DayScore(own.result().get("auc"), positives, own.rows - positives)
-    return figures_in(report, days)
+    return replace(figures_in(report, days), constants=baselines.result() if baselines else {})
 
 
 def figures_in(report: Report, days: Mapping[date, DayScore]) -> Figures:
@@ -49,9 +59,13 @@ def figures_in(report: Report, days: Mapping[date, DayScore]) -> Figures:
 def retrieval_figures(
     pipeline: Pipeline, scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment]
 ) -> Figures:
-    found, task = score_export(pipeline, scorer, store, manifests, segments), pipeline.tasks.main
+    task, recalls = pipeline.tasks.main, list[tuple[float, float]]()
+    found = score_export(pipeline, scorer, store, manifests, segments, recalls=recalls)
     return Figures(
-        found["metrics"], found["eval_rows"], leads={task.name: (task.lead, found["metrics"].get(task.lead))}
+        found["metrics"],
+        found["eval_rows"],
+        leads={task.name: (task.lead, found["metrics"].get(task.lead))},
+        popularity=PopularityBaseline.of(*np.array(recalls).T) if recalls else None,
     )
 
 

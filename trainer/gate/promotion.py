@@ -1,6 +1,6 @@
 """`recmill promote`: decides whether the newest version becomes the champion, and notes the days that are broken."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from features.console import say, warn
@@ -11,9 +11,10 @@ from features.suppression import Suppression
 from features.times import describe_days
 from trainer.export.origin import lacking
 from trainer.forgetting.versions import is_clean
+from trainer.gate.baseline import ConstantBaselines
 from trainer.gate.champions import ROLLED_BACK, crown
 from trainer.gate.contest import figures_of, retrieval_figures, usual_auc
-from trainer.gate.rules import Figures, changed_score, objections, spelt, why_broken
+from trainer.gate.rules import Figures, changed_score, objections, spelt, weak_tasks, why_broken
 from trainer.gate.vetting import vet_in_hindsight
 from trainer.retrieval.catalogue import OtherCatalogue
 from trainer.segments import untrained
@@ -58,9 +59,14 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         if outcome.promoted:
             champion = crown(pipeline, newest)
             say(f"Version {champion.number} is now the champion: {outcome.reason}.")
+            for weakness in weak_tasks(outcome.figures[0]) if outcome.figures else ():
+                warn(f"{weakness}.")
         else:
             alerts.append(f"Version {newest.number} of {name} was not promoted: {outcome.reason}.")
             say(f"Version {newest.number} was not promoted: {outcome.reason}. recmill promote --force overrides this.")
+    if newest and not champion:
+        alerts.append(f"{name} has no champion, so there is no model to serve.")
+        warn(alerts[-1])
     if champion and not is_clean(champion, Suppression.read(store.root)):
         champion = crown(pipeline, champion)
         say(f"Version {champion.number} is now the champion.")
@@ -104,11 +110,12 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
             )
 
     wanted = pipeline.gate_columns(exports[0].features)
+    baselines = ConstantBaselines(exports[0].tasks, pipeline.weight_column)
     try:
         ours, *theirs = figures = [
             retrieval_figures(pipeline, Scorer(each), store, manifests, segments)
             if record.retrieval
-            else figures_of(Scorer(each), store, manifests, segments, wanted)
+            else figures_of(Scorer(each), store, manifests, segments, wanted, baselines if each is exports[0] else None)
             for each in exports
         ]
     except OtherCatalogue:
@@ -119,6 +126,8 @@ def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion:
         if reason or not any(s.start or s.stop for s in segments if s.day == day):  # a part does not vouch for the rest
             verdicts.judge(manifests[day], "signal", [reason] if reason else [], champion.number if champion else None)
     found = objections(rules, ours, theirs[0] if theirs else None, usual)
+    if ours.judged_rows < rules.min_rows:
+        found.append("train.holdout can hold out more")
     if broken := [day for day in verdicts.bad_days(manifests)[0] if day in ours.days]:
         found.append(f"its holdout has {describe_days(broken)}, which was found broken")
     if found or not ours.rows:
@@ -143,10 +152,13 @@ def _record(registry: Registry, version: Version, champion: Version | None, outc
                 for name in ("auc", "logloss", "calibration", figures.lead)
                 if name in figures.metrics
             }
-        roles = {
+        roles: dict[str, Any] = {
             role: {"metrics": own.metrics, "slices": own.slices, "days": {str(d): vars(s) for d, s in own.days.items()}}
             for role, own in zip(("challenger", "champion"), outcome.figures, strict=False)
         }
+        challenger = outcome.figures[0]
+        baselines = {task: asdict(constant) for task, constant in challenger.constants.items()}
+        roles["baseline"] = asdict(challenger.popularity) if challenger.popularity else baselines
         registry.attach(
             version, "gate.json", {name: tags[name] for name in ("gate", "gate_reason", "gate_champion")} | roles
         )

@@ -6,10 +6,16 @@ from datetime import date
 from math import sqrt
 from typing import Any
 
+from trainer.gate.baseline import ConstantBaseline, PopularityBaseline
 from trainer.gate_settings import PromoteSpec, Rule
 from trainer.task_settings import higher_is_better, is_at_k
 
 SIGMAS = 3
+LEAST_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2
+RARE_ROWS = 30
+"""A task after the first is not judged if it has fewer rows outside its most common label."""
+MOST_LOSS_RATIO = 1.25
+"""How many times a constant's loss a task after the first may have."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,21 @@ class Figures:
     days: Mapping[date, DayScore] = field(default_factory=dict)
     leads: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)
     """For each task, the main one first, the metric that it is judged by, and that metric's value."""
+    constants: Mapping[str, ConstantBaseline] = field(default_factory=dict)
+    """By task. Only a challenger that ranks has these, and only one that retrieves has `popularity`."""
+    popularity: PopularityBaseline | None = None
+
+    @property
+    def main_constant(self) -> ConstantBaseline | None:
+        return self.constants.get(next(iter(self.leads), ""))
+
+    @property
+    def judged_rows(self) -> int:
+        """Those that have a label for the main task."""
+        return self.main_constant.rows if self.main_constant else self.rows
+
+    def is_rare(self, task: str) -> bool:
+        return task in self.constants and self.constants[task].minority_rows < RARE_ROWS
 
     @property
     def lead(self) -> str:
@@ -81,8 +102,8 @@ def objections(
     rules: PromoteSpec, challenger: Figures, champion: Figures | None, usual: float | None = None
 ) -> list[str]:
     """None if the challenger is to be promoted."""
-    if challenger.rows < rules.min_rows:
-        return [f"it has {challenger.rows:,} rows to be judged on, under promote.min_rows ({rules.min_rows:,})"]
+    if (rows := challenger.judged_rows) < rules.min_rows:
+        return [f"it has {rows:,} rows to be judged on, under promote.min_rows ({rules.min_rows:,})"]
     if not challenger.rows:
         return []
     if (lead := challenger.lead) not in challenger.metrics:
@@ -94,16 +115,61 @@ def objections(
     found = list(_out_of_bounds(rules, challenger.metrics)) if lead == "auc" else []
     if is_at_k(lead) and challenger.metrics[lead] <= rules.min_recall:
         found.append(f"{lead} {challenger.metrics[lead]:.4f} is not over promote.min_recall ({rules.min_recall})")
+    if rules.requires_skill:
+        found += _baseline_faults(rules, challenger)
     if champion:
         found += _setback(rules, "", lead, challenger.metrics[lead], champion.metrics[lead])
         ruled = {rule.metric for rule in rules.rules if not rule.slice}
         for task, (metric, ours) in list(challenger.leads.items())[1:]:
+            if challenger.is_rare(task):
+                continue
             alike, before = champion.leads.get(task, ("", None))
             if alike == metric and ours is not None and before is not None and f"{metric}/{task}" not in ruled:
                 found += _setback(rules, f" of {task}", metric, ours, before)
         for number, rule in enumerate(rules.rules):
             found += [f"{fault} (promote.rules.{number})" for fault in _faults(rule, challenger, champion)]
     return found
+
+
+def _baseline_faults(rules: PromoteSpec, challenger: Figures) -> Iterator[str]:
+    """The main task must clearly beat its baseline. The others may be weak or rare, and must only not be far worse."""
+    lead, popularity, main = challenger.lead, challenger.popularity, challenger.main_constant
+    value = challenger.metrics[lead]
+    if popularity and popularity.z_score <= SIGMAS:
+        yield (
+            f"it does not clearly beat recommending the most popular items: {lead} is {value:.4f} against their "
+            f"{popularity.recall:.4f}, on {popularity.queries:,} queries"
+        )
+    if main and lead == "auc":
+        least = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.error)
+        if value < least:
+            yield (
+                f"it does not clearly beat chance: its AUC is {value:.4f}, and {main.rows:,} rows with "
+                f"{challenger.overall.positives:,} positives call for {least:.4f}"
+            )
+        elif not main.loss < main.constant_loss:
+            yield f"it does not beat a constant score: {_against_constant(main)}"
+    elif main and not main.log_likelihood_ratio > LEAST_LOG_LIKELIHOOD_RATIO:
+        yield f"it does not clearly beat a constant score: {_against_constant(main)}"
+    for task, constant in challenger.constants.items():
+        far_worse = constant.loss > MOST_LOSS_RATIO * constant.constant_loss > 0
+        beyond_chance = constant.log_likelihood_ratio < -LEAST_LOG_LIKELIHOOD_RATIO
+        if constant is not main and far_worse and beyond_chance and not challenger.is_rare(task):
+            yield f"its task {task} is far worse than a constant score: {_against_constant(constant)}"
+
+
+def weak_tasks(challenger: Figures) -> list[str]:
+    """What to tell of the tasks after the first whose scores are no better than a constant, but were let through."""
+    return [
+        f"task {task} does not beat a constant score: {_against_constant(constant)}"
+        for task, constant in challenger.constants.items()
+        if constant is not challenger.main_constant and constant.loss >= constant.constant_loss > 0
+    ]
+
+
+def _against_constant(found: ConstantBaseline) -> str:
+    losses = f"{found.loss:.4f} against the constant's {found.constant_loss:.4f}"
+    return f"{found.loss_name} is {losses}, on {found.rows:,} rows"
 
 
 def _out_of_bounds(rules: PromoteSpec, metrics: Mapping[str, float]) -> Iterator[str]:

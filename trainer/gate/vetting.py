@@ -1,9 +1,9 @@
 """Judges the days that the promotion gate has not seen in a holdout, or could not judge when it did."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import date
+from datetime import date, timedelta
 
-from features.quality import judge_quality
+from features.quality import WEEK, judge_history, judge_quality
 from features.store import Store
 from features.store.manifest import Manifest
 from features.store.verdicts import Verdicts
@@ -20,8 +20,6 @@ SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7
 
 def vet(
     pipeline: Pipeline,
-    quality: bool,
-    signal: bool,
     manifests: Mapping[date, Manifest],
     verdicts: Verdicts,
     days: list[Segment],
@@ -29,16 +27,18 @@ def vet(
 ) -> None:
     """Before training learns these days. The verdicts go to the store."""
     days = [segment for segment in days if "person" not in verdicts.of(manifests[segment.day])]
-    for day in (segment.day for segment in days if quality):
-        # A first model takes the history as it is: nobody is there yet to be held up for each odd day of it.
-        if "quality" not in verdicts.of(manifests[day]) and (begun or day in verdicts.given):
-            judge_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
+    unseen = [segment.day for segment in days if "quality" not in verdicts.of(manifests[segment.day])]
+    recent = days[-1].day - timedelta(WEEK) if begun and days else date.max
+    watched = [day for day in unseen if day > recent or day in verdicts.given]
+    judge_history([day for day in unseen if day not in watched], manifests, pipeline.quality, pipeline.data, verdicts)
+    for day in watched:
+        judge_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
 
     registry, unjudged = (
         Registry(pipeline),
         [Segment(s.day) for s in days if "signal" not in verdicts.of(manifests[s.day])],
     )
-    if not (signal and unjudged and (champion := registry.champion())):
+    if not (unjudged and (champion := registry.champion())):
         return
     record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
     new = untrained((each for each in unjudged if each.day >= min(record.trained)), record.trained)

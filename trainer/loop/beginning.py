@@ -10,7 +10,7 @@ from features.locations import Location
 from features.store import Store
 from features.store.manifest import Manifest
 from features.store.verdicts import Verdicts
-from features.times import describe_days
+from features.times import Days, describe_days
 from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.segments import Segment, untrained
 from trainer.settings import Pipeline
@@ -28,8 +28,8 @@ class Beginning:
     fresh_optimizer: bool = False
     scheduled: bool = False
     """Then a first day that is all holdout, or a day that a later one has overtaken, leaves nothing to do."""
-    vets_quality: bool = False
-    vets_signal: bool = False
+    vetted: bool = False
+    """Whether the gates judge the days before they are learnt."""
     rows_done: int = 0
     """By this command, before it lost a process and went back to its newest checkpoint."""
 
@@ -61,34 +61,47 @@ def rebuilt_days(record: Checkpoint, manifests: Manifests, strictly: bool = Fals
     ]
 
 
-def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bool) -> Checkpoint | None:
+def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bool, days: Days) -> Checkpoint | None:
+    """The newest, or one from before the days that have changed since they were learnt. None begins a new model.
+
+    Without `rewind`, it goes back only for days whose input changed: --rebuild and --refit leave the model alone.
+    A job for earlier days does not go back either, as it would not get as far as the model is.
+    """
     if not line:
         return None
     newest = line[0]
-    under_way = newest.progress.as_trained if newest.progress else {}
-    unreadable = [day for day in rebuilt_days(newest, manifests, strictly=True) if day in under_way]
-    if not (rebuilt := sorted({*rebuilt_days(newest, manifests), *unreadable})):
+    catches_up = not days.end or days.end >= max(newest.reached)
+
+    def to_learn_again(record: Checkpoint) -> list[date]:
+        changed = rebuilt_days(record, manifests)
+        return [day for day in changed if rewind or (catches_up and not manifests[day].job.rebuild)]
+
+    def unreadable(record: Checkpoint) -> list[date]:
+        under_way = record.progress.as_trained if record.progress else {}
+        return [day for day in rebuilt_days(record, manifests, strictly=True) if day in under_way]
+
+    if not (changed := sorted({*rebuilt_days(newest, manifests), *unreadable(newest)})):
         return newest
-    expired = [day for day in newest.reached if day in manifests and manifests[day].expired_rows]
-
-    def can_go_on(record: Checkpoint) -> bool:
-        lost = untrained(map(Segment, expired), record.trained)
-        return not lost and not rebuilt_days(record, manifests, strictly=bool(record.progress))
-
-    sound = next(filter(can_go_on, line), None)
-    if rewind and sound:
-        say(f"Rewinding to checkpoint {sound.number}, from before {describe_days(rebuilt)}.")
-        return sound
-    fix = (
-        f"--rewind goes back to checkpoint {sound.number}, from before that, and trains again from there."
-        if sound
-        else "No checkpoint from before that is left with the days since, so only --restart can learn anew."
-    )
-    problem = f"the model learnt from other rows of {describe_days(rebuilt)} than the store now has"
-    if rewind or unreadable:
-        raise RecmillError(f"Cannot {'rewind' if rewind else 'go on'}: {problem}. {fix}")
-    warn(f"{problem}. {fix}")
-    return newest
+    expired = [Segment(day) for day in newest.reached if day in manifests and manifests[day].expired_rows]
+    usable = [record for record in line if not unreadable(record) and not untrained(expired, record.trained)]
+    chosen = min(usable, key=lambda record: len(to_learn_again(record)), default=None)
+    problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
+    if not chosen or to_learn_again(chosen):
+        may_restart = rewind or to_learn_again(newest)
+        if may_restart and not (expired or newest.fine_tuned or newest.inherited):
+            say(f"No checkpoint is from before {changed[0]}, which has changed, so the model is trained anew.")
+            return None
+        if rewind or not chosen:
+            raise RecmillError(
+                f"Cannot {'rewind' if rewind else 'go on'}: {problem}. No checkpoint from before that is left with "
+                "the days since, so only --restart or --init-from can learn them."
+            )
+    if chosen is not newest:
+        say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since it was learnt.")
+    if left := rebuilt_days(chosen, manifests):
+        fix = "Only --restart or --init-from can" if to_learn_again(chosen) else "--rewind goes back to"
+        warn(f"the model learnt from other rows of {describe_days(left)} than the store now has. {fix} learn them.")
+    return chosen
 
 
 def origin_checkpoint(store: Store, beginning: Beginning, pipeline: Pipeline) -> tuple[Location, Checkpoint]:

@@ -1,11 +1,11 @@
 """Writes checkpoints in the background, and reads them. Each rank writes its own pieces, and the record comes last."""
 
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from trainer.tensor_files import Saver, read_tensors, write_tensors
 
 PIECE_BYTES = 2**28
 Files = Iterator[tuple[str, dict[str, Tensor] | Saver]]
+Contents = Mapping[str, Callable[[], bytes]]
+"""By file name. Each is made as it is written, in the background."""
 
 
 def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
@@ -50,11 +52,11 @@ class CheckpointWriter:
             ]
 
     def save(
-        self, record: Checkpoint, metrics: dict[str, float] | None = None, more: Mapping[str, Saver] | None = None
+        self, record: Checkpoint, metrics: dict[str, float] | None = None, more: Contents | None = None
     ) -> Checkpoint:
         """Completes the record. Training goes on once the state is copied, or if no copy fits, once it is written.
 
-        `more` has files of this rank's that are committed with it.
+        `more` has files of the first rank's that are committed with it.
         """
         self.wait()
         learner, self.number = self.learner, self.number + 1
@@ -75,8 +77,7 @@ class CheckpointWriter:
         with learner.sharded.opened():
             learner.require_finite()
             files = iter(list(self._files())) if learner.plan.fits_twice else self._files()
-            files = chain(files, (more or {}).items())
-            self._pending.append(self._thread.submit(self._write, record, files, metrics))
+            self._pending.append(self._thread.submit(self._write, record, files, more or {}, metrics))
             if not learner.plan.fits_twice:
                 self.wait()
         return record
@@ -99,7 +100,8 @@ class CheckpointWriter:
 
         if self.ranks.first:
             yield "dense", copied(self.learner.model.state_dict())
-            yield "optimizer", copied(self.learner.optimizers.state() | self.learner.task_weights.state())
+            state = self.learner.optimizers.state() | self.learner.task_weights.state()
+            yield "optimizer", copied(state | self.learner.base_rates.state())
         for name, table in self.learner.tables.items():
             ownership = {"keys": table.map.owners} | table.marks if table.map else {}
             head, pieces = {part: torch.from_numpy(own) for part, own in ownership.items()}, self.pieces[name]
@@ -110,8 +112,8 @@ class CheckpointWriter:
                 file, more = (piece_name(name, piece), {}) if len(pieces) > 1 else (f"table-{name}", head)
                 yield file, copied(shard.piece(piece) | more) if isinstance(shard, Shard) else shard.saver(piece, more)
 
-    def _write(self, record: Checkpoint, files: Files, metrics: dict[str, float] | None) -> None:
-        folder = self.records.root / record.folder
+    def _write(self, record: Checkpoint, files: Files, more: Contents, metrics: dict[str, float] | None) -> None:
+        folder, checksums = self.records.root / record.folder, dict[str, int]()
 
         def write() -> None:
             folder.make_folder()
@@ -121,13 +123,16 @@ class CheckpointWriter:
                     elsewhere.append(content(folder, name))
                 else:
                     write_tensors(folder, name, content)
+            for name, make in more.items():
+                folder.retrying(partial((folder / name).write, encoded := make()))
+                checksums[name] = zlib.crc32(encoded)
             for wait in elsewhere:
                 wait()
 
         def commit() -> None:
             if metrics:
                 self.records.write_metrics(record, metrics)
-            self.records.file(record.number).publish(record.encode())
+            self.records.file(record.number).publish(record.model_copy(update={"checksums": checksums}).encode())
 
         self._together(write, record)
         self._together(commit if self.ranks.first else lambda: None, record)
@@ -144,7 +149,7 @@ class CheckpointWriter:
         if failure := next(filter(None, self.ranks.gather(failure, in_background=True)), None):
             with suppress(OSError):
                 # A record's upload may have reached the storage though its answer was lost.
-                if self.ranks.first and record.folder not in (each.folder for each in self.records.all()):
+                if self.ranks.first and not self.records.is_committed(record):
                     folder.remove()
             raise RecmillError(f"Cannot write the checkpoint {folder}: {failure}. The one before it still stands.")
 

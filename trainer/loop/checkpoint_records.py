@@ -1,24 +1,29 @@
 """The records that commit checkpoints. Reading them needs no torch."""
 
+import json
 import re
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, Field
 
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
-from features.locations import DRAFT, Location
+from features.locations import DRAFT, Location, last_in_series
 from features.store import Store
 from features.store.leftovers import is_abandoned
-from features.store.manifest import Versioned
+from features.store.manifest import Versioned, require_known_version
 from features.zch.layout import Layout
 from trainer.embeddings.blocks import Block
 from trainer.segments import Stretch, Trained
 from trainer.train_settings import TrainSpec
+
+FOLDER = re.compile(r"(\d+)-[0-9a-f]{12}")
+"""The name of a checkpoint's folder, which begins with the number of its first record."""
 
 
 class SavedMap(BaseModel):
@@ -54,6 +59,10 @@ class Checkpoint(Versioned):
     trained: dict[date, Trained]
     inherited: dict[date, Trained] = Field({})
     """What the model that it was fine-tuned from had learnt of this store."""
+    fine_tuned: bool = False
+    """Whether the model began from another's weights, which training it again from the store would lose."""
+    whole_history: bool = False
+    """Whether the model began with the store's first day, and so learns earlier days that arrive later."""
     progress: Stretch | None = None
     """The rows that it was in the midst of."""
     mapped_on: date | None = None
@@ -63,6 +72,33 @@ class Checkpoint(Versioned):
     """Whether the pieces have only the rows that training has touched."""
     job_rows: int = 0
     """How many rows the command that wrote it had trained on."""
+    earlier_rows: int = 0
+    """How many the interrupted commands that it went on from had trained on."""
+    checksums: dict[str, int] = Field({})
+    """The CRC-32 of each of a stream's own files. The model's files hold theirs."""
+
+    def encode(self) -> bytes:
+        content = json.loads(super().encode())
+        return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, encoded: bytes, origin: Location | str) -> Self:
+        """A record from before they had checksums is taken as it is."""
+        try:
+            content = json.loads(encoded)
+            require_known_version(origin, content["format_version"], cls.newest_format)
+            if "checksum" in content and content.pop("checksum") != _checksum(content):
+                raise ValueError("its checksum is wrong")
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise RecmillError(
+                f"{origin} is damaged ({str(error).splitlines()[0]}). Restore it from a copy, or delete it to do "
+                "without that checkpoint."
+            ) from None
+
+    def rows_to_carry(self, counted_already: int) -> int:
+        """The `earlier_rows` of a command that goes on from here, and begins with `counted_already` as `job_rows`."""
+        return self.earlier_rows + self.job_rows - counted_already if self.progress else 0
 
     @property
     def reached(self) -> dict[date, Trained]:
@@ -106,6 +142,10 @@ class Checkpoint(Versioned):
         ]
 
 
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
 class Scores(Versioned):
     metrics: dict[str, float]
 
@@ -114,9 +154,16 @@ def piece_name(table: str, block: Block) -> str:
     return f"table-{table}.{block.row}.{block.column}"
 
 
-def newest_checkpoints(store: Store) -> dict[str, Checkpoint]:
+def model_names(store: Store, *known: str) -> list[str]:
+    """Of the models that train on a store, with those that are `known` whatever a listing shows."""
+    return sorted(
+        {*known, *(info.base_name for info in (store.root / "checkpoints").all_children() if not info.is_file)}
+    )
+
+
+def newest_checkpoints(store: Store, *known: str) -> dict[str, Checkpoint]:
     """Of every model that trains on a store, by its name."""
-    names = [info.base_name for info in (store.root / "checkpoints").children() if not info.is_file]
+    names = model_names(store, *known)
     return {name: record for name in names if (record := CheckpointRecords.of(store, name).newest())}
 
 
@@ -129,8 +176,17 @@ class CheckpointRecords:
         return cls(store.root / "checkpoints" / name)
 
     def numbers(self) -> list[int]:
-        found = (re.fullmatch(r"_checkpoint-(\d+)\.json", info.base_name) for info in self.root.children())
-        return sorted(int(match[1]) for match in found if match)
+        """A record that is not listed is looked for by name: that of each folder, and those after the last."""
+        names = [info.base_name for info in self.root.all_children()]
+        numbers = {int(match[1]) for name in names if (match := re.fullmatch(r"_checkpoint-(\d+)\.json", name))}
+        of_folders = {int(match[1]) for name in names if (match := FOLDER.fullmatch(name))}
+        numbers |= {number for number in of_folders - numbers if self.file(number).can_open()}
+        after = range(max(numbers, default=0) + 1, last_in_series(numbers, self.file) + 1)
+        return sorted({*numbers, *after})
+
+    def is_committed(self, record: Checkpoint) -> bool:
+        file = self.file(record.number)
+        return file.can_open() and Checkpoint.read(file).folder == record.folder
 
     def file(self, number: int) -> Location:
         return self.root / f"_checkpoint-{number:06d}.json"
@@ -151,8 +207,8 @@ class CheckpointRecords:
         """Makes it the newest, by a new record of the same files."""
         numbers = self.numbers()
         if Checkpoint.read(self.file(numbers[-1])).folder != record.folder:
-            changes = {"number": numbers[-1] + 1, "abandoned": record.abandoning(numbers), "job_rows": 0}
-            again = record.model_copy(update=changes)
+            changes = {"number": numbers[-1] + 1, "abandoned": record.abandoning(numbers)}
+            again = record.model_copy(update=changes | {"job_rows": 0, "earlier_rows": 0})
             try:
                 self.file(again.number).publish(again.encode())
             except FileExistsError:
@@ -160,7 +216,7 @@ class CheckpointRecords:
 
     def pinned(self) -> set[str]:
         """The folders that stay whatever is kept otherwise."""
-        return {info.base_name for info in (self.root / "_pinned").children()}
+        return {info.base_name for info in (self.root / "_pinned").all_children()}
 
     def pin(self, folders: set[str]) -> None:
         before = self.pinned()
@@ -210,14 +266,20 @@ class CheckpointRecords:
         )
         if records and (progress := records[-1].progress) and progress.best:
             kept += [each for each in records if each.number == progress.best[0]]
-        folders, newest = (
-            {each.folder for each in kept} | (self.pinned() if pinned is None else pinned),
-            records[-1].number if records else 0,
-        )
-        found = [self.file(each.number) for each in records if each.folder not in folders]
-        for info in self.root.children():
-            match, entry = re.fullmatch(r"(\d+)-[0-9a-f]{12}", info.base_name), self.root / info.base_name
-            if (match and entry.name not in folders) or entry.name.startswith(DRAFT):
-                # One that is ahead of every record may be being written at this moment.
-                found += [entry] if (match and int(match[1]) <= newest) or is_abandoned(entry) else []
-        return found
+        names, committed = [info.base_name for info in self.root.children()], {each.folder for each in records}
+        unwanted = {*committed, *filter(FOLDER.fullmatch, names)} - {each.folder for each in kept}
+        if pinned is None:
+            pinned = {folder for folder in unwanted if (self.root / "_pinned" / folder).can_open()}
+        unwanted -= pinned
+        found = [self.file(each.number) for each in records if each.folder in unwanted]
+        newest = records[-1].number if records else 0
+        found += [self.root / name for name in sorted(unwanted) if name in committed or self._is_orphan(name, newest)]
+        return found + [self.root / name for name in names if name.startswith(DRAFT) and is_abandoned(self.root / name)]
+
+    def _is_orphan(self, folder: str, newest: int) -> bool:
+        """Whether a folder that none of the records read names is a dead job's, and not one whose record was missed."""
+        number = int(folder.partition("-")[0])
+        if self.file(number).can_open() and Checkpoint.read(self.file(number)).folder == folder:
+            return False
+        # One that is ahead of every record may be being written at this moment.
+        return number <= newest or is_abandoned(self.root / folder)

@@ -17,6 +17,7 @@ from features.locations import Location
 from features.meanings import as_of, differences
 from features.store import Store
 from features.store.manifest import Manifest
+from features.store.ownership import require_own_store
 from features.store.staleness import stale_days
 from features.store.verdicts import Verdicts, describe_hold
 from features.suppression import finished_requests
@@ -78,16 +79,22 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     }
 
 
-def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) -> Course:
+def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet | None) -> Course:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
     forgotten = finished_requests(store.root)
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
+    require_own_store(pipeline.data, manifests)
     verdicts = Verdicts.on(store, pipeline.data)
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
     line = [] if beginning.restart or beginning.init_from else unspoilt(records.line(), verdicts, beginning.scheduled)
-    previous = previous_checkpoint(line, manifests, beginning.rewind)
+    previous = previous_checkpoint(line, manifests, beginning.rewind, days)
+    whole_history = line[0].whole_history if line else not (days.start or beginning.init_from)
+    if line and whole_history and not days.start:
+        days = Days(min(manifests, default=None), days.end)
+    elif line and not previous:  # the same model, from its first day again
+        days = Days(min(*line[0].reached, days.start or date.max), days.end)
     origin = origin_checkpoint(store, beginning, pipeline) if beginning.init_from else None
     trained, inherited, mapped_on = dict[date, Trained](), dict[date, Trained](), None
     if previous:
@@ -122,7 +129,8 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) 
     read = sorted({*training, *(segment.day for segment in division.holdout)})
     newest = manifests[max([*read, *reached.keys() & manifests.keys()])]
 
-    left_out = _left_out(pipeline, previous, training)
+    continued = previous or (line[0] if line else None)
+    left_out = _left_out(pipeline, continued, training)
     pipeline = as_stored(pipeline, store, manifests, read, newest.day, left_out, for_model=True)
     front = new_model(pipeline).front
     if pipeline.retrieval:
@@ -134,14 +142,18 @@ def plan_course(pipeline: Pipeline, days: Days, beginning: Beginning, vet: Vet) 
         fit_fingerprints=pipeline.data.fit_fingerprints(),
         trained=trained,
         job_rows=beginning.rows_done,
+        earlier_rows=previous.rows_to_carry(beginning.rows_done) if previous else 0,
         inherited=inherited,
+        whole_history=whole_history,
+        fine_tuned=previous.fine_tuned if previous else bool(origin),
         # A model from another store meets all of this one's ids at once, or it would lose those of later days.
         mapped_on=mapped_on or (training[-1] if origin else None),
         abandoned=previous.abandoning(records.numbers()) if previous else [],
         lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,
     )
+    if continued:
+        require_continuity(continued, record.definition, record.feature_order)
     if previous:
-        require_continuity(previous, record.definition, record.feature_order)
         if (refitted := previous.refitted(pipeline.data)) and not planned:
             raise RecmillError("The refit has reset tables, and there are no new rows to train them on. Add --restart.")
         if refitted:
@@ -163,7 +175,7 @@ def _divided(
     verdicts: Verdicts,
     days: Days,
     reached: Mapping[date, Trained],
-    vet: Vet,
+    vet: Vet | None,
 ) -> tuple[Division, list[date]]:
     """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
 
@@ -175,7 +187,8 @@ def _divided(
         return divide(usable, own, pipeline.train.holdout, pipeline.data.source.timezone, reached, cut_finder(store))
 
     division = within(days)
-    vet(manifests, verdicts, division.train, bool(reached))
+    if vet:
+        vet(manifests, verdicts, division.train, bool(reached))
     broken, skipped = verdicts.bad_days(manifests)
     if any(segment.day in skipped for segment in division.train):  # vetting has found a declared gap broken
         division = within(days)

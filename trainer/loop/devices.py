@@ -1,6 +1,7 @@
 """The device to train on."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -9,18 +10,28 @@ from trainer.embeddings.planning import Machine
 from trainer.loop.ranks import Ranks
 from trainer.memory import host_memory
 
+DEVICE_FILES = Path("/dev")
+"""NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""
+
 
 def choose_device(wanted: str) -> torch.device:
+    """`auto` is the CPU only where there is no GPU: one that cannot be used is an error."""
     import fbgemm_gpu
 
-    gpu, cuda_kernels = torch.cuda.is_available(), getattr(fbgemm_gpu, "__variant__", "") != "cpu"
-    if wanted == "cpu" or (wanted == "auto" and not gpu):
+    if wanted == "cpu":
         return torch.device("cpu")
-    if not gpu:
+    if not torch.cuda.is_available():
+        if _has_a_gpu():
+            raise RecmillError(
+                f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it: {_cuda_failure()}\n"
+                "Install recmill's `cuda` extra, which needs driver 580 or later, or set train.device to cpu."
+            )
+        if wanted == "auto":
+            return torch.device("cpu")
         raise RecmillError(
             "train.device is cuda, but torch finds no GPU. Check nvidia-smi, or set train.device to cpu."
         )
-    if not cuda_kernels:
+    if getattr(fbgemm_gpu, "__variant__", "") == "cpu":
         raise RecmillError(
             "There is a GPU, but fbgemm is the CPU build. Set train.device to cpu, or replace the build:\n"
             "  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install fbgemm-gpu==1.8.0"
@@ -28,6 +39,19 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device(
         "cuda", int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
     )
+
+
+def _has_a_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _cuda_failure() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # torch's CPU build raises the first
+        return str(error)
+    return "it finds no device."
 
 
 def machine_of(ranks: Ranks) -> Machine:

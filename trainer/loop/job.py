@@ -77,9 +77,7 @@ def train(
 
     def plan() -> Course | None:
         try:
-            return plan_course(
-                pipeline, days, beginning, partial(vet, pipeline, beginning.vets_quality, beginning.vets_signal)
-            )
+            return plan_course(pipeline, days, beginning, partial(vet, pipeline) if beginning.vetted else None)
         except TooEarly as reason:
             if not beginning.scheduled:
                 raise

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich import box
 from rich.table import Table
@@ -13,7 +13,9 @@ from features.console import console, progress_bar, say
 from features.store.figures import table_figures
 from features.store.manifest import Manifest
 from trainer.segments import Stretch
-from trainer.tracking.run import Run
+
+if TYPE_CHECKING:  # the loop itself runs without MLflow
+    from trainer.tracking.run import Run
 
 Item = TypeVar("Item")
 CURVE_POINTS, FLUSH_SECONDS = 100, 30
@@ -22,7 +24,7 @@ CURVE_POINTS, FLUSH_SECONDS = 100, 30
 class Journal:
     """`run` is the first rank's alone. `positions` is how many the job has to go through."""
 
-    def __init__(self, run: Run | None, positions: int, rows_a_step: int) -> None:
+    def __init__(self, run: "Run | None", positions: int, rows_a_step: int) -> None:
         self.run, self.positions = run, positions
         self.expect(rows_a_step)
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0

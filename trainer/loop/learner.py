@@ -16,6 +16,7 @@ from trainer.data.batches import jagged, share
 from trainer.data.packed import Packed
 from trainer.data.rows import Rows
 from trainer.embeddings.blocks import Block
+from trainer.embeddings.penalty import default_l2, penalty_shares
 from trainer.embeddings.planning import TablePlan
 from trainer.embeddings.preloaded import Preloaded
 from trainer.embeddings.pulled import Holders, PulledTables
@@ -23,12 +24,14 @@ from trainer.embeddings.sharded import ShardedTables
 from trainer.embeddings.shards import all_finite
 from trainer.embeddings.table import RowMap, Table
 from trainer.embeddings.teaching import taught
+from trainer.loop.base_rates import BaseRates
 from trainer.loop.optimizers import DenseOptimizers
 from trainer.loop.ranks import Ranks
 from trainer.loop.targets import Targets, target_columns
 from trainer.loop.task_weights import TaskWeights
 from trainer.loop.transfers import Transfers
 from trainer.models.base import RankingModel, Whole
+from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.settings import Pipeline
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -55,6 +58,10 @@ class Prepared(Generic[Taught]):
     sent: Any
     numbers: Tensor
     targets: Taught
+    bias_changes: np.ndarray | None = None
+    """For each output, while a new model's base rates are being estimated."""
+    l2_shares: Tensor | None = None
+    """For a ranker, how much of the L2 each embedding bears. It broadcasts to [rows, slots, 1]."""
 
 
 def _checked_loss(figures: Callable[[], list[float]], step: int, scale: float) -> float:
@@ -82,6 +89,7 @@ class Learner:
         )
         self.model = model.to(self.device)
         self.optimizers = DenseOptimizers(model, self.settings.dense_optimizer, self.settings.schedule)
+        self.base_rates = BaseRates(self.tasks, self.weight, self._output_biases())
         with self.sharded.opened():
             self.tables = {name: self._table(name) for name in self.features.tables}
         self._fields_tables = [self.tables[self.features.table_of(name)] for name in self.layout.slots]
@@ -104,6 +112,9 @@ class Learner:
         )
         for weight, gradient in zip(weights, self._gradients.split(sizes), strict=True):
             weight.grad = gradient.view_as(weight)
+
+    def _output_biases(self) -> list[OutputBias]:
+        return find_output_biases(self.model, self.device)
 
     def _table(self, name: str) -> Table:
         feature, file = self.features.features[self.features.tables[name][0]], self.settings.table(name).load
@@ -148,8 +159,25 @@ class Learner:
         with self.transfers.aside():
             targets = Targets.of(others, self.tasks, self.weight, negative_rate, self.transfers.upload)
             numbers = self.transfers.upload(packed.dense[: len(targets)])
+            l2_shares = self._l2_shares(rows.packed, own, targets)
             sent = self.sharded.send(jagged(packed, self.transfers.upload))
-        return Prepared(self.transfers.hand_over(numbers, *targets.tensors, *sent), sent, numbers, targets)
+        arrive = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent)
+        return Prepared(arrive, sent, numbers, targets, self.base_rates.observe(rows.others, negative_rate), l2_shares)
+
+    @property
+    def embedding_l2(self) -> float:
+        """At this step."""
+        if self.settings.embedding_l2 is None:
+            return default_l2(self.steps * self.settings.batch_size * self.settings.accumulate, len(self.layout.slots))
+        return self.settings.embedding_l2
+
+    def _l2_shares(self, batch: Packed, rows: slice | np.ndarray, targets: Targets) -> Tensor:
+        """For this rank's `rows` of a global batch."""
+        shares = targets.row_weights[:, None, None]
+        if self.settings.embedding_l2 is None:
+            of_slots = penalty_shares(batch)[rows].repeat(list(self.layout.slots.values()), 1)
+            shares = shares * self.transfers.upload(of_slots)[..., None]
+        return shares * self._slot_shares if self.layout.stepped_fields else shares
 
     def step(self, batch: Prepared) -> Callable[[], float]:
         """Trains on a batch. Gives what to call for the sum of its losses, which raises if training has diverged.
@@ -160,6 +188,8 @@ class Learner:
         """
         settings, sparse = self.settings, self.settings.sparse_optimizer
         batch.arrive()
+        if batch.bias_changes is not None:
+            self.base_rates.apply(batch.bias_changes)
         # First, as fbgemm notes the rate in the forward pass.
         self.sharded.set_rate(sparse.lr * (sparse.schedule or settings.schedule).at(self.steps))
         pooled = self.sharded.pooled(batch.sent)
@@ -215,6 +245,7 @@ class Learner:
     def _dense_backward(self, pooled: Tensor, batch: Prepared, scale: float) -> Tensor:
         """Gives the gradient of the pooled embeddings. The rows that only pad them never reach the model."""
         settings, rows, parts, front = self.settings, len(batch.targets), [], self.model.front
+        assert batch.l2_shares is not None
         self._seed_the_step()
         size = max(1, -(-rows // settings.accumulate))
         for own in (slice(start, min(start + size, rows)) for start in range(0, rows, size)):
@@ -232,11 +263,8 @@ class Learner:
             share_of_step = scale / (settings.batch_size * settings.accumulate)
             (penalised * share_of_step).backward()
             gradient = torch.zeros_like(embeddings) if embeddings.grad is None else embeddings.grad
-            if settings.embedding_l2:
-                decay = (settings.embedding_l2 * share_of_step * targets.row_weights)[:, None, None]
-                gradient.addcmul_(
-                    embeddings.detach(), decay * self._slot_shares if self.layout.stepped_fields else decay
-                )
+            if l2 := self.embedding_l2:
+                gradient.addcmul_(embeddings.detach(), l2 * share_of_step * batch.l2_shares[own])
             parts.append(gradient)
             self._loss += loss.detach()
         parts += [torch.zeros_like(pooled[rows:])] * (rows < len(pooled))

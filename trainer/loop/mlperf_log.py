@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from features.errors import RecmillError
-from features.locations import Location
+from features.locations import Location, last_in_series
 from trainer.settings import Pipeline
 
 FULL_SIZE = {"train_samples": 2_290_835_423, "eval_samples": 2_058_204, "max_sequence_length": 4096}
@@ -67,8 +67,9 @@ class ResultLog:
 
     def __init__(self, folder: str) -> None:
         (root := Location.of(folder)).make_folder()
-        taken = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.children())
-        self.file = root / f"result_{max((int(own[1]) + 1 for own in taken if own), default=0)}.txt"
+        taken = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.all_children())
+        last = last_in_series((int(name[1]) for name in taken if name), lambda n: root / f"result_{n}.txt", first=0)
+        self.file = root / f"result_{last + 1}.txt"
         self._text, logger = io.StringIO(), logging.Logger("mlperf")
         logger.addHandler(logging.StreamHandler(self._text))
         self.events = logger_class()(logger, root_dir=str(Path(__file__).parents[2]))

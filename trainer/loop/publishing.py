@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from features.console import counted, say, warn
 from features.errors import RecmillError
 from features.locations import Location
+from features.redaction import without_secrets
 from features.settings import fingerprint
 from features.store import Store
 from features.store.figures import table_figures
@@ -75,6 +76,7 @@ class Publisher:
         chances = {name.partition("/")[2]: own for name, own in logged.items() if name.startswith("selection/")}
         scored |= {"selection": dict(sorted(chances.items(), key=lambda item: -item[1]))} if chances else {}
         self.registry.finish(version)
+        self.registry.end_dead_runs()
         return self.result(version, scored | {"trained_rows": 0, "days": []})
 
     def result(self, version: Version, scored: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +86,7 @@ class Publisher:
     @contextmanager
     def opened(self, settings: dict[str, Any], plan: TablePlan) -> Iterator[Run]:
         """A job that takes up an unfinished one's rows, or only its registration, goes on with its run."""
-        course, previous, meaning = self.course, self.course.previous, self.pipeline.data.meaning()
+        course, previous, meaning = self.course, self.course.previous, without_secrets(self.pipeline.data.meaning())
         resumes = bool(previous and (previous.progress or not course.stretches))
         title = f"training to {self.training[-1].day}" if self.training else f"scoring {course.newest.day}"
         with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as run:
@@ -93,7 +95,7 @@ class Publisher:
             brief = {"labels": meaning["labels"], "features": {k: str(own) for k, own in meaning["features"].items()}}
             run.describe(settings | brief, description.code_tags(self.pipeline) | {"recmill.continues": continues})
             run.document("pipeline.yaml", {"name": run.name} | meaning | settings)
-            run.document("pipeline_file.yaml", description.without_secrets(self.pipeline.content))
+            run.document("pipeline_file.yaml", without_secrets(self.pipeline.content))
             run.document("sharding.json", self.sharding)
             uses = {"training": self.training, "evaluation": course.holdout}
             run.lineage(
@@ -123,7 +125,7 @@ class Publisher:
         self, record: Checkpoint, scored: dict[str, Any], speed: Mapping[str, float], scores: Path
     ) -> dict[str, Any]:
         course, run = self.course, self.run
-        counts = {name: scored[name] for name in ("trained_rows", "eval_rows")}
+        counts = {"trained_rows": self._rows_of_run(record, scored), "eval_rows": scored["eval_rows"]}
         chances = {f"selection/{name}": own for name, own in scored.get("selection", {}).items()}
         run.metrics({**scored["metrics"], **speed, **counts, **chances}, record.steps)
         for name in (name for name in ("slices", "days", "selection") if scored.get(name)):
@@ -150,6 +152,10 @@ class Publisher:
                 warn(f"the run has no report: {type(error).__name__}: {plain(error)}")
         return self.result(version, scored)
 
+    def _rows_of_run(self, record: Checkpoint, scored: Mapping[str, Any]) -> int:
+        """A command's result counts its own rows. A resumed run also counts those of the commands before."""
+        return record.earlier_rows + record.job_rows if self.run.resumed else int(scored["trained_rows"])
+
     def _report(
         self, version: Version, record: Checkpoint, scored: dict[str, Any], scores: Path, importance: dict[str, float]
     ) -> None:
@@ -159,7 +165,7 @@ class Publisher:
         days = [day for day, own in course.manifests.items() if day <= course.newest.day and own.maps][-HEALTH_DAYS:]
         found = Findings(
             title=f"{run.name}, version {version.number}",
-            summary=self._summary(record, scored["trained_rows"], course.holdout),
+            summary=self._summary(record, self._rows_of_run(record, scored), course.holdout),
             tasks=self.pipeline.tasks,
             scored=scored,
             scores=scores,
@@ -176,11 +182,8 @@ class Publisher:
         run.describe({}, {"mlflow.note.content": f"{found.summary} See report.html under Artifacts."})
 
     def _summary(self, record: Checkpoint, rows: int, holdout: list[Segment]) -> str:
-        learnt = (
-            f"learnt {counted(rows, 'row')} of {describe_days([s.day for s in self.training])}"
-            if rows
-            else "learnt nothing new"
-        )
+        days = describe_days(self.run.training_days)
+        learnt = f"learnt {counted(rows, 'row')} of {days}" if rows and days else "learnt nothing new"
         held = f", and was scored on {describe_days([s.day for s in holdout])}" if holdout else ""
         where = f"It is checkpoint {record.number}, at step {record.steps:,}."
         return (

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from features.console import console
-from features.errors import RecmillError, Stopped
+from features.errors import RecmillError, Stopped, print_error
 
 Result = TypeVar("Result")
 
@@ -154,7 +154,7 @@ class Ranks:
             except RuntimeError as error:
                 cause = f"The ranks' meeting point is gone: {str(error).splitlines()[0]}"
         if cause and not self._ended.wait(GRACE_SECONDS):
-            print(f"Error: {cause}", file=sys.stderr, flush=True)
+            print_error(cause)
             farewell = threading.Thread(target=self.on_failure, args=(cause,), daemon=True)
             farewell.start()
             farewell.join(GRACE_SECONDS / 2)

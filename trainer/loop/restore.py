@@ -8,6 +8,7 @@ from torch import Tensor
 from features.console import say
 from features.errors import RecmillError
 from features.locations import Location
+from features.meanings import without_hints
 from trainer.embeddings.shards import MARKS, ROWS, Piece
 from trainer.embeddings.table import RowMap
 from trainer.loop.checkpoint import read_table
@@ -25,6 +26,7 @@ def resume(learner: Learner, folder: Location, record: Checkpoint, resized: Mapp
     learner.model.load_state_dict(read_tensors(folder, "dense"))
     _load_optimizers(learner, record, state := read_tensors(folder, "optimizer"))
     learner.task_weights.load(state)
+    learner.base_rates.load(state)
     _load_tables(learner, folder, record, names, resized, True, in_use)
 
 
@@ -38,9 +40,8 @@ def fine_tune(
 ) -> None:
     """A feature that is new or has changed starts afresh, with weights of zero in the layers that read it."""
     features = learner.features
-    same = {
-        name for name in features.features if record.definition["features"].get(name) == definition["features"][name]
-    }
+    trained, wanted = without_hints(record.definition["features"]), without_hints(definition["features"])
+    same = {name for name in features.features if trained.get(name) == wanted[name]}
     kept = {name for name in features.read if features.upstream([name]) <= same}
     kept -= {name for name, own in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != own}
     if fresh := [name for name in features.read if name not in kept]:
@@ -76,6 +77,7 @@ def fine_tune(
     elif unlike := [name for name in shapes if name not in weights]:
         say(f"These weights have no like in that model, and start afresh: {', '.join(unlike)}.")
     learner.model.load_state_dict(weights, strict=False)
+    learner.base_rates.keep(weights)
     if with_optimizer:
         state = read_tensors(folder, "optimizer")
         _load_optimizers(

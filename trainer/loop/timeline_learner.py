@@ -16,6 +16,7 @@ from trainer.loop.targets import Targets
 from trainer.loop.timeline_lookup import Lookup, computed, stride_for
 from trainer.models.base import Whole
 from trainer.models.dlrm_hstu import DLRMHSTU
+from trainer.models.output_biases import OutputBias
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Lesson:
 
 class TimelineLearner(Learner):
     model: DLRMHSTU
+
+    def _output_biases(self) -> list[OutputBias]:
+        name = f"head.{len(self.model.head) - 1}.bias"
+        return [OutputBias(output, name, self.model.get_parameter(name), output) for output in range(self.tasks.width)]
 
     def prepare(self, rows: Rows, negative_rate: float) -> Prepared[Lesson]:
         examples, each, upload = (
@@ -44,14 +49,16 @@ class TimelineLearner(Learner):
         with self.transfers.aside():
             targets = Targets.of(rows.others.take(own), self.tasks, self.weight, negative_rate, upload)
             lookup = Lookup.of(self, examples.take(own), events, stride_for(self.layout, sequences, shares))
+            l2_shares = self._l2_shares(rows.packed, own, targets)
         lesson = Lesson(lookup, targets, offsets_of(np.array(list(map(len, by_rank[self.ranks.rank])))).tolist())
-        return Prepared(
-            self.transfers.hand_over(*targets.tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson
-        )
+        arrive = self.transfers.hand_over(l2_shares, *targets.tensors, *lookup.tensors)
+        bias_changes = self.base_rates.observe(rows.others, negative_rate)
+        return Prepared(arrive, lookup.sent, lookup.numbers, lesson, bias_changes, l2_shares)
 
     def _dense_backward(self, pooled: Tensor, batch: Prepared[Lesson], scale: float) -> Tensor:
         settings, lesson, front = self.settings, batch.targets, self.model.front
         share_of_step, pooled.grad = scale / (settings.batch_size * settings.accumulate), torch.zeros_like(pooled)
+        assert batch.l2_shares is not None
         self._seed_the_step()
         for first, stop in (own for own in pairwise(lesson.edges) if own[0] < own[1]):
             embeddings, whole = lesson.lookup.inputs(pooled.requires_grad_())
@@ -62,9 +69,10 @@ class TimelineLearner(Learner):
             if len(self._products):
                 self._products += self.task_weights.products_of(losses, embeddings)
             loss = losses @ self.task_weights.values
-            penalties = (embeddings.square() * self._slot_shares).sum((1, 2)) * (settings.embedding_l2 / 2)
-            penalties = penalties + front.gates.penalty() if front.gates else penalties
-            ((loss + penalties @ targets.row_weights) * share_of_step).backward()
+            penalty = (embeddings.square() * batch.l2_shares[own]).sum() * (self.embedding_l2 / 2)
+            if front.gates:
+                penalty = penalty + front.gates.penalty() * targets.row_weights.sum()
+            ((loss + penalty) * share_of_step).backward()
             self._loss += loss.detach()
         return pooled.grad
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.uploads import upload
+
 
 class Transfers:
     def __init__(self, device: torch.device) -> None:
@@ -20,8 +22,7 @@ class Transfers:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def upload(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self._stream else tensor
+        return upload(torch.from_numpy(array if array.flags.writeable else array.copy()), self.device)
 
     def hand_over(self, *made_aside: Any) -> Callable[[], None]:
         """Gives what to call before using them. It holds up the steps' stream, and not the host."""

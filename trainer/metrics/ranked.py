@@ -13,6 +13,8 @@ class RankedMetrics:
         self.ks, self.queries, self._sums = np.array(ks), 0, np.zeros((len(AT_K) - 1, len(ks)))
         self._gains = 1 / np.log2(np.arange(max(ks)) + 2)
         self._ideal, self._best_ranks = np.cumsum(self._gains), np.full(items, max(ks))
+        self.recalls: list[float] = []
+        """Each query's, at the first k."""
 
     def add(self, answer: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
         """Both hold places in the catalogue. A wanted item that it lacks is -1, and counts as missed.
@@ -27,7 +29,9 @@ class RankedMetrics:
             within = ranks[:, None] < self.ks
             ndcg = self._gains[ranks] @ within / self._ideal[np.minimum(self.ks, len(wanted)) - 1]
             self._sums += (own := np.array([within.sum(0) / len(wanted), within[0], ndcg, within[0] / (ranks[0] + 1)]))
+            self.recalls.append(float(own[0, 0]))
             return own[:, 0]
+        self.recalls.append(0)
         return np.zeros(len(self._sums))
 
     def result(self) -> dict[str, float]:

@@ -21,6 +21,7 @@ from trainer.models.inputs import Group, Inputs, flat
 from trainer.models.next_item import StackConfig
 from trainer.timelines.history import History, Weave
 from trainer.timelines.sequences import Quota, Reading
+from trainer.uploads import upload
 
 AGE_BUCKETS, MOST_KINDS = 2048, 1024
 
@@ -98,20 +99,27 @@ class DLRMHSTU(RankingModel):
 class Transducer(nn.Module):
     """An event's token is its content and its action. The content is the fields that a candidate has too."""
 
+    shared: Tensor
+    acted: Tensor
+    opposite: Tensor
+
     def __init__(self, model: DLRMHSTU, inputs: Inputs, timeline: Timeline, candidate: list[str]) -> None:
         super().__init__()
         config, features, context = model.config, inputs.all_features, model.context
         self.config, width, dim = config, config.width, inputs.dim
         sources = [features.input_feeder(name) for name in timeline.fields if features.features[name].table_rows]
-        self.shared = [n for n, name in enumerate(sources) if name in candidate and name in inputs.field_names]
-        self.acted = [n for n in range(len(sources)) if n not in self.shared]
-        self.opposite = [inputs.field_names.index(str(sources[n])) for n in self.shared]
-        self.rest = Group(inputs, [name for name in candidate if name not in (sources[n] for n in self.shared)])
+        shared = [n for n, name in enumerate(sources) if name in candidate and name in inputs.field_names]
+        acted = [n for n in range(len(sources)) if n not in shared]
+        opposite = [inputs.field_names.index(str(sources[n])) for n in shared]
+        # Indexing with a list would copy it to the device, and wait, in every step.
+        for name, fields in {"shared": shared, "acted": acted, "opposite": opposite}.items():
+            self.register_buffer(name, torch.tensor(fields, dtype=torch.int64), persistent=False)
+        self.rest = Group(inputs, [name for name in candidate if name not in (sources[n] for n in shared)])
         self.content, self.action, self.of_rest = (
             model.mlp(size, *config.token_hidden, outputs=width) if size else None
             for size in (
-                len(self.shared) * dim,
-                len(self.acted) * dim + inputs.timeline_numbers(timeline.name),
+                len(shared) * dim,
+                len(acted) * dim + inputs.timeline_numbers(timeline.name),
                 self.rest.width,
             )
         )
@@ -134,21 +142,21 @@ class Transducer(nn.Module):
     ) -> Tensor:
         """Each row's [width]."""
         config, device, rows = self.config, embeddings.device, history.rows
-        firsts, owners = (rows.cumsum(0) - rows).to(device), torch.repeat_interleave(history.lengths)
+        firsts, owners = upload(rows.cumsum(0) - rows, device), torch.repeat_interleave(history.lengths)
         parts = [own.index_select(0, firsts) for own in (*context.unbind(1), context_numbers)]
         contextual = [layer(own) for layer, own in zip(self.of_context, parts, strict=False)]
         candidates, events = self.asking.expand(len(embeddings), -1), embeddings.new_zeros(len(owners), 1)
         if self.content:
-            candidates = candidates + self.content(embeddings[:, self.opposite].flatten(1))
-            events = events + self.content(history.vectors[:, self.shared].flatten(1))
+            candidates = candidates + self.content(embeddings.index_select(1, self.opposite).flatten(1))
+            events = events + self.content(history.vectors.index_select(1, self.shared).flatten(1))
         if self.of_rest:
             candidates = candidates + self.of_rest(self.rest.flat(embeddings, numbers))
         if self.action:
-            events = events + self.action(flat(history.vectors[:, self.acted], history.numbers))
+            events = events + self.action(flat(history.vectors.index_select(1, self.acted), history.numbers))
 
         # A candidate is at place 0 and of age 0, and its own token has learnt that.
-        places = (history.lengths.cumsum(0)[owners] - torch.arange(len(owners))).to(device)
-        ages = (history.now[firsts][owners.to(device)] - history.times).clamp(min=0) // 60
+        places = upload(history.lengths.cumsum(0)[owners] - torch.arange(len(owners)), device)
+        ages = (history.now[firsts][upload(owners, device)] - history.times).clamp(min=0) // 60
         ages = ages.double().sqrt().long().clamp(max=AGE_BUCKETS - 1)
         events = events * config.width**0.5 + self.places.index_select(0, places) + self.ages.index_select(0, ages)
         weave = Weave(device, torch.full_like(rows, self.contextual), history.lengths, rows)
@@ -160,10 +168,10 @@ class Transducer(nn.Module):
         for number, layer in enumerate(self.layers):
             if config.truncation and number == config.truncation.after:
                 kept = (mask.numbers < mask.contextual) | (mask.numbers >= mask.ends - config.truncation.events)
-                tokens = tokens.index_select(0, kept.nonzero()[:, 0].to(device))
+                tokens = tokens.index_select(0, upload(kept.nonzero()[:, 0], device))
                 mask = replace(mask, lengths=torch.bincount(mask.owners[kept], minlength=len(rows)))
             tokens = run(layer, config.recompute, tokens, mask)
-        return self.norm(tokens.index_select(0, (mask.numbers >= mask.ends).nonzero()[:, 0].to(device)))
+        return self.norm(tokens.index_select(0, upload((mask.numbers >= mask.ends).nonzero()[:, 0], device)))
 
 
 def _quota(spec: QuotaSpec | None, inputs: Inputs) -> Quota | None:

@@ -8,6 +8,7 @@ from trainer.layers.transducers import ResearchLayer, run
 from trainer.models.inputs import Inputs
 from trainer.models.next_item import NextItem
 from trainer.timelines.history import History, Weave
+from trainer.uploads import upload
 
 
 class HSTU(NextItem):
@@ -26,13 +27,13 @@ class HSTU(NextItem):
         reads = (asking.lengths.cumsum(0) - finals)[history.owners] - history.unseen
         reads[final], mask = asking.places[1], Mask(asking.lengths, finals)
 
-        asked = torch.cat([history.times, history.now[final.nonzero()[:, 0].to(device)]])
-        asked = asked[asking(*torch.arange(len(asked)).split([len(inner), int(finals.sum())])).to(device)]
+        asked = torch.cat([history.times, history.now[upload(final.nonzero()[:, 0], device)]])
+        asked = asked[upload(asking(*torch.arange(len(asked)).split([len(inner), int(finals.sum())])), device)]
         # An event's time is that at which the token before it was asked. The first token has no gap.
         own, before = torch.arange(len(asked)), mask.offsets[mask.owners] + mask.places - 1
-        times = asked[torch.where(mask.places > 0, before, own).to(device)]
+        times = asked[upload(torch.where(mask.places > 0, before, own), device)]
 
-        tokens = tokens.index_select(0, chosen.to(device))
+        tokens = tokens.index_select(0, upload(chosen, device))
         for layer in self.layers:
             tokens = run(layer, self.config.recompute, tokens, mask, times, asked)
-        return tokens.index_select(0, reads.to(device))
+        return tokens.index_select(0, upload(reads, device))

@@ -13,6 +13,7 @@ from trainer.models.inputs import Group, Inputs
 from trainer.models.retrieval import TwoTowers
 from trainer.timelines.history import History, Weave
 from trainer.timelines.sequences import Reading
+from trainer.uploads import upload
 
 MASKED = -1e4
 
@@ -89,7 +90,7 @@ class NextItem(TwoTowers):
         events = _summed(history.vectors[..., :dim], history.numbers, self.event_numbers)
         tokens = weave(self.start.expand(len(history.lengths), -1), events)
         places = torch.arange(len(tokens), device=tokens.device) - weave.places[0].repeat_interleave(
-            weave.lengths.to(tokens.device), output_size=len(tokens)
+            upload(weave.lengths, tokens.device), output_size=len(tokens)
         )
         found = self.stack(self.dropout(tokens * dim**0.5 + self.places.index_select(0, places)), weave, history)
         if self.user_tower:
@@ -109,7 +110,7 @@ class NextItem(TwoTowers):
             users, items, shared = users.float() / self.config.temperature, items.float(), slice(choice.negatives)
             own = (users * items.index_select(0, choice.targets)).sum(1) + choice.offsets[choice.targets]
             others = torch.addmm(choice.offsets[shared], users, items[shared].T)
-            others.detach().view(-1)[choice.hits] = MASKED  # which leaves it no gradient
+            others.detach().view(-1).index_fill_(0, choice.hits, MASKED)  # which leaves it no gradient
             return torch.logaddexp(own, others.logsumexp(1)) - own
 
 

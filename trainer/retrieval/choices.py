@@ -45,6 +45,12 @@ class Choices:
             found["item"], (found["time"], found["row"]) = group_keys(table, self.item), places(table)
             yield found[found["item"] != NO_GROUP]
 
+    def can_read(self, day: date) -> bool:
+        """False for a day that was built before the item, the user or the label was in the pipeline."""
+        stored, absent = self.rows.manifests[day].columns, self.rows.features.absent_on(day)
+        keys = filter(None, [self.item, self.user])
+        return self.rows.label in stored and all(key in stored or key.removesuffix("__key") in absent for key in keys)
+
     def counts(self, segments: Sequence[Segment], catalogue: Catalogue) -> np.ndarray:
         """How often each of its items was chosen."""
         counts = np.zeros(len(catalogue), np.int64)

@@ -73,10 +73,12 @@ class Judge:
         file: ScoreFile | None = None,
         searches: bool = True,
         each: dict[int, np.ndarray] | None = None,
+        recalls: list[tuple[float, float]] | None = None,
     ) -> dict[str, Any]:
         """Unless it `searches`, it only computes vectors, as the ranks after the first do.
 
-        `each` is given every query's metrics, by the id of its row.
+        `each` is given every query's metrics, by the id of its row. `recalls` is given every query's recall at the
+        first k, beside that of the better list of popular items.
         """
         spec, queries = self.spec, self.choices.queries(segments, self.spec.max_queries)
         if not queries.choices:
@@ -87,13 +89,11 @@ class Judge:
         beam = Beam(model, items, leaves, model.config.beam) if isinstance(model, TDM) and leaves is not None else None
         searcher, ids = Searcher(model, items, beam), whole(catalogue.raw.column(0))
 
-        known, recent = (
-            earlier(segments, catalogues.window(segments[0].day - timedelta(1), days)) if searches else []
-            for days in (None, POPULAR_DAYS)
-        )
+        known = earlier(segments, catalogues.window(segments[0].day - timedelta(1))) if searches else []
         seen = self.choices.seen(known if spec.exclude_seen else [], catalogue, queries.users).of(queries.users)
-        popular = np.argsort(-self.choices.counts(recent, catalogue), kind="stable")
-        ours, baseline, k = RankedMetrics(spec.k, len(catalogue)), RankedMetrics(spec.k, len(catalogue)), max(spec.k)
+        rankings = self._popular_rankings(segments, catalogue) if searches else []
+        ours, k = RankedMetrics(spec.k, len(catalogue)), max(spec.k)
+        baselines = [RankedMetrics(spec.k, len(catalogue)) for _ in rankings]
         for numbers, examples in self._examples(queries, segments, subject):
             users = subject.vectors("user", examples)
             if not searches:
@@ -101,17 +101,30 @@ class Judge:
             answers = [places for places, _ in searcher.best(users, k, [seen[number] for number in numbers])]
             for number, answer in zip(numbers, answers, strict=True):
                 wanted = catalogue.places(queries.items[number])
-                wanted, usual = wanted[~among(wanted, seen[number])], popular[: k + len(seen[number])]
+                wanted = wanted[~among(wanted, seen[number])]
                 if (own := ours.add(answer, wanted)) is not None and each is not None:
                     each[int(queries.rows[number])] = own
-                baseline.add(usual[~among(usual, seen[number])][:k], wanted)
+                for ranking, baseline in zip(rankings, baselines, strict=True):
+                    popular = ranking[: k + len(seen[number])]
+                    baseline.add(popular[~among(popular, seen[number])][:k], wanted)
             if file:
                 lists = Ragged(ids.take(np.concatenate(answers)), np.array(list(map(len, answers))), True)
                 file.add(pa.table({ROW_ID: queries.rows[numbers], "items": lists.to_arrow()}))
-        plain = {
-            f"popular_{name}": own for name, own in baseline.result().items() if name.startswith(("recall", "ndcg"))
-        }
-        return {"metrics": ours.result() | plain, "slices": {}, "eval_rows": queries.choices}
+        metrics, results = ours.result(), [baseline.result() for baseline in baselines]
+        compared = [name for name in metrics if name.startswith(("recall", "ndcg"))]
+        metrics |= {f"popular_{name}": max(result[name] for result in results) for name in compared}
+        if recalls is not None:
+            recalls += zip(ours.recalls, max((baseline.recalls for baseline in baselines), key=sum), strict=True)
+        return {"metrics": metrics, "slices": {}, "eval_rows": queries.choices}
+
+    def _popular_rankings(self, segments: Sequence[Segment], catalogue: Catalogue) -> list[np.ndarray]:
+        """The catalogue's places, the most chosen first: in the last week, and ever. No held-out row counts."""
+        first = segments[0]
+        stored = self.catalogues.window(first.day - timedelta(1), (first.day - min(self.rows.manifests)).days + 1)
+        history = earlier(segments, [day for day in stored if self.choices.can_read(day)])
+        week_start = (segments[-1] if first.split else first).day - timedelta(POPULAR_DAYS)
+        recent = [segment for segment in history if segment.day >= week_start]
+        return [np.argsort(-self.choices.counts(rows, catalogue), kind="stable") for rows in (recent, history)]
 
     def _examples(
         self, queries: Queries, segments: Sequence[Segment], subject: Subject
@@ -137,9 +150,10 @@ def score_export(
     manifests: Mapping[date, Manifest],
     segments: Sequence[Segment],
     each: dict[int, np.ndarray] | None = None,
+    recalls: list[tuple[float, float]] | None = None,
 ) -> dict[str, Any]:
     """By the pipeline's settings and on the store's catalogue, so that any two versions meet on equal terms."""
     if not pipeline.retrieval:
         raise RecmillError(f"That model retrieves, and {pipeline.path.name}'s does not. Use the file that trained it.")
     positives = StoredRows(store, manifests, scorer.features, scorer.record.label, positives=True)
-    return Judge(pipeline, positives).score(Subject.of(scorer), segments, each=each)
+    return Judge(pipeline, positives).score(Subject.of(scorer), segments, each=each, recalls=recalls)

@@ -18,6 +18,7 @@ from trainer.embeddings.teaching import as_known, taught
 from trainer.examples import Examples, has_weights
 from trainer.loop.learner import FEWEST_FOR_NORMS, Learner, Prepared
 from trainer.loop.ranks import Ranks
+from trainer.models.output_biases import OutputBias
 from trainer.models.retrieval import RetrievalModel
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.hard_negatives import HardTable
@@ -102,6 +103,10 @@ class RetrievalLearner(Learner):
         of_slots = torch.tensor(np.repeat(sides, list(self.layout.slots.values()), 0), device=self.device)
         self._slot_decays = (of_slots * self._slot_shares).T
 
+    def _output_biases(self) -> list[OutputBias]:
+        """A score is a product of two vectors, and has no base rate."""
+        return []
+
     @property
     def target_columns(self) -> list[str]:
         return list(filter(None, [*self._columns, self.weight]))
@@ -158,7 +163,7 @@ class RetrievalLearner(Learner):
         ((loss + front.gates.penalty() * contrast.weights.sum() if front.gates else loss) * share_of_step).backward()
         self._loss += loss.detach()
         assert pooled.grad is not None
-        decay = (contrast.decays @ self._slot_decays)[..., None] * (self.settings.embedding_l2 * share_of_step)
+        decay = (contrast.decays @ self._slot_decays)[..., None] * (self.embedding_l2 * share_of_step)
         return pooled.grad.addcmul_(pooled.detach(), decay).contiguous()
 
     @torch.no_grad()

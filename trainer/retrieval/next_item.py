@@ -90,7 +90,7 @@ class NextItemLearner(RetrievalLearner):
                 @ lesson.weights
             )
         whole = loss + model.front.gates.penalty() * lesson.weights.sum() if model.front.gates else loss
-        if l2 := self.settings.embedding_l2:
+        if l2 := self.embedding_l2:
             whole = whole + (embeddings.square().sum(2) * (lesson.decays @ self._slot_decays)).sum() * (l2 / 2)
         (whole * (scale / (lesson.total or 1))).backward()
         self._loss += loss.detach()

@@ -14,7 +14,7 @@ import safetensors.numpy
 from pydantic import Field
 
 from features.errors import RecmillError
-from features.locations import Location
+from features.locations import Location, last_in_series
 from features.store.manifest import Versioned
 from trainer.semantic.assigned import Assigned
 from trainer.semantic.quantizer import Quantizer
@@ -75,8 +75,8 @@ def fit_file(folder: Location, number: int) -> Location:
 
 def newest_number(folder: Location) -> int:
     """0 if there is no fit."""
-    names = (re.fullmatch(r"fit-(\d{6})\.safetensors", info.base_name) for info in folder.children())
-    return max((int(name[1]) for name in names if name), default=0)
+    names = (re.fullmatch(r"fit-(\d{6})\.safetensors", info.base_name) for info in folder.all_children())
+    return last_in_series((int(name[1]) for name in names if name), lambda number: fit_file(folder, number))
 
 
 def _checksum(tensors: Mapping[str, np.ndarray]) -> int:

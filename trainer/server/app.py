@@ -17,11 +17,11 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect
 
-from features.sizes import in_bytes
+from features.redaction import redacted
 from trainer.retrieval_settings import CANDIDATES
 from trainer.server import schemas
+from trainer.server.bodies import BodyReader
 from trainer.server.follower import Follower
 from trainer.server.recommending import recommend_request
 from trainer.server.requests import Refusal, score_request
@@ -29,7 +29,12 @@ from trainer.serving.recommender import Recommender
 from trainer.serving_settings import ServeSpec
 
 SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 
 
 class Service(Collector):
@@ -43,7 +48,7 @@ class Service(Collector):
         ranker: Follower | None = None,
         candidates: int = CANDIDATES,
     ) -> None:
-        self.ranker, self.candidates = ranker, candidates
+        self.ranker, self.candidates, self.bodies = ranker, candidates, BodyReader(limits)
         self.follower, self.limits, self.token, self.under_way = follower, limits, token, 0
         # For a request's few rows, waking torch's other threads costs more than they save.
         self.thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
@@ -71,11 +76,11 @@ class Service(Collector):
         began, status = time.monotonic(), 500
         try:
             self._authorise(request)
+            body = await self.bodies.read(request)
             if self.under_way >= self.limits.max_requests:
                 raise Refusal(429, f"{self.under_way} requests are under way (serve.max_requests). Try again soon.")
             self.under_way += 1
             try:
-                body = await self._body(request)
                 content = await asyncio.get_running_loop().run_in_executor(
                     self.thread, self._in_time, work, body, time.monotonic()
                 )
@@ -93,21 +98,21 @@ class Service(Collector):
     async def health(self) -> schemas.Health:
         """Needs no token."""
         served, problem = self.follower.current, self._problem()
-        retrieval: dict[str, Any] = {"ranker": self.ranker.current.uri} if self.ranker else {}
+        retrieval: dict[str, Any] = {"ranker": redacted(self.ranker.current.uri)} if self.ranker else {}
         if isinstance(served.scorer, Recommender):
             retrieval |= {"items": len(served.scorer.items), "context_needs": served.scorer.user_needs()}
-        delta = served.scorer.delta
+        delta, needs = served.scorer.delta, served.scorer.inputs.needs()
         fresh: dict[str, Any] = {"delta": delta[0].number, "learnt_until": delta[1].event_time} if delta else {}
         return schemas.Health(
             status="behind" if problem else "ok",
-            problem=problem,
-            model=served.uri,
+            problem=problem and redacted(problem),
+            model=redacted(served.uri),
             version=served.version,
             precision=served.scorer.record.precision,
             state=served.state,
             tasks=list(served.scorer.tasks.outputs),
-            needs=served.scorer.inputs.needs(),
-            accepts=sorted(served.scorer.inputs.optional),
+            needs=needs,
+            accepts=sorted(served.scorer.inputs.optional.difference(needs)),
             **retrieval,
             **fresh,
         )
@@ -147,7 +152,7 @@ class Service(Collector):
             yield family
         yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(self._problem()))
         yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", follower.failures)
-        yield GaugeMetricFamily("recmill_requests_under_way", "Being read, waiting or being scored.", self.under_way)
+        yield GaugeMetricFamily("recmill_requests_under_way", "Waiting or being scored.", self.under_way)
 
     def _authorise(self, request: Request) -> None:
         if self.token:
@@ -156,18 +161,6 @@ class Service(Collector):
                 given.strip().encode("latin-1"), self.token.encode()
             ):
                 raise Refusal(401, "Send the server's token, as the header Authorization: Bearer TOKEN.")
-
-    async def _body(self, request: Request) -> bytes:
-        pieces, size, most = [], 0, self.limits.max_body
-        try:
-            async with asyncio.timeout(self.limits.timeout_seconds):
-                async for piece in request.stream():
-                    if (size := size + len(piece)) > most:
-                        raise Refusal(413, f"The body is over {in_bytes(most)} (serve.max_body). Send fewer rows.")
-                    pieces.append(piece)
-        except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, "The body did not arrive in time (serve.timeout_seconds).") from None
-        return b"".join(pieces)
 
     def _in_time(self, work: Callable[[bytes], bytes], body: bytes, queued: float) -> bytes:
         if time.monotonic() > queued + self.limits.timeout_seconds:
@@ -181,7 +174,7 @@ class Service(Collector):
             served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits
         )
         self.rows.inc(len(items))
-        ranked_by = ranker.uri if ranker and ranked else None
+        ranked_by = redacted(ranker.uri) if ranker and ranked else None
         return to_json({"items": items, "scores": scores, "version": served.version, "ranked_by": ranked_by})
 
     def _score(self, body: bytes) -> bytes:

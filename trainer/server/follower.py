@@ -42,6 +42,27 @@ class Served:
         return f"{self.uri}{delta}{f', with the state of {self.state}' * bool(inputs.sides or inputs.past.events)}"
 
 
+@dataclass
+class _Retries:
+    """Spaces out the attempts to load one thing that keeps failing. Anything else is tried at once."""
+
+    first_pause: float
+    failed: str | None = None
+    problem: str | None = None
+    pause: float = 0
+    next_at: float = 0
+
+    def due(self, wanted: str) -> bool:
+        return wanted != self.failed or time.monotonic() >= self.next_at
+
+    def note_failure(self, wanted: str, problem: str) -> None:
+        self.pause = min(2 * self.pause, LONGEST_PAUSE) if wanted == self.failed else self.first_pause
+        self.failed, self.problem, self.next_at = wanted, problem, time.monotonic() + self.pause
+
+    def clear(self) -> None:
+        self.failed = self.problem = None
+
+
 class Follower:
     """A request holds `turn` and takes `current` once, so it sees one model throughout.
 
@@ -56,7 +77,7 @@ class Follower:
         self._problem: str | None = None
         self._asked_at: float | None = None
         self.failures, self._stop = 0, threading.Event()
-        self._failed, self._pause, self._retry_at = ("", ""), 0.0, 0.0
+        self._weight_retries, self._state_retries = _Retries(poll_seconds), _Retries(poll_seconds)
         self._alias = re.fullmatch(r"models:/([^/@]+)@([^/]+)/?", uri)
         if self._alias:
             with connected(tracking_uri) as self._client:
@@ -84,39 +105,59 @@ class Follower:
             replaced = self.poll() and (tables, state) != (id(self.current.scorer.tables), self.current.scorer.state)
 
     def poll(self) -> bool:
-        """Whether it changed the model."""
-        current, attempt, self._asked_at = self.current, None, time.monotonic()
+        """Whether it changed the model. The weights and the state are followed apart, so neither holds the other up."""
+        before, self._asked_at = self.current, time.monotonic()
         try:
-            uri, own = self._wanted(), current.scorer.state
-            state = "".join(current.scorer.export.states()[-1:]) if uri == current.uri else ""
-            state, way = "" if own and state == own.name else state, self._way(current.scorer, uri == current.uri)
-            self._asked_at = None
-            if uri == current.uri and not (state or way.reload or way.files):
-                self._problem = self._noted(_gap(way, uri))
-                return False
-            if (
-                attempt := (uri, state or "".join(file.name for file in way.files[-1:]))
-            ) == self._failed and time.monotonic() < self._retry_at:
-                return False
-            if state:
-                scorer = current.scorer.with_state(current.scorer.export.state(state))
-                self.current = Served(*_ready(scorer), uri, current.version)
-            elif uri != current.uri or way.reload:
-                self.current = self._loaded(uri, way.files if way.reload else None)
-            else:
-                self._apply(way.files)
+            uri = self._wanted()
+            states = before.scorer.export.states() if uri == before.uri else []
+            way = self._way(before.scorer, uri == before.uri)
         except Exception as error:  # whatever is wrong with the next model, this one goes on serving
-            problem = f"cannot load {attempt[0]}" if attempt else f"cannot follow {self.uri}"
-            self._problem = self._noted(f"{problem}: {plain(error)}")
-            self._asked_at, self.failures = None, self.failures + 1
-            if attempt:
-                self._pause = min(2 * self._pause, LONGEST_PAUSE) if attempt == self._failed else self.poll_seconds
-                self._failed, self._retry_at = attempt, time.monotonic() + self._pause
+            self._problem = self._noted(f"cannot follow {self.uri}: {plain(error)}")
+            self.failures += 1
             return False
-        self._problem = self._noted(_gap(way, uri))
-        if self.current.scorer.tables is not current.scorer.tables or state or not current.scorer.delta:
+        finally:
+            self._asked_at = None
+        self._follow_weights(uri, way)
+        self._follow_state(states[-1] if states else None)
+        problems = self._weight_retries.problem or _gap(way, uri), self._state_retries.problem
+        self._problem = self._noted(" Also, ".join(filter(None, problems)) or None)
+        old, new = before.scorer, self.current.scorer
+        if new.tables is not old.tables or new.state is not old.state:
             say(f"Now serving {self.current}.")
-        return True
+        return self.current is not before
+
+    def _follow_weights(self, uri: str, way: CatchUp) -> None:
+        """To another version, or through this one's deltas."""
+        current, retries = self.current, self._weight_retries
+        if uri == current.uri and not (way.reload or way.files):
+            retries.clear()
+        elif retries.due(wanted := f"{uri} {way.files[-1].name}" if way.files else uri):
+            try:
+                if uri != current.uri:
+                    self.current = self._loaded(uri)
+                elif way.reload:
+                    scorer = _with_deltas(current.scorer.reloaded(self.devices), way.files)
+                    self.current = Served(*_ready(scorer), uri, current.version)
+                else:
+                    self._apply(way.files)
+                retries.clear()
+            except Exception as error:
+                retries.note_failure(wanted, f"cannot load {uri}: {plain(error)}")
+                self.failures += 1
+
+    def _follow_state(self, newest: str | None) -> None:
+        current, retries = self.current, self._state_retries
+        if newest is None or (current.scorer.state and current.scorer.state.name == newest):
+            retries.clear()
+        elif retries.due(newest):
+            try:
+                scorer = current.scorer.with_state(current.scorer.export.state(newest))
+                self.current = Served(*_ready(scorer), current.uri, current.version)
+                retries.clear()
+            except Exception as error:
+                problem = f"cannot load the newest state of {current.uri}, {newest}: {plain(error)}"
+                retries.note_failure(newest, f"{problem} recmill refresh writes a new state.")
+                self.failures += 1
 
     def _noted(self, problem: str | None) -> str | None:
         if problem and problem != self._problem:
@@ -142,16 +183,22 @@ class Follower:
             return self.uri
         return f"models:/{self._alias[1]}/{self._client.get_model_version_by_alias(*self._alias.groups()).version}"
 
-    def _loaded(self, uri: str, deltas: list[DeltaFile] | None = None) -> Served:
-        """With those deltas, or else with any that it has. A fault in the latter is left for the next look to find."""
+    def _loaded(self, uri: str) -> Served:
+        """With any deltas that it has. A fault in those is left for the next look to find."""
         scorer, version = load_scorer(uri, self.tracking_uri, self.devices), re.fullmatch(r"models:/[^/]+/(\d+)/?", uri)
         if scorer.warning:
             warn(scorer.warning)
-        with suppress(*([RecmillError, OSError] if deltas is None else [])):
-            if files := self._way(scorer).files if deltas is None else deltas:
-                scorer, switch = scorer.with_deltas(files)
-                switch()
+        with suppress(RecmillError, OSError):
+            scorer = _with_deltas(scorer, self._way(scorer).files)
         return Served(*_ready(scorer), uri, int(version[1]) if version else None)
+
+
+def _with_deltas(scorer: Scorer, files: list[DeltaFile]) -> Scorer:
+    """For one that no request is using yet."""
+    if files:
+        scorer, switch = scorer.with_deltas(files)
+        switch()
+    return scorer
 
 
 def _gap(way: CatchUp, uri: str) -> str | None:

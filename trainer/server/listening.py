@@ -1,15 +1,14 @@
 """Runs the server until it is told to stop."""
 
 import gc
-import ipaddress
-import socket
 from contextlib import suppress
 
 import uvicorn
 
-from features.console import say, warn
+from features.console import say
 from features.errors import RecmillError
 from trainer.retrieval_settings import CANDIDATES
+from trainer.server.address import bound_socket
 from trainer.server.app import Service, make_app
 from trainer.server.follower import Follower
 from trainer.serving.devices import Devices
@@ -32,10 +31,8 @@ def serve(
     ranker_uri: str | None = None,
     candidates: int = CANDIDATES,
 ) -> None:
-    with _bound(host, port) as listener:
+    with bound_socket(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        if not token and not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
-            warn(f"anyone who can reach {address} can use the model. Set RECMILL_TOKEN to ask for a token.")
         # A full collection would stop every request while it walks the libraries' objects. Models come after.
         gc.freeze()
         follower = Follower(uri, tracking_uri, devices, limits.poll_seconds, limits.deltas)
@@ -72,15 +69,3 @@ def serve(
             uvicorn.Server(config).run([listener])
         for each in followers:
             each.stop()
-
-
-def _bound(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so a health check is refused at once while the model loads."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise RecmillError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
-    return listener

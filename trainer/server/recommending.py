@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from features.budget import TooManyValues, at_most
 from features.errors import nearest, quoted
 from features.records import fields_of, in_groups
-from trainer.server.requests import FAULTS, Refusal, refusal_for, too_large
+from trainer.server.requests import FAULTS, SEND_NULL, Refusal, refusal_for, too_large
 from trainer.server.schemas import Wanted
 from trainer.serving.inputs import MissingColumn
 from trainer.serving.items import ranks_only
@@ -42,7 +42,7 @@ def recommend_request(
     except TooManyValues as error:
         raise too_large(error, wanted) from None
     except MissingColumn as missing:
-        detail = f'context has no "{missing.name}", which {missing.user} needs. Send null for a missing value.'
+        detail = f'context has no "{missing.name}", which {missing.user} needs. {missing.fix or SEND_NULL}'
         raise Refusal(422, detail, None, missing.name) from None
     except FAULTS as error:
         raise refusal_for(error, "context", None, wanted) from None

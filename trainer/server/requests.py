@@ -20,6 +20,7 @@ from trainer.serving.shortcut import Shortcut
 from trainer.serving_settings import ServeSpec
 
 FORMS = 'Send {"rows": [{…}, …]}, or {"context": {…}, "candidates": [{…}, …]}.'
+SEND_NULL = "Send null for a missing value."
 FAULTS = (RecmillError, pa.ArrowException)
 
 
@@ -72,7 +73,7 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             strangers = [key for key in (*rows[row], *context) if key not in wanted][:100]
             close = difflib.get_close_matches(fault.name, strangers, 1)
             detail = f'{part}[{row}] has no "{fault.name}", which {fault.user} needs. '
-            detail += f"Is {quoted(close[0])} a slip for it?" if close else "Send null for a missing value."
+            detail += f"Is {quoted(close[0])} a slip for it?" if close else fault.fix or SEND_NULL
             raise Refusal(422, detail, row, fault.name) from None
         raise refusal_for(fault, f"{part}[{row}]", row, wanted) from None
 

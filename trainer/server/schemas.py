@@ -59,7 +59,7 @@ class Problem(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok", "behind"] = Field(description="It scores in both cases.")
-    problem: str | None = Field(description="Why it is behind its alias.")
+    problem: str | None = Field(description="Why it is behind its alias, its newest state or its newest delta.")
     model: str
     version: int | None
     precision: str
@@ -80,7 +80,7 @@ REFUSALS = {
     408: "The body did not arrive within serve.timeout_seconds.",
     413: "The request is past serve.max_body, serve.max_rows or serve.max_values.",
     422: "A row or a field cannot be used.",
-    429: "serve.max_requests are under way already.",
+    429: "serve.max_requests are waiting or being scored already.",
     503: "The request waited for longer than serve.timeout_seconds.",
 }
 

@@ -23,6 +23,7 @@ from features.tables import with_scores
 from features.values import Column
 from trainer.serving.recommender import Recommender, Wish
 from trainer.serving.scorer import Scorer
+from trainer.serving.spellings import require_spelt_as_trained
 
 
 def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) -> dict[str, Any]:
@@ -88,6 +89,7 @@ def _with_columns(
             writer, bar = None, stack.enter_context(progress_bar())
             for chunk, decimal in _chunks(files, layout, needs, bar):
                 with chunk.blame():
+                    require_spelt_as_trained(scorer, chunk.table)
                     scored = with_scores(chunk.table, compute(chunk.table, decimal))
                     writer = writer or stack.enter_context(
                         pq.ParquetWriter(stack.enter_context(draft.create()), scored.schema)

@@ -7,14 +7,16 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
+from features.definitions import AS_FEATURE
 from features.errors import RecmillError, nearest
 from features.evaluation import Evaluation
+from features.id_columns import usable_ids
 from features.joins import SideTable, columns_to_bring
 from features.ragged import whole
 from features.reading import match_column, pick_columns
 from features.reading.chunk import with_parents
 from features.values import Column, decoded, without
-from trainer.sequences import sequences_of
+from trainer.sequences import members, sequences_of
 from trainer.serving.past import PastState
 from trainer.serving.stored import Export, StateRecord
 from trainer.serving.timelines import ServedTimeline
@@ -24,12 +26,14 @@ Columns = Mapping[str, pa.Array]
 
 
 class MissingColumn(RecmillError):
-    def __init__(self, name: str, user: str) -> None:
-        super().__init__(f'there is no column "{name}", which {user} needs.')
-        self.name, self.user = name, user
+    """`fix` is given where null would not do in the column's place."""
+
+    def __init__(self, name: str, user: str, fix: str = "") -> None:
+        super().__init__(f'there is no column "{name}", which {user} needs. {fix}'.rstrip())
+        self.name, self.user, self.fix = name, user, fix
 
     def among(self, available: Iterable[str]) -> RecmillError:
-        return RecmillError(f"{self} {nearest(self.name, available, 'columns')}")
+        return RecmillError(str(self) if self.fix else f"{self} {nearest(self.name, available, 'columns')}")
 
 
 class BadContext(RecmillError):
@@ -63,23 +67,35 @@ class Inputs:
             for number, key in enumerate(record.side_keys)
         ]
         events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.past}
-        self.past = PastState(replace(record.clock, day=state.day) if state else record.clock, events)
+        self.past = PastState(replace(record.clock, day=state.day) if state else record.clock, events, live=True)
         self.timelines = {k: ServedTimeline(features, own, self.past, events) for k, own in features.timelines.items()}
         self._time = [record.clock.column] if features.past and record.clock.column else []
-        # If a feature reads a column that has a point-in-time feature's name, that column is not the latter's value.
-        self._past_values = [name for name in features.past if name not in features.inputs()]
+        read = features.inputs()
+        self.past_columns = {name: AS_FEATURE + name if name in read else name for name in features.past}
+        """Where a row brings each point-in-time feature's value. Its plain name may be taken by a raw column."""
+        # In training too, a retrieval model's items have the state of the day before.
+        of_rows = members(export.model.groups["user"], export.model, features) if record.retrieval else features.read
+        upstream = features.upstream(of_rows)
+        self.per_event = [name for name, past in features.past.items() if past.refresh == "event" and name in upstream]
+        """The features that training saw as of each row's own time. No state is that fresh, so rows must bring them."""
         aligned = [own.features for own in sequences_of(export.model, features)]
         aligned += [own.features for own in features.timelines.values()]
-        self._aligned = [[name for name in own if name in self._past_values] for own in aligned]
-        self.optional = {*self._past_values, *(name for side in self.sides for name in side.columns)}
-        """What rows may bring, and is otherwise looked up."""
+        self._aligned = [[name for name in names if name in features.past] for names in aligned]
+        self.optional = {*self.past_columns.values(), *(name for side in self.sides for name in side.columns)}
+        """The columns that a row may lack without being null in them: it has them looked up, or is refused."""
         keys = (name for side in self.sides for name in side.key)
         self.wanted = list(dict.fromkeys([*features.scoring_inputs(), *keys, *sorted(self.optional), *self._time]))
         self._plan = lru_cache(256)(self._make_plan)
 
-    def needs(self) -> list[str]:
-        """The columns that rows must have, unless they bring what those would look up."""
-        return columns_to_bring(self.features.scoring_inputs(), self.sides)
+    def needs(self, names: tuple[str, ...] | None = None) -> list[str]:
+        """The columns that rows must have for all features or the named ones, unless they bring what those look up."""
+        per_event = self._per_event_among(names)
+        raw = columns_to_bring(self.features.scoring_inputs(per_event, names), self.sides)
+        return [*raw, *(self.past_columns[name] for name in per_event)]
+
+    def _per_event_among(self, names: tuple[str, ...] | None) -> list[str]:
+        upstream = self.features.upstream(names or self.features.read)
+        return [name for name in self.per_event if name in upstream]
 
     def columns_of(self, raw: pa.Table) -> Columns:
         """Those of a table that scoring will use."""
@@ -113,7 +129,11 @@ class Inputs:
         once, each = dict[str, pa.Array](), dict[str, pa.Array]()
         for name in plan.used:
             column = decoded((context if name in context else columns)[name])
-            (once if name in context else each)[name] = without(column, nulls[name]) if name in nulls else column
+            column = without(column, nulls[name]) if name in nulls else column
+            try:
+                (once if name in context else each)[name] = usable_ids(name, column, self.record.id_columns)
+            except RecmillError as error:
+                raise BadContext(error) if name in context else error from None
 
         def for_each_row(name: str) -> Column:
             return (
@@ -127,7 +147,7 @@ class Inputs:
             each |= {name: for_each_row(name).array for name in self._time if name in once}
 
         def look_back(evaluation: Evaluation, name: str) -> pa.Array:
-            return evaluation.raw[name] if name in plan.brought else self.past(evaluation, name)
+            return evaluation.raw[self.past_columns[name]] if name in plan.brought else self.past(evaluation, name)
 
         first = Evaluation(self.features, _table(once, 1), look_back, decimals) if context else None
         rest = Evaluation(self.features, _table(each, rows), look_back, decimals, context=first, shared=plan.shared)
@@ -148,21 +168,29 @@ class Inputs:
         timed = _table(for_each_row([name for name in self._time if name in plan.used]), rows)
         if names[0] not in plan.brought:
             return served.of_keys(rest.keys(names[0]), timed)
-        if not all(name in once for name in names):
-            return served.at_their_times(served.brought(for_each_row(names), rest.decimals), timed)
+        columns = [self.past_columns[name] for name in names]
+        if not all(column in once for column in columns):
+            brought = dict(zip(names, for_each_row(columns).values(), strict=True))
+            return served.at_their_times(served.brought(brought, rest.decimals), timed)
         try:
-            spans = served.brought({name: once[name] for name in names}, rest.decimals)
+            spans = served.brought({name: once[self.past_columns[name]] for name in names}, rest.decimals)
         except (RecmillError, pa.ArrowException) as error:
             raise BadContext(error) from None
         return served.at_their_times(spans[np.zeros(rows, np.int64)], timed)
 
     def _make_plan(self, context: frozenset[str], own: frozenset[str], chosen: tuple[str, ...] | None) -> _Plan:
         features, present = self.features, context | own
-        brought = {name for name in self._past_values if name in present}
+        brought = {name for name, column in self.past_columns.items() if column in present}
         # Or fresh steps would be paired with the stored ones of other events.
         for names in (names for names in self._aligned if brought.intersection(names)):
             for name in (name for name in names if name not in brought):
-                raise MissingColumn(name, f"the history given in {min(brought.intersection(names))}")
+                raise MissingColumn(self.past_columns[name], f"the history given in {min(brought.intersection(names))}")
+        if lacking := [self.past_columns[name] for name in self._per_event_among(chosen) if name not in brought]:
+            fix = (
+                "It was trained with `refresh: event`, and the model's own state is older than that. Bring "
+                f"{', '.join(lacking)} as of the row's time, or train with `refresh: daily`."
+            )
+            raise MissingColumn(lacking[0], f"features.{lacking[0].removeprefix(AS_FEATURE)}", fix)
         users, stored = (
             features.scoring_inputs(brought, chosen),
             [n for n in chosen or features.read if n in features.stored],
@@ -172,7 +200,8 @@ class Inputs:
         for name in needed:
             if name not in present:
                 raise MissingColumn(name, users.get(name, "a join"))
-        used = list(dict.fromkeys([*needed, *sorted(brought), *(name for name in self._time if name in present)]))
+        values = sorted(self.past_columns[name] for name in brought)
+        used = list(dict.fromkeys([*needed, *values, *(name for name in self._time if name in present)]))
 
         wanted, once = {*users}, {name for name in used if name in context}
         joins: list[tuple[SideTable, list[str]]] = []
@@ -187,7 +216,7 @@ class Inputs:
 
         def decided(name: str) -> bool:
             if name in brought:
-                return name in once
+                return self.past_columns[name] in once
             if name in features.past and own.intersection(self._time):
                 return False
             references = features.past[name].by if name in features.past else features.features[name].inputs

@@ -20,7 +20,7 @@ class Refusal(MlflowException, RecmillError):
 
 class RecmillModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
-        self.scorer = Scorer(Path(context.artifacts["recmill"]))
+        self.scorer = Scorer(Path(context.artifacts["recmill"])).for_raw_rows()
 
     # It has no signature on purpose: MLflow would refuse null integers, and an id that is text one day.
     def predict(self, context: PythonModelContext, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from features.errors import BadValues, RecmillError
-from features.joins import columns_to_bring
 from features.ragged import Ragged, flags
 from features.reading import match_column, pick_columns
 from features.reading.chunk import with_parents
@@ -20,6 +19,7 @@ from features.values import Column
 from trainer.examples import Stored
 from trainer.models.tdm import TDM
 from trainer.retrieval_settings import CANDIDATES
+from trainer.serving.brought_items import brought_items
 from trainer.serving.devices import Devices
 from trainer.serving.inputs import Columns, MissingColumn
 from trainer.serving.items import INDEX, ITEMS, SEEN, VECTORS, Items, Seen, ranks_only
@@ -76,7 +76,7 @@ class Recommender(Scorer):
 
     def user_needs(self) -> list[str]:
         """The columns that a user's row must have, unless it brings what those would look up."""
-        return columns_to_bring(self.features.scoring_inputs(names=self._user_features(False)), self.inputs.sides)
+        return self.inputs.needs(self._user_features(False))
 
     def wanted(self, wish: Wish) -> list[str]:
         return list(dict.fromkeys([*self.inputs.wanted, *(wish.ranker.inputs.wanted if wish.ranker else ())]))
@@ -146,10 +146,21 @@ class Recommender(Scorer):
         stored = self.inputs.stored(own, rows, {}, self._user_features(wish.keep_seen), decimal)
         if self.seen and not wish.keep_seen:
             keys = stored[f"{self.record_of_items.user}__key"].fill_null(-1).to_numpy()
-            excluded = list(map(np.concatenate, zip(excluded, self.seen.of(keys), strict=True)))
+            brought = self._brought_places(columns, wish.ranker)
+            excluded = list(map(np.concatenate, zip(excluded, self.seen.of(keys), *brought, strict=True)))
         count = max(wish.k, wish.candidates) if reranker else wish.k
         found = self.searcher.best(self.user_vectors(stored, rows), count, excluded)
         return reranker.best(columns, [places for places, _ in found], wish.k, decimal) if reranker else found
+
+    def _brought_places(self, columns: Columns, ranker: Scorer | None) -> list[list[np.ndarray]]:
+        """For each history that the rows bring, for this model or for its ranker, every row's items."""
+        item_column = self.items.rows.column_names[0]
+        user_columns = self.features.scoring_inputs(names=[str(self.record_of_items.user)])
+        return [
+            self.places_of(ids)
+            for model in filter(None, [self, ranker])
+            for ids in brought_items(model.inputs, columns, item_column, user_columns)
+        ]
 
     def user_vectors(self, stored: Stored, rows: int) -> Tensor:
         """From their features, as partitions hold them."""
@@ -168,4 +179,4 @@ class Recommender(Scorer):
 
 
 def scorer_of(export: Export, devices: Devices | None = None) -> Scorer:
-    return (Recommender if export.record.retrieval else Scorer)(export, devices)
+    return (Recommender if export.record.retrieval else Scorer)(export, devices).for_raw_rows()

@@ -30,7 +30,14 @@ class Reranker:
         self._of_items = set(names)
         for side in ranker.inputs.sides:
             self._of_items |= {*side.columns} if self._of_items & {*side.key} else set()
-        self._of_items |= {name for name in features.past if self._of_items & {*features.scoring_inputs(names=[name])}}
+        by_item = [name for name in features.past if self._of_items & {*features.scoring_inputs(names=[name])}]
+        if unknowable := [name for name in by_item if name in ranker.inputs.per_event]:
+            raise RecmillError(
+                f"The ranker's {', '.join(unknowable)} cannot be had for retrieved items: with `refresh: event`, a "
+                "request would have to bring each item's value. Train the ranker with `refresh: daily` there, or "
+                "retrieve without it and send it the candidates yourself."
+            )
+        self._of_items |= {ranker.inputs.past_columns[name] for name in by_item}
 
     def best(
         self, users: Columns, candidates: Sequence[np.ndarray], k: int, decimal: str | None
@@ -42,7 +49,7 @@ class Reranker:
             try:
                 scores[own] = self._scores(users, owners[own], places[own], decimal or self.decimal)
             except MissingColumn as missing:
-                raise MissingColumn(missing.name, f"the ranker's {missing.user}") from None
+                raise MissingColumn(missing.name, f"the ranker's {missing.user}", missing.fix) from None
             except BadValues as error:
                 rows = np.unique(owners[own][error.rows])
                 raise BadValues(error.subject, error.problem, rows, len(lengths), error.example, error.fix) from None

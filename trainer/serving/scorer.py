@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,7 +41,28 @@ class Scorer:
 
     def __init__(self, source: Path | Export, devices: Devices | None = None) -> None:
         self.export = export = source if isinstance(source, Export) else Export(Folder(Location.of(source)))
-        self.record, self.features, module = export.record, export.features, module_of(export)
+        self.record, self.features, self.tasks = export.record, export.features, export.tasks
+        self.layout = InputLayout(self.features)
+        self._load_weights(devices)
+        self.ids = IdCounts(self.features)
+        self._logs: tuple[object, StoredLogs] | None = None
+
+    @cached_property
+    def state(self) -> StateRecord | None:
+        return self.export.newest_state()
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Read when first needed. The gate and the stream score stored rows, so a damaged state stops neither."""
+        return Inputs(self.export, self.state)
+
+    def for_raw_rows(self) -> Self:
+        """Reads the side tables and the state now, before a later refresh can remove their files."""
+        _ = self.inputs
+        return self
+
+    def _load_weights(self, devices: Devices | None) -> None:
+        export, module = self.export, module_of(self.export)
         form, self.device = RowFormat(self.record.precision, module.table_dim), torch.device("cpu")
         self.placement = devices and place(self.features, form, weight_bytes(module), devices.memories)
         self.tables: ChangingTables
@@ -51,13 +73,16 @@ class Scorer:
             self.device = devices.names[self.placement.dense_device]
         else:
             self.tables = WholeTables(export, form)
-        self.maps, self.tasks, self.layout = self.tables.maps, export.tasks, InputLayout(self.features)
+        self.maps = self.tables.maps
         self.module, (self.dense, self.warning) = module, load_dense(export, module, self.device)
-        self.state, self.ids = export.newest_state(), IdCounts(self.features)
-        self.inputs = Inputs(export, self.state)
-        self._logs: tuple[object, StoredLogs] | None = None
         self.delta: tuple[DeltaFile, DeltaRecord] | None = None
         """The last that was applied."""
+
+    def reloaded(self, devices: Devices | None) -> Self:
+        """With the export's own weights, read anew, and so without any delta. It shares this one's state."""
+        other = copy.copy(self)
+        other._load_weights(devices)
+        return other
 
     def with_state(self, state: StateRecord) -> Self:
         """It shares this one's tables."""

@@ -17,7 +17,7 @@ from features.hashing import KeyIndex
 from features.joins import SideTable
 from features.ragged import offsets_of
 from features.records import Absent, in_groups
-from features.times import day_span, number_of
+from features.times import number_of
 from features.values import NUMBER
 from trainer.examples import Bags, Examples, Maps, input_of, number_columns, side_by_side
 from trainer.serving.inputs import Inputs
@@ -35,7 +35,8 @@ class _Request:
     values: dict[str, list[Any]]
     places: dict[int, np.ndarray] = field(default_factory=dict)
     """In each side table, by its number."""
-    first_day: bool | None = None
+    day_range: tuple[int, int] | None = None
+    """The numbers of its rows' first and last day."""
 
 
 Step = Callable[[_Request], Bags | np.ndarray]
@@ -50,8 +51,9 @@ class Shortcut:
             for number, side in enumerate(inputs.sides)
             for name, own in of_side(inputs, side, maps).items()
         }
-        self._past = {name: own for name in self.features.past if (own := of_past(inputs, name, maps))}
-        clock, ends = inputs.past.clock, day_span(inputs.past.clock.day, inputs.past.clock.zone)[1]
+        looked_up = [name for name in self.features.past if name not in inputs.per_event]
+        self._past = {name: own for name in looked_up if (own := of_past(inputs, name, maps))}
+        clock, ends = inputs.past.clock, inputs.past.last_day_span[1]
         self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
         self._first_day, self._steps = number_of(clock.day) + 1, lru_cache(256)(self._plan)
         self._fields = self.features.fields
@@ -67,6 +69,9 @@ class Shortcut:
         if any(Absent in set(map(type, values)) for values in fields.values()):
             return None
         request, found, left = _Request({**context, **fields}), dict[str, Any](), []
+        ids = self.inputs.record.id_columns
+        if not all(ids[name].is_plain(values) for name, values in request.values.items() if name in ids):
+            return None
         for name in self.inputs.record.null_values.keys() & request.values.keys():
             request.values[name] = self._without_nulls(name, request.values[name])
         for name, step in self._steps(frozenset(request.values)).items():
@@ -90,7 +95,7 @@ class Shortcut:
             unfed = not any(features.feeder(name, each) for each in references)
             if name in self._prepared and not features.scoring_inputs(names=[name]).keys() & present:
                 steps[name] = partial(self._of_side, *self._prepared[name])
-            elif name in self._past and unfed and not (name in present and name in self.inputs.optional):
+            elif name in self._past and unfed and self.inputs.past_columns[name] not in present:
                 steps[name] = partial(self._of_past, name, *self._past[name])
             elif unfed and (form := plain.plain_form(feature)):
                 steps[name] = self._plain_step(name, form)
@@ -124,15 +129,19 @@ class Shortcut:
     ) -> Bags | np.ndarray:
         feature, past = self.features.past[name], self.inputs.past
         if (time := past.clock.column) in request.values:
-            if request.first_day is None:
+            if request.day_range is None:
                 times = self._column(request, time)
                 (_, column), *others = in_groups({time: times}, len(times), ())
                 if others:
                     raise plain.NotPlain
-                request.first_day = bool((past.times(pa.table(column), name)[1] == self._first_day).all())
-            moves = getattr(feature, "window", None) and not (request.first_day and feature.refresh == "daily")
-            if moves or name in self._ahead:
+                days = past.times(pa.table(column), name)[1]
+                request.day_range = int(days.min()), int(days.max())
+            earliest, latest = request.day_range
+            moves = getattr(feature, "window", None) and not (latest == self._first_day and feature.refresh == "daily")
+            if earliest < self._first_day or moves or name in self._ahead:
                 raise plain.NotPlain
+        elif past.default_day == past.clock.day:  # what is prepared has that day's events
+            raise plain.NotPlain
         texts = plain.crossed([plain.texts(self._column(request, each)) for each in feature.by])
         if texts == [None]:
             return keyless.at(np.zeros(1, np.int64))

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field
 
 from features.errors import RecmillError
 from features.feature_set import FeatureSet
+from features.id_columns import IdColumn
 from features.locations import Location
 from features.store.manifest import Versioned
 from trainer.model_settings import ModelSpec
@@ -98,6 +99,8 @@ class ExportRecord(Versioned):
     null_values: dict[str, list[str]]
     """By column, as a side table has its own."""
     decimals: dict[str, str]
+    id_columns: dict[str, IdColumn] = Field({})
+    """The raw columns whose ids are checked, or normalized, as they were for training."""
     side_keys: list[list[str]]
     clock: Clock
     trained: dict[date, Trained]

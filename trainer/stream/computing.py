@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from features.errors import RecmillError
 from features.evaluation import Evaluation
 from features.hashing import key_or_none
+from features.id_columns import require_usable_ids, with_normalized_ids
 from features.joins import SideTable
 from features.ragged import Ragged, flags, whole
 from features.sql import Expression, Use
@@ -49,7 +50,7 @@ class Computer:
     ) -> None:
         data, self.suppression, self.delivered = pipeline.data, suppression, delivered
         self.data, self.tasks, self.sides, self.past = data, pipeline.tasks, sides, past
-        self.forgotten = suppression.columns(data)
+        self.forgotten, self.ids = suppression.columns(data), data.id_columns()
         self.counts = Counter[str]()
         """Of rows that were late, or duplicates."""
         self.fields = {name: user for name, user in data.column_users().items() if name not in sides.decimals}
@@ -63,7 +64,7 @@ class Computer:
 
     def rows(self, tables: list[pa.Table], day: date, rejects: list[Reject]) -> pa.Table | None:
         """In order of time, with `PLACE`. A ZCH feature has its keys alone."""
-        sides = self.sides.on(day)
+        sides, tables = self.sides.on(day), [with_normalized_ids(table, self.ids) for table in tables]
         tables = self._first_deliveries(tables, rejects) if self.data.unique else tables
         for stage in (partial(self._selected, sides), self._stateless):
             tables = by_schema([own for table in tables for own in sifted(table, stage, rejects)])
@@ -93,6 +94,7 @@ class Computer:
 
     def _stateless(self, rows: pa.Table) -> pa.Table:
         """With all that can be refused before a row counts as an event."""
+        require_usable_ids(rows, self.ids)
         labels = {}
         for name, expression in self.labels.items():
             with np.errstate(over="ignore"):

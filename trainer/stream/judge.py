@@ -31,6 +31,10 @@ class Judge:
     def __init__(self, base: Base, daily: Scorer, spec: StreamSpec, window: pa.Table | None) -> None:
         pipeline = base.origin.pipeline
         self.daily, self.spec, self.tasks, self.rules = daily, spec, pipeline.tasks, pipeline.promote
+        if (
+            "min_rows" not in self.rules.model_fields_set
+        ):  # the default is for versions, and would delay the first delta
+            self.rules = self.rules.model_copy(update={"min_rows": 1})
         self.usual = base.usual_auc
         self.wanted = replace(pipeline.metric_columns, slices=pipeline.gate_columns(pipeline.data).slices)
         self.columns = list(dict.fromkeys(Report(self.tasks, self.wanted).columns))

@@ -1,10 +1,9 @@
 """What a stream's checkpoint has beside the model, and where those lie. docs/store.md describes the format."""
 
 import uuid
-from collections.abc import Callable, Mapping
+import zlib
 from dataclasses import replace
 from datetime import date
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,7 @@ from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
 from trainer.segments import unseen
 from trainer.settings import Pipeline
 from trainer.stream.base import Base, find_base, stream_root
-from trainer.tensor_files import Saver
+from trainer.tensor_files import unreadable_checkpoint
 
 PROGRESS, WINDOW, DELIVERED = "stream.json", "window.parquet", "delivered.parquet"
 COUNTS = ("messages", "trained_rows", "rejected", "passed_over", "duplicates", "late")
@@ -74,22 +73,15 @@ class Saved:
 
     def _read(self, name: str) -> bytes:
         try:
-            return self.folder.retrying((self.folder / name).read)
+            content = self.folder.retrying((self.folder / name).read)
         except OSError as error:
             raise self._unreadable(name, error) from None
+        if name in self.record.checksums and zlib.crc32(content) != self.record.checksums[name]:
+            raise self._unreadable(name, "it is damaged, as its checksum is wrong")
+        return content
 
-    def _unreadable(self, name: str, error: Exception) -> RecmillError:
-        return RecmillError(f"Cannot read the checkpoint {self.folder / name}: {error}. Restore it, or add --restart.")
-
-
-def savers(files: Mapping[str, Callable[[], bytes]]) -> dict[str, Saver]:
-    """Each file's content is made as it is written, in the background."""
-
-    def save(content: Callable[[], bytes], folder: Location, name: str) -> Callable[[], None]:
-        folder.retrying(partial((folder / name).write, content()))
-        return lambda: None
-
-    return {name: partial(save, content) for name, content in files.items()}
+    def _unreadable(self, name: str, reason: Exception | str) -> RecmillError:
+        return unreadable_checkpoint(self.folder / name, reason)
 
 
 def records_on(root: Location, base: Base) -> CheckpointRecords:

@@ -30,7 +30,7 @@ from trainer.stream.judge import Judge
 from trainer.stream.merging import Chunk
 from trainer.stream.model import StreamedModel
 from trainer.stream.past import Past, stored_past
-from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved, savers
+from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved
 from trainer.stream.redelivery import Delivered
 from trainer.stream.sides import Sides
 from trainer.stream.sifting import Reject
@@ -136,4 +136,4 @@ class StreamState:
             "abandoned": [],
             "run_id": run_id,
         }
-        writer.save(daily.model_copy(update=changes), more=savers(files))
+        writer.save(daily.model_copy(update=changes), more=files)

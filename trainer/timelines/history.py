@@ -9,6 +9,7 @@ from torch import Tensor
 
 from features.times import SECOND
 from trainer.timelines.sequences import Events
+from trainer.uploads import upload
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class History:
     """[rows]. How many of its sequence's last events come after each."""
 
     @classmethod
-    def of(cls, events: Events, upload: Callable[[np.ndarray], Tensor]) -> "History":
+    def of(cls, events: Events, to_device: Callable[[np.ndarray], Tensor]) -> "History":
         """Without its vectors."""
-        there = map(upload, (events.values.dense, events.times // SECOND, events.now // SECOND))
+        there = map(to_device, (events.values.dense, events.times // SECOND, events.now // SECOND))
         return cls(torch.empty(0), *there, *map(torch.from_numpy, (events.lengths, events.owners, events.unseen)))
 
     def holding(self, fields: Sequence[Tensor]) -> "History":
@@ -59,8 +60,8 @@ class Weave:
         self.lengths = torch.stack(counts).sum(0)
         order = torch.cat([torch.repeat_interleave(own) for own in counts]).argsort(stable=True)
         places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order)))
-        self._order = order.to(device, non_blocking=True)
-        self.places = places.to(device, non_blocking=True).split([int(own.sum()) for own in counts])
+        self._order = upload(order, device)
+        self.places = upload(places, device).split([int(lengths.sum()) for lengths in counts])
         """Where each part's tokens have gone."""
 
     def __call__(self, *parts: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What a run says of its job before any training: settings, code and partitions, as plain values."""
 
 import hashlib
-import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,17 +13,17 @@ from typing import Any
 
 import features
 import trainer
+from features.redaction import redacted, without_secrets
 from features.store.manifest import Manifest
 from trainer.embeddings.planning import TablePlan
 from trainer.segments import Segment
 from trainer.settings import Pipeline
 
-HIDDEN = "(hidden)"
 PLACES: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
 
 
 def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
-    return {
+    settings = {
         "model": {"type": pipeline.model.type, "label": pipeline.tasks.main.label}
         | pipeline.model.definition("code")
         | dict(options),
@@ -32,25 +31,16 @@ def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ran
         | {"table_files": bool(pipeline.train.table_files)}
         | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
         "export": pipeline.export.model_dump(),
-    } | ({"retrieval": without_secrets(pipeline.retrieval.model_dump(exclude_none=True))} if pipeline.retrieval else {})
+    } | ({"retrieval": pipeline.retrieval.model_dump(exclude_none=True)} if pipeline.retrieval else {})
+    return dict(without_secrets(settings))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, str(value))]
-
-
-def without_secrets(value: Any, hide: bool = False) -> Any:
-    """The pipeline file, less the values that may be passwords: options, Spark's settings, and parts of URIs."""
-    if isinstance(value, Mapping):
-        return {k: without_secrets(own, hide or k in ("options", "conf", "env", "pod")) for k, own in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(each, hide) for each in value]
-    if hide:
-        return HIDDEN
-    if isinstance(value, str) and "://" in value:
-        return re.sub(r"\?.*=.*", f"?{HIDDEN}", re.sub(r"://.*@", f"://{HIDDEN}@", value))
-    return value
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, redacted(str(value))
 
 
 def code_tags(pipeline: Pipeline) -> dict[str, str]:

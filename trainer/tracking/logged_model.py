@@ -59,7 +59,9 @@ def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iter
 @contextmanager
 def saved_model(folder: Location) -> Iterator[Draft]:
     """The same in a new folder, which is no model until its last file is there."""
-    if folder.info().is_file or folder.children():
+    if not (is_file := folder.info().is_file):
+        folder.require_working_listing()  # as a failure removes the folder
+    if is_file or folder.all_children():
         raise RecmillError(f"--output {folder} exists. Name a new folder.")
 
     def complete(export: Export) -> None:

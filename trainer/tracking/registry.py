@@ -13,23 +13,33 @@ from typing import Any
 
 import mlflow
 from mlflow import MlflowClient
+from mlflow.entities import LoggedModel
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache as repositories_by_run
 from sqlalchemy.exc import SQLAlchemyError
 
+from features.artifact_folders import DEFAULT_FOLDER, current_location, follow_database
 from features.errors import RecmillError, nearest
+from features.redaction import redacted
+from features.tracking_database import absolute_uri, is_unused, require_driver, sqlite_file
 from trainer.serving.devices import Devices
 from trainer.serving.recommender import scorer_of
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import RECORD, Export
 from trainer.settings import Pipeline
 from trainer.tracking.artifacts import files_in, register_locations
+from trainer.tracking.liveness import end_dead_runs
+from trainer.tracking.schema import create_tables
 
 CHAMPION = "champion"
 FORGOTTEN = "forgotten"
 """The tag with the number of the last request to forget that a version is clean of."""
+PAGE_SIZE = 10_000
 _TURN = threading.RLock()
 
 
@@ -46,7 +56,7 @@ class Version:
 
 def plain(error: Exception | str) -> str:
     """Its first line, without passwords."""
-    return re.sub(r"://[^/@\s]*@", "://", (str(error).strip().splitlines() or [repr(error)])[0])
+    return redacted((str(error).strip().splitlines() or [repr(error)])[0])
 
 
 @contextmanager
@@ -66,9 +76,15 @@ def _pointed_at(uri: str | None) -> Iterator[MlflowClient]:
         mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri(),
     )
     register_locations()
-    uri = uri or mlflow.get_tracking_uri()
+    uri = absolute_uri(uri or mlflow.get_tracking_uri())
+    require_driver(uri)
     mlflow.set_tracking_uri(uri)
     try:
+        if file := sqlite_file(uri):
+            if is_unused(file):
+                create_tables(file)
+            follow_database(file)
+            repositories_by_run.clear()  # a project and its copy have the same run ids
         yield MlflowClient()
     except (MlflowException, SQLAlchemyError) as error:
         raise RecmillError(plain(f"MLflow at {uri}: {error}")) from error
@@ -88,7 +104,15 @@ def open_export(uri: str, tracking_uri: str | None = None) -> Export:
             f'"{uri}" is not a model. Give a folder, or a URI such as models:/NAME/3 or models:/NAME@champion.'
         )
     with connected(tracking_uri) as client:
-        return _export_in(get_artifact_repository(_place_of(client, uri)), uri)
+        return _export_in(repository_at(client, _place_of(client, uri)), uri)
+
+
+def repository_at(client: MlflowClient, uri: str) -> ArtifactRepository:
+    """Within this project's folder, even if that is a read-only copy whose database still names the original."""
+    repository = get_artifact_repository(uri)
+    recorded = (repository.repo if isinstance(repository, ModelsArtifactRepository) else repository).artifact_uri
+    current = current_location(client.tracking_uri, recorded)
+    return repository if current == recorded else get_artifact_repository(current)
 
 
 def _place_of(client: MlflowClient, uri: str) -> str:
@@ -116,6 +140,32 @@ def _export_in(repository: ArtifactRepository, uri: str) -> Export:
     raise RecmillError(f"{uri} is not a recmill model: it has no {RECORD}.")
 
 
+def search_versions(client: MlflowClient, condition: str, most: int | None = None) -> list[ModelVersion]:
+    """Every page of the answer, or with `most` the newest few.
+
+    It asks twice and keeps what either answer has, since a version that is missed may lose its files or checkpoint.
+    """
+    found: dict[tuple[str, str], ModelVersion] = {}
+    for _ in range(2):
+        token = None
+        while True:
+            page = client.search_model_versions(condition, most or PAGE_SIZE, ["version_number DESC"], token)
+            found |= {(version.name, version.version): version for version in page}
+            if most or not (token := page.token):
+                break
+    return list(found.values())
+
+
+def versions_of_run(client: MlflowClient, run_id: str | None) -> list[ModelVersion]:
+    """Under any name."""
+    return search_versions(client, f"run_id = '{run_id}'") if run_id else []
+
+
+def has_files_of(version: ModelVersion, model: LoggedModel) -> bool:
+    """A version names a logged model by its id, by a path that holds the id, or by its run and name."""
+    return model.model_id in version.source or version.source == f"runs:/{model.source_run_id}/{model.name}"
+
+
 class Registry:
     def __init__(self, pipeline: Pipeline) -> None:
         self.name, self.uri, self.chosen_artifacts = (
@@ -127,9 +177,7 @@ class Registry:
     @property
     def artifacts(self) -> str | None:
         """Where a new experiment keeps its artifacts. Beside SQLite, MLflow would take today's working folder."""
-        if not (
-            root := self.chosen_artifacts or (self.database and str(self.database.absolute().parent / "mlartifacts"))
-        ):
+        if not (root := self.chosen_artifacts or (self.database and str(self.database.parent / DEFAULT_FOLDER))):
             return None
         base, mark, query = (root if "://" in root else Path(root).as_uri()).partition("?")
         return f"{base.rstrip('/')}/{self.name}{mark}{query}"
@@ -137,37 +185,59 @@ class Registry:
     @property
     def database(self) -> Path | None:
         """The SQLite file, if MLflow keeps its records in one."""
-        return Path(self.uri.removeprefix("sqlite:///")) if self.uri.startswith("sqlite:///") else None
+        return sqlite_file(self.uri)
 
-    def versions(self, tags: Mapping[str, str] | None = None, most: int = 10_000) -> list[Version]:
+    @property
+    def unused(self) -> bool:
+        """Whether its database has yet to be made."""
+        return bool(self.database and is_unused(self.database))
+
+    def end_dead_runs(self) -> None:
+        if not self.unused:
+            with connected(self.uri) as client:
+                end_dead_runs(client, self.name)
+
+    def versions(self, tags: Mapping[str, str] | None = None, most: int | None = None) -> list[Version]:
         """Those that have all of these tags, the newest first."""
-        if self.database and not self.database.exists():
+        if self.unused:
             return []
         conditions = [f"name = '{self.name}'", *(f"tags.{key} = '{value}'" for key, value in (tags or {}).items())]
         with connected(self.uri) as client:
-            return list(
-                map(Version.of, client.search_model_versions(" and ".join(conditions), most, ["version_number DESC"]))
-            )
+            found = search_versions(client, " and ".join(conditions), most)
+        return sorted(map(Version.of, found), key=lambda version: -version.number)[:most]
 
     def unregistered(self) -> list[str]:
-        """The ids of the experiment's logged models that are none of these versions, as a killed job leaves them."""
-        if self.database and not self.database.exists():
+        """The ids of the experiment's logged models that no version has, as a killed job leaves them."""
+        if self.unused:
             return []
         with connected(self.uri) as client:
             if not (experiment := client.get_experiment_by_name(self.name)):
                 return []
             logged = mlflow.search_logged_models([experiment.experiment_id], output_format="list")
-            sources = {own.source for own in client.search_model_versions(f"name = '{self.name}'")}
-        return sorted(own.model_id for own in logged if f"models:/{own.model_id}" not in sources)
+            versions = search_versions(client, f"name = '{self.name}'")
+            return sorted(
+                model.model_id
+                for model in logged
+                if not any(has_files_of(version, model) for version in versions)
+                # It may be registered under another name.
+                and not any(has_files_of(version, model) for version in versions_of_run(client, model.source_run_id))
+            )
 
     def newest(self) -> Version | None:
         return next(iter(self.versions(most=1)), None)
 
     def aliases(self) -> dict[str, int]:
-        if not self.newest():
+        """By name and not by a search, so that an empty answer cannot pass for a model without a champion."""
+        if self.unused:
             return {}
         with connected(self.uri) as client:
-            return {alias: int(number) for alias, number in client.get_registered_model(self.name).aliases.items()}
+            try:
+                model = client.get_registered_model(self.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                return {}
+        return {alias: int(number) for alias, number in model.aliases.items()}
 
     def version(self, number: int) -> Version:
         with connected(self.uri) as client:
@@ -183,6 +253,12 @@ class Registry:
         if aliases and alias != CHAMPION:
             raise RecmillError(f'{self.name} has no alias "{alias}". {nearest(alias, aliases, "aliases")}')
         newest = self.newest()
+        if newest and alias == CHAMPION and newest.tags.get("gate") == "refused":
+            raise RecmillError(
+                f"{self.name} has no champion yet. Version {newest.number} was not promoted: "
+                f"{newest.tags.get('gate_reason')}. Train a better one, or use it anyway with recmill promote --force "
+                f"or --model models:/{self.name}/{newest.number}."
+            )
         fix = (
             f"Run recmill promote, or give --model models:/{self.name}/{newest.number}" if newest else "Run recmill run"
         )

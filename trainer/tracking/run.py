@@ -2,9 +2,11 @@
 
 import getpass
 import json
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,10 @@ from mlflow.exceptions import MlflowException
 from features.console import warn
 from features.errors import Stopped
 from features.locations import Location
+from features.redaction import redacted
 from features.settings import fingerprint
 from trainer.tracking.description import flattened
+from trainer.tracking.liveness import DIED, ERROR, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
 from trainer.tracking.outbox import Outbox, is_absence
 from trainer.tracking.registry import Registry, Version, connected
 
@@ -30,6 +34,7 @@ def tracked_run(registry: Registry, title: str, earlier: str | None = None, resu
     """It ends as failed if the block raises. To `resume` is to go on with the `earlier` run, if that never finished."""
     with connected(registry.uri) as client:
         run, status = Run(client, registry, title, earlier, resume), "FAILED"
+        threading.Thread(target=run.keep_alive, name="heartbeat", daemon=True).start()
         try:
             yield run
             status = "FINISHED"
@@ -37,6 +42,7 @@ def tracked_run(registry: Registry, title: str, earlier: str | None = None, resu
             status = "KILLED"
             raise
         finally:
+            run.ended.set()
             if status == "FINISHED" or not run.outbox.away:
                 run.outbox.post(lambda: client.set_terminated(run.id, status))
                 with suppress(Exception):  # the job's own outcome matters more
@@ -52,8 +58,8 @@ def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> 
         run = client.get_run(run_id)
         if run.info.status == "RUNNING":
             client.set_terminated(run_id, status)
-        if (run.info.status == "RUNNING" or status == "FAILED") and "recmill.error" not in run.data.tags:
-            client.set_tag(run_id, "recmill.error", cause[:4000])
+        if (run.info.status == "RUNNING" or status == "FAILED") and ERROR not in run.data.tags:
+            client.set_tag(run_id, ERROR, redacted(cause)[:4000])
 
 
 class Run:
@@ -61,6 +67,9 @@ class Run:
         self.client, self.registry, self.name, self.outbox = client, registry, registry.name, Outbox()
         self.id, self.experiment_id, self.resumed = earlier if resume else None, "", False
         self.unsent: list[list[Point]] = []
+        self.training_days: list[date] = []
+        """Those of the whole run, with any from before it was resumed. Known once the outbox has been drained."""
+        self.ended = threading.Event()
         self._params: dict[str, str] = {}
         try:
             self._open(title, earlier, resume)
@@ -74,6 +83,7 @@ class Run:
         client, registry, found = self.client, self.registry, None
         if experiment := client.get_experiment_by_name(self.name):
             self.experiment_id = experiment.experiment_id
+            end_dead_runs(client, self.name)
             if registry.chosen_artifacts and experiment.artifact_location != registry.artifacts:
                 warn(f"tracking.artifacts is not used: the experiment {self.name} keeps the place it began with.")
         else:
@@ -82,14 +92,32 @@ class Run:
         if earlier and resume:
             found = next(iter(client.search_runs([self.experiment_id], f"attributes.run_id = '{earlier}'")), None)
         if found and found.info.status != "FINISHED":
+            self._show_life(found.info.run_id)
             client.update_run(found.info.run_id, "RUNNING")
-            if "recmill.error" in found.data.tags:
-                client.delete_tag(found.info.run_id, "recmill.error")
+            if ERROR in found.data.tags:
+                client.delete_tag(found.info.run_id, ERROR)
             client.set_tag(found.info.run_id, "recmill.resumed", int(found.data.tags.get("recmill.resumed", 0)) + 1)
             self.id, self._params, self.resumed = earlier, found.data.params, True
         else:
-            end_run(registry, earlier, "KILLED", "It stopped without a word.")
-            self.id = client.create_run(self.experiment_id, tags={"mlflow.user": _user()}, run_name=title).info.run_id
+            end_run(registry, earlier, "KILLED", DIED)
+            tags = {"mlflow.user": _user()} | liveness_tags()
+            self.id = client.create_run(self.experiment_id, tags=tags, run_name=title).info.run_id
+
+    def keep_alive(self) -> None:
+        """Renews the run's heartbeat until it has ended."""
+        while not self.ended.wait(HEARTBEAT_SECONDS):
+            self.outbox.post(self._beat)
+
+    def _beat(self) -> None:
+        if self.ended.is_set():
+            return
+        self._show_life(str(self.id))
+        if self.client.get_run(self.id).data.tags.get(ERROR) == DIED:  # it was only out of touch
+            self.client.update_run(self.id, "RUNNING")
+            self.client.delete_tag(self.id, ERROR)
+
+    def _show_life(self, run_id: str) -> None:
+        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in liveness_tags().items()])
 
     def describe(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
         """MLflow lets no parameter change, so a resumed run has those that did in a tag."""
@@ -99,7 +127,8 @@ class Run:
             changed = {key: value for key, value in given.items() if self._params.get(key, value) != value}
             own = {**tags, **({"recmill.changed_on_resuming": json.dumps(changed)[:4000]} if changed else {})}
             new = [Param(key, value) for key, value in given.items() if key not in self._params]
-            self.client.log_batch(self.id, params=new, tags=[RunTag(key, str(value)) for key, value in own.items()])
+            run_tags = [RunTag(key, redacted(str(value))) for key, value in own.items()]
+            self.client.log_batch(self.id, params=new, tags=run_tags)
 
         self.outbox.post(send)
 
@@ -117,6 +146,7 @@ class Run:
                     before = self.registry.document(str(self.id), "partitions.json")
             first = min((entry["day"] for entry in uses["training"]), default="9")
             whole = uses | {"training": [e for e in before.get("training", []) if e["day"] < first] + uses["training"]}
+            self.training_days = [date.fromisoformat(str(entry["day"])) for entry in whole["training"]]
             for use, entries in ((use, entries) for use, entries in whole.items() if entries):
                 digest = fingerprint([entry | {"number": None} for entry in entries])
                 name = f"{self.name} {entries[0]['day']}..{entries[-1]['day']}"

@@ -3,10 +3,12 @@
 import os
 import socket
 import sys
-from pathlib import Path
 
 from features.console import say
 from features.errors import RecmillError
+from features.tracking_database import is_unused, sqlite_file
+from trainer.tracking.liveness import end_dead_runs
+from trainer.tracking.registry import connected
 
 # Its job runners, which recmill has no use for, would be nine more processes.
 SERVER_SETTINGS = {
@@ -21,8 +23,10 @@ def open_ui(uri: str, port: int) -> None:
     if uri.startswith(("http:", "https:", "databricks")):
         say(f"This pipeline's MLflow is a server of its own. Open {uri}")
         return
-    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists():
+    if (database := sqlite_file(uri)) and is_unused(database):
         raise RecmillError("There are no runs to show yet. Make one with recmill run.")
+    with connected(uri) as client:  # which also points a moved project's records at its own files
+        end_dead_runs(client)
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -33,6 +37,7 @@ def open_ui(uri: str, port: int) -> None:
     say(
         f"MLflow is starting. Stop it with Ctrl-C.\n  http://127.0.0.1:{port}/#/experiments?workflowType=machine_learning"
     )
-    arguments = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    arguments = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command = [sys.executable, "-P", "-m", "mlflow", "server", *arguments, "--uvicorn-opts", "--log-level warning"]
-    os.execve(sys.executable, command, SERVER_SETTINGS | dict(os.environ))
+    # The URI may hold a password, and any user of the machine can read a command line.
+    os.execve(sys.executable, command, SERVER_SETTINGS | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri})

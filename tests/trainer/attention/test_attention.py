@@ -60,7 +60,9 @@ def test_blocked_leaves_out_padding_and_masked_tiles(candidates, options, most):
     assert sum(sizes) < most * 4096**2 and max(sizes) <= 128 * 512
 
 
-@pytest.mark.parametrize(("what", "lines"), [("interpret", len(MASKS)), ("compile_for_sm_90", 6)])
+@pytest.mark.parametrize(
+    ("what", "lines"), [("interpret", len(MASKS) + 2), ("compile_for_sm_90", 6), ("compile_for_sm_86", 3)]
+)
 def test_triton_without_a_gpu(what, lines, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": str(int(what == "interpret")), "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.trainer.attention.without_a_gpu", what]

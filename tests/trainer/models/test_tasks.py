@@ -69,8 +69,9 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
         status, answer = call(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
         assert_scores_alike(pa.table({f"score_{name}": own for name, own in answer["tasks"].items()}), scored[:20])
-        # The user's history is looked up, once for all candidates.
-        context, candidates = {"user": 3, "noise": 0}, [{"item": item, "price": 1} for item in range(10)]
+        # The user's history is computed once for all candidates.
+        context = {"user": 3, "noise": 0, "seen_item": [4, 7], "seen_price": [0.5, -1]}
+        candidates = [{"item": item, "price": 1} for item in range(10)]
         answer = call(port, "/predict", {"context": context, "candidates": candidates})[1]
         direct = follower.current.scorer.predict([context | each for each in candidates])
         assert answer["tasks"]["again_if_clicked"] == pytest.approx(direct["score_again_if_clicked"].to_pylist(), 1e-5)

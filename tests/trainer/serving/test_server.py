@@ -124,7 +124,7 @@ def test_state_is_refreshed_without_a_new_model(own_market, champion, new_rows):
     assert commands.refresh(pipeline, Days()) == {"refreshed": False, "day": DAY4, "model": "models:/test/1"}
     with serving(own_market) as (port, service):
         tables, latest = service.follower.current.scorer.tables, call(port, "/predict", {"rows": timeless(new_rows)})
-        assert call(port, "/predict", body)[0] == 422
+        assert call(port, "/predict", {"rows": [new_rows[1] | {"ts": new_rows[1]["ts"] - 86_400}]})[0] == 422
 
         assert commands.refresh(pipeline, Days.parse(DAY3))["refreshed"] and service.follower.poll()
         answer = call(port, "/predict", body)[1]

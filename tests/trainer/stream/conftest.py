@@ -24,7 +24,4 @@ def daily(built, tmp_path_factory):
 
 @pytest.fixture
 def live(daily, broker, tmp_path):
-    project = Streamed.of(daily, tmp_path, broker)
-    for file in project.deltas():
-        file.unlink()
-    return project
+    return Streamed.of(daily, tmp_path, broker)

@@ -14,11 +14,17 @@ from tests.trainer.timelines.conftest import VARIANTS
 PLAYS = plays()
 HOLDOUT = with_their_events(PLAYS, 3 * ROWS)
 TOMORROW = MIDNIGHT + 4 * 86_400
+STRANGER = {"user": "a stranger", "volume": 0} | {key: [] for key in HOLDOUT[0] if key.startswith("seen_")}
 every_variant = pytest.mark.parametrize("name", VARIANTS)
 
 
 def scores(model, rows):
     return model.predict(rows)["score"].to_numpy()
+
+
+def without_loved(row):
+    """That timeline is daily, so the model can look it up. A request must bring `seen`."""
+    return {key: value for key, value in row.items() if not key.startswith("loved_")}
 
 
 def close(ours, theirs):
@@ -51,7 +57,7 @@ def test_a_next_item_model_learns_the_order_and_serves_what_it_judged(name, lear
         np.mean([own == [n] for own, n in zip(model.recommend(rows, 1)["items"].to_pylist(), following, strict=True)])
         > 0.6
     )
-    assert len(model.recommend([{"user": "a stranger", "volume": 0}], 10**6)["items"][0]) == TRACKS
+    assert len(model.recommend([STRANGER], 10**6)["items"][0]) == TRACKS
 
 
 @every_variant
@@ -84,10 +90,11 @@ def test_the_events_that_travel_with_a_model_are_those_of_the_store(name, learnt
     model = learnt(name)[1]
     rows = [PLAYS[0] | {"user": user, "item": "t3", "ts": TOMORROW + 5000} for user in (7, 30, "a stranger", None)]
     brought = [with_their_events([*PLAYS, row], len(PLAYS))[0] for row in rows]
+    with pytest.raises(RecmillError, match="refresh: event.*Bring seen_time, seen_item"):
+        model.predict(rows)
+    rows = list(map(without_loved, brought))
     close(scores(model, rows), scores(model, brought))
     close(scores(model, [rows[0] | {"ts": None}]), scores(model, [brought[0] | {"ts": TOMORROW}]))
-    with pytest.raises(RecmillError, match="would leak their future. Bring seen_time and seen_item"):
-        model.predict([rows[0] | {"ts": MIDNIGHT}])
 
 
 @pytest.mark.parametrize(

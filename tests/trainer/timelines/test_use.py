@@ -13,14 +13,14 @@ from tests.project import DAY3, DAY4
 from tests.serving import call
 from tests.trainer.retrieval.test_use import serving
 from tests.trainer.timelines.conftest import VARIANTS
-from tests.trainer.timelines.test_models import HOLDOUT, TOMORROW, close, scores
+from tests.trainer.timelines.test_models import HOLDOUT, STRANGER, TOMORROW, close, scores, without_loved
 from trainer.layers import transducers
 
 CANDIDATES = [{"item": f"t{n}", "genre": f"g{n % 4}", "tags": "a"} for n in range(TRACKS)]
 BRINGS = {key: own for key, own in HOLDOUT[50].items() if key not in CANDIDATES[0]}
 
 
-@pytest.mark.parametrize("context", [{"user": 20, "volume": 0.05}, BRINGS], ids=["stored", "brought"])
+@pytest.mark.parametrize("context", [without_loved(BRINGS), BRINGS], ids=["stored", "brought"])
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
 def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, context, learnt, library, monkeypatch):
     model, masks, real = learnt(name)[1], [], transducers.attention
@@ -40,7 +40,7 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, cont
 
 
 def test_one_retrieves_and_the_other_ranks(learnt, library):
-    (_, retriever), (_, ranker), user = learnt("hstu"), learnt("dlrm_hstu"), {"user": 20, "volume": 0.05, "tags": "a"}
+    (_, retriever), (_, ranker), user = learnt("hstu"), learnt("dlrm_hstu"), BRINGS | {"tags": "a"}
     items = retriever.recommend([user], 30)["items"][0].as_py()
     own = scores(ranker, [user | CANDIDATES[int(item[1:])] for item in items])
     with serving(library, "hstu", "dlrm_hstu") as port:
@@ -50,7 +50,7 @@ def test_one_retrieves_and_the_other_ranks(learnt, library):
 
 def test_shards_and_int8_give_the_same_scores(learnt, library, tmp_path):
     whole, rows = learnt("ultra")[1], HOLDOUT[:40]
-    stranger = [CANDIDATES[0] | {"user": "a stranger", "volume": 0}]
+    stranger = [CANDIDATES[0] | STRANGER]
     commands.export(library.load("name=ultra", *VARIANTS["ultra"], "export.precision=int8"), output=str(tmp_path / "m"))
     plain, sharded = (recmill.load_model(str(tmp_path / "m"), memory=own) for own in (None, [2, 1, 1]))
     for own in (rows, stranger):
@@ -63,10 +63,10 @@ def test_the_gate_refresh_and_scoring_days(listens, learnt):
     first, pipeline = listens.train(*settings, "tracking.report=true", end=DAY3), listens.load(*settings)
     assert commands.promote(pipeline)["promoted"] and listens.status(*settings)
     commands.refresh(pipeline, Days())
-    row = CANDIDATES[0] | {"user": 20, "volume": 0.05, "ts": TOMORROW}
+    row = CANDIDATES[0] | without_loved(BRINGS) | {"ts": TOMORROW}
     spans = [
         model.examples(pq.read_table(listens.write("row.parquet", {k: [own] for k, own in row.items()}))).timelines[
-            "seen"
+            "loved"
         ]
         for model in (model_of(listens, first, "test"), learnt("dlrm_hstu")[1])
     ]

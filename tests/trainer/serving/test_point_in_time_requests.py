@@ -1,0 +1,153 @@
+"""A request is scored with the point-in-time values that training gives such a row, or not at all."""
+
+import json
+import shutil
+import sys
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from recmill import RecmillError, commands
+from tests.pipelines import random_rows
+from tests.planted_tasks import model_of
+from tests.project import DAY3, MIDNIGHT, Project
+from tests.serving import call, in_a_thread
+from trainer.server.app import Service, make_app
+from trainer.server.follower import Follower
+from trainer.server.requests import score_request
+from trainer.serving.items import Items
+from trainer.serving.reranking import Reranker
+from trainer.serving.shortcut import Shortcut
+from trainer.serving_settings import ServeSpec
+from trainer.tracking.registry import connected
+
+DAY = 86_400
+PER_EVENT = {
+    "user": {"type": "id", "zch": {"size": 16}},
+    "item": {"type": "id", "zch": {"size": 64}},
+    "visits": {"type": "count", "by": "user", "normalizer": "log1p"},
+    "views": {"type": "count", "by": "item", "refresh": "event", "stub_type": True},
+    "fame": {"type": "expr", "expr": "views / 10"},
+    "price": {"type": "sum", "by": "user", "refresh": "event", "normalizer": "log1p"},  # named as its column is
+}
+LOG = [{name: row[name] for name in ("user", "item", "price", "ts", "clicked")} for row in random_rows(0, 300, 2)]
+NEXT_DAY = {"user": 1, "item": 2, "ts": MIDNIGHT + 2 * DAY + 3600}
+FRESH = {"views": 9, "feature:price": 4.5}
+
+
+@pytest.fixture(scope="module")
+def per_event(spark, built, tmp_path_factory):
+    """The project, its training's result and its model."""
+    project = Project(tmp_path_factory.mktemp("per_event"))
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    project.write("log.parquet", pa.Table.from_pylist(LOG))
+    project.configure(source={"path": "log.parquet", "time": "ts"}, features=PER_EVENT, train={"batch_size": 32}).fg()
+    result = project.train()
+    return project, result, model_of(project, result)
+
+
+def with_fresh_values(row):
+    earlier = [other for other in LOG if other["ts"] < row["ts"]]
+    views = sum(other["item"] == row["item"] for other in earlier)
+    spent = sum(other["price"] or 0 for other in earlier if other["user"] == row["user"])
+    return row | {
+        "views": None if row["item"] is None else views,
+        "feature:price": None if row["user"] is None else spent,
+    }
+
+
+def test_rows_that_bring_their_fresh_values_get_the_trainers_scores(per_event):
+    project, result, model = per_event
+    rows, expected = (
+        [with_fresh_values(row) for row in LOG if row["ts"] >= MIDNIGHT + DAY],
+        project.holdout_scores(result),
+    )
+    for form in (rows, pa.Table.from_pylist(rows)):
+        np.testing.assert_allclose(model.predict(form)["score"], expected["score"], rtol=0, atol=1e-5)
+
+
+def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monkeypatch):
+    project, _, model = per_event
+    refusal, pipeline = "refresh: event.*Bring views, feature:price", project.load()
+    for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY], pd.DataFrame([NEXT_DAY])):
+        with pytest.raises(RecmillError, match=refusal):
+            model.predict(rows)
+    with pytest.raises(RecmillError, match=refusal):
+        source = project.write("new.csv", "user,item\n1,2\n")
+        commands.predict(pipeline, str(source), str(project.folder / "scores.parquet"), "models:/test/1")
+    monkeypatch.setattr(sys, "path", list(sys.path))  # MLflow adds the model's code to it
+    with connected(pipeline.tracking_uri):
+        by_mlflow = mlflow.pyfunc.load_model("models:/test/1")
+    with pytest.raises(RecmillError, match=refusal):
+        by_mlflow.predict(pd.DataFrame([NEXT_DAY]))
+    assert len(by_mlflow.predict(pd.DataFrame([NEXT_DAY | FRESH]))) == 1
+
+
+def test_the_server_asks_for_event_features(per_event):
+    project, _, model = per_event
+    follower = Follower("models:/test/1", project.load().tracking_uri, None, 60)
+    with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+        for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
+            status, refusal = call(port, "/predict", {"rows": rows})
+            assert (status, refusal["row"], refusal["field"]) == (422, len(rows) - 1, "views")
+            assert "refresh: event" in refusal["detail"] and "null" not in refusal["detail"]
+        health = call(port, "/health")[1]
+        answer = call(port, "/predict", {"context": FRESH, "candidates": [NEXT_DAY]})[1]
+    assert (sorted(health["needs"]), health["accepts"]) == (["feature:price", "item", "user", "views"], ["visits"])
+    assert answer["scores"] == pytest.approx(model.predict([NEXT_DAY | FRESH])["score"].to_pylist(), abs=1e-6)
+
+
+def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_event):
+    with pytest.raises(RecmillError, match="ranker's views cannot be had for retrieved items"):
+        Reranker(per_event[2], Items(pa.table({"item": ["1", "2"]})), None)
+
+
+@pytest.fixture(scope="module")
+def last_day(market, champion):
+    """The raw rows of the day that the champion's state is of, and their scores from the values that Spark stored."""
+    rows = [row for row in random_rows(0, 800, 4) if 2 * DAY <= row["ts"] - MIDNIGHT < 3 * DAY]
+    stored = pq.read_table(market.folder / f"store/features/dt={DAY3}").sort_by("__row_id")
+    return rows, champion.predict_stored(stored)["score"].to_numpy()
+
+
+def by_every_way(model, rows):
+    """A request with a row that has no key takes the server's general way, so each row is also sent alone."""
+    shortcut, limits = Shortcut(model.inputs, model.maps), ServeSpec()
+
+    def served(some):
+        return score_request(model, shortcut, json.dumps({"rows": some}).encode(), limits)["click"]
+
+    return [model.predict(rows)["score"], served(rows), np.concatenate([served([row]) for row in rows])]
+
+
+def test_rows_of_the_states_own_day_are_scored_without_that_days_events(champion, last_day):
+    rows, expected = last_day
+    for scores in by_every_way(champion, rows[::8]):
+        np.testing.assert_allclose(scores, expected[::8], rtol=0, atol=1e-5)
+    with pytest.raises(RecmillError, match=f"times before {DAY3}.*would leak their future"):
+        champion.predict([rows[0] | {"ts": MIDNIGHT + 2 * DAY - 1}])
+
+
+def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion, last_day, monkeypatch):
+    rows = last_day[0][::16]
+    for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
+        monkeypatch.setattr("trainer.serving.past.time", lambda now=now: MIDNIGHT + now)
+        timeless = [row | {"ts": None} for row in rows]
+        # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
+        stamped = champion.examples(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
+        stamped.bags["hour"] = champion.examples(pa.Table.from_pylist(timeless)).bags["hour"]
+        for scores in by_every_way(champion, timeless):
+            np.testing.assert_allclose(scores, champion.score_columns(stamped)["score"], rtol=0, atol=1e-5)
+
+
+def test_the_servers_prepared_values_wait_for_the_end_of_the_states_day(per_event, monkeypatch):
+    model, row = per_event[2], {"user": 1, "item": 2} | FRESH
+    for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
+        monkeypatch.setattr("trainer.serving.past.time", lambda now=now: MIDNIGHT + now)
+        visits = sum(other["user"] == 1 and other["ts"] < MIDNIGHT + day * DAY for other in LOG)
+        for scores in by_every_way(model, [row]):
+            np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

@@ -1,0 +1,33 @@
+"""The stream reads an id as the feature job does."""
+
+import json
+from datetime import date
+
+from features.locations import Location
+from features.suppression import Suppression
+from tests.project import DAY1, MIDNIGHT, Project, key
+from trainer.stream.computing import Computer
+from trainer.stream.kafka import Message
+from trainer.stream.messages import Decoder
+from trainer.stream.redelivery import Delivered
+from trainer.stream.sides import Sides
+
+
+def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_path):
+    project = Project(tmp_path)
+    project.write("users.csv", "user,age\n101.0,3\n102.0,5\n")
+    source = {"path": "events/{dt}", "normalize_ids": "user", "joins": [{"path": "users.csv", "key": "user"}]}
+    features = project.sections["features"] | {"age": {"type": "raw"}}
+    pipeline = project.configure(source=source, features=features).load()
+    sides = Sides(pipeline.data, project.store, None, lambda read: read())
+    computer = Computer(pipeline, sides, {}, Suppression.read(Location.of(tmp_path / "store")), Delivered(None))
+
+    messages = [
+        Message(0, offset, MIDNIGHT * 1000, json.dumps({"user": user, "clicked": 1}).encode())
+        for offset, user in enumerate([101, "102.0", "1.23456E+17"])
+    ]
+    rejects = []
+    tables = Decoder("json", pipeline.data.source, computer.fields).decode(messages, rejects)
+    rows = computer.rows(tables, date.fromisoformat(DAY1), rejects).to_pydict()
+    assert (rows["user__key"], rows["age"]) == ([key(101), key(102)], [3, 5])
+    assert [(reject.offset, "rounded" in reject.reason) for reject in rejects] == [(2, True)]

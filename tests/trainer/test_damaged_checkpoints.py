@@ -1,0 +1,84 @@
+"""Every file of a checkpoint has a checksum, and checkpoints from before those still load."""
+
+import json
+import re
+
+import pytest
+import safetensors.torch
+import torch
+
+from features.locations import Location
+from recmill import RecmillError
+from tests.checkpoints import assert_same, checkpoint, records
+from tests.project import DAY2, DAY3
+from trainer.tensor_files import read_tensors, write_tensors
+
+
+def flip(path, place=-1):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.fixture(scope="module")
+def trained(built, tmp_path_factory):
+    project = built.copy_to(tmp_path_factory.mktemp("trained"))
+    project.train(end=DAY2), project.train(end=DAY3)
+    return project
+
+
+def test_no_flipped_bit_of_a_file_changes_what_is_read(tmp_path):
+    tensors = {"weight": torch.rand(2, 3), "keys": torch.arange(2), "step": torch.tensor(3.0), "met": torch.ones(0) > 0}
+    write_tensors(Location.of(tmp_path), "table", tensors)
+    assert_same(read_tensors(Location.of(tmp_path), "table"), tensors)
+    file = tmp_path / "table.safetensors"
+    for place in range(file.stat().st_size):
+        flip(file, place)
+        with pytest.raises(RecmillError, match="table.safetensors"):
+            read_tensors(Location.of(tmp_path), "table")
+        flip(file, place)
+
+
+def test_a_damaged_file_is_named_and_the_advice_works(trained, tmp_path):
+    project = trained.copy_to(tmp_path)
+    folder = project.folder / "store/checkpoints/test" / records(project)[-1]["folder"]
+    for name in ("dense", "optimizer", "table-user"):
+        flip(file := folder / f"{name}.safetensors")
+        with pytest.raises(RecmillError, match=rf"{file.name}: it is damaged.*Restore it.*that names {folder.name}"):
+            project.train()
+        flip(file)
+    flip(file)
+    (folder.parent / "_checkpoint-000002.json").unlink()
+    assert project.train()["version"] == 3
+
+
+def test_a_damaged_record_is_named(trained, tmp_path):
+    path = trained.copy_to(tmp_path).folder / "store/checkpoints/test/_checkpoint-000002.json"
+    flip(path, re.search(rb'"steps": \d', path.read_bytes()).end() - 1)
+    with pytest.raises(RecmillError, match="_checkpoint-000002.json is damaged .*checksum.* or delete it"):
+        trained.train(f"store={tmp_path}/store")
+
+
+def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
+    new, old = trained.copy_to(tmp_path / "new"), trained.copy_to(tmp_path / "old")
+    for path in old.folder.glob("store/checkpoints/test/*/*.safetensors"):
+        path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes())))
+    for path in old.folder.glob("store/checkpoints/test/_checkpoint-*.json"):
+        path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if "checksum" not in k}))
+    new.train(), old.train()
+    assert_same(checkpoint(old), checkpoint(new))
+
+
+def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
+    from features.suppression import Suppression
+    from trainer.forgetting.checkpoints import clean_checkpoints
+
+    project = trained.copy_to(tmp_path)
+    keys = checkpoint(project)["table-user/keys"]
+    first, second = (Suppression(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])
+    assert clean_checkpoints(project.store, first)
+    file = project.folder / "store/checkpoints/test" / records(project)[-1]["folder"] / "table-user.safetensors"
+    assert (read_tensors(Location.of(file.parent), file.stem)["keys"] != keys).sum() == 1
+    flip(file)
+    with pytest.raises(RecmillError, match="table-user.safetensors: it is damaged"):
+        clean_checkpoints(project.store, second)

@@ -1,0 +1,53 @@
+"""Without `embedding_l2`, the penalty is for each id of a batch and fades as the model trains."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from features.ragged import offsets_of
+from tests.project import DAY1, DAY2, Project
+from trainer.data.packed import Packed
+from trainer.embeddings.penalty import penalty_shares
+
+
+def test_a_bags_share_is_the_mean_of_one_over_each_ids_count_in_its_field():
+    rng = np.random.default_rng(0)
+    fields = [[rng.integers(ids, size=rng.integers(4)).tolist() for _ in range(40)] for ids in (3, 50)] + [[[]] * 40]
+    bags = [bag for field in fields for bag in field]
+    ids, offsets = np.array([each for bag in bags for each in bag]), offsets_of(np.array(list(map(len, bags))))
+    expected = []
+    for field in fields:
+        counts = Counter(each for bag in field for each in bag)
+        expected.append([sum(1 / counts[each] / len(bag) for each in bag) for bag in field])
+    found = penalty_shares(Packed(["a", "b", "c"], ids, offsets, None, np.empty((40, 0))))
+    np.testing.assert_allclose(found.T, expected, rtol=1e-6)
+
+
+def test_the_default_learns_a_weak_interaction_of_ids_with_many_events(project):
+    rng = np.random.default_rng(0)
+    for day, rows in ((DAY1, 60_000), (DAY2, 20_000)):
+        user, item = rng.integers(12, size=(2, rows))
+        chances = np.where(user % 2 == item % 2, 0.55, 0.45)
+        project.day(day, user=user, item=item, clicked=rng.random(rows) < chances)
+    features = {name: {"type": "id", "num_buckets": 12} for name in ("user", "item")}
+    project.configure(features=features, train={"batch_size": 512}).fg()
+    default, *fixed = (
+        project.train(*settings, restart=True)["metrics"]["auc"]
+        for settings in ([], ["train.embedding_l2=0"], ["train.embedding_l2=0.1"])
+    )
+    assert default > max(fixed) - 0.003
+    assert default > fixed[1] + 0.02
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [([], 0.01), (["train.embedding_l2=null"], 0.01), (["train.embedding_l2=0"], 0)]
+)
+def test_a_retrieval_model_has_a_fixed_penalty(tmp_path, given, expected):
+    project = Project(tmp_path).configure(
+        features={name: {"type": "id", "zch": {"size": 64}} for name in ("user", "item")},
+        model={"type": "dssm"},
+        catalogue={"item": "item"},
+        retrieval={"user": "user"},
+    )
+    assert project.load(*given).train.embedding_l2 == expected

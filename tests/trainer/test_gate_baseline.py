@@ -1,0 +1,184 @@
+"""A champion must clearly beat the trivial baseline, on enough rows."""
+
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from scipy.special import expit, logit, softmax
+from sklearn.metrics import log_loss, mean_squared_error
+
+from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
+from features.errors import RecmillError
+from recmill import commands
+from tests.project import DAY2, DAY4, MIDNIGHT, nth
+from tests.shop_days import shuffled_labels, spoil
+from trainer.gate.baseline import ConstantBaselines
+from trainer.gate.rules import objections, weak_tasks
+from trainer.gate_settings import PromoteSpec
+from trainer.task_settings import Loss
+from trainer.tasks import Task, Tasks
+from trainer.tracking.registry import Registry
+
+ROWS = 10_000
+
+
+def clicks(rate, rows=ROWS, seed=0):
+    """Labels, and their true logits, which have an AUC of 0.76."""
+    rng = np.random.default_rng(seed)
+    labels = np.arange(rows) < rate * rows
+    return labels, logit(rate) + rng.normal(size=rows) + labels - 0.5
+
+
+def judged(labels, logits, loss=None, **rules):
+    task = Task(name="click", label="click", loss=Loss.parse(loss or {}))
+    figures = figures_for([task], {"click": labels}, {"click": logits})
+    return "; ".join(objections(PromoteSpec.parse(rules), figures, None))
+
+
+@pytest.mark.parametrize("name", SIMULATIONS)
+def test_a_model_without_skill_hardly_ever_passes_and_a_good_one_nearly_always(name):
+    simulation, rows = SIMULATIONS[name], 5_000 if name.startswith("1%") else 1_000
+    assert pass_rate(simulation, rows, skilled=False, trials=200) <= 0.01
+    assert pass_rate(simulation, rows, skilled=True, trials=50) >= 0.95
+
+
+def test_a_model_that_ranks_well_is_refused_if_its_log_loss_is_over_a_constants():
+    labels, logits = clicks(0.008)
+    assert not judged(labels, logits)
+    assert log_loss(labels, expit(logits + 2.7)) > 2 * log_loss(labels, np.full(ROWS, 0.008))
+    assert "does not beat a constant score: log loss" in judged(labels, logits + 2.7)
+
+
+@pytest.mark.parametrize("loss", [{"type": "focal"}, {"type": "focal", "alpha": 0.9}, {"label_smoothing": 0.3}])
+def test_a_loss_that_is_uncalibrated_by_design_is_held_against_its_own_best_constant(loss):
+    labels, true_logits = clicks(0.02, 2_000)
+    chances, grid = expit(true_logits)[:, None], np.linspace(0.005, 0.995, 199)
+    if "type" in loss:
+        alpha = loss.get("alpha", 0.5)
+        if_1, if_0 = -alpha * (1 - grid) ** 2 * np.log(grid), -(1 - alpha) * grid**2 * np.log1p(-grid)
+    else:
+        if_1, if_0 = (-target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (0.85, 0.15))
+    best_logits = logit(grid[(chances * if_1 + (1 - chances) * if_0).argmin(1)])
+    assert "constant" in judged(labels, best_logits)  # by plain log loss
+    assert not judged(labels, best_logits, loss)
+    assert "constant" in judged(labels, best_logits + 1, loss)
+
+
+def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches():
+    rng = np.random.default_rng(0)
+    tasks = [
+        Task(name="click", label="click", loss=Loss(type="jrc", session="user")),
+        Task(name="stars", label="stars", loss=Loss(type="softmax_cross_entropy", classes=3), sample_weight="trust"),
+        Task(name="watch", label="watch", loss=Loss(type="l2"), space="click"),
+    ]
+    click, stars, watch = rng.integers(2, size=500), rng.integers(3, size=500), rng.normal(1000, 2, 500)
+    weight, trust = rng.random(500), rng.random(500)
+    rows = pa.table({"click": 1.0 * click, "stars": 1.0 * stars, "watch": watch, "weight": weight, "trust": trust})
+    logits = {"click": rng.normal(size=500), "stars": rng.normal(size=(500, 3)), "watch": rng.normal(1000, 1, 500)}
+    baselines = ConstantBaselines(Tasks(tasks), "weight")
+    for part in (slice(0, 7), slice(7, 500)):
+        baselines.add(rows[part], {name: values[part] for name, values in logits.items()})
+
+    def class_losses(labels, chances, weights):
+        constant = np.tile(np.bincount(labels, weights) / weights.sum(), (len(labels), 1))
+        return [log_loss(labels, each, sample_weight=weights) for each in (chances, constant)]
+
+    mean = np.full(500, np.average(watch, weights=weight * click))
+    expected = {
+        "click": class_losses(click, expit(logits["click"]), weight),
+        "stars": class_losses(stars, softmax(logits["stars"], axis=1), weight * trust),
+        "watch": [mean_squared_error(watch, each, sample_weight=weight * click) for each in (logits["watch"], mean)],
+    }
+    found = baselines.result()
+    for name, losses in expected.items():
+        assert [found[name].loss, found[name].constant_loss] == pytest.approx(losses, rel=1e-5)
+    assert found["watch"].rows == click.sum()
+
+
+def test_rows_without_a_label_do_not_count_as_enough():
+    labels, logits = clicks(0.5)
+    assert "it has 50 rows" in judged(np.where(np.arange(ROWS) % 200, np.nan, labels), logits)
+
+
+@pytest.mark.parametrize(
+    ("rate", "shift", "scale", "weight", "refused", "warned"),
+    [
+        (0.05, 0, 1, 1, False, False),
+        (0.05, -3, 0, 1, False, True),  # no skill
+        (0.05, 3, 1, 1, True, True),
+        (0.05, 3, 1, 0, False, False),  # not trained
+        (0.0005, 4, 1, 1, False, True),  # five positives
+    ],
+)
+def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
+    rate, shift, scale, weight, refused, warned
+):
+    (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
+    tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
+    logits = {"click": click_logits, "buy": scale * buy_logits + shift}
+    figures = figures_for(tasks, {"click": click, "buy": buy}, logits)
+    assert ["task buy is far worse" in each for each in objections(PromoteSpec(), figures, None)] == [True] * refused
+    assert bool(weak_tasks(figures)) == warned
+
+
+@pytest.mark.parametrize(("rate", "refused"), [(0.001, False), (0.05, True)])
+def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused):
+    (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
+    champion, challenger = (
+        figures_for(
+            Tasks.binary("click", "buy").all, {"click": click, "buy": buy}, {"click": click_logits, "buy": logits}
+        )
+        for logits in (buy_logits, buy_logits - 0.2 * buy)
+    )
+    assert champion.metrics["auc/buy"] - challenger.metrics["auc/buy"] > 0.02
+    assert bool(objections(PromoteSpec(), challenger, champion)) == refused
+
+
+@pytest.mark.parametrize("rules", [{"chance_margin": None}, {"min_auc": 0}])
+def test_the_baseline_can_be_waived(rules):
+    labels, logits = clicks(0.008)
+    assert not judged(labels, logits + 2.7, **rules)
+
+
+def test_a_first_model_of_random_labels_is_refused_and_predict_says_why(shop):
+    spoil(shop, DAY2, shuffled_labels), shop.fg(day=DAY2), shop.train(end=DAY2)
+    verdict = commands.promote(shop.load())
+    assert (verdict["promoted"], verdict["champion"]) == (False, None)
+    assert "does not clearly beat chance" in verdict["reason"] and "has no champion" in verdict["alert"]
+    registry = Registry(shop.load())
+    assert registry.document(registry.newest().run_id, "gate.json")["baseline"]["click"]["rows"] == 1503
+    with pytest.raises(RecmillError, match="no champion yet.*does not clearly beat chance.*--force"):
+        commands.predict(shop.load(), str(shop.folder / f"events/{DAY4}"), str(shop.folder / "scores.parquet"))
+    assert commands.promote(shop.load(), force=True)["champion"] == 1
+
+
+def test_a_good_model_is_refused_on_30_rows(shop):
+    assert shop.train("train.holdout=0.5%")["eval_rows"] == 30
+    assert "it has 30 rows to be judged on, under promote.min_rows (100)" in commands.promote(shop.load())["reason"]
+
+
+def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must_beat_it(project, built):
+    """Item 0 leads all time, and item 1 the last week. Item 2 leads only on the last day, which is held out."""
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    days = {0: [0] * 400 + [2], 9: [1] * 60 + [0] * 20, 10: [1] * 50 + [0] * 10, 11: [2] * 500 + [0] * 400 + [1] * 100}
+    for number, items in days.items():
+        rows = len(items)
+        users, times = 1000 * number + np.arange(rows), [MIDNIGHT + number * 86_400] * rows
+        project.day(nth(number), ts=times, user=users, item=items, clicked=[1] * rows)
+    project.configure(
+        source={"path": "events/{dt}", "time": "ts"},
+        features={"user": {"type": "id", "hash_bucket_size": 8}, "item": {"type": "id", "zch": {"size": 16}}},
+        catalogue={"item": "item"},
+        retrieval={"features": ["user"], "k": 1},
+        model={"type": "dssm", "embedding_dim": 4},
+        train={"batch_size": 32},
+    )
+    for number in days:
+        project.fg(day=nth(number))
+    result = project.train()
+    assert result["metrics"]["popular_recall_at_1"] == pytest.approx(0.4)
+    assert project.evaluate(day=nth(10))["metrics"]["popular_recall_at_1"] == pytest.approx(50 / 60)
+    assert 0 < result["metrics"]["recall_at_1"] <= 0.4
+    verdict = commands.promote(project.load())
+    assert not verdict["promoted"] and "does not clearly beat recommending the most popular" in verdict["reason"]

@@ -1,0 +1,36 @@
+"""Nothing that may be a password reaches MLflow's records or a run's documents."""
+
+import shutil
+
+import yaml
+
+from features.redaction import HIDDEN, without_secrets
+from tests.pipelines import OPERATOR
+from tests.project import DAY1
+
+
+def test_a_run_holds_no_secret_of_the_pipeline_file(project, built):
+    shutil.copy(built.folder / "mlflow.db", project.folder)
+    project.write("operators.py", OPERATOR.replace("self, share", "self, share, login"))
+    project.day(DAY1, user=list(range(8)) * 20, price=[1.5] * 160)
+    operator = {"operator": "operators.py:Discount", "options": {"share": 0.5, "login": "sesame"}}
+    cheaper = {"type": "python", "input": "price", "input_types": ["number"]} | operator
+    airflow = {
+        "train": {"command": "sshpass -p sesame ssh gpu1 recmill", "arguments": ["--set", "x=sesame"]},
+        "bin": "/opt/TOKEN=sesame/bin",
+    }
+    features = project.sections["features"] | {"cheaper": cheaper}
+    project.configure(features=features, airflow=airflow, train={"holdout": "0d", "batch_size": 32}).fg()
+    result = project.train()
+
+    (documents,) = project.folder.glob(f"mlartifacts/*/{result['run_id']}/artifacts")
+    files = [*project.folder.glob("mlflow.db*"), *(path for path in documents.rglob("*") if path.is_file())]
+    assert [path.name for path in files if b"sesame" in path.read_bytes()] == []
+    logged = yaml.safe_load((documents / "pipeline_file.yaml").read_text())
+    assert (logged["airflow"]["train"]["command"], logged["labels"]) == (HIDDEN, project.sections["labels"])
+
+
+def test_a_name_tells_a_secret_only_where_it_is_a_setting():
+    features = {"token": {"type": "id", "input": "token"}, "env": {"type": "tokenize", "tokenizer": "words.json"}}
+    settings = {"features": features, "model": {"type": "mine.py:Mine", "api_key": "sesame", "width": 8}}
+    assert without_secrets(settings) == settings | {"model": settings["model"] | {"api_key": HIDDEN}}

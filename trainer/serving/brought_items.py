@@ -1,0 +1,40 @@
+"""The items in the histories that users' rows bring. They are newer than the seen items that an export holds."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from features.operators.base import SequenceSpec
+from features.operators.history import HistoryFeature
+from features.ragged import Ragged
+from features.values import Column, belonging_to, decoded
+from trainer.serving.inputs import Columns, Inputs
+
+
+def brought_items(
+    inputs: Inputs, columns: Columns, item_column: str, user_columns: Collection[str]
+) -> Iterator[Ragged]:
+    """Each row's item ids, for every history of its user's items that `columns` has.
+
+    That is a history or a timeline that is kept by user, or a `sequence` of ids in the items' table. All of its steps
+    count, also those past the `length` that the model reads.
+    """
+    features = inputs.features
+    item_features = {
+        name for name, feature in features.features.items() if feature.type == "id" and feature.input == [item_column]
+    }
+    item_tables = set(map(features.table_of, item_features))
+    for name, feature in features.features.items():
+        if isinstance(feature, HistoryFeature) and feature.input:
+            of_items = feature.input == [item_column] or features.input_feeder(name) in item_features
+            of_user = features.scoring_inputs(names=[name]).keys() >= set(user_columns)
+            column = inputs.past_columns[name] if of_items and of_user else None
+        elif feature.type == "id" and feature.sequence and features.table_of(name) in item_tables:
+            column = feature.input[0]
+        else:
+            continue
+        if column is not None and column in columns:
+            steps = (feature.sequence or SequenceSpec()).steps(Column(column, decoded(columns[column])))
+            with belonging_to(steps.parents, len(steps)):
+                ids = feature.compute([Column(column, steps.values)]).ids(feature.separator)
+            yield Ragged(ids.values, np.diff(ids.offsets[steps.offsets]), True)

@@ -42,11 +42,14 @@ def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
     environment.require_own("features")
     from features.evaluation import Evaluation
     from features.feature_set import FeatureSet
+    from features.id_columns import id_columns, require_usable_ids
     from features.reading import pick_columns
     from features.tables import as_table
 
     feature_set = FeatureSet.parse({"features": features})
-    return Evaluation(feature_set, pick_columns(as_table(table), feature_set.inputs())).stored()
+    rows = pick_columns(as_table(table), feature_set.inputs())
+    require_usable_ids(rows, id_columns(feature_set))
+    return Evaluation(feature_set, rows).stored()
 
 
 def load_model(

@@ -21,6 +21,7 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     with ExitStack() as stack:
         sample = Sample(pipeline, stack, verbose)
         features, others = sample.compute()
+        days = sample.days()
     data, rows = pipeline.data, len(features)
     known = {name: own[name] for own in (features, others) for name in own.column_names}
     known |= dict.fromkeys(data.outcomes, pa.nulls(rows, pa.float64()))
@@ -79,5 +80,7 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     console.print(table)
     for text in warnings:
         warn(text)
+    if days:
+        say(str(days))
     say("; ".join([f"{pipeline.path.name} works on {counted(rows, 'row')} of {sample.origin}", *shares]) + ".")
-    return {"rows": rows, "features": report, "warnings": warnings}
+    return {"rows": rows, "features": report, "warnings": warnings, "days": days and days.as_json()}

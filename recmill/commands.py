@@ -85,11 +85,8 @@ def train(
     from trainer.loop import job
     from trainer.loop.beginning import Beginning
 
-    vets = scheduled or (vetted and "quality" in pipeline.content), scheduled or vetted
-    beginning, quietly = (
-        Beginning(restart, rewind, init_from, fresh_optimizer, scheduled, *vets),
-        environment.is_silenced(),
-    )
+    beginning = Beginning(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
+    quietly = environment.is_silenced()
 
     def rank_from(beginning: Beginning, rendezvous: Any = None, crew: Any = None) -> dict[str, Any]:
         from trainer.loop.job import train
@@ -161,6 +158,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
     from features.errors import RecmillError
     from features.source import days_spelt_out
+    from features.times import Days
 
     try:
         days = days_spelt_out([each for given in exclude for each in given.split(",")])
@@ -169,7 +167,9 @@ def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] =
     environment.require_scoring()
     from trainer.gate import champions
 
-    return champions.rollback(pipeline, to, sorted(set(days)))
+    result = champions.rollback(pipeline, to, sorted(set(days)))
+    refresh(pipeline, Days(), scheduled=True)
+    return result
 
 
 def run(
@@ -187,15 +187,18 @@ def run(
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything(pipeline.train.on_ray)
+    from features.times import Days
+    from recmill.day_checks import check_new_days
     from trainer.loop.job import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
-    built = fg(pipeline, days, rebuild, refit, master, verbose)
-    if "quality" in pipeline.content:
-        from recmill.day_checks import check_new_days
-
-        check_new_days(pipeline, built["days"])
-    trained, verdict = train(pipeline, days, restart, nproc=nproc, vetted=True), promote(pipeline)
+    check_new_days(pipeline, fg(pipeline, days, rebuild, refit, master, verbose, mend=True)["days"])
+    scheduled = bool(days.start) and days.start == days.end  # a day at a time, of which the first is all holdout
+    trained = train(pipeline, days, restart, nproc=nproc, scheduled=scheduled, vetted=True)
+    verdict = promote(pipeline, scheduled=scheduled)
+    if verdict["champion"] and not verdict["promoted"]:
+        alerts = verdict["alert"], refresh(pipeline, Days(), scheduled=True).get("alert")
+        verdict["alert"] = " ".join(filter(None, alerts)) or None
     return trained | {name: verdict[name] for name in ("promoted", "champion", "held", "alert")}
 
 
@@ -214,11 +217,11 @@ def export(
     return export_checkpoint(pipeline, (streamed_origin if streamed else Origin.named)(pipeline, checkpoint), output)
 
 
-def refresh(pipeline: Pipeline, days: Days, model: str | None = None) -> dict[str, Any]:
+def refresh(pipeline: Pipeline, days: Days, model: str | None = None, scheduled: bool = False) -> dict[str, Any]:
     environment.require_scoring()
     from trainer.export.state import refresh_model
 
-    return refresh_model(pipeline, days, model)
+    return refresh_model(pipeline, days, model, scheduled)
 
 
 def predict(

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
-from features.console import counted
+from features.console import PlainConsole, counted
 from features.errors import RecmillError
 from features.times import Days
 from recmill import commands, environment
@@ -51,7 +49,7 @@ def _uri(pipeline: Pipeline, which: str | None) -> str:
 
 
 def show_comparison(result: Mapping[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = PlainConsole()
     console.print(f"A is {result['a']}, and B is {result['b']}.")
     figures = [">A", ">B", ">B - A", ">95% interval", "better"]
     lines = [[name, *_cells(name, own)] for name, own in result["metrics"].items()]

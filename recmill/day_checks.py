@@ -10,7 +10,7 @@ import spark_jobs
 from features.console import say
 from features.errors import RecmillError
 from features.pipeline import DataPipeline
-from features.quality import judge_quality
+from features.quality import judge_history, judge_quality
 from features.readiness import missing_parts
 from features.reading.listing import NoFiles, list_files, matching_files
 from features.source import TableSpec
@@ -83,10 +83,14 @@ def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
 
 
 def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
-    """Those after the last that was learnt, the oldest first. A first model takes all but the newest as they are."""
-    newest = CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name).newest()
-    if days := [day for day in built if day > str(newest.map_day)] if newest else built[-1:]:
-        check_quality(pipeline, Days.parse(start=days[0], end=days[-1]))
+    """The days that were just built and are yet to be learnt. Before there is a model, they are all history."""
+    data, store = pipeline.data, Store(pipeline.data.store)
+    days = list(map(date.fromisoformat, built))
+    if newest := CheckpointRecords.of(store, data.name).newest():
+        if days := [day for day in days if day > newest.map_day]:
+            check_quality(pipeline, Days(days[0], days[-1]))
+    elif days:  # training judges the others
+        judge_history(days[-1:], store.manifests(), pipeline.quality, data, Verdicts.on(store, data))
 
 
 def accept(data: DataPipeline, days: Days) -> dict[str, Any]:

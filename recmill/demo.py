@@ -11,11 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from features.auc import auc
-from features.console import say
+from features.console import PlainConsole, say
 from features.errors import RecmillError
 from features.store import Store
 from features.store.manifest import Manifest
@@ -56,7 +55,7 @@ def run_demo(
     manifests = list(Store(pipeline.data.store).manifests().values())
     result |= {"rows": sum(m.rows for m in manifests), "best_auc": auc(clicked, chance), "pipeline": str(path)}
 
-    out = Console(highlight=False, markup=False, soft_wrap=True)
+    out = PlainConsole(soft_wrap=True)
     out.print(f"\nA simulated shop: {result['rows']:,} impressions over {len(manifests)} days.\n", style="bold")
     out.print(_occupancy(manifests))
     reached = auc(clicked, scored["score"].to_numpy())

@@ -35,7 +35,8 @@ def forget(
     from spark_jobs.session import configured, launched_session
     from trainer.forgetting.checkpoints import clean_checkpoints
 
-    ids = read_ids(ids_file, [Reach.of(data, feature, list(store.manifests().values())).column, feature])
+    column = Reach.of(data, feature, list(store.manifests().values())).column
+    ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
     with nullcontext() if dry_run else claimed(store.root, "forget") as claim:
         say(f"Looking for {counted(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, configured(spark, data.source.timezone):

@@ -11,11 +11,13 @@ from features.errors import RecmillError
 from features.locations import Location
 from features.store import Store, leftovers
 from features.store.claim import Claim, claimed
+from features.store.ownership import require_own_store
 from features.store.retention import after_retention
 from features.store.staleness import days_to_refresh
 from features.times import Days, describe_days
+from features.tracking_database import is_unused, sqlite_file
 from recmill import environment
-from trainer.loop.checkpoint_records import CheckpointRecords, newest_checkpoints
+from trainer.loop.checkpoint_records import CheckpointRecords, model_names, newest_checkpoints
 from trainer.settings import Pipeline
 
 
@@ -23,21 +25,45 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]
     store = Store(pipeline.data.store)
     if pipeline.data.lender:
         return _own_leftovers(pipeline, store, dry_run)
+    require_own_store(pipeline.data, store.manifests())
     with nullcontext() if dry_run else claimed(store.root, "gc") as claim:
-        versions = _expired_versions(pipeline, dry_run)  # first, as that may let checkpoints go
-        return _collect(pipeline, store, claim) | {"expired_versions": versions}
+        in_mlflow = _clean_mlflow(pipeline, dry_run)  # first, as that may let checkpoints go
+        return _collect(pipeline, store, claim) | in_mlflow
 
 
 def _own_leftovers(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str, Any]:
     """With `features_from`, the days are another pipeline's to look after."""
-    versions, entries = _expired_versions(pipeline, dry_run), _surplus_checkpoints(pipeline, store, dry_run)
+    in_mlflow, entries = _clean_mlflow(pipeline, dry_run), _surplus_checkpoints(pipeline, store, dry_run)
     sizes = [own.size or 0 for entry in entries for own in leftovers.files_of(entry)]
     for entry in entries if not dry_run else ():
         entry.remove()
     verb = "Would remove" if dry_run else "Removed"
     say(f"{verb} {counted(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.lender} to remove.")
     nothing: dict[str, Any] = {"expired_days": [], "expired_maps": [], "kept_for": {}}
-    return {"files": len(sizes), "bytes": sum(sizes), "expired_versions": versions, **nothing}
+    return {"files": len(sizes), "bytes": sum(sizes), **in_mlflow, **nothing}
+
+
+def _clean_mlflow(pipeline: Pipeline, dry_run: bool) -> dict[str, Any]:
+    versions = _expired_versions(pipeline, dry_run)
+    return {"expired_versions": versions, "unregistered_models": _unregistered_models(pipeline, dry_run)}
+
+
+def _unregistered_models(pipeline: Pipeline, dry_run: bool) -> list[str]:
+    """What killed jobs left in MLflow. Its absence does not stop the rest of gc."""
+    if not environment.can_score():
+        return []
+    try:
+        if (database := sqlite_file(pipeline.tracking_uri)) and is_unused(database):
+            return []
+        from trainer.gate.expiry import remove_unregistered
+
+        models = remove_unregistered(pipeline, dry_run)
+    except RecmillError as error:
+        warn(f"{error} So what killed jobs left in MLflow stays.")
+        return []
+    if models:
+        say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(models), 'logged model')} that no version has.")
+    return models
 
 
 def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
@@ -55,28 +81,40 @@ def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
 def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> list[Location]:
     """MLflow is asked first, as an alias may have been moved there."""
     records, keep = CheckpointRecords.of(store, pipeline.data.name), pipeline.data.retention.checkpoints
-    pinned = records.pinned()
+    pinned: set[str] | None = None  # then the store's own pins count
     if records.surplus(pipeline.train, keep, set()) and environment.can_score():
         from trainer.gate.champions import wanted_checkpoints
+        from trainer.tracking.registry import Registry
 
         try:
-            pinned = wanted_checkpoints(pipeline)
+            # An MLflow that knows of no version, such as a database that is on another machine, frees no checkpoint.
+            if Registry(pipeline).newest():
+                pinned = wanted_checkpoints(pipeline)
         except RecmillError as error:
             warn(f"{error} So every checkpoint stays.")
             return []
-        if not dry_run:
+        if pinned is not None and not dry_run:
             records.pin(pinned)
     return records.surplus(pipeline.train, keep, pinned)
+
+
+def _require_visible_checkpoints(store: Store, name: str) -> None:
+    """A model whose checkpoints are not seen would lose the days that it has yet to train on."""
+    root = store.root / "checkpoints"
+    for folder in (root, *(root / model for model in model_names(store, name))):
+        folder.require_working_listing()
 
 
 def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
     """Without a claim it only reports."""
     rules, before = pipeline.data.retention, store.manifests()
-    needs = {name: record.needs(before) for name, record in newest_checkpoints(store).items()}
+    if claim and (rules.days or rules.map_days):
+        _require_visible_checkpoints(store, pipeline.data.name)
+    needs = {name: record.needs(before) for name, record in newest_checkpoints(store, pipeline.data.name).items()}
     to_mend = days_to_refresh(before, Days())
     changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
-    paths = leftovers.unneeded(store, after.values())
+    paths = leftovers.unneeded(store, before, changed)
     entries = [("checkpoints", own) for own in _surplus_checkpoints(pipeline, store, not claim)]
     entries += [
         ("scores", own) for own in leftovers.staged_scores(store.root / "scores") if leftovers.is_abandoned(own)

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.errors import RecmillError, quoted
+from features.id_columns import IdColumn
 from features.reading import Reader, match_column
 from features.reading.listing import InputFile, Split, list_files
 from features.reading.text import TextFile
@@ -13,9 +14,14 @@ from features.source import FileLayout
 from features.values import Column
 
 
-def read_ids(path: str, names: list[str]) -> pa.Array:
-    """Distinct texts: one on each line, or else in the column that has one of the `names`."""
-    found = [own for file in list_files(path, "--ids") for own in _ids_in(file, names)]
+def read_ids(path: str, names: list[str], normalized: bool = False) -> pa.Array:
+    """Distinct texts: one on each line, or else in the column that has one of the `names`.
+
+    For a column that is `normalized`, both as they are spelt and normalized, as older days may have either.
+    """
+    found = [ids for file in list_files(path, "--ids") for ids in _ids_in(file, names)]
+    if normalized:
+        found += list(map(IdColumn().canonical, found))
     if not len(ids := pc.unique(pa.concat_arrays([pa.array([], pa.string()), *found]).drop_null())):
         raise RecmillError(f"--ids: {path} has no ids.")
     return ids

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,11 @@ from features.errors import RecmillError, quoted
 from features.reading import Reader, require_column
 from features.reading.delimited import headerless
 from features.reading.listing import InputFile, Split, list_files
-from features.source import FileLayout
+from features.source import FileLayout, SourceSpec
 from features.sql import sql_name
 from features.times import event_times
 from features.values import Column
+from recmill.day_range import days_of_folders, days_of_times
 from recmill.profile import Profile
 
 SAMPLE_ROWS = 100_000
@@ -27,15 +30,30 @@ _LABELS = ("label", "target", "^y$", "click", "rating", "like", "convert|convers
 _OUTCOMES = "|".join([*_LABELS, "view|follow|comment|forward|share|hate|enter|cart"])
 _TIMES_ALONE = r"(event_|created_)?(ts|time|timestamp|date|datetime|at)"
 _TIMES = r"(^|_)(ts|time|timestamp|date|datetime|dt|day|at|when)(_|$)"
+_DIGIT_TIMES = f"{_TIMES}|(^|_)hour(_|$)"
 
 
-def draft_pipeline(data: str, output: Path, label_name: str | None, time_name: str | None) -> dict[str, Any]:
+def draft_pipeline(
+    data: str,
+    output: Path,
+    label_name: str | None,
+    time_name: str | None,
+    time_format: str | None = None,
+    encoding: str = "utf-8",
+) -> dict[str, Any]:
+    if time_format and not time_name:
+        raise RecmillError("--time-format needs --time, to name the column.")
     if output.exists():
         raise RecmillError(f"{output} exists already. Name another file with --output.")
     files = list_files(data, "FILE")
-    table, layout = _sample(files[-1])
-    profiles = {name: Profile.of(Column.of(table, name)) for name in table.column_names}
-    time = _choose_time(table, profiles, time_name)
+    stated = SourceSpec.parse({"path": data, "encoding": encoding, "time_format": time_format})
+    with _settings_as_options():
+        table, layout = _sample(files[-1], stated.encoding)
+        profiles = {name: Profile.of(Column.of(table, name)) for name in table.column_names}
+        time = _choose_time(table, profiles, time_name, time_format, dated=bool(files[-1].day))
+    days = days_of_folders(files)
+    if time and not days:
+        days = days_of_times(files, layout, table.column_names, time.name, "UTC", time_format)
     label = _choose_label(profiles, label_name, time)
     expression, labels = _label_expression(label)
 
@@ -49,6 +67,8 @@ def draft_pipeline(data: str, output: Path, label_name: str | None, time_name: s
         "source:",
         f"  path: {_plain(path)}",
     ]
+    if stated.encoding != "utf-8":
+        lines.append(f"  encoding: {stated.encoding}")
     if layout.columns:
         lines += [
             f"  delimiter: {json.dumps(layout.delimiter)}",
@@ -61,6 +81,8 @@ def draft_pipeline(data: str, output: Path, label_name: str | None, time_name: s
         if dated
         else ["  # No column looks like a time, so give the rows a day with --date."]
     )
+    if time_format:
+        lines.append(f"  time_format: {_plain(time_format)}")
     if required := [f"{sql_name(each.name)} is not null" for each in (label, time) if each and each.missing]:
         lines.append(f"  where: {_plain(' and '.join(required))}")
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
@@ -103,21 +125,34 @@ def draft_pipeline(data: str, output: Path, label_name: str | None, time_name: s
         f"  holdout: {holdout}    # the newest rows; or days (7d), or hours (2h)",
     ]
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text("\n".join(lines) + "\n")
+    output.write_text("\n".join(lines) + "\n", encoding="utf-8")
     command = f"recmill run {shlex.quote(str(output))}" + ("" if dated else " --date 2025-01-01")
+    if days:
+        say(str(days))
     say(f"Wrote {output}: label {expression}, {counted(len(chosen), 'feature')}. Read it through, and then:")
     say(f"  recmill check {shlex.quote(str(output))}\n  {command}")
     return {
         "pipeline": str(output),
         "label": label.name,
         "time": time and time.name,
+        "days": days and days.as_json(),
         "features": [name for name, _ in chosen],
     }
 
 
-def _sample(file: InputFile) -> tuple[pa.Table, FileLayout]:
-    reader = Reader(file, FileLayout(), ())
-    if reader.format == "csv" and (layout := headerless(file)):
+@contextmanager
+def _settings_as_options() -> Iterator[None]:
+    """There is no pipeline file yet, in which to follow an error's advice."""
+    try:
+        yield
+    except RecmillError as error:
+        text = re.sub(r"`encoding: ([\w-]+)`", r"--encoding \1", str(error)).replace("`encoding`", "--encoding")
+        raise RecmillError(text.replace("source.time_format", "--time-format")) from None
+
+
+def _sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
+    reader = Reader(file, FileLayout(encoding=encoding), ())
+    if reader.format == "csv" and (layout := headerless(file, encoding)):
         reader = Reader(file, layout, ())
     chunk = next(reader.read_raw(Split.whole(file), None), None)
     if chunk is None or not len(chunk.table):
@@ -127,14 +162,24 @@ def _sample(file: InputFile) -> tuple[pa.Table, FileLayout]:
     return chunk.table[:SAMPLE_ROWS], reader.layout
 
 
-def _choose_time(table: pa.Table, profiles: dict[str, Profile], name: str | None) -> Profile | None:
+def _choose_time(
+    table: pa.Table, profiles: dict[str, Profile], name: str | None, pattern: str | None, dated: bool
+) -> Profile | None:
+    """`dated` files have their day in their path, and so can do without a time."""
     if name:
-        name = require_column(name, list(profiles), "--time")
-        event_times(Column.of(table, name), "UTC")  # raises if they are not times
-        return profiles[name]
+        column = Column.of(table, require_column(name, list(profiles), "--time"))
+        event_times(column, "UTC", pattern)  # raises if they are not times
+        profiles[column.name] = Profile.of(column, pattern)
+        return profiles[column.name]
     found = [
         each for each in profiles.values() if each.times is not None and not (each.is_id and each.numbers is not None)
     ]
+    unclear = [each for each in profiles.values() if each.digit_dates and re.search(_DIGIT_TIMES, each.words)]
+    if unclear and not (found or dated):
+        try:
+            event_times(Column.of(table, unclear[0].name), "UTC")
+        except RecmillError as error:
+            raise RecmillError(f"{error} Give it with --time {shlex.quote(unclear[0].name)}.") from None
     return max(found, key=lambda each: (bool(re.search(_TIMES, each.words)), each.distinct), default=None)
 
 
@@ -190,6 +235,7 @@ def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) 
         ),
         "it may be the time: if so, name it in source.time, with a source.time_format": profile.times is None
         and bool(re.fullmatch(_TIMES_ALONE, profile.words)),
+        "it looks like a time in digits": profile.digit_dates and bool(re.search(_DIGIT_TIMES, profile.words)),
         "its name suggests another outcome of the event": profile.is_binary
         and bool(re.search(_OUTCOMES, profile.words)),
         "it has one value or none": distinct < 2,

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
-
-from features.console import counted
+from features.console import PlainConsole, counted
 from recmill.status_view import plain_table
 
 BY_SLICE = ("auc", "logloss", "ne", "calibration")
@@ -13,7 +11,7 @@ OF_NUMBERS = ("mse", "mae")
 
 
 def show_metrics(result: Mapping[str, Any]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = PlainConsole()
     lines = ([name, f"{value:.4f}"] for name, value in result["metrics"].items())
     console.print(plain_table([counted(result["eval_rows"], "row"), ">"], lines))
     shown = BY_SLICE if "logloss" in result["metrics"] else OF_NUMBERS

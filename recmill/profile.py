@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import RecmillError
+from features.digit_dates import AMBIGUOUS
+from features.errors import BadValues, RecmillError
 from features.ragged import Ragged, flags
 from features.times import SECOND, event_times
 from features.values import Column, or_null
@@ -34,9 +35,11 @@ class Profile:
     """If nearly all values are numbers, one that is not."""
     padded: bool
     """Whether some value has a leading zero, as no quantity has."""
+    digit_dates: bool
+    """Whether its values could be dates in digits, such as 14102100, or else epoch numbers."""
 
     @classmethod
-    def of(cls, column: Column) -> "Profile":
+    def of(cls, column: Column, time_format: str | None = None) -> "Profile":
         ids = numbers = times = None
         words = re.sub(r"\W+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column.name)).lower().strip("_")
         with suppress(RecmillError):
@@ -44,10 +47,14 @@ class Profile:
         separator = _separator(column) if numbers is None or re.search(_ID_WORDS, words) else None
         with suppress(RecmillError):
             ids = column.ids(separator)
-        with suppress(RecmillError):
-            found = event_times(column, "UTC").cast(pa.int64()).drop_null().to_numpy()
-            times = (
-                found if len(found) and PLAUSIBLE_TIMES[0] < found.min() <= found.max() < PLAUSIBLE_TIMES[1] else None
+        digit_dates = False
+        try:
+            found = event_times(column, "UTC", time_format).cast(pa.int64()).drop_null().to_numpy()
+            if len(found) and (time_format or PLAUSIBLE_TIMES[0] < found.min() <= found.max() < PLAUSIBLE_TIMES[1]):
+                times = found
+        except RecmillError as error:
+            digit_dates = (
+                isinstance(error, BadValues) and AMBIGUOUS in error.problem and len(error.rows) > len(column) / 2
             )
         cells = next((each for each in (numbers, ids) if each is not None), Ragged.of(column.array))
         padded = ids is not None and flags(pc.match_substring_regex(ids.values, r"^0\d")).any()
@@ -55,9 +62,8 @@ class Profile:
         if numbers is None and ids is not None and not ids.listed:
             failed = flags(pc.and_(column.presence().is_valid(), or_null(Column.number, column).is_null()))
             odd = column.array[int(failed.argmax())].as_py() if 0 < failed.mean() < 0.05 else None
-        return cls(
-            column.name, words, ids, numbers, times, separator, float((cells.lengths == 0).mean()), odd, bool(padded)
-        )
+        missing = float((cells.lengths == 0).mean())
+        return cls(column.name, words, ids, numbers, times, separator, missing, odd, bool(padded), digit_dates)
 
     @property
     def values(self) -> Ragged | None:

@@ -14,6 +14,7 @@ from features.console import counted, say
 from features.errors import BadValues, RecmillError
 from features.evaluation import NO_KEY, Evaluation
 from features.fitting import NothingToFit, fit_in_process, ready_to_fit
+from features.id_columns import require_usable_ids
 from features.locations import Location
 from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
@@ -29,6 +30,7 @@ from features.sql.evaluation import evaluate, in_arrow
 from features.times import day_numbers, day_of, day_span, event_times
 from features.values import Column
 from recmill import environment
+from recmill.day_range import DayRange, days_of_folders, days_of_times
 from trainer.settings import Pipeline
 
 SAMPLE_ROWS = 20_000
@@ -41,28 +43,40 @@ class Sample:
     def __init__(self, pipeline: Pipeline, stack: ExitStack, verbose: bool) -> None:
         self.data, self.stack, self.verbose, self.warnings = pipeline.data, stack, verbose, list[str]()
         source = self.data.source
-        newest = max(self._files(source, "source", SAMPLE_ROWS), key=lambda file: (file.day or date.min, file.name))
+        specs: dict[str, TableSpec] = {"source": source}
+        specs |= {f"outcomes.{name}": spec for name, spec in self.data.outcomes.items()}
+        self.files = {setting: self._files(spec, setting, SAMPLE_ROWS) for setting, spec in specs.items()}
+        newest = max(self.files["source"], key=lambda file: (file.day or date.min, file.name))
         sides = [
             snapshot_for(date.max, self._files(j, f"source.joins.{n}", SIDE_ROWS)) for n, j in enumerate(source.joins)
         ]
-        self.events, side_sources = open_sources(self.data, [[newest], *sides])
+        self.events, side_sources = open_sources(self.data, [[newest], *sides], self.files)
         self.origin = source.table or newest.location
 
         chunk = next(self.events.read(Split.whole(newest), list(self.events.names)), None)
         if chunk is None or not len(chunk.positions):
             raise RecmillError(f"{self.origin} has no rows.")
-        self.chunk = chunk.take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
+        joined = {name: side.place_of for side in side_sources for name in side.types}
+        self.chunk = replace(chunk, joined=joined).take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
         self.decimals = {name: own.layout.decimal for own in (self.events, *side_sources) for name in own.types}
         self.sides = [side_table(n, source.joins[n], side, SIDE_ROWS) for n, side in enumerate(side_sources)]
         for name in self.data.outcomes:
             self._try_outcome(name)
 
     def _try_outcome(self, name: str) -> None:
-        data, files = self.data, self._files(self.data.outcomes[name], f"outcomes.{name}", SAMPLE_ROWS)
+        data, files = self.data, self.files[f"outcomes.{name}"]
         own = [each for each in data.past if data.outcome_of(each) == name]
         ready = [each for each in own if not any(data.features[n].needs_fit for n in data.upstream(data.feeders(each)))]
         OutcomeRows.open(data, name, own, files, {})
         next(OutcomeRows.open(data, name, ready, files, {}).read(Split.whole(files[-1])), None)
+
+    def days(self) -> DayRange | None:
+        """Of all the source's files. None if its rows have no day of their own."""
+        source, files, events = self.data.source, self.files["source"], self.events
+        if source.by_folder or not source.time:
+            return days_of_folders(files)
+        found = days_of_times(files, events.layout, events.header, source.time, source.timezone, source.time_format)
+        return replace(found, sampled=True) if found and source.read_by_spark else found
 
     @cached_property
     def spark(self) -> Any:
@@ -124,6 +138,7 @@ class Sample:
 
     def _features(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
         data, source, labels = self.data, self.data.source, {}
+        require_usable_ids(table, data.id_columns())
         for name, expression in data.expressions()[1].items():
             labels[name] = self._evaluate(expression, table, "number")
             Column(f"of label {name}", labels[name]).refuse_rows(

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-
+from features.console import PlainConsole
 from features.sizes import in_bytes
 from recmill import environment
 from recmill.status_view import plain_table
@@ -45,7 +44,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    console, memories = Console(highlight=False, markup=False, emoji=False), plan["memory"]
+    console, memories = PlainConsole(), plan["memory"]
     headings = ["", *(f">device {number}" for number in range(len(memories)))]
     lines = [["memory", *map(in_bytes, memories)]]
     if "tables" in plan:

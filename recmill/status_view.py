@@ -5,10 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from features.console import counted
+from features.console import PlainConsole, counted
 
 RECENT_DAYS = 14
 LARGE_DRIFT = 0.25
@@ -16,7 +15,7 @@ LARGE_DRIFT = 0.25
 
 def show_status(status: Mapping[str, Any], name: str, every_day: bool) -> None:
     """Unless `every_day`, older days of one state share a line."""
-    console, days = Console(highlight=False, markup=False, emoji=False), status["days"]
+    console, days = PlainConsole(), status["days"]
     built = [day for day in days if day["rows"] is not None and day["state"] != "expired"]
     rows = counted(sum(day["rows"] for day in built), "row")
     console.print(f"{status['store']} has {counted(len(built), 'day')} with {rows}{' among these' * every_day}.")

@@ -77,7 +77,7 @@ def daily_dag(settings: Settings) -> DAG:
         wait = DataSensor(settings=settings, task_id="wait_for_data", max_active_tis_per_dag=None)
         features = SparkJob(settings=settings, script="fg.py", arguments=["--date", day, "--mend"], task_id="features")
         quality = recmill("quality", "quality", "--date", day, outlets=[partitions], post_execute=publish_day)
-        promote, refresh = recmill("promote", "promote", "--scheduled"), recmill("refresh", "refresh")
+        promote, refresh = recmill("promote", "promote", "--scheduled"), recmill("refresh", "refresh", "--scheduled")
         wait >> features >> quality >> _training(settings, day) >> promote
         announce(promote.output), alert(promote.output)
         last: BaseOperator = has_champion(promote.output) >> refresh

@@ -12,6 +12,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 Command = Annotated[list[str], BeforeValidator(lambda own: shlex.split(own) if isinstance(own, str) else own)]
 
 
+def _check_aliases(text: bytes) -> None:
+    """Nested aliases multiply, so ten lines can stand for gigabytes. This counts values without building them."""
+    sizes, unfinished, total = dict[str | None, int](), list[tuple[str | None, int]](), 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            sizes[anchor] = total - start
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if total > max(2_000_000, 20 * len(text)):
+            raise ValueError("its aliases repeat too many values. Use fewer aliases within anchors")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -71,6 +85,7 @@ class Settings(Section):
     def read(cls, path: Path) -> Self:
         """Raises ValueError or OSError."""
         try:
+            _check_aliases(path.read_bytes())
             # Names and dates are read as the text that they are written as, like the rest of recmill does.
             content, texts = (yaml.load(path.read_bytes(), loader) for loader in (yaml.SafeLoader, yaml.BaseLoader))
             if not isinstance(content, dict) or not isinstance(section := content.get("airflow") or {}, dict):

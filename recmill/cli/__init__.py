@@ -50,3 +50,8 @@ def main() -> None:
     except environment.ShadowedPackage as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        from features.errors import print_traceback
+
+        print_traceback()
+        sys.exit(1)

@@ -52,7 +52,9 @@ def fg(
     end: End = None,
     rebuild: Rebuild = False,
     refit: Refit = False,
-    mend: Annotated[bool, typer.Option("--mend", help="Then build again every day that is stale.")] = False,
+    mend: Annotated[
+        bool, typer.Option("--mend", help="Beside the days given, build those that have gained rows or are stale.")
+    ] = False,
     dry_run: DryRun = False,
     master: Master = "local[*]",
     overrides: Set = None,

@@ -35,7 +35,7 @@ Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other
 def command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, Any]]:
     """Gives a dict for the result. A user's mistake ends in a few plain lines and exit code 2."""
     environment.require_own("features", "trainer")
-    from features.errors import RecmillError, Stopped
+    from features.errors import RecmillError, Stopped, print_error
 
     if not verbose:
         environment.silence_libraries()
@@ -50,7 +50,7 @@ def command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, 
     except (RecmillError, OSError) as error:
         if verbose and isinstance(error, OSError):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        print_error(error)
         raise typer.Exit(2) from None
     if as_json and _speaks():
         print(json.dumps(result))

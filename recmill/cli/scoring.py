@@ -63,13 +63,16 @@ def refresh(
     file: File,
     date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The day.", show_default="the newest")] = None,
     model: Model = None,
+    scheduled: Annotated[
+        bool, typer.Option("--scheduled", help="A model that cannot take the new state is no error.")
+    ] = False,
     overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Give the champion the store's newest side tables and point-in-time state."""
     with command(as_json, verbose) as result:
-        result |= commands.refresh(commands.load(file, overrides), days_of(date, None, None), model)
+        result |= commands.refresh(commands.load(file, overrides), days_of(date, None, None), model, scheduled)
 
 
 def predict(
@@ -142,11 +145,18 @@ def serve(
     memory: Memory = None,
     devices: Devices = None,
     token: Annotated[str | None, typer.Option(envvar="RECMILL_TOKEN", help="A bearer token to ask for.")] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Serve beyond loopback without a token.")
+    ] = False,
     overrides: Set = None,
     verbose: Verbose = False,
 ) -> None:
     """Score or recommend over HTTP with the champion, and with each new one as it comes."""
     with command(False, verbose):
+        from trainer.server.address import require_loopback
+
+        if not (token or allow_unauthenticated):
+            require_loopback(host, port)
         pipeline = commands.load_optional(file, overrides)
         commands.serve(pipeline, model, alias, memory, devices, host, port, token, ranker)
 

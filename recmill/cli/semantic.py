@@ -36,8 +36,7 @@ def semantic_ids(
 
 
 def _show(report: Mapping[str, Any]) -> None:
-    from rich.console import Console
-
+    from features.console import PlainConsole
     from recmill.status_view import plain_table
 
     lines = [
@@ -52,7 +51,7 @@ def _show(report: Mapping[str, Any]) -> None:
         for number, level in enumerate(report["levels"], 1)
     ]
     headings = ["level", ">codes", ">used", ">perplexity", ">largest share", ">error left"]
-    Console(highlight=False, markup=False, emoji=False).print(plain_table(headings, lines))
+    PlainConsole().print(plain_table(headings, lines))
     print(
         f"Collisions: {report['collision_rate']:.1%} of items, and at most {report['largest_bucket']:,} with the same "
         f"codes. Reassigned: {report['reassigned']:,}. With an ordinal above 0: {report['with_ordinal']:,}."

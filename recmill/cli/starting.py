@@ -43,6 +43,10 @@ def init(
     output: Annotated[Path, typer.Option(help="The pipeline file to write.")] = Path("pipeline.yaml"),
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict.")] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of event times.")] = None,
+    time_format: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="How --time is written: s, ms, or such as %y%m%d%H.")
+    ] = None,
+    encoding: Annotated[str, typer.Option(help="That of a text file, such as cp1252.")] = "utf-8",
     from_tzrec: Annotated[
         Path | None, typer.Option(metavar="CONFIG", help="Convert this TorchEasyRec configuration. FILE is optional.")
     ] = None,
@@ -54,6 +58,8 @@ def init(
 
         if from_tzrec and label:
             raise RecmillError("--label does not go with --from-tzrec: the labels are the configuration's.")
+        if from_tzrec and (time_format or encoding != "utf-8"):
+            raise RecmillError("--time-format and --encoding do not go with --from-tzrec: add them to its output.")
         if from_tzrec:
             from recmill.tzrec.convert import convert_config
 
@@ -61,7 +67,7 @@ def init(
         elif data:
             from recmill.init import draft_pipeline
 
-            result |= draft_pipeline(data, output, label, time)
+            result |= draft_pipeline(data, output, label, time, time_format, encoding)
         else:
             raise RecmillError("Name a FILE of events, or a configuration with --from-tzrec.")
 

@@ -26,7 +26,8 @@ features:
   tag:      {type: id, separator: ",", zch: {size: 256}}
   duration: {type: raw, input: duration_ms, quantiles: 20}    # of the video, not of the view
 
-  # Each of these is as fresh as the event, so in serving a request brings its own.
+  # Each of these is as fresh as the event, so a request must bring them all. For requests of ids alone, delete
+  # `refresh: event` throughout. `recmill score` scores stored days either way.
   clicked:       {type: history, input: video, by: user_id, length: 20, where: click = 1, refresh: event}
   user_views:    {type: count, by: user_id, refresh: event, normalizer: log1p}
   hour_views:    {type: count, by: user_id, window: 1h, refresh: event, normalizer: log1p}

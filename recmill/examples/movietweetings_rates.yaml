@@ -12,7 +12,7 @@ source:
   time: ts
   keep: [rating]
   joins:
-    - {path: movies.dat, format: csv, delimiter: "::", columns: [movie, title, genres], key: movie}
+    - {path: movies.dat, format: csv, delimiter: "::", encoding: utf-8, columns: [movie, title, genres], key: movie}
 
 labels:
   liked: rating >= 8

@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 AIRFLOW_VENV ?= .venv-airflow
 export VENV AIRFLOW_VENV
 
-.PHONY: bench demo airflow test test-slow test-airflow lint setup setup-airflow wheels
+.PHONY: bench gpu-check demo airflow test test-slow test-airflow lint setup setup-airflow wheels
 
 demo: setup
 	@$(BIN)/recmill demo
@@ -23,6 +23,10 @@ test-airflow: setup-airflow
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, so that it also runs on a machine with its own torch and no network.
+gpu-check:
+	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m benchmarks.gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

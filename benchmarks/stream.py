@@ -70,7 +70,7 @@ def result_of(job: subprocess.Popen[bytes]) -> dict[str, Any]:
 def seconds_to_serve(broker: Broker, port: int, item: int) -> tuple[float, float, float]:
     """From an item's first events until it scores otherwise than a twin that has had none. And both scores."""
     row, began = {"user": 1, "device": 0, "position": 1}, time.monotonic()
-    body = json.dumps({"rows": [row | {"item": item}, row | {"item": -item}]}).encode()
+    body = json.dumps({"context": row | {"seen": []}, "candidates": [{"item": item}, {"item": -item}]}).encode()
     send(broker, [row | {"ts": int(time.time() * 1000), "user": n + 1, "item": item, "clicked": 1} for n in range(20)])
     while time.monotonic() < began + 300:
         scores = json.loads(ask(port, "/predict", [body], 1)[0][2])["scores"]

@@ -19,7 +19,6 @@ UNHURRIED = {"wait_seconds": 600, "publish_seconds": 600, "checkpoint": {"every_
 class Streamed(Project):
     @classmethod
     def of(cls, project, folder, broker):
-        """The copy shares the artifacts of the project's versions."""
         project.copy_to(folder)
         own = cls(folder).configure(**project.sections)
         own.broker = broker

@@ -13,6 +13,8 @@ LONGEST = 20
 DAY, NEXT_DAY = "2025-01-01", "2025-01-02"
 
 BATCH, DIM, BOTTOM, TOP = 4096, 16, (64,), (64, 32)
+EMBEDDING_L2 = 0.1
+"""In the DLRM stages both contenders have this fixed penalty, so that they train the same model."""
 MIN_COUNT = 10
 """In the DeepFM stage an id needs this many events for a vector of its own, as is usual with Criteo's data."""
 

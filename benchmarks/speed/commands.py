@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.columns import MIN_COUNT, sections
+from benchmarks.speed.columns import EMBEDDING_L2, MIN_COUNT, sections
 
 RECMILL = str(Path(sys.executable).with_name("recmill"))
 _LOGGED = (
@@ -30,7 +30,7 @@ def train(folder: Path, pipeline: Path, device: str) -> dict[str, float]:
         if (shared := pipeline.parent / "store" / name).exists():
             (store / name).symlink_to(shared)
     uri = f"sqlite:///{folder}/mlflow.db"
-    settings = (f"store={store}", f"tracking.uri={uri}", f"train.device={device}")
+    settings = (f"store={store}", f"tracking.uri={uri}", f"train.device={device}", f"train.embedding_l2={EMBEDDING_L2}")
     options = [word for each in settings for word in ("--set", each)]
     result = _run(RECMILL, "train", pipeline, "--json", *options)
     speed = _run(sys.executable, "-c", _LOGGED, uri, result["run_id"])

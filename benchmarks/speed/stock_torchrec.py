@@ -27,7 +27,7 @@ from torchrec.modules.mc_modules import (
     MCHManagedCollisionModule,
 )
 
-from benchmarks.speed.columns import BATCH, BOTTOM, DAY, DIM, IDS, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
+from benchmarks.speed.columns import BATCH, BOTTOM, DAY, DIM, EMBEDDING_L2, IDS, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
 from benchmarks.speed.reading import files_of
 from trainer.embeddings.shards import INITIAL_DEVIATION
 from trainer.train_settings import TrainSpec
@@ -62,7 +62,7 @@ class Network(nn.Module):
         flat = (pooled[0] if self.zch else pooled).values()
         dots = self.interaction(self.bottom(batch.dense_features), flat.view(len(flat), -1, DIM))
         logits = self.top(torch.cat([dots, flat], 1)).squeeze(1)
-        penalty = DEFAULTS.embedding_l2 / 2 * flat.square().sum()
+        penalty = EMBEDDING_L2 / 2 * flat.square().sum()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
         return (loss + penalty) / BATCH, logits.detach()
 

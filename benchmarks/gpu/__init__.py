@@ -1,0 +1,1 @@
+"""`make gpu-check`: holds a GPU's results against the CPU's, and measures its speed."""

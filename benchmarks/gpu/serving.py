@@ -1,0 +1,100 @@
+"""An export of random weights, scored from shards on the device and from whole tables on the CPU."""
+
+import tempfile
+from collections.abc import Iterator
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import safetensors.torch
+import torch
+
+from benchmarks.gpu.findings import Finding, compared
+from benchmarks.gpu.measuring import median_seconds, relative_error
+from benchmarks.gpu.simulated import pipeline_of, zch_map
+from benchmarks.gpu.training import NO_CUDA_FBGEMM, lacks_cuda_fbgemm
+from features.hashing import keys_of
+from features.zch.layout import Layout
+from trainer.export.tables import encoded
+from trainer.loop.course import new_model
+from trainer.serving.dense import WEIGHTS
+from trainer.serving.devices import Devices
+from trainer.serving.past import Clock
+from trainer.serving.precision import Precision, RowFormat
+from trainer.serving.scorer import Scorer
+from trainer.serving.sharded import probed
+from trainer.serving.stored import RECORD, ExportRecord, piece_file
+from trainer.settings import Pipeline
+
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
+
+
+def map_lookup(device: torch.device) -> Iterator[Finding]:
+    layout = Layout(8, 2**12)
+    owners, keys = zch_map(layout), keys_of(pa.array(np.arange(layout.rows).astype(str)))
+    wrong = probed(layout, torch.from_numpy(owners).to(device), keys, 0) != layout.lookup(owners, keys)
+    yield compared(f"{len(keys):,} keys, known and unknown", {"share in another row": float(wrong.mean())}, 0)
+
+
+def sharded(device: torch.device) -> Iterator[Finding]:
+    """Two unequal shards, on two GPUs if there are as many."""
+    if lacks_cuda_fbgemm(device):
+        yield NO_CUDA_FBGEMM
+        return
+    on_gpu = device.type == "cuda"
+    table_rows, fields, sizes = (2**17, 8, (100, 8192)) if on_gpu else (256, 3, (100,))
+    second = torch.device("cuda", 1) if on_gpu and torch.cuda.device_count() > 1 else device
+    pipeline = pipeline_of({"type": "dlrm"}, {}, table_rows, fields, numbers=4, events=5)
+    requests = {size: _requests(pipeline, size, table_rows) for size in sizes}
+    for precision in PRECISIONS:
+        with tempfile.TemporaryDirectory() as folder:
+            _write_export(Path(folder), pipeline, precision)
+            whole, split = Scorer(Path(folder)), Scorer(Path(folder), Devices([device, second], [2**31, 2**30]))
+        found, expected = (
+            torch.from_numpy(each.outputs(each.examples(requests[sizes[-1]]))) for each in (split, whole)
+        )
+        yield compared(f"dlrm, {precision} tables", {"logits": relative_error(found, expected)}, 1e-3)
+        for size, rows in requests.items():
+            ours, plain = (median_seconds(partial(each.predict, rows), device, 3) * 1e3 for each in (split, whole))
+            detail = f"{ours:.1f} ms from two shards, {plain:.1f} ms from whole tables on the CPU"
+            yield Finding("measured", f"dlrm, {precision} tables, {size:,} raw rows", detail)
+
+
+def _requests(pipeline: Pipeline, size: int, ids: int) -> pa.Table:
+    rng, columns = np.random.default_rng(0), dict[str, pa.Array]()
+    for name, feature in pipeline.data.stored.items():
+        if feature.is_sequence:
+            columns[name] = pa.array([rng.integers(ids, size=rng.integers(6)) for _ in range(size)])
+        else:
+            columns[name] = pa.array(rng.standard_normal(size) if feature.width else rng.integers(ids, size=size))
+    return pa.table(columns)
+
+
+def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> None:
+    """The trainer's own writer needs a store and a checkpoint."""
+    model, data = new_model(pipeline), pipeline.data
+    safetensors.torch.save_file(model.state_dict(), folder / WEIGHTS)
+    form, generator = RowFormat(precision, model.table_dim), torch.Generator().manual_seed(0)
+    for table, spec in data.zch_tables().items():
+        weight = encoded(torch.randn(spec.layout.rows, form.dim, generator=generator), form)
+        assert weight is not None
+        keys = torch.from_numpy(zch_map(spec.layout))
+        safetensors.torch.save_file({"weight": weight, "keys": keys}, folder / piece_file(table, 0))
+    record = ExportRecord(
+        feature_set=data.portable(),
+        label=pipeline.tasks.main.label,
+        inputs={},
+        model=pipeline.model.type,
+        options=model.config.model_dump(),
+        null_values={},
+        decimals={},
+        side_keys=[],
+        clock=Clock(None, None, "UTC", date(2025, 1, 1)),
+        trained={},
+        holdout=[],
+        precision=precision,
+        pieces={table: [0] for table in data.tables},
+    )
+    (folder / RECORD).write_bytes(record.encode())

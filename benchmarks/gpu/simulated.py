@@ -1,0 +1,112 @@
+"""Pipelines, and simulated batches for them in the form that the store's reader gives."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from features.hashing import keys_of
+from features.pipeline_file import PipelineFile
+from features.ragged import offsets_of
+from features.times import SECOND
+from features.zch.layout import EMPTY, Layout, homes
+from trainer.data.packed import Packed
+from trainer.data.rows import Rows
+from trainer.examples import Examples, has_weights
+from trainer.models import NEXT_ITEM_TYPES, RETRIEVAL_TYPES, TIMELINE_TYPES
+from trainer.retrieval.runs import RUN
+from trainer.sequences import with_steps
+from trainer.settings import Pipeline
+from trainer.timelines.log import EventLog
+from trainer.timelines.spans import Spans
+
+LABELS = ("clicked", "bought")
+TIMELINE = "seen"
+
+
+def pipeline_of(
+    model: dict[str, Any], train: dict[str, Any], table_rows: int, fields: int = 3, numbers: int = 2, events: int = 0
+) -> Pipeline:
+    """Its ids are `user`, `item` and more up to `fields`. It has a timeline or a sequence of `events` items, if any."""
+    names = ["user", "item", *(f"id{number}" for number in range(2, fields))]
+    features: dict[str, Any] = {name: {"type": "id", "zch": {"size": table_rows, "buckets": 4}} for name in names}
+    features |= {f"number{number}": {"type": "raw"} for number in range(numbers)}
+    if model["type"] in TIMELINE_TYPES:
+        features[TIMELINE] = {"type": "timeline", "input": ["item", *names[2:]], "by": "user", "length": events}
+    elif events:
+        features[TIMELINE] = {"type": "id", "embedding_name": "item", "sequence": {"length": events}}
+    content = {
+        "name": "gpu_check",
+        "source": {"path": "events/{dt}", "time": "ts"},
+        "labels": {label: f"{label} = 1" for label in LABELS},
+        "features": features,
+        "model": model if "tasks" in model else model | {"label": LABELS[0]},
+        "train": train,
+    }
+    if model["type"] in RETRIEVAL_TYPES | NEXT_ITEM_TYPES:
+        content["catalogue"] = {"item": "item"}
+        content["retrieval"] = {"user": "user", "features": [TIMELINE] if events else []}
+    pipeline = Pipeline.of(PipelineFile(Path("gpu_check.yaml").absolute(), content))
+    return replace(pipeline, data=with_steps(pipeline.data, pipeline.model))
+
+
+def zch_map(layout: Layout) -> np.ndarray:
+    """The owner of each row, once the ids from 0 to half the table's size have each tried their first probe."""
+    owners, keys = layout.empty(), keys_of(pa.array(np.arange(layout.rows // 2).astype(str)))
+    rows = keys % layout.buckets * layout.bucket_rows + homes(keys, layout.bucket_rows)
+    free = owners[rows] == EMPTY
+    owners[rows[free]] = keys[free]
+    return owners
+
+
+class Simulator:
+    """Draws batches. An id's chance is about inverse to its rank, and labels are random."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.features, self.next_item = pipeline.data, pipeline.model.type in NEXT_ITEM_TYPES
+        self.maps = {table: zch_map(spec.layout) for table, spec in self.features.zch_tables().items()}
+        self.keys = {table: np.sort(owners[owners >= 0]) for table, owners in self.maps.items()}
+        self.rng, self.position = np.random.default_rng(0), 0
+
+    def batch(self, size: int, full: bool) -> Rows:
+        """Of `size` users, whose histories are `full` or of any length. For a next-item model each event is a row."""
+        columns: dict[str, Any] = {}
+        owners = np.arange(size)
+        if self.features.timelines:
+            columns[TIMELINE], owners = self._timeline(size, full)
+        for name, feature in self.features.stored.items():
+            if feature.width:
+                columns[name] = pa.array(self.rng.standard_normal(len(owners), np.float32))
+            elif feature.is_sequence:
+                offsets = offsets_of(self._lengths(feature.step_count, len(owners), full))
+                columns[feature.column(name)] = pa.ListArray.from_arrays(offsets, self._ids(name, offsets[-1]))
+            else:
+                columns[feature.column(name)] = self._ids(name, len(owners))
+        others: dict[str, Any] = {label: (self.rng.random(len(owners)) < 0.3).astype(np.float32) for label in LABELS}
+        others |= {RUN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
+        stored = self.features.stored.values()
+        weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
+        packed = Packed.of(Examples.of(columns, self.features, self.maps, len(owners)), weighted, stepped)
+        self.position += len(owners)
+        return Rows(packed, pa.table(others), self.position)
+
+    def _ids(self, feature: str, count: int) -> pa.Array:
+        keys = self.keys[self.features.table_of(feature)]
+        return pa.array(keys[(len(keys) ** self.rng.random(count)).astype(np.int64) - 1])
+
+    def _lengths(self, most: int, count: int, full: bool) -> np.ndarray:
+        return np.full(count, most) if full else self.rng.integers(most + 1, size=count)
+
+    def _timeline(self, users: int, full: bool) -> tuple[Spans, np.ndarray]:
+        """The rows' spans, and their users. The log has one more event of each user, whose time is its last row's."""
+        timeline = self.features.timelines[TIMELINE]
+        counts = self._lengths(self.features.features[timeline.clock].step_count, users, full) + 1
+        offsets, owners = offsets_of(counts), np.repeat(np.arange(users), counts)
+        times = np.exp(self.rng.random(len(owners)) * 10).astype(np.int64).cumsum() * SECOND
+        log = EventLog.of(
+            self.features, owners, times, {name: self._ids(name, len(owners)) for name in timeline.fields}
+        )
+        stops = np.arange(len(owners)) if self.next_item else offsets[1:] - 1
+        return Spans(log, offsets[owners[stops]], stops, times[stops]), owners[stops]

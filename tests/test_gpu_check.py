@@ -1,0 +1,90 @@
+"""`make gpu-check`, with the CPU as its device."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.gpu import attention, parts, training
+from benchmarks.gpu.__main__ import main
+from benchmarks.gpu.findings import Finding, compared
+from benchmarks.gpu.parts import PARTS, Part, run_part
+from trainer.loop.learner import Learner
+
+CPU = torch.device("cpu")
+
+
+def test_it_passes_on_a_cpu_without_spark_or_mlflow(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(pyspark=None, mlflow=None)\n")
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--device cpu --report {tmp_path}/report.md"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    head, *sections = (tmp_path / "report.md").read_text().split("\n## ")
+    assert f"torch: {torch.__version__.partition('+')[0]}" in head
+    for (name, part), section in zip(PARTS.items(), sections, strict=True):
+        status = "skipped" if name == "tests" else "measured" if name.endswith("speed") else "passed"
+        assert section.startswith(part.title) and f"| {status} |" in section
+
+
+class Scripted(parts.Worker):
+    """Runs real processes, on functions that import nothing: it evaluates a part's `function`."""
+
+    def call(self, function, arguments, seconds):
+        if function is parts.machine:
+            return {}
+        return [compared("error", {"value": super().call(eval, (arguments[0].function,), seconds)}, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("0.5", "value 5.0e-01 (limit 0.1)"),
+        ("float('nan')", "value nan"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("__import__('os')._exit(9)", "ended with status 9"),
+    ],
+)
+def test_a_failure_is_reported_and_the_next_part_still_runs(fault, message, monkeypatch, tmp_path):
+    monkeypatch.setattr("benchmarks.gpu.__main__.Worker", Scripted)
+    monkeypatch.setattr("benchmarks.gpu.__main__.PARTS", {"a": Part("A", fault, ()), "b": Part("B", "0.0", ())})
+    assert main(["--report", str(tmp_path / "report.md")]) == 1
+    report = (tmp_path / "report.md").read_text()
+    assert message in report and "1 passed, 1 failed" in report
+
+
+def test_a_part_that_hangs_is_given_up():
+    worker = parts.Worker()
+    with pytest.raises(ChildProcessError, match="time limit"):
+        worker.call(eval, ("__import__('signal').pause()",), 0)
+    worker.stop()
+
+
+def test_a_part_is_skipped_by_the_name_of_what_it_lacks(monkeypatch):
+    part = Part("A", "benchmarks.gpu.attention:agreement", ("numpy", "no_such_library"))
+    assert run_part(part, "cpu") == [Finding("skipped", "all", "needs no_such_library")]
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cpu")
+    for name in ("training", "training-speed", "serving"):
+        (finding,) = run_part(PARTS[name], "cuda")
+        assert finding.status == "skipped" and "fbgemm's CUDA build" in finding.detail
+
+
+def test_an_attention_that_is_slightly_wrong_fails(monkeypatch):
+    monkeypatch.setattr(attention, "attention", lambda *given, real=attention.attention: real(*given) * 1.02)
+    assert {finding.status for finding in attention.agreement(CPU)} == {"failed"}
+
+
+def test_a_step_that_is_slightly_wrong_on_the_device_fails(monkeypatch):
+    references = []
+
+    def rescale(learner, of_tables, scale):
+        references[:] = references or [learner]  # the first to train
+        if learner is not references[0]:
+            of_tables *= 1.01
+
+    monkeypatch.setattr(Learner, "_rescale", rescale)
+    finding = next(training.agreement(CPU, in_files=True))
+    assert (finding.status, finding.name) == ("failed", "dlrm, fp32") and "(limit 0.001)" in finding.detail

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 from torch.profiler import ProfilerActivity, profile
 
-from trainer.attention.masks import Mask
+from trainer.models.attention.masks import Mask
 
 Step = Callable[[], object]
 
@@ -36,7 +36,7 @@ def contenders(lengths: Tensor, heads: int, width: int, device: torch.device) ->
     """The others get their inputs and masks ready-made, and ours works out its own."""
     on_gpu, longest, scale = device.type == "cuda", int(lengths.max()), width**-0.5
     tokens = torch.randn(3, int(lengths.sum()), heads, width, device=device, dtype=torch.bfloat16 if on_gpu else None)
-    ours = importlib.import_module(f"trainer.attention.{'fused' if on_gpu else 'blocked'}").attention
+    ours = importlib.import_module(f"trainer.models.attention.{'fused' if on_gpu else 'blocked'}").attention
 
     def jagged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return ours(q, k, v, Mask(lengths, torch.ones_like(lengths)), scale, longest, None)

@@ -19,11 +19,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from features.auc import auc
-from features.console import console
-from features.times import Days
+from features.columns.times import Days
+from features.quality.auc import auc
+from features.runtime.console import console
 from recmill import commands, environment
-from spark_jobs.session import launched_session
+from spark_jobs.runtime.session import launched_session
 
 DAYS, ROWS, BIRTHS, HALF_LIFE = 20, 20_000, 1_000, 2
 POLICIES: dict[str, dict[str, Any]] = {

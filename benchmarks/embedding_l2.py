@@ -20,20 +20,20 @@ import torch
 from benchmarks import quality
 from benchmarks.speed.columns import DAY, MIN_COUNT, sections
 from benchmarks.speed.simulated import HELD_OUT, Simulated
-from features.allocator import keep_freed_blocks
-from features.store import Store
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.allocator import keep_freed_blocks
+from features.store.store import Store
 from recmill import commands
+from trainer.checkpoint.stored_maps import StoredMaps
+from trainer.config.pipeline import Pipeline
 from trainer.data.rows import StoredRows
+from trainer.distributed.ranks import Ranks, joined
 from trainer.embeddings.planning import plan_tables
-from trainer.loop.beginning import Beginning
-from trainer.loop.course import new_model, plan_course
+from trainer.evaluation.scoring import score_rows
 from trainer.loop.devices import machine_of
-from trainer.loop.learner import Learner
-from trainer.loop.ranks import Ranks, joined
-from trainer.loop.stored_maps import StoredMaps
-from trainer.metrics.scoring import score_rows
-from trainer.settings import Pipeline
+from trainer.loop.plan import new_model, plan_training
+from trainer.loop.start import StartOptions
+from trainer.loop.train_step import TrainStep
 
 SIMULATED_ROWS = {"deepfm-1m": 10**6, "deepfm-10m": 10**7}
 SEEDS = {"criteo": 5}
@@ -71,10 +71,10 @@ def simulated_store(rows: int, work: Simulated) -> Path:
 
 def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
     """Of a new model after one pass in date order, with the steps that `recmill train` takes."""
-    course = plan_course(pipeline, days, Beginning(restart=True), lambda *_: None)
+    course = plan_training(pipeline, days, StartOptions(restart=True), lambda *_: None)
     pipeline, model, store = course.pipeline, new_model(course.pipeline), Store(pipeline.data.store)
     plan = plan_tables(pipeline.data, model.table_dim, pipeline.train, machine_of(ranks))
-    learner, maps = Learner(pipeline, model, plan, ranks), StoredMaps(pipeline.data, store, course.manifests)
+    learner, maps = TrainStep(pipeline, model, plan, ranks), StoredMaps(pipeline.data, store, course.manifests)
     rows = StoredRows(store, course.manifests, pipeline.data, pipeline.tasks.main.label)
     for stretch in course.stretches:
         learner.move_to(maps.all_of(stretch.segments[-1].day))

@@ -16,14 +16,14 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit, softmax
 
+from trainer.config.pipeline import MetricColumns
+from trainer.config.sections.promote import PromoteSpec
+from trainer.config.sections.tasks import Loss
+from trainer.config.tasks import Task, Tasks
 from trainer.gate.baseline import ConstantBaselines, PopularityBaseline
-from trainer.gate.contest import figures_in
+from trainer.gate.challenger_eval import figures_in
 from trainer.gate.rules import DayScore, Figures, objections
-from trainer.gate_settings import PromoteSpec
 from trainer.metrics.report import Report
-from trainer.settings import MetricColumns
-from trainer.task_settings import Loss
-from trainer.tasks import Task, Tasks
 
 Simulation = Callable[[np.random.Generator, int, bool], Figures]
 """From the number of rows, and whether the model has skill."""

@@ -7,8 +7,8 @@ import sys
 from datetime import date
 from pathlib import Path
 
-from features.quality import faults_of
-from features.store import Store
+from features.quality.gate import faults_of
+from features.store.store import Store
 from recmill import commands
 
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import quality
-from features.times import Days
+from features.columns.times import Days
 from recmill import commands, environment
 from recmill.examples.datasets import TEN_CORE, write_ten_core
-from trainer.task_settings import AT_K
+from trainer.config.sections.tasks import AT_K
 from trainer.tracking.registry import connected
 
 DAY, WITH_HISTORY = "2003-02-28", ["retrieval.features=[age, gender, seen]", "train.epochs=3"]

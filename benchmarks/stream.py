@@ -24,7 +24,7 @@ from mlflow import MlflowClient
 from rich.filesize import decimal
 
 from benchmarks.serving import ask, server
-from features.hashing import keys_of
+from features.columns.hashing import keys_of
 from recmill.examples.broker import Broker
 
 USERS, ITEMS, PARTITIONS, DAY = 1_000_000, 200_000, 32, 86_400

@@ -26,12 +26,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from features.console import console
-from features.pipeline import DataPipeline
-from features.store import Store
-from features.times import Days
-from spark_jobs.job import build_days
-from spark_jobs.session import launched_session
+from features.columns.times import Days
+from features.config.pipeline import DataPipeline
+from features.runtime.console import console
+from features.store.store import Store
+from spark_jobs.feature_job.job import build_days
+from spark_jobs.runtime.session import launched_session
 
 FILE_ROWS = 500_000
 FIRST, SECOND = "2025-01-01", "2025-01-02"

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
     import pyarrow as pa
 
-    from features.errors import RecmillError
-    from trainer.own_loop import Batches
+    from features.runtime.errors import RecmillError
+    from trainer.jobs.user_loop import Batches
 
 __all__ = ["Model", "RecmillError", "load_model", "read", "transform"]
 
@@ -40,16 +40,16 @@ def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
     The columns are those of a partition, except that a ZCH feature has only `<name>__key`, as rows need a map.
     """
     environment.require_own("features")
-    from features.evaluation import Evaluation
-    from features.feature_set import FeatureSet
-    from features.id_columns import id_columns, require_usable_ids
-    from features.reading import pick_columns
-    from features.tables import as_table
+    from features.config.feature_set import FeatureSet
+    from features.config.id_columns import id_columns, require_usable_ids
+    from features.engine.feature_engine import FeatureEngine
+    from features.io.reader import pick_columns
+    from features.io.user_tables import as_table
 
     feature_set = FeatureSet.parse({"features": features})
     rows = pick_columns(as_table(table), feature_set.inputs())
     require_usable_ids(rows, id_columns(feature_set))
-    return Evaluation(feature_set, rows).stored()
+    return FeatureEngine(feature_set, rows).stored()
 
 
 def load_model(
@@ -87,9 +87,9 @@ def read(
     `settings` are those of `train:` that concern reading, such as `batch_size` (over all ranks) and `shuffle`.
     """
     environment.require_training()
-    from features.times import Days
+    from features.columns.times import Days
     from recmill.commands import load
-    from trainer.own_loop import Batches, Reading
+    from trainer.jobs.user_loop import Batches, Reading
 
     days = Days.parse(None, *(str(day) if day else None for day in (start, end)))
     return Batches(Reading(load(Path(pipeline), overrides), days, features, rank, world_size, position, settings))
@@ -98,7 +98,7 @@ def read(
 def __getattr__(name: str) -> Any:
     if name == "RecmillError":
         environment.require_own("features")
-        from features.errors import RecmillError
+        from features.runtime.errors import RecmillError
 
         return RecmillError
     raise AttributeError(f"module 'recmill' has no attribute {name!r}")

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from rich import box
 from rich.table import Table
 
-from features import leakage
-from features.console import console, counted, say, warn
-from features.ragged import Ragged
+from features.columns.ragged import Ragged
+from features.quality import leakage
+from features.runtime.console import console, counted, say, warn
 from recmill.sample import Sample
-from trainer.settings import Pipeline
+from trainer.config.pipeline import Pipeline
 
 
 def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:

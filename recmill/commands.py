@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from recmill import environment
 
 if TYPE_CHECKING:
-    from features.times import Days
-    from trainer.settings import Pipeline
+    from features.columns.times import Days
+    from trainer.config.pipeline import Pipeline
 
 
 def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
-    from features.pipeline_file import PipelineFile
+    from features.config.pipeline_file import PipelineFile
 
     file = PipelineFile.read(path, overrides or ())
-    from trainer.settings import Pipeline
+    from trainer.config.pipeline import Pipeline
 
     return Pipeline.of(file)
 
 
 def load_optional(path: Path | None, overrides: Sequence[str] | None) -> Pipeline | None:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if overrides and not path:
         raise RecmillError("--set changes a pipeline file, and none is given.")
@@ -42,16 +42,16 @@ def fg(
     mend: bool = False,
 ) -> dict[str, Any]:
     environment.require_spark()
-    from spark_jobs.job import build_days
-    from spark_jobs.session import launched_session
+    from spark_jobs.feature_job.job import build_days
+    from spark_jobs.runtime.session import launched_session
 
     return build_days(pipeline.data, days, lambda: launched_session(master, verbose), rebuild, refit, dry_run, mend)
 
 
 def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = False) -> dict[str, Any]:
     environment.require_spark()
-    from spark_jobs import cluster_check
-    from spark_jobs.session import launched_session
+    from spark_jobs.feature_job import cluster_check
+    from spark_jobs.runtime.session import launched_session
 
     return cluster_check.check_cluster(pipeline.data, lambda: launched_session(master, verbose))
 
@@ -71,7 +71,7 @@ def train(
     master: str | None = None,
     verbose: bool = False,
 ) -> dict[str, Any]:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if restart + rewind + bool(init_from) > 1 or (fresh_optimizer and not init_from):
         raise RecmillError("Give one of --restart, --rewind and --init-from. --fresh-optimizer goes with the last.")
@@ -82,14 +82,14 @@ def train(
             "With train.hybrid, readers or ray, Ray starts the ranks. Use --nproc, without torchrun or --spark."
         )
     environment.require_training(pipeline.train.on_ray)
-    from trainer.loop import job
-    from trainer.loop.beginning import Beginning
+    from trainer.jobs import train as job
+    from trainer.loop.start import StartOptions
 
-    beginning = Beginning(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
+    beginning = StartOptions(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
     quietly = environment.is_silenced()
 
-    def rank_from(beginning: Beginning, rendezvous: Any = None, crew: Any = None) -> dict[str, Any]:
-        from trainer.loop.job import train
+    def rank_from(beginning: StartOptions, rendezvous: Any = None, crew: Any = None) -> dict[str, Any]:
+        from trainer.jobs.train import train
 
         if quietly:
             environment.silence_libraries()
@@ -107,8 +107,8 @@ def train(
         return dict(on_spark(nproc, rank, pipeline.train.device == "cuda", master, verbose))
     if nproc == 1:
         return rank()
+    from trainer.distributed.launch import on_this_machine
     from trainer.loop.devices import choose_device
-    from trainer.loop.launch import on_this_machine
 
     job.check_model(pipeline)
     return dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
@@ -117,13 +117,13 @@ def train(
 def stream(
     pipeline: Pipeline, start: str | None = None, restart: bool = False, until_caught_up: bool = False, nproc: int = 1
 ) -> dict[str, Any]:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if environment.under_torchrun() and nproc > 1:
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc.")
     environment.require_streaming()
+    from trainer.distributed.launch import on_this_machine
     from trainer.loop.devices import choose_device
-    from trainer.loop.launch import on_this_machine
     from trainer.stream import job
     from trainer.stream.starting import Start
 
@@ -143,9 +143,9 @@ def stream(
 
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
     environment.require_training()
-    from trainer import evaluation
+    from trainer.evaluation import job
 
-    return evaluation.evaluate(pipeline, days, checkpoint, model)
+    return job.evaluate(pipeline, days, checkpoint, model)
 
 
 def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) -> dict[str, Any]:
@@ -156,9 +156,9 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 
 
 def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
-    from features.errors import RecmillError
-    from features.source import days_spelt_out
-    from features.times import Days
+    from features.columns.times import Days
+    from features.io.source_spec import days_spelt_out
+    from features.runtime.errors import RecmillError
 
     try:
         days = days_spelt_out([each for given in exclude for each in given.split(",")])
@@ -182,14 +182,14 @@ def run(
     verbose: bool = False,
     nproc: int = 1,
 ) -> dict[str, Any]:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything(pipeline.train.on_ray)
-    from features.times import Days
+    from features.columns.times import Days
     from recmill.day_checks import check_new_days
-    from trainer.loop.job import check_model
+    from trainer.jobs.train import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
     check_new_days(pipeline, fg(pipeline, days, rebuild, refit, master, verbose, mend=True)["days"])
@@ -205,7 +205,7 @@ def run(
 def export(
     pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None, streamed: bool = False
 ) -> dict[str, Any]:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if streamed and not output:
         raise RecmillError("--stream needs --output. Only daily models become versions, as the gate can judge those.")
@@ -257,10 +257,10 @@ def recommend(
     devices: str | None = None,
 ) -> dict[str, Any]:
     environment.require_scoring(sharded=bool(memory or devices))
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
     from trainer.serving.devices import Devices
     from trainer.serving.files import recommend_files
-    from trainer.serving.recommender import Recommender, Wish
+    from trainer.serving.recommender import Recommender, RecommendOptions
     from trainer.tracking.registry import Registry, load_scorer, open_export
 
     if not separator:
@@ -268,14 +268,14 @@ def recommend(
     registry, (ranker, candidates) = Registry(pipeline), _ranking(pipeline, ranker)
     model = model or registry.alias_uri()
     recommender = Recommender(open_export(model, registry.uri), Devices.parse(memory, devices))
-    wish = Wish(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
+    wish = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
     result = recommend_files(recommender, source, target, pipeline.data.source, wish, exclude, separator)
     return result | {"model": model, "ranker": ranker}
 
 
 def _ranking(pipeline: Pipeline | None, ranker: str | None) -> tuple[str | None, int]:
     """The ranker's URI, and how many candidates it is given. A plain name means that model's champion."""
-    from trainer.retrieval_settings import CANDIDATES
+    from trainer.config.sections.retrieval import CANDIDATES
 
     spec = pipeline.retrieval if pipeline else None
     ranker = spec.ranker if spec and ranker is None else ranker
@@ -294,8 +294,8 @@ def score(
 ) -> dict[str, Any]:
     environment.require_scoring()
     environment.require_spark()
-    from spark_jobs.score_job import score_days
-    from spark_jobs.session import launched_session
+    from spark_jobs.runtime.session import launched_session
+    from spark_jobs.scoring.job import score_days
     from trainer.tracking.registry import Registry
 
     session = partial(launched_session, master, verbose, "recmill score")
@@ -314,16 +314,16 @@ def serve(
     token: str | None,
     ranker: str | None = None,
 ) -> None:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     if (model and alias) or not (model or pipeline):
         raise RecmillError("Give a pipeline file or --model. --alias goes with the file alone.")
     if token is not None and not (token := token.strip()):
         raise RecmillError("The token is empty. Give one, or leave --token out.")
     environment.require_scoring(sharded=bool(memory or devices), served=True)
+    from trainer.config.sections.serving import ServeSpec
     from trainer.server import listening
     from trainer.serving.devices import Devices
-    from trainer.serving_settings import ServeSpec
     from trainer.tracking.registry import CHAMPION, Registry
 
     if pipeline and not model:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from features.console import PlainConsole, counted
-from features.errors import RecmillError
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.console import PlainConsole, counted
+from features.runtime.errors import RecmillError
 from recmill import commands, environment
 from recmill.status_view import plain_table
-from trainer.settings import Pipeline
-from trainer.task_settings import higher_is_better
+from trainer.config.pipeline import Pipeline
+from trainer.config.sections.tasks import higher_is_better
 
 
 def compare(
@@ -23,7 +23,7 @@ def compare(
     if not (pipeline := commands.load(file) if file else next(filter(None, owners), None)):
         raise RecmillError("Give --pipeline, or a pipeline file as one of the two: its store has the rows.")
     environment.require_training()
-    from trainer import comparison
+    from trainer.evaluation import comparison
     from trainer.tracking.registry import load_scorer
 
     uris = [

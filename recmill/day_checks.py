@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import spark_jobs
-from features.console import say
-from features.errors import RecmillError
-from features.pipeline import DataPipeline
-from features.quality import judge_history, judge_quality
-from features.readiness import missing_parts
-from features.reading.listing import NoFiles, list_files, matching_files
-from features.source import TableSpec
-from features.store import Store
+from features.columns.times import SECOND, Days, day_span, describe_days
+from features.config.pipeline import DataPipeline
+from features.io.listing import NoFiles, list_files, matching_files
+from features.io.source_spec import TableSpec
+from features.quality.gate import judge_history, judge_quality
+from features.quality.readiness import missing_parts
+from features.runtime.console import say
+from features.runtime.errors import RecmillError
+from features.store.store import Store
 from features.store.verdicts import Verdicts, remedies
-from features.times import SECOND, Days, day_span, describe_days
-from trainer.loop.checkpoint_records import CheckpointRecords
-from trainer.settings import Pipeline
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.config.pipeline import Pipeline
 
 
 def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from itertools import islice
 
 import pyarrow.compute as pc
 
-from features.errors import RecmillError
-from features.reading import Reader
-from features.reading.listing import InputFile, splits_of
-from features.source import FileLayout
-from features.times import day_numbers, day_of, event_times
-from features.values import Column, or_null
+from features.columns.times import day_numbers, day_of, event_times
+from features.columns.values import Column, or_null
+from features.io.listing import InputFile, splits_of
+from features.io.reader import Reader
+from features.io.source_spec import FileLayout
+from features.runtime.errors import RecmillError
 
 MOST_FILES, MOST_BYTES = 100, 64 * 2**20
 SAMPLED_SPLITS = 8

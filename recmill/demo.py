@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 from rich import box
 from rich.table import Table
 
-from features.auc import auc
-from features.console import PlainConsole, say
-from features.errors import RecmillError
-from features.store import Store
+from features.columns.times import Days
+from features.quality.auc import auc
+from features.runtime.console import PlainConsole, say
+from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
-from features.times import Days
+from features.store.store import Store
 from recmill import commands, environment
 from recmill.demo_retrieval import show_recommendations
 from recmill.demo_stream import show_stream

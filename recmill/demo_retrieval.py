@@ -9,8 +9,8 @@ from pyarrow import csv
 from rich.console import Console
 
 import recmill
-from features.console import say
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.console import say
 from recmill import commands
 from recmill.examples import place_pipeline
 from recmill.status_view import plain_table

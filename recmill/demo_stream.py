@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from features.console import say
+from features.runtime.console import say
 from recmill import commands
 
 PARTITIONS, NEW_ITEM, EVERY = 4, "sku-new", 100
@@ -15,7 +15,7 @@ PARTITIONS, NEW_ITEM, EVERY = 4, "sku-new", 100
 
 def show_stream(out: Console, path: Path, events: Path) -> dict[str, Any]:
     from recmill.examples.broker import Broker
-    from trainer.server.follower import Follower
+    from trainer.server.model_reloader import ModelReloader
 
     with events.open() as file:
         rows = list(csv.DictReader(file))
@@ -28,7 +28,7 @@ def show_stream(out: Console, path: Path, events: Path) -> dict[str, Any]:
         pipeline = commands.load(path, [f"stream={{brokers: '{broker.address}', topic: {broker.topic}}}"])
         result = commands.stream(pipeline, restart=True, until_caught_up=True)
     for deltas, name in ((False, "\nThe daily model"), (True, "With the stream's deltas, a server")):
-        served = Follower(f"models:/{pipeline.data.name}@champion", pipeline.tracking_uri, None, 1, deltas).current
+        served = ModelReloader(f"models:/{pipeline.data.name}@champion", pipeline.tracking_uri, None, 1, deltas).current
         score = served.scorer.predict(asked)["score"][0].as_py()
         out.print(f"{name} gives {NEW_ITEM} a score of {score:.2f} for user {asked[0]['user']}.")
     return result

@@ -153,6 +153,6 @@ def _require_modules(extra: str, *modules: str) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    from features.errors import RecmillError
+    from features.runtime.errors import RecmillError
 
     raise RecmillError(message)

@@ -4,15 +4,15 @@ from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
-from features.console import counted, say, warn
-from features.errors import RecmillError
-from features.store import Store
-from features.store.claim import claimed
-from features.suppression import Suppression
+from features.runtime.console import counted, say, warn
+from features.runtime.errors import RecmillError
+from features.store.maintenance.writer_lease import claimed
+from features.store.store import Store
+from features.store.suppression import Suppression
 from recmill import environment
 from recmill.id_files import read_ids
-from trainer.loop.checkpoint_records import newest_checkpoints
-from trainer.settings import Pipeline
+from trainer.checkpoint.records import newest_checkpoints
+from trainer.config.pipeline import Pipeline
 
 
 def forget(
@@ -32,7 +32,7 @@ def forget(
     environment.require_everything()
     from spark_jobs.forgetting.job import Forgetting
     from spark_jobs.forgetting.reach import Reach
-    from spark_jobs.session import configured, launched_session
+    from spark_jobs.runtime.session import configured, launched_session
     from trainer.forgetting.checkpoints import clean_checkpoints
 
     column = Reach.of(data, feature, list(store.manifests().values())).column
@@ -80,12 +80,12 @@ def forget(
 def _champion(pipeline: Pipeline, suppression: Suppression, dry_run: bool) -> tuple[int | None, list[int], list[int]]:
     """The champion from now on, the versions that still have the ids, and those of them that gc would keep."""
     from trainer.forgetting.versions import is_clean
-    from trainer.gate.champions import crown, protected
+    from trainer.gate.champions import protected, set_champion
     from trainer.tracking.registry import Registry
 
     registry = Registry(pipeline)
     if (champion := registry.champion()) and not dry_run:
-        champion = crown(pipeline, champion)
+        champion = set_champion(pipeline, champion)
         say(f"Version {champion.number} is the champion.")
     older = [own.number for own in registry.versions() if dry_run or not is_clean(own, suppression)]
     kept = {own.number for own in protected(pipeline) if own != champion}.intersection(older)

@@ -6,19 +6,20 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from features.console import counted, say, warn
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store, leftovers
-from features.store.claim import Claim, claimed
-from features.store.ownership import require_own_store
-from features.store.retention import after_retention
+from features.columns.times import Days, describe_days
+from features.io.locations import Location
+from features.runtime.console import counted, say, warn
+from features.runtime.errors import RecmillError
+from features.store.maintenance import leftovers
+from features.store.maintenance.ownership import require_own_store
+from features.store.maintenance.retention import after_retention
+from features.store.maintenance.writer_lease import WriterLease, claimed
 from features.store.staleness import days_to_refresh
-from features.times import Days, describe_days
-from features.tracking_database import is_unused, sqlite_file
+from features.store.store import Store
+from features.tracking.database import is_unused, sqlite_file
 from recmill import environment
-from trainer.loop.checkpoint_records import CheckpointRecords, model_names, newest_checkpoints
-from trainer.settings import Pipeline
+from trainer.checkpoint.records import CheckpointRecords, model_names, newest_checkpoints
+from trainer.config.pipeline import Pipeline
 
 
 def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _require_visible_checkpoints(store: Store, name: str) -> None:
         folder.require_working_listing()
 
 
-def _collect(pipeline: Pipeline, store: Store, claim: Claim | None) -> dict[str, Any]:
+def _collect(pipeline: Pipeline, store: Store, claim: WriterLease | None) -> dict[str, Any]:
     """Without a claim it only reports."""
     rules, before = pipeline.data.retention, store.manifests()
     if claim and (rules.days or rules.map_days):

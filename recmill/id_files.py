@@ -5,13 +5,13 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import RecmillError, quoted
-from features.id_columns import IdColumn
-from features.reading import Reader, match_column
-from features.reading.listing import InputFile, Split, list_files
-from features.reading.text import TextFile
-from features.source import FileLayout
-from features.values import Column
+from features.columns.values import Column
+from features.config.id_columns import IdColumn
+from features.io.listing import InputFile, Split, list_files
+from features.io.reader import Reader, match_column
+from features.io.source_spec import FileLayout
+from features.io.text import TextFile
+from features.runtime.errors import RecmillError, quoted
 
 
 def read_ids(path: str, names: list[str], normalized: bool = False) -> pa.Array:

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features import leakage
-from features.console import counted, say
-from features.errors import RecmillError, quoted
-from features.reading import Reader, require_column
-from features.reading.delimited import headerless
-from features.reading.listing import InputFile, Split, list_files
-from features.source import FileLayout, SourceSpec
-from features.sql import sql_name
-from features.times import event_times
-from features.values import Column
+from features.columns.times import event_times
+from features.columns.values import Column
+from features.io.formats.delimited import headerless
+from features.io.listing import InputFile, Split, list_files
+from features.io.reader import Reader, require_column
+from features.io.source_spec import FileLayout, SourceSpec
+from features.quality import leakage
+from features.runtime.console import counted, say
+from features.runtime.errors import RecmillError, quoted
+from features.sql.expression import sql_name
 from recmill.day_range import days_of_folders, days_of_times
 from recmill.profile import Profile
 

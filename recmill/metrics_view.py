@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from features.console import PlainConsole, counted
+from features.runtime.console import PlainConsole, counted
 from recmill.status_view import plain_table
 
 BY_SLICE = ("auc", "logloss", "ne", "calibration")

@@ -5,8 +5,8 @@ from typing import Any
 
 from pyspark.ml.torch.distributor import TorchDistributor
 
-from features.errors import RecmillError, Stopped
-from spark_jobs.session import launched_session, plain_spark_message
+from features.runtime.errors import RecmillError, Stopped
+from spark_jobs.runtime.session import launched_session, plain_spark_message
 
 
 def on_spark(count: int, function: Callable[[], Any], gpus: bool, master: str | None, verbose: bool) -> Any:

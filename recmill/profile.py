@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.digit_dates import AMBIGUOUS
-from features.errors import BadValues, RecmillError
-from features.ragged import Ragged, flags
-from features.times import SECOND, event_times
-from features.values import Column, or_null
+from features.columns.digit_dates import AMBIGUOUS
+from features.columns.ragged import Ragged, flags
+from features.columns.times import SECOND, event_times
+from features.columns.values import Column, or_null
+from features.runtime.errors import BadValues, RecmillError
 
 PLAUSIBLE_TIMES = (631_152_000 * SECOND, 4_102_444_800 * SECOND)  # 1990 to 2100
 _ID_WORDS = (

@@ -10,28 +10,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.console import counted, say
-from features.errors import BadValues, RecmillError
-from features.evaluation import NO_KEY, Evaluation
-from features.fitting import NothingToFit, fit_in_process, ready_to_fit
-from features.id_columns import require_usable_ids
-from features.locations import Location
+from features.columns.hashing import NO_KEY
+from features.columns.ragged import flags, grouped
+from features.columns.times import day_numbers, day_of, day_span, event_times
+from features.columns.values import Column
+from features.config.id_columns import require_usable_ids
+from features.engine.feature_engine import FeatureEngine
+from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
+from features.engine.outcome_rows import OutcomeRows
+from features.engine.point_in_time import events_of, in_place, look_back, no_events
+from features.engine.sources import open_sources, side_table, snapshot_for
+from features.io.chunk import Chunk
+from features.io.listing import InputFile, Split, list_files
+from features.io.locations import Location
+from features.io.source_spec import TableSpec
 from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
-from features.outcome_rows import OutcomeRows
-from features.point_in_time import events_of, in_place, look_back, no_events
-from features.ragged import flags, grouped
-from features.reading.chunk import Chunk
-from features.reading.listing import InputFile, Split, list_files
-from features.source import TableSpec
-from features.sources import open_sources, side_table, snapshot_for
-from features.sql import Expression, Use
+from features.runtime.console import counted, say
+from features.runtime.errors import BadValues, RecmillError
 from features.sql.evaluation import evaluate, in_arrow
-from features.times import day_numbers, day_of, day_span, event_times
-from features.values import Column
+from features.sql.expression import Expression, Use
 from recmill import environment
 from recmill.day_range import DayRange, days_of_folders, days_of_times
-from trainer.settings import Pipeline
+from trainer.config.pipeline import Pipeline
 
 SAMPLE_ROWS = 20_000
 SIDE_ROWS = 2_000_000
@@ -81,7 +82,7 @@ class Sample:
     @cached_property
     def spark(self) -> Any:
         environment.require_spark()
-        from spark_jobs.session import configured, launched_session
+        from spark_jobs.runtime.session import configured, launched_session
 
         say("Starting Spark, for the parts of this pipeline that need it.")
         spark = self.stack.enter_context(launched_session("local[1]", self.verbose))
@@ -92,7 +93,7 @@ class Sample:
         if not spec.read_by_spark:
             return list_files(str(spec.path), f"{setting}.path")
         spark = self.spark
-        from spark_jobs.landing import land
+        from spark_jobs.ingest.materialize_source import land
 
         return land(spark, spec, setting, Location.of(self.stack.enter_context(tempfile.TemporaryDirectory())), limit)
 
@@ -132,7 +133,7 @@ class Sample:
         if in_arrow(expression):
             return evaluate(expression, columns, len(table), result, typed=typed)
         spark = self.spark
-        from spark_jobs.sample import evaluate_in_spark
+        from spark_jobs.ingest.sample import evaluate_in_spark
 
         return evaluate_in_spark(spark, expression, columns, len(table), result, typed)
 
@@ -155,14 +156,14 @@ class Sample:
                 flags(times.is_null()), "are missing", f"To drop them, set `where: {source.time} is not null`."
             )
 
-        def past(evaluation: Evaluation, name: str) -> pa.Array:
+        def past(evaluation: FeatureEngine, name: str) -> pa.Array:
             return _within_sample(evaluation, name, times, source.timezone)
 
         while ready := ready_to_fit(data):
-            evaluation = Evaluation(data, table, past, self.decimals, labels)
+            evaluation = FeatureEngine(data, table, past, self.decimals, labels)
             data = data.with_fitted({name: self._fit(evaluation, name) for name in ready})
         kept = {name: Column.of(table, name).array for name in source.keep}
-        evaluation = Evaluation(data, table, past, self.decimals, labels)
+        evaluation = FeatureEngine(data, table, past, self.decimals, labels)
         found = evaluation.stored(), pa.table(labels | kept)
         if not source.samples:
             return found
@@ -171,7 +172,7 @@ class Sample:
             return found
         return found[0].filter(samples), found[1].filter(samples)
 
-    def _fit(self, evaluation: Evaluation, name: str) -> Fitted:
+    def _fit(self, evaluation: FeatureEngine, name: str) -> Fitted:
         try:
             return fit_in_process(evaluation, name)
         except NothingToFit:
@@ -180,7 +181,7 @@ class Sample:
             return Fitted(normalizer=Normalizer(method="log1p"))
 
 
-def _within_sample(evaluation: Evaluation, name: str, times: pa.Array, zone: str) -> pa.Array:
+def _within_sample(evaluation: FeatureEngine, name: str, times: pa.Array, zone: str) -> pa.Array:
     """A point-in-time feature, as if the sample were all the events there are."""
     feature, rows = evaluation.features.past[name], evaluation.events(name).append_column("time", times)
     keyed, days = np.flatnonzero(rows["key"].to_numpy() != NO_KEY), day_numbers(times, zone).to_numpy()

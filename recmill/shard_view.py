@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from features.console import PlainConsole
-from features.sizes import in_bytes
+from features.runtime.console import PlainConsole
+from features.runtime.sizes import in_bytes
 from recmill import environment
 from recmill.status_view import plain_table
 from trainer.serving.shard_plan import Buckets, in_proportion, shares
 
 if TYPE_CHECKING:
-    from trainer.settings import Pipeline
+    from trainer.config.pipeline import Pipeline
 
 
 def plan_of_buckets(buckets: int, memories: list[int]) -> dict[str, Any]:

@@ -4,21 +4,21 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
-from features.console import warn
-from features.errors import RecmillError
-from features.pipeline import DataPipeline
-from features.reading.listing import list_files
-from features.store import Store
-from features.store.claim import claims
-from features.store.figures import feature_figures, table_figures
+from features.columns.times import Days
+from features.config.pipeline import DataPipeline
+from features.io.listing import list_files
+from features.runtime.console import warn
+from features.runtime.errors import RecmillError
+from features.store.day_statistics import feature_figures, table_figures
+from features.store.maintenance.writer_lease import claims
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
+from features.store.store import Store
 from features.store.verdicts import Verdicts
-from features.times import Days
 from recmill import environment
-from spark_jobs.schedule import FILES_CHANGED, Schedule, Stored, days_between
-from trainer.loop.checkpoint_records import newest_checkpoints
-from trainer.settings import Pipeline
+from spark_jobs.planning.schedule import FILES_CHANGED, Schedule, Stored, days_between
+from trainer.checkpoint.records import newest_checkpoints
+from trainer.config.pipeline import Pipeline
 
 WEEK = timedelta(7)
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from features.console import PlainConsole, counted
+from features.runtime.console import PlainConsole, counted
 
 RECENT_DAYS = 14
 LARGE_DRIFT = 0.25

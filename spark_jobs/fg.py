@@ -7,12 +7,12 @@ from typing import Any
 
 
 def build(arguments: Namespace) -> dict[str, Any]:
-    from features.pipeline import DataPipeline
-    from features.pipeline_file import PipelineFile
-    from features.times import Days
-    from spark_jobs.cluster_check import check_cluster
-    from spark_jobs.job import build_days
-    from spark_jobs.session import submitted_session
+    from features.columns.times import Days
+    from features.config.pipeline import DataPipeline
+    from features.config.pipeline_file import PipelineFile
+    from spark_jobs.feature_job.cluster_check import check_cluster
+    from spark_jobs.feature_job.job import build_days
+    from spark_jobs.runtime.session import submitted_session
 
     pipeline = DataPipeline.of(PipelineFile.read(arguments.config, arguments.set))
     days, session = (
@@ -26,7 +26,7 @@ def build(arguments: Namespace) -> dict[str, Any]:
 
 def main() -> int:
     try:
-        from spark_jobs.submitted import parser_for, run
+        from spark_jobs.runtime.submit_script import parser_for, run
     except ImportError as error:
         print(
             f"Error: {sys.executable} cannot import recmill ({error}). Activate the environment that has it, or set "

@@ -6,12 +6,12 @@ from typing import Any
 
 
 def score(arguments: Namespace) -> dict[str, Any]:
-    from features.pipeline import DataPipeline
-    from features.pipeline_file import PipelineFile
-    from features.times import Days
-    from features.tracking_uri import tracking_uri
-    from spark_jobs.score_job import score_days
-    from spark_jobs.session import submitted_session
+    from features.columns.times import Days
+    from features.config.pipeline import DataPipeline
+    from features.config.pipeline_file import PipelineFile
+    from features.tracking.uri import tracking_uri
+    from spark_jobs.runtime.session import submitted_session
+    from spark_jobs.scoring.job import score_days
 
     file = PipelineFile.read(arguments.config, arguments.set)
     tracking = file.content.get("tracking")
@@ -28,7 +28,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
 
 def main() -> int:
     try:
-        from spark_jobs.submitted import parser_for, run
+        from spark_jobs.runtime.submit_script import parser_for, run
     except ImportError as error:
         print(f"Error: {sys.executable} cannot import recmill ({error}). Set PYSPARK_PYTHON.", file=sys.stderr)
         return 2

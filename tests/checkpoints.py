@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainer.loop.learner import Learner
+from trainer.loop.train_step import TrainStep
 
 
 def records(project, name="test"):
@@ -37,12 +37,12 @@ def assert_same(ours, theirs, tolerance=0):
 
 
 def at_step(monkeypatch, step, action):
-    def stepping(learner, *arguments, real=Learner.step):
+    def stepping(learner, *arguments, real=TrainStep.step):
         if learner.steps + 1 == step:
             action()
         return real(learner, *arguments)
 
-    monkeypatch.setattr(Learner, "step", stepping)
+    monkeypatch.setattr(TrainStep, "step", stepping)
 
 
 @contextmanager

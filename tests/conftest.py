@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def spark():
     from recmill.environment import require_spark
-    from spark_jobs.session import launched_session
+    from spark_jobs.runtime.session import launched_session
 
     require_spark()
     with launched_session("local[2]") as session:

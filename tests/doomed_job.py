@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import tests.faulty_disk  # noqa: F401
-from features.locations import Location
+from features.io.locations import Location
 
 
 def watch_commit(patch, before_step):

@@ -5,11 +5,11 @@ import signal
 import sys
 
 from recmill.cli import main
-from trainer.loop import ranks
-from trainer.loop.learner import Learner
+from trainer.distributed import ranks
+from trainer.loop.train_step import TrainStep
 
 
-def step(learner, *arguments, real=Learner.step):
+def step(learner, *arguments, real=TrainStep.step):
     rank, at, kind = os.environ.get("FAULT", "-1:0:").split(":")
     if (learner.ranks.rank, learner.steps) == (int(rank), int(at)):
         if kind == "raise":
@@ -19,5 +19,5 @@ def step(learner, *arguments, real=Learner.step):
 
 
 if __name__ == "__main__":
-    Learner.step, ranks.SILENCE_SECONDS = step, 15
+    TrainStep.step, ranks.SILENCE_SECONDS = step, 15
     sys.exit(main())

@@ -14,9 +14,9 @@ import pytest
 import xxhash
 import yaml
 
-from features.store import Store
+from features.columns.times import Days
 from features.store.maps import MapFiles
-from features.times import Days
+from features.store.store import Store
 from recmill import commands
 from recmill.housekeeping import collect_garbage
 from recmill.status import store_status

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from recmill import commands
 from tests.project import Project
-from trainer.server.follower import Follower
+from trainer.server.model_reloader import ModelReloader
 from trainer.serving.deltas import DeltaFile
 from trainer.tracking.registry import Registry
 
@@ -35,7 +35,7 @@ class Streamed(Project):
         return commands.stream(self.load(*overrides), until_caught_up=True, **options)
 
     def follower(self, devices=None):
-        return Follower("models:/test@champion", self.load().tracking_uri, devices, 60)
+        return ModelReloader("models:/test@champion", self.load().tracking_uri, devices, 60)
 
     def deltas(self, version=None):
         registry = Registry(self.load())

@@ -14,9 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.attention import both_ways, skewed_lengths
 from benchmarks.gpu.findings import Finding, compared, guarded
 from benchmarks.gpu.measuring import median_seconds, relative_error
-from trainer.attention import dense
-from trainer.attention.masks import TIME_BUCKETS, Bias, Mask
-from trainer.layers.transducers import attention
+from trainer.models.attention import dense
+from trainer.models.attention.masks import TIME_BUCKETS, Bias, Mask
+from trainer.models.layers.transducers import attention
 
 VARIANTS = [(torch.bfloat16, 128, False, 1e-2), (torch.float16, 64, False, 2e-3), (torch.float32, 50, True, 1e-5)]
 """The type, a head's width, whether there is a relative bias, and the tolerance."""

@@ -15,18 +15,18 @@ from benchmarks.gpu.findings import Finding, compared
 from benchmarks.gpu.measuring import median_seconds, relative_error
 from benchmarks.gpu.simulated import pipeline_of, zch_map
 from benchmarks.gpu.training import NO_CUDA_FBGEMM, lacks_cuda_fbgemm
-from features.hashing import keys_of
+from features.columns.hashing import keys_of
 from features.zch.layout import Layout
+from trainer.config.pipeline import Pipeline
 from trainer.export.tables import encoded
-from trainer.loop.course import new_model
+from trainer.loop.plan import new_model
 from trainer.serving.dense import WEIGHTS
 from trainer.serving.devices import Devices
-from trainer.serving.past import Clock
+from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import Precision, RowFormat
 from trainer.serving.scorer import Scorer
 from trainer.serving.sharded import probed
 from trainer.serving.stored import RECORD, ExportRecord, piece_file
-from trainer.settings import Pipeline
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
 

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.hashing import keys_of
-from features.pipeline_file import PipelineFile
-from features.ragged import offsets_of
-from features.times import SECOND
+from features.columns.hashing import keys_of
+from features.columns.ragged import offsets_of
+from features.columns.times import SECOND
+from features.config.pipeline_file import PipelineFile
 from features.zch.layout import EMPTY, Layout, homes
-from trainer.data.packed import Packed
+from trainer.batch.examples import Examples, has_weights
+from trainer.batch.packed import Packed
+from trainer.batch.timelines.log import EventLog
+from trainer.batch.timelines.spans import Spans
+from trainer.config.pipeline import Pipeline
+from trainer.config.sequences import with_steps
 from trainer.data.rows import Rows
-from trainer.examples import Examples, has_weights
 from trainer.models import NEXT_ITEM_TYPES, RETRIEVAL_TYPES, TIMELINE_TYPES
 from trainer.retrieval.runs import RUN
-from trainer.sequences import with_steps
-from trainer.settings import Pipeline
-from trainer.timelines.log import EventLog
-from trainer.timelines.spans import Spans
 
 LABELS = ("clicked", "bought")
 TIMELINE = "seen"

@@ -16,24 +16,24 @@ from torch import Tensor
 from benchmarks.gpu.findings import Finding, compared, guarded
 from benchmarks.gpu.measuring import kernel_seconds, median_seconds, relative_error, waits
 from benchmarks.gpu.simulated import LABELS, Simulator, pipeline_of
-from features.allocator import keep_freed_blocks
-from features.pipeline import MULTI_TASK_TYPES
+from features.config.pipeline import MULTI_TASK_TYPES
+from features.runtime.allocator import keep_freed_blocks
+from trainer.config.pipeline import Pipeline
 from trainer.data.rows import Rows
+from trainer.distributed.ranks import joined
 from trainer.embeddings.buckets import plan_buckets
+from trainer.embeddings.parameter_server import RankHolders
 from trainer.embeddings.planning import plan_tables
-from trainer.embeddings.pulled import RankHolders
 from trainer.embeddings.table import RowMap
-from trainer.loop.course import new_model
 from trainer.loop.devices import machine_of
-from trainer.loop.learner import Learner
-from trainer.loop.ranks import joined
+from trainer.loop.plan import new_model
 from trainer.loop.timeline_learner import TimelineLearner
+from trainer.loop.train_step import TrainStep
 from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, TIMELINE_TYPES
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.learner import Pass, RetrievalLearner
 from trainer.retrieval.negatives import Sampler
 from trainer.retrieval.next_item import NextItemLearner
-from trainer.settings import Pipeline
 
 CPU = torch.device("cpu")
 TIMED_TYPES = ("dlrm", "dlrm_hstu", "hstu", "sasrec")
@@ -45,7 +45,7 @@ DLRM_V4 = {"embedding_dim": 512, "width": 512, "layers": 3, "heads": 4, "token_h
 
 
 @contextmanager
-def learner_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_files: bool) -> Iterator[Learner]:
+def learner_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_files: bool) -> Iterator[TrainStep]:
     """As a training job makes it, on one rank."""
     with joined(device) as ranks, tempfile.TemporaryDirectory() as folder:
         settings = pipeline.train.model_copy(update={"table_files": folder if in_files else None})
@@ -53,7 +53,7 @@ def learner_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_fi
         model, planner = new_model(pipeline), plan_buckets if in_files else plan_tables
         plan = planner(pipeline.data, model.table_dim, settings, machine_of(ranks))
         holders = RankHolders(plan, model.table_dim, settings, ranks) if in_files else None
-        kinds: Any = (RetrievalLearner, NextItemLearner) if pipeline.retrieval else (Learner, TimelineLearner)
+        kinds: Any = (RetrievalLearner, NextItemLearner) if pipeline.retrieval else (TrainStep, TimelineLearner)
         learner = kinds[bool(model.reading)](pipeline, model, plan, ranks, holders)
         layouts = {table: spec.layout for table, spec in pipeline.data.zch_tables().items()}
         learner.move_to({table: RowMap(layouts[table], owners, "simulated") for table, owners in data.maps.items()})
@@ -105,7 +105,7 @@ def _agreement_of(kind: str, device: torch.device, in_files: bool) -> Iterator[F
         yield compared(f"{kind}, {precision}", errors, TOLERANCES[precision])
 
 
-def _trained(learner: Learner, batches: list[Rows]) -> dict[str, Tensor]:
+def _trained(learner: TrainStep, batches: list[Rows]) -> dict[str, Tensor]:
     """The losses, how far the weights have moved, and then the first batch's scores or users' vectors."""
     before = _weights(learner)
     losses = torch.tensor([learner.step(learner.prepare(rows, 1))() for rows in batches])
@@ -117,7 +117,7 @@ def _trained(learner: Learner, batches: list[Rows]) -> dict[str, Tensor]:
     return {"losses": losses, **updates, "outputs": outputs}
 
 
-def _weights(learner: Learner) -> dict[str, Tensor]:
+def _weights(learner: TrainStep) -> dict[str, Tensor]:
     vectors = []
     with learner.sharded.opened():
         for table in learner.tables.values():
@@ -159,7 +159,7 @@ def workloads(device: torch.device) -> dict[str, Pipeline]:
 class Steps:
     """Calling it takes a step in the training loop's order: the next batch is prepared first, and losses read late."""
 
-    def __init__(self, learner: Learner, batches: list[Rows]) -> None:
+    def __init__(self, learner: TrainStep, batches: list[Rows]) -> None:
         self.learner, self.batches = learner, cycle(batches)
         self.unread = learner.step(learner.prepare(next(self.batches), 1))
         self.ready = learner.prepare(next(self.batches), 1)

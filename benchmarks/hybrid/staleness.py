@@ -12,15 +12,15 @@ import torch
 from benchmarks.quality import beside_its_data
 from benchmarks.speed.columns import sections
 from benchmarks.speed.simulated import Simulated
-from features.times import Days
+from features.columns.times import Days
 from recmill import commands
 from trainer.cluster.actors import started
-from trainer.cluster.crew import Crew
+from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
-from trainer.loop import job
-from trainer.loop.beginning import Beginning
-from trainer.loop.learner import Learner
+from trainer.jobs import train
+from trainer.loop.start import StartOptions
+from trainer.loop.train_step import TrainStep
 
 SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
 
@@ -28,7 +28,7 @@ SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
 def _train(file: Path, servers: list[Any], *overrides: str) -> dict[str, Any]:
     hybrid = [f"train.hybrid.servers={len(servers)}"] * bool(servers)
     pipeline = commands.load(file, ["tracking.report=false", "train.score_days=false", *hybrid, *overrides])
-    return job.train(pipeline, Days(), Beginning(restart=True), crew=Crew(servers, [2**32] * len(servers)))
+    return train.train(pipeline, Days(), StartOptions(restart=True), crew=RayContext(servers, [2**32] * len(servers)))
 
 
 def quality(data: Path, folder: Path) -> list[str]:
@@ -70,7 +70,7 @@ def delay(folder: Path) -> list[str]:
     (file := folder / "pipeline.yaml").write_text(json.dumps(content))
     commands.fg(commands.load(file), Days())
     torch.set_num_threads(1)
-    seconds, dense_backward = list[float](), Learner._dense_backward
+    seconds, dense_backward = list[float](), TrainStep._dense_backward
 
     def timed(*arguments: Any) -> Any:
         begun, gradient = time.perf_counter(), dense_backward(*arguments)
@@ -78,7 +78,7 @@ def delay(folder: Path) -> list[str]:
         return gradient
 
     with connected(None, 1), started(LateServer, [{"num_cpus": 1}], 1) as servers:
-        with patch.object(Learner, "_dense_backward", timed):
+        with patch.object(TrainStep, "_dense_backward", timed):
             _train(file, servers, "train.hybrid.staleness=1")
         lines = ["| Delay | Rows/s at staleness 1 | At 8 | Times as fast |", "|---" * 4 + "|"]
         for late in (0, median(seconds)):

@@ -11,12 +11,12 @@ from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from benchmarks.speed.columns import DAY, IDS, NUMBERS, TABLE_ROWS, sections
-from features.console import console
-from features.pipeline import DataPipeline
-from features.pipeline_file import DATA_SECTIONS
-from features.times import Days
-from spark_jobs.job import build_days
-from spark_jobs.session import launched_session
+from features.columns.times import Days
+from features.config.pipeline import DataPipeline
+from features.config.pipeline_file import DATA_SECTIONS
+from features.runtime.console import console
+from spark_jobs.feature_job.job import build_days
+from spark_jobs.runtime.session import launched_session
 
 ROOMY_HEAP = "6g"
 """For the ways that hold their vocabularies in the JVM. The others have recmill's default."""

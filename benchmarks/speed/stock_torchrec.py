@@ -29,8 +29,8 @@ from torchrec.modules.mc_modules import (
 
 from benchmarks.speed.columns import BATCH, BOTTOM, DAY, DIM, EMBEDDING_L2, IDS, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
 from benchmarks.speed.reading import files_of
+from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.shards import INITIAL_DEVIATION
-from trainer.train_settings import TrainSpec
 
 EVICTION_STEPS = 5
 DEFAULTS = TrainSpec()

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, ValidationInfo, model_validator
 
-from features.errors import RecmillError
-from features.locations import Location
+from features.columns.ragged import Ragged, flags, is_list
+from features.columns.values import MOST_VALUES, Column
+from features.io.locations import Location
 from features.operators.encoding import TO_IDS, Encoding
-from features.ragged import Ragged, flags, is_list
-from features.settings import Day, Names, Section, fingerprint, resolve_path
-from features.values import MOST_VALUES, Column
+from features.runtime.errors import RecmillError
+from features.runtime.sections import Day, Names, Section, fingerprint, resolve_path
 
 
 class SequenceSpec(Section):

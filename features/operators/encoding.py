@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
-from features.hashing import KeyIndex, keys_of
+from features.columns.hashing import KeyIndex, keys_of
+from features.columns.ragged import Ragged, flags
+from features.columns.values import Column, belonging_to
 from features.operators.normalizers import Normalizer
-from features.ragged import Ragged, flags
-from features.settings import PathOrUri, Section
-from features.values import Column, belonging_to
+from features.runtime.sections import PathOrUri, Section
 from features.zch.policy import ZchSpec
 
 DEFAULT_ROW, UNKNOWN_WORD = 0, 1

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
-from features.ragged import flags
-from features.settings import Section
+from features.columns.ragged import flags
+from features.columns.values import Column
+from features.runtime.sections import Section
 from features.sql.evaluation import checked, evaluate
-from features.values import Column
 
 _CONSTANTS = {
     "log10": {"threshold", "floor"},

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from features.ragged import Ragged
+from features.columns.ragged import Ragged
 
 Combiner = Literal["sum", "mean", "min", "max"]
 

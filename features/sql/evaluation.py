@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from features.errors import RecmillError
-from features.ragged import Ragged, is_list
-from features.sql import Expression, Typing, Use, column_name
+from features.columns.ragged import Ragged, is_list
+from features.columns.values import NUMBER, Column, as_text
+from features.runtime.errors import RecmillError
 from features.sql import functions as sql
-from features.values import NUMBER, Column, as_text
+from features.sql.expression import Expression, Typing, Use, column_name
 
 _Type = exp.DataType.Type
 _INTEGER_BITS = {_Type.INT: 32, _Type.BIGINT: 64}

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from features.ragged import flags
+from features.columns.ragged import flags
 
 
 def _where(condition: pa.Array, values: pa.Array) -> pa.Array:

@@ -8,8 +8,8 @@ from datetime import date
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.errors import RecmillError
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import require_known_version
 
 FORMAT_VERSION = 1

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import date
 
-from features.meanings import without_hints
-from features.outcomes import Closing, OutcomeSpec
-from features.settings import fingerprint
+from features.config.outcomes import Closing, OutcomeSpec
+from features.config.spec_diff import without_hints
+from features.runtime.sections import fingerprint
 from features.store.manifest import TIME, Manifest
 
 Manifests = Mapping[date, Manifest]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.meanings import as_a_model_sees, as_of, differences, without_zch_settings
+from features.config.spec_diff import as_a_model_sees, as_of, differences, without_zch_settings
+from features.io.locations import Location
 from features.operators.encoding import Fitted
+from features.runtime.errors import RecmillError
 from features.zch.layout import Layout
 
 TIME, ROW_ID = "__time", "__row_id"

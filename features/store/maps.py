@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.settings import fingerprint
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.runtime.sections import fingerprint
 from features.store.chains import MEND, ChainFiles
 from features.store.manifest import MapRecord
 from features.zch.layout import Layout

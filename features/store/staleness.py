@@ -7,8 +7,8 @@ committed after it, or if the state that it went on from lacked it. The day is s
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date
 
+from features.columns.times import Days
 from features.store.manifest import Change, Manifest, PastRecord
-from features.times import Days
 
 Foreseen = Mapping[str, Sequence[Change]]
 """By feature, changes that a job is about to make."""

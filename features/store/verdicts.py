@@ -7,10 +7,10 @@ from contextlib import suppress
 from datetime import date
 from typing import Literal
 
-from features.pipeline import DataPipeline
-from features.settings import fingerprint
-from features.store import Store
+from features.config.pipeline import DataPipeline
+from features.runtime.sections import fingerprint
 from features.store.manifest import Manifest, Versioned
+from features.store.store import Store
 
 Judge = Literal["quality", "signal", "person"]
 Finding = Literal["passed", "broken", "accepted", "excluded"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 
 EMPTY, RESERVED = -1, -2
 PROBES = 128

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic import AfterValidator, Field, model_validator
 
-from features.compiled import compiled
-from features.settings import Section
-from features.times import day_numbers, number_of
+from features.columns.times import day_numbers, number_of
+from features.runtime.compiled import compiled
+from features.runtime.sections import Section
 from features.zch.layout import Layout, U, mix
 from features.zch.tally import places_among
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 from features.zch.layout import U, first_slot
 
 TALLY = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from features.compiled import compiled
-from features.ragged import grouped
+from features.columns.ragged import grouped
+from features.runtime.compiled import compiled
 from features.zch.layout import EMPTY, PROBES, Layout, home
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import TALLY, places_among

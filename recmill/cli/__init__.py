@@ -51,7 +51,7 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     except Exception:
-        from features.errors import print_traceback
+        from features.runtime.errors import print_traceback
 
         print_traceback()
         sys.exit(1)

@@ -121,7 +121,7 @@ def evaluate(
 ) -> None:
     """Score a version or a checkpoint on days of the store."""
     with command(as_json, verbose) as result:
-        from features.errors import RecmillError
+        from features.runtime.errors import RecmillError
         from recmill.metrics_view import show_metrics
 
         if sum(map(bool, (version, checkpoint, model))) > 1:

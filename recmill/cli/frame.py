@@ -14,7 +14,7 @@ import typer
 from recmill import environment
 
 if TYPE_CHECKING:
-    from features.times import Days
+    from features.columns.times import Days
 
 File = Annotated[Path, typer.Argument(metavar="PIPELINE", help="The pipeline file.", show_default=False)]
 Date = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. With no days given: all not yet done.")]
@@ -35,7 +35,7 @@ Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other
 def command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, Any]]:
     """Gives a dict for the result. A user's mistake ends in a few plain lines and exit code 2."""
     environment.require_own("features", "trainer")
-    from features.errors import RecmillError, Stopped, print_error
+    from features.runtime.errors import RecmillError, Stopped, print_error
 
     if not verbose:
         environment.silence_libraries()
@@ -62,6 +62,6 @@ def _speaks() -> bool:
 
 
 def days_of(date: str | None, start: str | None, end: str | None) -> "Days":
-    from features.times import Days
+    from features.columns.times import Days
 
     return Days.parse(date, start, end)

@@ -172,8 +172,8 @@ def shard_plan(
 ) -> None:
     """Show how a model's tables would be shared among devices."""
     with command(as_json, verbose) as result:
-        from features.errors import RecmillError
-        from features.sizes import parse_memories
+        from features.runtime.errors import RecmillError
+        from features.runtime.sizes import parse_memories
         from recmill.shard_view import plan_of_buckets, plan_of_model, show_plan
 
         memories = parse_memories(memory)

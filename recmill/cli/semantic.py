@@ -36,7 +36,7 @@ def semantic_ids(
 
 
 def _show(report: Mapping[str, Any]) -> None:
-    from features.console import PlainConsole
+    from features.runtime.console import PlainConsole
     from recmill.status_view import plain_table
 
     lines = [

@@ -54,7 +54,7 @@ def init(
 ) -> None:
     """Profile a data file and draft a pipeline for it, or convert a TorchEasyRec configuration."""
     with command(as_json) as result:
-        from features.errors import RecmillError
+        from features.runtime.errors import RecmillError
 
         if from_tzrec and label:
             raise RecmillError("--label does not go with --from-tzrec: the labels are the configuration's.")

@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 from rich import progress
 
-from features.console import console, say
-from features.errors import RecmillError, nearest
+from features.runtime.console import console, say
+from features.runtime.errors import RecmillError, nearest
 from recmill.examples import place_pipeline, yambda
 
 KUAIRAND_LOG = "log_standard_4_22_to_5_08_pure.csv"

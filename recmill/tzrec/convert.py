@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from features.console import counted, say
-from features.errors import RecmillError
-from features.pipeline_file import PipelineFile
-from features.sql import sql_name
+from features.config.pipeline_file import PipelineFile
+from features.runtime.console import counted, say
+from features.runtime.errors import RecmillError
+from features.sql.expression import sql_name
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.feature_list import FeatureList, fresh_name
 from recmill.tzrec.message import Message, Note
@@ -21,7 +21,7 @@ from recmill.tzrec.tasks import UNSCALED_WEIGHTS, Objectives
 from recmill.tzrec.text_format import read_config
 from recmill.tzrec.training import convert_training
 from recmill.tzrec.writing import listed, pipeline_text
-from trainer.settings import Pipeline
+from trainer.config.pipeline import Pipeline
 
 _UNREAD = {
     "model_dir": "Checkpoints go to the store, and models to MLflow.",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from features.errors import quoted
+from features.runtime.errors import quoted
 from recmill.tzrec.message import Message
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from features.errors import quoted
+from features.runtime.errors import quoted
 from recmill.tzrec.formulas import as_sql
 from recmill.tzrec.message import Message, NotCarried
 

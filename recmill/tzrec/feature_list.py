@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from features.definitions import AS_FEATURE
-from features.errors import nearest, quoted
-from features.values import MOST_VALUES
+from features.columns.values import MOST_VALUES
+from features.config.definitions import AS_FEATURE
+from features.runtime.errors import nearest, quoted
 from recmill.tzrec.declared import KINDS, Declared
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.message import Message, NotCarried

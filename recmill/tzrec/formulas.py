@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from features.errors import quoted
-from features.sql import sql_name
+from features.runtime.errors import quoted
+from features.sql.expression import sql_name
 from recmill.tzrec.message import NotCarried
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"

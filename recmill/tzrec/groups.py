@@ -1,6 +1,6 @@
 """Feature groups: which features a model reads, and the encoders of its sequences."""
 
-from features.errors import nearest, quoted
+from features.runtime.errors import nearest, quoted
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.feature_list import FeatureList, fresh_name
 from recmill.tzrec.message import Message

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from features.errors import RecmillError, nearest, quoted
+from features.runtime.errors import RecmillError, nearest, quoted
 
 _NAMING = ("feature_name", "sequence_name", "group_name", "tower_name", "network_name")
 _FLAGS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(("false", "False", "f", "0"), False)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from features.errors import RecmillError, quoted
-from features.operators import TYPES
+from features.columns.values import SEPARATOR
 from features.operators.base import Feature
-from features.values import SEPARATOR
+from features.operators.registry import TYPES
+from features.runtime.errors import RecmillError, quoted
 from recmill.tzrec.declared import KINDS, Declared
 from recmill.tzrec.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
 from recmill.tzrec.formulas import as_sql

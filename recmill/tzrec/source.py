@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from features.reading.listing import list_files
+from features.io.listing import list_files
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.message import Message
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from features.errors import nearest, quoted
+from features.runtime.errors import nearest, quoted
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.feature_list import FeatureList, fresh_name
 from recmill.tzrec.message import Message

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from features.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, quoted
 from recmill.tzrec.message import Message, Scalar
 
 DEEPEST = 50

@@ -1,11 +1,11 @@
 """`train_config`, and what else concerns training, as the `train:` section."""
 
-from features.errors import RecmillError
-from features.settings import Section
+from features.runtime.errors import RecmillError
+from features.runtime.sections import Section
 from recmill.tzrec.encodings import Spec
 from recmill.tzrec.feature_list import FeatureList
 from recmill.tzrec.message import Message
-from trainer.optimizer_settings import DenseOptimizer, Schedule, SparseOptimizer
+from trainer.config.sections.optimizers import DenseOptimizer, Schedule, SparseOptimizer
 
 _SHARDING = {"data_parallel": "replicated"} | {name: name for name in ("table_wise", "row_wise", "column_wise")}
 _KERNELS = {"fused": "fused", "fused_uvm_caching": "uvm_cached"}

@@ -11,24 +11,25 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from features.console import say
-from features.errors import RecmillError
-from features.hashing import key_or_none, keys_of
-from features.pipeline import DataPipeline
-from features.store import Store, leftovers
-from features.store.claim import Claim
+from features.columns.hashing import key_or_none, keys_of
+from features.columns.times import describe_days
+from features.config.pipeline import DataPipeline
+from features.runtime.console import say
+from features.runtime.errors import RecmillError
+from features.store.maintenance import leftovers
+from features.store.maintenance.ownership import require_own_store
+from features.store.maintenance.writer_lease import WriterLease
 from features.store.manifest import Manifest
-from features.store.ownership import require_own_store
-from features.suppression import NO_KEYS, Scope, Suppression
-from features.times import describe_days
-from spark_jobs import tasks
-from spark_jobs.column_statistics import combine_columns
+from features.store.store import Store
+from features.store.suppression import NO_KEYS, Scope, Suppression
+from spark_jobs.feature_job.inputs import Inputs
 from spark_jobs.forgetting.joint_keys import joint_keys
 from spark_jobs.forgetting.other_files import recount_scores, siftings
 from spark_jobs.forgetting.partitions import Found, PartitionCleaner
 from spark_jobs.forgetting.reach import Reach
 from spark_jobs.forgetting.state import Area, Link, StateCleaner, by_layout, part_figures, recounted, renamed
-from spark_jobs.inputs import Inputs
+from spark_jobs.runtime import tasks
+from spark_jobs.stages.column_statistics import combine_columns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,7 +42,7 @@ class Forgetting:
     spark: SparkSession
     pipeline: DataPipeline
     store: Store
-    claim: Claim | None
+    claim: WriterLease | None
     removed: Counter[str] = field(default_factory=Counter)
     remains: list[str] = field(default_factory=list)
 

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from features.hashing import NO_KEY, keys_of_ids
-from features.outcome_rows import EVENTS, OutcomeRows
-from features.pipeline import DataPipeline
-from features.reading.listing import Split, splits_of
-from features.times import Days
-from features.values import Column
-from spark_jobs import tasks
-from spark_jobs.inputs import Inputs
-from spark_jobs.schedule import Schedule, dated, days_between
-from spark_jobs.whole_rows import Rows, over_rows
+from features.columns.hashing import NO_KEY, keys_of_ids
+from features.columns.times import Days
+from features.columns.values import Column
+from features.config.pipeline import DataPipeline
+from features.engine.outcome_rows import EVENTS, OutcomeRows
+from features.io.listing import Split, splits_of
+from spark_jobs.feature_job.inputs import Inputs
+from spark_jobs.ingest.whole_rows import Rows, over_rows
+from spark_jobs.planning.schedule import Schedule, dated, days_between
+from spark_jobs.runtime import tasks
 
 
 def joint_keys(

@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from features.joins import listed_in
-from features.locations import Location
-from features.outcome_rows import part_column
-from features.pipeline import DataPipeline
-from features.store import Store
+from features.columns.joins import listed_in
+from features.config.pipeline import DataPipeline
+from features.engine.outcome_rows import part_column
+from features.io.locations import Location
+from features.store.maintenance.row_deletion import drop_rows
 from features.store.manifest import ROW_ID, Manifest
-from features.store.sifting import drop_rows
-from features.suppression import NO_KEYS, Suppression
-from spark_jobs.score_job import RECORD, ScoresRecord
+from features.store.store import Store
+from features.store.suppression import NO_KEYS, Suppression
+from spark_jobs.scoring.job import RECORD, ScoresRecord
 
 Marks = Callable[[pa.Table], np.ndarray]
 

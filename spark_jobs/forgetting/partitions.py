@@ -8,15 +8,15 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
-from features.hashing import NO_KEY, keys_of, keys_of_ids
-from features.ragged import Ragged, with_leaves
-from features.store import Store
+from features.columns.hashing import NO_KEY, keys_of, keys_of_ids
+from features.columns.ragged import Ragged, with_leaves
+from features.columns.values import Column
 from features.store.manifest import ROW_ID, ColumnRecord, DataFile, Manifest
-from features.suppression import NOBODY, Suppression
-from features.values import Column
-from spark_jobs.column_statistics import describe_values
-from spark_jobs.label_job import write_labels
-from spark_jobs.partition_writer import write_file
+from features.store.store import Store
+from features.store.suppression import NOBODY, Suppression
+from spark_jobs.stages.column_statistics import describe_values
+from spark_jobs.stages.delayed_labels import write_labels
+from spark_jobs.stages.partition_writer import write_file
 
 
 @dataclass(frozen=True)

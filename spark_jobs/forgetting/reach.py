@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from features.errors import RecmillError, nearest
-from features.operators.history import HistoryFeature
-from features.pipeline import DataPipeline
+from features.config.pipeline import DataPipeline
+from features.operators.point_in_time.history import HistoryFeature
+from features.runtime.errors import RecmillError, nearest
 from features.store.manifest import Manifest
 
 

@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.locations import Location, last_in_series
-from features.settings import fingerprint
+from features.io.locations import Location, last_in_series
+from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, MapRecord
 from features.store.maps import WAITING, MapFiles, part_digest
-from features.suppression import Suppression
+from features.store.suppression import Suppression
 from features.zch.layout import EMPTY, Layout
 
 Area = tuple[str, str]

@@ -5,24 +5,24 @@ import time
 
 import pytest
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import claim as claiming
-from features.store.claim import claimed, claims
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.maintenance import writer_lease as claiming
+from features.store.maintenance.writer_lease import claimed, claims
 
 HOLDER = """
 import sys
-from features.locations import Location
-from features.store.claim import claimed
+from features.io.locations import Location
+from features.store.maintenance.writer_lease import claimed
 with claimed(Location.of(sys.argv[1]), "fg") as claim:
     print(claim.job, flush=True)
     sys.stdin.read()
 """
 RIVAL = """
 import os, sys, time
-from features.errors import RecmillError
-from features.locations import Location
-from features.store.claim import claimed
+from features.runtime.errors import RecmillError
+from features.io.locations import Location
+from features.store.maintenance.writer_lease import claimed
 print(flush=True), sys.stdin.read()
 turns = 0
 while turns < 15:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.errors import RecmillError
-from features.times import event_times
-from features.values import Column
+from features.columns.times import event_times
+from features.columns.values import Column
+from features.runtime.errors import RecmillError
 
 
 def parsed(values, pattern=None):

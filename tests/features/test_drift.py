@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from features import drift
+from features.store import histograms
 
 
 def exact_psi(now, before):
@@ -11,7 +11,9 @@ def exact_psi(now, before):
 
 
 def index(now, before):
-    return drift.stability_index(*(drift.trimmed(drift.of_numbers(each)) for each in (now, before)), ordered=True)
+    return histograms.stability_index(
+        *(histograms.trimmed(histograms.of_numbers(each)) for each in (now, before)), ordered=True
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, -1e6])
@@ -25,9 +27,10 @@ def test_histograms_give_the_index_that_the_values_give(scale, shift):
 def test_small_samples_and_constants_show_no_drift_by_chance():
     rng = np.random.default_rng(0)
     ids = [
-        drift.stability_index(*(drift.of_ids(rng.integers(999, size=n)) for n in (200, 900)), False) for _ in range(50)
+        histograms.stability_index(*(histograms.of_ids(rng.integers(999, size=n)) for n in (200, 900)), False)
+        for _ in range(50)
     ]
     assert np.mean(ids) < 0.04
     assert index(np.ones(5), np.ones(500)) == 0
     assert index(np.ones(500), np.zeros(500)) > 5
-    assert drift.stability_index({1: 5}, {}, False) is None
+    assert histograms.stability_index({1: 5}, {}, False) is None

@@ -2,7 +2,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.hashing import keys_of
+from features.columns.hashing import keys_of
 from recmill import transform
 from tests.project import key
 

@@ -13,9 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.errors import RecmillError
-from features.reading import delimited, json_records, json_stream, listing, text
-from features.reading.listing import list_files, matching_files
+from features.io import listing, text
+from features.io.formats import delimited, json_records, json_stream
+from features.io.listing import list_files, matching_files
+from features.runtime.errors import RecmillError
 from recmill import transform
 from tests.features.test_reading import read
 from tests.project import Project, key

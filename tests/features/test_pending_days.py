@@ -2,8 +2,8 @@ from datetime import date, timedelta
 
 import pytest
 
-from features.pending_days import pending_days, today
-from features.times import Days
+from features.columns.times import Days
+from features.quality.pending_days import pending_days, today
 
 FIRST = date(2025, 3, 1)
 

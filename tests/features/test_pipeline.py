@@ -1,6 +1,6 @@
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.project import Project
 
 

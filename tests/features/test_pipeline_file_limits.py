@@ -2,9 +2,9 @@
 
 import pytest
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.pipeline_file import PipelineFile
+from features.config.feature_set import FeatureSet
+from features.config.pipeline_file import PipelineFile
+from features.runtime.errors import RecmillError
 from tests.project import Project
 
 

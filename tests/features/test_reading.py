@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import orc
 
-from features.errors import RecmillError
-from features.reading import Reader, listing, text
-from features.reading.json_stream import JsonStream
-from features.reading.listing import list_files, splits_of
-from features.source import FileLayout
-from features.values import Column
+from features.columns.values import Column
+from features.io import listing, text
+from features.io.formats.json_stream import JsonStream
+from features.io.listing import list_files, splits_of
+from features.io.reader import Reader
+from features.io.source_spec import FileLayout
+from features.runtime.errors import RecmillError
 
 CLEAN = "user,item,note\n007,café,x\n8,,y\n"
 EXPECTED = {"user": ["007", "8"], "item": ["café", None]}

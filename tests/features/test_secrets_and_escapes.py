@@ -5,11 +5,11 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from features.console import say, warn
-from features.errors import RecmillError, quoted
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError, quoted
 from recmill import cli, commands, environment
 from recmill.metrics_view import show_metrics
-from spark_jobs import submitted
+from spark_jobs.runtime import submit_script
 from tests.project import Project
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"
@@ -98,6 +98,6 @@ def test_every_way_in_which_a_command_fails_is_safe_to_print(kind, status, capsy
     with pytest.raises(SystemExit) as ended:
         cli.main()
     monkeypatch.setattr(sys, "argv", ["fg.py", "--config", "pipeline.yaml"])
-    assert ended.value.code == submitted.run(submitted.parser_for("fg.py", ""), fail) == status
+    assert ended.value.code == submit_script.run(submit_script.parser_for("fg.py", ""), fail) == status
     printed = capsys.readouterr().err
     assert printed.count(f"{SPELT_OUT} at https://host/?token=(hidden)") == 2 and "sesame" not in printed

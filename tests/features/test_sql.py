@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from features.columns.values import Column
 from features.sql.evaluation import checked, evaluate
-from features.values import Column
 
 NUMBERS = [0.0, 1.0, -1.0, 2.5, -2.5, 2.675, 10.0, 0.125, -7.0, None]
 TEXTS = ["a", "Ab", " é ", "007", "7", "a%", None]

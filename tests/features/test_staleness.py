@@ -5,9 +5,9 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
+from features.columns.times import Days
 from features.store.manifest import JobRecord, Manifest, PastRecord
 from features.store.staleness import days_to_refresh, stale_days, with_lineage
-from features.times import Days
 
 FIRST = date(2025, 1, 1)
 

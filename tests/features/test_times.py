@@ -3,9 +3,9 @@ from datetime import UTC, date, datetime
 import pyarrow as pa
 import pytest
 
-from features.errors import RecmillError
-from features.times import HOUR, Days, day_numbers, day_of, day_span, event_times
-from features.values import Column
+from features.columns.times import HOUR, Days, day_numbers, day_of, day_span, event_times
+from features.columns.values import Column
+from features.runtime.errors import RecmillError
 
 MOMENT = datetime(2025, 3, 1, 22, 30, tzinfo=UTC)
 SECONDS = int(MOMENT.timestamp())

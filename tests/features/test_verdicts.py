@@ -1,7 +1,7 @@
 from datetime import date
 from types import SimpleNamespace
 
-from features.store import Store
+from features.store.store import Store
 from features.store.verdicts import Verdicts
 
 DAY = date(2025, 3, 1)

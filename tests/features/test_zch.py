@@ -3,9 +3,9 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.settings import fingerprint
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.runtime.sections import fingerprint
 from features.store.chains import LONGEST_CHAIN, extended
 from features.store.manifest import MapRecord
 from features.store.maps import MapFiles, part_digest

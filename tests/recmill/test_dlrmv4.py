@@ -11,19 +11,19 @@ import pytest
 import xxhash
 from mlperf_logging.compliance_checker.mlp_compliance import make_checker
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill.check import check_pipeline
 from recmill.examples import place_pipeline, yambda
 from recmill.examples.datasets import get_dataset
 from tests.project import Project, key
 from tests.trainer.conftest import built  # noqa: F401
 from tests.trainer.models.conftest import one_thread  # noqa: F401
+from trainer.config.segments import Segment
+from trainer.config.sequences import with_steps
 from trainer.data.rows import StoredRows
-from trainer.loop.course import new_model
 from trainer.loop.mlperf import eval_grid
 from trainer.loop.mlperf_log import FULL_SIZE, settings_logged
-from trainer.segments import Segment
-from trainer.sequences import with_steps
+from trainer.loop.plan import new_model
 
 LEARNS = ["train.dense_optimizer.lr=0.003", "train.sparse_optimizer.lr=0.05", "train.schedule.warmup_steps=0"]
 SIZE_AND_TARGET = {

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from features.errors import RecmillError
-from features.store import leftovers
+from features.runtime.errors import RecmillError
+from features.store.maintenance import leftovers
 from tests.oracles import assert_torchrec_agrees
 from tests.project import MIDNIGHT, Project, nth, recmill_command
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from pyarrow import csv
 
-from features.operators import TYPES
+from features.operators.registry import TYPES
 from recmill import RecmillError
 from recmill.check import check_pipeline
 from recmill.init import draft_pipeline

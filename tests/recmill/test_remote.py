@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import recmill
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
-from features.store.claim import claimed
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.maintenance.writer_lease import claimed
+from features.store.store import Store
 from recmill import commands
 from spark_jobs import fg
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth, recmill_command, spark_submit
@@ -97,7 +97,7 @@ def test_the_cluster_check_on_a_local_master(project, monkeypatch):
     # Each process sees its own memory:// and nothing of the others'.
     with pytest.raises(RecmillError, match="Executor .* cannot read and write memory://.*shared storage"):
         commands.check_cluster(project.load("store=memory://store"))
-    monkeypatch.setattr("spark_jobs.cluster_check.MODULES", ("absent",))
+    monkeypatch.setattr("spark_jobs.feature_job.cluster_check.MODULES", ("absent",))
     with pytest.raises(RecmillError, match="Executor .* cannot import recmill with .*No module named 'absent'"):
         commands.check_cluster(project.load())
 

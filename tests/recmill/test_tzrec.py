@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, text_format
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import recmill
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from recmill.tzrec.convert import convert_config
 from recmill.tzrec.text_format import parse

@@ -2,10 +2,10 @@
 
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.project import key
 from tests.recmill.test_tzrec import Converted, feature, group, mlp
-from trainer.loop.job import check_model
+from trainer.jobs.train import check_model
 from trainer.retrieval.hard_negatives import HardTable
 
 FEATURES = (

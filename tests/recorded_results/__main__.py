@@ -59,7 +59,7 @@ def file_digests(folder, existing_files):
             parts = {name: repr(values).encode() for name, values in pq.read_table(path).to_pydict().items()}
         else:
             continue
-        file = re.sub(r"[0-9a-f]{8,32}", "*", str(path.relative_to(folder)))
+        file = re.sub(r"[0-9a-f]{8,32}|(?<=-)[0-9a-f]{6}(?=[.])", "*", str(path.relative_to(folder)))
         for name, content in parts.items():
             digests.setdefault(f"{file}:{name}", []).append(digest(content))
     return {name: sorted(values) for name, values in digests.items()}
@@ -100,7 +100,7 @@ def run_case(case, folder):
 
 def start_spark(stack):
     from recmill.environment import require_spark
-    from spark_jobs.session import launched_session
+    from spark_jobs.runtime.session import launched_session
 
     require_spark()
     stack.enter_context(launched_session("local[2]"))

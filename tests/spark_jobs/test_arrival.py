@@ -5,8 +5,8 @@ from datetime import date
 
 import pytest
 
-from features.arrival import hours_of
-from features.errors import RecmillError
+from features.config.arrival import hours_of
+from features.runtime.errors import RecmillError
 from recmill.day_checks import readiness
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
 

@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, key
 from trainer.retrieval.catalogue import Catalogues, Moment
 

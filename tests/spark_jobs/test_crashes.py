@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
-from features.store.claim import claimed
+from features.store.maintenance.writer_lease import claimed
 from features.store.maps import MapFiles
 from tests import doomed_job
 from tests.faulty_disk import set_faults, struck
@@ -186,8 +186,8 @@ def test_a_job_is_refused_while_another_writes(scene):
 
 
 def test_a_task_that_outlives_its_stage_leaves_no_file(scene, monkeypatch):
-    from spark_jobs.map_lookup import Answers
-    from spark_jobs.partition_writer import PartitionWriter, group_into_files
+    from spark_jobs.stages.map_lookup import Answers
+    from spark_jobs.stages.partition_writer import PartitionWriter, group_into_files
 
     def write_all(writer, spark, pieces, real=PartitionWriter.write_all):
         written, before = real(writer, spark, pieces), project.snapshot()

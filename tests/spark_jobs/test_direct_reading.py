@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from features.errors import RecmillError
-from spark_jobs import inputs
+from features.runtime.errors import RecmillError
+from spark_jobs.feature_job import inputs
 from tests.project import DAY1, DAY2, MIDNIGHT, Project
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "price": {"type": "raw"}}

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features import fitting
-from features.errors import RecmillError
-from features.ragged import Ragged
-from spark_jobs.fit_job import days_before_holdout
+from features.columns.ragged import Ragged
+from features.engine import fitting
+from features.runtime.errors import RecmillError
+from spark_jobs.stages.fit import days_before_holdout
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
 
 FEATURES = {

@@ -10,19 +10,19 @@ import pytest
 from pyarrow import orc
 
 import recmill
-from features.errors import RecmillError
-from features.reading import Reader
-from features.reading.listing import Split, list_files
-from features.source import FileLayout
-from features.times import event_times
-from features.values import Column
+from features.columns.times import event_times
+from features.columns.values import Column
+from features.io.listing import Split, list_files
+from features.io.reader import Reader
+from features.io.source_spec import FileLayout
+from features.runtime.errors import RecmillError
 from recmill import commands
-from spark_jobs import fit_job, past_job
+from spark_jobs.stages import fit, point_in_time
 from tests.project import DAY1, DAY2, MIDNIGHT, key
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal, score_request
 from trainer.serving.files import score_files
 from trainer.serving.shortcut import Shortcut
-from trainer.serving_settings import ServeSpec
 
 ZCH = {"type": "id", "zch": {"size": 64}}
 
@@ -137,10 +137,12 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
     project.write("users.csv", "user,city\na,Gdynia\n"), write_day(0, DAY1)
     seconds = "source.time_format=s"
     unstated, stated = project.load().data, project.load(seconds).data
-    assert past_job.basis(stated, "before") == past_job.basis(unstated, "before", with_hints=True)
+    assert point_in_time.basis(stated, "before") == point_in_time.basis(unstated, "before", with_hints=True)
     with monkeypatch.context() as patch:  # older stores have such digests
-        patch.setattr(past_job, "basis", lambda *given, real=past_job.basis, **_: real(*given, with_hints=True))
-        patch.setattr(fit_job, "basis", past_job.basis)
+        patch.setattr(
+            point_in_time, "basis", lambda *given, real=point_in_time.basis, **_: real(*given, with_hints=True)
+        )
+        patch.setattr(fit, "basis", point_in_time.basis)
         project.fg(seconds)
     old = project.manifest(DAY1)
     assert old.changes(unstated.meaning()) == []

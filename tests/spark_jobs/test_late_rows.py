@@ -5,11 +5,12 @@ from datetime import date
 
 import pytest
 
-from features import pending_days
-from features.errors import RecmillError
-from features.times import Days
+from features.columns.times import Days
+from features.quality import pending_days
+from features.runtime.errors import RecmillError
 from recmill import commands
-from spark_jobs import notices, session
+from spark_jobs.feature_job import data_warnings
+from spark_jobs.runtime import session
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, key, nth
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "before": {"type": "count", "by": "user"}}
@@ -36,7 +37,7 @@ def keyed(*pairs):
 
 
 def set_today(monkeypatch, day):
-    for module in (pending_days, notices):
+    for module in (pending_days, data_warnings):
         monkeypatch.setattr(module, "today", lambda _: date.fromisoformat(day))
 
 

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.errors import RecmillError
+from features.columns.times import number_of
+from features.runtime.errors import RecmillError
 from features.store.maps import MapFiles
-from features.times import number_of
 from features.zch.policy import ZchSpec
-from spark_jobs import map_lookup, one_pass, partition_writer, tasks
+from spark_jobs.feature_job import one_pass
+from spark_jobs.runtime import tasks
+from spark_jobs.stages import map_lookup, partition_writer
 from tests.oracles import assert_torchrec_agrees
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, nth
 from tests.zch_model import ADMISSIONS, EVICTIONS, DictTable
@@ -68,7 +70,7 @@ def test_every_days_rows_follow_a_plain_dict(ranged, table):
 def test_a_range_equals_day_by_day_at_another_parallelism(ranged, project, monkeypatch):
     churning(project)
     monkeypatch.setattr(tasks, "TASK_BYTES", 1000)  # a task for each file
-    monkeypatch.setattr("spark_jobs.zch_job.ROWS_PER_PART", 80)  # and five for the maps
+    monkeypatch.setattr("spark_jobs.stages.zch_maps.ROWS_PER_PART", 80)  # and five for the maps
     project.fg(end=DAY1), project.fg(end=DAY2), project.fg(end=nth(12))
     monkeypatch.undo()
     project.fg("job.chunk_days=1")
@@ -150,15 +152,15 @@ def test_a_map_too_large_for_an_executor_gives_the_same_rows_by_shuffle(project,
 
 def test_an_id_with_half_of_the_rows_sends_no_more_to_its_part_than_any_other(project, monkeypatch):
     from features.zch.tally import TALLY
-    from spark_jobs import zch_job
+    from spark_jobs.stages import zch_maps
 
-    shuffled, shuffle = [], zch_job.day_by_day
+    shuffled, shuffle = [], zch_maps.day_by_day
 
     def spy(contributions, *arguments):
         shuffled.extend(np.frombuffer(row.payload, TALLY) for row in contributions.where("unit < 2").collect())
         return shuffle(contributions, *arguments)
 
-    monkeypatch.setattr(zch_job, "day_by_day", spy)
+    monkeypatch.setattr(zch_maps, "day_by_day", spy)
     skewed(project).fg()
     records = np.concatenate(shuffled)
     own = records[records["key"] == key(7)]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from features.errors import RecmillError
-from features.store import Store
-from spark_jobs import inputs
+from features.runtime.errors import RecmillError
+from features.store.store import Store
+from spark_jobs.feature_job import inputs
 from tests.project import DAY1, DAY2, DAY3, Project
 
 HEADER = "ts,user,item,price,clicked\n"

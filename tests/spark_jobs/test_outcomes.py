@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.errors import RecmillError
-from features.outcome_rows import OutcomeRows
-from features.outcomes import OUTCOME, TOUCH, attributed
-from features.reading.listing import Split, list_files
-from features.times import Days
+from features.columns.times import Days
+from features.config.outcomes import OUTCOME, TOUCH, attributed
+from features.engine.outcome_rows import OutcomeRows
+from features.io.listing import Split, list_files
+from features.runtime.errors import RecmillError
 from recmill import commands
-from spark_jobs import job
+from spark_jobs.feature_job import job
 from tests.project import MIDNIGHT, Project, key, nth
 
 DAY, HOUR, DAYS = 86_400, 3600, 4

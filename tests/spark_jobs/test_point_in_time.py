@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.point_in_time import VALUES_AT_A_TIME, look_back, no_events
+from features.config.feature_set import FeatureSet
+from features.engine.point_in_time import VALUES_AT_A_TIME, look_back, no_events
+from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
 
 DAY, DAYS = 86_400, 18

@@ -3,7 +3,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2
 
 GOOD = f"{DAY1} 10:00,a,1,2.5,1\n"

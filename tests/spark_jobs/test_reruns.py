@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from features.errors import RecmillError
-from spark_jobs import session
+from features.runtime.errors import RecmillError
+from spark_jobs.runtime import session
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, nth
 
 USER = {"user": {"type": "id", "zch": {"size": 64}}}

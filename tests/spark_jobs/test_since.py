@@ -3,7 +3,7 @@
 import pyarrow.parquet as pq
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, key, nth
 
 OLD = {

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.operators.timeline import TimelineFeature
+from features.operators.point_in_time.timeline import TimelineFeature
 from features.store.verdicts import Verdicts
 from tests.project import MIDNIGHT, key, nth
+from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
-from trainer.segments import Segment
 
 DAY, DAYS, LENGTH = 86_400, 7, 5
 KINDS = {

@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 import recmill
+from features.columns.times import Days
 from features.store.staleness import stale_days
-from features.times import Days
 from recmill import RecmillError, commands
 from recmill.cli import app
 from recmill.day_checks import accept, check_quality

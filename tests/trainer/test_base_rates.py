@@ -6,17 +6,17 @@ import pytest
 import torch
 from scipy.special import expit, softmax
 
-from features.feature_set import FeatureSet
-from features.pipeline import MULTI_TASK_TYPES
+from features.config.feature_set import FeatureSet
+from features.config.pipeline import MULTI_TASK_TYPES
 from tests.checkpoints import checkpoint
 from tests.project import DAY1, DAY2, Project
+from trainer.config.sections.model import ModelSpec
+from trainer.config.sections.tasks import Loss
+from trainer.config.tasks import Task, Tasks
 from trainer.loop.base_rates import BaseRates
-from trainer.model_settings import ModelSpec
 from trainer.models import MODEL_TYPES
 from trainer.models.building import build_model
 from trainer.models.output_biases import OutputBias, find_output_biases
-from trainer.task_settings import Loss
-from trainer.tasks import Task, Tasks
 
 ROWS = 10_000
 OWN_MODEL = """

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import recmill
-from features.evaluation import missing_row
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.engine.feature_engine import missing_row
 from recmill import commands
 from tests import pipelines
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth

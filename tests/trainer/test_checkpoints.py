@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from features.errors import RecmillError, Stopped
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.errors import RecmillError, Stopped
 from tests.checkpoints import assert_same, at_step, checkpoint, records
 from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
-from trainer.loop import checkpoint as writing
-from trainer.models.deepfm import DeepFM
+from trainer.checkpoint import writer as writing
+from trainer.models.ranking.deepfm import DeepFM
 from trainer.tracking.registry import connected
 
 DECAY = "train.schedule={type: exponential, warmup_steps: 3, steps: 40}"

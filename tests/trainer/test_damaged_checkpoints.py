@@ -7,11 +7,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from features.locations import Location
+from features.io.locations import Location
 from recmill import RecmillError
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import DAY2, DAY3
-from trainer.tensor_files import read_tensors, write_tensors
+from trainer.checkpoint.tensor_files import read_tensors, write_tensors
 
 
 def flip(path, place=-1):
@@ -70,7 +70,7 @@ def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
 
 
 def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
-    from features.suppression import Suppression
+    from features.store.suppression import Suppression
     from trainer.forgetting.checkpoints import clean_checkpoints
 
     project = trained.copy_to(tmp_path)

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from features.ragged import offsets_of
+from features.columns.ragged import offsets_of
 from tests.project import DAY1, DAY2, Project
-from trainer.data.packed import Packed
+from trainer.batch.packed import Packed
 from trainer.embeddings.penalty import penalty_shares
 
 

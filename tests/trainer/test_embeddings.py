@@ -5,23 +5,23 @@ import pyarrow as pa
 import pytest
 import torch
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import tally
 from features.zch.update import State, advance
-from trainer.data.batches import jagged
-from trainer.data.packed import Packed
+from trainer.batch.examples import Examples
+from trainer.batch.packed import Packed
+from trainer.batch.tensors import jagged
+from trainer.config.sections.train import TrainSpec
+from trainer.distributed.ranks import joined
 from trainer.embeddings.blocks import Block
+from trainer.embeddings.oov_training import taught
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
 from trainer.embeddings.shards import Shard
 from trainer.embeddings.table import RowMap, Table
-from trainer.embeddings.teaching import taught
-from trainer.examples import Examples
 from trainer.loop.devices import choose_device
-from trainer.loop.ranks import joined
-from trainer.train_settings import TrainSpec
 
 FEATURES = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 9} for name in ("type", "b")}})
 GB = 10**9

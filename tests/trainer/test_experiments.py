@@ -8,9 +8,9 @@ from scipy.stats import norm
 from sklearn.metrics import log_loss, roc_auc_score
 
 import recmill
-from features.errors import RecmillError
+from features.columns.times import Days
+from features.runtime.errors import RecmillError
 from features.store.verdicts import Verdicts
-from features.times import Days
 from recmill import commands, comparing
 from recmill.day_checks import readiness
 from recmill.housekeeping import collect_garbage

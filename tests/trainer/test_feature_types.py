@@ -9,12 +9,12 @@ import pytest
 from safetensors.torch import load_file
 
 import recmill
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
 from recmill import RecmillError
 from tests.pipelines import STATELESS, random_rows, write_files
 from tests.planted_tasks import model_of
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
-from trainer.examples import Examples
+from trainer.batch.examples import Examples
 
 FITTED = {"word": {"type": "id", "vocab": {"size": 3}}, "level": {"type": "raw", "input": "price", "quantiles": 4}}
 PAST = {

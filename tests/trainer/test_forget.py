@@ -11,18 +11,18 @@ import pytest
 from safetensors.numpy import load_file
 
 import recmill
-from features.errors import RecmillError
-from features.locations import Location
-from features.ragged import Ragged
-from features.store import Store
-from features.times import Days
+from features.columns.ragged import Ragged
+from features.columns.times import Days
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.store import Store
 from recmill import commands
 from recmill.examples.broker import Broker
 from recmill.forgetting import forget
 from recmill.id_files import read_ids
 from tests.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, key, nth
 from tests.streams import Streamed
-from trainer.loop import checkpoint
+from trainer.checkpoint import writer
 from trainer.tracking.registry import Registry, connected
 
 USERS, GONE, ITEMS = [f"user-{n:02d}" for n in range(30)], ["user-03", "user-17"], [f"item-{n}" for n in range(6)]
@@ -85,7 +85,7 @@ def before(spark, built, tmp_path_factory):
     ).fg()
     with pytest.MonkeyPatch.context() as patch:
         for end, piece_bytes in ((nth(1), 2**28), (DAY3, 3000)):
-            patch.setattr(checkpoint, "PIECE_BYTES", piece_bytes)
+            patch.setattr(writer, "PIECE_BYTES", piece_bytes)
             project.train(end=end), commands.promote(project.load(), force=True)
     commands.refresh(project.load(), Days()), commands.score(project.load(), Days.parse(DAY4))
     return project

@@ -1,6 +1,6 @@
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.project import DAY3
 from trainer.tracking.registry import Registry

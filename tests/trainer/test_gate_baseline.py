@@ -9,15 +9,15 @@ from scipy.special import expit, logit, softmax
 from sklearn.metrics import log_loss, mean_squared_error
 
 from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.project import DAY2, DAY4, MIDNIGHT, nth
 from tests.shop_days import shuffled_labels, spoil
+from trainer.config.sections.promote import PromoteSpec
+from trainer.config.sections.tasks import Loss
+from trainer.config.tasks import Task, Tasks
 from trainer.gate.baseline import ConstantBaselines
 from trainer.gate.rules import objections, weak_tasks
-from trainer.gate_settings import PromoteSpec
-from trainer.task_settings import Loss
-from trainer.tasks import Task, Tasks
 from trainer.tracking.registry import Registry
 
 ROWS = 10_000

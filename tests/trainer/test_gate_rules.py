@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
+from trainer.config.sections.promote import PromoteSpec
+from trainer.config.tasks import Task, Tasks
 from trainer.gate.rules import DayScore, Figures, changed_score, objections, why_broken
-from trainer.gate_settings import PromoteSpec
-from trainer.tasks import Task, Tasks
 
 
 def figures(auc, rows=100_000, phone=None, tv=None, **others):

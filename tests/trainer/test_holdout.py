@@ -2,13 +2,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from features.errors import RecmillError
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
+from trainer.config.segments import Trained
 from trainer.data import reader
 from trainer.data.holdout import cut_finder, divide
 from trainer.data.plan import row_groups
-from trainer.segments import Trained
 
 
 def divided(project, holdout, trained=None, **days):

@@ -8,18 +8,18 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from features.feature_set import FeatureSet
-from features.ragged import offsets_of
+from features.columns.ragged import offsets_of
+from features.config.feature_set import FeatureSet
 from tests.checkpoints import assert_same, checkpoint
-from trainer.data.batches import jagged
-from trainer.data.packed import Packed
+from trainer.batch.packed import Packed
+from trainer.batch.tensors import jagged
+from trainer.config.sections.train import TrainSpec
+from trainer.distributed.ranks import joined
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
 from trainer.kernels import dispatch, dots, factorization
 from trainer.kernels.linear import Linear
-from trainer.loop.learner import Learner
-from trainer.loop.ranks import joined
-from trainer.train_settings import TrainSpec
+from trainer.loop.train_step import TrainStep
 
 ROWS, CPU = dispatch.LEAST_ROWS + 7, torch.device("cpu")
 
@@ -142,10 +142,10 @@ class Readings(TorchFunctionMode):
 def test_a_step_reads_no_value_back_unless_it_scales_the_loss(shop, monkeypatch, precision, waits):
     readings = Readings()
 
-    def step(learner, batch, real=Learner.step):
+    def step(learner, batch, real=TrainStep.step):
         with readings:
             return real(learner, batch)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(TrainStep, "step", step)
     shop.train(f"train.precision={precision}", "train.clip_norm=0.1", "train.pipelined=true", "train.accumulate=2")
     assert bool(readings.made) == waits, readings.made

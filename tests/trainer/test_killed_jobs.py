@@ -15,7 +15,7 @@ import sqlalchemy
 
 import recmill
 from recmill import RecmillError
-from spark_jobs.pyfunc_model import PinnedModel
+from spark_jobs.scoring.pyfunc_model import PinnedModel
 from tests.checkpoints import interrupted_at
 from tests.project import DAY1, DAY2, DAY3, DAY_ROWS, Project
 from trainer.tracking.registry import Registry, connected
@@ -98,7 +98,7 @@ def test_a_broken_database_that_holds_records_is_never_emptied(shop):
 
 
 def dead_process():
-    from features.store.claim import machine_id
+    from features.store.maintenance.writer_lease import machine_id
 
     with subprocess.Popen(["sleep", "60"]) as process:
         process.kill()

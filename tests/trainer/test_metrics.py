@@ -5,11 +5,11 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics as sk
 
+from trainer.config.pipeline import MetricColumns
+from trainer.config.tasks import Tasks
 from trainer.metrics import pairs, probabilities
 from trainer.metrics.binary import BinaryMetrics
 from trainer.metrics.report import Report
-from trainer.settings import MetricColumns
-from trainer.tasks import Tasks
 
 
 def scored(rows, shift=0, digits=7, scale=1):

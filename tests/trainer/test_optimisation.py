@@ -3,12 +3,12 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint
 from tests.project import DAY1, DAY2, Project, key
-from trainer.loop.course import new_model
+from trainer.config.sections.optimizers import DenseOptimizer, Schedule
 from trainer.loop.optimizers import KINDS, DenseOptimizers
-from trainer.optimizer_settings import DenseOptimizer, Schedule
+from trainer.loop.plan import new_model
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks import late_outcomes
-from features.errors import RecmillError
-from features.quality import QualitySpec, faults_of
+from features.quality.gate import QualitySpec, faults_of
+from features.runtime.errors import RecmillError
 from features.store.verdicts import Verdicts
 from recmill import commands
 from recmill.check import check_pipeline
 from tests.project import Project, nth
-from trainer.loop.learner import Learner
+from trainer.loop.train_step import TrainStep
 
 ROWS, DAYS, DAY = 20_000, 10, 86_400 * 10**6
 
@@ -38,15 +38,15 @@ def taught(monkeypatch):
     """For each task, how often each row has taught it."""
     found = {"click": Counter(), "buy": Counter()}
 
-    def prepare(learner, rows, rate, real=Learner.prepare):
+    def prepare(learner, rows, rate, real=TrainStep.prepare):
         prepared = real(learner, rows, rate)
         for task, weights in zip(learner.tasks, prepared.targets.weights.numpy(), strict=True):
             found[task.name].update(rows.others["__row_id"].to_numpy()[weights > 0].tolist())
         return prepared
 
-    columns = Learner.target_columns.fget
-    monkeypatch.setattr(Learner, "target_columns", property(lambda learner: [*columns(learner), "__row_id"]))
-    monkeypatch.setattr(Learner, "prepare", prepare)
+    columns = TrainStep.target_columns.fget
+    monkeypatch.setattr(TrainStep, "target_columns", property(lambda learner: [*columns(learner), "__row_id"]))
+    monkeypatch.setattr(TrainStep, "prepare", prepare)
     return found
 
 

@@ -13,7 +13,7 @@ import torchrec
 from torchrec.datasets.utils import Batch
 
 import recmill
-from spark_jobs import one_pass
+from spark_jobs.feature_job import one_pass
 from tests.project import DAY1, DAY2, DAY3, DAY4, Project, nth
 from trainer.data import plan
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
 from trainer.data.plan import Window
 from trainer.data.pool import Form, Pool
 from trainer.data.rows import _in_batches

@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from features.errors import RecmillError
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import records
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
+from trainer.config.segments import Order, TrainingPhase
 from trainer.data.holdout import divide_by_split
 from trainer.data.rows import StoredRows
-from trainer.segments import Order, Stretch
 from trainer.tracking.registry import connected
 
 
@@ -22,7 +22,7 @@ def parts(project, *overrides):
     rows = StoredRows(project.store, manifests, pipeline.data, "click")
     return [
         {row for table in rows.tables(segments, ["__row_id"]) for row in table["__row_id"].to_pylist()}
-        for segments in (division.train, Stretch(division.train, [], Order()).validation, division.holdout)
+        for segments in (division.train, TrainingPhase(division.train, [], Order()).validation, division.holdout)
     ]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import DAY1, DAY2, DAY3, DAY_ROWS
 

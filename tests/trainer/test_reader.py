@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import DataFile
+from features.store.store import Store
+from trainer.config.segments import Segment
 from trainer.data import reader
 from trainer.data.plan import RowGroup
-from trainer.segments import Segment
 
 DAY = date(2025, 3, 1)
 TABLE = pa.table(
@@ -93,7 +93,7 @@ def test_remote_errors_are_retried_and_then_named(stored, monkeypatch):
         return real(location)
 
     monkeypatch.setattr(Location, "open", flaky)
-    monkeypatch.setattr("features.locations.RETRY_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("features.io.locations.RETRY_PAUSES", (0, 0, 0))
     assert pa.concat_tables(reader.read(store, groups, TABLE.column_names)).equals(TABLE)
     failures[0] = 100
     with pytest.raises(RecmillError, match="Cannot read .*part-0.parquet: connection reset"):

@@ -40,7 +40,7 @@ def predict(project, source, target="out.parquet", model=None):
 
 @pytest.mark.parametrize("form", ["parquet", "csv", "json"])
 def test_a_file_of_raw_rows_gets_the_trainers_own_scores(trained, form, monkeypatch):
-    monkeypatch.setattr("features.reading.text.BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("features.io.text.BLOCK_BYTES", 10_000)
     project, raw, expected = trained
     path = project.write(f"in.{form}", raw if form == "parquet" else "\n".join(map(json.dumps, raw.to_pylist())))
     if form == "csv":

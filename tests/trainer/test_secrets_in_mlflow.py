@@ -4,7 +4,7 @@ import shutil
 
 import yaml
 
-from features.redaction import HIDDEN, without_secrets
+from features.runtime.redaction import HIDDEN, without_secrets
 from tests.pipelines import OPERATOR
 from tests.project import DAY1
 

@@ -9,23 +9,23 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.planted_tasks import model_of
 from tests.project import DAY1, DAY2, DAY3, DAY4
 from tests.trainer.retrieval.conftest import OPTIONS, built_tastes, tastes  # noqa: F401
+from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.holder import Holder
+from trainer.embeddings.shard_store import EmbeddingShardStore
 from trainer.embeddings.shards import Noise
-from trainer.layers.tree import Tree
-from trainer.train_settings import TrainSpec
+from trainer.models.layers.tree import Tree
 
 FILES, DENSE_SGD = "train.table_files=scratch", "train.dense_optimizer={type: sgd, lr: 0.05}"
 
 
 def holder_of(folder, rows, dim, optimizer="adagrad", first=0):
     settings = TrainSpec(table_files=str(folder), sparse_optimizer={"type": optimizer})
-    holder = Holder({"t": Block(first, rows, 0, dim)}, dim, settings)
+    holder = EmbeddingShardStore({"t": Block(first, rows, 0, dim)}, dim, settings)
     holder.shards["t"].start(Noise(0, "t", Block(0, first + rows, 0, dim)))
     return holder
 
@@ -89,8 +89,8 @@ def test_it_resumes_bit_for_bit_and_two_ranks_train_what_one_does(shop):
 
 
 def test_a_first_tree_is_planted_from_started_rows_and_not_from_zeros(tastes, monkeypatch):  # noqa: F811
-    found, read = [], Holder.read
-    monkeypatch.setattr(Holder, "read", lambda *arguments: found.append(read(*arguments)) or found[-1])
+    found, read = [], EmbeddingShardStore.read
+    monkeypatch.setattr(EmbeddingShardStore, "read", lambda *arguments: found.append(read(*arguments)) or found[-1])
     monkeypatch.setattr(Tree, "plant", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         tastes.train("model.type=tdm", *OPTIONS["tdm"], FILES)

@@ -12,8 +12,8 @@ import yaml
 from mlflow import MlflowClient
 
 import recmill
-from features.errors import Stopped
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.errors import Stopped
 from recmill import RecmillError, commands
 from tests.checkpoints import at_step
 from tests.project import DAY1, DAY2, DAY3, DAY4

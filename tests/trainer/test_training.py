@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import checkpoint
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, key
 from trainer.tracking.registry import connected

@@ -14,18 +14,18 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.store.entities import PagedList
 
-from features import locations
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
-from features.store.claim import claimed
-from features.store.leftovers import tidy
-from features.suppression import Suppression, finished_requests
+from features.io import locations
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.maintenance.leftovers import tidy
+from features.store.maintenance.writer_lease import claimed
+from features.store.store import Store
+from features.store.suppression import Suppression, finished_requests
 from recmill import commands, environment
 from recmill.housekeeping import collect_garbage
 from tests.project import DAY1, DAY2, DAY3, DAY4
 from tests.unreliable_listings import WRONG_ANSWERS, Fault, UnreliableListings
-from trainer.loop.checkpoint_records import CheckpointRecords
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.tracking.logged_model import saved_model
 from trainer.tracking.registry import Registry
 
@@ -35,7 +35,7 @@ LEFTOVER = f"features/dt={DAY1}/part-00000-0123456789ab0-abcdef.parquet"
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(locations, "RETRY_PAUSES", (0,))
-    monkeypatch.setattr("features.store.claim.random.random", lambda: 0)
+    monkeypatch.setattr("features.store.maintenance.writer_lease.random.random", lambda: 0)
     monkeypatch.setattr(UnreliableListings, "fault", Fault())
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from trainer.loop import devices
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 
 BUSY_SECONDS = 10
 """An actor that has not answered by then is taken to be at work."""

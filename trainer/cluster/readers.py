@@ -11,11 +11,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
+from trainer.config.sections.train import ReadersSpec
 from trainer.data.plan import Window
 from trainer.data.pool import Pool
 from trainer.data.windows import Recipe, read_window
-from trainer.train_settings import ReadersSpec
 
 RETRIES = 3
 HUNGRY = 0.02

@@ -12,16 +12,16 @@ import torch
 from ray.exceptions import RayTaskError
 from torch import Tensor
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
+from trainer.checkpoint.tensor_files import Saver
 from trainer.cluster.server import Update
 from trainer.cluster.wire import unwired, wired
+from trainer.config.sections.train import TrainSpec
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.buckets import blocks_of
 from trainer.embeddings.planning import TablePlan
 from trainer.embeddings.shards import Noise, Piece
-from trainer.loop.ranks import Ranks
-from trainer.tensor_files import Saver
-from trainer.train_settings import TrainSpec
 
 
 def answer(references: Any) -> Any:

@@ -10,14 +10,14 @@ import ray
 import torch
 from torch import Tensor
 
-from features.allocator import keep_freed_blocks
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.allocator import keep_freed_blocks
+from trainer.checkpoint.tensor_files import write_tensors
 from trainer.cluster.wire import Wired, unwired, wired
+from trainer.config.sections.train import TrainSpec
+from trainer.distributed.host_memory import host_memory
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.holder import Holder
-from trainer.memory import host_memory
-from trainer.tensor_files import write_tensors
-from trainer.train_settings import TrainSpec
+from trainer.embeddings.shard_store import EmbeddingShardStore
 
 Update = tuple[np.ndarray, Wired, float]
 """A batch's places, their gradients, and the rate."""
@@ -34,7 +34,7 @@ class EmbeddingServer:
 
     def hold(self, blocks: Mapping[str, Block], dim: int, settings: TrainSpec) -> None:
         assert settings.hybrid
-        self._holder, self._half = Holder(blocks, dim, settings), settings.hybrid.wire == "fp16"
+        self._holder, self._half = EmbeddingShardStore(blocks, dim, settings), settings.hybrid.wire == "fp16"
         self._unapplied, self._staleness = Counter[int](), Counter[int]()
 
     def exchange(

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import ray
 from ray._private import node, ray_constants
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 
 _LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -14,28 +14,31 @@ import ray
 import torch
 from ray.exceptions import RayError
 
-from features.console import console, counted, warn
-from features.errors import RecmillError, Stopped
-from features.store import Store
+from features.runtime.console import console, counted, warn
+from features.runtime.errors import RecmillError, Stopped
+from features.store.store import Store
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.cluster.actors import Lost, placed, require_alive, started
-from trainer.cluster.crew import Crew
+from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
-from trainer.cluster.trainer_actor import Trainer, Work
-from trainer.loop.beginning import Beginning
-from trainer.loop.checkpoint_records import CheckpointRecords
-from trainer.loop.ranks import GRACE_SECONDS, Meeting, RankLost
-from trainer.loop.stopping import on_sigterm
-from trainer.settings import Pipeline
+from trainer.cluster.trainer_actor import TrainerActor, Work
+from trainer.config.pipeline import Pipeline
+from trainer.config.sections.train import TrainSpec
+from trainer.distributed.ranks import GRACE_SECONDS, RankLost, Rendezvous
+from trainer.distributed.sigterm import on_sigterm
+from trainer.loop.start import StartOptions
 from trainer.tracking.registry import Registry
 from trainer.tracking.run import end_run
-from trainer.train_settings import TrainSpec
 
 POLL_SECONDS = 0.2
 
 
 def on_ray(
-    pipeline: Pipeline, count: int, beginning: Beginning, train: Callable[[Beginning, Meeting, Crew], Any]
+    pipeline: Pipeline,
+    count: int,
+    beginning: StartOptions,
+    train: Callable[[StartOptions, Rendezvous, RayContext], Any],
 ) -> dict[str, Any]:
     """Gives the first rank's result."""
     settings, records = pipeline.train, CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name)
@@ -92,7 +95,7 @@ class _Attempt:
             of_servers, of_trainers = places[: len(servers)], places[len(servers) :]
             sharing = Counter([*(machine for machine, _ in of_servers), *of_trainers])
             shares = [memory // sharing[machine] for machine, memory in of_servers]
-            crew = Crew(servers, (hybrid.memories if hybrid else None) or shares)
+            crew = RayContext(servers, (hybrid.memories if hybrid else None) or shares)
             (address,) = placed([trainers[0].listen.remote()], ["Trainer 0"], wait)
             self._running = True
             runs = [
@@ -122,7 +125,7 @@ class _Attempt:
         terminal = {"force_terminal": console.is_terminal, "width": console.width, "color_system": console.color_system}
         return (
             stack.enter_context(started(EmbeddingServer, of_servers, threads)),
-            stack.enter_context(started(Trainer, of_trainers, self.cpus, environment, terminal)),
+            stack.enter_context(started(TrainerActor, of_trainers, self.cpus, environment, terminal)),
         )
 
     def _follow(self, runs: list[Any], first: Any) -> dict[int, Any]:

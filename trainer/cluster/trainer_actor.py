@@ -13,17 +13,17 @@ import ray
 import torch
 import torch.distributed as dist
 
-from features.console import console
-from trainer.cluster.crew import Crew
-from trainer.loop.ranks import LOOPBACK, PATIENCE, Meeting, outcome_of
-from trainer.loop.stopping import request_stop
+from features.runtime.console import console
+from trainer.cluster.context import RayContext
+from trainer.distributed.ranks import LOOPBACK, PATIENCE, Rendezvous, outcome_of
+from trainer.distributed.sigterm import request_stop
 
-Work = Callable[[Meeting, Crew], Any]
+Work = Callable[[Rendezvous, RayContext], Any]
 
 
 @dataclass(frozen=True)
 class Address:
-    """A `Meeting` at the first rank's socket."""
+    """A `Rendezvous` at the first rank's socket."""
 
     host: str
     port: int
@@ -48,7 +48,7 @@ class _Output(io.TextIOBase):
         return len(text)
 
 
-class Trainer:
+class TrainerActor:
     def __init__(self, threads: int, environment: Mapping[str, str], terminal: Mapping[str, Any]) -> None:
         os.environ.update(environment)
         torch.set_num_threads(threads)
@@ -66,7 +66,9 @@ class Trainer:
         address, self._listener = Address(*listener.getsockname()[:2]), listener.detach()
         return address
 
-    def run(self, work: Work, address: Address, neighbours: int, crew: Crew, ranks: Sequence[Any]) -> tuple[Any, Any]:
+    def run(
+        self, work: Work, address: Address, neighbours: int, crew: RayContext, ranks: Sequence[Any]
+    ) -> tuple[Any, Any]:
         """Gives its result and its error. Ray shows each actor its own GPU alone."""
 
         def share(references: list[Any]) -> list[Any]:

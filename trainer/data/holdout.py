@@ -7,13 +7,13 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from features.errors import RecmillError
-from features.pending_days import stray_days
-from features.store import Store
+from features.columns.times import HOUR, SECOND, Days, day_span, describe_days
+from features.quality.pending_days import stray_days
+from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, TIME, Manifest
-from features.times import HOUR, SECOND, Days, day_span, describe_days
+from features.store.store import Store
+from trainer.config.segments import Cut, Part, Segment, Split, Trained, untrained
 from trainer.data.plan import concatenate, places, row_groups
-from trainer.segments import Cut, Part, Segment, Split, Trained, untrained
 
 FindCut = Callable[[Manifest, int], Cut]
 

@@ -9,14 +9,14 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from features.evaluation import missing_row, with_row
-from features.feature_set import FeatureSet
-from features.ragged import is_list, offsets_of, with_lists
-from features.store import Store
+from features.columns.ragged import is_list, offsets_of, with_lists
+from features.config.feature_set import FeatureSet
+from features.engine.feature_engine import missing_row, with_row
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
-from trainer.data.maturing import Maturing, maturing, reached
-from trainer.segments import DUE, Order, Segment, Stretch
-from trainer.train_settings import TrainSpec
+from features.store.store import Store
+from trainer.config.sections.train import TrainSpec
+from trainer.config.segments import DUE, Order, Segment, TrainingPhase
+from trainer.data.delayed_labels import Maturing, maturing, reached
 
 SHUFFLE_ROWS = 2**20
 """Row groups are shuffled, and then the rows within windows of about this many."""
@@ -89,11 +89,11 @@ def order_of(settings: TrainSpec, mixed: bool = False) -> Order:
 
 def stretches(
     segments: list[Segment], manifests: Mapping[date, Manifest], settings: TrainSpec, mixed: bool = False
-) -> list[Stretch]:
+) -> list[TrainingPhase]:
     """In date order each day is a stretch, with its own map. Shuffled or repeated, all days are one."""
     together = settings.shuffled or settings.epochs > 1 or settings.split
     return [
-        Stretch(
+        TrainingPhase(
             own,
             [manifests[segment.day].content_fingerprint for segment in own],
             order_of(settings, mixed),

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from features.compiled import compiled
-from features.feature_set import FeatureSet
-from features.ragged import whole
+from features.columns.ragged import whole
+from features.config.feature_set import FeatureSet
+from features.runtime.compiled import compiled
 from features.zch.layout import U
-from trainer.data.packed import Packed
+from trainer.batch.examples import Bags, Maps, bags_of, has_weights, number_columns, numbers_of, outside_table
+from trainer.batch.packed import Packed
 from trainer.data.plan import concatenate
-from trainer.examples import Bags, Maps, bags_of, has_weights, number_columns, numbers_of, outside_table
 from trainer.kernels.prefetch import AHEAD, prefetch
 
 NO_ID = -1

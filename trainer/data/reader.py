@@ -6,7 +6,7 @@ The stock worker refuses ragged lists and turns a nullable int64 into float64, w
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from features.store import Store
+from features.store.store import Store
 from trainer.data.petastorm_compat import PlannedDataset, Reader, ThreadPool, Ventilator, WorkerBase
 
 THREADS = 2

@@ -10,19 +10,19 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.store import Store
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, TIME, Manifest
+from features.store.store import Store
+from trainer.batch.examples import Maps, columns_for, pointer_columns
+from trainer.batch.packed import Packed
+from trainer.batch.timelines.log import StoredLogs
+from trainer.config.segments import DUE, Order, Segment, Split
 from trainer.data import reader
-from trainer.data.packed import Packed
 from trainer.data.plan import Window, batch_ends, concatenate, row_groups, windows
 from trainer.data.pool import Form, Pool
 from trainer.data.splits import Dealer
 from trainer.data.windows import Choice, Recipe, Sealed, sealed_pools
-from trainer.examples import Maps, columns_for, pointer_columns
-from trainer.segments import DUE, Order, Segment, Split
-from trainer.timelines.log import StoredLogs
 
 IN_ORDER = Order()
 

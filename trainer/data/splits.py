@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 from features.zch.layout import U, mix
-from trainer.data.columns import NO_GROUP, group_keys
+from trainer.config.segments import Part, Split
+from trainer.config.stored_columns import NO_GROUP, group_keys
 from trainer.data.plan import places
-from trainer.segments import Part, Split
 
 EVENT = np.dtype([("key", np.int64), ("time", np.int64), ("row", np.int64)])
 

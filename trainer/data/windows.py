@@ -7,13 +7,13 @@ from itertools import accumulate, islice, zip_longest
 
 import pyarrow as pa
 
-from features.store import Store
 from features.store.manifest import ROW_ID
+from features.store.store import Store
+from trainer.config.segments import Order, Segment, Split
 from trainer.data import reader
 from trainer.data.plan import RowGroup, Window
 from trainer.data.pool import Contents, Filled, Form, Pool
 from trainer.data.splits import Dealer, draws
-from trainer.segments import Order, Segment, Split
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from itertools import accumulate
 
 from rich.filesize import decimal
 
-from features.console import counted
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.runtime.console import counted
+from features.runtime.errors import RecmillError
+from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import MAP_BYTES, USABLE, Machine, Placement, TablePlan, row_bytes
 from trainer.serving.shard_plan import Buckets, DoesNotFit, in_proportion, plan_shards
-from trainer.train_settings import TrainSpec
 
 RUNS = 1024
 """A table without a map is shared out in up to so many equal runs of rows."""

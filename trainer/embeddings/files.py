@@ -11,8 +11,8 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from features.compiled import compiled
-from features.errors import RecmillError
+from features.runtime.compiled import compiled
+from features.runtime.errors import RecmillError
 from features.zch.layout import U, mix
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.shards import INITIAL_DEVIATION, ROWS, ROWS_AT_A_TIME, Noise, Shard, all_finite

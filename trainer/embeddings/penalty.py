@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from features.compiled import compiled
-from trainer.data.packed import Packed
+from features.runtime.compiled import compiled
+from trainer.batch.packed import Packed
 from trainer.kernels.bags import numbered
 
 FIRST_L2, FADING_ROWS, FEW_FIELDS = 0.2, 100_000, 6

@@ -15,14 +15,14 @@ from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 
-from features.console import console, counted, say
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.runtime.console import console, counted, say
+from features.runtime.errors import RecmillError
+from trainer.batch.examples import has_weights
+from trainer.batch.input_layout import InputLayout
+from trainer.config.sections.optimizers import BY_ROW, BY_VALUE
+from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
-from trainer.examples import has_weights
-from trainer.input_layout import InputLayout
-from trainer.optimizer_settings import BY_ROW, BY_VALUE
-from trainer.train_settings import TrainSpec
 
 USABLE = 0.8
 """The rest of a rank's memory is for batches and the dense model."""

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.errors import RecmillError, quoted
-from features.locations import Location
+from features.columns.ragged import Ragged, is_list
+from features.columns.values import Column
+from features.io.locations import Location
+from features.io.reader import require_column
 from features.operators.base import Feature
 from features.operators.encoding import UNKNOWN_WORD
-from features.ragged import Ragged, is_list
-from features.reading import require_column
-from features.values import Column
-from trainer.train_settings import VectorFile
+from features.runtime.errors import RecmillError, quoted
+from trainer.config.sections.train import VectorFile
 
 
 @dataclass(frozen=True)

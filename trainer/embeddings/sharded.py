@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from trainer.batch.input_layout import InputLayout
+from trainer.config.sections.optimizers import BY_ROW
+from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.holder import EPSILON, FUSED
 from trainer.embeddings.planning import Sharder, TablePlan, bags_of
+from trainer.embeddings.shard_store import EPSILON, FUSED
 from trainer.embeddings.shards import Shard
-from trainer.input_layout import InputLayout
 from trainer.kernels.bags import AdagradBags
 from trainer.kernels.dispatch import LEAST_ROWS
-from trainer.optimizer_settings import BY_ROW
-from trainer.train_settings import TrainSpec
 
 
 class ShardedTables:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.ragged import grouped
-from features.settings import fingerprint
+from features.columns.ragged import grouped
+from features.runtime.sections import fingerprint
 from features.zch.tally import places_among
+from trainer.checkpoint.tensor_files import Saver
 from trainer.embeddings.blocks import Block
-from trainer.tensor_files import Saver
 
 INITIAL_DEVIATION = 0.01
 """Larger first vectors are noise that one pass over the data does not wash out."""

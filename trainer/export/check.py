@@ -10,33 +10,33 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.auc import auc
-from features.errors import RecmillError
-from features.hashing import KeyIndex
+from features.columns.hashing import KeyIndex
+from features.quality.auc import auc
+from features.runtime.errors import RecmillError
 from features.zch.tally import places_among
+from trainer.batch.examples import Bags, Examples, Maps, columns_for
+from trainer.batch.input_layout import BATCH
+from trainer.batch.timelines.log import StoredLogs, looked_up
+from trainer.checkpoint.tensor_files import read_tensors
+from trainer.checkpoint.writer import read_table
+from trainer.config.sections.serving import ExportSpec
+from trainer.config.segments import Segment
+from trainer.config.tasks import Tasks
 from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
 from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
-from trainer.examples import Bags, Examples, Maps, columns_for
 from trainer.export.items import index_figures
 from trainer.export.origin import Origin, lacking
 from trainer.export.writing import trained_model
-from trainer.input_layout import BATCH
-from trainer.loop.checkpoint import read_table
 from trainer.metrics.importance import permutation_importance
 from trainer.models.base import Whole
-from trainer.segments import Segment
 from trainer.serving.dense import load_dense, module_of
 from trainer.serving.inputs import Inputs
 from trainer.serving.outputs import model_inputs, outputs_of
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
 from trainer.serving.tables import summed
-from trainer.serving_settings import ExportSpec
-from trainer.tasks import Tasks
-from trainer.tensor_files import read_tensors
-from trainer.timelines.log import StoredLogs, looked_up
 
 CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4

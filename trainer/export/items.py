@@ -6,27 +6,27 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
-from features.console import warn
-from features.errors import RecmillError
+from features.runtime.console import warn
+from features.runtime.errors import RecmillError
+from trainer.batch.timelines.log import StoredLogs
+from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
 from trainer.export.origin import Origin
 from trainer.export.state import as_parquet
 from trainer.retrieval.catalogue import Moment
-from trainer.retrieval.evaluation import Judge, Subject
-from trainer.segments import Segment
+from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
 from trainer.serving.items import INDEX, ITEMS, SEEN, VECTORS
 from trainer.serving.recommender import Recommender
 from trainer.serving.scorer import Scorer
 from trainer.serving.search import Searcher
 from trainer.serving.stored import Export
-from trainer.timelines.log import StoredLogs
 
 QUERIES, POOR_RECALL = 500, 0.9
 
 
 def item_files(export: Export, origin: Origin) -> Iterator[tuple[str, bytes]]:
     day, subject = origin.newest.day, Subject.of(Scorer(export))
-    judge = Judge(
+    judge = RetrievalEvaluator(
         origin.pipeline, StoredRows(origin.store, origin.manifests, export.features, export.record.label, True)
     )
     # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.

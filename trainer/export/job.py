@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from features.console import counted, say
-from features.locations import Location
-from features.suppression import finished_requests
+from features.io.locations import Location
+from features.runtime.console import counted, say
+from features.store.suppression import finished_requests
+from trainer.config.pipeline import Pipeline
 from trainer.export.check import Checked, check_export
 from trainer.export.origin import Origin
 from trainer.export.writing import write_export
 from trainer.serving.stored import Export, Files
-from trainer.settings import Pipeline
 from trainer.tracking.description import code_tags
 from trainer.tracking.logged_model import pending_model, saved_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
+from features.columns.times import Days
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
-from features.times import Days
+from features.store.store import Store
+from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import Segment, unseen
 from trainer.data.holdout import filled_days
-from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
-from trainer.loop.course import as_stored, definition_of, require_continuity
-from trainer.segments import Segment, unseen
+from trainer.loop.plan import as_stored, definition_of, require_continuity
 from trainer.serving.stored import ExportRecord
-from trainer.settings import Pipeline
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from features.errors import RecmillError
-from trainer.input_layout import BATCH
+from features.runtime.errors import RecmillError
+from trainer.batch.input_layout import BATCH
 from trainer.models.base import RankingModel, Whole
 from trainer.serving.dense import PROGRAM
 

@@ -10,21 +10,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.console import say, warn
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.point_in_time import compacted
-from features.settings import fingerprint
-from features.store import Store
+from features.columns.times import Days
+from features.config.feature_set import FeatureSet
+from features.engine.point_in_time import compacted
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError
+from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
+from features.store.maintenance.ownership import require_own_store
 from features.store.manifest import Manifest, SideRecord
-from features.store.ownership import require_own_store
 from features.store.staleness import stale_days
+from features.store.store import Store
 from features.store.verdicts import Verdicts
-from features.times import Days
+from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import filled_days, without_strays
 from trainer.serving.stored import Export, StateRecord
-from trainer.settings import Pipeline
 from trainer.tracking.registry import Registry, open_export
 
 KEPT_STATES = 2

@@ -7,25 +7,25 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from features.errors import RecmillError
-from features.pipeline import DataPipeline
+from features.config.pipeline import DataPipeline
+from features.runtime.errors import RecmillError
 from features.zch.layout import Layout
+from trainer.checkpoint.records import Checkpoint
+from trainer.checkpoint.tensor_files import read_tensors
+from trainer.checkpoint.writer import read_table
+from trainer.config.sections.serving import ExportSpec
 from trainer.embeddings.table import scoring_map
 from trainer.export.items import item_files
 from trainer.export.origin import Origin
 from trainer.export.program import program_of
 from trainer.export.state import state_files, state_origin
 from trainer.export.tables import encoded, piece_starts, runs_of_rows, sparse_runs
-from trainer.loop.checkpoint import read_table
-from trainer.loop.checkpoint_records import Checkpoint
-from trainer.loop.course import new_model
+from trainer.loop.plan import new_model
 from trainer.models.base import RankingModel
 from trainer.serving.dense import PROGRAM, WEIGHTS, this_machine
-from trainer.serving.past import Clock
+from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import DenseProgram, Export, ExportRecord, Files, RetrievalRecord, piece_file
-from trainer.serving_settings import ExportSpec
-from trainer.tensor_files import read_tensors
 
 
 def trained_model(origin: Origin) -> RankingModel:

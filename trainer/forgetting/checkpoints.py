@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
-from features.suppression import Suppression
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.store import Store
+from features.store.suppression import Suppression
 from features.zch.layout import EMPTY
+from trainer.checkpoint.records import FOLDER, Checkpoint, CheckpointRecords, piece_name
+from trainer.checkpoint.tensor_files import encode_tensors, read_tensors
 from trainer.embeddings.shards import MARKS, ROWS
-from trainer.loop.checkpoint_records import FOLDER, Checkpoint, CheckpointRecords, piece_name
-from trainer.tensor_files import encode_tensors, read_tensors
 
 VALUES = ("weight", "momentum1", "momentum2")
 

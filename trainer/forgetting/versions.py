@@ -9,16 +9,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from features.console import say
-from features.joins import listed_in
-from features.store import Store
-from features.suppression import Suppression
+from features.columns.joins import listed_in
+from features.runtime.console import say
+from features.store.store import Store
+from features.store.suppression import Suppression
 from features.zch.layout import EMPTY
+from trainer.config.pipeline import Pipeline
 from trainer.export.state import as_parquet
 from trainer.forgetting.checkpoints import clean_checkpoints, zeroed
 from trainer.serving.items import SEEN
 from trainer.serving.stored import RECORD, Export, Files
-from trainer.settings import Pipeline
 from trainer.tracking.logged_model import pending_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version
 from trainer.tracking.run import tracked_run

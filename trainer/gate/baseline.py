@@ -10,10 +10,10 @@ import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import entr
 
-from trainer.data.columns import sample_weights
-from trainer.losses import task_loss
-from trainer.task_settings import Loss
-from trainer.tasks import Task, Tasks
+from trainer.config.sections.tasks import Loss
+from trainer.config.stored_columns import sample_weights
+from trainer.config.tasks import Task, Tasks
+from trainer.metrics.losses import task_loss
 
 LARGEST_LOGIT, SMALLEST_MSE = 30, 1e-30
 

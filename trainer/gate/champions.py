@@ -5,16 +5,16 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-from features.console import say, warn
-from features.errors import RecmillError
-from features.store import Store
+from features.columns.times import describe_days
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError
+from features.store.store import Store
 from features.store.verdicts import Verdicts
-from features.times import describe_days
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import Segment, untrained
 from trainer.forgetting.versions import cleaned
-from trainer.loop.checkpoint_records import CheckpointRecords
-from trainer.segments import Segment, untrained
 from trainer.serving.deltas import remove_deltas
-from trainer.settings import Pipeline
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
 ROLLED_BACK = "rolled back"
@@ -33,7 +33,7 @@ def protected(pipeline: Pipeline) -> list[Version]:
     return [*aliased, *former_champions(registry)[: pipeline.promote.keep_champions]]
 
 
-def crown(pipeline: Pipeline, version: Version) -> Version:
+def set_champion(pipeline: Pipeline, version: Version) -> Version:
     """Gives the champion. That is a copy of the version, if ids have been forgotten since it was made."""
     registry, clean = Registry(pipeline), cleaned(pipeline, version)
     if clean != version:
@@ -97,7 +97,7 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
             remove_deltas(registry.export(version).files)  # a stream may have taught it the bad days
     except OSError as error:
         raise RecmillError(f"Cannot remove the deltas of version {target.number}: {error}. Run this again.") from None
-    target = crown(pipeline, target)
+    target = set_champion(pipeline, target)
 
     say(
         f"Version {target.number} is the champion"

@@ -5,9 +5,9 @@ import time
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel
 
-from features.store.leftovers import ABANDONED_AFTER_SECONDS
+from features.store.maintenance.leftovers import ABANDONED_AFTER_SECONDS
+from trainer.config.pipeline import Pipeline
 from trainer.gate.champions import protected
-from trainer.settings import Pipeline
 from trainer.tracking.artifacts import files_in
 from trainer.tracking.liveness import has_ended
 from trainer.tracking.logged_model import EXPORT

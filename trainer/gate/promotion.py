@@ -3,23 +3,23 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from features.console import say, warn
-from features.errors import RecmillError
-from features.store import Store
+from features.columns.times import describe_days
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError
+from features.store.store import Store
+from features.store.suppression import Suppression
 from features.store.verdicts import Verdicts, describe_hold
-from features.suppression import Suppression
-from features.times import describe_days
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import untrained
 from trainer.export.origin import lacking
 from trainer.forgetting.versions import is_clean
 from trainer.gate.baseline import ConstantBaselines
-from trainer.gate.champions import ROLLED_BACK, crown
-from trainer.gate.contest import figures_of, retrieval_figures, usual_auc
+from trainer.gate.challenger_eval import figures_of, retrieval_figures, usual_auc
+from trainer.gate.champions import ROLLED_BACK, set_champion
 from trainer.gate.rules import Figures, changed_score, objections, spelt, weak_tasks, why_broken
 from trainer.gate.vetting import vet_in_hindsight
 from trainer.retrieval.catalogue import OtherCatalogue
-from trainer.segments import untrained
 from trainer.serving.scorer import Scorer
-from trainer.settings import Pipeline
 from trainer.tracking.registry import Registry, Version
 
 
@@ -57,7 +57,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         outcome = Outcome(True, "by --force") if force else _contest(pipeline, verdicts, newest, champion)
         _record(registry, newest, champion, outcome)
         if outcome.promoted:
-            champion = crown(pipeline, newest)
+            champion = set_champion(pipeline, newest)
             say(f"Version {champion.number} is now the champion: {outcome.reason}.")
             for weakness in weak_tasks(outcome.figures[0]) if outcome.figures else ():
                 warn(f"{weakness}.")
@@ -68,7 +68,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         alerts.append(f"{name} has no champion, so there is no model to serve.")
         warn(alerts[-1])
     if champion and not is_clean(champion, Suppression.read(store.root)):
-        champion = crown(pipeline, champion)
+        champion = set_champion(pipeline, champion)
         say(f"Version {champion.number} is now the champion.")
     if held := verdicts.bad_days(store.manifests())[0]:
         alerts.append(describe_hold(held))

@@ -6,9 +6,9 @@ from datetime import date
 from math import sqrt
 from typing import Any
 
+from trainer.config.sections.promote import PromoteSpec, Rule
+from trainer.config.sections.tasks import higher_is_better, is_at_k
 from trainer.gate.baseline import ConstantBaseline, PopularityBaseline
-from trainer.gate_settings import PromoteSpec, Rule
-from trainer.task_settings import higher_is_better, is_at_k
 
 SIGMAS = 3
 LEAST_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2

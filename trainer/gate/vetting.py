@@ -3,16 +3,16 @@
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, timedelta
 
-from features.quality import WEEK, judge_history, judge_quality
-from features.store import Store
+from features.quality.gate import WEEK, judge_history, judge_quality
 from features.store.manifest import Manifest
+from features.store.store import Store
 from features.store.verdicts import Verdicts
+from trainer.config.pipeline import MetricColumns, Pipeline
+from trainer.config.segments import Segment, untrained
 from trainer.export.origin import lacking
-from trainer.gate.contest import figures_of, own_auc, usual_auc
+from trainer.gate.challenger_eval import figures_of, own_auc, usual_auc
 from trainer.gate.rules import near_chance, why_broken
-from trainer.segments import Segment, untrained
 from trainer.serving.scorer import Scorer
-from trainer.settings import MetricColumns, Pipeline
 from trainer.tracking.registry import Registry
 
 SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7

@@ -11,10 +11,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 from features.zch.layout import U, first_slot
 from trainer.kernels.dispatch import kernel
-from trainer.kernels.lanes import add_times, load, store, zeros
+from trainer.kernels.simd import add_times, load, store, zeros
 
 TILE = 128
 

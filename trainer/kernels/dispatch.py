@@ -7,7 +7,7 @@ import numba
 import torch
 from torch import Tensor
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 
 LEAST_ROWS = 1024
 """For fewer, a kernel saves less than its call costs."""

@@ -12,9 +12,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from features.compiled import compiled
+from features.runtime.compiled import compiled
 from trainer.kernels.dispatch import kernel, suits
-from trainer.kernels.lanes import LANES, add_times, load, store, zeros
+from trainer.kernels.simd import LANES, add_times, load, store, zeros
 
 U = np.uint64
 TILE = 64

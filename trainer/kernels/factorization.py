@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from trainer.kernels.dispatch import kernel, suits
-from trainer.kernels.lanes import add_times, load, store, zeros
+from trainer.kernels.simd import add_times, load, store, zeros
 
 TILE = 64
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from trainer.config.tasks import Task, Tasks
 from trainer.loop.targets import Targets
 from trainer.models.output_biases import OutputBias
-from trainer.tasks import Task, Tasks
 
 KEY = "base rates/{}"
 ENOUGH_ROWS = 1000

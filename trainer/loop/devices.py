@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
+from trainer.distributed.host_memory import host_memory
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import Machine
-from trainer.loop.ranks import Ranks
-from trainer.memory import host_memory
 
 DEVICE_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""

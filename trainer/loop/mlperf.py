@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from features.console import say, warn
-from trainer.loop.checkpoint_records import Checkpoint
+from features.runtime.console import say, warn
+from trainer.checkpoint.records import Checkpoint
+from trainer.config.segments import TrainingPhase
 from trainer.loop.mlperf_log import FULL_SIZE, ResultLog, settings_logged, shortfalls
 from trainer.loop.timeline_learner import TimelineLearner
-from trainer.loop.training import Training
-from trainer.segments import Stretch
+from trainer.loop.trainer import Trainer
 
 
 def eval_grid(samples: int, batch: int, share: float) -> tuple[int, int]:
@@ -23,7 +23,7 @@ class _Reached(Exception):
         self.record = record
 
 
-class MlperfTraining(Training):
+class MlperfTraining(Trainer):
     learner: TimelineLearner
 
     def run(self) -> Checkpoint:
@@ -68,7 +68,7 @@ class MlperfTraining(Training):
     def _pauses_after(self, step: int) -> bool:
         return step >= self.first and step % self.every == 0
 
-    def _pause(self, stretch: Stretch) -> None:
+    def _pause(self, stretch: TrainingPhase) -> None:
         self._note("end", "block_stop")
         self._note("start", "eval_start")
         self.aucs.append(auc := self.ranks.gather(self.score(self.course.holdout))[0]["metrics"].get("auc", 0.0))

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from features.errors import RecmillError
-from features.locations import Location, last_in_series
-from trainer.settings import Pipeline
+from features.io.locations import Location, last_in_series
+from features.runtime.errors import RecmillError
+from trainer.config.pipeline import Pipeline
 
 FULL_SIZE = {"train_samples": 2_290_835_423, "eval_samples": 2_058_204, "max_sequence_length": 4096}
 TARGET = 0.75

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from features.errors import RecmillError
-from trainer.optimizer_settings import DenseOptimizer, ParameterGroup, Schedule
+from features.runtime.errors import RecmillError
+from trainer.config.sections.optimizers import DenseOptimizer, ParameterGroup, Schedule
 
 KINDS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,

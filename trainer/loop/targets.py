@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from trainer.data.columns import NO_GROUP, group_keys, sample_weights
-from trainer.losses import task_loss
-from trainer.tasks import Tasks
+from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
+from trainer.config.tasks import Tasks
+from trainer.metrics.losses import task_loss
 
 
 def target_columns(tasks: Tasks, weight: str | None) -> list[str]:

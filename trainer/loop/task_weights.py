@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import nnls
 from torch import Tensor
 
-from trainer.tasks import Tasks
+from trainer.config.tasks import Tasks
 
 KEY = "task weights/products"
 MEMORY = 0.9

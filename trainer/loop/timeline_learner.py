@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.ragged import offsets_of
-from trainer.data.packed import Packed
+from features.columns.ragged import offsets_of
+from trainer.batch.packed import Packed
 from trainer.data.rows import Rows
-from trainer.embeddings.teaching import taught
-from trainer.loop.learner import Learner, Prepared
+from trainer.embeddings.oov_training import taught
 from trainer.loop.targets import Targets
 from trainer.loop.timeline_lookup import Lookup, computed, stride_for
+from trainer.loop.train_step import TrainBatch, TrainStep
 from trainer.models.base import Whole
-from trainer.models.dlrm_hstu import DLRMHSTU
 from trainer.models.output_biases import OutputBias
+from trainer.models.sequential.dlrm_hstu import DLRMHSTU
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Lesson:
     """Among the sequences, between the parts whose gradients are accumulated."""
 
 
-class TimelineLearner(Learner):
+class TimelineLearner(TrainStep):
     model: DLRMHSTU
 
     def _output_biases(self) -> list[OutputBias]:
         name = f"head.{len(self.model.head) - 1}.bias"
         return [OutputBias(output, name, self.model.get_parameter(name), output) for output in range(self.tasks.width)]
 
-    def prepare(self, rows: Rows, negative_rate: float) -> Prepared[Lesson]:
+    def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch[Lesson]:
         examples, each, upload = (
             taught(rows.packed, self._fields_tables).examples(),
             self.settings.accumulate,
@@ -53,9 +53,9 @@ class TimelineLearner(Learner):
         lesson = Lesson(lookup, targets, offsets_of(np.array(list(map(len, by_rank[self.ranks.rank])))).tolist())
         arrive = self.transfers.hand_over(l2_shares, *targets.tensors, *lookup.tensors)
         bias_changes = self.base_rates.observe(rows.others, negative_rate)
-        return Prepared(arrive, lookup.sent, lookup.numbers, lesson, bias_changes, l2_shares)
+        return TrainBatch(arrive, lookup.sent, lookup.numbers, lesson, bias_changes, l2_shares)
 
-    def _dense_backward(self, pooled: Tensor, batch: Prepared[Lesson], scale: float) -> Tensor:
+    def _dense_backward(self, pooled: Tensor, batch: TrainBatch[Lesson], scale: float) -> Tensor:
         settings, lesson, front = self.settings, batch.targets, self.model.front
         share_of_step, pooled.grad = scale / (settings.batch_size * settings.accumulate), torch.zeros_like(pooled)
         assert batch.l2_shares is not None

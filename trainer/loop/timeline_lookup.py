@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.batches import jagged
-from trainer.data.packed import Packed
-from trainer.embeddings.teaching import as_known
-from trainer.examples import Bags, Examples, has_weights
-from trainer.input_layout import InputLayout
-from trainer.loop.learner import Learner
-from trainer.timelines.history import History
-from trainer.timelines.log import looked_up
-from trainer.timelines.sequences import Events, Sequences
+from trainer.batch.examples import Bags, Examples, has_weights
+from trainer.batch.input_layout import InputLayout
+from trainer.batch.packed import Packed
+from trainer.batch.tensors import jagged
+from trainer.batch.timelines.history import History
+from trainer.batch.timelines.log import looked_up
+from trainer.batch.timelines.sequences import Events, Sequences
+from trainer.embeddings.oov_training import as_known
+from trainer.loop.train_step import TrainStep
 
 NO_BAGS = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
 
@@ -40,7 +40,7 @@ class Lookup:
     """Each with its fields that have tables."""
 
     @classmethod
-    def of(cls, learner: Learner, rows: Examples, timelines: dict[str, Events], stride: int) -> "Lookup":
+    def of(cls, learner: TrainStep, rows: Examples, timelines: dict[str, Events], stride: int) -> "Lookup":
         layout, features, upload = learner.layout, learner.features, learner.transfers.upload
         maps = learner.owners
         padded = layout.spread(rows.padded(stride))
@@ -72,7 +72,7 @@ class Lookup:
 
 
 @torch.no_grad()
-def computed(learner: Learner, rows: Examples, function: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+def computed(learner: TrainStep, rows: Examples, function: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
     """What `function` makes of embeddings, numbers and histories, for all rows and on every rank."""
     ranks, reading = learner.ranks, learner.model.reading
     assert reading

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.auc import auc
-from trainer.input_layout import InputLayout
+from features.quality.auc import auc
+from trainer.batch.input_layout import InputLayout
 
 
 @torch.inference_mode()

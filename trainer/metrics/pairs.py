@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from features.compiled import compiled
-from features.ragged import grouped
+from features.columns.ragged import grouped
+from features.runtime.compiled import compiled
 
 ROW = np.dtype([("group", np.int64), ("target", np.float64), ("score", np.float32)])
 MOST_ROWS = 2**22

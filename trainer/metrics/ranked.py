@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from features.ragged import among
-from trainer.task_settings import AT_K
+from features.columns.ragged import among
+from trainer.config.sections.tasks import AT_K
 
 
 class RankedMetrics:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.ragged import grouped
-from features.values import Column
-from trainer.data.columns import group_keys, numbers
+from features.columns.ragged import grouped
+from features.columns.values import Column
+from trainer.config.pipeline import MetricColumns
+from trainer.config.sections.tasks import METRICS, is_at_k
+from trainer.config.stored_columns import group_keys, numbers
+from trainer.config.tasks import Task, Tasks
 from trainer.metrics.binary import MOST_BINS, BinaryMetrics
 from trainer.metrics.non_binary import ClassMetrics, NumberMetrics
 from trainer.metrics.pairs import GroupedAgreement, SampledAgreement, rows_of
-from trainer.settings import MetricColumns
-from trainer.task_settings import METRICS, is_at_k
-from trainer.tasks import Task, Tasks
 
 MOST_SLICES, SLICE_BINS = 100, 2**16
 MISSING, OTHERS = "(missing)", "(others)"

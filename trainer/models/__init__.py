@@ -12,6 +12,8 @@ _CLASSES = {
     "multi_tower": "MultiTower",
     "din": "DIN",
     "rocket_launching": "RocketLaunching",
+}
+_MULTI_TASK_CLASSES = {
     "shared_bottom": "SharedBottom",
     "mmoe": "MMoE",
     "ple": "PLE",
@@ -19,8 +21,9 @@ _CLASSES = {
     "dc2vr": "DC2VR",
     "pepnet": "PEPNet",
 }
-MODEL_TYPES = {kind: f"trainer.models.{kind}:{name}" for kind, name in _CLASSES.items()}
-RETRIEVAL_TYPES = {kind: f"trainer.models.{kind}:{kind.upper()}" for kind in ("dssm", "dat", "mind", "tdm")}
-NEXT_ITEM_TYPES = {"hstu": "trainer.models.hstu:HSTU", "sasrec": "trainer.models.sasrec:SASRec"}
-TIMELINE_TYPES = NEXT_ITEM_TYPES | {"dlrm_hstu": "trainer.models.dlrm_hstu:DLRMHSTU"}
+MODEL_TYPES = {kind: f"trainer.models.ranking.{kind}:{name}" for kind, name in _CLASSES.items()}
+MODEL_TYPES |= {kind: f"trainer.models.multitask.{kind}:{name}" for kind, name in _MULTI_TASK_CLASSES.items()}
+RETRIEVAL_TYPES = {kind: f"trainer.models.retrieval.{kind}:{kind.upper()}" for kind in ("dssm", "dat", "mind", "tdm")}
+NEXT_ITEM_TYPES = {"hstu": "trainer.models.sequential.hstu:HSTU", "sasrec": "trainer.models.sequential.sasrec:SASRec"}
+TIMELINE_TYPES = NEXT_ITEM_TYPES | {"dlrm_hstu": "trainer.models.sequential.dlrm_hstu:DLRMHSTU"}
 ALL_TYPES = MODEL_TYPES | RETRIEVAL_TYPES | TIMELINE_TYPES

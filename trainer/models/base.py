@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from features.settings import Section
-from trainer.layers.front import Front
-from trainer.layers.mlp import Mlp
+from features.runtime.sections import Section
+from trainer.batch.timelines.history import History
+from trainer.batch.timelines.sequences import Reading
 from trainer.models.inputs import Inputs
-from trainer.timelines.history import History
-from trainer.timelines.sequences import Reading
+from trainer.models.layers.input_encoder import InputEncoder
+from trainer.models.layers.mlp import Mlp
 
 Sizes = tuple[PositiveInt, ...]
 EmbeddingDim = Annotated[int, Field(gt=0, le=1024, multiple_of=4)]  # fbgemm's kernels want a multiple of 4
@@ -52,7 +52,7 @@ class RankingModel(nn.Module):
     """Those that may change from one job to the next, as no weight depends on them."""
     reading: Reading | None = None
     """For a model of timelines, which is also given a `History` of each."""
-    front: Front
+    front: InputEncoder
     table_dim: int
 
     def __init__(self, config: Any, inputs: Inputs) -> None:

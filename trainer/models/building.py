@@ -3,16 +3,16 @@
 import pkgutil
 from pathlib import Path
 
-from features.errors import RecmillError, nearest
-from features.feature_set import FeatureSet
-from trainer.layers.front import Front
-from trainer.model_settings import ModelSpec
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError, nearest
+from trainer.config.sections.model import ModelSpec
+from trainer.config.sequences import members, with_steps
+from trainer.config.tasks import Tasks
 from trainer.models import ALL_TYPES
 from trainer.models.base import RankingModel
 from trainer.models.inputs import Inputs
-from trainer.models.own import OwnModel
-from trainer.sequences import members, with_steps
-from trainer.tasks import Tasks
+from trainer.models.layers.input_encoder import InputEncoder
+from trainer.models.user_model import OwnModel
 
 
 def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
@@ -30,7 +30,7 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
     # Unused columns keep a row a multiple of 4.
     table_dim = -(-(config.embedding_dim + kind.extra_columns(config, tasks.width)) // 4) * 4
     front, groups = (
-        Front(spec, features, table_dim),
+        InputEncoder(spec, features, table_dim),
         {k: members(own, spec, features) for k, own in spec.groups.items()},
     )
     inputs = Inputs(features, front.fields, front.numbers, config.embedding_dim, groups, tasks)

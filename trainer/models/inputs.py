@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from trainer.tasks import Tasks
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
+from trainer.config.tasks import Tasks
 
 
 def flat(embeddings: Tensor, numbers: Tensor) -> Tensor:

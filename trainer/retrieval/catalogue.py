@@ -7,21 +7,21 @@ from datetime import date, timedelta
 import numpy as np
 import pyarrow as pa
 
-from features.catalogue import EVENTS, KEY, CatalogueSpec, merged, without_events
-from features.errors import RecmillError
-from features.evaluation import Evaluation
-from features.feature_set import FeatureSet
-from features.hashing import keys_of
-from features.joins import SideTable, key_column
-from features.pipeline import DataPipeline
-from features.point_in_time import compacted, no_events
-from features.ragged import whole
-from features.store import Store
+from features.columns.hashing import keys_of
+from features.columns.joins import SideTable, key_column
+from features.columns.ragged import whole
+from features.config.catalogue import EVENTS, KEY, CatalogueSpec, merged, without_events
+from features.config.feature_set import FeatureSet
+from features.config.pipeline import DataPipeline
+from features.engine.feature_engine import FeatureEngine
+from features.engine.point_in_time import compacted, no_events
+from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
+from features.store.store import Store
 from features.zch.tally import places_among
-from trainer.segments import Segment
-from trainer.serving.past import Clock, PastState
+from trainer.config.segments import Segment
+from trainer.serving.point_in_time import Clock, PastState
 
 
 class OtherCatalogue(RecmillError):
@@ -117,7 +117,9 @@ class Catalogues:
         decimals = {name: join.decimal for join, own in zip(source.joins, sides, strict=False) for name in own.columns}
         past = self._past(features, names, moment.state_until)
         try:
-            stored = Evaluation(features, raw, past, decimals | dict.fromkeys(columns, source.decimal)).columns(names)
+            stored = FeatureEngine(features, raw, past, decimals | dict.fromkeys(columns, source.decimal)).columns(
+                names
+            )
         except RecmillError as error:
             raise RecmillError(f"The catalogue of {moment.day}: {error}") from None
         return Catalogue(rows[KEY].to_numpy().copy(), rows[EVENTS].to_numpy(), rows.select(columns), stored)

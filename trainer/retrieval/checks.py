@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from datetime import date
 
-from features.console import say
+from features.runtime.console import say
 from features.store.manifest import Manifest
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import TrainingPhase
+from trainer.config.sequences import members
+from trainer.config.towers import TOWERS, require_apart
 from trainer.retrieval.catalogue import require_tally
-from trainer.segments import Stretch
-from trainer.sequences import members
-from trainer.settings import Pipeline
-from trainer.tower_choice import TOWERS, require_apart
 
 
 def check_course(
-    pipeline: Pipeline, manifests: Mapping[date, Manifest], stretches: Sequence[Stretch], days: Sequence[date]
+    pipeline: Pipeline, manifests: Mapping[date, Manifest], stretches: Sequence[TrainingPhase], days: Sequence[date]
 ) -> None:
     data, model, filled = pipeline.data, pipeline.model, [manifests[day] for day in days if manifests[day].rows]
     assert data.catalogue and pipeline.retrieval

@@ -7,12 +7,12 @@ from datetime import date
 import numpy as np
 
 from features.store.manifest import ROW_ID, TIME
-from trainer.data.columns import NO_GROUP, group_keys
+from trainer.config.segments import Segment
+from trainer.config.stored_columns import NO_GROUP, group_keys
 from trainer.data.plan import places
 from trainer.data.rows import StoredRows
 from trainer.data.splits import draws
 from trainer.retrieval.catalogue import Catalogue
-from trainer.segments import Segment
 from trainer.serving.items import Seen
 
 CHOICE = np.dtype([("user", np.int64), ("item", np.int64), ("time", np.int64), ("row", np.int64)])

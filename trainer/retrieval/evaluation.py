@@ -11,25 +11,25 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.errors import RecmillError
-from features.ragged import Ragged, among, whole
-from features.store import Store
+from features.columns.ragged import Ragged, among, whole
+from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest
+from features.store.store import Store
 from features.store.verdicts import Verdicts
 from features.zch.tally import places_among
-from trainer.data.packed import Packed
+from trainer.batch.examples import Examples, Maps
+from trainer.batch.packed import Packed
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
-from trainer.examples import Examples, Maps
+from trainer.evaluation.scoring import ScoreFile
 from trainer.metrics.ranked import RankedMetrics
-from trainer.metrics.scoring import ScoreFile
-from trainer.models.tdm import TDM
+from trainer.models.retrieval.tdm import TDM
 from trainer.retrieval.catalogue import Catalogue, Catalogues
 from trainer.retrieval.choices import Choices, Queries, earlier
-from trainer.segments import Segment
 from trainer.serving.scorer import Scorer
 from trainer.serving.search import Beam, Searcher
 from trainer.serving.towers import Tower, Towers
-from trainer.settings import Pipeline
 
 POPULAR_DAYS = 7
 
@@ -55,7 +55,7 @@ class Subject:
         return vectors, model.tree.leaves_of(torch.from_numpy(catalogue.keys), vectors.cpu()).numpy()
 
 
-class Judge:
+class RetrievalEvaluator:
     """`rows` gives the model's positives."""
 
     def __init__(self, pipeline: Pipeline, rows: StoredRows) -> None:
@@ -156,4 +156,4 @@ def score_export(
     if not pipeline.retrieval:
         raise RecmillError(f"That model retrieves, and {pipeline.path.name}'s does not. Use the file that trained it.")
     positives = StoredRows(store, manifests, scorer.features, scorer.record.label, positives=True)
-    return Judge(pipeline, positives).score(Subject.of(scorer), segments, each=each, recalls=recalls)
+    return RetrievalEvaluator(pipeline, positives).score(Subject.of(scorer), segments, each=each, recalls=recalls)

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from features.console import warn
-from features.errors import RecmillError
-from features.hashing import keys_of
-from features.pipeline import DataPipeline
-from features.ragged import flags
-from features.reading import Reader
-from features.reading.listing import list_files, splits_of
-from features.values import Column
+from features.columns.hashing import keys_of
+from features.columns.ragged import flags
+from features.columns.values import Column
+from features.config.pipeline import DataPipeline
+from features.io.listing import list_files, splits_of
+from features.io.reader import Reader
+from features.runtime.console import warn
+from features.runtime.errors import RecmillError
+from trainer.config.sections.retrieval import HardNegatives
 from trainer.retrieval.catalogue import Catalogue
-from trainer.retrieval_settings import HardNegatives
 from trainer.serving.items import Seen
 
 SETTING = "retrieval.negatives.hard"

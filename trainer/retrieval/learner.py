@@ -8,23 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.batches import jagged, padded, share
-from trainer.data.columns import NO_GROUP, group_keys, sample_weights
-from trainer.data.packed import Packed
+from trainer.batch.examples import Examples, has_weights
+from trainer.batch.packed import Packed
+from trainer.batch.tensors import jagged, padded, share
+from trainer.config.pipeline import Pipeline
+from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
 from trainer.data.rows import Rows
+from trainer.distributed.ranks import Ranks
+from trainer.embeddings.oov_training import as_known, taught
+from trainer.embeddings.parameter_server import Holders
 from trainer.embeddings.planning import TablePlan
-from trainer.embeddings.pulled import Holders
-from trainer.embeddings.teaching import as_known, taught
-from trainer.examples import Examples, has_weights
-from trainer.loop.learner import FEWEST_FOR_NORMS, Learner, Prepared
-from trainer.loop.ranks import Ranks
+from trainer.loop.train_step import FEWEST_FOR_NORMS, TrainBatch, TrainStep
 from trainer.models.output_biases import OutputBias
-from trainer.models.retrieval import RetrievalModel
+from trainer.models.retrieval.base import RetrievalModel
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.hard_negatives import HardTable
 from trainer.retrieval.negatives import Sampler
 from trainer.serving.towers import Tower, Towers
-from trainer.settings import Pipeline
 
 
 class _OfAllRanks(torch.autograd.Function):
@@ -87,7 +87,7 @@ class Pass:
     hard: HardTable | None
 
 
-class RetrievalLearner(Learner):
+class RetrievalLearner(TrainStep):
     model: RetrievalModel
     current: Pass
 
@@ -111,7 +111,7 @@ class RetrievalLearner(Learner):
     def target_columns(self) -> list[str]:
         return list(filter(None, [*self._columns, self.weight]))
 
-    def prepare(self, rows: Rows, negative_rate: float) -> Prepared[BatchContrast]:
+    def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch[BatchContrast]:
         now, ranks, upload = self.current, self.ranks, self.transfers.upload
         items, users, hard = (group_keys(rows.others, c) if c else np.full(len(rows), NO_GROUP) for c in self._columns)
         if now.hard:
@@ -139,7 +139,7 @@ class RetrievalLearner(Learner):
         with self.transfers.aside():
             contrast, numbers = BatchContrast(ranks, own_items, *map(upload, arrays)), upload(packed.dense)
             sent = self.sharded.send(jagged(packed, upload))
-        return Prepared(self.transfers.hand_over(numbers, *contrast.tensors, *sent), sent, numbers, contrast)
+        return TrainBatch(self.transfers.hand_over(numbers, *contrast.tensors, *sent), sent, numbers, contrast)
 
     def _packed(self, examples: Examples) -> Packed:
         return Packed.of(examples, self._weighted, bool(self.layout.stepped_fields))
@@ -151,7 +151,7 @@ class RetrievalLearner(Learner):
         bags = {name: as_known(own, self.tables[self.features.table_of(name)]) for name, own in items.bags.items()}
         return self._packed(Examples(bags, items.dense))
 
-    def _dense_backward(self, pooled: Tensor, batch: Prepared[BatchContrast], scale: float) -> Tensor:
+    def _dense_backward(self, pooled: Tensor, batch: TrainBatch[BatchContrast], scale: float) -> Tensor:
         contrast, front, share_of_step = batch.targets, self.model.front, scale / self.settings.batch_size
         self._seed_the_step()
         for norm in self._norms:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from features.ragged import offsets_of
-from trainer.retrieval_settings import Negatives
+from features.columns.ragged import offsets_of
+from trainer.config.sections.retrieval import Negatives
 from trainer.serving.items import Seen
 
 LEAST_CHANCE = 1e-12

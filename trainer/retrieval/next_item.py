@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.data.batches import padded
-from trainer.data.columns import group_keys, sample_weights
-from trainer.data.packed import Packed
+from trainer.batch.examples import Examples
+from trainer.batch.packed import Packed
+from trainer.batch.tensors import padded
+from trainer.config.segments import Segment, TrainingPhase
+from trainer.config.stored_columns import group_keys, sample_weights
 from trainer.data.rows import Rows
-from trainer.examples import Examples
-from trainer.loop.learner import Prepared
 from trainer.loop.timeline_lookup import Lookup, computed, stride_for
-from trainer.models.next_item import Choice, NextItem
+from trainer.loop.train_step import TrainBatch
+from trainer.models.sequential.next_item import Choice, NextItem
 from trainer.retrieval.learner import RetrievalLearner
 from trainer.retrieval.runs import RUN, Runs
 from trainer.retrieval.training import RetrievalTraining
-from trainer.segments import Segment, Stretch
 from trainer.serving.towers import Tower
 
 
@@ -37,7 +37,7 @@ class Lesson:
 class NextItemLearner(RetrievalLearner):
     model: NextItem
 
-    def prepare(self, rows: Rows, negative_rate: float) -> Prepared:
+    def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch:
         now, rng, upload = self.current, np.random.default_rng([*self.occasion, rows.position]), self.transfers.upload
         chosen = now.catalogue.places(group_keys(rows.others, str(self._columns[0])))
         weights = sample_weights(rows.others, self.weight) * (chosen >= 0)
@@ -65,7 +65,7 @@ class NextItemLearner(RetrievalLearner):
             lookup = Lookup.of(self, self.towers.zipped(stride, users.take(own), items.take(ours)), events, stride)
         choice = Choice(tensors[0], tensors[1], len(negatives), tensors[2])
         lesson = Lesson(lookup, choice, tensors[3], tensors[4], float(weights.sum()))
-        return Prepared(self.transfers.hand_over(*tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson)
+        return TrainBatch(self.transfers.hand_over(*tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson)
 
     def _teach_the_others(self, rows: Examples) -> None:
         """An id that neither tower reads is known from its first row on, and learns where it is in an event."""
@@ -75,7 +75,7 @@ class NextItemLearner(RetrievalLearner):
             if name not in sides and (table := self.tables[self.features.table_of(name)]).map and table.name in tables:
                 table.marks["updated"][own.ids] = True
 
-    def _dense_backward(self, pooled: Tensor, batch: Prepared, scale: float) -> Tensor:
+    def _dense_backward(self, pooled: Tensor, batch: TrainBatch, scale: float) -> Tensor:
         lesson: Lesson = batch.targets
         model, users, items = self.model, slice(len(lesson.weights)), slice(len(lesson.choice.offsets))
         if not users.stop:
@@ -105,7 +105,7 @@ class NextItemLearner(RetrievalLearner):
 class NextItemTraining(RetrievalTraining):
     _runs: tuple[list[Segment], Runs] | None = None
 
-    def _batches(self, stretch: Stretch) -> Generator[Rows, None, None]:
+    def _batches(self, stretch: TrainingPhase) -> Generator[Rows, None, None]:
         if not (self._runs and self._runs[0] == stretch.segments):
             maps = self.maps.to_look_up(stretch.segments, self.learner.maps)
             self._runs = stretch.segments, Runs(self.rows, stretch.segments, self.learner.target_columns, maps)

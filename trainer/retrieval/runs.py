@@ -5,13 +5,13 @@ from collections.abc import Generator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from features.compiled import compiled
-from features.ragged import offsets_of, places_of_runs
-from trainer.data.packed import Packed
+from features.columns.ragged import offsets_of, places_of_runs
+from features.runtime.compiled import compiled
+from trainer.batch.examples import Maps
+from trainer.batch.packed import Packed
+from trainer.batch.timelines.log import clock_of
+from trainer.config.segments import Order, Segment
 from trainer.data.rows import Rows, StoredRows
-from trainer.examples import Maps
-from trainer.segments import Order, Segment
-from trainer.timelines.log import clock_of
 
 RUN = "__run"
 

@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 
-from features.console import warn
-from trainer.layers.tree import balanced_leaves
-from trainer.loop.training import Training
-from trainer.metrics.scoring import ScoreFile
-from trainer.models.tdm import TDM
+from features.runtime.console import warn
+from trainer.config.segments import Segment, TrainingPhase
+from trainer.evaluation.scoring import ScoreFile
+from trainer.loop.trainer import Trainer
+from trainer.models.layers.tree import balanced_leaves
+from trainer.models.retrieval.tdm import TDM
 from trainer.retrieval.catalogue import Catalogue
-from trainer.retrieval.evaluation import Judge, Subject
+from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
 from trainer.retrieval.hard_negatives import HardTable
 from trainer.retrieval.learner import Pass, RetrievalLearner
 from trainer.retrieval.negatives import Sampler
-from trainer.segments import Segment, Stretch
 
 CROWDED_LEAF = 256
 
 
-class RetrievalTraining(Training):
+class RetrievalTraining(Trainer):
     learner: RetrievalLearner
 
     @cached_property
-    def judge(self) -> Judge:
-        return Judge(self.course.pipeline, self.rows)
+    def judge(self) -> RetrievalEvaluator:
+        return RetrievalEvaluator(self.course.pipeline, self.rows)
 
     @cached_property
     def hard(self) -> HardTable | None:
@@ -41,7 +41,7 @@ class RetrievalTraining(Training):
         learner.model.train()
         return found
 
-    def _epoch(self, stretch: Stretch) -> None:
+    def _epoch(self, stretch: TrainingPhase) -> None:
         learner, judge, moment = self.learner, self.judge, self.judge.catalogues.for_training(stretch.segments)
         catalogue = judge.catalogues.of(moment, learner.features, learner.towers.names["item"])
         items = learner.towers.examples("item", catalogue.stored, learner.owners, len(catalogue))

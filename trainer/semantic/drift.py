@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from features.console import counted, warn
-from features.errors import RecmillError
+from features.runtime.console import counted, warn
+from features.runtime.errors import RecmillError
+from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.inputs import Items
 from trainer.semantic.quantizer import Coded
-from trainer.semantic.settings import SemanticIdsSpec
 from trainer.semantic.stored import Fit
 
 LEAST_WITNESSES = 20

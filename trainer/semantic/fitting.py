@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pyarrow.compute as pc
 
-from features.console import counted, say
-from features.errors import RecmillError
+from features.runtime.console import counted, say
+from features.runtime.errors import RecmillError
+from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.inputs import Items, read_pairs
 from trainer.semantic.kmeans import residual_kmeans
 from trainer.semantic.quantizer import Quantizer, Scaling, chunks
-from trainer.semantic.settings import SemanticIdsSpec
 
 LEVELS, IDS_AN_ITEM, VECTORS_A_CODE = 3, 16, 4
 

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.console import counted, warn
-from features.errors import RecmillError, quoted
-from features.ragged import Ragged, flags
-from features.reading import Reader
-from features.reading.chunk import Chunk
-from features.reading.listing import list_files, splits_of
-from features.values import SEPARATOR, Column
-from trainer.semantic.settings import PairsFile, VectorsFile
+from features.columns.ragged import Ragged, flags
+from features.columns.values import SEPARATOR, Column
+from features.io.chunk import Chunk
+from features.io.listing import list_files, splits_of
+from features.io.reader import Reader
+from features.runtime.console import counted, warn
+from features.runtime.errors import RecmillError, quoted
+from trainer.config.sections.semantic_ids import PairsFile, VectorsFile
 
 VECTORS, PAIRS = "semantic_ids.vectors", "semantic_ids.vae.pairs"
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from features.console import counted, say, warn
-from features.errors import RecmillError
-from features.locations import Location
-from features.ragged import whole
-from features.store.claim import claimed
+from features.columns.ragged import whole
+from features.io.locations import Location
+from features.runtime.console import counted, say, warn
+from features.runtime.errors import RecmillError
+from features.store.maintenance.writer_lease import claimed
+from trainer.config.pipeline import Pipeline
+from trainer.config.sections.semantic_ids import SemanticIdsSpec, VectorsFile
 from trainer.semantic import drift
 from trainer.semantic.assigned import Assigned
 from trainer.semantic.fitting import LEVELS, fit_quantizer
 from trainer.semantic.inputs import Items, read_items
 from trainer.semantic.output import TableRecord, joining_lines, require_free_name, table_at, write_table
 from trainer.semantic.report import report_of
-from trainer.semantic.settings import SemanticIdsSpec, VectorsFile
 from trainer.semantic.stored import Fit, FitRecord, fit_file, newest_number
-from trainer.settings import Pipeline
 
 
 def code_items(

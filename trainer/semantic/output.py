@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.reading.chunk import plain_name
+from features.io.chunk import plain_name
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
+from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.collisions import buckets
-from trainer.semantic.settings import SemanticIdsSpec
 from trainer.semantic.stored import METADATA_KEY, Fit, replace_file
 
 ITEM_PLACEHOLDER = "YOUR_ITEM_COLUMN"

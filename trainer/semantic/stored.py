@@ -13,8 +13,8 @@ import pyarrow as pa
 import safetensors.numpy
 from pydantic import Field
 
-from features.errors import RecmillError
-from features.locations import Location, last_in_series
+from features.io.locations import Location, last_in_series
+from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.semantic.assigned import Assigned
 from trainer.semantic.quantizer import Quantizer

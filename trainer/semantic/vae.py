@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.semantic.settings import VaeSpec
+from trainer.config.sections.semantic_ids import VaeSpec
 
 SINKHORN_ROUNDS, SINKHORN_TEMPERATURE = 10, 0.05
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from features.console import progress_bar
-from features.errors import RecmillError
+from features.runtime.console import progress_bar
+from features.runtime.errors import RecmillError
+from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.kmeans import residual_kmeans
 from trainer.semantic.quantizer import Layers, Quantizer, Scaling
-from trainer.semantic.settings import SemanticIdsSpec
 from trainer.semantic.vae import Quantized, RqVae, contrastive_loss
 
 WARM_UP, SETTLING = 0.2, 0.1

@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 
 
 def require_loopback(host: str, port: int) -> None:

@@ -18,15 +18,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic_core import to_json
 
-from features.redaction import redacted
-from trainer.retrieval_settings import CANDIDATES
+from features.runtime.redaction import redacted
+from trainer.config.sections.retrieval import CANDIDATES
+from trainer.config.sections.serving import ServeSpec
 from trainer.server import schemas
 from trainer.server.bodies import BodyReader
-from trainer.server.follower import Follower
+from trainer.server.model_reloader import ModelReloader
 from trainer.server.recommending import recommend_request
 from trainer.server.requests import Refusal, score_request
 from trainer.serving.recommender import Recommender
-from trainer.serving_settings import ServeSpec
 
 SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
 HEADERS = {
@@ -42,10 +42,10 @@ class Service(Collector):
 
     def __init__(
         self,
-        follower: Follower,
+        follower: ModelReloader,
         limits: ServeSpec,
         token: str | None,
-        ranker: Follower | None = None,
+        ranker: ModelReloader | None = None,
         candidates: int = CANDIDATES,
     ) -> None:
         self.ranker, self.candidates, self.bodies = ranker, candidates, BodyReader(limits)

@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.requests import ClientDisconnect, Request
 
-from features.sizes import in_bytes
+from features.runtime.sizes import in_bytes
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal
-from trainer.serving_settings import ServeSpec
 
 MOST_ARRIVING = 512
 """Well under the server's connections, and under the usual limit of 1,024 open files."""

@@ -5,17 +5,17 @@ from contextlib import suppress
 
 import uvicorn
 
-from features.console import say
-from features.errors import RecmillError
-from trainer.retrieval_settings import CANDIDATES
+from features.runtime.console import say
+from features.runtime.errors import RecmillError
+from trainer.config.sections.retrieval import CANDIDATES
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.address import bound_socket
 from trainer.server.app import Service, make_app
-from trainer.server.follower import Follower
+from trainer.server.model_reloader import ModelReloader
 from trainer.serving.devices import Devices
 from trainer.serving.items import ranks_only
 from trainer.serving.recommender import Recommender
 from trainer.serving.reranking import Reranker
-from trainer.serving_settings import ServeSpec
 
 MOST_CONNECTIONS = 4096
 
@@ -35,12 +35,12 @@ def serve(
         address, port = listener.getsockname()[:2]
         # A full collection would stop every request while it walks the libraries' objects. Models come after.
         gc.freeze()
-        follower = Follower(uri, tracking_uri, devices, limits.poll_seconds, limits.deltas)
+        follower = ModelReloader(uri, tracking_uri, devices, limits.poll_seconds, limits.deltas)
         model, ranker = follower.current.scorer, None
         if ranker_uri:
             if not isinstance(model, Recommender):
                 raise RecmillError(f"--ranker orders what a model retrieves. {ranks_only(model.export)}")
-            ranker = Follower(ranker_uri, tracking_uri, None, limits.poll_seconds, limits.deltas)
+            ranker = ModelReloader(ranker_uri, tracking_uri, None, limits.poll_seconds, limits.deltas)
             Reranker(ranker.current.scorer, model.items, None)  # raises if the two do not go together
         followers = list(filter(None, [follower, ranker]))
         config = uvicorn.Config(

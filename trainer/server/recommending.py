@@ -5,16 +5,16 @@ import codecs
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from features.budget import TooManyValues, at_most
-from features.errors import nearest, quoted
-from features.records import fields_of, in_groups
+from features.io.records import fields_of, in_groups
+from features.runtime.errors import nearest, quoted
+from features.runtime.value_limit import TooManyValues, at_most
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import FAULTS, SEND_NULL, Refusal, refusal_for, too_large
 from trainer.server.schemas import Wanted
 from trainer.serving.inputs import MissingColumn
 from trainer.serving.items import ranks_only
-from trainer.serving.recommender import Recommender, Wish
+from trainer.serving.recommender import Recommender, RecommendOptions
 from trainer.serving.scorer import Scorer
-from trainer.serving_settings import ServeSpec
 
 FORM = 'Send {"context": {…}, "k": 10, "exclude": […]}, with the user\'s fields in the context.'
 
@@ -28,7 +28,9 @@ def recommend_request(
     asked = _parsed(body)
     if asked.rank and not ranker:
         raise Refusal(422, "This server has no ranker. Start it with --ranker, or set retrieval.ranker.", None, "rank")
-    wish = Wish(asked.k, asked.keep_seen, None if asked.rank is False else ranker, asked.candidates or candidates)
+    wish = RecommendOptions(
+        asked.k, asked.keep_seen, None if asked.rank is False else ranker, asked.candidates or candidates
+    )
     for name, count in (("k", wish.k), ("candidates", wish.candidates if wish.ranker else 0)):
         if min(count, len(model.items)) > limits.max_rows:
             raise Refusal(

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json, to_json
 
-from features.budget import TooManyValues, afford, at_most
-from features.errors import BadValues, RecmillError, quoted
-from features.records import ABSENT, fields_of, in_groups
+from features.io.records import ABSENT, fields_of, in_groups
+from features.runtime.errors import BadValues, RecmillError, quoted
+from features.runtime.value_limit import TooManyValues, afford, at_most
+from trainer.config.sections.serving import ServeSpec
 from trainer.serving.inputs import BadContext, Columns, MissingColumn
 from trainer.serving.scorer import Scorer
 from trainer.serving.shortcut import Shortcut
-from trainer.serving_settings import ServeSpec
 
 FORMS = 'Send {"rows": [{…}, …]}, or {"context": {…}, "candidates": [{…}, …]}.'
 SEND_NULL = "Send null for a missing value."

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from features.columns.ragged import Ragged
+from features.columns.values import Column, belonging_to, decoded
 from features.operators.base import SequenceSpec
-from features.operators.history import HistoryFeature
-from features.ragged import Ragged
-from features.values import Column, belonging_to, decoded
+from features.operators.point_in_time.history import HistoryFeature
 from trainer.serving.inputs import Columns, Inputs
 
 

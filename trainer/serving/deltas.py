@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export, Files

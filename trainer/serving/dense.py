@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from trainer.models.base import RankingModel, Whole
 from trainer.models.building import build_model
 from trainer.serving.stored import Export

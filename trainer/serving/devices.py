@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from features.errors import RecmillError
-from features.sizes import parse_memories
+from features.runtime.errors import RecmillError
+from features.runtime.sizes import parse_memories
 
 
 @dataclass(frozen=True)

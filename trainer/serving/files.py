@@ -11,17 +11,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from rich.progress import Progress
 
-from features.console import counted, progress_bar, say, warn
-from features.errors import RecmillError
-from features.locations import Location
-from features.reading import Reader, pick_columns
-from features.reading.chunk import Chunk
-from features.reading.json_records import kinds_in, unified
-from features.reading.listing import InputFile, list_files, splits_of
-from features.source import FileLayout
-from features.tables import with_scores
-from features.values import Column
-from trainer.serving.recommender import Recommender, Wish
+from features.columns.values import Column
+from features.io.chunk import Chunk
+from features.io.formats.json_records import kinds_in, unified
+from features.io.listing import InputFile, list_files, splits_of
+from features.io.locations import Location
+from features.io.reader import Reader, pick_columns
+from features.io.source_spec import FileLayout
+from features.io.user_tables import with_scores
+from features.runtime.console import counted, progress_bar, say, warn
+from features.runtime.errors import RecmillError
+from trainer.serving.recommender import Recommender, RecommendOptions
 from trainer.serving.scorer import Scorer
 from trainer.serving.spellings import require_spelt_as_trained
 
@@ -34,7 +34,13 @@ def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) ->
 
 
 def recommend_files(
-    model: Recommender, source: str, target: str, layout: FileLayout, wish: Wish, exclude: str | None, separator: str
+    model: Recommender,
+    source: str,
+    target: str,
+    layout: FileLayout,
+    wish: RecommendOptions,
+    exclude: str | None,
+    separator: str,
 ) -> dict[str, Any]:
     """`exclude` is a column of item ids."""
     given = known = 0

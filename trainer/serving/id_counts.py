@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from features.feature_set import FeatureSet
-from trainer.examples import Examples
+from features.config.feature_set import FeatureSet
+from trainer.batch.examples import Examples
 
 
 class IdCounts:

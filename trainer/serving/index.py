@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from features.errors import RecmillError
-from trainer.retrieval_settings import IndexSpec
+from features.runtime.errors import RecmillError
+from trainer.config.sections.retrieval import IndexSpec
 from trainer.serving.search import Found
 
 try:

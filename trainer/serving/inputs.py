@@ -7,20 +7,20 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from features.definitions import AS_FEATURE
-from features.errors import RecmillError, nearest
-from features.evaluation import Evaluation
-from features.id_columns import usable_ids
-from features.joins import SideTable, columns_to_bring
-from features.ragged import whole
-from features.reading import match_column, pick_columns
-from features.reading.chunk import with_parents
-from features.values import Column, decoded, without
-from trainer.sequences import members, sequences_of
-from trainer.serving.past import PastState
+from features.columns.joins import SideTable, columns_to_bring
+from features.columns.ragged import whole
+from features.columns.values import Column, decoded, without
+from features.config.definitions import AS_FEATURE
+from features.config.id_columns import usable_ids
+from features.engine.feature_engine import FeatureEngine
+from features.io.chunk import with_parents
+from features.io.reader import match_column, pick_columns
+from features.runtime.errors import RecmillError, nearest
+from trainer.batch.timelines.spans import Spans
+from trainer.config.sequences import members, sequences_of
+from trainer.serving.point_in_time import PastState
 from trainer.serving.stored import Export, StateRecord
 from trainer.serving.timelines import ServedTimeline
-from trainer.timelines.spans import Spans
 
 Columns = Mapping[str, pa.Array]
 
@@ -146,11 +146,11 @@ class Inputs:
         if plan.stored[1] and self.features.past.keys() - plan.shared:
             each |= {name: for_each_row(name).array for name in self._time if name in once}
 
-        def look_back(evaluation: Evaluation, name: str) -> pa.Array:
+        def look_back(evaluation: FeatureEngine, name: str) -> pa.Array:
             return evaluation.raw[self.past_columns[name]] if name in plan.brought else self.past(evaluation, name)
 
-        first = Evaluation(self.features, _table(once, 1), look_back, decimals) if context else None
-        rest = Evaluation(self.features, _table(each, rows), look_back, decimals, context=first, shared=plan.shared)
+        first = FeatureEngine(self.features, _table(once, 1), look_back, decimals) if context else None
+        rest = FeatureEngine(self.features, _table(each, rows), look_back, decimals, context=first, shared=plan.shared)
         try:
             stored = first.columns(plan.stored[0]) if first else {}
         except (RecmillError, pa.ArrowException) as error:
@@ -159,7 +159,7 @@ class Inputs:
             stored[name] = self._spans(self.timelines[name], plan, rest, once)
         return stored | rest.columns(plan.stored[1])
 
-    def _spans(self, served: ServedTimeline, plan: _Plan, rest: Evaluation, once: Columns) -> Spans:
+    def _spans(self, served: ServedTimeline, plan: _Plan, rest: FeatureEngine, once: Columns) -> Spans:
         def for_each_row(names: list[str]) -> Columns:
             columns = rest.raw.column_names
             return {n: whole(rest.raw[n]) if n in columns else Column(n, once[n]).repeated(rows).array for n in names}

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from features.errors import RecmillError
-from features.hashing import KeyIndex
-from features.ragged import whole
+from features.columns.hashing import KeyIndex
+from features.columns.ragged import whole
+from features.runtime.errors import RecmillError
 from trainer.serving.stored import Export
 
 ITEMS, VECTORS, INDEX, SEEN = "items.parquet", "items.safetensors", "index.faiss", "seen.safetensors"

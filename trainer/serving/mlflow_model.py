@@ -10,7 +10,7 @@ from mlflow.models import set_model
 from mlflow.protos.databricks_pb2 import BAD_REQUEST
 from mlflow.pyfunc import PythonModel, PythonModelContext
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from trainer.serving.scorer import Scorer
 
 

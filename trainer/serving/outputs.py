@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.errors import BadValues
-from trainer.examples import Examples
-from trainer.input_layout import InputLayout
+from features.runtime.errors import BadValues
+from trainer.batch.examples import Examples
+from trainer.batch.input_layout import InputLayout
+from trainer.batch.timelines.history import History
+from trainer.batch.timelines.log import looked_up
 from trainer.models.base import RankingModel
 from trainer.serving.tables import Tables
-from trainer.timelines.history import History
-from trainer.timelines.log import looked_up
 
 
 def model_inputs(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
 from trainer.serving.precision import RowFormat
 from trainer.serving.shard_plan import Buckets, DoesNotFit, plan_shards
 

@@ -7,15 +7,15 @@ from datetime import timedelta
 import numpy as np
 import pyarrow as pa
 
-from features.compiled import compiled
-from features.errors import RecmillError
-from features.evaluation import NO_KEY, Evaluation
-from features.hashing import KeyIndex
-from features.joins import SideTable
-from features.point_in_time import as_of, in_place
-from features.ragged import whole
-from features.times import day_span
-from trainer.examples import Bags, Maps, input_of
+from features.columns.hashing import NO_KEY, KeyIndex
+from features.columns.joins import SideTable
+from features.columns.ragged import whole
+from features.columns.times import day_span
+from features.engine.feature_engine import FeatureEngine
+from features.engine.point_in_time import as_of, in_place
+from features.runtime.compiled import compiled
+from features.runtime.errors import RecmillError
+from trainer.batch.examples import Bags, Maps, input_of
 from trainer.serving.inputs import Inputs
 
 MOST_ROWS = 5_000_000
@@ -57,7 +57,7 @@ def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, 
     values = as_of(feature, events, keys, np.full(len(keys), day_span(day, clock.zone)[0]), day, clock.zone)
 
     def finished(own: pa.Array) -> Prepared:
-        evaluation = Evaluation(inputs.features, pa.table({name: own}), lambda *_: own)
+        evaluation = FeatureEngine(inputs.features, pa.table({name: own}), lambda *_: own)
         return Prepared(input_of(evaluation.columns([name]), name, inputs.features, maps))
 
     with suppress(RecmillError):

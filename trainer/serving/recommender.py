@@ -9,16 +9,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.errors import BadValues, RecmillError
-from features.ragged import Ragged, flags
-from features.reading import match_column, pick_columns
-from features.reading.chunk import with_parents
-from features.records import fields_of, in_groups
-from features.tables import as_table
-from features.values import Column
-from trainer.examples import Stored
-from trainer.models.tdm import TDM
-from trainer.retrieval_settings import CANDIDATES
+from features.columns.ragged import Ragged, flags
+from features.columns.values import Column
+from features.io.chunk import with_parents
+from features.io.reader import match_column, pick_columns
+from features.io.records import fields_of, in_groups
+from features.io.user_tables import as_table
+from features.runtime.errors import BadValues, RecmillError
+from trainer.batch.examples import Stored
+from trainer.config.sections.retrieval import CANDIDATES
+from trainer.models.retrieval.tdm import TDM
 from trainer.serving.brought_items import brought_items
 from trainer.serving.devices import Devices
 from trainer.serving.inputs import Columns, MissingColumn
@@ -34,7 +34,7 @@ Answer = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Wish:
+class RecommendOptions:
     k: int = 10
     keep_seen: bool = False
     ranker: Scorer | None = None
@@ -78,7 +78,7 @@ class Recommender(Scorer):
         """The columns that a user's row must have, unless it brings what those would look up."""
         return self.inputs.needs(self._user_features(False))
 
-    def wanted(self, wish: Wish) -> list[str]:
+    def wanted(self, wish: RecommendOptions) -> list[str]:
         return list(dict.fromkeys([*self.inputs.wanted, *(wish.ranker.inputs.wanted if wish.ranker else ())]))
 
     def recommend(
@@ -87,7 +87,7 @@ class Recommender(Scorer):
         """A table with each user's `items` and their `scores`, the best first. docs/retrieval.md has the options."""
         for name in options.keys() - {"keep_seen", "ranker", "candidates"}:
             raise RecmillError(f'recommend takes no "{name}". It takes k, exclude, keep_seen, ranker and candidates.')
-        wish = Wish(k, **options)
+        wish = RecommendOptions(k, **options)
         if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
             raw = as_table(rows)
             return self.as_table(self.of_table(raw, self._listed(exclude, len(raw)), wish))
@@ -127,7 +127,7 @@ class Recommender(Scorer):
         return np.split(known.values.to_numpy(), known.offsets[1:-1])
 
     def of_table(
-        self, raw: pa.Table, excluded: list[np.ndarray], wish: Wish, decimal: str | None = None
+        self, raw: pa.Table, excluded: list[np.ndarray], wish: RecommendOptions, decimal: str | None = None
     ) -> list[Answer]:
         available = with_parents(raw.schema).names
         picked = pick_columns(raw, {name: "" for name in self.wanted(wish) if match_column(name, available)})
@@ -138,7 +138,7 @@ class Recommender(Scorer):
             raise missing.among(available) from None
 
     def of_columns(
-        self, columns: Columns, excluded: list[np.ndarray], wish: Wish, decimal: str | None = None
+        self, columns: Columns, excluded: list[np.ndarray], wish: RecommendOptions, decimal: str | None = None
     ) -> list[Answer]:
         """`excluded` has places for each row."""
         rows, reranker = len(excluded), wish.ranker and Reranker(wish.ranker, self.items, self.record_of_items.decimal)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from features.errors import BadValues, RecmillError
-from features.ragged import offsets_of, whole
-from trainer.examples import Examples
+from features.columns.ragged import offsets_of, whole
+from features.runtime.errors import BadValues, RecmillError
+from trainer.batch.examples import Examples
 from trainer.serving.inputs import Columns, MissingColumn
 from trainer.serving.items import Items
 from trainer.serving.scorer import Scorer

@@ -11,14 +11,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.errors import BadValues
-from features.locations import Location
-from features.records import fields_of, in_groups
-from features.store import Store
+from features.io.locations import Location
+from features.io.records import fields_of, in_groups
+from features.io.user_tables import as_table
+from features.runtime.errors import BadValues
 from features.store.manifest import Manifest
-from features.tables import as_table
-from trainer.examples import Examples, columns_for
-from trainer.input_layout import InputLayout
+from features.store.store import Store
+from trainer.batch.examples import Examples, columns_for
+from trainer.batch.input_layout import InputLayout
+from trainer.batch.timelines.log import StoredLogs
 from trainer.serving.deltas import Delta, DeltaFile, DeltaRecord
 from trainer.serving.dense import load_dense, module_of, weight_bytes, with_weights
 from trainer.serving.devices import Devices
@@ -30,7 +31,6 @@ from trainer.serving.placement import place
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export, Folder, StateRecord
 from trainer.serving.tables import ChangingTables, WholeTables
-from trainer.timelines.log import StoredLogs
 
 
 class Scorer:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.ragged import among, grouped, offsets_of, places_of_runs
-from trainer.models.retrieval import RetrievalModel
-from trainer.models.tdm import TDM
+from features.columns.ragged import among, grouped, offsets_of, places_of_runs
+from trainer.models.retrieval.base import RetrievalModel
+from trainer.models.retrieval.tdm import TDM
 
 USERS_AT_A_TIME, SPARE, ROUNDING = 256, 8, 1e-4
 

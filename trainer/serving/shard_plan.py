@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil, floor
 
-from features.errors import RecmillError
-from features.sizes import in_bytes
+from features.runtime.errors import RecmillError
+from features.runtime.sizes import in_bytes
 
 Counts = list[list[int]]
 """For each table, the buckets on each device."""

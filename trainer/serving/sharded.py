@@ -14,10 +14,10 @@ from torch import Tensor
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.quant import embedding_modules as quantized
 
-from features.errors import RecmillError
-from features.ragged import offsets_of
+from features.columns.ragged import offsets_of
+from features.runtime.errors import RecmillError
 from features.zch.layout import PROBES, Layout, homes
-from trainer.examples import Bags, Maps
+from trainer.batch.examples import Bags, Maps
 from trainer.serving.deltas import Rows
 from trainer.serving.placement import Placement
 from trainer.serving.precision import RowFormat

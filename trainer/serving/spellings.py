@@ -3,11 +3,11 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.id_spellings import may_be_odd
-from features.ragged import flags
-from features.reading import match_column
-from features.values import Column
-from trainer.examples import Bags, input_of
+from features.columns.ragged import flags
+from features.columns.values import Column
+from features.engine.id_spellings import may_be_odd
+from features.io.reader import match_column
+from trainer.batch.examples import Bags, input_of
 from trainer.serving.scorer import Scorer
 
 

@@ -15,17 +15,17 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from pydantic import BaseModel, Field
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.id_columns import IdColumn
-from features.locations import Location
+from features.config.feature_set import FeatureSet
+from features.config.id_columns import IdColumn
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
-from trainer.model_settings import ModelSpec
-from trainer.retrieval_settings import IndexSpec
-from trainer.segments import Segment, Trained
-from trainer.serving.past import Clock
+from trainer.config.sections.model import ModelSpec
+from trainer.config.sections.retrieval import IndexSpec
+from trainer.config.segments import Segment, Trained
+from trainer.config.tasks import Task, Tasks
+from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import Precision
-from trainer.tasks import Task, Tasks
 
 RECORD = "recmill.json"
 

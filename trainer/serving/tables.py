@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.ragged import offsets_of
+from features.columns.ragged import offsets_of
 from features.zch.tally import places_among
-from trainer.examples import Bags, Maps
+from trainer.batch.examples import Bags, Maps
 from trainer.serving.deltas import Rows
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export

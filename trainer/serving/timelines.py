@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from features.evaluation import Evaluation
-from features.feature_set import FeatureSet
-from features.operators.timeline import Timeline
-from features.ragged import Ragged, flags, grouped
-from features.timelines import until
-from features.times import day_numbers, day_of
-from features.values import belonging_to, decoded, refuse_rows
-from trainer.serving.past import PastState
-from trainer.timelines.log import EventLog, clock_of
-from trainer.timelines.spans import Spans
+from features.columns.ragged import Ragged, flags, grouped
+from features.columns.times import day_numbers, day_of
+from features.columns.values import belonging_to, decoded, refuse_rows
+from features.config.feature_set import FeatureSet
+from features.engine.feature_engine import FeatureEngine
+from features.engine.timelines import until
+from features.operators.point_in_time.timeline import Timeline
+from trainer.batch.timelines.log import EventLog, clock_of
+from trainer.batch.timelines.spans import Spans
+from trainer.serving.point_in_time import PastState
 
 
 class ServedTimeline:
@@ -65,7 +65,7 @@ class ServedTimeline:
 
     def _log(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
         names, features = self.timeline.features, self.features
-        found = Evaluation(features, raw, lambda own, name: decoded(own.raw[name]), decimals).columns(names)
+        found = FeatureEngine(features, raw, lambda own, name: decoded(own.raw[name]), decimals).columns(names)
         times, *fields = (Ragged.of(found[features.features[name].column(name)]) for name in names)
         for name, own in zip(self.timeline.fields, fields, strict=True):
             refuse_rows(

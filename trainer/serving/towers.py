@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.feature_set import FeatureSet
-from trainer.examples import Bags, Examples, Maps, Stored, bags_of, numbers_of, side_by_side
-from trainer.model_settings import ModelSpec
+from features.config.feature_set import FeatureSet
+from trainer.batch.examples import Bags, Examples, Maps, Stored, bags_of, numbers_of, side_by_side
+from trainer.batch.timelines.history import History
+from trainer.config.sections.model import ModelSpec
+from trainer.config.sequences import members
+from trainer.config.towers import TOWERS
 from trainer.models.base import RankingModel
-from trainer.models.retrieval import RetrievalModel
-from trainer.sequences import members
+from trainer.models.retrieval.base import RetrievalModel
 from trainer.serving.stored import Export
-from trainer.timelines.history import History
-from trainer.tower_choice import TOWERS
 
 Tower = Literal["user", "item"]
 

@@ -8,20 +8,20 @@ from datetime import date
 
 from mlflow import MlflowClient
 
-from features.console import say
-from features.errors import RecmillError
-from features.locations import Location
-from features.store import Store
+from features.columns.times import day_span
+from features.io.locations import Location
+from features.runtime.console import say
+from features.runtime.errors import RecmillError
 from features.store.manifest import TIME
+from features.store.store import Store
+from features.store.suppression import Suppression, finished_requests
 from features.store.verdicts import Verdicts
-from features.suppression import Suppression, finished_requests
-from features.times import day_span
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.config.pipeline import Pipeline
 from trainer.export.origin import Origin
-from trainer.gate.contest import usual_auc
-from trainer.loop.checkpoint_records import CheckpointRecords
-from trainer.loop.course import definition_of, require_continuity
+from trainer.gate.challenger_eval import usual_auc
+from trainer.loop.plan import definition_of, require_continuity
 from trainer.serving.precision import Precision
-from trainer.settings import Pipeline
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
 VERDICT_SECONDS = 300
@@ -99,7 +99,7 @@ def find_base(pipeline: Pipeline) -> Base:
     )
 
 
-class Lookout:
+class ChampionWatcher:
     """On a thread of its own, as MLflow may be slow to answer, or away."""
 
     def __init__(self, base: Base, client: MlflowClient, seconds: float) -> None:

@@ -9,24 +9,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.errors import RecmillError
-from features.evaluation import Evaluation
-from features.hashing import key_or_none
-from features.id_columns import require_usable_ids, with_normalized_ids
-from features.joins import SideTable
-from features.ragged import Ragged, flags, whole
-from features.sql import Expression, Use
+from features.columns.hashing import key_or_none
+from features.columns.joins import SideTable
+from features.columns.ragged import Ragged, flags, whole
+from features.columns.values import Column, refuse_rows
+from features.config.id_columns import require_usable_ids, with_normalized_ids
+from features.engine.feature_engine import FeatureEngine
+from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate, unsupported
+from features.sql.expression import Expression, Use
 from features.store.manifest import TIME
-from features.suppression import Suppression, chosen, key_columns
-from features.values import Column, refuse_rows
-from trainer.data.columns import group_keys, numbers
+from features.store.suppression import Suppression, chosen, key_columns
+from trainer.config.pipeline import Pipeline
+from trainer.config.stored_columns import group_keys, numbers
 from trainer.data.plan import concatenate
-from trainer.settings import Pipeline
-from trainer.stream.past import Past
-from trainer.stream.redelivery import Delivered
+from trainer.stream.dead_letter import PLACE, Reject, by_schema, sifted
+from trainer.stream.deduplication import Delivered
+from trainer.stream.point_in_time import Past
 from trainer.stream.sides import Sides
-from trainer.stream.sifting import PLACE, Reject, by_schema, sifted
 
 MADE = "__made "
 """Begins the name of a column that is done, while the raw ones are still beside it."""
@@ -103,7 +103,7 @@ class Computer:
             refuse_rows(f"label {name}", bad, "rows give null, or no finite number")
             refuse_rows(f"label {name}", abs(values) >= LARGEST_LABEL, "values are too large for the model")
             labels[name] = pa.array(values, from_pandas=True)
-        evaluation = Evaluation(self.data, rows, None, self.decimals, labels)
+        evaluation = FeatureEngine(self.data, rows, None, self.decimals, labels)
         # As text, since JSON may give a field another type in every message.
         kept = {name: Column.of(rows, name).text(",") for name in self.data.source.keep}
         made = {MADE + name: own for name, own in (evaluation.columns(self.stateless) | labels | kept).items()}
@@ -137,7 +137,7 @@ class Computer:
 
     def _completed(self, rows: pa.Table) -> pa.Table:
         made = {name.removeprefix(MADE): rows[name] for name in rows.column_names if name.startswith(MADE)}
-        evaluation = Evaluation(self.data, rows, lambda _, name: rows[f"__past {name}"], self.decimals)
+        evaluation = FeatureEngine(self.data, rows, lambda _, name: rows[f"__past {name}"], self.decimals)
         done = pa.table(made | evaluation.columns(self.looking_back) | {name: rows[name] for name in (TIME, *PLACE)})
         done, samples = self.suppression.in_rows(key_columns(self.data), done), self.data.source.samples
         counts = evaluation.holds(samples) if samples else np.ones(len(rows), bool)

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Mapping
 
-from trainer.loop.ranks import Ranks
+from trainer.distributed.ranks import Ranks
+from trainer.stream.dead_letter import Reject
 from trainer.stream.kafka import Topic
 from trainer.stream.merging import Chunk, Merger, parcels_of
 from trainer.stream.messages import Decoder
-from trainer.stream.sifting import Reject
 
 POLL_MESSAGES = 4096
 QUEUED_ROWS = 100_000

@@ -9,22 +9,23 @@ from typing import Any
 
 import torch
 
-from features.console import counted, say, warn
-from features.errors import RecmillError
-from features.store.claim import claimed
-from features.times import describe_days, moment_of
-from trainer.loop.checkpoint import CheckpointWriter
-from trainer.loop.checkpoint_records import CheckpointRecords
+from features.columns.times import describe_days, moment_of
+from features.runtime.console import counted, say, warn
+from features.runtime.errors import RecmillError
+from features.store.maintenance.writer_lease import claimed
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.checkpoint.writer import CheckpointWriter
+from trainer.config.pipeline import Pipeline
+from trainer.config.sections.stream import StreamSpec
+from trainer.distributed.ranks import Ranks, Rendezvous, joined
+from trainer.distributed.sigterm import on_sigterm
 from trainer.loop.devices import choose_device
-from trainer.loop.ranks import Meeting, Ranks, joined
-from trainer.loop.stopping import on_sigterm
 from trainer.models import TIMELINE_TYPES
 from trainer.serving.deltas import remove_deltas
 from trainer.serving.stored import Export
-from trainer.settings import Pipeline
-from trainer.stream.base import Base, Lookout, find_base, stream_root
+from trainer.stream.base import Base, ChampionWatcher, find_base, stream_root
 from trainer.stream.computing import require_plain_sql
-from trainer.stream.courier import Courier
+from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.feed import Feed
 from trainer.stream.kafka import Topic
 from trainer.stream.messages import Decoder
@@ -34,7 +35,6 @@ from trainer.stream.reporting import Reporter
 from trainer.stream.running import Lead, Running
 from trainer.stream.starting import Start, checked_offsets, first_offsets
 from trainer.stream.state import StreamState
-from trainer.stream_settings import StreamSpec
 from trainer.tracking.description import code_tags
 from trainer.tracking.registry import Registry
 from trainer.tracking.run import end_run, tracked_run
@@ -69,7 +69,7 @@ def check_stream(pipeline: Pipeline) -> StreamSpec:
     return spec
 
 
-def stream(pipeline: Pipeline, request: Request, rendezvous: Meeting | None = None) -> dict[str, Any]:
+def stream(pipeline: Pipeline, request: Request, rendezvous: Rendezvous | None = None) -> dict[str, Any]:
     """Every rank calls this, and gets the same result."""
     spec = check_stream(pipeline)
     with joined(choose_device(pipeline.train.device), rendezvous) as ranks, torch.random.fork_rng([]):
@@ -160,8 +160,8 @@ class _Job:
         settings = {"stream": spec.model_dump(exclude={"options", "folder"}), "ranks": self.ranks.count}
         run.describe(settings, code_tags(self.pipeline) | {"recmill.streams_on": version})
         return Lead(
-            stack.enter_context(closing(Courier(export.files, spec.whole_every))),
-            stack.enter_context(closing(Lookout(state.base, run.client, spec.publish_seconds))),
+            stack.enter_context(closing(DeltaPublisher(export.files, spec.whole_every))),
+            stack.enter_context(closing(ChampionWatcher(state.base, run.client, spec.publish_seconds))),
             RejectFiles(
                 self.root,
                 spec.topic,

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from trainer.batch.examples import Examples
+from trainer.config.sections.stream import StreamSpec
 from trainer.data.plan import concatenate
-from trainer.examples import Examples
-from trainer.gate.contest import figures_in
+from trainer.gate.challenger_eval import figures_in
 from trainer.gate.rules import DayScore, Figures, objections, why_broken
 from trainer.metrics.report import Report
 from trainer.serving.scorer import Scorer
 from trainer.stream.base import Base
-from trainer.stream_settings import StreamSpec
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from features.console import say, warn
-from features.errors import RecmillError, Stopped, nearest
-from trainer.stream_settings import OWN_OPTIONS, StreamSpec
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError, Stopped, nearest
+from trainer.config.sections.stream import OWN_OPTIONS, StreamSpec
 
 Result = TypeVar("Result")
 REQUEST_SECONDS, POLL_SECONDS = 3, 0.05

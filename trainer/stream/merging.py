@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from features.ragged import grouped
+from features.columns.ragged import grouped
 from features.store.manifest import TIME
+from trainer.stream.dead_letter import OFFSET, PARTITION, Reject, by_schema
 from trainer.stream.kafka import Standing
-from trainer.stream.sifting import OFFSET, PARTITION, Reject, by_schema
 
 NO_TIME = np.iinfo(np.int64).min
 RUN = 32

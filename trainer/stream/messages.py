@@ -9,18 +9,28 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
-from features.console import warn
-from features.errors import nearest
-from features.ragged import flags
-from features.reading import match_column, pick_columns
-from features.reading.chunk import flattened, with_parents
-from features.records import fields_of, in_groups
-from features.source import SourceSpec
+from features.columns.ragged import flags
+from features.columns.times import HOUR, SECOND, event_times
+from features.columns.values import Column, decoded, refuse_rows, without
+from features.io.chunk import flattened, with_parents
+from features.io.reader import match_column, pick_columns
+from features.io.records import fields_of, in_groups
+from features.io.source_spec import SourceSpec
+from features.runtime.console import warn
+from features.runtime.errors import nearest
 from features.store.manifest import TIME
-from features.times import HOUR, SECOND, event_times
-from features.values import Column, decoded, refuse_rows, without
+from trainer.stream.dead_letter import (
+    FAULTS,
+    LONGEST_RECORD,
+    OFFSET,
+    PART,
+    PARTITION,
+    Reject,
+    by_schema,
+    reason_of,
+    sifted,
+)
 from trainer.stream.kafka import Message
-from trainer.stream.sifting import FAULTS, LONGEST_RECORD, OFFSET, PART, PARTITION, Reject, by_schema, reason_of, sifted
 
 FURTHEST_AHEAD = 24 * HOUR
 ROWS_TO_JUDGE_BY = 100

@@ -8,20 +8,20 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from features.errors import RecmillError
-from features.key_counts import count_keys
-from features.times import moment_of
-from trainer.data.packed import Packed
+from features.columns.times import moment_of
+from features.engine.key_counts import count_keys
+from features.runtime.errors import RecmillError
+from trainer.batch.examples import Examples, has_weights
+from trainer.batch.packed import Packed
 from trainer.data.rows import Rows
+from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
-from trainer.embeddings.teaching import as_known
-from trainer.examples import Examples, has_weights
 from trainer.export.tables import encoded
-from trainer.loop.learner import Diverged, Learner
+from trainer.loop.train_step import Diverged, TrainStep
 from trainer.serving import deltas
 from trainer.serving.precision import RowFormat
 from trainer.stream.admission import Admission
-from trainer.stream.sifting import Reject, rejects_of
+from trainer.stream.dead_letter import Reject, rejects_of
 
 LARGEST_OUTPUT = 1e12
 """A row that gets more has numbers that would wreck the weights, at every restart anew."""
@@ -32,7 +32,7 @@ class StreamedModel:
     """Every rank makes the same calls. `changed` has each table's rows that differ from the daily model's."""
 
     def __init__(
-        self, learner: Learner, admissions: Mapping[str, Admission], changed: Mapping[str, np.ndarray]
+        self, learner: TrainStep, admissions: Mapping[str, Admission], changed: Mapping[str, np.ndarray]
     ) -> None:
         self.learner, self.admissions, self.features = learner, admissions, learner.features
         self.batch = learner.settings.batch_size * learner.settings.accumulate

@@ -11,15 +11,15 @@ import pyarrow.parquet as pq
 import safetensors.numpy
 from pydantic import Field
 
-from features.errors import RecmillError
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
+from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.checkpoint.tensor_files import unreadable_checkpoint
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import unseen
 from trainer.export.origin import Origin
-from trainer.loop.checkpoint_records import Checkpoint, CheckpointRecords
-from trainer.segments import unseen
-from trainer.settings import Pipeline
 from trainer.stream.base import Base, find_base, stream_root
-from trainer.tensor_files import unreadable_checkpoint
 
 PROGRESS, WINDOW, DELIVERED = "stream.json", "window.parquet", "delivered.parquet"
 COUNTS = ("messages", "trained_rows", "rejected", "passed_over", "duplicates", "late")

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from features.console import counted, warn
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.console import counted, warn
 from features.store.chains import FORMAT_VERSION, VERSION_KEY
-from features.store.sifting import drop_rows
-from features.suppression import NOBODY, Suppression
+from features.store.maintenance.row_deletion import drop_rows
+from features.store.suppression import NOBODY, Suppression
 from trainer.export.state import as_parquet
-from trainer.stream.sifting import Reject
+from trainer.stream.dead_letter import Reject
 
 MOST_HELD = 10_000
 

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping
 
-from features.console import counted, say, warn
-from features.times import SECOND, moment_of
-from trainer.loop.journal import headline
+from features.columns.times import SECOND, moment_of
+from features.runtime.console import counted, say, warn
+from trainer.loop.metrics_logger import headline
 from trainer.stream.judge import Finding
 from trainer.stream.progress import Progress
 from trainer.tracking.run import Run

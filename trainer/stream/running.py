@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from features.times import SECOND
-from trainer.loop.checkpoint import CheckpointWriter
+from features.columns.times import SECOND
+from trainer.checkpoint.writer import CheckpointWriter
+from trainer.config.sections.stream import StreamSpec
 from trainer.serving.precision import RowFormat
-from trainer.stream.base import Lookout
-from trainer.stream.courier import Courier
+from trainer.stream.base import ChampionWatcher
+from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.feed import Feed
 from trainer.stream.judge import Finding
 from trainer.stream.rejects import MOST_HELD, RejectFiles
 from trainer.stream.reporting import Reporter
 from trainer.stream.state import StreamState
-from trainer.stream_settings import StreamSpec
 
 CHUNK_ROWS = 8192
 """Features are computed, and ids admitted, for about so many at a time."""
@@ -25,8 +25,8 @@ CHUNK_ROWS = 8192
 class Lead:
     """What only the first rank has."""
 
-    courier: Courier
-    lookout: Lookout
+    courier: DeltaPublisher
+    lookout: ChampionWatcher
     rejects: RejectFiles
     reporter: Reporter
 

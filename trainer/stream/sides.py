@@ -5,14 +5,14 @@ from collections.abc import Callable
 from datetime import date
 from typing import Any
 
-from features.console import warn
-from features.errors import RecmillError
-from features.joins import SideTable
-from features.pipeline import DataPipeline
-from features.reading.listing import InputFile, list_files
-from features.sources import open_side, side_table, snapshot_for
-from features.store import Store
+from features.columns.joins import SideTable
+from features.config.pipeline import DataPipeline
+from features.engine.sources import open_side, side_table, snapshot_for
+from features.io.listing import InputFile, list_files
+from features.runtime.console import warn
+from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
+from features.store.store import Store
 
 LOOK_SECONDS = 60
 

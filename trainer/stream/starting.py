@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from features.console import warn
-from features.errors import RecmillError
-from features.times import event_times, moment_of
-from features.values import Column
+from features.columns.times import event_times, moment_of
+from features.columns.values import Column
+from features.runtime.console import warn
+from features.runtime.errors import RecmillError
 from trainer.stream.kafka import SKIP, Topic
 
 

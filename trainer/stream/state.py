@@ -8,33 +8,33 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
-from features.ragged import grouped
+from features.columns.ragged import grouped
+from features.columns.times import SECOND, day_numbers, day_of, number_of
 from features.store.manifest import TIME
 from features.store.maps import MapFiles
-from features.times import SECOND, day_numbers, day_of, number_of
+from trainer.checkpoint import restore
+from trainer.checkpoint.writer import CheckpointWriter
+from trainer.config.sections.stream import StreamSpec
+from trainer.config.segments import Trained
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables, show_plan
 from trainer.export.state import as_parquet
-from trainer.loop import restore
-from trainer.loop.checkpoint import CheckpointWriter
-from trainer.loop.course import new_model
 from trainer.loop.devices import machine_of
-from trainer.loop.learner import Learner
-from trainer.loop.ranks import Ranks
-from trainer.segments import Trained
+from trainer.loop.plan import new_model
+from trainer.loop.train_step import TrainStep
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import Export
 from trainer.stream.admission import Admission
 from trainer.stream.base import Base
 from trainer.stream.computing import Computer
+from trainer.stream.dead_letter import Reject
+from trainer.stream.deduplication import Delivered
 from trainer.stream.judge import Judge
 from trainer.stream.merging import Chunk
 from trainer.stream.model import StreamedModel
-from trainer.stream.past import Past, stored_past
+from trainer.stream.point_in_time import Past, stored_past
 from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved
-from trainer.stream.redelivery import Delivered
 from trainer.stream.sides import Sides
-from trainer.stream.sifting import Reject
-from trainer.stream_settings import StreamSpec
 
 
 @dataclass
@@ -59,7 +59,7 @@ class StreamState:
         show_plan(
             plan := ranks.decide(lambda: plan_tables(data, network.table_dim, origin.pipeline.train, machine)), None
         )
-        learner = Learner(origin.pipeline, network, plan, ranks)
+        learner = TrainStep(origin.pipeline, network, plan, ranks)
         restore.resume(learner, saved.folder if saved else origin.folder, saved.record if saved else origin.saved, {})
         for table in learner.tables.values():
             table.end_epochs()

@@ -19,7 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import _artifact_reposit
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
-from features.locations import PYARROW_SCHEMES, Location
+from features.io.locations import PYARROW_SCHEMES, Location
 from trainer.serving.stored import Files, Folder
 
 MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}

@@ -13,11 +13,11 @@ from typing import Any
 
 import features
 import trainer
-from features.redaction import redacted, without_secrets
+from features.runtime.redaction import redacted, without_secrets
 from features.store.manifest import Manifest
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import Segment
 from trainer.embeddings.planning import TablePlan
-from trainer.segments import Segment
-from trainer.settings import Pipeline
 
 PLACES: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from features.store.claim import is_running, machine_id
-from features.store.leftovers import ABANDONED_AFTER_SECONDS
+from features.store.maintenance.leftovers import ABANDONED_AFTER_SECONDS
+from features.store.maintenance.writer_lease import is_running, machine_id
 
 PROCESS, HEARTBEAT, ERROR = "recmill.process", "recmill.heartbeat", "recmill.error"
 HEARTBEAT_SECONDS, LEASE_SECONDS = 60, 900

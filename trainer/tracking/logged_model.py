@@ -16,8 +16,8 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 import features
 import trainer
-from features.errors import RecmillError
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from trainer.serving.stored import RECORD, Export, Files, Folder
 from trainer.tracking.artifacts import files_in
 

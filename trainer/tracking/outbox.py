@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mlflow.exceptions import MlflowException, RestException
 
-from features.console import warn
+from features.runtime.console import warn
 
 PAUSE_SECONDS = 30
 

@@ -23,15 +23,15 @@ from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache as repositories_by_run
 from sqlalchemy.exc import SQLAlchemyError
 
-from features.artifact_folders import DEFAULT_FOLDER, current_location, follow_database
-from features.errors import RecmillError, nearest
-from features.redaction import redacted
-from features.tracking_database import absolute_uri, is_unused, require_driver, sqlite_file
+from features.runtime.errors import RecmillError, nearest
+from features.runtime.redaction import redacted
+from features.tracking.artifact_folders import DEFAULT_FOLDER, current_location, follow_database
+from features.tracking.database import absolute_uri, is_unused, require_driver, sqlite_file
+from trainer.config.pipeline import Pipeline
 from trainer.serving.devices import Devices
 from trainer.serving.recommender import scorer_of
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import RECORD, Export
-from trainer.settings import Pipeline
 from trainer.tracking.artifacts import files_in, register_locations
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.schema import create_tables

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
-from features.console import counted
-from features.sizes import in_bytes
-from trainer.task_settings import AT_K, METRICS
-from trainer.tasks import Tasks
+from features.runtime.console import counted
+from features.runtime.sizes import in_bytes
+from trainer.config.sections.tasks import AT_K, METRICS
+from trainer.config.tasks import Tasks
 from trainer.tracking import plots
 
 MOST_ROWS = 1_000_000

@@ -15,11 +15,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from features.console import warn
-from features.errors import Stopped
-from features.locations import Location
-from features.redaction import redacted
-from features.settings import fingerprint
+from features.io.locations import Location
+from features.runtime.console import warn
+from features.runtime.errors import Stopped
+from features.runtime.redaction import redacted
+from features.runtime.sections import fingerprint
 from trainer.tracking.description import flattened
 from trainer.tracking.liveness import DIED, ERROR, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
 from trainer.tracking.outbox import Outbox, is_absence

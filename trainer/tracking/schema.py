@@ -9,8 +9,8 @@ from pathlib import Path
 
 from mlflow import MlflowClient
 
-from features.errors import RecmillError
-from features.tracking_database import connect, holds_records, table_names
+from features.runtime.errors import RecmillError
+from features.tracking.database import connect, holds_records, table_names
 
 
 def create_tables(file: Path) -> None:

@@ -4,9 +4,9 @@ import os
 import socket
 import sys
 
-from features.console import say
-from features.errors import RecmillError
-from features.tracking_database import is_unused, sqlite_file
+from features.runtime.console import say
+from features.runtime.errors import RecmillError
+from features.tracking.database import is_unused, sqlite_file
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.registry import connected
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.attention.masks import TIME_BUCKETS, Bias, Mask
+from trainer.models.attention.masks import TIME_BUCKETS, Bias, Mask
 
 MASKS = {
     "causal": {},

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.trainer.attention.cases import MASKS, inputs, with_gradients
-from trainer.attention import blocked, dense
-from trainer.attention.masks import Mask
+from trainer.models.attention import blocked, dense
+from trainer.models.attention.masks import Mask
 
 every_mask = pytest.mark.parametrize("options", MASKS.values(), ids=MASKS)
 
@@ -74,8 +74,8 @@ def test_triton_without_a_gpu(what, lines, tmp_path):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("kind", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
 def test_triton_on_a_gpu(options, kind, tolerance):
-    from trainer.attention import fused
-    from trainer.attention.masks import Bias
+    from trainer.models.attention import fused
+    from trainer.models.attention.masks import Bias
 
     q, k, v, mask, scale, longest, bias = arguments = inputs([700, 1, 0, 130], widths=(50, 128), biased=True, **options)
     there = (*(own.to("cuda", kind) for own in (q, k, v)), mask, scale, longest)

@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.models.sasrec import Batched, OneByOne
+from trainer.models.sequential.sasrec import Batched, OneByOne
 
 
 def test_batches_of_like_lengths_give_the_formulas_values_and_gradients():

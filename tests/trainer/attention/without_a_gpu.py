@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.trainer.attention.cases import MASKS, inputs, with_gradients
-from trainer.attention import dense, fused
+from trainer.models.attention import dense, fused
 
 SHARED_BYTES = {86: 101_376, 90: 232_448}
 

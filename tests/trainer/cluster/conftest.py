@@ -1,13 +1,13 @@
 import pytest
 
-from features.times import Days
+from features.columns.times import Days
 from tests.trainer.models.conftest import built_tasks, one_thread, store  # noqa: F401
 from trainer.cluster.actors import started
-from trainer.cluster.crew import Crew
+from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
-from trainer.loop import job
-from trainer.loop.beginning import Beginning
+from trainer.jobs import train as job
+from trainer.loop.start import StartOptions
 
 
 @pytest.fixture(scope="package")
@@ -28,7 +28,7 @@ def on_servers(servers):
 
     def train(project, *overrides, memories=(2**30, 2**30), end=None, **beginning):
         pipeline = project.load(f"train.hybrid.servers={len(memories)}", *overrides)
-        crew = Crew(servers[: len(memories)], memories)
-        return job.train(pipeline, Days.parse(None, None, end), Beginning(**beginning), crew=crew)
+        crew = RayContext(servers[: len(memories)], memories)
+        return job.train(pipeline, Days.parse(None, None, end), StartOptions(**beginning), crew=crew)
 
     return train

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import ray
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import DAY_ROWS
 from tests.trainer.test_launching import assert_ended, last_run, numbers, options

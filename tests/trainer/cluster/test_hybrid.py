@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from features.errors import RecmillError
-from features.locations import Location
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import DAY2, DAY_ROWS
 from tests.trainer.models.test_every_model import CASES

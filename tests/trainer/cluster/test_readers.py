@@ -4,13 +4,13 @@ import signal
 import numpy as np
 import pytest
 
-from features.errors import RecmillError
-from features.store import Store
+from features.runtime.errors import RecmillError
+from features.store.store import Store
 from tests.checkpoints import assert_same, checkpoint
 from trainer.cluster.readers import RETRIES, RemoteReaders, next_count
+from trainer.config.sections.train import ReadersSpec
+from trainer.config.segments import Order, Segment
 from trainer.data.rows import StoredRows
-from trainer.segments import Order, Segment
-from trainer.train_settings import ReadersSpec
 
 
 def batches(project, remote, store=None, **options):

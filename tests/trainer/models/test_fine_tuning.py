@@ -2,7 +2,7 @@
 
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint
 from tests.planted_tasks import FEATURES, assert_scores_alike
 from tests.project import DAY1

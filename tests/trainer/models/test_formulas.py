@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
-from features.pipeline import MULTI_TASK_TYPES
-from trainer.layers.mlp import Dice
-from trainer.model_settings import ModelSpec
+from features.config.feature_set import FeatureSet
+from features.config.pipeline import MULTI_TASK_TYPES
+from features.runtime.errors import RecmillError
+from trainer.config.sections.model import ModelSpec
+from trainer.config.tasks import Tasks
 from trainer.models import MODEL_TYPES
 from trainer.models.base import NORM_EPSILON, Whole
 from trainer.models.building import build_model
-from trainer.models.dc2vr import orthonormal
-from trainer.tasks import Tasks
+from trainer.models.layers.mlp import Dice
+from trainer.models.multitask.dc2vr import orthonormal
 
 IDS = {name: {"type": "id", "num_buckets": 5} for name in "abc"}
 FEATURES = IDS | {"x": {"type": "raw", "value_dim": 2}}

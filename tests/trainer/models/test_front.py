@@ -8,19 +8,19 @@ import pytest
 import torch
 
 import recmill
-from features.errors import RecmillError
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
 from tests.planted_tasks import assert_scores_alike, holdout_rows, model_of
 from tests.project import Project
-from trainer.examples import Examples
-from trainer.input_layout import InputLayout
-from trainer.layers.numbers import AutoDis
-from trainer.layers.selection import PACE, Gates
-from trainer.layers.sequences import ENCODERS
-from trainer.model_settings import Encoder, ModelSpec, NumberEmbedding
+from trainer.batch.examples import Examples
+from trainer.batch.input_layout import InputLayout
+from trainer.config.sections.model import Encoder, ModelSpec, NumberEmbedding
+from trainer.config.sequences import sequences_of, with_steps
+from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
-from trainer.sequences import sequences_of, with_steps
-from trainer.tasks import Tasks
+from trainer.models.layers.numbers import AutoDis
+from trainer.models.layers.selection import PACE, Gates
+from trainer.models.layers.sequences import ENCODERS
 
 close = torch.testing.assert_close
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
+from trainer.config.sections.tasks import Loss
+from trainer.config.tasks import Task, Tasks
 from trainer.loop.targets import Targets
 from trainer.loop.task_weights import TaskWeights, pareto_weights
-from trainer.task_settings import Loss
-from trainer.tasks import Task, Tasks
 
 LABELS, USERS = [1, 0, None, 1, 0, 0, 1], ["a", "a", "a", "b", "b", None, None]
 WEIGHTS = [1, 2, 3, 0.5, 1, 1, 1]

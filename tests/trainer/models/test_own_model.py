@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import checkpoint
 from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows, model_of
 from tests.project import DAY2, Project
-from trainer.loop.job import check_model
+from trainer.jobs.train import check_model
 
 PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
 CODE, MODEL = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))

@@ -7,8 +7,8 @@ import pytest
 from sklearn import metrics as sk
 
 import recmill
-from features.errors import RecmillError
-from features.times import Days
+from features.columns.times import Days
+from features.runtime.errors import RecmillError
 from recmill import commands
 from recmill.check import check_pipeline
 from recmill.day_checks import check_quality
@@ -17,9 +17,9 @@ from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_r
 from tests.project import DAY1, DAY2, Project
 from tests.serving import call, in_a_thread
 from tests.shop_days import spoil, with_column
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
-from trainer.server.follower import Follower
-from trainer.serving_settings import ServeSpec
+from trainer.server.model_reloader import ModelReloader
 from trainer.tracking.registry import Registry
 
 TASKS = {
@@ -64,7 +64,7 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     commands.score(pipeline, Days.parse(DAY2))
     assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
-    follower = Follower("models:/test@champion", pipeline.tracking_uri, None, 60)
+    follower = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
     with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
         status, answer = call(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
 from recmill import commands
 from tests.planted_tastes import HISTORY, LISTED
 from tests.serving import call

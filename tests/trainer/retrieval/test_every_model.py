@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import ndcg_score
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.planted_tastes import HISTORY, ITEMS, LISTED, SHELVES, events, sku
 from tests.project import DAY1, DAY2, DAY3, DAY4, key
 from trainer.models import RETRIEVAL_TYPES

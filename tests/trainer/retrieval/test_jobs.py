@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import assert_same, checkpoint, interrupted_at
 from tests.planted_tasks import model_of

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.planted_tasks import model_of
 from tests.planted_tastes import ITEMS, SHELVES, sku
+from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import Sampler
-from trainer.retrieval_settings import Negatives
 from trainer.serving.items import Seen
 
 EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10])

@@ -4,15 +4,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from features.feature_set import FeatureSet
-from trainer.layers.sequences import Capsules
-from trainer.layers.tree import Tree, balanced_leaves
-from trainer.model_settings import Encoder, ModelSpec
+from features.config.feature_set import FeatureSet
+from trainer.config.sections.model import Encoder, ModelSpec
+from trainer.config.sections.retrieval import IndexSpec
+from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
-from trainer.retrieval_settings import IndexSpec
+from trainer.models.layers.sequences import Capsules
+from trainer.models.layers.tree import Tree, balanced_leaves
 from trainer.serving.index import FaissIndex, built_index
 from trainer.serving.search import Beam, Searcher
-from trainer.tasks import Tasks
 
 NONE = np.zeros(0, np.int64)
 

@@ -6,15 +6,15 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.planted_tastes import LISTED, SHELVES, events, sku
 from tests.project import DAY1, DAY2, DAY3, DAY4
 from tests.serving import call, in_a_thread
+from trainer.config.sections.serving import ServeSpec
 from trainer.semantic.job import code_items
 from trainer.server.app import Service, make_app
-from trainer.server.follower import Follower
-from trainer.serving_settings import ServeSpec
+from trainer.server.model_reloader import ModelReloader
 
 USERS = [{"user": user, "hour": "0.05"} for user in ("3", "20", "41", "a stranger")]
 GONE = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
@@ -23,7 +23,7 @@ GONE = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
 @contextmanager
 def serving(registry, model, ranker=None, **limits):
     first, second = (
-        name and Follower(f"models:/{name}/1", registry.load().tracking_uri, None, 1) for name in (model, ranker)
+        name and ModelReloader(f"models:/{name}/1", registry.load().tracking_uri, None, 1) for name in (model, ranker)
     )
     with in_a_thread(make_app(Service(first, ServeSpec(**limits), None, second, 30))) as port:
         yield port

@@ -9,9 +9,9 @@ import yaml
 from scipy.stats import entropy
 from typer.testing import CliRunner
 
-from features.errors import RecmillError
-from features.locations import Location
-from features.store.claim import claimed
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.maintenance.writer_lease import claimed
 from recmill.cli import app
 from tests.project import DAY1, Project, key
 from tests.trainer.semantic.simulated import DIM, clustered

@@ -9,13 +9,13 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, pairwise_distances, pairwise_distances_argmin
 from sklearn.preprocessing import normalize
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.trainer.semantic.simulated import clustered, items_of
+from trainer.config.sections.semantic_ids import SemanticIdsSpec, VaeSpec
 from trainer.semantic import quantizer as coding
 from trainer.semantic.assigned import Assigned
 from trainer.semantic.collisions import buckets, ordinals, reassigned
 from trainer.semantic.fitting import default_sizes, fit_quantizer
-from trainer.semantic.settings import SemanticIdsSpec, VaeSpec
 from trainer.semantic.vae import RqVae, balanced, contrastive_loss
 from trainer.semantic.vae_training import PATIENCE, Revival
 

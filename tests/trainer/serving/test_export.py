@@ -12,7 +12,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import recmill
-from features.times import Days
+from features.columns.times import Days
 from features.zch.layout import Layout
 from recmill import RecmillError, commands
 from tests.planted_tasks import model_of
@@ -64,7 +64,7 @@ def test_a_table_is_read_once_and_only_a_few_of_its_pieces_are_held():
 
 
 def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop, monkeypatch):
-    monkeypatch.setattr("trainer.loop.checkpoint.PIECE_BYTES", 1500)
+    monkeypatch.setattr("trainer.checkpoint.writer.PIECE_BYTES", 1500)
     monkeypatch.setattr(tables, "PIECE_BYTES", 900)
     trained, raw = shop.train(), pq.read_table(shop.folder / f"events/{DAY4}")
     exact = shop.holdout_scores(trained).sort_by("__row_id")["score"].to_numpy()

@@ -16,13 +16,13 @@ from tests.pipelines import random_rows
 from tests.planted_tasks import model_of
 from tests.project import DAY3, MIDNIGHT, Project
 from tests.serving import call, in_a_thread
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
-from trainer.server.follower import Follower
+from trainer.server.model_reloader import ModelReloader
 from trainer.server.requests import score_request
 from trainer.serving.items import Items
 from trainer.serving.reranking import Reranker
 from trainer.serving.shortcut import Shortcut
-from trainer.serving_settings import ServeSpec
 from trainer.tracking.registry import connected
 
 DAY = 86_400
@@ -89,7 +89,7 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
 
 def test_the_server_asks_for_event_features(per_event):
     project, _, model = per_event
-    follower = Follower("models:/test/1", project.load().tracking_uri, None, 60)
+    follower = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
     with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
         for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
             status, refusal = call(port, "/predict", {"rows": rows})
@@ -135,7 +135,7 @@ def test_rows_of_the_states_own_day_are_scored_without_that_days_events(champion
 def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion, last_day, monkeypatch):
     rows = last_day[0][::16]
     for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
-        monkeypatch.setattr("trainer.serving.past.time", lambda now=now: MIDNIGHT + now)
+        monkeypatch.setattr("trainer.serving.point_in_time.time", lambda now=now: MIDNIGHT + now)
         timeless = [row | {"ts": None} for row in rows]
         # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
         stamped = champion.examples(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
@@ -147,7 +147,7 @@ def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion
 def test_the_servers_prepared_values_wait_for_the_end_of_the_states_day(per_event, monkeypatch):
     model, row = per_event[2], {"user": 1, "item": 2} | FRESH
     for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
-        monkeypatch.setattr("trainer.serving.past.time", lambda now=now: MIDNIGHT + now)
+        monkeypatch.setattr("trainer.serving.point_in_time.time", lambda now=now: MIDNIGHT + now)
         visits = sum(other["user"] == 1 and other["ts"] < MIDNIGHT + day * DAY for other in LOG)
         for scores in by_every_way(model, [row]):
             np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

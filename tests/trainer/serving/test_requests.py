@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import recmill
-from features.evaluation import Evaluation
-from features.records import ABSENT, fields_of
+from features.engine.feature_engine import FeatureEngine
+from features.io.records import ABSENT, fields_of
 from recmill import commands
 from tests.project import DAY1, MIDNIGHT
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal, score_request
 from trainer.serving.shortcut import Shortcut
-from trainer.serving_settings import ServeSpec
 
 FIRST_DAY = MIDNIGHT + 3 * 86_400
 ODD = {
@@ -81,9 +81,11 @@ def test_a_rows_score_is_the_same_by_every_way_and_in_any_company(champion, ask,
 
 
 def test_the_contexts_features_are_computed_for_one_row(champion, ask, new_rows, monkeypatch):
-    sizes, real = {}, Evaluation._compute
+    sizes, real = {}, FeatureEngine._compute
     monkeypatch.setattr(
-        Evaluation, "_compute", lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name)
+        FeatureEngine,
+        "_compute",
+        lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name),
     )
     context = {name: value for name, value in new_rows[1].items() if name != "item"}
     ask({"context": context, "candidates": [{"item": n} for n in range(30)]}, quick=False)

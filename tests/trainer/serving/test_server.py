@@ -11,19 +11,19 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import recmill
-from features.times import Days
+from features.columns.times import Days
 from recmill import RecmillError, commands
 from tests.project import DAY3, DAY4, recmill_command
 from tests.serving import call, eventually, in_a_process, in_a_thread
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
-from trainer.server.follower import Follower
-from trainer.serving_settings import ServeSpec
+from trainer.server.model_reloader import ModelReloader
 from trainer.tracking.registry import connected
 
 
 @contextmanager
 def serving(project, token=None, **limits):
-    follower = Follower("models:/test@champion", project.load().tracking_uri, None, 0.05)
+    follower = ModelReloader("models:/test@champion", project.load().tracking_uri, None, 0.05)
     with in_a_thread(make_app(service := Service(follower, ServeSpec(**limits), token))) as port:
         yield port, service
 

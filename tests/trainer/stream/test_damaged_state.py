@@ -1,11 +1,11 @@
 """A state that cannot be loaded is reported, and holds no delta up."""
 
-from features.times import Days
+from features.columns.times import Days
 from recmill import commands
 from tests.project import DAY3, DAY4
 from tests.serving import call, in_a_thread
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
-from trainer.serving_settings import ServeSpec
 
 
 def test_deltas_go_on_beside_a_damaged_state(live):

@@ -12,12 +12,12 @@ from recmill import commands
 from tests.project import DAY3, DAY4
 from tests.serving import call, in_a_thread
 from tests.shop_days import shuffled_labels
+from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
 from trainer.serving.deltas import DeltaFile, catch_up
 from trainer.serving.devices import Devices
 from trainer.serving.stored import Folder
-from trainer.serving_settings import ServeSpec
-from trainer.stream.courier import Courier
+from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.running import Running
 from trainer.tracking.registry import load_scorer
 
@@ -38,13 +38,13 @@ def after_each_delta(monkeypatch):
     """Gives a list of what to call then. The stream publishes after every chunk."""
     calls = []
 
-    def send(courier, delta, whole, real=Courier.send):
+    def send(courier, delta, whole, real=DeltaPublisher.send):
         real(courier, delta, whole)
         courier.wait()
         for each in calls if delta else ():
             each()
 
-    monkeypatch.setattr(Courier, "send", send)
+    monkeypatch.setattr(DeltaPublisher, "send", send)
     monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 512)
     monkeypatch.setattr(Running, "_orders", lambda *given, real=Running._orders: replace(real(*given), report=True))
     return calls

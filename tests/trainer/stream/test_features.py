@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.key_counts import count_keys
+from features.engine.key_counts import count_keys
 from features.store.maps import MapFiles
 from features.zch.policy import ZchSpec
 from features.zch.tally import tally
@@ -17,7 +17,7 @@ from tests.pipelines import STATELESS, random_rows, write_files
 from tests.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
 from tests.streams import Streamed
 from trainer.data.plan import concatenate
-from trainer.stream import past
+from trainer.stream import point_in_time
 from trainer.stream.admission import Admission
 from trainer.stream.model import StreamedModel
 
@@ -76,7 +76,7 @@ def test_features_and_labels_are_sparks_also_across_a_restart(varied, broker, tm
         return real(model, rows, *others)
 
     monkeypatch.setattr(StreamedModel, "learn", learn)
-    monkeypatch.setattr(past, "FOLD_EVENTS", 60)
+    monkeypatch.setattr(point_in_time, "FOLD_EVENTS", 60)
     monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 96)
     before, results = project.snapshot(), []
     for rows in (ROWS[:1100], ROWS[1100:]):

@@ -3,13 +3,13 @@
 import json
 from datetime import date
 
-from features.locations import Location
-from features.suppression import Suppression
+from features.io.locations import Location
+from features.store.suppression import Suppression
 from tests.project import DAY1, MIDNIGHT, Project, key
 from trainer.stream.computing import Computer
+from trainer.stream.deduplication import Delivered
 from trainer.stream.kafka import Message
 from trainer.stream.messages import Decoder
-from trainer.stream.redelivery import Delivered
 from trainer.stream.sides import Sides
 
 

@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import interrupted_at
 from tests.project import DAY2, DAY3, DAY_ROWS, MIDNIGHT
 from tests.serving import eventually
+from trainer.config.sections.stream import StreamSpec
 from trainer.stream import kafka
 from trainer.stream.kafka import Standing, Topic
 from trainer.stream.merging import Merger, parcels_of
 from trainer.stream.progress import Progress
 from trainer.stream.starting import Start, checked_offsets, first_offsets
-from trainer.stream_settings import StreamSpec
 
 FILLER = [(1, b" " * 10_000)] * 600
 """More than the broker keeps of a partition."""

@@ -12,13 +12,13 @@ from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 import recmill
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import assert_same, at_step, checkpoint, interrupted_at, records
 from tests.project import DAY3, DAY4, DAY_ROWS, key
 from tests.serving import eventually
-from trainer.loop.checkpoint import CheckpointWriter
-from trainer.loop.learner import Learner
+from trainer.checkpoint.writer import CheckpointWriter
+from trainer.loop.train_step import TrainStep
 
 OFTEN = "stream.checkpoint.every_steps=5"
 SGD = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]
@@ -145,7 +145,7 @@ def test_checkpoints_follow_event_time_and_a_slow_one_holds_nothing_up(live, mon
         real(writer, record, *given)
 
     monkeypatch.setattr(CheckpointWriter, "_write", write)
-    monkeypatch.setattr(Learner, "step", lambda *given, real=Learner.step: (steps.append(1), real(*given))[1])
+    monkeypatch.setattr(TrainStep, "step", lambda *given, real=TrainStep.step: (steps.append(1), real(*given))[1])
     assert live.stream(OFTEN, restart=True)["checkpoint"] == 3
     assert saved == [DAILY_STEPS, 50, last]
     assert_each_event_once(live)

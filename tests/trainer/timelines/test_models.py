@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from features.errors import RecmillError
+from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint, interrupted_at
 from tests.planted_listens import ROWS, TRACKS, plays, with_their_events
 from tests.planted_tasks import model_of

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.simulated import pipeline_of
-from trainer.loop.course import new_model
-from trainer.timelines.history import History
+from trainer.batch.timelines.history import History
+from trainer.loop.plan import new_model
 
 DEVICE = torch.device("meta")
 
@@ -35,7 +35,7 @@ class BlockingCopies(TorchDispatchMode):
     ids=lambda settings: settings["type"],
 )
 def test_a_forward_and_backward_pass_makes_no_blocking_copy(settings, monkeypatch):
-    monkeypatch.setattr("trainer.layers.transducers.attention", lambda q, k, v, *_: q * k * v)
+    monkeypatch.setattr("trainer.models.layers.transducers.attention", lambda q, k, v, *_: q * k * v)
     model = new_model(pipeline_of(settings, {}, 64, events=50)).to(DEVICE)
     with DEVICE:
         embeddings, numbers = torch.empty(3, 3, model.table_dim), torch.empty(3, 2)

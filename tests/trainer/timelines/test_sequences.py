@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from features.feature_set import FeatureSet
+from features.config.feature_set import FeatureSet
 from tests.planted_listens import LENGTH
 from tests.project import DAY2, DAY3
+from trainer.batch.examples import Examples
+from trainer.batch.timelines.log import EventLog
+from trainer.batch.timelines.sequences import Reading
+from trainer.batch.timelines.spans import Spans
+from trainer.config.segments import Order, Segment
 from trainer.data.rows import StoredRows
-from trainer.examples import Examples
 from trainer.retrieval.runs import RUN, Runs
-from trainer.segments import Order, Segment
 from trainer.serving.outputs import computed
-from trainer.timelines.log import EventLog
-from trainer.timelines.sequences import Reading
-from trainer.timelines.spans import Spans
 
 
 def sequences_of(lengths, **options):

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import recmill
-from features.times import Days
+from features.columns.times import Days
 from recmill import commands
 from tests.planted_listens import ROWS, TRACKS
 from tests.planted_tasks import model_of
@@ -14,7 +14,7 @@ from tests.serving import call
 from tests.trainer.retrieval.test_use import serving
 from tests.trainer.timelines.conftest import VARIANTS
 from tests.trainer.timelines.test_models import HOLDOUT, STRANGER, TOMORROW, close, scores, without_loved
-from trainer.layers import transducers
+from trainer.models.layers import transducers
 
 CANDIDATES = [{"item": f"t{n}", "genre": f"g{n % 4}", "tags": "a"} for n in range(TRACKS)]
 BRINGS = {key: own for key, own in HOLDOUT[50].items() if key not in CANDIDATES[0]}

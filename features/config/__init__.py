@@ -1,0 +1,1 @@
+"""The data sections of the pipeline file."""

@@ -1,0 +1,1 @@
+"""Computes features from raw rows, for the Spark job, the stream and the server alike."""

@@ -1,0 +1,135 @@
+"""The commonest features on Python lists of plain values. For a request's few rows, Arrow's calls cost far more.
+
+`Evaluation` is the definition. These give the same, and raise `NotPlain` for any value that takes more thought.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.hashing import keys_of
+from features.columns.values import EXACT_FLOATS, MOST_VALUES, SEPARATOR
+from features.operators.base import Feature
+from features.operators.encoding import UNKNOWN_WORD, Fitted
+from features.operators.stateless.combo import ComboFeature
+from features.operators.stateless.id import IdFeature
+from features.operators.stateless.raw import RawFeature
+from features.runtime.value_limit import afford
+
+NoneType = type(None)
+Values = Sequence[Any]
+Encoded = tuple[np.ndarray, np.ndarray | None]
+"""Keys, table rows or numbers, and how many each row has. None stands for one each."""
+
+
+class NotPlain(Exception):
+    pass
+
+
+def texts(values: Values) -> list[str | None]:
+    """One id a row, as its text."""
+    kinds = set(map(type, values))
+    if not kinds <= {str, int, NoneType}:
+        raise NotPlain
+    found = [None if value is None else str(value) for value in values] if int in kinds else list(values)
+    if str in kinds and SEPARATOR in "".join(filter(None, found)):
+        raise NotPlain
+    return [text or None for text in found] if "" in found else found
+
+
+def crossed(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
+    """As `length_prefixed`. A column of one row stands for all."""
+    rows, joined = max(map(len, columns)), None
+    for column in columns:
+        afford(len(column[0] or "") * rows // 8 if len(column) < rows else 0, "a field of the context")
+        own = [text and f"{len(text.encode())}:{text}" for text in column] * (rows // len(column))
+        joined = own if joined is None else [a and b and a + b for a, b in zip(joined, own, strict=True)]
+    return joined or []
+
+
+def keys(found: Sequence[str | None]) -> np.ndarray:
+    """-1 for a null."""
+    own = keys_of(pa.array(found, pa.large_binary()))
+    if None in found:
+        own[[text is None for text in found]] = -1
+    return own
+
+
+def plain_form(feature: Feature) -> Callable[[Sequence[Values]], Encoded] | None:
+    """From the values of each of its inputs. None for a feature that has no plain form."""
+    if feature.sequence or feature.is_weighted or feature.num_buckets:
+        return None
+    if type(feature) is IdFeature:
+        return _Ids(feature)
+    if type(feature) is ComboFeature and not (feature.separator or feature.has_words):
+        encoded = _Ids(feature).encoded
+        return lambda inputs: encoded(crossed([texts(values) for values in inputs]))
+    normalizer = (feature.fitted or Fitted()).normalizer or feature.normalizer
+    if type(feature) is RawFeature and feature.value_dim == 1 and not (normalizer and normalizer.expr):
+        return _Numbers(feature, normalizer.scaled if normalizer else None)
+    return None
+
+
+class _Ids:
+    def __init__(self, feature: Feature) -> None:
+        self.separator, self.default, self.size = feature.separator, feature.default_id, feature.hash_bucket_size
+        self.words = feature.vocabulary if feature.has_words else None
+
+    def __call__(self, inputs: Sequence[Values]) -> Encoded:
+        (values,), kinds = inputs, set(map(type, inputs[0]))
+        if list in kinds and kinds <= {list, NoneType}:
+            cells = [texts(cell or ()) for cell in values]
+        elif not self.separator:
+            return self.encoded(texts(values))
+        elif int in kinds:
+            raise NotPlain
+        else:
+            cells = [[*text.split(self.separator)] if text else [] for text in texts(values)]
+        if max(map(len, cells)) > MOST_VALUES:
+            raise NotPlain
+        filler = [self.default] if self.default else []
+        kept = [[text for text in cell if text] or filler for cell in cells]
+        return self._rows(list(chain.from_iterable(kept))), np.array(list(map(len, kept)))
+
+    def encoded(self, found: list[Any]) -> Encoded:
+        if None not in found:
+            return self._rows(found), None
+        if self.default:
+            return self._rows([text or self.default for text in found]), None
+        return self._rows([text for text in found if text]), np.array([text is not None for text in found], np.int64)
+
+    def _rows(self, found: list[str]) -> np.ndarray:
+        if self.words is not None:
+            return np.array([self.words.get(text, UNKNOWN_WORD) for text in found], np.int64)
+        own = keys_of(pa.array(found, pa.large_binary()))
+        return own % self.size if self.size else own
+
+
+class _Numbers:
+    def __init__(self, feature: Feature, scaled: Callable[[np.ndarray], np.ndarray] | None) -> None:
+        self.scaled, self.default = scaled, None if feature.default is None else feature.default_numbers[0]
+        boundaries = feature.boundaries or (feature.fitted or Fitted()).boundaries or []
+        self.boundaries = np.array(boundaries) if feature.table_rows else None
+
+    def __call__(self, inputs: Sequence[Values]) -> Encoded:
+        if not set(map(type, inputs[0])) <= {int, float, NoneType}:
+            raise NotPlain
+        try:
+            numbers = np.array(inputs[0], np.float64)
+        except OverflowError:
+            raise NotPlain from None
+        missing = np.isnan(numbers)
+        if (abs(numbers) >= EXACT_FLOATS).any():
+            raise NotPlain
+        if self.scaled and (abs(numbers := self.scaled(numbers)) >= EXACT_FLOATS).any():
+            raise NotPlain
+        if missing.any():
+            if self.default is None:
+                raise NotPlain
+            numbers[missing] = self.default
+        if self.boundaries is None:
+            return numbers.astype(np.float32), None
+        return self.boundaries.searchsorted(numbers, "right"), None

@@ -1,0 +1,29 @@
+"""Rows that a program hands over, as an Arrow table, and the same with their scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from features.io.chunk import flattened
+from features.io.formats.json_records import table_of_records
+from features.runtime.errors import RecmillError
+
+
+def as_table(rows: Any) -> pa.Table:
+    """From a pyarrow table or batch, a pandas frame, a dict of columns or a list of dicts."""
+    if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
+        return table_of_records(rows)
+    try:
+        return flattened(pa.table(rows))
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise RecmillError(
+            f"These rows cannot be read as a table ({error}). Give a pyarrow table, a pandas frame, a dict of columns "
+            "or a list of dicts, with one type in each column."
+        ) from None
+
+
+def with_scores(rows: pa.Table, scores: pa.Table) -> pa.Table:
+    """A column of the rows that is named like one of the scores gets `input_` before its name."""
+    names = [f"input_{name}" if name in scores.column_names else name for name in rows.column_names]
+    return pa.table([*rows.columns, *scores.columns], [*names, *scores.column_names])

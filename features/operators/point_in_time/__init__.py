@@ -1,0 +1,1 @@
+"""Types of feature that are computed from a key's earlier events."""

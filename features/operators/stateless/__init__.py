@@ -1,0 +1,1 @@
+"""Types of feature that are computed from one row alone."""

@@ -1,0 +1,39 @@
+"""`lookup`: the values that a row's map has for that row's keys."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.ragged import Ragged
+from features.columns.values import Column, belonging_to
+from features.operators.base import Feature
+from features.operators.rowwise import Combiner, combined, find
+
+
+def look_up(table: Column, keys: Ragged, separator: str | None, mark: str = ":") -> Ragged:
+    """The values of the keys that each row's map has, in the keys' order."""
+    known, values = table.pairs(separator, mark)
+    found = find(keys, known)
+    return keys.holding(values.array.take(pa.array(found, mask=found < 0))).drop_null()
+
+
+class LookupFeature(Feature):
+    combiner: Combiner = "sum"
+
+    arity: ClassVar[tuple[int, int]] = (2, 2)
+    several: ClassVar[bool] = True
+
+    def compute(self, inputs: Sequence[Column]) -> Column:
+        table, keys = inputs
+        hits = look_up(table, keys.ids(self.separator), self.separator)
+        if self.discrete:
+            return table.holding(hits)
+        dim, values = self.value_dim, table.holding(hits.values)
+        with belonging_to(hits.parents, len(hits)):
+            numbers = values.numbers("," if dim > 1 else None).drop_null()
+            values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
+        vectors = numbers.values.to_numpy().reshape(-1, dim)
+        result = combined(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
+        return table.holding(Ragged(pa.array(result.ravel()), np.full(len(hits), dim), dim > 1))

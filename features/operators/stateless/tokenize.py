@@ -1,0 +1,65 @@
+"""`tokenize`: the token ids of a text, by a Hugging Face tokenizer."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
+
+import pyarrow as pa
+from pydantic import Field, ValidationInfo
+
+from features.columns.values import MOST_VALUES, Column, as_text
+from features.operators.base import Feature
+
+
+def _tokenizer_class() -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise ValueError("tokenize needs a package, on executors too: pip install 'tokenizers>=1'") from None
+    return Tokenizer
+
+
+@lru_cache(8)
+def _opened(content: str) -> Any:
+    tokenizer_class = _tokenizer_class()
+    try:
+        return tokenizer_class.from_str(content).compile()
+    except Exception as error:
+        raise ValueError(f"tokenizer: this is not a tokenizer.json ({error}).") from None
+
+
+class TokenizeFeature(Feature):
+    tokenizer: str
+    """A tokenizer.json, or a model's name on the Hugging Face Hub."""
+    max_length: int = Field(512, gt=0, le=MOST_VALUES)
+
+    gives: ClassVar[Literal["ids"]] = "ids"
+    several: ClassVar[bool] = True
+    files: ClassVar[tuple[str, ...]] = (*Feature.files, "tokenizer")
+
+    @classmethod
+    def read_file(cls, option: str, path: str, info: ValidationInfo) -> str:
+        if option != "tokenizer" or path.endswith(".json"):
+            return super().read_file(option, path, info)
+        tokenizer_class = _tokenizer_class()
+        try:
+            return str(tokenizer_class.from_pretrained(path).to_str())
+        except Exception as error:
+            reason = str(error).strip().splitlines()[0]
+            raise ValueError(f'tokenizer: cannot fetch "{path}" from the Hugging Face Hub: {reason}') from None
+
+    @property
+    def id_count(self) -> int | None:
+        return self.num_buckets if self.encodes_ids else int(_opened(self.loaded["tokenizer"]).get_vocab_size())
+
+    def compute(self, inputs: Sequence[Column]) -> Column:
+        (column,) = inputs
+        if pa.types.is_nested(column.array.type):
+            column.wrong_type("one text a row")
+        texts = as_text(column.array).dictionary_encode()
+        # The library takes Python strings, so each distinct text is tokenized once. With padding, a text's ids would
+        # depend on the others in its batch.
+        options = {"add_special_tokens": False, "padding": None, "truncation": None}
+        tokens = _opened(self.loaded["tokenizer"]).encode_batch(texts.dictionary.to_pylist(), **options)
+        ids = pa.array([each.ids[: self.max_length] for each in tokens], pa.list_(pa.int64()))
+        return column.holding(ids.take(texts.indices))

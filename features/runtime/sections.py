@@ -1,0 +1,105 @@
+"""The base of every section of the pipeline file, and plain words for pydantic's complaints."""
+
+import hashlib
+import json
+import os
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
+from pydantic import model_validator as validator
+
+from features.runtime.errors import RecmillError, nearest
+from features.runtime.redaction import without_secrets
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    internal_keys: ClassVar[tuple[str, ...]] = ()
+    """Fields that recmill fills in and stored definitions carry. They are not offered to users."""
+
+    @validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    offered = [name for name in cls.model_fields if name not in cls.internal_keys]
+                    raise ValueError(f'unknown key "{key}". {nearest(str(key), offered, "keys")}')
+        return given
+
+    @classmethod
+    def parse(cls, given: Any, file: Path | None = None, under: str = "") -> Self:
+        """Validates plain values. Relative paths resolve against `file`; `under` is the section's place in it."""
+        try:
+            return cls.model_validate(given, context={"folder": file.parent if file else Path.cwd()})
+        except ValidationError as error:
+            lines = [_explain(problem, under) for problem in error.errors()[:8]]
+            raise RecmillError("\n".join(f"{file.name}: {line}" if file else line for line in lines)) from None
+
+    def definition(self, *leave_out: str) -> dict[str, Any]:
+        """The values that differ from the defaults, so that a new option changes no stored definition."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
+
+
+class Typed(Section):
+    """One of several types, each of which takes some of the keys. The type alone may stand for the whole section."""
+
+    own_keys: ClassVar[dict[str, tuple[str, ...]]]
+    free_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that every type takes."""
+
+    type: str
+
+    @validator(mode="before")
+    @classmethod
+    def _just_a_type(cls, given: Any) -> Any:
+        return {"type": given} if isinstance(given, str) else given
+
+    @validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.type not in self.own_keys:
+            raise ValueError(f'unknown type "{self.type}". {nearest(self.type, self.own_keys, "types")}')
+        if unused := self.definition("type", *self.free_keys, *self.own_keys[self.type]):
+            raise ValueError(f"{min(unused)} does not apply to {self.type}.")
+        return self
+
+
+def _explain(problem: Any, under: str) -> str:
+    place = ".".join(str(step) for step in (under, *problem["loc"]) if step not in ("", "[key]"))
+    if problem["type"] == "missing":
+        return f"{place} is required."
+    given = repr(without_secrets(problem["input"], *place.split(".")))[:80]
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = f"expected keys and values, not {given}."
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, not {given}."
+    return f"{place}: {message}" if place else message
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of JSON-like values."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def resolve_path(path: str, info: ValidationInfo) -> str:
+    if "://" in path or not info.context:
+        return path
+    return os.path.normpath(info.context["folder"] / os.path.expanduser(path))
+
+
+def _day(given: Any) -> date:
+    """Pydantic would take a number, such as 20250301, for seconds since 1970."""
+    try:
+        return given if isinstance(given, date) else date.fromisoformat(str(given))
+    except ValueError:
+        raise ValueError(f'"{given}" is not a date. Write it as YYYY-MM-DD.') from None
+
+
+Day = Annotated[date, BeforeValidator(_day)]
+PathOrUri = Annotated[str, AfterValidator(resolve_path)]
+Names = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)]

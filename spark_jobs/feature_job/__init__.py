@@ -1,0 +1,1 @@
+"""`recmill fg`: runs the stages over the planned days, and commits them."""

@@ -1,0 +1,1 @@
+"""Reads the events, joins their side tables, and selects the rows to build."""

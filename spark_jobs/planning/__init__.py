@@ -1,0 +1,1 @@
+"""Decides which days a job builds, and why."""

@@ -1,0 +1,1 @@
+"""The Spark session, and Python functions as Spark tasks."""

@@ -1,0 +1,1 @@
+"""`recmill score`: scores stored days on Spark."""

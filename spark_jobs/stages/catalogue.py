@@ -1,0 +1,73 @@
+"""Tallies each day's items: how many events each had, and what its last one said of it."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from features.columns.hashing import keys_of
+from features.columns.ragged import flags, grouped
+from features.columns.times import number_of
+from features.columns.values import decoded
+from features.config.catalogue import EVENTS, KEY, LAST_ROW, LAST_TIME, merged
+from features.config.pipeline import DataPipeline
+from features.io.locations import Location
+from features.store.chains import ChainFiles
+from features.store.manifest import CatalogueRecord
+from spark_jobs.ingest.whole_rows import Rows
+from spark_jobs.runtime import tasks
+from spark_jobs.runtime.carried_state import Payloads, day_by_day
+
+FIRST_UNIT = -2
+"""Among the fused pass's results, the catalogue's parts count down from here."""
+
+
+def item_tallies(pipeline: DataPipeline, rows: Rows, columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
+    """A chunk's contributions. `columns` has the ids first."""
+    if not (spec := pipeline.catalogue):
+        return []
+    column = rows.evaluation.computed(spec.item).column
+    column.refuse_rows(column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
+    ids = column.id()
+    keys, days = keys_of(ids), rows.place["day"].to_numpy().astype(np.int64)
+    own = {KEY: keys, EVENTS: np.ones(len(ids), np.int64), LAST_TIME: rows.place["time"], LAST_ROW: rows.ids}
+    table = pa.table(own | {columns[0]: ids} | {name: decoded(rows.evaluation.raw[name]) for name in columns[1:]})
+    named = np.flatnonzero(flags(ids.is_valid()))
+    return [
+        (FIRST_UNIT - group % spec.parts, group // spec.parts, pickle.dumps(merged([table.take(members)])))
+        for group, members in grouped(named, days[named] * spec.parts + keys[named] % spec.parts)
+    ]
+
+
+def build_catalogues(
+    pipeline: DataPipeline, output: DataFrame, columns: list[str], days: list[date], root: Location, run: str
+) -> dict[date, CatalogueRecord]:
+    if not (spec := pipeline.catalogue):
+        return {}
+    files = ChainFiles(root / "catalogue" / spec.item)
+    files.folder.make_folder()
+
+    def write(part: int, payloads: Payloads) -> Iterator[pa.Table]:
+        sizes = dict.fromkeys(days, 0)
+        for day in days:
+            if tallies := list(map(pickle.loads, payloads(day))):
+                files.write_link(f"{day}-{run}", part, tally := merged(tallies))
+                sizes[day] = len(tally)
+        yield tasks.pickled((part, sizes))
+
+    own = output.where((F.col("unit") <= FIRST_UNIT) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
+    parts = own.withColumn("unit", (FIRST_UNIT - F.col("unit")).cast("int"))
+    written = dict(tasks.results(day_by_day(parts, spec.parts, spec.parts, write, tasks.PICKLED)))
+    return {
+        day: CatalogueRecord(
+            item=spec.item,
+            columns=columns,
+            name=f"{day}-{run}",
+            items=[written[part][day] for part in range(spec.parts)],
+        )
+        for day in days
+    }

@@ -1,0 +1,292 @@
+"""Point-in-time features. Events are shuffled by key, and each task carries its keys' state through all the days."""
+
+import pickle
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+from functools import reduce
+from itertools import groupby, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+
+from features.columns.digests import digest_of
+from features.columns.hashing import NO_KEY
+from features.columns.ragged import grouped
+from features.config.pipeline import DataPipeline
+from features.config.spec_diff import as_a_model_sees, without_hints
+from features.engine.point_in_time import LATENESS, compacted, events_of, horizon, look_back, no_events
+from features.engine.timelines import logged, pointers
+from features.io.locations import Location
+from features.operators.point_in_time.base import PastFeature
+from features.operators.point_in_time.timeline import TimelineFeature
+from features.runtime.console import counted, warn
+from features.runtime.errors import RecmillError
+from features.runtime.sections import fingerprint
+from features.store.chains import ChainFiles, Step, plan_steps
+from features.store.manifest import Manifest, PastRecord
+from features.store.suppression import Suppression
+from spark_jobs.ingest.selection import Selection
+from spark_jobs.ingest.whole_rows import Rows, over_rows
+from spark_jobs.runtime import tasks
+from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, day_by_day
+
+BLOCK_ROWS = 32_768
+Unit = tuple[str, int]
+"""A feature, and a part of its keys."""
+ANSWERS = pa.schema([("feature", pa.int32()), ("split", pa.int32()), ("block", pa.int64()), ("payload", pa.binary())])
+
+
+def _packed(table: pa.Table) -> bytes:
+    return pickle.dumps(table.combine_chunks())
+
+
+def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
+    """A digest of what decides a feature's values, short of its own fitted ones.
+
+    Older stores have digests `with_hints`, which also cover an `encoding` or a `time_format: s`.
+    """
+    pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
+    # A timeline's features must have the same events, so they begin anew together.
+    names = next((own.features for own in pipeline.timelines.values() if name in own.features), [name])
+    upstream, meaning, feeders = (
+        pipeline.upstream(names),
+        pipeline.meaning(),
+        set().union(*map(pipeline.feeders, names)),
+    )
+    seen = as_a_model_sees(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
+    fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in feeders}
+    return fingerprint([seen if with_hints else without_hints(seen), fitted])
+
+
+@dataclass(frozen=True)
+class StagedValues:
+    """Each row's values, in a staged file for each feature and block of a split's rows."""
+
+    pipeline: DataPipeline
+    staging: Location
+    files: Mapping[tuple[str, int, int], str]
+
+    def __call__(self, name: str, split: int, ordinals: np.ndarray) -> pa.Array:
+        names = [self.files.get((name, split, block)) for block in np.unique(ordinals // BLOCK_ROWS).tolist()]
+        tables = [pa.ipc.open_file((self.staging / file).read()).read_all() for file in names if file]
+        if not tables:  # none of these rows has a key
+            return pa.nulls(len(ordinals))
+        found = pa.concat_tables(tables).combine_chunks()
+        return found["value"].take(pc.index_in(ordinals, found["ordinal"].chunk(0))).combine_chunks()
+
+
+@dataclass(frozen=True)
+class PastJob:
+    pipeline: DataPipeline
+    names: Sequence[str]
+    stored: Mapping[date, Manifest]
+    root: Location
+    staging: Location
+    run: str
+    keep_state: bool
+
+    @property
+    def units(self) -> list[Unit]:
+        return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
+
+    def compute(
+        self, selection: Selection, days: list[date], outcomes: Sequence[DataFrame] = ()
+    ) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
+        """`outcomes` have their contributions to the units."""
+        pipeline, names, staging, spark = self.pipeline, self.names, self.staging, selection.rows.sparkSession
+        units, suppression = self.units, selection.suppression
+        digests = {name: basis(pipeline, name) for name in names}
+        steps = {
+            name: plan_steps(days, self._chains(name, digests[name], days), self.run, pipeline.past[name].longest_chain)
+            for name in names
+        }
+        files = {name: ChainFiles(self.root / "past" / name) for name in names}
+        for own in files.values() if self.keep_state else ():
+            own.folder.make_folder()
+        notes, keep = tasks.notebook(spark), self.keep_state
+
+        def carry(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+            name, part = units[unit]
+            kind = _TimelinePart if isinstance(pipeline.past[name], TimelineFeature) else _Part
+            task = kind(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
+            yield from task.run(steps[name], payloads)
+            notes.add({(name, part): task.notes})
+
+        def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+            for (number, *block), runs in groupby(tasks.runs(batches, *ANSWERS.names[:3]), key=lambda run: run[0]):
+                table = pa.concat_tables(
+                    pickle.loads(each) for _, batch in runs for each in batch["payload"].to_pylist()
+                )
+                file = f"{uuid.uuid4().hex}.arrow"
+                with (staging / file).create() as stream, pa.ipc.new_file(stream, table.schema) as writer:
+                    writer.write_table(table.combine_chunks())
+                yield tasks.pickled(((names[number], *block), file))
+
+        task_count = tasks.for_bytes(spark, selection.events.size)
+        events = over_rows(pipeline, selection, lambda rows: _contributions(rows, units, suppression), CONTRIBUTION)
+        events = reduce(DataFrame.union, outcomes, events)
+        answers = day_by_day(events, len(units), task_count, carry, ANSWERS)
+        answers = answers.repartition(task_count, *ANSWERS.names[:3]).sortWithinPartitions(*ANSWERS.names[:3])
+        values = StagedValues(pipeline, staging, dict(tasks.results(tasks.map_arrow(answers, gather, tasks.PICKLED))))
+        noted = {name: [notes.value[unit] for unit in units if unit[0] == name] for name in names}
+        late = [sum(note.late_rows for part in parts for note in part.values()) for parts in noted.values()]
+        if keep and (rows := max(late)):
+            warn(
+                f"{counted(rows, 'row')} had a time over {LATENESS.days} days before the folder's, so no "
+                f"point-in-time values."
+            )
+
+        records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
+        for name in names:
+            so_far = {
+                old.chain[-1]: old.so_far for m in self.stored.values() if (old := m.past.get(name)) and old.chain
+            }
+            for step in steps[name]:
+                of_day = [part[step.day] for part in noted[name] if step.day in part]
+                eventful = [note for note in of_day if note.digest]
+                digest = fingerprint([note.digest for note in eventful]) if eventful else None
+                if isinstance(pipeline.past[name], TimelineFeature):
+                    before = so_far.get(step.before[-1]) if step.before else None
+                    so_far[step.after[-1]] = fingerprint([before, digest]) if digest else before
+                records[step.day][name] = PastRecord(
+                    chain=step.after,
+                    fingerprint=digests[name],
+                    events=digest,
+                    so_far=so_far.get(step.after[-1]),
+                    latest=max((note.latest for note in eventful), default=None),
+                    reach=min((note.reach for note in of_day), default=None),
+                )
+        return values, records
+
+    def _chains(self, name: str, digest: str, days: list[date]) -> dict[date, list[str]]:
+        records = {day: manifest.past.get(name) for day, manifest in self.stored.items()}
+        digests = (digest, basis(self.pipeline, name, with_hints=True))
+        chains = {
+            day: record.chain if record and record.fingerprint in digests else [] for day, record in records.items()
+        }
+        order, since = sorted({*days, *chains}), self.pipeline.features[name].since or date.min
+        for before, day in pairwise(order if self.keep_state else []):
+            if day not in days or before in days or before < since or chains[before]:
+                continue
+            anew = f"if the source still has every day, use --start {max(order[0], since)} --rebuild"
+            if (record := records[before]) and not record.chain:
+                kept = next((each for each in chains if each > before and chains[each]), max(chains))
+                raise RecmillError(
+                    f"{name} needs the events before {day}, and gc has removed them. Begin with --start "
+                    f"{kept + timedelta(1)}; or, {anew}."
+                )
+            warn(f"{name} sees no events before {day}, as {before} was built without it. To mend that, {anew}.")
+        return chains
+
+
+def _contributions(rows: Rows, units: list[Unit], suppression: Suppression) -> pa.Table:
+    features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
+    for name in dict.fromkeys(name for name, _ in units):
+        events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
+        output.append(contributions_of(events, rows.place, days, units.index((name, 0)), features.past[name]))
+    return pa.concat_tables(output)
+
+
+def contributions_of(events: pa.Table, place: pa.Table, days: np.ndarray, first: int, feature: PastFeature) -> pa.Table:
+    """To a feature's units, which begin at `first`. An outcome's `split` is -1, as it is no row to be given a value."""
+    for column in ("time", "split", "ordinal"):
+        events = events.append_column(column, place[column])
+    keys, parts = events["key"].to_numpy(), feature.parts
+    keyed = np.flatnonzero(keys != NO_KEY)
+    output = [
+        {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
+        for group, members in grouped(keyed, days[keyed] * parts + keys[keyed] % parts)
+    ]
+    return pa.Table.from_pylist(output, CONTRIBUTION)
+
+
+def _in_source_order(payloads: Iterator[bytes]) -> pa.Table | None:
+    if not (tables := list(map(pickle.loads, payloads))):
+        return None
+    return pa.concat_tables(tables).sort_by([("split", "ascending"), ("ordinal", "ascending")]).combine_chunks()
+
+
+@dataclass(frozen=True)
+class _Note:
+    """On one part's rows of a day."""
+
+    late_rows: int
+    reach: int
+    digest: str
+    latest: int
+
+
+@dataclass
+class _Part:
+    feature: PastFeature
+    number: int
+    part: int
+    files: ChainFiles
+    zone: str
+    keep_state: bool
+    notes: dict[date, _Note] = field(default_factory=dict)
+
+    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
+        chain, state = list[str](), no_events(self.feature)
+        for step in steps:
+            if step.before != chain:
+                state = pa.concat_tables([no_events(self.feature), *self.files.chain(step.before, self.part)])
+            chain, today = step.after, no_events(self.feature)
+            if rows := _in_source_order(payloads(step.day)):
+                yield from self._answers(look_back(self.feature, state, rows, step.day, self.zone), rows, step.day)
+                today = events_of(rows)
+                self.notes[step.day] = self._note(rows, today, step.day)
+            state = pa.concat_tables([state, today])
+            if len(chain) == 1:
+                state = compacted(self.feature, state, step.day, self.zone)
+            if self.keep_state:
+                self.files.write_link(chain[-1], self.part, state if len(chain) == 1 else today)
+
+    def _note(self, rows: pa.Table, events: pa.Table, day: date) -> _Note:
+        limit, times = horizon(day, self.zone), rows["time"].to_numpy()
+        return _Note(
+            late_rows=int(((times < limit) & (rows["split"].to_numpy() >= 0)).sum()),
+            reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
+            digest=digest_of(events) if len(events) else "",
+            latest=pc.max(events["time"]).as_py() or 0,
+        )
+
+    def _answers(self, found: Iterable[pa.Array], rows: pa.Table, day: date) -> Iterator[pa.Table]:
+        on_time = (rows["time"].to_numpy() >= horizon(day, self.zone)) & (rows["split"].to_numpy() >= 0)
+        splits, ordinals, first = rows["split"].to_numpy().astype(np.int64), rows["ordinal"].to_numpy(), 0
+        for values in found:
+            own = np.flatnonzero(on_time[first : first + len(values)])
+            output = [
+                {
+                    "feature": self.number,
+                    "split": group >> 32,
+                    "block": group & (2**32 - 1),
+                    "payload": _packed(pa.table({"ordinal": ordinals[first + members], "value": values.take(members)})),
+                }
+                for group, members in grouped(own, splits[first + own] << 32 | ordinals[first + own] // BLOCK_ROWS)
+            ]
+            yield pa.Table.from_pylist(output, ANSWERS)
+            first += len(values)
+
+
+class _TimelinePart(_Part):
+    """Rows get only their clock's pointers, which need no state. So that is read only to make a snapshot."""
+
+    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
+        feature = self.feature
+        for step in steps:
+            events = no_events(feature)
+            if rows := _in_source_order(payloads(step.day)):
+                if not feature.input:
+                    yield from self._answers([pointers(feature, rows, step.day, self.zone)], rows, step.day)
+                events = logged(rows, step.day, self.zone)
+                self.notes[step.day] = self._note(rows, events, step.day)
+            if len(step.after) == 1:
+                earlier = self.files.chain(step.before, self.part)
+                events = compacted(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
+            if self.keep_state:
+                self.files.write_link(step.after[-1], self.part, events)

@@ -1,0 +1,1 @@
+"""The arrays that a model takes, in training and in serving alike."""

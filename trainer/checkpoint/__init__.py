@@ -1,0 +1,1 @@
+"""Writes checkpoints, lists them, and restores a model from one."""

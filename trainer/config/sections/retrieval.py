@@ -1,0 +1,86 @@
+"""The `retrieval:` section: the user's side of a retrieval model, its negatives, its evaluation and its index."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from features.io.source_spec import FileLayout
+from features.runtime.sections import Names, PathOrUri, Section, Typed
+
+MOST_FOR_FLAT, CANDIDATES = 50_000, 100
+
+
+class HardNegatives(FileLayout):
+    path: PathOrUri
+    by: str | None = None
+    """The feature whose ids the table is keyed by. By default `retrieval.user`."""
+    column: str | None = None
+    """That of the negatives. By default the item's own, or `negative` in a table that is keyed by the item."""
+    separator: str | None = Field(None, min_length=1)
+    count: PositiveInt = 4
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_a_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+
+class Negatives(Section):
+    in_batch: bool = True
+    uniform: int = Field(256, ge=0)
+    popular: int = Field(0, ge=0)
+    power: float = Field(0.75, ge=0, le=4)
+    hard: HardNegatives | None = None
+    log_q: bool = True
+
+    @model_validator(mode="after")
+    def _some(self) -> Self:
+        if not (self.in_batch or self.uniform or self.popular):
+            raise ValueError("without in_batch, give uniform or popular ones, or most items are never a negative.")
+        return self
+
+
+class IndexSpec(Typed):
+    type: str = "auto"
+    links: int = Field(32, ge=4, le=512)
+    effort: PositiveInt = 256
+    lists: PositiveInt | None = None
+    probes: PositiveInt = 32
+    min_recall: float | None = Field(None, ge=0, le=1)
+
+    own_keys = {"auto": (), "flat": (), "hnsw": ("links", "effort"), "ivf": ("lists", "probes")}  # noqa: RUF012
+    free_keys = ("min_recall",)
+
+    def kind_for(self, items: int) -> Literal["flat", "hnsw", "ivf"]:
+        if self.type == "flat" or (self.type == "auto" and items <= MOST_FOR_FLAT):
+            return "flat"
+        return "ivf" if self.type == "ivf" else "hnsw"
+
+
+class RetrievalSpec(Section):
+    user: str | None = None
+    features: Names = Field([])
+    """The user's other features."""
+    negatives: Negatives = Negatives()
+    k: Annotated[list[PositiveInt], BeforeValidator(lambda given: given if isinstance(given, list) else [given])] = (
+        Field([10], min_length=1)
+    )
+    exclude_seen: bool = False
+    max_queries: PositiveInt = 100_000
+    index: IndexSpec = IndexSpec()
+    ranker: str | None = None
+    candidates: PositiveInt = CANDIDATES
+
+    @property
+    def hard_by(self) -> str | None:
+        return (self.negatives.hard.by or self.user) if self.negatives.hard else None
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if not (self.user or self.features):
+            raise ValueError("give `user`, `features` or both: the user's tower needs something to read.")
+        if self.exclude_seen and not self.user:
+            raise ValueError("exclude_seen needs `user`, the feature that tells whose events they are.")
+        if self.negatives.hard and not self.hard_by:
+            raise ValueError("negatives.hard needs `by`, the feature that its table is keyed by.")
+        return self

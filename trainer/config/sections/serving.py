@@ -1,0 +1,25 @@
+"""The `export:` and `serve:` sections of the pipeline file."""
+
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from features.runtime.sections import Section
+from trainer.serving.precision import Precision
+
+
+class ExportSpec(Section):
+    precision: Precision = "fp32"
+    dense: Literal["module", "export", "aot"] = "module"
+    check_rows: int = Field(100_000, gt=0)
+    max_auc_drop: float | None = Field(None, ge=0, le=1)
+
+
+class ServeSpec(Section):
+    max_body: ByteSize = Field(ByteSize(4 * 2**20), gt=0)
+    max_rows: int = Field(10_000, gt=0)
+    max_values: int = Field(10_000_000, gt=0)
+    max_requests: int = Field(64, gt=0)
+    timeout_seconds: float = Field(10, gt=0)
+    poll_seconds: float = Field(2, gt=0)
+    deltas: bool = True

@@ -1,0 +1,1 @@
+"""Ranks, their collective operations, and copies between the host and a device."""

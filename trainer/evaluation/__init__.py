@@ -1,0 +1,1 @@
+"""Scores a model on stored rows, for its metrics."""

@@ -1,0 +1,1 @@
+"""What the commands run: each job puts the lower layers together."""

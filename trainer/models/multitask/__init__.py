@@ -1,0 +1,1 @@
+"""Ranking models with a tower for each task."""

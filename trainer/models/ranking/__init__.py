@@ -1,0 +1,1 @@
+"""Ranking models with one head."""

@@ -1,0 +1,1 @@
+"""Models that retrieve a user's items from a catalogue."""

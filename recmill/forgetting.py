@@ -30,17 +30,17 @@ def forget(
             "and then recmill promote on this one, which cleans its champion."
         )
     environment.require_everything()
-    from spark_jobs.forgetting.job import Forgetting
-    from spark_jobs.forgetting.reach import Reach
+    from spark_jobs.forgetting.id_usage import IdUsage
+    from spark_jobs.forgetting.job import ForgetJob
     from spark_jobs.runtime.session import configured, launched_session
     from trainer.forgetting.checkpoints import clean_checkpoints
 
-    column = Reach.of(data, feature, list(store.manifests().values())).column
+    column = IdUsage.of(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
     with nullcontext() if dry_run else claimed(store.root, "forget") as claim:
         say(f"Looking for {counted(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, configured(spark, data.source.timezone):
-            suppression, strangers = (job := Forgetting(spark, data, store, claim)).run(feature, ids)
+            suppression, strangers = (job := ForgetJob(spark, data, store, claim)).run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})
         remains = ["the dense weights, and other ids' vectors, which learnt from their rows too", *job.remains]
         remains += _in_the_stream(pipeline, suppression, removed, dry_run)

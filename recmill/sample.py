@@ -31,7 +31,7 @@ from features.runtime.errors import BadValues, RecmillError
 from features.sql.evaluation import evaluate, in_arrow
 from features.sql.expression import Expression, Use
 from recmill import environment
-from recmill.day_range import DayRange, days_of_folders, days_of_times
+from recmill.drafting.day_range import DayRange, days_of_folders, days_of_times
 from trainer.config.pipeline import Pipeline
 
 SAMPLE_ROWS = 20_000

@@ -61,11 +61,11 @@ def init(
         if from_tzrec and (time_format or encoding != "utf-8"):
             raise RecmillError("--time-format and --encoding do not go with --from-tzrec: add them to its output.")
         if from_tzrec:
-            from recmill.tzrec.convert import convert_config
+            from recmill.drafting.tzrec.convert import convert_config
 
             result |= convert_config(from_tzrec, data, output, time)
         elif data:
-            from recmill.init import draft_pipeline
+            from recmill.drafting.from_sample import draft_pipeline
 
             result |= draft_pipeline(data, output, label, time, time_format, encoding)
         else:

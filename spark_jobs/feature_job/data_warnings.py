@@ -12,7 +12,7 @@ from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, stale_days
 from spark_jobs.planning.schedule import Stored, changed_tables, days_between
-from spark_jobs.stages.compute_features import Piece
+from spark_jobs.stages.compute_features import StagedBatch
 
 
 def changed_input(days: list[date]) -> None:
@@ -50,7 +50,7 @@ def missing_days(new: set[date], stored: set[date]) -> None:
             warn(f"the store lacks {describe_days(absent)}, from before these days.")
 
 
-def empty_columns(pieces: Sequence[Piece]) -> None:
+def empty_columns(pieces: Sequence[StagedBatch]) -> None:
     days: dict[str, list[date]] = {}
     for day, own in groupby(sorted(pieces), key=lambda piece: piece.day):
         for column in sorted(frozenset.intersection(*(piece.empty for piece in own))):

@@ -37,7 +37,7 @@ from spark_jobs.planning.schedule import (
     plan,
     require_unchanged,
 )
-from spark_jobs.stages.outcomes import OutcomeJob, outcome_fingerprint
+from spark_jobs.stages.outcomes import OutcomeStage, outcome_fingerprint
 
 
 class Inputs:
@@ -151,9 +151,9 @@ class Inputs:
                 return True
         return False
 
-    def outcome_job(self, pipeline: DataPipeline, name: str, stored: Stored, run: str | None) -> OutcomeJob:
+    def outcome_job(self, pipeline: DataPipeline, name: str, stored: Stored, run: str | None) -> OutcomeStage:
         files, root = self.files[f"outcomes.{name}"], Location.of(pipeline.store)
-        return OutcomeJob(pipeline, name, files, stored, self.suppression, root, run)
+        return OutcomeStage(pipeline, name, files, stored, self.suppression, root, run)
 
     def select(
         self,

@@ -33,7 +33,7 @@ from spark_jobs.planning.schedule import CHUNK_DAYS, Plan, Request, RowCounts, S
 from spark_jobs.runtime.session import OpenSession, configured
 from spark_jobs.stages.delayed_labels import fill_labels
 from spark_jobs.stages.fit import Fitter
-from spark_jobs.stages.point_in_time import PastJob, StagedValues
+from spark_jobs.stages.point_in_time import PointInTimeStage, StagedValues
 
 
 def build_days(
@@ -274,7 +274,7 @@ class _Job:
         frozen = self.store.fit(self.fit) if self.fit else None
 
         def look_back(pipeline: DataPipeline, names: list[str], selection: Selection, days: list[date]) -> StagedValues:
-            job = PastJob(pipeline, names, self.stored, self.store.root, self.staging / run, run, False)
+            job = PointInTimeStage(pipeline, names, self.stored, self.store.root, self.staging / run, run, False)
             read = filter(None, dict.fromkeys(map(pipeline.outcome_of, names)))
             jobs = [self.inputs.outcome_job(pipeline, name, self.stored, None) for name in read]
             return job.compute(selection, days, [own.events(spark, days, job.units) for own in jobs])[0]

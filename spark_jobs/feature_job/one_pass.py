@@ -37,7 +37,7 @@ from spark_jobs.stages import compute_features
 from spark_jobs.stages.catalogue import build_catalogues
 from spark_jobs.stages.column_statistics import combine_columns
 from spark_jobs.stages.partition_writer import PartitionWriter
-from spark_jobs.stages.point_in_time import PastJob, Unit
+from spark_jobs.stages.point_in_time import FeaturePart, PointInTimeStage
 from spark_jobs.stages.zch_maps import build_maps
 
 
@@ -95,13 +95,17 @@ class Pass:
             if not self.days:
                 return
             self.selection = selection = selection.until(self.days[-1]) if inputs.pending else selection
-            job = PastJob(pipeline, list(pipeline.past), stored, self.store.root, self.staging, self.run, True)
+            job = PointInTimeStage(pipeline, list(pipeline.past), stored, self.store.root, self.staging, self.run, True)
             outcomes = self._outcomes(inputs, stored, job.units)
             if self.recounted:
                 return
             values, self.past = job.compute(selection, self.days, outcomes)
-        self.output = self._cache(compute_features.compute(pipeline, selection, values, self.staging, self.log))
-        self.pieces = tasks.results(self.output.where(F.col("unit") == compute_features.PIECE).select("payload"))
+        self.output = self._cache(
+            compute_features.compute_and_stage(pipeline, selection, values, self.staging, self.log)
+        )
+        self.pieces = tasks.results(
+            self.output.where(F.col("unit") == compute_features.STAGED_BATCH_UNIT).select("payload")
+        )
         self.log.enforce(pipeline.source.max_rejects, selection.source_rows())
         if not pipeline.past:
             self._choose_days(inputs, {piece.day for piece in self.pieces}, stored, alone)
@@ -114,7 +118,7 @@ class Pass:
         data_warnings.empty_columns(self.pieces)
         self.listed = self._list_columns(frozenset().union(*(piece.listed for piece in self.pieces)), newest)
 
-    def _outcomes(self, inputs: Inputs, stored: Stored, units: list[Unit]) -> list[DataFrame]:
+    def _outcomes(self, inputs: Inputs, stored: Stored, units: list[FeaturePart]) -> list[DataFrame]:
         """Takes the days' outcomes into the store, and gives their contributions to these units."""
         if not self.schedule.dated and (missing := inputs.missing(self.days, self.schedule, stored)):
             raise not_ready(missing)

@@ -23,10 +23,10 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.suppression import NO_KEYS, Scope, Suppression
 from spark_jobs.feature_job.inputs import Inputs
-from spark_jobs.forgetting.joint_keys import joint_keys
-from spark_jobs.forgetting.other_files import recount_scores, siftings
+from spark_jobs.forgetting.composite_keys import joint_keys
+from spark_jobs.forgetting.id_usage import IdUsage
+from spark_jobs.forgetting.in_place_files import recount_scores, siftings
 from spark_jobs.forgetting.partitions import Found, PartitionCleaner
-from spark_jobs.forgetting.reach import Reach
 from spark_jobs.forgetting.state import Area, Link, StateCleaner, by_layout, part_figures, recounted, renamed
 from spark_jobs.runtime import tasks
 from spark_jobs.stages.column_statistics import combine_columns
@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Forgetting:
+class ForgetJob:
     """Without a claim it only counts."""
 
     spark: SparkSession
@@ -51,7 +51,7 @@ class Forgetting:
         self.stored = self.store.manifests()
         require_own_store(self.pipeline, self.stored)
         reach, keys, before = (
-            Reach.of(self.pipeline, name, list(self.stored.values())),
+            IdUsage.of(self.pipeline, name, list(self.stored.values())),
             keys_of(ids),
             Suppression.read(self.store.root),
         )
@@ -97,11 +97,11 @@ class Forgetting:
     def _cleaner(self, suppression: Suppression, gathered: list[str]) -> PartitionCleaner:
         finders = dict[str, np.ndarray]()
         for column, keys in suppression.columns(self.pipeline).items():
-            finders |= {f"{name}__key": keys for name in Reach(self.pipeline, column).finders}
+            finders |= {f"{name}__key": keys for name in IdUsage(self.pipeline, column).finders}
             finders |= {column: keys} if column in self.pipeline.source.keep else {}
         return PartitionCleaner(self.store, suppression, finders, gathered)
 
-    def _derived(self, reach: Reach, ids: np.ndarray, found: list[Found]) -> Iterator[tuple[Scope, np.ndarray]]:
+    def _derived(self, reach: IdUsage, ids: np.ndarray, found: list[Found]) -> Iterator[tuple[Scope, np.ndarray]]:
         """The keys that are made of an id and something else."""
         pipeline, expired = self.pipeline, [day for day, own in self.stored.items() if own.expired_rows]
         for name in reach.combos:

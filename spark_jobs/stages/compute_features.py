@@ -28,12 +28,12 @@ from spark_jobs.ingest.whole_rows import PastValues, Rows, over_rows
 from spark_jobs.runtime.carried_state import CONTRIBUTION, as_contributions
 from spark_jobs.stages.catalogue import item_tallies
 
-PIECE = -1
+STAGED_BATCH_UNIT = -1
 """In place of a unit, marks a pickled `Piece` among the tallies of the tables' parts."""
 
 
 @dataclass(frozen=True, order=True)
-class Piece:
+class StagedBatch:
     """The staged rows of one day from one chunk of the input. Pieces sort in the input's order."""
 
     day: date
@@ -57,7 +57,7 @@ def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
     return [(name, part) for name, spec in pipeline.zch_tables().items() for part in range(len(spec.layout.parts))]
 
 
-def compute(
+def compute_and_stage(
     pipeline: DataPipeline, selection: Selection, past: PastValues | None, staging: Location, log: RejectLog
 ) -> DataFrame:
     work = _Pass(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
@@ -117,8 +117,8 @@ class _Pass:
                 part = batch[start : start + size]
                 writer.write_batch(part)
                 nulls = tuple(np.count_nonzero(own[start : start + size]) for own in absent)
-                piece = Piece(day_of(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls)))
-                output.append((PIECE, day, pickle.dumps(piece)))
+                piece = StagedBatch(day_of(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls)))
+                output.append((STAGED_BATCH_UNIT, day, pickle.dumps(piece)))
                 output += [(units[unit], day, counts) for unit, counts in self._counts(part, piece.day)]
         return output
 

@@ -91,7 +91,7 @@ def answers_by_shuffle(
     return day_by_day(questions, len(units), len(units), answer, CONTRIBUTION)
 
 
-class Answers:
+class ShuffledLookup:
     """The rows of one file's keys."""
 
     def __init__(self, payloads: Iterable[bytes]) -> None:

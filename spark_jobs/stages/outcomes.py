@@ -27,7 +27,7 @@ from features.store.suppression import Suppression
 from spark_jobs.planning.schedule import RowCounts, Stored, files_fingerprint
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
-from spark_jobs.stages.point_in_time import Unit, contributions_of
+from spark_jobs.stages.point_in_time import FeaturePart, contributions_of
 
 
 def outcome_fingerprint(files: Sequence[InputFile], day: date) -> str:
@@ -35,7 +35,7 @@ def outcome_fingerprint(files: Sequence[InputFile], day: date) -> str:
 
 
 @dataclass
-class OutcomeJob:
+class OutcomeStage:
     """One outcome's. A day takes those that have arrived since the day before it in the store."""
 
     pipeline: DataPipeline
@@ -47,7 +47,7 @@ class OutcomeJob:
     run: str | None
     """None if nothing is to be written, as for a fit."""
 
-    def events(self, spark: SparkSession, days: list[date], units: Sequence[Unit]) -> DataFrame:
+    def events(self, spark: SparkSession, days: list[date], units: Sequence[FeaturePart]) -> DataFrame:
         """What it contributes to those units. Computing it writes the files."""
         pipeline, name, run, suppression = self.pipeline, self.name, self.run, self.suppression
         every, parts = sorted({*days, *self.stored}), pipeline.outcomes[name].parts

@@ -21,8 +21,8 @@ from features.store.store import Store
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.carried_state import day_by_day
 from spark_jobs.stages.column_statistics import describe_column
-from spark_jobs.stages.compute_features import Piece
-from spark_jobs.stages.map_lookup import ANY_DAY, Answers, answers_by_shuffle, too_large, whole_map
+from spark_jobs.stages.compute_features import StagedBatch
+from spark_jobs.stages.map_lookup import ANY_DAY, ShuffledLookup, answers_by_shuffle, too_large, whole_map
 
 ROW_GROUP_ROWS = 32_768
 FILE_ROWS = 262_144
@@ -32,15 +32,15 @@ MapOf = Callable[[str, MapRecord], np.ndarray | None]
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFile:
     day: date
     file: DataFile
     columns: dict[str, ColumnRecord]
     digest: str
 
 
-def group_into_files(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    files: list[list[Piece]] = []
+def group_into_files(pieces: Sequence[StagedBatch]) -> list[list[StagedBatch]]:
+    files: list[list[StagedBatch]] = []
     rows = 0
     for piece in sorted(pieces):
         if not files or files[-1][0].day != piece.day or rows >= FILE_ROWS:
@@ -62,7 +62,7 @@ class PartitionWriter:
     run: str
     row_group_rows: int = ROW_GROUP_ROWS
 
-    def write_all(self, spark: SparkSession, pieces: Sequence[Piece]) -> list[Written]:
+    def write_all(self, spark: SparkSession, pieces: Sequence[StagedBatch]) -> list[WrittenFile]:
         for day in self.maps:
             self.store.partition(day).make_folder()
         files = group_into_files(pieces)
@@ -80,7 +80,7 @@ class PartitionWriter:
             return whole_map(held[table], record, (table, record.chain[-1]) in built_on) if table in held else None
 
         def write(number: int, answers: Iterable[bytes]) -> Iterator[pa.Table]:
-            yield tasks.pickled((number, self._write(number, files[number], map_of, Answers(answers))))
+            yield tasks.pickled((number, self._write(number, files[number], map_of, ShuffledLookup(answers))))
 
         def keys_of(number: int) -> dict[str, np.ndarray]:
             rows, features = self._rows(files[number]), self.pipeline.features
@@ -106,10 +106,10 @@ class PartitionWriter:
         """A task that Spark has given up on may run on after the commit. Without this file, it leaves nothing."""
         return self.staging / f"writing-{min(self.maps)}"
 
-    def _rows(self, pieces: list[Piece]) -> pa.Table:
+    def _rows(self, pieces: list[StagedBatch]) -> pa.Table:
         return pa.concat_tables([with_lists(piece.read(self.staging), self.listed) for piece in pieces])
 
-    def _write(self, number: int, pieces: list[Piece], map_of: MapOf, answers: Answers) -> Written:
+    def _write(self, number: int, pieces: list[StagedBatch], map_of: MapOf, answers: ShuffledLookup) -> WrittenFile:
         day, pipeline = pieces[0].day, self.pipeline
         rows = _in_order(self._rows(pieces))
         digest, unknown = digest_of(rows.drop_columns(pipeline.source.keep)), {}
@@ -135,7 +135,7 @@ class PartitionWriter:
         except BaseException:
             location.remove()
             raise
-        return Written(day, file, columns, digest)
+        return WrittenFile(day, file, columns, digest)
 
 
 def write_file(

@@ -35,7 +35,7 @@ from spark_jobs.runtime import tasks
 from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, day_by_day
 
 BLOCK_ROWS = 32_768
-Unit = tuple[str, int]
+FeaturePart = tuple[str, int]
 """A feature, and a part of its keys."""
 ANSWERS = pa.schema([("feature", pa.int32()), ("split", pa.int32()), ("block", pa.int64()), ("payload", pa.binary())])
 
@@ -80,7 +80,7 @@ class StagedValues:
 
 
 @dataclass(frozen=True)
-class PastJob:
+class PointInTimeStage:
     pipeline: DataPipeline
     names: Sequence[str]
     stored: Mapping[date, Manifest]
@@ -90,7 +90,7 @@ class PastJob:
     keep_state: bool
 
     @property
-    def units(self) -> list[Unit]:
+    def units(self) -> list[FeaturePart]:
         return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
 
     def compute(
@@ -183,7 +183,7 @@ class PastJob:
         return chains
 
 
-def _contributions(rows: Rows, units: list[Unit], suppression: Suppression) -> pa.Table:
+def _contributions(rows: Rows, units: list[FeaturePart], suppression: Suppression) -> pa.Table:
     features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
     for name in dict.fromkeys(name for name, _ in units):
         events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))

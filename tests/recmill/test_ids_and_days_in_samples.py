@@ -9,8 +9,8 @@ import pytest
 
 from recmill import RecmillError
 from recmill.check import check_pipeline
+from recmill.drafting.from_sample import draft_pipeline
 from recmill.id_files import read_ids
-from recmill.init import draft_pipeline
 from recmill.sample import Sample
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
 

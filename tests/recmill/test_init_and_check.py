@@ -12,7 +12,7 @@ from pyarrow import csv
 from features.operators.registry import TYPES
 from recmill import RecmillError
 from recmill.check import check_pipeline
-from recmill.init import draft_pipeline
+from recmill.drafting.from_sample import draft_pipeline
 from tests.pipelines import STATELESS, random_rows, write_files
 from tests.project import DAY1, MIDNIGHT, Project, recmill_command
 

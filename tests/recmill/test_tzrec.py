@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import recmill
 from features.runtime.errors import RecmillError
 from recmill import commands
-from recmill.tzrec.convert import convert_config
-from recmill.tzrec.text_format import parse
+from recmill.drafting.tzrec.convert import convert_config
+from recmill.drafting.tzrec.text_format import parse
 from tests.project import DAY1, DAY2, key, recmill_command
 from trainer.models.building import build_model
 

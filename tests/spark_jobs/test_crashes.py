@@ -186,14 +186,14 @@ def test_a_job_is_refused_while_another_writes(scene):
 
 
 def test_a_task_that_outlives_its_stage_leaves_no_file(scene, monkeypatch):
-    from spark_jobs.stages.map_lookup import Answers
+    from spark_jobs.stages.map_lookup import ShuffledLookup
     from spark_jobs.stages.partition_writer import PartitionWriter, group_into_files
 
     def write_all(writer, spark, pieces, real=PartitionWriter.write_all):
         written, before = real(writer, spark, pieces), project.snapshot()
         owners = MapFiles(writer.store.root, "user").owners
         with pytest.raises(FileNotFoundError, match="writing-"):
-            writer._write(0, group_into_files(pieces)[0], lambda _, record: owners(record), Answers([]))
+            writer._write(0, group_into_files(pieces)[0], lambda _, record: owners(record), ShuffledLookup([]))
         assert project.snapshot() == before
         return written
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from features.columns.values import MOST_VALUES
 from features.config.definitions import AS_FEATURE
 from features.runtime.errors import nearest, quoted
-from recmill.tzrec.declared import KINDS, Declared
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.message import Message, NotCarried
-from recmill.tzrec.operators import checked, from_own_column, from_raw_columns
+from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.operators import checked, from_own_column, from_raw_columns
+from recmill.drafting.tzrec.message import Message, NotCarried
 
 MODES = ("FG_NONE", "FG_NORMAL", "FG_DAG", "FG_BUCKETIZE")
 _WAYS = ("hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "default_bucketize_value")

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from features.io.listing import list_files
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.message import Message
 
 PLACEHOLDER = "events/{dt}"
 _FOREIGN = {"odps": "a MaxCompute (ODPS) table", "kafka": "a Kafka topic"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from features.runtime.errors import quoted
 from features.sql.expression import sql_name
-from recmill.tzrec.message import NotCarried
+from recmill.drafting.tzrec.message import NotCarried
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _TOKEN = re.compile(rf"{_NUMBER}|\w+|&&|\|\||[<>=!]=|\S")

@@ -1,9 +1,9 @@
 """Feature groups: which features a model reads, and the encoders of its sequences."""
 
 from features.runtime.errors import nearest, quoted
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import FeatureList, fresh_name
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
+from recmill.drafting.tzrec.message import Message
 
 _ENCODERS = {
     "din_encoder": "din",

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.message import Message
 
 _ACTIVATIONS = {"nn.ReLU": "relu", "nn.PReLU": "prelu", "Dice": "dice", "nn.GELU": "gelu", "nn.SiLU": "silu"}
 _ACTIVATIONS |= {"nn.Tanh": "tanh"}

@@ -9,12 +9,12 @@ from features.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Reach:
+class IdUsage:
     pipeline: DataPipeline
     column: str
 
     @classmethod
-    def of(cls, pipeline: DataPipeline, name: str, manifests: list[Manifest]) -> "Reach":
+    def of(cls, pipeline: DataPipeline, name: str, manifests: list[Manifest]) -> "IdUsage":
         if name not in pipeline.features:
             raise RecmillError(
                 f'--feature: there is no feature "{name}". {nearest(name, pipeline.features, "features")}'

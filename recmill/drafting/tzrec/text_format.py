@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from features.runtime.errors import RecmillError, quoted
-from recmill.tzrec.message import Message, Scalar
+from recmill.drafting.tzrec.message import Message, Scalar
 
 DEEPEST = 50
 _TOKEN = re.compile(

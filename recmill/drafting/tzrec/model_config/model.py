@@ -1,14 +1,14 @@
 """`model_config` as the `model:` section."""
 
-from recmill.tzrec.architectures import ARCHITECTURES
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import FeatureList
-from recmill.tzrec.groups import Groups
-from recmill.tzrec.layers import Layers
-from recmill.tzrec.matching import MATCHING, Matching
-from recmill.tzrec.message import Message
-from recmill.tzrec.operators import checked
-from recmill.tzrec.tasks import Objectives
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList
+from recmill.drafting.tzrec.feature_configs.operators import checked
+from recmill.drafting.tzrec.message import Message
+from recmill.drafting.tzrec.model_config.architectures import ARCHITECTURES
+from recmill.drafting.tzrec.model_config.groups import Groups
+from recmill.drafting.tzrec.model_config.mlps import Layers
+from recmill.drafting.tzrec.model_config.retrieval import MATCHING, Matching
+from recmill.drafting.tzrec.model_config.tasks import Objectives
 
 _BESIDE_THE_MODEL = ("feature_groups", "losses", "metrics", "train_metrics", "variational_dropout")
 

@@ -2,8 +2,8 @@
 
 from statistics import median_high
 
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.message import Message
 
 _WEIGHTED = ("negative_sampler", "hard_negative_sampler")
 SAMPLERS = (*_WEIGHTED, "negative_sampler_v2", "hard_negative_sampler_v2", "tdm_sampler")

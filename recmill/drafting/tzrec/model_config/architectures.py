@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import fresh_name
-from recmill.tzrec.groups import Groups
-from recmill.tzrec.layers import Layers, one_for_all
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import fresh_name
+from recmill.drafting.tzrec.message import Message
+from recmill.drafting.tzrec.model_config.groups import Groups
+from recmill.drafting.tzrec.model_config.mlps import Layers, one_for_all
 
 Architecture = Callable[[Message, Groups, Layers], Spec]
 

@@ -6,10 +6,10 @@ from features.columns.values import SEPARATOR
 from features.operators.base import Feature
 from features.operators.registry import TYPES
 from features.runtime.errors import RecmillError, quoted
-from recmill.tzrec.declared import KINDS, Declared
-from recmill.tzrec.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
-from recmill.tzrec.formulas import as_sql
-from recmill.tzrec.message import Message, NotCarried
+from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
+from recmill.drafting.tzrec.feature_configs.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
+from recmill.drafting.tzrec.feature_configs.formulas import as_sql
+from recmill.drafting.tzrec.message import Message, NotCarried
 
 _APPLIED_ALREADY = (
     *(field for kind in KINDS.values() for field in kind.inputs),

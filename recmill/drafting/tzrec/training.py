@@ -2,9 +2,9 @@
 
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Section
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import FeatureList
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList
+from recmill.drafting.tzrec.message import Message
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule, SparseOptimizer
 
 _SHARDING = {"data_parallel": "replicated"} | {name: name for name in ("table_wise", "row_wise", "column_wise")}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from features.runtime.errors import quoted
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.message import Message
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from features.quality import leakage
 from features.runtime.console import counted, say
 from features.runtime.errors import RecmillError, quoted
 from features.sql.expression import sql_name
-from recmill.day_range import days_of_folders, days_of_times
-from recmill.profile import Profile
+from recmill.drafting.column_profile import Profile
+from recmill.drafting.day_range import days_of_folders, days_of_times
 
 SAMPLE_ROWS = 100_000
 _LABELS = ("label", "target", "^y$", "click", "rating", "like", "convert|conversion|purchase|buy|bought")

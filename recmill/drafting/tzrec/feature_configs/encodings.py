@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from features.runtime.errors import quoted
-from recmill.tzrec.formulas import as_sql
-from recmill.tzrec.message import Message, NotCarried
+from recmill.drafting.tzrec.feature_configs.formulas import as_sql
+from recmill.drafting.tzrec.message import Message, NotCarried
 
 Spec = dict[str, Any]
 KEPT_ROWS = 2

@@ -11,16 +11,16 @@ from features.config.pipeline_file import PipelineFile
 from features.runtime.console import counted, say
 from features.runtime.errors import RecmillError
 from features.sql.expression import sql_name
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import FeatureList, fresh_name
-from recmill.tzrec.message import Message, Note
-from recmill.tzrec.model import convert_model
-from recmill.tzrec.samplers import SAMPLERS
-from recmill.tzrec.source import convert_source
-from recmill.tzrec.tasks import UNSCALED_WEIGHTS, Objectives
-from recmill.tzrec.text_format import read_config
-from recmill.tzrec.training import convert_training
-from recmill.tzrec.writing import listed, pipeline_text
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
+from recmill.drafting.tzrec.message import Message, Note
+from recmill.drafting.tzrec.model_config.model import convert_model
+from recmill.drafting.tzrec.model_config.samplers import SAMPLERS
+from recmill.drafting.tzrec.model_config.tasks import UNSCALED_WEIGHTS, Objectives
+from recmill.drafting.tzrec.source import convert_source
+from recmill.drafting.tzrec.text_format import read_config
+from recmill.drafting.tzrec.training import convert_training
+from recmill.drafting.yaml_text import listed, pipeline_text
 from trainer.config.pipeline import Pipeline
 
 _UNREAD = {

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.message import Note
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.message import Note
 
 WIDTH = 116
 _ONE_A_LINE = ("features", "tasks", "sequences", "groups", "tables")

@@ -1,13 +1,13 @@
 """TorchEasyRec's retrieval models: their own options, and their two sides as `catalogue:` and `retrieval:`."""
 
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import fresh_name
-from recmill.tzrec.groups import Groups
-from recmill.tzrec.layers import Layers, one_for_all
-from recmill.tzrec.message import Message
-from recmill.tzrec.operators import checked
-from recmill.tzrec.samplers import SAMPLERS, convert_negatives, hard_negatives, tree_options
-from recmill.tzrec.tasks import Objectives
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import fresh_name
+from recmill.drafting.tzrec.feature_configs.operators import checked
+from recmill.drafting.tzrec.message import Message
+from recmill.drafting.tzrec.model_config.groups import Groups
+from recmill.drafting.tzrec.model_config.mlps import Layers, one_for_all
+from recmill.drafting.tzrec.model_config.samplers import SAMPLERS, convert_negatives, hard_negatives, tree_options
+from recmill.drafting.tzrec.model_config.tasks import Objectives
 
 MATCHING = {"dssm": "dssm", "dssm_v2": "dssm", "dat": "dat", "mind": "mind", "tdm": "tdm"}
 _SIMILARITIES = {"INNER_PRODUCT": "dot", "COSINE": "cosine"}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from features.runtime.errors import nearest, quoted
-from recmill.tzrec.encodings import Spec
-from recmill.tzrec.feature_list import FeatureList, fresh_name
-from recmill.tzrec.message import Message
+from recmill.drafting.tzrec.feature_configs.encodings import Spec
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
+from recmill.drafting.tzrec.message import Message
 
 _LOSSES = ("binary_cross_entropy", "softmax_cross_entropy", "l2_loss", "jrc_loss", "binary_focal_loss")
 _OF_ANY_SCORE = ("mean_absolute_error", "mean_squared_error")

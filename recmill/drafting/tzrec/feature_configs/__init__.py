@@ -1,0 +1,1 @@
+"""Converts TorchEasyRec's `feature_configs` to the `features:` section."""

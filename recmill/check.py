@@ -13,13 +13,13 @@ from rich.table import Table
 from features.columns.ragged import Ragged
 from features.quality import leakage
 from features.runtime.console import console, counted, say, warn
-from recmill.sample import Sample
+from recmill.sample import DataSample
 from trainer.config.pipeline import Pipeline
 
 
 def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
     with ExitStack() as stack:
-        sample = Sample(pipeline, stack, verbose)
+        sample = DataSample(pipeline, stack, verbose)
         features, others = sample.compute()
         days = sample.days()
     data, rows = pipeline.data, len(features)

@@ -17,9 +17,9 @@ from features.columns.values import Column
 from features.config.id_columns import require_usable_ids
 from features.engine.feature_engine import FeatureEngine
 from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
-from features.engine.outcome_rows import OutcomeRows
-from features.engine.point_in_time import events_of, in_place, look_back, no_events
-from features.engine.sources import open_sources, side_table, snapshot_for
+from features.engine.input_table import load_side_table, open_tables, snapshot_before
+from features.engine.outcome_reader import OutcomeReader
+from features.engine.point_in_time import counted_events, empty_events, scatter_values, values_for_day
 from features.io.chunk import Chunk
 from features.io.listing import InputFile, Split, list_files
 from features.io.locations import Location
@@ -38,7 +38,7 @@ SAMPLE_ROWS = 20_000
 SIDE_ROWS = 2_000_000
 
 
-class Sample:
+class DataSample:
     """The first rows of the newest file."""
 
     def __init__(self, pipeline: Pipeline, stack: ExitStack, verbose: bool) -> None:
@@ -49,9 +49,10 @@ class Sample:
         self.files = {setting: self._files(spec, setting, SAMPLE_ROWS) for setting, spec in specs.items()}
         newest = max(self.files["source"], key=lambda file: (file.day or date.min, file.name))
         sides = [
-            snapshot_for(date.max, self._files(j, f"source.joins.{n}", SIDE_ROWS)) for n, j in enumerate(source.joins)
+            snapshot_before(date.max, self._files(j, f"source.joins.{n}", SIDE_ROWS))
+            for n, j in enumerate(source.joins)
         ]
-        self.events, side_sources = open_sources(self.data, [[newest], *sides], self.files)
+        self.events, side_sources = open_tables(self.data, [[newest], *sides], self.files)
         self.origin = source.table or newest.location
 
         chunk = next(self.events.read(Split.whole(newest), list(self.events.names)), None)
@@ -60,7 +61,7 @@ class Sample:
         joined = {name: side.place_of for side in side_sources for name in side.types}
         self.chunk = replace(chunk, joined=joined).take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
         self.decimals = {name: own.layout.decimal for own in (self.events, *side_sources) for name in own.types}
-        self.sides = [side_table(n, source.joins[n], side, SIDE_ROWS) for n, side in enumerate(side_sources)]
+        self.sides = [load_side_table(n, source.joins[n], side, SIDE_ROWS) for n, side in enumerate(side_sources)]
         for name in self.data.outcomes:
             self._try_outcome(name)
 
@@ -68,8 +69,8 @@ class Sample:
         data, files = self.data, self.files[f"outcomes.{name}"]
         own = [each for each in data.past if data.outcome_of(each) == name]
         ready = [each for each in own if not any(data.features[n].needs_fit for n in data.upstream(data.feeders(each)))]
-        OutcomeRows.open(data, name, own, files, {})
-        next(OutcomeRows.open(data, name, ready, files, {}).read(Split.whole(files[-1])), None)
+        OutcomeReader.open(data, name, own, files, {})
+        next(OutcomeReader.open(data, name, ready, files, {}).read(Split.whole(files[-1])), None)
 
     def days(self) -> DayRange | None:
         """Of all the source's files. None if its rows have no day of their own."""
@@ -93,9 +94,11 @@ class Sample:
         if not spec.read_by_spark:
             return list_files(str(spec.path), f"{setting}.path")
         spark = self.spark
-        from spark_jobs.ingest.materialize_source import land
+        from spark_jobs.ingest.materialize_source import materialize_table
 
-        return land(spark, spec, setting, Location.of(self.stack.enter_context(tempfile.TemporaryDirectory())), limit)
+        return materialize_table(
+            spark, spec, setting, Location.of(self.stack.enter_context(tempfile.TemporaryDirectory())), limit
+        )
 
     def compute(self) -> tuple[pa.Table, pa.Table]:
         """The features, and the labels and kept columns, of the rows that `where` keeps, less any bad ones allowed."""
@@ -185,9 +188,9 @@ def _within_sample(evaluation: FeatureEngine, name: str, times: pa.Array, zone: 
     """A point-in-time feature, as if the sample were all the events there are."""
     feature, rows = evaluation.features.past[name], evaluation.events(name).append_column("time", times)
     keyed, days = np.flatnonzero(rows["key"].to_numpy() != NO_KEY), day_numbers(times, zone).to_numpy()
-    state, found, order = no_events(feature), list[pa.Array](), [keyed[:0]]
+    state, found, order = empty_events(feature), list[pa.Array](), [keyed[:0]]
     for day, own in grouped(keyed, days[keyed]):
-        found += look_back(feature, state, rows.take(own), day_of(day), zone)
-        state = pa.concat_tables([state, events_of(rows.take(own))])
+        found += values_for_day(feature, state, rows.take(own), day_of(day), zone)
+        state = pa.concat_tables([state, counted_events(rows.take(own))])
         order.append(own)
-    return in_place(found, np.concatenate(order), len(rows))
+    return scatter_values(found, np.concatenate(order), len(rows))

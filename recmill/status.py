@@ -16,7 +16,7 @@ from features.store.staleness import stale_days
 from features.store.store import Store
 from features.store.verdicts import Verdicts
 from recmill import environment
-from spark_jobs.planning.schedule import FILES_CHANGED, Schedule, Stored, days_between
+from spark_jobs.planning.build_plan import FILES_CHANGED, PassPlan, StoredDays, days_between
 from trainer.checkpoint.records import newest_checkpoints
 from trainer.config.pipeline import Pipeline
 
@@ -49,11 +49,11 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     } | _versions(pipeline)
 
 
-def _states(data: DataPipeline, stored: Stored, verdicts: Verdicts) -> dict[date, tuple[str, str | None]]:
-    source, meaning, stale = Schedule(Days(), []), data.meaning(), stale_days(stored)
+def _states(data: DataPipeline, stored: StoredDays, verdicts: Verdicts) -> dict[date, tuple[str, str | None]]:
+    source, meaning, stale = PassPlan(Days(), []), data.meaning(), stale_days(stored)
     if data.source.by_folder:
         try:
-            source = Schedule(Days(), list_files(str(data.source.path), "source.path"))
+            source = PassPlan(Days(), list_files(str(data.source.path), "source.path"))
         except RecmillError as error:
             warn(str(error))
     known = sorted({*stored, *filter(None, source.files_by_day)})

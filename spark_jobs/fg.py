@@ -26,7 +26,7 @@ def build(arguments: Namespace) -> dict[str, Any]:
 
 def main() -> int:
     try:
-        from spark_jobs.runtime.submit_script import parser_for, run
+        from spark_jobs.runtime.submit_script import common_parser, run_job
     except ImportError as error:
         print(
             f"Error: {sys.executable} cannot import recmill ({error}). Activate the environment that has it, or set "
@@ -34,13 +34,13 @@ def main() -> int:
             file=sys.stderr,
         )
         return 2
-    parser = parser_for("fg.py", "Features and ZCH into daily partitions.")
+    parser = common_parser("fg.py", "Features and ZCH into daily partitions.")
     parser.add_argument("--rebuild", action="store_true", help="build days again even if they are done")
     parser.add_argument("--refit", action="store_true", help="fit vocabularies and constants again, and rebuild")
     parser.add_argument("--mend", action="store_true", help="also build days that have gained rows or are stale")
     parser.add_argument("--dry-run", action="store_true", help="list what would be built and why, and stop")
     parser.add_argument("--check", action="store_true", help="try imports and store access on the executors, and stop")
-    return run(parser, build)
+    return run_job(parser, build)
 
 
 if __name__ == "__main__":

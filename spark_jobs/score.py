@@ -28,15 +28,15 @@ def score(arguments: Namespace) -> dict[str, Any]:
 
 def main() -> int:
     try:
-        from spark_jobs.runtime.submit_script import parser_for, run
+        from spark_jobs.runtime.submit_script import common_parser, run_job
     except ImportError as error:
         print(f"Error: {sys.executable} cannot import recmill ({error}). Set PYSPARK_PYTHON.", file=sys.stderr)
         return 2
-    parser = parser_for("score.py", "Scores days of the store with a model.")
+    parser = common_parser("score.py", "Scores days of the store with a model.")
     parser.add_argument("--model", metavar="URI", help="an MLflow model, in place of the champion")
     parser.add_argument("--output", metavar="FOLDER", help="where the days' folders go; by default <store>/scores")
     parser.add_argument("--keep", action="store_true", help="leave the scores that another model gave a day")
-    return run(parser, score)
+    return run_job(parser, score)
 
 
 if __name__ == "__main__":

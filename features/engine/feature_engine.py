@@ -19,7 +19,7 @@ from features.sql.evaluation import evaluate
 
 
 @dataclass(frozen=True)
-class Computed:
+class ComputedFeature:
     """A feature before its encoding. For a sequence, the columns have a row for each step."""
 
     inputs: list[Column]
@@ -57,11 +57,11 @@ class FeatureEngine:
     context: "FeatureEngine | None" = None
     shared: Collection[str] = ()
 
-    _computed: dict[str, Computed] = field(default_factory=dict, init=False)
+    _computed: dict[str, ComputedFeature] = field(default_factory=dict, init=False)
     _completed: dict[str, Ragged] = field(default_factory=dict, init=False)
     _absent: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
-    def computed(self, name: str) -> Computed:
+    def computed(self, name: str) -> ComputedFeature:
         if name not in self._computed:
             self._computed[name] = self._compute(name)
         return self._computed[name]
@@ -147,7 +147,7 @@ class FeatureEngine:
         array = computed.in_rows(self._values(feeder).to_arrow())
         return Column(feeder, array if as_steps or computed.steps is None else Ragged.leaves(array).to_arrow())
 
-    def _compute(self, name: str) -> Computed:
+    def _compute(self, name: str) -> ComputedFeature:
         feature, steps = self.features.features[name], None
         if name in self.features.past:
             if self.past is None:
@@ -160,8 +160,8 @@ class FeatureEngine:
             inputs, steps = self._step_inputs(name)
         else:
             inputs = [self._column(name, reference) for reference in feature.inputs]
-        with Computed(inputs, inputs[0], steps).by_row():
-            return Computed(inputs, feature.compute(inputs), steps)
+        with ComputedFeature(inputs, inputs[0], steps).by_row():
+            return ComputedFeature(inputs, feature.compute(inputs), steps)
 
     def _step_inputs(self, name: str) -> tuple[list[Column], np.ndarray]:
         feature = self.features.features[name]
@@ -192,17 +192,17 @@ class FeatureEngine:
         return self._completed[name]
 
 
-def missing_row(features: FeatureSet, names: list[str]) -> pa.Table:
+def row_of_missing_values(features: FeatureSet, names: list[str]) -> pa.Table:
     """One row as a partition would hold it, if these features had no value."""
     evaluation = FeatureEngine(features, pa.table({}))
     for name in names:
         steps = np.zeros(1, np.int64) if features.features[name].is_sequence else None
         column = Column(name, pa.nulls(1 if steps is None else 0, pa.string()))
-        evaluation._computed[name] = Computed([column], column, steps)
+        evaluation._computed[name] = ComputedFeature([column], column, steps)
     return evaluation.stored(names)
 
 
-def with_row(table: pa.Table, row: pa.Table) -> pa.Table:
+def with_constant_columns(table: pa.Table, row: pa.Table) -> pa.Table:
     """Adds columns that are the same in every row."""
     for name, column in zip(row.column_names, row.columns, strict=True):
         table = table.append_column(name, column.take(np.zeros(len(table), np.int64)))

@@ -16,7 +16,7 @@ from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
 from features.runtime.errors import RecmillError
 
-SAMPLE = 200_000
+MAX_SAMPLE_SIZE = 200_000
 """Quantiles are exact up to this many values, and beyond it come from a sample that the row ids alone decide."""
 
 
@@ -39,7 +39,7 @@ def ready_to_fit(features: FeatureSet) -> list[str]:
     return ready
 
 
-def observed(evaluation: FeatureEngine, owner: str) -> Ragged:
+def values_to_fit(evaluation: FeatureEngine, owner: str) -> Ragged:
     """Each row's values as they come, without the default, for all the features that share the fit."""
     found = []
     for name in evaluation.features.fitted_from(owner):
@@ -75,7 +75,7 @@ class NumberSummary:
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
         lots = keys_of(pa.array(row_ids).cast(pa.string()))[values.parents] if sampled else np.empty(0, np.int64)
-        kept = np.argsort(lots, kind="stable")[:SAMPLE]
+        kept = np.argsort(lots, kind="stable")[:MAX_SAMPLE_SIZE]
         bounds = float(numbers.min(initial=np.inf)), float(numbers.max(initial=-np.inf))
         return cls(len(numbers), mean, float(np.square(numbers - mean).sum()), *bounds, numbers[kept], lots[kept])
 
@@ -83,13 +83,13 @@ class NumberSummary:
         count, gap = self.count + other.count, other.mean - self.mean
         share = other.count / max(count, 1)
         sample, lots = np.append(self.sample, other.sample), np.append(self.lots, other.lots)
-        kept = np.argsort(lots, kind="stable")[:SAMPLE]
+        kept = np.argsort(lots, kind="stable")[:MAX_SAMPLE_SIZE]
         squares = self.squares + other.squares + gap * gap * self.count * share
         bounds = min(self.low, other.low), max(self.high, other.high)
         return NumberSummary(count, self.mean + gap * share, squares, *bounds, sample[kept], lots[kept])
 
 
-def fit_words(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> Fitted:
+def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> Fitted:
     """`commonest` has words with their counts, in falling order of count and then in rising order of text."""
     assert feature.vocab
     words = [word for word, count in commonest if count >= feature.vocab.min_count and word != feature.default_id]
@@ -121,8 +121,8 @@ def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> F
 
 def fit_in_process(evaluation: FeatureEngine, name: str) -> Fitted:
     """From one table of rows, as `recmill check` has."""
-    feature, values = evaluation.features.features[name], observed(evaluation, name)
+    feature, values = evaluation.features.features[name], values_to_fit(evaluation, name)
     if not feature.vocab:
         return fit_numbers(name, feature, NumberSummary.of(values, np.arange(len(values)), bool(feature.quantiles)))
     counts = word_counts(values).sort_by([("count", "descending"), ("word", "ascending")])
-    return fit_words(name, feature, list(zip(*counts.to_pydict().values(), strict=True)))
+    return fit_vocabulary(name, feature, list(zip(*counts.to_pydict().values(), strict=True)))

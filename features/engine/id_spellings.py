@@ -25,7 +25,7 @@ Style = Literal["integers", "floats", "padded", "other"]
 
 
 @dataclass(frozen=True)
-class Spellings:
+class IdSpellings:
     """The distinct ids of some rows."""
 
     origin: str
@@ -35,7 +35,7 @@ class Spellings:
     style: Style
 
     @classmethod
-    def of(cls, origin: str, array: pa.Array, column: IdColumn) -> "Spellings":
+    def of(cls, origin: str, array: pa.Array, column: IdColumn) -> "IdSpellings":
         ids = pc.unique(_ids(array, column).values)
         ids = ids.filter(pc.not_equal(ids, ""))
 
@@ -56,7 +56,7 @@ class Spellings:
             style = "padded"
         return cls(origin, ids, odd, style)
 
-    def clash(self, other: "Spellings") -> tuple[str, str] | None:
+    def clash(self, other: "IdSpellings") -> tuple[str, str] | None:
         """One of these ids, and one of the other's that is the same but for its spelling, or shows that some are."""
         theirs = {form: text for text, form in other.odd.items()}
         for text, form in self.odd.items():
@@ -67,7 +67,7 @@ class Spellings:
         pair = other._odd_beside_plain(self)
         return (pair[1], pair[0]) if pair else None
 
-    def _odd_beside_plain(self, other: "Spellings") -> tuple[str, str] | None:
+    def _odd_beside_plain(self, other: "IdSpellings") -> tuple[str, str] | None:
         if not self.odd:
             return None
         found = flags(pc.is_in(pa.array(list(self.odd.values()), pa.string()), other.ids))
@@ -77,7 +77,7 @@ class Spellings:
         return (next(iter(self.odd)), other.ids[0].as_py()) if _styles_clash(self, other) else None
 
 
-def _styles_clash(odd: Spellings, plain: Spellings) -> bool:
+def _styles_clash(odd: IdSpellings, plain: IdSpellings) -> bool:
     if odd.style == "padded":
         return len(odd.ids) > 1 and len(plain.ids) > 1 and not plain.odd
     return (odd.style, plain.style) == ("floats", "integers")
@@ -95,7 +95,7 @@ def _ids(array: pa.Array, column: IdColumn) -> Ragged:
     return cells
 
 
-def may_be_odd(array: pa.Array, column: IdColumn) -> bool:
+def may_have_odd_spellings(array: pa.Array, column: IdColumn) -> bool:
     values = decoded(Ragged.leaves(array).values) if pa.types.is_nested(array.type) else array
     if values.type != pa.string() or not len(data := text_bytes(values)):
         return False
@@ -106,10 +106,12 @@ def may_be_odd(array: pa.Array, column: IdColumn) -> bool:
     return bool(flags(pc.match_substring_regex(pc.unique(values), f"{FLOAT}|{GROUPED}|{_PADDED}|{_DECOMPOSED}")).any())
 
 
-def require_one_spelling(chunk: Chunk, name: str, setting: str, column: IdColumn, others: Sequence[Spellings]) -> None:
+def require_one_spelling(
+    chunk: Chunk, name: str, setting: str, column: IdColumn, others: Sequence[IdSpellings]
+) -> None:
     """Of the chunk's column `name`, which `source.normalize_ids` would call `setting`."""
     array = decoded(chunk.table[name])
-    if column.normalize or not (any(other.odd for other in others) or may_be_odd(array, column)):
+    if column.normalize or not (any(other.odd for other in others) or may_have_odd_spellings(array, column)):
         return
 
     def refuse(text: str, problem: str) -> NoReturn:
@@ -121,7 +123,7 @@ def require_one_spelling(chunk: Chunk, name: str, setting: str, column: IdColumn
             f"{setting} to source.exact_ids."
         )
 
-    spellings = Spellings.of("this file", array, column)
+    spellings = IdSpellings.of("this file", array, column)
     for other in (spellings, *others):
         if pair := spellings.clash(other):
             odd = pair[0] if pair[0] in spellings.odd else pair[1]

@@ -20,27 +20,27 @@ from features.operators.stateless.raw import RawFeature
 from features.runtime.value_limit import afford
 
 NoneType = type(None)
-Values = Sequence[Any]
-Encoded = tuple[np.ndarray, np.ndarray | None]
+PlainValues = Sequence[Any]
+EncodedValues = tuple[np.ndarray, np.ndarray | None]
 """Keys, table rows or numbers, and how many each row has. None stands for one each."""
 
 
-class NotPlain(Exception):
+class NotPlainValues(Exception):
     pass
 
 
-def texts(values: Values) -> list[str | None]:
+def id_texts(values: PlainValues) -> list[str | None]:
     """One id a row, as its text."""
     kinds = set(map(type, values))
     if not kinds <= {str, int, NoneType}:
-        raise NotPlain
+        raise NotPlainValues
     found = [None if value is None else str(value) for value in values] if int in kinds else list(values)
     if str in kinds and SEPARATOR in "".join(filter(None, found)):
-        raise NotPlain
+        raise NotPlainValues
     return [text or None for text in found] if "" in found else found
 
 
-def crossed(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
+def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
     """As `length_prefixed`. A column of one row stands for all."""
     rows, joined = max(map(len, columns)), None
     for column in columns:
@@ -50,7 +50,7 @@ def crossed(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
     return joined or []
 
 
-def keys(found: Sequence[str | None]) -> np.ndarray:
+def hash_ids(found: Sequence[str | None]) -> np.ndarray:
     """-1 for a null."""
     own = keys_of(pa.array(found, pa.large_binary()))
     if None in found:
@@ -58,7 +58,7 @@ def keys(found: Sequence[str | None]) -> np.ndarray:
     return own
 
 
-def plain_form(feature: Feature) -> Callable[[Sequence[Values]], Encoded] | None:
+def list_encoder(feature: Feature) -> Callable[[Sequence[PlainValues]], EncodedValues] | None:
     """From the values of each of its inputs. None for a feature that has no plain form."""
     if feature.sequence or feature.is_weighted or feature.num_buckets:
         return None
@@ -66,7 +66,7 @@ def plain_form(feature: Feature) -> Callable[[Sequence[Values]], Encoded] | None
         return _Ids(feature)
     if type(feature) is ComboFeature and not (feature.separator or feature.has_words):
         encoded = _Ids(feature).encoded
-        return lambda inputs: encoded(crossed([texts(values) for values in inputs]))
+        return lambda inputs: encoded(cross_ids([id_texts(values) for values in inputs]))
     normalizer = (feature.fitted or Fitted()).normalizer or feature.normalizer
     if type(feature) is RawFeature and feature.value_dim == 1 and not (normalizer and normalizer.expr):
         return _Numbers(feature, normalizer.scaled if normalizer else None)
@@ -78,23 +78,23 @@ class _Ids:
         self.separator, self.default, self.size = feature.separator, feature.default_id, feature.hash_bucket_size
         self.words = feature.vocabulary if feature.has_words else None
 
-    def __call__(self, inputs: Sequence[Values]) -> Encoded:
+    def __call__(self, inputs: Sequence[PlainValues]) -> EncodedValues:
         (values,), kinds = inputs, set(map(type, inputs[0]))
         if list in kinds and kinds <= {list, NoneType}:
-            cells = [texts(cell or ()) for cell in values]
+            cells = [id_texts(cell or ()) for cell in values]
         elif not self.separator:
-            return self.encoded(texts(values))
+            return self.encoded(id_texts(values))
         elif int in kinds:
-            raise NotPlain
+            raise NotPlainValues
         else:
-            cells = [[*text.split(self.separator)] if text else [] for text in texts(values)]
+            cells = [[*text.split(self.separator)] if text else [] for text in id_texts(values)]
         if max(map(len, cells)) > MOST_VALUES:
-            raise NotPlain
+            raise NotPlainValues
         filler = [self.default] if self.default else []
         kept = [[text for text in cell if text] or filler for cell in cells]
         return self._rows(list(chain.from_iterable(kept))), np.array(list(map(len, kept)))
 
-    def encoded(self, found: list[Any]) -> Encoded:
+    def encoded(self, found: list[Any]) -> EncodedValues:
         if None not in found:
             return self._rows(found), None
         if self.default:
@@ -114,21 +114,21 @@ class _Numbers:
         boundaries = feature.boundaries or (feature.fitted or Fitted()).boundaries or []
         self.boundaries = np.array(boundaries) if feature.table_rows else None
 
-    def __call__(self, inputs: Sequence[Values]) -> Encoded:
+    def __call__(self, inputs: Sequence[PlainValues]) -> EncodedValues:
         if not set(map(type, inputs[0])) <= {int, float, NoneType}:
-            raise NotPlain
+            raise NotPlainValues
         try:
             numbers = np.array(inputs[0], np.float64)
         except OverflowError:
-            raise NotPlain from None
+            raise NotPlainValues from None
         missing = np.isnan(numbers)
         if (abs(numbers) >= EXACT_FLOATS).any():
-            raise NotPlain
+            raise NotPlainValues
         if self.scaled and (abs(numbers := self.scaled(numbers)) >= EXACT_FLOATS).any():
-            raise NotPlain
+            raise NotPlainValues
         if missing.any():
             if self.default is None:
-                raise NotPlain
+                raise NotPlainValues
             numbers[missing] = self.default
         if self.boundaries is None:
             return numbers.astype(np.float32), None

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.times import day_span
-from features.engine.point_in_time import events_of, in_order, search
+from features.engine.point_in_time import count_events_before, counted_events, sort_events
 from features.io.locations import Location
 from features.operators.point_in_time.base import BEGINNING, PastFeature
 from features.operators.point_in_time.timeline import POINTERS, Timeline
@@ -20,34 +20,36 @@ from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
 
-POINTER = pa.struct(dict.fromkeys(POINTERS, pa.int64()))
+POINTER_TYPE = pa.struct(dict.fromkeys(POINTERS, pa.int64()))
 
 
-def logged(rows: pa.Table, day: date, zone: str) -> pa.Table:
+def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
     """The events among a day's rows, which are in the source's order."""
-    events = events_of(rows)
+    events = counted_events(rows)
     times = np.maximum(events["time"].to_numpy(), day_span(day, zone)[0])
-    return in_order(events.set_column(1, "time", pa.array(times)))
+    return sort_events(events.set_column(1, "time", pa.array(times)))
 
 
-def until(feature: PastFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
+def visible_until(feature: PastFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
     """Rows of a day see the events from before this."""
     return np.minimum(times, day_span(day, zone)[feature.refresh == "event"])
 
 
-def pointers(feature: PastFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
+def row_pointers(feature: PastFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
     """For each of a day's rows its key, its `until`, and how many events of just that time it sees too."""
     keys, times, counted = (np.array(rows[name]) for name in ("key", "time", "counted"))
-    limits, ties = until(feature, times, day, zone), np.zeros(len(rows), np.int64)
+    limits, ties = visible_until(feature, times, day, zone), np.zeros(len(rows), np.int64)
     if feature.refresh == "event" and feature.ties == "source_order":
         ranks, known = np.flatnonzero(counted), np.maximum(times, day_span(day, zone)[0])
         ranks = ranks[np.lexsort((known[ranks], keys[ranks]))]
         events = keys[ranks], known[ranks], ranks, keys, limits
-        ties = search(*events, np.arange(len(rows))) - search(*events, np.full(len(rows), BEGINNING))
+        ties = count_events_before(*events, np.arange(len(rows))) - count_events_before(
+            *events, np.full(len(rows), BEGINNING)
+        )
     return pa.StructArray.from_arrays([keys, limits, ties], POINTERS)
 
 
-def stored_events(
+def read_stored_events(
     root: Location, manifests: Mapping[date, Manifest], days: Sequence[date], timeline: Timeline, parts: int, zone: str
 ) -> Iterator[tuple[int | None, pa.Table]]:
     """What the rows of these days see, a file at a time: `key`, `time` and a column for each field.

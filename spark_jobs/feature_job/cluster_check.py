@@ -14,7 +14,7 @@ from features.io.locations import Location
 from features.runtime.console import counted, say
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from spark_jobs.feature_job.inputs import Inputs
+from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.runtime.session import OpenSession, plain_spark_message
 
 PACKAGES = ("recmill", "pyarrow", "numpy", "numba", "pydantic", "sqlglot")
@@ -23,7 +23,7 @@ ROUNDS = 5
 
 
 def check_cluster(pipeline: DataPipeline, open_session: OpenSession) -> dict[str, Any]:
-    store, sources = Store(pipeline.store), [files[-1].location for files in Inputs(pipeline).files.values()]
+    store, sources = Store(pipeline.store), [files[-1].location for files in JobInputs(pipeline).files.values()]
     folder, existed = store.root / f"_check-{uuid.uuid4().hex[:12]}", store.root.exists()
     try:
         folder.make_folder()

@@ -11,7 +11,7 @@ from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, stale_days
-from spark_jobs.planning.schedule import Stored, changed_tables, days_between
+from spark_jobs.planning.build_plan import StoredDays, changed_tables, days_between
 from spark_jobs.stages.compute_features import StagedBatch
 
 
@@ -90,7 +90,7 @@ def fewer_rows(days: Collection[date]) -> None:
         )
 
 
-def stale(stored: Stored, fixed: Collection[date]) -> None:
+def stale(stored: StoredDays, fixed: Collection[date]) -> None:
     """The source no longer has the `fixed` days."""
     if not (reasons := stale_days(stored)):
         return

@@ -9,19 +9,27 @@ from features.columns.times import describe_days
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.store.staleness import stale_days
-from spark_jobs.feature_job.inputs import Inputs
-from spark_jobs.planning.schedule import FILES_CHANGED, Plan, Request, RowCounts, Stored, foreseen, require_unchanged
+from spark_jobs.feature_job.inputs import JobInputs
+from spark_jobs.planning.build_plan import (
+    FILES_CHANGED,
+    BuildPlan,
+    BuildRequest,
+    RowCountChanges,
+    StoredDays,
+    foreseen,
+    require_unchanged,
+)
 
 
-def describe_plan(inputs: Inputs, request: Request, stored: Stored) -> dict[str, Any]:
+def describe_plan(inputs: JobInputs, request: BuildRequest, stored: StoredDays) -> dict[str, Any]:
     inputs.require_own_store(stored)
-    pipeline, plan, refusal = inputs.pipeline, inputs.plan(request, stored, RowCounts()), None
+    pipeline, plan, refusal = inputs.pipeline, inputs.plan(request, stored, RowCountChanges()), None
     try:
         if not request.rebuild:
             require_unchanged(pipeline, request.days, stored)
     except RecmillError as error:
-        plan, refusal = Plan(changed=plan.changed), str(error)
-    inputs.check(Request(request.days, "rebuild"), plan.passes, stored)
+        plan, refusal = BuildPlan(changed=plan.changed), str(error)
+    inputs.check(BuildRequest(request.days, "rebuild"), plan.passes, stored)
 
     meaning = pipeline.meaning()
     left = stale_days(stored, foreseen(pipeline, plan.reasons, stored)) | dict.fromkeys(plan.changed, FILES_CHANGED)

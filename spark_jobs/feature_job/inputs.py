@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession
 
 from features.columns.times import Days
 from features.config.pipeline import DataPipeline
-from features.engine.sources import Source, open_sources, snapshot_for
+from features.engine.input_table import InputTable, open_tables, snapshot_before
 from features.io.listing import InputFile, list_files
 from features.io.locations import Location
 from features.io.source_spec import TableSpec
@@ -22,25 +22,25 @@ from features.store.store import Store
 from features.store.suppression import Suppression
 from features.store.verdicts import Verdicts
 from spark_jobs.feature_job import data_warnings
-from spark_jobs.ingest.materialize_source import land
+from spark_jobs.ingest.materialize_source import materialize_table
 from spark_jobs.ingest.rejects import RejectLog
-from spark_jobs.ingest.selection import Selection, select
-from spark_jobs.ingest.side_tables import SideJoin, needed_files
-from spark_jobs.planning.schedule import (
-    Plan,
-    Request,
-    RowCounts,
-    Schedule,
-    Stored,
-    dated,
+from spark_jobs.ingest.selection import Selection, select_rows
+from spark_jobs.ingest.side_join import SideJoin, needed_files
+from spark_jobs.planning.build_plan import (
+    BuildPlan,
+    BuildRequest,
+    PassPlan,
+    RowCountChanges,
+    StoredDays,
     files_fingerprint,
-    plan,
+    files_for_days,
+    plan_build,
     require_unchanged,
 )
 from spark_jobs.stages.outcomes import OutcomeStage, outcome_fingerprint
 
 
-class Inputs:
+class JobInputs:
     def __init__(self, pipeline: DataPipeline) -> None:
         self.pipeline, source = pipeline, pipeline.source
         self.specs: dict[str, TableSpec] = {"source": source} | {
@@ -63,39 +63,39 @@ class Inputs:
 
     def land(self, spark: SparkSession, staging: Location) -> None:
         for name in self.specs.keys() - self.files.keys():
-            self.files[name] = land(spark, self.specs[name], name, staging / name)
+            self.files[name] = materialize_table(spark, self.specs[name], name, staging / name)
 
     def side_fingerprints(self, day: date) -> list[str]:
         return [
-            files_fingerprint(snapshot_for(day, self.files.get(f"source.joins.{number}", [])))
+            files_fingerprint(snapshot_before(day, self.files.get(f"source.joins.{number}", [])))
             for number, join in enumerate(self.pipeline.source.joins)
             if (join.since or day) <= day
         ]
 
-    def require_own_store(self, stored: Stored) -> None:
+    def require_own_store(self, stored: StoredDays) -> None:
         """If no day names its builder, the store is another's when only others have models and no file is ours."""
         require_own_store(self.pipeline, stored)
         if not stored or last_builder(stored):
             return
         models = [info.base_name for info in (Location.of(self.pipeline.store) / "checkpoints").children()]
-        source = Schedule(Days(), self.files.get("source", []))
+        source = PassPlan(Days(), self.files.get("source", []))
         same_files = any(manifest.input_fingerprint == source.fingerprint_of(day) for day, manifest in stored.items())
         if models and self.pipeline.name not in models and not same_files:
             raise foreign_store(self.pipeline, " or ".join(models))
 
-    def plan(self, request: Request, stored: Stored, counts: RowCounts) -> Plan:
+    def plan(self, request: BuildRequest, stored: StoredDays, counts: RowCountChanges) -> BuildPlan:
         """Before a source is landed, as in a dry run, it counts as one file that has changed."""
         files = self._ended(request, stored) or [InputFile(Location.of(""), "", 0, 0)]
         changed, broken = partial(self._has_new_outcomes, request.automatic), self.broken_days(stored)
 
-        def plan_with(files: list[InputFile]) -> Plan:
-            return plan(self.pipeline, request, files, self.side_fingerprints, stored, changed, counts, broken)
+        def plan_with(files: list[InputFile]) -> BuildPlan:
+            return plan_build(self.pipeline, request, files, self.side_fingerprints, stored, changed, counts, broken)
 
-        found, whole = plan_with(files), Schedule(request.days, files)
+        found, whole = plan_with(files), PassPlan(request.days, files)
         missing = self.missing(found.reasons, whole, stored)
         if request.automatic and (incomplete := frozenset(missing.keys() & stored.keys())):
             warn(f"{describe_missing({day: missing.pop(day) for day in incomplete})} The store keeps what it had.")
-            counts |= RowCounts(shrunk=incomplete)
+            counts |= RowCountChanges(shrunk=incomplete)
             found = plan_with(files)
         if not missing:
             return found
@@ -108,7 +108,7 @@ class Inputs:
         warn(describe_missing(missing))  # the day that is still arriving
         return plan_with([file for file in files if file.day not in missing])
 
-    def _ended(self, request: Request, stored: Stored) -> list[InputFile]:
+    def _ended(self, request: BuildRequest, stored: StoredDays) -> list[InputFile]:
         """The source's files, less the {dt} folders of new days that have not ended. A marker outranks the clock."""
         files, zone = self.files.get("source", []), self.pipeline.source.timezone
         new = set() if self.pipeline.ready.marker else {file.day for file in files if file.day} - stored.keys()
@@ -124,10 +124,10 @@ class Inputs:
         data_warnings.pending([day for day in days if day not in self.pending], self.pipeline.source.timezone)
         self.pending.update(days)
 
-    def broken_days(self, stored: Stored) -> set[date]:
+    def broken_days(self, stored: StoredDays) -> set[date]:
         return set(Verdicts.on(Store(self.pipeline.store), self.pipeline).bad_days(stored)[0]) if stored else set()
 
-    def missing(self, days: Iterable[date], schedule: Schedule, stored: Stored) -> dict[date, list[str]]:
+    def missing(self, days: Iterable[date], schedule: PassPlan, stored: StoredDays) -> dict[date, list[str]]:
         """A day that was built from just these files is whole, though its markers may be gone by now."""
 
         def is_as_built(own: Manifest) -> bool:
@@ -151,7 +151,7 @@ class Inputs:
                 return True
         return False
 
-    def outcome_job(self, pipeline: DataPipeline, name: str, stored: Stored, run: str | None) -> OutcomeStage:
+    def outcome_job(self, pipeline: DataPipeline, name: str, stored: StoredDays, run: str | None) -> OutcomeStage:
         files, root = self.files[f"outcomes.{name}"], Location.of(pipeline.store)
         return OutcomeStage(pipeline, name, files, stored, self.suppression, root, run)
 
@@ -159,21 +159,21 @@ class Inputs:
         self,
         spark: SparkSession,
         pipeline: DataPipeline,
-        schedule: Schedule,
+        schedule: PassPlan,
         sides: list[SideJoin],
-        events: Source,
+        events: InputTable,
         log: RejectLog | None,
     ) -> Selection:
         wanted = set(filter(None, schedule.files_by_day))
         before = {day - timedelta(1) for day in wanted} - wanted
         files = [file for file in self.files["source"] if file.day in before]
-        return select(spark, pipeline, schedule, events, sides, log, self.suppression, files)
+        return select_rows(spark, pipeline, schedule, events, sides, log, self.suppression, files)
 
-    def gone(self, stored: Stored) -> set[date]:
+    def gone(self, stored: StoredDays) -> set[date]:
         """The stored days whose {dt} folders are no more."""
         return stored.keys() - {file.day for file in self.files["source"]} if self.pipeline.source.by_folder else set()
 
-    def check(self, request: Request, passes: list[Schedule], stored: Stored) -> None:
+    def check(self, request: BuildRequest, passes: list[PassPlan], stored: StoredDays) -> None:
         """The checks that need no rows."""
         for schedule in (each for each in passes if self.listed and (each.dated or each is passes[0])):
             for side in self.open(self.pipeline.on(schedule.days.start or date.min), schedule)[1]:
@@ -183,24 +183,24 @@ class Inputs:
             if not request.rebuild:
                 require_unchanged(self.pipeline, request.days, stored)
         except RecmillError:  # a misspelt column is a change too, and is better reported as what it is
-            for file in dated(self.pipeline, request.days, self.files["source"])[-1:] if self.listed else ():
-                self.open(self.pipeline.on(file.day or max(stored)), Schedule(request.days, [file]))
+            for file in files_for_days(self.pipeline, request.days, self.files["source"])[-1:] if self.listed else ():
+                self.open(self.pipeline.on(file.day or max(stored)), PassPlan(request.days, [file]))
             raise
 
-    def open(self, pipeline: DataPipeline, schedule: Schedule) -> tuple[Source, list[SideJoin]]:
+    def open(self, pipeline: DataPipeline, schedule: PassPlan) -> tuple[InputTable, list[SideJoin]]:
         """`pipeline` is the job's, as it is on the schedule's days."""
         sides: list[list[InputFile]] = [
             needed_files(self.files[f"source.joins.{number}"], schedule) for number in range(len(pipeline.source.joins))
         ]
-        events, sources = open_sources(pipeline, [schedule.files, *sides], self.files)
+        events, sources = open_tables(pipeline, [schedule.files, *sides], self.files)
         forgotten = self.suppression.columns(pipeline)
         return events, [SideJoin(pipeline, number, side, forgotten=forgotten) for number, side in enumerate(sources)]
 
-    def select_days(self, spark: SparkSession, current: Schedule, pipeline: DataPipeline, days: Days) -> Selection:
+    def select_days(self, spark: SparkSession, current: PassPlan, pipeline: DataPipeline, days: Days) -> Selection:
         """Rows of any days, done or not, for fitting. Nothing is written."""
         source = pipeline.source
         if source.time or source.by_folder:
-            current = Schedule(days, dated(pipeline, days, self.files["source"], source.gaps), source.gaps)
+            current = PassPlan(days, files_for_days(pipeline, days, self.files["source"], source.gaps), source.gaps)
         if not current.files:
             raise RecmillError(
                 f"No files for {days} to fit on. Choose other days with fit.start and fit.end, and add --refit."

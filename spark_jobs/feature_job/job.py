@@ -24,12 +24,12 @@ from features.store.staleness import stale_days, with_lineage
 from features.store.store import Store
 from features.store.suppression import Suppression
 from spark_jobs.feature_job import data_warnings
+from spark_jobs.feature_job.build_pass import BuildPass, no_rows
 from spark_jobs.feature_job.dry_run import describe_plan
-from spark_jobs.feature_job.inputs import Inputs
-from spark_jobs.feature_job.one_pass import Pass, no_rows
-from spark_jobs.feature_job.recompute_stale import mend
+from spark_jobs.feature_job.inputs import JobInputs
+from spark_jobs.feature_job.recompute_stale import recompute_stale_days
 from spark_jobs.ingest.selection import Selection
-from spark_jobs.planning.schedule import CHUNK_DAYS, Plan, Request, RowCounts, Schedule, next_serial
+from spark_jobs.planning.build_plan import CHUNK_DAYS, BuildPlan, BuildRequest, PassPlan, RowCountChanges, next_serial
 from spark_jobs.runtime.session import OpenSession, configured
 from spark_jobs.stages.delayed_labels import fill_labels
 from spark_jobs.stages.fit import Fitter
@@ -52,23 +52,23 @@ def build_days(
     """
     if pipeline.lender:
         return _borrowed_days(pipeline, days, rebuild or refit)
-    request = Request(days, "refit" if refit else "rebuild" if rebuild else "")
+    request = BuildRequest(days, "refit" if refit else "rebuild" if rebuild else "")
     if dry_run:
-        return describe_plan(Inputs(pipeline), request, Store(pipeline.store).manifests())
+        return describe_plan(JobInputs(pipeline), request, Store(pipeline.store).manifests())
     with ExitStack() as stack:
         spark = cache(lambda: stack.enter_context(open_session()))  # a cluster's driver gets only one
         grown = set[date]()
 
-        def build(request: Request) -> dict[str, Any]:
+        def build(request: BuildRequest) -> dict[str, Any]:
             return _build_days(pipeline, request, lambda: nullcontext(spark()), grown)
 
         earlier = _earlier_days(pipeline, days) if mend_others and not request.rebuild else None
-        results = [build(Request(earlier, stored_only=True))] if earlier else []
+        results = [build(BuildRequest(earlier, stored_only=True))] if earlier else []
         results.append(result := build(request))
         if grown and mend_others:
-            results.append(build(Request(Days(min(grown), max(grown)), stored_only=True, grown=frozenset(grown))))
+            results.append(build(BuildRequest(Days(min(grown), max(grown)), stored_only=True, grown=frozenset(grown))))
         data_warnings.late_rows(grown)
-        results += mend(pipeline, build, mend_others and bool(days))
+        results += recompute_stale_days(pipeline, build, mend_others and bool(days))
     return result | {
         "days": sorted({day for each in results for day in each["days"]}),
         "rows": sum(each["rows"] for each in results),
@@ -104,11 +104,11 @@ def _borrowed_days(pipeline: DataPipeline, days: Days, again: bool) -> dict[str,
 
 
 def _build_days(
-    pipeline: DataPipeline, request: Request, open_session: OpenSession, grown: set[date]
+    pipeline: DataPipeline, request: BuildRequest, open_session: OpenSession, grown: set[date]
 ) -> dict[str, Any]:
     """It keeps `grown` up to date: the stored days that are known to have gained rows, and are yet to be built."""
     began, days = time.monotonic(), request.days
-    store, inputs = Store(pipeline.store), Inputs(pipeline)
+    store, inputs = Store(pipeline.store), JobInputs(pipeline)
     with claimed(store.root, "fg") as claim:
         inputs.suppression = Suppression.read(store.root)  # a forget may have ended just now
         inputs.suppression.warn_if_unfinished()
@@ -151,12 +151,12 @@ def _build_days(
 
 
 class _Job:
-    def __init__(self, inputs: Inputs, request: Request, store: Store, claim: WriterLease) -> None:
+    def __init__(self, inputs: JobInputs, request: BuildRequest, store: Store, claim: WriterLease) -> None:
         self.inputs, self.request, self.store, self.claim = inputs, request, store, claim
         self.stored, self.built = store.manifests(), list[Manifest]()
         self.fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
         self.staging, self.passes = store.staging(claim.job), count()
-        self.labelled, self.grown_elsewhere, self.counts = set[date](), set[date](), RowCounts(request.grown)
+        self.labelled, self.grown_elsewhere, self.counts = set[date](), set[date](), RowCountChanges(request.grown)
 
     def run(self, open_session: OpenSession) -> None:
         self.inputs.require_own_store(self.stored)
@@ -173,7 +173,7 @@ class _Job:
                 # What only the rows could tell may have made more days stale.
                 if self.built and not self.request.rebuild and stale_days(self.stored):
                     again = self._plan_again()
-                    self._build(spark, again if again.reasons else Plan())
+                    self._build(spark, again if again.reasons else BuildPlan())
                 self._fill_labels(spark)
         except BaseException:
             if self.built:
@@ -200,7 +200,7 @@ class _Job:
                     self.store.sweep(manifest)
                     self.labelled.add(manifest.day)
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> BuildPlan:
         plan = self.inputs.plan(self.request, self.stored, self.counts)
         self.inputs.check(self.request, plan.passes, self.stored)
         data_warnings.changed_input(plan.changed)
@@ -211,11 +211,11 @@ class _Job:
             say(f"Going on with the {plan.resumed.rebuild} that was interrupted.")
         return plan
 
-    def _plan_again(self) -> Plan:
+    def _plan_again(self) -> BuildPlan:
         counts = replace(self.counts, grown=self.counts.grown.difference(manifest.day for manifest in self.built))
         return self.inputs.plan(self.request, self.stored, counts)
 
-    def _build(self, spark: SparkSession, plan: Plan) -> None:
+    def _build(self, spark: SparkSession, plan: BuildPlan) -> None:
         job = JobRecord(
             id=self.claim.job,
             builder=builder_of(self.inputs.pipeline),
@@ -232,7 +232,7 @@ class _Job:
             if fitted is None or fitted.beginnings != pipeline.beginnings:
                 fitted, fit = self._fitted(spark, pipeline, schedule, run, job)
             with ExitStack() as cached:
-                work = Pass(spark, fitted, schedule, self.request, self.store, staging, run, cached, self.counts)
+                work = BuildPass(spark, fitted, schedule, self.request, self.store, staging, run, cached, self.counts)
                 work.compute(self.inputs, self.stored, self.built[-1] if self.built else None, len(plan.passes) == 1)
                 self.grown_elsewhere |= work.grown_elsewhere
                 if work.recounted:
@@ -268,7 +268,7 @@ class _Job:
         self.store.sweep(manifest)
 
     def _fitted(
-        self, spark: SparkSession, pipeline: DataPipeline, schedule: Schedule, run: str, job: JobRecord
+        self, spark: SparkSession, pipeline: DataPipeline, schedule: PassPlan, run: str, job: JobRecord
     ) -> tuple[DataPipeline, str | None]:
         """The pipeline with its fitted values, and the name that they are stored under."""
         frozen = self.store.fit(self.fit) if self.fit else None

@@ -12,13 +12,13 @@ from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, with_lineage
 from features.store.store import Store
 from features.store.verdicts import Verdicts
-from spark_jobs.feature_job.inputs import Inputs
-from spark_jobs.planning.schedule import Request, next_serial
+from spark_jobs.feature_job.inputs import JobInputs
+from spark_jobs.planning.build_plan import BuildRequest, next_serial
 
-Build = Callable[[Request], dict[str, Any]]
+Build = Callable[[BuildRequest], dict[str, Any]]
 
 
-def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, Any]]:
+def recompute_stale_days(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, Any]]:
     """Gives the result of each build. Unless `always`, it acts only on days that are set aside or taken back."""
     store, results = Store(pipeline.store), list[dict[str, Any]]()
     if not pipeline.past or not (always or (store.root / "verdicts").exists()):
@@ -26,17 +26,17 @@ def mend(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, A
     # Mending may rebuild a day that is set aside, whose events must then be withdrawn again.
     for _ in range(2 + len(_set_aside(pipeline, store))):
         aside, stored = _set_aside(pipeline, store), store.manifests()
-        gone = Inputs(pipeline).gone(stored) if pipeline.source.by_folder else set()
+        gone = JobInputs(pipeline).gone(stored) if pipeline.source.by_folder else set()
         back = [
             d
             for d, m in stored.items()
             if d not in {*aside, *gone} and _has_events(m) and any(p.withdrawn for p in m.past.values())
         ]
-        results += [build(Request(Days(day, day), "rebuild")) for day in back]
+        results += [build(BuildRequest(Days(day, day), "rebuild")) for day in back]
         always = _withdraw(store, aside) or always or bool(back)
         if not (always and (days := days_to_refresh(store.manifests(), Days(), fixed=gone))):
             break
-        results.append(build(Request(Days(days[0], days[-1]), stored_only=True)))
+        results.append(build(BuildRequest(Days(days[0], days[-1]), stored_only=True)))
     return results
 
 

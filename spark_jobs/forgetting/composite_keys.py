@@ -11,17 +11,17 @@ from features.columns.hashing import NO_KEY, keys_of_ids
 from features.columns.times import Days
 from features.columns.values import Column
 from features.config.pipeline import DataPipeline
-from features.engine.outcome_rows import EVENTS, OutcomeRows
+from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
 from features.io.listing import Split, splits_of
-from spark_jobs.feature_job.inputs import Inputs
-from spark_jobs.ingest.whole_rows import Rows, over_rows
-from spark_jobs.planning.schedule import Schedule, dated, days_between
+from spark_jobs.feature_job.inputs import JobInputs
+from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
+from spark_jobs.planning.build_plan import PassPlan, days_between, files_for_days
 from spark_jobs.runtime import tasks
 
 
 def joint_keys(
     spark: SparkSession,
-    inputs: Inputs,
+    inputs: JobInputs,
     pipeline: DataPipeline,
     name: str,
     column: str,
@@ -33,29 +33,31 @@ def joint_keys(
     pipeline, days = pipeline.on(since), [day for day in days if day >= since]
     if outcome := pipeline.outcome_of(name):
         files = inputs.files[f"outcomes.{outcome}"]
-        every, others = (OutcomeRows.open(pipeline, outcome, [name], files, own) for own in ({}, {column: ids}))
+        every, others = (OutcomeReader.open(pipeline, outcome, [name], files, own) for own in ({}, {column: ids}))
 
         def of_outcomes(_: int, split: Split) -> Iterator[pa.Table]:
-            yield tasks.pickled(np.setdiff1d(_keys_in(every, split, name), _keys_in(others, split, name)))
+            yield tasks.pickle_result(np.setdiff1d(_keys_in(every, split, name), _keys_in(others, split, name)))
 
-        found += tasks.results(tasks.spread(spark, splits_of(files), len(files), of_outcomes, tasks.PICKLED))
+        found += tasks.collect_results(
+            tasks.map_items(spark, splits_of(files), len(files), of_outcomes, tasks.RESULT_SCHEMA)
+        )
     if not days or pipeline.past[name].of:
         return np.unique(np.concatenate(found)), []
 
-    def of_events(rows: Rows) -> pa.Table:
+    def of_events(rows: RowChunk) -> pa.Table:
         theirs = np.isin(keys_of_ids(Column.of(rows.evaluation.raw, column).id()), ids)
-        return tasks.pickled(np.setdiff1d(rows.evaluation.keys(name)[theirs], [NO_KEY]))
+        return tasks.pickle_result(np.setdiff1d(rows.evaluation.keys(name)[theirs], [NO_KEY]))
 
     span, done = Days(days[0], days[-1]), frozenset(days_between(days[0], days[-1])).difference(days)
-    schedule = Schedule(span, dated(pipeline, span, inputs.files["source"], done), done)
+    schedule = PassPlan(span, files_for_days(pipeline, span, inputs.files["source"], done), done)
     if not schedule.files:
         return np.unique(np.concatenate(found)), days
     events, sides = inputs.open(pipeline, schedule)
     selection = inputs.select(spark, pipeline, schedule, sides, events, None)
-    found += tasks.results(over_rows(pipeline, selection, of_events, tasks.PICKLED))
+    found += tasks.collect_results(map_selected_rows(pipeline, selection, of_events, tasks.RESULT_SCHEMA))
     return np.unique(np.concatenate(found)), [day for day in days if not selection.source_rows()[day]]
 
 
-def _keys_in(reader: OutcomeRows, split: Split, name: str) -> np.ndarray:
-    keys = (pa.Table.from_struct_array(rows[EVENTS + name])["key"].to_numpy() for rows in reader.read(split))
+def _keys_in(reader: OutcomeReader, split: Split, name: str) -> np.ndarray:
+    keys = (pa.Table.from_struct_array(rows[EVENTS_PREFIX + name])["key"].to_numpy() for rows in reader.read(split))
     return np.concatenate([np.empty(0, np.int64), *keys])

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from features.columns.joins import listed_in
 from features.config.pipeline import DataPipeline
-from features.engine.outcome_rows import part_column
+from features.engine.outcome_reader import key_part_column
 from features.io.locations import Location
 from features.store.maintenance.row_deletion import drop_rows
 from features.store.manifest import ROW_ID, Manifest
@@ -57,7 +57,7 @@ def siftings(
         }:
             yield from files("side tables", store.root / folder, partial(listed_in, key=key, keys=columns))
     for name, spec in pipeline.outcomes.items():
-        if parts := {part_column(n): columns[own] for n, own in enumerate(spec.key) if own in columns}:
+        if parts := {key_part_column(n): columns[own] for n, own in enumerate(spec.key) if own in columns}:
             yield from files("outcomes", store.root / "outcomes" / name, partial(_among, parts))
     kept = {name: own for name, own in columns.items() if name in pipeline.source.keep}
     for day in manifests if kept else row_ids:  # scores outlast a day's rows

@@ -22,7 +22,7 @@ from features.store.maintenance.writer_lease import WriterLease
 from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.suppression import NO_KEYS, Scope, Suppression
-from spark_jobs.feature_job.inputs import Inputs
+from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.forgetting.composite_keys import joint_keys
 from spark_jobs.forgetting.id_usage import IdUsage
 from spark_jobs.forgetting.in_place_files import recount_scores, siftings
@@ -88,10 +88,14 @@ class ForgetJob:
 
     def _each(self, items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
         def run(number: int, item: Item) -> Iterator[pa.Table]:
-            yield tasks.pickled((number, work(item)))
+            yield tasks.pickle_result((number, work(item)))
 
         count = max(self.spark.sparkContext.defaultParallelism, len(items) // 8)
-        done = dict(tasks.results(tasks.spread(self.spark, items, count, run, tasks.PICKLED))) if items else {}
+        done = (
+            dict(tasks.collect_results(tasks.map_items(self.spark, items, count, run, tasks.RESULT_SCHEMA)))
+            if items
+            else {}
+        )
         return [done[number] for number in range(len(items))]
 
     def _cleaner(self, suppression: Suppression, gathered: list[str]) -> PartitionCleaner:
@@ -117,7 +121,10 @@ class ForgetJob:
         fit = max((own.fit for own in self.stored.values() if own.fit), default=None)
         for name in reach.keyed(alone=False):
             try:
-                inputs, fitted = Inputs(pipeline), pipeline.with_fitted(self.store.fit(fit).values) if fit else pipeline
+                inputs, fitted = (
+                    JobInputs(pipeline),
+                    pipeline.with_fitted(self.store.fit(fit).values) if fit else pipeline,
+                )
                 inputs.suppression = Suppression()
                 if self.claim:
                     inputs.land(self.spark, self.store.staging(self.claim.job))

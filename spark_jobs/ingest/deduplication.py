@@ -13,11 +13,11 @@ REPEATED = "__repeated"
 
 
 @dataclass(frozen=True)
-class Deliveries:
+class Deduplication:
     marked: DataFrame
 
     @classmethod
-    def of(cls, rows: DataFrame, days_before: DataFrame | None, key: list[str], by_folder: bool) -> "Deliveries":
+    def of(cls, rows: DataFrame, days_before: DataFrame | None, key: list[str], by_folder: bool) -> "Deduplication":
         """`days_before` has the ids in the folders before those of `rows`. Otherwise a copy has the same day."""
         every = rows.unionByName(days_before.withColumn("split", F.lit(-1)), True) if days_before is not None else rows
         keyed = F.expr(" and ".join(f"{name} is not null" for name in key))

@@ -26,7 +26,7 @@ def _refuse_table_files(path: str, setting: str) -> None:
         pass
 
 
-def land(
+def materialize_table(
     spark: SparkSession, spec: TableSpec, setting: str, folder: Location, limit: int | None = None
 ) -> list[InputFile]:
     """Copies a catalog table or another Spark data source to parquet, where it is read like any file."""
@@ -47,10 +47,10 @@ def land(
                 writer.write_batch(first)
                 for batch in batches:
                     writer.write_batch(batch)
-            yield tasks.pickled(name)
+            yield tasks.pickle_result(name)
 
     # Only the files of tasks that succeeded count. They take their task's number, so that row ids are repeatable.
-    written = tasks.results(tasks.map_arrow(rows, write, tasks.PICKLED))
+    written = tasks.collect_results(tasks.map_arrow(rows, write, tasks.RESULT_SCHEMA))
     if not written:
         raise RecmillError(f"{setting} has no rows.")
     found = {file.name: file for file in list_files(folder, setting)}

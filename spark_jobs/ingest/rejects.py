@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Reject:
+class BadRow:
     position: int
     file: str
     place: str
@@ -43,15 +43,15 @@ class RejectFile:
     example: str
 
 
-def broken_records(chunk: Chunk) -> list[Reject]:
+def broken_records(chunk: Chunk) -> list[BadRow]:
     found = [
         (position, str(chunk.origin), chunk.place(position), fault, text) for position, fault, text in chunk.broken
     ]
-    return [Reject(*each, f"{each[1]}, {each[2]}: {each[3]}: {quoted(each[4])}") for each in found]
+    return [BadRow(*each, f"{each[1]}, {each[2]}: {each[3]}: {quoted(each[4])}") for each in found]
 
 
-def sift(
-    chunk: Chunk, tolerant: bool, work: Callable[[np.ndarray], Result], rejects: list[Reject]
+def skip_bad_rows(
+    chunk: Chunk, tolerant: bool, work: Callable[[np.ndarray], Result], rejects: list[BadRow]
 ) -> tuple[np.ndarray, Result | None]:
     """Calls `work` with the numbers of rows, leaving out those that it refuses. Gives the rows left, and the result."""
     kept = np.arange(len(chunk.positions))
@@ -69,7 +69,7 @@ def sift(
                 reason, message = f"{error.subject}: {error.problem}", f"{file}, {error.describe(bad.where(0))}"
                 for row, record in enumerate(bad.table.to_pylist()):
                     text = json.dumps(record, default=str, ensure_ascii=False)
-                    rejects.append(Reject(int(bad.positions[row]), file, bad.where(row), reason, text, message))
+                    rejects.append(BadRow(int(bad.positions[row]), file, bad.where(row), reason, text, message))
                 kept = np.delete(kept, error.rows)
     return kept, None
 
@@ -83,7 +83,7 @@ class RejectLog:
     notes: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
     suppression: Suppression
 
-    def write(self, key: object, rejects: Sequence[tuple[int, Reject]]) -> None:
+    def write(self, key: object, rejects: Sequence[tuple[int, BadRow]]) -> None:
         """Each comes with the number of its day. A task that runs again replaces what it noted under `key`."""
         files, forgotten = [], self.suppression.mentions([own.record for _, own in rejects])
         # Such a row still counts as bad, as an id may be a mere 1.

@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 from features.columns.values import Column
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression, Use
-from spark_jobs.ingest.views import Views
+from spark_jobs.ingest.sql_columns import SqlColumns
 from spark_jobs.runtime.session import plain_spark_message
 
 
@@ -16,7 +16,7 @@ def evaluate_in_spark(
     spark: SparkSession, expression: Expression, columns: dict[str, Column], rows: int, result: Use, typed: set[str]
 ) -> pa.Array:
     """As `features.sql.evaluation.evaluate` does, for all of Spark SQL."""
-    views, types = Views(typed), {name: column.array.type for name, column in columns.items()}
+    views, types = SqlColumns(typed), {name: column.array.type for name, column in columns.items()}
     sql = views.render(expression, types, result)
     given = {
         alias: views.view(columns[name], form, lambda column: column.array)

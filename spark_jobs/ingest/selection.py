@@ -18,18 +18,18 @@ from pyspark.sql import functions as F
 
 from features.columns.times import Days, day_of, number_of
 from features.config.pipeline import DataPipeline
-from features.engine.sources import Source
+from features.engine.input_table import InputTable
 from features.io.chunk import Chunk
 from features.io.listing import InputFile, Split, splits_of
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression
 from features.store.suppression import Suppression
-from spark_jobs.ingest.deduplication import Deliveries
-from spark_jobs.ingest.event_rows import PLACE, EventReader
+from spark_jobs.ingest.deduplication import Deduplication
+from spark_jobs.ingest.event_reader import INDEX_SCHEMA, EventReader
 from spark_jobs.ingest.rejects import RejectLog
-from spark_jobs.ingest.side_tables import SideJoin
-from spark_jobs.ingest.views import Views
-from spark_jobs.planning.schedule import Schedule
+from spark_jobs.ingest.side_join import SideJoin
+from spark_jobs.ingest.sql_columns import SqlColumns
+from spark_jobs.planning.build_plan import PassPlan
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import plain_spark_message
 
@@ -37,7 +37,7 @@ _PLAIN = (pa.bool_(), pa.float32(), pa.float64())
 
 
 @dataclass(frozen=True)
-class Direct:
+class DirectReader:
     """With no join or `where`, and labels that are plain columns, Spark has no share, and a file is read only once."""
 
     reader: EventReader
@@ -49,7 +49,7 @@ class Direct:
         """Each chunk, and what `Selection.rows` would have for it."""
         try:
             for chunk, placed in self.reader.with_chunks(number, split, columns):
-                chosen = placed.select(PLACE.names).cast(PLACE)
+                chosen = placed.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA)
                 for index, alias in enumerate(self.labels):
                     chosen = chosen.append_column(f"_{index}", placed[alias].cast(pa.float64(), safe=False))
                 yield chunk, chosen
@@ -63,16 +63,16 @@ class Direct:
 class Selection:
     rows: DataFrame
     """`PLACE`, the labels, then the joined columns; each split's rows together and in order."""
-    events: Source
-    joined: Mapping[str, Source]
+    events: InputTable
+    joined: Mapping[str, InputTable]
     """The joined columns, each with its side table."""
     label_numbers: list[str]
     counts: Accumulator[dict[int, Counter[date]]]
-    direct: "Direct | None"
+    direct: "DirectReader | None"
     item_columns: list[str]
     """What the catalogue keeps of an item's last event: its id, and what no side table gives of its features."""
     suppression: Suppression
-    deliveries: Deliveries | None
+    deliveries: Deduplication | None
 
     def source_rows(self) -> Counter[date]:
         """Each day's rows before `where`, known once `rows` has been computed."""
@@ -96,18 +96,18 @@ class Selection:
         )
 
 
-def select(
+def select_rows(
     spark: SparkSession,
     pipeline: DataPipeline,
-    plan: Schedule,
-    events: Source,
+    plan: PassPlan,
+    events: InputTable,
     sides: list[SideJoin],
     log: RejectLog | None,
     suppression: Suppression,
     days_before: Sequence[InputFile] = (),
 ) -> Selection:
     """`days_before` are the files in which a redelivered event's first copy may be too."""
-    views, sources = Views(pipeline.typed_columns()), [events, *(side.source for side in sides)]
+    views, sources = SqlColumns(pipeline.typed_columns()), [events, *(side.source for side in sides)]
     types = {name: kind for source in sources for name, kind in source.types.items()}
 
     where, labels = pipeline.expressions()
@@ -128,11 +128,14 @@ def select(
     sample = pipeline.source.sample
     sampled = _key_of(views.alias(sample.by, "id")) <= sample.last_key if sample and sample.by else None
 
-    counts, task_count = tasks.notebook(spark), min(len(events.splits), tasks.for_bytes(spark, events.size))
+    counts, task_count = (
+        tasks.dict_accumulator(spark),
+        min(len(events.splits), tasks.count_for_bytes(spark, events.size)),
+    )
     read = EventReader(pipeline.source, plan.days, plan.done, events.for_tasks(), views, counts, log)
-    rows = tasks.spread(spark, events.splits, task_count, read, pa.schema([*PLACE, *views.fields(events)]))
+    rows = tasks.map_items(spark, events.splits, task_count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))
     before = _ids_in(spark, read, pipeline.unique, unique, days_before) if unique and days_before else None
-    deliveries = Deliveries.of(rows, before, unique, pipeline.source.by_folder) if unique else None
+    deliveries = Deduplication.of(rows, before, unique, pipeline.source.by_folder) if unique else None
     rows = deliveries.first if deliveries else rows
     for side, key in zip(sides, keys, strict=True):
         rows = side.attach(rows, key, views)
@@ -149,9 +152,9 @@ def select(
             raise RecmillError(f"{expression.origin}: {views.restore_names(plain_spark_message(error))}") from None
         return column
 
-    chosen = [*map(F.col, PLACE.names), *(checked(label, "double") for label in labels.values()), *outputs]
+    chosen = [*map(F.col, INDEX_SCHEMA.names), *(checked(label, "double") for label in labels.values()), *outputs]
     rows = rows.where(checked(where, "boolean")) if where else rows
-    rows = rows.select(*chosen).toDF(*PLACE.names, *(f"_{n}" for n in range(len(chosen) - len(PLACE))))
+    rows = rows.select(*chosen).toDF(*INDEX_SCHEMA.names, *(f"_{n}" for n in range(len(chosen) - len(INDEX_SCHEMA))))
     if unique or any(side.shuffled for side in sides):
         rows = rows.repartition(task_count, "split").sortWithinPartitions("split", "ordinal")
     numeric = {own.name for own in views.fields(events) if pa.types.is_integer(own.type) or own.type in _PLAIN}
@@ -165,7 +168,7 @@ def select(
         and numeric.issuperset(aliases)
     )
     label_numbers = [name for name, form in views.aliases if form == "label number"]
-    direct = Direct(read, aliases, task_count) if is_direct else None
+    direct = DirectReader(read, aliases, task_count) if is_direct else None
     item_columns = pipeline.catalogue.columns(pipeline, sides) if pipeline.catalogue else []
     return Selection(rows, events, joined, label_numbers, counts, direct, item_columns, suppression, deliveries)
 
@@ -178,10 +181,10 @@ def _ids_in(
     spark: SparkSession, read: EventReader, names: list[str], aliases: list[str], files: Sequence[InputFile]
 ) -> DataFrame:
     """A bad row there is for its own day to refuse."""
-    views, events = Views(()), replace(read.events, tolerant=True)
+    views, events = SqlColumns(()), replace(read.events, tolerant=True)
     views.aliases = {(name, "id"): alias for name, alias in zip(names, aliases, strict=True)}
     read = replace(
-        read, days=Days(), done=frozenset(), events=events, views=views, counts=tasks.notebook(spark), log=None
+        read, days=Days(), done=frozenset(), events=events, views=views, counts=tasks.dict_accumulator(spark), log=None
     )
-    count = tasks.for_bytes(spark, sum(file.size for file in files))
-    return tasks.spread(spark, splits_of(files), count, read, pa.schema([*PLACE, *views.fields(events)]))
+    count = tasks.count_for_bytes(spark, sum(file.size for file in files))
+    return tasks.map_items(spark, splits_of(files), count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))

@@ -11,7 +11,7 @@ from typing import Any
 from features.runtime.errors import RecmillError, print_error, print_traceback
 
 
-def parser_for(script: str, description: str) -> ArgumentParser:
+def common_parser(script: str, description: str) -> ArgumentParser:
     parser = ArgumentParser(prog=f"spark-submit {script}", description=description)
     parser.add_argument("--config", required=True, help="the pipeline file")
     parser.add_argument("--date", help="one day, as YYYY-MM-DD")
@@ -23,7 +23,7 @@ def parser_for(script: str, description: str) -> ArgumentParser:
     return parser
 
 
-def run(parser: ArgumentParser, job: Callable[[Namespace], dict[str, Any]]) -> int:
+def run_job(parser: ArgumentParser, job: Callable[[Namespace], dict[str, Any]]) -> int:
     arguments = parser.parse_args()
     if arguments.json:
         _restore_stderr()

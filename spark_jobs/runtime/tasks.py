@@ -15,11 +15,11 @@ from features.runtime.allocator import keep_freed_blocks
 
 Item = TypeVar("Item")
 
-TASK_BYTES = 128 * 2**20
-PICKLED = pa.schema([("result", pa.binary())])
+BYTES_PER_TASK = 128 * 2**20
+RESULT_SCHEMA = pa.schema([("result", pa.binary())])
 
 
-def spread(
+def map_items(
     spark: SparkSession,
     items: Sequence[Item],
     tasks: int,
@@ -36,9 +36,9 @@ def spread(
     return map_arrow(spark.range(0, len(items), 1, max(1, min(tasks, len(items)))), run, schema)
 
 
-def for_bytes(spark: SparkSession, size: int) -> int:
+def count_for_bytes(spark: SparkSession, size: int) -> int:
     """How many tasks should share input of this size."""
-    return max(spark.sparkContext.defaultParallelism, size // TASK_BYTES)
+    return max(spark.sparkContext.defaultParallelism, size // BYTES_PER_TASK)
 
 
 def map_arrow(
@@ -52,16 +52,18 @@ def map_arrow(
     return rows.mapInArrow(run, from_arrow_schema(schema, prefer_timestamp_ntz=True))
 
 
-def pickled(result: object) -> pa.Table:
+def pickle_result(result: object) -> pa.Table:
     """A small result for the driver. Pickles only pass between the processes of one job, and are never stored."""
-    return pa.table([[pickle.dumps(result)]], schema=PICKLED)
+    return pa.table([[pickle.dumps(result)]], schema=RESULT_SCHEMA)
 
 
-def results(rows: DataFrame) -> list[Any]:
+def collect_results(rows: DataFrame) -> list[Any]:
     return [pickle.loads(row[0]) for row in rows.collect()]
 
 
-def runs(batches: Iterable[pa.RecordBatch], *columns: str) -> Iterator[tuple[tuple[int, ...], pa.RecordBatch]]:
+def split_into_runs(
+    batches: Iterable[pa.RecordBatch], *columns: str
+) -> Iterator[tuple[tuple[int, ...], pa.RecordBatch]]:
     """Cuts batches wherever the columns' values change, for `itertools.groupby` to gather."""
     for batch in batches:
         values = np.stack([batch[name].to_numpy() for name in columns], axis=1)
@@ -79,6 +81,6 @@ class _Union(AccumulatorParam[dict[Any, Any]]):
         return ours
 
 
-def notebook(spark: SparkSession) -> Accumulator[dict[Any, Any]]:
+def dict_accumulator(spark: SparkSession) -> Accumulator[dict[Any, Any]]:
     """Notes from tasks, by key, so that a task that runs twice counts once."""
     return spark.sparkContext.accumulator({}, _Union())

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from features.columns.times import Days, describe_days
 from features.config.pipeline import DataPipeline
-from features.engine.feature_engine import missing_row, with_row
+from features.engine.feature_engine import row_of_missing_values, with_constant_columns
 from features.io.locations import Location
 from features.io.user_tables import with_scores
 from features.runtime.console import counted, say
@@ -70,7 +70,7 @@ def score_days(
     staging = root / f"{STAGED_SCORES}{job}"
 
     def score(number: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
-        yield tasks.pickled((item[0].day, _score_file(store, *item, model, job, staging)))
+        yield tasks.pickle_result((item[0].day, _score_file(store, *item, model, job, staging)))
 
     say(f"Scoring {describe_days([each.day for each in due])} with {model.uri}.")
     for leftover in filter(is_abandoned, staged_scores(root)):
@@ -78,8 +78,8 @@ def score_days(
     staging.make_folder()
     try:
         with open_session() as spark, configured(spark, pipeline.source.timezone):
-            count = tasks.for_bytes(spark, sum(file.bytes for _, file in files))
-            written = tasks.results(tasks.spread(spark, files, count, score, tasks.PICKLED))
+            count = tasks.count_for_bytes(spark, sum(file.bytes for _, file in files))
+            written = tasks.collect_results(tasks.map_items(spark, files, count, score, tasks.RESULT_SCHEMA))
         if {name for _, name in written} - {info.base_name for info in staging.children()}:
             raise RecmillError(f"{staging} was removed under this job, as recmill forget does. Run it again.")
         for manifest in due:
@@ -114,13 +114,15 @@ def _score_file(
     kept = [ROW_ID, TIME, *(name for name, own in manifest.columns.items() if own.encoding in ("label", "raw"))]
     needed = [name for name in scorer.stored_columns() if name in manifest.columns and name not in kept]
     logs = scorer.logs(store, manifest)
-    missing = missing_row(scorer.features, [n for n in scorer.features.absent_on(day) if n in scorer.features.stored])
+    missing = row_of_missing_values(
+        scorer.features, [n for n in scorer.features.absent_on(day) if n in scorer.features.stored]
+    )
     name = f"{uuid.uuid4().hex}.parquet"  # each attempt of a task has a file of its own
     with (staging / name).create() as stream:
         writer = None
         for group in range(len(file.row_groups)):
             rows = store.read_row_group(day, file, group, [*kept, *needed])
-            scored = with_scores(rows.select(kept), scorer.predict_stored(with_row(rows, missing), logs))
+            scored = with_scores(rows.select(kept), scorer.predict_stored(with_constant_columns(rows, missing), logs))
             writer = writer or pq.ParquetWriter(stream, scored.schema)
             writer.write_table(scored)
         if writer:

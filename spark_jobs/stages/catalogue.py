@@ -18,15 +18,15 @@ from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.store.chains import ChainFiles
 from features.store.manifest import CatalogueRecord
-from spark_jobs.ingest.whole_rows import Rows
+from spark_jobs.ingest.row_chunks import RowChunk
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import Payloads, day_by_day
+from spark_jobs.runtime.unit_shuffle import DayPayloads, process_by_unit
 
 FIRST_UNIT = -2
 """Among the fused pass's results, the catalogue's parts count down from here."""
 
 
-def item_tallies(pipeline: DataPipeline, rows: Rows, columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
+def item_tallies(pipeline: DataPipeline, rows: RowChunk, columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
     """A chunk's contributions. `columns` has the ids first."""
     if not (spec := pipeline.catalogue):
         return []
@@ -51,17 +51,17 @@ def build_catalogues(
     files = ChainFiles(root / "catalogue" / spec.item)
     files.folder.make_folder()
 
-    def write(part: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def write(part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         sizes = dict.fromkeys(days, 0)
         for day in days:
             if tallies := list(map(pickle.loads, payloads(day))):
                 files.write_link(f"{day}-{run}", part, tally := merged(tallies))
                 sizes[day] = len(tally)
-        yield tasks.pickled((part, sizes))
+        yield tasks.pickle_result((part, sizes))
 
     own = output.where((F.col("unit") <= FIRST_UNIT) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
     parts = own.withColumn("unit", (FIRST_UNIT - F.col("unit")).cast("int"))
-    written = dict(tasks.results(day_by_day(parts, spec.parts, spec.parts, write, tasks.PICKLED)))
+    written = dict(tasks.collect_results(process_by_unit(parts, spec.parts, spec.parts, write, tasks.RESULT_SCHEMA)))
     return {
         day: CatalogueRecord(
             item=spec.item,

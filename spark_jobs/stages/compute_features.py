@@ -16,16 +16,16 @@ from features.columns.times import TIME_TYPE, day_of
 from features.columns.values import Column
 from features.config.outcomes import key_column
 from features.config.pipeline import DataPipeline
+from features.engine.input_table import InputTable
 from features.engine.key_counts import count_keys
-from features.engine.sources import Source
-from features.engine.timelines import POINTER
+from features.engine.timelines import POINTER_TYPE
 from features.io.locations import Location
 from features.store.manifest import ROW_ID, TIME
 from features.store.suppression import Suppression, key_columns
 from spark_jobs.ingest.rejects import RejectLog
+from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import Selection
-from spark_jobs.ingest.whole_rows import PastValues, Rows, over_rows
-from spark_jobs.runtime.carried_state import CONTRIBUTION, as_contributions
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, contribution_table
 from spark_jobs.stages.catalogue import item_tallies
 
 STAGED_BATCH_UNIT = -1
@@ -58,21 +58,21 @@ def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
 
 
 def compute_and_stage(
-    pipeline: DataPipeline, selection: Selection, past: PastValues | None, staging: Location, log: RejectLog
+    pipeline: DataPipeline, selection: Selection, past: PointInTimeValues | None, staging: Location, log: RejectLog
 ) -> DataFrame:
     work = _Pass(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
-    return over_rows(pipeline, selection, work.run, CONTRIBUTION, past, log)
+    return map_selected_rows(pipeline, selection, work.run, CONTRIBUTION_SCHEMA, past, log)
 
 
 @dataclass(frozen=True)
 class _Pass:
     pipeline: DataPipeline
-    events: Source
+    events: InputTable
     staging: Location
     item_columns: list[str]
     suppression: Suppression
 
-    def run(self, rows: Rows) -> pa.Table:
+    def run(self, rows: RowChunk) -> pa.Table:
         raw, features = (
             rows.evaluation.raw,
             self.suppression.in_rows(key_columns(self.pipeline), rows.evaluation.stored()),
@@ -89,7 +89,7 @@ class _Pass:
             columns[key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
             assert rows.evaluation.past
-            found = rows.evaluation.past(rows.evaluation, timeline.clock).cast(POINTER)
+            found = rows.evaluation.past(rows.evaluation, timeline.clock).cast(POINTER_TYPE)
             columns |= zip(timeline.columns, found.flatten(), strict=True)
         table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
         absent = np.stack([rows.evaluation.absent(name) for name in self.pipeline.stored])
@@ -99,7 +99,7 @@ class _Pass:
             samples = rows.evaluation.holds(name)
             table, absent, place = table.filter(samples), absent[:, samples], place.filter(samples)
         output += self._stage(table, absent, place, listed, empty) if len(table) else []
-        return as_contributions(output)
+        return contribution_table(output)
 
     def _stage(
         self, rows: pa.Table, absent: np.ndarray, place: pa.Table, listed: frozenset[str], empty: frozenset[str]

@@ -21,7 +21,7 @@ from features.store.labels import Fill, closing_of
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.column_statistics import combine_columns, describe_values
 from spark_jobs.stages.map_lookup import ANY_DAY
 
@@ -69,10 +69,12 @@ def fill_labels(
         max(spark.sparkContext.defaultParallelism, sum(stored[d].rows for d in days) // TASK_ROWS),
         run,
     )
-    given = tasks.spread(spark, files, work.parts, work.touches, CONTRIBUTION)
-    given = given.union(tasks.spread(spark, arrivals, work.parts, work.outcomes, CONTRIBUTION))
-    credits = day_by_day(given, work.parts, work.parts, work.credits, CONTRIBUTION)
-    written = dict(tasks.results(day_by_day(credits, len(files), work.parts, work.write, tasks.PICKLED)))
+    given = tasks.map_items(spark, files, work.parts, work.touches, CONTRIBUTION_SCHEMA)
+    given = given.union(tasks.map_items(spark, arrivals, work.parts, work.outcomes, CONTRIBUTION_SCHEMA))
+    credits = process_by_unit(given, work.parts, work.parts, work.credits, CONTRIBUTION_SCHEMA)
+    written = dict(
+        tasks.collect_results(process_by_unit(credits, len(files), work.parts, work.write, tasks.RESULT_SCHEMA))
+    )
 
     found = []
     for fill in fills:
@@ -137,7 +139,7 @@ class _Work:
         records = records[records["key"] != NO_KEY]
         return _contributions(grouped(records, records["key"] % self.parts))
 
-    def credits(self, _: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def credits(self, _: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         """For each file, the places of its rows that outcomes go to, with those outcomes' days and values."""
         given = list(map(pickle.loads, payloads(ANY_DAY)))
         touches, outcomes = (
@@ -148,7 +150,7 @@ class _Work:
         outcomes["key"] = chosen["place"] & (2**32 - 1)
         yield _contributions(grouped(outcomes, chosen["place"] >> 32))
 
-    def write(self, number: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def write(self, number: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         if (through := (file := self.files[number]).through) is None:
             return
         rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
@@ -160,8 +162,8 @@ class _Work:
         table = pa.table({ROW_ID: rows[ROW_ID], self.name: labels})
         written = write_labels(self.store, self.name, file.closing.day, file.data, table, self.run)
         figures: ColumnRecord = describe_values("label", table[self.name], None)
-        yield tasks.pickled((number, (written, figures)))
+        yield tasks.pickle_result((number, (written, figures)))
 
 
 def _contributions(groups: list[tuple[int, np.ndarray]]) -> pa.Table:
-    return as_contributions([(unit, number_of(ANY_DAY), pickle.dumps(own)) for unit, own in groups])
+    return contribution_table([(unit, number_of(ANY_DAY), pickle.dumps(own)) for unit, own in groups])

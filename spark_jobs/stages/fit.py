@@ -11,19 +11,19 @@ from pyspark.sql import functions as F
 
 from features.columns.times import Days
 from features.config.pipeline import DataPipeline
-from features.engine.fitting import NumberSummary, fit_numbers, fit_words, observed, ready_to_fit, word_counts
+from features.engine.fitting import NumberSummary, fit_numbers, fit_vocabulary, ready_to_fit, values_to_fit, word_counts
 from features.operators.encoding import Fitted
 from features.quality.pending_days import pending_days
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import FitEntry, FitRecord
+from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import Selection
-from spark_jobs.ingest.whole_rows import PastValues, Rows, over_rows
 from spark_jobs.stages.point_in_time import basis
 
 SEEN = pa.schema([("feature", pa.int32()), ("word", pa.string()), ("count", pa.int64()), ("summary", pa.binary())])
-LookBack = Callable[[DataPipeline, list[str], Selection, list[date]], PastValues]
+LookBack = Callable[[DataPipeline, list[str], Selection, list[date]], PointInTimeValues]
 
 
 def days_before_holdout(rows: Mapping[date, int], holdout: str) -> list[date]:
@@ -107,7 +107,7 @@ class Fitter:
         upstream = pipeline.upstream(each for name in names for each in pipeline.fitted_from(name))
         needed = [name for name in pipeline.past if name in upstream]
         past = self.look_back(pipeline, needed, selection, days) if needed else None
-        seen = over_rows(pipeline, selection, lambda rows: _observe(rows, names), SEEN, past).persist(
+        seen = map_selected_rows(pipeline, selection, lambda rows: _observe(rows, names), SEEN, past).persist(
             StorageLevel.MEMORY_AND_DISK
         )
         try:
@@ -116,7 +116,7 @@ class Fitter:
                 feature, own = pipeline.features[name], seen.where(F.col("feature") == number)
                 if feature.vocab:
                     counts = own.groupBy("word").agg(F.sum("count").alias("total")).orderBy(F.desc("total"), "word")
-                    values[name] = fit_words(
+                    values[name] = fit_vocabulary(
                         name, feature, list(map(tuple, counts.limit(feature.vocab.size + 1).collect()))
                     )
                 else:
@@ -129,10 +129,10 @@ class Fitter:
             seen.unpersist()
 
 
-def _observe(rows: Rows, names: list[str]) -> pa.Table:
+def _observe(rows: RowChunk, names: list[str]) -> pa.Table:
     tables = []
     for number, name in enumerate(names):
-        feature, values = rows.evaluation.features.features[name], observed(rows.evaluation, name)
+        feature, values = rows.evaluation.features.features[name], values_to_fit(rows.evaluation, name)
         if feature.vocab:
             table = word_counts(values)
         else:

@@ -18,7 +18,7 @@ from features.io.locations import Location
 from features.store.manifest import MapRecord
 from features.store.maps import MapFiles
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, day_by_day
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
 
 IN_MEMORY_ROWS = 2**21
 ANY_DAY = date(1970, 1, 1)
@@ -76,19 +76,19 @@ def answers_by_shuffle(
                 {"unit": first + part, "day": number_of(day), "payload": pickle.dumps((number, own))}
                 for part, own in grouped(keys, layouts[table].part_of(keys))
             ]
-            yield pa.Table.from_pylist(rows, CONTRIBUTION)
+            yield pa.Table.from_pylist(rows, CONTRIBUTION_SCHEMA)
 
-    def answer(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def answer(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         (table, part), known = units[unit], None
         files, layout = MapFiles(root, table), layouts[table]
         for day, records in maps.items():
             known = records[table].chain, files.part_owners(records[table], part, known)
             for number, keys in map(pickle.loads, payloads(day)):
                 payload = pickle.dumps((table, keys, layout.lookup(known[1], keys, layout.parts[part].start)))
-                yield pa.table([[number], [number_of(ANY_DAY)], [payload]], schema=CONTRIBUTION)
+                yield pa.table([[number], [number_of(ANY_DAY)], [payload]], schema=CONTRIBUTION_SCHEMA)
 
-    questions = tasks.spread(spark, days_of_files, task_count, ask, CONTRIBUTION)
-    return day_by_day(questions, len(units), len(units), answer, CONTRIBUTION)
+    questions = tasks.map_items(spark, days_of_files, task_count, ask, CONTRIBUTION_SCHEMA)
+    return process_by_unit(questions, len(units), len(units), answer, CONTRIBUTION_SCHEMA)
 
 
 class ShuffledLookup:

@@ -16,7 +16,7 @@ from features.columns.hashing import NO_KEY
 from features.columns.ragged import grouped
 from features.columns.times import day_of, number_of
 from features.config.pipeline import DataPipeline
-from features.engine.outcome_rows import EVENTS, OutcomeRows
+from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
 from features.io.listing import InputFile, Split, splits_of
 from features.io.locations import Location
 from features.quality.readiness import not_ready
@@ -24,9 +24,9 @@ from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import OutcomeRecord
 from features.store.suppression import Suppression
-from spark_jobs.planning.schedule import RowCounts, Stored, files_fingerprint
+from spark_jobs.planning.build_plan import RowCountChanges, StoredDays, files_fingerprint
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, as_contributions, day_by_day
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.point_in_time import FeaturePart, contributions_of
 
 
@@ -41,7 +41,7 @@ class OutcomeStage:
     pipeline: DataPipeline
     name: str
     files: list[InputFile]
-    stored: Stored
+    stored: StoredDays
     suppression: Suppression
     root: Location
     run: str | None
@@ -56,9 +56,9 @@ class OutcomeStage:
         wanted = np.append(np.isin(numbers, list(map(number_of, days))), False)
         features = [own for own in dict.fromkeys(own for own, _ in units) if pipeline.outcome_of(own) == name]
         chosen = [f for f in self.files if not f.day or (f.day >= every[0] and wanted[bisect_left(every, f.day)])]
-        reader = OutcomeRows.open(pipeline, name, features, chosen or self.files, suppression.columns(pipeline))
+        reader = OutcomeReader.open(pipeline, name, features, chosen or self.files, suppression.columns(pipeline))
         links, earlier = ChainFiles(self.root / "outcomes" / name), self._earlier(days, before)
-        self._notes, self._arrivals = notes, counts = tasks.notebook(spark), tasks.notebook(spark)
+        self._notes, self._arrivals = notes, counts = tasks.dict_accumulator(spark), tasks.dict_accumulator(spark)
         if run:
             links.folder.make_folder()
 
@@ -71,10 +71,10 @@ class OutcomeStage:
                 own = np.flatnonzero(wanted[places] & (arrivals >= numbers[0]))
                 groups = grouped(own, places[own] * parts + rows["key"].to_numpy()[own] % parts)
                 output = [(each % parts, numbers[each // parts], pickle.dumps(rows.take(own))) for each, own in groups]
-                yield as_contributions(output)
+                yield contribution_table(output)
             counts.add({number: seen})
 
-        def gather(part: int, payloads: Payloads) -> Iterator[pa.Table]:
+        def gather(part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
             ids: dict[date | None, np.ndarray] = {}
             for day in days:
                 if (record := earlier.get(day)) and part < len(record.events) and record.events[part]:
@@ -85,14 +85,16 @@ class OutcomeStage:
                 first = _first_deliveries(given["id"].to_numpy(), ids.get(before.get(day), np.empty(0)))
                 rows, ids = given.filter(first), {day: given["id"].to_numpy()}
                 # A redelivered one is stored without its key, so that the next day knows its id too.
-                kept = given.drop_columns(["split", "ordinal", *(EVENTS + own for own in features)]).combine_chunks()
+                kept = given.drop_columns(
+                    ["split", "ordinal", *(EVENTS_PREFIX + own for own in features)]
+                ).combine_chunks()
                 kept = kept.set_column(0, "key", pa.array(np.where(first, kept["key"].to_numpy(), NO_KEY)))
                 if run:
                     links.write_link(f"{day}-{run}", part, kept)
                 notes.add({(day, part): (len(kept), len(kept) - len(rows), digest_of(kept))})
                 for own in features:
                     events = suppression.in_events(
-                        pipeline.table_of(own), pa.Table.from_struct_array(rows[EVENTS + own])
+                        pipeline.table_of(own), pa.Table.from_struct_array(rows[EVENTS_PREFIX + own])
                     )
                     # Before the day's rows in the order of the source, and told from them by that.
                     place = {"time": rows["arrived"], "split": pa.repeat(pa.scalar(-1, pa.int32()), len(rows))}
@@ -100,9 +102,13 @@ class OutcomeStage:
                     days_of = np.full(len(rows), number_of(day))
                     yield contributions_of(events, pa.table(place), days_of, units.index((own, 0)), pipeline.past[own])
 
-        count = tasks.for_bytes(spark, sum(file.size for file in chosen))
-        return day_by_day(
-            tasks.spread(spark, splits_of(chosen), count, read, CONTRIBUTION), parts, count, gather, CONTRIBUTION
+        count = tasks.count_for_bytes(spark, sum(file.size for file in chosen))
+        return process_by_unit(
+            tasks.map_items(spark, splits_of(chosen), count, read, CONTRIBUTION_SCHEMA),
+            parts,
+            count,
+            gather,
+            CONTRIBUTION_SCHEMA,
         )
 
     def _earlier(self, days: list[date], before: Mapping[date, date]) -> dict[date, OutcomeRecord]:
@@ -121,13 +127,13 @@ class OutcomeStage:
             ends = f"ends on {last}" if arrivals else "has no events"
             raise not_ready({day: [f"{setting} {ends}"] for day in behind})
 
-    def recount(self, days: list[date]) -> RowCounts:
+    def recount(self, days: list[date]) -> RowCountChanges:
         """Once its events have been computed: other stored days that have gained some, and those of these that lost."""
         arrivals = sum(self._arrivals.value.values(), Counter[int]())
         stored = {day: sum(m.outcomes[self.name].events) for day, m in self.stored.items() if self.name in m.outcomes}
         grown = (day for day, events in stored.items() if day not in days and arrivals[number_of(day)] > events)
         shrunk = (day for day, events in stored.items() if day in days and sum(self.record(day).events) < events)
-        return RowCounts(frozenset(grown), frozenset(shrunk))
+        return RowCountChanges(frozenset(grown), frozenset(shrunk))
 
     def record(self, day: date) -> OutcomeRecord:
         """Once its events have been computed."""

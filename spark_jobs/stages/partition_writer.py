@@ -19,7 +19,7 @@ from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRec
 from features.store.maps import MapFiles
 from features.store.store import Store
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import day_by_day
+from spark_jobs.runtime.unit_shuffle import process_by_unit
 from spark_jobs.stages.column_statistics import describe_column
 from spark_jobs.stages.compute_features import StagedBatch
 from spark_jobs.stages.map_lookup import ANY_DAY, ShuffledLookup, answers_by_shuffle, too_large, whole_map
@@ -80,7 +80,7 @@ class PartitionWriter:
             return whole_map(held[table], record, (table, record.chain[-1]) in built_on) if table in held else None
 
         def write(number: int, answers: Iterable[bytes]) -> Iterator[pa.Table]:
-            yield tasks.pickled((number, self._write(number, files[number], map_of, ShuffledLookup(answers))))
+            yield tasks.pickle_result((number, self._write(number, files[number], map_of, ShuffledLookup(answers))))
 
         def keys_of(number: int) -> dict[str, np.ndarray]:
             rows, features = self._rows(files[number]), self.pipeline.features
@@ -92,12 +92,16 @@ class PartitionWriter:
         if shuffled and files:
             days = [own[0].day for own in files]
             found = answers_by_shuffle(spark, self.store.root, self.maps, shuffled, days, keys_of, task_count)
-            written = day_by_day(found, len(files), task_count, lambda n, of: write(n, of(ANY_DAY)), tasks.PICKLED)
+            written = process_by_unit(
+                found, len(files), task_count, lambda n, of: write(n, of(ANY_DAY)), tasks.RESULT_SCHEMA
+            )
         else:
-            written = tasks.spread(spark, range(len(files)), task_count, lambda n, _: write(n, ()), tasks.PICKLED)
+            written = tasks.map_items(
+                spark, range(len(files)), task_count, lambda n, _: write(n, ()), tasks.RESULT_SCHEMA
+            )
         self._permit.write(b"")
         try:
-            return [each for _, each in sorted(tasks.results(written), key=lambda pair: pair[0])]
+            return [each for _, each in sorted(tasks.collect_results(written), key=lambda pair: pair[0])]
         finally:
             self._permit.remove()
 

@@ -18,8 +18,15 @@ from features.columns.hashing import NO_KEY
 from features.columns.ragged import grouped
 from features.config.pipeline import DataPipeline
 from features.config.spec_diff import as_a_model_sees, without_hints
-from features.engine.point_in_time import LATENESS, compacted, events_of, horizon, look_back, no_events
-from features.engine.timelines import logged, pointers
+from features.engine.point_in_time import (
+    MAX_LATENESS,
+    compact_events,
+    counted_events,
+    empty_events,
+    lateness_horizon,
+    values_for_day,
+)
+from features.engine.timelines import row_pointers, timeline_events
 from features.io.locations import Location
 from features.operators.point_in_time.base import PastFeature
 from features.operators.point_in_time.timeline import TimelineFeature
@@ -29,10 +36,10 @@ from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles, Step, plan_steps
 from features.store.manifest import Manifest, PastRecord
 from features.store.suppression import Suppression
+from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import Selection
-from spark_jobs.ingest.whole_rows import Rows, over_rows
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, day_by_day
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
 
 BLOCK_ROWS = 32_768
 FeaturePart = tuple[str, int]
@@ -107,9 +114,9 @@ class PointInTimeStage:
         files = {name: ChainFiles(self.root / "past" / name) for name in names}
         for own in files.values() if self.keep_state else ():
             own.folder.make_folder()
-        notes, keep = tasks.notebook(spark), self.keep_state
+        notes, keep = tasks.dict_accumulator(spark), self.keep_state
 
-        def carry(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+        def carry(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
             name, part = units[unit]
             kind = _TimelinePart if isinstance(pipeline.past[name], TimelineFeature) else _Part
             task = kind(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
@@ -117,26 +124,32 @@ class PointInTimeStage:
             notes.add({(name, part): task.notes})
 
         def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-            for (number, *block), runs in groupby(tasks.runs(batches, *ANSWERS.names[:3]), key=lambda run: run[0]):
+            for (number, *block), runs in groupby(
+                tasks.split_into_runs(batches, *ANSWERS.names[:3]), key=lambda run: run[0]
+            ):
                 table = pa.concat_tables(
                     pickle.loads(each) for _, batch in runs for each in batch["payload"].to_pylist()
                 )
                 file = f"{uuid.uuid4().hex}.arrow"
                 with (staging / file).create() as stream, pa.ipc.new_file(stream, table.schema) as writer:
                     writer.write_table(table.combine_chunks())
-                yield tasks.pickled(((names[number], *block), file))
+                yield tasks.pickle_result(((names[number], *block), file))
 
-        task_count = tasks.for_bytes(spark, selection.events.size)
-        events = over_rows(pipeline, selection, lambda rows: _contributions(rows, units, suppression), CONTRIBUTION)
+        task_count = tasks.count_for_bytes(spark, selection.events.size)
+        events = map_selected_rows(
+            pipeline, selection, lambda rows: _contributions(rows, units, suppression), CONTRIBUTION_SCHEMA
+        )
         events = reduce(DataFrame.union, outcomes, events)
-        answers = day_by_day(events, len(units), task_count, carry, ANSWERS)
+        answers = process_by_unit(events, len(units), task_count, carry, ANSWERS)
         answers = answers.repartition(task_count, *ANSWERS.names[:3]).sortWithinPartitions(*ANSWERS.names[:3])
-        values = StagedValues(pipeline, staging, dict(tasks.results(tasks.map_arrow(answers, gather, tasks.PICKLED))))
+        values = StagedValues(
+            pipeline, staging, dict(tasks.collect_results(tasks.map_arrow(answers, gather, tasks.RESULT_SCHEMA)))
+        )
         noted = {name: [notes.value[unit] for unit in units if unit[0] == name] for name in names}
         late = [sum(note.late_rows for part in parts for note in part.values()) for parts in noted.values()]
         if keep and (rows := max(late)):
             warn(
-                f"{counted(rows, 'row')} had a time over {LATENESS.days} days before the folder's, so no "
+                f"{counted(rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
                 f"point-in-time values."
             )
 
@@ -183,7 +196,7 @@ class PointInTimeStage:
         return chains
 
 
-def _contributions(rows: Rows, units: list[FeaturePart], suppression: Suppression) -> pa.Table:
+def _contributions(rows: RowChunk, units: list[FeaturePart], suppression: Suppression) -> pa.Table:
     features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
     for name in dict.fromkeys(name for name, _ in units):
         events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
@@ -201,7 +214,7 @@ def contributions_of(events: pa.Table, place: pa.Table, days: np.ndarray, first:
         {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
         for group, members in grouped(keyed, days[keyed] * parts + keys[keyed] % parts)
     ]
-    return pa.Table.from_pylist(output, CONTRIBUTION)
+    return pa.Table.from_pylist(output, CONTRIBUTION_SCHEMA)
 
 
 def _in_source_order(payloads: Iterator[bytes]) -> pa.Table | None:
@@ -230,24 +243,24 @@ class _Part:
     keep_state: bool
     notes: dict[date, _Note] = field(default_factory=dict)
 
-    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
-        chain, state = list[str](), no_events(self.feature)
+    def run(self, steps: list[Step], payloads: DayPayloads) -> Iterator[pa.Table]:
+        chain, state = list[str](), empty_events(self.feature)
         for step in steps:
             if step.before != chain:
-                state = pa.concat_tables([no_events(self.feature), *self.files.chain(step.before, self.part)])
-            chain, today = step.after, no_events(self.feature)
+                state = pa.concat_tables([empty_events(self.feature), *self.files.chain(step.before, self.part)])
+            chain, today = step.after, empty_events(self.feature)
             if rows := _in_source_order(payloads(step.day)):
-                yield from self._answers(look_back(self.feature, state, rows, step.day, self.zone), rows, step.day)
-                today = events_of(rows)
+                yield from self._answers(values_for_day(self.feature, state, rows, step.day, self.zone), rows, step.day)
+                today = counted_events(rows)
                 self.notes[step.day] = self._note(rows, today, step.day)
             state = pa.concat_tables([state, today])
             if len(chain) == 1:
-                state = compacted(self.feature, state, step.day, self.zone)
+                state = compact_events(self.feature, state, step.day, self.zone)
             if self.keep_state:
                 self.files.write_link(chain[-1], self.part, state if len(chain) == 1 else today)
 
     def _note(self, rows: pa.Table, events: pa.Table, day: date) -> _Note:
-        limit, times = horizon(day, self.zone), rows["time"].to_numpy()
+        limit, times = lateness_horizon(day, self.zone), rows["time"].to_numpy()
         return _Note(
             late_rows=int(((times < limit) & (rows["split"].to_numpy() >= 0)).sum()),
             reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
@@ -256,7 +269,7 @@ class _Part:
         )
 
     def _answers(self, found: Iterable[pa.Array], rows: pa.Table, day: date) -> Iterator[pa.Table]:
-        on_time = (rows["time"].to_numpy() >= horizon(day, self.zone)) & (rows["split"].to_numpy() >= 0)
+        on_time = (rows["time"].to_numpy() >= lateness_horizon(day, self.zone)) & (rows["split"].to_numpy() >= 0)
         splits, ordinals, first = rows["split"].to_numpy().astype(np.int64), rows["ordinal"].to_numpy(), 0
         for values in found:
             own = np.flatnonzero(on_time[first : first + len(values)])
@@ -276,17 +289,17 @@ class _Part:
 class _TimelinePart(_Part):
     """Rows get only their clock's pointers, which need no state. So that is read only to make a snapshot."""
 
-    def run(self, steps: list[Step], payloads: Payloads) -> Iterator[pa.Table]:
+    def run(self, steps: list[Step], payloads: DayPayloads) -> Iterator[pa.Table]:
         feature = self.feature
         for step in steps:
-            events = no_events(feature)
+            events = empty_events(feature)
             if rows := _in_source_order(payloads(step.day)):
                 if not feature.input:
-                    yield from self._answers([pointers(feature, rows, step.day, self.zone)], rows, step.day)
-                events = logged(rows, step.day, self.zone)
+                    yield from self._answers([row_pointers(feature, rows, step.day, self.zone)], rows, step.day)
+                events = timeline_events(rows, step.day, self.zone)
                 self.notes[step.day] = self._note(rows, events, step.day)
             if len(step.after) == 1:
                 earlier = self.files.chain(step.before, self.part)
-                events = compacted(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
+                events = compact_events(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
             if self.keep_state:
                 self.files.write_link(step.after[-1], self.part, events)

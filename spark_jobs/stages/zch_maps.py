@@ -24,9 +24,9 @@ from features.zch.layout import ROWS_PER_PART
 from features.zch.policy import Today, ZchSpec
 from features.zch.tally import TALLY, merge
 from features.zch.update import RECORD, Ledger, inherited
-from spark_jobs.planning.schedule import Stored
+from spark_jobs.planning.build_plan import StoredDays
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.carried_state import CONTRIBUTION, Payloads, day_by_day
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
 from spark_jobs.stages.compute_features import map_units
 
 RECORDS_A_PAYLOAD = 2**17
@@ -53,7 +53,7 @@ class _Table:
 
     @classmethod
     def of(
-        cls, name: str, pipeline: DataPipeline, days: list[date], stored: Stored, root: Location, run: str
+        cls, name: str, pipeline: DataPipeline, days: list[date], stored: StoredDays, root: Location, run: str
     ) -> "_Table":
         spec, meaning, reshaped, borrowed = pipeline.zch_tables()[name], pipeline.meaning(), {}, dict[date, MapRecord]()
         records = {day: manifest.maps.get(name) for day, manifest in stored.items()}
@@ -88,9 +88,9 @@ class _Table:
             for part, own in grouped(records, self.spec.layout.part_of(records["key"])):
                 for start in range(0, len(own), RECORDS_A_PAYLOAD):
                     payload = pickle.dumps((has_row, own[start : start + RECORDS_A_PAYLOAD]))
-                    yield pa.table([[first_unit + part], [number_of(day) - 1], [payload]], schema=CONTRIBUTION)
+                    yield pa.table([[first_unit + part], [number_of(day) - 1], [payload]], schema=CONTRIBUTION_SCHEMA)
 
-    def build(self, part: int, payloads: Payloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
+    def build(self, part: int, payloads: DayPayloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
         spec, layout, ledger, chain, digest = self.spec, self.spec.layout, None, list[str](), ""
         for step in self.steps:
             dropped = 0
@@ -112,7 +112,7 @@ class _Table:
 
 
 def build_maps(
-    pipeline: DataPipeline, counts: DataFrame, days: list[date], stored: Stored, root: Location, run: str
+    pipeline: DataPipeline, counts: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
 ) -> dict[date, dict[str, MapRecord]]:
     records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
     tables = {name: _Table.of(name, pipeline, days, stored, root, run) for name in pipeline.zch_tables()}
@@ -129,10 +129,10 @@ def build_maps(
     def hand_down(_: int, item: tuple[str, date, int]) -> Iterator[pa.Table]:
         return tables[item[0]].handed_down(item[1], item[2], units.index((item[0], 0)))
 
-    def build(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def build(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         name, part = units[unit]
         todays = {day: Today(day, zone, means.get((name, day), 0)) for day in days}
-        yield tasks.pickled((unit, list(tables[name].build(part, payloads, todays))))
+        yield tasks.pickle_result((unit, list(tables[name].build(part, payloads, todays))))
 
     old_parts = [
         (name, day, part)
@@ -141,8 +141,10 @@ def build_maps(
         for part in range(len(record.layout.parts))
     ]
     if old_parts:
-        counts = counts.union(tasks.spread(counts.sparkSession, old_parts, len(old_parts), hand_down, CONTRIBUTION))
-    reports = dict(tasks.results(day_by_day(counts, len(units), task_count, build, tasks.PICKLED)))
+        counts = counts.union(
+            tasks.map_items(counts.sparkSession, old_parts, len(old_parts), hand_down, CONTRIBUTION_SCHEMA)
+        )
+    reports = dict(tasks.collect_results(process_by_unit(counts, len(units), task_count, build, tasks.RESULT_SCHEMA)))
 
     for name, table in tables.items():
         for day, record in table.borrowed.items():
@@ -161,7 +163,7 @@ def build_maps(
     return records
 
 
-def _counts(payloads: Payloads, day: date) -> np.ndarray:
+def _counts(payloads: DayPayloads, day: date) -> np.ndarray:
     return merge(np.frombuffer(payload, TALLY) for payload in payloads(day))
 
 
@@ -170,12 +172,14 @@ def _mean_counts(
 ) -> dict[tuple[str, date], float]:
     """Over a whole table, so that one very common id does not close its own bucket to newcomers."""
 
-    def add_up(unit: int, payloads: Payloads) -> Iterator[pa.Table]:
+    def add_up(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         tallies = (_counts(payloads, day) for day in days)
-        yield tasks.pickled((units[unit][0], np.array([(each["count"].sum(), len(each)) for each in tallies])))
+        yield tasks.pickle_result((units[unit][0], np.array([(each["count"].sum(), len(each)) for each in tallies])))
 
     totals: dict[str, np.ndarray] = {}
-    for name, own in tasks.results(day_by_day(counts, len(units), task_count, add_up, tasks.PICKLED)):
+    for name, own in tasks.collect_results(
+        process_by_unit(counts, len(units), task_count, add_up, tasks.RESULT_SCHEMA)
+    ):
         totals[name] = totals.get(name, 0) + own
     return {
         (name, day): events / ids

@@ -98,6 +98,6 @@ def test_every_way_in_which_a_command_fails_is_safe_to_print(kind, status, capsy
     with pytest.raises(SystemExit) as ended:
         cli.main()
     monkeypatch.setattr(sys, "argv", ["fg.py", "--config", "pipeline.yaml"])
-    assert ended.value.code == submit_script.run(submit_script.parser_for("fg.py", ""), fail) == status
+    assert ended.value.code == submit_script.run_job(submit_script.common_parser("fg.py", ""), fail) == status
     printed = capsys.readouterr().err
     assert printed.count(f"{SPELT_OUT} at https://host/?token=(hidden)") == 2 and "sesame" not in printed

@@ -11,7 +11,7 @@ from recmill import RecmillError
 from recmill.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
 from recmill.id_files import read_ids
-from recmill.sample import Sample
+from recmill.sample import DataSample
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
 
 ZCH = {"type": "id", "zch": {"size": 4096}}
@@ -32,7 +32,7 @@ def shop(tmp_path):
 
 def computed(project, *overrides):
     with ExitStack() as stack:
-        return Sample(project.load(*overrides), stack, False).compute()[0].to_pydict()
+        return DataSample(project.load(*overrides), stack, False).compute()[0].to_pydict()
 
 
 @pytest.mark.parametrize("same_file", [True, False])

@@ -70,7 +70,7 @@ def test_the_default_days(holdout, days):
 
 
 def test_a_sample_for_quantiles_does_not_depend_on_how_rows_are_divided(monkeypatch):
-    monkeypatch.setattr(fitting, "SAMPLE", 50)
+    monkeypatch.setattr(fitting, "MAX_SAMPLE_SIZE", 50)
     numbers, ids = np.random.default_rng(0).random(999), np.arange(999)
 
     def summary(rows):

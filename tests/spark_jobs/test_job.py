@@ -9,7 +9,7 @@ from pyarrow import csv
 import recmill
 from features.io import listing
 from features.runtime.errors import RecmillError
-from spark_jobs.ingest import side_tables
+from spark_jobs.ingest import side_join
 from spark_jobs.stages import partition_writer
 from tests.oracles import assert_torchrec_agrees
 from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, key
@@ -83,8 +83,8 @@ def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_
     other = Project(tmp_path_factory.mktemp("other"))
     shop(project), shop(other)
     project.fg()
-    monkeypatch.setattr(side_tables, "BROADCAST_BYTES", 0)  # joins by shuffle, in five tasks
-    monkeypatch.setattr("spark_jobs.runtime.tasks.TASK_BYTES", 4000)
+    monkeypatch.setattr(side_join, "BROADCAST_BYTES", 0)  # joins by shuffle, in five tasks
+    monkeypatch.setattr("spark_jobs.runtime.tasks.BYTES_PER_TASK", 4000)
     spark.conf.set("spark.sql.autoBroadcastJoinThreshold", "-1")
     try:
         other.fg(day=DAY1), other.fg(day=DAY2), other.fg()

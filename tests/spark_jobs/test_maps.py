@@ -10,7 +10,7 @@ from features.columns.times import number_of
 from features.runtime.errors import RecmillError
 from features.store.maps import MapFiles
 from features.zch.policy import ZchSpec
-from spark_jobs.feature_job import one_pass
+from spark_jobs.feature_job import build_pass
 from spark_jobs.runtime import tasks
 from spark_jobs.stages import map_lookup, partition_writer
 from tests.oracles import assert_torchrec_agrees
@@ -69,7 +69,7 @@ def test_every_days_rows_follow_a_plain_dict(ranged, table):
 
 def test_a_range_equals_day_by_day_at_another_parallelism(ranged, project, monkeypatch):
     churning(project)
-    monkeypatch.setattr(tasks, "TASK_BYTES", 1000)  # a task for each file
+    monkeypatch.setattr(tasks, "BYTES_PER_TASK", 1000)  # a task for each file
     monkeypatch.setattr("spark_jobs.stages.zch_maps.ROWS_PER_PART", 80)  # and five for the maps
     project.fg(end=DAY1), project.fg(end=DAY2), project.fg(end=nth(12))
     monkeypatch.undo()
@@ -180,7 +180,7 @@ def test_the_workers_of_an_executor_map_one_copy_of_a_large_map(project, tmp_pat
 
 
 def test_a_days_changes_that_lack_a_row_stop_the_job_before_it_commits(project, monkeypatch):
-    def build_maps(*arguments, real=one_pass.build_maps):
+    def build_maps(*arguments, real=build_pass.build_maps):
         maps = real(*arguments)
         chain = maps[max(maps)]["user"].chain
         assert len(chain) == 5
@@ -194,7 +194,7 @@ def test_a_days_changes_that_lack_a_row_stop_the_job_before_it_commits(project, 
         users = np.arange(500) if not day else np.arange(3) + 1000 * day
         project.write(f"events/{nth(day)}/part.parquet", {"user": users, "clicked": users % 2})
     project.configure(source={"path": "events/{dt}"}, features={"user": {"type": "id", "zch": {"size": 2048}}})
-    monkeypatch.setattr(one_pass, "build_maps", build_maps)
+    monkeypatch.setattr(build_pass, "build_maps", build_maps)
     with pytest.raises(RecmillError, match="is not the one committed"):
         project.fg()
     assert not project.store.manifests()

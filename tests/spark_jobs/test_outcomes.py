@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from features.columns.times import Days
 from features.config.outcomes import OUTCOME, TOUCH, attributed
-from features.engine.outcome_rows import OutcomeRows
+from features.engine.outcome_reader import OutcomeReader
 from features.io.listing import Split, list_files
 from features.runtime.errors import RecmillError
 from recmill import commands
@@ -199,7 +199,7 @@ def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found
 def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
     data = write_logs(Project(tmp_path)).load("source.sample={by: user, share: 0.5}").data
     files = list_files(data.outcomes["buy"].path, "")
-    reader = OutcomeRows.open(data, "buy", ["sells"], files, {})
+    reader = OutcomeReader.open(data, "buy", ["sells"], files, {})
     users = {own for file in files for rows in reader.read(Split.whole(file)) for own in rows["key0"].to_pylist()}
     assert users == {key(user) for user in range(12) if key(user) < 2**62} != set()
 

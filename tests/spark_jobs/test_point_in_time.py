@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from features.config.feature_set import FeatureSet
-from features.engine.point_in_time import VALUES_AT_A_TIME, look_back, no_events
+from features.engine.point_in_time import MAX_VALUES_PER_BLOCK, empty_events, values_for_day
 from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
 
@@ -158,9 +158,9 @@ def test_a_key_with_a_million_events_is_answered_a_stretch_at_a_time():
         {"key": np.zeros(count, int), "time": np.arange(count), "counted": np.ones(count, bool), "value": values}
     )
     answered = 0
-    for stretch in look_back(feature, no_events(feature), rows, date(1970, 1, 1), "UTC"):
+    for stretch in values_for_day(feature, empty_events(feature), rows, date(1970, 1, 1), "UTC"):
         answered += len(stretch)
-        assert len(stretch.flatten()) <= VALUES_AT_A_TIME
+        assert len(stretch.flatten()) <= MAX_VALUES_PER_BLOCK
         assert stretch[-1].as_py() == [[str(n)] for n in range(answered - 21, answered - 1)]
     assert answered == count
 

@@ -48,13 +48,13 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
     commands.export(project.load("export.precision=int2")), commands.promote(project.load(), force=True)
     scores, before = project.folder / "store/scores", project.snapshot()
 
-    def robbed(frame, results=tasks.results):
+    def robbed(frame, results=tasks.collect_results):
         written = results(frame)
         shutil.rmtree(next(scores.glob("_staging-*")))
         return written
 
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="was removed under this job"):
-        patch.setattr(tasks, "results", robbed)
+        patch.setattr(tasks, "collect_results", robbed)
         score(DAY3)
     assert project.snapshot() == before
     os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (MIDNIGHT, MIDNIGHT))

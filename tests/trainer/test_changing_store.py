@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import recmill
 from features.config.feature_set import FeatureSet
-from features.engine.feature_engine import missing_row
+from features.engine.feature_engine import row_of_missing_values
 from recmill import commands
 from tests import pipelines
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
@@ -65,7 +65,7 @@ def test_before_it_begins_a_feature_of_any_type_reads_as_missing(tmp_path, monke
     history = {"seen": {"type": "history", "input": "item", "by": "user"}, "visits": {"type": "count", "by": "user"}}
     features = FeatureSet.parse({"features": pipelines.STATELESS | history})
     row, real = (
-        missing_row(features, list(features.stored)),
+        row_of_missing_values(features, list(features.stored)),
         recmill.transform(pipelines.STATELESS, pipelines.random_rows(0, 50)),
     )
     assert len(concatenate([row.select(real.column_names), real])) == 51

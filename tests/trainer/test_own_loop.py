@@ -13,7 +13,7 @@ import torchrec
 from torchrec.datasets.utils import Batch
 
 import recmill
-from spark_jobs.feature_job import one_pass
+from spark_jobs.feature_job import build_pass
 from tests.project import DAY1, DAY2, DAY3, DAY4, Project, nth
 from trainer.data import plan
 
@@ -33,7 +33,7 @@ def uneven(spark, tmp_path_factory):
         "tags": {"type": "id", "num_buckets": 4},
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(one_pass, "PartitionWriter", partial(one_pass.PartitionWriter, row_group_rows=100))
+        patch.setattr(build_pass, "PartitionWriter", partial(build_pass.PartitionWriter, row_group_rows=100))
         project.configure(features=features, train={"batch_size": 10}).fg()
     assert project.manifest(DAY1).files[0].row_groups == [100, 100, 10]
     return project

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from features.columns.ragged import is_list, offsets_of, with_lists
 from features.config.feature_set import FeatureSet
-from features.engine.feature_engine import missing_row, with_row
+from features.engine.feature_engine import row_of_missing_values, with_constant_columns
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
 from features.store.store import Store
 from trainer.config.sections.train import TrainSpec
@@ -49,7 +49,7 @@ class RowGroup:
         absent = [*(self.missing.column_names if self.missing else ()), *(due.closings if due else ())]
         needed = dict.fromkeys([*columns, *((TIME, ROW_ID) if start or stop or due else ())])
         table = store.read_row_group(self.day, self.file, self.number, [name for name in needed if name not in absent])
-        table = with_row(table, self.missing) if self.missing else table
+        table = with_constant_columns(table, self.missing) if self.missing else table
         if due:
             for name, marks in (found := due.marks(self.segment, *places(table))).items():
                 table = table.append_column(name, pa.array(marks))
@@ -71,7 +71,7 @@ def row_groups(
     @cache
     def missing(day: date) -> pa.Table | None:
         names = [name for name in features.absent_on(day) if name in features.stored] if features else []
-        return missing_row(features, names) if features and names else None
+        return row_of_missing_values(features, names) if features and names else None
 
     return [
         RowGroup(segment, file, number, missing((due or segment).day), due)

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from features.columns.times import Days
 from features.config.feature_set import FeatureSet
-from features.engine.point_in_time import compacted
+from features.engine.point_in_time import compact_events
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
@@ -40,7 +40,7 @@ def state_files(
     for name, feature in features.past.items():
         files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
         events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
-        yield f"past-{name}.parquet", as_parquet(compacted(feature, events, day.day, zone))
+        yield f"past-{name}.parquet", as_parquet(compact_events(feature, events, day.day, zone))
 
 
 def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord]) -> str:

@@ -14,7 +14,7 @@ from features.config.catalogue import EVENTS, KEY, CatalogueSpec, merged, withou
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
-from features.engine.point_in_time import compacted, no_events
+from features.engine.point_in_time import compact_events, empty_events
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
@@ -167,5 +167,5 @@ class Catalogues:
             feature, files = features.past[name], ChainFiles(self.store.root / "past" / name)
             chain = before[name].chain if name in before else []
             links = (link for part in range(feature.parts) for link in files.chain(chain, part))
-            events[name] = compacted(feature, pa.concat_tables([no_events(feature), *links]), day, zone)
+            events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)
         return PastState(Clock(None, None, zone, day), events)

@@ -14,7 +14,7 @@ from features.columns.ragged import grouped
 from features.columns.times import SECOND, day_numbers, day_of, day_span, event_times, number_of
 from features.columns.values import Column
 from features.engine.feature_engine import FeatureEngine
-from features.engine.point_in_time import as_of, in_place
+from features.engine.point_in_time import scatter_values, values_as_of
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class PastState:
         times = np.where(times < end, start, times)
         keyed = np.flatnonzero(keys != NO_KEY)
         groups, state, zone = grouped(keyed, days[keyed]), self.events[name], self.clock.zone
-        found = [as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
-        return in_place(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
+        found = [values_as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
+        return scatter_values(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
 
     @cached_property
     def last_day_span(self) -> tuple[int, int]:

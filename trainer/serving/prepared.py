@@ -12,7 +12,7 @@ from features.columns.joins import SideTable
 from features.columns.ragged import whole
 from features.columns.times import day_span
 from features.engine.feature_engine import FeatureEngine
-from features.engine.point_in_time import as_of, in_place
+from features.engine.point_in_time import scatter_values, values_as_of
 from features.runtime.compiled import compiled
 from features.runtime.errors import RecmillError
 from trainer.batch.examples import Bags, Maps, input_of
@@ -54,14 +54,14 @@ def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, 
     if feature.stub_type or len(events) > MOST_ROWS:
         return None
     day, keys = clock.day + timedelta(1), np.append(np.unique(events["key"].to_numpy()), NO_KEY)
-    values = as_of(feature, events, keys, np.full(len(keys), day_span(day, clock.zone)[0]), day, clock.zone)
+    values = values_as_of(feature, events, keys, np.full(len(keys), day_span(day, clock.zone)[0]), day, clock.zone)
 
     def finished(own: pa.Array) -> Prepared:
         evaluation = FeatureEngine(inputs.features, pa.table({name: own}), lambda *_: own)
         return Prepared(input_of(evaluation.columns([name]), name, inputs.features, maps))
 
     with suppress(RecmillError):
-        return KeyIndex(keys[:-1]), finished(values), finished(in_place([values[:0]], keys[:0], 1))
+        return KeyIndex(keys[:-1]), finished(values), finished(scatter_values([values[:0]], keys[:0], 1))
     return None
 
 

@@ -77,7 +77,7 @@ class Shortcut:
         for name, step in self._steps(frozenset(request.values)).items():
             try:
                 found[name] = step(request)
-            except list_features.NotPlain:
+            except list_features.NotPlainValues:
                 left.append(name)
         if left:
             (_, columns), *others = in_groups(fields, rows, ())
@@ -97,13 +97,15 @@ class Shortcut:
                 steps[name] = partial(self._of_side, *self._prepared[name])
             elif name in self._past and unfed and self.inputs.past_columns[name] not in present:
                 steps[name] = partial(self._of_past, name, *self._past[name])
-            elif unfed and (form := list_features.plain_form(feature)):
+            elif unfed and (form := list_features.list_encoder(feature)):
                 steps[name] = self._plain_step(name, form)
             else:
                 steps[name] = _not_plain
         return steps
 
-    def _plain_step(self, name: str, form: Callable[[list[list_features.Values]], list_features.Encoded]) -> Step:
+    def _plain_step(
+        self, name: str, form: Callable[[list[list_features.PlainValues]], list_features.EncodedValues]
+    ) -> Step:
         feature, owners = self.features.features[name], self.maps.get(self.features.table_of(name))
         look_up = (
             partial(feature.zch.layout.lookup, owners) if feature.zch and isinstance(owners, np.ndarray) else owners
@@ -133,21 +135,21 @@ class Shortcut:
                 times = self._column(request, time)
                 (_, column), *others = in_groups({time: times}, len(times), ())
                 if others:
-                    raise list_features.NotPlain
+                    raise list_features.NotPlainValues
                 days = past.times(pa.table(column), name)[1]
                 request.day_range = int(days.min()), int(days.max())
             earliest, latest = request.day_range
             moves = getattr(feature, "window", None) and not (latest == self._first_day and feature.refresh == "daily")
             if earliest < self._first_day or moves or name in self._ahead:
-                raise list_features.NotPlain
+                raise list_features.NotPlainValues
         elif past.default_day == past.clock.day:  # what is prepared has that day's events
-            raise list_features.NotPlain
-        texts = list_features.crossed([list_features.texts(self._column(request, each)) for each in feature.by])
+            raise list_features.NotPlainValues
+        texts = list_features.cross_ids([list_features.id_texts(self._column(request, each)) for each in feature.by])
         if texts == [None]:
             return keyless.at(np.zeros(1, np.int64))
         if None in texts:
-            raise list_features.NotPlain
-        return prepared.at(index.places(list_features.keys(texts)))
+            raise list_features.NotPlainValues
+        return prepared.at(index.places(list_features.hash_ids(texts)))
 
     def _column(self, request: _Request, name: str) -> list[Any]:
         if name not in request.values:
@@ -155,15 +157,15 @@ class Shortcut:
             values = side.rows[name].take(pa.array(places, mask=places < 0)).to_pylist()
             request.values[name] = self._without_nulls(name, values)
         if request.values[name] is _DOUBTFUL:
-            raise list_features.NotPlain
+            raise list_features.NotPlainValues
         return request.values[name]
 
     def _places(self, request: _Request, number: int) -> np.ndarray:
         if number not in request.places:
             side: SideTable = self.inputs.sides[number]
-            texts = [list_features.texts(self._column(request, name)) for name in side.key]
+            texts = [list_features.id_texts(self._column(request, name)) for name in side.key]
             request.places[number] = side.index.places(
-                list_features.keys(list_features.crossed(texts) if texts[1:] else texts[0])
+                list_features.hash_ids(list_features.cross_ids(texts) if texts[1:] else texts[0])
             )
         return request.places[number]
 
@@ -177,4 +179,4 @@ class Shortcut:
 
 
 def _not_plain(request: _Request) -> Bags:
-    raise list_features.NotPlain
+    raise list_features.NotPlainValues

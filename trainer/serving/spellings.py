@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from features.columns.ragged import flags
 from features.columns.values import Column
-from features.engine.id_spellings import may_be_odd
+from features.engine.id_spellings import may_have_odd_spellings
 from features.io.reader import match_column
 from trainer.batch.examples import Bags, input_of
 from trainer.serving.scorer import Scorer
@@ -14,7 +14,7 @@ from trainer.serving.scorer import Scorer
 def require_spelt_as_trained(scorer: Scorer, rows: pa.Table) -> None:
     for name, rules in scorer.inputs.record.id_columns.items():
         given = match_column(name, rows.column_names)
-        if rules.normalize or not given or not may_be_odd((column := Column.of(rows, given)).array, rules):
+        if rules.normalize or not given or not may_have_odd_spellings((column := Column.of(rows, given)).array, rules):
             continue
         normalized = rules.canonical(column.array)
         if column.array.type == pa.string() and _known(scorer, name, normalized) > _known(scorer, name, column.array):

@@ -10,7 +10,7 @@ from features.columns.times import day_numbers, day_of
 from features.columns.values import belonging_to, decoded, refuse_rows
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
-from features.engine.timelines import until
+from features.engine.timelines import visible_until
 from features.operators.point_in_time.timeline import Timeline
 from trainer.batch.timelines.log import EventLog, clock_of
 from trainer.batch.timelines.spans import Spans
@@ -36,7 +36,7 @@ class ServedTimeline:
     def _limits(self, now: np.ndarray, days: np.ndarray) -> np.ndarray:
         limits = np.empty_like(now)
         for day, own in grouped(np.arange(len(now)), days):
-            limits[own] = until(self.clock, now[own], day_of(day), self.past.clock.zone)
+            limits[own] = visible_until(self.clock, now[own], day_of(day), self.past.clock.zone)
         return limits
 
     def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> Spans:

@@ -24,8 +24,8 @@ from trainer.models import TIMELINE_TYPES
 from trainer.serving.deltas import remove_deltas
 from trainer.serving.stored import Export
 from trainer.stream.base import Base, ChampionWatcher, find_base, stream_root
-from trainer.stream.computing import require_plain_sql
 from trainer.stream.delta_publisher import DeltaPublisher
+from trainer.stream.featurizer import require_plain_sql
 from trainer.stream.feed import Feed
 from trainer.stream.kafka import Topic
 from trainer.stream.messages import Decoder

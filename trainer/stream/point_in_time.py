@@ -8,7 +8,15 @@ import pyarrow as pa
 
 from features.columns.hashing import NO_KEY
 from features.columns.times import HOUR, day_numbers, day_of, day_span
-from features.engine.point_in_time import compacted, events_for, events_of, in_order, in_place, look_back, no_events
+from features.engine.point_in_time import (
+    compact_events,
+    counted_events,
+    empty_events,
+    events_for_keys,
+    scatter_values,
+    sort_events,
+    values_for_day,
+)
 from features.operators.point_in_time.base import BEGINNING, PastFeature
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
@@ -19,7 +27,7 @@ FOLD_EVENTS = 32_768
 """So many recent events, or a sixteenth of the settled ones, are folded into those."""
 
 
-class Past:
+class StreamFeatureState:
     """One feature's. Events from before the `horizon` are compacted, so that a popular key costs little to look up."""
 
     def __init__(self, feature: PastFeature, zone: str, lateness: int, events: pa.Table, settled: int, horizon: int):
@@ -34,32 +42,32 @@ class Past:
         """The values of a day's rows, which then count as events; and how many came too late to have one."""
         feature, keys, times = self.feature, rows["key"].to_numpy(), rows["time"].to_numpy()
         keyed = np.flatnonzero(keys != NO_KEY)
-        earlier = pa.concat_tables(events_for(own, keys[keyed]) for own in (self.settled, self.recent))
+        earlier = pa.concat_tables(events_for_keys(own, keys[keyed]) for own in (self.settled, self.recent))
         if feature.refresh == "daily":
             earlier = earlier.filter(earlier["time"].to_numpy() < day_span(day, self.zone)[0])
         rows, on_time = rows.take(keyed), np.flatnonzero(times[keyed] >= self.horizon)
-        found = pa.concat_arrays(list(look_back(feature, earlier, rows, day, self.zone))).take(on_time)
-        self.recent = in_order(pa.concat_tables([self.recent, events_of(rows)]))
+        found = pa.concat_arrays(list(values_for_day(feature, earlier, rows, day, self.zone))).take(on_time)
+        self.recent = sort_events(pa.concat_tables([self.recent, counted_events(rows)]))
         if len(self.recent) > max(FOLD_EVENTS, len(self.settled) // 16):
             # By the median, which no stray clock can move.
             self.fold(int(np.median(self.recent["time"].to_numpy())) - self.lateness)
-        return in_place([found], keyed[on_time], len(keys)), len(keyed) - len(on_time)
+        return scatter_values([found], keyed[on_time], len(keys)), len(keyed) - len(on_time)
 
     def fold(self, horizon: int) -> None:
         """Rows from then on keep their values. Their own day's events stay apart from those of the days before."""
-        self.horizon, events = max(self.horizon, horizon), in_order(self.events)
+        self.horizon, events = max(self.horizon, horizon), sort_events(self.events)
         midnight = day_span(day_of(day_numbers(pa.array([self.horizon]), self.zone)[0].as_py()), self.zone)[0]
         times, reach = events["time"].to_numpy(), midnight if self.feature.refresh == "daily" else self.horizon
         reach -= 2 * HOUR * (self.feature.refresh == "daily")  # a window of days is longer when the clocks go back
         spans = times < midnight, (times >= midnight) & (times < self.horizon)
         old = [self.feature.compact(events.filter(own), reach, self.zone) for own in spans if own.any()]
-        self.settled = in_order(pa.concat_tables([*old, events.filter(times >= self.horizon)]))
+        self.settled = sort_events(pa.concat_tables([*old, events.filter(times >= self.horizon)]))
         self.recent = self.settled[:0]
 
 
-def stored_past(
+def load_feature_states(
     features: Mapping[str, PastFeature], store: Store, day: Manifest | None, since: int, zone: str, lateness: int
-) -> dict[str, Past]:
+) -> dict[str, StreamFeatureState]:
     """As it stood at `since`, which is within the day or at its end."""
     found = {}
     for name, feature in features.items():
@@ -70,8 +78,8 @@ def stored_past(
             )
         files = ChainFiles(store.root / "past" / name)
         links = (link for part in range(feature.parts) for link in files.chain(chain, part))
-        events = compacted(feature, pa.concat_tables([no_events(feature), *links]), day.day, zone)
+        events = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day.day, zone)
         events = events.filter(events["time"].to_numpy() < since)
-        found[name] = Past(feature, zone, lateness, events, len(events), BEGINNING)
+        found[name] = StreamFeatureState(feature, zone, lateness, events, len(events), BEGINNING)
         found[name].fold(since)
     return found

@@ -26,22 +26,22 @@ from trainer.serving.scorer import Scorer
 from trainer.serving.stored import Export
 from trainer.stream.admission import Admission
 from trainer.stream.base import Base
-from trainer.stream.computing import Computer
 from trainer.stream.dead_letter import Reject
-from trainer.stream.deduplication import Delivered
+from trainer.stream.deduplication import SeenEventIds
+from trainer.stream.featurizer import StreamFeaturizer
 from trainer.stream.judge import Judge
 from trainer.stream.merging import Chunk
 from trainer.stream.model import StreamedModel
-from trainer.stream.point_in_time import Past, stored_past
+from trainer.stream.point_in_time import StreamFeatureState, load_feature_states
 from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved
-from trainer.stream.sides import Sides
+from trainer.stream.side_tables import SideTableCache
 
 
 @dataclass
 class StreamState:
     base: Base
     progress: Progress
-    computer: Computer
+    computer: StreamFeaturizer
     model: StreamedModel
     judge: Judge | None
 
@@ -75,14 +75,16 @@ class StreamState:
             )
         if saved:
             events = {name: saved.table(f"past-{name}.parquet") for name in data.past}
-            past = {k: Past(own, zone, lateness, events[k], *progress.past[k]) for k, own in data.past.items()}
+            past = {
+                k: StreamFeatureState(own, zone, lateness, events[k], *progress.past[k]) for k, own in data.past.items()
+            }
         else:
             last = origin.manifests.get(max(origin.saved.seen))
-            past = stored_past(data.past, origin.store, last, base.since, zone, lateness)
+            past = load_feature_states(data.past, origin.store, last, base.since, zone, lateness)
 
-        sides = Sides(data, origin.store, origin.newest, ranks.decide)
-        delivered = Delivered(saved.table(DELIVERED) if saved else None)
-        computer = Computer(origin.pipeline, sides, past, base.suppression, delivered)
+        sides = SideTableCache(data, origin.store, origin.newest, ranks.decide)
+        delivered = SeenEventIds(saved.table(DELIVERED) if saved else None)
+        computer = StreamFeaturizer(origin.pipeline, sides, past, base.suppression, delivered)
         model = StreamedModel(learner, admissions, {name: own["changed"] for name, own in kept.items()})
         judge = Judge(base, Scorer(export), spec, saved.table(WINDOW) if saved else None) if export else None
         ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading

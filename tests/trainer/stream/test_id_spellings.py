@@ -6,11 +6,11 @@ from datetime import date
 from features.io.locations import Location
 from features.store.suppression import Suppression
 from tests.project import DAY1, MIDNIGHT, Project, key
-from trainer.stream.computing import Computer
-from trainer.stream.deduplication import Delivered
+from trainer.stream.deduplication import SeenEventIds
+from trainer.stream.featurizer import StreamFeaturizer
 from trainer.stream.kafka import Message
 from trainer.stream.messages import Decoder
-from trainer.stream.sides import Sides
+from trainer.stream.side_tables import SideTableCache
 
 
 def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_path):
@@ -19,8 +19,10 @@ def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_pa
     source = {"path": "events/{dt}", "normalize_ids": "user", "joins": [{"path": "users.csv", "key": "user"}]}
     features = project.sections["features"] | {"age": {"type": "raw"}}
     pipeline = project.configure(source=source, features=features).load()
-    sides = Sides(pipeline.data, project.store, None, lambda read: read())
-    computer = Computer(pipeline, sides, {}, Suppression.read(Location.of(tmp_path / "store")), Delivered(None))
+    sides = SideTableCache(pipeline.data, project.store, None, lambda read: read())
+    computer = StreamFeaturizer(
+        pipeline, sides, {}, Suppression.read(Location.of(tmp_path / "store")), SeenEventIds(None)
+    )
 
     messages = [
         Message(0, offset, MIDNIGHT * 1000, json.dumps({"user": user, "clicked": 1}).encode())

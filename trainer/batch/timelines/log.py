@@ -12,7 +12,7 @@ from features.columns.hashing import NO_KEY
 from features.columns.ragged import Ragged
 from features.columns.values import Column, decoded
 from features.config.feature_set import FeatureSet
-from features.engine.timelines import stored_events
+from features.engine.timelines import read_stored_events
 from features.operators.point_in_time.timeline import Timeline, TimelineFeature
 from features.runtime.compiled import compiled
 from features.store.manifest import TIME, Manifest
@@ -92,7 +92,7 @@ class StoredLogs:
         filled = sorted(day for day in self.days if manifests[day].rows)
         for name, timeline in features.timelines.items() if filled else ():
             clock, parts = clock_of(features, timeline), list[EventLog]()
-            for cut, events in stored_events(store.root, manifests, filled, timeline, clock.parts, clock.timezone):
+            for cut, events in read_stored_events(store.root, manifests, filled, timeline, clock.parts, clock.timezone):
                 if cut is not None:
                     parts = [
                         own.take(np.flatnonzero(own.times < cut)) if (own.times >= cut).any() else own for own in parts

@@ -24,9 +24,9 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import group_keys, numbers
 from trainer.data.plan import concatenate
 from trainer.stream.dead_letter import PLACE, Reject, by_schema, sifted
-from trainer.stream.deduplication import Delivered
-from trainer.stream.point_in_time import Past
-from trainer.stream.sides import Sides
+from trainer.stream.deduplication import SeenEventIds
+from trainer.stream.point_in_time import StreamFeatureState
+from trainer.stream.side_tables import SideTableCache
 
 MADE = "__made "
 """Begins the name of a column that is done, while the raw ones are still beside it."""
@@ -44,9 +44,14 @@ def require_plain_sql(pipeline: Pipeline) -> None:
             )
 
 
-class Computer:
+class StreamFeaturizer:
     def __init__(
-        self, pipeline: Pipeline, sides: Sides, past: Mapping[str, Past], suppression: Suppression, delivered: Delivered
+        self,
+        pipeline: Pipeline,
+        sides: SideTableCache,
+        past: Mapping[str, StreamFeatureState],
+        suppression: Suppression,
+        delivered: SeenEventIds,
     ) -> None:
         data, self.suppression, self.delivered = pipeline.data, suppression, delivered
         self.data, self.tasks, self.sides, self.past = data, pipeline.tasks, sides, past

@@ -7,7 +7,7 @@ from typing import Any
 
 from features.columns.joins import SideTable
 from features.config.pipeline import DataPipeline
-from features.engine.sources import open_side, side_table, snapshot_for
+from features.engine.input_table import load_side_table, open_side_table, snapshot_before
 from features.io.listing import InputFile, list_files
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
@@ -17,7 +17,7 @@ from features.store.store import Store
 LOOK_SECONDS = 60
 
 
-class Sides:
+class SideTableCache:
     """A table that only Spark can read is taken from the store's copy, as of the day `stored`.
 
     Through `decide` one rank reads for all, as a file may change between two readings.
@@ -56,7 +56,7 @@ class Sides:
         return {number: list_files(str(join.path), f"source.joins.{number}.path") for number, join in joins.items()}
 
     def _table(self, number: int, day: date) -> SideTable:
-        if not (files := snapshot_for(day, self._files[number])):
+        if not (files := snapshot_before(day, self._files[number])):
             raise RecmillError(f"source.joins.{number}: there is no snapshot from before {day}.")
         read, key = self._read[number], tuple((file.name, file.size, file.modified) for file in files)
         table: SideTable = read.pop(key) if key in read else self.decide(lambda: self._load(number, files))
@@ -67,6 +67,6 @@ class Sides:
 
     def _load(self, number: int, files: list[InputFile]) -> SideTable:
         try:
-            return side_table(number, self.joins[number], open_side(self.data, number, files))
+            return load_side_table(number, self.joins[number], open_side_table(self.data, number, files))
         except OSError as error:
             raise RecmillError(f"source.joins.{number}: {error}") from None

@@ -21,13 +21,13 @@ from features.runtime.sections import fingerprint
 from features.store.manifest import ColumnRecord, DataFile, Manifest, PastRecord
 from features.store.store import Store
 from spark_jobs.feature_job import data_warnings
-from spark_jobs.feature_job.inputs import Inputs
+from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.ingest.rejects import RejectLog
-from spark_jobs.planning.schedule import (
-    Request,
-    RowCounts,
-    Schedule,
-    Stored,
+from spark_jobs.planning.build_plan import (
+    BuildRequest,
+    PassPlan,
+    RowCountChanges,
+    StoredDays,
     chunk_days,
     files_fingerprint,
     rebuildable,
@@ -56,35 +56,35 @@ def _unlabelled(file: DataFile, outcomes: Iterable[str]) -> dict[str, ColumnReco
 
 
 @dataclass
-class Pass:
+class BuildPass:
     spark: SparkSession
     pipeline: DataPipeline
-    schedule: Schedule
-    request: Request
+    schedule: PassPlan
+    request: BuildRequest
     store: Store
     staging: Location
     run: str
     """In the name of every file that it writes."""
     cached: ExitStack
-    known: RowCounts
+    known: RowCountChanges
     """What earlier passes of the job have found."""
 
     days: list[date] = field(default_factory=list)
     """Those to commit, known after `compute`."""
     source_rows: Counter[date] = field(default_factory=Counter)
-    recounted: RowCounts = field(default_factory=RowCounts)
+    recounted: RowCountChanges = field(default_factory=RowCountChanges)
     """If `compute` leaves anything here, nothing may be committed: the job must plan again with it."""
     grown_elsewhere: set[date] = field(default_factory=set)
     """Stored days that have gained rows or outcomes, and are not this job's to build."""
 
-    def compute(self, inputs: Inputs, stored: Stored, just_built: Manifest | None, alone: bool) -> None:
+    def compute(self, inputs: JobInputs, stored: StoredDays, just_built: Manifest | None, alone: bool) -> None:
         """Stages the rows. A pass that is `alone` in its job refuses to commit only empty days."""
         pipeline, spark = self.pipeline, self.spark
         newest = just_built or (stored[max(stored)] if stored else None)
         copies = newest.sides if newest and (just_built or not self.request.rebuild) else []
         events, sides = inputs.open(pipeline, self.schedule)
         self.sides = [replace(side, root=self.store.root, run=self.run, stored=copies) for side in sides]
-        self.log = RejectLog(self.store, self.run, tasks.notebook(spark), inputs.suppression)
+        self.log = RejectLog(self.store, self.run, tasks.dict_accumulator(spark), inputs.suppression)
         say(f"Computing {counted(len(pipeline.stored), 'feature')} from {counted(len(self.schedule.files), 'file')}.")
         self.selection = selection = inputs.select(spark, pipeline, self.schedule, self.sides, events, self.log)
 
@@ -103,7 +103,7 @@ class Pass:
         self.output = self._cache(
             compute_features.compute_and_stage(pipeline, selection, values, self.staging, self.log)
         )
-        self.pieces = tasks.results(
+        self.pieces = tasks.collect_results(
             self.output.where(F.col("unit") == compute_features.STAGED_BATCH_UNIT).select("payload")
         )
         self.log.enforce(pipeline.source.max_rejects, selection.source_rows())
@@ -118,7 +118,7 @@ class Pass:
         data_warnings.empty_columns(self.pieces)
         self.listed = self._list_columns(frozenset().union(*(piece.listed for piece in self.pieces)), newest)
 
-    def _outcomes(self, inputs: Inputs, stored: Stored, units: list[FeaturePart]) -> list[DataFrame]:
+    def _outcomes(self, inputs: JobInputs, stored: StoredDays, units: list[FeaturePart]) -> list[DataFrame]:
         """Takes the days' outcomes into the store, and gives their contributions to these units."""
         if not self.schedule.dated and (missing := inputs.missing(self.days, self.schedule, stored)):
             raise not_ready(missing)
@@ -131,18 +131,18 @@ class Pass:
             self._note(inputs, job.recount(self.days), stored)
         return found
 
-    def _note(self, inputs: Inputs, counts: RowCounts, stored: Stored) -> None:
+    def _note(self, inputs: JobInputs, counts: RowCountChanges, stored: StoredDays) -> None:
         """A job that was given its days builds just those, whatever it finds."""
         grown = {day for day in counts.grown - self.known.grown if rebuildable(inputs.pipeline, stored[day])}
         taken = frozenset(day for day in grown if self.request.automatic and day in self.request.days)
         self.grown_elsewhere |= grown - taken
-        self.recounted |= RowCounts(taken, counts.shrunk if self.request.automatic else frozenset())
+        self.recounted |= RowCountChanges(taken, counts.shrunk if self.request.automatic else frozenset())
 
     def chunks(self) -> list[list[date]]:
         size = len(self.days) if self.schedule.dated else chunk_days(self.pipeline, len(self.days))
         return [self.days[first : first + size] for first in range(0, len(self.days), size or 1)]
 
-    def manifests(self, days: list[date], stored: Stored, fit: str | None) -> list[Manifest]:
+    def manifests(self, days: list[date], stored: StoredDays, fit: str | None) -> list[Manifest]:
         """Writes all that these days need, but for their manifests."""
         pipeline, sides = self.pipeline, {day: [side.record(day) for side in self.sides] for day in days}
         say(f"Building maps and partitions for {describe_days(days)}.")
@@ -194,7 +194,7 @@ class Pass:
         self.cached.callback(rows.unpersist)
         return rows.persist(StorageLevel.DISK_ONLY)
 
-    def _choose_days(self, inputs: Inputs, with_rows: set[date], stored: Stored, alone: bool) -> None:
+    def _choose_days(self, inputs: JobInputs, with_rows: set[date], stored: StoredDays, alone: bool) -> None:
         schedule, asked = self.schedule, self.request.days
         self.source_rows = source_rows = self.selection.source_rows()
         self.log.enforce(self.pipeline.source.max_rejects, source_rows)
@@ -210,7 +210,7 @@ class Pass:
             broken = inputs.broken_days(stored) if changed else set()
             mended = {day for day in changed if day in broken and source_rows[day] == stored[day].source_rows}
             grown = frozenset(day for day in changed if day in mended or source_rows[day] > stored[day].source_rows)
-        self._note(inputs, RowCounts(grown, shrunk), stored)
+        self._note(inputs, RowCountChanges(grown, shrunk), stored)
         if self.recounted:
             return
         if not schedule.dated:
@@ -231,7 +231,7 @@ class Pass:
         if filtered := [day for day in self.days if day not in with_rows and source_rows[day]]:
             warn(f"no row of {describe_days(filtered)} was kept.")
 
-    def _without_pending(self, inputs: Inputs, with_rows: set[date], stored: Stored) -> set[date]:
+    def _without_pending(self, inputs: JobInputs, with_rows: set[date], stored: StoredDays) -> set[date]:
         zone = self.pipeline.source.timezone
         pending = [day for day in pending_days(self.source_rows, self.request.days, zone) if day not in stored]
         if pending and not stored and pending[0] == min(self.source_rows):

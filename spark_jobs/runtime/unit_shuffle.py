@@ -11,26 +11,26 @@ from pyspark.sql import functions as F
 from features.columns.times import number_of
 from spark_jobs.runtime import tasks
 
-CONTRIBUTION = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
-Payloads = Callable[[date], Iterator[bytes]]
+CONTRIBUTION_SCHEMA = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
+DayPayloads = Callable[[date], Iterator[bytes]]
 
 
-def as_contributions(rows: Sequence[tuple[int, int, bytes]]) -> pa.Table:
-    return pa.table([[own[n] for own in rows] for n in range(len(CONTRIBUTION))], schema=CONTRIBUTION)
+def contribution_table(rows: Sequence[tuple[int, int, bytes]]) -> pa.Table:
+    return pa.table([[own[n] for own in rows] for n in range(len(CONTRIBUTION_SCHEMA))], schema=CONTRIBUTION_SCHEMA)
 
 
-def day_by_day(
+def process_by_unit(
     contributions: DataFrame,
     units: int,
     least_tasks: int,
-    carry: Callable[[int, Payloads], Iterable[pa.Table]],
+    carry: Callable[[int, DayPayloads], Iterable[pa.Table]],
     schema: pa.Schema,
 ) -> DataFrame:
     """Calls `carry` for every unit, with a function that gives a day's payloads. Days must be asked for in order."""
     spark = contributions.sparkSession
 
     def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-        for unit, runs in groupby(tasks.runs(batches, "unit", "day"), key=lambda run: run[0][0]):
+        for unit, runs in groupby(tasks.split_into_runs(batches, "unit", "day"), key=lambda run: run[0][0]):
             yield from carry(unit, _Cursor((day, batch) for (_, day), batch in runs).payloads)
 
     # Something for every unit, so that one with nothing new in these days is still carried forward.

@@ -12,15 +12,15 @@ from pyspark import Accumulator
 
 from features.columns.times import Days, day_numbers, day_of, day_span, event_times, number_of
 from features.columns.values import Column
-from features.engine.sources import Source
+from features.engine.input_table import InputTable
 from features.io.chunk import Chunk
 from features.io.listing import Split
 from features.io.source_spec import SourceSpec
 from features.runtime.errors import RecmillError
-from spark_jobs.ingest.rejects import Reject, RejectLog, broken_records, sift
-from spark_jobs.ingest.views import Views
+from spark_jobs.ingest.rejects import BadRow, RejectLog, broken_records, skip_bad_rows
+from spark_jobs.ingest.sql_columns import SqlColumns
 
-PLACE = pa.schema([("split", pa.int32()), ("ordinal", pa.int64()), ("day", pa.int32()), ("time", pa.int64())])
+INDEX_SCHEMA = pa.schema([("split", pa.int32()), ("ordinal", pa.int64()), ("day", pa.int32()), ("time", pa.int64())])
 NO_DAY = np.iinfo(np.int32).min
 
 
@@ -29,8 +29,8 @@ class EventReader:
     source: SourceSpec
     days: Days
     done: frozenset[date]
-    events: Source
-    views: Views
+    events: InputTable
+    views: SqlColumns
     counts: Accumulator[dict[int, Counter[date]]]
     log: RejectLog | None
 
@@ -40,7 +40,7 @@ class EventReader:
     def with_chunks(self, number: int, split: Split, more: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
         """Each table beside the same rows as they were read, with `more` columns."""
         columns = [*filter(None, [self.source.time]), *(name for name, _ in self.views.of(self.events).values())]
-        counts, ordinal, logged = Counter[int](), 0, list[tuple[int, Reject]]()
+        counts, ordinal, logged = Counter[int](), 0, list[tuple[int, BadRow]]()
         for whole in self.events.read(split, list(dict.fromkeys([*columns, *more]))):
             chunk = replace(whole, table=whole.table.select(list(dict.fromkeys(columns))))
             rejects = broken_records(chunk)
@@ -56,7 +56,7 @@ class EventReader:
 
             wanted = np.flatnonzero(np.isin(days, [day for day in np.unique(days) if self._wanted(day)]))
             part = chunk.take(timed[wanted])
-            kept, views = sift(part, self.events.tolerant, partial(self._views, part), rejects)
+            kept, views = skip_bad_rows(part, self.events.tolerant, partial(self._views, part), rejects)
             if views is not None:
                 kept = wanted[kept]
                 place = [
@@ -65,7 +65,7 @@ class EventReader:
                     pa.array(days[kept], mask=days[kept] == NO_DAY),
                     times.take(kept),
                 ]
-                yield whole.take(timed[kept]), pa.table(dict(zip(PLACE.names, place, strict=True)) | views)
+                yield whole.take(timed[kept]), pa.table(dict(zip(INDEX_SCHEMA.names, place, strict=True)) | views)
             own_days = self._days_near(np.array([reject.position for reject in rejects], int), known, split).tolist()
             logged += [(day, reject) for day, reject in zip(own_days, rejects, strict=True) if self._wanted(day)]
             ordinal += len(chunk.positions)
@@ -81,7 +81,7 @@ class EventReader:
         return day == NO_DAY or (day_of(day) in self.days and day_of(day) not in self.done)
 
     def _times(
-        self, chunk: Chunk, own_day: date | None, rejects: list[Reject]
+        self, chunk: Chunk, own_day: date | None, rejects: list[BadRow]
     ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
         """The rows whose time is not bad, with their times and the numbers of their days."""
         name, zone = self.source.time, self.source.timezone
@@ -91,7 +91,7 @@ class EventReader:
                 return pa.repeat(day_span(own_day or date.min, zone)[0], len(rows))
             return event_times(Column.of(chunk.take(rows).table, name), zone, self.source.time_format).cast(pa.int64())
 
-        rows, times = sift(chunk, self.events.tolerant, parse, rejects)
+        rows, times = skip_bad_rows(chunk, self.events.tolerant, parse, rejects)
         times = pa.array([], pa.int64()) if times is None else times
         days = (
             np.full(len(rows), number_of(own_day)) if own_day else day_numbers(times, zone).fill_null(NO_DAY).to_numpy()

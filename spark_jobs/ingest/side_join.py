@@ -15,20 +15,20 @@ from features.columns.joins import listed_in
 from features.columns.ragged import flags
 from features.columns.times import day_of, number_of
 from features.config.pipeline import DataPipeline
-from features.engine.sources import Source, side_key, side_rows, snapshot_for
+from features.engine.input_table import InputTable, side_key_columns, snapshot_before, stored_side_rows
 from features.io.listing import InputFile, Split
 from features.io.locations import Location
 from features.runtime.errors import RecmillError, quoted
 from features.store.manifest import SideRecord
-from spark_jobs.ingest.views import Views
-from spark_jobs.planning.schedule import Schedule, files_fingerprint
+from spark_jobs.ingest.sql_columns import SqlColumns
+from spark_jobs.planning.build_plan import PassPlan, files_fingerprint
 from spark_jobs.runtime import tasks
 
 BROADCAST_BYTES = 32 * 2**20
 SNAPSHOT = "__snapshot"
 
 
-def needed_files(files: Sequence[InputFile], plan: Schedule) -> list[InputFile]:
+def needed_files(files: Sequence[InputFile], plan: PassPlan) -> list[InputFile]:
     """The snapshots that some day to be built may join. There is always one, to give the columns."""
     taken = sorted({file.day for file in files if file.day})
     folders = {file.day for file in plan.files if file.day}
@@ -47,7 +47,7 @@ def needed_files(files: Sequence[InputFile], plan: Schedule) -> list[InputFile]:
 class SideJoin:
     pipeline: DataPipeline
     number: int
-    source: Source
+    source: InputTable
     root: Location | None = None
     """The store's, if the table is to be copied there."""
     run: str = ""
@@ -71,7 +71,7 @@ class SideJoin:
         return self.source.size > BROADCAST_BYTES
 
     def snapshot(self, day: date) -> list[InputFile]:
-        if not (files := snapshot_for(day, self.source.files)):
+        if not (files := snapshot_before(day, self.source.files)):
             raise RecmillError(
                 f"source.joins.{self.number}: there is no snapshot from before {day}. A day is joined with the "
                 "table as it stood before that day began: add an earlier snapshot, or begin later with --start."
@@ -94,9 +94,9 @@ class SideJoin:
                 return old
         return record
 
-    def attach(self, events: DataFrame, key: list[str], views: Views) -> DataFrame:
+    def attach(self, events: DataFrame, key: list[str], views: SqlColumns) -> DataFrame:
         """`key` has the events' side of it."""
-        own_key = side_key(self.pipeline.source.joins[self.number])
+        own_key = side_key_columns(self.pipeline.source.joins[self.number])
         table = self._rows(events, own_key, views)
         same = [F.col(ours) == F.col(theirs) for ours, theirs in zip(key, own_key, strict=True)]
         if taken := sorted({number_of(file.day) for file in self.source.files if file.day}):
@@ -111,7 +111,7 @@ class SideJoin:
             day: self.root / record.folder for day, record in records.items() if self.root and record not in self.stored
         }
 
-    def _rows(self, events: DataFrame, key: Mapping[str, str], views: Views) -> DataFrame:
+    def _rows(self, events: DataFrame, key: Mapping[str, str], views: SqlColumns) -> DataFrame:
         join, side, carried, copies = (
             self.pipeline.source.joins[self.number],
             self.source.for_tasks(),
@@ -125,7 +125,7 @@ class SideJoin:
         def read(split_number: int, split: Split) -> Iterator[pa.Table]:
             for chunk_number, chunk in enumerate(side.read(split, list(side.names))):
                 with chunk.blame():
-                    stored = side_rows(join, side, chunk.table, carried)
+                    stored = stored_side_rows(join, side, chunk.table, carried)
                     snapshot = pa.repeat(number_of(split.file.day or date.min), len(stored))
                     table = pa.table(
                         {SNAPSHOT: snapshot} | {name: stored[name] for name in key} | views.compute(side, chunk.table)
@@ -140,7 +140,7 @@ class SideJoin:
 
         spark = events.sparkSession
         schema = pa.schema([(SNAPSHOT, pa.int32()), *((name, pa.string()) for name in key), *views.fields(side)])
-        rows = tasks.spread(spark, self.source.splits, tasks.for_bytes(spark, self.source.size), read, schema)
+        rows = tasks.map_items(spark, self.source.splits, tasks.count_for_bytes(spark, self.source.size), read, schema)
         commonest = rows.groupBy(SNAPSHOT, *key).count().orderBy(F.desc("count"), SNAPSHOT, *key).first()
         if commonest is None:
             raise RecmillError(f"source.joins.{self.number}: {self.source.files[0].location} has no rows with a key.")

@@ -19,7 +19,7 @@ CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
 LEAST_CHUNK_BYTES = 2**29
 """Less input is built again, after a failure, in less time than more chunks would always take."""
 NEW, FILES_CHANGED, LATE_ROWS = "it is new", "its files have changed", "it has gained rows"
-Stored = Mapping[date, Manifest]
+StoredDays = Mapping[date, Manifest]
 
 
 def files_fingerprint(files: Sequence[InputFile]) -> str:
@@ -27,7 +27,7 @@ def files_fingerprint(files: Sequence[InputFile]) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     days: Days
     rebuild: Literal["", "rebuild", "refit"] = ""
     stored_only: bool = False
@@ -47,22 +47,22 @@ class Request:
 
 
 @dataclass(frozen=True)
-class RowCounts:
+class RowCountChanges:
     """What only reading the source tells about stored days."""
 
     grown: frozenset[date] = frozenset()
     shrunk: frozenset[date] = frozenset()
     """The source no longer has all that the store has of these."""
 
-    def __or__(self, other: "RowCounts") -> "RowCounts":
-        return RowCounts(self.grown | other.grown, self.shrunk | other.shrunk)
+    def __or__(self, other: "RowCountChanges") -> "RowCountChanges":
+        return RowCountChanges(self.grown | other.grown, self.shrunk | other.shrunk)
 
     def __bool__(self) -> bool:
         return bool(self.grown or self.shrunk)
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PassPlan:
     """One pass over the input."""
 
     days: Days
@@ -91,8 +91,8 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Plan:
-    passes: list[Schedule] = field(default_factory=list)
+class BuildPlan:
+    passes: list[PassPlan] = field(default_factory=list)
     reasons: dict[date, str] = field(default_factory=dict)
     """The days to build, as far as they are known before the rows are read."""
     changed: list[date] = field(default_factory=list)
@@ -106,7 +106,9 @@ def days_between(start: date, end: date) -> list[date]:
     return [start + timedelta(n) for n in range((end - start).days + 1)]
 
 
-def dated(pipeline: DataPipeline, days: Days, files: list[InputFile], gaps: Collection[date] = ()) -> list[InputFile]:
+def files_for_days(
+    pipeline: DataPipeline, days: Days, files: list[InputFile], gaps: Collection[date] = ()
+) -> list[InputFile]:
     """The files that can hold rows of `days`. Without {dt} or a time column, their day is the one given."""
     source = pipeline.source
     if not source.by_folder:
@@ -139,7 +141,7 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
         raise RecmillError(f"No files for {describe_days(absent)}: {span}. Nothing was written. {fix}")
 
 
-def require_unchanged(pipeline: DataPipeline, days: Days, stored: Stored) -> None:
+def require_unchanged(pipeline: DataPipeline, days: Days, stored: StoredDays) -> None:
     """The newest stored day, and any that is asked for, must have been built from this pipeline."""
     meaning, asked = pipeline.meaning(), [d for d in stored if days and d in days and stored[d].expired_rows is None]
     for day in [*asked, *list(stored)[-1:]]:
@@ -169,16 +171,16 @@ def rebuildable(pipeline: DataPipeline, manifest: Manifest) -> bool:
     return is_current and manifest.day not in pipeline.source.gaps
 
 
-def plan(
+def plan_build(
     pipeline: DataPipeline,
-    request: Request,
+    request: BuildRequest,
     files: list[InputFile],
     sides: Callable[[date], list[str]],
-    stored: Stored,
+    stored: StoredDays,
     new_outcomes: Callable[[Manifest], bool],
-    counts: RowCounts,
+    counts: RowCountChanges,
     broken: Collection[date],
-) -> Plan:
+) -> BuildPlan:
     """New days are built, and days that have gained rows or are stale.
 
     Days that are asked for by name are built if they are out of date in any way, and all with --rebuild.
@@ -188,7 +190,7 @@ def plan(
         gaps = frozenset(days_between(min(stored), max(stored))) - stored.keys()
     else:
         require_every_day(pipeline, days, files, stored)
-    whole = Schedule(days, dated(pipeline, days, files, gaps))
+    whole = PassPlan(days, files_for_days(pipeline, days, files, gaps))
     by_time = bool(pipeline.source.time) and not pipeline.source.by_folder
     folders = set(filter(None, whole.files_by_day))
     revived = request.rebuild and days.start
@@ -241,10 +243,10 @@ def plan(
     else:
         passes = []
     gone = [day for day in asked if day not in buildable and asked[day].rows] if request.rebuild else []
-    return Plan(passes, dict(sorted(reasons.items())), sorted(changed & folders & done), gone, resumed)
+    return BuildPlan(passes, dict(sorted(reasons.items())), sorted(changed & folders & done), gone, resumed)
 
 
-def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: Stored) -> Foreseen:
+def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -> Foreseen:
     """The changes that building some days makes, supposing that their events do change."""
     serial, newest = next_serial(stored), max(stored, default=date.min)
 
@@ -259,11 +261,11 @@ def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: Stored) -> Fo
     }
 
 
-def next_serial(stored: Stored) -> int:
+def next_serial(stored: StoredDays) -> int:
     return 1 + max((manifest.job.serial for manifest in stored.values()), default=0)
 
 
-def _interrupted(request: Request, digest: str, stored: Stored, days: Collection[date]) -> JobRecord | None:
+def _interrupted(request: BuildRequest, digest: str, stored: StoredDays, days: Collection[date]) -> JobRecord | None:
     """The same rebuild, if it made the store's last commit and has days left."""
     if not stored or not request.rebuild:
         return None
@@ -272,7 +274,7 @@ def _interrupted(request: Request, digest: str, stored: Stored, days: Collection
     return latest.job if same and not latest.job.ended_with and latest.day < max(days, default=date.min) else None
 
 
-def _searched(pipeline: DataPipeline, request: Request, whole: Schedule, stored: Stored) -> bool:
+def _searched(pipeline: DataPipeline, request: BuildRequest, whole: PassPlan, stored: StoredDays) -> bool:
     """Whether a job has already been through these very files for these days."""
     digest = request.digest(pipeline)
     return not request.rebuild and any(
@@ -288,8 +290,8 @@ def chunk_days(pipeline: DataPipeline, days: int) -> int:
 
 
 def _passes_by_folder(
-    pipeline: DataPipeline, whole: Schedule, days: list[date], done: frozenset[date]
-) -> list[Schedule]:
+    pipeline: DataPipeline, whole: PassPlan, days: list[date], done: frozenset[date]
+) -> list[PassPlan]:
     chunks, size, longest, beginnings = list[list[date]](), 0, chunk_days(pipeline, len(days)), pipeline.beginnings
     for day in days:
         own = sum(file.size for file in whole.files_by_day[day])
@@ -301,12 +303,12 @@ def _passes_by_folder(
         chunks[-1].append(day)
         size += own
     return [
-        Schedule(Days(chunk[0], chunk[-1]), [file for day in chunk for file in whole.files_by_day[day]], done)
+        PassPlan(Days(chunk[0], chunk[-1]), [file for day in chunk for file in whole.files_by_day[day]], done)
         for chunk in chunks
     ]
 
 
-def _passes_by_time(pipeline: DataPipeline, whole: Schedule, done: frozenset[date], recount: bool) -> list[Schedule]:
+def _passes_by_time(pipeline: DataPipeline, whole: PassPlan, done: frozenset[date], recount: bool) -> list[PassPlan]:
     """Any file may have any day, so there is one pass, unless features begin within the days.
 
     To `recount` the rows of days that are all done takes a pass too.
@@ -315,7 +317,7 @@ def _passes_by_time(pipeline: DataPipeline, whole: Schedule, done: frozenset[dat
     starts = [days.start, *(since for since in pipeline.beginnings if since in days and since != days.start)]
     spans = [Days(start, after - timedelta(1) if after else days.end) for start, after in pairwise([*starts, None])]
     return [
-        Schedule(span, whole.files, done)
+        PassPlan(span, whole.files, done)
         for span in spans
         if recount or not (span.start and span.end and done.issuperset(days_between(span.start, span.end)))
     ]

@@ -14,7 +14,7 @@ from features.columns.ragged import Ragged, flags, is_list
 from features.columns.values import Column, as_text, decoded
 from features.config.id_columns import IdColumn, require_usable, with_normalized_ids
 from features.config.pipeline import DataPipeline
-from features.engine.id_spellings import Spellings, require_one_spelling
+from features.engine.id_spellings import IdSpellings, require_one_spelling
 from features.io.chunk import Chunk
 from features.io.listing import InputFile, Split, splits_of
 from features.io.reader import Reader, match_column, require_column
@@ -25,7 +25,7 @@ SPELLING_ROWS = 2_000
 
 
 @dataclass(frozen=True)
-class Source:
+class InputTable:
     """A table's files, and the columns that the pipeline takes from them."""
 
     layout: FileLayout
@@ -41,7 +41,7 @@ class Source:
     """Those of `names` that hold ids."""
     keys: Mapping[str, str] = field(default_factory=dict)
     """For each of `names` that is a part of a side table's key, the column that it is joined to."""
-    spellings: Mapping[str, Sequence[Spellings]] = field(default_factory=dict)
+    spellings: Mapping[str, Sequence[IdSpellings]] = field(default_factory=dict)
     """By the pipeline's column, samples of its ids in the files that hold them."""
 
     @property
@@ -52,7 +52,7 @@ class Source:
     def splits(self) -> list[Split]:
         return splits_of(self.files)
 
-    def for_tasks(self) -> "Source":
+    def for_tasks(self) -> "InputTable":
         """Without the list of files, which a task that is given its split has no use for."""
         return replace(self, files=[])
 
@@ -103,9 +103,9 @@ class Source:
         return pc.if_else(pc.is_nan(array), None, array) if array.type == pa.float64() else array
 
 
-def open_sources(
+def open_tables(
     pipeline: DataPipeline, files: Sequence[list[InputFile]], listed: Mapping[str, list[InputFile]] | None = None
-) -> tuple[Source, list[Source]]:
+) -> tuple[InputTable, list[InputTable]]:
     """Checks every column against the first file of each table. `files` has the events', then each join's.
 
     `listed` has all files of `source` and of each `outcomes.<name>`, with whose ids these files' must agree.
@@ -154,8 +154,8 @@ def open_sources(
 
 
 def _sample_spellings(
-    pipeline: DataPipeline, sources: Sequence[Source], listed: Mapping[str, list[InputFile]]
-) -> dict[str, list[Spellings]]:
+    pipeline: DataPipeline, sources: Sequence[InputTable], listed: Mapping[str, list[InputFile]]
+) -> dict[str, list[IdSpellings]]:
     """From the first rows of each table, and of the events' file that comes before those to be read."""
     events, ids = sources[0], pipeline.id_columns()
     first = events.files[0]
@@ -167,12 +167,12 @@ def _sample_spellings(
     samples = [(source, source.files[0]) for source in sources] + [(events, file) for file in earlier[-1:]]
     for name, spec in pipeline.outcomes.items():
         keys = {column: ids[column] for column in spec.key if column in ids}
-        outcome = Source(
+        outcome = InputTable(
             FileLayout() if spec.read_by_spark else spec, [], list(spec.key.values()), spec.key, {}, {}, True, keys
         )
         samples += [(outcome, file) for file in listed.get(f"outcomes.{name}", [])[-1:]]
 
-    found: dict[str, list[Spellings]] = {}
+    found: dict[str, list[IdSpellings]] = {}
     for source, file in samples:
         with suppress(RecmillError):  # a fault is reported when the file's own rows are wanted
             reader = Reader(file, source.layout, source.header, tolerant=True)
@@ -183,7 +183,7 @@ def _sample_spellings(
                 continue
             for name in names:
                 values = decoded(chunk.table[source.names[name]][:SPELLING_ROWS])
-                sample = Spellings.of(str(file.location), values, source.ids[name])
+                sample = IdSpellings.of(str(file.location), values, source.ids[name])
                 found.setdefault(source.keys.get(name, name), []).append(sample)
     return found
 
@@ -209,14 +209,14 @@ def _source(
     names: dict[str, str],
     schema: pa.Schema,
     tolerant: bool,
-) -> Source:
+) -> InputTable:
     types = {name: _portable(schema.field(own).type) for name, own in names.items()}
     join = pipeline.source.joins[table - 1] if table else None
-    own_key = dict(zip(side_key(join).values(), join.key.values(), strict=True)) if join else {}
+    own_key = dict(zip(side_key_columns(join).values(), join.key.values(), strict=True)) if join else {}
     users = pipeline.column_users() | dict.fromkeys(own_key, f"source.joins.{table - 1}.key")
     keys, ids = dict(zip(own_key, join.key if join else (), strict=True)), pipeline.id_columns()
     ids = {name: ids[keys.get(name, name)] for name in names | own_key if keys.get(name, name) in ids}
-    return Source(layout, files, header, names | own_key, types, users, tolerant, ids, keys)
+    return InputTable(layout, files, header, names | own_key, types, users, tolerant, ids, keys)
 
 
 def _header_hint(layout: FileLayout, found: Mapping[str, str]) -> str:
@@ -246,20 +246,20 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
     return as_text(array) if kind == pa.string() else array.cast(kind, safe=not pa.types.is_timestamp(array.type))
 
 
-def side_key(join: JoinSpec) -> dict[str, str]:
+def side_key_columns(join: JoinSpec) -> dict[str, str]:
     """For each part of a side table's key, its stored column and the name that a `Source` reads it by."""
     return {key_column(position): f"{name} (key)" for position, name in enumerate(join.key.values())}
 
 
-def side_rows(join: JoinSpec, side: Source, table: pa.Table, columns: Iterable[str]) -> pa.Table:
+def stored_side_rows(join: JoinSpec, side: InputTable, table: pa.Table, columns: Iterable[str]) -> pa.Table:
     """Rows of a side table as they are stored: the text of the key, then `columns`."""
     for name in side.keys:
         side.require_usable_ids(table, name)
-    keys = {alias: side.column(table, name).id() for alias, name in side_key(join).items()}
+    keys = {alias: side.column(table, name).id() for alias, name in side_key_columns(join).items()}
     return pa.table(keys | {name: side.conform(side.column(table, name)) for name in columns})
 
 
-def open_side(pipeline: DataPipeline, number: int, files: list[InputFile]) -> Source:
+def open_side_table(pipeline: DataPipeline, number: int, files: list[InputFile]) -> InputTable:
     """One join's table, without the events. It gives every column of the pipeline's that it has."""
     join, users = pipeline.source.joins[number], pipeline.column_users()
     header = [*join.key.values(), *(name.removeprefix(join.prefix) for name in users)]
@@ -268,12 +268,12 @@ def open_side(pipeline: DataPipeline, number: int, files: list[InputFile]) -> So
     return _source(pipeline, number + 1, join, files, header, names, schema, False)
 
 
-def side_table(number: int, join: JoinSpec, side: Source, most_rows: int | None = None) -> SideTable:
+def load_side_table(number: int, join: JoinSpec, side: InputTable, most_rows: int | None = None) -> SideTable:
     """In this process's memory."""
     tables = list[pa.Table]()
     for chunk in (chunk for file in side.files for chunk in side.read(Split.whole(file), list(side.names))):
         with chunk.blame():
-            tables.append(side_rows(join, side, chunk.table, side.types))
+            tables.append(stored_side_rows(join, side, chunk.table, side.types))
         if most_rows and sum(map(len, tables)) >= most_rows:
             break
     if not tables:
@@ -286,7 +286,7 @@ def side_table(number: int, join: JoinSpec, side: Source, most_rows: int | None 
     return table
 
 
-def snapshot_for(day: date, files: Sequence[InputFile]) -> list[InputFile]:
+def snapshot_before(day: date, files: Sequence[InputFile]) -> list[InputFile]:
     """A side table's files as they stood before `day` began: with {dt}, those of the newest day before it."""
     newest = max((file.day for file in files if file.day and file.day < day), default=None)
     return [file for file in files if file.day == newest]

@@ -15,7 +15,7 @@ from features.columns.values import Column
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
-from features.engine.sources import Source
+from features.engine.input_table import InputTable
 from features.io.chunk import Chunk
 from features.io.listing import InputFile, Split
 from features.io.reader import Reader, require_column
@@ -24,23 +24,23 @@ from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate
 from features.store.suppression import chosen
 
-EVENTS = "events "
+EVENTS_PREFIX = "events "
 """Begins the name of a column that has a point-in-time feature's."""
 
 
-def part_column(position: int) -> str:
+def key_part_column(position: int) -> str:
     """The key of one part of an outcome's key, by which an id that is to be forgotten is found."""
     return f"key{position}"
 
 
 @dataclass(frozen=True)
-class OutcomeRows:
+class OutcomeReader:
     """`features` are the point-in-time ones to be given events. `dropped` has keys of ids, by the events' column."""
 
     pipeline: DataPipeline
     name: str
     features: Sequence[str]
-    source: Source
+    source: InputTable
     dropped: Mapping[str, np.ndarray]
 
     @classmethod
@@ -51,7 +51,7 @@ class OutcomeRows:
         features: Sequence[str],
         files: list[InputFile],
         dropped: Mapping[str, np.ndarray],
-    ) -> "OutcomeRows":
+    ) -> "OutcomeReader":
         spec, setting = pipeline.outcomes[name], f"outcomes.{name}"
         named: dict[str, Sequence[str | None]] = {
             "time": [spec.time],
@@ -76,7 +76,7 @@ class OutcomeRows:
         except RecmillError as error:
             raise RecmillError(f"{files[-1].location}: {error}") from None
         ids = {column: rules for column, rules in pipeline.id_columns().items() if column in names}
-        source = Source(layout, [], list(names.values()), names, {}, users, False, ids)
+        source = InputTable(layout, [], list(names.values()), names, {}, users, False, ids)
         return cls(pipeline, name, features, source, {own: keys for own, keys in dropped.items() if own in names})
 
     def read(self, split: Split) -> Iterator[pa.Table]:
@@ -125,9 +125,9 @@ class OutcomeRows:
         ids, same = ([Column.of(rows, name).id() for name in own] for own in (spec.key, spec.unique))
         columns = {"key": key_or_none(ids), "time": times, "arrived": arrived, "day": days.cast(pa.int64())}
         columns |= {"value": values, "id": key_or_none(same) if same else np.full(len(rows), NO_KEY)}
-        columns |= {part_column(position): keys_of_ids(own) for position, own in enumerate(ids)}
+        columns |= {key_part_column(position): keys_of_ids(own) for position, own in enumerate(ids)}
         decimals = dict.fromkeys(rows.column_names, spec.decimal)
         evaluation = FeatureEngine(self.pipeline, rows, None, decimals, {self.name: pa.array(values)})
         for name in self.features:
-            columns[EVENTS + name] = whole(evaluation.events(name, of_outcome=True).to_struct_array())
+            columns[EVENTS_PREFIX + name] = whole(evaluation.events(name, of_outcome=True).to_struct_array())
         return pa.table(columns)

@@ -8,13 +8,13 @@ from typing import Literal
 import pyarrow as pa
 
 from features.columns.values import Column, or_null
-from features.engine.sources import Source
+from features.engine.input_table import InputTable
 from features.sql.expression import Expression, Use
 
 Form = Literal["plain", "id", "presence", "number", "label number"]
 
 
-class Views:
+class SqlColumns:
     def __init__(self, typed: Collection[str]) -> None:
         self.typed = typed
         self.aliases: dict[tuple[str, Form], str] = {}
@@ -36,16 +36,16 @@ class Views:
 
         return expression.render(types, result, column_sql, self.typed)
 
-    def of(self, source: Source) -> dict[str, tuple[str, Form]]:
+    def of(self, source: InputTable) -> dict[str, tuple[str, Form]]:
         return {alias: view for view, alias in self.aliases.items() if view[0] in source.names}
 
-    def fields(self, source: Source) -> list[pa.Field]:
+    def fields(self, source: InputTable) -> list[pa.Field]:
         kinds = {"id": pa.string(), "presence": pa.string(), "number": pa.float64(), "label number": pa.float64()}
         return [
             pa.field(alias, kinds.get(form) or source.types[name]) for alias, (name, form) in self.of(source).items()
         ]
 
-    def compute(self, source: Source, table: pa.Table) -> dict[str, pa.Array]:
+    def compute(self, source: InputTable, table: pa.Table) -> dict[str, pa.Array]:
         for name, form in self.of(source).values():
             if form == "id":
                 source.require_usable_ids(table, name)

@@ -15,32 +15,32 @@ from features.columns.values import Column, refuse_rows
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
-from features.engine.sources import Source
+from features.engine.input_table import InputTable
 from features.io.chunk import Chunk
 from features.io.listing import Split
-from spark_jobs.ingest.event_rows import PLACE
-from spark_jobs.ingest.rejects import Reject, RejectLog, sift
-from spark_jobs.ingest.selection import Direct, Selection
+from spark_jobs.ingest.event_reader import INDEX_SCHEMA
+from spark_jobs.ingest.rejects import BadRow, RejectLog, skip_bad_rows
+from spark_jobs.ingest.selection import DirectReader, Selection
 from spark_jobs.runtime import tasks
 
-PastValues = Callable[[str, int, np.ndarray], pa.Array]
+PointInTimeValues = Callable[[str, int, np.ndarray], pa.Array]
 """A point-in-time feature's values, by its name, a split and the ordinals of rows."""
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowChunk:
     evaluation: FeatureEngine
     place: pa.Table
     """The columns of `PLACE`."""
     ids: np.ndarray
 
 
-def over_rows(
+def map_selected_rows(
     pipeline: DataPipeline,
     selection: Selection,
-    work: Callable[[Rows], pa.Table],
+    work: Callable[[RowChunk], pa.Table],
     schema: pa.Schema,
-    past: PastValues | None = None,
+    past: PointInTimeValues | None = None,
     log: RejectLog | None = None,
 ) -> DataFrame:
     """The tables that `work` gives. It is called again without any rows that it refuses, if that is allowed."""
@@ -49,20 +49,20 @@ def over_rows(
     reader = _Reader(pipeline, events.for_tasks(), events.splits, *others, work, past, log)
     if direct := selection.direct:
         spark = selection.rows.sparkSession
-        return tasks.spread(spark, reader.splits, direct.tasks, partial(reader.run_directly, direct), schema)
+        return tasks.map_items(spark, reader.splits, direct.tasks, partial(reader.run_directly, direct), schema)
     return tasks.map_arrow(selection.rows, reader.run, schema)
 
 
 @dataclass(frozen=True)
 class _Reader:
     pipeline: DataPipeline
-    events: Source
+    events: InputTable
     splits: list[Split]
-    joined: Mapping[str, Source]
+    joined: Mapping[str, InputTable]
     label_numbers: list[str]
     item_columns: list[str]
-    work: Callable[[Rows], pa.Table]
-    past: PastValues | None
+    work: Callable[[RowChunk], pa.Table]
+    past: PointInTimeValues | None
     log: RejectLog | None
 
     @property
@@ -72,24 +72,26 @@ class _Reader:
         return [name for name in dict.fromkeys(names) if name not in self.joined]
 
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-        for (number,), runs in groupby(tasks.runs(batches, "split"), key=lambda run: run[0]):
+        for (number,), runs in groupby(tasks.split_into_runs(batches, "split"), key=lambda run: run[0]):
             chunks = self.events.read(self.splits[number], self.columns)
             yield from self._split(number, _reunite(chunks, (batch for _, batch in runs)))
 
-    def run_directly(self, direct: Direct, number: int, split: Split) -> Iterator[pa.Table]:
+    def run_directly(self, direct: DirectReader, number: int, split: Split) -> Iterator[pa.Table]:
         return self._split(number, direct.read(number, split, self.columns))
 
     def _split(self, number: int, pairs: Iterable[tuple[Chunk, pa.Table]]) -> Iterator[pa.Table]:
         logged, columns = [], self.columns
         for chunk, chosen in pairs:
-            given = chosen.columns[len(PLACE) + len(self.pipeline.prompt_labels) :]
+            given = chosen.columns[len(INDEX_SCHEMA) + len(self.pipeline.prompt_labels) :]
             raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
             sides = {name: side.place_of for name, side in self.joined.items()}
             chunk, rejects = (
                 replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]}), joined=sides),
-                list[Reject](),
+                list[BadRow](),
             )
-            _, result = sift(chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects)
+            _, result = skip_bad_rows(
+                chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects
+            )
             logged += [(chosen["day"][np.searchsorted(chunk.positions, r.position)].as_py(), r) for r in rejects]
             if result is not None:
                 yield result
@@ -105,7 +107,7 @@ class _Reader:
         fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
         refuse_rows(f"column {pipeline.source.time}", flags(chosen["time"].is_null()), "rows have no time", fix)
         labels = {}
-        for name, values in zip(pipeline.prompt_labels, chosen.columns[len(PLACE) :], strict=False):
+        for name, values in zip(pipeline.prompt_labels, chosen.columns[len(INDEX_SCHEMA) :], strict=False):
             label = values.to_numpy().astype(np.float32)
             if (bad := np.isinf(label) if pipeline.null_labels else ~np.isfinite(label)).any():
                 day = day_of(chosen["day"][int(bad.argmax())].as_py())
@@ -131,7 +133,9 @@ class _Reader:
                 name for name, feature in pipeline.features.items() if feature.needs_fit or name in pipeline.past
             }
             evaluation.stored([name for name in pipeline.stored if not pipeline.upstream([name]) & waiting])
-        return self.work(Rows(evaluation, chosen.select(PLACE.names), self.splits[split].first_row_id + ordinals))
+        return self.work(
+            RowChunk(evaluation, chosen.select(INDEX_SCHEMA.names), self.splits[split].first_row_id + ordinals)
+        )
 
 
 def _reunite(chunks: Iterable[Chunk], chosen: Iterator[pa.RecordBatch]) -> Iterator[tuple[Chunk, pa.Table]]:

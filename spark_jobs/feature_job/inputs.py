@@ -24,7 +24,7 @@ from features.store.verdicts import Verdicts
 from spark_jobs.feature_job import data_warnings
 from spark_jobs.ingest.materialize_source import materialize_table
 from spark_jobs.ingest.rejects import RejectLog
-from spark_jobs.ingest.selection import Selection, select_rows
+from spark_jobs.ingest.selection import RowSelection, select_rows
 from spark_jobs.ingest.side_join import SideJoin, needed_files
 from spark_jobs.planning.build_plan import (
     BuildPlan,
@@ -163,7 +163,7 @@ class JobInputs:
         sides: list[SideJoin],
         events: InputTable,
         log: RejectLog | None,
-    ) -> Selection:
+    ) -> RowSelection:
         wanted = set(filter(None, schedule.files_by_day))
         before = {day - timedelta(1) for day in wanted} - wanted
         files = [file for file in self.files["source"] if file.day in before]
@@ -196,7 +196,7 @@ class JobInputs:
         forgotten = self.suppression.columns(pipeline)
         return events, [SideJoin(pipeline, number, side, forgotten=forgotten) for number, side in enumerate(sources)]
 
-    def select_days(self, spark: SparkSession, current: PassPlan, pipeline: DataPipeline, days: Days) -> Selection:
+    def select_days(self, spark: SparkSession, current: PassPlan, pipeline: DataPipeline, days: Days) -> RowSelection:
         """Rows of any days, done or not, for fitting. Nothing is written."""
         source = pipeline.source
         if source.time or source.by_folder:

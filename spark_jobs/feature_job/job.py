@@ -28,7 +28,7 @@ from spark_jobs.feature_job.build_pass import BuildPass, no_rows
 from spark_jobs.feature_job.dry_run import describe_plan
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.feature_job.recompute_stale import recompute_stale_days
-from spark_jobs.ingest.selection import Selection
+from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.planning.build_plan import CHUNK_DAYS, BuildPlan, BuildRequest, PassPlan, RowCountChanges, next_serial
 from spark_jobs.runtime.session import OpenSession, configured
 from spark_jobs.stages.delayed_labels import fill_labels
@@ -273,7 +273,9 @@ class _Job:
         """The pipeline with its fitted values, and the name that they are stored under."""
         frozen = self.store.fit(self.fit) if self.fit else None
 
-        def look_back(pipeline: DataPipeline, names: list[str], selection: Selection, days: list[date]) -> StagedValues:
+        def look_back(
+            pipeline: DataPipeline, names: list[str], selection: RowSelection, days: list[date]
+        ) -> StagedValues:
             job = PointInTimeStage(pipeline, names, self.stored, self.store.root, self.staging / run, run, False)
             read = filter(None, dict.fromkeys(map(pipeline.outcome_of, names)))
             jobs = [self.inputs.outcome_job(pipeline, name, self.stored, None) for name in read]

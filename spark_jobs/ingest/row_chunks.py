@@ -20,7 +20,7 @@ from features.io.chunk import Chunk
 from features.io.listing import Split
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA
 from spark_jobs.ingest.rejects import BadRow, RejectLog, skip_bad_rows
-from spark_jobs.ingest.selection import DirectReader, Selection
+from spark_jobs.ingest.selection import DirectReader, RowSelection
 from spark_jobs.runtime import tasks
 
 PointInTimeValues = Callable[[str, int, np.ndarray], pa.Array]
@@ -37,7 +37,7 @@ class RowChunk:
 
 def map_selected_rows(
     pipeline: DataPipeline,
-    selection: Selection,
+    selection: RowSelection,
     work: Callable[[RowChunk], pa.Table],
     schema: pa.Schema,
     past: PointInTimeValues | None = None,

@@ -60,7 +60,7 @@ class DirectReader:
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowSelection:
     rows: DataFrame
     """`PLACE`, the labels, then the joined columns; each split's rows together and in order."""
     events: InputTable
@@ -86,7 +86,7 @@ class Selection:
                 found.setdefault(day, {})[splits[number].file.name] = splits[number].file
         return {day: list(files.values()) for day, files in found.items()}
 
-    def until(self, day: date) -> "Selection":
+    def until(self, day: date) -> "RowSelection":
         return replace(self, rows=self.rows.where(F.col("day") <= number_of(day)), direct=None)
 
     def day_rows(self) -> dict[date, int]:
@@ -105,7 +105,7 @@ def select_rows(
     log: RejectLog | None,
     suppression: Suppression,
     days_before: Sequence[InputFile] = (),
-) -> Selection:
+) -> RowSelection:
     """`days_before` are the files in which a redelivered event's first copy may be too."""
     views, sources = SqlColumns(pipeline.typed_columns()), [events, *(side.source for side in sides)]
     types = {name: kind for source in sources for name, kind in source.types.items()}
@@ -170,7 +170,7 @@ def select_rows(
     label_numbers = [name for name, form in views.aliases if form == "label number"]
     direct = DirectReader(read, aliases, task_count) if is_direct else None
     item_columns = pipeline.catalogue.columns(pipeline, sides) if pipeline.catalogue else []
-    return Selection(rows, events, joined, label_numbers, counts, direct, item_columns, suppression, deliveries)
+    return RowSelection(rows, events, joined, label_numbers, counts, direct, item_columns, suppression, deliveries)
 
 
 def _key_of(alias: str) -> SparkColumn:

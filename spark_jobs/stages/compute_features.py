@@ -24,7 +24,7 @@ from features.store.manifest import ROW_ID, TIME
 from features.store.suppression import Suppression, key_columns
 from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
-from spark_jobs.ingest.selection import Selection
+from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, contribution_table
 from spark_jobs.stages.catalogue import item_tallies
 
@@ -58,7 +58,7 @@ def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
 
 
 def compute_and_stage(
-    pipeline: DataPipeline, selection: Selection, past: PointInTimeValues | None, staging: Location, log: RejectLog
+    pipeline: DataPipeline, selection: RowSelection, past: PointInTimeValues | None, staging: Location, log: RejectLog
 ) -> DataFrame:
     work = _Pass(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
     return map_selected_rows(pipeline, selection, work.run, CONTRIBUTION_SCHEMA, past, log)

@@ -19,11 +19,11 @@ from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import FitEntry, FitRecord
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
-from spark_jobs.ingest.selection import Selection
+from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.stages.point_in_time import basis
 
 SEEN = pa.schema([("feature", pa.int32()), ("word", pa.string()), ("count", pa.int64()), ("summary", pa.binary())])
-LookBack = Callable[[DataPipeline, list[str], Selection, list[date]], PointInTimeValues]
+LookBack = Callable[[DataPipeline, list[str], RowSelection, list[date]], PointInTimeValues]
 
 
 def days_before_holdout(rows: Mapping[date, int], holdout: str) -> list[date]:
@@ -38,7 +38,7 @@ def days_before_holdout(rows: Mapping[date, int], holdout: str) -> list[date]:
 class Fitter:
     """`select` gives the selected rows of some days, and `look_back` their point-in-time values."""
 
-    def __init__(self, days: Days, select: Callable[[DataPipeline, Days], Selection], look_back: LookBack) -> None:
+    def __init__(self, days: Days, select: Callable[[DataPipeline, Days], RowSelection], look_back: LookBack) -> None:
         self.days, self.select, self.look_back = days, select, look_back
 
     def complete(
@@ -81,7 +81,7 @@ class Fitter:
         number = frozen.number + 1 if frozen else 1
         return pipeline, FitRecord(number=number, start=span[0], end=span[1], features=earlier | entries)
 
-    def _selection(self, pipeline: DataPipeline, stated: Days, since: date | None) -> tuple[Selection, list[date]]:
+    def _selection(self, pipeline: DataPipeline, stated: Days, since: date | None) -> tuple[RowSelection, list[date]]:
         stated = Days() if since and stated.end and stated.end < since else stated
         wanted = Days(stated.start, stated.end or self.days.end) if stated else self.days
         wanted = Days(max(wanted.start or since, since), wanted.end) if since else wanted
@@ -102,7 +102,7 @@ class Fitter:
         return selection if days == list(rows) else selection.until(days[-1]), days
 
     def _fit(
-        self, pipeline: DataPipeline, names: list[str], selection: Selection, days: list[date]
+        self, pipeline: DataPipeline, names: list[str], selection: RowSelection, days: list[date]
     ) -> dict[str, Fitted]:
         upstream = pipeline.upstream(each for name in names for each in pipeline.fitted_from(name))
         needed = [name for name in pipeline.past if name in upstream]

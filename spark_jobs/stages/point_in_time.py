@@ -37,7 +37,7 @@ from features.store.chains import ChainFiles, Step, plan_steps
 from features.store.manifest import Manifest, PastRecord
 from features.store.suppression import Suppression
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
-from spark_jobs.ingest.selection import Selection
+from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
 
@@ -101,7 +101,7 @@ class PointInTimeStage:
         return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
 
     def compute(
-        self, selection: Selection, days: list[date], outcomes: Sequence[DataFrame] = ()
+        self, selection: RowSelection, days: list[date], outcomes: Sequence[DataFrame] = ()
     ) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
         """`outcomes` have their contributions to the units."""
         pipeline, names, staging, spark = self.pipeline, self.names, self.staging, selection.rows.sparkSession

@@ -24,7 +24,7 @@ from mlflow import MlflowClient
 from rich.filesize import decimal
 
 from benchmarks.serving import ask, server
-from features.columns.hashing import keys_of
+from features.columns.hashing import hash_texts
 from recmill.examples.broker import Broker
 
 USERS, ITEMS, PARTITIONS, DAY = 1_000_000, 200_000, 32, 86_400
@@ -83,7 +83,7 @@ def seconds_to_serve(broker: Broker, port: int, item: int) -> tuple[float, float
 def twin_bucket_items(count: int) -> list[int]:
     """New items whose negatives share their bucket, and so their unknown row."""
     numbers = np.arange(ITEMS, ITEMS + 100 * count)
-    own, twin = (keys_of(pa.array(each).cast(pa.string())) % 4 for each in (numbers, -numbers))
+    own, twin = (hash_texts(pa.array(each).cast(pa.string())) % 4 for each in (numbers, -numbers))
     return list(numbers[own == twin][:count].tolist())
 
 

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from features.columns.ragged import Ragged
 from features.quality import leakage
-from features.runtime.console import console, counted, say, warn
+from features.runtime.console import console, plural, say, warn
 from recmill.sample import DataSample
 from trainer.config.pipeline import Pipeline
 
@@ -82,5 +82,5 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
         warn(text)
     if days:
         say(str(days))
-    say("; ".join([f"{pipeline.path.name} works on {counted(rows, 'row')} of {sample.origin}", *shares]) + ".")
+    say("; ".join([f"{pipeline.path.name} works on {plural(rows, 'row')} of {sample.origin}", *shares]) + ".")
     return {"rows": rows, "features": report, "warnings": warnings, "days": days and days.as_json()}

@@ -157,11 +157,11 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 
 def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
     from features.columns.times import Days
-    from features.io.source_spec import days_spelt_out
+    from features.io.source_spec import expand_day_ranges
     from features.runtime.errors import RecmillError
 
     try:
-        days = days_spelt_out([each for given in exclude for each in given.split(",")])
+        days = expand_day_ranges([each for given in exclude for each in given.split(",")])
     except ValueError as error:
         raise RecmillError(f"--exclude: {error}") from None
     environment.require_scoring()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from features.columns.times import Days
-from features.runtime.console import PlainConsole, counted
+from features.runtime.console import PlainConsole, plural
 from features.runtime.errors import RecmillError
 from recmill import commands, environment
 from recmill.status_view import plain_table
@@ -53,7 +53,7 @@ def show_comparison(result: Mapping[str, Any]) -> None:
     console.print(f"A is {result['a']}, and B is {result['b']}.")
     figures = [">A", ">B", ">B - A", ">95% interval", "better"]
     lines = [[name, *_cells(name, own)] for name, own in result["metrics"].items()]
-    console.print(plain_table([counted(result["rows"], result["unit"]), *figures], lines))
+    console.print(plain_table([plural(result["rows"], result["unit"]), *figures], lines))
     lead = next(iter(result["metrics"]))
     for name, values in result["slices"].items():
         lines = [[value, f"{own['rows']:,}", *_cells(lead, own["metrics"].get(lead))] for value, own in values.items()]

@@ -10,7 +10,7 @@ import spark_jobs
 from features.columns.times import SECOND, Days, day_span, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.listing import NoFiles, list_files, matching_files
-from features.io.source_spec import TableSpec
+from features.io.source_spec import InputTableSpec
 from features.quality.gate import judge_history, judge_quality
 from features.quality.readiness import missing_parts
 from features.runtime.console import say
@@ -42,7 +42,7 @@ def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: 
         return "ready", "it is in the store"
     if missing := missing_parts(data, [day], marker):
         return "waiting", "; ".join(missing[day])
-    tables: dict[str, TableSpec] = {"source": source, **{f"outcomes.{k}": own for k, own in data.outcomes.items()}}
+    tables: dict[str, InputTableSpec] = {"source": source, **{f"outcomes.{k}": own for k, own in data.outcomes.items()}}
     for setting, spec in tables.items():
         if not (marker and spec.by_folder) and (reason := _unsettled(setting, spec, day, *span, settle_minutes)):
             return "waiting", reason
@@ -51,7 +51,9 @@ def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: 
     return "ready", "it has ended" if source.read_by_spark else "the source has been written to since it ended"
 
 
-def _unsettled(setting: str, spec: TableSpec, day: date, ends: float, settled: float, minutes: float) -> str | None:
+def _unsettled(
+    setting: str, spec: InputTableSpec, day: date, ends: float, settled: float, minutes: float
+) -> str | None:
     """Without a marker, only times can tell that a table is whole."""
     if spec.read_by_spark:
         return None if ends <= settled else "it has only just ended"

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import claimed
 from features.store.store import Store
@@ -38,7 +38,7 @@ def forget(
     column = IdUsage.of(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
     with nullcontext() if dry_run else claimed(store.root, "forget") as claim:
-        say(f"Looking for {counted(len(ids), 'id')} of {feature} in {store.root}.")
+        say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, configured(spark, data.source.timezone):
             suppression, strangers = (job := ForgetJob(spark, data, store, claim)).run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from features.columns.times import Days, describe_days
 from features.io.locations import Location
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance import leftovers
 from features.store.maintenance.ownership import require_own_store
@@ -16,7 +16,7 @@ from features.store.maintenance.retention import after_retention
 from features.store.maintenance.writer_lease import WriterLease, claimed
 from features.store.staleness import days_to_refresh
 from features.store.store import Store
-from features.tracking.database import is_unused, sqlite_file
+from features.tracking.database import is_missing_or_empty, sqlite_file
 from recmill import environment
 from trainer.checkpoint.records import CheckpointRecords, model_names, newest_checkpoints
 from trainer.config.pipeline import Pipeline
@@ -39,7 +39,7 @@ def _own_leftovers(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str,
     for entry in entries if not dry_run else ():
         entry.remove()
     verb = "Would remove" if dry_run else "Removed"
-    say(f"{verb} {counted(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.lender} to remove.")
+    say(f"{verb} {plural(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.lender} to remove.")
     nothing: dict[str, Any] = {"expired_days": [], "expired_maps": [], "kept_for": {}}
     return {"files": len(sizes), "bytes": sum(sizes), **in_mlflow, **nothing}
 
@@ -54,7 +54,7 @@ def _unregistered_models(pipeline: Pipeline, dry_run: bool) -> list[str]:
     if not environment.can_score():
         return []
     try:
-        if (database := sqlite_file(pipeline.tracking_uri)) and is_unused(database):
+        if (database := sqlite_file(pipeline.tracking_uri)) and is_missing_or_empty(database):
             return []
         from trainer.gate.expiry import remove_unregistered
 
@@ -63,7 +63,7 @@ def _unregistered_models(pipeline: Pipeline, dry_run: bool) -> list[str]:
         warn(f"{error} So what killed jobs left in MLflow stays.")
         return []
     if models:
-        say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(models), 'logged model')} that no version has.")
+        say(f"{'Would remove' if dry_run else 'Removed'} {plural(len(models), 'logged model')} that no version has.")
     return models
 
 
@@ -75,7 +75,7 @@ def _expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
 
     if versions := expire_versions(pipeline, keep, dry_run):
         verb = "Would remove" if dry_run else "Removed"
-        say(f"{verb} {counted(len(versions), 'model version')}: {', '.join(map(str, versions))}.")
+        say(f"{verb} {plural(len(versions), 'model version')}: {', '.join(map(str, versions))}.")
     return versions
 
 
@@ -153,7 +153,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: WriterLease | None) -> dic
     if days := sorted(spared.intersection(to_mend)):
         say(f"Keeping {describe_days(days)} until the stale days are mended: recmill fg --start {to_mend[0]}")
     areas = ", ".join(f"{area} {decimal(size)}" for area, size in sizes.most_common())
-    say(f"{verb} {counted(files, 'file')}: {areas}." if files else "Nothing to remove.")
+    say(f"{verb} {plural(files, 'file')}: {areas}." if files else "Nothing to remove.")
     if not (rules.days or rules.map_days or rules.checkpoints or rules.versions):
         say("Every day and checkpoint stays, as the pipeline file has no `retention`.")
     return {

@@ -7,11 +7,11 @@ import pyarrow.compute as pc
 
 from features.columns.values import Column
 from features.config.id_columns import IdColumn
-from features.io.listing import InputFile, Split, list_files
-from features.io.reader import Reader, match_column
+from features.io.listing import FileSplit, InputFile, list_files
+from features.io.reader import FileReader, match_column
 from features.io.source_spec import FileLayout
 from features.io.text import TextFile
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 
 
 def read_ids(path: str, names: list[str], normalized: bool = False) -> pa.Array:
@@ -28,10 +28,10 @@ def read_ids(path: str, names: list[str], normalized: bool = False) -> pa.Array:
 
 
 def _ids_in(file: InputFile, names: list[str]) -> list[pa.Array]:
-    reader = Reader(file, FileLayout(), names, strict=False)
+    reader = FileReader(file, FileLayout(), names, strict=False)
     if column := next(filter(None, (match_column(name, reader.schema.names) for name in names)), None):
         found = []
-        for chunk in reader.read(Split.whole(file), {column: "--ids"}):
+        for chunk in reader.read(FileSplit.whole(file), {column: "--ids"}):
             with chunk.blame():
                 found.append(Column.of(chunk.table, column).id())
         return found
@@ -39,11 +39,11 @@ def _ids_in(file: InputFile, names: list[str]) -> list[pa.Array]:
     if reader.format != "csv":
         raise RecmillError(f"--ids: {file.location} has no column {names[0]}. {fix}")
     try:
-        text = b"".join(TextFile(file, "utf-8").blocks(Split.whole(file), whole=True)).decode()
+        text = b"".join(TextFile(file, "utf-8").blocks(FileSplit.whole(file), whole=True)).decode()
     except UnicodeError:
         raise RecmillError(f"--ids: {file.location} is not UTF-8 text. Save it as UTF-8.") from None
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
     for number, line in enumerate(lines, 1):
         if re.search(r'[,;\t"\0]', line):
-            raise RecmillError(f"--ids: {file.location}, line {number}: {quoted(line)} is not one plain id. {fix}")
+            raise RecmillError(f"--ids: {file.location}, line {number}: {excerpt(line)} is not one plain id. {fix}")
     return [pa.array([line for line in lines if line], pa.string())]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from features.runtime.console import PlainConsole, counted
+from features.runtime.console import PlainConsole, plural
 from recmill.status_view import plain_table
 
 BY_SLICE = ("auc", "logloss", "ne", "calibration")
@@ -13,7 +13,7 @@ OF_NUMBERS = ("mse", "mae")
 def show_metrics(result: Mapping[str, Any]) -> None:
     console = PlainConsole()
     lines = ([name, f"{value:.4f}"] for name, value in result["metrics"].items())
-    console.print(plain_table([counted(result["eval_rows"], "row"), ">"], lines))
+    console.print(plain_table([plural(result["eval_rows"], "row"), ">"], lines))
     shown = BY_SLICE if "logloss" in result["metrics"] else OF_NUMBERS
     for name, values in result["slices"].items():
         lines = (

@@ -5,7 +5,7 @@ from typing import Any
 
 from pyspark.ml.torch.distributor import TorchDistributor
 
-from features.runtime.errors import RecmillError, Stopped
+from features.runtime.errors import JobStopped, RecmillError
 from spark_jobs.runtime.session import launched_session, plain_spark_message
 
 
@@ -15,7 +15,7 @@ def on_spark(count: int, function: Callable[[], Any], gpus: bool, master: str | 
         try:
             return function(), None
         except RecmillError as error:
-            return None, error if isinstance(error, Stopped) else RecmillError(str(error))
+            return None, error if isinstance(error, JobStopped) else RecmillError(str(error))
 
     with launched_session(master, verbose, "recmill train"):
         try:

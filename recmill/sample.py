@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import flags, grouped
-from features.columns.times import day_numbers, day_of, day_span, event_times
+from features.columns.ragged import split_by_group, to_mask
+from features.columns.times import day_from_number, day_numbers, day_span, parse_event_times
 from features.columns.values import Column
 from features.config.id_columns import require_usable_ids
 from features.engine.feature_engine import FeatureEngine
@@ -20,16 +20,16 @@ from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
 from features.engine.input_table import load_side_table, open_tables, snapshot_before
 from features.engine.outcome_reader import OutcomeReader
 from features.engine.point_in_time import counted_events, empty_events, scatter_values, values_for_day
-from features.io.chunk import Chunk
-from features.io.listing import InputFile, Split, list_files
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit, InputFile, list_files
 from features.io.locations import Location
-from features.io.source_spec import TableSpec
+from features.io.source_spec import InputTableSpec
 from features.operators.encoding import Fitted
 from features.operators.normalizers import Normalizer
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import BadValues, RecmillError
-from features.sql.evaluation import evaluate, in_arrow
-from features.sql.expression import Expression, Use
+from features.sql.evaluation import evaluate_expression, runs_in_arrow
+from features.sql.expression import Expression, ReadAs
 from recmill import environment
 from recmill.drafting.day_range import DayRange, days_of_folders, days_of_times
 from trainer.config.pipeline import Pipeline
@@ -44,7 +44,7 @@ class DataSample:
     def __init__(self, pipeline: Pipeline, stack: ExitStack, verbose: bool) -> None:
         self.data, self.stack, self.verbose, self.warnings = pipeline.data, stack, verbose, list[str]()
         source = self.data.source
-        specs: dict[str, TableSpec] = {"source": source}
+        specs: dict[str, InputTableSpec] = {"source": source}
         specs |= {f"outcomes.{name}": spec for name, spec in self.data.outcomes.items()}
         self.files = {setting: self._files(spec, setting, SAMPLE_ROWS) for setting, spec in specs.items()}
         newest = max(self.files["source"], key=lambda file: (file.day or date.min, file.name))
@@ -55,7 +55,7 @@ class DataSample:
         self.events, side_sources = open_tables(self.data, [[newest], *sides], self.files)
         self.origin = source.table or newest.location
 
-        chunk = next(self.events.read(Split.whole(newest), list(self.events.names)), None)
+        chunk = next(self.events.read(FileSplit.whole(newest), list(self.events.names)), None)
         if chunk is None or not len(chunk.positions):
             raise RecmillError(f"{self.origin} has no rows.")
         joined = {name: side.place_of for side in side_sources for name in side.types}
@@ -70,7 +70,7 @@ class DataSample:
         own = [each for each in data.past if data.outcome_of(each) == name]
         ready = [each for each in own if not any(data.features[n].needs_fit for n in data.upstream(data.feeders(each)))]
         OutcomeReader.open(data, name, own, files, {})
-        next(OutcomeReader.open(data, name, ready, files, {}).read(Split.whole(files[-1])), None)
+        next(OutcomeReader.open(data, name, ready, files, {}).read(FileSplit.whole(files[-1])), None)
 
     def days(self) -> DayRange | None:
         """Of all the source's files. None if its rows have no day of their own."""
@@ -90,7 +90,7 @@ class DataSample:
         self.stack.enter_context(configured(spark, self.data.source.timezone))
         return spark
 
-    def _files(self, spec: TableSpec, setting: str, limit: int) -> list[InputFile]:
+    def _files(self, spec: InputTableSpec, setting: str, limit: int) -> list[InputFile]:
         if not spec.read_by_spark:
             return list_files(str(spec.path), f"{setting}.path")
         spark = self.spark
@@ -117,24 +117,24 @@ class DataSample:
                     np.flatnonzero(~np.isin(self.chunk.positions, chunk.positions[error.rows]))
                 )
             else:
-                self.warnings += [f"{counted(rejected, 'bad row')} of the sample would be rejected."] * bool(rejected)
+                self.warnings += [f"{plural(rejected, 'bad row')} of the sample would be rejected."] * bool(rejected)
                 return result
 
-    def _selected(self, chunk: Chunk) -> Chunk:
+    def _selected(self, chunk: FileChunk) -> FileChunk:
         table = chunk.table
         for side in self.sides:
             table = side.attach(table)
         chunk, where = replace(chunk, table=table), self.data.expressions()[0]
-        kept = np.flatnonzero(flags(self._evaluate(where, table, "flag"))) if where else np.arange(len(table))
+        kept = np.flatnonzero(to_mask(self._evaluate(where, table, "flag"))) if where else np.arange(len(table))
         if not len(kept):
-            raise RecmillError(f"source.where keeps none of the first {counted(len(table), 'row')}.")
+            raise RecmillError(f"source.where keeps none of the first {plural(len(table), 'row')}.")
         return chunk.take(kept)
 
-    def _evaluate(self, expression: Expression, table: pa.Table, result: Use) -> pa.Array:
+    def _evaluate(self, expression: Expression, table: pa.Table, result: ReadAs) -> pa.Array:
         columns = {name: Column.of(table, name, self.decimals[name]) for name in expression.columns}
         typed = self.data.typed_columns()
-        if in_arrow(expression):
-            return evaluate(expression, columns, len(table), result, typed=typed)
+        if runs_in_arrow(expression):
+            return evaluate_expression(expression, columns, len(table), result, typed=typed)
         spark = self.spark
         from spark_jobs.ingest.sample import evaluate_in_spark
 
@@ -146,17 +146,17 @@ class DataSample:
         for name, expression in data.expressions()[1].items():
             labels[name] = self._evaluate(expression, table, "number")
             Column(f"of label {name}", labels[name]).refuse_rows(
-                flags(labels[name].is_null()) & (not data.null_labels),
+                to_mask(labels[name].is_null()) & (not data.null_labels),
                 "are null",
                 "Drop those rows with source.where. With model.tasks, a null leaves the row out of that task alone.",
             )
         times = pa.repeat(day_span(date(2000, 1, 1), source.timezone)[0], len(table))
         if source.time:
-            times = event_times(column := Column.of(table, source.time), source.timezone, source.time_format).cast(
-                pa.int64()
-            )
+            times = parse_event_times(
+                column := Column.of(table, source.time), source.timezone, source.time_format
+            ).cast(pa.int64())
             column.refuse_rows(
-                flags(times.is_null()), "are missing", f"To drop them, set `where: {source.time} is not null`."
+                to_mask(times.is_null()), "are missing", f"To drop them, set `where: {source.time} is not null`."
             )
 
         def past(evaluation: FeatureEngine, name: str) -> pa.Array:
@@ -189,8 +189,8 @@ def _within_sample(evaluation: FeatureEngine, name: str, times: pa.Array, zone: 
     feature, rows = evaluation.features.past[name], evaluation.events(name).append_column("time", times)
     keyed, days = np.flatnonzero(rows["key"].to_numpy() != NO_KEY), day_numbers(times, zone).to_numpy()
     state, found, order = empty_events(feature), list[pa.Array](), [keyed[:0]]
-    for day, own in grouped(keyed, days[keyed]):
-        found += values_for_day(feature, state, rows.take(own), day_of(day), zone)
+    for day, own in split_by_group(keyed, days[keyed]):
+        found += values_for_day(feature, state, rows.take(own), day_from_number(day), zone)
         state = pa.concat_tables([state, counted_events(rows.take(own))])
         order.append(own)
     return scatter_values(found, np.concatenate(order), len(rows))

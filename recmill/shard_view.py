@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from features.runtime.console import PlainConsole
-from features.runtime.sizes import in_bytes
+from features.runtime.sizes import size_text
 from recmill import environment
 from recmill.status_view import plain_table
 from trainer.serving.shard_plan import Buckets, in_proportion, shares
@@ -46,7 +46,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
 def show_plan(plan: Mapping[str, Any]) -> None:
     console, memories = PlainConsole(), plan["memory"]
     headings = ["", *(f">device {number}" for number in range(len(memories)))]
-    lines = [["memory", *map(in_bytes, memories)]]
+    lines = [["memory", *map(size_text, memories)]]
     if "tables" in plan:
         console.print(f"{plan['model'] or 'The model of the pipeline file'}, as {plan['precision']}:")
         for name, table in plan["tables"].items():
@@ -54,8 +54,8 @@ def show_plan(plan: Mapping[str, Any]) -> None:
             lines.append([f"{name} ({unit})", *(f"{count:,}" if count else "-" for count in table[unit])])
         dense, used = plan["dense"], list(zip(plan["bytes"], memories, strict=True))
         lines += [
-            ["dense part", *(in_bytes(dense["bytes"]) if n == dense["device"] else "-" for n in range(len(memories)))],
-            ["all", *map(in_bytes, plan["bytes"])],
+            ["dense part", *(size_text(dense["bytes"]) if n == dense["device"] else "-" for n in range(len(memories)))],
+            ["all", *map(size_text, plan["bytes"])],
             ["of its memory", *(f"{size / memory:.1%}" if memory else "-" for size, memory in used)],
         ]
     else:

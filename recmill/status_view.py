@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from features.runtime.console import PlainConsole, counted
+from features.runtime.console import PlainConsole, plural
 
 RECENT_DAYS = 14
 LARGE_DRIFT = 0.25
@@ -17,8 +17,8 @@ def show_status(status: Mapping[str, Any], name: str, every_day: bool) -> None:
     """Unless `every_day`, older days of one state share a line."""
     console, days = PlainConsole(), status["days"]
     built = [day for day in days if day["rows"] is not None and day["state"] != "expired"]
-    rows = counted(sum(day["rows"] for day in built), "row")
-    console.print(f"{status['store']} has {counted(len(built), 'day')} with {rows}{' among these' * every_day}.")
+    rows = plural(sum(day["rows"] for day in built), "row")
+    console.print(f"{status['store']} has {plural(len(built), 'day')} with {rows}{' among these' * every_day}.")
     if days:
         older = [] if every_day else days[:-RECENT_DAYS]
         runs = [list(run) for _, run in groupby(older, key=lambda day: (day["state"], day["reason"]))]

@@ -9,7 +9,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
     from features.columns.times import Days
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
-    from features.tracking.uri import tracking_uri
+    from features.tracking.uri import resolve_tracking_uri
     from spark_jobs.runtime.session import submitted_session
     from spark_jobs.scoring.job import score_days
 
@@ -19,7 +19,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
         DataPipeline.of(file),
         Days.parse(arguments.date, arguments.start, arguments.end),
         lambda: submitted_session(arguments.verbose, "recmill score"),
-        tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
+        resolve_tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
         arguments.model,
         arguments.output,
         arguments.keep,

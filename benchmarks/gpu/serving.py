@@ -15,7 +15,7 @@ from benchmarks.gpu.findings import Finding, compared
 from benchmarks.gpu.measuring import median_seconds, relative_error
 from benchmarks.gpu.simulated import pipeline_of, zch_map
 from benchmarks.gpu.training import NO_CUDA_FBGEMM, lacks_cuda_fbgemm
-from features.columns.hashing import keys_of
+from features.columns.hashing import hash_texts
 from features.zch.layout import Layout
 from trainer.config.pipeline import Pipeline
 from trainer.export.tables import encoded
@@ -33,7 +33,7 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
 
 def map_lookup(device: torch.device) -> Iterator[Finding]:
     layout = Layout(8, 2**12)
-    owners, keys = zch_map(layout), keys_of(pa.array(np.arange(layout.rows).astype(str)))
+    owners, keys = zch_map(layout), hash_texts(pa.array(np.arange(layout.rows).astype(str)))
     wrong = probed(layout, torch.from_numpy(owners).to(device), keys, 0) != layout.lookup(owners, keys)
     yield compared(f"{len(keys):,} keys, known and unknown", {"share in another row": float(wrong.mean())}, 0)
 

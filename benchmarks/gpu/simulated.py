@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import keys_of
-from features.columns.ragged import offsets_of
+from features.columns.hashing import hash_texts
+from features.columns.ragged import lengths_to_offsets
 from features.columns.times import SECOND
 from features.config.pipeline_file import PipelineFile
 from features.zch.layout import EMPTY, Layout, homes
@@ -54,7 +54,7 @@ def pipeline_of(
 
 def zch_map(layout: Layout) -> np.ndarray:
     """The owner of each row, once the ids from 0 to half the table's size have each tried their first probe."""
-    owners, keys = layout.empty(), keys_of(pa.array(np.arange(layout.rows // 2).astype(str)))
+    owners, keys = layout.empty(), hash_texts(pa.array(np.arange(layout.rows // 2).astype(str)))
     rows = keys % layout.buckets * layout.bucket_rows + homes(keys, layout.bucket_rows)
     free = owners[rows] == EMPTY
     owners[rows[free]] = keys[free]
@@ -80,7 +80,7 @@ class Simulator:
             if feature.width:
                 columns[name] = pa.array(self.rng.standard_normal(len(owners), np.float32))
             elif feature.is_sequence:
-                offsets = offsets_of(self._lengths(feature.step_count, len(owners), full))
+                offsets = lengths_to_offsets(self._lengths(feature.step_count, len(owners), full))
                 columns[feature.column(name)] = pa.ListArray.from_arrays(offsets, self._ids(name, offsets[-1]))
             else:
                 columns[feature.column(name)] = self._ids(name, len(owners))
@@ -103,7 +103,7 @@ class Simulator:
         """The rows' spans, and their users. The log has one more event of each user, whose time is its last row's."""
         timeline = self.features.timelines[TIMELINE]
         counts = self._lengths(self.features.features[timeline.clock].step_count, users, full) + 1
-        offsets, owners = offsets_of(counts), np.repeat(np.arange(users), counts)
+        offsets, owners = lengths_to_offsets(counts), np.repeat(np.arange(users), counts)
         times = np.exp(self.rng.random(len(owners)) * 10).astype(np.int64).cumsum() * SECOND
         log = EventLog.of(
             self.features, owners, times, {name: self._ids(name, len(owners)) for name in timeline.fields}

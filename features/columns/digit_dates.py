@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.columns.values import Column
 
-AMBIGUOUS = "could be dates in digits or epoch numbers"
+AMBIGUOUS_DIGITS = "could be dates in digits or epoch numbers"
 _FIELDS = {
     "%Y": r"(?:19[7-9]\d|20[0-4]\d)",
     "%y": r"\d\d",
@@ -48,7 +48,7 @@ def refuse_digit_dates(column: Column, numbers: pa.Array, seconds: np.ndarray) -
     They are if that time is before 1990 or in the future, and nearly all such numbers can be read as dates. That
     leaves alone the seconds since a log began. Other times are suspect only if very many can all be read as dates.
     """
-    known = flags(numbers.is_valid())
+    known = to_mask(numbers.is_valid())
     unlikely = known & (seconds >= 100_000) & ((seconds < _YEAR_1990) | (seconds > time.time() + 86_400))
     if unlikely.any():
         dates = unlikely & _fit_a_pattern(numbers)
@@ -63,7 +63,7 @@ def refuse_digit_dates(column: Column, numbers: pa.Array, seconds: np.ndarray) -
 def _fit_a_pattern(numbers: pa.Array) -> np.ndarray:
     digits = numbers.cast(pa.string())
     padded = pc.binary_join_element_wise("0", digits, "")  # a column of integers has lost the leading zero
-    return flags(pc.or_(pc.match_substring_regex(digits, _ANY_DATE), pc.match_substring_regex(padded, _ANY_DATE)))
+    return to_mask(pc.or_(pc.match_substring_regex(digits, _ANY_DATE), pc.match_substring_regex(padded, _ANY_DATE)))
 
 
 def _refuse(column: Column, numbers: pa.Array, dates: np.ndarray) -> None:
@@ -75,4 +75,4 @@ def _refuse(column: Column, numbers: pa.Array, dates: np.ndarray) -> None:
     best = " or ".join(f'"{pattern}"' for pattern, count in fits.items() if count == max(fits.values()))
     unit = "s" if int(sample[0]) < 10**11 else "ms"
     fix = f"Set source.time_format to {best} for dates, or to {unit} for epoch numbers."
-    column.refuse_rows(dates, AMBIGUOUS, fix)
+    column.refuse_rows(dates, AMBIGUOUS_DIGITS, fix)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.runtime.compiled import compiled
 
 NO_KEY = -1
@@ -20,7 +20,7 @@ P1, P2, P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
 P4, P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
 
 
-def keys_of(texts: pa.Array) -> np.ndarray:
+def hash_texts(texts: pa.Array) -> np.ndarray:
     """The int64 key of each value of a string or binary array. That of a null means nothing."""
     if len(texts) == 0:
         return np.empty(0, np.int64)
@@ -32,17 +32,17 @@ def keys_of(texts: pa.Array) -> np.ndarray:
     return _hashes(content, bounds, SEED, KEY_BITS).view(np.int64)
 
 
-def keys_of_ids(ids: pa.Array) -> np.ndarray:
+def hash_ids(ids: pa.Array) -> np.ndarray:
     """`NO_KEY` for a null."""
-    return np.where(flags(ids.is_null()), NO_KEY, keys_of(ids)) if ids.null_count else keys_of(ids)
+    return np.where(to_mask(ids.is_null()), NO_KEY, hash_texts(ids)) if ids.null_count else hash_texts(ids)
 
 
-def key_or_none(parts: Sequence[pa.Array]) -> np.ndarray:
+def hash_composite_ids(parts: Sequence[pa.Array]) -> np.ndarray:
     """Of each row's ids together, or `NO_KEY` if one is null."""
-    return keys_of_ids(length_prefixed(parts))
+    return hash_ids(join_length_prefixed(parts))
 
 
-def hashes_of_integers(rows: np.ndarray) -> np.ndarray:
+def hash_integer_rows(rows: np.ndarray) -> np.ndarray:
     """All 64 bits of XXH64, with seed 0, of each row of a matrix as little-endian int64s."""
     content, bounds = (
         np.ascontiguousarray(rows, "<i8").ravel().view(np.uint8),
@@ -62,18 +62,18 @@ class KeyIndex:
 
     @classmethod
     def of(cls, texts: pa.Array) -> "KeyIndex":
-        return cls(keys_of_ids(texts))
+        return cls(hash_ids(texts))
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """-1 for one that is not there."""
         return _places(self._keys, self._places, keys)
 
     def index_in(self, texts: pa.Array) -> pa.Array:
-        places = self.places(keys_of_ids(texts))
+        places = self.places(hash_ids(texts))
         return pa.array(places, mask=places < 0)
 
 
-def length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
+def join_length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
     """Joins texts row by row as `<bytes>:<text>` each, so that ("a_b", "c") and ("a", "b_c") stay apart."""
     pieces = [piece for part in parts for piece in (pc.binary_length(part).cast(pa.string()), ":", part)]
     return pc.binary_join_element_wise(*pieces, "")

@@ -12,36 +12,36 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def flags(mask: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def to_mask(mask: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A boolean Arrow array for numpy, null being false."""
-    return whole(mask).fill_null(False).to_numpy(zero_copy_only=False)
+    return as_array(mask).fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
+def lengths_to_offsets(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
-def places_of_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Every place of the runs with these starts and lengths, end to end."""
-    offsets = offsets_of(lengths)
+    offsets = lengths_to_offsets(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
-def among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+def fast_isin(values: np.ndarray, others: np.ndarray) -> np.ndarray:
     """As `np.isin`, whose every call costs too much for short arrays."""
     others = np.sort(others)
     return others.searchsorted(values, "right") > others.searchsorted(values)
 
 
-def grouped(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
+def split_by_group(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """The items of each group, in their order."""
     if len(groups) and groups.min() == groups.max():
         return [(groups[0].item(), items.copy())]
@@ -64,12 +64,12 @@ class Ragged:
     @classmethod
     def of(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
         """Nulls inside lists are kept; a null row has no values."""
-        column = whole(column)
+        column = as_array(column)
         if is_list(column.type):
             return cls(column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64), True)
         if not column.null_count:
             return cls(column, np.ones(len(column), np.int64), False)
-        return cls(column.drop_null(), flags(column.is_valid()).astype(np.int64), False)
+        return cls(column.drop_null(), to_mask(column.is_valid()).astype(np.int64), False)
 
     @classmethod
     def leaves(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
@@ -85,7 +85,7 @@ class Ragged:
 
     @property
     def offsets(self) -> np.ndarray:
-        return offsets_of(self.lengths)
+        return lengths_to_offsets(self.lengths)
 
     @property
     def parents(self) -> np.ndarray:
@@ -104,10 +104,10 @@ class Ragged:
     def keep(self, mask: np.ndarray) -> "Ragged":
         if mask.all():
             return self
-        return Ragged(self.values.filter(mask), np.diff(offsets_of(mask)[self.offsets]), self.listed)
+        return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.listed)
 
     def drop_null(self) -> "Ragged":
-        return self.keep(flags(self.values.is_valid())) if self.values.null_count else self
+        return self.keep(to_mask(self.values.is_valid())) if self.values.null_count else self
 
     def fill_empty(self, filler: pa.Array) -> "Ragged":
         """Gives each row without values those of `filler`."""
@@ -130,20 +130,20 @@ class Ragged:
         return self.values.take(pa.array(self.offsets[:-1], mask=self.lengths == 0))
 
 
-def as_list(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_list_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """A list column, a null becoming an empty list."""
     return replace(Ragged.of(column), listed=True).to_arrow()
 
 
-def with_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
+def replace_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
     """The column's shape and nulls, with `values` in the place of its leaves."""
     cells = Ragged.of(column)
     nested = is_list(cells.values.type) or cells.values.null_count
-    return cells.holding(with_leaves(cells.values, values) if nested else values).to_arrow()
+    return cells.holding(replace_leaves(cells.values, values) if nested else values).to_arrow()
 
 
-def with_lists(table: pa.Table, names: Iterable[str]) -> pa.Table:
+def with_list_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
     """Makes list columns of the named ones, a null becoming an empty list."""
     for name in names:
-        table = table.set_column(table.column_names.index(name), name, as_list(table[name]))
+        table = table.set_column(table.column_names.index(name), name, as_list_column(table[name]))
     return table

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.columns.digit_dates import refuse_digit_dates, with_leading_zero
-from features.columns.ragged import flags
-from features.columns.values import Column, as_text, tidy
+from features.columns.ragged import to_mask
+from features.columns.values import Column, as_text, clean_text
 from features.runtime.errors import RecmillError
 
 TIME_TYPE = pa.timestamp("us", "UTC")
@@ -39,7 +39,7 @@ _SPELLINGS = (
 _FIX = "Times may be epoch numbers or ISO 8601. For another form set source.time_format, such as %d/%m/%Y %H:%M."
 
 
-def event_times(column: Column, zone: str, pattern: str | None = None) -> pa.Array:
+def parse_event_times(column: Column, zone: str, pattern: str | None = None) -> pa.Array:
     """UTC microseconds. A time without an offset is in `zone`."""
     array, kind = column.array, column.array.type
     if pa.types.is_date(kind):
@@ -60,8 +60,8 @@ def event_times(column: Column, zone: str, pattern: str | None = None) -> pa.Arr
         and (abs(known / SECOND - 45_000) < 10_000).all()
     ):
         fix = "Save them as dates; or, if they are epoch seconds, set source.time_format to s."
-        column.refuse_rows(flags(micros.is_valid()), "look like a spreadsheet's day numbers", fix)
-    outside = flags(pc.or_(pc.less(micros, EARLIEST), pc.greater_equal(micros, LATEST)))
+        column.refuse_rows(to_mask(micros.is_valid()), "look like a spreadsheet's day numbers", fix)
+    outside = to_mask(pc.or_(pc.less(micros, EARLIEST), pc.greater_equal(micros, LATEST)))
     column.refuse_rows(outside, "are not times between 1900 and 2200", "If the unit is wrong, set source.time_format.")
     return micros.cast(TIME_TYPE)
 
@@ -100,13 +100,13 @@ def _epochs(numbers: pa.Array, unit: str | None) -> pa.Array:
     micros = np.clip(np.round(values * scale), EARLIEST - 1, LATEST).astype(np.int64)
     if values.dtype == np.int64:
         micros = np.where(scale < 1, values // 1000, micros)
-    return pa.array(micros, mask=flags(numbers.is_null()))
+    return pa.array(micros, mask=to_mask(numbers.is_null()))
 
 
 def _mixed(column: Column, zone: str, unit: str | None) -> pa.Array:
-    text = pc.utf8_upper(tidy(as_text(column.array)))
+    text = pc.utf8_upper(clean_text(as_text(column.array)))
     text = pc.replace_substring_regex(text, r"^(\d{1,18})\.0*$", r"\1")
-    eight_digits = flags(pc.match_substring_regex(text, r"^\d{8}$"))
+    eight_digits = to_mask(pc.match_substring_regex(text, r"^\d{8}$"))
     for spelling, iso in _SPELLINGS if unit is None else ():
         text = pc.replace_substring_regex(text, spelling, iso)
 
@@ -114,16 +114,18 @@ def _mixed(column: Column, zone: str, unit: str | None) -> pa.Array:
         return pc.if_else(pc.match_substring_regex(text, pattern), text, None)
 
     integers = matching(r"^-?\d{1,18}$|^[1-8]\d{18}$").cast(pa.int64())
-    if (eight_digits & flags(integers.is_null())).any():  # or some would be dates, and the others seconds of 1970
+    if (eight_digits & to_mask(integers.is_null())).any():  # or some would be dates, and the others seconds of 1970
         fix = "Set source.time_format to a pattern such as %y%m%d%H, or to s if they are all seconds."
-        column.refuse_rows(eight_digits & flags(integers.is_valid()), "are not dates like 20250301, as others are", fix)
+        column.refuse_rows(
+            eight_digits & to_mask(integers.is_valid()), "are not dates like 20250301, as others are", fix
+        )
     micros = pc.coalesce(
         _whole_epochs(column, integers, unit),
         _epochs(matching(r"^-?\d+\.\d*$").cast(pa.float64()), unit),
         _zoned(_iso(matching(_ISO + "$"), pa.timestamp("us")), zone),
         _iso(matching(_ISO + _OFFSET), TIME_TYPE).cast(pa.int64()),
     )
-    column.refuse_rows(flags(pc.and_(text.is_valid(), micros.is_null())), "are not times, or are ambiguous", _FIX)
+    column.refuse_rows(to_mask(pc.and_(text.is_valid(), micros.is_null())), "are not times, or are ambiguous", _FIX)
     return micros
 
 
@@ -139,7 +141,7 @@ def _iso(text: pa.Array, kind: pa.DataType) -> pa.Array:
 def _by_pattern(column: Column, pattern: str, zone: str) -> pa.Array:
     # Arrow's strptime reads 30 February as 2 March, so Python's parses each distinct text.
     text = as_text(column.array)
-    distinct = pc.if_else(tidy(text).is_valid(), text, None).dictionary_encode()
+    distinct = pc.if_else(clean_text(text).is_valid(), text, None).dictionary_encode()
 
     def parse(value: str) -> datetime | None:
         try:
@@ -149,7 +151,7 @@ def _by_pattern(column: Column, pattern: str, zone: str) -> pa.Array:
         return moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(zone))
 
     micros = pa.array(map(parse, distinct.dictionary.to_pylist()), TIME_TYPE).cast(pa.int64()).take(distinct.indices)
-    bad = flags(pc.and_(distinct.is_valid(), micros.is_null()))
+    bad = to_mask(pc.and_(distinct.is_valid(), micros.is_null()))
     column.refuse_rows(bad, f"do not match {pattern}", "Check source.time_format.")
     return micros
 
@@ -159,15 +161,15 @@ def day_numbers(times: pa.Array, zone: str) -> pa.Array:
     return pc.local_timestamp(times.cast(pa.timestamp("us", zone))).cast(pa.date32()).cast(pa.int32())
 
 
-def day_of(number: int) -> date:
+def day_from_number(number: int) -> date:
     return EPOCH + timedelta(int(number))
 
 
-def moment_of(micros: int) -> datetime:
+def to_datetime(micros: int) -> datetime:
     return datetime.fromtimestamp(micros // SECOND, UTC)
 
 
-def number_of(day: date) -> int:
+def day_to_number(day: date) -> int:
     return (day - EPOCH).days
 
 

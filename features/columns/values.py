@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import Ragged, flags, is_list, whole
+from features.columns.ragged import Ragged, as_array, is_list, to_mask
 from features.runtime.errors import BadValues, RecmillError
-from features.runtime.value_limit import afford
+from features.runtime.value_limit import check_value_count
 
-SEPARATOR = "\x1d"
-EXACT_FLOATS = 2**53
-MOST_VALUES = 100_000
+DEFAULT_SEPARATOR = "\x1d"
+EXACT_FLOAT_LIMIT = 2**53
+MAX_CELL_VALUES = 100_000
 NOT_AVAILABLE = pa.array(["", "\\n", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat"])
 _COMMA_STYLE = r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?(e[-+]?\d+)?$"
 _POINT_STYLE = r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?(e[-+]?\d+)?$"
-NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+NUMBER_PATTERN = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 
 
 def refuse_rows(subject: str, bad: np.ndarray, problem: str, fix: str = "") -> None:
@@ -28,9 +28,9 @@ def refuse_rows(subject: str, bad: np.ndarray, problem: str, fix: str = "") -> N
         raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, fix)
 
 
-def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def to_plain_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, without dictionary encoding, with every kind of text as `string`."""
-    array = whole(column)
+    array = as_array(column)
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if isinstance(array, pa.ExtensionArray):
@@ -74,11 +74,11 @@ def _bytes_as_text(array: pa.Array, always_uuid: bool) -> pa.Array:
 
 
 def _is_whole(floats: pa.Array) -> pa.Array:
-    limit = 2**24 if floats.type == pa.float32() else EXACT_FLOATS
+    limit = 2**24 if floats.type == pa.float32() else EXACT_FLOAT_LIMIT
     return pc.and_(pc.equal(pc.floor(floats), floats), pc.less(pc.abs(floats), float(limit)))
 
 
-def without(array: pa.Array, spellings: list[str]) -> pa.Array:
+def replace_with_null(array: pa.Array, spellings: list[str]) -> pa.Array:
     """Makes null the text, or the numbers, that stand for a missing value."""
     if array.type == pa.string() or pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         return pc.if_else(pc.is_in(as_text(array), pa.array(spellings, pa.string())), None, array)
@@ -96,7 +96,7 @@ class Column:
 
     @classmethod
     def of(cls, table: pa.Table, name: str, decimal: str | None = None) -> "Column":
-        return cls(name, decoded(table[name]), decimal)
+        return cls(name, to_plain_array(table[name]), decimal)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -107,23 +107,25 @@ class Column:
 
     def repeated(self, rows: int) -> "Column":
         """A column of one row, as that many."""
-        afford(self.array.nbytes * rows // 8, f"column {self.name}")
+        check_value_count(self.array.nbytes * rows // 8, f"column {self.name}")
         return self.holding(self.array.take(np.zeros(rows, np.int64)))
 
     def cells(self, separator: str | None = None) -> Ragged:
         """Each row's values, from a list or from separated text."""
         array = self.array
-        if array.type == pa.string() and (separator or _holds(array, SEPARATOR)):
+        if array.type == pa.string() and (separator or _holds(array, DEFAULT_SEPARATOR)):
             # A JSON column that mixes lists with text has become text, with its lists joined by the default.
             array = (
-                pc.replace_substring(array, SEPARATOR, separator) if separator and _holds(array, SEPARATOR) else array
+                pc.replace_substring(array, DEFAULT_SEPARATOR, separator)
+                if separator and _holds(array, DEFAULT_SEPARATOR)
+                else array
             )
-            array = pc.split_pattern(array, separator or SEPARATOR)
+            array = pc.split_pattern(array, separator or DEFAULT_SEPARATOR)
         cells = Ragged.of(array)
-        if cells.listed and (crowded := cells.lengths > MOST_VALUES).any():
-            problem = f"cells hold more than {MOST_VALUES:,} values"
+        if cells.listed and (crowded := cells.lengths > MAX_CELL_VALUES).any():
+            problem = f"cells hold more than {MAX_CELL_VALUES:,} values"
             raise BadValues(f"column {self.name}", problem, np.flatnonzero(crowded), len(self), None, "Shorten them.")
-        return Ragged(decoded(cells.values), cells.lengths, cells.listed or separator is not None)
+        return Ragged(to_plain_array(cells.values), cells.lengths, cells.listed or separator is not None)
 
     def ids(self, separator: str | None = None) -> Ragged:
         """Each row's ids as text. Null, NaN and empty text give none."""
@@ -141,7 +143,7 @@ class Column:
 
     def presence(self) -> pa.Array:
         """As text, null where it says "not available"."""
-        return tidy(as_text(self.array))
+        return clean_text(as_text(self.array))
 
     def id(self) -> pa.Array:
         """One id a row, or null."""
@@ -162,7 +164,7 @@ class Column:
         """As `number`, for an expression, in which a 64-bit id must not be rounded."""
         numbers = self.number()
         if not pa.types.is_floating(self.array.type):
-            rounded = flags(pc.greater_equal(pc.abs(numbers), float(EXACT_FLOATS)))
+            rounded = to_mask(pc.greater_equal(pc.abs(numbers), float(EXACT_FLOAT_LIMIT)))
             fix = f"In where and labels, write cast({self.name} as decimal(38))."
             self.refuse_rows(rounded, "are too large to be exact", fix)
         return numbers
@@ -171,12 +173,15 @@ class Column:
         """Each row's keys, from a map or from `key:value` texts, and a column with one row for each key's value."""
         if pa.types.is_map(self.array.type):
             entries = Ragged.of(self.array.cast(pa.list_(self.array.type.field(0))))
-            keys, values = entries.holding(decoded(entries.values.field(0))), decoded(entries.values.field(1))
+            keys, values = (
+                entries.holding(to_plain_array(entries.values.field(0))),
+                to_plain_array(entries.values.field(1)),
+            )
         else:
             entries = self.ids(separator)
             fix = "Write key:value pairs, or give JSON objects in a JSON file."
             self.refuse(
-                entries, flags(pc.match_substring_regex(entries.values, r'^\s*\{\s*["\'}]')), "are JSON as text", fix
+                entries, to_mask(pc.match_substring_regex(entries.values, r'^\s*\{\s*["\'}]')), "are JSON as text", fix
             )
             # The last mark divides them, as an id may hold one too.
             parts = Ragged.of(pc.split_pattern(entries.values, mark, max_splits=1, reverse=True))
@@ -184,19 +189,19 @@ class Column:
             keys = replace(entries.holding(parts.values.take(starts)), listed=True)
             values = parts.values.take(pa.array(starts + 1, mask=parts.lengths < 2))
         keys = keys.holding(self._id_text(keys))
-        named = flags(keys.values.is_valid())
+        named = to_mask(keys.values.is_valid())
         return keys.keep(named), self.holding(values.filter(named))
 
     def weighted(self, separator: str | None = None) -> tuple[Ragged, Ragged]:
         """Each row's keys, and the number of each. A key that has none has 1."""
         keys, values = self.pairs(separator)
-        with belonging_to(keys.parents, len(keys)):
+        with blame_parent_rows(keys.parents, len(keys)):
             return keys, keys.holding(values.number().fill_null(1.0))
 
     def refuse(self, cells: Ragged, bad: np.ndarray, problem: str, fix: str) -> None:
         """Raises if any value of `cells` is marked in `bad`."""
         if bad.any():
-            example = shown(cells.values[int(bad.argmax())])
+            example = scalar_to_python(cells.values[int(bad.argmax())])
             rows = np.unique(cells.parents[bad])
             raise BadValues(f"column {self.name}", f"values {problem}", rows, len(cells), example, fix)
 
@@ -214,11 +219,11 @@ class Column:
     def _id_text(self, cells: Ragged) -> pa.Array:
         values, kind = cells.values, cells.values.type
         if pa.types.is_decimal(kind):
-            bad = flags(pc.not_equal(pc.trunc(values), values))
+            bad = to_mask(pc.not_equal(pc.trunc(values), values))
             self.refuse(cells, bad, "are not whole numbers, so not ids", "Use a raw feature for a quantity.")
             values = values.cast(pa.decimal256(76, 0))
         elif pa.types.is_floating(kind):
-            bad = flags(pc.invert(pc.or_(_is_whole(values), pc.is_nan(values))))
+            bad = to_mask(pc.invert(pc.or_(_is_whole(values), pc.is_nan(values))))
             fix = "Floats round large ids: store ids as text or integers. For a quantity, use a raw feature."
             self.refuse(cells, bad, "are floats that are not exact whole numbers, so not ids", fix)
         elif pa.types.is_nested(kind) or (pa.types.is_temporal(kind) and not pa.types.is_date(kind)):
@@ -230,15 +235,15 @@ class Column:
     def _with_decimal_points(self, cells: Ragged, text: pa.Array) -> pa.Array:
         """Rewrites 2,5 and 1.234,5 and 1,234.5. Whether 1,234 is a thousand is told by the setting or its column."""
         text = pc.replace_substring_regex(text, r"(\d)[ '\x{a0}\x{202f}](\d{3})", r"\1\2")
-        comma, point = (flags(pc.match_substring_regex(text, pattern)) for pattern in (_COMMA_STYLE, _POINT_STYLE))
+        comma, point = (to_mask(pc.match_substring_regex(text, pattern)) for pattern in (_COMMA_STYLE, _POINT_STYLE))
         is_comma, is_point = comma & ~point, point & ~comma
         mark = self.decimal
         if mark is None and is_comma.any() != is_point.any():
             mark = "," if is_comma.any() else "."
-        unclear = comma & point & flags(pc.match_substring_regex(text, "[.,]"))
+        unclear = comma & point & to_mask(pc.match_substring_regex(text, "[.,]"))
         if self.decimal is None:
             # Alone, 1.234 is read with a decimal point; so beside decimal commas it cannot be read another way.
-            dotted = flags(pc.match_substring(text, "."))
+            dotted = to_mask(pc.match_substring(text, "."))
             doubtful = unclear & np.where(dotted, is_comma.any(), mark != ",")
             fix = 'Say which is the decimal mark, with `decimal: ","` or `decimal: "."`.'
             self.refuse(cells, doubtful, "could have a decimal mark or a thousands mark", fix)
@@ -255,17 +260,17 @@ class Column:
             with suppress(pa.ArrowInvalid):
                 numbers = values.cast(pa.float64(), safe=False)
         if numbers is None:
-            text = self._with_decimal_points(cells, tidy(values.cast(pa.string())))
+            text = self._with_decimal_points(cells, clean_text(values.cast(pa.string())))
             text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
-            bad = flags(pc.invert(pc.match_substring_regex(text, NUMBER)))
+            bad = to_mask(pc.invert(pc.match_substring_regex(text, NUMBER_PATTERN)))
             self.refuse(cells, bad, "are not numbers", "If that means a missing value, add it to null_values.")
             numbers = text.cast(pa.float64())
-        self.refuse(cells, flags(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or mend the data.")
+        self.refuse(cells, to_mask(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or mend the data.")
         not_a_number = pc.is_nan(numbers)
         return pc.if_else(not_a_number, None, numbers) if pc.any(not_a_number).as_py() else numbers
 
 
-def shown(value: pa.Scalar) -> object:
+def scalar_to_python(value: pa.Scalar) -> object:
     """As Python has it, which is not every time that Arrow does."""
     try:
         return value.as_py()
@@ -273,14 +278,14 @@ def shown(value: pa.Scalar) -> object:
         return getattr(value, "value", None)
 
 
-def tidy(text: pa.Array) -> pa.Array:
+def clean_text(text: pa.Array) -> pa.Array:
     """Text that should be a number or a time: trimmed, in lower case, and null where it says "not available"."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
     return pc.if_else(pc.is_in(text, NOT_AVAILABLE), None, text)
 
 
 @contextmanager
-def belonging_to(parents: np.ndarray, rows: int) -> Iterator[None]:
+def blame_parent_rows(parents: np.ndarray, rows: int) -> Iterator[None]:
     """For work on a column whose rows are parts of other rows: a refusal is passed on to their `parents`."""
     try:
         yield
@@ -290,7 +295,7 @@ def belonging_to(parents: np.ndarray, rows: int) -> Iterator[None]:
         ) from None
 
 
-def or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa.Array:
+def convert_or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa.Array:
     """Converts a column, with nulls in place of the values that would be refused."""
     while True:
         try:

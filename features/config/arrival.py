@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from features.columns.times import SECOND, day_span
 from features.io.listing import InputFile, matching_files
 from features.io.locations import Location
-from features.io.source_spec import TableSpec
+from features.io.source_spec import InputTableSpec
 from features.runtime.sections import Names, Section
 
 
@@ -43,7 +43,7 @@ def hours_of(day: date, zone: str) -> list[int]:
 class Arrivals:
     """What one table with {dt} has of some days."""
 
-    def __init__(self, setting: str, spec: TableSpec, marker: str | None, days: Collection[date]) -> None:
+    def __init__(self, setting: str, spec: InputTableSpec, marker: str | None, days: Collection[date]) -> None:
         self.setting, self.spec, self.marker = setting, spec, marker
         only, pattern = next(iter(days)) if len(days) == 1 else None, Location.of(str(spec.path))
         folder = pattern

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from features.columns.hashing import keys_of
-from features.columns.joins import Side, columns_to_bring
-from features.columns.values import SEPARATOR, Column
+from features.columns.hashing import hash_texts
+from features.columns.side_table import SideTableSchema, required_input_columns
+from features.columns.values import DEFAULT_SEPARATOR, Column
 from features.config.feature_set import FeatureSet
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Names, Section
 
 KEY, EVENTS, LAST_TIME, LAST_ROW = "__key", "__events", "__time", "__row_id"
@@ -35,16 +35,16 @@ class CatalogueSpec(Section):
         """The item and those of its features that have begun."""
         return [name for name in dict.fromkeys([self.item, *self.features]) if name in features.stored]
 
-    def columns(self, features: FeatureSet, sides: Sequence[Side]) -> list[str]:
+    def columns(self, features: FeatureSet, sides: Sequence[SideTableSchema]) -> list[str]:
         """The raw columns from which, with the side tables, an item's features follow. Its id is the first."""
         own, wanted = features.features[self.item].input[0], features.scoring_inputs(names=self.names(features))
-        return list(dict.fromkeys([own, *columns_to_bring(wanted, sides, [own])]))
+        return list(dict.fromkeys([own, *required_input_columns(wanted, sides, [own])]))
 
     def check(self, features: FeatureSet, time: str | None) -> None:
         """Against all of a pipeline's features."""
         for key, name in (("item", self.item), *(("features", name) for name in self.features)):
             if name not in features.stored:
-                why = "It is a stub." if name in features.features else nearest(name, features.stored, "features")
+                why = "It is a stub." if name in features.features else did_you_mean(name, features.stored, "features")
                 raise ValueError(f'catalogue.{key}: no feature "{name}". {why}')
             if time in features.scoring_inputs(names=[name]):
                 raise ValueError(f"catalogue.{key}: {name} reads the event's time, which an item does not have.")
@@ -60,7 +60,9 @@ class CatalogueSpec(Section):
 def without_events(column: str, ids: pa.Array) -> pa.Table:
     """A tally of items of which nothing is known but their ids."""
     never = np.full(len(ids), np.iinfo(np.int64).min)
-    return pa.table({KEY: keys_of(ids), EVENTS: np.zeros_like(never), LAST_TIME: never, LAST_ROW: never, column: ids})
+    return pa.table(
+        {KEY: hash_texts(ids), EVENTS: np.zeros_like(never), LAST_TIME: never, LAST_ROW: never, column: ids}
+    )
 
 
 def merged(tallies: Sequence[pa.Table]) -> pa.Table:
@@ -83,7 +85,7 @@ def _end_to_end(tables: Sequence[pa.Table]) -> pa.Table:
 
     def as_text(table: pa.Table, name: str) -> pa.Array:
         try:
-            return Column.of(table, name).text(SEPARATOR)
+            return Column.of(table, name).text(DEFAULT_SEPARATOR)
         except pa.ArrowException:
             found = " and ".join(sorted(map(str, kinds[name])))
             raise RecmillError(f"catalogue: column {name} holds both {found}. Give it one type.") from None

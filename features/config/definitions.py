@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import ValidationInfo
 
-from features.columns.values import SEPARATOR
+from features.columns.values import DEFAULT_SEPARATOR
 from features.operators.base import Feature
 from features.operators.encoding import OF_NUMBERS, TO_IDS
 from features.operators.point_in_time.timeline import KEYS, Timeline
 from features.operators.registry import TYPES
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 
 AS_FEATURE = "feature:"
 HISTORIES = ("history", "timeline")
@@ -23,7 +23,7 @@ def of_its_type(given: Any, info: ValidationInfo) -> Any:
         raise ValueError(f"a feature needs a type: one of {', '.join(TYPES)}.")
     kind = str(given["type"])
     if kind not in TYPES:
-        raise ValueError(f'unknown type "{kind}". {nearest(kind, TYPES, "types")}')
+        raise ValueError(f'unknown type "{kind}". {did_you_mean(kind, TYPES, "types")}')
     return TYPES[kind].model_validate(given, context=info.context)
 
 
@@ -63,7 +63,7 @@ def _spelt_out(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[t
 def _timeline(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     of_clock = {key: spec[key] for key in ("timezone", "time_format") if key in spec}
     for key in (key for key in spec if key not in KEYS and key not in of_clock):
-        raise ValueError(f'{name}: a timeline takes no "{key}". {nearest(str(key), KEYS, "keys")}')
+        raise ValueError(f'{name}: a timeline takes no "{key}". {did_you_mean(str(key), KEYS, "keys")}')
     if not (inputs := spec.get("input")):
         raise ValueError(f"{name}: a timeline needs `input`, the features or labels that each event has.")
     common = {key: spec[key] for key in KEYS if key in spec and key != "input"} | {"timeline": name}
@@ -97,5 +97,5 @@ def _inherited(name: str, leader: Feature, spec: dict[str, Any]) -> dict[str, An
     if spec.get("type") not in HISTORIES:
         return {option: value for option, value in options.items() if option != "default"}
     options |= {"need_discrete": True} if leader.discrete and not leader.table_rows else {}
-    several = leader.separator or (SEPARATOR if leader.several and leader.discrete else None)
+    several = leader.separator or (DEFAULT_SEPARATOR if leader.several and leader.discrete else None)
     return options | ({"separator": several} if several else {})

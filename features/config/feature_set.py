@@ -23,7 +23,7 @@ from features.operators.encoding import Fitted
 from features.operators.point_in_time.base import PastFeature
 from features.operators.point_in_time.history import HistoryFeature
 from features.operators.point_in_time.timeline import Timeline, TimelineFeature
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 from features.runtime.sections import Section, fingerprint
 from features.zch.policy import ZchSpec
 
@@ -69,7 +69,11 @@ class FeatureSet(Section):
         if not isinstance(feature, PastFeature):
             return
         if feature.of and feature.of not in self.late_labels:
-            hint = nearest(feature.of, self.late_labels, "outcomes") if self.late_labels else "Add it under `outcomes`."
+            hint = (
+                did_you_mean(feature.of, self.late_labels, "outcomes")
+                if self.late_labels
+                else "Add it under `outcomes`."
+            )
             raise ValueError(f'features.{name}.of: there is no outcome "{feature.of}". {hint}')
         named = {*feature.inputs, *feature.by, *(feature.filter.columns if feature.filter else ())}
         plain = feature.type in ("sum", "rate") and not feature.where and not {*feature.by} & {*self.late_labels}
@@ -161,7 +165,7 @@ class FeatureSet(Section):
         """
         bare = reference.removeprefix(AS_FEATURE)
         if bare != reference and bare not in self.features:
-            hint = nearest(bare, self.features, "features")
+            hint = did_you_mean(bare, self.features, "features")
             raise ValueError(f'features.{name}: there is no feature "{bare}". {hint}')
         if bare != reference or (bare != name and bare in self.features and bare not in self.features[bare].inputs):
             return bare

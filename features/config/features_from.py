@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from features.config.pipeline_file import DATA_SECTIONS, PipelineFile
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 
 if TYPE_CHECKING:
     from features.config.pipeline import DataPipeline
@@ -43,7 +43,9 @@ def borrowed(file: PipelineFile, lender: "DataPipeline", listed: set[str]) -> di
         # A timeline, or a history of several inputs, stands for the features that it makes.
         made = [each for each in lender.features.keys() - listed if own in listed and each.startswith(f"{own}_")]
         if not (found := [own] if own in lender.stored else made if own not in lender.features else []):
-            why = "It is a stub." if own in lender.features else nearest(own, [*listed, *lender.stored], "features")
+            why = (
+                "It is a stub." if own in lender.features else did_you_mean(own, [*listed, *lender.stored], "features")
+            )
             raise RecmillError(f'{file.path.name}: features: {lender.name} stores no "{own}". {why}')
         chosen.update(found)
     needed = chosen | {*filter(None, [lender.source.samples])}

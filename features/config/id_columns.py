@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import Ragged, flags, is_list, with_leaves
-from features.columns.values import SEPARATOR, Column, decoded
+from features.columns.ragged import Ragged, is_list, replace_leaves, to_mask
+from features.columns.values import DEFAULT_SEPARATOR, Column, to_plain_array
 from features.config.feature_set import FeatureSet
 
 FLOAT = r"^-?\d+\.0+$"
@@ -47,7 +47,7 @@ def text_bytes(text: pa.Array) -> np.ndarray:
 class IdColumn:
     separators: tuple[str, ...] = ()
     """Those that divide a cell into ids."""
-    joiner: str = SEPARATOR
+    joiner: str = DEFAULT_SEPARATOR
     """What comes between the ids of a printed list once it is normalized."""
     normalize: bool = False
 
@@ -57,12 +57,12 @@ class IdColumn:
 
     def canonical(self, array: pa.Array) -> pa.Array:
         if is_list(array.type):
-            leaves = decoded(Ragged.leaves(array).values)
-            return with_leaves(array, self.canonical(leaves).fill_null("")) if leaves.type == pa.string() else array
+            leaves = to_plain_array(Ragged.leaves(array).values)
+            return replace_leaves(array, self.canonical(leaves).fill_null("")) if leaves.type == pa.string() else array
         if array.type != pa.string():
             return array
         distinct = array.dictionary_encode()
-        listed = flags(pc.match_substring_regex(distinct.dictionary, _PRINTED_LIST))
+        listed = to_mask(pc.match_substring_regex(distinct.dictionary, _PRINTED_LIST))
         cells = [
             self.joiner.join(map(canonical, _items(cell))) if is_listed else self._normalized_cell(cell)
             for cell, is_listed in zip(distinct.dictionary.to_pylist(), listed.tolist(), strict=True)
@@ -70,7 +70,7 @@ class IdColumn:
         return pa.array([cell or None for cell in cells], pa.string()).take(distinct.indices)
 
     def _normalized_cell(self, cell: str) -> str:
-        parts = re.split(f"({'|'.join(map(re.escape, (*self.separators, SEPARATOR)))})", cell)
+        parts = re.split(f"({'|'.join(map(re.escape, (*self.separators, DEFAULT_SEPARATOR)))})", cell)
         parts[::2] = map(canonical, parts[::2])
         return "".join(parts)
 
@@ -116,7 +116,7 @@ def id_columns(
                 separators[column].add(feature.sequence.delimiter)
                 joiners[column] = feature.sequence.delimiter
     return {
-        name: IdColumn(tuple(sorted(marks)), joiners.get(name, SEPARATOR), name in normalize)
+        name: IdColumn(tuple(sorted(marks)), joiners.get(name, DEFAULT_SEPARATOR), name in normalize)
         for name, marks in sorted(separators.items())
         if name not in exact
     }
@@ -133,7 +133,7 @@ def usable_ids(name: str, array: pa.Array, columns: Mapping[str, IdColumn]) -> p
 def with_normalized_ids(table: pa.Table, columns: Mapping[str, IdColumn]) -> pa.Table:
     for number, name in enumerate(table.column_names):
         if name in columns and columns[name].normalize:
-            table = table.set_column(number, name, columns[name].normalized(decoded(table[name])))
+            table = table.set_column(number, name, columns[name].normalized(to_plain_array(table[name])))
     return table
 
 
@@ -151,10 +151,10 @@ def require_usable(column: Column) -> None:
     text, data = column.array, text_bytes(column.array)
     exact = f"add {column.name} to source.exact_ids."
     if (data == ord("+")).any() or ((data == ord(".")).any() and (data == ord("E")).any()):
-        rounded = flags(pc.match_substring_regex(text, _ROUNDED))
+        rounded = to_mask(pc.match_substring_regex(text, _ROUNDED))
         fix = f"Several ids may have become one: export them again, as text. If they are meant so, {exact}"
         column.refuse_rows(rounded, "are ids that were rounded, as a spreadsheet or a float does", fix)
     if (data == ord("[")).any():
         printed = pc.and_not(pc.match_substring_regex(text, _PRINTED_LIST), pc.match_substring_regex(text, _INTERVAL))
         fix = f"To read their items as ids, add {column.name} to source.normalize_ids. To take them as text, {exact}"
-        column.refuse_rows(flags(printed), "are lists printed as text", fix)
+        column.refuse_rows(to_mask(printed), "are lists printed as text", fix)

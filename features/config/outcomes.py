@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from features.columns.times import SECOND, day_numbers, day_of, day_span, number_of
+from features.columns.times import SECOND, day_from_number, day_numbers, day_span, day_to_number
 from features.config.spec_diff import AS_LABEL
-from features.io.source_spec import KeyedTable, TimeFormat
+from features.io.source_spec import KeyedTableSpec, TimeFormat
 from features.operators.point_in_time.windows import SECONDS_IN
 from features.runtime.compiled import compiled
 from features.runtime.sections import Names
-from features.sql.evaluation import checked
+from features.sql.evaluation import parse_for_arrow
 from features.sql.expression import Expression
 
 """Begins what stands for an outcome among the labels' expressions."""
@@ -37,7 +37,7 @@ def key_column(name: str) -> str:
     return f"{name}__on"
 
 
-class OutcomeSpec(KeyedTable):
+class OutcomeSpec(KeyedTableSpec):
     time: str
     time_format: TimeFormat | None = None
     arrived: str | None = None
@@ -58,7 +58,7 @@ class OutcomeSpec(KeyedTable):
 
     @cached_property
     def filter(self) -> Expression | None:
-        return checked(self.where, "where") if self.where else None
+        return parse_for_arrow(self.where, "where") if self.where else None
 
     @property
     def reach(self) -> int:
@@ -91,12 +91,12 @@ class Closing:
         """The number of the day with whose logs each row's label is known."""
         first, last = self.usual
         days = day_numbers(pa.array(np.clip(times, first, last) + self.delay), self.zone).to_numpy()
-        return np.where((times >= first) & (times <= last), np.maximum(days, number_of(self.day)), NEVER)
+        return np.where((times >= first) & (times <= last), np.maximum(days, day_to_number(self.day)), NEVER)
 
     def span(self, earliest: int, latest: int) -> tuple[date, date]:
         """The first and the last such day, for rows between these times."""
         first, last = self.days(np.clip([earliest, latest], *self.usual))
-        return day_of(first), day_of(last)
+        return day_from_number(first), day_from_number(last)
 
 
 def attributed(touches: np.ndarray, outcomes: np.ndarray, reach: int, first: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 
 DATA_SECTIONS = (
     *("name", "store", "source", "ready", "unique", "labels", "outcomes", "features"),
@@ -107,7 +107,7 @@ class PipelineFile:
             _override(content, override)
         for key in content:
             if key not in SECTIONS:
-                raise RecmillError(f'{path}: unknown key "{key}". {nearest(str(key), SECTIONS, "keys")}')
+                raise RecmillError(f'{path}: unknown key "{key}". {did_you_mean(str(key), SECTIONS, "keys")}')
         return cls(Path(path).absolute(), content)
 
     def sections(self, names: Sequence[str]) -> dict[str, Any]:

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.hashing import key_or_none
-from features.columns.ragged import Ragged, flags
-from features.columns.values import Column, belonging_to, decoded
+from features.columns.hashing import hash_composite_ids
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import Column, blame_parent_rows, to_plain_array
 from features.config.definitions import AS_FEATURE
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.errors import BadValues, RecmillError
-from features.sql.evaluation import evaluate
+from features.sql.evaluation import evaluate_expression
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ComputedFeature:
         if self.steps is None:
             yield
         else:
-            with belonging_to(np.repeat(np.arange(len(self.steps)), self.steps), len(self.steps)):
+            with blame_parent_rows(np.repeat(np.arange(len(self.steps)), self.steps), len(self.steps)):
                 yield
 
     def in_rows(self, array: pa.Array, flat: bool = False) -> pa.Array:
@@ -98,11 +98,11 @@ class FeatureEngine:
     def holds(self, name: str) -> np.ndarray:
         """The rows for which a feature of one number is over 0."""
         values = self._values(name)
-        return values.keep(flags(pc.greater(values.values, 0))).lengths > 0
+        return values.keep(to_mask(pc.greater(values.values, 0))).lengths > 0
 
     def keys(self, name: str) -> np.ndarray:
         """Each row's key for a point-in-time feature."""
-        return key_or_none([self._column(name, reference).id() for reference in self.features.past[name].by])
+        return hash_composite_ids([self._column(name, reference).id() for reference in self.features.past[name].by])
 
     def events(self, name: str, of_outcome: bool = False) -> pa.Table:
         """What each row leaves for later rows: its `key`, whether it is `counted`, and the feature's payload.
@@ -126,7 +126,9 @@ class FeatureEngine:
 
         counted = pa.repeat(True, rows)
         if feature.filter:
-            counted = evaluate(feature.filter, {each: column(each) for each in feature.filter.columns}, rows, "flag")
+            counted = evaluate_expression(
+                feature.filter, {each: column(each) for each in feature.filter.columns}, rows, "flag"
+            )
         inputs = []
         for reference in feature.inputs:
             feeder = None if reference in self.labels else self.features.input_feeder(name)
@@ -135,7 +137,7 @@ class FeatureEngine:
             else:
                 own = self._column(name, AS_FEATURE + feeder) if feeder else column(reference)
             inputs.append(own.holding(pc.if_else(counted, own.array, None)))
-        return pa.table({"key": self.keys(name), "counted": flags(counted)} | feature.payload(inputs, rows))
+        return pa.table({"key": self.keys(name), "counted": to_mask(counted)} | feature.payload(inputs, rows))
 
     def _column(self, name: str, reference: str, as_steps: bool = False) -> Column:
         feeder = self.features.feeder(name, reference)
@@ -152,7 +154,7 @@ class FeatureEngine:
         if name in self.features.past:
             if self.past is None:
                 raise RecmillError(f"features.{name} looks at earlier events, which only recmill fg keeps.")
-            inputs = [Column(name, decoded(self.past(self, name)))]
+            inputs = [Column(name, to_plain_array(self.past(self, name)))]
             if isinstance(feature, HistoryFeature):
                 cells = feature.steps(inputs[0])
                 inputs, steps = [inputs[0].holding(cells.values)], cells.lengths

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.hashing import keys_of
+from features.columns.hashing import hash_texts
 from features.columns.ragged import Ragged
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
@@ -74,7 +74,7 @@ class NumberSummary:
     def of(cls, values: Ragged, row_ids: np.ndarray, sampled: bool) -> "NumberSummary":
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
-        lots = keys_of(pa.array(row_ids).cast(pa.string()))[values.parents] if sampled else np.empty(0, np.int64)
+        lots = hash_texts(pa.array(row_ids).cast(pa.string()))[values.parents] if sampled else np.empty(0, np.int64)
         kept = np.argsort(lots, kind="stable")[:MAX_SAMPLE_SIZE]
         bounds = float(numbers.min(initial=np.inf)), float(numbers.max(initial=-np.inf))
         return cls(len(numbers), mean, float(np.square(numbers - mean).sum()), *bounds, numbers[kept], lots[kept])

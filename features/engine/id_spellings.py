@@ -11,11 +11,11 @@ from typing import Literal, NoReturn
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import Ragged, flags
-from features.columns.values import SEPARATOR, as_text, decoded
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import DEFAULT_SEPARATOR, as_text, to_plain_array
 from features.config.id_columns import FLOAT, GROUPED, IdColumn, canonical, text_bytes
-from features.io.chunk import Chunk
-from features.runtime.errors import RecmillError, quoted
+from features.io.chunk import FileChunk
+from features.runtime.errors import RecmillError, excerpt
 
 MANY_FLOATS = 100
 """More distinct values like 101.0 than this, and no others, are not versions or sizes."""
@@ -70,7 +70,7 @@ class IdSpellings:
     def _odd_beside_plain(self, other: "IdSpellings") -> tuple[str, str] | None:
         if not self.odd:
             return None
-        found = flags(pc.is_in(pa.array(list(self.odd.values()), pa.string()), other.ids))
+        found = to_mask(pc.is_in(pa.array(list(self.odd.values()), pa.string()), other.ids))
         if found.any():
             return list(self.odd.items())[int(found.argmax())]
         # Samples of many ids may have none in common.
@@ -85,32 +85,34 @@ def _styles_clash(odd: IdSpellings, plain: IdSpellings) -> bool:
 
 def _ids(array: pa.Array, column: IdColumn) -> Ragged:
     cells = Ragged.leaves(array)
-    values = decoded(cells.values)
+    values = to_plain_array(cells.values)
     if pa.types.is_nested(values.type):  # not ids, which their feature will say
         return Ragged.of(pa.nulls(len(array), pa.string()))
     cells = cells.holding(as_text(values)).drop_null()
-    for separator in (*column.separators, SEPARATOR):
+    for separator in (*column.separators, DEFAULT_SEPARATOR):
         parts = Ragged.of(pc.split_pattern(cells.values, separator))
         cells = Ragged(parts.values, parts.offsets[cells.offsets[1:]] - parts.offsets[cells.offsets[:-1]], True)
     return cells
 
 
 def may_have_odd_spellings(array: pa.Array, column: IdColumn) -> bool:
-    values = decoded(Ragged.leaves(array).values) if pa.types.is_nested(array.type) else array
+    values = to_plain_array(Ragged.leaves(array).values) if pa.types.is_nested(array.type) else array
     if values.type != pa.string() or not len(data := text_bytes(values)):
         return False
     if data.min() > ord(" ") and data.max() < 128 and not ((data == ord(".")) | (data == ord(","))).any():
         return False
-    if column.separators or (data == ord(SEPARATOR)).any():
+    if column.separators or (data == ord(DEFAULT_SEPARATOR)).any():
         values = _ids(values, column).values
-    return bool(flags(pc.match_substring_regex(pc.unique(values), f"{FLOAT}|{GROUPED}|{_PADDED}|{_DECOMPOSED}")).any())
+    return bool(
+        to_mask(pc.match_substring_regex(pc.unique(values), f"{FLOAT}|{GROUPED}|{_PADDED}|{_DECOMPOSED}")).any()
+    )
 
 
 def require_one_spelling(
-    chunk: Chunk, name: str, setting: str, column: IdColumn, others: Sequence[IdSpellings]
+    chunk: FileChunk, name: str, setting: str, column: IdColumn, others: Sequence[IdSpellings]
 ) -> None:
     """Of the chunk's column `name`, which `source.normalize_ids` would call `setting`."""
-    array = decoded(chunk.table[name])
+    array = to_plain_array(chunk.table[name])
     if column.normalize or not (any(other.odd for other in others) or may_have_odd_spellings(array, column)):
         return
 
@@ -118,7 +120,7 @@ def require_one_spelling(
         cells = _ids(array, column)
         row = cells.parents[pc.index(cells.values, text).as_py()]
         raise RecmillError(
-            f"{chunk.origin}, {chunk.where(row)}: column {name.removesuffix(' (key)')} has {quoted(text)}, {problem}. "
+            f"{chunk.origin}, {chunk.where(row)}: column {name.removesuffix(' (key)')} has {excerpt(text)}, {problem}. "
             f"To read such ids alike, add {setting} to source.normalize_ids. To keep each as it is spelt, add "
             f"{setting} to source.exact_ids."
         )
@@ -127,7 +129,7 @@ def require_one_spelling(
     for other in (spellings, *others):
         if pair := spellings.clash(other):
             odd = pair[0] if pair[0] in spellings.odd else pair[1]
-            refuse(pair[0], f"and {other.origin} has {quoted(pair[1])}. {_cause(odd)}, so they would not match")
+            refuse(pair[0], f"and {other.origin} has {excerpt(pair[1])}. {_cause(odd)}, so they would not match")
     if spellings.style == "floats" and len(spellings.ids) > MANY_FLOATS:
         first = spellings.ids[0].as_py()
         refuse(first, f"which would not match {canonical(first)}. {_cause(first)}")

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.joins import SideTable, key_column
-from features.columns.ragged import Ragged, flags, is_list
-from features.columns.values import Column, as_text, decoded
+from features.columns.ragged import Ragged, is_list, to_mask
+from features.columns.side_table import SideTable, stored_key_column
+from features.columns.values import Column, as_text, to_plain_array
 from features.config.id_columns import IdColumn, require_usable, with_normalized_ids
 from features.config.pipeline import DataPipeline
 from features.engine.id_spellings import IdSpellings, require_one_spelling
-from features.io.chunk import Chunk
-from features.io.listing import InputFile, Split, splits_of
-from features.io.reader import Reader, match_column, require_column
-from features.io.source_spec import FileLayout, JoinSpec, TableSpec
-from features.runtime.errors import BadValues, RecmillError, quoted
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit, InputFile, split_files
+from features.io.reader import FileReader, match_column, require_column
+from features.io.source_spec import FileLayout, InputTableSpec, JoinSpec
+from features.runtime.errors import BadValues, RecmillError, excerpt
 
 SPELLING_ROWS = 2_000
 
@@ -49,16 +49,16 @@ class InputTable:
         return sum(file.size for file in self.files)
 
     @property
-    def splits(self) -> list[Split]:
-        return splits_of(self.files)
+    def splits(self) -> list[FileSplit]:
+        return split_files(self.files)
 
     def for_tasks(self) -> "InputTable":
         """Without the list of files, which a task that is given its split has no use for."""
         return replace(self, files=[])
 
-    def read(self, split: Split, columns: Sequence[str]) -> Iterator[Chunk]:
+    def read(self, split: FileSplit, columns: Sequence[str]) -> Iterator[FileChunk]:
         users = {self.names[name]: self.users[name] for name in columns}
-        for chunk in Reader(split.file, self.layout, self.header, tolerant=self.tolerant).read(split, users):
+        for chunk in FileReader(split.file, self.layout, self.header, tolerant=self.tolerant).read(split, users):
             table = pa.table({name: chunk.table[self.names[name]] for name in columns})
             chunk = replace(chunk, table=with_normalized_ids(table, self.ids))
             for name in (name for name in columns if name in self.ids):
@@ -74,7 +74,7 @@ class InputTable:
 
     def require_usable_ids(self, table: pa.Table, name: str) -> None:
         if name in self.ids:
-            require_usable(Column(self.keys.get(name, name), decoded(table[name])))
+            require_usable(Column(self.keys.get(name, name), to_plain_array(table[name])))
 
     def place_of(self, joined: Column, error: BadValues) -> str:
         """Describes an error in a column that was joined from this side table, by the file and line that caused it."""
@@ -82,10 +82,10 @@ class InputTable:
         newest_first = sorted(self.files, key=lambda file: file.day or date.min, reverse=True)
         # Only text and numbers can be compared.
         for file in newest_first if not pa.types.is_nested(Ragged.leaves(bad.array).values.type) else ():
-            for chunk in self.read(Split.whole(file), [joined.name]):
+            for chunk in self.read(FileSplit.whole(file), [joined.name]):
                 cells = self.column(chunk.table, joined.name).text(",")
-                if len(rows := np.flatnonzero(flags(pc.equal(cells, bad.text(",")[0])))):
-                    every = np.flatnonzero(flags(pc.is_in(cells, bad.text(","))))
+                if len(rows := np.flatnonzero(to_mask(pc.equal(cells, bad.text(",")[0])))):
+                    every = np.flatnonzero(to_mask(pc.is_in(cells, bad.text(","))))
                     found = BadValues(error.subject, error.problem, every, len(cells), error.example, error.fix)
                     return f"{file.location}, {found.describe(chunk.where(rows[0]))}"
         return f"{newest_first[0].location}, {error.subject}: some {error.problem}. {error.fix}"
@@ -111,7 +111,7 @@ def open_tables(
     `listed` has all files of `source` and of each `outcomes.<name>`, with whose ids these files' must agree.
     """
     users, joins = pipeline.column_users(), pipeline.source.joins
-    specs: list[TableSpec] = [pipeline.source, *joins]
+    specs: list[InputTableSpec] = [pipeline.source, *joins]
     layouts = [
         FileLayout(null_values=spec.null_values, decimal=spec.decimal) if spec.read_by_spark else spec for spec in specs
     ]
@@ -124,7 +124,7 @@ def open_tables(
     samples = [own[0] for own in files]
     if pipeline.beginnings and samples[0].day is None:  # the older files may lack what began later
         samples[0] = max(files[0], key=lambda file: (file.modified, file.name))
-    schemas = [Reader(samples[n], layouts[n], headers[n], tolerant=tolerant[n]).schema for n in range(len(specs))]
+    schemas = [FileReader(samples[n], layouts[n], headers[n], tolerant=tolerant[n]).schema for n in range(len(specs))]
 
     offers = [_offer(n, prefixes[n], keys[n], schemas[n], samples[n], users) for n in range(len(specs))]
     offered, names = [own for own, _ in offers], [own for _, own in offers]
@@ -175,14 +175,14 @@ def _sample_spellings(
     found: dict[str, list[IdSpellings]] = {}
     for source, file in samples:
         with suppress(RecmillError):  # a fault is reported when the file's own rows are wanted
-            reader = Reader(file, source.layout, source.header, tolerant=True)
+            reader = FileReader(file, source.layout, source.header, tolerant=True)
             names = [name for name, column in source.ids.items() if not column.normalize]
             names = [name for name in names if match_column(source.names[name], reader.schema.names)]
-            chunks = reader.read(Split.whole(file), {source.names[name]: "" for name in names})
+            chunks = reader.read(FileSplit.whole(file), {source.names[name]: "" for name in names})
             if not names or (chunk := next(chunks, None)) is None:
                 continue
             for name in names:
-                values = decoded(chunk.table[source.names[name]][:SPELLING_ROWS])
+                values = to_plain_array(chunk.table[source.names[name]][:SPELLING_ROWS])
                 sample = IdSpellings.of(str(file.location), values, source.ids[name])
                 found.setdefault(source.keys.get(name, name), []).append(sample)
     return found
@@ -227,7 +227,7 @@ def _portable(kind: pa.DataType) -> pa.DataType:
     """The widest type of its family, among those that Spark has."""
     if is_list(kind):
         return pa.list_(_portable(kind.value_type))
-    kind = decoded(pa.nulls(0, kind)).type
+    kind = to_plain_array(pa.nulls(0, kind)).type
     if pa.types.is_integer(kind):
         return pa.decimal128(20, 0) if kind == pa.uint64() else pa.int64()
     if pa.types.is_timestamp(kind):
@@ -248,7 +248,7 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def side_key_columns(join: JoinSpec) -> dict[str, str]:
     """For each part of a side table's key, its stored column and the name that a `Source` reads it by."""
-    return {key_column(position): f"{name} (key)" for position, name in enumerate(join.key.values())}
+    return {stored_key_column(position): f"{name} (key)" for position, name in enumerate(join.key.values())}
 
 
 def stored_side_rows(join: JoinSpec, side: InputTable, table: pa.Table, columns: Iterable[str]) -> pa.Table:
@@ -263,7 +263,7 @@ def open_side_table(pipeline: DataPipeline, number: int, files: list[InputFile])
     """One join's table, without the events. It gives every column of the pipeline's that it has."""
     join, users = pipeline.source.joins[number], pipeline.column_users()
     header = [*join.key.values(), *(name.removeprefix(join.prefix) for name in users)]
-    schema = Reader(files[0], join, header).schema
+    schema = FileReader(files[0], join, header).schema
     names = _offer(number + 1, join.prefix, list(join.key.values()), schema, files[0], users)[1]
     return _source(pipeline, number + 1, join, files, header, names, schema, False)
 
@@ -271,7 +271,7 @@ def open_side_table(pipeline: DataPipeline, number: int, files: list[InputFile])
 def load_side_table(number: int, join: JoinSpec, side: InputTable, most_rows: int | None = None) -> SideTable:
     """In this process's memory."""
     tables = list[pa.Table]()
-    for chunk in (chunk for file in side.files for chunk in side.read(Split.whole(file), list(side.names))):
+    for chunk in (chunk for file in side.files for chunk in side.read(FileSplit.whole(file), list(side.names))):
         with chunk.blame():
             tables.append(stored_side_rows(join, side, chunk.table, side.types))
         if most_rows and sum(map(len, tables)) >= most_rows:
@@ -281,7 +281,7 @@ def load_side_table(number: int, join: JoinSpec, side: InputTable, most_rows: in
     table = SideTable(list(join.key), pa.concat_tables(tables).combine_chunks())
     if key := table.repeated_key():
         raise RecmillError(
-            f"source.joins.{number}: the key {quoted(key)} is on several rows of {side.files[0].location}."
+            f"source.joins.{number}: the key {excerpt(key)} is on several rows of {side.files[0].location}."
         )
     return table
 

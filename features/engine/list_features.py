@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import keys_of
-from features.columns.values import EXACT_FLOATS, MOST_VALUES, SEPARATOR
+from features.columns.hashing import hash_texts
+from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT, MAX_CELL_VALUES
 from features.operators.base import Feature
 from features.operators.encoding import UNKNOWN_WORD, Fitted
 from features.operators.stateless.combo import ComboFeature
 from features.operators.stateless.id import IdFeature
 from features.operators.stateless.raw import RawFeature
-from features.runtime.value_limit import afford
+from features.runtime.value_limit import check_value_count
 
 NoneType = type(None)
 PlainValues = Sequence[Any]
@@ -35,7 +35,7 @@ def id_texts(values: PlainValues) -> list[str | None]:
     if not kinds <= {str, int, NoneType}:
         raise NotPlainValues
     found = [None if value is None else str(value) for value in values] if int in kinds else list(values)
-    if str in kinds and SEPARATOR in "".join(filter(None, found)):
+    if str in kinds and DEFAULT_SEPARATOR in "".join(filter(None, found)):
         raise NotPlainValues
     return [text or None for text in found] if "" in found else found
 
@@ -44,7 +44,7 @@ def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
     """As `length_prefixed`. A column of one row stands for all."""
     rows, joined = max(map(len, columns)), None
     for column in columns:
-        afford(len(column[0] or "") * rows // 8 if len(column) < rows else 0, "a field of the context")
+        check_value_count(len(column[0] or "") * rows // 8 if len(column) < rows else 0, "a field of the context")
         own = [text and f"{len(text.encode())}:{text}" for text in column] * (rows // len(column))
         joined = own if joined is None else [a and b and a + b for a, b in zip(joined, own, strict=True)]
     return joined or []
@@ -52,7 +52,7 @@ def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
 
 def hash_ids(found: Sequence[str | None]) -> np.ndarray:
     """-1 for a null."""
-    own = keys_of(pa.array(found, pa.large_binary()))
+    own = hash_texts(pa.array(found, pa.large_binary()))
     if None in found:
         own[[text is None for text in found]] = -1
     return own
@@ -88,7 +88,7 @@ class _Ids:
             raise NotPlainValues
         else:
             cells = [[*text.split(self.separator)] if text else [] for text in id_texts(values)]
-        if max(map(len, cells)) > MOST_VALUES:
+        if max(map(len, cells)) > MAX_CELL_VALUES:
             raise NotPlainValues
         filler = [self.default] if self.default else []
         kept = [[text for text in cell if text] or filler for cell in cells]
@@ -104,7 +104,7 @@ class _Ids:
     def _rows(self, found: list[str]) -> np.ndarray:
         if self.words is not None:
             return np.array([self.words.get(text, UNKNOWN_WORD) for text in found], np.int64)
-        own = keys_of(pa.array(found, pa.large_binary()))
+        own = hash_texts(pa.array(found, pa.large_binary()))
         return own % self.size if self.size else own
 
 
@@ -122,9 +122,9 @@ class _Numbers:
         except OverflowError:
             raise NotPlainValues from None
         missing = np.isnan(numbers)
-        if (abs(numbers) >= EXACT_FLOATS).any():
+        if (abs(numbers) >= EXACT_FLOAT_LIMIT).any():
             raise NotPlainValues
-        if self.scaled and (abs(numbers := self.scaled(numbers)) >= EXACT_FLOATS).any():
+        if self.scaled and (abs(numbers := self.scaled(numbers)) >= EXACT_FLOAT_LIMIT).any():
             raise NotPlainValues
         if missing.any():
             if self.default is None:

@@ -8,20 +8,20 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import NO_KEY, key_or_none, keys_of_ids
-from features.columns.ragged import flags, whole
-from features.columns.times import SECOND, day_numbers, event_times, number_of
+from features.columns.hashing import NO_KEY, hash_composite_ids, hash_ids
+from features.columns.ragged import as_array, to_mask
+from features.columns.times import SECOND, day_numbers, day_to_number, parse_event_times
 from features.columns.values import Column
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
 from features.engine.input_table import InputTable
-from features.io.chunk import Chunk
-from features.io.listing import InputFile, Split
-from features.io.reader import Reader, require_column
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit, InputFile
+from features.io.reader import FileReader, require_column
 from features.io.source_spec import FileLayout
 from features.runtime.errors import RecmillError
-from features.sql.evaluation import evaluate
+from features.sql.evaluation import evaluate_expression
 from features.store.suppression import chosen
 
 EVENTS_PREFIX = "events "
@@ -69,7 +69,7 @@ class OutcomeReader:
         # A column of the key goes by the events' name for it, as features know it by that.
         users, names = users | dict.fromkeys(spec.key, f"{setting}.key"), {own: own for own in users} | spec.key
         layout = FileLayout(null_values=spec.null_values, decimal=spec.decimal) if spec.read_by_spark else spec
-        available = Reader(files[-1], layout, names.values()).schema.names
+        available = FileReader(files[-1], layout, names.values()).schema.names
         try:
             for column, user in users.items():
                 require_column(names[column], available, user)
@@ -79,7 +79,7 @@ class OutcomeReader:
         source = InputTable(layout, [], list(names.values()), names, {}, users, False, ids)
         return cls(pipeline, name, features, source, {own: keys for own, keys in dropped.items() if own in names})
 
-    def read(self, split: Split) -> Iterator[pa.Table]:
+    def read(self, split: FileSplit) -> Iterator[pa.Table]:
         """`day` is the number of the day on which an event `arrived`, and `ordinal` its place in the split."""
         ordinal = 0
         for whole_chunk in self.source.read(split, list(self.source.names)):
@@ -93,15 +93,17 @@ class OutcomeReader:
     def _kept(self, rows: pa.Table) -> np.ndarray:
         where, kept = self.pipeline.outcomes[self.name].filter, np.ones(len(rows), bool)
         if where:
-            kept &= flags(evaluate(where, {n: self.source.column(rows, n) for n in where.columns}, len(rows), "flag"))
+            kept &= to_mask(
+                evaluate_expression(where, {n: self.source.column(rows, n) for n in where.columns}, len(rows), "flag")
+            )
         return np.flatnonzero(kept & chosen(rows, self.dropped, self.pipeline.source.sample))
 
-    def _events(self, chunk: Chunk, file: InputFile) -> pa.Table:
+    def _events(self, chunk: FileChunk, file: InputFile) -> pa.Table:
         spec, rows, zone = self.pipeline.outcomes[self.name], chunk.table, self.pipeline.source.timezone
 
         def times_of(name: str) -> np.ndarray:
-            found = event_times(column := Column.of(rows, name), zone, spec.time_format).cast(pa.int64())
-            column.refuse_rows(flags(found.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
+            found = parse_event_times(column := Column.of(rows, name), zone, spec.time_format).cast(pa.int64())
+            column.refuse_rows(to_mask(found.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
             return np.asarray(found.to_numpy())
 
         times = times_of(spec.time)
@@ -110,24 +112,24 @@ class OutcomeReader:
             opened = datetime.combine(file.day, time(file.hour or 0), ZoneInfo(zone))
             arrived, days = (
                 np.maximum(arrived, int(opened.timestamp()) * SECOND),
-                pa.repeat(number_of(file.day), len(rows)),
+                pa.repeat(day_to_number(file.day), len(rows)),
             )
         else:
             days = day_numbers(pa.array(arrived), zone)
         values = np.ones(len(rows))
         if spec.value:
             numbers = (column := self.source.column(rows, spec.value)).number()
-            column.refuse_rows(flags(numbers.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
+            column.refuse_rows(to_mask(numbers.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
             values = numbers.to_numpy()
             column.refuse_rows(abs(values) > 1e30, "are too large for a label", "Mend the data.")
 
         require_usable_ids(rows, self.source.ids)
         ids, same = ([Column.of(rows, name).id() for name in own] for own in (spec.key, spec.unique))
-        columns = {"key": key_or_none(ids), "time": times, "arrived": arrived, "day": days.cast(pa.int64())}
-        columns |= {"value": values, "id": key_or_none(same) if same else np.full(len(rows), NO_KEY)}
-        columns |= {key_part_column(position): keys_of_ids(own) for position, own in enumerate(ids)}
+        columns = {"key": hash_composite_ids(ids), "time": times, "arrived": arrived, "day": days.cast(pa.int64())}
+        columns |= {"value": values, "id": hash_composite_ids(same) if same else np.full(len(rows), NO_KEY)}
+        columns |= {key_part_column(position): hash_ids(own) for position, own in enumerate(ids)}
         decimals = dict.fromkeys(rows.column_names, spec.decimal)
         evaluation = FeatureEngine(self.pipeline, rows, None, decimals, {self.name: pa.array(values)})
         for name in self.features:
-            columns[EVENTS_PREFIX + name] = whole(evaluation.events(name, of_outcome=True).to_struct_array())
+            columns[EVENTS_PREFIX + name] = as_array(evaluation.events(name, of_outcome=True).to_struct_array())
         return pa.table(columns)

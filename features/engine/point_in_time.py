@@ -6,7 +6,7 @@ from datetime import date, timedelta
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import places_of_runs
+from features.columns.ragged import concat_ranges
 from features.columns.times import day_span
 from features.columns.values import Column
 from features.operators.point_in_time.base import BEGINNING, PastFeature
@@ -63,7 +63,7 @@ def events_for_keys(state: pa.Table, keys: np.ndarray) -> pa.Table:
     """Those of these keys. `state` is `in_order`, and is not scanned."""
     held, distinct = state["key"].to_numpy(), np.unique(keys)
     first, last = np.searchsorted(held, distinct), np.searchsorted(held, distinct, "right")
-    return state.take(places_of_runs(first, last - first))
+    return state.take(concat_ranges(first, last - first))
 
 
 def values_as_of(

@@ -8,15 +8,15 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import Ragged, offsets_of
-from features.columns.values import Column, decoded
-from features.io.listing import Split
+from features.columns.ragged import Ragged, lengths_to_offsets
+from features.columns.values import Column, to_plain_array
+from features.io.listing import FileSplit
 from features.io.locations import Location
 from features.runtime.errors import BadValues, RecmillError
 
 
 @dataclass(frozen=True)
-class Chunk:
+class FileChunk:
     table: pa.Table
     origin: Location
     positions: np.ndarray
@@ -30,7 +30,7 @@ class Chunk:
     def where(self, row: int) -> str:
         return self.place(int(self.positions[row]))
 
-    def take(self, rows: np.ndarray) -> "Chunk":
+    def take(self, rows: np.ndarray) -> "FileChunk":
         """Keeps the given rows, which are in order."""
         if len(rows) == len(self.positions):
             return self
@@ -55,15 +55,15 @@ class Format(Protocol):
     schema: pa.Schema
     """Its columns under the file's own names, with the types that stay the same from chunk to chunk."""
 
-    def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]: ...
+    def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]: ...
 
 
-def plain_name(name: str) -> str:
+def normalize_column_name(name: str) -> str:
     """A header without the differences that people do not mean: letter case, and spaces."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
-def with_parents(schema: pa.Schema) -> pa.Schema:
+def with_parent_maps(schema: pa.Schema) -> pa.Schema:
     """Adds, for `a.b` and `a.c`, a map `a`. JSON does not tell a record from a map."""
     parents = dict.fromkeys(name[:at] for name in schema.names for at, mark in enumerate(name) if mark == "." and at)
     return pa.schema(
@@ -71,21 +71,21 @@ def with_parents(schema: pa.Schema) -> pa.Schema:
     )
 
 
-def column_of(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
+def get_column(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
     """A column of `with_parents(table.schema)`, or nulls for one that it lacks."""
     if name in table.column_names:
         return table[name]
     fields = {own.removeprefix(f"{name}."): table[own] for own in table.column_names if own.startswith(f"{name}.")}
     if not fields:
         return pa.nulls(len(table))
-    cells = [Ragged.of(Column(name, decoded(column)).text(",")) for column in fields.values()]
+    cells = [Ragged.of(Column(name, to_plain_array(column)).text(",")) for column in fields.values()]
     order = np.argsort(np.concatenate([each.parents for each in cells]), kind="stable")
     keys = pa.array(list(fields)).take(np.repeat(np.arange(len(cells)), [len(each.values) for each in cells])[order])
-    offsets = pa.array(offsets_of(np.sum([each.lengths for each in cells], axis=0)), pa.int32())
+    offsets = pa.array(lengths_to_offsets(np.sum([each.lengths for each in cells], axis=0)), pa.int32())
     return pa.MapArray.from_arrays(offsets, keys, pa.concat_arrays([each.values for each in cells]).take(order))
 
 
-def flattened(table: pa.Table) -> pa.Table:
+def flatten_structs(table: pa.Table) -> pa.Table:
     """Nested records become columns with dotted names."""
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         for number, column in enumerate(table.schema):

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from features.columns.hashing import keys_of
+from features.columns.hashing import hash_texts
+from features.io.lake_tables import LakeTable, table_above, table_among
 from features.io.locations import Location
-from features.io.table_formats import Table, table_above, table_among
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 
 SPLIT_BYTES = 32 * 2**20
 """Row ids and the order of rows follow from the splits, so this does not vary with the cluster."""
@@ -38,7 +38,7 @@ class InputFile:
 
 
 @dataclass(frozen=True)
-class Split:
+class FileSplit:
     """The records of a file that begin in a range of its bytes. If a file cannot be cut, its first split has all."""
 
     file: InputFile
@@ -46,19 +46,19 @@ class Split:
     stop: int
 
     @classmethod
-    def whole(cls, file: InputFile) -> "Split":
+    def whole(cls, file: InputFile) -> "FileSplit":
         return cls(file, 0, file.size)
 
     @property
     def first_row_id(self) -> int:
         """Row ids rise through a file, from a start that its name decides."""
-        key = int(keys_of(pa.array([f"{self.file.day or ''}/{self.file.name}"]))[0])
+        key = int(hash_texts(pa.array([f"{self.file.day or ''}/{self.file.name}"]))[0])
         return (key >> 1) + (self.start // SPLIT_BYTES << 32)
 
 
-def splits_of(files: Sequence[InputFile]) -> list[Split]:
+def split_files(files: Sequence[InputFile]) -> list[FileSplit]:
     return [
-        Split(file, start, min(start + SPLIT_BYTES, file.size))
+        FileSplit(file, start, min(start + SPLIT_BYTES, file.size))
         for file in files
         for start in range(0, file.size, SPLIT_BYTES)
     ]
@@ -84,7 +84,7 @@ def _matching(place: Location, setting: str, day: date | None) -> tuple[list[Inp
         while _WILD.search(root.path) and not root.exists():
             root, steps = root.parent, [root.name, *steps]
         base = root.parent if root.info().is_file else root
-        tables = list[Table]()
+        tables = list[LakeTable]()
         files = [
             InputFile(root.at(info.path), posixpath.relpath(info.path, base.path), info.size, info.mtime_ns or 0, *when)
             for info, *when in _walk(root, root.info(), steps, day, None, tables)
@@ -111,12 +111,12 @@ def _absence(place: Location, root: Location) -> str:
     beside = (
         [info.base_name for info in root.parent.children()] if root.parent.info().type == fs.FileType.Directory else []
     )
-    hint = nearest(root.name, beside, "names") if beside else ""
+    hint = did_you_mean(root.name, beside, "names") if beside else ""
     return f"{root} does not exist. {hint if hint.startswith('Did') else ''}".strip()
 
 
 def _walk(
-    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None, hour: int | None, tables: list[Table]
+    root: Location, here: fs.FileInfo, steps: Sequence[str], day: date | None, hour: int | None, tables: list[LakeTable]
 ) -> Iterator[tuple[fs.FileInfo, Any, Any]]:
     """Each file, with its day and hour. The Delta, Iceberg and Hudi tables on the way are added to `tables`."""
     if here.is_file and not steps:

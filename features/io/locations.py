@@ -17,7 +17,7 @@ from features.runtime.errors import RecmillError
 
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss")
 PYARROW_SCHEMES = (*OBJECT_STORES, "hdfs", "viewfs")
-DRAFT = "_draft-"
+DRAFT_PREFIX = "_draft-"
 RETRY_PAUSES = (0.2, 1, 4, 10, 15)
 Result = TypeVar("Result")
 
@@ -104,7 +104,7 @@ class Location:
         """Raises if this folder lists as empty even with a file put there."""
         if self.all_children() or not self.exists():
             return
-        probe = self / f"{DRAFT}{uuid.uuid4().hex[:8]}-probe"
+        probe = self / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-probe"
         try:
             probe.write(b"")
             if not self.all_children():
@@ -149,7 +149,7 @@ class Location:
             self._require_free()
             self.write(content)
             return
-        draft = self.parent / f"{DRAFT}{uuid.uuid4().hex[:8]}-{self.name}"
+        draft = self.parent / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{self.name}"
         try:
             draft.write(content)
             if not self.scheme:
@@ -169,7 +169,7 @@ class Location:
         if self.scheme in OBJECT_STORES:
             self.write(content)
             return
-        draft = self.parent / f"{DRAFT}{uuid.uuid4().hex[:8]}-{self.name}"
+        draft = self.parent / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{self.name}"
         try:
             draft.write(content)
             self.filesystem.move(draft.path, self.path)
@@ -195,7 +195,7 @@ class Location:
                 os.rmdir(self.path)
 
 
-def last_in_series(listed: Iterable[int], file_of: Callable[[int], Location], first: int = 1) -> int:
+def last_file_number(listed: Iterable[int], file_of: Callable[[int], Location], first: int = 1) -> int:
     """The highest number of a series of files, or `first - 1`. Those after the last `listed` are looked for by name."""
     last = max(listed, default=first - 1)
     while file_of(last + 1).can_open():

@@ -6,21 +6,21 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from features.columns.values import decoded, without
-from features.io.chunk import Chunk, Format, column_of, plain_name, with_parents
+from features.columns.values import replace_with_null, to_plain_array
+from features.io.chunk import FileChunk, Format, get_column, normalize_column_name, with_parent_maps
 from features.io.formats.columnar import ColumnarFile
-from features.io.formats.delimited import DelimitedFile
-from features.io.formats.json_records import JsonFile
-from features.io.listing import InputFile, Split
+from features.io.formats.csv import DelimitedFile
+from features.io.formats.json import JsonFile
+from features.io.listing import FileSplit, InputFile
 from features.io.source_spec import FileLayout
 from features.io.text import TextFile
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 
 
 def match_column(name: str, available: Sequence[str]) -> str | None:
     """The column that `name` means: the very same, or else one that differs only in case and spaces."""
     found = [column for column in available if column == name]
-    found = found or [column for column in available if plain_name(column) == plain_name(name)]
+    found = found or [column for column in available if normalize_column_name(column) == normalize_column_name(name)]
     if len(found) > 1:
         raise RecmillError(f'there are {len(found)} columns named "{name}". Rename all but one.')
     return found[0] if found else None
@@ -32,18 +32,18 @@ def pick_columns(
     """The columns in `users`, under those names. `users` says who needs each, for the error if one is absent."""
     picked = {}
     for name, user in users.items():
-        column = decoded(column_of(table, require_column(name, with_parents(table.schema).names, user)))
-        picked[name] = without(column, null_values[name]) if null_values and null_values.get(name) else column
+        column = to_plain_array(get_column(table, require_column(name, with_parent_maps(table.schema).names, user)))
+        picked[name] = replace_with_null(column, null_values[name]) if null_values and null_values.get(name) else column
     return pa.table(picked) if picked else table.select([])
 
 
 def require_column(name: str, available: Sequence[str], user: str) -> str:
     if found := match_column(name, available):
         return found
-    raise RecmillError(f'there is no column "{name}", which {user} needs. {nearest(name, available, "columns")}')
+    raise RecmillError(f'there is no column "{name}", which {user} needs. {did_you_mean(name, available, "columns")}')
 
 
-class Reader:
+class FileReader:
     """An open file. `wanted` helps to find a CSV file's header. Unless `strict`, the layout is only a hint.
 
     If `tolerant`, a record that cannot be cut into columns is noted in its chunk, and is not an error.
@@ -68,7 +68,7 @@ class Reader:
                 self._open = JsonFile(file, layout if strict else FileLayout(encoding=layout.encoding), tolerant)
             else:
                 self._open = ColumnarFile(file, self.format == "orc")
-        self.schema = with_parents(self._open.schema) if self.format != "csv" else self._open.schema
+        self.schema = with_parent_maps(self._open.schema) if self.format != "csv" else self._open.schema
 
     @property
     def decimal(self) -> str | None:
@@ -76,7 +76,7 @@ class Reader:
         delimiter = self._open.dialect.delimiter if isinstance(self._open, DelimitedFile) else None
         return self.layout.decimal if delimiter and (delimiter != "," or self.layout.delimiter == ",") else None
 
-    def read(self, split: Split, users: Mapping[str, str]) -> Iterator[Chunk]:
+    def read(self, split: FileSplit, users: Mapping[str, str]) -> Iterator[FileChunk]:
         """The columns in `users`, with missing values as nulls."""
         try:
             # A JSON key may be absent from the records first looked at, and from a whole file.
@@ -89,7 +89,7 @@ class Reader:
             nulls = None if self.format == "csv" else dict.fromkeys(users, self.layout.null_values)
             yield replace(chunk, table=pick_columns(chunk.table, users, nulls))
 
-    def read_raw(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
+    def read_raw(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
         """Some or all columns, under the file's own names."""
         with self._named():
             yield from self._open.read(split, columns)

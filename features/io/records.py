@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.io.chunk import plain_name
-from features.io.formats.json_records import json_text
+from features.io.chunk import normalize_column_name
+from features.io.formats.json import json_text
 from features.io.reader import match_column
 from features.runtime.errors import BadValues
-from features.runtime.value_limit import afford_groups
+from features.runtime.value_limit import check_group_count
 
 Record = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_
 _REFUSALS = (pa.ArrowException, OverflowError, TypeError)
 
 
-def fields_of(records: Sequence[Record], wanted: Collection[str]) -> dict[str, list[Any]]:
+def extract_fields(records: Sequence[Record], wanted: Collection[str]) -> dict[str, list[Any]]:
     """The values of each wanted field that any of the records has. `a.b` may be nested, and `a` may be dotted."""
     keys = set(chain.from_iterable(records))
     found = {name: [record.get(name, ABSENT) for record in records] for name in wanted if name in keys}
@@ -38,8 +38,8 @@ def fields_of(records: Sequence[Record], wanted: Collection[str]) -> dict[str, l
     if others := [
         k for k in keys if isinstance(k, str) and (k not in found or any(n.startswith(f"{k}.") for n in wanted))
     ]:
-        beginnings = {plain_name(key).partition(".")[0] for key in others}
-        for name in (name for name in wanted if plain_name(name).partition(".")[0] in beginnings):
+        beginnings = {normalize_column_name(key).partition(".")[0] for key in others}
+        for name in (name for name in wanted if normalize_column_name(name).partition(".")[0] in beginnings):
             for values in _spelt_otherwise(records, name, others, keys):
                 earlier = found.get(name, values)
                 found[name] = [new if old is ABSENT else old for old, new in zip(earlier, values, strict=True)]
@@ -53,14 +53,14 @@ def _spelt_otherwise(records: Sequence[Record], name: str, others: list[str], ke
         if key := name[:at] if name[:at] in keys else match_column(name[:at], others):
             rest, parents = name[at + 1 :], (record.get(key, ABSENT) for record in records)
             inner = [own if isinstance(own, Mapping) else {rest: None} if own is None else {} for own in parents]
-            yield from fields_of(inner, [rest]).values()
+            yield from extract_fields(inner, [rest]).values()
     start = f"{name}."
     if any(key.startswith(start) for key in others):
         maps = ({str(k)[len(start) :]: own for k, own in row.items() if str(k).startswith(start)} for row in records)
         yield [own or ABSENT for own in maps]
 
 
-def in_groups(
+def group_into_columns(
     fields: Mapping[str, list[Any]], rows: int, optional: Collection[str]
 ) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
     """Each group's row numbers and columns. It lacks the `optional` fields that its rows lack; others are null."""
@@ -77,7 +77,7 @@ def in_groups(
     groups: dict[Hashable, list[int]] = {}
     for row, mark in enumerate(zip(*marks, strict=True)):
         groups.setdefault(mark, []).append(row)
-    afford_groups(len(groups))
+    check_group_count(len(groups))
     for members in groups.values():
         own = {name: column.take(members) for name, column in columns.items()}
         for name in (name for name in fields if name not in columns):

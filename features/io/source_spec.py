@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 from features.runtime.sections import Day, Names, PathOrUri, Section
 
 FILE_FORMATS = ("csv", "json", "parquet", "orc")
@@ -29,7 +29,7 @@ def _known_time_format(pattern: str) -> str:
     return pattern
 
 
-def days_spelt_out(given: Iterable[Any]) -> list[date]:
+def expand_day_ranges(given: Iterable[Any]) -> list[date]:
     """From days and ranges of them."""
     days = list[date]()
     for gap in given:
@@ -80,7 +80,7 @@ class FileLayout(Section):
         return columns
 
 
-class TableSpec(FileLayout):
+class InputTableSpec(FileLayout):
     path: PathOrUri | None = None
     table: str | None = None
     options: dict[str, str | int | float | bool] | None = None
@@ -93,7 +93,7 @@ class TableSpec(FileLayout):
             raise ValueError("path is required (or table, for a catalog table).")
         if self.format not in (None, *FILE_FORMATS) and self.options is None:
             raise ValueError(
-                f'unknown format "{self.format}". {nearest(str(self.format), FILE_FORMATS, "formats")} '
+                f'unknown format "{self.format}". {did_you_mean(str(self.format), FILE_FORMATS, "formats")} '
                 "For another Spark data source, add `options: {}`."
             )
         if self.by_hour and not self.by_folder:
@@ -123,7 +123,7 @@ class TableSpec(FileLayout):
         return self.definition(*places, *ids, "multiline", "joins", "max_rejects", "gaps", "sample")
 
 
-class KeyedTable(TableSpec):
+class KeyedTableSpec(InputTableSpec):
     key: dict[str, str] = Field(min_length=1)
     """The events' columns, each with this table's column that it must equal."""
 
@@ -134,7 +134,7 @@ class KeyedTable(TableSpec):
         return {str(name): name for name in names} if isinstance(names, list) else names
 
 
-class JoinSpec(KeyedTable):
+class JoinSpec(KeyedTableSpec):
     prefix: str = ""
     since: Day | None = None
 
@@ -163,7 +163,7 @@ class SampleSpec(Section):
         return int(self.share * 2**63) - 1
 
 
-class SourceSpec(TableSpec):
+class SourceSpec(InputTableSpec):
     time: str | None = None
     time_format: TimeFormat | None = None
     timezone: TimeZone = "UTC"
@@ -189,7 +189,7 @@ class SourceSpec(TableSpec):
     @field_validator("gaps", mode="before")
     @classmethod
     def _ranges_spelt_out(cls, gaps: Any) -> Any:
-        return days_spelt_out(gaps if isinstance(gaps, list | frozenset) else [] if gaps is None else [gaps])
+        return expand_day_ranges(gaps if isinstance(gaps, list | frozenset) else [] if gaps is None else [gaps])
 
     @field_validator("joins")
     @classmethod

@@ -6,7 +6,7 @@ from functools import cache
 
 import pyarrow as pa
 
-from features.io.listing import InputFile, Split
+from features.io.listing import FileSplit, InputFile
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 
@@ -41,25 +41,25 @@ class TextFile:
             raise RecmillError(f"{file.location} is {NOT_UTF8.replace('cp1252', 'utf-16-le')}")
         self._mark = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         self.splittable = self.compression is None and self.encoding == "utf-8"
-        self.sample = next(self.blocks(Split.whole(file), whole=True, size=SAMPLE_BYTES), b"")
+        self.sample = next(self.blocks(FileSplit.whole(file), whole=True, size=SAMPLE_BYTES), b"")
 
-    def blocks(self, split: Split, whole: bool = False, skip: int = 0, size: int | None = None) -> Iterator[bytes]:
+    def blocks(self, split: FileSplit, whole: bool = False, skip: int = 0, size: int | None = None) -> Iterator[bytes]:
         """The lines that begin in the split, less the file's first `skip` bytes, in pieces that end anywhere."""
         size, skip = size or BLOCK_BYTES, skip + self._mark
         if self.splittable and not whole:
-            yield from self._range(Split(self.file, max(split.start, skip), split.stop), size, skip)
+            yield from self._range(FileSplit(self.file, max(split.start, skip), split.stop), size, skip)
         elif split.start == 0:
             for piece in self._everything(size):
                 if skip < len(piece):
                     yield piece[skip:]
                 skip = max(0, skip - len(piece))
 
-    def line_namer(self, split: Split) -> Callable[[int], str]:
+    def line_namer(self, split: FileSplit) -> Callable[[int], str]:
         """Names a line of the split by its number in the file, which is counted only if one is asked for."""
 
         @cache
         def before() -> int:
-            return sum(block.count(b"\n") for block in self._range(Split(self.file, 0, split.start), BLOCK_BYTES))
+            return sum(block.count(b"\n") for block in self._range(FileSplit(self.file, 0, split.start), BLOCK_BYTES))
 
         return lambda line: f"line {before() + line + 1:,}"
 
@@ -76,7 +76,7 @@ class TextFile:
             except UnicodeError:
                 raise RecmillError(f"{self.file.location} is not {self.encoding} text. Check `encoding`.") from None
 
-    def _range(self, split: Split, size: int, first: int = 0) -> Iterator[bytes]:
+    def _range(self, split: FileSplit, size: int, first: int = 0) -> Iterator[bytes]:
         with self.file.location.open() as raw:
             start = split.start if split.start <= first else _line_start(raw, split.start, split.stop)
             if start >= split.stop:

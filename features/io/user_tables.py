@@ -5,17 +5,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from features.io.chunk import flattened
-from features.io.formats.json_records import table_of_records
+from features.io.chunk import flatten_structs
+from features.io.formats.json import records_to_table
 from features.runtime.errors import RecmillError
 
 
 def as_table(rows: Any) -> pa.Table:
     """From a pyarrow table or batch, a pandas frame, a dict of columns or a list of dicts."""
     if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
-        return table_of_records(rows)
+        return records_to_table(rows)
     try:
-        return flattened(pa.table(rows))
+        return flatten_structs(pa.table(rows))
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise RecmillError(
             f"These rows cannot be read as a table ({error}). Give a pyarrow table, a pandas frame, a dict of columns "

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, ValidationInfo, model_validator
 
-from features.columns.ragged import Ragged, flags, is_list
-from features.columns.values import MOST_VALUES, Column
+from features.columns.ragged import Ragged, is_list, to_mask
+from features.columns.values import MAX_CELL_VALUES, Column
 from features.io.locations import Location
 from features.operators.encoding import TO_IDS, Encoding
 from features.runtime.errors import RecmillError
@@ -20,7 +20,7 @@ class SequenceSpec(Section):
     """Makes a feature's inputs, and so its values, sequences of steps."""
 
     delimiter: str = Field(";", min_length=1)
-    length: int = Field(50, gt=0, le=MOST_VALUES)
+    length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
     fields: Names | None = None
     """The inputs that are sequences, by default all. The others are the same at every step."""
     group: str | None = None
@@ -31,7 +31,7 @@ class SequenceSpec(Section):
         if array.type == pa.string():
             column = column.holding(pc.split_pattern(pc.if_else(pc.equal(array, ""), None, array), self.delimiter))
         elif not is_list(array.type):
-            present = flags(pc.invert(array.is_null(nan_is_null=True)))
+            present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
             return Ragged(array.filter(present), present.astype(np.int64), True)
         return column.cells()
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
-from features.columns.hashing import KeyIndex, keys_of
-from features.columns.ragged import Ragged, flags
-from features.columns.values import Column, belonging_to
+from features.columns.hashing import KeyIndex, hash_texts
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import Column, blame_parent_rows
 from features.operators.normalizers import Normalizer
 from features.runtime.sections import PathOrUri, Section
 from features.zch.policy import ZchSpec
@@ -180,7 +180,7 @@ class Encoding(Section):
             return values.fill_empty(pa.array([self.default_id])) if self.default_id else values
         fitted = self.fitted or Fitted()
         if normalizer := fitted.normalizer or self.normalizer:
-            with belonging_to(values.parents, len(values)):
+            with blame_parent_rows(values.parents, len(values)):
                 values = values.holding(normalizer.apply(values.values))
         bucketed = bool(self.boundaries or self.quantiles)
         if self._takes_any_count:
@@ -213,10 +213,10 @@ class Encoding(Section):
             ids = pc.struct_field(digits, "number").cast(pa.int64()).fill_null(count)
             fix = "Raise num_buckets, or use zch or hash_bucket_size, which take any id."
             origin.refuse(
-                values, flags(pc.greater_equal(ids, count)), f"are not whole numbers from 0 to {count - 1}", fix
+                values, to_mask(pc.greater_equal(ids, count)), f"are not whole numbers from 0 to {count - 1}", fix
             )
         else:
-            keys = keys_of(values.values)
+            keys = hash_texts(values.values)
             ids = keys % self.hash_bucket_size if self.hash_bucket_size else keys
         return values.holding(ids).to_arrow()
 

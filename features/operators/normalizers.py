@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.columns.values import Column
 from features.runtime.sections import Section
-from features.sql.evaluation import checked, evaluate
+from features.sql.evaluation import evaluate_expression, parse_for_arrow
 
 _CONSTANTS = {
     "log10": {"threshold", "floor"},
@@ -43,7 +43,7 @@ class Normalizer(Section):
             raise ValueError(f"{self.method} takes no {min(foreign)}.")
         if not self.needs_fit and any(getattr(self, name) is None for name in own):
             raise ValueError(f"{self.method} needs {' and '.join(sorted(own))}.")
-        if self.expr and set(checked(self.expr, "expr").columns) - {"x"}:
+        if self.expr and set(parse_for_arrow(self.expr, "expr").columns) - {"x"}:
             raise ValueError("a normalizer's expression knows only x.")
         if self.min is not None and self.max is not None and self.min >= self.max:
             raise ValueError("min must be less than max.")
@@ -58,9 +58,11 @@ class Normalizer(Section):
     def apply(self, numbers: pa.Array) -> pa.Array:
         """Null stays null."""
         if self.expr:
-            normal = evaluate(checked(self.expr, "normalizer"), {"x": Column("x", numbers)}, len(numbers), "number")
+            normal = evaluate_expression(
+                parse_for_arrow(self.expr, "normalizer"), {"x": Column("x", numbers)}, len(numbers), "number"
+            )
             return pc.if_else(pc.and_not(numbers.is_valid(), pc.is_nan(normal)), normal, None)
-        return pa.array(self.scaled(numbers.to_numpy(zero_copy_only=False)), mask=flags(numbers.is_null()))
+        return pa.array(self.scaled(numbers.to_numpy(zero_copy_only=False)), mask=to_mask(numbers.is_null()))
 
     def scaled(self, x: np.ndarray) -> np.ndarray:
         if self.mean is not None and self.std is not None:

@@ -8,7 +8,7 @@ from statistics import median
 from pydantic import Field
 
 from features.config.feature_set import FeatureSet
-from features.runtime.console import counted
+from features.runtime.console import plural
 from features.runtime.sections import Section
 from features.store.day_statistics import feature_figures, table_figures
 from features.store.manifest import Manifest
@@ -131,14 +131,14 @@ def _row_faults(
     rules: QualitySpec,
 ) -> Faults:
     if rows < rules.min_rows:
-        yield "min_rows", f"it has {counted(rows, 'row')}"
+        yield "min_rows", f"it has {plural(rows, 'row')}"
     if not week or any(abs(rows - _rows(each)) <= ALIKE * _rows(each) for each in precedents):
         return
     usual = median([median(map(_rows, week)), *map(_rows, (week[-1], *weekdays[-1:]))])
     if len(weekdays) > 1:  # a weekday that is always busy
         usual = max(usual, min(map(_rows, weekdays)))
     if abs(rows - usual) > SIGMAS * sqrt(usual):
-        fault = f"it has {counted(rows, 'row')}, {rows / usual:.0%} of the usual {usual:,.0f}"
+        fault = f"it has {plural(rows, 'row')}, {rows / usual:.0%} of the usual {usual:,.0f}"
         if rows < (rules.min_row_ratio or 0) * usual:
             yield "min_row_ratio", fault
         if rules.max_row_ratio and rows > rules.max_row_ratio * usual:

@@ -6,7 +6,7 @@ from datetime import date
 from features.config.arrival import Arrivals
 from features.config.pipeline import DataPipeline
 from features.io.listing import matching_files
-from features.io.source_spec import TableSpec
+from features.io.source_spec import InputTableSpec
 from features.runtime.errors import RecmillError
 
 
@@ -14,7 +14,7 @@ def missing_parts(pipeline: DataPipeline, days: Collection[date], marker: str | 
     """For each day that lacks any: an hour, a day of outcomes, or a marker. Only tables with {dt} can tell."""
     source, marker, gaps = pipeline.source, marker or pipeline.ready.marker, pipeline.ready.gaps
     found: dict[date, list[str]] = {day: [] for day in sorted(days)}
-    tables: dict[str, TableSpec] = {"source": source} if marker or source.by_hour else {}
+    tables: dict[str, InputTableSpec] = {"source": source} if marker or source.by_hour else {}
     tables |= {f"outcomes.{name}": own for name, own in pipeline.outcomes.items()}
     for setting, spec in tables.items():
         if spec.by_folder and days:

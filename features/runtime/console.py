@@ -6,7 +6,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from features.runtime.errors import displayed
+from features.runtime.errors import sanitize
 
 
 class PlainConsole(Console):
@@ -17,7 +17,7 @@ class PlainConsole(Console):
         super().__init__(**(plain | options))
 
     def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(displayed(text), **options)
+        return super().render_str(sanitize(text), **options)
 
 
 console = PlainConsole(stderr=True, soft_wrap=True)
@@ -36,5 +36,5 @@ def progress_bar() -> progress.Progress:
     return progress.Progress(*columns, progress.TimeRemainingColumn(elapsed_when_finished=True), console=console)
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

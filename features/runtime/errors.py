@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from features.runtime.redaction import redacted
+from features.runtime.redaction import redact
 
 if TYPE_CHECKING:  # a slip in the pipeline file is reported before numpy has loaded
     import numpy as np
@@ -20,10 +20,10 @@ class RecmillError(Exception):
     """A mistake in the pipeline file, the data or the installation. The text names the cause and the fix."""
 
     def __str__(self) -> str:
-        return displayed(super().__str__())
+        return sanitize(super().__str__())
 
 
-class Stopped(RecmillError):
+class JobStopped(RecmillError):
     """The job was asked to stop, and has saved its work."""
 
 
@@ -40,34 +40,34 @@ class BadValues(RecmillError):
         return BadValues(self.subject, self.problem, places[self.rows], total, self.example, self.fix)
 
     def describe(self, place: str) -> str:
-        first = place if self.example is None else f"{quoted(self.example)}, {place}"
+        first = place if self.example is None else f"{excerpt(self.example)}, {place}"
         return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
 
 
-def displayed(text: str) -> str:
+def sanitize(text: str) -> str:
     """Text as a terminal or a log may have it: without secrets, and with control characters spelt out."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], redacted(text))
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], redact(text))
 
 
 def print_error(error: object) -> None:
-    print(displayed(f"Error: {error}"), file=sys.stderr, flush=True)
+    print(sanitize(f"Error: {error}"), file=sys.stderr, flush=True)
 
 
 def print_traceback() -> None:
     """Prints the exception that is being handled. A library's message may quote a URI or a user's value."""
-    print(displayed(traceback.format_exc()), end="", file=sys.stderr)
+    print(sanitize(traceback.format_exc()), end="", file=sys.stderr)
 
 
-def quoted(value: object) -> str:
+def excerpt(value: object) -> str:
     """A value from a user's data, short and safe to print."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in redacted(str(value)[:1000])[:61])
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in redact(str(value)[:1000])[:61])
     return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
 
 
-def nearest(word: str, known: Iterable[str], plural: str) -> str:
+def did_you_mean(word: str, known: Iterable[str], plural: str) -> str:
     """A sentence that suggests the known name closest to a wrong one, or else lists them."""
     names = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f'Did you mean "{names[close[0]]}"?'
-    listed = [quoted(name)[1:-1] for name in names.values()]
+    listed = [excerpt(name)[1:-1] for name in names.values()]
     return f"The {plural} are: {', '.join(listed[:30])}{', …' if len(listed) > 30 else ''}."

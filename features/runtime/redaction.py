@@ -21,21 +21,21 @@ _QUERY_VALUE = re.compile(rf"=(?:{re.escape(HIDDEN)}|[^&]+?)(?=&|[.,:;\"')\]]{{0
 _NAMED_SECRET = re.compile(rf"""({_SECRET_NAME}=)(?:{re.escape(HIDDEN)}|"[^"]*"|'[^']*'|[^\s&"']+)""", re.IGNORECASE)
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """The text without URIs' passwords, the values in their queries, or the value of a `password=…` and the like."""
     text = _TOKEN_AS_USER.sub(rf"\1{HIDDEN}@", _USER_AND_PASSWORD.sub(f"{HIDDEN}@", text))
     text = _QUERY.sub(lambda uri: uri[1] + _QUERY_VALUE.sub(f"={HIDDEN}", uri[2]), text)
     return _NAMED_SECRET.sub(rf"\1{HIDDEN}", text)
 
 
-def without_secrets(value: Any, *place: object) -> Any:
+def redact_settings(value: Any, *place: object) -> Any:
     """Settings with `HIDDEN` for each value that may be secret. `place` has the keys that lead to them, if any."""
     if isinstance(value, Mapping):
-        return {key: without_secrets(child, *place, key) for key, child in value.items()}
+        return {key: redact_settings(child, *place, key) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(child, *place) for child in value]
+        return [redact_settings(child, *place) for child in value]
     keys = [str(key) for parent, key in zip((None, *place), place, strict=False) if parent not in KEYS_OF_NAMES]
     if any(key in OPAQUE_KEYS or re.search(rf"{_SECRET_NAME}$", key, re.IGNORECASE) for key in keys):
         return HIDDEN
     # A setting is one value, so all of it up to an @ can go, spaces too.
-    return redacted(re.sub("://.*@", f"://{HIDDEN}@", value)) if isinstance(value, str) else value
+    return redact(re.sub("://.*@", f"://{HIDDEN}@", value)) if isinstance(value, str) else value

@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo
 from pydantic import model_validator as validator
 
-from features.runtime.errors import RecmillError, nearest
-from features.runtime.redaction import without_secrets
+from features.runtime.errors import RecmillError, did_you_mean
+from features.runtime.redaction import redact_settings
 
 
 class Section(BaseModel):
@@ -27,7 +27,7 @@ class Section(BaseModel):
             for key in given:
                 if key not in cls.model_fields:
                     offered = [name for name in cls.model_fields if name not in cls.internal_keys]
-                    raise ValueError(f'unknown key "{key}". {nearest(str(key), offered, "keys")}')
+                    raise ValueError(f'unknown key "{key}". {did_you_mean(str(key), offered, "keys")}')
         return given
 
     @classmethod
@@ -61,7 +61,7 @@ class Typed(Section):
     @validator(mode="after")
     def _keys_apply(self) -> Self:
         if self.type not in self.own_keys:
-            raise ValueError(f'unknown type "{self.type}". {nearest(self.type, self.own_keys, "types")}')
+            raise ValueError(f'unknown type "{self.type}". {did_you_mean(self.type, self.own_keys, "types")}')
         if unused := self.definition("type", *self.free_keys, *self.own_keys[self.type]):
             raise ValueError(f"{min(unused)} does not apply to {self.type}.")
         return self
@@ -71,7 +71,7 @@ def _explain(problem: Any, under: str) -> str:
     place = ".".join(str(step) for step in (under, *problem["loc"]) if step not in ("", "[key]"))
     if problem["type"] == "missing":
         return f"{place} is required."
-    given = repr(without_secrets(problem["input"], *place.split(".")))[:80]
+    given = repr(redact_settings(problem["input"], *place.split(".")))[:80]
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     elif problem["type"] in ("model_type", "dict_type"):

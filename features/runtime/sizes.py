@@ -14,7 +14,7 @@ _SPELLINGS = {name.lower(): size for name, size in UNITS.items()} | {
 }
 
 
-def in_bytes(size: int) -> str:
+def size_text(size: int) -> str:
     unit = max((name for name, own in UNITS.items() if own <= size), key=UNITS.__getitem__, default="B")
     return f"{size} B" if unit == "B" else f"{size / UNITS[unit]:.1f} {unit}"
 
@@ -27,5 +27,5 @@ def _memory(given: str | float) -> int:
     return int(Fraction(match[1]) * _SPELLINGS[match[2] or "gib"])
 
 
-def parse_memories(given: str | Sequence[str | float]) -> list[int]:
+def parse_memory_sizes(given: str | Sequence[str | float]) -> list[int]:
     return [_memory(each) for each in (given.split(",") if isinstance(given, str) else given)]

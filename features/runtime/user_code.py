@@ -8,13 +8,13 @@ from features.runtime.sections import fingerprint
 
 
 @lru_cache(32)
-def module_of_code(code: str) -> ModuleType:
-    name = module_name(code)
+def load_user_module(code: str) -> ModuleType:
+    name = user_module_name(code)
     module = sys.modules[name] = ModuleType(name)
     exec(compile(code, name, "exec"), module.__dict__)
     return module
 
 
-def module_name(code: str) -> str:
+def user_module_name(code: str) -> str:
     """Also what tracebacks call its file."""
     return f"recmill_user_{fingerprint(code)}"

@@ -15,7 +15,7 @@ class TooManyValues(RecmillError):
 
 
 @contextmanager
-def at_most(values: int) -> Iterator[None]:
+def limit_values(values: int) -> Iterator[None]:
     token = _MOST.set(values)
     try:
         yield
@@ -23,7 +23,7 @@ def at_most(values: int) -> Iterator[None]:
         _MOST.reset(token)
 
 
-def afford_groups(count: int) -> None:
+def check_group_count(count: int) -> None:
     """Each group of rows costs a whole pass over the features."""
     if _MOST.get() is not None and count > MOST_GROUPS:
         raise TooManyValues(
@@ -31,6 +31,6 @@ def afford_groups(count: int) -> None:
         )
 
 
-def afford(values: int, subject: str) -> None:
+def check_value_count(values: int, subject: str) -> None:
     if (most := _MOST.get()) is not None and values > most:
         raise TooManyValues(f"{subject} would make {values:,} values over these rows, and the limit is {most:,}.")

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from features.columns.ragged import Ragged, is_list
-from features.columns.values import NUMBER, Column, as_text
+from features.columns.values import NUMBER_PATTERN, Column, as_text
 from features.runtime.errors import RecmillError
 from features.sql import functions as sql
-from features.sql.expression import Expression, Typing, Use, column_name
+from features.sql.expression import Expression, ReadAs, Typing, column_name
 
 _Type = exp.DataType.Type
 _INTEGER_BITS = {_Type.INT: 32, _Type.BIGINT: 64}
@@ -38,7 +38,7 @@ def _operands(node: exp.Expr) -> list[exp.Expr]:
     ]
 
 
-def unsupported(expression: Expression) -> str | None:
+def first_unsupported_part(expression: Expression) -> str | None:
     """The first part of an expression that only Spark can evaluate."""
     for node in expression.tree.walk(prune=lambda node: isinstance(node, exp.Column | exp.DataType)):
         kind, operands = _kind(node), _operands(node)
@@ -63,14 +63,14 @@ def unsupported(expression: Expression) -> str | None:
     return None
 
 
-def in_arrow(*expressions: Expression | None) -> bool:
-    return not any(unsupported(expression) for expression in expressions if expression)
+def runs_in_arrow(*expressions: Expression | None) -> bool:
+    return not any(first_unsupported_part(expression) for expression in expressions if expression)
 
 
-def checked(text: str, origin: str) -> Expression:
+def parse_for_arrow(text: str, origin: str) -> Expression:
     """Parses an expression that must run without Spark."""
     expression = Expression(text, origin)
-    if part := unsupported(expression):
+    if part := first_unsupported_part(expression):
         raise ValueError(
             f'{origin}: "{part}" is not in the part of Spark SQL that features can use, as they also run without '
             "Spark. docs/features.md lists that part; for more, use `type: python`."
@@ -78,11 +78,11 @@ def checked(text: str, origin: str) -> Expression:
     return expression
 
 
-def evaluate(
+def evaluate_expression(
     expression: Expression,
     columns: Mapping[str, Column],
     rows: int,
-    result: Use,
+    result: ReadAs,
     separator: str | None = None,
     typed: Collection[str] = (),
 ) -> pa.Array:
@@ -198,7 +198,7 @@ class _Evaluator:
         kinds = {value.type for value in values} - {pa.null()}
         if len(kinds) == 1:
             return [value.cast(*kinds) for value in values]
-        if any(node.is_string and not re.match(NUMBER, node.name) for node in nodes):  # as in tab = 'home'
+        if any(node.is_string and not re.match(NUMBER_PATTERN, node.name) for node in nodes):  # as in tab = 'home'
             return list(map(self.text, nodes))
         return [self._as_number(value, node) for value, node in zip(values, nodes, strict=True)]
 

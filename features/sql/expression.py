@@ -15,7 +15,7 @@ from sqlglot import exp
 from sqlglot.dialects import Spark
 from sqlglot.optimizer.annotate_types import annotate_types
 
-Use = Literal["plain", "number", "flag", "presence"]
+ReadAs = Literal["plain", "number", "flag", "presence"]
 """`presence` is text in which `NA` and the like are null."""
 Kind = Literal["untyped", "number", "other"]
 
@@ -59,7 +59,7 @@ class Expression:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(map(column_name, self._mentions)))
 
-    def numeric_columns(self, result: Use) -> set[str]:
+    def numeric_columns(self, result: ReadAs) -> set[str]:
         """Those that it reads as numbers if they are text."""
         typing = Typing(dict.fromkeys(self.columns, pa.string()), result)
         return {column_name(mention) for mention in self._mentions if typing.use(mention) in ("number", "flag")}
@@ -67,8 +67,8 @@ class Expression:
     def render(
         self,
         types: Mapping[str, pa.DataType],
-        result: Use,
-        column_sql: Callable[[str, Use], str],
+        result: ReadAs,
+        column_sql: Callable[[str, ReadAs], str],
         typed: Collection[str] = (),
     ) -> str:
         """The user's own text, with each column replaced by `column_sql(name, use)`."""
@@ -117,11 +117,11 @@ def _alternatives(node: exp.Expr) -> list[exp.Expr]:
 class Typing:
     """Says how each mention of a column is to be read."""
 
-    def __init__(self, types: Mapping[str, pa.DataType], result: Use, typed: Collection[str] = ()) -> None:
+    def __init__(self, types: Mapping[str, pa.DataType], result: ReadAs, typed: Collection[str] = ()) -> None:
         """`typed` has columns that the pipeline reads as numbers or times somewhere else."""
         self.types, self.result, self.typed = types, result, typed
 
-    def use(self, column: exp.Column) -> Use:
+    def use(self, column: exp.Column) -> ReadAs:
         place, kind = self._place(column), self._kind(column)
         if kind == "untyped" and isinstance(column.parent, exp.Is):
             same = (each for each in column.root().find_all(exp.Column) if column_name(each) == column_name(column))
@@ -129,7 +129,7 @@ class Typing:
                 return "presence"
         return place if kind == "untyped" or (kind == "number" and place == "flag") else "plain"
 
-    def _place(self, node: exp.Expr) -> Use:
+    def _place(self, node: exp.Expr) -> ReadAs:
         """What the surroundings of `node` call for."""
         parent = node.parent
         if parent is None:
@@ -151,7 +151,7 @@ class Typing:
             return "number"
         return self._place(parent) if kind == "untyped" and chosen else "plain"
 
-    def _compared(self, case: exp.Case) -> Use:
+    def _compared(self, case: exp.Case) -> ReadAs:
         return "number" if self._common([case.this, *(i.this for i in case.args["ifs"])]) == "number" else "plain"
 
     def _common(self, nodes: list[exp.Expr]) -> Kind:
@@ -171,6 +171,6 @@ class Typing:
         return "number" if typed.is_type(*exp.DataType.NUMERIC_TYPES) else "other"
 
 
-def sql_name(name: str) -> str:
+def quote_identifier(name: str) -> str:
     bare = re.fullmatch(r"[A-Za-z_]\w*", name) and name.upper() not in Spark.Tokenizer.KEYWORDS
     return name if bare else f"`{name.replace('`', '``')}`"

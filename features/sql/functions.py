@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 
 
 def _where(condition: pa.Array, values: pa.Array) -> pa.Array:
@@ -19,7 +19,7 @@ def _elementwise(function: Callable[..., np.ndarray]) -> Callable[..., pa.Array]
     def apply(*arrays: pa.Array) -> pa.Array:
         with np.errstate(all="ignore"):
             values = function(*(array.to_numpy(zero_copy_only=False) for array in arrays))
-        return pa.array(values, mask=np.any([flags(array.is_null()) for array in arrays], axis=0))
+        return pa.array(values, mask=np.any([to_mask(array.is_null()) for array in arrays], axis=0))
 
     return apply
 

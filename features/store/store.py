@@ -8,7 +8,7 @@ from datetime import date
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.columns.joins import SideTable
+from features.columns.side_table import SideTable
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.manifest import DataFile, FitRecord, Manifest, SideRecord, manifest_name

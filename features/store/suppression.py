@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.hashing import keys_of, keys_of_ids
-from features.columns.ragged import Ragged, with_leaves
+from features.columns.hashing import hash_ids, hash_texts
+from features.columns.ragged import Ragged, replace_leaves
 from features.columns.values import Column
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
-from features.io.locations import Location, last_in_series
+from features.io.locations import Location, last_file_number
 from features.io.source_spec import SampleSpec
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
@@ -89,7 +89,7 @@ class Suppression:
             if len(keys := self.of("table", table)) and column in rows.column_names:
                 own = Ragged.leaves(rows[column]).values.to_numpy()
                 if (hit := np.isin(own, keys)).any():
-                    others = with_leaves(rows[column], np.where(hit, keys_of(pa.array([NOBODY]))[0], own))
+                    others = replace_leaves(rows[column], np.where(hit, hash_texts(pa.array([NOBODY]))[0], own))
                     rows = rows.set_column(rows.column_names.index(column), column, others)
         return rows
 
@@ -97,8 +97,8 @@ class Suppression:
         """The same for the events of a history, which keeps ids as text."""
         if len(keys := self.of("table", table)) and "value" in events.column_names:
             texts = Ragged.leaves(events["value"]).values
-            if texts.type == pa.string() and (hit := np.isin(keys_of(texts), keys)).any():
-                others = with_leaves(events["value"], pc.if_else(hit, NOBODY, texts))
+            if texts.type == pa.string() and (hit := np.isin(hash_texts(texts), keys)).any():
+                others = replace_leaves(events["value"], pc.if_else(hit, NOBODY, texts))
                 return events.set_column(events.column_names.index("value"), "value", others.cast(events["value"].type))
         return events
 
@@ -115,7 +115,7 @@ class Suppression:
         if keys:
             words = [[own.strip() for form in _WORDS for own in re.findall(form, text)] for text in records]
             cells = Ragged.of(pa.array(words, pa.list_(pa.string())))
-            found[cells.parents[np.isin(keys_of(cells.values), np.concatenate(keys))]] = True
+            found[cells.parents[np.isin(hash_texts(cells.values), np.concatenate(keys))]] = True
         return found
 
     def _ids(self) -> Iterable[np.ndarray]:
@@ -126,9 +126,9 @@ def chosen(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSp
     """Which raw rows have none of those keys in their columns, and are in any sample by a column that they have."""
     kept = np.ones(len(rows), bool)
     for column, keys in forgotten.items():
-        kept &= ~np.isin(keys_of_ids(Column.of(rows, column).id()), keys)
+        kept &= ~np.isin(hash_ids(Column.of(rows, column).id()), keys)
     if sample and sample.by in rows.column_names:
-        keys = keys_of_ids(Column.of(rows, str(sample.by)).id())
+        keys = hash_ids(Column.of(rows, str(sample.by)).id())
         kept &= (keys >= 0) & (keys <= sample.last_key)
     return kept
 
@@ -147,7 +147,7 @@ def _newest_request(root: Location) -> int:
     """0 if there is none."""
     names = (info.base_name for info in (root / "suppressed").all_children())
     listed = (int(name[:6]) for name in names if re.fullmatch(r"\d{6}(-00000\.parquet|\.done)", name))
-    return last_in_series(listed, lambda number: _request_file(root, number))
+    return last_file_number(listed, lambda number: _request_file(root, number))
 
 
 def _request_file(root: Location, number: int) -> Location:

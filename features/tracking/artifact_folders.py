@@ -12,12 +12,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from features.io.locations import DRAFT
+from features.io.locations import DRAFT_PREFIX
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.tracking.database import connect, is_unused, sqlite_file, table_names
+from features.tracking.database import connect, is_missing_or_empty, sqlite_file, table_names
 
-DEFAULT_FOLDER = "mlartifacts"
+DEFAULT_ARTIFACT_FOLDER = "mlartifacts"
 PATH_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -41,7 +41,7 @@ class Move:
         return _path_of(self.recorded_uri)
 
 
-def follow_database(file: Path) -> None:
+def relocate_artifacts(file: Path) -> None:
     """Points the records at the artifacts beside the database. The old folder is only read.
 
     A database that may not be written stays as it is, and is read through `current_location`.
@@ -60,7 +60,7 @@ def follow_database(file: Path) -> None:
         ) from None
 
 
-def current_location(tracking_uri: str, location: str) -> str:
+def current_artifact_uri(tracking_uri: str, location: str) -> str:
     """Where the files are that MLflow has recorded at `location`."""
     if not (file := sqlite_file(tracking_uri)) or not location.startswith("file://"):
         return location
@@ -71,7 +71,7 @@ def current_location(tracking_uri: str, location: str) -> str:
 
 
 def _pending_moves(file: Path) -> list[Move]:
-    if is_unused(file):
+    if is_missing_or_empty(file):
         return []
     moves = []
     with connect(file) as database:
@@ -89,10 +89,10 @@ def _pending_moves(file: Path) -> list[Move]:
             subfolders = _subfolders(database, experiment_id)
             # Their names are random, so a folder that has one of them is this experiment's.
             new = next((folder for folder in beside if any((folder / each).is_dir() for each in subfolders)), None)
-            if not new and old.parts[-2:] == (DEFAULT_FOLDER, name):
+            if not new and old.parts[-2:] == (DEFAULT_ARTIFACT_FOLDER, name):
                 original = old.parents[1] / file.name
                 if original.exists() and not original.samefile(file) and _has_experiment(original, name, created):
-                    new = file.parent / DEFAULT_FOLDER / name  # the database was copied without its artifacts
+                    new = file.parent / DEFAULT_ARTIFACT_FOLDER / name  # the database was copied without its artifacts
             if new:
                 moves.append(Move(uri, Path(os.path.normpath(new)), subfolders))
     return moves
@@ -109,7 +109,7 @@ def _subfolders(database: sqlite3.Connection, experiment_id: int) -> list[str]:
 
 
 def _has_experiment(file: Path, name: str, created: int) -> bool:
-    if is_unused(file):
+    if is_missing_or_empty(file):
         return False
     with connect(file) as database:
         query = "SELECT 1 FROM experiments WHERE name = ? AND creation_time = ?"
@@ -121,7 +121,7 @@ def _copy_missing(move: Move) -> None:
     for name in move.subfolders:
         source, target = move.old_folder / name, move.new_folder / name
         if source.is_dir() and not target.exists():
-            draft = target.with_name(f"{DRAFT}{uuid.uuid4().hex[:8]}-{target.name}")
+            draft = target.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{target.name}")
             try:
                 shutil.copytree(source, draft)
                 draft.rename(target)

@@ -71,7 +71,7 @@ def holds_records(database: sqlite3.Connection) -> bool:
     )
 
 
-def is_unused(file: Path) -> bool:
+def is_missing_or_empty(file: Path) -> bool:
     """Whether it is missing, or holds nothing, as when a job was killed while it made the tables."""
     if not file.exists():
         return True

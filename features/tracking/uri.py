@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def tracking_uri(pipeline_file: Path, stated: str | None) -> str:
+def resolve_tracking_uri(pipeline_file: Path, stated: str | None) -> str:
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return uri
     uri = stated or "sqlite:///mlflow.db"

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import AfterValidator, Field, model_validator
 
-from features.columns.times import day_numbers, number_of
+from features.columns.times import day_numbers, day_to_number
 from features.runtime.compiled import compiled
 from features.runtime.sections import Section
 from features.zch.layout import Layout, U, mix
@@ -40,7 +40,7 @@ class Today:
     def ages(self, records: np.ndarray) -> np.ndarray:
         """The days since each record's latest event: 0 for today."""
         days = day_numbers(pa.array(np.ascontiguousarray(records["seen"])), self.zone).to_numpy()
-        return np.clip(number_of(self.day) - days, 0, OLDEST)
+        return np.clip(day_to_number(self.day) - days, 0, OLDEST)
 
 
 class ZchSpec(Section):

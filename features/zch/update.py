@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.runtime.compiled import compiled
 from features.zch.layout import EMPTY, PROBES, Layout, home
 from features.zch.policy import Today, ZchSpec
@@ -77,7 +77,7 @@ class Ledger:
         slots[ready] = _place_in_free_rows(self.owners, self.occupied, keys, buckets, spec.capacity)
         rows.put(slots[slots >= 0], candidates[slots >= 0])
         if (crowded := slots[ready] < 0).any():
-            for bucket, own in grouped(ready[crowded], buckets[crowded]):
+            for bucket, own in split_by_group(ready[crowded], buckets[crowded]):
                 slots[own], evicted = self._make_room(bucket, active, candidates[own], claims[own], today)
                 vacated.append(evicted)
 
@@ -133,7 +133,7 @@ def rehoused(owners: np.ndarray, layout: Layout, coming: np.ndarray | None = Non
     if coming is not None:
         keys = keys[np.argsort(layout.find(coming, keys) < 0, kind="stable")]
     result = layout.empty()
-    for part, own in grouped(keys, layout.part_of(keys)):
+    for part, own in split_by_group(keys, layout.part_of(keys)):
         records = np.zeros(len(own), RECORD)
         records["key"] = own
         result[layout.part_span(part)] = _filled(layout, parts[part], records, layout.bucket_rows - 1)["key"]
@@ -142,7 +142,7 @@ def rehoused(owners: np.ndarray, layout: Layout, coming: np.ndarray | None = Non
 
 def _filled(layout: Layout, buckets: range, records: np.ndarray, capacity: int) -> np.ndarray:
     rows, safe = State.empty(layout, buckets).rows, np.full(layout.bucket_rows, np.inf)
-    for bucket, own in grouped(records, records["key"] % layout.buckets):
+    for bucket, own in split_by_group(records, records["key"] % layout.buckets):
         _admit(rows[layout.span(bucket - buckets.start)], safe, own, np.zeros(len(own)), capacity)
     return rows
 
@@ -230,7 +230,7 @@ def _bounded(waiting: np.ndarray, layout: Layout) -> np.ndarray:
             own[np.lexsort((own["key"], -own["count"], -own["seen"]))[: layout.bucket_rows]]
             if len(own) > layout.bucket_rows
             else own
-            for _, own in grouped(waiting, waiting["key"] % layout.buckets)
+            for _, own in split_by_group(waiting, waiting["key"] % layout.buckets)
         ]
         waiting = np.concatenate(kept)
     return waiting[np.argsort(waiting["key"])]

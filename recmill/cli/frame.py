@@ -35,7 +35,7 @@ Master = Annotated[str, typer.Option(help="Spark's master. For a cluster's other
 def command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, Any]]:
     """Gives a dict for the result. A user's mistake ends in a few plain lines and exit code 2."""
     environment.require_own("features", "trainer")
-    from features.runtime.errors import RecmillError, Stopped, print_error
+    from features.runtime.errors import JobStopped, RecmillError, print_error
 
     if not verbose:
         environment.silence_libraries()
@@ -43,7 +43,7 @@ def command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, 
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             yield result
-    except Stopped as stop:
+    except JobStopped as stop:
         if _speaks():
             print(stop, file=sys.stderr)
         raise typer.Exit(128 + signal.SIGTERM) from None

@@ -173,10 +173,10 @@ def shard_plan(
     """Show how a model's tables would be shared among devices."""
     with command(as_json, verbose) as result:
         from features.runtime.errors import RecmillError
-        from features.runtime.sizes import parse_memories
+        from features.runtime.sizes import parse_memory_sizes
         from recmill.shard_view import plan_of_buckets, plan_of_model, show_plan
 
-        memories = parse_memories(memory)
+        memories = parse_memory_sizes(memory)
         if bool(buckets) == bool(file or model):
             raise RecmillError("Give either --buckets, or a pipeline file or --model.")
         if buckets:

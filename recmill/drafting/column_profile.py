@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.digit_dates import AMBIGUOUS
-from features.columns.ragged import Ragged, flags
-from features.columns.times import SECOND, event_times
-from features.columns.values import Column, or_null
+from features.columns.digit_dates import AMBIGUOUS_DIGITS
+from features.columns.ragged import Ragged, to_mask
+from features.columns.times import SECOND, parse_event_times
+from features.columns.values import Column, convert_or_null
 from features.runtime.errors import BadValues, RecmillError
 
 PLAUSIBLE_TIMES = (631_152_000 * SECOND, 4_102_444_800 * SECOND)  # 1990 to 2100
@@ -49,18 +49,18 @@ class Profile:
             ids = column.ids(separator)
         digit_dates = False
         try:
-            found = event_times(column, "UTC", time_format).cast(pa.int64()).drop_null().to_numpy()
+            found = parse_event_times(column, "UTC", time_format).cast(pa.int64()).drop_null().to_numpy()
             if len(found) and (time_format or PLAUSIBLE_TIMES[0] < found.min() <= found.max() < PLAUSIBLE_TIMES[1]):
                 times = found
         except RecmillError as error:
             digit_dates = (
-                isinstance(error, BadValues) and AMBIGUOUS in error.problem and len(error.rows) > len(column) / 2
+                isinstance(error, BadValues) and AMBIGUOUS_DIGITS in error.problem and len(error.rows) > len(column) / 2
             )
         cells = next((each for each in (numbers, ids) if each is not None), Ragged.of(column.array))
-        padded = ids is not None and flags(pc.match_substring_regex(ids.values, r"^0\d")).any()
+        padded = ids is not None and to_mask(pc.match_substring_regex(ids.values, r"^0\d")).any()
         odd = None
         if numbers is None and ids is not None and not ids.listed:
-            failed = flags(pc.and_(column.presence().is_valid(), or_null(Column.number, column).is_null()))
+            failed = to_mask(pc.and_(column.presence().is_valid(), convert_or_null(Column.number, column).is_null()))
             odd = column.array[int(failed.argmax())].as_py() if 0 < failed.mean() < 0.05 else None
         missing = float((cells.lengths == 0).mean())
         return cls(column.name, words, ids, numbers, times, separator, missing, odd, bool(padded), digit_dates)
@@ -98,8 +98,8 @@ def _separator(column: Column) -> str | None:
     if column.array.type != pa.string():
         return None
     for mark in "|;,":
-        if flags(pc.match_substring(column.array, mark)).mean() > 0.02:
+        if to_mask(pc.match_substring(column.array, mark)).mean() > 0.02:
             parts = column.ids(mark).values
-            if len(pc.unique(parts)) < len(pc.unique(column.array)) and not flags(pc.starts_with(parts, " ")).any():
+            if len(pc.unique(parts)) < len(pc.unique(column.array)) and not to_mask(pc.starts_with(parts, " ")).any():
                 return mark
     return None

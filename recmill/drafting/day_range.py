@@ -8,10 +8,10 @@ from itertools import islice
 
 import pyarrow.compute as pc
 
-from features.columns.times import day_numbers, day_of, event_times
-from features.columns.values import Column, or_null
-from features.io.listing import InputFile, splits_of
-from features.io.reader import Reader
+from features.columns.times import day_from_number, day_numbers, parse_event_times
+from features.columns.values import Column, convert_or_null
+from features.io.listing import InputFile, split_files
+from features.io.reader import FileReader
 from features.io.source_spec import FileLayout
 from features.runtime.errors import RecmillError
 
@@ -47,18 +47,20 @@ def days_of_times(
     files: Sequence[InputFile], layout: FileLayout, header: Sequence[str], time: str, zone: str, pattern: str | None
 ) -> DayRange | None:
     """`header` has names to know a CSV file's header by. Rows and files that cannot be read are left out."""
-    splits, days = splits_of(files), list[int]()
+    splits, days = split_files(files), list[int]()
     chosen = list(range(len(splits)))
     if len(files) > MOST_FILES or sum(file.size for file in files) > MOST_BYTES:
         chosen = sorted({round(n * (len(splits) - 1) / (SAMPLED_SPLITS - 1)) for n in range(SAMPLED_SPLITS)})
     sampled = len(chosen) < len(splits)
     for split in (splits[number] for number in chosen):
         try:
-            chunks = Reader(split.file, layout, header, tolerant=True).read(split, {time: "source.time"})
+            chunks = FileReader(split.file, layout, header, tolerant=True).read(split, {time: "source.time"})
             for chunk in islice(chunks, MOST_CHUNKS):
-                times = or_null(partial(event_times, zone=zone, pattern=pattern), Column.of(chunk.table, time))
+                times = convert_or_null(
+                    partial(parse_event_times, zone=zone, pattern=pattern), Column.of(chunk.table, time)
+                )
                 days += [day for day in pc.min_max(day_numbers(times, zone)).as_py().values() if day is not None]
             sampled |= next(chunks, None) is not None
         except RecmillError:
             sampled = True
-    return DayRange(day_of(min(days)), day_of(max(days)), sampled) if days else None
+    return DayRange(day_from_number(min(days)), day_from_number(max(days)), sampled) if days else None

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.times import event_times
+from features.columns.times import parse_event_times
 from features.columns.values import Column
-from features.io.formats.delimited import headerless
-from features.io.listing import InputFile, Split, list_files
-from features.io.reader import Reader, require_column
+from features.io.formats.csv import headerless_layout
+from features.io.listing import FileSplit, InputFile, list_files
+from features.io.reader import FileReader, require_column
 from features.io.source_spec import FileLayout, SourceSpec
 from features.quality import leakage
-from features.runtime.console import counted, say
-from features.runtime.errors import RecmillError, quoted
-from features.sql.expression import sql_name
+from features.runtime.console import plural, say
+from features.runtime.errors import RecmillError, excerpt
+from features.sql.expression import quote_identifier
 from recmill.drafting.column_profile import Profile
 from recmill.drafting.day_range import days_of_folders, days_of_times
 
@@ -60,7 +60,7 @@ def draft_pipeline(
     path = data if "://" in data else os.path.relpath(data, output.parent)
     dated = bool(files[-1].day or time)
     lines = [
-        f"# Drafted by `recmill init` from {counted(len(table), 'row')}. Read it through, above all the label and each",
+        f"# Drafted by `recmill init` from {plural(len(table), 'row')}. Read it through, above all the label and each",
         "# feature: one that is known only after the event would leak the label.",
         f"name: {_plain('model' if files[-1].day else _identifier(Path(path).name.partition('.')[0]))}",
         "",
@@ -83,7 +83,7 @@ def draft_pipeline(
     )
     if time_format:
         lines.append(f"  time_format: {_plain(time_format)}")
-    if required := [f"{sql_name(each.name)} is not null" for each in (label, time) if each and each.missing]:
+    if required := [f"{quote_identifier(each.name)} is not null" for each in (label, time) if each and each.missing]:
         lines.append(f"  where: {_plain(' and '.join(required))}")
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
     lines += [
@@ -129,7 +129,7 @@ def draft_pipeline(
     command = f"recmill run {shlex.quote(str(output))}" + ("" if dated else " --date 2025-01-01")
     if days:
         say(str(days))
-    say(f"Wrote {output}: label {expression}, {counted(len(chosen), 'feature')}. Read it through, and then:")
+    say(f"Wrote {output}: label {expression}, {plural(len(chosen), 'feature')}. Read it through, and then:")
     say(f"  recmill check {shlex.quote(str(output))}\n  {command}")
     return {
         "pipeline": str(output),
@@ -151,10 +151,10 @@ def _settings_as_options() -> Iterator[None]:
 
 
 def _sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
-    reader = Reader(file, FileLayout(encoding=encoding), ())
-    if reader.format == "csv" and (layout := headerless(file, encoding)):
-        reader = Reader(file, layout, ())
-    chunk = next(reader.read_raw(Split.whole(file), None), None)
+    reader = FileReader(file, FileLayout(encoding=encoding), ())
+    if reader.format == "csv" and (layout := headerless_layout(file, encoding)):
+        reader = FileReader(file, layout, ())
+    chunk = next(reader.read_raw(FileSplit.whole(file), None), None)
     if chunk is None or not len(chunk.table):
         raise RecmillError(f"{file.location} has no rows.")
     if len(set(chunk.table.column_names)) < chunk.table.num_columns:
@@ -168,7 +168,7 @@ def _choose_time(
     """`dated` files have their day in their path, and so can do without a time."""
     if name:
         column = Column.of(table, require_column(name, list(profiles), "--time"))
-        event_times(column, "UTC", pattern)  # raises if they are not times
+        parse_event_times(column, "UTC", pattern)  # raises if they are not times
         profiles[column.name] = Profile.of(column, pattern)
         return profiles[column.name]
     found = [
@@ -177,7 +177,7 @@ def _choose_time(
     unclear = [each for each in profiles.values() if each.digit_dates and re.search(_DIGIT_TIMES, each.words)]
     if unclear and not (found or dated):
         try:
-            event_times(Column.of(table, unclear[0].name), "UTC")
+            parse_event_times(Column.of(table, unclear[0].name), "UTC")
         except RecmillError as error:
             raise RecmillError(f"{error} Give it with --time {shlex.quote(unclear[0].name)}.") from None
     return max(found, key=lambda each: (bool(re.search(_TIMES, each.words)), each.distinct), default=None)
@@ -207,10 +207,10 @@ def _label_expression(label: Profile) -> tuple[str, np.ndarray]:
     assert label.numbers
     numbers = label.numbers.values.to_numpy()
     if label.is_binary:
-        return sql_name(label.name), numbers
+        return quote_identifier(label.name), numbers
     cuts = np.unique(numbers)[1:]
     cut = cuts[np.abs(np.searchsorted(np.sort(numbers), cuts) / len(numbers) - 0.5).argmin()]
-    return f"{sql_name(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
+    return f"{quote_identifier(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
 
 
 def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) -> tuple[str, str, bool]:
@@ -230,7 +230,7 @@ def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) 
         spec = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
     alone = leakage.power(values.to_arrow().filter(labelled), labels)
     reasons = {
-        f"it holds numbers and {quoted(profile.odd)}; if that means missing, add it to source.null_values": bool(
+        f"it holds numbers and {excerpt(profile.odd)}; if that means missing, add it to source.null_values": bool(
             profile.odd and not profile.named_as_id
         ),
         "it may be the time: if so, name it in source.time, with a source.time_format": profile.times is None

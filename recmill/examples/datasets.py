@@ -21,7 +21,7 @@ from pyarrow import csv
 from rich import progress
 
 from features.runtime.console import console, say
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from recmill.examples import place_pipeline, yambda
 
 KUAIRAND_LOG = "log_standard_4_22_to_5_08_pure.csv"
@@ -153,7 +153,7 @@ DATASETS = {
 
 def get_dataset(name: str, folder: Path, mirror: str | None = None) -> dict[str, Any]:
     if name not in DATASETS:
-        raise RecmillError(f'There is no data set "{name}". {nearest(name, DATASETS, "data sets")}')
+        raise RecmillError(f'There is no data set "{name}". {did_you_mean(name, DATASETS, "data sets")}')
     dataset = DATASETS[name]
     say(dataset.credit)
     missing = [file for file in dataset.files if not (folder / file).exists()]

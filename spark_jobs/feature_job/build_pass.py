@@ -15,7 +15,7 @@ from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.quality.pending_days import pending_days
 from features.quality.readiness import not_ready
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import ColumnRecord, DataFile, Manifest, PastRecord
@@ -85,7 +85,7 @@ class BuildPass:
         events, sides = inputs.open(pipeline, self.schedule)
         self.sides = [replace(side, root=self.store.root, run=self.run, stored=copies) for side in sides]
         self.log = RejectLog(self.store, self.run, tasks.dict_accumulator(spark), inputs.suppression)
-        say(f"Computing {counted(len(pipeline.stored), 'feature')} from {counted(len(self.schedule.files), 'file')}.")
+        say(f"Computing {plural(len(pipeline.stored), 'feature')} from {plural(len(self.schedule.files), 'file')}.")
         self.selection = selection = inputs.select(spark, pipeline, self.schedule, self.sides, events, self.log)
 
         values, self.past = None, dict[date, dict[str, PastRecord]]()

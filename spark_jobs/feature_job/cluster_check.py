@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.store.store import Store
 from spark_jobs.feature_job.inputs import JobInputs
@@ -52,7 +52,7 @@ def check_cluster(pipeline: DataPipeline, open_session: OpenSession) -> dict[str
         problems += [f"Executor {name} {problem}" for problem in found]
     if problems:
         raise RecmillError("\n".join(problems[:6]))
-    executors = f"{counted(len(reports), 'executor')} of Spark {version}"
+    executors = f"{plural(len(reports), 'executor')} of Spark {version}"
     say(f"{executors} can import recmill, read the source and use {store.root}.")
     return {"executors": sorted(reports), "spark": version}
 

@@ -11,7 +11,7 @@ from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable, open_tables, snapshot_before
 from features.io.listing import InputFile, list_files
 from features.io.locations import Location
-from features.io.source_spec import TableSpec
+from features.io.source_spec import InputTableSpec
 from features.quality.pending_days import has_not_ended
 from features.quality.readiness import describe_missing, missing_parts, not_ready
 from features.runtime.console import warn
@@ -43,7 +43,7 @@ from spark_jobs.stages.outcomes import OutcomeStage, outcome_fingerprint
 class JobInputs:
     def __init__(self, pipeline: DataPipeline) -> None:
         self.pipeline, source = pipeline, pipeline.source
-        self.specs: dict[str, TableSpec] = {"source": source} | {
+        self.specs: dict[str, InputTableSpec] = {"source": source} | {
             f"source.joins.{n}": j for n, j in enumerate(source.joins)
         }
         self.specs |= {f"outcomes.{name}": own for name, own in pipeline.outcomes.items()}

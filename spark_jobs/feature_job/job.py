@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 from features.columns.times import Days, describe_days
 from features.config.pipeline import DataPipeline
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.store.labels import Fill, fills_due
 from features.store.maintenance.leftovers import tidy
@@ -126,9 +126,9 @@ def _build_days(
     if not request.stored_only:  # the days that are named come next, and may mend them
         data_warnings.stale(stored, {*inputs.gone(stored), *job.counts.shrunk})
     if repeats := sum(m.duplicates + sum(own.duplicates for own in m.outcomes.values()) for m in built):
-        say(f"Dropped {counted(repeats, 'event')} that had been delivered before.")
+        say(f"Dropped {plural(repeats, 'event')} that had been delivered before.")
     if built:
-        what = f"{counted(rows, 'row')} of {describe_days([manifest.day for manifest in built])}"
+        what = f"{plural(rows, 'row')} of {describe_days([manifest.day for manifest in built])}"
         say(f"Wrote {what} to {store.root} in {time.monotonic() - began:.0f} s.")
     elif not request.stored_only:
         if stored and not days:

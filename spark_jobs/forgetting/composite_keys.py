@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from features.columns.hashing import NO_KEY, keys_of_ids
+from features.columns.hashing import NO_KEY, hash_ids
 from features.columns.times import Days
 from features.columns.values import Column
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
-from features.io.listing import Split, splits_of
+from features.io.listing import FileSplit, split_files
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.planning.build_plan import PassPlan, days_between, files_for_days
@@ -35,17 +35,17 @@ def joint_keys(
         files = inputs.files[f"outcomes.{outcome}"]
         every, others = (OutcomeReader.open(pipeline, outcome, [name], files, own) for own in ({}, {column: ids}))
 
-        def of_outcomes(_: int, split: Split) -> Iterator[pa.Table]:
+        def of_outcomes(_: int, split: FileSplit) -> Iterator[pa.Table]:
             yield tasks.pickle_result(np.setdiff1d(_keys_in(every, split, name), _keys_in(others, split, name)))
 
         found += tasks.collect_results(
-            tasks.map_items(spark, splits_of(files), len(files), of_outcomes, tasks.RESULT_SCHEMA)
+            tasks.map_items(spark, split_files(files), len(files), of_outcomes, tasks.RESULT_SCHEMA)
         )
     if not days or pipeline.past[name].of:
         return np.unique(np.concatenate(found)), []
 
     def of_events(rows: RowChunk) -> pa.Table:
-        theirs = np.isin(keys_of_ids(Column.of(rows.evaluation.raw, column).id()), ids)
+        theirs = np.isin(hash_ids(Column.of(rows.evaluation.raw, column).id()), ids)
         return tasks.pickle_result(np.setdiff1d(rows.evaluation.keys(name)[theirs], [NO_KEY]))
 
     span, done = Days(days[0], days[-1]), frozenset(days_between(days[0], days[-1])).difference(days)
@@ -58,6 +58,6 @@ def joint_keys(
     return np.unique(np.concatenate(found)), [day for day in days if not selection.source_rows()[day]]
 
 
-def _keys_in(reader: OutcomeReader, split: Split, name: str) -> np.ndarray:
+def _keys_in(reader: OutcomeReader, split: FileSplit, name: str) -> np.ndarray:
     keys = (pa.Table.from_struct_array(rows[EVENTS_PREFIX + name])["key"].to_numpy() for rows in reader.read(split))
     return np.concatenate([np.empty(0, np.int64), *keys])

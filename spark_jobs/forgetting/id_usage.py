@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from features.config.pipeline import DataPipeline
 from features.operators.point_in_time.history import HistoryFeature
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.store.manifest import Manifest
 
 
@@ -17,7 +17,7 @@ class IdUsage:
     def of(cls, pipeline: DataPipeline, name: str, manifests: list[Manifest]) -> "IdUsage":
         if name not in pipeline.features:
             raise RecmillError(
-                f'--feature: there is no feature "{name}". {nearest(name, pipeline.features, "features")}'
+                f'--feature: there is no feature "{name}". {did_you_mean(name, pipeline.features, "features")}'
             )
         feature = pipeline.features[name]
         reach = cls(pipeline, feature.input[0] if feature.input else "")

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from features.columns.joins import listed_in
+from features.columns.side_table import rows_with_keys
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import key_part_column
 from features.io.locations import Location
@@ -55,7 +55,7 @@ def siftings(
             *key,
             *(name for m in manifests.values() for s in m.sides if s.folder == folder for name in s.columns),
         }:
-            yield from files("side tables", store.root / folder, partial(listed_in, key=key, keys=columns))
+            yield from files("side tables", store.root / folder, partial(rows_with_keys, key=key, keys=columns))
     for name, spec in pipeline.outcomes.items():
         if parts := {key_part_column(n): columns[own] for n, own in enumerate(spec.key) if own in columns}:
             yield from files("outcomes", store.root / "outcomes" / name, partial(_among, parts))
@@ -66,7 +66,7 @@ def siftings(
 
 
 def _of_scores(row_ids: np.ndarray, kept: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
-    return _among({ROW_ID: row_ids}, rows) | listed_in(rows, [], kept)
+    return _among({ROW_ID: row_ids}, rows) | rows_with_keys(rows, [], kept)
 
 
 def _among(listed: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from features.columns.hashing import key_or_none, keys_of
+from features.columns.hashing import hash_composite_ids, hash_texts
 from features.columns.times import describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say
@@ -52,12 +52,12 @@ class ForgetJob:
         require_own_store(self.pipeline, self.stored)
         reach, keys, before = (
             IdUsage.of(self.pipeline, name, list(self.stored.values())),
-            keys_of(ids),
+            hash_texts(ids),
             Suppression.read(self.store.root),
         )
         more: dict[Scope, np.ndarray] = {("id", name): keys, ("column", reach.column): keys}
         more |= {("table", self.pipeline.table_of(own)): keys for own in reach.holders}
-        more |= {("past", own): key_or_none([ids]) for own in reach.keyed(alone=True)}
+        more |= {("past", own): hash_composite_ids([ids]) for own in reach.keyed(alone=True)}
 
         files = [(manifest, file) for manifest in self.stored.values() for file in manifest.files]
         cleaner = self._cleaner(
@@ -111,7 +111,7 @@ class ForgetJob:
         for name in reach.combos:
             feature = pipeline.features[name]
             keys = np.concatenate([NO_KEYS, *(own.keys.get(feature.column(name), NO_KEYS) for own in found)])
-            common = keys_of(pa.array([feature.default_id])) if feature.default_id else NO_KEYS
+            common = hash_texts(pa.array([feature.default_id])) if feature.default_id else NO_KEYS
             yield ("table", pipeline.table_of(name)), np.setdiff1d(keys, common)
         if reach.combos and expired:
             self.remains.append(f"any vectors of {', '.join(reach.combos)} that only days which gc has removed had")

@@ -8,8 +8,8 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import NO_KEY, keys_of, keys_of_ids
-from features.columns.ragged import Ragged, with_leaves
+from features.columns.hashing import NO_KEY, hash_ids, hash_texts
+from features.columns.ragged import Ragged, replace_leaves
 from features.columns.values import Column
 from features.store.manifest import ROW_ID, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
@@ -63,8 +63,8 @@ class PartitionCleaner:
             name, layout = column.removesuffix("__key"), manifest.maps[table].layout
             keys, places = (Ragged.leaves(rows[own]).values.to_numpy() for own in (column, name))
             if (nobody := keys != Ragged.leaves(kept[column]).values.to_numpy()).any():
-                places = np.where(nobody, layout.unknown_rows(keys_of(pa.array([NOBODY]))), places)
-                rows = rows.set_column(rows.column_names.index(name), name, with_leaves(rows[name], places))
+                places = np.where(nobody, layout.unknown_rows(hash_texts(pa.array([NOBODY]))), places)
+                rows = rows.set_column(rows.column_names.index(name), name, replace_leaves(rows[name], places))
             unknown[name] = layout.count_unknown(places)
         columns = {n: describe_values(own.encoding, rows[n], unknown.get(n)) for n, own in manifest.columns.items()}
         if rows is before:
@@ -82,7 +82,7 @@ class PartitionCleaner:
         found = np.full(len(rows), NO_KEY)
         for name in self.finders.keys() & rows.column_names:
             stored = name.endswith("__key")
-            keys = rows[name].fill_null(NO_KEY).to_numpy() if stored else keys_of_ids(Column.of(rows, name).id())
+            keys = rows[name].fill_null(NO_KEY).to_numpy() if stored else hash_ids(Column.of(rows, name).id())
             found = np.where(np.isin(keys, self.finders[name]), keys, found)
         return found
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.io.locations import Location, last_in_series
+from features.io.locations import Location, last_file_number
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, MapRecord
@@ -47,7 +47,7 @@ class StateCleaner:
                     listed.setdefault(match[1], []).append(int(match[2]))
             # A part that the listing left out would not be written anew, and would go with the old chain.
             for name in sorted(names):
-                last = last_in_series(listed.get(name, ()), partial(files.file, name), first=0)
+                last = last_file_number(listed.get(name, ()), partial(files.file, name), first=0)
                 yield from ((area, name, part) for part in range(max(last, 0) + 1))
 
     def may_have_any(self, area: Area) -> bool:

@@ -7,7 +7,7 @@ from datetime import date
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from features.columns.times import day_of
+from features.columns.times import day_from_number
 
 REPEATED = "__repeated"
 
@@ -34,5 +34,5 @@ class Deduplication:
     def repeats(self) -> Counter[date]:
         """This runs a job."""
         return Counter(
-            {day_of(day): rows for day, rows in self.marked.where(REPEATED).groupBy("day").count().collect()}
+            {day_from_number(day): rows for day, rows in self.marked.where(REPEATED).groupBy("day").count().collect()}
         )

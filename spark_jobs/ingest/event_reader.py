@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from pyspark import Accumulator
 
-from features.columns.times import Days, day_numbers, day_of, day_span, event_times, number_of
+from features.columns.times import Days, day_from_number, day_numbers, day_span, day_to_number, parse_event_times
 from features.columns.values import Column
 from features.engine.input_table import InputTable
-from features.io.chunk import Chunk
-from features.io.listing import Split
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit
 from features.io.source_spec import SourceSpec
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest.rejects import BadRow, RejectLog, broken_records, skip_bad_rows
@@ -34,10 +34,10 @@ class EventReader:
     counts: Accumulator[dict[int, Counter[date]]]
     log: RejectLog | None
 
-    def __call__(self, number: int, split: Split) -> Iterator[pa.Table]:
+    def __call__(self, number: int, split: FileSplit) -> Iterator[pa.Table]:
         return (placed for _, placed in self.with_chunks(number, split, ()))
 
-    def with_chunks(self, number: int, split: Split, more: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
+    def with_chunks(self, number: int, split: FileSplit, more: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
         """Each table beside the same rows as they were read, with `more` columns."""
         columns = [*filter(None, [self.source.time]), *(name for name, _ in self.views.of(self.events).values())]
         counts, ordinal, logged = Counter[int](), 0, list[tuple[int, BadRow]]()
@@ -69,19 +69,21 @@ class EventReader:
             own_days = self._days_near(np.array([reject.position for reject in rejects], int), known, split).tolist()
             logged += [(day, reject) for day, reject in zip(own_days, rejects, strict=True) if self._wanted(day)]
             ordinal += len(chunk.positions)
-        self.counts.add({number: Counter({day_of(day): rows for day, rows in counts.items() if day != NO_DAY})})
+        self.counts.add(
+            {number: Counter({day_from_number(day): rows for day, rows in counts.items() if day != NO_DAY})}
+        )
         if self.log:
             self.log.write((number, "read"), logged)
 
-    def _views(self, chunk: Chunk, rows: np.ndarray) -> dict[str, pa.Array]:
+    def _views(self, chunk: FileChunk, rows: np.ndarray) -> dict[str, pa.Array]:
         return self.views.compute(self.events, chunk.take(rows).table)
 
     def _wanted(self, day: int) -> bool:
         """A row with no time stays, for `where` to drop or the fused pass to refuse."""
-        return day == NO_DAY or (day_of(day) in self.days and day_of(day) not in self.done)
+        return day == NO_DAY or (day_from_number(day) in self.days and day_from_number(day) not in self.done)
 
     def _times(
-        self, chunk: Chunk, own_day: date | None, rejects: list[BadRow]
+        self, chunk: FileChunk, own_day: date | None, rejects: list[BadRow]
     ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
         """The rows whose time is not bad, with their times and the numbers of their days."""
         name, zone = self.source.time, self.source.timezone
@@ -89,19 +91,23 @@ class EventReader:
         def parse(rows: np.ndarray) -> pa.Array:
             if name is None:
                 return pa.repeat(day_span(own_day or date.min, zone)[0], len(rows))
-            return event_times(Column.of(chunk.take(rows).table, name), zone, self.source.time_format).cast(pa.int64())
+            return parse_event_times(Column.of(chunk.take(rows).table, name), zone, self.source.time_format).cast(
+                pa.int64()
+            )
 
         rows, times = skip_bad_rows(chunk, self.events.tolerant, parse, rejects)
         times = pa.array([], pa.int64()) if times is None else times
         days = (
-            np.full(len(rows), number_of(own_day)) if own_day else day_numbers(times, zone).fill_null(NO_DAY).to_numpy()
+            np.full(len(rows), day_to_number(own_day))
+            if own_day
+            else day_numbers(times, zone).fill_null(NO_DAY).to_numpy()
         )
         return rows, times, days
 
-    def _days_near(self, positions: np.ndarray, known: tuple[np.ndarray, np.ndarray], split: Split) -> np.ndarray:
+    def _days_near(self, positions: np.ndarray, known: tuple[np.ndarray, np.ndarray], split: FileSplit) -> np.ndarray:
         """A bad row whose own day cannot be told counts against that of the row before it."""
         if split.file.day or not len(positions):
-            return np.full(len(positions), number_of(split.file.day or date.min))
+            return np.full(len(positions), day_to_number(split.file.day or date.min))
         if not len(known[0]):
             raise RecmillError(
                 f"{split.file.location}: a whole stretch of rows has no time that can be read. Check "

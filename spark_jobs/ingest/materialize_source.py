@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
+from features.io.lake_tables import LakeTableError
 from features.io.listing import InputFile, list_files
 from features.io.locations import Location
-from features.io.source_spec import TableSpec
-from features.io.table_formats import TableFiles
+from features.io.source_spec import InputTableSpec
 from features.runtime.errors import RecmillError
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import plain_spark_message
@@ -20,14 +20,14 @@ from spark_jobs.runtime.session import plain_spark_message
 def _refuse_table_files(path: str, setting: str) -> None:
     try:
         list_files(path, setting)
-    except TableFiles:
+    except LakeTableError:
         raise
     except RecmillError:  # Spark reaches places that Arrow does not
         pass
 
 
 def materialize_table(
-    spark: SparkSession, spec: TableSpec, setting: str, folder: Location, limit: int | None = None
+    spark: SparkSession, spec: InputTableSpec, setting: str, folder: Location, limit: int | None = None
 ) -> list[InputFile]:
     """Copies a catalog table or another Spark data source to parquet, where it is read like any file."""
     if spec.path and spec.format in (None, "parquet", "orc"):

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark import Accumulator
 
-from features.columns.times import day_of, describe_days
-from features.io.chunk import Chunk
-from features.runtime.console import counted, warn
-from features.runtime.errors import BadValues, RecmillError, quoted
+from features.columns.times import day_from_number, describe_days
+from features.io.chunk import FileChunk
+from features.runtime.console import plural, warn
+from features.runtime.errors import BadValues, RecmillError, excerpt
 from features.store.store import Store
 from features.store.suppression import NOBODY, Suppression
 
@@ -43,15 +43,15 @@ class RejectFile:
     example: str
 
 
-def broken_records(chunk: Chunk) -> list[BadRow]:
+def broken_records(chunk: FileChunk) -> list[BadRow]:
     found = [
         (position, str(chunk.origin), chunk.place(position), fault, text) for position, fault, text in chunk.broken
     ]
-    return [BadRow(*each, f"{each[1]}, {each[2]}: {each[3]}: {quoted(each[4])}") for each in found]
+    return [BadRow(*each, f"{each[1]}, {each[2]}: {each[3]}: {excerpt(each[4])}") for each in found]
 
 
 def skip_bad_rows(
-    chunk: Chunk, tolerant: bool, work: Callable[[np.ndarray], Result], rejects: list[BadRow]
+    chunk: FileChunk, tolerant: bool, work: Callable[[np.ndarray], Result], rejects: list[BadRow]
 ) -> tuple[np.ndarray, Result | None]:
     """Calls `work` with the numbers of rows, leaving out those that it refuses. Gives the rows left, and the result."""
     kept = np.arange(len(chunk.positions))
@@ -96,7 +96,7 @@ class RejectLog:
         for number, own in groupby(
             sorted(rejects, key=lambda each: (each[0], each[1].position)), key=lambda each: each[0]
         ):
-            rows, folder = [reject for _, reject in own], self.store.rejects(day_of(number))
+            rows, folder = [reject for _, reject in own], self.store.rejects(day_from_number(number))
             name = f"part-{self.run}-{uuid.uuid4().hex[:8]}.parquet"
             folder.make_folder()
             with (folder / name).create() as file:
@@ -104,7 +104,7 @@ class RejectLog:
                 pq.write_table(pa.table({column: [getattr(row, column) for row in rows] for column in columns}), file)
             first = rows[0]
             example = f"{first.file}, {first.place}: {first.reason}" if first.message in telling else first.message
-            files.append(RejectFile(day_of(number), name, len(rows), example))
+            files.append(RejectFile(day_from_number(number), name, len(rows), example))
         self.notes.add({key: files})
 
     def files(self) -> list[RejectFile]:
@@ -126,6 +126,6 @@ class RejectLog:
         if files := self.files():
             rows, days = sum(file.rows for file in files), list({file.day for file in files})
             warn(
-                f"{counted(rows, 'bad row')} of {describe_days(days)} went to "
+                f"{plural(rows, 'bad row')} of {describe_days(days)} went to "
                 f"{self.store.root / 'rejects'}. For example: {files[0].example}"
             )

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from features.columns.ragged import flags
-from features.columns.times import day_of
+from features.columns.ragged import to_mask
+from features.columns.times import day_from_number
 from features.columns.values import Column, refuse_rows
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
 from features.engine.input_table import InputTable
-from features.io.chunk import Chunk
-from features.io.listing import Split
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA
 from spark_jobs.ingest.rejects import BadRow, RejectLog, skip_bad_rows
 from spark_jobs.ingest.selection import DirectReader, RowSelection
@@ -57,7 +57,7 @@ def map_selected_rows(
 class _Reader:
     pipeline: DataPipeline
     events: InputTable
-    splits: list[Split]
+    splits: list[FileSplit]
     joined: Mapping[str, InputTable]
     label_numbers: list[str]
     item_columns: list[str]
@@ -76,10 +76,10 @@ class _Reader:
             chunks = self.events.read(self.splits[number], self.columns)
             yield from self._split(number, _reunite(chunks, (batch for _, batch in runs)))
 
-    def run_directly(self, direct: DirectReader, number: int, split: Split) -> Iterator[pa.Table]:
+    def run_directly(self, direct: DirectReader, number: int, split: FileSplit) -> Iterator[pa.Table]:
         return self._split(number, direct.read(number, split, self.columns))
 
-    def _split(self, number: int, pairs: Iterable[tuple[Chunk, pa.Table]]) -> Iterator[pa.Table]:
+    def _split(self, number: int, pairs: Iterable[tuple[FileChunk, pa.Table]]) -> Iterator[pa.Table]:
         logged, columns = [], self.columns
         for chunk, chosen in pairs:
             given = chosen.columns[len(INDEX_SCHEMA) + len(self.pipeline.prompt_labels) :]
@@ -98,19 +98,19 @@ class _Reader:
         if self.log:
             self.log.write((number, "whole"), logged)
 
-    def _attempt(self, split: int, chunk: Chunk, chosen: pa.Table, kept: np.ndarray) -> pa.Table:
+    def _attempt(self, split: int, chunk: FileChunk, chosen: pa.Table, kept: np.ndarray) -> pa.Table:
         pipeline, raw = self.pipeline, chunk.take(kept).table
         chosen = chosen if len(kept) == len(chosen) else chosen.take(kept)
         require_usable_ids(raw, [*self.events.ids, *(name for name, side in self.joined.items() if name in side.ids)])
         for name in self.label_numbers:
             self.events.column(raw, name).exact_number()
         fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
-        refuse_rows(f"column {pipeline.source.time}", flags(chosen["time"].is_null()), "rows have no time", fix)
+        refuse_rows(f"column {pipeline.source.time}", to_mask(chosen["time"].is_null()), "rows have no time", fix)
         labels = {}
         for name, values in zip(pipeline.prompt_labels, chosen.columns[len(INDEX_SCHEMA) :], strict=False):
             label = values.to_numpy().astype(np.float32)
             if (bad := np.isinf(label) if pipeline.null_labels else ~np.isfinite(label)).any():
-                day = day_of(chosen["day"][int(bad.argmax())].as_py())
+                day = day_from_number(chosen["day"][int(bad.argmax())].as_py())
                 fix = f"The first is on {day}. Drop such rows with source.where, or give a value with coalesce(…, 0)."
                 fix += " With model.tasks, a null leaves the row out of that task alone." * (not pipeline.null_labels)
                 refuse_rows(f"label {name}", bad, "rows give null, or no finite number", fix)
@@ -138,7 +138,7 @@ class _Reader:
         )
 
 
-def _reunite(chunks: Iterable[Chunk], chosen: Iterator[pa.RecordBatch]) -> Iterator[tuple[Chunk, pa.Table]]:
+def _reunite(chunks: Iterable[FileChunk], chosen: Iterator[pa.RecordBatch]) -> Iterator[tuple[FileChunk, pa.Table]]:
     """Pairs each chunk of a split, cut to the rows that Spark kept, with what Spark made of those rows."""
     held, start = pa.Table.from_batches([next(chosen)]), 0
     for chunk in chunks:

@@ -7,13 +7,13 @@ from pyspark.sql import functions as F
 
 from features.columns.values import Column
 from features.runtime.errors import RecmillError
-from features.sql.expression import Expression, Use
+from features.sql.expression import Expression, ReadAs
 from spark_jobs.ingest.sql_columns import SqlColumns
 from spark_jobs.runtime.session import plain_spark_message
 
 
 def evaluate_in_spark(
-    spark: SparkSession, expression: Expression, columns: dict[str, Column], rows: int, result: Use, typed: set[str]
+    spark: SparkSession, expression: Expression, columns: dict[str, Column], rows: int, result: ReadAs, typed: set[str]
 ) -> pa.Array:
     """As `features.sql.evaluation.evaluate` does, for all of Spark SQL."""
     views, types = SqlColumns(typed), {name: column.array.type for name, column in columns.items()}

@@ -16,11 +16,11 @@ from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from features.columns.times import Days, day_of, number_of
+from features.columns.times import Days, day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable
-from features.io.chunk import Chunk
-from features.io.listing import InputFile, Split, splits_of
+from features.io.chunk import FileChunk
+from features.io.listing import FileSplit, InputFile, split_files
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression
 from features.store.suppression import Suppression
@@ -45,7 +45,7 @@ class DirectReader:
     """The alias of each."""
     tasks: int
 
-    def read(self, number: int, split: Split, columns: Sequence[str]) -> Iterator[tuple[Chunk, pa.Table]]:
+    def read(self, number: int, split: FileSplit, columns: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
         """Each chunk, and what `Selection.rows` would have for it."""
         try:
             for chunk, placed in self.reader.with_chunks(number, split, columns):
@@ -87,12 +87,16 @@ class RowSelection:
         return {day: list(files.values()) for day, files in found.items()}
 
     def until(self, day: date) -> "RowSelection":
-        return replace(self, rows=self.rows.where(F.col("day") <= number_of(day)), direct=None)
+        return replace(self, rows=self.rows.where(F.col("day") <= day_to_number(day)), direct=None)
 
     def day_rows(self) -> dict[date, int]:
         """Each day's rows, in date order. This runs a job."""
         return dict(
-            sorted((day_of(day), rows) for day, rows in self.rows.groupBy("day").count().collect() if day is not None)
+            sorted(
+                (day_from_number(day), rows)
+                for day, rows in self.rows.groupBy("day").count().collect()
+                if day is not None
+            )
         )
 
 
@@ -187,4 +191,4 @@ def _ids_in(
         read, days=Days(), done=frozenset(), events=events, views=views, counts=tasks.dict_accumulator(spark), log=None
     )
     count = tasks.count_for_bytes(spark, sum(file.size for file in files))
-    return tasks.map_items(spark, splits_of(files), count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))
+    return tasks.map_items(spark, split_files(files), count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.joins import listed_in
-from features.columns.ragged import flags
-from features.columns.times import day_of, number_of
+from features.columns.ragged import to_mask
+from features.columns.side_table import rows_with_keys
+from features.columns.times import day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable, side_key_columns, snapshot_before, stored_side_rows
-from features.io.listing import InputFile, Split
+from features.io.listing import FileSplit, InputFile
 from features.io.locations import Location
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 from features.store.manifest import SideRecord
 from spark_jobs.ingest.sql_columns import SqlColumns
 from spark_jobs.planning.build_plan import PassPlan, files_fingerprint
@@ -99,7 +99,7 @@ class SideJoin:
         own_key = side_key_columns(self.pipeline.source.joins[self.number])
         table = self._rows(events, own_key, views)
         same = [F.col(ours) == F.col(theirs) for ours, theirs in zip(key, own_key, strict=True)]
-        if taken := sorted({number_of(file.day) for file in self.source.files if file.day}):
+        if taken := sorted({day_to_number(file.day) for file in self.source.files if file.day}):
             earlier = F.filter(F.array(*map(F.lit, taken)), lambda snapshot: snapshot < F.col("day"))
             same.append(F.array_max(earlier) == F.col(SNAPSHOT))
         return events.join(table if self.shuffled else F.broadcast(table), same, "left").drop(SNAPSHOT, *own_key)
@@ -122,18 +122,18 @@ class SideJoin:
         for folder in copies.values():
             folder.make_folder()
 
-        def read(split_number: int, split: Split) -> Iterator[pa.Table]:
+        def read(split_number: int, split: FileSplit) -> Iterator[pa.Table]:
             for chunk_number, chunk in enumerate(side.read(split, list(side.names))):
                 with chunk.blame():
                     stored = stored_side_rows(join, side, chunk.table, carried)
-                    snapshot = pa.repeat(number_of(split.file.day or date.min), len(stored))
+                    snapshot = pa.repeat(day_to_number(split.file.day or date.min), len(stored))
                     table = pa.table(
                         {SNAPSHOT: snapshot} | {name: stored[name] for name in key} | views.compute(side, chunk.table)
                     )
-                keyed = np.all([flags(stored[name].is_valid()) for name in key], axis=0)
+                keyed = np.all([to_mask(stored[name].is_valid()) for name in key], axis=0)
                 if folder := copies.get(split.file.day):
                     content, copied = pa.BufferOutputStream(), stored.filter(keyed)
-                    pq.write_table(copied.filter(~listed_in(copied, list(join.key), forgotten)), content)
+                    pq.write_table(copied.filter(~rows_with_keys(copied, list(join.key), forgotten)), content)
                     with suppress(FileExistsError):  # from an earlier attempt of this task
                         (folder / f"part-{split_number:05d}-{chunk_number:05d}.parquet").publish(content.getvalue())
                 yield table.filter(keyed)
@@ -145,9 +145,9 @@ class SideJoin:
         if commonest is None:
             raise RecmillError(f"source.joins.{self.number}: {self.source.files[0].location} has no rows with a key.")
         if commonest["count"] > 1:
-            file = next(file for file in self.source.files if (file.day or date.min) == day_of(commonest[0]))
+            file = next(file for file in self.source.files if (file.day or date.min) == day_from_number(commonest[0]))
             raise RecmillError(
-                f"source.joins.{self.number}: the key {', '.join(map(quoted, commonest[1:-1]))} is on "
+                f"source.joins.{self.number}: the key {', '.join(map(excerpt, commonest[1:-1]))} is on "
                 f"{commonest['count']} "
                 f"rows of {file.location}. A join would double its events: keep one row for each key."
             )

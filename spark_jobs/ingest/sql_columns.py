@@ -7,9 +7,9 @@ from typing import Literal
 
 import pyarrow as pa
 
-from features.columns.values import Column, or_null
+from features.columns.values import Column, convert_or_null
 from features.engine.input_table import InputTable
-from features.sql.expression import Expression, Use
+from features.sql.expression import Expression, ReadAs
 
 Form = Literal["plain", "id", "presence", "number", "label number"]
 
@@ -23,11 +23,11 @@ class SqlColumns:
         return self.aliases.setdefault((name, form), f"__c{len(self.aliases)}")
 
     def render(
-        self, expression: Expression, types: Mapping[str, pa.DataType], result: Use, deferred: Collection[str] = ()
+        self, expression: Expression, types: Mapping[str, pa.DataType], result: ReadAs, deferred: Collection[str] = ()
     ) -> str:
         """The expression over these views. Bad numbers in the `deferred` columns are null to it."""
 
-        def column_sql(name: str, use: Use) -> str:
+        def column_sql(name: str, use: ReadAs) -> str:
             form: Form = "label number" if name in deferred else "number"
             form = (
                 "plain" if use == "plain" or types[name] != pa.string() else "presence" if use == "presence" else form
@@ -62,7 +62,7 @@ class SqlColumns:
             "id": Column.id,
             "number": Column.exact_number,
             # A label's bad number matters only if `where` keeps the row, so it is refused later.
-            "label number": partial(or_null, Column.exact_number),
+            "label number": partial(convert_or_null, Column.exact_number),
         }
         return forms[form](column)
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.times import number_of
+from features.columns.times import day_to_number
 from spark_jobs.runtime import tasks
 
 CONTRIBUTION_SCHEMA = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
@@ -34,7 +34,7 @@ def process_by_unit(
             yield from carry(unit, _Cursor((day, batch) for (_, day), batch in runs).payloads)
 
     # Something for every unit, so that one with nothing new in these days is still carried forward.
-    seeds = spark.range(0, units, 1, 1).select(F.col("id").cast("int"), F.lit(number_of(date.min)), F.lit(b""))
+    seeds = spark.range(0, units, 1, 1).select(F.col("id").cast("int"), F.lit(day_to_number(date.min)), F.lit(b""))
     # By hash, as before Spark 4.1, some tasks get several units while others get none.
     deal = "repartitionById" if hasattr(DataFrame, "repartitionById") else "repartition"
     task_count = min(units, max(spark.sparkContext.defaultParallelism, least_tasks))
@@ -47,7 +47,7 @@ class _Cursor:
         self.runs, self.next = runs, next(runs, None)
 
     def payloads(self, day: date) -> Iterator[bytes]:
-        while self.next and self.next[0] <= number_of(day):
-            if self.next[0] == number_of(day):
+        while self.next and self.next[0] <= day_to_number(day):
+            if self.next[0] == day_to_number(day):
                 yield from self.next[1]["payload"].to_pylist()
             self.next = next(self.runs, None)

@@ -18,7 +18,7 @@ from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import row_of_missing_values, with_constant_columns
 from features.io.locations import Location
 from features.io.user_tables import with_scores
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.maintenance.leftovers import STAGED_SCORES, is_abandoned, staged_scores
@@ -86,7 +86,7 @@ def score_days(
             _commit(root, manifest, model, [staging / name for day, name in written if day == manifest.day], job)
     finally:
         staging.remove()
-    say(f"Scored {counted(rows, 'row')} into {root}.")
+    say(f"Scored {plural(rows, 'row')} into {root}.")
     return result
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.tracking.artifact_folders import current_location, follow_database
-from features.tracking.database import absolute_uri, is_unused, require_driver, sqlite_file
+from features.tracking.artifact_folders import current_artifact_uri, relocate_artifacts
+from features.tracking.database import absolute_uri, is_missing_or_empty, require_driver, sqlite_file
 
 ONLY_MLFLOW_READS = ("http", "https", "mlflow-artifacts", "dbfs", "runs", "models", "ftp", "sftp", "wasbs", "r2", "b2")
 
@@ -29,9 +29,9 @@ def _ready(tracking_uri: str, model_uri: str) -> str:
     """The tracking URI as executors can use it, once its records name this project's own files."""
     require_driver(tracking_uri)
     if file := sqlite_file(tracking_uri):
-        if is_unused(file):
+        if is_missing_or_empty(file):
             raise RecmillError(f"There is no {model_uri}: {file} has no models. Run recmill run, or give --model.")
-        follow_database(file)
+        relocate_artifacts(file)
     return absolute_uri(tracking_uri)
 
 
@@ -55,7 +55,7 @@ class PinnedModel:
         try:
             client = mlflow.MlflowClient(tracking_uri, tracking_uri)
             number = number or client.get_model_version_by_alias(name, alias).version
-            files = current_location(tracking_uri, client.get_model_version_download_uri(name, number))
+            files = current_artifact_uri(tracking_uri, client.get_model_version_download_uri(name, number))
             return cls(f"models:/{name}/{number}", files, tracking_uri)
         except mlflow.MlflowException as error:
             raise RecmillError(f"There is no {uri}: {error.message}. Run recmill run, or give --model.") from None

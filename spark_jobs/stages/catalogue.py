@@ -9,10 +9,10 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.hashing import keys_of
-from features.columns.ragged import flags, grouped
-from features.columns.times import number_of
-from features.columns.values import decoded
+from features.columns.hashing import hash_texts
+from features.columns.ragged import split_by_group, to_mask
+from features.columns.times import day_to_number
+from features.columns.values import to_plain_array
 from features.config.catalogue import EVENTS, KEY, LAST_ROW, LAST_TIME, merged
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
@@ -33,13 +33,15 @@ def item_tallies(pipeline: DataPipeline, rows: RowChunk, columns: Sequence[str])
     column = rows.evaluation.computed(spec.item).column
     column.refuse_rows(column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
     ids = column.id()
-    keys, days = keys_of(ids), rows.place["day"].to_numpy().astype(np.int64)
+    keys, days = hash_texts(ids), rows.place["day"].to_numpy().astype(np.int64)
     own = {KEY: keys, EVENTS: np.ones(len(ids), np.int64), LAST_TIME: rows.place["time"], LAST_ROW: rows.ids}
-    table = pa.table(own | {columns[0]: ids} | {name: decoded(rows.evaluation.raw[name]) for name in columns[1:]})
-    named = np.flatnonzero(flags(ids.is_valid()))
+    table = pa.table(
+        own | {columns[0]: ids} | {name: to_plain_array(rows.evaluation.raw[name]) for name in columns[1:]}
+    )
+    named = np.flatnonzero(to_mask(ids.is_valid()))
     return [
         (FIRST_UNIT - group % spec.parts, group // spec.parts, pickle.dumps(merged([table.take(members)])))
-        for group, members in grouped(named, days[named] * spec.parts + keys[named] % spec.parts)
+        for group, members in split_by_group(named, days[named] * spec.parts + keys[named] % spec.parts)
     ]
 
 
@@ -59,7 +61,9 @@ def build_catalogues(
                 sizes[day] = len(tally)
         yield tasks.pickle_result((part, sizes))
 
-    own = output.where((F.col("unit") <= FIRST_UNIT) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
+    own = output.where(
+        (F.col("unit") <= FIRST_UNIT) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1]))
+    )
     parts = own.withColumn("unit", (FIRST_UNIT - F.col("unit")).cast("int"))
     written = dict(tasks.collect_results(process_by_unit(parts, spec.parts, spec.parts, write, tasks.RESULT_SCHEMA)))
     return {

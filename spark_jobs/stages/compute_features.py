@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from features.columns.hashing import NO_KEY, key_or_none
-from features.columns.ragged import grouped, is_list
-from features.columns.times import TIME_TYPE, day_of
+from features.columns.hashing import NO_KEY, hash_composite_ids
+from features.columns.ragged import is_list, split_by_group
+from features.columns.times import TIME_TYPE, day_from_number
 from features.columns.values import Column
 from features.config.outcomes import key_column
 from features.config.pipeline import DataPipeline
@@ -85,7 +85,7 @@ class _Pass:
         }
         columns = dict(zip(features.column_names, features.columns, strict=True)) | dict(rows.evaluation.labels) | kept
         for outcome, spec in self.pipeline.outcomes.items():
-            keys = key_or_none([Column.of(raw, own).id() for own in spec.key])
+            keys = hash_composite_ids([Column.of(raw, own).id() for own in spec.key])
             columns[key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
             assert rows.evaluation.past
@@ -117,7 +117,9 @@ class _Pass:
                 part = batch[start : start + size]
                 writer.write_batch(part)
                 nulls = tuple(np.count_nonzero(own[start : start + size]) for own in absent)
-                piece = StagedBatch(day_of(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls)))
+                piece = StagedBatch(
+                    day_from_number(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls))
+                )
                 output.append((STAGED_BATCH_UNIT, day, pickle.dumps(piece)))
                 output += [(units[unit], day, counts) for unit, counts in self._counts(part, piece.day)]
         return output
@@ -125,5 +127,5 @@ class _Pass:
     def _counts(self, rows: pa.RecordBatch, day: date) -> Iterator[tuple[tuple[str, int], bytes]]:
         for table, spec in self.pipeline.zch_tables().items():
             counts = count_keys(self.pipeline, table, rows, day)
-            for part, members in grouped(counts, spec.layout.part_of(counts["key"])):
+            for part, members in split_by_group(counts, spec.layout.part_of(counts["key"])):
                 yield (table, part), members.tobytes()

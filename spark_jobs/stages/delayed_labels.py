@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import grouped
-from features.columns.times import describe_days, number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import day_to_number, describe_days
 from features.config.outcomes import NEVER, OUTCOME, TOUCH, Closing, OutcomeSpec, attributed, key_column
 from features.runtime.console import say, warn
 from features.store.chains import ChainFiles
@@ -53,7 +53,7 @@ def fill_labels(
         warn(f"gc has removed {describe_days(gone)}, so {name} is attributed without those rows.")
     files = [_File(closing_of(stored[d], spec.delay), own, throughs.get(d)) for d in days for own in stored[d].files]
     arrivals = [
-        (record.name, part, number_of(after))
+        (record.name, part, day_to_number(after))
         for day, after in sorted({each for own in fills for each in own.arrivals})
         if (record := stored[day].outcomes[name]) and stored[day].expired_rows is None
         for part, count in enumerate(record.events)
@@ -122,7 +122,7 @@ class _Work:
         rows = self.store.read_file(file.closing.day, file.data, [key_column(self.name), TIME, ROW_ID])
         found = np.empty(len(rows), TOUCH)
         found["key"], found["time"] = rows[0].fill_null(NO_KEY).to_numpy(), rows[TIME].cast(pa.int64()).to_numpy()
-        found["day"], found["row_id"] = number_of(file.closing.day), rows[ROW_ID].to_numpy()
+        found["day"], found["row_id"] = day_to_number(file.closing.day), rows[ROW_ID].to_numpy()
         found["place"] = (number << 32) + np.arange(len(rows))
         yield self._by_key(found[file.closing.days(found["time"]) != NEVER])
 
@@ -137,7 +137,7 @@ class _Work:
 
     def _by_key(self, records: np.ndarray) -> pa.Table:
         records = records[records["key"] != NO_KEY]
-        return _contributions(grouped(records, records["key"] % self.parts))
+        return _contributions(split_by_group(records, records["key"] % self.parts))
 
     def credits(self, _: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         """For each file, the places of its rows that outcomes go to, with those outcomes' days and values."""
@@ -148,7 +148,7 @@ class _Work:
         )
         chosen, outcomes = attributed(touches, outcomes, self.spec.reach, self.spec.touch == "first")
         outcomes["key"] = chosen["place"] & (2**32 - 1)
-        yield _contributions(grouped(outcomes, chosen["place"] >> 32))
+        yield _contributions(split_by_group(outcomes, chosen["place"] >> 32))
 
     def write(self, number: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         if (through := (file := self.files[number]).through) is None:
@@ -158,7 +158,9 @@ class _Work:
         credits = np.sort(np.concatenate([np.empty(0, OUTCOME), *map(pickle.loads, payloads(ANY_DAY))]))
         credits = credits[credits["day"] <= closes[credits["key"]]]
         sums = np.bincount(credits["key"], credits["value"], len(rows))
-        labels = pa.array((sums if self.spec.value else sums > 0).astype(np.float32), mask=closes > number_of(through))
+        labels = pa.array(
+            (sums if self.spec.value else sums > 0).astype(np.float32), mask=closes > day_to_number(through)
+        )
         table = pa.table({ROW_ID: rows[ROW_ID], self.name: labels})
         written = write_labels(self.store, self.name, file.closing.day, file.data, table, self.run)
         figures: ColumnRecord = describe_values("label", table[self.name], None)
@@ -166,4 +168,4 @@ class _Work:
 
 
 def _contributions(groups: list[tuple[int, np.ndarray]]) -> pa.Table:
-    return contribution_table([(unit, number_of(ANY_DAY), pickle.dumps(own)) for unit, own in groups])
+    return contribution_table([(unit, day_to_number(ANY_DAY), pickle.dumps(own)) for unit, own in groups])

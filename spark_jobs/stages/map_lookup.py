@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from features.columns.ragged import grouped
-from features.columns.times import number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import day_to_number
 from features.io.locations import Location
 from features.store.manifest import MapRecord
 from features.store.maps import MapFiles
@@ -73,8 +73,8 @@ def answers_by_shuffle(
         for table, repeated in keys_of(number).items():
             keys, first = np.unique(repeated), units.index((table, 0))
             rows = [
-                {"unit": first + part, "day": number_of(day), "payload": pickle.dumps((number, own))}
-                for part, own in grouped(keys, layouts[table].part_of(keys))
+                {"unit": first + part, "day": day_to_number(day), "payload": pickle.dumps((number, own))}
+                for part, own in split_by_group(keys, layouts[table].part_of(keys))
             ]
             yield pa.Table.from_pylist(rows, CONTRIBUTION_SCHEMA)
 
@@ -85,7 +85,7 @@ def answers_by_shuffle(
             known = records[table].chain, files.part_owners(records[table], part, known)
             for number, keys in map(pickle.loads, payloads(day)):
                 payload = pickle.dumps((table, keys, layout.lookup(known[1], keys, layout.parts[part].start)))
-                yield pa.table([[number], [number_of(ANY_DAY)], [payload]], schema=CONTRIBUTION_SCHEMA)
+                yield pa.table([[number], [day_to_number(ANY_DAY)], [payload]], schema=CONTRIBUTION_SCHEMA)
 
     questions = tasks.map_items(spark, days_of_files, task_count, ask, CONTRIBUTION_SCHEMA)
     return process_by_unit(questions, len(units), len(units), answer, CONTRIBUTION_SCHEMA)

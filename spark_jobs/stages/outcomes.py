@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from features.columns.digests import digest_of
+from features.columns.digests import table_digest
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import grouped
-from features.columns.times import day_of, number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
-from features.io.listing import InputFile, Split, splits_of
+from features.io.listing import FileSplit, InputFile, split_files
 from features.io.locations import Location
 from features.quality.readiness import not_ready
 from features.runtime.sections import fingerprint
@@ -52,8 +52,8 @@ class OutcomeStage:
         pipeline, name, run, suppression = self.pipeline, self.name, self.run, self.suppression
         every, parts = sorted({*days, *self.stored}), pipeline.outcomes[name].parts
         before = dict(zip(every[1:], every, strict=False))
-        numbers = np.array(list(map(number_of, every)))
-        wanted = np.append(np.isin(numbers, list(map(number_of, days))), False)
+        numbers = np.array(list(map(day_to_number, every)))
+        wanted = np.append(np.isin(numbers, list(map(day_to_number, days))), False)
         features = [own for own in dict.fromkeys(own for own, _ in units) if pipeline.outcome_of(own) == name]
         chosen = [f for f in self.files if not f.day or (f.day >= every[0] and wanted[bisect_left(every, f.day)])]
         reader = OutcomeReader.open(pipeline, name, features, chosen or self.files, suppression.columns(pipeline))
@@ -62,14 +62,14 @@ class OutcomeStage:
         if run:
             links.folder.make_folder()
 
-        def read(number: int, split: Split) -> Iterator[pa.Table]:
+        def read(number: int, split: FileSplit) -> Iterator[pa.Table]:
             seen = Counter[int]()
             for rows in reader.read(split):
                 arrivals, rows = rows["day"].to_numpy(), rows.append_column("split", pa.repeat(number, len(rows)))
                 places = np.searchsorted(numbers, arrivals)
                 seen.update(dict(zip(*(own.tolist() for own in np.unique(arrivals, return_counts=True)), strict=True)))
                 own = np.flatnonzero(wanted[places] & (arrivals >= numbers[0]))
-                groups = grouped(own, places[own] * parts + rows["key"].to_numpy()[own] % parts)
+                groups = split_by_group(own, places[own] * parts + rows["key"].to_numpy()[own] % parts)
                 output = [(each % parts, numbers[each // parts], pickle.dumps(rows.take(own))) for each, own in groups]
                 yield contribution_table(output)
             counts.add({number: seen})
@@ -91,7 +91,7 @@ class OutcomeStage:
                 kept = kept.set_column(0, "key", pa.array(np.where(first, kept["key"].to_numpy(), NO_KEY)))
                 if run:
                     links.write_link(f"{day}-{run}", part, kept)
-                notes.add({(day, part): (len(kept), len(kept) - len(rows), digest_of(kept))})
+                notes.add({(day, part): (len(kept), len(kept) - len(rows), table_digest(kept))})
                 for own in features:
                     events = suppression.in_events(
                         pipeline.table_of(own), pa.Table.from_struct_array(rows[EVENTS_PREFIX + own])
@@ -99,12 +99,12 @@ class OutcomeStage:
                     # Before the day's rows in the order of the source, and told from them by that.
                     place = {"time": rows["arrived"], "split": pa.repeat(pa.scalar(-1, pa.int32()), len(rows))}
                     place |= {"ordinal": np.arange(len(rows)) * parts + part}
-                    days_of = np.full(len(rows), number_of(day))
+                    days_of = np.full(len(rows), day_to_number(day))
                     yield contributions_of(events, pa.table(place), days_of, units.index((own, 0)), pipeline.past[own])
 
         count = tasks.count_for_bytes(spark, sum(file.size for file in chosen))
         return process_by_unit(
-            tasks.map_items(spark, splits_of(chosen), count, read, CONTRIBUTION_SCHEMA),
+            tasks.map_items(spark, split_files(chosen), count, read, CONTRIBUTION_SCHEMA),
             parts,
             count,
             gather,
@@ -122,7 +122,7 @@ class OutcomeStage:
         if self.pipeline.outcomes[self.name].by_folder:
             return
         arrivals, setting = sum(self._arrivals.value.values(), Counter[int]()), f"outcomes.{self.name}"
-        last = day_of(max(arrivals)) if arrivals else date.min
+        last = day_from_number(max(arrivals)) if arrivals else date.min
         if behind := [day for day in days if day > last and str(day) not in self.pipeline.ready.gaps]:
             ends = f"ends on {last}" if arrivals else "has no events"
             raise not_ready({day: [f"{setting} {ends}"] for day in behind})
@@ -131,7 +131,7 @@ class OutcomeStage:
         """Once its events have been computed: other stored days that have gained some, and those of these that lost."""
         arrivals = sum(self._arrivals.value.values(), Counter[int]())
         stored = {day: sum(m.outcomes[self.name].events) for day, m in self.stored.items() if self.name in m.outcomes}
-        grown = (day for day, events in stored.items() if day not in days and arrivals[number_of(day)] > events)
+        grown = (day for day, events in stored.items() if day not in days and arrivals[day_to_number(day)] > events)
         shrunk = (day for day, events in stored.items() if day in days and sum(self.record(day).events) < events)
         return RowCountChanges(frozenset(grown), frozenset(shrunk))
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
-from features.columns.digests import digest_of
-from features.columns.ragged import Ragged, is_list, with_leaves, with_lists
+from features.columns.digests import table_digest
+from features.columns.ragged import Ragged, is_list, replace_leaves, with_list_columns
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRecord
@@ -111,12 +111,12 @@ class PartitionWriter:
         return self.staging / f"writing-{min(self.maps)}"
 
     def _rows(self, pieces: list[StagedBatch]) -> pa.Table:
-        return pa.concat_tables([with_lists(piece.read(self.staging), self.listed) for piece in pieces])
+        return pa.concat_tables([with_list_columns(piece.read(self.staging), self.listed) for piece in pieces])
 
     def _write(self, number: int, pieces: list[StagedBatch], map_of: MapOf, answers: ShuffledLookup) -> WrittenFile:
         day, pipeline = pieces[0].day, self.pipeline
         rows = _in_order(self._rows(pieces))
-        digest, unknown = digest_of(rows.drop_columns(pipeline.source.keep)), {}
+        digest, unknown = table_digest(rows.drop_columns(pipeline.source.keep)), {}
         for table, record in self.maps[day].items():
             owners = map_of(table, record)
             for name in pipeline.tables[table]:
@@ -125,7 +125,7 @@ class PartitionWriter:
                     found = record.layout.lookup(owners, _keys(column))
                 else:
                     found = answers.rows(table, _keys(column))
-                rows = rows.add_column(rows.column_names.index(key_column), name, with_leaves(column, found))
+                rows = rows.add_column(rows.column_names.index(key_column), name, replace_leaves(column, found))
                 unknown[name] = record.layout.count_unknown(found)
 
         columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}

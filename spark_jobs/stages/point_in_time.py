@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from features.columns.digests import digest_of
+from features.columns.digests import table_digest
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.config.pipeline import DataPipeline
 from features.config.spec_diff import as_a_model_sees, without_hints
 from features.engine.point_in_time import (
@@ -30,7 +30,7 @@ from features.engine.timelines import row_pointers, timeline_events
 from features.io.locations import Location
 from features.operators.point_in_time.base import PastFeature
 from features.operators.point_in_time.timeline import TimelineFeature
-from features.runtime.console import counted, warn
+from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles, Step, plan_steps
@@ -149,7 +149,7 @@ class PointInTimeStage:
         late = [sum(note.late_rows for part in parts for note in part.values()) for parts in noted.values()]
         if keep and (rows := max(late)):
             warn(
-                f"{counted(rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
+                f"{plural(rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
                 f"point-in-time values."
             )
 
@@ -212,7 +212,7 @@ def contributions_of(events: pa.Table, place: pa.Table, days: np.ndarray, first:
     keyed = np.flatnonzero(keys != NO_KEY)
     output = [
         {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
-        for group, members in grouped(keyed, days[keyed] * parts + keys[keyed] % parts)
+        for group, members in split_by_group(keyed, days[keyed] * parts + keys[keyed] % parts)
     ]
     return pa.Table.from_pylist(output, CONTRIBUTION_SCHEMA)
 
@@ -264,7 +264,7 @@ class _Part:
         return _Note(
             late_rows=int(((times < limit) & (rows["split"].to_numpy() >= 0)).sum()),
             reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
-            digest=digest_of(events) if len(events) else "",
+            digest=table_digest(events) if len(events) else "",
             latest=pc.max(events["time"]).as_py() or 0,
         )
 
@@ -280,7 +280,9 @@ class _Part:
                     "block": group & (2**32 - 1),
                     "payload": _packed(pa.table({"ordinal": ordinals[first + members], "value": values.take(members)})),
                 }
-                for group, members in grouped(own, splits[first + own] << 32 | ordinals[first + own] // BLOCK_ROWS)
+                for group, members in split_by_group(
+                    own, splits[first + own] << 32 | ordinals[first + own] // BLOCK_ROWS
+                )
             ]
             yield pa.Table.from_pylist(output, ANSWERS)
             first += len(values)

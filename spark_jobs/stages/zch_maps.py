@@ -11,8 +11,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.ragged import grouped
-from features.columns.times import describe_days, number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import day_to_number, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.runtime.console import say, warn
@@ -85,10 +85,12 @@ class _Table:
         """The records of a part of the old map, for the parts of the new one, as if from the day before."""
         old = self.files.state(self.reshaped[day].layout, self.reshaped[day].chain, old_part)
         for has_row, records in ((True, old.rows[old.rows["key"] >= 0]), (False, old.waiting)):
-            for part, own in grouped(records, self.spec.layout.part_of(records["key"])):
+            for part, own in split_by_group(records, self.spec.layout.part_of(records["key"])):
                 for start in range(0, len(own), RECORDS_A_PAYLOAD):
                     payload = pickle.dumps((has_row, own[start : start + RECORDS_A_PAYLOAD]))
-                    yield pa.table([[first_unit + part], [number_of(day) - 1], [payload]], schema=CONTRIBUTION_SCHEMA)
+                    yield pa.table(
+                        [[first_unit + part], [day_to_number(day) - 1], [payload]], schema=CONTRIBUTION_SCHEMA
+                    )
 
     def build(self, part: int, payloads: DayPayloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
         spec, layout, ledger, chain, digest = self.spec, self.spec.layout, None, list[str](), ""
@@ -122,7 +124,7 @@ def build_maps(
         table.files.folder.make_folder()
     units, zone = map_units(pipeline), pipeline.source.timezone
     task_count = sum(table.spec.size for table in tables.values()) // ROWS_PER_PART
-    counts = counts.where((F.col("unit") >= 0) & F.col("day").between(number_of(days[0]), number_of(days[-1])))
+    counts = counts.where((F.col("unit") >= 0) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1])))
     wanting = [unit for unit, (name, _) in enumerate(units) if tables[name].spec.min_mean_multiple]
     means = _mean_counts(counts.where(F.col("unit").isin(wanting)), units, days, task_count) if wanting else {}
 

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.columns.times import event_times
+from features.columns.times import parse_event_times
 from features.columns.values import Column
 from features.runtime.errors import RecmillError
 
 
 def parsed(values, pattern=None):
-    return event_times(Column("ts", pa.array(values)), "UTC", pattern).to_pylist()
+    return parse_event_times(Column("ts", pa.array(values)), "UTC", pattern).to_pylist()
 
 
 @pytest.mark.parametrize("form", [str, int, float], ids=lambda form: form.__name__)

@@ -2,19 +2,19 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.columns.hashing import keys_of
+from features.columns.hashing import hash_texts
 from recmill import transform
 from tests.project import key
 
 
 @given(st.lists(st.text(max_size=120), max_size=20), st.integers(0, 5))
 def test_keys_equal_the_xxhash_package_also_on_a_slice(texts, start):
-    assert keys_of(pa.array(texts, pa.string())[start:]).tolist() == [key(text) for text in texts[start:]]
+    assert hash_texts(pa.array(texts, pa.string())[start:]).tolist() == [key(text) for text in texts[start:]]
 
 
 def test_every_length_around_the_block_sizes():
     texts = ["".join(chr(33 + (7 * n + i) % 90) for i in range(n)) for n in range(130)]
-    assert keys_of(pa.array(texts)).tolist() == list(map(key, texts))
+    assert hash_texts(pa.array(texts)).tolist() == list(map(key, texts))
 
 
 def test_keys_equal_sparks(spark):

@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from features.io import listing, text
-from features.io.formats import delimited, json_records, json_stream
+from features.io.formats import csv as delimited
+from features.io.formats import json as json_records
+from features.io.formats import json_stream
 from features.io.listing import list_files, matching_files
 from features.runtime.errors import RecmillError
 from recmill import transform

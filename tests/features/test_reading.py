@@ -14,8 +14,8 @@ from pyarrow import orc
 from features.columns.values import Column
 from features.io import listing, text
 from features.io.formats.json_stream import JsonStream
-from features.io.listing import list_files, splits_of
-from features.io.reader import Reader
+from features.io.listing import list_files, split_files
+from features.io.reader import FileReader
 from features.io.source_spec import FileLayout
 from features.runtime.errors import RecmillError
 
@@ -26,8 +26,8 @@ EXPECTED = {"user": ["007", "8"], "item": ["café", None]}
 def read(path, wanted=("user", "item"), strict=True, **layout):
     """As ids, split by split."""
     found = {name: [] for name in wanted}
-    for split in splits_of(list_files(str(path), "path")):
-        for chunk in Reader(split.file, FileLayout(**layout), wanted, strict).read(
+    for split in split_files(list_files(str(path), "path")):
+        for chunk in FileReader(split.file, FileLayout(**layout), wanted, strict).read(
             split, dict.fromkeys(wanted, "a test")
         ):
             with chunk.blame():

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from features.runtime.console import say, warn
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 from recmill import cli, commands, environment
 from recmill.metrics_view import show_metrics
 from spark_jobs.runtime import submit_script
@@ -54,7 +54,7 @@ def test_other_text_is_left_as_it_is(text):
 
 
 def test_a_secret_is_hidden_before_a_value_is_cut_short():
-    assert "sesame" not in quoted(f"https://ann:{'sesame' * 20}@host")
+    assert "sesame" not in excerpt(f"https://ann:{'sesame' * 20}@host")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from features.columns.values import Column
-from features.sql.evaluation import checked, evaluate
+from features.sql.evaluation import evaluate_expression, parse_for_arrow
 
 NUMBERS = [0.0, 1.0, -1.0, 2.5, -2.5, 2.675, 10.0, 0.125, -7.0, None]
 TEXTS = ["a", "Ab", " é ", "007", "7", "a%", None]
@@ -56,7 +56,7 @@ def test_expressions_agree_with_spark(spark, seed):
         spark.conf.set("spark.sql.ansi.enabled", ansi)
     columns = {name: Column.of(table, name) for name in table.column_names}
     for text, theirs in zip(texts, expected.columns, strict=True):
-        ours = evaluate(checked(text, "test"), columns, len(table), "plain")
+        ours = evaluate_expression(parse_for_arrow(text, "test"), columns, len(table), "plain")
         assert ours.is_null().to_pylist() == theirs.is_null().to_pylist(), text
         if pa.types.is_floating(theirs.type):
             np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=1e-9, atol=1e-12, err_msg=text)
@@ -70,4 +70,6 @@ def test_expressions_agree_with_spark(spark, seed):
 def test_a_column_gives_the_same_as_text_as_it_does_typed(text):
     forms = [{"a": [9, 10, 0], "b": [10.0, 0.0, None]}, {"a": ["9", "10", "0"], "b": ["10", "0", ""]}]
     typed, as_text = ({name: Column(name, pa.array(values)) for name, values in form.items()} for form in forms)
-    assert evaluate(checked(text, "test"), typed, 3, "number") == evaluate(checked(text, "test"), as_text, 3, "number")
+    assert evaluate_expression(parse_for_arrow(text, "test"), typed, 3, "number") == evaluate_expression(
+        parse_for_arrow(text, "test"), as_text, 3, "number"
+    )

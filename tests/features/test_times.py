@@ -3,7 +3,7 @@ from datetime import UTC, date, datetime
 import pyarrow as pa
 import pytest
 
-from features.columns.times import HOUR, Days, day_numbers, day_of, day_span, event_times
+from features.columns.times import HOUR, Days, day_from_number, day_numbers, day_span, parse_event_times
 from features.columns.values import Column
 from features.runtime.errors import RecmillError
 
@@ -12,7 +12,7 @@ SECONDS = int(MOMENT.timestamp())
 
 
 def parsed(values, zone="UTC", pattern=None):
-    return event_times(Column("ts", pa.array(values)), zone, pattern).to_pylist()
+    return parse_event_times(Column("ts", pa.array(values)), zone, pattern).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_bad_or_ambiguous_time_names_the_setting(value, pattern):
 
 def test_days_follow_the_time_zone():
     times = pa.array([MOMENT])
-    assert [day_of(day_numbers(times, zone)[0].as_py()).day for zone in ("UTC", "Asia/Shanghai")] == [1, 2]
+    assert [day_from_number(day_numbers(times, zone)[0].as_py()).day for zone in ("UTC", "Asia/Shanghai")] == [1, 2]
     start, stop = day_span(date(2025, 3, 30), "Europe/Paris")
     assert stop - start == 23 * HOUR
 

@@ -10,10 +10,10 @@ import pytest
 from pyarrow import orc
 
 import recmill
-from features.columns.times import event_times
+from features.columns.times import parse_event_times
 from features.columns.values import Column
-from features.io.listing import Split, list_files
-from features.io.reader import Reader
+from features.io.listing import FileSplit, list_files
+from features.io.reader import FileReader
 from features.io.source_spec import FileLayout
 from features.runtime.errors import RecmillError
 from recmill import commands
@@ -29,7 +29,7 @@ ZCH = {"type": "id", "zch": {"size": 64}}
 
 def first_rows(path):
     (file,) = list_files(str(path), "path")
-    return next(Reader(file, FileLayout(), ()).read_raw(Split.whole(file), None)).table
+    return next(FileReader(file, FileLayout(), ()).read_raw(FileSplit.whole(file), None)).table
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,14 @@ def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form,
         zones.setDefault(before)
     table = first_rows(tmp_path / "log")
     for name in ("ts", "wall"):
-        assert event_times(Column.of(table, name), "Asia/Shanghai").to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]
+        assert parse_event_times(Column.of(table, name), "Asia/Shanghai").to_pylist() == [
+            datetime(2025, 3, 1, tzinfo=UTC)
+        ]
 
 
 def test_another_writers_orc_times_are_a_wall_clocks(tmp_path):
     orc.write_table(pa.table({"ts": [datetime(2025, 3, 1, 8)]}), tmp_path / "log")
-    times = event_times(Column.of(first_rows(tmp_path / "log"), "ts"), "Asia/Shanghai")
+    times = parse_event_times(Column.of(first_rows(tmp_path / "log"), "ts"), "Asia/Shanghai")
     assert times.to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]
 
 

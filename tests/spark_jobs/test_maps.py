@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.columns.times import number_of
+from features.columns.times import day_to_number
 from features.runtime.errors import RecmillError
 from features.store.maps import MapFiles
 from features.zch.policy import ZchSpec
@@ -54,7 +54,7 @@ def test_every_days_rows_follow_a_plain_dict(ranged, table):
     (project, days), model, rows = ranged, DictTable(ZchSpec(**POLICIES[table])), {}
     for day, (users, times) in enumerate(days):
         events = list(zip(map(key, users), (times * 10**6).tolist(), strict=True))
-        evicted, before = model.advance(number_of(date.fromisoformat(nth(day))), events), rows
+        evicted, before = model.advance(day_to_number(date.fromisoformat(nth(day))), events), rows
         rows = {own: row for row, own in enumerate(project.owners(nth(day), table).tolist()) if own >= 0}
         assert rows.keys() == model.owners.keys()
         assert all(rows[own] == row for own, row in before.items() if own not in evicted)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from features.columns.times import Days
 from features.config.outcomes import OUTCOME, TOUCH, attributed
 from features.engine.outcome_reader import OutcomeReader
-from features.io.listing import Split, list_files
+from features.io.listing import FileSplit, list_files
 from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.feature_job import job
@@ -200,7 +200,7 @@ def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
     data = write_logs(Project(tmp_path)).load("source.sample={by: user, share: 0.5}").data
     files = list_files(data.outcomes["buy"].path, "")
     reader = OutcomeReader.open(data, "buy", ["sells"], files, {})
-    users = {own for file in files for rows in reader.read(Split.whole(file)) for own in rows["key0"].to_pylist()}
+    users = {own for file in files for rows in reader.read(FileSplit.whole(file)) for own in rows["key0"].to_pylist()}
     assert users == {key(user) for user in range(12) if key(user) < 2**62} != set()
 
 

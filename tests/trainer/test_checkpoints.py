@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from features.io.locations import Location
-from features.runtime.errors import RecmillError, Stopped
+from features.runtime.errors import JobStopped, RecmillError
 from tests.checkpoints import assert_same, at_step, checkpoint, records
 from tests.project import DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
 from trainer.checkpoint import writer as writing
@@ -45,7 +45,7 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
     for step in (10, 70):
         with (
             monkeypatch.context() as patch,
-            pytest.raises(Stopped, match=f"at step ({step + 1}|{step + 2}), with checkpoint"),
+            pytest.raises(JobStopped, match=f"at step ({step + 1}|{step + 2}), with checkpoint"),
         ):
             at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
             shop.train(DECAY, *settings)
@@ -160,7 +160,7 @@ def test_fine_tuning_on_the_same_store_goes_on_with_the_new_days(shop):
 
 
 def stopped_at(shop, monkeypatch, step, *overrides, **days):
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(JobStopped):
         at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.train(*overrides, **days)
 

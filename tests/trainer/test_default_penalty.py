@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from tests.project import DAY1, DAY2, Project
 from trainer.batch.packed import Packed
 from trainer.embeddings.penalty import penalty_shares
@@ -15,7 +15,7 @@ def test_a_bags_share_is_the_mean_of_one_over_each_ids_count_in_its_field():
     rng = np.random.default_rng(0)
     fields = [[rng.integers(ids, size=rng.integers(4)).tolist() for _ in range(40)] for ids in (3, 50)] + [[[]] * 40]
     bags = [bag for field in fields for bag in field]
-    ids, offsets = np.array([each for bag in bags for each in bag]), offsets_of(np.array(list(map(len, bags))))
+    ids, offsets = np.array([each for bag in bags for each in bag]), lengths_to_offsets(np.array(list(map(len, bags))))
     expected = []
     for field in fields:
         counts = Counter(each for bag in field for each in bag)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from tests.checkpoints import assert_same, checkpoint
 from trainer.batch.packed import Packed
@@ -85,7 +85,9 @@ def trained_bags(weighted, threads):
             lengths = rng.integers(4, size=(3, ROWS)) * [[1], [1], [step != 1]]
             ids = [rng.zipf(1.1, own.sum()) % height for own, height in zip(lengths, (3000, 3000, 5), strict=True)]
             weights = rng.random(lengths.sum(), np.float32) if weighted else None
-            batch = Packed(sharded.fields, np.hstack(ids), offsets_of(lengths.ravel()), weights, np.empty((ROWS, 0)))
+            batch = Packed(
+                sharded.fields, np.hstack(ids), lengths_to_offsets(lengths.ravel()), weights, np.empty((ROWS, 0))
+            )
             pooled, expected = sharded.pooled(sharded.send(jagged(batch))), []
             assert "_Pooled" in pooled.grad_fn.name()
             for name, bags in batch.examples().bags.items():

@@ -4,7 +4,7 @@ import shutil
 
 import yaml
 
-from features.runtime.redaction import HIDDEN, without_secrets
+from features.runtime.redaction import HIDDEN, redact_settings
 from tests.pipelines import OPERATOR
 from tests.project import DAY1
 
@@ -33,4 +33,4 @@ def test_a_run_holds_no_secret_of_the_pipeline_file(project, built):
 def test_a_name_tells_a_secret_only_where_it_is_a_setting():
     features = {"token": {"type": "id", "input": "token"}, "env": {"type": "tokenize", "tokenizer": "words.json"}}
     settings = {"features": features, "model": {"type": "mine.py:Mine", "api_key": "sesame", "width": 8}}
-    assert without_secrets(settings) == settings | {"model": settings["model"] | {"api_key": HIDDEN}}
+    assert redact_settings(settings) == settings | {"model": settings["model"] | {"api_key": HIDDEN}}

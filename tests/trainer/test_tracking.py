@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 import recmill
 from features.columns.times import Days
-from features.runtime.errors import Stopped
+from features.runtime.errors import JobStopped
 from recmill import RecmillError, commands
 from tests.checkpoints import at_step
 from tests.project import DAY1, DAY2, DAY3, DAY4
@@ -70,7 +70,7 @@ def test_two_threads_leave_no_tracking_uri_behind(shop):
 
 
 def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
+    with monkeypatch.context() as patch, pytest.raises(JobStopped):
         at_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.train()
     assert [run.info.status for run in runs_of(shop)] == ["KILLED"]

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import Ragged, offsets_of
+from features.columns.ragged import Ragged, lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from features.operators.base import Feature
 from features.operators.rowwise import combined
@@ -51,7 +51,7 @@ class Bags:
 
     def take(self, rows: np.ndarray) -> "Bags":
         starts, lengths = self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows]
-        offsets = offsets_of(lengths)
+        offsets = lengths_to_offsets(lengths)
         return self.chosen(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets)
 
     def padded(self, rows: int) -> "Bags":
@@ -61,7 +61,7 @@ class Bags:
     @classmethod
     def end_to_end(cls, parts: Sequence["Bags"]) -> "Bags":
         """All or none of them have weights, and likewise steps."""
-        firsts = offsets_of(np.array([len(part.ids) for part in parts]))
+        firsts = lengths_to_offsets(np.array([len(part.ids) for part in parts]))
         offsets = [*(part.offsets[:-1] + first for part, first in zip(parts, firsts, strict=False)), firsts[-1:]]
         ids, weights, steps = zip(*((part.ids, part.weights, part.steps) for part in parts), strict=True)
         return cls(np.concatenate(ids), np.concatenate(offsets), joined(weights), joined(steps))

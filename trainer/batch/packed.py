@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from trainer.batch.examples import Bags, Examples, joined
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.timelines.spans import Spans
@@ -102,4 +102,4 @@ class Packed:
         ids = np.concatenate([self.ids[:0], *(part.ids[span] for part, span in spans)])
         weights = joined([part.weights[span] for part, span in spans if part.weights is not None])
         steps = joined([part.steps[span] for part, span in spans if part.steps is not None])
-        return Packed(self.fields, ids, offsets_of(lengths.ravel()), weights, dense, steps)
+        return Packed(self.fields, ids, lengths_to_offsets(lengths.ravel()), weights, dense, steps)

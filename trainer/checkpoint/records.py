@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, Field
 
 from features.config.feature_set import FeatureSet
-from features.io.locations import DRAFT, Location, last_in_series
+from features.io.locations import DRAFT_PREFIX, Location, last_file_number
 from features.runtime.errors import RecmillError
 from features.store.maintenance.leftovers import is_abandoned
 from features.store.manifest import Versioned, require_known_version
@@ -181,7 +181,7 @@ class CheckpointRecords:
         numbers = {int(match[1]) for name in names if (match := re.fullmatch(r"_checkpoint-(\d+)\.json", name))}
         of_folders = {int(match[1]) for name in names if (match := FOLDER.fullmatch(name))}
         numbers |= {number for number in of_folders - numbers if self.file(number).can_open()}
-        after = range(max(numbers, default=0) + 1, last_in_series(numbers, self.file) + 1)
+        after = range(max(numbers, default=0) + 1, last_file_number(numbers, self.file) + 1)
         return sorted({*numbers, *after})
 
     def is_committed(self, record: Checkpoint) -> bool:
@@ -274,7 +274,9 @@ class CheckpointRecords:
         found = [self.file(each.number) for each in records if each.folder in unwanted]
         newest = records[-1].number if records else 0
         found += [self.root / name for name in sorted(unwanted) if name in committed or self._is_orphan(name, newest)]
-        return found + [self.root / name for name in names if name.startswith(DRAFT) and is_abandoned(self.root / name)]
+        return found + [
+            self.root / name for name in names if name.startswith(DRAFT_PREFIX) and is_abandoned(self.root / name)
+        ]
 
     def _is_orphan(self, folder: str, newest: int) -> bool:
         """Whether a folder that none of the records read names is a dead job's, and not one whose record was missed."""

@@ -14,8 +14,8 @@ import ray
 import torch
 from ray.exceptions import RayError
 
-from features.runtime.console import console, counted, warn
-from features.runtime.errors import RecmillError, Stopped
+from features.runtime.console import console, plural, warn
+from features.runtime.errors import JobStopped, RecmillError
 from features.store.store import Store
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.cluster.actors import Lost, placed, require_alive, started
@@ -54,13 +54,13 @@ def on_ray(
             except KeyboardInterrupt:
                 end_run(Registry(pipeline), attempt.run_id, "KILLED", "It was interrupted.")
                 raise
-            except Stopped as stopped:
+            except JobStopped as stopped:
                 end_run(Registry(pipeline), attempt.run_id, "KILLED", str(stopped))
                 raise
             except Lost as lost:
                 end_run(Registry(pipeline), attempt.run_id, "FAILED", f"{lost} was lost.")
                 if attempt.asked_to_stop:
-                    raise Stopped(f"Stopped by SIGTERM. {lost} was lost, so the last checkpoint stands.") from None
+                    raise JobStopped(f"Stopped by SIGTERM. {lost} was lost, so the last checkpoint stands.") from None
                 if (restarts := restarts + 1) > spec.restarts:
                     raise RecmillError(
                         f"{lost} was lost, perhaps for want of memory, and train.ray.restarts ({spec.restarts}) allows "
@@ -84,7 +84,7 @@ class _Attempt:
     def ask_to_stop(self) -> None:
         self.asked_to_stop = True
         if not self._running:
-            raise Stopped("Stopped by SIGTERM, before training. The last checkpoint stands.")
+            raise JobStopped("Stopped by SIGTERM, before training. The last checkpoint stands.")
 
     def run(self, work: Work) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -117,7 +117,7 @@ class _Attempt:
         there = int(ray.cluster_resources().get("GPU", 0))
         gpus = int(device == "cuda" or (device == "auto" and there > 0))
         if embedded and gpus * self.count > there:
-            raise RecmillError(f"On cuda, {counted(self.count, 'GPU')} would be needed, and Ray finds {there}.")
+            raise RecmillError(f"On cuda, {plural(self.count, 'GPU')} would be needed, and Ray finds {there}.")
         threads, memories = (hybrid.cpus, hybrid.memories or [0] * hybrid.servers) if hybrid else (0, [])
         of_servers = [{"num_cpus": threads, "memory": int(own) if own and not embedded else None} for own in memories]
         of_trainers = [{"num_cpus": self.cpus, "num_gpus": gpus, "max_concurrency": 4}] * self.count
@@ -137,12 +137,12 @@ class _Attempt:
                     outcome = outcomes[runs.index(run)] = ray.get(run)
                 except RayError:
                     outcome = outcomes[runs.index(run)] = None
-                if not outcome or (outcome[1] and not isinstance(outcome[1], Stopped)):
+                if not outcome or (outcome[1] and not isinstance(outcome[1], JobStopped)):
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             with suppress(RayError):
                 printed, self.run_id = ray.get(first.news.remote())
                 console.file.write(printed * (not console.quiet))
                 console.file.flush()
                 if self.asked_to_stop and not told and not (told := ray.get(first.stop.remote())) and 0 not in outcomes:
-                    raise Stopped("Stopped by SIGTERM, outside of training. The last checkpoint stands.")
+                    raise JobStopped("Stopped by SIGTERM, outside of training. The last checkpoint stands.")
         return outcomes

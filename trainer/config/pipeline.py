@@ -10,9 +10,9 @@ from features.config.pipeline import MULTI_TASK_TYPES, DataPipeline
 from features.config.pipeline_file import MODEL_SECTIONS, PipelineFile
 from features.config.spec_diff import as_a_model_sees
 from features.quality.gate import QualitySpec
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import PathOrUri, Section
-from features.tracking.uri import tracking_uri
+from features.tracking.uri import resolve_tracking_uri
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.retrieval import RetrievalSpec
@@ -102,7 +102,7 @@ class Pipeline:
             )
         for name in sections.quality.features.keys() - (known := {*data.stored, *data.tables, *data.labels}):
             raise RecmillError(
-                f'{file.path.name}: quality.features: no feature "{name}". {nearest(name, known, "names")}'
+                f'{file.path.name}: quality.features: no feature "{name}". {did_you_mean(name, known, "names")}'
             )
         pipeline = cls(file.path, data, **dict(sections), content=file.content)._thinning()
         pipeline = pipeline._for_retrieval() if sections.model.retrieves else replace(pipeline, retrieval=None)
@@ -110,7 +110,9 @@ class Pipeline:
         pipeline._check_outcomes()
         tables = with_steps(data, pipeline.model).tables
         for name in sections.train.tables.keys() - tables.keys():
-            raise RecmillError(f'{file.path.name}: train.tables: no table "{name}". {nearest(name, tables, "tables")}')
+            raise RecmillError(
+                f'{file.path.name}: train.tables: no table "{name}". {did_you_mean(name, tables, "tables")}'
+            )
         _ = pipeline.metric_columns, pipeline.weight_column, pipeline.split, pipeline.gate_columns(data)
         return pipeline._with_metrics_checked()
 
@@ -260,4 +262,4 @@ class Pipeline:
 
     @property
     def tracking_uri(self) -> str:
-        return tracking_uri(self.path, self.tracking.uri)
+        return resolve_tracking_uri(self.path, self.tracking.uri)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.history import HistoryFeature
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.config.sections.model import Encoder, ModelSpec
 from trainer.config.timelines import timelines_read
 
@@ -106,7 +106,7 @@ def check_names(model: ModelSpec, features: FeatureSet, file: str) -> None:
             if name in features.timelines and not key.startswith("groups"):
                 raise RecmillError(f"{file}: model.{key}: {name} is a timeline. Only a history can be used here.")
             if not members([name], model, features):
-                why = "It is a stub." if name in features.features else nearest(name, features.stored, "features")
+                why = "It is a stub." if name in features.features else did_you_mean(name, features.stored, "features")
                 raise RecmillError(f'{file}: model.{key}: no feature "{name}". {why}')
         return members(names, model, features)
 

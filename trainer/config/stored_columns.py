@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import NO_KEY, keys_of_ids
+from features.columns.hashing import NO_KEY, hash_ids
 from features.columns.values import Column
 from features.config.pipeline import DataPipeline
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 
 NO_GROUP = NO_KEY
 
@@ -16,7 +16,7 @@ def stored_column(data: DataPipeline, name: str, setting: str, kind: str) -> str
     if name in data.labels or name in data.source.keep:
         return name
     if (feature := data.stored.get(name)) is None:
-        hint = nearest(name, [*data.labels, *data.stored, *data.source.keep], "names")
+        hint = did_you_mean(name, [*data.labels, *data.stored, *data.source.keep], "names")
         raise RecmillError(f'{setting}: "{name}" is no label, feature or column of source.keep. {hint}')
     fits, wanted = {
         "number": (feature.width == 1, "one number"),
@@ -35,7 +35,7 @@ def group_keys(table: pa.Table, column: str) -> np.ndarray:
     """The same for the same id, whatever its type on each day."""
     if column.endswith("__key") and table[column].type == pa.int64():
         return table[column].fill_null(NO_GROUP).to_numpy()
-    return keys_of_ids(Column.of(table, column).id())
+    return hash_ids(Column.of(table, column).id())
 
 
 def numbers(table: pa.Table, column: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Works out a model's tasks from the pipeline file, and checks what other sections ask of them."""
 
 from features.config.pipeline import DataPipeline
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.tasks import METRICS, TaskSpec
 from trainer.config.sections.train import MetricsSpec
@@ -19,14 +19,14 @@ def tasks_of(model: ModelSpec, data: DataPipeline, learnable: list[str], group_b
         key, label, loss = f"{file}: model.tasks.{name}", spec.label or name, spec.loss or model.loss
         if label not in data.labels:
             where = key if model.tasks else f"{file}: model.label"
-            raise RecmillError(f'{where}: no label "{label}". {nearest(label, data.labels, "labels")}')
+            raise RecmillError(f'{where}: no label "{label}". {did_you_mean(label, data.labels, "labels")}')
         if loss.type == "jrc":
             where = f"{key}.loss" if spec.loss else f"{file}: model.loss"
             if not (session := loss.session or group_by):
                 raise RecmillError(f"{where}: jrc needs `session`, the id within which rows are ranked, such as user.")
             loss = loss.model_copy(update={"session": stored_column(data, session, f"{where}.session", "id")})
         for metric in (each for each in spec.metrics or () if each not in METRICS[loss.kind]):
-            hint = nearest(metric, METRICS[loss.kind], "metrics of such a task")
+            hint = did_you_mean(metric, METRICS[loss.kind], "metrics of such a task")
             raise RecmillError(f'{key}.metrics: no metric "{metric}". {hint}')
         if spec.space in data.stored:
             raise RecmillError(
@@ -58,7 +58,7 @@ def check_metric(name: str, tasks: Tasks, wanted: MetricsSpec, where: str) -> No
     if of and len(tasks) == 1:
         raise RecmillError(f"{where}: the model has one task, so write just {metric}.")
     if not (task := next((each for each in tasks if each.name == of), None) if of else tasks.main):
-        raise RecmillError(f'{where}: no task "{of}". {nearest(of, tasks.outputs, "tasks")}')
+        raise RecmillError(f'{where}: no task "{of}". {did_you_mean(of, tasks.outputs, "tasks")}')
     if metric not in (known := task.reported if of else METRICS[task.loss.kind]):
         raise RecmillError(f"{where}: task {task.name} has no {metric}. It has {', '.join(known)}.")
     group, target = wanted.group_by, wanted.target or task.loss.kind == "number"

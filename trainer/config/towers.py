@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from features.columns.joins import Side, columns_to_bring
+from features.columns.side_table import SideTableSchema, required_input_columns
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.retrieval import RetrievalSpec
 from trainer.config.sections.tasks import Loss
@@ -27,11 +27,15 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
         own = data.stored.get(name or "")
         if name and not (own and own.type == "id" and own.zch and not (own.is_sequence or own.separator or own.since)):
             hint = (
-                "It must be one id a row, with `zch` and no `since`." if own else nearest(name, data.stored, "features")
+                "It must be one id a row, with `zch` and no `since`."
+                if own
+                else did_you_mean(name, data.stored, "features")
             )
             raise RecmillError(f'{file}: retrieval.{key}: "{name}" will not do. {hint}')
     for name in (name for name in spec.features if not members([name], model, data)):
-        raise RecmillError(f'{file}: retrieval.features: no feature "{name}". {nearest(name, data.stored, "features")}')
+        raise RecmillError(
+            f'{file}: retrieval.features: no feature "{name}". {did_you_mean(name, data.stored, "features")}'
+        )
 
     groups = {"user": [*filter(None, [spec.user]), *spec.features], "item": data.catalogue.names(data)}
     for name in (name for name in members(model.groups.get("item", ()), model, data) if name not in groups["item"]):
@@ -50,12 +54,12 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
 
 
 def require_apart(
-    features: FeatureSet, user: Iterable[str], item: Sequence[str], sides: Sequence[Side], where: str = ""
+    features: FeatureSet, user: Iterable[str], item: Sequence[str], sides: Sequence[SideTableSchema], where: str = ""
 ) -> None:
     """A user's feature that reads the item would tell the model the answer, which no request can do."""
-    of_items = columns_to_bring(features.scoring_inputs(names=item), sides)
+    of_items = required_input_columns(features.scoring_inputs(names=item), sides)
     for name in (name for name in user if name in features.features):
-        if shared := [c for c in columns_to_bring(features.scoring_inputs(names=[name]), sides) if c in of_items]:
+        if shared := [c for c in required_input_columns(features.scoring_inputs(names=[name]), sides) if c in of_items]:
             raise RecmillError(
                 f"{where}The user's feature {name} and the item's features both depend on column {shared[0]}. A "
                 "tower sees one side alone: keep a feature to retrieval.features or catalogue.features, or to neither "

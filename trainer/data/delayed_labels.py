@@ -6,7 +6,7 @@ from datetime import date
 
 import numpy as np
 
-from features.columns.times import number_of
+from features.columns.times import day_to_number
 from features.config.outcomes import Closing
 from features.runtime.errors import RecmillError
 from features.store.labels import closing_days, closing_of
@@ -30,9 +30,9 @@ class Maturing:
     def marks(self, segment: Segment, times: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
         found = {}
         for name, closing in self.closings.items():
-            days = closing.days(times) if closing else np.full(len(times), number_of(self.day))
+            days = closing.days(times) if closing else np.full(len(times), day_to_number(self.day))
             due, moments = (
-                (days > number_of(self.after)) & (days <= number_of(segment.day)),
+                (days > day_to_number(self.after)) & (days <= day_to_number(segment.day)),
                 times + (closing.delay if closing else 0),
             )
             due &= reached(moments, ids, segment.start) if segment.start else True

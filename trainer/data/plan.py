@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import is_list, offsets_of, with_lists
+from features.columns.ragged import is_list, lengths_to_offsets, with_list_columns
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import row_of_missing_values, with_constant_columns
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
@@ -144,7 +144,7 @@ def batch_ends(rows: int, size: int, most_cost: int | None, costs: Callable[[], 
     """
     if not most_cost:
         return list(range(size, rows + 1, size))
-    so_far, edges = offsets_of(costs()), [0]
+    so_far, edges = lengths_to_offsets(costs()), [0]
     while True:
         affordable = int(np.searchsorted(so_far, so_far[edges[-1]] + most_cost, "right")) - 1
         if (stop := min(edges[-1] + size, max(affordable, edges[-1] + 1))) >= rows:
@@ -155,4 +155,4 @@ def batch_ends(rows: int, size: int, most_cost: int | None, costs: Callable[[], 
 def concatenate(tables: list[pa.Table]) -> pa.Table:
     """A feature may be a plain column on one day and a list column on another."""
     listed = {field.name for table in tables for field in table.schema if is_list(field.type)}
-    return pa.concat_tables([with_lists(table, listed) for table in tables])
+    return pa.concat_tables([with_list_columns(table, listed) for table in tables])

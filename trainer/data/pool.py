@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import whole
+from features.columns.ragged import as_array
 from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
 from features.zch.layout import U
@@ -53,7 +53,7 @@ class Form:
     def single_ids(self, table: pa.Table, name: str) -> np.ndarray:
         """Unchecked if every row has one, and else `NO_ID` for none."""
         if self._owners[name] is None and not (column := table[name]).null_count:
-            return np.asarray(whole(column).to_numpy())
+            return np.asarray(as_array(column).to_numpy())
         bags, ids = self.bags(table, name), np.full(len(table), NO_ID)
         ids[bags.offsets[1:] > bags.offsets[:-1]] = bags.ids
         return ids

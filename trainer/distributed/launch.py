@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from features.runtime.errors import RecmillError, Stopped
+from features.runtime.errors import JobStopped, RecmillError
 from trainer.distributed.ranks import GRACE_SECONDS, FileRendezvous, RankLost, outcome_of
 from trainer.distributed.sigterm import on_sigterm
 
@@ -71,7 +71,7 @@ def _outcomes(receivers: list[Connection]) -> dict[int, Any]:
             outcomes[rank] = ready[0].recv()
         except EOFError:
             outcomes[rank] = None
-        if not outcomes[rank] or (outcomes[rank][1] and not isinstance(outcomes[rank][1], Stopped)):
+        if not outcomes[rank] or (outcomes[rank][1] and not isinstance(outcomes[rank][1], JobStopped)):
             deadline = deadline or time.monotonic() + GRACE_SECONDS
     return outcomes
 

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from features.runtime.console import console
-from features.runtime.errors import RecmillError, Stopped, print_error
+from features.runtime.errors import JobStopped, RecmillError, print_error
 
 Result = TypeVar("Result")
 
@@ -38,7 +38,7 @@ def outcome_of(work: Callable[[], Result], rank: int) -> tuple[Result | None, Ex
     try:
         return work(), None
     except (RecmillError, OSError) as error:
-        return None, error if isinstance(error, RankLost | Stopped) else RecmillError(str(error))
+        return None, error if isinstance(error, RankLost | JobStopped) else RecmillError(str(error))
     except Exception:
         return None, RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}")
 
@@ -190,7 +190,7 @@ def joined(device: torch.device, rendezvous: Rendezvous | None = None) -> Iterat
     try:
         yield ranks
     except BaseException as error:
-        if not isinstance(error, Stopped) and (lost := ranks._blame(error)):
+        if not isinstance(error, JobStopped) and (lost := ranks._blame(error)):
             raise lost from None
         raise
     finally:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from rich.filesize import decimal
 
 from features.config.feature_set import FeatureSet
-from features.runtime.console import counted
+from features.runtime.console import plural
 from features.runtime.errors import RecmillError
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
@@ -35,7 +35,7 @@ def plan_buckets(
         counts = (in_proportion if settings.table_files else plan_shards)(tables, rooms)
     except DoesNotFit as error:
         raise RecmillError(
-            f"The tables do not fit on {counted(len(rooms), 'server')}, by {decimal(error.shortfall)}. With the "
+            f"The tables do not fit on {plural(len(rooms), 'server')}, by {decimal(error.shortfall)}. With the "
             f"optimizer's state they take {decimal(sum(heights.values()) * size)}, in buckets of up to "
             f"{decimal(max(own.bytes for own in tables))} that cannot be cut, and the servers have "
             f"{decimal(sum(rooms))} for them.\nAdd servers, memory or zch.buckets, or set train.table_files."

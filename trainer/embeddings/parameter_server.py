@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.uploads import upload
@@ -60,7 +60,9 @@ class ParameterServerTables:
         self.holders, self.ranks, self.shards = holders, ranks, holders.shards
         self._rate, self._learning = 0.0, list[tuple[Pull, Tensor]]()
         # All tables' rows are numbered end to end. A block's shift takes such a number to a place with its holder.
-        starts = dict(zip(plan.tables, offsets_of(np.array(list(features.heights().values()))).tolist(), strict=False))
+        starts = dict(
+            zip(plan.tables, lengths_to_offsets(np.array(list(features.heights().values()))).tolist(), strict=False)
+        )
         self._key_starts = np.array([starts[t] for t, keys in InputLayout(features).slot_names.items() for _ in keys])
         taken, blocks = [0] * len(plan.bytes), []
         for name, own in plan.tables.items():

@@ -16,7 +16,7 @@ from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 
 from features.config.feature_set import FeatureSet
-from features.runtime.console import console, counted, say
+from features.runtime.console import console, plural, say
 from features.runtime.errors import RecmillError
 from trainer.batch.examples import has_weights
 from trainer.batch.input_layout import InputLayout
@@ -191,7 +191,7 @@ def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Ma
         size, held = row_bytes(dim, settings), f", beside {decimal(maps)} of ZCH maps" * bool(maps and on_cpu)
         raise RecmillError(
             f"The tables do not fit on {machine.device}. With the optimizer's state they take "
-            f"{decimal(sum(heights.values()) * size)}, and each of {counted(ranks, 'rank')} has "
+            f"{decimal(sum(heights.values()) * size)}, and each of {plural(ranks, 'rank')} has "
             f"{decimal(max(0, room))} of its {decimal(memory)} for them{held}. The largest is that of {name}, with "
             f"{rows:,} rows: {decimal(rows * size)}.\n"
             "Use more machines, smaller tables, table_precision: fp16 or rowwise_adagrad, or loosen train.sharding. Or "
@@ -244,8 +244,8 @@ def show_plan(plan: TablePlan, folder: str | None) -> None:
             table.add_row(name, own.sharding + ", cached" * own.cached, where, decimal(sum(own.bytes)))
         console.print(table)
     each = ", ".join(map(decimal, plan.bytes)) if count <= 8 else f"up to {decimal(max(plan.bytes))}"
-    who = f"{counted(plan.machine.ranks, 'rank')} on {plan.machine.device}"
-    who += f", and {counted(count, kind)}" * bool(plan.servers)
+    who = f"{plural(plan.machine.ranks, 'rank')} on {plan.machine.device}"
+    who += f", and {plural(count, kind)}" * bool(plan.servers)
     room = (
         f"in sparse files in {folder}"
         if folder

@@ -12,7 +12,7 @@ from features.io.locations import Location
 from features.io.reader import require_column
 from features.operators.base import Feature
 from features.operators.encoding import UNKNOWN_WORD
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 from trainer.config.sections.train import VectorFile
 
 
@@ -46,6 +46,6 @@ class Preloaded:
         order = np.argsort(found)
         order = order[found[order] != UNKNOWN_WORD] if feature.has_words else order
         if len(twice := np.flatnonzero(np.diff(found[order]) == 0)):
-            first, second = (quoted(text[order[twice[0] + n]].as_py()) for n in (0, 1))
+            first, second = (excerpt(text[order[twice[0] + n]].as_py()) for n in (0, 1))
             raise RecmillError(f"{setting}: {location} has vectors for {first} and {second}, which share a row.")
         return cls(found[order], values[order])

@@ -9,7 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from features.columns.ragged import grouped, offsets_of
+from features.columns.ragged import lengths_to_offsets, split_by_group
 from trainer.config.sections.optimizers import BY_ROW
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
@@ -35,7 +35,7 @@ class EmbeddingShardStore:
     """Its blocks, of whole rows, lie end to end. A row's number in that order is its place."""
 
     def __init__(self, blocks: Mapping[str, Block], dim: int, settings: TrainSpec) -> None:
-        self.dim, self._starts = dim, offsets_of(np.array([block.rows for block in blocks.values()], np.int64))
+        self.dim, self._starts = dim, lengths_to_offsets(np.array([block.rows for block in blocks.values()], np.int64))
         rows, dtype = int(self._starts[-1]), torch.float16 if settings.table_precision == "fp16" else torch.float32
         self.files = TableFiles(settings.table_files) if settings.table_files and rows else None
         self._touched = np.zeros(rows if self.files else 0, bool)
@@ -73,7 +73,7 @@ class EmbeddingShardStore:
         """The gradients of a place that comes several times are added up first."""
         parts: Sequence[tuple[int, np.ndarray | slice]] = [(0, slice(None))] * bool(len(places))
         if len(self._kernels) > 1:
-            parts = list(grouped(np.arange(len(places)), places // self._kernel_rows))
+            parts = list(split_by_group(np.arange(len(places)), places // self._kernel_rows))
         for number, own in parts:
             kernel, rows = self._kernels[number], torch.from_numpy(places[own] - number * self._kernel_rows)
             kernel.set_learning_rate(rate)
@@ -86,7 +86,7 @@ class EmbeddingShardStore:
 
     def _touch(self, places: np.ndarray) -> None:
         shards = list(self.shards.values())
-        for number, own in grouped(places, np.searchsorted(self._starts, places, "right") - 1):
+        for number, own in split_by_group(places, np.searchsorted(self._starts, places, "right") - 1):
             shards[number].touch(own - self._starts[number] + shards[number].block.row)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.runtime.sections import fingerprint
 from features.zch.tally import places_among
 from trainer.checkpoint.tensor_files import Saver
@@ -88,7 +88,7 @@ class Shard:
     def start_afresh(self, rows: np.ndarray, noise: Noise) -> None:
         """`rows` has those of other shards too, as a row's vector depends on its place among those of its run."""
         columns = self.block.within(noise.whole)[1]
-        for run, own in grouped(rows, rows // ROWS_AT_A_TIME):
+        for run, own in split_by_group(rows, rows // ROWS_AT_A_TIME):
             if (held := self.block.holds(own)).any():
                 self.put(own[held], {"weight": noise.of_run(run, len(own))[held][:, columns]})
 

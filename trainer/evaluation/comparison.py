@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import keys_of_ids
-from features.columns.ragged import grouped
+from features.columns.hashing import hash_ids
+from features.columns.ragged import split_by_group
 from features.columns.times import Days, describe_days
 from features.columns.values import Column
 from features.runtime.console import say, warn
@@ -103,7 +103,7 @@ def _rankers(
     (rows, ours), (_, theirs) = (_scored(own, store, manifests, segments, columns, share) for own in models)
     if not len(rows):
         return {"metrics": {}}
-    clusters = keys_of_ids(rows[ROW_ID].combine_chunks().cast(pa.string()))
+    clusters = hash_ids(rows[ROW_ID].combine_chunks().cast(pa.string()))
     if cluster:
         clusters = np.where((own := group_keys(rows, cluster)) == NO_GROUP, clusters, own)
     else:
@@ -125,7 +125,7 @@ def _rankers(
     every, by_slice = np.arange(len(rows)), dict[str, Any]()
     for name, words in wanted.slices.items():
         values = Column.of(rows, name).id().fill_null(MISSING).dictionary_encode()
-        largest = sorted(grouped(every, values.indices.to_numpy()), key=lambda own: -len(own[1]))[:MOST_SLICES]
+        largest = sorted(split_by_group(every, values.indices.to_numpy()), key=lambda own: -len(own[1]))[:MOST_SLICES]
         named = {words.get(text := values.dictionary[code].as_py(), text): members for code, members in largest}
         by_slice[name] = {value: {"rows": len(own), "metrics": metrics_of(own)} for value, own in sorted(named.items())}
     return {"rows": len(rows), "unit": "row", "metrics": metrics_of(every), "slices": by_slice}
@@ -171,7 +171,7 @@ def _retrievers(
     if not (queries := sorted(each[0].keys() & each[1].keys())):
         return {"metrics": {}}
     first, second = (np.stack([own[query] for query in queries]) for own in each)
-    clusters, k = keys_of_ids(pa.array(queries).cast(pa.string())), pipeline.tasks.main.k
+    clusters, k = hash_ids(pa.array(queries).cast(pa.string())), pipeline.tasks.main.k
     metrics = {
         f"{name}_at_{k}": difference(mean_measure(first[:, n]), mean_measure(second[:, n]), clusters)
         for name, n in (("recall", 0), ("ndcg", 2))

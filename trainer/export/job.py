@@ -3,7 +3,7 @@
 from typing import Any
 
 from features.io.locations import Location
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.store.suppression import finished_requests
 from trainer.config.pipeline import Pipeline
 from trainer.export.check import Checked, check_export
@@ -63,8 +63,8 @@ def _checked(files: Files, origin: Origin) -> tuple[Export, Checked]:
     outcome = (
         "it gives the checkpoint's scores" if settings.precision == "fp32" else f"as {settings.precision}, {changes}"
     )
-    say(f"Checked the export on {counted(int(figures['rows']), 'row')}: {outcome}.")
+    say(f"Checked the export on {plural(int(figures['rows']), 'row')}: {outcome}.")
     if "items" in figures:
         found = f"{figures['index_recall']:.1%} of the best {export.tasks.main.k}"
-        say(f"Indexed {counted(int(figures['items']), 'item')}. A search finds {found} that scoring them all does.")
+        say(f"Indexed {plural(int(figures['items']), 'item')}. A search finds {found} that scoring them all does.")
     return export, checked

@@ -9,7 +9,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from features.columns.joins import listed_in
+from features.columns.side_table import rows_with_keys
 from features.runtime.console import say
 from features.store.store import Store
 from features.store.suppression import Suppression
@@ -87,7 +87,7 @@ def _without(
         return as_parquet(suppression.in_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
     if own := re.fullmatch(r"side-(\d+)\.parquet", plain):
         side = export.table(name, checksums)
-        return as_parquet(side.filter(~listed_in(side, export.record.side_keys[int(own[1])], columns)))
+        return as_parquet(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
     if plain == SEEN and (retrieval := export.record.retrieval) and retrieval.user:
         pairs = export.tensors(name)
         kept = ~np.isin(pairs["users"], suppression.of("table", features.table_of(retrieval.user)))

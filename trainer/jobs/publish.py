@@ -11,9 +11,9 @@ from mlflow.exceptions import MlflowException
 
 from features.columns.times import describe_days
 from features.io.locations import Location
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
-from features.runtime.redaction import without_secrets
+from features.runtime.redaction import redact_settings
 from features.runtime.sections import fingerprint
 from features.store.day_statistics import table_figures
 from features.store.store import Store
@@ -86,7 +86,7 @@ class Publisher:
     @contextmanager
     def opened(self, settings: dict[str, Any], plan: TablePlan) -> Iterator[Run]:
         """A job that takes up an unfinished one's rows, or only its registration, goes on with its run."""
-        course, previous, meaning = self.course, self.course.previous, without_secrets(self.pipeline.data.meaning())
+        course, previous, meaning = self.course, self.course.previous, redact_settings(self.pipeline.data.meaning())
         resumes = bool(previous and (previous.progress or not course.stretches))
         title = f"training to {self.training[-1].day}" if self.training else f"scoring {course.newest.day}"
         with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as run:
@@ -95,7 +95,7 @@ class Publisher:
             brief = {"labels": meaning["labels"], "features": {k: str(own) for k, own in meaning["features"].items()}}
             run.describe(settings | brief, description.code_tags(self.pipeline) | {"recmill.continues": continues})
             run.document("pipeline.yaml", {"name": run.name} | meaning | settings)
-            run.document("pipeline_file.yaml", without_secrets(self.pipeline.content))
+            run.document("pipeline_file.yaml", redact_settings(self.pipeline.content))
             run.document("sharding.json", self.sharding)
             uses = {"training": self.training, "evaluation": course.holdout}
             run.lineage(
@@ -183,7 +183,7 @@ class Publisher:
 
     def _summary(self, record: Checkpoint, rows: int, holdout: list[Segment]) -> str:
         days = describe_days(self.run.training_days)
-        learnt = f"learnt {counted(rows, 'row')} of {days}" if rows and days else "learnt nothing new"
+        learnt = f"learnt {plural(rows, 'row')} of {days}" if rows and days else "learnt nothing new"
         held = f", and was scored on {describe_days([s.day for s in holdout])}" if holdout else ""
         where = f"It is checkpoint {record.number}, at step {record.steps:,}."
         return (

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from features.columns.times import Days, describe_days
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store
 from trainer.checkpoint import restore
@@ -154,7 +154,7 @@ class _Job:
         waited = (
             f" {journal.speed['data_wait_share']:.0%} of the time went to waiting for data." if journal.rows else ""
         )
-        say(f"Trained on {counted(journal.rows, 'row')} of {days}, on {self.ranks.device}.{waited}")
+        say(f"Trained on {plural(journal.rows, 'row')} of {days}, on {self.ranks.device}.{waited}")
         return record
 
     def _plan(self) -> TablePlan:
@@ -215,7 +215,7 @@ class _Job:
         pipeline, metrics = self.pipeline, scored["metrics"]
         if self.holdout:
             days = describe_days([segment.day for segment in self.holdout])
-            say(f"Holdout of {counted(scored['eval_rows'], 'row')} of {days}: {headline(metrics)}.")
+            say(f"Holdout of {plural(scored['eval_rows'], 'row')} of {days}: {headline(metrics)}.")
             for task in (task for task in pipeline.tasks if pipeline.tasks.named(task.lead, task) not in metrics):
                 warn(
                     f"the holdout has no AUC, as label {task.label} does not take both 0 and 1 in it."

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from features.columns.times import Days
 from features.config.feature_set import FeatureSet
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.store.manifest import ROW_ID
 from features.store.store import Store
 from trainer.batch.tensors import Batch, jagged, padded, share
@@ -54,7 +54,7 @@ class Reading:
         settings: dict[str, Any],
     ) -> None:
         for name in settings.keys() - SETTINGS:
-            raise RecmillError(f'read takes no "{name}". {nearest(name, SETTINGS, "settings")}')
+            raise RecmillError(f'read takes no "{name}". {did_you_mean(name, SETTINGS, "settings")}')
         own = TrainSpec.parse({name: getattr(pipeline.train, name) for name in SETTINGS} | settings)
         joined = dist.is_available() and dist.is_initialized()
         self._ranks = world_size or (dist.get_world_size() if joined else 1)
@@ -69,7 +69,7 @@ class Reading:
         data: FeatureSet = pipeline.data
         if features is not None:
             for name in set(features) - data.stored.keys():
-                raise RecmillError(f'There is no feature "{name}". {nearest(name, data.stored, "features")}')
+                raise RecmillError(f'There is no feature "{name}". {did_you_mean(name, data.stored, "features")}')
             stubs = {
                 n: f if n in features else f.model_copy(update={"stub_type": True}) for n, f in data.features.items()
             }

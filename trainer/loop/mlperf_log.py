@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from features.io.locations import Location, last_in_series
+from features.io.locations import Location, last_file_number
 from features.runtime.errors import RecmillError
 from trainer.config.pipeline import Pipeline
 
@@ -68,7 +68,7 @@ class ResultLog:
     def __init__(self, folder: str) -> None:
         (root := Location.of(folder)).make_folder()
         taken = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.all_children())
-        last = last_in_series((int(name[1]) for name in taken if name), lambda n: root / f"result_{n}.txt", first=0)
+        last = last_file_number((int(name[1]) for name in taken if name), lambda n: root / f"result_{n}.txt", first=0)
         self.file = root / f"result_{last + 1}.txt"
         self._text, logger = io.StringIO(), logging.Logger("mlperf")
         logger.addHandler(logging.StreamHandler(self._text))

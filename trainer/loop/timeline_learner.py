@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from trainer.batch.packed import Packed
 from trainer.data.rows import Rows
 from trainer.embeddings.oov_training import taught
@@ -50,7 +50,9 @@ class TimelineLearner(TrainStep):
             targets = Targets.of(rows.others.take(own), self.tasks, self.weight, negative_rate, upload)
             lookup = Lookup.of(self, examples.take(own), events, stride_for(self.layout, sequences, shares))
             l2_shares = self._l2_shares(rows.packed, own, targets)
-        lesson = Lesson(lookup, targets, offsets_of(np.array(list(map(len, by_rank[self.ranks.rank])))).tolist())
+        lesson = Lesson(
+            lookup, targets, lengths_to_offsets(np.array(list(map(len, by_rank[self.ranks.rank])))).tolist()
+        )
         arrive = self.transfers.hand_over(l2_shares, *targets.tensors, *lookup.tensors)
         bias_changes = self.base_rates.observe(rows.others, negative_rate)
         return TrainBatch(arrive, lookup.sent, lookup.numbers, lesson, bias_changes, l2_shares)

@@ -9,7 +9,7 @@ from typing import Any
 
 from features.runtime.allocator import keep_freed_blocks
 from features.runtime.console import say, warn
-from features.runtime.errors import Stopped
+from features.runtime.errors import JobStopped
 from trainer.checkpoint.records import Checkpoint
 from trainer.checkpoint.restore import resume
 from trainer.checkpoint.stored_maps import StoredMaps
@@ -201,9 +201,9 @@ class Trainer:
         resume(self.learner, records.root / best.folder, best, self.maps.resized(best, best.map_day))
         self.ranks.gather(None)  # the next checkpoint removes this one
 
-    def _stopped(self, record: Checkpoint) -> Stopped:
+    def _stopped(self, record: Checkpoint) -> JobStopped:
         way = " --set train.mlperf=null" * bool(self.settings.mlperf)
-        return Stopped(
+        return JobStopped(
             f"Stopped by SIGTERM at step {record.steps}, with checkpoint {record.number} saved. "
             f"recmill train{way} goes on from there."
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.runtime.compiled import compiled
 
 ROW = np.dtype([("group", np.int64), ("target", np.float64), ("score", np.float32)])
@@ -36,7 +36,7 @@ class GroupedAgreement:
     def _spill(self) -> Path:
         self.folder = self.folder or tempfile.TemporaryDirectory(prefix="recmill-groups-")
         rows, self.held, self.count = np.concatenate(self.held), [np.empty(0, ROW)], 0
-        for number, own in grouped(rows, rows["group"] % SPILL_FILES):
+        for number, own in split_by_group(rows, rows["group"] % SPILL_FILES):
             with open(Path(self.folder.name, str(number)), "ab") as file:
                 own.tofile(file)
         return Path(self.folder.name)

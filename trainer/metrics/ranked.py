@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from features.columns.ragged import among
+from features.columns.ragged import fast_isin
 from trainer.config.sections.tasks import AT_K
 
 
@@ -25,7 +25,7 @@ class RankedMetrics:
             return None
         self.queries += 1
         self._best_ranks[answer] = np.minimum(self._best_ranks[answer], np.arange(len(answer)))
-        if len(ranks := np.flatnonzero(among(answer, wanted))):
+        if len(ranks := np.flatnonzero(fast_isin(answer, wanted))):
             within = ranks[:, None] < self.ks
             ndcg = self._gains[ranks] @ within / self._ideal[np.minimum(self.ks, len(wanted)) - 1]
             self._sums += (own := np.array([within.sum(0) / len(wanted), within[0], ndcg, within[0] / (ranks[0] + 1)]))

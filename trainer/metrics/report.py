@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.columns.values import Column
 from trainer.config.pipeline import MetricColumns
 from trainer.config.sections.tasks import METRICS, is_at_k
@@ -76,7 +76,7 @@ class Report:
 
     def _slices_of(self, rows: pa.Table, name: str) -> list[tuple[_Slice, np.ndarray]]:
         values, known, found = Column.of(rows, name).id().fill_null(MISSING).dictionary_encode(), self.slices[name], []
-        for code, members in grouped(np.arange(len(rows)), values.indices.to_numpy()):
+        for code, members in split_by_group(np.arange(len(rows)), values.indices.to_numpy()):
             value = self.wanted.slices[name].get(text := values.dictionary[code].as_py(), text)
             value = value if value in known or len(known) < MOST_SLICES else OTHERS
             if value not in known:

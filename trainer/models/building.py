@@ -4,7 +4,7 @@ import pkgutil
 from pathlib import Path
 
 from features.config.feature_set import FeatureSet
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sequences import members, with_steps
 from trainer.config.tasks import Tasks
@@ -24,7 +24,7 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
     kind: type[RankingModel] = OwnModel if spec.code else pkgutil.resolve_name(ALL_TYPES[spec.type])
     known = [*kind.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
     for key in (key for key in spec.options if key not in known and not spec.code):
-        raise RecmillError(f'{where}model: unknown key "{key}". {nearest(key, known, f"keys of {spec.name}")}')
+        raise RecmillError(f'{where}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}')
     config = kind.Config.parse(spec.options, file, under="model")
 
     # Unused columns keep a row a multiple of 4.
@@ -42,7 +42,9 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
         raise RecmillError(f"{where}{error}") from None
     for name in (name for name in groups if name not in inputs.asked):
         fix = (
-            nearest(name, inputs.asked, "groups") if inputs.asked else "It reads all features alike: leave groups out."
+            did_you_mean(name, inputs.asked, "groups")
+            if inputs.asked
+            else "It reads all features alike: leave groups out."
         )
         raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {fix}')
     model.front, model.table_dim = front, table_dim

@@ -9,9 +9,9 @@ import torch
 from pydantic import ConfigDict
 from torch import Tensor, nn
 
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Section
-from features.runtime.user_code import module_name, module_of_code
+from features.runtime.user_code import load_user_module, user_module_name
 from trainer.config.sections.model import ModelSpec
 from trainer.models.base import EmbeddingDim, RankingModel
 from trainer.models.inputs import Inputs
@@ -27,10 +27,10 @@ class OwnModel(RankingModel):
         super().__init__(config, inputs)
         self.spec, self.outputs = spec, inputs.outputs
         with self._blamed():
-            module = module_of_code(spec.code or "")
+            module = load_user_module(spec.code or "")
             kinds = {k: own for k, own in vars(module).items() if isinstance(own, type) and issubclass(own, nn.Module)}
             if spec.name not in kinds:
-                hint = nearest(spec.name, kinds, "ones there") if kinds else ""
+                hint = did_you_mean(spec.name, kinds, "ones there") if kinds else ""
                 raise RecmillError(f"model.type: {spec.type} is no subclass of torch.nn.Module in that file. {hint}")
             self.own = kinds[spec.name](inputs, **(config.model_extra or {}))
         # Now, and not after Spark has run, or at the first request for one row. It also makes any lazy layers.
@@ -77,7 +77,7 @@ class OwnModel(RankingModel):
         except RecmillError:
             raise
         except Exception as error:
-            file = module_name(self.spec.code or "")
+            file = user_module_name(self.spec.code or "")
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
             line, text = (error.lineno, error.msg) if isinstance(error, SyntaxError) else (lines and lines[-1], error)
             where = f", line {line}" if line else ""

@@ -7,9 +7,9 @@ from datetime import date, timedelta
 import numpy as np
 import pyarrow as pa
 
-from features.columns.hashing import keys_of
-from features.columns.joins import SideTable, key_column
-from features.columns.ragged import whole
+from features.columns.hashing import hash_texts
+from features.columns.ragged import as_array
+from features.columns.side_table import SideTable, stored_key_column
 from features.config.catalogue import EVENTS, KEY, CatalogueSpec, merged, without_events
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
@@ -130,11 +130,11 @@ class Catalogues:
         table = next((side for side in sides if side.key == [own]), None)
         if table is None and self.spec.items == "table":
             raise RecmillError(f"catalogue.items is table, and no table in source.joins has the key {own}.")
-        bare = [whole(each[own]) for day in moment.learnt if day not in told for each in self._of_day(day, own)]
+        bare = [as_array(each[own]) for day in moment.learnt if day not in told for each in self._of_day(day, own)]
         if table is not None and self.spec.items != "events":
-            bare.append(whole(table.rows[key_column(0)]))
+            bare.append(as_array(table.rows[stored_key_column(0)]))
             if self.spec.items == "table" and not moment.learnt:
-                tallies = [each.filter(np.isin(each[KEY].to_numpy(), keys_of(bare[-1]))) for each in tallies]
+                tallies = [each.filter(np.isin(each[KEY].to_numpy(), hash_texts(bare[-1]))) for each in tallies]
         tallies = [*tallies, *(without_events(own, ids) for ids in bare)]
         if not sum(map(len, tallies)):
             raise RecmillError(f"The catalogue of {moment.day} is empty: no row has a value in column {own}.")

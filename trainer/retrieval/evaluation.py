@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.columns.ragged import Ragged, among, whole
+from features.columns.ragged import Ragged, as_array, fast_isin
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
@@ -87,7 +87,7 @@ class RetrievalEvaluator:
         catalogue = catalogues.of(catalogues.for_judging(segments), towers.features, towers.names["item"])
         items, leaves = subject.items(catalogue)
         beam = Beam(model, items, leaves, model.config.beam) if isinstance(model, TDM) and leaves is not None else None
-        searcher, ids = Searcher(model, items, beam), whole(catalogue.raw.column(0))
+        searcher, ids = Searcher(model, items, beam), as_array(catalogue.raw.column(0))
 
         known = earlier(segments, catalogues.window(segments[0].day - timedelta(1))) if searches else []
         seen = self.choices.seen(known if spec.exclude_seen else [], catalogue, queries.users).of(queries.users)
@@ -101,12 +101,12 @@ class RetrievalEvaluator:
             answers = [places for places, _ in searcher.best(users, k, [seen[number] for number in numbers])]
             for number, answer in zip(numbers, answers, strict=True):
                 wanted = catalogue.places(queries.items[number])
-                wanted = wanted[~among(wanted, seen[number])]
+                wanted = wanted[~fast_isin(wanted, seen[number])]
                 if (own := ours.add(answer, wanted)) is not None and each is not None:
                     each[int(queries.rows[number])] = own
                 for ranking, baseline in zip(rankings, baselines, strict=True):
                     popular = ranking[: k + len(seen[number])]
-                    baseline.add(popular[~among(popular, seen[number])][:k], wanted)
+                    baseline.add(popular[~fast_isin(popular, seen[number])][:k], wanted)
             if file:
                 lists = Ragged(ids.take(np.concatenate(answers)), np.array(list(map(len, answers))), True)
                 file.add(pa.table({ROW_ID: queries.rows[numbers], "items": lists.to_arrow()}))

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from features.columns.hashing import keys_of
-from features.columns.ragged import flags
+from features.columns.hashing import hash_texts
+from features.columns.ragged import to_mask
 from features.columns.values import Column
 from features.config.pipeline import DataPipeline
-from features.io.listing import list_files, splits_of
-from features.io.reader import Reader
+from features.io.listing import list_files, split_files
+from features.io.reader import FileReader
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.config.sections.retrieval import HardNegatives
@@ -26,15 +26,15 @@ class HardTable:
         self.column, self.by, self.path = spec.column or ("negative" if key == item else item), key, spec.path
         wanted, parts = dict.fromkeys([key, self.column], SETTING), [np.zeros((2, 0), np.int64)]
         for file in list_files(spec.path, f"{SETTING}.path"):
-            reader = Reader(file, spec, wanted)
-            for chunk in (chunk for split in splits_of([file]) for chunk in reader.read(split, wanted)):
+            reader = FileReader(file, spec, wanted)
+            for chunk in (chunk for split in split_files([file]) for chunk in reader.read(split, wanted)):
                 with chunk.blame():
                     keys, items = (
                         Column.of(chunk.table, key).id(),
                         Column.of(chunk.table, self.column).ids(spec.separator),
                     )
-                pairs = np.stack([keys_of(keys)[items.parents], keys_of(items.values)])
-                parts.append(pairs[:, flags(keys.is_valid())[items.parents]])
+                pairs = np.stack([hash_texts(keys)[items.parents], hash_texts(items.values)])
+                parts.append(pairs[:, to_mask(keys.is_valid())[items.parents]])
         pairs = np.hstack(parts)
         self.keys, self.items = pairs[:, np.argsort(pairs[0], kind="stable")]
         if not len(self.keys):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from trainer.config.sections.retrieval import Negatives
 from trainer.serving.items import Seen
 
@@ -108,7 +108,7 @@ class Sampler:
 def _runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths end to end, each element's run, and its place in that."""
     owners = np.repeat(np.arange(len(lengths)), lengths)
-    return owners, np.arange(len(owners)) - offsets_of(lengths)[owners]
+    return owners, np.arange(len(owners)) - lengths_to_offsets(lengths)[owners]
 
 
 def _of_the_same_user(rows: np.ndarray, users: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

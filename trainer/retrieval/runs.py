@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import offsets_of, places_of_runs
+from features.columns.ragged import concat_ranges, lengths_to_offsets
 from features.runtime.compiled import compiled
 from trainer.batch.examples import Maps
 from trainer.batch.packed import Packed
@@ -42,10 +42,10 @@ class Runs:
         rng = np.random.default_rng([order.seed, self.first_day.toordinal(), epoch])
         runs = rng.permutation(len(self)) if order.shuffled else np.argsort(self.ended, kind="stable")
         counts = np.diff(self.edges)[runs]
-        positions = offsets_of(counts)
+        positions = lengths_to_offsets(counts)
         for first in range(int(positions.searchsorted(position)), len(runs), size):
             own, stop = slice(first, first + size), int(positions[min(first + size, len(runs))])
-            rows = self.order[places_of_runs(self.edges[runs[own]], counts[own])]
+            rows = self.order[concat_ranges(self.edges[runs[own]], counts[own])]
             owners = pa.array(np.repeat(np.arange(len(counts[own])), counts[own]))
             yield Rows(
                 Packed.of(self.examples.take(rows), *self.form), self.others.take(rows).append_column(RUN, owners), stop

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from features.runtime.console import counted, warn
+from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.inputs import Items
@@ -45,7 +45,7 @@ def require_same_space(fit: Fit, items: Items, coded: Coded, least: float) -> li
     known, needed = places >= 0, min(LEAST_WITNESSES, len(fit.assigned.ids))
     if least and known.sum() < needed:
         raise RecmillError(
-            f"{items.origin} has {counted(int(known.sum()), 'item')} with codes, too few to tell whether its vectors "
+            f"{items.origin} has {plural(int(known.sum()), 'item')} with codes, too few to tell whether its vectors "
             f"are of the space that the codebooks were fitted on. Include {needed} or more, or {REFIT}. If you know "
             "that they are, set semantic_ids.min_agreement to 0."
         )
@@ -62,7 +62,7 @@ def require_same_space(fit: Fit, items: Items, coded: Coded, least: float) -> li
         )
     if moved := int((~same[:, -1]).sum()):
         warn(
-            f"The vectors of {moved:,} of {counted(len(same), 'item')} with codes have moved, and now lead to other "
+            f"The vectors of {moved:,} of {plural(len(same), 'item')} with codes have moved, and now lead to other "
             f"codes. Those items keep the ones they have. Agreement by level: {', '.join(f'{s:.1%}' for s in shares)}."
         )
     if not known.all():

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pyarrow.compute as pc
 
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.inputs import Items, read_pairs
@@ -33,10 +33,10 @@ def fit_quantizer(items: Items, spec: SemanticIdsSpec) -> Quantizer:
     sizes = spec.codebooks or default_sizes(len(items.ids), distinct)
     if distinct < max(sizes):
         raise RecmillError(
-            f"{items.origin}: {counted(distinct, 'distinct vector')} among {counted(len(sample), 'item')} cannot fill "
+            f"{items.origin}: {plural(distinct, 'distinct vector')} among {plural(len(sample), 'item')} cannot fill "
             f"a codebook of {max(sizes):,}. Give more items{', or lower semantic_ids.codebooks' * (distinct > 1)}."
         )
-    say(f"Fitting {' x '.join(map(str, sizes))} codes by {spec.method}, on {counted(len(sample), 'vector')}.")
+    say(f"Fitting {' x '.join(map(str, sizes))} codes by {spec.method}, on {plural(len(sample), 'vector')}.")
     if spec.method == "rq_kmeans":
         codebooks = residual_kmeans(sample, sizes, spec.iterations, spec.seed, spec.normalize_residuals)
         return Quantizer(scaling, codebooks, spec.normalize_residuals)

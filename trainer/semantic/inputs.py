@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import Ragged, flags
-from features.columns.values import SEPARATOR, Column
-from features.io.chunk import Chunk
-from features.io.listing import list_files, splits_of
-from features.io.reader import Reader
-from features.runtime.console import counted, warn
-from features.runtime.errors import RecmillError, quoted
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import DEFAULT_SEPARATOR, Column
+from features.io.chunk import FileChunk
+from features.io.listing import list_files, split_files
+from features.io.reader import FileReader
+from features.runtime.console import plural, warn
+from features.runtime.errors import RecmillError, excerpt
 from trainer.config.sections.semantic_ids import PairsFile, VectorsFile
 
 VECTORS, PAIRS = "semantic_ids.vectors", "semantic_ids.vae.pairs"
@@ -35,7 +35,7 @@ class Items:
         if len(repeated := counts.filter(pc.greater(counts.field("counts"), 1))):
             raise RecmillError(
                 f"{self.origin}: {len(repeated):,} of {len(counts):,} ids are on several rows "
-                f"(first: {quoted(repeated[0]['values'].as_py())}). Keep one vector for each item."
+                f"(first: {excerpt(repeated[0]['values'].as_py())}). Keep one vector for each item."
             )
         low, high = self.vectors.min(axis=1), self.vectors.max(axis=1)
         self._refuse(~np.isfinite(low) | ~np.isfinite(high), "hold NaN, an infinity or a number beyond float32", "")
@@ -47,7 +47,7 @@ class Items:
         if bad.any():
             raise RecmillError(
                 f"{self.origin}: {bad.sum():,} of {len(bad):,} vectors {problem} (first: that of "
-                f"{quoted(self.ids[int(bad.argmax())].as_py())}). Mend them, or leave those items out{other_fix}."
+                f"{excerpt(self.ids[int(bad.argmax())].as_py())}). Mend them, or leave those items out{other_fix}."
             )
 
 
@@ -81,27 +81,29 @@ def read_pairs(file: PairsFile, items: Items) -> np.ndarray:
         total += len(rows)
     pairs = np.concatenate(found)
     if len(pairs) < total:
-        warn(f"{file.path}: left out {total - len(pairs):,} of {counted(total, 'pair')}, for an id without a vector.")
+        warn(f"{file.path}: left out {total - len(pairs):,} of {plural(total, 'pair')}, for an id without a vector.")
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     if len(pairs) < 2:
         raise RecmillError(
-            f"{file.path} has {counted(len(pairs), 'pair')} of two items that have vectors, and the contrastive loss "
+            f"{file.path} has {plural(len(pairs), 'pair')} of two items that have vectors, and the contrastive loss "
             f"needs several. Check {PAIRS}, or remove it."
         )
     return pairs
 
 
-def _chunks(file: VectorsFile | PairsFile, users: dict[str, str], setting: str) -> Iterator[tuple[Chunk, str | None]]:
+def _chunks(
+    file: VectorsFile | PairsFile, users: dict[str, str], setting: str
+) -> Iterator[tuple[FileChunk, str | None]]:
     """Each with its decimal mark."""
     for each in list_files(file.path, setting):
-        reader = Reader(each, file, list(users))
-        for split in splits_of([each]):
+        reader = FileReader(each, file, list(users))
+        for split in split_files([each]):
             yield from ((chunk, reader.decimal) for chunk in reader.read(split, users) if len(chunk.table))
 
 
 def _ids(table: pa.Table, name: str) -> pa.Array:
     ids = Column.of(table, name).id()
-    Column(name, ids).refuse_rows(flags(ids.is_null()), "are missing", "Give every row an id, or remove the row.")
+    Column(name, ids).refuse_rows(to_mask(ids.is_null()), "are missing", "Give every row an id, or remove the row.")
     return ids
 
 
@@ -129,6 +131,6 @@ def _cells(column: Column) -> Ragged:
         return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
 
     # Where something else parts the numbers, a comma is a decimal mark.
-    if mark := next((mark for mark in (SEPARATOR, "|", ";", ", ") if has(f"\\Q{mark}\\E")), None):
+    if mark := next((mark for mark in (DEFAULT_SEPARATOR, "|", ";", ", ") if has(f"\\Q{mark}\\E")), None):
         return Ragged.of(pc.split_pattern(text, mark))
     return Ragged.of(pc.ascii_split_whitespace(text) if has(r"[^,\s]\s+[^,\s]") else pc.split_pattern(text, ","))

@@ -5,9 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from features.columns.ragged import whole
+from features.columns.ragged import as_array
 from features.io.locations import Location
-from features.runtime.console import counted, say, warn
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import claimed
 from trainer.config.pipeline import Pipeline
@@ -58,7 +58,7 @@ def code_items(
             write_table(fit, spec, target)
 
     report = report_of(fit.assigned, coded.errors)
-    say(f"{target} has codes for {counted(report['items'], 'item')} ({new:,} new).")
+    say(f"{target} has codes for {plural(report['items'], 'item')} ({new:,} new).")
     if (number and refit) or (table and table.fit != fit.record.id):
         warn(
             "The codes are those of a new fit. Days and models that have the earlier ones as features do not match "
@@ -66,7 +66,7 @@ def code_items(
         )
     if spec.collisions == "reassign" and report["with_ordinal"]:
         warn(
-            f"No last code was free for {counted(report['with_ordinal'], 'item')}, whose ids end in an ordinal. "
+            f"No last code was free for {plural(report['with_ordinal'], 'item')}, whose ids end in an ordinal. "
             "Larger semantic_ids.codebooks would make room."
         )
     return report | {
@@ -99,7 +99,7 @@ def _model_items(pipeline: Pipeline, model: str | None) -> Items:
         column, ids, vectors = item_vectors(open_export(model, registry.uri))
     except RecmillError as error:
         raise RecmillError(f"{error} For vectors of your own, give --vectors FILE.") from None
-    return Items(column, whole(ids).cast(pa.string()), vectors, model)
+    return Items(column, as_array(ids).cast(pa.string()), vectors, model)
 
 
 def _require_ours(table: TableRecord, stored: Fit | None, target: Location, folder: Location) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from features.io.chunk import plain_name
+from features.io.chunk import normalize_column_name
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
@@ -55,7 +55,7 @@ def table_at(output: Location, inputs: Iterable[str | None]) -> TableRecord | No
 
 def require_free_name(id_column: str, column: str, levels: int) -> None:
     ours = [column, *(f"{column}_{suffix}" for suffix in (*range(1, levels + 1), "ordinal", "prefixes"))]
-    if plain_name(id_column) in map(plain_name, ours):
+    if normalize_column_name(id_column) in map(normalize_column_name, ours):
         raise RecmillError(f'The ids\' column "{id_column}" has the name of one of codes. Change semantic_ids.column.')
 
 

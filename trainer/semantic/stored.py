@@ -13,7 +13,7 @@ import pyarrow as pa
 import safetensors.numpy
 from pydantic import Field
 
-from features.io.locations import Location, last_in_series
+from features.io.locations import Location, last_file_number
 from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.semantic.assigned import Assigned
@@ -76,7 +76,7 @@ def fit_file(folder: Location, number: int) -> Location:
 def newest_number(folder: Location) -> int:
     """0 if there is no fit."""
     names = (re.fullmatch(r"fit-(\d{6})\.safetensors", info.base_name) for info in folder.all_children())
-    return last_in_series((int(name[1]) for name in names if name), lambda number: fit_file(folder, number))
+    return last_file_number((int(name[1]) for name in names if name), lambda number: fit_file(folder, number))
 
 
 def _checksum(tensors: Mapping[str, np.ndarray]) -> int:

@@ -18,7 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic_core import to_json
 
-from features.runtime.redaction import redacted
+from features.runtime.redaction import redact
 from trainer.config.sections.retrieval import CANDIDATES
 from trainer.config.sections.serving import ServeSpec
 from trainer.server import schemas
@@ -98,15 +98,15 @@ class Service(Collector):
     async def health(self) -> schemas.Health:
         """Needs no token."""
         served, problem = self.follower.current, self._problem()
-        retrieval: dict[str, Any] = {"ranker": redacted(self.ranker.current.uri)} if self.ranker else {}
+        retrieval: dict[str, Any] = {"ranker": redact(self.ranker.current.uri)} if self.ranker else {}
         if isinstance(served.scorer, Recommender):
             retrieval |= {"items": len(served.scorer.items), "context_needs": served.scorer.user_needs()}
         delta, needs = served.scorer.delta, served.scorer.inputs.needs()
         fresh: dict[str, Any] = {"delta": delta[0].number, "learnt_until": delta[1].event_time} if delta else {}
         return schemas.Health(
             status="behind" if problem else "ok",
-            problem=problem and redacted(problem),
-            model=redacted(served.uri),
+            problem=problem and redact(problem),
+            model=redact(served.uri),
             version=served.version,
             precision=served.scorer.record.precision,
             state=served.state,
@@ -174,7 +174,7 @@ class Service(Collector):
             served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits
         )
         self.rows.inc(len(items))
-        ranked_by = redacted(ranker.uri) if ranker and ranked else None
+        ranked_by = redact(ranker.uri) if ranker and ranked else None
         return to_json({"items": items, "scores": scores, "version": served.version, "ranked_by": ranked_by})
 
     def _score(self, body: bytes) -> bytes:

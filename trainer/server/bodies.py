@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.requests import ClientDisconnect, Request
 
-from features.runtime.sizes import in_bytes
+from features.runtime.sizes import size_text
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal
 
@@ -29,7 +29,7 @@ class BodyReader:
                 self._make_room()
                 async for piece in request.stream():
                     if len(body) + len(piece) > most:
-                        raise Refusal(413, f"The body is over {in_bytes(most)} (serve.max_body). Send fewer rows.")
+                        raise Refusal(413, f"The body is over {size_text(most)} (serve.max_body). Send fewer rows.")
                     body += piece
                     if deadline in self.arriving:
                         self.arriving[deadline] += len(piece)

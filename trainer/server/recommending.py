@@ -5,9 +5,9 @@ import codecs
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from features.io.records import fields_of, in_groups
-from features.runtime.errors import nearest, quoted
-from features.runtime.value_limit import TooManyValues, at_most
+from features.io.records import extract_fields, group_into_columns
+from features.runtime.errors import did_you_mean, excerpt
+from features.runtime.value_limit import TooManyValues, limit_values
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import FAULTS, SEND_NULL, Refusal, refusal_for, too_large
 from trainer.server.schemas import Wanted
@@ -38,8 +38,8 @@ def recommend_request(
             )
     wanted = model.wanted(wish)
     try:
-        with at_most(limits.max_values):
-            columns = next(in_groups(fields_of([asked.context], wanted), 1, ()))[1]
+        with limit_values(limits.max_values):
+            columns = next(group_into_columns(extract_fields([asked.context], wanted), 1, ()))[1]
             ((places, scores),) = model.of_columns(columns, [model.places_of_values(asked.exclude)], wish)
     except TooManyValues as error:
         raise too_large(error, wanted) from None
@@ -59,7 +59,7 @@ def _parsed(body: bytes) -> Wanted:
     if not isinstance(given, dict):
         raise Refusal(422, f"The body is not an object. {FORM}")
     for key in (key for key in given if key not in Wanted.model_fields):
-        raise Refusal(422, f"The body has {quoted(key)}. {nearest(key, Wanted.model_fields, 'keys')} {FORM}")
+        raise Refusal(422, f"The body has {excerpt(key)}. {did_you_mean(key, Wanted.model_fields, 'keys')} {FORM}")
     try:
         return Wanted.model_validate(given)
     except ValidationError as error:

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json, to_json
 
-from features.io.records import ABSENT, fields_of, in_groups
-from features.runtime.errors import BadValues, RecmillError, quoted
-from features.runtime.value_limit import TooManyValues, afford, at_most
+from features.io.records import ABSENT, extract_fields, group_into_columns
+from features.runtime.errors import BadValues, RecmillError, excerpt
+from features.runtime.value_limit import TooManyValues, check_value_count, limit_values
 from trainer.config.sections.serving import ServeSpec
 from trainer.serving.inputs import BadContext, Columns, MissingColumn
 from trainer.serving.scorer import Scorer
@@ -35,13 +35,13 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
     part, rows, context = _parsed(body, limits.max_rows)
     wanted = scorer.inputs.wanted
     try:
-        fields, shared = fields_of(rows, wanted), fields_of([context], wanted)
-        with at_most(limits.max_values):
+        fields, shared = extract_fields(rows, wanted), extract_fields([context], wanted)
+        with limit_values(limits.max_values):
             _spread(shared, fields)
-        with suppress(*FAULTS), at_most(limits.max_values):
+        with suppress(*FAULTS), limit_values(limits.max_values):
             if shortcut and rows and (examples := shortcut.examples(fields, len(rows), shared)):
                 return scorer.tasks.scores(scorer.outputs(examples))
-        once: Columns = next(in_groups(shared, 1, ()))[1]
+        once: Columns = next(group_into_columns(shared, 1, ()))[1]
     except TooManyValues as error:
         raise too_large(error, wanted) from None
     except RecmillError as error:
@@ -49,7 +49,7 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
 
     def score(own: dict[str, list[Any]], count: int) -> np.ndarray:
         # Every field counts as optional here, so that a row that lacks a needed one is refused, whatever others have.
-        with at_most(limits.max_values):
+        with limit_values(limits.max_values):
             return scorer.of_records(own, count, once, wanted)
 
     try:
@@ -73,7 +73,7 @@ def score_request(scorer: Scorer, shortcut: Shortcut | None, body: bytes, limits
             strangers = [key for key in (*rows[row], *context) if key not in wanted][:100]
             close = difflib.get_close_matches(fault.name, strangers, 1)
             detail = f'{part}[{row}] has no "{fault.name}", which {fault.user} needs. '
-            detail += f"Is {quoted(close[0])} a slip for it?" if close else fault.fix or SEND_NULL
+            detail += f"Is {excerpt(close[0])} a slip for it?" if close else fault.fix or SEND_NULL
             raise Refusal(422, detail, row, fault.name) from None
         raise refusal_for(fault, f"{part}[{row}]", row, wanted) from None
 
@@ -82,7 +82,7 @@ def _spread(shared: dict[str, list[Any]], fields: dict[str, list[Any]]) -> None:
     """A candidate's own value outranks the context's, which then goes to each of the others."""
     for name in [name for name in shared if name in fields]:
         (common,) = shared.pop(name)
-        afford(len(to_json(common)) * len(fields[name]) // 8, f"column {name}")
+        check_value_count(len(to_json(common)) * len(fields[name]) // 8, f"column {name}")
         fields[name] = [common if value is ABSENT else value for value in fields[name]]
 
 
@@ -97,7 +97,7 @@ def _parsed(body: bytes, most: int) -> tuple[str, list[dict[str, Any]], dict[str
     except ValueError as error:
         raise Refusal(400, f"The body is not JSON in UTF-8: {error}. {FORMS}") from None
     if not isinstance(given, dict) or given.keys() not in ({"rows"}, {"candidates"}, {"context", "candidates"}):
-        keys = ", ".join(map(quoted, list(given)[:5])) if isinstance(given, dict) else ""
+        keys = ", ".join(map(excerpt, list(given)[:5])) if isinstance(given, dict) else ""
         raise Refusal(422, f"The body has {keys or 'no keys'}. {FORMS}")
     part = "rows" if "rows" in given else "candidates"
     rows, context = given[part], given.get("context", {})

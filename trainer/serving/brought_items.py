@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from features.columns.ragged import Ragged
-from features.columns.values import Column, belonging_to, decoded
+from features.columns.values import Column, blame_parent_rows, to_plain_array
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.history import HistoryFeature
 from trainer.serving.inputs import Columns, Inputs
@@ -34,7 +34,7 @@ def brought_items(
         else:
             continue
         if column is not None and column in columns:
-            steps = (feature.sequence or SequenceSpec()).steps(Column(column, decoded(columns[column])))
-            with belonging_to(steps.parents, len(steps)):
+            steps = (feature.sequence or SequenceSpec()).steps(Column(column, to_plain_array(columns[column])))
+            with blame_parent_rows(steps.parents, len(steps)):
                 ids = feature.compute([Column(column, steps.values)]).ids(feature.separator)
             yield Ragged(ids.values, np.diff(ids.offsets[steps.offsets]), True)

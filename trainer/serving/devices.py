@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from features.runtime.errors import RecmillError
-from features.runtime.sizes import parse_memories
+from features.runtime.sizes import parse_memory_sizes
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Devices:
         """Either may be left out. None, for neither, means one copy of the model on the CPU."""
         if memory is None and devices is None:
             return None
-        memories, gpus = None if memory is None else parse_memories(memory), torch.cuda.device_count()
+        memories, gpus = None if memory is None else parse_memory_sizes(memory), torch.cuda.device_count()
         if devices is None:
             devices = [f"cuda:{number}" if gpus else "cpu" for number in range(len(memories or ()))]
         names = [

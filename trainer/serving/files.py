@@ -12,14 +12,14 @@ import pyarrow.parquet as pq
 from rich.progress import Progress
 
 from features.columns.values import Column
-from features.io.chunk import Chunk
-from features.io.formats.json_records import kinds_in, unified
-from features.io.listing import InputFile, list_files, splits_of
+from features.io.chunk import FileChunk
+from features.io.formats.json import cast_to_common_types, collect_column_types
+from features.io.listing import InputFile, list_files, split_files
 from features.io.locations import Location
-from features.io.reader import Reader, pick_columns
+from features.io.reader import FileReader, pick_columns
 from features.io.source_spec import FileLayout
 from features.io.user_tables import with_scores
-from features.runtime.console import counted, progress_bar, say, warn
+from features.runtime.console import plural, progress_bar, say, warn
 from features.runtime.errors import RecmillError
 from trainer.serving.recommender import Recommender, RecommendOptions
 from trainer.serving.scorer import Scorer
@@ -102,7 +102,7 @@ def _with_columns(
                     )
                     writer.write_table(_like(scored, writer.schema))
                 rows += len(scored)
-                bar.update(bar.task_ids[-1], description=f"Scoring: {counted(rows, 'row')}")
+                bar.update(bar.task_ids[-1], description=f"Scoring: {plural(rows, 'row')}")
         if not rows:
             raise RecmillError(f"--input {source} has no rows.")
         draft.filesystem.move(draft.path, output.path)
@@ -113,30 +113,32 @@ def _with_columns(
 
     shares = scorer.ids.shares()
     new = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
-    say(f"{done} {counted(rows, 'row')} into {output}." + (f" Ids unknown to the model: {new}." if new else ""))
+    say(f"{done} {plural(rows, 'row')} into {output}." + (f" Ids unknown to the model: {new}." if new else ""))
     return {"rows": rows, "output": str(output), "unknown": shares}
 
 
 def _chunks(
     files: list[InputFile], layout: FileLayout, needed: list[str], bar: Progress
-) -> Iterator[tuple[Chunk, str | None]]:
+) -> Iterator[tuple[FileChunk, str | None]]:
     """Each with its decimal mark."""
 
-    def read(chosen: list[InputFile], description: str) -> Iterator[tuple[Reader, Chunk]]:
+    def read(chosen: list[InputFile], description: str) -> Iterator[tuple[FileReader, FileChunk]]:
         task = bar.add_task(description, total=sum(file.size for file in chosen), visible=bool(chosen))
         for reader in map(opened, chosen):
-            for split in splits_of([reader.file]):
+            for split in split_files([reader.file]):
                 yield from ((reader, chunk) for chunk in reader.read_raw(split, None))
                 bar.advance(task, split.stop - split.start)
 
-    def opened(file: InputFile) -> Reader:
-        return Reader(file, layout, needed, strict=False)
+    def opened(file: InputFile) -> FileReader:
+        return FileReader(file, layout, needed, strict=False)
 
     # JSON's columns and their types are known only once all of it has been seen, so it is read twice.
-    kinds = kinds_in(chunk.table for _, chunk in read([f for f in files if opened(f).format == "json"], "Reading JSON"))
+    kinds = collect_column_types(
+        chunk.table for _, chunk in read([f for f in files if opened(f).format == "json"], "Reading JSON")
+    )
     for reader, chunk in read(files, "Scoring"):
         yield (
-            (replace(chunk, table=unified(chunk.table, kinds)), None)
+            (replace(chunk, table=cast_to_common_types(chunk.table, kinds)), None)
             if reader.format == "json"
             else (chunk, reader.decimal)
         )

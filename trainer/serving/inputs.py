@@ -7,15 +7,15 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-from features.columns.joins import SideTable, columns_to_bring
-from features.columns.ragged import whole
-from features.columns.values import Column, decoded, without
+from features.columns.ragged import as_array
+from features.columns.side_table import SideTable, required_input_columns
+from features.columns.values import Column, replace_with_null, to_plain_array
 from features.config.definitions import AS_FEATURE
 from features.config.id_columns import usable_ids
 from features.engine.feature_engine import FeatureEngine
-from features.io.chunk import with_parents
+from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.batch.timelines.spans import Spans
 from trainer.config.sequences import members, sequences_of
 from trainer.serving.point_in_time import PastState
@@ -33,7 +33,7 @@ class MissingColumn(RecmillError):
         self.name, self.user, self.fix = name, user, fix
 
     def among(self, available: Iterable[str]) -> RecmillError:
-        return RecmillError(str(self) if self.fix else f"{self} {nearest(self.name, available, 'columns')}")
+        return RecmillError(str(self) if self.fix else f"{self} {did_you_mean(self.name, available, 'columns')}")
 
 
 class BadContext(RecmillError):
@@ -90,7 +90,7 @@ class Inputs:
     def needs(self, names: tuple[str, ...] | None = None) -> list[str]:
         """The columns that rows must have for all features or the named ones, unless they bring what those look up."""
         per_event = self._per_event_among(names)
-        raw = columns_to_bring(self.features.scoring_inputs(per_event, names), self.sides)
+        raw = required_input_columns(self.features.scoring_inputs(per_event, names), self.sides)
         return [*raw, *(self.past_columns[name] for name in per_event)]
 
     def _per_event_among(self, names: tuple[str, ...] | None) -> list[str]:
@@ -99,7 +99,7 @@ class Inputs:
 
     def columns_of(self, raw: pa.Table) -> Columns:
         """Those of a table that scoring will use."""
-        available = with_parents(raw.schema).names
+        available = with_parent_maps(raw.schema).names
         present = frozenset(name for name in self.wanted if match_column(name, available))
         try:
             used = self.require(present)
@@ -128,8 +128,8 @@ class Inputs:
         decimals = self.record.decimals | dict.fromkeys(plan.used, decimal)
         once, each = dict[str, pa.Array](), dict[str, pa.Array]()
         for name in plan.used:
-            column = decoded((context if name in context else columns)[name])
-            column = without(column, nulls[name]) if name in nulls else column
+            column = to_plain_array((context if name in context else columns)[name])
+            column = replace_with_null(column, nulls[name]) if name in nulls else column
             try:
                 (once if name in context else each)[name] = usable_ids(name, column, self.record.id_columns)
             except RecmillError as error:
@@ -137,11 +137,13 @@ class Inputs:
 
         def for_each_row(name: str) -> Column:
             return (
-                Column(name, decoded(each[name])) if name in each else Column(name, decoded(once[name])).repeated(rows)
+                Column(name, to_plain_array(each[name]))
+                if name in each
+                else Column(name, to_plain_array(once[name])).repeated(rows)
             )
 
         for side, taken, shared in plan.joins:
-            keys = [Column(name, decoded(once[name])) if shared else for_each_row(name) for name in side.key]
+            keys = [Column(name, to_plain_array(once[name])) if shared else for_each_row(name) for name in side.key]
             (once if shared else each).update(side.look_up(keys, taken))
         if plan.stored[1] and self.features.past.keys() - plan.shared:
             each |= {name: for_each_row(name).array for name in self._time if name in once}
@@ -162,7 +164,9 @@ class Inputs:
     def _spans(self, served: ServedTimeline, plan: _Plan, rest: FeatureEngine, once: Columns) -> Spans:
         def for_each_row(names: list[str]) -> Columns:
             columns = rest.raw.column_names
-            return {n: whole(rest.raw[n]) if n in columns else Column(n, once[n]).repeated(rows).array for n in names}
+            return {
+                n: as_array(rest.raw[n]) if n in columns else Column(n, once[n]).repeated(rows).array for n in names
+            }
 
         names, rows = served.timeline.features, len(rest.raw)
         timed = _table(for_each_row([name for name in self._time if name in plan.used]), rows)
@@ -196,7 +200,7 @@ class Inputs:
             [n for n in chosen or features.read if n in features.stored],
         )
         timelines = [name for name, own in features.timelines.items() if own.clock in (chosen or features.read)]
-        needed = columns_to_bring(users, self.sides, present)
+        needed = required_input_columns(users, self.sides, present)
         for name in needed:
             if name not in present:
                 raise MissingColumn(name, users.get(name, "a join"))

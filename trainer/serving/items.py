@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import KeyIndex
-from features.columns.ragged import whole
+from features.columns.ragged import as_array
 from features.runtime.errors import RecmillError
 from trainer.serving.stored import Export
 
@@ -36,7 +36,7 @@ class Items:
 
     @cached_property
     def ids(self) -> pa.Array:
-        return whole(self.rows.column(0))
+        return as_array(self.rows.column(0))
 
     @cached_property
     def index(self) -> KeyIndex:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import grouped
-from features.columns.times import SECOND, day_numbers, day_of, day_span, event_times, number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import SECOND, day_from_number, day_numbers, day_span, day_to_number, parse_event_times
 from features.columns.values import Column
 from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import scatter_values, values_as_of
@@ -43,8 +43,8 @@ class PastState:
         start, end = self.last_day_span
         times = np.where(times < end, start, times)
         keyed = np.flatnonzero(keys != NO_KEY)
-        groups, state, zone = grouped(keyed, days[keyed]), self.events[name], self.clock.zone
-        found = [values_as_of(feature, state, keys[own], times[own], day_of(day), zone) for day, own in groups]
+        groups, state, zone = split_by_group(keyed, days[keyed]), self.events[name], self.clock.zone
+        found = [values_as_of(feature, state, keys[own], times[own], day_from_number(day), zone) for day, own in groups]
         return scatter_values(found, np.concatenate([keyed[:0], *(own for _, own in groups)]), len(keys))
 
     @cached_property
@@ -66,14 +66,14 @@ class PastState:
         clock = self.clock
         if clock.column not in raw.column_names:
             return pa.nulls(len(raw), pa.int64())
-        return event_times(Column.of(raw, str(clock.column)), clock.zone, clock.pattern).cast(pa.int64())
+        return parse_event_times(Column.of(raw, str(clock.column)), clock.zone, clock.pattern).cast(pa.int64())
 
     def times(self, raw: pa.Table, name: str, columns: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Each row's time, and the number of its day. A row without a time is at the start of the `default_day`."""
         clock, default_day = self.clock, self.default_day
         beginning = day_span(default_day, clock.zone)[0]
         if clock.column not in raw.column_names:
-            return np.full(len(raw), beginning), np.full(len(raw), number_of(default_day))
+            return np.full(len(raw), beginning), np.full(len(raw), day_to_number(default_day))
         column, times = Column.of(raw, str(clock.column)), self.given_times(raw).fill_null(beginning)
         fix = (
             f"The model's {name} has later events, and would leak their future. Bring "

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import NO_KEY, KeyIndex
-from features.columns.joins import SideTable
-from features.columns.ragged import whole
+from features.columns.ragged import as_array
+from features.columns.side_table import SideTable
 from features.columns.times import day_span
 from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import scatter_values, values_as_of
@@ -41,7 +41,9 @@ def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:
         read = features.scoring_inputs(names=[name]).keys()
         grouped = feature.sequence and feature.sequence.group
         if read <= set(side.columns) and not grouped and not features.upstream([name]) & features.past.keys():
-            columns = {each: pa.concat_arrays([own := whole(side.rows[each]), pa.nulls(1, own.type)]) for each in read}
+            columns = {
+                each: pa.concat_arrays([own := as_array(side.rows[each]), pa.nulls(1, own.type)]) for each in read
+            }
             with suppress(RecmillError):  # a bad value is refused when a row meets it
                 stored = inputs.stored(columns, len(side.rows) + 1, {}, (name,))
                 found[name] = Prepared(input_of(stored, name, features, maps))

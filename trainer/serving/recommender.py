@@ -9,11 +9,11 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.columns.ragged import Ragged, flags
+from features.columns.ragged import Ragged, to_mask
 from features.columns.values import Column
-from features.io.chunk import with_parents
+from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
-from features.io.records import fields_of, in_groups
+from features.io.records import extract_fields, group_into_columns
 from features.io.user_tables import as_table
 from features.runtime.errors import BadValues, RecmillError
 from trainer.batch.examples import Stored
@@ -91,10 +91,10 @@ class Recommender(Scorer):
         if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
             raw = as_table(rows)
             return self.as_table(self.of_table(raw, self._listed(exclude, len(raw)), wish))
-        fields, answers = fields_of(rows, self.wanted(wish)), dict[int, Answer]()
+        fields, answers = extract_fields(rows, self.wanted(wish)), dict[int, Answer]()
         excluded, optional = self._listed(exclude, len(rows)), {*self.inputs.optional}
         optional |= wish.ranker.inputs.optional if wish.ranker else set()
-        for members, columns in in_groups(fields, len(rows), optional) if rows else ():
+        for members, columns in group_into_columns(fields, len(rows), optional) if rows else ():
             try:
                 answers |= zip(
                     members.tolist(), self.of_columns(columns, [excluded[n] for n in members], wish), strict=True
@@ -116,20 +116,20 @@ class Recommender(Scorer):
 
     def places_of_values(self, ids: Collection[Any]) -> np.ndarray:
         """Of those that the catalogue has."""
-        groups = in_groups({"exclude": list(ids)}, len(ids), ()) if len(ids) else ()
+        groups = group_into_columns({"exclude": list(ids)}, len(ids), ()) if len(ids) else ()
         found = [own for _, columns in groups for own in self.places_of(Column("exclude", columns["exclude"]).ids())]
         return np.concatenate([np.zeros(0, np.int64), *found])
 
     def places_of(self, ids: Ragged) -> list[np.ndarray]:
         """Likewise, for each row."""
         places = self.items.index.index_in(ids.values)
-        known = ids.holding(places).keep(flags(places.is_valid()))
+        known = ids.holding(places).keep(to_mask(places.is_valid()))
         return np.split(known.values.to_numpy(), known.offsets[1:-1])
 
     def of_table(
         self, raw: pa.Table, excluded: list[np.ndarray], wish: RecommendOptions, decimal: str | None = None
     ) -> list[Answer]:
-        available = with_parents(raw.schema).names
+        available = with_parent_maps(raw.schema).names
         picked = pick_columns(raw, {name: "" for name in self.wanted(wish) if match_column(name, available)})
         try:
             columns = dict(zip(picked.column_names, picked.columns, strict=True))

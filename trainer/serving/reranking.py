@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from features.columns.ragged import offsets_of, whole
+from features.columns.ragged import as_array, lengths_to_offsets
 from features.runtime.errors import BadValues, RecmillError
 from trainer.batch.examples import Examples
 from trainer.serving.inputs import Columns, MissingColumn
@@ -54,12 +54,12 @@ class Reranker:
                 rows = np.unique(owners[own][error.rows])
                 raise BadValues(error.subject, error.problem, rows, len(lengths), error.example, error.fix) from None
         order = np.lexsort((-scores, owners))
-        return [(places[own[:k]], scores[own[:k]]) for own in np.split(order, offsets_of(lengths)[1:-1])]
+        return [(places[own[:k]], scores[own[:k]]) for own in np.split(order, lengths_to_offsets(lengths)[1:-1])]
 
     def _scores(self, users: Columns, owners: np.ndarray, places: np.ndarray, decimal: str | None) -> np.ndarray:
         ranker, items = self.ranker, self.items.rows
         columns = {
-            name: whole(items[name].take(places) if name in items.column_names else users[name].take(owners))
+            name: as_array(items[name].take(places) if name in items.column_names else users[name].take(owners))
             for name in ranker.inputs.wanted
             if name in items.column_names or (name in users and name not in self._of_items)
         }

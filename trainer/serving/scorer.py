@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from features.io.locations import Location
-from features.io.records import fields_of, in_groups
+from features.io.records import extract_fields, group_into_columns
 from features.io.user_tables import as_table
 from features.runtime.errors import BadValues
 from features.store.manifest import Manifest
@@ -114,7 +114,7 @@ class Scorer:
         if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
             return self.score_columns(self.examples(as_table(rows)))
         try:
-            outputs = self.of_records(fields_of(rows, self.inputs.wanted), len(rows), {}, self.inputs.optional)
+            outputs = self.of_records(extract_fields(rows, self.inputs.wanted), len(rows), {}, self.inputs.optional)
         except MissingColumn as missing:
             raise missing.among(map(str, rows[0])) from None
         return self.tasks.score_columns(outputs)
@@ -124,7 +124,7 @@ class Scorer:
     ) -> np.ndarray:
         """The outputs for their fields. A row that lacks one of the `optional` ones is taken not to have the column."""
         outputs = np.empty((rows, self.tasks.width), np.float32)
-        for members, columns in in_groups(fields, rows, optional) if rows else ():
+        for members, columns in group_into_columns(fields, rows, optional) if rows else ():
             try:
                 stored = self.inputs.stored(columns, len(members), context)
                 outputs[members] = self.outputs(Examples.of(stored, self.features, self.maps, len(members)))

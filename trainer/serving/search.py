@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import among, grouped, offsets_of, places_of_runs
+from features.columns.ragged import concat_ranges, fast_isin, lengths_to_offsets, split_by_group
 from trainer.models.retrieval.base import RetrievalModel
 from trainer.models.retrieval.tdm import TDM
 
@@ -54,7 +54,10 @@ class Beam:
     def __init__(self, model: TDM, items: Tensor, leaves: np.ndarray, width: int) -> None:
         self.model, self.items, self.width, depth = model, items, width, model.tree.depth
         self._members, self._sizes = np.argsort(leaves, kind="stable"), np.bincount(leaves, minlength=2**depth)
-        self._starts, self._filled = offsets_of(self._sizes), items.new_zeros(2 ** (depth + 1), dtype=torch.bool)
+        self._starts, self._filled = (
+            lengths_to_offsets(self._sizes),
+            items.new_zeros(2 ** (depth + 1), dtype=torch.bool),
+        )
         for up in range(depth + 1):
             self._filled[torch.from_numpy(np.flatnonzero(self._sizes) + 2**depth) >> up] = True
 
@@ -68,7 +71,7 @@ class Beam:
                 nodes = nodes.gather(1, scores.topk(width).indices)
         leaves = nodes.cpu().numpy() - 2**tree.depth
         sizes, totals = self._sizes[leaves].ravel(), self._sizes[leaves].sum(1)
-        members = places_of_runs(self._starts[leaves].ravel(), sizes)
+        members = concat_ranges(self._starts[leaves].ravel(), sizes)
         places = np.full((len(users), totals.max()), -1)
         places[np.arange(places.shape[1]) < totals[:, None]] = self._members[members]
         scores = self._scores(users, self.items, torch.from_numpy(places).to(users.device))
@@ -92,7 +95,7 @@ class Searcher:
         answers, k = dict[int, tuple[np.ndarray, np.ndarray]](), min(k, len(self.items))
         counts = 2 ** np.ceil(np.log2([k + len(own) + SPARE for own in excluded])).astype(np.int64)
         while left := [user for user in range(len(users)) if user not in answers]:
-            for count, group in grouped(np.array(left), counts[left]):
+            for count, group in split_by_group(np.array(left), counts[left]):
                 index = self.index if count < len(self.items) else self.exhaustive
                 for some in np.split(group, range(USERS_AT_A_TIME, len(group), USERS_AT_A_TIME)):
                     found = index.search(users[some], count)
@@ -114,7 +117,7 @@ def _near_the_top(
     places: np.ndarray, scores: np.ndarray, floor: float, k: int, excluded: np.ndarray
 ) -> np.ndarray | None:
     """The best `k` and any that all but tie with them. None if more of those may lie beyond what was found."""
-    allowed = (places >= 0) & ~among(places, excluded)
+    allowed = (places >= 0) & ~fast_isin(places, excluded)
     places, first = np.unique(places[allowed], return_index=True)
     if len(places) < k:
         return places

@@ -6,7 +6,7 @@ from fractions import Fraction
 from math import ceil, floor
 
 from features.runtime.errors import RecmillError
-from features.runtime.sizes import in_bytes
+from features.runtime.sizes import size_text
 
 Counts = list[list[int]]
 """For each table, the buckets on each device."""
@@ -82,10 +82,10 @@ def plan_shards(tables: Sequence[Buckets], memories: Sequence[int], reserved: Se
     lacking = [max(0, load - room) for load, room in zip(loads(tables, counts, len(rooms)), rooms, strict=True)]
     if not any(lacking):
         return counts
-    where = ", ".join(f"{in_bytes(size)} on device {device}" for device, size in enumerate(lacking) if size)
+    where = ", ".join(f"{size_text(size)} on device {device}" for device, size in enumerate(lacking) if size)
     raise DoesNotFit(
-        f"The model does not fit: it is {in_bytes(sum(lacking))} short ({where}). Its tables take {in_bytes(total)}, "
-        f"in buckets of up to {in_bytes(largest)} that cannot be cut, and the devices have room for "
-        f"{in_bytes(sum(rooms))}. Add memory, or export at a lower precision.",
+        f"The model does not fit: it is {size_text(sum(lacking))} short ({where}). Its tables take {size_text(total)}, "
+        f"in buckets of up to {size_text(largest)} that cannot be cut, and the devices have room for "
+        f"{size_text(sum(rooms))}. Add memory, or export at a lower precision.",
         sum(lacking),
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrec import DataType, EmbeddingBagConfig, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.quant import embedding_modules as quantized
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from features.runtime.errors import RecmillError
 from features.zch.layout import PROBES, Layout, homes
 from trainer.batch.examples import Bags, Maps
@@ -92,7 +92,7 @@ class Shard:
                 held = (own.ids >= span.start) & (own.ids < span.stop)
                 ids.append(own.ids[held] - span.start)
                 weights.append(np.ones(len(ids[-1]), np.float32) if own.weights is None else own.weights[held])
-                lengths[number, : len(own)] = np.diff(offsets_of(held)[own.offsets])
+                lengths[number, : len(own)] = np.diff(lengths_to_offsets(held)[own.offsets])
         batch = self._jagged(self.pooled_features, np.concatenate(ids), lengths.ravel(), np.concatenate(weights))
         return self.bags(batch).values().view(stride, len(self.pooled_features), -1)[:, :, : self.dim]
 

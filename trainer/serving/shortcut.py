@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import KeyIndex
-from features.columns.joins import SideTable
-from features.columns.ragged import offsets_of
-from features.columns.times import number_of
-from features.columns.values import NUMBER
+from features.columns.ragged import lengths_to_offsets
+from features.columns.side_table import SideTable
+from features.columns.times import day_to_number
+from features.columns.values import NUMBER_PATTERN
 from features.engine import list_features
-from features.io.records import Absent, in_groups
+from features.io.records import Absent, group_into_columns
 from trainer.batch.examples import Bags, Examples, Maps, input_of, number_columns, side_by_side
 from trainer.serving.inputs import Inputs
 from trainer.serving.prepared import Prepared, of_past, of_side
@@ -55,7 +55,7 @@ class Shortcut:
         self._past = {name: own for name in looked_up if (own := of_past(inputs, name, maps))}
         clock, ends = inputs.past.clock, inputs.past.last_day_span[1]
         self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
-        self._first_day, self._steps = number_of(clock.day) + 1, lru_cache(256)(self._plan)
+        self._first_day, self._steps = day_to_number(clock.day) + 1, lru_cache(256)(self._plan)
         self._fields = self.features.fields
         self._numbers = number_columns(self.features)
 
@@ -80,10 +80,10 @@ class Shortcut:
             except list_features.NotPlainValues:
                 left.append(name)
         if left:
-            (_, columns), *others = in_groups(fields, rows, ())
+            (_, columns), *others = group_into_columns(fields, rows, ())
             if others:
                 return None
-            stored = self.inputs.stored(columns, rows, next(in_groups(context, 1, ()))[1], tuple(left))
+            stored = self.inputs.stored(columns, rows, next(group_into_columns(context, 1, ()))[1], tuple(left))
             found |= {name: input_of(stored, name, self.features, self.maps) for name in left}
         return Examples({name: found[name] for name in self._fields}, side_by_side(found, self._numbers, rows))
 
@@ -119,7 +119,9 @@ class Shortcut:
             ids = look_up(values) if callable(look_up) else values
             if lengths is None:
                 return Bags(ids, np.arange(len(ids) + 1))
-            return Bags(ids, offsets_of(lengths), (1 / lengths.repeat(lengths)).astype(np.float32) if mean else None)
+            return Bags(
+                ids, lengths_to_offsets(lengths), (1 / lengths.repeat(lengths)).astype(np.float32) if mean else None
+            )
 
         return step
 
@@ -133,7 +135,7 @@ class Shortcut:
         if (time := past.clock.column) in request.values:
             if request.day_range is None:
                 times = self._column(request, time)
-                (_, column), *others = in_groups({time: times}, len(times), ())
+                (_, column), *others = group_into_columns({time: times}, len(times), ())
                 if others:
                     raise list_features.NotPlainValues
                 days = past.times(pa.table(column), name)[1]
@@ -173,7 +175,7 @@ class Shortcut:
         if not (spellings := self.inputs.record.null_values.get(name)):
             return values
         # Only Arrow can tell how it would spell a float.
-        if float in set(map(type, values)) and any(re.match(NUMBER, each.lower()) for each in spellings):
+        if float in set(map(type, values)) and any(re.match(NUMBER_PATTERN, each.lower()) for each in spellings):
             return _DOUBTFUL
         return [None if type(value) in (str, int) and str(value) in spellings else value for value in values]
 

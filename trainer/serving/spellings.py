@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.columns.values import Column
 from features.engine.id_spellings import may_have_odd_spellings
 from features.io.reader import match_column
@@ -18,7 +18,7 @@ def require_spelt_as_trained(scorer: Scorer, rows: pa.Table) -> None:
             continue
         normalized = rules.canonical(column.array)
         if column.array.type == pa.string() and _known(scorer, name, normalized) > _known(scorer, name, column.array):
-            changed = flags(pc.not_equal(normalized, column.array))
+            changed = to_mask(pc.not_equal(normalized, column.array))
             fix = (
                 "Write them as the model's events had them: without a float's .0 or surrounding spaces, and in "
                 f"Unicode's NFC. Or add {name} to source.normalize_ids, and export the model again."

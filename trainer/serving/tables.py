@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import offsets_of
+from features.columns.ragged import lengths_to_offsets
 from features.zch.tally import places_among
 from trainer.batch.examples import Bags, Maps
 from trainer.serving.deltas import Rows
@@ -54,7 +54,7 @@ class WholeTables:
     def __init__(self, export: Export, form: RowFormat) -> None:
         features, heights, sparse = export.features, export.features.heights(), export.record.sparse
         counts = [sparse[table] + 1 if table in sparse else height for table, height in heights.items()]
-        starts = dict(zip(heights, offsets_of(np.array(counts)).tolist(), strict=False))
+        starts = dict(zip(heights, lengths_to_offsets(np.array(counts)).tolist(), strict=False))
         self._form, self._rows = form, np.zeros((sum(counts), form.bytes), np.uint8)
         self._starts = {name: starts[table] for table, names in features.tables.items() for name in names}
         self._stored: dict[str, np.ndarray] = {}

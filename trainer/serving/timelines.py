@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import Ragged, flags, grouped
-from features.columns.times import day_numbers, day_of
-from features.columns.values import belonging_to, decoded, refuse_rows
+from features.columns.ragged import Ragged, split_by_group, to_mask
+from features.columns.times import day_from_number, day_numbers
+from features.columns.values import blame_parent_rows, refuse_rows, to_plain_array
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
 from features.engine.timelines import visible_until
@@ -35,8 +35,8 @@ class ServedTimeline:
 
     def _limits(self, now: np.ndarray, days: np.ndarray) -> np.ndarray:
         limits = np.empty_like(now)
-        for day, own in grouped(np.arange(len(now)), days):
-            limits[own] = visible_until(self.clock, now[own], day_of(day), self.past.clock.zone)
+        for day, own in split_by_group(np.arange(len(now)), days):
+            limits[own] = visible_until(self.clock, now[own], day_from_number(day), self.past.clock.zone)
         return limits
 
     def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> Spans:
@@ -44,7 +44,7 @@ class ServedTimeline:
         rows = len(columns[self.timeline.clock])
         fresh = [row == 0 or any(own[row] != own[row - 1] for own in columns.values()) for row in range(rows)]
         firsts = np.flatnonzero(fresh)
-        with belonging_to(firsts, rows):
+        with blame_parent_rows(firsts, rows):
             lengths, log = self._log(pa.table({name: own.take(firsts) for name, own in columns.items()}), decimals)
         stops, owners = np.cumsum(lengths), np.cumsum(fresh, dtype=np.int64) - 1
         return Spans(log, stops - lengths, stops, np.zeros_like(stops))[owners]
@@ -53,19 +53,21 @@ class ServedTimeline:
         """A row sees of what it brings only what training would show it. One without a time comes after all of that."""
         given, times = self.past.given_times(timed), np.append(spans.log.times, 0)
         latest = np.where(spans.stops > spans.starts, times[spans.stops - 1], self.past.beginning)
-        now = np.where(flags(given.is_valid()), given.fill_null(0).to_numpy(), np.maximum(latest, self.past.beginning))
+        now = np.where(
+            to_mask(given.is_valid()), given.fill_null(0).to_numpy(), np.maximum(latest, self.past.beginning)
+        )
         tied = self.clock.refresh == "event" and self.clock.ties == "source_order"
         stops, limits = (
             spans.stops.copy(),
             self._limits(now, day_numbers(pa.array(now), self.past.clock.zone).to_numpy()) + tied,
         )
-        for row in np.flatnonzero((latest >= limits) & (stops > spans.starts) & flags(given.is_valid())):
+        for row in np.flatnonzero((latest >= limits) & (stops > spans.starts) & to_mask(given.is_valid())):
             stops[row] = spans.starts[row] + times[spans.starts[row] : stops[row]].searchsorted(limits[row])
         return Spans(spans.log, np.maximum(spans.starts, stops - self.clock.length), stops, now)
 
     def _log(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
         names, features = self.timeline.features, self.features
-        found = FeatureEngine(features, raw, lambda own, name: decoded(own.raw[name]), decimals).columns(names)
+        found = FeatureEngine(features, raw, lambda own, name: to_plain_array(own.raw[name]), decimals).columns(names)
         times, *fields = (Ragged.of(found[features.features[name].column(name)]) for name in names)
         for name, own in zip(self.timeline.fields, fields, strict=True):
             refuse_rows(

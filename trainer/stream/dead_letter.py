@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from features.columns.values import shown
-from features.runtime.errors import BadValues, RecmillError, quoted
+from features.columns.values import scalar_to_python
+from features.runtime.errors import BadValues, RecmillError, excerpt
 
 Result = TypeVar("Result")
 PARTITION, OFFSET, PART = "__partition", "__offset", "__part"
@@ -31,13 +31,13 @@ class Reject:
 def reason_of(error: Exception) -> str:
     if not isinstance(error, BadValues):
         return str(error).strip().splitlines()[0][:500]
-    example = f" ({quoted(error.example)})" if len(error.rows) == 1 and error.example is not None else ""
+    example = f" ({excerpt(error.example)})" if len(error.rows) == 1 and error.example is not None else ""
     return f"{error.subject}: {error.problem}{example}"
 
 
 def rejects_of(rows: pa.Table, reason: str) -> list[Reject]:
     fields = {name: rows[name] for name in rows.column_names if not name.startswith("__")}
-    records = ({name: shown(own[row]) for name, own in fields.items()} for row in range(len(rows)))
+    records = ({name: scalar_to_python(own[row]) for name, own in fields.items()} for row in range(len(rows)))
     texts = (json.dumps(record, default=str, ensure_ascii=False)[:LONGEST_RECORD] for record in records)
     places = zip(rows[PARTITION].to_pylist(), rows[OFFSET].to_pylist(), strict=True)
     return [Reject(*place, reason, text) for place, text in zip(places, texts, strict=True)]

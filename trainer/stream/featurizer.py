@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.hashing import key_or_none
-from features.columns.joins import SideTable
-from features.columns.ragged import Ragged, flags, whole
+from features.columns.hashing import hash_composite_ids
+from features.columns.ragged import Ragged, as_array, to_mask
+from features.columns.side_table import SideTable
 from features.columns.values import Column, refuse_rows
 from features.config.id_columns import require_usable_ids, with_normalized_ids
 from features.engine.feature_engine import FeatureEngine
 from features.runtime.errors import RecmillError
-from features.sql.evaluation import evaluate, unsupported
-from features.sql.expression import Expression, Use
+from features.sql.evaluation import evaluate_expression, first_unsupported_part
+from features.sql.expression import Expression, ReadAs
 from features.store.manifest import TIME
 from features.store.suppression import Suppression, chosen, key_columns
 from trainer.config.pipeline import Pipeline
@@ -37,7 +37,7 @@ LARGEST_EVENT, LARGEST_LABEL, LARGEST_WEIGHT = 1e15, 1e12, 1e9
 def require_plain_sql(pipeline: Pipeline) -> None:
     where, labels = pipeline.data.expressions()
     for expression in filter(None, (where, *labels.values())):
-        if part := unsupported(expression):
+        if part := first_unsupported_part(expression):
             raise RecmillError(
                 f'{expression.origin}: only Spark can work out "{part}", and the stream runs without it. '
                 "docs/features.md lists the part of Spark SQL that it knows."
@@ -80,7 +80,7 @@ class StreamFeaturizer:
 
     def _first_deliveries(self, tables: list[pa.Table], rejects: list[Reject]) -> list[pa.Table]:
         def with_ids(rows: pa.Table) -> tuple[pa.Table, np.ndarray]:
-            return rows, key_or_none([Column.of(rows, name).id() for name in self.data.unique])
+            return rows, hash_composite_ids([Column.of(rows, name).id() for name in self.data.unique])
 
         found = [own for table in tables for own in sifted(table, with_ids, rejects)]
         kept = [rows.filter(self.delivered.first(keys, rows[TIME].to_numpy())) for rows, keys in found]
@@ -91,11 +91,11 @@ class StreamFeaturizer:
         for side in sides:
             rows = side.attach(rows)
         rows = rows if (kept := chosen(rows, self.forgotten, self.data.source.sample)).all() else rows.filter(kept)
-        return rows.filter(flags(self._evaluated(self.where, rows, "flag"))) if self.where else rows
+        return rows.filter(to_mask(self._evaluated(self.where, rows, "flag"))) if self.where else rows
 
-    def _evaluated(self, expression: Expression, rows: pa.Table, result: Use) -> pa.Array:
+    def _evaluated(self, expression: Expression, rows: pa.Table, result: ReadAs) -> pa.Array:
         columns = {name: Column.of(rows, name, self.decimals[name]) for name in expression.columns}
-        return evaluate(expression, columns, len(rows), result, typed=self.typed)
+        return evaluate_expression(expression, columns, len(rows), result, typed=self.typed)
 
     def _stateless(self, rows: pa.Table) -> pa.Table:
         """With all that can be refused before a row counts as an event."""
@@ -113,14 +113,14 @@ class StreamFeaturizer:
         kept = {name: Column.of(rows, name).text(",") for name in self.data.source.keep}
         made = {MADE + name: own for name, own in (evaluation.columns(self.stateless) | labels | kept).items()}
         for name in self.past:
-            made[f"__events {name}"] = whole(
+            made[f"__events {name}"] = as_array(
                 (
                     events := self.suppression.in_events(self.data.table_of(name), evaluation.events(name))
                 ).to_struct_array()
             )
             cells = Ragged.leaves(events[events.column_names[-1]])
             if pa.types.is_floating(cells.values.type):  # it would spoil its key's later rows too
-                huge = cells.keep(flags(pc.greater_equal(pc.abs(cells.values), LARGEST_EVENT))).lengths > 0
+                huge = cells.keep(to_mask(pc.greater_equal(pc.abs(cells.values), LARGEST_EVENT))).lengths > 0
                 refuse_rows(f"feature {name}", huge, "values are too large for the model")
         return _with(rows, made)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from features.columns.times import describe_days, moment_of
-from features.runtime.console import counted, say, warn
+from features.columns.times import describe_days, to_datetime
+from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import claimed
 from trainer.checkpoint.records import CheckpointRecords
@@ -140,7 +140,7 @@ class _Job:
         start = request.start or Start(self.spec.start)
         if not request.restart and any(own.numbers() for own in earlier):
             start = Start("model", lenient=self.spec.start == "earliest")
-        offsets, ends = first_offsets(topic, start, base.since), f"{moment_of(base.since):%Y-%m-%d %H:%M} UTC"
+        offsets, ends = first_offsets(topic, start, base.since), f"{to_datetime(base.since):%Y-%m-%d %H:%M} UTC"
         ignored = unused * (start != request.start)
         say(f"Streaming {topic.name} onto version {version}, whose data ends at {ends}.{ignored}")
         return None, Progress(topic=topic.name, offsets=offsets, time=base.since, forgotten=base.suppression.number)
@@ -185,7 +185,7 @@ class _Job:
 
     def _result(self, running: Running) -> dict[str, Any]:
         result = {name: self.counts[name] for name in COUNTS} | running.result()
-        behind = f"{counted(result['lag'], 'message')} behind" if result["lag"] else "caught up"
-        learnt = counted(result["trained_rows"], "event")
+        behind = f"{plural(result['lag'], 'message')} behind" if result["lag"] else "caught up"
+        learnt = plural(result["trained_rows"], "event")
         say(f"Stopped, {behind}, after learning {learnt}. Checkpoint {result['checkpoint']} is saved.")
         return result

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from features.runtime.console import say, warn
-from features.runtime.errors import RecmillError, Stopped, nearest
+from features.runtime.errors import JobStopped, RecmillError, did_you_mean
 from trainer.config.sections.stream import OWN_OPTIONS, StreamSpec
 
 Result = TypeVar("Result")
@@ -71,7 +71,7 @@ class Topic:
         found = self._retrying(lambda: self._consumer.list_topics(self.name, REQUEST_SECONDS)).topics[self.name]
         if found.error and found.error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
             known = self._retrying(lambda: self._consumer.list_topics(timeout=REQUEST_SECONDS)).topics
-            hint = nearest(self.name, [name for name, own in known.items() if own.partitions], "topics")
+            hint = did_you_mean(self.name, [name for name, own in known.items() if own.partitions], "topics")
             raise RecmillError(f'stream.topic: Kafka at {self.brokers} has no topic "{self.name}". {hint}')
         if not found.partitions:
             raise RecmillError(f"stream.topic: Kafka does not give {self.name}: {self._plain(found.error)}")
@@ -196,7 +196,7 @@ class Topic:
                 self._consumer.poll(0.2)  # hears the cause
                 cause = self._trouble or self._plain(error.args[0])
             if self.stops():
-                raise Stopped(f"Stopped while waiting for Kafka at {self.brokers}.")
+                raise JobStopped(f"Stopped while waiting for Kafka at {self.brokers}.")
             if time.monotonic() > deadline:
                 raise RecmillError(
                     f"Kafka at {self.brokers} has not answered for {self.patience:g} s (stream.connect_seconds): "

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import grouped
+from features.columns.ragged import split_by_group
 from features.store.manifest import TIME
 from trainer.stream.dead_letter import OFFSET, PARTITION, Reject, by_schema
 from trainer.stream.kafka import Standing
@@ -45,14 +45,14 @@ class Parcel:
 def parcels_of(places: Sequence[tuple[int, int]], tables: list[pa.Table], rejects: list[Reject]) -> dict[int, Parcel]:
     """`places` has every message's partition and offset. One without rows still takes its turn."""
     parcels, every = dict[int, Parcel](), np.array(places, np.int64).reshape(-1, 2)
-    for partition, offsets in grouped(every[:, 1], every[:, 0]):
+    for partition, offsets in split_by_group(every[:, 1], every[:, 0]):
         messages = np.zeros(len(offsets), MESSAGE)
         messages["offset"], messages["time"] = offsets, NO_TIME
         parcels[int(partition)] = Parcel(messages, [], sorted(own for own in rejects if own.partition == partition))
     for table in tables:
         offsets, times = table[OFFSET].to_numpy(), table[TIME].to_numpy()
         order = np.argsort(offsets, kind="stable")
-        for partition, rows in grouped(order, table[PARTITION].to_numpy()[order]):
+        for partition, rows in split_by_group(order, table[PARTITION].to_numpy()[order]):
             own = parcels[int(partition)]
             own.tables.append(table.take(rows))
             np.add.at(own.messages["rows"], message := np.searchsorted(own.messages["offset"], offsets[rows]), 1)

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
-from features.columns.ragged import flags
-from features.columns.times import HOUR, SECOND, event_times
-from features.columns.values import Column, decoded, refuse_rows, without
-from features.io.chunk import flattened, with_parents
+from features.columns.ragged import to_mask
+from features.columns.times import HOUR, SECOND, parse_event_times
+from features.columns.values import Column, refuse_rows, replace_with_null, to_plain_array
+from features.io.chunk import flatten_structs, with_parent_maps
 from features.io.reader import match_column, pick_columns
-from features.io.records import fields_of, in_groups
+from features.io.records import extract_fields, group_into_columns
 from features.io.source_spec import SourceSpec
 from features.runtime.console import warn
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 from features.store.manifest import TIME
 from trainer.stream.dead_letter import (
     FAULTS,
@@ -51,7 +51,7 @@ class Decoder:
         self._rows += sum(map(len, tables))
         if self._unmet and self._rows >= ROWS_TO_JUDGE_BY:
             for name in sorted(self._unmet):
-                hint = nearest(name, sorted(self._met), "fields")
+                hint = did_you_mean(name, sorted(self._met), "fields")
                 warn(f'no message so far has "{name}", which {self.users[name]} needs, so it is null. {hint}')
             self._unmet = set()
         return [own for table in tables for own in sifted(table, self._timed, rejects)]
@@ -77,8 +77,8 @@ class Decoder:
         if not records:
             return []
         try:
-            fields = fields_of(records, self.users)
-            groups = list(in_groups(fields, len(records), ()))
+            fields = extract_fields(records, self.users)
+            groups = list(group_into_columns(fields, len(records), ()))
         except FAULTS as error:
             if len(records) == 1:
                 rejects.append(_reject(messages[0], reason_of(error)))
@@ -101,8 +101,8 @@ class Decoder:
                 rejects.append(_reject(message, f"not an Arrow stream with its schema: {reason_of(error)}"))
         for own in alike.values():
             try:
-                rows = flattened(pa.concat_tables(table for _, table in own))
-                self._met.update(available := with_parents(rows.schema).names)
+                rows = flatten_structs(pa.concat_tables(table for _, table in own))
+                self._met.update(available := with_parent_maps(rows.schema).names)
                 picked = pick_columns(rows, {name: "" for name in self.users if match_column(name, available)})
             except FAULTS as error:
                 rejects += [_reject(message, reason_of(error)) for message, _ in own]
@@ -114,20 +114,22 @@ class Decoder:
 
     def _table(self, columns: dict[str, pa.Array], places: np.ndarray) -> pa.Table:
         self._unmet -= columns.keys()
-        raw = {name: decoded(columns.get(name, pa.nulls(len(places)))) for name in self.users}
+        raw = {name: to_plain_array(columns.get(name, pa.nulls(len(places)))) for name in self.users}
         if spellings := self.source.null_values:
-            raw = {name: without(own, spellings) for name, own in raw.items()}
+            raw = {name: replace_with_null(own, spellings) for name, own in raw.items()}
         return pa.table(raw | dict(zip((PARTITION, OFFSET, PART, SENT), np.ascontiguousarray(places.T), strict=True)))
 
     def _timed(self, rows: pa.Table) -> pa.Table:
         """Without `source.time`, an event's time is its message's."""
         source, subject = self.source, f"column {self.source.time}" if self.source.time else "Kafka's timestamp"
         if source.time:
-            times = event_times(Column.of(rows, source.time), source.timezone, source.time_format).cast(pa.int64())
+            times = parse_event_times(Column.of(rows, source.time), source.timezone, source.time_format).cast(
+                pa.int64()
+            )
         else:
             times = pa.array((sent := rows[SENT].to_numpy()) * 1000, mask=sent < 0)
         ahead = times.fill_null(0).to_numpy() > time.time() * SECOND + FURTHEST_AHEAD
-        refuse_rows(subject, flags(times.is_null()), "rows have no time")
+        refuse_rows(subject, to_mask(times.is_null()), "rows have no time")
         refuse_rows(subject, ahead, "times are over a day from now")
         return rows.drop_columns(SENT).append_column(TIME, times)
 

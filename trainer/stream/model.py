@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from features.columns.times import moment_of
+from features.columns.times import to_datetime
 from features.engine.key_counts import count_keys
 from features.runtime.errors import RecmillError
 from trainer.batch.examples import Examples, has_weights
@@ -114,7 +114,7 @@ class StreamedModel:
         dense = {name: own.detach().cpu().numpy().copy() for name, own in learner.model.state_dict().items()}
         if not all(np.isfinite(own).all() for own in dense.values()):
             raise Diverged(learner.steps)
-        record = deltas.DeltaRecord(trained_rows=trained_rows, event_time=moment_of(time))
+        record = deltas.DeltaRecord(trained_rows=trained_rows, event_time=to_datetime(time))
         return deltas.Delta(record, dense, tables) if learner.ranks.first else None
 
 

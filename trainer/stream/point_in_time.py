@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import NO_KEY
-from features.columns.times import HOUR, day_numbers, day_of, day_span
+from features.columns.times import HOUR, day_from_number, day_numbers, day_span
 from features.engine.point_in_time import (
     compact_events,
     counted_events,
@@ -56,7 +56,7 @@ class StreamFeatureState:
     def fold(self, horizon: int) -> None:
         """Rows from then on keep their values. Their own day's events stay apart from those of the days before."""
         self.horizon, events = max(self.horizon, horizon), sort_events(self.events)
-        midnight = day_span(day_of(day_numbers(pa.array([self.horizon]), self.zone)[0].as_py()), self.zone)[0]
+        midnight = day_span(day_from_number(day_numbers(pa.array([self.horizon]), self.zone)[0].as_py()), self.zone)[0]
         times, reach = events["time"].to_numpy(), midnight if self.feature.refresh == "daily" else self.horizon
         reach -= 2 * HOUR * (self.feature.refresh == "daily")  # a window of days is longer when the clocks go back
         spans = times < midnight, (times >= midnight) & (times < self.horizon)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from features.io.locations import Location
-from features.runtime.console import counted, warn
+from features.runtime.console import plural, warn
 from features.store.chains import FORMAT_VERSION, VERSION_KEY
 from features.store.maintenance.row_deletion import drop_rows
 from features.store.suppression import NOBODY, Suppression
@@ -51,6 +51,6 @@ class RejectFiles:
         file.retrying(lambda: file.publish(content))
         first, self.held = held[0], []
         warn(
-            f"{counted(len(held), 'bad event')} went to {self.folder}. The first is at offset {first.offset} of "
+            f"{plural(len(held), 'bad event')} went to {self.folder}. The first is at offset {first.offset} of "
             f"partition {first.partition}: {first.reason.rstrip('.')}."
         )

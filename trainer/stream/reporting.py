@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping
 
-from features.columns.times import SECOND, moment_of
-from features.runtime.console import counted, say, warn
+from features.columns.times import SECOND, to_datetime
+from features.runtime.console import plural, say, warn
 from trainer.loop.metrics_logger import headline
 from trainer.stream.judge import Finding
 from trainer.stream.progress import Progress
@@ -34,13 +34,13 @@ class Reporter:
         self._tell_of_holding("; ".join(finding.objections))
 
     def _line(self, new: Mapping[str, int], finding: Finding, lag: int, outcome: str) -> str:
-        parts = [f"learnt {counted(new['trained_rows'], 'event')}"]
+        parts = [f"learnt {plural(new['trained_rows'], 'event')}"]
         parts += [f"passed over {new['passed_over']:,}"] * bool(new["passed_over"])
         parts += [f"{new['late']:,} too late for point-in-time values"] * bool(new["late"])
-        parts += [f"{counted(lag, 'message')} behind"] * bool(lag)
+        parts += [f"{plural(lag, 'message')} behind"] * bool(lag)
         lead = headline(finding.metrics).partition(", ")[0], headline(finding.daily).partition(", ")[0].split()[-1]
         parts += [f"{lead[0]} against the daily model's {lead[1]}"] * bool(finding.metrics and new["trained_rows"])
-        return f"{moment_of(self.progress.time):%Y-%m-%d %H:%M:%S}: {', '.join(parts)}.{outcome}"
+        return f"{to_datetime(self.progress.time):%Y-%m-%d %H:%M:%S}: {', '.join(parts)}.{outcome}"
 
     def _tell_of_holding(self, reason: str) -> None:
         if bool(reason) != bool(self.held):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import date
 from typing import Any
 
-from features.columns.joins import SideTable
+from features.columns.side_table import SideTable
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import load_side_table, open_side_table, snapshot_before
 from features.io.listing import InputFile, list_files

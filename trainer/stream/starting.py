@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from features.columns.times import event_times, moment_of
+from features.columns.times import parse_event_times, to_datetime
 from features.columns.values import Column
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
@@ -32,7 +32,9 @@ class Start:
             if len(offsets := {int(partition): int(offset) for partition, offset in pairs}) == len(pairs):
                 return cls("offsets", offsets=offsets)
         try:
-            if (time := event_times(Column("", pa.array([text])), zone).cast(pa.int64())[0].as_py()) and len(text) > 7:
+            if (time := parse_event_times(Column("", pa.array([text])), zone).cast(pa.int64())[0].as_py()) and len(
+                text
+            ) > 7:
                 return cls("time", time)
         except RecmillError:
             pass
@@ -57,7 +59,7 @@ def first_offsets(topic: Topic, start: Start, since: int) -> dict[int, int]:
     for partition, offset in offsets.items():
         if 0 < offset <= topic.span(partition).start:  # no older message is left to show that none is missing
             problem = (
-                f"{topic.name}, partition {partition}, no longer reaches back to {moment_of(time):%Y-%m-%d %H:%M} UTC"
+                f"{topic.name}, partition {partition}, no longer reaches back to {to_datetime(time):%Y-%m-%d %H:%M} UTC"
                 f"{', where the data of the daily model ends' * (start.kind == 'model')}: its messages before offset "
                 f"{offset:,} have expired."
             )

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
-from features.columns.ragged import grouped
-from features.columns.times import SECOND, day_numbers, day_of, number_of
+from features.columns.ragged import split_by_group
+from features.columns.times import SECOND, day_from_number, day_numbers, day_to_number
 from features.store.manifest import TIME
 from features.store.maps import MapFiles
 from trainer.checkpoint import restore
@@ -96,15 +96,17 @@ class StreamState:
         rejects, by_day = list(chunk.rejects), dict[int, list[pa.Table]]()
         for table in chunk.tables:
             times, days = table[TIME].to_numpy(), day_numbers(table[TIME], zone).to_numpy()
-            new = np.flatnonzero((times >= self.base.since) & ~np.isin(days, list(map(number_of, self.base.bad_days))))
+            new = np.flatnonzero(
+                (times >= self.base.since) & ~np.isin(days, list(map(day_to_number, self.base.bad_days)))
+            )
             progress.counts["passed_over"] += len(table) - len(new)
-            for number, rows in grouped(new, days[new]):
+            for number, rows in split_by_group(new, days[new]):
                 by_day.setdefault(number, []).append(table.take(rows))
         progress.reach([table[TIME].to_numpy() for own in by_day.values() for table in own])
-        today = day_of(day_numbers(pa.array([progress.time]), zone)[0].as_py())
+        today = day_from_number(day_numbers(pa.array([progress.time]), zone)[0].as_py())
         for number, tables in sorted(by_day.items()):
-            if (stored := self.computer.rows(tables, day_of(number), rejects)) is not None:
-                self._learn(stored, day_of(number), today, rejects)
+            if (stored := self.computer.rows(tables, day_from_number(number), rejects)) is not None:
+                self._learn(stored, day_from_number(number), today, rejects)
         progress.counts["messages"] += chunk.messages
         progress.counts["rejected"] += len(rejects)
         for name in list(self.computer.counts):

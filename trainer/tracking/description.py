@@ -13,7 +13,7 @@ from typing import Any
 
 import features
 import trainer
-from features.runtime.redaction import redacted, without_secrets
+from features.runtime.redaction import redact, redact_settings
 from features.store.manifest import Manifest
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment
@@ -32,7 +32,7 @@ def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ran
         | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
         "export": pipeline.export.model_dump(),
     } | ({"retrieval": pipeline.retrieval.model_dump(exclude_none=True)} if pipeline.retrieval else {})
-    return dict(without_secrets(settings))
+    return dict(redact_settings(settings))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -40,7 +40,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, redacted(str(value))
+            yield prefix + key, redact(str(value))
 
 
 def code_tags(pipeline: Pipeline) -> dict[str, str]:

@@ -23,10 +23,10 @@ from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache as repositories_by_run
 from sqlalchemy.exc import SQLAlchemyError
 
-from features.runtime.errors import RecmillError, nearest
-from features.runtime.redaction import redacted
-from features.tracking.artifact_folders import DEFAULT_FOLDER, current_location, follow_database
-from features.tracking.database import absolute_uri, is_unused, require_driver, sqlite_file
+from features.runtime.errors import RecmillError, did_you_mean
+from features.runtime.redaction import redact
+from features.tracking.artifact_folders import DEFAULT_ARTIFACT_FOLDER, current_artifact_uri, relocate_artifacts
+from features.tracking.database import absolute_uri, is_missing_or_empty, require_driver, sqlite_file
 from trainer.config.pipeline import Pipeline
 from trainer.serving.devices import Devices
 from trainer.serving.recommender import scorer_of
@@ -56,7 +56,7 @@ class Version:
 
 def plain(error: Exception | str) -> str:
     """Its first line, without passwords."""
-    return redacted((str(error).strip().splitlines() or [repr(error)])[0])
+    return redact((str(error).strip().splitlines() or [repr(error)])[0])
 
 
 @contextmanager
@@ -81,9 +81,9 @@ def _pointed_at(uri: str | None) -> Iterator[MlflowClient]:
     mlflow.set_tracking_uri(uri)
     try:
         if file := sqlite_file(uri):
-            if is_unused(file):
+            if is_missing_or_empty(file):
                 create_tables(file)
-            follow_database(file)
+            relocate_artifacts(file)
             repositories_by_run.clear()  # a project and its copy have the same run ids
         yield MlflowClient()
     except (MlflowException, SQLAlchemyError) as error:
@@ -111,7 +111,7 @@ def repository_at(client: MlflowClient, uri: str) -> ArtifactRepository:
     """Within this project's folder, even if that is a read-only copy whose database still names the original."""
     repository = get_artifact_repository(uri)
     recorded = (repository.repo if isinstance(repository, ModelsArtifactRepository) else repository).artifact_uri
-    current = current_location(client.tracking_uri, recorded)
+    current = current_artifact_uri(client.tracking_uri, recorded)
     return repository if current == recorded else get_artifact_repository(current)
 
 
@@ -177,7 +177,9 @@ class Registry:
     @property
     def artifacts(self) -> str | None:
         """Where a new experiment keeps its artifacts. Beside SQLite, MLflow would take today's working folder."""
-        if not (root := self.chosen_artifacts or (self.database and str(self.database.parent / DEFAULT_FOLDER))):
+        if not (
+            root := self.chosen_artifacts or (self.database and str(self.database.parent / DEFAULT_ARTIFACT_FOLDER))
+        ):
             return None
         base, mark, query = (root if "://" in root else Path(root).as_uri()).partition("?")
         return f"{base.rstrip('/')}/{self.name}{mark}{query}"
@@ -190,7 +192,7 @@ class Registry:
     @property
     def unused(self) -> bool:
         """Whether its database has yet to be made."""
-        return bool(self.database and is_unused(self.database))
+        return bool(self.database and is_missing_or_empty(self.database))
 
     def end_dead_runs(self) -> None:
         if not self.unused:
@@ -251,7 +253,7 @@ class Registry:
         if number := (aliases := self.aliases()).get(alias):
             return f"models:/{self.name}/{number}"
         if aliases and alias != CHAMPION:
-            raise RecmillError(f'{self.name} has no alias "{alias}". {nearest(alias, aliases, "aliases")}')
+            raise RecmillError(f'{self.name} has no alias "{alias}". {did_you_mean(alias, aliases, "aliases")}')
         newest = self.newest()
         if newest and alias == CHAMPION and newest.tags.get("gate") == "refused":
             raise RecmillError(

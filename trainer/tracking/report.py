@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
-from features.runtime.console import counted
-from features.runtime.sizes import in_bytes
+from features.runtime.console import plural
+from features.runtime.sizes import size_text
 from trainer.config.sections.tasks import AT_K, METRICS
 from trainer.config.tasks import Tasks
 from trainer.tracking import plots
@@ -104,7 +104,7 @@ def _page(found: Findings, images: Mapping[str, str]) -> str:
         [
             name,
             own["sharding"],
-            in_bytes(sum(own["bytes"])),
+            size_text(sum(own["bytes"])),
             *(newest.get(name, {}).get(key) for key in ("size", "occupancy", "unknown_share")),
         ]
         for name, own in found.sharding.items()
@@ -129,15 +129,15 @@ def _by_task(tasks: Tasks, metrics: Mapping[str, float], rows: int) -> str:
     }
     names = list(dict.fromkeys(name for own in found.values() for name, value in own.items() if value is not None))
     table = _table(["task", *names], ([task, *map(own.get, names)] for task, own in found.items()))
-    return f"<p>{counted(rows, 'row')}. The plots are of {escape(tasks.main.name)}.</p>{table}"
+    return f"<p>{plural(rows, 'row')}. The plots are of {escape(tasks.main.name)}.</p>{table}"
 
 
 def _by_k(scored: Mapping[str, Any]) -> str:
     metrics, export, names = scored["metrics"], scored["export"], [*AT_K, "popular_recall", "popular_ndcg"]
     ks = [name.removeprefix("recall_at_") for name in metrics if name.startswith("recall_at_")]
     table = _table(["k", *names], ([k, *(metrics[f"{name}_at_{k}"] for name in names)] for k in ks))
-    index = f"The index has {counted(int(export['items']), 'item')}, and a recall of {export['index_recall']:.3f}."
-    return f"<p>{counted(scored['eval_rows'], 'row')}, against the whole catalogue. {index}</p>{table}"
+    index = f"The index has {plural(int(export['items']), 'item')}, and a recall of {export['index_recall']:.3f}."
+    return f"<p>{plural(scored['eval_rows'], 'row')}, against the whole catalogue. {index}</p>{table}"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

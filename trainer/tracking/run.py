@@ -17,8 +17,8 @@ from mlflow.exceptions import MlflowException
 
 from features.io.locations import Location
 from features.runtime.console import warn
-from features.runtime.errors import Stopped
-from features.runtime.redaction import redacted
+from features.runtime.errors import JobStopped
+from features.runtime.redaction import redact
 from features.runtime.sections import fingerprint
 from trainer.tracking.description import flattened
 from trainer.tracking.liveness import DIED, ERROR, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
@@ -38,7 +38,7 @@ def tracked_run(registry: Registry, title: str, earlier: str | None = None, resu
         try:
             yield run
             status = "FINISHED"
-        except (Stopped, KeyboardInterrupt):
+        except (JobStopped, KeyboardInterrupt):
             status = "KILLED"
             raise
         finally:
@@ -59,7 +59,7 @@ def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> 
         if run.info.status == "RUNNING":
             client.set_terminated(run_id, status)
         if (run.info.status == "RUNNING" or status == "FAILED") and ERROR not in run.data.tags:
-            client.set_tag(run_id, ERROR, redacted(cause)[:4000])
+            client.set_tag(run_id, ERROR, redact(cause)[:4000])
 
 
 class Run:
@@ -127,7 +127,7 @@ class Run:
             changed = {key: value for key, value in given.items() if self._params.get(key, value) != value}
             own = {**tags, **({"recmill.changed_on_resuming": json.dumps(changed)[:4000]} if changed else {})}
             new = [Param(key, value) for key, value in given.items() if key not in self._params]
-            run_tags = [RunTag(key, redacted(str(value))) for key, value in own.items()]
+            run_tags = [RunTag(key, redact(str(value))) for key, value in own.items()]
             self.client.log_batch(self.id, params=new, tags=run_tags)
 
         self.outbox.post(send)

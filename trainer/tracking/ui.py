@@ -6,7 +6,7 @@ import sys
 
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.tracking.database import is_unused, sqlite_file
+from features.tracking.database import is_missing_or_empty, sqlite_file
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.registry import connected
 
@@ -23,7 +23,7 @@ def open_ui(uri: str, port: int) -> None:
     if uri.startswith(("http:", "https:", "databricks")):
         say(f"This pipeline's MLflow is a server of its own. Open {uri}")
         return
-    if (database := sqlite_file(uri)) and is_unused(database):
+    if (database := sqlite_file(uri)) and is_missing_or_empty(database):
         raise RecmillError("There are no runs to show yet. Make one with recmill run.")
     with connected(uri) as client:  # which also points a moved project's records at its own files
         end_dead_runs(client)

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import orc
 
-from features.io.chunk import Chunk, column_of, flattened
-from features.io.formats.orc_zone import spark_writer_zone
-from features.io.listing import InputFile, Split
+from features.io.chunk import FileChunk, flatten_structs, get_column
+from features.io.formats.orc import spark_writer_zone
+from features.io.listing import FileSplit, InputFile
 
 CHUNK_ROWS = 131_072
 _SPARK_NTZ = (b"spark.sql.catalyst.type", b"timestamp_ntz")
@@ -22,7 +22,7 @@ class ColumnarFile:
         with self.location.open() as stream:
             opened = orc.ORCFile(stream) if is_orc else _parquet(stream)
             self._stored = opened.schema if is_orc else opened.schema_arrow
-            stored = flattened(self._stored.empty_table())
+            stored = flatten_structs(self._stored.empty_table())
             naive = [field.name for field in stored.schema if pa.types.is_timestamp(field.type) and not field.type.tz]
             # Spark's timestamps are instants, which Arrow gives as a wall clock's times. These are the clocks' zones.
             if is_orc:
@@ -46,20 +46,22 @@ class ColumnarFile:
             table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.timestamp("us")))
         return table
 
-    def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
+    def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
         columns = self.schema.names if columns is None else columns or self.schema.names[:1]
         related = [(f"{top}.", f"{name}.") for top in self._stored.names for name in columns]
         stored = list(dict.fromkeys(top[:-1] for top, name in related if name.startswith(top) or top.startswith(name)))
         with self.location.open() as stream:
             row, batches = (self._stripes if self.is_orc else self._row_groups)(stream, split, stored)
             for batch in batches:
-                table = self._with_spark_times(flattened(pa.Table.from_batches([batch])))
-                table = pa.table({name: column_of(table, name) for name in columns})
-                yield Chunk(table, self.location, row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
+                table = self._with_spark_times(flatten_structs(pa.Table.from_batches([batch])))
+                table = pa.table({name: get_column(table, name) for name in columns})
+                yield FileChunk(table, self.location, row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
                 row += len(table)
 
     @staticmethod
-    def _row_groups(stream: pa.NativeFile, split: Split, columns: list[str]) -> tuple[int, Iterator[pa.RecordBatch]]:
+    def _row_groups(
+        stream: pa.NativeFile, split: FileSplit, columns: list[str]
+    ) -> tuple[int, Iterator[pa.RecordBatch]]:
         """Row groups are shared among the splits in proportion to their rows."""
         file = _parquet(stream)
         firsts = np.cumsum([0, *(file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))]).tolist()
@@ -70,7 +72,7 @@ class ColumnarFile:
         return firsts[groups[0]], file.iter_batches(CHUNK_ROWS, groups, columns, use_threads=False)
 
     @staticmethod
-    def _stripes(stream: pa.NativeFile, split: Split, columns: list[str]) -> tuple[int, Iterator[pa.RecordBatch]]:
+    def _stripes(stream: pa.NativeFile, split: FileSplit, columns: list[str]) -> tuple[int, Iterator[pa.RecordBatch]]:
         file = orc.ORCFile(stream)
         return 0, (file.read_stripe(i, columns) for i in range(file.nstripes if split.start == 0 else 0))
 

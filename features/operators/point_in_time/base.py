@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from features.columns.values import Column
 from features.operators.base import Feature
 from features.runtime.sections import Names
-from features.sql.evaluation import checked
+from features.sql.evaluation import parse_for_arrow
 from features.sql.expression import Expression
 
 BEGINNING = np.iinfo(np.int64).min
@@ -45,7 +45,7 @@ class PastFeature(Feature):
 
     @cached_property
     def filter(self) -> Expression | None:
-        return checked(self.where, "where") if self.where else None
+        return parse_for_arrow(self.where, "where") if self.where else None
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         return inputs[0]

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from features.columns.ragged import Ragged, as_list, places_of_runs
-from features.columns.values import MOST_VALUES, Column
+from features.columns.ragged import Ragged, as_list_column, concat_ranges
+from features.columns.values import MAX_CELL_VALUES, Column
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.base import PastFeature
 
 
 class HistoryFeature(PastFeature):
-    length: int = Field(50, gt=0, le=MOST_VALUES)
+    length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
 
     newest_last: ClassVar[bool] = True
 
@@ -41,11 +41,11 @@ class HistoryFeature(PastFeature):
             inputs[0].refuse_rows(
                 values.lengths > 1, "hold several values", "Give their history a `separator`, even for lists."
             )
-        return {"value": as_list(values.to_arrow())}
+        return {"value": as_list_column(values.to_arrow())}
 
     def read(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
         lengths = np.minimum(stops - starts, self.length)
-        chosen = places_of_runs(stops - lengths, lengths)
+        chosen = concat_ranges(stops - lengths, lengths)
         return Ragged(events["value"].take(chosen).combine_chunks(), lengths, True).to_arrow()
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:

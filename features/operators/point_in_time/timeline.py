@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from features.columns.ragged import Ragged, flags
-from features.columns.times import HOUR, event_times
-from features.columns.values import MOST_VALUES, Column
+from features.columns.ragged import Ragged, to_mask
+from features.columns.times import HOUR, parse_event_times
+from features.columns.values import MAX_CELL_VALUES, Column
 from features.io.source_spec import TimeFormat, TimeZone
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.history import HistoryFeature
@@ -42,7 +42,7 @@ class Timeline:
 
 
 class TimelineFeature(HistoryFeature):
-    length: int = Field(200, gt=0, le=MOST_VALUES)
+    length: int = Field(200, gt=0, le=MAX_CELL_VALUES)
     timeline: str
     """Filled in, as are the clock's next two, by which it reads the times that a request brings."""
     timezone: TimeZone = "UTC"
@@ -75,8 +75,8 @@ class TimelineFeature(HistoryFeature):
     def typed(self, column: Column) -> Ragged:
         if self.input:
             return super().typed(column)
-        times = event_times(column, self.timezone, self.time_format).cast(pa.int64())
-        column.refuse_rows(flags(times.is_null()), "are missing", "Every event of a timeline needs its time.")
+        times = parse_event_times(column, self.timezone, self.time_format).cast(pa.int64())
+        column.refuse_rows(to_mask(times.is_null()), "are missing", "Every event of a timeline needs its time.")
         return Ragged(times, np.ones(len(times), np.int64), False)
 
     def completed(self, values: Ragged, column: Column) -> Ragged:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.columns.times import SECOND, day_numbers, day_span
 from features.columns.values import Column
 from features.operators.point_in_time.base import BEGINNING, PastFeature
@@ -33,7 +33,7 @@ class WindowFeature(PastFeature):
 
     def payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
         numbers = inputs[0].number() if inputs else pa.repeat(0.0, rows)
-        return {"count": pa.array(flags(numbers.is_valid()).astype(np.float64)), "sum": numbers.fill_null(0.0)}
+        return {"count": pa.array(to_mask(numbers.is_valid()).astype(np.float64)), "sum": numbers.fill_null(0.0)}
 
     def earliest(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
         if not self.window:

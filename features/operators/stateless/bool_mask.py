@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import pyarrow.compute as pc
 
-from features.columns.ragged import flags
+from features.columns.ragged import to_mask
 from features.columns.values import Column
 from features.operators.base import Feature
 
@@ -27,4 +27,4 @@ class BoolMaskFeature(Feature):
         problem = f"differ in length from {column.name}"
         mask_column.refuse_rows(both & (values.lengths != mask.lengths), problem, "Check separator.")
         values, mask = (cells.keep(both[cells.parents]) for cells in (values, mask))
-        return column.holding(values.keep(flags(pc.not_equal(mask.values, 0.0))))
+        return column.holding(values.keep(to_mask(pc.not_equal(mask.values, 0.0))))

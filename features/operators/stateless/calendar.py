@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.times import event_times
+from features.columns.times import parse_event_times
 from features.columns.values import Column
 from features.io.source_spec import TimeFormat, TimeZone
 from features.operators.base import Feature
@@ -36,6 +36,6 @@ class CalendarFeature(Feature):
         return self.num_buckets if self.encodes_ids else PARTS[self.part][2]
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        times = event_times(inputs[0], self.timezone, self.time_format).cast(pa.timestamp("us", self.timezone))
+        times = parse_event_times(inputs[0], self.timezone, self.time_format).cast(pa.timestamp("us", self.timezone))
         function, first, _ = PARTS[self.part]
         return inputs[0].holding(pc.subtract(function(times), first))

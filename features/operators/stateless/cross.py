@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from features.columns.hashing import hashes_of_integers
+from features.columns.hashing import hash_integer_rows
 from features.columns.values import Column
 from features.operators.base import Feature
 
@@ -22,5 +22,5 @@ class CrossFeature(Feature):
         numbers = np.stack([column.number().to_numpy(zero_copy_only=False) for column in inputs], 1)
         for column, own in zip(inputs, numbers.T, strict=True):
             column.refuse_rows((own % 1 > 0) | (abs(own) >= 2**53), "are not whole numbers below 2^53", "Use a combo.")
-        rows = hashes_of_integers(np.nan_to_num(numbers).astype(np.int64)) % np.uint64(self.num_buckets)
+        rows = hash_integer_rows(np.nan_to_num(numbers).astype(np.int64)) % np.uint64(self.num_buckets)
         return inputs[0].holding(pa.array(rows.astype(np.int64), mask=np.isnan(numbers).any(1)))

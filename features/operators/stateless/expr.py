@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from features.columns.values import Column
 from features.operators.base import Feature
-from features.sql.evaluation import checked, evaluate
+from features.sql.evaluation import evaluate_expression, parse_for_arrow
 from features.sql.expression import Expression
 
 
@@ -26,7 +26,7 @@ class ExprFeature(Feature):
 
     @cached_property
     def expression(self) -> Expression:
-        return checked(self.expr, "expr")
+        return parse_for_arrow(self.expr, "expr")
 
     @property
     def inputs(self) -> list[str]:
@@ -34,6 +34,8 @@ class ExprFeature(Feature):
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         columns, as_ids = dict(zip(self.inputs, inputs, strict=True)), self.discrete and not self.num_buckets
-        values = evaluate(self.expression, columns, len(inputs[0]), "plain" if as_ids else "number", self.separator)
+        values = evaluate_expression(
+            self.expression, columns, len(inputs[0]), "plain" if as_ids else "number", self.separator
+        )
         result = Column(f"({self.expr})", values.cast(pa.string()) if values.type == pa.null() else values)
         return result if as_ids else self.made_of(values, result)

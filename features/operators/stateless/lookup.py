@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.ragged import Ragged
-from features.columns.values import Column, belonging_to
+from features.columns.values import Column, blame_parent_rows
 from features.operators.base import Feature
 from features.operators.rowwise import Combiner, combined, find
 
@@ -31,7 +31,7 @@ class LookupFeature(Feature):
         if self.discrete:
             return table.holding(hits)
         dim, values = self.value_dim, table.holding(hits.values)
-        with belonging_to(hits.parents, len(hits)):
+        with blame_parent_rows(hits.parents, len(hits)):
             numbers = values.numbers("," if dim > 1 else None).drop_null()
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)

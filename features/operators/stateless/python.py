@@ -6,11 +6,11 @@ from typing import Any, ClassVar, Literal, Self
 import pyarrow as pa
 from pydantic import Field, ValidationInfo, model_validator
 
-from features.columns.ragged import as_list
-from features.columns.values import Column, decoded
+from features.columns.ragged import as_list_column
+from features.columns.values import Column, to_plain_array
 from features.operators.base import Feature
 from features.runtime.errors import RecmillError
-from features.runtime.user_code import module_of_code
+from features.runtime.user_code import load_user_module
 
 
 class PythonFeature(Feature):
@@ -41,7 +41,7 @@ class PythonFeature(Feature):
         return super().meaning() | {"class": self.operator.rpartition(":")[2]}
 
     def _instance(self) -> Any:
-        return getattr(module_of_code(self.loaded["operator"]), self.operator.rpartition(":")[2])(**self.options)
+        return getattr(load_user_module(self.loaded["operator"]), self.operator.rpartition(":")[2])(**self.options)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         # Inputs have stated types, or the class would see text from a CSV file and integers from a request.
@@ -51,7 +51,7 @@ class PythonFeature(Feature):
         ]
         try:
             result = self._instance()(*arrays)
-            array = decoded(result if isinstance(result, pa.Array | pa.ChunkedArray) else pa.array(result))
+            array = to_plain_array(result if isinstance(result, pa.Array | pa.ChunkedArray) else pa.array(result))
         except Exception as error:
             raise RecmillError(
                 f"{self.operator} failed: {type(error).__name__}: {' '.join(str(error).split())}"
@@ -63,4 +63,4 @@ class PythonFeature(Feature):
     def _argument(self, column: Column, kind: str) -> pa.Array:
         if kind in ("text", "number"):
             return column.id() if kind == "text" else column.number()
-        return as_list((column.ids if kind == "texts" else column.numbers)(self.separator).to_arrow())
+        return as_list_column((column.ids if kind == "texts" else column.numbers)(self.separator).to_arrow())

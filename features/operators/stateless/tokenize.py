@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import pyarrow as pa
 from pydantic import Field, ValidationInfo
 
-from features.columns.values import MOST_VALUES, Column, as_text
+from features.columns.values import MAX_CELL_VALUES, Column, as_text
 from features.operators.base import Feature
 
 
@@ -31,7 +31,7 @@ def _opened(content: str) -> Any:
 class TokenizeFeature(Feature):
     tokenizer: str
     """A tokenizer.json, or a model's name on the Hugging Face Hub."""
-    max_length: int = Field(512, gt=0, le=MOST_VALUES)
+    max_length: int = Field(512, gt=0, le=MAX_CELL_VALUES)
 
     gives: ClassVar[Literal["ids"]] = "ids"
     several: ClassVar[bool] = True

@@ -12,7 +12,7 @@ from itertools import compress
 
 from pyarrow import fs
 
-from features.io.locations import DRAFT, Location
+from features.io.locations import DRAFT_PREFIX, Location
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import WriterLease, claims
@@ -32,7 +32,7 @@ _OURS = re.compile(
       | sides/[^/]+-{_JOB}[^/]*(?=/part-)
       | fitted/\d+-{_JOB}[^/]*\.json
       | _staging/.*
-      | .*/{DRAFT}[^/]*
+      | .*/{DRAFT_PREFIX}[^/]*
     )""",
     re.VERBOSE,
 )
@@ -97,7 +97,7 @@ def _require_all_manifests(
         raise _doubt(store, superseded[0], "has a newer manifest than its listing showed")
     by_day = defaultdict[date, list[str]](list)
     for path in _not_named_by(manifests.values(), paths):
-        if DRAFT not in path and (match := _DAY.match(path)):
+        if DRAFT_PREFIX not in path and (match := _DAY.match(path)):
             with suppress(ValueError):  # it is no date
                 by_day[date.fromisoformat(match[1])].append(path)
     for day, found in by_day.items():
@@ -183,7 +183,10 @@ def tidy(store: Store, claim: WriterLease) -> None:
         store.staging(claim.job).remove()
         return
     if claim.held():
-        remove(store, [p for p in paths if DRAFT in p or p.startswith(replaced_rows) or any(job in p for job in jobs)])
+        remove(
+            store,
+            [p for p in paths if DRAFT_PREFIX in p or p.startswith(replaced_rows) or any(job in p for job in jobs)],
+        )
     else:  # the rest may be the next writer's
         for path in (path for path in paths if claim.job in path):
             (store.root / path).remove()

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from features.io.locations import DRAFT, Location
+from features.io.locations import DRAFT_PREFIX, Location
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import Versioned
@@ -108,7 +108,7 @@ class WriterLease:
                 if claims(self.root).keys() - earlier.keys() == {self._file.name}:
                     self.untidy = bool(earlier)
                     for info in self.folder.children():
-                        if info.base_name in earlier or info.base_name.startswith(DRAFT):
+                        if info.base_name in earlier or info.base_name.startswith(DRAFT_PREFIX):
                             (self.folder / info.base_name).remove()
                     return
                 self._file.remove()

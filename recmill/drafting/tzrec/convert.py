@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from features.config.pipeline_file import PipelineFile
-from features.runtime.console import counted, say
+from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
-from features.sql.expression import sql_name
+from features.sql.expression import quote_identifier
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
 from recmill.drafting.tzrec.message import Message, Note
@@ -60,7 +60,7 @@ def convert_config(path: Path, data: str | None, output: Path, time: str | None 
     dated = time or "{dt}" in source["path"]
     say("\n".join(report))
     first = "Read it through" if has_data else "Point its source.path at your data"
-    say(f"Wrote {output}: {kind}, {counted(len(content['features']), 'feature')}. {first}, and then:")
+    say(f"Wrote {output}: {kind}, {plural(len(content['features']), 'feature')}. {first}, and then:")
     say(f"  recmill check {name}\n  recmill run {name}{'' if dated else ' --date 2025-01-01'}")
     return {
         "pipeline": str(output),
@@ -111,7 +111,7 @@ def _content(config: Message, source: Spec, path: Path, output: Path) -> Spec:
     content = {
         "name": re.sub(r"\W+", "_", title).strip("_") or "model",
         "source": source | ({"keep": kept} if kept else {}),
-        "labels": {name: sql_name(column) for column, name in labels.items()},
+        "labels": {name: quote_identifier(column) for column, name in labels.items()},
         "features": {
             features.names[name]: _tidy(features.names[name], own, output) for name, own in features.specs.items()
         }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from features.runtime.errors import RecmillError, nearest, quoted
+from features.runtime.errors import RecmillError, did_you_mean, excerpt
 
 _NAMING = ("feature_name", "sequence_name", "group_name", "tower_name", "network_name")
 _FLAGS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(("false", "False", "f", "0"), False)
@@ -43,7 +43,7 @@ class Message:
     def place(self, name: str = "") -> str:
         """Such as `feature_configs.id_feature[user].init_fn`."""
         titles = [each.text for each in self.fields if isinstance(each, Scalar) and each.name in _NAMING]
-        own = self.name + (f"[{quoted(titles[0])[1:-1]}]" if titles else "")
+        own = self.name + (f"[{excerpt(titles[0])[1:-1]}]" if titles else "")
         return ".".join(filter(None, (self.parent.place() if self.parent else "", own, name)))
 
     def has(self, *names: str) -> bool:
@@ -93,7 +93,7 @@ class Message:
 
     def word(self, name: str, known: Collection[str], default: str) -> str:
         if (last := self._last(name)) and last.text not in known:
-            raise self.error(f"{quoted(last.text)} is unknown. {nearest(last.text, known, 'values')}", name)
+            raise self.error(f"{excerpt(last.text)} is unknown. {did_you_mean(last.text, known, 'values')}", name)
         return last.text if last else default
 
     def flag(self, name: str, default: bool = False) -> bool:
@@ -177,7 +177,7 @@ class Message:
         return next(iter(self._take(name, only_last=True)), None)
 
     def _wrong(self, found: "Scalar | Message", wanted: str) -> RecmillError:
-        given = "a block" if isinstance(found, Message) else quoted(found.text) if found.is_quoted else found.text
+        given = "a block" if isinstance(found, Message) else excerpt(found.text) if found.is_quoted else found.text
         return RecmillError(
             f"{self.file}, line {found.line}: {self.place(found.name)}: expected {wanted}, not {given}."
         )

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 from recmill.drafting.tzrec.message import Message, Scalar
 
 DEEPEST = 50
@@ -110,5 +110,5 @@ class _Parser:
     def _unexpected(self, wanted: str) -> RecmillError:
         token = self.tokens[0]
         found = {"": "the end of the file", **dict.fromkeys("'\"", "a quote that is not closed")}.get(token.text)
-        found = found or quoted(token.text[1:-1] if token.kind == "text" else token.text)
+        found = found or excerpt(token.text[1:-1] if token.kind == "text" else token.text)
         return RecmillError(f"{self.file}, line {token.line}: expected {wanted}, not {found}.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import recmill
 from features.engine.feature_engine import FeatureEngine
-from features.io.records import ABSENT, fields_of
+from features.io.records import ABSENT, extract_fields
 from recmill import commands
 from tests.project import DAY1, MIDNIGHT
 from trainer.config.sections.serving import ServeSpec
@@ -211,6 +211,6 @@ def test_a_small_request_cannot_take_much_memory_or_time(ask, new_rows):
 
 def test_rows_may_spell_a_field_in_different_ways():
     rows = [{"geo.city": "a"}, {"geo": {"city": "b", "zip": 1}}, {"GEO.City": "c"}, {"geo": None}, {}]
-    assert fields_of(rows, ["geo.city"]) == {"geo.city": ["a", "b", "c", None, ABSENT]}
-    both = fields_of(rows[:2], ["geo", "geo.zip"])
+    assert extract_fields(rows, ["geo.city"]) == {"geo.city": ["a", "b", "c", None, ABSENT]}
+    both = extract_fields(rows[:2], ["geo", "geo.zip"])
     assert both == {"geo": [{"city": "a"}, {"city": "b", "zip": 1}], "geo.zip": [ABSENT, 1]}

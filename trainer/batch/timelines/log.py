@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from features.columns.hashing import NO_KEY
 from features.columns.ragged import Ragged
-from features.columns.values import Column, decoded
+from features.columns.values import Column, to_plain_array
 from features.config.feature_set import FeatureSet
 from features.engine.timelines import read_stored_events
 from features.operators.point_in_time.timeline import Timeline, TimelineFeature
@@ -47,7 +47,7 @@ class EventLog:
         """From `key`, `time` and the fields' values as Spark keeps them."""
         encoded = {}
         for name in timeline.fields:
-            feature, column = features.features[name], Column(name, decoded(events[name]))
+            feature, column = features.features[name], Column(name, to_plain_array(events[name]))
             encoded[name] = feature.encode(feature.completed(feature.typed(column), column), column)
         return cls.of(features, events["key"].to_numpy(), events["time"].to_numpy(), encoded)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from features.columns.ragged import places_of_runs
+from features.columns.ragged import concat_ranges
 from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
 from features.zch.layout import U, mix
@@ -136,7 +136,7 @@ class Sequences:
         rows, found = rows[np.argsort(numbers[self.owners[rows]], kind="stable")], {}
         for name, windows in self.windows.items():
             own, lengths = windows[chosen], self.lengths[name][chosen]
-            places = places_of_runs(own.stops - lengths, lengths)
+            places = concat_ranges(own.stops - lengths, lengths)
             if quota := self.reading.quota_of(name):
                 _within_quota(*_kinds(own, quota), lengths, places)
             found[name] = Events(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from features.operators.base import Feature
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 from features.runtime.sections import Names, Section, Typed, fingerprint
 from trainer.config.sections.tasks import Loss, TaskSpecs
 from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, RETRIEVAL_TYPES
@@ -107,7 +107,7 @@ class ModelSpec(Parts):
         if kind.lower().endswith(".py"):
             raise ValueError(f"name the class too, as in {kind}:MyModel.")
         if kind not in ALL_TYPES and ".py:" not in kind.lower():
-            raise ValueError(f'unknown type "{kind}". {nearest(kind, ALL_TYPES, "types")}')
+            raise ValueError(f'unknown type "{kind}". {did_you_mean(kind, ALL_TYPES, "types")}')
         return kind
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from features.runtime.errors import nearest
+from features.runtime.errors import did_you_mean
 from features.runtime.sections import Section, Typed
 
 HIGHER_IS_BETTER = ("auc", "pr_auc", "gauc", "xauc", "grouped_xauc", "accuracy")
@@ -42,7 +42,7 @@ def is_at_k(name: str) -> bool:
 def _monitored(name: str) -> str:
     if (metric := name.partition("/")[0]) not in MONITORED and not is_at_k(name):
         known = [*MONITORED, *(f"{each}_at_10" for each in AT_K)]
-        raise ValueError(f'unknown metric "{metric}". {nearest(metric, known, "metrics")}')
+        raise ValueError(f'unknown metric "{metric}". {did_you_mean(metric, known, "metrics")}')
     return name
 
 

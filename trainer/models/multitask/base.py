@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from trainer.models.base import RankingModel, Sizes
 from trainer.models.inputs import Inputs, flat
 from trainer.models.layers.experts import Mixture, Towers
@@ -26,7 +26,7 @@ def earlier_tasks(given: Mapping[str, Sequence[str]] | None, inputs: Inputs, key
         return [list(range(number)) for number in range(len(names))]
     for name, sources in given.items():
         for unknown in (each for each in (name, *sources) if each not in names):
-            raise RecmillError(f'model.{key}: no task "{unknown}". {nearest(unknown, names, "tasks")}')
+            raise RecmillError(f'model.{key}: no task "{unknown}". {did_you_mean(unknown, names, "tasks")}')
         for later in (each for each in sources if names.index(each) >= names.index(name)):
             raise RecmillError(f"model.{key}: {name} depends on {later}, which must then come before it in the tasks.")
     return [list(map(names.index, given.get(name, ()))) for name in names]

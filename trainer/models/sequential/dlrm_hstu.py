@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from features.operators.point_in_time.timeline import Timeline
-from features.runtime.errors import RecmillError, nearest
+from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Section
 from trainer.batch.timelines.history import History, Weave
 from trainer.batch.timelines.sequences import Quota, Reading
@@ -179,7 +179,7 @@ def _quota(spec: QuotaSpec | None, inputs: Inputs) -> Quota | None:
         return None
     features = inputs.all_features
     if spec.of not in (fields := [name for own in features.timelines.values() for name in own.fields]):
-        raise RecmillError(f'model.quota.of: no timeline has "{spec.of}". {nearest(spec.of, fields, "fields")}')
+        raise RecmillError(f'model.quota.of: no timeline has "{spec.of}". {did_you_mean(spec.of, fields, "fields")}')
     field = features.features[spec.of]
     if field.zch or field.mean_pooled or not 0 < (field.table_rows or 0) <= MOST_KINDS:
         raise RecmillError(f"model.quota.of: {spec.of} must be one of up to {MOST_KINDS:,} ids, without zch.")

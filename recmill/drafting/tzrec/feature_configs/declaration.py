@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from features.runtime.errors import quoted
+from features.runtime.errors import excerpt
 from recmill.drafting.tzrec.message import Message
 
 
@@ -66,7 +66,9 @@ class Declared:
             for text in self.message.texts(field) or [self.message.text(field)]:
                 side, _, name = text.partition(":")
                 if text != "ALL" and not (side in SIDES and name):
-                    raise self.message.error(f'expected a side and a name, as "item:price", not {quoted(text)}.', field)
+                    raise self.message.error(
+                        f'expected a side and a name, as "item:price", not {excerpt(text)}.', field
+                    )
                 found.append((side if name else "", name))
         return found
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from features.runtime.errors import quoted
+from features.runtime.errors import excerpt
 from recmill.drafting.tzrec.feature_configs.formulas import as_sql
 from recmill.drafting.tzrec.message import Message, NotCarried
 
@@ -94,7 +94,7 @@ def _vocabulary(feature: Message) -> Spec:
         try:
             lines = [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
         except UnicodeError:
-            raise NotCarried(f"{quoted(path)} is not UTF-8 text.") from None
+            raise NotCarried(f"{excerpt(path)} is not UTF-8 text.") from None
         if not lines or not all(len(line) == 2 and line[1].isdecimal() for line in lines):
             return {"vocab_file": str(path)}
         rows = {word: int(row) for word, row in lines}
@@ -110,7 +110,7 @@ def asset(feature: Message) -> Path:
     for path in (given, Path(feature.file).parent / given):
         if os.path.isfile(path):
             return path.absolute()
-    raise NotCarried(f"{quoted(given)} is neither in the working folder nor beside the configuration.")
+    raise NotCarried(f"{excerpt(given)} is neither in the working folder nor beside the configuration.")
 
 
 def normalizer(feature: Message) -> Spec:
@@ -125,12 +125,12 @@ def normalizer(feature: Message) -> Spec:
         return {"normalizer": {"method": method} | {_CONSTANTS.get(k, k): float(v) for k, v in pairs.items()}}
     except (KeyError, ValueError):
         example = "method=zscore,mean=0,standard_deviation=1"
-        raise feature.error(f'expected the form "{example}", not {quoted(text)}.', "normalizer") from None
+        raise feature.error(f'expected the form "{example}", not {excerpt(text)}.', "normalizer") from None
 
 
 def default_numbers(feature: Message, name: str, text: str, separator: str) -> float | list[float]:
     try:
         numbers = [float(part) for part in text.split(separator)]
     except ValueError:
-        raise feature.error(f"expected a number, not {quoted(text)}.", name) from None
+        raise feature.error(f"expected a number, not {excerpt(text)}.", name) from None
     return numbers if numbers[1:] else numbers[0]

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from features.columns.values import MOST_VALUES
+from features.columns.values import MAX_CELL_VALUES
 from features.config.definitions import AS_FEATURE
-from features.runtime.errors import nearest, quoted
+from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.feature_configs.operators import checked, from_own_column, from_raw_columns
@@ -125,9 +125,11 @@ class FeatureList:
                 self._declare(inner, block)
         elif block.name.removeprefix("sequence_") not in KINDS:
             self.of_unknown_kinds.update(own.prefix + name for name in block.peek("feature_name"))
-            block.drop(f"Left out: recmill does not know this kind of feature. {nearest(block.name, KINDS, 'kinds')}")
+            block.drop(
+                f"Left out: recmill does not know this kind of feature. {did_you_mean(block.name, KINDS, 'kinds')}"
+            )
         elif self.declared.setdefault(own.name, own) is not own:
-            raise block.error(f"there is a feature {quoted(own.name)} already.")
+            raise block.error(f"there is a feature {excerpt(own.name)} already.")
 
     def _key_columns(self) -> Iterator[tuple[str, str]]:
         """Ids that share a hashed row would count as one group or session, so their column is kept instead."""
@@ -199,7 +201,9 @@ class FeatureList:
             return own.column(side, name), own.has_steps(side, name)
         feeder = self._feeder(own, name)
         if feeder not in self.declared:
-            raise own.message.error(f"there is no feature {quoted(name)}. {nearest(name, self.declared, 'features')}")
+            raise own.message.error(
+                f"there is no feature {excerpt(name)}. {did_you_mean(name, self.declared, 'features')}"
+            )
         self._convert(feeder, waiting)
         if feeder not in self.specs:
             raise NotCarried(f"it reads {feeder}, which is left out.")
@@ -214,7 +218,7 @@ class FeatureList:
         holder, fields = own.group or own.message, [reference for reference, steps in inputs.items() if steps]
         if not fields:
             raise NotCarried("none of its inputs is a sequence. Name those that are in sequence_fields.")
-        length = min(holder.count("sequence_length", 0), MOST_VALUES)
+        length = min(holder.count("sequence_length", 0), MAX_CELL_VALUES)
         if not length or length != holder.count("sequence_length", 0):
             holder.note(f"The first {length or 50:,} steps are kept.", "sequence_length")
         if not self.encoded:

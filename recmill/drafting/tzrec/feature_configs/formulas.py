@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from features.runtime.errors import quoted
-from features.sql.expression import sql_name
+from features.runtime.errors import excerpt
+from features.sql.expression import quote_identifier
 from recmill.drafting.tzrec.message import NotCarried
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -110,7 +110,7 @@ class _Translation:
         if token.isidentifier() and self.tokens[1] == "(":
             return self._call(self.tokens.popleft())
         if token in self.variables:
-            return _Term(sql_name(self.variables[self.tokens.popleft()]))
+            return _Term(quote_identifier(self.variables[self.tokens.popleft()]))
         if token in _CONSTANTS or re.fullmatch(_NUMBER, token):
             return _Term(_CONSTANTS.get(token, self.tokens.popleft()))
         if token.isidentifier():
@@ -139,5 +139,5 @@ class _Translation:
         return found
 
     def _stuck(self) -> NotCarried:
-        near = quoted(self.tokens[0]) if self.tokens[0] else "its end"
+        near = excerpt(self.tokens[0]) if self.tokens[0] else "its end"
         return NotCarried(f"its formula cannot be put into Spark SQL at {near}.")

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from features.columns.values import SEPARATOR
+from features.columns.values import DEFAULT_SEPARATOR
 from features.operators.base import Feature
 from features.operators.registry import TYPES
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
 from recmill.drafting.tzrec.feature_configs.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
 from recmill.drafting.tzrec.feature_configs.formulas import as_sql
@@ -33,7 +33,7 @@ def from_raw_columns(declared: Declared, inputs: list[str]) -> Spec:
     spec |= _OWN_OPTIONS.get(kind.type, lambda *_: {})(declared, inputs)
     if kind.type == "expr":
         del spec["input"]
-    if (separator := feature.text("separator", SEPARATOR)) != SEPARATOR:
+    if (separator := feature.text("separator", DEFAULT_SEPARATOR)) != DEFAULT_SEPARATOR:
         spec["separator"] = separator
     spec |= {} if kind.type == "tokenize" else way_to_ids(feature)
     feature.settle("fg_encoded_default_value")
@@ -103,7 +103,7 @@ def _completed(declared: Declared, spec: Spec, discrete: bool, default_field: st
         spec["value_dim"] = width
     if not default:
         return spec | ({"default": None} if "boundaries" in spec else {})
-    separator = "," if spec["type"] == "lookup" else spec.get("separator", SEPARATOR)
+    separator = "," if spec["type"] == "lookup" else spec.get("separator", DEFAULT_SEPARATOR)
     numbers = default_numbers(feature, default_field, default, separator)
     return spec | ({"default": numbers} if numbers else {})
 
@@ -127,7 +127,7 @@ def _lookup(declared: Declared, inputs: list[str]) -> Spec:
     _without_prefixes(feature, "need_key")
     if feature.text("value_separator", ",") != "," and feature.count("value_dim", 1) > 1:
         raise NotCarried("the numbers of a vector in a map must be separated by commas.")
-    if feature.text("separator", SEPARATOR) != SEPARATOR:
+    if feature.text("separator", DEFAULT_SEPARATOR) != DEFAULT_SEPARATOR:
         feature.note("recmill cuts a map that is text at this separator too, and not only the keys.", "separator")
     return _combiner(feature)
 
@@ -150,7 +150,7 @@ def _custom_formula(feature: Message) -> str:
     operator, parameters = feature.text("operator_name"), feature.child("operator_params")
     formulas = parameters.peek("string_value")
     if operator != "SeqExpr" or parameters.peek("key") != ["formula"] or formulas in ([], ["spherical_distance"]):
-        raise NotCarried(f"{quoted(operator)} is a compiled operator. Write it again with `type: python`.")
+        raise NotCarried(f"{excerpt(operator)} is a compiled operator. Write it again with `type: python`.")
     feature.settle("operator_params", "operator_lib_file", "is_op_thread_safe")
     return formulas[0]
 

@@ -1,6 +1,6 @@
 """Feature groups: which features a model reads, and the encoders of its sequences."""
 
-from features.runtime.errors import nearest, quoted
+from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
 from recmill.drafting.tzrec.message import Message
@@ -35,7 +35,7 @@ class Groups:
                     raise entry.error("it holds no encoder.")
                 source = encoder.text("input", next(iter(inner)) if len(inner) == 1 else None)
                 if source not in inner:
-                    raise encoder.error(f"no sequence group {quoted(source)}. {nearest(source, inner, 'groups')}")
+                    raise encoder.error(f"no sequence group {excerpt(source)}. {did_you_mean(source, inner, 'groups')}")
                 found += self._encoded(inner[source], source or name, encoder, _ENCODERS.get(encoder.name))
             self.asked[name] = found
         return self.asked[name]
@@ -57,7 +57,7 @@ class Groups:
     def _group(self, name: str) -> Message:
         if name not in self.all:
             raise self.model.error(
-                f"the model needs a feature group {quoted(name)}. {nearest(name, self.all, 'groups')}"
+                f"the model needs a feature group {excerpt(name)}. {did_you_mean(name, self.all, 'groups')}"
             )
         self.all[name].settle("group_type")  # the model's type decides what a group is for
         return self.all[name]
@@ -65,7 +65,7 @@ class Groups:
     def _listed(self, group: Message) -> list[str]:
         names, known = group.texts("feature_names"), self.features.declared
         for name in (name for name in names if name not in known and name not in self.features.of_unknown_kinds):
-            raise group.error(f"there is no feature {quoted(name)}. {nearest(name, known, 'features')}")
+            raise group.error(f"there is no feature {excerpt(name)}. {did_you_mean(name, known, 'features')}")
         self.read.update(names)
         return [name for name in dict.fromkeys(names) if self.features.stored([name])]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from features.runtime.errors import nearest, quoted
+from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
 from recmill.drafting.tzrec.message import Message
@@ -39,13 +39,15 @@ class Objectives:
         model.settle("num_class")  # each tower has its own
         for tower, by_order in zip(towers, [*self.labels, *[None] * len(towers)], strict=False):
             if (name := fresh_name(tower.text("tower_name"), ())) in tasks:
-                raise tower.error(f"there is a tower {quoted(name)} already.")
+                raise tower.error(f"there is a tower {excerpt(name)} already.")
             tasks[name] = self._task(tower, self._label(tower, "label_name", by_order), pareto)
         return {"tasks": tasks} | ({"task_weights": "pareto"} if pareto else {})
 
     def _label(self, tower: Message, name: str, default: str | None = None) -> str:
         if (label := tower.text(name, default)) not in self.labels:
-            raise tower.error(f"{quoted(label)} is not in label_fields. {nearest(label, self.labels, 'labels')}", name)
+            raise tower.error(
+                f"{excerpt(label)} is not in label_fields. {did_you_mean(label, self.labels, 'labels')}", name
+            )
         return self.labels[label]
 
     def _task(self, tower: Message, label: str, pareto: bool) -> Spec:
@@ -57,7 +59,7 @@ class Objectives:
             tower.note("recmill finds Pareto weights in its own way.", "pareto_min_loss_weight")
         if column := tower.text("sample_weight_name", ""):
             if column not in self.weights:
-                raise tower.error(f"{quoted(column)} is not in sample_weight_fields.", "sample_weight_name")
+                raise tower.error(f"{excerpt(column)} is not in sample_weight_fields.", "sample_weight_name")
             task["sample_weight"] = self.labels.get(column, column)
             tower.note(UNSCALED_WEIGHTS, "sample_weight_name")
         inside, outside = tower.number("in_task_space_weight", 1), tower.number("out_task_space_weight", 1)

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.hashing import KeyIndex, keys_of_ids, length_prefixed
-from features.columns.ragged import whole
+from features.columns.hashing import KeyIndex, hash_ids, join_length_prefixed
+from features.columns.ragged import as_array
 from features.columns.values import Column
 
 
-class Side(Protocol):
+class SideTableSchema(Protocol):
     @property
     def key(self) -> list[str]: ...
 
@@ -22,7 +22,7 @@ class Side(Protocol):
     def columns(self) -> list[str]: ...
 
 
-def key_column(position: int) -> str:
+def stored_key_column(position: int) -> str:
     """Where a stored side table keeps the text of a part of its key."""
     return f"__key{position}"
 
@@ -39,7 +39,7 @@ class SideTable:
 
     @cached_property
     def _keys(self) -> pa.Array:
-        return _joined([whole(self.rows[key_column(i)]) for i in range(len(self.key))])
+        return _joined([as_array(self.rows[stored_key_column(i)]) for i in range(len(self.key))])
 
     @cached_property
     def index(self) -> KeyIndex:
@@ -49,7 +49,9 @@ class SideTable:
         """The text of a key that is on several rows."""
         counts = pc.value_counts(self._keys.drop_null())
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-        return str(self.rows[key_column(0)][pc.index(self._keys, repeated[0]).as_py()]) if len(repeated) else None
+        return (
+            str(self.rows[stored_key_column(0)][pc.index(self._keys, repeated[0]).as_py()]) if len(repeated) else None
+        )
 
     def attach(self, events: pa.Table) -> pa.Table:
         """Left-joins the columns that `events` lack. Those that they bring are used as they are."""
@@ -62,24 +64,26 @@ class SideTable:
 
     def look_up(self, keys: Sequence[Column], columns: Sequence[str]) -> dict[str, pa.Array]:
         found = self.index.index_in(_joined([column.id() for column in keys]))
-        return {name: whole(self.rows[name].take(found)) for name in columns}
+        return {name: as_array(self.rows[name].take(found)) for name in columns}
 
 
-def listed_in(rows: pa.Table, key: Sequence[str], keys: Mapping[str, np.ndarray]) -> np.ndarray:
+def rows_with_keys(rows: pa.Table, key: Sequence[str], keys: Mapping[str, np.ndarray]) -> np.ndarray:
     """Which rows of a stored side table have one of these ids' keys, in a part of its key or in a column."""
-    own = {name: key_column(position) for position, name in enumerate(key)}
+    own = {name: stored_key_column(position) for position, name in enumerate(key)}
     found = np.zeros(len(rows), bool)
     for name, listed in keys.items():
         if own.get(name, name) in rows.column_names:
-            found |= np.isin(keys_of_ids(Column.of(rows, own.get(name, name)).id()), listed)
+            found |= np.isin(hash_ids(Column.of(rows, own.get(name, name)).id()), listed)
     return found
 
 
 def _joined(parts: Sequence[pa.Array]) -> pa.Array:
-    return parts[0] if len(parts) == 1 else length_prefixed(parts)
+    return parts[0] if len(parts) == 1 else join_length_prefixed(parts)
 
 
-def columns_to_bring(wanted: Collection[str], sides: Sequence[Side], present: Collection[str] = ()) -> list[str]:
+def required_input_columns(
+    wanted: Collection[str], sides: Sequence[SideTableSchema], present: Collection[str] = ()
+) -> list[str]:
     """The columns that rows must have, so that with their side tables they give `wanted`."""
     needed = dict.fromkeys(wanted)
     for side in reversed(sides):

@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from features.io.chunk import Chunk, plain_name
+from features.io.chunk import FileChunk, normalize_column_name
 from features.io.formats.csv_escapes import with_doubled_quotes
-from features.io.listing import InputFile, Split
+from features.io.listing import FileSplit, InputFile
 from features.io.source_spec import CSV_NULLS, FileLayout
 from features.io.text import LONGEST_RECORD, NOT_UTF8, SAMPLE_BYTES, TextFile, require_short_line
 from features.runtime.compiled import compiled
-from features.runtime.errors import RecmillError, quoted
+from features.runtime.errors import RecmillError, excerpt
 
 DELIMITERS = (",", "\t", ";", "|", "::")
 HEADER_WITHIN_LINES = 30
@@ -43,7 +43,7 @@ def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bo
     """
     lines = re.split(r"\r\n|\r|\n", sample.decode(errors="replace"), maxsplit=HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
     given = [layout.delimiter] if layout.delimiter else []
-    known = {plain_name(name) for name in (*wanted, *(layout.columns or ()))}
+    known = {normalize_column_name(name) for name in (*wanted, *(layout.columns or ()))}
     options = []
     for delimiter in given if given and strict else [*given, *DELIMITERS]:
         quote = "" if len(delimiter.encode()) > 1 else '"' if layout.quote is None else layout.quote
@@ -64,7 +64,7 @@ def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bo
         return next(option for option, count in zip(shaped, filled, strict=True) if 2 * count > max(filled))
 
     def matches(option: Dialect) -> int:
-        return len(known & set(map(plain_name, option.names)))
+        return len(known & set(map(normalize_column_name, option.names)))
 
     header = max(options, key=lambda option: (matches(option), -option.skipped_lines, len(option.names)))
     if layout.columns is None or (not strict and matches(header) == len(header.names) > 1):
@@ -76,7 +76,7 @@ def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bo
     return Dialect(first.delimiter, first.quote, layout.columns, 0, first.padded)
 
 
-def headerless(file: InputFile, encoding: str) -> FileLayout | None:
+def headerless_layout(file: InputFile, encoding: str) -> FileLayout | None:
     """If a file's first row holds numbers, as a header does not, a layout that numbers its columns."""
     dialect = sniff(TextFile(file, encoding).sample, FileLayout(), (), True)
     if not any(re.fullmatch(r"[-+]?\d[\d.,:-]*", name) for name in dialect.names):
@@ -123,7 +123,7 @@ class DelimitedFile:
         except UnicodeError:
             raise RecmillError(f"{place} is {NOT_UTF8}") from None
 
-    def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
+    def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
         place = self.text.line_namer(split)
         line, rest = self.dialect.skipped_lines if split.start == 0 else 0, b""
         blocks = self.text.blocks(split, self._whole, self._header_bytes)
@@ -142,7 +142,7 @@ class DelimitedFile:
                     'If quotes are plain characters here, set `quote: ""`; if not, set `multiline: true`.'
                 )
             if len(starts):
-                yield self._parse(records, Chunk(pa.table({}), self.location, line + starts, place), columns)
+                yield self._parse(records, FileChunk(pa.table({}), self.location, line + starts, place), columns)
             line, block = line + line_count, following
             if rest and (block is None or len(rest) > LONGEST_RECORD):
                 raise RecmillError(
@@ -175,7 +175,7 @@ class DelimitedFile:
         end, starts, lines, spanning = _records(data, ord(self._delimiter), quote, self.dialect.padded, last)
         return pa.py_buffer(data[:end]), data[end:].tobytes(), starts, lines, spanning
 
-    def _parse(self, records: pa.Buffer, raw: Chunk, columns: Sequence[str] | None) -> Chunk:
+    def _parse(self, records: pa.Buffer, raw: FileChunk, columns: Sequence[str] | None) -> FileChunk:
         names = self.dialect.names
         # A delimiter at the end of each line makes a column without a name.
         positions = [n for n, name in enumerate(names) if name] if columns is None else map(names.index, columns)
@@ -211,7 +211,7 @@ class DelimitedFile:
                 ),
             )
         except pa.ArrowInvalid as error:
-            raise RecmillError(f"{self.location} cannot be read as CSV: {quoted(error)}") from None
+            raise RecmillError(f"{self.location} cannot be read as CSV: {excerpt(error)}") from None
         if broken and undecodable and REPLACED in broken[0].text and not self.tolerant:
             raise RecmillError(f"{self.location}, {raw.where(broken[0].number - 1)} is {NOT_UTF8}")
         if broken:
@@ -222,7 +222,7 @@ class DelimitedFile:
         texts = [self._trimmed(table[number].combine_chunks()) for number in numbers]
         return replace(raw, table=pa.table(texts, [names[int(number)] for number in numbers]))
 
-    def _without(self, rows: list[arrow_csv.InvalidRow], raw: Chunk) -> Chunk:
+    def _without(self, rows: list[arrow_csv.InvalidRow], raw: FileChunk) -> FileChunk:
         broken = [
             (
                 int(raw.positions[row.number - 1]),
@@ -234,8 +234,8 @@ class DelimitedFile:
         if not self.tolerant:
             position, fault, text = broken[0]
             raise RecmillError(
-                f"{self.location}, {raw.place(position)}: {fault}: {quoted(text)}. "
-                f"Mend the line, or check delimiter (now {quoted(self.dialect.delimiter)}) and columns."
+                f"{self.location}, {raw.place(position)}: {fault}: {excerpt(text)}. "
+                f"Mend the line, or check delimiter (now {excerpt(self.dialect.delimiter)}) and columns."
             )
         return replace(raw, positions=np.delete(raw.positions, [row.number - 1 for row in rows]), broken=broken)
 

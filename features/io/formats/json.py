@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from features.columns.ragged import is_list
-from features.columns.values import EXACT_FLOATS, SEPARATOR
-from features.io.chunk import Chunk, column_of, flattened
+from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT
+from features.io.chunk import FileChunk, flatten_structs, get_column
 from features.io.formats.json_stream import JsonStream, LongRecord
-from features.io.listing import InputFile, Split
+from features.io.listing import FileSplit, InputFile
 from features.io.source_spec import FileLayout
 from features.io.text import LONGEST_RECORD, NOT_UTF8, TextFile, require_short_line
 from features.runtime.errors import RecmillError
@@ -37,25 +37,25 @@ class JsonFile:
             and b"}\r{" not in self.text.sample
             and bool(re.match(rb"\s*(\{[^\n]*\}\s*(\n|$)|\{[^\n]{4096}|$)", self.text.sample))
         )
-        first = next(self._tables(Split.whole(file)), None)
+        first = next(self._tables(FileSplit.whole(file)), None)
         fields = {field.name: _as_text(field.type) for field in first.table.schema} if first else {}
         self.schema = pa.schema(dict.fromkeys(layout.columns or (), pa.string()) | fields)
 
-    def read(self, split: Split, columns: Sequence[str] | None) -> Iterator[Chunk]:
+    def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
         if columns is None:
             yield from self._tables(split)
             return
         for chunk in self._tables(split):
             table, rows = chunk.table, len(chunk.positions)
-            picked = {name: column_of(table, name) if len(table) == rows else pa.nulls(rows) for name in columns}
+            picked = {name: get_column(table, name) if len(table) == rows else pa.nulls(rows) for name in columns}
             yield replace(chunk, table=pa.table(picked or {"0": pa.nulls(rows)}))
 
-    def _tables(self, split: Split) -> Iterator[Chunk]:
+    def _tables(self, split: FileSplit) -> Iterator[FileChunk]:
         if not self._by_line:
             found, first = self._document(self.text.blocks(split, whole=True)), 0
             while records := list(islice(found, CHUNK_RECORDS)):
                 positions, first = first + np.arange(len(records)), first + len(records)
-                yield Chunk(self._table(records), self.location, positions, lambda n: f"record {n + 1:,}")
+                yield FileChunk(self._table(records), self.location, positions, lambda n: f"record {n + 1:,}")
             return
 
         place, line = self.text.line_namer(split), 0
@@ -66,12 +66,12 @@ class JsonFile:
             if len(filled):
                 table = _quickly(block)
                 if table is not None and len(table) == len(filled):
-                    yield Chunk(table, self.location, line + filled, place)
+                    yield FileChunk(table, self.location, line + filled, place)
                 else:
                     yield self._slowly({line + int(n): lines[n] for n in filled}, place)
             line += len(lines) - 1
 
-    def _slowly(self, lines: dict[int, bytes], place: Callable[[int], str]) -> Chunk:
+    def _slowly(self, lines: dict[int, bytes], place: Callable[[int], str]) -> FileChunk:
         records, broken = {}, []
         for line, text in lines.items():
             try:
@@ -80,7 +80,9 @@ class JsonFile:
                 if not self.tolerant:
                     raise RecmillError(f"{self.location}, {place(line)}: {_reason(error)}") from None
                 broken.append((line, _reason(error), text.decode(errors="replace")))
-        return Chunk(self._table(list(records.values())), self.location, np.array(list(records), int), place, broken)
+        return FileChunk(
+            self._table(list(records.values())), self.location, np.array(list(records), int), place, broken
+        )
 
     def _document(self, blocks: Iterator[bytes]) -> Iterator[Any]:
         stream = JsonStream(codecs.iterdecode(blocks, "utf-8"))
@@ -93,17 +95,17 @@ class JsonFile:
     def _table(self, records: list[Any]) -> pa.Table:
         if not all(isinstance(record, dict) for record in records):
             raise RecmillError(f'{self.location}: each JSON record must be an object, such as {{"user": 7}}.')
-        return table_of_records(records)
+        return records_to_table(records)
 
 
-def table_of_records(records: list[Any]) -> pa.Table:
+def records_to_table(records: list[Any]) -> pa.Table:
     return pa.table(_columns(records, ""))
 
 
 Kinds = dict[str, set[pa.DataType]]
 
 
-def kinds_in(tables: Iterable[pa.Table]) -> Kinds:
+def collect_column_types(tables: Iterable[pa.Table]) -> Kinds:
     """The types that each column has in chunks of JSON."""
     kinds: Kinds = {}
     for field in (field for table in tables for field in table.schema):
@@ -111,7 +113,7 @@ def kinds_in(tables: Iterable[pa.Table]) -> Kinds:
     return kinds
 
 
-def unified(table: pa.Table, kinds: Kinds) -> pa.Table:
+def cast_to_common_types(table: pa.Table, kinds: Kinds) -> pa.Table:
     """One of those chunks with the schema of them all. A column whose type varies among them becomes text."""
     columns = {}
     for name, found in kinds.items():
@@ -162,11 +164,11 @@ def _quickly(block: bytes) -> pa.Table | None:
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    table = flattened(table)
+    table = flatten_structs(table)
     for column in table.columns:
         while is_list(column.type):
             column = pc.list_flatten(column)
-        if pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= EXACT_FLOATS:
+        if pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= EXACT_FLOAT_LIMIT:
             return None
     return table
 
@@ -203,7 +205,7 @@ def _array(values: list[Any], kinds: set[type]) -> pa.Array:
 
 def json_text(value: Any) -> str | None:
     if isinstance(value, list):
-        return SEPARATOR.join(json_text(item) or "" for item in value)
-    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOATS:
+        return DEFAULT_SEPARATOR.join(json_text(item) or "" for item in value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOAT_LIMIT:
         return str(int(value))
     return value if value is None or isinstance(value, str) else None if value != value else json.dumps(value)

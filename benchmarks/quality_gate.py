@@ -7,7 +7,7 @@ import sys
 from datetime import date
 from pathlib import Path
 
-from features.quality.gate import faults_of
+from features.quality.gate import find_faults
 from features.store.store import Store
 from recmill import commands
 
@@ -19,7 +19,7 @@ def main() -> None:
         for day, manifest in manifests.items():
             halved = manifests | {day: manifest.model_copy(update={"rows": manifest.rows // 2})}
             real, faults = (
-                faults_of(day, own, pipeline.quality, pipeline.data, {}, accepted) for own in (manifests, halved)
+                find_faults(day, own, pipeline.quality, pipeline.data, {}, accepted) for own in (manifests, halved)
             )
             caught += any("row_ratio" in fault for fault in faults)
             accepted += [day] * bool(real)

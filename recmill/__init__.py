@@ -41,14 +41,14 @@ def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
     """
     environment.require_own("features")
     from features.config.feature_set import FeatureSet
-    from features.config.id_columns import id_columns, require_usable_ids
+    from features.config.id_columns import find_id_columns, require_usable_ids
     from features.engine.feature_engine import FeatureEngine
     from features.io.reader import pick_columns
     from features.io.user_tables import as_table
 
     feature_set = FeatureSet.parse({"features": features})
     rows = pick_columns(as_table(table), feature_set.inputs())
-    require_usable_ids(rows, id_columns(feature_set))
+    require_usable_ids(rows, find_id_columns(feature_set))
     return FeatureEngine(feature_set, rows).stored()
 
 

@@ -38,8 +38,10 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
         distinct, powers = len(pc.unique(cells.values)), []
         for task in pipeline.tasks:
             inside = ~np.isnan(label := counted_labels[task.name])
-            powers.append(alone := leakage.power(features[feature.column(name)].filter(inside), label[inside]))
-            if alone and alone >= leakage.SUSPECT:
+            powers.append(
+                alone := leakage.single_feature_auc(features[feature.column(name)].filter(inside), label[inside])
+            )
+            if alone and alone >= leakage.SUSPICIOUS_AUC:
                 warnings.append(
                     f"{name} all but equals label {task.label} (AUC {alone:.3f} alone). Is it known when you score?"
                 )

@@ -11,12 +11,12 @@ from features.columns.times import SECOND, Days, day_span, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.listing import NoFiles, list_files, matching_files
 from features.io.source_spec import InputTableSpec
-from features.quality.gate import judge_history, judge_quality
-from features.quality.readiness import missing_parts
+from features.quality.gate import check_day_quality, check_historical_days
+from features.quality.readiness import missing_inputs
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from features.store.verdicts import Verdicts, remedies
+from features.store.verdicts import VerdictLog, describe_remedies
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 
@@ -40,7 +40,7 @@ def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: 
         return "waiting", f"it has not ended in {source.timezone}"
     if built and source.by_folder and not matching_files(str(source.path), "source.path", day):
         return "ready", "it is in the store"
-    if missing := missing_parts(data, [day], marker):
+    if missing := missing_inputs(data, [day], marker):
         return "waiting", "; ".join(missing[day])
     tables: dict[str, InputTableSpec] = {"source": source, **{f"outcomes.{k}": own for k, own in data.outcomes.items()}}
     for setting, spec in tables.items():
@@ -73,14 +73,14 @@ def _unsettled(
 def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     """Of the newest day, unless days are given. Each verdict is kept, and a broken day holds training."""
     data, store = pipeline.data, Store(pipeline.data.store)
-    manifests, verdicts, found = store.manifests(), Verdicts.on(store, data), {}
+    manifests, verdicts, found = store.manifests(), VerdictLog.on(store, data), {}
     for day in _stored(manifests, days, data) if days else list(manifests)[-1:] or _stored({}, days, data):
-        faults = judge_quality(day, manifests, pipeline.quality, data, verdicts)
+        faults = check_day_quality(day, manifests, pipeline.quality, data, verdicts)
         own = verdicts.of(manifests[day]).get("person")
         state = own.finding if own else "gap" if day in data.source.gaps else "broken" if faults else "passed"
         found[str(day)] = {"state": state, "faults": faults}
         listed = "".join(f"\n  {fault}" for fault in faults)
-        say(f"{day}: {state}.{listed}" + f"\nTraining holds before it. {remedies(day)}" * (state == "broken"))
+        say(f"{day}: {state}.{listed}" + f"\nTraining holds before it. {describe_remedies(day)}" * (state == "broken"))
     return {"passed": all(own["state"] != "broken" for own in found.values()), "days": found}
 
 
@@ -92,14 +92,14 @@ def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
         if days := [day for day in days if day > newest.map_day]:
             check_quality(pipeline, Days(days[0], days[-1]))
     elif days:  # training judges the others
-        judge_history(days[-1:], store.manifests(), pipeline.quality, data, Verdicts.on(store, data))
+        check_historical_days(days[-1:], store.manifests(), pipeline.quality, data, VerdictLog.on(store, data))
 
 
 def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
     if not (days.start and days.end):
         raise RecmillError("Name the days to accept, with --date or with --start and --end.")
     store = Store(data.store)
-    manifests, verdicts = store.manifests(), Verdicts(store, data.name, (), data.lender)
+    manifests, verdicts = store.manifests(), VerdictLog(store, data.name, (), data.lender)
     chosen = _stored(manifests, days, data)
     for day in chosen:
         verdicts.add(manifests[day], "person", "accepted")

@@ -6,9 +6,9 @@ from typing import Any
 
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from recmill import environment
 from recmill.id_files import read_ids
 from trainer.checkpoint.records import newest_checkpoints
@@ -37,7 +37,7 @@ def forget(
 
     column = IdUsage.of(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
-    with nullcontext() if dry_run else claimed(store.root, "forget") as claim:
+    with nullcontext() if dry_run else hold_writer_lease(store.root, "forget") as claim:
         say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, configured(spark, data.source.timezone):
             suppression, strangers = (job := ForgetJob(spark, data, store, claim)).run(feature, ids)
@@ -77,7 +77,9 @@ def forget(
     }
 
 
-def _champion(pipeline: Pipeline, suppression: Suppression, dry_run: bool) -> tuple[int | None, list[int], list[int]]:
+def _champion(
+    pipeline: Pipeline, suppression: SuppressionList, dry_run: bool
+) -> tuple[int | None, list[int], list[int]]:
     """The champion from now on, the versions that still have the ids, and those of them that gc would keep."""
     from trainer.forgetting.versions import is_clean
     from trainer.gate.champions import protected, set_champion
@@ -102,7 +104,7 @@ def _of_killed_jobs(pipeline: Pipeline, store: Store) -> list[str]:
     return [f"{own}: delete its files, unless a job is writing them" for own in found]
 
 
-def _in_the_stream(pipeline: Pipeline, suppression: Suppression, removed: Counter[str], dry_run: bool) -> list[str]:
+def _in_the_stream(pipeline: Pipeline, suppression: SuppressionList, removed: Counter[str], dry_run: bool) -> list[str]:
     from trainer.stream.base import stream_root
     from trainer.stream.rejects import clean_rejects
 
@@ -113,7 +115,7 @@ def _in_the_stream(pipeline: Pipeline, suppression: Suppression, removed: Counte
     names, remains = {pipeline.data.name, *newest_checkpoints(Store(pipeline.data.store))}, []
     for root in (folder / name for name in sorted(names) if (folder / name).exists()):
         try:
-            with nullcontext() if dry_run else claimed(root, "forget"):
+            with nullcontext() if dry_run else hold_writer_lease(root, "forget"):
                 removed["rows of rejects"] += clean_rejects(root, suppression, dry_run)
                 if not dry_run:
                     (root / "checkpoints").remove()

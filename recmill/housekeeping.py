@@ -10,10 +10,10 @@ from features.columns.times import Days, describe_days
 from features.io.locations import Location
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance import leftovers
-from features.store.maintenance.ownership import require_own_store
-from features.store.maintenance.retention import after_retention
-from features.store.maintenance.writer_lease import WriterLease, claimed
+from features.store.maintenance import orphan_files
+from features.store.maintenance.ownership import require_same_source
+from features.store.maintenance.retention import plan_retention
+from features.store.maintenance.writer_lease import WriterLease, hold_writer_lease
 from features.store.staleness import days_to_refresh
 from features.store.store import Store
 from features.tracking.database import is_missing_or_empty, sqlite_file
@@ -26,8 +26,8 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]
     store = Store(pipeline.data.store)
     if pipeline.data.lender:
         return _own_leftovers(pipeline, store, dry_run)
-    require_own_store(pipeline.data, store.manifests())
-    with nullcontext() if dry_run else claimed(store.root, "gc") as claim:
+    require_same_source(pipeline.data, store.manifests())
+    with nullcontext() if dry_run else hold_writer_lease(store.root, "gc") as claim:
         in_mlflow = _clean_mlflow(pipeline, dry_run)  # first, as that may let checkpoints go
         return _collect(pipeline, store, claim) | in_mlflow
 
@@ -35,7 +35,7 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]
 def _own_leftovers(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str, Any]:
     """With `features_from`, the days are another pipeline's to look after."""
     in_mlflow, entries = _clean_mlflow(pipeline, dry_run), _surplus_checkpoints(pipeline, store, dry_run)
-    sizes = [own.size or 0 for entry in entries for own in leftovers.files_of(entry)]
+    sizes = [own.size or 0 for entry in entries for own in orphan_files.list_files(entry)]
     for entry in entries if not dry_run else ():
         entry.remove()
     verb = "Would remove" if dry_run else "Removed"
@@ -113,18 +113,20 @@ def _collect(pipeline: Pipeline, store: Store, claim: WriterLease | None) -> dic
         _require_visible_checkpoints(store, pipeline.data.name)
     needs = {name: record.needs(before) for name, record in newest_checkpoints(store, pipeline.data.name).items()}
     to_mend = days_to_refresh(before, Days())
-    changed = after_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
+    changed = plan_retention(before, rules, {*to_mend, *(day for days in needs.values() for day in days)})
     after = before | {manifest.day: manifest for manifest in changed}
-    paths = leftovers.unneeded(store, before, changed)
+    paths = orphan_files.find_orphans(store, before, changed)
     entries = [("checkpoints", own) for own in _surplus_checkpoints(pipeline, store, not claim)]
     entries += [
-        ("scores", own) for own in leftovers.staged_scores(store.root / "scores") if leftovers.is_abandoned(own)
+        ("scores", own)
+        for own in orphan_files.score_staging_folders(store.root / "scores")
+        if orphan_files.is_abandoned(own)
     ]
     sizes, files = Counter[str](), len(paths)
     for path, size in paths.items():
         sizes[path.partition("/")[0]] += size
     for area, entry in entries:
-        own = leftovers.files_of(entry)
+        own = orphan_files.list_files(entry)
         sizes[area] += sum(each.size or 0 for each in own)
         files += len(own)
 
@@ -134,7 +136,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: WriterLease | None) -> dic
             claim.confirm()
             store.commit(manifest.model_copy(update={"job": manifest.job.model_copy(update={"id": claim.job})}))
         claim.confirm()
-        leftovers.remove(store, paths)
+        orphan_files.remove_files(store, paths)
         for _, entry in entries:
             entry.remove()
         claim.untidy = False
@@ -145,7 +147,7 @@ def _collect(pipeline: Pipeline, store: Store, claim: WriterLease | None) -> dic
     for what, days in (("rows", expired), ("maps", unmapped)):
         if days:
             say(f"{verb} the {what} of {describe_days(days)}.")
-    spared = {m.day for m in after_retention(before, rules, ()) if m.expired_rows and after[m.day].rows}
+    spared = {m.day for m in plan_retention(before, rules, ()) if m.expired_rows and after[m.day].rows}
     kept_for = {name: sorted(spared.intersection(days)) for name, days in needs.items() if spared.intersection(days)}
     for name, days in kept_for.items():
         folder = store.root / "checkpoints" / name

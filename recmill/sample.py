@@ -24,7 +24,7 @@ from features.io.chunk import FileChunk
 from features.io.listing import FileSplit, InputFile, list_files
 from features.io.locations import Location
 from features.io.source_spec import InputTableSpec
-from features.operators.encoding import Fitted
+from features.operators.encoding import FittedValues
 from features.operators.normalizers import Normalizer
 from features.runtime.console import plural, say
 from features.runtime.errors import BadValues, RecmillError
@@ -175,13 +175,13 @@ class DataSample:
             return found
         return found[0].filter(samples), found[1].filter(samples)
 
-    def _fit(self, evaluation: FeatureEngine, name: str) -> Fitted:
+    def _fit(self, evaluation: FeatureEngine, name: str) -> FittedValues:
         try:
             return fit_in_process(evaluation, name)
         except NothingToFit:
             if not self.data.upstream([name]) & self.data.past.keys():  # which one day's rows may well leave empty
                 self.warnings.append(f"{name} has no values to fit on in the sample.")
-            return Fitted(normalizer=Normalizer(method="log1p"))
+            return FittedValues(normalizer=Normalizer(method="log1p"))
 
 
 def _within_sample(evaluation: FeatureEngine, name: str, times: pa.Array, zone: str) -> pa.Array:

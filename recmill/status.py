@@ -7,14 +7,14 @@ from typing import Any
 from features.columns.times import Days
 from features.config.pipeline import DataPipeline
 from features.io.listing import list_files
+from features.quality.day_statistics import feature_statistics, table_statistics
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
-from features.store.day_statistics import feature_figures, table_figures
-from features.store.maintenance.writer_lease import claims
+from features.store.maintenance.writer_lease import read_leases
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from recmill import environment
 from spark_jobs.planning.build_plan import FILES_CHANGED, PassPlan, StoredDays, days_between
 from trainer.checkpoint.records import newest_checkpoints
@@ -28,17 +28,17 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     data, store = pipeline.data, Store(pipeline.data.store)
     stored = store.manifests()
     newest = next((each for day, each in reversed(stored.items()) if day in days and each.rows), None)
-    writer = max(claims(store.root).values(), key=lambda claim: claim.renewed, default=None)
+    writer = max(read_leases(store.root).values(), key=lambda claim: claim.renewed, default=None)
     return {
         "store": str(store.root),
         "days": [
             {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
-            for day, (state, reason) in _states(data, stored, Verdicts.on(store, data)).items()
+            for day, (state, reason) in _states(data, stored, VerdictLog.on(store, data)).items()
             if day in days
         ],
         "day": newest and str(newest.day),
-        "tables": table_figures(newest) if newest else {},
-        "features": feature_figures(newest, (m for d, m in stored.items() if newest.day - WEEK <= d < newest.day))
+        "tables": table_statistics(newest) if newest else {},
+        "features": feature_statistics(newest, (m for d, m in stored.items() if newest.day - WEEK <= d < newest.day))
         if newest
         else {},
         "writer": writer and writer.model_dump(include={"command", "host", "pid"}) | {"alive": writer.alive},
@@ -49,7 +49,7 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     } | _versions(pipeline)
 
 
-def _states(data: DataPipeline, stored: StoredDays, verdicts: Verdicts) -> dict[date, tuple[str, str | None]]:
+def _states(data: DataPipeline, stored: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
     source, meaning, stale = PassPlan(Days(), []), data.meaning(), stale_days(stored)
     if data.source.by_folder:
         try:
@@ -93,7 +93,7 @@ def _figures(manifest: Manifest | None) -> dict[str, Any]:
             if (opened := {n: manifest.columns[n].missing for n in manifest.outcomes if manifest.rows})
             else {}
         ),
-        "tables": table_figures(manifest),
+        "tables": table_statistics(manifest),
     }
 
 

@@ -15,8 +15,8 @@ import xxhash
 import yaml
 
 from features.columns.times import Days
-from features.store.maps import MapFiles
 from features.store.store import Store
+from features.store.zch_maps import MapFiles
 from recmill import commands
 from recmill.housekeeping import collect_garbage
 from recmill.status import store_status

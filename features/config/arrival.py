@@ -34,7 +34,7 @@ class ReadySpec(Section):
         return gaps
 
 
-def hours_of(day: date, zone: str) -> list[int]:
+def clock_hours(day: date, zone: str) -> list[int]:
     """As its clocks show them, so one fewer when they go forward."""
     start, stop = (own // SECOND for own in day_span(day, zone))
     return sorted({datetime.fromtimestamp(at, UTC).astimezone(ZoneInfo(zone)).hour for at in range(start, stop, 1800)})
@@ -58,7 +58,7 @@ class Arrivals:
 
     def missing(self, day: date, zone: str, gaps: Collection[str]) -> Iterator[str]:
         """A folder that has only the marker is whole, and has no events."""
-        hours: list[int | None] = [*hours_of(day, zone)] if self.spec.by_hour else [None]
+        hours: list[int | None] = [*clock_hours(day, zone)] if self.spec.by_hour else [None]
         absent, unmarked = list[int | None](), list[int | None]()
         for hour in hours if str(day) not in gaps else ():
             files, folders = (

@@ -14,7 +14,7 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Names, Section
 
-KEY, EVENTS, LAST_TIME, LAST_ROW = "__key", "__events", "__time", "__row_id"
+ITEM_KEY, EVENT_COUNT, LAST_TIME, LAST_ROW_ID = "__key", "__events", "__time", "__row_id"
 
 
 class CatalogueSpec(Section):
@@ -57,22 +57,28 @@ class CatalogueSpec(Section):
             )
 
 
-def without_events(column: str, ids: pa.Array) -> pa.Table:
+def zero_item_counts(column: str, ids: pa.Array) -> pa.Table:
     """A tally of items of which nothing is known but their ids."""
     never = np.full(len(ids), np.iinfo(np.int64).min)
     return pa.table(
-        {KEY: hash_texts(ids), EVENTS: np.zeros_like(never), LAST_TIME: never, LAST_ROW: never, column: ids}
+        {
+            ITEM_KEY: hash_texts(ids),
+            EVENT_COUNT: np.zeros_like(never),
+            LAST_TIME: never,
+            LAST_ROW_ID: never,
+            column: ids,
+        }
     )
 
 
-def merged(tallies: Sequence[pa.Table]) -> pa.Table:
+def merge_item_counts(tallies: Sequence[pa.Table]) -> pa.Table:
     """A row for each key, in their order, with all of its events and the columns of its last one."""
     rows = _end_to_end(tallies).combine_chunks()
-    keys = rows[KEY].to_numpy()
-    order = np.lexsort((rows[LAST_ROW].to_numpy(), rows[LAST_TIME].to_numpy(), keys))
+    keys = rows[ITEM_KEY].to_numpy()
+    order = np.lexsort((rows[LAST_ROW_ID].to_numpy(), rows[LAST_TIME].to_numpy(), keys))
     lasts = np.flatnonzero(np.diff(keys[order], append=-1))
-    events = np.diff(np.cumsum(rows[EVENTS].to_numpy()[order])[lasts], prepend=0)
-    return rows.take(order[lasts]).set_column(rows.column_names.index(EVENTS), EVENTS, pa.array(events))
+    events = np.diff(np.cumsum(rows[EVENT_COUNT].to_numpy()[order])[lasts], prepend=0)
+    return rows.take(order[lasts]).set_column(rows.column_names.index(EVENT_COUNT), EVENT_COUNT, pa.array(events))
 
 
 def _end_to_end(tables: Sequence[pa.Table]) -> pa.Table:

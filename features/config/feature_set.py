@@ -16,11 +16,11 @@ from pydantic import (
     model_validator,
 )
 
-from features.config.definitions import AS_FEATURE, of_its_type, parse_features
-from features.config.spec_diff import AS_LABEL
+from features.config.feature_parsing import FEATURE_PREFIX, of_its_type, parse_features
+from features.config.spec_diff import OUTCOME_PREFIX
 from features.operators.base import Feature
-from features.operators.encoding import Fitted
-from features.operators.point_in_time.base import PastFeature
+from features.operators.encoding import FittedValues
+from features.operators.point_in_time.base import PointInTimeFeature
 from features.operators.point_in_time.history import HistoryFeature
 from features.operators.point_in_time.timeline import Timeline, TimelineFeature
 from features.runtime.errors import did_you_mean
@@ -56,7 +56,9 @@ class FeatureSet(Section):
                             f"features.{feature.timeline}: a timeline cannot read {needed}, which has `since`."
                         )
                     raise ValueError(f"features.{name} depends on {needed}, so it needs `since: {since}` or later too.")
-            if isinstance(feature, PastFeature) and (others := self.upstream([name]) & self.past.keys() - {name}):
+            if isinstance(feature, PointInTimeFeature) and (
+                others := self.upstream([name]) & self.past.keys() - {name}
+            ):
                 raise ValueError(f"features.{name}: a point-in-time feature cannot read another ({min(others)}).")
             source = self.features.get(self.input_feeder(name) or "") if feature.input else None
             if isinstance(feature, HistoryFeature) and source and (source.is_sequence or source.is_weighted):
@@ -66,7 +68,7 @@ class FeatureSet(Section):
         return self
 
     def _check_outcomes(self, name: str, feature: Feature) -> None:
-        if not isinstance(feature, PastFeature):
+        if not isinstance(feature, PointInTimeFeature):
             return
         if feature.of and feature.of not in self.late_labels:
             hint = (
@@ -87,7 +89,7 @@ class FeatureSet(Section):
     @cached_property
     def late_labels(self) -> list[str]:
         """Those that are outcomes."""
-        return [name for name, text in self.labels.items() if text.startswith(AS_LABEL)]
+        return [name for name, text in self.labels.items() if text.startswith(OUTCOME_PREFIX)]
 
     def outcome_of(self, name: str) -> str | None:
         """The one that a point-in-time feature looks at."""
@@ -145,7 +147,7 @@ class FeatureSet(Section):
     def references(self, name: str) -> list[tuple[str, str | None]]:
         """What a feature names, but for labels, each with the feature that it means, or None for a column."""
         feature = self.features[name]
-        if not isinstance(feature, PastFeature):
+        if not isinstance(feature, PointInTimeFeature):
             return [(each, self.feeder(name, each)) for each in feature.inputs]
         filtered = [each for each in (feature.filter.columns if feature.filter else ()) if each not in self.labels]
         inputs = [(each, self.input_feeder(name)) for each in feature.inputs if each not in self.labels]
@@ -163,7 +165,7 @@ class FeatureSet(Section):
 
         Where a feature reads the column of its own name, the name means that column.
         """
-        bare = reference.removeprefix(AS_FEATURE)
+        bare = reference.removeprefix(FEATURE_PREFIX)
         if bare != reference and bare not in self.features:
             hint = did_you_mean(bare, self.features, "features")
             raise ValueError(f'features.{name}: there is no feature "{bare}". {hint}')
@@ -211,8 +213,8 @@ class FeatureSet(Section):
         return found
 
     @cached_property
-    def past(self) -> dict[str, PastFeature]:
-        return {name: feature for name, feature in self.features.items() if isinstance(feature, PastFeature)}
+    def past(self) -> dict[str, PointInTimeFeature]:
+        return {name: feature for name, feature in self.features.items() if isinstance(feature, PointInTimeFeature)}
 
     @cached_property
     def stored(self) -> dict[str, Feature]:
@@ -287,7 +289,7 @@ class FeatureSet(Section):
         sharers = {name for name, own in self.features.items() if self.owner(name) == owner and own.since == since}
         return [name for name in self.features if name in sharers and self.upstream([name]) & sharers == {name}]
 
-    def with_fitted(self, values: Mapping[str, Fitted]) -> Self:
+    def with_fitted(self, values: Mapping[str, FittedValues]) -> Self:
         """`values` has those of owners."""
         features = {
             name: type(feature).model_validate(feature.definition() | {"fitted": values[self.owner(name)]})

@@ -16,19 +16,19 @@ from features.columns.ragged import Ragged, is_list, replace_leaves, to_mask
 from features.columns.values import DEFAULT_SEPARATOR, Column, to_plain_array
 from features.config.feature_set import FeatureSet
 
-FLOAT = r"^-?\d+\.0+$"
-GROUPED = r"^-?[1-9]\d{0,2}(,\d{3})+$"
+FLOAT_ID_PATTERN = r"^-?\d+\.0+$"
+THOUSANDS_ID_PATTERN = r"^-?[1-9]\d{0,2}(,\d{3})+$"
 # Hex ids such as 12e45678 have neither a point nor a plus.
 _ROUNDED = r"^\s*-?\d(([.,]\d+)?[eE]\+\d\d|\.\d+E\d\d?)\s*$"
 _ITEM = r"""(np\.\w+\(.*?\)|'([^'\\]|\\.)*'|"([^"\\]|\\.)*"|-?\d[\d.]*|None|nan|null)"""
 # As Python, numpy and JSON print a list; or as Spark does, without quotes.
 _PRINTED_LIST = rf"^\[\s*({_ITEM}((\s*,\s*|\s+){_ITEM})*)?\s*\]$|^\[[^\[\]]+, [^\[\]]+\]$"
 _INTERVAL = r"^\[-?[\d.]+,-?[\d.]+\]$"
-_AS_A_NUMBER = re.compile(f"{FLOAT}|{GROUPED}", re.ASCII)
+_AS_A_NUMBER = re.compile(f"{FLOAT_ID_PATTERN}|{THOUSANDS_ID_PATTERN}", re.ASCII)
 _SIGN_OF_A_FAULT = re.compile(r"[\[+]|\.\d+E")
 
 
-def canonical(text: str) -> str:
+def normalize_id(text: str) -> str:
     """An id in Unicode's composed form, without surrounding spaces, a float's `.0` or thousands commas."""
     text = unicodedata.normalize("NFC", text.strip())
     return text.partition(".")[0].replace(",", "") if _AS_A_NUMBER.match(text) else text
@@ -64,14 +64,14 @@ class IdColumn:
         distinct = array.dictionary_encode()
         listed = to_mask(pc.match_substring_regex(distinct.dictionary, _PRINTED_LIST))
         cells = [
-            self.joiner.join(map(canonical, _items(cell))) if is_listed else self._normalized_cell(cell)
+            self.joiner.join(map(normalize_id, _items(cell))) if is_listed else self._normalized_cell(cell)
             for cell, is_listed in zip(distinct.dictionary.to_pylist(), listed.tolist(), strict=True)
         ]
         return pa.array([cell or None for cell in cells], pa.string()).take(distinct.indices)
 
     def _normalized_cell(self, cell: str) -> str:
         parts = re.split(f"({'|'.join(map(re.escape, (*self.separators, DEFAULT_SEPARATOR)))})", cell)
-        parts[::2] = map(canonical, parts[::2])
+        parts[::2] = map(normalize_id, parts[::2])
         return "".join(parts)
 
     def is_plain(self, values: Sequence[Any]) -> bool:
@@ -97,7 +97,7 @@ def _items(printed: str) -> list[str]:
     return items
 
 
-def id_columns(
+def find_id_columns(
     features: FeatureSet, keys: Iterable[str] = (), normalize: Sequence[str] = (), exact: Sequence[str] = ()
 ) -> dict[str, IdColumn]:
     """The columns that features take ids from, and `keys`. Nothing is done to `exact` ones, which are left out."""
@@ -122,11 +122,11 @@ def id_columns(
     }
 
 
-def usable_ids(name: str, array: pa.Array, columns: Mapping[str, IdColumn]) -> pa.Array:
+def normalize_and_check_ids(name: str, array: pa.Array, columns: Mapping[str, IdColumn]) -> pa.Array:
     """A column of a request, normalized if it is to be. Raises `BadValues` as `require_usable` does."""
     if name in columns:
         array = columns[name].normalized(array)
-        require_usable(Column(name, array))
+        require_usable_id_column(Column(name, array))
     return array
 
 
@@ -141,10 +141,10 @@ def require_usable_ids(table: pa.Table, names: Iterable[str]) -> None:
     """Of those of these columns that the table has."""
     for name in names:
         if name in table.column_names:
-            require_usable(Column.of(table, name))
+            require_usable_id_column(Column.of(table, name))
 
 
-def require_usable(column: Column) -> None:
+def require_usable_id_column(column: Column) -> None:
     """Raises `BadValues` for rounded ids and printed lists."""
     if column.array.type != pa.string():
         return

@@ -11,9 +11,9 @@ import pyarrow as pa
 from pydantic import Field, model_validator
 
 from features.columns.times import SECOND, day_from_number, day_numbers, day_span, day_to_number
-from features.config.spec_diff import AS_LABEL
+from features.config.spec_diff import OUTCOME_PREFIX
 from features.io.source_spec import KeyedTableSpec, TimeFormat
-from features.operators.point_in_time.windows import SECONDS_IN
+from features.operators.point_in_time.windows import SECONDS_PER_UNIT
 from features.runtime.compiled import compiled
 from features.runtime.sections import Names
 from features.sql.evaluation import parse_for_arrow
@@ -22,17 +22,19 @@ from features.sql.expression import Expression
 """Begins what stands for an outcome among the labels' expressions."""
 STRAY = timedelta(2)
 """A row whose time is further from its partition's day takes no outcome, and its label stays null."""
-NEVER = np.iinfo(np.int32).max
-TOUCH = np.dtype([("key", np.int64), ("time", np.int64), ("day", np.int64), ("row_id", np.int64), ("place", np.int64)])
-OUTCOME = np.dtype([("key", np.int64), ("time", np.int64), ("day", np.int64), ("value", np.float64)])
+NEVER_CLOSES = np.iinfo(np.int32).max
+TOUCH_RECORD = np.dtype(
+    [("key", np.int64), ("time", np.int64), ("day", np.int64), ("row_id", np.int64), ("place", np.int64)]
+)
+OUTCOME_RECORD = np.dtype([("key", np.int64), ("time", np.int64), ("day", np.int64), ("value", np.float64)])
 Span = Annotated[str, Field(pattern=r"^\d{1,5}[smhd]$")]
 
 
 def _micros(span: str) -> int:
-    return int(span[:-1]) * SECONDS_IN[span[-1]] * SECOND
+    return int(span[:-1]) * SECONDS_PER_UNIT[span[-1]] * SECOND
 
 
-def key_column(name: str) -> str:
+def outcome_key_column(name: str) -> str:
     """Where a partition has the key on which its rows take an outcome."""
     return f"{name}__on"
 
@@ -71,11 +73,11 @@ class OutcomeSpec(KeyedTableSpec):
 
     @property
     def as_label(self) -> str:
-        return AS_LABEL + json.dumps(self.meaning() | {"key": list(self.key.items())}, sort_keys=True)
+        return OUTCOME_PREFIX + json.dumps(self.meaning() | {"key": list(self.key.items())}, sort_keys=True)
 
 
 @dataclass(frozen=True)
-class Closing:
+class LabelWindows:
     """When the windows of one day's rows close."""
 
     day: date
@@ -91,7 +93,7 @@ class Closing:
         """The number of the day with whose logs each row's label is known."""
         first, last = self.usual
         days = day_numbers(pa.array(np.clip(times, first, last) + self.delay), self.zone).to_numpy()
-        return np.where((times >= first) & (times <= last), np.maximum(days, day_to_number(self.day)), NEVER)
+        return np.where((times >= first) & (times <= last), np.maximum(days, day_to_number(self.day)), NEVER_CLOSES)
 
     def span(self, earliest: int, latest: int) -> tuple[date, date]:
         """The first and the last such day, for rows between these times."""
@@ -99,7 +101,9 @@ class Closing:
         return day_from_number(first), day_from_number(last)
 
 
-def attributed(touches: np.ndarray, outcomes: np.ndarray, reach: int, first: bool) -> tuple[np.ndarray, np.ndarray]:
+def attribute_outcomes(
+    touches: np.ndarray, outcomes: np.ndarray, reach: int, first: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The touch that each outcome goes to, and the outcomes that have one.
 
     A touch must have the outcome's key, be no later than it, be within `reach` of it, and have been logged by its day.

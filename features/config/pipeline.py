@@ -12,10 +12,10 @@ from features.config.arrival import ReadySpec
 from features.config.catalogue import CatalogueSpec
 from features.config.feature_set import FeatureSet
 from features.config.features_from import borrowed, lender_of
-from features.config.id_columns import IdColumn, id_columns
+from features.config.id_columns import IdColumn, find_id_columns
 from features.config.outcomes import OutcomeSpec
 from features.config.pipeline_file import DATA_SECTIONS, PipelineFile
-from features.config.spec_diff import AS_LABEL
+from features.config.spec_diff import OUTCOME_PREFIX
 from features.io.source_spec import SourceSpec
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Day, Names, PathOrUri, Section
@@ -117,7 +117,7 @@ class DataPipeline(FeatureSet):
             try:
                 text = OutcomeSpec.model_validate(own, context=info.context).as_label
             except ValidationError:  # the field's own check names the place
-                text = AS_LABEL
+                text = OUTCOME_PREFIX
             if labels.get(name, text) != text:
                 raise ValueError(f'outcomes: "{name}" is the name of a label already. An outcome is a label itself.')
             labels = labels | {name: text}
@@ -217,7 +217,7 @@ class DataPipeline(FeatureSet):
         keys = [name for table in (*source.joins, *self.outcomes.values()) for name in table.key]
         if source.sample and source.sample.by:
             keys.append(source.sample.by)
-        return id_columns(self, [*keys, *self.unique], source.normalize_ids, source.exact_ids)
+        return find_id_columns(self, [*keys, *self.unique], source.normalize_ids, source.exact_ids)
 
     def meaning(self) -> dict[str, Any]:
         """Everything in the file that decides a partition's values."""

@@ -7,24 +7,26 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-AS_LABEL = "outcome "
+OUTCOME_PREFIX = "outcome "
 """With its definition as JSON, stands for an outcome among the labels."""
 
 
-def without_hints(definition: Any) -> Any:
+def without_format_hints(definition: Any) -> Any:
     """A meaning, or a part of one, without `encoding` and `time_format: s`.
 
     A file that needs one of these is refused until it is stated, and days that were built without it stay valid.
     """
-    if isinstance(definition, str) and definition.startswith(f"{AS_LABEL}{{"):
-        return AS_LABEL + json.dumps(without_hints(json.loads(definition.removeprefix(AS_LABEL))), sort_keys=True)
+    if isinstance(definition, str) and definition.startswith(f"{OUTCOME_PREFIX}{{"):
+        return OUTCOME_PREFIX + json.dumps(
+            without_format_hints(json.loads(definition.removeprefix(OUTCOME_PREFIX))), sort_keys=True
+        )
     if isinstance(definition, list):
-        return list(map(without_hints, definition))
+        return list(map(without_format_hints, definition))
     if not isinstance(definition, Mapping):
         return definition
     kept = {key: value for key, value in definition.items() if not _is_hint(key, value)}
     # The `options` of a python feature are the user's own.
-    return {key: value if key == "options" else without_hints(value) for key, value in kept.items()}
+    return {key: value if key == "options" else without_format_hints(value) for key, value in kept.items()}
 
 
 def _is_hint(key: str, value: Any) -> bool:
@@ -34,11 +36,11 @@ def _is_hint(key: str, value: Any) -> bool:
     return (key, value) == ("time_format", "s")
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """The keys of the pipeline file at which two meanings differ."""
     if old == new:
         return []
-    old, new = without_hints(old), without_hints(new)
+    old, new = without_format_hints(old), without_format_hints(new)
     return [
         f"{section}.{key}"
         for section in new
@@ -51,7 +53,7 @@ def without_zch_settings(meaning: Mapping[str, Any]) -> dict[str, Any]:
     return {**meaning, "features": {name: own | {"zch": "zch" in own} for name, own in meaning["features"].items()}}
 
 
-def as_a_model_sees(meaning: Mapping[str, Any], features: Collection[str], labels: Collection[str]) -> dict[str, Any]:
+def model_input_spec(meaning: Mapping[str, Any], features: Collection[str], labels: Collection[str]) -> dict[str, Any]:
     """The part of a meaning that a model depends on. ZCH settings are not in it: keys are the same under any map."""
     return {
         "labels": {label: meaning["labels"].get(label) for label in labels},
@@ -59,7 +61,7 @@ def as_a_model_sees(meaning: Mapping[str, Any], features: Collection[str], label
     }
 
 
-def as_of(meaning: Mapping[str, Any], day: date) -> dict[str, Any]:
+def spec_on_day(meaning: Mapping[str, Any], day: date) -> dict[str, Any]:
     """Without the features and joins whose `since` is after a day, and without such features' fits."""
 
     def begun(definition: Mapping[str, Any]) -> bool:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from features.columns.hashing import hash_composite_ids
 from features.columns.ragged import Ragged, to_mask
 from features.columns.values import Column, blame_parent_rows, to_plain_array
-from features.config.definitions import AS_FEATURE
+from features.config.feature_parsing import FEATURE_PREFIX
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.errors import BadValues, RecmillError
@@ -135,7 +135,7 @@ class FeatureEngine:
             if feeder and self.features.owner(name) == self.features.owner(feeder):
                 own = self.computed(feeder).column  # from before the encoding, which the history applies itself
             else:
-                own = self._column(name, AS_FEATURE + feeder) if feeder else column(reference)
+                own = self._column(name, FEATURE_PREFIX + feeder) if feeder else column(reference)
             inputs.append(own.holding(pc.if_else(counted, own.array, None)))
         return pa.table({"key": self.keys(name), "counted": to_mask(counted)} | feature.payload(inputs, rows))
 

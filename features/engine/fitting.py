@@ -12,7 +12,7 @@ from features.columns.ragged import Ragged
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
 from features.operators.base import Feature
-from features.operators.encoding import Fitted
+from features.operators.encoding import FittedValues
 from features.operators.normalizers import Normalizer
 from features.runtime.errors import RecmillError
 
@@ -89,16 +89,16 @@ class NumberSummary:
         return NumberSummary(count, self.mean + gap * share, squares, *bounds, sample[kept], lots[kept])
 
 
-def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> Fitted:
+def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> FittedValues:
     """`commonest` has words with their counts, in falling order of count and then in rising order of text."""
     assert feature.vocab
     words = [word for word, count in commonest if count >= feature.vocab.min_count and word != feature.default_id]
     if not words:
         raise NothingToFit(name)
-    return Fitted(words=words[: feature.vocab.size])
+    return FittedValues(words=words[: feature.vocab.size])
 
 
-def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> Fitted:
+def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> FittedValues:
     if summary is None or not summary.count:
         raise NothingToFit(name)
     normalizer, boundaries = None, None
@@ -116,10 +116,10 @@ def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> F
         # A value at a boundary goes up, so a cut at the least value would divide nothing: it moves to the next value.
         places = np.maximum(places, (sample == sample[:1]).sum())
         boundaries = np.unique(sample[places[places < len(sample)]]).tolist()
-    return Fitted(normalizer=normalizer, boundaries=boundaries)
+    return FittedValues(normalizer=normalizer, boundaries=boundaries)
 
 
-def fit_in_process(evaluation: FeatureEngine, name: str) -> Fitted:
+def fit_in_process(evaluation: FeatureEngine, name: str) -> FittedValues:
     """From one table of rows, as `recmill check` has."""
     feature, values = evaluation.features.features[name], values_to_fit(evaluation, name)
     if not feature.vocab:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from features.columns.ragged import Ragged, to_mask
 from features.columns.values import DEFAULT_SEPARATOR, as_text, to_plain_array
-from features.config.id_columns import FLOAT, GROUPED, IdColumn, canonical, text_bytes
+from features.config.id_columns import FLOAT_ID_PATTERN, THOUSANDS_ID_PATTERN, IdColumn, normalize_id, text_bytes
 from features.io.chunk import FileChunk
 from features.runtime.errors import RecmillError, excerpt
 
@@ -42,11 +42,11 @@ class IdSpellings:
         def matching(pattern: str) -> pa.Array:
             return ids.filter(pc.match_substring_regex(ids, pattern))
 
-        floats, padded = matching(FLOAT), matching(_PADDED)
+        floats, padded = matching(FLOAT_ID_PATTERN), matching(_PADDED)
         if len(floats) and len(matching(r"^\d+\.\d[\d.]*$")) > len(matching(r"^\d+\.0+$")):
             floats = floats[:0]  # beside 10.1, 10.0 is a version
-        suspects = pa.concat_arrays([floats, padded, matching(GROUPED), matching(_DECOMPOSED)]).to_pylist()
-        odd = {text: form for text in suspects if (form := canonical(text)) != text}
+        suspects = pa.concat_arrays([floats, padded, matching(THOUSANDS_ID_PATTERN), matching(_DECOMPOSED)]).to_pylist()
+        odd = {text: form for text in suspects if (form := normalize_id(text)) != text}
         style: Style = "other"
         if len(ids) == len(floats) > 0:
             style = "floats"
@@ -104,7 +104,11 @@ def may_have_odd_spellings(array: pa.Array, column: IdColumn) -> bool:
     if column.separators or (data == ord(DEFAULT_SEPARATOR)).any():
         values = _ids(values, column).values
     return bool(
-        to_mask(pc.match_substring_regex(pc.unique(values), f"{FLOAT}|{GROUPED}|{_PADDED}|{_DECOMPOSED}")).any()
+        to_mask(
+            pc.match_substring_regex(
+                pc.unique(values), f"{FLOAT_ID_PATTERN}|{THOUSANDS_ID_PATTERN}|{_PADDED}|{_DECOMPOSED}"
+            )
+        ).any()
     )
 
 
@@ -132,13 +136,13 @@ def require_one_spelling(
             refuse(pair[0], f"and {other.origin} has {excerpt(pair[1])}. {_cause(odd)}, so they would not match")
     if spellings.style == "floats" and len(spellings.ids) > MANY_FLOATS:
         first = spellings.ids[0].as_py()
-        refuse(first, f"which would not match {canonical(first)}. {_cause(first)}")
+        refuse(first, f"which would not match {normalize_id(first)}. {_cause(first)}")
 
 
 def _cause(odd: str) -> str:
     if odd != odd.strip():
         return "Some ids have spaces around them"
-    if re.match(GROUPED, odd):
+    if re.match(THOUSANDS_ID_PATTERN, odd):
         return "Some ids have thousands commas"
     if odd.isascii():
         return "Some ids were written as floats, as pandas does in a column with a missing value"

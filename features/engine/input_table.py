@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from features.columns.ragged import Ragged, is_list, to_mask
 from features.columns.side_table import SideTable, stored_key_column
 from features.columns.values import Column, as_text, to_plain_array
-from features.config.id_columns import IdColumn, require_usable, with_normalized_ids
+from features.config.id_columns import IdColumn, require_usable_id_column, with_normalized_ids
 from features.config.pipeline import DataPipeline
 from features.engine.id_spellings import IdSpellings, require_one_spelling
 from features.io.chunk import FileChunk
@@ -74,7 +74,7 @@ class InputTable:
 
     def require_usable_ids(self, table: pa.Table, name: str) -> None:
         if name in self.ids:
-            require_usable(Column(self.keys.get(name, name), to_plain_array(table[name])))
+            require_usable_id_column(Column(self.keys.get(name, name), to_plain_array(table[name])))
 
     def place_of(self, joined: Column, error: BadValues) -> str:
         """Describes an error in a column that was joined from this side table, by the file and line that caused it."""

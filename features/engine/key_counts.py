@@ -9,7 +9,7 @@ from features.columns.ragged import Ragged
 from features.columns.times import day_span
 from features.config.pipeline import DataPipeline
 from features.store.manifest import TIME
-from features.zch.tally import merge, tally
+from features.zch.counts import aggregate_counts, merge_counts
 
 
 def count_keys(pipeline: DataPipeline, table: str, rows: pa.RecordBatch | pa.Table, day: date) -> np.ndarray:
@@ -18,6 +18,7 @@ def count_keys(pipeline: DataPipeline, table: str, rows: pa.RecordBatch | pa.Tab
     seen = np.clip(rows[TIME].cast(pa.int64()).to_numpy(), start, stop - 1)
     columns = [Ragged.leaves(rows[pipeline.features[name].column(name)]) for name in pipeline.counted(table)]
     tallies = [
-        tally(k.values.to_numpy(), np.ones(len(k.values), np.int64), np.repeat(seen, k.lengths)) for k in columns
+        aggregate_counts(k.values.to_numpy(), np.ones(len(k.values), np.int64), np.repeat(seen, k.lengths))
+        for k in columns
     ]
-    return merge(tallies) if len(tallies) > 1 else tallies[0]
+    return merge_counts(tallies) if len(tallies) > 1 else tallies[0]

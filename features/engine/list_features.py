@@ -13,10 +13,10 @@ import pyarrow as pa
 from features.columns.hashing import hash_texts
 from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT, MAX_CELL_VALUES
 from features.operators.base import Feature
-from features.operators.encoding import UNKNOWN_WORD, Fitted
-from features.operators.stateless.combo import ComboFeature
-from features.operators.stateless.id import IdFeature
-from features.operators.stateless.raw import RawFeature
+from features.operators.encoding import OOV_ROW, FittedValues
+from features.operators.multi_input.combo import ComboFeature
+from features.operators.single_input.id import IdFeature
+from features.operators.single_input.raw import RawFeature
 from features.runtime.value_limit import check_value_count
 
 NoneType = type(None)
@@ -67,7 +67,7 @@ def list_encoder(feature: Feature) -> Callable[[Sequence[PlainValues]], EncodedV
     if type(feature) is ComboFeature and not (feature.separator or feature.has_words):
         encoded = _Ids(feature).encoded
         return lambda inputs: encoded(cross_ids([id_texts(values) for values in inputs]))
-    normalizer = (feature.fitted or Fitted()).normalizer or feature.normalizer
+    normalizer = (feature.fitted or FittedValues()).normalizer or feature.normalizer
     if type(feature) is RawFeature and feature.value_dim == 1 and not (normalizer and normalizer.expr):
         return _Numbers(feature, normalizer.scaled if normalizer else None)
     return None
@@ -103,7 +103,7 @@ class _Ids:
 
     def _rows(self, found: list[str]) -> np.ndarray:
         if self.words is not None:
-            return np.array([self.words.get(text, UNKNOWN_WORD) for text in found], np.int64)
+            return np.array([self.words.get(text, OOV_ROW) for text in found], np.int64)
         own = hash_texts(pa.array(found, pa.large_binary()))
         return own % self.size if self.size else own
 
@@ -111,7 +111,7 @@ class _Ids:
 class _Numbers:
     def __init__(self, feature: Feature, scaled: Callable[[np.ndarray], np.ndarray] | None) -> None:
         self.scaled, self.default = scaled, None if feature.default is None else feature.default_numbers[0]
-        boundaries = feature.boundaries or (feature.fitted or Fitted()).boundaries or []
+        boundaries = feature.boundaries or (feature.fitted or FittedValues()).boundaries or []
         self.boundaries = np.array(boundaries) if feature.table_rows else None
 
     def __call__(self, inputs: Sequence[PlainValues]) -> EncodedValues:

@@ -22,7 +22,7 @@ from features.io.reader import FileReader, require_column
 from features.io.source_spec import FileLayout
 from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate_expression
-from features.store.suppression import chosen
+from features.store.suppression import rows_to_keep
 
 EVENTS_PREFIX = "events "
 """Begins the name of a column that has a point-in-time feature's."""
@@ -96,7 +96,7 @@ class OutcomeReader:
             kept &= to_mask(
                 evaluate_expression(where, {n: self.source.column(rows, n) for n in where.columns}, len(rows), "flag")
             )
-        return np.flatnonzero(kept & chosen(rows, self.dropped, self.pipeline.source.sample))
+        return np.flatnonzero(kept & rows_to_keep(rows, self.dropped, self.pipeline.source.sample))
 
     def _events(self, chunk: FileChunk, file: InputFile) -> pa.Table:
         spec, rows, zone = self.pipeline.outcomes[self.name], chunk.table, self.pipeline.source.timezone

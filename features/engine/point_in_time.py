@@ -9,7 +9,7 @@ import pyarrow as pa
 from features.columns.ragged import concat_ranges
 from features.columns.times import day_span
 from features.columns.values import Column
-from features.operators.point_in_time.base import BEGINNING, PastFeature
+from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.compiled import compiled
 
@@ -28,7 +28,7 @@ def counted_events(rows: pa.Table) -> pa.Table:
     return rows.filter(rows["counted"]).select(["key", "time", *payload])
 
 
-def empty_events(feature: PastFeature) -> pa.Table:
+def empty_events(feature: PointInTimeFeature) -> pa.Table:
     payload = feature.payload([Column("", pa.array([], pa.string()))] * len(feature.input), 0)
     return pa.table(dict.fromkeys(("key", "time"), pa.array([], pa.int64())) | payload)
 
@@ -38,7 +38,9 @@ def sort_events(events: pa.Table) -> pa.Table:
     return events.sort_by([("key", "ascending"), ("time", "ascending")]).combine_chunks()
 
 
-def values_for_day(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day: date, zone: str) -> Iterator[pa.Array]:
+def values_for_day(
+    feature: PointInTimeFeature, earlier: pa.Table, rows: pa.Table, day: date, zone: str
+) -> Iterator[pa.Array]:
     """The values of a day's rows, a stretch at a time, given the events of earlier days.
 
     Both are in the source's order.
@@ -51,7 +53,7 @@ def values_for_day(feature: PastFeature, earlier: pa.Table, rows: pa.Table, day:
         ranks = np.append(ranks, np.flatnonzero(rows["counted"].to_numpy()))
     events = sort_events(events.append_column("rank", pa.array(ranks)))
 
-    own_ranks = np.arange(len(rows)) if feature.ties == "source_order" else np.full(len(rows), BEGINNING)
+    own_ranks = np.arange(len(rows)) if feature.ties == "source_order" else np.full(len(rows), MIN_INT64)
     starts, stops = _seen(feature, events, np.array(events["rank"]), keys, times, own_ranks, day, zone)
     # A key with a million events has a million histories, which need not be in memory together.
     size = max(1, MAX_VALUES_PER_BLOCK // feature.length if isinstance(feature, HistoryFeature) else len(rows))
@@ -67,16 +69,16 @@ def events_for_keys(state: pa.Table, keys: np.ndarray) -> pa.Table:
 
 
 def values_as_of(
-    feature: PastFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str
+    feature: PointInTimeFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str
 ) -> pa.Array:
     """The values for rows of `day` that leave no events themselves. `state` is `in_order`."""
     events = events_for_keys(state, keys)
-    ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), BEGINNING)
+    ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), MIN_INT64)
     return feature.read(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
 
 
 def _seen(
-    feature: PastFeature,
+    feature: PointInTimeFeature,
     events: pa.Table,
     ranks: np.ndarray,
     keys: np.ndarray,
@@ -88,7 +90,7 @@ def _seen(
     """Where the run of events that each row sees starts and stops. Ranks order the events and rows of one time."""
     order, keys = (np.array(events["key"]), np.array(events["time"]), ranks), np.array(keys)
     stops = count_events_before(*order, keys, np.array(times), own_ranks)
-    starts = count_events_before(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), BEGINNING))
+    starts = count_events_before(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), MIN_INT64))
     return np.minimum(starts, stops), stops
 
 
@@ -99,7 +101,7 @@ def scatter_values(found: list[pa.Array], rows: np.ndarray, count: int) -> pa.Ar
     return pa.concat_arrays(found or [pa.nulls(0)]).take(pa.array(places, mask=places < 0))
 
 
-def compact_events(feature: PastFeature, events: pa.Table, day: date, zone: str) -> pa.Table:
+def compact_events(feature: PointInTimeFeature, events: pa.Table, day: date, zone: str) -> pa.Table:
     """The least that later days need of the events up to `day`."""
     events, limit = sort_events(events), lateness_horizon(day + timedelta(1), zone)
     old = events["time"].to_numpy() < limit

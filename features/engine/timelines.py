@@ -14,13 +14,13 @@ import pyarrow as pa
 from features.columns.times import day_span
 from features.engine.point_in_time import count_events_before, counted_events, sort_events
 from features.io.locations import Location
-from features.operators.point_in_time.base import BEGINNING, PastFeature
-from features.operators.point_in_time.timeline import POINTERS, Timeline
+from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
+from features.operators.point_in_time.timeline import POINTER_FIELDS, Timeline
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
 
-POINTER_TYPE = pa.struct(dict.fromkeys(POINTERS, pa.int64()))
+POINTER_TYPE = pa.struct(dict.fromkeys(POINTER_FIELDS, pa.int64()))
 
 
 def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
@@ -30,12 +30,12 @@ def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
     return sort_events(events.set_column(1, "time", pa.array(times)))
 
 
-def visible_until(feature: PastFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
+def visible_until(feature: PointInTimeFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
     """Rows of a day see the events from before this."""
     return np.minimum(times, day_span(day, zone)[feature.refresh == "event"])
 
 
-def row_pointers(feature: PastFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
+def row_pointers(feature: PointInTimeFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
     """For each of a day's rows its key, its `until`, and how many events of just that time it sees too."""
     keys, times, counted = (np.array(rows[name]) for name in ("key", "time", "counted"))
     limits, ties = visible_until(feature, times, day, zone), np.zeros(len(rows), np.int64)
@@ -44,9 +44,9 @@ def row_pointers(feature: PastFeature, rows: pa.Table, day: date, zone: str) -> 
         ranks = ranks[np.lexsort((known[ranks], keys[ranks]))]
         events = keys[ranks], known[ranks], ranks, keys, limits
         ties = count_events_before(*events, np.arange(len(rows))) - count_events_before(
-            *events, np.full(len(rows), BEGINNING)
+            *events, np.full(len(rows), MIN_INT64)
         )
-    return pa.StructArray.from_arrays([keys, limits, ties], POINTERS)
+    return pa.StructArray.from_arrays([keys, limits, ties], POINTER_FIELDS)
 
 
 def read_stored_events(

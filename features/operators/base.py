@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, model_validator
 from features.columns.ragged import Ragged, is_list, to_mask
 from features.columns.values import MAX_CELL_VALUES, Column
 from features.io.locations import Location
-from features.operators.encoding import TO_IDS, Encoding
+from features.operators.encoding import ID_OPTIONS, Encoding
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Day, Names, Section, fingerprint, resolve_path
 
@@ -90,7 +90,7 @@ class Feature(Encoding):
         if self.stub_type or self.table_rows:
             return self
         if self.discrete:
-            raise ValueError(f"give exactly one of {', '.join(TO_IDS)}; for example `zch: {{size: 65536}}`.")
+            raise ValueError(f"give exactly one of {', '.join(ID_OPTIONS)}; for example `zch: {{size: 65536}}`.")
         if self.default is None:
             raise ValueError("a dense feature needs a number as its default. Null works with boundaries or stub_type.")
         return self

@@ -16,9 +16,9 @@ from features.operators.normalizers import Normalizer
 from features.runtime.sections import PathOrUri, Section
 from features.zch.policy import ZchSpec
 
-DEFAULT_ROW, UNKNOWN_WORD = 0, 1
-TO_IDS = ("zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "vocab")
-OF_NUMBERS = ("value_dim", "normalizer", "boundaries", "quantiles")
+DEFAULT_ROW, OOV_ROW = 0, 1
+ID_OPTIONS = ("zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "vocab")
+NUMBER_OPTIONS = ("value_dim", "normalizer", "boundaries", "quantiles")
 
 
 class VocabSpec(Section):
@@ -28,7 +28,7 @@ class VocabSpec(Section):
     min_count: int = Field(1, gt=0)
 
 
-class Fitted(Section):
+class FittedValues(Section):
     words: list[str] | None = None
     normalizer: Normalizer | None = None
     boundaries: list[float] | None = None
@@ -57,14 +57,14 @@ class Encoding(Section):
     # Filled in by recmill, and carried by an export.
     loaded: dict[str, str] = Field({}, repr=False)
     """The content of each file that an option names."""
-    fitted: Fitted | None = Field(None, repr=False)
+    fitted: FittedValues | None = Field(None, repr=False)
 
     gives: ClassVar[Literal["ids", "numbers", "either"]] = "either"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self._given(TO_IDS)[1:] or (self.boundaries and self.quantiles):
-            raise ValueError(f"give exactly one of {', '.join(self._given((*TO_IDS, 'boundaries', 'quantiles')))}.")
+        if self._given(ID_OPTIONS)[1:] or (self.boundaries and self.quantiles):
+            raise ValueError(f"give exactly one of {', '.join(self._given((*ID_OPTIONS, 'boundaries', 'quantiles')))}.")
         if self.discrete:
             self._check_ids()
         else:
@@ -77,13 +77,13 @@ class Encoding(Section):
     def _check_ids(self) -> None:
         if self.gives == "numbers":
             raise ValueError("this type gives numbers, not ids. For an embedding, use boundaries or quantiles.")
-        if unused := self._given(OF_NUMBERS):
+        if unused := self._given(NUMBER_OPTIONS):
             raise ValueError(f"{unused[0]} is for numbers, and this feature gives ids.")
         if isinstance(self.default, list | float):
             raise ValueError("the default of an id is text or an integer.")
         if (words := self._words) and len(set(words)) < len(words):
             raise ValueError("the vocabulary holds a word twice.")
-        if self.vocab_dict and min(self.vocab_dict.values()) <= UNKNOWN_WORD:
+        if self.vocab_dict and min(self.vocab_dict.values()) <= OOV_ROW:
             raise ValueError("indices in vocab_dict start at 2: 0 is kept for the default and 1 for unknown words.")
         count, default = self.id_count, self.default_id
         if count and default and not (default.isdigit() and int(default) < count):
@@ -108,7 +108,7 @@ class Encoding(Section):
 
     @property
     def encodes_ids(self) -> bool:
-        return bool(self._given(TO_IDS))
+        return bool(self._given(ID_OPTIONS))
 
     @property
     def id_count(self) -> int | None:
@@ -127,7 +127,7 @@ class Encoding(Section):
         if self.zch:
             return self.zch.layout.rows
         if self.vocab:
-            return self.vocab.size + UNKNOWN_WORD + 1
+            return self.vocab.size + OOV_ROW + 1
         if self.vocabulary:
             return max(self.vocabulary.values()) + 1
         return len(self.boundaries) + 1 if self.boundaries else self.hash_bucket_size or self.id_count or self.quantiles
@@ -153,7 +153,7 @@ class Encoding(Section):
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
-        words = self.vocab_dict or {word: index for index, word in enumerate(self._words, UNKNOWN_WORD + 1)}
+        words = self.vocab_dict or {word: index for index, word in enumerate(self._words, OOV_ROW + 1)}
         return {self.default_id: DEFAULT_ROW} | words if self.default_id and (words or self.vocab) else words
 
     @cached_property
@@ -166,7 +166,7 @@ class Encoding(Section):
 
     def shared_options(self) -> dict[str, Any]:
         """What a feature needs in order to give the ids or numbers that this one gives for the same values."""
-        options = self.model_dump(mode="json", exclude_defaults=True, include={*TO_IDS, *OF_NUMBERS, "default"})
+        options = self.model_dump(mode="json", exclude_defaults=True, include={*ID_OPTIONS, *NUMBER_OPTIONS, "default"})
         file = {"loaded": {"vocab_file": self.loaded["vocab_file"]}} if self.vocab_file else {}
         return options | file | ({"num_buckets": self.id_count} if self.id_count else {})
 
@@ -178,7 +178,7 @@ class Encoding(Section):
         """What other features are fed: ids' text, or normalized numbers or their buckets; the default where missing."""
         if self.discrete:
             return values.fill_empty(pa.array([self.default_id])) if self.default_id else values
-        fitted = self.fitted or Fitted()
+        fitted = self.fitted or FittedValues()
         if normalizer := fitted.normalizer or self.normalizer:
             with blame_parent_rows(values.parents, len(values)):
                 values = values.holding(normalizer.apply(values.values))
@@ -207,7 +207,7 @@ class Encoding(Section):
             words, rows = self._lookup
             few = len(words) > 4 * len(values.values)
             places = self._index.index_in(values.values) if few else pc.index_in(values.values, words)
-            ids = rows.take(places).fill_null(UNKNOWN_WORD)
+            ids = rows.take(places).fill_null(OOV_ROW)
         elif count := self.id_count:
             digits = pc.extract_regex(values.values, r"^(?P<number>\d{1,16})(?:\.0*)?$")
             ids = pc.struct_field(digits, "number").cast(pa.int64()).fill_null(count)

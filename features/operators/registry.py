@@ -1,25 +1,25 @@
 """The types of feature. Each is one file, with its options and its computation."""
 
 from features.operators.base import Feature
+from features.operators.multi_input.bool_mask import BoolMaskFeature
+from features.operators.multi_input.combo import ComboFeature
+from features.operators.multi_input.cross import CrossFeature
+from features.operators.multi_input.kv_dot import KvDotFeature
+from features.operators.multi_input.lookup import LookupFeature
+from features.operators.multi_input.match import MatchFeature
+from features.operators.multi_input.overlap import OverlapFeature
 from features.operators.point_in_time.history import HistoryFeature
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.operators.point_in_time.windows import CountFeature, RateFeature, SumFeature
-from features.operators.stateless.bool_mask import BoolMaskFeature
-from features.operators.stateless.calendar import CalendarFeature
-from features.operators.stateless.combine import CombineFeature
-from features.operators.stateless.combo import ComboFeature
-from features.operators.stateless.cross import CrossFeature
-from features.operators.stateless.expr import ExprFeature
-from features.operators.stateless.id import IdFeature
-from features.operators.stateless.kv_dot import KvDotFeature
-from features.operators.stateless.lookup import LookupFeature
-from features.operators.stateless.match import MatchFeature
-from features.operators.stateless.overlap import OverlapFeature
-from features.operators.stateless.python import PythonFeature
-from features.operators.stateless.raw import RawFeature
-from features.operators.stateless.tokenize import TokenizeFeature
+from features.operators.single_input.calendar import CalendarFeature
+from features.operators.single_input.combine import CombineFeature
+from features.operators.single_input.id import IdFeature
+from features.operators.single_input.raw import RawFeature
+from features.operators.single_input.tokenize import TokenizeFeature
+from features.operators.user_defined.expr import ExprFeature
+from features.operators.user_defined.python import PythonFeature
 
-TYPES: dict[str, type[Feature]] = {
+FEATURE_TYPES: dict[str, type[Feature]] = {
     "id": IdFeature,
     "raw": RawFeature,
     "combo": ComboFeature,

@@ -8,13 +8,13 @@ from statistics import median
 from pydantic import Field
 
 from features.config.feature_set import FeatureSet
+from features.quality.day_statistics import feature_statistics, table_statistics
 from features.runtime.console import plural
 from features.runtime.sections import Section
-from features.store.day_statistics import feature_figures, table_figures
 from features.store.manifest import Manifest
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 
-WEEK = 7
+BASELINE_DAYS = 7
 SIGMAS = 4
 """A count must also be this far from what was expected, so that small days do not fail by chance."""
 ALIKE = 0.2
@@ -56,39 +56,39 @@ class QualitySpec(FeatureLimits):
         return self.model_copy(update={key: limits[key] for key in limits.keys() - self.model_fields_set})
 
 
-def judge_history(
+def check_historical_days(
     days: Sequence[date],
     manifests: Mapping[date, Manifest],
     rules: QualitySpec,
     features: FeatureSet,
-    verdicts: Verdicts,
+    verdicts: VerdictLog,
 ) -> None:
     """By the looser limits of `for_history`, so it keeps only the verdicts that a day is broken."""
     bad, accepted = _judged(manifests, verdicts)
     for day in days:
         limits = rules.for_history(_rows(manifests[day]))
-        if faults := faults_of(day, manifests, limits, features, bad, accepted):
+        if faults := find_faults(day, manifests, limits, features, bad, accepted):
             verdicts.judge(manifests[day], "quality", faults)
             bad[day] = faults
 
 
-def judge_quality(
-    day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: Verdicts
+def check_day_quality(
+    day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: VerdictLog
 ) -> list[str]:
     """Gives the day's faults, and keeps the verdict."""
-    faults = faults_of(day, manifests, rules, features, *_judged(manifests, verdicts))
+    faults = find_faults(day, manifests, rules, features, *_judged(manifests, verdicts))
     verdicts.judge(manifests[day], "quality", faults)
     return faults
 
 
-def _judged(manifests: Mapping[date, Manifest], verdicts: Verdicts) -> tuple[dict[date, list[str]], list[date]]:
+def _judged(manifests: Mapping[date, Manifest], verdicts: VerdictLog) -> tuple[dict[date, list[str]], list[date]]:
     """The bad days with their reasons, and the days on which a person has decided."""
     held, skipped = verdicts.bad_days(manifests)
     accepted = [each for each in verdicts.given.keys() & manifests.keys() if "person" in verdicts.of(manifests[each])]
     return {day: verdict.reasons for day, verdict in (held | skipped).items()}, accepted
 
 
-def faults_of(
+def find_faults(
     day: date,
     manifests: Mapping[date, Manifest],
     rules: QualitySpec,
@@ -98,10 +98,14 @@ def faults_of(
 ) -> list[str]:
     """`bad` days, each with its reasons, are left out of the week before."""
     manifest, before = manifests[day], [m for d, m in manifests.items() if d < day and _rows(m)]
-    week = [each for each in before if each.day not in bad][-WEEK:]
-    weekday = [each for each in week if each.day == day - timedelta(WEEK)]
+    week = [each for each in before if each.day not in bad][-BASELINE_DAYS:]
+    weekday = [each for each in week if each.day == day - timedelta(BASELINE_DAYS)]
     precedents = [*weekday, *(each for each in week[-1:] if each.day in accepted)]
-    weekdays = [m for m in before if m.day not in bad and (day - m.day).days in (WEEK, 2 * WEEK, 3 * WEEK)]
+    weekdays = [
+        m
+        for m in before
+        if m.day not in bad and (day - m.day).days in (BASELINE_DAYS, 2 * BASELINE_DAYS, 3 * BASELINE_DAYS)
+    ]
     faults = dict(_row_faults(_rows(manifest), week, weekdays, precedents, rules))
     if _rows(manifest):
         # Any day that is like it clears it: that lets a weekend pass, and a slow change. The very day before may be bad
@@ -178,7 +182,7 @@ def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: Quali
         return figure is not None and (most := rules.limit(name, key)) is not None and figure > max(most, slack)
 
     by_chance = SIGMAS / 2 / sqrt(_rows(manifest))
-    for name, own in feature_figures(manifest, before).items():
+    for name, own in feature_statistics(manifest, before).items():
         nulls, usual = own["null_rate"], own["null_rate_before"]
         is_label = name in manifest.spec["labels"]
         # A conversion is null on most rows by design, so the limit for all features is not a label's.
@@ -195,8 +199,8 @@ def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: Quali
         leeway = CHURN_LEEWAY if features.features[name].zch and name not in rules.features else 1
         if beyond(name, "max_drift", own["drift"] and own["drift"] / leeway):
             yield f"max_drift of {name}", f"{name} has drifted by {own['drift']:.2f}"
-    earlier = [table_figures(each) for each in before]
-    for table, own in table_figures(manifest).items():
+    earlier = [table_statistics(each) for each in before]
+    for table, own in table_statistics(manifest).items():
         share, shares = own["unknown_share"], [e[table]["unknown_share"] or 0 for e in earlier if table in e]
         if beyond(table, "max_unknown_share", share):
             yield f"max_unknown_share of {table}", f"{share:.0%} of the ids of {table} have no row"

@@ -6,11 +6,11 @@ import pyarrow as pa
 from features.columns.ragged import Ragged
 from features.quality.auc import auc
 
-SUSPECT = 0.97
+SUSPICIOUS_AUC = 0.97
 LEAST_OF_EACH_LABEL = 10
 
 
-def power(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -> float | None:
+def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -> float | None:
     """The AUC of a feature alone; None if the labels are not enough of 0 and 1 to tell.
 
     Each half of the rows is scored by the label's mean for its values in the other half, so that an id that is

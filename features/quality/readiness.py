@@ -10,7 +10,7 @@ from features.io.source_spec import InputTableSpec
 from features.runtime.errors import RecmillError
 
 
-def missing_parts(pipeline: DataPipeline, days: Collection[date], marker: str | None = None) -> dict[date, list[str]]:
+def missing_inputs(pipeline: DataPipeline, days: Collection[date], marker: str | None = None) -> dict[date, list[str]]:
     """For each day that lacks any: an hour, a day of outcomes, or a marker. Only tables with {dt} can tell."""
     source, marker, gaps = pipeline.source, marker or pipeline.ready.marker, pipeline.ready.gaps
     found: dict[date, list[str]] = {day: [] for day in sorted(days)}
@@ -41,6 +41,6 @@ def describe_missing(missing: Mapping[date, list[str]]) -> str:
     return f"{min(missing)} is not ready: {'; '.join(missing[min(missing)])}.{more}"
 
 
-def not_ready(missing: Mapping[date, list[str]]) -> RecmillError:
+def not_ready_error(missing: Mapping[date, list[str]]) -> RecmillError:
     fix = "Nothing was written. If there will never be any, list those hours or days in ready.gaps."
     return RecmillError(f"{describe_missing(missing)} {fix}")

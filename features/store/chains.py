@@ -14,31 +14,31 @@ from features.store.manifest import require_known_version
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"recmill.format_version"
-LONGEST_CHAIN = 14
-MEND = "Restore it from a copy, or make it again with: recmill fg --rebuild"
+MAX_CHAIN_LENGTH = 14
+REPAIR_HINT = "Restore it from a copy, or make it again with: recmill fg --rebuild"
 
 
-def extended(chain: Sequence[str], day: date, run: str, longest: int | None = None) -> list[str]:
+def extend_chain(chain: Sequence[str], day: date, run: str, longest: int | None = None) -> list[str]:
     """The chain of a new day, given that of the day before. A chain of one is a snapshot."""
-    return [*(chain if len(chain) < (longest or LONGEST_CHAIN) else []), f"{day}-{run}"]
+    return [*(chain if len(chain) < (longest or MAX_CHAIN_LENGTH) else []), f"{day}-{run}"]
 
 
 @dataclass(frozen=True)
-class Step:
+class ChainStep:
     day: date
     before: list[str]
     """The chain that holds the state of the day before."""
     after: list[str]
 
 
-def plan_steps(
+def plan_chain_steps(
     days: Sequence[date], stored: Mapping[date, list[str]], run: str, longest: int | None = None
-) -> list[Step]:
+) -> list[ChainStep]:
     """Each new day follows the day before it, whether that is new or stored."""
     steps, chain = [], list[str]()
     for day in sorted({*days, *stored}):
         if day in days:
-            steps.append(Step(day, chain, extended(chain, day, run, longest)))
+            steps.append(ChainStep(day, chain, extend_chain(chain, day, run, longest)))
         chain = steps[-1].after if day in days else stored[day]
     return steps
 
@@ -70,7 +70,7 @@ class ChainFiles:
         try:
             return location.retrying(read)
         except (OSError, pa.ArrowException) as error:
-            raise RecmillError(f"Cannot read {location}: {error}. {MEND}") from None
+            raise RecmillError(f"Cannot read {location}: {error}. {REPAIR_HINT}") from None
 
     def chain(self, names: Sequence[str], part: int) -> list[pa.Table]:
         return [self.read_link(name, part) for name in names]

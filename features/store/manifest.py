@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from features.config.spec_diff import as_a_model_sees, as_of, differences, without_zch_settings
+from features.config.spec_diff import differing_keys, model_input_spec, spec_on_day, without_zch_settings
 from features.io.locations import Location
-from features.operators.encoding import Fitted
+from features.operators.encoding import FittedValues
 from features.runtime.errors import RecmillError
 from features.zch.layout import Layout
 
@@ -185,7 +185,7 @@ class JobRecord(BaseModel):
 class FitEntry(BaseModel):
     basis: str
     """A digest of the definitions that it was fitted for."""
-    values: Fitted
+    values: FittedValues
     serial: int = 0
     """That with which the job that fitted it began."""
 
@@ -197,7 +197,7 @@ class FitRecord(Versioned):
     features: dict[str, FitEntry]
 
     @property
-    def values(self) -> dict[str, Fitted]:
+    def values(self) -> dict[str, FittedValues]:
         return {name: entry.values for name, entry in self.features.items()}
 
 
@@ -247,14 +247,14 @@ class Manifest(Versioned):
 
     def changes(self, meaning: Mapping[str, Any]) -> list[str]:
         """The keys of a pipeline that would give the day other values. ZCH settings would not: keys stay the same."""
-        ours, theirs = (without_zch_settings(each) for each in (self.spec, as_of(meaning, self.day)))
-        return differences(ours, theirs)
+        ours, theirs = (without_zch_settings(each) for each in (self.spec, spec_on_day(meaning, self.day)))
+        return differing_keys(ours, theirs)
 
     def inputs_like(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """What it has for the features and labels in a model's `inputs`."""
         fitted = {name: digest for name, digest in self.fit_fingerprints.items() if name in inputs["features"]}
-        return as_a_model_sees(self.spec, inputs["features"], inputs["labels"]) | {"fit": fitted}
+        return model_input_spec(self.spec, inputs["features"], inputs["labels"]) | {"fit": fitted}
 
     def lacks(self, inputs: Mapping[str, Any]) -> list[str]:
         """The definitions among a model's `inputs` that the day was not built with."""
-        return differences(self.inputs_like(inputs), as_of(inputs, self.day))
+        return differing_keys(self.inputs_like(inputs), spec_on_day(inputs, self.day))

@@ -10,7 +10,7 @@ from datetime import date
 from features.columns.times import Days
 from features.store.manifest import Change, Manifest, PastRecord
 
-Foreseen = Mapping[str, Sequence[Change]]
+PlannedChanges = Mapping[str, Sequence[Change]]
 """By feature, changes that a job is about to make."""
 
 
@@ -41,7 +41,7 @@ def _features(manifests: Mapping[date, Manifest]) -> list[str]:
     return list(dict.fromkeys(name for manifest in manifests.values() for name in manifest.past))
 
 
-def stale_days(manifests: Mapping[date, Manifest], foreseen: Foreseen | None = None) -> dict[date, str]:
+def stale_days(manifests: Mapping[date, Manifest], foreseen: PlannedChanges | None = None) -> dict[date, str]:
     """Each with the reason."""
     found = dict[date, str]()
     for name in _features(manifests):
@@ -52,7 +52,7 @@ def stale_days(manifests: Mapping[date, Manifest], foreseen: Foreseen | None = N
 
 
 def days_to_refresh(
-    manifests: Mapping[date, Manifest], days: Days, foreseen: Foreseen | None = None, fixed: Collection[date] = ()
+    manifests: Mapping[date, Manifest], days: Days, foreseen: PlannedChanges | None = None, fixed: Collection[date] = ()
 ) -> list[date]:
     """Those of `days` to build again, in order, so as to mend every one of them that can be mended.
 

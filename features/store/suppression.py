@@ -19,25 +19,25 @@ from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 
-NOBODY = "(forgotten)"
+FORGOTTEN_ID = "(forgotten)"
 """Takes the place of such an id in the rows of others, as when it is an item's author."""
 NO_KEYS = np.empty(0, np.int64)
-Scope = tuple[str, str]
+SuppressionScope = tuple[str, str]
 """`id` and a feature; `column` and that feature's column; `table` and a ZCH table; or `past` and a feature."""
 _WORDS = (r'[^,;\t|:=\r\n"\'{}\[\]]+', r'[^\s,;|:="\'{}\[\]]+', r"[^\s,;|\"]+", r'(?<=")[^"]+(?=")', r"[^,\t;]+")
 
 
 @dataclass(frozen=True)
-class Suppression:
+class SuppressionList:
     """A key counts only within its scope: user 7 and item 7 have the same."""
 
     number: int = 0
     """Of the newest request."""
-    keys: Mapping[Scope, np.ndarray] = field(default_factory=dict)
+    keys: Mapping[SuppressionScope, np.ndarray] = field(default_factory=dict)
     finished: bool = True
 
     @classmethod
-    def read(cls, root: Location) -> "Suppression":
+    def read(cls, root: Location) -> "SuppressionList":
         """Requests are numbered without gaps, so one that a listing leaves out is still read."""
         files, found = ChainFiles(root / "suppressed"), cls()
         for number in range(1, _newest_request(root) + 1):
@@ -48,11 +48,11 @@ class Suppression:
             found = cls(number, found.with_keys(keys).keys)
         return replace(found, finished=not found.number or _done_file(root, found.number).can_open())
 
-    def with_keys(self, more: Mapping[Scope, np.ndarray]) -> "Suppression":
+    def with_keys(self, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
         keys = {scope: np.union1d(self.of(*scope), own) for scope, own in more.items()}
-        return Suppression(self.number, {**self.keys, **keys}, self.finished)
+        return SuppressionList(self.number, {**self.keys, **keys}, self.finished)
 
-    def added(self, root: Location, more: Mapping[Scope, np.ndarray]) -> "Suppression":
+    def added(self, root: Location, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
         """Stores the keys that are new, as the next request."""
         new = {scope: own for scope, keys in more.items() if len(own := np.setdiff1d(keys, self.of(*scope)))}
         if not new:
@@ -63,7 +63,7 @@ class Suppression:
         files.write_link(name, 0, request)  # which leaves a file of that name as it is
         if not files.read_link(name, 0).equals(request):
             raise RecmillError(f"{files.folder} has a request {name} that this job had not seen. Run it again.")
-        return Suppression(self.number + 1, self.with_keys(new).keys, False)
+        return SuppressionList(self.number + 1, self.with_keys(new).keys, False)
 
     def finish(self, root: Location) -> None:
         _done_file(root, self.number).write(b"")
@@ -89,7 +89,7 @@ class Suppression:
             if len(keys := self.of("table", table)) and column in rows.column_names:
                 own = Ragged.leaves(rows[column]).values.to_numpy()
                 if (hit := np.isin(own, keys)).any():
-                    others = replace_leaves(rows[column], np.where(hit, hash_texts(pa.array([NOBODY]))[0], own))
+                    others = replace_leaves(rows[column], np.where(hit, hash_texts(pa.array([FORGOTTEN_ID]))[0], own))
                     rows = rows.set_column(rows.column_names.index(column), column, others)
         return rows
 
@@ -98,7 +98,7 @@ class Suppression:
         if len(keys := self.of("table", table)) and "value" in events.column_names:
             texts = Ragged.leaves(events["value"]).values
             if texts.type == pa.string() and (hit := np.isin(hash_texts(texts), keys)).any():
-                others = replace_leaves(events["value"], pc.if_else(hit, NOBODY, texts))
+                others = replace_leaves(events["value"], pc.if_else(hit, FORGOTTEN_ID, texts))
                 return events.set_column(events.column_names.index("value"), "value", others.cast(events["value"].type))
         return events
 
@@ -122,7 +122,7 @@ class Suppression:
         return (keys for (scope, _), keys in self.keys.items() if scope == "id")
 
 
-def chosen(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSpec | None) -> np.ndarray:
+def rows_to_keep(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSpec | None) -> np.ndarray:
     """Which raw rows have none of those keys in their columns, and are in any sample by a column that they have."""
     kept = np.ones(len(rows), bool)
     for column, keys in forgotten.items():
@@ -133,11 +133,11 @@ def chosen(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSp
     return kept
 
 
-def key_columns(features: FeatureSet) -> dict[str, str]:
+def zch_key_columns(features: FeatureSet) -> dict[str, str]:
     return {own.column(name): features.table_of(name) for name, own in features.stored.items() if own.zch}
 
 
-def finished_requests(root: Location) -> int:
+def last_finished_request(root: Location) -> int:
     """The number of the newest that the store has been cleaned of."""
     numbers = range(_newest_request(root), 0, -1)
     return next((number for number in numbers if _done_file(root, number).can_open()), 0)

@@ -16,7 +16,7 @@ Judge = Literal["quality", "signal", "person"]
 Finding = Literal["passed", "broken", "accepted", "excluded"]
 
 
-class Verdict(Versioned):
+class DayVerdict(Versioned):
     """It holds while the day has the same rows, or is built from the same input. An exclusion holds for any rows."""
 
     day: date
@@ -29,18 +29,18 @@ class Verdict(Versioned):
     """The version that judged its signal."""
 
 
-def basis_of(manifest: Manifest) -> str:
+def build_fingerprint(manifest: Manifest) -> str:
     """A day that is rebuilt only because it was stale keeps this."""
     own = manifest.own_input[0] if manifest.own_input else manifest.input_fingerprint
     return fingerprint([own, manifest.spec_fingerprint, [side.fingerprint for side in manifest.sides]])
 
 
-class Verdicts:
+class VerdictLog:
     """Those of one pipeline's name. They are only ever added to."""
 
     def __init__(self, store: Store, name: str, gaps: Collection[date] = (), lender: str | None = None) -> None:
         """The verdicts of a `lender` count too, as if given before."""
-        self.folder, self.gaps, self.given = store.root / "verdicts" / name, gaps, dict[date, list[Verdict]]()
+        self.folder, self.gaps, self.given = store.root / "verdicts" / name, gaps, dict[date, list[DayVerdict]]()
         folders = [store.root / "verdicts" / own for own in (lender, name) if own]
         files = [
             f / info.base_name
@@ -49,16 +49,16 @@ class Verdicts:
             if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
         ]
         with ThreadPoolExecutor(16 if self.folder.scheme else 1) as pool:
-            for verdict in pool.map(Verdict.read, files):
+            for verdict in pool.map(DayVerdict.read, files):
                 self.given.setdefault(verdict.day, []).append(verdict)
 
     @classmethod
-    def on(cls, store: Store, pipeline: DataPipeline) -> "Verdicts":
+    def on(cls, store: Store, pipeline: DataPipeline) -> "VerdictLog":
         return cls(store, pipeline.name, pipeline.source.gaps, pipeline.lender)
 
-    def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, Verdict]:
+    def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, DayVerdict]:
         """Each judge's latest word on these rows."""
-        found: dict[Judge, Verdict] = {}
+        found: dict[Judge, DayVerdict] = {}
         bases = {basis, *(each.basis for each in self.given.get(day, ()) if each.content == content)}
         for verdict in self.given.get(day, ()):
             if verdict.by == "person":
@@ -67,10 +67,10 @@ class Verdicts:
                 found[verdict.by] = verdict
         return found
 
-    def of(self, manifest: Manifest) -> dict[Judge, Verdict]:
-        return self.standing(manifest.day, manifest.content_fingerprint, basis_of(manifest))
+    def of(self, manifest: Manifest) -> dict[Judge, DayVerdict]:
+        return self.standing(manifest.day, manifest.content_fingerprint, build_fingerprint(manifest))
 
-    def against(self, day: date, content: str, basis: str | None = None) -> Verdict | None:
+    def against(self, day: date, content: str, basis: str | None = None) -> DayVerdict | None:
         """Why these rows must not be learnt, if so."""
         found = self.standing(day, content, basis)
         if own := found.get("person"):
@@ -79,10 +79,10 @@ class Verdicts:
         relevant = self.given.get(day, ()) if day in self.gaps else found.values()
         return next((each for each in relevant if each.finding == "broken"), None)
 
-    def bad_days(self, manifests: Mapping[date, Manifest]) -> tuple[dict[date, Verdict], dict[date, Verdict]]:
+    def bad_days(self, manifests: Mapping[date, Manifest]) -> tuple[dict[date, DayVerdict], dict[date, DayVerdict]]:
         """Those that hold training, and those that it passes over, as they are excluded or declared gaps."""
         stored = (manifests[day] for day in sorted(self.given.keys() & manifests.keys()))
-        bad = {m.day: own for m in stored if (own := self.against(m.day, m.content_fingerprint, basis_of(m)))}
+        bad = {m.day: own for m in stored if (own := self.against(m.day, m.content_fingerprint, build_fingerprint(m)))}
         skipped = {day: own for day, own in bad.items() if own.finding == "excluded" or day in self.gaps}
         return {day: own for day, own in bad.items() if day not in skipped}, skipped
 
@@ -96,11 +96,11 @@ class Verdicts:
         self, manifest: Manifest, by: Judge, finding: Finding, reasons: Sequence[str] = (), champion: int | None = None
     ) -> None:
         """Saying the same again writes nothing."""
-        day, content, basis = manifest.day, manifest.content_fingerprint, basis_of(manifest)
+        day, content, basis = manifest.day, manifest.content_fingerprint, build_fingerprint(manifest)
         own = self.of(manifest).get(by)
         if own and (own.finding, own.content) == (finding, content):
             return
-        verdict = Verdict(
+        verdict = DayVerdict(
             day=day, by=by, finding=finding, reasons=list(reasons), content=content, basis=basis, champion=champion
         )
         self.folder.make_folder()
@@ -112,13 +112,13 @@ class Verdicts:
         self.given[day].append(verdict)
 
 
-def remedies(day: date) -> str:
+def describe_remedies(day: date) -> str:
     return (
         f"Mend its files and build it again (recmill fg --date {day} --mend), "
         f"accept it (recmill accept --date {day}), or list it in source.gaps."
     )
 
 
-def describe_hold(held: Mapping[date, Verdict]) -> str:
+def describe_hold(held: Mapping[date, DayVerdict]) -> str:
     day = min(held)
-    return f"{day} was found broken: {'; '.join(held[day].reasons)}. Training holds before it. {remedies(day)}"
+    return f"{day} was found broken: {'; '.join(held[day].reasons)}. Training holds before it. {describe_remedies(day)}"

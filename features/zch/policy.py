@@ -12,8 +12,8 @@ from pydantic import AfterValidator, Field, model_validator
 from features.columns.times import day_numbers, day_to_number
 from features.runtime.compiled import compiled
 from features.runtime.sections import Section
+from features.zch.counts import find_in_sorted
 from features.zch.layout import Layout, U, mix
-from features.zch.tally import places_among
 
 ROWS_PER_DEFAULT_BUCKET = 65_536
 OLDEST = 36_500
@@ -29,7 +29,7 @@ WholeDays = Annotated[str, AfterValidator(_whole_days)]
 
 
 @dataclass(frozen=True)
-class Today:
+class DayContext:
     day: date
     zone: str
     mean_count: float = 0
@@ -90,20 +90,20 @@ class ZchSpec(Section):
         """Whether the events of an id without a row can still help it to one on a later day."""
         return self.min_count > 1 or self.by_frequency
 
-    def admits(self, candidates: np.ndarray, counts: np.ndarray, today: Today) -> np.ndarray:
+    def admits(self, candidates: np.ndarray, counts: np.ndarray, today: DayContext) -> np.ndarray:
         """`counts` has the candidates' events of today alone."""
         if today.so_far is not None and len(today.so_far):
-            counts = today.so_far["count"][places_among(candidates["key"], today.so_far["key"])]
+            counts = today.so_far["count"][find_in_sorted(candidates["key"], today.so_far["key"])]
         passed = (candidates["count"] >= self.min_count) & (counts >= self.min_mean_multiple * today.mean_count)
         if self.admit_probability < 1:
             keys, counts = np.array(candidates["key"]), np.array(counts)
             passed &= _lucky(keys, counts, self.admit_probability, self.seed, today.day.toordinal())
         return passed
 
-    def expired(self, records: np.ndarray, today: Today) -> np.ndarray:
+    def expired(self, records: np.ndarray, today: DayContext) -> np.ndarray:
         return today.ages(records) >= int(self.ttl[:-1]) if self.ttl else np.zeros(len(records), bool)
 
-    def weights(self, records: np.ndarray, today: Today) -> np.ndarray:
+    def weights(self, records: np.ndarray, today: DayContext) -> np.ndarray:
         """A record holds its weight as of its latest event, so that it changes only on a day that has its id."""
         if self.evict != "lfu" or not self.half_life:
             return records["weight"]
@@ -114,7 +114,7 @@ class ZchSpec(Section):
         """The strength of ids that ask for a row today."""
         return newcomers["weight" if self.evict == "lfu" else "count"].astype(np.float64)
 
-    def strengths(self, owners: np.ndarray, active: np.ndarray, today: Today) -> np.ndarray:
+    def strengths(self, owners: np.ndarray, active: np.ndarray, today: DayContext) -> np.ndarray:
         """The strength of ids that have a row, of which the `active` ones have events today."""
         if self.evict == "lfu":
             return self.weights(owners, today)

@@ -6,17 +6,17 @@ import numpy as np
 
 from features.columns.ragged import split_by_group
 from features.runtime.compiled import compiled
+from features.zch.counts import KEY_COUNT, find_in_sorted
 from features.zch.layout import EMPTY, PROBES, Layout, home
-from features.zch.policy import Today, ZchSpec
-from features.zch.tally import TALLY, places_among
+from features.zch.policy import DayContext, ZchSpec
 
-RECORD = np.dtype([*TALLY.descr, ("weight", np.float64)])
+ID_RECORD = np.dtype([*KEY_COUNT.descr, ("weight", np.float64)])
 """A tally over all days, and its count again as LFU's decay has left it."""
 NOBODY = (EMPTY, 0, 0, 0.0)
 
 
 @dataclass(frozen=True)
-class State:
+class MapState:
     """A run of buckets: a record for each row, and in key order for the ids that are waiting for one."""
 
     buckets: range
@@ -24,14 +24,14 @@ class State:
     waiting: np.ndarray
 
     @classmethod
-    def empty(cls, layout: Layout, buckets: range) -> "State":
-        rows = np.zeros(len(buckets) * layout.bucket_rows, RECORD)
+    def empty(cls, layout: Layout, buckets: range) -> "MapState":
+        rows = np.zeros(len(buckets) * layout.bucket_rows, ID_RECORD)
         rows["key"] = layout.empty(len(buckets))
-        return cls(buckets, rows, np.empty(0, RECORD))
+        return cls(buckets, rows, np.empty(0, ID_RECORD))
 
 
 @dataclass(frozen=True)
-class Changes:
+class MapChanges:
     """What a day has done to a state."""
 
     rows: np.ndarray
@@ -42,20 +42,20 @@ class Changes:
     evicted: int
 
 
-class Ledger:
+class MapUpdater:
     """Takes a state through days, in place. Only a full bucket or a `ttl` makes a day cost more than its ids."""
 
-    def __init__(self, spec: ZchSpec, state: State) -> None:
+    def __init__(self, spec: ZchSpec, state: MapState) -> None:
         self.spec, self.buckets, self.rows, self.waiting = spec, state.buckets, state.rows, state.waiting
         self.owners = self.rows["key"].copy()
         self.occupied = np.count_nonzero(self.owners.reshape(len(self.buckets), -1) >= 0, axis=1)
         """By bucket."""
 
     @property
-    def state(self) -> State:
-        return State(self.buckets, self.rows, self.waiting)
+    def state(self) -> MapState:
+        return MapState(self.buckets, self.rows, self.waiting)
 
-    def advance(self, counts: np.ndarray, today: Today) -> Changes:
+    def advance(self, counts: np.ndarray, today: DayContext) -> MapChanges:
         """Expires owners, then admits the day's new ids, the strongest first. A full bucket evicts only weaker ones."""
         spec, layout, rows, before = self.spec, self.spec.layout, self.rows, self.waiting
         found = layout.find(self.owners, counts["key"], self.buckets.start)
@@ -64,8 +64,8 @@ class Ledger:
         rows.put(places, _added(spec, rows.take(places), counts[found >= 0], today))
         vacated = [self._expire(today)] if spec.ttl and today.so_far is None else []
 
-        waited = places_among(strangers["key"], before["key"])
-        earlier = np.zeros(len(strangers), RECORD)
+        waited = find_in_sorted(strangers["key"], before["key"])
+        earlier = np.zeros(len(strangers), ID_RECORD)
         earlier["key"], earlier["seen"] = strangers["key"], strangers["seen"]
         earlier[waited >= 0] = before[waited[waited >= 0]]
         candidates = _added(spec, earlier, strangers, today)
@@ -89,9 +89,9 @@ class Ledger:
             )
         changed = np.sort(np.concatenate([active, slots[slots >= 0], *vacated]))
         changed = changed[np.diff(changed, prepend=-1) > 0]
-        return Changes(changed, before, int(np.count_nonzero(slots >= 0)), sum(map(len, vacated)))
+        return MapChanges(changed, before, int(np.count_nonzero(slots >= 0)), sum(map(len, vacated)))
 
-    def _expire(self, today: Today) -> np.ndarray:
+    def _expire(self, today: DayContext) -> np.ndarray:
         owned = np.flatnonzero(self.owners >= 0)
         expired = owned[self.spec.expired(self.rows.take(owned), today)]
         self.rows[expired], self.owners[expired] = NOBODY, EMPTY
@@ -99,7 +99,7 @@ class Ledger:
         return expired
 
     def _make_room(
-        self, bucket: int, active: np.ndarray, newcomers: np.ndarray, claims: np.ndarray, today: Today
+        self, bucket: int, active: np.ndarray, newcomers: np.ndarray, claims: np.ndarray, today: DayContext
     ) -> tuple[np.ndarray, np.ndarray]:
         """Gives each newcomer's row or -1, and the rows whose owners were evicted."""
         span = self.spec.layout.span(bucket)
@@ -114,40 +114,42 @@ class Ledger:
         return np.where(slots >= 0, slots + span.start, -1), evicted + span.start
 
 
-def advance(spec: ZchSpec, before: State, counts: np.ndarray, today: Today) -> State:
-    ledger = Ledger(spec, replace(before, rows=before.rows.copy()))
+def advance(spec: ZchSpec, before: MapState, counts: np.ndarray, today: DayContext) -> MapState:
+    ledger = MapUpdater(spec, replace(before, rows=before.rows.copy()))
     ledger.advance(counts, today)
     return ledger.state
 
 
-def inherited(spec: ZchSpec, buckets: range, owners: np.ndarray, waiting: np.ndarray, today: Today) -> State:
+def reshape_state(
+    spec: ZchSpec, buckets: range, owners: np.ndarray, waiting: np.ndarray, today: DayContext
+) -> MapState:
     """The state of these buckets, from the records of their keys in a table of another shape. The weakest may lose."""
     strengths = spec.strengths(owners, np.zeros(len(owners), bool), today)
     owners = owners[np.lexsort((owners["key"], owners["count"], owners["seen"], strengths))[::-1]]
-    return State(buckets, _filled(spec.layout, buckets, owners, spec.capacity), _bounded(waiting, spec.layout))
+    return MapState(buckets, _filled(spec.layout, buckets, owners, spec.capacity), _bounded(waiting, spec.layout))
 
 
-def rehoused(owners: np.ndarray, layout: Layout, coming: np.ndarray | None = None) -> np.ndarray:
+def reshape_map(owners: np.ndarray, layout: Layout, coming: np.ndarray | None = None) -> np.ndarray:
     """A map of this shape with the keys of another, or as many as find a row: first those that `coming` has too."""
     keys, parts = owners[owners >= 0], layout.parts
     if coming is not None:
         keys = keys[np.argsort(layout.find(coming, keys) < 0, kind="stable")]
     result = layout.empty()
     for part, own in split_by_group(keys, layout.part_of(keys)):
-        records = np.zeros(len(own), RECORD)
+        records = np.zeros(len(own), ID_RECORD)
         records["key"] = own
         result[layout.part_span(part)] = _filled(layout, parts[part], records, layout.bucket_rows - 1)["key"]
     return result
 
 
 def _filled(layout: Layout, buckets: range, records: np.ndarray, capacity: int) -> np.ndarray:
-    rows, safe = State.empty(layout, buckets).rows, np.full(layout.bucket_rows, np.inf)
+    rows, safe = MapState.empty(layout, buckets).rows, np.full(layout.bucket_rows, np.inf)
     for bucket, own in split_by_group(records, records["key"] % layout.buckets):
         _admit(rows[layout.span(bucket - buckets.start)], safe, own, np.zeros(len(own)), capacity)
     return rows
 
 
-def _added(spec: ZchSpec, records: np.ndarray, counts: np.ndarray, today: Today) -> np.ndarray:
+def _added(spec: ZchSpec, records: np.ndarray, counts: np.ndarray, today: DayContext) -> np.ndarray:
     """Adds the day's counts to a copy of their records, and gives it back."""
     records["weight"] = spec.weights(records, today) + counts["count"]
     records["count"] += counts["count"]

@@ -228,7 +228,7 @@ def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) 
         if len(widths) > 1:
             return "type: combine, combiner: mean, normalizer: log1p", f"lists of numbers; {note}", True
         spec = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
-    alone = leakage.power(values.to_arrow().filter(labelled), labels)
+    alone = leakage.single_feature_auc(values.to_arrow().filter(labelled), labels)
     reasons = {
         f"it holds numbers and {excerpt(profile.odd)}; if that means missing, add it to source.null_values": bool(
             profile.odd and not profile.named_as_id
@@ -243,7 +243,7 @@ def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) 
         and len(values) >= 50
         and distinct > 0.95 * len(values.values),
         "it looks like a time": profile.times is not None and not (profile.is_id and profile.numbers is not None),
-        "it all but equals the label": bool(alone and alone >= leakage.SUSPECT),
+        "it all but equals the label": bool(alone and alone >= leakage.SUSPICIOUS_AUC),
     }
     reason = next((text for text, holds in reasons.items() if holds), None)
     return spec, f"left out, as {reason}" if reason else note, reason is None

@@ -14,7 +14,7 @@ from features.columns.times import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.quality.pending_days import pending_days
-from features.quality.readiness import not_ready
+from features.quality.readiness import not_ready_error
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
@@ -121,7 +121,7 @@ class BuildPass:
     def _outcomes(self, inputs: JobInputs, stored: StoredDays, units: list[FeaturePart]) -> list[DataFrame]:
         """Takes the days' outcomes into the store, and gives their contributions to these units."""
         if not self.schedule.dated and (missing := inputs.missing(self.days, self.schedule, stored)):
-            raise not_ready(missing)
+            raise not_ready_error(missing)
         names = self.pipeline.outcomes if self.days else ()
         self.outcomes = {name: inputs.outcome_job(self.pipeline, name, stored, self.run) for name in names}
         found = [self._cache(job.events(self.spark, self.days, units)) for job in self.outcomes.values()]

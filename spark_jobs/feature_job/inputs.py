@@ -13,14 +13,14 @@ from features.io.listing import InputFile, list_files
 from features.io.locations import Location
 from features.io.source_spec import InputTableSpec
 from features.quality.pending_days import has_not_ended
-from features.quality.readiness import describe_missing, missing_parts, not_ready
+from features.quality.readiness import describe_missing, missing_inputs, not_ready_error
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.ownership import foreign_store, last_builder, require_own_store
+from features.store.maintenance.ownership import foreign_store_error, last_builder, require_same_source
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.suppression import Suppression
-from features.store.verdicts import Verdicts
+from features.store.suppression import SuppressionList
+from features.store.verdicts import VerdictLog
 from spark_jobs.feature_job import data_warnings
 from spark_jobs.ingest.materialize_source import materialize_table
 from spark_jobs.ingest.rejects import RejectLog
@@ -47,7 +47,7 @@ class JobInputs:
             f"source.joins.{n}": j for n, j in enumerate(source.joins)
         }
         self.specs |= {f"outcomes.{name}": own for name, own in pipeline.outcomes.items()}
-        self.suppression = Suppression.read(Location.of(pipeline.store))
+        self.suppression = SuppressionList.read(Location.of(pipeline.store))
         self.pending = set[date]()
         """The days that have rows, and are left for a later job."""
         self.files = {
@@ -74,14 +74,14 @@ class JobInputs:
 
     def require_own_store(self, stored: StoredDays) -> None:
         """If no day names its builder, the store is another's when only others have models and no file is ours."""
-        require_own_store(self.pipeline, stored)
+        require_same_source(self.pipeline, stored)
         if not stored or last_builder(stored):
             return
         models = [info.base_name for info in (Location.of(self.pipeline.store) / "checkpoints").children()]
         source = PassPlan(Days(), self.files.get("source", []))
         same_files = any(manifest.input_fingerprint == source.fingerprint_of(day) for day, manifest in stored.items())
         if models and self.pipeline.name not in models and not same_files:
-            raise foreign_store(self.pipeline, " or ".join(models))
+            raise foreign_store_error(self.pipeline, " or ".join(models))
 
     def plan(self, request: BuildRequest, stored: StoredDays, counts: RowCountChanges) -> BuildPlan:
         """Before a source is landed, as in a dry run, it counts as one file that has changed."""
@@ -104,7 +104,7 @@ class JobInputs:
             or len(found.reasons) == 1
             or list(missing) != [max(filter(None, whole.files_by_day), default=None)]
         ):
-            raise not_ready(missing)
+            raise not_ready_error(missing)
         warn(describe_missing(missing))  # the day that is still arriving
         return plan_with([file for file in files if file.day not in missing])
 
@@ -125,7 +125,7 @@ class JobInputs:
         self.pending.update(days)
 
     def broken_days(self, stored: StoredDays) -> set[date]:
-        return set(Verdicts.on(Store(self.pipeline.store), self.pipeline).bad_days(stored)[0]) if stored else set()
+        return set(VerdictLog.on(Store(self.pipeline.store), self.pipeline).bad_days(stored)[0]) if stored else set()
 
     def missing(self, days: Iterable[date], schedule: PassPlan, stored: StoredDays) -> dict[date, list[str]]:
         """A day that was built from just these files is whole, though its markers may be gone by now."""
@@ -139,7 +139,7 @@ class JobInputs:
                 name in own.outcomes and own.outcomes[name].input == now for name, now in outcomes.items()
             )
 
-        return missing_parts(self.pipeline, [day for day in days if not (day in stored and is_as_built(stored[day]))])
+        return missing_inputs(self.pipeline, [day for day in days if not (day in stored and is_as_built(stored[day]))])
 
     def _has_new_outcomes(self, automatic: bool, manifest: Manifest) -> bool:
         """Files that are gone are no change. A table without {dt} changes all the time, so only a named day asks."""

@@ -15,14 +15,14 @@ from features.columns.times import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
-from features.store.labels import Fill, fills_due
-from features.store.maintenance.leftovers import tidy
-from features.store.maintenance.ownership import builder_of
-from features.store.maintenance.writer_lease import WriterLease, claimed
+from features.store.delayed_labels import LabelUpdate, label_updates_due
+from features.store.maintenance.orphan_files import clean_up_after_job
+from features.store.maintenance.ownership import describe_builder
+from features.store.maintenance.writer_lease import WriterLease, hold_writer_lease
 from features.store.manifest import JobRecord, Manifest
 from features.store.staleness import stale_days, with_lineage
 from features.store.store import Store
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from spark_jobs.feature_job import data_warnings
 from spark_jobs.feature_job.build_pass import BuildPass, no_rows
 from spark_jobs.feature_job.dry_run import describe_plan
@@ -109,12 +109,12 @@ def _build_days(
     """It keeps `grown` up to date: the stored days that are known to have gained rows, and are yet to be built."""
     began, days = time.monotonic(), request.days
     store, inputs = Store(pipeline.store), JobInputs(pipeline)
-    with claimed(store.root, "fg") as claim:
-        inputs.suppression = Suppression.read(store.root)  # a forget may have ended just now
+    with hold_writer_lease(store.root, "fg") as claim:
+        inputs.suppression = SuppressionList.read(store.root)  # a forget may have ended just now
         inputs.suppression.warn_if_unfinished()
         if claim.untidy:
             say("Cleaning up after a job that died.")
-            tidy(store, claim)
+            clean_up_after_job(store, claim)
         job = _Job(inputs, request, store, claim)
         job.run(open_session)
 
@@ -180,12 +180,12 @@ class _Job:
                 days = describe_days([manifest.day for manifest in self.built])
                 say(f"Committed before the job stopped: {days}. The same command goes on from there.")
             with suppress(OSError, RecmillError):  # whatever stopped the job is the error to report
-                tidy(self.store, self.claim)
+                clean_up_after_job(self.store, self.claim)
             raise
-        tidy(self.store, self.claim)
+        clean_up_after_job(self.store, self.claim)
 
-    def _fills(self) -> dict[str, list[Fill]]:
-        return {name: fills_due(self.stored, name, own) for name, own in self.inputs.pipeline.outcomes.items()}
+    def _fills(self) -> dict[str, list[LabelUpdate]]:
+        return {name: label_updates_due(self.stored, name, own) for name, own in self.inputs.pipeline.outcomes.items()}
 
     def _fill_labels(self, spark: SparkSession) -> None:
         """A day keeps its serial, as its features and its state stay the same."""
@@ -218,7 +218,7 @@ class _Job:
     def _build(self, spark: SparkSession, plan: BuildPlan) -> None:
         job = JobRecord(
             id=self.claim.job,
-            builder=builder_of(self.inputs.pipeline),
+            builder=describe_builder(self.inputs.pipeline),
             request=self.request.digest(self.inputs.pipeline),
             rebuild=self.request.rebuild,
             began=plan.resumed.began if plan.resumed else next_serial(self.stored),

@@ -7,11 +7,11 @@ from typing import Any
 from features.columns.times import Days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say, warn
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.manifest import Manifest
 from features.store.staleness import days_to_refresh, with_lineage
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.planning.build_plan import BuildRequest, next_serial
 
@@ -47,7 +47,7 @@ def _has_events(manifest: Manifest) -> bool:
 
 
 def _set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
-    return list(Verdicts.on(store, pipeline).bad_days(store.manifests())[1])
+    return list(VerdictLog.on(store, pipeline).bad_days(store.manifests())[1])
 
 
 def _withdraw(store: Store, days: list[date]) -> bool:
@@ -60,7 +60,7 @@ def _withdraw(store: Store, days: list[date]) -> bool:
     ):
         return False
     changed = False
-    with claimed(store.root, "fg") as claim:
+    with hold_writer_lease(store.root, "fg") as claim:
         stored = store.manifests()
         for day in days:
             manifest, before = stored[day], next((stored[d].past for d in reversed(stored) if d < day), {})

@@ -16,7 +16,7 @@ from features.io.locations import Location
 from features.store.maintenance.row_deletion import drop_rows
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
-from features.store.suppression import NO_KEYS, Suppression
+from features.store.suppression import NO_KEYS, SuppressionList
 from spark_jobs.scoring.job import RECORD, ScoresRecord
 
 Marks = Callable[[pa.Table], np.ndarray]
@@ -37,7 +37,7 @@ def siftings(
     pipeline: DataPipeline,
     store: Store,
     manifests: Mapping[date, Manifest],
-    suppression: Suppression,
+    suppression: SuppressionList,
     row_ids: Mapping[date, np.ndarray],
 ) -> Iterator[Sifting]:
     columns = suppression.columns(pipeline)

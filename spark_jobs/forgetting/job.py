@@ -16,12 +16,12 @@ from features.columns.times import describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.store.maintenance import leftovers
-from features.store.maintenance.ownership import require_own_store
+from features.store.maintenance import orphan_files
+from features.store.maintenance.ownership import require_same_source
 from features.store.maintenance.writer_lease import WriterLease
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.suppression import NO_KEYS, Scope, Suppression
+from features.store.suppression import NO_KEYS, SuppressionList, SuppressionScope
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.forgetting.composite_keys import joint_keys
 from spark_jobs.forgetting.id_usage import IdUsage
@@ -46,16 +46,16 @@ class ForgetJob:
     removed: Counter[str] = field(default_factory=Counter)
     remains: list[str] = field(default_factory=list)
 
-    def run(self, name: str, ids: pa.Array) -> tuple[Suppression, int]:
+    def run(self, name: str, ids: pa.Array) -> tuple[SuppressionList, int]:
         """Gives the list, and how many of the ids had no trace in rows or maps."""
         self.stored = self.store.manifests()
-        require_own_store(self.pipeline, self.stored)
+        require_same_source(self.pipeline, self.stored)
         reach, keys, before = (
             IdUsage.of(self.pipeline, name, list(self.stored.values())),
             hash_texts(ids),
-            Suppression.read(self.store.root),
+            SuppressionList.read(self.store.root),
         )
-        more: dict[Scope, np.ndarray] = {("id", name): keys, ("column", reach.column): keys}
+        more: dict[SuppressionScope, np.ndarray] = {("id", name): keys, ("column", reach.column): keys}
         more |= {("table", self.pipeline.table_of(own)): keys for own in reach.holders}
         more |= {("past", own): hash_composite_ids([ids]) for own in reach.keyed(alone=True)}
 
@@ -98,14 +98,16 @@ class ForgetJob:
         )
         return [done[number] for number in range(len(items))]
 
-    def _cleaner(self, suppression: Suppression, gathered: list[str]) -> PartitionCleaner:
+    def _cleaner(self, suppression: SuppressionList, gathered: list[str]) -> PartitionCleaner:
         finders = dict[str, np.ndarray]()
         for column, keys in suppression.columns(self.pipeline).items():
             finders |= {f"{name}__key": keys for name in IdUsage(self.pipeline, column).finders}
             finders |= {column: keys} if column in self.pipeline.source.keep else {}
         return PartitionCleaner(self.store, suppression, finders, gathered)
 
-    def _derived(self, reach: IdUsage, ids: np.ndarray, found: list[Found]) -> Iterator[tuple[Scope, np.ndarray]]:
+    def _derived(
+        self, reach: IdUsage, ids: np.ndarray, found: list[Found]
+    ) -> Iterator[tuple[SuppressionScope, np.ndarray]]:
         """The keys that are made of an id and something else."""
         pipeline, expired = self.pipeline, [day for day, own in self.stored.items() if own.expired_rows]
         for name in reach.combos:
@@ -125,7 +127,7 @@ class ForgetJob:
                     JobInputs(pipeline),
                     pipeline.with_fitted(self.store.fit(fit).values) if fit else pipeline,
                 )
-                inputs.suppression = Suppression()
+                inputs.suppression = SuppressionList()
                 if self.claim:
                     inputs.land(self.spark, self.store.staging(self.claim.job))
                 keys, gone = (
@@ -142,7 +144,7 @@ class ForgetJob:
                 )
             yield ("past", name), keys
 
-    def _state(self, suppression: Suppression) -> tuple[dict[date, Manifest], dict[Area, np.ndarray]]:
+    def _state(self, suppression: SuppressionList) -> tuple[dict[date, Manifest], dict[Area, np.ndarray]]:
         """Writes the chains anew. Gives the days as they are with those, and the keys that each area had."""
         pipeline, root = self.pipeline, self.store.root
         cleaner = StateCleaner(root, suppression, {name: pipeline.table_of(name) for name in pipeline.past})
@@ -183,7 +185,7 @@ class ForgetJob:
             changed[day].maps[table] = recounted(changed[day].maps[table], parts)
         return changed, had
 
-    def _rows(self, suppression: Suppression, found: list[Found], changed: dict[date, Manifest]) -> None:
+    def _rows(self, suppression: SuppressionList, found: list[Found], changed: dict[date, Manifest]) -> None:
         """A day keeps its content's fingerprint, so that checkpoints and verdicts go on holding for it."""
         days = sorted({own.day for own in found if len(own.row_ids) or own.elsewhere})
         row_ids = {day: np.concatenate([own.row_ids for own in found if own.day == day]) for day in days}
@@ -191,7 +193,9 @@ class ForgetJob:
         others, dry_run = list(siftings(self.pipeline, self.store, self.stored, suppression, row_ids)), not claim
         for sifting, count in zip(others, self._each(others, lambda own: own(dry_run)), strict=True):
             self.removed[f"rows of {sifting.area}"] += count
-        for staged in leftovers.staged_scores(self.store.root / "scores"):  # its files may be cut short, so all go
+        for staged in orphan_files.score_staging_folders(
+            self.store.root / "scores"
+        ):  # its files may be cut short, so all go
             self.removed["files of unfinished scoring jobs"] += len(staged.children())
             if claim:
                 staged.remove()
@@ -213,5 +217,5 @@ class ForgetJob:
             self.store.commit(manifest := changed[day].model_copy(update={"number": changed[day].number + 1}))
             self.store.sweep(manifest)
         claim.confirm()
-        leftovers.remove(self.store, leftovers.unneeded(self.store, self.store.manifests()))
+        orphan_files.remove_files(self.store, orphan_files.find_orphans(self.store, self.store.manifests()))
         claim.untidy = False

@@ -13,7 +13,7 @@ from features.columns.ragged import Ragged, replace_leaves
 from features.columns.values import Column
 from features.store.manifest import ROW_ID, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
-from features.store.suppression import NOBODY, Suppression
+from features.store.suppression import FORGOTTEN_ID, SuppressionList
 from spark_jobs.stages.column_statistics import describe_values
 from spark_jobs.stages.delayed_labels import write_labels
 from spark_jobs.stages.partition_writer import write_file
@@ -36,7 +36,7 @@ class Found:
 @dataclass(frozen=True)
 class PartitionCleaner:
     store: Store
-    suppression: Suppression
+    suppression: SuppressionList
     finders: Mapping[str, np.ndarray]
     """The keys to look for in each stored column: one of keys, or a kept one of ids."""
     gathered: list[str]
@@ -63,7 +63,7 @@ class PartitionCleaner:
             name, layout = column.removesuffix("__key"), manifest.maps[table].layout
             keys, places = (Ragged.leaves(rows[own]).values.to_numpy() for own in (column, name))
             if (nobody := keys != Ragged.leaves(kept[column]).values.to_numpy()).any():
-                places = np.where(nobody, layout.unknown_rows(hash_texts(pa.array([NOBODY]))), places)
+                places = np.where(nobody, layout.unknown_rows(hash_texts(pa.array([FORGOTTEN_ID]))), places)
                 rows = rows.set_column(rows.column_names.index(name), name, replace_leaves(rows[name], places))
             unknown[name] = layout.count_unknown(places)
         columns = {n: describe_values(own.encoding, rows[n], unknown.get(n)) for n, own in manifest.columns.items()}

@@ -17,8 +17,8 @@ from features.io.locations import Location, last_file_number
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, MapRecord
-from features.store.maps import WAITING, MapFiles, part_digest
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
+from features.store.zch_maps import WAITING_ROW, MapFiles, part_digest
 from features.zch.layout import EMPTY, Layout
 
 Area = tuple[str, str]
@@ -29,7 +29,7 @@ Link = tuple[Area, str, int]
 @dataclass(frozen=True)
 class StateCleaner:
     root: Location
-    suppression: Suppression
+    suppression: SuppressionList
     tables: Mapping[str, str]
     """Of each point-in-time feature."""
 
@@ -76,7 +76,7 @@ class StateCleaner:
         theirs = np.isin(rows["key"].to_numpy(), self.suppression.of("table", name))
         # The row is emptied, or the owner that it had before would come back.
         emptied = {n: pc.if_else(theirs, EMPTY if n == "key" else 0, rows[n]) for n in rows.column_names if n != "row"}
-        return pa.table({"row": rows["row"]} | emptied).filter(~(theirs & (rows["row"].to_numpy() == WAITING)))
+        return pa.table({"row": rows["row"]} | emptied).filter(~(theirs & (rows["row"].to_numpy() == WAITING_ROW)))
 
     def _files(self, area: Area) -> ChainFiles:
         return ChainFiles(self.root / area[0] / area[1])

@@ -19,7 +19,7 @@ from features.io.chunk import FileChunk
 from features.runtime.console import plural, warn
 from features.runtime.errors import BadValues, RecmillError, excerpt
 from features.store.store import Store
-from features.store.suppression import NOBODY, Suppression
+from features.store.suppression import FORGOTTEN_ID, SuppressionList
 
 Result = TypeVar("Result")
 
@@ -81,14 +81,14 @@ class RejectLog:
     store: Store
     run: str
     notes: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
-    suppression: Suppression
+    suppression: SuppressionList
 
     def write(self, key: object, rejects: Sequence[tuple[int, BadRow]]) -> None:
         """Each comes with the number of its day. A task that runs again replaces what it noted under `key`."""
         files, forgotten = [], self.suppression.mentions([own.record for _, own in rejects])
         # Such a row still counts as bad, as an id may be a mere 1.
         rejects = [
-            (day, replace(own, record=NOBODY) if hidden else own)
+            (day, replace(own, record=FORGOTTEN_ID) if hidden else own)
             for (day, own), hidden in zip(rejects, forgotten, strict=True)
         ]
         # Rows that one error refused share a message, which quotes the first of them.

@@ -23,7 +23,7 @@ from features.io.chunk import FileChunk
 from features.io.listing import FileSplit, InputFile, split_files
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from spark_jobs.ingest.deduplication import Deduplication
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA, EventReader
 from spark_jobs.ingest.rejects import RejectLog
@@ -71,7 +71,7 @@ class RowSelection:
     direct: "DirectReader | None"
     item_columns: list[str]
     """What the catalogue keeps of an item's last event: its id, and what no side table gives of its features."""
-    suppression: Suppression
+    suppression: SuppressionList
     deliveries: Deduplication | None
 
     def source_rows(self) -> Counter[date]:
@@ -107,7 +107,7 @@ def select_rows(
     events: InputTable,
     sides: list[SideJoin],
     log: RejectLog | None,
-    suppression: Suppression,
+    suppression: SuppressionList,
     days_before: Sequence[InputFile] = (),
 ) -> RowSelection:
     """`days_before` are the files in which a redelivered event's first copy may be too."""

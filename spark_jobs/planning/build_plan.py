@@ -13,7 +13,7 @@ from features.io.listing import InputFile
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import Change, JobRecord, Manifest
-from features.store.staleness import Foreseen, days_to_refresh, stale_days
+from features.store.staleness import PlannedChanges, days_to_refresh, stale_days
 
 CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
 LEAST_CHUNK_BYTES = 2**29
@@ -246,7 +246,7 @@ def plan_build(
     return BuildPlan(passes, dict(sorted(reasons.items())), sorted(changed & folders & done), gone, resumed)
 
 
-def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -> Foreseen:
+def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -> PlannedChanges:
     """The changes that building some days makes, supposing that their events do change."""
     serial, newest = next_serial(stored), max(stored, default=date.min)
 

@@ -21,7 +21,7 @@ from features.io.user_tables import with_scores
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.maintenance.leftovers import STAGED_SCORES, is_abandoned, staged_scores
+from features.store.maintenance.orphan_files import SCORE_STAGING_PREFIX, is_abandoned, score_staging_folders
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest, Versioned
 from features.store.store import Store
 from spark_jobs.runtime import tasks
@@ -67,13 +67,13 @@ def score_days(
         return result
 
     job, files = uuid.uuid4().hex[:12], [(manifest, file) for manifest in due for file in manifest.files]
-    staging = root / f"{STAGED_SCORES}{job}"
+    staging = root / f"{SCORE_STAGING_PREFIX}{job}"
 
     def score(number: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
         yield tasks.pickle_result((item[0].day, _score_file(store, *item, model, job, staging)))
 
     say(f"Scoring {describe_days([each.day for each in due])} with {model.uri}.")
-    for leftover in filter(is_abandoned, staged_scores(root)):
+    for leftover in filter(is_abandoned, score_staging_folders(root)):
         leftover.remove()
     staging.make_folder()
     try:

@@ -13,7 +13,7 @@ from features.columns.hashing import hash_texts
 from features.columns.ragged import split_by_group, to_mask
 from features.columns.times import day_to_number
 from features.columns.values import to_plain_array
-from features.config.catalogue import EVENTS, KEY, LAST_ROW, LAST_TIME, merged
+from features.config.catalogue import EVENT_COUNT, ITEM_KEY, LAST_ROW_ID, LAST_TIME, merge_item_counts
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.store.chains import ChainFiles
@@ -34,13 +34,18 @@ def item_tallies(pipeline: DataPipeline, rows: RowChunk, columns: Sequence[str])
     column.refuse_rows(column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
     ids = column.id()
     keys, days = hash_texts(ids), rows.place["day"].to_numpy().astype(np.int64)
-    own = {KEY: keys, EVENTS: np.ones(len(ids), np.int64), LAST_TIME: rows.place["time"], LAST_ROW: rows.ids}
+    own = {
+        ITEM_KEY: keys,
+        EVENT_COUNT: np.ones(len(ids), np.int64),
+        LAST_TIME: rows.place["time"],
+        LAST_ROW_ID: rows.ids,
+    }
     table = pa.table(
         own | {columns[0]: ids} | {name: to_plain_array(rows.evaluation.raw[name]) for name in columns[1:]}
     )
     named = np.flatnonzero(to_mask(ids.is_valid()))
     return [
-        (FIRST_UNIT - group % spec.parts, group // spec.parts, pickle.dumps(merged([table.take(members)])))
+        (FIRST_UNIT - group % spec.parts, group // spec.parts, pickle.dumps(merge_item_counts([table.take(members)])))
         for group, members in split_by_group(named, days[named] * spec.parts + keys[named] % spec.parts)
     ]
 
@@ -57,7 +62,7 @@ def build_catalogues(
         sizes = dict.fromkeys(days, 0)
         for day in days:
             if tallies := list(map(pickle.loads, payloads(day))):
-                files.write_link(f"{day}-{run}", part, tally := merged(tallies))
+                files.write_link(f"{day}-{run}", part, tally := merge_item_counts(tallies))
                 sizes[day] = len(tally)
         yield tasks.pickle_result((part, sizes))
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.columns.ragged import Ragged
-from features.config.outcomes import key_column
+from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
-from features.store import histograms
+from features.quality import histograms
 from features.store.manifest import ROW_ID, TIME, ColumnRecord
 
 
@@ -22,7 +22,7 @@ def describe_column(pipeline: DataPipeline, name: str, column: pa.ChunkedArray, 
     elif name in pipeline.labels:
         encoding = "label"
     elif any(name in timeline.columns for timeline in pipeline.timelines.values()) or name in map(
-        key_column, pipeline.outcomes
+        outcome_key_column, pipeline.outcomes
     ):
         encoding = "pointer"
     return describe_values(encoding, column, unknown)
@@ -36,9 +36,9 @@ def describe_values(encoding: Any, column: pa.ChunkedArray, unknown: int | None)
             {"sum": pc.sum(values).as_py()} if encoding in ("dense", "label") else {}
         )
     if encoding in ("dense", "label"):
-        figures["histogram"] = histograms.of_numbers(cells.values.to_numpy())
+        figures["histogram"] = histograms.number_histogram(cells.values.to_numpy())
     elif encoding in ("index", "zch_key"):
-        figures["histogram"] = histograms.of_ids(cells.values.to_numpy())
+        figures["histogram"] = histograms.id_histogram(cells.values.to_numpy())
     missing = int((cells.lengths == 0).sum())
     return ColumnRecord(
         encoding=encoding, type=str(column.type), missing=missing, values=len(cells.values), unknown=unknown, **figures
@@ -49,11 +49,11 @@ def combine_columns(files: Sequence[Mapping[str, ColumnRecord]]) -> dict[str, Co
     """A day's statistics, from those of its files."""
     combined = {}
     ways: dict[str, Any] = dict.fromkeys(("missing", "values", "sum", "unknown"), sum)
-    ways |= {"min": min, "max": max, "histogram": histograms.added}
+    ways |= {"min": min, "max": max, "histogram": histograms.merge_histograms}
     for name, first in files[0].items() if files else ():
         known = {field: [v for file in files if (v := getattr(file[name], field)) is not None] for field in ways}
         figures = {field: ways[field](values) for field, values in known.items() if values}
         if first.encoding in ("dense", "label"):
-            figures["histogram"] = histograms.trimmed(figures["histogram"])
+            figures["histogram"] = histograms.merge_rare_bins(figures["histogram"])
         combined[name] = first.model_copy(update=figures)
     return combined

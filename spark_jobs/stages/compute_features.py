@@ -14,14 +14,14 @@ from features.columns.hashing import NO_KEY, hash_composite_ids
 from features.columns.ragged import is_list, split_by_group
 from features.columns.times import TIME_TYPE, day_from_number
 from features.columns.values import Column
-from features.config.outcomes import key_column
+from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable
 from features.engine.key_counts import count_keys
 from features.engine.timelines import POINTER_TYPE
 from features.io.locations import Location
 from features.store.manifest import ROW_ID, TIME
-from features.store.suppression import Suppression, key_columns
+from features.store.suppression import SuppressionList, zch_key_columns
 from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
@@ -70,12 +70,12 @@ class _Pass:
     events: InputTable
     staging: Location
     item_columns: list[str]
-    suppression: Suppression
+    suppression: SuppressionList
 
     def run(self, rows: RowChunk) -> pa.Table:
         raw, features = (
             rows.evaluation.raw,
-            self.suppression.in_rows(key_columns(self.pipeline), rows.evaluation.stored()),
+            self.suppression.in_rows(zch_key_columns(self.pipeline), rows.evaluation.stored()),
         )
         listed = frozenset(field.name for field in features.schema if is_list(field.type))
         empty = frozenset(name for name in self.pipeline.inputs() if raw[name].null_count == len(raw))
@@ -86,7 +86,7 @@ class _Pass:
         columns = dict(zip(features.column_names, features.columns, strict=True)) | dict(rows.evaluation.labels) | kept
         for outcome, spec in self.pipeline.outcomes.items():
             keys = hash_composite_ids([Column.of(raw, own).id() for own in spec.key])
-            columns[key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
+            columns[outcome_key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
             assert rows.evaluation.past
             found = rows.evaluation.past(rows.evaluation, timeline.clock).cast(POINTER_TYPE)

@@ -14,10 +14,18 @@ from pyspark.sql import SparkSession
 from features.columns.hashing import NO_KEY
 from features.columns.ragged import split_by_group
 from features.columns.times import day_to_number, describe_days
-from features.config.outcomes import NEVER, OUTCOME, TOUCH, Closing, OutcomeSpec, attributed, key_column
+from features.config.outcomes import (
+    NEVER_CLOSES,
+    OUTCOME_RECORD,
+    TOUCH_RECORD,
+    LabelWindows,
+    OutcomeSpec,
+    attribute_outcomes,
+    outcome_key_column,
+)
 from features.runtime.console import say, warn
 from features.store.chains import ChainFiles
-from features.store.labels import Fill, closing_of
+from features.store.delayed_labels import LabelUpdate, label_windows
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
 from spark_jobs.runtime import tasks
@@ -31,7 +39,7 @@ TASK_ROWS = 2**23
 
 @dataclass(frozen=True)
 class _File:
-    closing: Closing
+    closing: LabelWindows
     data: DataFile
     through: date | None
     """None for one whose rows only compete for outcomes."""
@@ -43,7 +51,7 @@ def fill_labels(
     stored: Mapping[date, Manifest],
     name: str,
     spec: OutcomeSpec,
-    fills: Sequence[Fill],
+    fills: Sequence[LabelUpdate],
     run: str,
 ) -> list[Manifest]:
     """Writes the files, and gives the days' next manifests."""
@@ -51,7 +59,7 @@ def fill_labels(
     throughs, days = {own.day: own.through for own in fills}, sorted({day for own in fills for day in own.touches})
     if gone := [day for day in days if stored[day].expired_rows is not None]:
         warn(f"gc has removed {describe_days(gone)}, so {name} is attributed without those rows.")
-    files = [_File(closing_of(stored[d], spec.delay), own, throughs.get(d)) for d in days for own in stored[d].files]
+    files = [_File(label_windows(stored[d], spec.delay), own, throughs.get(d)) for d in days for own in stored[d].files]
     arrivals = [
         (record.name, part, day_to_number(after))
         for day, after in sorted({each for own in fills for each in own.arrivals})
@@ -119,18 +127,18 @@ class _Work:
     run: str
 
     def touches(self, number: int, file: _File) -> Iterator[pa.Table]:
-        rows = self.store.read_file(file.closing.day, file.data, [key_column(self.name), TIME, ROW_ID])
-        found = np.empty(len(rows), TOUCH)
+        rows = self.store.read_file(file.closing.day, file.data, [outcome_key_column(self.name), TIME, ROW_ID])
+        found = np.empty(len(rows), TOUCH_RECORD)
         found["key"], found["time"] = rows[0].fill_null(NO_KEY).to_numpy(), rows[TIME].cast(pa.int64()).to_numpy()
         found["day"], found["row_id"] = day_to_number(file.closing.day), rows[ROW_ID].to_numpy()
         found["place"] = (number << 32) + np.arange(len(rows))
-        yield self._by_key(found[file.closing.days(found["time"]) != NEVER])
+        yield self._by_key(found[file.closing.days(found["time"]) != NEVER_CLOSES])
 
     def outcomes(self, _: int, link: tuple[str, int, int]) -> Iterator[pa.Table]:
         rows = ChainFiles(self.store.root / "outcomes" / self.name).read_link(
-            link[0], link[1], list(OUTCOME.names or ())
+            link[0], link[1], list(OUTCOME_RECORD.names or ())
         )
-        found = np.empty(len(rows), OUTCOME)
+        found = np.empty(len(rows), OUTCOME_RECORD)
         for column in rows.column_names:
             found[column] = rows[column].to_numpy()
         yield self._by_key(found[found["day"] > link[2]])
@@ -144,9 +152,9 @@ class _Work:
         given = list(map(pickle.loads, payloads(ANY_DAY)))
         touches, outcomes = (
             np.concatenate([np.empty(0, kind), *(own for own in given if own.dtype == kind)])
-            for kind in (TOUCH, OUTCOME)
+            for kind in (TOUCH_RECORD, OUTCOME_RECORD)
         )
-        chosen, outcomes = attributed(touches, outcomes, self.spec.reach, self.spec.touch == "first")
+        chosen, outcomes = attribute_outcomes(touches, outcomes, self.spec.reach, self.spec.touch == "first")
         outcomes["key"] = chosen["place"] & (2**32 - 1)
         yield _contributions(split_by_group(outcomes, chosen["place"] >> 32))
 
@@ -155,7 +163,7 @@ class _Work:
             return
         rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
         closes = file.closing.days(rows[TIME].cast(pa.int64()).to_numpy())
-        credits = np.sort(np.concatenate([np.empty(0, OUTCOME), *map(pickle.loads, payloads(ANY_DAY))]))
+        credits = np.sort(np.concatenate([np.empty(0, OUTCOME_RECORD), *map(pickle.loads, payloads(ANY_DAY))]))
         credits = credits[credits["day"] <= closes[credits["key"]]]
         sums = np.bincount(credits["key"], credits["value"], len(rows))
         labels = pa.array(

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from features.columns.times import Days
 from features.config.pipeline import DataPipeline
 from features.engine.fitting import NumberSummary, fit_numbers, fit_vocabulary, ready_to_fit, values_to_fit, word_counts
-from features.operators.encoding import Fitted
+from features.operators.encoding import FittedValues
 from features.quality.pending_days import pending_days
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
@@ -103,7 +103,7 @@ class Fitter:
 
     def _fit(
         self, pipeline: DataPipeline, names: list[str], selection: RowSelection, days: list[date]
-    ) -> dict[str, Fitted]:
+    ) -> dict[str, FittedValues]:
         upstream = pipeline.upstream(each for name in names for each in pipeline.fitted_from(name))
         needed = [name for name in pipeline.past if name in upstream]
         past = self.look_back(pipeline, needed, selection, days) if needed else None

@@ -16,7 +16,7 @@ from features.columns.ragged import split_by_group
 from features.columns.times import day_to_number
 from features.io.locations import Location
 from features.store.manifest import MapRecord
-from features.store.maps import MapFiles
+from features.store.zch_maps import MapFiles
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
 

@@ -19,11 +19,11 @@ from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
 from features.io.listing import FileSplit, InputFile, split_files
 from features.io.locations import Location
-from features.quality.readiness import not_ready
+from features.quality.readiness import not_ready_error
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import OutcomeRecord
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from spark_jobs.planning.build_plan import RowCountChanges, StoredDays, files_fingerprint
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
@@ -42,7 +42,7 @@ class OutcomeStage:
     name: str
     files: list[InputFile]
     stored: StoredDays
-    suppression: Suppression
+    suppression: SuppressionList
     root: Location
     run: str | None
     """None if nothing is to be written, as for a fit."""
@@ -125,7 +125,7 @@ class OutcomeStage:
         last = day_from_number(max(arrivals)) if arrivals else date.min
         if behind := [day for day in days if day > last and str(day) not in self.pipeline.ready.gaps]:
             ends = f"ends on {last}" if arrivals else "has no events"
-            raise not_ready({day: [f"{setting} {ends}"] for day in behind})
+            raise not_ready_error({day: [f"{setting} {ends}"] for day in behind})
 
     def recount(self, days: list[date]) -> RowCountChanges:
         """Once its events have been computed: other stored days that have gained some, and those of these that lost."""

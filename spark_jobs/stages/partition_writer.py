@@ -16,8 +16,8 @@ from features.columns.ragged import Ragged, is_list, replace_leaves, with_list_c
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRecord
-from features.store.maps import MapFiles
 from features.store.store import Store
+from features.store.zch_maps import MapFiles
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import process_by_unit
 from spark_jobs.stages.column_statistics import describe_column

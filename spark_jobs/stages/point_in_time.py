@@ -17,7 +17,7 @@ from features.columns.digests import table_digest
 from features.columns.hashing import NO_KEY
 from features.columns.ragged import split_by_group
 from features.config.pipeline import DataPipeline
-from features.config.spec_diff import as_a_model_sees, without_hints
+from features.config.spec_diff import model_input_spec, without_format_hints
 from features.engine.point_in_time import (
     MAX_LATENESS,
     compact_events,
@@ -28,14 +28,14 @@ from features.engine.point_in_time import (
 )
 from features.engine.timelines import row_pointers, timeline_events
 from features.io.locations import Location
-from features.operators.point_in_time.base import PastFeature
+from features.operators.point_in_time.base import PointInTimeFeature
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.chains import ChainFiles, Step, plan_steps
+from features.store.chains import ChainFiles, ChainStep, plan_chain_steps
 from features.store.manifest import Manifest, PastRecord
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime import tasks
@@ -64,9 +64,9 @@ def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
         pipeline.meaning(),
         set().union(*map(pipeline.feeders, names)),
     )
-    seen = as_a_model_sees(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
+    seen = model_input_spec(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
     fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in feeders}
-    return fingerprint([seen if with_hints else without_hints(seen), fitted])
+    return fingerprint([seen if with_hints else without_format_hints(seen), fitted])
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ class PointInTimeStage:
         units, suppression = self.units, selection.suppression
         digests = {name: basis(pipeline, name) for name in names}
         steps = {
-            name: plan_steps(days, self._chains(name, digests[name], days), self.run, pipeline.past[name].longest_chain)
+            name: plan_chain_steps(
+                days, self._chains(name, digests[name], days), self.run, pipeline.past[name].longest_chain
+            )
             for name in names
         }
         files = {name: ChainFiles(self.root / "past" / name) for name in names}
@@ -196,7 +198,7 @@ class PointInTimeStage:
         return chains
 
 
-def _contributions(rows: RowChunk, units: list[FeaturePart], suppression: Suppression) -> pa.Table:
+def _contributions(rows: RowChunk, units: list[FeaturePart], suppression: SuppressionList) -> pa.Table:
     features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
     for name in dict.fromkeys(name for name, _ in units):
         events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
@@ -204,7 +206,9 @@ def _contributions(rows: RowChunk, units: list[FeaturePart], suppression: Suppre
     return pa.concat_tables(output)
 
 
-def contributions_of(events: pa.Table, place: pa.Table, days: np.ndarray, first: int, feature: PastFeature) -> pa.Table:
+def contributions_of(
+    events: pa.Table, place: pa.Table, days: np.ndarray, first: int, feature: PointInTimeFeature
+) -> pa.Table:
     """To a feature's units, which begin at `first`. An outcome's `split` is -1, as it is no row to be given a value."""
     for column in ("time", "split", "ordinal"):
         events = events.append_column(column, place[column])
@@ -235,7 +239,7 @@ class _Note:
 
 @dataclass
 class _Part:
-    feature: PastFeature
+    feature: PointInTimeFeature
     number: int
     part: int
     files: ChainFiles
@@ -243,7 +247,7 @@ class _Part:
     keep_state: bool
     notes: dict[date, _Note] = field(default_factory=dict)
 
-    def run(self, steps: list[Step], payloads: DayPayloads) -> Iterator[pa.Table]:
+    def run(self, steps: list[ChainStep], payloads: DayPayloads) -> Iterator[pa.Table]:
         chain, state = list[str](), empty_events(self.feature)
         for step in steps:
             if step.before != chain:
@@ -291,7 +295,7 @@ class _Part:
 class _TimelinePart(_Part):
     """Rows get only their clock's pointers, which need no state. So that is read only to make a snapshot."""
 
-    def run(self, steps: list[Step], payloads: DayPayloads) -> Iterator[pa.Table]:
+    def run(self, steps: list[ChainStep], payloads: DayPayloads) -> Iterator[pa.Table]:
         feature = self.feature
         for step in steps:
             events = empty_events(feature)

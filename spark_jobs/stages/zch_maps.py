@@ -17,13 +17,13 @@ from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.runtime.console import say, warn
 from features.runtime.sections import fingerprint
-from features.store.chains import Step, plan_steps
+from features.store.chains import ChainStep, plan_chain_steps
 from features.store.manifest import MapRecord
-from features.store.maps import MapFiles, part_digest
+from features.store.zch_maps import MapFiles, part_digest
+from features.zch.counts import KEY_COUNT, merge_counts
 from features.zch.layout import ROWS_PER_PART
-from features.zch.policy import Today, ZchSpec
-from features.zch.tally import TALLY, merge
-from features.zch.update import RECORD, Ledger, inherited
+from features.zch.policy import DayContext, ZchSpec
+from features.zch.update import ID_RECORD, MapUpdater, reshape_state
 from spark_jobs.planning.build_plan import StoredDays
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
@@ -44,7 +44,7 @@ class PartReport:
 class _Table:
     spec: ZchSpec
     files: MapFiles
-    steps: list[Step]
+    steps: list[ChainStep]
     reshaped: dict[date, MapRecord]
     """For a day that follows a map of another shape, that map."""
     borrowed: dict[date, MapRecord]
@@ -78,7 +78,7 @@ class _Table:
         if borrowed:
             say(f"The oldest map of {name} that gc has left serves for {describe_days(list(borrowed))}.")
         chains = {d: own.chain if own and own.layout == spec.layout else [] for d, own in (records | borrowed).items()}
-        steps = plan_steps([day for day in days if day not in borrowed], chains, run)
+        steps = plan_chain_steps([day for day in days if day not in borrowed], chains, run)
         return cls(spec, MapFiles(root, name), steps, reshaped, borrowed)
 
     def handed_down(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
@@ -92,20 +92,20 @@ class _Table:
                         [[first_unit + part], [day_to_number(day) - 1], [payload]], schema=CONTRIBUTION_SCHEMA
                     )
 
-    def build(self, part: int, payloads: DayPayloads, todays: Mapping[date, Today]) -> Iterator[PartReport]:
+    def build(self, part: int, payloads: DayPayloads, todays: Mapping[date, DayContext]) -> Iterator[PartReport]:
         spec, layout, ledger, chain, digest = self.spec, self.spec.layout, None, list[str](), ""
         for step in self.steps:
             dropped = 0
             if step.day in self.reshaped:
                 given = list(map(pickle.loads, payloads(step.day - timedelta(1))))
                 owners, waiting = (
-                    np.concatenate([np.empty(0, RECORD), *(own for has_row, own in given if has_row == kind)])
+                    np.concatenate([np.empty(0, ID_RECORD), *(own for has_row, own in given if has_row == kind)])
                     for kind in (True, False)
                 )
-                ledger = Ledger(spec, inherited(spec, layout.parts[part], owners, waiting, todays[step.day]))
+                ledger = MapUpdater(spec, reshape_state(spec, layout.parts[part], owners, waiting, todays[step.day]))
                 dropped, digest = len(owners) - int(ledger.occupied.sum()), ""
             elif ledger is None or step.before != chain:
-                ledger, digest = Ledger(spec, self.files.state(layout, step.before, part)), ""
+                ledger, digest = MapUpdater(spec, self.files.state(layout, step.before, part)), ""
             changes, chain = ledger.advance(_counts(payloads, step.day), todays[step.day]), step.after
             self.files.write(chain[-1], part, ledger.state, changes if len(chain) > 1 else None)
             if changes.admitted or changes.evicted or not digest:
@@ -133,7 +133,7 @@ def build_maps(
 
     def build(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
         name, part = units[unit]
-        todays = {day: Today(day, zone, means.get((name, day), 0)) for day in days}
+        todays = {day: DayContext(day, zone, means.get((name, day), 0)) for day in days}
         yield tasks.pickle_result((unit, list(tables[name].build(part, payloads, todays))))
 
     old_parts = [
@@ -166,7 +166,7 @@ def build_maps(
 
 
 def _counts(payloads: DayPayloads, day: date) -> np.ndarray:
-    return merge(np.frombuffer(payload, TALLY) for payload in payloads(day))
+    return merge_counts(np.frombuffer(payload, KEY_COUNT) for payload in payloads(day))
 
 
 def _mean_counts(

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.runtime.errors import RecmillError
-from features.store.maintenance import leftovers
+from features.store.maintenance import orphan_files
 from tests.oracles import assert_torchrec_agrees
 from tests.project import MIDNIGHT, Project, nth, recmill_command
 
@@ -109,7 +109,7 @@ def test_gc_removes_a_scoring_jobs_files_once_they_have_lain_for_a_day(shop):
 
 def test_after_an_interrupted_gc_the_next_job_removes_the_expired_rows(shop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(leftovers, "remove", lambda *_: 1 / 0)
+        patch.setattr(orphan_files, "remove_files", lambda *_: 1 / 0)
         shop.gc("retention.days=1")
     assert shop.status()["writer"] | {"host": ""} == {"command": "gc", "host": "", "pid": os.getpid(), "alive": False}
     shop.fg()

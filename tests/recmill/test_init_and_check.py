@@ -9,7 +9,7 @@ import pytest
 import yaml
 from pyarrow import csv
 
-from features.operators.registry import TYPES
+from features.operators.registry import FEATURE_TYPES
 from recmill import RecmillError
 from recmill.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
@@ -122,7 +122,7 @@ def test_the_examples_in_the_docs_cover_every_type_and_work(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.parquet", "time": "ts"}, **yaml.safe_load(example))
     write_files(project)
     project.write("operators.py", code), project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 300)))
-    assert {feature.type for feature in project.load().data.features.values()} == set(TYPES)
+    assert {feature.type for feature in project.load().data.features.values()} == set(FEATURE_TYPES)
     assert check_pipeline(project.load())["warnings"] == []
 
 

@@ -9,7 +9,7 @@ import pytest
 import recmill
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
 from recmill import commands
 from spark_jobs import fg
@@ -81,7 +81,7 @@ def test_remote_storage_gives_what_a_local_disk_gives(project, uri, tmp_path_fac
     by_uri = uri(export.path[export.path.index("models/test") :].removesuffix("/MLmodel"))
     assert len(recmill.load_model(by_uri, project.load().tracking_uri).predict([{"user": 1, "item": 1}])) == 1
 
-    with claimed(Store(uri("store")).root, "fg"), pytest.raises(RecmillError, match="is writing to"):
+    with hold_writer_lease(Store(uri("store")).root, "fg"), pytest.raises(RecmillError, match="is writing to"):
         project.gc()
 
 

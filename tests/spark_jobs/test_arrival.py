@@ -5,7 +5,7 @@ from datetime import date
 
 import pytest
 
-from features.config.arrival import hours_of
+from features.config.arrival import clock_hours
 from features.runtime.errors import RecmillError
 from recmill.day_checks import readiness
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
@@ -74,8 +74,12 @@ def test_an_hours_file_may_have_a_marker_beside_it(tmp_path):
 
 
 def test_a_day_has_the_hours_that_its_clocks_show():
-    assert hours_of(date(2025, 3, 30), "Europe/Berlin") == [0, 1, *range(3, 24)]
-    assert hours_of(date(2025, 10, 26), "Europe/Berlin") == hours_of(date(2025, 3, 1), "Asia/Kolkata") == [*range(24)]
+    assert clock_hours(date(2025, 3, 30), "Europe/Berlin") == [0, 1, *range(3, 24)]
+    assert (
+        clock_hours(date(2025, 10, 26), "Europe/Berlin")
+        == clock_hours(date(2025, 3, 1), "Asia/Kolkata")
+        == [*range(24)]
+    )
 
 
 def test_redelivered_events_are_dropped_and_counted_also_across_midnight(project, tmp_path_factory):

@@ -18,8 +18,8 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
-from features.store.maintenance.writer_lease import claimed
-from features.store.maps import MapFiles
+from features.store.maintenance.writer_lease import hold_writer_lease
+from features.store.zch_maps import MapFiles
 from tests import doomed_job
 from tests.faulty_disk import set_faults, struck
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, nth, spark_submit
@@ -176,7 +176,7 @@ def test_a_full_disk(scene, place):
 
 def test_a_job_is_refused_while_another_writes(scene):
     project = scene.copy()
-    with claimed(project.store.root, "fg"):
+    with hold_writer_lease(project.store.root, "fg"):
         for command in (project.fg, project.gc):
             with pytest.raises(RecmillError, match="recmill fg is writing to"):
                 command()

@@ -8,7 +8,7 @@ import pytest
 
 from features.columns.times import day_to_number
 from features.runtime.errors import RecmillError
-from features.store.maps import MapFiles
+from features.store.zch_maps import MapFiles
 from features.zch.policy import ZchSpec
 from spark_jobs.feature_job import build_pass
 from spark_jobs.runtime import tasks
@@ -151,13 +151,13 @@ def test_a_map_too_large_for_an_executor_gives_the_same_rows_by_shuffle(project,
 
 
 def test_an_id_with_half_of_the_rows_sends_no_more_to_its_part_than_any_other(project, monkeypatch):
-    from features.zch.tally import TALLY
+    from features.zch.counts import KEY_COUNT
     from spark_jobs.stages import zch_maps
 
     shuffled, shuffle = [], zch_maps.day_by_day
 
     def spy(contributions, *arguments):
-        shuffled.extend(np.frombuffer(row.payload, TALLY) for row in contributions.where("unit < 2").collect())
+        shuffled.extend(np.frombuffer(row.payload, KEY_COUNT) for row in contributions.where("unit < 2").collect())
         return shuffle(contributions, *arguments)
 
     monkeypatch.setattr(zch_maps, "day_by_day", spy)

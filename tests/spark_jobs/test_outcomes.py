@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from features.columns.times import Days
-from features.config.outcomes import OUTCOME, TOUCH, attributed
+from features.config.outcomes import OUTCOME_RECORD, TOUCH_RECORD, attribute_outcomes
 from features.engine.outcome_reader import OutcomeReader
 from features.io.listing import FileSplit, list_files
 from features.runtime.errors import RecmillError
@@ -235,9 +235,9 @@ EVENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12), st.integers(0
 
 @given(EVENTS, EVENTS, st.integers(1, 5), st.booleans())
 def test_attribution_with_ties_and_at_the_windows_edges(touches, outcomes, reach, first):
-    ours = attributed(
-        np.array([(*own, n, n) for n, own in enumerate(touches)], TOUCH),
-        np.array([(*own, n) for n, own in enumerate(outcomes)], OUTCOME),
+    ours = attribute_outcomes(
+        np.array([(*own, n, n) for n, own in enumerate(touches)], TOUCH_RECORD),
+        np.array([(*own, n) for n, own in enumerate(outcomes)], OUTCOME_RECORD),
         reach,
         first,
     )

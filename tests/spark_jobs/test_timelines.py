@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from features.operators.point_in_time.timeline import TimelineFeature
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from tests.project import MIDNIGHT, key, nth
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
@@ -88,7 +88,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
         assert histories(project, chosen) == expected(rows, chosen)
 
     contents = [project.manifest(day).content_fingerprint for day in days]
-    Verdicts(project.store, "test").add(project.manifest(days[4]), "person", "excluded")
+    VerdictLog(project.store, "test").add(project.manifest(days[4]), "person", "excluded")
     project.fg()
     assert [project.manifest(day).content_fingerprint == own for day, own in zip(days, contents, strict=True)] == [
         True
@@ -105,7 +105,7 @@ def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
     assert project.rows()["item__key"] == [key(0), key(2)]
     assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0), key(1)]}
-    Verdicts(project.store, "test").add(project.manifest(nth(1)), "person", "excluded")
+    VerdictLog(project.store, "test").add(project.manifest(nth(1)), "person", "excluded")
     project.fg()
     assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0)]}
 

@@ -70,12 +70,12 @@ def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
 
 
 def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
-    from features.store.suppression import Suppression
+    from features.store.suppression import SuppressionList
     from trainer.forgetting.checkpoints import clean_checkpoints
 
     project = trained.copy_to(tmp_path)
     keys = checkpoint(project)["table-user/keys"]
-    first, second = (Suppression(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])
+    first, second = (SuppressionList(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])
     assert clean_checkpoints(project.store, first)
     file = project.folder / "store/checkpoints/test" / records(project)[-1]["folder"] / "table-user.safetensors"
     assert (read_tensors(Location.of(file.parent), file.stem)["keys"] != keys).sum() == 1

@@ -7,9 +7,9 @@ import torch
 
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
-from features.zch.policy import Today, ZchSpec
-from features.zch.tally import tally
-from features.zch.update import State, advance
+from features.zch.counts import aggregate_counts
+from features.zch.policy import DayContext, ZchSpec
+from features.zch.update import MapState, advance
 from trainer.batch.examples import Examples
 from trainer.batch.packed import Packed
 from trainer.batch.tensors import jagged
@@ -31,9 +31,9 @@ def row_map(keys, size=16, buckets=2):
     spec, keys = ZchSpec(size=size, buckets=buckets, max_load=1), np.array(keys)
     state = advance(
         spec,
-        State.empty(spec.layout, range(buckets)),
-        tally(keys, np.ones_like(keys), keys),
-        Today(date(1970, 1, 1), "UTC"),
+        MapState.empty(spec.layout, range(buckets)),
+        aggregate_counts(keys, np.ones_like(keys), keys),
+        DayContext(date(1970, 1, 1), "UTC"),
     )
     return RowMap(spec.layout, state.rows["key"].copy(), f"{keys} {size} {buckets}")
 

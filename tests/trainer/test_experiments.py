@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import recmill
 from features.columns.times import Days
 from features.runtime.errors import RecmillError
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from recmill import commands, comparing
 from recmill.day_checks import readiness
 from recmill.housekeeping import collect_garbage
@@ -41,7 +41,7 @@ def test_an_experiment_trains_on_some_features_writes_only_its_own_and_gc_spares
     assert len(recmill.load_model("models:/trial/1", trial.tracking_uri).predict([{"user": 1, "item": "01"}])) == 1
 
     assert shop.gc("retention.days=1")["kept_for"] == {"trial": [DAY1, DAY2, DAY3], "test": [DAY3]}
-    Verdicts(shop.store, "test").add(shop.manifest(DAY2), "person", "excluded")
+    VerdictLog(shop.store, "test").add(shop.manifest(DAY2), "person", "excluded")
     assert [own["day"] for own in commands.train(trial, Days())["days"]] == [DAY3]
     assert readiness(trial.data, Days.parse("2025-03-05").start, None, 0)["reason"] == "test has not built it"
     with pytest.raises(RecmillError, match="builds no days"):

@@ -8,9 +8,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks import late_outcomes
-from features.quality.gate import QualitySpec, faults_of
+from features.quality.gate import QualitySpec, find_faults
 from features.runtime.errors import RecmillError
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from recmill import commands
 from recmill.check import check_pipeline
 from tests.project import Project, nth
@@ -84,7 +84,7 @@ def test_each_task_takes_each_row_once_as_it_matures(late, taught):
 
 
 def test_rows_of_an_excluded_day_or_from_before_the_start_do_not_come_back_as_they_mature(late, taught):
-    Verdicts(late.store, "late").add(late.manifest(nth(2)), "person", "excluded")
+    VerdictLog(late.store, "late").add(late.manifest(nth(2)), "person", "excluded")
     late.train("model={type: deepfm, tasks: {buy: {space: click}}}", start=nth(1), end=nth(7))
     clicked = {
         row
@@ -116,10 +116,10 @@ def test_gc_keeps_the_days_that_are_yet_to_be_learnt_and_the_quality_gate_counts
     assert late.train("model={type: deepfm, label: buy}")["trained_rows"] == 2 * ROWS
 
     manifests, last = late.store.manifests(), late.manifest(nth(DAYS - 1))
-    assert faults_of(last.day, manifests, QualitySpec(), late.load().data, {}, []) == []
+    assert find_faults(last.day, manifests, QualitySpec(), late.load().data, {}, []) == []
     few = last.outcomes["buy"].model_copy(update={"events": (np.array(last.outcomes["buy"].events) // 10).tolist()})
     manifests[last.day] = last.model_copy(update={"outcomes": {"buy": few}})
-    assert "of buy have arrived" in faults_of(last.day, manifests, QualitySpec(), late.load().data, {}, [])[0]
+    assert "of buy have arrived" in find_faults(last.day, manifests, QualitySpec(), late.load().data, {}, [])[0]
 
 
 def test_it_is_too_early_until_a_window_has_closed_and_the_stream_refuses(late):

@@ -17,10 +17,10 @@ from mlflow.store.entities import PagedList
 from features.io import locations
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.maintenance.leftovers import tidy
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.orphan_files import clean_up_after_job
+from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
-from features.store.suppression import Suppression, finished_requests
+from features.store.suppression import SuppressionList, last_finished_request
 from recmill import commands, environment
 from recmill.housekeeping import collect_garbage
 from tests.project import DAY1, DAY2, DAY3, DAY4
@@ -94,9 +94,9 @@ def test_gc(lived_in, tmp_path, monkeypatch):
 def test_tidying_after_a_dead_job(lived_in, tmp_path):
     def work():
         store = Store(f"unreliable://{tmp_path}/store")
-        with claimed(store.root, "fg") as claim:
+        with hold_writer_lease(store.root, "fg") as claim:
             claim.replaces = [lived_in.manifest(DAY1).job.id, "0123456789ab"]  # the first had committed all four days
-            tidy(store, claim)
+            clean_up_after_job(store, claim)
 
     assert under_each_fault(lived_in.folder / "store", tmp_path / "store", work) == {LEFTOVER}
 
@@ -144,27 +144,27 @@ def test_gc_leaves_the_store_of_a_pipeline_with_another_source(shop):
 
 
 def test_the_suppression_list_is_read_whole(tmp_path):
-    root, suppression = Location.of(f"unreliable://{tmp_path}"), Suppression()
+    root, suppression = Location.of(f"unreliable://{tmp_path}"), SuppressionList()
     for key in (1, 2, 3):
         suppression = suppression.added(root, {("id", "user"): np.array([key])})
         suppression.finish(root)
     for answer in WRONG_ANSWERS.keys() - {"error"}:
         UnreliableListings.fault = Fault(answer, folder=f"{tmp_path}/suppressed")
-        found = Suppression.read(root)
-        assert (list(found.of("id", "user")), found.finished, finished_requests(root)) == ([1, 2, 3], True, 3)
+        found = SuppressionList.read(root)
+        assert (list(found.of("id", "user")), found.finished, last_finished_request(root)) == ([1, 2, 3], True, 3)
     with pytest.raises(RecmillError, match="has a request 000001 that this job had not seen"):
-        Suppression().added(root, {("id", "user"): np.array([4])})
+        SuppressionList().added(root, {("id", "user"): np.array([4])})
     UnreliableListings.fault = Fault()
     (tmp_path / "suppressed/000002-00000.parquet").unlink()
     with pytest.raises(RecmillError, match="000002-00000.parquet is missing"):
-        Suppression.read(root)
+        SuppressionList.read(root)
 
 
 def test_no_claim_is_taken_while_claims_cannot_be_seen(tmp_path):
     root = Location.of(f"unreliable://{tmp_path}")
-    with claimed(root, "fg"):
+    with hold_writer_lease(root, "fg"):
         UnreliableListings.fault = Fault(folder=f"{tmp_path}/_writers")
-        with pytest.raises(RecmillError, match="listings leave out new files"), claimed(root, "gc"):
+        with pytest.raises(RecmillError, match="listings leave out new files"), hold_writer_lease(root, "gc"):
             pass
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from features.columns.ragged import Ragged, lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from features.operators.base import Feature
-from features.operators.rowwise import combined
+from features.operators.rowwise import reduce_rows
 from features.runtime.errors import RecmillError
 from features.store.manifest import TIME
 from trainer.batch.timelines.spans import Spans
@@ -202,5 +202,5 @@ def numbers_of(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
         filled = Ragged.leaves(outer.values).lengths > 0
         padded[outer.parents[filled], _ages(outer, feature)[filled]] = steps
         return np.column_stack([padded.reshape(len(outer), length * feature.width), outer.lengths.astype(np.float32)])
-    pooled = combined(steps, cells.lengths // feature.width, "mean" if feature.mean_pooled else "sum")
+    pooled = reduce_rows(steps, cells.lengths // feature.width, "mean" if feature.mean_pooled else "sum")
     return np.nan_to_num(pooled).astype(np.float32)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from features.config.feature_set import FeatureSet
 from features.io.locations import DRAFT_PREFIX, Location, last_file_number
 from features.runtime.errors import RecmillError
-from features.store.maintenance.leftovers import is_abandoned
+from features.store.maintenance.orphan_files import is_abandoned
 from features.store.manifest import Versioned, require_known_version
 from features.store.store import Store
 from features.zch.layout import Layout

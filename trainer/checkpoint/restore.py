@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from features.config.spec_diff import without_hints
+from features.config.spec_diff import without_format_hints
 from features.io.locations import Location
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
@@ -40,7 +40,7 @@ def fine_tune(
 ) -> None:
     """A feature that is new or has changed starts afresh, with weights of zero in the layers that read it."""
     features = learner.features
-    trained, wanted = without_hints(record.definition["features"]), without_hints(definition["features"])
+    trained, wanted = without_format_hints(record.definition["features"]), without_format_hints(definition["features"])
     same = {name for name in features.features if trained.get(name) == wanted[name]}
     kept = {name for name in features.read if features.upstream([name]) <= same}
     kept -= {name for name, own in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != own}

@@ -9,9 +9,9 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import Manifest
-from features.store.maps import MapFiles
 from features.store.store import Store
-from features.zch.update import rehoused
+from features.store.zch_maps import MapFiles
+from features.zch.update import reshape_map
 from trainer.checkpoint.records import Checkpoint
 from trainer.config.segments import Segment
 from trainer.embeddings.table import RowMap
@@ -42,7 +42,7 @@ class StoredMaps:
         shaped = next((each for each in later if each.layout == layout), None)
         coming = MapFiles(self.root, name).owners(shaped) if shaped and layout.rows < record.layout.rows else None
         return RowMap(
-            layout, rehoused(owners, layout, coming), fingerprint([record.fingerprint, layout, coming is None])
+            layout, reshape_map(owners, layout, coming), fingerprint([record.fingerprint, layout, coming is None])
         )
 
     def rows_hold(self, day: date, name: str, used: RowMap) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import MULTI_TASK_TYPES, DataPipeline
 from features.config.pipeline_file import MODEL_SECTIONS, PipelineFile
-from features.config.spec_diff import as_a_model_sees
+from features.config.spec_diff import model_input_spec
 from features.quality.gate import QualitySpec
 from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import PathOrUri, Section
@@ -258,7 +258,7 @@ class Pipeline:
 
     @staticmethod
     def inputs_of(data: DataPipeline, labels: list[str]) -> dict[str, Any]:
-        return as_a_model_sees(data.meaning(), data.features, [*labels, *data.labels_read()])
+        return model_input_spec(data.meaning(), data.features, [*labels, *data.labels_read()])
 
     @property
     def tracking_uri(self) -> str:

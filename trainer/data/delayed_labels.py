@@ -7,9 +7,9 @@ from datetime import date
 import numpy as np
 
 from features.columns.times import day_to_number
-from features.config.outcomes import Closing
+from features.config.outcomes import LabelWindows
 from features.runtime.errors import RecmillError
-from features.store.labels import closing_days, closing_of
+from features.store.delayed_labels import closing_day_range, label_windows
 from features.store.manifest import TIME, Manifest
 from trainer.config.segments import DUE, Cut, Segment
 
@@ -24,7 +24,7 @@ class Maturing:
 
     day: date
     after: date
-    closings: Mapping[str, Closing | None]
+    closings: Mapping[str, LabelWindows | None]
     """By the name of a column of marks. None for the tasks that do not wait."""
 
     def marks(self, segment: Segment, times: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
@@ -49,10 +49,10 @@ def closing_on(segment: Segment, manifests: Mapping[date, Manifest], dues: Seque
         if TIME not in manifest.columns or not all(name in manifest.outcomes for own in waits.values() for name in own):
             continue
         delays = {name: max(manifest.outcomes[each].delay for each in own) for name, own in waits.items() if own}
-        spans = (closing_days(manifest, delay) for delay in delays.values())
+        spans = (closing_day_range(manifest, delay) for delay in delays.values())
         prompt = manifest.day == segment.day and len(delays) < len(waits)
         if prompt or any(first <= segment.day and last > after for first, last in spans):
-            closings = {name: closing_of(manifest, delays[name]) if name in delays else None for name in waits}
+            closings = {name: label_windows(manifest, delays[name]) if name in delays else None for name in waits}
             yield Maturing(manifest.day, after, closings)
 
 
@@ -67,7 +67,7 @@ def maturing(segment: Segment, manifests: Mapping[date, Manifest], dues: Sequenc
     for own in closing_on(segment, manifests, dues):
         if can_join(manifest := manifests[own.day], manifests[segment.day]):
             for outcome in {outcome for name in dues for outcome in _waits(name)}:
-                first, last = closing_days(manifest, (record := manifest.outcomes[outcome]).delay)
+                first, last = closing_day_range(manifest, (record := manifest.outcomes[outcome]).delay)
                 if first <= segment.day and (record.through or date.min) < min(segment.day, last):
                     raise RecmillError(f"The labels {outcome} of {own.day} have not been filled in. Run recmill fg.")
             yield own

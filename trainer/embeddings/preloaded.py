@@ -11,7 +11,7 @@ from features.columns.values import Column
 from features.io.locations import Location
 from features.io.reader import require_column
 from features.operators.base import Feature
-from features.operators.encoding import UNKNOWN_WORD
+from features.operators.encoding import OOV_ROW
 from features.runtime.errors import RecmillError, excerpt
 from trainer.config.sections.train import VectorFile
 
@@ -44,7 +44,7 @@ class Preloaded:
         except (OSError, pa.ArrowException, RecmillError) as error:
             raise RecmillError(f"{setting}: {location}: {error}") from None
         order = np.argsort(found)
-        order = order[found[order] != UNKNOWN_WORD] if feature.has_words else order
+        order = order[found[order] != OOV_ROW] if feature.has_words else order
         if len(twice := np.flatnonzero(np.diff(found[order]) == 0)):
             first, second = (excerpt(text[order[twice[0] + n]].as_py()) for n in (0, 1))
             raise RecmillError(f"{setting}: {location} has vectors for {first} and {second}, which share a row.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from features.columns.ragged import split_by_group
 from features.runtime.sections import fingerprint
-from features.zch.tally import places_among
+from features.zch.counts import find_in_sorted
 from trainer.checkpoint.tensor_files import Saver
 from trainer.embeddings.blocks import Block
 
@@ -144,7 +144,7 @@ class Shard:
             ours = np.flatnonzero(block.holds(sources))
             theirs = sources[ours] - block.row
             if ROWS in saved:
-                theirs = places_among(theirs, saved[ROWS].numpy())
+                theirs = find_in_sorted(theirs, saved[ROWS].numpy())
                 ours, theirs = ours[theirs >= 0], theirs[theirs >= 0]
         elif ROWS in saved:
             theirs = np.flatnonzero(both.holds(rows := saved[ROWS].numpy() + block.row))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from features.zch.counts import find_in_sorted
 from features.zch.layout import EMPTY, RESERVED, Layout
-from features.zch.tally import places_among
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.preloaded import Preloaded
 from trainer.embeddings.shards import ROWS_AT_A_TIME, AnyShard, Noise, Piece
@@ -106,7 +106,7 @@ class Table:
     def _preload(self, rows: np.ndarray, ids: np.ndarray) -> None:
         if not self.preloaded:
             return
-        places = places_among(ids, self.preloaded.ids)
+        places = find_in_sorted(ids, self.preloaded.ids)
         rows, vectors = rows[places >= 0], torch.from_numpy(self.preloaded.vectors[places[places >= 0]])
         vectors = torch.nn.functional.pad(vectors, (0, self.whole.columns - vectors.shape[1]))
         for marks in self.marks.values():

@@ -15,7 +15,7 @@ from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen, untrained
 from trainer.config.stored_columns import NO_GROUP, group_keys, stored_column
@@ -64,7 +64,7 @@ def _target(task: Task) -> tuple[object, ...]:
 def _unseen_by_both(
     pipeline: Pipeline, store: Store, manifests: Manifests, models: Mapping[str, Scorer], days: Days
 ) -> list[Segment]:
-    bad = {day for own in Verdicts.on(store, pipeline.data).bad_days(manifests) for day in own}
+    bad = {day for own in VerdictLog.on(store, pipeline.data).bad_days(manifests) for day in own}
     filled = [day for day in filled_days(manifests, days) if day in days and day not in bad]
     first, second = (own.record.trained for own in models.values())
     # Days from before a model began would have its future in their ids' vectors.

@@ -13,7 +13,7 @@ from torch import Tensor
 from features.columns.hashing import KeyIndex
 from features.quality.auc import auc
 from features.runtime.errors import RecmillError
-from features.zch.tally import places_among
+from features.zch.counts import find_in_sorted
 from trainer.batch.examples import Bags, Examples, Maps, columns_for
 from trainer.batch.input_layout import BATCH
 from trainer.batch.timelines.log import StoredLogs, looked_up
@@ -161,7 +161,7 @@ def _of_checkpoint(origin: Origin, table: str, wanted: np.ndarray, dim: int) -> 
             weight = saved["weight"]
             if ROWS in saved:  # what it lacks finds the zeros at the end
                 places, weight = (
-                    places_among(places, saved[ROWS].numpy()),
+                    find_in_sorted(places, saved[ROWS].numpy()),
                     torch.nn.functional.pad(weight, (0, 0, 0, 1)),
                 )
             vectors[own, block.column : block.column + block.columns] = weight[torch.from_numpy(places)].float().numpy()

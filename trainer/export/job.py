@@ -4,7 +4,7 @@ from typing import Any
 
 from features.io.locations import Location
 from features.runtime.console import plural, say
-from features.store.suppression import finished_requests
+from features.store.suppression import last_finished_request
 from trainer.config.pipeline import Pipeline
 from trainer.export.check import Checked, check_export
 from trainer.export.origin import Origin
@@ -35,7 +35,7 @@ def register(run: Run, origin: Origin, forgotten: int, **tags: str) -> tuple[Ver
 
 def export_checkpoint(pipeline: Pipeline, origin: Origin, output: str | None) -> dict[str, Any]:
     """`recmill export`: as a new version, or else to a folder."""
-    forgotten = finished_requests(origin.store.root)
+    forgotten = last_finished_request(origin.store.root)
     result = {"checkpoint": origin.saved.number} | export_tags(pipeline)
     say(f"Exporting checkpoint {origin.saved.number} as {pipeline.export.precision}.")
     if output:

@@ -17,11 +17,11 @@ from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
-from features.store.maintenance.ownership import require_own_store
+from features.store.maintenance.ownership import require_same_source
 from features.store.manifest import Manifest, SideRecord
 from features.store.staleness import stale_days
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import filled_days, without_strays
 from trainer.serving.stored import Export, StateRecord
@@ -54,9 +54,9 @@ class UnfitState(RecmillError):
 def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: bool = False) -> dict[str, Any]:
     """`recmill refresh`: by default of the champion. If `scheduled`, state that does not fit is only an `alert`."""
     registry, store = Registry(pipeline), Store(pipeline.data.store)
-    model, verdicts = model or registry.alias_uri(), Verdicts.on(store, pipeline.data)
+    model, verdicts = model or registry.alias_uri(), VerdictLog.on(store, pipeline.data)
     manifests, export = store.manifests(), open_export(model, registry.uri)
-    require_own_store(pipeline.data, manifests)
+    require_same_source(pipeline.data, manifests)
     try:
         return _refresh(export, store, manifests if days else without_strays(manifests), days, verdicts) | {
             "model": model
@@ -76,7 +76,7 @@ def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: 
 
 
 def _refresh(
-    export: Export, store: Store, manifests: Mapping[date, Manifest], days: Days, verdicts: Verdicts
+    export: Export, store: Store, manifests: Mapping[date, Manifest], days: Days, verdicts: VerdictLog
 ) -> dict[str, Any]:
     """Gives an export the state after the newest of these days. Its weights and maps stay as they are."""
     record, features = export.record, export.features

@@ -10,7 +10,7 @@ from torch import Tensor
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
 from trainer.checkpoint.records import FOLDER, Checkpoint, CheckpointRecords, piece_name
 from trainer.checkpoint.tensor_files import encode_tensors, read_tensors
@@ -19,7 +19,7 @@ from trainer.embeddings.shards import MARKS, ROWS
 VALUES = ("weight", "momentum1", "momentum2")
 
 
-def clean_checkpoints(store: Store, suppression: Suppression, dry_run: bool = False) -> int:
+def clean_checkpoints(store: Store, suppression: SuppressionList, dry_run: bool = False) -> int:
     """Of every model that trains on the store. Gives how many vectors there were."""
     count = 0
     for folder, record in _folders(store):
@@ -56,7 +56,7 @@ def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
     return sorted(names)
 
 
-def _clean(folder: Location, record: Checkpoint | None, suppression: Suppression, dry_run: bool) -> int:
+def _clean(folder: Location, record: Checkpoint | None, suppression: SuppressionList, dry_run: bool) -> int:
     names, count = _file_names(folder, record), 0
     for (scope, table), keys in suppression.keys.items():
         if (

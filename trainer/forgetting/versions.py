@@ -12,7 +12,7 @@ import torch
 from features.columns.side_table import rows_with_keys
 from features.runtime.console import say
 from features.store.store import Store
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
 from trainer.config.pipeline import Pipeline
 from trainer.export.state import as_parquet
@@ -26,14 +26,14 @@ from trainer.tracking.run import tracked_run
 INHERITED_TAGS = ("checkpoint", "holdout", "holdout_to", "precision", "dense")
 
 
-def is_clean(version: Version, suppression: Suppression) -> bool:
+def is_clean(version: Version, suppression: SuppressionList) -> bool:
     return int(version.tags.get(FORGOTTEN, 0)) >= suppression.number
 
 
 def cleaned(pipeline: Pipeline, version: Version) -> Version:
     """That version, if it was made after the last request to forget."""
     store, registry = Store(pipeline.data.store), Registry(pipeline)
-    if is_clean(version, suppression := Suppression.read(store.root)):
+    if is_clean(version, suppression := SuppressionList.read(store.root)):
         return version
     clean_checkpoints(store, suppression)  # its job may have written one after the request
     tags = {FORGOTTEN: str(suppression.number), "cleans": str(version.number)}
@@ -55,7 +55,7 @@ def cleaned(pipeline: Pipeline, version: Version) -> Version:
     return copy
 
 
-def _copied(export: Export, files: Files, suppression: Suppression, columns: Mapping[str, np.ndarray]) -> Export:
+def _copied(export: Export, files: Files, suppression: SuppressionList, columns: Mapping[str, np.ndarray]) -> Export:
     """With its newest state, and without a stream's deltas."""
 
     def copy(names: list[str], before: Mapping[str, int]) -> dict[str, int]:
@@ -75,7 +75,11 @@ def _copied(export: Export, files: Files, suppression: Suppression, columns: Map
 
 
 def _without(
-    export: Export, name: str, checksums: Mapping[str, int], suppression: Suppression, columns: Mapping[str, np.ndarray]
+    export: Export,
+    name: str,
+    checksums: Mapping[str, int],
+    suppression: SuppressionList,
+    columns: Mapping[str, np.ndarray],
 ) -> bytes:
     features, plain = export.features, re.sub(r"^state-\d+-\w+-", "", name)
     if (own := re.fullmatch(r"table-(\w+)(\.\d+)?\.safetensors", plain)) and own[1] in features.zch_tables():

@@ -8,7 +8,7 @@ import numpy as np
 
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
@@ -75,7 +75,7 @@ def own_auc(registry: Registry, version: Version) -> float | None:
     return logged.get("auc", logged.get("export_auc"))
 
 
-def usual_auc(pipeline: Pipeline, verdicts: Verdicts, champion: Version) -> float | None:
+def usual_auc(pipeline: Pipeline, verdicts: VerdictLog, champion: Version) -> float | None:
     """What sound data gives: the champion's own AUC, or if its holdout was broken, a former champion's.
 
     None if that is near chance too. Such a model cannot tell a broken day.

@@ -9,7 +9,7 @@ from features.columns.times import describe_days
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, untrained
@@ -63,7 +63,7 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
     manifests, verdicts, records = (
         store.manifests(),
-        Verdicts(store, name, (), pipeline.data.lender),
+        VerdictLog(store, name, (), pipeline.data.lender),
         CheckpointRecords.of(store, name),
     )
     if not (champion := registry.champion()):

@@ -5,7 +5,7 @@ import time
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModel
 
-from features.store.maintenance.leftovers import ABANDONED_AFTER_SECONDS
+from features.store.maintenance.orphan_files import ABANDONED_AFTER_SECONDS
 from trainer.config.pipeline import Pipeline
 from trainer.gate.champions import protected
 from trainer.tracking.artifacts import files_in

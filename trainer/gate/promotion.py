@@ -7,8 +7,8 @@ from features.columns.times import describe_days
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from features.store.suppression import Suppression
-from features.store.verdicts import Verdicts, describe_hold
+from features.store.suppression import SuppressionList
+from features.store.verdicts import VerdictLog, describe_hold
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import untrained
 from trainer.export.origin import lacking
@@ -41,7 +41,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     if newest and newest == champion and (original := newest.tags.get("original")):  # a copy hides no challenger
         trained = (own for own in registry.versions() if "original" not in own.tags and own.number > int(original))
         newest = next(trained, newest)
-    verdicts = Verdicts.on(store, pipeline.data)
+    verdicts = VerdictLog.on(store, pipeline.data)
     if newest is None and not scheduled:
         raise RecmillError(f"{name} has no versions yet. Train one with recmill train or recmill run.")
     if newest is None:
@@ -67,7 +67,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     if newest and not champion:
         alerts.append(f"{name} has no champion, so there is no model to serve.")
         warn(alerts[-1])
-    if champion and not is_clean(champion, Suppression.read(store.root)):
+    if champion and not is_clean(champion, SuppressionList.read(store.root)):
         champion = set_champion(pipeline, champion)
         say(f"Version {champion.number} is now the champion.")
     if held := verdicts.bad_days(store.manifests())[0]:
@@ -86,7 +86,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     }
 
 
-def _contest(pipeline: Pipeline, verdicts: Verdicts, version: Version, champion: Version | None) -> Outcome:
+def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champion: Version | None) -> Outcome:
     """Both score the challenger's holdout, less what the champion was trained on and the days that are set aside."""
     store, registry, rules = Store(pipeline.data.store), Registry(pipeline), pipeline.promote
     manifests, exports = store.manifests(), [registry.export(each) for each in (version, champion) if each]

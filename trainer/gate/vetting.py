@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, timedelta
 
-from features.quality.gate import WEEK, judge_history, judge_quality
+from features.quality.gate import BASELINE_DAYS, check_day_quality, check_historical_days
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.segments import Segment, untrained
 from trainer.export.origin import lacking
@@ -21,18 +21,20 @@ SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7
 def vet(
     pipeline: Pipeline,
     manifests: Mapping[date, Manifest],
-    verdicts: Verdicts,
+    verdicts: VerdictLog,
     days: list[Segment],
     begun: bool,
 ) -> None:
     """Before training learns these days. The verdicts go to the store."""
     days = [segment for segment in days if "person" not in verdicts.of(manifests[segment.day])]
     unseen = [segment.day for segment in days if "quality" not in verdicts.of(manifests[segment.day])]
-    recent = days[-1].day - timedelta(WEEK) if begun and days else date.max
+    recent = days[-1].day - timedelta(BASELINE_DAYS) if begun and days else date.max
     watched = [day for day in unseen if day > recent or day in verdicts.given]
-    judge_history([day for day in unseen if day not in watched], manifests, pipeline.quality, pipeline.data, verdicts)
+    check_historical_days(
+        [day for day in unseen if day not in watched], manifests, pipeline.quality, pipeline.data, verdicts
+    )
     for day in watched:
-        judge_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
+        check_day_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
 
     registry, unjudged = (
         Registry(pipeline),
@@ -52,7 +54,7 @@ def vet(
 def vet_in_hindsight(
     pipeline: Pipeline,
     manifests: Mapping[date, Manifest],
-    verdicts: Verdicts,
+    verdicts: VerdictLog,
     learnt: Collection[date],
     sound: Sequence[Segment],
 ) -> None:

@@ -11,11 +11,11 @@ from mlflow.exceptions import MlflowException
 
 from features.columns.times import describe_days
 from features.io.locations import Location
+from features.quality.day_statistics import table_statistics
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.redaction import redact_settings
 from features.runtime.sections import fingerprint
-from features.store.day_statistics import table_figures
 from features.store.store import Store
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.segments import Segment
@@ -170,7 +170,7 @@ class Publisher:
             scored=scored,
             scores=scores,
             losses=run.history("train_loss"),
-            health={day: table_figures(course.manifests[day]) for day in days},
+            health={day: table_statistics(course.manifests[day]) for day in days},
             importance=importance,
             sharding=self.sharding,
         )

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rich import box
 from rich.table import Table
 
+from features.quality.day_statistics import table_statistics
 from features.runtime.console import console, progress_bar, say
-from features.store.day_statistics import table_figures
 from features.store.manifest import Manifest
 from trainer.config.segments import TrainingPhase
 
@@ -93,7 +93,7 @@ class MetricsLogger:
 
     def tables(self, manifest: Manifest, step: int) -> None:
         """The health of the ZCH tables on the day whose maps come into use."""
-        for table, own in table_figures(manifest).items():
+        for table, own in table_statistics(manifest).items():
             figures = {key: own[key] for key in ("admitted", "evicted", "unknown_share", "occupancy")}
             self._unlogged += [
                 (f"zch_{key}/{table}", value, step) for key, value in figures.items() if value is not None

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from features.columns.times import Days, describe_days
-from features.config.spec_diff import as_of, differences
+from features.config.spec_diff import differing_keys, spec_on_day
 from features.io.locations import Location
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.ownership import require_own_store
+from features.store.maintenance.ownership import require_same_source
 from features.store.manifest import Manifest
 from features.store.staleness import stale_days
 from features.store.store import Store
-from features.store.suppression import finished_requests
-from features.store.verdicts import Verdicts, describe_hold
+from features.store.suppression import last_finished_request
+from features.store.verdicts import VerdictLog, describe_hold
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
@@ -36,7 +36,7 @@ from trainer.models.building import build_model
 from trainer.retrieval.checks import check_course
 
 Manifests = Mapping[date, Manifest]
-Vet = Callable[[Manifests, Verdicts, list[Segment], bool], None]
+Vet = Callable[[Manifests, VerdictLog, list[Segment], bool], None]
 """Adds verdicts on the rows that a job is about to learn, given whether its model has learnt any before."""
 
 
@@ -81,10 +81,10 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
 
 def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: Vet | None) -> TrainingPlan:
     store, settings, source = Store(pipeline.data.store), pipeline.train, pipeline.data.source
-    forgotten = finished_requests(store.root)
+    forgotten = last_finished_request(store.root)
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
-    require_own_store(pipeline.data, manifests)
-    verdicts = Verdicts.on(store, pipeline.data)
+    require_same_source(pipeline.data, manifests)
+    verdicts = VerdictLog.on(store, pipeline.data)
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
@@ -172,7 +172,7 @@ def _divided(
     pipeline: Pipeline,
     store: Store,
     manifests: Manifests,
-    verdicts: Verdicts,
+    verdicts: VerdictLog,
     days: Days,
     reached: Mapping[date, Trained],
     vet: Vet | None,
@@ -208,7 +208,7 @@ def _divided(
 
 
 def _for_outcomes(
-    division: Division, pipeline: Pipeline, manifests: Manifests, verdicts: Verdicts, reached: Mapping[date, Trained]
+    division: Division, pipeline: Pipeline, manifests: Manifests, verdicts: VerdictLog, reached: Mapping[date, Trained]
 ) -> Division:
     """The rows that mature must not bring back days that are bad, or from before the model began."""
     first, (broken, aside) = min([*reached, *(own.day for own in division.train)]), verdicts.bad_days(manifests)
@@ -248,7 +248,7 @@ def as_stored(
     wanted["fit"] = manifests[newest].inputs_like(wanted)["fit"]
     for day in (*days, newest):
         found = manifests[day].inputs_like(wanted) | {"source": manifests[day].spec["source"]}
-        if changes := [key for key in differences(found, as_of(wanted, day)) if key != "source.keep"]:
+        if changes := [key for key in differing_keys(found, spec_on_day(wanted, day)) if key != "source.keep"]:
             raise RecmillError(
                 f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
                 "Run recmill fg with --rebuild, or give --start to leave older days out."
@@ -257,7 +257,7 @@ def as_stored(
 
 
 def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> None:
-    changes = differences(previous.definition, definition)
+    changes = differing_keys(previous.definition, definition)
     if changes := changes or ["the order of features"] * (previous.feature_order != feature_order):
         raise RecmillError(
             f"The pipeline has changed since checkpoint {previous.number} was trained: {', '.join(changes)}.\n"

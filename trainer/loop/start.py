@@ -10,7 +10,7 @@ from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, untrained
@@ -34,7 +34,7 @@ class StartOptions:
     """By this command, before it lost a process and went back to its newest checkpoint."""
 
 
-def unspoilt(line: list[Checkpoint], verdicts: Verdicts, may_restart: bool) -> list[Checkpoint]:
+def unspoilt(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) -> list[Checkpoint]:
     """From the newest checkpoint that has learnt no rows which have since been found broken, or excluded."""
 
     def bad_days(record: Checkpoint) -> list[date]:

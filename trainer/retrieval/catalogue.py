@@ -10,7 +10,7 @@ import pyarrow as pa
 from features.columns.hashing import hash_texts
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable, stored_key_column
-from features.config.catalogue import EVENTS, KEY, CatalogueSpec, merged, without_events
+from features.config.catalogue import EVENT_COUNT, ITEM_KEY, CatalogueSpec, merge_item_counts, zero_item_counts
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
@@ -19,7 +19,7 @@ from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
 from features.store.store import Store
-from features.zch.tally import places_among
+from features.zch.counts import find_in_sorted
 from trainer.config.segments import Segment
 from trainer.serving.point_in_time import Clock, PastState
 
@@ -53,7 +53,7 @@ class Catalogue:
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         """-1 for one that is not there."""
-        return places_among(keys, self.keys)
+        return find_in_sorted(keys, self.keys)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Catalogues:
             )
         except RecmillError as error:
             raise RecmillError(f"The catalogue of {moment.day}: {error}") from None
-        return Catalogue(rows[KEY].to_numpy().copy(), rows[EVENTS].to_numpy(), rows.select(columns), stored)
+        return Catalogue(rows[ITEM_KEY].to_numpy().copy(), rows[EVENT_COUNT].to_numpy(), rows.select(columns), stored)
 
     def _rows(self, moment: Moment, columns: list[str], sides: list[SideTable]) -> pa.Table:
         own, told = columns[0], [day for day in moment.learnt if day <= moment.events_until]
@@ -134,11 +134,11 @@ class Catalogues:
         if table is not None and self.spec.items != "events":
             bare.append(as_array(table.rows[stored_key_column(0)]))
             if self.spec.items == "table" and not moment.learnt:
-                tallies = [each.filter(np.isin(each[KEY].to_numpy(), hash_texts(bare[-1]))) for each in tallies]
-        tallies = [*tallies, *(without_events(own, ids) for ids in bare)]
+                tallies = [each.filter(np.isin(each[ITEM_KEY].to_numpy(), hash_texts(bare[-1]))) for each in tallies]
+        tallies = [*tallies, *(zero_item_counts(own, ids) for ids in bare)]
         if not sum(map(len, tallies)):
             raise RecmillError(f"The catalogue of {moment.day} is empty: no row has a value in column {own}.")
-        rows = merged(tallies)
+        rows = merge_item_counts(tallies)
         for name in (name for name in columns if name not in rows.column_names):
             rows = rows.append_column(name, pa.nulls(len(rows)))
         return rows
@@ -156,7 +156,7 @@ class Catalogues:
         for day in days[len(done) :]:
             tallies = [*tallies, *self._of_day(day, column)]
             if tallies and (day == days[-1] or sum(map(len, tallies[1:])) > 4 * len(tallies[0])):
-                tallies = [merged(tallies)]
+                tallies = [merge_item_counts(tallies)]
         self._merged = days, tallies
         return tallies
 

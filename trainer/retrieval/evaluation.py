@@ -15,8 +15,8 @@ from features.columns.ragged import Ragged, as_array, fast_isin
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
-from features.store.verdicts import Verdicts
-from features.zch.tally import places_among
+from features.store.verdicts import VerdictLog
+from features.zch.counts import find_in_sorted
 from trainer.batch.examples import Examples, Maps
 from trainer.batch.packed import Packed
 from trainer.config.pipeline import Pipeline
@@ -61,7 +61,7 @@ class RetrievalEvaluator:
     def __init__(self, pipeline: Pipeline, rows: StoredRows) -> None:
         assert pipeline.retrieval and pipeline.data.catalogue
         self.spec, self.rows, data = pipeline.retrieval, rows, pipeline.data
-        aside = Verdicts.on(rows.store, data).bad_days(rows.manifests)[1]
+        aside = VerdictLog.on(rows.store, data).bad_days(rows.manifests)[1]
         self.catalogues = Catalogues(data, rows.store, rows.manifests, aside)
         user = self.spec.user and f"{self.spec.user}__key"
         self.choices = Choices(rows, user, f"{pipeline.data.catalogue.item}__key")
@@ -132,7 +132,7 @@ class RetrievalEvaluator:
         """Some queries' numbers, and their users."""
         size, numbers, held = subject.towers.layout.batch, list[np.ndarray](), list[Packed]()
         for batch in self.rows.batches(segments, [ROW_ID], subject.maps, size):
-            own, packed = places_among(np.array(batch.others[ROW_ID]), queries.rows), batch.packed
+            own, packed = find_in_sorted(np.array(batch.others[ROW_ID]), queries.rows), batch.packed
             users = subject.towers.side_of("user", packed.examples()).take(np.flatnonzero(own >= 0))
             numbers.append(own[own >= 0])
             held.append(Packed.of(users, packed.weights is not None, packed.steps is not None))

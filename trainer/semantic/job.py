@@ -9,7 +9,7 @@ from features.columns.ragged import as_array
 from features.io.locations import Location
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.semantic_ids import SemanticIdsSpec, VectorsFile
 from trainer.semantic import drift
@@ -35,7 +35,7 @@ def code_items(
     inputs = [each.path for each in (file, spec.vae.pairs, pipeline.data.source) if each]
     folder = Location.of(pipeline.data.store) / "semantic_ids" / spec.column
 
-    with claimed(folder, "semantic-ids") as claim:
+    with hold_writer_lease(folder, "semantic-ids") as claim:
         table, number = table_at(target, inputs), newest_number(folder)
         stored = Fit.read(fit_file(folder, number)) if number and not refit else None
         if table and not refit:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable, required_input_columns
 from features.columns.values import Column, replace_with_null, to_plain_array
-from features.config.definitions import AS_FEATURE
-from features.config.id_columns import usable_ids
+from features.config.feature_parsing import FEATURE_PREFIX
+from features.config.id_columns import normalize_and_check_ids
 from features.engine.feature_engine import FeatureEngine
 from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
@@ -71,7 +71,7 @@ class Inputs:
         self.timelines = {k: ServedTimeline(features, own, self.past, events) for k, own in features.timelines.items()}
         self._time = [record.clock.column] if features.past and record.clock.column else []
         read = features.inputs()
-        self.past_columns = {name: AS_FEATURE + name if name in read else name for name in features.past}
+        self.past_columns = {name: FEATURE_PREFIX + name if name in read else name for name in features.past}
         """Where a row brings each point-in-time feature's value. Its plain name may be taken by a raw column."""
         # In training too, a retrieval model's items have the state of the day before.
         of_rows = members(export.model.groups["user"], export.model, features) if record.retrieval else features.read
@@ -131,7 +131,9 @@ class Inputs:
             column = to_plain_array((context if name in context else columns)[name])
             column = replace_with_null(column, nulls[name]) if name in nulls else column
             try:
-                (once if name in context else each)[name] = usable_ids(name, column, self.record.id_columns)
+                (once if name in context else each)[name] = normalize_and_check_ids(
+                    name, column, self.record.id_columns
+                )
             except RecmillError as error:
                 raise BadContext(error) if name in context else error from None
 
@@ -194,7 +196,7 @@ class Inputs:
                 "It was trained with `refresh: event`, and the model's own state is older than that. Bring "
                 f"{', '.join(lacking)} as of the row's time, or train with `refresh: daily`."
             )
-            raise MissingColumn(lacking[0], f"features.{lacking[0].removeprefix(AS_FEATURE)}", fix)
+            raise MissingColumn(lacking[0], f"features.{lacking[0].removeprefix(FEATURE_PREFIX)}", fix)
         users, stored = (
             features.scoring_inputs(brought, chosen),
             [n for n in chosen or features.read if n in features.stored],

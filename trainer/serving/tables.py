@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from features.columns.ragged import lengths_to_offsets
-from features.zch.tally import places_among
+from features.zch.counts import find_in_sorted
 from trainer.batch.examples import Bags, Maps
 from trainer.serving.deltas import Rows
 from trainer.serving.precision import RowFormat
@@ -76,7 +76,7 @@ class WholeTables:
             self._owners[table][rows.places] = rows.keys
 
     def _places(self, name: str, ids: np.ndarray) -> np.ndarray:
-        return (places_among(ids, self._stored[name]) + 1 if name in self._stored else ids) + self._starts[name]
+        return (find_in_sorted(ids, self._stored[name]) + 1 if name in self._stored else ids) + self._starts[name]
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
         places = np.concatenate([self._places(name, own.ids) for name, own in bags.items()])

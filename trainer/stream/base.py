@@ -14,8 +14,8 @@ from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.store.manifest import TIME
 from features.store.store import Store
-from features.store.suppression import Suppression, finished_requests
-from features.store.verdicts import Verdicts
+from features.store.suppression import SuppressionList, last_finished_request
+from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.export.origin import Origin
@@ -36,7 +36,7 @@ class Base:
     """Where its data ends, in microseconds."""
     bad_days: frozenset[date]
     usual_auc: float | None
-    suppression: Suppression
+    suppression: SuppressionList
 
 
 def stream_root(pipeline: Pipeline) -> Location:
@@ -50,7 +50,7 @@ def stream_root(pipeline: Pipeline) -> Location:
     return root / pipeline.data.name
 
 
-def bad_days(verdicts: Verdicts, store: Store) -> frozenset[date]:
+def bad_days(verdicts: VerdictLog, store: Store) -> frozenset[date]:
     broken, excluded = verdicts.bad_days(store.manifests())
     return frozenset({*broken, *excluded})
 
@@ -81,7 +81,7 @@ def find_base(pipeline: Pipeline) -> Base:
         since = cut[0] + bool(cut[1])  # which events of that very time it has learnt, their messages do not tell
     elif last in origin.manifests and (times := origin.manifests[last].columns.get(TIME)) and source.time:
         since = min(since, max(start, int(times.max or 0) + 1))  # the store may have only a part of the day
-    verdicts = Verdicts.on(store, pipeline.data)
+    verdicts = VerdictLog.on(store, pipeline.data)
     usual = usual_auc(pipeline, verdicts, version)
     precision = registry.export(version).record.precision
     # The stream holds the tables on its own ranks, and keeps its checkpoints by rules of its own.
@@ -95,7 +95,7 @@ def find_base(pipeline: Pipeline) -> Base:
         since,
         bad_days(verdicts, store),
         usual,
-        Suppression.read(store.root),
+        SuppressionList.read(store.root),
     )
 
 
@@ -118,8 +118,8 @@ class ChampionWatcher:
             self.outdated |= champion is not None and int(champion) != base.version.number
             if time.monotonic() > self._judged + VERDICT_SECONDS:
                 self._judged, store = time.monotonic(), base.origin.store
-                self.outdated |= bad_days(Verdicts.on(store, pipeline.data), store) != base.bad_days
-                self.outdated |= finished_requests(store.root) > base.suppression.number
+                self.outdated |= bad_days(VerdictLog.on(store, pipeline.data), store) != base.bad_days
+                self.outdated |= last_finished_request(store.root) > base.suppression.number
 
     def _watch(self) -> None:
         while not self._ended.wait(self.seconds):

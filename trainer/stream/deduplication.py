@@ -6,7 +6,7 @@ import pyarrow as pa
 from features.columns.hashing import NO_KEY
 from features.columns.times import HOUR
 from features.engine.point_in_time import sort_events
-from features.zch.tally import places_among
+from features.zch.counts import find_in_sorted
 from trainer.stream.point_in_time import FOLD_EVENTS
 
 KEPT = 48 * HOUR
@@ -28,7 +28,7 @@ class SeenEventIds:
         new = np.zeros(len(keys), bool)
         new[np.unique(keys, return_index=True)[1]] = True
         for own in (self.settled, self.recent):
-            new &= places_among(keys, own["key"].to_numpy()) < 0
+            new &= find_in_sorted(keys, own["key"].to_numpy()) < 0
         self.recent = sort_events(pa.concat_tables([self.recent, pa.table({"key": keys[new], "time": times[new]})]))
         if len(self.recent) > max(FOLD_EVENTS, len(self.settled) // 16):
             events, oldest = self.events, np.median(self.recent["time"].to_numpy()) - KEPT

@@ -19,7 +19,7 @@ from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate_expression, first_unsupported_part
 from features.sql.expression import Expression, ReadAs
 from features.store.manifest import TIME
-from features.store.suppression import Suppression, chosen, key_columns
+from features.store.suppression import SuppressionList, rows_to_keep, zch_key_columns
 from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import group_keys, numbers
 from trainer.data.plan import concatenate
@@ -50,7 +50,7 @@ class StreamFeaturizer:
         pipeline: Pipeline,
         sides: SideTableCache,
         past: Mapping[str, StreamFeatureState],
-        suppression: Suppression,
+        suppression: SuppressionList,
         delivered: SeenEventIds,
     ) -> None:
         data, self.suppression, self.delivered = pipeline.data, suppression, delivered
@@ -90,7 +90,9 @@ class StreamFeaturizer:
     def _selected(self, sides: list[SideTable], rows: pa.Table) -> pa.Table:
         for side in sides:
             rows = side.attach(rows)
-        rows = rows if (kept := chosen(rows, self.forgotten, self.data.source.sample)).all() else rows.filter(kept)
+        rows = (
+            rows if (kept := rows_to_keep(rows, self.forgotten, self.data.source.sample)).all() else rows.filter(kept)
+        )
         return rows.filter(to_mask(self._evaluated(self.where, rows, "flag"))) if self.where else rows
 
     def _evaluated(self, expression: Expression, rows: pa.Table, result: ReadAs) -> pa.Array:
@@ -144,7 +146,7 @@ class StreamFeaturizer:
         made = {name.removeprefix(MADE): rows[name] for name in rows.column_names if name.startswith(MADE)}
         evaluation = FeatureEngine(self.data, rows, lambda _, name: rows[f"__past {name}"], self.decimals)
         done = pa.table(made | evaluation.columns(self.looking_back) | {name: rows[name] for name in (TIME, *PLACE)})
-        done, samples = self.suppression.in_rows(key_columns(self.data), done), self.data.source.samples
+        done, samples = self.suppression.in_rows(zch_key_columns(self.data), done), self.data.source.samples
         counts = evaluation.holds(samples) if samples else np.ones(len(rows), bool)
         self._check(done, counts)
         return done.filter(counts) if samples else done

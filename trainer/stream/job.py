@@ -12,7 +12,7 @@ import torch
 from features.columns.times import describe_days, to_datetime
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.pipeline import Pipeline
@@ -74,7 +74,7 @@ def stream(pipeline: Pipeline, request: Request, rendezvous: Rendezvous | None =
     spec = check_stream(pipeline)
     with joined(choose_device(pipeline.train.device), rendezvous) as ranks, torch.random.fork_rng([]):
         job = _Job(pipeline, spec, request, ranks)
-        with on_sigterm(job.stop), claimed(job.root, "stream") if ranks.first else nullcontext():
+        with on_sigterm(job.stop), hold_writer_lease(job.root, "stream") if ranks.first else nullcontext():
             while (result := job.on_the_champion()) is None:
                 job.request, job.patience = replace(request, start=None, restart=False), math.inf
             return result

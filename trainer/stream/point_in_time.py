@@ -17,7 +17,7 @@ from features.engine.point_in_time import (
     sort_events,
     values_for_day,
 )
-from features.operators.point_in_time.base import BEGINNING, PastFeature
+from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
@@ -30,7 +30,9 @@ FOLD_EVENTS = 32_768
 class StreamFeatureState:
     """One feature's. Events from before the `horizon` are compacted, so that a popular key costs little to look up."""
 
-    def __init__(self, feature: PastFeature, zone: str, lateness: int, events: pa.Table, settled: int, horizon: int):
+    def __init__(
+        self, feature: PointInTimeFeature, zone: str, lateness: int, events: pa.Table, settled: int, horizon: int
+    ):
         self.feature, self.zone, self.lateness, self.horizon = feature, zone, lateness, horizon
         self.settled, self.recent = events[:settled], events[settled:]
 
@@ -66,7 +68,7 @@ class StreamFeatureState:
 
 
 def load_feature_states(
-    features: Mapping[str, PastFeature], store: Store, day: Manifest | None, since: int, zone: str, lateness: int
+    features: Mapping[str, PointInTimeFeature], store: Store, day: Manifest | None, since: int, zone: str, lateness: int
 ) -> dict[str, StreamFeatureState]:
     """As it stood at `since`, which is within the day or at its end."""
     found = {}
@@ -80,6 +82,6 @@ def load_feature_states(
         links = (link for part in range(feature.parts) for link in files.chain(chain, part))
         events = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day.day, zone)
         events = events.filter(events["time"].to_numpy() < since)
-        found[name] = StreamFeatureState(feature, zone, lateness, events, len(events), BEGINNING)
+        found[name] = StreamFeatureState(feature, zone, lateness, events, len(events), MIN_INT64)
         found[name].fold(since)
     return found

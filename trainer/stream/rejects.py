@@ -10,14 +10,14 @@ from features.io.locations import Location
 from features.runtime.console import plural, warn
 from features.store.chains import FORMAT_VERSION, VERSION_KEY
 from features.store.maintenance.row_deletion import drop_rows
-from features.store.suppression import NOBODY, Suppression
+from features.store.suppression import FORGOTTEN_ID, SuppressionList
 from trainer.export.state import as_parquet
 from trainer.stream.dead_letter import Reject
 
 MOST_HELD = 10_000
 
 
-def clean_rejects(root: Location, suppression: Suppression, dry_run: bool = False) -> int:
+def clean_rejects(root: Location, suppression: SuppressionList, dry_run: bool = False) -> int:
     """Drops those that name a forgotten id, and gives how many there were."""
     files = (root.at(own.path) for own in (root / "rejects").children() if own.base_name.startswith("part-"))
     return sum(drop_rows(file, suppression.in_rejects, dry_run) for file in files) if suppression.keys else 0
@@ -27,7 +27,7 @@ class RejectFiles:
     """A file is named for the checkpoint that commits it, so those of messages that are read again can be dropped."""
 
     def __init__(
-        self, root: Location, topic: str, version: int, tag: str, checkpoint: int, suppression: Suppression
+        self, root: Location, topic: str, version: int, tag: str, checkpoint: int, suppression: SuppressionList
     ) -> None:
         self.folder, self.topic, self.version, self.tag = root / "rejects", topic, version, tag
         self.held, self.suppression = list[Reject](), suppression
@@ -38,7 +38,7 @@ class RejectFiles:
     def write(self, coming_checkpoint: int) -> None:
         forgotten = self.suppression.mentions([own.record for own in self.held])
         self.held = [
-            replace(own, reason=own.reason.partition(' ("')[0], record=NOBODY) if hidden else own
+            replace(own, reason=own.reason.partition(' ("')[0], record=FORGOTTEN_ID) if hidden else own
             for own, hidden in zip(self.held, forgotten, strict=True)
         ]
         if not (held := sorted(self.held)):

@@ -11,7 +11,7 @@ import safetensors.numpy
 from features.columns.ragged import split_by_group
 from features.columns.times import SECOND, day_from_number, day_numbers, day_to_number
 from features.store.manifest import TIME
-from features.store.maps import MapFiles
+from features.store.zch_maps import MapFiles
 from trainer.checkpoint import restore
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.sections.stream import StreamSpec

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from features.store.maintenance.leftovers import ABANDONED_AFTER_SECONDS
+from features.store.maintenance.orphan_files import ABANDONED_AFTER_SECONDS
 from features.store.maintenance.writer_lease import is_running, machine_id
 
 PROCESS, HEARTBEAT, ERROR = "recmill.process", "recmill.heartbeat", "recmill.error"

@@ -15,10 +15,10 @@ from features.runtime.sections import Names
 from features.sql.evaluation import parse_for_arrow
 from features.sql.expression import Expression
 
-BEGINNING = np.iinfo(np.int64).min
+MIN_INT64 = np.iinfo(np.int64).min
 
 
-class PastFeature(Feature):
+class PointInTimeFeature(Feature):
     """Its `compute` is given one column: what `read` found for each row, or what the rows brought themselves.
 
     Events are a table of `key`, `time` and the columns of `payload`, in order of key and time.
@@ -56,7 +56,7 @@ class PastFeature(Feature):
 
     def earliest(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
         """The time from which events count, for rows of `day` at `times`."""
-        return np.full(len(times), BEGINNING)
+        return np.full(len(times), MIN_INT64)
 
     def read(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
         """A value for each run of events."""

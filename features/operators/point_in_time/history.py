@@ -10,10 +10,10 @@ from pydantic import Field
 from features.columns.ragged import Ragged, as_list_column, concat_ranges
 from features.columns.values import MAX_CELL_VALUES, Column
 from features.operators.base import SequenceSpec
-from features.operators.point_in_time.base import PastFeature
+from features.operators.point_in_time.base import PointInTimeFeature
 
 
-class HistoryFeature(PastFeature):
+class HistoryFeature(PointInTimeFeature):
     length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
 
     newest_last: ClassVar[bool] = True

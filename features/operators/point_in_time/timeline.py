@@ -19,7 +19,7 @@ from features.operators.base import SequenceSpec
 from features.operators.point_in_time.history import HistoryFeature
 
 KEYS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
-POINTERS = ("by", "until", "ties")
+POINTER_FIELDS = ("by", "until", "ties")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Timeline:
     @property
     def columns(self) -> list[str]:
         """All that a partition has of it."""
-        return [f"{self.name}__{part}" for part in POINTERS]
+        return [f"{self.name}__{part}" for part in POINTER_FIELDS]
 
 
 class TimelineFeature(HistoryFeature):

@@ -11,20 +11,20 @@ from pydantic import Field
 from features.columns.ragged import to_mask
 from features.columns.times import SECOND, day_numbers, day_span
 from features.columns.values import Column
-from features.operators.point_in_time.base import BEGINNING, PastFeature
+from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.runtime.compiled import compiled
 
-SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-class WindowFeature(PastFeature):
+class WindowFeature(PointInTimeFeature):
     window: str | None = Field(None, pattern=r"^[1-9]\d{0,4}[smhd]$")
 
     gives: ClassVar[Literal["numbers"]] = "numbers"
 
     @property
     def _span(self) -> int:
-        return int(self.window[:-1]) * SECONDS_IN[self.window[-1]] * SECOND if self.window else 0
+        return int(self.window[:-1]) * SECONDS_PER_UNIT[self.window[-1]] * SECOND if self.window else 0
 
     @property
     def _whole_days(self) -> int:
@@ -37,7 +37,7 @@ class WindowFeature(PastFeature):
 
     def earliest(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
         if not self.window:
-            return np.full(len(times), BEGINNING)
+            return np.full(len(times), MIN_INT64)
         if self._whole_days:
             return np.full(len(times), day_span(day - timedelta(self._whole_days), zone)[0])
         return (times if self.refresh == "event" else np.full(len(times), day_span(day, zone)[0])) - self._span

@@ -10,7 +10,7 @@ from features.runtime.sections import fingerprint
 from features.store.manifest import Builder, Manifest
 
 
-def builder_of(pipeline: DataPipeline) -> Builder:
+def describe_builder(pipeline: DataPipeline) -> Builder:
     source, file = pipeline.source, pipeline.file
     path = source.path and source.path.partition("?")[0]  # a signed URL's query changes by the day
     if path and file and Path(path).is_relative_to(file.parent):  # so that the project's folder may move
@@ -25,14 +25,14 @@ def last_builder(manifests: Mapping[date, Manifest]) -> Builder | None:
     return max(jobs, key=lambda job: job.serial).builder if jobs else None
 
 
-def require_own_store(pipeline: DataPipeline, manifests: Mapping[date, Manifest]) -> None:
+def require_same_source(pipeline: DataPipeline, manifests: Mapping[date, Manifest]) -> None:
     """A pipeline's source may move, and other models may train on that source's days under other names."""
-    ours, theirs = builder_of(pipeline), last_builder(manifests)
+    ours, theirs = describe_builder(pipeline), last_builder(manifests)
     if theirs and theirs.source != ours.source and (theirs.name, theirs.file) != (ours.name, ours.file):
-        raise foreign_store(pipeline, f"{theirs.name} ({theirs.file})")
+        raise foreign_store_error(pipeline, f"{theirs.name} ({theirs.file})")
 
 
-def foreign_store(pipeline: DataPipeline, owner: str) -> RecmillError:
+def foreign_store_error(pipeline: DataPipeline, owner: str) -> RecmillError:
     return RecmillError(
         f"store: {pipeline.store} has the days of the pipeline {owner}, which reads another source. Give this pipeline "
         f"a store of its own, such as `store: store-{pipeline.name}`. If it is the same source, which has moved, build "

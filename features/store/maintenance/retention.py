@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 from features.config.pipeline import RetentionSpec
-from features.store.labels import awaiting
+from features.store.delayed_labels import days_needed_for_labels
 from features.store.manifest import Manifest
 
 
-def after_retention(
+def plan_retention(
     manifests: Mapping[date, Manifest], rules: RetentionSpec, needed: Collection[date]
 ) -> list[Manifest]:
     """The next manifest of each day that loses something. A day keeps a manifest, or the next job would build it again.
@@ -26,7 +26,7 @@ def after_retention(
     def with_predecessors(days: set[date]) -> set[date]:
         return days | {before for before, day in pairwise(manifests) if day in days}
 
-    rows = newest(rules.days) | awaiting(manifests, needed)
+    rows = newest(rules.days) | days_needed_for_labels(manifests, needed)
     past, maps = with_predecessors(rows), with_predecessors(newest(rules.map_days or rules.days))
     changed = []
     for day, manifest in manifests.items():

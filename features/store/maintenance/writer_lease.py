@@ -26,7 +26,7 @@ ATTEMPTS = 5
 _held_here = set[str]()
 
 
-class ClaimRecord(Versioned):
+class LeaseRecord(Versioned):
     job: str
     command: str
     host: str
@@ -46,13 +46,13 @@ class ClaimRecord(Versioned):
         return self.job in _held_here if self.pid == os.getpid() else is_running(self.pid)
 
 
-def claims(root: Location) -> dict[str, ClaimRecord]:
+def read_leases(root: Location) -> dict[str, LeaseRecord]:
     """By file name."""
     folder = root / "_writers"
     while True:
         with suppress(FileNotFoundError):  # one was renewed between the listing and the reading
             names = [info.base_name for info in folder.all_children() if info.base_name.startswith("claim-")]
-            return {name: ClaimRecord.read(folder / name) for name in names}
+            return {name: LeaseRecord.read(folder / name) for name in names}
 
 
 class WriterLease:
@@ -65,7 +65,7 @@ class WriterLease:
 
     def held(self) -> bool:
         with self._mutex:
-            found = claims(self.root).values()
+            found = read_leases(self.root).values()
         return any(own.job == self.job for own in found) and not any(self.job in other.replaces for other in found)
 
     def confirm(self) -> None:
@@ -81,7 +81,7 @@ class WriterLease:
         return self.folder / f"claim-{self.job}-{self._renewals}.json"
 
     def _publish(self) -> None:
-        record = ClaimRecord(
+        record = LeaseRecord(
             job=self.job,
             command=self.command,
             host=socket.gethostname(),
@@ -94,7 +94,7 @@ class WriterLease:
 
     def _take(self) -> None:
         for _ in range(ATTEMPTS):
-            earlier = claims(self.root)
+            earlier = read_leases(self.root)
             if rival := next((other for other in earlier.values() if other.alive), None):
                 raise RecmillError(
                     f"recmill {rival.command} is writing to {self.root}: process {rival.pid} on {rival.host}. Wait for "
@@ -105,7 +105,7 @@ class WriterLease:
                 self.folder.make_folder()
                 self._publish()
                 # A listing that lacks this claim could lack a rival's too.
-                if claims(self.root).keys() - earlier.keys() == {self._file.name}:
+                if read_leases(self.root).keys() - earlier.keys() == {self._file.name}:
                     self.untidy = bool(earlier)
                     for info in self.folder.children():
                         if info.base_name in earlier or info.base_name.startswith(DRAFT_PREFIX):
@@ -141,7 +141,7 @@ class WriterLease:
 
 
 @contextmanager
-def claimed(root: Location, command: str) -> Iterator[WriterLease]:
+def hold_writer_lease(root: Location, command: str) -> Iterator[WriterLease]:
     claim, existed, ended = WriterLease(root, command), root.exists(), threading.Event()
     renewing = threading.Thread(target=claim._renew_until, args=(ended,), daemon=True)
     _held_here.add(claim.job)

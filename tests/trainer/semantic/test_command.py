@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 from recmill.cli import app
 from tests.project import DAY1, Project, key
 from tests.trainer.semantic.simulated import DIM, clustered
@@ -175,7 +175,7 @@ def test_a_rerun_finishes_a_refit_whose_table_could_not_be_written(shop, monkeyp
 
 
 def test_one_writer_at_a_time(shop):
-    with claimed(Location.of(shop.folder / FITS), "semantic-ids"):
+    with hold_writer_lease(Location.of(shop.folder / FITS), "semantic-ids"):
         shop.refuses("recmill semantic-ids is writing")
 
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from features.engine.key_counts import count_keys
-from features.store.maps import MapFiles
+from features.store.zch_maps import MapFiles
+from features.zch.counts import aggregate_counts
 from features.zch.policy import ZchSpec
-from features.zch.tally import tally
-from features.zch.update import State
+from features.zch.update import MapState
 from recmill import commands
 from tests.pipelines import STATELESS, random_rows, write_files
 from tests.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
@@ -121,9 +121,11 @@ def test_a_day_in_parts_admits_the_ids_that_it_does_whole(rule):
     spec, day, keys = ZchSpec(size=4096, **rule), date(2025, 3, 1), np.random.default_rng(0).integers(500, size=1200)
 
     def admitted(parts):
-        own = Admission(spec, "UTC", State.empty(spec.layout, range(1)), None, tally(keys[:0], keys[:0], keys[:0]))
+        own = Admission(
+            spec, "UTC", MapState.empty(spec.layout, range(1)), None, aggregate_counts(keys[:0], keys[:0], keys[:0])
+        )
         for part in np.array_split(keys, parts):
-            own.advance(tally(part, np.ones_like(part), np.full_like(part, MIDNIGHT * 10**6)), day)
+            own.advance(aggregate_counts(part, np.ones_like(part), np.full_like(part, MIDNIGHT * 10**6)), day)
             own = Admission.of_saved(spec, "UTC", own.saved())
         return set(own.ledger.owners.tolist())
 
@@ -132,9 +134,13 @@ def test_a_day_in_parts_admits_the_ids_that_it_does_whole(rule):
 
 def test_an_id_of_the_day_is_not_evicted_for_a_later_one():
     spec, day, nothing = ZchSpec(size=11), date(2025, 3, 1), np.zeros(0, np.int64)
-    own = Admission(spec, "UTC", State.empty(spec.layout, range(1)), None, tally(nothing, nothing, nothing))
+    own = Admission(
+        spec, "UTC", MapState.empty(spec.layout, range(1)), None, aggregate_counts(nothing, nothing, nothing)
+    )
     for keys, on in ((np.arange(8), 0), (np.arange(10, 13), 0)):
-        own.advance(tally(keys, np.ones_like(keys), np.full_like(keys, (MIDNIGHT + on) * 10**6)), day)
+        own.advance(aggregate_counts(keys, np.ones_like(keys), np.full_like(keys, (MIDNIGHT + on) * 10**6)), day)
     assert set(own.ledger.owners.tolist()) == {-2, -1, *range(8)}
-    own.advance(tally(np.array([20]), np.array([1]), np.array([(MIDNIGHT + 86_400) * 10**6])), date(2025, 3, 2))
+    own.advance(
+        aggregate_counts(np.array([20]), np.array([1]), np.array([(MIDNIGHT + 86_400) * 10**6])), date(2025, 3, 2)
+    )
     assert 20 in own.ledger.owners

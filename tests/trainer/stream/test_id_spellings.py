@@ -4,7 +4,7 @@ import json
 from datetime import date
 
 from features.io.locations import Location
-from features.store.suppression import Suppression
+from features.store.suppression import SuppressionList
 from tests.project import DAY1, MIDNIGHT, Project, key
 from trainer.stream.deduplication import SeenEventIds
 from trainer.stream.featurizer import StreamFeaturizer
@@ -21,7 +21,7 @@ def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_pa
     pipeline = project.configure(source=source, features=features).load()
     sides = SideTableCache(pipeline.data, project.store, None, lambda read: read())
     computer = StreamFeaturizer(
-        pipeline, sides, {}, Suppression.read(Location.of(tmp_path / "store")), SeenEventIds(None)
+        pipeline, sides, {}, SuppressionList.read(Location.of(tmp_path / "store")), SeenEventIds(None)
     )
 
     messages = [

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from features.columns.values import MAX_CELL_VALUES
-from features.config.definitions import AS_FEATURE
+from features.config.feature_parsing import FEATURE_PREFIX
 from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
@@ -209,7 +209,7 @@ class FeatureList:
             raise NotCarried(f"it reads {feeder}, which is left out.")
         if (fed := checked(self.specs[feeder])).encodes_ids and not fed.num_buckets:
             own.message.note(f"It gets the ids of {feeder} as text, and not their rows in its table.")
-        return AS_FEATURE + self.names[feeder], self.declared[feeder].is_sequence
+        return FEATURE_PREFIX + self.names[feeder], self.declared[feeder].is_sequence
 
     def _feeder(self, own: Declared, name: str) -> str:
         return own.prefix + name if own.prefix + name in self.declared.keys() - {own.name} else name

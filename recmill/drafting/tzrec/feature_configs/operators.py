@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from features.columns.values import DEFAULT_SEPARATOR
 from features.operators.base import Feature
-from features.operators.registry import TYPES
+from features.operators.registry import FEATURE_TYPES
 from features.runtime.errors import RecmillError, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
 from recmill.drafting.tzrec.feature_configs.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
@@ -21,7 +21,7 @@ _APPLIED_ALREADY = (
 
 def checked(spec: Spec) -> Feature:
     try:
-        return TYPES[spec["type"]].parse(spec)
+        return FEATURE_TYPES[spec["type"]].parse(spec)
     except RecmillError as error:
         raise NotCarried(f"recmill refuses it: {error}") from None
 

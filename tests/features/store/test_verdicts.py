@@ -2,7 +2,7 @@ from datetime import date
 from types import SimpleNamespace
 
 from features.store.store import Store
-from features.store.verdicts import Verdicts
+from features.store.verdicts import VerdictLog
 
 DAY = date(2025, 3, 1)
 
@@ -15,7 +15,7 @@ def test_a_verdict_outlasts_a_rebuild_from_the_same_files_and_not_a_mending(tmp_
     first, restated, mended = built("a", "bad"), built("b", "bad"), built("c", "good")
 
     def verdicts():
-        return Verdicts(Store(str(tmp_path)), "test")
+        return VerdictLog(Store(str(tmp_path)), "test")
 
     def held():
         return [bool(verdicts().bad_days({DAY: each})[0]) for each in (first, restated, mended)]

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from features.store import histograms
+from features.quality import histograms
 from features.store.manifest import Manifest
 
 
-def table_figures(manifest: Manifest) -> dict[str, dict[str, Any]]:
+def table_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
     tables, definitions = {}, manifest.spec["features"]
     for table, record in manifest.maps.items():
         own = [
@@ -27,7 +27,7 @@ def table_figures(manifest: Manifest) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def feature_figures(manifest: Manifest, others: Iterable[Manifest]) -> dict[str, dict[str, Any]]:
+def feature_statistics(manifest: Manifest, others: Iterable[Manifest]) -> dict[str, dict[str, Any]]:
     """Labels too. One of the `others` counts only if it has the same definition."""
     report, changes = {}, [(each, set(each.changes(manifest.spec))) for each in others]
     for name, column in manifest.columns.items():
@@ -42,7 +42,8 @@ def feature_figures(manifest: Manifest, others: Iterable[Manifest]) -> dict[str,
             and each.fit_fingerprints.get(name) == manifest.fit_fingerprints.get(name)
         ]
         now, before = (
-            histograms.added(each.columns[source].histogram or {} for each in own) for own in ([manifest], alike)
+            histograms.merge_histograms(each.columns[source].histogram or {} for each in own)
+            for own in ([manifest], alike)
         )
         report[name] = {
             "null_rate": _null_rate(name, [manifest]),

@@ -9,13 +9,13 @@ import pyarrow as pa
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.chains import MEND, ChainFiles
+from features.store.chains import REPAIR_HINT, ChainFiles
 from features.store.manifest import MapRecord
+from features.zch.counts import find_in_sorted
 from features.zch.layout import Layout
-from features.zch.tally import places_among
-from features.zch.update import RECORD, Changes, State
+from features.zch.update import ID_RECORD, MapChanges, MapState
 
-WAITING = -1
+WAITING_ROW = -1
 """In place of a row, for an id that has none yet. A count of 0 takes it off the waiting list."""
 
 
@@ -30,32 +30,32 @@ class MapFiles(ChainFiles):
         super().__init__(root / "zch" / table)
         self.last: tuple[list[str], np.ndarray] | None = None
 
-    def write(self, name: str, part: int, after: State, changes: Changes | None) -> None:
+    def write(self, name: str, part: int, after: MapState, changes: MapChanges | None) -> None:
         """Stores a day's changes, or without them a snapshot."""
         changed = changes.rows if changes else np.flatnonzero(after.rows["key"] >= 0)
         before = changes.waited if changes else after.waiting[:0]
-        left = before[places_among(before["key"], after.waiting["key"]) < 0]
+        left = before[find_in_sorted(before["key"], after.waiting["key"]) < 0]
         left["count"] = left["weight"] = 0
-        waited = places_among(after.waiting["key"], before["key"])
+        waited = find_in_sorted(after.waiting["key"], before["key"])
         moved = waited < 0
         moved[~moved] = before[waited[~moved]] != after.waiting[~moved]
         records = np.concatenate([after.rows.take(changed), left, after.waiting[moved]])
-        rows = np.concatenate([changed, np.full(len(records) - len(changed), WAITING)])
+        rows = np.concatenate([changed, np.full(len(records) - len(changed), WAITING_ROW)])
         fields = ["key", "count", "seen", *(["weight"] if (records["weight"] != records["count"]).any() else [])]
         self.write_link(name, part, pa.table({"row": rows} | {f: np.ascontiguousarray(records[f]) for f in fields}))
 
-    def state(self, layout: Layout, chain: Sequence[str], part: int) -> State:
-        state = State.empty(layout, layout.parts[part])
+    def state(self, layout: Layout, chain: Sequence[str], part: int) -> MapState:
+        state = MapState.empty(layout, layout.parts[part])
         waiting = state.waiting
         for name in chain:
             link = self.read_link(name, part)
-            rows, records = link["row"].to_numpy(), np.empty(len(link), RECORD)
+            rows, records = link["row"].to_numpy(), np.empty(len(link), ID_RECORD)
             for field in ("key", "count", "seen", "weight"):
                 records[field] = link[field if field in link.column_names else "count"].to_numpy()
-            state.rows[rows[rows != WAITING]] = records[rows != WAITING]
-            news = records[rows == WAITING]
+            state.rows[rows[rows != WAITING_ROW]] = records[rows != WAITING_ROW]
+            news = records[rows == WAITING_ROW]
             waiting = np.concatenate([waiting[~np.isin(waiting["key"], news["key"])], news[news["count"] > 0]])
-        return State(state.buckets, state.rows, waiting[np.argsort(waiting["key"])])
+        return MapState(state.buckets, state.rows, waiting[np.argsort(waiting["key"])])
 
     def owners(self, record: MapRecord) -> np.ndarray:
         """The whole map."""
@@ -74,7 +74,7 @@ class MapFiles(ChainFiles):
             digests.append(part_digest(own))
             yield own
         if fingerprint(digests) != record.fingerprint:
-            raise RecmillError(f"The map {self.folder / record.chain[-1]} is not the one committed. {MEND}")
+            raise RecmillError(f"The map {self.folder / record.chain[-1]} is not the one committed. {REPAIR_HINT}")
 
     def part_owners(self, record: MapRecord, part: int, known: tuple[list[str], np.ndarray] | None) -> np.ndarray:
         """One part of the map. `known` is that part under some other chain, which may save reading."""
@@ -97,4 +97,4 @@ class MapFiles(ChainFiles):
 
     def _apply(self, name: str, part: int, owners: np.ndarray) -> None:
         rows, keys = (column.to_numpy() for column in self.read_link(name, part, ["row", "key"]).columns)
-        owners[rows[rows != WAITING]] = keys[rows != WAITING]
+        owners[rows[rows != WAITING_ROW]] = keys[rows != WAITING_ROW]

@@ -9,13 +9,13 @@ import pyarrow as pa
 from features.columns.ragged import Ragged
 from features.columns.values import Column, blame_parent_rows
 from features.operators.base import Feature
-from features.operators.rowwise import Combiner, combined, find
+from features.operators.rowwise import Combiner, find_in_rows, reduce_rows
 
 
 def look_up(table: Column, keys: Ragged, separator: str | None, mark: str = ":") -> Ragged:
     """The values of the keys that each row's map has, in the keys' order."""
     known, values = table.pairs(separator, mark)
-    found = find(keys, known)
+    found = find_in_rows(keys, known)
     return keys.holding(values.array.take(pa.array(found, mask=found < 0))).drop_null()
 
 
@@ -35,5 +35,5 @@ class LookupFeature(Feature):
             numbers = values.numbers("," if dim > 1 else None).drop_null()
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)
-        result = combined(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
+        result = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
         return table.holding(Ragged(pa.array(result.ravel()), np.full(len(hits), dim), dim > 1))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from features.columns.values import Column
 from features.operators.base import Feature
-from features.operators.rowwise import combined, find
+from features.operators.rowwise import find_in_rows, reduce_rows
 
 
 class KvDotFeature(Feature):
@@ -16,6 +16,6 @@ class KvDotFeature(Feature):
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         (keys, weights), (others, other_weights) = (column.weighted(self.separator) for column in inputs)
-        products = weights.values.to_numpy() * np.append(other_weights.values.to_numpy(), 0)[find(keys, others)]
-        sums = combined(products, keys.lengths, "sum")
+        products = weights.values.to_numpy() * np.append(other_weights.values.to_numpy(), 0)[find_in_rows(keys, others)]
+        sums = reduce_rows(products, keys.lengths, "sum")
         return self.made_of(pa.array(sums, mask=(keys.lengths == 0) | (others.lengths == 0)), inputs[0])

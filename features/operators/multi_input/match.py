@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from features.columns.ragged import Ragged
 from features.columns.values import Column
 from features.operators.base import Feature
-from features.operators.stateless.lookup import look_up
+from features.operators.multi_input.lookup import look_up
 
 
 class MatchFeature(Feature):

@@ -8,13 +8,13 @@ import pytest
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.maintenance import writer_lease as claiming
-from features.store.maintenance.writer_lease import claimed, claims
+from features.store.maintenance.writer_lease import hold_writer_lease, read_leases
 
 HOLDER = """
 import sys
 from features.io.locations import Location
-from features.store.maintenance.writer_lease import claimed
-with claimed(Location.of(sys.argv[1]), "fg") as claim:
+from features.store.maintenance.writer_lease import hold_writer_lease
+with hold_writer_lease(Location.of(sys.argv[1]), "fg") as claim:
     print(claim.job, flush=True)
     sys.stdin.read()
 """
@@ -22,12 +22,12 @@ RIVAL = """
 import os, sys, time
 from features.runtime.errors import RecmillError
 from features.io.locations import Location
-from features.store.maintenance.writer_lease import claimed
+from features.store.maintenance.writer_lease import hold_writer_lease
 print(flush=True), sys.stdin.read()
 turns = 0
 while turns < 15:
     try:
-        with claimed(Location.of(sys.argv[1]), "fg"):
+        with hold_writer_lease(Location.of(sys.argv[1]), "fg"):
             os.mkdir(sys.argv[2]), time.sleep(0.002), os.rmdir(sys.argv[2])
             turns += 1
     except RecmillError as error:
@@ -45,15 +45,18 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
     root = Location.of(f"{scheme}{tmp_path}")
     with python(HOLDER, f"{scheme}{tmp_path}") as holder:
         job = holder.stdout.readline().strip()
-        with pytest.raises(RecmillError, match=f"recmill fg is writing to .*process {holder.pid}"), claimed(root, "gc"):
+        with (
+            pytest.raises(RecmillError, match=f"recmill fg is writing to .*process {holder.pid}"),
+            hold_writer_lease(root, "gc"),
+        ):
             pass
         holder.kill()
-    with claimed(root, "gc") as claim:
+    with hold_writer_lease(root, "gc") as claim:
         assert (claim.replaces, claim.untidy) == ([job], True)
-    with claimed(root, "gc") as third:  # the second did not clean up, so that is handed on
+    with hold_writer_lease(root, "gc") as third:  # the second did not clean up, so that is handed on
         assert third.replaces == sorted([job, claim.job])
         third.untidy = False
-    assert claims(root) == {}
+    assert read_leases(root) == {}
 
 
 def test_no_two_writers_that_race_hold_the_store_together(tmp_path):
@@ -67,15 +70,15 @@ def test_no_two_writers_that_race_hold_the_store_together(tmp_path):
 
 def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_commit(tmp_path):
     root = Location.of(tmp_path)
-    with claimed(root, "fg") as first:
+    with hold_writer_lease(root, "fg") as first:
         (path,) = tmp_path.glob("_writers/*")
         record = json.loads(path.read_text()) | {"machine": "another", "pid": 2**22 + 1}
         path.write_text(json.dumps(record))
-        with pytest.raises(RecmillError, match=r"its claim ends in 1\d\d s"), claimed(root, "fg"):
+        with pytest.raises(RecmillError, match=r"its claim ends in 1\d\d s"), hold_writer_lease(root, "fg"):
             pass
         first.confirm()
         path.write_text(json.dumps(record | {"renewed": time.time() - claiming.LEASE_SECONDS - 1}))
-        with claimed(root, "fg") as second:
+        with hold_writer_lease(root, "fg") as second:
             path.write_text(json.dumps(record))  # as if it had woken in the middle of a renewal
             second.confirm()
             with pytest.raises(RecmillError, match="has lost its claim"):
@@ -85,10 +88,10 @@ def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_
 def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(claiming, "RENEWAL_SECONDS", 0.01)
     root, times = Location.of(tmp_path), set()
-    with claimed(root, "fg") as claim:
+    with hold_writer_lease(root, "fg") as claim:
         for _ in range(2000):
             claim.confirm()
-            times |= {record.renewed for record in claims(root).values()}
+            times |= {record.renewed for record in read_leases(root).values()}
             if len(times) > 3:
                 break
             time.sleep(0.005)
@@ -96,5 +99,5 @@ def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch)
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "_writers").mkdir()
     (tmp_path / "_writers/claim-x-0.json").write_text('{"format_version": 2}')
-    with pytest.raises(RecmillError, match="format version 2.*Upgrade"), claimed(root, "fg"):
+    with pytest.raises(RecmillError, match="format version 2.*Upgrade"), hold_writer_lease(root, "fg"):
         pass

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from features.store import histograms
+from features.quality import histograms
 
 
 def exact_psi(now, before):
@@ -12,7 +12,7 @@ def exact_psi(now, before):
 
 def index(now, before):
     return histograms.stability_index(
-        *(histograms.trimmed(histograms.of_numbers(each)) for each in (now, before)), ordered=True
+        *(histograms.merge_rare_bins(histograms.number_histogram(each)) for each in (now, before)), ordered=True
     )
 
 
@@ -27,7 +27,7 @@ def test_histograms_give_the_index_that_the_values_give(scale, shift):
 def test_small_samples_and_constants_show_no_drift_by_chance():
     rng = np.random.default_rng(0)
     ids = [
-        histograms.stability_index(*(histograms.of_ids(rng.integers(999, size=n)) for n in (200, 900)), False)
+        histograms.stability_index(*(histograms.id_histogram(rng.integers(999, size=n)) for n in (200, 900)), False)
         for _ in range(50)
     ]
     assert np.mean(ids) < 0.04

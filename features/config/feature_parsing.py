@@ -7,12 +7,12 @@ from pydantic import ValidationInfo
 
 from features.columns.values import DEFAULT_SEPARATOR
 from features.operators.base import Feature
-from features.operators.encoding import OF_NUMBERS, TO_IDS
+from features.operators.encoding import ID_OPTIONS, NUMBER_OPTIONS
 from features.operators.point_in_time.timeline import KEYS, Timeline
-from features.operators.registry import TYPES
+from features.operators.registry import FEATURE_TYPES
 from features.runtime.errors import did_you_mean
 
-AS_FEATURE = "feature:"
+FEATURE_PREFIX = "feature:"
 HISTORIES = ("history", "timeline")
 
 
@@ -20,11 +20,11 @@ def of_its_type(given: Any, info: ValidationInfo) -> Any:
     if isinstance(given, Feature):
         return given
     if not isinstance(given, dict) or "type" not in given:
-        raise ValueError(f"a feature needs a type: one of {', '.join(TYPES)}.")
+        raise ValueError(f"a feature needs a type: one of {', '.join(FEATURE_TYPES)}.")
     kind = str(given["type"])
-    if kind not in TYPES:
-        raise ValueError(f'unknown type "{kind}". {did_you_mean(kind, TYPES, "types")}')
-    return TYPES[kind].model_validate(given, context=info.context)
+    if kind not in FEATURE_TYPES:
+        raise ValueError(f'unknown type "{kind}". {did_you_mean(kind, FEATURE_TYPES, "types")}')
+    return FEATURE_TYPES[kind].model_validate(given, context=info.context)
 
 
 def parse_features(given: Any, check: Callable[[Any], dict[str, Feature]]) -> dict[str, Feature]:
@@ -49,11 +49,11 @@ def parse_features(given: Any, check: Callable[[Any], dict[str, Feature]]) -> di
 
 def _spelt_out(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """`input` defaults to the name. A history of several inputs is one history of each, all with the same events."""
-    kind, inputs = TYPES.get(str(spec.get("type"))), spec.get("input")
+    kind, inputs = FEATURE_TYPES.get(str(spec.get("type"))), spec.get("input")
     if spec.get("type") == "timeline" and "timeline" not in spec:
         return _timeline(name, spec, given)
     if spec.get("type") == "history" and isinstance(inputs, list) and len(inputs) > 1:
-        fields = [(f"{name}_{str(field).removeprefix(AS_FEATURE)}", spec | {"input": field}) for field in inputs]
+        fields = [(f"{name}_{str(field).removeprefix(FEATURE_PREFIX)}", spec | {"input": field}) for field in inputs]
         if taken := [field for field, _ in fields if field in given]:
             raise ValueError(f"{name} makes a feature {taken[0]}, and there is one already.")
         return fields
@@ -69,7 +69,7 @@ def _timeline(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tu
     common = {key: spec[key] for key in KEYS if key in spec and key != "input"} | {"timeline": name}
     found = [(Timeline(name, []).clock, common | of_clock)]
     for field in inputs if isinstance(inputs, list) else [inputs]:
-        found.append((f"{name}_{str(field).removeprefix(AS_FEATURE)}", common | {"input": field}))
+        found.append((f"{name}_{str(field).removeprefix(FEATURE_PREFIX)}", common | {"input": field}))
     names = [own for own, _ in found]
     for taken in (own for own in names if own in given or names.count(own) > 1):
         raise ValueError(f"{name} makes a feature {taken}, and there is one already.")
@@ -79,14 +79,14 @@ def _timeline(name: str, spec: dict[str, Any], given: dict[str, Any]) -> list[tu
 def _leader(name: str, specs: dict[str, dict[str, Any]]) -> str | None:
     """The feature whose encoding this one takes, if it gives none: its table's owner, or a history's input."""
     spec = specs[name]
-    if any(option in spec for option in (*TO_IDS, *OF_NUMBERS)):
+    if any(option in spec for option in (*ID_OPTIONS, *NUMBER_OPTIONS)):
         return None
     if table := spec.get("embedding_name"):
         sharing = [other for other, theirs in specs.items() if theirs.get("embedding_name") == table]
         leader = str(table) if str(table) in specs else sharing[0]
     elif spec.get("type") in HISTORIES and "input" in spec:
         leader = str(spec["input"][0] if isinstance(spec["input"], list) and spec["input"] else spec["input"])
-        leader = leader.removeprefix(AS_FEATURE)
+        leader = leader.removeprefix(FEATURE_PREFIX)
     else:
         return None
     return leader if leader != name and leader in specs else None

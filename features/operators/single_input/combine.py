@@ -8,7 +8,7 @@ from pydantic import Field
 
 from features.columns.values import Column
 from features.operators.base import Feature
-from features.operators.rowwise import Combiner, combined
+from features.operators.rowwise import Combiner, reduce_rows
 
 
 class CombineFeature(Feature):
@@ -24,4 +24,4 @@ class CombineFeature(Feature):
             numbers = words.holding(pa.array(list(self.value_map.values()), pa.float64()).take(found)).drop_null()
         else:
             numbers = column.numbers(self.separator).drop_null()
-        return self.made_of(pa.array(combined(numbers.values.to_numpy(), numbers.lengths, self.combiner)), column)
+        return self.made_of(pa.array(reduce_rows(numbers.values.to_numpy(), numbers.lengths, self.combiner)), column)

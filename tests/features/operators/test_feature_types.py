@@ -236,7 +236,7 @@ def test_mistakes(features, message):
 
 def test_cases_from_a_file():
     """One JSON case a line, with a `feature`, its input `rows` and the `expected` values of each."""
-    path = Path(os.environ.get("RECMILL_CASES", Path(__file__).parents[3] / "shared/cases/features.jsonl"))
+    path = Path(os.environ.get("RECMILL_CASES", Path(__file__).parents[4] / "shared/cases/features.jsonl"))
     if not path.exists():
         pytest.skip("needs a file of cases, named by RECMILL_CASES")
 

@@ -11,25 +11,25 @@ GROUPS = 10
 RARE = 0.002
 
 
-def of_ids(ids: np.ndarray) -> dict[int, int]:
+def id_histogram(ids: np.ndarray) -> dict[int, int]:
     return {number: int(count) for number, count in enumerate(np.bincount(ids % ID_BINS)) if count}
 
 
-def of_numbers(numbers: np.ndarray) -> dict[int, int]:
+def number_histogram(numbers: np.ndarray) -> dict[int, int]:
     """The bins rise with the values, eight to each doubling: they are the first twelve bits of a float32."""
     bits = numbers.astype(np.float32, copy=False).view(np.int32) >> 20
     counts = np.bincount(np.where(bits < 0, -(bits & 2047), bits) + 2047)
     return {int(number) - 2047: int(counts[number]) for number in np.flatnonzero(counts)}
 
 
-def added(histograms: Iterable[Histogram]) -> dict[int, int]:
+def merge_histograms(histograms: Iterable[Histogram]) -> dict[int, int]:
     total = Counter[int]()
     for each in histograms:
         total.update(each)
     return dict(sorted(total.items()))
 
 
-def trimmed(histogram: Histogram) -> dict[int, int]:
+def merge_rare_bins(histogram: Histogram) -> dict[int, int]:
     """Fewer bins of numbers: a rare one joins the next."""
     least, kept, carried = RARE * sum(histogram.values()), {}, 0
     for number in sorted(histogram):

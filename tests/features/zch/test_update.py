@@ -6,20 +6,20 @@ import pytest
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.chains import LONGEST_CHAIN, extended
+from features.store.chains import MAX_CHAIN_LENGTH, extend_chain
 from features.store.manifest import MapRecord
-from features.store.maps import MapFiles, part_digest
-from features.zch import tally as tallies
+from features.store.zch_maps import MapFiles, part_digest
+from features.zch import counts as tallies
+from features.zch.counts import aggregate_counts, merge_counts
 from features.zch.layout import EMPTY, RESERVED
-from features.zch.policy import Today, ZchSpec
-from features.zch.tally import merge, tally
-from features.zch.update import Ledger, State, advance, inherited, rehoused
+from features.zch.policy import DayContext, ZchSpec
+from features.zch.update import MapState, MapUpdater, advance, reshape_map, reshape_state
 from tests.oracles import torchrec_rows
 from tests.zch_model import ADMISSIONS, DAY, EVICTIONS, DictTable
 
 
 def empty(spec):
-    return State.empty(spec.layout, range(spec.layout.buckets))
+    return MapState.empty(spec.layout, range(spec.layout.buckets))
 
 
 def day_of_keys(rng, day, population, rows):
@@ -29,11 +29,11 @@ def day_of_keys(rng, day, population, rows):
 
 
 def counts_of(keys, times):
-    return tally(keys, np.ones(len(keys), np.int64), times)
+    return aggregate_counts(keys, np.ones(len(keys), np.int64), times)
 
 
 def today(day, mean=0):
-    return Today(date(1970, 1, 1) + timedelta(day), "UTC", mean)
+    return DayContext(date(1970, 1, 1) + timedelta(day), "UTC", mean)
 
 
 def after_day(spec, state, day, keys, times=None):
@@ -118,7 +118,7 @@ def test_each_event_has_the_stated_chance_and_the_draws_follow_seed_and_day():
 def test_a_day_of_25_hours_is_one_day_old_at_most():
     start = 1_762_056_000 * 10**6  # of 2 November 2025 in New York
     records = counts_of(np.arange(3), start + np.array([-1, 0, 25 * 3600 * 10**6 - 1]))
-    assert Today(date(2025, 11, 2), "America/New_York").ages(records).tolist() == [1, 0, 0]
+    assert DayContext(date(2025, 11, 2), "America/New_York").ages(records).tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize("eviction", EVICTIONS[1:4], ids=str)
@@ -144,7 +144,7 @@ def test_a_table_of_another_shape_inherits_its_ids_or_the_strongest_of_them():
 
     def reshaped(**shape):
         spec = old.model_copy(update=shape)
-        new = inherited(spec, range(spec.buckets), owners, state.waiting, today(1))
+        new = reshape_state(spec, range(spec.buckets), owners, state.waiting, today(1))
         held = np.flatnonzero(new.rows["key"] >= 0)
         np.testing.assert_array_equal(torchrec_rows(new.rows["key"].copy(), spec.buckets, new.rows["key"][held]), held)
         return new.rows[held], new.waiting
@@ -153,7 +153,7 @@ def test_a_table_of_another_shape_inherits_its_ids_or_the_strongest_of_them():
     assert (sorted(grown.tolist()), waiting.tolist()) == (sorted(owners.tolist()), state.waiting.tolist())
     assert sorted(reshaped(size=50, buckets=1)[0]["count"]) == sorted(owners["count"])[-40:]
     layout = ZchSpec(size=2**21 + 2**17).layout
-    assert (layout.find(rehoused(state.rows["key"], layout), owners["key"]) >= 0).all()
+    assert (layout.find(reshape_map(state.rows["key"], layout), owners["key"]) >= 0).all()
 
 
 @pytest.mark.parametrize(
@@ -172,9 +172,9 @@ def test_settings_that_would_do_nothing_are_refused(options, message):
 
 
 def test_tallies_merged_along_the_way_equal_one_tally(monkeypatch):
-    monkeypatch.setattr(tallies, "MERGED_AT_A_TIME", 50)
+    monkeypatch.setattr(tallies, "MAX_UNMERGED_RECORDS", 50)
     keys, times = day_of_keys(np.random.default_rng(0), 0, 200, 3000)
-    merged = merge(counts_of(keys[n : n + 40], times[n : n + 40]) for n in range(0, 3000, 40))
+    merged = merge_counts(counts_of(keys[n : n + 40], times[n : n + 40]) for n in range(0, 3000, 40))
     assert merged.tolist() == counts_of(keys, times).tolist()
 
 
@@ -195,10 +195,10 @@ def test_torchrec_finds_every_key_where_we_put_it(size, buckets, max_load):
 
 def test_buckets_built_apart_equal_buckets_built_together():
     spec, rng = ZchSpec(size=64, buckets=4, min_count=2), np.random.default_rng(0)
-    together, apart = empty(spec), [State.empty(spec.layout, range(1)), State.empty(spec.layout, range(1, 4))]
+    together, apart = empty(spec), [MapState.empty(spec.layout, range(1)), MapState.empty(spec.layout, range(1, 4))]
     for day in range(10):
         keys, times = day_of_keys(rng, day, 400, 600)
-        counts = merge([counts_of(keys[:99], times[:99]), counts_of(keys[99:], times[99:])])
+        counts = merge_counts([counts_of(keys[:99], times[:99]), counts_of(keys[99:], times[99:])])
         together = after_day(spec, together, day, keys, times)
         apart = [advance(spec, part, counts[np.isin(counts["key"] % 4, part.buckets)], today(day)) for part in apart]
         np.testing.assert_array_equal(together.rows, np.concatenate([part.rows for part in apart]))
@@ -208,12 +208,12 @@ def test_buckets_built_apart_equal_buckets_built_together():
 def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
     spec, rng = ZchSpec(size=64, buckets=2, min_count=2, evict=evict), np.random.default_rng(0)
     files, state, chain = MapFiles(Location.of(tmp_path), "t"), empty(spec), []
-    ledger, follower = Ledger(spec, empty(spec)), MapFiles(Location.of(tmp_path), "t")
+    ledger, follower = MapUpdater(spec, empty(spec)), MapFiles(Location.of(tmp_path), "t")
     files.folder.make_folder()
-    for day in range(2 * LONGEST_CHAIN + 2):
+    for day in range(2 * MAX_CHAIN_LENGTH + 2):
         keys, times = day_of_keys(rng, day, 300, 60 * (day % 5))
         state, changes = after_day(spec, state, day, keys, times), ledger.advance(counts_of(keys, times), today(day))
-        chain = extended(chain, date(2025, 1, 1) + timedelta(day), "run")
+        chain = extend_chain(chain, date(2025, 1, 1) + timedelta(day), "run")
         files.write(chain[-1], 0, ledger.state, changes if len(chain) > 1 else None)
         stored = files.state(spec.layout, chain, 0)
         assert (stored.rows.tolist(), stored.waiting.tolist()) == (state.rows.tolist(), state.waiting.tolist())

@@ -15,12 +15,12 @@ from pyarrow import fs
 from features.io.locations import DRAFT_PREFIX, Location
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
-from features.store.maintenance.writer_lease import WriterLease, claims
+from features.store.maintenance.writer_lease import WriterLease, read_leases
 from features.store.manifest import Manifest
 from features.store.store import Store
 
 AREAS = ("features", "rejects", "zch", "past", "catalogue", "outcomes", "labels", "sides", "fitted", "_staging")
-STAGED_SCORES, ABANDONED_AFTER_SECONDS = "_staging-", 86_400
+SCORE_STAGING_PREFIX, ABANDONED_AFTER_SECONDS = "_staging-", 86_400
 MANIFESTS_TO_TRY = 64
 _JOB = "[0-9a-f]{12}"
 _OURS = re.compile(
@@ -62,7 +62,7 @@ class IncompleteListing(RecmillError):
     """The store may have a manifest that was not seen, so it cannot be told which files are needed."""
 
 
-def unneeded(
+def find_orphans(
     store: Store, manifests: Mapping[date, Manifest], to_commit: Iterable[Manifest] = (), jobs: Iterable[str] = ()
 ) -> dict[str, int]:
     """Each file's path under the store's root, and its size, once `to_commit` have replaced their days' manifests.
@@ -76,7 +76,7 @@ def unneeded(
         for info in (store.root / area).all_children(recursive=True)
         if info.is_file
     }
-    claimants = {job for claim in claims(store.root).values() for job in (claim.job, *claim.replaces)}
+    claimants = {job for claim in read_leases(store.root).values() for job in (claim.job, *claim.replaces)}
     _require_all_manifests(store, manifests, sizes.keys(), claimants.union(jobs))
     after = {**manifests, **{manifest.day: manifest for manifest in to_commit}}
     return {path: sizes[path] for path in _not_named_by(after.values(), sizes)}
@@ -132,23 +132,23 @@ def _doubt(store: Store, day: date, finding: str) -> IncompleteListing:
     )
 
 
-def files_of(entry: Location) -> list[fs.FileInfo]:
+def list_files(entry: Location) -> list[fs.FileInfo]:
     return [info] if (info := entry.info()).is_file else entry.all_children()
 
 
 def is_abandoned(entry: Location) -> bool:
     """For what training and scoring write. They hold no claim, so only its age tells that its job is dead."""
-    times = [each.mtime_ns for each in files_of(entry) or [entry.info()]]
+    times = [each.mtime_ns for each in list_files(entry) or [entry.info()]]
     return all(each and each / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for each in times)
 
 
-def staged_scores(scores: Location) -> list[Location]:
+def score_staging_folders(scores: Location) -> list[Location]:
     """The folders of scoring jobs that are under way, or were killed."""
-    found = (info for info in scores.all_children() if re.fullmatch(STAGED_SCORES + _JOB, info.base_name))
+    found = (info for info in scores.all_children() if re.fullmatch(SCORE_STAGING_PREFIX + _JOB, info.base_name))
     return [scores.at(info.path) for info in found]
 
 
-def remove(store: Store, paths: Collection[str]) -> None:
+def remove_files(store: Store, paths: Collection[str]) -> None:
     """With the local folders that have nothing left in them. The caller holds the claim."""
     (store.root / "_staging").remove()
     for path in paths:
@@ -164,7 +164,7 @@ def remove(store: Store, paths: Collection[str]) -> None:
         area.remove_if_empty()
 
 
-def tidy(store: Store, claim: WriterLease) -> None:
+def clean_up_after_job(store: Store, claim: WriterLease) -> None:
     """Removes what this writer and the dead ones before it did not commit, and the rows that they replaced.
 
     If that cannot be told, the claim stays untidy, and the next writer tries again.
@@ -177,13 +177,13 @@ def tidy(store: Store, claim: WriterLease) -> None:
         for area in ("features", "rejects")
     )
     try:
-        paths = unneeded(store, manifests, jobs=jobs)
+        paths = find_orphans(store, manifests, jobs=jobs)
     except IncompleteListing as error:
         warn(str(error))
         store.staging(claim.job).remove()
         return
     if claim.held():
-        remove(
+        remove_files(
             store,
             [p for p in paths if DRAFT_PREFIX in p or p.startswith(replaced_rows) or any(job in p for job in jobs)],
         )

@@ -7,15 +7,15 @@ import numpy as np
 from features.runtime.compiled import compiled
 from features.zch.layout import U, first_slot
 
-TALLY = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
+KEY_COUNT = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
 """An id, how often it has occurred, and its latest event time in microseconds."""
-MERGED_AT_A_TIME = 2**22
+MAX_UNMERGED_RECORDS = 2**22
 
 
-def tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
+def aggregate_counts(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """One record for each distinct key, in key order."""
     found = _tally(*(np.require(each, np.int64, ["C", "W"]) for each in (keys, counts, seen)))
-    return found.take(np.argsort(found[:, 0]), axis=0).view(TALLY).ravel()
+    return found.take(np.argsort(found[:, 0]), axis=0).view(KEY_COUNT).ravel()
 
 
 @compiled
@@ -36,22 +36,22 @@ def _tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray
     return found[:size]
 
 
-def merge(tallies: Iterable[np.ndarray]) -> np.ndarray:
+def merge_counts(tallies: Iterable[np.ndarray]) -> np.ndarray:
     """Memory follows the number of distinct keys, however many tallies repeat them."""
-    held, unmerged = [np.empty(0, TALLY)], 0
+    held, unmerged = [np.empty(0, KEY_COUNT)], 0
     for each in tallies:
         held.append(each)
         unmerged += len(each)
-        if unmerged > max(MERGED_AT_A_TIME, len(held[0])):
+        if unmerged > max(MAX_UNMERGED_RECORDS, len(held[0])):
             held, unmerged = [_merged(held)], 0
     return _merged(held) if unmerged else held[0]
 
 
 def _merged(tallies: Sequence[np.ndarray]) -> np.ndarray:
-    return tally(*(np.concatenate([each[field] for each in tallies]) for field in ("key", "count", "seen")))
+    return aggregate_counts(*(np.concatenate([each[field] for each in tallies]) for field in ("key", "count", "seen")))
 
 
-def places_among(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+def find_in_sorted(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     """The place of each key among keys that are in order, or -1."""
     if not len(ordered):
         return np.full(len(keys), -1)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from features.columns.values import Column
 from features.operators.base import Feature
-from features.operators.rowwise import codes, combined, find
+from features.operators.rowwise import find_in_rows, reduce_rows, row_scoped_codes
 from features.runtime.compiled import compiled
 
 
@@ -21,9 +21,9 @@ class OverlapFeature(Feature):
         query, title = (column.ids(self.separator) for column in inputs)
         if self.method.endswith("ratio"):
             terms, others = (query, title) if self.method.startswith("query") else (title, query)
-            result = combined((find(terms, others) >= 0).astype(np.float64), terms.lengths, "mean")
+            result = reduce_rows((find_in_rows(terms, others) >= 0).astype(np.float64), terms.lengths, "mean")
         else:
-            in_order, index = _occurrences(*codes(query, title), query.offsets, title.offsets)
+            in_order, index = _occurrences(*row_scoped_codes(query, title), query.offsets, title.offsets)
             results = {
                 "is_contain": in_order,
                 "index_of": index,

@@ -1,0 +1,1 @@
+"""Feature types that are computed from one input of the same row."""

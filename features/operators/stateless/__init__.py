@@ -1,1 +1,0 @@
-"""Types of feature that are computed from one row alone."""

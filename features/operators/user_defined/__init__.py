@@ -1,0 +1,1 @@
+"""Feature types whose computation the user writes, in SQL or in Python."""

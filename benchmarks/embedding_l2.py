@@ -31,9 +31,9 @@ from trainer.distributed.ranks import Ranks, joined
 from trainer.embeddings.planning import plan_tables
 from trainer.evaluation.scoring import score_rows
 from trainer.loop.devices import machine_of
-from trainer.loop.plan import new_model, plan_training
-from trainer.loop.start import StartOptions
 from trainer.loop.train_step import TrainStep
+from trainer.planning.plan import new_model, plan_training
+from trainer.planning.start import StartOptions
 
 SIMULATED_ROWS = {"deepfm-1m": 10**6, "deepfm-10m": 10**7}
 SEEDS = {"criteo": 5}

@@ -82,24 +82,24 @@ def train(
             "With train.hybrid, readers or ray, Ray starts the ranks. Use --nproc, without torchrun or --spark."
         )
     environment.require_training(pipeline.train.on_ray)
-    from trainer.jobs import train as job
-    from trainer.loop.start import StartOptions
+    from trainer.jobs.fit import check_model
+    from trainer.planning.start import StartOptions
 
-    beginning = StartOptions(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
+    start_options = StartOptions(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
     quietly = environment.is_silenced()
 
-    def rank_from(beginning: StartOptions, rendezvous: Any = None, crew: Any = None) -> dict[str, Any]:
+    def rank_from(start_options: StartOptions, rendezvous: Any = None, ray_context: Any = None) -> dict[str, Any]:
         from trainer.jobs.train import train
 
         if quietly:
             environment.silence_libraries()
-        return train(pipeline, days, beginning, rendezvous, crew)
+        return train(pipeline, days, start_options, rendezvous, ray_context)
 
-    rank = partial(rank_from, beginning)
+    rank = partial(rank_from, start_options)
     if pipeline.train.on_ray:
         from trainer.cluster.supervisor import on_ray
 
-        return on_ray(pipeline, nproc, beginning, rank_from)
+        return on_ray(pipeline, nproc, start_options, rank_from)
     if spark:
         environment.require_spark()
         from recmill.on_spark import on_spark
@@ -110,7 +110,7 @@ def train(
     from trainer.distributed.launch import on_this_machine
     from trainer.loop.devices import choose_device
 
-    job.check_model(pipeline)
+    check_model(pipeline)
     return dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
 
 
@@ -189,7 +189,7 @@ def run(
     environment.require_everything(pipeline.train.on_ray)
     from features.columns.times import Days
     from recmill.day_checks import check_new_days
-    from trainer.jobs.train import check_model
+    from trainer.jobs.fit import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark
     check_new_days(pipeline, fg(pipeline, days, rebuild, refit, master, verbose, mend=True)["days"])
@@ -210,8 +210,8 @@ def export(
     if streamed and not output:
         raise RecmillError("--stream needs --output. Only daily models become versions, as the gate can judge those.")
     environment.require_training()
-    from trainer.export.job import export_checkpoint
     from trainer.export.origin import Origin
+    from trainer.jobs.export import export_checkpoint
     from trainer.stream.progress import streamed_origin
 
     return export_checkpoint(pipeline, (streamed_origin if streamed else Origin.named)(pipeline, checkpoint), output)

@@ -19,7 +19,7 @@ from features.columns.hashing import hash_texts
 from features.zch.layout import Layout
 from trainer.config.pipeline import Pipeline
 from trainer.export.tables import encoded
-from trainer.loop.plan import new_model
+from trainer.planning.plan import new_model
 from trainer.serving.dense import WEIGHTS
 from trainer.serving.devices import Devices
 from trainer.serving.point_in_time import Clock

@@ -26,10 +26,10 @@ from trainer.embeddings.parameter_server import RankHolders
 from trainer.embeddings.planning import plan_tables
 from trainer.embeddings.table import RowMap
 from trainer.loop.devices import machine_of
-from trainer.loop.plan import new_model
 from trainer.loop.timeline_learner import TimelineLearner
 from trainer.loop.train_step import TrainStep
 from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, TIMELINE_TYPES
+from trainer.planning.plan import new_model
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.learner import Pass, RetrievalLearner
 from trainer.retrieval.negatives import Sampler

@@ -19,8 +19,8 @@ from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
 from trainer.jobs import train
-from trainer.loop.start import StartOptions
 from trainer.loop.train_step import TrainStep
+from trainer.planning.start import StartOptions
 
 SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
 
@@ -28,7 +28,7 @@ SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
 def _train(file: Path, servers: list[Any], *overrides: str) -> dict[str, Any]:
     hybrid = [f"train.hybrid.servers={len(servers)}"] * bool(servers)
     pipeline = commands.load(file, ["tracking.report=false", "train.score_days=false", *hybrid, *overrides])
-    return train.train(pipeline, Days(), StartOptions(restart=True), crew=RayContext(servers, [2**32] * len(servers)))
+    return train.train(pipeline, Days(), StartOptions(restart=True), None, RayContext(servers, [2**32] * len(servers)))
 
 
 def quality(data: Path, folder: Path) -> list[str]:

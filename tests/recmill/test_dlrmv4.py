@@ -23,7 +23,7 @@ from trainer.config.sequences import with_steps
 from trainer.data.rows import StoredRows
 from trainer.loop.mlperf import eval_grid
 from trainer.loop.mlperf_log import FULL_SIZE, settings_logged
-from trainer.loop.plan import new_model
+from trainer.planning.plan import new_model
 
 LEARNS = ["train.dense_optimizer.lr=0.003", "train.sparse_optimizer.lr=0.05", "train.schedule.warmup_steps=0"]
 SIZE_AND_TARGET = {

@@ -5,7 +5,7 @@ import pytest
 from features.runtime.errors import RecmillError
 from tests.project import key
 from tests.recmill.test_tzrec import Converted, feature, group, mlp
-from trainer.jobs.train import check_model
+from trainer.jobs.fit import check_model
 from trainer.retrieval.hard_negatives import HardTable
 
 FEATURES = (

@@ -8,7 +8,7 @@ from tests.checkpoints import assert_same, checkpoint
 from tests.project import DAY1, DAY2, Project, key
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule
 from trainer.loop.optimizers import KINDS, DenseOptimizers
-from trainer.loop.plan import new_model
+from trainer.planning.plan import new_model
 
 
 @pytest.mark.parametrize(

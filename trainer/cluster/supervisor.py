@@ -27,7 +27,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.ranks import GRACE_SECONDS, RankLost, Rendezvous
 from trainer.distributed.sigterm import on_sigterm
-from trainer.loop.start import StartOptions
+from trainer.planning.start import StartOptions
 from trainer.tracking.registry import Registry
 from trainer.tracking.run import end_run
 
@@ -37,7 +37,7 @@ POLL_SECONDS = 0.2
 def on_ray(
     pipeline: Pipeline,
     count: int,
-    beginning: StartOptions,
+    start_options: StartOptions,
     train: Callable[[StartOptions, Rendezvous, RayContext], Any],
 ) -> dict[str, Any]:
     """Gives the first rank's result."""
@@ -50,7 +50,7 @@ def on_ray(
             attempt = _Attempt(settings, count, cpus)
             try:
                 with on_sigterm(attempt.ask_to_stop):
-                    return attempt.run(partial(train, beginning)) | {"restarts": restarts}
+                    return attempt.run(partial(train, start_options)) | {"restarts": restarts}
             except KeyboardInterrupt:
                 end_run(Registry(pipeline), attempt.run_id, "KILLED", "It was interrupted.")
                 raise
@@ -71,8 +71,10 @@ def on_ray(
             # is one piece.
             if (newest := records.newest()) and newest.number > before:
                 anew = bool(settings.mlperf)
-                beginning = replace(beginning, restart=anew, rewind=False, init_from=None, fresh_optimizer=False)
-                beginning = replace(beginning, rows_done=0 if anew else newest.job_rows)
+                start_options = replace(
+                    start_options, restart=anew, rewind=False, init_from=None, fresh_optimizer=False
+                )
+                start_options = replace(start_options, rows_done=0 if anew else newest.job_rows)
 
 
 class _Attempt:
@@ -95,11 +97,13 @@ class _Attempt:
             of_servers, of_trainers = places[: len(servers)], places[len(servers) :]
             sharing = Counter([*(machine for machine, _ in of_servers), *of_trainers])
             shares = [memory // sharing[machine] for machine, memory in of_servers]
-            crew = RayContext(servers, (hybrid.memories if hybrid else None) or shares)
+            ray_context = RayContext(servers, (hybrid.memories if hybrid else None) or shares)
             (address,) = placed([trainers[0].listen.remote()], ["Trainer 0"], wait)
             self._running = True
             runs = [
-                own.run.remote(work, replace(address, rank=rank, count=self.count), sharing[machine], crew, trainers)
+                own.run.remote(
+                    work, replace(address, rank=rank, count=self.count), sharing[machine], ray_context, trainers
+                )
                 for rank, (own, machine) in enumerate(zip(trainers, of_trainers, strict=True))
             ]
             outcomes = self._follow(runs, trainers[0])

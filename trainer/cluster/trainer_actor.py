@@ -67,7 +67,7 @@ class TrainerActor:
         return address
 
     def run(
-        self, work: Work, address: Address, neighbours: int, crew: RayContext, ranks: Sequence[Any]
+        self, work: Work, address: Address, neighbours: int, ray_context: RayContext, ranks: Sequence[Any]
     ) -> tuple[Any, Any]:
         """Gives its result and its error. Ray shows each actor its own GPU alone."""
 
@@ -78,8 +78,8 @@ class TrainerActor:
             return references
 
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(neighbours))
-        crew = replace(crew, share=share, announce=partial(setattr, self, "_run_id"))
-        return outcome_of(partial(work, replace(address, listener=self._listener), crew), address.rank)
+        ray_context = replace(ray_context, share=share, announce=partial(setattr, self, "_run_id"))
+        return outcome_of(partial(work, replace(address, listener=self._listener), ray_context), address.rank)
 
     def deliver(self, references: list[Any]) -> None:
         self._mail.put(references)

@@ -14,7 +14,7 @@ from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen
 from trainer.data.holdout import filled_days
-from trainer.loop.plan import as_stored, definition_of, require_continuity
+from trainer.planning.plan import as_stored, definition_of, require_continuity
 from trainer.serving.stored import ExportRecord
 
 

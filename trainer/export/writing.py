@@ -20,8 +20,8 @@ from trainer.export.origin import Origin
 from trainer.export.program import program_of
 from trainer.export.state import state_files, state_origin
 from trainer.export.tables import encoded, piece_starts, runs_of_rows, sparse_runs
-from trainer.loop.plan import new_model
 from trainer.models.base import RankingModel
+from trainer.planning.plan import new_model
 from trainer.serving.dense import PROGRAM, WEIGHTS, this_machine
 from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import RowFormat

@@ -1,4 +1,4 @@
-"""What a training job tells MLflow: of itself at the start, and at the end its figures, its version and its report."""
+"""Publishing: records a fitted model's run in MLflow, exports the model, registers it and writes its report."""
 
 import json
 import tempfile
@@ -18,174 +18,226 @@ from features.runtime.redaction import redact_settings
 from features.runtime.sections import fingerprint
 from features.store.store import Store
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
-from trainer.config.segments import Segment
-from trainer.embeddings.planning import TablePlan
-from trainer.export.job import export_tags, register
+from trainer.export.check import Checked
 from trainer.export.origin import Origin
-from trainer.loop.plan import TrainingPlan
+from trainer.jobs.export import export_tags, register
+from trainer.jobs.fit import FitResult, FitSetup
 from trainer.metrics.report import is_metric
+from trainer.planning.plan import TrainingPlan
 from trainer.tracking import description
 from trainer.tracking.outbox import is_absence
 from trainer.tracking.registry import Registry, Version, plain
 from trainer.tracking.run import Run, tracked_run
 
-HEALTH_DAYS = 60
+REPORTED_ZCH_DAYS = 60
+NO_METRICS = {"auc": None, "logloss": None}
+"""The command's JSON always has these keys."""
+
+
+def publish(fitted: FitResult) -> dict[str, Any]:
+    """Registers what `fit` returned as the next version, in a run of its own. Returns `recmill train`'s JSON."""
+    publisher = Publisher(fitted.setup.plan)
+    with publisher.open_run(fitted.setup):
+        return publisher.publish(fitted)
+
+
+def empty_result() -> dict[str, Any]:
+    """Returns the JSON of a job that had nothing to train on."""
+    nothing = {"metrics": dict(NO_METRICS), "slices": {}, "export": {}, "days": [], "held": []}
+    return nothing | {"trained_rows": 0, "eval_rows": 0, "run_id": None, "version": None}
 
 
 class Publisher:
-    """The first rank's alone."""
+    """A training job's dealings with MLflow. Only the first rank calls its methods."""
 
-    def __init__(self, course: TrainingPlan) -> None:
-        self.course, self.pipeline, self.registry = course, course.pipeline, Registry(course.pipeline)
+    run: Run
+    """Set by `open_run`."""
+
+    def __init__(self, plan: TrainingPlan) -> None:
+        self.plan = plan
+        self.pipeline = plan.pipeline
+        self.registry = Registry(plan.pipeline)
         self.store = Store(self.pipeline.data.store)
         self.records = CheckpointRecords.of(self.store, self.pipeline.data.name)
-        self.training = [segment for stretch in course.stretches for segment in stretch.segments]
-        self.tags = {
+        self.holdout_tags = {
             "holdout": fingerprint(
-                [(s, course.manifests[s.day].content_fingerprint, *filter(None, [s.split])) for s in course.holdout]
+                [(s, plan.manifests[s.day].content_fingerprint, *filter(None, [s.split])) for s in plan.holdout]
             ),
-            "holdout_to": str(course.holdout[-1].day) if course.holdout else "",
+            "holdout_to": str(plan.holdout[-1].day) if plan.holdout else "",
         }
 
-    def registered_already(self, scheduled: bool) -> dict[str, Any] | None:
-        """The result of the job that did this one's work. A `scheduled` job's is done by one of a later day too."""
-        if not (previous := self.course.previous) or self.course.stretches:
+    def find_earlier_result(self, scheduled: bool) -> dict[str, Any] | None:
+        """Returns the result of the job that already did this one's work, if there is one."""
+        if not self.plan.previous or self.plan.stretches:
             return None
-
-        def will_do(tags: Mapping[str, str]) -> bool:
-            # A version of `recmill export` has no holdout's metrics. One without export tags had the defaults.
-            alike = export_tags(self.pipeline).items() <= {"precision": "fp32", "dense": "module", **tags}.items()
-            later = scheduled and tags.get("holdout_to", "") > self.tags["holdout_to"]
-            return (
-                alike
-                and "holdout" in tags
-                and (later or not self.course.holdout or tags["holdout"] == self.tags["holdout"])
-            )
-
-        versions = self.registry.versions({"checkpoint": previous.folder})
-        if not (version := next((each for each in versions if will_do(each.tags)), None)):
+        versions = self.registry.versions({"checkpoint": self.plan.previous.folder})
+        version = next((version for version in versions if self._is_up_to_date(version, scheduled)), None)
+        if not version:
             return None
         say(f"Nothing new to train on: version {version.number} is up to date. --restart trains anew.")
         logged = self.registry.metrics(version)
-        scored = {
-            "metrics": {name: own for name, own in logged.items() if is_metric(name)},
+        result = {
+            "metrics": {name: value for name, value in logged.items() if is_metric(name)},
             "slices": self.registry.slices(version),
             "eval_rows": int(logged["eval_rows"]),
-            "export": {name.removeprefix("export_"): own for name, own in logged.items() if name.startswith("export_")},
+            "export": _with_prefix(logged, "export_"),
+            "trained_rows": 0,
+            "days": [],
         }
-        chances = {name.partition("/")[2]: own for name, own in logged.items() if name.startswith("selection/")}
-        scored |= {"selection": dict(sorted(chances.items(), key=lambda item: -item[1]))} if chances else {}
+        if keep_chances := _with_prefix(logged, "selection/"):
+            result["selection"] = dict(sorted(keep_chances.items(), key=lambda item: -item[1]))
         self.registry.finish(version)
         self.registry.end_dead_runs()
-        return self.result(version, scored | {"trained_rows": 0, "days": []})
+        return self._command_json(result, version)
 
-    def result(self, version: Version, scored: Mapping[str, Any]) -> dict[str, Any]:
-        metrics, held = {"auc": None, "logloss": None} | scored["metrics"], list(map(str, self.course.held))
-        return {**scored, "metrics": metrics, "run_id": version.run_id, "version": version.number, "held": held}
+    def _is_up_to_date(self, version: Version, scheduled: bool) -> bool:
+        """For a `scheduled` job, a version with a later holdout will do too."""
+        tags = {"precision": "fp32", "dense": "module", **version.tags}  # one without export tags had the defaults
+        if not export_tags(self.pipeline).items() <= tags.items():
+            return False
+        if "holdout" not in tags:  # it is of `recmill export`, and has no holdout metrics
+            return False
+        if scheduled and tags.get("holdout_to", "") > self.holdout_tags["holdout_to"]:
+            return True
+        return not self.plan.holdout or tags["holdout"] == self.holdout_tags["holdout"]
+
+    def _command_json(self, result: Mapping[str, Any], version: Version) -> dict[str, Any]:
+        return {
+            **result,
+            "metrics": NO_METRICS | result["metrics"],
+            "run_id": version.run_id,
+            "version": version.number,
+            "held": [str(day) for day in self.plan.held],
+        }
 
     @contextmanager
-    def opened(self, settings: dict[str, Any], plan: TablePlan) -> Iterator[Run]:
-        """A job that takes up an unfinished one's rows, or only its registration, goes on with its run."""
-        course, previous, meaning = self.course, self.course.previous, redact_settings(self.pipeline.data.meaning())
-        resumes = bool(previous and (previous.progress or not course.stretches))
-        title = f"training to {self.training[-1].day}" if self.training else f"scoring {course.newest.day}"
-        with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as run:
-            self.run, self.sharding = run, description.sharding_of(plan)
-            continues = previous.folder if previous else str(course.origin[0]) if course.origin else "nothing"
-            brief = {"labels": meaning["labels"], "features": {k: str(own) for k, own in meaning["features"].items()}}
-            run.describe(settings | brief, description.code_tags(self.pipeline) | {"recmill.continues": continues})
-            run.document("pipeline.yaml", {"name": run.name} | meaning | settings)
-            run.document("pipeline_file.yaml", redact_settings(self.pipeline.content))
-            run.document("sharding.json", self.sharding)
-            uses = {"training": self.training, "evaluation": course.holdout}
-            run.lineage(
-                self.store.root / "features",
-                **{k: description.partitions_of(course.manifests, own) for k, own in uses.items()},
-            )
+    def open_run(self, setup: FitSetup) -> Iterator[Run]:
+        """Opens the job's run. A job that finishes an earlier one's rows, or its registration, resumes that run."""
+        plan, previous = self.plan, self.plan.previous
+        resumes = bool(previous and (previous.progress or not plan.stretches))
+        title = f"training to {plan.stretches[-1].segments[-1].day}" if plan.stretches else f"scoring {plan.newest.day}"
+        with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as self.run:
+            self._describe(setup)
             with suppress(FileNotFoundError):
-                run.log([tuple(point) for point in json.loads(self._unsent().read())])
+                self.run.log([tuple(point) for point in json.loads(self._unsent_file.read())])
             try:
-                yield run
+                yield self.run
             finally:
-                self._keep_unsent()
+                self._keep_unsent_points()
 
-    def _unsent(self) -> Location:
+    def _describe(self, setup: FitSetup) -> None:
+        """Logs the settings, the code and the partitions that the job will use."""
+        plan, pipeline, run = self.plan, self.pipeline, self.run
+        settings = description.settings_of(pipeline, setup.model_options, setup.device, setup.world_size)
+        data_spec = redact_settings(pipeline.data.meaning())
+        features = {name: str(spec) for name, spec in data_spec["features"].items()}
+        continues = "nothing"
+        if plan.previous:
+            continues = plan.previous.folder
+        elif plan.origin:
+            continues = str(plan.origin[0])
+        run.describe(
+            settings | {"labels": data_spec["labels"], "features": features},
+            description.code_tags(pipeline) | {"recmill.continues": continues},
+        )
+        run.document("pipeline.yaml", {"name": run.name} | data_spec | settings)
+        run.document("pipeline_file.yaml", redact_settings(pipeline.content))
+        run.document("sharding.json", description.sharding_of(setup.table_plan))
+        training = [segment for phase in plan.stretches for segment in phase.segments]
+        run.lineage(
+            self.store.root / "features",
+            training=description.partitions_of(plan.manifests, training),
+            evaluation=description.partitions_of(plan.manifests, plan.holdout),
+        )
+
+    @property
+    def _unsent_file(self) -> Location:
         return self.records.root / "_unsent.json"
 
-    def _keep_unsent(self) -> None:
-        """Curves that MLflow has not had wait beside the checkpoints for the next job."""
+    def _keep_unsent_points(self) -> None:
+        """Curves that did not reach MLflow wait beside the checkpoints for the next job."""
         with suppress(OSError):
-            points = [point for batch in list(self.run.unsent) for point in batch] if self.run.outbox.away else []
-            if points and self.records.numbers():
-                self._unsent().write(json.dumps(points).encode())
+            points = [point for batch in list(self.run.unsent) for point in batch]
+            if points and self.run.outbox.away and self.records.numbers():
+                self._unsent_file.write(json.dumps(points).encode())
             else:
-                self._unsent().remove()
+                self._unsent_file.remove()
 
-    def publish(
-        self, record: Checkpoint, scored: dict[str, Any], speed: Mapping[str, float], scores: Path
-    ) -> dict[str, Any]:
-        course, run = self.course, self.run
-        counts = {"trained_rows": self._rows_of_run(record, scored), "eval_rows": scored["eval_rows"]}
-        chances = {f"selection/{name}": own for name, own in scored.get("selection", {}).items()}
-        run.metrics({**scored["metrics"], **speed, **counts, **chances}, record.steps)
-        for name in (name for name in ("slices", "days", "selection") if scored.get(name)):
-            run.document(f"{name}.json", scored[name])
-        if scored["eval_rows"]:
-            run.file(scores)
-        origin = Origin(self.pipeline, course.manifests, record, course.newest, course.holdout)
+    def publish(self, fitted: FitResult) -> dict[str, Any]:
+        """Within `open_run`: logs the result, exports, registers and reports. Returns `recmill train`'s JSON."""
+        result = fitted.as_json()
+        counts = {"trained_rows": self._rows_trained_in_run(fitted), "eval_rows": result["eval_rows"]}
+        keep_chances = {f"selection/{name}": chance for name, chance in result.get("selection", {}).items()}
+        self.run.metrics(result["metrics"] | fitted.diagnostics | counts | keep_chances, fitted.checkpoint.steps)
+        for name in ("slices", "days", "selection"):
+            if result.get(name):
+                self.run.document(f"{name}.json", result[name])
+        if fitted.scores_file:
+            self.run.file(fitted.scores_file)
+        version, export_check = self._register(fitted.checkpoint)
+        result["export"] = export_check.figures
+        if self.pipeline.tracking.report:
+            try:
+                self._report(fitted, result, version, export_check.importance())
+            except Exception as error:  # the version stands
+                warn(f"the run has no report: {type(error).__name__}: {plain(error)}")
+        return self._command_json(result, version)
+
+    def _register(self, checkpoint: Checkpoint) -> tuple[Version, Checked]:
+        plan = self.plan
+        origin = Origin(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
-            run.outbox.drain()
-            version, checked = register(run, origin, course.forgotten, **self.tags)
+            self.run.outbox.drain()
+            return register(self.run, origin, plan.forgotten, **self.holdout_tags)
         except (MlflowException, OSError) as error:
             if not is_absence(error):
                 raise
-            run.outbox.away = self.registry.uri.startswith("http")
+            self.run.outbox.away = self.registry.uri.startswith("http")
             raise RecmillError(
-                f"Checkpoint {record.number} is saved, but MLflow could not register it: {plain(error)}\n"
+                f"Checkpoint {checkpoint.number} is saved, but MLflow could not register it: {plain(error)}\n"
                 "Run the same command again once it is back. That trains nothing twice."
             ) from error
-        scored = scored | {"export": checked.figures}
-        if self.pipeline.tracking.report:
-            try:
-                self._report(version, record, scored, scores, checked.importance())
-            except Exception as error:  # the version stands
-                warn(f"the run has no report: {type(error).__name__}: {plain(error)}")
-        return self.result(version, scored)
 
-    def _rows_of_run(self, record: Checkpoint, scored: Mapping[str, Any]) -> int:
-        """A command's result counts its own rows. A resumed run also counts those of the commands before."""
-        return record.earlier_rows + record.job_rows if self.run.resumed else int(scored["trained_rows"])
+    def _rows_trained_in_run(self, fitted: FitResult) -> int:
+        """A resumed run also counts the rows of the commands before this one."""
+        checkpoint = fitted.checkpoint
+        return checkpoint.earlier_rows + checkpoint.job_rows if self.run.resumed else fitted.trained_rows
 
     def _report(
-        self, version: Version, record: Checkpoint, scored: dict[str, Any], scores: Path, importance: dict[str, float]
+        self, fitted: FitResult, result: dict[str, Any], version: Version, importance: dict[str, float]
     ) -> None:
         from trainer.tracking.report import Findings, write_report  # matplotlib takes a while to load
 
-        course, run = self.course, self.run
-        days = [day for day, own in course.manifests.items() if day <= course.newest.day and own.maps][-HEALTH_DAYS:]
-        found = Findings(
+        plan, run = self.plan, self.run
+        mapped_days = [day for day, manifest in plan.manifests.items() if day <= plan.newest.day and manifest.maps]
+        findings = Findings(
             title=f"{run.name}, version {version.number}",
-            summary=self._summary(record, self._rows_of_run(record, scored), course.holdout),
+            summary=self._summary(fitted),
             tasks=self.pipeline.tasks,
-            scored=scored,
-            scores=scores,
+            scored=result,
+            scores=fitted.scores_file,
             losses=run.history("train_loss"),
-            health={day: table_statistics(course.manifests[day]) for day in days},
+            health={day: table_statistics(plan.manifests[day]) for day in mapped_days[-REPORTED_ZCH_DAYS:]},
             importance=importance,
-            sharding=self.sharding,
+            sharding=description.sharding_of(fitted.setup.table_plan),
         )
         run.document("importance.json", importance)
         with tempfile.TemporaryDirectory() as folder:
-            for file in write_report(Path(folder), found):
+            for file in write_report(Path(folder), findings):
                 run.file(file, "plots" if file.suffix == ".png" else None)
             run.outbox.drain()
-        run.describe({}, {"mlflow.note.content": f"{found.summary} See report.html under Artifacts."})
+        run.describe({}, {"mlflow.note.content": f"{findings.summary} See report.html under Artifacts."})
 
-    def _summary(self, record: Checkpoint, rows: int, holdout: list[Segment]) -> str:
+    def _summary(self, fitted: FitResult) -> str:
+        rows = self._rows_trained_in_run(fitted)
         days = describe_days(self.run.training_days)
-        learnt = f"learnt {plural(rows, 'row')} of {days}" if rows and days else "learnt nothing new"
-        held = f", and was scored on {describe_days([s.day for s in holdout])}" if holdout else ""
-        where = f"It is checkpoint {record.number}, at step {record.steps:,}."
-        return (
-            f"This {self.pipeline.model.name} model of {', '.join(self.pipeline.tasks.outputs)} {learnt}{held}. {where}"
-        )
+        summary = f"This {self.pipeline.model.name} model of {', '.join(self.pipeline.tasks.outputs)}"
+        summary += f" learnt {plural(rows, 'row')} of {days}" if rows and days else " learnt nothing new"
+        if self.plan.holdout:
+            summary += f", and was scored on {describe_days([segment.day for segment in self.plan.holdout])}"
+        return f"{summary}. It is checkpoint {fitted.checkpoint.number}, at step {fitted.checkpoint.steps:,}."
+
+
+def _with_prefix(values: Mapping[str, float], prefix: str) -> dict[str, float]:
+    """Returns the values whose names begin with the prefix, under their names without it."""
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}

@@ -24,7 +24,7 @@ from trainer.data.holdout import filled_days
 from trainer.data.plan import stretches
 from trainer.data.rows import Rows, StoredRows
 from trainer.embeddings.table import RowMap
-from trainer.loop.plan import as_stored
+from trainer.planning.plan import as_stored
 
 SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
 

@@ -1,10 +1,10 @@
 """What training shows and logs as it goes."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from rich import box
 from rich.table import Table
@@ -14,17 +14,23 @@ from features.runtime.console import console, progress_bar, say
 from features.store.manifest import Manifest
 from trainer.config.segments import TrainingPhase
 
-if TYPE_CHECKING:  # the loop itself runs without MLflow
-    from trainer.tracking.run import Run
-
 Item = TypeVar("Item")
 CURVE_POINTS, FLUSH_SECONDS = 100, 30
+
+
+class RunLog(Protocol):
+    """Where the curves go: an MLflow run, which the loop can also do without."""
+
+    @property
+    def id(self) -> str | None: ...
+
+    def log(self, points: Sequence[tuple[str, float, int]]) -> None: ...
 
 
 class MetricsLogger:
     """`run` is the first rank's alone. `positions` is how many the job has to go through."""
 
-    def __init__(self, run: "Run | None", positions: int, rows_a_step: int) -> None:
+    def __init__(self, run: RunLog | None, positions: int, rows_a_step: int) -> None:
         self.run, self.positions = run, positions
         self.expect(rows_a_step)
         self.rows, self.seconds, self.waited = 0, 0.0, 0.0

@@ -19,8 +19,8 @@ from trainer.data.rows import Rows, StoredRows
 from trainer.distributed.sigterm import on_sigterm
 from trainer.evaluation.scoring import ScoreFile, score_rows
 from trainer.loop.metrics_logger import MetricsLogger
-from trainer.loop.plan import TrainingPlan
 from trainer.loop.train_step import TrainBatch, TrainStep
+from trainer.planning.plan import TrainingPlan
 
 
 class Trainer:
@@ -162,7 +162,7 @@ class Trainer:
         return bool(minutes and time.monotonic() > self.saved_at + 60 * minutes)
 
     def _save(self, progress: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
-        run_id = self.journal.run and self.journal.run.id  # the first rank, which has it, writes the record
+        run_id = self.journal.run.id if self.journal.run else None  # the first rank, which has it, writes the record
         now = {"progress": progress, "run_id": run_id, "job_rows": self.record.job_rows + self.journal.rows}
         record = self.writer.save(self.record.model_copy(update=now), metrics)
         self.journal.flush()

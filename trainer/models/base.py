@@ -22,7 +22,7 @@ NORM_EPSILON = 1.0
 """For a layer norm of embeddings. With torch's 1e-5, a rare id's faint vector gets full size, and overfits."""
 
 
-class Objective(Protocol):
+class TaskLosses(Protocol):
     """A batch's labels and weights. Its results are sums over the rows, for each task: [tasks]."""
 
     def losses(self, outputs: Tensor) -> Tensor: ...
@@ -73,7 +73,7 @@ class RankingModel(nn.Module):
         """From embeddings [batch, fields, table_dim] and numbers [batch, numbers] to [batch, outputs]."""
         raise NotImplementedError
 
-    def losses(self, embeddings: Tensor, numbers: Tensor, objective: Objective) -> Tensor:
+    def losses(self, embeddings: Tensor, numbers: Tensor, objective: TaskLosses) -> Tensor:
         return objective.losses(self(embeddings, numbers))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:

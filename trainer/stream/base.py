@@ -20,7 +20,7 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.export.origin import Origin
 from trainer.gate.challenger_eval import usual_auc
-from trainer.loop.plan import definition_of, require_continuity
+from trainer.planning.plan import definition_of, require_continuity
 from trainer.serving.precision import Precision
 from trainer.tracking.registry import CHAMPION, Registry, Version
 

@@ -20,8 +20,8 @@ from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables, show_plan
 from trainer.export.state import as_parquet
 from trainer.loop.devices import machine_of
-from trainer.loop.plan import new_model
 from trainer.loop.train_step import TrainStep
+from trainer.planning.plan import new_model
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored import Export
 from trainer.stream.admission import Admission

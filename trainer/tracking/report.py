@@ -39,7 +39,7 @@ class Findings:
     tasks: Tasks
     scored: Mapping[str, Any]
     """As `recmill train` gives them."""
-    scores: Path
+    scores: Path | None
     losses: Sequence[tuple[int, float]]
     health: Mapping[date, Mapping[str, Mapping[str, Any]]]
     importance: Mapping[str, float]
@@ -49,7 +49,7 @@ class Findings:
 def write_report(folder: Path, found: Findings) -> list[Path]:
     """The page, and then each plot."""
     figures: dict[str, Figure] = {}
-    if "auc" in found.scored["metrics"]:
+    if found.scores and "auc" in found.scored["metrics"]:
         labels, scores = _some_rows(found.scores, found.tasks)
         if 0 < labels.sum() < len(labels):
             figures |= {

@@ -7,7 +7,7 @@ from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
 from trainer.jobs import train as job
-from trainer.loop.start import StartOptions
+from trainer.planning.start import StartOptions
 
 
 @pytest.fixture(scope="package")

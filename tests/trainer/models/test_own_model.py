@@ -14,7 +14,7 @@ from recmill import commands
 from tests.checkpoints import checkpoint
 from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows, model_of
 from tests.project import DAY2, Project
-from trainer.jobs.train import check_model
+from trainer.jobs.fit import check_model
 
 PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
 CODE, MODEL = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.simulated import pipeline_of
 from trainer.batch.timelines.history import History
-from trainer.loop.plan import new_model
+from trainer.planning.plan import new_model
 
 DEVICE = torch.device("meta")
 

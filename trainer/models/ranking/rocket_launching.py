@@ -3,7 +3,7 @@
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from trainer.models.base import Objective, RankingModel, Sizes
+from trainer.models.base import RankingModel, Sizes, TaskLosses
 from trainer.models.inputs import Inputs, flat
 
 
@@ -23,7 +23,7 @@ class RocketLaunching(RankingModel):
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         return self.light(self.shared(flat(embeddings, numbers)))
 
-    def losses(self, embeddings: Tensor, numbers: Tensor, objective: Objective) -> Tensor:
+    def losses(self, embeddings: Tensor, numbers: Tensor, objective: TaskLosses) -> Tensor:
         shared = self.shared(flat(embeddings, numbers))
         light, booster = self.light(shared), self.booster(shared)
         # The paper's gradient block: the booster learns from the labels alone, and is not drawn down to the light net.

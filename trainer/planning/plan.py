@@ -30,9 +30,9 @@ from trainer.config.sequences import with_steps
 from trainer.data.delayed_labels import can_join, closing_on, maturing
 from trainer.data.holdout import Division, TooEarly, cut_finder, divide, divide_by_split
 from trainer.data.plan import order_of, stretches
-from trainer.loop.start import StartOptions, origin_checkpoint, previous_checkpoint, rebuilt_days, unspoilt
 from trainer.models.base import RankingModel
 from trainer.models.building import build_model
+from trainer.planning.start import StartOptions, origin_checkpoint, previous_checkpoint, rebuilt_days, unspoilt
 from trainer.retrieval.checks import check_course
 
 Manifests = Mapping[date, Manifest]

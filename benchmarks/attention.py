@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 from torch.profiler import ProfilerActivity, profile
 
-from trainer.models.attention.masks import Mask
+from trainer.models.attention.masks import AttentionMask
 
 Step = Callable[[], object]
 
@@ -39,7 +39,7 @@ def contenders(lengths: Tensor, heads: int, width: int, device: torch.device) ->
     ours = importlib.import_module(f"trainer.models.attention.{'fused' if on_gpu else 'blocked'}").attention
 
     def jagged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return ours(q, k, v, Mask(lengths, torch.ones_like(lengths)), scale, longest, None)
+        return ours(q, k, v, AttentionMask(lengths, torch.ones_like(lengths)), scale, longest, None)
 
     # With one candidate, and zeros for padding, the mask is the causal one.
     real = torch.arange(longest, device=device) < lengths.to(device)[:, None]

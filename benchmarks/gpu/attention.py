@@ -15,8 +15,8 @@ from benchmarks.attention import both_ways, skewed_lengths
 from benchmarks.gpu.findings import Finding, compared, guarded
 from benchmarks.gpu.measuring import median_seconds, relative_error
 from trainer.models.attention import dense
-from trainer.models.attention.masks import TIME_BUCKETS, Bias, Mask
-from trainer.models.layers.transducers import attention
+from trainer.models.attention.dispatch import attention
+from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, RelativeBias
 
 VARIANTS = [(torch.bfloat16, 128, False, 1e-2), (torch.float16, 64, False, 2e-3), (torch.float32, 50, True, 1e-5)]
 """The type, a head's width, whether there is a relative bias, and the tolerance."""
@@ -26,9 +26,9 @@ HEADS, WIDTH = 4, 128
 def agreement(device: torch.device) -> Iterator[Finding]:
     lengths = torch.tensor([900, 9, 130, 512] if device.type == "cuda" else [200, 9, 70])
     masks = {
-        "causal": Mask(lengths, torch.zeros_like(lengths)),
-        "context and candidates": Mask(lengths, lengths // 4, contextual=3),
-        "semi-local": Mask(lengths, lengths // 8, contextual=2, window=300, first=140),
+        "causal": AttentionMask(lengths, torch.zeros_like(lengths)),
+        "context and candidates": AttentionMask(lengths, lengths // 4, contextual=3),
+        "semi-local": AttentionMask(lengths, lengths // 8, contextual=2, window=300, first=140),
     }
     for dtype, width, biased, tolerance in VARIANTS:
         for kind, mask in masks.items():
@@ -40,7 +40,7 @@ def agreement(device: torch.device) -> Iterator[Finding]:
 
 def _with_gradients(
     attend: Callable[..., Tensor],
-    mask: Mask,
+    mask: AttentionMask,
     width: int,
     biased: bool,
     rounded_to: torch.dtype,
@@ -58,7 +58,7 @@ def _with_gradients(
     inputs, bias = {"dQ": q, "dK": k, "dV": v}, None
     if biased:
         times = (torch.rand(tokens) * 16).exp().long().cumsum(0).to(device)
-        bias = Bias(drawn(2 * longest - 1), drawn(TIME_BUCKETS), times, times + 5)
+        bias = RelativeBias(drawn(2 * longest - 1), drawn(TIME_BUCKETS), times, times + 5)
         inputs |= {"dPlace": bias.by_place, "dTime": bias.by_time}
     out = attend(q, k, v, mask, width**-0.5, longest, bias)
     return {"output": out} | dict(zip(inputs, torch.autograd.grad(out, list(inputs.values()), of_out), strict=True))
@@ -89,7 +89,7 @@ def speed(device: torch.device) -> Iterator[Finding]:
         described: equal,
         f"{len(skewed)} of {skewed.float().mean():,.0f} on average": skewed,
     }.items():
-        mask = Mask(lengths, torch.ones_like(lengths))
+        mask = AttentionMask(lengths, torch.ones_like(lengths))
         hstu = partial(attention, mask=mask, scale=WIDTH**-0.5, longest=longest, bias=None)
         tokens = torch.randn(3, int(lengths.sum()), HEADS, WIDTH, device=device, dtype=dtype)
         yield from timed(f"HSTU, {name}", hstu, tokens, lengths)

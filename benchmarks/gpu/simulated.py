@@ -12,10 +12,9 @@ from features.columns.ragged import lengths_to_offsets
 from features.columns.times import SECOND
 from features.config.pipeline_file import PipelineFile
 from features.zch.layout import EMPTY, Layout, homes
-from trainer.batch.examples import Examples, has_weights
-from trainer.batch.packed import Packed
-from trainer.batch.timelines.log import EventLog
-from trainer.batch.timelines.spans import Spans
+from trainer.batch.columns import has_weights
+from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.sequences import with_steps
 from trainer.data.rows import Rows
@@ -88,7 +87,7 @@ class Simulator:
         others |= {RUN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
         stored = self.features.stored.values()
         weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
-        packed = Packed.of(Examples.of(columns, self.features, self.maps, len(owners)), weighted, stepped)
+        packed = PackedBatch.of(FeatureBatch.of(columns, self.features, self.maps, len(owners)), weighted, stepped)
         self.position += len(owners)
         return Rows(packed, pa.table(others), self.position)
 
@@ -99,7 +98,7 @@ class Simulator:
     def _lengths(self, most: int, count: int, full: bool) -> np.ndarray:
         return np.full(count, most) if full else self.rng.integers(most + 1, size=count)
 
-    def _timeline(self, users: int, full: bool) -> tuple[Spans, np.ndarray]:
+    def _timeline(self, users: int, full: bool) -> tuple[EventSpans, np.ndarray]:
         """The rows' spans, and their users. The log has one more event of each user, whose time is its last row's."""
         timeline = self.features.timelines[TIMELINE]
         counts = self._lengths(self.features.features[timeline.clock].step_count, users, full) + 1
@@ -109,4 +108,4 @@ class Simulator:
             self.features, owners, times, {name: self._ids(name, len(owners)) for name in timeline.fields}
         )
         stops = np.arange(len(owners)) if self.next_item else offsets[1:] - 1
-        return Spans(log, offsets[owners[stops]], stops, times[stops]), owners[stops]
+        return EventSpans(log, offsets[owners[stops]], stops, times[stops]), owners[stops]

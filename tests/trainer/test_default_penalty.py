@@ -7,7 +7,7 @@ import pytest
 
 from features.columns.ragged import lengths_to_offsets
 from tests.project import DAY1, DAY2, Project
-from trainer.batch.packed import Packed
+from trainer.batch.packed_batch import PackedBatch
 from trainer.embeddings.penalty import penalty_shares
 
 
@@ -20,7 +20,7 @@ def test_a_bags_share_is_the_mean_of_one_over_each_ids_count_in_its_field():
     for field in fields:
         counts = Counter(each for bag in field for each in bag)
         expected.append([sum(1 / counts[each] / len(bag) for each in bag) for bag in field])
-    found = penalty_shares(Packed(["a", "b", "c"], ids, offsets, None, np.empty((40, 0))))
+    found = penalty_shares(PackedBatch(["a", "b", "c"], ids, offsets, None, np.empty((40, 0))))
     np.testing.assert_allclose(found.T, expected, rtol=1e-6)
 
 

@@ -10,9 +10,9 @@ from features.runtime.errors import RecmillError
 from features.zch.counts import aggregate_counts
 from features.zch.policy import DayContext, ZchSpec
 from features.zch.update import MapState, advance
-from trainer.batch.examples import Examples
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import jagged
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.ranks import joined
 from trainer.embeddings.blocks import Block
@@ -81,7 +81,7 @@ def test_an_ids_first_event_teaches_the_unknown_row_too():
     own = row_map([2, 3])
     table, (two, three) = table_on(own), own.layout.lookup(own.owners, np.array([2, 3]))
     weights = np.float32([1, 2, 3, 4])
-    bags = Packed(["t"], np.array([two, three, two, 7]), np.array([0, 2, 2, 3, 4]), weights, np.empty((4, 0)))
+    bags = PackedBatch(["t"], np.array([two, three, two, 7]), np.array([0, 2, 2, 3, 4]), weights, np.empty((4, 0)))
     table.begin_epoch(0, 2)
     first, again = taught(bags, [table]), taught(bags, [table])
     assert (first.ids.tolist(), first.offsets.tolist()) == ([7, two, 15, three, two, 7], [0, 4, 4, 5, 6])
@@ -94,14 +94,16 @@ def test_an_ids_first_event_teaches_the_unknown_row_too():
 @pytest.mark.parametrize("kind", ["adagrad", "sgd", "rowwise_adagrad"])
 def test_fused_optimizers_update_as_their_formulas_do(kind):
     device, settings = choose_device("auto"), TrainSpec(sparse_optimizer={"type": kind, "lr": 0.1})
-    batch = Packed(["type", "b"], np.array([1, 2, 2, 0, 8]), np.array([0, 2, 2, 3, 4, 5, 5]), None, np.empty((3, 0)))
+    batch = PackedBatch(
+        ["type", "b"], np.array([1, 2, 2, 0, 8]), np.array([0, 2, 2, 3, 4, 5, 5]), None, np.empty((3, 0))
+    )
     with joined(device):
         sharded = ShardedTables(
             FEATURES, 4, settings, plan_tables(FEATURES, 4, settings, Machine(device.type, 1, 1, GB, GB)), device
         )
         weights = {name: shard.tensors["weight"] for name, (shard,) in sharded.shards.items()}
         plain = {name: weight.normal_().clone().requires_grad_() for name, weight in weights.items()}
-        sharded.pooled(sharded.send(jagged(batch).to(device))).sin().sum().backward()
+        sharded.pooled(sharded.send(to_keyed_jagged(batch).to(device))).sin().sum().backward()
     a, b = plain.values()
     torch.stack([a[1] + a[2], b[0], b[8], a[2]]).sin().sum().backward()
     for name, weight in plain.items():
@@ -119,7 +121,7 @@ def planned(rows, ranks=2, device="cpu", memory=GB, **settings):
 
 def test_silent_faults_of_fbgemm_are_refused():
     with pytest.raises(RecmillError, match="outside its table"):
-        Examples.of(pa.table({"type": [9], "b": [0]}), FEATURES, {})
+        FeatureBatch.of(pa.table({"type": [9], "b": [0]}), FEATURES, {})
     rowwise = {"memory": 100 * GB, "sparse_optimizer": {"type": "rowwise_adagrad"}, "sharding": "row_wise"}
     with pytest.raises(RecmillError, match="over 4 GiB"):
         planned([2**25, 2**25], ranks=1, **rowwise)

@@ -11,17 +11,17 @@ from torch.overrides import TorchFunctionMode
 from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
 from tests.checkpoints import assert_same, checkpoint
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import jagged
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.ranks import joined
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
-from trainer.kernels import dispatch, dots, factorization
-from trainer.kernels.linear import Linear
+from trainer.kernels import dispatch, dot_interaction, factorization_machine
+from trainer.kernels.linear import OneDnnLinear
 from trainer.loop.train_step import TrainStep
 
-ROWS, CPU = dispatch.LEAST_ROWS + 7, torch.device("cpu")
+ROWS, CPU = dispatch.MIN_KERNEL_ROWS + 7, torch.device("cpu")
 
 
 def assert_agree(fast, plain, *shapes, given=()):
@@ -42,30 +42,42 @@ def assert_agree(fast, plain, *shapes, given=()):
 def test_dots(first, fields, dim):
     rows, columns = torch.triu_indices(first + fields, first + fields, 1)
     pairs = rows * (first + fields) + columns
-    assert_agree(dots.with_dots, dots.plain, (first, dim), (fields, dim), given=[pairs])
+    assert_agree(
+        dot_interaction.dot_interaction,
+        dot_interaction.plain_dot_interaction,
+        (first, dim),
+        (fields, dim),
+        given=[pairs],
+    )
 
 
 @pytest.mark.parametrize(("fields", "numbers", "dim"), [(26, 13, 16), (1, 0, 4), (3, 1, 44)])
 def test_factorization(fields, numbers, dim):
-    assert_agree(factorization.factorized, factorization.plain, (fields, dim + 4), (numbers,), given=[dim])
+    assert_agree(
+        factorization_machine.deepfm_inputs,
+        factorization_machine.plain_deepfm_inputs,
+        (fields, dim + 4),
+        (numbers,),
+        given=[dim],
+    )
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 def test_linear():
     def fast(rows, both):
         weights = {"weight": both[:40, :-1].contiguous(), "bias": both[:40, -1].contiguous()}
-        return torch.func.functional_call(Linear(301, 40), weights, rows)
+        return torch.func.functional_call(OneDnnLinear(301, 40), weights, rows)
 
     assert_agree(fast, lambda rows, both: functional.linear(rows, both[:40, :-1], both[:40, -1]), (301,), (302,))
 
 
 def test_scoring_and_other_precisions_take_the_plain_forms():
     batch = torch.zeros(ROWS, 1)
-    assert dispatch.suits(batch)
-    assert not any(map(dispatch.suits, (batch[:100], batch.double(), batch.to("meta"))))
+    assert dispatch.can_use_kernel(batch)
+    assert not any(map(dispatch.can_use_kernel, (batch[:100], batch.double(), batch.to("meta"))))
     for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast("cpu")):
         with mode:
-            assert not dispatch.suits(batch)
+            assert not dispatch.can_use_kernel(batch)
 
 
 def trained_bags(weighted, threads):
@@ -85,10 +97,10 @@ def trained_bags(weighted, threads):
             lengths = rng.integers(4, size=(3, ROWS)) * [[1], [1], [step != 1]]
             ids = [rng.zipf(1.1, own.sum()) % height for own, height in zip(lengths, (3000, 3000, 5), strict=True)]
             weights = rng.random(lengths.sum(), np.float32) if weighted else None
-            batch = Packed(
+            batch = PackedBatch(
                 sharded.fields, np.hstack(ids), lengths_to_offsets(lengths.ravel()), weights, np.empty((ROWS, 0))
             )
-            pooled, expected = sharded.pooled(sharded.send(jagged(batch))), []
+            pooled, expected = sharded.pooled(sharded.send(to_keyed_jagged(batch))), []
             assert "_Pooled" in pooled.grad_fn.name()
             for name, bags in batch.examples().bags.items():
                 each = torch.tensor(bags.weights).double() if weighted else None
@@ -118,7 +130,7 @@ def test_a_job_trains_the_same_model_without_the_kernels(shop, monkeypatch, mode
     shop.train(*settings)
     fast = checkpoint(shop)
     for module in ("trainer.kernels.dispatch", "trainer.embeddings.sharded"):
-        monkeypatch.setattr(f"{module}.LEAST_ROWS", 10**9)
+        monkeypatch.setattr(f"{module}.MIN_KERNEL_ROWS", 10**9)
     shop.train(*settings, restart=True)
     assert_same(fast, checkpoint(shop), 1e-3)
     assert any(not torch.equal(fast[name], own) for name, own in checkpoint(shop).items())

@@ -18,7 +18,7 @@ from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.shard_store import EmbeddingShardStore
 from trainer.embeddings.shards import Noise
-from trainer.models.layers.tree import Tree
+from trainer.models.retrieval.item_tree import ItemTree
 
 FILES, DENSE_SGD = "train.table_files=scratch", "train.dense_optimizer={type: sgd, lr: 0.05}"
 
@@ -91,7 +91,7 @@ def test_it_resumes_bit_for_bit_and_two_ranks_train_what_one_does(shop):
 def test_a_first_tree_is_planted_from_started_rows_and_not_from_zeros(tastes, monkeypatch):  # noqa: F811
     found, read = [], EmbeddingShardStore.read
     monkeypatch.setattr(EmbeddingShardStore, "read", lambda *arguments: found.append(read(*arguments)) or found[-1])
-    monkeypatch.setattr(Tree, "plant", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(ItemTree, "plant", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         tastes.train("model.type=tdm", *OPTIONS["tdm"], FILES)
     assert len(rows := torch.cat(found)) > 1 and rows.any(1).all()

@@ -1,74 +1,104 @@
-"""Where each feature lies in the two arrays that a model takes: embeddings [batch, slots, dim], and numbers."""
+"""Where each feature lies in the two tensors that a model takes: embeddings [rows, slots, dim], and numbers."""
 
 import numpy as np
 
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.runtime.compiled import compiled
-from trainer.batch.examples import Bags, Examples, number_columns
+from trainer.batch.bags import Bags
+from trainer.batch.columns import number_widths
+from trainer.batch.feature_batch import FeatureBatch
 
-BATCH, MOST_SLOTS = 8192, 2**19
+MAX_SCORING_ROWS = 8192
+MAX_SCORING_STEPS = 2**19
+"""Over all rows and sequence features of a batch, so that long sequences are scored in smaller batches."""
 
 
 class InputLayout:
-    """A sequence that is read step by step has a slot for each step, as if each were a feature of its own.
+    """The order of the slots and of the numbers.
 
-    So the tables only ever sum bags, on any sharding and at any precision. The numbers end with each such sequence's
-    count of steps.
+    An id feature has one slot. One that is read step by step has a slot for each step, as if each were a feature of
+    its own, so the tables only ever sum bags, under any sharding and at any precision. The numbers end with each such
+    feature's count of steps.
+
+    In training, a timeline's events go through the same tables. Each event is a bag, and the events of a batch are
+    divided among a few *event slots*.
     """
 
     def __init__(self, features: FeatureSet) -> None:
-        stored = features.stored
-        self.steps = {name: own.step_count for name, own in stored.items() if own.stepped}
-        self.slots = {name: self.steps.get(name, 1) for name in features.fields}
-        self.columns = number_columns(features)
-        self.stepped_fields = [name for name in self.slots if name in self.steps]
-        self.lanes = {n: f.lanes for n, f in features.read.items() if isinstance(f, TimelineFeature) and f.table_rows}
-        self.table_slots = {name: (self.slots | self.lanes)[name] for own in features.tables.values() for name in own}
-        keys = {
-            name: [f"{name}__{n}" for n in range(count)] if features.features[name].stepped else [name]
-            for name, count in self.table_slots.items()
-        }
-        self.slot_names = {table: [key for name in own for key in keys[name]] for table, own in features.tables.items()}
-        self.keys, self.table_keys = ([key for name in own for key in keys[name]] for own in (self.slots, keys))
-        """The rows' slots; and those with the timelines' lanes among them."""
+        self.step_counts = {name: feature.step_count for name, feature in features.stored.items() if feature.stepped}
+        self.slots = {name: self.step_counts.get(name, 1) for name in features.fields}
+        """How many slots each of the rows' id features has."""
+        self.stepped_fields = [name for name in self.slots if name in self.step_counts]
+        self.columns = number_widths(features)
         self.numbers = sum(self.columns.values()) + len(self.stepped_fields)
-        self.batch = max(2, min(BATCH, MOST_SLOTS // max(1, sum(self.steps.values()))))
-        """How many rows to score at a time."""
+        self.batch = max(2, min(MAX_SCORING_ROWS, MAX_SCORING_STEPS // max(1, sum(self.step_counts.values()))))
+
+        self.lanes = {
+            name: feature.lanes
+            for name, feature in features.read.items()
+            if isinstance(feature, TimelineFeature) and feature.table_rows
+        }
+        """How many event slots each id feature of the timelines has."""
+        counts = self.slots | self.lanes
+        self.table_slots = {name: counts[name] for names in features.tables.values() for name in names}
+        """The rows' slots and the event slots together, in the order of the tables."""
+
+        def slot_names(feature_names: list[str]) -> list[str]:
+            names: list[str] = []
+            for name in feature_names:
+                names += [f"{name}__{n}" for n in range(counts[name])] if features.features[name].stepped else [name]
+            return names
+
+        self.keys = slot_names(list(self.slots))
+        self.table_keys = slot_names(list(self.table_slots))
+        self.slot_names = {table: slot_names(names) for table, names in features.tables.items()}
 
     def places(self, name: str) -> tuple[list[int], list[int]]:
-        """A feature's slots, and its columns of the numbers."""
-        owners = [each for each, count in self.slots.items() for _ in range(count)]
-        columns = [*(each for each, count in self.columns.items() for _ in range(count)), *self.stepped_fields]
-        return [n for n, each in enumerate(owners) if each == name], [
-            n for n, each in enumerate(columns) if each == name
-        ]
+        """A feature's indices along the second axis of the embeddings, and along that of the numbers."""
+        slot_features = [feature for feature, count in self.slots.items() for _ in range(count)]
+        number_features = [feature for feature, width in self.columns.items() for _ in range(width)]
+        number_features += self.stepped_fields
+        return (
+            [index for index, feature in enumerate(slot_features) if feature == name],
+            [index for index, feature in enumerate(number_features) if feature == name],
+        )
 
-    def spread(self, examples: Examples) -> Examples:
-        """A stepped feature's bags become those of its first slot, then those of its second, and so on."""
+    def spread(self, batch: FeatureBatch) -> FeatureBatch:
+        """Gives each step a bag of its own, and appends the counts of steps to the numbers.
+
+        A feature that is read step by step then has `steps * rows` bags: all rows' first steps, then their second ones.
+        """
         if not self.stepped_fields:
-            return examples
-        bags, counts = dict(examples.bags), np.empty((len(examples), len(self.stepped_fields)), np.float32)
+            return batch
+        expanded = dict(batch.bags)
+        lengths = np.empty((len(batch), len(self.stepped_fields)), np.float32)
         for column, name in enumerate(self.stepped_fields):
-            own = bags[name]
-            order, offsets, counts[:, column] = _by_step(own.steps, own.offsets, self.steps[name])
-            bags[name] = Bags(own.ids[order], offsets, None if own.weights is None else own.weights[order])
-        return Examples(bags, np.hstack([examples.dense, counts]))
+            bags = batch.bags[name]
+            order, offsets, lengths[:, column] = _sort_by_step(bags.steps, bags.offsets, self.step_counts[name])
+            expanded[name] = Bags(bags.ids[order], offsets, None if bags.weights is None else bags.weights[order])
+        return FeatureBatch(expanded, np.hstack([batch.dense, lengths]))
 
 
 @compiled
-def _by_step(steps: np.ndarray, offsets: np.ndarray, slots: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A counting sort. Gives the ids' new order, the new offsets, and how far each row's steps go."""
+def _sort_by_step(steps: np.ndarray, offsets: np.ndarray, step_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A counting sort of ids by step and then by row, given their `steps` [ids] and `offsets` [rows + 1].
+
+    Returns their new order [ids], the new offsets [step_count * rows + 1], and each row's count of steps [rows].
+    """
     rows = len(offsets) - 1
-    bounds, counts = np.zeros(slots * rows + 2, np.int64), np.zeros(rows, np.float32)
+    sizes = np.zeros(step_count * rows + 2, np.int64)
+    lengths = np.zeros(rows, np.float32)
     for row in range(rows):
-        for place in range(offsets[row], offsets[row + 1]):
-            bounds[steps[place] * rows + row + 2] += 1
-            counts[row] = max(counts[row], steps[place] + 1)
-    bounds, order = np.cumsum(bounds), np.empty(len(steps), np.int64)
+        for index in range(offsets[row], offsets[row + 1]):
+            sizes[steps[index] * rows + row + 2] += 1
+            lengths[row] = max(lengths[row], steps[index] + 1)
+    # Entry `bag + 1` begins as the bag's start. It is advanced for each id, and so ends as the next bag's start.
+    cursors = np.cumsum(sizes)
+    order = np.empty(len(steps), np.int64)
     for row in range(rows):
-        for place in range(offsets[row], offsets[row + 1]):
-            bag = steps[place] * rows + row + 1
-            order[bounds[bag]] = place
-            bounds[bag] += 1
-    return order, bounds[:-1], counts
+        for index in range(offsets[row], offsets[row + 1]):
+            entry = steps[index] * rows + row + 1
+            order[cursors[entry]] = index
+            cursors[entry] += 1
+    return order, cursors[:-1], lengths

@@ -15,7 +15,7 @@ from trainer.checkpoint.writer import read_table
 from trainer.embeddings.shards import MARKS, ROWS, Piece
 from trainer.embeddings.table import RowMap
 from trainer.loop.train_step import TrainStep
-from trainer.models.inputs import feature_of
+from trainer.models.inputs import source_feature
 
 ARRANGING_KEYS = ("groups", "encoder", "sequences", "number_embeddings")
 
@@ -52,7 +52,7 @@ def fine_tune(
             f"{folder} does not list its inputs. Train that model one day more, and fine-tune from there."
         )
     before = list(map(list, record.inputs or (fields, numbers)))
-    now = [[name if feature_of(name) in kept else f"new {name}" for name in own] for own in (fields, numbers)]
+    now = [[name if source_feature(name) in kept else f"new {name}" for name in own] for own in (fields, numbers)]
     old, new = learner.model.input_columns(*before), learner.model.input_columns(*now)
     theirs, ours = record.definition["model"], definition["model"]
     moved = before != now or any(theirs.get(key) != ours.get(key) for key in ARRANGING_KEYS)

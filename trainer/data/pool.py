@@ -15,10 +15,11 @@ from features.columns.ragged import as_array
 from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
 from features.zch.layout import U
-from trainer.batch.examples import Bags, Maps, bags_of, has_weights, number_columns, numbers_of, outside_table
-from trainer.batch.packed import Packed
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps, has_weights, number_widths, outside_table_error, read_bags, read_numbers
+from trainer.batch.packed_batch import PackedBatch
 from trainer.data.plan import concatenate
-from trainer.kernels.prefetch import AHEAD, prefetch
+from trainer.kernels.prefetch import PREFETCH_DISTANCE, prefetch
 
 NO_ID = -1
 TILE = 64
@@ -28,7 +29,7 @@ TILE = 64
 class Form:
     """What all pools of one reading have in common. `listed` are the fields that are lists on any of its days."""
 
-    def __init__(self, features: FeatureSet, maps: Maps, listed: Collection[str], others: Sequence[str]) -> None:
+    def __init__(self, features: FeatureSet, maps: KeyMaps, listed: Collection[str], others: Sequence[str]) -> None:
         self.features, self.maps, self.others = features, maps, list(others)
         self.fields = features.fields
         weighted = [name for name in self.fields if has_weights(features.features[name])]
@@ -44,11 +45,11 @@ class Form:
         self.heights = np.array([features.features[name].table_rows for name in self.singles], np.int64)
         self.id_type = np.int32 if max(features.heights().values(), default=0) < 2**31 else np.int64
         self.numbers = {name: feature for name, feature in features.stored.items() if feature.width}
-        self.width = sum(number_columns(features).values())
+        self.width = sum(number_widths(features).values())
         self._owners = {name: maps.get(features.table_of(name)) for name in self.fields}
 
     def bags(self, table: pa.Table, name: str) -> Bags:
-        return bags_of(table, name, self.features.features[name], self._owners[name])
+        return read_bags(table, name, self.features.features[name], self._owners[name])
 
     def single_ids(self, table: pa.Table, name: str) -> np.ndarray:
         """Unchecked if every row has one, and else `NO_ID` for none."""
@@ -104,9 +105,9 @@ class Pool:
         if form.singles:
             columns = np.stack([form.single_ids(table, name) for name in form.singles])
             if (bad := _lay_ids(columns, form.lowest_ids(table), form.heights, singles[own])) >= 0:
-                raise outside_table(form.singles[bad])
+                raise outside_table_error(form.singles[bad])
         if form.width:
-            _lay(np.vstack([numbers_of(table[name], each).T for name, each in form.numbers.items()]), dense[own])
+            _lay(np.vstack([read_numbers(table[name], each).T for name, each in form.numbers.items()]), dense[own])
         lists = (form.bags(table, name) for name in form.lists)
         narrow = [replace(each, ids=each.ids.astype(form.id_type)) for each in lists]
         return Filled(range(own.start, own.stop), narrow, table.select(form.others))
@@ -143,12 +144,12 @@ class Pool:
         singles = np.count_nonzero(self._by_rows[0] != NO_ID, axis=1)[self._places]
         return sum((np.diff(bags.offsets)[self._order] for bags in self._lists), singles)
 
-    def take(self, own: slice) -> Packed:
+    def take(self, own: slice) -> PackedBatch:
         form, (singles, dense), places, order = self.form, self._by_rows, self._places[own], self._order[own]
         rows, fields = len(places), len(form.fields)
         chosen, numbers, lacking = _gather(singles, dense, places)
         if not (lacking or form.lists):
-            return Packed(form.fields, chosen.ravel(), np.arange(fields * rows + 1), None, numbers)
+            return PackedBatch(form.fields, chosen.ravel(), np.arange(fields * rows + 1), None, numbers)
 
         offsets, starts = np.empty(fields * rows + 1, np.int64), []
         for field, bags in zip(form.list_places, self._lists, strict=True):
@@ -160,7 +161,7 @@ class Pool:
             for values, out in ((bags.ids, ids), (bags.weights, weights), (bags.steps, steps)):
                 if values is not None:
                     _copy_lists(values, own_starts, offsets[field * rows :], out)
-        return Packed(form.fields, ids, offsets, weights, numbers, steps)
+        return PackedBatch(form.fields, ids, offsets, weights, numbers, steps)
 
 
 @compiled
@@ -195,7 +196,7 @@ def _gather(singles: np.ndarray, dense: np.ndarray, places: np.ndarray) -> tuple
     for first in range(0, len(places), TILE):
         own = places[first : first + TILE]
         for row in range(len(own)):
-            place, soon = U(own[row]), places[min(first + row + AHEAD, len(places) - 1)]
+            place, soon = U(own[row]), places[min(first + row + PREFETCH_DISTANCE, len(places) - 1)]
             prefetch(singles, soon * fields, fields)
             prefetch(dense, soon * width, width)
             for field in range(fields):
@@ -215,7 +216,7 @@ def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) ->
     """Gives where each of them begins."""
     starts = np.empty(len(order), np.int64)
     for row in range(len(order)):
-        prefetch(offsets, order[min(row + 2 * AHEAD, len(order) - 1)], 2)
+        prefetch(offsets, order[min(row + 2 * PREFETCH_DISTANCE, len(order) - 1)], 2)
         starts[row] = offsets[U(order[row])]
         lengths[row] = offsets[U(order[row] + 1)] - starts[row]
     return starts
@@ -243,7 +244,7 @@ def _place_singles(chosen: np.ndarray, places: np.ndarray, offsets: np.ndarray) 
 def _copy_lists(values: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     """Each list from its start in `values` to its offset in `out`."""
     for row in range(len(starts)):
-        soon = min(row + AHEAD, len(starts) - 1)
+        soon = min(row + PREFETCH_DISTANCE, len(starts) - 1)
         prefetch(values, starts[soon], min(offsets[soon + 1] - offsets[soon], TILE))
         for place in range(offsets[row + 1] - offsets[row]):
             out[U(offsets[row] + place)] = values[U(starts[row] + place)]

@@ -14,9 +14,9 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, TIME, Manifest
 from features.store.store import Store
-from trainer.batch.examples import Maps, columns_for, pointer_columns
-from trainer.batch.packed import Packed
-from trainer.batch.timelines.log import StoredLogs
+from trainer.batch.columns import KeyMaps, required_columns, timeline_columns
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.config.segments import DUE, Order, Segment, Split
 from trainer.data import reader
 from trainer.data.plan import Window, batch_ends, concatenate, row_groups, windows
@@ -29,7 +29,7 @@ IN_ORDER = Order()
 
 @dataclass(frozen=True)
 class Rows:
-    packed: Packed
+    packed: PackedBatch
     others: pa.Table
     """The columns that were asked for beside the features."""
     position: int
@@ -42,7 +42,10 @@ class Rows:
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        packed, others = Packed.joined([part.packed for part in parts]), concatenate([part.others for part in parts])
+        packed, others = (
+            PackedBatch.joined([part.packed for part in parts]),
+            concatenate([part.others for part in parts]),
+        )
         return cls(packed, others, parts[-1].position)
 
 
@@ -66,17 +69,17 @@ class StoredRows:
         self.store, self.manifests, self.features, self.label = store, manifests, features, label
         self.positives = positives
         self._dealers: dict[Split, Dealer] = {}
-        self._logs: StoredLogs | None = None
+        self._logs: StoredEventLogs | None = None
         self.readers: Readers | None = None
         """If it has these, every rank must ask for the same batches."""
         self.expected: set[date] = set()
         """Days that will be read. Their timelines' events are loaded together, and so only once."""
 
-    def logs(self, segments: Sequence[Segment]) -> StoredLogs:
+    def logs(self, segments: Sequence[Segment]) -> StoredEventLogs:
         days = {segment.day for segment in segments}
         if not (self._logs and days <= self._logs.days):
             self._logs = None  # its memory is needed
-            self._logs = StoredLogs(self.store, self.manifests, self.features, days | self.expected)
+            self._logs = StoredEventLogs(self.store, self.manifests, self.features, days | self.expected)
         return self._logs
 
     def span(self, segments: Sequence[Segment], columns: Sequence[str] = ()) -> int:
@@ -87,7 +90,7 @@ class StoredRows:
         self,
         segments: Sequence[Segment],
         others: Sequence[str],
-        maps: Maps,
+        maps: KeyMaps,
         size: int,
         cost: int | None = None,
         order: Order = IN_ORDER,
@@ -100,9 +103,9 @@ class StoredRows:
             self.features,
             maps,
             self._listed({group.day for group in groups}),
-            list(dict.fromkeys([*others, *pointer_columns(self.features)])),
+            list(dict.fromkeys([*others, *timeline_columns(self.features)])),
         )
-        needed = self._needed(segments, [*form.others, *columns_for(self.features, maps)], order)
+        needed = self._needed(segments, [*form.others, *required_columns(self.features, maps)], order)
         every = windows(groups, order, epoch)
         planned = [each for each in every if each.stop > position]
         recipe = Recipe(self.store, form, needed, self._choice(segments, order))

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from features.runtime.compiled import compiled
-from trainer.batch.examples import Bags
-from trainer.batch.packed import Packed
+from trainer.batch.bags import Bags
+from trainer.batch.packed_batch import PackedBatch
 from trainer.embeddings.table import Table
 
 _NO_MARKS = np.empty(0, bool)
 
 
-def taught(batch: Packed, tables: Sequence[Table]) -> Packed:
+def taught(batch: PackedBatch, tables: Sequence[Table]) -> PackedBatch:
     """A training batch, in which an id met for the first time also teaches its bucket's unknown row.
 
     That row stands for every newcomer in scoring, and the first events of ids are just such cases. In later epochs,

@@ -20,7 +20,7 @@ from trainer.embeddings.buckets import blocks_of
 from trainer.embeddings.planning import TablePlan
 from trainer.embeddings.shard_store import EmbeddingShardStore
 from trainer.embeddings.shards import AnyShard
-from trainer.kernels.bags import numbered
+from trainer.kernels.embedding_bags import unique_with_inverse
 
 
 class Holders(Protocol):
@@ -73,7 +73,9 @@ class ParameterServerTables:
         self._owners, self._count = owners.astype(np.uint16 if len(taken) <= 2**16 else np.int64), len(taken)
 
     def send(self, ids: KeyedJaggedTensor) -> tuple[Pull]:
-        distinct, numbers = numbered(ids.values().cpu().numpy() + self._key_starts.repeat(ids.length_per_key()))
+        distinct, numbers = unique_with_inverse(
+            ids.values().cpu().numpy() + self._key_starts.repeat(ids.length_per_key())
+        )
         blocks = np.searchsorted(self._edges, distinct, "right") - 1
         order, renumbered = np.argsort(self._owners[blocks], kind="stable"), np.empty(len(distinct), np.int64)
         renumbered[order] = np.arange(len(order))

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from features.runtime.compiled import compiled
-from trainer.batch.packed import Packed
-from trainer.kernels.bags import numbered
+from trainer.batch.packed_batch import PackedBatch
+from trainer.kernels.embedding_bags import unique_with_inverse
 
 FIRST_L2, FADING_ROWS, FEW_FIELDS = 0.2, 100_000, 6
 
@@ -21,12 +21,12 @@ def default_l2(trained_rows: int, fields: int) -> float:
     return FIRST_L2 / math.sqrt((1 + trained_rows / FADING_ROWS) * max(1, fields / FEW_FIELDS))
 
 
-def penalty_shares(batch: Packed) -> np.ndarray:
+def penalty_shares(batch: PackedBatch) -> np.ndarray:
     """[rows, fields]: 1 over the number of times that the field has the id in this batch, as a mean over each bag."""
     shares = np.zeros((len(batch.fields), len(batch)), np.float32)
     for field, of_field in enumerate(shares):
         offsets = batch.offsets[field * len(batch) : (field + 1) * len(batch) + 1]
-        distinct, places = numbered(batch.ids[offsets[0] : offsets[-1]])
+        distinct, places = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])
         _mean_inverse_counts(places, len(distinct), offsets - offsets[0], of_field)
     return shares.T
 

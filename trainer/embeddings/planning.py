@@ -18,7 +18,7 @@ from torchrec.optim import RowWiseAdagrad
 from features.config.feature_set import FeatureSet
 from features.runtime.console import console, plural, say
 from features.runtime.errors import RecmillError
-from trainer.batch.examples import has_weights
+from trainer.batch.columns import has_weights
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.optimizers import BY_ROW, BY_VALUE
 from trainer.config.sections.train import TrainSpec

@@ -18,8 +18,8 @@ from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import Sharder, TablePlan, bags_of
 from trainer.embeddings.shard_store import EPSILON, FUSED
 from trainer.embeddings.shards import Shard
-from trainer.kernels.bags import AdagradBags
-from trainer.kernels.dispatch import LEAST_ROWS
+from trainer.kernels.dispatch import MIN_KERNEL_ROWS
+from trainer.kernels.embedding_bags import AdagradBags
 
 
 class ShardedTables:
@@ -82,7 +82,7 @@ class ShardedTables:
         """[batch, fields, dim]. Its backward pass updates the fused tables, with the mean of the ranks' gradients."""
         if self._only_kernel:
             (ids,) = sent
-            if self._adagrad and ids.stride() >= LEAST_ROWS and torch.is_grad_enabled():
+            if self._adagrad and ids.stride() >= MIN_KERNEL_ROWS and torch.is_grad_enabled():
                 return self._adagrad.pooled(ids.values(), ids.offsets(), ids.weights_or_none(), self.lr)
             return self._only_kernel(ids.values(), ids.offsets(), ids.weights_or_none()).unflatten(1, (-1, self.dim))
         found = self.bags.compute_and_output_dist(*sent).wait()

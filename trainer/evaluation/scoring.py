@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 
 from features.io.user_tables import with_scores
 from features.store.manifest import ROW_ID, TIME
-from trainer.batch.examples import Maps
+from trainer.batch.columns import KeyMaps
 from trainer.batch.input_layout import InputLayout
-from trainer.batch.packed import Packed
+from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import MetricColumns
 from trainer.config.segments import Segment
 from trainer.config.tasks import Tasks
@@ -48,9 +48,9 @@ def _as_due(rows: pa.Table, tasks: Tasks) -> pa.Table:
 def score_rows(
     rows: StoredRows,
     segments: Sequence[Segment],
-    maps: Maps,
+    maps: KeyMaps,
     tasks: Tasks,
-    outputs_of: Callable[[Packed], np.ndarray],
+    outputs_of: Callable[[PackedBatch], np.ndarray],
     wanted: MetricColumns | None,
     file: ScoreFile | None = None,
 ) -> dict[str, Any]:

@@ -14,9 +14,11 @@ from features.columns.hashing import KeyIndex
 from features.quality.auc import auc
 from features.runtime.errors import RecmillError
 from features.zch.counts import find_in_sorted
-from trainer.batch.examples import Bags, Examples, Maps, columns_for
-from trainer.batch.input_layout import BATCH
-from trainer.batch.timelines.log import StoredLogs, looked_up
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps, required_columns
+from trainer.batch.feature_batch import FeatureBatch, look_up_keys
+from trainer.batch.input_layout import MAX_SCORING_ROWS
+from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.checkpoint.tensor_files import read_tensors
 from trainer.checkpoint.writer import read_table
 from trainer.config.sections.serving import ExportSpec
@@ -48,7 +50,7 @@ class _Excerpt:
 
     def __init__(self, rows: Mapping[str, np.ndarray], tables: Mapping[str, str]) -> None:
         self.rows, self.tables, self.vectors = rows, tables, dict[str, np.ndarray]()
-        self.maps: Maps = {}
+        self.maps: KeyMaps = {}
 
     def steps(self, name: str, bags: Bags) -> Tensor:
         table = self.tables[name]
@@ -85,10 +87,10 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checke
         return asked[table][-1][1]
 
     maps = {table: partial(look_up, table) for table in asked}
-    examples = Examples.of(logs.beside(stored), features, maps, len(stored))
+    examples = FeatureBatch.of(logs.beside(stored), features, maps, len(stored))
     bags = dict(examples.bags)
     for spans in examples.timelines.values():
-        bags |= looked_up(spans.log.events.take(spans.places()), features, maps).bags
+        bags |= look_up_keys(spans.log.events.take(spans.places()), features, maps).bags
     owners.cache_clear()
     rows = {t: np.unique(np.concatenate([bags[n].ids for n in names])) for t, names in features.tables.items()}
     tables = {name: table for table, names in features.tables.items() for name in names}
@@ -114,7 +116,7 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checke
     def importance() -> dict[str, float]:
         if tasks.main.loss.kind != "binary" or model.reading:
             return {}
-        some = examples[0 : IMPORTANCE_ROWS * layout.batch // BATCH]
+        some = examples[0 : IMPORTANCE_ROWS * layout.batch // MAX_SCORING_ROWS]
         embeddings, numbers = model_inputs(some, layout, theirs, CPU)
         return permutation_importance(
             lambda *inputs: tasks.logits(whole(*inputs).numpy())[tasks.main.name],
@@ -134,11 +136,11 @@ def _as_answered(asked: list[tuple[np.ndarray, np.ndarray]]) -> Callable[[np.nda
     return lambda wanted: rows[index.places(wanted)]
 
 
-def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, StoredLogs]:
+def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, StoredEventLogs]:
     """The first rows of the holdout, or failing that of the newest day."""
     record, features = export.record, export.features
     rows = StoredRows(origin.store, origin.manifests, features, record.label)
-    columns = [*export.tasks.columns, *columns_for(features, origin.saved.maps)]
+    columns = [*export.tasks.columns, *required_columns(features, origin.saved.maps)]
     for segments in (origin.holdout, *([Segment(day)] for day in reversed(list(origin.manifests)))):
         found, used = list[pa.Table](), list[Segment]()
         for segment in segments:

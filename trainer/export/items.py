@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
-from trainer.batch.timelines.log import StoredLogs
+from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
 from trainer.export.origin import Origin
@@ -47,7 +47,7 @@ def item_files(export: Export, origin: Origin) -> Iterator[tuple[str, bytes]]:
         yield SEEN, safetensors.numpy.save(vars(seen))
 
 
-def index_figures(export: Export, rows: pa.Table, logs: StoredLogs) -> dict[str, float]:
+def index_figures(export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
     """For the users of some stored rows, how much of what exact search finds the stored index finds too."""
     model, rows = Recommender(export), rows.take(np.unique(np.linspace(0, len(rows) - 1, QUERIES).astype(int)))
     users, k = model.user_vectors(logs.beside(rows), len(rows)), export.tasks.main.k or 1

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from features.runtime.errors import RecmillError
-from trainer.batch.input_layout import BATCH
+from trainer.batch.input_layout import MAX_SCORING_ROWS
 from trainer.models.base import RankingModel, Whole
 from trainer.serving.dense import PROGRAM
 
@@ -16,7 +16,7 @@ def program_of(model: RankingModel, compiled: bool) -> bytes:
     """For batches of any size, on a CPU."""
     layout = model.front.layout
     example = torch.zeros(64, len(layout.keys), model.table_dim), torch.zeros(64, layout.numbers)
-    rows = torch.export.Dim("rows", min=1, max=BATCH)
+    rows = torch.export.Dim("rows", min=1, max=MAX_SCORING_ROWS)
     try:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
             program = torch.export.export(Whole(model).eval(), example, dynamic_shapes=({0: rows}, {0: rows}))

@@ -14,7 +14,7 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError, did_you_mean
 from features.store.manifest import ROW_ID
 from features.store.store import Store
-from trainer.batch.tensors import Batch, jagged, padded, share
+from trainer.batch.tensor_batch import TensorBatch, pad_array, rank_slice, to_keyed_jagged
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
@@ -29,13 +29,13 @@ from trainer.planning.plan import as_stored
 SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
 
 
-class Batches(Iterator[Batch]):
+class Batches(Iterator[TensorBatch]):
     """Nothing refers back to it, so the reader's threads end as soon as it is dropped."""
 
     def __init__(self, reading: "Reading") -> None:
         self.tables, self.dense, self._batches = reading.tables, reading.dense, reading.batches()
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> TensorBatch:
         return next(self._batches)
 
     def close(self) -> None:
@@ -81,7 +81,7 @@ class Reading:
         self._rows, self._maps = StoredRows(store, manifests, data, self._label), StoredMaps(data, store, manifests)
         self._planned, self._position = stretches(list(map(Segment, chosen)), manifests, own), position
 
-    def batches(self) -> Generator[Batch, None, None]:
+    def batches(self) -> Generator[TensorBatch, None, None]:
         start, used, day_before = 0, dict[str, RowMap](), None
         labels, position = list(self._rows.features.labels), self._position
         alone = [len(stretch.segments) for stretch in self._planned] == [1]  # so no row gets a new owner
@@ -103,18 +103,18 @@ class Reading:
                         new_rows = {}
                 start, day_before = start + span, day
 
-    def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> Batch:
-        own, size = share(len(rows), self._rank, self._ranks)
+    def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
+        own, size = rank_slice(len(rows), self._rank, self._ranks)
         packed, others = rows.packed.share(own, size), rows.others[own]
 
         def tensor(values: np.ndarray, filler: int = 0) -> torch.Tensor:
-            return torch.from_numpy(padded(values, size, filler))
+            return torch.from_numpy(pad_array(values, size, filler))
 
         labels = {name: tensor(others[name].to_numpy()) for name in self._rows.features.labels}
         known = ~labels[self._label].isnan()
-        return Batch(
+        return TensorBatch(
             dense_features=torch.from_numpy(packed.dense),
-            sparse_features=jagged(packed),
+            sparse_features=to_keyed_jagged(packed),
             labels=labels[self._label].nan_to_num(),
             weights=tensor(sample_weights(rows.others, self._weight)[own]) * known,
             row_ids=tensor(others[ROW_ID].to_numpy(), -1),

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from features.runtime.compiled import compiled
 
-LEAST_ROWS = 1024
+MIN_KERNEL_ROWS = 1024
 """For fewer, a kernel saves less than its call costs."""
 
 
-def suits(batch: Tensor) -> bool:
+def can_use_kernel(batch: Tensor) -> bool:
     """Scoring and exports never use a kernel, so a score does not depend on the size of its batch."""
     return (
         torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
         and batch.is_cpu
         and batch.dtype == torch.float32
-        and len(batch) >= LEAST_ROWS
+        and len(batch) >= MIN_KERNEL_ROWS
         and not torch.is_autocast_enabled("cpu")
     )
 

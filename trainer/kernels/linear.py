@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.dispatch import suits
+from trainer.kernels.dispatch import can_use_kernel
 
 LEAST_WEIGHTS = 8192
 
 
-class Linear(nn.Linear):
+class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         wide = self.weight.numel() >= LEAST_WEIGHTS and input.dim() == 2 and self.bias is not None
-        if wide and suits(input) and torch.backends.mkldnn.is_available():
+        if wide and can_use_kernel(input) and torch.backends.mkldnn.is_available():
             return _ByOneDnn.apply(input, self.weight, self.bias)
         return super().forward(input)
 

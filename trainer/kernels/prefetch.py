@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-AHEAD = 16
+PREFETCH_DISTANCE = 16
 """Turns of a loop between asking and reading."""
 LINE = 64
 

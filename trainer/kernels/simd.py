@@ -49,7 +49,7 @@ def store(_: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
 
 
 @intrinsic
-def add_times(_: Any, total: Any, factor: Any, values: Any) -> Any:
+def multiply_add(_: Any, total: Any, factor: Any, values: Any) -> Any:
     """total + factor * values"""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from features.columns.ragged import lengths_to_offsets
-from trainer.batch.packed import Packed
+from trainer.batch.packed_batch import PackedBatch
 from trainer.data.rows import Rows
 from trainer.embeddings.oov_training import taught
 from trainer.loop.targets import Targets
@@ -78,7 +78,7 @@ class TimelineLearner(TrainStep):
             self._loss += loss.detach()
         return pooled.grad
 
-    def outputs(self, batch: Packed) -> np.ndarray:
+    def outputs(self, batch: PackedBatch) -> np.ndarray:
         found = computed(self, batch.examples(), Whole(self.model).eval(), (self.tasks.width,))
         self.model.train()
         return found.cpu().numpy()

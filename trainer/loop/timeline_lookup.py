@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batch.examples import Bags, Examples, has_weights
+from trainer.batch.bags import Bags
+from trainer.batch.columns import has_weights
+from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import InputLayout
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import jagged
-from trainer.batch.timelines.history import History
-from trainer.batch.timelines.log import looked_up
-from trainer.batch.timelines.sequences import Events, Sequences
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
+from trainer.batch.timelines.sequences import TimelineBatch, TimelineSequences
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.embeddings.oov_training import as_known
 from trainer.loop.train_step import TrainStep
 
 NO_BAGS = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
 
 
-def stride_for(layout: InputLayout, sequences: Sequences, shares: Sequence[np.ndarray]) -> int:
+def stride_for(layout: InputLayout, sequences: TimelineSequences, shares: Sequence[np.ndarray]) -> int:
     """How many bags each key needs on any rank."""
     lanes = min(layout.lanes.values())
     return max(max(1, rows, -(-events // lanes)) for rows, events in map(sequences.sizes, shares))
@@ -36,31 +37,33 @@ class Lookup:
     layout: InputLayout
     sent: Any
     numbers: Tensor
-    histories: list[tuple[list[str], History]]
+    histories: list[tuple[list[str], TimelineTensors]]
     """Each with its fields that have tables."""
 
     @classmethod
-    def of(cls, learner: TrainStep, rows: Examples, timelines: dict[str, Events], stride: int) -> "Lookup":
+    def of(cls, learner: TrainStep, rows: FeatureBatch, timelines: dict[str, TimelineBatch], stride: int) -> "Lookup":
         layout, features, upload = learner.layout, learner.features, learner.transfers.upload
         maps = learner.owners
         padded = layout.spread(rows.padded(stride))
         bags = {
             name: as_known(own, learner.tables[features.table_of(name)])
             for events in timelines.values()
-            for name, own in looked_up(events.values, features, maps).bags.items()
+            for name, own in look_up_keys(events.values, features, maps).bags.items()
         }
         bags = padded.bags | {name: bags.get(name, NO_BAGS).padded(n * stride) for name, n in layout.lanes.items()}
         weighted = any(has_weights(features.features[name]) for name in bags)
-        packed = Packed.of(Examples({name: bags[name] for name in layout.table_slots}, padded.dense), weighted, False)
-        sent = learner.sharded.send(jagged(replace(packed, fields=layout.table_keys), upload))
-        histories = [(list(own.values.bags), History.of(own, upload)) for own in timelines.values()]
+        packed = PackedBatch.of(
+            FeatureBatch({name: bags[name] for name in layout.table_slots}, padded.dense), weighted, False
+        )
+        sent = learner.sharded.send(to_keyed_jagged(replace(packed, fields=layout.table_keys), upload))
+        histories = [(list(own.values.bags), TimelineTensors.of(own, upload)) for own in timelines.values()]
         return cls(layout, sent, upload(padded.dense), histories)
 
     @property
     def tensors(self) -> list[Any]:
         return [*self.sent, self.numbers, *(t for _, own in self.histories for t in (own.numbers, own.times, own.now))]
 
-    def inputs(self, pooled: Tensor) -> tuple[Tensor, list[History]]:
+    def inputs(self, pooled: Tensor) -> tuple[Tensor, list[TimelineTensors]]:
         """The rows' embeddings, with the padding, and the histories."""
         slots = self.layout.table_slots
         parts = dict(zip(slots, pooled.split(list(slots.values()), 1), strict=True))
@@ -72,7 +75,7 @@ class Lookup:
 
 
 @torch.no_grad()
-def computed(learner: TrainStep, rows: Examples, function: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+def computed(learner: TrainStep, rows: FeatureBatch, function: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
     """What `function` makes of embeddings, numbers and histories, for all rows and on every rank."""
     ranks, reading = learner.ranks, learner.model.reading
     assert reading

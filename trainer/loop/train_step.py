@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from features.runtime.errors import RecmillError
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import jagged, share
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import rank_slice, to_keyed_jagged
 from trainer.config.pipeline import Pipeline
 from trainer.data.rows import Rows
 from trainer.distributed.ranks import Ranks
@@ -153,14 +153,14 @@ class TrainStep:
 
     def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch:
         """From a global batch, which every rank needs whole in order to tell an id's first event."""
-        own, size = share(len(rows), self.ranks.rank, self.ranks.count)
+        own, size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
         packed = taught(rows.packed, self._fields_tables).share(own, size).spread(self.layout)
         others = rows.others if self.ranks.count == 1 else rows.others[own]
         with self.transfers.aside():
             targets = Targets.of(others, self.tasks, self.weight, negative_rate, self.transfers.upload)
             numbers = self.transfers.upload(packed.dense[: len(targets)])
             l2_shares = self._l2_shares(rows.packed, own, targets)
-            sent = self.sharded.send(jagged(packed, self.transfers.upload))
+            sent = self.sharded.send(to_keyed_jagged(packed, self.transfers.upload))
         arrive = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent)
         return TrainBatch(
             arrive, sent, numbers, targets, self.base_rates.observe(rows.others, negative_rate), l2_shares
@@ -173,7 +173,7 @@ class TrainStep:
             return default_l2(self.steps * self.settings.batch_size * self.settings.accumulate, len(self.layout.slots))
         return self.settings.embedding_l2
 
-    def _l2_shares(self, batch: Packed, rows: slice | np.ndarray, targets: Targets) -> Tensor:
+    def _l2_shares(self, batch: PackedBatch, rows: slice | np.ndarray, targets: Targets) -> Tensor:
         """For this rank's `rows` of a global batch."""
         shares = targets.row_weights[:, None, None]
         if self.settings.embedding_l2 is None:
@@ -273,11 +273,11 @@ class TrainStep:
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
     @torch.no_grad()
-    def outputs(self, batch: Packed) -> np.ndarray:
+    def outputs(self, batch: PackedBatch) -> np.ndarray:
         """Of a global batch, on every rank. Always in fp32, as in serving."""
-        own, size = share(len(batch), self.ranks.rank, self.ranks.count)
+        own, size = rank_slice(len(batch), self.ranks.rank, self.ranks.count)
         found, ours = torch.zeros(len(batch), self.tasks.width), batch.share(own, size).spread(self.layout)
-        pooled = self.sharded.pooled(self.sharded.send(jagged(ours, self.transfers.upload)))
+        pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         if rows := own.stop - own.start:
             found[own] = Whole(self.model).eval()(pooled[:rows], self.transfers.upload(ours.dense[:rows])).cpu()

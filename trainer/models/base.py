@@ -9,9 +9,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from features.runtime.sections import Section
-from trainer.batch.timelines.history import History
-from trainer.batch.timelines.sequences import Reading
-from trainer.models.inputs import Inputs
+from trainer.batch.timelines.sequences import TimelineSequencer
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
+from trainer.models.inputs import ModelInputs
 from trainer.models.layers.input_encoder import InputEncoder
 from trainer.models.layers.mlp import Mlp
 
@@ -50,12 +50,12 @@ class RankingModel(nn.Module):
     """Patterns of the weights that have a column for each of the flattened inputs. None, if others know their order."""
     free_options: ClassVar[tuple[str, ...]] = ()
     """Those that may change from one job to the next, as no weight depends on them."""
-    reading: Reading | None = None
+    reading: TimelineSequencer | None = None
     """For a model of timelines, which is also given a `History` of each."""
     front: InputEncoder
     table_dim: int
 
-    def __init__(self, config: Any, inputs: Inputs) -> None:
+    def __init__(self, config: Any, inputs: ModelInputs) -> None:
         super().__init__()
         self.config, self.grouped = config, bool(inputs.groups)
 
@@ -93,5 +93,5 @@ class Whole(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         return self.model(*self.model.front(embeddings, numbers), *histories)

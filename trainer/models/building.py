@@ -10,9 +10,9 @@ from trainer.config.sequences import members, with_steps
 from trainer.config.tasks import Tasks
 from trainer.models import ALL_TYPES
 from trainer.models.base import RankingModel
-from trainer.models.inputs import Inputs
+from trainer.models.custom_model import CustomModel
+from trainer.models.inputs import ModelInputs
 from trainer.models.layers.input_encoder import InputEncoder
-from trainer.models.user_model import OwnModel
 
 
 def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
@@ -21,7 +21,7 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
         raise RecmillError(
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
         )
-    kind: type[RankingModel] = OwnModel if spec.code else pkgutil.resolve_name(ALL_TYPES[spec.type])
+    kind: type[RankingModel] = CustomModel if spec.code else pkgutil.resolve_name(ALL_TYPES[spec.type])
     known = [*kind.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
     for key in (key for key in spec.options if key not in known and not spec.code):
         raise RecmillError(f'{where}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}')
@@ -33,10 +33,10 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
         InputEncoder(spec, features, table_dim),
         {k: members(own, spec, features) for k, own in spec.groups.items()},
     )
-    inputs = Inputs(features, front.fields, front.numbers, config.embedding_dim, groups, tasks)
+    inputs = ModelInputs(features, front.fields, front.numbers, config.embedding_dim, groups, tasks)
     try:
-        model = OwnModel(config, inputs, spec) if spec.code else kind(config, inputs)
-        if isinstance(model, OwnModel) and file:  # an export has passed this already
+        model = CustomModel(config, inputs, spec) if spec.code else kind(config, inputs)
+        if isinstance(model, CustomModel) and file:  # an export has passed this already
             model.require_saved_whole(inputs)
     except RecmillError as error:
         raise RecmillError(f"{where}{error}") from None

@@ -10,26 +10,26 @@ from features.runtime.errors import RecmillError
 from trainer.config.tasks import Tasks
 
 
-def flat(embeddings: Tensor, numbers: Tensor) -> Tensor:
+def flatten_inputs(embeddings: Tensor, numbers: Tensor) -> Tensor:
     """[batch, fields * dim + numbers]"""
     return torch.cat([embeddings.flatten(1), numbers], 1)
 
 
-def feature_of(name: str) -> str:
+def source_feature(name: str) -> str:
     """Of a field or a number, such as `price[0]`."""
     return name.partition("[")[0]
 
 
-class Group(nn.Module):
+class FeatureGroup(nn.Module):
     """Picks some features out of the embeddings and the numbers."""
 
     field_places: Tensor
     number_places: Tensor
 
-    def __init__(self, inputs: "Inputs", features: Collection[str]) -> None:
+    def __init__(self, inputs: "ModelInputs", features: Collection[str]) -> None:
         super().__init__()
         for key, names in (("field_places", inputs.field_names), ("number_places", inputs.number_names)):
-            places = [place for place, name in enumerate(names) if feature_of(name) in features]
+            places = [place for place, name in enumerate(names) if source_feature(name) in features]
             self.register_buffer(key, torch.tensor(places, dtype=torch.int64), persistent=False)
         self.fields, self.numbers, self.dim = len(self.field_places), len(self.number_places), inputs.dim
         self.width = self.fields * self.dim + self.numbers
@@ -43,10 +43,10 @@ class Group(nn.Module):
     def flat(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, width], without any first-order weights."""
         embeddings, numbers = self(embeddings, numbers)
-        return flat(embeddings[:, :, : self.dim], numbers)
+        return flatten_inputs(embeddings[:, :, : self.dim], numbers)
 
 
-class Inputs:
+class ModelInputs:
     """docs/own-model.md lists what of this is public."""
 
     def __init__(
@@ -70,10 +70,10 @@ class Inputs:
         """How many each of its events has."""
         return sum(self.all_features.features[field].width for field in self.all_features.timelines[name].fields)
 
-    def group(self, name: str, default: Collection[str] = ()) -> Group:
+    def group(self, name: str, default: Collection[str] = ()) -> FeatureGroup:
         """The features of `model.groups.<name>`; or else the default, if it has any; or else all."""
         self.asked.append(name)
-        group = Group(self, self.groups.get(name, default or self.features))
+        group = FeatureGroup(self, self.groups.get(name, default or self.features))
         if not group.width:
             raise RecmillError(f"model.groups.{name}: none of its features has begun on these days.")
         return group

@@ -17,8 +17,9 @@ from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from features.zch.counts import find_in_sorted
-from trainer.batch.examples import Examples, Maps
-from trainer.batch.packed import Packed
+from trainer.batch.columns import KeyMaps
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
@@ -39,8 +40,8 @@ class Subject:
     """A model that is being trained, or an exported one."""
 
     towers: Towers
-    maps: Maps
-    vectors: Callable[[Tower, Examples], Tensor]
+    maps: KeyMaps
+    vectors: Callable[[Tower, FeatureBatch], Tensor]
 
     @classmethod
     def of(cls, scorer: Scorer) -> "Subject":
@@ -128,19 +129,19 @@ class RetrievalEvaluator:
 
     def _examples(
         self, queries: Queries, segments: Sequence[Segment], subject: Subject
-    ) -> Iterator[tuple[np.ndarray, Examples]]:
+    ) -> Iterator[tuple[np.ndarray, FeatureBatch]]:
         """Some queries' numbers, and their users."""
-        size, numbers, held = subject.towers.layout.batch, list[np.ndarray](), list[Packed]()
+        size, numbers, held = subject.towers.layout.batch, list[np.ndarray](), list[PackedBatch]()
         for batch in self.rows.batches(segments, [ROW_ID], subject.maps, size):
             own, packed = find_in_sorted(np.array(batch.others[ROW_ID]), queries.rows), batch.packed
             users = subject.towers.side_of("user", packed.examples()).take(np.flatnonzero(own >= 0))
             numbers.append(own[own >= 0])
-            held.append(Packed.of(users, packed.weights is not None, packed.steps is not None))
+            held.append(PackedBatch.of(users, packed.weights is not None, packed.steps is not None))
             if sum(map(len, numbers)) >= size // 2:
-                yield np.concatenate(numbers), Packed.joined(held).examples()
+                yield np.concatenate(numbers), PackedBatch.joined(held).examples()
                 numbers, held = [], []
         if sum(map(len, numbers)):
-            yield np.concatenate(numbers), Packed.joined(held).examples()
+            yield np.concatenate(numbers), PackedBatch.joined(held).examples()
 
 
 def score_export(

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batch.examples import Examples, has_weights
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import jagged, padded, share
+from trainer.batch.columns import has_weights
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import pad_array, rank_slice, to_keyed_jagged
 from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
 from trainer.data.rows import Rows
@@ -82,7 +83,7 @@ class Pass:
     """What stays the same through an epoch of a stretch."""
 
     catalogue: Catalogue
-    items: Examples
+    items: FeatureBatch
     sampler: Sampler
     hard: HardTable | None
 
@@ -121,10 +122,12 @@ class RetrievalLearner(TrainStep):
         weights = sample_weights(rows.others, self.weight) * (chosen >= 0)
 
         (own_users, most_users), (own_items, most_items) = (
-            share(count, ranks.rank, ranks.count) for count in (len(rows), len(drawn.places))
+            rank_slice(count, ranks.rank, ranks.count) for count in (len(rows), len(drawn.places))
         )
         size, positives = max(most_users, most_items), self._taught(now.items.take(drawn.places[: drawn.chosen]))
-        candidates = Packed.joined([positives, self._as_known(now.items.take(drawn.places[drawn.chosen :]))]).examples()
+        candidates = PackedBatch.joined(
+            [positives, self._as_known(now.items.take(drawn.places[drawn.chosen :]))]
+        ).examples()
         people = self._taught(self.towers.side_of("user", rows.packed.examples())).examples()
         packed = self._packed(self.towers.zipped(size, people[own_users], candidates[own_items])).spread(self.layout)
 
@@ -134,22 +137,22 @@ class RetrievalLearner(TrainStep):
         arrays = (
             *(drawn.targets[own_users], weights[own_users], now.catalogue.keys[drawn.places], drawn.offsets),
             *((row[ours] - own_users.start) * len(drawn.places) + column[ours], offset[ours]),
-            np.stack([padded(weights[own_users], size), padded(of_items[own_items], size)], 1),
+            np.stack([pad_array(weights[own_users], size), pad_array(of_items[own_items], size)], 1),
         )
         with self.transfers.aside():
             contrast, numbers = BatchContrast(ranks, own_items, *map(upload, arrays)), upload(packed.dense)
-            sent = self.sharded.send(jagged(packed, upload))
+            sent = self.sharded.send(to_keyed_jagged(packed, upload))
         return TrainBatch(self.transfers.hand_over(numbers, *contrast.tensors, *sent), sent, numbers, contrast)
 
-    def _packed(self, examples: Examples) -> Packed:
-        return Packed.of(examples, self._weighted, bool(self.layout.stepped_fields))
+    def _packed(self, examples: FeatureBatch) -> PackedBatch:
+        return PackedBatch.of(examples, self._weighted, bool(self.layout.stepped_fields))
 
-    def _taught(self, side: Examples) -> Packed:
+    def _taught(self, side: FeatureBatch) -> PackedBatch:
         return taught(self._packed(side), [self.tables[self.features.table_of(name)] for name in side.bags])
 
-    def _as_known(self, items: Examples) -> Packed:
+    def _as_known(self, items: FeatureBatch) -> PackedBatch:
         bags = {name: as_known(own, self.tables[self.features.table_of(name)]) for name, own in items.bags.items()}
-        return self._packed(Examples(bags, items.dense))
+        return self._packed(FeatureBatch(bags, items.dense))
 
     def _dense_backward(self, pooled: Tensor, batch: TrainBatch[BatchContrast], scale: float) -> Tensor:
         contrast, front, share_of_step = batch.targets, self.model.front, scale / self.settings.batch_size
@@ -167,7 +170,7 @@ class RetrievalLearner(TrainStep):
         return pooled.grad.addcmul_(pooled.detach(), decay).contiguous()
 
     @torch.no_grad()
-    def vectors(self, tower: Tower, side: Examples) -> Tensor:
+    def vectors(self, tower: Tower, side: FeatureBatch) -> Tensor:
         """Of all of these rows, on every rank. Always in fp32, as in serving."""
         training = self.model.training
         self.model.eval()
@@ -176,9 +179,9 @@ class RetrievalLearner(TrainStep):
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         return found
 
-    def _of_whole_rows(self, tower: Tower, rows: Examples) -> Tensor:
-        own, size = share(len(rows), self.ranks.rank, self.ranks.count)
+    def _of_whole_rows(self, tower: Tower, rows: FeatureBatch) -> Tensor:
+        own, size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
         ours = self._packed(rows).share(own, size).spread(self.layout)
-        pooled = self.sharded.pooled(self.sharded.send(jagged(ours, self.transfers.upload)))
+        pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
         found = self.towers.of_inputs(tower, pooled, self.transfers.upload(ours.dense))
         return _OfAllRanks.apply(found[: own.stop - own.start], own, len(rows), self.ranks.add_up)

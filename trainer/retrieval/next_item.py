@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batch.examples import Examples
-from trainer.batch.packed import Packed
-from trainer.batch.tensors import padded
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import pad_array
 from trainer.config.segments import Segment, TrainingPhase
 from trainer.config.stored_columns import group_keys, sample_weights
 from trainer.data.rows import Rows
 from trainer.loop.timeline_lookup import Lookup, computed, stride_for
 from trainer.loop.train_step import TrainBatch
-from trainer.models.sequential.next_item import Choice, NextItem
+from trainer.models.sequential.next_item import NextItemModel, SampledItems
 from trainer.retrieval.learner import RetrievalLearner
 from trainer.retrieval.runs import RUN, Runs
 from trainer.retrieval.training import RetrievalTraining
@@ -26,7 +26,7 @@ from trainer.serving.towers import Tower
 @dataclass(frozen=True)
 class Lesson:
     lookup: Lookup
-    choice: Choice
+    choice: SampledItems
     weights: Tensor
     decays: Tensor
     """As a `BatchContrast`'s."""
@@ -35,7 +35,7 @@ class Lesson:
 
 
 class NextItemLearner(RetrievalLearner):
-    model: NextItem
+    model: NextItemModel
 
     def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch:
         now, rng, upload = self.current, np.random.default_rng([*self.occasion, rows.position]), self.transfers.upload
@@ -44,7 +44,7 @@ class NextItemLearner(RetrievalLearner):
         negatives, firsts = now.sampler.shared(chosen, rng), np.unique(chosen[chosen >= 0])
         # In later epochs one batch would hold the first events of nearly all items, and teach only the unknown row.
         positives = (self._as_known if self.occasion[-1] else self._taught)(now.items.take(firsts))
-        items = Packed.joined([self._as_known(now.items.take(negatives)), positives]).examples()
+        items = PackedBatch.joined([self._as_known(now.items.take(negatives)), positives]).examples()
         targets = np.where(chosen >= 0, len(negatives) + firsts.searchsorted(chosen), 0)
 
         examples = rows.packed.examples()
@@ -58,16 +58,16 @@ class NextItemLearner(RetrievalLearner):
 
         targets, hits = ours.searchsorted(targets[own]), np.flatnonzero(np.isin(chosen[own], negatives))
         offsets = now.sampler.offsets(np.append(negatives, firsts)[ours], int((chosen >= 0).sum()))
-        decays = [padded(weights[own], stride), np.bincount(targets, weights[own], stride).astype(np.float32)]
+        decays = [pad_array(weights[own], stride), np.bincount(targets, weights[own], stride).astype(np.float32)]
         arrays = targets, offsets, hits * len(negatives) + negatives.searchsorted(chosen[own][hits])
         with self.transfers.aside():
             tensors = list(map(upload, (*arrays, weights[own], np.stack(decays, 1))))
             lookup = Lookup.of(self, self.towers.zipped(stride, users.take(own), items.take(ours)), events, stride)
-        choice = Choice(tensors[0], tensors[1], len(negatives), tensors[2])
+        choice = SampledItems(tensors[0], tensors[1], len(negatives), tensors[2])
         lesson = Lesson(lookup, choice, tensors[3], tensors[4], float(weights.sum()))
         return TrainBatch(self.transfers.hand_over(*tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson)
 
-    def _teach_the_others(self, rows: Examples) -> None:
+    def _teach_the_others(self, rows: FeatureBatch) -> None:
         """An id that neither tower reads is known from its first row on, and learns where it is in an event."""
         sides = {name for own in self.towers.fields.values() for name in own}
         tables = {self.features.table_of(name) for name in self.layout.lanes}
@@ -97,7 +97,7 @@ class NextItemLearner(RetrievalLearner):
         assert pooled.grad is not None
         return pooled.grad
 
-    def _of_whole_rows(self, tower: Tower, rows: Examples) -> Tensor:
+    def _of_whole_rows(self, tower: Tower, rows: FeatureBatch) -> Tensor:
         shape = (1, self.model.config.dim) if tower == "user" else (self.model.config.dim,)
         return computed(self, rows, partial(self.towers.of_inputs, tower), shape)
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from features.columns.ragged import concat_ranges, lengths_to_offsets
 from features.runtime.compiled import compiled
-from trainer.batch.examples import Maps
-from trainer.batch.packed import Packed
-from trainer.batch.timelines.log import clock_of
+from trainer.batch.columns import KeyMaps
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.timelines.stored_logs import timeline_clock
 from trainer.config.segments import Order, Segment
 from trainer.data.rows import Rows, StoredRows
 
@@ -19,7 +19,7 @@ RUN = "__run"
 class Runs:
     """It holds all of the segments' rows. A position counts rows, in the epoch's order of runs."""
 
-    def __init__(self, stored: StoredRows, segments: Sequence[Segment], others: Sequence[str], maps: Maps) -> None:
+    def __init__(self, stored: StoredRows, segments: Sequence[Segment], others: Sequence[str], maps: KeyMaps) -> None:
         self.first_day, self.edges = segments[0].day, np.zeros(1, np.int64)
         if not (parts := list(stored.batches(segments, others, maps, max(1, stored.span(segments))))):
             return
@@ -28,7 +28,7 @@ class Runs:
         self.form = rows.packed.weights is not None, rows.packed.steps is not None
         spans, keys = self.examples.timelines[timeline.name], rows.others[timeline.columns[0]].fill_null(-1).to_numpy()
         self.order = np.lexsort((spans.now, spans.stops, keys))
-        own, length = spans[self.order], clock_of(stored.features, timeline).length
+        own, length = spans[self.order], timeline_clock(stored.features, timeline).length
         self.edges = _edges(keys[self.order], own.starts, own.stops, own.now, spans.log.times, length + 1)
         self.ended = own.now[self.edges[1:] - 1]
 
@@ -48,7 +48,9 @@ class Runs:
             rows = self.order[concat_ranges(self.edges[runs[own]], counts[own])]
             owners = pa.array(np.repeat(np.arange(len(counts[own])), counts[own]))
             yield Rows(
-                Packed.of(self.examples.take(rows), *self.form), self.others.take(rows).append_column(RUN, owners), stop
+                PackedBatch.of(self.examples.take(rows), *self.form),
+                self.others.take(rows).append_column(RUN, owners),
+                stop,
             )
 
 

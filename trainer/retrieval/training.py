@@ -10,7 +10,7 @@ from features.runtime.console import warn
 from trainer.config.segments import Segment, TrainingPhase
 from trainer.evaluation.scoring import ScoreFile
 from trainer.loop.trainer import Trainer
-from trainer.models.layers.tree import balanced_leaves
+from trainer.models.retrieval.item_tree import assign_balanced_leaves
 from trainer.models.retrieval.tdm import TDM
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
@@ -66,4 +66,4 @@ class RetrievalTraining(Trainer):
             for name, own in items.bags.items():
                 learner.tables[learner.features.table_of(name)].touch(own.ids)
         vectors = learner.vectors("item", items).cpu()
-        model.tree.plant(keys, vectors, self.ranks.decide(lambda: balanced_leaves(vectors, depth)))
+        model.tree.plant(keys, vectors, self.ranks.decide(lambda: assign_balanced_leaves(vectors, depth)))

@@ -13,7 +13,8 @@ import pyarrow as pa
 from features.columns.hashing import NO_KEY
 from features.runtime.console import say, warn
 from features.runtime.errors import BadValues, RecmillError
-from trainer.batch.examples import Bags, Examples
+from trainer.batch.bags import Bags
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.serving.deltas import CatchUp, DeltaFile, catch_up
 from trainer.serving.devices import Devices
 from trainer.serving.id_counts import IdCounts
@@ -214,7 +215,7 @@ def _ready(scorer: Scorer) -> tuple[Scorer, Shortcut | None]:
     numbers = np.zeros((1, sum(layout.columns.values())), np.float32)
     timelines = {k: own.of_keys(np.array([NO_KEY]), pa.table({"": [0]})) for k, own in scorer.inputs.timelines.items()}
     try:
-        scorer.outputs(Examples(dict.fromkeys(layout.slots, first_row), numbers, timelines))
+        scorer.outputs(FeatureBatch(dict.fromkeys(layout.slots, first_row), numbers, timelines))
     except BadValues:
         raise RecmillError("It gives no finite score.") from None
     shortcut = None if timelines else Shortcut(scorer.inputs, scorer.maps)

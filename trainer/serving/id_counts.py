@@ -3,7 +3,7 @@
 from collections import Counter
 
 from features.config.feature_set import FeatureSet
-from trainer.batch.examples import Examples
+from trainer.batch.feature_batch import FeatureBatch
 
 
 class IdCounts:
@@ -13,7 +13,7 @@ class IdCounts:
         self._layouts = {name: feature.zch.layout for name, feature in features.stored.items() if feature.zch}
         self.all, self.unknown = (Counter(dict.fromkeys(self._layouts, 0)) for _ in range(2))
 
-    def add(self, examples: Examples) -> None:
+    def add(self, examples: FeatureBatch) -> None:
         for name, layout in self._layouts.items():
             if name in examples.bags:
                 self.all[name] += len(ids := examples.bags[name].ids)

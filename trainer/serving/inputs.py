@@ -16,7 +16,7 @@ from features.engine.feature_engine import FeatureEngine
 from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
 from features.runtime.errors import RecmillError, did_you_mean
-from trainer.batch.timelines.spans import Spans
+from trainer.batch.feature_batch import EventSpans
 from trainer.config.sequences import members, sequences_of
 from trainer.serving.point_in_time import PastState
 from trainer.serving.stored import Export, StateRecord
@@ -163,7 +163,7 @@ class Inputs:
             stored[name] = self._spans(self.timelines[name], plan, rest, once)
         return stored | rest.columns(plan.stored[1])
 
-    def _spans(self, served: ServedTimeline, plan: _Plan, rest: FeatureEngine, once: Columns) -> Spans:
+    def _spans(self, served: ServedTimeline, plan: _Plan, rest: FeatureEngine, once: Columns) -> EventSpans:
         def for_each_row(names: list[str]) -> Columns:
             columns = rest.raw.column_names
             return {

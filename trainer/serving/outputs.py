@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from features.runtime.errors import BadValues
-from trainer.batch.examples import Examples
+from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import InputLayout
-from trainer.batch.timelines.history import History
-from trainer.batch.timelines.log import looked_up
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.models.base import RankingModel
 from trainer.serving.tables import Tables
 
 
 def model_inputs(
-    examples: Examples, layout: InputLayout, tables: Tables, device: torch.device
+    examples: FeatureBatch, layout: InputLayout, tables: Tables, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Embeddings [rows, slots, dim], and numbers."""
     counts = (len(examples.bags[name]) > 1 for name in layout.slots)
@@ -27,7 +26,7 @@ def model_inputs(
 
 
 def computed(
-    examples: Examples, model: RankingModel, tables: Tables, function: Callable[..., Tensor], device: torch.device
+    examples: FeatureBatch, model: RankingModel, tables: Tables, function: Callable[..., Tensor], device: torch.device
 ) -> Tensor:
     """What `function` makes of embeddings, numbers and any histories."""
     layout, size = model.front.layout, model.front.layout.batch
@@ -42,9 +41,11 @@ def computed(
     for rows, timelines in map(sequences.part, sequences.passes()):
         histories = []
         for events in timelines.values():
-            bags = looked_up(events.values, model.reading.features, tables.maps).bags
+            bags = look_up_keys(events.values, model.reading.features, tables.maps).bags
             vectors = tables.pooled(bags).unflatten(0, (len(bags), len(events.times)))
-            histories.append(History.of(events, lambda own: torch.from_numpy(own).to(device)).holding(vectors.unbind()))
+            histories.append(
+                TimelineTensors.of(events, lambda own: torch.from_numpy(own).to(device)).holding(vectors.unbind())
+            )
         found.append(function(*model_inputs(examples.take(rows), layout, tables, device), *histories))
         order.append(rows)
     return torch.cat(found)[torch.from_numpy(np.concatenate(order).argsort())]
@@ -52,7 +53,7 @@ def computed(
 
 @torch.inference_mode()
 def outputs_of(
-    examples: Examples, model: RankingModel, tables: Tables, dense: Callable[..., Tensor], device: torch.device
+    examples: FeatureBatch, model: RankingModel, tables: Tables, dense: Callable[..., Tensor], device: torch.device
 ) -> np.ndarray:
     # The program in an export of version 2 gives [rows].
     outputs = computed(examples, model, tables, dense, device).cpu().numpy().reshape(len(examples), -1)

@@ -15,7 +15,8 @@ from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import scatter_values, values_as_of
 from features.runtime.compiled import compiled
 from features.runtime.errors import RecmillError
-from trainer.batch.examples import Bags, Maps, input_of
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps, read_feature
 from trainer.serving.inputs import Inputs
 
 MOST_ROWS = 5_000_000
@@ -35,7 +36,7 @@ class Prepared:
         return bags.chosen(*_gathered(bags.offsets, places))
 
 
-def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:
+def of_side(inputs: Inputs, side: SideTable, maps: KeyMaps) -> dict[str, Prepared]:
     features, found = inputs.features, {}
     for name, feature in features.stored.items() if len(side.rows) <= MOST_ROWS else ():
         read = features.scoring_inputs(names=[name]).keys()
@@ -46,11 +47,11 @@ def of_side(inputs: Inputs, side: SideTable, maps: Maps) -> dict[str, Prepared]:
             }
             with suppress(RecmillError):  # a bad value is refused when a row meets it
                 stored = inputs.stored(columns, len(side.rows) + 1, {}, (name,))
-                found[name] = Prepared(input_of(stored, name, features, maps))
+                found[name] = Prepared(read_feature(stored, name, features, maps))
     return found
 
 
-def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, Prepared] | None:
+def of_past(inputs: Inputs, name: str, maps: KeyMaps) -> tuple[KeyIndex, Prepared, Prepared] | None:
     """As of the start of the day after the state's. The last of the three is for a row that has no key."""
     feature, events, clock = inputs.features.past[name], inputs.past.events[name], inputs.past.clock
     if feature.stub_type or len(events) > MOST_ROWS:
@@ -60,7 +61,7 @@ def of_past(inputs: Inputs, name: str, maps: Maps) -> tuple[KeyIndex, Prepared, 
 
     def finished(own: pa.Array) -> Prepared:
         evaluation = FeatureEngine(inputs.features, pa.table({name: own}), lambda *_: own)
-        return Prepared(input_of(evaluation.columns([name]), name, inputs.features, maps))
+        return Prepared(read_feature(evaluation.columns([name]), name, inputs.features, maps))
 
     with suppress(RecmillError):
         return KeyIndex(keys[:-1]), finished(values), finished(scatter_values([values[:0]], keys[:0], 1))

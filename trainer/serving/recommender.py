@@ -16,7 +16,7 @@ from features.io.reader import match_column, pick_columns
 from features.io.records import extract_fields, group_into_columns
 from features.io.user_tables import as_table
 from features.runtime.errors import BadValues, RecmillError
-from trainer.batch.examples import Stored
+from trainer.batch.columns import FeatureColumns
 from trainer.config.sections.retrieval import CANDIDATES
 from trainer.models.retrieval.tdm import TDM
 from trainer.serving.brought_items import brought_items
@@ -162,7 +162,7 @@ class Recommender(Scorer):
             for ids in brought_items(model.inputs, columns, item_column, user_columns)
         ]
 
-    def user_vectors(self, stored: Stored, rows: int) -> Tensor:
+    def user_vectors(self, stored: FeatureColumns, rows: int) -> Tensor:
         """From their features, as partitions hold them."""
         self.ids.add(side := self.towers.examples("user", stored, self.maps, rows))
         vectors = self.towers.exported(self.computed, "user", side)

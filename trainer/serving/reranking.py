@@ -6,7 +6,7 @@ import numpy as np
 
 from features.columns.ragged import as_array, lengths_to_offsets
 from features.runtime.errors import BadValues, RecmillError
-from trainer.batch.examples import Examples
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.serving.inputs import Columns, MissingColumn
 from trainer.serving.items import Items
 from trainer.serving.scorer import Scorer
@@ -64,5 +64,5 @@ class Reranker:
             if name in items.column_names or (name in users and name not in self._of_items)
         }
         stored = ranker.inputs.stored(columns, len(places), {}, decimal=decimal)
-        outputs = ranker.outputs(Examples.of(stored, ranker.features, ranker.maps, len(places)))
+        outputs = ranker.outputs(FeatureBatch.of(stored, ranker.features, ranker.maps, len(places)))
         return ranker.tasks.scores(outputs)[ranker.tasks.main.name]

@@ -17,9 +17,10 @@ from features.io.user_tables import as_table
 from features.runtime.errors import BadValues
 from features.store.manifest import Manifest
 from features.store.store import Store
-from trainer.batch.examples import Examples, columns_for
+from trainer.batch.columns import required_columns
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.input_layout import InputLayout
-from trainer.batch.timelines.log import StoredLogs
+from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.serving.deltas import Delta, DeltaFile, DeltaRecord
 from trainer.serving.dense import load_dense, module_of, weight_bytes, with_weights
 from trainer.serving.devices import Devices
@@ -45,7 +46,7 @@ class Scorer:
         self.layout = InputLayout(self.features)
         self._load_weights(devices)
         self.ids = IdCounts(self.features)
-        self._logs: tuple[object, StoredLogs] | None = None
+        self._logs: tuple[object, StoredEventLogs] | None = None
 
     @cached_property
     def state(self) -> StateRecord | None:
@@ -127,42 +128,44 @@ class Scorer:
         for members, columns in group_into_columns(fields, rows, optional) if rows else ():
             try:
                 stored = self.inputs.stored(columns, len(members), context)
-                outputs[members] = self.outputs(Examples.of(stored, self.features, self.maps, len(members)))
+                outputs[members] = self.outputs(FeatureBatch.of(stored, self.features, self.maps, len(members)))
             except BadValues as error:
                 raise error.among(members, rows) from None
         return outputs
 
-    def examples(self, raw: pa.Table, decimal: str | None = None) -> Examples:
+    def examples(self, raw: pa.Table, decimal: str | None = None) -> FeatureBatch:
         stored = self.inputs.stored(self.inputs.columns_of(raw), len(raw), {}, decimal=decimal)
-        return Examples.of(stored, self.features, self.maps, len(raw))
+        return FeatureBatch.of(stored, self.features, self.maps, len(raw))
 
     def recommend(self, rows: Any, k: int = 10, **options: Any) -> pa.Table:
         """Only a `Recommender` can."""
         raise ranks_only(self.export)
 
-    def computed(self, examples: Examples, function: Callable[..., Tensor]) -> Tensor:
+    def computed(self, examples: FeatureBatch, function: Callable[..., Tensor]) -> Tensor:
         return computed(examples, self.module, self.tables, function, self.device)
 
     def stored_columns(self) -> list[str]:
         """Those of a partition that `predict_stored` reads."""
-        return columns_for(self.features, self.maps)
+        return required_columns(self.features, self.maps)
 
-    def logs(self, store: Store, day: Manifest) -> StoredLogs:
+    def logs(self, store: Store, day: Manifest) -> StoredEventLogs:
         """The events of its timelines that a day's rows see. They are kept for the day's next file."""
         wanted = str(store.root), day.day, day.number
         if not (self._logs and self._logs[0] == wanted):
             self._logs = None  # its memory is needed
-            self._logs = wanted, StoredLogs(store, {day.day: day}, self.features, [day.day])
+            self._logs = wanted, StoredEventLogs(store, {day.day: day}, self.features, [day.day])
         return self._logs[1]
 
-    def predict_stored(self, rows: pa.Table, logs: StoredLogs | None = None) -> pa.Table:
+    def predict_stored(self, rows: pa.Table, logs: StoredEventLogs | None = None) -> pa.Table:
         """For rows of the store, whose features Spark has computed."""
-        return self.score_columns(Examples.of(logs.beside(rows) if logs else rows, self.features, self.maps, len(rows)))
+        return self.score_columns(
+            FeatureBatch.of(logs.beside(rows) if logs else rows, self.features, self.maps, len(rows))
+        )
 
-    def score_columns(self, examples: Examples) -> pa.Table:
+    def score_columns(self, examples: FeatureBatch) -> pa.Table:
         return self.tasks.score_columns(self.outputs(examples))
 
-    def outputs(self, examples: Examples) -> np.ndarray:
+    def outputs(self, examples: FeatureBatch) -> np.ndarray:
         """[rows, the outputs of all tasks]"""
         self.ids.add(examples)
         if not len(examples):

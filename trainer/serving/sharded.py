@@ -17,7 +17,8 @@ from torchrec.quant import embedding_modules as quantized
 from features.columns.ragged import lengths_to_offsets
 from features.runtime.errors import RecmillError
 from features.zch.layout import PROBES, Layout, homes
-from trainer.batch.examples import Bags, Maps
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps
 from trainer.serving.deltas import Rows
 from trainer.serving.placement import Placement
 from trainer.serving.precision import RowFormat
@@ -124,7 +125,7 @@ class ShardedTables:
             for number, device in enumerate(devices)
         ]
         zch = features.zch_tables()
-        self.maps: Maps = {table: partial(self._rows, table, spec.layout) for table, spec in zch.items()}
+        self.maps: KeyMaps = {table: partial(self._rows, table, spec.layout) for table, spec in zch.items()}
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
         stride = max((len(own) for name, own in bags.items() if name not in self.stepped), default=0)

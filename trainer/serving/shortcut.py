@@ -19,7 +19,9 @@ from features.columns.times import day_to_number
 from features.columns.values import NUMBER_PATTERN
 from features.engine import list_features
 from features.io.records import Absent, group_into_columns
-from trainer.batch.examples import Bags, Examples, Maps, input_of, number_columns, side_by_side
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps, number_widths, read_feature, stack_numbers
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.serving.inputs import Inputs
 from trainer.serving.prepared import Prepared, of_past, of_side
 
@@ -43,7 +45,7 @@ Step = Callable[[_Request], Bags | np.ndarray]
 
 
 class Shortcut:
-    def __init__(self, inputs: Inputs, maps: Maps) -> None:
+    def __init__(self, inputs: Inputs, maps: KeyMaps) -> None:
         self.inputs, self.maps, self.features = inputs, maps, inputs.features
         self._sides = {column: number for number, side in enumerate(inputs.sides) for column in side.columns}
         self._prepared = {
@@ -57,14 +59,14 @@ class Shortcut:
         self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
         self._first_day, self._steps = day_to_number(clock.day) + 1, lru_cache(256)(self._plan)
         self._fields = self.features.fields
-        self._numbers = number_columns(self.features)
+        self._numbers = number_widths(self.features)
 
     @property
     def holds_rows(self) -> bool:
         """Whether it has looked keys up beforehand, and so is wrong once a map changes."""
         return any(self.features.features[name].zch for name in (*self._prepared, *self._past))
 
-    def examples(self, fields: Fields, rows: int, context: Fields) -> Examples | None:
+    def examples(self, fields: Fields, rows: int, context: Fields) -> FeatureBatch | None:
         """None if the request needs the general way. An error is for the general way to find again, and to place."""
         if any(Absent in set(map(type, values)) for values in fields.values()):
             return None
@@ -84,8 +86,8 @@ class Shortcut:
             if others:
                 return None
             stored = self.inputs.stored(columns, rows, next(group_into_columns(context, 1, ()))[1], tuple(left))
-            found |= {name: input_of(stored, name, self.features, self.maps) for name in left}
-        return Examples({name: found[name] for name in self._fields}, side_by_side(found, self._numbers, rows))
+            found |= {name: read_feature(stored, name, self.features, self.maps) for name in left}
+        return FeatureBatch({name: found[name] for name in self._fields}, stack_numbers(found, self._numbers, rows))
 
     def _plan(self, present: frozenset[str]) -> dict[str, Step]:
         features, steps = self.features, dict[str, Step]()

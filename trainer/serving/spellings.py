@@ -7,7 +7,8 @@ from features.columns.ragged import to_mask
 from features.columns.values import Column
 from features.engine.id_spellings import may_have_odd_spellings
 from features.io.reader import match_column
-from trainer.batch.examples import Bags, input_of
+from trainer.batch.bags import Bags
+from trainer.batch.columns import read_feature
 from trainer.serving.scorer import Scorer
 
 
@@ -33,7 +34,7 @@ def _known(scorer: Scorer, name: str, ids: pa.Array) -> int:
     for feature_name, feature in scorer.features.stored.items():
         if feature.zch and feature.type == "id" and scorer.features.references(feature_name) == [(name, None)]:
             stored = scorer.inputs.stored({name: ids}, len(ids), {}, (feature_name,))
-            bags = input_of(stored, feature_name, scorer.features, scorer.maps)
+            bags = read_feature(stored, feature_name, scorer.features, scorer.maps)
             if isinstance(bags, Bags):
                 count += len(bags.ids) - feature.zch.layout.count_unknown(bags.ids)
     return count

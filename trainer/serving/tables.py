@@ -10,14 +10,15 @@ from torch import Tensor
 
 from features.columns.ragged import lengths_to_offsets
 from features.zch.counts import find_in_sorted
-from trainer.batch.examples import Bags, Maps
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps
 from trainer.serving.deltas import Rows
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
 
 
 class Tables(Protocol):
-    maps: Maps
+    maps: KeyMaps
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
         """Each feature's sums [its bags, dim], one after another. Features need not have as many bags as each other."""
@@ -68,7 +69,7 @@ class WholeTables:
                     maps[table][span.start : span.stop] = keys
             self._stored |= dict.fromkeys(features.tables[table], np.concatenate(stored)) if stored else {}
         self._firsts, self._owners = starts, maps
-        self.maps: Maps = maps
+        self.maps: KeyMaps = maps
 
     def put(self, table: str, rows: Rows) -> None:
         self._rows[self._firsts[table] + rows.places] = rows.content

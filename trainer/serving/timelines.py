@@ -12,8 +12,8 @@ from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
 from features.engine.timelines import visible_until
 from features.operators.point_in_time.timeline import Timeline
-from trainer.batch.timelines.log import EventLog, clock_of
-from trainer.batch.timelines.spans import Spans
+from trainer.batch.feature_batch import EventLog, EventSpans
+from trainer.batch.timelines.stored_logs import timeline_clock
 from trainer.serving.point_in_time import PastState
 
 
@@ -23,13 +23,18 @@ class ServedTimeline:
     def __init__(
         self, features: FeatureSet, timeline: Timeline, past: PastState, state: Mapping[str, pa.Table]
     ) -> None:
-        self.features, self.timeline, self.past, self.clock = features, timeline, past, clock_of(features, timeline)
+        self.features, self.timeline, self.past, self.clock = (
+            features,
+            timeline,
+            past,
+            timeline_clock(features, timeline),
+        )
         events = state[timeline.clock]
         for name in timeline.fields:
             events = events.append_column(name, state[name]["value"])
         self.log = EventLog.of_state(features, timeline, events)
 
-    def of_keys(self, keys: np.ndarray, timed: pa.Table) -> Spans:
+    def of_keys(self, keys: np.ndarray, timed: pa.Table) -> EventSpans:
         now, days = self.past.times(timed, self.timeline.name, " and ".join(self.timeline.features))
         return self.log.spans(keys, self._limits(now, days), np.zeros_like(now), now, self.clock.length)
 
@@ -39,7 +44,7 @@ class ServedTimeline:
             limits[own] = visible_until(self.clock, now[own], day_from_number(day), self.past.clock.zone)
         return limits
 
-    def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> Spans:
+    def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> EventSpans:
         """Without their times. Rows in a run that bring the same events share them, and so can share a pass."""
         rows = len(columns[self.timeline.clock])
         fresh = [row == 0 or any(own[row] != own[row - 1] for own in columns.values()) for row in range(rows)]
@@ -47,9 +52,9 @@ class ServedTimeline:
         with blame_parent_rows(firsts, rows):
             lengths, log = self._log(pa.table({name: own.take(firsts) for name, own in columns.items()}), decimals)
         stops, owners = np.cumsum(lengths), np.cumsum(fresh, dtype=np.int64) - 1
-        return Spans(log, stops - lengths, stops, np.zeros_like(stops))[owners]
+        return EventSpans(log, stops - lengths, stops, np.zeros_like(stops))[owners]
 
-    def at_their_times(self, spans: Spans, timed: pa.Table) -> Spans:
+    def at_their_times(self, spans: EventSpans, timed: pa.Table) -> EventSpans:
         """A row sees of what it brings only what training would show it. One without a time comes after all of that."""
         given, times = self.past.given_times(timed), np.append(spans.log.times, 0)
         latest = np.where(spans.stops > spans.starts, times[spans.stops - 1], self.past.beginning)
@@ -63,7 +68,7 @@ class ServedTimeline:
         )
         for row in np.flatnonzero((latest >= limits) & (stops > spans.starts) & to_mask(given.is_valid())):
             stops[row] = spans.starts[row] + times[spans.starts[row] : stops[row]].searchsorted(limits[row])
-        return Spans(spans.log, np.maximum(spans.starts, stops - self.clock.length), stops, now)
+        return EventSpans(spans.log, np.maximum(spans.starts, stops - self.clock.length), stops, now)
 
     def _log(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
         names, features = self.timeline.features, self.features

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from features.config.feature_set import FeatureSet
-from trainer.batch.examples import Bags, Examples, Maps, Stored, bags_of, numbers_of, side_by_side
-from trainer.batch.timelines.history import History
+from trainer.batch.bags import Bags
+from trainer.batch.columns import FeatureColumns, KeyMaps, read_bags, read_numbers, stack_numbers
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sequences import members
 from trainer.config.towers import TOWERS
@@ -40,21 +42,21 @@ class Towers:
         assert isinstance(model, RetrievalModel)
         return cls(model, export.model, export.features)
 
-    def examples(self, tower: Tower, stored: Stored, maps: Maps, rows: int) -> Examples:
+    def examples(self, tower: Tower, stored: FeatureColumns, maps: KeyMaps, rows: int) -> FeatureBatch:
         features, own, widths = self.features, self.names[tower], self.layout.columns
         bags = {
-            name: bags_of(stored, name, features.features[name], maps.get(features.table_of(name)))
+            name: read_bags(stored, name, features.features[name], maps.get(features.table_of(name)))
             for name in self.fields[tower]
         }
-        numbers = {n: numbers_of(stored[n], features.features[n]) if n in own else np.zeros(1) for n in widths}
+        numbers = {n: read_numbers(stored[n], features.features[n]) if n in own else np.zeros(1) for n in widths}
         timelines = {name: stored[name] for name in features.timelines if tower == "user"}
-        return Examples(bags, side_by_side(numbers, widths, rows), timelines)
+        return FeatureBatch(bags, stack_numbers(numbers, widths, rows), timelines)
 
-    def side_of(self, tower: Tower, whole: Examples) -> Examples:
+    def side_of(self, tower: Tower, whole: FeatureBatch) -> FeatureBatch:
         numbers = np.where(self._own_numbers[tower], whole.dense, np.float32(0))
-        return Examples({name: whole.bags[name] for name in self.fields[tower]}, numbers, whole.timelines)
+        return FeatureBatch({name: whole.bags[name] for name in self.fields[tower]}, numbers, whole.timelines)
 
-    def zipped(self, rows: int, *sides: Examples) -> Examples:
+    def zipped(self, rows: int, *sides: FeatureBatch) -> FeatureBatch:
         """Whole rows. Those past a side's end, and the features of neither, are empty."""
         empty = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64), None, np.zeros(0, np.int32))
         bags = {name: own for side in sides for name, own in side.bags.items()}
@@ -62,17 +64,19 @@ class Towers:
         for side in sides:
             numbers[: len(side)] += side.dense
         bags = {name: bags.get(name, empty).padded(rows) for name in self.layout.slots}
-        return Examples(bags, numbers, sides[0].timelines)
+        return FeatureBatch(bags, numbers, sides[0].timelines)
 
-    def of_inputs(self, tower: Tower, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+    def of_inputs(self, tower: Tower, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         of_tower: Callable[..., Tensor] = self.model.users if tower == "user" else self.model.items
         return of_tower(*self.model.front(embeddings, numbers), *histories)
 
     @torch.no_grad()
-    def vectors(self, tower: Tower, side: Examples, of_whole_rows: Callable[[Tower, Examples], Tensor]) -> Tensor:
+    def vectors(
+        self, tower: Tower, side: FeatureBatch, of_whole_rows: Callable[[Tower, FeatureBatch], Tensor]
+    ) -> Tensor:
         parts = (side[start : start + self.layout.batch] for start in range(0, len(side), self.layout.batch))
         return torch.cat([of_whole_rows(tower, self.zipped(len(own), own)) for own in parts])
 
-    def exported(self, computed: Callable[..., Tensor], tower: Tower, side: Examples) -> Tensor:
+    def exported(self, computed: Callable[..., Tensor], tower: Tower, side: FeatureBatch) -> Tensor:
         """`computed` is a `Scorer`'s."""
         return self.vectors(tower, side, lambda tower, rows: computed(rows, partial(self.of_inputs, tower)))

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from trainer.batch.examples import Examples
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.config.sections.stream import StreamSpec
 from trainer.data.plan import concatenate
 from trainer.gate.challenger_eval import figures_in
@@ -52,7 +52,7 @@ class Judge:
     def add(self, rows: pa.Table, outputs: np.ndarray) -> None:
         daily = self.daily
         with torch.inference_mode():
-            examples = Examples.of(rows, daily.features, daily.maps)
+            examples = FeatureBatch.of(rows, daily.features, daily.maps)
             theirs = np.nan_to_num(daily.computed(examples, daily.dense).numpy().reshape(outputs.shape))
         columns = {name: rows[name] for name in self.columns}
         for who, own in (("ours", outputs), ("daily", theirs)):

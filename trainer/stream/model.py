@@ -11,8 +11,9 @@ import torch
 from features.columns.times import to_datetime
 from features.engine.key_counts import count_keys
 from features.runtime.errors import RecmillError
-from trainer.batch.examples import Examples, has_weights
-from trainer.batch.packed import Packed
+from trainer.batch.columns import has_weights
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
 from trainer.data.rows import Rows
 from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
@@ -47,7 +48,7 @@ class StreamedModel:
         """Gives the rows that it has learnt, and their outputs from just before."""
         learner = self.learner
         self._admit(rows, day)
-        examples = Examples.of(rows, self.features, learner.owners)
+        examples = FeatureBatch.of(rows, self.features, learner.owners)
         others, outputs = rows.select(list(dict.fromkeys(learner.target_columns))), []
         self._note(examples)
         for start in range(0, len(rows), self.batch):
@@ -57,7 +58,7 @@ class StreamedModel:
             if not (sound := _are_sound(outputs[-1])).all():
                 batch, targets = batch.take(np.flatnonzero(sound)), targets.filter(sound)
             if len(batch):
-                self.loss += learner.step(learner.prepare(Rows(Packed.of(batch, *self._form), targets, 0), 1))()
+                self.loss += learner.step(learner.prepare(Rows(PackedBatch.of(batch, *self._form), targets, 0), 1))()
         if not (sound := _are_sound(found := np.concatenate(outputs))).all():
             if not _are_sound(self._outputs(examples[0:0].padded(1))).all():  # of an empty row, so it is the model
                 raise Diverged(learner.steps)
@@ -77,7 +78,7 @@ class StreamedModel:
                     table.reassign(moved, owners[moved], f"stream {self.learner.steps}")
                 self.marks[name][moved] = SINCE_EXPORT | SINCE_DELTA
 
-    def _note(self, examples: Examples) -> None:
+    def _note(self, examples: FeatureBatch) -> None:
         """An id's first event also teaches its bucket's unknown row."""
         for field, bags in examples.bags.items():
             name, spec = self.features.table_of(field), self.features.features[field].zch
@@ -85,10 +86,10 @@ class StreamedModel:
             for rows in (bags.ids, *unknown):
                 self.marks[name][rows] = SINCE_EXPORT | SINCE_DELTA
 
-    def _outputs(self, batch: Examples) -> np.ndarray:
+    def _outputs(self, batch: FeatureBatch) -> np.ndarray:
         tables = self.learner.tables
         bags = {name: as_known(own, tables[self.features.table_of(name)]) for name, own in batch.bags.items()}
-        return self.learner.outputs(Packed.of(replace(batch, bags=bags), *self._form))
+        return self.learner.outputs(PackedBatch.of(replace(batch, bags=bags), *self._form))
 
     def changed(self, name: str, mark: int = SINCE_EXPORT) -> np.ndarray:
         return np.flatnonzero(self.marks[name] & mark)

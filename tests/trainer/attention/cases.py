@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.models.attention.masks import TIME_BUCKETS, Bias, Mask
+from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, RelativeBias
 
 MASKS = {
     "causal": {},
@@ -23,8 +23,8 @@ def inputs(lengths, seed=0, heads=2, widths=(6, 10), biased=False, kind=torch.fl
     if biased:
         times = (torch.rand(tokens) * 16).exp().long().cumsum(0) + 1_700_000_000
         weights = (torch.randn(size, dtype=kind, requires_grad=True) for size in (2 * longest - 1, TIME_BUCKETS))
-        bias = Bias(*weights, times, times + (torch.rand(tokens) * 8).exp().long() - 1)
-    return q, k, v, Mask(lengths, counts, **options), 0.4, longest, bias
+        bias = RelativeBias(*weights, times, times + (torch.rand(tokens) * 8).exp().long() - 1)
+    return q, k, v, AttentionMask(lengths, counts, **options), 0.4, longest, bias
 
 
 def with_gradients(attention, arguments):

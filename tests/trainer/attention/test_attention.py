@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.trainer.attention.cases import MASKS, inputs, with_gradients
 from trainer.models.attention import blocked, dense
-from trainer.models.attention.masks import Mask
+from trainer.models.attention.masks import AttentionMask
 
 every_mask = pytest.mark.parametrize("options", MASKS.values(), ids=MASKS)
 
@@ -55,7 +55,7 @@ def test_blocked_gives_the_references_values_and_gradients(options, lengths, see
     ("candidates", "options", "most"), [(0, {}, 0.52), (2048, {"contextual": 8}, 0.40), (0, {"window": 64}, 0.05)]
 )
 def test_blocked_leaves_out_padding_and_masked_tiles(candidates, options, most):
-    tiles = blocked.Tiles(Mask(torch.tensor([4096, 5, 7, 30]), torch.tensor([candidates, 0, 1, 2]), **options))
+    tiles = blocked.Tiles(AttentionMask(torch.tensor([4096, 5, 7, 30]), torch.tensor([candidates, 0, 1, 2]), **options))
     sizes = [(rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns, _ in tiles.all]
     assert sum(sizes) < most * 4096**2 and max(sizes) <= 128 * 512
 
@@ -75,10 +75,10 @@ def test_triton_without_a_gpu(what, lines, tmp_path):
 @pytest.mark.parametrize(("kind", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
 def test_triton_on_a_gpu(options, kind, tolerance):
     from trainer.models.attention import fused
-    from trainer.models.attention.masks import Bias
+    from trainer.models.attention.masks import RelativeBias
 
     q, k, v, mask, scale, longest, bias = arguments = inputs([700, 1, 0, 130], widths=(50, 128), biased=True, **options)
     there = (*(own.to("cuda", kind) for own in (q, k, v)), mask, scale, longest)
-    ours = with_gradients(fused.attention, (*there, Bias(*(own.cuda() for own in vars(bias).values()))))
+    ours = with_gradients(fused.attention, (*there, RelativeBias(*(own.cuda() for own in vars(bias).values()))))
     for own, expected in zip(ours, with_gradients(dense.attention, arguments), strict=True):
         assert (own.cpu().float() - expected).abs().max() <= tolerance * expected.abs().max()

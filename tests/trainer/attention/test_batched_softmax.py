@@ -2,7 +2,7 @@
 
 import torch
 
-from trainer.models.sequential.sasrec import Batched, OneByOne
+from trainer.models.sequential.sasrec import BucketedAttention, PerSequenceAttention
 
 
 def test_batches_of_like_lengths_give_the_formulas_values_and_gradients():
@@ -15,8 +15,8 @@ def test_batches_of_like_lengths_give_the_formulas_values_and_gradients():
     expected, towards = torch.einsum("hij,jhd->ihd", weights, v), torch.randn_like(v)
     gradient = torch.autograd.grad(expected, projected, towards)
 
-    batched = Batched(lengths, torch.device("cpu"))
+    batched = BucketedAttention(lengths, torch.device("cpu"))
     assert batched.shapes == [(3, 32), (2, 64), (2, 128), (1, 300)]
-    for attend in (batched, OneByOne(lengths)):
+    for attend in (batched, PerSequenceAttention(lengths)):
         found = attend(projected, 0.0)
         torch.testing.assert_close((found, torch.autograd.grad(found, projected, towards)), (expected, gradient))

@@ -11,7 +11,7 @@ from tests.checkpoints import assert_same, checkpoint, records
 from tests.planted_tasks import ROWS, assert_scores_alike, holdout_rows, model_of
 from tests.project import DAY1
 from trainer.models import MODEL_TYPES
-from trainer.models.layers.sequences import ENCODERS
+from trainer.models.layers.sequence_encoders import ENCODERS
 
 CASES = {
     kind: {"type": kind, "tasks": ["click", "buy"] if kind in MULTI_TASK_TYPES else ["click"]} for kind in MODEL_TYPES

@@ -15,7 +15,7 @@ from trainer.models import MODEL_TYPES
 from trainer.models.base import NORM_EPSILON, Whole
 from trainer.models.building import build_model
 from trainer.models.layers.mlp import Dice
-from trainer.models.multitask.dc2vr import orthonormal
+from trainer.models.multitask.dc2vr import orthonormalize
 
 IDS = {name: {"type": "id", "num_buckets": 5} for name in "abc"}
 FEATURES = IDS | {"x": {"type": "raw", "value_dim": 2}}
@@ -224,7 +224,7 @@ def gram_schmidt(weight):
 
 def test_dc2vr_takes_earlier_tasks_out_of_later_ones_and_leaves_them_be():
     made = model("dc2vr", tasks=TASKS, experts=2)
-    close(orthonormal(weight := torch.randn(6, 3).double()), gram_schmidt(weight))
+    close(orthonormalize(weight := torch.randn(6, 3).double()), gram_schmidt(weight))
     for row, x, outputs in rows(made):
         vectors = [each[0] for each in made.branches(row[None], x[None])]
         for task in (1, 2):

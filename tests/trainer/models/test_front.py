@@ -12,15 +12,15 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from tests.planted_tasks import assert_scores_alike, holdout_rows, model_of
 from tests.project import Project
-from trainer.batch.examples import Examples
+from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.model import Encoder, ModelSpec, NumberEmbedding
 from trainer.config.sequences import sequences_of, with_steps
 from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
-from trainer.models.layers.numbers import AutoDis
-from trainer.models.layers.selection import PACE, Gates
-from trainer.models.layers.sequences import ENCODERS
+from trainer.models.layers.feature_selection import LOG_ODDS_SCALE, FeatureGates
+from trainer.models.layers.number_embeddings import AutoDis
+from trainer.models.layers.sequence_encoders import ENCODERS
 
 close = torch.testing.assert_close
 
@@ -83,8 +83,8 @@ def test_autodis_equals_its_formula():
 
 def test_a_gate_is_open_as_often_as_its_chance_which_is_what_scoring_uses():
     torch.manual_seed(0)
-    gates, chances = Gates(3, 0.6), torch.tensor([0.1, 0.5, 0.9])
-    gates.odds.data = chances.logit() / PACE
+    gates, chances = FeatureGates(3, 0.6), torch.tensor([0.1, 0.5, 0.9])
+    gates.odds.data = chances.logit() / LOG_ODDS_SCALE
     close((gates(20_000) > 0.5).float().mean(0), chances, atol=0.01, rtol=0)
     close(gates.eval()(2), chances.expand(2, 3))
     close(gates.penalty(), torch.tensor(0.3))
@@ -107,7 +107,7 @@ def test_steps_keep_their_places_the_newest_first():
     stored = stored.append_column("seen_price", pa.array([[1, 2], [3]], pa.list_(pa.float32())))
     features = with_steps(FeatureSet.parse({"features": SEQUENCES}), ModelSpec(type="din"))
     layout = InputLayout(features)
-    spread = layout.spread(Examples.of(stored, features, {}))
+    spread = layout.spread(FeatureBatch.of(stored, features, {}))
 
     def of_row(name, row):
         own = spread.bags[name]

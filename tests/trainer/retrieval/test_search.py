@@ -9,8 +9,8 @@ from trainer.config.sections.model import Encoder, ModelSpec
 from trainer.config.sections.retrieval import IndexSpec
 from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
-from trainer.models.layers.sequences import Capsules
-from trainer.models.layers.tree import Tree, balanced_leaves
+from trainer.models.layers.sequence_encoders import CapsuleRouting
+from trainer.models.retrieval.item_tree import ItemTree, assign_balanced_leaves
 from trainer.serving.index import FaissIndex, built_index
 from trainer.serving.search import Beam, Searcher
 
@@ -67,7 +67,7 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
 @torch.no_grad()
 def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(count):
     model, items, users = model_of("tdm", depth=6), torch.randn(count, 8), torch.randn(9, 1, 8)
-    model.tree.plant(torch.arange(count), items, leaves := balanced_leaves(items, 6))
+    model.tree.plant(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
     exhaustive, full = model.scores(users, items), Beam(model, items, leaves.numpy(), 64).search(users, 1)
     assert (np.sort(full.places) == np.arange(count)).all()
     np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.places)), atol=1e-5)
@@ -89,18 +89,18 @@ def test_a_tree_is_balanced_keeps_like_items_together_and_takes_new_ones():
     centres = torch.cartesian_prod(*(torch.tensor([-own, own]) for own in (16.0, 4.0, 1.0)))
     kinds = torch.arange(8).repeat(25)
     vectors = centres[kinds] + torch.randn(200, 3) / 20
-    leaves = balanced_leaves(vectors, 3)
+    leaves = assign_balanced_leaves(vectors, 3)
     assert len({*zip(kinds.tolist(), leaves.tolist(), strict=True)}) == len(leaves.unique()) == 8
-    assert set(balanced_leaves(vectors, 6).bincount().tolist()) == {3, 4}
+    assert set(assign_balanced_leaves(vectors, 6).bincount().tolist()) == {3, 4}
 
-    (tree := Tree(3, 3)).plant(torch.arange(0, 200, 3), vectors[::3], leaves[::3])
-    (restored := Tree(3, 3)).load_state_dict(tree.state_dict())
+    (tree := ItemTree(3, 3)).plant(torch.arange(0, 200, 3), vectors[::3], leaves[::3])
+    (restored := ItemTree(3, 3)).load_state_dict(tree.state_dict())
     assert restored.leaves_of(torch.arange(200), vectors).tolist() == leaves.tolist()
 
 
 def test_capsules_part_a_history_into_its_interests():
     torch.manual_seed(0)
-    layer, kinds = Capsules(Encoder(type="capsules", interests=2), 8, 2), torch.eye(2)
+    layer, kinds = CapsuleRouting(Encoder(type="capsules", interests=2), 8, 2), torch.eye(2)
     steps = kinds[torch.tensor([0, 1, 0, 0, 1, 1, 0, 1])].expand(3, -1, -1)
     present = torch.arange(8) < torch.tensor([[8], [3], [0]])
     both, few, empty = layer(steps * present[..., None], present, torch.zeros(3, 2)).detach()

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.simulated import pipeline_of
-from trainer.batch.timelines.history import History
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.planning.plan import new_model
 
 DEVICE = torch.device("meta")
@@ -35,13 +35,13 @@ class BlockingCopies(TorchDispatchMode):
     ids=lambda settings: settings["type"],
 )
 def test_a_forward_and_backward_pass_makes_no_blocking_copy(settings, monkeypatch):
-    monkeypatch.setattr("trainer.models.layers.transducers.attention", lambda q, k, v, *_: q * k * v)
+    monkeypatch.setattr("trainer.models.attention.dispatch.attention", lambda q, k, v, *_: q * k * v)
     model = new_model(pipeline_of(settings, {}, 64, events=50)).to(DEVICE)
     with DEVICE:
         embeddings, numbers = torch.empty(3, 3, model.table_dim), torch.empty(3, 2)
         vectors, times = torch.empty(45, 2, model.table_dim), torch.empty(45, dtype=torch.int64)
         on_device = vectors, torch.empty(45, 0), times, times[:3]
-    history = History(*on_device, torch.tensor([40, 5]), torch.tensor([0, 0, 1]), torch.tensor([1, 0, 0]))
+    history = TimelineTensors(*on_device, torch.tensor([40, 5]), torch.tensor([0, 0, 1]), torch.tensor([1, 0, 0]))
     with BlockingCopies() as copies:
         model(embeddings, numbers, history).sum().backward()
     assert not copies.found

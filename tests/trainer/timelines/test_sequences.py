@@ -10,10 +10,8 @@ import torch
 from features.config.feature_set import FeatureSet
 from tests.planted_listens import LENGTH
 from tests.project import DAY2, DAY3
-from trainer.batch.examples import Examples
-from trainer.batch.timelines.log import EventLog
-from trainer.batch.timelines.sequences import Reading
-from trainer.batch.timelines.spans import Spans
+from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
+from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import Order, Segment
 from trainer.data.rows import StoredRows
 from trainer.retrieval.runs import RUN, Runs
@@ -23,8 +21,12 @@ from trainer.serving.outputs import computed
 def sequences_of(lengths, **options):
     features = FeatureSet.parse({"features": {"seen": {"type": "timeline", "input": "x", "by": "u", "length": 1024}}})
     stops, times = np.cumsum(lengths), np.arange(sum(lengths))
-    spans = Spans(EventLog(times, times, Examples({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops)
-    return Reading(features, 64, **options).sequences(Examples({}, np.zeros((len(lengths), 0)), {"seen": spans}), {})
+    spans = EventSpans(
+        EventLog(times, times, FeatureBatch({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops
+    )
+    return TimelineSequencer(features, 64, **options).sequences(
+        FeatureBatch({}, np.zeros((len(lengths), 0)), {"seen": spans}), {}
+    )
 
 
 def test_ranks_get_equal_work_where_equal_rows_would_not():
@@ -68,7 +70,7 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
 
     rows, owners, reading = batch.packed.examples(), batch.others[RUN].to_numpy(), model.module.reading
     own = rows.timelines["seen"]
-    starts = reading.sequences(rows, {}, owners).windows["seen"].starts[owners]
+    starts = reading.sequences(rows, {}, owners).spans["seen"].starts[owners]
     assert (own.stops - starts).max() == LENGTH and ((own.stops > starts) | (own.stops == own.starts)).all()
 
     def users(*inputs):
@@ -78,5 +80,5 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
         alone = computed(
             replace(rows, timelines={"seen": replace(own, starts=starts)}), model.module, model.tables, users, "cpu"
         )
-        monkeypatch.setattr(Reading, "_alike", lambda *_: owners)
+        monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: owners)
         torch.testing.assert_close(computed(rows, model.module, model.tables, users, "cpu"), alone)

@@ -14,7 +14,7 @@ from tests.serving import call
 from tests.trainer.retrieval.test_use import serving
 from tests.trainer.timelines.conftest import VARIANTS
 from tests.trainer.timelines.test_models import HOLDOUT, STRANGER, TOMORROW, close, scores, without_loved
-from trainer.models.layers import transducers
+from trainer.models.sequential import hstu_layers
 
 CANDIDATES = [{"item": f"t{n}", "genre": f"g{n % 4}", "tags": "a"} for n in range(TRACKS)]
 BRINGS = {key: own for key, own in HOLDOUT[50].items() if key not in CANDIDATES[0]}
@@ -23,10 +23,10 @@ BRINGS = {key: own for key, own in HOLDOUT[50].items() if key not in CANDIDATES[
 @pytest.mark.parametrize("context", [without_loved(BRINGS), BRINGS], ids=["stored", "brought"])
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
 def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, context, learnt, library, monkeypatch):
-    model, masks, real = learnt(name)[1], [], transducers.attention
+    model, masks, real = learnt(name)[1], [], hstu_layers.attention
     alone = np.concatenate([scores(model, [context | own]) for own in CANDIDATES])
     with serving(library, name) as port:
-        monkeypatch.setattr(transducers, "attention", lambda *given: masks.append(given[3]) or real(*given))
+        monkeypatch.setattr(hstu_layers, "attention", lambda *given: masks.append(given[3]) or real(*given))
         for body in ({"context": context, "candidates": CANDIDATES}, {"rows": [context | own for own in CANDIDATES]}):
             close(call(port, "/predict", body)[1]["scores"], alone)
         status, refusal = call(port, "/predict", {"context": BRINGS | {"seen_item": "t1"}, "candidates": CANDIDATES})

@@ -1,1 +1,1 @@
-"""From a timeline's events to the sequences that a model reads, in training and in serving alike."""
+"""From a timeline's stored events to the jagged sequences that a model attends over, in training and in serving."""

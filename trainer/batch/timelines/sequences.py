@@ -1,192 +1,240 @@
-"""Deals rows into sequences, each of which takes one pass through a model, and those into shares of equal work."""
+"""Groups rows into sequences that share one pass through a model, and divides those into shares of equal work."""
 
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy import uint64
 
 from features.columns.ragged import concat_ranges
 from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
-from features.zch.layout import U, mix
-from trainer.batch.examples import Examples
-from trainer.batch.timelines.spans import Spans
+from features.zch.layout import mix
+from trainer.batch.feature_batch import EventSpans, FeatureBatch
 
-TOKENS_AT_A_TIME = 2**15
-"""About so many make one pass in scoring."""
+TOKENS_PER_SCORING_PASS = 2**15
 
 
 @dataclass(frozen=True)
-class Quota:
-    """Of each id of a field, only the latest events are read. An event without one is passed over."""
+class EventQuota:
+    """Keeps only the latest events for each id of one field, such as each action. Events without an id are dropped."""
 
     field: str
-    kinds: int
-    events: int
+    id_count: int
+    events_per_id: int
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How a model reads its timelines. Rows may share a sequence if they agree in these and in the `context`."""
+class TimelineSequencer:
+    """A model's rules for turning rows and their events into sequences."""
 
     features: FeatureSet
     width: int
-    """The model's, which tells the attention's share of the work."""
+    """The width of the model's tokens, which decides how much of the work is attention."""
     context: Sequence[str] = ()
-    quota: Quota | None = None
+    """The features in which rows must agree to share a sequence, beside their events and their time."""
+    quota: EventQuota | None = None
     stochastic_length: float | None = None
+    """The exponent alpha of HSTU's stochastic length."""
 
-    def quota_of(self, timeline: str) -> Quota | None:
+    def quota_for(self, timeline: str) -> EventQuota | None:
         return self.quota if self.quota and self.quota.field in self.features.timelines[timeline].fields else None
 
-    def most_events(self, timeline: str) -> int:
-        length, quota = (
-            self.features.features[self.features.timelines[timeline].clock].step_count,
-            self.quota_of(timeline),
-        )
-        return min(length, quota.kinds * quota.events) if quota else length
+    def max_events(self, timeline: str) -> int:
+        """The most events of that timeline that a sequence can have."""
+        length = self.features.features[self.features.timelines[timeline].clock].step_count
+        quota = self.quota_for(timeline)
+        return min(length, quota.id_count * quota.events_per_id) if quota else length
 
-    def sequences(self, rows: Examples, columns: Mapping[str, int], owners: np.ndarray | None = None) -> "Sequences":
-        """`columns` has how many numbers each feature has. A sequence has the events of its last row."""
-        if owners is None:
-            owners = self._alike(rows, columns) if rows.timelines else np.arange(len(rows))
-        lasts = len(owners) - 1 - np.unique(owners[::-1], return_index=True)[1]
-        windows = {name: own[lasts] for name, own in rows.timelines.items()}
-        lengths = {
-            name: _within_quota(*_kinds(own, quota), own.stops - own.starts, None)
-            if (quota := self.quota_of(name))
-            else own.stops - own.starts
-            for name, own in windows.items()
-        }
-        return Sequences(self, rows, owners, windows, lengths)
+    def sequences(
+        self, batch: FeatureBatch, number_widths: Mapping[str, int], sequence_ids: np.ndarray | None = None
+    ) -> "TimelineSequences":
+        """Groups the rows as `sequence_ids` [rows] says, or else by their events, time and context.
 
-    def _alike(self, rows: Examples, columns: Mapping[str, int]) -> np.ndarray:
-        parts = [each for own in rows.timelines.values() for each in (own.starts, own.stops, own.now)]
-        owners = [name for name, count in columns.items() for _ in range(count)]
-        parts += list(rows.dense[:, [name in self.context for name in owners]].T.copy().view(np.int32))
-        for own in (own for name, own in rows.bags.items() if name in self.context):
-            extras = [each.view(np.int32) for each in (own.weights, own.steps) if each is not None]
-            parts += [_digests(values.astype(np.int64), own.offsets) for values in (own.ids, *extras)]
-        return np.unique(np.stack(parts, 1), axis=0, return_inverse=True)[1].ravel()
-
-
-@dataclass(frozen=True)
-class Events:
-    """Some sequences' events end to end, oldest first. Their rows are in the order of the sequences."""
-
-    values: Examples
-    times: np.ndarray
-    lengths: np.ndarray
-    owners: np.ndarray
-    """[rows]"""
-    unseen: np.ndarray
-    """[rows]. How many of its sequence's last events come after each."""
-    now: np.ndarray
-
-
-@dataclass(frozen=True)
-class Sequences:
-    reading: Reading
-    rows: Examples
-    owners: np.ndarray
-    windows: dict[str, Spans]
-    lengths: dict[str, np.ndarray]
-
-    def shortened(self, rng: np.random.Generator) -> "Sequences":
-        """Stochastic length: most long histories keep only their latest events, and those that their rows follow."""
-        if not (alpha := self.reading.stochastic_length):
-            return self
+        A sequence has the events of its last row. `number_widths` is the `InputLayout`'s.
+        """
+        if sequence_ids is None:
+            sequence_ids = self._group_equal_rows(batch, number_widths) if batch.timelines else np.arange(len(batch))
+        last_rows = len(sequence_ids) - 1 - np.unique(sequence_ids[::-1], return_index=True)[1]
+        spans = {name: row_spans[last_rows] for name, row_spans in batch.timelines.items()}
         lengths = {}
-        for name, own in self.lengths.items():
-            budget = self.reading.most_events(name) ** alpha
-            least = np.full(len(own), int(budget**0.5 + 1e-9))
-            np.maximum.at(least, self.owners, self._unseen(name) + 1)
-            lengths[name] = np.where(rng.random(len(own)) * own**2 < budget, own, np.minimum(own, least))
-        return replace(self, lengths=lengths)
+        for name, sequence_spans in spans.items():
+            lengths[name] = sequence_spans.stops - sequence_spans.starts
+            if quota := self.quota_for(name):
+                lengths[name] = _apply_quota(quota, sequence_spans, lengths[name], None)
+        return TimelineSequences(self, batch, sequence_ids, spans, lengths)
 
-    def sizes(self, chosen: np.ndarray) -> tuple[int, int]:
-        """Their rows, and the most events that they have of any timeline."""
-        events = max((int(own[chosen].sum()) for own in self.lengths.values()), default=0)
-        return int(np.bincount(self.owners)[chosen].sum()), events
+    def _group_equal_rows(self, batch: FeatureBatch, number_widths: Mapping[str, int]) -> np.ndarray:
+        """Returns each row's sequence. Floats are compared by their bits, and bags by their hashes."""
+        columns: list[np.ndarray] = []
+        for spans in batch.timelines.values():
+            columns += [spans.starts, spans.stops, spans.now]
+        is_context = [name in self.context for name, width in number_widths.items() for _ in range(width)]
+        columns += list(batch.dense[:, is_context].T.copy().view(np.int32))
+        for name, bags in batch.bags.items():
+            if name in self.context:
+                extras = [array.view(np.int32) for array in (bags.weights, bags.steps) if array is not None]
+                columns += [_hash_bags(values.astype(np.int64), bags.offsets) for values in (bags.ids, *extras)]
+        return np.unique(np.stack(columns, 1), axis=0, return_inverse=True)[1].ravel()
 
-    def costs(self) -> np.ndarray:
-        rows, width = np.bincount(self.owners).astype(float), self.reading.width
-        return sum(((own + 1) * (1 + (own + 2 * rows) / (6 * width)) for own in self.lengths.values()), rows)
+
+@dataclass(frozen=True)
+class TimelineBatch:
+    """One timeline's events for some sequences: jagged, oldest first. The rows are in the order of their sequences."""
+
+    values: FeatureBatch
+    """One row for each event. ZCH features still hold keys."""
+    times: np.ndarray
+    """[events], in microseconds."""
+    lengths: np.ndarray
+    """[sequences]: how many events each has."""
+    owners: np.ndarray
+    """[rows]: the index of each row's sequence."""
+    unseen: np.ndarray
+    """[rows]: how many events at the end of its sequence come after the row, and must be hidden from it."""
+    now: np.ndarray
+    """[rows], in microseconds."""
+
+
+@dataclass(frozen=True)
+class TimelineSequences:
+    """A batch's rows, grouped into sequences. No event is copied until `select` is called."""
+
+    sequencer: TimelineSequencer
+    batch: FeatureBatch
+    owners: np.ndarray
+    """[rows]: the index of each row's sequence."""
+    spans: dict[str, EventSpans]
+    """By timeline, one span for each sequence."""
+    lengths: dict[str, np.ndarray]
+    """By timeline, [sequences]: how many events of its span each one keeps."""
+
+    def shortened(self, rng: np.random.Generator) -> "TimelineSequences":
+        """HSTU's stochastic length, if the model has it.
+
+        With N the most events, a sequence of n stays whole with probability N^alpha / n². Otherwise it keeps its last
+        N^(alpha/2) events, and at least one before each of its rows.
+        """
+        alpha = self.sequencer.stochastic_length
+        if not alpha:
+            return self
+        new_lengths = {}
+        for name, lengths in self.lengths.items():
+            budget = self.sequencer.max_events(name) ** alpha
+            short_lengths = np.full(len(lengths), int(budget**0.5 + 1e-9))
+            np.maximum.at(short_lengths, self.owners, self._future_events(name) + 1)
+            stays_whole = rng.random(len(lengths)) * lengths**2 < budget
+            new_lengths[name] = np.where(stays_whole, lengths, np.minimum(lengths, short_lengths))
+        return replace(self, lengths=new_lengths)
+
+    def sizes(self, sequences: np.ndarray) -> tuple[int, int]:
+        """How many rows those sequences have, and how many events in the timeline where they have most."""
+        events = max((int(lengths[sequences].sum()) for lengths in self.lengths.values()), default=0)
+        return int(np.bincount(self.owners)[sequences].sum()), events
 
     def dealt(self, count: int) -> list[np.ndarray]:
-        """Into so many shares: the costliest first, each to the share that has least so far."""
-        costs, loads, shares = self.costs(), [(0.0, n) for n in range(count)], [list[int]() for _ in range(count)]
-        for number in np.argsort(-costs, kind="stable").tolist() if count > 1 else ():
+        """Divides the sequences into `count` shares of about equal work. Returns the sorted indices of each share's."""
+        costs = self._estimate_costs()
+        if count <= 1:
+            return [np.arange(len(costs))]
+        # Greedy: the costliest sequence first, each to the share with the least work so far.
+        loads = [(0.0, share) for share in range(count)]
+        shares: list[list[int]] = [[] for _ in range(count)]
+        for sequence in np.argsort(-costs, kind="stable").tolist():
             load, share = loads[0]
-            shares[share].append(number)
-            heapq.heapreplace(loads, (load + costs[number], share))
-        return [np.sort(np.array(own, np.int64)) for own in shares] if count > 1 else [np.arange(len(costs))]
+            shares[share].append(sequence)
+            heapq.heapreplace(loads, (load + costs[sequence], share))
+        return [np.sort(np.array(sequences, np.int64)) for sequences in shares]
 
-    def passes(self, ranks: int = 1) -> list[np.ndarray]:
-        """For scoring: as many for each rank."""
-        tokens = len(self.owners) + sum(int(own.sum()) for own in self.lengths.values())
-        return self.dealt(ranks * min(-(-tokens // (TOKENS_AT_A_TIME * ranks)), int(self.owners.max()) + 1))
+    def passes(self, world_size: int = 1) -> list[np.ndarray]:
+        """Shares of about `TOKENS_PER_SCORING_PASS` tokens, the same number of them for each rank."""
+        tokens = len(self.owners) + sum(int(lengths.sum()) for lengths in self.lengths.values())
+        passes_per_rank = -(-tokens // (TOKENS_PER_SCORING_PASS * world_size))
+        sequence_count = int(self.owners.max()) + 1
+        return self.dealt(world_size * min(passes_per_rank, sequence_count))
 
-    def part(self, chosen: np.ndarray) -> tuple[np.ndarray, dict[str, Events]]:
-        """The rows of those sequences, and their events."""
-        numbers = np.full(self.owners.max() + 1, -1)
-        numbers[chosen] = np.arange(len(chosen))
-        rows = np.flatnonzero(numbers[self.owners] >= 0)
-        rows, found = rows[np.argsort(numbers[self.owners[rows]], kind="stable")], {}
-        for name, windows in self.windows.items():
-            own, lengths = windows[chosen], self.lengths[name][chosen]
-            places = concat_ranges(own.stops - lengths, lengths)
-            if quota := self.reading.quota_of(name):
-                _within_quota(*_kinds(own, quota), lengths, places)
-            found[name] = Events(
-                own.log.events.take(places),
-                own.log.times[places],
-                lengths,
-                numbers[self.owners[rows]],
-                self._unseen(name)[rows],
-                self.rows.timelines[name].now[rows],
+    def part(self, sequences: np.ndarray) -> tuple[np.ndarray, dict[str, TimelineBatch]]:
+        """Returns the indices of those sequences' rows, in the order of `sequences`, and their events by timeline."""
+        new_ids = np.full(self.owners.max() + 1, -1)
+        new_ids[sequences] = np.arange(len(sequences))
+        rows = np.flatnonzero(new_ids[self.owners] >= 0)
+        rows = rows[np.argsort(new_ids[self.owners[rows]], kind="stable")]
+        timelines = {}
+        for name, all_spans in self.spans.items():
+            spans = all_spans[sequences]
+            lengths = self.lengths[name][sequences]
+            indices = concat_ranges(spans.stops - lengths, lengths)
+            if quota := self.sequencer.quota_for(name):
+                _apply_quota(quota, spans, lengths, indices)
+            timelines[name] = TimelineBatch(
+                values=spans.log.events.take(indices),
+                times=spans.log.times[indices],
+                lengths=lengths,
+                owners=new_ids[self.owners[rows]],
+                unseen=self._future_events(name)[rows],
+                now=self.batch.timelines[name].now[rows],
             )
-        return rows, found
+        return rows, timelines
 
-    def _unseen(self, name: str) -> np.ndarray:
-        return self.windows[name].stops[self.owners] - self.rows.timelines[name].stops
+    def _estimate_costs(self) -> np.ndarray:
+        """[sequences]: the work of each, in units of one token's linear layers. Attention adds the quadratic term."""
+        rows = np.bincount(self.owners).astype(float)
+        costs = rows
+        for lengths in self.lengths.values():
+            costs = costs + (lengths + 1) * (1 + (lengths + 2 * rows) / (6 * self.sequencer.width))
+        return costs
+
+    def _future_events(self, timeline: str) -> np.ndarray:
+        """[rows]: how many of its sequence's events come after each row."""
+        return self.spans[timeline].stops[self.owners] - self.batch.timelines[timeline].stops
 
 
-def _kinds(spans: Spans, quota: Quota) -> tuple[np.ndarray | int, ...]:
+def _apply_quota(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """Returns how many events of each span the quota keeps, up to `max_lengths`.
+
+    If `max_lengths` are exactly those counts, `out` [their sum] can be given, and gets the events' indices in the log.
+    """
     bags = spans.log.events.bags[quota.field]
-    return bags.ids, bags.offsets, spans.starts, spans.stops, quota.kinds, quota.events
+    return _scan_quota(
+        bags.ids, bags.offsets, spans.starts, spans.stops, quota.id_count, quota.events_per_id, max_lengths, out
+    )
 
 
 @compiled
-def _within_quota(
+def _scan_quota(
     ids: np.ndarray,
     offsets: np.ndarray,
     starts: np.ndarray,
     stops: np.ndarray,
-    kinds: int,
-    quota: int,
-    most: np.ndarray,
-    places: np.ndarray | None,
+    id_count: int,
+    events_per_id: int,
+    max_lengths: np.ndarray,
+    out: np.ndarray | None,
 ) -> np.ndarray:
-    """How many events each span has, up to `most`. If that is just so many, it can fill in their `places`."""
-    lengths, end = np.zeros(len(starts), np.int64), 0
-    for row in range(len(starts)):
-        taken, place, end = np.zeros(kinds, np.int64), stops[row] - 1, end + most[row]
-        while place >= starts[row] and lengths[row] < min(most[row], kinds * quota):
-            if offsets[place + 1] > offsets[place] and taken[ids[offsets[place]]] < quota:
-                taken[ids[offsets[place]]] += 1
-                lengths[row] += 1
-                if places is not None:
-                    places[end - lengths[row]] = place
-            place -= 1
+    """Walks back from each span's newest event. `offsets` is [events + 1]; the spans' arrays are [spans]."""
+    lengths = np.zeros(len(starts), np.int64)
+    out_stop = 0
+    for span in range(len(starts)):
+        kept_by_id = np.zeros(id_count, np.int64)
+        out_stop += max_lengths[span]
+        event = stops[span] - 1
+        while event >= starts[span] and lengths[span] < min(max_lengths[span], id_count * events_per_id):
+            has_id = offsets[event + 1] > offsets[event]
+            if has_id and kept_by_id[ids[offsets[event]]] < events_per_id:
+                kept_by_id[ids[offsets[event]]] += 1
+                lengths[span] += 1
+                if out is not None:
+                    out[out_stop - lengths[span]] = event
+            event -= 1
     return lengths
 
 
 @compiled
-def _digests(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    found = np.zeros(len(offsets) - 1, np.int64)
-    for row in range(len(found)):
+def _hash_bags(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """From `values` [ids] and `offsets` [rows + 1] to [rows]. The order within a bag counts."""
+    hashes = np.zeros(len(offsets) - 1, np.int64)
+    for row in range(len(hashes)):
         for value in values[offsets[row] : offsets[row + 1]]:
-            found[row] = mix(mix(U(found[row]) + U(1)) + U(value))
-    return found
+            hashes[row] = mix(mix(uint64(hashes[row]) + uint64(1)) + uint64(value))
+    return hashes

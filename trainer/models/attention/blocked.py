@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from features.runtime.compiled import compiled
-from trainer.models.attention.masks import BUCKET_EDGES, Bias, Mask
+from trainer.models.attention.masks import BUCKET_EDGES, AttentionMask, RelativeBias
 
 ROWS, COLUMNS = 128, 512
 SHARED_ROWS = 96
@@ -24,7 +24,9 @@ EDGES = np.array(BUCKET_EDGES, np.int64)
 U = np.uint64
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, longest: int, bias: Bias | None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, longest: int, bias: RelativeBias | None
+) -> Tensor:
     """`q`, `k` and `v` are [tokens, heads, width], and so is the result. It computes in float32 at the least."""
     kind = torch.promote_types(v.dtype, torch.float32)
     by_head = (own.to(kind).transpose(0, 1).contiguous() for own in (q * scale, k, v))
@@ -36,7 +38,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, longest
 class Tiles:
     """Each has its rows, its columns, and whether any pair of those is masked."""
 
-    def __init__(self, mask: Mask) -> None:
+    def __init__(self, mask: AttentionMask) -> None:
         number, end, place = (own.numpy() for own in (mask.numbers, mask.ends, mask.places))
         begin, contextual = np.arange(len(number)) - number, number < mask.contextual
         reach = np.where(contextual, end, np.minimum(number + 1, end))
@@ -59,7 +61,7 @@ class Tiles:
 tiles_of = lru_cache(4)(Tiles)
 
 
-def _row_blocks(mask: Mask) -> Iterator[slice]:
+def _row_blocks(mask: AttentionMask) -> Iterator[slice]:
     first = 0
     for start, stop in pairwise(mask.offsets.tolist()):
         if stop - first > SHARED_ROWS and start > first:
@@ -79,7 +81,14 @@ def _row_blocks(mask: Mask) -> Iterator[slice]:
 class _Blocked(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, q: Tensor, k: Tensor, v: Tensor, by_place: Any, by_time: Any, tiles: Tiles, bias: Bias | None
+        context: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        by_place: Any,
+        by_time: Any,
+        tiles: Tiles,
+        bias: RelativeBias | None,
     ) -> Tensor:
         context.save_for_backward(q, k, v, by_place, by_time)
         context.tiles, context.bias, out = tiles, bias, torch.zeros_like(v)
@@ -107,13 +116,13 @@ class _Blocked(torch.autograd.Function):
         return of_q, of_k, of_v, *(own.to(q.dtype) for own in of_bias), *[None] * (4 - len(of_bias))
 
 
-def _bias_arrays(tiles: Tiles, bias: Bias, by_place: Tensor, by_time: Tensor) -> tuple[np.ndarray, ...]:
+def _bias_arrays(tiles: Tiles, bias: RelativeBias, by_place: Tensor, by_time: Tensor) -> tuple[np.ndarray, ...]:
     tensors = (bias.times.contiguous(), bias.asked.contiguous(), by_place.detach(), by_time.detach())
     return tiles.views, tiles.places, EDGES, *(own.numpy() for own in tensors)
 
 
 def _scores(
-    q: Tensor, k: Tensor, by_place: Any, by_time: Any, tiles: Tiles, bias: Bias | None
+    q: Tensor, k: Tensor, by_place: Any, by_time: Any, tiles: Tiles, bias: RelativeBias | None
 ) -> Iterator[tuple[slice, slice, bool, Tensor]]:
     arrays = _bias_arrays(tiles, bias, by_place, by_time) if bias else ()
     for rows, columns, masked in tiles.all:

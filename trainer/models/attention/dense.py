@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from trainer.models.attention.masks import BUCKET_WIDTH, TIME_BUCKETS, Bias, Mask
+from trainer.models.attention.masks import BUCKET_WIDTH, TIME_BUCKETS, AttentionMask, RelativeBias
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, longest: int, bias: Bias | None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, longest: int, bias: RelativeBias | None
+) -> Tensor:
     """`q`, `k` and `v` are [tokens, heads, width], and so is the result."""
     number = torch.arange(int(mask.lengths.max()), device=q.device)
     real = number < mask.lengths.to(q.device)[:, None]

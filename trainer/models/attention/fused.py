@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trainer.batch.uploads import upload
-from trainer.models.attention.masks import BUCKET_EDGES, BUCKET_WIDTH, TIME_BUCKETS, Bias, Mask
+from trainer.models.attention.masks import BUCKET_EDGES, BUCKET_WIDTH, TIME_BUCKETS, AttentionMask, RelativeBias
 
 if TYPE_CHECKING:
     Value = Any
@@ -288,7 +288,7 @@ _too_large = set[tuple[Any, ...]]()
 
 
 @lru_cache(16)
-def _schedule(mask: Mask, block: int, device: torch.device) -> Tensor:
+def _schedule(mask: AttentionMask, block: int, device: torch.device) -> Tensor:
     """[blocks, 4], as `_program` reads it. A sequence's blocks run together and share its keys in the L2 cache."""
     order = mask.lengths.argsort(descending=True, stable=True)
     counts = (mask.lengths[order] + block - 1) // block
@@ -306,7 +306,7 @@ def _bucket_edges(device: torch.device) -> Tensor:
 class _Problem(NamedTuple):
     """The attention's arguments that have no gradient."""
 
-    mask: Mask
+    mask: AttentionMask
     scale: float
     longest: int
     times: Tensor | None
@@ -369,7 +369,9 @@ def _laid_out(tokens: Tensor) -> Tensor:
     return tokens if tokens.stride()[1:] == (tokens.shape[2], 1) else tokens.contiguous()
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, longest: int, bias: Bias | None) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, longest: int, bias: RelativeBias | None
+) -> Tensor:
     """`q`, `k` and `v` are [tokens, heads, width], and so is the result. Sums are in float32."""
     if max(q.shape[2], v.shape[2]) > WIDEST_HEAD:
         raise ValueError(f"A head may be up to {WIDEST_HEAD} wide.")

@@ -14,7 +14,7 @@ BUCKET_EDGES = (0, *(math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in ra
 
 
 @dataclass(frozen=True, eq=False)
-class Mask:
+class AttentionMask:
     """A sequence is its contextual tokens, its history and its candidates, in that order.
 
     Every token sees itself. One of the history also sees those before it. A contextual token and a candidate see all
@@ -59,7 +59,7 @@ class Mask:
 
 
 @dataclass(frozen=True, eq=False)
-class Bias:
+class RelativeBias:
     """`by_place[j - i + longest - 1] + by_time[bucket(|asked[i] - times[j]|)]`, for token i's view of j in any head."""
 
     by_place: Tensor

@@ -9,9 +9,9 @@ from features.config.feature_set import FeatureSet
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sequences import Sequence, members, sequences_of
-from trainer.models.layers.numbers import NUMBER_EMBEDDINGS
-from trainer.models.layers.selection import Gates
-from trainer.models.layers.sequences import ENCODERS
+from trainer.models.layers.feature_selection import FeatureGates
+from trainer.models.layers.number_embeddings import NUMBER_EMBEDDINGS
+from trainer.models.layers.sequence_encoders import ENCODERS
 
 
 class EncodedSequence(nn.Module):
@@ -68,7 +68,7 @@ class InputEncoder(nn.Module):
                 self.embeddings.append(layer := NUMBER_EMBEDDINGS[own.type](own, self.number_counts.pop(name), dim))
                 self.embedded.append(name)
                 self.field_counts[name] = layer.vectors
-        self.gates = Gates(len(self.names), spec.selection.penalty) if spec.selection else None
+        self.gates = FeatureGates(len(self.names), spec.selection.penalty) if spec.selection else None
 
         self.fields = [
             f"{name}[{n}]" if count > 1 else name for name, count in self.field_counts.items() for n in range(count)
@@ -102,9 +102,9 @@ class InputEncoder(nn.Module):
         parts = numbers.split(sizes, 1) if sizes else ()
         counts = dict(zip(layout.stepped_fields, parts[len(layout.columns) :], strict=True))
         for name, own in zip(layout.columns, parts, strict=False):
-            if name in layout.steps:
+            if name in layout.step_counts:
                 own, counts[name] = own[:, :-1], own[:, -1:]
-            given[name] = own.unflatten(1, (layout.steps.get(name, 1), -1))
+            given[name] = own.unflatten(1, (layout.step_counts.get(name, 1), -1))
         return given, counts
 
     def selection(self) -> dict[str, float]:

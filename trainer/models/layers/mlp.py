@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.linear import Linear
+from trainer.kernels.linear import OneDnnLinear
 
 
 class Dice(nn.Module):
@@ -50,7 +50,7 @@ class Mlp(nn.Sequential):
     ) -> None:
         super().__init__()
         for inputs, width in pairwise(sizes):
-            self.append(layer := Linear(inputs, width))
+            self.append(layer := OneDnnLinear(inputs, width))
             if he:
                 nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)

@@ -7,19 +7,19 @@ from torch import Tensor, nn
 
 from features.runtime.errors import RecmillError, did_you_mean
 from trainer.models.base import RankingModel, Sizes
-from trainer.models.inputs import Inputs, flat
-from trainer.models.layers.experts import Mixture, Towers
+from trainer.models.inputs import ModelInputs, flatten_inputs
+from trainer.models.multitask.layers import MixtureOfExperts, TaskTowers
 
 
 class MultiTaskModel(RankingModel):
     class Config(RankingModel.Config):
         tower: Sizes = (32,)
 
-    def towers_over(self, width: int, inputs: Inputs) -> Towers:
-        return Towers(self.mlp(width, *self.config.tower, outputs=own) for own in inputs.tasks.values())
+    def towers_over(self, width: int, inputs: ModelInputs) -> TaskTowers:
+        return TaskTowers(self.mlp(width, *self.config.tower, outputs=own) for own in inputs.tasks.values())
 
 
-def earlier_tasks(given: Mapping[str, Sequence[str]] | None, inputs: Inputs, key: str) -> list[list[int]]:
+def earlier_tasks(given: Mapping[str, Sequence[str]] | None, inputs: ModelInputs, key: str) -> list[list[int]]:
     """For each task, the numbers of those that it depends on. By default they are all before it."""
     names = list(inputs.tasks)
     if given is None:
@@ -41,16 +41,16 @@ class BranchedModel(MultiTaskModel):
 
     reads_flat = ("deep.0.weight",)
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden)
         mixed = [self.mlp(self.deep.width, *config.expert) for _ in range(config.experts)]
-        self.mixture = Mixture(self.deep.width, mixed, len(inputs.tasks)) if mixed else None
+        self.mixture = MixtureOfExperts(self.deep.width, mixed, len(inputs.tasks)) if mixed else None
         towers = [self.mlp((mixed[0] if mixed else self.deep).width, *config.tower) for _ in inputs.tasks]
         self.towers, self.width = nn.ModuleList(towers), towers[0].width
 
     def branches(self, embeddings: Tensor, numbers: Tensor) -> list[Tensor]:
         """Each task's [batch, width]."""
-        shared = self.deep(flat(embeddings, numbers))
+        shared = self.deep(flatten_inputs(embeddings, numbers))
         inputs = self.mixture(shared) if self.mixture else [shared] * len(self.towers)
         return [tower(own) for tower, own in zip(self.towers, inputs, strict=True)]

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from features.runtime.sections import Names
 from trainer.models.base import Sizes
-from trainer.models.inputs import Inputs
-from trainer.models.layers.experts import Towers
+from trainer.models.inputs import ModelInputs
 from trainer.models.multitask.base import BranchedModel, earlier_tasks
+from trainer.models.multitask.layers import TaskTowers
 
 
 class DBMTL(BranchedModel):
@@ -15,7 +15,7 @@ class DBMTL(BranchedModel):
         relations: dict[str, Names] | None = None
         relation_hidden: Sizes = (32,)
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.sources = earlier_tasks(config.relations, inputs, "relations")
         self.relations, widths = nn.ModuleList(), list[int]()
@@ -23,7 +23,7 @@ class DBMTL(BranchedModel):
             width = self.width + sum(widths[each] for each in sources)
             self.relations.append(layers := self.mlp(width, *(config.relation_hidden if sources else ())))
             widths.append(layers.width)
-        self.heads = Towers(map(nn.Linear, widths, inputs.tasks.values()))
+        self.heads = TaskTowers(map(nn.Linear, widths, inputs.tasks.values()))
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         related: list[Tensor] = []

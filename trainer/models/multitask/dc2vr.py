@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Names
-from trainer.models.inputs import Inputs
-from trainer.models.layers.experts import Towers
+from trainer.models.inputs import ModelInputs
 from trainer.models.multitask.base import BranchedModel, earlier_tasks
+from trainer.models.multitask.layers import TaskTowers
 
 
-def orthonormal(weight: Tensor) -> Tensor:
+def orthonormalize(weight: Tensor) -> Tensor:
     """Gram-Schmidt on the columns, by way of Cholesky's factor, which unlike `qr` never flips a sign between steps."""
     with torch.autocast(weight.device.type, enabled=False):
         factor = torch.linalg.cholesky_ex(weight.T @ weight, upper=True)[0]
@@ -26,8 +26,8 @@ class Intervention(nn.Module):
         self.own, self.theirs = (nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank))) for _ in range(2))
 
     def forward(self, values: Tensor, confounder: Tensor) -> Tensor:
-        own = orthonormal(self.own)
-        return values + (values @ own - confounder.detach() @ orthonormal(self.theirs)) @ own.T
+        own = orthonormalize(self.own)
+        return values + (values @ own - confounder.detach() @ orthonormalize(self.theirs)) @ own.T
 
 
 class DC2VR(BranchedModel):
@@ -35,7 +35,7 @@ class DC2VR(BranchedModel):
         interventions: dict[str, Names] | None = None
         rank: PositiveInt = 4
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         if config.rank > (width := self.width):
             raise RecmillError(f"model.rank cannot be over the width of a tower, {width}.")
@@ -43,7 +43,7 @@ class DC2VR(BranchedModel):
         self.interventions = nn.ModuleDict(
             {str(number): Intervention(width, config.rank) for number, own in enumerate(self.sources) if own}
         )
-        self.heads = Towers(nn.Linear(width, own) for own in inputs.tasks.values())
+        self.heads = TaskTowers(nn.Linear(width, own) for own in inputs.tasks.values())
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         vectors = self.branches(embeddings, numbers)

@@ -3,9 +3,9 @@
 from pydantic import PositiveInt
 from torch import Tensor
 
-from trainer.models.inputs import Inputs, flat
-from trainer.models.layers.experts import Mixture
+from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.multitask.base import MultiTaskModel
+from trainer.models.multitask.layers import MixtureOfExperts
 
 
 class MMoE(MultiTaskModel):
@@ -14,11 +14,11 @@ class MMoE(MultiTaskModel):
 
     reads_flat = ("mixture.experts.*.0.weight", "mixture.gates.*")
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         experts = [self.mlp(inputs.width, *config.hidden) for _ in range(config.experts)]
-        self.mixture = Mixture(inputs.width, experts, len(inputs.tasks))
+        self.mixture = MixtureOfExperts(inputs.width, experts, len(inputs.tasks))
         self.towers = self.towers_over(experts[0].width, inputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.towers(self.mixture(flat(embeddings, numbers)))
+        return self.towers(self.mixture(flatten_inputs(embeddings, numbers)))

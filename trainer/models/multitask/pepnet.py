@@ -7,9 +7,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from trainer.models.base import RankingModel, Sizes
-from trainer.models.inputs import Inputs, flat
-from trainer.models.layers.experts import Towers
+from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
+from trainer.models.multitask.layers import TaskTowers
 
 FEW_IDS = 100
 
@@ -30,7 +30,7 @@ class PEPNet(RankingModel):
         hidden: Sizes = Field((64, 32), min_length=1)
         gate_hidden: PositiveInt = 32
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         heights = {
             name: own.table_rows for name, own in inputs.features.items() if own.table_rows and not own.is_sequence
@@ -43,10 +43,10 @@ class PEPNet(RankingModel):
             GateUnit(self.prior.width + inputs.width, config.gate_hidden, tasks * width) for width in config.hidden
         )
         self.layers = nn.ModuleList(nn.ModuleList(self.mlp(*pair) for _ in range(tasks)) for pair in pairwise(sizes))
-        self.heads = Towers(nn.Linear(sizes[-1], own) for own in inputs.tasks.values())
+        self.heads = TaskTowers(nn.Linear(sizes[-1], own) for own in inputs.tasks.values())
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        shared, prior = flat(embeddings, numbers), self.prior.flat(embeddings, numbers)
+        shared, prior = flatten_inputs(embeddings, numbers), self.prior.flat(embeddings, numbers)
         shared = shared * self.embedding_gate(self.domain.flat(embeddings, numbers), shared)
         towers = [shared] * len(self.heads)
         for gate, layers in zip(self.layer_gates, self.layers, strict=True):

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from trainer.models.base import Sizes
-from trainer.models.inputs import Inputs, flat
-from trainer.models.layers.experts import Gate
+from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.multitask.base import MultiTaskModel
+from trainer.models.multitask.layers import ExpertGate
 
 
 class Extraction(nn.Module):
@@ -22,8 +22,8 @@ class Extraction(nn.Module):
         super().__init__()
         counts = [*[config.task_experts] * tasks, config.shared_experts]
         self.experts = nn.ModuleList(nn.ModuleList(expert() for _ in range(count)) for count in counts)
-        self.gates = nn.ModuleList(Gate(width, config.task_experts + config.shared_experts) for _ in range(tasks))
-        self.shared_gate = None if last else Gate(width, sum(counts))
+        self.gates = nn.ModuleList(ExpertGate(width, config.task_experts + config.shared_experts) for _ in range(tasks))
+        self.shared_gate = None if last else ExpertGate(width, sum(counts))
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         *own, shared = (
@@ -44,7 +44,7 @@ class PLE(MultiTaskModel):
 
     reads_flat = ("levels.0.experts.*.*.0.weight", "levels.0.*gate*")
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.levels = nn.Sequential(
             *(
@@ -55,4 +55,4 @@ class PLE(MultiTaskModel):
         self.towers = self.towers_over(config.hidden[-1], inputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.towers(self.levels([flat(embeddings, numbers)] * (len(self.towers) + 1)))
+        return self.towers(self.levels([flatten_inputs(embeddings, numbers)] * (len(self.towers) + 1)))

@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.multitask.base import MultiTaskModel
 
 
 class SharedBottom(MultiTaskModel):
     reads_flat = ("deep.0.weight",)
 
-    def __init__(self, config: MultiTaskModel.Config, inputs: Inputs) -> None:
+    def __init__(self, config: MultiTaskModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden)
         self.towers = self.towers_over(self.deep.width, inputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.towers([self.deep(flat(embeddings, numbers))] * len(self.towers))
+        return self.towers([self.deep(flatten_inputs(embeddings, numbers))] * len(self.towers))

@@ -6,9 +6,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from trainer.kernels.linear import Linear
+from trainer.kernels.linear import OneDnnLinear
 from trainer.models.base import RankingModel
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class DCNv2(RankingModel):
@@ -17,20 +17,20 @@ class DCNv2(RankingModel):
         rank: PositiveInt | None = None
         structure: Literal["parallel", "stacked"] = "parallel"
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         width, self.stacked = inputs.width, config.structure == "stacked"
         self.cross = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, config.rank, bias=False), Linear(config.rank, width))
+            nn.Sequential(nn.Linear(width, config.rank, bias=False), OneDnnLinear(config.rank, width))
             if config.rank
-            else Linear(width, width)
+            else OneDnnLinear(width, width)
             for _ in range(config.cross_layers)
         )
         self.deep = self.mlp(width, *config.hidden)
         self.head = nn.Linear(self.deep.width + (0 if self.stacked else width), inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        crossed = first = flat(embeddings, numbers)
+        crossed = first = flatten_inputs(embeddings, numbers)
         for layer in self.cross:
             crossed = first * layer(crossed) + crossed
         return self.head(self.deep(crossed) if self.stacked else torch.cat([crossed, self.deep(first)], 1))

@@ -5,17 +5,17 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from trainer.kernels.factorization import factorized, sum_of_dots
+from trainer.kernels.factorization_machine import deepfm_inputs, sum_pairwise_dots
 from trainer.models.base import RankingModel
-from trainer.models.inputs import Inputs
-from trainer.models.layers.wide import Wide
+from trainer.models.inputs import ModelInputs
+from trainer.models.ranking.wide import Wide
 
 
 class DeepFM(RankingModel):
     first_order, starts_as_he = True, False
     reads_flat = ("deep.0.weight",)
 
-    def __init__(self, config: RankingModel.Config, inputs: Inputs) -> None:
+    def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.dim, self.fused = config.embedding_dim, inputs.outputs == 1 and not inputs.groups
         self.fm_group, self.deep_group = inputs.group("fm"), inputs.group("deep")
@@ -28,9 +28,9 @@ class DeepFM(RankingModel):
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         if self.fused:
-            machine, flat = factorized(embeddings, numbers, self.dim)
+            machine, flat = deepfm_inputs(embeddings, numbers, self.dim)
             return (machine + numbers @ self.number_weights)[:, None] + self.deep(flat)
-        pairs = sum_of_dots(self.fm_group(embeddings, numbers)[0][:, :, : self.dim])[:, None] * self.scales
+        pairs = sum_pairwise_dots(self.fm_group(embeddings, numbers)[0][:, :, : self.dim])[:, None] * self.scales
         return self.wide(embeddings, numbers) + pairs + self.deep(self.deep_group.flat(embeddings, numbers))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:

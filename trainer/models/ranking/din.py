@@ -6,7 +6,7 @@ The attention is `trainer.layers.sequences.Din`. Any model may have it, and this
 from torch import Tensor
 
 from trainer.models.base import Activation, RankingModel
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class DIN(RankingModel):
@@ -15,9 +15,9 @@ class DIN(RankingModel):
 
     reads_flat = ("deep.0.weight",)
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.deep(flat(embeddings, numbers))
+        return self.deep(flatten_inputs(embeddings, numbers))

@@ -6,9 +6,9 @@ from itertools import combinations, product
 import torch
 from torch import Tensor
 
-from trainer.kernels.dots import with_dots
+from trainer.kernels.dot_interaction import dot_interaction
 from trainer.models.base import RankingModel, Sizes
-from trainer.models.inputs import Inputs
+from trainer.models.inputs import ModelInputs
 
 
 class DLRM(RankingModel):
@@ -18,7 +18,7 @@ class DLRM(RankingModel):
     starts_as_he = False
     pairs: Tensor
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.bottom = self.mlp(inputs.numbers, *config.dense_hidden, inputs.dim) if inputs.numbers else None
         vectors = inputs.fields + bool(inputs.numbers)
@@ -29,7 +29,7 @@ class DLRM(RankingModel):
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         first = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]
-        return self.top(with_dots(first, embeddings, self.pairs))
+        return self.top(dot_interaction(first, embeddings, self.pairs))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
         vectors = ["[numbers]"] * bool(numbers) + list(fields)

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from trainer.models.base import NORM_EPSILON, RankingModel
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
 
 
@@ -28,7 +28,7 @@ class MaskNet(RankingModel):
         ratio: PositiveFloat = 1
         structure: Literal["parallel", "serial"] = "parallel"
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.serial, width = config.structure == "serial", inputs.width
         self.field_norm = nn.LayerNorm(inputs.dim, eps=NORM_EPSILON)
@@ -41,7 +41,7 @@ class MaskNet(RankingModel):
         )
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        guide, values = flat(embeddings, numbers), flat(self.field_norm(embeddings), numbers)
+        guide, values = flatten_inputs(embeddings, numbers), flatten_inputs(self.field_norm(embeddings), numbers)
         if not self.serial:
             return self.top(torch.cat([block(guide, values) for block in self.blocks], 1))
         for block in self.blocks:

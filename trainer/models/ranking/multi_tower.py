@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from trainer.models.base import RankingModel, Sizes
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class MultiTower(RankingModel):
     class Config(RankingModel.Config):
         tower: Sizes = (64,)
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         # The features that no group names have a tower for each kind.
         kinds: dict[str, list[str]] = {}
@@ -26,6 +26,7 @@ class MultiTower(RankingModel):
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         parts = [
-            tower(flat(*group(embeddings, numbers))) for group, tower in zip(self.groups, self.towers, strict=True)
+            tower(flatten_inputs(*group(embeddings, numbers)))
+            for group, tower in zip(self.groups, self.towers, strict=True)
         ]
         return self.top(torch.cat(parts, 1))

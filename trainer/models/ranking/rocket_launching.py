@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from trainer.models.base import RankingModel, Sizes, TaskLosses
-from trainer.models.inputs import Inputs, flat
+from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class RocketLaunching(RankingModel):
@@ -13,7 +13,7 @@ class RocketLaunching(RankingModel):
         booster: Sizes = (256, 128, 64)
         hint: NonNegativeFloat = 0.01
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.shared = self.mlp(inputs.width, *config.shared)
         self.light = self.mlp(self.shared.width, *config.hidden, outputs=inputs.outputs)
@@ -21,10 +21,10 @@ class RocketLaunching(RankingModel):
         self.reads_flat = ("shared.0.weight",) if config.shared else ("light.0.weight", "booster.0.weight")
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.light(self.shared(flat(embeddings, numbers)))
+        return self.light(self.shared(flatten_inputs(embeddings, numbers)))
 
     def losses(self, embeddings: Tensor, numbers: Tensor, objective: TaskLosses) -> Tensor:
-        shared = self.shared(flat(embeddings, numbers))
+        shared = self.shared(flatten_inputs(embeddings, numbers))
         light, booster = self.light(shared), self.booster(shared)
         # The paper's gradient block: the booster learns from the labels alone, and is not drawn down to the light net.
         hint = objective.distances(light, booster.detach())

@@ -3,15 +3,15 @@
 from torch import Tensor
 
 from trainer.models.base import RankingModel
-from trainer.models.inputs import Inputs
-from trainer.models.layers.wide import Wide
+from trainer.models.inputs import ModelInputs
+from trainer.models.ranking.wide import Wide
 
 
 class WideAndDeep(RankingModel):
     first_order = True
     reads_flat = ("deep.0.weight",)
 
-    def __init__(self, config: RankingModel.Config, inputs: Inputs) -> None:
+    def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.wide, self.deep_group = Wide(inputs), inputs.group("deep")
         self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs)

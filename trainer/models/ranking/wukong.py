@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from trainer.models.base import NORM_EPSILON, RankingModel, Sizes
-from trainer.models.inputs import Inputs
+from trainer.models.inputs import ModelInputs
 from trainer.models.layers.mlp import Mlp
 
 
@@ -39,7 +39,7 @@ class WuKong(RankingModel):
         fm_hidden: Sizes = (64,)
         dense_hidden: Sizes = (64,)
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.bottom = self.mlp(inputs.numbers, *config.dense_hidden, outputs=inputs.dim) if inputs.numbers else None
         first, later = inputs.fields + bool(inputs.numbers), config.fm_vectors + config.linear_vectors

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from features.runtime.errors import RecmillError
 from trainer.models.base import RankingModel, Sizes
-from trainer.models.inputs import Inputs
-from trainer.models.layers.wide import Wide
+from trainer.models.inputs import ModelInputs
+from trainer.models.ranking.wide import Wide
 
 
 class CIN(nn.Module):
@@ -37,7 +37,7 @@ class XDeepFM(RankingModel):
 
     first_order = True
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.wide, self.cin_group, self.deep_group = Wide(inputs), inputs.group("cin"), inputs.group("deep")
         if not self.cin_group.fields:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from trainer.models.base import EmbeddingDim, RankingModel, Sizes
-from trainer.models.inputs import Group, Inputs, feature_of
+from trainer.models.inputs import FeatureGroup, ModelInputs, source_feature
 from trainer.models.layers.mlp import Mlp
 
 
-class Contrast(Protocol):
+class ContrastiveBatch(Protocol):
     """A batch's users against its candidate items. The first rows of the inputs hold this rank's share of each."""
 
     @property
@@ -36,7 +36,7 @@ class Contrast(Protocol):
         """From a row for each of this rank's items to one for each candidate."""
 
 
-class Tower(nn.Module):
+class ResidualTower(nn.Module):
     """An MLP beside a linear path, so that it can be as plain as a matrix factorisation and learns as fast."""
 
     def __init__(self, width: int, deep: Mlp | None, dim: int) -> None:
@@ -66,16 +66,16 @@ class RetrievalModel(RankingModel):
 
     pairs_at_a_time = 2**24
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.user, self.item = self.user_group(inputs), inputs.group("item")
 
-    def user_group(self, inputs: Inputs) -> Group:
+    def user_group(self, inputs: ModelInputs) -> FeatureGroup:
         return inputs.group("user")
 
-    def tower(self, width: int) -> Tower:
+    def tower(self, width: int) -> ResidualTower:
         hidden, dim = self.config.hidden, self.config.dim
-        return Tower(width, self.mlp(width, *hidden, outputs=dim) if hidden else None, dim)
+        return ResidualTower(width, self.mlp(width, *hidden, outputs=dim) if hidden else None, dim)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, vectors, dim]"""
@@ -93,11 +93,11 @@ class RetrievalModel(RankingModel):
         """Each user's for all of the items [n, dim]."""
         return self.paired(users, items.expand(len(users), -1, -1))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> Tensor:
+    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
         """For each of this rank's users."""
         raise NotImplementedError
 
-    def both(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> tuple[Tensor, Tensor]:
+    def both(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> tuple[Tensor, Tensor]:
         """This rank's users, and every rank's items."""
         users = self.users(embeddings[contrast.users], numbers[contrast.users])
         return users, contrast.of_all_ranks(self.items(embeddings[contrast.items], numbers[contrast.items]))
@@ -107,7 +107,7 @@ class RetrievalModel(RankingModel):
         return self.paired(self.users(embeddings, numbers), self.items(embeddings, numbers)[:, None])
 
 
-class TwoTowers(RetrievalModel):
+class TwoTowerModel(RetrievalModel):
     """Its score is the largest inner product of the item with a vector of the user's, which an index can search."""
 
     class Config(RetrievalModel.Config):
@@ -123,23 +123,26 @@ class TwoTowers(RetrievalModel):
     def scores(self, users: Tensor, items: Tensor) -> Tensor:
         return (users @ items.T).amax(1)
 
-    def softmax_loss(self, users: Tensor, items: Tensor, contrast: Contrast) -> Tensor:
+    def softmax_loss(self, users: Tensor, items: Tensor, contrast: ContrastiveBatch) -> Tensor:
         """For each user, who has one vector here."""
         with torch.autocast(users.device.type, enabled=False):
             logits = torch.addmm(contrast.offsets(), users.float() / self.config.temperature, items.float().T)
             return cross_entropy(logits, contrast.targets, reduction="none")
 
 
-class Stepped(nn.Module):
+class HistorySplitter(nn.Module):
     """Parts the user's features into the sequence's vectors [batch, vectors, width] and the rest [batch, rest]."""
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: ModelInputs) -> None:
         super().__init__()
-        own, owners = inputs.groups["user"], list(map(feature_of, inputs.field_names))
+        own, owners = inputs.groups["user"], list(map(source_feature, inputs.field_names))
         counts = {name: owners.count(name) for name in own if inputs.features[name].stepped and name in owners}
         self.vectors = next(iter(counts.values()), 0)
         names = [name for name, count in counts.items() if count == self.vectors]
-        self.sequence, self.others = Group(inputs, names), Group(inputs, [n for n in own if n not in names])
+        self.sequence, self.others = (
+            FeatureGroup(inputs, names),
+            FeatureGroup(inputs, [n for n in own if n not in names]),
+        )
         self.features, self.width, self.rest = len(names), len(names) * inputs.dim, self.others.width
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,12 @@ from pydantic import Field
 from torch import Tensor
 
 from features.runtime.errors import RecmillError
-from trainer.models.inputs import Group, Inputs
-from trainer.models.retrieval.base import Contrast, TwoTowers
+from trainer.models.inputs import FeatureGroup, ModelInputs
+from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
 
 
-class DAT(TwoTowers):
-    class Config(TwoTowers.Config):
+class DAT(TwoTowerModel):
+    class Config(TwoTowerModel.Config):
         user_mimic: float = Field(0.5, ge=0)
         item_mimic: float = Field(0.5, ge=0)
 
@@ -22,12 +22,12 @@ class DAT(TwoTowers):
     def extra_columns(cls, config: Config, outputs: int) -> int:
         return config.dim
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.user_ids, self.item_ids = _augmenting(inputs, "user"), _augmenting(inputs, "item")
         self.user_tower, self.item_tower = (self.tower(own.width + config.dim) for own in (self.user, self.item))
 
-    def _augmented(self, ids: Group, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def _augmented(self, ids: FeatureGroup, embeddings: Tensor, numbers: Tensor) -> Tensor:
         return ids(embeddings, numbers)[0][:, :, ids.dim : ids.dim + self.config.dim].sum(1)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class DAT(TwoTowers):
         parts = self.item.flat(embeddings, numbers), self._augmented(self.item_ids, embeddings, numbers).detach()
         return self.scaled(self.item_tower(torch.cat(parts, 1)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> Tensor:
+    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
         users, items = self.both(embeddings, numbers, contrast)
         of_users = self._augmented(self.user_ids, embeddings, numbers)[contrast.users]
         of_items = contrast.of_all_ranks(self._augmented(self.item_ids, embeddings, numbers)[contrast.items])
@@ -47,7 +47,7 @@ class DAT(TwoTowers):
         return self.softmax_loss(users[:, 0], items, contrast) + mimicry
 
 
-def _augmenting(inputs: Inputs, tower: str) -> Group:
+def _augmenting(inputs: ModelInputs, tower: str) -> FeatureGroup:
     """By default the tower's first id that is no sequence, since a history's rows are the items' own."""
     own = inputs.groups[tower]
     ids = [name for name in own if inputs.features[name].table_rows and not inputs.features[name].is_sequence]

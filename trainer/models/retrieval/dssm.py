@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from trainer.models.inputs import Inputs
-from trainer.models.retrieval.base import Contrast, TwoTowers
+from trainer.models.inputs import ModelInputs
+from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
 
 
-class DSSM(TwoTowers):
-    def __init__(self, config: TwoTowers.Config, inputs: Inputs) -> None:
+class DSSM(TwoTowerModel):
+    def __init__(self, config: TwoTowerModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.user_tower, self.item_tower = self.tower(self.user.width), self.tower(self.item.width)
 
@@ -17,6 +17,6 @@ class DSSM(TwoTowers):
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         return self.scaled(self.item_tower(self.item.flat(embeddings, numbers)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> Tensor:
+    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
         users, items = self.both(embeddings, numbers, contrast)
         return self.softmax_loss(users[:, 0], items, contrast)

@@ -8,18 +8,18 @@ from pydantic import Field
 from torch import Tensor
 
 from features.runtime.errors import RecmillError
-from trainer.models.inputs import Inputs
-from trainer.models.retrieval.base import Contrast, Stepped, TwoTowers
+from trainer.models.inputs import ModelInputs
+from trainer.models.retrieval.base import ContrastiveBatch, HistorySplitter, TwoTowerModel
 
 
-class MIND(TwoTowers):
-    class Config(TwoTowers.Config):
+class MIND(TwoTowerModel):
+    class Config(TwoTowerModel.Config):
         sharpness: float = Field(20, ge=0)
         """Of the label-aware attention, by which the interest that is nearest to the item learns from it."""
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.parts = Stepped(inputs)
+        self.parts = HistorySplitter(inputs)
         if not self.parts.vectors:
             raise RecmillError(
                 "mind needs a sequence of ids in retrieval.features, such as `{type: history, input: item, by: user}`."
@@ -38,7 +38,7 @@ class MIND(TwoTowers):
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         return self.scaled(self.item_tower(self.item.flat(embeddings, numbers)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> Tensor:
+    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
         interests, items = self.both(embeddings, numbers, contrast)
         nearness = (items[contrast.targets, None] @ interests.mT).detach()
         return self.softmax_loss(((nearness * self.config.sharpness).softmax(2) @ interests)[:, 0], items, contrast)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding
 
 from trainer.models.base import Sizes
-from trainer.models.inputs import Inputs
-from trainer.models.layers.sequences import softmax_among
-from trainer.models.layers.tree import Tree
-from trainer.models.retrieval.base import Contrast, RetrievalModel, Stepped
+from trainer.models.inputs import ModelInputs
+from trainer.models.layers.sequence_encoders import masked_softmax
+from trainer.models.retrieval.base import ContrastiveBatch, HistorySplitter, RetrievalModel
+from trainer.models.retrieval.item_tree import ItemTree
 
 
 class TDM(RetrievalModel):
@@ -27,9 +27,9 @@ class TDM(RetrievalModel):
     pairs_at_a_time = 2**16
     free_options = ("beam", "level_negatives", "item_negatives")
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.parts, self.tree = Stepped(inputs), Tree(config.depth, config.dim)
+        self.parts, self.tree = HistorySplitter(inputs), ItemTree(config.depth, config.dim)
         self.user_tower, self.item_tower = self.tower(self.parts.width + self.parts.rest), self.tower(self.item.width)
         self.step = nn.Linear(self.parts.width, config.dim, bias=False) if self.parts.vectors else None
         self.scorer = self.mlp(2 * config.dim, *config.scorer, outputs=1)
@@ -49,11 +49,11 @@ class TDM(RetrievalModel):
         """Of items and of nodes alike. Each attends to the history in its own way."""
         user, steps = users[:, :1], users[:, 1:]
         if self.step:
-            user = user + softmax_among(items @ steps.mT, steps.ne(0).any(2)[:, None]) @ steps
+            user = user + masked_softmax(items @ steps.mT, steps.ne(0).any(2)[:, None]) @ steps
         match = user * items
         return match.sum(2) + self.scorer(torch.cat([match, items], 2).flatten(0, 1)).view(match.shape[:2])
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: Contrast) -> Tensor:
+    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
         """A softmax over each level's drawn nodes, and one over some of the batch's candidates."""
         users, items = self.both(embeddings, numbers, contrast)
         targets, config = contrast.targets[:, None], self.config

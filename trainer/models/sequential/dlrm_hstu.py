@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from features.operators.point_in_time.timeline import Timeline
 from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Section
-from trainer.batch.timelines.history import History, Weave
-from trainer.batch.timelines.sequences import Quota, Reading
+from trainer.batch.timelines.sequences import EventQuota, TimelineSequencer
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
-from trainer.models.attention.masks import Mask
+from trainer.models.attention.masks import AttentionMask
 from trainer.models.base import Activation, RankingModel, Sizes
-from trainer.models.inputs import Group, Inputs, flat
-from trainer.models.layers.transducers import ProductionLayer, run
+from trainer.models.inputs import FeatureGroup, ModelInputs, flatten_inputs
+from trainer.models.sequential.hstu_layers import ProductionLayer, run
+from trainer.models.sequential.jagged import JaggedConcat
 from trainer.models.sequential.next_item import StackConfig
 
 AGE_BUCKETS, MOST_KINDS = 2048, 1024
@@ -64,9 +65,9 @@ class DLRMHSTU(RankingModel):
             return self
 
     free_options = ("stochastic_length", "recompute")
-    reading: Reading
+    reading: TimelineSequencer
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         features, timelines = inputs.all_features, inputs.all_features.timelines.values()
         keys = {each for own in timelines for each in features.past[own.clock].by}
@@ -74,7 +75,7 @@ class DLRMHSTU(RankingModel):
         context = inputs.groups.get("context", [n for n in usual if n not in inputs.groups.get("candidate", ())])
         candidate = inputs.groups.get("candidate", [name for name in inputs.features if name not in context])
         inputs.asked += ["context", "candidate"]
-        self.context, self.candidate = Group(inputs, context), Group(inputs, candidate)
+        self.context, self.candidate = FeatureGroup(inputs, context), FeatureGroup(inputs, candidate)
         if not self.candidate.width:
             raise RecmillError("model: dlrm_hstu needs a feature of the candidate, such as its id.")
         # An encoder's query, or selection, may bring other features into the context's vectors.
@@ -83,14 +84,16 @@ class DLRMHSTU(RankingModel):
             if any(inputs.features[n].stepped for n in context if n in inputs.features)
             else context
         )
-        self.reading = Reading(features, config.width, alike, _quota(config.quota, inputs), config.stochastic_length)
+        self.reading = TimelineSequencer(
+            features, config.width, alike, _quota(config.quota, inputs), config.stochastic_length
+        )
 
         stacks = [Transducer(self, inputs, own, list(candidate)) for own in timelines]
         self.stacks, self.longest = nn.ModuleList(stacks), max(len(own.places) for own in stacks)
         self.item = self.mlp(self.candidate.width, *config.hidden, outputs=config.width * len(self.stacks))
         self.head = self.mlp(self.item.width, *config.hidden, outputs=inputs.outputs)
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         context = self.context(embeddings, numbers)
         users = [stack(embeddings, numbers, *context, own) for stack, own in zip(self.stacks, histories, strict=True)]
         return self.head(torch.cat(users, 1) * self.item(self.candidate.flat(embeddings, numbers)))
@@ -103,7 +106,7 @@ class Transducer(nn.Module):
     acted: Tensor
     opposite: Tensor
 
-    def __init__(self, model: DLRMHSTU, inputs: Inputs, timeline: Timeline, candidate: list[str]) -> None:
+    def __init__(self, model: DLRMHSTU, inputs: ModelInputs, timeline: Timeline, candidate: list[str]) -> None:
         super().__init__()
         config, features, context = model.config, inputs.all_features, model.context
         self.config, width, dim = config, config.width, inputs.dim
@@ -114,7 +117,7 @@ class Transducer(nn.Module):
         # Indexing with a list would copy it to the device, and wait, in every step.
         for name, fields in {"shared": shared, "acted": acted, "opposite": opposite}.items():
             self.register_buffer(name, torch.tensor(fields, dtype=torch.int64), persistent=False)
-        self.rest = Group(inputs, [name for name in candidate if name not in (sources[n] for n in shared)])
+        self.rest = FeatureGroup(inputs, [name for name in candidate if name not in (sources[n] for n in shared)])
         self.content, self.action, self.of_rest = (
             model.mlp(size, *config.token_hidden, outputs=width) if size else None
             for size in (
@@ -129,7 +132,7 @@ class Transducer(nn.Module):
             nn.Linear(size, width) for size in [dim] * context.fields + [context.numbers] if size
         )
 
-        most = self.contextual + model.reading.most_events(timeline.name) + 1
+        most = self.contextual + model.reading.max_events(timeline.name) + 1
         if (longest := config.longest or most) < most:
             raise RecmillError(f"model.longest: a sequence of {timeline.name} has up to {most:,} tokens.")
         self.places, self.ages = (nn.Parameter(torch.randn(size, width) * 0.02) for size in (longest, AGE_BUCKETS))
@@ -138,7 +141,7 @@ class Transducer(nn.Module):
         self.dropout, self.norm = nn.Dropout(config.input_dropout), nn.LayerNorm(width)
 
     def forward(
-        self, embeddings: Tensor, numbers: Tensor, context: Tensor, context_numbers: Tensor, history: History
+        self, embeddings: Tensor, numbers: Tensor, context: Tensor, context_numbers: Tensor, history: TimelineTensors
     ) -> Tensor:
         """Each row's [width]."""
         config, device, rows = self.config, embeddings.device, history.rows
@@ -152,19 +155,19 @@ class Transducer(nn.Module):
         if self.of_rest:
             candidates = candidates + self.of_rest(self.rest.flat(embeddings, numbers))
         if self.action:
-            events = events + self.action(flat(history.vectors.index_select(1, self.acted), history.numbers))
+            events = events + self.action(flatten_inputs(history.vectors.index_select(1, self.acted), history.numbers))
 
         # A candidate is at place 0 and of age 0, and its own token has learnt that.
         places = upload(history.lengths.cumsum(0)[owners] - torch.arange(len(owners)), device)
         ages = (history.now[firsts][upload(owners, device)] - history.times).clamp(min=0) // 60
         ages = ages.double().sqrt().long().clamp(max=AGE_BUCKETS - 1)
         events = events * config.width**0.5 + self.places.index_select(0, places) + self.ages.index_select(0, ages)
-        weave = Weave(device, torch.full_like(rows, self.contextual), history.lengths, rows)
+        weave = JaggedConcat(device, torch.full_like(rows, self.contextual), history.lengths, rows)
         leading = torch.stack(contextual, 1).flatten(0, 1) if contextual else events[:0]
         tokens = self.dropout(weave(leading * config.width**0.5, events, candidates * config.width**0.5))
 
         local = config.semi_local
-        mask = Mask(weave.lengths, rows, self.contextual, *((local.window, local.first) if local else ()))
+        mask = AttentionMask(weave.lengths, rows, self.contextual, *((local.window, local.first) if local else ()))
         for number, layer in enumerate(self.layers):
             if config.truncation and number == config.truncation.after:
                 kept = (mask.numbers < mask.contextual) | (mask.numbers >= mask.ends - config.truncation.events)
@@ -174,7 +177,7 @@ class Transducer(nn.Module):
         return self.norm(tokens.index_select(0, upload((mask.numbers >= mask.ends).nonzero()[:, 0], device)))
 
 
-def _quota(spec: QuotaSpec | None, inputs: Inputs) -> Quota | None:
+def _quota(spec: QuotaSpec | None, inputs: ModelInputs) -> EventQuota | None:
     if spec is None:
         return None
     features = inputs.all_features
@@ -183,4 +186,4 @@ def _quota(spec: QuotaSpec | None, inputs: Inputs) -> Quota | None:
     field = features.features[spec.of]
     if field.zch or field.mean_pooled or not 0 < (field.table_rows or 0) <= MOST_KINDS:
         raise RecmillError(f"model.quota.of: {spec.of} must be one of up to {MOST_KINDS:,} ids, without zch.")
-    return Quota(spec.of, field.table_rows or 0, spec.events)
+    return EventQuota(spec.of, field.table_rows or 0, spec.events)

@@ -3,29 +3,30 @@
 import torch
 from torch import Tensor, nn
 
-from trainer.batch.timelines.history import History, Weave
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
-from trainer.models.attention.masks import Mask
-from trainer.models.inputs import Inputs
-from trainer.models.layers.transducers import ResearchLayer, run
-from trainer.models.sequential.next_item import NextItem
+from trainer.models.attention.masks import AttentionMask
+from trainer.models.inputs import ModelInputs
+from trainer.models.sequential.hstu_layers import ResearchLayer, run
+from trainer.models.sequential.jagged import JaggedConcat
+from trainer.models.sequential.next_item import NextItemModel
 
 
-class HSTU(NextItem):
-    def __init__(self, config: NextItem.Config, inputs: Inputs) -> None:
+class HSTU(NextItemModel):
+    def __init__(self, config: NextItemModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         shape = config.dim, config.heads, config.head_width(config.dim), config.dropout, self.longest
         self.layers = nn.ModuleList(ResearchLayer(*shape) for _ in range(config.layers))
 
-    def stack(self, tokens: Tensor, weave: Weave, history: History) -> Tensor:
+    def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
         """A token is asked at the time of the next event. The last is asked by each of its rows, at that row's time."""
         device, ends, final = tokens.device, weave.lengths.cumsum(0) - 1, history.unseen == 0
         finals = torch.bincount(history.owners[final], minlength=len(ends))
-        asking = Weave(torch.device("cpu"), history.lengths, finals)
+        asking = JaggedConcat(torch.device("cpu"), history.lengths, finals)
         inner = torch.arange(len(history.times)) + torch.repeat_interleave(history.lengths)
         chosen = asking(inner, ends[history.owners[final]])
         reads = (asking.lengths.cumsum(0) - finals)[history.owners] - history.unseen
-        reads[final], mask = asking.places[1], Mask(asking.lengths, finals)
+        reads[final], mask = asking.destinations[1], AttentionMask(asking.lengths, finals)
 
         asked = torch.cat([history.times, history.now[upload(final.nonzero()[:, 0], device)]])
         asked = asked[upload(asking(*torch.arange(len(asked)).split([len(inner), int(finals.sum())])), device)]

@@ -8,12 +8,13 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from features.runtime.sections import Section
-from trainer.batch.timelines.history import History, Weave
-from trainer.batch.timelines.sequences import Reading
+from trainer.batch.timelines.sequences import TimelineSequencer
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
 from trainer.models.base import Sizes
-from trainer.models.inputs import Group, Inputs
-from trainer.models.retrieval.base import TwoTowers
+from trainer.models.inputs import FeatureGroup, ModelInputs
+from trainer.models.retrieval.base import TwoTowerModel
+from trainer.models.sequential.jagged import JaggedConcat
 
 MASKED = -1e4
 
@@ -34,7 +35,7 @@ class StackConfig(Section):
 
 
 @dataclass(frozen=True)
-class Choice:
+class SampledItems:
     """Rows against negatives that they share, which are the first of the items."""
 
     targets: Tensor
@@ -46,11 +47,11 @@ class Choice:
     """Places in [rows, negatives] where the negative is the row's own item."""
 
 
-class NextItem(TwoTowers):
+class NextItemModel(TwoTowerModel):
     """A sequence begins with a learnt token, so that an empty one has a vector too. An event's token is the sum of its
     fields, and an item's vector that of its features. The user's other features are added after the stack."""
 
-    class Config(StackConfig, TwoTowers.Config):
+    class Config(StackConfig, TwoTowerModel.Config):
         embedding_dim: int = Field(64, gt=0, le=1024)
         hidden: Sizes = ()
         output_dim: None = None
@@ -63,33 +64,33 @@ class NextItem(TwoTowers):
             return self
 
     free_options = ("stochastic_length", "recompute")
-    reading: Reading
+    reading: TimelineSequencer
 
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.reading = Reading(inputs.all_features, config.dim, stochastic_length=config.stochastic_length)
+        self.reading = TimelineSequencer(inputs.all_features, config.dim, stochastic_length=config.stochastic_length)
         (timeline,) = inputs.all_features.timelines
-        self.longest, numbers = self.reading.most_events(timeline) + 1, inputs.timeline_numbers(timeline)
+        self.longest, numbers = self.reading.max_events(timeline) + 1, inputs.timeline_numbers(timeline)
         self.start = nn.Parameter(torch.randn(config.dim) * 0.02)
         self.places = nn.Parameter(torch.randn(self.longest, config.dim) * config.dim**-0.5)
         self.event_numbers, self.item_numbers = (_faint(count, config.dim) for count in (numbers, self.item.numbers))
         self.user_tower = self.tower(self.user.width) if self.user.width else None
         self.dropout = nn.Dropout(config.dropout)
 
-    def user_group(self, inputs: Inputs) -> Group:
+    def user_group(self, inputs: ModelInputs) -> FeatureGroup:
         inputs.asked.append("user")
-        return Group(inputs, inputs.groups["user"])
+        return FeatureGroup(inputs, inputs.groups["user"])
 
-    def stack(self, tokens: Tensor, weave: Weave, history: History) -> Tensor:
+    def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
         """From the sequences' tokens to each row's output."""
         raise NotImplementedError
 
-    def users(self, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+    def users(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         (history,), dim = histories, self.config.dim
-        weave = Weave(embeddings.device, torch.ones_like(history.lengths), history.lengths)
+        weave = JaggedConcat(embeddings.device, torch.ones_like(history.lengths), history.lengths)
         events = _summed(history.vectors[..., :dim], history.numbers, self.event_numbers)
         tokens = weave(self.start.expand(len(history.lengths), -1), events)
-        places = torch.arange(len(tokens), device=tokens.device) - weave.places[0].repeat_interleave(
+        places = torch.arange(len(tokens), device=tokens.device) - weave.destinations[0].repeat_interleave(
             upload(weave.lengths, tokens.device), output_size=len(tokens)
         )
         found = self.stack(self.dropout(tokens * dim**0.5 + self.places.index_select(0, places)), weave, history)
@@ -101,10 +102,10 @@ class NextItem(TwoTowers):
         vectors, numbers = self.item(embeddings, numbers)
         return self.scaled(_summed(vectors[..., : self.config.dim], numbers, self.item_numbers))
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: History) -> Tensor:
+    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         return self.paired(self.users(embeddings, numbers, *histories), self.items(embeddings, numbers)[:, None])
 
-    def sampled_softmax(self, users: Tensor, items: Tensor, choice: Choice) -> Tensor:
+    def sampled_softmax(self, users: Tensor, items: Tensor, choice: SampledItems) -> Tensor:
         """For each row."""
         with torch.autocast(users.device.type, enabled=False):
             users, items, shared = users.float() / self.config.temperature, items.float(), slice(choice.negatives)

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.batch.timelines.history import History, Weave
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
-from trainer.models.inputs import Inputs
-from trainer.models.layers.transducers import run
-from trainer.models.sequential.next_item import NextItem
+from trainer.models.inputs import ModelInputs
+from trainer.models.sequential.hstu_layers import run
+from trainer.models.sequential.jagged import JaggedConcat
+from trainer.models.sequential.next_item import NextItemModel
 
 SHORTEST_GROUP = 32
 
 
-class OneByOne:
+class PerSequenceAttention:
     """Causal attention for a CPU, where padding would cost more than a call for each sequence does."""
 
     def __init__(self, lengths: Tensor) -> None:
@@ -30,7 +31,7 @@ class OneByOne:
         return torch.cat(attended, 1).transpose(0, 1)
 
 
-class Batched:
+class BucketedAttention:
     """The same for a GPU: one call for all sequences whose lengths round up to the same power of two.
 
     Padding comes after a sequence's tokens, so the causal mask hides it.
@@ -58,7 +59,7 @@ class Batched:
         return torch.cat(attended).index_select(0, self.unpadding)
 
 
-class Block(nn.Module):
+class SASRecBlock(nn.Module):
     def __init__(self, width: int, heads: int, head_dim: int, dropout: float) -> None:
         super().__init__()
         self.heads, self.dropout, inner = heads, dropout, heads * head_dim
@@ -80,14 +81,16 @@ class Block(nn.Module):
         return tokens + self.feed(tokens)
 
 
-class SASRec(NextItem):
-    def __init__(self, config: NextItem.Config, inputs: Inputs) -> None:
+class SASRec(NextItemModel):
+    def __init__(self, config: NextItemModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         shape = config.dim, config.heads, config.head_width(config.dim), config.dropout
-        self.layers = nn.ModuleList(Block(*shape) for _ in range(config.layers))
+        self.layers = nn.ModuleList(SASRecBlock(*shape) for _ in range(config.layers))
 
-    def stack(self, tokens: Tensor, weave: Weave, history: History) -> Tensor:
-        attend = OneByOne(weave.lengths) if tokens.is_cpu else Batched(weave.lengths, tokens.device)
+    def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
+        attend = (
+            PerSequenceAttention(weave.lengths) if tokens.is_cpu else BucketedAttention(weave.lengths, tokens.device)
+        )
         for layer in self.layers:
             tokens = run(layer, self.config.recompute, tokens, attend)
         reads = weave.lengths.cumsum(0)[history.owners] - 1 - history.unseen

@@ -13,8 +13,8 @@ from numba import prange
 from torch import Tensor
 
 from features.runtime.compiled import compiled
-from trainer.kernels.dispatch import kernel, suits
-from trainer.kernels.simd import LANES, add_times, load, store, zeros
+from trainer.kernels.dispatch import can_use_kernel, kernel
+from trainer.kernels.simd import LANES, load, multiply_add, store, zeros
 
 U = np.uint64
 TILE = 64
@@ -22,17 +22,17 @@ WIDEST = 64
 """For longer vectors a batched matrix product is as quick."""
 
 
-def with_dots(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
+def dot_interaction(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
     """From vectors [batch, 0 or 1, dim] and [batch, fields, dim] to [batch, vectors * dim + pairs].
 
     `pairs` has the places above the diagonal of a flattened square, row by row.
     """
-    if suits(others) and others.shape[2] <= WIDEST and others.shape[2] % LANES == 0:
+    if can_use_kernel(others) and others.shape[2] <= WIDEST and others.shape[2] % LANES == 0:
         return _Fused.apply(first.contiguous(), others.contiguous())
-    return plain(first, others, pairs)
+    return plain_dot_interaction(first, others, pairs)
 
 
-def plain(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
+def plain_dot_interaction(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
     vectors = torch.cat([first, others], 1)
     dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, pairs)
     return torch.cat([vectors.flatten(1), dots], 1)
@@ -101,7 +101,7 @@ def _backward(result: np.ndarray, gradient: np.ndarray, dim: int, first: np.ndar
                 for k in range(0, dim, LANES):
                     _block(of_dots, x, count, i, k, sums)
             for at in range(0, width, LANES):
-                values = add_times(load(gradient, row, at, LANES), 1, load(sums, 0, at, LANES))
+                values = multiply_add(load(gradient, row, at, LANES), 1, load(sums, 0, at, LANES))
                 if at < lead:
                     store(first, row, at, values)
                 else:
@@ -114,8 +114,8 @@ def _block(left: np.ndarray, right: np.ndarray, depth: int, row: int, column: in
     a = b = c = d = zeros(LANES)
     for k in range(U(depth)):
         values = load(right, k, column, LANES)
-        a, b = add_times(a, left[U(row), k], values), add_times(b, left[U(row + 1), k], values)
-        c, d = add_times(c, left[U(row + 2), k], values), add_times(d, left[U(row + 3), k], values)
+        a, b = multiply_add(a, left[U(row), k], values), multiply_add(b, left[U(row + 1), k], values)
+        c, d = multiply_add(c, left[U(row + 2), k], values), multiply_add(d, left[U(row + 3), k], values)
     store(product, row, column, a)
     store(product, row + 1, column, b)
     store(product, row + 2, column, c)

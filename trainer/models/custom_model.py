@@ -14,16 +14,16 @@ from features.runtime.sections import Section
 from features.runtime.user_code import load_user_module, user_module_name
 from trainer.config.sections.model import ModelSpec
 from trainer.models.base import EmbeddingDim, RankingModel
-from trainer.models.inputs import Inputs
+from trainer.models.inputs import ModelInputs
 
 
-class OwnModel(RankingModel):
+class CustomModel(RankingModel):
     class Config(Section):
         model_config = ConfigDict(extra="allow")
 
         embedding_dim: EmbeddingDim = 16
 
-    def __init__(self, config: Section, inputs: Inputs, spec: ModelSpec) -> None:
+    def __init__(self, config: Section, inputs: ModelInputs, spec: ModelSpec) -> None:
         super().__init__(config, inputs)
         self.spec, self.outputs = spec, inputs.outputs
         with self._blamed():
@@ -39,14 +39,14 @@ class OwnModel(RankingModel):
                 self.eval()(torch.zeros(rows, inputs.fields, inputs.dim), torch.zeros(rows, inputs.numbers))
         self.train()
 
-    def require_saved_whole(self, inputs: Inputs) -> None:
+    def require_saved_whole(self, inputs: ModelInputs) -> None:
         """Raises if another one with these weights would give other outputs, as the export then would."""
         if json.loads(json.dumps(self.config.model_extra, default=str)) != self.config.model_extra:
             raise RecmillError(
                 "model: an export keeps the options as JSON. Quote any dates, and keys that are numbers."
             )
         with torch.no_grad(), torch.random.fork_rng([]):
-            twin = OwnModel(self.config, inputs, self.spec)
+            twin = CustomModel(self.config, inputs, self.spec)
             twin.load_state_dict(self.state_dict())
             given = torch.randn(3, inputs.fields, inputs.dim), torch.randn(3, inputs.numbers)
             if not torch.allclose(twin.eval()(*given), self.eval()(*given), equal_nan=True):

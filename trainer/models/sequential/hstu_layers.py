@@ -8,18 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 from torch.utils.checkpoint import checkpoint
 
-from trainer.models.attention import blocked
-from trainer.models.attention.masks import TIME_BUCKETS, Bias, Mask
+from trainer.models.attention.dispatch import attention
+from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, RelativeBias
 
 EPSILON = 1e-6
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, longest: int, bias: Bias | None) -> Tensor:
-    if not q.is_cuda:
-        return blocked.attention(q, k, v, mask, scale, longest, bias)
-    from trainer.models.attention import fused  # Triton comes with torch's CUDA build
-
-    return fused.attention(q, k, v, mask, scale, longest, bias)
 
 
 def run(layer: Callable[..., Tensor], recompute: bool, *inputs: Any) -> Tensor:
@@ -43,10 +35,12 @@ class ResearchLayer(nn.Module):
         nn.init.normal_(self.project.weight, std=0.02)
         nn.init.xavier_uniform_(self.output.weight)
 
-    def forward(self, tokens: Tensor, mask: Mask, times: Tensor, asked: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, mask: AttentionMask, times: Tensor, asked: Tensor) -> Tensor:
         projected = silu(self.project(layer_norm(tokens, tokens.shape[1:], eps=EPSILON)))
         u, v, q, k = projected.unflatten(1, (4, self.heads, -1)).unbind(1)
-        attended = attention(q, k, v, mask, 1, self.longest, Bias(self.by_place, self.by_time, times, asked)).flatten(1)
+        attended = attention(
+            q, k, v, mask, 1, self.longest, RelativeBias(self.by_place, self.by_time, times, asked)
+        ).flatten(1)
         return tokens + self.output(self.dropout(u.flatten(1) * layer_norm(attended, attended.shape[1:], eps=EPSILON)))
 
 
@@ -61,7 +55,7 @@ class ProductionLayer(nn.Module):
             nn.init.xavier_uniform_(weight)
         nn.init.zeros_(self.project.bias)
 
-    def forward(self, tokens: Tensor, mask: Mask) -> Tensor:
+    def forward(self, tokens: Tensor, mask: AttentionMask) -> Tensor:
         u, v, q, k = self.project(self.before(tokens)).unflatten(1, (4, self.heads, -1)).unbind(1)
         u, attended = silu(u).flatten(1), attention(q, k, v, mask, self.scale, self.longest, None).flatten(1)
         return tokens + self.output(self.dropout(torch.cat([u, attended, u * self.after(attended)], 1)))

@@ -7,28 +7,28 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from trainer.kernels.dispatch import kernel, suits
-from trainer.kernels.simd import add_times, load, store, zeros
+from trainer.kernels.dispatch import can_use_kernel, kernel
+from trainer.kernels.simd import load, multiply_add, store, zeros
 
 TILE = 64
 
 
-def factorized(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def deepfm_inputs(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """A row of `embeddings` [batch, fields, dim + 4] is a vector, its first-order weight, and padding.
 
     Gives the sum of those weights and of all pairs' dot products [batch], and the vectors followed by the numbers.
     """
-    if suits(embeddings) and dim % 4 == 0 and embeddings.shape[2] == dim + 4:
+    if can_use_kernel(embeddings) and dim % 4 == 0 and embeddings.shape[2] == dim + 4:
         return _Fused.apply(embeddings.contiguous(), numbers.contiguous(), dim)
-    return plain(embeddings, numbers, dim)
+    return plain_deepfm_inputs(embeddings, numbers, dim)
 
 
-def plain(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def plain_deepfm_inputs(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     vectors, weights = embeddings[:, :, :dim], embeddings[:, :, dim]
-    return weights.sum(1) + sum_of_dots(vectors), torch.cat([vectors.flatten(1), numbers], 1)
+    return weights.sum(1) + sum_pairwise_dots(vectors), torch.cat([vectors.flatten(1), numbers], 1)
 
 
-def sum_of_dots(vectors: Tensor) -> Tensor:
+def sum_pairwise_dots(vectors: Tensor) -> Tensor:
     """Of all pairs among [batch, fields, dim], in linear time."""
     return (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
 
@@ -85,7 +85,9 @@ def _backward(
         scale = of_logits[row]
         for field in range(fields):
             for k in range(0, dim, 4):
-                of_others = add_times(load(sums, row, k, 4), -1, load(given, row, field * width + k, 4))
-                store(out, row, field * width + k, add_times(load(of_flat, row, field * dim + k, 4), scale, of_others))
+                of_others = multiply_add(load(sums, row, k, 4), -1, load(given, row, field * width + k, 4))
+                store(
+                    out, row, field * width + k, multiply_add(load(of_flat, row, field * dim + k, 4), scale, of_others)
+                )
             store(out, row, field * width + dim, zeros(4))
             out[np.uint64(row), np.uint64(field * width + dim)] = scale

@@ -11,7 +11,7 @@ from trainer.config.sections.model import Encoder
 from trainer.models.layers.mlp import Mlp
 
 
-def softmax_among(scores: Tensor, present: Tensor) -> Tensor:
+def masked_softmax(scores: Tensor, present: Tensor) -> Tensor:
     return scores.masked_fill(~present, torch.finfo(scores.dtype).min).softmax(-1) * present
 
 
@@ -42,7 +42,7 @@ class Dot(nn.Module):
         super().__init__()
 
     def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
-        return softmax_among(query[:, None] @ steps.mT, present[:, None]) @ steps
+        return masked_softmax(query[:, None] @ steps.mT, present[:, None]) @ steps
 
 
 class Din(nn.Module):
@@ -67,7 +67,7 @@ class Din(nn.Module):
         # The usual fourth input, their difference, is one that the first layer can make itself.
         pairs = torch.cat([steps, query[:, None].expand_as(steps), steps * query[:, None]], 2)
         scores, among = self.unit(pairs.flatten(0, 1)).view(-1, 1, steps.shape[1]), present[:, None] & self.windows
-        return (softmax_among(scores, among) if self.softmax else scores * among) @ steps
+        return (masked_softmax(scores, among) if self.softmax else scores * among) @ steps
 
 
 class SelfAttention(nn.Module):
@@ -90,7 +90,7 @@ class SelfAttention(nn.Module):
         return mean_among(steps + self.outward(attended.transpose(1, 2).flatten(2)), present)
 
 
-class Capsules(nn.Module):
+class CapsuleRouting(nn.Module):
     """The behaviour-to-interest routing of Li et al. (2019). n steps fill log2(n) interests, or at least one."""
 
     first_logits: Tensor
@@ -110,7 +110,7 @@ class Capsules(nn.Module):
         fixed = mapped.detach()
 
         def shares(logits: Tensor) -> Tensor:
-            return softmax_among(logits.mT, used.mT).mT * present[:, None]
+            return masked_softmax(logits.mT, used.mT).mT * present[:, None]
 
         directions = normalize(fixed, dim=2).mT * self.AGREEMENT
         for _ in range(self.iterations - 1):
@@ -131,12 +131,12 @@ class Steps(nn.Module):
         return steps
 
 
-ENCODERS: dict[str, type[Pooling | Dot | Din | SelfAttention | Capsules | Steps]] = {
+ENCODERS: dict[str, type[Pooling | Dot | Din | SelfAttention | CapsuleRouting | Steps]] = {
     "pooling": Pooling,
     "dot": Dot,
     "din": Din,
     "multi_window_din": Din,
     "self_attention": SelfAttention,
-    "capsules": Capsules,
+    "capsules": CapsuleRouting,
     "steps": Steps,
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 from features.runtime.compiled import compiled
 from features.zch.layout import U, first_slot
 from trainer.kernels.dispatch import kernel
-from trainer.kernels.simd import add_times, load, store, zeros
+from trainer.kernels.simd import load, multiply_add, store, zeros
 
 TILE = 128
 
@@ -78,7 +78,7 @@ def _pool(
                     total = zeros(4)
                     for place in range(U(start), U(stop)):
                         weight = weights[place] if len(weights) else np.float32(1)
-                        total = add_times(total, weight, load(vectors, base + ids[place], k, 4))
+                        total = multiply_add(total, weight, load(vectors, base + ids[place], k, 4))
                     store(flat, row, field * dim + k, total)
 
 
@@ -102,7 +102,7 @@ def _update(
         for table in range(np.int64(thread), len(first_fields) - 1, threads):
             first, stop = first_fields[table], first_fields[table + 1]
             begin = offsets[first * rows]
-            distinct, numbers = numbered(ids[begin : offsets[stop * rows]])
+            distinct, numbers = unique_with_inverse(ids[begin : offsets[stop * rows]])
             sums = np.zeros((len(distinct), dim), np.float32)
             for field in range(first, stop):
                 for row in range(rows):
@@ -110,12 +110,12 @@ def _update(
                         own, weight = numbers[U(place - begin)], weights[U(place)] if len(weights) else np.float32(1)
                         for k in range(0, dim, 4):
                             part = load(flat, row, field * dim + k, 4)
-                            store(sums, own, k, add_times(load(sums, own, k, 4), weight, part))
+                            store(sums, own, k, multiply_add(load(sums, own, k, 4), weight, part))
             _adagrad(vectors[first_rows[first] :], squares[first_rows[first] :], distinct, sums, lr, epsilon)
 
 
 @compiled
-def numbered(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique_with_inverse(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids, and the place of each id among them."""
     bits, count = int(np.log2(len(ids) + 1)) + 2, 0
     slots, distinct, numbers = np.full(1 << bits, -1, np.int32), np.empty_like(ids), np.empty(len(ids), np.int32)
@@ -146,4 +146,4 @@ def _adagrad(
     for n, row in enumerate(rows):
         for k in range(0, sums.shape[1], 4):
             store(squares, row, k, load(held, n, k, 4))
-            store(vectors, row, k, add_times(load(vectors, row, k, 4), -lr, load(sums, n, k, 4)))
+            store(vectors, row, k, multiply_add(load(vectors, row, k, 4), -lr, load(sums, n, k, 4)))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 ROUNDS, ROWS_AT_A_TIME = 8, 1024
 
 
-def balanced_leaves(vectors: Tensor, depth: int) -> Tensor:
+def assign_balanced_leaves(vectors: Tensor, depth: int) -> Tensor:
     """Each vector's leaf. Every node's vectors are parted by 2-means, with the halves kept equal."""
     nodes, generator = torch.zeros(len(vectors), dtype=torch.int64), torch.Generator().manual_seed(0)
     for level in range(depth):
@@ -31,7 +31,7 @@ def _means(vectors: Tensor, groups: Tensor, count: int) -> Tensor:
     return sums / groups.bincount(minlength=count).clamp(min=1)[:, None]
 
 
-class Tree(nn.Module):
+class ItemTree(nn.Module):
     """The root is node 1, and node n has the children 2n and 2n + 1. Leaves are also numbered from 0."""
 
     keys: Tensor
@@ -71,7 +71,7 @@ class Tree(nn.Module):
         return (self.leaves[torch.cat([own, drawn], 2)] + 2**self.depth) >> up
 
 
-def _resized(tree: Tree, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+def _resized(tree: ItemTree, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """A catalogue's size differs from one checkpoint to the next."""
     for name in (name for name in ("keys", "leaves") if prefix + name in state):
         setattr(tree, name, tree.keys.new_zeros(state[prefix + name].shape))

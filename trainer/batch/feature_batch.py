@@ -1,0 +1,192 @@
+"""A batch as NumPy arrays by feature, and the event logs that its rows point into.
+
+The three classes refer to each other: a `FeatureBatch` has `EventSpans` into an `EventLog`, whose events are
+themselves a `FeatureBatch` with one row for each event.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.ragged import Ragged
+from features.columns.values import Column, to_plain_array
+from features.config.feature_set import FeatureSet
+from features.operators.point_in_time.timeline import Timeline
+from features.runtime.compiled import compiled
+from trainer.batch.bags import Bags
+from trainer.batch.columns import (
+    FeatureColumns,
+    KeyMaps,
+    number_widths,
+    read_bags,
+    read_numbers,
+    stack_numbers,
+    to_table_rows,
+)
+
+
+@dataclass(frozen=True)
+class FeatureBatch:
+    """The model's inputs for some rows, before the embedding lookup."""
+
+    bags: dict[str, Bags]
+    """Table rows by feature, with the features of one table together. In serving, one bag may be shared by all rows."""
+    dense: np.ndarray
+    """[rows, numbers]"""
+    timelines: dict[str, "EventSpans"] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, columns: FeatureColumns, features: FeatureSet, maps: KeyMaps, rows: int | None = None
+    ) -> "FeatureBatch":
+        """Looks up the keys of the tables in `maps`. Any other ZCH table's stored rows must be current.
+
+        Give the count of `rows` if `columns` is a mapping. Some of its columns may then have one row, shared by all.
+        """
+        bags = {
+            name: read_bags(columns, name, features.features[name], maps.get(features.table_of(name)))
+            for name in features.fields
+        }
+        widths = number_widths(features)
+        numbers = {name: read_numbers(columns[name], features.features[name]) for name in widths}
+        timelines = {name: columns[name] for name in features.timelines}
+        return cls(bags, stack_numbers(numbers, widths, len(columns) if rows is None else rows), timelines)
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: slice) -> "FeatureBatch":
+        selected = {name: bags[rows] if len(bags) == len(self) else bags for name, bags in self.bags.items()}
+        return FeatureBatch(selected, self.dense[rows], {name: spans[rows] for name, spans in self.timelines.items()})
+
+    def take(self, rows: np.ndarray) -> "FeatureBatch":
+        selected = {name: bags.take(rows) for name, bags in self.bags.items()}
+        return FeatureBatch(selected, self.dense[rows], {name: spans[rows] for name, spans in self.timelines.items()})
+
+    def with_all_bags(self) -> "FeatureBatch":
+        """The same batch, with each bag that all rows share repeated for every row."""
+        repeated = {
+            name: bags if len(bags) == len(self) else bags.take(np.zeros(len(self), int))
+            for name, bags in self.bags.items()
+        }
+        return FeatureBatch(repeated, self.dense, self.timelines)
+
+    def padded(self, size: int) -> "FeatureBatch":
+        """These rows followed by empty ones, `size` in all. The timelines are dropped."""
+        padded = {name: bags.padded(size) for name, bags in self.bags.items()}
+        return FeatureBatch(padded, np.pad(self.dense, ((0, size - len(self)), (0, 0))))
+
+
+@dataclass(frozen=True)
+class EventSpans:
+    """The events that each row of a batch sees: row `i` sees `starts[i]:stops[i]` of the log."""
+
+    log: "EventLog"
+    starts: np.ndarray
+    stops: np.ndarray
+    now: np.ndarray
+    """[rows]: the time of each row, in microseconds."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["EventSpans"]) -> "EventSpans":
+        """The rows of all parts, which must share one log."""
+        return cls(
+            parts[0].log,
+            np.concatenate([part.starts for part in parts]),
+            np.concatenate([part.stops for part in parts]),
+            np.concatenate([part.now for part in parts]),
+        )
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "EventSpans":
+        return EventSpans(self.log, self.starts[rows], self.stops[rows], self.now[rows])
+
+    def places(self) -> np.ndarray:
+        """The indices in the log of the events that any row sees."""
+        size = len(self.log.times) + 1
+        open_spans = np.cumsum(np.bincount(self.starts, minlength=size) - np.bincount(self.stops, minlength=size))
+        return np.flatnonzero(open_spans)
+
+
+@dataclass(frozen=True, eq=False)
+class EventLog:
+    """All events of one timeline, sorted by key and then by time, so that those of one row are contiguous."""
+
+    keys: np.ndarray
+    """[events]: whose event each is. This is the hash of the timeline's `by` columns."""
+    times: np.ndarray
+    """[events], in microseconds."""
+    events: FeatureBatch
+    """A ZCH feature's bags hold keys, since a map is valid for only a day. `look_up_keys` gives table rows."""
+
+    @classmethod
+    def of(
+        cls, features: FeatureSet, keys: np.ndarray, times: np.ndarray, encoded: Mapping[str, pa.Array]
+    ) -> "EventLog":
+        """From the encoded column of each of the timeline's fields. The events keep their order."""
+        bags = {}
+        numbers = [np.empty((len(times), 0), np.float32)]
+        for name, column in encoded.items():
+            feature = features.features[name]
+            values = Ragged.leaves(column)
+            if feature.width:
+                numbers.append(values.values.to_numpy().reshape(-1, feature.width))
+            else:
+                lengths = values.lengths
+                weights = (1 / lengths.repeat(lengths)).astype(np.float32) if feature.mean_pooled else None
+                bags[name] = Bags(values.values.to_numpy(), values.offsets, weights)
+        return cls(np.array(keys), np.array(times), FeatureBatch(bags, np.hstack(numbers)))
+
+    @classmethod
+    def of_state(cls, features: FeatureSet, timeline: Timeline, events: pa.Table) -> "EventLog":
+        """From the point-in-time state as Spark stores it: `key`, `time`, and each field's value before encoding."""
+        encoded = {}
+        for name in timeline.fields:
+            feature = features.features[name]
+            column = Column(name, to_plain_array(events[name]))
+            encoded[name] = feature.encode(feature.completed(feature.typed(column), column), column)
+        return cls.of(features, events["key"].to_numpy(), events["time"].to_numpy(), encoded)
+
+    @classmethod
+    def merge(cls, logs: Sequence["EventLog"]) -> "EventLog":
+        """One sorted log. Events with the same key and time stay in the order given."""
+        keys = np.concatenate([log.keys for log in logs])
+        times = np.concatenate([log.times for log in logs])
+        bags = {name: Bags.end_to_end([log.events.bags[name] for log in logs]) for name in logs[0].events.bags}
+        events = FeatureBatch(bags, np.vstack([log.events.dense for log in logs]))
+        return cls(keys, times, events).take(np.lexsort((times, keys)))
+
+    def take(self, indices: np.ndarray) -> "EventLog":
+        return EventLog(self.keys[indices], self.times[indices], self.events.take(indices))
+
+    def spans(
+        self, keys: np.ndarray, until: np.ndarray, ties: np.ndarray, row_times: np.ndarray, max_events: int
+    ) -> EventSpans:
+        """For each row, its key's latest events: those before the time `until`, and the first `ties` at that time."""
+        starts, stops = _find_spans(self.keys, self.times, np.array(keys), np.array(until), np.array(ties))
+        return EventSpans(self, np.maximum(starts, stops - max_events), stops, row_times)
+
+
+def look_up_keys(events: FeatureBatch, features: FeatureSet, maps: KeyMaps) -> FeatureBatch:
+    """Events of an `EventLog`, with table rows in place of their keys."""
+    mapped = {}
+    for name, bags in events.bags.items():
+        key_map = maps.get(features.table_of(name))
+        mapped[name] = replace(bags, ids=to_table_rows(bags.ids, name, features.features[name], key_map))
+    return FeatureBatch(mapped, events.dense)
+
+
+@compiled
+def _find_spans(
+    log_keys: np.ndarray, log_times: np.ndarray, keys: np.ndarray, until: np.ndarray, ties: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """From the log's [events] and the rows' [rows] to where each row's events start and stop, [rows]."""
+    starts = np.searchsorted(log_keys, keys)
+    stops = np.searchsorted(log_keys, keys, "right")
+    for row in range(len(keys)):
+        times = log_times[starts[row] : stops[row]]
+        earlier = np.searchsorted(times, until[row])
+        earlier_or_tied = np.searchsorted(times, until[row], "right")
+        stops[row] = starts[row] + min(earlier + max(ties[row], 0), earlier_or_tied)
+    return starts, stops

@@ -1,0 +1,109 @@
+"""A batch in the form that fbgemm's tables take, so that a step makes the same few calls for any number of features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from features.columns.ragged import lengths_to_offsets
+from trainer.batch.bags import Bags, concatenate_optional
+from trainer.batch.feature_batch import EventSpans, FeatureBatch
+from trainer.batch.input_layout import InputLayout
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """A `FeatureBatch` with its bags laid out as in a `KeyedJaggedTensor`: every row of one key, then of the next."""
+
+    fields: list[str]
+    """The names of the id features or, once the steps are expanded, of the slots."""
+    ids: np.ndarray
+    offsets: np.ndarray
+    """[keys * rows + 1]"""
+    weights: np.ndarray | None
+    """[ids], if any feature has weights. Those of the other features are 1."""
+    dense: np.ndarray
+    """[rows, numbers]"""
+    steps: np.ndarray | None = None
+    """[ids], if any feature is read step by step. Those of the other features are 0."""
+    timelines: dict[str, EventSpans] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, batch: FeatureBatch, weighted: bool, stepped: bool) -> "PackedBatch":
+        """`weighted` and `stepped` say whether the result is to have weights, and steps."""
+        parts = []
+        for bags in batch.bags.values():
+            weights = steps = None
+            if weighted:
+                weights = np.ones(len(bags.ids), np.float32) if bags.weights is None else bags.weights
+            if stepped:
+                steps = np.zeros(len(bags.ids), np.int32) if bags.steps is None else bags.steps
+            parts.append(Bags(bags.ids, bags.offsets, weights, steps))
+        bags = Bags.end_to_end(parts) if parts else Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
+        return cls(list(batch.bags), bags.ids, bags.offsets, bags.weights, batch.dense, bags.steps, batch.timelines)
+
+    @classmethod
+    def joined(cls, parts: Sequence["PackedBatch"]) -> "PackedBatch":
+        """The rows of all parts, in order."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        key_offsets = [part.bounds for part in parts]
+        id_runs = [
+            (part, slice(offsets[key], offsets[key + 1]))
+            for key in range(len(first.fields))
+            for part, offsets in zip(parts, key_offsets, strict=True)
+        ]
+        lengths = np.hstack([part.lengths for part in parts])
+        numbers = np.vstack([part.dense for part in parts])
+        timelines = {name: EventSpans.joined([part.timelines[name] for part in parts]) for name in first.timelines}
+        return replace(first._gather(id_runs, lengths, numbers), timelines=timelines)
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """[keys + 1]: where each key's ids begin, and where the last one's end."""
+        return self.offsets[np.arange(len(self.fields) + 1) * len(self)]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[keys, rows]"""
+        return np.diff(self.offsets).reshape(len(self.fields), len(self))
+
+    def examples(self) -> FeatureBatch:
+        all_bags = Bags(self.ids, self.offsets, self.weights, self.steps)
+        rows = len(self)
+        bags = {name: all_bags[key * rows : (key + 1) * rows] for key, name in enumerate(self.fields)}
+        return FeatureBatch(bags, self.dense, self.timelines)
+
+    def spread(self, layout: InputLayout) -> "PackedBatch":
+        """The same batch with a key for each slot, as `InputLayout.expand_steps` makes it."""
+        if not layout.stepped_fields:
+            return self
+        expanded = layout.spread(self.examples())
+        bags = Bags.end_to_end([replace(part, steps=None) for part in expanded.bags.values()])
+        return PackedBatch(layout.keys, bags.ids, bags.offsets, bags.weights, expanded.dense)
+
+    def share(self, rows: slice, size: int) -> "PackedBatch":
+        """Those rows followed by empty ones, `size` in all. Timelines are kept only if that is the whole batch."""
+        count = rows.stop - rows.start
+        if count == size == len(self):
+            return self
+        lengths = np.zeros((len(self.fields), size), np.int64)
+        lengths[:, :count] = self.lengths[:, rows]
+        numbers = np.zeros_like(self.dense, shape=(size, self.dense.shape[1]))
+        numbers[:count] = self.dense[rows]
+        first_bags = np.arange(len(self.fields)) * len(self)
+        id_runs = map(slice, self.offsets[first_bags + rows.start], self.offsets[first_bags + rows.stop])
+        return self._gather([(self, run) for run in id_runs], lengths, numbers)
+
+    def _gather(
+        self, id_runs: list[tuple["PackedBatch", slice]], lengths: np.ndarray, numbers: np.ndarray
+    ) -> "PackedBatch":
+        """A batch with this one's keys, whose ids are those runs of other batches' ids, in bags of `lengths`."""
+        ids = np.concatenate([self.ids[:0], *(part.ids[run] for part, run in id_runs)])
+        weights = concatenate_optional([part.weights[run] for part, run in id_runs if part.weights is not None])
+        steps = concatenate_optional([part.steps[run] for part, run in id_runs if part.steps is not None])
+        return PackedBatch(self.fields, ids, lengths_to_offsets(lengths.ravel()), weights, numbers, steps)

@@ -35,7 +35,7 @@ def forget(
     from spark_jobs.runtime.session import configured, launched_session
     from trainer.forgetting.checkpoints import clean_checkpoints
 
-    column = IdUsage.of(data, feature, list(store.manifests().values())).column
+    column = IdUsage.from_feature(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
     with nullcontext() if dry_run else hold_writer_lease(store.root, "forget") as claim:
         say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")

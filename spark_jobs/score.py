@@ -6,6 +6,7 @@ from typing import Any
 
 
 def score(arguments: Namespace) -> dict[str, Any]:
+    # Imported here, so that `main` can explain it if spark-submit's Python lacks recmill.
     from features.columns.times import Days
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
@@ -14,15 +15,15 @@ def score(arguments: Namespace) -> dict[str, Any]:
     from spark_jobs.scoring.job import score_days
 
     file = PipelineFile.read(arguments.config, arguments.set)
-    tracking = file.content.get("tracking")
+    tracking = file.content.get("tracking")  # the section's class is the trainer's, which Spark jobs do not import
     return score_days(
         DataPipeline.of(file),
         Days.parse(arguments.date, arguments.start, arguments.end),
         lambda: submitted_session(arguments.verbose, "recmill score"),
         resolve_tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),
-        arguments.model,
-        arguments.output,
-        arguments.keep,
+        uri=arguments.model,
+        output=arguments.output,
+        keep=arguments.keep,
     )
 
 

@@ -1,1 +1,1 @@
-"""The store's share of `recmill forget`."""
+"""The part of `recmill forget` that removes ids from the store: rows, ZCH maps, point-in-time state and other files."""

@@ -1,6 +1,10 @@
-"""The keys of point-in-time features that are by an id and more. The store has only hashes, so the source is read."""
+"""Finds the keys of a point-in-time feature that is `by` a forgotten id and other columns too.
+
+The store has only hashes of such keys, which cannot be traced back to the id, so the source is read again.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
@@ -13,51 +17,72 @@ from features.columns.values import Column
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
 from features.io.listing import FileSplit, split_files
+from features.store.suppression import NO_KEYS
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.planning.build_plan import PassPlan, days_between, files_for_days
 from spark_jobs.runtime import tasks
 
 
-def joint_keys(
-    spark: SparkSession,
-    inputs: JobInputs,
-    pipeline: DataPipeline,
-    name: str,
-    column: str,
-    ids: np.ndarray,
-    days: Sequence[date],
-) -> tuple[np.ndarray, list[date]]:
-    """Those of one feature on these days; and the days of them that the source no longer has."""
-    since, found = pipeline.features[name].since or date.min, [np.empty(0, np.int64)]
-    pipeline, days = pipeline.on(since), [day for day in days if day >= since]
-    if outcome := pipeline.outcome_of(name):
-        files = inputs.files[f"outcomes.{outcome}"]
-        every, others = (OutcomeReader.open(pipeline, outcome, [name], files, own) for own in ({}, {column: ids}))
+@dataclass(frozen=True)
+class CompositeKeySearch:
+    spark: SparkSession
+    inputs: JobInputs
+    pipeline: DataPipeline
+    """With its fitted values."""
+    column: str
+    id_keys: np.ndarray
+    """The keys of the forgotten ids, which are in `column`."""
 
-        def of_outcomes(_: int, split: FileSplit) -> Iterator[pa.Table]:
-            yield tasks.pickle_result(np.setdiff1d(_keys_in(every, split, name), _keys_in(others, split, name)))
+    def find(self, name: str, days: Sequence[date]) -> tuple[np.ndarray, list[date]]:
+        """Returns the feature's keys of those ids on these days, and the days that the source no longer has."""
+        since = self.pipeline.features[name].since or date.min
+        pipeline = self.pipeline.on(since)
+        days = [day for day in days if day >= since]
+        keys = [NO_KEYS]
+        missing_days: list[date] = []
+        if outcome := pipeline.outcome_of(name):
+            keys += self._keys_in_outcomes(pipeline, name, outcome)
+        if days and not pipeline.past[name].of:
+            event_keys, missing_days = self._keys_in_events(pipeline, name, days)
+            keys += event_keys
+        return np.unique(np.concatenate(keys)), missing_days
 
-        found += tasks.collect_results(
-            tasks.map_items(spark, split_files(files), len(files), of_outcomes, tasks.RESULT_SCHEMA)
-        )
-    if not days or pipeline.past[name].of:
-        return np.unique(np.concatenate(found)), []
+    def _keys_in_outcomes(self, pipeline: DataPipeline, name: str, outcome: str) -> list[np.ndarray]:
+        """The keys that are gone when the outcome's table is read without the forgotten ids."""
+        files = self.inputs.files[f"outcomes.{outcome}"]
+        with_ids = OutcomeReader.open(pipeline, outcome, [name], files, {})
+        without_ids = OutcomeReader.open(pipeline, outcome, [name], files, {self.column: self.id_keys})
 
-    def of_events(rows: RowChunk) -> pa.Table:
-        theirs = np.isin(hash_ids(Column.of(rows.evaluation.raw, column).id()), ids)
-        return tasks.pickle_result(np.setdiff1d(rows.evaluation.keys(name)[theirs], [NO_KEY]))
+        def search(_: int, split: FileSplit) -> Iterator[pa.Table]:
+            keys = np.setdiff1d(_feature_keys(with_ids, split, name), _feature_keys(without_ids, split, name))
+            yield tasks.pickle_result(keys)
 
-    span, done = Days(days[0], days[-1]), frozenset(days_between(days[0], days[-1])).difference(days)
-    schedule = PassPlan(span, files_for_days(pipeline, span, inputs.files["source"], done), done)
-    if not schedule.files:
-        return np.unique(np.concatenate(found)), days
-    events, sides = inputs.open(pipeline, schedule)
-    selection = inputs.select(spark, pipeline, schedule, sides, events, None)
-    found += tasks.collect_results(map_selected_rows(pipeline, selection, of_events, tasks.RESULT_SCHEMA))
-    return np.unique(np.concatenate(found)), [day for day in days if not selection.source_rows()[day]]
+        by_split = tasks.map_items(self.spark, split_files(files), len(files), search, tasks.RESULT_SCHEMA)
+        return tasks.collect_results(by_split)
+
+    def _keys_in_events(
+        self, pipeline: DataPipeline, name: str, days: list[date]
+    ) -> tuple[list[np.ndarray], list[date]]:
+        span = Days(days[0], days[-1])
+        skipped = frozenset(days_between(days[0], days[-1])).difference(days)
+        plan = PassPlan(span, files_for_days(pipeline, span, self.inputs.files["source"], skipped), skipped)
+        if not plan.files:
+            return [], days
+        # `search` must not refer to `self`, as a session cannot be sent to executors.
+        column = self.column
+        id_keys = self.id_keys
+
+        def search(rows: RowChunk) -> pa.Table:
+            forgotten = np.isin(hash_ids(Column.of(rows.evaluation.raw, column).id()), id_keys)
+            return tasks.pickle_result(np.setdiff1d(rows.evaluation.keys(name)[forgotten], [NO_KEY]))
+
+        events, sides = self.inputs.open(pipeline, plan)
+        selection = self.inputs.select(self.spark, pipeline, plan, sides, events, None)
+        keys = tasks.collect_results(map_selected_rows(pipeline, selection, search, tasks.RESULT_SCHEMA))
+        return keys, [day for day in days if not selection.source_rows()[day]]
 
 
-def _keys_in(reader: OutcomeReader, split: FileSplit, name: str) -> np.ndarray:
-    keys = (pa.Table.from_struct_array(rows[EVENTS_PREFIX + name])["key"].to_numpy() for rows in reader.read(split))
-    return np.concatenate([np.empty(0, np.int64), *keys])
+def _feature_keys(reader: OutcomeReader, split: FileSplit, name: str) -> np.ndarray:
+    events = (pa.Table.from_struct_array(rows[EVENTS_PREFIX + name]) for rows in reader.read(split))
+    return np.concatenate([NO_KEYS, *(table["key"].to_numpy() for table in events)])

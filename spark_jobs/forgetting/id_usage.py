@@ -1,5 +1,6 @@
-"""Where in a pipeline an id's traces can be."""
+"""Works out which features and columns of a pipeline can hold traces of the ids that are to be forgotten."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from features.config.pipeline import DataPipeline
@@ -10,83 +11,102 @@ from features.store.manifest import Manifest
 
 @dataclass(frozen=True)
 class IdUsage:
+    """How a pipeline uses the ids of one raw column."""
+
     pipeline: DataPipeline
     column: str
 
     @classmethod
-    def of(cls, pipeline: DataPipeline, name: str, manifests: list[Manifest]) -> "IdUsage":
+    def from_feature(cls, pipeline: DataPipeline, name: str, manifests: Sequence[Manifest]) -> "IdUsage":
+        """For the column of the feature that `--feature` names. Raises if its ids cannot be forgotten."""
         if name not in pipeline.features:
             raise RecmillError(
                 f'--feature: there is no feature "{name}". {did_you_mean(name, pipeline.features, "features")}'
             )
         feature = pipeline.features[name]
-        reach = cls(pipeline, feature.input[0] if feature.input else "")
-        listed = any(own.type.startswith("list") for m in manifests if (own := m.columns.get(feature.column(name))))
-        if name not in reach.finders or listed:
+        usage = cls(pipeline, feature.input[0] if feature.input else "")
+        records = (manifest.columns.get(feature.column(name)) for manifest in manifests)
+        stored_as_list = any(record and record.type.startswith("list") for record in records)
+        if name not in usage.identifying_features or stored_as_list:
             raise RecmillError(
                 f"--feature: {name} must be one id a row, straight from a column, and with a ZCH table. Only then do "
                 "the stored rows tell whose they are."
             )
         if pipeline.catalogue and pipeline.features[pipeline.catalogue.item].input == feature.input:
             raise RecmillError(f"--feature: {name} is the catalogue's item, and the index cannot forget items.")
-        return reach
-
-    def _is_the_id(self, name: str) -> bool:
-        own = self.pipeline.features[name]
-        plain = own.type == "id" and not (own.separator or own.is_sequence or own.is_weighted)
-        return plain and bool(own.zch or not own.table_rows) and self._has_the_id(name, own.inputs)
-
-    def _has_the_id(self, name: str, references: list[str]) -> bool:
-        feeders = ((each, self.pipeline.feeder(name, each)) for each in references)
-        return any(self._is_the_id(feeder) if feeder else each == self.column for each, feeder in feeders)
+        return usage
 
     @property
-    def finders(self) -> list[str]:
-        """The stored features whose key is the id's."""
+    def identifying_features(self) -> list[str]:
+        """The stored features whose key is the id's own, and so tells whose a stored row is."""
         return [
-            n
-            for n, own in self.pipeline.stored.items()
-            if own.zch and self._is_the_id(n) and not self.pipeline.feeders(n)
+            name
+            for name, feature in self.pipeline.stored.items()
+            if feature.zch and self._is_plain_id(name) and not self.pipeline.feeders(name)
         ]
 
     @property
-    def combos(self) -> list[str]:
-        """Those whose keys are made of the id and of others, and so belong to it alone."""
-        stored = self.pipeline.stored.items()
-        return [n for n, own in stored if own.zch and own.type == "combo" and self._has_the_id(n, own.inputs)]
+    def combo_features(self) -> list[str]:
+        """The combos whose keys are made of the id and of other values, and so belong to that id alone."""
+        return [
+            name
+            for name, feature in self.pipeline.stored.items()
+            if feature.zch and feature.type == "combo" and self._reads_id(name, feature.inputs)
+        ]
 
     @property
-    def holders(self) -> list[str]:
-        """Those whose values are such ids: the finders, other features of the column, and histories of it."""
-        pipeline, found = self.pipeline, []
-        for name, own in pipeline.features.items():
-            if isinstance(own, HistoryFeature) and own.input and own.discrete:
-                feeder = pipeline.input_feeder(name)
-                found += [name] * (self._is_the_id(feeder) if feeder else own.input == [self.column])
-            elif own.type == "id" and own.zch and self._has_the_id(name, own.inputs):
-                found.append(name)
-        return found
+    def id_valued_features(self) -> list[str]:
+        """The features whose values are such ids: the ZCH features of the column, and histories of it."""
+        return [name for name in self.pipeline.features if self._has_ids_as_values(name)]
 
     @property
-    def elsewhere(self) -> list[str]:
-        """The other columns that have such ids, as they share a table."""
-        pipeline, tables = self.pipeline, set(map(self.pipeline.table_of, self.finders))
-        sharers = (
-            own for name, own in pipeline.features.items() if own.type == "id" and pipeline.table_of(name) in tables
+    def shared_row_features(self) -> list[str]:
+        """The other features that read the id. Many ids have their table rows or words in common."""
+        pipeline = self.pipeline
+        cleaned = {*self.identifying_features, *self.combo_features, *pipeline.past}
+        return [
+            name
+            for name, feature in pipeline.stored.items()
+            if name not in cleaned and feature.table_rows and self.column in pipeline.scoring_inputs(names=[name])
+        ]
+
+    @property
+    def other_columns(self) -> list[str]:
+        """The other raw columns that hold such ids, as their features share a table with this column's."""
+        pipeline = self.pipeline
+        tables = set(map(pipeline.table_of, self.identifying_features))
+        columns = {
+            feature.input[0]
+            for name, feature in pipeline.features.items()
+            if feature.type == "id" and pipeline.table_of(name) in tables
+        }
+        return sorted(columns - {self.column})
+
+    def point_in_time_features(self, composite_key: bool) -> list[str]:
+        """Those that are `by` the id alone, or with `composite_key` those that are by the id and other columns."""
+        return [
+            name
+            for name, feature in self.pipeline.past.items()
+            if (len(feature.by) != 1) == composite_key and self._reads_id(name, feature.by)
+        ]
+
+    def _is_plain_id(self, name: str) -> bool:
+        """Whether the feature gives the column's id unchanged."""
+        feature = self.pipeline.features[name]
+        one_id = feature.type == "id" and not (feature.separator or feature.is_sequence or feature.is_weighted)
+        keeps_identity = bool(feature.zch or not feature.table_rows)
+        return one_id and keeps_identity and self._reads_id(name, feature.inputs)
+
+    def _reads_id(self, name: str, inputs: list[str]) -> bool:
+        """Whether one of these inputs of the feature is the column, or a feature that gives its id unchanged."""
+        feeders = {reference: self.pipeline.feeder(name, reference) for reference in inputs}
+        return any(
+            self._is_plain_id(feeder) if feeder else reference == self.column for reference, feeder in feeders.items()
         )
-        return sorted({own.input[0] for own in sharers} - {self.column})
 
-    def keyed(self, alone: bool) -> list[str]:
-        """The point-in-time features that are `by` the id alone, or by it and more."""
-        past = self.pipeline.past.items()
-        return [name for name, own in past if (len(own.by) == 1) == alone and self._has_the_id(name, own.by)]
-
-    @property
-    def shared(self) -> list[str]:
-        """The other features that read it, whose rows or words many ids have in common."""
-        own, pipeline = {*self.finders, *self.combos, *self.pipeline.past}, self.pipeline
-        return [
-            n
-            for n, f in pipeline.stored.items()
-            if n not in own and f.table_rows and self.column in pipeline.scoring_inputs(names=[n])
-        ]
+    def _has_ids_as_values(self, name: str) -> bool:
+        feature = self.pipeline.features[name]
+        if isinstance(feature, HistoryFeature) and feature.input and feature.discrete:
+            feeder = self.pipeline.input_feeder(name)
+            return self._is_plain_id(feeder) if feeder else feature.input == [self.column]
+        return feature.type == "id" and bool(feature.zch) and self._reads_id(name, feature.inputs)

@@ -1,5 +1,9 @@
-"""The store's files that no digest covers, and that can so be replaced where they are."""
+"""Removes forgotten ids' rows from rejects, side tables, outcomes and scores.
 
+No fingerprint covers these files, so each is replaced under its own name.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,68 +21,94 @@ from features.store.maintenance.row_deletion import drop_rows
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
 from features.store.suppression import NO_KEYS, SuppressionList
-from spark_jobs.scoring.job import RECORD, ScoresRecord
+from spark_jobs.scoring.job import SCORES_RECORD_NAME, ScoresRecord, scores_folder
 
-Marks = Callable[[pa.Table], np.ndarray]
+RowMask = Callable[[pa.Table], np.ndarray]
+"""Marks the rows of a file that are to be deleted."""
 
 
 @dataclass(frozen=True)
-class Sifting:
-    area: str
+class RowDeletion:
+    """The work on one file."""
+
+    contents: str
+    """What the file holds, as the report calls it."""
     file: Location
-    marks: Marks
-    """Gives the rows that are to go."""
+    mask: RowMask
 
-    def __call__(self, dry_run: bool) -> int:
-        return drop_rows(self.file, self.marks, dry_run)
+    def run(self, dry_run: bool) -> int:
+        """Returns how many rows were deleted, or would be."""
+        return drop_rows(self.file, self.mask, dry_run)
 
 
-def siftings(
+def plan_row_deletions(
     pipeline: DataPipeline,
     store: Store,
     manifests: Mapping[date, Manifest],
     suppression: SuppressionList,
     row_ids: Mapping[date, np.ndarray],
-) -> Iterator[Sifting]:
-    columns = suppression.columns(pipeline)
-
-    def files(area: str, folder: Location, marks: Marks) -> Iterator[Sifting]:
-        names = (entry.base_name for entry in folder.all_children() if not entry.base_name.startswith("_"))
-        return (Sifting(area, folder / name, marks) for name in names if name.endswith(".parquet"))
-
+) -> Iterator[RowDeletion]:
+    """One for each file that could name a forgotten id. `row_ids` has the rows that each partition is losing."""
+    keys_by_column = suppression.columns(pipeline)
     for day, manifest in manifests.items():
-        yield from (
-            Sifting("rejects", store.rejects(day) / name, suppression.in_rejects) for name in manifest.reject_files
-        )
-    for folder, key in {own.folder: own.key for manifest in manifests.values() for own in manifest.sides}.items():
-        if columns.keys() & {
-            *key,
-            *(name for m in manifests.values() for s in m.sides if s.folder == folder for name in s.columns),
-        }:
-            yield from files("side tables", store.root / folder, partial(rows_with_keys, key=key, keys=columns))
-    for name, spec in pipeline.outcomes.items():
-        if parts := {key_part_column(n): columns[own] for n, own in enumerate(spec.key) if own in columns}:
-            yield from files("outcomes", store.root / "outcomes" / name, partial(_among, parts))
-    kept = {name: own for name, own in columns.items() if name in pipeline.source.keep}
-    for day in manifests if kept else row_ids:  # scores outlast a day's rows
-        marks = partial(_of_scores, row_ids.get(day, NO_KEYS), kept)
-        yield from files("scores", store.root / "scores" / f"dt={day}", marks)
+        for name in manifest.reject_files:
+            yield RowDeletion("rejects", store.rejects(day) / name, suppression.in_rejects)
+
+    side_keys = {}
+    side_columns: dict[str, set[str]] = defaultdict(set)
+    for manifest in manifests.values():
+        for side in manifest.sides:
+            side_keys[side.folder] = side.key
+            side_columns[side.folder].update(side.key, side.columns)
+    for folder, key in side_keys.items():
+        if side_columns[folder] & keys_by_column.keys():
+            mask = partial(rows_with_keys, key=key, keys=keys_by_column)
+            yield from _deletions_in("side tables", store.root / folder, mask)
+
+    for name, outcome in pipeline.outcomes.items():
+        keys_by_part = {
+            key_part_column(position): keys_by_column[column]
+            for position, column in enumerate(outcome.key)
+            if column in keys_by_column
+        }
+        if keys_by_part:
+            yield from _deletions_in("outcomes", store.root / "outcomes" / name, partial(_has_any, keys_by_part))
+
+    # Scores outlast their day's rows. So if they have a kept column of the ids, every day's are searched by that.
+    kept_keys = {column: keys for column, keys in keys_by_column.items() if column in pipeline.source.keep}
+    score_days = manifests.keys() if kept_keys else row_ids.keys()
+    for day in score_days:
+        mask = partial(_is_forgotten_score, row_ids.get(day, NO_KEYS), kept_keys)
+        yield from _deletions_in("scores", scores_folder(store.root / "scores", day), mask)
 
 
-def _of_scores(row_ids: np.ndarray, kept: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
-    return _among({ROW_ID: row_ids}, rows) | rows_with_keys(rows, [], kept)
+def update_scores_record(store: Store, manifest: Manifest) -> None:
+    """Gives the day's scores their new number of rows.
 
-
-def _among(listed: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
-    marks = [np.isin(rows[name].to_numpy(), own) for name, own in listed.items() if name in rows.column_names]
-    return np.any([np.zeros(len(rows), bool), *marks], axis=0)
-
-
-def recount_scores(store: Store, manifest: Manifest) -> None:
-    """Scores of an older build of the day have other row ids, so they go. The next job makes them again."""
-    folder = store.root / "scores" / f"dt={manifest.day}"
+    Scores of an older build of the day have other row ids, so they are removed. The next scoring job makes them again.
+    """
+    folder = scores_folder(store.root / "scores", manifest.day)
     with suppress(FileNotFoundError):
-        if (record := ScoresRecord.read(folder / RECORD)).basis.startswith(manifest.content_fingerprint):
-            (folder / RECORD).replace(record.model_copy(update={"rows": manifest.rows}).encode())
+        record = ScoresRecord.read(folder / SCORES_RECORD_NAME)
+        if record.matches_rows(manifest):
+            (folder / SCORES_RECORD_NAME).replace(record.model_copy(update={"rows": manifest.rows}).encode())
             return
     folder.remove()
+
+
+def _deletions_in(contents: str, folder: Location, mask: RowMask) -> Iterator[RowDeletion]:
+    for entry in folder.all_children():
+        if entry.base_name.endswith(".parquet") and not entry.base_name.startswith("_"):
+            yield RowDeletion(contents, folder / entry.base_name, mask)
+
+
+def _is_forgotten_score(row_ids: np.ndarray, kept_keys: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
+    return _has_any({ROW_ID: row_ids}, rows) | rows_with_keys(rows, [], kept_keys)
+
+
+def _has_any(values_by_column: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
+    """Marks the rows that have one of a column's values in that column."""
+    mask = np.zeros(len(rows), bool)
+    for column in values_by_column.keys() & rows.column_names:
+        mask |= np.isin(rows[column].to_numpy(), values_by_column[column])
+    return mask

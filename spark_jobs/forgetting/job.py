@@ -1,11 +1,13 @@
-"""Forgets ids in the store. The list is written first, and every later step follows from it, so any can be repeated."""
+"""Forgets ids in the store.
 
-from collections import Counter
+The suppression list is written first, and every later step follows from it, so a killed job can simply be run again.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,199 +25,255 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.suppression import NO_KEYS, SuppressionList, SuppressionScope
 from spark_jobs.feature_job.inputs import JobInputs
-from spark_jobs.forgetting.composite_keys import joint_keys
+from spark_jobs.forgetting.composite_keys import CompositeKeySearch
 from spark_jobs.forgetting.id_usage import IdUsage
-from spark_jobs.forgetting.in_place_files import recount_scores, siftings
-from spark_jobs.forgetting.partitions import Found, PartitionCleaner
-from spark_jobs.forgetting.state import Area, Link, StateCleaner, by_layout, part_figures, recounted, renamed
+from spark_jobs.forgetting.in_place_files import plan_row_deletions, update_scores_record
+from spark_jobs.forgetting.partitions import FileTraces, PartitionCleaner
+from spark_jobs.forgetting.state import (
+    LinkFile,
+    StateCleaner,
+    StateFolder,
+    list_map_parts,
+    with_measurements,
+    with_renamed_links,
+)
 from spark_jobs.runtime import tasks
 from spark_jobs.stages.column_statistics import combine_columns
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+FILES_PER_TASK = 8
 
-@dataclass
+
 class ForgetJob:
-    """Without a claim it only counts."""
+    """Without a lease it is a dry run, which only counts.
 
-    spark: SparkSession
-    pipeline: DataPipeline
-    store: Store
-    claim: WriterLease | None
-    removed: Counter[str] = field(default_factory=Counter)
-    remains: list[str] = field(default_factory=list)
+    After `run`, `removed` has the counts by what was removed, and `remains` says in words what could not be.
+    """
 
-    def run(self, name: str, ids: pa.Array) -> tuple[SuppressionList, int]:
-        """Gives the list, and how many of the ids had no trace in rows or maps."""
-        self.stored = self.store.manifests()
-        require_same_source(self.pipeline, self.stored)
-        reach, keys, before = (
-            IdUsage.of(self.pipeline, name, list(self.stored.values())),
-            hash_texts(ids),
-            SuppressionList.read(self.store.root),
-        )
-        more: dict[SuppressionScope, np.ndarray] = {("id", name): keys, ("column", reach.column): keys}
-        more |= {("table", self.pipeline.table_of(own)): keys for own in reach.holders}
-        more |= {("past", own): hash_composite_ids([ids]) for own in reach.keyed(alone=True)}
+    def __init__(self, spark: SparkSession, pipeline: DataPipeline, store: Store, lease: WriterLease | None) -> None:
+        self.spark = spark
+        self.pipeline = pipeline
+        self.store = store
+        self.lease = lease
+        self.stored = store.manifests()
+        self.removed = Counter[str]()
+        self.remains: list[str] = []
 
+    def run(self, feature_name: str, ids: pa.Array) -> tuple[SuppressionList, int]:
+        """Returns the list with the ids on it, and how many of them had neither a row nor a map entry."""
+        pipeline = self.pipeline
+        require_same_source(pipeline, self.stored)
+        usage = IdUsage.from_feature(pipeline, feature_name, list(self.stored.values()))
+        id_keys = hash_texts(ids)
+        new_keys: dict[SuppressionScope, np.ndarray] = {
+            ("id", feature_name): id_keys,
+            ("column", usage.column): id_keys,
+        }
+        for name in usage.id_valued_features:
+            new_keys["table", pipeline.table_of(name)] = id_keys
+        for name in usage.point_in_time_features(composite_key=False):
+            new_keys["past", name] = hash_composite_ids([ids])
+
+        # Keys that are made of an id and something else must be searched for before the list can be written.
+        old_list = SuppressionList.read(self.store.root)
+        cleaner = PartitionCleaner.from_pipeline(pipeline, self.store, old_list.with_keys(new_keys))
+        combo_columns = [pipeline.features[name].column(name) for name in usage.combo_features]
         files = [(manifest, file) for manifest in self.stored.values() for file in manifest.files]
-        cleaner = self._cleaner(
-            before.with_keys(more), [self.pipeline.features[own].column(own) for own in reach.combos]
-        )
-        found = self._each(files, lambda own: cleaner.find(*own))
-        for scope, own in self._derived(reach, keys, found):
-            more[scope] = np.union1d(more.get(scope, NO_KEYS), own)
-        if self.claim:
-            self.claim.confirm()
-        suppression = before.added(self.store.root, more) if self.claim else before.with_keys(more)
+        traces = self._map(lambda item: cleaner.find(*item, combo_columns), files)
+        for scope, keys in (*self._combo_keys(usage, traces), *self._composite_keys(usage, id_keys, traces)):
+            new_keys[scope] = np.union1d(new_keys.get(scope, NO_KEYS), keys)
+        if self.lease:
+            self.lease.confirm()
+            suppression = old_list.added(self.store.root, new_keys)
+        else:
+            suppression = old_list.with_keys(new_keys)
 
-        changed, mapped = self._state(suppression)
-        self._rows(suppression, found, changed)
-        met = np.concatenate([mapped.get(("zch", self.pipeline.table_of(name)), NO_KEYS), *(own.ids for own in found)])
-        if blind := [d for d, m in self.stored.items() if m.rows and not cleaner.finders.keys() & m.columns.keys()]:
-            self.remains.append(f"their rows of {describe_days(blind)}, which was built without {name}")
-        if reach.elsewhere:
-            self.remains.append(
-                f"these ids as the {' or '.join(reach.elsewhere)} of others' events, wherever a side table, the "
-                "catalogue, source.keep, a combo or a point-in-time key has that column"
-            )
-        if reach.shared:
-            self.remains.append(
-                f"the rows and words of {', '.join(reach.shared)}, which have no ZCH table of their own"
-            )
-        return suppression, len(np.setdiff1d(keys, met))
+        manifests, keys_in_state = self._clean_state(suppression)
+        row_ids = _row_ids_by_day(traces)
+        self.removed["rows"] = sum(map(len, row_ids.values()))
+        self._clean_files_in_place(suppression, row_ids)
+        if self.lease:
+            self._rewrite_partitions(self.lease, suppression, list(row_ids), manifests)
+            self._commit(self.lease, manifests)
 
-    def _each(self, items: Sequence[Item], work: Callable[[Item], Result]) -> list[Result]:
-        def run(number: int, item: Item) -> Iterator[pa.Table]:
-            yield tasks.pickle_result((number, work(item)))
+        self._note_remaining_traces(feature_name, usage, cleaner)
+        mapped_keys = keys_in_state.get(StateFolder("zch", pipeline.table_of(feature_name)), NO_KEYS)
+        seen_keys = np.concatenate([mapped_keys, *(trace.id_keys for trace in traces)])
+        return suppression, len(np.setdiff1d(id_keys, seen_keys))
 
-        count = max(self.spark.sparkContext.defaultParallelism, len(items) // 8)
-        done = (
-            dict(tasks.collect_results(tasks.map_items(self.spark, items, count, run, tasks.RESULT_SCHEMA)))
-            if items
-            else {}
-        )
-        return [done[number] for number in range(len(items))]
+    def _map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Calls the function for each item on executors. It must not refer to `self`."""
+        if not items:
+            return []
 
-    def _cleaner(self, suppression: SuppressionList, gathered: list[str]) -> PartitionCleaner:
-        finders = dict[str, np.ndarray]()
-        for column, keys in suppression.columns(self.pipeline).items():
-            finders |= {f"{name}__key": keys for name in IdUsage(self.pipeline, column).finders}
-            finders |= {column: keys} if column in self.pipeline.source.keep else {}
-        return PartitionCleaner(self.store, suppression, finders, gathered)
+        def call(number: int, item: Item) -> Iterator[pa.Table]:
+            yield tasks.pickle_result((number, function(item)))
 
-    def _derived(
-        self, reach: IdUsage, ids: np.ndarray, found: list[Found]
+        task_count = max(self.spark.sparkContext.defaultParallelism, len(items) // FILES_PER_TASK)
+        results = dict(tasks.collect_results(tasks.map_items(self.spark, items, task_count, call, tasks.RESULT_SCHEMA)))
+        return [results[number] for number in range(len(items))]
+
+    def _expired_days(self) -> list[date]:
+        return [day for day, manifest in self.stored.items() if manifest.expired_rows]
+
+    def _combo_keys(self, usage: IdUsage, traces: list[FileTraces]) -> Iterator[tuple[SuppressionScope, np.ndarray]]:
+        """The keys that combos of the ids have in the ids' rows. A combo's default is everybody's, and stays."""
+        combos = usage.combo_features
+        for name in combos:
+            feature = self.pipeline.features[name]
+            keys = np.concatenate([NO_KEYS, *(trace.combo_keys.get(feature.column(name), NO_KEYS) for trace in traces)])
+            default_key = hash_texts(pa.array([feature.default_id])) if feature.default_id else NO_KEYS
+            yield ("table", self.pipeline.table_of(name)), np.setdiff1d(keys, default_key)
+        if combos and self._expired_days():
+            self.remains.append(f"any vectors of {', '.join(combos)} that only days which gc has removed had")
+
+    def _composite_keys(
+        self, usage: IdUsage, id_keys: np.ndarray, traces: list[FileTraces]
     ) -> Iterator[tuple[SuppressionScope, np.ndarray]]:
-        """The keys that are made of an id and something else."""
-        pipeline, expired = self.pipeline, [day for day, own in self.stored.items() if own.expired_rows]
-        for name in reach.combos:
-            feature = pipeline.features[name]
-            keys = np.concatenate([NO_KEYS, *(own.keys.get(feature.column(name), NO_KEYS) for own in found)])
-            common = hash_texts(pa.array([feature.default_id])) if feature.default_id else NO_KEYS
-            yield ("table", pipeline.table_of(name)), np.setdiff1d(keys, common)
-        if reach.combos and expired:
-            self.remains.append(f"any vectors of {', '.join(reach.combos)} that only days which gc has removed had")
-
-        with_rows = {own.day for own in found if len(own.row_ids)}
-        days = [day for day in self.stored if day in with_rows or day in expired or pipeline.source.samples]
-        fit = max((own.fit for own in self.stored.values() if own.fit), default=None)
-        for name in reach.keyed(alone=False):
+        """The keys of the point-in-time features that are `by` the ids and other columns, from the source."""
+        suspect_days = {*self._expired_days(), *(trace.day for trace in traces if len(trace.row_ids))}
+        # With `source.samples`, any day may have events of the ids that are not among its rows.
+        days = [day for day in self.stored if day in suspect_days or self.pipeline.source.samples]
+        for name in usage.point_in_time_features(composite_key=True):
             try:
-                inputs, fitted = (
-                    JobInputs(pipeline),
-                    pipeline.with_fitted(self.store.fit(fit).values) if fit else pipeline,
-                )
-                inputs.suppression = SuppressionList()
-                if self.claim:
-                    inputs.land(self.spark, self.store.staging(self.claim.job))
-                keys, gone = (
-                    joint_keys(self.spark, inputs, fitted, name, reach.column, ids, days)
-                    if inputs.listed
-                    else (NO_KEYS, [])
-                )
+                keys, missing_days = self._search_source(name, usage.column, id_keys, days)
             except RecmillError as error:
-                keys, gone = NO_KEYS, list(self.stored)
+                keys = NO_KEYS
+                missing_days = list(self.stored)
                 say(f"The source cannot be read for {name}: {error}")
-            if gone:
+            if missing_days:
                 self.remains.append(
-                    f"their events of {describe_days(gone)} in {name}, under hashes that only the source could tell"
+                    f"their events of {describe_days(missing_days)} in {name}, under hashes that only the source "
+                    "could tell"
                 )
             yield ("past", name), keys
 
-    def _state(self, suppression: SuppressionList) -> tuple[dict[date, Manifest], dict[Area, np.ndarray]]:
-        """Writes the chains anew. Gives the days as they are with those, and the keys that each area had."""
-        pipeline, root = self.pipeline, self.store.root
-        cleaner = StateCleaner(root, suppression, {name: pipeline.table_of(name) for name in pipeline.past})
-        links = list(cleaner.links(self.stored))
-        suspects, had, areas = (
-            [own for own in links if cleaner.may_have_any(own[0])],
-            dict[Area, np.ndarray](),
-            set[Area](),
-        )
-        for (area, *_), (keys, changes) in zip(suspects, self._each(suspects, cleaner.find), strict=True):
-            had[area] = np.union1d(had.get(area, NO_KEYS), keys)
-            areas |= {area} if changes else set()
-        for (kind, _), keys in had.items():
-            self.removed["map entries" if kind == "zch" else "keys of carried state"] += len(keys)
-        if not (self.claim and areas):
-            return dict(self.stored), had
+    def _search_source(
+        self, name: str, column: str, id_keys: np.ndarray, days: list[date]
+    ) -> tuple[np.ndarray, list[date]]:
+        inputs = JobInputs(self.pipeline)
+        inputs.suppression = SuppressionList()  # or a second run would not see the rows that it is looking for
+        pipeline = self.pipeline
+        if fit := max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None):
+            pipeline = pipeline.with_fitted(self.store.fit(fit).values)
+        if self.lease:
+            inputs.land(self.spark, self.store.staging(self.lease.job))
+        if not inputs.listed:  # a dry run may not copy a table that only Spark can read
+            return NO_KEYS, []
+        return CompositeKeySearch(self.spark, inputs, pipeline, column, id_keys).find(name, days)
 
-        for timeline in pipeline.timelines.values():  # its features must keep the same chain
-            if areas & (own := {("past", name) for name in timeline.features}):
-                areas |= own
-        chosen: list[Link] = [link for link in links if link[0] in areas]
-        old = sorted({name for _, name, _ in chosen})
-        names = {name: f"{name[:10]}-{self.claim.job}{number:x}" for number, name in enumerate(old)}
-        self.claim.untidy = True
-        self._each(chosen, partial(cleaner.rewrite, names=names))
-        changed = {day: renamed(manifest, areas, names) for day, manifest in self.stored.items()}
-        units = [
-            (table, part, records)
-            for kind, table in sorted(areas)
-            for layout, records in (by_layout(changed, table) if kind == "zch" else {}).items()
-            for part in range(len(layout.parts))
-        ]
-        figures = dict[tuple[date, str], list[Any]]()
-        for (table, *_), days in zip(units, self._each(units, lambda own: part_figures(root, *own)), strict=True):
-            for day, own_figures in days.items():
-                figures.setdefault((day, table), []).append(own_figures)
-        for (day, table), parts in figures.items():
-            changed[day].maps[table] = recounted(changed[day].maps[table], parts)
-        return changed, had
+    def _clean_state(self, suppression: SuppressionList) -> tuple[dict[date, Manifest], dict[StateFolder, np.ndarray]]:
+        """Returns the days' manifests with their cleaned chains, and the forgotten keys that each folder had."""
+        feature_tables = {name: self.pipeline.table_of(name) for name in self.pipeline.past}
+        cleaner = StateCleaner(self.store.root, suppression, feature_tables)
+        files = list(cleaner.list_files(self.stored))
+        suspects = [file for file in files if cleaner.may_hold_forgotten(file.folder)]
+        keys_by_folder: dict[StateFolder, np.ndarray] = {}
+        to_rewrite = set()
+        for file, (keys, must_change) in zip(suspects, self._map(cleaner.find, suspects), strict=True):
+            keys_by_folder[file.folder] = np.union1d(keys_by_folder.get(file.folder, NO_KEYS), keys)
+            if must_change:
+                to_rewrite.add(file.folder)
+        for folder, keys in keys_by_folder.items():
+            self.removed["map entries" if folder.kind == "zch" else "keys of carried state"] += len(keys)
+        if not (self.lease and to_rewrite):
+            return dict(self.stored), keys_by_folder
 
-    def _rows(self, suppression: SuppressionList, found: list[Found], changed: dict[date, Manifest]) -> None:
-        """A day keeps its content's fingerprint, so that checkpoints and verdicts go on holding for it."""
-        days = sorted({own.day for own in found if len(own.row_ids) or own.elsewhere})
-        row_ids = {day: np.concatenate([own.row_ids for own in found if own.day == day]) for day in days}
-        self.removed["rows"], claim = sum(map(len, row_ids.values())), self.claim
-        others, dry_run = list(siftings(self.pipeline, self.store, self.stored, suppression, row_ids)), not claim
-        for sifting, count in zip(others, self._each(others, lambda own: own(dry_run)), strict=True):
-            self.removed[f"rows of {sifting.area}"] += count
-        for staged in orphan_files.score_staging_folders(
-            self.store.root / "scores"
-        ):  # its files may be cut short, so all go
-            self.removed["files of unfinished scoring jobs"] += len(staged.children())
-            if claim:
-                staged.remove()
-        if not claim:
-            return
+        for timeline in self.pipeline.timelines.values():  # its features must keep the same chain
+            timeline_folders = {StateFolder("past", name) for name in timeline.features}
+            if to_rewrite & timeline_folders:
+                to_rewrite |= timeline_folders
+        files = [file for file in files if file.folder in to_rewrite]
+        return self._rewrite_chains(self.lease, cleaner, to_rewrite, files), keys_by_folder
 
-        claim.untidy, cleaner, run = True, self._cleaner(suppression, []), f"{claim.job}0"
+    def _rewrite_chains(
+        self, lease: WriterLease, cleaner: StateCleaner, folders: set[StateFolder], files: list[LinkFile]
+    ) -> dict[date, Manifest]:
+        """Writes the files anew, and returns manifests that name them."""
+        old_names = sorted({file.link for file in files})
+        # A link's name must still begin with its day.
+        new_names = {name: f"{name[:10]}-{lease.job}{number:x}" for number, name in enumerate(old_names)}
+        lease.untidy = True
+        self._map(partial(cleaner.rewrite, new_names=new_names), files)
+        manifests = {day: with_renamed_links(manifest, folders, new_names) for day, manifest in self.stored.items()}
+
+        tables = sorted(folder.name for folder in folders if folder.kind == "zch")
+        parts = [part for table in tables for part in list_map_parts(manifests, table)]
+        measurements = defaultdict(list)
+        for part, by_day in zip(parts, self._map(lambda part: part.measure(cleaner.root), parts), strict=True):
+            for day, measurement in by_day.items():
+                measurements[day, part.table].append(measurement)
+        for (day, table), map_measurements in measurements.items():
+            manifests[day].maps[table] = with_measurements(manifests[day].maps[table], map_measurements)
+        return manifests
+
+    def _clean_files_in_place(self, suppression: SuppressionList, row_ids: dict[date, np.ndarray]) -> None:
+        dry_run = not self.lease
+        deletions = list(plan_row_deletions(self.pipeline, self.store, self.stored, suppression, row_ids))
+        for deletion, count in zip(deletions, self._map(lambda item: item.run(dry_run), deletions), strict=True):
+            self.removed[f"rows of {deletion.contents}"] += count
+        # The files of an unfinished scoring job may be cut short and unreadable, so they go whole.
+        for folder in orphan_files.score_staging_folders(self.store.root / "scores"):
+            self.removed["files of unfinished scoring jobs"] += len(folder.children())
+            if not dry_run:
+                folder.remove()
+
+    def _rewrite_partitions(
+        self, lease: WriterLease, suppression: SuppressionList, days: list[date], manifests: dict[date, Manifest]
+    ) -> None:
+        """Writes the days' files anew, and updates `manifests`.
+
+        A day keeps its content's fingerprint, so that checkpoints and verdicts go on holding for it.
+        """
+        lease.untidy = True
+        cleaner = PartitionCleaner.from_pipeline(self.pipeline, self.store, suppression)
+        run = f"{lease.job}0"
         files = [(self.stored[day], file) for day in days for file in self.stored[day].files]
-        written = self._each(files, lambda own: cleaner.rewrite(*own, run))
+        results = self._map(lambda item: cleaner.rewrite(*item, run), files)
         for day in days:
-            left = [own for (manifest, _), own in zip(files, written, strict=True) if manifest.day == day and own]
-            rows, columns = sum(sum(file.row_groups) for file, _ in left), combine_columns([own for _, own in left])
-            nulls = {name: min(count, rows) for name, count in changed[day].nulls.items()}
-            changes = {"files": [file for file, _ in left], "rows": rows, "columns": columns, "nulls": nulls}
-            changed[day] = changed[day].model_copy(update=changes)
-            recount_scores(self.store, changed[day])
-        for day in (day for day in changed if changed[day] != self.stored[day]):
-            claim.confirm()
-            self.store.commit(manifest := changed[day].model_copy(update={"number": changed[day].number + 1}))
-            self.store.sweep(manifest)
-        claim.confirm()
+            remaining = [
+                result for (manifest, _), result in zip(files, results, strict=True) if result and manifest.day == day
+            ]
+            rows = sum(sum(file.row_groups) for file, _ in remaining)
+            update = {
+                "files": [file for file, _ in remaining],
+                "rows": rows,
+                "columns": combine_columns([columns for _, columns in remaining]),
+                "nulls": {name: min(count, rows) for name, count in manifests[day].nulls.items()},
+            }
+            manifests[day] = manifests[day].model_copy(update=update)
+            update_scores_record(self.store, manifests[day])
+
+    def _commit(self, lease: WriterLease, manifests: dict[date, Manifest]) -> None:
+        """Commits the days that have changed, and removes the files that still have the ids."""
+        for day, manifest in manifests.items():
+            if manifest != self.stored[day]:
+                next_manifest = manifest.model_copy(update={"number": manifest.number + 1})
+                lease.confirm()
+                self.store.commit(next_manifest)
+                self.store.sweep(next_manifest)
+        lease.confirm()
         orphan_files.remove_files(self.store, orphan_files.find_orphans(self.store, self.store.manifests()))
-        claim.untidy = False
+        lease.untidy = False
+
+    def _note_remaining_traces(self, feature_name: str, usage: IdUsage, cleaner: PartitionCleaner) -> None:
+        unsearched = [
+            day for day, manifest in self.stored.items() if manifest.rows and not cleaner.can_search(manifest)
+        ]
+        if unsearched:
+            self.remains.append(f"their rows of {describe_days(unsearched)}, which was built without {feature_name}")
+        if columns := usage.other_columns:
+            self.remains.append(
+                f"these ids as the {' or '.join(columns)} of others' events, wherever a side table, the "
+                "catalogue, source.keep, a combo or a point-in-time key has that column"
+            )
+        if features := usage.shared_row_features:
+            self.remains.append(f"the rows and words of {', '.join(features)}, which have no ZCH table of their own")
+
+
+def _row_ids_by_day(traces: list[FileTraces]) -> dict[date, np.ndarray]:
+    """The rows to delete from each day that must be written again, in order of day. A day may have none."""
+    days = sorted({trace.day for trace in traces if len(trace.row_ids) or trace.in_other_rows})
+    return {day: np.concatenate([trace.row_ids for trace in traces if trace.day == day]) for day in days}

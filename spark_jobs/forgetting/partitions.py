@@ -1,7 +1,7 @@
 """Finds the rows of forgotten ids in a day's files, and writes those files again without them."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -9,85 +9,132 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.hashing import NO_KEY, hash_ids, hash_texts
-from features.columns.ragged import Ragged, replace_leaves
+from features.columns.ragged import replace_leaves
 from features.columns.values import Column
+from features.config.pipeline import DataPipeline
 from features.store.manifest import ROW_ID, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
 from features.store.suppression import FORGOTTEN_ID, SuppressionList
-from spark_jobs.stages.column_statistics import describe_values
+from spark_jobs.forgetting.id_usage import IdUsage
+from spark_jobs.stages.column_statistics import describe_column
 from spark_jobs.stages.delayed_labels import write_labels
-from spark_jobs.stages.partition_writer import write_file
+from spark_jobs.stages.partition_writer import flat_values, write_partition_file
+
+_KEY_SUFFIX = "__key"
 
 
 @dataclass(frozen=True)
-class Found:
-    """In one file."""
+class FileTraces:
+    """What one file of a partition has of the forgotten ids."""
 
     day: date
     row_ids: np.ndarray
-    ids: np.ndarray
-    """The keys of the ids that have rows here."""
-    keys: dict[str, np.ndarray]
-    """Those of the `gathered` columns, in those rows."""
-    elsewhere: bool
-    """Whether other rows name one of the ids."""
+    """Of the ids' own rows."""
+    id_keys: np.ndarray
+    """Of the ids that have rows here."""
+    combo_keys: dict[str, np.ndarray]
+    """The keys in those rows, for each of the combo columns that were asked for."""
+    in_other_rows: bool
+    """Whether other rows name one of the ids, as in a history."""
 
 
 @dataclass(frozen=True)
 class PartitionCleaner:
+    """Its methods run on executors, one call for each file."""
+
     store: Store
     suppression: SuppressionList
-    finders: Mapping[str, np.ndarray]
-    """The keys to look for in each stored column: one of keys, or a kept one of ids."""
-    gathered: list[str]
+    keys_by_column: Mapping[str, np.ndarray]
+    """The forgotten keys to look for in each stored column that tells whose a row is: one of keys, or a kept one."""
 
-    def find(self, manifest: Manifest, file: DataFile) -> Found:
-        tables = _tables(manifest)
-        listed = [column for column, table in tables.items() if len(self.suppression.of("table", table))]
-        wanted = dict.fromkeys([ROW_ID, *self.finders, *self.gathered, *listed])
-        rows = self.store.read_file(manifest.day, file, [name for name in wanted if name in manifest.columns])
-        theirs = (ids := self._whose(rows)) != NO_KEY
-        own, others = rows.filter(theirs), rows.filter(~theirs)
-        keys = {n: np.unique(Ragged.leaves(own[n]).values.to_numpy()) for n in self.gathered if n in own.column_names}
-        elsewhere = self.suppression.in_rows(tables, others) is not others
-        return Found(manifest.day, own[ROW_ID].to_numpy(), np.unique(ids[theirs]), keys, elsewhere)
+    @classmethod
+    def from_pipeline(cls, pipeline: DataPipeline, store: Store, suppression: SuppressionList) -> "PartitionCleaner":
+        keys_by_column = {}
+        for column, keys in suppression.columns(pipeline).items():
+            for name in IdUsage(pipeline, column).identifying_features:
+                keys_by_column[name + _KEY_SUFFIX] = keys
+            if column in pipeline.source.keep:
+                keys_by_column[column] = keys
+        return cls(store, suppression, keys_by_column)
+
+    def can_search(self, manifest: Manifest) -> bool:
+        """Whether the day was built with a column that tells whose a row is."""
+        return not self.keys_by_column.keys().isdisjoint(manifest.columns)
+
+    def find(self, manifest: Manifest, file: DataFile, combo_columns: Sequence[str]) -> FileTraces:
+        """Reads only the columns that could name a forgotten id."""
+        tables = _tables_by_key_column(manifest)
+        suppressed_columns = [column for column, table in tables.items() if len(self.suppression.of("table", table))]
+        columns = dict.fromkeys([ROW_ID, *self.keys_by_column, *combo_columns, *suppressed_columns])
+        rows = self.store.read_file(manifest.day, file, [name for name in columns if name in manifest.columns])
+        id_keys = self._forgotten_key_by_row(rows)
+        is_forgotten = id_keys != NO_KEY
+        forgotten_rows = rows.filter(is_forgotten)
+        other_rows = rows.filter(~is_forgotten)
+        return FileTraces(
+            day=manifest.day,
+            row_ids=forgotten_rows[ROW_ID].to_numpy(),
+            id_keys=np.unique(id_keys[is_forgotten]),
+            combo_keys={
+                name: np.unique(flat_values(forgotten_rows[name])) for name in combo_columns if name in manifest.columns
+            },
+            in_other_rows=self.suppression.in_rows(tables, other_rows) is not other_rows,
+        )
 
     def rewrite(self, manifest: Manifest, file: DataFile, run: str) -> tuple[DataFile, dict[str, ColumnRecord]] | None:
-        """The file as it is to be, with its statistics. None if it has no rows left."""
-        before, tables = self.store.read_file(manifest.day, file, list(manifest.columns)), _tables(manifest)
-        kept = before if (own := self._whose(before) == NO_KEY).all() else before.filter(own)
-        rows, unknown = self.suppression.in_rows(tables, kept), {}
-        if not len(rows):
+        """Returns the file as it is to be, with its statistics, or None if it has no rows left.
+
+        A file that changes is written under a new name, as are its labels.
+        """
+        tables = _tables_by_key_column(manifest)
+        original = self.store.read_file(manifest.day, file, list(manifest.columns))
+        stays = self._forgotten_key_by_row(original) == NO_KEY
+        remaining = original if stays.all() else original.filter(stays)
+        if not len(remaining):
             return None
-        for column, table in tables.items():
-            name, layout = column.removesuffix("__key"), manifest.maps[table].layout
-            keys, places = (Ragged.leaves(rows[own]).values.to_numpy() for own in (column, name))
-            if (nobody := keys != Ragged.leaves(kept[column]).values.to_numpy()).any():
-                places = np.where(nobody, layout.unknown_rows(hash_texts(pa.array([FORGOTTEN_ID]))), places)
-                rows = rows.set_column(rows.column_names.index(name), name, replace_leaves(rows[name], places))
-            unknown[name] = layout.count_unknown(places)
-        columns = {n: describe_values(own.encoding, rows[n], unknown.get(n)) for n, own in manifest.columns.items()}
-        if rows is before:
-            return file, columns
-        location = self.store.partition(manifest.day) / f"{file.name[:10]}-{run}-{uuid.uuid4().hex[:6]}.parquet"
-        new = write_file(location, rows.drop_columns(list(file.labels)).combine_chunks(), columns)
-        labels = {
-            name: stored and write_labels(self.store, name, manifest.day, new, rows.select([ROW_ID, name]), run)
-            for name, stored in file.labels.items()
+        rows = self.suppression.in_rows(tables, remaining)
+        unknown_counts = {}
+        for key_column, table in tables.items():
+            name = key_column.removesuffix(_KEY_SUFFIX)
+            layout = manifest.maps[table].layout
+            table_rows = flat_values(rows[name])
+            # Where a key has become that of FORGOTTEN_ID, its row becomes the out-of-vocabulary one.
+            replaced = flat_values(rows[key_column]) != flat_values(remaining[key_column])
+            if replaced.any():
+                table_rows = np.where(replaced, layout.unknown_rows(hash_texts(pa.array([FORGOTTEN_ID]))), table_rows)
+                rows = rows.set_column(rows.column_names.index(name), name, replace_leaves(rows[name], table_rows))
+            unknown_counts[name] = layout.count_unknown(table_rows)
+        columns = {
+            name: describe_column(record.encoding, rows[name], unknown_counts.get(name))
+            for name, record in manifest.columns.items()
         }
-        return new.model_copy(update={"labels": labels}), columns
+        if rows is original:
+            return file, columns
 
-    def _whose(self, rows: pa.Table) -> np.ndarray:
-        """The key of each row's forgotten id, if it has one."""
-        found = np.full(len(rows), NO_KEY)
-        for name in self.finders.keys() & rows.column_names:
-            stored = name.endswith("__key")
-            keys = rows[name].fill_null(NO_KEY).to_numpy() if stored else hash_ids(Column.of(rows, name).id())
-            found = np.where(np.isin(keys, self.finders[name]), keys, found)
-        return found
+        location = self.store.partition(manifest.day) / f"{file.name[:10]}-{run}-{uuid.uuid4().hex[:6]}.parquet"
+        new_file = write_partition_file(location, rows.drop_columns(list(file.labels)).combine_chunks(), columns)
+        labels = dict(file.labels)
+        for name, label_file in file.labels.items():
+            if label_file:
+                labels[name] = write_labels(self.store, name, manifest.day, new_file, rows.select([ROW_ID, name]), run)
+        return new_file.model_copy(update={"labels": labels}), columns
+
+    def _forgotten_key_by_row(self, rows: pa.Table) -> np.ndarray:
+        """The key of the forgotten id that each row belongs to, or else NO_KEY."""
+        id_keys = np.full(len(rows), NO_KEY)
+        for name in self.keys_by_column.keys() & rows.column_names:
+            if name.endswith(_KEY_SUFFIX):
+                keys = rows[name].fill_null(NO_KEY).to_numpy()
+            else:
+                keys = hash_ids(Column.of(rows, name).id())
+            id_keys = np.where(np.isin(keys, self.keys_by_column[name]), keys, id_keys)
+        return id_keys
 
 
-def _tables(manifest: Manifest) -> dict[str, str]:
-    """Of each column of keys, as the day was built."""
-    names = (name for name, own in manifest.columns.items() if own.encoding == "zch_row")
-    return {f"{name}__key": manifest.spec["features"][name].get("embedding_name", name) for name in names}
+def _tables_by_key_column(manifest: Manifest) -> dict[str, str]:
+    """The ZCH table of each column of keys, as the day was built."""
+    return {
+        name + _KEY_SUFFIX: manifest.spec["features"][name].get("embedding_name", name)
+        for name, record in manifest.columns.items()
+        if record.encoding == "zch_row"
+    }

@@ -1,13 +1,15 @@
-"""Takes forgotten keys out of the stored maps and point-in-time state.
+"""Removes forgotten keys from the stored ZCH maps and point-in-time state, both of which are chains of daily links.
 
-A chain's files get new names, so that each day is whole under its old manifest until its next is committed.
+A cleaned chain's files get new names, so that each day stays whole under its old manifest until its next is committed.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,99 +23,139 @@ from features.store.suppression import SuppressionList
 from features.store.zch_maps import WAITING_ROW, MapFiles, part_digest
 from features.zch.layout import EMPTY, Layout
 
-Area = tuple[str, str]
-"""`zch` and a table, or `past` and a feature."""
-Link = tuple[Area, str, int]
+_MANIFEST_FIELDS = {"zch": "maps", "past": "past"}
+"""Where a manifest has the records of each kind of state."""
+
+
+class StateFolder(NamedTuple):
+    """`zch` and a table, or `past` and a point-in-time feature."""
+
+    kind: str
+    name: str
+
+
+class LinkFile(NamedTuple):
+    folder: StateFolder
+    link: str
+    part: int
 
 
 @dataclass(frozen=True)
 class StateCleaner:
+    """`find` and `rewrite` run on executors, one call for each file."""
+
     root: Location
     suppression: SuppressionList
-    tables: Mapping[str, str]
-    """Of each point-in-time feature."""
+    feature_tables: Mapping[str, str]
+    """The table of each point-in-time feature."""
 
-    def links(self, manifests: Mapping[date, Manifest]) -> Iterator[Link]:
-        """The files that days need, and that could have such keys."""
-        needed = dict[Area, set[str]]()
+    def list_files(self, manifests: Mapping[date, Manifest]) -> Iterator[LinkFile]:
+        """Every file of the chains that these days need."""
+        needed_links = defaultdict(set)
         for manifest in manifests.values():
-            for kind, records in (("zch", manifest.maps), ("past", manifest.past)):
-                for name, record in records.items():
-                    needed.setdefault((kind, name), set()).update(record.chain)
-        for area, names in needed.items():
-            files, listed = self._files(area), dict[str, list[int]]()
-            for info in files.folder.all_children():
-                if match := re.fullmatch(r"(.+)-(\d{5})\.parquet", info.base_name):
-                    listed.setdefault(match[1], []).append(int(match[2]))
-            # A part that the listing left out would not be written anew, and would go with the old chain.
-            for name in sorted(names):
-                last = last_file_number(listed.get(name, ()), partial(files.file, name), first=0)
-                yield from ((area, name, part) for part in range(max(last, 0) + 1))
+            for kind, field in _MANIFEST_FIELDS.items():
+                for name, record in getattr(manifest, field).items():
+                    needed_links[StateFolder(kind, name)].update(record.chain)
+        for folder, links in needed_links.items():
+            files = self._chain_files(folder)
+            listed_parts = defaultdict(list)
+            for entry in files.folder.all_children():
+                if match := re.fullmatch(r"(.+)-(\d{5})\.parquet", entry.base_name):
+                    listed_parts[match[1]].append(int(match[2]))
+            # A listing may lag. A part that it left out would not be rewritten, and would go with the old chain.
+            for link in sorted(links):
+                last_part = last_file_number(listed_parts[link], partial(files.file, link), first=0)
+                yield from (LinkFile(folder, link, part) for part in range(max(last_part, 0) + 1))
 
-    def may_have_any(self, area: Area) -> bool:
-        kind, name = area
-        table = self.suppression.of("table", name if kind == "zch" else self.tables.get(name, ""))
-        return bool(len(table) or (kind == "past" and len(self.suppression.of("past", name))))
+    def may_hold_forgotten(self, folder: StateFolder) -> bool:
+        """Whether the list has any keys for the folder: as keys of its records, or as values of a history."""
+        if len(self._forgotten_keys(folder)):
+            return True
+        return folder.kind == "past" and len(self.suppression.of("table", self.feature_tables.get(folder.name, ""))) > 0
 
-    def find(self, link: Link) -> tuple[np.ndarray, bool]:
-        """The forgotten keys that have records in it, and whether it must change."""
-        area, name, part = link
-        before = self._files(area).read_link(name, part)
-        keys = np.intersect1d(
-            before["key"].to_numpy(), self.suppression.of("table" if area[0] == "zch" else "past", area[1])
-        )
-        return keys, not self._cleaned(area, before).equals(before)
+    def find(self, file: LinkFile) -> tuple[np.ndarray, bool]:
+        """Returns the forgotten keys that have records in the file, and whether it must change."""
+        rows = self._chain_files(file.folder).read_link(file.link, file.part)
+        keys = np.intersect1d(rows["key"].to_numpy(), self._forgotten_keys(file.folder))
+        return keys, not self._clean(file.folder, rows).equals(rows)
 
-    def rewrite(self, link: Link, names: Mapping[str, str]) -> None:
-        area, name, part = link
-        files = self._files(area)
-        files.write_link(names[name], part, self._cleaned(area, files.read_link(name, part)))
+    def rewrite(self, file: LinkFile, new_names: Mapping[str, str]) -> None:
+        """Writes a cleaned copy, under its link's new name."""
+        files = self._chain_files(file.folder)
+        rows = files.read_link(file.link, file.part)
+        files.write_link(new_names[file.link], file.part, self._clean(file.folder, rows))
 
-    def _cleaned(self, area: Area, rows: pa.Table) -> pa.Table:
-        kind, name = area
-        if kind == "past":
-            return self.suppression.in_state(name, self.tables.get(name, ""), rows)
-        theirs = np.isin(rows["key"].to_numpy(), self.suppression.of("table", name))
-        # The row is emptied, or the owner that it had before would come back.
-        emptied = {n: pc.if_else(theirs, EMPTY if n == "key" else 0, rows[n]) for n in rows.column_names if n != "row"}
-        return pa.table({"row": rows["row"]} | emptied).filter(~(theirs & (rows["row"].to_numpy() == WAITING_ROW)))
+    def _forgotten_keys(self, folder: StateFolder) -> np.ndarray:
+        return self.suppression.of("table" if folder.kind == "zch" else "past", folder.name)
 
-    def _files(self, area: Area) -> ChainFiles:
-        return ChainFiles(self.root / area[0] / area[1])
+    def _clean(self, folder: StateFolder, rows: pa.Table) -> pa.Table:
+        if folder.kind == "past":
+            return self.suppression.in_state(folder.name, self.feature_tables.get(folder.name, ""), rows)
+        forgotten = np.isin(rows["key"].to_numpy(), self._forgotten_keys(folder))
+        # A table row's record is emptied, not dropped, or the owner that it had in an earlier link would come back.
+        columns = {"row": rows["row"]}
+        for name in rows.drop_columns("row").column_names:
+            columns[name] = pc.if_else(forgotten, EMPTY if name == "key" else 0, rows[name])
+        return pa.table(columns).filter(~(forgotten & (rows["row"].to_numpy() == WAITING_ROW)))
 
-
-def renamed(manifest: Manifest, areas: set[Area], names: Mapping[str, str]) -> Manifest:
-    changes = {
-        field: {
-            name: own.model_copy(update={"chain": [names[link] for link in own.chain]})
-            if (kind, name) in areas
-            else own
-            for name, own in getattr(manifest, field).items()
-        }
-        for kind, field in (("zch", "maps"), ("past", "past"))
-    }
-    return manifest.model_copy(update=changes)
+    def _chain_files(self, folder: StateFolder) -> ChainFiles:
+        return ChainFiles(self.root / folder.kind / folder.name)
 
 
-def part_figures(
-    root: Location, table: str, part: int, records: Mapping[date, MapRecord]
-) -> dict[date, tuple[str, int]]:
-    """Each day's digest of one part of a map, and how many ids that has. The records are of one layout."""
-    files, known, found = MapFiles(root, table), None, {}
-    for day, record in records.items():
-        known = record.chain, files.part_owners(record, part, known)
-        found[day] = part_digest(known[1]), int((known[1] >= 0).sum())
-    return found
+def with_renamed_links(manifest: Manifest, folders: set[StateFolder], new_names: Mapping[str, str]) -> Manifest:
+    """A copy of the manifest whose chains in these folders have their links' new names."""
+    update = {}
+    for kind, field in _MANIFEST_FIELDS.items():
+        update[field] = records = dict(getattr(manifest, field))
+        for name, record in records.items():
+            if StateFolder(kind, name) in folders:
+                records[name] = record.model_copy(update={"chain": [new_names[link] for link in record.chain]})
+    return manifest.model_copy(update=update)
 
 
-def by_layout(manifests: Mapping[date, Manifest], table: str) -> dict[Layout, dict[date, MapRecord]]:
-    found = dict[Layout, dict[date, MapRecord]]()
+class PartMeasurement(NamedTuple):
+    """Of one part of one day's map."""
+
+    digest: str
+    occupied: int
+
+
+@dataclass(frozen=True)
+class MapPart:
+    """One part of a table's maps, on the days that have the same layout."""
+
+    table: str
+    part: int
+    records: Mapping[date, MapRecord]
+
+    def measure(self, root: Location) -> dict[date, PartMeasurement]:
+        files = MapFiles(root, self.table)
+        previous = None
+        measurements = {}
+        for day, record in self.records.items():
+            owners = files.part_owners(record, self.part, previous)
+            previous = record.chain, owners
+            measurements[day] = PartMeasurement(part_digest(owners), int((owners >= 0).sum()))
+        return measurements
+
+
+def list_map_parts(manifests: Mapping[date, Manifest], table: str) -> list[MapPart]:
+    """Those of all the table's maps that gc has not removed."""
+    records_by_layout: dict[Layout, dict[date, MapRecord]] = defaultdict(dict)
     for day, manifest in manifests.items():
         if (record := manifest.maps.get(table)) and record.chain:
-            found.setdefault(record.layout, {})[day] = record
-    return found
+            records_by_layout[record.layout][day] = record
+    return [
+        MapPart(table, part, records)
+        for layout, records in records_by_layout.items()
+        for part in range(len(layout.parts))
+    ]
 
 
-def recounted(record: MapRecord, parts: list[tuple[str, int]]) -> MapRecord:
-    figures = {"fingerprint": fingerprint([own for own, _ in parts]), "occupied": sum(own for _, own in parts)}
-    return record.model_copy(update=figures)
+def with_measurements(record: MapRecord, parts: Sequence[PartMeasurement]) -> MapRecord:
+    """A copy of the record with the fingerprint and the number of ids that the map has now."""
+    update = {
+        "fingerprint": fingerprint([part.digest for part in parts]),
+        "occupied": sum(part.occupied for part in parts),
+    }
+    return record.model_copy(update=update)

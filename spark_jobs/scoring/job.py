@@ -6,7 +6,7 @@ Partitions hold each row's point-in-time values as they were at its own time. So
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
@@ -28,17 +28,25 @@ from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import OpenSession, configured
 from spark_jobs.scoring.pyfunc_model import PinnedModel
 
-RECORD = "_scores.json"
+SCORES_RECORD_NAME = "_scores.json"
 
 
 class ScoresRecord(Versioned):
-    """Written last, in a day's folder."""
+    """Says what a day's scores were made from. It is written last, in the day's folder."""
 
     model: str
     basis: str
-    """A digest of the model's place and the day's rows."""
+    """The content fingerprint of the day's rows, a hyphen, and a fingerprint of where the model's files are."""
     rows: int
     files: list[str]
+
+    def matches_rows(self, manifest: Manifest) -> bool:
+        """Whether the scores are of this build of the day, whichever model gave them."""
+        return self.basis.startswith(manifest.content_fingerprint)
+
+
+def scores_folder(root: Location, day: date) -> Location:
+    return root / f"dt={day}"
 
 
 def score_days(
@@ -50,95 +58,117 @@ def score_days(
     output: str | None,
     keep: bool = False,
 ) -> dict[str, Any]:
-    """Those without scores, or rebuilt since. Unless `keep`, also given days that another model has scored."""
+    """Scores the days that have no scores, or were rebuilt since, and returns the JSON of `recmill score`.
+
+    Days that are asked for by name are also scored again if another model scored them, unless `keep` is set.
+    `uri` is the model's, by default the champion's. `output` is by default the store's `scores` folder.
+    """
     store = Store(pipeline.store)
-    root, manifests = Location.of(output) if output else store.root / "scores", store.manifests()
-    if (root.path + "/").startswith(store.root.path + "/") and root.path != (store.root / "scores").path:
-        raise RecmillError(f"--output {root} is inside the store. Name another folder.")
-    filled = [manifest for day, manifest in manifests.items() if day in days and manifest.rows]
-    if not filled and not any(day in days for day in manifests):
+    root = _output_root(store, output)
+    manifests = [manifest for day, manifest in store.manifests().items() if day in days]
+    if not manifests:
         raise RecmillError(f"The store has no rows for {days}. Build them with recmill fg.")
     model = PinnedModel.of(uri or f"models:/{pipeline.name}@champion", tracking_uri)
-    due = [manifest for manifest in filled if _is_due(root, manifest, model, bool(days) and not keep)]
-    rows = sum(each.rows for each in due)
-    result = {"days": [str(each.day) for each in due], "rows": rows, "model": model.uri, "output": str(root)}
-    if not due:
+    job = _ScoringJob(store, root, model, job_id=uuid.uuid4().hex[:12])
+    any_model_will_do = keep or not days
+    due = [manifest for manifest in manifests if manifest.rows and not job.is_scored(manifest, any_model_will_do)]
+    rows = sum(manifest.rows for manifest in due)
+    if due:
+        say(f"Scoring {describe_days([manifest.day for manifest in due])} with {model.uri}.")
+        job.run(due, open_session, pipeline.source.timezone)
+        say(f"Scored {plural(rows, 'row')} into {root}.")
+    else:
         say(f"Nothing to score: {root} is up to date.")
-        return result
-
-    job, files = uuid.uuid4().hex[:12], [(manifest, file) for manifest in due for file in manifest.files]
-    staging = root / f"{SCORE_STAGING_PREFIX}{job}"
-
-    def score(number: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
-        yield tasks.pickle_result((item[0].day, _score_file(store, *item, model, job, staging)))
-
-    say(f"Scoring {describe_days([each.day for each in due])} with {model.uri}.")
-    for leftover in filter(is_abandoned, score_staging_folders(root)):
-        leftover.remove()
-    staging.make_folder()
-    try:
-        with open_session() as spark, configured(spark, pipeline.source.timezone):
-            count = tasks.count_for_bytes(spark, sum(file.bytes for _, file in files))
-            written = tasks.collect_results(tasks.map_items(spark, files, count, score, tasks.RESULT_SCHEMA))
-        if {name for _, name in written} - {info.base_name for info in staging.children()}:
-            raise RecmillError(f"{staging} was removed under this job, as recmill forget does. Run it again.")
-        for manifest in due:
-            _commit(root, manifest, model, [staging / name for day, name in written if day == manifest.day], job)
-    finally:
-        staging.remove()
-    say(f"Scored {plural(rows, 'row')} into {root}.")
-    return result
+    return {"days": [str(manifest.day) for manifest in due], "rows": rows, "model": model.uri, "output": str(root)}
 
 
-def _folder(root: Location, day: date) -> Location:
-    return root / f"dt={day}"
+def _output_root(store: Store, output: str | None) -> Location:
+    default = store.root / "scores"
+    root = Location.of(output) if output else default
+    if (root.path + "/").startswith(store.root.path + "/") and root.path != default.path:
+        raise RecmillError(f"--output {root} is inside the store. Name another folder.")
+    return root
 
 
-def _basis(manifest: Manifest, model: PinnedModel) -> str:
-    return f"{manifest.content_fingerprint}-{fingerprint(model.files)}"
+@dataclass(frozen=True)
+class _ScoringJob:
+    """Executors write scores to a staging folder, and the driver then moves each day's files into place."""
 
+    store: Store
+    root: Location
+    model: PinnedModel
+    job_id: str
 
-def _is_due(root: Location, manifest: Manifest, model: PinnedModel, named: bool) -> bool:
-    with suppress(FileNotFoundError):
-        done = ScoresRecord.read(_folder(root, manifest.day) / RECORD).basis
-        return done != _basis(manifest, model) if named else not done.startswith(manifest.content_fingerprint)
-    return True
+    @property
+    def staging(self) -> Location:
+        return self.root / f"{SCORE_STAGING_PREFIX}{self.job_id}"
 
+    def is_scored(self, manifest: Manifest, by_any_model: bool) -> bool:
+        try:
+            record = ScoresRecord.read(scores_folder(self.root, manifest.day) / SCORES_RECORD_NAME)
+        except FileNotFoundError:
+            return False
+        return record.matches_rows(manifest) if by_any_model else record.basis == self._basis(manifest)
 
-def _score_file(
-    store: Store, manifest: Manifest, file: DataFile, model: PinnedModel, job: str, staging: Location
-) -> str:
-    scorer, day = model.scorer(job), manifest.day
-    if changes := manifest.lacks(scorer.export.scoring_definitions):
-        raise RecmillError(f"{day} was not built with the {', '.join(changes)} of {model.uri}, so it cannot score it.")
-    kept = [ROW_ID, TIME, *(name for name, own in manifest.columns.items() if own.encoding in ("label", "raw"))]
-    needed = [name for name in scorer.stored_columns() if name in manifest.columns and name not in kept]
-    logs = scorer.logs(store, manifest)
-    missing = row_of_missing_values(
-        scorer.features, [n for n in scorer.features.absent_on(day) if n in scorer.features.stored]
-    )
-    name = f"{uuid.uuid4().hex}.parquet"  # each attempt of a task has a file of its own
-    with (staging / name).create() as stream:
-        writer = None
-        for group in range(len(file.row_groups)):
-            rows = store.read_row_group(day, file, group, [*kept, *needed])
-            scored = with_scores(rows.select(kept), scorer.predict_stored(with_constant_columns(rows, missing), logs))
-            writer = writer or pq.ParquetWriter(stream, scored.schema)
-            writer.write_table(scored)
-        if writer:
-            writer.close()
-    return name
+    def run(self, manifests: list[Manifest], open_session: OpenSession, zone: str) -> None:
+        files = [(manifest, file) for manifest in manifests for file in manifest.files]
+        for folder in filter(is_abandoned, score_staging_folders(self.root)):
+            folder.remove()
+        self.staging.make_folder()
+        try:
+            with open_session() as spark, configured(spark, zone):
+                task_count = tasks.count_for_bytes(spark, sum(file.bytes for _, file in files))
+                results = tasks.map_items(spark, files, task_count, self._score_file, tasks.RESULT_SCHEMA)
+                written = tasks.collect_results(results)
+            if {name for _, name in written} - {entry.base_name for entry in self.staging.children()}:
+                raise RecmillError(f"{self.staging} was removed under this job, as recmill forget does. Run it again.")
+            for manifest in manifests:
+                self._commit(manifest, [self.staging / name for day, name in written if day == manifest.day])
+        finally:
+            self.staging.remove()
 
+    def _basis(self, manifest: Manifest) -> str:
+        return f"{manifest.content_fingerprint}-{fingerprint(self.model.files)}"
 
-def _commit(root: Location, manifest: Manifest, model: PinnedModel, staged: list[Location], job: str) -> None:
-    """The day has no record while its files change, so a job that dies here leaves it to be scored again."""
-    folder, names = _folder(root, manifest.day), [f"part-{number:05d}-{job}.parquet" for number in range(len(staged))]
-    folder.make_folder()
-    (folder / RECORD).remove()
-    for info in folder.all_children():
-        if re.fullmatch(r"part-\d{5}-[0-9a-f]{12}\.parquet", info.base_name):
-            (folder / info.base_name).remove()
-    for file, name in zip(staged, names, strict=True):
-        file.filesystem.move(file.path, (folder / name).path)
-    record = ScoresRecord(model=model.uri, basis=_basis(manifest, model), rows=manifest.rows, files=names)
-    (folder / RECORD).publish(record.encode())
+    def _score_file(self, _: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
+        """Runs on an executor, a row group at a time. Yields the day, and the name of the staged file."""
+        manifest, file = item
+        scorer = self.model.scorer(self.job_id)
+        if changes := manifest.lacks(scorer.export.scoring_definitions):
+            raise RecmillError(
+                f"{manifest.day} was not built with the {', '.join(changes)} of {self.model.uri}, "
+                "so it cannot score it."
+            )
+        copied = [ROW_ID, TIME]
+        copied += [name for name, record in manifest.columns.items() if record.encoding in ("label", "raw")]
+        inputs = [name for name in scorer.stored_columns() if name in manifest.columns and name not in copied]
+        timeline_logs = scorer.logs(self.store, manifest)
+        not_begun = [name for name in scorer.features.absent_on(manifest.day) if name in scorer.features.stored]
+        missing_values = row_of_missing_values(scorer.features, not_begun)
+
+        staged_name = f"{uuid.uuid4().hex}.parquet"  # each attempt of a task has a file of its own
+        with (self.staging / staged_name).create() as stream:
+            writer = None
+            for group in range(len(file.row_groups)):
+                rows = self.store.read_row_group(manifest.day, file, group, [*copied, *inputs])
+                scores = scorer.predict_stored(with_constant_columns(rows, missing_values), timeline_logs)
+                scored = with_scores(rows.select(copied), scores)
+                writer = writer or pq.ParquetWriter(stream, scored.schema)
+                writer.write_table(scored)
+            if writer:
+                writer.close()
+        yield tasks.pickle_result((manifest.day, staged_name))
+
+    def _commit(self, manifest: Manifest, staged_files: list[Location]) -> None:
+        """The day has no record while its files change, so a job that dies here leaves it to be scored again."""
+        folder = scores_folder(self.root, manifest.day)
+        folder.make_folder()
+        (folder / SCORES_RECORD_NAME).remove()
+        for entry in folder.all_children():
+            if re.fullmatch(r"part-\d{5}-[0-9a-f]{12}\.parquet", entry.base_name):
+                (folder / entry.base_name).remove()
+        names = [f"part-{number:05d}-{self.job_id}.parquet" for number in range(len(staged_files))]
+        for file, name in zip(staged_files, names, strict=True):
+            file.filesystem.move(file.path, (folder / name).path)
+        record = ScoresRecord(model=self.model.uri, basis=self._basis(manifest), rows=manifest.rows, files=names)
+        (folder / SCORES_RECORD_NAME).publish(record.encode())

@@ -1,4 +1,4 @@
-"""Tallies each day's items: how many events each had, and what its last one said of it."""
+"""Tallies each day's items for the catalogue: how many events an item had, and the raw columns of its last event."""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -22,61 +22,68 @@ from spark_jobs.ingest.row_chunks import RowChunk
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import DayPayloads, process_by_unit
 
-FIRST_UNIT = -2
-"""Among the fused pass's results, the catalogue's parts count down from here."""
+FIRST_CATALOGUE_UNIT = -2
+"""In the output of `compute_and_stage`, part n of the catalogue has the unit FIRST_CATALOGUE_UNIT - n."""
 
 
-def item_tallies(pipeline: DataPipeline, rows: RowChunk, columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
-    """A chunk's contributions. `columns` has the ids first."""
+def tally_items(pipeline: DataPipeline, rows: RowChunk, item_columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
+    """Returns one chunk's tallies, as (unit, day number, pickled table). The first of `item_columns` is the id."""
     if not (spec := pipeline.catalogue):
         return []
-    column = rows.evaluation.computed(spec.item).column
-    column.refuse_rows(column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
-    ids = column.id()
-    keys, days = hash_texts(ids), rows.place["day"].to_numpy().astype(np.int64)
-    own = {
+    id_name, *attribute_names = item_columns
+    id_column = rows.evaluation.computed(spec.item).column
+    id_column.refuse_rows(id_column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
+    ids = id_column.id()
+    keys = hash_texts(ids)
+    columns = {
         ITEM_KEY: keys,
         EVENT_COUNT: np.ones(len(ids), np.int64),
         LAST_TIME: rows.place["time"],
         LAST_ROW_ID: rows.ids,
     }
-    table = pa.table(
-        own | {columns[0]: ids} | {name: to_plain_array(rows.evaluation.raw[name]) for name in columns[1:]}
-    )
-    named = np.flatnonzero(to_mask(ids.is_valid()))
-    return [
-        (FIRST_UNIT - group % spec.parts, group // spec.parts, pickle.dumps(merge_item_counts([table.take(members)])))
-        for group, members in split_by_group(named, days[named] * spec.parts + keys[named] % spec.parts)
-    ]
+    columns[id_name] = ids
+    columns |= {name: to_plain_array(rows.evaluation.raw[name]) for name in attribute_names}
+    events = pa.table(columns)
+
+    days = rows.place["day"].to_numpy().astype(np.int64)
+    with_item = np.flatnonzero(to_mask(ids.is_valid()))
+    tallies = []
+    for group, members in split_by_group(with_item, days[with_item] * spec.parts + keys[with_item] % spec.parts):
+        day, part = divmod(group, spec.parts)
+        tallies.append((FIRST_CATALOGUE_UNIT - part, day, pickle.dumps(merge_item_counts([events.take(members)]))))
+    return tallies
 
 
 def build_catalogues(
-    pipeline: DataPipeline, output: DataFrame, columns: list[str], days: list[date], root: Location, run: str
+    pipeline: DataPipeline, output: DataFrame, item_columns: list[str], days: list[date], root: Location, run: str
 ) -> dict[date, CatalogueRecord]:
+    """Merges the tallies in the `output` of `compute_and_stage`, and writes a file for each day and part."""
     if not (spec := pipeline.catalogue):
         return {}
     files = ChainFiles(root / "catalogue" / spec.item)
     files.folder.make_folder()
 
-    def write(part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        sizes = dict.fromkeys(days, 0)
+    def write_part(part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        item_counts = dict.fromkeys(days, 0)
         for day in days:
             if tallies := list(map(pickle.loads, payloads(day))):
-                files.write_link(f"{day}-{run}", part, tally := merge_item_counts(tallies))
-                sizes[day] = len(tally)
-        yield tasks.pickle_result((part, sizes))
+                tally = merge_item_counts(tallies)
+                files.write_link(f"{day}-{run}", part, tally)
+                item_counts[day] = len(tally)
+        yield tasks.pickle_result((part, item_counts))
 
-    own = output.where(
-        (F.col("unit") <= FIRST_UNIT) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1]))
+    in_days = F.col("day").between(day_to_number(days[0]), day_to_number(days[-1]))
+    by_part = output.where((F.col("unit") <= FIRST_CATALOGUE_UNIT) & in_days)
+    by_part = by_part.withColumn("unit", (FIRST_CATALOGUE_UNIT - F.col("unit")).cast("int"))
+    counts_by_part = dict(
+        tasks.collect_results(process_by_unit(by_part, spec.parts, spec.parts, write_part, tasks.RESULT_SCHEMA))
     )
-    parts = own.withColumn("unit", (FIRST_UNIT - F.col("unit")).cast("int"))
-    written = dict(tasks.collect_results(process_by_unit(parts, spec.parts, spec.parts, write, tasks.RESULT_SCHEMA)))
     return {
         day: CatalogueRecord(
             item=spec.item,
-            columns=columns,
+            columns=item_columns,
             name=f"{day}-{run}",
-            items=[written[part][day] for part in range(spec.parts)],
+            items=[counts_by_part[part][day] for part in range(spec.parts)],
         )
         for day in days
     }

@@ -1,6 +1,6 @@
-"""The figures that a manifest has for each column."""
+"""Computes the statistics that a manifest keeps for each column: counts, range, sum and histogram."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,48 +12,60 @@ from features.config.pipeline import DataPipeline
 from features.quality import histograms
 from features.store.manifest import ROW_ID, TIME, ColumnRecord
 
+_FLOAT_ENCODINGS = ("dense", "label")
+_ENCODING_BY_NAME = {TIME: "time", ROW_ID: "row_id"}
+_ENCODING_BY_SUFFIX = {"key": "zch_key", "weight": "weight"}
+_COMBINERS: dict[str, Callable[[list[Any]], Any]] = {
+    "missing": sum,
+    "values": sum,
+    "sum": sum,
+    "unknown": sum,
+    "min": min,
+    "max": max,
+    "histogram": histograms.merge_histograms,
+}
 
-def describe_column(pipeline: DataPipeline, name: str, column: pa.ChunkedArray, unknown: int | None) -> ColumnRecord:
-    encoding: Any = {TIME: "time", ROW_ID: "row_id"}.get(
-        name, {"key": "zch_key", "weight": "weight"}.get(name.partition("__")[2], "raw")
-    )
+
+def column_encoding(pipeline: DataPipeline, name: str) -> str:
+    """What a stored column holds, as `ColumnRecord.encoding` names it."""
     if feature := pipeline.stored.get(name):
-        encoding = "zch_row" if feature.zch else "index" if feature.table_rows else "dense"
-    elif name in pipeline.labels:
-        encoding = "label"
-    elif any(name in timeline.columns for timeline in pipeline.timelines.values()) or name in map(
-        outcome_key_column, pipeline.outcomes
-    ):
-        encoding = "pointer"
-    return describe_values(encoding, column, unknown)
+        if feature.zch:
+            return "zch_row"
+        return "index" if feature.table_rows else "dense"
+    if name in pipeline.labels:
+        return "label"
+    in_timeline = any(name in timeline.columns for timeline in pipeline.timelines.values())
+    if in_timeline or name in map(outcome_key_column, pipeline.outcomes):
+        return "pointer"
+    return _ENCODING_BY_NAME.get(name) or _ENCODING_BY_SUFFIX.get(name.partition("__")[2], "raw")
 
 
-def describe_values(encoding: Any, column: pa.ChunkedArray, unknown: int | None) -> ColumnRecord:
-    cells, figures = Ragged.leaves(column), {}
-    if encoding in ("dense", "label", "index", "time") and len(cells.values):
-        values = cells.values.cast(pa.int64()) if encoding == "time" else cells.values
-        figures = pc.min_max(values).as_py() | (
-            {"sum": pc.sum(values).as_py()} if encoding in ("dense", "label") else {}
-        )
-    if encoding in ("dense", "label"):
-        figures["histogram"] = histograms.number_histogram(cells.values.to_numpy())
+def describe_column(encoding: str, column: pa.ChunkedArray, unknown: int | None = None) -> ColumnRecord:
+    """One file's statistics of a column. `unknown` is how many of its ids went to an out-of-vocabulary row."""
+    cells = Ragged.leaves(column)
+    values = cells.values.cast(pa.int64()) if encoding == "time" else cells.values
+    statistics: dict[str, Any] = {"encoding": encoding, "type": str(column.type), "unknown": unknown}
+    if encoding in (*_FLOAT_ENCODINGS, "index", "time"):
+        statistics |= pc.min_max(values).as_py()
+    if encoding in _FLOAT_ENCODINGS:
+        statistics |= {"sum": pc.sum(values).as_py(), "histogram": histograms.number_histogram(values.to_numpy())}
     elif encoding in ("index", "zch_key"):
-        figures["histogram"] = histograms.id_histogram(cells.values.to_numpy())
-    missing = int((cells.lengths == 0).sum())
-    return ColumnRecord(
-        encoding=encoding, type=str(column.type), missing=missing, values=len(cells.values), unknown=unknown, **figures
-    )
+        statistics["histogram"] = histograms.id_histogram(values.to_numpy())
+    return ColumnRecord(missing=int((cells.lengths == 0).sum()), values=len(values), **statistics)
 
 
 def combine_columns(files: Sequence[Mapping[str, ColumnRecord]]) -> dict[str, ColumnRecord]:
-    """A day's statistics, from those of its files."""
-    combined = {}
-    ways: dict[str, Any] = dict.fromkeys(("missing", "values", "sum", "unknown"), sum)
-    ways |= {"min": min, "max": max, "histogram": histograms.merge_histograms}
-    for name, first in files[0].items() if files else ():
-        known = {field: [v for file in files if (v := getattr(file[name], field)) is not None] for field in ways}
-        figures = {field: ways[field](values) for field, values in known.items() if values}
-        if first.encoding in ("dense", "label"):
-            figures["histogram"] = histograms.merge_rare_bins(figures["histogram"])
-        combined[name] = first.model_copy(update=figures)
-    return combined
+    """A day's statistics of each column, from those of its files."""
+    if not files:
+        return {}
+    return {name: _combine_records([file[name] for file in files]) for name in files[0]}
+
+
+def _combine_records(records: Sequence[ColumnRecord]) -> ColumnRecord:
+    statistics = {}
+    for field, combine in _COMBINERS.items():
+        if values := [value for record in records if (value := getattr(record, field)) is not None]:
+            statistics[field] = combine(values)
+    if records[0].encoding in _FLOAT_ENCODINGS:
+        statistics["histogram"] = histograms.merge_rare_bins(statistics["histogram"])
+    return records[0].model_copy(update=statistics)

@@ -1,4 +1,12 @@
-"""The one pass that computes every feature. It stages the rows, and counts the ZCH keys and the catalogue's items."""
+"""The one pass over the input that computes every feature.
+
+Executors stage the rows as Arrow files in the store, where they wait for their day's ZCH maps. Only small results pass
+through Spark, as contributions of (unit, day, payload). The unit says what the payload is:
+
+- 0 and up: key counts for that entry of `map_units`;
+- STAGED_BATCH_UNIT: a pickled `StagedBatch`;
+- FIRST_CATALOGUE_UNIT and down: a tally of the catalogue's items.
+"""
 
 import pickle
 import uuid
@@ -16,6 +24,7 @@ from features.columns.times import TIME_TYPE, day_from_number
 from features.columns.values import Column
 from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
+from features.engine.feature_engine import FeatureEngine
 from features.engine.input_table import InputTable
 from features.engine.key_counts import count_keys
 from features.engine.timelines import POINTER_TYPE
@@ -26,46 +35,49 @@ from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, contribution_table
-from spark_jobs.stages.catalogue import item_tallies
+from spark_jobs.stages.catalogue import tally_items
 
 STAGED_BATCH_UNIT = -1
-"""In place of a unit, marks a pickled `Piece` among the tallies of the tables' parts."""
 
 
 @dataclass(frozen=True, order=True)
 class StagedBatch:
-    """The staged rows of one day from one chunk of the input. Pieces sort in the input's order."""
+    """One day's rows from one chunk of the input, in a staged Arrow file. Batches sort by day, then in input order."""
 
     day: date
     split: int
     ordinal: int
-    file: str
-    batch: int
+    """The position of the chunk's first row in its split."""
+    file_name: str
+    index_in_file: int
     rows: int
     listed: frozenset[str]
+    """The feature columns that are lists in the chunk."""
     empty: frozenset[str]
     """The features' input columns that have no value in the chunk."""
     nulls: tuple[int, ...]
-    """For each stored feature, the rows that had no value."""
+    """For each stored feature, how many rows had no value before its default."""
 
     def read(self, staging: Location) -> pa.Table:
-        with (staging / self.file).open() as file:
-            return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(self.batch)])
+        with (staging / self.file_name).open() as file:
+            return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(self.index_in_file)])
 
 
 def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
+    """Every (ZCH table, part). The position of one in this list is its unit in the shuffle."""
     return [(name, part) for name, spec in pipeline.zch_tables().items() for part in range(len(spec.layout.parts))]
 
 
 def compute_and_stage(
     pipeline: DataPipeline, selection: RowSelection, past: PointInTimeValues | None, staging: Location, log: RejectLog
 ) -> DataFrame:
-    work = _Pass(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
-    return map_selected_rows(pipeline, selection, work.run, CONTRIBUTION_SCHEMA, past, log)
+    """Returns the contributions, lazily: evaluating them stages the rows."""
+    task = _StagingTask(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
+    return map_selected_rows(pipeline, selection, task.run, CONTRIBUTION_SCHEMA, past, log)
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _StagingTask:
     pipeline: DataPipeline
     events: InputTable
     staging: Location
@@ -73,59 +85,92 @@ class _Pass:
     suppression: SuppressionList
 
     def run(self, rows: RowChunk) -> pa.Table:
-        raw, features = (
-            rows.evaluation.raw,
-            self.suppression.in_rows(zch_key_columns(self.pipeline), rows.evaluation.stored()),
+        """Computes and stages one chunk, and returns its contributions."""
+        engine = rows.evaluation
+        features = self.suppression.in_rows(zch_key_columns(self.pipeline), engine.stored())
+        list_columns = frozenset(field.name for field in features.schema if is_list(field.type))
+        empty_inputs = frozenset(
+            name for name in self.pipeline.inputs() if engine.raw[name].null_count == len(engine.raw)
         )
-        listed = frozenset(field.name for field in features.schema if is_list(field.type))
-        empty = frozenset(name for name in self.pipeline.inputs() if raw[name].null_count == len(raw))
-        kept = {
+        columns = dict(zip(features.column_names, features.columns, strict=True))
+        columns |= dict(engine.labels) | self._kept_columns(engine.raw) | self._pointer_columns(engine)
+        table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
+        absent = np.stack([engine.absent(name) for name in self.pipeline.stored])
+        place = rows.place
+
+        # The catalogue counts every event, also those that `source.samples` leaves out of the partitions.
+        contributions = tally_items(self.pipeline, rows, self.item_columns)
+        if samples_feature := self.pipeline.source.samples:
+            is_sample = engine.holds(samples_feature)
+            table = table.filter(is_sample)
+            absent = absent[:, is_sample]
+            place = place.filter(is_sample)
+        if len(table):
+            contributions += self._stage(table, absent, place, list_columns, empty_inputs)
+        return contribution_table(contributions)
+
+    def _kept_columns(self, raw: pa.Table) -> dict[str, pa.Array]:
+        """Those of `source.keep`."""
+        return {
             name: self.events.conform(self.events.column(raw, name)) if name in self.events.names else raw[name]
             for name in self.pipeline.source.keep
         }
-        columns = dict(zip(features.column_names, features.columns, strict=True)) | dict(rows.evaluation.labels) | kept
-        for outcome, spec in self.pipeline.outcomes.items():
-            keys = hash_composite_ids([Column.of(raw, own).id() for own in spec.key])
-            columns[outcome_key_column(outcome)] = pa.array(keys, mask=keys == NO_KEY)
+
+    def _pointer_columns(self, engine: FeatureEngine) -> dict[str, pa.Array]:
+        """The keys on which rows will take outcomes, and the rows' pointers into timelines."""
+        columns = {}
+        for name, outcome in self.pipeline.outcomes.items():
+            keys = hash_composite_ids([Column.of(engine.raw, column).id() for column in outcome.key])
+            columns[outcome_key_column(name)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
-            assert rows.evaluation.past
-            found = rows.evaluation.past(rows.evaluation, timeline.clock).cast(POINTER_TYPE)
-            columns |= zip(timeline.columns, found.flatten(), strict=True)
-        table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
-        absent = np.stack([rows.evaluation.absent(name) for name in self.pipeline.stored])
-        output = item_tallies(self.pipeline, rows, self.item_columns)
-        place = rows.place
-        if name := self.pipeline.source.samples:
-            samples = rows.evaluation.holds(name)
-            table, absent, place = table.filter(samples), absent[:, samples], place.filter(samples)
-        output += self._stage(table, absent, place, listed, empty) if len(table) else []
-        return contribution_table(output)
+            assert engine.past
+            pointers = engine.past(engine, timeline.clock).cast(POINTER_TYPE)
+            columns |= zip(timeline.columns, pointers.flatten(), strict=True)
+        return columns
 
     def _stage(
-        self, rows: pa.Table, absent: np.ndarray, place: pa.Table, listed: frozenset[str], empty: frozenset[str]
+        self,
+        rows: pa.Table,
+        absent: np.ndarray,
+        place: pa.Table,
+        list_columns: frozenset[str],
+        empty_inputs: frozenset[str],
     ) -> list[tuple[int, int, bytes]]:
+        """Writes one file, with a record batch for each day. `absent` is [stored features, rows]."""
         days = place["day"].to_numpy()
         if days.min() != days.max():
             order = np.argsort(days, kind="stable")
-            rows, absent, days = rows.take(order), absent[:, order], days[order]
-        (batch,) = rows.combine_chunks().to_batches()
-        name, first = f"{uuid.uuid4().hex}.arrow", (place["split"][0].as_py(), place["ordinal"][0].as_py())
-        units = {unit: number for number, unit in enumerate(map_units(self.pipeline))}
-        output = []
-        with (self.staging / name).create() as file, pa.ipc.new_file(file, batch.schema) as writer:
-            for index, (day, start, size) in enumerate(zip(*np.unique(days, True, return_counts=True), strict=True)):
-                part = batch[start : start + size]
-                writer.write_batch(part)
-                nulls = tuple(np.count_nonzero(own[start : start + size]) for own in absent)
-                piece = StagedBatch(
-                    day_from_number(day), *first, name, index, len(part), listed, empty, tuple(map(int, nulls))
+            rows = rows.take(order)
+            absent = absent[:, order]
+            days = days[order]
+        (chunk,) = rows.combine_chunks().to_batches()
+        file_name = f"{uuid.uuid4().hex}.arrow"
+        day_runs = zip(*np.unique(days, return_index=True, return_counts=True), strict=True)
+        contributions = []
+        with (self.staging / file_name).create() as file, pa.ipc.new_file(file, chunk.schema) as writer:
+            for index, (day, start, size) in enumerate(day_runs):
+                day_rows = chunk[start : start + size]
+                writer.write_batch(day_rows)
+                staged = StagedBatch(
+                    day=day_from_number(day),
+                    split=place["split"][0].as_py(),
+                    ordinal=place["ordinal"][0].as_py(),
+                    file_name=file_name,
+                    index_in_file=index,
+                    rows=len(day_rows),
+                    listed=list_columns,
+                    empty=empty_inputs,
+                    nulls=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in absent),
                 )
-                output.append((STAGED_BATCH_UNIT, day, pickle.dumps(piece)))
-                output += [(units[unit], day, counts) for unit, counts in self._counts(part, piece.day)]
-        return output
+                contributions.append((STAGED_BATCH_UNIT, day, pickle.dumps(staged)))
+                contributions += [(unit, day, counts) for unit, counts in self._count_keys(day_rows, staged.day)]
+        return contributions
 
-    def _counts(self, rows: pa.RecordBatch, day: date) -> Iterator[tuple[tuple[str, int], bytes]]:
+    def _count_keys(self, rows: pa.RecordBatch, day: date) -> Iterator[tuple[int, bytes]]:
+        """Yields each map unit that has keys among the rows, with their counts as the bytes of a `TALLY` array."""
+        first_unit = 0
         for table, spec in self.pipeline.zch_tables().items():
             counts = count_keys(self.pipeline, table, rows, day)
-            for part, members in split_by_group(counts, spec.layout.part_of(counts["key"])):
-                yield (table, part), members.tobytes()
+            for part, part_counts in split_by_group(counts, spec.layout.part_of(counts["key"])):
+                yield first_unit + part, part_counts.tobytes()
+            first_unit += len(spec.layout.parts)

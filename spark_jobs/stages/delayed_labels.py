@@ -1,8 +1,12 @@
-"""Fills in the labels of rows whose windows have closed. They get files of their own, and the features stay."""
+"""Fills in the labels of rows whose outcome windows have closed. Labels get their own files, so features stay as is.
+
+A touch is a stored row that an outcome could be credited to, such as the view before a purchase. Touches and outcomes
+are shuffled by key for the attribution, and the credits are then shuffled by the file that holds their row.
+"""
 
 import pickle
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
@@ -30,19 +34,30 @@ from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manife
 from features.store.store import Store
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
-from spark_jobs.stages.column_statistics import combine_columns, describe_values
+from spark_jobs.stages.column_statistics import combine_columns, describe_column
 from spark_jobs.stages.map_lookup import ANY_DAY
 
-TASK_ROWS = 2**23
-"""About how many touches one task sorts."""
+TOUCHES_PER_TASK = 2**23
+_ROW_BITS = 32
+"""A touch's `place` has its row in this many low bits, and the number of its file above them."""
 
 
 @dataclass(frozen=True)
-class _File:
+class _TouchFile:
+    """A partition's file, whose rows may be credited with outcomes."""
+
     closing: LabelWindows
     data: DataFile
     through: date | None
-    """None for one whose rows only compete for outcomes."""
+    """Rows whose windows close by this day get a label. None if its rows only compete for the outcomes."""
+
+
+@dataclass(frozen=True)
+class _OutcomeFile:
+    link: str
+    part: int
+    after_day: int
+    """Only outcomes that arrived after the day of this number count."""
 
 
 def fill_labels(
@@ -54,126 +69,157 @@ def fill_labels(
     fills: Sequence[LabelUpdate],
     run: str,
 ) -> list[Manifest]:
-    """Writes the files, and gives the days' next manifests."""
-    say(f"Filling in {name} for {describe_days([own.day for own in fills])}.")
-    throughs, days = {own.day: own.through for own in fills}, sorted({day for own in fills for day in own.touches})
-    if gone := [day for day in days if stored[day].expired_rows is not None]:
-        warn(f"gc has removed {describe_days(gone)}, so {name} is attributed without those rows.")
-    files = [_File(label_windows(stored[d], spec.delay), own, throughs.get(d)) for d in days for own in stored[d].files]
-    arrivals = [
-        (record.name, part, day_to_number(after))
-        for day, after in sorted({each for own in fills for each in own.arrivals})
-        if (record := stored[day].outcomes[name]) and stored[day].expired_rows is None
-        for part, count in enumerate(record.events)
-        if count
+    """Writes the label files of the outcome `name`, and returns the days' next manifests for the caller to commit."""
+    say(f"Filling in {name} for {describe_days([fill.day for fill in fills])}.")
+    through_by_day = {fill.day: fill.through for fill in fills}
+    touch_days = sorted({day for fill in fills for day in fill.touches})
+    if expired := [day for day in touch_days if stored[day].expired_rows is not None]:
+        warn(f"gc has removed {describe_days(expired)}, so {name} is attributed without those rows.")
+    touch_files = [
+        _TouchFile(label_windows(stored[day], spec.delay), file, through_by_day.get(day))
+        for day in touch_days
+        for file in stored[day].files
     ]
-    for day in throughs:
+    outcome_files = _outcome_files(stored, name, fills)
+    for day in through_by_day:
         store.labels(name, day).make_folder()
-    work = _Work(
-        store,
-        name,
-        spec,
-        files,
-        max(spark.sparkContext.defaultParallelism, sum(stored[d].rows for d in days) // TASK_ROWS),
-        run,
-    )
-    given = tasks.map_items(spark, files, work.parts, work.touches, CONTRIBUTION_SCHEMA)
-    given = given.union(tasks.map_items(spark, arrivals, work.parts, work.outcomes, CONTRIBUTION_SCHEMA))
-    credits = process_by_unit(given, work.parts, work.parts, work.credits, CONTRIBUTION_SCHEMA)
+
+    touch_count = sum(stored[day].rows for day in touch_days)
+    parts = max(spark.sparkContext.defaultParallelism, touch_count // TOUCHES_PER_TASK)
+    labeller = _Labeller(store, name, spec, touch_files, parts, run)
+    touches = tasks.map_items(spark, touch_files, parts, labeller.read_touches, CONTRIBUTION_SCHEMA)
+    outcomes = tasks.map_items(spark, outcome_files, parts, labeller.read_outcomes, CONTRIBUTION_SCHEMA)
+    credits = process_by_unit(touches.union(outcomes), parts, parts, labeller.attribute, CONTRIBUTION_SCHEMA)
     written = dict(
-        tasks.collect_results(process_by_unit(credits, len(files), work.parts, work.write, tasks.RESULT_SCHEMA))
+        tasks.collect_results(process_by_unit(credits, len(touch_files), parts, labeller.write, tasks.RESULT_SCHEMA))
     )
 
-    found = []
+    manifests = []
     for fill in fills:
-        manifest, own = stored[fill.day], [written[n] for n, file in enumerate(files) if file.closing.day == fill.day]
-        labelled = [
-            file.model_copy(update={"labels": file.labels | {name: written_as}})
-            for file, (written_as, _) in zip(manifest.files, own, strict=True)
-        ]
-        record = manifest.outcomes[name].model_copy(update={"through": fill.through, "basis": fill.basis})
-        columns = manifest.columns | combine_columns([{name: figures} for _, figures in own])
-        changes = {"files": labelled, "columns": columns, "outcomes": manifest.outcomes | {name: record}}
-        found.append(manifest.model_copy(update=changes | {"number": manifest.number + 1}))
-    if changed := [
-        own.day
-        for own in found
-        if (old := stored[own.day]).outcomes[name].through == own.outcomes[name].through
-        and old.columns[name] != own.columns[name]
-    ]:
+        label_files = [written[number] for number, file in enumerate(touch_files) if file.closing.day == fill.day]
+        manifests.append(_with_labels(stored[fill.day], name, fill, label_files))
+    if changed := [manifest.day for manifest in manifests if _labels_changed(stored[manifest.day], manifest, name)]:
         say(f"The labels {name} of {describe_days(changed)} have changed with the days that were built again.")
-    known = [own.columns[name] for own in found if own.columns[name].values]
-    if arrivals and known and not any(own.min or own.max for own in known):
+    statistics = [manifest.columns[name] for manifest in manifests if manifest.columns[name].values]
+    if outcome_files and statistics and not any(record.min or record.max for record in statistics):
         warn(f"no row has been given a {name}. Do outcomes.{name}.key and its times match those of the events?")
-    return found
+    return manifests
 
 
 def write_labels(store: Store, name: str, day: date, file: DataFile, labels: pa.Table, run: str) -> str:
-    """In the row groups of the features' file, so that the two are read side by side."""
+    """Writes the labels of a partition's `file`, and returns the new file's name.
+
+    It gets the same row groups, so that the two can be read side by side.
+    """
     location = store.labels(name, day) / f"{file.name[:10]}-{run}-{uuid.uuid4().hex[:6]}.parquet"
     with location.create() as stream, pq.ParquetWriter(stream, labels.schema, write_page_checksum=True) as writer:
-        for start, rows in zip(np.cumsum([0, *file.row_groups]), file.row_groups, strict=False):
+        start = 0
+        for rows in file.row_groups:
             writer.write_table(labels[start : start + rows], rows)
+            start += rows
     return location.name
 
 
+def _outcome_files(stored: Mapping[date, Manifest], name: str, fills: Sequence[LabelUpdate]) -> list[_OutcomeFile]:
+    files = []
+    for day, previous_day in sorted({arrival for fill in fills for arrival in fill.arrivals}):
+        record = stored[day].outcomes[name]
+        if stored[day].expired_rows is None:
+            parts = [part for part, count in enumerate(record.events) if count]
+            files += [_OutcomeFile(record.name, part, day_to_number(previous_day)) for part in parts]
+    return files
+
+
+def _with_labels(
+    manifest: Manifest, name: str, fill: LabelUpdate, label_files: list[tuple[str, ColumnRecord]]
+) -> Manifest:
+    """The day's next manifest. `label_files` has a label file's name and statistics for each of the day's files."""
+    files = [
+        file.model_copy(update={"labels": file.labels | {name: file_name}})
+        for file, (file_name, _) in zip(manifest.files, label_files, strict=True)
+    ]
+    outcome = manifest.outcomes[name].model_copy(update={"through": fill.through, "basis": fill.basis})
+    return manifest.model_copy(
+        update={
+            "number": manifest.number + 1,
+            "files": files,
+            "columns": manifest.columns | combine_columns([{name: statistics} for _, statistics in label_files]),
+            "outcomes": manifest.outcomes | {name: outcome},
+        }
+    )
+
+
+def _labels_changed(old: Manifest, new: Manifest, name: str) -> bool:
+    """Whether the labels differ although no more windows have closed."""
+    return old.outcomes[name].through == new.outcomes[name].through and old.columns[name] != new.columns[name]
+
+
 @dataclass(frozen=True)
-class _Work:
+class _Labeller:
+    """The executors' steps, in order. Keys are divided into `parts`."""
+
     store: Store
     name: str
     spec: OutcomeSpec
-    files: list[_File]
+    files: list[_TouchFile]
     parts: int
     run: str
 
-    def touches(self, number: int, file: _File) -> Iterator[pa.Table]:
+    def read_touches(self, file_number: int, file: _TouchFile) -> Iterator[pa.Table]:
         rows = self.store.read_file(file.closing.day, file.data, [outcome_key_column(self.name), TIME, ROW_ID])
-        found = np.empty(len(rows), TOUCH_RECORD)
-        found["key"], found["time"] = rows[0].fill_null(NO_KEY).to_numpy(), rows[TIME].cast(pa.int64()).to_numpy()
-        found["day"], found["row_id"] = day_to_number(file.closing.day), rows[ROW_ID].to_numpy()
-        found["place"] = (number << 32) + np.arange(len(rows))
-        yield self._by_key(found[file.closing.days(found["time"]) != NEVER_CLOSES])
+        touches = np.empty(len(rows), TOUCH_RECORD)
+        touches["key"] = rows[outcome_key_column(self.name)].fill_null(NO_KEY).to_numpy()
+        touches["time"] = rows[TIME].cast(pa.int64()).to_numpy()
+        touches["day"] = day_to_number(file.closing.day)
+        touches["row_id"] = rows[ROW_ID].to_numpy()
+        touches["place"] = (file_number << _ROW_BITS) + np.arange(len(rows))
+        yield self._partition_by_key(touches[file.closing.days(touches["time"]) != NEVER_CLOSES])
 
-    def outcomes(self, _: int, link: tuple[str, int, int]) -> Iterator[pa.Table]:
-        rows = ChainFiles(self.store.root / "outcomes" / self.name).read_link(
-            link[0], link[1], list(OUTCOME_RECORD.names or ())
-        )
-        found = np.empty(len(rows), OUTCOME_RECORD)
+    def read_outcomes(self, _: int, file: _OutcomeFile) -> Iterator[pa.Table]:
+        chain_files = ChainFiles(self.store.root / "outcomes" / self.name)
+        rows = chain_files.read_link(file.link, file.part, list(OUTCOME_RECORD.names or ()))
+        outcomes = np.empty(len(rows), OUTCOME_RECORD)
         for column in rows.column_names:
-            found[column] = rows[column].to_numpy()
-        yield self._by_key(found[found["day"] > link[2]])
+            outcomes[column] = rows[column].to_numpy()
+        yield self._partition_by_key(outcomes[outcomes["day"] > file.after_day])
 
-    def _by_key(self, records: np.ndarray) -> pa.Table:
+    def attribute(self, _: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        """Yields each file's credits: outcomes whose `key` is now the row of that file which they are credited to."""
+        arrays = list(map(pickle.loads, payloads(ANY_DAY)))
+        touches, credits = attribute_outcomes(
+            _concatenate(arrays, TOUCH_RECORD),
+            _concatenate(arrays, OUTCOME_RECORD),
+            self.spec.reach,
+            self.spec.touch == "first",
+        )
+        credits["key"] = touches["place"] & (2**_ROW_BITS - 1)
+        yield _contributions(split_by_group(credits, touches["place"] >> _ROW_BITS))
+
+    def write(self, file_number: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        file = self.files[file_number]
+        if file.through is None:
+            return
+        rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
+        closing_days = file.closing.days(rows[TIME].cast(pa.int64()).to_numpy())
+        # Sorted, so that the sums do not depend on the order of the shuffle.
+        credits = np.sort(_concatenate(map(pickle.loads, payloads(ANY_DAY)), OUTCOME_RECORD))
+        credits = credits[credits["day"] <= closing_days[credits["key"]]]
+        sums = np.bincount(credits["key"], weights=credits["value"], minlength=len(rows))
+        values = (sums if self.spec.value else sums > 0).astype(np.float32)
+        still_open = closing_days > day_to_number(file.through)
+        labels = pa.table({ROW_ID: rows[ROW_ID], self.name: pa.array(values, mask=still_open)})
+        file_name = write_labels(self.store, self.name, file.closing.day, file.data, labels, self.run)
+        yield tasks.pickle_result((file_number, (file_name, describe_column("label", labels[self.name]))))
+
+    def _partition_by_key(self, records: np.ndarray) -> pa.Table:
         records = records[records["key"] != NO_KEY]
         return _contributions(split_by_group(records, records["key"] % self.parts))
 
-    def credits(self, _: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        """For each file, the places of its rows that outcomes go to, with those outcomes' days and values."""
-        given = list(map(pickle.loads, payloads(ANY_DAY)))
-        touches, outcomes = (
-            np.concatenate([np.empty(0, kind), *(own for own in given if own.dtype == kind)])
-            for kind in (TOUCH_RECORD, OUTCOME_RECORD)
-        )
-        chosen, outcomes = attribute_outcomes(touches, outcomes, self.spec.reach, self.spec.touch == "first")
-        outcomes["key"] = chosen["place"] & (2**32 - 1)
-        yield _contributions(split_by_group(outcomes, chosen["place"] >> 32))
 
-    def write(self, number: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        if (through := (file := self.files[number]).through) is None:
-            return
-        rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
-        closes = file.closing.days(rows[TIME].cast(pa.int64()).to_numpy())
-        credits = np.sort(np.concatenate([np.empty(0, OUTCOME_RECORD), *map(pickle.loads, payloads(ANY_DAY))]))
-        credits = credits[credits["day"] <= closes[credits["key"]]]
-        sums = np.bincount(credits["key"], credits["value"], len(rows))
-        labels = pa.array(
-            (sums if self.spec.value else sums > 0).astype(np.float32), mask=closes > day_to_number(through)
-        )
-        table = pa.table({ROW_ID: rows[ROW_ID], self.name: labels})
-        written = write_labels(self.store, self.name, file.closing.day, file.data, table, self.run)
-        figures: ColumnRecord = describe_values("label", table[self.name], None)
-        yield tasks.pickle_result((number, (written, figures)))
+def _concatenate(arrays: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Joins those of the arrays that have this dtype."""
+    return np.concatenate([np.empty(0, dtype), *(array for array in arrays if array.dtype == dtype)])
 
 
 def _contributions(groups: list[tuple[int, np.ndarray]]) -> pa.Table:
-    return contribution_table([(unit, day_to_number(ANY_DAY), pickle.dumps(own)) for unit, own in groups])
+    return contribution_table([(unit, day_to_number(ANY_DAY), pickle.dumps(records)) for unit, records in groups])

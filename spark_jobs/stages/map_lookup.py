@@ -1,11 +1,17 @@
-"""Two ways for an executor to find the rows of keys. Neither moves an event row, and both give the same."""
+"""Two ways for an executor to find the table rows of ZCH keys. Both give the same rows, and neither moves an event.
+
+A map that fits in `job.map_memory` is loaded whole. For a larger one, each file's distinct keys are shuffled to the
+parts of the map, and their rows are shuffled back.
+"""
 
 import fcntl
 import os
 import pickle
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -18,26 +24,30 @@ from features.io.locations import Location
 from features.store.manifest import MapRecord
 from features.store.zch_maps import MapFiles
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 
-IN_MEMORY_ROWS = 2**21
+MAX_PRIVATE_MAP_ROWS = 2**21
+"""Each Python worker loads its own copy of a map up to this size."""
+BYTES_PER_MAP_ROW = 8
 ANY_DAY = date(1970, 1, 1)
-"""Answers are gathered by file alone."""
+"""The day of contributions that are gathered by their unit alone."""
 
 
-def too_large(maps: Mapping[str, MapRecord], memory: int) -> list[str]:
-    """The tables that are left over when an executor has taken the smallest maps that fit together."""
+def tables_to_shuffle(maps: Mapping[str, MapRecord], memory: int) -> list[str]:
+    """The tables that are left over once the smallest maps have filled `memory` bytes."""
     names = sorted(maps, key=lambda name: maps[name].layout.rows)
-    return [
-        name
-        for name, rows in zip(names, np.cumsum([maps[n].layout.rows for n in names]), strict=True)
-        if rows * 8 > memory
-    ]
+    running_bytes = accumulate(maps[name].layout.rows * BYTES_PER_MAP_ROW for name in names)
+    return [name for name, size in zip(names, running_bytes, strict=True) if size > memory]
 
 
-def whole_map(files: MapFiles, record: MapRecord, checked_later: bool = False) -> np.ndarray:
-    """A large map is unpacked once for each executor, into its scratch folder, and all its workers map that file."""
-    if record.layout.rows <= IN_MEMORY_ROWS or (files.last and files.last[0] == record.chain):
+def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) -> np.ndarray:
+    """Returns the key that owns each row of the table.
+
+    A large map is unpacked once for each executor, into its scratch folder, and all its workers memory-map that file.
+    With `checked_later`, the map's fingerprint need not be verified, as that of a later day covers it.
+    """
+    already_loaded = files.last and files.last[0] == record.chain
+    if record.layout.rows <= MAX_PRIVATE_MAP_ROWS or already_loaded:
         return files.followed(record) if checked_later else files.owners(record)
     # Spark names these folders to its workers, and removes them when the executor ends.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]
@@ -52,58 +62,70 @@ def whole_map(files: MapFiles, record: MapRecord, checked_later: bool = False) -
             with open(folder / "draft", "wb") as draft:
                 draft.writelines(part.data for part in files.parts(record))
             (folder / "draft").rename(path)
-        files.last = record.chain, np.asarray(np.memmap(path, np.int64, "c"))
-    return files.last[1]
+        owners = np.asarray(np.memmap(path, np.int64, mode="c"))
+    files.last = record.chain, owners
+    return owners
 
 
-def answers_by_shuffle(
+def look_up_by_shuffle(
     spark: SparkSession,
     root: Location,
     maps: Mapping[date, Mapping[str, MapRecord]],
     tables: Sequence[str],
-    days_of_files: Sequence[date],
-    keys_of: Callable[[int], Mapping[str, np.ndarray]],
+    file_days: Sequence[date],
+    keys_in_file: Callable[[int], Mapping[str, np.ndarray]],
     task_count: int,
 ) -> DataFrame:
-    """Sends each file's distinct keys to the parts that they belong in. The rows come back with the file as unit."""
+    """Returns contributions whose unit is a file's number, and whose payloads make that file's `ShuffledLookup`.
+
+    `keys_in_file` runs on executors, and returns a file's keys for each of the `tables`.
+    """
     layouts = {table: next(iter(maps.values()))[table].layout for table in tables}
     units = [(table, part) for table in tables for part in range(len(layouts[table].parts))]
 
-    def ask(number: int, day: date) -> Iterator[pa.Table]:
-        for table, repeated in keys_of(number).items():
-            keys, first = np.unique(repeated), units.index((table, 0))
-            rows = [
-                {"unit": first + part, "day": day_to_number(day), "payload": pickle.dumps((number, own))}
-                for part, own in split_by_group(keys, layouts[table].part_of(keys))
-            ]
-            yield pa.Table.from_pylist(rows, CONTRIBUTION_SCHEMA)
+    def send_keys(file_number: int, day: date) -> Iterator[pa.Table]:
+        for table, all_keys in keys_in_file(file_number).items():
+            keys = np.unique(all_keys)
+            first_unit = units.index((table, 0))
+            yield contribution_table(
+                [
+                    (first_unit + part, day_to_number(day), pickle.dumps((file_number, part_keys)))
+                    for part, part_keys in split_by_group(keys, layouts[table].part_of(keys))
+                ]
+            )
 
-    def answer(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        (table, part), known = units[unit], None
-        files, layout = MapFiles(root, table), layouts[table]
+    def send_rows(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        table, part = units[unit]
+        files = MapFiles(root, table)
+        layout = layouts[table]
+        previous = None
         for day, records in maps.items():
-            known = records[table].chain, files.part_owners(records[table], part, known)
-            for number, keys in map(pickle.loads, payloads(day)):
-                payload = pickle.dumps((table, keys, layout.lookup(known[1], keys, layout.parts[part].start)))
-                yield pa.table([[number], [day_to_number(ANY_DAY)], [payload]], schema=CONTRIBUTION_SCHEMA)
+            owners = files.part_owners(records[table], part, previous)
+            previous = records[table].chain, owners
+            for file_number, keys in map(pickle.loads, payloads(day)):
+                rows = layout.lookup(owners, keys, layout.parts[part].start)
+                yield contribution_table([(file_number, day_to_number(ANY_DAY), pickle.dumps((table, keys, rows)))])
 
-    questions = tasks.map_items(spark, days_of_files, task_count, ask, CONTRIBUTION_SCHEMA)
-    return process_by_unit(questions, len(units), len(units), answer, CONTRIBUTION_SCHEMA)
+    keys_by_part = tasks.map_items(spark, file_days, task_count, send_keys, CONTRIBUTION_SCHEMA)
+    return process_by_unit(keys_by_part, len(units), len(units), send_rows, CONTRIBUTION_SCHEMA)
 
 
 class ShuffledLookup:
-    """The rows of one file's keys."""
+    """The table rows of one file's keys, from that file's payloads of `look_up_by_shuffle`."""
 
     def __init__(self, payloads: Iterable[bytes]) -> None:
-        given, self.tables = list(map(pickle.loads, payloads)), {}
-        for table in {table for table, *_ in given}:
-            keys, rows = (np.concatenate([each[field] for each in given if each[0] == table]) for field in (1, 2))
+        parts_by_table = defaultdict(list)
+        for table, keys, rows in map(pickle.loads, payloads):
+            parts_by_table[table].append((keys, rows))
+        self._keys_and_rows = {}
+        for table, parts in parts_by_table.items():
+            keys, rows = map(np.concatenate, zip(*parts, strict=True))
             order = np.argsort(keys)
-            self.tables[table] = keys[order], rows[order]
+            self._keys_and_rows[table] = keys[order], rows[order]
 
     def rows(self, table: str, keys: np.ndarray) -> np.ndarray:
-        known, rows = self.tables.get(table, (keys[:0], keys[:0]))
-        places = np.searchsorted(known, keys)
-        if not np.array_equal(known[places], keys):
+        sorted_keys, rows = self._keys_and_rows.get(table, (keys[:0], keys[:0]))
+        positions = np.searchsorted(sorted_keys, keys)
+        if not np.array_equal(sorted_keys[positions], keys):
             raise RuntimeError(f"Spark gave no row for some keys of {table}.")
-        return rows[places]
+        return rows[positions]

@@ -1,14 +1,19 @@
-"""Takes each day's outcomes into the store, and hands them to the point-in-time features that look at them."""
+"""Copies each day's outcomes, such as purchases, into the store, and hands them to point-in-time features.
+
+Labels are made from these copies later, by `delayed_labels`.
+"""
 
 import pickle
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from pyspark import Accumulator
 from pyspark.sql import DataFrame, SparkSession
 
 from features.columns.digests import table_digest
@@ -27,16 +32,30 @@ from features.store.suppression import SuppressionList
 from spark_jobs.planning.build_plan import RowCountChanges, StoredDays, files_fingerprint
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
-from spark_jobs.stages.point_in_time import FeaturePart, contributions_of
+from spark_jobs.stages.point_in_time import FeaturePart, event_contributions
+from spark_jobs.stages.point_in_time_state import OUTCOME_SPLIT, in_source_order
 
 
 def outcome_fingerprint(files: Sequence[InputFile], day: date) -> str:
+    """A fingerprint of the files that can hold the day's outcomes: its own, and those without a day in their path."""
     return files_fingerprint([file for file in files if file.day in (day, None)])
+
+
+@dataclass(frozen=True)
+class _PartSummary:
+    """Of the outcomes that one part got on one day."""
+
+    events: int = 0
+    duplicates: int = 0
+    digest: str = ""
 
 
 @dataclass
 class OutcomeStage:
-    """One outcome's. A day takes those that have arrived since the day before it in the store."""
+    """Ingests one outcome's table. A day takes the outcomes that arrived since the day before it in the store.
+
+    Evaluate the result of `ingest` before calling the other methods, which report what its tasks found.
+    """
 
     pipeline: DataPipeline
     name: str
@@ -46,113 +65,186 @@ class OutcomeStage:
     root: Location
     run: str | None
     """None if nothing is to be written, as for a fit."""
+    _task: "_OutcomeTask" = field(init=False)
 
     def events(self, spark: SparkSession, days: list[date], units: Sequence[FeaturePart]) -> DataFrame:
-        """What it contributes to those units. Computing it writes the files."""
-        pipeline, name, run, suppression = self.pipeline, self.name, self.run, self.suppression
-        every, parts = sorted({*days, *self.stored}), pipeline.outcomes[name].parts
-        before = dict(zip(every[1:], every, strict=False))
-        numbers = np.array(list(map(day_to_number, every)))
-        wanted = np.append(np.isin(numbers, list(map(day_to_number, days))), False)
-        features = [own for own in dict.fromkeys(own for own, _ in units) if pipeline.outcome_of(own) == name]
-        chosen = [f for f in self.files if not f.day or (f.day >= every[0] and wanted[bisect_left(every, f.day)])]
-        reader = OutcomeReader.open(pipeline, name, features, chosen or self.files, suppression.columns(pipeline))
-        links, earlier = ChainFiles(self.root / "outcomes" / name), self._earlier(days, before)
-        self._notes, self._arrivals = notes, counts = tasks.dict_accumulator(spark), tasks.dict_accumulator(spark)
-        if run:
-            links.folder.make_folder()
-
-        def read(number: int, split: FileSplit) -> Iterator[pa.Table]:
-            seen = Counter[int]()
-            for rows in reader.read(split):
-                arrivals, rows = rows["day"].to_numpy(), rows.append_column("split", pa.repeat(number, len(rows)))
-                places = np.searchsorted(numbers, arrivals)
-                seen.update(dict(zip(*(own.tolist() for own in np.unique(arrivals, return_counts=True)), strict=True)))
-                own = np.flatnonzero(wanted[places] & (arrivals >= numbers[0]))
-                groups = split_by_group(own, places[own] * parts + rows["key"].to_numpy()[own] % parts)
-                output = [(each % parts, numbers[each // parts], pickle.dumps(rows.take(own))) for each, own in groups]
-                yield contribution_table(output)
-            counts.add({number: seen})
-
-        def gather(part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-            ids: dict[date | None, np.ndarray] = {}
-            for day in days:
-                if (record := earlier.get(day)) and part < len(record.events) and record.events[part]:
-                    ids = {before[day]: links.read_link(record.name, part, ["id"])["id"].to_numpy()}
-                if not (tables := list(map(pickle.loads, payloads(day)))):
-                    continue
-                given = pa.concat_tables(tables).sort_by([("split", "ascending"), ("ordinal", "ascending")])
-                first = _first_deliveries(given["id"].to_numpy(), ids.get(before.get(day), np.empty(0)))
-                rows, ids = given.filter(first), {day: given["id"].to_numpy()}
-                # A redelivered one is stored without its key, so that the next day knows its id too.
-                kept = given.drop_columns(
-                    ["split", "ordinal", *(EVENTS_PREFIX + own for own in features)]
-                ).combine_chunks()
-                kept = kept.set_column(0, "key", pa.array(np.where(first, kept["key"].to_numpy(), NO_KEY)))
-                if run:
-                    links.write_link(f"{day}-{run}", part, kept)
-                notes.add({(day, part): (len(kept), len(kept) - len(rows), table_digest(kept))})
-                for own in features:
-                    events = suppression.in_events(
-                        pipeline.table_of(own), pa.Table.from_struct_array(rows[EVENTS_PREFIX + own])
-                    )
-                    # Before the day's rows in the order of the source, and told from them by that.
-                    place = {"time": rows["arrived"], "split": pa.repeat(pa.scalar(-1, pa.int32()), len(rows))}
-                    place |= {"ordinal": np.arange(len(rows)) * parts + part}
-                    days_of = np.full(len(rows), day_to_number(day))
-                    yield contributions_of(events, pa.table(place), days_of, units.index((own, 0)), pipeline.past[own])
-
-        count = tasks.count_for_bytes(spark, sum(file.size for file in chosen))
-        return process_by_unit(
-            tasks.map_items(spark, split_files(chosen), count, read, CONTRIBUTION_SCHEMA),
-            parts,
-            count,
-            gather,
-            CONTRIBUTION_SCHEMA,
+        """Returns the outcomes' contributions to those point-in-time `units`. Evaluating them writes the files."""
+        pipeline = self.pipeline
+        all_days = sorted({*days, *self.stored})
+        features = [name for name in dict.fromkeys(name for name, _ in units) if pipeline.outcome_of(name) == self.name]
+        files = [file for file in self.files if not file.day or _taking_day(file.day, all_days) in days]
+        forgotten = self.suppression.columns(pipeline)
+        self._task = task = _OutcomeTask(
+            reader=OutcomeReader.open(pipeline, self.name, features, files or self.files, forgotten),
+            days=days,
+            all_days=all_days,
+            units=units,
+            previous_records=self._previous_records(days, all_days),
+            suppression=self.suppression,
+            chain_files=ChainFiles(self.root / "outcomes" / self.name),
+            run=self.run,
+            arrivals=tasks.dict_accumulator(spark),
+            summaries=tasks.dict_accumulator(spark),
         )
-
-    def _earlier(self, days: list[date], before: Mapping[date, date]) -> dict[date, OutcomeRecord]:
-        """For a day that follows a stored one, that one's record, by which redeliveries are told."""
-        stored = {day: self.stored[before[day]] for day in days if day in before and before[day] not in days}
-        found = {day: own.outcomes.get(self.name) for day, own in stored.items() if own.expired_rows is None}
-        return {day: own for day, own in found.items() if own and self.pipeline.outcomes[self.name].unique}
+        if self.run:
+            task.chain_files.folder.make_folder()
+        task_count = tasks.count_for_bytes(spark, sum(file.size for file in files))
+        by_part = tasks.map_items(spark, split_files(files), task_count, task.read_split, CONTRIBUTION_SCHEMA)
+        return process_by_unit(by_part, task.parts, task_count, task.store_part, CONTRIBUTION_SCHEMA)
 
     def check(self, days: list[date]) -> None:
-        """Once its events have been computed. Without {dt}, only they can tell whether the table is whole."""
+        """Raises if the table ends before one of the days. Without {dt} in its path, only its rows can tell."""
         if self.pipeline.outcomes[self.name].by_folder:
             return
-        arrivals, setting = sum(self._arrivals.value.values(), Counter[int]()), f"outcomes.{self.name}"
-        last = day_from_number(max(arrivals)) if arrivals else date.min
-        if behind := [day for day in days if day > last and str(day) not in self.pipeline.ready.gaps]:
-            ends = f"ends on {last}" if arrivals else "has no events"
-            raise not_ready_error({day: [f"{setting} {ends}"] for day in behind})
+        arrivals = self._arrivals_by_day()
+        last_day = day_from_number(max(arrivals)) if arrivals else date.min
+        if uncovered := [day for day in days if day > last_day and str(day) not in self.pipeline.ready.gaps]:
+            problem = f"ends on {last_day}" if arrivals else "has no events"
+            raise not_ready_error({day: [f"outcomes.{self.name} {problem}"] for day in uncovered})
 
     def recount(self, days: list[date]) -> RowCountChanges:
-        """Once its events have been computed: other stored days that have gained some, and those of these that lost."""
-        arrivals = sum(self._arrivals.value.values(), Counter[int]())
-        stored = {day: sum(m.outcomes[self.name].events) for day, m in self.stored.items() if self.name in m.outcomes}
-        grown = (day for day, events in stored.items() if day not in days and arrivals[day_to_number(day)] > events)
-        shrunk = (day for day, events in stored.items() if day in days and sum(self.record(day).events) < events)
+        """Finds the other stored days that have gained outcomes, and those of `days` that have lost some."""
+        arrivals = self._arrivals_by_day()
+        stored_counts = {
+            day: sum(manifest.outcomes[self.name].events)
+            for day, manifest in self.stored.items()
+            if self.name in manifest.outcomes
+        }
+        grown = (
+            day for day, count in stored_counts.items() if day not in days and arrivals[day_to_number(day)] > count
+        )
+        shrunk = (day for day, count in stored_counts.items() if day in days and sum(self.record(day).events) < count)
         return RowCountChanges(frozenset(grown), frozenset(shrunk))
 
     def record(self, day: date) -> OutcomeRecord:
-        """Once its events have been computed."""
+        """The outcome's entry for the day's manifest."""
         spec = self.pipeline.outcomes[self.name]
-        counts, repeats, digests = zip(
-            *(self._notes.value.get((day, part), (0, 0, "")) for part in range(spec.parts)), strict=True
-        )
+        summaries = [self._task.summaries.value.get((day, part), _PartSummary()) for part in range(spec.parts)]
         return OutcomeRecord(
             name=f"{day}-{self.run}",
-            events=list(counts),
-            duplicates=sum(repeats),
-            digest=fingerprint(digests),
+            events=[summary.events for summary in summaries],
+            duplicates=sum(summary.duplicates for summary in summaries),
+            digest=fingerprint([summary.digest for summary in summaries]),
             input=outcome_fingerprint(self.files, day),
             input_bytes=sum(file.size for file in self.files if file.day in (day, None)),
             delay=spec.delay,
         )
 
+    def _arrivals_by_day(self) -> Counter[int]:
+        return sum(self._task.arrivals.value.values(), Counter[int]())
 
-def _first_deliveries(ids: np.ndarray, known: np.ndarray) -> np.ndarray:
-    first = np.zeros(len(ids), bool)
-    first[np.unique(ids, return_index=True)[1]] = True
-    return (first & ~np.isin(ids, known)) | (ids == NO_KEY)
+    def _previous_records(self, days: list[date], all_days: list[date]) -> dict[date, OutcomeRecord]:
+        """For each day that follows a stored one, that one's record, whose ids tell redelivered outcomes."""
+        if not self.pipeline.outcomes[self.name].unique:
+            return {}
+        records = {}
+        for previous_day, day in pairwise(all_days):
+            if day in days and previous_day not in days:
+                manifest = self.stored[previous_day]
+                if manifest.expired_rows is None and self.name in manifest.outcomes:
+                    records[day] = manifest.outcomes[self.name]
+        return records
+
+
+def _taking_day(arrival: date, all_days: list[date]) -> date | None:
+    """The day that takes the outcomes of this day of arrival: the first that is no earlier."""
+    return all_days[bisect_left(all_days, arrival)] if all_days[0] <= arrival <= all_days[-1] else None
+
+
+@dataclass(frozen=True)
+class _OutcomeTask:
+    """The executors' two steps, with a shuffle by key between them."""
+
+    reader: OutcomeReader
+    days: list[date]
+    """Those being built."""
+    all_days: list[date]
+    """Those, and the stored ones."""
+    units: Sequence[FeaturePart]
+    previous_records: Mapping[date, OutcomeRecord]
+    suppression: SuppressionList
+    chain_files: ChainFiles
+    run: str | None
+    arrivals: Accumulator[dict[int, Counter[int]]]
+    """For each split, how many outcomes arrived on each day, by its number."""
+    summaries: Accumulator[dict[tuple[date, int], _PartSummary]]
+    """By day and part."""
+
+    @property
+    def parts(self) -> int:
+        return self.reader.pipeline.outcomes[self.reader.name].parts
+
+    def read_split(self, split_number: int, split: FileSplit) -> Iterator[pa.Table]:
+        """Yields the split's outcomes by part of their key, and by the day that takes them."""
+        day_numbers = np.array(list(map(day_to_number, self.all_days)))
+        # The extra entry is for outcomes that arrived after the last day.
+        is_built = np.append(np.isin(day_numbers, list(map(day_to_number, self.days))), False)
+        arrival_counts = Counter[int]()
+        for rows in self.reader.read(split):
+            rows = rows.append_column("split", pa.repeat(split_number, len(rows)))
+            arrival_days = rows["day"].to_numpy()
+            distinct_days, counts = np.unique(arrival_days, return_counts=True)
+            arrival_counts.update(dict(zip(distinct_days.tolist(), counts.tolist(), strict=True)))
+
+            day_indices = np.searchsorted(day_numbers, arrival_days)
+            wanted = np.flatnonzero(is_built[day_indices] & (arrival_days >= day_numbers[0]))
+            groups = day_indices[wanted] * self.parts + rows["key"].to_numpy()[wanted] % self.parts
+            contributions = []
+            for group, members in split_by_group(wanted, groups):
+                day_index, part = divmod(group, self.parts)
+                contributions.append((part, day_numbers[day_index], pickle.dumps(rows.take(members))))
+            yield contribution_table(contributions)
+        self.arrivals.add({split_number: arrival_counts})
+
+    def store_part(self, part: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        """Writes a part's file for each day, and yields what its outcomes contribute to point-in-time features."""
+        ids = np.empty(0)
+        previous_days = {day: previous_day for previous_day, day in pairwise(self.all_days)}
+        for day in self.days:
+            previous_ids = ids if previous_days.get(day) in self.days else self._stored_ids_before(day, part)
+            deliveries = in_source_order(payloads(day))
+            if deliveries is None:
+                ids = np.empty(0)
+                continue
+            ids = deliveries["id"].to_numpy()
+            is_first = _first_deliveries(ids, previous_ids)
+            outcomes = deliveries.filter(is_first)
+
+            # A redelivered outcome is stored without its key, so that the next day knows its id too.
+            stored = deliveries.drop_columns(
+                ["split", "ordinal", *(EVENTS_PREFIX + name for name in self.reader.features)]
+            )
+            stored = stored.set_column(0, "key", pa.array(np.where(is_first, stored["key"].to_numpy(), NO_KEY)))
+            if self.run:
+                self.chain_files.write_link(f"{day}-{self.run}", part, stored)
+            self.summaries.add(
+                {(day, part): _PartSummary(len(stored), len(stored) - len(outcomes), table_digest(stored))}
+            )
+            for name in self.reader.features:
+                yield self._contributions_to(name, outcomes, day, part)
+
+    def _stored_ids_before(self, day: date, part: int) -> np.ndarray:
+        record = self.previous_records.get(day)
+        if record and part < len(record.events) and record.events[part]:
+            return np.asarray(self.chain_files.read_link(record.name, part, ["id"])["id"].to_numpy())
+        return np.empty(0)
+
+    def _contributions_to(self, feature_name: str, outcomes: pa.Table, day: date, part: int) -> pa.Table:
+        pipeline = self.reader.pipeline
+        events = pa.Table.from_struct_array(outcomes[EVENTS_PREFIX + feature_name])
+        events = self.suppression.in_events(pipeline.table_of(feature_name), events)
+        place = {
+            "time": outcomes["arrived"],
+            "split": pa.repeat(pa.scalar(OUTCOME_SPLIT, pa.int32()), len(outcomes)),
+            "ordinal": np.arange(len(outcomes)) * self.parts + part,
+        }
+        days = np.full(len(outcomes), day_to_number(day))
+        first_unit = self.units.index((feature_name, 0))
+        return event_contributions(events, pa.table(place), days, first_unit, pipeline.past[feature_name].parts)
+
+
+def _first_deliveries(ids: np.ndarray, previous_ids: np.ndarray) -> np.ndarray:
+    """Marks the outcomes whose id has not come before, today or among `previous_ids`, and those without an id."""
+    is_first = np.zeros(len(ids), bool)
+    is_first[np.unique(ids, return_index=True)[1]] = True
+    return (is_first & ~np.isin(ids, previous_ids)) | (ids == NO_KEY)

@@ -1,4 +1,7 @@
-"""Executors look up each key's row and write the parquet, with no row passing through the JVM."""
+"""Writes the days' parquet files: executors read the staged rows and add each ZCH key's table row.
+
+No row passes through the JVM.
+"""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,158 +22,199 @@ from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRec
 from features.store.store import Store
 from features.store.zch_maps import MapFiles
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.unit_shuffle import process_by_unit
-from spark_jobs.stages.column_statistics import describe_column
+from spark_jobs.runtime.unit_shuffle import DayPayloads, process_by_unit
+from spark_jobs.stages.column_statistics import column_encoding, describe_column
 from spark_jobs.stages.compute_features import StagedBatch
-from spark_jobs.stages.map_lookup import ANY_DAY, ShuffledLookup, answers_by_shuffle, too_large, whole_map
+from spark_jobs.stages.map_lookup import ANY_DAY, ShuffledLookup, load_map, look_up_by_shuffle, tables_to_shuffle
 
 ROW_GROUP_ROWS = 32_768
 FILE_ROWS = 262_144
-"""A file is closed with the piece that takes it past this."""
-MapOf = Callable[[str, MapRecord], np.ndarray | None]
-"""A table's whole map, unless its keys are looked up by shuffle."""
+"""A file is closed with the staged batch that takes it past this."""
+FILES_PER_TASK = 4
+_BIT_PACKED_ENCODINGS = ("zch_row", "index", "time", "row_id", "pointer")
+"""Small or rising integers are as compact packed into bits as with a dictionary, and quicker to write."""
+MapLoader = Callable[[str, MapRecord], np.ndarray | None]
+"""Returns a table's whole map, or None if its keys are looked up by shuffle."""
 
 
 @dataclass(frozen=True)
 class WrittenFile:
+    """What a day's manifest needs to know of one of its files."""
+
     day: date
     file: DataFile
     columns: dict[str, ColumnRecord]
     digest: str
+    """Of the rows' values, without their table rows and the kept columns."""
 
 
-def group_into_files(pieces: Sequence[StagedBatch]) -> list[list[StagedBatch]]:
+def group_into_files(batches: Sequence[StagedBatch]) -> list[list[StagedBatch]]:
+    """The batches of each file, in input order. No file spans two days."""
     files: list[list[StagedBatch]] = []
     rows = 0
-    for piece in sorted(pieces):
-        if not files or files[-1][0].day != piece.day or rows >= FILE_ROWS:
+    for batch in sorted(batches):
+        if not files or files[-1][0].day != batch.day or rows >= FILE_ROWS:
             files.append([])
             rows = 0
-        files[-1].append(piece)
-        rows += piece.rows
+        files[-1].append(batch)
+        rows += batch.rows
     return files
 
 
 @dataclass(frozen=True)
 class PartitionWriter:
+    """Writes the files of the days in `maps`. They count only once the caller has committed a manifest."""
+
     pipeline: DataPipeline
-    listed: frozenset[str]
-    """The columns that are lists in every file."""
+    list_columns: frozenset[str]
+    """The columns that are to be lists in every file."""
     maps: Mapping[date, Mapping[str, MapRecord]]
     store: Store
     staging: Location
     run: str
     row_group_rows: int = ROW_GROUP_ROWS
 
-    def write_all(self, spark: SparkSession, pieces: Sequence[StagedBatch]) -> list[WrittenFile]:
+    def write_all(self, spark: SparkSession, batches: Sequence[StagedBatch]) -> list[WrittenFile]:
+        """Returns the files in order of day, and then of the input."""
         for day in self.maps:
             self.store.partition(day).make_folder()
-        files = group_into_files(pieces)
-        task_count = max(spark.sparkContext.defaultParallelism, sum(piece.rows for piece in pieces) // (4 * FILE_ROWS))
-        shuffled = too_large(next(iter(self.maps.values())), self.pipeline.job.map_memory)
-        held = {
-            table: MapFiles(self.store.root, table) for table in self.pipeline.zch_tables() if table not in shuffled
-        }
+        files = group_into_files(batches)
+        total_rows = sum(batch.rows for batch in batches)
+        task_count = max(spark.sparkContext.defaultParallelism, total_rows // (FILES_PER_TASK * FILE_ROWS))
+        shuffled_tables = tables_to_shuffle(next(iter(self.maps.values())), self.pipeline.job.map_memory)
+        map_loader = self._map_loader({batch.day for batch in batches}, shuffled_tables)
 
-        # Hashing every day's map would take longer than a small day's rows, and a chain's last map covers its links.
-        records = (each for day in {piece.day for piece in pieces} for each in self.maps[day].items())
-        built_on = {(table, link) for table, record in records for link in record.chain[-2:-1]}
-
-        def map_of(table: str, record: MapRecord) -> np.ndarray | None:
-            return whole_map(held[table], record, (table, record.chain[-1]) in built_on) if table in held else None
-
-        def write(number: int, answers: Iterable[bytes]) -> Iterator[pa.Table]:
-            yield tasks.pickle_result((number, self._write(number, files[number], map_of, ShuffledLookup(answers))))
-
-        def keys_of(number: int) -> dict[str, np.ndarray]:
-            rows, features = self._rows(files[number]), self.pipeline.features
-            return {
-                table: np.concatenate([_keys(rows[features[n].column(n)]) for n in self.pipeline.tables[table]])
-                for table in shuffled
-            }
-
-        if shuffled and files:
-            days = [own[0].day for own in files]
-            found = answers_by_shuffle(spark, self.store.root, self.maps, shuffled, days, keys_of, task_count)
-            written = process_by_unit(
-                found, len(files), task_count, lambda n, of: write(n, of(ANY_DAY)), tasks.RESULT_SCHEMA
+        def write(number: int, payloads: Iterable[bytes] = ()) -> Iterator[pa.Table]:
+            yield tasks.pickle_result(
+                (number, self._write(number, files[number], map_loader, ShuffledLookup(payloads)))
             )
+
+        def write_after_shuffle(number: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+            return write(number, payloads(ANY_DAY))
+
+        def keys_in_file(number: int) -> dict[str, np.ndarray]:
+            rows = self._read_staged(files[number])
+            return {table: self._table_keys(rows, table) for table in shuffled_tables}
+
+        if shuffled_tables and files:
+            file_days = [file[0].day for file in files]
+            table_rows = look_up_by_shuffle(
+                spark, self.store.root, self.maps, shuffled_tables, file_days, keys_in_file, task_count
+            )
+            written = process_by_unit(table_rows, len(files), task_count, write_after_shuffle, tasks.RESULT_SCHEMA)
         else:
             written = tasks.map_items(
-                spark, range(len(files)), task_count, lambda n, _: write(n, ()), tasks.RESULT_SCHEMA
+                spark, range(len(files)), task_count, lambda number, _: write(number), tasks.RESULT_SCHEMA
             )
-        self._permit.write(b"")
+        self._write_permit.write(b"")
         try:
-            return [each for _, each in sorted(tasks.collect_results(written), key=lambda pair: pair[0])]
+            by_number = dict(tasks.collect_results(written))
         finally:
-            self._permit.remove()
+            self._write_permit.remove()
+        return [by_number[number] for number in range(len(files))]
 
     @property
-    def _permit(self) -> Location:
-        """A task that Spark has given up on may run on after the commit. Without this file, it leaves nothing."""
+    def _write_permit(self) -> Location:
+        """A task that Spark has given up on may run on after the commit. Once this file is gone, it leaves nothing."""
         return self.staging / f"writing-{min(self.maps)}"
 
-    def _rows(self, pieces: list[StagedBatch]) -> pa.Table:
-        return pa.concat_tables([with_list_columns(piece.read(self.staging), self.listed) for piece in pieces])
+    def _map_loader(self, days: set[date], shuffled_tables: list[str]) -> MapLoader:
+        loaded_tables = [table for table in self.pipeline.zch_tables() if table not in shuffled_tables]
+        map_files = {table: MapFiles(self.store.root, table) for table in loaded_tables}
+        # Hashing every day's map would take longer than writing a small day. A map that the next one builds on need
+        # not be checked, as the check of a chain's last map covers all its links.
+        built_upon = {
+            (table, record.chain[-2])
+            for day in days
+            for table, record in self.maps[day].items()
+            if len(record.chain) > 1
+        }
 
-    def _write(self, number: int, pieces: list[StagedBatch], map_of: MapOf, answers: ShuffledLookup) -> WrittenFile:
-        day, pipeline = pieces[0].day, self.pipeline
-        rows = _in_order(self._rows(pieces))
-        digest, unknown = table_digest(rows.drop_columns(pipeline.source.keep)), {}
+        def load(table: str, record: MapRecord) -> np.ndarray | None:
+            if table not in map_files:
+                return None
+            return load_map(map_files[table], record, checked_later=(table, record.chain[-1]) in built_upon)
+
+        return load
+
+    def _read_staged(self, batches: list[StagedBatch]) -> pa.Table:
+        return pa.concat_tables([with_list_columns(batch.read(self.staging), self.list_columns) for batch in batches])
+
+    def _table_keys(self, rows: pa.Table, table: str) -> np.ndarray:
+        """The keys of all features that share the table."""
+        key_columns = [self.pipeline.features[name].column(name) for name in self.pipeline.tables[table]]
+        return np.concatenate([flat_values(rows[column]) for column in key_columns])
+
+    def _write(
+        self, number: int, batches: list[StagedBatch], map_loader: MapLoader, shuffled: ShuffledLookup
+    ) -> WrittenFile:
+        pipeline = self.pipeline
+        day = batches[0].day
+        rows = _sort_by_time(self._read_staged(batches))
+        digest = table_digest(rows.drop_columns(pipeline.source.keep))
+        unknown_counts = {}
         for table, record in self.maps[day].items():
-            owners = map_of(table, record)
+            owners = map_loader(table, record)
             for name in pipeline.tables[table]:
-                column = rows[key_column := pipeline.features[name].column(name)]
-                if owners is not None:
-                    found = record.layout.lookup(owners, _keys(column))
-                else:
-                    found = answers.rows(table, _keys(column))
-                rows = rows.add_column(rows.column_names.index(key_column), name, replace_leaves(column, found))
-                unknown[name] = record.layout.count_unknown(found)
-
-        columns = {name: describe_column(pipeline, name, rows[name], unknown.get(name)) for name in rows.column_names}
+                key_column = pipeline.features[name].column(name)
+                keys = flat_values(rows[key_column])
+                table_rows = shuffled.rows(table, keys) if owners is None else record.layout.lookup(owners, keys)
+                position = rows.column_names.index(key_column)
+                rows = rows.add_column(position, name, replace_leaves(rows[key_column], table_rows))
+                unknown_counts[name] = record.layout.count_unknown(table_rows)
+        columns = {
+            name: describe_column(column_encoding(pipeline, name), rows[name], unknown_counts.get(name))
+            for name in rows.column_names
+        }
 
         # Each attempt of a task has its own file, and only the one that Spark accepts is committed.
         location = self.store.partition(day) / f"part-{number:05d}-{self.run}-{uuid.uuid4().hex[:6]}.parquet"
         try:
-            self._permit.read()
-            file = write_file(location, rows, columns, self.row_group_rows)
-            self._permit.read()
+            self._write_permit.read()  # raises if it is gone
+            file = write_partition_file(location, rows, columns, self.row_group_rows)
+            self._write_permit.read()
         except BaseException:
             location.remove()
             raise
         return WrittenFile(day, file, columns, digest)
 
 
-def write_file(
-    location: Location, rows: pa.Table, columns: Mapping[str, ColumnRecord], group_rows: int = ROW_GROUP_ROWS
+def write_partition_file(
+    location: Location, rows: pa.Table, columns: Mapping[str, ColumnRecord], row_group_rows: int = ROW_GROUP_ROWS
 ) -> DataFile:
-    options = _encodings(rows.schema, columns) | {"write_page_checksum": True, "write_statistics": [TIME]}
+    """Writes the rows as parquet, each column in the parquet encoding that suits what `columns` says it holds."""
+    options = _parquet_encodings(rows.schema, columns)
     with location.create() as file:
-        pq.write_table(rows, file, group_rows, **options)
-    groups = [min(group_rows, len(rows) - start) for start in range(0, len(rows), group_rows)]
-    return DataFile(name=location.name, bytes=location.info().size, row_groups=groups)
+        pq.write_table(rows, file, row_group_rows, write_page_checksum=True, write_statistics=[TIME], **options)
+    row_groups = [min(row_group_rows, len(rows) - start) for start in range(0, len(rows), row_group_rows)]
+    return DataFile(name=location.name, bytes=location.info().size, row_groups=row_groups)
 
 
-def _in_order(rows: pa.Table) -> pa.Table:
-    later, higher = (np.diff(rows[name].cast(pa.int64()).to_numpy()) for name in (TIME, ROW_ID))
-    if not ((later > 0) | ((later == 0) & (higher >= 0))).all():
+def flat_values(column: pa.ChunkedArray) -> np.ndarray:
+    """The values of all rows end to end, however deeply they are nested in lists, and without nulls."""
+    return np.asarray(Ragged.leaves(column).values.to_numpy())
+
+
+def _sort_by_time(rows: pa.Table) -> pa.Table:
+    """By time and row id. Most logs are in that order already, and checking is cheaper than sorting."""
+    time_steps = np.diff(rows[TIME].cast(pa.int64()).to_numpy())
+    id_steps = np.diff(rows[ROW_ID].cast(pa.int64()).to_numpy())
+    if not ((time_steps > 0) | ((time_steps == 0) & (id_steps >= 0))).all():
         rows = rows.sort_by([(TIME, "ascending"), (ROW_ID, "ascending")])
     return rows.combine_chunks()
 
 
-def _encodings(schema: pa.Schema, columns: Mapping[str, ColumnRecord]) -> dict[str, Any]:
-    """Small or rising integers are as compact packed into bits as with a dictionary, and quicker to write."""
-    packed, others = list[str](), list[str]()
+def _parquet_encodings(schema: pa.Schema, columns: Mapping[str, ColumnRecord]) -> dict[str, Any]:
+    bit_packed = {}
+    with_dictionary = []
     for field in schema:
-        path, kind = field.name, field.type
-        while is_list(kind):
-            path, kind = f"{path}.list.element", kind.value_type
-        (
-            packed if columns[field.name].encoding in ("zch_row", "index", "time", "row_id", "pointer") else others
-        ).append(path)
-    return {"use_dictionary": others, "column_encoding": dict.fromkeys(packed, "DELTA_BINARY_PACKED")}
-
-
-def _keys(column: pa.ChunkedArray) -> np.ndarray:
-    return Ragged.leaves(column).values.to_numpy()
+        leaf_path = field.name
+        leaf_type = field.type
+        while is_list(leaf_type):
+            leaf_path += ".list.element"
+            leaf_type = leaf_type.value_type
+        if columns[field.name].encoding in _BIT_PACKED_ENCODINGS:
+            bit_packed[leaf_path] = "DELTA_BINARY_PACKED"
+        else:
+            with_dictionary.append(leaf_path)
+    return {"use_dictionary": with_dictionary, "column_encoding": bit_packed}

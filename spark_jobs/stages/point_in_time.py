@@ -1,9 +1,13 @@
-"""Point-in-time features. Events are shuffled by key, and each task carries its keys' state through all the days."""
+"""Computes point-in-time features, such as histories and counts, before the pass that computes all the others.
+
+Events are shuffled by key, and each task carries its keys' state through all the days (see `point_in_time_state`). The
+values are then shuffled back to their rows' blocks, and staged as files for `compute_and_stage` to read.
+"""
 
 import pickle
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date, timedelta
 from functools import reduce
 from itertools import groupby, pairwise
@@ -13,22 +17,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from features.columns.digests import table_digest
 from features.columns.hashing import NO_KEY
 from features.columns.ragged import split_by_group
 from features.config.pipeline import DataPipeline
 from features.config.spec_diff import model_input_spec, without_format_hints
-from features.engine.point_in_time import (
-    MAX_LATENESS,
-    compact_events,
-    counted_events,
-    empty_events,
-    lateness_horizon,
-    values_for_day,
-)
-from features.engine.timelines import row_pointers, timeline_events
+from features.engine.point_in_time import MAX_LATENESS
 from features.io.locations import Location
-from features.operators.point_in_time.base import PointInTimeFeature
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError
@@ -39,55 +33,53 @@ from features.store.suppression import SuppressionList
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
+from spark_jobs.stages.point_in_time_state import BLOCK_KEY, BLOCK_ROWS, BLOCK_VALUES, PartDaySummary, StateCarrier
 
-BLOCK_ROWS = 32_768
 FeaturePart = tuple[str, int]
-"""A feature, and a part of its keys."""
-ANSWERS = pa.schema([("feature", pa.int32()), ("split", pa.int32()), ("block", pa.int64()), ("payload", pa.binary())])
-
-
-def _packed(table: pa.Table) -> bytes:
-    return pickle.dumps(table.combine_chunks())
+"""A point-in-time feature's name, and a part of its keys."""
+_PartSummaries = dict[date, PartDaySummary]
 
 
 def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
-    """A digest of what decides a feature's values, short of its own fitted ones.
+    """A fingerprint of all that decides a feature's values, except its own fitted values.
 
-    Older stores have digests `with_hints`, which also cover an `encoding` or a `time_format: s`.
+    Stores of release 0.1.0 have fingerprints `with_hints`, which also cover an `encoding` or a `time_format: s`.
     """
     pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
-    # A timeline's features must have the same events, so they begin anew together.
-    names = next((own.features for own in pipeline.timelines.values() if name in own.features), [name])
-    upstream, meaning, feeders = (
-        pipeline.upstream(names),
-        pipeline.meaning(),
-        set().union(*map(pipeline.feeders, names)),
-    )
-    seen = model_input_spec(meaning, upstream, pipeline.labels_read() if upstream & pipeline.past.keys() else ())
-    fitted = {each: digest for each, digest in pipeline.fit_fingerprints().items() if each in feeders}
-    return fingerprint([seen if with_hints else without_format_hints(seen), fitted])
+    # A timeline's features must have the same events, so a change to one starts them all anew.
+    names = next((timeline.features for timeline in pipeline.timelines.values() if name in timeline.features), [name])
+    upstream = pipeline.upstream(names)
+    labels = pipeline.labels_read() if upstream & pipeline.past.keys() else ()
+    definitions = model_input_spec(pipeline.meaning(), upstream, labels)
+    feeders = set().union(*map(pipeline.feeders, names))
+    fits = {feeder: digest for feeder, digest in pipeline.fit_fingerprints().items() if feeder in feeders}
+    return fingerprint([definitions if with_hints else without_format_hints(definitions), fits])
 
 
 @dataclass(frozen=True)
 class StagedValues:
-    """Each row's values, in a staged file for each feature and block of a split's rows."""
+    """Reads the staged values of point-in-time features."""
 
-    pipeline: DataPipeline
     staging: Location
-    files: Mapping[tuple[str, int, int], str]
+    file_names: Mapping[tuple[str, int, int], str]
+    """By feature, split and block."""
 
     def __call__(self, name: str, split: int, ordinals: np.ndarray) -> pa.Array:
-        names = [self.files.get((name, split, block)) for block in np.unique(ordinals // BLOCK_ROWS).tolist()]
-        tables = [pa.ipc.open_file((self.staging / file).read()).read_all() for file in names if file]
-        if not tables:  # none of these rows has a key
+        """The feature's value for each of these rows of a split, and null for a row that has no key or is too late."""
+        blocks = np.unique(ordinals // BLOCK_ROWS).tolist()
+        file_names = filter(None, (self.file_names.get((name, split, block)) for block in blocks))
+        tables = [pa.ipc.open_file((self.staging / file_name).read()).read_all() for file_name in file_names]
+        if not tables:
             return pa.nulls(len(ordinals))
-        found = pa.concat_tables(tables).combine_chunks()
-        return found["value"].take(pc.index_in(ordinals, found["ordinal"].chunk(0))).combine_chunks()
+        values = pa.concat_tables(tables).combine_chunks()
+        return values["value"].take(pc.index_in(ordinals, values["ordinal"].chunk(0))).combine_chunks()
 
 
 @dataclass(frozen=True)
 class PointInTimeStage:
+    """Computes the features in `names`, going on from the state of the `stored` days."""
+
     pipeline: DataPipeline
     names: Sequence[str]
     stored: Mapping[date, Manifest]
@@ -95,217 +87,160 @@ class PointInTimeStage:
     staging: Location
     run: str
     keep_state: bool
+    """Whether each day's state is written to the store. A fit needs only the values."""
 
     @property
     def units(self) -> list[FeaturePart]:
+        """The position of one in this list is its unit in the shuffle."""
         return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
 
     def compute(
         self, selection: RowSelection, days: list[date], outcomes: Sequence[DataFrame] = ()
     ) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
-        """`outcomes` have their contributions to the units."""
-        pipeline, names, staging, spark = self.pipeline, self.names, self.staging, selection.rows.sparkSession
-        units, suppression = self.units, selection.suppression
-        digests = {name: basis(pipeline, name) for name in names}
-        steps = {
-            name: plan_chain_steps(
-                days, self._chains(name, digests[name], days), self.run, pipeline.past[name].longest_chain
+        """Returns the selected rows' values, and each day's records for its manifest.
+
+        `outcomes` are more contributions to the units, from `OutcomeStage.ingest`.
+        """
+        steps = {name: self._plan_steps(name, days) for name in self.names}
+        values, summaries = self._run_tasks(selection, steps, outcomes)
+        late_rows = max(
+            sum(summary.late_rows for part in parts for summary in part.values()) for parts in summaries.values()
+        )
+        if self.keep_state and late_rows:
+            warn(
+                f"{plural(late_rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
+                f"point-in-time values."
             )
-            for name in names
-        }
+        records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
+        for name in self.names:
+            for day, record in self._records(name, steps[name], summaries[name]):
+                records[day][name] = record
+        return values, records
+
+    def _plan_steps(self, name: str, days: list[date]) -> list[ChainStep]:
+        valid_fingerprints = (basis(self.pipeline, name), basis(self.pipeline, name, with_hints=True))
+        chains = {}
+        for day, manifest in self.stored.items():
+            record = manifest.past.get(name)
+            chains[day] = record.chain if record and record.fingerprint in valid_fingerprints else []
+        if self.keep_state:
+            self._check_earlier_state(name, days, chains)
+        return plan_chain_steps(days, chains, self.run, self.pipeline.past[name].longest_chain)
+
+    def _check_earlier_state(self, name: str, days: list[date], chains: Mapping[date, list[str]]) -> None:
+        """Where a day follows a stored one without usable state: raises if gc has removed that, and else warns."""
+        all_days = sorted({*days, *chains})
+        since = self.pipeline.features[name].since or date.min
+        remedy = f"if the source still has every day, use --start {max(all_days[0], since)} --rebuild"
+        for previous_day, day in pairwise(all_days):
+            if day not in days or previous_day in days or previous_day < since or chains[previous_day]:
+                continue
+            record = self.stored[previous_day].past.get(name)
+            if record and not record.chain:
+                days_with_state = (later for later, chain in chains.items() if later > previous_day and chain)
+                raise RecmillError(
+                    f"{name} needs the events before {day}, and gc has removed them. Begin with --start "
+                    f"{next(days_with_state, max(chains)) + timedelta(1)}; or, {remedy}."
+                )
+            warn(f"{name} sees no events before {day}, as {previous_day} was built without it. To mend that, {remedy}.")
+
+    def _run_tasks(
+        self, selection: RowSelection, steps: Mapping[str, list[ChainStep]], outcomes: Sequence[DataFrame]
+    ) -> tuple[StagedValues, dict[str, list[_PartSummaries]]]:
+        """Returns the values, and for each feature the summaries of its parts."""
+        # The tasks' functions must not refer to `self`, or Spark would send them every stored manifest.
+        pipeline = self.pipeline
+        names = self.names
+        units = self.units
+        staging = self.staging
+        keep_state = self.keep_state
+        suppression = selection.suppression
+
+        spark = selection.rows.sparkSession
+        summaries = tasks.dict_accumulator(spark)
         files = {name: ChainFiles(self.root / "past" / name) for name in names}
-        for own in files.values() if self.keep_state else ():
-            own.folder.make_folder()
-        notes, keep = tasks.dict_accumulator(spark), self.keep_state
+        if keep_state:
+            for chain_files in files.values():
+                chain_files.folder.make_folder()
 
         def carry(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
             name, part = units[unit]
-            kind = _TimelinePart if isinstance(pipeline.past[name], TimelineFeature) else _Part
-            task = kind(pipeline.past[name], names.index(name), part, files[name], pipeline.source.timezone, keep)
-            yield from task.run(steps[name], payloads)
-            notes.add({(name, part): task.notes})
+            zone = pipeline.source.timezone
+            carrier = StateCarrier(pipeline.past[name], names.index(name), part, files[name], zone, keep_state)
+            yield from carrier.run(steps[name], payloads)
+            summaries.add({(name, part): carrier.summaries})
 
-        def gather(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-            for (number, *block), runs in groupby(
-                tasks.split_into_runs(batches, *ANSWERS.names[:3]), key=lambda run: run[0]
+        def stage_blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+            for (feature_number, split, block), runs in groupby(
+                tasks.split_into_runs(batches, *BLOCK_KEY), lambda run: run[0]
             ):
-                table = pa.concat_tables(
-                    pickle.loads(each) for _, batch in runs for each in batch["payload"].to_pylist()
-                )
-                file = f"{uuid.uuid4().hex}.arrow"
-                with (staging / file).create() as stream, pa.ipc.new_file(stream, table.schema) as writer:
+                payloads = (payload for _, batch in runs for payload in batch["payload"].to_pylist())
+                table = pa.concat_tables(map(pickle.loads, payloads))
+                file_name = f"{uuid.uuid4().hex}.arrow"
+                with (staging / file_name).create() as stream, pa.ipc.new_file(stream, table.schema) as writer:
                     writer.write_table(table.combine_chunks())
-                yield tasks.pickle_result(((names[number], *block), file))
+                yield tasks.pickle_result(((names[feature_number], split, block), file_name))
 
         task_count = tasks.count_for_bytes(spark, selection.events.size)
         events = map_selected_rows(
-            pipeline, selection, lambda rows: _contributions(rows, units, suppression), CONTRIBUTION_SCHEMA
+            pipeline, selection, lambda rows: _row_contributions(rows, units, suppression), CONTRIBUTION_SCHEMA
         )
         events = reduce(DataFrame.union, outcomes, events)
-        answers = process_by_unit(events, len(units), task_count, carry, ANSWERS)
-        answers = answers.repartition(task_count, *ANSWERS.names[:3]).sortWithinPartitions(*ANSWERS.names[:3])
-        values = StagedValues(
-            pipeline, staging, dict(tasks.collect_results(tasks.map_arrow(answers, gather, tasks.RESULT_SCHEMA)))
-        )
-        noted = {name: [notes.value[unit] for unit in units if unit[0] == name] for name in names}
-        late = [sum(note.late_rows for part in parts for note in part.values()) for parts in noted.values()]
-        if keep and (rows := max(late)):
-            warn(
-                f"{plural(rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
-                f"point-in-time values."
-            )
+        values = process_by_unit(events, len(units), task_count, carry, BLOCK_VALUES)
+        values = values.repartition(task_count, *BLOCK_KEY).sortWithinPartitions(*BLOCK_KEY)
+        file_names = dict(tasks.collect_results(tasks.map_arrow(values, stage_blocks, tasks.RESULT_SCHEMA)))
+        by_feature = {name: [summaries.value[unit] for unit in units if unit[0] == name] for name in names}
+        return StagedValues(staging, file_names), by_feature
 
-        records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
-        for name in names:
-            so_far = {
-                old.chain[-1]: old.so_far for m in self.stored.values() if (old := m.past.get(name)) and old.chain
-            }
-            for step in steps[name]:
-                of_day = [part[step.day] for part in noted[name] if step.day in part]
-                eventful = [note for note in of_day if note.digest]
-                digest = fingerprint([note.digest for note in eventful]) if eventful else None
-                if isinstance(pipeline.past[name], TimelineFeature):
-                    before = so_far.get(step.before[-1]) if step.before else None
-                    so_far[step.after[-1]] = fingerprint([before, digest]) if digest else before
-                records[step.day][name] = PastRecord(
-                    chain=step.after,
-                    fingerprint=digests[name],
-                    events=digest,
-                    so_far=so_far.get(step.after[-1]),
-                    latest=max((note.latest for note in eventful), default=None),
-                    reach=min((note.reach for note in of_day), default=None),
-                )
-        return values, records
-
-    def _chains(self, name: str, digest: str, days: list[date]) -> dict[date, list[str]]:
-        records = {day: manifest.past.get(name) for day, manifest in self.stored.items()}
-        digests = (digest, basis(self.pipeline, name, with_hints=True))
-        chains = {
-            day: record.chain if record and record.fingerprint in digests else [] for day, record in records.items()
+    def _records(
+        self, name: str, steps: list[ChainStep], parts: list[_PartSummaries]
+    ) -> Iterator[tuple[date, PastRecord]]:
+        definition = basis(self.pipeline, name)
+        # For a timeline, by the last link of a chain: a digest of all events up to that link's day.
+        running_digests = {
+            record.chain[-1]: record.so_far
+            for manifest in self.stored.values()
+            if (record := manifest.past.get(name)) and record.chain
         }
-        order, since = sorted({*days, *chains}), self.pipeline.features[name].since or date.min
-        for before, day in pairwise(order if self.keep_state else []):
-            if day not in days or before in days or before < since or chains[before]:
-                continue
-            anew = f"if the source still has every day, use --start {max(order[0], since)} --rebuild"
-            if (record := records[before]) and not record.chain:
-                kept = next((each for each in chains if each > before and chains[each]), max(chains))
-                raise RecmillError(
-                    f"{name} needs the events before {day}, and gc has removed them. Begin with --start "
-                    f"{kept + timedelta(1)}; or, {anew}."
-                )
-            warn(f"{name} sees no events before {day}, as {before} was built without it. To mend that, {anew}.")
-        return chains
+        for step in steps:
+            summaries = [part[step.day] for part in parts if step.day in part]
+            with_events = [summary for summary in summaries if summary.digest]
+            digest = fingerprint([summary.digest for summary in with_events]) if with_events else None
+            if isinstance(self.pipeline.past[name], TimelineFeature):
+                previous = running_digests.get(step.before[-1]) if step.before else None
+                running_digests[step.after[-1]] = fingerprint([previous, digest]) if digest else previous
+            record = PastRecord(
+                chain=step.after,
+                fingerprint=definition,
+                events=digest,
+                so_far=running_digests.get(step.after[-1]),
+                latest=max((summary.latest_event for summary in with_events), default=None),
+                reach=min((summary.earliest_seen for summary in summaries), default=None),
+            )
+            yield step.day, record
 
 
-def _contributions(rows: RowChunk, units: list[FeaturePart], suppression: SuppressionList) -> pa.Table:
-    features, days, output = rows.evaluation.features, rows.place["day"].to_numpy().astype(np.int64), []
-    for name in dict.fromkeys(name for name, _ in units):
-        events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
-        output.append(contributions_of(events, rows.place, days, units.index((name, 0)), features.past[name]))
-    return pa.concat_tables(output)
+def event_contributions(events: pa.Table, place: pa.Table, days: np.ndarray, first_unit: int, parts: int) -> pa.Table:
+    """Groups a feature's events by day and by the part of their key, and drops those that have no key.
 
-
-def contributions_of(
-    events: pa.Table, place: pa.Table, days: np.ndarray, first: int, feature: PointInTimeFeature
-) -> pa.Table:
-    """To a feature's units, which begin at `first`. An outcome's `split` is -1, as it is no row to be given a value."""
+    `place` has each event's `time`, `split` and `ordinal`. The feature's units begin at `first_unit`.
+    """
     for column in ("time", "split", "ordinal"):
         events = events.append_column(column, place[column])
-    keys, parts = events["key"].to_numpy(), feature.parts
-    keyed = np.flatnonzero(keys != NO_KEY)
-    output = [
-        {"unit": first + group % parts, "day": group // parts, "payload": _packed(events.take(members))}
-        for group, members in split_by_group(keyed, days[keyed] * parts + keys[keyed] % parts)
-    ]
-    return pa.Table.from_pylist(output, CONTRIBUTION_SCHEMA)
+    keys = events["key"].to_numpy()
+    with_key = np.flatnonzero(keys != NO_KEY)
+    contributions = []
+    for group, members in split_by_group(with_key, days[with_key] * parts + keys[with_key] % parts):
+        day, part = divmod(group, parts)
+        contributions.append((first_unit + part, day, pickle.dumps(events.take(members).combine_chunks())))
+    return contribution_table(contributions)
 
 
-def _in_source_order(payloads: Iterator[bytes]) -> pa.Table | None:
-    if not (tables := list(map(pickle.loads, payloads))):
-        return None
-    return pa.concat_tables(tables).sort_by([("split", "ascending"), ("ordinal", "ascending")]).combine_chunks()
-
-
-@dataclass(frozen=True)
-class _Note:
-    """On one part's rows of a day."""
-
-    late_rows: int
-    reach: int
-    digest: str
-    latest: int
-
-
-@dataclass
-class _Part:
-    feature: PointInTimeFeature
-    number: int
-    part: int
-    files: ChainFiles
-    zone: str
-    keep_state: bool
-    notes: dict[date, _Note] = field(default_factory=dict)
-
-    def run(self, steps: list[ChainStep], payloads: DayPayloads) -> Iterator[pa.Table]:
-        chain, state = list[str](), empty_events(self.feature)
-        for step in steps:
-            if step.before != chain:
-                state = pa.concat_tables([empty_events(self.feature), *self.files.chain(step.before, self.part)])
-            chain, today = step.after, empty_events(self.feature)
-            if rows := _in_source_order(payloads(step.day)):
-                yield from self._answers(values_for_day(self.feature, state, rows, step.day, self.zone), rows, step.day)
-                today = counted_events(rows)
-                self.notes[step.day] = self._note(rows, today, step.day)
-            state = pa.concat_tables([state, today])
-            if len(chain) == 1:
-                state = compact_events(self.feature, state, step.day, self.zone)
-            if self.keep_state:
-                self.files.write_link(chain[-1], self.part, state if len(chain) == 1 else today)
-
-    def _note(self, rows: pa.Table, events: pa.Table, day: date) -> _Note:
-        limit, times = lateness_horizon(day, self.zone), rows["time"].to_numpy()
-        return _Note(
-            late_rows=int(((times < limit) & (rows["split"].to_numpy() >= 0)).sum()),
-            reach=int(self.feature.earliest(np.maximum(times.min(keepdims=True), limit), day, self.zone)[0]),
-            digest=table_digest(events) if len(events) else "",
-            latest=pc.max(events["time"]).as_py() or 0,
-        )
-
-    def _answers(self, found: Iterable[pa.Array], rows: pa.Table, day: date) -> Iterator[pa.Table]:
-        on_time = (rows["time"].to_numpy() >= lateness_horizon(day, self.zone)) & (rows["split"].to_numpy() >= 0)
-        splits, ordinals, first = rows["split"].to_numpy().astype(np.int64), rows["ordinal"].to_numpy(), 0
-        for values in found:
-            own = np.flatnonzero(on_time[first : first + len(values)])
-            output = [
-                {
-                    "feature": self.number,
-                    "split": group >> 32,
-                    "block": group & (2**32 - 1),
-                    "payload": _packed(pa.table({"ordinal": ordinals[first + members], "value": values.take(members)})),
-                }
-                for group, members in split_by_group(
-                    own, splits[first + own] << 32 | ordinals[first + own] // BLOCK_ROWS
-                )
-            ]
-            yield pa.Table.from_pylist(output, ANSWERS)
-            first += len(values)
-
-
-class _TimelinePart(_Part):
-    """Rows get only their clock's pointers, which need no state. So that is read only to make a snapshot."""
-
-    def run(self, steps: list[ChainStep], payloads: DayPayloads) -> Iterator[pa.Table]:
-        feature = self.feature
-        for step in steps:
-            events = empty_events(feature)
-            if rows := _in_source_order(payloads(step.day)):
-                if not feature.input:
-                    yield from self._answers([row_pointers(feature, rows, step.day, self.zone)], rows, step.day)
-                events = timeline_events(rows, step.day, self.zone)
-                self.notes[step.day] = self._note(rows, events, step.day)
-            if len(step.after) == 1:
-                earlier = self.files.chain(step.before, self.part)
-                events = compact_events(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
-            if self.keep_state:
-                self.files.write_link(step.after[-1], self.part, events)
+def _row_contributions(rows: RowChunk, units: list[FeaturePart], suppression: SuppressionList) -> pa.Table:
+    features = rows.evaluation.features
+    days = rows.place["day"].to_numpy().astype(np.int64)
+    tables = []
+    for name in dict.fromkeys(name for name, _ in units):
+        events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
+        tables.append(event_contributions(events, rows.place, days, units.index((name, 0)), features.past[name].parts))
+    return pa.concat_tables(tables)

@@ -1,7 +1,10 @@
-"""Builds the ZCH maps. A task takes a part of a table through all of a chunk's days, so many days cost one stage."""
+"""Builds each day's ZCH maps, from the map of the day before and the day's key counts.
+
+One task takes a part of a table through all of a chunk's days, so that many days cost one Spark stage.
+"""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from itertools import pairwise
@@ -26,14 +29,65 @@ from features.zch.policy import DayContext, ZchSpec
 from features.zch.update import ID_RECORD, MapUpdater, reshape_state
 from spark_jobs.planning.build_plan import StoredDays
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, process_by_unit
+from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.compute_features import map_units
 
-RECORDS_A_PAYLOAD = 2**17
+RECORDS_PER_PAYLOAD = 2**17
+
+
+def build_maps(
+    pipeline: DataPipeline, output: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
+) -> dict[date, dict[str, MapRecord]]:
+    """Writes the days' maps from the key counts in the `output` of `compute_and_stage`, and returns their records."""
+    records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
+    builders = {name: _plan_table(name, pipeline, days, stored, root, run) for name in pipeline.zch_tables()}
+    if not builders:
+        return records
+    for builder in builders.values():
+        builder.files.folder.make_folder()
+    units = map_units(pipeline)
+    zone = pipeline.source.timezone
+    task_count = sum(builder.spec.size for builder in builders.values()) // ROWS_PER_PART
+    counts = output.where((F.col("unit") >= 0) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1])))
+
+    mean_counts = {}
+    if need_mean := [unit for unit, (name, _) in enumerate(units) if builders[name].spec.min_mean_multiple]:
+        mean_counts = _mean_counts(counts.where(F.col("unit").isin(need_mean)), units, days, task_count)
+
+    def redistribute(_: int, old_part: tuple[str, date, int]) -> Iterator[pa.Table]:
+        name, day, part = old_part
+        return builders[name].redistribute(day, part, first_unit=units.index((name, 0)))
+
+    def build_part(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        name, part = units[unit]
+        day_contexts = {day: DayContext(day, zone, mean_counts.get((name, day), 0)) for day in days}
+        yield tasks.pickle_result((unit, list(builders[name].build_part(part, payloads, day_contexts))))
+
+    old_parts = [
+        (name, day, part)
+        for name, builder in builders.items()
+        for day, old_map in builder.resized_from.items()
+        for part in range(len(old_map.layout.parts))
+    ]
+    if old_parts:
+        counts = counts.union(
+            tasks.map_items(counts.sparkSession, old_parts, len(old_parts), redistribute, CONTRIBUTION_SCHEMA)
+        )
+    reports = dict(
+        tasks.collect_results(process_by_unit(counts, len(units), task_count, build_part, tasks.RESULT_SCHEMA))
+    )
+
+    for name, builder in builders.items():
+        part_reports = [reports[unit] for unit, (table, _) in enumerate(units) if table == name]
+        for day, record in builder.records(part_reports).items():
+            records[day][name] = record
+    return records
 
 
 @dataclass(frozen=True)
-class PartReport:
+class _PartReport:
+    """On one part of a map, on one day."""
+
     digest: str
     occupied: int
     admitted: int
@@ -41,151 +95,149 @@ class PartReport:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _MapBuilder:
+    """Builds one table's maps. `redistribute` and `build_part` run on executors."""
+
     spec: ZchSpec
     files: MapFiles
     steps: list[ChainStep]
-    reshaped: dict[date, MapRecord]
-    """For a day that follows a map of another shape, that map."""
-    borrowed: dict[date, MapRecord]
-    """For a day whose map cannot be made again, since gc has removed the one before, the oldest that is left. A map
-    begun from nothing would be handed on to the newest day, and the model would lose the ids that it lacks."""
+    resized_from: dict[date, MapRecord]
+    """For a day that follows a map of another layout, that map."""
+    substitutes: dict[date, MapRecord]
+    """For a day whose map cannot be built again, as gc has removed the one before it: the oldest map that is left.
 
-    @classmethod
-    def of(
-        cls, name: str, pipeline: DataPipeline, days: list[date], stored: StoredDays, root: Location, run: str
-    ) -> "_Table":
-        spec, meaning, reshaped, borrowed = pipeline.zch_tables()[name], pipeline.meaning(), {}, dict[date, MapRecord]()
-        records = {day: manifest.maps.get(name) for day, manifest in stored.items()}
-        for before, day in pairwise(sorted({*days, *stored})):
-            record = borrowed.get(before) if before in days else records[before]
-            if day not in days or not record:
-                continue
-            if not record.chain or record.chain[-1] >= str(day):  # a link is named for its day
-                left = next((each for each, own in records.items() if each >= day and own and own.chain), None)
-                if left is None or f"features.{pipeline.owner(pipeline.tables[name][0])}" in stored[left].changes(
-                    meaning
-                ):
-                    warn(f"gc has removed the map of {name} for {before}, so that of {day} starts empty.")
-                    records[before] = None
-                    continue
-                record = stored[left].maps[name]
-                if record.layout == spec.layout:
-                    borrowed[day] = record if left == day else record.model_copy(update={"admitted": 0, "evicted": 0})
-            if record.layout != spec.layout:
-                say(f"Moving the ids of {name} from {record.layout.rows:,} rows to {spec.layout.rows:,}.")
-                reshaped[day] = record
-        if borrowed:
-            say(f"The oldest map of {name} that gc has left serves for {describe_days(list(borrowed))}.")
-        chains = {d: own.chain if own and own.layout == spec.layout else [] for d, own in (records | borrowed).items()}
-        steps = plan_chain_steps([day for day in days if day not in borrowed], chains, run)
-        return cls(spec, MapFiles(root, name), steps, reshaped, borrowed)
+    A map begun from nothing would be carried on to the newest day, and the model would lose the ids that it lacks.
+    """
 
-    def handed_down(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
-        """The records of a part of the old map, for the parts of the new one, as if from the day before."""
-        old = self.files.state(self.reshaped[day].layout, self.reshaped[day].chain, old_part)
-        for has_row, records in ((True, old.rows[old.rows["key"] >= 0]), (False, old.waiting)):
-            for part, own in split_by_group(records, self.spec.layout.part_of(records["key"])):
-                for start in range(0, len(own), RECORDS_A_PAYLOAD):
-                    payload = pickle.dumps((has_row, own[start : start + RECORDS_A_PAYLOAD]))
-                    yield pa.table(
-                        [[first_unit + part], [day_to_number(day) - 1], [payload]], schema=CONTRIBUTION_SCHEMA
-                    )
+    def redistribute(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
+        """Sends the records of a part of the old map to their parts of the new one, dated the day before."""
+        old_map = self.resized_from[day]
+        state = self.files.state(old_map.layout, old_map.chain, old_part)
+        for has_row, records in ((True, state.rows[state.rows["key"] >= 0]), (False, state.waiting)):
+            for part, part_records in split_by_group(records, self.spec.layout.part_of(records["key"])):
+                for start in range(0, len(part_records), RECORDS_PER_PAYLOAD):
+                    payload = pickle.dumps((has_row, part_records[start : start + RECORDS_PER_PAYLOAD]))
+                    yield contribution_table([(first_unit + part, day_to_number(day) - 1, payload)])
 
-    def build(self, part: int, payloads: DayPayloads, todays: Mapping[date, DayContext]) -> Iterator[PartReport]:
-        spec, layout, ledger, chain, digest = self.spec, self.spec.layout, None, list[str](), ""
+    def build_part(
+        self, part: int, payloads: DayPayloads, day_contexts: Mapping[date, DayContext]
+    ) -> Iterator[_PartReport]:
+        """Writes the part's file for each step, and yields a report on each."""
+        spec = self.spec
+        ledger = None
+        chain: list[str] = []
+        digest = ""
         for step in self.steps:
-            dropped = 0
-            if step.day in self.reshaped:
-                given = list(map(pickle.loads, payloads(step.day - timedelta(1))))
-                owners, waiting = (
-                    np.concatenate([np.empty(0, ID_RECORD), *(own for has_row, own in given if has_row == kind)])
-                    for kind in (True, False)
-                )
-                ledger = MapUpdater(spec, reshape_state(spec, layout.parts[part], owners, waiting, todays[step.day]))
-                dropped, digest = len(owners) - int(ledger.occupied.sum()), ""
+            today = day_contexts[step.day]
+            lost_in_resize = 0
+            if step.day in self.resized_from:
+                with_row, waiting = _redistributed_records(payloads(step.day - timedelta(1)))
+                ledger = MapUpdater(spec, reshape_state(spec, spec.layout.parts[part], with_row, waiting, today))
+                lost_in_resize = len(with_row) - int(ledger.occupied.sum())
+                digest = ""
             elif ledger is None or step.before != chain:
-                ledger, digest = MapUpdater(spec, self.files.state(layout, step.before, part)), ""
-            changes, chain = ledger.advance(_counts(payloads, step.day), todays[step.day]), step.after
-            self.files.write(chain[-1], part, ledger.state, changes if len(chain) > 1 else None)
+                ledger = MapUpdater(spec, self.files.state(spec.layout, step.before, part))
+                digest = ""
+            changes = ledger.advance(_merge_counts(payloads(step.day)), today)
+            chain = step.after
+            is_snapshot = len(chain) == 1
+            self.files.write(chain[-1], part, ledger.state, None if is_snapshot else changes)
             if changes.admitted or changes.evicted or not digest:
                 digest = part_digest(ledger.owners)
-            yield PartReport(digest, int(ledger.occupied.sum()), changes.admitted, changes.evicted + dropped)
+            yield _PartReport(digest, int(ledger.occupied.sum()), changes.admitted, changes.evicted + lost_in_resize)
 
-
-def build_maps(
-    pipeline: DataPipeline, counts: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
-) -> dict[date, dict[str, MapRecord]]:
-    records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
-    tables = {name: _Table.of(name, pipeline, days, stored, root, run) for name in pipeline.zch_tables()}
-    if not tables:
-        return records
-    for table in tables.values():
-        table.files.folder.make_folder()
-    units, zone = map_units(pipeline), pipeline.source.timezone
-    task_count = sum(table.spec.size for table in tables.values()) // ROWS_PER_PART
-    counts = counts.where((F.col("unit") >= 0) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1])))
-    wanting = [unit for unit, (name, _) in enumerate(units) if tables[name].spec.min_mean_multiple]
-    means = _mean_counts(counts.where(F.col("unit").isin(wanting)), units, days, task_count) if wanting else {}
-
-    def hand_down(_: int, item: tuple[str, date, int]) -> Iterator[pa.Table]:
-        return tables[item[0]].handed_down(item[1], item[2], units.index((item[0], 0)))
-
-    def build(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        name, part = units[unit]
-        todays = {day: DayContext(day, zone, means.get((name, day), 0)) for day in days}
-        yield tasks.pickle_result((unit, list(tables[name].build(part, payloads, todays))))
-
-    old_parts = [
-        (name, day, part)
-        for name, table in tables.items()
-        for day, record in table.reshaped.items()
-        for part in range(len(record.layout.parts))
-    ]
-    if old_parts:
-        counts = counts.union(
-            tasks.map_items(counts.sparkSession, old_parts, len(old_parts), hand_down, CONTRIBUTION_SCHEMA)
-        )
-    reports = dict(tasks.collect_results(process_by_unit(counts, len(units), task_count, build, tasks.RESULT_SCHEMA)))
-
-    for name, table in tables.items():
-        for day, record in table.borrowed.items():
-            records[day][name] = record
-        parts = [reports[unit] for unit, (own, _) in enumerate(units) if own == name]
-        for step, *of_day in zip(table.steps, *parts, strict=True):
-            records[step.day][name] = MapRecord(
-                buckets=table.spec.layout.buckets,
-                bucket_rows=table.spec.layout.bucket_rows,
+    def records(self, part_reports: Sequence[Sequence[_PartReport]]) -> dict[date, MapRecord]:
+        """Each day's record, from what `build_part` yielded for every part."""
+        records = dict(self.substitutes)
+        for step, *reports in zip(self.steps, *part_reports, strict=True):
+            records[step.day] = MapRecord(
+                buckets=self.spec.layout.buckets,
+                bucket_rows=self.spec.layout.bucket_rows,
                 chain=step.after,
-                fingerprint=fingerprint([part.digest for part in of_day]),
-                occupied=sum(part.occupied for part in of_day),
-                admitted=sum(part.admitted for part in of_day),
-                evicted=sum(part.evicted for part in of_day),
+                fingerprint=fingerprint([report.digest for report in reports]),
+                occupied=sum(report.occupied for report in reports),
+                admitted=sum(report.admitted for report in reports),
+                evicted=sum(report.evicted for report in reports),
             )
-    return records
+        return records
 
 
-def _counts(payloads: DayPayloads, day: date) -> np.ndarray:
-    return merge_counts(np.frombuffer(payload, KEY_COUNT) for payload in payloads(day))
+def _plan_table(
+    name: str, pipeline: DataPipeline, days: list[date], stored: StoredDays, root: Location, run: str
+) -> _MapBuilder:
+    """Decides which map each of the days goes on from."""
+    spec = pipeline.zch_tables()[name]
+    stored_maps = {day: manifest.maps.get(name) for day, manifest in stored.items()}
+    resized_from: dict[date, MapRecord] = {}
+    substitutes: dict[date, MapRecord] = {}
+    for previous_day, day in pairwise(sorted({*days, *stored})):
+        previous = substitutes.get(previous_day) if previous_day in days else stored_maps[previous_day]
+        if day not in days or not previous:
+            continue
+        # Either gc has removed it, or it is itself a substitute from this day or later: links are named for their day.
+        if not previous.chain or previous.chain[-1] >= str(day):
+            oldest_day = _oldest_usable_day(name, pipeline, stored, day)
+            if oldest_day is None:
+                warn(f"gc has removed the map of {name} for {previous_day}, so that of {day} starts empty.")
+                stored_maps[previous_day] = None
+                continue
+            previous = stored[oldest_day].maps[name]
+            if previous.layout == spec.layout:
+                unchanged = previous.model_copy(update={"admitted": 0, "evicted": 0})
+                substitutes[day] = previous if oldest_day == day else unchanged
+        if previous.layout != spec.layout:
+            say(f"Moving the ids of {name} from {previous.layout.rows:,} rows to {spec.layout.rows:,}.")
+            resized_from[day] = previous
+    if substitutes:
+        say(f"The oldest map of {name} that gc has left serves for {describe_days(list(substitutes))}.")
+    chains = {
+        day: record.chain if record and record.layout == spec.layout else []
+        for day, record in (stored_maps | substitutes).items()
+    }
+    steps = plan_chain_steps([day for day in days if day not in substitutes], chains, run)
+    return _MapBuilder(spec, MapFiles(root, name), steps, resized_from, substitutes)
+
+
+def _oldest_usable_day(table: str, pipeline: DataPipeline, stored: StoredDays, first_day: date) -> date | None:
+    """The first day from `first_day` on that still has its map, unless the table's feature has changed since."""
+    feature_key = f"features.{pipeline.owner(pipeline.tables[table][0])}"
+    for day, manifest in stored.items():
+        if day >= first_day and table in manifest.maps and manifest.maps[table].chain:
+            return None if feature_key in manifest.changes(pipeline.meaning()) else day
+    return None
+
+
+def _redistributed_records(payloads: Iterator[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """The records of the ids that had a row in the old map, and of those that were waiting for one."""
+    by_has_row = {True: [np.empty(0, ID_RECORD)], False: [np.empty(0, ID_RECORD)]}
+    for has_row, records in map(pickle.loads, payloads):
+        by_has_row[has_row].append(records)
+    return np.concatenate(by_has_row[True]), np.concatenate(by_has_row[False])
+
+
+def _merge_counts(payloads: Iterator[bytes]) -> np.ndarray:
+    return merge_counts(np.frombuffer(payload, KEY_COUNT) for payload in payloads)
 
 
 def _mean_counts(
     counts: DataFrame, units: list[tuple[str, int]], days: list[date], task_count: int
 ) -> dict[tuple[str, date], float]:
-    """Over a whole table, so that one very common id does not close its own bucket to newcomers."""
+    """The mean number of events of an id, by table and day.
 
-    def add_up(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        tallies = (_counts(payloads, day) for day in days)
-        yield tasks.pickle_result((units[unit][0], np.array([(each["count"].sum(), len(each)) for each in tallies])))
+    It is over the whole table, so that one very common id does not close its own bucket to new ids.
+    """
+
+    def count_events_and_ids(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
+        tallies = (_merge_counts(payloads(day)) for day in days)
+        yield tasks.pickle_result((units[unit][0], np.array([(tally["count"].sum(), len(tally)) for tally in tallies])))
 
     totals: dict[str, np.ndarray] = {}
-    for name, own in tasks.collect_results(
-        process_by_unit(counts, len(units), task_count, add_up, tasks.RESULT_SCHEMA)
-    ):
-        totals[name] = totals.get(name, 0) + own
+    by_part = process_by_unit(counts, len(units), task_count, count_events_and_ids, tasks.RESULT_SCHEMA)
+    for table, part_totals in tasks.collect_results(by_part):
+        totals[table] = totals.get(table, 0) + part_totals
     return {
-        (name, day): events / ids
-        for name, own in totals.items()
-        for day, (events, ids) in zip(days, own.tolist(), strict=True)
+        (table, day): events / ids
+        for table, by_day in totals.items()
+        for day, (events, ids) in zip(days, by_day.tolist(), strict=True)
         if ids
     }

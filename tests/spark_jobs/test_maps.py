@@ -140,9 +140,9 @@ def test_a_map_too_large_for_an_executor_gives_the_same_rows_by_shuffle(project,
 
     def spy(*arguments):
         asked.append(arguments[3])
-        return map_lookup.answers_by_shuffle(*arguments)
+        return map_lookup.look_up_by_shuffle(*arguments)
 
-    monkeypatch.setattr(partition_writer, "answers_by_shuffle", spy)
+    monkeypatch.setattr(partition_writer, "look_up_by_shuffle", spy)
     skewed(project).fg(), other.fg("job.map_memory=1MB")
     assert asked == [["user"]]
     assert len(other.manifest(DAY2).files) == 2
@@ -173,8 +173,8 @@ def test_the_workers_of_an_executor_map_one_copy_of_a_large_map(project, tmp_pat
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     for day in (DAY1, DAY2):
         record = project.manifest(day).maps["user"]
-        first = map_lookup.whole_map(MapFiles(project.store.root, "user"), record)
-        second = map_lookup.whole_map(MapFiles(project.store.root / "not read", "user"), record)
+        first = map_lookup.load_map(MapFiles(project.store.root, "user"), record)
+        second = map_lookup.load_map(MapFiles(project.store.root / "not read", "user"), record)
         assert [first.base.filename] == [second.base.filename] == list(tmp_path.glob("recmill-map-user/*.keys"))
         np.testing.assert_array_equal(second, project.owners(day, "user"))
 

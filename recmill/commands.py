@@ -210,11 +210,13 @@ def export(
     if streamed and not output:
         raise RecmillError("--stream needs --output. Only daily models become versions, as the gate can judge those.")
     environment.require_training()
-    from trainer.export.origin import Origin
+    from trainer.export.origin import ExportSource
     from trainer.jobs.export import export_checkpoint
-    from trainer.stream.progress import streamed_origin
+    from trainer.stream.progress import stream_export_source
 
-    return export_checkpoint(pipeline, (streamed_origin if streamed else Origin.named)(pipeline, checkpoint), output)
+    return export_checkpoint(
+        pipeline, (stream_export_source if streamed else ExportSource.named)(pipeline, checkpoint), output
+    )
 
 
 def refresh(pipeline: Pipeline, days: Days, model: str | None = None, scheduled: bool = False) -> dict[str, Any]:

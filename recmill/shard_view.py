@@ -23,7 +23,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
     """Of `model`, or else the champion, the newest version or, before there is one, the pipeline file."""
     environment.require_scoring()
     from trainer.models.building import build_model
-    from trainer.serving.dense import module_of, weight_bytes
+    from trainer.serving.dense import build_dense_module, weight_bytes
     from trainer.serving.placement import place
     from trainer.serving.precision import RowFormat
     from trainer.tracking.registry import Registry, open_export
@@ -32,7 +32,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
         model = f"models:/{registry.name}/{version.number}"
     if model:
         export = open_export(model, pipeline.tracking_uri if pipeline else None)
-        features, module, precision = export.features, module_of(export), export.record.precision
+        features, module, precision = export.features, build_dense_module(export), export.record.precision
     else:
         assert pipeline
         features, precision = pipeline.data, pipeline.export.precision

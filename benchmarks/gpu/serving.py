@@ -20,13 +20,13 @@ from features.zch.layout import Layout
 from trainer.config.pipeline import Pipeline
 from trainer.export.tables import encoded
 from trainer.planning.plan import new_model
-from trainer.serving.dense import WEIGHTS
+from trainer.serving.dense import DENSE_WEIGHTS_FILE
 from trainer.serving.devices import Devices
 from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import Precision, RowFormat
 from trainer.serving.scorer import Scorer
 from trainer.serving.sharded import probed
-from trainer.serving.stored import RECORD, ExportRecord, piece_file
+from trainer.serving.stored import EXPORT_RECORD_FILE, ExportRecord, piece_file
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
 
@@ -75,7 +75,7 @@ def _requests(pipeline: Pipeline, size: int, ids: int) -> pa.Table:
 def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> None:
     """The trainer's own writer needs a store and a checkpoint."""
     model, data = new_model(pipeline), pipeline.data
-    safetensors.torch.save_file(model.state_dict(), folder / WEIGHTS)
+    safetensors.torch.save_file(model.state_dict(), folder / DENSE_WEIGHTS_FILE)
     form, generator = RowFormat(precision, model.table_dim), torch.Generator().manual_seed(0)
     for table, spec in data.zch_tables().items():
         weight = encoded(torch.randn(spec.layout.rows, form.dim, generator=generator), form)
@@ -97,4 +97,4 @@ def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> Non
         precision=precision,
         pieces={table: [0] for table in data.tables},
     )
-    (folder / RECORD).write_bytes(record.encode())
+    (folder / EXPORT_RECORD_FILE).write_bytes(record.encode())

@@ -11,7 +11,7 @@ from features.columns.hashing import hash_texts
 from features.columns.ragged import lengths_to_offsets
 from features.columns.times import SECOND
 from features.config.pipeline_file import PipelineFile
-from features.zch.layout import EMPTY, Layout, homes
+from features.zch.layout import EMPTY, Layout, home_slots
 from trainer.batch.columns import has_weights
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
@@ -54,7 +54,7 @@ def pipeline_of(
 def zch_map(layout: Layout) -> np.ndarray:
     """The owner of each row, once the ids from 0 to half the table's size have each tried their first probe."""
     owners, keys = layout.empty(), hash_texts(pa.array(np.arange(layout.rows // 2).astype(str)))
-    rows = keys % layout.buckets * layout.bucket_rows + homes(keys, layout.bucket_rows)
+    rows = keys % layout.buckets * layout.bucket_rows + home_slots(keys, layout.bucket_rows)
     free = owners[rows] == EMPTY
     owners[rows[free]] = keys[free]
     return owners

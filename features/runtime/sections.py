@@ -44,7 +44,7 @@ class Section(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
 
 
-class Typed(Section):
+class TypedSection(Section):
     """One of several types, each of which takes some of the keys. The type alone may stand for the whole section."""
 
     own_keys: ClassVar[dict[str, tuple[str, ...]]]

@@ -83,7 +83,7 @@ class MapRecord(BaseModel):
         return Layout(self.buckets, self.bucket_rows)
 
 
-class SideRecord(BaseModel):
+class SideTableRecord(BaseModel):
     key: list[str]
     columns: list[str]
     folder: str
@@ -106,7 +106,7 @@ class CatalogueRecord(BaseModel):
     """In each part. One without items has no file."""
 
 
-class Change(BaseModel):
+class EventChange(BaseModel):
     """The commit that last changed a day's events."""
 
     day: date
@@ -115,7 +115,7 @@ class Change(BaseModel):
     """The latest time of an event that it may have added or taken away."""
 
 
-class PastRecord(BaseModel):
+class PointInTimeRecord(BaseModel):
     chain: list[str]
     """Names under past/<feature>/: a snapshot, then each later day's events."""
     fingerprint: str
@@ -125,8 +125,8 @@ class PastRecord(BaseModel):
     latest: int | None = None
     reach: int | None = -(2**63)
     """The earliest time that the day's rows look at, if it has rows."""
-    change: Change | None = None
-    lacks: Change | None = None
+    change: EventChange | None = None
+    lacks: EventChange | None = None
     """Of the changes that the state of the day before lacked, the one with the latest event."""
     so_far: str | None = None
     """For a timeline, whose rows only point to their events: a digest of those of this day and all before."""
@@ -158,7 +158,7 @@ class OutcomeRecord(BaseModel):
         return sum(self.events) - self.duplicates
 
 
-class Builder(BaseModel):
+class BuilderRecord(BaseModel):
     """The pipeline that built a day."""
 
     name: str
@@ -170,7 +170,7 @@ class Builder(BaseModel):
 
 class JobRecord(BaseModel):
     id: str = ""
-    builder: Builder | None = None
+    builder: BuilderRecord | None = None
     serial: int = 0
     """Rises with every day that is committed to the store."""
     request: str = ""
@@ -218,8 +218,8 @@ class Manifest(Versioned):
     files: list[DataFile]
     columns: dict[str, ColumnRecord]
     maps: dict[str, MapRecord]
-    sides: list[SideRecord]
-    past: dict[str, PastRecord]
+    sides: list[SideTableRecord]
+    past: dict[str, PointInTimeRecord]
     fit: str | None
     """A name under fitted/."""
     fit_fingerprints: dict[str, str]

@@ -8,21 +8,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date
 
 from features.columns.times import Days
-from features.store.manifest import Change, Manifest, PastRecord
+from features.store.manifest import EventChange, Manifest, PointInTimeRecord
 
-PlannedChanges = Mapping[str, Sequence[Change]]
+PlannedChanges = Mapping[str, Sequence[EventChange]]
 """By feature, changes that a job is about to make."""
 
 
-def _furthest(changes: Sequence[Change | None]) -> Change | None:
+def _furthest(changes: Sequence[EventChange | None]) -> EventChange | None:
     return max(filter(None, changes), key=lambda change: change.until, default=None)
 
 
 def _lacked(
-    manifests: Mapping[date, Manifest], name: str, foreseen: Sequence[Change] = ()
-) -> Iterator[tuple[date, PastRecord, Change | None]]:
+    manifests: Mapping[date, Manifest], name: str, foreseen: Sequence[EventChange] = ()
+) -> Iterator[tuple[date, PointInTimeRecord, EventChange | None]]:
     """For each day, of the changes that its state lacks, the one with the latest event."""
-    made, newest = list[Change](), 0
+    made, newest = list[EventChange](), 0
     for day, manifest in manifests.items():
         if record := manifest.past.get(name):
             serial = manifest.job.serial
@@ -33,7 +33,7 @@ def _lacked(
                 newest = max(newest, record.change.serial)
 
 
-def _reaches(record: PastRecord, change: Change | None) -> bool:
+def _reaches(record: PointInTimeRecord, change: EventChange | None) -> bool:
     return change is not None and record.reach is not None and change.until >= record.reach
 
 
@@ -61,7 +61,7 @@ def days_to_refresh(
     """
     chosen = set[date]()
     for name in _features(manifests):
-        run, inherited = list[tuple[date, PastRecord, Change | None]](), None
+        run, inherited = list[tuple[date, PointInTimeRecord, EventChange | None]](), None
         for day, record, change in _lacked(manifests, name, (foreseen or {}).get(name, ())):
             if day in days and day not in fixed and manifests[day].expired_rows is None:
                 run.append((day, record, change))
@@ -72,8 +72,10 @@ def days_to_refresh(
     return sorted(chosen)
 
 
-def _needed(run: Sequence[tuple[date, PastRecord, Change | None]], inherited: Change | None) -> Iterator[date]:
-    mended: PastRecord | None = None  # of the stale days from here on, the one that looks furthest back
+def _needed(
+    run: Sequence[tuple[date, PointInTimeRecord, EventChange | None]], inherited: EventChange | None
+) -> Iterator[date]:
+    mended: PointInTimeRecord | None = None  # of the stale days from here on, the one that looks furthest back
     for day, record, change in reversed(run):
         if _reaches(record, change) and not _reaches(record, inherited):
             mended = min(mended or record, record, key=lambda each: each.reach or 0)
@@ -91,7 +93,7 @@ def with_lineage(manifest: Manifest, stored: Mapping[date, Manifest]) -> Manifes
         if record.events != (old.events if old else None):
             times = [record.latest, old and old.latest, change and change.until]
             known = [time for time in times if isinstance(time, int)]
-            change = Change(day=day, serial=manifest.job.serial, until=max(known)) if known else None
+            change = EventChange(day=day, serial=manifest.job.serial, until=max(known)) if known else None
         lacks = next((lacked for each, _, lacked in _lacked(stored, name) if each == before), None)
         records[name] = record.model_copy(update={"change": change, "lacks": lacks})
     return manifest.model_copy(update={"past": records})

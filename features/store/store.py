@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from features.columns.side_table import SideTable
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.manifest import DataFile, FitRecord, Manifest, SideRecord, manifest_name
+from features.store.manifest import DataFile, FitRecord, Manifest, SideTableRecord, manifest_name
 
 _MANIFEST = re.compile(r"/dt=(\d{4}-\d\d-\d\d)/_manifest-(\d+)\.json$")
 
@@ -128,7 +128,7 @@ class Store:
             reason = str(error).strip().rstrip(".")
         raise RecmillError(f"Cannot read {location}: {reason}. To mend it: recmill fg --date {day} --rebuild")
 
-    def side_table(self, record: SideRecord) -> SideTable:
+    def side_table(self, record: SideTableRecord) -> SideTable:
         folder = self.root / record.folder
         if not folder.exists():
             raise RecmillError(f"The side table {folder} is gone. Build the newest day again with --rebuild.")

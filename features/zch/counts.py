@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from features.runtime.compiled import compiled
-from features.zch.layout import U, first_slot
+from features.zch.layout import U64, scratch_slot
 
 KEY_COUNT = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
 """An id, how often it has occurred, and its latest event time in microseconds."""
@@ -24,13 +24,13 @@ def _tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray
     bits, size = int(np.log2(len(keys) + 1)) + 2, 0
     slots, found = np.full(1 << bits, -1, np.int32), np.empty((len(keys), 3), np.int64)
     for i, key in enumerate(keys):
-        slot = first_slot(key, bits)
-        while slots[slot] >= 0 and found[U(slots[slot]), 0] != key:
-            slot = (slot + U(1)) & U(len(slots) - 1)
+        slot = scratch_slot(key, bits)
+        while slots[slot] >= 0 and found[U64(slots[slot]), 0] != key:
+            slot = (slot + U64(1)) & U64(len(slots) - 1)
         if slots[slot] < 0:
             slots[slot], found[size, 0], found[size, 1], found[size, 2] = size, key, 0, seen[i]
             size += 1
-        own = U(slots[slot])
+        own = U64(slots[slot])
         found[own, 1] += counts[i]
         found[own, 2] = max(found[own, 2], seen[i])
     return found[:size]

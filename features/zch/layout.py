@@ -15,7 +15,7 @@ PROBES = 128
 ROWS_PER_PART = 2**21
 RECENT_BITS = 13
 
-U = np.uint64
+U64 = np.uint64
 
 
 @dataclass(frozen=True)
@@ -76,42 +76,42 @@ class Layout:
 
 @compiled
 def mix(h: np.uint64) -> np.uint64:
-    h = (h ^ (h >> U(33))) * U(0xFF51AFD7ED558CCD)
-    h = (h ^ (h >> U(33))) * U(0xC4CEB9FE1A85EC53)
-    return h ^ (h >> U(33))
+    h = (h ^ (h >> U64(33))) * U64(0xFF51AFD7ED558CCD)
+    h = (h ^ (h >> U64(33))) * U64(0xC4CEB9FE1A85EC53)
+    return h ^ (h >> U64(33))
 
 
 @compiled
-def home(key: int, bucket_rows: int) -> int:
+def home_slot(key: int, bucket_rows: int) -> int:
     """Where probing starts: MurmurHash3 x64-128 of the words (key, 0) with seed 0, its halves xored."""
-    k = U(key) * U(0x87C37B91114253D5)
-    a = ((k << U(31)) | (k >> U(33))) * U(0x4CF5AD432745937F)
-    a = ((a << U(27)) | (a >> U(37))) * U(5) + U(0x52DCE729)
-    b = a * U(5) + U(0x38495AB5)
-    a, b = a ^ U(16), b ^ U(16)
+    k = U64(key) * U64(0x87C37B91114253D5)
+    a = ((k << U64(31)) | (k >> U64(33))) * U64(0x4CF5AD432745937F)
+    a = ((a << U64(27)) | (a >> U64(37))) * U64(5) + U64(0x52DCE729)
+    b = a * U64(5) + U64(0x38495AB5)
+    a, b = a ^ U64(16), b ^ U64(16)
     a += b
     a, b = mix(a), mix(a + b)
     a += b
-    return np.int64((a ^ (a + b)) % U(bucket_rows))  # type: ignore[return-value]
+    return np.int64((a ^ (a + b)) % U64(bucket_rows))  # type: ignore[return-value]
 
 
 @compiled
-def homes(keys: np.ndarray, bucket_rows: int) -> np.ndarray:
-    return np.array([home(key, bucket_rows) for key in keys], np.int64)
+def home_slots(keys: np.ndarray, bucket_rows: int) -> np.ndarray:
+    return np.array([home_slot(key, bucket_rows) for key in keys], np.int64)
 
 
 @compiled
-def first_slot(key: int, bits: int) -> np.uint64:
+def scratch_slot(key: int, bits: int) -> np.uint64:
     """In a scratch table of 2**bits slots. Nothing that is stored depends on it."""
-    return (U(key) * U(0x9E3779B97F4A7C15)) >> U(64 - bits)
+    return (U64(key) * U64(0x9E3779B97F4A7C15)) >> U64(64 - bits)
 
 
 @compiled
 def _search(owners: np.ndarray, key: int, base: int, bucket_rows: int) -> int:
-    slot = home(key, bucket_rows)
+    slot = home_slot(key, bucket_rows)
     # Eviction leaves holes and ids never move, so an empty row does not end the search.
     stop = slot + min(PROBES, bucket_rows)
-    for row in range(U(base + slot), U(base + min(stop, bucket_rows))):
+    for row in range(U64(base + slot), U64(base + min(stop, bucket_rows))):
         if owners[row] == key:
             return np.int64(row)  # type: ignore[return-value]
     for wrapped in range(base, base + stop - bucket_rows):
@@ -134,7 +134,7 @@ def _lookup(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int
     bits = min(int(np.log2(len(keys) + 2)), RECENT_BITS)
     rows, recent = np.empty(len(keys), np.int64), np.full((1 << bits, 2), -1)
     for i, key in enumerate(keys):
-        slot = first_slot(key, bits)
+        slot = scratch_slot(key, bits)
         if recent[slot, 0] != key or key < 0:
             bucket = key % buckets
             row = _search(owners, key, (bucket - first_bucket) * bucket_rows, bucket_rows)

@@ -13,7 +13,7 @@ from features.columns.times import day_numbers, day_to_number
 from features.runtime.compiled import compiled
 from features.runtime.sections import Section
 from features.zch.counts import find_in_sorted
-from features.zch.layout import Layout, U, mix
+from features.zch.layout import U64, Layout, mix
 
 ROWS_PER_DEFAULT_BUCKET = 65_536
 OLDEST = 36_500
@@ -132,7 +132,7 @@ def _by_age(function: Callable[[int], float], ages: np.ndarray) -> np.ndarray:
 @compiled
 def _lucky(keys: np.ndarray, counts: np.ndarray, chance: float, seed: int, day: int) -> np.ndarray:
     """Each event has the chance. One draw for each key and day stands for all of its events."""
-    salt, lucky = mix(mix(U(seed) + U(0x9E3779B97F4A7C15)) + U(day)), np.empty(len(keys), np.bool_)
+    salt, lucky = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(day)), np.empty(len(keys), np.bool_)
     for i, key in enumerate(keys):
-        lucky[i] = (mix(mix(U(key)) ^ salt) >> U(11)) / 2.0**53 >= (1 - chance) ** counts[i]
+        lucky[i] = (mix(mix(U64(key)) ^ salt) >> U64(11)) / 2.0**53 >= (1 - chance) ** counts[i]
     return lucky

@@ -7,7 +7,7 @@ import numpy as np
 from features.columns.ragged import split_by_group
 from features.runtime.compiled import compiled
 from features.zch.counts import KEY_COUNT, find_in_sorted
-from features.zch.layout import EMPTY, PROBES, Layout, home
+from features.zch.layout import EMPTY, PROBES, Layout, home_slot
 from features.zch.policy import DayContext, ZchSpec
 
 ID_RECORD = np.dtype([*KEY_COUNT.descr, ("weight", np.float64)])
@@ -179,7 +179,7 @@ def _place_in_free_rows(
     size = len(owners) // len(occupied)
     slots, crowded = np.full(len(keys), -1), np.zeros(len(occupied), np.bool_)
     for i, key in enumerate(keys):
-        bucket, slot = buckets[i], home(key, size)
+        bucket, slot = buckets[i], home_slot(key, size)
         for _ in range(0 if crowded[bucket] or occupied[bucket] >= capacity else min(PROBES, size)):
             if owners[bucket * size + slot] == EMPTY:
                 slots[i], owners[bucket * size + slot] = bucket * size + slot, key
@@ -207,7 +207,7 @@ def _place(owners: np.ndarray, victims: np.ndarray, keys: np.ndarray, beaten: np
             next_victim += 1
         if room <= 0 and next_victim >= beaten[i]:
             break
-        slot = weakest = home(key, size)
+        slot = weakest = home_slot(key, size)
         for _ in range(min(PROBES, size) - 1):
             if owners[slot] == EMPTY:
                 break

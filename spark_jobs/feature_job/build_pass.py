@@ -18,7 +18,7 @@ from features.quality.readiness import not_ready_error
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.manifest import ColumnRecord, DataFile, Manifest, PastRecord
+from features.store.manifest import ColumnRecord, DataFile, Manifest, PointInTimeRecord
 from features.store.store import Store
 from spark_jobs.feature_job import data_warnings
 from spark_jobs.feature_job.inputs import JobInputs
@@ -88,7 +88,7 @@ class BuildPass:
         say(f"Computing {plural(len(pipeline.stored), 'feature')} from {plural(len(self.schedule.files), 'file')}.")
         self.selection = selection = inputs.select(spark, pipeline, self.schedule, self.sides, events, self.log)
 
-        values, self.past = None, dict[date, dict[str, PastRecord]]()
+        values, self.past = None, dict[date, dict[str, PointInTimeRecord]]()
         if pipeline.past:  # which must know its days first, and reads the same rows as the fused pass
             self._cache(selection.rows)
             self._choose_days(inputs, set(selection.day_rows()), stored, alone)

@@ -19,7 +19,7 @@ from features.engine.input_table import InputTable, side_key_columns, snapshot_b
 from features.io.listing import FileSplit, InputFile
 from features.io.locations import Location
 from features.runtime.errors import RecmillError, excerpt
-from features.store.manifest import SideRecord
+from features.store.manifest import SideTableRecord
 from spark_jobs.ingest.sql_columns import SqlColumns
 from spark_jobs.planning.build_plan import PassPlan, files_fingerprint
 from spark_jobs.runtime import tasks
@@ -51,7 +51,7 @@ class SideJoin:
     root: Location | None = None
     """The store's, if the table is to be copied there."""
     run: str = ""
-    stored: Sequence[SideRecord] = ()
+    stored: Sequence[SideTableRecord] = ()
     """Each join's copy from an earlier job, which serves if neither the table nor what is wanted of it has changed."""
     forgotten: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Keys by the events' column. The copy lacks their rows."""
@@ -78,10 +78,10 @@ class SideJoin:
             )
         return files
 
-    def record(self, day: date) -> SideRecord:
+    def record(self, day: date) -> SideTableRecord:
         """The copy of what `day` is joined with."""
         files = self.snapshot(day)
-        record = SideRecord(
+        record = SideTableRecord(
             key=self.key,
             columns=self.columns,
             folder=f"sides/{self.number}-{files[0].day or 'all'}-{self.run}",

@@ -12,7 +12,7 @@ from features.config.pipeline import DataPipeline
 from features.io.listing import InputFile
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.manifest import Change, JobRecord, Manifest
+from features.store.manifest import EventChange, JobRecord, Manifest
 from features.store.staleness import PlannedChanges, days_to_refresh, stale_days
 
 CHUNK_DAYS, MOST_CHUNKS, CHUNK_BYTES = 30, 8, 64 * 2**30
@@ -250,10 +250,10 @@ def foreseen(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -
     """The changes that building some days makes, supposing that their events do change."""
     serial, newest = next_serial(stored), max(stored, default=date.min)
 
-    def change(name: str, day: date) -> Change:
+    def change(name: str, day: date) -> EventChange:
         old = stored[day].past.get(name) if day in stored else None
         until = max(day_span(day, pipeline.source.timezone)[1] - 1, (old and old.latest) or 0)
-        return Change(day=day, serial=serial, until=until)
+        return EventChange(day=day, serial=serial, until=until)
 
     return {
         name: [change(name, day) for day in days if (feature.since or day) <= day < newest]

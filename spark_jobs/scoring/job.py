@@ -26,7 +26,7 @@ from features.store.manifest import ROW_ID, TIME, DataFile, Manifest, Versioned
 from features.store.store import Store
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import OpenSession, configured
-from spark_jobs.scoring.pyfunc_model import PinnedModel
+from spark_jobs.scoring.pinned_model import PinnedModel
 
 SCORES_RECORD_NAME = "_scores.json"
 

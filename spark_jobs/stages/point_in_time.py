@@ -28,7 +28,7 @@ from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles, ChainStep, plan_chain_steps
-from features.store.manifest import Manifest, PastRecord
+from features.store.manifest import Manifest, PointInTimeRecord
 from features.store.suppression import SuppressionList
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
@@ -96,7 +96,7 @@ class PointInTimeStage:
 
     def compute(
         self, selection: RowSelection, days: list[date], outcomes: Sequence[DataFrame] = ()
-    ) -> tuple[StagedValues, dict[date, dict[str, PastRecord]]]:
+    ) -> tuple[StagedValues, dict[date, dict[str, PointInTimeRecord]]]:
         """Returns the selected rows' values, and each day's records for its manifest.
 
         `outcomes` are more contributions to the units, from `OutcomeStage.ingest`.
@@ -111,7 +111,7 @@ class PointInTimeStage:
                 f"{plural(late_rows, 'row')} had a time over {MAX_LATENESS.days} days before the folder's, so no "
                 f"point-in-time values."
             )
-        records: dict[date, dict[str, PastRecord]] = {day: {} for day in days}
+        records: dict[date, dict[str, PointInTimeRecord]] = {day: {} for day in days}
         for name in self.names:
             for day, record in self._records(name, steps[name], summaries[name]):
                 records[day][name] = record
@@ -194,7 +194,7 @@ class PointInTimeStage:
 
     def _records(
         self, name: str, steps: list[ChainStep], parts: list[_PartSummaries]
-    ) -> Iterator[tuple[date, PastRecord]]:
+    ) -> Iterator[tuple[date, PointInTimeRecord]]:
         definition = basis(self.pipeline, name)
         # For a timeline, by the last link of a chain: a digest of all events up to that link's day.
         running_digests = {
@@ -209,7 +209,7 @@ class PointInTimeStage:
             if isinstance(self.pipeline.past[name], TimelineFeature):
                 previous = running_digests.get(step.before[-1]) if step.before else None
                 running_digests[step.after[-1]] = fingerprint([previous, digest]) if digest else previous
-            record = PastRecord(
+            record = PointInTimeRecord(
                 chain=step.after,
                 fingerprint=definition,
                 events=digest,

@@ -17,13 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
-from trainer.loop.plan import new_model
 from typer.testing import CliRunner
 
 import recmill
 from recmill import commands
 from recmill.cli import app
 from recmill.examples.broker import Broker
+from trainer.planning.plan import new_model
 from trainer.server.model_reloader import ModelReloader
 
 MODELS = ("shop", "sparse", "towers", "orders", "listens")

@@ -5,7 +5,7 @@ import pytest
 from features.columns.times import Days
 from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
-from trainer.config.segments import Trained
+from trainer.config.segments import TrainedDay
 from trainer.data import reader
 from trainer.data.holdout import cut_finder, divide
 from trainer.data.plan import row_groups
@@ -19,7 +19,7 @@ def divided(project, holdout, trained=None, **days):
     for segments in (division.train, division.holdout):
         tables = reader.read(store, row_groups(segments, manifests), ["__row_id"])
         parts.append([row for table in tables for row in table["__row_id"].to_pylist()])
-    return *parts, (trained or {}) | {segment.day: Trained("", segment.stop) for segment in division.train}
+    return *parts, (trained or {}) | {segment.day: TrainedDay("", segment.stop) for segment in division.train}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import sqlalchemy
 
 import recmill
 from recmill import RecmillError
-from spark_jobs.scoring.pyfunc_model import PinnedModel
+from spark_jobs.scoring.pinned_model import PinnedModel
 from tests.checkpoints import interrupted_at
 from tests.project import DAY1, DAY2, DAY3, DAY_ROWS, Project
 from trainer.tracking.registry import Registry, connected

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 import recmill
 from features.columns.times import Days
 from recmill import commands
-from spark_jobs.scoring.pyfunc_model import PinnedModel
+from spark_jobs.scoring.pinned_model import PinnedModel
 from tests.project import DAY2, DAY3, Project
 from trainer.tracking.registry import Registry
 from trainer.tracking.ui import open_ui

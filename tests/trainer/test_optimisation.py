@@ -7,7 +7,7 @@ from features.runtime.errors import RecmillError
 from tests.checkpoints import assert_same, checkpoint
 from tests.project import DAY1, DAY2, Project, key
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule
-from trainer.loop.optimizers import KINDS, DenseOptimizers
+from trainer.loop.optimizers import OPTIMIZER_CLASSES, DenseOptimizers
 from trainer.planning.plan import new_model
 
 
@@ -33,7 +33,7 @@ def test_schedules_equal_torchs(ours, theirs):
     assert list(map(Schedule(**ours, warmup_steps=4).at, range(44))) == pytest.approx([0.25, 0.5, 0.75, 1, *rates])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", OPTIMIZER_CLASSES)
 def test_dense_optimizers_by_group_go_on_from_their_state(kind):
     settings = DenseOptimizer(type=kind, lr=0.1, weight_decay=0.1, groups=[{"match": "*ias", "type": "sgd", "lr": 2}])
     ours, theirs = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)

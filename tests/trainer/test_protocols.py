@@ -10,7 +10,7 @@ from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import records
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
-from trainer.config.segments import Order, TrainingPhase
+from trainer.config.segments import ReadOrder, TrainingPhase
 from trainer.data.holdout import divide_by_split
 from trainer.data.rows import StoredRows
 from trainer.tracking.registry import connected
@@ -22,7 +22,7 @@ def parts(project, *overrides):
     rows = StoredRows(project.store, manifests, pipeline.data, "click")
     return [
         {row for table in rows.tables(segments, ["__row_id"]) for row in table["__row_id"].to_pylist()}
-        for segments in (division.train, TrainingPhase(division.train, [], Order()).validation, division.holdout)
+        for segments in (division.train, TrainingPhase(division.train, [], ReadOrder()).validation, division.holdout)
     ]
 
 

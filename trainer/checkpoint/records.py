@@ -19,10 +19,10 @@ from features.store.manifest import Versioned, require_known_version
 from features.store.store import Store
 from features.zch.layout import Layout
 from trainer.config.sections.train import TrainSpec
-from trainer.config.segments import Trained, TrainingPhase
+from trainer.config.segments import TrainedDay, TrainingPhase
 from trainer.embeddings.blocks import Block
 
-FOLDER = re.compile(r"(\d+)-[0-9a-f]{12}")
+CHECKPOINT_FOLDER = re.compile(r"(\d+)-[0-9a-f]{12}")
 """The name of a checkpoint's folder, which begins with the number of its first record."""
 
 
@@ -56,8 +56,8 @@ class Checkpoint(Versioned):
     steps: int = 0
     loss_scale: float | None = None
     optimizers: dict[str, str] = Field({})
-    trained: dict[date, Trained]
-    inherited: dict[date, Trained] = Field({})
+    trained: dict[date, TrainedDay]
+    inherited: dict[date, TrainedDay] = Field({})
     """What the model that it was fine-tuned from had learnt of this store."""
     fine_tuned: bool = False
     """Whether the model began from another's weights, which training it again from the store would lose."""
@@ -101,11 +101,11 @@ class Checkpoint(Versioned):
         return self.earlier_rows + self.job_rows - counted_already if self.progress else 0
 
     @property
-    def reached(self) -> dict[date, Trained]:
+    def reached(self) -> dict[date, TrainedDay]:
         return self.trained | (self.progress.as_trained if self.progress else {})
 
     @property
-    def seen(self) -> dict[date, Trained]:
+    def seen(self) -> dict[date, TrainedDay]:
         """The rows that it must not be judged on."""
         whole = {day: own for day, own in self.inherited.items() if not (own.stop or own.split)}
         return self.inherited | self.reached | whole
@@ -146,7 +146,7 @@ def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-class Scores(Versioned):
+class CheckpointMetrics(Versioned):
     metrics: dict[str, float]
 
 
@@ -179,7 +179,7 @@ class CheckpointRecords:
         """A record that is not listed is looked for by name: that of each folder, and those after the last."""
         names = [info.base_name for info in self.root.all_children()]
         numbers = {int(match[1]) for name in names if (match := re.fullmatch(r"_checkpoint-(\d+)\.json", name))}
-        of_folders = {int(match[1]) for name in names if (match := FOLDER.fullmatch(name))}
+        of_folders = {int(match[1]) for name in names if (match := CHECKPOINT_FOLDER.fullmatch(name))}
         numbers |= {number for number in of_folders - numbers if self.file(number).can_open()}
         after = range(max(numbers, default=0) + 1, last_file_number(numbers, self.file) + 1)
         return sorted({*numbers, *after})
@@ -241,14 +241,16 @@ class CheckpointRecords:
     def write_metrics(self, record: Checkpoint, metrics: dict[str, float]) -> None:
         """The first that it gets stay."""
         with suppress(FileExistsError):
-            (self.root / record.folder / "metrics.json").publish(Scores(metrics=metrics).encode())
+            (self.root / record.folder / "metrics.json").publish(CheckpointMetrics(metrics=metrics).encode())
 
     def _ranked(self, records: list[Checkpoint], settings: TrainSpec) -> list[Checkpoint]:
         """Those of the newest model that have the monitored metric, the best first."""
         merits = {}
         for record in self.line(records):
             with suppress(FileNotFoundError):
-                merits[record.number] = settings.merit(Scores.read(self.root / record.folder / "metrics.json").metrics)
+                merits[record.number] = settings.merit(
+                    CheckpointMetrics.read(self.root / record.folder / "metrics.json").metrics
+                )
         known = {number: merit for number, merit in merits.items() if merit is not None}
         return sorted((each for each in records if each.number in known), key=lambda each: -known[each.number])
 
@@ -267,7 +269,7 @@ class CheckpointRecords:
         if records and (progress := records[-1].progress) and progress.best:
             kept += [each for each in records if each.number == progress.best[0]]
         names, committed = [info.base_name for info in self.root.children()], {each.folder for each in records}
-        unwanted = {*committed, *filter(FOLDER.fullmatch, names)} - {each.folder for each in kept}
+        unwanted = {*committed, *filter(CHECKPOINT_FOLDER.fullmatch, names)} - {each.folder for each in kept}
         if pinned is None:
             pinned = {folder for folder in unwanted if (self.root / "_pinned" / folder).can_open()}
         unwanted -= pinned

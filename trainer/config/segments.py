@@ -7,9 +7,9 @@ from typing import Literal
 
 Cut = tuple[int, int]
 """A place among a day's rows: an event time in microseconds, and a row id to break ties."""
-DUE = "__due:"
+DUE_COLUMN_PREFIX = "__due:"
 """Begins the name of a column that the reader makes, and the outcomes that it waits for follow."""
-Part = Literal["train", "validation", "test"]
+SplitPart = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Segment:
     stop: Cut | None = None
     # Versions are tagged with a digest of their holdout's repr.
     split: Split | None = field(default=None, repr=False)
-    part: Part = field(default="train", repr=False)
+    part: SplitPart = field(default="train", repr=False)
     without: tuple[date, ...] = field(default=(), repr=False)
     """Earlier days whose rows are to be left out."""
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedDay:
     """A day that was trained on from its beginning: all of it, or up to `stop`, or a split's training part."""
 
     content: str
@@ -50,7 +50,7 @@ class Trained:
     split: Split | None = None
 
 
-def untrained(segments: Iterable[Segment], trained: Mapping[date, Trained]) -> list[Segment]:
+def without_trained_rows(segments: Iterable[Segment], trained: Mapping[date, TrainedDay]) -> list[Segment]:
     """A day of which it cannot be told which rows are left counts as trained on."""
     left = []
     for segment in segments:
@@ -63,17 +63,17 @@ def untrained(segments: Iterable[Segment], trained: Mapping[date, Trained]) -> l
     return left
 
 
-def unseen(days: Iterable[date], trained: Mapping[date, Trained]) -> list[Segment]:
+def unseen_segments(days: Iterable[date], trained: Mapping[date, TrainedDay]) -> list[Segment]:
     """The rows of these days that a model has not trained on, from its first day on. Of a split, the test rows."""
     later = (day for day in days if day >= min(trained, default=day))
     segments = (
         Segment(day, split=own.split, part="test") if (own := trained.get(day)) else Segment(day) for day in later
     )
-    return untrained(segments, trained)
+    return without_trained_rows(segments, trained)
 
 
 @dataclass(frozen=True)
-class Order:
+class ReadOrder:
     """All that decides, beside the data, which rows are read and in which order."""
 
     seed: int = 0
@@ -88,7 +88,7 @@ class TrainingPhase:
 
     segments: list[Segment]
     contents: list[str]
-    order: Order
+    order: ReadOrder
     epochs: int = 1
     epoch: int = 0
     position: int = 0
@@ -101,9 +101,9 @@ class TrainingPhase:
         return [replace(each, part="validation") for each in self.segments if each.split and each.split.validation]
 
     @property
-    def as_trained(self) -> dict[date, Trained]:
+    def as_trained(self) -> dict[date, TrainedDay]:
         """A split that took over in the midst of a day has no rows left that are surely held out."""
         return {
-            each.day: Trained(content, each.stop, None if each.start else each.split)
+            each.day: TrainedDay(content, each.stop, None if each.start else each.split)
             for each, content in zip(self.segments, self.contents, strict=True)
         }

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from features.columns.values import Column
 from features.runtime.errors import RecmillError
 from trainer.config.sections.tasks import METRICS, Loss
-from trainer.config.segments import DUE
+from trainer.config.segments import DUE_COLUMN_PREFIX
 from trainer.metrics import probabilities
 
 
@@ -54,7 +54,7 @@ class Task(BaseModel):
     @property
     def due(self) -> str | None:
         """The column in which the reader marks the rows that are this task's now."""
-        return None if self.waits is None else DUE + ",".join(self.waits)
+        return None if self.waits is None else DUE_COLUMN_PREFIX + ",".join(self.waits)
 
     def labels(self, rows: pa.Table) -> np.ndarray:
         """NaN for the rows that do not count: those without a label, and those outside its sample space."""

@@ -11,7 +11,7 @@ from features.config.outcomes import LabelWindows
 from features.runtime.errors import RecmillError
 from features.store.delayed_labels import closing_day_range, label_windows
 from features.store.manifest import TIME, Manifest
-from trainer.config.segments import DUE, Cut, Segment
+from trainer.config.segments import DUE_COLUMN_PREFIX, Cut, Segment
 
 
 def reached(times: np.ndarray, ids: np.ndarray, cut: Cut) -> np.ndarray:
@@ -74,4 +74,4 @@ def maturing(segment: Segment, manifests: Mapping[date, Manifest], dues: Sequenc
 
 
 def _waits(due: str) -> list[str]:
-    return list(filter(None, due.removeprefix(DUE).split(",")))
+    return list(filter(None, due.removeprefix(DUE_COLUMN_PREFIX).split(",")))

@@ -12,7 +12,7 @@ from features.quality.pending_days import stray_days
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, TIME, Manifest
 from features.store.store import Store
-from trainer.config.segments import Cut, Part, Segment, Split, Trained, untrained
+from trainer.config.segments import Cut, Segment, Split, SplitPart, TrainedDay, without_trained_rows
 from trainer.data.plan import concatenate, places, row_groups
 
 FindCut = Callable[[Manifest, int], Cut]
@@ -43,14 +43,16 @@ def without_strays(manifests: Mapping[date, Manifest]) -> dict[date, Manifest]:
 
 
 def divide_by_split(
-    manifests: Mapping[date, Manifest], days: Days, split: Split, trained: Mapping[date, Trained]
+    manifests: Mapping[date, Manifest], days: Days, split: Split, trained: Mapping[date, TrainedDay]
 ) -> Division:
     """Every day has rows in each part, and those that are held out are never trained on."""
     start = days.start or min(trained, default=None)
     chosen = [day for day in filled_days(manifests, days) if day in Days(start, days.end)]
     split = replace(split, days=(chosen[0], chosen[-1])) if split.by and chosen else split
-    parts: tuple[Part, ...] = ("train", "test")
-    return Division(*(untrained((Segment(day, split=split, part=part) for day in chosen), trained) for part in parts))
+    parts: tuple[SplitPart, ...] = ("train", "test")
+    return Division(
+        *(without_trained_rows((Segment(day, split=split, part=part) for day in chosen), trained) for part in parts)
+    )
 
 
 def divide(
@@ -58,7 +60,7 @@ def divide(
     days: Days,
     holdout: str,
     zone: str,
-    trained: Mapping[date, Trained],
+    trained: Mapping[date, TrainedDay],
     cut_at: FindCut,
 ) -> Division:
     """The holdout is the end of the days given. No row is trained on twice, or held out after it was trained on.
@@ -76,7 +78,7 @@ def divide(
         train = [Segment(m.day) for m in chosen if m.day < day] + ([Segment(day, stop=cut)] if cut else [])
         held = [Segment(m.day, start=cut if m.day == day else None) for m in chosen if m.day >= day]
         if train or trained:
-            return Division(untrained(train, trained), untrained(held, trained))
+            return Division(without_trained_rows(train, trained), without_trained_rows(held, trained))
     raise TooEarly(
         f"train.holdout ({holdout}) takes every row of {describe_days([m.day for m in chosen])}, leaving none "
         "to train on. Build earlier days, or hold out less: hours (2h) or a share of the rows (20%)."

@@ -15,7 +15,7 @@ from features.engine.feature_engine import row_of_missing_values, with_constant_
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
 from features.store.store import Store
 from trainer.config.sections.train import TrainSpec
-from trainer.config.segments import DUE, Order, Segment, TrainingPhase
+from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment, TrainingPhase
 from trainer.data.delayed_labels import Maturing, maturing, reached
 
 SHUFFLE_ROWS = 2**20
@@ -66,7 +66,7 @@ def row_groups(
     columns: Sequence[str] = (),
 ) -> list[RowGroup]:
     """If `columns` has marks for tasks that wait, they are the groups with rows that are due in these segments."""
-    dues = [name for name in columns if name.startswith(DUE)]
+    dues = [name for name in columns if name.startswith(DUE_COLUMN_PREFIX)]
 
     @cache
     def missing(day: date) -> pa.Table | None:
@@ -82,9 +82,9 @@ def row_groups(
     ]
 
 
-def order_of(settings: TrainSpec, mixed: bool = False) -> Order:
+def order_of(settings: TrainSpec, mixed: bool = False) -> ReadOrder:
     """A day's rows are `mixed` if they are for different tasks, or each task would forget while the others learn."""
-    return Order(settings.seed, settings.shuffled or mixed, settings.shuffle_days, settings.negative_rate)
+    return ReadOrder(settings.seed, settings.shuffled or mixed, settings.shuffle_days, settings.negative_rate)
 
 
 def stretches(
@@ -116,7 +116,7 @@ class Window:
         return np.random.default_rng([*self.seed, self.start]).permutation(rows)
 
 
-def windows(groups: Sequence[RowGroup], order: Order, epoch: int) -> list[Window]:
+def windows(groups: Sequence[RowGroup], order: ReadOrder, epoch: int) -> list[Window]:
     if not groups:
         return []
     first = groups[0].segment.day

@@ -14,7 +14,7 @@ import pyarrow as pa
 from features.columns.ragged import as_array
 from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
-from features.zch.layout import U
+from features.zch.layout import U64
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps, has_weights, number_widths, outside_table_error, read_bags, read_numbers
 from trainer.batch.packed_batch import PackedBatch
@@ -196,13 +196,13 @@ def _gather(singles: np.ndarray, dense: np.ndarray, places: np.ndarray) -> tuple
     for first in range(0, len(places), TILE):
         own = places[first : first + TILE]
         for row in range(len(own)):
-            place, soon = U(own[row]), places[min(first + row + PREFETCH_DISTANCE, len(places) - 1)]
+            place, soon = U64(own[row]), places[min(first + row + PREFETCH_DISTANCE, len(places) - 1)]
             prefetch(singles, soon * fields, fields)
             prefetch(dense, soon * width, width)
             for field in range(fields):
                 tile[row, field] = singles[place, field]
             for column in range(width):
-                numbers[U(first + row), column] = dense[place, column]
+                numbers[U64(first + row), column] = dense[place, column]
         for field in range(fields):
             out = ids[field, first:]
             for row in range(len(own)):
@@ -217,8 +217,8 @@ def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) ->
     starts = np.empty(len(order), np.int64)
     for row in range(len(order)):
         prefetch(offsets, order[min(row + 2 * PREFETCH_DISTANCE, len(order) - 1)], 2)
-        starts[row] = offsets[U(order[row])]
-        lengths[row] = offsets[U(order[row] + 1)] - starts[row]
+        starts[row] = offsets[U64(order[row])]
+        lengths[row] = offsets[U64(order[row] + 1)] - starts[row]
     return starts
 
 
@@ -247,4 +247,4 @@ def _copy_lists(values: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out
         soon = min(row + PREFETCH_DISTANCE, len(starts) - 1)
         prefetch(values, starts[soon], min(offsets[soon + 1] - offsets[soon], TILE))
         for place in range(offsets[row + 1] - offsets[row]):
-            out[U(offsets[row] + place)] = values[U(starts[row] + place)]
+            out[U64(offsets[row] + place)] = values[U64(starts[row] + place)]

@@ -17,14 +17,14 @@ from features.store.store import Store
 from trainer.batch.columns import KeyMaps, required_columns, timeline_columns
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.timelines.stored_logs import StoredEventLogs
-from trainer.config.segments import DUE, Order, Segment, Split
+from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment, Split
 from trainer.data import reader
 from trainer.data.plan import Window, batch_ends, concatenate, row_groups, windows
 from trainer.data.pool import Form, Pool
 from trainer.data.splits import Dealer
 from trainer.data.windows import Choice, Recipe, Sealed, sealed_pools
 
-IN_ORDER = Order()
+IN_ORDER = ReadOrder()
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class StoredRows:
         maps: KeyMaps,
         size: int,
         cost: int | None = None,
-        order: Order = IN_ORDER,
+        order: ReadOrder = IN_ORDER,
         epoch: int = 0,
         position: int = 0,
     ) -> Generator[Rows, None, None]:
@@ -133,7 +133,7 @@ class StoredRows:
         lists = {name for day in days for name, column in day.columns.items() if column.type.startswith("list")}
         return lists.union(*(self.features.absent_on(day.day) for day in days))
 
-    def _needed(self, segments: Sequence[Segment], columns: Sequence[str], order: Order) -> list[str]:
+    def _needed(self, segments: Sequence[Segment], columns: Sequence[str], order: ReadOrder) -> list[str]:
         thinned = order.negative_rate < 1 or self.positives
         needed = [*columns, *[ROW_ID] * (thinned or any(each.split for each in segments)), *[self.label] * thinned]
         self._require(segments, needed)
@@ -142,11 +142,11 @@ class StoredRows:
     def _require(self, segments: Sequence[Segment], columns: list[str]) -> None:
         for day in (segment.day for segment in segments if self.manifests[segment.day].rows):
             absent = self.features.absent_on(day)
-            for name in (name for name in columns if not name.startswith(DUE)):
+            for name in (name for name in columns if not name.startswith(DUE_COLUMN_PREFIX)):
                 if name not in self.manifests[day].columns and name.partition("__")[0] not in absent:
                     raise RecmillError(f"{day} was built without the column {name}. Run recmill fg with --rebuild.")
 
-    def _choice(self, segments: Sequence[Segment], order: Order) -> Choice:
+    def _choice(self, segments: Sequence[Segment], order: ReadOrder) -> Choice:
         splits = {segment.split for segment in segments if segment.split}
         for split in splits - self._dealers.keys():
             first, last = split.days or (date.max, date.min)

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from features.runtime.compiled import compiled
-from features.zch.layout import U, mix
-from trainer.config.segments import Part, Split
+from features.zch.layout import U64, mix
+from trainer.config.segments import Split, SplitPart
 from trainer.config.stored_columns import NO_GROUP, group_keys
 from trainer.data.plan import places
 
@@ -21,9 +21,9 @@ def draws(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
 
 @compiled
 def _draws(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
-    salt, found = mix(mix(U(seed) + U(0x9E3779B97F4A7C15)) + U(purpose)), np.empty(len(row_ids))
+    salt, found = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(purpose)), np.empty(len(row_ids))
     for i, row in enumerate(row_ids):
-        found[i] = (mix(mix(U(row)) ^ salt) >> U(11)) / 2.0**53
+        found[i] = (mix(mix(U64(row)) ^ salt) >> U64(11)) / 2.0**53
     return found
 
 
@@ -35,7 +35,7 @@ class Dealer:
         if split.by:
             self.test, self.validation = _last_events(events, split.by, bool(split.validation))
 
-    def holds(self, part: Part, row_ids: np.ndarray) -> np.ndarray:
+    def holds(self, part: SplitPart, row_ids: np.ndarray) -> np.ndarray:
         if self.split.by:
             test, validation = _among(row_ids, self.test), _among(row_ids, self.validation)
         else:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from features.store.manifest import ROW_ID
 from features.store.store import Store
-from trainer.config.segments import Order, Segment, Split
+from trainer.config.segments import ReadOrder, Segment, Split
 from trainer.data import reader
 from trainer.data.plan import RowGroup, Window
 from trainer.data.pool import Contents, Filled, Form, Pool
@@ -22,7 +22,7 @@ class Choice:
 
     label: str
     positives: bool
-    order: Order
+    order: ReadOrder
     dealers: Mapping[Split, Dealer]
 
     def of(self, segment: Segment, table: pa.Table) -> pa.Table:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from features.runtime.compiled import compiled
 from features.runtime.errors import RecmillError
-from features.zch.layout import U, mix
+from features.zch.layout import U64, mix
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.shards import INITIAL_DEVIATION, ROWS, ROWS_AT_A_TIME, Noise, Shard, all_finite
 
@@ -68,11 +68,11 @@ class FileShard(Shard):
 
     def __init__(self, block: Block, tensors: dict[str, Tensor], touched: np.ndarray, files: TableFiles) -> None:
         super().__init__(block, tensors)
-        self.touched, self._files, self._key = touched, files, U(0)
+        self.touched, self._files, self._key = touched, files, U64(0)
         self._row_bytes = sum(own[0].nbytes for own in tensors.values())
 
     def start(self, noise: Noise) -> None:
-        self._key = U(noise.key() % 2**64)
+        self._key = U64(noise.key() % 2**64)
 
     def start_afresh(self, rows: np.ndarray, noise: Noise) -> None:
         self.touched[rows[self.block.holds(rows)] - self.block.row] = False
@@ -112,10 +112,10 @@ def _normal(key: np.uint64, rows: np.ndarray, columns: int) -> np.ndarray:
     """Box and Muller's pairs, from hashes. `columns` is even."""
     values = np.empty((len(rows), columns), np.float32)
     for place, row in enumerate(rows):
-        salt = mix(mix(U(row) + U(0x9E3779B97F4A7C15)) ^ key)
+        salt = mix(mix(U64(row) + U64(0x9E3779B97F4A7C15)) ^ key)
         for column in range(0, columns, 2):
-            bits = mix(salt + U(column))
-            radius = INITIAL_DEVIATION * np.sqrt(-2 * np.log(((bits >> U(32)) + 1) / 2.0**32))
-            angle = 2 * np.pi * (bits & U(0xFFFFFFFF)) / 2.0**32
+            bits = mix(salt + U64(column))
+            radius = INITIAL_DEVIATION * np.sqrt(-2 * np.log(((bits >> U64(32)) + 1) / 2.0**32))
+            angle = 2 * np.pi * (bits & U64(0xFFFFFFFF)) / 2.0**32
             values[place, column], values[place, column + 1] = radius * np.cos(angle), radius * np.sin(angle)
     return values

@@ -17,14 +17,14 @@ from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import Segment, unseen, untrained
+from trainer.config.segments import Segment, unseen_segments, without_trained_rows
 from trainer.config.stored_columns import NO_GROUP, group_keys, stored_column
 from trainer.config.tasks import Task
 from trainer.data.holdout import filled_days
 from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
 from trainer.data.splits import draws
-from trainer.export.origin import lacking
+from trainer.export.origin import missing_for_scoring
 from trainer.metrics.paired import Measure, auc_measure, difference, mean_measure
 from trainer.metrics.report import MISSING, MOST_SLICES
 from trainer.retrieval.evaluation import score_export
@@ -68,12 +68,14 @@ def _unseen_by_both(
     filled = [day for day in filled_days(manifests, days) if day in days and day not in bad]
     first, second = (own.record.trained for own in models.values())
     # Days from before a model began would have its future in their ids' vectors.
-    segments = untrained(unseen((day for day in filled if day >= min(second, default=day)), first), second)
+    segments = without_trained_rows(
+        unseen_segments((day for day in filled if day >= min(second, default=day)), first), second
+    )
     if not segments:
         ends = " and ".join(f"{name} to {max(own.record.trained)}" for name, own in models.items())
         raise RecmillError(f"No rows of {days or 'the store'} are new to both: it has trained {ends}. Build more days.")
     for name, own in models.items():
-        if changes := lacking(own.record, segments, manifests):
+        if changes := missing_for_scoring(own.record, segments, manifests):
             raise RecmillError(
                 f"{store.root} was not built with the {', '.join(changes)} of {name}, so it cannot score it."
             )

@@ -13,15 +13,15 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.sections.serving import ExportSpec
-from trainer.config.segments import Segment, unseen, untrained
+from trainer.config.segments import Segment, unseen_segments, without_trained_rows
 from trainer.data.holdout import filled_days
 from trainer.data.rows import StoredRows
 from trainer.evaluation.scoring import score_rows
-from trainer.export.origin import Origin, lacking
+from trainer.export.origin import ExportSource, missing_for_scoring
 from trainer.export.writing import write_export
 from trainer.retrieval.evaluation import score_export
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored import Folder
+from trainer.serving.stored import LocationFolder
 from trainer.tracking.registry import Registry, load_scorer
 
 
@@ -30,7 +30,7 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str 
     store, registry = Store(pipeline.data.store), Registry(pipeline)
     manifests = store.manifests()
     if checkpoint:
-        scorer, name = _of_checkpoint(Origin.named(pipeline, checkpoint))
+        scorer, name = _of_checkpoint(ExportSource.named(pipeline, checkpoint))
     else:
         newest = None if model else registry.newest()
         if not (name := model or (f"models:/{registry.name}/{newest.number}" if newest else "")):
@@ -38,12 +38,12 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str 
         scorer = load_scorer(name, registry.uri)
 
     trained, filled = scorer.record.trained, filled_days(manifests, days)
-    segments = [Segment(day) for day in filled if day in days] if days else unseen(filled, trained)
+    segments = [Segment(day) for day in filled if day in days] if days else unseen_segments(filled, trained)
     if not segments:
         raise RecmillError(f"{name} has trained on all of the store's rows since it began. Name days to score it on.")
-    if changes := lacking(scorer.record, segments, manifests):
+    if changes := missing_for_scoring(scorer.record, segments, manifests):
         raise RecmillError(f"These days were not built with the model's {', '.join(changes)}, so it cannot score them.")
-    if seen := [segment.day for segment in segments if untrained([segment], trained) != [segment]]:
+    if seen := [segment.day for segment in segments if without_trained_rows([segment], trained) != [segment]]:
         warn(f"the model has trained on rows of {describe_days(seen)}, so these figures are too good.")
     say(f"Scoring {name} on {describe_days([segment.day for segment in segments])}.")
     if scorer.record.retrieval:
@@ -60,7 +60,7 @@ def score_stored(
     return score_rows(rows, segments, scorer.maps, scorer.tasks, lambda own: scorer.outputs(own.examples()), wanted)
 
 
-def _of_checkpoint(origin: Origin) -> tuple[Scorer, str]:
+def _of_checkpoint(origin: ExportSource) -> tuple[Scorer, str]:
     with tempfile.TemporaryDirectory() as folder:
-        export = write_export(Folder(Location.of(folder)), origin, ExportSpec())
+        export = write_export(LocationFolder(Location.of(folder)), origin, ExportSpec())
         return Scorer(export), f"checkpoint {origin.saved.number}"

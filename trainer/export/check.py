@@ -29,11 +29,11 @@ from trainer.data.rows import StoredRows
 from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
 from trainer.export.items import index_figures
-from trainer.export.origin import Origin, lacking
+from trainer.export.origin import ExportSource, missing_for_scoring
 from trainer.export.writing import trained_model
 from trainer.metrics.importance import permutation_importance
 from trainer.models.base import Whole
-from trainer.serving.dense import load_dense, module_of
+from trainer.serving.dense import build_dense_module, load_dense
 from trainer.serving.inputs import Inputs
 from trainer.serving.outputs import model_inputs, outputs_of
 from trainer.serving.precision import RowFormat
@@ -68,7 +68,7 @@ class Checked:
     """Works out each feature's on the same rows."""
 
 
-def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checked:
+def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> Checked:
     """Raises unless they agree as far as the precision allows."""
     features, model, most = export.features, trained_model(origin), settings.check_rows
     # Each row of such a model costs a pass over its events, and in fp32 there is no change of AUC to measure.
@@ -102,7 +102,11 @@ def check_export(export: Export, origin: Origin, settings: ExportSpec) -> Checke
         if not (abs(ours.vectors[table] - theirs.vectors[table]) <= _tolerance(theirs.vectors[table], form)).all():
             raise _unlike(f"table {table} has other vectors")
 
-    (dense, warning), tasks, layout = load_dense(export, module_of(export), CPU), export.tasks, model.front.layout
+    (dense, warning), tasks, layout = (
+        load_dense(export, build_dense_module(export), CPU),
+        export.tasks,
+        model.front.layout,
+    )
     whole = Whole(model)
     exported, reference = (
         outputs_of(examples, model, ours, dense, CPU),
@@ -136,7 +140,7 @@ def _as_answered(asked: list[tuple[np.ndarray, np.ndarray]]) -> Callable[[np.nda
     return lambda wanted: rows[index.places(wanted)]
 
 
-def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, StoredEventLogs]:
+def _sample(export: Export, origin: ExportSource, most: int) -> tuple[pa.Table, StoredEventLogs]:
     """The first rows of the holdout, or failing that of the newest day."""
     record, features = export.record, export.features
     rows = StoredRows(origin.store, origin.manifests, features, record.label)
@@ -144,7 +148,7 @@ def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, Stored
     for segments in (origin.holdout, *([Segment(day)] for day in reversed(list(origin.manifests)))):
         found, used = list[pa.Table](), list[Segment]()
         for segment in segments:
-            if sum(map(len, found)) < most and not lacking(record, [segment], origin.manifests):
+            if sum(map(len, found)) < most and not missing_for_scoring(record, [segment], origin.manifests):
                 used.append(segment)
                 with closing(rows.tables([segment], columns)) as tables:
                     while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
@@ -154,7 +158,7 @@ def _sample(export: Export, origin: Origin, most: int) -> tuple[pa.Table, Stored
     raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 
-def _of_checkpoint(origin: Origin, table: str, wanted: np.ndarray, dim: int) -> np.ndarray:
+def _of_checkpoint(origin: ExportSource, table: str, wanted: np.ndarray, dim: int) -> np.ndarray:
     vectors = np.full((len(wanted), dim), np.nan, np.float32)
     for block, read in read_table(origin.folder, origin.saved, table)[1]:
         own = slice(*np.searchsorted(wanted, [block.row, block.row + block.rows]))

@@ -11,8 +11,8 @@ from features.runtime.errors import RecmillError
 from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
-from trainer.export.origin import Origin
-from trainer.export.state import as_parquet
+from trainer.export.origin import ExportSource
+from trainer.export.state import parquet_bytes
 from trainer.retrieval.catalogue import Moment
 from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
 from trainer.serving.items import INDEX, ITEMS, SEEN, VECTORS
@@ -24,7 +24,7 @@ from trainer.serving.stored import Export
 QUERIES, POOR_RECALL = 500, 0.9
 
 
-def item_files(export: Export, origin: Origin) -> Iterator[tuple[str, bytes]]:
+def item_files(export: Export, origin: ExportSource) -> Iterator[tuple[str, bytes]]:
     day, subject = origin.newest.day, Subject.of(Scorer(export))
     judge = RetrievalEvaluator(
         origin.pipeline, StoredRows(origin.store, origin.manifests, export.features, export.record.label, True)
@@ -36,7 +36,7 @@ def item_files(export: Export, origin: Origin) -> Iterator[tuple[str, bytes]]:
     vectors = np.ascontiguousarray(found.numpy())
     if not (finite := np.isfinite(vectors).all(1)).all():
         raise RecmillError(f"Item {catalogue.raw[0][finite.argmin()]} has no vector: its numbers are too large.")
-    yield ITEMS, as_parquet(catalogue.raw)
+    yield ITEMS, parquet_bytes(catalogue.raw)
     yield VECTORS, safetensors.numpy.save({"vectors": vectors} | ({} if leaves is None else {"leaves": leaves}))
     if leaves is None:
         from trainer.serving.index import built_index  # rankers need no FAISS

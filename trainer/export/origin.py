@@ -12,14 +12,14 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import Segment, unseen
+from trainer.config.segments import Segment, unseen_segments
 from trainer.data.holdout import filled_days
 from trainer.planning.plan import as_stored, definition_of, require_continuity
 from trainer.serving.stored import ExportRecord
 
 
 @dataclass(frozen=True)
-class Origin:
+class ExportSource:
     pipeline: Pipeline
     """With the model's features, and their fitted values."""
     manifests: Mapping[date, Manifest]
@@ -39,7 +39,7 @@ class Origin:
         return (self.records or CheckpointRecords.of(self.store, self.pipeline.data.name)).root / self.saved.folder
 
     @classmethod
-    def named(cls, pipeline: Pipeline, checkpoint: str) -> "Origin":
+    def named(cls, pipeline: Pipeline, checkpoint: str) -> "ExportSource":
         """Its holdout is every row that has come since its first day, and that it has not trained on."""
         store = Store(pipeline.data.store)
         manifests = store.manifests()
@@ -53,10 +53,12 @@ class Origin:
             raise RecmillError(
                 f"The store has been fitted again since checkpoint {saved.number}, which cannot score it."
             )
-        return cls(pipeline, manifests, saved, manifests[filled[-1]], unseen(filled, saved.seen))
+        return cls(pipeline, manifests, saved, manifests[filled[-1]], unseen_segments(filled, saved.seen))
 
 
-def lacking(record: ExportRecord, segments: Sequence[Segment], manifests: Mapping[date, Manifest]) -> list[str]:
+def missing_for_scoring(
+    record: ExportRecord, segments: Sequence[Segment], manifests: Mapping[date, Manifest]
+) -> list[str]:
     """The days, or else the definitions, that a model would need of the store to score these rows."""
     if absent := [str(s.day) for s in segments if s.day not in manifests or not manifests[s.day].rows]:
         return absent

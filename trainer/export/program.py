@@ -9,7 +9,7 @@ import torch
 from features.runtime.errors import RecmillError
 from trainer.batch.input_layout import MAX_SCORING_ROWS
 from trainer.models.base import RankingModel, Whole
-from trainer.serving.dense import PROGRAM
+from trainer.serving.dense import DENSE_PROGRAM_FILE
 
 
 def program_of(model: RankingModel, compiled: bool) -> bytes:
@@ -25,7 +25,9 @@ def program_of(model: RankingModel, compiled: bool) -> bytes:
                 return content.getvalue()
             from torch._inductor import aoti_compile_and_package
 
-            return Path(aoti_compile_and_package(program, package_path=str(Path(folder, PROGRAM)))).read_bytes()
+            return Path(
+                aoti_compile_and_package(program, package_path=str(Path(folder, DENSE_PROGRAM_FILE)))
+            ).read_bytes()
     except Exception as error:
         tool, needs = ("AOTInductor", " It needs a C++ compiler, such as g++.") if compiled else ("torch.export", "")
         raise RecmillError(

@@ -18,7 +18,7 @@ from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.maintenance.ownership import require_same_source
-from features.store.manifest import Manifest, SideRecord
+from features.store.manifest import Manifest, SideTableRecord
 from features.store.staleness import stale_days
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
@@ -32,22 +32,22 @@ KEPT_STATES = 2
 
 
 def state_files(
-    store: Store, day: Manifest, features: FeatureSet, sides: Sequence[SideRecord], zone: str
+    store: Store, day: Manifest, features: FeatureSet, sides: Sequence[SideTableRecord], zone: str
 ) -> Iterator[tuple[str, bytes]]:
     for number, side in enumerate(sides):
         rows = store.side_table(side).rows
-        yield f"side-{number}.parquet", as_parquet(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
+        yield f"side-{number}.parquet", parquet_bytes(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
     for name, feature in features.past.items():
         files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
         events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
-        yield f"past-{name}.parquet", as_parquet(compact_events(feature, events, day.day, zone))
+        yield f"past-{name}.parquet", parquet_bytes(compact_events(feature, events, day.day, zone))
 
 
-def state_origin(day: Manifest, features: FeatureSet, sides: Sequence[SideRecord]) -> str:
+def state_fingerprint(day: Manifest, features: FeatureSet, sides: Sequence[SideTableRecord]) -> str:
     return fingerprint([day.day, [side.folder for side in sides], [day.past[name].chain for name in features.past]])
 
 
-class UnfitState(RecmillError):
+class IncompatibleState(RecmillError):
     """The store's state is not what the model was trained with."""
 
 
@@ -61,7 +61,7 @@ def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: 
         return _refresh(export, store, manifests if days else without_strays(manifests), days, verdicts) | {
             "model": model
         }
-    except UnfitState as reason:
+    except IncompatibleState as reason:
         if not scheduled:
             raise
         warn(alert := f"{model} keeps its old side tables and point-in-time state. {reason}")
@@ -96,11 +96,11 @@ def _refresh(
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
         return {"refreshed": False, "day": str(now)}
     if changes := day.lacks(_state_definitions(export)):
-        raise UnfitState(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
+        raise IncompatibleState(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
     if features.past and day.day in stale_days(manifests):
-        raise UnfitState(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
+        raise IncompatibleState(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
     sides = [_same_side(export, number, day) for number in range(len(record.side_keys))]
-    origin = state_origin(day, features, sides)
+    origin = state_fingerprint(day, features, sides)
     is_current = origin == (current.origin if current else record.state_origin) or (day.day < now and not days)
     if is_current and not damaged:
         say(f"The model has the state of {now} already.")
@@ -152,15 +152,17 @@ def _state_definitions(export: Export) -> dict[str, Any]:
     }
 
 
-def _same_side(export: Export, number: int, day: Manifest) -> SideRecord:
+def _same_side(export: Export, number: int, day: Manifest) -> SideTableRecord:
     key = export.record.side_keys[number]
     columns = pq.read_schema(pa.BufferReader(export.read(f"side-{number}.parquet"))).names[len(key) :]
     for side in day.sides:
         if side.key == key and set(columns) <= set(side.columns):
             return side.model_copy(update={"columns": columns})
-    raise UnfitState(f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model.")
+    raise IncompatibleState(
+        f"{day.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model."
+    )
 
 
-def as_parquet(table: pa.Table) -> bytes:
+def parquet_bytes(table: pa.Table) -> bytes:
     pq.write_table(table, content := pa.BufferOutputStream(), use_compliant_nested_type=False)
     return bytes(content.getvalue())

@@ -16,25 +16,25 @@ from trainer.checkpoint.writer import read_table
 from trainer.config.sections.serving import ExportSpec
 from trainer.embeddings.table import scoring_map
 from trainer.export.items import item_files
-from trainer.export.origin import Origin
+from trainer.export.origin import ExportSource
 from trainer.export.program import program_of
-from trainer.export.state import state_files, state_origin
+from trainer.export.state import state_files, state_fingerprint
 from trainer.export.tables import encoded, piece_starts, runs_of_rows, sparse_runs
 from trainer.models.base import RankingModel
 from trainer.planning.plan import new_model
-from trainer.serving.dense import PROGRAM, WEIGHTS, this_machine
+from trainer.serving.dense import DENSE_PROGRAM_FILE, DENSE_WEIGHTS_FILE, program_target
 from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import RowFormat
-from trainer.serving.stored import DenseProgram, Export, ExportRecord, Files, RetrievalRecord, piece_file
+from trainer.serving.stored import DenseProgram, Export, ExportFiles, ExportRecord, RetrievalRecord, piece_file
 
 
-def trained_model(origin: Origin) -> RankingModel:
+def trained_model(origin: ExportSource) -> RankingModel:
     model = new_model(origin.pipeline)
     model.load_state_dict(read_tensors(origin.folder, "dense"))
     return model.eval()
 
 
-def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
+def write_export(files: ExportFiles, origin: ExportSource, settings: ExportSpec) -> Export:
     """All but the record, which the caller writes once the rest has passed its check."""
     pipeline, newest, model, checksums = origin.pipeline, origin.newest, trained_model(origin), {}
     data, source, spec, program = pipeline.data, pipeline.data.source, pipeline.model, None
@@ -44,11 +44,14 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
         checksums[name] = zlib.crc32(content)
 
     # Copied, as safetensors refuses layers that share their weights.
-    write(WEIGHTS, safetensors.torch.save({k: own.clone().contiguous() for k, own in model.state_dict().items()}))
+    write(
+        DENSE_WEIGHTS_FILE,
+        safetensors.torch.save({k: own.clone().contiguous() for k, own in model.state_dict().items()}),
+    )
     if settings.dense != "module":
         compiled = settings.dense == "aot"
-        write(PROGRAM, program_of(model, compiled))
-        program = DenseProgram(compiled=compiled, made_for=this_machine(compiled))
+        write(DENSE_PROGRAM_FILE, program_of(model, compiled))
+        program = DenseProgram(compiled=compiled, made_for=program_target(compiled))
 
     form, starts, stored = RowFormat(settings.precision, model.table_dim), {}, dict[str, int]()
     for name, height in data.heights().items():
@@ -91,7 +94,7 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
         id_columns=pipeline.data.id_columns(),
         side_keys=[side.key for side in sides],
         clock=Clock(source.time, source.time_format, source.timezone, newest.day),
-        state_origin=state_origin(newest, data, sides),
+        state_origin=state_fingerprint(newest, data, sides),
         trained=origin.saved.seen,
         holdout=origin.holdout,
         precision=settings.precision,
@@ -110,7 +113,7 @@ def write_export(files: Files, origin: Origin, settings: ExportSpec) -> Export:
     return _as_it_will_be_read(files, record)
 
 
-def _as_it_will_be_read(files: Files, record: ExportRecord) -> Export:
+def _as_it_will_be_read(files: ExportFiles, record: ExportRecord) -> Export:
     return Export(files, ExportRecord.decode(record.encode(), "The export's record"))
 
 

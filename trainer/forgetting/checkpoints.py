@@ -12,7 +12,7 @@ from features.runtime.errors import RecmillError
 from features.store.store import Store
 from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
-from trainer.checkpoint.records import FOLDER, Checkpoint, CheckpointRecords, piece_name
+from trainer.checkpoint.records import CHECKPOINT_FOLDER, Checkpoint, CheckpointRecords, piece_name
 from trainer.checkpoint.tensor_files import encode_tensors, read_tensors
 from trainer.embeddings.shards import MARKS, ROWS
 
@@ -41,7 +41,7 @@ def _folders(store: Store) -> Iterator[tuple[Location, Checkpoint | None]]:
     for model in (store.root / "checkpoints").all_children():
         records = CheckpointRecords(store.root.at(model.path))
         committed = {record.folder: record for record in records.all()}
-        listed = {info.base_name for info in records.root.all_children() if FOLDER.fullmatch(info.base_name)}
+        listed = {info.base_name for info in records.root.all_children() if CHECKPOINT_FOLDER.fullmatch(info.base_name)}
         for name in sorted(listed | committed.keys()):
             yield records.root / name, committed.get(name)
 

@@ -15,10 +15,10 @@ from features.store.store import Store
 from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
 from trainer.config.pipeline import Pipeline
-from trainer.export.state import as_parquet
+from trainer.export.state import parquet_bytes
 from trainer.forgetting.checkpoints import clean_checkpoints, zeroed
 from trainer.serving.items import SEEN
-from trainer.serving.stored import RECORD, Export, Files
+from trainer.serving.stored import EXPORT_RECORD_FILE, Export, ExportFiles
 from trainer.tracking.logged_model import pending_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version
 from trainer.tracking.run import tracked_run
@@ -55,7 +55,9 @@ def cleaned(pipeline: Pipeline, version: Version) -> Version:
     return copy
 
 
-def _copied(export: Export, files: Files, suppression: SuppressionList, columns: Mapping[str, np.ndarray]) -> Export:
+def _copied(
+    export: Export, files: ExportFiles, suppression: SuppressionList, columns: Mapping[str, np.ndarray]
+) -> Export:
     """With its newest state, and without a stream's deltas."""
 
     def copy(names: list[str], before: Mapping[str, int]) -> dict[str, int]:
@@ -65,7 +67,9 @@ def _copied(export: Export, files: Files, suppression: SuppressionList, columns:
             checksums[name] = zlib.crc32(content)
         return checksums
 
-    listed = [name for name in export.files.names() if name != RECORD and not re.match("state-|delta-|_", name)]
+    listed = [
+        name for name in export.files.names() if name != EXPORT_RECORD_FILE and not re.match("state-|delta-|_", name)
+    ]
     names = sorted({*listed, *export.record.checksums})  # an export of version 1 does not name its files
     record = export.record.model_copy(update={"checksums": copy(names, export.record.checksums)})
     if state := export.newest_state():
@@ -88,10 +92,10 @@ def _without(
         piece["keys"][rows] = EMPTY
         return safetensors.torch.save(zeroed(piece, rows))
     if own := re.fullmatch(r"past-(\w+)\.parquet", plain):
-        return as_parquet(suppression.in_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
+        return parquet_bytes(suppression.in_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
     if own := re.fullmatch(r"side-(\d+)\.parquet", plain):
         side = export.table(name, checksums)
-        return as_parquet(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
+        return parquet_bytes(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
     if plain == SEEN and (retrieval := export.record.retrieval) and retrieval.user:
         pairs = export.tensors(name)
         kept = ~np.isin(pairs["users"], suppression.of("table", features.table_of(retrieval.user)))

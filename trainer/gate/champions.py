@@ -12,7 +12,7 @@ from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import Segment, untrained
+from trainer.config.segments import Segment, without_trained_rows
 from trainer.forgetting.versions import cleaned
 from trainer.serving.deltas import remove_deltas
 from trainer.tracking.registry import CHAMPION, Registry, Version
@@ -104,7 +104,10 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
         + (f", in place of {champion.number}." if target != champion else " still.")
     )
     if saved:
-        later = [s.day for s in untrained((Segment(day) for day in manifests if day > saved.map_day), saved.trained)]
+        later = [
+            s.day
+            for s in without_trained_rows((Segment(day) for day in manifests if day > saved.map_day), saved.trained)
+        ]
         aside = verdicts.bad_days(manifests)[1]
         again = [day for day in later if day not in aside]
         say(f"Training goes on from checkpoint {saved.number}, with {describe_days(again) or 'the next day'}.")

@@ -10,7 +10,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.gate.champions import protected
 from trainer.tracking.artifacts import files_in
 from trainer.tracking.liveness import has_ended
-from trainer.tracking.logged_model import EXPORT
+from trainer.tracking.logged_model import EXPORT_FOLDER
 from trainer.tracking.registry import Registry, Version, connected, repository_at, versions_of_run
 
 
@@ -56,7 +56,7 @@ def remove_unregistered(pipeline: Pipeline, dry_run: bool) -> list[str]:
         unregistered = registry.unregistered()  # anew, as a job may have registered its model and ended since
         for model in (model for model in abandoned if model.model_id in unregistered):
             repository = repository_at(client, model.artifact_location)
-            exported = bool(files_in(repository, EXPORT).names())
+            exported = bool(files_in(repository, EXPORT_FOLDER).names())
             if not exported and (model.status == "READY" or repository.list_artifacts()):
                 continue
             removed.append(model.model_id)

@@ -10,8 +10,8 @@ from features.store.store import Store
 from features.store.suppression import SuppressionList
 from features.store.verdicts import VerdictLog, describe_hold
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import untrained
-from trainer.export.origin import lacking
+from trainer.config.segments import without_trained_rows
+from trainer.export.origin import missing_for_scoring
 from trainer.forgetting.versions import is_clean
 from trainer.gate.baseline import ConstantBaselines
 from trainer.gate.challenger_eval import figures_of, retrieval_figures, usual_auc
@@ -93,7 +93,9 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
     record = exports[0].record
     skipped, usual = verdicts.bad_days(manifests)[1], usual_auc(pipeline, verdicts, champion) if champion else None
     segments = [
-        s for s in untrained(record.holdout, exports[1].record.trained if champion else {}) if s.day not in skipped
+        s
+        for s in without_trained_rows(record.holdout, exports[1].record.trained if champion else {})
+        if s.day not in skipped
     ]
     if usual is None:
         vet_in_hindsight(pipeline, manifests, verdicts, record.trained, segments)
@@ -104,7 +106,7 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
     if champion and (change := changed_score(exports[0].tasks.subjects, exports[1].tasks.subjects)):
         return Outcome(False, change)
     for role, export in zip(("its", "the champion's"), exports, strict=False):
-        if changes := lacking(export.record, segments, manifests):
+        if changes := missing_for_scoring(export.record, segments, manifests):
             return Outcome(
                 False, f"the store's holdout no longer has {role} {', '.join(changes)}, so it cannot be judged"
             )

@@ -8,8 +8,8 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import MetricColumns, Pipeline
-from trainer.config.segments import Segment, untrained
-from trainer.export.origin import lacking
+from trainer.config.segments import Segment, without_trained_rows
+from trainer.export.origin import missing_for_scoring
 from trainer.gate.challenger_eval import figures_of, own_auc, usual_auc
 from trainer.gate.rules import near_chance, why_broken
 from trainer.serving.scorer import Scorer
@@ -43,8 +43,8 @@ def vet(
     if not (unjudged and (champion := registry.champion())):
         return
     record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
-    new = untrained((each for each in unjudged if each.day >= min(record.trained)), record.trained)
-    if usual is not None and (segments := [each for each in new if not lacking(record, [each], manifests)]):
+    new = without_trained_rows((each for each in unjudged if each.day >= min(record.trained)), record.trained)
+    if usual is not None and (segments := [each for each in new if not missing_for_scoring(record, [each], manifests)]):
         store = Store(pipeline.data.store)
         for day, score in figures_of(Scorer(export), store, manifests, segments, MetricColumns()).days.items():
             reason = why_broken(pipeline.promote, usual, score)
@@ -71,8 +71,11 @@ def vet_in_hindsight(
         ):
             continue
         record = (export := registry.export(version)).record
-        suspects, others = [each for each in record.holdout if each.day in unjudged], untrained(sound, record.trained)
-        if others and not lacking(record, [*suspects, *others], manifests):
+        suspects, others = (
+            [each for each in record.holdout if each.day in unjudged],
+            without_trained_rows(sound, record.trained),
+        )
+        if others and not missing_for_scoring(record, [*suspects, *others], manifests):
             then, now = (
                 figures_of(Scorer(export), store, manifests, own, MetricColumns()) for own in (suspects, others)
             )

@@ -7,9 +7,9 @@ from features.runtime.console import plural, say
 from features.store.suppression import last_finished_request
 from trainer.config.pipeline import Pipeline
 from trainer.export.check import Checked, check_export
-from trainer.export.origin import Origin
+from trainer.export.origin import ExportSource
 from trainer.export.writing import write_export
-from trainer.serving.stored import Export, Files
+from trainer.serving.stored import Export, ExportFiles
 from trainer.tracking.description import code_tags
 from trainer.tracking.logged_model import pending_model, saved_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version
@@ -20,7 +20,7 @@ def export_tags(pipeline: Pipeline) -> dict[str, str]:
     return {"precision": pipeline.export.precision, "dense": pipeline.export.dense}
 
 
-def register(run: Run, origin: Origin, forgotten: int, **tags: str) -> tuple[Version, Checked]:
+def register(run: Run, origin: ExportSource, forgotten: int, **tags: str) -> tuple[Version, Checked]:
     """Streams the export to the run's artifact store, and makes it the next version."""
     with pending_model(run.client, run.experiment_id, str(run.id)) as model:
         export, checked = _checked(model.files, origin)
@@ -33,7 +33,7 @@ def register(run: Run, origin: Origin, forgotten: int, **tags: str) -> tuple[Ver
     return version, checked
 
 
-def export_checkpoint(pipeline: Pipeline, origin: Origin, output: str | None) -> dict[str, Any]:
+def export_checkpoint(pipeline: Pipeline, origin: ExportSource, output: str | None) -> dict[str, Any]:
     """`recmill export`: as a new version, or else to a folder."""
     forgotten = last_finished_request(origin.store.root)
     result = {"checkpoint": origin.saved.number} | export_tags(pipeline)
@@ -52,7 +52,7 @@ def export_checkpoint(pipeline: Pipeline, origin: Origin, output: str | None) ->
     return result | {"export": checked.figures, "output": None, "version": version.number, "run_id": version.run_id}
 
 
-def _checked(files: Files, origin: Origin) -> tuple[Export, Checked]:
+def _checked(files: ExportFiles, origin: ExportSource) -> tuple[Export, Checked]:
     settings = origin.pipeline.export
     if settings.dense == "aot":
         say("Compiling the dense part, which takes a minute or two.")

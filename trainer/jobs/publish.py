@@ -19,7 +19,7 @@ from features.runtime.sections import fingerprint
 from features.store.store import Store
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.export.check import Checked
-from trainer.export.origin import Origin
+from trainer.export.origin import ExportSource
 from trainer.jobs.export import export_tags, register
 from trainer.jobs.fit import FitResult, FitSetup
 from trainer.metrics.report import is_metric
@@ -128,7 +128,7 @@ class Publisher:
     def _describe(self, setup: FitSetup) -> None:
         """Logs the settings, the code and the partitions that the job will use."""
         plan, pipeline, run = self.plan, self.pipeline, self.run
-        settings = description.settings_of(pipeline, setup.model_options, setup.device, setup.world_size)
+        settings = description.run_settings(pipeline, setup.model_options, setup.device, setup.world_size)
         data_spec = redact_settings(pipeline.data.meaning())
         features = {name: str(spec) for name, spec in data_spec["features"].items()}
         continues = "nothing"
@@ -142,12 +142,12 @@ class Publisher:
         )
         run.document("pipeline.yaml", {"name": run.name} | data_spec | settings)
         run.document("pipeline_file.yaml", redact_settings(pipeline.content))
-        run.document("sharding.json", description.sharding_of(setup.table_plan))
+        run.document("sharding.json", description.describe_sharding(setup.table_plan))
         training = [segment for phase in plan.stretches for segment in phase.segments]
         run.lineage(
             self.store.root / "features",
-            training=description.partitions_of(plan.manifests, training),
-            evaluation=description.partitions_of(plan.manifests, plan.holdout),
+            training=description.describe_partitions(plan.manifests, training),
+            evaluation=description.describe_partitions(plan.manifests, plan.holdout),
         )
 
     @property
@@ -185,7 +185,7 @@ class Publisher:
 
     def _register(self, checkpoint: Checkpoint) -> tuple[Version, Checked]:
         plan = self.plan
-        origin = Origin(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
+        origin = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
             self.run.outbox.drain()
             return register(self.run, origin, plan.forgotten, **self.holdout_tags)
@@ -219,7 +219,7 @@ class Publisher:
             losses=run.history("train_loss"),
             health={day: table_statistics(plan.manifests[day]) for day in mapped_days[-REPORTED_ZCH_DAYS:]},
             importance=importance,
-            sharding=description.sharding_of(fitted.setup.table_plan),
+            sharding=description.describe_sharding(fitted.setup.table_plan),
         )
         run.document("importance.json", importance)
         with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ from numba import prange
 from torch import Tensor
 
 from features.runtime.compiled import compiled
-from features.zch.layout import U, first_slot
+from features.zch.layout import U64, scratch_slot
 from trainer.kernels.dispatch import kernel
 from trainer.kernels.simd import load, multiply_add, store, zeros
 
@@ -68,15 +68,15 @@ def _pool(
         for field in range(fields):
             base = first_rows[field]
             for row in range(tile * TILE, min((tile + 1) * TILE, rows)):
-                start, stop = offsets[U(field * rows + row)], offsets[U(field * rows + row + 1)]
+                start, stop = offsets[U64(field * rows + row)], offsets[U64(field * rows + row + 1)]
                 if stop - start == 1 and not len(weights):
-                    source = base + ids[U(start)]
+                    source = base + ids[U64(start)]
                     for k in range(0, dim, 4):
                         store(flat, row, field * dim + k, load(vectors, source, k, 4))
                     continue
                 for k in range(0, dim, 4):
                     total = zeros(4)
-                    for place in range(U(start), U(stop)):
+                    for place in range(U64(start), U64(stop)):
                         weight = weights[place] if len(weights) else np.float32(1)
                         total = multiply_add(total, weight, load(vectors, base + ids[place], k, 4))
                     store(flat, row, field * dim + k, total)
@@ -106,8 +106,11 @@ def _update(
             sums = np.zeros((len(distinct), dim), np.float32)
             for field in range(first, stop):
                 for row in range(rows):
-                    for place in range(offsets[U(field * rows + row)], offsets[U(field * rows + row + 1)]):
-                        own, weight = numbers[U(place - begin)], weights[U(place)] if len(weights) else np.float32(1)
+                    for place in range(offsets[U64(field * rows + row)], offsets[U64(field * rows + row + 1)]):
+                        own, weight = (
+                            numbers[U64(place - begin)],
+                            weights[U64(place)] if len(weights) else np.float32(1),
+                        )
                         for k in range(0, dim, 4):
                             part = load(flat, row, field * dim + k, 4)
                             store(sums, own, k, multiply_add(load(sums, own, k, 4), weight, part))
@@ -120,9 +123,9 @@ def unique_with_inverse(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bits, count = int(np.log2(len(ids) + 1)) + 2, 0
     slots, distinct, numbers = np.full(1 << bits, -1, np.int32), np.empty_like(ids), np.empty(len(ids), np.int32)
     for place, own in enumerate(ids):
-        slot = first_slot(own, bits)
-        while slots[slot] >= 0 and distinct[U(slots[slot])] != own:
-            slot = (slot + U(1)) & U(len(slots) - 1)
+        slot = scratch_slot(own, bits)
+        while slots[slot] >= 0 and distinct[U64(slots[slot])] != own:
+            slot = (slot + U64(1)) & U64(len(slots) - 1)
         if slots[slot] < 0:
             slots[slot], distinct[count] = count, own
             count += 1

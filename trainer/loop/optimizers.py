@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from features.runtime.errors import RecmillError
 from trainer.config.sections.optimizers import DenseOptimizer, ParameterGroup, Schedule
 
-KINDS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+OPTIMIZER_CLASSES: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "adagrad": torch.optim.Adagrad,
@@ -39,7 +39,9 @@ class DenseOptimizers:
                 own = settings.model_copy(update={key: value for key, value in group if value is not None})
                 more: dict[str, Any] = {"momentum": own.momentum} if own.type in ("sgd", "rmsprop") else {}
                 more |= {"betas": own.betas} if own.type in ("adam", "adamw") else {}
-                optimizer = KINDS[own.type](members.values(), lr=own.lr, weight_decay=own.weight_decay, **more)
+                optimizer = OPTIMIZER_CLASSES[own.type](
+                    members.values(), lr=own.lr, weight_decay=own.weight_decay, **more
+                )
                 self.optimizers.append((optimizer, own.lr, own.schedule or schedule))
                 self.parameters |= {name: (weight, optimizer) for name, weight in members.items()}
                 self.kinds |= dict.fromkeys(

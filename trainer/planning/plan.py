@@ -25,7 +25,7 @@ from features.store.verdicts import VerdictLog, describe_hold
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
-from trainer.config.segments import Segment, Trained, TrainingPhase, untrained
+from trainer.config.segments import Segment, TrainedDay, TrainingPhase, without_trained_rows
 from trainer.config.sequences import with_steps
 from trainer.data.delayed_labels import can_join, closing_on, maturing
 from trainer.data.holdout import Division, TooEarly, cut_finder, divide, divide_by_split
@@ -96,7 +96,7 @@ def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: 
     elif line and not previous:  # the same model, from its first day again
         days = Days(min(*line[0].reached, days.start or date.max), days.end)
     origin = origin_checkpoint(store, beginning, pipeline) if beginning.init_from else None
-    trained, inherited, mapped_on = dict[date, Trained](), dict[date, Trained](), None
+    trained, inherited, mapped_on = dict[date, TrainedDay](), dict[date, TrainedDay](), None
     if previous:
         trained, inherited, mapped_on = previous.trained, previous.inherited, previous.map_day
     elif origin and origin[0].parent.parent.path == records.root.parent.path:  # it is of this store
@@ -111,7 +111,7 @@ def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: 
     division, held = _divided(pipeline, store, manifests, verdicts, days, reached, vet)
     if pipeline.tasks.dues:
         division = _for_outcomes(division, pipeline, manifests, verdicts, reached)
-    if (holdout := untrained(division.holdout, inherited)) != division.holdout:
+    if (holdout := without_trained_rows(division.holdout, inherited)) != division.holdout:
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
     if previous and division.train and settings.has_no_rate(previous.steps):
         raise RecmillError(
@@ -174,7 +174,7 @@ def _divided(
     manifests: Manifests,
     verdicts: VerdictLog,
     days: Days,
-    reached: Mapping[date, Trained],
+    reached: Mapping[date, TrainedDay],
     vet: Vet | None,
 ) -> tuple[Division, list[date]]:
     """Without the days that are set aside, and as if the store ended before the first broken one in its way."""
@@ -208,7 +208,11 @@ def _divided(
 
 
 def _for_outcomes(
-    division: Division, pipeline: Pipeline, manifests: Manifests, verdicts: VerdictLog, reached: Mapping[date, Trained]
+    division: Division,
+    pipeline: Pipeline,
+    manifests: Manifests,
+    verdicts: VerdictLog,
+    reached: Mapping[date, TrainedDay],
 ) -> Division:
     """The rows that mature must not bring back days that are bad, or from before the model began."""
     first, (broken, aside) = min([*reached, *(own.day for own in division.train)]), verdicts.bad_days(manifests)

@@ -13,7 +13,7 @@ from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import Segment, untrained
+from trainer.config.segments import Segment, without_trained_rows
 
 Manifests = Mapping[date, Manifest]
 
@@ -83,7 +83,7 @@ def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bo
     if not (changed := sorted({*rebuilt_days(newest, manifests), *unreadable(newest)})):
         return newest
     expired = [Segment(day) for day in newest.reached if day in manifests and manifests[day].expired_rows]
-    usable = [record for record in line if not unreadable(record) and not untrained(expired, record.trained)]
+    usable = [record for record in line if not unreadable(record) and not without_trained_rows(expired, record.trained)]
     chosen = min(usable, key=lambda record: len(to_learn_again(record)), default=None)
     problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
     if not chosen or to_learn_again(chosen):

@@ -10,7 +10,7 @@ from features.runtime.compiled import compiled
 from trainer.batch.columns import KeyMaps
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.timelines.stored_logs import timeline_clock
-from trainer.config.segments import Order, Segment
+from trainer.config.segments import ReadOrder, Segment
 from trainer.data.rows import Rows, StoredRows
 
 RUN = "__run"
@@ -35,7 +35,7 @@ class Runs:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def batches(self, size: int, order: Order, epoch: int, position: int) -> Generator[Rows, None, None]:
+    def batches(self, size: int, order: ReadOrder, epoch: int, position: int) -> Generator[Rows, None, None]:
         """Of `size` runs, shuffled or as they ended."""
         if not len(self):
             return

@@ -9,7 +9,7 @@ from features.runtime.errors import RecmillError
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.inputs import Items
 from trainer.semantic.quantizer import Coded
-from trainer.semantic.stored import Fit
+from trainer.semantic.stored import SemanticFit
 
 LEAST_WITNESSES = 20
 FOREIGN_ERROR, NEGLIGIBLE_ERROR = 2, 0.05
@@ -17,7 +17,7 @@ FOREIGN_ERROR, NEGLIGIBLE_ERROR = 2, 0.05
 REFIT = "add --refit, which changes every item's codes"
 
 
-def require_same_settings(fit: Fit, spec: SemanticIdsSpec) -> None:
+def require_same_settings(fit: SemanticFit, spec: SemanticIdsSpec) -> None:
     sizes = fit.assigned.quantizer.sizes
     then: dict[str, Any] = fit.record.settings | {"codebooks": sizes}
     now = spec.meaning() | {"codebooks": spec.codebooks or sizes}
@@ -28,7 +28,7 @@ def require_same_settings(fit: Fit, spec: SemanticIdsSpec) -> None:
         )
 
 
-def require_same_dim(fit: Fit, items: Items) -> None:
+def require_same_dim(fit: SemanticFit, items: Items) -> None:
     if (dim := items.vectors.shape[1]) != (fitted := fit.assigned.quantizer.dim):
         raise RecmillError(
             f"The vectors of {items.origin} have {dim:,} numbers, and the codebooks were fitted on {fitted:,}, from "
@@ -36,7 +36,7 @@ def require_same_dim(fit: Fit, items: Items) -> None:
         )
 
 
-def require_same_space(fit: Fit, items: Items, coded: Coded, least: float) -> list[float] | None:
+def require_same_space(fit: SemanticFit, items: Items, coded: Coded, least: float) -> list[float] | None:
     """The items that have codes are the witnesses: in the same space, their vectors lead to the same codes.
 
     Gives, for each level, the share of them that agree down to it.

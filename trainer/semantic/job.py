@@ -18,7 +18,7 @@ from trainer.semantic.fitting import LEVELS, fit_quantizer
 from trainer.semantic.inputs import Items, read_items
 from trainer.semantic.output import TableRecord, joining_lines, require_free_name, table_at, write_table
 from trainer.semantic.report import report_of
-from trainer.semantic.stored import Fit, FitRecord, fit_file, newest_number
+from trainer.semantic.stored import SemanticFit, SemanticFitRecord, fit_file, newest_fit_number
 
 
 def code_items(
@@ -36,8 +36,8 @@ def code_items(
     folder = Location.of(pipeline.data.store) / "semantic_ids" / spec.column
 
     with hold_writer_lease(folder, "semantic-ids") as claim:
-        table, number = table_at(target, inputs), newest_number(folder)
-        stored = Fit.read(fit_file(folder, number)) if number and not refit else None
+        table, number = table_at(target, inputs), newest_fit_number(folder)
+        stored = SemanticFit.read(fit_file(folder, number)) if number and not refit else None
         if table and not refit:
             _require_ours(table, stored, target, folder)
         if stored:
@@ -102,7 +102,7 @@ def _model_items(pipeline: Pipeline, model: str | None) -> Items:
     return Items(column, as_array(ids).cast(pa.string()), vectors, model)
 
 
-def _require_ours(table: TableRecord, stored: Fit | None, target: Location, folder: Location) -> None:
+def _require_ours(table: TableRecord, stored: SemanticFit | None, target: Location, folder: Location) -> None:
     """Otherwise replacing the table would change codes that are in use."""
     current = stored and table.fit == stored.record.id and table.items <= len(stored.assigned.ids)
     if not (current or (stored and table.fit == stored.record.replaces)):
@@ -112,10 +112,10 @@ def _require_ours(table: TableRecord, stored: Fit | None, target: Location, fold
         )
 
 
-def _new_fit(items: Items, spec: SemanticIdsSpec, number: int, table: TableRecord | None) -> Fit:
+def _new_fit(items: Items, spec: SemanticIdsSpec, number: int, table: TableRecord | None) -> SemanticFit:
     require_free_name(items.column, spec.column, len(spec.codebooks or range(LEVELS)))
     quantizer = fit_quantizer(items, spec)
-    record = FitRecord(
+    record = SemanticFitRecord(
         number=number,
         replaces=table.fit if table else None,
         settings=spec.meaning(),
@@ -124,4 +124,4 @@ def _new_fit(items: Items, spec: SemanticIdsSpec, number: int, table: TableRecor
         id_column=items.column,
         origin=items.origin,
     )
-    return Fit(record, Assigned.empty(quantizer))
+    return SemanticFit(record, Assigned.empty(quantizer))

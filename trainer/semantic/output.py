@@ -16,7 +16,7 @@ from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.collisions import buckets
-from trainer.semantic.stored import METADATA_KEY, Fit, replace_file
+from trainer.semantic.stored import METADATA_KEY, SemanticFit, replace_file
 
 ITEM_PLACEHOLDER = "YOUR_ITEM_COLUMN"
 
@@ -28,7 +28,7 @@ class TableRecord(Versioned):
     items: int
 
     @classmethod
-    def of(cls, fit: Fit) -> "TableRecord":
+    def of(cls, fit: SemanticFit) -> "TableRecord":
         return cls(fit=fit.record.id, items=len(fit.assigned.ids))
 
 
@@ -59,7 +59,7 @@ def require_free_name(id_column: str, column: str, levels: int) -> None:
         raise RecmillError(f'The ids\' column "{id_column}" has the name of one of codes. Change semantic_ids.column.')
 
 
-def write_table(fit: Fit, spec: SemanticIdsSpec, output: Location) -> None:
+def write_table(fit: SemanticFit, spec: SemanticIdsSpec, output: Location) -> None:
     assigned, name = fit.assigned, spec.column
     levels = [pa.array(np.ascontiguousarray(level)) for level in assigned.codes.T]
     texts, ordinal = [level.cast(pa.string()) for level in levels], pa.array(assigned.ordinals)
@@ -78,7 +78,7 @@ def write_table(fit: Fit, spec: SemanticIdsSpec, output: Location) -> None:
     replace_file(output, content.getvalue())
 
 
-def joining_lines(fit: Fit, column: str, output: Location, folder: str, event_columns: Iterable[str]) -> str:
+def joining_lines(fit: SemanticFit, column: str, output: Location, folder: str, event_columns: Iterable[str]) -> str:
     """YAML for a pipeline file that lies in `folder`."""
     codes, own = fit.assigned.codes, fit.record.id_column
     prefixes = sum(int(buckets(codes[:, : depth + 1]).max()) + 1 for depth in range(codes.shape[1]))

@@ -22,7 +22,7 @@ from trainer.semantic.quantizer import Quantizer
 METADATA_KEY = "recmill.semantic_ids"
 
 
-class FitRecord(Versioned):
+class SemanticFitRecord(Versioned):
     number: int
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
     replaces: str | None
@@ -37,17 +37,17 @@ class FitRecord(Versioned):
 
 
 @dataclass(frozen=True)
-class Fit:
-    record: FitRecord
+class SemanticFit:
+    record: SemanticFitRecord
     assigned: Assigned
 
     @classmethod
-    def read(cls, file: Location) -> "Fit":
+    def read(cls, file: Location) -> "SemanticFit":
         content = file.retrying(file.read)
         try:
             tensors = safetensors.numpy.load(content)
             header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            record = FitRecord.decode(header["__metadata__"][METADATA_KEY].encode(), file)
+            record = SemanticFitRecord.decode(header["__metadata__"][METADATA_KEY].encode(), file)
             if _checksum(tensors) != record.checksum:
                 raise ValueError("its checksum is wrong")
         except (safetensors.SafetensorError, ValueError, KeyError) as error:
@@ -73,7 +73,7 @@ def fit_file(folder: Location, number: int) -> Location:
     return folder / f"fit-{number:06d}.safetensors"
 
 
-def newest_number(folder: Location) -> int:
+def newest_fit_number(folder: Location) -> int:
     """0 if there is no fit."""
     names = (re.fullmatch(r"fit-(\d{6})\.safetensors", info.base_name) for info in folder.all_children())
     return last_file_number((int(name[1]) for name in names if name), lambda number: fit_file(folder, number))

@@ -15,7 +15,7 @@ from features.runtime.console import say, warn
 from features.runtime.errors import BadValues, RecmillError
 from trainer.batch.bags import Bags
 from trainer.batch.feature_batch import FeatureBatch
-from trainer.serving.deltas import CatchUp, DeltaFile, catch_up
+from trainer.serving.deltas import CatchUpPlan, DeltaFile, plan_catch_up
 from trainer.serving.devices import Devices
 from trainer.serving.id_counts import IdCounts
 from trainer.serving.scorer import Scorer
@@ -127,7 +127,7 @@ class ModelReloader:
             say(f"Now serving {self.current}.")
         return self.current is not before
 
-    def _follow_weights(self, uri: str, way: CatchUp) -> None:
+    def _follow_weights(self, uri: str, way: CatchUpPlan) -> None:
         """To another version, or through this one's deltas."""
         current, retries = self.current, self._weight_retries
         if uri == current.uri and not (way.reload or way.files):
@@ -165,9 +165,9 @@ class ModelReloader:
             warn(f"{problem} Still serving {self.current}.")
         return problem
 
-    def _way(self, scorer: Scorer, wanted: bool = True) -> CatchUp:
+    def _way(self, scorer: Scorer, wanted: bool = True) -> CatchUpPlan:
         files = DeltaFile.among(scorer.export.files.names()) if self.deltas and wanted else []
-        return catch_up(files, scorer.delta[0] if scorer.delta and wanted else None)
+        return plan_catch_up(files, scorer.delta[0] if scorer.delta and wanted else None)
 
     def _apply(self, files: list[DeltaFile]) -> None:
         current = self.current
@@ -202,7 +202,7 @@ def _with_deltas(scorer: Scorer, files: list[DeltaFile]) -> Scorer:
     return scorer
 
 
-def _gap(way: CatchUp, uri: str) -> str | None:
+def _gap(way: CatchUpPlan, uri: str) -> str | None:
     if way.missing is None:
         return None
     return f"delta {way.missing} of {uri} is missing. Later ones wait until the stream has published a whole one."

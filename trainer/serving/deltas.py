@@ -13,7 +13,7 @@ import safetensors.numpy
 from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.serving.precision import RowFormat
-from trainer.serving.stored import Export, Files
+from trainer.serving.stored import Export, ExportFiles
 
 
 @dataclass(frozen=True, order=True)
@@ -40,14 +40,14 @@ class DeltaFile:
         return sorted(cls(int(own[1]), own[2], own[3] == "whole", int(own[4], 16)) for own in found if own)
 
 
-def remove_deltas(files: Files, before: int | None = None) -> None:
+def remove_deltas(files: ExportFiles, before: int | None = None) -> None:
     for file in DeltaFile.among(files.names()):
         if before is None or file.number < before:
             files.remove(file.name)
 
 
 @dataclass(frozen=True)
-class CatchUp:
+class CatchUpPlan:
     reload: bool
     """Whether the deltas go onto the export, read anew, and not onto what is served."""
     files: list[DeltaFile]
@@ -55,22 +55,22 @@ class CatchUp:
     """The delta for want of which later ones must wait."""
 
 
-def catch_up(files: list[DeltaFile], applied: DeltaFile | None) -> CatchUp:
+def plan_catch_up(files: list[DeltaFile], applied: DeltaFile | None) -> CatchUpPlan:
     """The way from what is served to the newest model that these files give."""
     if not files:
-        return CatchUp(applied is not None, [])
+        return CatchUpPlan(applied is not None, [])
     newest = files[-1]
     line = {own.number: own for own in files if own.line == newest.line}
     reached = applied.number if applied and applied.line == newest.line else None
     start = max((own.number for own in line.values() if own.whole and own.number > (reached or 0)), default=None)
     if start is None and reached is None:
-        return CatchUp(False, [], min(line) - 1)
+        return CatchUpPlan(False, [], min(line) - 1)
     first = stop = start or (reached or 0) + 1
     while stop in line:
         stop += 1
     unbroken = reached is not None and all(number in line for number in range(reached + 1, first))
     chain = [line[number] for number in range(first, stop)]
-    return CatchUp(applied is not None and not unbroken, chain, stop if stop <= newest.number else None)
+    return CatchUpPlan(applied is not None and not unbroken, chain, stop if stop <= newest.number else None)
 
 
 class DeltaRecord(Versioned):
@@ -80,7 +80,7 @@ class DeltaRecord(Versioned):
 
 
 @dataclass(frozen=True)
-class Rows:
+class DeltaRows:
     """Some rows of a table, in order."""
 
     places: np.ndarray
@@ -93,7 +93,7 @@ class Rows:
 class Delta:
     record: DeltaRecord
     dense: Mapping[str, np.ndarray]
-    tables: Mapping[str, Rows]
+    tables: Mapping[str, DeltaRows]
 
     def encode(self) -> bytes:
         tensors = {"record": np.frombuffer(self.record.encode(), np.uint8)}
@@ -119,10 +119,10 @@ class Delta:
                 != (len(places) if name in export.features.zch_tables() else None)
             ):
                 raise RecmillError(f"{file.name} is not of this model: it does not fit the table {name}.")
-            tables[name] = Rows(places, content, keys)
+            tables[name] = DeltaRows(places, content, keys)
         dense = {name.removeprefix("dense/"): own for name, own in tensors.items() if name.startswith("dense/")}
         return cls(record, dense, tables)
 
 
-def named(number: int, line: str, whole: bool, content: bytes) -> DeltaFile:
+def name_delta(number: int, line: str, whole: bool, content: bytes) -> DeltaFile:
     return DeltaFile(number, line, whole, zlib.crc32(content))

@@ -15,17 +15,17 @@ from trainer.models.base import RankingModel, Whole
 from trainer.models.building import build_model
 from trainer.serving.stored import Export
 
-WEIGHTS, PROGRAM = "dense.safetensors", "dense.pt2"
-Dense = Callable[[Tensor, Tensor], Tensor]
+DENSE_WEIGHTS_FILE, DENSE_PROGRAM_FILE = "dense.safetensors", "dense.pt2"
+DenseForward = Callable[[Tensor, Tensor], Tensor]
 
 
-def this_machine(compiled: bool) -> str:
+def program_target(compiled: bool) -> str:
     """All that a program depends on. Compiled code would crash a processor that lacks its instructions."""
     machine = f" on {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
     return f"torch {torch.__version__}{machine * compiled}"
 
 
-def module_of(export: Export) -> RankingModel:
+def build_dense_module(export: Export) -> RankingModel:
     """Without its weights."""
     with torch.random.fork_rng([]):
         return build_model(export.model, export.tasks, export.features).eval()
@@ -35,20 +35,20 @@ def weight_bytes(module: RankingModel) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def with_weights(module: RankingModel, weights: Mapping[str, np.ndarray], device: torch.device) -> Dense:
+def dense_with_weights(module: RankingModel, weights: Mapping[str, np.ndarray], device: torch.device) -> DenseForward:
     module.load_state_dict({name: torch.from_numpy(own) for name, own in weights.items()})
     return Whole(module).to(device).requires_grad_(False)
 
 
-def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[Dense, str | None]:
+def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[DenseForward, str | None]:
     """With the reason, if the export has a program that cannot be used here."""
-    whole, program = with_weights(module, export.tensors(WEIGHTS), device), export.record.program
+    whole, program = dense_with_weights(module, export.tensors(DENSE_WEIGHTS_FILE), device), export.record.program
     if program is None:
         return whole, None
-    here = this_machine(program.compiled) if device.type == "cpu" else str(device)
+    here = program_target(program.compiled) if device.type == "cpu" else str(device)
     if program.made_for == here:
         try:
-            return _program(export.read(PROGRAM), program.compiled), None
+            return _program(export.read(DENSE_PROGRAM_FILE), program.compiled), None
         except RecmillError:
             raise
         except Exception as error:  # a missing shared library, say
@@ -56,11 +56,11 @@ def load_dense(export: Export, module: RankingModel, device: torch.device) -> tu
     return whole, f"the dense program is for {program.made_for}, and this is {here}. The plain module runs instead."
 
 
-def _program(content: bytes, compiled: bool) -> Dense:
+def _program(content: bytes, compiled: bool) -> DenseForward:
     if not compiled:
         return torch.export.load(io.BytesIO(content)).module()
     from torch._inductor import aoti_load_package
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, PROGRAM).write_bytes(content)
-        return aoti_load_package(str(Path(folder, PROGRAM)))
+        Path(folder, DENSE_PROGRAM_FILE).write_bytes(content)
+        return aoti_load_package(str(Path(folder, DENSE_PROGRAM_FILE)))

@@ -22,7 +22,7 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.serving.deltas import Delta, DeltaFile, DeltaRecord
-from trainer.serving.dense import load_dense, module_of, weight_bytes, with_weights
+from trainer.serving.dense import build_dense_module, dense_with_weights, load_dense, weight_bytes
 from trainer.serving.devices import Devices
 from trainer.serving.id_counts import IdCounts
 from trainer.serving.inputs import Columns, Inputs, MissingColumn
@@ -30,7 +30,7 @@ from trainer.serving.items import ranks_only
 from trainer.serving.outputs import computed, outputs_of
 from trainer.serving.placement import place
 from trainer.serving.precision import RowFormat
-from trainer.serving.stored import Export, Folder, StateRecord
+from trainer.serving.stored import Export, LocationFolder, StateRecord
 from trainer.serving.tables import ChangingTables, WholeTables
 
 
@@ -41,7 +41,7 @@ class Scorer:
     """
 
     def __init__(self, source: Path | Export, devices: Devices | None = None) -> None:
-        self.export = export = source if isinstance(source, Export) else Export(Folder(Location.of(source)))
+        self.export = export = source if isinstance(source, Export) else Export(LocationFolder(Location.of(source)))
         self.record, self.features, self.tasks = export.record, export.features, export.tasks
         self.layout = InputLayout(self.features)
         self._load_weights(devices)
@@ -63,7 +63,7 @@ class Scorer:
         return self
 
     def _load_weights(self, devices: Devices | None) -> None:
-        export, module = self.export, module_of(self.export)
+        export, module = self.export, build_dense_module(self.export)
         form, self.device = RowFormat(self.record.precision, module.table_dim), torch.device("cpu")
         self.placement = devices and place(self.features, form, weight_bytes(module), devices.memories)
         self.tables: ChangingTables
@@ -98,8 +98,8 @@ class Scorer:
         """
         form, other = RowFormat(self.record.precision, self.module.table_dim), copy.copy(self)
         deltas = [Delta.read(self.export, file, form) for file in files]
-        other.module, other.delta = module_of(self.export), (files[-1], deltas[-1].record)
-        other.dense = with_weights(other.module, deltas[-1].dense, self.device)
+        other.module, other.delta = build_dense_module(self.export), (files[-1], deltas[-1].record)
+        other.dense = dense_with_weights(other.module, deltas[-1].dense, self.device)
 
         def switch() -> None:
             for table, rows in (each for delta in deltas for each in delta.tables.items()):

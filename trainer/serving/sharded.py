@@ -16,10 +16,10 @@ from torchrec.quant import embedding_modules as quantized
 
 from features.columns.ragged import lengths_to_offsets
 from features.runtime.errors import RecmillError
-from features.zch.layout import PROBES, Layout, homes
+from features.zch.layout import PROBES, Layout, home_slots
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps
-from trainer.serving.deltas import Rows
+from trainer.serving.deltas import DeltaRows
 from trainer.serving.placement import Placement
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
@@ -151,7 +151,7 @@ class ShardedTables:
             vectors[torch.from_numpy(own)] = shard.vectors(table, bags.ids[own]).to(self.device)
         return vectors
 
-    def put(self, table: str, rows: Rows) -> None:
+    def put(self, table: str, rows: DeltaRows) -> None:
         for shard, own in self._routed(table, rows.places):
             shard.put(table, rows.places[own], rows.content[own], None if rows.keys is None else rows.keys[own])
 
@@ -176,7 +176,7 @@ def probed(layout: Layout, owners: Tensor, keys: np.ndarray, first_bucket: int) 
     device, height, found = owners.device, layout.bucket_rows, [NO_IDS]
     for start in range(0, len(keys), 2**16):
         own = keys[start : start + 2**16]
-        wanted, home = (torch.tensor(each, device=device)[:, None] for each in (own, homes(own, height)))
+        wanted, home = (torch.tensor(each, device=device)[:, None] for each in (own, home_slots(own, height)))
         base = (wanted % layout.buckets - first_bucket) * height
         places = base + (home + torch.arange(min(PROBES, height), device=device)) % height
         # The unknown row is its bucket's last, so any match is less.

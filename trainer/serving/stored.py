@@ -22,15 +22,15 @@ from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.retrieval import IndexSpec
-from trainer.config.segments import Segment, Trained
+from trainer.config.segments import Segment, TrainedDay
 from trainer.config.tasks import Task, Tasks
 from trainer.serving.point_in_time import Clock
 from trainer.serving.precision import Precision
 
-RECORD = "recmill.json"
+EXPORT_RECORD_FILE = "recmill.json"
 
 
-class Files(Protocol):
+class ExportFiles(Protocol):
     """A flat folder. Its methods raise OSError."""
 
     def read(self, name: str) -> bytes: ...
@@ -43,7 +43,7 @@ class Files(Protocol):
 
 
 @dataclass(frozen=True)
-class Folder:
+class LocationFolder:
     location: Location
 
     def __str__(self) -> str:
@@ -103,7 +103,7 @@ class ExportRecord(Versioned):
     """The raw columns whose ids are checked, or normalized, as they were for training."""
     side_keys: list[list[str]]
     clock: Clock
-    trained: dict[date, Trained]
+    trained: dict[date, TrainedDay]
     holdout: list[Segment]
     state_origin: str = ""
     precision: Precision = "fp32"
@@ -138,9 +138,9 @@ def piece_file(table: str, row: int) -> str:
 class Export:
     """`record` is given for one whose own is not written yet."""
 
-    def __init__(self, files: Files, record: ExportRecord | None = None) -> None:
+    def __init__(self, files: ExportFiles, record: ExportRecord | None = None) -> None:
         self.files = files
-        self.record = record or ExportRecord.decode(self.read(RECORD, {}), f"{files}/{RECORD}")
+        self.record = record or ExportRecord.decode(self.read(EXPORT_RECORD_FILE, {}), f"{files}/{EXPORT_RECORD_FILE}")
 
     @cached_property
     def features(self) -> FeatureSet:

@@ -12,7 +12,7 @@ from features.columns.ragged import lengths_to_offsets
 from features.zch.counts import find_in_sorted
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps
-from trainer.serving.deltas import Rows
+from trainer.serving.deltas import DeltaRows
 from trainer.serving.precision import RowFormat
 from trainer.serving.stored import Export
 
@@ -30,7 +30,7 @@ class Tables(Protocol):
 
 
 class ChangingTables(Tables, Protocol):
-    def put(self, table: str, rows: Rows) -> None:
+    def put(self, table: str, rows: DeltaRows) -> None:
         """In place, so nothing may be scoring meanwhile."""
 
 
@@ -71,7 +71,7 @@ class WholeTables:
         self._firsts, self._owners = starts, maps
         self.maps: KeyMaps = maps
 
-    def put(self, table: str, rows: Rows) -> None:
+    def put(self, table: str, rows: DeltaRows) -> None:
         self._rows[self._firsts[table] + rows.places] = rows.content
         if rows.keys is not None:
             self._owners[table][rows.places] = rows.keys

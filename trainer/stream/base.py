@@ -18,7 +18,7 @@ from features.store.suppression import SuppressionList, last_finished_request
 from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.export.origin import Origin
+from trainer.export.origin import ExportSource
 from trainer.gate.challenger_eval import usual_auc
 from trainer.planning.plan import definition_of, require_continuity
 from trainer.serving.precision import Precision
@@ -31,7 +31,7 @@ VERDICT_SECONDS = 300
 class Base:
     version: Version
     precision: Precision
-    origin: Origin
+    origin: ExportSource
     since: int
     """Where its data ends, in microseconds."""
     bad_days: frozenset[date]
@@ -68,7 +68,7 @@ def find_base(pipeline: Pipeline) -> Base:
         raise RecmillError(f"Version {version.number} was trained with train.table_files, which the stream cannot use.")
     if newest and newest != version:
         say(f"Version {newest.number} is newer, but it is not the champion.")
-    origin = Origin.named(pipeline, str(saved.number))
+    origin = ExportSource.named(pipeline, str(saved.number))
     require_continuity(saved, definition_of(origin.pipeline), list(origin.pipeline.data.features))
     for table, spec in origin.pipeline.data.zch_tables().items():
         if spec.layout != saved.maps[table].layout:

@@ -4,12 +4,12 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from features.runtime.console import warn
-from trainer.serving.deltas import Delta, DeltaFile, named, remove_deltas
-from trainer.serving.stored import Files
+from trainer.serving.deltas import Delta, DeltaFile, name_delta, remove_deltas
+from trainer.serving.stored import ExportFiles
 
 
 class DeltaPublisher:
-    def __init__(self, files: Files, whole_every: int) -> None:
+    def __init__(self, files: ExportFiles, whole_every: int) -> None:
         self.files, self.whole_every, self.line = files, whole_every, uuid.uuid4().hex[:8]
         self.number = max((own.number for own in DeltaFile.among(files.names())), default=0)
         self.chain = list[DeltaFile]()
@@ -42,7 +42,7 @@ class DeltaPublisher:
         try:
             if delta:
                 content, self.number, before = delta.encode(), self.number + 1, self.chain
-                file, self.chain = named(self.number, self.line, whole, content), []
+                file, self.chain = name_delta(self.number, self.line, whole, content), []
                 self.files.write(file.name, content)
                 self.chain = [file] if whole else [*before, file]
                 self.sizes.append(len(content))

@@ -29,7 +29,7 @@ from trainer.stream.featurizer import require_plain_sql
 from trainer.stream.feed import Feed
 from trainer.stream.kafka import Topic
 from trainer.stream.messages import Decoder
-from trainer.stream.progress import COUNTS, Progress, Saved, records_on
+from trainer.stream.progress import COUNT_NAMES, StreamCheckpoint, StreamProgress, stream_checkpoints
 from trainer.stream.rejects import RejectFiles, clean_rejects
 from trainer.stream.reporting import Reporter
 from trainer.stream.running import Lead, Running
@@ -95,7 +95,7 @@ class _Job:
         with ExitStack() as stack:
             name, base = self.pipeline.data.name, ranks.decide(lambda: find_base(self.pipeline))
             topic = stack.enter_context(closing(Topic(spec, name, self.patience, lambda: self.stopping)))
-            records = records_on(self.root, base)
+            records = stream_checkpoints(self.root, base)
             saved, progress = ranks.decide(lambda: self._beginning(base, records, topic))
             export = self.registry.export(base.version) if ranks.first else None
             state = StreamState.of(base, spec, progress, saved, ranks, export)
@@ -122,10 +122,12 @@ class _Job:
                 return None
             return dict(ranks.decide(lambda: self._result(running)))
 
-    def _beginning(self, base: Base, records: CheckpointRecords, topic: Topic) -> tuple[Saved | None, Progress]:
+    def _beginning(
+        self, base: Base, records: CheckpointRecords, topic: Topic
+    ) -> tuple[StreamCheckpoint | None, StreamProgress]:
         request, version = self.request, base.version.number
         unused = " --from takes effect only with --restart." * bool(request.start)
-        saved = Saved(records, record) if not request.restart and (record := records.newest()) else None
+        saved = StreamCheckpoint(records, record) if not request.restart and (record := records.newest()) else None
         if saved and (bad := base.bad_days.intersection(saved.progress.days)):
             warn(f"the stream has learnt {describe_days(list(bad))}, which is broken or excluded. So it begins again.")
         elif saved and saved.progress.forgotten != base.suppression.number:
@@ -143,10 +145,17 @@ class _Job:
         offsets, ends = first_offsets(topic, start, base.since), f"{to_datetime(base.since):%Y-%m-%d %H:%M} UTC"
         ignored = unused * (start != request.start)
         say(f"Streaming {topic.name} onto version {version}, whose data ends at {ends}.{ignored}")
-        return None, Progress(topic=topic.name, offsets=offsets, time=base.since, forgotten=base.suppression.number)
+        return None, StreamProgress(
+            topic=topic.name, offsets=offsets, time=base.since, forgotten=base.suppression.number
+        )
 
     def _lead(
-        self, stack: ExitStack, state: StreamState, saved: Saved | None, records: CheckpointRecords, export: Export
+        self,
+        stack: ExitStack,
+        state: StreamState,
+        saved: StreamCheckpoint | None,
+        records: CheckpointRecords,
+        export: Export,
     ) -> Lead:
         spec, version, progress = self.spec, state.base.version.number, state.progress
         if not saved:
@@ -184,7 +193,7 @@ class _Job:
                     remove_deltas(self.registry.export(version).files)
 
     def _result(self, running: Running) -> dict[str, Any]:
-        result = {name: self.counts[name] for name in COUNTS} | running.result()
+        result = {name: self.counts[name] for name in COUNT_NAMES} | running.result()
         behind = f"{plural(result['lag'], 'message')} behind" if result["lag"] else "caught up"
         learnt = plural(result["trained_rows"], "event")
         say(f"Stopped, {behind}, after learning {learnt}. Checkpoint {result['checkpoint']} is saved.")

@@ -111,7 +111,9 @@ class StreamedModel:
             if (content := encoded(vectors, form)) is None:
                 raise RecmillError(f"Table {name} has values too large for {form.precision}. Export it as fp32.")
             keys = scoring_map(table.map.owners[rows], table.marks["updated"][rows]) if table.map else None
-            tables[name] = deltas.Rows(rows, content.contiguous().numpy().view(np.uint8).reshape(-1, form.bytes), keys)
+            tables[name] = deltas.DeltaRows(
+                rows, content.contiguous().numpy().view(np.uint8).reshape(-1, form.bytes), keys
+            )
         dense = {name: own.detach().cpu().numpy().copy() for name, own in learner.model.state_dict().items()}
         if not all(np.isfinite(own).all() for own in dense.values()):
             raise Diverged(learner.steps)

@@ -17,15 +17,15 @@ from features.store.manifest import Versioned
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.checkpoint.tensor_files import unreadable_checkpoint
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import unseen
-from trainer.export.origin import Origin
+from trainer.config.segments import unseen_segments
+from trainer.export.origin import ExportSource
 from trainer.stream.base import Base, find_base, stream_root
 
-PROGRESS, WINDOW, DELIVERED = "stream.json", "window.parquet", "delivered.parquet"
-COUNTS = ("messages", "trained_rows", "rejected", "passed_over", "duplicates", "late")
+PROGRESS_FILE, WINDOW_FILE, DELIVERED_FILE = "stream.json", "window.parquet", "delivered.parquet"
+COUNT_NAMES = ("messages", "trained_rows", "rejected", "passed_over", "duplicates", "late")
 
 
-class Progress(Versioned):
+class StreamProgress(Versioned):
     """Its counts are since the daily model."""
 
     tag: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -37,7 +37,7 @@ class Progress(Versioned):
     """The event time reached, in microseconds."""
     days: list[date] = Field([])
     """Those that it has learnt from."""
-    counts: dict[str, int] = Field(dict.fromkeys(COUNTS, 0))
+    counts: dict[str, int] = Field(dict.fromkeys(COUNT_NAMES, 0))
     past: dict[str, tuple[int, int]] = Field({})
     """For each point-in-time feature, how many of its events are settled, and their horizon."""
     forgotten: int = 0
@@ -52,12 +52,12 @@ class Progress(Versioned):
             self.time, self.last_times = max(self.time, median), newest[-8:].tolist()
 
 
-class Saved:
+class StreamCheckpoint:
     """The files of a stream's checkpoint."""
 
     def __init__(self, records: CheckpointRecords, record: Checkpoint) -> None:
         self.record, self.folder = record, records.root / record.folder
-        self.progress = Progress.decode(self._read(PROGRESS), self.folder / PROGRESS)
+        self.progress = StreamProgress.decode(self._read(PROGRESS_FILE), self.folder / PROGRESS_FILE)
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         try:
@@ -84,19 +84,19 @@ class Saved:
         return unreadable_checkpoint(self.folder / name, reason)
 
 
-def records_on(root: Location, base: Base) -> CheckpointRecords:
+def stream_checkpoints(root: Location, base: Base) -> CheckpointRecords:
     return CheckpointRecords(root / "checkpoints" / base.origin.saved.folder)
 
 
-def streamed_origin(pipeline: Pipeline, checkpoint: str) -> Origin:
+def stream_export_source(pipeline: Pipeline, checkpoint: str) -> ExportSource:
     """For a full export of what the stream has learnt."""
     base = find_base(pipeline)
-    if not (records := records_on(stream_root(pipeline), base)).numbers():
+    if not (records := stream_checkpoints(stream_root(pipeline), base)).numbers():
         raise RecmillError(f"The stream has no checkpoint on version {base.version.number}. Run recmill stream.")
     saved = records.named(checkpoint, pipeline.train)
-    if Saved(records, saved).progress.forgotten != base.suppression.number:
+    if StreamCheckpoint(records, saved).progress.forgotten != base.suppression.number:
         raise RecmillError(
             "Ids have been forgotten since the stream's checkpoint. Run recmill stream, which begins again."
         )
     filled = [own.day for own in base.origin.holdout]
-    return replace(base.origin, saved=saved, holdout=unseen(filled, saved.seen), records=records)
+    return replace(base.origin, saved=saved, holdout=unseen_segments(filled, saved.seen), records=records)

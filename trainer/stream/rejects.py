@@ -11,7 +11,7 @@ from features.runtime.console import plural, warn
 from features.store.chains import FORMAT_VERSION, VERSION_KEY
 from features.store.maintenance.row_deletion import drop_rows
 from features.store.suppression import FORGOTTEN_ID, SuppressionList
-from trainer.export.state import as_parquet
+from trainer.export.state import parquet_bytes
 from trainer.stream.dead_letter import Reject
 
 MOST_HELD = 10_000
@@ -45,7 +45,7 @@ class RejectFiles:
             return
         columns = {name: [getattr(own, name) for own in held] for name in ("partition", "offset", "reason", "record")}
         table = pa.table({"topic": [self.topic] * len(held)} | columns | {"version": [self.version] * len(held)})
-        content = as_parquet(table.replace_schema_metadata({VERSION_KEY: str(FORMAT_VERSION)}))
+        content = parquet_bytes(table.replace_schema_metadata({VERSION_KEY: str(FORMAT_VERSION)}))
         self.folder.make_folder()
         file = self.folder / f"part-{self.tag}-{coming_checkpoint:06d}-{uuid.uuid4().hex[:8]}.parquet"
         file.retrying(lambda: file.publish(content))

@@ -7,12 +7,12 @@ from features.columns.times import SECOND, to_datetime
 from features.runtime.console import plural, say, warn
 from trainer.loop.metrics_logger import headline
 from trainer.stream.judge import Finding
-from trainer.stream.progress import Progress
+from trainer.stream.progress import StreamProgress
 from trainer.tracking.run import Run
 
 
 class Reporter:
-    def __init__(self, run: Run, progress: Progress) -> None:
+    def __init__(self, run: Run, progress: StreamProgress) -> None:
         self.run, self.progress, self.held = run, progress, ""
         self._counts, self._loss, self._at = dict(progress.counts), 0.0, time.monotonic()
 

@@ -15,10 +15,10 @@ from features.store.zch_maps import MapFiles
 from trainer.checkpoint import restore
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.sections.stream import StreamSpec
-from trainer.config.segments import Trained
+from trainer.config.segments import TrainedDay
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables, show_plan
-from trainer.export.state import as_parquet
+from trainer.export.state import parquet_bytes
 from trainer.loop.devices import machine_of
 from trainer.loop.train_step import TrainStep
 from trainer.planning.plan import new_model
@@ -33,21 +33,27 @@ from trainer.stream.judge import Judge
 from trainer.stream.merging import Chunk
 from trainer.stream.model import StreamedModel
 from trainer.stream.point_in_time import StreamFeatureState, load_feature_states
-from trainer.stream.progress import DELIVERED, PROGRESS, WINDOW, Progress, Saved
+from trainer.stream.progress import DELIVERED_FILE, PROGRESS_FILE, WINDOW_FILE, StreamCheckpoint, StreamProgress
 from trainer.stream.side_tables import SideTableCache
 
 
 @dataclass
 class StreamState:
     base: Base
-    progress: Progress
+    progress: StreamProgress
     computer: StreamFeaturizer
     model: StreamedModel
     judge: Judge | None
 
     @classmethod
     def of(
-        cls, base: Base, spec: StreamSpec, progress: Progress, saved: Saved | None, ranks: Ranks, export: Export | None
+        cls,
+        base: Base,
+        spec: StreamSpec,
+        progress: StreamProgress,
+        saved: StreamCheckpoint | None,
+        ranks: Ranks,
+        export: Export | None,
     ) -> "StreamState":
         """Only the first rank is given the daily model's `export`."""
         origin, data, zone = base.origin, base.origin.pipeline.data, base.origin.pipeline.data.source.timezone
@@ -83,10 +89,10 @@ class StreamState:
             past = load_feature_states(data.past, origin.store, last, base.since, zone, lateness)
 
         sides = SideTableCache(data, origin.store, origin.newest, ranks.decide)
-        delivered = SeenEventIds(saved.table(DELIVERED) if saved else None)
+        delivered = SeenEventIds(saved.table(DELIVERED_FILE) if saved else None)
         computer = StreamFeaturizer(origin.pipeline, sides, past, base.suppression, delivered)
         model = StreamedModel(learner, admissions, {name: own["changed"] for name, own in kept.items()})
-        judge = Judge(base, Scorer(export), spec, saved.table(WINDOW) if saved else None) if export else None
+        judge = Judge(base, Scorer(export), spec, saved.table(WINDOW_FILE) if saved else None) if export else None
         ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
         return cls(base, progress, computer, model, judge)
 
@@ -125,14 +131,17 @@ class StreamState:
         progress, daily, past, files = self.progress, self.base.origin.saved, self.computer.past, {}
         if self.judge:
             progress.past = {name: (len(own.settled), own.horizon) for name, own in past.items()}
-            files = {PROGRESS: partial(bytes, progress.encode()), WINDOW: partial(as_parquet, self.judge.window)}
-            files[DELIVERED] = partial(as_parquet, self.computer.delivered.events)
-            files |= {f"past-{name}.parquet": partial(as_parquet, own.events) for name, own in past.items()}
+            files = {
+                PROGRESS_FILE: partial(bytes, progress.encode()),
+                WINDOW_FILE: partial(parquet_bytes, self.judge.window),
+            }
+            files[DELIVERED_FILE] = partial(parquet_bytes, self.computer.delivered.events)
+            files |= {f"past-{name}.parquet": partial(parquet_bytes, own.events) for name, own in past.items()}
             for name in self.model.marks:
                 arrays = own.saved() if (own := self.model.admissions.get(name)) else {}
                 arrays |= {"changed": self.model.changed(name)}
                 files[f"stream-{name}.safetensors"] = partial(safetensors.numpy.save, arrays)
-        inherited = daily.inherited | dict.fromkeys(progress.days, Trained("stream"))
+        inherited = daily.inherited | dict.fromkeys(progress.days, TrainedDay("stream"))
         changes: dict[str, object] = {
             "inherited": inherited,
             "trained": daily.reached,

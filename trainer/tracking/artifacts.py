@@ -20,7 +20,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
 from features.io.locations import PYARROW_SCHEMES, Location
-from trainer.serving.stored import Files, Folder
+from trainer.serving.stored import ExportFiles, LocationFolder
 
 MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}
 
@@ -96,12 +96,12 @@ def _as_os_errors() -> Iterator[None]:
         raise OSError(str(error).strip().splitlines()[0] if str(error).strip() else repr(error)) from error
 
 
-def files_in(repository: ArtifactRepository, path: str) -> Files:
+def files_in(repository: ArtifactRepository, path: str) -> ExportFiles:
     repository = repository.repo if isinstance(repository, ModelsArtifactRepository) else repository
     if isinstance(repository, LocationArtifacts):
-        return Folder(repository.root / path)
+        return LocationFolder(repository.root / path)
     if isinstance(repository, LocalArtifactRepository):
-        return Folder(Location.of(repository.artifact_dir) / path)
+        return LocationFolder(Location.of(repository.artifact_dir) / path)
     return RepositoryFolder(repository, path)
 
 

@@ -22,7 +22,7 @@ from trainer.embeddings.planning import TablePlan
 PLACES: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
 
 
-def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
+def run_settings(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
     settings = {
         "model": {"type": pipeline.model.type, "label": pipeline.tasks.main.label}
         | pipeline.model.definition("code")
@@ -35,10 +35,10 @@ def settings_of(pipeline: Pipeline, options: Mapping[str, Any], device: str, ran
     return dict(redact_settings(settings))
 
 
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten_params(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flatten_params(value, f"{prefix}{key}.")
         else:
             yield prefix + key, redact(str(value))
 
@@ -67,12 +67,12 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def partitions_of(manifests: Mapping[date, Manifest], segments: Sequence[Segment]) -> list[dict[str, Any]]:
+def describe_partitions(manifests: Mapping[date, Manifest], segments: Sequence[Segment]) -> list[dict[str, Any]]:
     wanted = {"day", "number", "rows", "content_fingerprint"}
     return [asdict(each) | manifests[each.day].model_dump(mode="json", include=wanted) for each in segments]
 
 
-def sharding_of(plan: TablePlan) -> dict[str, Any]:
+def describe_sharding(plan: TablePlan) -> dict[str, Any]:
     return {
         name: {
             "sharding": own.sharding,

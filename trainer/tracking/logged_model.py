@@ -18,24 +18,24 @@ import features
 import trainer
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from trainer.serving.stored import RECORD, Export, Files, Folder
+from trainer.serving.stored import EXPORT_RECORD_FILE, Export, ExportFiles, LocationFolder
 from trainer.tracking.artifacts import files_in
 
-EXPORT = "artifacts/export"
+EXPORT_FOLDER = "artifacts/export"
 # MLflow's own search for these is slow, and leaves torch out.
 SCORING_NEEDS = "mlflow numba numpy pandas pyarrow pydantic pyyaml safetensors sqlglot torch tzdata"
 
 
 @dataclass(frozen=True)
-class Draft:
-    files: Files
+class PendingModel:
+    files: ExportFiles
     complete: Callable[[Export], None]
     """Adds the export's record, and all that MLflow needs."""
     id: str = ""
 
 
 @contextmanager
-def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iterator[Draft]:
+def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iterator[PendingModel]:
     """A logged model of a run. If the block raises, it is removed with its files."""
     logged = client.create_logged_model(experiment_id, "model", run_id)
     repository = get_artifact_repository(logged.artifact_location)
@@ -47,7 +47,7 @@ def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iter
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
 
     try:
-        yield Draft(files_in(repository, EXPORT), complete, logged.model_id)
+        yield PendingModel(files_in(repository, EXPORT_FOLDER), complete, logged.model_id)
     except BaseException:
         with suppress(Exception):
             repository.delete_artifacts()
@@ -57,7 +57,7 @@ def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iter
 
 
 @contextmanager
-def saved_model(folder: Location) -> Iterator[Draft]:
+def saved_model(folder: Location) -> Iterator[PendingModel]:
     """The same in a new folder, which is no model until its last file is there."""
     if not (is_file := folder.info().is_file):
         folder.require_working_listing()  # as a failure removes the folder
@@ -66,11 +66,13 @@ def saved_model(folder: Location) -> Iterator[Draft]:
 
     def complete(export: Export) -> None:
         with _wrapped(export, Model()) as root:
-            for file in sorted((f for f in root.rglob("*") if f.is_file()), key=lambda file: file.name == RECORD):
-                Folder((folder / str(file.relative_to(root))).parent).write(file.name, file.read_bytes())
+            for file in sorted(
+                (f for f in root.rglob("*") if f.is_file()), key=lambda file: file.name == EXPORT_RECORD_FILE
+            ):
+                LocationFolder((folder / str(file.relative_to(root))).parent).write(file.name, file.read_bytes())
 
     try:
-        yield Draft(Folder(folder / EXPORT), complete)
+        yield PendingModel(LocationFolder(folder / EXPORT_FOLDER), complete)
     except BaseException:
         with suppress(OSError):
             folder.remove()
@@ -86,9 +88,9 @@ def _wrapped(export: Export, model: Model) -> Iterator[Path]:
         code = [Path(scratch, package.__name__) for package in (features, trainer)]
         for package, copy in zip((features, trainer), code, strict=True):
             shutil.copytree(package.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
-        own = Path(scratch, Path(EXPORT).name)
+        own = Path(scratch, Path(EXPORT_FOLDER).name)
         own.mkdir()
-        (own / RECORD).write_bytes(export.record.encode())
+        (own / EXPORT_RECORD_FILE).write_bytes(export.record.encode())
         mlflow.pyfunc.save_model(
             str(root := Path(scratch, "model")),
             mlflow_model=model,

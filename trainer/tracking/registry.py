@@ -31,7 +31,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.serving.devices import Devices
 from trainer.serving.recommender import scorer_of
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored import RECORD, Export
+from trainer.serving.stored import EXPORT_RECORD_FILE, Export
 from trainer.tracking.artifacts import files_in, register_locations
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.schema import create_tables
@@ -133,11 +133,11 @@ def load_scorer(uri: str, tracking_uri: str | None = None, devices: Devices | No
 def _export_in(repository: ArtifactRepository, uri: str) -> Export:
     try:
         for folder in (*(f"artifacts/{name}" for name in files_in(repository, "artifacts").names()), ""):
-            if RECORD in (files := files_in(repository, folder)).names():
+            if EXPORT_RECORD_FILE in (files := files_in(repository, folder)).names():
                 return Export(files)
     except OSError as error:
         raise RecmillError(f"Cannot fetch the files of {uri}: {error}") from None
-    raise RecmillError(f"{uri} is not a recmill model: it has no {RECORD}.")
+    raise RecmillError(f"{uri} is not a recmill model: it has no {EXPORT_RECORD_FILE}.")
 
 
 def search_versions(client: MlflowClient, condition: str, most: int | None = None) -> list[ModelVersion]:

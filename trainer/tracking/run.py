@@ -20,7 +20,7 @@ from features.runtime.console import warn
 from features.runtime.errors import JobStopped
 from features.runtime.redaction import redact
 from features.runtime.sections import fingerprint
-from trainer.tracking.description import flattened
+from trainer.tracking.description import flatten_params
 from trainer.tracking.liveness import DIED, ERROR, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
 from trainer.tracking.outbox import Outbox, is_absence
 from trainer.tracking.registry import Registry, Version, connected
@@ -123,7 +123,7 @@ class Run:
         """MLflow lets no parameter change, so a resumed run has those that did in a tag."""
 
         def send() -> None:
-            given = {key: value[:500] for key, value in flattened(params)}
+            given = {key: value[:500] for key, value in flatten_params(params)}
             changed = {key: value for key, value in given.items() if self._params.get(key, value) != value}
             own = {**tags, **({"recmill.changed_on_resuming": json.dumps(changed)[:4000]} if changed else {})}
             new = [Param(key, value) for key, value in given.items() if key not in self._params]

@@ -7,19 +7,19 @@ from pathlib import Path
 from features.config.pipeline import DataPipeline
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.manifest import Builder, Manifest
+from features.store.manifest import BuilderRecord, Manifest
 
 
-def describe_builder(pipeline: DataPipeline) -> Builder:
+def describe_builder(pipeline: DataPipeline) -> BuilderRecord:
     source, file = pipeline.source, pipeline.file
     path = source.path and source.path.partition("?")[0]  # a signed URL's query changes by the day
     if path and file and Path(path).is_relative_to(file.parent):  # so that the project's folder may move
         path = str(Path(path).relative_to(file.parent))
     place = fingerprint([path, source.table, None if path or source.table else source.options])
-    return Builder(name=pipeline.lender or pipeline.name, file=file.name if file else "", source=place)
+    return BuilderRecord(name=pipeline.lender or pipeline.name, file=file.name if file else "", source=place)
 
 
-def last_builder(manifests: Mapping[date, Manifest]) -> Builder | None:
+def last_builder(manifests: Mapping[date, Manifest]) -> BuilderRecord | None:
     """None if no day says who built it."""
     jobs = [manifest.job for manifest in manifests.values() if manifest.job.builder]
     return max(jobs, key=lambda job: job.serial).builder if jobs else None

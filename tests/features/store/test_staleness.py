@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from features.columns.times import Days
-from features.store.manifest import JobRecord, Manifest, PastRecord
+from features.store.manifest import JobRecord, Manifest, PointInTimeRecord
 from features.store.staleness import days_to_refresh, stale_days, with_lineage
 
 FIRST = date(2025, 1, 1)
@@ -23,7 +23,7 @@ class History:
         before = max((each for each in self.states if each < number), default=None)
         self.states[number] = self.states.get(before, {}) | {number: self.versions[number]}
         events = str(self.versions[number])
-        record = PastRecord(chain=[], fingerprint="", events=events, latest=number, reach=number - self.window)
+        record = PointInTimeRecord(chain=[], fingerprint="", events=events, latest=number, reach=number - self.window)
         manifest = Manifest.model_construct(
             day=day, past={"f": record}, expired_rows=None, job=JobRecord(serial=self.serial)
         )

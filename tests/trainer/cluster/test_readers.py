@@ -9,7 +9,7 @@ from features.store.store import Store
 from tests.checkpoints import assert_same, checkpoint
 from trainer.cluster.readers import RETRIES, RemoteReaders, next_count
 from trainer.config.sections.train import ReadersSpec
-from trainer.config.segments import Order, Segment
+from trainer.config.segments import ReadOrder, Segment
 from trainer.data.rows import StoredRows
 
 
@@ -49,7 +49,7 @@ def doomed(project, day, deaths):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"cost": 150, "position": 1777}, {"order": Order(3, True, 2, 0.5), "epoch": 1, "position": 200}],
+    [{}, {"cost": 150, "position": 1777}, {"order": ReadOrder(3, True, 2, 0.5), "epoch": 1, "position": 200}],
     ids=["in order", "by cost", "shuffled and thinned"],
 )
 def test_they_give_exactly_the_local_batches(embedded, built, options):

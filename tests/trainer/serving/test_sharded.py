@@ -12,7 +12,7 @@ from recmill import RecmillError, commands
 from recmill.cli import app
 from trainer.serving.precision import BITS, RowFormat
 from trainer.serving.sharded import Shard, probed
-from trainer.serving.stored import Folder
+from trainer.serving.stored import LocationFolder
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +35,13 @@ def rows(new_rows):
 @pytest.mark.parametrize("memory", [[80, 40, 40], [3, 0, 1, 2], [1] * 9, [1]], ids=str)
 def test_sharded_scores_equal_unsharded_ones(exports, rows, precision, memory):
     whole, sharded = (recmill.load_model(exports[precision], memory=own) for own in (None, memory))
-    examples = whole.examples(rows)
+    examples = whole.unpack(rows)
     for name in ("user", "item", "tags"):
         assert (np.diff(examples.bags[name].offsets) == 0).any()
     assert whole.features.features["item"].zch.layout.count_unknown(examples.bags["item"].ids)
     assert len(memory) == 1 or np.count_nonzero(sharded.placement.tables["tags"].buckets) > 1
 
-    for name, bags in sharded.examples(rows).bags.items():
+    for name, bags in sharded.unpack(rows).bags.items():
         np.testing.assert_array_equal(bags.ids, examples.bags[name].ids)
     torch.testing.assert_close(sharded.tables.pooled(examples.bags), whole.tables.pooled(examples.bags))
     for name in ("seen", "trail"):
@@ -69,7 +69,9 @@ def test_the_plan_counts_what_each_shard_holds(exports, precision):
 
 def test_a_shard_reads_only_the_files_of_its_buckets(exports, monkeypatch):
     export, read = recmill.load_model(exports["int8"]).export, []
-    monkeypatch.setattr(Folder, "read", lambda self, name, real=Folder.read: read.append(name) or real(self, name))
+    monkeypatch.setattr(
+        LocationFolder, "read", lambda self, name, real=LocationFolder.read: read.append(name) or real(self, name)
+    )
     Shard(export, RowFormat("int8", 20), {"item": range(60, 120), "user": range(0)}, torch.device("cpu"))
     assert read == ["table-item.40.safetensors", "table-item.80.safetensors"]
 

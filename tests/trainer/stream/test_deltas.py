@@ -14,9 +14,9 @@ from tests.serving import call, in_a_thread
 from tests.shop_days import shuffled_labels
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
-from trainer.serving.deltas import DeltaFile, catch_up
+from trainer.serving.deltas import DeltaFile, plan_catch_up
 from trainer.serving.devices import Devices
-from trainer.serving.stored import Folder
+from trainer.serving.stored import LocationFolder
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.running import Running
 from trainer.tracking.registry import load_scorer
@@ -137,12 +137,12 @@ def test_a_damaged_delta_changes_nothing_and_one_that_cannot_be_written_is_made_
 ):
     follower, before = live.follower(), scores(live.follower().current.scorer)
 
-    def write(folder, name, content, real=Folder.write):
+    def write(folder, name, content, real=LocationFolder.write):
         if name.startswith("delta-00000002"):
             raise OSError("the disk is full")
         real(folder, name, content)
 
-    monkeypatch.setattr(Folder, "write", write)
+    monkeypatch.setattr(LocationFolder, "write", write)
     live.send(live.events(DAY3))
     live.stream()
     (last,) = live.deltas()
@@ -175,7 +175,7 @@ def test_the_way_to_the_newest_model(present, applied, way):
         """w is whole, and b of another run."""
         return [DeltaFile(int(own[0]), "b" if "b" in own else "a", "w" in own, 0) for own in text.split()]
 
-    found = catch_up(files(present), next(iter(files(applied)), None))
+    found = plan_catch_up(files(present), next(iter(files(applied)), None))
     assert (found.reload, found.files, found.missing) == (way[0], files(way[1]), way[2])
 
 

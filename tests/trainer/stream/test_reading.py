@@ -17,7 +17,7 @@ from trainer.config.sections.stream import StreamSpec
 from trainer.stream import kafka
 from trainer.stream.kafka import Standing, Topic
 from trainer.stream.merging import Merger, parcels_of
-from trainer.stream.progress import Progress
+from trainer.stream.progress import StreamProgress
 from trainer.stream.starting import Start, checked_offsets, first_offsets
 
 FILLER = [(1, b" " * 10_000)] * 600
@@ -68,7 +68,7 @@ def test_a_stray_clock_holds_back_neither_its_partition_nor_moves_the_time():
     merger.take(200, False)
     assert merger.offsets == {0: 100, 1: 100}
 
-    progress = Progress(topic="events", offsets={}, time=0)
+    progress = StreamProgress(topic="events", offsets={}, time=0)
     for time in (5, 10**6, 6, 7, 8, 9, 10):
         progress.reach([np.array([time])])
     assert 5 <= progress.time <= 10

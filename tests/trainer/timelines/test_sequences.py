@@ -12,7 +12,7 @@ from tests.planted_listens import LENGTH
 from tests.project import DAY2, DAY3
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.timelines.sequences import TimelineSequencer
-from trainer.config.segments import Order, Segment
+from trainer.config.segments import ReadOrder, Segment
 from trainer.data.rows import StoredRows
 from trainer.retrieval.runs import RUN, Runs
 from trainer.serving.outputs import computed
@@ -65,7 +65,7 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
 
     monkeypatch.setattr(type(logs), "spans", pointing)
     runs = Runs(stored, segments, [], model.maps)
-    (batch,) = runs.batches(10**6, Order(shuffled=True), 0, 0)
+    (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
     rows, owners, reading = batch.packed.examples(), batch.others[RUN].to_numpy(), model.module.reading

@@ -6,12 +6,12 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, Validation
 
 from features.operators.base import Feature
 from features.runtime.errors import did_you_mean
-from features.runtime.sections import Names, Section, Typed, fingerprint
+from features.runtime.sections import Names, Section, TypedSection, fingerprint
 from trainer.config.sections.tasks import Loss, TaskSpecs
 from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, RETRIEVAL_TYPES
 
 
-class Encoder(Typed):
+class Encoder(TypedSection):
     """How a sequence's steps become one vector, or a few."""
 
     type: str
@@ -51,7 +51,7 @@ class SequenceSpec(Encoder):
         return self
 
 
-class NumberEmbedding(Typed):
+class NumberEmbedding(TypedSection):
     type: str
     features: Names | None = Field(None, min_length=1)
     buckets: int = Field(16, ge=2)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from features.io.source_spec import FileLayout
-from features.runtime.sections import Names, PathOrUri, Section, Typed
+from features.runtime.sections import Names, PathOrUri, Section, TypedSection
 
 MOST_FOR_FLAT, CANDIDATES = 50_000, 100
 
@@ -40,7 +40,7 @@ class Negatives(Section):
         return self
 
 
-class IndexSpec(Typed):
+class IndexSpec(TypedSection):
     type: str = "auto"
     links: int = Field(32, ge=4, le=512)
     effort: PositiveInt = 256

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from features.runtime.errors import did_you_mean
-from features.runtime.sections import Section, Typed
+from features.runtime.sections import Section, TypedSection
 
 HIGHER_IS_BETTER = ("auc", "pr_auc", "gauc", "xauc", "grouped_xauc", "accuracy")
 PAIRED = ("gauc", "xauc", "grouped_xauc")
@@ -54,7 +54,7 @@ def higher_is_better(metric: str) -> bool:
     return metric.partition("/")[0] in HIGHER_IS_BETTER or is_at_k(metric)
 
 
-class Loss(Typed):
+class Loss(TypedSection):
     type: str = "binary_cross_entropy"
     label_smoothing: float = Field(0, ge=0, lt=1)
     classes: int = Field(2, ge=2, le=10_000)

@@ -142,7 +142,7 @@ def test_the_dense_part_as_a_program(own_market, champion, new_rows, tmp_path, m
         commands.export(own_market.load(f"export.dense={dense}"), output=str(tmp_path / "model"))["output"],
     )
     model = recmill.load_model(tmp_path / "model")
-    assert model.warning is None and type(model.dense) is not type(champion.dense)
+    assert model.warning is None and type(model.number_count) is not type(champion.dense)
     many = pa.Table.from_pylist(new_rows * 110)
     for rows in (many[:1], many[:2], many):
         np.testing.assert_allclose(model.predict(rows)["score"], champion.predict(rows)["score"], rtol=0, atol=1e-5)

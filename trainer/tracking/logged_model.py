@@ -94,7 +94,7 @@ def _wrapped(export: Export, model: Model) -> Iterator[Path]:
         mlflow.pyfunc.save_model(
             str(root := Path(scratch, "model")),
             mlflow_model=model,
-            python_model=str(Path(trainer.__path__[0], "serving", "mlflow_model.py")),
+            python_model=str(Path(trainer.__path__[0], "mlflow_entry.py")),
             artifacts={"recmill": str(own)},
             code_paths=list(map(str, code)),
             pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in needs],

@@ -87,7 +87,9 @@ class Simulator:
         others |= {RUN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
         stored = self.features.stored.values()
         weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
-        packed = PackedBatch.of(FeatureBatch.of(columns, self.features, self.maps, len(owners)), weighted, stepped)
+        packed = PackedBatch.pack(
+            FeatureBatch.from_columns(columns, self.features, self.maps, len(owners)), weighted, stepped
+        )
         self.position += len(owners)
         return Rows(packed, pa.table(others), self.position)
 
@@ -104,7 +106,7 @@ class Simulator:
         counts = self._lengths(self.features.features[timeline.clock].step_count, users, full) + 1
         offsets, owners = lengths_to_offsets(counts), np.repeat(np.arange(users), counts)
         times = np.exp(self.rng.random(len(owners)) * 10).astype(np.int64).cumsum() * SECOND
-        log = EventLog.of(
+        log = EventLog.from_columns(
             self.features, owners, times, {name: self._ids(name, len(owners)) for name in timeline.fields}
         )
         stops = np.arange(len(owners)) if self.next_item else offsets[1:] - 1

@@ -111,7 +111,7 @@ def _trained(learner: TrainStep, batches: list[Rows]) -> dict[str, Tensor]:
     losses = torch.tensor([learner.step(learner.prepare(rows, 1))() for rows in batches])
     updates = {f"{part} update": weights - before[part] for part, weights in _weights(learner).items()}
     if isinstance(learner, RetrievalLearner):
-        outputs = learner.vectors("user", learner.towers.side_of("user", batches[0].packed.examples()))
+        outputs = learner.vectors("user", learner.towers.side_of("user", batches[0].packed.unpack()))
     else:
         outputs = torch.from_numpy(learner.outputs(batches[0].packed))
     return {"losses": losses, **updates, "outputs": outputs}

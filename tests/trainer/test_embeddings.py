@@ -121,7 +121,7 @@ def planned(rows, ranks=2, device="cpu", memory=GB, **settings):
 
 def test_silent_faults_of_fbgemm_are_refused():
     with pytest.raises(RecmillError, match="outside its table"):
-        FeatureBatch.of(pa.table({"type": [9], "b": [0]}), FEATURES, {})
+        FeatureBatch.from_columns(pa.table({"type": [9], "b": [0]}), FEATURES, {})
     rowwise = {"memory": 100 * GB, "sparse_optimizer": {"type": "rowwise_adagrad"}, "sharding": "row_wise"}
     with pytest.raises(RecmillError, match="over 4 GiB"):
         planned([2**25, 2**25], ranks=1, **rowwise)

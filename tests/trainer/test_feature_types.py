@@ -48,7 +48,7 @@ def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_th
     model = model_of(project, project.train())
     project.fg()
     stored = pq.read_table(project.folder / f"store/features/dt={DAY4}")
-    expected, rows = model.outputs(FeatureBatch.of(stored, model.features, model.maps)), table[-len(stored) :]
+    expected, rows = model.outputs(FeatureBatch.from_columns(stored, model.features, model.maps)), table[-len(stored) :]
     for form in (rows, rows.select(["user", "item"])):
         np.testing.assert_allclose(model.outputs(model.examples(form)), expected, rtol=0, atol=1e-6)
 
@@ -82,6 +82,6 @@ def test_weights_and_means():
         "n": {"type": "raw", "sequence": {}},
     }
     stored = recmill.transform(features, {"w": ["1:4\x1d2:2", ""], "s": ["3;;4", "5"], "n": ["1;2", ""]})
-    examples = FeatureBatch.of(stored, FeatureSet.parse({"features": features}), {})
+    examples = FeatureBatch.from_columns(stored, FeatureSet.parse({"features": features}), {})
     assert [bags.weights.tolist() for bags in examples.bags.values()] == [[2, 1], [0.5, 0.5, 1]]
-    assert examples.dense.tolist() == [[1.5], [0]]
+    assert examples.numbers.tolist() == [[1.5], [0]]

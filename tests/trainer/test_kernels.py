@@ -102,7 +102,7 @@ def trained_bags(weighted, threads):
             )
             pooled, expected = sharded.pooled(sharded.send(to_keyed_jagged(batch))), []
             assert "_Pooled" in pooled.grad_fn.name()
-            for name, bags in batch.examples().bags.items():
+            for name, bags in batch.unpack().bags.items():
                 each = torch.tensor(bags.weights).double() if weighted else None
                 given = torch.tensor(bags.ids), plain[features.table_of(name)], torch.tensor(bags.offsets[:-1])
                 expected.append(functional.embedding_bag(*given, mode="sum", per_sample_weights=each))

@@ -33,9 +33,9 @@ def batches(windows, size, cost=None, mixed=False):
 
 
 def as_rows(packed):
-    bags = packed.examples().bags
+    bags = packed.unpack().bags
     ids = {name: [each.tolist() for each in np.split(own.ids, own.offsets[1:-1])] for name, own in bags.items()}
-    return [{name: own[row] for name, own in ids.items()} | {"n": n} for row, (n,) in enumerate(packed.dense)]
+    return [{name: own[row] for name, own in ids.items()} | {"n": n} for row, (n,) in enumerate(packed.numbers)]
 
 
 def listed(row):
@@ -67,7 +67,7 @@ def test_batches_are_cut_by_size_and_cost_however_the_rows_come(seed):
     assert [batch.others["n"].to_pylist() for batch in found] == [[row["n"] for row in own] for own in expected]
 
     first, empty = found[0].packed, {"a": [], "tags": [], "b": [], "n": 0}
-    assert as_rows(first.share(slice(1, len(first)), len(first) + 1)) == [*expected[0][1:], empty, empty]
+    assert as_rows(first.padded_slice(slice(1, len(first)), len(first) + 1)) == [*expected[0][1:], empty, empty]
 
 
 def test_plain_and_list_days_go_into_one_batch():

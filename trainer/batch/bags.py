@@ -23,7 +23,7 @@ class Bags:
     """For a sequence feature that is read step by step, the step of each id. The newest step is 0."""
 
     @classmethod
-    def end_to_end(cls, parts: Sequence["Bags"]) -> "Bags":
+    def concat(cls, parts: Sequence["Bags"]) -> "Bags":
         """The rows of all parts, in order. Either all or none of the parts have weights, and likewise steps."""
         starts = lengths_to_offsets(np.array([len(part.ids) for part in parts]))
         offsets = [part.offsets[:-1] + start for part, start in zip(parts, starts, strict=False)]
@@ -39,23 +39,24 @@ class Bags:
 
     def __getitem__(self, rows: slice) -> "Bags":
         offsets = self.offsets[rows.start : rows.stop + 1]
-        return self.chosen(slice(offsets[0], offsets[-1]), offsets - offsets[0])
+        return self.regroup(slice(offsets[0], offsets[-1]), offsets - offsets[0])
 
-    def chosen(self, indices: slice | np.ndarray, offsets: np.ndarray) -> "Bags":
+    def regroup(self, indices: slice | np.ndarray, offsets: np.ndarray) -> "Bags":
         """`ids[indices]` with their weights and steps, divided into new bags by `offsets`."""
         weights = None if self.weights is None else self.weights[indices]
         steps = None if self.steps is None else self.steps[indices]
         return Bags(self.ids[indices], offsets, weights, steps)
 
     def take(self, rows: np.ndarray) -> "Bags":
+        """The bags at the indices `rows`, in that order."""
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = lengths_to_offsets(lengths)
-        return self.chosen(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets)
+        return self.regroup(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets)
 
     def padded(self, size: int) -> "Bags":
         """These bags followed by empty ones, `size` in all."""
-        return self.chosen(slice(None), np.append(self.offsets, np.full(size - len(self), self.offsets[-1])))
+        return self.regroup(slice(None), np.append(self.offsets, np.full(size - len(self), self.offsets[-1])))
 
 
 def concatenate_optional(arrays: Sequence[np.ndarray | None]) -> np.ndarray | None:

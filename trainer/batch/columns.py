@@ -17,7 +17,7 @@ from trainer.batch.bags import Bags
 KeyMap = np.ndarray | Callable[[np.ndarray], np.ndarray]
 """A ZCH table's map: the key that owns each of its rows, or a function from keys to rows."""
 KeyMaps = Mapping[str, KeyMap]
-"""By table."""
+"""The maps of some ZCH tables, by table name."""
 FeatureColumns: TypeAlias = pa.Table | Mapping[str, pa.Array]
 """Columns as a partition stores them. For a model with timelines, also each timeline's `EventSpans`, by its name."""
 
@@ -88,7 +88,7 @@ def to_table_rows(ids: np.ndarray, name: str, feature: Feature, key_map: KeyMap 
 
 
 def outside_table_error(name: str) -> RecmillError:
-    """We check for this ourselves, as fbgemm would use row 0 for such an id and only warn."""
+    """The error for an id beyond its table. Callers check for that, as fbgemm would use row 0 and only warn."""
     return RecmillError(f"Feature {name} holds ids outside its table. Run recmill fg with --rebuild.")
 
 

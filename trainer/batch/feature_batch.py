@@ -33,17 +33,18 @@ class FeatureBatch:
 
     bags: dict[str, Bags]
     """Table rows by feature, with the features of one table together. In serving, one bag may be shared by all rows."""
-    dense: np.ndarray
+    numbers: np.ndarray
     """[rows, numbers]"""
     timelines: dict[str, "EventSpans"] = field(default_factory=dict)
 
     @classmethod
-    def of(
+    def from_columns(
         cls, columns: FeatureColumns, features: FeatureSet, maps: KeyMaps, rows: int | None = None
     ) -> "FeatureBatch":
-        """Looks up the keys of the tables in `maps`. Any other ZCH table's stored rows must be current.
+        """Reads stored columns, and looks up the keys of the tables in `maps`.
 
-        Give the count of `rows` if `columns` is a mapping. Some of its columns may then have one row, shared by all.
+        Any other ZCH table's stored rows must be current. Give the count of `rows` if `columns` is a mapping. Some of
+        its columns may then have one row, shared by all.
         """
         bags = {
             name: read_bags(columns, name, features.features[name], maps.get(features.table_of(name)))
@@ -55,28 +56,29 @@ class FeatureBatch:
         return cls(bags, stack_numbers(numbers, widths, len(columns) if rows is None else rows), timelines)
 
     def __len__(self) -> int:
-        return len(self.dense)
+        return len(self.numbers)
 
     def __getitem__(self, rows: slice) -> "FeatureBatch":
         selected = {name: bags[rows] if len(bags) == len(self) else bags for name, bags in self.bags.items()}
-        return FeatureBatch(selected, self.dense[rows], {name: spans[rows] for name, spans in self.timelines.items()})
+        return FeatureBatch(selected, self.numbers[rows], {name: spans[rows] for name, spans in self.timelines.items()})
 
     def take(self, rows: np.ndarray) -> "FeatureBatch":
+        """The rows at those indices, in that order. No bag may be shared: see `broadcast_bags`."""
         selected = {name: bags.take(rows) for name, bags in self.bags.items()}
-        return FeatureBatch(selected, self.dense[rows], {name: spans[rows] for name, spans in self.timelines.items()})
+        return FeatureBatch(selected, self.numbers[rows], {name: spans[rows] for name, spans in self.timelines.items()})
 
-    def with_all_bags(self) -> "FeatureBatch":
+    def broadcast_bags(self) -> "FeatureBatch":
         """The same batch, with each bag that all rows share repeated for every row."""
         repeated = {
             name: bags if len(bags) == len(self) else bags.take(np.zeros(len(self), int))
             for name, bags in self.bags.items()
         }
-        return FeatureBatch(repeated, self.dense, self.timelines)
+        return FeatureBatch(repeated, self.numbers, self.timelines)
 
     def padded(self, size: int) -> "FeatureBatch":
         """These rows followed by empty ones, `size` in all. The timelines are dropped."""
         padded = {name: bags.padded(size) for name, bags in self.bags.items()}
-        return FeatureBatch(padded, np.pad(self.dense, ((0, size - len(self)), (0, 0))))
+        return FeatureBatch(padded, np.pad(self.numbers, ((0, size - len(self)), (0, 0))))
 
 
 @dataclass(frozen=True)
@@ -86,23 +88,23 @@ class EventSpans:
     log: "EventLog"
     starts: np.ndarray
     stops: np.ndarray
-    now: np.ndarray
+    row_times: np.ndarray
     """[rows]: the time of each row, in microseconds."""
 
     @classmethod
-    def joined(cls, parts: Sequence["EventSpans"]) -> "EventSpans":
+    def concat(cls, parts: Sequence["EventSpans"]) -> "EventSpans":
         """The rows of all parts, which must share one log."""
         return cls(
             parts[0].log,
             np.concatenate([part.starts for part in parts]),
             np.concatenate([part.stops for part in parts]),
-            np.concatenate([part.now for part in parts]),
+            np.concatenate([part.row_times for part in parts]),
         )
 
     def __getitem__(self, rows: slice | np.ndarray) -> "EventSpans":
-        return EventSpans(self.log, self.starts[rows], self.stops[rows], self.now[rows])
+        return EventSpans(self.log, self.starts[rows], self.stops[rows], self.row_times[rows])
 
-    def places(self) -> np.ndarray:
+    def event_indices(self) -> np.ndarray:
         """The indices in the log of the events that any row sees."""
         size = len(self.log.times) + 1
         open_spans = np.cumsum(np.bincount(self.starts, minlength=size) - np.bincount(self.stops, minlength=size))
@@ -121,10 +123,10 @@ class EventLog:
     """A ZCH feature's bags hold keys, since a map is valid for only a day. `look_up_keys` gives table rows."""
 
     @classmethod
-    def of(
+    def from_columns(
         cls, features: FeatureSet, keys: np.ndarray, times: np.ndarray, encoded: Mapping[str, pa.Array]
     ) -> "EventLog":
-        """From the encoded column of each of the timeline's fields. The events keep their order."""
+        """Makes a log from the encoded column of each of the timeline's fields. The events keep their order."""
         bags = {}
         numbers = [np.empty((len(times), 0), np.float32)]
         for name, column in encoded.items():
@@ -139,25 +141,26 @@ class EventLog:
         return cls(np.array(keys), np.array(times), FeatureBatch(bags, np.hstack(numbers)))
 
     @classmethod
-    def of_state(cls, features: FeatureSet, timeline: Timeline, events: pa.Table) -> "EventLog":
-        """From the point-in-time state as Spark stores it: `key`, `time`, and each field's value before encoding."""
+    def from_state(cls, features: FeatureSet, timeline: Timeline, events: pa.Table) -> "EventLog":
+        """Makes a log from the stored point-in-time state: `key`, `time`, and each field's value before encoding."""
         encoded = {}
         for name in timeline.fields:
             feature = features.features[name]
             column = Column(name, to_plain_array(events[name]))
             encoded[name] = feature.encode(feature.completed(feature.typed(column), column), column)
-        return cls.of(features, events["key"].to_numpy(), events["time"].to_numpy(), encoded)
+        return cls.from_columns(features, events["key"].to_numpy(), events["time"].to_numpy(), encoded)
 
     @classmethod
     def merge(cls, logs: Sequence["EventLog"]) -> "EventLog":
         """One sorted log. Events with the same key and time stay in the order given."""
         keys = np.concatenate([log.keys for log in logs])
         times = np.concatenate([log.times for log in logs])
-        bags = {name: Bags.end_to_end([log.events.bags[name] for log in logs]) for name in logs[0].events.bags}
-        events = FeatureBatch(bags, np.vstack([log.events.dense for log in logs]))
+        bags = {name: Bags.concat([log.events.bags[name] for log in logs]) for name in logs[0].events.bags}
+        events = FeatureBatch(bags, np.vstack([log.events.numbers for log in logs]))
         return cls(keys, times, events).take(np.lexsort((times, keys)))
 
     def take(self, indices: np.ndarray) -> "EventLog":
+        """The events at those indices, in that order."""
         return EventLog(self.keys[indices], self.times[indices], self.events.take(indices))
 
     def spans(
@@ -174,7 +177,7 @@ def look_up_keys(events: FeatureBatch, features: FeatureSet, maps: KeyMaps) -> F
     for name, bags in events.bags.items():
         key_map = maps.get(features.table_of(name))
         mapped[name] = replace(bags, ids=to_table_rows(bags.ids, name, features.features[name], key_map))
-    return FeatureBatch(mapped, events.dense)
+    return FeatureBatch(mapped, events.numbers)
 
 
 @compiled

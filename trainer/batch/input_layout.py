@@ -11,7 +11,7 @@ from trainer.batch.feature_batch import FeatureBatch
 
 MAX_SCORING_ROWS = 8192
 MAX_SCORING_STEPS = 2**19
-"""Over all rows and sequence features of a batch, so that long sequences are scored in smaller batches."""
+"""The most steps in all rows and sequence features of a batch. Long sequences are scored in smaller batches."""
 
 
 class InputLayout:
@@ -27,21 +27,22 @@ class InputLayout:
 
     def __init__(self, features: FeatureSet) -> None:
         self.step_counts = {name: feature.step_count for name, feature in features.stored.items() if feature.stepped}
-        self.slots = {name: self.step_counts.get(name, 1) for name in features.fields}
+        self.slot_counts = {name: self.step_counts.get(name, 1) for name in features.fields}
         """How many slots each of the rows' id features has."""
-        self.stepped_fields = [name for name in self.slots if name in self.step_counts]
-        self.columns = number_widths(features)
-        self.numbers = sum(self.columns.values()) + len(self.stepped_fields)
-        self.batch = max(2, min(MAX_SCORING_ROWS, MAX_SCORING_STEPS // max(1, sum(self.step_counts.values()))))
+        self.stepped_id_features = [name for name in self.slot_counts if name in self.step_counts]
+        self.number_widths = number_widths(features)
+        self.number_count = sum(self.number_widths.values()) + len(self.stepped_id_features)
+        steps_per_row = max(1, sum(self.step_counts.values()))
+        self.scoring_batch_size = max(2, min(MAX_SCORING_ROWS, MAX_SCORING_STEPS // steps_per_row))
 
-        self.lanes = {
+        self.event_slot_counts = {
             name: feature.lanes
             for name, feature in features.read.items()
             if isinstance(feature, TimelineFeature) and feature.table_rows
         }
         """How many event slots each id feature of the timelines has."""
-        counts = self.slots | self.lanes
-        self.table_slots = {name: counts[name] for names in features.tables.values() for name in names}
+        counts = self.slot_counts | self.event_slot_counts
+        self.all_slot_counts = {name: counts[name] for names in features.tables.values() for name in names}
         """The rows' slots and the event slots together, in the order of the tables."""
 
         def slot_names(feature_names: list[str]) -> list[str]:
@@ -50,34 +51,35 @@ class InputLayout:
                 names += [f"{name}__{n}" for n in range(counts[name])] if features.features[name].stepped else [name]
             return names
 
-        self.keys = slot_names(list(self.slots))
-        self.table_keys = slot_names(list(self.table_slots))
-        self.slot_names = {table: slot_names(names) for table, names in features.tables.items()}
+        self.row_slot_names = slot_names(list(self.slot_counts))
+        """The keys of a `KeyedJaggedTensor` without events, such as `item` and `history__0`."""
+        self.all_slot_names = slot_names(list(self.all_slot_counts))
+        self.slot_names_by_table = {table: slot_names(names) for table, names in features.tables.items()}
 
-    def places(self, name: str) -> tuple[list[int], list[int]]:
+    def feature_indices(self, name: str) -> tuple[list[int], list[int]]:
         """A feature's indices along the second axis of the embeddings, and along that of the numbers."""
-        slot_features = [feature for feature, count in self.slots.items() for _ in range(count)]
-        number_features = [feature for feature, width in self.columns.items() for _ in range(width)]
-        number_features += self.stepped_fields
+        slot_features = [feature for feature, count in self.slot_counts.items() for _ in range(count)]
+        number_features = [feature for feature, width in self.number_widths.items() for _ in range(width)]
+        number_features += self.stepped_id_features
         return (
             [index for index, feature in enumerate(slot_features) if feature == name],
             [index for index, feature in enumerate(number_features) if feature == name],
         )
 
-    def spread(self, batch: FeatureBatch) -> FeatureBatch:
+    def expand_steps(self, batch: FeatureBatch) -> FeatureBatch:
         """Gives each step a bag of its own, and appends the counts of steps to the numbers.
 
         A feature that is read step by step then has `steps * rows` bags: all rows' first steps, then their second ones.
         """
-        if not self.stepped_fields:
+        if not self.stepped_id_features:
             return batch
         expanded = dict(batch.bags)
-        lengths = np.empty((len(batch), len(self.stepped_fields)), np.float32)
-        for column, name in enumerate(self.stepped_fields):
+        lengths = np.empty((len(batch), len(self.stepped_id_features)), np.float32)
+        for column, name in enumerate(self.stepped_id_features):
             bags = batch.bags[name]
             order, offsets, lengths[:, column] = _sort_by_step(bags.steps, bags.offsets, self.step_counts[name])
             expanded[name] = Bags(bags.ids[order], offsets, None if bags.weights is None else bags.weights[order])
-        return FeatureBatch(expanded, np.hstack([batch.dense, lengths]))
+        return FeatureBatch(expanded, np.hstack([batch.numbers, lengths]))
 
 
 @compiled

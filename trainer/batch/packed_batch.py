@@ -15,22 +15,22 @@ from trainer.batch.input_layout import InputLayout
 class PackedBatch:
     """A `FeatureBatch` with its bags laid out as in a `KeyedJaggedTensor`: every row of one key, then of the next."""
 
-    fields: list[str]
-    """The names of the id features or, once the steps are expanded, of the slots."""
+    keys: list[str]
+    """The names of the id features or, once the steps are expanded, of the slots. These are not ZCH keys."""
     ids: np.ndarray
     offsets: np.ndarray
     """[keys * rows + 1]"""
     weights: np.ndarray | None
     """[ids], if any feature has weights. Those of the other features are 1."""
-    dense: np.ndarray
+    numbers: np.ndarray
     """[rows, numbers]"""
     steps: np.ndarray | None = None
     """[ids], if any feature is read step by step. Those of the other features are 0."""
     timelines: dict[str, EventSpans] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, batch: FeatureBatch, weighted: bool, stepped: bool) -> "PackedBatch":
-        """`weighted` and `stepped` say whether the result is to have weights, and steps."""
+    def pack(cls, batch: FeatureBatch, weighted: bool, stepped: bool) -> "PackedBatch":
+        """Concatenates all bags. `weighted` and `stepped` say whether the result has weights, and steps."""
         parts = []
         for bags in batch.bags.values():
             weights = steps = None
@@ -39,63 +39,64 @@ class PackedBatch:
             if stepped:
                 steps = np.zeros(len(bags.ids), np.int32) if bags.steps is None else bags.steps
             parts.append(Bags(bags.ids, bags.offsets, weights, steps))
-        bags = Bags.end_to_end(parts) if parts else Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
-        return cls(list(batch.bags), bags.ids, bags.offsets, bags.weights, batch.dense, bags.steps, batch.timelines)
+        bags = Bags.concat(parts) if parts else Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
+        return cls(list(batch.bags), bags.ids, bags.offsets, bags.weights, batch.numbers, bags.steps, batch.timelines)
 
     @classmethod
-    def joined(cls, parts: Sequence["PackedBatch"]) -> "PackedBatch":
+    def concat(cls, parts: Sequence["PackedBatch"]) -> "PackedBatch":
         """The rows of all parts, in order."""
         first = parts[0]
         if len(parts) == 1:
             return first
-        key_offsets = [part.bounds for part in parts]
+        key_offsets = [part.offset_per_key for part in parts]
         id_runs = [
             (part, slice(offsets[key], offsets[key + 1]))
-            for key in range(len(first.fields))
+            for key in range(len(first.keys))
             for part, offsets in zip(parts, key_offsets, strict=True)
         ]
         lengths = np.hstack([part.lengths for part in parts])
-        numbers = np.vstack([part.dense for part in parts])
-        timelines = {name: EventSpans.joined([part.timelines[name] for part in parts]) for name in first.timelines}
+        numbers = np.vstack([part.numbers for part in parts])
+        timelines = {name: EventSpans.concat([part.timelines[name] for part in parts]) for name in first.timelines}
         return replace(first._gather(id_runs, lengths, numbers), timelines=timelines)
 
     def __len__(self) -> int:
-        return len(self.dense)
+        return len(self.numbers)
 
     @property
-    def bounds(self) -> np.ndarray:
+    def offset_per_key(self) -> np.ndarray:
         """[keys + 1]: where each key's ids begin, and where the last one's end."""
-        return self.offsets[np.arange(len(self.fields) + 1) * len(self)]
+        return self.offsets[np.arange(len(self.keys) + 1) * len(self)]
 
     @property
     def lengths(self) -> np.ndarray:
-        """[keys, rows]"""
-        return np.diff(self.offsets).reshape(len(self.fields), len(self))
+        """[keys, rows]: the number of ids in each bag."""
+        return np.diff(self.offsets).reshape(len(self.keys), len(self))
 
-    def examples(self) -> FeatureBatch:
+    def unpack(self) -> FeatureBatch:
+        """The same batch with separate bags for each key. Their ids are views of this batch's."""
         all_bags = Bags(self.ids, self.offsets, self.weights, self.steps)
         rows = len(self)
-        bags = {name: all_bags[key * rows : (key + 1) * rows] for key, name in enumerate(self.fields)}
-        return FeatureBatch(bags, self.dense, self.timelines)
+        bags = {name: all_bags[key * rows : (key + 1) * rows] for key, name in enumerate(self.keys)}
+        return FeatureBatch(bags, self.numbers, self.timelines)
 
-    def spread(self, layout: InputLayout) -> "PackedBatch":
+    def expand_steps(self, layout: InputLayout) -> "PackedBatch":
         """The same batch with a key for each slot, as `InputLayout.expand_steps` makes it."""
-        if not layout.stepped_fields:
+        if not layout.stepped_id_features:
             return self
-        expanded = layout.spread(self.examples())
-        bags = Bags.end_to_end([replace(part, steps=None) for part in expanded.bags.values()])
-        return PackedBatch(layout.keys, bags.ids, bags.offsets, bags.weights, expanded.dense)
+        expanded = layout.expand_steps(self.unpack())
+        bags = Bags.concat([replace(part, steps=None) for part in expanded.bags.values()])
+        return PackedBatch(layout.row_slot_names, bags.ids, bags.offsets, bags.weights, expanded.numbers)
 
-    def share(self, rows: slice, size: int) -> "PackedBatch":
+    def padded_slice(self, rows: slice, size: int) -> "PackedBatch":
         """Those rows followed by empty ones, `size` in all. Timelines are kept only if that is the whole batch."""
         count = rows.stop - rows.start
         if count == size == len(self):
             return self
-        lengths = np.zeros((len(self.fields), size), np.int64)
+        lengths = np.zeros((len(self.keys), size), np.int64)
         lengths[:, :count] = self.lengths[:, rows]
-        numbers = np.zeros_like(self.dense, shape=(size, self.dense.shape[1]))
-        numbers[:count] = self.dense[rows]
-        first_bags = np.arange(len(self.fields)) * len(self)
+        numbers = np.zeros_like(self.numbers, shape=(size, self.numbers.shape[1]))
+        numbers[:count] = self.numbers[rows]
+        first_bags = np.arange(len(self.keys)) * len(self)
         id_runs = map(slice, self.offsets[first_bags + rows.start], self.offsets[first_bags + rows.stop])
         return self._gather([(self, run) for run in id_runs], lengths, numbers)
 
@@ -106,4 +107,4 @@ class PackedBatch:
         ids = np.concatenate([self.ids[:0], *(part.ids[run] for part, run in id_runs)])
         weights = concatenate_optional([part.weights[run] for part, run in id_runs if part.weights is not None])
         steps = concatenate_optional([part.steps[run] for part, run in id_runs if part.steps is not None])
-        return PackedBatch(self.fields, ids, lengths_to_offsets(lengths.ravel()), weights, numbers, steps)
+        return PackedBatch(self.keys, ids, lengths_to_offsets(lengths.ravel()), weights, numbers, steps)

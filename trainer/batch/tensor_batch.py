@@ -31,9 +31,9 @@ def to_keyed_jagged(
     batch: PackedBatch, upload: Callable[[np.ndarray], torch.Tensor] = torch.from_numpy
 ) -> KeyedJaggedTensor:
     """The batch's ids. Their lengths and offsets per key are filled in, so torchrec need not read them from a GPU."""
-    offset_per_key = batch.bounds.tolist()
+    offset_per_key = batch.offset_per_key.tolist()
     return KeyedJaggedTensor(
-        keys=batch.fields,
+        keys=batch.keys,
         values=upload(batch.ids),
         offsets=upload(batch.offsets),
         weights=None if batch.weights is None else upload(batch.weights),

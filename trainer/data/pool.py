@@ -117,7 +117,7 @@ class Pool:
         places = np.concatenate([np.arange(each.places.start, each.places.stop) for each in filled])
         self._order = np.arange(len(places)) if order is None else order
         self._places = self._order if len(places) == self._capacity else places[self._order]
-        self._lists = [Bags.end_to_end(own) for own in zip(*(each.lists for each in filled), strict=True)]
+        self._lists = [Bags.concat(own) for own in zip(*(each.lists for each in filled), strict=True)]
         others = concatenate([each.others for each in filled])
         self.others = others if order is None or not others.num_columns else others.combine_chunks().take(order)
 

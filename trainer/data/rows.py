@@ -43,7 +43,7 @@ class Rows:
         if len(parts) == 1:
             return parts[0]
         packed, others = (
-            PackedBatch.joined([part.packed for part in parts]),
+            PackedBatch.concat([part.packed for part in parts]),
             concatenate([part.others for part in parts]),
         )
         return cls(packed, others, parts[-1].position)

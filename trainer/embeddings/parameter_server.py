@@ -63,7 +63,9 @@ class ParameterServerTables:
         starts = dict(
             zip(plan.tables, lengths_to_offsets(np.array(list(features.heights().values()))).tolist(), strict=False)
         )
-        self._key_starts = np.array([starts[t] for t, keys in InputLayout(features).slot_names.items() for _ in keys])
+        self._key_starts = np.array(
+            [starts[t] for t, keys in InputLayout(features).slot_names_by_table.items() for _ in keys]
+        )
         taken, blocks = [0] * len(plan.bytes), []
         for name, own in plan.tables.items():
             for holder, block in own.blocks:

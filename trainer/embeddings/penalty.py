@@ -23,7 +23,7 @@ def default_l2(trained_rows: int, fields: int) -> float:
 
 def penalty_shares(batch: PackedBatch) -> np.ndarray:
     """[rows, fields]: 1 over the number of times that the field has the id in this batch, as a mean over each bag."""
-    shares = np.zeros((len(batch.fields), len(batch)), np.float32)
+    shares = np.zeros((len(batch.keys), len(batch)), np.float32)
     for field, of_field in enumerate(shares):
         offsets = batch.offsets[field * len(batch) : (field + 1) * len(batch) + 1]
         distinct, places = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])

@@ -97,7 +97,7 @@ def bags_of(features: FeatureSet, dim: int, settings: TrainSpec) -> EmbeddingBag
         EmbeddingBagConfig(
             name=f"t{n}", feature_names=names, num_embeddings=heights[table], embedding_dim=dim, data_type=kind
         )
-        for n, (table, names) in enumerate(InputLayout(features).slot_names.items())
+        for n, (table, names) in enumerate(InputLayout(features).slot_names_by_table.items())
     ]
     weighted = any(has_weights(features.features[name]) for names in features.tables.values() for name in names)
     return EmbeddingBagCollection(tables, is_weighted=weighted, device=torch.device("meta"))

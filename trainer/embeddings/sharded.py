@@ -29,7 +29,7 @@ class ShardedTables:
         self, features: FeatureSet, dim: int, settings: TrainSpec, plan: TablePlan, device: torch.device
     ) -> None:
         optimizer, self.dim = settings.sparse_optimizer, dim
-        self.fields = InputLayout(features).table_keys
+        self.fields = InputLayout(features).all_slot_names
         # Stochastic rounding draws from a generator that no checkpoint can hold.
         fused = {"optimizer": FUSED[optimizer.type], "learning_rate": optimizer.lr, "eps": EPSILON}
         # The reader has checked every id against its table.

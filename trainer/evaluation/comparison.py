@@ -138,10 +138,10 @@ def _scored(
 ) -> tuple[pa.Table, dict[str, np.ndarray]]:
     """In an order that depends on the columns alone."""
     rows, tables, outputs = StoredRows(store, manifests, model.features, model.record.label), [], []
-    for batch in rows.batches(segments, columns, model.maps, model.layout.batch):
+    for batch in rows.batches(segments, columns, model.maps, model.layout.scoring_batch_size):
         kept = draws(batch.others[ROW_ID].to_numpy(), 0, 2) < share
         tables.append(batch.others.select(columns).filter(kept))
-        outputs.append(model.outputs(batch.packed.examples())[kept])
+        outputs.append(model.outputs(batch.packed.unpack())[kept])
     return (concatenate(tables), model.tasks.logits(np.concatenate(outputs))) if tables else (pa.table({}), {})
 
 

@@ -57,7 +57,7 @@ def score_stored(
     scorer: Scorer, store: Store, manifests: Mapping[date, Manifest], segments: Sequence[Segment], wanted: MetricColumns
 ) -> dict[str, Any]:
     rows = StoredRows(store, manifests, scorer.features, scorer.record.label)
-    return score_rows(rows, segments, scorer.maps, scorer.tasks, lambda own: scorer.outputs(own.examples()), wanted)
+    return score_rows(rows, segments, scorer.maps, scorer.tasks, lambda own: scorer.outputs(own.unpack()), wanted)
 
 
 def _of_checkpoint(origin: ExportSource) -> tuple[Scorer, str]:

@@ -60,7 +60,7 @@ def score_rows(
         [ROW_ID, TIME, *(own for own in tasks.columns if own not in tasks.dues)],
     )
     columns = [*report.columns, *(kept if file else [])]
-    for batch in rows.batches(segments, columns, maps, InputLayout(rows.features).batch):
+    for batch in rows.batches(segments, columns, maps, InputLayout(rows.features).scoring_batch_size):
         outputs = outputs_of(batch.packed)
         if wanted:
             report.add(batch.others, tasks.logits(outputs))

@@ -87,10 +87,10 @@ def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> 
         return asked[table][-1][1]
 
     maps = {table: partial(look_up, table) for table in asked}
-    examples = FeatureBatch.of(logs.beside(stored), features, maps, len(stored))
+    examples = FeatureBatch.from_columns(logs.feature_columns(stored), features, maps, len(stored))
     bags = dict(examples.bags)
     for spans in examples.timelines.values():
-        bags |= look_up_keys(spans.log.events.take(spans.places()), features, maps).bags
+        bags |= look_up_keys(spans.log.events.take(spans.event_indices()), features, maps).bags
     owners.cache_clear()
     rows = {t: np.unique(np.concatenate([bags[n].ids for n in names])) for t, names in features.tables.items()}
     tables = {name: table for table, names in features.tables.items() for name in names}
@@ -120,7 +120,7 @@ def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> 
     def importance() -> dict[str, float]:
         if tasks.main.loss.kind != "binary" or model.reading:
             return {}
-        some = examples[0 : IMPORTANCE_ROWS * layout.batch // MAX_SCORING_ROWS]
+        some = examples[0 : IMPORTANCE_ROWS * layout.scoring_batch_size // MAX_SCORING_ROWS]
         embeddings, numbers = model_inputs(some, layout, theirs, CPU)
         return permutation_importance(
             lambda *inputs: tasks.logits(whole(*inputs).numpy())[tasks.main.name],

@@ -50,7 +50,7 @@ def item_files(export: Export, origin: ExportSource) -> Iterator[tuple[str, byte
 def index_figures(export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
     """For the users of some stored rows, how much of what exact search finds the stored index finds too."""
     model, rows = Recommender(export), rows.take(np.unique(np.linspace(0, len(rows) - 1, QUERIES).astype(int)))
-    users, k = model.user_vectors(logs.beside(rows), len(rows)), export.tasks.main.k or 1
+    users, k = model.user_vectors(logs.feature_columns(rows), len(rows)), export.tasks.main.k or 1
     ours, exact = (
         each.best(users, k, [np.zeros(0, np.int64)] * len(rows))
         for each in (model.searcher, Searcher(model.towers.model, model.searcher.items))

@@ -15,7 +15,7 @@ from trainer.serving.dense import DENSE_PROGRAM_FILE
 def program_of(model: RankingModel, compiled: bool) -> bytes:
     """For batches of any size, on a CPU."""
     layout = model.front.layout
-    example = torch.zeros(64, len(layout.keys), model.table_dim), torch.zeros(64, layout.numbers)
+    example = torch.zeros(64, len(layout.row_slot_names), model.table_dim), torch.zeros(64, layout.number_count)
     rows = torch.export.Dim("rows", min=1, max=MAX_SCORING_ROWS)
     try:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -37,8 +37,8 @@ def figures_of(
     columns = [*report.columns, *(baselines.columns if baselines else ())]
     for segment in segments:
         own, positives = BinaryMetrics(SLICE_BINS), 0
-        for batch in rows.batches([segment], columns, scorer.maps, scorer.layout.batch):
-            logits, labels = tasks.logits(scorer.outputs(batch.packed.examples())), tasks.main.labels(batch.others)
+        for batch in rows.batches([segment], columns, scorer.maps, scorer.layout.scoring_batch_size):
+            logits, labels = tasks.logits(scorer.outputs(batch.packed.unpack())), tasks.main.labels(batch.others)
             report.add(batch.others, logits)
             if baselines:
                 baselines.add(batch.others, logits)

@@ -105,7 +105,7 @@ class Reading:
 
     def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
         own, size = rank_slice(len(rows), self._rank, self._ranks)
-        packed, others = rows.packed.share(own, size), rows.others[own]
+        packed, others = rows.packed.padded_slice(own, size), rows.others[own]
 
         def tensor(values: np.ndarray, filler: int = 0) -> torch.Tensor:
             return torch.from_numpy(pad_array(values, size, filler))
@@ -113,7 +113,7 @@ class Reading:
         labels = {name: tensor(others[name].to_numpy()) for name in self._rows.features.labels}
         known = ~labels[self._label].isnan()
         return TensorBatch(
-            dense_features=torch.from_numpy(packed.dense),
+            dense_features=torch.from_numpy(packed.numbers),
             sparse_features=to_keyed_jagged(packed),
             labels=labels[self._label].nan_to_num(),
             weights=tensor(sample_weights(rows.others, self._weight)[own]) * known,

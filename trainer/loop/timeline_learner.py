@@ -36,16 +36,16 @@ class TimelineLearner(TrainStep):
 
     def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch[Lesson]:
         examples, each, upload = (
-            taught(rows.packed, self._fields_tables).examples(),
+            taught(rows.packed, self._fields_tables).unpack(),
             self.settings.accumulate,
             self.transfers.upload,
         )
-        sequences = self.model.reading.sequences(examples, self.layout.columns)
-        sequences = sequences.shortened(np.random.default_rng([*self.occasion, rows.position]))
-        dealt = sequences.dealt(self.ranks.count * each)
+        sequences = self.model.reading.group_rows(examples, self.layout.number_widths)
+        sequences = sequences.with_stochastic_length(np.random.default_rng([*self.occasion, rows.position]))
+        dealt = sequences.partition(self.ranks.count * each)
         by_rank = [dealt[first : first + each] for first in range(0, len(dealt), each)]
         shares = list(map(np.concatenate, by_rank))
-        own, events = sequences.part(shares[self.ranks.rank])
+        own, events = sequences.select(shares[self.ranks.rank])
         with self.transfers.aside():
             targets = Targets.of(rows.others.take(own), self.tasks, self.weight, negative_rate, upload)
             lookup = Lookup.of(self, examples.take(own), events, stride_for(self.layout, sequences, shares))
@@ -64,7 +64,7 @@ class TimelineLearner(TrainStep):
         self._seed_the_step()
         for first, stop in (own for own in pairwise(lesson.edges) if own[0] < own[1]):
             embeddings, whole = lesson.lookup.inputs(pooled.requires_grad_())
-            (own, *_), histories = zip(*(each.cut(first, stop) for each in whole), strict=True)
+            (own, *_), histories = zip(*(each.slice_sequences(first, stop) for each in whole), strict=True)
             embeddings, targets = embeddings[own], lesson.targets[own]
             with self._at_precision():
                 losses = targets.losses(self.model(*front(embeddings, batch.numbers[own]), *histories))
@@ -79,6 +79,6 @@ class TimelineLearner(TrainStep):
         return pooled.grad
 
     def outputs(self, batch: PackedBatch) -> np.ndarray:
-        found = computed(self, batch.examples(), Whole(self.model).eval(), (self.tasks.width,))
+        found = computed(self, batch.unpack(), Whole(self.model).eval(), (self.tasks.width,))
         self.model.train()
         return found.cpu().numpy()

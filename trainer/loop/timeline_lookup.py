@@ -28,8 +28,8 @@ NO_BAGS = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64))
 
 def stride_for(layout: InputLayout, sequences: TimelineSequences, shares: Sequence[np.ndarray]) -> int:
     """How many bags each key needs on any rank."""
-    lanes = min(layout.lanes.values())
-    return max(max(1, rows, -(-events // lanes)) for rows, events in map(sequences.sizes, shares))
+    lanes = min(layout.event_slot_counts.values())
+    return max(max(1, rows, -(-events // lanes)) for rows, events in map(sequences.count_rows_and_events, shares))
 
 
 @dataclass(frozen=True)
@@ -44,34 +44,40 @@ class Lookup:
     def of(cls, learner: TrainStep, rows: FeatureBatch, timelines: dict[str, TimelineBatch], stride: int) -> "Lookup":
         layout, features, upload = learner.layout, learner.features, learner.transfers.upload
         maps = learner.owners
-        padded = layout.spread(rows.padded(stride))
+        padded = layout.expand_steps(rows.padded(stride))
         bags = {
             name: as_known(own, learner.tables[features.table_of(name)])
             for events in timelines.values()
-            for name, own in look_up_keys(events.values, features, maps).bags.items()
+            for name, own in look_up_keys(events.events, features, maps).bags.items()
         }
-        bags = padded.bags | {name: bags.get(name, NO_BAGS).padded(n * stride) for name, n in layout.lanes.items()}
+        bags = padded.bags | {
+            name: bags.get(name, NO_BAGS).padded(n * stride) for name, n in layout.event_slot_counts.items()
+        }
         weighted = any(has_weights(features.features[name]) for name in bags)
-        packed = PackedBatch.of(
-            FeatureBatch({name: bags[name] for name in layout.table_slots}, padded.dense), weighted, False
+        packed = PackedBatch.pack(
+            FeatureBatch({name: bags[name] for name in layout.all_slot_counts}, padded.numbers), weighted, False
         )
-        sent = learner.sharded.send(to_keyed_jagged(replace(packed, fields=layout.table_keys), upload))
-        histories = [(list(own.values.bags), TimelineTensors.of(own, upload)) for own in timelines.values()]
-        return cls(layout, sent, upload(padded.dense), histories)
+        sent = learner.sharded.send(to_keyed_jagged(replace(packed, keys=layout.all_slot_names), upload))
+        histories = [(list(own.events.bags), TimelineTensors.from_batch(own, upload)) for own in timelines.values()]
+        return cls(layout, sent, upload(padded.numbers), histories)
 
     @property
     def tensors(self) -> list[Any]:
-        return [*self.sent, self.numbers, *(t for _, own in self.histories for t in (own.numbers, own.times, own.now))]
+        return [
+            *self.sent,
+            self.numbers,
+            *(t for _, own in self.histories for t in (own.numbers, own.times, own.row_times)),
+        ]
 
     def inputs(self, pooled: Tensor) -> tuple[Tensor, list[TimelineTensors]]:
         """The rows' embeddings, with the padding, and the histories."""
-        slots = self.layout.table_slots
+        slots = self.layout.all_slot_counts
         parts = dict(zip(slots, pooled.split(list(slots.values()), 1), strict=True))
         histories = [
-            own.holding([parts[name].transpose(0, 1).flatten(0, 1)[: len(own.times)] for name in names])
+            own.with_embeddings([parts[name].transpose(0, 1).flatten(0, 1)[: len(own.times)] for name in names])
             for names, own in self.histories
         ]
-        return torch.cat([pooled[:, :0], *(parts[name] for name in self.layout.slots)], 1), histories
+        return torch.cat([pooled[:, :0], *(parts[name] for name in self.layout.slot_counts)], 1), histories
 
 
 @torch.no_grad()
@@ -80,12 +86,12 @@ def computed(learner: TrainStep, rows: FeatureBatch, function: Callable[..., Ten
     ranks, reading = learner.ranks, learner.model.reading
     assert reading
     sequences, found = (
-        reading.sequences(rows, learner.layout.columns),
+        reading.group_rows(rows, learner.layout.number_widths),
         torch.zeros(len(rows), *shape, device=ranks.device),
     )
-    passes = sequences.passes(ranks.count)
+    passes = sequences.scoring_passes(ranks.count)
     for shares in (passes[first : first + ranks.count] for first in range(0, len(passes), ranks.count)):
-        own, events = sequences.part(shares[ranks.rank])
+        own, events = sequences.select(shares[ranks.rank])
         lookup = Lookup.of(learner, rows.take(own), events, stride_for(learner.layout, sequences, shares))
         embeddings, histories = lookup.inputs(learner.sharded.pooled(lookup.sent))
         if len(own):

@@ -92,9 +92,11 @@ class TrainStep:
         self.base_rates = BaseRates(self.tasks, self.weight, self._output_biases())
         with self.sharded.opened():
             self.tables = {name: self._table(name) for name in self.features.tables}
-        self._fields_tables = [self.tables[self.features.table_of(name)] for name in self.layout.slots]
-        slots = np.array(list(self.layout.slots.values()))
-        frozen = [self.settings.table(name).frozen for name, own in self.layout.slot_names.items() for _ in own]
+        self._fields_tables = [self.tables[self.features.table_of(name)] for name in self.layout.slot_counts]
+        slots = np.array(list(self.layout.slot_counts.values()))
+        frozen = [
+            self.settings.table(name).frozen for name, own in self.layout.slot_names_by_table.items() for _ in own
+        ]
         self._frozen = torch.tensor(np.flatnonzero(frozen), device=self.device)
         # All of a sequence's steps together bear as much L2 as one field.
         self._slot_shares = torch.tensor(1 / slots.repeat(slots), dtype=torch.float32, device=self.device)[:, None]
@@ -154,11 +156,11 @@ class TrainStep:
     def prepare(self, rows: Rows, negative_rate: float) -> TrainBatch:
         """From a global batch, which every rank needs whole in order to tell an id's first event."""
         own, size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
-        packed = taught(rows.packed, self._fields_tables).share(own, size).spread(self.layout)
+        packed = taught(rows.packed, self._fields_tables).padded_slice(own, size).expand_steps(self.layout)
         others = rows.others if self.ranks.count == 1 else rows.others[own]
         with self.transfers.aside():
             targets = Targets.of(others, self.tasks, self.weight, negative_rate, self.transfers.upload)
-            numbers = self.transfers.upload(packed.dense[: len(targets)])
+            numbers = self.transfers.upload(packed.numbers[: len(targets)])
             l2_shares = self._l2_shares(rows.packed, own, targets)
             sent = self.sharded.send(to_keyed_jagged(packed, self.transfers.upload))
         arrive = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent)
@@ -170,16 +172,18 @@ class TrainStep:
     def embedding_l2(self) -> float:
         """At this step."""
         if self.settings.embedding_l2 is None:
-            return default_l2(self.steps * self.settings.batch_size * self.settings.accumulate, len(self.layout.slots))
+            return default_l2(
+                self.steps * self.settings.batch_size * self.settings.accumulate, len(self.layout.slot_counts)
+            )
         return self.settings.embedding_l2
 
     def _l2_shares(self, batch: PackedBatch, rows: slice | np.ndarray, targets: Targets) -> Tensor:
         """For this rank's `rows` of a global batch."""
         shares = targets.row_weights[:, None, None]
         if self.settings.embedding_l2 is None:
-            of_slots = penalty_shares(batch)[rows].repeat(list(self.layout.slots.values()), 1)
+            of_slots = penalty_shares(batch)[rows].repeat(list(self.layout.slot_counts.values()), 1)
             shares = shares * self.transfers.upload(of_slots)[..., None]
-        return shares * self._slot_shares if self.layout.stepped_fields else shares
+        return shares * self._slot_shares if self.layout.stepped_id_features else shares
 
     def step(self, batch: TrainBatch) -> Callable[[], float]:
         """Trains on a batch. Gives what to call for the sum of its losses, which raises if training has diverged.
@@ -276,11 +280,11 @@ class TrainStep:
     def outputs(self, batch: PackedBatch) -> np.ndarray:
         """Of a global batch, on every rank. Always in fp32, as in serving."""
         own, size = rank_slice(len(batch), self.ranks.rank, self.ranks.count)
-        found, ours = torch.zeros(len(batch), self.tasks.width), batch.share(own, size).spread(self.layout)
+        found, ours = torch.zeros(len(batch), self.tasks.width), batch.padded_slice(own, size).expand_steps(self.layout)
         pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         if rows := own.stop - own.start:
-            found[own] = Whole(self.model).eval()(pooled[:rows], self.transfers.upload(ours.dense[:rows])).cpu()
+            found[own] = Whole(self.model).eval()(pooled[:rows], self.transfers.upload(ours.numbers[:rows])).cpu()
             self.model.train()
         return self.ranks.add_up(found).numpy()
 

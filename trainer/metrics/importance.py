@@ -21,14 +21,14 @@ def permutation_importance(
     """The most important first. Features that repeat each other share their importance, and each looks small."""
 
     def reached() -> float | None:
-        parts = zip(*(own.split(layout.batch) for own in inputs), strict=True)
+        parts = zip(*(own.split(layout.scoring_batch_size) for own in inputs), strict=True)
         return auc(labels, np.concatenate([logits_of(*part) for part in parts]))
 
     if (whole := reached()) is None:
         return {}
     order, losses = torch.from_numpy(np.random.default_rng(0).permutation(len(labels))), {}
     for name in names:
-        true = [(values, own, values[:, own]) for values, own in zip(inputs, layout.places(name), strict=True)]
+        true = [(values, own, values[:, own]) for values, own in zip(inputs, layout.feature_indices(name), strict=True)]
         for values, own, before in true:
             values[:, own] = before[order]
         losses[name] = whole - (reached() or 0)

@@ -131,17 +131,17 @@ class RetrievalEvaluator:
         self, queries: Queries, segments: Sequence[Segment], subject: Subject
     ) -> Iterator[tuple[np.ndarray, FeatureBatch]]:
         """Some queries' numbers, and their users."""
-        size, numbers, held = subject.towers.layout.batch, list[np.ndarray](), list[PackedBatch]()
+        size, numbers, held = subject.towers.layout.scoring_batch_size, list[np.ndarray](), list[PackedBatch]()
         for batch in self.rows.batches(segments, [ROW_ID], subject.maps, size):
             own, packed = find_in_sorted(np.array(batch.others[ROW_ID]), queries.rows), batch.packed
-            users = subject.towers.side_of("user", packed.examples()).take(np.flatnonzero(own >= 0))
+            users = subject.towers.side_of("user", packed.unpack()).take(np.flatnonzero(own >= 0))
             numbers.append(own[own >= 0])
-            held.append(PackedBatch.of(users, packed.weights is not None, packed.steps is not None))
+            held.append(PackedBatch.pack(users, packed.weights is not None, packed.steps is not None))
             if sum(map(len, numbers)) >= size // 2:
-                yield np.concatenate(numbers), PackedBatch.joined(held).examples()
+                yield np.concatenate(numbers), PackedBatch.concat(held).unpack()
                 numbers, held = [], []
         if sum(map(len, numbers)):
-            yield np.concatenate(numbers), PackedBatch.joined(held).examples()
+            yield np.concatenate(numbers), PackedBatch.concat(held).unpack()
 
 
 def score_export(

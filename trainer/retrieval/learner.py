@@ -99,9 +99,9 @@ class RetrievalLearner(TrainStep):
         assert pipeline.retrieval and pipeline.data.catalogue
         spec, self.towers = pipeline.retrieval, Towers(model, pipeline.model, pipeline.data)
         self._columns = [name and f"{name}__key" for name in (pipeline.data.catalogue.item, spec.user, spec.hard_by)]
-        self._weighted = any(has_weights(self.features.features[name]) for name in self.layout.slots)
-        sides = [[name in own for own in self.towers.names.values()] for name in self.layout.slots]
-        of_slots = torch.tensor(np.repeat(sides, list(self.layout.slots.values()), 0), device=self.device)
+        self._weighted = any(has_weights(self.features.features[name]) for name in self.layout.slot_counts)
+        sides = [[name in own for own in self.towers.names.values()] for name in self.layout.slot_counts]
+        of_slots = torch.tensor(np.repeat(sides, list(self.layout.slot_counts.values()), 0), device=self.device)
         self._slot_decays = (of_slots * self._slot_shares).T
 
     def _output_biases(self) -> list[OutputBias]:
@@ -125,11 +125,13 @@ class RetrievalLearner(TrainStep):
             rank_slice(count, ranks.rank, ranks.count) for count in (len(rows), len(drawn.places))
         )
         size, positives = max(most_users, most_items), self._taught(now.items.take(drawn.places[: drawn.chosen]))
-        candidates = PackedBatch.joined(
+        candidates = PackedBatch.concat(
             [positives, self._as_known(now.items.take(drawn.places[drawn.chosen :]))]
-        ).examples()
-        people = self._taught(self.towers.side_of("user", rows.packed.examples())).examples()
-        packed = self._packed(self.towers.zipped(size, people[own_users], candidates[own_items])).spread(self.layout)
+        ).unpack()
+        people = self._taught(self.towers.side_of("user", rows.packed.unpack())).unpack()
+        packed = self._packed(self.towers.zipped(size, people[own_users], candidates[own_items])).expand_steps(
+            self.layout
+        )
 
         of_items = np.bincount(drawn.targets, weights, len(drawn.places)).astype(np.float32)
         row, column, offset = drawn.exceptions
@@ -140,19 +142,19 @@ class RetrievalLearner(TrainStep):
             np.stack([pad_array(weights[own_users], size), pad_array(of_items[own_items], size)], 1),
         )
         with self.transfers.aside():
-            contrast, numbers = BatchContrast(ranks, own_items, *map(upload, arrays)), upload(packed.dense)
+            contrast, numbers = BatchContrast(ranks, own_items, *map(upload, arrays)), upload(packed.numbers)
             sent = self.sharded.send(to_keyed_jagged(packed, upload))
         return TrainBatch(self.transfers.hand_over(numbers, *contrast.tensors, *sent), sent, numbers, contrast)
 
     def _packed(self, examples: FeatureBatch) -> PackedBatch:
-        return PackedBatch.of(examples, self._weighted, bool(self.layout.stepped_fields))
+        return PackedBatch.pack(examples, self._weighted, bool(self.layout.stepped_id_features))
 
     def _taught(self, side: FeatureBatch) -> PackedBatch:
         return taught(self._packed(side), [self.tables[self.features.table_of(name)] for name in side.bags])
 
     def _as_known(self, items: FeatureBatch) -> PackedBatch:
         bags = {name: as_known(own, self.tables[self.features.table_of(name)]) for name, own in items.bags.items()}
-        return self._packed(FeatureBatch(bags, items.dense))
+        return self._packed(FeatureBatch(bags, items.numbers))
 
     def _dense_backward(self, pooled: Tensor, batch: TrainBatch[BatchContrast], scale: float) -> Tensor:
         contrast, front, share_of_step = batch.targets, self.model.front, scale / self.settings.batch_size
@@ -181,7 +183,7 @@ class RetrievalLearner(TrainStep):
 
     def _of_whole_rows(self, tower: Tower, rows: FeatureBatch) -> Tensor:
         own, size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
-        ours = self._packed(rows).share(own, size).spread(self.layout)
+        ours = self._packed(rows).padded_slice(own, size).expand_steps(self.layout)
         pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
-        found = self.towers.of_inputs(tower, pooled, self.transfers.upload(ours.dense))
+        found = self.towers.of_inputs(tower, pooled, self.transfers.upload(ours.numbers))
         return _OfAllRanks.apply(found[: own.stop - own.start], own, len(rows), self.ranks.add_up)

@@ -44,17 +44,21 @@ class NextItemLearner(RetrievalLearner):
         negatives, firsts = now.sampler.shared(chosen, rng), np.unique(chosen[chosen >= 0])
         # In later epochs one batch would hold the first events of nearly all items, and teach only the unknown row.
         positives = (self._as_known if self.occasion[-1] else self._taught)(now.items.take(firsts))
-        items = PackedBatch.joined([self._as_known(now.items.take(negatives)), positives]).examples()
+        items = PackedBatch.concat([self._as_known(now.items.take(negatives)), positives]).unpack()
         targets = np.where(chosen >= 0, len(negatives) + firsts.searchsorted(chosen), 0)
 
-        examples = rows.packed.examples()
+        examples = rows.packed.unpack()
         self._teach_the_others(examples)
-        users = self._taught(self.towers.side_of("user", examples)).examples()
-        sequences = self.model.reading.sequences(users, self.layout.columns, rows.others[RUN].to_numpy()).shortened(rng)
-        shares = sequences.dealt(self.ranks.count)
-        needed = [np.union1d(np.arange(len(negatives)), targets[np.isin(sequences.owners, own)]) for own in shares]
+        users = self._taught(self.towers.side_of("user", examples)).unpack()
+        sequences = self.model.reading.group_rows(
+            users, self.layout.number_widths, rows.others[RUN].to_numpy()
+        ).with_stochastic_length(rng)
+        shares = sequences.partition(self.ranks.count)
+        needed = [
+            np.union1d(np.arange(len(negatives)), targets[np.isin(sequences.sequence_ids, own)]) for own in shares
+        ]
         stride, ours = max(stride_for(self.layout, sequences, shares), *map(len, needed)), needed[self.ranks.rank]
-        own, events = sequences.part(shares[self.ranks.rank])
+        own, events = sequences.select(shares[self.ranks.rank])
 
         targets, hits = ours.searchsorted(targets[own]), np.flatnonzero(np.isin(chosen[own], negatives))
         offsets = now.sampler.offsets(np.append(negatives, firsts)[ours], int((chosen >= 0).sum()))
@@ -70,7 +74,7 @@ class NextItemLearner(RetrievalLearner):
     def _teach_the_others(self, rows: FeatureBatch) -> None:
         """An id that neither tower reads is known from its first row on, and learns where it is in an event."""
         sides = {name for own in self.towers.fields.values() for name in own}
-        tables = {self.features.table_of(name) for name in self.layout.lanes}
+        tables = {self.features.table_of(name) for name in self.layout.event_slot_counts}
         for name, own in rows.bags.items():
             if name not in sides and (table := self.tables[self.features.table_of(name)]).map and table.name in tables:
                 table.marks["updated"][own.ids] = True

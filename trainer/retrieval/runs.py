@@ -24,13 +24,13 @@ class Runs:
         if not (parts := list(stored.batches(segments, others, maps, max(1, stored.span(segments))))):
             return
         rows, (timeline,) = Rows.joined(parts), stored.features.timelines.values()
-        self.examples, self.others = rows.packed.examples(), rows.others.combine_chunks()
+        self.examples, self.others = rows.packed.unpack(), rows.others.combine_chunks()
         self.form = rows.packed.weights is not None, rows.packed.steps is not None
         spans, keys = self.examples.timelines[timeline.name], rows.others[timeline.columns[0]].fill_null(-1).to_numpy()
-        self.order = np.lexsort((spans.now, spans.stops, keys))
+        self.order = np.lexsort((spans.row_times, spans.stops, keys))
         own, length = spans[self.order], timeline_clock(stored.features, timeline).length
-        self.edges = _edges(keys[self.order], own.starts, own.stops, own.now, spans.log.times, length + 1)
-        self.ended = own.now[self.edges[1:] - 1]
+        self.edges = _edges(keys[self.order], own.starts, own.stops, own.row_times, spans.log.times, length + 1)
+        self.ended = own.row_times[self.edges[1:] - 1]
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -48,7 +48,7 @@ class Runs:
             rows = self.order[concat_ranges(self.edges[runs[own]], counts[own])]
             owners = pa.array(np.repeat(np.arange(len(counts[own])), counts[own]))
             yield Rows(
-                PackedBatch.of(self.examples.take(rows), *self.form),
+                PackedBatch.pack(self.examples.take(rows), *self.form),
                 self.others.take(rows).append_column(RUN, owners),
                 stop,
             )

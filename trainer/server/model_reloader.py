@@ -212,10 +212,10 @@ def _ready(scorer: Scorer) -> tuple[Scorer, Shortcut | None]:
     """Raises if it cannot score. This also does all that is done on first use, which a request would wait for."""
     counted, scorer.ids = scorer.ids, IdCounts(scorer.features)  # these trials do not count
     layout, first_row = scorer.layout, Bags(np.zeros(1, np.int64), np.arange(2), None, np.zeros(1, np.int32))
-    numbers = np.zeros((1, sum(layout.columns.values())), np.float32)
+    numbers = np.zeros((1, sum(layout.number_widths.values())), np.float32)
     timelines = {k: own.of_keys(np.array([NO_KEY]), pa.table({"": [0]})) for k, own in scorer.inputs.timelines.items()}
     try:
-        scorer.outputs(FeatureBatch(dict.fromkeys(layout.slots, first_row), numbers, timelines))
+        scorer.outputs(FeatureBatch(dict.fromkeys(layout.slot_counts, first_row), numbers, timelines))
     except BadValues:
         raise RecmillError("It gives no finite score.") from None
     shortcut = None if timelines else Shortcut(scorer.inputs, scorer.maps)

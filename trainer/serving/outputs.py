@@ -19,32 +19,34 @@ def model_inputs(
     examples: FeatureBatch, layout: InputLayout, tables: Tables, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Embeddings [rows, slots, dim], and numbers."""
-    counts = (len(examples.bags[name]) > 1 for name in layout.slots)
-    places, spread = _places(len(examples), tuple(layout.slots.values()), *counts), layout.spread(examples)
+    counts = (len(examples.bags[name]) > 1 for name in layout.slot_counts)
+    places, spread = _places(len(examples), tuple(layout.slot_counts.values()), *counts), layout.expand_steps(examples)
     embeddings = tables.pooled(spread.bags).index_select(0, places.to(device))
-    return embeddings.view(len(examples), len(layout.keys), -1), torch.from_numpy(spread.dense).to(device)
+    return embeddings.view(len(examples), len(layout.row_slot_names), -1), torch.from_numpy(spread.numbers).to(device)
 
 
 def computed(
     examples: FeatureBatch, model: RankingModel, tables: Tables, function: Callable[..., Tensor], device: torch.device
 ) -> Tensor:
     """What `function` makes of embeddings, numbers and any histories."""
-    layout, size = model.front.layout, model.front.layout.batch
+    layout, size = model.front.layout, model.front.layout.scoring_batch_size
     if not (model.reading and examples.timelines):
         if len(examples) <= size:
             return function(*model_inputs(examples, layout, tables, device))
         batches = (examples[start : start + size] for start in range(0, len(examples), size))
         return torch.cat([function(*model_inputs(own, layout, tables, device)) for own in batches])
 
-    examples = examples.with_all_bags()
-    sequences, found, order = model.reading.sequences(examples, layout.columns), [], []
-    for rows, timelines in map(sequences.part, sequences.passes()):
+    examples = examples.broadcast_bags()
+    sequences, found, order = model.reading.group_rows(examples, layout.number_widths), [], []
+    for rows, timelines in map(sequences.select, sequences.scoring_passes()):
         histories = []
         for events in timelines.values():
-            bags = look_up_keys(events.values, model.reading.features, tables.maps).bags
+            bags = look_up_keys(events.events, model.reading.features, tables.maps).bags
             vectors = tables.pooled(bags).unflatten(0, (len(bags), len(events.times)))
             histories.append(
-                TimelineTensors.of(events, lambda own: torch.from_numpy(own).to(device)).holding(vectors.unbind())
+                TimelineTensors.from_batch(events, lambda own: torch.from_numpy(own).to(device)).with_embeddings(
+                    vectors.unbind()
+                )
             )
         found.append(function(*model_inputs(examples.take(rows), layout, tables, device), *histories))
         order.append(rows)

@@ -33,7 +33,7 @@ class Prepared:
         """-1 stands for the last."""
         if not isinstance(bags := self.values, Bags):
             return bags[places]
-        return bags.chosen(*_gathered(bags.offsets, places))
+        return bags.regroup(*_gathered(bags.offsets, places))
 
 
 def of_side(inputs: Inputs, side: SideTable, maps: KeyMaps) -> dict[str, Prepared]:

@@ -64,5 +64,5 @@ class Reranker:
             if name in items.column_names or (name in users and name not in self._of_items)
         }
         stored = ranker.inputs.stored(columns, len(places), {}, decimal=decimal)
-        outputs = ranker.outputs(FeatureBatch.of(stored, ranker.features, ranker.maps, len(places)))
+        outputs = ranker.outputs(FeatureBatch.from_columns(stored, ranker.features, ranker.maps, len(places)))
         return ranker.tasks.scores(outputs)[ranker.tasks.main.name]

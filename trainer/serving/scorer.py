@@ -128,14 +128,16 @@ class Scorer:
         for members, columns in group_into_columns(fields, rows, optional) if rows else ():
             try:
                 stored = self.inputs.stored(columns, len(members), context)
-                outputs[members] = self.outputs(FeatureBatch.of(stored, self.features, self.maps, len(members)))
+                outputs[members] = self.outputs(
+                    FeatureBatch.from_columns(stored, self.features, self.maps, len(members))
+                )
             except BadValues as error:
                 raise error.among(members, rows) from None
         return outputs
 
     def examples(self, raw: pa.Table, decimal: str | None = None) -> FeatureBatch:
         stored = self.inputs.stored(self.inputs.columns_of(raw), len(raw), {}, decimal=decimal)
-        return FeatureBatch.of(stored, self.features, self.maps, len(raw))
+        return FeatureBatch.from_columns(stored, self.features, self.maps, len(raw))
 
     def recommend(self, rows: Any, k: int = 10, **options: Any) -> pa.Table:
         """Only a `Recommender` can."""
@@ -159,7 +161,7 @@ class Scorer:
     def predict_stored(self, rows: pa.Table, logs: StoredEventLogs | None = None) -> pa.Table:
         """For rows of the store, whose features Spark has computed."""
         return self.score_columns(
-            FeatureBatch.of(logs.beside(rows) if logs else rows, self.features, self.maps, len(rows))
+            FeatureBatch.from_columns(logs.feature_columns(rows) if logs else rows, self.features, self.maps, len(rows))
         )
 
     def score_columns(self, examples: FeatureBatch) -> pa.Table:

@@ -32,7 +32,7 @@ class ServedTimeline:
         events = state[timeline.clock]
         for name in timeline.fields:
             events = events.append_column(name, state[name]["value"])
-        self.log = EventLog.of_state(features, timeline, events)
+        self.log = EventLog.from_state(features, timeline, events)
 
     def of_keys(self, keys: np.ndarray, timed: pa.Table) -> EventSpans:
         now, days = self.past.times(timed, self.timeline.name, " and ".join(self.timeline.features))
@@ -85,4 +85,4 @@ class ServedTimeline:
         back[times.parents[(np.diff(micros, prepend=0) < 0) & (times.positions > 0)]] = True
         refuse_rows(f"column {names[0]}", back, "lists of times go backwards", "Give the oldest event first.")
         encoded = {name: own.values for name, own in zip(self.timeline.fields, fields, strict=True)}
-        return times.lengths, EventLog.of(features, times.parents, micros, encoded)
+        return times.lengths, EventLog.from_columns(features, times.parents, micros, encoded)

@@ -33,8 +33,10 @@ class Towers:
     def __init__(self, model: RetrievalModel, spec: ModelSpec, features: FeatureSet) -> None:
         self.model, self.features, self.layout = model, features, model.front.layout
         self.names = {tower: members(spec.groups[tower], spec, features) for tower in TOWERS}
-        self.fields = {tower: [name for name in self.layout.slots if name in own] for tower, own in self.names.items()}
-        owners = [name for name, width in self.layout.columns.items() for _ in range(width)]
+        self.fields = {
+            tower: [name for name in self.layout.slot_counts if name in own] for tower, own in self.names.items()
+        }
+        owners = [name for name, width in self.layout.number_widths.items() for _ in range(width)]
         self._own_numbers = {tower: np.array([n in own for n in owners], bool) for tower, own in self.names.items()}
 
     @classmethod
@@ -43,7 +45,7 @@ class Towers:
         return cls(model, export.model, export.features)
 
     def examples(self, tower: Tower, stored: FeatureColumns, maps: KeyMaps, rows: int) -> FeatureBatch:
-        features, own, widths = self.features, self.names[tower], self.layout.columns
+        features, own, widths = self.features, self.names[tower], self.layout.number_widths
         bags = {
             name: read_bags(stored, name, features.features[name], maps.get(features.table_of(name)))
             for name in self.fields[tower]
@@ -53,17 +55,17 @@ class Towers:
         return FeatureBatch(bags, stack_numbers(numbers, widths, rows), timelines)
 
     def side_of(self, tower: Tower, whole: FeatureBatch) -> FeatureBatch:
-        numbers = np.where(self._own_numbers[tower], whole.dense, np.float32(0))
+        numbers = np.where(self._own_numbers[tower], whole.numbers, np.float32(0))
         return FeatureBatch({name: whole.bags[name] for name in self.fields[tower]}, numbers, whole.timelines)
 
     def zipped(self, rows: int, *sides: FeatureBatch) -> FeatureBatch:
         """Whole rows. Those past a side's end, and the features of neither, are empty."""
         empty = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64), None, np.zeros(0, np.int32))
         bags = {name: own for side in sides for name, own in side.bags.items()}
-        numbers = np.zeros((rows, sum(self.layout.columns.values())), np.float32)
+        numbers = np.zeros((rows, sum(self.layout.number_widths.values())), np.float32)
         for side in sides:
-            numbers[: len(side)] += side.dense
-        bags = {name: bags.get(name, empty).padded(rows) for name in self.layout.slots}
+            numbers[: len(side)] += side.numbers
+        bags = {name: bags.get(name, empty).padded(rows) for name in self.layout.slot_counts}
         return FeatureBatch(bags, numbers, sides[0].timelines)
 
     def of_inputs(self, tower: Tower, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
@@ -74,7 +76,10 @@ class Towers:
     def vectors(
         self, tower: Tower, side: FeatureBatch, of_whole_rows: Callable[[Tower, FeatureBatch], Tensor]
     ) -> Tensor:
-        parts = (side[start : start + self.layout.batch] for start in range(0, len(side), self.layout.batch))
+        parts = (
+            side[start : start + self.layout.scoring_batch_size]
+            for start in range(0, len(side), self.layout.scoring_batch_size)
+        )
         return torch.cat([of_whole_rows(tower, self.zipped(len(own), own)) for own in parts])
 
     def exported(self, computed: Callable[..., Tensor], tower: Tower, side: FeatureBatch) -> Tensor:

@@ -52,7 +52,7 @@ class Judge:
     def add(self, rows: pa.Table, outputs: np.ndarray) -> None:
         daily = self.daily
         with torch.inference_mode():
-            examples = FeatureBatch.of(rows, daily.features, daily.maps)
+            examples = FeatureBatch.from_columns(rows, daily.features, daily.maps)
             theirs = np.nan_to_num(daily.computed(examples, daily.dense).numpy().reshape(outputs.shape))
         columns = {name: rows[name] for name in self.columns}
         for who, own in (("ours", outputs), ("daily", theirs)):

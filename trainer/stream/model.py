@@ -48,7 +48,7 @@ class StreamedModel:
         """Gives the rows that it has learnt, and their outputs from just before."""
         learner = self.learner
         self._admit(rows, day)
-        examples = FeatureBatch.of(rows, self.features, learner.owners)
+        examples = FeatureBatch.from_columns(rows, self.features, learner.owners)
         others, outputs = rows.select(list(dict.fromkeys(learner.target_columns))), []
         self._note(examples)
         for start in range(0, len(rows), self.batch):
@@ -58,7 +58,7 @@ class StreamedModel:
             if not (sound := _are_sound(outputs[-1])).all():
                 batch, targets = batch.take(np.flatnonzero(sound)), targets.filter(sound)
             if len(batch):
-                self.loss += learner.step(learner.prepare(Rows(PackedBatch.of(batch, *self._form), targets, 0), 1))()
+                self.loss += learner.step(learner.prepare(Rows(PackedBatch.pack(batch, *self._form), targets, 0), 1))()
         if not (sound := _are_sound(found := np.concatenate(outputs))).all():
             if not _are_sound(self._outputs(examples[0:0].padded(1))).all():  # of an empty row, so it is the model
                 raise Diverged(learner.steps)
@@ -89,7 +89,7 @@ class StreamedModel:
     def _outputs(self, batch: FeatureBatch) -> np.ndarray:
         tables = self.learner.tables
         bags = {name: as_known(own, tables[self.features.table_of(name)]) for name, own in batch.bags.items()}
-        return self.learner.outputs(PackedBatch.of(replace(batch, bags=bags), *self._form))
+        return self.learner.outputs(PackedBatch.pack(replace(batch, bags=bags), *self._form))
 
     def changed(self, name: str, mark: int = SINCE_EXPORT) -> np.ndarray:
         return np.flatnonzero(self.marks[name] & mark)

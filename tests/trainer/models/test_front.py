@@ -107,17 +107,17 @@ def test_steps_keep_their_places_the_newest_first():
     stored = stored.append_column("seen_price", pa.array([[1, 2], [3]], pa.list_(pa.float32())))
     features = with_steps(FeatureSet.parse({"features": SEQUENCES}), ModelSpec(type="din"))
     layout = InputLayout(features)
-    spread = layout.spread(FeatureBatch.of(stored, features, {}))
+    spread = layout.expand_steps(FeatureBatch.from_columns(stored, features, {}))
 
     def of_row(name, row):
         own = spread.bags[name]
-        return [own[2 * slot + row : 2 * slot + row + 1].ids.tolist() for slot in range(layout.slots[name])]
+        return [own[2 * slot + row : 2 * slot + row + 1].ids.tolist() for slot in range(layout.slot_counts[name])]
 
     assert [of_row("trail", 0), of_row("trail", 1)] == [[[1, 2], [], [3]], [[], [], []]]
     assert spread.bags["trail"].weights.tolist() == [0.5, 0.5, 1]
     assert [of_row("seen_item", 0), of_row("seen_item", 1)] == [[[6], [5]], [[4], []]]
     # stays and their count, seen_price and theirs, price, and the counts of trail and seen_item.
-    assert spread.dense.tolist() == [[10, 0, 30, 3, 2, 1, 2, 0.5, 3, 2], [0, 0, 0, 0, 3, 0, 1, 1.5, 0, 1]]
+    assert spread.numbers.tolist() == [[10, 0, 30, 3, 2, 1, 2, 0.5, 3, 2], [0, 0, 0, 0, 3, 0, 1, 1.5, 0, 1]]
 
 
 def test_aligned_features_make_one_sequence_whose_query_is_the_candidate():

@@ -24,22 +24,24 @@ def sequences_of(lengths, **options):
     spans = EventSpans(
         EventLog(times, times, FeatureBatch({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops
     )
-    return TimelineSequencer(features, 64, **options).sequences(
+    return TimelineSequencer(features, 64, **options).group_rows(
         FeatureBatch({}, np.zeros((len(lengths), 0)), {"seen": spans}), {}
     )
 
 
 def test_ranks_get_equal_work_where_equal_rows_would_not():
     lengths = np.minimum(np.random.default_rng(0).lognormal(5, 1, 256).astype(int), 1024)
-    shares, work = sequences_of(lengths).dealt(8), lengths * (14 * 64 + 2 * lengths)  # a layer's multiplications
+    shares, work = sequences_of(lengths).partition(8), lengths * (14 * 64 + 2 * lengths)  # a layer's multiplications
     assert sorted(np.concatenate(shares)) == list(range(256))
     assert max(work[own].sum() for own in shares) < 1.03 * work.sum() / 8 < work.reshape(8, -1).sum(1).max() / 1.1
 
 
 @pytest.mark.parametrize(("length", "whole"), [(200, 1), (512, 0.25), (1024, 0.0625)])
 def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, whole):
-    shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).shortened(np.random.default_rng(0))
-    events = shortened.part(np.arange(2000))[1]["seen"]
+    shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).with_stochastic_length(
+        np.random.default_rng(0)
+    )
+    events = shortened.select(np.arange(2000))[1]["seen"]
     assert {*events.lengths} <= {length, 256} and np.mean(events.lengths == length) == pytest.approx(whole, abs=0.025)
     assert (events.times[events.lengths.cumsum() - 1] % length == length - 1).all()
 
@@ -60,7 +62,9 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
             rows = rows.append_column("seen__ties", [until * 0])
         own = real(self, rows)["seen"]
         return {
-            "seen": replace(own, now=own.now + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times"))
+            "seen": replace(
+                own, row_times=own.row_times + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times")
+            )
         }
 
     monkeypatch.setattr(type(logs), "spans", pointing)
@@ -68,9 +72,9 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
-    rows, owners, reading = batch.packed.examples(), batch.others[RUN].to_numpy(), model.module.reading
+    rows, owners, reading = batch.packed.unpack(), batch.others[RUN].to_numpy(), model.module.reading
     own = rows.timelines["seen"]
-    starts = reading.sequences(rows, {}, owners).spans["seen"].starts[owners]
+    starts = reading.group_rows(rows, {}, owners).spans["seen"].starts[owners]
     assert (own.stops - starts).max() == LENGTH and ((own.stops > starts) | (own.stops == own.starts)).all()
 
     def users(*inputs):

@@ -70,7 +70,7 @@ def test_the_gate_refresh_and_scoring_days(listens, learnt):
         ]
         for model in (model_of(listens, first, "test"), learnt("dlrm_hstu")[1])
     ]
-    np.testing.assert_array_equal(*(own.log.times[own.places()] for own in spans))
+    np.testing.assert_array_equal(*(own.log.times[own.event_indices()] for own in spans))
 
     second = listens.train(*settings)
     assert second["trained_rows"] == ROWS and commands.promote(pipeline, force=True)["promoted"]

@@ -39,6 +39,7 @@ class TimelineSequencer:
     """The exponent alpha of HSTU's stochastic length."""
 
     def quota_for(self, timeline: str) -> EventQuota | None:
+        """The quota, if its field belongs to that timeline."""
         return self.quota if self.quota and self.quota.field in self.features.timelines[timeline].fields else None
 
     def max_events(self, timeline: str) -> int:
@@ -47,7 +48,7 @@ class TimelineSequencer:
         quota = self.quota_for(timeline)
         return min(length, quota.id_count * quota.events_per_id) if quota else length
 
-    def sequences(
+    def group_rows(
         self, batch: FeatureBatch, number_widths: Mapping[str, int], sequence_ids: np.ndarray | None = None
     ) -> "TimelineSequences":
         """Groups the rows as `sequence_ids` [rows] says, or else by their events, time and context.
@@ -69,9 +70,9 @@ class TimelineSequencer:
         """Returns each row's sequence. Floats are compared by their bits, and bags by their hashes."""
         columns: list[np.ndarray] = []
         for spans in batch.timelines.values():
-            columns += [spans.starts, spans.stops, spans.now]
+            columns += [spans.starts, spans.stops, spans.row_times]
         is_context = [name in self.context for name, width in number_widths.items() for _ in range(width)]
-        columns += list(batch.dense[:, is_context].T.copy().view(np.int32))
+        columns += list(batch.numbers[:, is_context].T.copy().view(np.int32))
         for name, bags in batch.bags.items():
             if name in self.context:
                 extras = [array.view(np.int32) for array in (bags.weights, bags.steps) if array is not None]
@@ -83,17 +84,17 @@ class TimelineSequencer:
 class TimelineBatch:
     """One timeline's events for some sequences: jagged, oldest first. The rows are in the order of their sequences."""
 
-    values: FeatureBatch
+    events: FeatureBatch
     """One row for each event. ZCH features still hold keys."""
     times: np.ndarray
     """[events], in microseconds."""
     lengths: np.ndarray
     """[sequences]: how many events each has."""
-    owners: np.ndarray
+    sequence_ids: np.ndarray
     """[rows]: the index of each row's sequence."""
-    unseen: np.ndarray
+    future_events: np.ndarray
     """[rows]: how many events at the end of its sequence come after the row, and must be hidden from it."""
-    now: np.ndarray
+    row_times: np.ndarray
     """[rows], in microseconds."""
 
 
@@ -103,15 +104,15 @@ class TimelineSequences:
 
     sequencer: TimelineSequencer
     batch: FeatureBatch
-    owners: np.ndarray
+    sequence_ids: np.ndarray
     """[rows]: the index of each row's sequence."""
     spans: dict[str, EventSpans]
     """By timeline, one span for each sequence."""
     lengths: dict[str, np.ndarray]
     """By timeline, [sequences]: how many events of its span each one keeps."""
 
-    def shortened(self, rng: np.random.Generator) -> "TimelineSequences":
-        """HSTU's stochastic length, if the model has it.
+    def with_stochastic_length(self, rng: np.random.Generator) -> "TimelineSequences":
+        """Shortens long sequences at random, by HSTU's stochastic length, if the model has that option.
 
         With N the most events, a sequence of n stays whole with probability N^alpha / n². Otherwise it keeps its last
         N^(alpha/2) events, and at least one before each of its rows.
@@ -123,17 +124,17 @@ class TimelineSequences:
         for name, lengths in self.lengths.items():
             budget = self.sequencer.max_events(name) ** alpha
             short_lengths = np.full(len(lengths), int(budget**0.5 + 1e-9))
-            np.maximum.at(short_lengths, self.owners, self._future_events(name) + 1)
+            np.maximum.at(short_lengths, self.sequence_ids, self._future_events(name) + 1)
             stays_whole = rng.random(len(lengths)) * lengths**2 < budget
             new_lengths[name] = np.where(stays_whole, lengths, np.minimum(lengths, short_lengths))
         return replace(self, lengths=new_lengths)
 
-    def sizes(self, sequences: np.ndarray) -> tuple[int, int]:
+    def count_rows_and_events(self, sequences: np.ndarray) -> tuple[int, int]:
         """How many rows those sequences have, and how many events in the timeline where they have most."""
         events = max((int(lengths[sequences].sum()) for lengths in self.lengths.values()), default=0)
-        return int(np.bincount(self.owners)[sequences].sum()), events
+        return int(np.bincount(self.sequence_ids)[sequences].sum()), events
 
-    def dealt(self, count: int) -> list[np.ndarray]:
+    def partition(self, count: int) -> list[np.ndarray]:
         """Divides the sequences into `count` shares of about equal work. Returns the sorted indices of each share's."""
         costs = self._estimate_costs()
         if count <= 1:
@@ -147,19 +148,19 @@ class TimelineSequences:
             heapq.heapreplace(loads, (load + costs[sequence], share))
         return [np.sort(np.array(sequences, np.int64)) for sequences in shares]
 
-    def passes(self, world_size: int = 1) -> list[np.ndarray]:
+    def scoring_passes(self, world_size: int = 1) -> list[np.ndarray]:
         """Shares of about `TOKENS_PER_SCORING_PASS` tokens, the same number of them for each rank."""
-        tokens = len(self.owners) + sum(int(lengths.sum()) for lengths in self.lengths.values())
+        tokens = len(self.sequence_ids) + sum(int(lengths.sum()) for lengths in self.lengths.values())
         passes_per_rank = -(-tokens // (TOKENS_PER_SCORING_PASS * world_size))
-        sequence_count = int(self.owners.max()) + 1
-        return self.dealt(world_size * min(passes_per_rank, sequence_count))
+        sequence_count = int(self.sequence_ids.max()) + 1
+        return self.partition(world_size * min(passes_per_rank, sequence_count))
 
-    def part(self, sequences: np.ndarray) -> tuple[np.ndarray, dict[str, TimelineBatch]]:
+    def select(self, sequences: np.ndarray) -> tuple[np.ndarray, dict[str, TimelineBatch]]:
         """Returns the indices of those sequences' rows, in the order of `sequences`, and their events by timeline."""
-        new_ids = np.full(self.owners.max() + 1, -1)
+        new_ids = np.full(self.sequence_ids.max() + 1, -1)
         new_ids[sequences] = np.arange(len(sequences))
-        rows = np.flatnonzero(new_ids[self.owners] >= 0)
-        rows = rows[np.argsort(new_ids[self.owners[rows]], kind="stable")]
+        rows = np.flatnonzero(new_ids[self.sequence_ids] >= 0)
+        rows = rows[np.argsort(new_ids[self.sequence_ids[rows]], kind="stable")]
         timelines = {}
         for name, all_spans in self.spans.items():
             spans = all_spans[sequences]
@@ -168,18 +169,18 @@ class TimelineSequences:
             if quota := self.sequencer.quota_for(name):
                 _apply_quota(quota, spans, lengths, indices)
             timelines[name] = TimelineBatch(
-                values=spans.log.events.take(indices),
+                events=spans.log.events.take(indices),
                 times=spans.log.times[indices],
                 lengths=lengths,
-                owners=new_ids[self.owners[rows]],
-                unseen=self._future_events(name)[rows],
-                now=self.batch.timelines[name].now[rows],
+                sequence_ids=new_ids[self.sequence_ids[rows]],
+                future_events=self._future_events(name)[rows],
+                row_times=self.batch.timelines[name].row_times[rows],
             )
         return rows, timelines
 
     def _estimate_costs(self) -> np.ndarray:
         """[sequences]: the work of each, in units of one token's linear layers. Attention adds the quadratic term."""
-        rows = np.bincount(self.owners).astype(float)
+        rows = np.bincount(self.sequence_ids).astype(float)
         costs = rows
         for lengths in self.lengths.values():
             costs = costs + (lengths + 1) * (1 + (lengths + 2 * rows) / (6 * self.sequencer.width))
@@ -187,7 +188,7 @@ class TimelineSequences:
 
     def _future_events(self, timeline: str) -> np.ndarray:
         """[rows]: how many of its sequence's events come after each row."""
-        return self.spans[timeline].stops[self.owners] - self.batch.timelines[timeline].stops
+        return self.spans[timeline].stops[self.sequence_ids] - self.batch.timelines[timeline].stops
 
 
 def _apply_quota(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray, out: np.ndarray | None) -> np.ndarray:

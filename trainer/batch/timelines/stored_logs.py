@@ -42,11 +42,11 @@ class StoredEventLogs:
             for replaces_from, events in stored:
                 if replaces_from is not None:
                     parts = [_events_before(part, replaces_from) for part in parts]
-                parts.append(EventLog.of_state(features, timeline, events))
+                parts.append(EventLog.from_state(features, timeline, events))
             self.logs[name] = EventLog.merge(parts)
 
     def spans(self, rows: pa.Table) -> dict[str, EventSpans]:
-        """By timeline, for stored rows that have the `timeline_columns`."""
+        """The events that stored rows see, by timeline. The rows must have the `timeline_columns`."""
         spans = {}
         for name, timeline in self.features.timelines.items():
             keys, until, ties = (rows[column].fill_null(NO_KEY).to_numpy() for column in timeline.columns)
@@ -55,7 +55,7 @@ class StoredEventLogs:
             spans[name] = self.logs[name].spans(keys, until, ties, row_times, max_events)
         return spans
 
-    def beside(self, rows: pa.Table) -> dict[str, Any]:
+    def feature_columns(self, rows: pa.Table) -> dict[str, Any]:
         """The rows' columns and their spans, as `FeatureBatch.from_columns` takes them."""
         return {name: rows[name] for name in rows.column_names} | self.spans(rows)
 

@@ -19,54 +19,54 @@ class TimelineTensors:
     indices from them without waiting for the device.
     """
 
-    vectors: Tensor
+    embeddings: Tensor
     """[events, fields, dim]"""
     numbers: Tensor
     """[events, numbers]"""
     times: Tensor
     """[events], in seconds."""
-    now: Tensor
+    row_times: Tensor
     """[rows], in seconds."""
     lengths: Tensor
     """[sequences]: how many events each has."""
-    owners: Tensor
+    sequence_ids: Tensor
     """[rows]: the index of each row's sequence."""
-    unseen: Tensor
+    future_events: Tensor
     """[rows]: how many events at the end of its sequence come after the row, and must be hidden from it."""
 
     @classmethod
-    def of(cls, batch: TimelineBatch, to_device: Callable[[np.ndarray], Tensor]) -> "TimelineTensors":
-        """All but the embeddings, which `with_embeddings` adds after the lookup."""
+    def from_batch(cls, batch: TimelineBatch, to_device: Callable[[np.ndarray], Tensor]) -> "TimelineTensors":
+        """Converts all but the embeddings, which `with_embeddings` adds after the lookup."""
         return cls(
-            vectors=torch.empty(0),
-            numbers=to_device(batch.values.dense),
+            embeddings=torch.empty(0),
+            numbers=to_device(batch.events.numbers),
             times=to_device(batch.times // SECOND),
-            now=to_device(batch.now // SECOND),
+            row_times=to_device(batch.row_times // SECOND),
             lengths=torch.from_numpy(batch.lengths),
-            owners=torch.from_numpy(batch.owners),
-            unseen=torch.from_numpy(batch.unseen),
+            sequence_ids=torch.from_numpy(batch.sequence_ids),
+            future_events=torch.from_numpy(batch.future_events),
         )
 
-    def holding(self, fields: Sequence[Tensor]) -> "TimelineTensors":
-        """`fields` has [events, dim] for each id feature of the timeline."""
-        return replace(self, vectors=torch.stack(list(fields), 1))
+    def with_embeddings(self, fields: Sequence[Tensor]) -> "TimelineTensors":
+        """A copy with the events' embeddings. `fields` has [events, dim] for each id feature of the timeline."""
+        return replace(self, embeddings=torch.stack(list(fields), 1))
 
     @property
-    def rows(self) -> Tensor:
+    def row_counts(self) -> Tensor:
         """[sequences]: how many rows each has."""
-        return torch.bincount(self.owners, minlength=len(self.lengths))
+        return torch.bincount(self.sequence_ids, minlength=len(self.lengths))
 
-    def cut(self, start: int, stop: int) -> tuple[slice, "TimelineTensors"]:
+    def slice_sequences(self, start: int, stop: int) -> tuple[slice, "TimelineTensors"]:
         """Returns the rows of the sequences `start:stop`, and those sequences alone."""
-        row_counts = self.rows
+        row_counts = self.row_counts
         rows = slice(int(row_counts[:start].sum()), int(row_counts[:stop].sum()))
         events = slice(int(self.lengths[:start].sum()), int(self.lengths[:stop].sum()))
         return rows, TimelineTensors(
-            vectors=self.vectors[events],
+            embeddings=self.embeddings[events],
             numbers=self.numbers[events],
             times=self.times[events],
-            now=self.now[rows],
+            row_times=self.row_times[rows],
             lengths=self.lengths[start:stop],
-            owners=self.owners[rows] - start,
-            unseen=self.unseen[rows],
+            sequence_ids=self.sequence_ids[rows] - start,
+            future_events=self.future_events[rows],
         )

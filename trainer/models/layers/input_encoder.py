@@ -59,8 +59,8 @@ class InputEncoder(nn.Module):
         copies = {
             name: sum(each.encoder.vectors for each in sequences if name in each.widths) or 1 for name in self.names
         }
-        self.field_counts = {name: copies[name] for name in self.layout.slots}
-        self.number_counts = {name: copies[name] * stored[name].width for name in self.layout.columns}
+        self.field_counts = {name: copies[name] for name in self.layout.slot_counts}
+        self.number_counts = {name: copies[name] * stored[name].width for name in self.layout.number_widths}
 
         self.embedded, self.embeddings = list[str](), nn.ModuleList()
         for own in sorted(spec.number_embeddings, key=lambda each: not each.features):
@@ -97,11 +97,11 @@ class InputEncoder(nn.Module):
     def _by_feature(self, embeddings: Tensor, numbers: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Each feature's [batch, steps or 1, width], and for those with steps how many each row has [batch, 1]."""
         layout = self.layout
-        given = dict(zip(layout.slots, embeddings.split(list(layout.slots.values()), 1), strict=True))
-        sizes = [*layout.columns.values(), *[1] * len(layout.stepped_fields)]
+        given = dict(zip(layout.slot_counts, embeddings.split(list(layout.slot_counts.values()), 1), strict=True))
+        sizes = [*layout.number_widths.values(), *[1] * len(layout.stepped_id_features)]
         parts = numbers.split(sizes, 1) if sizes else ()
-        counts = dict(zip(layout.stepped_fields, parts[len(layout.columns) :], strict=True))
-        for name, own in zip(layout.columns, parts, strict=False):
+        counts = dict(zip(layout.stepped_id_features, parts[len(layout.number_widths) :], strict=True))
+        for name, own in zip(layout.number_widths, parts, strict=False):
             if name in layout.step_counts:
                 own, counts[name] = own[:, :-1], own[:, -1:]
             given[name] = own.unflatten(1, (layout.step_counts.get(name, 1), -1))

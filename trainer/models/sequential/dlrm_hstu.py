@@ -144,22 +144,24 @@ class Transducer(nn.Module):
         self, embeddings: Tensor, numbers: Tensor, context: Tensor, context_numbers: Tensor, history: TimelineTensors
     ) -> Tensor:
         """Each row's [width]."""
-        config, device, rows = self.config, embeddings.device, history.rows
+        config, device, rows = self.config, embeddings.device, history.row_counts
         firsts, owners = upload(rows.cumsum(0) - rows, device), torch.repeat_interleave(history.lengths)
         parts = [own.index_select(0, firsts) for own in (*context.unbind(1), context_numbers)]
         contextual = [layer(own) for layer, own in zip(self.of_context, parts, strict=False)]
         candidates, events = self.asking.expand(len(embeddings), -1), embeddings.new_zeros(len(owners), 1)
         if self.content:
             candidates = candidates + self.content(embeddings.index_select(1, self.opposite).flatten(1))
-            events = events + self.content(history.vectors.index_select(1, self.shared).flatten(1))
+            events = events + self.content(history.embeddings.index_select(1, self.shared).flatten(1))
         if self.of_rest:
             candidates = candidates + self.of_rest(self.rest.flat(embeddings, numbers))
         if self.action:
-            events = events + self.action(flatten_inputs(history.vectors.index_select(1, self.acted), history.numbers))
+            events = events + self.action(
+                flatten_inputs(history.embeddings.index_select(1, self.acted), history.numbers)
+            )
 
         # A candidate is at place 0 and of age 0, and its own token has learnt that.
         places = upload(history.lengths.cumsum(0)[owners] - torch.arange(len(owners)), device)
-        ages = (history.now[firsts][upload(owners, device)] - history.times).clamp(min=0) // 60
+        ages = (history.row_times[firsts][upload(owners, device)] - history.times).clamp(min=0) // 60
         ages = ages.double().sqrt().long().clamp(max=AGE_BUCKETS - 1)
         events = events * config.width**0.5 + self.places.index_select(0, places) + self.ages.index_select(0, ages)
         weave = JaggedConcat(device, torch.full_like(rows, self.contextual), history.lengths, rows)

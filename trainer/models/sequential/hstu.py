@@ -20,15 +20,15 @@ class HSTU(NextItemModel):
 
     def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
         """A token is asked at the time of the next event. The last is asked by each of its rows, at that row's time."""
-        device, ends, final = tokens.device, weave.lengths.cumsum(0) - 1, history.unseen == 0
-        finals = torch.bincount(history.owners[final], minlength=len(ends))
+        device, ends, final = tokens.device, weave.lengths.cumsum(0) - 1, history.future_events == 0
+        finals = torch.bincount(history.sequence_ids[final], minlength=len(ends))
         asking = JaggedConcat(torch.device("cpu"), history.lengths, finals)
         inner = torch.arange(len(history.times)) + torch.repeat_interleave(history.lengths)
-        chosen = asking(inner, ends[history.owners[final]])
-        reads = (asking.lengths.cumsum(0) - finals)[history.owners] - history.unseen
+        chosen = asking(inner, ends[history.sequence_ids[final]])
+        reads = (asking.lengths.cumsum(0) - finals)[history.sequence_ids] - history.future_events
         reads[final], mask = asking.destinations[1], AttentionMask(asking.lengths, finals)
 
-        asked = torch.cat([history.times, history.now[upload(final.nonzero()[:, 0], device)]])
+        asked = torch.cat([history.times, history.row_times[upload(final.nonzero()[:, 0], device)]])
         asked = asked[upload(asking(*torch.arange(len(asked)).split([len(inner), int(finals.sum())])), device)]
         # An event's time is that at which the token before it was asked. The first token has no gap.
         own, before = torch.arange(len(asked)), mask.offsets[mask.owners] + mask.places - 1

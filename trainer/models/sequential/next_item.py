@@ -88,7 +88,7 @@ class NextItemModel(TwoTowerModel):
     def users(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         (history,), dim = histories, self.config.dim
         weave = JaggedConcat(embeddings.device, torch.ones_like(history.lengths), history.lengths)
-        events = _summed(history.vectors[..., :dim], history.numbers, self.event_numbers)
+        events = _summed(history.embeddings[..., :dim], history.numbers, self.event_numbers)
         tokens = weave(self.start.expand(len(history.lengths), -1), events)
         places = torch.arange(len(tokens), device=tokens.device) - weave.destinations[0].repeat_interleave(
             upload(weave.lengths, tokens.device), output_size=len(tokens)

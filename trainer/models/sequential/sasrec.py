@@ -93,5 +93,5 @@ class SASRec(NextItemModel):
         )
         for layer in self.layers:
             tokens = run(layer, self.config.recompute, tokens, attend)
-        reads = weave.lengths.cumsum(0)[history.owners] - 1 - history.unseen
+        reads = weave.lengths.cumsum(0)[history.sequence_ids] - 1 - history.future_events
         return tokens.index_select(0, upload(reads, tokens.device))

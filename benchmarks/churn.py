@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.quality.auc import auc
 from features.runtime.console import console
 from recmill import commands, environment

@@ -20,7 +20,7 @@ import torch
 from benchmarks import quality
 from benchmarks.speed.columns import DAY, MIN_COUNT, sections
 from benchmarks.speed.simulated import HELD_OUT, Simulated
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.allocator import keep_freed_blocks
 from features.store.store import Store
 from recmill import commands

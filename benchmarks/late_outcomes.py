@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 import yaml
 
 import recmill
-from features.columns.times import SECOND, Days, day_span
+from features.columns.days import Days, day_span
+from features.columns.times import SECOND
 from recmill import commands, environment
 
 FIRST, DAY, WINDOW_DAYS, USERS, ITEMS = date(2025, 3, 1), 86_400, 3, 300, 60

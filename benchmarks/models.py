@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import quality
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands, environment
 from trainer.models import MODEL_TYPES
 from trainer.tracking.registry import connected

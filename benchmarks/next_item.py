@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import quality
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands, environment
 from trainer.serving.scorer import Scorer
 from trainer.tracking.registry import connected, load_scorer

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import quality
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands, environment
 from recmill.examples.datasets import TEN_CORE, write_ten_core
 from trainer.config.sections.tasks import AT_K

@@ -26,7 +26,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import console
 from features.store.store import Store

@@ -87,7 +87,7 @@ def read(
     `settings` are those of `train:` that concern reading, such as `batch_size` (over all ranks) and `shuffle`.
     """
     environment.require_training()
-    from features.columns.times import Days
+    from features.columns.days import Days
     from recmill.commands import load
     from trainer.jobs.user_loop import Batches, Reading
 

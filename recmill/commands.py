@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from recmill import environment
 
 if TYPE_CHECKING:
-    from features.columns.times import Days
+    from features.columns.days import Days
     from trainer.config.pipeline import Pipeline
 
 
@@ -156,8 +156,8 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 
 
 def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
-    from features.columns.times import Days
-    from features.io.source_spec import expand_day_ranges
+    from features.columns.days import Days
+    from features.config.source import expand_day_ranges
     from features.runtime.errors import RecmillError
 
     try:
@@ -187,7 +187,7 @@ def run(
     if environment.under_torchrun():
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything(pipeline.train.on_ray)
-    from features.columns.times import Days
+    from features.columns.days import Days
     from recmill.day_checks import check_new_days
     from trainer.jobs.fit import check_model
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.console import PlainConsole, plural
 from features.runtime.errors import RecmillError
 from recmill import commands, environment

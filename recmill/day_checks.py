@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import spark_jobs
-from features.columns.times import SECOND, Days, day_span, describe_days
+from features.columns.days import Days, day_span, describe_days
+from features.columns.times import SECOND
 from features.config.pipeline import DataPipeline
-from features.io.listing import NoFiles, list_files, matching_files
-from features.io.source_spec import InputTableSpec
+from features.config.source import InputTableSpec
+from features.io.file_listing import NoFiles, list_files, matching_files
 from features.quality.gate import check_day_quality, check_historical_days
 from features.quality.readiness import missing_inputs
 from features.runtime.console import say

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from rich import box
 from rich.table import Table
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.quality.auc import auc
 from features.runtime.console import PlainConsole, say
 from features.runtime.errors import RecmillError

@@ -9,7 +9,7 @@ from pyarrow import csv
 from rich.console import Console
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.console import say
 from recmill import commands
 from recmill.examples import place_pipeline

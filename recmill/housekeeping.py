@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.io.locations import Location
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
@@ -16,7 +16,8 @@ from features.store.maintenance.retention import plan_retention
 from features.store.maintenance.writer_lease import WriterLease, hold_writer_lease
 from features.store.staleness import days_to_refresh
 from features.store.store import Store
-from features.tracking.database import is_missing_or_empty, sqlite_file
+from features.tracking.database import is_missing_or_empty
+from features.tracking.uri import sqlite_file
 from recmill import environment
 from trainer.checkpoint.records import CheckpointRecords, model_names, newest_checkpoints
 from trainer.config.pipeline import Pipeline

@@ -5,11 +5,12 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.config.id_columns import IdColumn
-from features.io.listing import FileSplit, InputFile, list_files
+from features.config.source import FileLayout
+from features.io.file_listing import list_files
 from features.io.reader import FileReader, match_column
-from features.io.source_spec import FileLayout
+from features.io.splits import FileSplit, InputFile
 from features.io.text import TextFile
 from features.runtime.errors import RecmillError, excerpt
 

@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
+from features.columns.days import day_from_number, day_numbers, day_span
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import split_by_group, to_mask
-from features.columns.times import day_from_number, day_numbers, day_span, parse_event_times
-from features.columns.values import Column
+from features.columns.ragged import to_mask
+from features.columns.times import parse_event_times
 from features.config.id_columns import require_usable_ids
+from features.config.source import InputTableSpec
 from features.engine.feature_engine import FeatureEngine
 from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
 from features.engine.input_table import load_side_table, open_tables, snapshot_before
 from features.engine.outcome_reader import OutcomeReader
 from features.engine.point_in_time import counted_events, empty_events, scatter_values, values_for_day
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit, InputFile, list_files
+from features.io.file_listing import list_files
 from features.io.locations import Location
-from features.io.source_spec import InputTableSpec
+from features.io.splits import FileSplit, InputFile
 from features.operators.encoding import FittedValues
 from features.operators.normalizers import Normalizer
 from features.runtime.console import plural, say

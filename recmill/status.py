@@ -4,9 +4,9 @@ from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
-from features.io.listing import list_files
+from features.io.file_listing import list_files
 from features.quality.day_statistics import feature_statistics, table_statistics
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def build(arguments: Namespace) -> dict[str, Any]:
-    from features.columns.times import Days
+    from features.columns.days import Days
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
     from spark_jobs.feature_job.cluster_check import check_cluster

@@ -7,7 +7,7 @@ from typing import Any
 
 def score(arguments: Namespace) -> dict[str, Any]:
     # Imported here, so that `main` can explain it if spark-submit's Python lacks recmill.
-    from features.columns.times import Days
+    from features.columns.days import Days
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
     from features.tracking.uri import resolve_tracking_uri

@@ -14,7 +14,7 @@ import pytest
 import xxhash
 import yaml
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.store.store import Store
 from features.store.zch_maps import MapFiles
 from recmill import commands

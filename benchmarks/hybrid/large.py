@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from rich.filesize import decimal
 from safetensors.numpy import load_file
 
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 
 TABLES, DIM, HEIGHT, IDS = 8, 128, 9_765_625, 100_000

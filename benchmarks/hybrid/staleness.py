@@ -12,7 +12,7 @@ import torch
 from benchmarks.quality import beside_its_data
 from benchmarks.speed.columns import sections
 from benchmarks.speed.simulated import Simulated
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from trainer.cluster.actors import started
 from trainer.cluster.context import RayContext

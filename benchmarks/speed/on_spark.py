@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
 from benchmarks.speed.columns import DAY, IDS, NUMBERS, TABLE_ROWS, sections
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.config.pipeline_file import DATA_SECTIONS
 from features.runtime.console import console

@@ -1,4 +1,4 @@
-"""A digest of a table's values, however its buffers happen to be cut."""
+"""A digest of a table's values, by which a job tells whether what it has computed again has changed."""
 
 import hashlib
 
@@ -10,11 +10,13 @@ from features.columns.ragged import Ragged
 
 
 def table_digest(rows: pa.Table) -> str:
+    """SHA-256 in hex, which depends neither on the order of the columns nor on how they are chunked."""
     digest = hashlib.sha256()
     for name in sorted(rows.column_names):
         cells = Ragged.leaves(rows[name])
         values = hash_texts(cells.values) if cells.values.type == pa.string() else cells.values.to_numpy()
         digest.update(name.encode())
-        digest.update(b"" if (cells.lengths == 1).all() else cells.lengths.data)
+        if (cells.lengths != 1).any():
+            digest.update(cells.lengths.data)
         digest.update(values.view(np.uint8).data)
     return digest.hexdigest()

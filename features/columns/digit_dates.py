@@ -1,4 +1,4 @@
-"""Dates written in digits alone, such as 2025030101, which could be mistaken for epoch numbers."""
+"""Refuses dates written in digits alone, such as 2025030101, which would otherwise be read as epoch numbers."""
 
 import re
 import time
@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import to_mask
-from features.columns.values import Column
+from features.columns.arrays import to_mask
+from features.columns.column import Column
 
 AMBIGUOUS_DIGITS = "could be dates in digits or epoch numbers"
-_FIELDS = {
+_DIRECTIVE_REGEXES = {
     "%Y": r"(?:19[7-9]\d|20[0-4]\d)",
     "%y": r"\d\d",
     "%m": r"(?:0[1-9]|1[0-2])",
@@ -20,22 +20,21 @@ _FIELDS = {
     "%M": r"[0-5]\d",
     "%S": r"[0-5]\d",
 }
-_DATES = ("%Y%m%d", "%d%m%Y", "%m%d%Y", "%y%m%d")
 _PATTERNS = (
-    *(day + clock for day in _DATES for clock in ("", "%H", "%H%M", "%H%M%S")),
+    *(day + clock for day in ("%Y%m%d", "%d%m%Y", "%m%d%Y", "%y%m%d") for clock in ("", "%H", "%H%M", "%H%M%S")),
     "%d%m%y",
     "%m%d%y",
     "%Y%m",
 )
-_REGEXES = {pattern: "".join(_FIELDS[field] for field in re.findall("%.", pattern)) for pattern in _PATTERNS}
-_ANY_DATE = f"^(?:{'|'.join(_REGEXES.values())})$"
+_PATTERN_REGEXES = {pattern: re.sub("%.", lambda match: _DIRECTIVE_REGEXES[match[0]], pattern) for pattern in _PATTERNS}
+_ANY_DATE = f"^(?:{'|'.join(_PATTERN_REGEXES.values())})$"
 _YEAR_1990 = 631_152_000
-_LONGEST_RUN = 60
-"""No more epoch numbers in a row than this can be read as dates: a minute's seconds."""
+_MAX_DATE_LIKE_EPOCHS = 60
+"""Up to this many consecutive epoch numbers can all be read as dates by chance: the seconds of one minute."""
 
 
-def with_leading_zero(digits: str, pattern: str) -> str:
-    """1032025 as 01032025, for a pattern of digits alone. strptime would take it for 10 March."""
+def restore_leading_zero(digits: str, pattern: str) -> str:
+    """1032025 as 01032025, for a strptime pattern of digits alone. strptime would take it for 10 March."""
     if pattern.startswith("%Y") or not re.fullmatch("(%[YymdHMS])+", pattern) or not digits.isdigit():
         return digits
     width = len(pattern) + 2 * pattern.count("%Y")
@@ -43,36 +42,38 @@ def with_leading_zero(digits: str, pattern: str) -> str:
 
 
 def refuse_digit_dates(column: Column, numbers: pa.Array, seconds: np.ndarray) -> None:
-    """Raises if numbers that were taken for epochs are more likely dates. `seconds` has each as an epoch.
+    """Raises if `numbers`, which were read as the epoch `seconds`, are more likely dates.
 
-    They are if that time is before 1990 or in the future, and nearly all such numbers can be read as dates. That
-    leaves alone the seconds since a log began. Other times are suspect only if very many can all be read as dates.
+    They are if those times are before 1990 or in the future, and most such numbers can be read as dates. That leaves
+    alone the seconds since a log began. Plausible times are refused only if very many can all be read as dates.
     """
-    known = to_mask(numbers.is_valid())
-    unlikely = known & (seconds >= 100_000) & ((seconds < _YEAR_1990) | (seconds > time.time() + 86_400))
-    if unlikely.any():
-        dates = unlikely & _fit_a_pattern(numbers)
-        if dates.sum() > 0.75 * unlikely.sum():
-            _refuse(column, numbers, dates)
-    elif known.sum() > _LONGEST_RUN and re.match(_ANY_DATE, str(numbers[int(known.argmax())])):
+    valid = to_mask(numbers.is_valid())
+    implausible = valid & (seconds >= 100_000) & ((seconds < _YEAR_1990) | (seconds > time.time() + 86_400))
+    if implausible.any():
+        dates = implausible & _could_be_dates(numbers)
+        if dates.sum() > 0.75 * implausible.sum():
+            _refuse_with_patterns(column, numbers, dates)
+    elif valid.sum() > _MAX_DATE_LIKE_EPOCHS and re.match(_ANY_DATE, str(numbers[int(valid.argmax())])):
         distinct = pc.unique(numbers.drop_null())
-        if len(distinct) > _LONGEST_RUN and _fit_a_pattern(distinct).all():
-            _refuse(column, numbers, known)
+        if len(distinct) > _MAX_DATE_LIKE_EPOCHS and _could_be_dates(distinct).all():
+            _refuse_with_patterns(column, numbers, valid)
 
 
-def _fit_a_pattern(numbers: pa.Array) -> np.ndarray:
+def _could_be_dates(numbers: pa.Array) -> np.ndarray:
     digits = numbers.cast(pa.string())
     padded = pc.binary_join_element_wise("0", digits, "")  # a column of integers has lost the leading zero
     return to_mask(pc.or_(pc.match_substring_regex(digits, _ANY_DATE), pc.match_substring_regex(padded, _ANY_DATE)))
 
 
-def _refuse(column: Column, numbers: pa.Array, dates: np.ndarray) -> None:
+def _refuse_with_patterns(column: Column, numbers: pa.Array, dates: np.ndarray) -> None:
+    """The error suggests the values of `time_format` that fit the most of a sample."""
     sample = [str(number) for number in pc.unique(numbers.filter(dates))[:200].to_pylist()]
-    fits = {
-        pattern: sum(bool(re.fullmatch(regex, digits.zfill(len(digits) + len(digits) % 2))) for digits in sample)
-        for pattern, regex in _REGEXES.items()
+    padded = [f"0{digits}" if len(digits) % 2 else digits for digits in sample]
+    match_counts = {
+        pattern: sum(bool(re.fullmatch(regex, digits)) for digits in padded)
+        for pattern, regex in _PATTERN_REGEXES.items()
     }
-    best = " or ".join(f'"{pattern}"' for pattern, count in fits.items() if count == max(fits.values()))
+    best = " or ".join(f'"{pattern}"' for pattern, count in match_counts.items() if count == max(match_counts.values()))
     unit = "s" if int(sample[0]) < 10**11 else "ms"
     fix = f"Set source.time_format to {best} for dates, or to {unit} for epoch numbers."
     column.refuse_rows(dates, AMBIGUOUS_DIGITS, fix)

@@ -1,4 +1,4 @@
-"""Keys: XXH64 with seed 42 and the top bit cleared, computed straight from Arrow's buffers.
+"""Hashes ids to keys, straight from Arrow's buffers. A key is XXH64 with seed 42 and the top bit cleared.
 
 For text and integers a key equals Spark's `xxhash64(cast(id as string)) & (2^63 - 1)`.
 """
@@ -9,68 +9,48 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.ragged import to_mask
+from features.columns.arrays import to_mask
 from features.runtime.compiled import compiled
 
 NO_KEY = -1
-U = np.uint64
-SEED = U(42)
-KEY_BITS = U(2**63 - 1)
-P1, P2, P3 = U(0x9E3779B185EBCA87), U(0xC2B2AE3D27D4EB4F), U(0x165667B19E3779F9)
-P4, P5 = U(0x85EBCA77C2B2AE63), U(0x27D4EB2F165667C5)
+"""The key of a missing id. Real keys are never negative."""
+U64 = np.uint64
+KEY_SEED = U64(42)
+KEY_MASK = U64(2**63 - 1)
+PRIME_1 = U64(0x9E3779B185EBCA87)
+PRIME_2 = U64(0xC2B2AE3D27D4EB4F)
+PRIME_3 = U64(0x165667B19E3779F9)
+PRIME_4 = U64(0x85EBCA77C2B2AE63)
+PRIME_5 = U64(0x27D4EB2F165667C5)
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:
-    """The int64 key of each value of a string or binary array. That of a null means nothing."""
+    """The int64 key of each value of a string or binary array. That of a null is undefined."""
     if len(texts) == 0:
         return np.empty(0, np.int64)
-    texts = texts if texts.type == pa.large_binary() else texts.cast(pa.large_binary())
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    content = np.frombuffer(data or b"", np.uint8)
-    bounds.flags.writeable = content.flags.writeable = False  # one signature, so one compilation
-    return _hashes(content, bounds, SEED, KEY_BITS).view(np.int64)
+    if texts.type != pa.large_binary():
+        texts = texts.cast(pa.large_binary())
+    _, offset_buffer, data_buffer = texts.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    return _xxh64(_read_only(data), _read_only(offsets), KEY_SEED, KEY_MASK).view(np.int64)
 
 
 def hash_ids(ids: pa.Array) -> np.ndarray:
-    """`NO_KEY` for a null."""
+    """As `hash_texts`, with `NO_KEY` for a null."""
     return np.where(to_mask(ids.is_null()), NO_KEY, hash_texts(ids)) if ids.null_count else hash_texts(ids)
 
 
 def hash_composite_ids(parts: Sequence[pa.Array]) -> np.ndarray:
-    """Of each row's ids together, or `NO_KEY` if one is null."""
+    """One key for each row's ids in several columns, or `NO_KEY` if any of them is null."""
     return hash_ids(join_length_prefixed(parts))
 
 
 def hash_integer_rows(rows: np.ndarray) -> np.ndarray:
     """All 64 bits of XXH64, with seed 0, of each row of a matrix as little-endian int64s."""
-    content, bounds = (
-        np.ascontiguousarray(rows, "<i8").ravel().view(np.uint8),
-        np.arange(len(rows) + 1) * 8 * rows.shape[1],
-    )
-    bounds.flags.writeable = content.flags.writeable = False
-    return _hashes(content, bounds, U(0), ~U(0))
-
-
-class KeyIndex:
-    """Finds a few keys among many. Arrow's `index_in` would hash all of those again for each call."""
-
-    def __init__(self, keys: np.ndarray) -> None:
-        """A negative key is never found."""
-        order = np.argsort(keys, kind="stable")[(keys < 0).sum() :]
-        self._keys, self._places = keys[order], order
-
-    @classmethod
-    def of(cls, texts: pa.Array) -> "KeyIndex":
-        return cls(hash_ids(texts))
-
-    def places(self, keys: np.ndarray) -> np.ndarray:
-        """-1 for one that is not there."""
-        return _places(self._keys, self._places, keys)
-
-    def index_in(self, texts: pa.Array) -> pa.Array:
-        places = self.places(hash_ids(texts))
-        return pa.array(places, mask=places < 0)
+    data = np.ascontiguousarray(rows, "<i8").ravel().view(np.uint8)
+    offsets = np.arange(len(rows) + 1) * 8 * rows.shape[1]
+    return _xxh64(_read_only(data), _read_only(offsets), U64(0), ~U64(0))
 
 
 def join_length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
@@ -79,58 +59,94 @@ def join_length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
     return pc.binary_join_element_wise(*pieces, "")
 
 
-@compiled
-def _places(held: np.ndarray, places: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    found = np.searchsorted(held, keys)
-    for i, at in enumerate(found):
-        found[i] = places[at] if at < len(held) and held[at] == keys[i] else -1
-    return found
+class KeyIndex:
+    """Finds the positions of a few keys among many. Arrow's `index_in` would hash the many again for each call."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        """Negative keys, such as `NO_KEY`, are left out."""
+        self._positions = np.argsort(keys, kind="stable")[(keys < 0).sum() :]
+        self._sorted_keys = keys[self._positions]
+
+    @classmethod
+    def of(cls, texts: pa.Array) -> "KeyIndex":
+        return cls(hash_ids(texts))
+
+    def places(self, keys: np.ndarray) -> np.ndarray:
+        """The first position of each key among the indexed ones, or -1 if it is absent."""
+        return _find_positions(self._sorted_keys, self._positions, keys)
+
+    def index_in(self, texts: pa.Array) -> pa.Array:
+        """As Arrow's `index_in`: the position of each id, or null if it is absent."""
+        positions = self.places(hash_ids(texts))
+        return pa.array(positions, mask=positions < 0)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """numba would compile a function again for each mix of writable and read-only arguments."""
+    array.flags.writeable = False
+    return array
 
 
 @compiled
-def _rotate(x: np.uint64, bits: int) -> np.uint64:
-    return (x << U(bits)) | (x >> U(64 - bits))
+def _find_positions(sorted_keys: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    result = np.searchsorted(sorted_keys, keys)
+    for i, slot in enumerate(result):
+        result[i] = positions[slot] if slot < len(sorted_keys) and sorted_keys[slot] == keys[i] else -1
+    return result
 
 
 @compiled
-def _word(data: np.ndarray, at: int, size: int) -> np.uint64:
-    word = U(0)
+def _rotate_left(x: np.uint64, bits: int) -> np.uint64:
+    return (x << U64(bits)) | (x >> U64(64 - bits))
+
+
+@compiled
+def _read_word(data: np.ndarray, start: int, size: int) -> np.uint64:
+    """A little-endian integer of `size` bytes."""
+    word = U64(0)
     for i in range(size):
-        word |= U(data[U(at + i)]) << U(8 * i)
+        word |= U64(data[U64(start + i)]) << U64(8 * i)
     return word
 
 
 @compiled
 def _round(lane: np.uint64, word: np.uint64) -> np.uint64:
-    return _rotate(lane + word * P2, 31) * P1
+    return _rotate_left(lane + word * PRIME_2, 31) * PRIME_1
 
 
 @compiled
-def _hashes(data: np.ndarray, bounds: np.ndarray, seed: np.uint64, bits: np.uint64) -> np.ndarray:
-    keys = np.empty(len(bounds) - 1, np.uint64)
-    for i in range(len(keys)):
-        at, end = bounds[i], bounds[i + 1]
-        h = seed + P5
+def _xxh64(data: np.ndarray, offsets: np.ndarray, seed: np.uint64, mask: np.uint64) -> np.ndarray:
+    """The masked hash of each `data[offsets[i] : offsets[i + 1]]`. The xxhash package would need a call for each."""
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for i in range(len(hashes)):
+        at = offsets[i]
+        end = offsets[i + 1]
+        h = seed + PRIME_5
         if end - at >= 32:
-            a, b, c, d = seed + P1 + P2, seed + P2, seed, seed - P1
+            v1 = seed + PRIME_1 + PRIME_2
+            v2 = seed + PRIME_2
+            v3 = seed
+            v4 = seed - PRIME_1
             while end - at >= 32:
-                a, b = _round(a, _word(data, at, 8)), _round(b, _word(data, at + 8, 8))
-                c, d = _round(c, _word(data, at + 16, 8)), _round(d, _word(data, at + 24, 8))
+                v1 = _round(v1, _read_word(data, at, 8))
+                v2 = _round(v2, _read_word(data, at + 8, 8))
+                v3 = _round(v3, _read_word(data, at + 16, 8))
+                v4 = _round(v4, _read_word(data, at + 24, 8))
                 at += 32
-            h = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
-            for lane in (a, b, c, d):
-                h = (h ^ _round(U(0), lane)) * P1 + P4
-        h += U(end - bounds[i])
+            h = _rotate_left(v1, 1) + _rotate_left(v2, 7) + _rotate_left(v3, 12) + _rotate_left(v4, 18)
+            for lane in (v1, v2, v3, v4):
+                h = (h ^ _round(U64(0), lane)) * PRIME_1 + PRIME_4
+        h += U64(end - offsets[i])
         while end - at >= 8:
-            h = _rotate(h ^ _round(U(0), _word(data, at, 8)), 27) * P1 + P4
+            h = _rotate_left(h ^ _round(U64(0), _read_word(data, at, 8)), 27) * PRIME_1 + PRIME_4
             at += 8
         if end - at >= 4:
-            h = _rotate(h ^ (_word(data, at, 4) * P1), 23) * P2 + P3
+            h = _rotate_left(h ^ (_read_word(data, at, 4) * PRIME_1), 23) * PRIME_2 + PRIME_3
             at += 4
         while at < end:
-            h = _rotate(h ^ (U(data[at]) * P5), 11) * P1
+            h = _rotate_left(h ^ (U64(data[at]) * PRIME_5), 11) * PRIME_1
             at += 1
-        h = (h ^ (h >> U(33))) * P2
-        h = (h ^ (h >> U(29))) * P3
-        keys[i] = (h ^ (h >> U(32))) & bits
-    return keys
+        h = (h ^ (h >> U64(33))) * PRIME_2
+        h = (h ^ (h >> U64(29))) * PRIME_3
+        hashes[i] = (h ^ (h >> U64(32))) & mask
+    return hashes

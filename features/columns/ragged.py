@@ -1,69 +1,40 @@
-"""A column in which each row holds any number of values."""
+"""Ragged (jagged) columns, in which each row holds any number of values, as flat values and row lengths."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
-def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if not isinstance(column, pa.ChunkedArray):
-        return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def to_mask(mask: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """A boolean Arrow array for numpy, null being false."""
-    return as_array(mask).fill_null(False).to_numpy(zero_copy_only=False)
+from features.columns.arrays import as_array, is_list, to_mask
 
 
 def lengths_to_offsets(lengths: np.ndarray) -> np.ndarray:
+    """[2, 0, 1] gives [0, 2, 2, 3], as int64."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def concat_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Every place of the runs with these starts and lengths, end to end."""
+    """The indices of several ranges, end to end: starts [10, 3] and lengths [2, 3] give [10, 11, 3, 4, 5]."""
     offsets = lengths_to_offsets(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
-def fast_isin(values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """As `np.isin`, whose every call costs too much for short arrays."""
-    others = np.sort(others)
-    return others.searchsorted(values, "right") > others.searchsorted(values)
-
-
-def split_by_group(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """The items of each group, in their order."""
-    if len(groups) and groups.min() == groups.max():
-        return [(groups[0].item(), items.copy())]
-    order = np.argsort(groups, kind="stable")
-    distinct, starts = np.unique(groups[order], return_index=True)
-    return list(zip(distinct.tolist(), np.split(items[order], starts[1:]), strict=False))
-
-
 @dataclass(frozen=True)
 class Ragged:
-    """`[[a, b], [], [c]]` is `values=[a, b, c]` and `lengths=[2, 0, 1]`.
-
-    `listed` tells a list column from a plain one, whose rows hold one value, or none where they are null.
-    """
+    """A column as torchrec's JaggedTensor has it: `[[a, b], [], [c]]` is `values=[a, b, c]` and `lengths=[2, 0, 1]`."""
 
     values: pa.Array
     lengths: np.ndarray
     listed: bool
+    """Whether it stands for a list column. In a scalar column a row has one value, or none where it is null."""
 
     @classmethod
     def of(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
-        """Nulls inside lists are kept; a null row has no values."""
+        """Unpacks one level of lists. A null row has no values, and nulls inside lists are kept."""
         column = as_array(column)
         if is_list(column.type):
             return cls(column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64), True)
@@ -73,7 +44,7 @@ class Ragged:
 
     @classmethod
     def leaves(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
-        """Each row's values through any depth of lists, without nulls."""
+        """Unpacks every level of lists, and drops the nulls."""
         cells = cls.of(column)
         while is_list(cells.values.type):
             inner = cls.of(cells.values)
@@ -94,7 +65,7 @@ class Ragged:
 
     @property
     def positions(self) -> np.ndarray:
-        """The place of each value within its row."""
+        """The index of each value within its row."""
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def holding(self, values: pa.Array | np.ndarray) -> "Ragged":
@@ -102,6 +73,7 @@ class Ragged:
         return Ragged(pa.array(values) if isinstance(values, np.ndarray) else values, self.lengths, self.listed)
 
     def keep(self, mask: np.ndarray) -> "Ragged":
+        """Keeps the values for which `mask` is true. Every row stays, though it may become empty."""
         if mask.all():
             return self
         return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.listed)
@@ -110,19 +82,20 @@ class Ragged:
         return self.keep(to_mask(self.values.is_valid())) if self.values.null_count else self
 
     def fill_empty(self, filler: pa.Array) -> "Ragged":
-        """Gives each row without values those of `filler`."""
+        """Gives each empty row all the values of `filler`."""
         empty = self.lengths == 0
         if not empty.any():
             return self
         lengths = np.where(empty, len(filler), self.lengths)
-        filled = np.repeat(empty, lengths)
-        order = np.empty(len(filled), np.int64)
-        order[~filled] = np.arange(len(self.values))
-        order[filled] = len(self.values) + np.tile(np.arange(len(filler)), empty.sum())
+        is_filler = np.repeat(empty, lengths)
+        order = np.empty(len(is_filler), np.int64)
+        order[~is_filler] = np.arange(len(self.values))
+        order[is_filler] = len(self.values) + np.tile(np.arange(len(filler)), empty.sum())
         values = pa.concat_arrays([self.values, filler.cast(self.values.type)]).take(order)
         return Ragged(values, lengths, self.listed or len(filler) > 1)
 
     def to_arrow(self) -> pa.Array:
+        """A list array, or a scalar array with a null for each empty row."""
         if self.listed:
             return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), self.values)
         if len(self.values) == len(self):
@@ -131,19 +104,21 @@ class Ragged:
 
 
 def as_list_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """A list column, a null becoming an empty list."""
-    return replace(Ragged.of(column), listed=True).to_arrow()
-
-
-def replace_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
-    """The column's shape and nulls, with `values` in the place of its leaves."""
+    """Wraps each scalar in a list, and turns each null row into an empty list."""
     cells = Ragged.of(column)
-    nested = is_list(cells.values.type) or cells.values.null_count
-    return cells.holding(replace_leaves(cells.values, values) if nested else values).to_arrow()
+    return Ragged(cells.values, cells.lengths, True).to_arrow()
 
 
 def with_list_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
-    """Makes list columns of the named ones, a null becoming an empty list."""
+    """Applies `as_list_column` to the named columns."""
     for name in names:
         table = table.set_column(table.column_names.index(name), name, as_list_column(table[name]))
     return table
+
+
+def replace_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
+    """The column's nesting and nulls around new `values`, one for each of its innermost values that is not null."""
+    cells = Ragged.of(column)
+    if is_list(cells.values.type) or cells.values.null_count:
+        values = replace_leaves(cells.values, values)
+    return cells.holding(values).to_arrow()

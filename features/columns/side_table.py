@@ -1,4 +1,4 @@
-"""Side-table joins in process, for scoring. They give what Spark's joins gave in training."""
+"""Joins side tables to events in memory, for scoring. The results equal those of Spark's joins in the feature job."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.arrays import as_array
+from features.columns.column import Column
 from features.columns.hashing import KeyIndex, hash_ids, join_length_prefixed
-from features.columns.ragged import as_array
-from features.columns.values import Column
 
 
 class SideTableSchema(Protocol):
+    """The names in a side table: the events' columns that it is joined on, and the columns that it adds."""
+
     @property
     def key(self) -> list[str]: ...
 
@@ -23,70 +25,79 @@ class SideTableSchema(Protocol):
 
 
 def stored_key_column(position: int) -> str:
-    """Where a stored side table keeps the text of a part of its key."""
+    """The column in which a stored side table keeps one part of its join key, as text."""
     return f"__key{position}"
 
 
 @dataclass(frozen=True)
 class SideTable:
+    """One snapshot of a side table, such as the items' attributes."""
+
     key: list[str]
     """The events' columns to join on."""
     rows: pa.Table
+    """A `stored_key_column` for each part of the key, and then the columns that the join adds."""
 
     @property
     def columns(self) -> list[str]:
         return self.rows.column_names[len(self.key) :]
 
     @cached_property
-    def _keys(self) -> pa.Array:
-        return _joined([as_array(self.rows[stored_key_column(i)]) for i in range(len(self.key))])
+    def _key_texts(self) -> pa.Array:
+        return _combine_key([as_array(self.rows[stored_key_column(i)]) for i in range(len(self.key))])
 
     @cached_property
     def index(self) -> KeyIndex:
-        return KeyIndex.of(self._keys)
+        return KeyIndex.of(self._key_texts)
 
     def repeated_key(self) -> str | None:
-        """The text of a key that is on several rows."""
-        counts = pc.value_counts(self._keys.drop_null())
+        """The first part of a key that is on several rows, if there is one."""
+        counts = pc.value_counts(self._key_texts.drop_null())
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-        return (
-            str(self.rows[stored_key_column(0)][pc.index(self._keys, repeated[0]).as_py()]) if len(repeated) else None
-        )
+        if not len(repeated):
+            return None
+        row = pc.index(self._key_texts, repeated[0]).as_py()
+        return str(self.rows[stored_key_column(0)][row])
 
     def attach(self, events: pa.Table) -> pa.Table:
-        """Left-joins the columns that `events` lack. Those that they bring are used as they are."""
-        lacking = [name for name in self.columns if name not in events.column_names]
-        if not lacking or not set(self.key) <= set(events.column_names):
+        """Left-joins the columns that `events` lack, if they have the key. Those that they have are left alone."""
+        missing = [name for name in self.columns if name not in events.column_names]
+        if not missing or not set(self.key) <= set(events.column_names):
             return events
-        for name, column in self.look_up([Column.of(events, name) for name in self.key], lacking).items():
+        for name, column in self.look_up([Column.of(events, name) for name in self.key], missing).items():
             events = events.append_column(name, column)
         return events
 
     def look_up(self, keys: Sequence[Column], columns: Sequence[str]) -> dict[str, pa.Array]:
-        found = self.index.index_in(_joined([column.id() for column in keys]))
-        return {name: as_array(self.rows[name].take(found)) for name in columns}
+        """The `columns` for each row of `keys`, which has a column for each part of the key. Null where none match."""
+        matches = self.index.index_in(_combine_key([column.id() for column in keys]))
+        return {name: as_array(self.rows[name].take(matches)) for name in columns}
+
+
+def _combine_key(parts: Sequence[pa.Array]) -> pa.Array:
+    return parts[0] if len(parts) == 1 else join_length_prefixed(parts)
 
 
 def rows_with_keys(rows: pa.Table, key: Sequence[str], keys: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Which rows of a stored side table have one of these ids' keys, in a part of its key or in a column."""
-    own = {name: stored_key_column(position) for position, name in enumerate(key)}
-    found = np.zeros(len(rows), bool)
-    for name, listed in keys.items():
-        if own.get(name, name) in rows.column_names:
-            found |= np.isin(hash_ids(Column.of(rows, own.get(name, name)).id()), listed)
-    return found
+    """A mask of the rows of a stored side table that hold any of some ids, in the join `key` or in another column.
 
-
-def _joined(parts: Sequence[pa.Array]) -> pa.Array:
-    return parts[0] if len(parts) == 1 else join_length_prefixed(parts)
+    `keys` has the hashed ids to look for, by the name of their column.
+    """
+    stored_names = {name: stored_key_column(position) for position, name in enumerate(key)}
+    mask = np.zeros(len(rows), bool)
+    for name, wanted in keys.items():
+        stored_name = stored_names.get(name, name)
+        if stored_name in rows.column_names:
+            mask |= np.isin(hash_ids(Column.of(rows, stored_name).id()), wanted)
+    return mask
 
 
 def required_input_columns(
     wanted: Collection[str], sides: Sequence[SideTableSchema], present: Collection[str] = ()
 ) -> list[str]:
-    """The columns that rows must have, so that with their side tables they give `wanted`."""
-    needed = dict.fromkeys(wanted)
-    for side in reversed(sides):
-        if joined := [name for name in side.columns if name in needed and name not in present]:
-            needed = {name: None for name in (*needed, *side.key) if name not in joined}
-    return list(needed)
+    """The columns that rows need in order to have `wanted` after their joins. Those `present` are not joined."""
+    required = dict.fromkeys(wanted)
+    for side in reversed(sides):  # a later join's key may come from an earlier join
+        if joined := [name for name in side.columns if name in required and name not in present]:
+            required = {name: None for name in (*required, *side.key) if name not in joined}
+    return list(required)

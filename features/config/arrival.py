@@ -9,10 +9,12 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
-from features.columns.times import SECOND, day_span
-from features.io.listing import InputFile, matching_files
+from features.columns.days import day_span
+from features.columns.times import SECOND
+from features.config.source import InputTableSpec
+from features.io.file_listing import matching_files
 from features.io.locations import Location
-from features.io.source_spec import InputTableSpec
+from features.io.splits import InputFile
 from features.runtime.sections import Names, Section
 
 

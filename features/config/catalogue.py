@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
+from features.columns.column import Column
 from features.columns.hashing import hash_texts
 from features.columns.side_table import SideTableSchema, required_input_columns
-from features.columns.values import DEFAULT_SEPARATOR, Column
+from features.columns.values import DEFAULT_SEPARATOR
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.sections import Names, Section

@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged, is_list, replace_leaves, to_mask
-from features.columns.values import DEFAULT_SEPARATOR, Column, to_plain_array
+from features.columns.values import DEFAULT_SEPARATOR, to_plain_array
 from features.config.feature_set import FeatureSet
 
 FLOAT_ID_PATTERN = r"^-?\d+\.0+$"

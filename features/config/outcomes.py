@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from features.columns.times import SECOND, day_from_number, day_numbers, day_span, day_to_number
+from features.columns.days import day_from_number, day_numbers, day_span, day_to_number
+from features.columns.times import SECOND, TimeFormat
+from features.config.source import KeyedTableSpec
 from features.config.spec_diff import OUTCOME_PREFIX
-from features.io.source_spec import KeyedTableSpec, TimeFormat
 from features.operators.point_in_time.windows import SECONDS_PER_UNIT
 from features.runtime.compiled import compiled
 from features.runtime.sections import Names

@@ -15,8 +15,8 @@ from features.config.features_from import borrowed, lender_of
 from features.config.id_columns import IdColumn, find_id_columns
 from features.config.outcomes import OutcomeSpec
 from features.config.pipeline_file import DATA_SECTIONS, PipelineFile
+from features.config.source import SourceSpec
 from features.config.spec_diff import OUTCOME_PREFIX
-from features.io.source_spec import SourceSpec
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Day, Names, PathOrUri, Section
 from features.sql.expression import Expression

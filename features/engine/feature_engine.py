@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column, blame_parent_rows
 from features.columns.hashing import hash_composite_ids
 from features.columns.ragged import Ragged, to_mask
-from features.columns.values import Column, blame_parent_rows, to_plain_array
+from features.columns.values import to_plain_array
 from features.config.feature_parsing import FEATURE_PREFIX
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.history import HistoryFeature

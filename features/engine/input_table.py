@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged, is_list, to_mask
 from features.columns.side_table import SideTable, stored_key_column
-from features.columns.values import Column, as_text, to_plain_array
+from features.columns.values import as_text, to_plain_array
 from features.config.id_columns import IdColumn, require_usable_id_column, with_normalized_ids
 from features.config.pipeline import DataPipeline
+from features.config.source import FileLayout, InputTableSpec, JoinSpec
 from features.engine.id_spellings import IdSpellings, require_one_spelling
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit, InputFile, split_files
 from features.io.reader import FileReader, match_column, require_column
-from features.io.source_spec import FileLayout, InputTableSpec, JoinSpec
+from features.io.splits import FileSplit, InputFile, split_files
 from features.runtime.errors import BadValues, RecmillError, excerpt
 
 SPELLING_ROWS = 2_000

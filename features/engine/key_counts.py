@@ -5,8 +5,8 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
+from features.columns.days import day_span
 from features.columns.ragged import Ragged
-from features.columns.times import day_span
 from features.config.pipeline import DataPipeline
 from features.store.manifest import TIME
 from features.zch.counts import aggregate_counts, merge_counts

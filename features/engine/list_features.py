@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import MAX_CELL_VALUES
 from features.columns.hashing import hash_texts
-from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT, MAX_CELL_VALUES
+from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT
 from features.operators.base import Feature
 from features.operators.encoding import OOV_ROW, FittedValues
 from features.operators.multi_input.combo import ComboFeature

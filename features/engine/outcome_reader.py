@@ -8,18 +8,19 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
+from features.columns.days import day_numbers, day_to_number
 from features.columns.hashing import NO_KEY, hash_composite_ids, hash_ids
 from features.columns.ragged import as_array, to_mask
-from features.columns.times import SECOND, day_numbers, day_to_number, parse_event_times
-from features.columns.values import Column
+from features.columns.times import SECOND, parse_event_times
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
+from features.config.source import FileLayout
 from features.engine.feature_engine import FeatureEngine
 from features.engine.input_table import InputTable
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit, InputFile
 from features.io.reader import FileReader, require_column
-from features.io.source_spec import FileLayout
+from features.io.splits import FileSplit, InputFile
 from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate_expression
 from features.store.suppression import rows_to_keep

@@ -6,9 +6,9 @@ from datetime import date, timedelta
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
+from features.columns.days import day_span
 from features.columns.ragged import concat_ranges
-from features.columns.times import day_span
-from features.columns.values import Column
 from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.compiled import compiled

@@ -11,7 +11,7 @@ from datetime import date, timedelta
 import numpy as np
 import pyarrow as pa
 
-from features.columns.times import day_span
+from features.columns.days import day_span
 from features.engine.point_in_time import count_events_before, counted_events, sort_events
 from features.io.locations import Location
 from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature

@@ -1,4 +1,4 @@
-"""Recognizes the folders of Delta Lake, Iceberg and Hudi tables. Only a table's log says which of its files count."""
+"""Recognizes Delta Lake, Iceberg and Hudi tables, whose files cannot be read without the table's log."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,41 +9,46 @@ from pyarrow import fs
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 
-_LOG_FOLDERS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
+_LOG_FOLDERS = {"_delta_log": "a Delta Lake table", ".hoodie": "a Hudi table", "metadata": "an Iceberg table"}
 
 
 class LakeTableError(RecmillError):
-    pass
+    """A path names the data files of a lake table."""
 
 
 @dataclass(frozen=True)
 class LakeTable:
     folder: Location
-    kind: str
+    description: str
 
-    def refuse_any_of(self, paths: Iterable[str], setting: str) -> None:
+    def refuse_files(self, paths: Iterable[str], setting: str) -> None:
+        """Raises if any of the paths is inside this table."""
         if any(path.startswith(f"{self.folder.path}/") for path in paths):
             raise LakeTableError(
-                f"{setting}: {self.folder} is {self.kind} table, whose files also hold overwritten and deleted rows. "
+                f"{setting}: {self.folder} is {self.description}, whose files also hold overwritten and deleted rows. "
                 "Write its current rows to a plain folder of parquet. Or, in a pipeline file, let a Spark that has "
                 "the connector read it: give `table`, or `format` with `options: {}`."
             )
 
 
-def table_among(root: Location, entries: Iterable[fs.FileInfo]) -> LakeTable | None:
-    """The table whose log is one of these entries, which are on the file system of `root`."""
+def lake_table_with_log(root: Location, entries: Iterable[fs.FileInfo]) -> LakeTable | None:
+    """The table whose log folder is one of these entries, which are on the file system of `root`."""
     for entry in entries:
         if entry.type == fs.FileType.Directory and entry.base_name in _LOG_FOLDERS:
             log = root.at(entry.path)
+            # "metadata" is too common a name to go by alone.
             if log.name != "metadata" or any(".metadata.json" in file.base_name for file in log.children()):
                 return LakeTable(log.parent, _LOG_FOLDERS[log.name])
     return None
 
 
-def table_above(place: Location) -> LakeTable | None:
-    """The table that a file or folder is within, as far up as the folders may be read."""
+def enclosing_lake_table(location: Location) -> LakeTable | None:
+    """The table that a file or folder is inside, looking as far up as the folders may be read."""
+    folder = location.parent
     with suppress(OSError):
-        while (place := place.parent).path.strip("/"):
-            if table := table_among(place, place.filesystem.get_file_info([(place / n).path for n in _LOG_FOLDERS])):
+        while folder.path.strip("/"):
+            logs = folder.filesystem.get_file_info([(folder / name).path for name in _LOG_FOLDERS])
+            if table := lake_table_with_log(folder, logs):
                 return table
+            folder = folder.parent
     return None

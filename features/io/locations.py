@@ -1,4 +1,4 @@
-"""A path on a local disk or in remote storage."""
+"""Paths on a local disk or in remote storage, with atomic writes, retries and guards against incomplete listings."""
 
 import os
 import posixpath
@@ -18,32 +18,45 @@ from features.runtime.errors import RecmillError
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "abfs", "abfss")
 PYARROW_SCHEMES = (*OBJECT_STORES, "hdfs", "viewfs")
 DRAFT_PREFIX = "_draft-"
+"""Marks a file or folder that is still being written. Readers skip names that begin with an underscore."""
 RETRY_PAUSES = (0.2, 1, 4, 10, 15)
+"""In seconds."""
 Result = TypeVar("Result")
+
+
+def draft_name(name: str) -> str:
+    """A unique name to write under, before renaming to `name`."""
+    return f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{name}"
 
 
 @dataclass(frozen=True)
 class Location:
+    """A file or folder on any file system that pyarrow or fsspec knows. It can be pickled, as for a Spark task."""
+
     filesystem: fs.FileSystem
     path: str
     scheme: str = ""
+    """Such as "s3". It is empty for the local disk."""
 
     @classmethod
     def of(cls, uri: str | os.PathLike[str]) -> "Location":
-        """A scheme that pyarrow lacks goes to fsspec, as does any with `fsspec+` before it."""
-        scheme, remote, rest = str(uri).partition("://")
-        if not remote or scheme == "file":
-            return cls(fs.LocalFileSystem(), os.path.abspath(rest if remote else uri))
+        """From a local path or a URI. A scheme that pyarrow lacks goes to fsspec, as does any after `fsspec+`."""
+        scheme, has_scheme, rest = str(uri).partition("://")
+        if not has_scheme or scheme == "file":
+            return cls(fs.LocalFileSystem(), os.path.abspath(rest if has_scheme else uri))
         authority, _, path = rest.partition("/")
-        path, mark, query = path.partition("?") if "=" in path.partition("?")[2] else (path, "", "")
+        query = ""
+        if "=" in path.partition("?")[2]:  # otherwise a ? is a wildcard
+            path, _, options = path.partition("?")
+            query = f"?{options}"
         try:
             if scheme not in PYARROW_SCHEMES:
                 import fsspec
 
-                theirs, path = fsspec.core.url_to_fs(str(uri).removeprefix("fsspec+"))
-                return cls(fs.PyFileSystem(fs.FSSpecHandler(theirs)), path.rstrip("/"), scheme)
+                fsspec_filesystem, path = fsspec.core.url_to_fs(str(uri).removeprefix("fsspec+"))
+                return cls(fs.PyFileSystem(fs.FSSpecHandler(fsspec_filesystem)), path.rstrip("/"), scheme)
             # Only the bucket or host is parsed as a URI: the path may hold {dt} and wildcards.
-            filesystem, root = fs.FileSystem.from_uri(f"{scheme.replace('s3a', 's3')}://{authority}/{mark}{query}")
+            filesystem, root = fs.FileSystem.from_uri(f"{scheme.replace('s3a', 's3')}://{authority}/{query}")
         except (pa.ArrowException, OSError, ValueError, ImportError) as error:
             raise RecmillError(f"Cannot open {scheme}://{authority.rpartition('@')[2]}: {error}") from None
         return cls(filesystem, posixpath.join(root, path).rstrip("/"), scheme)
@@ -59,10 +72,11 @@ class Location:
     def __str__(self) -> str:
         if self.scheme:
             return f"{self.scheme}://{self.path}"
-        near = os.path.relpath(self.path)
-        return self.path if near.startswith("..") else near
+        relative = os.path.relpath(self.path)
+        return self.path if relative.startswith("..") else relative
 
     def at(self, path: str) -> "Location":
+        """Another full path on the same file system."""
         return Location(self.filesystem, path, self.scheme)
 
     @property
@@ -80,20 +94,21 @@ class Location:
         return bool(self.info().type != fs.FileType.NotFound)
 
     def children(self, recursive: bool = False) -> list[fs.FileInfo]:
-        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
-        return sorted(found, key=lambda info: info.path)
+        """A folder's entries, sorted by path. A folder that does not exist has none."""
+        entries = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True, recursive=recursive))
+        return sorted(entries, key=lambda info: info.path)
 
     def all_children(self, recursive: bool = False) -> list[fs.FileInfo]:
-        """What either of two listings shows, for callers that act on what is absent.
+        """The union of two listings, for callers that act on an entry's absence.
 
         A listing can leave entries out and raise nothing: pyarrow reports an I/O error of HDFS as "not found".
         """
         listings = [self.retrying(lambda: self.children(recursive)) for _ in range(2)]
-        found = {info.path: info for listing in listings for info in listing}
-        return [found[path] for path in sorted(found)]
+        entries = {info.path: info for listing in listings for info in listing}
+        return [entries[path] for path in sorted(entries)]
 
     def can_open(self) -> bool:
-        """Whether this file is there, by no listing and no `info`. Any trouble but its absence is raised."""
+        """Whether this file exists, without trusting a listing or `info`. Any error but its absence is raised."""
         try:
             self.retrying(self.open).close()
         except FileNotFoundError:
@@ -104,7 +119,7 @@ class Location:
         """Raises if this folder lists as empty even with a file put there."""
         if self.all_children() or not self.exists():
             return
-        probe = self / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-probe"
+        probe = self / draft_name("probe")
         try:
             probe.write(b"")
             if not self.all_children():
@@ -116,9 +131,11 @@ class Location:
         self.filesystem.create_dir(self.path)
 
     def open(self) -> pa.NativeFile:
+        """Opens the file for reading, with random access."""
         return self.filesystem.open_input_file(self.path)
 
     def create(self) -> pa.NativeFile:
+        """Opens the file for writing, without compression whatever its suffix."""
         return self.filesystem.open_output_stream(self.path, compression=None)
 
     def read(self) -> bytes:
@@ -126,8 +143,10 @@ class Location:
             return bytes(file.read())
 
     def retrying(self, attempt: Callable[[], Result]) -> Result:
-        """Remote storage fails now and then, and is given half a minute to come back."""
-        for pause in RETRY_PAUSES if self.scheme else ():
+        """Calls `attempt`, and on remote storage retries its I/O errors for half a minute."""
+        if not self.scheme:
+            return attempt()
+        for pause in RETRY_PAUSES:
             try:
                 return attempt()
             except (FileNotFoundError, PermissionError):
@@ -141,22 +160,22 @@ class Location:
             file.write(content)
 
     def publish(self, content: bytes | pa.Buffer) -> None:
-        """Creates a file that appears whole or not at all. Raises FileExistsError rather than replace one.
+        """Creates a file atomically. Raises FileExistsError rather than replace one.
 
         A file system can do that by a link or a rename, and an object store does it with any upload or copy.
         """
         if self.scheme in OBJECT_STORES:
-            self._require_free()
+            self._require_absent()
             self.write(content)
             return
-        draft = self.parent / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{self.name}"
+        draft = self.parent / draft_name(self.name)
         try:
             draft.write(content)
             if not self.scheme:
                 with suppress(OSError):  # some mounts have no hard links, and a taken name is found below
                     os.link(draft.path, self.path)
                     return
-            self._require_free()
+            self._require_absent()
             try:
                 self.filesystem.move(draft.path, self.path)
             except NotImplementedError:
@@ -165,39 +184,43 @@ class Location:
             draft.remove()
 
     def replace(self, content: bytes | pa.Buffer) -> None:
-        """A reader gets the old content or the new, as does whoever comes after a crash."""
+        """Overwrites a file atomically: a reader gets the old content or the new, even after a crash."""
         if self.scheme in OBJECT_STORES:
             self.write(content)
             return
-        draft = self.parent / f"{DRAFT_PREFIX}{uuid.uuid4().hex[:8]}-{self.name}"
+        draft = self.parent / draft_name(self.name)
         try:
             draft.write(content)
             self.filesystem.move(draft.path, self.path)
         finally:
             draft.remove()
 
-    def _require_free(self) -> None:
+    def _require_absent(self) -> None:
         if self.exists():
             raise FileExistsError(self.path)
 
     def remove(self) -> None:
-        """Deletes a file, or a folder and all in it, if it is there."""
+        """Deletes a file, or a folder with its contents, if it exists."""
         with suppress(FileNotFoundError):
-            if (kind := self.info().type) == fs.FileType.Directory:
+            file_type = self.info().type
+            if file_type == fs.FileType.Directory:
                 self.filesystem.delete_dir(self.path)
-            elif kind != fs.FileType.NotFound:
+            elif file_type != fs.FileType.NotFound:
                 self.filesystem.delete_file(self.path)
 
     def remove_if_empty(self) -> None:
-        """Remote folders stay: pyarrow can only delete one with all in it, and a listing is no proof of nothing."""
+        """Only local folders: pyarrow deletes recursively, and an empty listing does not prove a folder empty."""
         if not self.scheme:
             with suppress(OSError):
                 os.rmdir(self.path)
 
 
-def last_file_number(listed: Iterable[int], file_of: Callable[[int], Location], first: int = 1) -> int:
-    """The highest number of a series of files, or `first - 1`. Those after the last `listed` are looked for by name."""
+def last_file_number(listed: Iterable[int], numbered_file: Callable[[int], Location], first: int = 1) -> int:
+    """The highest number among consecutively numbered files, or `first - 1` if there are none.
+
+    A listing may miss the newest, so the numbers after those `listed` are tried by name.
+    """
     last = max(listed, default=first - 1)
-    while file_of(last + 1).can_open():
+    while numbered_file(last + 1).can_open():
         last += 1
     return last

@@ -1,7 +1,7 @@
-"""Rows given as dicts, as Arrow columns. What a row means never depends on the rows beside it.
+"""Turns the dicts of a request or of Kafka messages into Arrow columns, so that no row affects how another is read.
 
-A column of Arrow has one type and no absent values. So rows that differ in a field's kind of value, or in whether they
-have it, go into separate groups.
+An Arrow column has one type, and cannot tell an absent value from a null. So rows that differ in the type of a field,
+or in whether they have it, go into separate groups, whose features are computed apart.
 """
 
 import json
@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.io.chunk import normalize_column_name
-from features.io.formats.json import json_text
-from features.io.reader import match_column
+from features.columns.names import TEXT_MAP, match_column, normalize_column_name, parent_names
+from features.io.json_values import json_text
 from features.runtime.errors import BadValues
 from features.runtime.value_limit import check_group_count
 
@@ -22,133 +21,168 @@ Record = Mapping[str, Any]
 
 
 class Absent:
-    """Stands for a field that a row does not have."""
+    """The type of `ABSENT`, which stands for a field that a row does not have."""
 
 
-ABSENT, _NOTHING = Absent(), {type(None), Absent}
-_PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_REFUSALS = (pa.ArrowException, OverflowError, TypeError)
+ABSENT = Absent()
+_NULL_TYPES = {type(None), Absent}
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError)
 
 
 def extract_fields(records: Sequence[Record], wanted: Collection[str]) -> dict[str, list[Any]]:
-    """The values of each wanted field that any of the records has. `a.b` may be nested, and `a` may be dotted."""
+    """For each wanted field that any record has, every record's value or `ABSENT`.
+
+    A name also matches in another letter case. `a.b` may be given as `{"a": {"b": …}}`, and a map `a` as `{"a.b": …}`.
+    """
     keys = set(chain.from_iterable(records))
-    found = {name: [record.get(name, ABSENT) for record in records] for name in wanted if name in keys}
-    # A field that is wanted whole may hold another that is wanted by its path.
-    if others := [
-        k for k in keys if isinstance(k, str) and (k not in found or any(n.startswith(f"{k}.") for n in wanted))
-    ]:
-        beginnings = {normalize_column_name(key).partition(".")[0] for key in others}
-        for name in (name for name in wanted if normalize_column_name(name).partition(".")[0] in beginnings):
-            for values in _spelt_otherwise(records, name, others, keys):
-                earlier = found.get(name, values)
-                found[name] = [new if old is ABSENT else old for old, new in zip(earlier, values, strict=True)]
-    return found
+    fields = {name: [record.get(name, ABSENT) for record in records] for name in wanted if name in keys}
+    # A field that is wanted whole may also hold another that is wanted by its path.
+    unmatched = [
+        key
+        for key in keys
+        if isinstance(key, str) and (key not in fields or any(name.startswith(f"{key}.") for name in wanted))
+    ]
+    if not unmatched:
+        return fields
+    unmatched_roots = set(map(_root_name, unmatched))
+    for name in wanted:
+        if _root_name(name) in unmatched_roots:
+            for values in _alternative_values(records, name, unmatched, keys):
+                earlier = fields.get(name, values)
+                fields[name] = [new if old is ABSENT else old for old, new in zip(earlier, values, strict=True)]
+    return fields
 
 
-def _spelt_otherwise(records: Sequence[Record], name: str, others: list[str], keys: set[str]) -> Iterator[list[Any]]:
-    if key := match_column(name, others):
+def _root_name(name: str) -> str:
+    return normalize_column_name(name).partition(".")[0]
+
+
+def _alternative_values(
+    records: Sequence[Record], name: str, unmatched: list[str], keys: set[str]
+) -> Iterator[list[Any]]:
+    """The records' values under each other spelling of `name`: in another case, nested, or as a map's dotted keys."""
+    if key := match_column(name, unmatched):
         yield [record.get(key, ABSENT) for record in records]
-    for at in (at for at, mark in enumerate(name) if mark == "."):
-        if key := name[:at] if name[:at] in keys else match_column(name[:at], others):
-            rest, parents = name[at + 1 :], (record.get(key, ABSENT) for record in records)
-            inner = [own if isinstance(own, Mapping) else {rest: None} if own is None else {} for own in parents]
-            yield from extract_fields(inner, [rest]).values()
-    start = f"{name}."
-    if any(key.startswith(start) for key in others):
-        maps = ({str(k)[len(start) :]: own for k, own in row.items() if str(k).startswith(start)} for row in records)
-        yield [own or ABSENT for own in maps]
+    for parent in parent_names(name):
+        key = parent if parent in keys else match_column(parent, unmatched)
+        if key:
+            child = name[len(parent) + 1 :]
+            nested = [_nested_record(record.get(key, ABSENT), child) for record in records]
+            yield from extract_fields(nested, [child]).values()
+    prefix = f"{name}."
+    if any(key.startswith(prefix) for key in unmatched):
+        yield [_entries_under(record, prefix) or ABSENT for record in records]
+
+
+def _nested_record(value: Any, child: str) -> Record:
+    """If a parent is null, so is its child. If it is anything else but a dict, the child is absent."""
+    if isinstance(value, Mapping):
+        return value
+    return {child: None} if value is None else {}
+
+
+def _entries_under(record: Record, prefix: str) -> Record:
+    return {str(key).removeprefix(prefix): value for key, value in record.items() if str(key).startswith(prefix)}
 
 
 def group_into_columns(
     fields: Mapping[str, list[Any]], rows: int, optional: Collection[str]
 ) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
-    """Each group's row numbers and columns. It lacks the `optional` fields that its rows lack; others are null."""
-    columns, marks = {}, []
+    """Yields each group's row indices and columns, from the result of `extract_fields`. Usually there is one group.
+
+    A group has no column for an `optional` field that its rows lack. Any other absent value is null.
+    """
+    uniform_columns = {}
+    type_keys = {}
     for name, values in fields.items():
-        kinds = set(map(type, values))
-        if (Absent in kinds and name in optional) or (column := _exactly(values, kinds)) is None:
-            marks.append(_kinds(values, name in optional))
+        value_types = set(map(type, values))
+        if (Absent in value_types and name in optional) or (column := _to_exact_array(values, value_types)) is None:
+            type_keys[name] = _type_keys(values, name in optional)
         else:
-            columns[name] = column
-    if not marks:
-        yield np.arange(rows), columns
+            uniform_columns[name] = column
+    if not type_keys:
+        yield np.arange(rows), uniform_columns
         return
     groups: dict[Hashable, list[int]] = {}
-    for row, mark in enumerate(zip(*marks, strict=True)):
-        groups.setdefault(mark, []).append(row)
+    for row, group_key in enumerate(zip(*type_keys.values(), strict=True)):
+        groups.setdefault(group_key, []).append(row)
     check_group_count(len(groups))
     for members in groups.values():
-        own = {name: column.take(members) for name, column in columns.items()}
-        for name in (name for name in fields if name not in columns):
+        columns = {name: column.take(members) for name, column in uniform_columns.items()}
+        for name in type_keys:
             values = [fields[name][row] for row in members]
             if values[0] is not ABSENT or name not in optional:
-                column = _exactly(values, set(map(type, values)))
-                own[name] = _as_texts(name, values, members, rows) if column is None else column
-        yield np.array(members), own
+                column = _to_exact_array(values, set(map(type, values)))
+                columns[name] = _to_text_array(name, values, members, rows) if column is None else column
+        yield np.array(members), columns
 
 
-def _kinds(values: list[Any], optional: bool) -> list[object]:
-    """A null goes with the first value that is none."""
-
-    def kind(value: Any) -> object:
-        if isinstance(value, list | tuple):
-            return (
-                frozenset(map(type, value))
-                if not any(isinstance(v, list) for v in value)
-                else frozenset(map(kind, value))
-            )
-        return str if type(value) is int else type(value)
-
-    usual = next((kind(value) for value in values if type(value) not in _NOTHING), None)
-    return [usual if value is None or (value is ABSENT and not optional) else kind(value) for value in values]
+def _type_keys(values: list[Any], optional: bool) -> list[object]:
+    """A key for each value, equal for those that may share a column. Nulls go with the first value that is not null."""
+    null_key = next((_type_key(value) for value in values if type(value) not in _NULL_TYPES), None)
+    return [null_key if value is None or (value is ABSENT and not optional) else _type_key(value) for value in values]
 
 
-def _exactly(values: list[Any], kinds: set[type]) -> pa.Array | None:
-    """None unless one type holds all of the values as they are."""
-    if Absent in kinds:
+def _type_key(value: Any) -> object:
+    if not isinstance(value, list | tuple):
+        return str if type(value) is int else type(value)  # text holds any integer exactly
+    if any(isinstance(item, list) for item in value):
+        return frozenset(map(_type_key, value))
+    return frozenset(map(type, value))
+
+
+def _to_exact_array(values: list[Any], value_types: set[type]) -> pa.Array | None:
+    """None unless one Arrow type holds all of the values without changing what they mean."""
+    if Absent in value_types:
         values = [None if value is ABSENT else value for value in values]
-    kinds = kinds - _NOTHING
-    if kinds == {int, str}:
-        values, kinds = [value if value is None else str(value) for value in values], {str}
-    if len(kinds) > 1 and kinds != {int, float}:
+    value_types = value_types - _NULL_TYPES
+    value_type: type
+    if value_types == {int, str}:
+        values = [None if value is None else str(value) for value in values]
+        value_type = str
+    elif value_types == {int, float}:
+        value_type = float
+    elif len(value_types) <= 1:
+        value_type = next(iter(value_types), str)
+    else:
         return None
-    kind = next(iter(kinds)) if len(kinds) == 1 else float if kinds else str
-    if issubclass(kind, Mapping):
-        entries = [None if own is None else list(_entries(own, "")) for own in values]
-        return pa.array(entries, pa.map_(pa.string(), pa.string()))
+    if issubclass(value_type, Mapping):
+        return pa.array([None if value is None else list(_map_entries(value, "")) for value in values], TEXT_MAP)
     try:
-        return pa.array(values, _PLAIN.get(kind))
-    except _REFUSALS:
+        return pa.array(values, _ARROW_TYPES.get(value_type))
+    except _CONVERSION_ERRORS:
         return None
 
 
-def _entries(record: Record, prefix: str) -> Iterator[tuple[str, str | None]]:
-    """As a file's nested objects are read: one map, with dotted keys."""
+def _map_entries(record: Record, prefix: str) -> Iterator[tuple[str, str | None]]:
+    """Nested dicts as one map of texts with dotted keys, which is how a JSON file's nested objects are read."""
     for key, value in record.items():
         if isinstance(value, Mapping):
-            yield from _entries(value, f"{prefix}{key}.")
+            yield from _map_entries(value, f"{prefix}{key}.")
         elif isinstance(value, list):
-            yield from [(f"{prefix}{key}", ",".join(filter(None, map(json_text, value))))] if value else []
+            if value:
+                yield f"{prefix}{key}", ",".join(filter(None, map(json_text, value)))
         elif value is not None:
             yield f"{prefix}{key}", json_text(value)
 
 
-def _as_texts(name: str, values: list[Any], members: list[int], rows: int) -> pa.Array:
-    """For integers past 64 bits, and lists of several kinds. A fraction must not pass for an id by becoming text."""
+def _to_text_array(name: str, values: list[Any], members: list[int], rows: int) -> pa.Array:
+    """For integers past 64 bits, and lists of mixed types. A fraction must not pass for an id by becoming text."""
 
-    def text(value: Any, row: int) -> Any:
+    def to_text(value: Any, index: int) -> Any:
         if isinstance(value, list | tuple):
-            return [text(item, row) for item in value]
+            return [to_text(item, index) for item in value]
         if isinstance(value, Mapping) or (isinstance(value, float) and "." in (json_text(value) or "")):
-            raise refusal(row)
+            raise mixed_list_error(index)
         return json_text(value)
 
-    def refusal(row: int) -> BadValues:
-        example, fix = json.dumps(values[row], default=str), "Give a list one kind of value."
-        return BadValues(f"column {name}", "values are mixed lists", np.array(members[row:][:1]), rows, example, fix)
+    def mixed_list_error(index: int) -> BadValues:
+        example = json.dumps(values[index], default=str)
+        fix = "Give a list one kind of value."
+        return BadValues(f"column {name}", "values are mixed lists", np.array([members[index]]), rows, example, fix)
 
     try:
-        return pa.array([text(value, row) for row, value in enumerate(values)])
-    except _REFUSALS:
-        raise refusal(0) from None
+        return pa.array([to_text(value, index) for index, value in enumerate(values)])
+    except _CONVERSION_ERRORS:
+        raise mixed_list_error(0) from None

@@ -1,12 +1,12 @@
-"""Rows that a program hands over, as an Arrow table, and the same with their scores."""
+"""Converts the rows that a caller passes to the Python API into an Arrow table, and appends scores to rows."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from features.io.chunk import flatten_structs
-from features.io.formats.json import records_to_table
+from features.columns.names import flatten_structs
+from features.io.json_values import records_to_table
 from features.runtime.errors import RecmillError
 
 
@@ -24,6 +24,6 @@ def as_table(rows: Any) -> pa.Table:
 
 
 def with_scores(rows: pa.Table, scores: pa.Table) -> pa.Table:
-    """A column of the rows that is named like one of the scores gets `input_` before its name."""
+    """The columns of both. An input column that has a score column's name gets the prefix `input_`."""
     names = [f"input_{name}" if name in scores.column_names else name for name in rows.column_names]
     return pa.table([*rows.columns, *scores.columns], [*names, *scores.column_names])

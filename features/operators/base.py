@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, ValidationInfo, model_validator
 
+from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, is_list, to_mask
-from features.columns.values import MAX_CELL_VALUES, Column
 from features.io.locations import Location
 from features.operators.encoding import ID_OPTIONS, Encoding
 from features.runtime.errors import RecmillError

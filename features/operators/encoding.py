@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
+from features.columns.column import Column, blame_parent_rows
 from features.columns.hashing import KeyIndex, hash_texts
 from features.columns.ragged import Ragged, to_mask
-from features.columns.values import Column, blame_parent_rows
 from features.operators.normalizers import Normalizer
 from features.runtime.sections import PathOrUri, Section
 from features.zch.policy import ZchSpec

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, model_validator
 
+from features.columns.column import Column
 from features.columns.ragged import to_mask
-from features.columns.values import Column
 from features.runtime.sections import Section
 from features.sql.evaluation import evaluate_expression, parse_for_arrow
 

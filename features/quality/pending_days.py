@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median_high
 from zoneinfo import ZoneInfo
 
-from features.columns.times import Days
+from features.columns.days import Days
 
 
 def today(zone: str) -> date:

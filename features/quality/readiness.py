@@ -5,8 +5,8 @@ from datetime import date
 
 from features.config.arrival import Arrivals
 from features.config.pipeline import DataPipeline
-from features.io.listing import matching_files
-from features.io.source_spec import InputTableSpec
+from features.config.source import InputTableSpec
+from features.io.file_listing import matching_files
 from features.runtime.errors import RecmillError
 
 

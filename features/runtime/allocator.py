@@ -1,19 +1,23 @@
-"""Keeps the C library from giving large blocks back to the system as soon as they are freed."""
+"""Tunes glibc's malloc so that it reuses large freed blocks instead of returning them to the system."""
 
 import ctypes
 import os
 from contextlib import suppress
 from functools import cache
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-LARGEST_BLOCK, MOST_IDLE = 32 * 2**20, 256 * 2**20
+# mallopt's parameter numbers, from malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+MAX_REUSED_BLOCK_BYTES = 32 * 2**20
+MAX_IDLE_BYTES = 256 * 2**20
 
 
 @cache
 def keep_freed_blocks() -> None:
-    """Each batch's arrays would otherwise be new pages, which the system must clear. The user's own settings stand."""
-    if not any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ):
-        with suppress(AttributeError, OSError):  # it is not glibc
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(M_MMAP_THRESHOLD, LARGEST_BLOCK)
-            mallopt(M_TRIM_THRESHOLD, MOST_IDLE)
+    """Saves the page faults of allocating each batch's arrays afresh. Does nothing if the user has tuned malloc."""
+    if any(name.startswith(("MALLOC_M", "MALLOC_T", "GLIBC_TUNABLES")) for name in os.environ):
+        return
+    with suppress(AttributeError, OSError):  # the C library is not glibc
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, MAX_REUSED_BLOCK_BYTES)
+        mallopt(M_TRIM_THRESHOLD, MAX_IDLE_BYTES)

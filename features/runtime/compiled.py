@@ -7,8 +7,8 @@ import numba
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compiles on first call and keeps the result on disk, which saves seconds in every new process."""
+    """`numba.njit` without the GIL, and cached on disk, which saves seconds in every new process."""
     try:
         return numba.njit(cache=True, nogil=True, **options)(function)
-    except RuntimeError:  # nowhere to write, as on some executors
+    except RuntimeError:  # there is no writable cache folder, as on some Spark executors
         return numba.njit(nogil=True, **options)(function)

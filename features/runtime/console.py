@@ -1,4 +1,4 @@
-"""Progress and warnings for people, on stderr, which leaves stdout to results."""
+"""Prints progress and warnings on stderr, which leaves stdout to results."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from features.runtime.errors import sanitize
 
 
 class PlainConsole(Console):
-    """Prints text as it is written, in a table's cells too, but for secrets and control characters."""
+    """A rich console that interprets no markup, and sanitizes all text, including the cells of tables."""
 
     def __init__(self, **options: Any) -> None:
-        plain: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
-        super().__init__(**(plain | options))
+        defaults: dict[str, Any] = {"highlight": False, "markup": False, "emoji": False}
+        super().__init__(**(defaults | options))
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(sanitize(text), **options)
@@ -32,9 +32,15 @@ def warn(text: str) -> None:
 
 
 def progress_bar() -> progress.Progress:
-    columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TaskProgressColumn())
-    return progress.Progress(*columns, progress.TimeRemainingColumn(elapsed_when_finished=True), console=console)
+    return progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+    )
 
 
 def plural(number: int, noun: str) -> str:
+    """The number with its noun: "1 row", or "2,500 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Errors that a user can mend, as opposed to faults in recmill."""
+"""Errors that a user can fix, as opposed to bugs in recmill, and the helpers that word and print them."""
 
 import difflib
 import re
@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING
 
 from features.runtime.redaction import redact
 
-if TYPE_CHECKING:  # a slip in the pipeline file is reported before numpy has loaded
+if TYPE_CHECKING:  # a mistake in the pipeline file is reported without waiting for numpy to load
     import numpy as np
 
-# Control characters but for tab and newline, and those that turn the direction of text.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+MAX_EXCERPT_CHARACTERS = 60
+MAX_LISTED_NAMES = 30
+# Control characters other than tab and newline, and the characters that change the direction of text.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class RecmillError(Exception):
-    """A mistake in the pipeline file, the data or the installation. The text names the cause and the fix."""
+    """A mistake in the pipeline file, the data or the installation. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return sanitize(super().__str__())
@@ -28,25 +30,37 @@ class JobStopped(RecmillError):
 
 
 class BadValues(RecmillError):
-    """Some rows of one column cannot be used. The caller knows which file they came from, and adds that."""
+    """Some rows of one column cannot be used. A caller that knows their file adds it, or rejects just those rows.
+
+    `rows` has their indices among `total` rows, and `example` is the first bad value, or None to quote no value.
+    """
 
     def __init__(self, subject: str, problem: str, rows: "np.ndarray", total: int, example: object, fix: str) -> None:
-        self.subject, self.problem, self.fix = subject, problem, fix
-        self.rows, self.total, self.example = rows, total, example
+        self.subject = subject
+        self.problem = problem
+        self.rows = rows
+        self.total = total
+        self.example = example
+        self.fix = fix
         super().__init__(self.describe(f"row {rows[0] + 1}"))
 
-    def among(self, places: "np.ndarray", total: int) -> "BadValues":
-        """The same, where its rows are those at `places` among others."""
-        return BadValues(self.subject, self.problem, places[self.rows], total, self.example, self.fix)
+    def among(self, row_indices: "np.ndarray", total: int) -> "BadValues":
+        """This error for a table of `total` rows, of which the checked rows are those at `row_indices`."""
+        return BadValues(self.subject, self.problem, row_indices[self.rows], total, self.example, self.fix)
 
-    def describe(self, place: str) -> str:
-        first = place if self.example is None else f"{excerpt(self.example)}, {place}"
+    def describe(self, position: str) -> str:
+        """The message, given where the first bad row is, such as "line 77"."""
+        first = position if self.example is None else f"{excerpt(self.example)}, {position}"
         return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
 
 
 def sanitize(text: str) -> str:
-    """Text as a terminal or a log may have it: without secrets, and with control characters spelt out."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], redact(text))
+    """Makes text safe for a terminal or a log: hides secrets, and escapes control characters."""
+    return _CONTROL_CHARACTER.sub(lambda match: _escape(match[0]), redact(text))
+
+
+def _escape(character: str) -> str:
+    return repr(character)[1:-1]
 
 
 def print_error(error: object) -> None:
@@ -54,20 +68,24 @@ def print_error(error: object) -> None:
 
 
 def print_traceback() -> None:
-    """Prints the exception that is being handled. A library's message may quote a URI or a user's value."""
+    """Prints the exception being handled, sanitized, as a library's message may quote a URI or a user's value."""
     print(sanitize(traceback.format_exc()), end="", file=sys.stderr)
 
 
 def excerpt(value: object) -> str:
-    """A value from a user's data, short and safe to print."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in redact(str(value)[:1000])[:61])
-    return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
+    """A value from a user's data for a message: in double quotes, shortened, and safe to print."""
+    # Secrets are hidden first, as one that has been cut short might not be recognized.
+    start = redact(str(value)[:1000])[: MAX_EXCERPT_CHARACTERS + 1]
+    text = "".join(character if character.isprintable() else _escape(character) for character in start)
+    return f'"{text[:MAX_EXCERPT_CHARACTERS]}…"' if len(text) > MAX_EXCERPT_CHARACTERS else f'"{text}"'
 
 
 def did_you_mean(word: str, known: Iterable[str], plural: str) -> str:
-    """A sentence that suggests the known name closest to a wrong one, or else lists them."""
+    """A sentence that suggests the known name closest to `word`, or else lists them all as "The <plural> are: …"."""
     names = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f'Did you mean "{names[close[0]]}"?'
     listed = [excerpt(name)[1:-1] for name in names.values()]
-    return f"The {plural} are: {', '.join(listed[:30])}{', …' if len(listed) > 30 else ''}."
+    if len(listed) > MAX_LISTED_NAMES:
+        listed[MAX_LISTED_NAMES:] = ["…"]
+    return f"The {plural} are: {', '.join(listed)}."

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 HIDDEN = "(hidden)"
 OPAQUE_KEYS = ("options", "conf", "env", "pod", "command", "arguments")
 """What is under these keys goes to other programs, so there is no telling which part of it is secret."""
-KEYS_OF_NAMES = ("features", "labels", "outcomes", "tasks", "tables", "groups", "sequences")
-"""The keys under these are the user's own names, such as a feature called `token`."""
+NAMED_SECTIONS = ("features", "labels", "outcomes", "tasks", "tables", "groups", "sequences")
+"""The keys under these are names that the user chose, so a feature called `token` is no secret."""
 
 _SECRET_NAME = r"(?:pass(?:word|wd|phrase)|pwd|secret|token|credentials?|(?:api|access|account|private|secret).?key)"
 # A password may hold an unescaped / or @. Digits and a slash after the colon are a port.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s/:]*:(?!\d+/)\S*@")
-# Elsewhere a name alone is no secret: in abfss:// it is the container.
+# In other schemes a user name alone is no secret: in abfss:// it is the container.
 _TOKEN_AS_USER = re.compile(r"(https?://)[^\s/@]+@")
 # HTTP clients quote a URL without its scheme and host. What follows a # is never sent, so it holds no token.
 _QUERY = re.compile(r"(?<!\S)([^\s#?]*\?)(\S+)")
@@ -28,14 +29,16 @@ def redact(text: str) -> str:
     return _NAMED_SECRET.sub(rf"\1{HIDDEN}", text)
 
 
-def redact_settings(value: Any, *place: object) -> Any:
-    """Settings with `HIDDEN` for each value that may be secret. `place` has the keys that lead to them, if any."""
+def redact_settings(value: Any, *path: object) -> Any:
+    """Nested settings with `HIDDEN` for each value that may be secret. `path` has the keys that lead to `value`."""
     if isinstance(value, Mapping):
-        return {key: redact_settings(child, *place, key) for key, child in value.items()}
+        return {key: redact_settings(child, *path, key) for key, child in value.items()}
     if isinstance(value, list | tuple):
-        return [redact_settings(child, *place) for child in value]
-    keys = [str(key) for parent, key in zip((None, *place), place, strict=False) if parent not in KEYS_OF_NAMES]
+        return [redact_settings(child, *path) for child in value]
+    keys = [str(key) for parent, key in pairwise((None, *path)) if parent not in NAMED_SECTIONS]
     if any(key in OPAQUE_KEYS or re.search(rf"{_SECRET_NAME}$", key, re.IGNORECASE) for key in keys):
         return HIDDEN
-    # A setting is one value, so all of it up to an @ can go, spaces too.
-    return redact(re.sub("://.*@", f"://{HIDDEN}@", value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # Unlike a message, a setting is a single URI, so everything up to its last @ can be hidden, spaces too.
+    return redact(re.sub("://.*@", f"://{HIDDEN}@", value))

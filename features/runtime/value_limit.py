@@ -1,4 +1,7 @@
-"""A cap on how many values a step may make of few, so that a small request cannot fill a server's memory."""
+"""Caps how far features may expand their input, so that a small request cannot fill a server's memory.
+
+The server sets the limit around each request. Elsewhere there is none, and the checks do nothing.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,31 +9,33 @@ from contextvars import ContextVar
 
 from features.runtime.errors import RecmillError
 
-MOST_GROUPS = 128
-_MOST = ContextVar[int | None]("most_values", default=None)
+MAX_GROUPS = 128
+_max_values = ContextVar[int | None]("max_values", default=None)
 
 
 class TooManyValues(RecmillError):
-    pass
+    """A request would take more memory or time than the server allows."""
 
 
 @contextmanager
-def limit_values(values: int) -> Iterator[None]:
-    token = _MOST.set(values)
+def limit_values(max_values: int) -> Iterator[None]:
+    token = _max_values.set(max_values)
     try:
         yield
     finally:
-        _MOST.reset(token)
+        _max_values.reset(token)
+
+
+def check_value_count(count: int, subject: str) -> None:
+    """Call before making `count` values. `subject` names their maker in the error, such as "column tags"."""
+    limit = _max_values.get()
+    if limit is not None and count > limit:
+        raise TooManyValues(f"{subject} would make {count:,} values over these rows, and the limit is {limit:,}.")
 
 
 def check_group_count(count: int) -> None:
-    """Each group of rows costs a whole pass over the features."""
-    if _MOST.get() is not None and count > MOST_GROUPS:
+    """Limits the groups of differently typed rows in a request, as each costs a whole pass over the features."""
+    if _max_values.get() is not None and count > MAX_GROUPS:
         raise TooManyValues(
-            f"The rows differ in {count:,} ways, in their fields or their kinds of value. The limit is {MOST_GROUPS}."
+            f"The rows differ in {count:,} ways, in their fields or their kinds of value. The limit is {MAX_GROUPS}."
         )
-
-
-def check_value_count(values: int, subject: str) -> None:
-    if (most := _MOST.get()) is not None and values > most:
-        raise TooManyValues(f"{subject} would make {values:,} values over these rows, and the limit is {most:,}.")

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlglot import exp
 
+from features.columns.column import NUMBER_PATTERN, Column
 from features.columns.ragged import Ragged, is_list
-from features.columns.values import NUMBER_PATTERN, Column, as_text
+from features.columns.values import as_text
 from features.runtime.errors import RecmillError
 from features.sql import functions as sql
 from features.sql.expression import Expression, ReadAs, Typing, column_name

@@ -7,7 +7,7 @@ committed after it, or if the state that it went on from lacked it. The day is s
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.store.manifest import EventChange, Manifest, PointInTimeRecord
 
 PlannedChanges = Mapping[str, Sequence[EventChange]]

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.hashing import hash_ids, hash_texts
 from features.columns.ragged import Ragged, replace_leaves
-from features.columns.values import Column
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
+from features.config.source import SampleSpec
 from features.io.locations import Location, last_file_number
-from features.io.source_spec import SampleSpec
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles

@@ -1,1 +1,1 @@
-"""Where a pipeline's MLflow database and artifacts are. Both the trainer and Spark's scoring job need this."""
+"""Finds a pipeline's MLflow database and artifacts without importing MLflow, for the trainer and Spark's scoring."""

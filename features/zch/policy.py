@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import AfterValidator, Field, model_validator
 
-from features.columns.times import day_numbers, day_to_number
+from features.columns.days import day_numbers, day_to_number
 from features.runtime.compiled import compiled
 from features.runtime.sections import Section
 from features.zch.counts import find_in_sorted

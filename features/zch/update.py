@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from features.columns.ragged import split_by_group
+from features.columns.arrays import split_by_group
 from features.runtime.compiled import compiled
 from features.zch.counts import KEY_COUNT, find_in_sorted
 from features.zch.layout import EMPTY, PROBES, Layout, home_slot

@@ -14,7 +14,7 @@ import typer
 from recmill import environment
 
 if TYPE_CHECKING:
-    from features.columns.times import Days
+    from features.columns.days import Days
 
 File = Annotated[Path, typer.Argument(metavar="PIPELINE", help="The pipeline file.", show_default=False)]
 Date = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. With no days given: all not yet done.")]
@@ -62,6 +62,6 @@ def _speaks() -> bool:
 
 
 def days_of(date: str | None, start: str | None, end: str | None) -> "Days":
-    from features.columns.times import Days
+    from features.columns.days import Days
 
     return Days.parse(date, start, end)

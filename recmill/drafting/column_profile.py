@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column, convert_or_null
 from features.columns.digit_dates import AMBIGUOUS_DIGITS
 from features.columns.ragged import Ragged, to_mask
 from features.columns.times import SECOND, parse_event_times
-from features.columns.values import Column, convert_or_null
 from features.runtime.errors import BadValues, RecmillError
 
 PLAUSIBLE_TIMES = (631_152_000 * SECOND, 4_102_444_800 * SECOND)  # 1990 to 2100

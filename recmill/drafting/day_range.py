@@ -8,11 +8,12 @@ from itertools import islice
 
 import pyarrow.compute as pc
 
-from features.columns.times import day_from_number, day_numbers, parse_event_times
-from features.columns.values import Column, convert_or_null
-from features.io.listing import InputFile, split_files
+from features.columns.column import Column, convert_or_null
+from features.columns.days import day_from_number, day_numbers
+from features.columns.times import parse_event_times
+from features.config.source import FileLayout
 from features.io.reader import FileReader
-from features.io.source_spec import FileLayout
+from features.io.splits import InputFile, split_files
 from features.runtime.errors import RecmillError
 
 MOST_FILES, MOST_BYTES = 100, 64 * 2**20
@@ -57,7 +58,7 @@ def days_of_times(
             chunks = FileReader(split.file, layout, header, tolerant=True).read(split, {time: "source.time"})
             for chunk in islice(chunks, MOST_CHUNKS):
                 times = convert_or_null(
-                    partial(parse_event_times, zone=zone, pattern=pattern), Column.of(chunk.table, time)
+                    partial(parse_event_times, zone=zone, time_format=pattern), Column.of(chunk.table, time)
                 )
                 days += [day for day in pc.min_max(day_numbers(times, zone)).as_py().values() if day is not None]
             sampled |= next(chunks, None) is not None

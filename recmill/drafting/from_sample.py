@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
 from features.columns.times import parse_event_times
-from features.columns.values import Column
-from features.io.formats.csv import headerless_layout
-from features.io.listing import FileSplit, InputFile, list_files
+from features.config.source import FileLayout, SourceSpec
+from features.io.file_listing import list_files
 from features.io.reader import FileReader, require_column
-from features.io.source_spec import FileLayout, SourceSpec
+from features.io.splits import FileSplit, InputFile
 from features.quality import leakage
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError, excerpt
@@ -152,7 +152,7 @@ def _settings_as_options() -> Iterator[None]:
 
 def _sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
     reader = FileReader(file, FileLayout(encoding=encoding), ())
-    if reader.format == "csv" and (layout := headerless_layout(file, encoding)):
+    if layout := reader.input_format.headerless_layout():
         reader = FileReader(file, layout, ())
     chunk = next(reader.read_raw(FileSplit.whole(file), None), None)
     if chunk is None or not len(chunk.table):

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from features.columns.times import SECOND, day_span
+from features.columns.days import day_span
+from features.columns.times import SECOND
 
 FIRST_DAY = date(2025, 3, 3)
 USERS, ITEMS = 2_400, 1_200

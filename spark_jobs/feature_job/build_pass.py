@@ -10,7 +10,7 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.quality.pending_days import pending_days

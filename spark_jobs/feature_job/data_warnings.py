@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import date
 from itertools import groupby
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.quality.pending_days import today
 from features.runtime.console import say, warn

@@ -5,7 +5,7 @@ from datetime import date
 from itertools import groupby
 from typing import Any
 
-from features.columns.times import describe_days
+from features.columns.days import describe_days
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.store.staleness import stale_days

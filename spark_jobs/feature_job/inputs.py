@@ -6,12 +6,13 @@ from functools import partial
 
 from pyspark.sql import SparkSession
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
+from features.config.source import InputTableSpec
 from features.engine.input_table import InputTable, open_tables, snapshot_before
-from features.io.listing import InputFile, list_files
+from features.io.file_listing import list_files
 from features.io.locations import Location
-from features.io.source_spec import InputTableSpec
+from features.io.splits import InputFile
 from features.quality.pending_days import has_not_ended
 from features.quality.readiness import describe_missing, missing_inputs, not_ready_error
 from features.runtime.console import warn

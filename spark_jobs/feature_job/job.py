@@ -11,7 +11,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import date
 from typing import Any
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say, warn
 from features.store.maintenance.writer_lease import hold_writer_lease

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
+from features.columns.column import Column
+from features.columns.days import Days
 from features.columns.hashing import NO_KEY, hash_ids
-from features.columns.times import Days
-from features.columns.values import Column
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
-from features.io.listing import FileSplit, split_files
+from features.io.splits import FileSplit, split_files
 from features.store.suppression import NO_KEYS
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows

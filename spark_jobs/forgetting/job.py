@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
+from features.columns.days import describe_days
 from features.columns.hashing import hash_composite_ids, hash_texts
-from features.columns.times import describe_days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say
 from features.runtime.errors import RecmillError

@@ -8,9 +8,9 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
 from features.columns.hashing import NO_KEY, hash_ids, hash_texts
 from features.columns.ragged import replace_leaves
-from features.columns.values import Column
 from features.config.pipeline import DataPipeline
 from features.store.manifest import ROW_ID, ColumnRecord, DataFile, Manifest
 from features.store.store import Store

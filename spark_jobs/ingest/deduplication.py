@@ -7,7 +7,7 @@ from datetime import date
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from features.columns.times import day_from_number
+from features.columns.days import day_from_number
 
 REPEATED = "__repeated"
 

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pyspark import Accumulator
 
-from features.columns.times import Days, day_from_number, day_numbers, day_span, day_to_number, parse_event_times
-from features.columns.values import Column
+from features.columns.column import Column
+from features.columns.days import Days, day_from_number, day_numbers, day_span, day_to_number
+from features.columns.times import parse_event_times
+from features.config.source import SourceSpec
 from features.engine.input_table import InputTable
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit
-from features.io.source_spec import SourceSpec
+from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest.rejects import BadRow, RejectLog, broken_records, skip_bad_rows
 from spark_jobs.ingest.sql_columns import SqlColumns

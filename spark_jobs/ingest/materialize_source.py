@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
+from features.config.source import InputTableSpec
+from features.io.file_listing import list_files
 from features.io.lake_tables import LakeTableError
-from features.io.listing import InputFile, list_files
 from features.io.locations import Location
-from features.io.source_spec import InputTableSpec
+from features.io.splits import InputFile
 from features.runtime.errors import RecmillError
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import plain_spark_message

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark import Accumulator
 
-from features.columns.times import day_from_number, describe_days
+from features.columns.days import day_from_number, describe_days
 from features.io.chunk import FileChunk
 from features.runtime.console import plural, warn
 from features.runtime.errors import BadValues, RecmillError, excerpt

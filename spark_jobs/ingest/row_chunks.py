@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from features.columns.column import Column, refuse_rows
+from features.columns.days import day_from_number
 from features.columns.ragged import to_mask
-from features.columns.times import day_from_number
-from features.columns.values import Column, refuse_rows
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
 from features.engine.input_table import InputTable
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit
+from features.io.splits import FileSplit
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA
 from spark_jobs.ingest.rejects import BadRow, RejectLog, skip_bad_rows
 from spark_jobs.ingest.selection import DirectReader, RowSelection

@@ -5,7 +5,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression, ReadAs
 from spark_jobs.ingest.sql_columns import SqlColumns

@@ -16,11 +16,11 @@ from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from features.columns.times import Days, day_from_number, day_to_number
+from features.columns.days import Days, day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable
 from features.io.chunk import FileChunk
-from features.io.listing import FileSplit, InputFile, split_files
+from features.io.splits import FileSplit, InputFile, split_files
 from features.runtime.errors import RecmillError
 from features.sql.expression import Expression
 from features.store.suppression import SuppressionList

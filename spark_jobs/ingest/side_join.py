@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from features.columns.days import day_from_number, day_to_number
 from features.columns.ragged import to_mask
 from features.columns.side_table import rows_with_keys
-from features.columns.times import day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import InputTable, side_key_columns, snapshot_before, stored_side_rows
-from features.io.listing import FileSplit, InputFile
 from features.io.locations import Location
+from features.io.splits import FileSplit, InputFile
 from features.runtime.errors import RecmillError, excerpt
 from features.store.manifest import SideTableRecord
 from spark_jobs.ingest.sql_columns import SqlColumns

@@ -7,7 +7,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from features.columns.values import Column, convert_or_null
+from features.columns.column import Column, convert_or_null
 from features.engine.input_table import InputTable
 from features.sql.expression import Expression, ReadAs
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
-from features.columns.times import Days, day_span, describe_days
+from features.columns.days import Days, day_span, describe_days
 from features.config.pipeline import DataPipeline
-from features.io.listing import InputFile
+from features.io.splits import InputFile
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.manifest import EventChange, JobRecord, Manifest

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.times import day_to_number
+from features.columns.days import day_to_number
 from spark_jobs.runtime import tasks
 
 CONTRIBUTION_SCHEMA = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])

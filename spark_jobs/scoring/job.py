@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import row_of_missing_values, with_constant_columns
 from features.io.locations import Location

@@ -13,7 +13,8 @@ from typing import Any
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.tracking.artifact_folders import current_artifact_uri, relocate_artifacts
-from features.tracking.database import absolute_uri, is_missing_or_empty, require_driver, sqlite_file
+from features.tracking.database import is_missing_or_empty
+from features.tracking.uri import absolute_uri, require_driver, sqlite_file
 
 ONLY_MLFLOW_READS = ("http", "https", "mlflow-artifacts", "dbfs", "runs", "models", "ftp", "sftp", "wasbs", "r2", "b2")
 

@@ -9,9 +9,10 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from features.columns.arrays import split_by_group
+from features.columns.days import day_to_number
 from features.columns.hashing import hash_texts
-from features.columns.ragged import split_by_group, to_mask
-from features.columns.times import day_to_number
+from features.columns.ragged import to_mask
 from features.columns.values import to_plain_array
 from features.config.catalogue import EVENT_COUNT, ITEM_KEY, LAST_ROW_ID, LAST_TIME, merge_item_counts
 from features.config.pipeline import DataPipeline

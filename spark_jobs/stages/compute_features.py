@@ -18,10 +18,12 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
+from features.columns.days import day_from_number
 from features.columns.hashing import NO_KEY, hash_composite_ids
-from features.columns.ragged import is_list, split_by_group
-from features.columns.times import TIME_TYPE, day_from_number
-from features.columns.values import Column
+from features.columns.ragged import is_list
+from features.columns.times import TIME_TYPE
 from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
+from features.columns.arrays import split_by_group
+from features.columns.days import day_to_number, describe_days
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import split_by_group
-from features.columns.times import day_to_number, describe_days
 from features.config.outcomes import (
     NEVER_CLOSES,
     OUTCOME_RECORD,

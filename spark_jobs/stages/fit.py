@@ -12,7 +12,7 @@ from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.engine.fitting import NumberSummary, fit_numbers, fit_vocabulary, ready_to_fit, values_to_fit, word_counts
 from features.operators.base import Feature

@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from features.columns.ragged import split_by_group
-from features.columns.times import day_to_number
+from features.columns.arrays import split_by_group
+from features.columns.days import day_to_number
 from features.io.locations import Location
 from features.store.manifest import MapRecord
 from features.store.zch_maps import MapFiles

@@ -16,14 +16,14 @@ import pyarrow as pa
 from pyspark import Accumulator
 from pyspark.sql import DataFrame, SparkSession
 
+from features.columns.arrays import split_by_group
+from features.columns.days import day_from_number, day_to_number
 from features.columns.digests import table_digest
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import split_by_group
-from features.columns.times import day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
 from features.engine.outcome_reader import EVENTS_PREFIX, OutcomeReader
-from features.io.listing import FileSplit, InputFile, split_files
 from features.io.locations import Location
+from features.io.splits import FileSplit, InputFile, split_files
 from features.quality.readiness import not_ready_error
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles

@@ -17,8 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
+from features.columns.arrays import split_by_group
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import split_by_group
 from features.config.pipeline import DataPipeline
 from features.config.spec_diff import model_input_spec, without_format_hints
 from features.engine.point_in_time import MAX_LATENESS

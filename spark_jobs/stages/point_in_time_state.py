@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.arrays import split_by_group
 from features.columns.digests import table_digest
-from features.columns.ragged import split_by_group
 from features.engine.point_in_time import compact_events, counted_events, empty_events, lateness_horizon, values_for_day
 from features.engine.timelines import row_pointers, timeline_events
 from features.operators.point_in_time.base import PointInTimeFeature

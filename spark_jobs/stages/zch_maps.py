@@ -14,8 +14,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from features.columns.ragged import split_by_group
-from features.columns.times import day_to_number, describe_days
+from features.columns.arrays import split_by_group
+from features.columns.days import day_to_number, describe_days
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.runtime.console import say, warn

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from features.columns.column import Column
 from features.columns.times import parse_event_times
-from features.columns.values import Column
 from features.runtime.errors import RecmillError
 
 

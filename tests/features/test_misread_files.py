@@ -13,11 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.io import listing, text
+from features.io import splits, text
+from features.io.file_listing import list_files, matching_files
 from features.io.formats import csv as delimited
 from features.io.formats import json as json_records
-from features.io.formats import json_stream
-from features.io.listing import list_files, matching_files
 from features.runtime.errors import RecmillError
 from recmill import transform
 from tests.features.test_reading import read
@@ -100,10 +99,10 @@ def test_backslashes_in_standard_csv_stay(write, monkeypatch, rows, block):
 @pytest.mark.parametrize("pack", [bytes, lambda content: gzip.compress(content, 1)], ids=["plain", "gzip"])
 def test_an_overlong_record_is_refused_without_being_held(write, monkeypatch, start, filler, message, pack):
     for module in (text, delimited, json_records):
-        monkeypatch.setattr(module, "LONGEST_RECORD", 2**20)
-    monkeypatch.setattr(json_stream, "LONGEST_VALUE", 2**20)
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 2**20)
+    monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 2**20)
     monkeypatch.setattr(text, "BLOCK_BYTES", 2**18)
-    monkeypatch.setattr(listing, "SPLIT_BYTES", 2**19)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 2**19)
     read(write("warm", TEXTS["csv"]))
     path = write("log", pack(start.encode() + filler.encode() * (2**25 // len(filler.encode()))))
     tracemalloc.start()
@@ -116,7 +115,7 @@ def test_an_overlong_record_is_refused_without_being_held(write, monkeypatch, st
 
 
 def test_a_line_longer_than_a_split_is_read_once(write, monkeypatch):
-    monkeypatch.setattr(listing, "SPLIT_BYTES", 10)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 10)
     items = ["a", "b" * 95, "c"]
     assert read(write("log", "user,item\n" + "".join(f"1,{item}\n" for item in items)))["item"] == items
 

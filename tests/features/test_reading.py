@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import orc
 
-from features.columns.values import Column
-from features.io import listing, text
-from features.io.formats.json_stream import JsonStream
-from features.io.listing import list_files, split_files
+from features.columns.column import Column
+from features.config.source import FileLayout
+from features.io import splits, text
+from features.io.file_listing import list_files
+from features.io.formats.json import decode_records
 from features.io.reader import FileReader
-from features.io.source_spec import FileLayout
+from features.io.splits import split_files
 from features.runtime.errors import RecmillError
 
 CLEAN = "user,item,note\n007,café,x\n8,,y\n"
@@ -108,7 +109,7 @@ def test_what_the_csv_module_writes_is_read_back_at_any_block_size(tmp_path, mon
 @pytest.mark.parametrize("split_bytes", [7, 64, 1000])
 @pytest.mark.parametrize("form", ["csv", "titled", "json", "parquet", "orc", "gzip"])
 def test_splits_give_every_row_once(file, monkeypatch, form, split_bytes):
-    monkeypatch.setattr(listing, "SPLIT_BYTES", split_bytes)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", split_bytes)
     users = [str(n * n) for n in range(40)]
     lines = "".join(f"{user}\r\n" for user in ["user", *users])
     binary = io.BytesIO()
@@ -126,7 +127,7 @@ def test_splits_give_every_row_once(file, monkeypatch, form, split_bytes):
 
 def test_a_line_break_in_quotes_across_splits_is_refused_or_read_whole(file, monkeypatch):
     monkeypatch.setattr(text, "SAMPLE_BYTES", 14)
-    monkeypatch.setattr(listing, "SPLIT_BYTES", 18)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 18)
     path = file('user,item\n1,a\n2,"b\n3,c"\n')
     with pytest.raises(RecmillError, match="line 3: a quote is opened.*multiline"):
         read(path)
@@ -169,7 +170,7 @@ def test_a_bad_file_is_named_with_its_line(file, content, layout, message):
 
 
 def test_a_line_in_a_later_split_is_counted_from_the_top(file, monkeypatch):
-    monkeypatch.setattr(listing, "SPLIT_BYTES", 20)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 20)
     with pytest.raises(RecmillError, match="line 32: 1 values"):
         read(file("user,item\n" + "1,2\n" * 30 + "3\n"))
 
@@ -205,10 +206,10 @@ def test_json_that_is_not_by_line_is_read_in_pieces(size):
 
     records = [{"id": 2**70 + n, "text": f'é\\"]{n}' * 9, "more": [1.5e-7, None, True, {"a": []}]} for n in range(9)]
     text = json.dumps(records[:4], indent=1) + "[]\n" + json.dumps(records[4], indent=2) + json.dumps(records[5:])
-    assert list(JsonStream(pieces(text))) == records
+    assert list(decode_records(pieces(text))) == records
     for broken in (json.dumps(records, indent=1)[:-1], json.dumps(records, indent=1).replace("},\n {", "}\n {")):
         with pytest.raises(json.JSONDecodeError) as theirs:
             json.loads(broken)
         with pytest.raises(json.JSONDecodeError) as ours:
-            list(stream := JsonStream(pieces(broken)))
-        assert ours.value.lineno + stream.lines == theirs.value.lineno
+            list(decode_records(pieces(broken)))
+        assert ours.value.lineno == theirs.value.lineno

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.sql.evaluation import evaluate_expression, parse_for_arrow
 
 NUMBERS = [0.0, 1.0, -1.0, 2.5, -2.5, 2.675, 10.0, 0.125, -7.0, None]

@@ -3,8 +3,9 @@ from datetime import UTC, date, datetime
 import pyarrow as pa
 import pytest
 
-from features.columns.times import HOUR, Days, day_from_number, day_numbers, day_span, parse_event_times
-from features.columns.values import Column
+from features.columns.column import Column
+from features.columns.days import Days, day_from_number, day_numbers, day_span
+from features.columns.times import HOUR, parse_event_times
 from features.runtime.errors import RecmillError
 
 MOMENT = datetime(2025, 3, 1, 22, 30, tzinfo=UTC)

@@ -13,7 +13,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import MIDNIGHT, Project, nth

@@ -10,11 +10,12 @@ import pytest
 from pyarrow import orc
 
 import recmill
+from features.columns.column import Column
 from features.columns.times import parse_event_times
-from features.columns.values import Column
-from features.io.listing import FileSplit, list_files
+from features.config.source import FileLayout
+from features.io.file_listing import list_files
 from features.io.reader import FileReader
-from features.io.source_spec import FileLayout
+from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.stages import fit, point_in_time

@@ -7,7 +7,7 @@ import pytest
 from pyarrow import csv
 
 import recmill
-from features.io import listing
+from features.io import splits
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest import side_join
 from spark_jobs.stages import partition_writer
@@ -78,7 +78,7 @@ def test_partitions_equal_the_features_computed_in_process(project, form):
 
 
 def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(listing, "SPLIT_BYTES", 3000)
+    monkeypatch.setattr(splits, "SPLIT_BYTES", 3000)
     monkeypatch.setattr(partition_writer, "FILE_ROWS", 50)
     other = Project(tmp_path_factory.mktemp("other"))
     shop(project), shop(other)

@@ -5,7 +5,7 @@ from datetime import date
 
 import pytest
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.quality import pending_days
 from features.runtime.errors import RecmillError
 from recmill import commands

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.columns.times import day_to_number
+from features.columns.days import day_to_number
 from features.runtime.errors import RecmillError
 from features.store.zch_maps import MapFiles
 from features.zch.policy import ZchSpec

@@ -14,7 +14,7 @@ from tests.project import DAY1, key
 @pytest.mark.parametrize(("seed", "form"), list(enumerate(["csv", "json", "parquet"])))
 def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, seed, form):
     monkeypatch.chdir(project.folder)
-    monkeypatch.setattr("features.io.listing.SPLIT_BYTES", 9000)
+    monkeypatch.setattr("features.io.splits.SPLIT_BYTES", 9000)
     write_files(project)
     rows = random_rows(seed, 300)
     table = pa.Table.from_pylist(rows)

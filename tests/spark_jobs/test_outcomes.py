@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.outcomes import OUTCOME_RECORD, TOUCH_RECORD, attribute_outcomes
 from features.engine.outcome_reader import OutcomeReader
-from features.io.listing import FileSplit, list_files
+from features.io.file_listing import list_files
+from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.feature_job import job

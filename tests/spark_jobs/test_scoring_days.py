@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import spark_jobs
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import RecmillError, commands
 from spark_jobs.runtime import tasks
 from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, spark_submit

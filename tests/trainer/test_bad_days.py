@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.store.staleness import stale_days
 from recmill import RecmillError, commands
 from recmill.cli import app

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from tests.checkpoints import assert_same, checkpoint, records
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, nth

@@ -8,7 +8,7 @@ from scipy.stats import norm
 from sklearn.metrics import log_loss, roc_auc_score
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from features.store.verdicts import VerdictLog
 from recmill import commands, comparing

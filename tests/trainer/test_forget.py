@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import recmill
+from features.columns.days import Days
 from features.columns.ragged import Ragged
-from features.columns.times import Days
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.store import Store

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
 from trainer.config.segments import TrainedDay

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from spark_jobs.scoring.pinned_model import PinnedModel
 from tests.project import DAY2, DAY3, Project

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from recmill import commands
 from tests.checkpoints import records

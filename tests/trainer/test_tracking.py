@@ -12,7 +12,7 @@ import yaml
 from mlflow import MlflowClient
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.errors import JobStopped
 from recmill import RecmillError, commands
 from tests.checkpoints import at_step

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged
-from features.columns.values import Column, to_plain_array
+from features.columns.values import to_plain_array
 from features.config.feature_set import FeatureSet
 from features.operators.point_in_time.timeline import Timeline
 from features.runtime.compiled import compiled

@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
 from features.columns.hashing import NO_KEY, hash_ids
-from features.columns.values import Column
 from features.config.pipeline import DataPipeline
 from features.runtime.errors import RecmillError, did_you_mean
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.runtime.errors import RecmillError
 from trainer.config.sections.tasks import METRICS, Loss
 from trainer.config.segments import DUE_COLUMN_PREFIX

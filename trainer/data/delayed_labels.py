@@ -6,7 +6,7 @@ from datetime import date
 
 import numpy as np
 
-from features.columns.times import day_to_number
+from features.columns.days import day_to_number
 from features.config.outcomes import LabelWindows
 from features.runtime.errors import RecmillError
 from features.store.delayed_labels import closing_day_range, label_windows

@@ -7,7 +7,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from features.columns.times import HOUR, SECOND, Days, day_span, describe_days
+from features.columns.days import Days, day_span, describe_days
+from features.columns.times import HOUR, SECOND
 from features.quality.pending_days import stray_days
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, TIME, Manifest

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged, is_list
-from features.columns.values import Column
 from features.io.locations import Location
 from features.io.reader import require_column
 from features.operators.base import Feature

@@ -9,7 +9,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor
 
-from features.columns.ragged import lengths_to_offsets, split_by_group
+from features.columns.arrays import split_by_group
+from features.columns.ragged import lengths_to_offsets
 from trainer.config.sections.optimizers import BY_ROW
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block

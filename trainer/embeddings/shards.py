@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import split_by_group
+from features.columns.arrays import split_by_group
 from features.runtime.sections import fingerprint
 from features.zch.counts import find_in_sorted
 from trainer.checkpoint.tensor_files import Saver

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
+from features.columns.days import Days, describe_days
 from features.columns.hashing import hash_ids
-from features.columns.ragged import split_by_group
-from features.columns.times import Days, describe_days
-from features.columns.values import Column
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest

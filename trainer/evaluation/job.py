@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.io.locations import Location
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest

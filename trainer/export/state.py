@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.feature_set import FeatureSet
 from features.engine.point_in_time import compact_events
 from features.runtime.console import say, warn

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from features.columns.times import describe_days
+from features.columns.days import describe_days
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store

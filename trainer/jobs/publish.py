@@ -9,7 +9,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from features.columns.times import describe_days
+from features.columns.days import describe_days
 from features.io.locations import Location
 from features.quality.day_statistics import table_statistics
 from features.runtime.console import plural, say, warn

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.console import say
 from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import TooEarly

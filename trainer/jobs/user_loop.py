@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError, did_you_mean
 from features.store.manifest import ROW_ID

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from features.columns.ragged import split_by_group
+from features.columns.arrays import split_by_group
 from features.runtime.compiled import compiled
 
 ROW = np.dtype([("group", np.int64), ("target", np.float64), ("score", np.float32)])

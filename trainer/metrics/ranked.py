@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from features.columns.ragged import fast_isin
+from features.columns.arrays import fast_isin
 from trainer.config.sections.tasks import AT_K
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import split_by_group
-from features.columns.values import Column
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
 from trainer.config.pipeline import MetricColumns
 from trainer.config.sections.tasks import METRICS, is_at_k
 from trainer.config.stored_columns import group_keys, numbers

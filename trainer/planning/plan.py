@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from features.columns.times import Days, describe_days
+from features.columns.days import Days, describe_days
 from features.config.spec_diff import differing_keys, spec_on_day
 from features.io.locations import Location
 from features.runtime.console import say, warn

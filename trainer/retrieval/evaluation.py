@@ -11,7 +11,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from features.columns.ragged import Ragged, as_array, fast_isin
+from features.columns.arrays import fast_isin
+from features.columns.ragged import Ragged, as_array
 from features.runtime.errors import RecmillError
 from features.store.manifest import ROW_ID, Manifest
 from features.store.store import Store

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from features.columns.column import Column
 from features.columns.hashing import hash_texts
 from features.columns.ragged import to_mask
-from features.columns.values import Column
 from features.config.pipeline import DataPipeline
-from features.io.listing import list_files, split_files
+from features.io.file_listing import list_files
 from features.io.reader import FileReader
+from features.io.splits import split_files
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.config.sections.retrieval import HardNegatives

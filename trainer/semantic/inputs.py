@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged, to_mask
-from features.columns.values import DEFAULT_SEPARATOR, Column
+from features.columns.values import DEFAULT_SEPARATOR
 from features.io.chunk import FileChunk
-from features.io.listing import list_files, split_files
+from features.io.file_listing import list_files
 from features.io.reader import FileReader
+from features.io.splits import split_files
 from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError, excerpt
 from trainer.config.sections.semantic_ids import PairsFile, VectorsFile

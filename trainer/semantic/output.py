@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from features.io.chunk import normalize_column_name
+from features.columns.names import normalize_column_name
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.manifest import Versioned

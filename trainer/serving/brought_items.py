@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from features.columns.column import Column, blame_parent_rows
 from features.columns.ragged import Ragged
-from features.columns.values import Column, blame_parent_rows, to_plain_array
+from features.columns.values import to_plain_array
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.history import HistoryFeature
 from trainer.serving.inputs import Columns, Inputs

@@ -11,13 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from rich.progress import Progress
 
-from features.columns.values import Column
+from features.columns.column import Column
+from features.config.source import FileLayout
 from features.io.chunk import FileChunk
-from features.io.formats.json import cast_to_common_types, collect_column_types
-from features.io.listing import InputFile, list_files, split_files
+from features.io.file_listing import list_files
+from features.io.formats.registry import format_by_suffix
+from features.io.json_values import cast_to_common_types, collect_column_types
 from features.io.locations import Location
 from features.io.reader import FileReader, pick_columns
-from features.io.source_spec import FileLayout
+from features.io.splits import InputFile, split_files
 from features.io.user_tables import with_scores
 from features.runtime.console import plural, progress_bar, say, warn
 from features.runtime.errors import RecmillError
@@ -82,7 +84,8 @@ def _with_columns(
         raise RecmillError(f"--output {output} is one of the input's files. Name another.")
     if output.exists() and not output.info().is_file:
         raise RecmillError(f"--output {output} is a folder. Name a file, such as {output / 'scores.parquet'}.")
-    if output.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl")):
+    suggested_format = format_by_suffix(output.name.lower())
+    if suggested_format and suggested_format.is_text:
         raise RecmillError(f"--output {output}: scores are written as parquet. Name it so, such as scores.parquet.")
 
     if scorer.warning:
@@ -132,16 +135,13 @@ def _chunks(
     def opened(file: InputFile) -> FileReader:
         return FileReader(file, layout, needed, strict=False)
 
-    # JSON's columns and their types are known only once all of it has been seen, so it is read twice.
-    kinds = collect_column_types(
-        chunk.table for _, chunk in read([f for f in files if opened(f).format == "json"], "Reading JSON")
-    )
+    # Without a fixed schema, as in JSON, the columns' types are known only at the end, so such files are read twice.
+    schemaless_files = [file for file in files if not opened(file).input_format.has_fixed_schema]
+    column_types = collect_column_types(chunk.table for _, chunk in read(schemaless_files, "Finding columns"))
     for reader, chunk in read(files, "Scoring"):
-        yield (
-            (replace(chunk, table=cast_to_common_types(chunk.table, kinds)), None)
-            if reader.format == "json"
-            else (chunk, reader.decimal)
-        )
+        if not reader.input_format.has_fixed_schema:
+            chunk = replace(chunk, table=cast_to_common_types(chunk.table, column_types))
+        yield chunk, reader.decimal
 
 
 def _like(table: pa.Table, schema: pa.Schema) -> pa.Table:

@@ -7,13 +7,14 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column
+from features.columns.names import with_parent_maps
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable, required_input_columns
-from features.columns.values import Column, replace_with_null, to_plain_array
+from features.columns.values import replace_with_null, to_plain_array
 from features.config.feature_parsing import FEATURE_PREFIX
 from features.config.id_columns import normalize_and_check_ids
 from features.engine.feature_engine import FeatureEngine
-from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
 from features.runtime.errors import RecmillError, did_you_mean
 from trainer.batch.feature_batch import EventSpans

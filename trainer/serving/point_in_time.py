@@ -9,10 +9,11 @@ from time import time
 import numpy as np
 import pyarrow as pa
 
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
+from features.columns.days import day_from_number, day_numbers, day_span, day_to_number
 from features.columns.hashing import NO_KEY
-from features.columns.ragged import split_by_group
-from features.columns.times import SECOND, day_from_number, day_numbers, day_span, day_to_number, parse_event_times
-from features.columns.values import Column
+from features.columns.times import SECOND, parse_event_times
 from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import scatter_values, values_as_of
 

@@ -7,10 +7,10 @@ from datetime import timedelta
 import numpy as np
 import pyarrow as pa
 
+from features.columns.days import day_span
 from features.columns.hashing import NO_KEY, KeyIndex
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable
-from features.columns.times import day_span
 from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import scatter_values, values_as_of
 from features.runtime.compiled import compiled

@@ -9,9 +9,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from features.columns.column import Column
+from features.columns.names import with_parent_maps
 from features.columns.ragged import Ragged, to_mask
-from features.columns.values import Column
-from features.io.chunk import with_parent_maps
 from features.io.reader import match_column, pick_columns
 from features.io.records import extract_fields, group_into_columns
 from features.io.user_tables import as_table

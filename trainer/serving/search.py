@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from features.columns.ragged import concat_ranges, fast_isin, lengths_to_offsets, split_by_group
+from features.columns.arrays import fast_isin, split_by_group
+from features.columns.ragged import concat_ranges, lengths_to_offsets
 from trainer.models.retrieval.base import RetrievalModel
 from trainer.models.retrieval.tdm import TDM
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import NUMBER_PATTERN
+from features.columns.days import day_to_number
 from features.columns.hashing import KeyIndex
 from features.columns.ragged import lengths_to_offsets
 from features.columns.side_table import SideTable
-from features.columns.times import day_to_number
-from features.columns.values import NUMBER_PATTERN
 from features.engine import list_features
 from features.io.records import Absent, group_into_columns
 from trainer.batch.bags import Bags

@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import to_mask
-from features.columns.values import Column
 from features.engine.id_spellings import may_have_odd_spellings
 from features.io.reader import match_column
 from trainer.batch.bags import Bags

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import Ragged, split_by_group, to_mask
-from features.columns.times import day_from_number, day_numbers
-from features.columns.values import blame_parent_rows, refuse_rows, to_plain_array
+from features.columns.arrays import split_by_group
+from features.columns.column import blame_parent_rows, refuse_rows
+from features.columns.days import day_from_number, day_numbers
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import to_plain_array
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import FeatureEngine
 from features.engine.timelines import visible_until

@@ -8,7 +8,7 @@ from datetime import date
 
 from mlflow import MlflowClient
 
-from features.columns.times import day_span
+from features.columns.days import day_span
 from features.io.locations import Location
 from features.runtime.console import say
 from features.runtime.errors import RecmillError

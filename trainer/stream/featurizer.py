@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column, refuse_rows
 from features.columns.hashing import hash_composite_ids
 from features.columns.ragged import Ragged, as_array, to_mask
 from features.columns.side_table import SideTable
-from features.columns.values import Column, refuse_rows
 from features.config.id_columns import require_usable_ids, with_normalized_ids
 from features.engine.feature_engine import FeatureEngine
 from features.runtime.errors import RecmillError

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from features.columns.times import describe_days, to_datetime
+from features.columns.days import describe_days
+from features.columns.times import to_datetime
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import hold_writer_lease

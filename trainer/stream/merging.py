@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from features.columns.ragged import split_by_group
+from features.columns.arrays import split_by_group
 from features.store.manifest import TIME
 from trainer.stream.dead_letter import OFFSET, PARTITION, Reject, by_schema
 from trainer.stream.kafka import Standing

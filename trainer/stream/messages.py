@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
+from features.columns.column import Column, refuse_rows
+from features.columns.names import flatten_structs, with_parent_maps
 from features.columns.ragged import to_mask
 from features.columns.times import HOUR, SECOND, parse_event_times
-from features.columns.values import Column, refuse_rows, replace_with_null, to_plain_array
-from features.io.chunk import flatten_structs, with_parent_maps
+from features.columns.values import replace_with_null, to_plain_array
+from features.config.source import SourceSpec
 from features.io.reader import match_column, pick_columns
 from features.io.records import extract_fields, group_into_columns
-from features.io.source_spec import SourceSpec
 from features.runtime.console import warn
 from features.runtime.errors import did_you_mean
 from features.store.manifest import TIME

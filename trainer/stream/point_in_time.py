@@ -6,8 +6,9 @@ from datetime import date
 import numpy as np
 import pyarrow as pa
 
+from features.columns.days import day_from_number, day_numbers, day_span
 from features.columns.hashing import NO_KEY
-from features.columns.times import HOUR, day_from_number, day_numbers, day_span
+from features.columns.times import HOUR
 from features.engine.point_in_time import (
     compact_events,
     counted_events,

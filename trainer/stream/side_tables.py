@@ -8,7 +8,8 @@ from typing import Any
 from features.columns.side_table import SideTable
 from features.config.pipeline import DataPipeline
 from features.engine.input_table import load_side_table, open_side_table, snapshot_before
-from features.io.listing import InputFile, list_files
+from features.io.file_listing import list_files
+from features.io.splits import InputFile
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from features.columns.column import Column
 from features.columns.times import parse_event_times, to_datetime
-from features.columns.values import Column
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.stream.kafka import SKIP, Topic

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import safetensors.numpy
 
-from features.columns.ragged import split_by_group
-from features.columns.times import SECOND, day_from_number, day_numbers, day_to_number
+from features.columns.arrays import split_by_group
+from features.columns.days import day_from_number, day_numbers, day_to_number
+from features.columns.times import SECOND
 from features.store.manifest import TIME
 from features.store.zch_maps import MapFiles
 from trainer.checkpoint import restore

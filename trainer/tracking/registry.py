@@ -26,7 +26,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from features.runtime.errors import RecmillError, did_you_mean
 from features.runtime.redaction import redact
 from features.tracking.artifact_folders import DEFAULT_ARTIFACT_FOLDER, current_artifact_uri, relocate_artifacts
-from features.tracking.database import absolute_uri, is_missing_or_empty, require_driver, sqlite_file
+from features.tracking.database import is_missing_or_empty
+from features.tracking.uri import absolute_uri, require_driver, sqlite_file
 from trainer.config.pipeline import Pipeline
 from trainer.serving.devices import Devices
 from trainer.serving.recommender import scorer_of

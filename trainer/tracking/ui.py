@@ -6,7 +6,8 @@ import sys
 
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.tracking.database import is_missing_or_empty, sqlite_file
+from features.tracking.database import is_missing_or_empty
+from features.tracking.uri import sqlite_file
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.registry import connected
 

@@ -1,1 +1,1 @@
-"""The input formats, one file each."""
+"""The formats of input files. Each is a subclass of `base.InputFormat` in its own module, which `registry` finds."""

@@ -1,81 +1,82 @@
-"""Parquet and ORC. Each file keeps its own types, so an id may be an integer one day and text the next."""
+"""The base of formats that store a schema and typed columns, such as parquet and ORC.
 
-from collections.abc import Iterator, Sequence
+Each file keeps its own types, so an id may be an integer one day and text the next.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pyarrow import orc
 
-from features.io.chunk import FileChunk, flatten_structs, get_column
-from features.io.formats.orc import spark_writer_zone
-from features.io.listing import FileSplit, InputFile
-
-CHUNK_ROWS = 131_072
-_SPARK_NTZ = (b"spark.sql.catalyst.type", b"timestamp_ntz")
+from features.columns.names import flatten_structs, get_column
+from features.io.chunk import FileChunk
+from features.io.formats.base import InputFormat, ReadOptions
+from features.io.splits import FileSplit, InputFile
 
 
-class ColumnarFile:
-    def __init__(self, file: InputFile, is_orc: bool) -> None:
-        self.location, self.is_orc = file.location, is_orc
+@dataclass(frozen=True)
+class StoredSchema:
+    """A file's schema as Arrow reads it, and the columns, by dotted name, in which Arrow misreads Spark's times."""
+
+    schema: pa.Schema
+    instant_zones: Mapping[str, str] = field(default_factory=dict)
+    """Instants that Arrow gives as wall-clock times, each with the time zone of that clock."""
+    wall_clock_columns: Sequence[str] = ()
+    """Wall-clock times that Arrow gives as microseconds, which would pass for instants."""
+
+
+class ColumnarFormat(InputFormat):
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
         with self.location.open() as stream:
-            opened = orc.ORCFile(stream) if is_orc else _parquet(stream)
-            self._stored = opened.schema if is_orc else opened.schema_arrow
-            stored = flatten_structs(self._stored.empty_table())
-            naive = [field.name for field in stored.schema if pa.types.is_timestamp(field.type) and not field.type.tz]
-            # Spark's timestamps are instants, which Arrow gives as a wall clock's times. These are the clocks' zones.
-            if is_orc:
-                zone = spark_writer_zone(stream, opened) if naive else None
-                self._zones = dict.fromkeys(naive, zone) if zone else {}
-            else:
-                int96 = {column.path for column in opened.schema if column.physical_type == "INT96"}
-                self._zones = dict.fromkeys(int96.intersection(naive), "UTC")
-        # In ORC, Spark's wall-clock times are microseconds, which would pass for instants.
-        self._wall_clock = {
-            field.name for field in stored.schema if is_orc and _SPARK_NTZ in (field.metadata or {}).items()
-        }
-        self.schema = self._with_spark_times(stored).schema
+            self._stored = self.read_schema(stream)
+        self.schema = self._convert(self._stored.schema.empty_table()).schema
 
-    def _with_spark_times(self, table: pa.Table) -> pa.Table:
-        for name in self._zones.keys() & table.column_names:
-            instants = pc.assume_timezone(table[name], self._zones[name], ambiguous="earliest", nonexistent="latest")
-            instants = instants.cast(pa.timestamp(instants.type.unit, "UTC"))
-            table = table.set_column(table.column_names.index(name), name, instants)
-        for name in self._wall_clock.intersection(table.column_names):
-            table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.timestamp("us")))
-        return table
+    @abstractmethod
+    def read_schema(self, stream: pa.NativeFile) -> StoredSchema: ...
+
+    @abstractmethod
+    def read_batches(
+        self, stream: pa.NativeFile, split: FileSplit, columns: list[str]
+    ) -> tuple[int, Iterator[pa.RecordBatch]]:
+        """The index in the file of the split's first row, and the split's batches of these top-level columns."""
 
     def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
-        columns = self.schema.names if columns is None else columns or self.schema.names[:1]
-        related = [(f"{top}.", f"{name}.") for top in self._stored.names for name in columns]
-        stored = list(dict.fromkeys(top[:-1] for top, name in related if name.startswith(top) or top.startswith(name)))
+        if columns is None:
+            columns = self.schema.names
+        columns = columns or self.schema.names[:1]  # a table needs a column in order to have rows
+        top_level = [top for top in self._stored.schema.names if any(_on_one_path(top, name) for name in columns)]
         with self.location.open() as stream:
-            row, batches = (self._stripes if self.is_orc else self._row_groups)(stream, split, stored)
+            first_row, batches = self.read_batches(stream, split, list(dict.fromkeys(top_level)))
             for batch in batches:
-                table = self._with_spark_times(flatten_structs(pa.Table.from_batches([batch])))
+                table = self._convert(pa.Table.from_batches([batch]))
                 table = pa.table({name: get_column(table, name) for name in columns})
-                yield FileChunk(table, self.location, row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
-                row += len(table)
+                yield FileChunk(table, self.location, first_row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
+                first_row += len(table)
 
-    @staticmethod
-    def _row_groups(
-        stream: pa.NativeFile, split: FileSplit, columns: list[str]
-    ) -> tuple[int, Iterator[pa.RecordBatch]]:
-        """Row groups are shared among the splits in proportion to their rows."""
-        file = _parquet(stream)
-        firsts = np.cumsum([0, *(file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))]).tolist()
-        places = [first * split.file.size // max(firsts[-1], 1) for first in firsts[:-1]]
-        groups = [group for group, place in enumerate(places) if split.start <= place < split.stop]
-        if not groups:
-            return 0, iter(())
-        return firsts[groups[0]], file.iter_batches(CHUNK_ROWS, groups, columns, use_threads=False)
-
-    @staticmethod
-    def _stripes(stream: pa.NativeFile, split: FileSplit, columns: list[str]) -> tuple[int, Iterator[pa.RecordBatch]]:
-        file = orc.ORCFile(stream)
-        return 0, (file.read_stripe(i, columns) for i in range(file.nstripes if split.start == 0 else 0))
+    def _convert(self, table: pa.Table) -> pa.Table:
+        """Flattens nested records, and corrects Spark's times."""
+        table = flatten_structs(table)
+        for name, zone in self._stored.instant_zones.items():
+            if name in table.column_names:
+                instants = pc.assume_timezone(table[name], zone, ambiguous="earliest", nonexistent="latest")
+                instants = instants.cast(pa.timestamp(instants.type.unit, "UTC"))
+                table = table.set_column(table.column_names.index(name), name, instants)
+        for name in self._stored.wall_clock_columns:
+            if name in table.column_names:
+                table = table.set_column(table.column_names.index(name), name, table[name].cast(pa.timestamp("us")))
+        return table
 
 
-def _parquet(stream: pa.NativeFile) -> pq.ParquetFile:
-    return pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+def zoneless_timestamp_columns(schema: pa.Schema) -> list[str]:
+    """The dotted names of the timestamps, at any depth of records, that have no time zone."""
+    columns = flatten_structs(schema.empty_table()).schema
+    return [column.name for column in columns if pa.types.is_timestamp(column.type) and not column.type.tz]
+
+
+def _on_one_path(name: str, other: str) -> bool:
+    """Whether two dotted names are equal, or one is a field inside the other."""
+    return f"{name}.".startswith(f"{other}.") or f"{other}.".startswith(f"{name}.")

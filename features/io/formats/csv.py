@@ -1,252 +1,245 @@
-"""CSV and its kin. Every column is read as text, so that ids stay exact."""
+"""The CSV input format, with any delimiter. Every column is read as text, so that ids stay exact.
 
-import csv
+Arrow parses the values. A scan of the bytes comes first, to cut blocks between records and to number their lines.
+"""
+
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from features.io.chunk import FileChunk, normalize_column_name
-from features.io.formats.csv_escapes import with_doubled_quotes
-from features.io.listing import FileSplit, InputFile
-from features.io.source_spec import CSV_NULLS, FileLayout
-from features.io.text import LONGEST_RECORD, NOT_UTF8, SAMPLE_BYTES, TextFile, require_short_line
+from features.io.chunk import FileChunk, MalformedRecord
+from features.io.file_layout import FileLayout
+from features.io.formats.base import InputFormat, ReadOptions
+from features.io.formats.csv_dialect import double_escaped_quotes, sniff_dialect
+from features.io.splits import FileSplit, InputFile
+from features.io.text import MAX_RECORD_BYTES, NOT_UTF8, SAMPLE_BYTES, TextFile, require_short_line
 from features.runtime.compiled import compiled
 from features.runtime.errors import RecmillError, excerpt
 
-DELIMITERS = (",", "\t", ";", "|", "::")
-HEADER_WITHIN_LINES = 30
-STAND_IN = "\x1f"
-"""For a delimiter of several characters, which Arrow does not take."""
-REPLACED = "\ufffd"
+DEFAULT_NULL_VALUES = ("", "\\N", "NULL", "null")
+SUBSTITUTE_DELIMITER = "\x1f"
+"""Replaces a delimiter of several bytes, which Arrow does not take."""
+REPLACEMENT_CHARACTER = "\ufffd"
+LF, CR, SPACE, CTRL_Z = b"\n\r \x1a"
 
 
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    quote: str
-    names: list[str]
-    skipped_lines: int
-    padded: bool = False
-    """Whether spaces follow the delimiters, as in `a, b, c`."""
+class _Scan(NamedTuple):
+    records: pa.Buffer
+    """The block's complete records, prepared for Arrow's parser."""
+    leftover: bytes
+    """The start of a record that goes on in the next block."""
+    record_lines: np.ndarray
+    """The line of the block on which each record begins."""
+    line_count: int
+    has_multiline_value: bool
 
 
-def sniff(sample: bytes, layout: FileLayout, wanted: Collection[str], strict: bool) -> Dialect:
-    """Finds the header, below any title, as the line that holds the most wanted names.
+class CsvFormat(InputFormat):
+    name = "csv"
+    suffixes = (".csv", ".tsv")
+    is_text = True
+    accepts_any_text = True
+    has_nested_fields = False
+    applies_null_values = True
 
-    Unless `strict`, the layout is that of another file, and only a hint.
-    """
-    lines = re.split(r"\r\n|\r|\n", sample.decode(errors="replace"), maxsplit=HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]
-    given = [layout.delimiter] if layout.delimiter else []
-    known = {normalize_column_name(name) for name in (*wanted, *(layout.columns or ()))}
-    options = []
-    for delimiter in given if given and strict else [*given, *DELIMITERS]:
-        quote = "" if len(delimiter.encode()) > 1 else '"' if layout.quote is None else layout.quote
-        for number, line in enumerate(lines):
-            names = _fields(line, delimiter, quote)
-            if any(name.strip() for name in names):
-                padded = len(names) > 1 and all(name.startswith(" ") for name in line.split(delimiter)[1:])
-                options.append(Dialect(delimiter, quote, [name.strip() for name in names], number + 1, padded))
-    if not options:
-        return Dialect(",", '"', layout.columns or list(wanted), 0)
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        layout = options.layout
+        self._text = TextFile(file, layout.encoding)
+        sample = self._text.sample
+        self._dialect = sniff_dialect(sample, options)
+        self._null_values = [*DEFAULT_NULL_VALUES, *layout.null_values]
+        delimiter = self._dialect.delimiter
+        self._arrow_delimiter = SUBSTITUTE_DELIMITER if len(delimiter.encode()) > 1 else delimiter
+        header_lines = sample.splitlines(keepends=True)[: self._dialect.header_lines]
+        self._header_bytes = sum(map(len, header_lines))
+        if header_lines:
+            self._check_header(header_lines[-1], line=len(header_lines))
+        self.schema = pa.schema([(name, pa.string()) for name in self._dialect.names])
+        self.splittable = (
+            self._text.splittable
+            and not layout.multiline
+            and b"\n" in sample
+            and not self._scan(sample, is_last=False).has_multiline_value
+        )
+        # A comma-separated file is unlikely to share the decimal mark of a source with another delimiter.
+        if delimiter != "," or layout.delimiter == ",":
+            self.decimal = layout.decimal
 
-    if not known:  # nothing to know the header by, so it is the first line of the shape that most lines have
-        shapes = Counter((option.delimiter, len(option.names)) for option in options if len(option.names) > 1)
-        best = max(shapes, key=lambda shape: (shapes[shape], shape[1]), default=None)
-        shaped = [option for option in options if best in (None, (option.delimiter, len(option.names)))]
-        # A title is padded to that shape with empty cells, and is followed by a line with twice as many filled.
-        filled = [sum(map(bool, option.names)) for option in shaped]
-        return next(option for option, count in zip(shaped, filled, strict=True) if 2 * count > max(filled))
-
-    def matches(option: Dialect) -> int:
-        return len(known & set(map(normalize_column_name, option.names)))
-
-    header = max(options, key=lambda option: (matches(option), -option.skipped_lines, len(option.names)))
-    if layout.columns is None or (not strict and matches(header) == len(header.names) > 1):
-        return header
-    if matches(header) > len(layout.columns) / 2 or (not strict and matches(header) >= len(wanted)):
-        return header
-    count = len(layout.columns)
-    first = max(options, key=lambda option: (len(option.names) == count, -option.skipped_lines, len(option.names)))
-    return Dialect(first.delimiter, first.quote, layout.columns, 0, first.padded)
-
-
-def headerless_layout(file: InputFile, encoding: str) -> FileLayout | None:
-    """If a file's first row holds numbers, as a header does not, a layout that numbers its columns."""
-    dialect = sniff(TextFile(file, encoding).sample, FileLayout(), (), True)
-    if not any(re.fullmatch(r"[-+]?\d[\d.,:-]*", name) for name in dialect.names):
-        return None
-    columns = [f"c{n + 1}" for n in range(len(dialect.names))]
-    return FileLayout(delimiter=dialect.delimiter, columns=columns, encoding=encoding)
-
-
-def _fields(line: str, delimiter: str, quote: str) -> list[str]:
-    if not quote:
-        return line.split(delimiter)
-    try:
-        return next(csv.reader([line], delimiter=delimiter, quotechar=quote, skipinitialspace=delimiter != " "), [])
-    except csv.Error:
-        return line.split(delimiter)
-
-
-class DelimitedFile:
-    def __init__(
-        self, file: InputFile, layout: FileLayout, wanted: Collection[str], strict: bool, tolerant: bool
-    ) -> None:
-        self.location, self.text = file.location, TextFile(file, layout.encoding)
-        self.dialect = sniff(self.text.sample, layout, wanted, strict)
-        self.tolerant = tolerant
-        self.nulls = [*CSV_NULLS, *layout.null_values]
-        self.schema = pa.schema([(name, pa.string()) for name in self.dialect.names])
-        self._wide = len(self.dialect.delimiter.encode()) > 1
-        self._delimiter = STAND_IN if self._wide else self.dialect.delimiter
-        above = self.text.sample.splitlines(keepends=True)[: self.dialect.skipped_lines]
-        self._header_bytes = sum(map(len, above))
-        if above:
-            self._require_sound_header(above[-1], f"{self.location}, line {len(above)}")
-        self._multiline = layout.multiline
-        self._whole = layout.multiline or b"\n" not in self.text.sample or self._scan(self.text.sample, False)[4]
-
-    def _require_sound_header(self, header: bytes, place: str) -> None:
+    def _check_header(self, header: bytes, line: int) -> None:
         if self._header_bytes >= SAMPLE_BYTES and not header.endswith((b"\n", b"\r")):
             raise RecmillError(
-                f"{place} is longer than {SAMPLE_BYTES // 2**10} KB, so it cannot be a header. Give each row a line "
-                "of its own. If the file has no header, list its columns in `columns`."
+                f"{self.location}, line {line} is longer than {SAMPLE_BYTES // 2**10} KB, so it cannot be a header. "
+                "Give each row a line of its own. If the file has no header, list its columns in `columns`."
             )
         try:
             header.decode()
         except UnicodeError:
-            raise RecmillError(f"{place} is {NOT_UTF8}") from None
+            raise RecmillError(f"{self.location}, line {line} is {NOT_UTF8}") from None
+
+    def headerless_layout(self) -> FileLayout | None:
+        """A first line that holds a number is taken for a row."""
+        names = self._dialect.names
+        if not any(re.fullmatch(r"[-+]?\d[\d.,:-]*", name) for name in names):
+            return None
+        columns = [f"c{index + 1}" for index in range(len(names))]
+        return FileLayout(delimiter=self._dialect.delimiter, columns=columns, encoding=self.options.layout.encoding)
 
     def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
-        place = self.text.line_namer(split)
-        line, rest = self.dialect.skipped_lines if split.start == 0 else 0, b""
-        blocks = self.text.blocks(split, self._whole, self._header_bytes)
-        block = next(blocks, None)
-        while block is not None:
-            following = next(blocks, None)
-            text = rest + block
-            require_short_line(text, self.location, place, line)
-            if following is not None and b"\n" not in block and b"\r" not in block and len(text) <= LONGEST_RECORD:
-                rest, block = text, following
+        describe_line = self._text.line_describer(split)
+        first_line = self._dialect.header_lines if split.start == 0 else 0
+        if self.splittable:
+            blocks = self._text.read_split(split, skip=self._header_bytes)
+        else:
+            blocks = self._text.read_all(skip=self._header_bytes)
+        leftover = b""
+        for block, is_last in _mark_last(blocks):
+            text = leftover + block
+            require_short_line(text, self.location, describe_line, first_line)
+            if not is_last and b"\n" not in block and b"\r" not in block and len(text) <= MAX_RECORD_BYTES:
+                leftover = text  # no record ends in this block, so a scan would be wasted
                 continue
-            records, rest, starts, line_count, spanning = self._scan(text, following is None)
-            if spanning and not self._multiline and (first := self._swallower(text, starts, line_count)) is not None:
+            scan = self._scan(text, is_last)
+            if (stray_line := self._line_of_stray_quote(text, scan)) is not None:
                 raise RecmillError(
-                    f"{self.location}, {place(line + first)}: a quoted value takes in lines that each look like a row. "
-                    'If quotes are plain characters here, set `quote: ""`; if not, set `multiline: true`.'
+                    f"{self.location}, {describe_line(first_line + stray_line)}: a quoted value takes in lines that "
+                    'each look like a row. If quotes are plain characters here, set `quote: ""`; if not, set '
+                    "`multiline: true`."
                 )
-            if len(starts):
-                yield self._parse(records, FileChunk(pa.table({}), self.location, line + starts, place), columns)
-            line, block = line + line_count, following
-            if rest and (block is None or len(rest) > LONGEST_RECORD):
+            if len(scan.record_lines):
+                yield self._parse(scan.records, first_line + scan.record_lines, describe_line, columns)
+            first_line += scan.line_count
+            leftover = scan.leftover
+            if leftover and (is_last or len(leftover) > MAX_RECORD_BYTES):
                 raise RecmillError(
-                    f"{self.location}, {place(line)}: a quote is opened and not closed. If values hold line breaks, "
-                    'set `multiline: true`. If quotes are plain characters here, set `quote: ""`.'
+                    f"{self.location}, {describe_line(first_line)}: a quote is opened and not closed. If values hold "
+                    'line breaks, set `multiline: true`. If quotes are plain characters here, set `quote: ""`.'
                 )
 
-    def _swallower(self, text: bytes, starts: np.ndarray, line_count: int) -> int | None:
-        """A stray quote, closed by another further down, makes one valid record of several rows. Gives its line."""
-        lines, marks, sizes = text.splitlines(), len(self.dialect.names) - 1, np.diff(starts, append=line_count)
-        for first, size in zip(starts[sizes > 1], sizes[sizes > 1], strict=True):
-            counts = [line.count(self.dialect.delimiter.encode()) for line in lines[first : first + size] if line]
-            if (
-                marks
-                and len(counts) > 1
-                and set(counts) == {marks}
-                and lines[first].count(self.dialect.quote.encode()) % 2
-            ):
+    def _scan(self, block: bytes, is_last: bool) -> _Scan:
+        dialect = self._dialect
+        if self._arrow_delimiter != dialect.delimiter:
+            block = block.replace(dialect.delimiter.encode(), self._arrow_delimiter.encode())
+        if is_last:
+            block += b"\n"
+        block = double_escaped_quotes(block, self._arrow_delimiter, dialect.quote, len(dialect.names))
+        data = np.frombuffer(bytearray(block), np.uint8)
+        quote = ord(dialect.quote) if dialect.quote and dialect.quote.encode() in block else -1
+        end, record_lines, line_count, has_multiline_value = _find_records(
+            data, ord(self._arrow_delimiter), quote, dialect.padded, is_last
+        )
+        return _Scan(pa.py_buffer(data[:end]), data[end:].tobytes(), record_lines, line_count, has_multiline_value)
+
+    def _line_of_stray_quote(self, text: bytes, scan: _Scan) -> int | None:
+        """A stray quote, closed by another further down, would merge several rows into one valid record."""
+        delimiters_per_row = len(self._dialect.names) - 1
+        if self.options.layout.multiline or not scan.has_multiline_value or not delimiters_per_row:
+            return None
+        lines = text.splitlines()
+        sizes = np.diff(scan.record_lines, append=scan.line_count)
+        for first, size in zip(scan.record_lines[sizes > 1], sizes[sizes > 1], strict=True):
+            counts = [line.count(self._dialect.delimiter.encode()) for line in lines[first : first + size] if line]
+            look_like_rows = len(counts) > 1 and set(counts) == {delimiters_per_row}
+            if look_like_rows and lines[first].count(self._dialect.quote.encode()) % 2:
                 return int(first)
         return None
 
-    def _scan(self, block: bytes, last: bool) -> tuple[pa.Buffer, bytes, np.ndarray, int, bool]:
-        """Whole records, the bytes left over, each record's line, the lines used, and whether a value spans lines."""
-        if self._wide:
-            block = block.replace(self.dialect.delimiter.encode(), STAND_IN.encode())
-        block = block + b"\n" if last else block
-        block = with_doubled_quotes(block, self._delimiter, self.dialect.quote, len(self.dialect.names))
-        data = np.frombuffer(bytearray(block), np.uint8)
-        quote = ord(self.dialect.quote) if self.dialect.quote and self.dialect.quote.encode() in block else -1
-        end, starts, lines, spanning = _records(data, ord(self._delimiter), quote, self.dialect.padded, last)
-        return pa.py_buffer(data[:end]), data[end:].tobytes(), starts, lines, spanning
-
-    def _parse(self, records: pa.Buffer, raw: FileChunk, columns: Sequence[str] | None) -> FileChunk:
-        names = self.dialect.names
-        # A delimiter at the end of each line makes a column without a name.
-        positions = [n for n, name in enumerate(names) if name] if columns is None else map(names.index, columns)
-        numbers = list(map(str, positions)) or ["0"]
-        broken = []
-
-        def note(row: arrow_csv.InvalidRow) -> str:
-            broken.append(row)
-            return "skip"
+    def _parse(
+        self, records: pa.Buffer, lines: np.ndarray, describe_line: Callable[[int], str], columns: Sequence[str] | None
+    ) -> FileChunk:
+        names = self._dialect.names
+        if columns is None:  # a delimiter at the end of each line makes a column without a name
+            indices = [index for index, name in enumerate(names) if name]
+        else:
+            indices = [names.index(name) for name in columns]
+        indices = indices or [0]  # a table needs a column in order to have rows
 
         # Bytes that are not UTF-8 matter only in a column that is read. Arrow cannot report a line that has any.
-        undecodable = not _is_utf8(records)
-        if undecodable:
+        has_bad_bytes = not _is_utf8(records)
+        if has_bad_bytes:
             records = pa.py_buffer(records.to_pybytes().decode(errors="replace").encode())
+        table, invalid_rows = self._parse_with_arrow(records, indices)
+
+        malformed = [self._to_malformed_record(row, lines) for row in invalid_rows]
+        if malformed and not self.options.tolerant:
+            line, problem, text = malformed[0]
+            if has_bad_bytes and REPLACEMENT_CHARACTER in text:
+                raise RecmillError(f"{self.location}, {describe_line(line)} is {NOT_UTF8}")
+            raise RecmillError(
+                f"{self.location}, {describe_line(line)}: {problem}: {excerpt(text)}. "
+                f"Mend the line, or check delimiter (now {excerpt(self._dialect.delimiter)}) and columns."
+            )
+        if malformed:
+            lines = np.delete(lines, [row.number - 1 for row in invalid_rows])
+
+        arrays = []
+        for index in indices:
+            array = table[str(index)].combine_chunks()
+            if has_bad_bytes and (row := pc.index(pc.match_substring(array, REPLACEMENT_CHARACTER), True).as_py()) >= 0:
+                line = int(lines[row])
+                raise RecmillError(f"{self.location}, {describe_line(line)}: column {names[index]} is {NOT_UTF8}")
+            arrays.append(self._trim_padding(array) if self._dialect.padded else array)
+        table = pa.table(arrays, [names[index] for index in indices])
+        return FileChunk(table, self.location, lines, describe_line, malformed)
+
+    def _parse_with_arrow(self, records: pa.Buffer, indices: list[int]) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
+        """The columns at `indices`, named by their index as a header may repeat a name, and the rows left out."""
+        all_columns = [str(index) for index in range(len(self._dialect.names))]
+        column_types = {str(index): pa.string() for index in indices}
+        invalid_rows = []
+
+        def skip_invalid(row: arrow_csv.InvalidRow) -> str:
+            invalid_rows.append(row)
+            return "skip"
+
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(records),
-                arrow_csv.ReadOptions(
-                    column_names=list(map(str, range(len(names)))), use_threads=False, block_size=records.size + 1
-                ),
+                arrow_csv.ReadOptions(column_names=all_columns, use_threads=False, block_size=records.size + 1),
                 arrow_csv.ParseOptions(
-                    delimiter=self._delimiter,
-                    quote_char=self.dialect.quote or False,
+                    delimiter=self._arrow_delimiter,
+                    quote_char=self._dialect.quote or False,
                     newlines_in_values=True,
-                    invalid_row_handler=note,
+                    invalid_row_handler=skip_invalid,
                 ),
                 arrow_csv.ConvertOptions(
-                    include_columns=list(dict.fromkeys(numbers)),
-                    column_types=dict.fromkeys(numbers, pa.string()),
+                    include_columns=list(column_types),
+                    column_types=column_types,
                     check_utf8=False,
-                    null_values=self.nulls,
+                    null_values=self._null_values,
                     strings_can_be_null=True,
                 ),
             )
         except pa.ArrowInvalid as error:
             raise RecmillError(f"{self.location} cannot be read as CSV: {excerpt(error)}") from None
-        if broken and undecodable and REPLACED in broken[0].text and not self.tolerant:
-            raise RecmillError(f"{self.location}, {raw.where(broken[0].number - 1)} is {NOT_UTF8}")
-        if broken:
-            raw = self._without(broken, raw)
-        for number in numbers if undecodable else ():
-            if (row := pc.index(pc.match_substring(table[number], REPLACED), True).as_py()) >= 0:
-                raise RecmillError(f"{self.location}, {raw.where(row)}: column {names[int(number)]} is {NOT_UTF8}")
-        texts = [self._trimmed(table[number].combine_chunks()) for number in numbers]
-        return replace(raw, table=pa.table(texts, [names[int(number)] for number in numbers]))
+        return table, invalid_rows
 
-    def _without(self, rows: list[arrow_csv.InvalidRow], raw: FileChunk) -> FileChunk:
-        broken = [
-            (
-                int(raw.positions[row.number - 1]),
-                f"{row.actual_columns} values where there are {row.expected_columns} columns",
-                row.text.replace(STAND_IN, self.dialect.delimiter),
-            )
-            for row in rows
-        ]
-        if not self.tolerant:
-            position, fault, text = broken[0]
-            raise RecmillError(
-                f"{self.location}, {raw.place(position)}: {fault}: {excerpt(text)}. "
-                f"Mend the line, or check delimiter (now {excerpt(self.dialect.delimiter)}) and columns."
-            )
-        return replace(raw, positions=np.delete(raw.positions, [row.number - 1 for row in rows]), broken=broken)
+    def _to_malformed_record(self, row: arrow_csv.InvalidRow, lines: np.ndarray) -> MalformedRecord:
+        problem = f"{row.actual_columns} values where there are {row.expected_columns} columns"
+        text = row.text.replace(SUBSTITUTE_DELIMITER, self._dialect.delimiter)
+        return MalformedRecord(int(lines[row.number - 1]), problem, text)
 
-    def _trimmed(self, text: pa.Array) -> pa.Array:
-        if self.dialect.padded:
-            text = pc.ascii_trim(text, " ")
-            text = pc.if_else(pc.is_in(text, pa.array(self.nulls)), None, text)
-        return text
+    def _trim_padding(self, text: pa.Array) -> pa.Array:
+        text = pc.ascii_trim(text, " ")
+        return pc.if_else(pc.is_in(text, pa.array(self._null_values)), None, text)
+
+
+def _mark_last(blocks: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Each block, and whether it is the last."""
+    block = next(blocks, None)
+    while block is not None:
+        following = next(blocks, None)
+        yield block, following is None
+        block = following
 
 
 def _is_utf8(data: pa.Buffer) -> bool:
+    """Arrow checks the bytes in place, as one string, where `decode` would copy them."""
     offsets = pa.py_buffer(np.array([0, data.size], np.int64))
     try:
         pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, data]).validate(full=True)
@@ -256,37 +249,47 @@ def _is_utf8(data: pa.Buffer) -> bool:
 
 
 @compiled
-def _records(
-    data: np.ndarray, delimiter: int, quote: int, padded: bool, last: bool
+def _find_records(
+    data: np.ndarray, delimiter: int, quote: int, padded: bool, is_last: bool
 ) -> tuple[int, np.ndarray, int, bool]:
-    """Finds where records end, as Arrow's parser will, and turns rows of bare delimiters into empty lines."""
-    starts = np.empty(((data == 10) | (data == 13)).sum(), np.int64)
-    count = end = line = first_line = field = 0
-    inside = filled = spanning = False
-    closed = -2
-    for at in range(len(data) - (not last)):  # the last byte may be the CR of a CRLF
+    """Finds records as Arrow's parser will. `quote` is -1 if the block has none.
+
+    Returns the offset after the last complete record, and the last three fields of `_Scan`. Edits `data` in place:
+    rows without any value become empty lines, which Arrow skips, and an opening quote is moved before its padding.
+    """
+    record_lines = np.empty(((data == LF) | (data == CR)).sum(), np.int64)
+    record_count = line = record_line = record_start = field_start = 0
+    in_quotes = has_value = has_multiline_value = False
+    closing_quote = -2
+    stop = len(data) if is_last else len(data) - 1  # the last byte may be the CR of a CRLF
+    for at in range(stop):
         byte = data[at]
-        if filled and quote < 0 and byte > 13:  # nothing matters now but the end of the line
+        if has_value and quote < 0 and byte > CR:  # nothing matters now but the end of the line
             continue
-        if byte == 10 or (byte == 13 and data[at + 1] != 10):
+        if byte == LF or (byte == CR and data[at + 1] != LF):
             line += 1
-            spanning |= inside
-            if not inside:
-                if filled:
-                    starts[count] = first_line
-                    count += 1
+            has_multiline_value |= in_quotes
+            if not in_quotes:
+                if has_value:
+                    record_lines[record_count] = record_line
+                    record_count += 1
                 else:
-                    data[end:at] = 10
-                end, field, first_line, filled = at + 1, at + 1, line, False
+                    data[record_start:at] = LF
+                record_start = field_start = at + 1
+                record_line = line
+                has_value = False
         elif byte == quote:
-            if inside:
-                inside, closed = False, at
-            elif at == field or at == closed + 1:
-                inside = True
-            elif padded and (data[field:at] == 32).all():  # Arrow wants the quote first; the spaces are trimmed later
-                data[field], data[at], inside = quote, 32, True
-        elif byte == delimiter and not inside:
-            field = at + 1
-        elif byte != 32 and byte != 13 and byte != 26:
-            filled = True
-    return end, starts[:count], first_line, spanning
+            if in_quotes:
+                in_quotes = False
+                closing_quote = at
+            elif at == field_start or at == closing_quote + 1:  # the latter is a doubled quote
+                in_quotes = True
+            elif padded and (data[field_start:at] == SPACE).all():
+                data[field_start] = quote
+                data[at] = SPACE
+                in_quotes = True
+        elif byte == delimiter and not in_quotes:
+            field_start = at + 1
+        elif byte != SPACE and byte != CR and byte != CTRL_Z:  # DOS programs end a file with Ctrl-Z
+            has_value = True
+    return record_start, record_lines[:record_count], record_line, has_multiline_value

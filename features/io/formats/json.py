@@ -1,4 +1,4 @@
-"""JSON: a record on each line, or one array of records."""
+"""The JSON input format: a record on each line, or else records and arrays of records laid out in any way."""
 
 import codecs
 import io
@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,120 +14,161 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
-from features.columns.ragged import is_list
-from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT
-from features.io.chunk import FileChunk, flatten_structs, get_column
-from features.io.formats.json_stream import JsonStream, LongRecord
-from features.io.listing import FileSplit, InputFile
-from features.io.source_spec import FileLayout
-from features.io.text import LONGEST_RECORD, NOT_UTF8, TextFile, require_short_line
+from features.columns.arrays import is_list
+from features.columns.names import flatten_structs, get_column
+from features.columns.values import EXACT_FLOAT_LIMIT
+from features.io.chunk import FileChunk, MalformedRecord
+from features.io.file_layout import FileLayout
+from features.io.formats.base import InputFormat, ReadOptions
+from features.io.json_values import records_to_table
+from features.io.splits import FileSplit, InputFile
+from features.io.text import MAX_RECORD_BYTES, NOT_UTF8, TextFile, require_short_line
 from features.runtime.errors import RecmillError
 
 CHUNK_RECORDS = 65_536
+MAX_RECORD_CHARACTERS = 16 * 2**20
+"""For a record in an array, or over several lines. Parsed, it may take 20 times as many bytes."""
+
+# The first line is one whole object, or too long to have been indented; or the file is blank.
+_JSON_LINES = re.compile(rb"\s*(\{[^\n]*\}\s*(\n|$)|\{[^\n]{4096}|$)")
+_NOT_SPACE = re.compile(r"\S")
+# Where the punctuation of a top-level array leads.
+_NEXT_STATE = {
+    ("top level", "["): "array start",
+    ("array start", "]"): "top level",
+    ("after item", ","): "after comma",
+    ("after item", "]"): "top level",
+}
 
 
-class JsonFile:
+class JsonRecordTooLong(json.JSONDecodeError):
+    pass
+
+
+class JsonFormat(InputFormat):
     """JSON has no column types: one chunk may give a column as integers, and the next as text."""
 
-    def __init__(self, file: InputFile, layout: FileLayout, tolerant: bool) -> None:
-        self.location, self.text, self.tolerant = file.location, TextFile(file, layout.encoding), tolerant
+    name = "json"
+    suffixes = (".json", ".jsonl")
+    magic = (b"{", b"[")
+    is_text = True
+    has_fixed_schema = False
+
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        super().__init__(file, options)
+        self._text = TextFile(file, options.layout.encoding)
+        layout = options.layout if options.strict else FileLayout()
+        sample = self._text.sample
+        self._is_json_lines = not layout.multiline and b"}\r{" not in sample and bool(_JSON_LINES.match(sample))
         # Records that span lines can only be told apart by parsing the file from its start.
-        self._by_line = (
-            not layout.multiline
-            and b"}\r{" not in self.text.sample
-            and bool(re.match(rb"\s*(\{[^\n]*\}\s*(\n|$)|\{[^\n]{4096}|$)", self.text.sample))
-        )
-        first = next(self._tables(FileSplit.whole(file)), None)
-        fields = {field.name: _as_text(field.type) for field in first.table.schema} if first else {}
-        self.schema = pa.schema(dict.fromkeys(layout.columns or (), pa.string()) | fields)
+        self.splittable = self._is_json_lines and self._text.splittable
+        types = dict.fromkeys(layout.columns or (), pa.string())
+        if first_chunk := next(self.read(FileSplit.whole(file), None), None):
+            types |= {field.name: _as_text_type(field.type) for field in first_chunk.table.schema}
+        self.schema = pa.schema(types)
 
     def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
-        if columns is None:
-            yield from self._tables(split)
-            return
-        for chunk in self._tables(split):
-            table, rows = chunk.table, len(chunk.positions)
-            picked = {name: get_column(table, name) if len(table) == rows else pa.nulls(rows) for name in columns}
-            yield replace(chunk, table=pa.table(picked or {"0": pa.nulls(rows)}))
+        for chunk in self._read_lines(split) if self._is_json_lines else self._read_document():
+            yield chunk if columns is None else _select_columns(chunk, columns)
 
-    def _tables(self, split: FileSplit) -> Iterator[FileChunk]:
-        if not self._by_line:
-            found, first = self._document(self.text.blocks(split, whole=True)), 0
-            while records := list(islice(found, CHUNK_RECORDS)):
-                positions, first = first + np.arange(len(records)), first + len(records)
-                yield FileChunk(self._table(records), self.location, positions, lambda n: f"record {n + 1:,}")
-            return
-
-        place, line = self.text.line_namer(split), 0
-        for block in _whole_lines(self.text.blocks(split)):
-            require_short_line(block, self.location, place, line)
+    def _read_lines(self, split: FileSplit) -> Iterator[FileChunk]:
+        describe_line = self._text.line_describer(split)
+        first_line = 0
+        for block in _realign_to_lines(self._text.read_split(split) if self.splittable else self._text.read_all()):
+            require_short_line(block, self.location, describe_line, first_line)
             lines = block.split(b"\n")
-            filled = np.flatnonzero([bool(text.strip()) for text in lines])
-            if len(filled):
-                table = _quickly(block)
-                if table is not None and len(table) == len(filled):
-                    yield FileChunk(table, self.location, line + filled, place)
+            not_blank = np.flatnonzero([bool(text.strip()) for text in lines])
+            if len(not_blank):
+                table = _parse_with_arrow(block)
+                if table is not None and len(table) == len(not_blank):
+                    yield FileChunk(table, self.location, first_line + not_blank, describe_line)
                 else:
-                    yield self._slowly({line + int(n): lines[n] for n in filled}, place)
-            line += len(lines) - 1
+                    numbered_lines = {first_line + int(index): lines[index] for index in not_blank}
+                    yield self._parse_line_by_line(numbered_lines, describe_line)
+            first_line += len(lines) - 1
 
-    def _slowly(self, lines: dict[int, bytes], place: Callable[[int], str]) -> FileChunk:
-        records, broken = {}, []
+    def _parse_line_by_line(self, lines: dict[int, bytes], describe_line: Callable[[int], str]) -> FileChunk:
+        """Slower than Arrow, but it keeps large integers exact, takes mixed types, and finds the bad lines."""
+        records = {}
+        malformed = []
         for line, text in lines.items():
             try:
                 records[line] = json.loads(text.decode("utf-8-sig"))
             except (ValueError, RecursionError) as error:
-                if not self.tolerant:
-                    raise RecmillError(f"{self.location}, {place(line)}: {_reason(error)}") from None
-                broken.append((line, _reason(error), text.decode(errors="replace")))
-        return FileChunk(
-            self._table(list(records.values())), self.location, np.array(list(records), int), place, broken
-        )
+                if not self.options.tolerant:
+                    raise RecmillError(f"{self.location}, {describe_line(line)}: {_explain(error)}") from None
+                malformed.append(MalformedRecord(line, _explain(error), text.decode(errors="replace")))
+        table = self._to_table(list(records.values()))
+        return FileChunk(table, self.location, np.array(list(records), int), describe_line, malformed)
 
-    def _document(self, blocks: Iterator[bytes]) -> Iterator[Any]:
-        stream = JsonStream(codecs.iterdecode(blocks, "utf-8"))
+    def _read_document(self) -> Iterator[FileChunk]:
+        remaining = decode_records(codecs.iterdecode(self._text.read_all(), "utf-8"))
+        first_record = 0
+        while records := self._next_records(remaining):
+            positions = first_record + np.arange(len(records))
+            yield FileChunk(self._to_table(records), self.location, positions, lambda index: f"record {index + 1:,}")
+            first_record += len(records)
+
+    def _next_records(self, remaining: Iterator[Any]) -> list[Any]:
         try:
-            yield from stream
+            return list(islice(remaining, CHUNK_RECORDS))
         except (ValueError, RecursionError) as error:
-            line = f", line {error.lineno + stream.lines:,}" if isinstance(error, json.JSONDecodeError) else ""
-            raise RecmillError(f"{self.location}{line}: {_reason(error)}") from None
+            line = f", line {error.lineno:,}" if isinstance(error, json.JSONDecodeError) else ""
+            raise RecmillError(f"{self.location}{line}: {_explain(error)}") from None
 
-    def _table(self, records: list[Any]) -> pa.Table:
+    def _to_table(self, records: list[Any]) -> pa.Table:
         if not all(isinstance(record, dict) for record in records):
             raise RecmillError(f'{self.location}: each JSON record must be an object, such as {{"user": 7}}.')
         return records_to_table(records)
 
 
-def records_to_table(records: list[Any]) -> pa.Table:
-    return pa.table(_columns(records, ""))
+def decode_records(pieces: Iterable[str]) -> Iterator[Any]:
+    """Yields each top-level value of a text that comes in pieces, or its items if it is an array.
+
+    The standard library parses each record. ijson would refuse NaN, and its errors have no line numbers.
+    """
+    decoder = json.JSONDecoder()
+    state = "top level"
+    text = ""
+    offset = 0
+    lines_dropped = 0
+    for piece in chain(pieces, [None]):
+        if piece is not None:
+            lines_dropped += text.count("\n", 0, offset)
+            text = text[offset:] + piece
+            offset = 0
+        try:
+            while token := _NOT_SPACE.search(text, offset):
+                offset = token.start()
+                if next_state := _NEXT_STATE.get((state, token[0])):
+                    state = next_state
+                    offset += 1
+                elif state == "after item":
+                    raise json.JSONDecodeError("Expecting ',' delimiter", text, offset)
+                else:
+                    record, offset = decoder.raw_decode(text, offset)
+                    if state != "top level":
+                        state = "after item"
+                    yield record
+            offset = len(text)
+            if piece is None and state != "top level":
+                expected = "',' delimiter" if state == "after item" else "value"
+                raise json.JSONDecodeError(f"Expecting {expected}", text, offset)
+        except json.JSONDecodeError as error:
+            # Only a fault at the very end, or within a string, may be a record that goes on in the next piece.
+            may_continue = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+            if may_continue and len(text) - offset > MAX_RECORD_CHARACTERS:
+                error = JsonRecordTooLong("The record is too long", text, offset)
+            elif may_continue and piece is not None:
+                continue
+            error.lineno += lines_dropped
+            raise error from None
 
 
-Kinds = dict[str, set[pa.DataType]]
-
-
-def collect_column_types(tables: Iterable[pa.Table]) -> Kinds:
-    """The types that each column has in chunks of JSON."""
-    kinds: Kinds = {}
-    for field in (field for table in tables for field in table.schema):
-        kinds.setdefault(field.name, set()).update({field.type} - {pa.null()})
-    return kinds
-
-
-def cast_to_common_types(table: pa.Table, kinds: Kinds) -> pa.Table:
-    """One of those chunks with the schema of them all. A column whose type varies among them becomes text."""
-    columns = {}
-    for name, found in kinds.items():
-        column = table[name] if name in table.column_names else pa.nulls(len(table))
-        if len(found) > 1:
-            columns[name] = pa.array(map(json_text, column.to_pylist()), pa.string())
-        else:
-            columns[name] = column.cast(next(iter(found), pa.null()))
-    return pa.table(columns)
-
-
-def _reason(error: ValueError | RecursionError) -> str:
-    if isinstance(error, LongRecord):
-        return error.msg
+def _explain(error: ValueError | RecursionError) -> str:
+    if isinstance(error, JsonRecordTooLong):
+        fix = "Give each row a line of its own, or make the file one array of rows."
+        return f"a JSON record is longer than {MAX_RECORD_CHARACTERS // 2**20} MB. {fix}"
     if isinstance(error, json.JSONDecodeError):
         return f"not valid JSON: {error.msg} (character {error.colno})."
     if isinstance(error, RecursionError):
@@ -135,30 +176,40 @@ def _reason(error: ValueError | RecursionError) -> str:
     return NOT_UTF8 if isinstance(error, UnicodeError) else "a JSON number has too many digits."
 
 
-def _whole_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks that end with a line. One that has too long a line comes as it is, for the caller to refuse."""
-    held = next(blocks, b"")
+def _select_columns(chunk: FileChunk, columns: Sequence[str]) -> FileChunk:
+    """An Arrow table without columns has no rows, so nulls stand in where there are no keys or none is asked for."""
+    rows = len(chunk.positions)
+    selected = {name: get_column(chunk.table, name) if len(chunk.table) == rows else pa.nulls(rows) for name in columns}
+    return replace(chunk, table=pa.table(selected or {"0": pa.nulls(rows)}))
+
+
+def _realign_to_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Blocks that end where a line does. A line that is too long comes last and alone, for the caller to refuse."""
+    pending = next(blocks, b"")
     for block in blocks:
-        lines, newline, rest = held.rpartition(b"\n")
-        if len(rest) > LONGEST_RECORD:
-            yield from (lines + newline, rest.replace(b"\r", b" "))
-            return
+        lines, newline, partial_line = pending.rpartition(b"\n")
         yield lines + newline
-        held = rest + block
-    yield held
+        if len(partial_line) > MAX_RECORD_BYTES:
+            yield partial_line.replace(b"\r", b" ")  # `require_short_line` would take a CR for a line end
+            return
+        pending = partial_line + block
+    yield pending
 
 
-def _as_text(kind: pa.DataType) -> pa.DataType:
-    return pa.list_(_as_text(kind.value_type)) if is_list(kind) else kind if pa.types.is_nested(kind) else pa.string()
+def _as_text_type(data_type: pa.DataType) -> pa.DataType:
+    """The type with text in place of scalars, which holds whatever later chunks may have."""
+    if is_list(data_type):
+        return pa.list_(_as_text_type(data_type.value_type))
+    return data_type if pa.types.is_nested(data_type) else pa.string()
 
 
-def _quickly(block: bytes) -> pa.Table | None:
-    """Arrow's parser, unless it refuses the lines or would round an id."""
+def _parse_with_arrow(block: bytes) -> pa.Table | None:
+    """None if Arrow's fast parser refuses the lines, or may have rounded an id."""
     options = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
     try:
         table = arrow_json.read_json(io.BytesIO(block), options)
         # Arrow takes text that looks like a time for one, and would not give the same text back.
-        schema = pa.schema([field.with_type(_untimed(field.type)) for field in table.schema])
+        schema = pa.schema([field.with_type(_timestamps_as_text(field.type)) for field in table.schema])
         if schema != table.schema:
             table = arrow_json.read_json(io.BytesIO(block), options, arrow_json.ParseOptions(explicit_schema=schema))
         table.validate(full=True)
@@ -173,39 +224,9 @@ def _quickly(block: bytes) -> pa.Table | None:
     return table
 
 
-def _untimed(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_untimed(field.type)) for field in kind])
-    return (
-        pa.list_(_untimed(kind.value_type)) if is_list(kind) else pa.string() if pa.types.is_timestamp(kind) else kind
-    )
-
-
-def _columns(records: list[Any], prefix: str) -> dict[str, pa.Array]:
-    columns: dict[str, pa.Array] = {}
-    for key in dict.fromkeys(key for record in records if record for key in record):
-        values = [record.get(key) if record else None for record in records]
-        kinds = {type(value) for value in values} - {type(None)}
-        if kinds == {dict}:
-            columns |= _columns(values, f"{prefix}{key}.") or {prefix + key: pa.nulls(len(values))}
-        else:
-            columns[prefix + key] = _array(values, kinds)
-    return columns
-
-
-def _array(values: list[Any], kinds: set[type]) -> pa.Array:
-    """Values of one type keep it. Mixed ones become text, which is exact for ids and numbers alike."""
-    try:
-        if len(kinds) <= 1 or kinds == {int, float}:
-            return pa.array(values)
-    except (pa.ArrowException, OverflowError):
-        pass
-    return pa.array(map(json_text, values), pa.string())
-
-
-def json_text(value: Any) -> str | None:
-    if isinstance(value, list):
-        return DEFAULT_SEPARATOR.join(json_text(item) or "" for item in value)
-    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOAT_LIMIT:
-        return str(int(value))
-    return value if value is None or isinstance(value, str) else None if value != value else json.dumps(value)
+def _timestamps_as_text(data_type: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(data_type):
+        return pa.struct([field.with_type(_timestamps_as_text(field.type)) for field in data_type])
+    if is_list(data_type):
+        return pa.list_(_timestamps_as_text(data_type.value_type))
+    return pa.string() if pa.types.is_timestamp(data_type) else data_type

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import to_mask
-from features.columns.values import Column
 from features.operators.base import Feature
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.hashing import join_length_prefixed
 from features.columns.ragged import Ragged, lengths_to_offsets
-from features.columns.values import Column
 from features.operators.base import Feature
 from features.runtime.value_limit import check_value_count
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from features.columns.column import Column
 from features.columns.hashing import hash_integer_rows
-from features.columns.values import Column
 from features.operators.base import Feature
 
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from features.columns.column import Column, blame_parent_rows
 from features.columns.ragged import Ragged
-from features.columns.values import Column, blame_parent_rows
 from features.operators.base import Feature
 from features.operators.rowwise import Combiner, find_in_rows, reduce_rows
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged
-from features.columns.values import Column
 from features.operators.base import Feature
 from features.operators.multi_input.lookup import look_up
 

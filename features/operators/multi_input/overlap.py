@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 import pyarrow as pa
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.operators.base import Feature
 from features.operators.rowwise import find_in_rows, reduce_rows, row_scoped_codes
 from features.runtime.compiled import compiled

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field, model_validator
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.operators.base import Feature
 from features.runtime.sections import Names
 from features.sql.evaluation import parse_for_arrow

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, as_list_column, concat_ranges
-from features.columns.values import MAX_CELL_VALUES, Column
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.base import PointInTimeFeature
 

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, to_mask
 from features.columns.times import HOUR, parse_event_times
-from features.columns.values import MAX_CELL_VALUES, Column
-from features.io.source_spec import TimeFormat, TimeZone
+from features.config.source import TimeFormat, TimeZone
 from features.operators.base import SequenceSpec
 from features.operators.point_in_time.history import HistoryFeature
 

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
+from features.columns.column import Column
+from features.columns.days import day_numbers, day_span
 from features.columns.ragged import to_mask
-from features.columns.times import SECOND, day_numbers, day_span
-from features.columns.values import Column
+from features.columns.times import SECOND
 from features.operators.point_in_time.base import MIN_INT64, PointInTimeFeature
 from features.runtime.compiled import compiled
 

@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from features.columns.column import Column
 from features.columns.times import parse_event_times
-from features.columns.values import Column
-from features.io.source_spec import TimeFormat, TimeZone
+from features.config.source import TimeFormat, TimeZone
 from features.operators.base import Feature
 
 # Each part's function, the first value that this gives, and how many there are.

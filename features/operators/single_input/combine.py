@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.operators.base import Feature
 from features.operators.rowwise import Combiner, reduce_rows
 

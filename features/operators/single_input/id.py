@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+from features.columns.column import Column
 from features.columns.ragged import Ragged
-from features.columns.values import Column
 from features.operators.base import Feature
 
 

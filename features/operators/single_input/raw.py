@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.operators.base import Feature
 
 

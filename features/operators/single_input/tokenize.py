@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal
 import pyarrow as pa
 from pydantic import Field, ValidationInfo
 
-from features.columns.values import MAX_CELL_VALUES, Column, as_text
+from features.columns.column import MAX_CELL_VALUES, Column
+from features.columns.values import as_text
 from features.operators.base import Feature
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import pyarrow as pa
 from pydantic import model_validator
 
-from features.columns.values import Column
+from features.columns.column import Column
 from features.operators.base import Feature
 from features.sql.evaluation import evaluate_expression, parse_for_arrow
 from features.sql.expression import Expression

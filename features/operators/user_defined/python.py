@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 import pyarrow as pa
 from pydantic import Field, ValidationInfo, model_validator
 
+from features.columns.column import Column
 from features.columns.ragged import as_list_column
-from features.columns.values import Column, to_plain_array
+from features.columns.values import to_plain_array
 from features.operators.base import Feature
 from features.runtime.errors import RecmillError
 from features.runtime.user_code import load_user_module

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from features.io.listing import list_files
+from features.io.file_listing import list_files
+from features.io.formats.registry import format_by_suffix
 from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.message import Message
 
@@ -22,7 +23,8 @@ def convert_source(config: Message, data: str | None, output: Path) -> tuple[Spe
     spec: Spec = {"path": PLACEHOLDER if not path else path if "://" in path else os.path.relpath(path, output.parent)}
 
     kind = settings.peek("dataset_type")
-    is_csv = kind[-1:] == ["CsvDataset"] and not (data or "").endswith((".parquet", ".json", ".jsonl", ".orc"))
+    suggested_format = format_by_suffix(data or "")
+    is_csv = kind[-1:] == ["CsvDataset"] and (suggested_format is None or suggested_format.accepts_any_text)
     columns = [field.text("input_name") for field in settings.children("input_fields")]
     columns = columns or [each.split(":")[0].strip() for each in settings.text("input_fields_str", "").split(";")]
     if is_csv:

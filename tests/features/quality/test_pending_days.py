@@ -2,7 +2,7 @@ from datetime import date, timedelta
 
 import pytest
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.quality.pending_days import pending_days, today
 
 FIRST = date(2025, 3, 1)

@@ -5,7 +5,7 @@ from datetime import date, timedelta
 import numpy as np
 import pytest
 
-from features.columns.times import Days
+from features.columns.days import Days
 from features.store.manifest import JobRecord, Manifest, PointInTimeRecord
 from features.store.staleness import days_to_refresh, stale_days, with_lineage
 

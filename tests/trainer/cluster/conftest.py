@@ -1,6 +1,6 @@
 import pytest
 
-from features.columns.times import Days
+from features.columns.days import Days
 from tests.trainer.models.conftest import built_tasks, one_thread, store  # noqa: F401
 from trainer.cluster.actors import started
 from trainer.cluster.context import RayContext

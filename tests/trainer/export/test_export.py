@@ -12,7 +12,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.zch.layout import Layout
 from recmill import RecmillError, commands
 from tests.planted_tasks import model_of

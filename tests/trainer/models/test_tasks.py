@@ -7,7 +7,7 @@ import pytest
 from sklearn import metrics as sk
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from recmill import commands
 from recmill.check import check_pipeline

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import RecmillError, commands
 from tests.project import DAY3, DAY4, recmill_command
 from tests.serving import call, eventually, in_a_process, in_a_thread

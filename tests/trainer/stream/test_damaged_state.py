@@ -1,6 +1,6 @@
 """A state that cannot be loaded is reported, and holds no delta up."""
 
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from tests.project import DAY3, DAY4
 from tests.serving import call, in_a_thread

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import recmill
-from features.columns.times import Days
+from features.columns.days import Days
 from recmill import commands
 from tests.planted_listens import ROWS, TRACKS
 from tests.planted_tasks import model_of

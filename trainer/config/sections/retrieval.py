@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from features.io.source_spec import FileLayout
+from features.io.file_layout import FileLayout
 from features.runtime.sections import Names, PathOrUri, Section, TypedSection
 
 MOST_FOR_FLAT, CANDIDATES = 50_000, 100

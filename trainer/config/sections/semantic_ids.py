@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from features.io.source_spec import FileLayout
+from features.config.source import FileLayout
 from features.runtime.sections import PathOrUri, Section
 
 Size = Annotated[int, Field(ge=2, le=65_536)]

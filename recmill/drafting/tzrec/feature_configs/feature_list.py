@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from features.columns.values import MAX_CELL_VALUES
+from features.columns.column import MAX_CELL_VALUES
 from features.config.feature_parsing import FEATURE_PREFIX
 from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared

@@ -1,0 +1,38 @@
+"""Small helpers for flat Arrow and numpy arrays."""
+
+import numpy as np
+import pyarrow as pa
+
+
+def is_list(data_type: pa.DataType) -> bool:
+    """Whether it is any of Arrow's list types."""
+    return bool(
+        pa.types.is_list(data_type) or pa.types.is_large_list(data_type) or pa.types.is_fixed_size_list(data_type)
+    )
+
+
+def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One contiguous array, which is a copy only if the column has several chunks."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def to_mask(booleans: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Arrow booleans as a numpy mask, in which null is false."""
+    return as_array(booleans).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def fast_isin(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin` without its overhead for each call, which dominates for short arrays."""
+    others = np.sort(others)
+    return others.searchsorted(values, "right") > others.searchsorted(values)
+
+
+def split_by_group(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each distinct value of `groups`, in ascending order, with its items in their original order."""
+    if len(groups) and groups.min() == groups.max():
+        return [(groups[0].item(), items.copy())]
+    order = np.argsort(groups, kind="stable")
+    distinct, starts = np.unique(groups[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(items[order], starts[1:]), strict=False))

@@ -1,0 +1,249 @@
+"""Reads a raw column of any type as ids, numbers or key-value pairs, and reports the rows that cannot be so read."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from features.columns.arrays import is_list, to_mask
+from features.columns.ragged import Ragged
+from features.columns.values import (
+    DEFAULT_SEPARATOR,
+    EXACT_FLOAT_LIMIT,
+    as_text,
+    clean_text,
+    is_binary,
+    is_exact_integer,
+    scalar_to_python,
+    to_plain_array,
+)
+from features.runtime.errors import BadValues, RecmillError
+from features.runtime.value_limit import check_value_count
+
+MAX_CELL_VALUES = 100_000
+NUMBER_PATTERN = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+_DECIMAL_COMMA_PATTERN = r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?(e[-+]?\d+)?$"  # 1.234,5
+_DECIMAL_POINT_PATTERN = r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?(e[-+]?\d+)?$"  # 1,234.5
+
+
+@dataclass(frozen=True)
+class Column:
+    """A named column as it was read from the input. Its conversions raise `BadValues` with the rows at fault."""
+
+    name: str
+    array: pa.Array
+    decimal: str | None = None
+    """The decimal mark of numbers written as text, if the pipeline file states it."""
+
+    @classmethod
+    def of(cls, table: pa.Table, name: str, decimal: str | None = None) -> "Column":
+        return cls(name, to_plain_array(table[name]), decimal)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def holding(self, values: pa.Array | Ragged) -> "Column":
+        """A column of values that were derived from this one, so that errors about them name this column."""
+        return replace(self, array=values.to_arrow() if isinstance(values, Ragged) else values)
+
+    def repeated(self, rows: int) -> "Column":
+        """Repeats a column of one row `rows` times."""
+        check_value_count(self.array.nbytes * rows // 8, f"column {self.name}")
+        return self.holding(self.array.take(np.zeros(rows, np.int64)))
+
+    def cells(self, separator: str | None = None) -> Ragged:
+        """Each row's values, unconverted: a list's items, the parts of a separated text, or the one scalar."""
+        array = self.array
+        if array.type == pa.string():
+            # A JSON column that mixes lists with text has become text, with its lists joined by the default.
+            has_default = _contains_character(array, DEFAULT_SEPARATOR)
+            if separator and has_default:
+                array = pc.replace_substring(array, DEFAULT_SEPARATOR, separator)
+            if separator or has_default:
+                array = pc.split_pattern(array, separator or DEFAULT_SEPARATOR)
+        cells = Ragged.of(array)
+        if cells.listed:
+            problem = f"cells hold more than {MAX_CELL_VALUES:,} values"
+            refuse_rows(f"column {self.name}", cells.lengths > MAX_CELL_VALUES, problem, "Shorten them.")
+        return Ragged(to_plain_array(cells.values), cells.lengths, cells.listed or separator is not None)
+
+    def ids(self, separator: str | None = None) -> Ragged:
+        """Each row's ids as text. Null, NaN and empty text give none."""
+        cells = self.cells(separator)
+        return cells.holding(self._to_id_text(cells)).drop_null()
+
+    def id(self) -> pa.Array:
+        """One id a row as text, or null."""
+        cells = self._scalar_cells()
+        return cells.holding(self._to_id_text(cells)).to_arrow()
+
+    def text(self, joiner: str) -> pa.Array:
+        """Each row as one text, with `joiner` between the items of a list. An empty list gives null."""
+        if not is_list(self.array.type):
+            return as_text(self.array)
+        cells = Ragged.leaves(self.array)
+        joined = pc.binary_join(cells.holding(as_text(cells.values)).to_arrow(), joiner)
+        return pc.if_else(cells.lengths > 0, joined, None)
+
+    def presence(self) -> pa.Array:
+        """Text to test for null: it is null wherever a number or a time would be missing, as for "N/A"."""
+        return clean_text(as_text(self.array))
+
+    def numbers(self, separator: str | None = None) -> Ragged:
+        """Each row's numbers as float64, with nulls where one is missing."""
+        cells = self.cells(separator)
+        return cells.holding(self._to_floats(cells))
+
+    def number(self) -> pa.Array:
+        """One float64 a row, or null."""
+        cells = self._scalar_cells()
+        return cells.holding(self._to_floats(cells)).to_arrow()
+
+    def exact_number(self) -> pa.Array:
+        """As `number`, but refuses to round a large integer, which in an expression may be an id."""
+        numbers = self.number()
+        if not pa.types.is_floating(self.array.type):
+            rounded = to_mask(pc.greater_equal(pc.abs(numbers), float(EXACT_FLOAT_LIMIT)))
+            fix = f"In where and labels, write cast({self.name} as decimal(38))."
+            self.refuse_rows(rounded, "are too large to be exact", fix)
+        return numbers
+
+    def pairs(self, separator: str | None = None, mark: str = ":") -> tuple[Ragged, "Column"]:
+        """Each row's keys, from a map or from `key<mark>value` texts, and a column with a row for each key's value."""
+        if pa.types.is_map(self.array.type):
+            entries = Ragged.of(self.array.cast(pa.list_(self.array.type.field(0))))
+            keys = entries.holding(to_plain_array(entries.values.field(0)))
+            values = to_plain_array(entries.values.field(1))
+        else:
+            entries = self.ids(separator)
+            is_json = to_mask(pc.match_substring_regex(entries.values, r'^\s*\{\s*["\'}]'))
+            fix = "Write key:value pairs, or give JSON objects in a JSON file."
+            self.refuse(entries, is_json, "are JSON as text", fix)
+            # The last mark divides key from value, as an id may hold one too.
+            parts = Ragged.of(pc.split_pattern(entries.values, mark, max_splits=1, reverse=True))
+            starts = parts.offsets[:-1]
+            keys = Ragged(parts.values.take(starts), entries.lengths, True)
+            values = parts.values.take(pa.array(starts + 1, mask=parts.lengths < 2))
+        keys = keys.holding(self._to_id_text(keys))
+        has_key = to_mask(keys.values.is_valid())
+        return keys.keep(has_key), self.holding(values.filter(has_key))
+
+    def weighted(self, separator: str | None = None) -> tuple[Ragged, Ragged]:
+        """Each row's keys and their float64 weights, from key-value pairs. A key without a value weighs 1."""
+        keys, values = self.pairs(separator)
+        with blame_parent_rows(keys.parents, len(keys)):
+            return keys, keys.holding(values.number().fill_null(1.0))
+
+    def refuse(self, cells: Ragged, bad: np.ndarray, problem: str, fix: str) -> None:
+        """Raises `BadValues` if `bad` marks any of `cells.values`. `problem` follows "3 of 10 values"."""
+        if bad.any():
+            example = scalar_to_python(cells.values[int(bad.argmax())])
+            rows = np.unique(cells.parents[bad])
+            raise BadValues(f"column {self.name}", f"values {problem}", rows, len(cells), example, fix)
+
+    def refuse_rows(self, bad: np.ndarray, problem: str, fix: str) -> None:
+        """The same, for a mask of this column's rows."""
+        self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), False), bad, problem, fix)
+
+    def wrong_type(self, wanted: str) -> NoReturn:
+        raise RecmillError(f"column {self.name} holds {self.array.type}, which cannot be read as {wanted}.")
+
+    def _scalar_cells(self) -> Ragged:
+        if is_list(self.array.type):
+            self.wrong_type("one value a row")
+        return Ragged.of(self.array)
+
+    def _to_id_text(self, cells: Ragged) -> pa.Array:
+        values = cells.values
+        data_type = values.type
+        if pa.types.is_decimal(data_type):
+            bad = to_mask(pc.not_equal(pc.trunc(values), values))
+            self.refuse(cells, bad, "are not whole numbers, so not ids", "Use a raw feature for a quantity.")
+            values = values.cast(pa.decimal256(76, 0))
+        elif pa.types.is_floating(data_type):
+            bad = to_mask(pc.invert(pc.or_(is_exact_integer(values), pc.is_nan(values))))
+            fix = "Floats round large ids: store ids as text or integers. For a quantity, use a raw feature."
+            self.refuse(cells, bad, "are floats that are not exact whole numbers, so not ids", fix)
+        elif pa.types.is_nested(data_type) or (pa.types.is_temporal(data_type) and not pa.types.is_date(data_type)):
+            self.wrong_type("ids")
+        text = as_text(values)
+        empty = pc.equal(pc.binary_length(text), 0)
+        return pc.if_else(empty, None, text) if pc.any(empty).as_py() else text
+
+    def _to_floats(self, cells: Ragged) -> pa.Array:
+        values = as_text(cells.values) if is_binary(cells.values.type) else cells.values
+        if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
+            self.wrong_type("numbers")
+        numbers = None
+        if not (self.decimal == "," and values.type == pa.string()):  # Arrow would misread 1.234 there
+            with suppress(pa.ArrowInvalid):
+                numbers = values.cast(pa.float64(), safe=False)
+        if numbers is None:
+            text = self._normalize_decimal_marks(cells, clean_text(values.cast(pa.string())))
+            text = pc.if_else(pc.equal(text, "true"), "1", pc.if_else(pc.equal(text, "false"), "0", text))
+            bad = to_mask(pc.invert(pc.match_substring_regex(text, NUMBER_PATTERN)))
+            self.refuse(cells, bad, "are not numbers", "If that means a missing value, add it to null_values.")
+            numbers = text.cast(pa.float64())
+        self.refuse(cells, to_mask(pc.is_inf(numbers)), "are infinite", "Add it to null_values, or mend the data.")
+        is_nan = pc.is_nan(numbers)
+        return pc.if_else(is_nan, None, numbers) if pc.any(is_nan).as_py() else numbers
+
+    def _normalize_decimal_marks(self, cells: Ragged, text: pa.Array) -> pa.Array:
+        """Rewrites 1.234,5 and 1,234.5 as 1234.5. For 1,234, the setting or the column's other values decide."""
+        text = pc.replace_substring_regex(text, r"(\d)[ '\x{a0}\x{202f}](\d{3})", r"\1\2")
+        fits_comma = to_mask(pc.match_substring_regex(text, _DECIMAL_COMMA_PATTERN))
+        fits_point = to_mask(pc.match_substring_regex(text, _DECIMAL_POINT_PATTERN))
+        only_comma = fits_comma & ~fits_point
+        only_point = fits_point & ~fits_comma
+        ambiguous = fits_comma & fits_point & to_mask(pc.match_substring_regex(text, "[.,]"))
+        mark = self.decimal
+        if mark is None:
+            if only_comma.any() != only_point.any():
+                mark = "," if only_comma.any() else "."
+            # Alone, 1.234 is read with a decimal point, so beside decimal commas it must not silently become 1234.
+            has_point = to_mask(pc.match_substring(text, "."))
+            undecided = ambiguous & np.where(has_point, only_comma.any(), mark != ",")
+            fix = 'Say which is the decimal mark, with `decimal: ","` or `decimal: "."`.'
+            self.refuse(cells, undecided, "could have a decimal mark or a thousands mark", fix)
+        read_with_comma = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+        text = pc.if_else(only_point | (ambiguous & (mark != ",")), pc.replace_substring(text, ",", ""), text)
+        return pc.if_else(only_comma | (ambiguous & (mark == ",")), read_with_comma, text)
+
+
+def refuse_rows(subject: str, bad: np.ndarray, problem: str, fix: str = "") -> None:
+    """Raises `BadValues`, which quotes no value, if `bad` marks any row."""
+    if bad.any():
+        raise BadValues(subject, problem, np.flatnonzero(bad), len(bad), None, fix)
+
+
+@contextmanager
+def blame_parent_rows(parents: np.ndarray, rows: int) -> Iterator[None]:
+    """For work on the flattened items of `rows` rows: a `BadValues` about item i becomes one about row `parents[i]`."""
+    try:
+        yield
+    except BadValues as error:
+        bad_rows = np.unique(parents[error.rows])
+        raise BadValues(error.subject, error.problem, bad_rows, rows, error.example, error.fix) from None
+
+
+def convert_or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa.Array:
+    """Converts a column, with nulls in place of the values that `convert` would refuse."""
+    while True:
+        try:
+            return convert(column)
+        except BadValues as error:
+            bad = np.zeros(len(column), bool)
+            bad[error.rows] = True
+            column = column.holding(pc.if_else(bad, None, column.array))
+
+
+def _contains_character(text: pa.Array, character: str) -> bool:
+    data = text.buffers()[2]
+    # Scanning the bytes is quick. The buffer may be shared with other slices, so a hit is confirmed on this one.
+    if data is None or not (np.frombuffer(data, np.uint8) == ord(character)).any():
+        return False
+    return bool(pc.any(pc.match_substring(text, character)).as_py())

@@ -1,0 +1,94 @@
+"""Finds a table's columns by the names that a pipeline uses: in any letter case, and dotted for nested fields."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.column import Column
+from features.columns.ragged import Ragged, lengths_to_offsets
+from features.columns.values import replace_with_null, to_plain_array
+from features.runtime.errors import RecmillError, did_you_mean
+
+TEXT_MAP = pa.map_(pa.string(), pa.string())
+
+
+def normalize_column_name(name: str) -> str:
+    """Removes the differences that people do not mean: " User ID" becomes "user_id"."""
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+def match_column(name: str, available: Sequence[str]) -> str | None:
+    """The column that `name` means: the very same, or else one that differs only in case and spaces."""
+    matches = [column for column in available if column == name]
+    if not matches:
+        normalized = normalize_column_name(name)
+        matches = [column for column in available if normalize_column_name(column) == normalized]
+    if len(matches) > 1:
+        raise RecmillError(f'there are {len(matches)} columns named "{name}". Rename all but one.')
+    return matches[0] if matches else None
+
+
+def require_column(name: str, available: Sequence[str], needed_by: str) -> str:
+    """As `match_column`, but an absent column is an error, which says what it is `needed_by`."""
+    if column := match_column(name, available):
+        return column
+    hint = did_you_mean(name, available, "columns")
+    raise RecmillError(f'there is no column "{name}", which {needed_by} needs. {hint}')
+
+
+def pick_columns(
+    table: pa.Table, needed_by: Mapping[str, str], null_values: Mapping[str, list[str]] | None = None
+) -> pa.Table:
+    """Selects columns, and gives them the names by which they were asked for.
+
+    `needed_by` maps each name to what needs it, for the error if it is absent. `null_values` maps names to their
+    spellings of a missing value.
+    """
+    available = with_parent_maps(table.schema).names
+    columns = {}
+    for name, consumer in needed_by.items():
+        column = to_plain_array(get_column(table, require_column(name, available, consumer)))
+        if null_values and null_values.get(name):
+            column = replace_with_null(column, null_values[name])
+        columns[name] = column
+    return pa.table(columns) if columns else table.select([])
+
+
+def flatten_structs(table: pa.Table) -> pa.Table:
+    """Replaces each struct column, at any depth, by columns named `outer.inner`."""
+    while any(pa.types.is_struct(data_type) for data_type in table.schema.types):
+        for index, field in enumerate(table.schema):
+            if field.type == pa.struct([]):  # flattening would drop it
+                table = table.set_column(index, field.name, pa.nulls(len(table)))
+        table = table.flatten()
+    return table
+
+
+def with_parent_maps(schema: pa.Schema) -> pa.Schema:
+    """Adds a map column `a` for columns such as `a.b` and `a.c`, since JSON does not tell a record from a map."""
+    parents = dict.fromkeys(parent for name in schema.names for parent in parent_names(name) if parent)
+    return pa.schema([*schema, *((name, TEXT_MAP) for name in parents if name not in schema.names)])
+
+
+def parent_names(name: str) -> list[str]:
+    """For "a.b.c", "a" and "a.b"."""
+    return [name[:index] for index, character in enumerate(name) if character == "."]
+
+
+def get_column(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
+    """A column of `with_parent_maps(table.schema)` by its exact name, or nulls if there is none."""
+    if name in table.column_names:
+        return table[name]
+    prefix = f"{name}."
+    children = [child for child in table.column_names if child.startswith(prefix)]
+    if not children:
+        return pa.nulls(len(table))
+    # Each child's value, where it is not null, is one entry of its row's map.
+    entries = [Ragged.of(Column(name, to_plain_array(table[child])).text(",")) for child in children]
+    row_order = np.argsort(np.concatenate([cells.parents for cells in entries]), kind="stable")
+    child_indices = np.repeat(np.arange(len(children)), [len(cells.values) for cells in entries])
+    keys = pa.array([child.removeprefix(prefix) for child in children]).take(child_indices[row_order])
+    values = pa.concat_arrays([cells.values for cells in entries]).take(row_order)
+    offsets = lengths_to_offsets(np.sum([cells.lengths for cells in entries], axis=0))
+    return pa.MapArray.from_arrays(pa.array(offsets, pa.int32()), keys, values)

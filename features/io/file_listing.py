@@ -1,0 +1,135 @@
+"""Finds the input files that a path names: a file, a folder, or a glob that may hold {dt} and {hour}.
+
+Names that begin with _ or . are not data. `setting` is where the user gave the path, such as "source.path", for errors.
+"""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from pyarrow import fs
+
+from features.io.formats.registry import lake_data_suffixes
+from features.io.lake_tables import LakeTable, enclosing_lake_table, lake_table_with_log
+from features.io.locations import Location
+from features.io.splits import InputFile
+from features.runtime.errors import RecmillError, did_you_mean
+
+_WILDCARD = re.compile(r"[*?\[]|\{dt\}|\{hour\}")
+
+
+class NoFiles(RecmillError):
+    """A path matches no file with data."""
+
+
+def list_files(pattern: str | Location, setting: str) -> list[InputFile]:
+    """The matching files that are not empty, sorted by name. Raises `NoFiles` if there are none."""
+    location = _to_location(pattern, setting)
+    files, fixed_part = _find_files(location, setting, day=None)
+    by_name = {file.name: file for file in files if file.size}
+    if not by_name:
+        raise NoFiles(f"{setting}: {_explain_no_files(location, fixed_part)}")
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def matching_files(pattern: str | Location, setting: str, day: date | None = None) -> list[InputFile]:
+    """All matching files, even empty ones, and perhaps none. Given a `day`, other days' folders are not listed."""
+    return _find_files(_to_location(pattern, setting), setting, day)[0]
+
+
+def _to_location(pattern: str | Location, setting: str) -> Location:
+    if re.match(r"(fsspec\+)?https?://", str(pattern), re.IGNORECASE):
+        raise RecmillError(
+            f"{setting}: files are not read over HTTP. Download them, and give their path or an object store's URI."
+        )
+    return Location.of(pattern) if isinstance(pattern, str) else pattern
+
+
+def _find_files(pattern: Location, setting: str, day: date | None) -> tuple[list[InputFile], Location]:
+    """The files, and the part of the pattern before its first wildcard."""
+    root = pattern
+    segments = list[str]()
+    try:
+        while _WILDCARD.search(root.path) and not root.exists():  # a real name may hold a [ or a ?
+            segments.insert(0, root.name)
+            root = root.parent
+        root_info = root.info()
+        walker = _GlobWalker(root.parent if root_info.is_file else root)
+        files = list(walker.walk(root_info, segments, day, hour=None))
+        if data_paths := [file.location.path for file in files if file.name.endswith(lake_data_suffixes())]:
+            for table in filter(None, [*walker.lake_tables, enclosing_lake_table(root)]):
+                table.refuse_files(data_paths, setting)
+    except OSError as error:
+        raise RecmillError(f"{setting}: cannot list {pattern}: {error}") from None
+    return files, root if any(map(_WILDCARD.search, segments)) else pattern
+
+
+def _explain_no_files(pattern: Location, fixed_part: Location) -> str:
+    if fixed_part.exists():
+        return f"{pattern} is empty." if fixed_part == pattern else f"no file with data matches {pattern}."
+    if fixed_part.parent.info().type == fs.FileType.Directory:
+        hint = did_you_mean(fixed_part.name, [info.base_name for info in fixed_part.parent.children()], "names")
+        if hint.startswith("Did you mean"):
+            return f"{fixed_part} does not exist. {hint}"
+    return f"{fixed_part} does not exist."
+
+
+class _GlobWalker:
+    """Descends from `base` into the folders that match a pattern, and notes the lake tables that it passes."""
+
+    def __init__(self, base: Location) -> None:
+        self.base = base
+        self.lake_tables = list[LakeTable]()
+
+    def walk(
+        self, entry: fs.FileInfo, segments: Sequence[str], day: date | None, hour: int | None
+    ) -> Iterator[InputFile]:
+        """The files below `entry` that match the remaining `segments`, and agree with the day and hour so far."""
+        if entry.is_file and not segments:
+            name = posixpath.relpath(entry.path, self.base.path)
+            yield InputFile(self.base.at(entry.path), name, entry.size, entry.mtime_ns or 0, day, hour)
+        if entry.type != fs.FileType.Directory:
+            return
+        segment = segments[0] if segments else ""
+        if segment == "**":  # it may stand for no folder at all
+            yield from self.walk(entry, segments[1:], day, hour)
+        placeholders = re.findall(r"\{(dt|hour)\}", segment)
+        regex = _segment_regex(segment)
+        children = self.base.at(entry.path).children()
+        if table := lake_table_with_log(self.base, children):
+            self.lake_tables.append(table)
+        for child in children:
+            name = child.base_name
+            named_explicitly = name == segment or (placeholders and name[0] == segment[0])
+            if name.startswith(("_", ".")) and not named_explicitly:
+                continue
+            if segment in ("", "**"):
+                yield from self.walk(child, segments, day, hour)
+            elif match := re.match(regex, name):
+                location = self.base.at(child.path)
+                values = list(zip(placeholders, match.groups(), strict=True))
+                days = {day, *(_parse_day(text, location) for key, text in values if key == "dt")} - {None}
+                hours = {hour, *(_parse_hour(text, location) for key, text in values if key == "hour")} - {None}
+                if len(days) <= 1 and len(hours) <= 1:
+                    yield from self.walk(child, segments[1:], next(iter(days), None), next(iter(hours), None))
+
+
+def _segment_regex(segment: str) -> str:
+    """A group stands for each placeholder. Control characters hold their places while fnmatch escapes the rest."""
+    regex = fnmatch.translate(segment.replace("{dt}", "\0").replace("{hour}", "\1"))
+    return regex.replace("\0", r"(\d{4}-\d\d-\d\d|\d{8})").replace("\1", r"(\d\d?)")
+
+
+def _parse_hour(text: str, location: Location) -> int:
+    if int(text) > 23:
+        raise RecmillError(f'{location}: "{text}" stands where the path has {{hour}}, but hours go from 00 to 23.')
+    return int(text)
+
+
+def _parse_day(text: str, location: Location) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise RecmillError(f'{location}: "{text}" stands where the path has {{dt}}, but is not a date.') from None

@@ -1,0 +1,69 @@
+"""What an input format must state and do. To add one, write a subclass in a new module of this folder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pyarrow as pa
+
+from features.io.chunk import FileChunk
+from features.io.file_layout import FileLayout
+from features.io.splits import FileSplit, InputFile
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    layout: FileLayout
+    wanted: Collection[str]
+    """The names of the columns that will be read, by which a CSV file's header is found."""
+    strict: bool
+    """Whether the layout was written for this file. If not, as for a file to score, it is only a hint."""
+    tolerant: bool
+    """Whether a record that cannot be parsed is noted in its chunk, instead of being an error."""
+
+
+class InputFormat(ABC):
+    """The class describes a format, and an instance is one open file of it."""
+
+    name: ClassVar[str]
+    """Its value for `format:` in a pipeline file."""
+    suffixes: ClassVar[tuple[str, ...]]
+    magic: ClassVar[tuple[bytes, ...]] = ()
+    """What a file may begin with."""
+    is_text: ClassVar[bool] = False
+    """Whether it is recognized after decompressing, decoding and skipping white space."""
+    accepts_any_text: ClassVar[bool] = False
+    """True of the one format that is assumed when no other is recognized."""
+    has_fixed_schema: ClassVar[bool] = True
+    """If not, columns and their types may differ from chunk to chunk, and an unknown column is null."""
+    has_nested_fields: ClassVar[bool] = True
+    """Whether columns named `a.b` and `a.c` come from a record `a`, which can then be read as a map too."""
+    applies_null_values: ClassVar[bool] = False
+    """Whether `read` itself makes the layout's `null_values` null."""
+    in_lake_tables: ClassVar[bool] = False
+    """Whether Delta Lake, Iceberg or Hudi keep their rows in such files."""
+
+    schema: pa.Schema
+    """The open file's columns under its own names, in types that every chunk can be cast to."""
+    splittable: bool
+    """Whether several tasks can share the open file. If not, only its first split is read, and must give all rows."""
+    decimal: str | None = None
+    """The layout's decimal mark, if this file can be expected to share it."""
+
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self.location = file.location
+        self.options = options
+
+    @classmethod
+    def recognizes(cls, file: InputFile, head: bytes) -> bool:
+        """Whether the file, which begins with `head`, has this format."""
+        return head.startswith(cls.magic)
+
+    @abstractmethod
+    def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
+        """The split's rows, in order, with the given columns or all for None. Nested fields have dotted names."""
+
+    def headerless_layout(self) -> FileLayout | None:
+        """A layout that numbers the columns, if the file seems not to name them."""
+        return None

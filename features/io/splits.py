@@ -1,0 +1,54 @@
+"""Input files, and the byte ranges into which they are cut for Spark's tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+
+import pyarrow as pa
+
+from features.columns.hashing import hash_texts
+from features.io.locations import Location
+
+SPLIT_BYTES = 32 * 2**20
+"""Row ids and the order of rows follow from the splits, so this does not vary with the cluster."""
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file that a source's path matches. `day` and `hour` are what stands for {dt} and {hour} in its path."""
+
+    location: Location
+    name: str
+    """Its path below the fixed part of the pattern, which stays the same when the data moves."""
+    size: int
+    modified: int
+    """In nanoseconds since 1970, or 0 if the file system does not say."""
+    day: date | None = None
+    hour: int | None = None
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    """The records of a file that begin in a range of its bytes. If a file cannot be split, its first split has all."""
+
+    file: InputFile
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, file: InputFile) -> "FileSplit":
+        return cls(file, 0, file.size)
+
+    @property
+    def first_row_id(self) -> int:
+        """Row ids rise through a file from a hash of its name, with room for 2^32 rows in each split."""
+        key = int(hash_texts(pa.array([f"{self.file.day or ''}/{self.file.name}"]))[0])
+        return (key >> 1) + ((self.start // SPLIT_BYTES) << 32)
+
+
+def split_files(files: Sequence[InputFile]) -> list[FileSplit]:
+    return [
+        FileSplit(file, start, min(start + SPLIT_BYTES, file.size))
+        for file in files
+        for start in range(0, file.size, SPLIT_BYTES)
+    ]

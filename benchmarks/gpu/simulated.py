@@ -103,7 +103,7 @@ class Simulator:
     def _timeline(self, users: int, full: bool) -> tuple[EventSpans, np.ndarray]:
         """The rows' spans, and their users. The log has one more event of each user, whose time is its last row's."""
         timeline = self.features.timelines[TIMELINE]
-        counts = self._lengths(self.features.features[timeline.clock].step_count, users, full) + 1
+        counts = self._lengths(self.features.features[timeline.time_feature].step_count, users, full) + 1
         offsets, owners = lengths_to_offsets(counts), np.repeat(np.arange(users), counts)
         times = np.exp(self.rng.random(len(owners)) * 10).astype(np.int64).cumsum() * SECOND
         log = EventLog.from_columns(

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from features.config.feature_parsing import FEATURE_PREFIX, of_its_type, parse_features
+from features.config.feature_parsing import parse_feature, parse_features
 from features.config.spec_diff import OUTCOME_PREFIX
-from features.operators.base import Feature
+from features.operators.base import FEATURE_PREFIX, Feature
 from features.operators.encoding import FittedValues
 from features.operators.point_in_time.base import PointInTimeFeature
 from features.operators.point_in_time.history import HistoryFeature
@@ -29,7 +29,7 @@ from features.zch.policy import ZchSpec
 
 
 class FeatureSet(Section):
-    features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(of_its_type)]] = Field(min_length=1)
+    features: dict[str, Annotated[SerializeAsAny[Feature], BeforeValidator(parse_feature)]] = Field(min_length=1)
     labels: dict[str, str] = Field({})
     """Point-in-time features may look at the labels of earlier events."""
     unused: list[str] = Field([])
@@ -273,7 +273,7 @@ class FeatureSet(Section):
         return [name for name in names if name not in self.past] or names
 
     def definitions(self) -> dict[str, dict[str, Any]]:
-        return {name: feature.meaning() for name, feature in self.features.items()}
+        return {name: feature.data_spec() for name, feature in self.features.items()}
 
     def portable(self) -> dict[str, Any]:
         """Everything needed to make the set again, with the content of files and the fitted values."""

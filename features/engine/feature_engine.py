@@ -12,8 +12,8 @@ from features.columns.column import Column, blame_parent_rows
 from features.columns.hashing import hash_composite_ids
 from features.columns.ragged import Ragged, to_mask
 from features.columns.values import to_plain_array
-from features.config.feature_parsing import FEATURE_PREFIX
 from features.config.feature_set import FeatureSet
+from features.operators.base import FEATURE_PREFIX
 from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.errors import BadValues, RecmillError
 from features.sql.evaluation import evaluate_expression
@@ -79,7 +79,7 @@ class FeatureEngine:
                 encoded = feature.encode(values, computed.column)
                 weights = feature.weights(computed.inputs) if feature.is_weighted else None
             columns[feature.column(name)] = computed.in_rows(
-                encoded, isinstance(feature, HistoryFeature) and feature.flat
+                encoded, isinstance(feature, HistoryFeature) and feature.is_flat
             )
             if weights is not None:
                 weights = weights.fill_empty(pa.array([1.0])) if feature.default_id else weights
@@ -113,7 +113,7 @@ class FeatureEngine:
         feature, rows, outcome = self.features.past[name], len(self.raw), self.features.outcome_of(name)
         if outcome and not (of_outcome and feature.of):
             if feature.of:
-                payload = feature.payload([Column("", pa.nulls(rows, pa.string()))] * len(feature.input), rows)
+                payload = feature.event_payload([Column("", pa.nulls(rows, pa.string()))] * len(feature.input), rows)
             else:
                 sums = self.labels[outcome] if of_outcome else np.zeros(rows)
                 payload = {"count": np.full(rows, float(not of_outcome)), "sum": sums}
@@ -138,7 +138,7 @@ class FeatureEngine:
             else:
                 own = self._column(name, FEATURE_PREFIX + feeder) if feeder else column(reference)
             inputs.append(own.holding(pc.if_else(counted, own.array, None)))
-        return pa.table({"key": self.keys(name), "counted": to_mask(counted)} | feature.payload(inputs, rows))
+        return pa.table({"key": self.keys(name), "counted": to_mask(counted)} | feature.event_payload(inputs, rows))
 
     def _column(self, name: str, reference: str, as_steps: bool = False) -> Column:
         feeder = self.features.feeder(name, reference)
@@ -189,8 +189,8 @@ class FeatureEngine:
             )
         if name not in self._completed:
             with computed.by_row():
-                typed = feature.typed(computed.column)
-                self._completed[name] = feature.completed(typed, computed.column)
+                typed = feature.parse_values(computed.column)
+                self._completed[name] = feature.fill_and_normalize(typed, computed.column)
             self._absent[name] = (typed.drop_null().lengths if computed.steps is None else computed.steps) == 0
         return self._completed[name]
 

@@ -45,7 +45,7 @@ def values_to_fit(evaluation: FeatureEngine, owner: str) -> Ragged:
     for name in evaluation.features.fitted_from(owner):
         feature, computed = evaluation.features.features[name], evaluation.computed(name)
         with computed.by_row():
-            values = feature.typed(computed.column)
+            values = feature.parse_values(computed.column)
             feature.require_width(values, computed.column)
         found.append(Ragged.leaves(computed.in_rows(values.to_arrow())))
     order = np.argsort(np.concatenate([each.parents for each in found]), kind="stable")

@@ -65,19 +65,19 @@ def list_encoder(feature: Feature) -> Callable[[Sequence[PlainValues]], EncodedV
         return None
     if type(feature) is IdFeature:
         return _Ids(feature)
-    if type(feature) is ComboFeature and not (feature.separator or feature.has_words):
+    if type(feature) is ComboFeature and not (feature.separator or feature.has_vocabulary):
         encoded = _Ids(feature).encoded
         return lambda inputs: encoded(cross_ids([id_texts(values) for values in inputs]))
     normalizer = (feature.fitted or FittedValues()).normalizer or feature.normalizer
     if type(feature) is RawFeature and feature.value_dim == 1 and not (normalizer and normalizer.expr):
-        return _Numbers(feature, normalizer.scaled if normalizer else None)
+        return _Numbers(feature, normalizer.apply_numpy if normalizer else None)
     return None
 
 
 class _Ids:
     def __init__(self, feature: Feature) -> None:
         self.separator, self.default, self.size = feature.separator, feature.default_id, feature.hash_bucket_size
-        self.words = feature.vocabulary if feature.has_words else None
+        self.words = feature.vocabulary if feature.has_vocabulary else None
 
     def __call__(self, inputs: Sequence[PlainValues]) -> EncodedValues:
         (values,), kinds = inputs, set(map(type, inputs[0]))

@@ -29,7 +29,7 @@ def counted_events(rows: pa.Table) -> pa.Table:
 
 
 def empty_events(feature: PointInTimeFeature) -> pa.Table:
-    payload = feature.payload([Column("", pa.array([], pa.string()))] * len(feature.input), 0)
+    payload = feature.event_payload([Column("", pa.array([], pa.string()))] * len(feature.input), 0)
     return pa.table(dict.fromkeys(("key", "time"), pa.array([], pa.int64())) | payload)
 
 
@@ -58,7 +58,7 @@ def values_for_day(
     # A key with a million events has a million histories, which need not be in memory together.
     size = max(1, MAX_VALUES_PER_BLOCK // feature.length if isinstance(feature, HistoryFeature) else len(rows))
     for first in range(0, max(1, len(rows)), size):
-        yield feature.read(events, starts[first : first + size], stops[first : first + size])
+        yield feature.aggregate(events, starts[first : first + size], stops[first : first + size])
 
 
 def events_for_keys(state: pa.Table, keys: np.ndarray) -> pa.Table:
@@ -74,7 +74,7 @@ def values_as_of(
     """The values for rows of `day` that leave no events themselves. `state` is `in_order`."""
     events = events_for_keys(state, keys)
     ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), MIN_INT64)
-    return feature.read(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
+    return feature.aggregate(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
 
 
 def _seen(
@@ -90,7 +90,7 @@ def _seen(
     """Where the run of events that each row sees starts and stops. Ranks order the events and rows of one time."""
     order, keys = (np.array(events["key"]), np.array(events["time"]), ranks), np.array(keys)
     stops = count_events_before(*order, keys, np.array(times), own_ranks)
-    starts = count_events_before(*order, keys, feature.earliest(times, day, zone), np.full(len(keys), MIN_INT64))
+    starts = count_events_before(*order, keys, feature.window_starts(times, day, zone), np.full(len(keys), MIN_INT64))
     return np.minimum(starts, stops), stops
 
 

@@ -69,7 +69,7 @@ def read_stored_events(
         last = day
 
     def read(link: str, part: int, cut: int | None) -> tuple[int | None, pa.Table]:
-        events = files[timeline.clock].read_link(link, part)
+        events = files[timeline.time_feature].read_link(link, part)
         for name in timeline.fields:
             events = events.append_column(name, files[name].read_link(link, part, ["value"])["value"])
         return (

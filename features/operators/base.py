@@ -1,6 +1,9 @@
-"""What every type of feature has: inputs, a computation over them, and an encoding."""
+"""The base class of every feature type: its inputs, a computation over them, and an encoding.
 
-from collections.abc import Sequence
+A type implements `compute`. Sequences, defaults, normalizers and the encoding are applied around that, alike for all.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,9 +18,14 @@ from features.operators.encoding import ID_OPTIONS, Encoding
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Day, Names, Section, fingerprint, resolve_path
 
+FEATURE_PREFIX = "feature:"
+"""Marks an input as a feature, where its bare name would mean the raw column."""
+FeatureEntry = dict[str, Any]
+"""A feature's keys and values as the pipeline file has them, before validation."""
+
 
 class SequenceSpec(Section):
-    """Makes a feature's inputs, and so its values, sequences of steps."""
+    """The `sequence:` key. It makes a feature's inputs, and so its values, sequences of steps."""
 
     delimiter: str = Field(";", min_length=1)
     length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
@@ -26,49 +34,79 @@ class SequenceSpec(Section):
     group: str | None = None
 
     def steps(self, column: Column) -> Ragged:
-        """An empty step keeps its place. An empty sequence has no steps."""
+        """Splits each row into its steps. An empty step keeps its place, and an empty sequence has no steps."""
         array = column.array
         if array.type == pa.string():
-            column = column.holding(pc.split_pattern(pc.if_else(pc.equal(array, ""), None, array), self.delimiter))
-        elif not is_list(array.type):
-            present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
-            return Ragged(array.filter(present), present.astype(np.int64), True)
-        return column.cells()
+            non_empty = pc.if_else(pc.equal(array, ""), None, array)
+            return column.holding(pc.split_pattern(non_empty, self.delimiter)).cells()
+        if is_list(array.type):
+            return column.cells()
+        present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
+        return Ragged(array.filter(present), present.astype(np.int64), True)
 
 
 class Feature(Encoding):
+    """One entry of `features:`. Its class variables and properties tell other code what its type does."""
+
     type: str
     input: Names = Field([])
     sequence: SequenceSpec | None = None
     stub_type: bool = False
-    """Only feeds other features: it is not stored, and no model sees it."""
+    """It only feeds other features: it is not stored, and no model sees it."""
     embedding_name: str | None = None
     pooling: Literal["sum", "mean"] | None = None
     since: Day | None = None
     """Earlier days do not have it, and read as if its value were missing."""
     stepped: bool = False
-    """Filled in by the trainer, and carried by an export: the model reads each step of this sequence on its own."""
+    """The model reads each step of this sequence unpooled. The trainer fills this in, and exports carry it."""
 
-    internal_keys: ClassVar[tuple[str, ...]] = ("loaded", "fitted", "stepped")
+    internal_keys = ("loaded", "fitted", "stepped")
+    type_name: ClassVar[str]
+    """What a pipeline file calls it under `type:`. Setting this registers a subclass."""
     arity: ClassVar[tuple[int, int]] = (1, 1)
-    """The fewest and the most inputs."""
+    """The minimum and maximum number of inputs."""
+    file_options: ClassVar[tuple[str, ...]] = ("vocab_file",)
+    """Options that name a file. Its content is read once, with the pipeline file, and is kept in `loaded`."""
+    required_packages: ClassVar[tuple[str, ...]] = ()
+    """Optional packages that scoring needs for this type."""
+    is_plain_id: ClassVar[bool] = False
+    """Its values are the ids of its one input, unchanged."""
+    is_plain_number: ClassVar[bool] = False
+    """Its values are the numbers of its one input, unchanged."""
+    combines_ids: ClassVar[bool] = False
+    """Each of its values is made of one id from each input."""
+    multi_valued: ClassVar[bool] = False
+    """A row may have several values, even if each input has only one."""
     newest_last: ClassVar[bool] = False
-    """Whether its steps are stored from the oldest on. A log's own sequences are taken to begin with the newest."""
-    several: ClassVar[bool] = False
-    """Whether a row may have several values whatever its inputs are like."""
-    files: ClassVar[tuple[str, ...]] = ("vocab_file",)
-    """Options that name a file. Its content is read once, with the pipeline file, and travels from there."""
+    """Its steps are stored oldest first. Sequences that come from the log are taken to be newest first."""
+    varies_with_time: ClassVar[bool] = False
+    """Its distribution changes from day to day by nature, as that of a weekday or a running count does."""
+
+    @classmethod
+    def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
+        """Returns the features, by name, that an entry stands for: usually itself, with its name as default `input`.
+
+        A type that makes several features must not give them any of the file's `declared_names`.
+        """
+        needs_input = cls.arity[0] > 0
+        return {name: {"input": name} | entry if needs_input else entry}
+
+    @classmethod
+    def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
+        """Returns the entry with whatever this type takes from the unvalidated `source:` section."""
+        return entry
 
     @model_validator(mode="before")
     @classmethod
-    def _with_files_read(cls, given: Any, info: ValidationInfo) -> Any:
-        if not isinstance(given, dict) or "loaded" in given:
-            return given
-        named = {option: str(given[option]) for option in cls.files if given.get(option)}
-        return given | {"loaded": {option: cls.read_file(option, path, info) for option, path in named.items()}}
+    def _load_files(cls, entry: Any, info: ValidationInfo) -> Any:
+        if not isinstance(entry, dict) or "loaded" in entry:
+            return entry
+        options = [option for option in cls.file_options if entry.get(option)]
+        return entry | {"loaded": {option: cls.read_file(option, str(entry[option]), info) for option in options}}
 
     @classmethod
     def read_file(cls, option: str, path: str, info: ValidationInfo) -> str:
+        """Returns the text of the file that one of `file_options` names."""
         try:
             content = Location.of(resolve_path(path, info)).read().decode("utf-8-sig")
         except (OSError, RecmillError):
@@ -80,11 +118,11 @@ class Feature(Encoding):
         return content
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        least, most = self.arity
-        if not least <= len(self.input) <= most:
-            wanted = str(least) if least == most else f"{least} to {most}"
-            raise ValueError(f"a {self.type} feature takes {wanted} in `input`, not {len(self.input)}.")
+    def _check_inputs_and_output(self) -> Self:
+        min_inputs, max_inputs = self.arity
+        if not min_inputs <= len(self.input) <= max_inputs:
+            expected = str(min_inputs) if min_inputs == max_inputs else f"{min_inputs} to {max_inputs}"
+            raise ValueError(f"a {self.type} feature takes {expected} in `input`, not {len(self.input)}.")
         if self.sequence and not set(self.sequence.fields or ()) <= set(self.inputs):
             raise ValueError(f"sequence.fields must be among the inputs: {', '.join(self.inputs)}.")
         if self.stub_type or self.table_rows:
@@ -101,44 +139,57 @@ class Feature(Encoding):
         return self.input
 
     @property
+    def reads_ids(self) -> bool:
+        """Whether its inputs hold nothing but ids, which can therefore be checked and normalized."""
+        return False
+
+    @property
     def width(self) -> int:
-        """How many numbers it gives a model directly."""
+        """How many dense numbers it gives a model: none if it has an embedding table."""
         return 0 if self.table_rows else self.value_dim
 
     @property
     def is_sequence(self) -> bool:
+        """Whether a row's value is a list of steps."""
         return self.sequence is not None
 
     @property
+    def is_single_id(self) -> bool:
+        """Whether it is its input's one id a row, without a weight."""
+        return self.is_plain_id and not (self.separator or self.is_sequence or self.is_weighted)
+
+    @property
     def step_count(self) -> int:
-        """The most steps that a row has."""
+        """The most steps that a row has: 1 unless it is a sequence."""
         return self.sequence.length if self.sequence else 1
 
     @property
     def is_weighted(self) -> bool:
+        """Whether each of its ids has a weight, which `weights` gives."""
         return False
 
     @property
     def mean_pooled(self) -> bool:
+        """Whether a row's embeddings are averaged, as a sequence's are by default, or else summed."""
         return self.pooling == "mean" or (self.pooling is None and self.is_sequence)
 
     def column(self, name: str) -> str:
-        """The stored column that holds its keys, rows or numbers."""
+        """Returns the partition column that holds the keys, table rows or numbers of this feature, called `name`."""
         return f"{name}__key" if self.zch else name
 
-    def meaning(self) -> dict[str, Any]:
-        """What decides its stored values, but for fitting. A file counts by its content, wherever it lies."""
-        contents = {option: fingerprint(content) for option, content in self.loaded.items()}
-        return self.definition("loaded", "fitted", "pooling", "stepped") | contents
+    def data_spec(self) -> dict[str, Any]:
+        """Returns the options that decide its stored values, fitting aside. A file counts by content, not by path."""
+        file_fingerprints = {option: fingerprint(content) for option, content in self.loaded.items()}
+        return self.definition("loaded", "fitted", "pooling", "stepped") | file_fingerprints
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        """Its values before any default or encoding, a row for each of the inputs' rows."""
+        """Returns its values before any default or encoding, with as many rows as the inputs have."""
         raise NotImplementedError
 
     def weights(self, inputs: Sequence[Column]) -> Ragged:
-        """If it `is_weighted`, a number for each value of `compute`."""
+        """Returns a weight for each value of `compute`. It is called only if `is_weighted`."""
         raise NotImplementedError
 
-    def made_of(self, numbers: pa.Array, origin: Column) -> Column:
-        """Computed numbers as this feature's values. Taken as indices, they lose their fractions."""
+    def numeric_result(self, numbers: pa.Array, origin: Column) -> Column:
+        """Wraps computed numbers as the result of `compute`. With `num_buckets` they are ids, and are truncated."""
         return origin.holding(pc.trunc(numbers) if self.num_buckets else numbers)

@@ -12,7 +12,7 @@ from features.columns.ragged import to_mask
 from features.runtime.sections import Section
 from features.sql.evaluation import evaluate_expression, parse_for_arrow
 
-_CONSTANTS = {
+_METHOD_PARAMETERS = {
     "log10": {"threshold", "floor"},
     "log1p": set(),
     "zscore": {"mean", "std"},
@@ -22,6 +22,8 @@ _CONSTANTS = {
 
 
 class Normalizer(Section):
+    """The `normalizer:` key of a feature. A method's name alone may stand for it."""
+
     method: Literal["log10", "log1p", "zscore", "minmax", "expression"]
     threshold: float = Field(1e-10, ge=0)
     floor: float = -10.0
@@ -33,16 +35,16 @@ class Normalizer(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _by_name(cls, given: Any) -> Any:
-        return {"method": given} if isinstance(given, str) else given
+    def _expand_shorthand(cls, section: Any) -> Any:
+        return {"method": section} if isinstance(section, str) else section
 
     @model_validator(mode="after")
-    def _its_own_constants(self) -> Self:
-        own = _CONSTANTS[self.method]
-        if foreign := self.definition().keys() - own - {"method"}:
-            raise ValueError(f"{self.method} takes no {min(foreign)}.")
-        if not self.needs_fit and any(getattr(self, name) is None for name in own):
-            raise ValueError(f"{self.method} needs {' and '.join(sorted(own))}.")
+    def _check_parameters(self) -> Self:
+        parameters = _METHOD_PARAMETERS[self.method]
+        if misplaced := self.definition().keys() - parameters - {"method"}:
+            raise ValueError(f"{self.method} takes no {min(misplaced)}.")
+        if not self.needs_fit and any(getattr(self, name) is None for name in parameters):
+            raise ValueError(f"{self.method} needs {' and '.join(sorted(parameters))}.")
         if self.expr and set(parse_for_arrow(self.expr, "expr").columns) - {"x"}:
             raise ValueError("a normalizer's expression knows only x.")
         if self.min is not None and self.max is not None and self.min >= self.max:
@@ -51,24 +53,24 @@ class Normalizer(Section):
 
     @property
     def needs_fit(self) -> bool:
-        return self.method in ("zscore", "minmax") and all(
-            getattr(self, name) is None for name in _CONSTANTS[self.method]
-        )
+        """Whether its parameters were left out, to be fitted from the data."""
+        can_be_fitted = self.method in ("zscore", "minmax")
+        return can_be_fitted and all(getattr(self, name) is None for name in _METHOD_PARAMETERS[self.method])
 
     def apply(self, numbers: pa.Array) -> pa.Array:
-        """Null stays null."""
+        """Normalizes float64 numbers. Null stays null, and so does a NaN that an expression gives."""
         if self.expr:
-            normal = evaluate_expression(
-                parse_for_arrow(self.expr, "normalizer"), {"x": Column("x", numbers)}, len(numbers), "number"
-            )
-            return pc.if_else(pc.and_not(numbers.is_valid(), pc.is_nan(normal)), normal, None)
-        return pa.array(self.scaled(numbers.to_numpy(zero_copy_only=False)), mask=to_mask(numbers.is_null()))
+            expression = parse_for_arrow(self.expr, "normalizer")
+            normalized = evaluate_expression(expression, {"x": Column("x", numbers)}, len(numbers), "number")
+            return pc.if_else(pc.and_not(numbers.is_valid(), pc.is_nan(normalized)), normalized, None)
+        return pa.array(self.apply_numpy(numbers.to_numpy(zero_copy_only=False)), mask=to_mask(numbers.is_null()))
 
-    def scaled(self, x: np.ndarray) -> np.ndarray:
+    def apply_numpy(self, x: np.ndarray) -> np.ndarray:
+        """As `apply`, on a numpy array, for every method but `expression`."""
         if self.mean is not None and self.std is not None:
             return (x - self.mean) / self.std
         if self.min is not None and self.max is not None:
             return (x - self.min) / (self.max - self.min)
-        if self.method == "log1p":  # mirrored below zero, as real counters hold the odd -1
+        if self.method == "log1p":  # mirrored below zero, since real counters sometimes hold -1
             return np.sign(x) * np.log1p(np.abs(x))
         return np.log10(x, out=np.full_like(x, self.floor), where=x > self.threshold)

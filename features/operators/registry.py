@@ -1,42 +1,26 @@
-"""The types of feature. Each is one file, with its options and its computation."""
+"""The feature types by name. They are found by importing every module of this package."""
 
-from features.operators.base import Feature
-from features.operators.multi_input.bool_mask import BoolMaskFeature
-from features.operators.multi_input.combo import ComboFeature
-from features.operators.multi_input.cross import CrossFeature
-from features.operators.multi_input.kv_dot import KvDotFeature
-from features.operators.multi_input.lookup import LookupFeature
-from features.operators.multi_input.match import MatchFeature
-from features.operators.multi_input.overlap import OverlapFeature
-from features.operators.point_in_time.history import HistoryFeature
-from features.operators.point_in_time.timeline import TimelineFeature
-from features.operators.point_in_time.windows import CountFeature, RateFeature, SumFeature
-from features.operators.single_input.calendar import CalendarFeature
-from features.operators.single_input.combine import CombineFeature
-from features.operators.single_input.id import IdFeature
-from features.operators.single_input.raw import RawFeature
-from features.operators.single_input.tokenize import TokenizeFeature
-from features.operators.user_defined.expr import ExprFeature
-from features.operators.user_defined.python import PythonFeature
+import importlib
+import pkgutil
 
-FEATURE_TYPES: dict[str, type[Feature]] = {
-    "id": IdFeature,
-    "raw": RawFeature,
-    "combo": ComboFeature,
-    "cross": CrossFeature,
-    "lookup": LookupFeature,
-    "match": MatchFeature,
-    "expr": ExprFeature,
-    "overlap": OverlapFeature,
-    "kv_dot": KvDotFeature,
-    "bool_mask": BoolMaskFeature,
-    "combine": CombineFeature,
-    "tokenize": TokenizeFeature,
-    "calendar": CalendarFeature,
-    "python": PythonFeature,
-    "history": HistoryFeature,
-    "timeline": TimelineFeature,
-    "count": CountFeature,
-    "sum": SumFeature,
-    "rate": RateFeature,
-}
+import features.operators
+from features.operators.base import Feature, FeatureEntry
+
+
+def _find_feature_types() -> dict[str, type[Feature]]:
+    types: dict[str, type[Feature]] = {}
+    for module in pkgutil.walk_packages(features.operators.__path__, "features.operators."):
+        for member in vars(importlib.import_module(module.name)).values():
+            if not (isinstance(member, type) and issubclass(member, Feature) and "type_name" in vars(member)):
+                continue
+            if types.setdefault(member.type_name, member) is not member:
+                raise TypeError(f'Two feature classes have the type_name "{member.type_name}".')
+    return dict(sorted(types.items()))
+
+
+FEATURE_TYPES = _find_feature_types()
+
+
+def feature_class(entry: FeatureEntry) -> type[Feature]:
+    """Returns the class of an entry's `type`. An unknown type gives the base class, and fails later, in validation."""
+    return FEATURE_TYPES.get(str(entry.get("type")), Feature)

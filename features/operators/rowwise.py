@@ -1,4 +1,4 @@
-"""Work within each row of ragged columns, for all rows at once."""
+"""Searches and reductions within each row of a ragged column, done for all rows at once."""
 
 from typing import Literal
 
@@ -11,24 +11,26 @@ Combiner = Literal["sum", "mean", "min", "max"]
 
 
 def row_scoped_codes(*columns: Ragged) -> list[np.ndarray]:
-    """A number for each text, equal just where the text and its row are."""
+    """Returns an integer for each text of each column. Two are equal only for the same text in the same row."""
     encoded = pa.concat_arrays([column.values for column in columns]).dictionary_encode()
-    own = np.split(encoded.indices.to_numpy(), np.cumsum([len(column.values) for column in columns])[:-1])
-    return [column.parents * len(encoded.dictionary) + words for column, words in zip(columns, own, strict=True)]
+    column_ends = np.cumsum([len(column.values) for column in columns])
+    text_codes = np.split(encoded.indices.to_numpy(), column_ends[:-1])
+    return [column.parents * len(encoded.dictionary) + codes for column, codes in zip(columns, text_codes, strict=True)]
 
 
 def find_in_rows(needles: Ragged, haystack: Ragged) -> np.ndarray:
-    """For each needle, where its row's haystack first has it, as an index into the haystack's values; or -1."""
-    wanted, present = row_scoped_codes(needles, haystack)
-    order = np.append(np.argsort(present, kind="stable"), -1)
-    found = order[np.searchsorted(present, wanted, sorter=order[:-1])]
-    return np.where(np.append(present, -1)[found] == wanted, found, -1)
+    """Returns, for each needle, the index in `haystack.values` of its first match in the same row, or -1."""
+    needle_codes, haystack_codes = row_scoped_codes(needles, haystack)
+    order = np.argsort(haystack_codes, kind="stable")
+    candidates = np.append(order, -1)[np.searchsorted(haystack_codes, needle_codes, sorter=order)]
+    return np.where(np.append(haystack_codes, -1)[candidates] == needle_codes, candidates, -1)
 
 
 def reduce_rows(numbers: np.ndarray, lengths: np.ndarray, combiner: Combiner) -> np.ndarray:
-    """Reduces each row's run of `numbers`, which may be vectors. A row with none gives NaN."""
+    """Reduces [sum(lengths), ...] numbers to [len(lengths), ...]. A row without numbers gives NaN."""
     result = np.full((len(lengths), *numbers.shape[1:]), np.nan)
-    filled = lengths > 0
+    non_empty = lengths > 0
+    starts = np.cumsum(lengths) - lengths
     reducer = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}[combiner]
-    result[filled] = reducer.reduceat(numbers, (np.cumsum(lengths) - lengths)[filled])
+    result[non_empty] = reducer.reduceat(numbers, starts[non_empty])
     return (result.T / np.maximum(lengths, 1)).T if combiner == "mean" else result

@@ -33,7 +33,7 @@ class MapFiles(ChainFiles):
     def write(self, name: str, part: int, after: MapState, changes: MapChanges | None) -> None:
         """Stores a day's changes, or without them a snapshot."""
         changed = changes.rows if changes else np.flatnonzero(after.rows["key"] >= 0)
-        before = changes.waited if changes else after.waiting[:0]
+        before = changes.previous_waiting if changes else after.waiting[:0]
         left = before[find_in_sorted(before["key"], after.waiting["key"]) < 0]
         left["count"] = left["weight"] = 0
         waited = find_in_sorted(after.waiting["key"], before["key"])

@@ -1,4 +1,4 @@
-"""Counts of keys, which are all that a map needs to know of a day's events."""
+"""Counts of keys, which are all that a ZCH map needs to know about a day's events."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,52 +8,63 @@ from features.runtime.compiled import compiled
 from features.zch.layout import U64, scratch_slot
 
 KEY_COUNT = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
-"""An id, how often it has occurred, and its latest event time in microseconds."""
+"""An id's key, how often it occurred, and when it was last seen, in microseconds of event time."""
 MAX_UNMERGED_RECORDS = 2**22
 
 
 def aggregate_counts(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """One record for each distinct key, in key order."""
-    found = _tally(*(np.require(each, np.int64, ["C", "W"]) for each in (keys, counts, seen)))
-    return found.take(np.argsort(found[:, 0]), axis=0).view(KEY_COUNT).ravel()
+    """Returns a KEY_COUNT for each distinct key, sorted by key, with its total count and latest time."""
+    columns = [np.require(column, np.int64, ["C", "W"]) for column in (keys, counts, seen)]
+    records = _group_by_key(*columns)
+    return records.take(np.argsort(records[:, 0]), axis=0).view(KEY_COUNT).ravel()
 
 
 @compiled
-def _tally(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """By hashing, as most keys are repeats, which need not be sorted."""
-    bits, size = int(np.log2(len(keys) + 1)) + 2, 0
-    slots, found = np.full(1 << bits, -1, np.int32), np.empty((len(keys), 3), np.int64)
+def _group_by_key(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Returns [distinct keys, 3], unsorted. It hashes, since most keys are repeats that need not be sorted."""
+    bits = int(np.log2(len(keys) + 1)) + 2
+    slots = np.full(1 << bits, -1, np.int32)
+    records = np.empty((len(keys), 3), np.int64)
+    distinct = 0
     for i, key in enumerate(keys):
         slot = scratch_slot(key, bits)
-        while slots[slot] >= 0 and found[U64(slots[slot]), 0] != key:
+        while slots[slot] >= 0 and records[U64(slots[slot]), 0] != key:
             slot = (slot + U64(1)) & U64(len(slots) - 1)
         if slots[slot] < 0:
-            slots[slot], found[size, 0], found[size, 1], found[size, 2] = size, key, 0, seen[i]
-            size += 1
-        own = U64(slots[slot])
-        found[own, 1] += counts[i]
-        found[own, 2] = max(found[own, 2], seen[i])
-    return found[:size]
+            slots[slot] = distinct
+            records[distinct, 0] = key
+            records[distinct, 1] = 0
+            records[distinct, 2] = seen[i]
+            distinct += 1
+        row = U64(slots[slot])
+        records[row, 1] += counts[i]
+        records[row, 2] = max(records[row, 2], seen[i])
+    return records[:distinct]
 
 
-def merge_counts(tallies: Iterable[np.ndarray]) -> np.ndarray:
-    """Memory follows the number of distinct keys, however many tallies repeat them."""
-    held, unmerged = [np.empty(0, KEY_COUNT)], 0
-    for each in tallies:
-        held.append(each)
-        unmerged += len(each)
-        if unmerged > max(MAX_UNMERGED_RECORDS, len(held[0])):
-            held, unmerged = [_merged(held)], 0
-    return _merged(held) if unmerged else held[0]
+def merge_counts(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """Merges KEY_COUNT arrays. Memory grows with the distinct keys, however many of the arrays repeat them."""
+    buffered = [np.empty(0, KEY_COUNT)]
+    unmerged = 0
+    for counts in arrays:
+        buffered.append(counts)
+        unmerged += len(counts)
+        if unmerged > max(MAX_UNMERGED_RECORDS, len(buffered[0])):
+            buffered = [_merge_at_once(buffered)]
+            unmerged = 0
+    return _merge_at_once(buffered) if unmerged else buffered[0]
 
 
-def _merged(tallies: Sequence[np.ndarray]) -> np.ndarray:
-    return aggregate_counts(*(np.concatenate([each[field] for each in tallies]) for field in ("key", "count", "seen")))
+def _merge_at_once(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    def column(field: str) -> np.ndarray:
+        return np.concatenate([counts[field] for counts in arrays])
+
+    return aggregate_counts(column("key"), column("count"), column("seen"))
 
 
-def find_in_sorted(keys: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """The place of each key among keys that are in order, or -1."""
-    if not len(ordered):
+def find_in_sorted(keys: np.ndarray, sorted_keys: np.ndarray) -> np.ndarray:
+    """Returns each key's index in `sorted_keys`, or -1."""
+    if not len(sorted_keys):
         return np.full(len(keys), -1)
-    places = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
-    return np.where(ordered[places] == keys, places, -1)
+    indices = np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)
+    return np.where(sorted_keys[indices] == keys, indices, -1)

@@ -1,7 +1,8 @@
-"""The shape of a ZCH table, and where a key may live in it.
+"""The shape of a ZCH table, and the lookup of keys in its map.
 
-A map is one int64 per table row: the key that owns it, `EMPTY`, or `RESERVED`. Keys are placed where torchrec's
-`HashZchManagedCollisionModule` looks for them.
+A map, called `owners`, has one int64 for each table row: the key that owns the row, `EMPTY`, or `RESERVED`. Keys are
+placed where torchrec's `HashZchManagedCollisionModule` looks for them: in bucket `key % buckets`, within `PROBES` rows
+of their home slot.
 """
 
 from dataclasses import dataclass
@@ -10,21 +11,26 @@ import numpy as np
 
 from features.runtime.compiled import compiled
 
-EMPTY, RESERVED = -1, -2
+EMPTY = -1
+RESERVED = -2
+"""Marks the last row of each bucket. It is the out-of-vocabulary row, shared by the bucket's ids that have no row."""
 PROBES = 128
 ROWS_PER_PART = 2**21
-RECENT_BITS = 13
+MAX_CACHE_BITS = 13
 
 U64 = np.uint64
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A table of `buckets` buckets, each of `bucket_rows` rows. Stored fingerprints hold this class's `repr`."""
+
     buckets: int
     bucket_rows: int
 
     @property
     def rows(self) -> int:
+        """The rows of the whole table."""
         return self.buckets * self.bucket_rows
 
     @property
@@ -41,41 +47,45 @@ class Layout:
         ]
 
     def part_of(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the number of the part that each key belongs to."""
         return keys % self.buckets // self.part_buckets
 
     def span(self, bucket: int) -> slice:
-        """A bucket's rows."""
+        """Returns the table rows of a bucket."""
         return slice(bucket * self.bucket_rows, (bucket + 1) * self.bucket_rows)
 
     def part_span(self, part: int) -> slice:
+        """Returns the table rows of a part."""
         rows = self.part_buckets * self.bucket_rows
         return slice(part * rows, min((part + 1) * rows, self.rows))
 
     def empty(self, buckets: int | None = None) -> np.ndarray:
-        """A map, or a run of its buckets, with no owners."""
+        """Returns a map without owners, of the whole table or of so many `buckets`."""
         owners = np.full((buckets or self.buckets, self.bucket_rows), EMPTY, np.int64)
         owners[:, -1] = RESERVED
         return owners.ravel()
 
     def unknown_rows(self, keys: np.ndarray) -> np.ndarray:
-        """The reserved last row of each key's bucket."""
+        """Returns the out-of-vocabulary row of each key's bucket."""
         return (keys % self.buckets + 1) * self.bucket_rows - 1
 
     def count_unknown(self, rows: np.ndarray) -> int:
+        """Counts how many of these table rows are out-of-vocabulary rows."""
         return int(np.count_nonzero(rows % self.bucket_rows == self.bucket_rows - 1))
 
     def find(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
-        """The place of each key in `owners`, which begins at `first_bucket`; -1 for a key that is not there."""
+        """Returns each key's index in `owners`, or -1. `owners` may be a part that begins at `first_bucket`."""
         return _find(np.require(owners, requirements="W"), np.array(keys), self.buckets, self.bucket_rows, first_bucket)
 
     def lookup(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
-        """Each key's own row of the table, or else its bucket's unknown row."""
+        """Returns each key's row of the whole table, or if it has none, its bucket's out-of-vocabulary row."""
         owners = owners if owners.flags.writeable else owners.copy()
         return _lookup(owners, np.array(keys), self.buckets, self.bucket_rows, first_bucket)
 
 
 @compiled
 def mix(h: np.uint64) -> np.uint64:
+    """Scrambles 64 bits with MurmurHash3's finalizer."""
     h = (h ^ (h >> U64(33))) * U64(0xFF51AFD7ED558CCD)
     h = (h ^ (h >> U64(33))) * U64(0xC4CEB9FE1A85EC53)
     return h ^ (h >> U64(33))
@@ -83,7 +93,7 @@ def mix(h: np.uint64) -> np.uint64:
 
 @compiled
 def home_slot(key: int, bucket_rows: int) -> int:
-    """Where probing starts: MurmurHash3 x64-128 of the words (key, 0) with seed 0, its halves xored."""
+    """Returns the slot where a key's probing starts: MurmurHash3 x64-128 of (key, 0), seed 0, its halves xored."""
     k = U64(key) * U64(0x87C37B91114253D5)
     a = ((k << U64(31)) | (k >> U64(33))) * U64(0x4CF5AD432745937F)
     a = ((a << U64(27)) | (a >> U64(37))) * U64(5) + U64(0x52DCE729)
@@ -97,24 +107,25 @@ def home_slot(key: int, bucket_rows: int) -> int:
 
 @compiled
 def home_slots(keys: np.ndarray, bucket_rows: int) -> np.ndarray:
+    """Returns the `home_slot` of each key."""
     return np.array([home_slot(key, bucket_rows) for key in keys], np.int64)
 
 
 @compiled
 def scratch_slot(key: int, bits: int) -> np.uint64:
-    """In a scratch table of 2**bits slots. Nothing that is stored depends on it."""
+    """Hashes a key into a temporary table of 2**bits slots. Nothing that is stored depends on it."""
     return (U64(key) * U64(0x9E3779B97F4A7C15)) >> U64(64 - bits)
 
 
 @compiled
-def _search(owners: np.ndarray, key: int, base: int, bucket_rows: int) -> int:
+def _search(owners: np.ndarray, key: int, bucket_start: int, bucket_rows: int) -> int:
     slot = home_slot(key, bucket_rows)
     # Eviction leaves holes and ids never move, so an empty row does not end the search.
     stop = slot + min(PROBES, bucket_rows)
-    for row in range(U64(base + slot), U64(base + min(stop, bucket_rows))):
+    for row in range(U64(bucket_start + slot), U64(bucket_start + min(stop, bucket_rows))):
         if owners[row] == key:
             return np.int64(row)  # type: ignore[return-value]
-    for wrapped in range(base, base + stop - bucket_rows):
+    for wrapped in range(bucket_start, bucket_start + stop - bucket_rows):
         if owners[wrapped] == key:
             return wrapped
     return -1
@@ -130,15 +141,15 @@ def _find(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, 
 
 @compiled
 def _lookup(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
-    """Most events are of a few ids, so it remembers the rows that it has just found."""
-    bits = min(int(np.log2(len(keys) + 2)), RECENT_BITS)
-    rows, recent = np.empty(len(keys), np.int64), np.full((1 << bits, 2), -1)
+    """Most events are of a few ids, so a small cache keeps the (key, row) pairs that were found last."""
+    bits = min(int(np.log2(len(keys) + 2)), MAX_CACHE_BITS)
+    rows, cache = np.empty(len(keys), np.int64), np.full((1 << bits, 2), -1)
     for i, key in enumerate(keys):
         slot = scratch_slot(key, bits)
-        if recent[slot, 0] != key or key < 0:
+        if cache[slot, 0] != key or key < 0:
             bucket = key % buckets
             row = _search(owners, key, (bucket - first_bucket) * bucket_rows, bucket_rows)
-            recent[slot, 0] = key
-            recent[slot, 1] = row + first_bucket * bucket_rows if row >= 0 else (bucket + 1) * bucket_rows - 1
-        rows[i] = recent[slot, 1]
+            cache[slot, 0] = key
+            cache[slot, 1] = row + first_bucket * bucket_rows if row >= 0 else (bucket + 1) * bucket_rows - 1
+        rows[i] = cache[slot, 1]
     return rows

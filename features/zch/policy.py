@@ -1,4 +1,8 @@
-"""A table's `zch:` settings, and the rules that they stand for: which ids may have a row, and which are the weaker."""
+"""A table's `zch:` settings, and the admission and eviction rules that they stand for.
+
+An id that has a row is its owner, and one that asks for a row is a newcomer. The eviction policy gives both a
+strength. In a full bucket, a newcomer evicts only an owner that is strictly weaker.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,34 +20,39 @@ from features.zch.counts import find_in_sorted
 from features.zch.layout import U64, Layout, mix
 
 ROWS_PER_DEFAULT_BUCKET = 65_536
-OLDEST = 36_500
+MAX_AGE_DAYS = 36_500
 
 
-def _whole_days(span: str) -> str:
-    if not (span.endswith("d") and span[:-1].isdecimal() and 0 < int(span[:-1]) < OLDEST):
-        raise ValueError(f'expected whole days, such as 30d, not "{span}".')
-    return span
+def _check_whole_days(duration: str) -> str:
+    if not (duration.endswith("d") and duration[:-1].isdecimal() and 0 < int(duration[:-1]) < MAX_AGE_DAYS):
+        raise ValueError(f'expected whole days, such as 30d, not "{duration}".')
+    return duration
 
 
-WholeDays = Annotated[str, AfterValidator(_whole_days)]
+WholeDays = Annotated[str, AfterValidator(_check_whole_days)]
 
 
 @dataclass(frozen=True)
 class DayContext:
+    """What the rules need to know about the day that a map is being updated for."""
+
     day: date
     zone: str
     mean_count: float = 0
-    """The day's events for each of its distinct ids, over the whole table."""
-    so_far: np.ndarray | None = None
-    """For a day that is taken in parts, from its second on: a tally of them all, if admission depends on it."""
+    """The day's events per distinct id, over the whole table."""
+    counts_so_far: np.ndarray | None = None
+    """None unless the day comes in chunks, as in a stream, and this is not the first. Then it is the KEY_COUNT of all
+    chunks including this one, or is empty if admission does not depend on that."""
 
     def ages(self, records: np.ndarray) -> np.ndarray:
-        """The days since each record's latest event: 0 for today."""
-        days = day_numbers(pa.array(np.ascontiguousarray(records["seen"])), self.zone).to_numpy()
-        return np.clip(day_to_number(self.day) - days, 0, OLDEST)
+        """Returns the days since each record was last seen: 0 for today."""
+        last_days = day_numbers(pa.array(np.ascontiguousarray(records["seen"])), self.zone).to_numpy()
+        return np.clip(day_to_number(self.day) - last_days, 0, MAX_AGE_DAYS)
 
 
 class ZchSpec(Section):
+    """The `zch:` key of a feature. Its methods take arrays of `update.ID_RECORD`."""
+
     size: int = Field(ge=2, le=2**40)
     buckets: int | None = Field(None, gt=0)
     max_load: float = Field(0.8, gt=0, le=1)
@@ -59,7 +68,7 @@ class ZchSpec(Section):
     ttl: WholeDays | None = None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_options(self) -> Self:
         if self.capacity < 1:
             raise ValueError("a bucket would have no room for ids. Raise size, or lower buckets.")
         if self.evict == "ttl" and not self.ttl:
@@ -71,7 +80,8 @@ class ZchSpec(Section):
 
     @property
     def layout(self) -> Layout:
-        # Each bucket has an unknown row that training must teach, so small tables do better with few buckets.
+        """The table's shape. `size` is rounded up to whole buckets."""
+        # Each bucket has an out-of-vocabulary row that has to be trained, so small tables do better with few buckets.
         buckets = self.buckets or min(max(self.size // ROWS_PER_DEFAULT_BUCKET, 1), 1024)
         return Layout(buckets, -(-self.size // buckets))
 
@@ -82,57 +92,65 @@ class ZchSpec(Section):
         return min(int(rows * self.max_load + 1e-9), rows - 1)
 
     @property
-    def by_frequency(self) -> bool:
-        return self.evict in ("lfu", "distance_lfu")
-
-    @property
     def keeps_waiting(self) -> bool:
-        """Whether the events of an id without a row can still help it to one on a later day."""
-        return self.min_count > 1 or self.by_frequency
+        """Whether ids without a row keep their counts, which may earn them one on a later day."""
+        return self.min_count > 1 or self.evict in ("lfu", "distance_lfu")
 
-    def admits(self, candidates: np.ndarray, counts: np.ndarray, today: DayContext) -> np.ndarray:
-        """`counts` has the candidates' events of today alone."""
-        if today.so_far is not None and len(today.so_far):
-            counts = today.so_far["count"][find_in_sorted(candidates["key"], today.so_far["key"])]
-        passed = (candidates["count"] >= self.min_count) & (counts >= self.min_mean_multiple * today.mean_count)
+    def admits(self, newcomers: np.ndarray, day_counts: np.ndarray, today: DayContext) -> np.ndarray:
+        """Returns a mask of the newcomers that may have a row. `day_counts` has their events of today alone."""
+        so_far = today.counts_so_far
+        if so_far is not None and len(so_far):
+            day_counts = so_far["count"][find_in_sorted(newcomers["key"], so_far["key"])]
+        admitted = (newcomers["count"] >= self.min_count) & (day_counts >= self.min_mean_multiple * today.mean_count)
         if self.admit_probability < 1:
-            keys, counts = np.array(candidates["key"]), np.array(counts)
-            passed &= _lucky(keys, counts, self.admit_probability, self.seed, today.day.toordinal())
-        return passed
+            admitted &= _draw_admissions(
+                np.array(newcomers["key"]),
+                np.array(day_counts),
+                self.admit_probability,
+                self.seed,
+                today.day.toordinal(),
+            )
+        return admitted
 
-    def expired(self, records: np.ndarray, today: DayContext) -> np.ndarray:
-        return today.ages(records) >= int(self.ttl[:-1]) if self.ttl else np.zeros(len(records), bool)
+    def is_expired(self, records: np.ndarray, today: DayContext) -> np.ndarray:
+        """Returns a mask of the records that were last seen `ttl` or more days ago."""
+        if not self.ttl:
+            return np.zeros(len(records), bool)
+        return today.ages(records) >= int(self.ttl[:-1])
 
-    def weights(self, records: np.ndarray, today: DayContext) -> np.ndarray:
-        """A record holds its weight as of its latest event, so that it changes only on a day that has its id."""
+    def decayed_weights(self, records: np.ndarray, today: DayContext) -> np.ndarray:
+        """Returns LFU weights as of today. A record keeps its weight as of its last event, so it seldom changes."""
         if self.evict != "lfu" or not self.half_life:
             return records["weight"]
         half_life = int(self.half_life[:-1])
-        return records["weight"] * _by_age(lambda age: 0.5 ** (age / half_life), today.ages(records))
+        return records["weight"] * _map_ages(lambda age: 0.5 ** (age / half_life), today.ages(records))
 
-    def claims(self, newcomers: np.ndarray) -> np.ndarray:
-        """The strength of ids that ask for a row today."""
+    def newcomer_strengths(self, newcomers: np.ndarray) -> np.ndarray:
+        """Returns each newcomer's strength: its decayed weight under `lfu`, and otherwise its count."""
         return newcomers["weight" if self.evict == "lfu" else "count"].astype(np.float64)
 
-    def strengths(self, owners: np.ndarray, active: np.ndarray, today: DayContext) -> np.ndarray:
-        """The strength of ids that have a row, of which the `active` ones have events today."""
+    def owner_strengths(self, owners: np.ndarray, seen_today: np.ndarray, today: DayContext) -> np.ndarray:
+        """Returns infinity for an owner that cannot be evicted. `seen_today` is a mask of those with new events."""
         if self.evict == "lfu":
-            return self.weights(owners, today)
+            return self.decayed_weights(owners, today)
         if self.evict == "distance_lfu":
-            return owners["count"] / _by_age(lambda age: (age + 1) ** self.decay_exponent, today.ages(owners))
-        active = active if today.so_far is None else active | (today.ages(owners) == 0)
-        return np.where(active | (self.evict == "ttl"), np.inf, 0.0)
+            return owners["count"] / _map_ages(lambda age: (age + 1) ** self.decay_exponent, today.ages(owners))
+        if today.counts_so_far is not None:  # an earlier chunk of the day may have had the id
+            seen_today = seen_today | (today.ages(owners) == 0)
+        return np.where(seen_today | (self.evict == "ttl"), np.inf, 0.0)
 
 
-def _by_age(function: Callable[[int], float], ages: np.ndarray) -> np.ndarray:
-    # numpy's powers differ in the last bit from one processor to another, which would settle ties differently.
+def _map_ages(function: Callable[[int], float], ages: np.ndarray) -> np.ndarray:
+    # numpy's powers differ in the last bit from one processor to another, which would break ties differently.
     return np.array([function(age) for age in range(ages.max(initial=0) + 1)], np.float64)[ages]
 
 
 @compiled
-def _lucky(keys: np.ndarray, counts: np.ndarray, chance: float, seed: int, day: int) -> np.ndarray:
-    """Each event has the chance. One draw for each key and day stands for all of its events."""
-    salt, lucky = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(day)), np.empty(len(keys), np.bool_)
+def _draw_admissions(keys: np.ndarray, counts: np.ndarray, probability: float, seed: int, day: int) -> np.ndarray:
+    """Each event admits its id with `probability`. One repeatable draw per key and day stands for all its events."""
+    salt = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(day))
+    admitted = np.empty(len(keys), np.bool_)
     for i, key in enumerate(keys):
-        lucky[i] = (mix(mix(U64(key)) ^ salt) >> U64(11)) / 2.0**53 >= (1 - chance) ** counts[i]
-    return lucky
+        uniform = (mix(mix(U64(key)) ^ salt) >> U64(11)) / 2.0**53
+        admitted[i] = uniform >= (1 - probability) ** counts[i]
+    return admitted

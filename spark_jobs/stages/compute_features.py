@@ -126,7 +126,7 @@ class _StagingTask:
             columns[outcome_key_column(name)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
             assert engine.past
-            pointers = engine.past(engine, timeline.clock).cast(POINTER_TYPE)
+            pointers = engine.past(engine, timeline.time_feature).cast(POINTER_TYPE)
             columns |= zip(timeline.columns, pointers.flatten(), strict=True)
         return columns
 

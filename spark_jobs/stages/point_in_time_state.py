@@ -111,7 +111,7 @@ class StateCarrier:
         first_time = np.maximum(times.min(keepdims=True), time_limit)
         return PartDaySummary(
             late_rows=int(((times < time_limit) & (rows["split"].to_numpy() != OUTCOME_SPLIT)).sum()),
-            earliest_seen=int(self.feature.earliest(first_time, day, self.zone)[0]),
+            earliest_seen=int(self.feature.window_starts(first_time, day, self.zone)[0]),
             digest=table_digest(events) if len(events) else "",
             latest_event=pc.max(events["time"]).as_py() or 0,
         )

@@ -9,7 +9,7 @@ from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from features.zch.counts import aggregate_counts
 from features.zch.policy import DayContext, ZchSpec
-from features.zch.update import MapState, advance
+from features.zch.update import MapState, MapUpdater
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
@@ -29,13 +29,9 @@ GB = 10**9
 
 def row_map(keys, size=16, buckets=2):
     spec, keys = ZchSpec(size=size, buckets=buckets, max_load=1), np.array(keys)
-    state = advance(
-        spec,
-        MapState.empty(spec.layout, range(buckets)),
-        aggregate_counts(keys, np.ones_like(keys), keys),
-        DayContext(date(1970, 1, 1), "UTC"),
-    )
-    return RowMap(spec.layout, state.rows["key"].copy(), f"{keys} {size} {buckets}")
+    updater = MapUpdater(spec, MapState.empty(spec.layout, range(buckets)))
+    updater.advance(aggregate_counts(keys, np.ones_like(keys), keys), DayContext(date(1970, 1, 1), "UTC"))
+    return RowMap(spec.layout, updater.owners, f"{keys} {size} {buckets}")
 
 
 def table_on(own, trained=()):

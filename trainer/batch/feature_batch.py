@@ -148,7 +148,7 @@ class EventLog:
         for name in timeline.fields:
             feature = features.features[name]
             column = Column(name, to_plain_array(events[name]))
-            encoded[name] = feature.encode(feature.completed(feature.typed(column), column), column)
+            encoded[name] = feature.encode(feature.fill_and_normalize(feature.parse_values(column), column), column)
         return cls.from_columns(features, events["key"].to_numpy(), events["time"].to_numpy(), encoded)
 
     @classmethod

@@ -44,7 +44,7 @@ class Preloaded:
         except (OSError, pa.ArrowException, RecmillError) as error:
             raise RecmillError(f"{setting}: {location}: {error}") from None
         order = np.argsort(found)
-        order = order[found[order] != OOV_ROW] if feature.has_words else order
+        order = order[found[order] != OOV_ROW] if feature.has_vocabulary else order
         if len(twice := np.flatnonzero(np.diff(found[order]) == 0)):
             first, second = (excerpt(text[order[twice[0] + n]].as_py()) for n in (0, 1))
             raise RecmillError(f"{setting}: {location} has vectors for {first} and {second}, which share a row.")

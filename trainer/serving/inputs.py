@@ -12,10 +12,10 @@ from features.columns.names import with_parent_maps
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable, required_input_columns
 from features.columns.values import replace_with_null, to_plain_array
-from features.config.feature_parsing import FEATURE_PREFIX
 from features.config.id_columns import normalize_and_check_ids
 from features.engine.feature_engine import FeatureEngine
 from features.io.reader import match_column, pick_columns
+from features.operators.base import FEATURE_PREFIX
 from features.runtime.errors import RecmillError, did_you_mean
 from trainer.batch.feature_batch import EventSpans
 from trainer.config.sequences import members, sequences_of
@@ -202,7 +202,7 @@ class Inputs:
             features.scoring_inputs(brought, chosen),
             [n for n in chosen or features.read if n in features.stored],
         )
-        timelines = [name for name, own in features.timelines.items() if own.clock in (chosen or features.read)]
+        timelines = [name for name, own in features.timelines.items() if own.time_feature in (chosen or features.read)]
         needed = required_input_columns(users, self.sides, present)
         for name in needed:
             if name not in present:

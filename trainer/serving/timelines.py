@@ -31,7 +31,7 @@ class ServedTimeline:
             past,
             timeline_clock(features, timeline),
         )
-        events = state[timeline.clock]
+        events = state[timeline.time_feature]
         for name in timeline.fields:
             events = events.append_column(name, state[name]["value"])
         self.log = EventLog.from_state(features, timeline, events)
@@ -48,7 +48,7 @@ class ServedTimeline:
 
     def brought(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> EventSpans:
         """Without their times. Rows in a run that bring the same events share them, and so can share a pass."""
-        rows = len(columns[self.timeline.clock])
+        rows = len(columns[self.timeline.time_feature])
         fresh = [row == 0 or any(own[row] != own[row - 1] for own in columns.values()) for row in range(rows)]
         firsts = np.flatnonzero(fresh)
         with blame_parent_rows(firsts, rows):

@@ -1,7 +1,6 @@
-"""`bool_mask`: the values whose place in a mask is true."""
+"""`bool_mask`: those of a row's values at whose positions a second input, the mask, is true."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import pyarrow.compute as pc
 
@@ -11,20 +10,24 @@ from features.operators.base import Feature
 
 
 class BoolMaskFeature(Feature):
-    arity: ClassVar[tuple[int, int]] = (2, 2)
-    several: ClassVar[bool] = True
+    """Its inputs are the values, and a mask of the same length."""
+
+    type_name = "bool_mask"
+    arity = (2, 2)
+    multi_valued = True
 
     @property
     def discrete(self) -> bool:
-        """Only numbers in buckets can come in any count."""
-        return not (self.boundaries or self.quantiles) or super().discrete
+        """A row keeps any number of values, which no dense vector can hold. So they are ids, unless bucketized."""
+        return not self.is_bucketized or super().discrete
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         column, mask_column = inputs
-        values, mask = column.cells(self.separator), mask_column.numbers(self.separator)
-        both = (column.ids(self.separator) if self.discrete else column.numbers(self.separator).drop_null()).lengths > 0
-        both &= mask.drop_null().lengths > 0
+        values = column.cells(self.separator)
+        mask = mask_column.numbers(self.separator)
+        has_both = (self.parse_values(column).drop_null().lengths > 0) & (mask.drop_null().lengths > 0)
         problem = f"differ in length from {column.name}"
-        mask_column.refuse_rows(both & (values.lengths != mask.lengths), problem, "Check separator.")
-        values, mask = (cells.keep(both[cells.parents]) for cells in (values, mask))
+        mask_column.refuse_rows(has_both & (values.lengths != mask.lengths), problem, "Check separator.")
+        values = values.keep(has_both[values.parents])
+        mask = mask.keep(has_both[mask.parents])
         return column.holding(values.keep(to_mask(pc.not_equal(mask.values, 0.0))))

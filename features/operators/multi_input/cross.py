@@ -1,7 +1,6 @@
 """`cross`: whole numbers hashed together, as MLPerf's DLRMv4 does it. For other ids there is `combo`."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +12,18 @@ from features.operators.base import Feature
 
 
 class CrossFeature(Feature):
+    """One bucket below `num_buckets` for each row's numbers. It is missing if any of them is."""
+
     num_buckets: int = Field(gt=0, lt=2**53)
 
-    gives: ClassVar[Literal["ids"]] = "ids"
-    arity: ClassVar[tuple[int, int]] = (2, 16)
+    type_name = "cross"
+    output_kind = "ids"
+    arity = (2, 16)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        numbers = np.stack([column.number().to_numpy(zero_copy_only=False) for column in inputs], 1)
-        for column, own in zip(inputs, numbers.T, strict=True):
-            column.refuse_rows((own % 1 > 0) | (abs(own) >= 2**53), "are not whole numbers below 2^53", "Use a combo.")
-        rows = hash_integer_rows(np.nan_to_num(numbers).astype(np.int64)) % np.uint64(self.num_buckets)
-        return inputs[0].holding(pa.array(rows.astype(np.int64), mask=np.isnan(numbers).any(1)))
+        matrix = np.stack([column.number().to_numpy(zero_copy_only=False) for column in inputs], axis=1)
+        for column, numbers in zip(inputs, matrix.T, strict=True):
+            bad = (numbers % 1 > 0) | (abs(numbers) >= 2**53)
+            column.refuse_rows(bad, "are not whole numbers below 2^53", "Use a combo.")
+        buckets = hash_integer_rows(np.nan_to_num(matrix).astype(np.int64)) % np.uint64(self.num_buckets)
+        return inputs[0].holding(pa.array(buckets.astype(np.int64), mask=np.isnan(matrix).any(axis=1)))

@@ -1,7 +1,6 @@
-"""`kv_dot`: the sum of products over the keys that two weighted lists share."""
+"""`kv_dot`: the dot product of two sparse vectors, each a map from key to weight."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +11,16 @@ from features.operators.rowwise import find_in_rows, reduce_rows
 
 
 class KvDotFeature(Feature):
-    arity: ClassVar[tuple[int, int]] = (2, 2)
+    """Its inputs are the two maps. If either is empty, the result is missing."""
+
+    type_name = "kv_dot"
+    arity = (2, 2)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        (keys, weights), (others, other_weights) = (column.weighted(self.separator) for column in inputs)
-        products = weights.values.to_numpy() * np.append(other_weights.values.to_numpy(), 0)[find_in_rows(keys, others)]
-        sums = reduce_rows(products, keys.lengths, "sum")
-        return self.made_of(pa.array(sums, mask=(keys.lengths == 0) | (others.lengths == 0)), inputs[0])
+        left_keys, left_weights = inputs[0].weighted(self.separator)
+        right_keys, right_weights = inputs[1].weighted(self.separator)
+        # A key without a match has the index -1, which picks the appended 0.
+        matched_weights = np.append(right_weights.values.to_numpy(), 0)[find_in_rows(left_keys, right_keys)]
+        sums = reduce_rows(left_weights.values.to_numpy() * matched_weights, left_keys.lengths, "sum")
+        missing = (left_keys.lengths == 0) | (right_keys.lengths == 0)
+        return self.numeric_result(pa.array(sums, mask=missing), inputs[0])

@@ -1,7 +1,6 @@
-"""`lookup`: the values that a row's map has for that row's keys."""
+"""`lookup`: the values that a row's map has for that row's keys, as ids or combined into a number or vector."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,28 +11,32 @@ from features.operators.base import Feature
 from features.operators.rowwise import Combiner, find_in_rows, reduce_rows
 
 
-def look_up(table: Column, keys: Ragged, separator: str | None, mark: str = ":") -> Ragged:
-    """The values of the keys that each row's map has, in the keys' order."""
-    known, values = table.pairs(separator, mark)
-    found = find_in_rows(keys, known)
-    return keys.holding(values.array.take(pa.array(found, mask=found < 0))).drop_null()
+def look_up(maps: Column, keys: Ragged, separator: str | None, key_separator: str = ":") -> Ragged:
+    """Returns each row's values for its keys, in the keys' order. A key that the row's map lacks gives none."""
+    map_keys, map_values = maps.pairs(separator, key_separator)
+    indices = find_in_rows(keys, map_keys)
+    return keys.holding(map_values.array.take(pa.array(indices, mask=indices < 0))).drop_null()
 
 
 class LookupFeature(Feature):
+    """Its inputs are a map, and the keys to look up in it."""
+
     combiner: Combiner = "sum"
 
-    arity: ClassVar[tuple[int, int]] = (2, 2)
-    several: ClassVar[bool] = True
+    type_name = "lookup"
+    arity = (2, 2)
+    multi_valued = True
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        table, keys = inputs
-        hits = look_up(table, keys.ids(self.separator), self.separator)
+        maps, keys = inputs
+        hits = look_up(maps, keys.ids(self.separator), self.separator)
         if self.discrete:
-            return table.holding(hits)
-        dim, values = self.value_dim, table.holding(hits.values)
+            return maps.holding(hits)
+        dim = self.value_dim
+        values = maps.holding(hits.values)
         with blame_parent_rows(hits.parents, len(hits)):
             numbers = values.numbers("," if dim > 1 else None).drop_null()
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)
-        result = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
-        return table.holding(Ragged(pa.array(result.ravel()), np.full(len(hits), dim), dim > 1))
+        reduced = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
+        return maps.holding(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), dim > 1))

@@ -1,7 +1,6 @@
-"""`match`: the value that a row's map of maps has for two keys. As text, the map is `p^s:1,t:2|q^s:3`."""
+"""`match`: the value that a row's map of maps has for two keys. As text, such a map is `p^s:1,t:2|q^s:3`."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,21 +12,26 @@ from features.operators.multi_input.lookup import look_up
 
 
 class MatchFeature(Feature):
-    arity: ClassVar[tuple[int, int]] = (3, 3)
+    """Its inputs are a map of maps, the outer key and the inner key."""
+
+    type_name = "match"
+    arity = (3, 3)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        table, outer, inner = inputs[0], inputs[1].id(), inputs[2].id()
+        maps = inputs[0]
+        outer_keys = inputs[1].id()
+        inner_keys = inputs[2].id()
+        if not pa.types.is_map(maps.array.type) or pa.types.is_nested(maps.array.type.item_type):
+            return _look_up_nested(maps, outer_keys, inner_keys)
+        # A JSON object of objects is read as one flat map, with keys such as `p.s`.
+        paths = pc.binary_join_element_wise(outer_keys, inner_keys, ".")
+        values = maps.holding(look_up(maps, Ragged.of(paths), None))
+        if values.array.type != pa.string():
+            return values
+        # The values of a flat map may themselves be inner maps, as text.
+        return maps.holding(pc.coalesce(values.array, _look_up_nested(maps, outer_keys, inner_keys).array))
 
-        def in_two_steps() -> Column:
-            maps = table.holding(look_up(table, Ragged.of(outer), "|", "^"))
-            return table.holding(look_up(maps, Ragged.of(inner), ",", ":"))
 
-        kind = table.array.type
-        if not pa.types.is_map(kind) or pa.types.is_nested(kind.item_type):
-            return in_two_steps()
-        # A JSON object of objects is read as one map, with keys such as `p.s`.
-        path = pc.binary_join_element_wise(outer, inner, ".")
-        found = table.holding(look_up(table, Ragged.of(path), None))
-        if found.array.type != pa.string():
-            return found
-        return table.holding(pc.coalesce(found.array, in_two_steps().array))  # a value may be an inner map, as text
+def _look_up_nested(maps: Column, outer_keys: pa.Array, inner_keys: pa.Array) -> Column:
+    inner_maps = maps.holding(look_up(maps, Ragged.of(outer_keys), "|", "^"))
+    return maps.holding(look_up(inner_maps, Ragged.of(inner_keys), ",", ":"))

@@ -1,4 +1,4 @@
-"""What point-in-time features share: each looks at the earlier events of its row's key."""
+"""The base class of point-in-time features, which aggregate the earlier events of a row's key."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -16,52 +16,66 @@ from features.sql.evaluation import parse_for_arrow
 from features.sql.expression import Expression
 
 MIN_INT64 = np.iinfo(np.int64).min
+"""Sorts before every time and every rank."""
 
 
 class PointInTimeFeature(Feature):
-    """Its `compute` is given one column: what `read` found for each row, or what the rows brought themselves.
+    """A subclass says what to keep of each event, how to aggregate a range of events, and how to compact old ones.
 
-    Events are a table of `key`, `time` and the columns of `payload`, in order of key and time.
+    Events are a table of `key`, `time` in microseconds, and the columns of `event_payload`, sorted by key and time.
     """
 
     by: Names = Field(min_length=1)
     of: str | None = None
-    """An outcome, whose events it looks at in the place of the source's."""
+    """An outcome, whose events it reads instead of the source's."""
     where: str | None = None
     refresh: Literal["daily", "event"] = "daily"
     ties: Literal["exclude", "source_order"] = "exclude"
     parts: int = Field(4, gt=0, le=100_000)
     """How many tasks share the keys."""
 
+    varies_with_time = True
     longest_chain: ClassVar[int | None] = None
-    """How many days its state goes without a snapshot, if not the usual."""
+    """The days between two snapshots of its stored state, or None for the store's default."""
+    accepts_outcome_input: ClassVar[bool] = False
+    """Its `input` may be an outcome, whose values it adds up as they arrive."""
+    divides_by_event_count: ClassVar[bool] = False
+    """With an outcome as its `input`, it still needs to count the source's events."""
 
     @model_validator(mode="after")
-    def _no_sequence_option(self) -> Self:
+    def _check_point_in_time_options(self) -> Self:
         if self.sequence:
             raise ValueError("sequence does not apply to a point-in-time feature. A history is one already.")
-        _ = self.filter
+        if self.where:
+            parse_for_arrow(self.where, "where")
         return self
 
     @cached_property
     def filter(self) -> Expression | None:
+        """`where`, parsed."""
         return parse_for_arrow(self.where, "where") if self.where else None
 
+    @property
+    def filter_columns(self) -> list[str]:
+        """The columns and features that `where` reads."""
+        return self.filter.columns if self.filter else []
+
     def compute(self, inputs: Sequence[Column]) -> Column:
+        """Its one input is the value already: what `aggregate` returned, or what a request brought with it."""
         return inputs[0]
 
-    def payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
-        """What is kept of each event."""
+    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
+        """Returns the columns to keep for `rows` events, besides their keys and times."""
         raise NotImplementedError
 
-    def earliest(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
-        """The time from which events count, for rows of `day` at `times`."""
+    def window_starts(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
+        """Returns, for rows of `day` at `times`, the earliest time of an event that counts."""
         return np.full(len(times), MIN_INT64)
 
-    def read(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
-        """A value for each run of events."""
+    def aggregate(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
+        """Returns a value for each range `events[starts[i]:stops[i]]`."""
         raise NotImplementedError
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
-        """Fewer events that give the same values for any row after them. All are from before `horizon`."""
+        """Given events from before the time `horizon`, returns fewer that give any later row the same value."""
         raise NotImplementedError

@@ -1,11 +1,11 @@
-"""`timeline`: a history whose events are stored once, and not again in every row that sees them.
+"""`timeline`: a history whose events are stored once. A row holds only a pointer to those that it sees.
 
-It is spelt out into a feature for each input, and one without an input, its clock, for the events' times.
+One entry of the pipeline file stands for a feature for each input, and one without an input for the events' times.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,74 +13,115 @@ from pydantic import Field
 
 from features.columns.column import MAX_CELL_VALUES, Column
 from features.columns.ragged import Ragged, to_mask
-from features.columns.times import HOUR, parse_event_times
-from features.config.source import TimeFormat, TimeZone
-from features.operators.base import SequenceSpec
-from features.operators.point_in_time.history import HistoryFeature
+from features.columns.times import HOUR, TimeFormat, TimeZone, parse_event_times
+from features.operators.base import FeatureEntry, SequenceSpec
+from features.operators.point_in_time.history import HistoryFeature, field_feature_name
+from features.runtime.errors import did_you_mean
 
-KEYS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
 POINTER_FIELDS = ("by", "until", "ties")
+"""A row sees the events of key `by` from before the time `until`, and the first `ties` events at exactly that time."""
+_USER_KEYS = ("type", "input", "by", "where", "length", "refresh", "ties", "parts")
+_TIME_KEYS = ("timezone", "time_format")
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The names of the features and columns that one `timeline` entry makes."""
+
     name: str
     fields: list[str]
+    """The feature for each of its inputs."""
 
     @property
-    def clock(self) -> str:
+    def time_feature(self) -> str:
+        """The feature that holds the events' times."""
         return f"{self.name}_time"
 
     @property
     def features(self) -> list[str]:
-        return [self.clock, *self.fields]
+        """The time feature, and then the fields."""
+        return [self.time_feature, *self.fields]
 
     @property
     def columns(self) -> list[str]:
-        """All that a partition has of it."""
-        return [f"{self.name}__{part}" for part in POINTER_FIELDS]
+        """The columns of the pointer, which are all that a partition has of the timeline."""
+        return [f"{self.name}__{field}" for field in POINTER_FIELDS]
 
 
 class TimelineFeature(HistoryFeature):
+    """One field of a timeline, or without an `input`, its times. recmill fills in all keys below but `length`."""
+
     length: int = Field(200, gt=0, le=MAX_CELL_VALUES)
     timeline: str
-    """Filled in, as are the clock's next two, by which it reads the times that a request brings."""
+    """The name of the entry that it was made from."""
     timezone: TimeZone = "UTC"
     time_format: TimeFormat | None = None
+    """With `timezone`, how to read the event times that a request brings."""
     lanes: int = 1
-    """Filled in by the trainer: over how many of a table's keys a batch's events are dealt."""
+    """How many lookup keys of its embedding table a batch's events are spread over. The trainer sets it, and
+    exports store it under this name."""
 
-    arity: ClassVar[tuple[int, int]] = (0, 1)
-    longest_chain: ClassVar[int] = 128  # a snapshot repeats every key's events
+    type_name = "timeline"
+    arity = (0, 1)
+    longest_chain = 128  # a snapshot repeats every key's events, so it is costly
+
+    @classmethod
+    def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
+        """Its times are event times, so they are always read as the source's are."""
+        other_options = {key: value for key, value in entry.items() if key not in _TIME_KEYS}
+        return other_options | {key: source[key] for key in _TIME_KEYS if key in source}
+
+    @classmethod
+    def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
+        if "timeline" in entry:  # a stored definition, which is expanded already
+            return {name: entry}
+        if unknown := [key for key in entry if key not in (*_USER_KEYS, *_TIME_KEYS)]:
+            hint = did_you_mean(str(unknown[0]), _USER_KEYS, "keys")
+            raise ValueError(f'{name}: a timeline takes no "{unknown[0]}". {hint}')
+        inputs = entry.get("input")
+        if not inputs:
+            raise ValueError(f"{name}: a timeline needs `input`, the features or labels that each event has.")
+        if not isinstance(inputs, list):
+            inputs = [inputs]
+
+        timeline = Timeline(name, [field_feature_name(name, input_name) for input_name in inputs])
+        for feature_name in timeline.features:
+            if feature_name in declared_names or timeline.features.count(feature_name) > 1:
+                raise ValueError(f"{name} makes a feature {feature_name}, and there is one already.")
+        shared = {key: entry[key] for key in _USER_KEYS if key in entry and key != "input"} | {"timeline": name}
+        entries = {timeline.time_feature: shared | {key: entry[key] for key in _TIME_KEYS if key in entry}}
+        for field, input_name in zip(timeline.fields, inputs, strict=True):
+            entries[field] = shared | {"input": input_name}
+        return entries
 
     @property
     def mean_pooled(self) -> bool:
-        return not self.flat
+        return not self.is_flat
 
-    def meaning(self) -> dict[str, Any]:
-        return {key: own for key, own in super().meaning().items() if key != "lanes"}
+    def data_spec(self) -> dict[str, Any]:
+        return {key: value for key, value in super().data_spec().items() if key != "lanes"}
 
     def steps(self, column: Column) -> Ragged:
-        """All that a row brings, as which are its latest depends on its time."""
+        """Keeps all the steps that a row brings, since which of them are the latest depends on the row's time."""
         return SequenceSpec().steps(column)
 
-    def payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
-        return super().payload(inputs, rows) if self.input else {}
+    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
+        return super().event_payload(inputs, rows) if self.input else {}
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
-        """A snapshot also serves its own day's rows, whose horizon is a day earlier."""
+        """Keeps one more day whole: a snapshot also serves its own day's rows, whose horizon is a day earlier."""
         old = events["time"].to_numpy() < horizon - 25 * HOUR
         return pa.concat_tables([super().compact(events.filter(old), horizon, zone), events.filter(~old)])
 
-    def typed(self, column: Column) -> Ragged:
+    def parse_values(self, column: Column) -> Ragged:
         if self.input:
-            return super().typed(column)
+            return super().parse_values(column)
         times = parse_event_times(column, self.timezone, self.time_format).cast(pa.int64())
         column.refuse_rows(to_mask(times.is_null()), "are missing", "Every event of a timeline needs its time.")
         return Ragged(times, np.ones(len(times), np.int64), False)
 
-    def completed(self, values: Ragged, column: Column) -> Ragged:
-        return super().completed(values, column) if self.input else values
+    def fill_and_normalize(self, values: Ragged, column: Column) -> Ragged:
+        return super().fill_and_normalize(values, column) if self.input else values
 
     def encode(self, values: Ragged, origin: Column) -> pa.Array:
         return super().encode(values, origin) if self.input else values.values

@@ -1,41 +1,58 @@
-"""`calendar`: a part of a time, as an id counted from 0."""
+"""`calendar`: a part of a time, such as its hour or weekday, as an id counted from 0."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.columns.column import Column
-from features.columns.times import parse_event_times
-from features.config.source import TimeFormat, TimeZone
-from features.operators.base import Feature
+from features.columns.times import TimeFormat, TimeZone, parse_event_times
+from features.operators.base import Feature, FeatureEntry
 
-# Each part's function, the first value that this gives, and how many there are.
-PARTS = {
-    "minute": (pc.minute, 0, 60),
-    "hour": (pc.hour, 0, 24),
-    "weekday": (pc.day_of_week, 0, 7),
-    "weekend": (lambda times: pc.greater_equal(pc.day_of_week(times), 5).cast(pa.int64()), 0, 2),
-    "day": (pc.day, 1, 31),
-    "week": (pc.iso_week, 1, 53),
-    "month": (pc.month, 1, 12),
-    "quarter": (pc.quarter, 1, 4),
+
+class _CalendarPart(NamedTuple):
+    extract: Callable[[pa.Array], pa.Array]
+    first_value: int
+    id_count: int
+
+
+_PARTS = {
+    "minute": _CalendarPart(pc.minute, 0, 60),
+    "hour": _CalendarPart(pc.hour, 0, 24),
+    "weekday": _CalendarPart(pc.day_of_week, 0, 7),
+    "weekend": _CalendarPart(lambda times: pc.greater_equal(pc.day_of_week(times), 5).cast(pa.int64()), 0, 2),
+    "day": _CalendarPart(pc.day, 1, 31),
+    "week": _CalendarPart(pc.iso_week, 1, 53),
+    "month": _CalendarPart(pc.month, 1, 12),
+    "quarter": _CalendarPart(pc.quarter, 1, 4),
 }
 
 
 class CalendarFeature(Feature):
+    """One `part` of a time, on the clock of `timezone`."""
+
     part: Literal["minute", "hour", "weekday", "weekend", "day", "week", "month", "quarter"]
     timezone: TimeZone = "UTC"
     time_format: TimeFormat | None = None
 
-    gives: ClassVar[Literal["ids"]] = "ids"
+    type_name = "calendar"
+    output_kind = "ids"
+    varies_with_time = True
+
+    @classmethod
+    def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
+        """By default it reads the event's time. The source's `time_format` holds only for that column."""
+        entry = {"input": source.get("time") or name} | entry
+        inherited = ("timezone", "time_format") if entry["input"] == source.get("time") else ("timezone",)
+        return {key: source[key] for key in inherited if key in source} | entry
 
     @property
     def id_count(self) -> int | None:
-        return self.num_buckets if self.encodes_ids else PARTS[self.part][2]
+        return self.num_buckets if self.encodes_ids else _PARTS[self.part].id_count
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        times = parse_event_times(inputs[0], self.timezone, self.time_format).cast(pa.timestamp("us", self.timezone))
-        function, first, _ = PARTS[self.part]
-        return inputs[0].holding(pc.subtract(function(times), first))
+        (column,) = inputs
+        times = parse_event_times(column, self.timezone, self.time_format).cast(pa.timestamp("us", self.timezone))
+        part = _PARTS[self.part]
+        return column.holding(pc.subtract(part.extract(times), part.first_value))

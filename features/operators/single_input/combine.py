@@ -1,4 +1,4 @@
-"""`combine`: one number from a row's several."""
+"""`combine`: the sum, mean, minimum or maximum of a row's numbers."""
 
 from collections.abc import Sequence
 
@@ -12,16 +12,21 @@ from features.operators.rowwise import Combiner, reduce_rows
 
 
 class CombineFeature(Feature):
+    """One number a row, which is missing if the row has none."""
+
     combiner: Combiner = "sum"
     value_map: dict[str, float] | None = Field(None, min_length=1)
-    """A number for each word. Other words are left out."""
+    """For an input of words, the number that each stands for. Other words are left out."""
+
+    type_name = "combine"
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         (column,) = inputs
         if self.value_map:
             words = column.ids(self.separator)
-            found = pc.index_in(words.values, pa.array(list(self.value_map)))
-            numbers = words.holding(pa.array(list(self.value_map.values()), pa.float64()).take(found)).drop_null()
+            indices = pc.index_in(words.values, pa.array(list(self.value_map)))
+            numbers = words.holding(pa.array(list(self.value_map.values()), pa.float64()).take(indices)).drop_null()
         else:
             numbers = column.numbers(self.separator).drop_null()
-        return self.made_of(pa.array(reduce_rows(numbers.values.to_numpy(), numbers.lengths, self.combiner)), column)
+        reduced = reduce_rows(numbers.values.to_numpy(), numbers.lengths, self.combiner)
+        return self.numeric_result(pa.array(reduced), column)

@@ -1,7 +1,6 @@
 """`id`: a category, or several, with or without weights."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
 
 from features.columns.column import Column
 from features.columns.ragged import Ragged
@@ -9,17 +8,30 @@ from features.operators.base import Feature
 
 
 class IdFeature(Feature):
-    weighted: bool = False
+    """An id column, or with `separator` or a list, several ids a row."""
 
-    gives: ClassVar[Literal["ids"]] = "ids"
+    weighted: bool = False
+    """Its values are written `id:weight`, or come as a map."""
+
+    type_name = "id"
+    output_kind = "ids"
+    is_plain_id = True
 
     @property
     def is_weighted(self) -> bool:
         return self.weighted
 
+    @property
+    def reads_ids(self) -> bool:
+        return not self.weighted
+
     def compute(self, inputs: Sequence[Column]) -> Column:
         (column,) = inputs
-        return column.holding(column.pairs(self.separator)[0]) if self.weighted else column
+        if not self.weighted:
+            return column
+        ids, _ = column.pairs(self.separator)
+        return column.holding(ids)
 
     def weights(self, inputs: Sequence[Column]) -> Ragged:
-        return inputs[0].weighted(self.separator)[1]
+        _, weights = inputs[0].weighted(self.separator)
+        return weights

@@ -1,8 +1,8 @@
-"""`tokenize`: the token ids of a text, by a Hugging Face tokenizer."""
+"""`tokenize`: the token ids of a text, from a Hugging Face tokenizer."""
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import pyarrow as pa
 from pydantic import Field, ValidationInfo
@@ -12,7 +12,7 @@ from features.columns.values import as_text
 from features.operators.base import Feature
 
 
-def _tokenizer_class() -> Any:
+def _import_tokenizer_class() -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
@@ -21,28 +21,32 @@ def _tokenizer_class() -> Any:
 
 
 @lru_cache(8)
-def _opened(content: str) -> Any:
-    tokenizer_class = _tokenizer_class()
+def _load_tokenizer(tokenizer_json: str) -> Any:
+    tokenizer_class = _import_tokenizer_class()
     try:
-        return tokenizer_class.from_str(content).compile()
+        return tokenizer_class.from_str(tokenizer_json).compile()
     except Exception as error:
         raise ValueError(f"tokenizer: this is not a tokenizer.json ({error}).") from None
 
 
 class TokenizeFeature(Feature):
+    """The first `max_length` token ids, without special tokens."""
+
     tokenizer: str
     """A tokenizer.json, or a model's name on the Hugging Face Hub."""
     max_length: int = Field(512, gt=0, le=MAX_CELL_VALUES)
 
-    gives: ClassVar[Literal["ids"]] = "ids"
-    several: ClassVar[bool] = True
-    files: ClassVar[tuple[str, ...]] = (*Feature.files, "tokenizer")
+    type_name = "tokenize"
+    output_kind = "ids"
+    multi_valued = True
+    file_options = (*Feature.file_options, "tokenizer")
+    required_packages = ("tokenizers",)
 
     @classmethod
     def read_file(cls, option: str, path: str, info: ValidationInfo) -> str:
         if option != "tokenizer" or path.endswith(".json"):
             return super().read_file(option, path, info)
-        tokenizer_class = _tokenizer_class()
+        tokenizer_class = _import_tokenizer_class()
         try:
             return str(tokenizer_class.from_pretrained(path).to_str())
         except Exception as error:
@@ -51,16 +55,17 @@ class TokenizeFeature(Feature):
 
     @property
     def id_count(self) -> int | None:
-        return self.num_buckets if self.encodes_ids else int(_opened(self.loaded["tokenizer"]).get_vocab_size())
+        return self.num_buckets if self.encodes_ids else int(_load_tokenizer(self.loaded["tokenizer"]).get_vocab_size())
 
     def compute(self, inputs: Sequence[Column]) -> Column:
         (column,) = inputs
         if pa.types.is_nested(column.array.type):
             column.wrong_type("one text a row")
-        texts = as_text(column.array).dictionary_encode()
         # The library takes Python strings, so each distinct text is tokenized once. With padding, a text's ids would
         # depend on the others in its batch.
-        options = {"add_special_tokens": False, "padding": None, "truncation": None}
-        tokens = _opened(self.loaded["tokenizer"]).encode_batch(texts.dictionary.to_pylist(), **options)
-        ids = pa.array([each.ids[: self.max_length] for each in tokens], pa.list_(pa.int64()))
+        texts = as_text(column.array).dictionary_encode()
+        encodings = _load_tokenizer(self.loaded["tokenizer"]).encode_batch(
+            texts.dictionary.to_pylist(), add_special_tokens=False, padding=None, truncation=None
+        )
+        ids = pa.array([encoding.ids[: self.max_length] for encoding in encodings], pa.list_(pa.int64()))
         return column.holding(ids.take(texts.indices))

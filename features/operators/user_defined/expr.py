@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import pyarrow as pa
 from pydantic import model_validator
@@ -14,12 +14,15 @@ from features.sql.expression import Expression
 
 
 class ExprFeature(Feature):
+    """The value of `expr`, as a number or an id."""
+
     expr: str
 
-    arity: ClassVar[tuple[int, int]] = (0, 0)
+    type_name = "expr"
+    arity = (0, 0)  # the expression names its inputs
 
     @model_validator(mode="after")
-    def _reads_something(self) -> Self:
+    def _check_reads_a_column(self) -> Self:
         if not self.inputs:
             raise ValueError("expr names no column.")
         return self
@@ -33,9 +36,10 @@ class ExprFeature(Feature):
         return self.expression.columns
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        columns, as_ids = dict(zip(self.inputs, inputs, strict=True)), self.discrete and not self.num_buckets
+        columns = dict(zip(self.inputs, inputs, strict=True))
+        is_numeric = not self.discrete or bool(self.num_buckets)
         values = evaluate_expression(
-            self.expression, columns, len(inputs[0]), "plain" if as_ids else "number", self.separator
+            self.expression, columns, len(inputs[0]), "number" if is_numeric else "plain", self.separator
         )
         result = Column(f"({self.expr})", values.cast(pa.string()) if values.type == pa.null() else values)
-        return result if as_ids else self.made_of(values, result)
+        return self.numeric_result(values, result) if is_numeric else result

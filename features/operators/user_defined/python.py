@@ -1,7 +1,7 @@
-"""`python`: a class of the user's own. Its file's text travels with the pipeline, to executors and into exports."""
+"""`python`: the user's own class. The text of its file travels with the pipeline, to executors and into exports."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 from pydantic import Field, ValidationInfo, model_validator
@@ -15,53 +15,62 @@ from features.runtime.user_code import load_user_module
 
 
 class PythonFeature(Feature):
+    """Whatever the class `operator` returns for its inputs."""
+
     operator: str = Field(pattern=r"\.py:\w+$")
-    """`file.py:Class`. It is made with `options`, and called with an Arrow array for each input."""
+    """`file.py:Class`. It is constructed with `options`, and called with an Arrow array for each input."""
     options: dict[str, Any] = Field({})
     input_types: list[Literal["text", "number", "texts", "numbers"]] | None = None
+    """What each input is converted to. Otherwise the class would get text from CSV and integers from a request."""
 
-    arity: ClassVar[tuple[int, int]] = (1, 64)
-    several: ClassVar[bool] = True
-    files: ClassVar[tuple[str, ...]] = (*Feature.files, "operator")
+    type_name = "python"
+    arity = (1, 64)
+    multi_valued = True
+    file_options = (*Feature.file_options, "operator")
 
     @classmethod
     def read_file(cls, option: str, path: str, info: ValidationInfo) -> str:
-        return super().read_file(option, path.rpartition(":")[0] or path if option == "operator" else path, info)
+        if option == "operator":
+            path = path.rpartition(":")[0] or path
+        return super().read_file(option, path, info)
 
     @model_validator(mode="after")
-    def _can_be_made(self) -> Self:
+    def _check_operator(self) -> Self:
         if self.input_types and len(self.input_types) != len(self.input):
             raise ValueError("input_types needs one entry for each input.")
         try:
-            self._instance()
+            self._new_operator()
         except Exception as error:
             raise ValueError(f"cannot make {self.operator}: {type(error).__name__}: {error}") from None
         return self
 
-    def meaning(self) -> dict[str, Any]:
-        return super().meaning() | {"class": self.operator.rpartition(":")[2]}
+    @property
+    def _class_name(self) -> str:
+        return self.operator.rpartition(":")[2]
 
-    def _instance(self) -> Any:
-        return getattr(load_user_module(self.loaded["operator"]), self.operator.rpartition(":")[2])(**self.options)
+    def data_spec(self) -> dict[str, Any]:
+        return super().data_spec() | {"class": self._class_name}
+
+    def _new_operator(self) -> Any:
+        return getattr(load_user_module(self.loaded["operator"]), self._class_name)(**self.options)
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        # Inputs have stated types, or the class would see text from a CSV file and integers from a request.
-        arrays = [
-            self._argument(column, kind)
-            for column, kind in zip(inputs, self.input_types or ["text"] * len(inputs), strict=True)
-        ]
+        input_types = self.input_types or ["text"] * len(inputs)
+        arrays = [self._convert(column, input_type) for column, input_type in zip(inputs, input_types, strict=True)]
         try:
-            result = self._instance()(*arrays)
+            result = self._new_operator()(*arrays)
             array = to_plain_array(result if isinstance(result, pa.Array | pa.ChunkedArray) else pa.array(result))
         except Exception as error:
-            raise RecmillError(
-                f"{self.operator} failed: {type(error).__name__}: {' '.join(str(error).split())}"
-            ) from error
+            reason = " ".join(str(error).split())
+            raise RecmillError(f"{self.operator} failed: {type(error).__name__}: {reason}") from error
         if len(array) != len(inputs[0]):
             raise RecmillError(f"{self.operator} gave {len(array):,} values for {len(inputs[0]):,} rows.")
         return Column(f"({self.operator})", array)
 
-    def _argument(self, column: Column, kind: str) -> pa.Array:
-        if kind in ("text", "number"):
-            return column.id() if kind == "text" else column.number()
-        return as_list_column((column.ids if kind == "texts" else column.numbers)(self.separator).to_arrow())
+    def _convert(self, column: Column, input_type: str) -> pa.Array:
+        if input_type == "text":
+            return column.id()
+        if input_type == "number":
+            return column.number()
+        values = column.ids(self.separator) if input_type == "texts" else column.numbers(self.separator)
+        return as_list_column(values.to_arrow())

@@ -13,7 +13,7 @@ from features.zch import counts as tallies
 from features.zch.counts import aggregate_counts, merge_counts
 from features.zch.layout import EMPTY, RESERVED
 from features.zch.policy import DayContext, ZchSpec
-from features.zch.update import MapState, MapUpdater, advance, reshape_map, reshape_state
+from features.zch.update import MapState, MapUpdater, reshape_map, reshape_state
 from tests.oracles import torchrec_rows
 from tests.zch_model import ADMISSIONS, DAY, EVICTIONS, DictTable
 
@@ -34,6 +34,12 @@ def counts_of(keys, times):
 
 def today(day, mean=0):
     return DayContext(date(1970, 1, 1) + timedelta(day), "UTC", mean)
+
+
+def advance(spec, state, counts, context):
+    updater = MapUpdater(spec, MapState(state.buckets, state.rows.copy(), state.waiting))
+    updater.advance(counts, context)
+    return updater.state
 
 
 def after_day(spec, state, day, keys, times=None):
@@ -131,8 +137,8 @@ def test_in_a_crowded_bucket_an_owner_loses_its_row_only_to_a_stronger_id(evicti
         before, state = state.rows, after_day(spec, state, day, keys)
         lost = (before["key"] >= 0) & (before["key"] != state.rows["key"]) & ~np.isin(before["key"], keys)
         came = state.rows[(state.rows["key"] >= 0) & (before["key"] != state.rows["key"])]
-        weaker = np.sort(spec.strengths(before[lost], np.zeros(lost.sum(), bool), today(day)))[::-1]
-        assert (weaker < np.sort(spec.claims(came))[::-1][: len(weaker)]).all()
+        weaker = np.sort(spec.owner_strengths(before[lost], np.zeros(lost.sum(), bool), today(day)))[::-1]
+        assert (weaker < np.sort(spec.newcomer_strengths(came))[::-1][: len(weaker)]).all()
         losses += lost.sum()
     assert losses > 1000
 

@@ -44,7 +44,7 @@ class TimelineSequencer:
 
     def max_events(self, timeline: str) -> int:
         """The most events of that timeline that a sequence can have."""
-        length = self.features.features[self.features.timelines[timeline].clock].step_count
+        length = self.features.features[self.features.timelines[timeline].time_feature].step_count
         quota = self.quota_for(timeline)
         return min(length, quota.id_count * quota.events_per_id) if quota else length
 

@@ -18,7 +18,7 @@ from trainer.batch.feature_batch import EventLog, EventSpans
 
 def timeline_clock(features: FeatureSet, timeline: Timeline) -> TimelineFeature:
     """The feature that holds a timeline's event times, and its settings such as `length`."""
-    clock = features.features[timeline.clock]
+    clock = features.features[timeline.time_feature]
     assert isinstance(clock, TimelineFeature)
     return clock
 

@@ -70,7 +70,7 @@ class DLRMHSTU(RankingModel):
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         features, timelines = inputs.all_features, inputs.all_features.timelines.values()
-        keys = {each for own in timelines for each in features.past[own.clock].by}
+        keys = {each for own in timelines for each in features.past[own.time_feature].by}
         usual = [name for name, own in inputs.features.items() if own.inputs and keys.issuperset(own.inputs)]
         context = inputs.groups.get("context", [n for n in usual if n not in inputs.groups.get("candidate", ())])
         candidate = inputs.groups.get("candidate", [name for name in inputs.features if name not in context])

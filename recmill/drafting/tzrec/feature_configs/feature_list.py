@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from features.columns.column import MAX_CELL_VALUES
-from features.config.feature_parsing import FEATURE_PREFIX
+from features.operators.base import FEATURE_PREFIX
 from features.runtime.errors import did_you_mean, excerpt
 from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
 from recmill.drafting.tzrec.feature_configs.encodings import Spec

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -42,15 +43,22 @@ def require_spark() -> None:
         os.environ["JAVA_HOME"] = str(private)
     home = os.environ.get("JAVA_HOME")
     java = shutil.which("java", path=os.path.join(home, "bin") if home else None)
-    said = subprocess.run([java, "-version"], capture_output=True, text=True).stderr if java else ""
-    version = re.search(r'version "(?:1\.)?(\d+)', said)
-    if not version or int(version[1]) < LEAST_JAVA:
-        found = f"Java {version[1]}" if version else "none"
+    version = _java_version(java) if java else None
+    if not version or version < LEAST_JAVA:
+        found = f"Java {version}" if version else "none"
         install = (
             "brew install openjdk@17" if sys.platform == "darwin" else "sudo apt-get install openjdk-17-jre-headless"
         )
         place = f" in JAVA_HOME ({home})" if home else ""
         _fail(f"Spark needs Java {LEAST_JAVA} or later, and found {found}{place}. Install it:\n  {install}")
+
+
+@cache
+def _java_version(program: str) -> int | None:
+    """The major version. It is remembered, as asking starts a JVM."""
+    output = subprocess.run([program, "-version"], capture_output=True, text=True).stderr
+    match = re.search(r'version "(?:1\.)?(\d+)', output)
+    return int(match[1]) if match else None
 
 
 def require_scoring(sharded: bool = False, served: bool = False) -> None:

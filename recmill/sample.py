@@ -86,11 +86,11 @@ class DataSample:
     @cached_property
     def spark(self) -> Any:
         environment.require_spark()
-        from spark_jobs.runtime.session import configured, launched_session
+        from spark_jobs.runtime.session import job_settings, launched_session
 
         say("Starting Spark, for the parts of this pipeline that need it.")
         spark = self.stack.enter_context(launched_session("local[1]", self.verbose))
-        self.stack.enter_context(configured(spark, self.data.source.timezone))
+        self.stack.enter_context(job_settings(spark, self.data.source.timezone))
         return spark
 
     def _files(self, spec: InputTableSpec, setting: str, limit: int) -> list[InputFile]:

@@ -1,18 +1,38 @@
+"""Sets up the process for every test. The shared projects are in support/fixtures.py."""
+
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.project import Project
-from tests.s3_server import CREDENTIALS
+from tests.support.forking import start_fork_server
+from tests.support.paths import ROOT
+from tests.support.spark import FAST_JVM_OPTIONS, shared_session_on_demand
 
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+pytest_plugins = ["tests.support.fixtures"]
+
+# Set before the libraries are imported and Spark starts, so that every process has them.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test-secret",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",  # the models are too small for more to help, and other workers need the cores
+    PYSPARK_PYTHON=sys.executable,
+    SPARK_LOCAL_IP="127.0.0.1",
+    SPARK_SUBMIT_OPTS=FAST_JVM_OPTIONS,
+    SPARK_LAUNCHER_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
-# Before Spark starts, so that its workers have them too.
 os.environ.pop("AWS_SESSION_TOKEN", None)
-os.environ.update(CREDENTIALS, AWS_EC2_METADATA_DISABLED="true")
+if "torch" in sys.modules:  # it has read the variable already
+    sys.modules["torch"].set_num_threads(1)
+
+gc.set_threshold(50_000)  # as the recmill command does
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,25 +40,38 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stores",
+        metavar="FOLDER",
+        type=lambda text: Path(text).resolve(),
+        help="keep the shared projects there, and use those of earlier runs; delete one to have it built again",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    gc.freeze()  # so that no collection searches the imported modules again, here or in a fork
+    start_fork_server()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def get_spark(fork_server):
+    """Whatever needs Spark in this process gets one session, which starts at its first use."""
+    with shared_session_on_demand() as shared_session:
+        yield shared_session
+
+
 @pytest.fixture(scope="session")
-def spark():
-    from recmill.environment import require_spark
-    from spark_jobs.runtime.session import launched_session
-
-    require_spark()
-    with launched_session("local[2]") as session:
-        yield session
-
-
-@pytest.fixture
-def project(spark, tmp_path):
-    return Project(tmp_path)
+def spark(get_spark):
+    """For a test that calls Spark itself. `Project.fg` and the commands do not need it."""
+    return get_spark()
 
 
 @pytest.fixture(scope="session")
 def real_data():
-    """Finds a public data set, which is not part of the project."""
-    root = Path(os.environ.get("RECMILL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    """A function from the name of a public data set, which is not part of the project, to its folder."""
+    root = Path(os.environ.get("RECMILL_DATA", ROOT.parent / "shared" / "data"))
 
     def find(name):
         if folder := min(root.glob(f"{name}*"), default=None):

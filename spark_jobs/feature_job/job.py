@@ -30,7 +30,7 @@ from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.feature_job.recompute_stale import recompute_stale_days
 from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.planning.build_plan import CHUNK_DAYS, BuildPlan, BuildRequest, PassPlan, RowCountChanges, next_serial
-from spark_jobs.runtime.session import OpenSession, configured
+from spark_jobs.runtime.session import OpenSession, job_settings
 from spark_jobs.stages.delayed_labels import fill_labels
 from spark_jobs.stages.fit import Fitter
 from spark_jobs.stages.point_in_time import PointInTimeStage, StagedValues
@@ -166,7 +166,7 @@ class _Job:
         say("Starting Spark.")
         self.claim.untidy = True
         try:
-            with open_session() as spark, configured(spark, self.inputs.pipeline.source.timezone):
+            with open_session() as spark, job_settings(spark, self.inputs.pipeline.source.timezone):
                 self.staging.make_folder()
                 self.inputs.land(spark, self.staging)
                 self._build(spark, plan or self._plan())

@@ -17,7 +17,8 @@ from features.runtime.errors import RecmillError
 
 OpenSession = Callable[[], AbstractContextManager[SparkSession]]
 
-_AT_START = {
+# Spark reads these only as a session starts.
+_STARTUP_SETTINGS = {
     # Without this a features.py in the working folder would hide our package from Spark's Python workers.
     "spark.executorEnv.PYTHONSAFEPATH": "1",
     # A task that reads cached counts from disk holds on to this many batches of 4 MB. Spark's 100 can fill the heap.
@@ -27,23 +28,29 @@ _AT_START = {
 
 @contextmanager
 def submitted_session(verbose: bool, name: str = "recmill fg") -> Iterator[SparkSession]:
-    """The session of a spark-submit, which has chosen the master and the deploy mode."""
-    spark = SparkSession.builder.appName(name).config(map=dict(_AT_START)).getOrCreate()
-    if not verbose:  # a task that meets bad data would log a JVM trace; its cause still reaches the driver
-        spark.sparkContext.setLogLevel("FATAL")
-    try:
+    """The session of a script under spark-submit, which has chosen the master and the deploy mode."""
+    with SparkSession.builder.appName(name).config(map=dict(_STARTUP_SETTINGS)).getOrCreate() as spark:
+        if not verbose:  # a task that meets bad data would log a JVM trace; its cause still reaches the driver
+            spark.sparkContext.setLogLevel("FATAL")
         yield spark
-    finally:
-        spark.stop()
 
 
 @contextmanager
 def launched_session(master: str | None, verbose: bool = False, name: str = "recmill fg") -> Iterator[SparkSession]:
-    """The active session if there is one, or else a new one, which listens on loopback if it is local."""
+    """The active session if there is one, or else a new one that stops at the end of the block."""
     if active := SparkSession.getActiveSession():
         yield active
-        return
-    settings: dict[str, Any] = _AT_START | {"spark.ui.showConsoleProgress": "false"}
+    else:
+        with _new_session(master, verbose, name) as spark:
+            yield spark
+
+
+@contextmanager
+def _new_session(master: str | None, verbose: bool, name: str) -> Iterator[SparkSession]:
+    """A local session listens on loopback alone, and its workers run this Python."""
+    settings: dict[str, Any] = _STARTUP_SETTINGS | {"spark.ui.showConsoleProgress": "false"}
+    if master:
+        settings["spark.master"] = master
     if master and master.startswith("local"):
         os.environ["PYSPARK_PYTHON"] = sys.executable
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -54,49 +61,50 @@ def launched_session(master: str | None, verbose: bool = False, name: str = "rec
             "spark.sql.shuffle.partitions": str(os.cpu_count() or 2),
             "spark.sql.warehouse.dir": os.path.join(tempfile.gettempdir(), "recmill-warehouse"),
         }
-    with _jvm_output_hidden(not verbose):
-        spark = (
-            SparkSession.builder.appName(name)
-            .config(map=settings | ({"spark.master": master} if master else {}))
-            .getOrCreate()
-        )
-    try:
+    with _starting_jvm(verbose):
+        spark = SparkSession.builder.appName(name).config(map=settings).getOrCreate()
+    with spark:
         yield spark
-    finally:
-        spark.stop()
 
 
 @contextmanager
-def _jvm_output_hidden(hide: bool) -> Iterator[None]:
-    """A JVM started within this block inherits a scratch file as its stdout and stderr."""
+def _starting_jvm(verbose: bool) -> Iterator[None]:
+    """A JVM started in the block writes its output to a scratch file, or if `verbose` to our stderr.
+
+    A failure to start becomes a plain error.
+    """
     sys.stdout.flush()
     with tempfile.TemporaryFile() as log:
-        saved = [os.dup(1), os.dup(2)]
-        os.dup2(log.fileno() if hide else 2, 1)
-        os.dup2(log.fileno() if hide else 2, 2)
+        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        for descriptor in originals:
+            os.dup2(2 if verbose else log.fileno(), descriptor)
         try:
             yield
         except Exception as error:
             log.seek(0)
-            said = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\t")]
-            cause = said[-1] if said and SparkContext._gateway is None else _first_message(str(error))
+            logged = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\t")]
+            jvm_started = SparkContext._gateway is not None
+            cause = logged[-1] if logged and not jvm_started else _first_message(str(error))
             raise RecmillError(f"Spark did not start: {cause}\nAdd --verbose to see its log.") from None
         finally:
-            for number, copy in enumerate(saved, 1):
-                os.dup2(copy, number)
-                os.close(copy)
+            for descriptor, original in originals.items():
+                os.dup2(original, descriptor)
+                os.close(original)
 
 
 @contextmanager
-def configured(spark: SparkSession, timezone: str) -> Iterator[None]:
-    """The settings that values depend on, for the length of a job. Errors in users' data come out plain."""
+def job_settings(spark: SparkSession, timezone: str) -> Iterator[None]:
+    """Applies the settings that a job's values depend on, until the block ends.
+
+    A failure that the user can mend, such as bad data or a full disk, is raised as a `RecmillError`.
+    """
     settings = {
         "spark.sql.ansi.enabled": "true",
         "spark.sql.session.timeZone": timezone,
         "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
         "spark.sql.execution.arrow.maxBytesPerBatch": "32m",
     }
-    before = {key: spark.conf.get(key, None) for key in settings}
+    previous = {key: spark.conf.get(key, None) for key in settings}
     for key, value in settings.items():
         spark.conf.set(key, value)
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
@@ -104,26 +112,30 @@ def configured(spark: SparkSession, timezone: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if message := _users_mistake(error):
+        if message := _message_for_user(error):
             raise RecmillError(message) from None
         raise
     finally:
-        for key, old in before.items():
-            spark.conf.unset(key) if old is None else spark.conf.set(key, old)
+        for key, previous_value in previous.items():
+            if previous_value is None:
+                spark.conf.unset(key)
+            else:
+                spark.conf.set(key, previous_value)
 
 
-def _users_mistake(error: Exception) -> str | None:
+def _message_for_user(error: Exception) -> str | None:
+    """What went wrong, read from the text of Spark's error, or None if it is not a failure that we know."""
     text = str(error)
-    if ours := re.findall(r"^features\.runtime\.errors\.(?:RecmillError|BadValues): (.*)$", text, re.MULTILINE):
-        return str(ours[-1])
+    if task_errors := re.findall(r"^features\.runtime\.errors\.(?:RecmillError|BadValues): (.*)$", text, re.MULTILINE):
+        return str(task_errors[-1])
     if "No module named 'features" in text or "No module named 'spark_jobs" in text:
         return "Spark's executors cannot import recmill. Install it there, and set PYSPARK_PYTHON to that Python."
-    if full := re.search(r"^(?:OSError|PermissionError|FileNotFoundError): (.*)$", text, re.MULTILINE):
-        return f"An executor could not read or write: {full[1]}"
+    if os_error := re.search(r"^(?:OSError|PermissionError|FileNotFoundError): (.*)$", text, re.MULTILINE):
+        return f"An executor could not read or write: {os_error[1]}"
     if re.search(r"java\.\S+: .*No space left on device", text):
         return "A disk that Spark keeps its scratch files on is full. Make room, or set SPARK_LOCAL_DIRS."
-    if died := re.search(r"Python worker exited unexpectedly|ExecutorLostFailure|OutOfMemoryError", text):
-        return f"An executor died ({died[0]}), perhaps for want of memory. Run the same command again to go on."
+    if death := re.search(r"Python worker exited unexpectedly|ExecutorLostFailure|OutOfMemoryError", text):
+        return f"An executor died ({death[0]}), perhaps for want of memory. Run the same command again to go on."
     # SQLSTATE class 22 is bad data: a failed cast, a division by zero.
     if isinstance(error, PySparkException) and (error.getSqlState() or "").startswith("22"):
         return f"source.where or a label failed on the data: {plain_spark_message(error)}"
@@ -131,10 +143,12 @@ def _users_mistake(error: Exception) -> str | None:
 
 
 def plain_spark_message(error: Exception) -> str:
-    message = _first_message(str(error))
-    return re.split(r' SQLSTATE|; line \d| If necessary set "spark', re.sub(r"^\[[\w.]+\] ", "", message))[0]
+    """The first line of Spark's error, without its error class, its SQLSTATE and its advice on settings."""
+    message = re.sub(r"^\[[\w.]+\] ", "", _first_message(str(error)))
+    return re.split(r' SQLSTATE|; line \d| If necessary set "spark', message)[0]
 
 
 def _first_message(text: str) -> str:
+    """The first line that is not py4j's preamble."""
     lines = [line for line in text.strip().splitlines() if not line.startswith("An error occurred while calling")]
     return lines[0].lstrip(": ") if lines else text

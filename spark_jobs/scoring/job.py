@@ -25,7 +25,7 @@ from features.store.maintenance.orphan_files import SCORE_STAGING_PREFIX, is_aba
 from features.store.manifest import ROW_ID, TIME, DataFile, Manifest, Versioned
 from features.store.store import Store
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.session import OpenSession, configured
+from spark_jobs.runtime.session import OpenSession, job_settings
 from spark_jobs.scoring.pinned_model import PinnedModel
 
 SCORES_RECORD_NAME = "_scores.json"
@@ -116,7 +116,7 @@ class _ScoringJob:
             folder.remove()
         self.staging.make_folder()
         try:
-            with open_session() as spark, configured(spark, zone):
+            with open_session() as spark, job_settings(spark, zone):
                 task_count = tasks.count_for_bytes(spark, sum(file.bytes for _, file in files))
                 results = tasks.map_items(spark, files, task_count, self._score_file, tasks.RESULT_SCHEMA)
                 written = tasks.collect_results(results)

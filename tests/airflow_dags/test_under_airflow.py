@@ -11,14 +11,15 @@ from pathlib import Path
 import pytest
 
 import recmill
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, nth, spark_environment
-from tests.shop_days import half_the_rows, planted, shuffled_labels, spoil, write_day
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
+from tests.support.simulated.shop import DAY_ROWS, half_the_rows, shuffled_labels, spoil, write_day, write_shop
+from tests.support.spark import spark_environment
 from trainer.tracking.registry import Registry
 
 pytestmark = pytest.mark.airflow
 ROOT = Path(__file__).parents[2]
 THEIRS = ROOT / os.environ.get("AIRFLOW_VENV", ".venv-airflow") / "bin"
-DAY5, DAY6 = nth(4), nth(5)
+DAY5, DAY6 = nth_day(4), nth_day(5)
 NOTIFIER = """
 def tell(message):
     with open(__file__ + ".log", "a") as log:
@@ -65,7 +66,7 @@ def not_done(states):
 
 
 def test_six_days(tmp_path):
-    project = planted(tmp_path / "shop")
+    project = write_shop(tmp_path / "shop")
     write_day(project, 4), write_day(project, 5)
     settings = {
         "bin": str(Path(sys.executable).parent),

@@ -4,17 +4,17 @@ from hypothesis import strategies as st
 
 from features.columns.hashing import hash_texts
 from recmill import transform
-from tests.project import key
+from tests.support.project import hash_key
 
 
 @given(st.lists(st.text(max_size=120), max_size=20), st.integers(0, 5))
 def test_keys_equal_the_xxhash_package_also_on_a_slice(texts, start):
-    assert hash_texts(pa.array(texts, pa.string())[start:]).tolist() == [key(text) for text in texts[start:]]
+    assert hash_texts(pa.array(texts, pa.string())[start:]).tolist() == [hash_key(text) for text in texts[start:]]
 
 
 def test_every_length_around_the_block_sizes():
     texts = ["".join(chr(33 + (7 * n + i) % 90) for i in range(n)) for n in range(130)]
-    assert hash_texts(pa.array(texts)).tolist() == list(map(key, texts))
+    assert hash_texts(pa.array(texts)).tolist() == list(map(hash_key, texts))
 
 
 def test_keys_equal_sparks(spark):

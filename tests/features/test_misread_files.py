@@ -20,7 +20,7 @@ from features.io.formats import json as json_records
 from features.runtime.errors import RecmillError
 from recmill import transform
 from tests.features.test_reading import read
-from tests.project import Project, key
+from tests.support.project import Project, hash_key
 
 ZCH = {"type": "id", "zch": {"size": 8}}
 LODZ = {"user": ["1"], "item": ["Łódź"]}
@@ -160,7 +160,7 @@ def test_a_uuid_has_the_key_of_its_usual_text(tmp_path, kind):
 
 
 def test_bytes_that_are_text_keep_their_key_beside_others():
-    assert transform({"x": ZCH}, {"x": [b"seven", b"\xff\x00"]})[0].to_pylist() == [key("seven"), key("ff00")]
+    assert transform({"x": ZCH}, {"x": [b"seven", b"\xff\x00"]})[0].to_pylist() == [hash_key("seven"), hash_key("ff00")]
 
 
 def test_match_reads_a_map_whose_inner_maps_are_text():
@@ -184,4 +184,4 @@ def test_a_printed_list_is_refused(value):
 
 def test_ids_that_only_resemble_those_keep_their_keys():
     ids = ["12e45678", "1E17", "10.0", "1.2.0", "[deleted]", "[10,100)", "[0,10]", "a+b", "Rec [2007]"]
-    assert transform({"x": ZCH}, {"x": ids})[0].to_pylist() == list(map(key, ids))
+    assert transform({"x": ZCH}, {"x": ids})[0].to_pylist() == list(map(hash_key, ids))

@@ -10,7 +10,7 @@ from features.runtime.errors import RecmillError, excerpt
 from recmill import cli, commands, environment
 from recmill.metrics_view import show_metrics
 from spark_jobs.runtime import submit_script
-from tests.project import Project
+from tests.support.project import Project
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"
 SPELT_OUT = r"\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, recmill_command, spark_submit
+from tests.support.commands import recmill_command
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
+from tests.support.spark import spark_submit
 
 ROOT = Path(__file__).parents[2]
 NOISE = re.compile(r"Traceback|Exception|WARN|INFO|Warning|\bat org\.|py4j")
@@ -71,7 +73,7 @@ def test_spark_submit_on_separate_executors(tmp_path):
 
     done = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
     assert json.loads(done.stdout)["days"] == [DAY1, DAY2], done.stderr
-    assert project.rows()["user__key"] == [key("a"), key("b")]
+    assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
     before, done = project.snapshot(), submit("local[1]")
     assert done.returncode == 2
     assert re.search(r'Error: log.csv, column clicked: .*"perhaps", line 4', done.stdout + done.stderr)

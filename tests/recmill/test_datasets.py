@@ -11,7 +11,7 @@ import pytest
 
 from recmill import RecmillError
 from recmill.examples.datasets import get_dataset, write_ten_core
-from tests.project import DAY1, key
+from tests.support.project import DAY1, hash_key
 
 MOVIES = {"/ratings.dat": b"1::0001::9::1365029107\n", "/movies.dat": b"0001::A Film (1999)::Drama|War\n"}
 
@@ -58,7 +58,7 @@ def test_movietweetings(server, project):
     files |= MOVIES
     assert fetched("movietweetings", project, url) == {"pipeline": str(project.path), "ready": True}
     project.fg()
-    assert project.rows()["genres"] == [[key("Drama") % 256, key("War") % 256]]
+    assert project.rows()["genres"] == [[hash_key("Drama") % 256, hash_key("War") % 256]]
     files.clear(), project.path.write_text("edited")
     assert get_dataset("movietweetings", project.folder, url)["ready"]
     assert project.path.read_text() == "edited"
@@ -79,7 +79,7 @@ def test_kuairand(server, project):
     assert not [*project.folder.parent.rglob("stray.txt")]
     project.fg()
     assert project.rows()["dt"] == ["2022-04-25", "2022-04-26", "2022-04-26"]
-    assert project.rows()["tag__key"][0] == [key(8), key(9)]
+    assert project.rows()["tag__key"][0] == [hash_key(8), hash_key(9)]
 
 
 def test_movielens(server, project):
@@ -114,7 +114,7 @@ def test_criteo_says_where_to_get_it(server, project, capsys):
     assert "ailab.criteo.com" in capsys.readouterr().err
     project.write("train.txt", "\t".join(["1", "-1", *[""] * 12, *["0a"] * 26]))
     project.fg(day=DAY1)
-    assert (project.rows()["c26__key"], project.rows()["i2"]) == ([key("0a")], [0])
+    assert (project.rows()["c26__key"], project.rows()["i2"]) == ([hash_key("0a")], [0])
 
 
 @pytest.mark.parametrize(

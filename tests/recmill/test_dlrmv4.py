@@ -15,9 +15,7 @@ from features.runtime.errors import RecmillError
 from recmill.check import check_pipeline
 from recmill.examples import place_pipeline, yambda
 from recmill.examples.datasets import get_dataset
-from tests.project import Project, key
-from tests.trainer.conftest import built  # noqa: F401
-from tests.trainer.models.conftest import one_thread  # noqa: F401
+from tests.support.project import Project, hash_key
 from trainer.config.segments import Segment
 from trainer.config.sequences import with_steps
 from trainer.data.rows import StoredRows
@@ -38,7 +36,7 @@ SIZE_AND_TARGET = {
 
 
 @pytest.fixture(scope="module")
-def small(spark, built, tmp_path_factory):  # noqa: F811
+def small(spark, built, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("yambda"))
     project.path.unlink()
     yambda.simulate(project.folder, users=16, days=5)
@@ -96,9 +94,9 @@ def test_samples_histories_and_crosses_are_the_references(small):
             ]
             hashed = [xxhash.xxh64_intdigest(struct.pack(f"<{len(own)}q", *own)) for own in crosses]
             rows = tuple(own % (1000 * size) for own, size in zip(hashed, (100, 40, 24, 40, 32, 2, 40), strict=True))
-            expected.append((time, key(item), float(long), rows, tuple(own for _, own in pools)))
+            expected.append((time, hash_key(item), float(long), rows, tuple(own for _, own in pools)))
         action = (0 if long else 2) if listen else 1 if row["event_type"] == "like" else None
-        earlier[user].append((key(item), key(artist), key(album), action, time))
+        earlier[user].append((hash_key(item), hash_key(artist), hash_key(album), action, time))
 
     pipeline, manifests, found = small.load(), small.store.manifests(), []
     features, model = with_steps(pipeline.data, pipeline.model), new_model(pipeline)
@@ -116,7 +114,7 @@ def test_samples_histories_and_crosses_are_the_references(small):
             found.append((now // 10**6, row["item__key"], row["long_listen"], tuple(row[n] for n in crosses), history))
     assert Counter(found) == Counter(expected) and len(found) > 1000
     assert check_pipeline(pipeline)["rows"] == len(expected)
-    assert any(key(0) in event for *_, history in found for event in history)
+    assert any(hash_key(0) in event for *_, history in found for event in history)
 
 
 def test_a_small_run_fails_the_checker_only_on_size_and_target_and_says_so(small, monkeypatch, capsys):

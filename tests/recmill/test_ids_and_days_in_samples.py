@@ -12,7 +12,7 @@ from recmill.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
 from recmill.id_files import read_ids
 from recmill.sample import DataSample
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 ZCH = {"type": "id", "zch": {"size": 4096}}
 TWINS = [
@@ -42,8 +42,8 @@ def test_one_id_in_two_spellings(shop, first, second, same_file):
     shop.day(DAY2, item=[first, second] if same_file else [second, second])
     with pytest.raises(RecmillError, match=f"{DAY2}/part.parquet, row .: column item has .*normalize_ids.*exact_ids"):
         computed(shop)
-    assert computed(shop, "source.exact_ids=item")["item__key"][1] == key(second)
-    assert computed(shop, "source.normalize_ids=item")["item__key"] == [key(min(first, second, key=len))] * 2
+    assert computed(shop, "source.exact_ids=item")["item__key"][1] == hash_key(second)
+    assert computed(shop, "source.normalize_ids=item")["item__key"] == [hash_key(min(first, second, key=len))] * 2
 
 
 @pytest.mark.parametrize(("event", "side"), [*TWINS, (101, "101.0")])
@@ -68,7 +68,7 @@ def test_outcomes_keys_are_compared_though_the_samples_share_none(shop, spelling
 def test_versions_and_small_codes_are_not_floats_but_many_ids_are(shop):
     for before, ids in ((["10", "9"], ["10", "10.0", "10.1"]), (["1.0"], ["1.0", "2.0", None]), (["1.1"], ["2.0"])):
         shop.day(DAY1, item=before), shop.day(DAY2, item=ids)
-        assert computed(shop)["item__key"] == [text and key(text) for text in ids]
+        assert computed(shop)["item__key"] == [text and hash_key(text) for text in ids]
     shop.day(DAY2, item=[f"{n}.0" for n in range(1000, 1200)])
     with pytest.raises(RecmillError, match='"1000.0", which would not match 1000. Some ids were written as floats'):
         computed(shop)
@@ -81,8 +81,12 @@ def test_printed_lists_are_read_once_normalized(shop):
     with pytest.raises(RecmillError, match="column seen: 3 of 3 values are lists printed as text"):
         computed(shop)
     found = computed(shop, "source.normalize_ids=[tags, seen]")
-    assert found["tags__key"] == found["cut__key"] == [[key("a"), key("b's")], [], [key("a"), key("b c")]]
-    assert found["seen__key"] == [[[key(1)], [key(2)]], [[key(3)], [key(4)]], [[key(5)], []]]
+    assert (
+        found["tags__key"]
+        == found["cut__key"]
+        == [[hash_key("a"), hash_key("b's")], [], [hash_key("a"), hash_key("b c")]]
+    )
+    assert found["seen__key"] == [[[hash_key(1)], [hash_key(2)]], [[hash_key(3)], [hash_key(4)]], [[hash_key(5)], []]]
 
 
 def test_spaces_after_a_separator(shop):
@@ -91,8 +95,8 @@ def test_spaces_after_a_separator(shop):
     with pytest.raises(RecmillError, match='row 1: column (tags has " b"|more has "c ")'):
         computed(shop)
     assert computed(shop, "source.normalize_ids=[tags, more]") == {
-        "tags__key": [[key("a"), key("b")], [key("b")]],
-        "more__key": [[key("c")], [key("c")]],
+        "tags__key": [[hash_key("a"), hash_key("b")], [hash_key("b")]],
+        "more__key": [[hash_key("c")], [hash_key("c")]],
     }
 
 
@@ -130,7 +134,7 @@ def test_init_asks_for_the_encoding_and_the_time_format_and_shows_the_days(shop,
     draft_pipeline(path, output, None, "hour", "%y%m%d%H", "cp1250")
     assert "from 2014-10-21 to 2014-10-22" in capsys.readouterr().err
     shop.path.write_text(output.read_text())
-    assert set(computed(shop)["city__key"]) == {key("Łódź"), key("Ełk")}
+    assert set(computed(shop)["city__key"]) == {hash_key("Łódź"), hash_key("Ełk")}
 
 
 @pytest.mark.parametrize("kind", [pa.uuid(), pa.binary(16), pa.binary()], ids=str)
@@ -141,4 +145,4 @@ def test_init_drafts_a_binary_column_as_an_id(shop, kind):
     )
     shop.path.unlink()
     assert draft_pipeline(str(path), shop.path, None, None)["features"] == ["who"]
-    assert computed(shop)["who__key"] == list(map(key, users))
+    assert computed(shop)["who__key"] == list(map(hash_key, users))

@@ -13,8 +13,9 @@ from features.operators.registry import FEATURE_TYPES
 from recmill import RecmillError
 from recmill.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
-from tests.pipelines import STATELESS, random_rows, write_files
-from tests.project import DAY1, MIDNIGHT, Project, recmill_command
+from tests.support.commands import recmill_command
+from tests.support.project import DAY1, MIDNIGHT, Project
+from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 
 
 def messy_table():
@@ -72,7 +73,7 @@ def test_a_draft_runs(project, header):
 
 def test_check_needs_no_java_warns_of_a_leak_and_writes_nothing(tmp_path):
     project, rows = Project(tmp_path), random_rows(0, 300)
-    write_files(project)
+    write_feature_files(project)
     project.write(
         "log.parquet", pa.Table.from_pylist([row | {"stay": row["clicked"] * n} for n, row in enumerate(rows, 1)])
     )
@@ -120,7 +121,7 @@ def test_the_examples_in_the_docs_cover_every_type_and_work(tmp_path):
     page = (Path(__file__).parents[2] / "docs/features.md").read_text()
     example, code = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("yaml", "python"))
     project = Project(tmp_path).configure(source={"path": "log.parquet", "time": "ts"}, **yaml.safe_load(example))
-    write_files(project)
+    write_feature_files(project)
     project.write("operators.py", code), project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 300)))
     assert {feature.type for feature in project.load().data.features.values()} == set(FEATURE_TYPES)
     assert check_pipeline(project.load())["warnings"] == []

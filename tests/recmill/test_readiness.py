@@ -6,7 +6,7 @@ import pytest
 
 from recmill import RecmillError
 from recmill.day_checks import readiness
-from tests.project import DAY1, DAY2, MIDNIGHT, Project
+from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
 
 
 def state(project, day, *overrides, marker=None, settle=0):

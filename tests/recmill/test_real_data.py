@@ -13,8 +13,9 @@ import yaml
 from benchmarks import retrieval
 from benchmarks.quality import beside_its_data
 from recmill.examples import place_pipeline
-from tests.oracles import assert_torchrec_agrees
-from tests.project import Project, recmill_command
+from tests.support.commands import recmill_command
+from tests.support.project import Project
+from tests.support.zch_oracle import assert_torchrec_agrees
 
 pytestmark = [pytest.mark.slow, pytest.mark.lengthy]
 

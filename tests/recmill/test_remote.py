@@ -13,8 +13,10 @@ from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
 from recmill import commands
 from spark_jobs import fg
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth, recmill_command, spark_submit
-from tests.s3_server import s3_server
+from tests.support.commands import recmill_command
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth_day
+from tests.support.s3_server import s3_server
+from tests.support.spark import spark_submit
 
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 2**20 + 2**16}},
@@ -41,7 +43,7 @@ def shop(project, uri):
     for day in range(4):
         users = np.random.default_rng(day).integers(30, size=300)
         lines = (f"{MIDNIGHT + day * 86_400},{user},{user % 3},{user % 2}\n" for user in users)
-        put(f"events/{nth(day)}/log.csv", "ts,user,item,clicked\n" + "".join(lines))
+        put(f"events/{nth_day(day)}/log.csv", "ts,user,item,clicked\n" + "".join(lines))
     put("items.csv", "item,brand\n0,x\n1,y\n")
     put("new.csv", "user,item\n1,1\n2,2\n")
     source = {"path": uri("events/{dt}"), "time": "ts", "joins": [{"path": uri("items.csv"), "key": "item"}]}

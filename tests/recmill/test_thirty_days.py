@@ -15,9 +15,9 @@ from sklearn.metrics import roc_auc_score
 import recmill
 from features.columns.days import Days
 from recmill import commands
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import MIDNIGHT, Project, nth
-from tests.shop_days import with_column
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.simulated.shop import with_column
 
 DAYS, ROWS, BATCH = 30, 1200, 256
 BROKEN, MENDED = 13, 16
@@ -52,10 +52,10 @@ def deliveries():
         if day == BROKEN or day >= DAYS - 1:
             kind = "whole"
         on_time, delay = {"whole": (ROWS, 0), "partial": (ROWS // 12, 1), "late": (ROWS - 50, rng.integers(2, 5))}[kind]
-        arriving[day][f"events/{nth(day)}/part.parquet"] = events[:on_time]
+        arriving[day][f"events/{nth_day(day)}/part.parquet"] = events[:on_time]
         if on_time < ROWS:
-            arriving[min(day + delay, DAYS - 1)][f"events/{nth(day)}/rest.parquet"] = events[on_time:]
-    name = f"events/{nth(BROKEN)}/part.parquet"
+            arriving[min(day + delay, DAYS - 1)][f"events/{nth_day(day)}/rest.parquet"] = events[on_time:]
+    name = f"events/{nth_day(BROKEN)}/part.parquet"
     arriving[MENDED][name] = sound = arriving[BROKEN][name]
     missing = pa.array(sound["user"].to_numpy(), mask=np.arange(ROWS) % 10 > 0)
     arriving[BROKEN][name] = with_column(sound, "user", missing)
@@ -63,7 +63,7 @@ def deliveries():
 
 
 def run_and_die(project, script, **environment):
-    command = [sys.executable, "-m", f"tests.{script}", "run", project.path]
+    command = [sys.executable, "-m", f"tests.support.faults.{script}", "run", project.path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | environment, capture_output=True)
     assert done.returncode == -signal.SIGKILL, done.stderr.decode()
 
@@ -81,17 +81,19 @@ def test_every_good_row_is_learnt_once_and_the_champion_is_sound(project, tmp_pa
         if day < 2:  # a model needs a day to learn from, and one to be judged on
             continue
         if day == KILLED_BUILDING:
-            run_and_die(project, "doomed_job", DIE_AT_STEP="3")
+            run_and_die(project, "killed_job", DIE_AT_STEP="3")
         if day == KILLED_TRAINING:
-            run_and_die(project, "doomed_rank", FAULT=f"0:{records(project)[-1]['steps'] + 1}:kill")
+            run_and_die(project, "failing_rank", FAULT=f"0:{checkpoint_records(project)[-1]['steps'] + 1}:kill")
         result = commands.run(project.load(), Days())
         if BROKEN <= day < MENDED:
-            assert nth(BROKEN) in result["held"] and max(records(project)[-1]["trained"]) < nth(BROKEN)
+            assert nth_day(BROKEN) in result["held"] and max(checkpoint_records(project)[-1]["trained"]) < nth_day(
+                BROKEN
+            )
 
     assert sorted(project.rows()["event"]) == list(range(DAYS * ROWS))
-    assert records(project)[-1]["steps"] == (DAYS - 1) * -(-ROWS // BATCH)
+    assert checkpoint_records(project)[-1]["steps"] == (DAYS - 1) * -(-ROWS // BATCH)
     assert commands.run(clean.load(), Days())["trained_rows"] == (DAYS - 1) * ROWS
-    assert_same(checkpoint(project), checkpoint(clean))
+    assert_same_tensors(read_checkpoint(project), read_checkpoint(clean))
 
     assert (result["held"], result["champion"]) == ([], result["version"])
     tomorrow = simulate(DAYS)

@@ -14,7 +14,8 @@ from features.runtime.errors import RecmillError
 from recmill import commands
 from recmill.drafting.tzrec.convert import convert_config
 from recmill.drafting.tzrec.text_format import parse
-from tests.project import DAY1, DAY2, key, recmill_command
+from tests.support.commands import recmill_command
+from tests.support.project import DAY1, DAY2, hash_key
 from trainer.models.building import build_model
 
 DATA = 'data_config { fg_mode: FG_DAG label_fields: ["click", "buy"] }'
@@ -144,7 +145,7 @@ def test_ids_vocabularies_and_their_defaults(convert, tmp_path):
         "tags": [[3, 4], [], [1]],
         "tags__weight": [[0.5, 2], [], [1]],
         "pair": [[1], [2], []],
-        "hashed": [[key("1e3") % 97], [key("y") % 97], []],
+        "hashed": [[hash_key("1e3") % 97], [hash_key("y") % 97], []],
     }
     assert "another hash" in converted.reason("[hashed].hash_bucket_size")
     assert "Unknown words" in converted.reason("[filed].default_bucketize_value")
@@ -270,7 +271,7 @@ def test_input_that_is_encoded_already(convert, mode, row, missing):
         data=f'data_config {{ {mode} label_fields: "click" }}',
     )
     values = converted.values(band=[2, None], pair=["3\x034", ""], vector=["1\x032", "3\x034"], own=[0.5, 1])
-    pairs = [key(3) % 9, key(4) % 9] if "BUCKETIZE" in mode else [3, 4]
+    pairs = [hash_key(3) % 9, hash_key(4) % 9] if "BUCKETIZE" in mode else [3, 4]
     assert {name: flat(own) for name, own in values.items()} == {
         "band": [[row], [missing]],
         "pair": [pairs, []],

@@ -3,8 +3,8 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.project import key
 from tests.recmill.test_tzrec import Converted, feature, group, mlp
+from tests.support.project import hash_key
 from trainer.jobs.fit import check_model
 from trainer.retrieval.hard_negatives import HardTable
 
@@ -103,7 +103,7 @@ def test_hard_negatives_come_from_the_same_file(convert, tmp_path, name):
     hard = pipeline.retrieval.negatives.hard
     assert (pipeline.retrieval.user, pipeline.retrieval.features, hard.count) == ("user", ["age"], 2)
     table = HardTable(hard, "user", pipeline.data)
-    assert table.items[table.keys == key(7)].tolist() == [key(30), key(31)]
+    assert table.items[table.keys == hash_key(7)].tolist() == [hash_key(30), hash_key(31)]
 
 
 def test_hard_negatives_in_odps_are_left_out(convert):

@@ -3,12 +3,12 @@
 import pyarrow as pa
 
 from benchmarks import late_outcomes
-from tests.pipelines import STATELESS, random_rows, write_files
-from tests.planted_listens import planted_listens
-from tests.planted_tasks import planted_tasks
-from tests.planted_tastes import planted_tastes
-from tests.project import Project
-from tests.shop_days import planted
+from tests.support.project import Project
+from tests.support.simulated.listens import write_listens
+from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.simulated.shop import write_shop
+from tests.support.simulated.tasks import write_tasks
+from tests.support.simulated.tastes import write_tastes
 from tests.trainer.semantic.simulated import clustered
 
 USER_MODEL = """
@@ -34,9 +34,9 @@ FITTED_AND_POINT_IN_TIME = {
 }
 
 
-def write_market(folder):
+def write_filtered_market(folder):
     project = Project(folder)
-    write_files(project)
+    write_feature_files(project)
     project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 800, 4)))
     project.write("items.csv", "item,shelf\n" + "".join(f"{item},s{item % 4}\n" for item in range(17)))
     joins = [{"path": "items.csv", "key": "item"}]
@@ -48,11 +48,11 @@ def write_projects(root):
     for name in ("shop", "tasks", "tastes", "listens", "market", "outcomes"):
         (root / name).mkdir(parents=True)
     item_ids, vectors, _, _ = clustered(200)
-    shop = planted(root / "shop").configure(semantic_ids={"vectors": "vectors.parquet", "codebooks": [4, 4]})
+    shop = write_shop(root / "shop").configure(semantic_ids={"vectors": "vectors.parquet", "codebooks": [4, 4]})
     shop.write("vectors.parquet", {"id": item_ids, "vector": list(vectors)})
-    planted_tasks(root / "tasks").write("user_model.py", USER_MODEL)
-    planted_tastes(root / "tastes").write("users.parquet", {"user": list(range(70)), "hour": [0.05] * 70})
-    planted_listens(root / "listens")
-    write_market(root / "market")
+    write_tasks(root / "tasks").write("user_model.py", USER_MODEL)
+    write_tastes(root / "tastes").write("users.parquet", {"user": list(range(70)), "hour": [0.05] * 70})
+    write_listens(root / "listens")
+    write_filtered_market(root / "market")
     Project(root / "outcomes").configure(**late_outcomes.PIPELINE)
     late_outcomes.simulate(root / "outcomes", 10, 1000, 0)

@@ -8,7 +8,7 @@ import pytest
 from features.config.arrival import clock_hours
 from features.runtime.errors import RecmillError
 from recmill.day_checks import readiness
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 SOURCE = {"path": "events/dt={dt}/hour={hour}", "time": "ts"}
 
@@ -101,7 +101,7 @@ def test_redelivered_events_are_dropped_and_counted_also_across_midnight(project
 def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
     write_hours(write_hours(project, DAY1), DAY2).configure(source=SOURCE | {"sample": {"by": "user", "share": 0.4}})
     project.fg()
-    chosen = [key(user) for user in range(40) if key(user) < 0.4 * 2**63]
+    chosen = [hash_key(user) for user in range(40) if hash_key(user) < 0.4 * 2**63]
     assert Counter(project.rows()["user__key"]) == dict.fromkeys(chosen, 6) and 8 < len(chosen) < 24
     with pytest.raises(RecmillError, match="has changed since .* source.sample"):
         project.fg("source.sample.share=0.5", day=DAY1)

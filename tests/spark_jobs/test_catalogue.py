@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, key
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, hash_key
 from trainer.retrieval.catalogue import Catalogues, Moment
 
 FEATURES = {
@@ -21,7 +21,7 @@ def catalogue(project, day, *overrides, aside=()):
     names, aside = data.catalogue.names(data), list(map(date.fromisoformat, aside))
     found = Catalogues(data, project.store, project.store.manifests(), aside).of(Moment(day, day, day), data, names)
     ids, columns = found.raw["item"].to_pylist(), (found.stored[name].to_pylist() for name in names[1:])
-    assert found.keys.tolist() == found.stored["item__key"].to_pylist() == sorted(map(key, ids))
+    assert found.keys.tolist() == found.stored["item__key"].to_pylist() == sorted(map(hash_key, ids))
     return dict(zip(ids, zip(found.events.tolist(), *columns, strict=True), strict=True))
 
 

@@ -20,10 +20,10 @@ from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.zch_maps import MapFiles
-from tests import doomed_job
-from tests.faulty_disk import set_faults, struck
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, nth, spark_submit
-from tests.spark_cluster import standalone_cluster
+from tests.support.faults import killed_job
+from tests.support.faults.faulty_disk import set_faults, triggered_faults
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, nth_day
+from tests.support.spark import spark_submit, standalone_cluster
 
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 40, "buckets": 2, "min_count": 2}},
@@ -36,8 +36,10 @@ FEATURES = {
 def write_day(project, day, seed):
     rng = np.random.default_rng(seed)
     lines = [f"{MIDNIGHT + day * 86_400 + n},{rng.integers(60)},{n % 5},{n or 'bad'},{n % 2}\n" for n in range(200)]
-    project.write(f"events/{nth(day)}/log.csv", "ts,user,item,price,clicked\n" + "".join(lines))
-    project.write(f"items/{nth(day - 1)}.csv", "item,brand\n" + "".join(f"{n},b{(n + day) % 3}\n" for n in range(5)))
+    project.write(f"events/{nth_day(day)}/log.csv", "ts,user,item,price,clicked\n" + "".join(lines))
+    project.write(
+        f"items/{nth_day(day - 1)}.csv", "item,brand\n" + "".join(f"{n},b{(n + day) % 3}\n" for n in range(5))
+    )
 
 
 def committed(project):
@@ -98,7 +100,7 @@ def scene(spark, tmp_path_factory):
 
 
 def start(project, **environment):
-    command = [sys.executable, "-m", "tests.doomed_job", "fg", project.path, "--start", DAY2]
+    command = [sys.executable, "-m", "tests.support.faults.killed_job", "fg", project.path, "--start", DAY2]
     options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.DEVNULL, "start_new_session": True}
     return subprocess.Popen(command, env=os.environ | environment, **options)
 
@@ -107,7 +109,7 @@ def start(project, **environment):
 def test_the_store_as_it_is_before_each_step_of_the_commit(scene, monkeypatch):
     project, moments = scene.copy(), []
     with monkeypatch.context() as patch:
-        doomed_job.watch_commit(patch.setattr, lambda _: moments.append(scene.copy(project)))
+        killed_job.watch_commit(patch.setattr, lambda _: moments.append(scene.copy(project)))
         project.fg(start=DAY2)
     stages = list(map(scene.recovers, moments))
     assert stages == sorted(stages)
@@ -157,10 +159,10 @@ def test_killed_executors_and_speculative_tasks_change_nothing(scene, tmp_path):
     options = [f"--conf=spark.speculation{name}={value}" for name, value in settings.items()]
     arguments = ["--config", project.path, "--start", DAY2, "--set", f"store=faulty://{project.folder}/store", "--json"]
     with standalone_cluster(tmp_path) as master:
-        done = spark_submit(project.folder, master, *options, doomed_job.__file__, *arguments)
+        done = spark_submit(project.folder, master, *options, killed_job.__file__, *arguments)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["days"] == [DAY2, DAY3]
-    assert struck(project.folder) == sorted([*faults, "stall"])
+    assert triggered_faults(project.folder) == sorted([*faults, "stall"])
     assert outcome(project) == scene.clean
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from spark_jobs.feature_job import inputs
-from tests.project import DAY1, DAY2, MIDNIGHT, Project
+from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "price": {"type": "raw"}}
 CSV = "user,price,clicked,ts\n" + "".join(f"u{n % 5},{n},{n % 3},{MIDNIGHT + 40 - n}\n" for n in range(40))

@@ -1,7 +1,7 @@
 import pyarrow as pa
 from pyarrow import csv
 
-from tests.project import DAY1
+from tests.support.project import DAY1
 
 ROWS = pa.table(
     {

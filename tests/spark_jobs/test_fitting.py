@@ -8,7 +8,7 @@ from features.columns.ragged import Ragged
 from features.engine import fitting
 from features.runtime.errors import RecmillError
 from spark_jobs.stages.fit import days_before_holdout
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
 
 FEATURES = {
     "word": {"type": "id", "vocab": {"size": 5, "min_count": 2}},

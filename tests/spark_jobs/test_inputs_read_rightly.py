@@ -19,7 +19,7 @@ from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.stages import fit, point_in_time
-from tests.project import DAY1, DAY2, MIDNIGHT, key
+from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal, score_request
 from trainer.serving.files import score_files
@@ -91,7 +91,7 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
 
     project.configure(source=source | {"normalize_ids": ["user"]}).fg()
     first, second = project.rows(DAY1), project.rows(DAY2)
-    assert (second["user__key"], second["age"]) == ([key(101), key(102), None], [3, 1, 0])
+    assert (second["user__key"], second["age"]) == ([hash_key(101), hash_key(102), None], [3, 1, 0])
     assert second["user"][:2] == first["user"][:2]
 
     model = trained()

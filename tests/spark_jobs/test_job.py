@@ -11,8 +11,8 @@ from features.io import splits
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest import side_join
 from spark_jobs.stages import partition_writer
-from tests.oracles import assert_torchrec_agrees
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, key
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key
+from tests.support.zch_oracle import assert_torchrec_agrees
 
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 48, "buckets": 4, "min_count": 2}},
@@ -109,10 +109,10 @@ def test_an_id_keeps_its_row_as_its_type_changes(project):
     project.day(DAY3, user=["1", "2", "3", "4"])
     project.fg()
     first, second, third = (project.rows(day)["user"] for day in (DAY1, DAY2, DAY3))
-    unknown = {user: (key(user) % 2 + 1) * 2046 - 1 for user in (2, 4)}
+    unknown = {user: (hash_key(user) % 2 + 1) * 2046 - 1 for user in (2, 4)}
     assert first == [first[0], first[0], unknown[2], None]
     assert third == [first[0], second[3], second[0], unknown[4]]
-    assert project.owners(DAY3, "user")[third[:3]].tolist() == [key(1), key(2), key(3)]
+    assert project.owners(DAY3, "user")[third[:3]].tolist() == [hash_key(1), hash_key(2), hash_key(3)]
 
 
 def test_a_table_of_several_parts_is_carried_through_days_without_its_ids(project):
@@ -122,7 +122,7 @@ def test_a_table_of_several_parts_is_carried_through_days_without_its_ids(projec
     project.day(DAY2, user=pa.array([None, None], pa.int64()))
     project.fg()
     assert len(project.manifest(DAY2).maps["user"].layout.parts) == 2
-    assert project.owners(DAY2, "user")[project.rows(DAY1)["user"]].tolist() == list(map(key, range(300)))
+    assert project.owners(DAY2, "user")[project.rows(DAY1)["user"]].tolist() == list(map(hash_key, range(300)))
 
 
 def test_the_folder_decides_the_day_of_a_straggler(project):
@@ -130,7 +130,7 @@ def test_the_folder_decides_the_day_of_a_straggler(project):
         DAY2, user=[1, 2], ts=[MIDNIGHT + 90_000, MIDNIGHT]
     )
     assert project.fg()["days"] == [DAY2]
-    assert project.rows(DAY2)["user__key"] == [key(2), key(1)]
+    assert project.rows(DAY2)["user__key"] == [hash_key(2), hash_key(1)]
 
 
 def test_rows_without_a_time_take_the_day_given(project):
@@ -138,7 +138,7 @@ def test_rows_without_a_time_take_the_day_given(project):
     with pytest.raises(RecmillError, match="have no day.*--date"):
         project.fg()
     project.fg(day=DAY2)
-    assert project.rows(DAY2)["user__key"] == [key("b"), key("a")]
+    assert project.rows(DAY2)["user__key"] == [hash_key("b"), hash_key("a")]
 
 
 def test_reruns(project):
@@ -155,11 +155,11 @@ def test_reruns(project):
 
     assert project.fg(day=DAY1)["days"] == [DAY1]
     assert (project.manifest(DAY1).number, project.manifest(DAY2).number) == (2, 1)
-    assert project.rows()["user__key"] == list(map(key, "abzca"))
+    assert project.rows()["user__key"] == list(map(hash_key, "abzca"))
     assert_torchrec_agrees(project, "user")
 
     project.fg("source.where=user = 'b'", rebuild=True)
-    assert project.rows()["user__key"] == [key("b")]
+    assert project.rows()["user__key"] == [hash_key("b")]
     assert project.manifest(DAY2).rows == 0
 
 
@@ -169,7 +169,7 @@ def test_a_file_that_grows_gives_new_days_and_the_rest_of_old_ones(project):
     project.fg()
     project.write("log.csv", f"ts,user,clicked\n{DAY1},a,1\n{DAY1},b,1\n{DAY2},c,0\n")
     assert project.fg()["days"] == [DAY1, DAY2]
-    assert project.rows()["user__key"] == list(map(key, "abc"))
+    assert project.rows()["user__key"] == list(map(hash_key, "abc"))
 
 
 def test_a_feature_is_a_list_in_every_file_once_it_is_in_one(project):
@@ -178,7 +178,7 @@ def test_a_feature_is_a_list_in_every_file_once_it_is_in_one(project):
     project.fg()
     project.day(DAY3, user=["b"])
     project.fg()
-    assert project.rows()["user__key"] == [[key("a")], [], [key("a"), key("b")], [key("b")]]
+    assert project.rows()["user__key"] == [[hash_key("a")], [], [hash_key("a"), hash_key("b")], [hash_key("b")]]
 
 
 def test_joins_by_two_columns_and_through_another_join(project):
@@ -225,7 +225,7 @@ def test_many_days_cost_no_more_spark_jobs_than_one(project, spark):
 def test_nan_is_missing_in_an_expression(project):
     project.day(DAY1, user=[1, 2, 3], watch=[1.0, float("nan"), 9.0])
     project.fg("source.where=watch > 5")
-    assert project.rows()["user__key"] == [key(3)]
+    assert project.rows()["user__key"] == [hash_key(3)]
 
 
 @pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])
@@ -233,7 +233,7 @@ def test_a_rebuild_in_another_time_zone_doubles_no_row(project, zone):
     project.write("log.parquet", {"ts": MIDNIGHT + 3600 * np.arange(20, 51), "user": range(31), "clicked": [1] * 31})
     project.configure(source={"path": "log.parquet", "time": "ts"}).fg()
     project.fg(f"source.timezone={zone}", rebuild=True)
-    assert project.rows()["user__key"] == list(map(key, range(31)))
+    assert project.rows()["user__key"] == list(map(hash_key, range(31)))
 
 
 def test_a_rebuild_keeps_days_that_the_source_has_expired(project):
@@ -241,7 +241,7 @@ def test_a_rebuild_keeps_days_that_the_source_has_expired(project):
     project.fg()
     project.write("log.csv", f"ts,user,clicked\n{DAY2},b,1\n")
     project.fg(rebuild=True)
-    assert project.rows()["user__key"] == [key("a"), key("b")]
+    assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
 
 
 def test_warnings_of_a_vanished_column_and_a_changed_side_table(project, capsys):

@@ -11,7 +11,7 @@ from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.feature_job import data_warnings
 from spark_jobs.runtime import session
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, key, nth
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, hash_key, nth_day
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "before": {"type": "count", "by": "user"}}
 layouts = pytest.mark.parametrize("path", ["events/{dt}", "events"])
@@ -19,7 +19,7 @@ layouts = pytest.mark.parametrize("path", ["events/{dt}", "events"])
 
 def deliver(project, day, users, part="part"):
     lines = "".join(f"{MIDNIGHT + day * 86_400 + 60},{user},{n % 2},{day}\n" for n, user in enumerate(users))
-    return project.write(f"events/{nth(day)}/{part}.csv", "ts,user,clicked,price\n" + lines)
+    return project.write(f"events/{nth_day(day)}/{part}.csv", "ts,user,clicked,price\n" + lines)
 
 
 def three_days(project, path, features=FEATURES):
@@ -33,7 +33,7 @@ def counts(project, day):
 
 
 def keyed(*pairs):
-    return sorted((key(user), count) for user, count in pairs)
+    return sorted((hash_key(user), count) for user, count in pairs)
 
 
 def set_today(monkeypatch, day):
@@ -82,7 +82,7 @@ def test_a_day_is_built_once_it_has_ended_and_is_no_part_of_the_fit_before(proje
     assert project.fg()["days"] == [DAY1, DAY2, DAY3]
     assert f"{DAY4} has not ended in UTC" in capsys.readouterr().err
     assert str(project.store.fit(project.manifest(DAY3).fit).end) == DAY2
-    set_today(monkeypatch, nth(4))
+    set_today(monkeypatch, nth_day(4))
     assert project.fg()["days"] == [DAY4]
 
 
@@ -92,8 +92,8 @@ def test_a_row_dated_years_ahead_waits(project, capsys):
         deliver(project, day, range(20))
     deliver(project, 400, "a")
     assert project.fg()["days"] == [DAY1, DAY2, DAY3]
-    assert f"the rows of {nth(400)} are dated well after the others" in capsys.readouterr().err
-    assert project.fg(end=nth(400))["days"] == [nth(400)]
+    assert f"the rows of {nth_day(400)} are dated well after the others" in capsys.readouterr().err
+    assert project.fg(end=nth_day(400))["days"] == [nth_day(400)]
 
 
 def test_a_pipeline_with_another_source_is_kept_out_of_the_store(project):

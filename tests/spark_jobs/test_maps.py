@@ -13,8 +13,8 @@ from features.zch.policy import ZchSpec
 from spark_jobs.feature_job import build_pass
 from spark_jobs.runtime import tasks
 from spark_jobs.stages import map_lookup, partition_writer
-from tests.oracles import assert_torchrec_agrees
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key, nth
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.zch_oracle import assert_torchrec_agrees
 from tests.zch_model import ADMISSIONS, EVICTIONS, DictTable
 
 DAYS = 17
@@ -31,7 +31,7 @@ def churning(project):
         days.append((rng.zipf(1.3, 90) % 70 + 6 * day, MIDNIGHT + day * 86_400 + rng.integers(4, size=90)))
         for part in range(3):
             users, times = (column[part::3] for column in days[-1])
-            project.write(f"events/{nth(day)}/{part}.parquet", {"user": users, "ts": times, "clicked": users % 2})
+            project.write(f"events/{nth_day(day)}/{part}.parquet", {"user": users, "ts": times, "clicked": users % 2})
     features = {name: {"type": "id", "input": "user", "zch": spec} for name, spec in POLICIES.items()}
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=features)
     return days
@@ -53,12 +53,12 @@ def fingerprints(project):
 def test_every_days_rows_follow_a_plain_dict(ranged, table):
     (project, days), model, rows = ranged, DictTable(ZchSpec(**POLICIES[table])), {}
     for day, (users, times) in enumerate(days):
-        events = list(zip(map(key, users), (times * 10**6).tolist(), strict=True))
-        evicted, before = model.advance(day_to_number(date.fromisoformat(nth(day))), events), rows
-        rows = {own: row for row, own in enumerate(project.owners(nth(day), table).tolist()) if own >= 0}
+        events = list(zip(map(hash_key, users), (times * 10**6).tolist(), strict=True))
+        evicted, before = model.advance(day_to_number(date.fromisoformat(nth_day(day))), events), rows
+        rows = {own: row for row, own in enumerate(project.owners(nth_day(day), table).tolist()) if own >= 0}
         assert rows.keys() == model.owners.keys()
         assert all(rows[own] == row for own, row in before.items() if own not in evicted)
-        stored, record = project.rows(nth(day)), project.manifest(nth(day)).maps[table]
+        stored, record = project.rows(nth_day(day)), project.manifest(nth_day(day)).maps[table]
         assert stored[table] == [rows.get(own, own % 3 * 12 + 11) for own in stored[f"{table}__key"]]
         assert (record.occupied, record.admitted, record.evicted) == (
             len(rows),
@@ -71,7 +71,7 @@ def test_a_range_equals_day_by_day_at_another_parallelism(ranged, project, monke
     churning(project)
     monkeypatch.setattr(tasks, "BYTES_PER_TASK", 1000)  # a task for each file
     monkeypatch.setattr("spark_jobs.stages.zch_maps.ROWS_PER_PART", 80)  # and five for the maps
-    project.fg(end=DAY1), project.fg(end=DAY2), project.fg(end=nth(12))
+    project.fg(end=DAY1), project.fg(end=DAY2), project.fg(end=nth_day(12))
     monkeypatch.undo()
     project.fg("job.chunk_days=1")
     assert fingerprints(project) == fingerprints(ranged[0])
@@ -83,7 +83,7 @@ def test_features_that_share_a_table_share_its_map_and_its_counts(project):
     project.configure(features=features | {"other": {"type": "id", "embedding_name": "item"}})
     project.day(DAY1, item=["a", "b"], other=["c", "a"])
     project.fg()
-    own = project.owners(DAY1, "item").tolist().index(key("a"))
+    own = project.owners(DAY1, "item").tolist().index(hash_key("a"))
     assert (project.rows()["item"], project.rows()["other"]) == ([own, 15], [15, own])
     assert list(project.manifest(DAY1).maps) == ["item"]
 
@@ -101,14 +101,14 @@ def test_a_table_grows_from_the_next_day_and_keeps_its_ids_and_counts(project, c
     project.fg()
     assert project.manifest(DAY1) == first
     owners, record = project.owners(DAY3, "user"), project.manifest(DAY2).maps["user"]
-    assert set(owners[owners >= 0]) == set(map(key, [*range(30), 100, 101]))
+    assert set(owners[owners >= 0]) == set(map(hash_key, [*range(30), 100, 101]))
     assert (len(record.layout.parts), record.admitted, record.evicted) == (2, 1, 0)
     assert_torchrec_agrees(project, "user")
 
-    project.day(nth(3), user=[5])
+    project.day(nth_day(3), user=[5])
     project.fg("features.user.zch={size: 5}")
-    assert project.manifest(nth(3)).maps["user"].evicted == 32 - 4
-    assert {key(5), key(100), key(101)} < set(project.owners(nth(3), "user"))
+    assert project.manifest(nth_day(3)).maps["user"].evicted == 32 - 4
+    assert {hash_key(5), hash_key(100), hash_key(101)} < set(project.owners(nth_day(3), "user"))
 
 
 def test_the_mean_count_is_the_whole_tables(project):
@@ -117,7 +117,7 @@ def test_the_mean_count_is_the_whole_tables(project):
     project.day(DAY1, user=[*users, *[1000] * 40])  # 540 events of 201 ids
     project.fg()
     owners = project.owners(DAY1, "user")
-    assert set(owners[owners >= 0]) == {key(user) for user in [*range(200), 1000] if user % 4 > 1 or user == 1000}
+    assert set(owners[owners >= 0]) == {hash_key(user) for user in [*range(200), 1000] if user % 4 > 1 or user == 1000}
 
 
 def skewed(project):
@@ -127,7 +127,7 @@ def skewed(project):
         users = np.where(rng.random(2000) < 0.5, 7, rng.integers(3000, size=2000))
         tags = pa.array([[str(tag) for tag in rng.integers(3000, size=user % 3)] for user in users])
         columns = {"user": pa.array(users, mask=users == 9), "friends": tags, "clicked": users % 2}
-        project.write(f"events/{nth(day)}/{part}.parquet", columns)
+        project.write(f"events/{nth_day(day)}/{part}.parquet", columns)
     features = {"user": {"type": "id", "zch": TWO_PARTS | {"min_count": 2}}}
     features["friends"] = {"type": "id", "embedding_name": "user"}
     features["small"] = {"type": "id", "input": "user", "zch": {"size": 64}}
@@ -163,7 +163,7 @@ def test_an_id_with_half_of_the_rows_sends_no_more_to_its_part_than_any_other(pr
     monkeypatch.setattr(zch_maps, "day_by_day", spy)
     skewed(project).fg()
     records = np.concatenate(shuffled)
-    own = records[records["key"] == key(7)]
+    own = records[records["key"] == hash_key(7)]
     assert len(own) == 6  # one for each input file
     assert own["count"].sum() > 5500
 
@@ -192,7 +192,7 @@ def test_a_days_changes_that_lack_a_row_stop_the_job_before_it_commits(project, 
 
     for day in range(5):
         users = np.arange(500) if not day else np.arange(3) + 1000 * day
-        project.write(f"events/{nth(day)}/part.parquet", {"user": users, "clicked": users % 2})
+        project.write(f"events/{nth_day(day)}/part.parquet", {"user": users, "clicked": users % 2})
     project.configure(source={"path": "events/{dt}"}, features={"user": {"type": "id", "zch": {"size": 2048}}})
     monkeypatch.setattr(build_pass, "build_maps", build_maps)
     with pytest.raises(RecmillError, match="is not the one committed"):

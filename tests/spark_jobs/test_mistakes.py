@@ -7,7 +7,7 @@ import pytest
 from features.runtime.errors import RecmillError
 from features.store.store import Store
 from spark_jobs.feature_job import inputs
-from tests.project import DAY1, DAY2, DAY3, Project
+from tests.support.project import DAY1, DAY2, DAY3, Project
 
 HEADER = "ts,user,item,price,clicked\n"
 GOOD = f"{DAY1},a,1,2.5,1\n"

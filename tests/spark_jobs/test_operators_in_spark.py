@@ -7,15 +7,15 @@ from pyarrow import csv
 
 import recmill
 from features.runtime.errors import RecmillError
-from tests.pipelines import STATELESS, random_rows, write_files
-from tests.project import DAY1, key
+from tests.support.project import DAY1, hash_key
+from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 
 
 @pytest.mark.parametrize(("seed", "form"), list(enumerate(["csv", "json", "parquet"])))
 def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, seed, form):
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr("features.io.splits.SPLIT_BYTES", 9000)
-    write_files(project)
+    write_feature_files(project)
     rows = random_rows(seed, 300)
     table = pa.Table.from_pylist(rows)
     project.write("log", table if form == "parquet" else "\n".join(map(json.dumps, rows)))
@@ -30,7 +30,7 @@ def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, see
 
     day, owners = project.rows(DAY1), project.owners(DAY1, "item")
     assert list(project.manifest(DAY1).maps) == ["user", "item", "liking"]
-    assert key(29) in owners  # which only `other` has
+    assert hash_key(29) in owners  # which only `other` has
     for name in ("item", "other", "trail"):
         keys, found = (np.array(leaves(day[column])) for column in (f"{name}__key", name))
         assert (owners[found] == keys).all()

@@ -17,7 +17,7 @@ from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill import commands
 from spark_jobs.feature_job import job
-from tests.project import MIDNIGHT, Project, key, nth
+from tests.support.project import MIDNIGHT, Project, hash_key, nth_day
 
 DAY, HOUR, DAYS = 86_400, 3600, 4
 OUTCOMES = {
@@ -70,7 +70,7 @@ AGAIN += [own | {"day": own["day"] + 1} for own in AGAIN if own["day"] == 1]
 def write_logs(project, orders=ORDERS):
     for day in range(DAYS):
         project.day(
-            nth(day), **{name: [own[name] for own in VIEWS if own["day"] == day] for name in ("ts", "user", "item")}
+            nth_day(day), **{name: [own[name] for own in VIEWS if own["day"] == day] for name in ("ts", "user", "item")}
         )
         rows = [
             {
@@ -84,7 +84,7 @@ def write_logs(project, orders=ORDERS):
             for own in (*orders, *AGAIN)
             if own["day"] == day
         ]
-        project.write(f"orders/{nth(day)}.parquet", pa.Table.from_pylist(rows))
+        project.write(f"orders/{nth_day(day)}.parquet", pa.Table.from_pylist(rows))
     tips = [{"at": own["ts"], "logged": own["came"], "user": own["user"], "amount": 1 + own["n"] % 3} for own in TIPS]
     project.write("tips.parquet", pa.Table.from_pylist(tips))
     source = {"path": "events/{dt}", "time": "ts"}
@@ -134,7 +134,7 @@ def in_one_go(spark, tmp_path_factory):
 def test_labels_are_the_oracles_and_redelivered_orders_are_counted(in_one_go):
     assert_labels_are_the_oracles(in_one_go, DAYS - 1)
     assert in_one_go.built["duplicates"] == len(AGAIN) > 20
-    assert in_one_go.status()["days"][-1]["open"]["buy"] == in_one_go.manifest(nth(DAYS - 1)).rows
+    assert in_one_go.status()["days"][-1]["open"]["buy"] == in_one_go.manifest(nth_day(DAYS - 1)).rows
 
 
 def test_point_in_time_features_see_an_outcome_from_when_it_arrived(in_one_go):
@@ -147,7 +147,7 @@ def test_point_in_time_features_see_an_outcome_from_when_it_arrived(in_one_go):
         assert rows["orders"][number] == len(theirs)
         large = [own for own in theirs if own["day"] < view["day"] and own["n"] % 7 > 2]
         if len({own["known"] for own in large[-3:]}) == len(large[-3:]):  # those that came together have no order
-            assert rows["bought__key"][number] == [key(own["item"]) for own in large[-2:]]
+            assert rows["bought__key"][number] == [hash_key(own["item"]) for own in large[-2:]]
         shown = sum(own["item"] == view["item"] and own["day"] < view["day"] and own["ts"] < time for own in VIEWS)
         sold = sum(own["item"] == view["item"] and own["day"] < view["day"] for own in known)
         assert rows["sells"][number] == pytest.approx(sold / shown if shown else 0)
@@ -160,10 +160,10 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
         if day == 2:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
                 patch.setattr(job, "fill_labels", lambda *_: 1 / 0)
-                project.fg(day=nth(day))
+                project.fg(day=nth_day(day))
             with pytest.raises(RecmillError, match="have not been filled in. Run recmill fg"):
                 project.train("train.holdout=0d")
-        assert (nth(0) in project.fg(day=nth(day))["labelled"]) == (day < 3)
+        assert (nth_day(0) in project.fg(day=nth_day(day))["labelled"]) == (day < 3)
         assert_labels_are_the_oracles(project, day)
         now = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
         assert files.items() < (files := now).items()
@@ -177,7 +177,7 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
 def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(in_one_go, tmp_path):
     project, kept = in_one_go.copy_to(tmp_path), [own for own in ORDERS if own["day"] < DAYS - 1 or own["n"] % 2]
     write_logs(project, kept)
-    assert nth(1) in project.fg(day=nth(DAYS - 1))["labelled"]
+    assert nth_day(1) in project.fg(day=nth_day(DAYS - 1))["labelled"]
     assert_labels_are_the_oracles(project, DAYS - 1, [own for own in kept if own["state"] == "paid"])
 
 
@@ -185,16 +185,18 @@ def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found
     project = in_one_go.copy_to(tmp_path)
     tips = pq.read_table(tmp_path / "tips.parquet")
     project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAYS - 1) * DAY))
-    with pytest.raises(RecmillError, match=f"{nth(DAYS - 1)} is not ready: outcomes.spend ends on {nth(DAYS - 2)}"):
-        project.fg(day=nth(DAYS - 1))
+    with pytest.raises(
+        RecmillError, match=f"{nth_day(DAYS - 1)} is not ready: outcomes.spend ends on {nth_day(DAYS - 2)}"
+    ):
+        project.fg(day=nth_day(DAYS - 1))
     project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < MIDNIGHT + DAY)]))
-    project.fg(day=nth(DAYS - 1))
-    assert f"{nth(0)} has gained rows or outcomes" in capsys.readouterr().err
-    before = project.manifest(nth(0))
+    project.fg(day=nth_day(DAYS - 1))
+    assert f"{nth_day(0)} has gained rows or outcomes" in capsys.readouterr().err
+    before = project.manifest(nth_day(0))
     os.utime(tmp_path / "tips.parquet", (1, 1))  # so that the last day is built again
-    assert nth(0) in commands.fg(project.load(), Days.parse(nth(DAYS - 1)), mend=True)["days"]
-    assert project.manifest(nth(0)).outcomes["spend"].count == 2 * before.outcomes["spend"].count
-    assert project.manifest(nth(0)).content_fingerprint != before.content_fingerprint  # so a model learns it again
+    assert nth_day(0) in commands.fg(project.load(), Days.parse(nth_day(DAYS - 1)), mend=True)["days"]
+    assert project.manifest(nth_day(0)).outcomes["spend"].count == 2 * before.outcomes["spend"].count
+    assert project.manifest(nth_day(0)).content_fingerprint != before.content_fingerprint  # so a model learns it again
 
 
 def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
@@ -202,12 +204,12 @@ def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
     files = list_files(data.outcomes["buy"].path, "")
     reader = OutcomeReader.open(data, "buy", ["sells"], files, {})
     users = {own for file in files for rows in reader.read(FileSplit.whole(file)) for own in rows["key0"].to_pylist()}
-    assert users == {key(user) for user in range(12) if key(user) < 2**62} != set()
+    assert users == {hash_key(user) for user in range(12) if hash_key(user) < 2**62} != set()
 
 
 def test_a_day_whose_orders_have_not_come_is_not_built(project):
-    write_logs(project).folder.joinpath(f"orders/{nth(1)}.parquet").unlink()
-    with pytest.raises(RecmillError, match=f"outcomes.buy has no files for {nth(1)}"):
+    write_logs(project).folder.joinpath(f"orders/{nth_day(1)}.parquet").unlink()
+    with pytest.raises(RecmillError, match=f"outcomes.buy has no files for {nth_day(1)}"):
         project.fg()
     assert not project.store.manifests()
 

@@ -7,7 +7,7 @@ import pytest
 from features.config.feature_set import FeatureSet
 from features.engine.point_in_time import MAX_VALUES_PER_BLOCK, empty_events, values_for_day
 from features.runtime.errors import RecmillError
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, key
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 DAY, DAYS = 86_400, 18
 EVENT, TIES = {"refresh": "event"}, {"ties": "source_order"}
@@ -77,7 +77,9 @@ def brute_force(rows, number, spec):
     column = {"click": "clicked"}.get(spec.get("input"), spec.get("input", "ts"))
     values = [event[column] for event in sorted(visible, key=lambda event: event["ts"])]
     if spec["type"] == "history":
-        encode = (lambda v: None if v is None else key(v)) if column == "item" else (lambda v: -1 if v is None else v)
+        encode = (
+            (lambda v: None if v is None else hash_key(v)) if column == "item" else (lambda v: -1 if v is None else v)
+        )
         return list(map(encode, values[-spec["length"] :]))
     values, smoothing = [value for value in values if value is not None], spec.get("smoothing", 0)
     if spec["type"] != "rate":

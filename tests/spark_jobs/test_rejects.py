@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.project import DAY1, DAY2
+from tests.support.project import DAY1, DAY2
 
 GOOD = f"{DAY1} 10:00,a,1,2.5,1\n"
 BAD = {

@@ -7,7 +7,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from spark_jobs.runtime import session
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, nth
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_before_commit, nth_day
 
 USER = {"user": {"type": "id", "zch": {"size": 64}}}
 WINDOW = {"recent": {"type": "count", "by": "user", "window": "2d"}}
@@ -15,7 +15,9 @@ EVER = {"ever": {"type": "count", "by": "user"}}
 
 
 def write_day(project, day, users=("a", "b")):
-    project.day(nth(day), user=list(users), ts=[MIDNIGHT + day * 86_400 + 60] * len(users), price=[day] * len(users))
+    project.day(
+        nth_day(day), user=list(users), ts=[MIDNIGHT + day * 86_400 + 60] * len(users), price=[day] * len(users)
+    )
 
 
 def logs(project, days, features=USER):
@@ -25,7 +27,7 @@ def logs(project, days, features=USER):
 
 
 def names(*days):
-    return list(map(nth, days))
+    return list(map(nth_day, days))
 
 
 @pytest.fixture
@@ -138,7 +140,7 @@ def test_a_folder_without_rows_is_an_error_and_a_day_that_where_empties_is_done(
 
 
 def test_a_long_range_keeps_the_chunks_before_a_bad_day_and_resumes(project, capsys):
-    logs(project, range(5), USER | EVER).configure(job={"chunk_days": 2}).day(nth(4), user=["a"], ts=["soon"])
+    logs(project, range(5), USER | EVER).configure(job={"chunk_days": 2}).day(nth_day(4), user=["a"], ts=["soon"])
     with pytest.raises(RecmillError, match="column ts"):
         project.fg()
     assert f"Committed before the job stopped: 4 days from {DAY1} to {DAY4}" in capsys.readouterr().err
@@ -152,7 +154,7 @@ def test_an_interrupted_refit_resumes_with_its_fit(project, monkeypatch, path):
     features = USER | EVER | {"price": {"type": "raw", "normalizer": "minmax"}}
     logs(project, range(4), features).configure(source={"path": path, "time": "ts"}).fg()
     project.configure(job={"chunk_days": 2}, fit={"end": DAY2})
-    with interrupted_at(monkeypatch, DAY4):
+    with interrupted_before_commit(monkeypatch, DAY4):
         project.fg(refit=True)
     assert project.status()["days"][-1]["reason"] == "there is a newer fit of price"
     assert project.fg(refit=True)["days"] == [DAY4]
@@ -165,7 +167,7 @@ def test_a_resumed_rebuild_takes_up_a_mended_side_table_and_another_fit(project,
     project.write("users.csv", "user,age\na,30\n")
     source = {"path": "events/{dt}", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
     logs(project, range(2)).configure(source=source, features={"age": {"type": "raw"}})
-    with interrupted_at(monkeypatch, DAY2):
+    with interrupted_before_commit(monkeypatch, DAY2):
         project.fg(refit=True)
     assert project.fg(refit=True, dry_run=True)["days"] == [DAY2]
     assert project.fg(f"fit.end={DAY1}", refit=True, dry_run=True)["days"] == [DAY1, DAY2]

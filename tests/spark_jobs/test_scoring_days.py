@@ -11,7 +11,8 @@ import spark_jobs
 from features.columns.days import Days
 from recmill import RecmillError, commands
 from spark_jobs.runtime import tasks
-from tests.project import DAY1, DAY2, DAY3, MIDNIGHT, spark_submit
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT
+from tests.support.spark import spark_submit
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, interrupted_at, key, nth
+from tests.support.project import (
+    DAY1,
+    DAY2,
+    DAY3,
+    DAY4,
+    MIDNIGHT,
+    Project,
+    hash_key,
+    interrupted_before_commit,
+    nth_day,
+)
 
 OLD = {
     "user": {"type": "id", "vocab": {"size": 4}},
@@ -23,7 +33,7 @@ NEW = {
 
 def write_day(project, day):
     later = {"shop": ["x", "y"], "friend": ["z", "a"], "tip": [day, day + 4]} if day >= 2 else {}
-    project.day(nth(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **later)
+    project.day(nth_day(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **later)
 
 
 def configure(project, path, features):
@@ -52,7 +62,7 @@ def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, pa
     last = project.rows(DAY4)
     assert (last["ever"], last["clicks"], last["height"]) == ([3, 3], [0, 1], [180, 0])
     assert (last["user"], last["friend"], last["tip"]) == ([2, 3], [1, 2], [0.25, 1.25])
-    assert last["shop__key"] == [key("x"), key("y")]
+    assert last["shop__key"] == [hash_key("x"), hash_key("y")]
     assert last.get("floors") == ([0, 3] if added is NEW else None)
     assert "height" in project.store.side_table(project.manifest(DAY4).sides[0]).columns
     assert {day["state"] for day in project.status()["days"]} == {"ready"}
@@ -61,7 +71,7 @@ def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, pa
     for name in ("events", "users.csv", "shops.csv"):
         (whole.folder / name).symlink_to(project.folder / name)
     whole.fg()
-    assert [whole.rows(nth(day)) for day in range(4)] == [project.rows(nth(day)) for day in range(4)]
+    assert [whole.rows(nth_day(day)) for day in range(4)] == [project.rows(nth_day(day)) for day in range(4)]
 
 
 def test_a_feature_cannot_be_added_to_days_that_are_built(project):
@@ -95,7 +105,7 @@ def test_a_refit_fits_a_late_feature_once_and_only_if_it_reaches_its_days(projec
     write_day(project, 1), write_day(project, 2), project.fg()
     assert project.fg(day=DAY2, dry_run=True)["days"] == []
     project.day(DAY3, user=["a"] * 3, friend=["b"] * 3, tip=[0, 1, 100])
-    with interrupted_at(monkeypatch, DAY3):
+    with interrupted_before_commit(monkeypatch, DAY3):
         project.fg(refit=True)
     project.fg(refit=True)
     assert project.rows(DAY3)["tip"] == pytest.approx([0, 0.01, 1])

@@ -8,7 +8,7 @@ import pytest
 
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.store.verdicts import VerdictLog
-from tests.project import MIDNIGHT, key, nth
+from tests.support.project import MIDNIGHT, hash_key, nth_day
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
 
@@ -37,7 +37,7 @@ def histories(project, days):
 
 def expected(rows, days, without=()):
     found, known = {}, lambda row: max(row["ts"], MIDNIGHT + row["day"] * DAY)
-    for row in (row for row in rows if nth(row["day"]) in days):
+    for row in (row for row in rows if nth_day(row["day"]) in days):
         start = MIDNIGHT + row["day"] * DAY
         own = [each for each in rows if each["user"] == row["user"] is not None and each["day"] not in without]
         own = sorted(own, key=known) * (row["ts"] >= start - 2 * DAY)
@@ -49,7 +49,9 @@ def expected(rows, days, without=()):
                 each for each in own if (known(each), each["item"]) < (limit, row["item"] * (row["ts"] < start + DAY))
             ],
         }
-        found |= {(name, key(row["item"])): [key(each["item"]) for each in seen[name][-LENGTH:]] for name in KINDS}
+        found |= {
+            (name, hash_key(row["item"])): [hash_key(each["item"]) for each in seen[name][-LENGTH:]] for name in KINDS
+        }
     return found
 
 
@@ -73,16 +75,16 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
             }
             for n, time in enumerate(times)
         ]
-        project.day(nth(day), **{name: [row[name] for row in own] for name in ("ts", "user", "item", "clicked")})
+        project.day(nth_day(day), **{name: [row[name] for row in own] for name in ("ts", "user", "item", "clicked")})
         rows += own
     timelines = {
         k: {"type": "timeline", "input": "item", "by": "user", "length": LENGTH, "parts": 2} | own
         for k, own in KINDS.items()
     }
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=IDS | timelines)
-    project.fg(end=nth(4))
+    project.fg(end=nth_day(4))
     project.fg()
-    days = list(map(nth, range(DAYS)))
+    days = list(map(nth_day, range(DAYS)))
     assert [len(project.manifest(day).past["tied_item"].chain) for day in days] == [1, 2, 3, 1, 2, 3, 1]
     for chosen in (days, days[2:5], days[::5], *([day] for day in days)):
         assert histories(project, chosen) == expected(rows, chosen)
@@ -99,25 +101,28 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
 
 def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     for day in range(3):
-        project.day(nth(day), ts=[MIDNIGHT + day * DAY], user=[1], item=[day])
+        project.day(nth_day(day), ts=[MIDNIGHT + day * DAY], user=[1], item=[day])
     features = IDS | {"seen": {"type": "timeline", "input": "item", "by": "user"}}
     features["even"] = {"type": "expr", "expr": "item % 2 = 0", "stub_type": True}
     project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
-    assert project.rows()["item__key"] == [key(0), key(2)]
-    assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0), key(1)]}
-    VerdictLog(project.store, "test").add(project.manifest(nth(1)), "person", "excluded")
+    assert project.rows()["item__key"] == [hash_key(0), hash_key(2)]
+    assert histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0), hash_key(1)]}
+    VerdictLog(project.store, "test").add(project.manifest(nth_day(1)), "person", "excluded")
     project.fg()
-    assert histories(project, [nth(2)]) == {("seen", key(2)): [key(0)]}
+    assert histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0)]}
 
 
 @pytest.mark.slow
 def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(project):
-    from tests.planted_tasks import model_of
+    from tests.support.models import registered_model
 
     sizes, rng = {}, np.random.default_rng(0)
     for day, count in enumerate((4200, 6, 6)):
         project.day(
-            nth(day), ts=MIDNIGHT + day * DAY + np.arange(count), user=[1] * count, item=rng.integers(3000, size=count)
+            nth_day(day),
+            ts=MIDNIGHT + day * DAY + np.arange(count),
+            user=[1] * count,
+            item=rng.integers(3000, size=count),
         )
     seen = {"type": "timeline", "input": "item", "by": "user", "refresh": "event"}
     project.configure(
@@ -129,8 +134,8 @@ def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(p
         sizes[length] = sum(path.stat().st_size for path in (project.folder / "store").rglob("*.parquet"))
     assert sizes[4096] == sizes[8] < 100 * 4212
 
-    result = project.train("features.seen.length=4096", start=nth(1))
-    model = model_of(project, result, "test")
+    result = project.train("features.seen.length=4096", start=nth_day(1))
+    model = registered_model(project, result, "test")
     row = {"user": 1, "item": 1, "seen_time": list(range(MIDNIGHT, MIDNIGHT + 4200)), "seen_item": list(range(4200))}
     spans = model.examples(pa.Table.from_pylist([row])).timelines["seen"]
     assert (spans.stops - spans.starts).tolist() == [4096]

@@ -14,12 +14,12 @@ from features.store.staleness import stale_days
 from recmill import RecmillError, commands
 from recmill.cli import app
 from recmill.day_checks import accept, check_quality
-from tests.checkpoints import assert_same, checkpoint
-from tests.project import DAY1, DAY2, DAY3, DAY4, nth
-from tests.shop_days import half_the_rows, shuffled_labels, spoil, with_column, write_day
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
+from tests.support.simulated.shop import half_the_rows, shuffled_labels, spoil, with_column, write_day
 from trainer.tracking.registry import Registry, connected
 
-DAY5, DAY6 = nth(4), nth(5)
+DAY5, DAY6 = nth_day(4), nth_day(5)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_what_was_learnt_of_a_broken_day_is_unlearnt_when_it_is_mended(begun, st
     shutil.copy(stores["sound"].folder / f"events/{DAY4}/part.parquet", project.folder / f"events/{DAY4}")
     project.fg(day=DAY4)
     assert daily(project, DAY5, hours)["promoted"] and daily(clean, DAY5, hours)["promoted"]
-    assert_same(checkpoint(project), checkpoint(clean))
+    assert_same_tensors(read_checkpoint(project), read_checkpoint(clean))
 
 
 @pytest.mark.parametrize("crowned", [False, True])
@@ -120,7 +120,7 @@ def test_a_schedule_begins_anew_if_every_checkpoint_has_learnt_a_bad_day(shop):
 def test_run_holds_each_of_two_halved_days(shop):
     shop.configure(quality={}).train()
     for number in (4, 5):
-        write_day(shop, number), spoil(shop, nth(number), half_the_rows)
+        write_day(shop, number), spoil(shop, nth_day(number), half_the_rows)
     assert commands.run(shop.load(), Days())["held"] == [DAY5, DAY6]
 
 
@@ -162,7 +162,7 @@ def test_rollback_restores_the_alias_and_rewinds_training(begun):
     shutil.rmtree(project.folder / f"store/features/dt={DAY4}")
     for day in (DAY3, DAY4, DAY6):
         project.train("name=never", end=day)
-    assert_same(checkpoint(project), checkpoint(project, "never"))
+    assert_same_tensors(read_checkpoint(project), read_checkpoint(project, "never"))
 
 
 def test_gc_expires_versions_but_none_that_may_be_wanted(begun):

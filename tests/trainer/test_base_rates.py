@@ -8,8 +8,8 @@ from scipy.special import expit, softmax
 
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import MULTI_TASK_TYPES
-from tests.checkpoints import checkpoint
-from tests.project import DAY1, DAY2, Project
+from tests.support.checkpoints import read_checkpoint
+from tests.support.project import DAY1, DAY2, Project
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
@@ -68,7 +68,7 @@ def test_a_number_starts_at_its_mean_and_fine_tuning_keeps_the_bias(rare_store):
     result = rare_store.configure(name="watch", model=model, train={}).train()
     assert rare_store.holdout_scores(result)["score"].to_numpy().mean() == pytest.approx(300, rel=0.1)
     rare_store.train("name=tuned", "train.holdout=0d", init_from="watch", fresh_optimizer=True)
-    before, after = (checkpoint(rare_store, name)["dense/top.4.bias"].item() for name in ("watch", "tuned"))
+    before, after = (read_checkpoint(rare_store, name)["dense/top.4.bias"].item() for name in ("watch", "tuned"))
     assert after == pytest.approx(before, abs=0.2)
 
 

@@ -11,8 +11,9 @@ import recmill
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import row_of_missing_values
 from recmill import commands
-from tests import pipelines
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, Project, key, nth
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.simulated import market
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.data.plan import concatenate
 
 
@@ -26,7 +27,9 @@ def add_day(project, number):
     rng = np.random.default_rng(number)
     coupon = rng.integers(2, size=DAY_ROWS)
     columns = {"user": rng.integers(9, size=DAY_ROWS), "item": ["01"] * DAY_ROWS, "price": np.ones(DAY_ROWS)}
-    project.day(nth(number), ts=np.full(DAY_ROWS, MIDNIGHT + number * 86_400), coupon=coupon, clicked=coupon, **columns)
+    project.day(
+        nth_day(number), ts=np.full(DAY_ROWS, MIDNIGHT + number * 86_400), coupon=coupon, clicked=coupon, **columns
+    )
 
 
 def test_vectors_survive_a_table_that_grows_without_a_rebuild(shop):
@@ -38,14 +41,14 @@ def test_vectors_survive_a_table_that_grows_without_a_rebuild(shop):
     after, idle = vectors(shop), before.keys() & set(shop.owners(DAY4, "user")) - set(shop.rows(DAY4)["user__key"])
     assert len(idle) > 0
     assert all(torch.equal(before[own], after[own]) for own in idle)
-    assert after.keys() == {own for own in shop.owners(DAY4, "user") if own >= 0} | set(map(key, range(9)))
+    assert after.keys() == {own for own in shop.owners(DAY4, "user") if own >= 0} | set(map(hash_key, range(9)))
     assert shop.train(restart=True, end=DAY4)["metrics"]["auc"] > 0.8
 
 
 def test_a_feature_with_since_leaves_the_model_alone_until_a_restart(shop, capsys):
     shop.train()
     commands.promote(shop.load())
-    added = {"coupon": {"type": "id", "zch": {"size": 8}, "since": nth(4)}}
+    added = {"coupon": {"type": "id", "zch": {"size": 8}, "since": nth_day(4)}}
     shop.configure(features=shop.sections["features"] | added)
     add_day(shop, 4), add_day(shop, 5), shop.fg()
     assert shop.train()["metrics"]["auc"] < 0.6
@@ -60,17 +63,17 @@ def test_a_feature_with_since_leaves_the_model_alone_until_a_restart(shop, capsy
 
 
 def test_before_it_begins_a_feature_of_any_type_reads_as_missing(tmp_path, monkeypatch):
-    pipelines.write_files(Project(tmp_path))
+    market.write_feature_files(Project(tmp_path))
     monkeypatch.chdir(tmp_path)
     history = {"seen": {"type": "history", "input": "item", "by": "user"}, "visits": {"type": "count", "by": "user"}}
-    features = FeatureSet.parse({"features": pipelines.STATELESS | history})
+    features = FeatureSet.parse({"features": market.STATELESS | history})
     row, real = (
         row_of_missing_values(features, list(features.stored)),
-        recmill.transform(pipelines.STATELESS, pipelines.random_rows(0, 50)),
+        recmill.transform(market.STATELESS, market.random_rows(0, 50)),
     )
     assert len(concatenate([row.select(real.column_names), real])) == 51
     filled = {name: value for name, value in row.to_pylist()[0].items() if value not in (None, [], 0)}
-    assert filled == {"liking__key": [key("none")], "liking__weight": [1], "price": -1}
+    assert filled == {"liking__key": [hash_key("none")], "liking__weight": [1], "price": -1}
     assert row["seen__key"].type == pa.list_(pa.int64())
 
 
@@ -102,16 +105,16 @@ def test_days_whose_maps_are_gone_are_trained_under_the_next_map(shop):
 
 
 def test_a_daily_run_goes_through_a_gap(shop):
-    gap, first = nth(4), shop.train(day=DAY4)
+    gap, first = nth_day(4), shop.train(day=DAY4)
     assert shop.train(f"source.gaps={gap}", day=gap) == first | {"trained_rows": 0, "days": []}
 
 
 def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):
     for day in range(3):
-        project.day(nth(day), user=[*range(20)] * 9 + [*range(100, 400)])
+        project.day(nth_day(day), user=[*range(20)] * 9 + [*range(100, 400)])
     project.configure(features={"user": {"type": "id", "zch": {"size": 512, "evict": "lfu"}}})
     project.fg(end=DAY2), project.train()
     before, smaller = vectors(project), ["features.user.zch.size=32", "train.sparse_optimizer.lr=1e-9"]
     project.fg(*smaller), project.train(*smaller)
     after = vectors(project)
-    assert all(torch.allclose(before[own], after[own]) for own in map(key, range(20)))
+    assert all(torch.allclose(before[own], after[own]) for own in map(hash_key, range(20)))

@@ -8,9 +8,9 @@ import pytest
 import recmill
 from features.columns.days import Days
 from recmill import commands
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, MIDNIGHT, nth
-from tests.shop_days import half_the_rows, spoil, with_column, write_day
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, nth_day
+from tests.support.simulated.shop import DAY_ROWS, half_the_rows, spoil, with_column, write_day
 
 REFUSE = "promote.rules=[{min_gain: 0.5}]"
 
@@ -45,7 +45,7 @@ def test_late_rows_are_learnt_from_the_checkpoint_before_their_day_or_else_by_a_
     assert shop.fg()["days"] == [DAY1] and shop.train(end=DAY2)["trained_rows"] == 0  # a job for an old day
     assert run(shop)["trained_rows"] == 3 * DAY_ROWS + 200
     shop.train("name=whole")
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
 
 
 def test_a_late_day_from_before_the_first_is_learnt_unless_the_model_was_told_where_to_begin(shop):
@@ -57,7 +57,7 @@ def test_a_late_day_from_before_the_first_is_learnt_unless_the_model_was_told_wh
 def test_a_fine_tuned_model_is_not_given_up_for_late_rows(shop, capsys):
     shop.train("name=origin", end=DAY2), shop.train(init_from="origin")
     add_late_rows(shop, DAY2), shop.fg()
-    assert shop.train()["trained_rows"] == 0 and len(records(shop)) == 1
+    assert shop.train()["trained_rows"] == 0 and len(checkpoint_records(shop)) == 1
     assert "Only --restart or --init-from can learn them" in capsys.readouterr().err
 
 
@@ -66,21 +66,21 @@ def test_a_day_with_most_values_missing_is_not_learnt_until_it_is_mended(shop, h
     if has_model:
         shop.train()
     write_day(shop, 4), write_day(shop, 5)
-    mend = spoil(shop, nth(4), without_prices)
-    assert run(shop)["held"] == [nth(4)]
-    assert max(records(shop)[-1]["trained"]) < nth(4)
+    mend = spoil(shop, nth_day(4), without_prices)
+    assert run(shop)["held"] == [nth_day(4)]
+    assert max(checkpoint_records(shop)[-1]["trained"]) < nth_day(4)
     mend()
-    assert run(shop)["held"] == [] and max(records(shop)[-1]["trained"]) == nth(4)
+    assert run(shop)["held"] == [] and max(checkpoint_records(shop)[-1]["trained"]) == nth_day(4)
 
 
 def test_a_first_model_is_promoted_though_the_log_is_cut_short(shop):
-    write_day(shop, 4), spoil(shop, nth(4), half_the_rows)
+    write_day(shop, 4), spoil(shop, nth_day(4), half_the_rows)
     assert run(shop)["promoted"]
 
 
 def test_a_stray_day_in_the_store_is_not_the_holdout(shop):
-    shop.day(nth(400), ts=[MIDNIGHT + 400 * 86_400], user=[1], item=["01"], price=[1.0])
-    shop.fg(day=nth(400))
+    shop.day(nth_day(400), ts=[MIDNIGHT + 400 * 86_400], user=[1], item=["01"], price=[1.0])
+    shop.fg(day=nth_day(400))
     result = shop.train()
     assert (result["trained_rows"], result["eval_rows"]) == (3 * DAY_ROWS, DAY_ROWS)
 
@@ -90,14 +90,14 @@ def test_a_champion_that_stays_or_comes_back_gets_the_newest_state(shop):
     shop.configure(features=shop.sections["features"] | seen).fg(rebuild=True)
     assert run(shop)["promoted"]
     write_day(shop, 4)
-    assert not run(shop, REFUSE)["promoted"] and state_day(shop) == nth(4)
+    assert not run(shop, REFUSE)["promoted"] and state_day(shop) == nth_day(4)
 
     write_day(shop, 5), shop.fg(), shop.train()
     commands.promote(shop.load(), force=True), commands.rollback(shop.load())
-    assert state_day(shop) == nth(5)
+    assert state_day(shop) == nth_day(5)
 
     other_feature, state_feature = "features.price.default=1", "features.seen.window=2d"
-    shop.fg(other_feature, rebuild=True, day=nth(5))
+    shop.fg(other_feature, rebuild=True, day=nth_day(5))
     assert commands.refresh(shop.load(other_feature), Days())["refreshed"]
     shop.fg(state_feature, rebuild=True, start=DAY4)
     kept = commands.refresh(shop.load(state_feature), Days(), scheduled=True)

@@ -9,8 +9,8 @@ import torch
 
 from features.io.locations import Location
 from recmill import RecmillError
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY2, DAY3
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY2, DAY3
 from trainer.checkpoint.tensor_files import read_tensors, write_tensors
 
 
@@ -30,7 +30,7 @@ def trained(built, tmp_path_factory):
 def test_no_flipped_bit_of_a_file_changes_what_is_read(tmp_path):
     tensors = {"weight": torch.rand(2, 3), "keys": torch.arange(2), "step": torch.tensor(3.0), "met": torch.ones(0) > 0}
     write_tensors(Location.of(tmp_path), "table", tensors)
-    assert_same(read_tensors(Location.of(tmp_path), "table"), tensors)
+    assert_same_tensors(read_tensors(Location.of(tmp_path), "table"), tensors)
     file = tmp_path / "table.safetensors"
     for place in range(file.stat().st_size):
         flip(file, place)
@@ -41,7 +41,7 @@ def test_no_flipped_bit_of_a_file_changes_what_is_read(tmp_path):
 
 def test_a_damaged_file_is_named_and_the_advice_works(trained, tmp_path):
     project = trained.copy_to(tmp_path)
-    folder = project.folder / "store/checkpoints/test" / records(project)[-1]["folder"]
+    folder = project.folder / "store/checkpoints/test" / checkpoint_records(project)[-1]["folder"]
     for name in ("dense", "optimizer", "table-user"):
         flip(file := folder / f"{name}.safetensors")
         with pytest.raises(RecmillError, match=rf"{file.name}: it is damaged.*Restore it.*that names {folder.name}"):
@@ -66,7 +66,7 @@ def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
     for path in old.folder.glob("store/checkpoints/test/_checkpoint-*.json"):
         path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if "checksum" not in k}))
     new.train(), old.train()
-    assert_same(checkpoint(old), checkpoint(new))
+    assert_same_tensors(read_checkpoint(old), read_checkpoint(new))
 
 
 def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
@@ -74,10 +74,12 @@ def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
     from trainer.forgetting.checkpoints import clean_checkpoints
 
     project = trained.copy_to(tmp_path)
-    keys = checkpoint(project)["table-user/keys"]
+    keys = read_checkpoint(project)["table-user/keys"]
     first, second = (SuppressionList(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])
     assert clean_checkpoints(project.store, first)
-    file = project.folder / "store/checkpoints/test" / records(project)[-1]["folder"] / "table-user.safetensors"
+    file = (
+        project.folder / "store/checkpoints/test" / checkpoint_records(project)[-1]["folder"] / "table-user.safetensors"
+    )
     assert (read_tensors(Location.of(file.parent), file.stem)["keys"] != keys).sum() == 1
     flip(file)
     with pytest.raises(RecmillError, match="table-user.safetensors: it is damaged"):

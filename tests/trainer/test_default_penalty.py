@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from features.columns.ragged import lengths_to_offsets
-from tests.project import DAY1, DAY2, Project
+from tests.support.project import DAY1, DAY2, Project
 from trainer.batch.packed_batch import PackedBatch
 from trainer.embeddings.penalty import penalty_shares
 

@@ -14,8 +14,9 @@ from features.store.verdicts import VerdictLog
 from recmill import commands, comparing
 from recmill.day_checks import readiness
 from recmill.housekeeping import collect_garbage
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.metrics.paired import auc_measure, difference, mean_measure
 
 
@@ -34,7 +35,7 @@ def test_an_experiment_trains_on_some_features_writes_only_its_own_and_gc_spares
     shop.train()
     before, trial = shop.snapshot(), commands.load(experiment(shop))
     assert commands.run(trial, Days.parse(end=DAY2))["trained_rows"] == DAY_ROWS
-    assert records(shop, "trial")[-1]["inputs"] == [["user", "tags"], []]
+    assert checkpoint_records(shop, "trial")[-1]["inputs"] == [["user", "tags"], []]
     assert collect_garbage(trial)["expired_days"] == []
     new = {str(path.relative_to(shop.folder / "store")) for path in shop.snapshot().keys() - before.keys()}
     assert before.items() <= shop.snapshot().items() and all("trial" in own or own == "verdicts" for own in new)
@@ -53,7 +54,7 @@ def test_a_history_works_without_the_feature_whose_table_it_shares(shop):
     shop.fg(rebuild=True)
     trial = commands.load(experiment(shop, features=["seen", "price"]))
     result = commands.train(trial, Days())
-    assert records(shop, "trial")[-1]["inputs"] == [["seen"], ["price[0]"]]
+    assert checkpoint_records(shop, "trial")[-1]["inputs"] == [["seen"], ["price[0]"]]
     assert commands.evaluate(trial, Days())["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
     assert len(recmill.load_model("models:/trial/1", trial.tracking_uri).predict([{"user": 1, "price": 1}])) == 1
     with pytest.raises(RecmillError, match="has changed since checkpoint"):
@@ -79,7 +80,7 @@ def test_an_experiment_cannot_say_what_the_store_holds(shop, sections, problem):
 
 def test_negatives_are_thinned_with_weights_and_never_in_the_counts_or_the_holdout(shop):
     thinned, plain = shop.train("source.sample.negatives=0.25"), shop.train("name=plain", "train.negative_rate=0.25")
-    assert_same(checkpoint(shop), checkpoint(shop, "plain"))
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "plain"))
     assert thinned["eval_rows"] == DAY_ROWS and thinned["trained_rows"] == plain["trained_rows"] < 0.7 * 3 * DAY_ROWS
     assert shop.fg("source.sample.negatives=0.25", day=DAY4)["days"] == []
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 import recmill
 from features.config.feature_set import FeatureSet
 from recmill import RecmillError
-from tests.pipelines import STATELESS, random_rows, write_files
-from tests.planted_tasks import model_of
-from tests.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
+from tests.support.models import registered_model
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
+from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 from trainer.batch.feature_batch import FeatureBatch
 
 FITTED = {"word": {"type": "id", "vocab": {"size": 3}}, "level": {"type": "raw", "input": "price", "quantiles": 4}}
@@ -24,7 +24,7 @@ PAST = {
 
 
 def shop(project, features, days):
-    write_files(project)
+    write_feature_files(project)
     project.write("log.parquet", table := pa.Table.from_pylist(random_rows(0, 200 * days, days)))
     project.configure(source={"path": "log.parquet", "time": "ts"}, features=features, train={"batch_size": 32})
     return table
@@ -34,7 +34,7 @@ def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
     table = shop(project, STATELESS | FITTED, 2)
     project.fg()
     result = project.train()
-    model, expected = model_of(project, result), project.holdout_scores(result)["score"]
+    model, expected = registered_model(project, result), project.holdout_scores(result)["score"]
     for name in ("words.txt", "tokenizer.json", "operators.py"):
         (project.folder / name).unlink()
     shutil.rmtree(project.folder / "store")
@@ -45,7 +45,7 @@ def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
 def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_them(project):
     table = shop(project, {name: STATELESS[name] for name in ("user", "item")} | PAST, 4)
     project.fg(end=DAY3)
-    model = model_of(project, project.train())
+    model = registered_model(project, project.train())
     project.fg()
     stored = pq.read_table(project.folder / f"store/features/dt={DAY4}")
     expected, rows = model.outputs(FeatureBatch.from_columns(stored, model.features, model.maps)), table[-len(stored) :]

@@ -20,8 +20,8 @@ from recmill import commands
 from recmill.examples.broker import Broker
 from recmill.forgetting import forget
 from recmill.id_files import read_ids
-from tests.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, key, nth
-from tests.streams import Streamed
+from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.streams import StreamProject
 from trainer.checkpoint import writer
 from trainer.tracking.registry import Registry, connected
 
@@ -58,10 +58,10 @@ def events(day):
 def write_day(project, day):
     lines = "".join(json.dumps(row) + "\n" for row in events(day))
     project.write(
-        f"events/{nth(day)}.json", lines + "".join(f'{{"user": "{own}", oops\n' for own in (GONE[0], USERS[0]))
+        f"events/{nth_day(day)}.json", lines + "".join(f'{{"user": "{own}", oops\n' for own in (GONE[0], USERS[0]))
     )
     orders = [{"ts": row["ts"] + 60, "user": row["user"], "item": row["item"]} for row in events(day)[::3]]
-    project.write(f"orders/{nth(day)}.parquet", pa.Table.from_pylist(orders))
+    project.write(f"orders/{nth_day(day)}.parquet", pa.Table.from_pylist(orders))
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def before(spark, built, tmp_path_factory):
         train={"batch_size": 32},
     ).fg()
     with pytest.MonkeyPatch.context() as patch:
-        for end, piece_bytes in ((nth(1), 2**28), (DAY3, 3000)):
+        for end, piece_bytes in ((nth_day(1), 2**28), (DAY3, 3000)):
             patch.setattr(writer, "PIECE_BYTES", piece_bytes)
             project.train(end=end), commands.promote(project.load(), force=True)
     commands.refresh(project.load(), Days()), commands.score(project.load(), Days.parse(DAY4))
@@ -103,7 +103,7 @@ def run(project, *overrides, **options):
 def traces(folder):
     """The files that have one of the ids, its key, or a key that is made of it."""
     pairs = [f"{len(own)}:{own}{more}" for own in GONE for more in ("", *(f"{len(item)}:{item}" for item in ITEMS))]
-    keys, found = [key(own) for own in (*GONE, *pairs)], set()
+    keys, found = [hash_key(own) for own in (*GONE, *pairs)], set()
     for file in (own for own in folder.rglob("*") if own.is_file()):
         columns = [pa.array([file.read_bytes().decode("latin-1")])]
         if file.suffix == ".parquet":
@@ -136,7 +136,7 @@ def scores(model, users):
 def assert_forgotten(project):
     assert traces(project.folder / "store") == {"suppressed"} and not traces(champion_files(project))
     for user in GONE:
-        stranger = next(own for n in range(99) if key(own := f"stranger-{n}") % 2 == key(user) % 2)
+        stranger = next(own for n in range(99) if hash_key(own := f"stranger-{n}") % 2 == hash_key(user) % 2)
         assert scores(champion(project), [user]) == scores(champion(project), [stranger])
 
 
@@ -153,7 +153,7 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     assert scores(champion(project), others) == scores(old, others) and scores(champion(project), GONE) != scores(
         old, GONE
     )
-    kept = [n for n, own in enumerate(rows["member__key"]) if own not in map(key, GONE)]
+    kept = [n for n, own in enumerate(rows["member__key"]) if own not in map(hash_key, GONE)]
     assert result["removed"] == planned["removed"] and result["removed"]["rows"] == 1600 - len(kept)
     assert (result["champion"], result["older_versions"], result["not_found"]) == (3, [1, 2], 1)
     assert "dense weights" in result["remains"][0] and "until gc expires them" in " ".join(result["remains"])
@@ -173,7 +173,7 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     for folder in project.folder.glob("store/checkpoints/test/0*"):
         stored = snapshot[folder / "table-member.safetensors"]
         (project.folder / "old").write_bytes(stored)
-        freed = np.isin(load_file(project.folder / "old")["keys"], list(map(key, GONE)))
+        freed = np.isin(load_file(project.folder / "old")["keys"], list(map(hash_key, GONE)))
         pieces = sorted(folder.glob("table-member.*.*.safetensors"), key=lambda own: int(own.name.split(".")[1]))
         weights = np.concatenate([load_file(own)["weight"] for own in pieces or [folder / "table-member.safetensors"]])
         assert freed.sum() == 2 and (~weights.any(1) == freed).all()
@@ -183,17 +183,17 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     assert_forgotten(project)
     write_day(project, 4)
     capsys.readouterr()
-    project.fg(start=DAY4, end=nth(4), rebuild=True)
+    project.fg(start=DAY4, end=nth_day(4), rebuild=True)
     assert "bad rows" in (said := capsys.readouterr().err) and GONE[0] not in said
     assert project.train()["version"] == commands.promote(project.load(), force=True)["champion"] == 5
     assert_forgotten(project)
-    assert project.manifest(nth(4)).rejected == 2
+    assert project.manifest(nth_day(4)).rejected == 2
     assert run(project, dry_run=True)["removed"] == {}
 
 
 def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp_path_factory, capsys):
     with Broker(partitions=3) as broker:
-        live = Streamed.of(project, tmp_path_factory.mktemp("live"), broker)
+        live = StreamProject.of(project, tmp_path_factory.mktemp("live"), broker)
         live.send(events(2))
         broker.send([(0, b'{"user": "user-03", oops')])
         assert live.stream()["trained_rows"] == 400 and traces(live.folder / "store-stream/test")
@@ -245,7 +245,7 @@ def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, buil
     project = Project(tmp_path)
     shutil.copy(built.folder / "mlflow.db", project.folder)
     for day in range(2):
-        project.write(f"events/{nth(day)}.parquet", pa.Table.from_pylist(events(day)))
+        project.write(f"events/{nth_day(day)}.parquet", pa.Table.from_pylist(events(day)))
     project.write("gone.txt", "\n".join(GONE))
     timeline = {"type": "timeline", "input": "item", "by": "user", "length": 8, "parts": 1}
     project.configure(

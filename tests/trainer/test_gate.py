@@ -2,7 +2,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.project import DAY3
+from tests.support.project import DAY3
 from trainer.tracking.registry import Registry
 
 

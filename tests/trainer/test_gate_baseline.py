@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss, mean_squared_error
 from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.project import DAY2, DAY4, MIDNIGHT, nth
-from tests.shop_days import shuffled_labels, spoil
+from tests.support.project import DAY2, DAY4, MIDNIGHT, nth_day
+from tests.support.simulated.shop import shuffled_labels, spoil
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
@@ -165,7 +165,7 @@ def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must
     for number, items in days.items():
         rows = len(items)
         users, times = 1000 * number + np.arange(rows), [MIDNIGHT + number * 86_400] * rows
-        project.day(nth(number), ts=times, user=users, item=items, clicked=[1] * rows)
+        project.day(nth_day(number), ts=times, user=users, item=items, clicked=[1] * rows)
     project.configure(
         source={"path": "events/{dt}", "time": "ts"},
         features={"user": {"type": "id", "hash_bucket_size": 8}, "item": {"type": "id", "zch": {"size": 16}}},
@@ -175,10 +175,10 @@ def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must
         train={"batch_size": 32},
     )
     for number in days:
-        project.fg(day=nth(number))
+        project.fg(day=nth_day(number))
     result = project.train()
     assert result["metrics"]["popular_recall_at_1"] == pytest.approx(0.4)
-    assert project.evaluate(day=nth(10))["metrics"]["popular_recall_at_1"] == pytest.approx(50 / 60)
+    assert project.evaluate(day=nth_day(10))["metrics"]["popular_recall_at_1"] == pytest.approx(50 / 60)
     assert 0 < result["metrics"]["recall_at_1"] <= 0.4
     verdict = commands.promote(project.load())
     assert not verdict["promoted"] and "does not clearly beat recommending the most popular" in verdict["reason"]

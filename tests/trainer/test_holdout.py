@@ -4,7 +4,8 @@ import pytest
 
 from features.columns.days import Days
 from features.runtime.errors import RecmillError
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.segments import TrainedDay
 from trainer.data import reader
 from trainer.data.holdout import cut_finder, divide

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from features.columns.ragged import lengths_to_offsets
 from features.config.feature_set import FeatureSet
-from tests.checkpoints import assert_same, checkpoint
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
@@ -121,19 +121,19 @@ def trained_bags(weighted, threads):
 def test_bags_and_their_update_on_any_threads(weighted):
     ours, plain = trained_bags(weighted, 1)
     torch.testing.assert_close(ours, plain, check_dtype=False, atol=1e-4, rtol=1e-4)
-    assert_same(trained_bags(weighted, 3)[0], ours)
+    assert_same_tensors(trained_bags(weighted, 3)[0], ours)
 
 
 @pytest.mark.parametrize("model", ["dlrm", "deepfm"])
 def test_a_job_trains_the_same_model_without_the_kernels(shop, monkeypatch, model):
     settings = f"model.type={model}", "train.batch_size=1100", "train.dense_optimizer.type=sgd"
     shop.train(*settings)
-    fast = checkpoint(shop)
+    fast = read_checkpoint(shop)
     for module in ("trainer.kernels.dispatch", "trainer.embeddings.sharded"):
         monkeypatch.setattr(f"{module}.MIN_KERNEL_ROWS", 10**9)
     shop.train(*settings, restart=True)
-    assert_same(fast, checkpoint(shop), 1e-3)
-    assert any(not torch.equal(fast[name], own) for name, own in checkpoint(shop).items())
+    assert_same_tensors(fast, read_checkpoint(shop), 1e-3)
+    assert any(not torch.equal(fast[name], own) for name, own in read_checkpoint(shop).items())
 
 
 class Readings(TorchFunctionMode):

@@ -16,8 +16,9 @@ import sqlalchemy
 import recmill
 from recmill import RecmillError
 from spark_jobs.scoring.pinned_model import PinnedModel
-from tests.checkpoints import interrupted_at
-from tests.project import DAY1, DAY2, DAY3, DAY_ROWS, Project
+from tests.support.checkpoints import interrupted_before_step
+from tests.support.project import DAY1, DAY2, DAY3, Project
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.tracking.registry import Registry, connected
 from trainer.tracking.run import Run, tracked_run
 from trainer.tracking.ui import open_ui
@@ -181,7 +182,7 @@ def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
 
 def test_a_resumed_runs_report_counts_the_rows_of_the_whole_run(shop, monkeypatch):
     for step in (30, 55):
-        with interrupted_at(monkeypatch, step):
+        with interrupted_before_step(monkeypatch, step):
             shop.train("train.checkpoint.every_steps=7")
     result = shop.train("tracking.report=true")
     with connected(shop.load().tracking_uri) as client:

@@ -15,8 +15,9 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY_ROWS, recmill_command
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.commands import recmill_command
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.tracking.registry import connected
 
 pytestmark = pytest.mark.slow
@@ -84,10 +85,10 @@ def test_a_job_that_is_killed_in_three_ways_ends_with_the_weights_of_an_unbroken
     job, ranks = under_way(shop, *settings)
     job.terminate()
     assert job.wait(60) == 128 + signal.SIGTERM
-    assert f"Stopped by SIGTERM at step {records(shop)[-1]['steps']}" in job.stderr.read()
+    assert f"Stopped by SIGTERM at step {checkpoint_records(shop)[-1]['steps']}" in job.stderr.read()
 
     assert 0 < shop.train(*settings, nproc=2)["trained_rows"] < 10 * DAY_ROWS
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
     with connected(shop.load().tracking_uri) as client:
         runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     assert [(run.info.status, run.data.tags["recmill.resumed"]) for run in runs] == [("FINISHED", "3")]
@@ -99,9 +100,9 @@ def test_a_job_saved_on_two_ranks_and_resumed_on_three_sees_every_row_once(shop)
     job, ranks = under_way(shop, *settings)
     job.kill()
     assert_ended(ranks)
-    saved = records(shop)[-1]
+    saved = checkpoint_records(shop)[-1]
     assert shop.train(*settings, nproc=3)["trained_rows"] == 3 * DAY_ROWS - 20 * saved["steps"] > 0
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"), 1e-4)
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_when_a_rank_fails_the_other_exits_with_the_cause_and_the_run_is_failed(
             | meeting
             | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "FAULT": fault, "OMP_NUM_THREADS": "1"}
         )
-        command, ranks = [sys.executable, "-m", "tests.doomed_rank", "train", shop.path], []
+        command, ranks = [sys.executable, "-m", "tests.support.faults.failing_rank", "train", shop.path], []
         for rank in range(2):
             ranks.append(
                 subprocess.Popen(

@@ -13,7 +13,7 @@ import recmill
 from features.columns.days import Days
 from recmill import commands
 from spark_jobs.scoring.pinned_model import PinnedModel
-from tests.project import DAY2, DAY3, Project
+from tests.support.project import DAY2, DAY3, Project
 from trainer.tracking.registry import Registry
 from trainer.tracking.ui import open_ui
 

@@ -4,8 +4,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint
-from tests.project import DAY1, DAY2, Project, key
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
+from tests.support.project import DAY1, DAY2, Project, hash_key
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule
 from trainer.loop.optimizers import OPTIMIZER_CLASSES, DenseOptimizers
 from trainer.planning.plan import new_model
@@ -57,7 +57,7 @@ def test_dense_optimizers_by_group_go_on_from_their_state(kind):
         (optimizers := DenseOptimizers(ours, settings, Schedule())).load(state)
         optimizers.step(step), plain[0].step(), plain[1].step()
         state = optimizers.state()
-    assert_same(ours.state_dict(), theirs.state_dict())
+    assert_same_tensors(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def small(small_store, request):
 
 def trained(project, *overrides):
     result = project.train(*overrides, restart=True)
-    return result, checkpoint(project, project.sections["name"])
+    return result, read_checkpoint(project, project.sections["name"])
 
 
 @pytest.mark.parametrize(("clip", "l2"), [(None, 0.1), (0.01, 0.1), (None, None)])
@@ -122,7 +122,7 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
             weight.grad = None
     found = trained(small)[1]
     del found["optimizer/base rates/click"]
-    assert_same(
+    assert_same_tensors(
         found, {"table-shop/weight": table.detach()} | {f"dense/{k}": v for k, v in model.state_dict().items()}, 1e-6
     )
 
@@ -141,7 +141,7 @@ def test_half_precision_learns_what_full_precision_does(shop):
     )
     assert [each["auc"] for each in halves] == pytest.approx([full["auc"]] * 3, abs=0.02)
     assert full["logloss"] not in [each["logloss"] for each in halves]
-    assert checkpoint(shop)["table-user/weight"].dtype == torch.float16
+    assert read_checkpoint(shop)["table-user/weight"].dtype == torch.float16
 
 
 def test_tables_start_from_a_file_and_a_frozen_one_stays(small):
@@ -150,7 +150,7 @@ def test_tables_start_from_a_file_and_a_frozen_one_stays(small):
     _, found = trained(
         small, "train.tables={user: {load: vectors.parquet, frozen: true}, shop: {load: vectors.parquet}}"
     )
-    users = [found["table-user/keys"].tolist().index(key(user)) for user in (3, 1, 2)]
+    users = [found["table-user/keys"].tolist().index(hash_key(user)) for user in (3, 1, 2)]
     np.testing.assert_array_equal(found["table-user/weight"][users, :16], vectors)
     assert 0 < np.abs(found["table-shop/weight"][[3, 1, 2], :16].numpy() - vectors).max() < 0.5
     for content, message in [

@@ -13,7 +13,7 @@ from features.runtime.errors import RecmillError
 from features.store.verdicts import VerdictLog
 from recmill import commands
 from recmill.check import check_pipeline
-from tests.project import Project, nth
+from tests.support.project import Project, nth_day
 from trainer.loop.train_step import TrainStep
 
 ROWS, DAYS, DAY = 20_000, 10, 86_400 * 10**6
@@ -51,7 +51,7 @@ def taught(monkeypatch):
 
 
 def once(project, days, before=None):
-    rows = [project.rows(nth(day)) for day in days]
+    rows = [project.rows(nth_day(day)) for day in days]
     times = [(row, time) for own in rows for row, time in zip(own["__row_id"], own["__time"], strict=True)]
     return Counter(row for row, time in times if not before or str(time) < before)
 
@@ -74,48 +74,48 @@ def test_the_conversion_rate_is_calibrated_where_taking_open_windows_for_negativ
 
 
 def test_each_task_takes_each_row_once_as_it_matures(late, taught):
-    late.train(end=nth(2))
+    late.train(end=nth_day(2))
     assert (taught["click"], taught["buy"]) == (once(late, [0, 1]), Counter())
-    late.train("train.holdout=6h", end=nth(4))
-    assert taught["click"] == once(late, range(5), f"{nth(4)} 18")
-    assert taught["buy"] == once(late, range(2), f"{nth(1)} 18")
-    late.train("train.shuffle=true", end=nth(7))
+    late.train("train.holdout=6h", end=nth_day(4))
+    assert taught["click"] == once(late, range(5), f"{nth_day(4)} 18")
+    assert taught["buy"] == once(late, range(2), f"{nth_day(1)} 18")
+    late.train("train.shuffle=true", end=nth_day(7))
     assert (taught["click"], taught["buy"]) == (once(late, range(7)), once(late, range(4)))
 
 
 def test_rows_of_an_excluded_day_or_from_before_the_start_do_not_come_back_as_they_mature(late, taught):
-    VerdictLog(late.store, "late").add(late.manifest(nth(2)), "person", "excluded")
-    late.train("model={type: deepfm, tasks: {buy: {space: click}}}", start=nth(1), end=nth(7))
+    VerdictLog(late.store, "late").add(late.manifest(nth_day(2)), "person", "excluded")
+    late.train("model={type: deepfm, tasks: {buy: {space: click}}}", start=nth_day(1), end=nth_day(7))
     clicked = {
         row
         for day in (1, 3)
-        for row, own in zip(*map(late.rows(nth(day)).get, ("__row_id", "click")), strict=True)
+        for row, own in zip(*map(late.rows(nth_day(day)).get, ("__row_id", "click")), strict=True)
         if own
     }
     assert taught["buy"] == Counter(clicked)
 
 
 def test_a_task_that_waits_gets_its_report(late):
-    late.train("model={type: deepfm, label: buy}", "tracking.report=true", end=nth(4))
+    late.train("model={type: deepfm, label: buy}", "tracking.report=true", end=nth_day(4))
     (page,) = late.folder.rglob("report.html")
     assert 'alt="calibration"' in page.read_text()
 
 
 def test_a_day_that_was_built_otherwise_does_not_come_back_either(late, taught, capsys):
-    old = late.manifest(nth(1))
+    old = late.manifest(nth_day(1))
     features = old.spec["features"] | {"user": old.spec["features"]["user"] | {"default": "nobody"}}
-    late.train("model={type: deepfm, label: buy}", end=nth(4))
+    late.train("model={type: deepfm, label: buy}", end=nth_day(4))
     late.store.commit(old.model_copy(update={"spec": old.spec | {"features": features}, "number": old.number + 1}))
-    late.train("model={type: deepfm, label: buy}", end=nth(6))
-    assert taught["buy"] == once(late, [0, 2]) and f"{nth(1)} has expired or was built" in capsys.readouterr().err
+    late.train("model={type: deepfm, label: buy}", end=nth_day(6))
+    assert taught["buy"] == once(late, [0, 2]) and f"{nth_day(1)} has expired or was built" in capsys.readouterr().err
 
 
 def test_gc_keeps_the_days_that_are_yet_to_be_learnt_and_the_quality_gate_counts_outcomes(late):
-    late.train("model={type: deepfm, label: buy}", end=nth(7))
-    assert late.gc("retention.days=1")["expired_days"] == [nth(0), nth(1), nth(2)]
+    late.train("model={type: deepfm, label: buy}", end=nth_day(7))
+    assert late.gc("retention.days=1")["expired_days"] == [nth_day(0), nth_day(1), nth_day(2)]
     assert late.train("model={type: deepfm, label: buy}")["trained_rows"] == 2 * ROWS
 
-    manifests, last = late.store.manifests(), late.manifest(nth(DAYS - 1))
+    manifests, last = late.store.manifests(), late.manifest(nth_day(DAYS - 1))
     assert find_faults(last.day, manifests, QualitySpec(), late.load().data, {}, []) == []
     few = last.outcomes["buy"].model_copy(update={"events": (np.array(last.outcomes["buy"].events) // 10).tolist()})
     manifests[last.day] = last.model_copy(update={"outcomes": {"buy": few}})
@@ -124,7 +124,7 @@ def test_gc_keeps_the_days_that_are_yet_to_be_learnt_and_the_quality_gate_counts
 
 def test_it_is_too_early_until_a_window_has_closed_and_the_stream_refuses(late):
     with pytest.raises(RecmillError, match="No window of buy has closed before the holdout"):
-        late.train("model={type: deepfm, label: buy}", end=nth(3))
+        late.train("model={type: deepfm, label: buy}", end=nth_day(3))
     with pytest.raises(RecmillError, match="The stream cannot use the outcome buy"):
         commands.stream(late.load("stream={brokers: unused, topic: views}"))
     assert check_pipeline(late.load())["rows"] == ROWS

@@ -14,7 +14,7 @@ from torchrec.datasets.utils import Batch
 
 import recmill
 from spark_jobs.feature_job import build_pass
-from tests.project import DAY1, DAY2, DAY3, DAY4, Project, nth
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, Project, nth_day
 from trainer.data import plan
 
 
@@ -25,7 +25,10 @@ def uneven(spark, tmp_path_factory):
     for day, rows in enumerate((210, 23, 23, 23)):
         numbers = np.arange(rows) + 1000 * day
         project.day(
-            nth(day), n=numbers, user=numbers % 1000 % 7 + 4 * day, tags=[list(map(str, range(n % 4))) for n in numbers]
+            nth_day(day),
+            n=numbers,
+            user=numbers % 1000 % 7 + 4 * day,
+            tags=[list(map(str, range(n % 4))) for n in numbers],
         )
     features = {
         "n": {"type": "raw"},

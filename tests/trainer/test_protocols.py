@@ -8,8 +8,9 @@ from sklearn.metrics import roc_auc_score
 from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import records
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS
+from tests.support.checkpoints import checkpoint_records
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.segments import ReadOrder, TrainingPhase
 from trainer.data.holdout import divide_by_split
 from trainer.data.rows import StoredRows
@@ -71,7 +72,7 @@ def test_early_stopping_keeps_the_epoch_that_did_best(shop):
         curve = sorted(client.get_metric_history(result["run_id"], "validation_logloss"), key=lambda point: point.step)
     best = min(curve, key=lambda point: point.value)
     assert curve.index(best) == len(curve) - 3 < 30
-    assert [each["steps"] for each in records(shop)] == [best.step]
+    assert [each["steps"] for each in checkpoint_records(shop)] == [best.step]
     assert shop.train(*settings, "name=short", f"train.epochs={len(curve) - 2}")["metrics"] == result["metrics"]
     assert shop.evaluate(*settings, checkpoint="best")["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
     assert commands.promote(shop.load(*settings))["auc"] == pytest.approx(result["metrics"]["auc"], abs=1e-5)

@@ -5,8 +5,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY1, DAY2, DAY3, DAY_ROWS
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3
+from tests.support.simulated.shop import DAY_ROWS
 
 SHARDINGS = ["table_wise", "row_wise", "column_wise", "replicated"]
 # SGD shows a gradient of the wrong scale, which Adagrad would hide. Adam turns a rounding error into a whole step.
@@ -41,7 +42,7 @@ def test_two_ranks_match_one_with_every_sharding_at_once(bags):
         bags.train(*settings, "name=one"),
         bags.train(*settings, f"train.tables={{{tables}}}", "train.pipelined=true", nproc=2),
     )
-    assert_same(checkpoint(bags), checkpoint(bags, "one"), 1e-5)
+    assert_same_tensors(read_checkpoint(bags), read_checkpoint(bags, "one"), 1e-5)
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-5)
 
 
@@ -53,7 +54,7 @@ def test_two_ranks_match_one_for_each_sharding(bags, optimizer):
     for sharding in ["auto", *SHARDINGS]:
         if (sharding, optimizer) != ("column_wise", "rowwise_adagrad"):  # there each block has its own state
             two = bags.train(*settings, f"name={sharding}", f"train.sharding={sharding}", nproc=2)
-            assert_same(checkpoint(bags, sharding), checkpoint(bags, "one"), 1e-5)
+            assert_same_tensors(read_checkpoint(bags, sharding), read_checkpoint(bags, "one"), 1e-5)
             assert (two["trained_rows"], two["eval_rows"]) == (262, 131)
             assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-5)
 
@@ -65,9 +66,9 @@ def test_a_checkpoint_moves_between_shardings_and_ranks_with_its_optimizers_stat
     for name, first, second in (("one", {}, {}), ("test", {"nproc": 2}, {"nproc": 3})):
         bags.train(*days, f"name={name}", "train.sharding=replicated", end=DAY1, **first)
         bags.train(*days, f"name={name}", "train.sharding=row_wise", grown, **second)
-    assert len(records(bags)[-1]["pieces"]["user"]) == 3
-    assert checkpoint(bags)["table-user/momentum1"].sum() > 0
-    assert_same(checkpoint(bags), checkpoint(bags, "one"), 1e-5)
+    assert len(checkpoint_records(bags)[-1]["pieces"]["user"]) == 3
+    assert read_checkpoint(bags)["table-user/momentum1"].sum() > 0
+    assert_same_tensors(read_checkpoint(bags), read_checkpoint(bags, "one"), 1e-5)
 
 
 def test_a_day_with_fewer_rows_than_ranks_trains_and_evaluates(project):

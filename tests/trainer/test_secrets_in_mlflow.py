@@ -5,8 +5,8 @@ import shutil
 import yaml
 
 from features.runtime.redaction import HIDDEN, redact_settings
-from tests.pipelines import OPERATOR
-from tests.project import DAY1
+from tests.support.project import DAY1
+from tests.support.simulated.market import OPERATOR
 
 
 def test_a_run_holds_no_secret_of_the_pipeline_file(project, built):

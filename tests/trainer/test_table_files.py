@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.planted_tasks import model_of
-from tests.project import DAY1, DAY2, DAY3, DAY4
-from tests.trainer.retrieval.conftest import OPTIONS, built_tastes, tastes  # noqa: F401
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.models import registered_model
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.simulated.tastes import MODEL_OVERRIDES
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.shard_store import EmbeddingShardStore
@@ -72,8 +72,8 @@ def test_from_the_same_first_rows_it_trains_what_memory_does(shop):
     shop.train(*settings, "name=first", "train.shuffle=true")  # every id has its row
     for name, where in (("memory", []), ("test", [FILES])):
         shop.train(*settings, *where, f"name={name}", "train.shuffle=true", init_from="first", start=DAY1)
-    of_files = {name: own for name, own in checkpoint(shop).items() if not name.endswith("/rows")}
-    assert_same(of_files, checkpoint(shop, "memory"), 1e-5)
+    of_files = {name: own for name, own in read_checkpoint(shop).items() if not name.endswith("/rows")}
+    assert_same_tensors(of_files, read_checkpoint(shop, "memory"), 1e-5)
 
 
 def test_it_resumes_bit_for_bit_and_two_ranks_train_what_one_does(shop):
@@ -81,28 +81,28 @@ def test_it_resumes_bit_for_bit_and_two_ranks_train_what_one_does(shop):
     settings, grown = [FILES, DENSE_SGD, "train.holdout=0d"], "features.user.zch={size: 200, buckets: 5}"
     shop.train(*settings, "name=whole", end=DAY3)
     shop.train(*settings, end=DAY1), shop.train(*settings, end=DAY3)
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
-    assert records(shop)[-1]["format_version"] == 3
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
+    assert checkpoint_records(shop)[-1]["format_version"] == 3
     shop.train(*settings, grown, "name=whole"), shop.train(*settings, grown, "train.pipelined=true", nproc=2)
-    assert len(records(shop)[-1]["pieces"]["user"]) == 2
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"), 1e-5)
+    assert len(checkpoint_records(shop)[-1]["pieces"]["user"]) == 2
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"), 1e-5)
 
 
-def test_a_first_tree_is_planted_from_started_rows_and_not_from_zeros(tastes, monkeypatch):  # noqa: F811
+def test_a_first_tree_is_planted_from_started_rows_and_not_from_zeros(tastes, monkeypatch):
     found, read = [], EmbeddingShardStore.read
     monkeypatch.setattr(EmbeddingShardStore, "read", lambda *arguments: found.append(read(*arguments)) or found[-1])
     monkeypatch.setattr(ItemTree, "plant", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
-        tastes.train("model.type=tdm", *OPTIONS["tdm"], FILES)
+        tastes.train("model.type=tdm", *MODEL_OVERRIDES["tdm"], FILES)
     assert len(rows := torch.cat(found)) > 1 and rows.any(1).all()
 
 
 def test_memory_goes_on_from_files(shop):
     shop.train(FILES, end=DAY2), shop.train("train.sparse_optimizer.lr=1e-30", end=DAY3)
-    sparse, dense = checkpoint(shop, index=0), checkpoint(shop)
+    sparse, dense = read_checkpoint(shop, index=0), read_checkpoint(shop)
     assert len(rows := sparse["table-tags/rows"]) == 2
     assert torch.equal(dense["table-tags/weight"][rows], sparse["table-tags/weight"])
-    assert dense["table-tags/weight"].ne(0).all() and records(shop)[-1]["format_version"] == 2
+    assert dense["table-tags/weight"].ne(0).all() and checkpoint_records(shop)[-1]["format_version"] == 2
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
@@ -121,7 +121,7 @@ def test_tables_far_past_memory_train_export_and_score(project, precision):
     result = project.train()
     assert result["metrics"]["auc"] > 0.8 and result["usage"]["table_disk_bytes"] < 2**26
     assert sum(path.stat().st_size for path in project.folder.rglob("*.safetensors")) < 2**23
-    assert len(checkpoint(project)["table-user/rows"]) == 60
-    scores = model_of(project, result).predict(pq.read_table(project.folder / f"events/{DAY4}/part.parquet"))
+    assert len(read_checkpoint(project)["table-user/rows"]) == 60
+    scores = registered_model(project, result).predict(pq.read_table(project.folder / f"events/{DAY4}/part.parquet"))
     held_out = project.holdout_scores(result)["score"]
     np.testing.assert_allclose(np.sort(scores["score"]), np.sort(held_out), atol=1e-5 if precision == "fp32" else 0.01)

@@ -15,9 +15,9 @@ import recmill
 from features.columns.days import Days
 from features.runtime.errors import JobStopped
 from recmill import RecmillError, commands
-from tests.checkpoints import at_step
-from tests.project import DAY1, DAY2, DAY3, DAY4
-from tests.serving import free_port, in_a_process
+from tests.support.checkpoints import before_step
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.servers import free_port, server_process
 from trainer.tracking.registry import Registry, connected
 
 
@@ -71,7 +71,7 @@ def test_two_threads_leave_no_tracking_uri_behind(shop):
 
 def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(JobStopped):
-        at_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        before_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.train()
     assert [run.info.status for run in runs_of(shop)] == ["KILLED"]
     result, (run,) = shop.train("train.dense_optimizer.lr=0.02"), runs_of(shop)
@@ -107,7 +107,7 @@ def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
 
     def start():
         quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        running.enter_context(in_a_process("mlflow", "server", *options, cwd=shop.folder, port=port, **quiet))
+        running.enter_context(server_process("mlflow", "server", *options, cwd=shop.folder, port=port, **quiet))
 
     with running:
         with pytest.raises(RecmillError, match="Checkpoint 1 is saved, but MLflow could not register it"):
@@ -115,7 +115,7 @@ def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
         start()
         assert shop.train(end=DAY2)["version"] == 1
         with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Checkpoint 2 is saved"):
-            at_step(patch, 40, running.close)
+            before_step(patch, 40, running.close)
             shop.train()
         start()
         result = shop.train()

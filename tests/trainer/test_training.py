@@ -6,8 +6,9 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import checkpoint
-from tests.project import DAY1, DAY2, DAY3, DAY4, DAY_ROWS, key
+from tests.support.checkpoints import read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.tracking.registry import connected
 
 
@@ -32,7 +33,7 @@ def test_day_by_day_ends_with_the_weights_of_one_run(shop):
     days = [shop.train(day=day) for day in (DAY2, DAY3, DAY4)]
     assert [(day["trained_rows"], day["version"]) for day in days] == [(DAY_ROWS, 1), (DAY_ROWS, 2), (DAY_ROWS, 3)]
     assert days[-1]["metrics"] == whole["metrics"]
-    torch.testing.assert_close(checkpoint(shop), checkpoint(shop, "whole"), rtol=0, atol=0)
+    torch.testing.assert_close(read_checkpoint(shop), read_checkpoint(shop, "whole"), rtol=0, atol=0)
     assert shop.train() == days[-1] | {"trained_rows": 0, "days": []}
     # Each day is scored before it is trained on, which is when it was the holdout of the daily runs.
     assert [(day["day"], day["auc"]) for day in whole["days"]] == [
@@ -62,7 +63,7 @@ def test_an_id_that_only_the_holdout_has_is_unknown(project):
     project.day(DAY1, user=["a", "b", "a", "b", "late", "later"])
     project.fg()
     scores = project.holdout_scores(project.train("train.holdout=50%"))["score"].to_pylist()
-    assert key("late") in project.owners(DAY1, "user")
+    assert hash_key("late") in project.owners(DAY1, "user")
     assert scores[1] == pytest.approx(scores[2], abs=1e-7) != scores[0]
 
 
@@ -80,10 +81,10 @@ def test_a_day_that_arrives_late_is_trained_on_under_the_newest_map(shop):
     partition = shop.folder / f"store/features/dt={DAY2}"
     partition.rename(shop.folder / "aside")
     shop.train()
-    keys = checkpoint(shop)["table-user/keys"]
+    keys = read_checkpoint(shop)["table-user/keys"]
     (shop.folder / "aside").rename(partition)
     assert shop.train()["trained_rows"] == DAY_ROWS
-    assert checkpoint(shop)["table-user/keys"].equal(keys)
+    assert read_checkpoint(shop)["table-user/keys"].equal(keys)
 
 
 def test_a_changed_pipeline_is_refused_before_anything_is_written(shop):

@@ -23,8 +23,8 @@ from features.store.store import Store
 from features.store.suppression import SuppressionList, last_finished_request
 from recmill import commands, environment
 from recmill.housekeeping import collect_garbage
-from tests.project import DAY1, DAY2, DAY3, DAY4
-from tests.unreliable_listings import WRONG_ANSWERS, Fault, UnreliableListings
+from tests.support.faults.unreliable_listings import WRONG_ANSWERS, ListingFault, UnreliableListings
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.tracking.logged_model import saved_model
 from trainer.tracking.registry import Registry
@@ -36,7 +36,7 @@ LEFTOVER = f"features/dt={DAY1}/part-00000-0123456789ab0-abcdef.parquet"
 def no_pauses(monkeypatch):
     monkeypatch.setattr(locations, "RETRY_PAUSES", (0,))
     monkeypatch.setattr("features.store.maintenance.writer_lease.random.random", lambda: 0)
-    monkeypatch.setattr(UnreliableListings, "fault", Fault())
+    monkeypatch.setattr(UnreliableListings, "fault", ListingFault())
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +73,17 @@ def under_each_fault(original, root, work):
         return files(root) & before
 
     before = files(original)
-    needed = kept(sound := Fault())
+    needed = kept(sound := ListingFault())
     answers = list(WRONG_ANSWERS)
-    faults = [Fault(answer, at) for at in range(len(sound.listed)) for answer in {"empty", answers[at % len(answers)]}]
-    faults += [Fault(answer, folder=folder) for folder in set(sound.listed) for answer in ("empty", "no records")]
-    faults += [Fault(hidden=(str(root / name),)) for name in before if name.endswith(".json") or "_pinned" in name]
+    faults = [
+        ListingFault(answer, at) for at in range(len(sound.listed)) for answer in {"empty", answers[at % len(answers)]}
+    ]
+    faults += [
+        ListingFault(answer, folder=folder) for folder in set(sound.listed) for answer in ("empty", "no records")
+    ]
+    faults += [
+        ListingFault(hidden=(str(root / name),)) for name in before if name.endswith(".json") or "_pinned" in name
+    ]
     for fault in faults:
         assert needed - kept(fault) == set(), f"{fault.answer}, {fault.at}, {fault.folder}, {fault.hidden}"
     return before - needed
@@ -121,7 +127,7 @@ def test_a_day_that_is_not_seen_is_not_swept_away_as_new(lived_in, tmp_path):
     first = stored.model_copy(update={"number": 1, "files": [], "job": job})
     with pytest.raises(RecmillError, match="Another job committed"):
         store.commit(first)
-    UnreliableListings.fault = Fault(hidden=(str(tmp_path / f"store/features/dt={DAY4}/{stored.file_name}"),))
+    UnreliableListings.fault = ListingFault(hidden=(str(tmp_path / f"store/features/dt={DAY4}/{stored.file_name}"),))
     store.commit(first), store.sweep(first)
     assert files(tmp_path / "store") > before
 
@@ -149,12 +155,12 @@ def test_the_suppression_list_is_read_whole(tmp_path):
         suppression = suppression.added(root, {("id", "user"): np.array([key])})
         suppression.finish(root)
     for answer in WRONG_ANSWERS.keys() - {"error"}:
-        UnreliableListings.fault = Fault(answer, folder=f"{tmp_path}/suppressed")
+        UnreliableListings.fault = ListingFault(answer, folder=f"{tmp_path}/suppressed")
         found = SuppressionList.read(root)
         assert (list(found.of("id", "user")), found.finished, last_finished_request(root)) == ([1, 2, 3], True, 3)
     with pytest.raises(RecmillError, match="has a request 000001 that this job had not seen"):
         SuppressionList().added(root, {("id", "user"): np.array([4])})
-    UnreliableListings.fault = Fault()
+    UnreliableListings.fault = ListingFault()
     (tmp_path / "suppressed/000002-00000.parquet").unlink()
     with pytest.raises(RecmillError, match="000002-00000.parquet is missing"):
         SuppressionList.read(root)
@@ -163,14 +169,14 @@ def test_the_suppression_list_is_read_whole(tmp_path):
 def test_no_claim_is_taken_while_claims_cannot_be_seen(tmp_path):
     root = Location.of(f"unreliable://{tmp_path}")
     with hold_writer_lease(root, "fg"):
-        UnreliableListings.fault = Fault(folder=f"{tmp_path}/_writers")
+        UnreliableListings.fault = ListingFault(folder=f"{tmp_path}/_writers")
         with pytest.raises(RecmillError, match="listings leave out new files"), hold_writer_lease(root, "gc"):
             pass
 
 
 def test_a_failed_export_leaves_a_folder_that_only_seemed_empty(tmp_path):
     (tmp_path / "mine.txt").write_text("x")
-    UnreliableListings.fault = Fault(folder=str(tmp_path))
+    UnreliableListings.fault = ListingFault(folder=str(tmp_path))
     with pytest.raises(RecmillError), saved_model(Location.of(f"unreliable://{tmp_path}")):
         raise RecmillError("The export failed its check.")
     assert files(tmp_path) == {"mine.txt"}

@@ -1,7 +1,7 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.project import Project
+from tests.support.project import Project
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from features.config.feature_set import FeatureSet
 from features.config.pipeline_file import PipelineFile
 from features.runtime.errors import RecmillError
-from tests.project import Project
+from tests.support.project import Project
 
 
 def nested(first, form, levels):

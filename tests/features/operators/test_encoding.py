@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recmill import RecmillError, transform
-from tests.project import key
+from tests.support.project import hash_key
 
 ZCH = {"type": "id", "zch": {"size": 8}}
 
@@ -34,19 +34,23 @@ def computed(feature, values):
     ids=lambda column: str(column.type),
 )
 def test_an_id_has_one_key_whatever_its_type(column):
-    assert computed(ZCH, column) == [key("7"), None]
+    assert computed(ZCH, column) == [hash_key("7"), None]
 
 
 def test_ids_stay_exact():
-    assert computed(ZCH, pa.array([2**53 + 1, None, 2**64 - 1], pa.uint64())) == [key(2**53 + 1), None, key(2**64 - 1)]
-    assert computed(ZCH, ["007", "7", " 7", "NA", "null"]) == list(map(key, ["007", "7", " 7", "NA", "null"]))
-    assert computed(ZCH, [1e15, -0.0]) == [key(10**15), key(0)]
-    assert computed(ZCH, [date(2025, 3, 1)]) == [key("2025-03-01")]
-    assert computed({"type": "id", "hash_bucket_size": 10}, ["a", None]) == [key("a") % 10, None]
+    assert computed(ZCH, pa.array([2**53 + 1, None, 2**64 - 1], pa.uint64())) == [
+        hash_key(2**53 + 1),
+        None,
+        hash_key(2**64 - 1),
+    ]
+    assert computed(ZCH, ["007", "7", " 7", "NA", "null"]) == list(map(hash_key, ["007", "7", " 7", "NA", "null"]))
+    assert computed(ZCH, [1e15, -0.0]) == [hash_key(10**15), hash_key(0)]
+    assert computed(ZCH, [date(2025, 3, 1)]) == [hash_key("2025-03-01")]
+    assert computed({"type": "id", "hash_bucket_size": 10}, ["a", None]) == [hash_key("a") % 10, None]
 
 
 def test_rows_may_come_in_any_usual_form():
-    expected = [key(2**53 + 1), None]
+    expected = [hash_key(2**53 + 1), None]
     forms = [
         pd.DataFrame({"x": pd.array([2**53 + 1, None], "Int64")}),
         [{"x": 2**53 + 1}, {}],
@@ -56,12 +60,16 @@ def test_rows_may_come_in_any_usual_form():
 
 
 def test_several_values():
-    expected = [[key("a"), key("b")], [], [], [key("c")]]
+    expected = [[hash_key("a"), hash_key("b")], [], [], [hash_key("c")]]
     assert computed(ZCH | {"separator": "|"}, ["a|b", "", None, "|c|"]) == expected
     assert computed(ZCH, ["a\x1db", "", None, "c"]) == expected
     assert computed(ZCH, [["a", "b"], [], None, [None, "c"]]) == expected
-    assert computed(ZCH | {"separator": "|"}, [7, None]) == [[key(7)], []]
-    assert computed(ZCH | {"default": "none"}, [["a"], [], None]) == [[key("a")], [key("none")], [key("none")]]
+    assert computed(ZCH | {"separator": "|"}, [7, None]) == [[hash_key(7)], []]
+    assert computed(ZCH | {"default": "none"}, [["a"], [], None]) == [
+        [hash_key("a")],
+        [hash_key("none")],
+        [hash_key("none")],
+    ]
 
 
 def test_indices_and_vocabularies():
@@ -99,7 +107,7 @@ def test_a_combo_is_the_product_of_its_inputs(rows):
     table = {name: pa.array([row[n] for row in rows], pa.list_(pa.string())) for n, name in enumerate("abc")}
     found = transform({"x": {"type": "combo", "input": list("abc"), "zch": {"size": 8}}}, table)["x__key"].to_pylist()
     assert found == [
-        [key("".join(f"{len(part.encode())}:{part}" for part in parts)) for parts in itertools.product(*row)]
+        [hash_key("".join(f"{len(part.encode())}:{part}" for part in parts)) for parts in itertools.product(*row)]
         for row in rows
     ]
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recmill import RecmillError, transform
-from tests.pipelines import STATELESS, WORDS, random_rows, write_files
-from tests.project import Project, key
+from tests.support.project import Project, hash_key
+from tests.support.simulated.market import STATELESS, WORDS, random_rows, write_feature_files
 
 TERMS = st.lists(st.sampled_from("abcd"), max_size=5)
 MAPS = st.dictionaries(st.sampled_from("abcd"), st.integers(-9, 9), max_size=4)
@@ -34,7 +34,7 @@ def map_forms(maps):
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_files(project := Project(tmp_path))
+    write_feature_files(project := Project(tmp_path))
     return project
 
 
@@ -47,7 +47,7 @@ def test_lookup(rows, combiner):
             combiner(found) if found else 99 for found in hits
         ]
         assert computed({"type": "lookup", "zch": {"size": 8}}, "f__key", m=form, k=keys) == [
-            list(map(key, h)) for h in hits
+            list(map(hash_key, h)) for h in hits
         ]
 
 

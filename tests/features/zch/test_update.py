@@ -14,7 +14,7 @@ from features.zch.counts import aggregate_counts, merge_counts
 from features.zch.layout import EMPTY, RESERVED
 from features.zch.policy import DayContext, ZchSpec
 from features.zch.update import MapState, MapUpdater, reshape_map, reshape_state
-from tests.oracles import torchrec_rows
+from tests.support.zch_oracle import torchrec_rows
 from tests.zch_model import ADMISSIONS, DAY, EVICTIONS, DictTable
 
 

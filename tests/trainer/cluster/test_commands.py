@@ -11,8 +11,8 @@ import pytest
 import ray
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY_ROWS
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.simulated.shop import DAY_ROWS
 from tests.trainer.test_launching import assert_ended, last_run, numbers, options
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def test_after_losing_a_server_and_a_trainer_it_ends_with_the_weights_of_an_unbr
     assert said.count("Continuing from checkpoint") == 2
     result = json.loads(printed)
     assert (result["restarts"], result["trained_rows"], result["usage"]["staleness_max"]) == (2, 6 * DAY_ROWS, 8)
-    assert_same(checkpoint(shop), checkpoint(shop, "whole"))
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
     assert_ended(family)
 
 
@@ -72,7 +72,7 @@ def test_two_trainers_with_readers_join_a_cluster_and_stop_when_asked(shop, embe
     after_a_checkpoint(shop, job, parent, "Trainer")
     job.terminate()
     assert job.wait(60) == 128 + signal.SIGTERM
-    assert f"Stopped by SIGTERM at step {records(shop)[-1]['steps']}" in job.stderr.read()
+    assert f"Stopped by SIGTERM at step {checkpoint_records(shop)[-1]['steps']}" in job.stderr.read()
 
     job = start(shop, "--nproc=2", *options(*settings))
     after_a_checkpoint(shop, job, parent, "Trainer")[1].kill()
@@ -80,7 +80,7 @@ def test_two_trainers_with_readers_join_a_cluster_and_stop_when_asked(shop, embe
     assert "train.ray.restarts (0) allows no more new starts" in (said := job.stderr.read()) and "Traceback" not in said
     assert last_run(shop).info.status == "FAILED"
 
-    saved, result = records(shop)[-1], shop.train(*settings, nproc=2)
+    saved, result = checkpoint_records(shop)[-1], shop.train(*settings, nproc=2)
     done = 3 * DAY_ROWS * saved["progress"]["epoch"] + saved["progress"]["position"]
     assert result["trained_rows"] == 6 * DAY_ROWS - done > 0
     assert result["metrics"]["auc"] > 0.75 and result["usage"]["staleness_max"] == 4

@@ -10,11 +10,12 @@ import torch
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.project import DAY2, DAY_ROWS
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY2
+from tests.support.simulated.listens import VARIANTS
+from tests.support.simulated.shop import DAY_ROWS
+from tests.support.simulated.tastes import MODEL_OVERRIDES
 from tests.trainer.models.test_every_model import CASES
-from tests.trainer.retrieval.conftest import OPTIONS, built_tastes, tastes  # noqa: F401
-from tests.trainer.timelines.conftest import VARIANTS, built_listens, listens  # noqa: F401
 from trainer.cluster.served import ServerHolders, ShardOnServer
 from trainer.cluster.wire import unwired, wired
 
@@ -39,24 +40,27 @@ def test_the_embedded_ray_listens_on_the_loopback_alone_and_has_no_dashboard(ser
 def test_with_a_staleness_of_one_it_is_synchronous_training(shop, on_servers, optimizer):
     settings = [f"train.sparse_optimizer.type={optimizer}"]
     plain, hybrid = shop.train(*settings, "name=plain"), on_servers(shop, *settings, IN_STEP)
-    assert_same(checkpoint(shop), checkpoint(shop, "plain"), 1e-5)
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "plain"), 1e-5)
     assert hybrid["metrics"] == pytest.approx(plain["metrics"], abs=1e-5)
     assert (hybrid["usage"]["staleness_max"], hybrid["trained_rows"]) == (1, 3 * DAY_ROWS)
-    assert [(each["row"], each["rows"]) for each in records(shop)[-1]["pieces"]["user"]] == [(0, 28), (28, 28)]
+    assert [(each["row"], each["rows"]) for each in checkpoint_records(shop)[-1]["pieces"]["user"]] == [
+        (0, 28),
+        (28, 28),
+    ]
 
 
 @pytest.mark.parametrize("case", ["parts", "din", "pepnet"])
 def test_rankers_train_unchanged(store, on_servers, case):
     settings = [*SGD, "train.batch_size=601", "train.accumulate=2", "train.clip_norm=0.5"]
     store.configure(model=CASES[case]).train(*settings, "name=plain"), on_servers(store, *settings, IN_STEP)
-    assert_same(checkpoint(store), checkpoint(store, "plain"), 1e-5)
+    assert_same_tensors(read_checkpoint(store), read_checkpoint(store, "plain"), 1e-5)
 
 
 @pytest.mark.parametrize(
     ("fixture", "settings"),
     [
         ("tastes", ["model.type=mind"]),
-        ("tastes", ["model.type=tdm", *OPTIONS["tdm"]]),
+        ("tastes", ["model.type=tdm", *MODEL_OVERRIDES["tdm"]]),
         ("listens", VARIANTS["hstu"]),
         ("listens", VARIANTS["dlrm_hstu"]),
     ],
@@ -67,7 +71,7 @@ def test_retrieval_and_timeline_models_train_unchanged(request, on_servers, fixt
     slowly = ["train.dense_optimizer={type: sgd, lr: 0.001}", "train.sparse_optimizer={type: sgd, lr: 0.001}"]
     settings = [*settings, *slowly, "train.epochs=1", "train.batch_size=1024"]
     project.train(*settings, "name=plain"), on_servers(project, *settings, IN_STEP)
-    assert_same(checkpoint(project), checkpoint(project, "plain"), 1e-5)
+    assert_same_tensors(read_checkpoint(project), read_checkpoint(project, "plain"), 1e-5)
     assert on_servers(project, *settings, "name=stale", "train.batch_size=64")["usage"]["staleness_max"] > 1
 
 
@@ -101,7 +105,9 @@ def test_a_batch_sees_every_gradient_but_those_that_its_staleness_allows(shop, o
 def test_it_learns_with_stale_rows_and_half_precision_on_the_wire(shop, on_servers):
     full, half = on_servers(shop, "name=full"), on_servers(shop, "train.hybrid.wire=fp16")
     assert 0.8 < half["metrics"]["auc"] == pytest.approx(full["metrics"]["auc"], abs=0.002)
-    assert not torch.equal(checkpoint(shop)["table-user/weight"], checkpoint(shop, "full")["table-user/weight"])
+    assert not torch.equal(
+        read_checkpoint(shop)["table-user/weight"], read_checkpoint(shop, "full")["table-user/weight"]
+    )
 
 
 def test_half_precision_keeps_rows_that_are_tiny_huge_or_zero():
@@ -116,14 +122,14 @@ def test_one_checkpoint_goes_from_servers_to_one_process_and_on_to_more_servers(
     shop.train(*days, "name=plain", end="2025-03-02"), shop.train(*days, "name=plain", grown)
     on_servers(shop, *days, IN_STEP, end="2025-03-01"), shop.train(*days, end="2025-03-02")
     on_servers(shop, *days, IN_STEP, grown, memories=[3 * 2**30, 2**30, 2**30])
-    assert_same(checkpoint(shop), checkpoint(shop, "plain"), 1e-5)
-    assert [each["rows"] for each in records(shop)[-1]["pieces"]["user"]] == [120, 40, 40]
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "plain"), 1e-5)
+    assert [each["rows"] for each in checkpoint_records(shop)[-1]["pieces"]["user"]] == [120, 40, 40]
 
 
 def test_servers_keep_tables_in_files_as_a_trainer_does(shop, on_servers):
     files = ["train.table_files=scratch", DENSE_SGD]
     plain, hybrid = shop.train(*files, "name=plain"), on_servers(shop, *files, IN_STEP)
-    assert_same(checkpoint(shop), checkpoint(shop, "plain"), 1e-5)
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "plain"), 1e-5)
     assert hybrid["metrics"] == pytest.approx(plain["metrics"], abs=1e-5)
     assert hybrid["usage"]["table_disk_bytes"] > 0
 
@@ -144,7 +150,7 @@ def test_a_server_that_cannot_see_the_store_fails_the_checkpoint(shop, on_server
     monkeypatch.setattr(ShardOnServer, "saver", lambda *given: lambda _, name: saver(*given)(elsewhere, name))
     with pytest.raises(RecmillError, match="Cannot write the checkpoint.*not-mounted"):
         on_servers(shop, end=DAY2)
-    assert records(shop) == []
+    assert checkpoint_records(shop) == []
 
 
 @pytest.mark.parametrize(

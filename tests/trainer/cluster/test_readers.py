@@ -6,7 +6,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from tests.checkpoints import assert_same, checkpoint
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from trainer.cluster.readers import RETRIES, RemoteReaders, next_count
 from trainer.config.sections.train import ReadersSpec
 from trainer.config.segments import ReadOrder, Segment
@@ -104,4 +104,4 @@ def test_a_job_trains_the_same_model_with_them(shop, on_servers):
     settings = ["train.epochs=2", "train.split={type: last_event, by: user}"]
     on_servers(shop, *settings, "name=local")
     assert on_servers(shop, *settings, "train.readers={least: 2}")["usage"]["readers_max"] >= 2
-    assert_same(checkpoint(shop), checkpoint(shop, "local"))
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "local"))

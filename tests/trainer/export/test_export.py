@@ -15,9 +15,9 @@ import recmill
 from features.columns.days import Days
 from features.zch.layout import Layout
 from recmill import RecmillError, commands
-from tests.planted_tasks import model_of
-from tests.project import DAY2, DAY3, DAY4
-from tests.shop_days import spoil, with_column
+from tests.support.models import registered_model
+from tests.support.project import DAY2, DAY3, DAY4
+from tests.support.simulated.shop import spoil, with_column
 from trainer.embeddings.blocks import Block
 from trainer.export import tables, writing
 from trainer.serving.precision import RowFormat
@@ -68,13 +68,13 @@ def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop,
     monkeypatch.setattr(tables, "PIECE_BYTES", 900)
     trained, raw = shop.train(), pq.read_table(shop.folder / f"events/{DAY4}")
     exact = shop.holdout_scores(trained).sort_by("__row_id")["score"].to_numpy()
-    np.testing.assert_allclose(model_of(shop, trained).predict(raw)["score"], exact, rtol=0, atol=1e-5)
-    assert (model_of(shop, trained).record.precision, trained["export"]["auc_change"]) == ("fp32", 0)
+    np.testing.assert_allclose(registered_model(shop, trained).predict(raw)["score"], exact, rtol=0, atol=1e-5)
+    assert (registered_model(shop, trained).record.precision, trained["export"]["auc_change"]) == ("fp32", 0)
 
     moved, registry = [], Registry(shop.load())
     for precision in ("fp16", "int8", "int4", "int2"):
         result = commands.export(shop.load(f"export.precision={precision}"))
-        scores, logged = model_of(shop, result).predict(raw)["score"], registry.metrics(registry.newest())
+        scores, logged = registered_model(shop, result).predict(raw)["score"], registry.metrics(registry.newest())
         change = roc_auc_score(raw["clicked"], scores) - roc_auc_score(raw["clicked"], exact)
         assert logged["export_auc_change"] == result["export"]["auc_change"] == pytest.approx(change, abs=2e-5)
         assert registry.newest().tags["precision"] == precision
@@ -95,7 +95,9 @@ def test_an_earlier_and_the_best_checkpoint(shop):
     raw, first, second = pq.read_table(shop.folder / f"events/{DAY4}"), shop.train(end=DAY2), shop.train()
     best = max((first, second), key=lambda result: result["metrics"]["auc"])
     for name, trained in (("1", first), ("best", best), ("latest", second)):
-        assert model_of(shop, commands.export(shop.load(), name)).predict(raw) == model_of(shop, trained).predict(raw)
+        assert registered_model(shop, commands.export(shop.load(), name)).predict(raw) == registered_model(
+            shop, trained
+        ).predict(raw)
     assert commands.promote(shop.load())["auc"] == pytest.approx(second["metrics"]["auc"])
     with pytest.raises(RecmillError, match='no checkpoint "7"'):
         commands.export(shop.load(), "7")

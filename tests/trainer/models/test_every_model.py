@@ -7,9 +7,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from features.config.pipeline import MULTI_TASK_TYPES
-from tests.checkpoints import assert_same, checkpoint, records
-from tests.planted_tasks import ROWS, assert_scores_alike, holdout_rows, model_of
-from tests.project import DAY1
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.models import assert_scores_alike, registered_model
+from tests.support.project import DAY1
+from tests.support.simulated.tasks import ROWS, holdout_rows
 from trainer.models import MODEL_TYPES
 from trainer.models.layers.sequence_encoders import ENCODERS
 
@@ -59,18 +60,18 @@ def test_no_model_sees_the_sequence_signal_without_the_history(store):
 def test_it_learns_resumes_and_scores_raw_rows_as_it_did_the_holdout(store, case):
     kept = {"checkpoint": {"every_steps": 300, "keep_last": 2}}
     unbroken = store.configure(model=CASES[case], train=store.sections["train"] | kept).train()
-    tasks, weights = list(CASES[case]["tasks"]), checkpoint(store)
+    tasks, weights = list(CASES[case]["tasks"]), read_checkpoint(store)
     aucs = [unbroken["metrics"][f"auc/{task}" if tasks[1:] else "auc"] for task in tasks]
     assert min(aucs) > LEARNT, aucs
 
     # As if it had been killed after its checkpoint.
-    assert [each["steps"] for each in records(store)] == [300, 313]
+    assert [each["steps"] for each in checkpoint_records(store)] == [300, 313]
     (store.folder / "store/checkpoints/test/_checkpoint-000002.json").unlink()
     resumed = store.train()
     assert resumed["trained_rows"] == ROWS[0] - 300 * 64
-    assert_same(checkpoint(store), weights)
+    assert_same_tensors(read_checkpoint(store), weights)
 
-    scores = model_of(store, resumed).predict(holdout_rows(store))
+    scores = registered_model(store, resumed).predict(holdout_rows(store))
     assert scores.column_names == ["score", *(f"score_{task}" for task in tasks if tasks[1:])]
     assert_scores_alike(scores, store.holdout_scores(unbroken))
 
@@ -94,12 +95,12 @@ SGD = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={t
 def test_two_ranks_train_the_model_that_one_does(store, model, sharding):
     settings = [*SGD, "train.batch_size=601", "train.accumulate=2", f"train.sharding={sharding}"]
     one, two = store.configure(model=model).train(*settings, "name=one"), store.train(*settings, nproc=2)
-    assert_same(checkpoint(store), checkpoint(store, "one"), 1e-4)
+    assert_same_tensors(read_checkpoint(store), read_checkpoint(store, "one"), 1e-4)
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-3)
 
 
 def test_with_batch_norms_two_ranks_score_as_their_export_does(store):
     """Each rank's statistics are of its own rows. The last batch, of 8 rows, is too short to have any."""
     result = store.configure(model=CASES["din"] | {"norm": "batch"}).train("train.batch_size=357", nproc=2)
-    assert checkpoint(store)["dense/deep.1.num_batches_tracked"] == ROWS[0] // 357
-    assert_scores_alike(model_of(store, result).predict(holdout_rows(store)), store.holdout_scores(result))
+    assert read_checkpoint(store)["dense/deep.1.num_batches_tracked"] == ROWS[0] // 357
+    assert_scores_alike(registered_model(store, result).predict(holdout_rows(store)), store.holdout_scores(result))

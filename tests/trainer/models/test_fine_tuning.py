@@ -3,9 +3,10 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint
-from tests.planted_tasks import FEATURES, assert_scores_alike
-from tests.project import DAY1
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
+from tests.support.models import assert_scores_alike
+from tests.support.project import DAY1
+from tests.support.simulated.tasks import FEATURES
 
 QUICK = ["train.batch_size=2048"]
 STILL = [*QUICK, "train.sparse_optimizer.lr=1e-12", "train.dense_optimizer.lr=1e-12", "name=tuned"]
@@ -24,7 +25,9 @@ def test_a_model_that_cannot_tell_its_columns_keeps_only_its_tables(store, model
     store.configure(model=model | {"tasks": ["click"]}).train(*QUICK)
     store.configure(features=REORDERED).train(*STILL, init_from="test", start=DAY1)
     assert "only its tables are kept" in " ".join(capsys.readouterr().err.split())
-    assert_same(checkpoint(store, "tuned")["table-user/weight"], checkpoint(store)["table-user/weight"], 1e-6)
+    assert_same_tensors(
+        read_checkpoint(store, "tuned")["table-user/weight"], read_checkpoint(store)["table-user/weight"], 1e-6
+    )
 
 
 def test_tasks_keep_their_places(store):

@@ -10,8 +10,9 @@ import torch
 import recmill
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
-from tests.planted_tasks import assert_scores_alike, holdout_rows, model_of
-from tests.project import Project
+from tests.support.models import assert_scores_alike, registered_model
+from tests.support.project import Project
+from tests.support.simulated.tasks import holdout_rows
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.model import Encoder, ModelSpec, NumberEmbedding
@@ -172,7 +173,7 @@ def test_selection_ranks_the_features_that_matter_first(store, capsys):
 def test_steps_score_alike_sharded_quantized_and_as_a_program(store):
     store.configure(model={"type": "din", "tasks": ["again"]}, export={"precision": "int8", "dense": "export"})
     result, rows = store.train("train.batch_size=1024"), holdout_rows(store)
-    whole, sharded = model_of(store, result), model_of(store, result, memory=["1MiB", "1MiB"])
+    whole, sharded = registered_model(store, result), registered_model(store, result, memory=["1MiB", "1MiB"])
     assert whole.warning is None
     assert_scores_alike(whole.predict(rows), store.holdout_scores(result), 0.02)
     assert_scores_alike(sharded.predict(rows), whole.predict(rows))

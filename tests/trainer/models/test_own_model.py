@@ -11,9 +11,10 @@ import yaml
 
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import checkpoint
-from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows, model_of
-from tests.project import DAY2, Project
+from tests.support.checkpoints import read_checkpoint
+from tests.support.models import assert_scores_alike, registered_model
+from tests.support.project import DAY2, Project
+from tests.support.simulated.tasks import FEATURES, LABELS, holdout_rows
 from trainer.jobs.fit import check_model
 
 PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
@@ -63,8 +64,10 @@ def test_an_odd_but_honest_class_trains_and_scores_one_row(store):
     store.write("odd.py", ODD)
     store.configure(model={"type": "odd.py:Odd", "tasks": ["click"], "groups": {"ids": ["user", "item"]}})
     result = store.train("train.batch_size=4096")
-    assert checkpoint(store)["dense/own.first.weight"].shape == (1, 32)
-    assert_scores_alike(model_of(store, result).predict(holdout_rows(store)[:1]), store.holdout_scores(result)[:1])
+    assert read_checkpoint(store)["dense/own.first.weight"].shape == (1, 32)
+    assert_scores_alike(
+        registered_model(store, result).predict(holdout_rows(store)[:1]), store.holdout_scores(result)[:1]
+    )
     with pytest.raises(RecmillError, match="keeps the options as JSON"):
         store.write("odd.py", ODD.replace("self, inputs", "self, inputs, scale"))
         store.train("model.scale={1: 2}")

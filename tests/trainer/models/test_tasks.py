@@ -12,11 +12,12 @@ from features.runtime.errors import RecmillError
 from recmill import commands
 from recmill.check import check_pipeline
 from recmill.day_checks import check_quality
-from tests.checkpoints import checkpoint
-from tests.planted_tasks import FEATURES, LABELS, assert_scores_alike, holdout_rows
-from tests.project import DAY1, DAY2, Project
-from tests.serving import call, in_a_thread
-from tests.shop_days import spoil, with_column
+from tests.support.checkpoints import read_checkpoint
+from tests.support.models import assert_scores_alike
+from tests.support.project import DAY1, DAY2, Project
+from tests.support.servers import http_request, server_thread
+from tests.support.simulated.shop import spoil, with_column
+from tests.support.simulated.tasks import FEATURES, LABELS, holdout_rows
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
 from trainer.server.model_reloader import ModelReloader
@@ -65,17 +66,17 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
     follower = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
-    with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
-        status, answer = call(port, "/predict", {"rows": rows[:20].to_pylist()})
+    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+        status, answer = http_request(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
         assert_scores_alike(pa.table({f"score_{name}": own for name, own in answer["tasks"].items()}), scored[:20])
         # The user's history is computed once for all candidates.
         context = {"user": 3, "noise": 0, "seen_item": [4, 7], "seen_price": [0.5, -1]}
         candidates = [{"item": item, "price": 1} for item in range(10)]
-        answer = call(port, "/predict", {"context": context, "candidates": candidates})[1]
+        answer = http_request(port, "/predict", {"context": context, "candidates": candidates})[1]
         direct = follower.current.scorer.predict([context | each for each in candidates])
         assert answer["tasks"]["again_if_clicked"] == pytest.approx(direct["score_again_if_clicked"].to_pylist(), 1e-5)
-        assert call(port, "/predict", {"rows": []})[1]["tasks"] == {name: [] for name in TASKS}
+        assert http_request(port, "/predict", {"rows": []})[1]["tasks"] == {name: [] for name in TASKS}
 
 
 def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(store):
@@ -85,7 +86,7 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(st
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
     # For two tasks, the shortest sum of gradients has a closed form.
-    (clicks, both), (_, buys) = checkpoint(store)["optimizer/task weights/products"].tolist()
+    (clicks, both), (_, buys) = read_checkpoint(store)["optimizer/task weights/products"].tolist()
     shortest = np.clip(2 * (buys - both) / (clicks + buys - 2 * both), 0.5, 1.5)
     assert 1 != logged["task_weight/click"] == pytest.approx(shortest, abs=1e-4)
     with pytest.raises(RecmillError, match="has changed since checkpoint 1.*model.tasks"):
@@ -95,7 +96,7 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(st
 def test_a_task_of_no_weight_leaves_its_tower_as_it_began(store):
     store.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
     store.train("train.batch_size=4096")
-    assert [bool(checkpoint(store)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
+    assert [bool(read_checkpoint(store)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
 def test_a_model_of_a_number_is_monitored_and_promoted_by_its_error(store):

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 
 from features.config.feature_set import FeatureSet
 from recmill import commands
-from tests.planted_tastes import HISTORY, LISTED
-from tests.serving import call
+from tests.support.servers import http_request
+from tests.support.simulated.tastes import HISTORY, LISTED
 from tests.trainer.retrieval.test_use import serving
 from trainer.serving.brought_items import brought_items
 
@@ -34,7 +34,7 @@ def test_a_brought_history_is_not_recommended(trained, registry, tmp_path):
     commands.recommend(registry.load(), str(source), str(tmp_path / "out.parquet"), 5, model="models:/dssm/1")
     assert pq.read_table(tmp_path / "out.parquet")["items"].to_pylist() == expected
     with serving(registry, "dssm") as port:
-        assert [call(port, "/recommend", {"context": row, "k": 5})[1]["items"] for row in rows] == expected
+        assert [http_request(port, "/recommend", {"context": row, "k": 5})[1]["items"] for row in rows] == expected
 
 
 def test_which_features_hold_a_users_items():

@@ -7,12 +7,12 @@ import pytest
 from sklearn.metrics import ndcg_score
 
 from features.runtime.errors import RecmillError
-from tests.planted_tastes import HISTORY, ITEMS, LISTED, SHELVES, events, sku
-from tests.project import DAY1, DAY2, DAY3, DAY4, key
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
+from tests.support.simulated.tastes import HISTORY, ITEMS, LISTED, SHELVES, raw_events, sku
 from trainer.models import RETRIEVAL_TYPES
 
 pytestmark = pytest.mark.parametrize("kind", RETRIEVAL_TYPES)
-CATALOGUE = sorted(map(sku, range(LISTED)), key=key)
+CATALOGUE = sorted(map(sku, range(LISTED)), key=hash_key)
 
 
 def clicks_by_user(rows):
@@ -30,9 +30,9 @@ def every_score(model, users, known):
 
 
 def test_metrics_agree_with_brute_force(kind, trained, registry):
-    (result, model), past = trained(kind), events(registry, DAY1, DAY2, DAY3)
+    (result, model), past = trained(kind), raw_events(registry, DAY1, DAY2, DAY3)
     before, queries = clicks_by_user(past), {}
-    for number, row in enumerate(row for row in events(registry, DAY4) if row["clicked"] and row["item"]):
+    for number, row in enumerate(row for row in raw_events(registry, DAY4) if row["clicked"] and row["item"]):
         user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY:]}
         queries.setdefault(row["user"] or f"nobody {number}", (user, set()))[1].add(row["item"])
     judged = [(user, left) for user, chosen in queries.values() if (left := chosen - set(before[user["user"]]))]
@@ -59,7 +59,7 @@ def test_metrics_agree_with_brute_force(kind, trained, registry):
 
 
 def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, trained, registry):
-    model, seen = trained(kind)[1], clicks_by_user(known := events(registry, DAY1, DAY2, DAY3, DAY4))
+    model, seen = trained(kind)[1], clicks_by_user(known := raw_events(registry, DAY1, DAY2, DAY3, DAY4))
     users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
     excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
     scores = every_score(model, users, known)
@@ -86,7 +86,7 @@ def test_strangers_empty_histories_and_a_k_past_the_catalogue(kind, trained):
     users = [user | {"hour": None} for user in users]
     answers = model.recommend(users, 10**9, keep_seen=True).to_pylist()
     for answer in answers:
-        assert sorted(answer["items"], key=key) == CATALOGUE
+        assert sorted(answer["items"], key=hash_key) == CATALOGUE
         assert np.isfinite(answer["scores"]).all() and (np.diff(answer["scores"]) <= 0).all()
     assert answers[2]["items"] == answers[3]["items"]
     assert model.recommend(users[:1], 3, exclude=[CATALOGUE]).to_pylist() == [{"items": [], "scores": []}]

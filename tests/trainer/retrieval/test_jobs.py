@@ -5,10 +5,10 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import assert_same, checkpoint, interrupted_at
-from tests.planted_tasks import model_of
-from tests.planted_tastes import FEATURES, LISTED, SHELVES, events, sku
-from tests.project import DAY1, DAY2, DAY3, DAY4, key
+from tests.support.checkpoints import assert_same_tensors, interrupted_before_step, read_checkpoint
+from tests.support.models import registered_model
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
+from tests.support.simulated.tastes import FEATURES, LISTED, SHELVES, raw_events, sku
 from tests.trainer.test_ranks import SGD
 from trainer.retrieval.catalogue import Catalogues
 
@@ -20,7 +20,7 @@ def test_two_ranks_share_their_negatives_and_train_what_one_does(tastes):
     two = tastes.train(
         *settings, "train.tables={item: {sharding: row_wise}}", "train.pipelined=true", end=DAY3, nproc=2
     )
-    assert_same(checkpoint(tastes), checkpoint(tastes, "one"), 1e-5)
+    assert_same_tensors(read_checkpoint(tastes), read_checkpoint(tastes, "one"), 1e-5)
     assert two["metrics"] == pytest.approx(one["metrics"])
 
 
@@ -28,10 +28,10 @@ def test_a_tree_that_is_interrupted_or_trained_day_by_day_is_the_same(tastes, mo
     settings = ["model.type=tdm", "model.depth=3", "train.batch_size=100", "train.checkpoint.every_steps=2"]
     whole = tastes.train(*settings, "name=whole")
 
-    with interrupted_at(monkeypatch, 4):
+    with interrupted_before_step(monkeypatch, 4):
         tastes.train(*settings, end=DAY2)
     assert tastes.train(*settings)["metrics"] == whole["metrics"]
-    assert_same(checkpoint(tastes), checkpoint(tastes, "whole"))
+    assert_same_tensors(read_checkpoint(tastes), read_checkpoint(tastes, "whole"))
 
 
 def test_the_gate_judges_by_recall_and_the_report_has_it(tastes):
@@ -56,13 +56,15 @@ def test_a_history_may_have_a_table_of_its_own_and_a_split_keeps_test_rows_unsee
     )
     tastes.fg(rebuild=True)
     result = tastes.train("export.precision=int8")
-    assert set(model_of(tastes, result).maps) == {"user", "item", "seen"}
+    assert set(registered_model(tastes, result).maps) == {"user", "item", "seen"}
     assert result["metrics"]["recall_at_20"] > 2 * result["metrics"]["popular_recall_at_20"] > 0
 
 
 @pytest.mark.parametrize(("kind", "epochs"), [("dssm", 1), ("mind", 1), ("tdm", 4)])
 def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
-    model = model_of(tastes, tastes.train(f"model.type={kind}", "model.groups.user=[seen]", f"train.epochs={epochs}"))
+    model = registered_model(
+        tastes, tastes.train(f"model.type={kind}", "model.groups.user=[seen]", f"train.epochs={epochs}")
+    )
     strangers = [{"user": "new", "seen": [sku(shelf + SHELVES * n) for n in range(4)]} for shelf in range(SHELVES)]
     found = model.recommend(strangers, 5)["items"].to_pylist()
     assert np.mean([[int(item[4:]) % SHELVES == shelf for item in own] for shelf, own in enumerate(found)]) > 0.9
@@ -79,7 +81,7 @@ def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(ta
     monkeypatch.setattr(Catalogues, "of", noting)
     result = tastes.train("catalogue.features=[shelf, views]")
     so_far = np.cumsum(
-        [0, *(sum(bool(row["item"]) for row in events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]
+        [0, *(sum(bool(row["item"]) for row in raw_events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]
     )
     # Three days of training, the holdout, and the export, which is for the day after.
     assert asked == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), so_far, strict=True))
@@ -111,12 +113,12 @@ def test_the_holdouts_events_tell_nothing_of_its_items(project):
 def test_a_window_of_one_day_still_knows_yesterdays_seen_items(tastes):
     result = tastes.train("catalogue.days=1", "model.groups.item=[item]")
     users = dict(zip(*(tastes.rows(DAY4)[name] for name in ("__row_id", "user__key")), strict=True))
-    seen = {(key(row["user"]), row["item"]) for row in events(tastes, DAY3) if row["clicked"]}
+    seen = {(hash_key(row["user"]), row["item"]) for row in raw_events(tastes, DAY3) if row["clicked"]}
     offered = {
         (users[row["__row_id"]], item) for row in tastes.holdout_scores(result).to_pylist() for item in row["items"]
     }
     assert len(offered) > 500 and not offered & seen
-    assert model_of(tastes, result).items.rows.column_names == ["item", "colours"]
+    assert registered_model(tastes, result).items.rows.column_names == ["item", "colours"]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 from features.runtime.errors import RecmillError
-from tests.planted_tasks import model_of
-from tests.planted_tastes import ITEMS, SHELVES, sku
+from tests.support.models import registered_model
+from tests.support.simulated.tastes import ITEMS, SHELVES, sku
 from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import Sampler
 from trainer.serving.items import Seen
@@ -62,7 +62,7 @@ def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows,
 
 def mean_ranks(project, *overrides):
     """Of the items of each user's own shelf, by their number on it."""
-    model = model_of(project, project.train(*overrides, restart=True))
+    model = registered_model(project, project.train(*overrides, restart=True))
     users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
     lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
     shelves = (range(user["user"] % SHELVES, ITEMS - SHELVES, SHELVES) for user in users)

@@ -8,9 +8,9 @@ from sklearn.metrics import adjusted_rand_score
 
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.planted_tastes import LISTED, SHELVES, events, sku
-from tests.project import DAY1, DAY2, DAY3, DAY4
-from tests.serving import call, in_a_thread
+from tests.support.project import DAY1, DAY2, DAY3, DAY4
+from tests.support.servers import http_request, server_thread
+from tests.support.simulated.tastes import LISTED, SHELVES, raw_events, sku
 from trainer.config.sections.serving import ServeSpec
 from trainer.semantic.job import code_items
 from trainer.server.app import Service, make_app
@@ -25,7 +25,7 @@ def serving(registry, model, ranker=None, **limits):
     first, second = (
         name and ModelReloader(f"models:/{name}/1", registry.load().tracking_uri, None, 1) for name in (model, ranker)
     )
-    with in_a_thread(make_app(Service(first, ServeSpec(**limits), None, second, 30))) as port:
+    with server_thread(make_app(Service(first, ServeSpec(**limits), None, second, 30))) as port:
         yield port
 
 
@@ -42,7 +42,7 @@ def test_served_results_equal_offline_results(kind, ranker, trained, registry, t
     in_python = model.recommend(USERS, 6, exclude=GONE, ranker=ranking, candidates=30).to_pylist()
     with serving(registry, kind, ranker) as port:
         for user, gone, row, own in zip(USERS, GONE, offline, in_python, strict=True):
-            status, served = call(port, "/recommend", {"context": user, "k": 6, "exclude": gone})
+            status, served = http_request(port, "/recommend", {"context": user, "k": 6, "exclude": gone})
             assert (status, served["version"], served["ranked_by"]) == (200, 1, ranker and "models:/ranker/1")
             assert served["items"] == row["items"] == own["items"] and len({*served["items"]} - {*gone}) == 6
             assert served["scores"] == pytest.approx(row["scores"], abs=1e-5) and row["user"] == user["user"]
@@ -50,7 +50,7 @@ def test_served_results_equal_offline_results(kind, ranker, trained, registry, t
 
 def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(trained, registry):
     model, ranker = trained("dssm")[1], trained("ranker")[1]
-    colours = {row["item"]: row["colours"] for row in events(registry, DAY1, DAY2, DAY3, DAY4)}
+    colours = {row["item"]: row["colours"] for row in raw_events(registry, DAY1, DAY2, DAY3, DAY4)}
     of_an_event = [user | {"item": sku(1), "shelf": "s1", "colours": "red", "views": 9} for user in USERS]
     ranked = model.recommend(of_an_event, 5, ranker=ranker, candidates=25).to_pylist()
     for user, items, answer in zip(USERS, model.recommend(USERS, 25)["items"].to_pylist(), ranked, strict=True):
@@ -69,8 +69,8 @@ def test_requests_that_are_refused(trained, registry):
     trained("dssm"), trained("ranker")
     user = {"context": USERS[0]}
     with serving(registry, "dssm", max_rows=LISTED) as port:
-        assert len(call(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"]) == LISTED
-        health = call(port, "/health")[1]
+        assert len(http_request(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"]) == LISTED
+        health = http_request(port, "/health")[1]
         assert (health["items"], health["context_needs"]) == (LISTED, ["user", "hour"])
         for body, status, field, words in (
             ("{", 400, None, "not JSON"),
@@ -82,12 +82,12 @@ def test_requests_that_are_refused(trained, registry):
             ({"context": {"hour": 1}}, 422, "user", 'no "user"'),
             ({"context": {"user": 1, "hour": "noon"}}, 422, "hour", "not numbers"),
         ):
-            answer = call(port, "/recommend", body)
+            answer = http_request(port, "/recommend", body)
             assert (answer[0], answer[1]["field"]) == (status, field) and words in answer[1]["detail"]
     with serving(registry, "dssm", max_rows=5) as port:
-        assert call(port, "/recommend", user)[0] == 413
+        assert http_request(port, "/recommend", user)[0] == 413
     with serving(registry, "ranker") as port:
-        assert call(port, "/recommend", user)[0] == 404
+        assert http_request(port, "/recommend", user)[0] == 404
 
 
 def test_semantic_ids_are_made_of_a_models_item_vectors(trained, registry, tmp_path):

@@ -13,7 +13,7 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import hold_writer_lease
 from recmill.cli import app
-from tests.project import DAY1, Project, key
+from tests.support.project import DAY1, Project, hash_key
 from tests.trainer.semantic.simulated import DIM, clustered
 from trainer.semantic.job import code_items
 
@@ -75,7 +75,7 @@ def test_codes_join_back_as_features_by_the_printed_lines(spark, shop):
     shop.configure(**{section: shop.sections[section] | lines for section, lines in added.items()}).fg()
     rows, codes = shop.rows(), shop.codes()
     assert rows["sid_1"] == [codes["0007"]["sid_1"], codes["0002"]["sid_1"], None]
-    prefixes = [[key(prefix) for prefix in codes[id]["sid_prefixes"].split("|")] for id in ("0007", "0002")]
+    prefixes = [[hash_key(prefix) for prefix in codes[id]["sid_prefixes"].split("|")] for id in ("0007", "0002")]
     assert rows["sid_prefixes__key"] == [*prefixes, []]
     shop.gc()
     again = json.loads(CliRunner().invoke(app, ["semantic-ids", str(shop.path), "--json", "--verbose"]).stdout)

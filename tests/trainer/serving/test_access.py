@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from recmill import cli
-from tests.project import Project
-from tests.serving import call, eventually
+from tests.support.project import Project
+from tests.support.servers import eventually, http_request
 from tests.trainer.serving.test_server import serving
 
 HEAD = b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: 9000\r\nExpect: 100-continue\r\n\r\n"
@@ -47,7 +47,7 @@ def test_stalled_bodies_keep_no_request_out(market, new_rows):
     with serving(market, timeout_seconds=600) as (port, _), ExitStack() as stack:
         for _ in range(100):
             stall(stack, port)
-        assert call(port, "/predict", {"rows": new_rows[:1]})[0] == 200
+        assert http_request(port, "/predict", {"rows": new_rows[:1]})[0] == 200
 
 
 @pytest.mark.parametrize(("most_arriving", "sent"), [(2, 1), (99, 8000)], ids=["too many", "too large"])
@@ -58,5 +58,5 @@ def test_the_oldest_stalled_body_makes_room(market, new_rows, monkeypatch, most_
             oldest, *_ = (stall(stack, port, b" " * sent) for _ in range(3))
             assert oldest.recv(99).startswith(b"HTTP/1.1 408")
             assert list(service.bodies.arriving.values()) in ([sent, sent], [sent, 0])
-            assert call(port, "/predict", {"rows": new_rows[:1]})[0] == 200
+            assert http_request(port, "/predict", {"rows": new_rows[:1]})[0] == 200
         eventually(lambda: not service.bodies.arriving)

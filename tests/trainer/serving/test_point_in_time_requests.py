@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from recmill import RecmillError, commands
-from tests.pipelines import random_rows
-from tests.planted_tasks import model_of
-from tests.project import DAY3, MIDNIGHT, Project
-from tests.serving import call, in_a_thread
+from tests.support.models import registered_model
+from tests.support.project import DAY3, MIDNIGHT, Project
+from tests.support.servers import http_request, server_thread
+from tests.support.simulated.market import random_rows
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
 from trainer.server.model_reloader import ModelReloader
@@ -47,7 +47,7 @@ def per_event(spark, built, tmp_path_factory):
     project.write("log.parquet", pa.Table.from_pylist(LOG))
     project.configure(source={"path": "log.parquet", "time": "ts"}, features=PER_EVENT, train={"batch_size": 32}).fg()
     result = project.train()
-    return project, result, model_of(project, result)
+    return project, result, registered_model(project, result)
 
 
 def with_fresh_values(row):
@@ -90,13 +90,13 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
 def test_the_server_asks_for_event_features(per_event):
     project, _, model = per_event
     follower = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
-    with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
         for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
-            status, refusal = call(port, "/predict", {"rows": rows})
+            status, refusal = http_request(port, "/predict", {"rows": rows})
             assert (status, refusal["row"], refusal["field"]) == (422, len(rows) - 1, "views")
             assert "refresh: event" in refusal["detail"] and "null" not in refusal["detail"]
-        health = call(port, "/health")[1]
-        answer = call(port, "/predict", {"context": FRESH, "candidates": [NEXT_DAY]})[1]
+        health = http_request(port, "/health")[1]
+        answer = http_request(port, "/predict", {"context": FRESH, "candidates": [NEXT_DAY]})[1]
     assert (sorted(health["needs"]), health["accepts"]) == (["feature:price", "item", "user", "views"], ["visits"])
     assert answer["scores"] == pytest.approx(model.predict([NEXT_DAY | FRESH])["score"].to_pylist(), abs=1e-6)
 

@@ -10,7 +10,7 @@ import recmill
 from features.engine.feature_engine import FeatureEngine
 from features.io.records import ABSENT, extract_fields
 from recmill import commands
-from tests.project import DAY1, MIDNIGHT
+from tests.support.project import DAY1, MIDNIGHT
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.requests import Refusal, score_request
 from trainer.serving.shortcut import Shortcut

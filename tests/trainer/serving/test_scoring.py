@@ -12,7 +12,8 @@ from pyarrow import csv
 
 import recmill
 from recmill import RecmillError, commands
-from tests.project import DAY4, recmill_command
+from tests.support.commands import recmill_command
+from tests.support.project import DAY4
 from trainer.tracking.registry import Registry
 
 

@@ -1,14 +1,14 @@
 import pytest
 
 from recmill import RecmillError
-from tests.checkpoints import records
-from tests.project import DAY4
+from tests.support.checkpoints import checkpoint_records
+from tests.support.project import DAY4
 
 
 def test_a_damaged_file_of_a_streams_checkpoint_is_named(live):
     live.send(live.events(DAY4)[:100])
     live.stream()
-    folder = live.checkpoints / records(live, live.checkpoints)[-1]["folder"]
+    folder = live.checkpoints / checkpoint_records(live, live.checkpoints)[-1]["folder"]
     for name in ("stream.json", "stream-user.safetensors", "dense.safetensors"):
         sound = (folder / name).read_bytes()
         last_digit = sound.index(b",", sound.index(b'"time"')) - 1 if name == "stream.json" else len(sound) - 1

@@ -9,9 +9,9 @@ import pytest
 
 import recmill
 from recmill import commands
-from tests.project import DAY3, DAY4
-from tests.serving import call, in_a_thread
-from tests.shop_days import shuffled_labels
+from tests.support.project import DAY3, DAY4
+from tests.support.servers import http_request, server_thread
+from tests.support.simulated.shop import shuffled_labels
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import Service, make_app
 from trainer.serving.deltas import DeltaFile, plan_catch_up
@@ -92,21 +92,21 @@ def test_a_new_id_gets_its_own_row_and_no_request_sees_half_a_delta(live, after_
 
     def ask():
         while not done.is_set():
-            answers.append(call(port, "/predict", body)[1])
+            answers.append(http_request(port, "/predict", body)[1])
 
     after_each_delta.append(follow)
     events = live.events(DAY3)
     live.send([row | {"item": "new", "clicked": True} if n % 30 == 0 else row for n, row in enumerate(events)])
-    with in_a_thread(make_app(Service(follower, ServeSpec(), None))) as port:
-        assert np.ptp(call(port, "/predict", {"rows": new})[1]["scores"]) < 1e-6
+    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+        assert np.ptp(http_request(port, "/predict", {"rows": new})[1]["scores"]) < 1e-6
         (asking := threading.Thread(target=ask)).start()
         try:
             result = live.stream()
         finally:
             done.set(), asking.join()
-        answers.append(call(port, "/predict", body)[1])
-        own, unknown = call(port, "/predict", {"rows": new})[1]["scores"]
-        health = call(port, "/health")[1]
+        answers.append(http_request(port, "/predict", body)[1])
+        own, unknown = http_request(port, "/predict", {"rows": new})[1]["scores"]
+        health = http_request(port, "/health")[1]
     assert own > unknown + 1e-3 and (health["delta"], health["learnt_until"][:10]) == (result["delta"], DAY3)
     for answer in answers:
         np.testing.assert_allclose(answer["scores"], expected[answer.get("delta")], atol=1e-6)

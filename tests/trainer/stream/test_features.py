@@ -13,9 +13,9 @@ from features.zch.counts import aggregate_counts
 from features.zch.policy import ZchSpec
 from features.zch.update import MapState
 from recmill import commands
-from tests.pipelines import STATELESS, random_rows, write_files
-from tests.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
-from tests.streams import Streamed
+from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
+from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.streams import StreamProject
 from trainer.data.plan import concatenate
 from trainer.stream import point_in_time
 from trainer.stream.admission import Admission
@@ -45,7 +45,7 @@ def varied(spark, built, tmp_path_factory):
     """Every type of feature, a snapshot of a side table that changes, and a join that only `where` needs."""
     project = Project(tmp_path_factory.mktemp("varied"))
     shutil.copy(built.folder / "mlflow.db", project.folder)
-    write_files(project)
+    write_feature_files(project)
     project.write("log.parquet", pa.Table.from_pylist(ROWS))
     for day, shelves in (("2025-02-28", 3), (DAY3, 4)):
         project.write(f"items/{day}.csv", "item,shelf\n" + "".join(f"{n},s{n % shelves}\n" for n in range(17)))
@@ -69,7 +69,7 @@ def as_arrow(rows):
 
 @pytest.mark.parametrize("form", ["json", "arrow"])
 def test_features_and_labels_are_sparks_also_across_a_restart(varied, broker, tmp_path, monkeypatch, form):
-    project, learnt = Streamed.of(varied, tmp_path, broker), []
+    project, learnt = StreamProject.of(varied, tmp_path, broker), []
 
     def learn(model, rows, *others, real=StreamedModel.learn):
         learnt.append(rows)
@@ -100,7 +100,7 @@ def test_features_and_labels_are_sparks_also_across_a_restart(varied, broker, tm
 
 
 def test_a_huge_number_is_rejected_before_later_events_can_see_it(varied, broker, tmp_path):
-    project, rows = Streamed.of(varied, tmp_path, broker), [row | {"user": 1} for row in ROWS[-60:]]
+    project, rows = StreamProject.of(varied, tmp_path, broker), [row | {"user": 1} for row in ROWS[-60:]]
     project.send([rows[0] | {"price": 1e25, "item": 0}, *rows[1:]], partitions=1)
     assert project.stream()["rejected"] == 1 and "too large" in project.rejects()[0]["reason"]
 

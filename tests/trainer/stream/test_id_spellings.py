@@ -5,7 +5,7 @@ from datetime import date
 
 from features.io.locations import Location
 from features.store.suppression import SuppressionList
-from tests.project import DAY1, MIDNIGHT, Project, key
+from tests.support.project import DAY1, MIDNIGHT, Project, hash_key
 from trainer.stream.deduplication import SeenEventIds
 from trainer.stream.featurizer import StreamFeaturizer
 from trainer.stream.kafka import Message
@@ -31,5 +31,5 @@ def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_pa
     rejects = []
     tables = Decoder("json", pipeline.data.source, computer.fields).decode(messages, rejects)
     rows = computer.rows(tables, date.fromisoformat(DAY1), rejects).to_pydict()
-    assert (rows["user__key"], rows["age"]) == ([key(101), key(102)], [3, 5])
+    assert (rows["user__key"], rows["age"]) == ([hash_key(101), hash_key(102)], [3, 5])
     assert [(reject.offset, "rounded" in reject.reason) for reject in rejects] == [(2, True)]

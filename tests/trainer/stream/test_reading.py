@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import interrupted_at
-from tests.project import DAY2, DAY3, DAY_ROWS, MIDNIGHT
-from tests.serving import eventually
+from tests.support.checkpoints import interrupted_before_step
+from tests.support.project import DAY2, DAY3, MIDNIGHT
+from tests.support.servers import eventually
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.sections.stream import StreamSpec
 from trainer.stream import kafka
 from trainer.stream.kafka import Standing, Topic
@@ -213,7 +214,7 @@ def test_a_bad_message_goes_to_the_rejects_and_takes_no_other_with_it(live, monk
         messages.insert(10 * number + 3, message)
     live.broker.send((1, message) for message in messages)
 
-    with interrupted_at(monkeypatch, 48 + 4) as patch:
+    with interrupted_before_step(monkeypatch, 48 + 4) as patch:
         patch.setattr("trainer.stream.running.CHUNK_ROWS", 64)
         live.stream("stream.publish_seconds=0.0001")
     assert live.rejects()

@@ -14,9 +14,16 @@ from sklearn.metrics import log_loss, roc_auc_score
 import recmill
 from features.runtime.errors import RecmillError
 from recmill import commands
-from tests.checkpoints import assert_same, at_step, checkpoint, interrupted_at, records
-from tests.project import DAY3, DAY4, DAY_ROWS, key
-from tests.serving import eventually
+from tests.support.checkpoints import (
+    assert_same_tensors,
+    before_step,
+    checkpoint_records,
+    interrupted_before_step,
+    read_checkpoint,
+)
+from tests.support.project import DAY3, DAY4, hash_key
+from tests.support.servers import eventually
+from tests.support.simulated.shop import DAY_ROWS
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.loop.train_step import TrainStep
 
@@ -26,19 +33,21 @@ DAILY_STEPS = 48
 
 
 def progress(live, index=-1):
-    folder = live.checkpoints / records(live, live.checkpoints)[index]["folder"]
+    folder = live.checkpoints / checkpoint_records(live, live.checkpoints)[index]["folder"]
     return json.loads((folder / "stream.json").read_text())
 
 
 def item_counts(live):
     """How often the stream's map has counted each item."""
-    folder = live.checkpoints / records(live, live.checkpoints)[-1]["folder"]
+    folder = live.checkpoints / checkpoint_records(live, live.checkpoints)[-1]["folder"]
     return {key: count for key, count, *_ in load_file(folder / "stream-items.safetensors")["owners"].tolist()}
 
 
 def assert_each_event_once(live):
     every = live.events("2025-03-01", "2025-03-02", DAY3, DAY4)
-    assert item_counts(live) == {key(f"{n:02d}"): sum(row["item"] == f"{n:02d}" for row in every) for n in range(20)}
+    assert item_counts(live) == {
+        hash_key(f"{n:02d}"): sum(row["item"] == f"{n:02d}" for row in every) for n in range(20)
+    }
     assert progress(live)["counts"]["trained_rows"] == 2 * DAY_ROWS
 
 
@@ -50,13 +59,13 @@ def started(live, *arguments):
 def test_after_crashes_it_ends_with_the_very_weights_of_an_unbroken_stream(live, monkeypatch):
     live.send(live.events(DAY3, DAY4))
     live.stream(OFTEN)
-    unbroken = checkpoint(live, live.checkpoints)
+    unbroken = read_checkpoint(live, live.checkpoints)
 
     for number, step in enumerate((3, 18, 19, 41)):
-        with interrupted_at(monkeypatch, DAILY_STEPS + step):
+        with interrupted_before_step(monkeypatch, DAILY_STEPS + step):
             live.stream(OFTEN, restart=not number)
     assert 0 < live.stream(OFTEN)["trained_rows"] < 2 * DAY_ROWS
-    assert_same(checkpoint(live, live.checkpoints), unbroken)
+    assert_same_tensors(read_checkpoint(live, live.checkpoints), unbroken)
     assert_each_event_once(live)
 
 
@@ -134,7 +143,7 @@ def test_checkpoints_follow_event_time_and_a_slow_one_holds_nothing_up(live, mon
     live.stream("stream.checkpoint.every_event_minutes=720")
     assert (
         np.diff(saved).tolist() == pytest.approx([1, 12, 12, 12, 11], abs=1.5)
-        and len(records(live, live.checkpoints)) == 2
+        and len(checkpoint_records(live, live.checkpoints)) == 2
     )
     last, slow = saved[-1], 2
     saved.clear()
@@ -159,7 +168,9 @@ def test_it_moves_to_a_new_champion_and_replays_from_the_end_of_its_data(live, m
 
     live.send(live.events(DAY4)[-1:])
     with monkeypatch.context() as patch:
-        at_step(patch, records(live, old)[-1]["steps"] + 1, lambda: commands.promote(live.load(), force=True))
+        before_step(
+            patch, checkpoint_records(live, old)[-1]["steps"] + 1, lambda: commands.promote(live.load(), force=True)
+        )
         result = live.stream()
     assert (result["version"], result["rows_since_version"], result["passed_over"]) == (2, DAY_ROWS + 1, DAY_ROWS)
     assert not old.exists() and not live.deltas(1) and follower.poll()

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.checkpoints import assert_same, checkpoint, interrupted_at
-from tests.planted_listens import ROWS, TRACKS, plays, with_their_events
-from tests.planted_tasks import model_of
-from tests.project import DAY2, DAY3, MIDNIGHT
+from tests.support.checkpoints import assert_same_tensors, interrupted_before_step, read_checkpoint
+from tests.support.models import registered_model
+from tests.support.project import DAY2, DAY3, MIDNIGHT
+from tests.support.simulated.listens import ROWS, TRACKS, VARIANTS, plays, with_timelines
 from tests.trainer.test_ranks import SGD
-from tests.trainer.timelines.conftest import VARIANTS
 
 PLAYS = plays()
-HOLDOUT = with_their_events(PLAYS, 3 * ROWS)
+HOLDOUT = with_timelines(PLAYS, 3 * ROWS)
 TOMORROW = MIDNIGHT + 4 * 86_400
 STRANGER = {"user": "a stranger", "volume": 0} | {key: [] for key in HOLDOUT[0] if key.startswith("seen_")}
 every_variant = pytest.mark.parametrize("name", VARIANTS)
@@ -89,7 +88,7 @@ def test_a_score_does_not_change_with_later_events(name, learnt):
 def test_the_events_that_travel_with_a_model_are_those_of_the_store(name, learnt):
     model = learnt(name)[1]
     rows = [PLAYS[0] | {"user": user, "item": "t3", "ts": TOMORROW + 5000} for user in (7, 30, "a stranger", None)]
-    brought = [with_their_events([*PLAYS, row], len(PLAYS))[0] for row in rows]
+    brought = [with_timelines([*PLAYS, row], len(PLAYS))[0] for row in rows]
     with pytest.raises(RecmillError, match="refresh: event.*Bring seen_time, seen_item"):
         model.predict(rows)
     rows = list(map(without_loved, brought))
@@ -124,7 +123,7 @@ def test_two_ranks_train_what_one_does(name, listens):
     one = listens.train(*settings, *own[name], "name=one", end=DAY2)
     more = ["train.tables={item: {sharding: row_wise}, action: {sharding: replicated}}", "train.pipelined=true"]
     two = listens.train(*settings, *own[name], *more, end=DAY2, nproc=2)
-    assert_same(checkpoint(listens), checkpoint(listens, "one"), 1e-5)
+    assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "one"), 1e-5)
     assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-3)
 
 
@@ -134,17 +133,17 @@ def test_an_interrupted_job_without_recomputation_gives_the_same_model(name, lis
     whole = listens.train(*settings, "model.recompute=true", "name=whole", end=DAY3)
     settings += ["model.recompute=false", "train.checkpoint.every_steps=2"]
 
-    with interrupted_at(monkeypatch, 9):
+    with interrupted_before_step(monkeypatch, 9):
         listens.train(*settings, end=DAY3)
     assert listens.train(*settings, end=DAY3)["metrics"] == whole["metrics"]
-    assert_same(checkpoint(listens), checkpoint(listens, "whole"))
+    assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "whole"))
 
 
 def test_accumulating_gives_the_whole_batchs_step(listens):
     settings = [*VARIANTS["dlrm_hstu"], *SGD, "model.layer_dropout=0", "train.sparse_optimizer.lr=0.05"]
     listens.train(*settings, "train.batch_size=300", "name=whole", end=DAY2)
     listens.train(*settings, "train.batch_size=100", "train.accumulate=3", end=DAY2)
-    assert_same(checkpoint(listens), checkpoint(listens, "whole"), 1e-5)
+    assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "whole"), 1e-5)
 
 
 def test_an_input_that_no_tower_reads_gets_rows_of_its_own(listens):
@@ -155,7 +154,7 @@ def test_an_input_that_no_tower_reads_gets_rows_of_its_own(listens):
         "catalogue=item",
     ]
     listens.fg(*settings, rebuild=True, end=DAY2)
-    model = model_of(listens, listens.train(*settings, end=DAY2), "test")
+    model = registered_model(listens, listens.train(*settings, end=DAY2), "test")
     found = scores(model, [HOLDOUT[9] | {"seen_genre": [f"g{n}"] * len(HOLDOUT[9]["seen_time"])} for n in range(6)])
     assert len(np.unique(found.round(5))) == 5  # g4 and g5 are unknown
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from features.config.feature_set import FeatureSet
-from tests.planted_listens import LENGTH
-from tests.project import DAY2, DAY3
+from tests.support.project import DAY2, DAY3
+from tests.support.simulated.listens import LENGTH
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import ReadOrder, Segment

@@ -7,12 +7,11 @@ import pytest
 import recmill
 from features.columns.days import Days
 from recmill import commands
-from tests.planted_listens import ROWS, TRACKS
-from tests.planted_tasks import model_of
-from tests.project import DAY3, DAY4
-from tests.serving import call
+from tests.support.models import registered_model
+from tests.support.project import DAY3, DAY4
+from tests.support.servers import http_request
+from tests.support.simulated.listens import ROWS, TRACKS, VARIANTS
 from tests.trainer.retrieval.test_use import serving
-from tests.trainer.timelines.conftest import VARIANTS
 from tests.trainer.timelines.test_models import HOLDOUT, STRANGER, TOMORROW, close, scores, without_loved
 from trainer.models.sequential import hstu_layers
 
@@ -28,8 +27,10 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, cont
     with serving(library, name) as port:
         monkeypatch.setattr(hstu_layers, "attention", lambda *given: masks.append(given[3]) or real(*given))
         for body in ({"context": context, "candidates": CANDIDATES}, {"rows": [context | own for own in CANDIDATES]}):
-            close(call(port, "/predict", body)[1]["scores"], alone)
-        status, refusal = call(port, "/predict", {"context": BRINGS | {"seen_item": "t1"}, "candidates": CANDIDATES})
+            close(http_request(port, "/predict", body)[1]["scores"], alone)
+        status, refusal = http_request(
+            port, "/predict", {"context": BRINGS | {"seen_item": "t1"}, "candidates": CANDIDATES}
+        )
     assert (status, refusal["field"]) == (422, "seen_item")
     assert {tuple(mask.candidates.tolist()) for mask in masks} == {(TRACKS,)}
     if name == "ultra" and context is BRINGS:  # two of context, 4 events of each action, and then the last 2 events
@@ -44,7 +45,7 @@ def test_one_retrieves_and_the_other_ranks(learnt, library):
     items = retriever.recommend([user], 30)["items"][0].as_py()
     own = scores(ranker, [user | CANDIDATES[int(item[1:])] for item in items])
     with serving(library, "hstu", "dlrm_hstu") as port:
-        served = call(port, "/recommend", {"context": user, "k": 5})[1]
+        served = http_request(port, "/recommend", {"context": user, "k": 5})[1]
     assert served["items"] == [items[n] for n in np.argsort(-own)[:5]]
 
 
@@ -68,7 +69,7 @@ def test_the_gate_refresh_and_scoring_days(listens, learnt):
         model.examples(pq.read_table(listens.write("row.parquet", {k: [own] for k, own in row.items()}))).timelines[
             "loved"
         ]
-        for model in (model_of(listens, first, "test"), learnt("dlrm_hstu")[1])
+        for model in (registered_model(listens, first, "test"), learnt("dlrm_hstu")[1])
     ]
     np.testing.assert_array_equal(*(own.log.times[own.event_indices()] for own in spans))
 

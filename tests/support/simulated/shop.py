@@ -1,4 +1,4 @@
-"""Days of logs with a planted signal, and ways to spoil one."""
+"""A shop's logs: four days of clicks with a signal to learn, and ways to spoil a day."""
 
 from pathlib import Path
 
@@ -6,26 +6,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.project import DAY_ROWS, MIDNIGHT, Project, nth
+from tests.support.project import MIDNIGHT, Project, nth_day
+
+DAY_ROWS = 1503
 
 
 def write_day(project, number, rng=None):
-    """A click needs the user's and the item's kinds to match, which no linear model can see. Each day has newcomers."""
+    """Each day has new users. A click is likely if user and item have the same parity, which no linear model sees."""
     rng = rng or np.random.default_rng(number)
-    user, item = rng.integers(40, size=DAY_ROWS) + 6 * number, rng.integers(20, size=DAY_ROWS)
+    user = rng.integers(40, size=DAY_ROWS) + 6 * number
+    item = rng.integers(20, size=DAY_ROWS)
     return project.day(
-        nth(number),
+        nth_day(number),
         ts=MIDNIGHT + number * 86_400 + rng.integers(86_400, size=DAY_ROWS),
-        user=pa.array(user + 2**53, mask=rng.random(DAY_ROWS) < 0.02),
+        user=pa.array(user + 2**53, mask=rng.random(DAY_ROWS) < 0.02),  # ids that a float cannot hold
         item=[f"{n:02d}" for n in item],
         price=pa.array(rng.random(DAY_ROWS), mask=rng.random(DAY_ROWS) < 0.1),
         clicked=rng.random(DAY_ROWS) < np.where(user % 2 == item % 2, 0.9, 0.1),
     )
 
 
-def planted(folder):
+def write_shop(folder):
+    """Writes the events, a side table and the pipeline file, and returns the project. It builds no store."""
     Path(folder).mkdir(exist_ok=True)
-    project, rng = Project(folder), np.random.default_rng(0)
+    project = Project(folder)
+    rng = np.random.default_rng(0)
     for number in range(4):
         write_day(project, number, rng)
     project.write("items.csv", "item,tags\n" + "".join(f"{n:02d},{'|'.join('abc'[: n % 3])}\n" for n in range(18)))
@@ -42,10 +47,11 @@ def planted(folder):
 
 
 def spoil(project, day, change):
-    """Gives a function that puts the day's file right again."""
+    """Replaces a day's raw table with `change(table)`. Returns a function that puts the original back."""
     path = project.folder / f"events/{day}/part.parquet"
-    pq.write_table(change(sound := pq.read_table(path)), path)
-    return lambda: pq.write_table(sound, path)
+    original = pq.read_table(path)
+    pq.write_table(change(original), path)
+    return lambda: pq.write_table(original, path)
 
 
 def with_column(table, name, values):

@@ -1,9 +1,6 @@
-"""A folder with a pipeline file, as a user would have it."""
+"""`Project`: a folder with a pipeline file and raw events, as a user would have it, and the commands to run on it."""
 
-import os
 import shutil
-import subprocess
-import sys
 from contextlib import contextmanager
 from datetime import date, timedelta
 from pathlib import Path
@@ -22,53 +19,41 @@ from recmill.housekeeping import collect_garbage
 from recmill.status import store_status
 
 DAY1, DAY2, DAY3, DAY4 = "2025-03-01", "2025-03-02", "2025-03-03", "2025-03-04"
-MIDNIGHT = 1_740_787_200  # of DAY1, in UTC
-DAY_ROWS = 1503  # in each day of the store that the trainer's tests share
+MIDNIGHT = 1_740_787_200  # the start of DAY1 in UTC, in seconds since 1970
 
 
-def nth(number):
-    """The day that many after DAY1."""
+def nth_day(number):
+    """The date `number` days after DAY1, as text."""
     return str(date.fromisoformat(DAY1) + timedelta(number))
 
 
-def key(text):
-    return xxhash.xxh64_intdigest(str(text).encode(), 42) & (2**63 - 1)
-
-
-def recmill_command(*arguments, **options):
-    command = [sys.executable, "-P", "-m", "recmill", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+def hash_key(value):
+    """The 63-bit key that the store keeps for an id, computed without recmill's code."""
+    return xxhash.xxh64_intdigest(str(value).encode(), 42) & (2**63 - 1)
 
 
 @contextmanager
-def interrupted_at(monkeypatch, day):
-    """The job within stops just before it commits this day."""
+def interrupted_before_commit(monkeypatch, day):
+    """Stops the feature job in the block with a KeyboardInterrupt, just before it commits `day`."""
+    real_commit = Store.commit
 
-    def commit(store, manifest, real=Store.commit):
+    def commit(store, manifest):
         if str(manifest.day) == day:
             raise KeyboardInterrupt
-        real(store, manifest)
+        real_commit(store, manifest)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Store, "commit", commit)
         yield
 
 
-def spark_environment():
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "SPARK_LOCAL_IP": "127.0.0.1",
-    }
-    private_java = Path(sys.prefix, "jdk/lib/jvm")
-    return environment | ({"JAVA_HOME": str(private_java)} if private_java.exists() else {})
-
-
-def spark_submit(folder, master, *arguments):
-    command = ["spark-submit", "--master", master, "--conf", "spark.ui.enabled=false", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, env=spark_environment(), capture_output=True, text=True, timeout=600)
-
-
 class Project:
+    """Writes a minimal pipeline.yaml into `folder`.
+
+    The methods named after commands run them in this process, and return what `--json` prints. Their positional
+    arguments are overrides, as for `--set`.
+    """
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self.path = self.folder / "pipeline.yaml"
@@ -82,7 +67,14 @@ class Project:
         }
         self.configure()
 
+    @classmethod
+    def from_folder(cls, folder):
+        """Opens a project that has its pipeline file already."""
+        sections = yaml.safe_load(Path(folder, "pipeline.yaml").read_text())
+        return cls(folder).configure(**sections)
+
     def configure(self, **sections):
+        """Replaces whole top-level sections of the pipeline file. Returns the project."""
         self.sections |= sections
         self.path.write_text(yaml.safe_dump(self.sections, sort_keys=False))
         return self
@@ -92,17 +84,21 @@ class Project:
         return Project(folder).configure(**self.sections)
 
     def write(self, name, content):
+        """Writes text or bytes as they are, and a table or a dict of columns as parquet. Returns the path."""
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, str | bytes):
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        if isinstance(content, str):
+            path.write_bytes(content.encode())
+        elif isinstance(content, bytes):
+            path.write_bytes(content)
         else:
             pq.write_table(pa.table(content), path)
         return path
 
     def day(self, day, **columns):
-        rows = len(next(iter(columns.values())))
-        return self.write(f"events/{day}/part.parquet", {"clicked": [n % 2 for n in range(rows)]} | columns)
+        """Writes a day of raw events. Unless `clicked` is given, every second row is a click."""
+        row_count = len(next(iter(columns.values())))
+        return self.write(f"events/{day}/part.parquet", {"clicked": [row % 2 for row in range(row_count)]} | columns)
 
     def load(self, *overrides):
         return commands.load(self.path, overrides)
@@ -112,6 +108,17 @@ class Project:
 
     def train(self, *overrides, day=None, start=None, end=None, **options):
         return commands.train(self.load(*overrides), Days.parse(day, start, end), **options)
+
+    def fit(self, *overrides, day=None, start=None, end=None, scores_file=None, **start_options):
+        """Trains, checkpoints and scores the holdout as `train` does on one rank, but with no export and no MLflow.
+
+        The result has no `run_id`, `version`, `export` or `held`. `scores_file` gets the holdout's scores as parquet.
+        """
+        from trainer.jobs.fit import fit
+        from trainer.planning.start import StartOptions
+
+        days = Days.parse(day, start, end)
+        return fit(self.load(*overrides), days, StartOptions(**start_options), scores_file).as_json()
 
     def evaluate(self, *overrides, checkpoint=None, model=None, **days):
         return commands.evaluate(self.load(*overrides), Days.parse(**days), checkpoint, model)
@@ -130,16 +137,22 @@ class Project:
         return self.store.manifests()[date.fromisoformat(day)]
 
     def owners(self, day, table):
+        """The key that holds each row of a ZCH table at the end of `day`."""
         return MapFiles(self.store.root, table).owners(self.manifest(day).maps[table])
 
     def rows(self, day=None):
-        """What a plain parquet reader sees."""
-        return pq.read_table(self.folder / "store" / "features" / (f"dt={day}" if day else "")).to_pydict()
+        """The stored columns of one day or of all, as a plain parquet reader sees them."""
+        folder = self.folder / "store" / "features"
+        return pq.read_table(folder / f"dt={day}" if day else folder).to_pydict()
 
     def snapshot(self):
+        """Every path in the store with its bytes (False for a folder), or None if there is no store."""
         root = self.folder / "store"
-        return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")} if root.exists() else None
+        if not root.exists():
+            return None
+        return {path: path.read_bytes() if path.is_file() else False for path in root.rglob("*")}
 
     def holdout_scores(self, result):
+        """The table of holdout scores that a training run logged, given what `train` returned."""
         (path,) = self.folder.glob(f"mlartifacts/*/{result['run_id']}/artifacts/holdout_scores.parquet")
         return pq.read_table(path)

@@ -1,0 +1,60 @@
+"""A project that trains from a Kafka broker."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from recmill import commands
+from tests.support.project import Project
+from trainer.server.model_reloader import ModelReloader
+from trainer.serving.deltas import DeltaFile
+from trainer.tracking.registry import Registry
+
+# With these, chunks depend on the messages alone, and a run publishes just once, at its end.
+NO_TIMERS = {"wait_seconds": 600, "publish_seconds": 600, "checkpoint": {"every_event_minutes": None}}
+
+
+class StreamProject(Project):
+    @classmethod
+    def of(cls, project, folder, broker):
+        """A copy of `project` in `folder`, which reads the broker's topic."""
+        copy = cls.from_folder(project.copy_to(folder).folder)
+        copy.broker = broker
+        return copy.configure(stream={"brokers": broker.address, "topic": broker.topic, **NO_TIMERS})
+
+    def events(self, *days):
+        """The raw rows of these days, in order of time."""
+        tables = (pq.read_table(self.folder / f"events/{day}/part.parquet") for day in days)
+        return pa.concat_tables(tables).sort_by("ts").to_pylist()
+
+    def send(self, rows, partitions=3, timestamp=0):
+        """Sends the rows as JSON messages, to each partition in turn."""
+        messages = ((number % partitions, json.dumps(row).encode()) for number, row in enumerate(rows))
+        self.broker.send(messages, timestamp)
+
+    def stream(self, *overrides, **options):
+        """Trains until it has caught up with the topic."""
+        return commands.stream(self.load(*overrides), until_caught_up=True, **options)
+
+    def follower(self, devices=None):
+        """What a server holds: the champion, which takes in new deltas each time it is polled."""
+        return ModelReloader("models:/test@champion", self.load().tracking_uri, devices, 60)
+
+    def deltas(self, version=None):
+        """The paths of the deltas that were published for a version, by default the champion."""
+        registry = Registry(self.load())
+        files = registry.export(registry.version(version) if version else registry.champion()).files
+        return [Path(files.location.path, delta.name) for delta in DeltaFile.among(files.names())]
+
+    def rejects(self):
+        """The rejected messages, by partition and offset."""
+        folder = self.folder / "store-stream/test/rejects"
+        return pq.read_table(folder).sort_by([("partition", "ascending"), ("offset", "ascending")]).to_pylist()
+
+    @property
+    def checkpoints(self):
+        """The stream's checkpoint folder. `read_checkpoint` takes it in place of a model's name."""
+        (folder,) = self.folder.glob("store-stream/test/checkpoints/*")
+        return folder

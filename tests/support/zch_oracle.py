@@ -1,0 +1,36 @@
+"""Checks the store's ZCH maps against torchrec's own hash module."""
+
+import numpy as np
+import torch
+from torchrec import JaggedTensor
+from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
+
+
+def torchrec_rows(owners, buckets, keys):
+    """The row that torchrec finds for each key, or -1, in a map where `owners` has the key of each row."""
+    module = HashZchManagedCollisionModule(
+        len(owners), torch.device("cpu"), buckets, is_inference=True, disable_fallback=True
+    ).eval()
+    module._hash_zch_identities.data.copy_(torch.tensor(owners)[:, None])
+    features = {"f": JaggedTensor(torch.tensor(keys), lengths=torch.ones(len(keys), dtype=torch.int64))}
+    remapped = module.remap(features)["f"]
+    rows = np.full(len(keys), -1)
+    rows[remapped.lengths().numpy() == 1] = remapped.values().numpy()
+    return rows
+
+
+def assert_torchrec_agrees(project, table, since=""):
+    """Checks each stored day from `since` on. Returns how many values had a row, and how many had none."""
+    with_row = without_row = 0
+    for day, manifest in project.store.manifests().items():
+        if str(day) < since:
+            continue
+        record = manifest.maps[table]
+        stored = project.rows(str(day))
+        keys = np.array(stored[f"{table}__key"])
+        expected = torchrec_rows(project.owners(str(day), table), record.buckets, keys)
+        oov_rows = (keys % record.buckets + 1) * record.bucket_rows - 1  # the last row of each key's bucket
+        np.testing.assert_array_equal(stored[table], np.where(expected >= 0, expected, oov_rows))
+        with_row += (expected >= 0).sum()
+        without_row += (expected < 0).sum()
+    return with_row, without_row

@@ -85,6 +85,7 @@ def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> Non
     record = ExportRecord(
         feature_set=data.portable(),
         label=pipeline.tasks.main.label,
+        tasks=pipeline.tasks.all,
         inputs={},
         model=pipeline.model.type,
         options=model.config.model_dump(),

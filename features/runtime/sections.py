@@ -82,8 +82,15 @@ def _explain(problem: Any, under: str) -> str:
 
 
 def fingerprint(value: Any) -> str:
-    """A short digest of JSON-like values."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+    """Returns a short digest of JSON-like values. Other values, such as dates, count as their `str`."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_stable_text).encode()).hexdigest()[:16]
+
+
+def _stable_text(value: object) -> str:
+    # Fingerprints are stored, so renaming a class or a field must not change one.
+    if isinstance(value, BaseModel) or type(value).__str__ is object.__str__:
+        raise TypeError(f"A fingerprint must not depend on the repr of {type(value).__name__}. Give it plain values.")
+    return str(value)
 
 
 def resolve_path(path: str, info: ValidationInfo) -> str:

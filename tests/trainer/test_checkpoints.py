@@ -1,6 +1,5 @@
 """Stopping and going on, retention, rewinding and fine-tuning."""
 
-import json
 import os
 import signal
 import threading
@@ -97,15 +96,6 @@ def test_checkpoints_by_time_and_the_last_and_the_best_are_kept(shop):
     assert shop.train(keep, "train.batch_size=512", "train.dense_optimizer.lr=3")["metrics"]["auc"] < best
     assert [each["number"] for each in checkpoint_records(shop)] == [1, 4, 5]
     assert shop.evaluate(checkpoint="best", day=DAY3)["metrics"]["auc"] == pytest.approx(best, abs=1e-6)
-
-
-def test_a_checkpoint_of_format_1_resumes(shop):
-    whole = shop.train("name=whole")
-    shop.train(end=DAY3)
-    (path,) = shop.folder.glob("store/checkpoints/test/_checkpoint-*")
-    fields = ("number", "folder", "definition", "feature_order", "fit_fingerprints", "steps", "trained", "maps")
-    path.write_text(json.dumps({"format_version": 1} | {name: checkpoint_records(shop)[0][name] for name in fields}))
-    assert shop.train()["metrics"] == whole["metrics"]
 
 
 def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, capsys):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -15,7 +15,7 @@ from features.config.feature_set import FeatureSet
 from features.io.locations import DRAFT_PREFIX, Location, last_file_number
 from features.runtime.errors import RecmillError
 from features.store.maintenance.orphan_files import is_abandoned
-from features.store.manifest import Versioned, require_known_version
+from features.store.manifest import Versioned
 from features.store.store import Store
 from features.zch.layout import Layout
 from trainer.config.sections.train import TrainSpec
@@ -32,13 +32,11 @@ class SavedMap(BaseModel):
 
 
 class Checkpoint(Versioned):
-    """Only one with sparse pieces is of version 3.
+    """The record that commits a checkpoint. Format 2 has no sparse pieces."""
 
-    A record of version 1 reads as this with the defaults: a finished job, and every table in one piece.
-    """
-
-    format_version: int = 2
-    newest_format: ClassVar[int] = 3
+    format_version: int = 3
+    oldest_format: ClassVar[int] = 2
+    advice_if_damaged: ClassVar[str] = "Restore it from a copy, or delete it to do without that checkpoint."
 
     number: int = 0
     folder: str = ""
@@ -82,19 +80,10 @@ class Checkpoint(Versioned):
         return json.dumps(content | {"checksum": _checksum(content)}, indent=1).encode()
 
     @classmethod
-    def decode(cls, encoded: bytes, origin: Location | str) -> Self:
-        """A record from before they had checksums is taken as it is."""
-        try:
-            content = json.loads(encoded)
-            require_known_version(origin, content["format_version"], cls.newest_format)
-            if "checksum" in content and content.pop("checksum") != _checksum(content):
-                raise ValueError("its checksum is wrong")
-            return cls.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
-            raise RecmillError(
-                f"{origin} is damaged ({str(error).splitlines()[0]}). Restore it from a copy, or delete it to do "
-                "without that checkpoint."
-            ) from None
+    def _check_content(cls, content: dict[str, Any]) -> None:
+        # Release 0.1.0 wrote no checksum.
+        if "checksum" in content and content.pop("checksum") != _checksum(content):
+            raise ValueError("its checksum is wrong")
 
     def rows_to_carry(self, counted_already: int) -> int:
         """The `earlier_rows` of a command that goes on from here, and begins with `counted_already` as `job_rows`."""

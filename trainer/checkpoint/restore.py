@@ -24,7 +24,12 @@ def resume(learner: TrainStep, folder: Location, record: Checkpoint, resized: Ma
     """`resized` has a map for each table whose shape is no longer the checkpoint's."""
     in_use, names = bool(learner.steps), learner.tables.keys() - record.refitted(learner.features)
     learner.model.load_state_dict(read_tensors(folder, "dense"))
-    _load_optimizers(learner, record, state := read_tensors(folder, "optimizer"))
+    state = read_tensors(folder, "optimizer")
+    parameters = dict(learner.model.named_parameters())
+    for key in state:
+        if key.partition("/")[0] not in parameters and not key.startswith(("task weights/", "base rates/")):
+            raise RecmillError(f'{folder} has the optimizer state "{key}", which matches nothing in this model.')
+    _load_optimizers(learner, record, state)
     learner.task_weights.load(state)
     learner.base_rates.load(state)
     _load_tables(learner, folder, record, names, resized, True, in_use)

@@ -41,8 +41,10 @@ class StoredMaps:
             return RowMap(layout, owners, record.fingerprint)
         shaped = next((each for each in later if each.layout == layout), None)
         coming = MapFiles(self.root, name).owners(shaped) if shaped and layout.rows < record.layout.rows else None
+        # Checkpoints store the fingerprint, so this text must stay as it is.
+        shape = f"Layout(buckets={layout.buckets}, bucket_rows={layout.bucket_rows})"
         return RowMap(
-            layout, reshape_map(owners, layout, coming), fingerprint([record.fingerprint, layout, coming is None])
+            layout, reshape_map(owners, layout, coming), fingerprint([record.fingerprint, shape, coming is None])
         )
 
     def rows_hold(self, day: date, name: str, used: RowMap) -> bool:

@@ -70,8 +70,7 @@ class CheckpointWriter:
             },
             "pieces": {name: [piece for _, piece in own] for name, own in self.pieces.items()},
             "optimizers": learner.optimizers.kinds,
-            "sparse": (sparse := bool(learner.settings.table_files)),
-            "format_version": 3 if sparse else 2,
+            "sparse": bool(learner.settings.table_files),
         }
         record = record.model_copy(update=state)
         with learner.sharded.opened():

@@ -1,7 +1,7 @@
 """Names for stretches of the store's rows, which checkpoints and exports keep."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Literal
 
@@ -34,10 +34,9 @@ class Segment:
     day: date
     start: Cut | None = None
     stop: Cut | None = None
-    # Versions are tagged with a digest of their holdout's repr.
-    split: Split | None = field(default=None, repr=False)
-    part: SplitPart = field(default="train", repr=False)
-    without: tuple[date, ...] = field(default=(), repr=False)
+    split: Split | None = None
+    part: SplitPart = "train"
+    without: tuple[date, ...] = ()
     """Earlier days whose rows are to be left out."""
 
 

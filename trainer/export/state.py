@@ -117,10 +117,7 @@ def _refresh(
         for name in export.files.names():
             if name.startswith("state-") and int(name[6:12]) <= number - KEPT_STATES:
                 export.files.remove(name)
-    if record.format_version == 1:
-        warn(
-            "the code that this version carries for MLflow's own loader keeps the old state. recmill export renews it."
-        )
+
     say(f"The model now has the side tables and point-in-time state of {day.day}, in place of those of {now}.")
     return {"refreshed": True, "day": str(day.day)}
 

@@ -100,7 +100,6 @@ def write_export(files: ExportFiles, origin: ExportSource, settings: ExportSpec)
         precision=settings.precision,
         pieces=starts,
         sparse=stored if origin.saved.sparse else {},
-        format_version=5 if origin.saved.sparse else 4 if pipeline.retrieval else 3,
         program=program,
         checksums=checksums,
     )

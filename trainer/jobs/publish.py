@@ -15,7 +15,6 @@ from features.quality.day_statistics import table_statistics
 from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.redaction import redact_settings
-from features.runtime.sections import fingerprint
 from features.store.store import Store
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.export.check import Checked
@@ -25,6 +24,7 @@ from trainer.jobs.fit import FitResult, FitSetup
 from trainer.metrics.report import is_metric
 from trainer.planning.plan import TrainingPlan
 from trainer.tracking import description
+from trainer.tracking.holdout_tags import holdout_tags
 from trainer.tracking.outbox import is_absence
 from trainer.tracking.registry import Registry, Version, plain
 from trainer.tracking.run import Run, tracked_run
@@ -59,12 +59,7 @@ class Publisher:
         self.registry = Registry(plan.pipeline)
         self.store = Store(self.pipeline.data.store)
         self.records = CheckpointRecords.of(self.store, self.pipeline.data.name)
-        self.holdout_tags = {
-            "holdout": fingerprint(
-                [(s, plan.manifests[s.day].content_fingerprint, *filter(None, [s.split])) for s in plan.holdout]
-            ),
-            "holdout_to": str(plan.holdout[-1].day) if plan.holdout else "",
-        }
+        self.holdout_tags = holdout_tags(plan.holdout, plan.manifests)
 
     def find_earlier_result(self, scheduled: bool) -> dict[str, Any] | None:
         """Returns the result of the job that already did this one's work, if there is one."""

@@ -79,18 +79,15 @@ class RetrievalRecord(BaseModel):
 
 
 class ExportRecord(Versioned):
-    """One with sparse tables is of version 5, and else a retrieval model's of 4. Older ones read with the defaults.
+    """The record that commits an export. Format 4 has no sparse tables, and format 3 no retrieval either."""
 
-    Version 2 has one binary task and no parts. Version 1 also has float32, each table in one file, and no checksums.
-    """
-
-    format_version: int = 3
-    newest_format: ClassVar[int] = 5
+    format_version: int = 5
+    oldest_format: ClassVar[int] = 3
 
     feature_set: dict[str, Any]
     label: str
     """The main task's."""
-    tasks: list[Task] = Field([])
+    tasks: list[Task]
     inputs: dict[str, Any]
     """The definitions of features and labels as manifests have them, to tell which days it can be judged on."""
     model: str
@@ -107,7 +104,7 @@ class ExportRecord(Versioned):
     holdout: list[Segment]
     state_origin: str = ""
     precision: Precision = "fp32"
-    pieces: dict[str, list[int]] = Field({})
+    pieces: dict[str, list[int]]
     """For each table, the row at which each of its files begins."""
     sparse: dict[str, int] = Field({})
     """For each table whose files have only some of its rows, how many. The others are zeros."""
@@ -152,7 +149,7 @@ class Export:
 
     @cached_property
     def tasks(self) -> Tasks:
-        return Tasks(self.record.tasks) if self.record.tasks else Tasks.binary(self.record.label)
+        return Tasks(self.record.tasks)
 
     @property
     def scoring_definitions(self) -> dict[str, Any]:
@@ -195,9 +192,9 @@ class Export:
         self, table: str, start: int, stop: int
     ) -> Iterator[tuple[range, np.ndarray | None, np.ndarray, np.ndarray | None]]:
         """The files with any of those rows: the span of each, which of it it has if it is sparse, bytes and keys."""
-        for first, end in pairwise([*self.record.pieces.get(table, [0]), self.features.heights()[table]]):
+        for first, end in pairwise([*self.record.pieces[table], self.features.heights()[table]]):
             if max(first, start) < min(end, stop):
-                name = piece_file(table, first) if table in self.record.pieces else f"table-{table}.safetensors"
+                name = piece_file(table, first)
                 tensors = self.tensors(name)
                 places = tensors["rows"] if table in self.record.sparse else None
                 if len(tensors["weight"]) != (count := end - first if places is None else len(places)):

@@ -81,22 +81,25 @@ def saved_model(folder: Location) -> Iterator[PendingModel]:
 
 @contextmanager
 def _wrapped(export: Export, model: Model) -> Iterator[Path]:
-    """A folder with all of the model but the files that the export has written."""
-    tokenizes = any(feature.type == "tokenize" for feature in export.features.features.values())
-    needs = [*SCORING_NEEDS.split(), *["tokenizers"] * tokenizes, *["faiss-cpu"] * bool(export.record.retrieval)]
+    """Yields a temporary folder with all of the MLflow model but the files that the export has already written."""
+    requirements = SCORING_NEEDS.split()
+    if any(feature.type == "tokenize" for feature in export.features.features.values()):
+        requirements.append("tokenizers")
+    if export.record.retrieval:
+        requirements.append("faiss-cpu")
     with tempfile.TemporaryDirectory() as scratch:
-        code = [Path(scratch, package.__name__) for package in (features, trainer)]
-        for package, copy in zip((features, trainer), code, strict=True):
-            shutil.copytree(package.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
-        own = Path(scratch, Path(EXPORT_FOLDER).name)
-        own.mkdir()
-        (own / EXPORT_RECORD_FILE).write_bytes(export.record.encode())
+        code_folder, export_folder = Path(scratch, "code"), Path(scratch, Path(EXPORT_FOLDER).name)
+        for package in (features, trainer):
+            ignore = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(package.__path__[0], code_folder / package.__name__, ignore=ignore)
+        export_folder.mkdir()
+        (export_folder / EXPORT_RECORD_FILE).write_bytes(export.record.encode())
         mlflow.pyfunc.save_model(
-            str(root := Path(scratch, "model")),
+            str(Path(scratch, "model")),
             mlflow_model=model,
-            python_model=str(Path(trainer.__path__[0], "mlflow_entry.py")),
-            artifacts={"recmill": str(own)},
-            code_paths=list(map(str, code)),
-            pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in needs],
+            python_model=str(Path(__file__).with_name("model_script.py")),
+            # The code is an artifact, as MLflow would put `code_paths` in front of the installed packages.
+            artifacts={"recmill": str(export_folder), "code": str(code_folder)},
+            pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in requirements],
         )
-        yield root
+        yield Path(scratch, "model")

@@ -1,7 +1,4 @@
-import json
-import shutil
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -128,7 +125,9 @@ def test_a_damaged_or_a_later_export_is_refused_by_name(own_market, tmp_path):
     for name, change, message in [
         ("table-user.0.safetensors", lambda own: own[:-1] + bytes([own[-1] ^ 1]), "table-user.0.* is damaged"),
         ("side-0.parquet", lambda own: own[:-9], "side-0.parquet .* is damaged"),
-        ("recmill.json", lambda own: own.replace(b'"format_version": 3', b'"format_version": 6'), "Upgrade recmill"),
+        ("recmill.json", lambda own: own.replace(b'"format_version": 5', b'"format_version": 6'), "Upgrade recmill"),
+        ("recmill.json", lambda own: own.replace(b'"format_version": 5', b'"format_version": 2'), "no release"),
+        ("recmill.json", lambda own: own.replace(b'"precision"', b'"accuracy"'), 'unknown key "accuracy"'),
     ]:
         (folder / name).write_bytes(change(sound := (folder / name).read_bytes()))
         with pytest.raises(RecmillError, match=message):
@@ -153,13 +152,3 @@ def test_the_dense_part_as_a_program(own_market, champion, new_rows, tmp_path, m
     elsewhere = recmill.load_model(tmp_path / "model")
     assert "this is torch 9.0" in elsewhere.warning
     assert elsewhere.predict(new_rows) == champion.predict(new_rows)
-
-
-@pytest.mark.parametrize("memory", [None, [2, 1]])
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_export_of_an_older_format_gives_the_scores_that_it_always_gave(tmp_path, version, memory):
-    folder = shutil.copytree(Path(__file__).with_name(f"export_format_{version}"), tmp_path / "model")
-    assert json.loads((folder / "recmill.json").read_text())["format_version"] == version
-    known = json.loads((folder / "scores.json").read_text())
-    scores = recmill.load_model(folder, memory=memory).predict(known["rows"])["score"]
-    np.testing.assert_allclose(scores, known["scores"], rtol=0, atol=1e-6)

@@ -21,7 +21,8 @@ PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
 CODE, MODEL = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))
 # As on a machine that has MLflow and torch, but neither recmill nor the user's file.
 ELSEWHERE = """
-import sys, mlflow, pandas
+import os, sys, mlflow, pandas
+sys.path[:] = [folder for folder in sys.path if not os.path.isdir(os.path.join(folder, "trainer"))]
 sys.modules["recmill"] = None
 model = mlflow.pyfunc.load_model("exported")
 model.predict(pandas.read_parquet(sys.argv[1])).to_parquet("scores.parquet")

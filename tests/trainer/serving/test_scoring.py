@@ -76,7 +76,8 @@ def test_mlflow_alone_loads_the_version_with_the_code_it_carries(trained):
     project, raw, expected = trained
     project.write("in.parquet", raw)
     script = f"""
-import sys, mlflow, pandas
+import os, sys, mlflow, pandas
+sys.path[:] = [folder for folder in sys.path if not os.path.isdir(os.path.join(folder, "trainer"))]
 sys.modules.update(dict.fromkeys(["recmill", "torchrec", "fbgemm_gpu", "petastorm", "rich", "typer"]))
 mlflow.set_tracking_uri("{project.load().tracking_uri}")
 model = mlflow.pyfunc.load_model("models:/test@champion")

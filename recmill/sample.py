@@ -32,7 +32,8 @@ from features.operators.normalizers import Normalizer
 from features.runtime.console import plural, say
 from features.runtime.errors import BadValues, RecmillError
 from features.sql.evaluation import evaluate_expression, runs_in_arrow
-from features.sql.expression import Expression, ReadAs
+from features.sql.expression import Expression
+from features.sql.type_inference import ReadAs
 from recmill import environment
 from recmill.drafting.day_range import DayRange, days_of_folders, days_of_times
 from trainer.config.pipeline import Pipeline

@@ -41,6 +41,7 @@ class Column:
 
     @classmethod
     def of(cls, table: pa.Table, name: str, decimal: str | None = None) -> "Column":
+        """A column of the table, as one plain array."""
         return cls(name, to_plain_array(table[name]), decimal)
 
     def __len__(self) -> int:
@@ -150,6 +151,7 @@ class Column:
         self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), False), bad, problem, fix)
 
     def wrong_type(self, wanted: str) -> NoReturn:
+        """Raises an error that the column's type cannot be read as `wanted`, such as "ids"."""
         raise RecmillError(f"column {self.name} holds {self.array.type}, which cannot be read as {wanted}.")
 
     def _scalar_cells(self) -> Ragged:

@@ -21,10 +21,12 @@ def day_numbers(times: pa.Array, zone: str) -> pa.Array:
 
 
 def day_from_number(number: int) -> date:
+    """The day that is `number` days after 1970-01-01."""
     return EPOCH + timedelta(int(number))
 
 
 def day_to_number(day: date) -> int:
+    """The number of days from 1970-01-01 to `day`."""
     return (day - EPOCH).days
 
 

@@ -69,6 +69,7 @@ class KeyIndex:
 
     @classmethod
     def of(cls, texts: pa.Array) -> "KeyIndex":
+        """Indexes ids, given as text, by their hashed keys."""
         return cls(hash_ids(texts))
 
     def places(self, keys: np.ndarray) -> np.ndarray:

@@ -56,6 +56,7 @@ class Ragged:
 
     @property
     def offsets(self) -> np.ndarray:
+        """Where each row begins in `values`, and then where the last ends: [rows + 1]."""
         return lengths_to_offsets(self.lengths)
 
     @property
@@ -79,6 +80,7 @@ class Ragged:
         return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.listed)
 
     def drop_null(self) -> "Ragged":
+        """The same rows without their null values."""
         return self.keep(to_mask(self.values.is_valid())) if self.values.null_count else self
 
     def fill_empty(self, filler: pa.Array) -> "Ragged":

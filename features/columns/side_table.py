@@ -40,6 +40,7 @@ class SideTable:
 
     @property
     def columns(self) -> list[str]:
+        """The names of the columns that the join adds."""
         return self.rows.column_names[len(self.key) :]
 
     @cached_property
@@ -48,6 +49,7 @@ class SideTable:
 
     @cached_property
     def index(self) -> KeyIndex:
+        """Finds a row by its hashed join key."""
         return KeyIndex.of(self._key_texts)
 
     def repeated_key(self) -> str | None:

@@ -41,6 +41,7 @@ def as_text(array: pa.Array) -> pa.Array:
 
 
 def is_binary(data_type: pa.DataType) -> bool:
+    """Whether it is any of Arrow's types for bytes."""
     if pa.types.is_fixed_size_binary(data_type):
         return True
     return data_type in (pa.binary(), pa.large_binary(), pa.binary_view())

@@ -74,7 +74,7 @@ class OutcomeSpec(KeyedTableSpec):
 
     @property
     def as_label(self) -> str:
-        return OUTCOME_PREFIX + json.dumps(self.meaning() | {"key": list(self.key.items())}, sort_keys=True)
+        return OUTCOME_PREFIX + json.dumps(self.data_spec() | {"key": list(self.key.items())}, sort_keys=True)
 
 
 @dataclass(frozen=True)

@@ -224,7 +224,7 @@ class DataPipeline(FeatureSet):
         chosen: dict[str, Any] = {"unique": self.unique} if self.unique else {}
         chosen |= {"sample": own.definition("negatives")} if (own := self.source.sample) and own.by else {}
         return {
-            "source": self.source.meaning() | {"joins": [join.meaning() for join in self.source.joins]} | chosen,
+            "source": self.source.data_spec() | {"joins": [join.data_spec() for join in self.source.joins]} | chosen,
             "labels": self.labels,
             "features": self.definitions(),
         }

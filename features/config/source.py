@@ -58,7 +58,7 @@ class InputTableSpec(FileLayout):
     def by_hour(self) -> bool:
         return "{hour}" in (self.path or "")
 
-    def meaning(self) -> dict[str, Any]:
+    def data_spec(self) -> dict[str, Any]:
         """The settings that decide the values read, as a manifest stores them. A change in them forces a rebuild."""
         locations = ("path", "table", "options")  # data may move, and options may hold passwords
         others = ("normalize_ids", "exact_ids", "multiline", "joins", "max_rejects", "gaps", "sample")

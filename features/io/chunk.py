@@ -23,6 +23,8 @@ class MalformedRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class FileChunk:
+    """Consecutive rows of the file at `origin`."""
+
     table: pa.Table
     origin: Location
     positions: np.ndarray

@@ -18,6 +18,8 @@ class LakeTableError(RecmillError):
 
 @dataclass(frozen=True)
 class LakeTable:
+    """A table's root folder, and its kind in words, such as "a Hudi table"."""
+
     folder: Location
     description: str
 

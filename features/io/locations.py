@@ -81,16 +81,20 @@ class Location:
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return posixpath.basename(self.path)
 
     @property
     def parent(self) -> "Location":
+        """The folder that holds it."""
         return self.at(posixpath.dirname(self.path))
 
     def info(self) -> fs.FileInfo:
+        """Its type, size and time, from the file system. If it does not exist, the type is `NotFound`."""
         return self.filesystem.get_file_info(self.path)
 
     def exists(self) -> bool:
+        """Whether there is a file or a folder at this path."""
         return bool(self.info().type != fs.FileType.NotFound)
 
     def children(self, recursive: bool = False) -> list[fs.FileInfo]:
@@ -128,6 +132,7 @@ class Location:
             probe.remove()
 
     def make_folder(self) -> None:
+        """Creates the folder and its parents, unless they exist."""
         self.filesystem.create_dir(self.path)
 
     def open(self) -> pa.NativeFile:
@@ -139,6 +144,7 @@ class Location:
         return self.filesystem.open_output_stream(self.path, compression=None)
 
     def read(self) -> bytes:
+        """The whole content of the file."""
         with self.open() as file:
             return bytes(file.read())
 
@@ -156,6 +162,7 @@ class Location:
         return attempt()
 
     def write(self, content: bytes | pa.Buffer) -> None:
+        """Creates or replaces the file. Unlike `publish`, this is not atomic."""
         with self.create() as file:
             file.write(content)
 

@@ -37,6 +37,7 @@ class FileSplit:
 
     @classmethod
     def whole(cls, file: InputFile) -> "FileSplit":
+        """One split that covers the whole file."""
         return cls(file, 0, file.size)
 
     @property
@@ -47,6 +48,7 @@ class FileSplit:
 
 
 def split_files(files: Sequence[InputFile]) -> list[FileSplit]:
+    """Cuts each file into splits of `SPLIT_BYTES`, in order."""
     return [
         FileSplit(file, start, min(start + SPLIT_BYTES, file.size))
         for file in files

@@ -1,1 +1,6 @@
-"""What every other folder builds on: errors, the console, compiled code and the base class of settings."""
+"""What every other folder builds on.
+
+- `errors`, `redaction` and `console` word and print messages, with secrets hidden.
+- `sections` is the base class of settings, `sizes` parses amounts of memory, and `user_code` imports a user's code.
+- `allocator`, `compiled` and `value_limit` set up memory allocation, Numba and the limits on a request.
+"""

@@ -17,6 +17,7 @@ class PlainConsole(Console):
         super().__init__(**(defaults | options))
 
     def render_str(self, text: str, **options: Any) -> Text:
+        """Renders text with its secrets hidden and its control characters spelt out."""
         return super().render_str(sanitize(text), **options)
 
 
@@ -24,14 +25,17 @@ console = PlainConsole(stderr=True, soft_wrap=True)
 
 
 def say(text: str) -> None:
+    """Prints a line of progress on stderr."""
     console.print(text)
 
 
 def warn(text: str) -> None:
+    """Prints the text on stderr, in yellow, after "Warning:"."""
     console.print(f"Warning: {text}", style="yellow")
 
 
 def progress_bar() -> progress.Progress:
+    """A context manager that shows on stderr a bar, a percentage and the time left for each of its tasks."""
     return progress.Progress(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),

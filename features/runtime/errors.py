@@ -64,6 +64,7 @@ def _escape(character: str) -> str:
 
 
 def print_error(error: object) -> None:
+    """Prints the error on stderr, sanitized, after "Error:"."""
     print(sanitize(f"Error: {error}"), file=sys.stderr, flush=True)
 
 

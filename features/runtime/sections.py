@@ -1,4 +1,4 @@
-"""The base of every section of the pipeline file, and plain words for pydantic's complaints."""
+"""The base class of the pipeline file's sections, which turns pydantic's validation errors into plain messages."""
 
 import hashlib
 import json
@@ -15,6 +15,8 @@ from features.runtime.redaction import redact_settings
 
 
 class Section(BaseModel):
+    """An immutable group of settings. An unknown key is an error that suggests the nearest known one."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     internal_keys: ClassVar[tuple[str, ...]] = ()
@@ -22,19 +24,19 @@ class Section(BaseModel):
 
     @validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
-            for key in given:
+    def _known_keys(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and cls.model_config["extra"] == "forbid":
+            for key in settings:
                 if key not in cls.model_fields:
-                    offered = [name for name in cls.model_fields if name not in cls.internal_keys]
-                    raise ValueError(f'unknown key "{key}". {did_you_mean(str(key), offered, "keys")}')
-        return given
+                    public_keys = [name for name in cls.model_fields if name not in cls.internal_keys]
+                    raise ValueError(f'unknown key "{key}". {did_you_mean(str(key), public_keys, "keys")}')
+        return settings
 
     @classmethod
-    def parse(cls, given: Any, file: Path | None = None, under: str = "") -> Self:
-        """Validates plain values. Relative paths resolve against `file`; `under` is the section's place in it."""
+    def parse(cls, settings: Any, file: Path | None = None, under: str = "") -> Self:
+        """Validates plain values. Relative paths resolve against `file`; `under` is the section's key path there."""
         try:
-            return cls.model_validate(given, context={"folder": file.parent if file else Path.cwd()})
+            return cls.model_validate(settings, context={"folder": file.parent if file else Path.cwd()})
         except ValidationError as error:
             lines = [_explain(problem, under) for problem in error.errors()[:8]]
             raise RecmillError("\n".join(f"{file.name}: {line}" if file else line for line in lines)) from None
@@ -45,40 +47,41 @@ class Section(BaseModel):
 
 
 class TypedSection(Section):
-    """One of several types, each of which takes some of the keys. The type alone may stand for the whole section."""
+    """A section whose `type` decides which other keys apply. The type alone may stand for the whole section."""
 
-    own_keys: ClassVar[dict[str, tuple[str, ...]]]
-    free_keys: ClassVar[tuple[str, ...]] = ()
-    """Those that every type takes."""
+    keys_by_type: ClassVar[dict[str, tuple[str, ...]]]
+    """Each type, with the keys that apply to it."""
+    common_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that every type takes."""
 
     type: str
 
     @validator(mode="before")
     @classmethod
-    def _just_a_type(cls, given: Any) -> Any:
-        return {"type": given} if isinstance(given, str) else given
+    def _just_a_type(cls, settings: Any) -> Any:
+        return {"type": settings} if isinstance(settings, str) else settings
 
     @validator(mode="after")
     def _keys_apply(self) -> Self:
-        if self.type not in self.own_keys:
-            raise ValueError(f'unknown type "{self.type}". {did_you_mean(self.type, self.own_keys, "types")}')
-        if unused := self.definition("type", *self.free_keys, *self.own_keys[self.type]):
+        if self.type not in self.keys_by_type:
+            raise ValueError(f'unknown type "{self.type}". {did_you_mean(self.type, self.keys_by_type, "types")}')
+        if unused := self.definition("type", *self.common_keys, *self.keys_by_type[self.type]):
             raise ValueError(f"{min(unused)} does not apply to {self.type}.")
         return self
 
 
 def _explain(problem: Any, under: str) -> str:
-    place = ".".join(str(step) for step in (under, *problem["loc"]) if step not in ("", "[key]"))
+    key_path = ".".join(str(key) for key in (under, *problem["loc"]) if key not in ("", "[key]"))
     if problem["type"] == "missing":
-        return f"{place} is required."
-    given = repr(redact_settings(problem["input"], *place.split(".")))[:80]
+        return f"{key_path} is required."
+    shown_value = repr(redact_settings(problem["input"], *key_path.split(".")))[:80]
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     elif problem["type"] in ("model_type", "dict_type"):
-        message = f"expected keys and values, not {given}."
+        message = f"expected keys and values, not {shown_value}."
     else:
-        message = f"{problem['msg'].removeprefix('Input ')}, not {given}."
-    return f"{place}: {message}" if place else message
+        message = f"{problem['msg'].removeprefix('Input ')}, not {shown_value}."
+    return f"{key_path}: {message}" if key_path else message
 
 
 def fingerprint(value: Any) -> str:
@@ -94,19 +97,21 @@ def _stable_text(value: object) -> str:
 
 
 def resolve_path(path: str, info: ValidationInfo) -> str:
+    """Makes a local path absolute, from the folder of the pipeline file being parsed. A URI stays as it is."""
     if "://" in path or not info.context:
         return path
     return os.path.normpath(info.context["folder"] / os.path.expanduser(path))
 
 
-def _day(given: Any) -> date:
+def _day(value: Any) -> date:
     """Pydantic would take a number, such as 20250301, for seconds since 1970."""
     try:
-        return given if isinstance(given, date) else date.fromisoformat(str(given))
+        return value if isinstance(value, date) else date.fromisoformat(str(value))
     except ValueError:
-        raise ValueError(f'"{given}" is not a date. Write it as YYYY-MM-DD.') from None
+        raise ValueError(f'"{value}" is not a date. Write it as YYYY-MM-DD.') from None
 
 
 Day = Annotated[date, BeforeValidator(_day)]
 PathOrUri = Annotated[str, AfterValidator(resolve_path)]
-Names = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str | int) else given)]
+Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str | int) else names)]
+"""A list of names, for which a single name may be written."""

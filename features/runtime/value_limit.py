@@ -19,6 +19,7 @@ class TooManyValues(RecmillError):
 
 @contextmanager
 def limit_values(max_values: int) -> Iterator[None]:
+    """Within the block, and in this thread only, the checks below raise `TooManyValues`."""
     token = _max_values.set(max_values)
     try:
         yield

@@ -16,6 +16,7 @@ def connect(file: Path) -> closing[sqlite3.Connection]:
 
 
 def table_names(database: sqlite3.Connection) -> list[str]:
+    """The names of the database's tables, without SQLite's internal ones."""
     query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
     return [name for (name,) in database.execute(query)]
 

@@ -7,7 +7,8 @@ from pyspark.sql import functions as F
 
 from features.columns.column import Column
 from features.runtime.errors import RecmillError
-from features.sql.expression import Expression, ReadAs
+from features.sql.expression import Expression
+from features.sql.type_inference import ReadAs
 from spark_jobs.ingest.sql_columns import SqlColumns
 from spark_jobs.runtime.session import plain_spark_message
 

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from features.columns.column import Column, convert_or_null
 from features.engine.input_table import InputTable
-from features.sql.expression import Expression, ReadAs
+from features.sql.expression import Expression
+from features.sql.type_inference import ReadAs
 
 Form = Literal["plain", "id", "presence", "number", "label number"]
 

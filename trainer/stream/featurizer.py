@@ -17,7 +17,8 @@ from features.config.id_columns import require_usable_ids, with_normalized_ids
 from features.engine.feature_engine import FeatureEngine
 from features.runtime.errors import RecmillError
 from features.sql.evaluation import evaluate_expression, first_unsupported_part
-from features.sql.expression import Expression, ReadAs
+from features.sql.expression import Expression
+from features.sql.type_inference import ReadAs
 from features.store.manifest import TIME
 from features.store.suppression import SuppressionList, rows_to_keep, zch_key_columns
 from trainer.config.pipeline import Pipeline

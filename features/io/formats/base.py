@@ -14,6 +14,8 @@ from features.io.splits import FileSplit, InputFile
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How the caller wants a file to be read."""
+
     layout: FileLayout
     wanted: Collection[str]
     """The names of the columns that will be read, by which a CSV file's header is found."""

@@ -29,6 +29,8 @@ class StoredSchema:
 
 
 class ColumnarFormat(InputFormat):
+    """A subclass reads the schema and record batches. This class flattens them and numbers their rows."""
+
     def __init__(self, file: InputFile, options: ReadOptions) -> None:
         super().__init__(file, options)
         with self.location.open() as stream:
@@ -36,7 +38,8 @@ class ColumnarFormat(InputFormat):
         self.schema = self._convert(self._stored.schema.empty_table()).schema
 
     @abstractmethod
-    def read_schema(self, stream: pa.NativeFile) -> StoredSchema: ...
+    def read_schema(self, stream: pa.NativeFile) -> StoredSchema:
+        """The schema of the open file, with nested records as they are stored."""
 
     @abstractmethod
     def read_batches(

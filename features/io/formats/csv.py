@@ -40,6 +40,8 @@ class _Scan(NamedTuple):
 
 
 class CsvFormat(InputFormat):
+    """Delimited text. It is split among tasks unless it is compressed, not UTF-8, or has line breaks in values."""
+
     name = "csv"
     suffixes = (".csv", ".tsv")
     is_text = True

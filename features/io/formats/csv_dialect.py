@@ -19,6 +19,8 @@ MAX_HEADER_LINE = 30
 
 @dataclass(frozen=True)
 class CsvDialect:
+    """How one CSV file is written, with the `names` of its columns."""
+
     delimiter: str
     quote: str
     """Empty if values are not quoted."""

@@ -42,7 +42,7 @@ _NEXT_STATE = {
 
 
 class JsonRecordTooLong(json.JSONDecodeError):
-    pass
+    """A record has more than `MAX_RECORD_CHARACTERS`."""
 
 
 class JsonFormat(InputFormat):

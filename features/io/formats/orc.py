@@ -24,6 +24,8 @@ _STRIPE_FOOTER_WRITER_TIMEZONE = 3
 
 
 class OrcFormat(ColumnarFormat):
+    """One task reads the whole file, a stripe at a time."""
+
     name = "orc"
     suffixes = (".orc",)
     magic = (b"ORC",)

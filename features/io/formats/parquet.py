@@ -13,6 +13,8 @@ CHUNK_ROWS = 131_072
 
 
 class ParquetFormat(ColumnarFormat):
+    """Tasks share a file by its row groups."""
+
     name = "parquet"
     suffixes = (".parquet",)
     magic = (b"PAR1",)

@@ -23,7 +23,7 @@ class Encoder(TypedSection):
     interests: PositiveInt = 4
     iterations: PositiveInt = 3
 
-    own_keys = {  # noqa: RUF012
+    keys_by_type = {  # noqa: RUF012
         "pooling": ("combiner",),
         "din": ("hidden", "softmax"),
         "multi_window_din": ("hidden", "softmax", "windows"),
@@ -42,7 +42,7 @@ class SequenceSpec(Encoder):
     features: Names | None = Field(None, min_length=1)
     query: Names | None = None
 
-    free_keys = ("features", "query")
+    common_keys = ("features", "query")
 
     @model_validator(mode="after")
     def _query_applies(self) -> Self:
@@ -59,8 +59,8 @@ class NumberEmbedding(TypedSection):
     skip: float = Field(1, ge=0)
     hidden: tuple[PositiveInt, ...] = (16,)
 
-    own_keys = {"autodis": ("buckets", "temperature", "skip"), "mlp": ("hidden",)}  # noqa: RUF012
-    free_keys = ("features",)
+    keys_by_type = {"autodis": ("buckets", "temperature", "skip"), "mlp": ("hidden",)}  # noqa: RUF012
+    common_keys = ("features",)
 
 
 class Selection(Section):

@@ -48,8 +48,8 @@ class IndexSpec(TypedSection):
     probes: PositiveInt = 32
     min_recall: float | None = Field(None, ge=0, le=1)
 
-    own_keys = {"auto": (), "flat": (), "hnsw": ("links", "effort"), "ivf": ("lists", "probes")}  # noqa: RUF012
-    free_keys = ("min_recall",)
+    keys_by_type = {"auto": (), "flat": (), "hnsw": ("links", "effort"), "ivf": ("lists", "probes")}  # noqa: RUF012
+    common_keys = ("min_recall",)
 
     def kind_for(self, items: int) -> Literal["flat", "hnsw", "ivf"]:
         if self.type == "flat" or (self.type == "auto" and items <= MOST_FOR_FLAT):

@@ -62,7 +62,7 @@ class Loss(TypedSection):
     alpha: float | None = Field(None, ge=0, le=1)
     session: str | None = None
 
-    own_keys = {  # noqa: RUF012
+    keys_by_type = {  # noqa: RUF012
         "binary_cross_entropy": ("label_smoothing",),
         "softmax_cross_entropy": ("label_smoothing", "classes"),
         "focal": ("gamma", "alpha"),

@@ -33,19 +33,20 @@ LEAVES = {
 }
 
 
-def expression(rng, kind, depth):
+def random_expression(rng, kind, depth):
+    """Expands a symbol of the grammar: N a number, B a boolean, T text, and X a column or a constant."""
     if kind == "X" or not depth:
         return rng.choice(LEAVES[kind])
     pattern = rng.choice(GRAMMAR[kind].replace("||", "\0").split("|")).replace("\0", "||")
-    return "".join(expression(rng, c, depth - 1) if c in LEAVES else c for c in pattern)
+    return "".join(random_expression(rng, symbol, depth - 1) if symbol in LEAVES else symbol for symbol in pattern)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
 def test_expressions_agree_with_spark(spark, seed):
     rng = random.Random(seed)
     pools = dict.fromkeys("abc", NUMBERS) | dict.fromkeys("st", TEXTS) | {"p": [True, False, None]}
     table = pa.table({name: rng.choices(pool, k=200) for name, pool in pools.items()})
-    texts = [expression(rng, kind, depth) for kind in "NNBT" for depth in (1, 2, 3) for _ in range(20)]
+    texts = [random_expression(rng, kind, depth) for kind in "NNBT" for depth in (1, 2, 3) for _ in range(20)]
     ansi = spark.conf.get("spark.sql.ansi.enabled")
     spark.conf.set("spark.sql.ansi.enabled", "false")  # in a feature, dividing by zero gives a missing value
     try:
@@ -55,13 +56,15 @@ def test_expressions_agree_with_spark(spark, seed):
     finally:
         spark.conf.set("spark.sql.ansi.enabled", ansi)
     columns = {name: Column.of(table, name) for name in table.column_names}
-    for text, theirs in zip(texts, expected.columns, strict=True):
-        ours = evaluate_expression(parse_for_arrow(text, "test"), columns, len(table), "plain")
-        assert ours.is_null().to_pylist() == theirs.is_null().to_pylist(), text
-        if pa.types.is_floating(theirs.type):
-            np.testing.assert_allclose(np.array(ours), np.array(theirs), rtol=1e-9, atol=1e-12, err_msg=text)
+    for text, spark_values in zip(texts, expected.columns, strict=True):
+        arrow_values = evaluate_expression(parse_for_arrow(text, "test"), columns, len(table), "plain")
+        assert arrow_values.is_null().to_pylist() == spark_values.is_null().to_pylist(), text
+        if pa.types.is_floating(spark_values.type):
+            np.testing.assert_allclose(
+                np.array(arrow_values), np.array(spark_values), rtol=1e-9, atol=1e-12, err_msg=text
+            )
         else:
-            assert ours.to_pylist() == theirs.to_pylist(), text
+            assert arrow_values.to_pylist() == spark_values.to_pylist(), text
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from features.columns.times import parse_event_times
 from features.runtime.errors import RecmillError
 
 
-def parsed(values, pattern=None):
+def parse_times(values, pattern=None):
     return parse_event_times(Column("ts", pa.array(values)), "UTC", pattern).to_pylist()
 
 
@@ -31,20 +31,20 @@ def parsed(values, pattern=None):
 )
 def test_the_refusal_names_the_pattern_that_reads_them(digits, pattern, moment, form):
     with pytest.raises(RecmillError, match=f'could be dates.*row 2.*source.time_format to .*"{re.escape(pattern)}"'):
-        parsed([None, form(digits)])
-    assert parsed([form(digits)], pattern) == [datetime(*moment, tzinfo=UTC)]
+        parse_times([None, form(digits)])
+    assert parse_times([form(digits)], pattern) == [datetime(*moment, tzinfo=UTC)]
 
 
 def test_one_among_other_times_is_refused_too():
     for other in ("1740787200", "2025-03-01T10:00", "20250301"):
         with pytest.raises(RecmillError, match='1 of 3 .*"14102100", row 3.*time_format'):
-            parsed([other, other, "14102100"])
+            parse_times([other, other, "14102100"])
 
 
 def test_many_dates_that_would_be_likely_epochs():
     minutes = [datetime(2014, 10, 21) + timedelta(minutes=7 * n) for n in range(100)]
     with pytest.raises(RecmillError, match="%y%m%d%H%M"):
-        parsed([f"{minute:%y%m%d%H%M}" for minute in minutes])
+        parse_times([f"{minute:%y%m%d%H%M}" for minute in minutes])
 
 
 def test_epochs_need_no_setting():
@@ -58,6 +58,6 @@ def test_epochs_need_no_setting():
         rng.integers(10**8, 6 * 10**8, size=500),
     ]
     for seconds in ([int(second) for second in column] for column in columns):
-        assert parsed(seconds) == [datetime.fromtimestamp(second, UTC) for second in seconds]
-    assert parsed([978301010100]) == [datetime.fromtimestamp(978301010.1, UTC)]
-    assert parsed([14102100], "s") == [datetime.fromtimestamp(14102100, UTC)]
+        assert parse_times(seconds) == [datetime.fromtimestamp(second, UTC) for second in seconds]
+    assert parse_times([978301010100]) == [datetime.fromtimestamp(978301010.1, UTC)]
+    assert parse_times([14102100], "s") == [datetime.fromtimestamp(14102100, UTC)]

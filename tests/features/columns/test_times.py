@@ -1,3 +1,5 @@
+"""Times in every usual form are parsed to the same instant, and days follow the time zone."""
+
 from datetime import UTC, date, datetime
 
 import pyarrow as pa
@@ -12,7 +14,7 @@ MOMENT = datetime(2025, 3, 1, 22, 30, tzinfo=UTC)
 SECONDS = int(MOMENT.timestamp())
 
 
-def parsed(values, zone="UTC", pattern=None):
+def parse_times(values, zone="UTC", pattern=None):
     return parse_event_times(Column("ts", pa.array(values)), zone, pattern).to_pylist()
 
 
@@ -37,15 +39,15 @@ def parsed(values, zone="UTC", pattern=None):
     ids=repr,
 )
 def test_every_form_gives_the_same_moment(value):
-    assert parsed([value, None], "Asia/Shanghai") == [MOMENT, None]
+    assert parse_times([value, None], "Asia/Shanghai") == [MOMENT, None]
 
 
-def test_dates_mixed_forms_and_patterns():
+def test_dates_mixed_forms_and_stated_patterns_are_parsed():
     midnight = datetime(2025, 3, 1, tzinfo=UTC)
-    assert parsed(["20250301", "2025-03-01", str(SECONDS), "", "NA"]) == [midnight, midnight, MOMENT, None, None]
-    assert parsed([20250301]) == parsed([date(2025, 3, 1)]) == [midnight]
-    assert parsed([20250301], pattern="s")[0].year == 1970
-    assert parsed(["01/03/2025 23:30", ""], "Europe/Paris", "%d/%m/%Y %H:%M") == [MOMENT, None]
+    assert parse_times(["20250301", "2025-03-01", str(SECONDS), "", "NA"]) == [midnight, midnight, MOMENT, None, None]
+    assert parse_times([20250301]) == parse_times([date(2025, 3, 1)]) == [midnight]
+    assert parse_times([20250301], pattern="s")[0].year == 1970
+    assert parse_times(["01/03/2025 23:30", ""], "Europe/Paris", "%d/%m/%Y %H:%M") == [MOMENT, None]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_dates_mixed_forms_and_patterns():
 )
 def test_a_bad_or_ambiguous_time_names_the_setting(value, pattern):
     with pytest.raises(RecmillError, match=f'column ts: 1 of 2 .*"{value}", row 2.*source.time_format'):
-        parsed([None, value], pattern=pattern)
+        parse_times([None, value], pattern=pattern)
 
 
 def test_days_follow_the_time_zone():
@@ -72,7 +74,7 @@ def test_days_follow_the_time_zone():
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("options", "message"),
     [
         ({"day": "2025-3-1"}, "YYYY-MM-DD"),
         ({"day": ""}, "YYYY-MM-DD"),
@@ -80,6 +82,6 @@ def test_days_follow_the_time_zone():
         ({"start": "2025-03-02", "end": "2025-03-01"}, "after"),
     ],
 )
-def test_bad_days(given, message):
+def test_a_bad_choice_of_days_is_refused(options, message):
     with pytest.raises(RecmillError, match=message):
-        Days.parse(**given)
+        Days.parse(**options)

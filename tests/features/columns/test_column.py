@@ -1,0 +1,49 @@
+"""Values that could be misread as ids give the right keys, or an error that names the cause."""
+
+import uuid
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from features.runtime.errors import RecmillError
+from recmill import transform
+from tests.features.io.reading import read_ids
+from tests.support.project import hash_key
+
+ZCH = {"type": "id", "zch": {"size": 8}}
+
+
+@pytest.mark.parametrize("kind", [pa.uuid(), pa.binary(16), pa.binary(), pa.large_binary()], ids=str)
+def test_a_uuid_has_the_key_of_its_usual_text(tmp_path, kind):
+    ids = [uuid.uuid5(uuid.NAMESPACE_OID, str(n)) for n in range(3)]
+    pq.write_table(pa.table({"user": pa.array([*(user.bytes for user in ids), None], kind)}), tmp_path / "log")
+    assert read_ids(tmp_path / "log", ["user"])["user"] == [*map(str, ids), None]
+
+
+def test_bytes_that_are_text_keep_their_key_beside_others():
+    assert transform({"x": ZCH}, {"x": [b"seven", b"\xff\x00"]})[0].to_pylist() == [hash_key("seven"), hash_key("ff00")]
+
+
+def test_match_reads_a_map_whose_inner_maps_are_text():
+    stock = pa.array([[("hat", "north:5,south:2"), ("cap.north", "7")]] * 4, pa.map_(pa.string(), pa.string()))
+    rows = {"stock": stock, "item": ["hat", "hat", "cap", "shoe"], "region": ["north", "south", "north", "north"]}
+    left = {"type": "match", "input": ["stock", "item", "region"]}
+    assert transform({"left": left}, rows)[0].to_pylist() == [5, 2, 7, 0]
+
+
+@pytest.mark.parametrize("value", ["1.23456E+17", "1,23456E+17", "1E+17", "1.23456e+17", "1.23456E17"])
+def test_a_rounded_id_is_refused(value):
+    with pytest.raises(RecmillError, match="column x: 1 of 2 values are ids that were rounded"):
+        transform({"x": ZCH}, {"x": ["7", value]})
+
+
+@pytest.mark.parametrize("value", ["[1, 2]", "[]", "[7]", "['a', 'b']", '["a","b"]', "[1 2]", "[a, b]"])
+def test_a_printed_list_is_refused(value):
+    with pytest.raises(RecmillError, match="column x: 1 of 2 values are lists printed as text.*normalize_ids"):
+        transform({"x": ZCH}, {"x": ["7", value]})
+
+
+def test_ids_that_only_resemble_those_keep_their_keys():
+    ids = ["12e45678", "1E17", "10.0", "1.2.0", "[deleted]", "[10,100)", "[0,10]", "a+b", "Rec [2007]"]
+    assert transform({"x": ZCH}, {"x": ids})[0].to_pylist() == list(map(hash_key, ids))

@@ -20,9 +20,10 @@ from features.config.id_columns import require_usable_ids
 from features.config.source import InputTableSpec
 from features.engine.feature_engine import FeatureEngine
 from features.engine.fitting import NothingToFit, fit_in_process, ready_to_fit
-from features.engine.input_table import load_side_table, open_tables, snapshot_before
 from features.engine.outcome_reader import OutcomeReader
 from features.engine.point_in_time import counted_events, empty_events, scatter_values, values_for_day
+from features.engine.tables.opening import open_tables
+from features.engine.tables.side_tables import load_side_table, snapshot_before
 from features.io.chunk import FileChunk
 from features.io.file_listing import list_files
 from features.io.locations import Location
@@ -62,7 +63,7 @@ class DataSample:
         chunk = next(self.events.read(FileSplit.whole(newest), list(self.events.names)), None)
         if chunk is None or not len(chunk.positions):
             raise RecmillError(f"{self.origin} has no rows.")
-        joined = {name: side.place_of for side in side_sources for name in side.types}
+        joined = {name: side.locate_error for side in side_sources for name in side.types}
         self.chunk = replace(chunk, joined=joined).take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
         self.decimals = {name: own.layout.decimal for own in (self.events, *side_sources) for name in own.types}
         self.sides = [load_side_table(n, source.joins[n], side, SIDE_ROWS) for n, side in enumerate(side_sources)]
@@ -81,7 +82,9 @@ class DataSample:
         source, files, events = self.data.source, self.files["source"], self.events
         if source.by_folder or not source.time:
             return days_of_folders(files)
-        found = days_of_times(files, events.layout, events.header, source.time, source.timezone, source.time_format)
+        found = days_of_times(
+            files, events.layout, events.header_names, source.time, source.timezone, source.time_format
+        )
         return replace(found, sampled=True) if found and source.read_by_spark else found
 
     @cached_property
@@ -140,7 +143,7 @@ class DataSample:
         if runs_in_arrow(expression):
             return evaluate_expression(expression, columns, len(table), result, typed=typed)
         spark = self.spark
-        from spark_jobs.ingest.sample import evaluate_in_spark
+        from spark_jobs.ingest.spark_executor import evaluate_in_spark
 
         return evaluate_in_spark(spark, expression, columns, len(table), result, typed)
 

@@ -16,7 +16,9 @@ from features.store.staleness import stale_days
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from recmill import environment
-from spark_jobs.planning.build_plan import FILES_CHANGED, PassPlan, StoredDays, days_between
+from spark_jobs.planning.late_rows import FILES_CHANGED
+from spark_jobs.planning.passes import PassPlan, days_between
+from spark_jobs.planning.request import StoredDays
 from trainer.checkpoint.records import newest_checkpoints
 from trainer.config.pipeline import Pipeline
 

@@ -1,4 +1,7 @@
-"""Features and ZCH into daily partitions: spark-submit spark_jobs/fg.py --config pipeline.yaml [--date D]"""
+"""The feature job as a script: spark-submit spark_jobs/fg.py --config pipeline.yaml [--date D]
+
+Imports are late, so that a Python without recmill gets a plain message.
+"""
 
 import sys
 from argparse import Namespace
@@ -15,13 +18,19 @@ def build(arguments: Namespace) -> dict[str, Any]:
     from spark_jobs.runtime.session import submitted_session
 
     pipeline = DataPipeline.of(PipelineFile.read(arguments.config, arguments.set))
-    days, session = (
-        Days.parse(arguments.date, arguments.start, arguments.end),
-        partial(submitted_session, arguments.verbose),
-    )
+    days = Days.parse(arguments.date, arguments.start, arguments.end)
+    open_session = partial(submitted_session, arguments.verbose)
     if arguments.check:
-        return check_cluster(pipeline, session)
-    return build_days(pipeline, days, session, arguments.rebuild, arguments.refit, arguments.dry_run, arguments.mend)
+        return check_cluster(pipeline, open_session)
+    return build_days(
+        pipeline,
+        days,
+        open_session,
+        rebuild=arguments.rebuild,
+        refit=arguments.refit,
+        dry_run=arguments.dry_run,
+        mend=arguments.mend,
+    )
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
-"""The fused pass: computes features over one table of raw rows, each once, and only those asked for."""
+"""Computes features over one table of raw rows: each feature once, and only those that are asked for."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,203 +18,241 @@ from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.errors import BadValues, RecmillError
 from features.sql.evaluation import evaluate_expression
 
+PointInTimeLookup = Callable[["FeatureEngine", str], pa.Array]
+"""Returns the values of the named point-in-time feature for an engine's rows."""
+
 
 @dataclass(frozen=True)
 class ComputedFeature:
-    """A feature before its encoding. For a sequence, the columns have a row for each step."""
+    """A feature's values before defaults and encoding. For a sequence, the columns have a row for each step."""
 
     inputs: list[Column]
     column: Column
-    steps: np.ndarray | None
-    """How many steps each row has."""
+    step_counts: np.ndarray | None
+    """How many steps each row has. None unless the feature is a sequence."""
 
-    @contextmanager
-    def by_row(self) -> Iterator[None]:
-        if self.steps is None:
-            yield
-        else:
-            with blame_parent_rows(np.repeat(np.arange(len(self.steps)), self.steps), len(self.steps)):
-                yield
+    def errors_by_row(self) -> AbstractContextManager[None]:
+        """Within this block, a `BadValues` about steps is raised about the rows that hold them."""
+        return _errors_by_row(self.step_counts)
 
-    def in_rows(self, array: pa.Array, flat: bool = False) -> pa.Array:
-        if self.steps is None:
+    def group_steps(self, array: pa.Array, flat: bool = False) -> pa.Array:
+        """Turns an array with an entry for each step into a list for each row. With `flat`, a step is no list."""
+        if self.step_counts is None:
             return array
         cells = Ragged.of(array)
-        return Ragged(Ragged(cells.values, cells.lengths, not flat).to_arrow(), self.steps, True).to_arrow()
+        steps = Ragged(cells.values, cells.lengths, not flat).to_arrow()
+        return Ragged(steps, self.step_counts, True).to_arrow()
 
 
 @dataclass(eq=False)
 class FeatureEngine:
-    """`past` gives a point-in-time feature's values, by its name, when they are first needed.
-
-    `context` has one row that stands for all of these: the columns that `raw` lacks, and the features in `shared`.
-    """
+    """The features of the rows in `raw`, computed when first asked for. Bad values raise `BadValues`."""
 
     features: FeatureSet
     raw: pa.Table
-    past: Callable[["FeatureEngine", str], pa.Array] | None = None
+    past: PointInTimeLookup | None = None
     decimals: Mapping[str, str | None] = field(default_factory=dict)
+    """Each raw column's decimal mark, for numbers that are written as text."""
     labels: Mapping[str, pa.Array] = field(default_factory=dict)
+    """The rows' labels, which a point-in-time feature may count or sum."""
     context: "FeatureEngine | None" = None
+    """An engine over one row that stands for all of these rows. It supplies the columns that `raw` lacks."""
     shared: Collection[str] = ()
+    """The features that are taken from `context`."""
 
     _computed: dict[str, ComputedFeature] = field(default_factory=dict, init=False)
-    _completed: dict[str, Ragged] = field(default_factory=dict, init=False)
-    _absent: dict[str, np.ndarray] = field(default_factory=dict, init=False)
+    _with_defaults: dict[str, Ragged] = field(default_factory=dict, init=False)
+    _missing: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def computed(self, name: str) -> ComputedFeature:
+        """Returns a feature's values before defaults and encoding."""
         if name not in self._computed:
-            self._computed[name] = self._compute(name)
+            self._computed[name] = self._run_operator(name)
         return self._computed[name]
 
     def stored(self, names: list[str] | None = None) -> pa.Table:
-        """The features as partitions hold them. A ZCH feature gives its keys; rows need a map."""
+        """Returns the named features, or all stored ones, as partitions hold them.
+
+        A ZCH feature has only its keys, since its table rows depend on a map.
+        """
         return pa.table(self.columns(names))
 
     def columns(self, names: list[str] | None = None) -> dict[str, pa.Array]:
-        columns, groups = {}, dict[str, tuple[str, np.ndarray]]()
+        """Returns the columns of `stored` by name."""
+        columns = {}
+        first_in_group: dict[str, tuple[str, np.ndarray]] = {}
         for name in self.features.stored if names is None else names:
-            feature, computed, values = self.features.features[name], self.computed(name), self._values(name)
-            with computed.by_row():
+            feature = self.features.features[name]
+            computed = self.computed(name)
+            values = self._values(name)
+            with computed.errors_by_row():
                 encoded = feature.encode(values, computed.column)
                 weights = feature.weights(computed.inputs) if feature.is_weighted else None
-            columns[feature.column(name)] = computed.in_rows(
-                encoded, isinstance(feature, HistoryFeature) and feature.is_flat
-            )
+            is_flat = isinstance(feature, HistoryFeature) and feature.is_flat
+            columns[feature.column(name)] = computed.group_steps(encoded, flat=is_flat)
             if weights is not None:
-                weights = weights.fill_empty(pa.array([1.0])) if feature.default_id else weights
-                columns[f"{name}__weight"] = computed.in_rows(
-                    weights.holding(weights.values.cast(pa.float32())).to_arrow()
-                )
-            if feature.sequence and feature.sequence.group and computed.steps is not None:
-                first, steps = groups.setdefault(feature.sequence.group, (name, computed.steps))
-                _require_aligned(f"feature {name}", computed.steps, first, steps)
+                if feature.default_id:
+                    weights = weights.fill_empty(pa.array([1.0]))
+                weights = weights.holding(weights.values.cast(pa.float32()))
+                columns[f"{name}__weight"] = computed.group_steps(weights.to_arrow())
+            if feature.sequence and feature.sequence.group and computed.step_counts is not None:
+                first, step_counts = first_in_group.setdefault(feature.sequence.group, (name, computed.step_counts))
+                _require_same_lengths(f"feature {name}", computed.step_counts, first, step_counts)
         return columns
 
     def absent(self, name: str) -> np.ndarray:
-        """The rows that have no value, or no steps, before any default."""
+        """Returns a mask of the rows that have no value, or no steps, before any default."""
         self._values(name)
-        return self._absent[name]
+        return self._missing[name]
 
     def holds(self, name: str) -> np.ndarray:
-        """The rows for which a feature of one number is over 0."""
+        """Returns a mask of the rows in which a feature of one number is over 0."""
         values = self._values(name)
         return values.keep(to_mask(pc.greater(values.values, 0))).lengths > 0
 
     def keys(self, name: str) -> np.ndarray:
-        """Each row's key for a point-in-time feature."""
-        return hash_composite_ids([self._column(name, reference).id() for reference in self.features.past[name].by])
+        """Returns each row's hash of a point-in-time feature's `by` columns, or `NO_KEY` where one is null."""
+        return hash_composite_ids([self._input(name, reference).id() for reference in self.features.past[name].by])
 
-    def events(self, name: str, of_outcome: bool = False) -> pa.Table:
-        """What each row leaves for later rows: its `key`, whether it is `counted`, and the feature's payload.
+    def events(self, name: str, from_outcome_table: bool = False) -> pa.Table:
+        """Returns each row as an event of a point-in-time feature: `key`, `counted` and the feature's payload.
 
-        If it reads an outcome, the rows `of_outcome` bring the values, and the others at most a rate's divisor.
+        If the feature reads an outcome, that outcome's table brings the values. The source's rows then add at most
+        to the divisor of a rate.
         """
-        feature, rows, outcome = self.features.past[name], len(self.raw), self.features.outcome_of(name)
-        if outcome and not (of_outcome and feature.of):
-            if feature.of:
-                payload = feature.event_payload([Column("", pa.nulls(rows, pa.string()))] * len(feature.input), rows)
-            else:
-                sums = self.labels[outcome] if of_outcome else np.zeros(rows)
-                payload = {"count": np.full(rows, float(not of_outcome)), "sum": sums}
-            counts = np.full(rows, of_outcome or (feature.type == "rate" and not feature.of))
-            return pa.table({"key": self.keys(name), "counted": counts} | payload)
-
-        def column(reference: str) -> Column:
-            return (
-                Column(reference, self.labels[reference]) if reference in self.labels else self._column(name, reference)
+        feature = self.features.past[name]
+        row_count = len(self.raw)
+        outcome = self.features.outcome_of(name)
+        if outcome and not feature.of:  # a sum or a rate of the outcome's label
+            is_counted = np.full(row_count, from_outcome_table or feature.type == "rate")
+            payload = {
+                "count": np.full(row_count, 0.0 if from_outcome_table else 1.0),
+                "sum": self.labels[outcome] if from_outcome_table else np.zeros(row_count),
+            }
+        elif outcome and not from_outcome_table:
+            is_counted = np.zeros(row_count, bool)
+            payload = feature.event_payload(
+                [Column("", pa.nulls(row_count, pa.string()))] * len(feature.input), row_count
             )
+        else:
+            passes = pa.repeat(True, row_count)
+            if feature.filter:
+                columns = {column: self._label_or_input(name, column) for column in feature.filter.columns}
+                passes = evaluate_expression(feature.filter, columns, row_count, "flag")
+            inputs = [self._event_input(name, reference) for reference in feature.inputs]
+            is_counted = to_mask(passes)
+            inputs = [column.holding(pc.if_else(passes, column.array, None)) for column in inputs]
+            payload = feature.event_payload(inputs, row_count)
+        return pa.table({"key": self.keys(name), "counted": is_counted} | payload)
 
-        counted = pa.repeat(True, rows)
-        if feature.filter:
-            counted = evaluate_expression(
-                feature.filter, {each: column(each) for each in feature.filter.columns}, rows, "flag"
-            )
-        inputs = []
-        for reference in feature.inputs:
-            feeder = None if reference in self.labels else self.features.input_feeder(name)
-            if feeder and self.features.owner(name) == self.features.owner(feeder):
-                own = self.computed(feeder).column  # from before the encoding, which the history applies itself
-            else:
-                own = self._column(name, FEATURE_PREFIX + feeder) if feeder else column(reference)
-            inputs.append(own.holding(pc.if_else(counted, own.array, None)))
-        return pa.table({"key": self.keys(name), "counted": to_mask(counted)} | feature.event_payload(inputs, rows))
+    def _event_input(self, name: str, reference: str) -> Column:
+        feeder = None if reference in self.labels else self.features.input_feeder(name)
+        if not feeder:
+            return self._label_or_input(name, reference)
+        if self.features.owner(name) == self.features.owner(feeder):
+            return self.computed(feeder).column  # from before the encoding, which the history applies itself
+        return self._input(name, FEATURE_PREFIX + feeder)
 
-    def _column(self, name: str, reference: str, as_steps: bool = False) -> Column:
+    def _label_or_input(self, name: str, reference: str) -> Column:
+        if reference in self.labels:
+            return Column(reference, self.labels[reference])
+        return self._input(name, reference)
+
+    def _input(self, name: str, reference: str, keep_steps: bool = False) -> Column:
+        """Returns what `reference` means to the feature `name`: a raw column, or another feature's values."""
         feeder = self.features.feeder(name, reference)
         if self.context and (feeder in self.shared if feeder else reference not in self.raw.column_names):
-            return self.context._column(name, reference, as_steps).repeated(len(self.raw))
+            return self.context._input(name, reference, keep_steps).repeated(len(self.raw))
         if feeder is None:
             return Column.of(self.raw, reference, self.decimals.get(reference))
         computed = self.computed(feeder)
-        array = computed.in_rows(self._values(feeder).to_arrow())
-        return Column(feeder, array if as_steps or computed.steps is None else Ragged.leaves(array).to_arrow())
+        array = computed.group_steps(self._values(feeder).to_arrow())
+        if computed.step_counts is not None and not keep_steps:
+            array = Ragged.leaves(array).to_arrow()
+        return Column(feeder, array)
 
-    def _compute(self, name: str) -> ComputedFeature:
-        feature, steps = self.features.features[name], None
+    def _run_operator(self, name: str) -> ComputedFeature:
+        feature = self.features.features[name]
+        step_counts = None
         if name in self.features.past:
             if self.past is None:
                 raise RecmillError(f"features.{name} looks at earlier events, which only recmill fg keeps.")
             inputs = [Column(name, to_plain_array(self.past(self, name)))]
             if isinstance(feature, HistoryFeature):
-                cells = feature.steps(inputs[0])
-                inputs, steps = [inputs[0].holding(cells.values)], cells.lengths
+                steps = feature.steps(inputs[0])
+                inputs = [inputs[0].holding(steps.values)]
+                step_counts = steps.lengths
         elif feature.sequence:
-            inputs, steps = self._step_inputs(name)
+            inputs, step_counts = self._sequence_inputs(name)
         else:
-            inputs = [self._column(name, reference) for reference in feature.inputs]
-        with ComputedFeature(inputs, inputs[0], steps).by_row():
-            return ComputedFeature(inputs, feature.compute(inputs), steps)
+            inputs = [self._input(name, reference) for reference in feature.inputs]
+        with _errors_by_row(step_counts):
+            return ComputedFeature(inputs, feature.compute(inputs), step_counts)
 
-    def _step_inputs(self, name: str) -> tuple[list[Column], np.ndarray]:
+    def _sequence_inputs(self, name: str) -> tuple[list[Column], np.ndarray]:
+        """Returns a sequence's inputs with a row for each step, and each row's number of steps."""
         feature = self.features.features[name]
         assert feature.sequence
         fields = feature.sequence.fields or feature.inputs
-        columns = {reference: self._column(name, reference, reference in fields) for reference in feature.inputs}
-        steps = {reference: feature.sequence.steps(columns[reference]) for reference in fields}
-        steps = {reference: cells.keep(cells.positions < feature.sequence.length) for reference, cells in steps.items()}
-        for reference in fields[1:]:
-            _require_aligned(f"column {reference}", steps[reference].lengths, fields[0], steps[fields[0]].lengths)
+        columns = {reference: self._input(name, reference, reference in fields) for reference in feature.inputs}
+        steps = {}
+        for reference in fields:
+            all_steps = feature.sequence.steps(columns[reference])
+            steps[reference] = all_steps.keep(all_steps.positions < feature.sequence.length)
         first = steps[fields[0]]
-        return [
-            columns[each].holding(steps[each].values if each in steps else columns[each].array.take(first.parents))
-            for each in feature.inputs
-        ], first.lengths
+        for reference in fields[1:]:
+            _require_same_lengths(f"column {reference}", steps[reference].lengths, fields[0], first.lengths)
+        inputs = []
+        for reference in feature.inputs:
+            column = columns[reference]
+            # An input that is no sequence is repeated for each of its row's steps.
+            values = steps[reference].values if reference in steps else column.array.take(first.parents)
+            inputs.append(column.holding(values))
+        return inputs, first.lengths
 
     def _values(self, name: str) -> Ragged:
-        feature, computed = self.features.features[name], self.computed(name)
+        """Returns a feature's typed values, with its default and normalizer applied but not its encoding."""
+        feature = self.features.features[name]
+        computed = self.computed(name)
         if feature.needs_fit:
             raise RecmillError(
                 f"features.{name} has values to be fitted, which only recmill fg does. State them instead."
             )
-        if name not in self._completed:
-            with computed.by_row():
+        if name not in self._with_defaults:
+            with computed.errors_by_row():
                 typed = feature.parse_values(computed.column)
-                self._completed[name] = feature.fill_and_normalize(typed, computed.column)
-            self._absent[name] = (typed.drop_null().lengths if computed.steps is None else computed.steps) == 0
-        return self._completed[name]
+                self._with_defaults[name] = feature.fill_and_normalize(typed, computed.column)
+            lengths = typed.drop_null().lengths if computed.step_counts is None else computed.step_counts
+            self._missing[name] = lengths == 0
+        return self._with_defaults[name]
 
 
 def row_of_missing_values(features: FeatureSet, names: list[str]) -> pa.Table:
-    """One row as a partition would hold it, if these features had no value."""
-    evaluation = FeatureEngine(features, pa.table({}))
+    """Returns one row as a partition would hold it if the named features had no value."""
+    engine = FeatureEngine(features, pa.table({}))
     for name in names:
-        steps = np.zeros(1, np.int64) if features.features[name].is_sequence else None
-        column = Column(name, pa.nulls(1 if steps is None else 0, pa.string()))
-        evaluation._computed[name] = ComputedFeature([column], column, steps)
-    return evaluation.stored(names)
+        step_counts = np.zeros(1, np.int64) if features.features[name].is_sequence else None
+        column = Column(name, pa.nulls(1 if step_counts is None else 0, pa.string()))
+        engine._computed[name] = ComputedFeature([column], column, step_counts)
+    return engine.stored(names)
 
 
 def with_constant_columns(table: pa.Table, row: pa.Table) -> pa.Table:
-    """Adds columns that are the same in every row."""
+    """Adds the columns of a table of one row, repeated in every row."""
     for name, column in zip(row.column_names, row.columns, strict=True):
         table = table.append_column(name, column.take(np.zeros(len(table), np.int64)))
     return table
 
 
-def _require_aligned(subject: str, steps: np.ndarray, other: str, other_steps: np.ndarray) -> None:
-    if (bad := steps != other_steps).any():
-        problem = f"sequences differ in length from {other}"
-        raise BadValues(
-            subject, problem, np.flatnonzero(bad), len(bad), None, "Check sequence.delimiter and sequence.fields."
-        )
+def _errors_by_row(step_counts: np.ndarray | None) -> AbstractContextManager[None]:
+    if step_counts is None:
+        return nullcontext()
+    return blame_parent_rows(np.repeat(np.arange(len(step_counts)), step_counts), len(step_counts))
+
+
+def _require_same_lengths(subject: str, lengths: np.ndarray, other_name: str, other_lengths: np.ndarray) -> None:
+    differs = lengths != other_lengths
+    if differs.any():
+        problem = f"sequences differ in length from {other_name}"
+        fix = "Check sequence.delimiter and sequence.fields."
+        raise BadValues(subject, problem, np.flatnonzero(differs), len(differs), None, fix)

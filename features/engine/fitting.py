@@ -1,4 +1,4 @@
-"""Fitted values, from summaries that can be made chunk by chunk and merged."""
+"""Fits vocabularies, normalizers and quantile boundaries, from summaries that are made chunk by chunk and merged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,67 +26,87 @@ class NothingToFit(RecmillError):
 
 
 def ready_to_fit(features: FeatureSet) -> list[str]:
-    """Those that wait for no other feature's fitting."""
-    unfitted = features.unfitted()
+    """Returns the unfitted features whose values depend on no other unfitted feature."""
 
-    def waits(name: str) -> bool:
+    def depends_on_unfitted(name: str) -> bool:
         sources = set(features.fitted_from(name))
-        return any(features.features[each].needs_fit for each in features.upstream(sources) - sources)
+        return any(features.features[feeder].needs_fit for feeder in features.upstream(sources) - sources)
 
-    ready = [name for name in unfitted if not waits(name)]
+    unfitted = features.unfitted()
+    ready = [name for name in unfitted if not depends_on_unfitted(name)]
     if unfitted and not ready:
         raise RecmillError(f"features.{unfitted[0]} is fitted from a feature that waits for its fitted values.")
     return ready
 
 
-def values_to_fit(evaluation: FeatureEngine, owner: str) -> Ragged:
-    """Each row's values as they come, without the default, for all the features that share the fit."""
-    found = []
-    for name in evaluation.features.fitted_from(owner):
-        feature, computed = evaluation.features.features[name], evaluation.computed(name)
-        with computed.by_row():
+def values_to_fit(engine: FeatureEngine, owner: str) -> Ragged:
+    """Returns each row's values, without defaults, of all the features that share the fit of `owner`."""
+    parts = []
+    for name in engine.features.fitted_from(owner):
+        feature = engine.features.features[name]
+        computed = engine.computed(name)
+        with computed.errors_by_row():
             values = feature.parse_values(computed.column)
             feature.require_width(values, computed.column)
-        found.append(Ragged.leaves(computed.in_rows(values.to_arrow())))
-    order = np.argsort(np.concatenate([each.parents for each in found]), kind="stable")
-    values = pa.concat_arrays([each.values for each in found]).take(order)
-    return Ragged(values, np.sum([each.lengths for each in found], axis=0), True)
+        parts.append(Ragged.leaves(computed.group_steps(values.to_arrow())))
+    by_row = np.argsort(np.concatenate([part.parents for part in parts]), kind="stable")
+    merged = pa.concat_arrays([part.values for part in parts]).take(by_row)
+    return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), True)
 
 
 def word_counts(values: Ragged) -> pa.Table:
+    """Returns each distinct `word` with its `count`."""
     counts = pc.value_counts(values.values)
     return pa.table({"word": counts.field("values"), "count": counts.field("counts")})
 
 
 @dataclass(frozen=True)
 class NumberSummary:
+    """The moments, the range and a sample of some numbers. `+` gives the summary of two sets together."""
+
     count: int
     mean: float
-    squares: float
+    squared_deviations: float
     """The sum of squared distances from the mean."""
-    low: float
-    high: float
+    minimum: float
+    maximum: float
     sample: np.ndarray
-    lots: np.ndarray
-    """The values with the lowest lots are the sample."""
+    sample_hashes: np.ndarray
+    """The hash of each sampled value's row id. The values with the lowest hashes stay in the sample."""
 
     @classmethod
-    def of(cls, values: Ragged, row_ids: np.ndarray, sampled: bool) -> "NumberSummary":
+    def of(cls, values: Ragged, row_ids: np.ndarray, with_sample: bool) -> "NumberSummary":
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
-        lots = hash_texts(pa.array(row_ids).cast(pa.string()))[values.parents] if sampled else np.empty(0, np.int64)
-        kept = np.argsort(lots, kind="stable")[:MAX_SAMPLE_SIZE]
-        bounds = float(numbers.min(initial=np.inf)), float(numbers.max(initial=-np.inf))
-        return cls(len(numbers), mean, float(np.square(numbers - mean).sum()), *bounds, numbers[kept], lots[kept])
+        hashes = (
+            hash_texts(pa.array(row_ids).cast(pa.string()))[values.parents] if with_sample else np.empty(0, np.int64)
+        )
+        sampled = np.argsort(hashes, kind="stable")[:MAX_SAMPLE_SIZE]
+        return cls(
+            count=len(numbers),
+            mean=mean,
+            squared_deviations=float(np.square(numbers - mean).sum()),
+            minimum=float(numbers.min(initial=np.inf)),
+            maximum=float(numbers.max(initial=-np.inf)),
+            sample=numbers[sampled],
+            sample_hashes=hashes[sampled],
+        )
 
     def __add__(self, other: "NumberSummary") -> "NumberSummary":
-        count, gap = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        gap = other.mean - self.mean
         share = other.count / max(count, 1)
-        sample, lots = np.append(self.sample, other.sample), np.append(self.lots, other.lots)
-        kept = np.argsort(lots, kind="stable")[:MAX_SAMPLE_SIZE]
-        squares = self.squares + other.squares + gap * gap * self.count * share
-        bounds = min(self.low, other.low), max(self.high, other.high)
-        return NumberSummary(count, self.mean + gap * share, squares, *bounds, sample[kept], lots[kept])
+        hashes = np.append(self.sample_hashes, other.sample_hashes)
+        sampled = np.argsort(hashes, kind="stable")[:MAX_SAMPLE_SIZE]
+        return NumberSummary(
+            count=count,
+            mean=self.mean + gap * share,
+            squared_deviations=self.squared_deviations + other.squared_deviations + gap * gap * self.count * share,
+            minimum=min(self.minimum, other.minimum),
+            maximum=max(self.maximum, other.maximum),
+            sample=np.append(self.sample, other.sample)[sampled],
+            sample_hashes=hashes[sampled],
+        )
 
 
 def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> FittedValues:
@@ -99,30 +119,45 @@ def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, i
 
 
 def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> FittedValues:
+    """Fits whichever the feature has of a normalizer's constants and quantile boundaries."""
     if summary is None or not summary.count:
         raise NothingToFit(name)
-    normalizer, boundaries = None, None
-    # Stored constants are rounded, as the last bits depend on how the rows were divided among tasks.
-    if feature.normalizer and feature.normalizer.needs_fit and feature.normalizer.method == "zscore":
-        std = float(f"{(summary.squares / summary.count) ** 0.5:.9g}") if summary.high > summary.low else 1.0
-        normalizer = Normalizer(method="zscore", mean=round(summary.mean, 9 - int(np.log10(std))), std=std)
-    elif feature.normalizer and feature.normalizer.needs_fit:
-        high = summary.high if summary.high > summary.low else summary.low + max(1.0, abs(summary.low))
-        normalizer = Normalizer(method="minmax", min=summary.low, max=high)
+    normalizer = None
+    if feature.normalizer and feature.normalizer.needs_fit:
+        normalizer = _fit_zscore(summary) if feature.normalizer.method == "zscore" else _fit_minmax(summary)
+    boundaries = None
     if feature.quantiles:
-        scale = normalizer or feature.normalizer
-        sample = np.sort(scale.apply(pa.array(summary.sample)).drop_null().to_numpy() if scale else summary.sample)
-        places = np.arange(1, feature.quantiles) * len(sample) // feature.quantiles
-        # A value at a boundary goes up, so a cut at the least value would divide nothing: it moves to the next value.
-        places = np.maximum(places, (sample == sample[:1]).sum())
-        boundaries = np.unique(sample[places[places < len(sample)]]).tolist()
+        boundaries = _fit_boundaries(summary.sample, feature.quantiles, normalizer or feature.normalizer)
     return FittedValues(normalizer=normalizer, boundaries=boundaries)
 
 
-def fit_in_process(evaluation: FeatureEngine, name: str) -> FittedValues:
-    """From one table of rows, as `recmill check` has."""
-    feature, values = evaluation.features.features[name], values_to_fit(evaluation, name)
-    if not feature.vocab:
-        return fit_numbers(name, feature, NumberSummary.of(values, np.arange(len(values)), bool(feature.quantiles)))
-    counts = word_counts(values).sort_by([("count", "descending"), ("word", "ascending")])
-    return fit_vocabulary(name, feature, list(zip(*counts.to_pydict().values(), strict=True)))
+def fit_in_process(engine: FeatureEngine, name: str) -> FittedValues:
+    """Fits a feature on the engine's rows alone."""
+    feature = engine.features.features[name]
+    values = values_to_fit(engine, name)
+    if feature.vocab:
+        counts = word_counts(values).sort_by([("count", "descending"), ("word", "ascending")])
+        return fit_vocabulary(name, feature, [(row["word"], row["count"]) for row in counts.to_pylist()])
+    return fit_numbers(name, feature, NumberSummary.of(values, np.arange(len(values)), bool(feature.quantiles)))
+
+
+def _fit_zscore(summary: NumberSummary) -> Normalizer:
+    # The constants are rounded, as their last bits depend on how the rows were divided among tasks.
+    std = 1.0
+    if summary.maximum > summary.minimum:
+        std = float(f"{(summary.squared_deviations / summary.count) ** 0.5:.9g}")
+    return Normalizer(method="zscore", mean=round(summary.mean, 9 - int(np.log10(std))), std=std)
+
+
+def _fit_minmax(summary: NumberSummary) -> Normalizer:
+    low = summary.minimum
+    high = summary.maximum if summary.maximum > low else low + max(1.0, abs(low))
+    return Normalizer(method="minmax", min=low, max=high)
+
+
+def _fit_boundaries(sample: np.ndarray, quantiles: int, normalizer: Normalizer | None) -> list[float]:
+    sample = np.sort(normalizer.apply(pa.array(sample)).drop_null().to_numpy() if normalizer else sample)
+    cuts = np.arange(1, quantiles) * len(sample) // quantiles
+    # A value at a boundary goes up, so a cut at the least value would divide nothing: it moves to the next value.
+    cuts = np.maximum(cuts, (sample == sample[:1]).sum())
+    return np.unique(sample[cuts[cuts < len(sample)]]).tolist()

@@ -1,4 +1,4 @@
-"""What a day's rows tell a ZCH table's map."""
+"""Counts the keys in a day's rows, which is all that updating a ZCH table's map needs of them."""
 
 from datetime import date
 
@@ -13,12 +13,13 @@ from features.zch.counts import aggregate_counts, merge_counts
 
 
 def count_keys(pipeline: DataPipeline, table: str, rows: pa.RecordBatch | pa.Table, day: date) -> np.ndarray:
+    """Returns a record for each distinct key of a ZCH table in stored rows: how often and when it was seen."""
     # A stray clock must not keep an id young for years, so a time counts as within its partition's day.
     start, stop = day_span(day, pipeline.source.timezone)
-    seen = np.clip(rows[TIME].cast(pa.int64()).to_numpy(), start, stop - 1)
-    columns = [Ragged.leaves(rows[pipeline.features[name].column(name)]) for name in pipeline.counted(table)]
-    tallies = [
-        aggregate_counts(k.values.to_numpy(), np.ones(len(k.values), np.int64), np.repeat(seen, k.lengths))
-        for k in columns
-    ]
-    return merge_counts(tallies) if len(tallies) > 1 else tallies[0]
+    times = np.clip(rows[TIME].cast(pa.int64()).to_numpy(), start, stop - 1)
+    counts = []
+    for name in pipeline.counted(table):
+        keys = Ragged.leaves(rows[pipeline.features[name].column(name)])
+        ones = np.ones(len(keys.values), np.int64)
+        counts.append(aggregate_counts(keys.values.to_numpy(), ones, np.repeat(times, keys.lengths)))
+    return merge_counts(counts) if len(counts) > 1 else counts[0]

@@ -1,10 +1,11 @@
-"""The commonest features on Python lists of plain values. For a request's few rows, Arrow's calls cost far more.
+"""The commonest features, computed on Python lists. For a request's few rows, Arrow's calls would cost far more.
 
-`Evaluation` is the definition. These give the same, and raise `NotPlain` for any value that takes more thought.
+`FeatureEngine` is the definition. These give the same results, and raise `NotPlainValues` where they cannot be sure to.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -20,98 +21,110 @@ from features.operators.single_input.id import IdFeature
 from features.operators.single_input.raw import RawFeature
 from features.runtime.value_limit import check_value_count
 
-NoneType = type(None)
 PlainValues = Sequence[Any]
+"""A column of a request, as JSON gave it."""
 EncodedValues = tuple[np.ndarray, np.ndarray | None]
-"""Keys, table rows or numbers, and how many each row has. None stands for one each."""
+"""Keys, table rows or numbers, and how many of them each row has. None stands for one each."""
 
 
 class NotPlainValues(Exception):
-    pass
+    """The values need `FeatureEngine`, which will either compute the feature or say what is wrong with them."""
 
 
 def id_texts(values: PlainValues) -> list[str | None]:
-    """One id a row, as its text."""
-    kinds = set(map(type, values))
-    if not kinds <= {str, int, NoneType}:
+    """Returns each row's one id as text, or None if it is missing."""
+    types = set(map(type, values))
+    if not types <= {str, int, NoneType}:
         raise NotPlainValues
-    found = [None if value is None else str(value) for value in values] if int in kinds else list(values)
-    if str in kinds and DEFAULT_SEPARATOR in "".join(filter(None, found)):
+    texts = [None if value is None else str(value) for value in values] if int in types else list(values)
+    if str in types and DEFAULT_SEPARATOR in "".join(filter(None, texts)):
         raise NotPlainValues
-    return [text or None for text in found] if "" in found else found
+    return [text or None for text in texts] if "" in texts else texts
 
 
 def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
-    """As `length_prefixed`. A column of one row stands for all."""
-    rows, joined = max(map(len, columns)), None
+    """Joins each row's ids as `length_prefixed` does, or gives None if one is missing.
+
+    A column of one row stands for all rows.
+    """
+    row_count = max(map(len, columns))
+    joined: list[str | None] | None = None
     for column in columns:
-        check_value_count(len(column[0] or "") * rows // 8 if len(column) < rows else 0, "a field of the context")
-        own = [text and f"{len(text.encode())}:{text}" for text in column] * (rows // len(column))
-        joined = own if joined is None else [a and b and a + b for a, b in zip(joined, own, strict=True)]
+        if len(column) < row_count:
+            check_value_count(len(column[0] or "") * row_count // 8, "a field of the context")
+        parts = [f"{len(text.encode())}:{text}" if text else None for text in column] * (row_count // len(column))
+        if joined is None:
+            joined = parts
+        else:
+            joined = [left + right if left and right else None for left, right in zip(joined, parts, strict=True)]
     return joined or []
 
 
-def hash_ids(found: Sequence[str | None]) -> np.ndarray:
-    """-1 for a null."""
-    own = hash_texts(pa.array(found, pa.large_binary()))
-    if None in found:
-        own[[text is None for text in found]] = -1
-    return own
+def hash_ids(texts: Sequence[str | None]) -> np.ndarray:
+    """Returns each id's key, or -1 if it is missing."""
+    keys = hash_texts(pa.array(texts, pa.large_binary()))
+    if None in texts:
+        keys[[text is None for text in texts]] = -1
+    return keys
 
 
 def list_encoder(feature: Feature) -> Callable[[Sequence[PlainValues]], EncodedValues] | None:
-    """From the values of each of its inputs. None for a feature that has no plain form."""
+    """Returns a function from the values of the feature's inputs to its own. None if the feature has no such form."""
     if feature.sequence or feature.is_weighted or feature.num_buckets:
         return None
     if type(feature) is IdFeature:
-        return _Ids(feature)
+        return _IdEncoder(feature)
     if type(feature) is ComboFeature and not (feature.separator or feature.has_vocabulary):
-        encoded = _Ids(feature).encoded
-        return lambda inputs: encoded(cross_ids([id_texts(values) for values in inputs]))
+        encoder = _IdEncoder(feature)
+        return lambda inputs: encoder.encode_single_ids(cross_ids([id_texts(values) for values in inputs]))
     normalizer = (feature.fitted or FittedValues()).normalizer or feature.normalizer
     if type(feature) is RawFeature and feature.value_dim == 1 and not (normalizer and normalizer.expr):
-        return _Numbers(feature, normalizer.apply_numpy if normalizer else None)
+        return _NumberEncoder(feature, normalizer.apply_numpy if normalizer else None)
     return None
 
 
-class _Ids:
+class _IdEncoder:
     def __init__(self, feature: Feature) -> None:
-        self.separator, self.default, self.size = feature.separator, feature.default_id, feature.hash_bucket_size
-        self.words = feature.vocabulary if feature.has_vocabulary else None
+        self.separator = feature.separator
+        self.default = feature.default_id
+        self.hash_bucket_size = feature.hash_bucket_size
+        self.vocabulary = feature.vocabulary if feature.has_vocabulary else None
 
     def __call__(self, inputs: Sequence[PlainValues]) -> EncodedValues:
-        (values,), kinds = inputs, set(map(type, inputs[0]))
-        if list in kinds and kinds <= {list, NoneType}:
+        (values,) = inputs
+        types = set(map(type, values))
+        if list in types and types <= {list, NoneType}:
             cells = [id_texts(cell or ()) for cell in values]
         elif not self.separator:
-            return self.encoded(id_texts(values))
-        elif int in kinds:
+            return self.encode_single_ids(id_texts(values))
+        elif int in types:
             raise NotPlainValues
         else:
             cells = [[*text.split(self.separator)] if text else [] for text in id_texts(values)]
         if max(map(len, cells)) > MAX_CELL_VALUES:
             raise NotPlainValues
-        filler = [self.default] if self.default else []
-        kept = [[text for text in cell if text] or filler for cell in cells]
-        return self._rows(list(chain.from_iterable(kept))), np.array(list(map(len, kept)))
+        default = [self.default] if self.default else []
+        bags = [[text for text in cell if text] or default for cell in cells]
+        return self._encode(list(chain.from_iterable(bags))), np.array(list(map(len, bags)))
 
-    def encoded(self, found: list[Any]) -> EncodedValues:
-        if None not in found:
-            return self._rows(found), None
+    def encode_single_ids(self, texts: list[Any]) -> EncodedValues:
+        if None not in texts:
+            return self._encode(texts), None
         if self.default:
-            return self._rows([text or self.default for text in found]), None
-        return self._rows([text for text in found if text]), np.array([text is not None for text in found], np.int64)
+            return self._encode([text or self.default for text in texts]), None
+        return self._encode([text for text in texts if text]), np.array([text is not None for text in texts], np.int64)
 
-    def _rows(self, found: list[str]) -> np.ndarray:
-        if self.words is not None:
-            return np.array([self.words.get(text, OOV_ROW) for text in found], np.int64)
-        own = hash_texts(pa.array(found, pa.large_binary()))
-        return own % self.size if self.size else own
+    def _encode(self, texts: list[str]) -> np.ndarray:
+        if self.vocabulary is not None:
+            return np.array([self.vocabulary.get(text, OOV_ROW) for text in texts], np.int64)
+        keys = hash_texts(pa.array(texts, pa.large_binary()))
+        return keys % self.hash_bucket_size if self.hash_bucket_size else keys
 
 
-class _Numbers:
-    def __init__(self, feature: Feature, scaled: Callable[[np.ndarray], np.ndarray] | None) -> None:
-        self.scaled, self.default = scaled, None if feature.default is None else feature.default_numbers[0]
+class _NumberEncoder:
+    def __init__(self, feature: Feature, normalize: Callable[[np.ndarray], np.ndarray] | None) -> None:
+        self.normalize = normalize
+        self.default = None if feature.default is None else feature.default_numbers[0]
         boundaries = feature.boundaries or (feature.fitted or FittedValues()).boundaries or []
         self.boundaries = np.array(boundaries) if feature.table_rows else None
 
@@ -125,8 +138,10 @@ class _Numbers:
         missing = np.isnan(numbers)
         if (abs(numbers) >= EXACT_FLOAT_LIMIT).any():
             raise NotPlainValues
-        if self.scaled and (abs(numbers := self.scaled(numbers)) >= EXACT_FLOAT_LIMIT).any():
-            raise NotPlainValues
+        if self.normalize:
+            numbers = self.normalize(numbers)
+            if (abs(numbers) >= EXACT_FLOAT_LIMIT).any():
+                raise NotPlainValues
         if missing.any():
             if self.default is None:
                 raise NotPlainValues

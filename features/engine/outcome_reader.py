@@ -1,4 +1,4 @@
-"""Reads an outcome's table: each event's key, value, time and arrival, and what it gives point-in-time features."""
+"""Reads an outcome's table, such as a log of purchases, as events that can be matched to the source's rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,8 @@ from features.columns.ragged import as_array, to_mask
 from features.columns.times import SECOND, parse_event_times
 from features.config.id_columns import require_usable_ids
 from features.config.pipeline import DataPipeline
-from features.config.source import FileLayout
 from features.engine.feature_engine import FeatureEngine
-from features.engine.input_table import InputTable
-from features.io.chunk import FileChunk
+from features.engine.tables.input_table import InputTable, file_layout
 from features.io.reader import FileReader, require_column
 from features.io.splits import FileSplit, InputFile
 from features.runtime.errors import RecmillError
@@ -26,111 +24,141 @@ from features.sql.evaluation import evaluate_expression
 from features.store.suppression import rows_to_keep
 
 EVENTS_PREFIX = "events "
-"""Begins the name of a column that has a point-in-time feature's."""
+"""With a point-in-time feature's name, names the struct column that holds the feature's events."""
+MAX_LABEL = 1e30
 
 
 def key_part_column(position: int) -> str:
-    """The key of one part of an outcome's key, by which an id that is to be forgotten is found."""
+    """Names the column with the hash of one part of an outcome's key, by which a forgotten id is found."""
     return f"key{position}"
 
 
 @dataclass(frozen=True)
 class OutcomeReader:
-    """`features` are the point-in-time ones to be given events. `dropped` has keys of ids, by the events' column."""
-
     pipeline: DataPipeline
-    name: str
-    features: Sequence[str]
-    source: InputTable
-    dropped: Mapping[str, np.ndarray]
+    outcome: str
+    feature_names: Sequence[str]
+    """The point-in-time features to make events for."""
+    table: InputTable
+    forgotten: Mapping[str, np.ndarray]
+    """By column, the keys of the ids whose events are dropped."""
 
     @classmethod
     def open(
         cls,
         pipeline: DataPipeline,
-        name: str,
-        features: Sequence[str],
+        outcome: str,
+        feature_names: Sequence[str],
         files: list[InputFile],
-        dropped: Mapping[str, np.ndarray],
+        forgotten: Mapping[str, np.ndarray],
     ) -> "OutcomeReader":
-        spec, setting = pipeline.outcomes[name], f"outcomes.{name}"
-        named: dict[str, Sequence[str | None]] = {
-            "time": [spec.time],
-            "arrived": [spec.arrived],
-            "value": [spec.value],
-            "unique": spec.unique,
-        }
-        named |= {"where": spec.filter.columns if spec.filter else []}
-        users = {column: f"{setting}.{key}" for key, own in named.items() for column in own if column}
-        users |= {column: f"features.{each}" for each in features for column in pipeline.outcome_inputs(each)}
-        # Or a sample's rows would be set against everybody's outcomes.
-        users |= (
-            {sample.by: "source.sample.by"} if features and (sample := pipeline.source.sample) and sample.by else {}
-        )
-        # A column of the key goes by the events' name for it, as features know it by that.
-        users, names = users | dict.fromkeys(spec.key, f"{setting}.key"), {own: own for own in users} | spec.key
-        layout = FileLayout(null_values=spec.null_values, decimal=spec.decimal) if spec.read_by_spark else spec
+        """Returns a reader, after checking that the last of `files` has every column that is needed."""
+        spec = pipeline.outcomes[outcome]
+        needed_by = _needed_columns(pipeline, outcome, feature_names)
+        # A column of the key goes by the source's name for it, as features know it by that.
+        names = {column: column for column in needed_by} | spec.key
+        needed_by |= dict.fromkeys(spec.key, f"outcomes.{outcome}.key")
+        layout = file_layout(spec)
         available = FileReader(files[-1], layout, names.values()).schema.names
         try:
-            for column, user in users.items():
-                require_column(names[column], available, user)
+            for column, setting in needed_by.items():
+                require_column(names[column], available, setting)
         except RecmillError as error:
             raise RecmillError(f"{files[-1].location}: {error}") from None
-        ids = {column: rules for column, rules in pipeline.id_columns().items() if column in names}
-        source = InputTable(layout, [], list(names.values()), names, {}, users, False, ids)
-        return cls(pipeline, name, features, source, {own: keys for own, keys in dropped.items() if own in names})
+        id_columns = {column: rules for column, rules in pipeline.id_columns().items() if column in names}
+        table = InputTable(layout, list(names.values()), names, needed_by, id_columns)
+        forgotten = {column: keys for column, keys in forgotten.items() if column in names}
+        return cls(pipeline, outcome, feature_names, table, forgotten)
 
     def read(self, split: FileSplit) -> Iterator[pa.Table]:
-        """`day` is the number of the day on which an event `arrived`, and `ordinal` its place in the split."""
+        """Yields the events that the outcome's `where` keeps, with these columns.
+
+        key: the hash that matches an event to rows. The hash of each part is under `key_part_column`.
+        time, arrived: in microseconds. day: the number of the day on which it arrived.
+        value: what it adds to a label. id: the hash of its `unique` columns. ordinal: its row number in the split.
+        """
         ordinal = 0
-        for whole_chunk in self.source.read(split, list(self.source.names)):
-            with whole_chunk.blame():
-                kept = self._kept(whole_chunk.table)
-            if len(kept):
-                with (chunk := whole_chunk.take(kept)).blame():
-                    yield self._events(chunk, split.file).append_column("ordinal", pa.array(ordinal + kept))
-            ordinal += len(whole_chunk.positions)
+        for chunk in self.table.read(split, list(self.table.names)):
+            with chunk.blame():
+                kept_rows = self._kept_rows(chunk.table)
+            if len(kept_rows):
+                kept = chunk.take(kept_rows)
+                with kept.blame():
+                    yield self._events(kept.table, split.file).append_column("ordinal", pa.array(ordinal + kept_rows))
+            ordinal += len(chunk.positions)
 
-    def _kept(self, rows: pa.Table) -> np.ndarray:
-        where, kept = self.pipeline.outcomes[self.name].filter, np.ones(len(rows), bool)
-        if where:
-            kept &= to_mask(
-                evaluate_expression(where, {n: self.source.column(rows, n) for n in where.columns}, len(rows), "flag")
-            )
-        return np.flatnonzero(kept & rows_to_keep(rows, self.dropped, self.pipeline.source.sample))
+    def _kept_rows(self, rows: pa.Table) -> np.ndarray:
+        keep = np.ones(len(rows), bool)
+        if where := self.pipeline.outcomes[self.outcome].filter:
+            columns = {name: self.table.column(rows, name) for name in where.columns}
+            keep &= to_mask(evaluate_expression(where, columns, len(rows), "flag"))
+        return np.flatnonzero(keep & rows_to_keep(rows, self.forgotten, self.pipeline.source.sample))
 
-    def _events(self, chunk: FileChunk, file: InputFile) -> pa.Table:
-        spec, rows, zone = self.pipeline.outcomes[self.name], chunk.table, self.pipeline.source.timezone
-
-        def times_of(name: str) -> np.ndarray:
-            found = parse_event_times(column := Column.of(rows, name), zone, spec.time_format).cast(pa.int64())
-            column.refuse_rows(to_mask(found.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
-            return np.asarray(found.to_numpy())
-
-        times = times_of(spec.time)
-        arrived = np.maximum(times, times_of(spec.arrived)) if spec.arrived else times
+    def _events(self, rows: pa.Table, file: InputFile) -> pa.Table:
+        spec = self.pipeline.outcomes[self.outcome]
+        zone = self.pipeline.source.timezone
+        times = self._times(rows, spec.time)
+        arrived = np.maximum(times, self._times(rows, spec.arrived)) if spec.arrived else times
         if file.day:
-            opened = datetime.combine(file.day, time(file.hour or 0), ZoneInfo(zone))
-            arrived, days = (
-                np.maximum(arrived, int(opened.timestamp()) * SECOND),
-                pa.repeat(day_to_number(file.day), len(rows)),
-            )
+            folder_start = datetime.combine(file.day, time(file.hour or 0), ZoneInfo(zone))
+            arrived = np.maximum(arrived, int(folder_start.timestamp()) * SECOND)
+            days = pa.repeat(day_to_number(file.day), len(rows))
         else:
             days = day_numbers(pa.array(arrived), zone)
-        values = np.ones(len(rows))
-        if spec.value:
-            numbers = (column := self.source.column(rows, spec.value)).number()
-            column.refuse_rows(to_mask(numbers.is_null()), "are missing", f"Drop them with outcomes.{self.name}.where.")
-            values = numbers.to_numpy()
-            column.refuse_rows(abs(values) > 1e30, "are too large for a label", "Mend the data.")
+        values = self._values(rows, spec.value) if spec.value else np.ones(len(rows))
 
-        require_usable_ids(rows, self.source.ids)
-        ids, same = ([Column.of(rows, name).id() for name in own] for own in (spec.key, spec.unique))
-        columns = {"key": hash_composite_ids(ids), "time": times, "arrived": arrived, "day": days.cast(pa.int64())}
-        columns |= {"value": values, "id": hash_composite_ids(same) if same else np.full(len(rows), NO_KEY)}
-        columns |= {key_part_column(position): hash_ids(own) for position, own in enumerate(ids)}
+        require_usable_ids(rows, self.table.id_columns)
+        key_parts = [Column.of(rows, name).id() for name in spec.key]
+        id_parts = [Column.of(rows, name).id() for name in spec.unique]
+        columns = {
+            "key": hash_composite_ids(key_parts),
+            "time": times,
+            "arrived": arrived,
+            "day": days.cast(pa.int64()),
+            "value": values,
+            "id": hash_composite_ids(id_parts) if id_parts else np.full(len(rows), NO_KEY),
+        }
+        columns |= {key_part_column(position): hash_ids(part) for position, part in enumerate(key_parts)}
         decimals = dict.fromkeys(rows.column_names, spec.decimal)
-        evaluation = FeatureEngine(self.pipeline, rows, None, decimals, {self.name: pa.array(values)})
-        for name in self.features:
-            columns[EVENTS_PREFIX + name] = as_array(evaluation.events(name, of_outcome=True).to_struct_array())
+        engine = FeatureEngine(self.pipeline, rows, decimals=decimals, labels={self.outcome: pa.array(values)})
+        for name in self.feature_names:
+            columns[EVENTS_PREFIX + name] = as_array(engine.events(name, from_outcome_table=True).to_struct_array())
         return pa.table(columns)
+
+    def _times(self, rows: pa.Table, name: str) -> np.ndarray:
+        column = Column.of(rows, name)
+        times = parse_event_times(
+            column, self.pipeline.source.timezone, self.pipeline.outcomes[self.outcome].time_format
+        )
+        return self._require_present(column, times.cast(pa.int64()))
+
+    def _values(self, rows: pa.Table, name: str) -> np.ndarray:
+        column = self.table.column(rows, name)
+        values = self._require_present(column, column.number())
+        column.refuse_rows(abs(values) > MAX_LABEL, "are too large for a label", "Mend the data.")
+        return values
+
+    def _require_present(self, column: Column, values: pa.Array) -> np.ndarray:
+        column.refuse_rows(to_mask(values.is_null()), "are missing", f"Drop them with outcomes.{self.outcome}.where.")
+        return np.asarray(values.to_numpy())
+
+
+def _needed_columns(pipeline: DataPipeline, outcome: str, feature_names: Sequence[str]) -> dict[str, str]:
+    """Returns the columns to read besides the key, each with a key of the pipeline file that asks for it."""
+    spec = pipeline.outcomes[outcome]
+    options: dict[str, Sequence[str | None]] = {
+        "time": [spec.time],
+        "arrived": [spec.arrived],
+        "value": [spec.value],
+        "unique": spec.unique,
+        "where": spec.filter.columns if spec.filter else [],
+    }
+    needed_by: dict[str, str] = {}
+    for option, columns in options.items():
+        needed_by |= dict.fromkeys(filter(None, columns), f"outcomes.{outcome}.{option}")
+    for name in feature_names:
+        needed_by |= dict.fromkeys(pipeline.outcome_inputs(name), f"features.{name}")
+    sample = pipeline.source.sample
+    if feature_names and sample and sample.by:  # or a sample's rows would be set against everybody's outcomes
+        needed_by[sample.by] = "source.sample.by"
+    return needed_by

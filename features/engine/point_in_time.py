@@ -1,4 +1,9 @@
-"""Point-in-time values, as pure functions of a key's events. No row sees an event at or after its own time."""
+"""Point-in-time values, as pure functions of a key's events. No row sees an event at or after its own time.
+
+Events are a table of `key`, `time` (in microseconds) and the feature's payload columns. Rows are such a table too, with
+`counted` telling which of them are events for later rows. Once events are sorted by key and time, those that a row sees
+are one run, which a binary search finds. A rank orders the events and rows that have the same key and time.
+"""
 
 from collections.abc import Iterator
 from datetime import date, timedelta
@@ -14,16 +19,17 @@ from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.compiled import compiled
 
 MAX_LATENESS = timedelta(2)
-"""Events are kept whole this far back. A row whose time is further behind its partition's day gets no value."""
+"""Events stay uncompacted this far back. A row whose time is further behind its partition's day gets no value."""
 MAX_VALUES_PER_BLOCK = 2**21
 
 
 def lateness_horizon(day: date, zone: str) -> int:
+    """Returns the earliest time at which a row of `day` still gets point-in-time values."""
     return day_span(day - MAX_LATENESS, zone)[0]
 
 
 def counted_events(rows: pa.Table) -> pa.Table:
-    """What is kept of rows that have `key`, `time`, `counted` and a payload."""
+    """Returns the rows that are `counted`, as events."""
     payload = [name for name in rows.column_names if name in ("value", "count", "sum")]
     return rows.filter(rows["counted"]).select(["key", "time", *payload])
 
@@ -34,93 +40,106 @@ def empty_events(feature: PointInTimeFeature) -> pa.Table:
 
 
 def sort_events(events: pa.Table) -> pa.Table:
-    """By key and time. Events of one time stay in the order given, which is the source's."""
+    """Sorts by key and time. Events of one time stay in the order given, which is the source's."""
     return events.sort_by([("key", "ascending"), ("time", "ascending")]).combine_chunks()
 
 
 def values_for_day(
     feature: PointInTimeFeature, earlier: pa.Table, rows: pa.Table, day: date, zone: str
 ) -> Iterator[pa.Array]:
-    """The values of a day's rows, a stretch at a time, given the events of earlier days.
-
-    Both are in the source's order.
-    """
-    keys, times = rows["key"].to_numpy(), rows["time"].to_numpy()
+    """Yields the values of a day's rows in blocks, given the events of earlier days. Both are in the source's order."""
+    keys = rows["key"].to_numpy()
     events = earlier.filter(np.isin(earlier["key"].to_numpy(), keys))
-    ranks = np.full(len(events), -1)
+    event_ranks = np.full(len(events), -1)
     if feature.refresh == "event":
         events = pa.concat_tables([events, counted_events(rows)])
-        ranks = np.append(ranks, np.flatnonzero(rows["counted"].to_numpy()))
-    events = sort_events(events.append_column("rank", pa.array(ranks)))
+        event_ranks = np.append(event_ranks, np.flatnonzero(rows["counted"].to_numpy()))
+    events = sort_events(events.append_column("rank", pa.array(event_ranks)))
 
-    own_ranks = np.arange(len(rows)) if feature.ties == "source_order" else np.full(len(rows), MIN_INT64)
-    starts, stops = _seen(feature, events, np.array(events["rank"]), keys, times, own_ranks, day, zone)
+    row_ranks = np.arange(len(rows)) if feature.ties == "source_order" else np.full(len(rows), MIN_INT64)
+    times = rows["time"].to_numpy()
+    starts, stops = _visible_runs(feature, events, np.array(events["rank"]), keys, times, row_ranks, day, zone)
     # A key with a million events has a million histories, which need not be in memory together.
-    size = max(1, MAX_VALUES_PER_BLOCK // feature.length if isinstance(feature, HistoryFeature) else len(rows))
-    for first in range(0, max(1, len(rows)), size):
-        yield feature.aggregate(events, starts[first : first + size], stops[first : first + size])
+    block_rows = max(1, MAX_VALUES_PER_BLOCK // feature.length if isinstance(feature, HistoryFeature) else len(rows))
+    for first in range(0, max(1, len(rows)), block_rows):
+        yield feature.aggregate(events, starts[first : first + block_rows], stops[first : first + block_rows])
 
 
-def events_for_keys(state: pa.Table, keys: np.ndarray) -> pa.Table:
-    """Those of these keys. `state` is `in_order`, and is not scanned."""
-    held, distinct = state["key"].to_numpy(), np.unique(keys)
-    first, last = np.searchsorted(held, distinct), np.searchsorted(held, distinct, "right")
-    return state.take(concat_ranges(first, last - first))
+def events_for_keys(sorted_events: pa.Table, keys: np.ndarray) -> pa.Table:
+    """Returns the events of these keys, without scanning the others."""
+    event_keys = sorted_events["key"].to_numpy()
+    distinct = np.unique(keys)
+    starts = np.searchsorted(event_keys, distinct)
+    stops = np.searchsorted(event_keys, distinct, "right")
+    return sorted_events.take(concat_ranges(starts, stops - starts))
 
 
 def values_as_of(
-    feature: PointInTimeFeature, state: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str
+    feature: PointInTimeFeature, sorted_events: pa.Table, keys: np.ndarray, times: np.ndarray, day: date, zone: str
 ) -> pa.Array:
-    """The values for rows of `day` that leave no events themselves. `state` is `in_order`."""
-    events = events_for_keys(state, keys)
-    ranks, own_ranks = np.full(len(events), -1), np.full(len(keys), MIN_INT64)
-    return feature.aggregate(events, *_seen(feature, events, ranks, keys, times, own_ranks, day, zone))
+    """Returns the values for rows of `day` that are not events themselves, such as those of a request."""
+    events = events_for_keys(sorted_events, keys)
+    event_ranks = np.full(len(events), -1)
+    row_ranks = np.full(len(keys), MIN_INT64)
+    return feature.aggregate(events, *_visible_runs(feature, events, event_ranks, keys, times, row_ranks, day, zone))
 
 
-def _seen(
-    feature: PointInTimeFeature,
-    events: pa.Table,
-    ranks: np.ndarray,
-    keys: np.ndarray,
-    times: np.ndarray,
-    own_ranks: np.ndarray,
-    day: date,
-    zone: str,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where the run of events that each row sees starts and stops. Ranks order the events and rows of one time."""
-    order, keys = (np.array(events["key"]), np.array(events["time"]), ranks), np.array(keys)
-    stops = count_events_before(*order, keys, np.array(times), own_ranks)
-    starts = count_events_before(*order, keys, feature.window_starts(times, day, zone), np.full(len(keys), MIN_INT64))
-    return np.minimum(starts, stops), stops
-
-
-def scatter_values(found: list[pa.Array], rows: np.ndarray, count: int) -> pa.Array:
-    """A value for each of `count` rows, from those `found` for some of them. The others get null."""
-    places = np.full(count, -1)
-    places[rows] = np.arange(len(rows))
-    return pa.concat_arrays(found or [pa.nulls(0)]).take(pa.array(places, mask=places < 0))
+def scatter_values(blocks: list[pa.Array], rows: np.ndarray, row_count: int) -> pa.Array:
+    """Returns `row_count` values: those of the blocks at the indices in `rows`, and null elsewhere."""
+    indices = np.full(row_count, -1)
+    indices[rows] = np.arange(len(rows))
+    return pa.concat_arrays(blocks or [pa.nulls(0)]).take(pa.array(indices, mask=indices < 0))
 
 
 def compact_events(feature: PointInTimeFeature, events: pa.Table, day: date, zone: str) -> pa.Table:
-    """The least that later days need of the events up to `day`."""
-    events, limit = sort_events(events), lateness_horizon(day + timedelta(1), zone)
-    old = events["time"].to_numpy() < limit
-    return sort_events(pa.concat_tables([feature.compact(events.filter(old), limit, zone), events.filter(~old)]))
+    """Reduces the events up to `day` to the least that later days need, sorted."""
+    events = sort_events(events)
+    horizon = lateness_horizon(day + timedelta(1), zone)
+    is_old = events["time"].to_numpy() < horizon
+    old_events = feature.compact(events.filter(is_old), horizon, zone)
+    return sort_events(pa.concat_tables([old_events, events.filter(~is_old)]))
+
+
+def _visible_runs(
+    feature: PointInTimeFeature,
+    events: pa.Table,
+    event_ranks: np.ndarray,
+    keys: np.ndarray,
+    times: np.ndarray,
+    row_ranks: np.ndarray,
+    day: date,
+    zone: str,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns where the run of events that each row sees starts and stops."""
+    # Copies, since numba would compile the search again for Arrow's read-only arrays.
+    event_order = np.array(events["key"]), np.array(events["time"]), event_ranks
+    keys = np.array(keys)
+    stops = count_events_before(*event_order, keys, np.array(times), row_ranks)
+    starts = count_events_before(
+        *event_order, keys, feature.window_starts(times, day, zone), np.full(len(keys), MIN_INT64)
+    )
+    return np.minimum(starts, stops), stops
 
 
 @compiled
 def count_events_before(
-    keys: np.ndarray, times: np.ndarray, ranks: np.ndarray, key: np.ndarray, time: np.ndarray, rank: np.ndarray
+    event_keys: np.ndarray,
+    event_times: np.ndarray,
+    event_ranks: np.ndarray,
+    keys: np.ndarray,
+    times: np.ndarray,
+    ranks: np.ndarray,
 ) -> np.ndarray:
-    """For each wanted (key, time, rank), how many of the sorted ones come before it."""
-    found = np.empty(len(key), np.int64)
-    for row in range(len(key)):
-        low, high = 0, len(keys)
+    """For each (key, time, rank), returns how many of the sorted events come before it."""
+    counts = np.empty(len(keys), np.int64)
+    for row in range(len(keys)):
+        low = 0
+        high = len(event_keys)
         while low < high:
             middle = (low + high) // 2
-            if (keys[middle], times[middle], ranks[middle]) < (key[row], time[row], rank[row]):
+            if (event_keys[middle], event_times[middle], event_ranks[middle]) < (keys[row], times[row], ranks[row]):
                 low = middle + 1
             else:
                 high = middle
-        found[row] = low
-    return found
+        counts[row] = low
+    return counts

@@ -1,12 +1,14 @@
 """Which of a timeline's events a row sees, and reading those events back from the store.
 
-An event counts from its time, or from the start of its partition's day if it came late. So no later day adds one to
-what a row sees, and in order of key and time a row's events are one run, however many days have been read.
+A row holds only a pointer into its key's events. An event counts from its time, or from the start of its partition's
+day if it came late. So no later day adds one to what a row sees, and in order of key and time a row's events are one
+run, however many days have been read.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,61 +23,83 @@ from features.store.chains import ChainFiles
 from features.store.manifest import Manifest
 
 POINTER_TYPE = pa.struct(dict.fromkeys(POINTER_FIELDS, pa.int64()))
+FILES_AT_A_TIME = 16
 
 
 def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
-    """The events among a day's rows, which are in the source's order."""
+    """Returns the sorted events among a day's rows, which are in the source's order."""
     events = counted_events(rows)
     times = np.maximum(events["time"].to_numpy(), day_span(day, zone)[0])
     return sort_events(events.set_column(1, "time", pa.array(times)))
 
 
 def visible_until(feature: PointInTimeFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
-    """Rows of a day see the events from before this."""
-    return np.minimum(times, day_span(day, zone)[feature.refresh == "event"])
+    """For rows of `day` at `times`, returns the time before which they see events."""
+    day_start, day_stop = day_span(day, zone)
+    return np.minimum(times, day_stop if feature.refresh == "event" else day_start)
 
 
 def row_pointers(feature: PointInTimeFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
-    """For each of a day's rows its key, its `until`, and how many events of just that time it sees too."""
-    keys, times, counted = (np.array(rows[name]) for name in ("key", "time", "counted"))
-    limits, ties = visible_until(feature, times, day, zone), np.zeros(len(rows), np.int64)
+    """Returns for each of a day's rows its key, its `visible_until`, and how many events of just that time it sees."""
+    keys, times, is_counted = (np.array(rows[name]) for name in ("key", "time", "counted"))
+    limits = visible_until(feature, times, day, zone)
+    ties = np.zeros(len(rows), np.int64)
     if feature.refresh == "event" and feature.ties == "source_order":
-        ranks, known = np.flatnonzero(counted), np.maximum(times, day_span(day, zone)[0])
-        ranks = ranks[np.lexsort((known[ranks], keys[ranks]))]
-        events = keys[ranks], known[ranks], ranks, keys, limits
-        ties = count_events_before(*events, np.arange(len(rows))) - count_events_before(
-            *events, np.full(len(rows), MIN_INT64)
-        )
+        event_times = np.maximum(times, day_span(day, zone)[0])
+        event_rows = np.flatnonzero(is_counted)
+        event_rows = event_rows[np.lexsort((event_times[event_rows], keys[event_rows]))]
+        event_order = keys[event_rows], event_times[event_rows], event_rows
+        before_row = count_events_before(*event_order, keys, limits, np.arange(len(rows)))
+        before_limit = count_events_before(*event_order, keys, limits, np.full(len(rows), MIN_INT64))
+        ties = before_row - before_limit
     return pa.StructArray.from_arrays([keys, limits, ties], POINTER_FIELDS)
+
+
+class _EventFile(NamedTuple):
+    link: str
+    part: int
+    start_time: int | None
+    """For a snapshot that follows other files, the time from which its events are wanted."""
 
 
 def read_stored_events(
     root: Location, manifests: Mapping[date, Manifest], days: Sequence[date], timeline: Timeline, parts: int, zone: str
 ) -> Iterator[tuple[int | None, pa.Table]]:
-    """What the rows of these days see, a file at a time: `key`, `time` and a column for each field.
+    """Yields the events that the rows of these days see, a file at a time: `key`, `time` and a column for each field.
 
-    With a snapshot's first file comes a time. Earlier files' events from then on are to be dropped, as it has them.
+    With a snapshot's first file comes a time, and with other files None. The caller must drop earlier files' events
+    from that time on, as the snapshot has them too.
     """
-    files = {name: ChainFiles(root / "past" / name) for name in timeline.features}
-    wanted: list[tuple[str, int, int | None]] = []
-    last: date | None = None
-    for day in days:
-        chain, *others = (own.chain if (own := manifests[day].past.get(name)) else [] for name in files)
-        if not chain or any(own != chain for own in others):
-            raise RecmillError(f"{day} lacks the events of {timeline.name}. Run recmill fg with --rebuild.")
-        for link in (link for link in chain if not last or link[:10] > str(last)):
-            cut = day_span(last + timedelta(1), zone)[0] if last and link == chain[0] else None
-            wanted += [(link, part, cut) for part in range(parts)]
-        last = day
+    chain_files = {name: ChainFiles(root / "past" / name) for name in timeline.features}
 
-    def read(link: str, part: int, cut: int | None) -> tuple[int | None, pa.Table]:
-        events = files[timeline.time_feature].read_link(link, part)
+    def read(file: _EventFile) -> tuple[int | None, pa.Table]:
+        events = chain_files[timeline.time_feature].read_link(file.link, file.part)
         for name in timeline.fields:
-            events = events.append_column(name, files[name].read_link(link, part, ["value"])["value"])
-        return (
-            (None, events) if cut is None else (None if part else cut, events.filter(events["time"].to_numpy() >= cut))
-        )
+            events = events.append_column(name, chain_files[name].read_link(file.link, file.part, ["value"])["value"])
+        if file.start_time is not None:
+            events = events.filter(events["time"].to_numpy() >= file.start_time)
+        return file.start_time if file.part == 0 else None, events
 
-    with ThreadPoolExecutor(16 if root.scheme else 1) as pool:
-        for first in range(0, len(wanted), 16):
-            yield from pool.map(read, *zip(*wanted[first : first + 16], strict=True))
+    files = _event_files(manifests, days, timeline, parts, zone)
+    with ThreadPoolExecutor(FILES_AT_A_TIME if root.scheme else 1) as pool:
+        for first in range(0, len(files), FILES_AT_A_TIME):
+            yield from pool.map(read, files[first : first + FILES_AT_A_TIME])
+
+
+def _event_files(
+    manifests: Mapping[date, Manifest], days: Sequence[date], timeline: Timeline, parts: int, zone: str
+) -> list[_EventFile]:
+    files: list[_EventFile] = []
+    previous_day: date | None = None
+    for day in days:
+        records = manifests[day].past
+        chain, *other_chains = (records[name].chain if name in records else [] for name in timeline.features)
+        if not chain or any(other != chain for other in other_chains):
+            raise RecmillError(f"{day} lacks the events of {timeline.name}. Run recmill fg with --rebuild.")
+        for link in chain:
+            if previous_day and link[:10] <= str(previous_day):  # a link's name begins with its day
+                continue
+            start_time = day_span(previous_day + timedelta(1), zone)[0] if previous_day and link == chain[0] else None
+            files += [_EventFile(link, part, start_time) for part in range(parts)]
+        previous_day = day
+    return files

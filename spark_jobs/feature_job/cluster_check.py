@@ -13,104 +13,118 @@ from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
-from features.store.store import Store
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.runtime.session import OpenSession, plain_spark_message
 
 PACKAGES = ("recmill", "pyarrow", "numpy", "numba", "pydantic", "sqlglot")
+"""Executors must have the driver's versions of these."""
 MODULES = ("pandas", "spark_jobs.feature_job.job")
-ROUNDS = 5
+"""Executors must be able to import these."""
+MAX_ROUNDS = 5
+MAX_PROBLEMS_SHOWN = 6
+DRIVER_TASK = -1
+
+Report = dict[str, Any]
+"""What a probe found: the executor's `name`, its `problem` or None, its packages' `versions`, and the `file` that it
+wrote. It is a dict so that it can be made where recmill is missing."""
 
 
 def check_cluster(pipeline: DataPipeline, open_session: OpenSession) -> dict[str, Any]:
-    store, sources = Store(pipeline.store), [files[-1].location for files in JobInputs(pipeline).files.values()]
-    folder, existed = store.root / f"_check-{uuid.uuid4().hex[:12]}", store.root.exists()
+    """Probes the driver and every executor, and raises with their problems. Returns what `--json` prints."""
+    root = Location.of(pipeline.store)
+    store_existed = root.exists()
+    source_files = [files[-1].location for files in JobInputs(pipeline).files.values()]
+    folder = root / f"_check-{uuid.uuid4().hex[:12]}"
     try:
         folder.make_folder()
         (folder / "driver").write(b"driver")
-        probe = _prober(pickle.dumps((pipeline, folder, sources)))
-        ours = probe(-1)
+        probe = _make_probe(pickle.dumps((pipeline, folder, source_files)))
+        driver = probe(DRIVER_TASK)
         say("Starting Spark.")
         with open_session() as spark:
-            reports, version = _from_each_executor(spark, probe), spark.version
-        shared = {info.base_name for info in folder.children()}
+            executors = _probe_every_executor(spark, probe)
+            spark_version = spark.version
+        visible_files = {info.base_name for info in folder.children()}
     finally:
         with suppress(OSError):
             folder.remove()
-            if not existed and not store.root.scheme:
-                store.root.remove_if_empty()
+            if not store_existed and not root.scheme:
+                root.remove_if_empty()
 
-    problems = [f"The driver {problem}" for problem in ours["problems"]]
-    for name, report in reports.items():
-        found = report["problems"] or [
-            f"has {package} {theirs}, and the driver {ours['versions'][package]}. Install the same on both."
-            for package, theirs in report["versions"].items()
-            if theirs != ours["versions"][package]
-        ]
-        if not found and report["file"] not in shared:
-            found = [f"writes to another {store.root} than the driver's. The store must be shared storage."]
-        problems += [f"Executor {name} {problem}" for problem in found]
+    problems = [f"The driver {driver['problem']}"] if driver["problem"] else []
+    for name, report in executors.items():
+        executor_problems = [report["problem"]] if report["problem"] else _version_mismatches(report, driver)
+        if not executor_problems and report["file"] not in visible_files:
+            executor_problems = [f"writes to another {root} than the driver's. The store must be shared storage."]
+        problems += [f"Executor {name} {problem}" for problem in executor_problems]
     if problems:
-        raise RecmillError("\n".join(problems[:6]))
-    executors = f"{plural(len(reports), 'executor')} of Spark {version}"
-    say(f"{executors} can import recmill, read the source and use {store.root}.")
-    return {"executors": sorted(reports), "spark": version}
+        raise RecmillError("\n".join(problems[:MAX_PROBLEMS_SHOWN]))
+    executor_count = plural(len(executors), "executor")
+    say(f"{executor_count} of Spark {spark_version} can import recmill, read the source and use {root}.")
+    return {"executors": sorted(executors), "spark": spark_version}
 
 
-def _from_each_executor(spark: SparkSession, probe: Callable[[int], dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _version_mismatches(executor: Report, driver: Report) -> list[str]:
+    return [
+        f"has {package} {executor['versions'][package]}, and the driver {version}. Install the same on both."
+        for package, version in driver["versions"].items()
+        if executor["versions"][package] != version
+    ]
+
+
+def _probe_every_executor(spark: SparkSession, probe: Callable[[int], Report]) -> dict[str, Report]:
     """Executors join one by one, so this goes on until a round meets no new one."""
-    reports: dict[str, dict[str, Any]] = {}
-    for _ in range(ROUNDS):
+    reports: dict[str, Report] = {}
+    for _ in range(MAX_ROUNDS):
         slots = spark.sparkContext.defaultParallelism
         try:
-            found = {
-                each["name"]: each for each in spark.sparkContext.parallelize(range(slots), slots).map(probe).collect()
-            }
+            round_reports = spark.sparkContext.parallelize(range(slots), slots).map(probe).collect()
         except Exception as error:
             raise RecmillError(
                 f"Spark cannot run Python on its executors: {plain_spark_message(error)}\n"
                 "Set PYSPARK_PYTHON to a Python there, of the driver's version, that has recmill[spark]."
             ) from None
-        if found.keys() <= reports.keys():
+        if all(report["name"] in reports for report in round_reports):
             break
-        reports |= found
+        reports |= {report["name"]: report for report in round_reports}
     return reports
 
 
-def _prober(pickled: bytes) -> Callable[[int], dict[str, Any]]:
-    """The function travels by value and names nothing of ours, so that it runs where recmill is missing."""
-    packages, modules = PACKAGES, MODULES
+def _make_probe(pickled: bytes) -> Callable[[int], Report]:
+    """The probe is pickled by value and refers to nothing in recmill, so that it runs where recmill is missing."""
 
-    def probe(number: int) -> dict[str, Any]:
+    def probe(task_number: int) -> Report:
         import importlib.metadata
         import os
         import socket
         import sys
 
-        report: dict[str, Any] = {"problems": [], "versions": {}, "file": uuid.uuid4().hex}
         # Workers of one executor share its scratch folders, and nothing else tells them which executor is theirs.
-        report["name"] = f"{socket.gethostname()}/{os.path.basename(os.environ.get('SPARK_LOCAL_DIRS', ''))[-6:]}"
-        task, fix = f"import recmill with {sys.executable}", "Install recmill[spark] there, or set PYSPARK_PYTHON."
+        name = f"{socket.gethostname()}/{os.path.basename(os.environ.get('SPARK_LOCAL_DIRS', ''))[-6:]}"
+        report: Report = {"name": name, "problem": None, "versions": {}, "file": uuid.uuid4().hex}
+        step = f"import recmill with {sys.executable}"
+        fix = "Install recmill[spark] there, or set PYSPARK_PYTHON."
         try:
-            for module in modules:
+            for module in MODULES:
                 importlib.import_module(module)
-            report["versions"] = {package: importlib.metadata.version(package) for package in packages}
-            task, fix = "load the pipeline", "It needs the driver's packages, those of `python` features too."
-            places: tuple[Any, Location, list[Location]] = pickle.loads(pickled)
-            _, folder, sources = places
+            report["versions"] = {package: importlib.metadata.version(package) for package in PACKAGES}
+            step = "load the pipeline"
+            fix = "It needs the driver's packages, those of `python` features too."
+            _, folder, source_files = pickle.loads(pickled)
             fix = "It needs the path to be shared storage, and pyarrow's credentials for it."
-            for source in sources:
-                task = f"read {source}"
-                with source.open() as file:
+            for location in source_files:
+                step = f"read {location}"
+                with location.open() as file:
                     file.read(1)
-            task = f"read and write {folder.parent}"
+            step = f"read and write {folder.parent}"
             (folder / "driver").read()
             (folder / report["file"]).publish(b"executor")
             (folder / f"{report['file']}-spare").write(b"")
             (folder / f"{report['file']}-spare").remove()
         except Exception as error:
-            report["problems"].append(f"cannot {task}: {str(error).strip().splitlines()[0][:200]}. {fix}")
-        time.sleep(0 if number < 0 else 0.5)  # holding the slot sends the other tasks to other executors
+            report["problem"] = f"cannot {step}: {str(error).strip().splitlines()[0][:200]}. {fix}"
+        if task_number != DRIVER_TASK:
+            time.sleep(0.5)  # holding the slot sends the other tasks to other executors
         return report
 
     return probe

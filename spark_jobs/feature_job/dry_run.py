@@ -6,56 +6,64 @@ from itertools import groupby
 from typing import Any
 
 from features.columns.days import describe_days
+from features.config.pipeline import DataPipeline
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.store.staleness import stale_days
+from features.store.store import Store
 from spark_jobs.feature_job.inputs import JobInputs
-from spark_jobs.planning.build_plan import (
-    FILES_CHANGED,
-    BuildPlan,
-    BuildRequest,
-    RowCountChanges,
-    StoredDays,
-    foreseen,
-    require_unchanged,
-)
+from spark_jobs.feature_job.planner import Planner
+from spark_jobs.planning.build_plan import BuildPlan, expected_changes
+from spark_jobs.planning.late_rows import FILES_CHANGED, RowCountChanges
+from spark_jobs.planning.preconditions import require_unchanged
+from spark_jobs.planning.request import BuildRequest, StoredDays
 
 
-def describe_plan(inputs: JobInputs, request: BuildRequest, stored: StoredDays) -> dict[str, Any]:
-    inputs.require_own_store(stored)
-    pipeline, plan, refusal = inputs.pipeline, inputs.plan(request, stored, RowCountChanges()), None
-    try:
-        if not request.rebuild:
+def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, Any]:
+    """Prints the plan, and returns what `fg --dry-run --json` prints."""
+    planner = Planner(JobInputs(pipeline), request)
+    stored = Store(pipeline.store).manifests()
+    planner.require_own_store(stored)
+    plan = planner.plan(stored, RowCountChanges())
+    refusal = None
+    if not request.rebuild:
+        try:
             require_unchanged(pipeline, request.days, stored)
-    except RecmillError as error:
-        plan, refusal = BuildPlan(changed=plan.changed), str(error)
-    inputs.check(BuildRequest(request.days, "rebuild"), plan.passes, stored)
+        except RecmillError as error:
+            plan = BuildPlan(changed_but_kept=plan.changed_but_kept)
+            refusal = str(error)
+    planner.check_columns(plan.passes)
+    outdated = _days_left_outdated(pipeline, plan, stored)
+    searches = any(not pass_plan.dated for pass_plan in plan.passes)
 
-    meaning = pipeline.meaning()
-    left = stale_days(stored, foreseen(pipeline, plan.reasons, stored)) | dict.fromkeys(plan.changed, FILES_CHANGED)
-    for day, manifest in stored.items():
-        if manifest.expired_rows is None and (changes := manifest.changes(meaning)):
-            left[day] = f"the pipeline has changed: {', '.join(changes)}"
-    left = {day: left[day] for day in sorted(left.keys() - plan.reasons.keys())}
-    searches = any(not schedule.dated for schedule in plan.passes)
-
-    _list("Would build", plan.reasons)
+    _print_by_reason("Would build", plan.reasons)
     if searches:
         say("Would read the source for new days and late rows, since only its rows can tell which it has.")
     if refusal:
         say(f"Would stop. {refusal}")
     elif not plan.passes:
         say("Would build nothing.")
-    _list("Would leave out of date", left)
+    _print_by_reason("Would leave out of date", outdated)
     return {
         "days": list(map(str, plan.reasons)),
-        "reasons": {str(day): why for day, why in plan.reasons.items()},
-        "outdated": {str(day): why for day, why in left.items()},
+        "reasons": {str(day): reason for day, reason in plan.reasons.items()},
+        "outdated": {str(day): reason for day, reason in outdated.items()},
         "searches": searches,
         "refused": refusal is not None,
     }
 
 
-def _list(verb: str, reasons: Mapping[date, str]) -> None:
-    for why, days in groupby(reasons, key=reasons.__getitem__):
-        say(f"{verb} {describe_days(list(days))}: {why}.")
+def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: StoredDays) -> dict[date, str]:
+    """Returns the stored days that would be out of date after the plan, each with the reason."""
+    reasons = stale_days(stored, expected_changes(pipeline, plan.reasons, stored))
+    reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
+    definitions = pipeline.meaning()
+    for day, manifest in stored.items():
+        if manifest.expired_rows is None and (changes := manifest.changes(definitions)):
+            reasons[day] = f"the pipeline has changed: {', '.join(changes)}"
+    return {day: reasons[day] for day in sorted(reasons.keys() - plan.reasons.keys())}
+
+
+def _print_by_reason(verb: str, reasons: Mapping[date, str]) -> None:
+    for reason, days in groupby(reasons, key=lambda day: reasons[day]):
+        say(f"{verb} {describe_days(list(days))}: {reason}.")

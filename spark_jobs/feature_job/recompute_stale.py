@@ -1,83 +1,98 @@
-"""Keeps point-in-time features true after a day has been rebuilt, set aside or taken back."""
+"""Keeps point-in-time features true when a day is set aside as bad, or taken back.
 
-from collections.abc import Callable
+The events of a day that is set aside are withdrawn from the features' state, and those of a day that is taken back
+return by a rebuild. Either makes stale the later days that saw them, which are then built again.
+"""
+
+from collections.abc import Callable, Mapping
 from datetime import date
-from typing import Any
 
 from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.runtime.console import say, warn
 from features.store.maintenance.writer_lease import hold_writer_lease
-from features.store.manifest import Manifest
+from features.store.manifest import Manifest, PointInTimeRecord
 from features.store.staleness import days_to_refresh, with_lineage
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from spark_jobs.feature_job.inputs import JobInputs
-from spark_jobs.planning.build_plan import BuildRequest, next_serial
+from spark_jobs.planning.build_plan import next_serial
+from spark_jobs.planning.request import BuildRequest
 
-Build = Callable[[BuildRequest], dict[str, Any]]
 
-
-def recompute_stale_days(pipeline: DataPipeline, build: Build, always: bool) -> list[dict[str, Any]]:
-    """Gives the result of each build. Unless `always`, it acts only on days that are set aside or taken back."""
-    store, results = Store(pipeline.store), list[dict[str, Any]]()
+def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest], object], always: bool) -> None:
+    """Withdraws and restores days' events. If that changes anything, or `always`, it builds every stale day again."""
+    store = Store(pipeline.store)
     if not pipeline.past or not (always or (store.root / "verdicts").exists()):
-        return results
-    # Mending may rebuild a day that is set aside, whose events must then be withdrawn again.
-    for _ in range(2 + len(_set_aside(pipeline, store))):
-        aside, stored = _set_aside(pipeline, store), store.manifests()
-        gone = JobInputs(pipeline).gone(stored) if pipeline.source.by_folder else set()
-        back = [
-            d
-            for d, m in stored.items()
-            if d not in {*aside, *gone} and _has_events(m) and any(p.withdrawn for p in m.past.values())
-        ]
-        results += [build(BuildRequest(Days(day, day), "rebuild")) for day in back]
-        always = _withdraw(store, aside) or always or bool(back)
-        if not (always and (days := days_to_refresh(store.manifests(), Days(), fixed=gone))):
-            break
-        results.append(build(BuildRequest(Days(days[0], days[-1]), stored_only=True)))
-    return results
+        return
+    must_refresh = always
+    # A refresh may rebuild a day that is set aside, whose events must then be withdrawn again.
+    for _ in range(2 + len(_days_set_aside(pipeline, store))):
+        set_aside = _days_set_aside(pipeline, store)
+        stored = store.manifests()
+        gone = JobInputs(pipeline).days_without_folders(stored) if pipeline.source.by_folder else set()
+        for day, manifest in stored.items():
+            was_withdrawn = any(record.withdrawn for record in manifest.past.values())
+            if was_withdrawn and _has_events(manifest) and day not in set_aside and day not in gone:
+                build(BuildRequest(Days(day, day), "rebuild"))
+                must_refresh = True
+        if _withdraw_events(store, set_aside):
+            must_refresh = True
+        days = days_to_refresh(store.manifests(), Days(), fixed=gone) if must_refresh else []
+        if not days:
+            return
+        build(BuildRequest(Days(days[0], days[-1]), stored_only=True))
+
+
+def _days_set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
+    _, set_aside = VerdictLog.on(store, pipeline).bad_days(store.manifests())
+    return list(set_aside)
 
 
 def _has_events(manifest: Manifest) -> bool:
-    """With `source.samples`, a day may have some and no rows."""
-    eventful = any(own.events or own.withdrawn for own in manifest.past.values())
-    return bool(manifest.rows) or (eventful and manifest.expired_rows is None)
+    """With `source.samples`, a day may have events and no rows."""
+    has_recorded_events = any(record.events or record.withdrawn for record in manifest.past.values())
+    return bool(manifest.rows) or (has_recorded_events and manifest.expired_rows is None)
 
 
-def _set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
-    return list(VerdictLog.on(store, pipeline).bad_days(store.manifests())[1])
+def _events_still_count(manifest: Manifest) -> bool:
+    return _has_events(manifest) and not all(record.withdrawn for record in manifest.past.values())
 
 
-def _withdraw(store: Store, days: list[date]) -> bool:
-    """Gives each of these days the state of the day before. Its rows stay, and days that saw its events go stale."""
+def _withdraw_events(store: Store, days: list[date]) -> bool:
+    """Gives each day the state of the day before it, and leaves its rows. Returns whether any day changed."""
     stored = store.manifests()
-    if not (
-        days := [
-            d for d in days if _has_events(stored[d]) and any(not own.withdrawn for own in stored[d].past.values())
-        ]
-    ):
+    days = [day for day in days if _events_still_count(stored[day])]
+    if not days:
         return False
     changed = False
-    with hold_writer_lease(store.root, "fg") as claim:
+    with hold_writer_lease(store.root, "fg") as lease:
         stored = store.manifests()
         for day in days:
-            manifest, before = stored[day], next((stored[d].past for d in reversed(stored) if d < day), {})
-            if not all(name in before and before[name].chain for name in manifest.past):
+            manifest = stored[day]
+            previous = next((stored[earlier].past for earlier in reversed(stored) if earlier < day), {})
+            if not all(name in previous and previous[name].chain for name in manifest.past):
                 warn(f"{day} has no day before it, so its events stay in the point-in-time features.")
                 continue
-            emptied = {"events": None, "latest": None, "reach": None, "withdrawn": True}
-            past = {
-                name: own.model_copy(update=emptied | {"chain": before[name].chain, "so_far": before[name].so_far})
-                for name, own in manifest.past.items()
+            update = {
+                "past": _withdrawn_records(manifest.past, previous),
+                "job": manifest.job.model_copy(update={"id": lease.job, "serial": next_serial(stored)}),
+                "number": manifest.number + 1,
             }
-            job = manifest.job.model_copy(update={"id": claim.job, "serial": next_serial(stored)})
-            manifest = with_lineage(
-                manifest.model_copy(update={"past": past, "job": job, "number": manifest.number + 1}), stored
-            )
-            claim.confirm()
+            manifest = with_lineage(manifest.model_copy(update=update), stored)
+            lease.confirm()
             store.commit(manifest)
-            stored[day], changed = manifest, True
+            stored[day] = manifest
+            changed = True
             say(f"The events of {day}, which is set aside, no longer count for the point-in-time features.")
     return changed
+
+
+def _withdrawn_records(
+    records: Mapping[str, PointInTimeRecord], previous: Mapping[str, PointInTimeRecord]
+) -> dict[str, PointInTimeRecord]:
+    no_events = {"events": None, "latest": None, "reach": None, "withdrawn": True}
+    return {
+        name: record.model_copy(update=no_events | {"chain": previous[name].chain, "so_far": previous[name].so_far})
+        for name, record in records.items()
+    }

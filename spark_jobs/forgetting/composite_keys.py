@@ -20,7 +20,7 @@ from features.io.splits import FileSplit, split_files
 from features.store.suppression import NO_KEYS
 from spark_jobs.feature_job.inputs import JobInputs
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
-from spark_jobs.planning.build_plan import PassPlan, days_between, files_for_days
+from spark_jobs.planning.passes import PassPlan, days_between, files_for_days
 from spark_jobs.runtime import tasks
 
 
@@ -74,11 +74,10 @@ class CompositeKeySearch:
         id_keys = self.id_keys
 
         def search(rows: RowChunk) -> pa.Table:
-            forgotten = np.isin(hash_ids(Column.of(rows.evaluation.raw, column).id()), id_keys)
-            return tasks.pickle_result(np.setdiff1d(rows.evaluation.keys(name)[forgotten], [NO_KEY]))
+            forgotten = np.isin(hash_ids(Column.of(rows.engine.raw, column).id()), id_keys)
+            return tasks.pickle_result(np.setdiff1d(rows.engine.keys(name)[forgotten], [NO_KEY]))
 
-        events, sides = self.inputs.open(pipeline, plan)
-        selection = self.inputs.select(self.spark, pipeline, plan, sides, events, None)
+        selection = self.inputs.select(self.spark, pipeline, plan, *self.inputs.open(pipeline, plan))
         keys = tasks.collect_results(map_selected_rows(pipeline, selection, search, tasks.RESULT_SCHEMA))
         return keys, [day for day in days if not selection.source_rows()[day]]
 

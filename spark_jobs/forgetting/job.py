@@ -159,8 +159,8 @@ class ForgetJob:
         if fit := max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None):
             pipeline = pipeline.with_fitted(self.store.fit(fit).values)
         if self.lease:
-            inputs.land(self.spark, self.store.staging(self.lease.job))
-        if not inputs.listed:  # a dry run may not copy a table that only Spark can read
+            inputs.materialize(self.spark, self.store.staging(self.lease.job))
+        if not inputs.all_listed:  # a dry run may not copy a table that only Spark can read
             return NO_KEYS, []
         return CompositeKeySearch(self.spark, inputs, pipeline, column, id_keys).find(name, days)
 

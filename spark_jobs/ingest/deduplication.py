@@ -1,7 +1,6 @@
 """`unique:`: of the events with one id, only the first counts. A redelivery may land in the next day's folder."""
 
 from collections import Counter
-from dataclasses import dataclass
 from datetime import date
 
 from pyspark.sql import DataFrame, Window
@@ -9,30 +8,27 @@ from pyspark.sql import functions as F
 
 from features.columns.days import day_from_number
 
-REPEATED = "__repeated"
+IS_DUPLICATE = "__duplicate"
 
 
-@dataclass(frozen=True)
 class Deduplication:
-    marked: DataFrame
-
-    @classmethod
-    def of(cls, rows: DataFrame, days_before: DataFrame | None, key: list[str], by_folder: bool) -> "Deduplication":
-        """`days_before` has the ids in the folders before those of `rows`. Otherwise a copy has the same day."""
-        every = rows.unionByName(days_before.withColumn("split", F.lit(-1)), True) if days_before is not None else rows
-        keyed = F.expr(" and ".join(f"{name} is not null" for name in key))
-        # Events without an id would all meet in one task.
-        apart = F.when(~keyed, F.struct("split", "ordinal"))
-        earlier = F.lag("day").over(Window.partitionBy(*key, apart).orderBy("day", "split", "ordinal"))
-        repeated = F.coalesce(keyed & (earlier >= F.col("day") - int(by_folder)), F.lit(False))
-        return cls(every.withColumn(REPEATED, repeated).where(F.col("split") >= 0))
+    def __init__(self, rows: DataFrame, previous_days: DataFrame | None, id_columns: list[str], by_folder: bool):
+        """`previous_days` has the ids in the folders just before those of `rows`. Without {dt}, copies share a day."""
+        if previous_days is not None:
+            rows = rows.unionByName(previous_days.withColumn("split", F.lit(-1)), allowMissingColumns=True)
+        has_id = F.expr(" and ".join(f"{name} is not null" for name in id_columns))
+        # Events without an id would all meet in one task, so each gets a window of its own.
+        own_window = F.when(~has_id, F.struct("split", "ordinal"))
+        window = Window.partitionBy(*id_columns, own_window).orderBy("day", "split", "ordinal")
+        max_days_apart = 1 if by_folder else 0
+        is_duplicate = F.coalesce(has_id & (F.lag("day").over(window) >= F.col("day") - max_days_apart), F.lit(False))
+        self._marked = rows.withColumn(IS_DUPLICATE, is_duplicate).where(F.col("split") >= 0)
 
     @property
-    def first(self) -> DataFrame:
-        return self.marked.where(~F.col(REPEATED)).drop(REPEATED)
+    def unique_rows(self) -> DataFrame:
+        return self._marked.where(~F.col(IS_DUPLICATE)).drop(IS_DUPLICATE)
 
-    def repeats(self) -> Counter[date]:
-        """This runs a job."""
-        return Counter(
-            {day_from_number(day): rows for day, rows in self.marked.where(REPEATED).groupBy("day").count().collect()}
-        )
+    def count_duplicates(self) -> Counter[date]:
+        """Returns how many rows of each day were dropped. This runs a Spark job."""
+        counts = self._marked.where(IS_DUPLICATE).groupBy("day").count().collect()
+        return Counter({day_from_number(day): count for day, count in counts})

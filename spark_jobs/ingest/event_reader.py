@@ -10,108 +10,117 @@ import numpy as np
 import pyarrow as pa
 from pyspark import Accumulator
 
-from features.columns.column import Column
-from features.columns.days import Days, day_from_number, day_numbers, day_span, day_to_number
-from features.columns.times import parse_event_times
+from features.columns.days import Days, day_from_number, day_numbers, day_to_number
 from features.config.source import SourceSpec
-from features.engine.input_table import InputTable
+from features.engine.row_pipeline import parse_times
+from features.engine.tables.input_table import InputTable
 from features.io.chunk import FileChunk
-from features.io.splits import FileSplit
+from features.io.splits import FileSplit, InputFile
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest.rejects import BadRow, RejectLog, broken_records, skip_bad_rows
 from spark_jobs.ingest.sql_columns import SqlColumns
 
 INDEX_SCHEMA = pa.schema([("split", pa.int32()), ("ordinal", pa.int64()), ("day", pa.int32()), ("time", pa.int64())])
+"""What every row carries through Spark: its split's number, its row number there, its day's number, and its time."""
 NO_DAY = np.iinfo(np.int32).min
 
 
 @dataclass(frozen=True)
 class EventReader:
+    """Reads the rows of `days` but for `skipped_days`, and counts those of all days."""
+
     source: SourceSpec
     days: Days
-    done: frozenset[date]
+    skipped_days: frozenset[date]
     events: InputTable
-    views: SqlColumns
-    counts: Accumulator[dict[int, Counter[date]]]
-    log: RejectLog | None
+    sql_columns: SqlColumns
+    row_counts: Accumulator[dict[int, Counter[date]]]
+    """By split, the rows of each day, bad ones included."""
+    reject_log: RejectLog | None
 
-    def __call__(self, number: int, split: FileSplit) -> Iterator[pa.Table]:
-        return (placed for _, placed in self.with_chunks(number, split, ()))
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*INDEX_SCHEMA, *self.sql_columns.fields(self.events)])
 
-    def with_chunks(self, number: int, split: FileSplit, more: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
-        """Each table beside the same rows as they were read, with `more` columns."""
-        columns = [*filter(None, [self.source.time]), *(name for name, _ in self.views.of(self.events).values())]
-        counts, ordinal, logged = Counter[int](), 0, list[tuple[int, BadRow]]()
-        for whole in self.events.read(split, list(dict.fromkeys([*columns, *more]))):
-            chunk = replace(whole, table=whole.table.select(list(dict.fromkeys(columns))))
-            rejects = broken_records(chunk)
-            timed, times, days = self._times(chunk, split.file.day, rejects)
-            dated = days != NO_DAY
-            known = (chunk.positions[timed][dated], days[dated])
+    def read(self, split_number: int, split: FileSplit) -> Iterator[pa.Table]:
+        """Yields tables of `schema`."""
+        return (table for _, table in self.read_with_chunks(split_number, split, ()))
+
+    def read_with_chunks(
+        self, split_number: int, split: FileSplit, extra_columns: Sequence[str]
+    ) -> Iterator[tuple[FileChunk, pa.Table]]:
+        """Yields each table of `read` beside the same rows as the file has them, with `extra_columns` too."""
+        columns = list(dict.fromkeys([*filter(None, [self.source.time]), *self.sql_columns.raw_names(self.events)]))
+        day_counts = Counter[int]()
+        rejects: list[tuple[int, BadRow]] = []
+        first_ordinal = 0
+        for full_chunk in self.events.read(split, list(dict.fromkeys([*columns, *extra_columns]))):
+            chunk = replace(full_chunk, table=full_chunk.table.select(columns))
+            bad_rows = broken_records(chunk)
+            timed_rows, times, days = self._times_and_days(chunk, split.file.day, bad_rows)
+            nearest_days = partial(_nearest_days, split.file, chunk.positions[timed_rows], days)
             if self.events.tolerant:
-                days = self._days_near(chunk.positions[timed], known, split)
-            counts.update(dict(zip(*(each.tolist() for each in np.unique(days, return_counts=True)), strict=True)))
-            counts.update(
-                self._days_near(np.array([reject.position for reject in rejects], int), known, split).tolist()
-            )
+                days = nearest_days(chunk.positions[timed_rows])
+            distinct_days, counts = np.unique(days, return_counts=True)
+            day_counts.update(dict(zip(distinct_days.tolist(), counts.tolist(), strict=True)))
+            day_counts.update(nearest_days([row.position for row in bad_rows]).tolist())
 
-            wanted = np.flatnonzero(np.isin(days, [day for day in np.unique(days) if self._wanted(day)]))
-            part = chunk.take(timed[wanted])
-            kept, views = skip_bad_rows(part, self.events.tolerant, partial(self._views, part), rejects)
-            if views is not None:
-                kept = wanted[kept]
-                place = [
-                    pa.repeat(number, len(kept)),
-                    ordinal + timed[kept],
-                    pa.array(days[kept], mask=days[kept] == NO_DAY),
-                    times.take(kept),
-                ]
-                yield whole.take(timed[kept]), pa.table(dict(zip(INDEX_SCHEMA.names, place, strict=True)) | views)
-            own_days = self._days_near(np.array([reject.position for reject in rejects], int), known, split).tolist()
-            logged += [(day, reject) for day, reject in zip(own_days, rejects, strict=True) if self._wanted(day)]
-            ordinal += len(chunk.positions)
-        self.counts.add(
-            {number: Counter({day_from_number(day): rows for day, rows in counts.items() if day != NO_DAY})}
-        )
-        if self.log:
-            self.log.write((number, "read"), logged)
+            wanted = np.flatnonzero(np.isin(days, list(filter(self._is_wanted, distinct_days))))
+            wanted_chunk = chunk.take(timed_rows[wanted])
+            compute = partial(self._compute_sql_columns, wanted_chunk)
+            good, sql_values = skip_bad_rows(wanted_chunk, compute, self.events.tolerant, bad_rows)
+            if sql_values is not None:
+                kept = wanted[good]
+                index = {
+                    "split": pa.repeat(split_number, len(kept)),
+                    "ordinal": first_ordinal + timed_rows[kept],
+                    "day": pa.array(days[kept], mask=days[kept] == NO_DAY),
+                    "time": times.take(kept),
+                }
+                yield full_chunk.take(timed_rows[kept]), pa.table(index | sql_values)
+            bad_days = nearest_days([row.position for row in bad_rows]).tolist()
+            rejects += [(day, row) for day, row in zip(bad_days, bad_rows, strict=True) if self._is_wanted(day)]
+            first_ordinal += len(chunk.positions)
+        del day_counts[NO_DAY]
+        self.row_counts.add({split_number: Counter({day_from_number(day): count for day, count in day_counts.items()})})
+        if self.reject_log:
+            self.reject_log.write((split_number, "narrow columns"), rejects)
 
-    def _views(self, chunk: FileChunk, rows: np.ndarray) -> dict[str, pa.Array]:
-        return self.views.compute(self.events, chunk.take(rows).table)
+    def _compute_sql_columns(self, chunk: FileChunk, rows: np.ndarray) -> dict[str, pa.Array]:
+        return self.sql_columns.compute(self.events, chunk.take(rows).table)
 
-    def _wanted(self, day: int) -> bool:
-        """A row with no time stays, for `where` to drop or the fused pass to refuse."""
-        return day == NO_DAY or (day_from_number(day) in self.days and day_from_number(day) not in self.done)
+    def _is_wanted(self, day_number: int) -> bool:
+        if day_number == NO_DAY:  # a row with no time stays, for `where` to drop or a later check to refuse
+            return True
+        day = day_from_number(day_number)
+        return day in self.days and day not in self.skipped_days
 
-    def _times(
-        self, chunk: FileChunk, own_day: date | None, rejects: list[BadRow]
+    def _times_and_days(
+        self, chunk: FileChunk, file_day: date | None, bad_rows: list[BadRow]
     ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
-        """The rows whose time is not bad, with their times and the numbers of their days."""
-        name, zone = self.source.time, self.source.timezone
+        """Returns the indices of the rows whose time is readable or null, their times, and their days' numbers."""
 
         def parse(rows: np.ndarray) -> pa.Array:
-            if name is None:
-                return pa.repeat(day_span(own_day or date.min, zone)[0], len(rows))
-            return parse_event_times(Column.of(chunk.take(rows).table, name), zone, self.source.time_format).cast(
-                pa.int64()
-            )
+            return parse_times(self.source, chunk.take(rows), file_day or date.min)
 
-        rows, times = skip_bad_rows(chunk, self.events.tolerant, parse, rejects)
-        times = pa.array([], pa.int64()) if times is None else times
-        days = (
-            np.full(len(rows), day_to_number(own_day))
-            if own_day
-            else day_numbers(times, zone).fill_null(NO_DAY).to_numpy()
+        rows, times = skip_bad_rows(chunk, parse, self.events.tolerant, bad_rows)
+        if times is None:
+            times = pa.array([], pa.int64())
+        if file_day:
+            return rows, times, np.full(len(rows), day_to_number(file_day))
+        return rows, times, day_numbers(times, self.source.timezone).fill_null(NO_DAY).to_numpy()
+
+
+def _nearest_days(
+    file: InputFile, row_positions: np.ndarray, row_days: np.ndarray, positions: np.ndarray | list[int]
+) -> np.ndarray:
+    """Returns the day at each position. A bad row whose day cannot be told counts against that of the row before it."""
+    if file.day or not len(positions):
+        return np.full(len(positions), day_to_number(file.day or date.min))
+    has_day = row_days != NO_DAY
+    if not has_day.any():
+        raise RecmillError(
+            f"{file.location}: a whole stretch of rows has no time that can be read. Check source.time_format."
         )
-        return rows, times, days
-
-    def _days_near(self, positions: np.ndarray, known: tuple[np.ndarray, np.ndarray], split: FileSplit) -> np.ndarray:
-        """A bad row whose own day cannot be told counts against that of the row before it."""
-        if split.file.day or not len(positions):
-            return np.full(len(positions), day_to_number(split.file.day or date.min))
-        if not len(known[0]):
-            raise RecmillError(
-                f"{split.file.location}: a whole stretch of rows has no time that can be read. Check "
-                f"source.time_format."
-            )
-        return known[1][np.maximum(np.searchsorted(known[0], positions, "right") - 1, 0)]
+    before = np.searchsorted(row_positions[has_day], positions, "right") - 1
+    return row_days[has_day][np.maximum(before, 0)]

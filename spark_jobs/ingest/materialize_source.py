@@ -1,4 +1,4 @@
-"""Catalog tables and other Spark data sources."""
+"""Copies a catalog table, or another data source that only Spark can read, to parquet files that Arrow can."""
 
 import uuid
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from pyspark.sql import SparkSession
 
 from features.config.source import InputTableSpec
 from features.io.file_listing import list_files
+from features.io.formats.registry import may_be_in_lake_table
 from features.io.lake_tables import LakeTableError
 from features.io.locations import Location
 from features.io.splits import InputFile
@@ -18,27 +19,19 @@ from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import plain_spark_message
 
 
-def _refuse_table_files(path: str, setting: str) -> None:
-    try:
-        list_files(path, setting)
-    except LakeTableError:
-        raise
-    except RecmillError:  # Spark reaches places that Arrow does not
-        pass
-
-
 def materialize_table(
-    spark: SparkSession, spec: InputTableSpec, setting: str, folder: Location, limit: int | None = None
+    spark: SparkSession, spec: InputTableSpec, setting: str, folder: Location, max_rows: int | None = None
 ) -> list[InputFile]:
-    """Copies a catalog table or another Spark data source to parquet, where it is read like any file."""
-    if spec.path and spec.format in (None, "parquet", "orc"):
-        _refuse_table_files(spec.path, f"{setting}.path")
+    """Writes the table to `folder`, and returns its files. `setting` is its key in the pipeline file."""
+    if spec.path and may_be_in_lake_table(spec.format):
+        _refuse_table_formats(spec.path, f"{setting}.path")
     reader = spark.read.options(**(spec.options or {}))
     try:
         rows = reader.table(spec.table) if spec.table else reader.load(spec.path, spec.format)
     except Exception as error:
         raise RecmillError(f"{setting}: Spark cannot read it: {plain_spark_message(error)}") from None
-    rows = rows.limit(limit) if limit else rows
+    if max_rows:
+        rows = rows.limit(max_rows)
     folder.make_folder()
 
     def write(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -51,8 +44,18 @@ def materialize_table(
             yield tasks.pickle_result(name)
 
     # Only the files of tasks that succeeded count. They take their task's number, so that row ids are repeatable.
-    written = tasks.collect_results(tasks.map_arrow(rows, write, tasks.RESULT_SCHEMA))
-    if not written:
+    names = tasks.collect_results(tasks.map_arrow(rows, write, tasks.RESULT_SCHEMA))
+    if not names:
         raise RecmillError(f"{setting} has no rows.")
-    found = {file.name: file for file in list_files(folder, setting)}
-    return [replace(found[name], name=f"part-{number}") for number, name in enumerate(written)]
+    files = {file.name: file for file in list_files(folder, setting)}
+    return [replace(files[name], name=f"part-{number}") for number, name in enumerate(names)]
+
+
+def _refuse_table_formats(path: str, setting: str) -> None:
+    """Read as plain files, a table such as Delta Lake's would give its deleted rows too."""
+    try:
+        list_files(path, setting)
+    except LakeTableError:
+        raise
+    except RecmillError:  # Spark reaches places that Arrow does not
+        pass

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,17 +21,21 @@ from features.store.store import Store
 from features.store.suppression import FORGOTTEN_ID, SuppressionList
 
 Result = TypeVar("Result")
+STORED_COLUMNS = ("file", "place", "reason", "record")
 
 
 @dataclass(frozen=True)
 class BadRow:
     position: int
+    """As in `Chunk.positions`."""
     file: str
     place: str
+    """The position in words, such as "line 77"."""
     reason: str
     record: str
     """The line, or the columns that had been read of it, as JSON."""
     message: str
+    """The error that would have failed the job. It quotes the first of the rows that were refused together."""
 
 
 @dataclass(frozen=True)
@@ -44,88 +47,109 @@ class RejectFile:
 
 
 def broken_records(chunk: FileChunk) -> list[BadRow]:
-    found = [
-        (position, str(chunk.origin), chunk.place(position), fault, text) for position, fault, text in chunk.broken
-    ]
-    return [BadRow(*each, f"{each[1]}, {each[2]}: {each[3]}: {excerpt(each[4])}") for each in found]
+    """Returns the records that the reader could not parse."""
+    file = str(chunk.origin)
+    bad_rows = []
+    for position, fault, text in chunk.broken:
+        place = chunk.place(position)
+        bad_rows.append(BadRow(position, file, place, fault, text, f"{file}, {place}: {fault}: {excerpt(text)}"))
+    return bad_rows
 
 
 def skip_bad_rows(
-    chunk: FileChunk, tolerant: bool, work: Callable[[np.ndarray], Result], rejects: list[BadRow]
+    chunk: FileChunk, compute: Callable[[np.ndarray], Result], tolerant: bool, bad_rows: list[BadRow]
 ) -> tuple[np.ndarray, Result | None]:
-    """Calls `work` with the numbers of rows, leaving out those that it refuses. Gives the rows left, and the result."""
+    """Calls `compute` with the indices of the chunk's rows. Returns the indices that it accepted, and its result.
+
+    If it raises `BadValues` and the job is `tolerant`, those rows are added to `bad_rows` and it is called again
+    without them. The result is None if no row is left.
+    """
     kept = np.arange(len(chunk.positions))
     while len(kept):
-        part = chunk.take(kept)
-        with part.blame():
+        remaining = chunk.take(kept)
+        with remaining.blame():
             try:
-                return kept, work(kept)
+                return kept, compute(kept)
             except BadValues as error:
                 if not tolerant:
                     raise
-                bad, file = part.take(error.rows), str(chunk.origin)
-                if error.subject.removeprefix("column ") in chunk.joined:  # finding its line would take a scan
-                    error.subject += " of the joined side table"
-                reason, message = f"{error.subject}: {error.problem}", f"{file}, {error.describe(bad.where(0))}"
-                for row, record in enumerate(bad.table.to_pylist()):
-                    text = json.dumps(record, default=str, ensure_ascii=False)
-                    rejects.append(BadRow(int(bad.positions[row]), file, bad.where(row), reason, text, message))
+                bad_rows += _describe_rows(remaining.take(error.rows), error)
                 kept = np.delete(kept, error.rows)
     return kept, None
 
 
+def _describe_rows(refused: FileChunk, error: BadValues) -> list[BadRow]:
+    if error.subject.removeprefix("column ") in refused.joined:  # finding its line there would take a scan
+        error.subject += " of the joined side table"
+    file = str(refused.origin)
+    reason = f"{error.subject}: {error.problem}"
+    message = f"{file}, {error.describe(refused.where(0))}"
+    records = [json.dumps(record, default=str, ensure_ascii=False) for record in refused.table.to_pylist()]
+    return [
+        BadRow(int(refused.positions[row]), file, refused.where(row), reason, record, message)
+        for row, record in enumerate(records)
+    ]
+
+
 @dataclass(frozen=True)
 class RejectLog:
-    """Where the tasks of one job put their rejects."""
+    """Tasks write their bad rows to the store through this, and the driver learns from it how many there were."""
 
     store: Store
     run: str
-    notes: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
+    """Goes into the names of the files."""
+    files_by_task: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
     suppression: SuppressionList
 
-    def write(self, key: object, rejects: Sequence[tuple[int, BadRow]]) -> None:
-        """Each comes with the number of its day. A task that runs again replaces what it noted under `key`."""
-        files, forgotten = [], self.suppression.mentions([own.record for _, own in rejects])
-        # Such a row still counts as bad, as an id may be a mere 1.
-        rejects = [
-            (day, replace(own, record=FORGOTTEN_ID) if hidden else own)
-            for (day, own), hidden in zip(rejects, forgotten, strict=True)
-        ]
-        # Rows that one error refused share a message, which quotes the first of them.
-        telling = {own.message for (_, own), hidden in zip(rejects, forgotten, strict=True) if hidden}
-        for number, own in groupby(
-            sorted(rejects, key=lambda each: (each[0], each[1].position)), key=lambda each: each[0]
-        ):
-            rows, folder = [reject for _, reject in own], self.store.rejects(day_from_number(number))
-            name = f"part-{self.run}-{uuid.uuid4().hex[:8]}.parquet"
-            folder.make_folder()
-            with (folder / name).create() as file:
-                columns = ("file", "place", "reason", "record")
-                pq.write_table(pa.table({column: [getattr(row, column) for row in rows] for column in columns}), file)
+    def write(self, task_key: object, rejects: Sequence[tuple[int, BadRow]]) -> None:
+        """Writes a file for each day number among the rejects. A task that runs again replaces its earlier entry."""
+        rows_by_day: dict[int, list[BadRow]] = {}
+        unsafe_messages = set()
+        is_forgotten = self.suppression.mentions([row.record for _, row in rejects])
+        for (day_number, row), hide in zip(rejects, is_forgotten, strict=True):
+            if hide:  # the row still counts as bad, since the forgotten id that it mentions may be a mere 1
+                unsafe_messages.add(row.message)
+                row = replace(row, record=FORGOTTEN_ID)
+            rows_by_day.setdefault(day_number, []).append(row)
+
+        files = []
+        for day_number, rows in sorted(rows_by_day.items()):
+            rows.sort(key=lambda row: row.position)
             first = rows[0]
-            example = f"{first.file}, {first.place}: {first.reason}" if first.message in telling else first.message
-            files.append(RejectFile(day_from_number(number), name, len(rows), example))
-        self.notes.add({key: files})
+            example = first.message
+            if example in unsafe_messages:
+                example = f"{first.file}, {first.place}: {first.reason}"
+            day = day_from_number(day_number)
+            files.append(RejectFile(day, self._write_file(day, rows), len(rows), example))
+        self.files_by_task.add({task_key: files})
 
     def files(self) -> list[RejectFile]:
-        return [file for _, files in sorted(self.notes.value.items()) for file in files]
+        return [file for _, files in sorted(self.files_by_task.value.items()) for file in files]
 
-    def enforce(self, share: float, source_rows: Counter[date]) -> None:
-        rejected = Counter[date]()
-        for file in (files := self.files()):
-            rejected[file.day] += file.rows
-        for day, rows in sorted(rejected.items()):
-            if rows > share * source_rows[day]:
-                example = next(file.example for file in files if file.day == day)
+    def require_within(self, max_share: float, source_rows: Counter[date]) -> None:
+        """Raises if more than that share of any day's rows were bad."""
+        files = self.files()
+        for day in sorted({file.day for file in files}):
+            day_files = [file for file in files if file.day == day]
+            rejected = sum(file.rows for file in day_files)
+            if rejected > max_share * source_rows[day]:
                 raise RecmillError(
-                    f"{day}: {rows:,} of {source_rows[day]:,} rows are bad, which is over source.max_rejects "
-                    f"({share}), so the day was not written. For example: {example}"
+                    f"{day}: {rejected:,} of {source_rows[day]:,} rows are bad, which is over source.max_rejects "
+                    f"({max_share}), so the day was not written. For example: {day_files[0].example}"
                 )
 
-    def report(self) -> None:
+    def warn_if_any(self) -> None:
         if files := self.files():
-            rows, days = sum(file.rows for file in files), list({file.day for file in files})
-            warn(
-                f"{plural(rows, 'bad row')} of {describe_days(days)} went to "
-                f"{self.store.root / 'rejects'}. For example: {files[0].example}"
+            rows = plural(sum(file.rows for file in files), "bad row")
+            days = describe_days(list({file.day for file in files}))
+            warn(f"{rows} of {days} went to {self.store.root / 'rejects'}. For example: {files[0].example}")
+
+    def _write_file(self, day: date, rows: list[BadRow]) -> str:
+        folder = self.store.rejects(day)
+        folder.make_folder()
+        name = f"part-{self.run}-{uuid.uuid4().hex[:8]}.parquet"
+        with (folder / name).create() as file:
+            pq.write_table(
+                pa.table({column: [getattr(row, column) for row in rows] for column in STORED_COLUMNS}), file
             )
+        return name

@@ -1,4 +1,7 @@
-"""Gives a pass the whole of the rows that Spark selected, chunk by chunk, ready for computing features."""
+"""Gives a stage the rows that Spark selected, with all of their columns, a chunk at a time.
+
+A task reads its splits again, keeps the rows whose ordinals Spark kept, and adds their labels and joined columns.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,147 +12,158 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from features.columns.column import Column, refuse_rows
-from features.columns.days import day_from_number
-from features.columns.ragged import to_mask
-from features.config.id_columns import require_usable_ids
+from features.columns.column import Column
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
-from features.engine.input_table import InputTable
+from features.engine.row_pipeline import RowPipeline, columns_after_selection, require_times
+from features.engine.tables.input_table import InputTable
 from features.io.chunk import FileChunk
 from features.io.splits import FileSplit
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA
 from spark_jobs.ingest.rejects import BadRow, RejectLog, skip_bad_rows
-from spark_jobs.ingest.selection import DirectReader, RowSelection
+from spark_jobs.ingest.selection import DirectReader, RowSelection, joined_column, label_column
 from spark_jobs.runtime import tasks
 
 PointInTimeValues = Callable[[str, int, np.ndarray], pa.Array]
-"""A point-in-time feature's values, by its name, a split and the ordinals of rows."""
+"""Returns a point-in-time feature's values, given its name, a split's number and the ordinals of rows in it."""
 
 
 @dataclass(frozen=True)
 class RowChunk:
-    evaluation: FeatureEngine
-    place: pa.Table
-    """The columns of `PLACE`."""
-    ids: np.ndarray
+    """Selected rows of one split, which have passed the row pipeline's checks."""
+
+    row_pipeline: RowPipeline
+    engine: FeatureEngine
+    index: pa.Table
+    """The columns of `INDEX_SCHEMA`."""
+    row_ids: np.ndarray
+    """Each row's id, which does not depend on how the work is divided."""
 
 
 def map_selected_rows(
     pipeline: DataPipeline,
     selection: RowSelection,
-    work: Callable[[RowChunk], pa.Table],
+    function: Callable[[RowChunk], pa.Table],
     schema: pa.Schema,
-    past: PointInTimeValues | None = None,
-    log: RejectLog | None = None,
+    point_in_time_values: PointInTimeValues | None = None,
+    reject_log: RejectLog | None = None,
 ) -> DataFrame:
-    """The tables that `work` gives. It is called again without any rows that it refuses, if that is allowed."""
-    events = selection.events
-    others = (selection.joined, selection.label_numbers, selection.item_columns)
-    reader = _Reader(pipeline, events.for_tasks(), events.splits, *others, work, past, log)
-    if direct := selection.direct:
+    """Returns the rows of the tables that `function` gives for the chunks.
+
+    If it raises `BadValues` and `source.max_rejects` allows, it is called again without those rows. Only the stage
+    that computes the stored features gives a `reject_log`. `pipeline` may have more fitted values than the selection's.
+    """
+    columns = dict.fromkeys([*columns_after_selection(pipeline), *selection.unchecked_numbers, *selection.item_columns])
+    task = _ChunkTask(
+        pipeline=pipeline,
+        row_pipeline=replace(selection.row_pipeline, features=pipeline),
+        events=selection.events.for_tasks(),
+        splits=selection.events.splits,
+        event_columns=[name for name in columns if name not in selection.joined],
+        joined=selection.joined,
+        unchecked_numbers=selection.unchecked_numbers,
+        function=function,
+        point_in_time_values=point_in_time_values,
+        reject_log=reject_log,
+    )
+    if reader := selection.direct_reader:
         spark = selection.rows.sparkSession
-        return tasks.map_items(spark, reader.splits, direct.tasks, partial(reader.run_directly, direct), schema)
-    return tasks.map_arrow(selection.rows, reader.run, schema)
+        return tasks.map_items(spark, task.splits, reader.task_count, partial(task.run_directly, reader), schema)
+    return tasks.map_arrow(selection.rows, task.run, schema)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _ChunkTask:
+    """What an executor needs for `map_selected_rows`. Below, `selected` is a slice of `RowSelection.rows`."""
+
     pipeline: DataPipeline
+    row_pipeline: RowPipeline
     events: InputTable
     splits: list[FileSplit]
+    event_columns: list[str]
     joined: Mapping[str, InputTable]
-    label_numbers: list[str]
-    item_columns: list[str]
-    work: Callable[[RowChunk], pa.Table]
-    past: PointInTimeValues | None
-    log: RejectLog | None
-
-    @property
-    def columns(self) -> list[str]:
-        names = [*self.pipeline.inputs(), *self.pipeline.source.keep, *self.label_numbers, *self.item_columns]
-        names += [name for outcome in self.pipeline.outcomes.values() for name in outcome.key]
-        return [name for name in dict.fromkeys(names) if name not in self.joined]
+    unchecked_numbers: list[str]
+    function: Callable[[RowChunk], pa.Table]
+    point_in_time_values: PointInTimeValues | None
+    reject_log: RejectLog | None
 
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
-        for (number,), runs in groupby(tasks.split_into_runs(batches, "split"), key=lambda run: run[0]):
-            chunks = self.events.read(self.splits[number], self.columns)
-            yield from self._split(number, _reunite(chunks, (batch for _, batch in runs)))
+        for (split_number,), runs in groupby(tasks.split_into_runs(batches, "split"), key=lambda run: run[0]):
+            chunks = self.events.read(self.splits[split_number], self.event_columns)
+            yield from self._process_split(split_number, _match_by_ordinal(chunks, (batch for _, batch in runs)))
 
-    def run_directly(self, direct: DirectReader, number: int, split: FileSplit) -> Iterator[pa.Table]:
-        return self._split(number, direct.read(number, split, self.columns))
+    def run_directly(self, reader: DirectReader, split_number: int, split: FileSplit) -> Iterator[pa.Table]:
+        return self._process_split(split_number, reader.read(split_number, split, self.event_columns))
 
-    def _split(self, number: int, pairs: Iterable[tuple[FileChunk, pa.Table]]) -> Iterator[pa.Table]:
-        logged, columns = [], self.columns
-        for chunk, chosen in pairs:
-            given = chosen.columns[len(INDEX_SCHEMA) + len(self.pipeline.prompt_labels) :]
-            raw = {name: chunk.table[name] for name in columns} | dict(zip(self.joined, given, strict=True))
-            sides = {name: side.place_of for name, side in self.joined.items()}
-            chunk, rejects = (
-                replace(chunk, table=pa.table(raw or {"": chosen["ordinal"]}), joined=sides),
-                list[BadRow](),
-            )
-            _, result = skip_bad_rows(
-                chunk, self.events.tolerant, partial(self._attempt, number, chunk, chosen), rejects
-            )
-            logged += [(chosen["day"][np.searchsorted(chunk.positions, r.position)].as_py(), r) for r in rejects]
+    def _process_split(self, split_number: int, pairs: Iterable[tuple[FileChunk, pa.Table]]) -> Iterator[pa.Table]:
+        rejects = []
+        error_locators = {name: table.locate_error for name, table in self.joined.items()}
+        for chunk, selected in pairs:
+            columns = {name: chunk.table[name] for name in self.event_columns}
+            columns |= {name: selected[joined_column(number)] for number, name in enumerate(self.joined)}
+            raw = pa.table(columns or {"": selected["ordinal"]})  # a table without columns would have no rows
+            chunk = replace(chunk, table=raw, joined=error_locators)
+            bad_rows: list[BadRow] = []
+            process = partial(self._process_rows, split_number, chunk, selected)
+            _, result = skip_bad_rows(chunk, process, self.events.tolerant, bad_rows)
+            for row in bad_rows:
+                rejects.append((selected["day"][np.searchsorted(chunk.positions, row.position)].as_py(), row))
             if result is not None:
                 yield result
-        if self.log:
-            self.log.write((number, "whole"), logged)
+        if self.reject_log:
+            self.reject_log.write((split_number, "remaining columns"), rejects)
 
-    def _attempt(self, split: int, chunk: FileChunk, chosen: pa.Table, kept: np.ndarray) -> pa.Table:
-        pipeline, raw = self.pipeline, chunk.take(kept).table
-        chosen = chosen if len(kept) == len(chosen) else chosen.take(kept)
-        require_usable_ids(raw, [*self.events.ids, *(name for name, side in self.joined.items() if name in side.ids)])
-        for name in self.label_numbers:
-            self.events.column(raw, name).exact_number()
-        fix = f"To drop them, set `where: {pipeline.source.time} is not null`."
-        refuse_rows(f"column {pipeline.source.time}", to_mask(chosen["time"].is_null()), "rows have no time", fix)
-        labels = {}
-        for name, values in zip(pipeline.prompt_labels, chosen.columns[len(INDEX_SCHEMA) :], strict=False):
-            label = values.to_numpy().astype(np.float32)
-            if (bad := np.isinf(label) if pipeline.null_labels else ~np.isfinite(label)).any():
-                day = day_from_number(chosen["day"][int(bad.argmax())].as_py())
-                fix = f"The first is on {day}. Drop such rows with source.where, or give a value with coalesce(…, 0)."
-                fix += " With model.tasks, a null leaves the row out of that task alone." * (not pipeline.null_labels)
-                refuse_rows(f"label {name}", bad, "rows give null, or no finite number", fix)
-            labels[name] = pa.array(label, from_pandas=True)
+    def _process_rows(self, split_number: int, chunk: FileChunk, selected: pa.Table, kept: np.ndarray) -> pa.Table:
+        raw = chunk.take(kept).table
+        if len(kept) < len(selected):
+            selected = selected.take(kept)
+        for name in self.unchecked_numbers:
+            self.events.column(raw, name).exact_number()  # raises for a bad one
+        require_times(self.pipeline.source, selected["time"])
+        ordinals = selected["ordinal"].to_numpy()
+        labels = {name: selected[label_column(number)] for number, name in enumerate(self.row_pipeline.labels)}
+        values = self.point_in_time_values
+        look_up = (lambda _, name: values(name, split_number, ordinals)) if values else None
+        engine = self.row_pipeline.feature_engine(raw, labels, look_up, selected["day"])
+        if self.events.tolerant:
+            self._refuse_what_other_stages_would(engine)
+        row_ids = self.splits[split_number].first_row_id + ordinals
+        return self.function(RowChunk(self.row_pipeline, engine, selected.select(INDEX_SCHEMA.names), row_ids))
 
-        ordinals, past = chosen["ordinal"].to_numpy(), self.past
-        decimals = dict.fromkeys(raw.column_names, self.events.layout.decimal)
-        decimals |= {name: side.layout.decimal for name, side in self.joined.items()}
-        evaluation = FeatureEngine(
-            pipeline, raw, (lambda _, name: past(name, split, ordinals)) if past else None, decimals, labels
-        )
-        for name in (name for own in pipeline.outcomes.values() for name in own.key if self.events.tolerant):
-            Column.of(raw, name).id()
-        for name in pipeline.past if self.events.tolerant else ():  # every pass must refuse the same rows
-            if not any(pipeline.features[each].needs_fit for each in pipeline.upstream(pipeline.feeders(name))):
-                evaluation.events(name)
-        if self.events.tolerant and not self.log:
-            # A row that the fused pass will reject must not count for a fit, or in a later row's history.
-            waiting = {
-                name for name, feature in pipeline.features.items() if feature.needs_fit or name in pipeline.past
-            }
-            evaluation.stored([name for name in pipeline.stored if not pipeline.upstream([name]) & waiting])
-        return self.work(
-            RowChunk(evaluation, chosen.select(INDEX_SCHEMA.names), self.splits[split].first_row_id + ordinals)
-        )
+    def _refuse_what_other_stages_would(self, engine: FeatureEngine) -> None:
+        """Every stage must drop the same rows, or a rejected one would count for a fit or in a later row's history."""
+        pipeline = self.pipeline
+        for outcome in pipeline.outcomes.values():
+            for name in outcome.key:
+                Column.of(engine.raw, name).id()
+        unfitted = {name for name, feature in pipeline.features.items() if feature.needs_fit}
+        for name in pipeline.past:
+            if not pipeline.upstream(pipeline.feeders(name)) & unfitted:
+                engine.events(name)
+        if not self.reject_log:  # the stage that has the log computes all features anyway
+            unavailable = unfitted.union(pipeline.past)
+            engine.stored([name for name in pipeline.stored if not pipeline.upstream([name]) & unavailable])
 
 
-def _reunite(chunks: Iterable[FileChunk], chosen: Iterator[pa.RecordBatch]) -> Iterator[tuple[FileChunk, pa.Table]]:
+def _match_by_ordinal(
+    chunks: Iterable[FileChunk], selected: Iterator[pa.RecordBatch]
+) -> Iterator[tuple[FileChunk, pa.Table]]:
     """Pairs each chunk of a split, cut to the rows that Spark kept, with what Spark made of those rows."""
-    held, start = pa.Table.from_batches([next(chosen)]), 0
+    waiting = pa.Table.from_batches([next(selected)])
+    start = 0
     for chunk in chunks:
         stop = start + len(chunk.positions)
-        while (not len(held) or held["ordinal"][-1].as_py() < stop) and (batch := next(chosen, None)) is not None:
-            held = pa.concat_tables([held, pa.Table.from_batches([batch])])
-        ordinals = held["ordinal"].to_numpy()
+        while not len(waiting) or waiting["ordinal"][-1].as_py() < stop:
+            batch = next(selected, None)
+            if batch is None:
+                break
+            waiting = pa.concat_tables([waiting, pa.Table.from_batches([batch])])
+        ordinals = waiting["ordinal"].to_numpy()
         if (np.diff(ordinals, prepend=start - 1) <= 0).any():
             raise RuntimeError(f"Spark gave the rows of {chunk.origin} out of order.")
         if count := int(np.searchsorted(ordinals, stop)):
-            yield chunk.take(ordinals[:count] - start), held[:count].combine_chunks()
-        held, start = held[count:], stop
-    if len(held):
+            yield chunk.take(ordinals[:count] - start), waiting[:count].combine_chunks()
+        waiting = waiting[count:]
+        start = stop
+    if len(waiting):
         raise RuntimeError("A file gave fewer rows when it was read again.")

@@ -1,7 +1,7 @@
-"""Spark's share of the rows: joins, `where` and labels.
+"""Spark's share of the rows: deduplication, joins, `where` and labels.
 
 Moving rows between Python and the JVM is the costliest step, so only the columns that these need go through it.
-Each row carries its split and its ordinal there, by which later passes find the rest of it.
+Each row carries its split and its ordinal there, by which `row_chunks` finds the rest of it.
 """
 
 from collections import Counter
@@ -11,184 +11,187 @@ from datetime import date
 
 import pyarrow as pa
 from pyspark import Accumulator
-from pyspark.errors import PySparkException
-from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from features.columns.days import Days, day_from_number, day_to_number
 from features.config.pipeline import DataPipeline
-from features.engine.input_table import InputTable
+from features.engine.row_pipeline import RowPipeline, columns_after_selection
+from features.engine.tables.input_table import InputTable
 from features.io.chunk import FileChunk
 from features.io.splits import FileSplit, InputFile, split_files
 from features.runtime.errors import RecmillError
-from features.sql.expression import Expression
 from features.store.suppression import SuppressionList
 from spark_jobs.ingest.deduplication import Deduplication
 from spark_jobs.ingest.event_reader import INDEX_SCHEMA, EventReader
 from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.side_join import SideJoin
+from spark_jobs.ingest.spark_executor import SparkExecutor
 from spark_jobs.ingest.sql_columns import SqlColumns
-from spark_jobs.planning.build_plan import PassPlan
+from spark_jobs.planning.passes import PassPlan
 from spark_jobs.runtime import tasks
-from spark_jobs.runtime.session import plain_spark_message
 
-_PLAIN = (pa.bool_(), pa.float32(), pa.float64())
+
+def label_column(number: int) -> str:
+    return f"label_{number}"
+
+
+def joined_column(number: int) -> str:
+    return f"joined_{number}"
 
 
 @dataclass(frozen=True)
 class DirectReader:
-    """With no join or `where`, and labels that are plain columns, Spark has no share, and a file is read only once."""
+    """Reads the selected rows without Spark, and so each file only once.
 
-    reader: EventReader
-    labels: list[str]
-    """The alias of each."""
-    tasks: int
+    That serves when all rows are kept, nothing is joined, and each label is a plain numeric column.
+    """
 
-    def read(self, number: int, split: FileSplit, columns: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
-        """Each chunk, and what `Selection.rows` would have for it."""
+    event_reader: EventReader
+    label_aliases: list[str]
+    task_count: int
+
+    def read(self, split_number: int, split: FileSplit, columns: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
+        """Yields each chunk of these columns, beside what `RowSelection.rows` would have for it."""
         try:
-            for chunk, placed in self.reader.with_chunks(number, split, columns):
-                chosen = placed.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA)
-                for index, alias in enumerate(self.labels):
-                    chosen = chosen.append_column(f"_{index}", placed[alias].cast(pa.float64(), safe=False))
-                yield chunk, chosen
+            for chunk, narrow in self.event_reader.read_with_chunks(split_number, split, columns):
+                selected = narrow.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA)
+                for number, alias in enumerate(self.label_aliases):
+                    label = narrow[alias].cast(pa.float64(), safe=False)
+                    selected = selected.append_column(label_column(number), label)
+                yield chunk, selected
         except RecmillError:
             # A file that gives no row need not have the features' columns.
-            if any(map(len, self.reader(number, split))):
+            if any(map(len, self.event_reader.read(split_number, split))):
                 raise
 
 
 @dataclass(frozen=True)
 class RowSelection:
+    """The rows that a pass keeps, as a DataFrame that has yet to be computed."""
+
     rows: DataFrame
-    """`PLACE`, the labels, then the joined columns; each split's rows together and in order."""
+    """`INDEX_SCHEMA`, each `label_column` and each `joined_column`. A split's rows are together and in order."""
+    row_pipeline: RowPipeline
     events: InputTable
     joined: Mapping[str, InputTable]
-    """The joined columns, each with its side table."""
-    label_numbers: list[str]
-    counts: Accumulator[dict[int, Counter[date]]]
-    direct: "DirectReader | None"
+    """The joined columns, in their order in `rows`, each with its side table."""
+    unchecked_numbers: list[str]
+    """Text columns that labels read as numbers. Their bad values were null to Spark, and are yet to be refused."""
     item_columns: list[str]
     """What the catalogue keeps of an item's last event: its id, and what no side table gives of its features."""
-    suppression: SuppressionList
-    deliveries: Deduplication | None
+    row_counts: Accumulator[dict[int, Counter[date]]]
+    direct_reader: DirectReader | None
+    deduplication: Deduplication | None
 
     def source_rows(self) -> Counter[date]:
-        """Each day's rows before `where`, known once `rows` has been computed."""
-        return sum(self.counts.value.values(), Counter())
+        """Returns each day's rows before `where`. They are known once the rows have been computed."""
+        return sum(self.row_counts.value.values(), Counter())
 
     def files_by_day(self) -> dict[date, list[InputFile]]:
-        """The files that have rows of each day, likewise."""
-        splits, found = self.events.splits, dict[date, dict[str, InputFile]]()
-        for number, days in sorted(self.counts.value.items()):
+        """Returns the files that have rows of each day. They are known once the rows have been computed."""
+        splits = self.events.splits
+        files: dict[date, dict[str, InputFile]] = {}
+        for split_number, days in sorted(self.row_counts.value.items()):
+            file = splits[split_number].file
             for day in days:
-                found.setdefault(day, {})[splits[number].file.name] = splits[number].file
-        return {day: list(files.values()) for day, files in found.items()}
+                files.setdefault(day, {})[file.name] = file
+        return {day: list(by_name.values()) for day, by_name in files.items()}
 
-    def until(self, day: date) -> "RowSelection":
-        return replace(self, rows=self.rows.where(F.col("day") <= day_to_number(day)), direct=None)
+    def until(self, last_day: date) -> "RowSelection":
+        return replace(self, rows=self.rows.where(F.col("day") <= day_to_number(last_day)), direct_reader=None)
 
     def day_rows(self) -> dict[date, int]:
-        """Each day's rows, in date order. This runs a job."""
-        return dict(
-            sorted(
-                (day_from_number(day), rows)
-                for day, rows in self.rows.groupBy("day").count().collect()
-                if day is not None
-            )
-        )
+        """Returns the number of selected rows of each day, in date order. This runs a Spark job."""
+        counts = self.rows.groupBy("day").count().collect()
+        return dict(sorted((day_from_number(day), count) for day, count in counts if day is not None))
 
 
 def select_rows(
     spark: SparkSession,
     pipeline: DataPipeline,
-    plan: PassPlan,
+    pass_plan: PassPlan,
     events: InputTable,
-    sides: list[SideJoin],
-    log: RejectLog | None,
+    side_joins: list[SideJoin],
+    reject_log: RejectLog | None,
     suppression: SuppressionList,
-    days_before: Sequence[InputFile] = (),
+    previous_files: Sequence[InputFile],
 ) -> RowSelection:
-    """`days_before` are the files in which a redelivered event's first copy may be too."""
-    views, sources = SqlColumns(pipeline.typed_columns()), [events, *(side.source for side in sides)]
-    types = {name: kind for source in sources for name, kind in source.types.items()}
+    """`previous_files` are those of the days just before, which may have the first copy of a redelivered event."""
+    for name in pipeline.unique:
+        if name not in events.names:
+            raise RecmillError(f'unique: "{name}" is a column of a side table, and must be one of the events.')
+    row_pipeline = RowPipeline.from_pipeline(pipeline, [join.table.types for join in side_joins], suppression)
+    executor = SparkExecutor(row_pipeline, events, side_joins)
+    sql_columns = executor.sql_columns
+    needed = columns_after_selection(pipeline)
+    joined = {name: join.table for join in side_joins for name in join.table.types if name in needed}
+    joined_aliases = [sql_columns.alias(name, "plain") for name in joined]
+    unique_aliases = {name: sql_columns.alias(name, "id") for name in pipeline.unique}
 
-    where, labels = pipeline.expressions()
-    rendered = {label: views.render(label, types, "number", events.names) for label in labels.values()}
-    rendered |= {where: views.render(where, types, "flag")} if where else {}
-    needed = {
-        *pipeline.inputs(),
-        *pipeline.source.keep,
-        *(name for own in pipeline.outcomes.values() for name in own.key),
-    }
-    joined = {name: side for side in sources[1:] for name in side.types if name in needed}
-    outputs = [F.col(views.alias(name, "plain")) for name in joined]
-    keys = [[views.alias(name, "id") for name in join.key] for join in pipeline.source.joins]
-    if foreign := [name for name in pipeline.unique if name not in events.names]:
-        raise RecmillError(f'unique: "{foreign[0]}" is a column of a side table, and must be one of the events.')
-    unique = [views.alias(name, "id") for name in pipeline.unique]
-    dropped = {views.alias(name, "id"): own for name, own in suppression.columns(pipeline).items()}
-    sample = pipeline.source.sample
-    sampled = _key_of(views.alias(sample.by, "id")) <= sample.last_key if sample and sample.by else None
-
-    counts, task_count = (
-        tasks.dict_accumulator(spark),
-        min(len(events.splits), tasks.count_for_bytes(spark, events.size)),
+    row_counts = tasks.dict_accumulator(spark)
+    reader = EventReader(
+        pipeline.source, pass_plan.days, pass_plan.skipped_days, events.for_tasks(), sql_columns, row_counts, reject_log
     )
-    read = EventReader(pipeline.source, plan.days, plan.done, events.for_tasks(), views, counts, log)
-    rows = tasks.map_items(spark, events.splits, task_count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))
-    before = _ids_in(spark, read, pipeline.unique, unique, days_before) if unique and days_before else None
-    deliveries = Deduplication.of(rows, before, unique, pipeline.source.by_folder) if unique else None
-    rows = deliveries.first if deliveries else rows
-    for side, key in zip(sides, keys, strict=True):
-        rows = side.attach(rows, key, views)
-    rows = rows if sampled is None else rows.where(sampled)
-    for alias, own in dropped.items():
-        listed = F.broadcast(spark.createDataFrame(pa.table({"__forgotten": own})))
-        rows = rows.join(listed, _key_of(alias) == F.col("__forgotten"), "left_anti")
+    task_count = min(len(events.splits), tasks.count_for_bytes(spark, events.size))
+    rows = tasks.map_items(spark, events.splits, task_count, reader.read, reader.schema)
+    deduplication = None
+    if pipeline.unique:
+        previous_ids = _read_ids(spark, reader, unique_aliases, previous_files) if previous_files else None
+        deduplication = Deduplication(rows, previous_ids, list(unique_aliases.values()), pipeline.source.by_folder)
+        rows = deduplication.unique_rows
 
-    def checked(expression: Expression, kind: str) -> SparkColumn:
-        try:
-            column = F.expr(rendered[expression]).cast(kind)
-            rows.where(column.isNotNull())  # refuses an aggregate, too
-        except PySparkException as error:
-            raise RecmillError(f"{expression.origin}: {views.restore_names(plain_spark_message(error))}") from None
-        return column
-
-    chosen = [*map(F.col, INDEX_SCHEMA.names), *(checked(label, "double") for label in labels.values()), *outputs]
-    rows = rows.where(checked(where, "boolean")) if where else rows
-    rows = rows.select(*chosen).toDF(*INDEX_SCHEMA.names, *(f"_{n}" for n in range(len(chosen) - len(INDEX_SCHEMA))))
-    if unique or any(side.shuffled for side in sides):
+    rows = row_pipeline.select(executor, rows)
+    labels = row_pipeline.evaluate_labels(executor, rows)
+    rows = rows.select(
+        *INDEX_SCHEMA.names,
+        *(label.alias(label_column(number)) for number, label in enumerate(labels.values())),
+        *(F.col(alias).alias(joined_column(number)) for number, alias in enumerate(joined_aliases)),
+    )
+    if deduplication or any(join.needs_shuffle for join in side_joins):
         rows = rows.repartition(task_count, "split").sortWithinPartitions("split", "ordinal")
-    numeric = {own.name for own in views.fields(events) if pa.types.is_integer(own.type) or own.type in _PLAIN}
-    aliases = [rendered[label] for label in labels.values()]
+
+    label_sql = [executor.sql[label] for label in row_pipeline.labels.values()]
+    is_direct = _can_read_directly(pipeline, row_pipeline, pass_plan) and _are_numeric_columns(label_sql, reader.schema)
+    return RowSelection(
+        rows=rows,
+        row_pipeline=row_pipeline,
+        events=events,
+        joined=joined,
+        unchecked_numbers=[name for name, form in sql_columns.aliases if form == "number or null"],
+        item_columns=pipeline.catalogue.columns(pipeline, side_joins) if pipeline.catalogue else [],
+        row_counts=row_counts,
+        direct_reader=DirectReader(reader, label_sql, task_count) if is_direct else None,
+        deduplication=deduplication,
+    )
+
+
+def _can_read_directly(pipeline: DataPipeline, row_pipeline: RowPipeline, pass_plan: PassPlan) -> bool:
     # If few of the rows may be wanted, it is quicker to read their times alone first.
-    all_wanted = plan.dated or not (plan.days or plan.done)
-    is_direct = (
-        all_wanted
-        and sampled is None
-        and not (where or sides or pipeline.past or unique or dropped)
-        and numeric.issuperset(aliases)
-    )
-    label_numbers = [name for name, form in views.aliases if form == "label number"]
-    direct = DirectReader(read, aliases, task_count) if is_direct else None
-    item_columns = pipeline.catalogue.columns(pipeline, sides) if pipeline.catalogue else []
-    return RowSelection(rows, events, joined, label_numbers, counts, direct, item_columns, suppression, deliveries)
+    wants_all_days = pass_plan.dated or not (pass_plan.days or pass_plan.skipped_days)
+    samples_ids = row_pipeline.id_sample and row_pipeline.id_sample.by
+    drops_rows = row_pipeline.where or row_pipeline.forgotten or samples_ids or pipeline.unique
+    return wants_all_days and not (drops_rows or pipeline.source.joins or pipeline.past)
 
 
-def _key_of(alias: str) -> SparkColumn:
-    return F.when(F.col(alias).isNotNull(), F.xxhash64(alias).bitwiseAND(2**63 - 1))
+def _are_numeric_columns(expressions: list[str], schema: pa.Schema) -> bool:
+    plain_types = (pa.bool_(), pa.float32(), pa.float64())
+    numeric = {field.name for field in schema if pa.types.is_integer(field.type) or field.type in plain_types}
+    return numeric.issuperset(expressions)
 
 
-def _ids_in(
-    spark: SparkSession, read: EventReader, names: list[str], aliases: list[str], files: Sequence[InputFile]
+def _read_ids(
+    spark: SparkSession, reader: EventReader, aliases: Mapping[str, str], files: Sequence[InputFile]
 ) -> DataFrame:
-    """A bad row there is for its own day to refuse."""
-    views, events = SqlColumns(()), replace(read.events, tolerant=True)
-    views.aliases = {(name, "id"): alias for name, alias in zip(names, aliases, strict=True)}
-    read = replace(
-        read, days=Days(), done=frozenset(), events=events, views=views, counts=tasks.dict_accumulator(spark), log=None
+    """Reads just these id columns of other days' files. A bad row there is for its own day to refuse."""
+    id_reader = replace(
+        reader,
+        days=Days(),
+        skipped_days=frozenset(),
+        events=replace(reader.events, tolerant=True),
+        sql_columns=SqlColumns((), {(name, "id"): alias for name, alias in aliases.items()}),
+        row_counts=tasks.dict_accumulator(spark),
+        reject_log=None,
     )
-    count = tasks.count_for_bytes(spark, sum(file.size for file in files))
-    return tasks.map_items(spark, split_files(files), count, read, pa.schema([*INDEX_SCHEMA, *views.fields(events)]))
+    task_count = tasks.count_for_bytes(spark, sum(file.size for file in files))
+    return tasks.map_items(spark, split_files(files), task_count, id_reader.read, id_reader.schema)

@@ -2,76 +2,90 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date, timedelta
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from features.columns.days import day_from_number, day_to_number
 from features.columns.ragged import to_mask
 from features.columns.side_table import rows_with_keys
 from features.config.pipeline import DataPipeline
-from features.engine.input_table import InputTable, side_key_columns, snapshot_before, stored_side_rows
+from features.config.source import JoinSpec
+from features.engine.tables.input_table import InputTable
+from features.engine.tables.side_tables import side_key_columns, snapshot_before, stored_side_rows
 from features.io.locations import Location
 from features.io.splits import FileSplit, InputFile
 from features.runtime.errors import RecmillError, excerpt
 from features.store.manifest import SideTableRecord
 from spark_jobs.ingest.sql_columns import SqlColumns
-from spark_jobs.planning.build_plan import PassPlan, files_fingerprint
+from spark_jobs.planning.passes import PassPlan, files_fingerprint
 from spark_jobs.runtime import tasks
 
-BROADCAST_BYTES = 32 * 2**20
-SNAPSHOT = "__snapshot"
+MAX_BROADCAST_BYTES = 32 * 2**20
+SNAPSHOT_DAY = "__snapshot"
 
 
-def needed_files(files: Sequence[InputFile], plan: PassPlan) -> list[InputFile]:
-    """The snapshots that some day to be built may join. There is always one, to give the columns."""
-    taken = sorted({file.day for file in files if file.day})
-    folders = {file.day for file in plan.files if file.day}
+def needed_snapshots(files: Sequence[InputFile], pass_plan: PassPlan) -> list[InputFile]:
+    """Returns a side table's files that some day of the pass may join. There are always some, to give the columns."""
+    snapshot_days = sorted({file.day for file in files if file.day})
+    file_days = pass_plan.file_days
 
-    def serves(snapshot: date, until: date) -> bool:
-        first, last = max(snapshot + timedelta(1), plan.days.start or date.min), min(until, plan.days.end or date.max)
-        if folders:
-            return any(first <= day <= last for day in folders)
-        return (last - first).days + 1 > sum(first <= day <= last for day in plan.done)
+    def is_needed(snapshot_day: date, next_snapshot_day: date) -> bool:
+        first = max(snapshot_day + timedelta(1), pass_plan.days.start or date.min)
+        last = min(next_snapshot_day, pass_plan.days.end or date.max)
+        if file_days:
+            return any(first <= day <= last for day in file_days)
+        return (last - first).days + 1 > sum(first <= day <= last for day in pass_plan.skipped_days)
 
-    wanted = {day for day, until in zip(taken, [*taken[1:], date.max], strict=False) if serves(day, until)}
-    return [file for file in files if file.day is None or file.day in (wanted or taken[:1])]
+    needed = {day for day, next_day in pairwise([*snapshot_days, date.max]) if is_needed(day, next_day)}
+    return [file for file in files if file.day is None or file.day in (needed or snapshot_days[:1])]
 
 
 @dataclass(frozen=True)
 class SideJoin:
+    """The join `source.joins.<number>` of a pipeline."""
+
     pipeline: DataPipeline
     number: int
-    source: InputTable
-    root: Location | None = None
-    """The store's, if the table is to be copied there."""
+    table: InputTable
+    forgotten: Mapping[str, np.ndarray]
+    """By the events' column, the keys of the ids whose rows the copy leaves out."""
+    store_root: Location | None = None
+    """None if the table is not to be copied."""
     run: str = ""
-    stored: Sequence[SideTableRecord] = ()
+    """Goes into the names of the copies."""
+    earlier_copies: Sequence[SideTableRecord] = ()
     """Each join's copy from an earlier job, which serves if neither the table nor what is wanted of it has changed."""
-    forgotten: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Keys by the events' column. The copy lacks their rows."""
+
+    @property
+    def spec(self) -> JoinSpec:
+        return self.pipeline.source.joins[self.number]
 
     @property
     def key(self) -> list[str]:
-        return list(self.pipeline.source.joins[self.number].key)
+        """The events' columns to join on."""
+        return list(self.spec.key)
 
     @property
     def columns(self) -> list[str]:
-        """The columns that scoring may need: inputs of features, and keys of later joins."""
+        """The columns to copy, which scoring may need: inputs of features, and keys of later joins."""
         needed = {*self.pipeline.inputs(), *(name for join in self.pipeline.source.joins for name in join.key)}
-        return [name for name in self.source.types if name in needed]
+        return [name for name in self.table.types if name in needed]
 
     @property
-    def shuffled(self) -> bool:
-        return self.source.size > BROADCAST_BYTES
+    def needs_shuffle(self) -> bool:
+        return self.table.size > MAX_BROADCAST_BYTES
 
-    def snapshot(self, day: date) -> list[InputFile]:
-        if not (files := snapshot_before(day, self.source.files)):
+    def require_snapshot(self, day: date) -> list[InputFile]:
+        """Returns the files that `day` is joined with."""
+        files = snapshot_before(day, self.table.files)
+        if not files:
             raise RecmillError(
                 f"source.joins.{self.number}: there is no snapshot from before {day}. A day is joined with the "
                 "table as it stood before that day began: add an earlier snapshot, or begin later with --start."
@@ -79,76 +93,82 @@ class SideJoin:
         return files
 
     def record(self, day: date) -> SideTableRecord:
-        """The copy of what `day` is joined with."""
-        files = self.snapshot(day)
+        """Returns the manifest's entry for the copy of what `day` is joined with."""
+        files = self.require_snapshot(day)
         record = SideTableRecord(
             key=self.key,
             columns=self.columns,
             folder=f"sides/{self.number}-{files[0].day or 'all'}-{self.run}",
             fingerprint=files_fingerprint(files),
-            encoding=self.source.layout.encoding,
-            normalized=sorted(name for name, column in self.source.ids.items() if column.normalize),
+            encoding=self.table.layout.encoding,
+            normalized=sorted(name for name, rules in self.table.id_columns.items() if rules.normalize),
         )
-        for old in self.stored[self.number : self.number + 1]:
-            if old == record.model_copy(update={"folder": old.folder}):
-                return old
+        if self.number < len(self.earlier_copies):
+            earlier = self.earlier_copies[self.number]
+            if earlier == record.model_copy(update={"folder": earlier.folder}):
+                return earlier
         return record
 
-    def attach(self, events: DataFrame, key: list[str], views: SqlColumns) -> DataFrame:
-        """`key` has the events' side of it."""
-        own_key = side_key_columns(self.pipeline.source.joins[self.number])
-        table = self._rows(events, own_key, views)
-        same = [F.col(ours) == F.col(theirs) for ours, theirs in zip(key, own_key, strict=True)]
-        if taken := sorted({day_to_number(file.day) for file in self.source.files if file.day}):
-            earlier = F.filter(F.array(*map(F.lit, taken)), lambda snapshot: snapshot < F.col("day"))
-            same.append(F.array_max(earlier) == F.col(SNAPSHOT))
-        return events.join(table if self.shuffled else F.broadcast(table), same, "left").drop(SNAPSHOT, *own_key)
+    def attach(self, events: DataFrame, key_aliases: list[str], sql_columns: SqlColumns) -> DataFrame:
+        """Left-joins the table to events whose key is in `key_aliases`. Checking and copying it runs a Spark job."""
+        key_columns = list(side_key_columns(self.spec))
+        side_rows = self._read_and_copy(events.sparkSession, key_columns, sql_columns)
+        self._require_unique_keys(side_rows, key_columns)
+        conditions = [F.col(alias) == F.col(column) for alias, column in zip(key_aliases, key_columns, strict=True)]
+        if snapshot_days := sorted({day_to_number(file.day) for file in self.table.files if file.day}):
+            earlier_days = F.filter(F.array(*map(F.lit, snapshot_days)), lambda day: day < F.col("day"))
+            conditions.append(F.array_max(earlier_days) == F.col(SNAPSHOT_DAY))
+        if not self.needs_shuffle:
+            side_rows = F.broadcast(side_rows)
+        return events.join(side_rows, conditions, "left").drop(SNAPSHOT_DAY, *key_columns)
 
-    def _copies(self) -> Mapping[date | None, Location]:
-        days = {file.day for file in self.source.files}
-        records = {day: self.record(day + timedelta(1) if day else date.max) for day in days}
-        return {
-            day: self.root / record.folder for day, record in records.items() if self.root and record not in self.stored
-        }
+    def _make_copy_folders(self) -> dict[date | None, Location]:
+        """Returns a new folder for each snapshot that has no copy yet."""
+        folders = {}
+        for day in {file.day for file in self.table.files}:
+            record = self.record(day + timedelta(1) if day else date.max)
+            if self.store_root and record not in self.earlier_copies:
+                folders[day] = self.store_root / record.folder
+                folders[day].make_folder()
+        return folders
 
-    def _rows(self, events: DataFrame, key: Mapping[str, str], views: SqlColumns) -> DataFrame:
-        join, side, carried, copies = (
-            self.pipeline.source.joins[self.number],
-            self.source.for_tasks(),
-            self.columns,
-            self._copies(),
-        )
+    def _read_and_copy(self, spark: SparkSession, key_columns: list[str], sql_columns: SqlColumns) -> DataFrame:
+        # Locals, so that the tasks are sent neither the pipeline nor the list of files.
+        spec = self.spec
+        table = self.table.for_tasks()
+        copied_columns = self.columns
         forgotten = self.forgotten
-        for folder in copies.values():
-            folder.make_folder()
+        copy_folders = self._make_copy_folders()
 
         def read(split_number: int, split: FileSplit) -> Iterator[pa.Table]:
-            for chunk_number, chunk in enumerate(side.read(split, list(side.names))):
+            for chunk_number, chunk in enumerate(table.read(split, list(table.names))):
                 with chunk.blame():
-                    stored = stored_side_rows(join, side, chunk.table, carried)
-                    snapshot = pa.repeat(day_to_number(split.file.day or date.min), len(stored))
-                    table = pa.table(
-                        {SNAPSHOT: snapshot} | {name: stored[name] for name in key} | views.compute(side, chunk.table)
-                    )
-                keyed = np.all([to_mask(stored[name].is_valid()) for name in key], axis=0)
-                if folder := copies.get(split.file.day):
-                    content, copied = pa.BufferOutputStream(), stored.filter(keyed)
-                    pq.write_table(copied.filter(~rows_with_keys(copied, list(join.key), forgotten)), content)
+                    stored = stored_side_rows(spec, table, chunk.table, copied_columns)
+                    sql_values = sql_columns.compute(table, chunk.table)
+                has_key = np.all([to_mask(stored[name].is_valid()) for name in key_columns], axis=0)
+                if folder := copy_folders.get(split.file.day):
+                    copied = stored.filter(has_key)
+                    content = pa.BufferOutputStream()
+                    pq.write_table(copied.filter(~rows_with_keys(copied, list(spec.key), forgotten)), content)
                     with suppress(FileExistsError):  # from an earlier attempt of this task
                         (folder / f"part-{split_number:05d}-{chunk_number:05d}.parquet").publish(content.getvalue())
-                yield table.filter(keyed)
+                snapshot_day = pa.repeat(day_to_number(split.file.day or date.min), len(stored))
+                key = {name: stored[name] for name in key_columns}
+                yield pa.table({SNAPSHOT_DAY: snapshot_day} | key | sql_values).filter(has_key)
 
-        spark = events.sparkSession
-        schema = pa.schema([(SNAPSHOT, pa.int32()), *((name, pa.string()) for name in key), *views.fields(side)])
-        rows = tasks.map_items(spark, self.source.splits, tasks.count_for_bytes(spark, self.source.size), read, schema)
-        commonest = rows.groupBy(SNAPSHOT, *key).count().orderBy(F.desc("count"), SNAPSHOT, *key).first()
+        key_fields = [(name, pa.string()) for name in key_columns]
+        schema = pa.schema([(SNAPSHOT_DAY, pa.int32()), *key_fields, *sql_columns.fields(table)])
+        return tasks.map_items(spark, self.table.splits, tasks.count_for_bytes(spark, self.table.size), read, schema)
+
+    def _require_unique_keys(self, side_rows: DataFrame, key_columns: list[str]) -> None:
+        counts = side_rows.groupBy(SNAPSHOT_DAY, *key_columns).count()
+        commonest = counts.orderBy(F.desc("count"), SNAPSHOT_DAY, *key_columns).first()
         if commonest is None:
-            raise RecmillError(f"source.joins.{self.number}: {self.source.files[0].location} has no rows with a key.")
-        if commonest["count"] > 1:
-            file = next(file for file in self.source.files if (file.day or date.min) == day_from_number(commonest[0]))
+            raise RecmillError(f"source.joins.{self.number}: {self.table.files[0].location} has no rows with a key.")
+        snapshot_day, *key, count = commonest
+        if count > 1:
+            file = next(file for file in self.table.files if (file.day or date.min) == day_from_number(snapshot_day))
             raise RecmillError(
-                f"source.joins.{self.number}: the key {', '.join(map(excerpt, commonest[1:-1]))} is on "
-                f"{commonest['count']} "
-                f"rows of {file.location}. A join would double its events: keep one row for each key."
+                f"source.joins.{self.number}: the key {', '.join(map(excerpt, key))} is on {count} rows of "
+                f"{file.location}. A join would double its events: keep one row for each key."
             )
-        return rows

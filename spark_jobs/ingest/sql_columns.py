@@ -1,72 +1,87 @@
-"""Columns as Spark sees them. Each has a name of ours, so that no column's name ever becomes SQL."""
+"""Raw columns as Spark sees them: converted by recmill's own parsers, and under aliases.
+
+Aliases keep any column's name from ever becoming SQL. One raw column has an alias for each form in which it is used.
+"""
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Literal
 
 import pyarrow as pa
 
 from features.columns.column import Column, convert_or_null
-from features.engine.input_table import InputTable
+from features.engine.tables.input_table import InputTable
 from features.sql.expression import Expression
 from features.sql.type_inference import ReadAs
 
-Form = Literal["plain", "id", "presence", "number", "label number"]
+Form = Literal["plain", "id", "presence", "number", "number or null"]
+"""`presence` is text in which `NA` and the like are null. `number` refuses other text, unlike `number or null`."""
+_FORM_TYPES = {"id": pa.string(), "presence": pa.string(), "number": pa.float64(), "number or null": pa.float64()}
 
 
 class SqlColumns:
-    def __init__(self, typed: Collection[str]) -> None:
-        self.typed = typed
-        self.aliases: dict[tuple[str, Form], str] = {}
+    """The columns to hand to Spark. Each must have been asked for, through `alias` or `render`, before any is read."""
+
+    def __init__(self, typed_columns: Collection[str], aliases: Mapping[tuple[str, Form], str] | None = None) -> None:
+        self.typed_columns = typed_columns
+        self.aliases = dict(aliases or {})
 
     def alias(self, name: str, form: Form) -> str:
         return self.aliases.setdefault((name, form), f"__c{len(self.aliases)}")
 
     def render(
-        self, expression: Expression, types: Mapping[str, pa.DataType], result: ReadAs, deferred: Collection[str] = ()
+        self, expression: Expression, types: Mapping[str, pa.DataType], result: ReadAs, lenient: Collection[str] = ()
     ) -> str:
-        """The expression over these views. Bad numbers in the `deferred` columns are null to it."""
+        """Returns the expression's SQL over aliases. Bad numbers in the `lenient` columns are null to it."""
 
         def column_sql(name: str, use: ReadAs) -> str:
-            form: Form = "label number" if name in deferred else "number"
-            form = (
-                "plain" if use == "plain" or types[name] != pa.string() else "presence" if use == "presence" else form
-            )
-            return f"({self.alias(name, form)} <> 0)" if use == "flag" else self.alias(name, form)
+            if use == "plain" or types[name] != pa.string():
+                alias = self.alias(name, "plain")
+            elif use == "presence":
+                alias = self.alias(name, "presence")
+            else:
+                alias = self.alias(name, "number or null" if name in lenient else "number")
+            return f"({alias} <> 0)" if use == "flag" else alias
 
-        return expression.render(types, result, column_sql, self.typed)
-
-    def of(self, source: InputTable) -> dict[str, tuple[str, Form]]:
-        return {alias: view for view, alias in self.aliases.items() if view[0] in source.names}
-
-    def fields(self, source: InputTable) -> list[pa.Field]:
-        kinds = {"id": pa.string(), "presence": pa.string(), "number": pa.float64(), "label number": pa.float64()}
-        return [
-            pa.field(alias, kinds.get(form) or source.types[name]) for alias, (name, form) in self.of(source).items()
-        ]
-
-    def compute(self, source: InputTable, table: pa.Table) -> dict[str, pa.Array]:
-        for name, form in self.of(source).values():
-            if form == "id":
-                source.require_usable_ids(table, name)
-        return {
-            alias: self.view(source.column(table, name), form, source.conform)
-            for alias, (name, form) in self.of(source).items()
-        }
-
-    @staticmethod
-    def view(column: Column, form: Form, plain: Callable[[Column], pa.Array]) -> pa.Array:
-        forms: dict[Form, Callable[[Column], pa.Array]] = {
-            "plain": plain,
-            "presence": Column.presence,
-            "id": Column.id,
-            "number": Column.exact_number,
-            # A label's bad number matters only if `where` keeps the row, so it is refused later.
-            "label number": partial(convert_or_null, Column.exact_number),
-        }
-        return forms[form](column)
+        return expression.render(types, result, column_sql, self.typed_columns)
 
     def restore_names(self, message: str) -> str:
+        """Replaces the aliases in one of Spark's messages by the columns' names."""
         names = {alias: name for (name, _), alias in self.aliases.items()}
         return re.sub(r"__c\d+", lambda match: names.get(match[0], match[0]), message)
+
+    def raw_names(self, table: InputTable) -> list[str]:
+        """Returns the columns to read from a table."""
+        return [name for _, name, _ in self._entries(table)]
+
+    def fields(self, table: InputTable) -> list[pa.Field]:
+        """Returns the names and types of what `compute` gives for a table."""
+        return [
+            pa.field(alias, table.types[name] if form == "plain" else _FORM_TYPES[form])
+            for alias, name, form in self._entries(table)
+        ]
+
+    def compute(self, table: InputTable, rows: pa.Table) -> dict[str, pa.Array]:
+        """Converts rows of a table, and returns the columns by alias. Raises `BadValues`."""
+        entries = self._entries(table)
+        for _, name, form in entries:
+            if form == "id":
+                table.require_usable_ids(rows, name)
+        return {alias: convert(table.column(rows, name), form, table.conform) for alias, name, form in entries}
+
+    def _entries(self, table: InputTable) -> list[tuple[str, str, Form]]:
+        return [(alias, name, form) for (name, form), alias in self.aliases.items() if name in table.names]
+
+
+def convert(column: Column, form: Form, to_plain: Callable[[Column], pa.Array]) -> pa.Array:
+    match form:
+        case "plain":
+            return to_plain(column)
+        case "presence":
+            return column.presence()
+        case "id":
+            return column.id()
+        case "number":
+            return column.exact_number()
+        case "number or null":
+            return convert_or_null(Column.exact_number, column)

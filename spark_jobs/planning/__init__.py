@@ -1,1 +1,1 @@
-"""Decides which days a job builds, and why."""
+"""Decides which days a job builds, why, and in which passes. These are pure functions, which need no Spark."""

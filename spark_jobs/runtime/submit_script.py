@@ -1,4 +1,4 @@
-"""What the scripts for spark-submit share: their common options, and how they end."""
+"""What the scripts for spark-submit share: their common options, and their output and exit codes."""
 
 import json
 import os
@@ -24,6 +24,7 @@ def common_parser(script: str, description: str) -> ArgumentParser:
 
 
 def run_job(parser: ArgumentParser, job: Callable[[Namespace], dict[str, Any]]) -> int:
+    """Runs `job` on the command line's arguments. Returns the exit code: 2 for a user's mistake, 1 for a fault."""
     arguments = parser.parse_args()
     if arguments.json:
         _restore_stderr()
@@ -44,7 +45,7 @@ def run_job(parser: ArgumentParser, job: Callable[[Namespace], dict[str, Any]]) 
 
 
 def _restore_stderr() -> None:
-    """spark-submit merges a script's stderr into its stdout. Where it can be had, this takes spark-submit's own."""
+    """spark-submit merges a script's stderr into its stdout, which would spoil the JSON. On Linux, this undoes that."""
     if "PYSPARK_GATEWAY_PORT" in os.environ:
         with suppress(OSError):
             os.dup2(os.open(f"/proc/{os.getppid()}/fd/2", os.O_WRONLY | os.O_APPEND), 2)

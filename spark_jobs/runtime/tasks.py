@@ -1,4 +1,4 @@
-"""Runs Python functions as Spark tasks."""
+"""Runs Python functions on Arrow tables as Spark tasks, and brings their small results back to the driver."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,28 +22,31 @@ RESULT_SCHEMA = pa.schema([("result", pa.binary())])
 def map_items(
     spark: SparkSession,
     items: Sequence[Item],
-    tasks: int,
+    task_count: int,
     function: Callable[[int, Item], Iterable[pa.Table]],
     schema: pa.Schema,
 ) -> DataFrame:
-    """The rows that `function(number, item)` gives. Each task takes a run of neighbouring items, in order."""
+    """Returns the rows that `function(index, item)` yields. Each task takes a run of neighbouring items, in order."""
 
     def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         for batch in batches:
-            for number in batch["id"].to_pylist():
-                yield from function(number, items[number])
+            for index in batch["id"].to_pylist():
+                yield from function(index, items[index])
 
-    return map_arrow(spark.range(0, len(items), 1, max(1, min(tasks, len(items)))), run, schema)
+    indices = spark.range(0, len(items), numPartitions=max(1, min(task_count, len(items))))
+    return map_arrow(indices, run, schema)
 
 
 def count_for_bytes(spark: SparkSession, size: int) -> int:
-    """How many tasks should share input of this size."""
+    """Returns how many tasks should share `size` bytes of input."""
     return max(spark.sparkContext.defaultParallelism, size // BYTES_PER_TASK)
 
 
 def map_arrow(
     rows: DataFrame, function: Callable[[Iterator[pa.RecordBatch]], Iterable[pa.Table]], schema: pa.Schema
 ) -> DataFrame:
+    """`mapInArrow` for a function that yields tables, which are cast to `schema`."""
+
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         keep_freed_blocks()
         for table in function(iter(batches)):
@@ -53,34 +56,38 @@ def map_arrow(
 
 
 def pickle_result(result: object) -> pa.Table:
-    """A small result for the driver. Pickles only pass between the processes of one job, and are never stored."""
+    """Wraps a small result as a row for `collect_results`. Pickles stay within one job, and are never stored."""
     return pa.table([[pickle.dumps(result)]], schema=RESULT_SCHEMA)
 
 
 def collect_results(rows: DataFrame) -> list[Any]:
+    """Runs a Spark job, and unpickles the first column of each row."""
     return [pickle.loads(row[0]) for row in rows.collect()]
 
 
 def split_into_runs(
     batches: Iterable[pa.RecordBatch], *columns: str
 ) -> Iterator[tuple[tuple[int, ...], pa.RecordBatch]]:
-    """Cuts batches wherever the columns' values change, for `itertools.groupby` to gather."""
-    for batch in batches:
+    """Cuts batches wherever the integer columns' values change, and yields each slice with those values.
+
+    A run that spans batches comes in several slices, which `itertools.groupby` can gather.
+    """
+    for batch in filter(len, batches):
         values = np.stack([batch[name].to_numpy() for name in columns], axis=1)
-        edges = [0, *(np.flatnonzero((values[1:] != values[:-1]).any(axis=1)) + 1), len(batch)]
-        for start, stop in pairwise(edges) if len(batch) else ():
+        changes = np.flatnonzero((values[1:] != values[:-1]).any(axis=1)) + 1
+        for start, stop in pairwise([0, *changes, len(batch)]):
             yield tuple(values[start].tolist()), batch[start:stop]
 
 
-class _Union(AccumulatorParam[dict[Any, Any]]):
+class _DictUpdate(AccumulatorParam[dict[Any, Any]]):
     def zero(self, value: dict[Any, Any]) -> dict[Any, Any]:
         return {}
 
-    def addInPlace(self, ours: dict[Any, Any], theirs: dict[Any, Any]) -> dict[Any, Any]:
-        ours.update(theirs)
-        return ours
+    def addInPlace(self, total: dict[Any, Any], update: dict[Any, Any]) -> dict[Any, Any]:
+        total.update(update)
+        return total
 
 
 def dict_accumulator(spark: SparkSession) -> Accumulator[dict[Any, Any]]:
-    """Notes from tasks, by key, so that a task that runs twice counts once."""
-    return spark.sparkContext.accumulator({}, _Union())
+    """Returns an accumulator to which tasks add entries by key, so that a task that runs twice counts once."""
+    return spark.sparkContext.accumulator({}, _DictUpdate())

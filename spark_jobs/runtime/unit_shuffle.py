@@ -1,4 +1,9 @@
-"""The shuffle behind all state that is carried from day to day: one task takes a unit of it through every day."""
+"""The shuffle behind all state that is carried from day to day, such as ZCH maps and point-in-time events.
+
+State is cut into numbered units, say one for each share of a table's keys. Tasks that read rows emit contributions:
+payloads of bytes, each addressed to a unit and a day. After the shuffle one task takes a unit through all the days in
+order, so that any number of days costs one Spark job.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
@@ -13,41 +18,50 @@ from spark_jobs.runtime import tasks
 
 CONTRIBUTION_SCHEMA = pa.schema([("unit", pa.int32()), ("day", pa.int32()), ("payload", pa.binary())])
 DayPayloads = Callable[[date], Iterator[bytes]]
+"""Yields one unit's payloads for a day. Days must be asked for in order."""
 
 
-def contribution_table(rows: Sequence[tuple[int, int, bytes]]) -> pa.Table:
-    return pa.table([[own[n] for own in rows] for n in range(len(CONTRIBUTION_SCHEMA))], schema=CONTRIBUTION_SCHEMA)
+def contribution_table(contributions: Sequence[tuple[int, int, bytes]]) -> pa.Table:
+    """Makes a table of (unit, day number, payload) tuples."""
+    columns = [[contribution[field] for contribution in contributions] for field in range(len(CONTRIBUTION_SCHEMA))]
+    return pa.table(columns, schema=CONTRIBUTION_SCHEMA)
 
 
 def process_by_unit(
     contributions: DataFrame,
-    units: int,
-    least_tasks: int,
-    carry: Callable[[int, DayPayloads], Iterable[pa.Table]],
+    unit_count: int,
+    min_tasks: int,
+    process_unit: Callable[[int, DayPayloads], Iterable[pa.Table]],
     schema: pa.Schema,
 ) -> DataFrame:
-    """Calls `carry` for every unit, with a function that gives a day's payloads. Days must be asked for in order."""
+    """Returns the rows that `process_unit(unit, payloads)` yields. It is called once for every unit."""
     spark = contributions.sparkSession
 
     def run(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
         for unit, runs in groupby(tasks.split_into_runs(batches, "unit", "day"), key=lambda run: run[0][0]):
-            yield from carry(unit, _Cursor((day, batch) for (_, day), batch in runs).payloads)
+            cursor = _DayCursor((day, batch) for (_, day), batch in runs)
+            yield from process_unit(unit, cursor.payloads)
 
-    # Something for every unit, so that one with nothing new in these days is still carried forward.
-    seeds = spark.range(0, units, 1, 1).select(F.col("id").cast("int"), F.lit(day_to_number(date.min)), F.lit(b""))
-    # By hash, as before Spark 4.1, some tasks get several units while others get none.
-    deal = "repartitionById" if hasattr(DataFrame, "repartitionById") else "repartition"
-    task_count = min(units, max(spark.sparkContext.defaultParallelism, least_tasks))
-    rows = getattr(contributions.union(seeds), deal)(task_count, F.col("unit"))
-    return tasks.map_arrow(rows.sortWithinPartitions("unit", "day"), run, schema)
+    # An empty row for every unit, so that one with nothing new in these days is still carried forward.
+    units = spark.range(0, unit_count, numPartitions=1)
+    placeholders = units.select(F.col("id").cast("int"), F.lit(day_to_number(date.min)), F.lit(b""))
+    # Before Spark 4.1 units are partitioned by hash, so some tasks get several while others get none.
+    repartition = "repartitionById" if hasattr(DataFrame, "repartitionById") else "repartition"
+    task_count = min(unit_count, max(spark.sparkContext.defaultParallelism, min_tasks))
+    shuffled = getattr(contributions.union(placeholders), repartition)(task_count, F.col("unit"))
+    return tasks.map_arrow(shuffled.sortWithinPartitions("unit", "day"), run, schema)
 
 
-class _Cursor:
-    def __init__(self, runs: Iterator[tuple[int, pa.RecordBatch]]) -> None:
-        self.runs, self.next = runs, next(runs, None)
+class _DayCursor:
+    """Walks once through a unit's batches, which come with their day numbers and in that order."""
+
+    def __init__(self, batches: Iterator[tuple[int, pa.RecordBatch]]) -> None:
+        self._batches = batches
+        self._current = next(batches, None)
 
     def payloads(self, day: date) -> Iterator[bytes]:
-        while self.next and self.next[0] <= day_to_number(day):
-            if self.next[0] == day_to_number(day):
-                yield from self.next[1]["payload"].to_pylist()
-            self.next = next(self.runs, None)
+        while self._current and self._current[0] <= day_to_number(day):
+            day_number, batch = self._current
+            if day_number == day_to_number(day):
+                yield from batch["payload"].to_pylist()
+            self._current = next(self._batches, None)

@@ -32,21 +32,21 @@ def tally_items(pipeline: DataPipeline, rows: RowChunk, item_columns: Sequence[s
     if not (spec := pipeline.catalogue):
         return []
     id_name, *attribute_names = item_columns
-    id_column = rows.evaluation.computed(spec.item).column
+    id_column = rows.engine.computed(spec.item).column
     id_column.refuse_rows(id_column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
     ids = id_column.id()
     keys = hash_texts(ids)
     columns = {
         ITEM_KEY: keys,
         EVENT_COUNT: np.ones(len(ids), np.int64),
-        LAST_TIME: rows.place["time"],
-        LAST_ROW_ID: rows.ids,
+        LAST_TIME: rows.index["time"],
+        LAST_ROW_ID: rows.row_ids,
     }
     columns[id_name] = ids
-    columns |= {name: to_plain_array(rows.evaluation.raw[name]) for name in attribute_names}
+    columns |= {name: to_plain_array(rows.engine.raw[name]) for name in attribute_names}
     events = pa.table(columns)
 
-    days = rows.place["day"].to_numpy().astype(np.int64)
+    days = rows.index["day"].to_numpy().astype(np.int64)
     with_item = np.flatnonzero(to_mask(ids.is_valid()))
     tallies = []
     for group, members in split_by_group(with_item, days[with_item] * spec.parts + keys[with_item] % spec.parts):

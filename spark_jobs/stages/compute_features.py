@@ -27,12 +27,11 @@ from features.columns.times import TIME_TYPE
 from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
-from features.engine.input_table import InputTable
 from features.engine.key_counts import count_keys
+from features.engine.tables.input_table import InputTable
 from features.engine.timelines import POINTER_TYPE
 from features.io.locations import Location
 from features.store.manifest import ROW_ID, TIME
-from features.store.suppression import SuppressionList, zch_key_columns
 from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
@@ -53,11 +52,11 @@ class StagedBatch:
     file_name: str
     index_in_file: int
     rows: int
-    listed: frozenset[str]
+    list_columns: frozenset[str]
     """The feature columns that are lists in the chunk."""
-    empty: frozenset[str]
+    empty_inputs: frozenset[str]
     """The features' input columns that have no value in the chunk."""
-    nulls: tuple[int, ...]
+    null_counts: tuple[int, ...]
     """For each stored feature, how many rows had no value before its default."""
 
     def read(self, staging: Location) -> pa.Table:
@@ -71,11 +70,15 @@ def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
 
 
 def compute_and_stage(
-    pipeline: DataPipeline, selection: RowSelection, past: PointInTimeValues | None, staging: Location, log: RejectLog
+    pipeline: DataPipeline,
+    selection: RowSelection,
+    point_in_time_values: PointInTimeValues | None,
+    staging: Location,
+    reject_log: RejectLog,
 ) -> DataFrame:
     """Returns the contributions, lazily: evaluating them stages the rows."""
-    task = _StagingTask(pipeline, selection.events.for_tasks(), staging, selection.item_columns, selection.suppression)
-    return map_selected_rows(pipeline, selection, task.run, CONTRIBUTION_SCHEMA, past, log)
+    task = _StagingTask(pipeline, selection.events.for_tasks(), staging, selection.item_columns)
+    return map_selected_rows(pipeline, selection, task.run, CONTRIBUTION_SCHEMA, point_in_time_values, reject_log)
 
 
 @dataclass(frozen=True)
@@ -84,31 +87,29 @@ class _StagingTask:
     events: InputTable
     staging: Location
     item_columns: list[str]
-    suppression: SuppressionList
 
     def run(self, rows: RowChunk) -> pa.Table:
         """Computes and stages one chunk, and returns its contributions."""
-        engine = rows.evaluation
-        features = self.suppression.in_rows(zch_key_columns(self.pipeline), engine.stored())
+        engine = rows.engine
+        features = rows.row_pipeline.stored_features(engine)
         list_columns = frozenset(field.name for field in features.schema if is_list(field.type))
         empty_inputs = frozenset(
             name for name in self.pipeline.inputs() if engine.raw[name].null_count == len(engine.raw)
         )
         columns = dict(zip(features.column_names, features.columns, strict=True))
         columns |= dict(engine.labels) | self._kept_columns(engine.raw) | self._pointer_columns(engine)
-        table = pa.table(columns | {TIME: rows.place["time"].cast(TIME_TYPE), ROW_ID: rows.ids})
+        table = pa.table(columns | {TIME: rows.index["time"].cast(TIME_TYPE), ROW_ID: rows.row_ids})
         absent = np.stack([engine.absent(name) for name in self.pipeline.stored])
-        place = rows.place
+        row_index = rows.index
 
         # The catalogue counts every event, also those that `source.samples` leaves out of the partitions.
         contributions = tally_items(self.pipeline, rows, self.item_columns)
-        if samples_feature := self.pipeline.source.samples:
-            is_sample = engine.holds(samples_feature)
+        if (is_sample := rows.row_pipeline.stored_row_mask(engine)) is not None:
             table = table.filter(is_sample)
             absent = absent[:, is_sample]
-            place = place.filter(is_sample)
+            row_index = row_index.filter(is_sample)
         if len(table):
-            contributions += self._stage(table, absent, place, list_columns, empty_inputs)
+            contributions += self._stage(table, absent, row_index, list_columns, empty_inputs)
         return contribution_table(contributions)
 
     def _kept_columns(self, raw: pa.Table) -> dict[str, pa.Array]:
@@ -134,12 +135,12 @@ class _StagingTask:
         self,
         rows: pa.Table,
         absent: np.ndarray,
-        place: pa.Table,
+        row_index: pa.Table,
         list_columns: frozenset[str],
         empty_inputs: frozenset[str],
     ) -> list[tuple[int, int, bytes]]:
         """Writes one file, with a record batch for each day. `absent` is [stored features, rows]."""
-        days = place["day"].to_numpy()
+        days = row_index["day"].to_numpy()
         if days.min() != days.max():
             order = np.argsort(days, kind="stable")
             rows = rows.take(order)
@@ -155,14 +156,14 @@ class _StagingTask:
                 writer.write_batch(day_rows)
                 staged = StagedBatch(
                     day=day_from_number(day),
-                    split=place["split"][0].as_py(),
-                    ordinal=place["ordinal"][0].as_py(),
+                    split=row_index["split"][0].as_py(),
+                    ordinal=row_index["ordinal"][0].as_py(),
                     file_name=file_name,
                     index_in_file=index,
                     rows=len(day_rows),
-                    listed=list_columns,
-                    empty=empty_inputs,
-                    nulls=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in absent),
+                    list_columns=list_columns,
+                    empty_inputs=empty_inputs,
+                    null_counts=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in absent),
                 )
                 contributions.append((STAGED_BATCH_UNIT, day, pickle.dumps(staged)))
                 contributions += [(unit, day, counts) for unit, counts in self._count_keys(day_rows, staged.day)]

@@ -52,7 +52,7 @@ class Fitter:
     """Those that the job was asked to build. They are fitted on unless the `fit:` section names others."""
     select: Callable[[DataPipeline, Days], RowSelection]
     """Returns the selected rows of some days."""
-    look_back: Callable[[DataPipeline, list[str], RowSelection, list[date]], PointInTimeValues]
+    point_in_time_values: Callable[[DataPipeline, list[str], RowSelection, list[date]], PointInTimeValues]
     """Computes the named point-in-time features for such rows."""
 
     def complete(
@@ -130,7 +130,7 @@ class Fitter:
         say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
         upstream = pipeline.upstream(source for name in names for source in pipeline.fitted_from(name))
         point_in_time = [name for name in pipeline.past if name in upstream]
-        past_values = self.look_back(pipeline, point_in_time, selection, days) if point_in_time else None
+        past_values = self.point_in_time_values(pipeline, point_in_time, selection, days) if point_in_time else None
         observations = map_selected_rows(
             pipeline, selection, lambda rows: _observe(rows, names), OBSERVATIONS, past_values
         )
@@ -160,12 +160,14 @@ def _observe(rows: RowChunk, names: list[str]) -> pa.Table:
     """One chunk's `OBSERVATIONS`, in which a feature is its position among `names`."""
     tables = [OBSERVATIONS.empty_table()]
     for number, name in enumerate(names):
-        feature = rows.evaluation.features.features[name]
-        values = values_to_fit(rows.evaluation, name)
+        feature = rows.engine.features.features[name]
+        values = values_to_fit(rows.engine, name)
         if feature.vocab:
             table = word_counts(values)
         else:
-            table = pa.table({"summary": [pickle.dumps(NumberSummary.of(values, rows.ids, bool(feature.quantiles)))]})
+            table = pa.table(
+                {"summary": [pickle.dumps(NumberSummary.of(values, rows.row_ids, bool(feature.quantiles)))]}
+            )
         tables.append(table.append_column("feature", pa.repeat(pa.scalar(number, pa.int32()), len(table))))
     return pa.concat_tables(tables, promote_options="default")
 

@@ -29,7 +29,9 @@ from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles
 from features.store.manifest import OutcomeRecord
 from features.store.suppression import SuppressionList
-from spark_jobs.planning.build_plan import RowCountChanges, StoredDays, files_fingerprint
+from spark_jobs.planning.late_rows import RowCountChanges
+from spark_jobs.planning.passes import files_fingerprint
+from spark_jobs.planning.request import StoredDays
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.point_in_time import FeaturePart, event_contributions
@@ -67,7 +69,7 @@ class OutcomeStage:
     """None if nothing is to be written, as for a fit."""
     _task: "_OutcomeTask" = field(init=False)
 
-    def events(self, spark: SparkSession, days: list[date], units: Sequence[FeaturePart]) -> DataFrame:
+    def ingest(self, spark: SparkSession, days: list[date], units: Sequence[FeaturePart]) -> DataFrame:
         """Returns the outcomes' contributions to those point-in-time `units`. Evaluating them writes the files."""
         pipeline = self.pipeline
         all_days = sorted({*days, *self.stored})
@@ -92,7 +94,7 @@ class OutcomeStage:
         by_part = tasks.map_items(spark, split_files(files), task_count, task.read_split, CONTRIBUTION_SCHEMA)
         return process_by_unit(by_part, task.parts, task_count, task.store_part, CONTRIBUTION_SCHEMA)
 
-    def check(self, days: list[date]) -> None:
+    def require_coverage(self, days: list[date]) -> None:
         """Raises if the table ends before one of the days. Without {dt} in its path, only its rows can tell."""
         if self.pipeline.outcomes[self.name].by_folder:
             return
@@ -172,7 +174,7 @@ class _OutcomeTask:
 
     @property
     def parts(self) -> int:
-        return self.reader.pipeline.outcomes[self.reader.name].parts
+        return self.reader.pipeline.outcomes[self.reader.outcome].parts
 
     def read_split(self, split_number: int, split: FileSplit) -> Iterator[pa.Table]:
         """Yields the split's outcomes by part of their key, and by the day that takes them."""
@@ -212,7 +214,7 @@ class _OutcomeTask:
 
             # A redelivered outcome is stored without its key, so that the next day knows its id too.
             stored = deliveries.drop_columns(
-                ["split", "ordinal", *(EVENTS_PREFIX + name for name in self.reader.features)]
+                ["split", "ordinal", *(EVENTS_PREFIX + name for name in self.reader.feature_names)]
             )
             stored = stored.set_column(0, "key", pa.array(np.where(is_first, stored["key"].to_numpy(), NO_KEY)))
             if self.run:
@@ -220,7 +222,7 @@ class _OutcomeTask:
             self.summaries.add(
                 {(day, part): _PartSummary(len(stored), len(stored) - len(outcomes), table_digest(stored))}
             )
-            for name in self.reader.features:
+            for name in self.reader.feature_names:
                 yield self._contributions_to(name, outcomes, day, part)
 
     def _stored_ids_before(self, day: date, part: int) -> np.ndarray:
@@ -233,14 +235,14 @@ class _OutcomeTask:
         pipeline = self.reader.pipeline
         events = pa.Table.from_struct_array(outcomes[EVENTS_PREFIX + feature_name])
         events = self.suppression.in_events(pipeline.table_of(feature_name), events)
-        place = {
+        index = {
             "time": outcomes["arrived"],
             "split": pa.repeat(pa.scalar(OUTCOME_SPLIT, pa.int32()), len(outcomes)),
             "ordinal": np.arange(len(outcomes)) * self.parts + part,
         }
         days = np.full(len(outcomes), day_to_number(day))
         first_unit = self.units.index((feature_name, 0))
-        return event_contributions(events, pa.table(place), days, first_unit, pipeline.past[feature_name].parts)
+        return event_contributions(events, pa.table(index), days, first_unit, pipeline.past[feature_name].parts)
 
 
 def _first_deliveries(ids: np.ndarray, previous_ids: np.ndarray) -> np.ndarray:

@@ -29,7 +29,6 @@ from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.chains import ChainFiles, ChainStep, plan_chain_steps
 from features.store.manifest import Manifest, PointInTimeRecord
-from features.store.suppression import SuppressionList
 from spark_jobs.ingest.row_chunks import RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
 from spark_jobs.runtime import tasks
@@ -154,7 +153,6 @@ class PointInTimeStage:
         units = self.units
         staging = self.staging
         keep_state = self.keep_state
-        suppression = selection.suppression
 
         spark = selection.rows.sparkSession
         summaries = tasks.dict_accumulator(spark)
@@ -183,7 +181,7 @@ class PointInTimeStage:
 
         task_count = tasks.count_for_bytes(spark, selection.events.size)
         events = map_selected_rows(
-            pipeline, selection, lambda rows: _row_contributions(rows, units, suppression), CONTRIBUTION_SCHEMA
+            pipeline, selection, lambda rows: _row_contributions(rows, units), CONTRIBUTION_SCHEMA
         )
         events = reduce(DataFrame.union, outcomes, events)
         values = process_by_unit(events, len(units), task_count, carry, BLOCK_VALUES)
@@ -220,13 +218,13 @@ class PointInTimeStage:
             yield step.day, record
 
 
-def event_contributions(events: pa.Table, place: pa.Table, days: np.ndarray, first_unit: int, parts: int) -> pa.Table:
+def event_contributions(events: pa.Table, index: pa.Table, days: np.ndarray, first_unit: int, parts: int) -> pa.Table:
     """Groups a feature's events by day and by the part of their key, and drops those that have no key.
 
-    `place` has each event's `time`, `split` and `ordinal`. The feature's units begin at `first_unit`.
+    `index` has each event's `time`, `split` and `ordinal`. The feature's units begin at `first_unit`.
     """
     for column in ("time", "split", "ordinal"):
-        events = events.append_column(column, place[column])
+        events = events.append_column(column, index[column])
     keys = events["key"].to_numpy()
     with_key = np.flatnonzero(keys != NO_KEY)
     contributions = []
@@ -236,11 +234,11 @@ def event_contributions(events: pa.Table, place: pa.Table, days: np.ndarray, fir
     return contribution_table(contributions)
 
 
-def _row_contributions(rows: RowChunk, units: list[FeaturePart], suppression: SuppressionList) -> pa.Table:
-    features = rows.evaluation.features
-    days = rows.place["day"].to_numpy().astype(np.int64)
+def _row_contributions(rows: RowChunk, units: list[FeaturePart]) -> pa.Table:
+    features = rows.engine.features
+    days = rows.index["day"].to_numpy().astype(np.int64)
     tables = []
     for name in dict.fromkeys(name for name, _ in units):
-        events = suppression.in_events(features.table_of(name), rows.evaluation.events(name))
-        tables.append(event_contributions(events, rows.place, days, units.index((name, 0)), features.past[name].parts))
+        events = rows.row_pipeline.point_in_time_events(rows.engine, name)
+        tables.append(event_contributions(events, rows.index, days, units.index((name, 0)), features.past[name].parts))
     return pa.concat_tables(tables)

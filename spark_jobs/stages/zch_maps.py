@@ -27,7 +27,7 @@ from features.zch.counts import KEY_COUNT, merge_counts
 from features.zch.layout import ROWS_PER_PART
 from features.zch.policy import DayContext, ZchSpec
 from features.zch.update import ID_RECORD, MapUpdater, reshape_state
-from spark_jobs.planning.build_plan import StoredDays
+from spark_jobs.planning.request import StoredDays
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 from spark_jobs.stages.compute_features import map_units

@@ -24,11 +24,11 @@ SOURCES = {
 def test_it_stores_what_sparks_selection_does(spark, tmp_path, monkeypatch, form):
     found, selections = [], []
 
-    def select(*arguments, real=inputs.select):
+    def select(*arguments, real=inputs.select_rows):
         selections.append(real(*arguments))
         return selections[-1]
 
-    monkeypatch.setattr(inputs, "select", select)
+    monkeypatch.setattr(inputs, "select_rows", select)
     for folder, where in (("direct", {}), ("by spark", {"where": "1 = 1"})):
         (tmp_path / folder).mkdir()
         source = {"path": "events/{dt}", "time": "ts", "max_rejects": 0.2} | where
@@ -38,7 +38,7 @@ def test_it_stores_what_sparks_selection_does(spark, tmp_path, monkeypatch, form
         rejects = [row for file in project.folder.glob("store/rejects/*/*") for row in pq.read_table(file).to_pylist()]
         told = sorted((row["place"], row["reason"], row["record"]) for row in rejects)
         found.append((project.rows(), project.manifest(DAY1).source_rows, told))
-    assert [bool(each.direct) for each in selections] == [True, False]
+    assert [bool(each.direct_reader) for each in selections] == [True, False]
     assert found[0] == found[1]
     assert len(found[0][2]) == 5 * (form == "bad rows")
 

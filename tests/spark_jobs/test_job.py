@@ -83,7 +83,7 @@ def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_
     other = Project(tmp_path_factory.mktemp("other"))
     shop(project), shop(other)
     project.fg()
-    monkeypatch.setattr(side_join, "BROADCAST_BYTES", 0)  # joins by shuffle, in five tasks
+    monkeypatch.setattr(side_join, "MAX_BROADCAST_BYTES", 0)  # joins by shuffle, in five tasks
     monkeypatch.setattr("spark_jobs.runtime.tasks.BYTES_PER_TASK", 4000)
     spark.conf.set("spark.sql.autoBroadcastJoinThreshold", "-1")
     try:

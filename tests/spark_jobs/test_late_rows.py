@@ -9,7 +9,6 @@ from features.columns.days import Days
 from features.quality import pending_days
 from features.runtime.errors import RecmillError
 from recmill import commands
-from spark_jobs.feature_job import data_warnings
 from spark_jobs.runtime import session
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, hash_key, nth_day
 
@@ -37,8 +36,7 @@ def keyed(*pairs):
 
 
 def set_today(monkeypatch, day):
-    for module in (pending_days, data_warnings):
-        monkeypatch.setattr(module, "today", lambda _: date.fromisoformat(day))
+    monkeypatch.setattr(pending_days, "today", lambda _: date.fromisoformat(day))
 
 
 @layouts

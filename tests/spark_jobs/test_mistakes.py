@@ -111,11 +111,11 @@ def test_a_failure_just_before_the_commit_leaves_nothing_behind(built, monkeypat
 
 
 def test_a_file_that_changes_during_the_job(built, monkeypatch):
-    def select_late(*arguments, select=inputs.select):
+    def select_late(*arguments, select=inputs.select_rows):
         built.write("log.csv", HEADER + GOOD * 2)
         return select(*arguments)
 
-    monkeypatch.setattr(inputs, "select", select_late)
+    monkeypatch.setattr(inputs, "select_rows", select_late)
     refused(shop(built), "log.csv changed while it was being read", rebuild=True)
 
 

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from features.columns.column import Column
 from features.columns.ragged import to_mask
-from features.engine.id_spellings import may_have_odd_spellings
+from features.engine.tables.id_spellings import may_have_odd_spellings
 from features.io.reader import match_column
 from trainer.batch.bags import Bags
 from trainer.batch.columns import read_feature

@@ -12,15 +12,13 @@ import pyarrow.compute as pc
 from features.columns.column import Column, refuse_rows
 from features.columns.hashing import hash_composite_ids
 from features.columns.ragged import Ragged, as_array, to_mask
-from features.columns.side_table import SideTable
-from features.config.id_columns import require_usable_ids, with_normalized_ids
+from features.config.id_columns import with_normalized_ids
 from features.engine.feature_engine import FeatureEngine
+from features.engine.row_pipeline import ArrowExecutor, RowPipeline
 from features.runtime.errors import RecmillError
-from features.sql.evaluation import evaluate_expression, first_unsupported_part
-from features.sql.expression import Expression
-from features.sql.type_inference import ReadAs
+from features.sql.evaluation import first_unsupported_part
 from features.store.manifest import TIME
-from features.store.suppression import SuppressionList, rows_to_keep, zch_key_columns
+from features.store.suppression import SuppressionList, zch_key_columns
 from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import group_keys, numbers
 from trainer.data.plan import concatenate
@@ -54,15 +52,15 @@ class StreamFeaturizer:
         suppression: SuppressionList,
         delivered: SeenEventIds,
     ) -> None:
-        data, self.suppression, self.delivered = pipeline.data, suppression, delivered
+        data, self.delivered = pipeline.data, delivered
         self.data, self.tasks, self.sides, self.past = data, pipeline.tasks, sides, past
-        self.forgotten, self.ids = suppression.columns(data), data.id_columns()
+        self.row_pipeline = RowPipeline.from_pipeline(data, sides.columns, suppression)
+        self.ids = data.id_columns()
         self.counts = Counter[str]()
         """Of rows that were late, or duplicates."""
-        self.fields = {name: user for name, user in data.column_users().items() if name not in sides.decimals}
+        joined = set[str]().union(*sides.columns)
+        self.fields = {name: user for name, user in data.column_users().items() if name not in joined}
         """Those that messages must bring."""
-        self.decimals = dict.fromkeys(self.fields, data.source.decimal) | sides.decimals
-        (self.where, self.labels), self.typed = data.expressions(), data.typed_columns()
         self.looking_back = [name for name in data.stored if data.upstream([name]) & past.keys()]
         self.stateless = [name for name in data.stored if name not in self.looking_back]
         self.weights = {*filter(None, [pipeline.weight_column, *(task.sample_weight for task in self.tasks)])}
@@ -70,9 +68,10 @@ class StreamFeaturizer:
 
     def rows(self, tables: list[pa.Table], day: date, rejects: list[Reject]) -> pa.Table | None:
         """In order of time, with `PLACE`. A ZCH feature has its keys alone."""
-        sides, tables = self.sides.on(day), [with_normalized_ids(table, self.ids) for table in tables]
+        executor = ArrowExecutor(self.row_pipeline, self.sides.on(day))
+        tables = [with_normalized_ids(table, self.ids) for table in tables]
         tables = self._first_deliveries(tables, rejects) if self.data.unique else tables
-        for stage in (partial(self._selected, sides), self._stateless):
+        for stage in (partial(self.row_pipeline.select, executor), partial(self._stateless, executor)):
             tables = by_schema([own for table in tables for own in sifted(table, stage, rejects)])
         if tables and self.past:
             tables = self._with_past(tables, day)
@@ -88,39 +87,19 @@ class StreamFeaturizer:
         self.counts["duplicates"] += sum(len(keys) for _, keys in found) - sum(map(len, kept))
         return kept
 
-    def _selected(self, sides: list[SideTable], rows: pa.Table) -> pa.Table:
-        for side in sides:
-            rows = side.attach(rows)
-        rows = (
-            rows if (kept := rows_to_keep(rows, self.forgotten, self.data.source.sample)).all() else rows.filter(kept)
-        )
-        return rows.filter(to_mask(self._evaluated(self.where, rows, "flag"))) if self.where else rows
-
-    def _evaluated(self, expression: Expression, rows: pa.Table, result: ReadAs) -> pa.Array:
-        columns = {name: Column.of(rows, name, self.decimals[name]) for name in expression.columns}
-        return evaluate_expression(expression, columns, len(rows), result, typed=self.typed)
-
-    def _stateless(self, rows: pa.Table) -> pa.Table:
+    def _stateless(self, executor: ArrowExecutor, rows: pa.Table) -> pa.Table:
         """With all that can be refused before a row counts as an event."""
-        require_usable_ids(rows, self.ids)
-        labels = {}
-        for name, expression in self.labels.items():
-            with np.errstate(over="ignore"):
-                values = self._evaluated(expression, rows, "number").to_numpy(zero_copy_only=False).astype(np.float32)
-            bad = np.isinf(values) if self.data.null_labels else ~np.isfinite(values)
-            refuse_rows(f"label {name}", bad, "rows give null, or no finite number")
-            refuse_rows(f"label {name}", abs(values) >= LARGEST_LABEL, "values are too large for the model")
-            labels[name] = pa.array(values, from_pandas=True)
-        evaluation = FeatureEngine(self.data, rows, None, self.decimals, labels)
+        evaluation = self.row_pipeline.feature_engine(rows, self.row_pipeline.evaluate_labels(executor, rows))
+        labels = dict(evaluation.labels)
+        for name, label in labels.items():
+            too_large = abs(label.to_numpy(zero_copy_only=False)) >= LARGEST_LABEL
+            refuse_rows(f"label {name}", too_large, "values are too large for the model")
         # As text, since JSON may give a field another type in every message.
         kept = {name: Column.of(rows, name).text(",") for name in self.data.source.keep}
         made = {MADE + name: own for name, own in (evaluation.columns(self.stateless) | labels | kept).items()}
         for name in self.past:
-            made[f"__events {name}"] = as_array(
-                (
-                    events := self.suppression.in_events(self.data.table_of(name), evaluation.events(name))
-                ).to_struct_array()
-            )
+            events = self.row_pipeline.point_in_time_events(evaluation, name)
+            made[f"__events {name}"] = as_array(events.to_struct_array())
             cells = Ragged.leaves(events[events.column_names[-1]])
             if pa.types.is_floating(cells.values.type):  # it would spoil its key's later rows too
                 huge = cells.keep(to_mask(pc.greater_equal(pc.abs(cells.values), LARGEST_EVENT))).lengths > 0
@@ -145,12 +124,12 @@ class StreamFeaturizer:
 
     def _completed(self, rows: pa.Table) -> pa.Table:
         made = {name.removeprefix(MADE): rows[name] for name in rows.column_names if name.startswith(MADE)}
-        evaluation = FeatureEngine(self.data, rows, lambda _, name: rows[f"__past {name}"], self.decimals)
+        evaluation = FeatureEngine(self.data, rows, lambda _, name: rows[f"__past {name}"], self.row_pipeline.decimals)
         done = pa.table(made | evaluation.columns(self.looking_back) | {name: rows[name] for name in (TIME, *PLACE)})
-        done, samples = self.suppression.in_rows(zch_key_columns(self.data), done), self.data.source.samples
-        counts = evaluation.holds(samples) if samples else np.ones(len(rows), bool)
-        self._check(done, counts)
-        return done.filter(counts) if samples else done
+        done = self.row_pipeline.suppression.in_rows(zch_key_columns(self.data), done)
+        is_stored = self.row_pipeline.stored_row_mask(evaluation)
+        self._check(done, np.ones(len(rows), bool) if is_stored is None else is_stored)
+        return done if is_stored is None else done.filter(is_stored)
 
     def _check(self, rows: pa.Table, counts: np.ndarray) -> None:
         """What would stop a daily training job must stop only its own message."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from features.columns.side_table import SideTable
 from features.config.pipeline import DataPipeline
-from features.engine.input_table import load_side_table, open_side_table, snapshot_before
+from features.engine.tables.opening import open_side_table
+from features.engine.tables.side_tables import load_side_table, snapshot_before
 from features.io.file_listing import list_files
 from features.io.splits import InputFile
 from features.runtime.console import warn
@@ -32,9 +33,8 @@ class SideTableCache:
         self._files: dict[int, list[InputFile]] = decide(self._list)
         self._read: dict[int, dict[object, SideTable]] = {number: {} for number in self._files}
         self._columns, self._looked = dict[int, list[str]](), time.monotonic()
-        newest = self.on(date.max)
-        self.decimals = {name: self.joins[n].decimal for n, side in enumerate(newest) for name in side.columns}
-        """For each column that a join gives."""
+        self.columns = [side.columns for side in self.on(date.max)]
+        """The columns that each join gives."""
 
     def on(self, day: date) -> list[SideTable]:
         return [self._copies.get(number) or self._table(number, day) for number in self.joins]

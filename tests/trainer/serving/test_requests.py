@@ -81,10 +81,10 @@ def test_a_rows_score_is_the_same_by_every_way_and_in_any_company(champion, ask,
 
 
 def test_the_contexts_features_are_computed_for_one_row(champion, ask, new_rows, monkeypatch):
-    sizes, real = {}, FeatureEngine._compute
+    sizes, real = {}, FeatureEngine._run_operator
     monkeypatch.setattr(
         FeatureEngine,
-        "_compute",
+        "_run_operator",
         lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name),
     )
     context = {name: value for name, value in new_rows[1].items() if name != "item"}

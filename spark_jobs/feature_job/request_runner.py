@@ -1,0 +1,279 @@
+"""Carries out one build request: plans it, runs its passes, commits their days, and fills in delayed labels."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import partial
+from itertools import count
+
+from pyspark.sql import SparkSession
+
+from features.columns.days import describe_days
+from features.config.pipeline import DataPipeline
+from features.runtime.console import plural, say
+from features.runtime.errors import RecmillError
+from features.store.delayed_labels import LabelUpdate, label_updates_due
+from features.store.maintenance.orphan_files import clean_up_after_job
+from features.store.maintenance.ownership import describe_builder
+from features.store.maintenance.writer_lease import WriterLease, hold_writer_lease
+from features.store.manifest import JobRecord, Manifest
+from features.store.staleness import stale_days, with_lineage
+from features.store.store import Store
+from features.store.suppression import SuppressionList
+from spark_jobs.feature_job import messages
+from spark_jobs.feature_job.build_pass import BuildPass
+from spark_jobs.feature_job.inputs import JobInputs
+from spark_jobs.feature_job.planner import Planner
+from spark_jobs.ingest.selection import RowSelection
+from spark_jobs.planning.build_plan import BuildPlan, next_serial
+from spark_jobs.planning.days_to_commit import no_rows_error
+from spark_jobs.planning.late_rows import RowCountChanges
+from spark_jobs.planning.passes import CHUNK_DAYS, PassPlan, side_fingerprints
+from spark_jobs.planning.request import BuildRequest
+from spark_jobs.runtime.session import job_settings
+from spark_jobs.stages.delayed_labels import fill_labels
+from spark_jobs.stages.fit import Fitter
+from spark_jobs.stages.point_in_time import PointInTimeStage, StagedValues
+
+
+@dataclass
+class RequestResult:
+    """What one request did to the store."""
+
+    built: list[Manifest] = field(default_factory=list)
+    """In the order of their commits."""
+    labelled_days: set[date] = field(default_factory=set)
+    """The days that got delayed labels."""
+    grown_days: set[date] = field(default_factory=set)
+    """Stored days that were found to have gained rows or outcomes, and were not this request's to build."""
+    stale_days: list[date] = field(default_factory=list)
+    """The store's stale days afterwards."""
+
+    @property
+    def days(self) -> list[date]:
+        return [manifest.day for manifest in self.built]
+
+    @property
+    def rows(self) -> int:
+        return sum(manifest.rows for manifest in self.built)
+
+    @property
+    def duplicates(self) -> int:
+        """How many redelivered events and outcomes were dropped."""
+        outcomes = sum(record.duplicates for manifest in self.built for record in manifest.outcomes.values())
+        return outcomes + sum(manifest.duplicates for manifest in self.built)
+
+
+def run_request(
+    pipeline: DataPipeline, request: BuildRequest, get_session: Callable[[], SparkSession]
+) -> RequestResult:
+    """Takes the store's writer lease and builds the request's days. It asks for a session only if there is work."""
+    start_time = time.monotonic()
+    store = Store(pipeline.store)
+    inputs = JobInputs(pipeline)
+    with hold_writer_lease(store.root, "fg") as lease:
+        inputs.suppression = SuppressionList.read(store.root)  # a forget may have ended just now
+        inputs.suppression.warn_if_unfinished()
+        if lease.untidy:
+            say("Cleaning up after a job that died.")
+            clean_up_after_job(store, lease)
+        runner = _RequestRunner(inputs, request, store, lease)
+        runner.run(get_session)
+    runner.report(time.monotonic() - start_time)
+    return replace(runner.result, stale_days=list(stale_days(runner.stored)))
+
+
+class _RequestRunner:
+    def __init__(self, inputs: JobInputs, request: BuildRequest, store: Store, lease: WriterLease) -> None:
+        self.pipeline = inputs.pipeline
+        self.inputs = inputs
+        self.request = request
+        self.store = store
+        self.lease = lease
+        self.planner = Planner(inputs, request)
+        self.staging = store.staging(lease.job)
+        self.stored = store.manifests()
+        self.newest_fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
+        self.known_changes = RowCountChanges(request.known_grown)
+        self.result = RequestResult()
+        # Each pass, and each filling of labels, puts a name of its own into the names of its files.
+        self.run_names = (f"{lease.job}{number:x}" for number in count())
+
+    def run(self, get_session: Callable[[], SparkSession]) -> None:
+        self.planner.require_own_store(self.stored)
+        plan = self._first_plan() if self.inputs.all_listed else None
+        if plan and not plan.passes and not any(self._label_updates().values()):
+            return
+        say("Starting Spark.")
+        self.lease.untidy = True
+        try:
+            spark = get_session()
+            with job_settings(spark, self.pipeline.source.timezone):
+                self.staging.make_folder()
+                self.inputs.materialize(spark, self.staging)
+                self._build(spark, plan or self._first_plan())
+                # What only the rows could tell may have made more days stale.
+                may_be_stale = self.result.built and not self.request.rebuild and stale_days(self.stored)
+                if may_be_stale and (next_plan := self._plan_again()).reasons:
+                    self._build(spark, next_plan)
+                self._fill_labels(spark)
+        except BaseException:
+            if days := self.result.days:
+                say(f"Committed before the job stopped: {describe_days(days)}. The same command goes on from there.")
+            with suppress(OSError, RecmillError):  # whatever stopped the job is the error to report
+                clean_up_after_job(self.store, self.lease)
+            raise
+        clean_up_after_job(self.store, self.lease)
+
+    def report(self, seconds: float) -> None:
+        result = self.result
+        messages.warn_of_fewer_rows(self.known_changes.shrunk)
+        if not self.request.stored_only:  # or else the named days come next, and may mend the stale ones
+            unbuildable = self.inputs.days_without_folders(self.stored) | self.known_changes.shrunk
+            messages.warn_of_stale_days(self.stored, unbuildable)
+        if result.duplicates:
+            say(f"Dropped {plural(result.duplicates, 'event')} that had been delivered before.")
+        if result.built:
+            rows = f"{plural(result.rows, 'row')} of {describe_days(result.days)}"
+            say(f"Wrote {rows} to {self.store.root} in {seconds:.0f} s.")
+        elif not self.request.stored_only:
+            self._report_nothing_built()
+
+    def _report_nothing_built(self) -> None:
+        source = self.pipeline.source
+        days = self.request.days
+        if self.stored and not days:
+            newest = self.stored[max(self.stored)]
+            messages.warn_of_changed_zch_settings(self.pipeline, newest)
+            # A table that Spark reads is copied anew each time, so its files tell nothing.
+            if not any(join.read_by_spark for join in source.joins):
+                fingerprints = side_fingerprints(self.pipeline, self.inputs.files, newest.day)
+                messages.warn_of_changed_side_tables(newest, fingerprints)
+        if days.start == days.end and days.start in source.gaps.difference(self.stored):
+            say(f"Nothing to build: {days} is in source.gaps.")
+        else:
+            say(f"Nothing to build: {self.store.root} is up to date.")
+
+    def _first_plan(self) -> BuildPlan:
+        plan = self.planner.plan(self.stored, self.known_changes)
+        self.planner.check_columns(plan.passes)
+        self.planner.require_same_pipeline(self.stored)
+        messages.warn_of_changed_input(plan.changed_but_kept)
+        messages.warn_of_gone_days(plan.gone)
+        if self.pipeline.source.by_folder:
+            messages.warn_of_skipped_days(set(plan.reasons), {*self.stored, *self.pipeline.source.gaps})
+        if plan.resumed:
+            say(f"Going on with the {plan.resumed.rebuild} that was interrupted.")
+        return plan
+
+    def _plan_again(self) -> BuildPlan:
+        still_grown = self.known_changes.grown.difference(self.result.days)
+        return self.planner.plan(self.stored, replace(self.known_changes, grown=still_grown))
+
+    def _build(self, spark: SparkSession, plan: BuildPlan) -> None:
+        """Runs the plan's passes. One that finds stored days to have grown or shrunk leads to a new plan instead."""
+        job = JobRecord(
+            id=self.lease.job,
+            builder=describe_builder(self.pipeline),
+            request=self.request.digest(self.pipeline),
+            rebuild=self.request.rebuild,
+            began=plan.resumed.began if plan.resumed else next_serial(self.stored),
+        )
+        remaining = deque(plan.passes)
+        source_rows = Counter[date]()
+        fitted = None
+        while remaining:
+            pass_plan = remaining.popleft()
+            run = next(self.run_names)
+            staging = self.staging / run
+            staging.make_folder()
+            pipeline = self.pipeline.on(pass_plan.days.start or date.min)
+            if fitted is None or fitted.beginnings != pipeline.beginnings:
+                fitted, fit_name = self._fit(spark, pipeline, pass_plan, run, job)
+            build_pass = BuildPass(
+                spark, fitted, self.planner, pass_plan, self.stored, self.known_changes, staging, run
+            )
+            with build_pass.caches:
+                last_built = self.result.built[-1] if self.result.built else None
+                build_pass.compute(last_built, is_only_pass=len(plan.passes) == 1)
+                self.result.grown_days |= build_pass.grown_elsewhere
+                if changes := build_pass.new_changes:
+                    if changes.grown:
+                        say(f"Building {describe_days(list(changes.grown))} again, for rows that have arrived since.")
+                    self.known_changes |= changes
+                    remaining = deque(self._plan_again().passes)
+                    continue
+                if not pass_plan.dated:  # by now it is known which days the source has
+                    source_rows = build_pass.source_rows
+                    source_days = source_rows.keys() - self.planner.pending_days
+                    remaining = deque(later for later in remaining if any(map(later.builds, source_days)))
+                self._commit_pass(build_pass, job, fit_name, is_last_pass=not remaining)
+            staging.remove()
+        if plan.passes and not self.result.built:
+            kept_days = self.known_changes.shrunk | plan.passes[0].skipped_days
+            if not any(day in self.request.days for day in kept_days):
+                raise no_rows_error(self.request.days, source_rows)
+
+    def _commit_pass(self, build_pass: BuildPass, job: JobRecord, fit_name: str | None, is_last_pass: bool) -> None:
+        # Without {dt}, pending days must be looked for again, though the files stay the same.
+        ends_request = is_last_pass and (build_pass.plan.dated or not self.planner.pending_days)
+        for days in build_pass.day_chunks():
+            for manifest in build_pass.write_days(days, self.stored, fit_name):
+                self._commit(manifest, job, is_last=ends_request and manifest.day == build_pass.days[-1])
+            if not is_last_pass or days[-1] != build_pass.days[-1]:
+                say(f"Committed up to {days[-1]}.")
+
+    def _commit(self, manifest: Manifest, job: JobRecord, is_last: bool) -> None:
+        ended_with = len({*self.stored, manifest.day}) if is_last else None
+        job = job.model_copy(update={"serial": next_serial(self.stored), "ended_with": ended_with})
+        manifest = with_lineage(manifest.model_copy(update={"job": job}), self.stored)
+        self.lease.confirm()
+        self.store.commit(manifest)
+        self.result.built.append(manifest)
+        self.stored = dict(sorted((self.stored | {manifest.day: manifest}).items()))
+        self.store.sweep(manifest)
+
+    def _fit(
+        self, spark: SparkSession, pipeline: DataPipeline, pass_plan: PassPlan, run: str, job: JobRecord
+    ) -> tuple[DataPipeline, str | None]:
+        """Returns the pipeline with its fitted values, and the name under which they are stored."""
+
+        def point_in_time_values(
+            pipeline: DataPipeline, names: list[str], selection: RowSelection, days: list[date]
+        ) -> StagedValues:
+            staging = self.staging / run
+            stage = PointInTimeStage(pipeline, names, self.stored, self.store.root, staging, run, keep_state=False)
+            outcome_events = [
+                self.inputs.outcome_stage(pipeline, outcome, self.stored, None).ingest(spark, days, stage.units)
+                for outcome in dict.fromkeys(map(pipeline.outcome_of, names))
+                if outcome
+            ]
+            values, _ = stage.compute(selection, days, outcome_events)
+            return values
+
+        frozen = self.store.fit(self.newest_fit) if self.newest_fit else None
+        select = partial(self.inputs.select_for_fit, spark, pass_plan)
+        fitter = Fitter(self.request.days, select, point_in_time_values)
+        pipeline, record = fitter.complete(pipeline, frozen, job.began, refit=job.rebuild == "refit")
+        if record and record is not frozen:
+            self.newest_fit = self.store.write_fit(record, run)
+        return pipeline, self.newest_fit if record else None
+
+    def _label_updates(self) -> dict[str, list[LabelUpdate]]:
+        return {name: label_updates_due(self.stored, name, spec) for name, spec in self.pipeline.outcomes.items()}
+
+    def _fill_labels(self, spark: SparkSession) -> None:
+        """A day keeps its serial, as its features and its state stay the same."""
+        for name, updates in self._label_updates().items():
+            spec = self.pipeline.outcomes[name]
+            for first in range(0, len(updates), CHUNK_DAYS):
+                chunk = updates[first : first + CHUNK_DAYS]
+                for manifest in fill_labels(spark, self.store, self.stored, name, spec, chunk, next(self.run_names)):
+                    self.lease.confirm()
+                    self.store.commit(manifest)
+                    self.stored[manifest.day] = manifest
+                    self.store.sweep(manifest)
+                    self.result.labelled_days.add(manifest.day)

@@ -46,7 +46,7 @@ def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
                     f"{name} all but equals label {task.label} (AUC {alone:.3f} alone). Is it known when you score?"
                 )
         report[name] = {"missing": float((cells.lengths == 0).mean()), "distinct": distinct, "auc": powers[0]}
-        if distinct <= 1 and report[name]["missing"] in (0, 1) and name not in data.past:
+        if distinct <= 1 and report[name]["missing"] in (0, 1) and name not in data.point_in_time:
             warnings.append(f"{name} has {'one value' if distinct else 'no value'} throughout the sample.")
         if feature.zch and distinct > feature.zch.capacity * feature.zch.layout.buckets:
             warnings.append(

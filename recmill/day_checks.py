@@ -32,8 +32,8 @@ def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes:
 
 def _arrival(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> tuple[str, str]:
     source, marker, built = data.source, marker or data.ready.marker, Store(data.store).has(day)
-    if data.lender:
-        return ("ready", "it is in the store") if built else ("waiting", f"{data.lender} has not built it")
+    if data.built_by:
+        return ("ready", "it is in the store") if built else ("waiting", f"{data.built_by} has not built it")
     if marker and not source.by_folder:
         raise RecmillError("A marker is looked for in a day's folder, so source.path needs {dt}.")
     span = day_span(day, source.timezone)[1] / SECOND, time.time() - 60 * settle_minutes
@@ -100,7 +100,7 @@ def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
     if not (days.start and days.end):
         raise RecmillError("Name the days to accept, with --date or with --start and --end.")
     store = Store(data.store)
-    manifests, verdicts = store.manifests(), VerdictLog(store, data.name, (), data.lender)
+    manifests, verdicts = store.manifests(), VerdictLog(store, data.name, (), data.built_by)
     chosen = _stored(manifests, days, data)
     for day in chosen:
         verdicts.add(manifests[day], "person", "accepted")

@@ -24,9 +24,9 @@ def forget(
     verbose: bool = False,
 ) -> dict[str, Any]:
     data, store = pipeline.data, Store(pipeline.data.store)
-    if data.lender:
+    if data.built_by:
         raise RecmillError(
-            f"With features_from, {data.name} may not change the store. Run recmill forget on {data.lender}'s file, "
+            f"With features_from, {data.name} may not change the store. Run recmill forget on {data.built_by}'s file, "
             "and then recmill promote on this one, which cleans its champion."
         )
     environment.require_everything()

@@ -25,7 +25,7 @@ from trainer.config.pipeline import Pipeline
 
 def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]:
     store = Store(pipeline.data.store)
-    if pipeline.data.lender:
+    if pipeline.data.built_by:
         return _own_leftovers(pipeline, store, dry_run)
     require_same_source(pipeline.data, store.manifests())
     with nullcontext() if dry_run else hold_writer_lease(store.root, "gc") as claim:
@@ -40,7 +40,7 @@ def _own_leftovers(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str,
     for entry in entries if not dry_run else ():
         entry.remove()
     verb = "Would remove" if dry_run else "Removed"
-    say(f"{verb} {plural(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.lender} to remove.")
+    say(f"{verb} {plural(len(sizes), 'file')} of checkpoints. The days are for {pipeline.data.built_by} to remove.")
     nothing: dict[str, Any] = {"expired_days": [], "expired_maps": [], "kept_for": {}}
     return {"files": len(sizes), "bytes": sum(sizes), **in_mlflow, **nothing}
 

@@ -72,8 +72,12 @@ class DataSample:
 
     def _try_outcome(self, name: str) -> None:
         data, files = self.data, self.files[f"outcomes.{name}"]
-        own = [each for each in data.past if data.outcome_of(each) == name]
-        ready = [each for each in own if not any(data.features[n].needs_fit for n in data.upstream(data.feeders(each)))]
+        own = [each for each in data.point_in_time if data.outcome_of(each) == name]
+        ready = [
+            each
+            for each in own
+            if not any(data.features[n].needs_fit for n in data.with_dependencies(data.dependencies(each)))
+        ]
         OutcomeReader.open(data, name, own, files, {})
         next(OutcomeReader.open(data, name, ready, files, {}).read(FileSplit.whole(files[-1])), None)
 
@@ -186,14 +190,16 @@ class DataSample:
         try:
             return fit_in_process(evaluation, name)
         except NothingToFit:
-            if not self.data.upstream([name]) & self.data.past.keys():  # which one day's rows may well leave empty
+            if (
+                not self.data.with_dependencies([name]) & self.data.point_in_time.keys()
+            ):  # which one day's rows may well leave empty
                 self.warnings.append(f"{name} has no values to fit on in the sample.")
             return FittedValues(normalizer=Normalizer(method="log1p"))
 
 
 def _within_sample(evaluation: FeatureEngine, name: str, times: pa.Array, zone: str) -> pa.Array:
     """A point-in-time feature, as if the sample were all the events there are."""
-    feature, rows = evaluation.features.past[name], evaluation.events(name).append_column("time", times)
+    feature, rows = evaluation.features.point_in_time[name], evaluation.events(name).append_column("time", times)
     keyed, days = np.flatnonzero(rows["key"].to_numpy() != NO_KEY), day_numbers(times, zone).to_numpy()
     state, found, order = empty_events(feature), list[pa.Array](), [keyed[:0]]
     for day, own in split_by_group(keyed, days[keyed]):

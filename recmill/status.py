@@ -52,7 +52,7 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
 
 
 def _states(data: DataPipeline, stored: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
-    source, meaning, stale = PassPlan(Days(), []), data.meaning(), stale_days(stored)
+    source, meaning, stale = PassPlan(Days(), []), data.data_spec(), stale_days(stored)
     if data.source.by_folder:
         try:
             source = PassPlan(Days(), list_files(str(data.source.path), "source.path"))

@@ -17,7 +17,7 @@ def build(arguments: Namespace) -> dict[str, Any]:
     from spark_jobs.feature_job.job import build_days
     from spark_jobs.runtime.session import submitted_session
 
-    pipeline = DataPipeline.of(PipelineFile.read(arguments.config, arguments.set))
+    pipeline = DataPipeline.from_file(PipelineFile.read(arguments.config, arguments.set))
     days = Days.parse(arguments.date, arguments.start, arguments.end)
     open_session = partial(submitted_session, arguments.verbose)
     if arguments.check:

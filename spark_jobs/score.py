@@ -17,7 +17,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
     file = PipelineFile.read(arguments.config, arguments.set)
     tracking = file.content.get("tracking")  # the section's class is the trainer's, which Spark jobs do not import
     return score_days(
-        DataPipeline.of(file),
+        DataPipeline.from_file(file),
         Days.parse(arguments.date, arguments.start, arguments.end),
         lambda: submitted_session(arguments.verbose, "recmill score"),
         resolve_tracking_uri(file.path, tracking.get("uri") if isinstance(tracking, dict) else None),

@@ -83,7 +83,7 @@ def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> Non
         keys = torch.from_numpy(zch_map(spec.layout))
         safetensors.torch.save_file({"weight": weight, "keys": keys}, folder / piece_file(table, 0))
     record = ExportRecord(
-        feature_set=data.portable(),
+        feature_set=data.to_dict(),
         label=pipeline.tasks.main.label,
         tasks=pipeline.tasks.all,
         inputs={},

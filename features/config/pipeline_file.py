@@ -1,7 +1,8 @@
-"""Reads a pipeline file into plain values. It imports little, so that a slip in the file is reported at once."""
+"""Reads a pipeline file into plain values. It imports little, so that a mistake in the file is reported at once."""
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -21,9 +22,9 @@ MODEL_SECTIONS = (
 )
 # DAGs read `airflow:` themselves.
 SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "features_from", "airflow")
-MOST_REPEATED_CHARACTERS = 2_000_000
+MAX_REPEATED_CHARACTERS = 2_000_000
 """How much aliases may add to a short file. Nested ones multiply, so ten lines can stand for gigabytes."""
-MOST_LEVELS = 50
+MAX_DEPTH = 50
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,24 +47,25 @@ class _Loader(yaml.SafeLoader):
 
 
 class _TooLarge(yaml.MarkedYAMLError):
-    pass
+    """The document would be too long or too deep with its aliases written out."""
 
 
 def _check_aliases(root: yaml.Node) -> None:
     """Measures the document with its aliases written out, without writing them out."""
     measured: dict[yaml.Node, tuple[int, int]] = {}
-    repeated, most_repeated = 0, max(MOST_REPEATED_CHARACTERS, 20 * root.end_mark.index)
+    repeated = 0
+    max_repeated = max(MAX_REPEATED_CHARACTERS, 20 * root.end_mark.index)
 
     def measure(node: yaml.Node, level: int) -> tuple[int, int]:
-        """Its characters, and how many levels it has. An alias is the very node that it names."""
+        """Returns the node's characters and depth. An alias is the same object as its anchor, so it is met again."""
         nonlocal repeated
         size, levels = measured.get(node, (0, 0))
         repeated += size
-        if level + levels > MOST_LEVELS:
-            problem = f"values are nested over {MOST_LEVELS} deep, or an alias is inside its own anchor"
+        if level + levels > MAX_DEPTH:
+            problem = f"values are nested over {MAX_DEPTH} deep, or an alias is inside its own anchor"
             raise _TooLarge(problem=problem, problem_mark=node.start_mark)
-        if repeated > most_repeated:
-            problem = f"aliases repeat over {most_repeated:,} characters"
+        if repeated > max_repeated:
+            problem = f"aliases repeat over {max_repeated:,} characters"
             raise _TooLarge(problem=problem, problem_mark=node.start_mark)
         if isinstance(node, yaml.ScalarNode):
             measured[node] = len(node.value) + 1, 1
@@ -88,6 +90,8 @@ for _tag, _pattern in {
 
 @dataclass(frozen=True)
 class PipelineFile:
+    """A pipeline file's absolute path, and its keys and values before validation."""
+
     path: Path
     content: dict[str, Any]
 
@@ -104,13 +108,14 @@ class PipelineFile:
                 f"{path} is not a pipeline file: expected the keys name, source, labels, features, model."
             )
         for override in overrides:
-            _override(content, override)
+            _apply_override(content, override)
         for key in content:
             if key not in SECTIONS:
                 raise RecmillError(f'{path}: unknown key "{key}". {did_you_mean(str(key), SECTIONS, "keys")}')
         return cls(Path(path).absolute(), content)
 
     def sections(self, names: Sequence[str]) -> dict[str, Any]:
+        """Returns those of the named sections that the file has."""
         return {name: self.content[name] for name in names if self.content.get(name) is not None}
 
 
@@ -118,42 +123,38 @@ def _parse(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except RecursionError:
-        raise RecmillError(f"{origin}: values are nested over {MOST_LEVELS} deep. Check its brackets.") from None
+        raise RecmillError(f"{origin}: values are nested over {MAX_DEPTH} deep. Check its brackets.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         if isinstance(error, _TooLarge):
             raise RecmillError(f"{origin}{line}: {error.problem}. Use fewer aliases within anchors.") from None
-        hint = (
-            " Inside braces, put quotes around a value that holds {dt} or {hour}."
-            if "got '{'" in str(error.problem)
-            else ""
-        )
-        raise RecmillError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
+        message = f"{origin}{line}: not valid YAML: {error.problem}."
+        if "got '{'" in str(error.problem):
+            message += " Inside braces, put quotes around a value that holds {dt} or {hour}."
+        raise RecmillError(message) from None
     except yaml.YAMLError:
         raise RecmillError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _override(content: dict[str, Any], override: str) -> None:
+def _apply_override(content: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise RecmillError(f"--set {override}: expected KEY=VALUE, such as train.batch_size=512.")
-    # Only a list, a mapping or a quoted value is YAML throughout, so `::`, `|` and `{dt}/x` need no quotes.
-    if text.startswith(("[", "{", "'", '"')) and not text.startswith("{dt}"):
-        value = _parse(text, f"--set {dotted}")
-    else:
-        value = _parse(text, f"--set {dotted}") if re.fullmatch(r"[-+]?[\w.][-+\w.]*", text) else text
+    # Only a list, a mapping, a quoted value or one word is read as YAML, so `::`, `|` and `{dt}/x` need no quotes.
+    is_structured = text.startswith(("[", "{", "'", '"')) and not text.startswith("{dt}")
+    is_word = re.fullmatch(r"[-+]?[\w.][-+\w.]*", text)
+    value = _parse(text, f"--set {dotted}") if is_structured or is_word else text
     *parents, last = dotted.split(".")
     node: Any = content
     for step in parents:
-        key = _key(node, step, dotted)
+        key = _key_or_index(node, step, dotted)
         child = node[key] if isinstance(node, list) else node.get(key)
-        # A copy, as YAML anchors let several keys share one mapping.
-        node[key] = {} if child is None else child.copy() if isinstance(child, dict | list) else child
+        node[key] = {} if child is None else copy(child)  # YAML anchors let several keys share one mapping
         node = node[key]
-    node[_key(node, last, dotted)] = value
+    node[_key_or_index(node, last, dotted)] = value
 
 
-def _key(node: Any, step: str, dotted: str) -> Any:
+def _key_or_index(node: Any, step: str, dotted: str) -> Any:
     if isinstance(node, dict):
         return step
     if isinstance(node, list) and step.isdigit() and int(step) < len(node):

@@ -1,4 +1,7 @@
-"""A meaning is the plain values of a pipeline file that decide what is stored. These functions compare them."""
+"""Compares data specs. A data spec is the JSON of those settings that decide a day's stored values.
+
+Each manifest has one. It maps a section (`source`, `labels`, `features`, and for a model `fit`) to that section's keys.
+"""
 
 import codecs
 import json
@@ -8,25 +11,26 @@ from datetime import date
 from typing import Any
 
 OUTCOME_PREFIX = "outcome "
-"""With its definition as JSON, stands for an outcome among the labels."""
+"""Among the labels' expressions, an outcome is this prefix followed by its settings as JSON."""
 
 
-def without_format_hints(definition: Any) -> Any:
-    """A meaning, or a part of one, without `encoding` and `time_format: s`.
+def without_format_hints(spec: Any) -> Any:
+    """Returns a data spec, or a part of one, without `encoding` and `time_format: s`.
 
-    A file that needs one of these is refused until it is stated, and days that were built without it stay valid.
+    A file that needs one of these is refused until it is stated, so days that were built without it stay valid.
     """
-    if isinstance(definition, str) and definition.startswith(f"{OUTCOME_PREFIX}{{"):
-        return OUTCOME_PREFIX + json.dumps(
-            without_format_hints(json.loads(definition.removeprefix(OUTCOME_PREFIX))), sort_keys=True
-        )
-    if isinstance(definition, list):
-        return list(map(without_format_hints, definition))
-    if not isinstance(definition, Mapping):
-        return definition
-    kept = {key: value for key, value in definition.items() if not _is_hint(key, value)}
-    # The `options` of a python feature are the user's own.
-    return {key: value if key == "options" else without_format_hints(value) for key, value in kept.items()}
+    if isinstance(spec, str) and spec.startswith(f"{OUTCOME_PREFIX}{{"):
+        outcome = json.loads(spec.removeprefix(OUTCOME_PREFIX))
+        return OUTCOME_PREFIX + json.dumps(without_format_hints(outcome), sort_keys=True)
+    if isinstance(spec, list):
+        return list(map(without_format_hints, spec))
+    if not isinstance(spec, Mapping):
+        return spec
+    return {
+        key: value if key == "options" else without_format_hints(value)  # a python feature's options are the user's
+        for key, value in spec.items()
+        if not _is_hint(key, value)
+    }
 
 
 def _is_hint(key: str, value: Any) -> bool:
@@ -37,7 +41,7 @@ def _is_hint(key: str, value: Any) -> bool:
 
 
 def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The keys of the pipeline file at which two meanings differ."""
+    """Returns the keys of the pipeline file, such as `features.price`, at which two data specs differ."""
     if old == new:
         return []
     old, new = without_format_hints(old), without_format_hints(new)
@@ -49,27 +53,31 @@ def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def without_zch_settings(meaning: Mapping[str, Any]) -> dict[str, Any]:
-    return {**meaning, "features": {name: own | {"zch": "zch" in own} for name, own in meaning["features"].items()}}
+def without_zch_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a data spec in which each feature says only whether it has `zch`. Keys are the same under any map."""
+    features = {name: options | {"zch": "zch" in options} for name, options in spec["features"].items()}
+    return {**spec, "features": features}
 
 
-def model_input_spec(meaning: Mapping[str, Any], features: Collection[str], labels: Collection[str]) -> dict[str, Any]:
-    """The part of a meaning that a model depends on. ZCH settings are not in it: keys are the same under any map."""
+def model_input_spec(spec: Mapping[str, Any], features: Collection[str], labels: Collection[str]) -> dict[str, Any]:
+    """Returns the part of a data spec that a model of these features and labels depends on."""
     return {
-        "labels": {label: meaning["labels"].get(label) for label in labels},
-        "features": {name: own for name, own in without_zch_settings(meaning)["features"].items() if name in features},
+        "labels": {label: spec["labels"].get(label) for label in labels},
+        "features": {
+            name: options for name, options in without_zch_settings(spec)["features"].items() if name in features
+        },
     }
 
 
-def spec_on_day(meaning: Mapping[str, Any], day: date) -> dict[str, Any]:
-    """Without the features and joins whose `since` is after a day, and without such features' fits."""
+def spec_on_day(spec: Mapping[str, Any], day: date) -> dict[str, Any]:
+    """Returns a data spec without the features and joins whose `since` is after the day, and without their fits."""
 
-    def begun(definition: Mapping[str, Any]) -> bool:
-        return bool(definition.get("since", "") <= day.isoformat())
+    def has_begun(options: Mapping[str, Any]) -> bool:
+        return bool(options.get("since", "") <= day.isoformat())
 
-    result = {**meaning, "features": {name: own for name, own in meaning["features"].items() if begun(own)}}
-    if "fit" in meaning:
-        result["fit"] = {name: digest for name, digest in meaning["fit"].items() if name in result["features"]}
-    if "source" in meaning:
-        result["source"] = meaning["source"] | {"joins": list(filter(begun, meaning["source"]["joins"]))}
+    result = {**spec, "features": {name: options for name, options in spec["features"].items() if has_begun(options)}}
+    if "fit" in spec:
+        result["fit"] = {name: digest for name, digest in spec["fit"].items() if name in result["features"]}
+    if "source" in spec:
+        result["source"] = spec["source"] | {"joins": list(filter(has_begun, spec["source"]["joins"]))}
     return result

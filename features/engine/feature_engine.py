@@ -112,7 +112,9 @@ class FeatureEngine:
 
     def keys(self, name: str) -> np.ndarray:
         """Returns each row's hash of a point-in-time feature's `by` columns, or `NO_KEY` where one is null."""
-        return hash_composite_ids([self._input(name, reference).id() for reference in self.features.past[name].by])
+        return hash_composite_ids(
+            [self._input(name, reference).id() for reference in self.features.point_in_time[name].by]
+        )
 
     def events(self, name: str, from_outcome_table: bool = False) -> pa.Table:
         """Returns each row as an event of a point-in-time feature: `key`, `counted` and the feature's payload.
@@ -120,7 +122,7 @@ class FeatureEngine:
         If the feature reads an outcome, that outcome's table brings the values. The source's rows then add at most
         to the divisor of a rate.
         """
-        feature = self.features.past[name]
+        feature = self.features.point_in_time[name]
         row_count = len(self.raw)
         outcome = self.features.outcome_of(name)
         if outcome and not feature.of:  # a sum or a rate of the outcome's label
@@ -146,10 +148,10 @@ class FeatureEngine:
         return pa.table({"key": self.keys(name), "counted": is_counted} | payload)
 
     def _event_input(self, name: str, reference: str) -> Column:
-        feeder = None if reference in self.labels else self.features.input_feeder(name)
+        feeder = None if reference in self.labels else self.features.resolve_input(name)
         if not feeder:
             return self._label_or_input(name, reference)
-        if self.features.owner(name) == self.features.owner(feeder):
+        if self.features.table_owner(name) == self.features.table_owner(feeder):
             return self.computed(feeder).column  # from before the encoding, which the history applies itself
         return self._input(name, FEATURE_PREFIX + feeder)
 
@@ -160,7 +162,7 @@ class FeatureEngine:
 
     def _input(self, name: str, reference: str, keep_steps: bool = False) -> Column:
         """Returns what `reference` means to the feature `name`: a raw column, or another feature's values."""
-        feeder = self.features.feeder(name, reference)
+        feeder = self.features.resolve(name, reference)
         if self.context and (feeder in self.shared if feeder else reference not in self.raw.column_names):
             return self.context._input(name, reference, keep_steps).repeated(len(self.raw))
         if feeder is None:
@@ -174,7 +176,7 @@ class FeatureEngine:
     def _run_operator(self, name: str) -> ComputedFeature:
         feature = self.features.features[name]
         step_counts = None
-        if name in self.features.past:
+        if name in self.features.point_in_time:
             if self.past is None:
                 raise RecmillError(f"features.{name} looks at earlier events, which only recmill fg keeps.")
             inputs = [Column(name, to_plain_array(self.past(self, name)))]

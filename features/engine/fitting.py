@@ -29,8 +29,8 @@ def ready_to_fit(features: FeatureSet) -> list[str]:
     """Returns the unfitted features whose values depend on no other unfitted feature."""
 
     def depends_on_unfitted(name: str) -> bool:
-        sources = set(features.fitted_from(name))
-        return any(features.features[feeder].needs_fit for feeder in features.upstream(sources) - sources)
+        sources = set(features.fit_sources(name))
+        return any(features.features[feeder].needs_fit for feeder in features.with_dependencies(sources) - sources)
 
     unfitted = features.unfitted()
     ready = [name for name in unfitted if not depends_on_unfitted(name)]
@@ -42,7 +42,7 @@ def ready_to_fit(features: FeatureSet) -> list[str]:
 def values_to_fit(engine: FeatureEngine, owner: str) -> Ragged:
     """Returns each row's values, without defaults, of all the features that share the fit of `owner`."""
     parts = []
-    for name in engine.features.fitted_from(owner):
+    for name in engine.features.fit_sources(owner):
         feature = engine.features.features[name]
         computed = engine.computed(name)
         with computed.errors_by_row():

@@ -18,7 +18,7 @@ def count_keys(pipeline: DataPipeline, table: str, rows: pa.RecordBatch | pa.Tab
     start, stop = day_span(day, pipeline.source.timezone)
     times = np.clip(rows[TIME].cast(pa.int64()).to_numpy(), start, stop - 1)
     counts = []
-    for name in pipeline.counted(table):
+    for name in pipeline.counted_features(table):
         keys = Ragged.leaves(rows[pipeline.features[name].column(name)])
         ones = np.ones(len(keys.values), np.int64)
         counts.append(aggregate_counts(keys.values.to_numpy(), ones, np.repeat(times, keys.lengths)))

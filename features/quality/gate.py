@@ -212,5 +212,6 @@ def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: Quali
 def _moves_with_time(features: FeatureSet, name: str) -> bool:
     """A weekday is new each day, and a count grows."""
     return any(
-        each in features.past or features.features[each].type == "calendar" for each in features.upstream([name])
+        each in features.point_in_time or features.features[each].type == "calendar"
+        for each in features.with_dependencies([name])
     )

@@ -1,81 +1,129 @@
-"""Which days' labels are to be filled in from outcomes, and from what. It follows from the manifests alone."""
+"""Works out, from the manifests alone, which days' labels are due to be filled in from outcomes, and from what."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
+from itertools import pairwise
 
-from features.config.outcomes import LabelWindows, OutcomeSpec
+import numpy as np
+import pyarrow as pa
+
+from features.columns.days import day_from_number, day_numbers, day_span, day_to_number
+from features.config.outcomes import OutcomeSpec
 from features.config.spec_diff import without_format_hints
 from features.runtime.sections import fingerprint
 from features.store.manifest import TIME, Manifest
 
 Manifests = Mapping[date, Manifest]
+MAX_TIME_SKEW = timedelta(2)
+"""A row whose time is further than this from its partition's day takes no outcome, and its label stays null."""
+NEVER_CLOSES = np.iinfo(np.int32).max
+
+
+@dataclass(frozen=True)
+class LabelWindows:
+    """When the label windows of one day's rows close. Times and `delay` are in microseconds."""
+
+    day: date
+    delay: int
+    zone: str
+
+    @property
+    def valid_times(self) -> tuple[int, int]:
+        """The first and the last time that is within MAX_TIME_SKEW of the day."""
+        first, _ = day_span(self.day - MAX_TIME_SKEW, self.zone)
+        _, stop = day_span(self.day + MAX_TIME_SKEW, self.zone)
+        return first, stop - 1
+
+    def closing_days(self, times: np.ndarray) -> np.ndarray:
+        """Returns for each row's time the number of the day whose logs complete its label, or NEVER_CLOSES."""
+        first, last = self.valid_times
+        days = day_numbers(pa.array(np.clip(times, first, last) + self.delay), self.zone).to_numpy()
+        return np.where((times >= first) & (times <= last), np.maximum(days, day_to_number(self.day)), NEVER_CLOSES)
 
 
 def label_windows(manifest: Manifest, delay: int) -> LabelWindows:
+    """Returns the windows of a stored day's rows, for an outcome with this `delay`."""
     return LabelWindows(manifest.day, delay, manifest.spec["source"].get("timezone", "UTC"))
 
 
-def times_of(manifest: Manifest) -> tuple[int, int]:
-    """Of its first and last row, but for strays."""
-    times, (first, last) = manifest.columns[TIME], label_windows(manifest, 0).usual
-    earliest, latest = (min(max(int(own or 0), first), last) for own in (times.min, times.max))
+def row_time_range(manifest: Manifest) -> tuple[int, int]:
+    """Returns the times of a day's first and last row, clipped to within MAX_TIME_SKEW of the day."""
+    times = manifest.columns[TIME]
+    first, last = label_windows(manifest, 0).valid_times
+    earliest, latest = (min(max(int(time or 0), first), last) for time in (times.min, times.max))
     return earliest, latest
 
 
 def closing_day_range(manifest: Manifest, delay: int) -> tuple[date, date]:
-    return label_windows(manifest, delay).span(*times_of(manifest))
+    """Returns the first and the last day on which a window of the day's rows closes."""
+    first, last = label_windows(manifest, delay).closing_days(np.array(row_time_range(manifest)))
+    return day_from_number(first), day_from_number(last)
 
 
 @dataclass(frozen=True)
 class LabelUpdate:
-    """One day's labels of one outcome."""
+    """The work of filling in one day's labels of one outcome."""
 
     day: date
     through: date
-    """Rows whose windows close by this day get one."""
-    touches: list[date]
-    """The days whose rows may take the same outcomes."""
+    """Rows whose windows close by this day get a label."""
+    touch_days: list[date]
+    """The days whose rows compete for the same outcomes."""
     arrivals: list[tuple[date, date]]
-    """Each day whose outcomes count, with the stored day before it, up to which they are that day's."""
+    """Each day whose outcomes count, with the stored day before it. It has all that were logged after that one."""
     basis: str
+    """A digest of all that the labels are made from."""
 
 
 def label_updates_due(manifests: Manifests, name: str, spec: OutcomeSpec) -> list[LabelUpdate]:
-    """Those of days that have not had just this one."""
+    """Returns an update for each day whose labels of the outcome `name` would change."""
     label = without_format_hints(spec.as_label)
-    alike = {
-        d: m
-        for d, m in manifests.items()
-        if name in m.outcomes and without_format_hints(m.spec["labels"][name]) == label
+    days = {
+        day: manifest
+        for day, manifest in manifests.items()
+        if name in manifest.outcomes and without_format_hints(manifest.spec["labels"][name]) == label
     }
-    times = {day: times_of(own) for day, own in alike.items() if TIME in own.columns}
-    before, found = dict(zip(alike, [date.min, *alike], strict=False)), []
-    for day in (day for day in times if alike[day].rows):
-        first, last = closing_day_range(alike[day], spec.delay)
-        if first > (through := min(last, max(alike))):
+    time_ranges = {day: row_time_range(manifest) for day, manifest in days.items() if TIME in manifest.columns}
+    updates = []
+    for day, (earliest, latest) in time_ranges.items():
+        if not days[day].rows:
             continue
-        start, stop = times[day][0] - spec.reach * (spec.touch == "first"), times[day][1] + spec.reach
-        touches = [d for d, (earliest, latest) in times.items() if d <= last and latest >= start and earliest <= stop]
-        arrivals = [(d, before[d]) for d in alike if d >= day and before[d] < through]
-        parts = [alike[d].content_fingerprint for d in touches], [alike[d].outcomes[name].digest for d, _ in arrivals]
-        fill, done = (
-            LabelUpdate(day, through, touches, arrivals, fingerprint([through, *parts])),
-            alike[day].outcomes[name],
-        )
-        expired = any(alike[d].expired_rows is not None for d in (*touches, *(d for d, _ in arrivals)))
-        if fill.basis != done.basis and not (expired and done.through == through):  # it would be a worse one
-            found.append(fill)
-    return found
+        first_closing, last_closing = closing_day_range(days[day], spec.delay)
+        through = min(last_closing, max(days))
+        if first_closing > through:
+            continue
+        start = earliest - spec.window_micros if spec.touch == "first" else earliest
+        stop = latest + spec.window_micros
+        touch_days = [
+            other
+            for other, (first, last) in time_ranges.items()
+            if other <= last_closing and last >= start and first <= stop
+        ]
+        arrivals = [
+            (other, before) for before, other in pairwise([date.min, *days]) if other >= day and before < through
+        ]
+        arrival_days = [other for other, _ in arrivals]
+        row_digests = [days[other].content_fingerprint for other in touch_days]
+        outcome_digests = [days[other].outcomes[name].digest for other in arrival_days]
+        basis = fingerprint([through, row_digests, outcome_digests])
+
+        stored = days[day].outcomes[name]
+        # Labels that are made again after retention has taken some of their days would be worse than those stored.
+        some_expired = any(days[other].expired_rows is not None for other in (*touch_days, *arrival_days))
+        if basis != stored.basis and not (some_expired and stored.through == through):
+            updates.append(LabelUpdate(day, through, touch_days, arrivals, basis))
+    return updates
 
 
 def days_needed_for_labels(manifests: Manifests, needed: Collection[date]) -> set[date]:
-    """The days with rows that mature on a `needed` day or are yet to, and the days that their labels depend on."""
-    closes = {
-        day: closing_day_range(own, max(record.delay for record in own.outcomes.values()))[1]
-        for day, own in manifests.items()
-        if own.outcomes and own.rows
+    """Returns the days with windows that close on a `needed` day or are open, and the days their labels depend on."""
+    last_closing = {
+        day: closing_day_range(manifest, max(record.delay for record in manifest.outcomes.values()))[1]
+        for day, manifest in manifests.items()
+        if manifest.outcomes and manifest.rows
     }
     newest = max(manifests, default=date.min)
-    first = min([*needed, *(day for day, last in closes.items() if last > newest)], default=date.max)
-    return {day for day, last in closes.items() if last >= first}
+    open_days = [day for day, closing in last_closing.items() if closing > newest]
+    first_needed = min([*needed, *open_days], default=date.max)
+    return {day for day, closing in last_closing.items() if closing >= first_needed}

@@ -79,7 +79,7 @@ class SuppressionList:
         """The raw columns by which rows are dropped. A feature or its column may have been renamed, but not both."""
         found = {name: keys for name in pipeline.column_users() if len(keys := self.of("column", name))}
         for name, feature in pipeline.features.items():
-            if len(keys := self.of("id", name)) and feature.type == "id" and not pipeline.feeders(name):
+            if len(keys := self.of("id", name)) and feature.type == "id" and not pipeline.dependencies(name):
                 found[feature.input[0]] = np.union1d(found.get(feature.input[0], NO_KEYS), keys)
         return found
 

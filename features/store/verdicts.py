@@ -54,7 +54,7 @@ class VerdictLog:
 
     @classmethod
     def on(cls, store: Store, pipeline: DataPipeline) -> "VerdictLog":
-        return cls(store, pipeline.name, pipeline.source.gaps, pipeline.lender)
+        return cls(store, pipeline.name, pipeline.source.gaps, pipeline.built_by)
 
     def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, DayVerdict]:
         """Each judge's latest word on these rows."""

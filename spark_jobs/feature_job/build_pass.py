@@ -87,7 +87,9 @@ class BuildPass:
         pipeline = self.pipeline
         newest = last_built or (self.stored[max(self.stored)] if self.stored else None)
         self._select_rows(newest if last_built or not self._request.rebuild else None)
-        if pipeline.past:  # point-in-time features must know their days, so the selected rows are counted first
+        if (
+            pipeline.point_in_time
+        ):  # point-in-time features must know their days, so the selected rows are counted first
             self._cache(self._selection.rows)
             self._choose_days(set(self._selection.day_rows()), is_only_pass)
             if not self.days or (values := self._compute_point_in_time()) is None:
@@ -125,7 +127,7 @@ class BuildPass:
         writer = PartitionWriter(pipeline, self._list_columns, maps, self._store, self.staging, self.run)
         written = writer.write_all(self.spark, batches)
 
-        definitions = pipeline.meaning()
+        definitions = pipeline.data_spec()
         fit_fingerprints = pipeline.fit_fingerprints()
         all_rejects = self._rejects.files()
         manifests = []
@@ -211,7 +213,7 @@ class BuildPass:
         """Returns the values of the point-in-time features, or None if the outcomes call for a new plan."""
         if self.planner.pending_days:
             self._selection = self._selection.until(self.days[-1])
-        names = list(self.pipeline.past)
+        names = list(self.pipeline.point_in_time)
         root = self._store.root
         stage = PointInTimeStage(self.pipeline, names, self.stored, root, self.staging, self.run, keep_state=True)
         outcome_events = self._ingest_outcomes(stage.units)
@@ -248,7 +250,7 @@ class BuildPass:
         new_lists = frozenset[str]().union(*(batch.list_columns for batch in self._batches))
         if newest is None:
             return new_lists
-        changes = newest.changes(self.pipeline.meaning())
+        changes = newest.changes(self.pipeline.data_spec())
         unchanged = {
             feature.column(name) for name, feature in self.pipeline.stored.items() if f"features.{name}" not in changes
         }

@@ -57,7 +57,7 @@ def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: StoredD
     """Returns the stored days that would be out of date after the plan, each with the reason."""
     reasons = stale_days(stored, expected_changes(pipeline, plan.reasons, stored))
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
-    definitions = pipeline.meaning()
+    definitions = pipeline.data_spec()
     for day, manifest in stored.items():
         if manifest.expired_rows is None and (changes := manifest.changes(definitions)):
             reasons[day] = f"the pipeline has changed: {', '.join(changes)}"

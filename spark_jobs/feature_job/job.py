@@ -34,7 +34,7 @@ def build_days(
     Spark is started only if there is work, and after the checks that need no rows. With `mend`, it builds not only the
     named days, but also the stored days that have gained rows, and every stale day.
     """
-    if pipeline.lender:
+    if pipeline.built_by:
         return _check_upstream_days(pipeline, days, rebuild or refit)
     request = BuildRequest(days, "refit" if refit else "rebuild" if rebuild else "")
     if dry_run:
@@ -68,9 +68,9 @@ def _check_upstream_days(pipeline: DataPipeline, days: Days, rebuild: bool) -> d
     stored = Store(pipeline.store).manifests()
     if rebuild or not any(day in days for day in (*stored, *pipeline.source.gaps)):
         raise RecmillError(
-            f"With features_from, {pipeline.name} builds no days. Run recmill fg on {pipeline.lender}'s file."
+            f"With features_from, {pipeline.name} builds no days. Run recmill fg on {pipeline.built_by}'s file."
         )
-    say(f"Nothing to build: {pipeline.name} reads the days of {pipeline.lender}.")
+    say(f"Nothing to build: {pipeline.name} reads the days of {pipeline.built_by}.")
     result = RequestResult(stale_days=list(stale_days(stored)))
     return _summary(result, [result])
 

@@ -108,7 +108,7 @@ class Planner:
             return
         for number, pass_plan in enumerate(passes):
             if pass_plan.dated or number == 0:  # undated passes all read the same files
-                _, side_joins = self.inputs.open(self.pipeline.on(pass_plan.days.start or date.min), pass_plan)
+                _, side_joins = self.inputs.open(self.pipeline.as_of(pass_plan.days.start or date.min), pass_plan)
                 for join in side_joins:
                     for day in sorted(pass_plan.file_days):
                         join.require_snapshot(day)
@@ -123,7 +123,7 @@ class Planner:
         except RecmillError:
             # A misspelt column is a change too, and is better reported as what it is.
             if self.inputs.all_listed and (files := files_for_days(self.pipeline, days, self.inputs.files["source"])):
-                self.inputs.open(self.pipeline.on(files[-1].day or max(stored)), PassPlan(days, files[-1:]))
+                self.inputs.open(self.pipeline.as_of(files[-1].day or max(stored)), PassPlan(days, files[-1:]))
             raise
 
     def _files_of_ended_days(self, stored: StoredDays) -> list[InputFile]:

@@ -23,7 +23,7 @@ from spark_jobs.planning.request import BuildRequest
 def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest], object], always: bool) -> None:
     """Withdraws and restores days' events. If that changes anything, or `always`, it builds every stale day again."""
     store = Store(pipeline.store)
-    if not pipeline.past or not (always or (store.root / "verdicts").exists()):
+    if not pipeline.point_in_time or not (always or (store.root / "verdicts").exists()):
         return
     must_refresh = always
     # A refresh may rebuild a day that is set aside, whose events must then be withdrawn again.

@@ -190,8 +190,8 @@ class _RequestRunner:
             run = next(self.run_names)
             staging = self.staging / run
             staging.make_folder()
-            pipeline = self.pipeline.on(pass_plan.days.start or date.min)
-            if fitted is None or fitted.beginnings != pipeline.beginnings:
+            pipeline = self.pipeline.as_of(pass_plan.days.start or date.min)
+            if fitted is None or fitted.since_days != pipeline.since_days:
                 fitted, fit_name = self._fit(spark, pipeline, pass_plan, run, job)
             build_pass = BuildPass(
                 spark, fitted, self.planner, pass_plan, self.stored, self.known_changes, staging, run

@@ -37,13 +37,13 @@ class CompositeKeySearch:
     def find(self, name: str, days: Sequence[date]) -> tuple[np.ndarray, list[date]]:
         """Returns the feature's keys of those ids on these days, and the days that the source no longer has."""
         since = self.pipeline.features[name].since or date.min
-        pipeline = self.pipeline.on(since)
+        pipeline = self.pipeline.as_of(since)
         days = [day for day in days if day >= since]
         keys = [NO_KEYS]
         missing_days: list[date] = []
         if outcome := pipeline.outcome_of(name):
             keys += self._keys_in_outcomes(pipeline, name, outcome)
-        if days and not pipeline.past[name].of:
+        if days and not pipeline.point_in_time[name].of:
             event_keys, missing_days = self._keys_in_events(pipeline, name, days)
             keys += event_keys
         return np.unique(np.concatenate(keys)), missing_days

@@ -42,7 +42,7 @@ class IdUsage:
         return [
             name
             for name, feature in self.pipeline.stored.items()
-            if feature.zch and self._is_plain_id(name) and not self.pipeline.feeders(name)
+            if feature.zch and self._is_plain_id(name) and not self.pipeline.dependencies(name)
         ]
 
     @property
@@ -63,7 +63,7 @@ class IdUsage:
     def shared_row_features(self) -> list[str]:
         """The other features that read the id. Many ids have their table rows or words in common."""
         pipeline = self.pipeline
-        cleaned = {*self.identifying_features, *self.combo_features, *pipeline.past}
+        cleaned = {*self.identifying_features, *self.combo_features, *pipeline.point_in_time}
         return [
             name
             for name, feature in pipeline.stored.items()
@@ -86,7 +86,7 @@ class IdUsage:
         """Those that are `by` the id alone, or with `composite_key` those that are by the id and other columns."""
         return [
             name
-            for name, feature in self.pipeline.past.items()
+            for name, feature in self.pipeline.point_in_time.items()
             if (len(feature.by) != 1) == composite_key and self._reads_id(name, feature.by)
         ]
 
@@ -99,7 +99,7 @@ class IdUsage:
 
     def _reads_id(self, name: str, inputs: list[str]) -> bool:
         """Whether one of these inputs of the feature is the column, or a feature that gives its id unchanged."""
-        feeders = {reference: self.pipeline.feeder(name, reference) for reference in inputs}
+        feeders = {reference: self.pipeline.resolve(name, reference) for reference in inputs}
         return any(
             self._is_plain_id(feeder) if feeder else reference == self.column for reference, feeder in feeders.items()
         )
@@ -107,6 +107,6 @@ class IdUsage:
     def _has_ids_as_values(self, name: str) -> bool:
         feature = self.pipeline.features[name]
         if isinstance(feature, HistoryFeature) and feature.input and feature.discrete:
-            feeder = self.pipeline.input_feeder(name)
+            feeder = self.pipeline.resolve_input(name)
             return self._is_plain_id(feeder) if feeder else feature.input == [self.column]
         return feature.type == "id" and bool(feature.zch) and self._reads_id(name, feature.inputs)

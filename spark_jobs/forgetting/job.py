@@ -166,7 +166,7 @@ class ForgetJob:
 
     def _clean_state(self, suppression: SuppressionList) -> tuple[dict[date, Manifest], dict[StateFolder, np.ndarray]]:
         """Returns the days' manifests with their cleaned chains, and the forgotten keys that each folder had."""
-        feature_tables = {name: self.pipeline.table_of(name) for name in self.pipeline.past}
+        feature_tables = {name: self.pipeline.table_of(name) for name in self.pipeline.point_in_time}
         cleaner = StateCleaner(self.store.root, suppression, feature_tables)
         files = list(cleaner.list_files(self.stored))
         suspects = [file for file in files if cleaner.may_hold_forgotten(file.folder)]

@@ -137,12 +137,12 @@ class _ChunkTask:
             for name in outcome.key:
                 Column.of(engine.raw, name).id()
         unfitted = {name for name, feature in pipeline.features.items() if feature.needs_fit}
-        for name in pipeline.past:
-            if not pipeline.upstream(pipeline.feeders(name)) & unfitted:
+        for name in pipeline.point_in_time:
+            if not pipeline.with_dependencies(pipeline.dependencies(name)) & unfitted:
                 engine.events(name)
         if not self.reject_log:  # the stage that has the log computes all features anyway
-            unavailable = unfitted.union(pipeline.past)
-            engine.stored([name for name in pipeline.stored if not pipeline.upstream([name]) & unavailable])
+            unavailable = unfitted.union(pipeline.point_in_time)
+            engine.stored([name for name in pipeline.stored if not pipeline.with_dependencies([name]) & unavailable])
 
 
 def _match_by_ordinal(

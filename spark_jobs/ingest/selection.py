@@ -171,7 +171,7 @@ def _can_read_directly(pipeline: DataPipeline, row_pipeline: RowPipeline, pass_p
     wants_all_days = pass_plan.dated or not (pass_plan.days or pass_plan.skipped_days)
     samples_ids = row_pipeline.id_sample and row_pipeline.id_sample.by
     drops_rows = row_pipeline.where or row_pipeline.forgotten or samples_ids or pipeline.unique
-    return wants_all_days and not (drops_rows or pipeline.source.joins or pipeline.past)
+    return wants_all_days and not (drops_rows or pipeline.source.joins or pipeline.point_in_time)
 
 
 def _are_numeric_columns(expressions: list[str], schema: pa.Schema) -> bool:

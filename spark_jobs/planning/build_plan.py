@@ -66,7 +66,7 @@ def plan_build(
     }
     resumed = _interrupted_rebuild(pipeline, request, stored, file_days.union(buildable))
 
-    definitions = pipeline.meaning()
+    definitions = pipeline.data_spec()
     reasons = dict.fromkeys(file_days.difference(stored), "it is new")
     for day, manifest in buildable.items():
         if request.automatic:
@@ -121,7 +121,7 @@ def expected_changes(pipeline: DataPipeline, days: Iterable[date], stored: Store
 
     return {
         name: [change(name, day) for day in days if (feature.since or day) <= day < newest]
-        for name, feature in pipeline.past.items()
+        for name, feature in pipeline.point_in_time.items()
     }
 
 
@@ -159,7 +159,7 @@ def _stale_reasons(
         return {}
     unbuildable = stored.keys() - buildable
     if request.automatic:
-        definitions = pipeline.meaning()
+        definitions = pipeline.data_spec()
         unbuildable |= {day for day in buildable if stored[day].changes(definitions)}
     days = days_to_refresh(stored, request.days, expected, unbuildable)
     return {day: stale.get(day, "a stale day's state comes through it") for day in days}

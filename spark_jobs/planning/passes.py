@@ -108,7 +108,7 @@ def days_per_chunk(pipeline: DataPipeline, day_count: int) -> int:
 def passes_by_folder(pipeline: DataPipeline, whole_range: PassPlan, days: list[date]) -> list[PassPlan]:
     """Cuts sorted `days` into a pass for each chunk. A new one also starts where a feature or a join begins."""
     max_days = days_per_chunk(pipeline, len(days))
-    beginnings = pipeline.beginnings
+    beginnings = pipeline.since_days
     chunks: list[list[date]] = []
     chunk_bytes = 0
     for day in days:
@@ -134,7 +134,7 @@ def passes_by_time(pipeline: DataPipeline, whole_range: PassPlan, recount: bool)
     A pass whose days are all skipped is left out, unless it is wanted to `recount` their rows.
     """
     days = whole_range.days
-    starts = [days.start, *(since for since in pipeline.beginnings if since in days and since != days.start)]
+    starts = [days.start, *(since for since in pipeline.since_days if since in days and since != days.start)]
     passes = []
     for start, next_start in pairwise([*starts, None]):
         end = next_start - timedelta(1) if next_start else days.end

@@ -45,7 +45,7 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
 
 def require_unchanged(pipeline: DataPipeline, days: Days, stored: StoredDays) -> None:
     """The newest stored day, and any that is asked for, must have been built from this pipeline."""
-    definitions = pipeline.meaning()
+    definitions = pipeline.data_spec()
     named = [day for day, manifest in stored.items() if days and day in days and manifest.expired_rows is None]
     for day in [*named, *list(stored)[-1:]]:
         if changes := stored[day].changes(definitions):

@@ -33,5 +33,5 @@ class BuildRequest:
     def digest(self, pipeline: DataPipeline) -> str:
         """Manifests record this, so that a later job can tell that it repeats or resumes the same request."""
         return fingerprint(
-            [str(self.days), pipeline.meaning(), sorted(pipeline.source.gaps), pipeline.fit.definition()]
+            [str(self.days), pipeline.data_spec(), sorted(pipeline.source.gaps), pipeline.fit.definition()]
         )

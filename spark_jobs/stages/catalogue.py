@@ -14,10 +14,10 @@ from features.columns.days import day_to_number
 from features.columns.hashing import hash_texts
 from features.columns.ragged import to_mask
 from features.columns.values import to_plain_array
-from features.config.catalogue import EVENT_COUNT, ITEM_KEY, LAST_ROW_ID, LAST_TIME, merge_item_counts
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
 from features.store.chains import ChainFiles
+from features.store.item_counts import EVENT_COUNT, ITEM_KEY, LAST_ROW_ID, LAST_TIME, merge_item_counts
 from features.store.manifest import CatalogueRecord
 from spark_jobs.ingest.row_chunks import RowChunk
 from spark_jobs.runtime import tasks

@@ -18,18 +18,11 @@ from pyspark.sql import SparkSession
 from features.columns.arrays import split_by_group
 from features.columns.days import day_to_number, describe_days
 from features.columns.hashing import NO_KEY
-from features.config.outcomes import (
-    NEVER_CLOSES,
-    OUTCOME_RECORD,
-    TOUCH_RECORD,
-    LabelWindows,
-    OutcomeSpec,
-    attribute_outcomes,
-    outcome_key_column,
-)
+from features.config.outcomes import OutcomeSpec, outcome_key_column
+from features.engine.attribution import OUTCOME_RECORD, TOUCH_RECORD, attribute_outcomes
 from features.runtime.console import say, warn
 from features.store.chains import ChainFiles
-from features.store.delayed_labels import LabelUpdate, label_windows
+from features.store.delayed_labels import NEVER_CLOSES, LabelUpdate, LabelWindows, label_windows
 from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
 from spark_jobs.runtime import tasks
@@ -72,7 +65,7 @@ def fill_labels(
     """Writes the label files of the outcome `name`, and returns the days' next manifests for the caller to commit."""
     say(f"Filling in {name} for {describe_days([fill.day for fill in fills])}.")
     through_by_day = {fill.day: fill.through for fill in fills}
-    touch_days = sorted({day for fill in fills for day in fill.touches})
+    touch_days = sorted({day for fill in fills for day in fill.touch_days})
     if expired := [day for day in touch_days if stored[day].expired_rows is not None]:
         warn(f"gc has removed {describe_days(expired)}, so {name} is attributed without those rows.")
     touch_files = [
@@ -173,7 +166,7 @@ class _Labeller:
         touches["day"] = day_to_number(file.closing.day)
         touches["row_id"] = rows[ROW_ID].to_numpy()
         touches["place"] = (file_number << _ROW_BITS) + np.arange(len(rows))
-        yield self._partition_by_key(touches[file.closing.days(touches["time"]) != NEVER_CLOSES])
+        yield self._partition_by_key(touches[file.closing.closing_days(touches["time"]) != NEVER_CLOSES])
 
     def read_outcomes(self, _: int, file: _OutcomeFile) -> Iterator[pa.Table]:
         chain_files = ChainFiles(self.store.root / "outcomes" / self.name)
@@ -189,7 +182,7 @@ class _Labeller:
         touches, credits = attribute_outcomes(
             _concatenate(arrays, TOUCH_RECORD),
             _concatenate(arrays, OUTCOME_RECORD),
-            self.spec.reach,
+            self.spec.window_micros,
             self.spec.touch == "first",
         )
         credits["key"] = touches["place"] & (2**_ROW_BITS - 1)
@@ -200,7 +193,7 @@ class _Labeller:
         if file.through is None:
             return
         rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
-        closing_days = file.closing.days(rows[TIME].cast(pa.int64()).to_numpy())
+        closing_days = file.closing.closing_days(rows[TIME].cast(pa.int64()).to_numpy())
         # Sorted, so that the sums do not depend on the order of the shuffle.
         credits = np.sort(_concatenate(map(pickle.loads, payloads(ANY_DAY)), OUTCOME_RECORD))
         credits = credits[credits["day"] <= closing_days[credits["key"]]]

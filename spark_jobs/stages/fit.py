@@ -75,10 +75,10 @@ class Fitter:
             fit_days = Days(*recorded_span)
 
         entries: dict[str, FitEntry] = {}
-        for since in (None, *pipeline.beginnings):  # a feature with `since` is fitted on days that have it
+        for since in (None, *pipeline.since_days):  # a feature with `since` is fitted on days that have it
             selection = None
             # A feature that reads a fitted one becomes ready in a later round.
-            while ready := ready_to_fit(current := pipeline.on(since or date.min)):
+            while ready := ready_to_fit(current := pipeline.as_of(since or date.min)):
                 entries |= {name: reusable[name] for name in ready if _is_valid(reusable.get(name), current, name)}
                 if unfitted := [name for name in ready if name not in entries]:
                     if selection is None:
@@ -128,8 +128,8 @@ class Fitter:
     ) -> dict[str, FittedValues]:
         """Fits them all in one pass over the rows."""
         say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
-        upstream = pipeline.upstream(source for name in names for source in pipeline.fitted_from(name))
-        point_in_time = [name for name in pipeline.past if name in upstream]
+        upstream = pipeline.with_dependencies(source for name in names for source in pipeline.fit_sources(name))
+        point_in_time = [name for name in pipeline.point_in_time if name in upstream]
         past_values = self.point_in_time_values(pipeline, point_in_time, selection, days) if point_in_time else None
         observations = map_selected_rows(
             pipeline, selection, lambda rows: _observe(rows, names), OBSERVATIONS, past_values
@@ -146,7 +146,7 @@ class Fitter:
 
 def _fit_basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
     """A fingerprint of the definitions that decide which values a feature is fitted on."""
-    return fingerprint([basis(pipeline, source, with_hints=with_hints) for source in pipeline.fitted_from(name)])
+    return fingerprint([basis(pipeline, source, with_hints=with_hints) for source in pipeline.fit_sources(name)])
 
 
 def _is_valid(entry: FitEntry | None, pipeline: DataPipeline, name: str) -> bool:

@@ -242,7 +242,9 @@ class _OutcomeTask:
         }
         days = np.full(len(outcomes), day_to_number(day))
         first_unit = self.units.index((feature_name, 0))
-        return event_contributions(events, pa.table(index), days, first_unit, pipeline.past[feature_name].parts)
+        return event_contributions(
+            events, pa.table(index), days, first_unit, pipeline.point_in_time[feature_name].parts
+        )
 
 
 def _first_deliveries(ids: np.ndarray, previous_ids: np.ndarray) -> np.ndarray:

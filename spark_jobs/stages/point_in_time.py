@@ -48,10 +48,10 @@ def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
     pipeline = pipeline.without(pipeline.absent_on(pipeline.features[name].since or date.min))
     # A timeline's features must have the same events, so a change to one starts them all anew.
     names = next((timeline.features for timeline in pipeline.timelines.values() if name in timeline.features), [name])
-    upstream = pipeline.upstream(names)
-    labels = pipeline.labels_read() if upstream & pipeline.past.keys() else ()
-    definitions = model_input_spec(pipeline.meaning(), upstream, labels)
-    feeders = set().union(*map(pipeline.feeders, names))
+    upstream = pipeline.with_dependencies(names)
+    labels = pipeline.labels_read() if upstream & pipeline.point_in_time.keys() else ()
+    definitions = model_input_spec(pipeline.data_spec(), upstream, labels)
+    feeders = set().union(*map(pipeline.dependencies, names))
     fits = {feeder: digest for feeder, digest in pipeline.fit_fingerprints().items() if feeder in feeders}
     return fingerprint([definitions if with_hints else without_format_hints(definitions), fits])
 
@@ -91,7 +91,7 @@ class PointInTimeStage:
     @property
     def units(self) -> list[FeaturePart]:
         """The position of one in this list is its unit in the shuffle."""
-        return [(name, part) for name in self.names for part in range(self.pipeline.past[name].parts)]
+        return [(name, part) for name in self.names for part in range(self.pipeline.point_in_time[name].parts)]
 
     def compute(
         self, selection: RowSelection, days: list[date], outcomes: Sequence[DataFrame] = ()
@@ -124,7 +124,7 @@ class PointInTimeStage:
             chains[day] = record.chain if record and record.fingerprint in valid_fingerprints else []
         if self.keep_state:
             self._check_earlier_state(name, days, chains)
-        return plan_chain_steps(days, chains, self.run, self.pipeline.past[name].longest_chain)
+        return plan_chain_steps(days, chains, self.run, self.pipeline.point_in_time[name].longest_chain)
 
     def _check_earlier_state(self, name: str, days: list[date], chains: Mapping[date, list[str]]) -> None:
         """Where a day follows a stored one without usable state: raises if gc has removed that, and else warns."""
@@ -164,7 +164,7 @@ class PointInTimeStage:
         def carry(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
             name, part = units[unit]
             zone = pipeline.source.timezone
-            carrier = StateCarrier(pipeline.past[name], names.index(name), part, files[name], zone, keep_state)
+            carrier = StateCarrier(pipeline.point_in_time[name], names.index(name), part, files[name], zone, keep_state)
             yield from carrier.run(steps[name], payloads)
             summaries.add({(name, part): carrier.summaries})
 
@@ -204,7 +204,7 @@ class PointInTimeStage:
             summaries = [part[step.day] for part in parts if step.day in part]
             with_events = [summary for summary in summaries if summary.digest]
             digest = fingerprint([summary.digest for summary in with_events]) if with_events else None
-            if isinstance(self.pipeline.past[name], TimelineFeature):
+            if isinstance(self.pipeline.point_in_time[name], TimelineFeature):
                 previous = running_digests.get(step.before[-1]) if step.before else None
                 running_digests[step.after[-1]] = fingerprint([previous, digest]) if digest else previous
             record = PointInTimeRecord(
@@ -240,5 +240,7 @@ def _row_contributions(rows: RowChunk, units: list[FeaturePart]) -> pa.Table:
     tables = []
     for name in dict.fromkeys(name for name, _ in units):
         events = rows.row_pipeline.point_in_time_events(rows.engine, name)
-        tables.append(event_contributions(events, rows.index, days, units.index((name, 0)), features.past[name].parts))
+        tables.append(
+            event_contributions(events, rows.index, days, units.index((name, 0)), features.point_in_time[name].parts)
+        )
     return pa.concat_tables(tables)

@@ -200,10 +200,10 @@ def _plan_table(
 
 def _oldest_usable_day(table: str, pipeline: DataPipeline, stored: StoredDays, first_day: date) -> date | None:
     """The first day from `first_day` on that still has its map, unless the table's feature has changed since."""
-    feature_key = f"features.{pipeline.owner(pipeline.tables[table][0])}"
+    feature_key = f"features.{pipeline.table_owner(pipeline.tables[table][0])}"
     for day, manifest in stored.items():
         if day >= first_day and table in manifest.maps and manifest.maps[table].chain:
-            return None if feature_key in manifest.changes(pipeline.meaning()) else day
+            return None if feature_key in manifest.changes(pipeline.data_spec()) else day
     return None
 
 

@@ -5,7 +5,7 @@ from datetime import date
 
 import pytest
 
-from features.config.arrival import clock_hours
+from features.quality.readiness import clock_hours
 from features.runtime.errors import RecmillError
 from recmill.day_checks import readiness
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key

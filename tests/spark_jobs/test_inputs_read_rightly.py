@@ -149,7 +149,7 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
         project.fg(seconds)
     old = project.manifest(DAY1)
     assert old.changes(unstated.meaning()) == []
-    assert "source.time_format" in old.changes(project.load("source.time_format=ms").data.meaning())
+    assert "source.time_format" in old.changes(project.load("source.time_format=ms").data.data_spec())
 
     write_day(1, DAY2), capsys.readouterr()
     project.fg(seconds, *(f"{table}.encoding=cp1250" for table in ("source", "source.joins.0", "outcomes.sold")))

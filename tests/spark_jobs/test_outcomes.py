@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from features.columns.days import Days
-from features.config.outcomes import OUTCOME_RECORD, TOUCH_RECORD, attribute_outcomes
+from features.engine.attribution import OUTCOME_RECORD, TOUCH_RECORD, attribute_outcomes
 from features.engine.outcome_reader import OutcomeReader
 from features.io.file_listing import list_files
 from features.io.splits import FileSplit

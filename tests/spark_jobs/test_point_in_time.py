@@ -154,7 +154,7 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
 
 def test_a_key_with_a_million_events_is_answered_a_stretch_at_a_time():
     spec = {"type": "history", "by": "u", "num_buckets": 9, "length": 20} | EVENT
-    feature, count = FeatureSet.parse({"features": {"h": spec}}).past["h"], 1_000_000
+    feature, count = FeatureSet.parse({"features": {"h": spec}}).point_in_time["h"], 1_000_000
     values = pa.ListArray.from_arrays(np.arange(count + 1), pa.array(np.arange(count)).cast(pa.string()))
     rows = pa.table(
         {"key": np.zeros(count, int), "time": np.arange(count), "counted": np.ones(count, bool), "value": values}

@@ -49,7 +49,7 @@ class FeatureBatch:
         """
         bags = {
             name: read_bags(columns, name, features.features[name], maps.get(features.table_of(name)))
-            for name in features.fields
+            for name in features.sparse_features
         }
         widths = number_widths(features)
         numbers = {name: read_numbers(columns[name], features.features[name]) for name in widths}

@@ -27,7 +27,7 @@ class InputLayout:
 
     def __init__(self, features: FeatureSet) -> None:
         self.step_counts = {name: feature.step_count for name, feature in features.stored.items() if feature.stepped}
-        self.slot_counts = {name: self.step_counts.get(name, 1) for name in features.fields}
+        self.slot_counts = {name: self.step_counts.get(name, 1) for name in features.sparse_features}
         """How many slots each of the rows' id features has."""
         self.stepped_id_features = [name for name in self.slot_counts if name in self.step_counts]
         self.number_widths = number_widths(features)
@@ -37,7 +37,7 @@ class InputLayout:
 
         self.event_slot_counts = {
             name: feature.lanes
-            for name, feature in features.read.items()
+            for name, feature in features.model_features.items()
             if isinstance(feature, TimelineFeature) and feature.table_rows
         }
         """How many event slots each id feature of the timelines has."""

@@ -47,9 +47,9 @@ def fine_tune(
     features = learner.features
     trained, wanted = without_format_hints(record.definition["features"]), without_format_hints(definition["features"])
     same = {name for name in features.features if trained.get(name) == wanted[name]}
-    kept = {name for name in features.read if features.upstream([name]) <= same}
+    kept = {name for name in features.model_features if features.with_dependencies([name]) <= same}
     kept -= {name for name, own in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != own}
-    if fresh := [name for name in features.read if name not in kept]:
+    if fresh := [name for name in features.model_features if name not in kept]:
         say(f"Starting afresh: {', '.join(fresh)}.")
     fields, numbers = learner.model.front.fields, learner.model.front.numbers
     if not record.inputs and (fresh or record.feature_order != list(features.features)):

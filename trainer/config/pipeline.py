@@ -93,7 +93,7 @@ class Pipeline:
 
     @classmethod
     def of(cls, file: PipelineFile) -> "Pipeline":
-        data = DataPipeline.of(file)
+        data = DataPipeline.from_file(file)
         sections = _ModelSections.parse(file.sections(MODEL_SECTIONS), file.path)
         check_names(sections.model, data, file.path.name)
         if sections.train.holdout.endswith("h") and not data.source.time:
@@ -123,7 +123,7 @@ class Pipeline:
             if self.train.mlperf:
                 raise RecmillError(f"{self.path.name}: mlperf learns every row. Leave out source.sample.negatives.")
             return replace(self, train=self.train.model_copy(update={"negative_rate": sample.negatives}))
-        if not self.data.lender:
+        if not self.data.built_by:
             raise RecmillError(f"{self.path.name}: give source.sample.negatives or train.negative_rate, not both.")
         return self
 
@@ -147,7 +147,10 @@ class Pipeline:
         }
         for key in (key for key, given in foreign.items() if given):
             raise RecmillError(f"{file}: {key} does not apply to {model.type}, which retrieves.")
-        past = self.data.upstream(members(model.groups["item"], model, self.data)) & self.data.past.keys()
+        past = (
+            self.data.with_dependencies(members(model.groups["item"], model, self.data))
+            & self.data.point_in_time.keys()
+        )
         if past and (train.shuffled or train.epochs > 1 or train.split):
             raise RecmillError(
                 f"{file}: the item's feature {min(past)} changes from day to day, so the model must learn a day at a "
@@ -258,7 +261,7 @@ class Pipeline:
 
     @staticmethod
     def inputs_of(data: DataPipeline, labels: list[str]) -> dict[str, Any]:
-        return model_input_spec(data.meaning(), data.features, [*labels, *data.labels_read()])
+        return model_input_spec(data.data_spec(), data.features, [*labels, *data.labels_read()])
 
     @property
     def tracking_uri(self) -> str:

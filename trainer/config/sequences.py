@@ -75,7 +75,7 @@ def _query(names: list[str], features: FeatureSet) -> list[str]:
         for name in names
         if features.features[name].table_rows
     ]
-    sources = {features.input_feeder(name) for name in names if name in features.past}
+    sources = {features.resolve_input(name) for name in names if name in features.point_in_time}
     return list(dict.fromkeys(min(own, key=lambda each: each not in sources) for own in alike if own)) or plain
 
 

@@ -7,9 +7,8 @@ from datetime import date
 import numpy as np
 
 from features.columns.days import day_to_number
-from features.config.outcomes import LabelWindows
 from features.runtime.errors import RecmillError
-from features.store.delayed_labels import closing_day_range, label_windows
+from features.store.delayed_labels import LabelWindows, closing_day_range, label_windows
 from features.store.manifest import TIME, Manifest
 from trainer.config.segments import DUE_COLUMN_PREFIX, Cut, Segment
 
@@ -30,7 +29,7 @@ class Maturing:
     def marks(self, segment: Segment, times: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
         found = {}
         for name, closing in self.closings.items():
-            days = closing.days(times) if closing else np.full(len(times), day_to_number(self.day))
+            days = closing.closing_days(times) if closing else np.full(len(times), day_to_number(self.day))
             due, moments = (
                 (days > day_to_number(self.after)) & (days <= day_to_number(segment.day)),
                 times + (closing.delay if closing else 0),

@@ -31,7 +31,7 @@ class Form:
 
     def __init__(self, features: FeatureSet, maps: KeyMaps, listed: Collection[str], others: Sequence[str]) -> None:
         self.features, self.maps, self.others = features, maps, list(others)
-        self.fields = features.fields
+        self.fields = features.sparse_features
         weighted = [name for name in self.fields if has_weights(features.features[name])]
         self.weighted = bool(weighted)
         stepped = [name for name in self.fields if features.features[name].stepped]
@@ -43,7 +43,7 @@ class Form:
         self.single_places = np.array([self.fields.index(name) for name in self.singles], np.int64)
         self.list_places = [self.fields.index(name) for name in self.lists]
         self.heights = np.array([features.features[name].table_rows for name in self.singles], np.int64)
-        self.id_type = np.int32 if max(features.heights().values(), default=0) < 2**31 else np.int64
+        self.id_type = np.int32 if max(features.table_heights().values(), default=0) < 2**31 else np.int64
         self.numbers = {name: feature for name, feature in features.stored.items() if feature.width}
         self.width = sum(number_widths(features).values())
         self._owners = {name: maps.get(features.table_of(name)) for name in self.fields}

@@ -21,7 +21,7 @@ def plan_buckets(
     features: FeatureSet, dim: int, settings: TrainSpec, machine: Machine, servers: Sequence[int] = ()
 ) -> TablePlan:
     """`servers` are their memories. Without any, the ranks hold the tables."""
-    heights, size, mapped = features.heights(), row_bytes(dim, settings), features.zch_tables()
+    heights, size, mapped = features.table_heights(), row_bytes(dim, settings), features.zch_tables()
     maps, host = MAP_BYTES * sum(heights[name] for name in mapped), machine.host_memory
     if maps > host * USABLE:
         raise RecmillError(

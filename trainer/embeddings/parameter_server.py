@@ -61,7 +61,11 @@ class ParameterServerTables:
         self._rate, self._learning = 0.0, list[tuple[Pull, Tensor]]()
         # All tables' rows are numbered end to end. A block's shift takes such a number to a place with its holder.
         starts = dict(
-            zip(plan.tables, lengths_to_offsets(np.array(list(features.heights().values()))).tolist(), strict=False)
+            zip(
+                plan.tables,
+                lengths_to_offsets(np.array(list(features.table_heights().values()))).tolist(),
+                strict=False,
+            )
         )
         self._key_starts = np.array(
             [starts[t] for t, keys in InputLayout(features).slot_names_by_table.items() for _ in keys]

@@ -92,7 +92,7 @@ class TablePlan:
 
 def bags_of(features: FeatureSet, dim: int, settings: TrainSpec) -> EmbeddingBagCollection:
     """Tables are numbered, as a feature may be named like an attribute of a module: `type`, `items`, `train`."""
-    kind, heights = DataType.FP16 if settings.table_precision == "fp16" else DataType.FP32, features.heights()
+    kind, heights = DataType.FP16 if settings.table_precision == "fp16" else DataType.FP32, features.table_heights()
     tables = [
         EmbeddingBagConfig(
             name=f"t{n}", feature_names=names, num_embeddings=heights[table], embedding_dim=dim, data_type=kind
@@ -154,7 +154,7 @@ def _constraints(name: str, rows: int, dim: int, settings: TrainSpec, ranks: int
 
 def plan_tables(features: FeatureSet, dim: int, settings: TrainSpec, machine: Machine) -> TablePlan:
     check_settings(features, settings, machine.device)
-    heights, ranks, on_cpu = features.heights(), machine.ranks, machine.device == "cpu"
+    heights, ranks, on_cpu = features.table_heights(), machine.ranks, machine.device == "cpu"
     maps = MAP_BYTES * sum(heights[name] for name in features.zch_tables())
     memory = settings.memory or machine.device_memory
     host_room = int((memory if on_cpu else machine.host_memory) * USABLE) - maps

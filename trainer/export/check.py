@@ -177,7 +177,7 @@ def _of_checkpoint(origin: ExportSource, table: str, wanted: np.ndarray, dim: in
 def _of_export(
     export: Export, table: str, wanted: np.ndarray, form: RowFormat, asked: list[tuple[np.ndarray, np.ndarray]]
 ) -> np.ndarray:
-    height, vectors = export.features.heights()[table], np.full((len(wanted), form.dim), np.nan, np.float32)
+    height, vectors = export.features.table_heights()[table], np.full((len(wanted), form.dim), np.nan, np.float32)
     owners = np.empty(height if asked else 0, np.int64)
     for first, rows, keys in export.rows(table, 0, height):
         own = slice(*np.searchsorted(wanted, [first, first + len(rows)]))

@@ -37,14 +37,16 @@ def state_files(
     for number, side in enumerate(sides):
         rows = store.side_table(side).rows
         yield f"side-{number}.parquet", parquet_bytes(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
-    for name, feature in features.past.items():
+    for name, feature in features.point_in_time.items():
         files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
         events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
         yield f"past-{name}.parquet", parquet_bytes(compact_events(feature, events, day.day, zone))
 
 
 def state_fingerprint(day: Manifest, features: FeatureSet, sides: Sequence[SideTableRecord]) -> str:
-    return fingerprint([day.day, [side.folder for side in sides], [day.past[name].chain for name in features.past]])
+    return fingerprint(
+        [day.day, [side.folder for side in sides], [day.past[name].chain for name in features.point_in_time]]
+    )
 
 
 class IncompatibleState(RecmillError):
@@ -92,12 +94,12 @@ def _refresh(
     chosen += [each for each in filled_days(usable, Days() if chosen else days) if each in days]
     day, (current, damaged) = manifests[max(chosen)], _current_state(export)
     now = _state_day(export, current)
-    if not (features.past or record.side_keys):
+    if not (features.point_in_time or record.side_keys):
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
         return {"refreshed": False, "day": str(now)}
     if changes := day.lacks(_state_definitions(export)):
         raise IncompatibleState(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
-    if features.past and day.day in stale_days(manifests):
+    if features.point_in_time and day.day in stale_days(manifests):
         raise IncompatibleState(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")
     sides = [_same_side(export, number, day) for number in range(len(record.side_keys))]
     origin = state_fingerprint(day, features, sides)
@@ -141,8 +143,8 @@ def _state_day(export: Export, state: StateRecord | None) -> date:
 def _state_definitions(export: Export) -> dict[str, Any]:
     """Those that decide what is in its point-in-time state. Its other features may have changed in the store."""
     features, definitions = export.features, export.scoring_definitions
-    feeding = features.upstream(features.past)
-    feeding.update([features.owner(name) for name in feeding])
+    feeding = features.with_dependencies(features.point_in_time)
+    feeding.update([features.table_owner(name) for name in feeding])
     return definitions | {
         section: {name: value for name, value in definitions[section].items() if name in feeding}
         for section in ("features", "fit")

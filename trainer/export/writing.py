@@ -54,7 +54,7 @@ def write_export(files: ExportFiles, origin: ExportSource, settings: ExportSpec)
         program = DenseProgram(compiled=compiled, made_for=program_target(compiled))
 
     form, starts, stored = RowFormat(settings.precision, model.table_dim), {}, dict[str, int]()
-    for name, height in data.heights().items():
+    for name, height in data.table_heights().items():
         head, pieces = read_table(origin.folder, origin.saved, name)
         mapped = origin.saved.maps.get(name)
         layout = mapped.layout if mapped else Layout(height, 1)
@@ -118,7 +118,7 @@ def _as_it_will_be_read(files: ExportFiles, record: ExportRecord) -> Export:
 
 def _with_layouts(data: DataPipeline, saved: Checkpoint) -> dict[str, Any]:
     """The features, with each ZCH table in the shape that the checkpoint has, whatever the pipeline says by now."""
-    portable = data.portable()
+    portable = data.to_dict()
     for table, own in saved.maps.items():
         shape = {"size": own.layout.rows, "buckets": own.layout.buckets, "max_load": 1}
         for name in (name for name in data.features if data.table_of(name) == table):

@@ -63,7 +63,7 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
     manifests, verdicts, records = (
         store.manifests(),
-        VerdictLog(store, name, (), pipeline.data.lender),
+        VerdictLog(store, name, (), pipeline.data.built_by),
         CheckpointRecords.of(store, name),
     )
     if not (champion := registry.champion()):

@@ -124,7 +124,7 @@ class Publisher:
         """Logs the settings, the code and the partitions that the job will use."""
         plan, pipeline, run = self.plan, self.pipeline, self.run
         settings = description.run_settings(pipeline, setup.model_options, setup.device, setup.world_size)
-        data_spec = redact_settings(pipeline.data.meaning())
+        data_spec = redact_settings(pipeline.data.data_spec())
         features = {name: str(spec) for name, spec in data_spec["features"].items()}
         continues = "nothing"
         if plan.previous:

@@ -74,7 +74,7 @@ class Reading:
                 n: f if n in features else f.model_copy(update={"stub_type": True}) for n, f in data.features.items()
             }
             data = FeatureSet(features=stubs, labels=data.labels, unused=data.unused)
-        self.tables = {name: (data.heights()[name], names) for name, names in data.tables.items()}
+        self.tables = {name: (data.table_heights()[name], names) for name, names in data.tables.items()}
         self.dense = {name: feature.width for name, feature in data.stored.items() if feature.width}
         self._label = pipeline.possible_tasks.main.label
         self._weight, self._settings = pipeline.weight_column, own

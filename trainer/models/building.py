@@ -17,7 +17,7 @@ from trainer.models.layers.input_encoder import InputEncoder
 
 def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
     features, where = with_steps(features, spec), f"{file.name}: " if file else ""
-    if not features.fields:
+    if not features.sparse_features:
         raise RecmillError(
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
         )

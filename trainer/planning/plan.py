@@ -245,9 +245,9 @@ def as_stored(
     for_model: bool,
 ) -> Pipeline:
     """The pipeline as of the day `newest`, with that day's fit. The days must have been built from just that."""
-    data = with_steps(pipeline.data.on(newest).without(left_out), pipeline.model if for_model else None)
+    data = with_steps(pipeline.data.as_of(newest).without(left_out), pipeline.model if for_model else None)
     wanted = pipeline.inputs_of(data, pipeline.model_labels if for_model else list(data.labels)) | {
-        "source": data.meaning()["source"]
+        "source": data.data_spec()["source"]
     }
     wanted["fit"] = manifests[newest].inputs_like(wanted)["fit"]
     for day in (*days, newest):

@@ -10,13 +10,14 @@ import pyarrow as pa
 from features.columns.hashing import hash_texts
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable, stored_key_column
-from features.config.catalogue import EVENT_COUNT, ITEM_KEY, CatalogueSpec, merge_item_counts, zero_item_counts
+from features.config.catalogue import CatalogueSpec
 from features.config.feature_set import FeatureSet
 from features.config.pipeline import DataPipeline
 from features.engine.feature_engine import FeatureEngine
 from features.engine.point_in_time import compact_events, empty_events
 from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
+from features.store.item_counts import EVENT_COUNT, ITEM_KEY, merge_item_counts, zero_item_counts
 from features.store.manifest import Manifest
 from features.store.store import Store
 from features.zch.counts import find_in_sorted
@@ -163,8 +164,8 @@ class Catalogues:
     def _past(self, features: FeatureSet, names: list[str], day: date) -> PastState:
         before = next((self.manifests[each].past for each in reversed(list(self.manifests)) if each <= day), {})
         events, zone = {}, self.data.source.timezone
-        for name in features.upstream(names) & features.past.keys():
-            feature, files = features.past[name], ChainFiles(self.store.root / "past" / name)
+        for name in features.with_dependencies(names) & features.point_in_time.keys():
+            feature, files = features.point_in_time[name], ChainFiles(self.store.root / "past" / name)
             chain = before[name].chain if name in before else []
             links = (link for part in range(feature.parts) for link in files.chain(chain, part))
             events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)

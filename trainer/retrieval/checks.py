@@ -25,6 +25,6 @@ def check_course(
             data, [*user, *filter(None, [pipeline.retrieval.user])], data.catalogue.names(data), manifest.sides
         )
     others = (pipeline.retrieval.user, pipeline.retrieval.hard_by, pipeline.train.sample_weight)
-    used = data.upstream([*user, *item, *(name for name in others if name and name in data.features)])
+    used = data.with_dependencies([*user, *item, *(name for name in others if name and name in data.features)])
     if stretches and (idle := [name for name in data.stored if name not in used]):
         say(f"In neither tower: {', '.join(idle)}.")

@@ -27,7 +27,7 @@ def brought_items(
     item_tables = set(map(features.table_of, item_features))
     for name, feature in features.features.items():
         if isinstance(feature, HistoryFeature) and feature.input:
-            of_items = feature.input == [item_column] or features.input_feeder(name) in item_features
+            of_items = feature.input == [item_column] or features.resolve_input(name) in item_features
             of_user = features.scoring_inputs(names=[name]).keys() >= set(user_columns)
             column = inputs.past_columns[name] if of_items and of_user else None
         elif feature.type == "id" and feature.sequence and features.table_of(name) in item_tables:

@@ -108,7 +108,7 @@ class Delta:
         """Checks all that could go wrong in applying it, which cannot be undone."""
         tensors = safetensors.numpy.load(export.read(file.name, {file.name: file.checksum}))
         record, tables = DeltaRecord.decode(tensors["record"].tobytes(), file.name), {}
-        for name, height in export.features.heights().items():
+        for name, height in export.features.table_heights().items():
             places, content, keys = (tensors.get(f"{part}/{name}") for part in ("rows", "weight", "keys"))
             if (
                 places is None

@@ -67,21 +67,27 @@ class Inputs:
             SideTable(key, export.table(f"{prefix}side-{number}.parquet", checksums))
             for number, key in enumerate(record.side_keys)
         ]
-        events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.past}
+        events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.point_in_time}
         self.past = PastState(replace(record.clock, day=state.day) if state else record.clock, events, live=True)
         self.timelines = {k: ServedTimeline(features, own, self.past, events) for k, own in features.timelines.items()}
-        self._time = [record.clock.column] if features.past and record.clock.column else []
+        self._time = [record.clock.column] if features.point_in_time and record.clock.column else []
         read = features.inputs()
-        self.past_columns = {name: FEATURE_PREFIX + name if name in read else name for name in features.past}
+        self.past_columns = {name: FEATURE_PREFIX + name if name in read else name for name in features.point_in_time}
         """Where a row brings each point-in-time feature's value. Its plain name may be taken by a raw column."""
         # In training too, a retrieval model's items have the state of the day before.
-        of_rows = members(export.model.groups["user"], export.model, features) if record.retrieval else features.read
-        upstream = features.upstream(of_rows)
-        self.per_event = [name for name, past in features.past.items() if past.refresh == "event" and name in upstream]
+        of_rows = (
+            members(export.model.groups["user"], export.model, features)
+            if record.retrieval
+            else features.model_features
+        )
+        upstream = features.with_dependencies(of_rows)
+        self.per_event = [
+            name for name, past in features.point_in_time.items() if past.refresh == "event" and name in upstream
+        ]
         """The features that training saw as of each row's own time. No state is that fresh, so rows must bring them."""
         aligned = [own.features for own in sequences_of(export.model, features)]
         aligned += [own.features for own in features.timelines.values()]
-        self._aligned = [[name for name in names if name in features.past] for names in aligned]
+        self._aligned = [[name for name in names if name in features.point_in_time] for names in aligned]
         self.optional = {*self.past_columns.values(), *(name for side in self.sides for name in side.columns)}
         """The columns that a row may lack without being null in them: it has them looked up, or is refused."""
         keys = (name for side in self.sides for name in side.key)
@@ -95,7 +101,7 @@ class Inputs:
         return [*raw, *(self.past_columns[name] for name in per_event)]
 
     def _per_event_among(self, names: tuple[str, ...] | None) -> list[str]:
-        upstream = self.features.upstream(names or self.features.read)
+        upstream = self.features.with_dependencies(names or self.features.model_features)
         return [name for name in self.per_event if name in upstream]
 
     def columns_of(self, raw: pa.Table) -> Columns:
@@ -148,7 +154,7 @@ class Inputs:
         for side, taken, shared in plan.joins:
             keys = [Column(name, to_plain_array(once[name])) if shared else for_each_row(name) for name in side.key]
             (once if shared else each).update(side.look_up(keys, taken))
-        if plan.stored[1] and self.features.past.keys() - plan.shared:
+        if plan.stored[1] and self.features.point_in_time.keys() - plan.shared:
             each |= {name: for_each_row(name).array for name in self._time if name in once}
 
         def look_back(evaluation: FeatureEngine, name: str) -> pa.Array:
@@ -200,9 +206,11 @@ class Inputs:
             raise MissingColumn(lacking[0], f"features.{lacking[0].removeprefix(FEATURE_PREFIX)}", fix)
         users, stored = (
             features.scoring_inputs(brought, chosen),
-            [n for n in chosen or features.read if n in features.stored],
+            [n for n in chosen or features.model_features if n in features.stored],
         )
-        timelines = [name for name, own in features.timelines.items() if own.time_feature in (chosen or features.read)]
+        timelines = [
+            name for name, own in features.timelines.items() if own.time_feature in (chosen or features.model_features)
+        ]
         needed = required_input_columns(users, self.sides, present)
         for name in needed:
             if name not in present:
@@ -224,10 +232,12 @@ class Inputs:
         def decided(name: str) -> bool:
             if name in brought:
                 return self.past_columns[name] in once
-            if name in features.past and own.intersection(self._time):
+            if name in features.point_in_time and own.intersection(self._time):
                 return False
-            references = features.past[name].by if name in features.past else features.features[name].inputs
-            feeders = [(each, features.feeder(name, each)) for each in references]
+            references = (
+                features.point_in_time[name].by if name in features.point_in_time else features.features[name].inputs
+            )
+            feeders = [(each, features.resolve(name, each)) for each in references]
             return all(decided(feeder) if feeder else each in once for each, feeder in feeders)
 
         shared_features = {name for name in features.features if context and decided(name)}

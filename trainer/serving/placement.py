@@ -81,7 +81,7 @@ def place(features: FeatureSet, form: RowFormat, dense_bytes: int, memories: Seq
             form.bytes_in_a_shard + KEY_BYTES * (name in layouts),
             name in layouts,
         )
-        for name, rows in features.heights().items()
+        for name, rows in features.table_heights().items()
     }
     largest = max(range(len(memories)), key=memories.__getitem__)
     reserved = [TABLE_ALIGNMENT * len(tables) + dense_bytes * (device == largest) for device in range(len(memories))]

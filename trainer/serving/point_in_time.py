@@ -38,7 +38,7 @@ class PastState:
     """Whether a row without a time is of the present, as a request is, and so may be of the state's last day."""
 
     def __call__(self, evaluation: FeatureEngine, name: str) -> pa.Array:
-        feature, keys = evaluation.features.past[name], evaluation.keys(name)
+        feature, keys = evaluation.features.point_in_time[name], evaluation.keys(name)
         times, days = self.times(evaluation.raw, name)
         # As in training, a row sees no event of its own day.
         start, end = self.last_day_span

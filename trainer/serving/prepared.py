@@ -41,7 +41,11 @@ def of_side(inputs: Inputs, side: SideTable, maps: KeyMaps) -> dict[str, Prepare
     for name, feature in features.stored.items() if len(side.rows) <= MOST_ROWS else ():
         read = features.scoring_inputs(names=[name]).keys()
         grouped = feature.sequence and feature.sequence.group
-        if read <= set(side.columns) and not grouped and not features.upstream([name]) & features.past.keys():
+        if (
+            read <= set(side.columns)
+            and not grouped
+            and not features.with_dependencies([name]) & features.point_in_time.keys()
+        ):
             columns = {
                 each: pa.concat_arrays([own := as_array(side.rows[each]), pa.nulls(1, own.type)]) for each in read
             }
@@ -53,7 +57,7 @@ def of_side(inputs: Inputs, side: SideTable, maps: KeyMaps) -> dict[str, Prepare
 
 def of_past(inputs: Inputs, name: str, maps: KeyMaps) -> tuple[KeyIndex, Prepared, Prepared] | None:
     """As of the start of the day after the state's. The last of the three is for a row that has no key."""
-    feature, events, clock = inputs.features.past[name], inputs.past.events[name], inputs.past.clock
+    feature, events, clock = inputs.features.point_in_time[name], inputs.past.events[name], inputs.past.clock
     if feature.stub_type or len(events) > MOST_ROWS:
         return None
     day, keys = clock.day + timedelta(1), np.append(np.unique(events["key"].to_numpy()), NO_KEY)

@@ -30,7 +30,7 @@ class Reranker:
         self._of_items = set(names)
         for side in ranker.inputs.sides:
             self._of_items |= {*side.columns} if self._of_items & {*side.key} else set()
-        by_item = [name for name in features.past if self._of_items & {*features.scoring_inputs(names=[name])}]
+        by_item = [name for name in features.point_in_time if self._of_items & {*features.scoring_inputs(names=[name])}]
         if unknowable := [name for name in by_item if name in ranker.inputs.per_event]:
             raise RecmillError(
                 f"The ranker's {', '.join(unknowable)} cannot be had for retrieved items: with `refresh: event`, a "

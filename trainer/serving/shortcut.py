@@ -53,12 +53,12 @@ class Shortcut:
             for number, side in enumerate(inputs.sides)
             for name, own in of_side(inputs, side, maps).items()
         }
-        looked_up = [name for name in self.features.past if name not in inputs.per_event]
+        looked_up = [name for name in self.features.point_in_time if name not in inputs.per_event]
         self._past = {name: own for name in looked_up if (own := of_past(inputs, name, maps))}
         clock, ends = inputs.past.clock, inputs.past.last_day_span[1]
         self._ahead = {name for name, own in inputs.past.events.items() if (own["time"].to_numpy() >= ends).any()}
         self._first_day, self._steps = day_to_number(clock.day) + 1, lru_cache(256)(self._plan)
-        self._fields = self.features.fields
+        self._fields = self.features.sparse_features
         self._numbers = number_widths(self.features)
 
     @property
@@ -93,8 +93,8 @@ class Shortcut:
         features, steps = self.features, dict[str, Step]()
         self.inputs.require(present)
         for name, feature in features.stored.items():
-            references = features.past[name].by if name in features.past else feature.inputs
-            unfed = not any(features.feeder(name, each) for each in references)
+            references = features.point_in_time[name].by if name in features.point_in_time else feature.inputs
+            unfed = not any(features.resolve(name, each) for each in references)
             if name in self._prepared and not features.scoring_inputs(names=[name]).keys() & present:
                 steps[name] = partial(self._of_side, *self._prepared[name])
             elif name in self._past and unfed and self.inputs.past_columns[name] not in present:
@@ -133,7 +133,7 @@ class Shortcut:
     def _of_past(
         self, name: str, index: KeyIndex, prepared: Prepared, keyless: Prepared, request: _Request
     ) -> Bags | np.ndarray:
-        feature, past = self.features.past[name], self.inputs.past
+        feature, past = self.features.point_in_time[name], self.inputs.past
         if (time := past.clock.column) in request.values:
             if request.day_range is None:
                 times = self._column(request, time)

@@ -192,7 +192,7 @@ class Export:
         self, table: str, start: int, stop: int
     ) -> Iterator[tuple[range, np.ndarray | None, np.ndarray, np.ndarray | None]]:
         """The files with any of those rows: the span of each, which of it it has if it is sparse, bytes and keys."""
-        for first, end in pairwise([*self.record.pieces[table], self.features.heights()[table]]):
+        for first, end in pairwise([*self.record.pieces[table], self.features.table_heights()[table]]):
             if max(first, start) < min(end, stop):
                 name = piece_file(table, first)
                 tensors = self.tensors(name)

@@ -53,7 +53,7 @@ class WholeTables:
     """
 
     def __init__(self, export: Export, form: RowFormat) -> None:
-        features, heights, sparse = export.features, export.features.heights(), export.record.sparse
+        features, heights, sparse = export.features, export.features.table_heights(), export.record.sparse
         counts = [sparse[table] + 1 if table in sparse else height for table, height in heights.items()]
         starts = dict(zip(heights, lengths_to_offsets(np.array(counts)).tolist(), strict=False))
         self._form, self._rows = form, np.zeros((sum(counts), form.bytes), np.uint8)

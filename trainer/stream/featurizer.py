@@ -61,7 +61,7 @@ class StreamFeaturizer:
         joined = set[str]().union(*sides.columns)
         self.fields = {name: user for name, user in data.column_users().items() if name not in joined}
         """Those that messages must bring."""
-        self.looking_back = [name for name in data.stored if data.upstream([name]) & past.keys()]
+        self.looking_back = [name for name in data.stored if data.with_dependencies([name]) & past.keys()]
         self.stateless = [name for name in data.stored if name not in self.looking_back]
         self.weights = {*filter(None, [pipeline.weight_column, *(task.sample_weight for task in self.tasks)])}
         self.row_weight, self.wanted = pipeline.weight_column, pipeline.metric_columns

@@ -60,7 +60,7 @@ def check_stream(pipeline: Pipeline) -> StreamSpec:
     data = pipeline.data
     if late := [
         *(name for task in pipeline.tasks for name in task.waits or ()),
-        *filter(None, map(data.outcome_of, data.past)),
+        *filter(None, map(data.outcome_of, data.point_in_time)),
     ]:
         raise RecmillError(
             f"The stream cannot use the outcome {late[0]}, which comes later than its events and in another table. "

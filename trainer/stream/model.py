@@ -37,10 +37,10 @@ class StreamedModel:
     ) -> None:
         self.learner, self.admissions, self.features = learner, admissions, learner.features
         self.batch = learner.settings.batch_size * learner.settings.accumulate
-        self.marks = {name: np.zeros(height, np.uint8) for name, height in self.features.heights().items()}
+        self.marks = {name: np.zeros(height, np.uint8) for name, height in self.features.table_heights().items()}
         for name, rows in changed.items():
             self.marks[name][rows] = SINCE_EXPORT
-        fields = [self.features.features[name] for name in self.features.fields]
+        fields = [self.features.features[name] for name in self.features.sparse_features]
         self._form = any(map(has_weights, fields)), any(own.stepped for own in fields)
         self.loss = 0.0
 

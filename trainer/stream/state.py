@@ -81,13 +81,14 @@ class StreamState:
                 else Admission.of_model(own, zone, learner.maps[name].owners, base.since, *stored)
             )
         if saved:
-            events = {name: saved.table(f"past-{name}.parquet") for name in data.past}
+            events = {name: saved.table(f"past-{name}.parquet") for name in data.point_in_time}
             past = {
-                k: StreamFeatureState(own, zone, lateness, events[k], *progress.past[k]) for k, own in data.past.items()
+                k: StreamFeatureState(own, zone, lateness, events[k], *progress.past[k])
+                for k, own in data.point_in_time.items()
             }
         else:
             last = origin.manifests.get(max(origin.saved.seen))
-            past = load_feature_states(data.past, origin.store, last, base.since, zone, lateness)
+            past = load_feature_states(data.point_in_time, origin.store, last, base.since, zone, lateness)
 
         sides = SideTableCache(data, origin.store, origin.newest, ranks.decide)
         delivered = SeenEventIds(saved.table(DELIVERED_FILE) if saved else None)

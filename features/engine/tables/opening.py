@@ -49,7 +49,7 @@ def open_tables(
     """
     event_files, *side_files = files_to_read
     first_file = event_files[0]
-    if pipeline.beginnings and first_file.day is None:  # the older files may lack the columns of what began later
+    if pipeline.since_days and first_file.day is None:  # the older files may lack the columns of what began later
         first_file = max(event_files, key=lambda file: (file.modified, file.name))
     opened = [_open(pipeline, None, event_files, first_file)]
     opened += [_open(pipeline, number, files, files[0]) for number, files in enumerate(side_files)]

@@ -16,7 +16,7 @@ def describe_builder(pipeline: DataPipeline) -> BuilderRecord:
     if path and file and Path(path).is_relative_to(file.parent):  # so that the project's folder may move
         path = str(Path(path).relative_to(file.parent))
     place = fingerprint([path, source.table, None if path or source.table else source.options])
-    return BuilderRecord(name=pipeline.lender or pipeline.name, file=file.name if file else "", source=place)
+    return BuilderRecord(name=pipeline.built_by or pipeline.name, file=file.name if file else "", source=place)
 
 
 def last_builder(manifests: Mapping[date, Manifest]) -> BuilderRecord | None:

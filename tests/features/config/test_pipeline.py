@@ -71,7 +71,7 @@ def test_yaml_leaves_words_and_ids_as_written(plain):
 def test_paths_resolve_against_the_file_and_do_not_change_the_meaning(plain, monkeypatch):
     pipeline = plain.load("source.delimiter=::", "source.path={dt}/log")
     assert (pipeline.data.store, pipeline.data.source.path) == (f"{plain.folder}/store", f"{plain.folder}/{{dt}}/log")
-    assert pipeline.data.meaning() == plain.load("source.delimiter=::", "store=s3://bucket/x").data.meaning()
+    assert pipeline.data.data_spec() == plain.load("source.delimiter=::", "store=s3://bucket/x").data.data_spec()
     assert pipeline.tracking_uri == f"sqlite:///{plain.folder}/mlflow.db"
     assert plain.load("tracking.uri=sqlite:////tmp/other.db").tracking_uri == "sqlite:////tmp/other.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")

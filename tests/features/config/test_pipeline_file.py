@@ -50,4 +50,4 @@ def test_the_keys_that_recmill_fills_in_are_not_offered(tmp_path, slip):
 
 def test_a_stored_definition_with_those_keys_still_loads():
     stored = {"type": "id", "vocab_file": "/gone/words.txt", "loaded": {"vocab_file": "tea\njam\n"}, "stepped": False}
-    assert FeatureSet.parse({"features": {"word": stored | {"fitted": None}}}).heights() == {"word": 4}
+    assert FeatureSet.parse({"features": {"word": stored | {"fitted": None}}}).table_heights() == {"word": 4}

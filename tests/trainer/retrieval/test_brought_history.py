@@ -48,7 +48,7 @@ def test_which_features_hold_a_users_items():
         "trending": {"type": "history", "input": "film", "by": "country"},
     }
     feature_set = FeatureSet.parse({"features": features})
-    inputs = SimpleNamespace(features=feature_set, past_columns={name: name for name in feature_set.past})
+    inputs = SimpleNamespace(features=feature_set, past_columns={name: name for name in feature_set.point_in_time})
     columns = {
         "played_film": [[1, None, 2], None],
         "played_genre": [[3, 3, 3], None],

@@ -70,7 +70,7 @@ class DLRMHSTU(RankingModel):
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         features, timelines = inputs.all_features, inputs.all_features.timelines.values()
-        keys = {each for own in timelines for each in features.past[own.time_feature].by}
+        keys = {each for own in timelines for each in features.point_in_time[own.time_feature].by}
         usual = [name for name, own in inputs.features.items() if own.inputs and keys.issuperset(own.inputs)]
         context = inputs.groups.get("context", [n for n in usual if n not in inputs.groups.get("candidate", ())])
         candidate = inputs.groups.get("candidate", [name for name in inputs.features if name not in context])
@@ -110,7 +110,7 @@ class Transducer(nn.Module):
         super().__init__()
         config, features, context = model.config, inputs.all_features, model.context
         self.config, width, dim = config, config.width, inputs.dim
-        sources = [features.input_feeder(name) for name in timeline.fields if features.features[name].table_rows]
+        sources = [features.resolve_input(name) for name in timeline.fields if features.features[name].table_rows]
         shared = [n for n, name in enumerate(sources) if name in candidate and name in inputs.field_names]
         acted = [n for n in range(len(sources)) if n not in shared]
         opposite = [inputs.field_names.index(str(sources[n])) for n in shared]

@@ -64,10 +64,10 @@ def load_model(
     With `memory` (GiB for each device, or sizes such as "512MiB") or `devices`, its tables are sharded.
     """
     environment.require_scoring(sharded=bool(memory or devices))
-    from trainer.serving.devices import Devices
+    from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.registry import load_scorer
 
-    return load_scorer(str(uri), tracking_uri, Devices.parse(memory, devices))
+    return load_scorer(str(uri), tracking_uri, ShardDevices.parse(memory, devices))
 
 
 def read(

@@ -235,11 +235,11 @@ def predict(
     devices: str | None = None,
 ) -> dict[str, Any]:
     environment.require_scoring(sharded=bool(memory or devices))
-    from trainer.serving.devices import Devices
-    from trainer.serving.files import score_files
+    from trainer.serving.file_scoring import score_files
+    from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.registry import Registry, load_scorer
 
-    registry, chosen = Registry(pipeline), Devices.parse(memory, devices)
+    registry, chosen = Registry(pipeline), ShardDevices.parse(memory, devices)
     model = model or registry.alias_uri()
     scorer = load_scorer(model, registry.uri, chosen)
     return score_files(scorer, source, target, pipeline.data.source) | {"model": model}
@@ -260,16 +260,16 @@ def recommend(
 ) -> dict[str, Any]:
     environment.require_scoring(sharded=bool(memory or devices))
     from features.runtime.errors import RecmillError
-    from trainer.serving.devices import Devices
-    from trainer.serving.files import recommend_files
+    from trainer.serving.file_scoring import recommend_files
     from trainer.serving.recommender import Recommender, RecommendOptions
+    from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.registry import Registry, load_scorer, open_export
 
     if not separator:
         raise RecmillError("--separator is empty. Give one, or leave it out.")
     registry, (ranker, candidates) = Registry(pipeline), _ranking(pipeline, ranker)
     model = model or registry.alias_uri()
-    recommender = Recommender(open_export(model, registry.uri), Devices.parse(memory, devices))
+    recommender = Recommender(open_export(model, registry.uri), ShardDevices.parse(memory, devices))
     wish = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
     result = recommend_files(recommender, source, target, pipeline.data.source, wish, exclude, separator)
     return result | {"model": model, "ranker": ranker}
@@ -325,14 +325,14 @@ def serve(
     environment.require_scoring(sharded=bool(memory or devices), served=True)
     from trainer.config.sections.serving import ServeSpec
     from trainer.server import listening
-    from trainer.serving.devices import Devices
+    from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.registry import CHAMPION, Registry
 
     if pipeline and not model:
         Registry(pipeline).alias_uri(alias or CHAMPION)
         model = f"models:/{pipeline.data.name}@{alias or CHAMPION}"
     tracking_uri, limits = (pipeline.tracking_uri, pipeline.serve) if pipeline else (None, ServeSpec())
-    chosen = Devices.parse(memory, devices)
+    chosen = ShardDevices.parse(memory, devices)
     listening.serve(str(model), tracking_uri, chosen, limits, host, port, token, *_ranking(pipeline, ranker))
 
 

@@ -9,23 +9,23 @@ from features.runtime.console import PlainConsole
 from features.runtime.sizes import size_text
 from recmill import environment
 from recmill.status_view import plain_table
-from trainer.serving.shard_plan import Buckets, in_proportion, shares
+from trainer.shard_planning.bucket_plan import TableBuckets, exact_shares, proportional_plan
 
 if TYPE_CHECKING:
     from trainer.config.pipeline import Pipeline
 
 
 def plan_of_buckets(buckets: int, memories: list[int]) -> dict[str, Any]:
-    return {"buckets": in_proportion([Buckets(buckets, 1)], memories)[0], "memory": memories}
+    return {"buckets": proportional_plan([TableBuckets(buckets, 1)], memories)[0], "memory": memories}
 
 
 def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[int]) -> dict[str, Any]:
     """Of `model`, or else the champion, the newest version or, before there is one, the pipeline file."""
     environment.require_scoring()
     from trainer.models.building import build_model
-    from trainer.serving.dense import build_dense_module, weight_bytes
-    from trainer.serving.placement import place
-    from trainer.serving.precision import RowFormat
+    from trainer.serving.stored.row_format import RowFormat
+    from trainer.serving.weights.dense import build_dense_module, weight_bytes
+    from trainer.sharded_serving.placement import place_model
     from trainer.tracking.registry import Registry, open_export
 
     if pipeline and not model and (version := (registry := Registry(pipeline)).champion() or registry.newest()):
@@ -39,7 +39,7 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
         module = build_model(pipeline.model, pipeline.possible_tasks, features, pipeline.path)
     if pipeline and "precision" in pipeline.export.model_fields_set and pipeline.export.precision != precision:
         model, precision = f"{model}, if exported again", pipeline.export.precision
-    placement = place(features, RowFormat(precision, module.table_dim), weight_bytes(module), memories)
+    placement = place_model(features, RowFormat(precision, module.table_dim), weight_bytes(module), memories)
     return placement.summary() | {"model": model, "precision": precision}
 
 
@@ -59,6 +59,8 @@ def show_plan(plan: Mapping[str, Any]) -> None:
             ["of its memory", *(f"{size / memory:.1%}" if memory else "-" for size, memory in used)],
         ]
     else:
-        lines.append(["exact share", *(f"{float(share):,.2f}" for share in shares(sum(plan["buckets"]), memories))])
+        lines.append(
+            ["exact share", *(f"{float(share):,.2f}" for share in exact_shares(sum(plan["buckets"]), memories))]
+        )
         lines.append(["buckets", *(f"{count:,}" for count in plan["buckets"])])
     console.print(plain_table(headings, lines))

@@ -18,15 +18,15 @@ from benchmarks.gpu.training import NO_CUDA_FBGEMM, lacks_cuda_fbgemm
 from features.columns.hashing import hash_texts
 from features.zch.layout import Layout
 from trainer.config.pipeline import Pipeline
+from trainer.config.sections.serving import Precision
 from trainer.export.tables import encoded
 from trainer.planning.plan import new_model
-from trainer.serving.dense import DENSE_WEIGHTS_FILE
-from trainer.serving.devices import Devices
-from trainer.serving.point_in_time import Clock
-from trainer.serving.precision import Precision, RowFormat
 from trainer.serving.scorer import Scorer
-from trainer.serving.sharded import probed
-from trainer.serving.stored import EXPORT_RECORD_FILE, ExportRecord, piece_file
+from trainer.serving.stored.export import EXPORT_RECORD_FILE, ExportRecord, StateClock, piece_file
+from trainer.serving.stored.row_format import RowFormat
+from trainer.serving.weights.dense import DENSE_WEIGHTS_FILE
+from trainer.sharded_serving.devices import ShardDevices
+from trainer.sharded_serving.shard import look_up_on_device
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
 
@@ -34,7 +34,7 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8", "int4")
 def map_lookup(device: torch.device) -> Iterator[Finding]:
     layout = Layout(8, 2**12)
     owners, keys = zch_map(layout), hash_texts(pa.array(np.arange(layout.rows).astype(str)))
-    wrong = probed(layout, torch.from_numpy(owners).to(device), keys, 0) != layout.lookup(owners, keys)
+    wrong = look_up_on_device(layout, torch.from_numpy(owners).to(device), keys, 0) != layout.lookup(owners, keys)
     yield compared(f"{len(keys):,} keys, known and unknown", {"share in another row": float(wrong.mean())}, 0)
 
 
@@ -51,9 +51,9 @@ def sharded(device: torch.device) -> Iterator[Finding]:
     for precision in PRECISIONS:
         with tempfile.TemporaryDirectory() as folder:
             _write_export(Path(folder), pipeline, precision)
-            whole, split = Scorer(Path(folder)), Scorer(Path(folder), Devices([device, second], [2**31, 2**30]))
+            whole, split = Scorer(Path(folder)), Scorer(Path(folder), ShardDevices([device, second], [2**31, 2**30]))
         found, expected = (
-            torch.from_numpy(each.outputs(each.examples(requests[sizes[-1]]))) for each in (split, whole)
+            torch.from_numpy(each.outputs(each.featurize(requests[sizes[-1]]))) for each in (split, whole)
         )
         yield compared(f"dlrm, {precision} tables", {"logits": relative_error(found, expected)}, 1e-3)
         for size, rows in requests.items():
@@ -92,7 +92,7 @@ def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> Non
         null_values={},
         decimals={},
         side_keys=[],
-        clock=Clock(None, None, "UTC", date(2025, 1, 1)),
+        clock=StateClock(None, None, "UTC", date(2025, 1, 1)),
         trained={},
         holdout=[],
         precision=precision,

@@ -61,7 +61,7 @@ def learner_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_fi
         if pipeline.retrieval:
             keys, events = data.keys["item"], np.ones(len(data.keys["item"]), np.int64)
             catalogue = Catalogue(keys, events, pa.table({}), {"item__key": pa.array(keys)})
-            items = learner.towers.examples("item", catalogue.stored, learner.owners, len(keys))
+            items = learner.towers.read_side("item", catalogue.stored, learner.owners, len(keys))
             learner.current = Pass(catalogue, items, Sampler(pipeline.retrieval.negatives, events, events, None), None)
         yield learner
 

@@ -21,9 +21,10 @@ from recmill import commands
 from spark_jobs.stages import fit, point_in_time
 from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.requests import Refusal, score_request
-from trainer.serving.files import score_files
-from trainer.serving.shortcut import Shortcut
+from trainer.server.errors import RequestError
+from trainer.server.predict_request import score_request
+from trainer.serving.file_scoring import score_files
+from trainer.serving.inputs.fast_path import FastPath
 
 ZCH = {"type": "id", "zch": {"size": 64}}
 
@@ -99,14 +100,14 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     assert expected[0] != expected[1]
     score_files(model, str(floats), str(project.folder / "scores.parquet"), FileLayout())
     np.testing.assert_allclose(pq.read_table(project.folder / "scores.parquet")["score"][:2], expected, atol=1e-6)
-    for shortcut in (None, Shortcut(model.inputs, model.maps)):
+    for shortcut in (None, FastPath(model.inputs, model.maps)):
 
         def ask(*users, shortcut=shortcut):
             body = json.dumps({"rows": [{"user": user} for user in users]}).encode()
             return score_request(model, shortcut, body, ServeSpec())["click"]
 
         np.testing.assert_allclose(ask("101.0", " 102"), expected, atol=1e-6)
-        with pytest.raises(Refusal, match="rounded"):
+        with pytest.raises(RequestError, match="rounded"):
             ask("101", "1.23456E+17")
 
 

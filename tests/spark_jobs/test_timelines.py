@@ -137,6 +137,6 @@ def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(p
     result = project.train("features.seen.length=4096", start=nth_day(1))
     model = registered_model(project, result, "test")
     row = {"user": 1, "item": 1, "seen_time": list(range(MIDNIGHT, MIDNIGHT + 4200)), "seen_item": list(range(4200))}
-    spans = model.examples(pa.Table.from_pylist([row])).timelines["seen"]
+    spans = model.featurize(pa.Table.from_pylist([row])).timelines["seen"]
     assert (spans.stops - spans.starts).tolist() == [4096]
     assert result["trained_rows"] == 6 and 0 < model.predict([row])["score"][0].as_py() < 1

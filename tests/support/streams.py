@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from recmill import commands
 from tests.support.project import Project
 from trainer.server.model_reloader import ModelReloader
-from trainer.serving.deltas import DeltaFile
+from trainer.serving.stored.deltas import DeltaFile
 from trainer.tracking.registry import Registry
 
 # With these, chunks depend on the messages alone, and a run publishes just once, at its end.

@@ -50,7 +50,7 @@ def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_th
     stored = pq.read_table(project.folder / f"store/features/dt={DAY4}")
     expected, rows = model.outputs(FeatureBatch.from_columns(stored, model.features, model.maps)), table[-len(stored) :]
     for form in (rows, rows.select(["user", "item"])):
-        np.testing.assert_allclose(model.outputs(model.examples(form)), expected, rtol=0, atol=1e-6)
+        np.testing.assert_allclose(model.outputs(model.featurize(form)), expected, rtol=0, atol=1e-6)
 
     old = {"user": 1, "item": 2, "ts": MIDNIGHT}
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*Bring a column seen"):

@@ -11,7 +11,7 @@ from features.runtime.errors import RecmillError
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import MAP_BYTES, USABLE, Machine, Placement, TablePlan, row_bytes
-from trainer.serving.shard_plan import Buckets, DoesNotFit, in_proportion, plan_shards
+from trainer.shard_planning.bucket_plan import DoesNotFit, TableBuckets, plan_shards, proportional_plan
 
 RUNS = 1024
 """A table without a map is shared out in up to so many equal runs of rows."""
@@ -29,15 +29,15 @@ def plan_buckets(
             "trainers on a machine, or hash_bucket_size for the largest tables."
         )
     runs = {name: mapped[name].layout.bucket_rows if name in mapped else -(-n // RUNS) for name, n in heights.items()}
-    tables = [Buckets(-(-rows // runs[name]), runs[name] * size) for name, rows in heights.items()]
+    tables = [TableBuckets(-(-rows // runs[name]), runs[name] * size) for name, rows in heights.items()]
     rooms = [max(1, int(memory * USABLE)) for memory in servers or [host] * machine.ranks]
     try:
-        counts = (in_proportion if settings.table_files else plan_shards)(tables, rooms)
+        counts = (proportional_plan if settings.table_files else plan_shards)(tables, rooms)
     except DoesNotFit as error:
         raise RecmillError(
             f"The tables do not fit on {plural(len(rooms), 'server')}, by {decimal(error.shortfall)}. With the "
             f"optimizer's state they take {decimal(sum(heights.values()) * size)}, in buckets of up to "
-            f"{decimal(max(own.bytes for own in tables))} that cannot be cut, and the servers have "
+            f"{decimal(max(own.bucket_bytes for own in tables))} that cannot be cut, and the servers have "
             f"{decimal(sum(rooms))} for them.\nAdd servers, memory or zch.buckets, or set train.table_files."
         ) from None
 

@@ -21,7 +21,7 @@ from trainer.export.origin import ExportSource, missing_for_scoring
 from trainer.export.writing import write_export
 from trainer.retrieval.evaluation import score_export
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored import LocationFolder
+from trainer.serving.stored.export import LocationFolder
 from trainer.tracking.registry import Registry, load_scorer
 
 

@@ -33,12 +33,12 @@ from trainer.export.origin import ExportSource, missing_for_scoring
 from trainer.export.writing import trained_model
 from trainer.metrics.importance import permutation_importance
 from trainer.models.base import Whole
-from trainer.serving.dense import build_dense_module, load_dense
-from trainer.serving.inputs import Inputs
-from trainer.serving.outputs import model_inputs, outputs_of
-from trainer.serving.precision import RowFormat
-from trainer.serving.stored import Export
-from trainer.serving.tables import summed
+from trainer.serving.inputs.featurizer import RowFeaturizer
+from trainer.serving.stored.export import Export
+from trainer.serving.stored.row_format import RowFormat
+from trainer.serving.weights.dense import build_dense_module, load_dense
+from trainer.serving.weights.forward import dense_inputs, finite_outputs
+from trainer.serving.weights.tables import pool_bags
 
 CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4
@@ -57,7 +57,9 @@ class _Excerpt:
         return torch.from_numpy(self.vectors[table][np.searchsorted(self.rows[table], bags.ids)])
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
-        return torch.cat([summed(self.steps(name, own), np.arange(len(own.ids)), [own]) for name, own in bags.items()])
+        return torch.cat(
+            [pool_bags(self.steps(name, own), np.arange(len(own.ids)), [own]) for name, own in bags.items()]
+        )
 
 
 @dataclass(frozen=True)
@@ -109,19 +111,19 @@ def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> 
     )
     whole = Whole(model)
     exported, reference = (
-        outputs_of(examples, model, ours, dense, CPU),
-        outputs_of(examples, model, theirs, whole, CPU),
+        finite_outputs(examples, model, ours, dense, CPU),
+        finite_outputs(examples, model, theirs, whole, CPU),
     )
-    expected = reference if form.precision == "fp32" else outputs_of(examples, model, ours, whole, CPU)
+    expected = reference if form.precision == "fp32" else finite_outputs(examples, model, ours, whole, CPU)
     if warning or _largest_change(tasks, exported, expected) > SCORE_TOLERANCE:
         raise _unlike(warning or "its dense part gives other scores")
-    Inputs(export, None)  # reads the side tables and the state back
+    RowFeaturizer(export, None)  # reads the side tables and the state back
 
     def importance() -> dict[str, float]:
         if tasks.main.loss.kind != "binary" or model.reading:
             return {}
         some = examples[0 : IMPORTANCE_ROWS * layout.scoring_batch_size // MAX_SCORING_ROWS]
-        embeddings, numbers = model_inputs(some, layout, theirs, CPU)
+        embeddings, numbers = dense_inputs(some, layout, theirs, CPU)
         return permutation_importance(
             lambda *inputs: tasks.logits(whole(*inputs).numpy())[tasks.main.name],
             layout,

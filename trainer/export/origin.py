@@ -15,7 +15,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen_segments
 from trainer.data.holdout import filled_days
 from trainer.planning.plan import as_stored, definition_of, require_continuity
-from trainer.serving.stored import ExportRecord
+from trainer.serving.stored.export import ExportRecord
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from features.runtime.errors import RecmillError
 from trainer.batch.input_layout import MAX_SCORING_ROWS
 from trainer.models.base import RankingModel, Whole
-from trainer.serving.dense import DENSE_PROGRAM_FILE
+from trainer.serving.weights.dense import DENSE_PROGRAM_FILE
 
 
 def program_of(model: RankingModel, compiled: bool) -> bytes:

@@ -24,7 +24,7 @@ from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import filled_days, without_strays
-from trainer.serving.stored import Export, StateRecord
+from trainer.serving.stored.export import Export, StateRecord
 from trainer.tracking.registry import Registry, open_export
 
 KEPT_STATES = 2

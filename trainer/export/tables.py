@@ -10,7 +10,7 @@ from torch import Tensor
 from features.zch.layout import Layout
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.shards import ROWS, Piece
-from trainer.serving.precision import SCALE_AND_BIAS, RowFormat
+from trainer.serving.stored.row_format import SCALE_AND_BIAS_BYTES, RowFormat
 
 PIECE_BYTES = 2**26
 """Of a file's rows while they are still float32."""
@@ -67,5 +67,8 @@ def encoded(rows: Tensor, form: RowFormat) -> Tensor | None:
         # Padding repeats a value, so it leaves the row's range as it is.
         padded = torch.cat([rows, rows[:, :1].expand(-1, form.padded_dim - form.dim)], 1)
         fused = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(padded, form.bits)
-        packed, halves = fused.roll(SCALE_AND_BIAS, 1), fused[:, -SCALE_AND_BIAS:].contiguous().view(torch.float16)
+        packed, halves = (
+            fused.roll(SCALE_AND_BIAS_BYTES, 1),
+            fused[:, -SCALE_AND_BIAS_BYTES:].contiguous().view(torch.float16),
+        )
     return packed if halves.isfinite().all() else None

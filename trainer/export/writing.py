@@ -22,10 +22,17 @@ from trainer.export.state import state_files, state_fingerprint
 from trainer.export.tables import encoded, piece_starts, runs_of_rows, sparse_runs
 from trainer.models.base import RankingModel
 from trainer.planning.plan import new_model
-from trainer.serving.dense import DENSE_PROGRAM_FILE, DENSE_WEIGHTS_FILE, program_target
-from trainer.serving.point_in_time import Clock
-from trainer.serving.precision import RowFormat
-from trainer.serving.stored import DenseProgram, Export, ExportFiles, ExportRecord, RetrievalRecord, piece_file
+from trainer.serving.stored.export import (
+    DenseProgram,
+    Export,
+    ExportFiles,
+    ExportRecord,
+    RetrievalRecord,
+    StateClock,
+    piece_file,
+)
+from trainer.serving.stored.row_format import RowFormat
+from trainer.serving.weights.dense import DENSE_PROGRAM_FILE, DENSE_WEIGHTS_FILE, program_target
 
 
 def trained_model(origin: ExportSource) -> RankingModel:
@@ -93,7 +100,7 @@ def write_export(files: ExportFiles, origin: ExportSource, settings: ExportSpec)
         decimals={column: join.decimal for join, side in joins for column in side.columns if join.decimal},
         id_columns=pipeline.data.id_columns(),
         side_keys=[side.key for side in sides],
-        clock=Clock(source.time, source.time_format, source.timezone, newest.day),
+        clock=StateClock(source.time, source.time_format, source.timezone, newest.day),
         state_origin=state_fingerprint(newest, data, sides),
         trained=origin.saved.seen,
         holdout=origin.holdout,

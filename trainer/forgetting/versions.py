@@ -17,8 +17,8 @@ from features.zch.layout import EMPTY
 from trainer.config.pipeline import Pipeline
 from trainer.export.state import parquet_bytes
 from trainer.forgetting.checkpoints import clean_checkpoints, zeroed
-from trainer.serving.items import SEEN
-from trainer.serving.stored import EXPORT_RECORD_FILE, Export, ExportFiles
+from trainer.serving.stored.export import EXPORT_RECORD_FILE, Export, ExportFiles
+from trainer.serving.stored.items import SEEN_ITEMS_FILE
 from trainer.tracking.logged_model import pending_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version
 from trainer.tracking.run import tracked_run
@@ -96,7 +96,7 @@ def _without(
     if own := re.fullmatch(r"side-(\d+)\.parquet", plain):
         side = export.table(name, checksums)
         return parquet_bytes(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
-    if plain == SEEN and (retrieval := export.record.retrieval) and retrieval.user:
+    if plain == SEEN_ITEMS_FILE and (retrieval := export.record.retrieval) and retrieval.user:
         pairs = export.tensors(name)
         kept = ~np.isin(pairs["users"], suppression.of("table", features.table_of(retrieval.user)))
         return safetensors.numpy.save({part: each[kept] for part, each in pairs.items()})

@@ -14,7 +14,7 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
 from trainer.forgetting.versions import cleaned
-from trainer.serving.deltas import remove_deltas
+from trainer.serving.stored.deltas import remove_deltas
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
 ROLLED_BACK = "rolled back"

@@ -9,7 +9,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.export.check import Checked, check_export
 from trainer.export.origin import ExportSource
 from trainer.export.writing import write_export
-from trainer.serving.stored import Export, ExportFiles
+from trainer.serving.stored.export import Export, ExportFiles
 from trainer.tracking.description import code_tags
 from trainer.tracking.logged_model import pending_model, saved_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version

@@ -102,7 +102,7 @@ def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
     """Raises what training would about the model's options, its tasks, its optimizers and the device."""
     settings = pipeline.train
     if pipeline.retrieval:
-        importlib.import_module("trainer.serving.index")  # now, and not once it has trained
+        importlib.import_module("trainer.serving.retrieval.faiss_index")  # now, and not once it has trained
     if settings.mlperf:
         logger_class()
     DenseOptimizers(new_model(pipeline), settings.dense_optimizer, settings.schedule)

@@ -22,7 +22,8 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from features.zch.counts import find_in_sorted
 from trainer.config.segments import Segment
-from trainer.serving.point_in_time import Clock, PastState
+from trainer.serving.inputs.point_in_time import PointInTimeState
+from trainer.serving.stored.export import StateClock
 
 
 class OtherCatalogue(RecmillError):
@@ -161,7 +162,7 @@ class Catalogues:
         self._merged = days, tallies
         return tallies
 
-    def _past(self, features: FeatureSet, names: list[str], day: date) -> PastState:
+    def _past(self, features: FeatureSet, names: list[str], day: date) -> PointInTimeState:
         before = next((self.manifests[each].past for each in reversed(list(self.manifests)) if each <= day), {})
         events, zone = {}, self.data.source.timezone
         for name in features.with_dependencies(names) & features.point_in_time.keys():
@@ -169,4 +170,4 @@ class Catalogues:
             chain = before[name].chain if name in before else []
             links = (link for part in range(feature.parts) for link in files.chain(chain, part))
             events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)
-        return PastState(Clock(None, None, zone, day), events)
+        return PointInTimeState(StateClock(None, None, zone, day), events)

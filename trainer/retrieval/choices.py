@@ -13,7 +13,7 @@ from trainer.data.plan import places
 from trainer.data.rows import StoredRows
 from trainer.data.splits import draws
 from trainer.retrieval.catalogue import Catalogue
-from trainer.serving.items import Seen
+from trainer.serving.stored.items import SeenItems
 
 CHOICE = np.dtype([("user", np.int64), ("item", np.int64), ("time", np.int64), ("row", np.int64)])
 
@@ -64,7 +64,7 @@ class Choices:
             counts[places[places >= 0]] += self._counts[segment][1][places >= 0]
         return counts
 
-    def seen(self, segments: Sequence[Segment], catalogue: Catalogue, among: np.ndarray | None = None) -> Seen:
+    def seen(self, segments: Sequence[Segment], catalogue: Catalogue, among: np.ndarray | None = None) -> SeenItems:
         for segment in (segment for segment in segments if segment not in self._pairs):
             parts = (
                 np.stack([each["user"], each["item"]])[:, each["user"] != NO_GROUP] for each in self._read([segment])
@@ -74,7 +74,7 @@ class Choices:
         if among is not None:
             users, items = users[wanted := np.isin(users, among)], items[wanted]
         pairs = np.stack([users, places := catalogue.places(items)])
-        return Seen(*_distinct([pairs[:, places >= 0]]))
+        return SeenItems(*_distinct([pairs[:, places >= 0]]))
 
     def queries(self, segments: Sequence[Segment], most: int) -> Queries:
         """Of more than `most`, always the same ones."""

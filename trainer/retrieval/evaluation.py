@@ -29,9 +29,9 @@ from trainer.metrics.ranked import RankedMetrics
 from trainer.models.retrieval.tdm import TDM
 from trainer.retrieval.catalogue import Catalogue, Catalogues
 from trainer.retrieval.choices import Choices, Queries, earlier
+from trainer.serving.retrieval.search import BeamSearch, TopKSearcher
+from trainer.serving.retrieval.towers import TowerInputs, TowerName
 from trainer.serving.scorer import Scorer
-from trainer.serving.search import Beam, Searcher
-from trainer.serving.towers import Tower, Towers
 
 POPULAR_DAYS = 7
 
@@ -40,18 +40,18 @@ POPULAR_DAYS = 7
 class Subject:
     """A model that is being trained, or an exported one."""
 
-    towers: Towers
+    towers: TowerInputs
     maps: KeyMaps
-    vectors: Callable[[Tower, FeatureBatch], Tensor]
+    vectors: Callable[[TowerName, FeatureBatch], Tensor]
 
     @classmethod
     def of(cls, scorer: Scorer) -> "Subject":
-        towers = Towers.of(scorer.module, scorer.export)
-        return cls(towers, scorer.maps, partial(towers.exported, scorer.computed))
+        towers = TowerInputs.of_export(scorer.module, scorer.export)
+        return cls(towers, scorer.maps, partial(towers.exported_vectors, scorer.run_forward))
 
     def items(self, catalogue: Catalogue) -> tuple[Tensor, np.ndarray | None]:
         """Their vectors, and their leaves if the model has a tree."""
-        vectors = self.vectors("item", self.towers.examples("item", catalogue.stored, self.maps, len(catalogue)))
+        vectors = self.vectors("item", self.towers.read_side("item", catalogue.stored, self.maps, len(catalogue)))
         if not isinstance(model := self.towers.model, TDM):
             return vectors, None
         return vectors, model.tree.leaves_of(torch.from_numpy(catalogue.keys), vectors.cpu()).numpy()
@@ -88,11 +88,15 @@ class RetrievalEvaluator:
         towers, model, catalogues = subject.towers, subject.towers.model, self.catalogues
         catalogue = catalogues.of(catalogues.for_judging(segments), towers.features, towers.names["item"])
         items, leaves = subject.items(catalogue)
-        beam = Beam(model, items, leaves, model.config.beam) if isinstance(model, TDM) and leaves is not None else None
-        searcher, ids = Searcher(model, items, beam), as_array(catalogue.raw.column(0))
+        beam = (
+            BeamSearch(model, items, leaves, model.config.beam)
+            if isinstance(model, TDM) and leaves is not None
+            else None
+        )
+        searcher, ids = TopKSearcher(model, items, beam), as_array(catalogue.raw.column(0))
 
         known = earlier(segments, catalogues.window(segments[0].day - timedelta(1))) if searches else []
-        seen = self.choices.seen(known if spec.exclude_seen else [], catalogue, queries.users).of(queries.users)
+        seen = self.choices.seen(known if spec.exclude_seen else [], catalogue, queries.users).of_users(queries.users)
         rankings = self._popular_rankings(segments, catalogue) if searches else []
         ours, k = RankedMetrics(spec.k, len(catalogue)), max(spec.k)
         baselines = [RankedMetrics(spec.k, len(catalogue)) for _ in rankings]
@@ -100,7 +104,7 @@ class RetrievalEvaluator:
             users = subject.vectors("user", examples)
             if not searches:
                 continue
-            answers = [places for places, _ in searcher.best(users, k, [seen[number] for number in numbers])]
+            answers = [places for places, _ in searcher.top_k(users, k, [seen[number] for number in numbers])]
             for number, answer in zip(numbers, answers, strict=True):
                 wanted = catalogue.places(queries.items[number])
                 wanted = wanted[~fast_isin(wanted, seen[number])]

@@ -13,7 +13,7 @@ from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.config.sections.retrieval import HardNegatives
 from trainer.retrieval.catalogue import Catalogue
-from trainer.serving.items import Seen
+from trainer.serving.stored.items import SeenItems
 
 SETTING = "retrieval.negatives.hard"
 
@@ -42,14 +42,14 @@ class HardTable:
             raise RecmillError(f"{SETTING}: no row of {spec.path} has both {key} and {self.column}.")
         self._warned = False
 
-    def among(self, catalogue: Catalogue) -> Seen:
+    def among(self, catalogue: Catalogue) -> SeenItems:
         known = (places := catalogue.places(self.items)) >= 0
         if not known.any():
             raise RecmillError(
                 f"{SETTING}: none of the ids in column {self.column} of {self.path} is in the catalogue. If a cell "
                 "holds several, give `separator`."
             )
-        return Seen(self.keys[known], places[known])
+        return SeenItems(self.keys[known], places[known])
 
     def warn_if_unused(self, keys: np.ndarray) -> None:
         """Given a batch's."""

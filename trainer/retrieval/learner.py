@@ -25,7 +25,7 @@ from trainer.models.retrieval.base import RetrievalModel
 from trainer.retrieval.catalogue import Catalogue
 from trainer.retrieval.hard_negatives import HardTable
 from trainer.retrieval.negatives import Sampler
-from trainer.serving.towers import Tower, Towers
+from trainer.serving.retrieval.towers import TowerInputs, TowerName
 
 
 class _OfAllRanks(torch.autograd.Function):
@@ -97,7 +97,7 @@ class RetrievalLearner(TrainStep):
     ) -> None:
         super().__init__(pipeline, model, plan, ranks, holders)
         assert pipeline.retrieval and pipeline.data.catalogue
-        spec, self.towers = pipeline.retrieval, Towers(model, pipeline.model, pipeline.data)
+        spec, self.towers = pipeline.retrieval, TowerInputs(model, pipeline.model, pipeline.data)
         self._columns = [name and f"{name}__key" for name in (pipeline.data.catalogue.item, spec.user, spec.hard_by)]
         self._weighted = any(has_weights(self.features.features[name]) for name in self.layout.slot_counts)
         sides = [[name in own for own in self.towers.names.values()] for name in self.layout.slot_counts]
@@ -129,7 +129,7 @@ class RetrievalLearner(TrainStep):
             [positives, self._as_known(now.items.take(drawn.places[drawn.chosen :]))]
         ).unpack()
         people = self._taught(self.towers.side_of("user", rows.packed.unpack())).unpack()
-        packed = self._packed(self.towers.zipped(size, people[own_users], candidates[own_items])).expand_steps(
+        packed = self._packed(self.towers.join_sides(size, people[own_users], candidates[own_items])).expand_steps(
             self.layout
         )
 
@@ -172,7 +172,7 @@ class RetrievalLearner(TrainStep):
         return pooled.grad.addcmul_(pooled.detach(), decay).contiguous()
 
     @torch.no_grad()
-    def vectors(self, tower: Tower, side: FeatureBatch) -> Tensor:
+    def vectors(self, tower: TowerName, side: FeatureBatch) -> Tensor:
         """Of all of these rows, on every rank. Always in fp32, as in serving."""
         training = self.model.training
         self.model.eval()
@@ -181,9 +181,9 @@ class RetrievalLearner(TrainStep):
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         return found
 
-    def _of_whole_rows(self, tower: Tower, rows: FeatureBatch) -> Tensor:
+    def _of_whole_rows(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
         own, size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
         ours = self._packed(rows).padded_slice(own, size).expand_steps(self.layout)
         pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
-        found = self.towers.of_inputs(tower, pooled, self.transfers.upload(ours.numbers))
+        found = self.towers.run_tower(tower, pooled, self.transfers.upload(ours.numbers))
         return _OfAllRanks.apply(found[: own.stop - own.start], own, len(rows), self.ranks.add_up)

@@ -6,7 +6,7 @@ import numpy as np
 
 from features.columns.ragged import lengths_to_offsets
 from trainer.config.sections.retrieval import Negatives
-from trainer.serving.items import Seen
+from trainer.serving.stored.items import SeenItems
 
 LEAST_CHANCE = 1e-12
 
@@ -32,7 +32,7 @@ class Sampler:
     `hard` has the places of each key's hard negatives.
     """
 
-    def __init__(self, spec: Negatives, events: np.ndarray, choices: np.ndarray, hard: Seen | None) -> None:
+    def __init__(self, spec: Negatives, events: np.ndarray, choices: np.ndarray, hard: SeenItems | None) -> None:
         self.spec, self.hard, self.size = spec, hard, len(events)
         weights = np.where(events > 0, events.astype(float) ** spec.power, 0) if events.any() else np.ones(self.size)
         self._popular, self._in_batch = weights / weights.sum(), choices / max(1, choices.sum())

@@ -20,7 +20,7 @@ from trainer.models.sequential.next_item import NextItemModel, SampledItems
 from trainer.retrieval.learner import RetrievalLearner
 from trainer.retrieval.runs import RUN, Runs
 from trainer.retrieval.training import RetrievalTraining
-from trainer.serving.towers import Tower
+from trainer.serving.retrieval.towers import TowerName
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class NextItemLearner(RetrievalLearner):
         arrays = targets, offsets, hits * len(negatives) + negatives.searchsorted(chosen[own][hits])
         with self.transfers.aside():
             tensors = list(map(upload, (*arrays, weights[own], np.stack(decays, 1))))
-            lookup = Lookup.of(self, self.towers.zipped(stride, users.take(own), items.take(ours)), events, stride)
+            lookup = Lookup.of(self, self.towers.join_sides(stride, users.take(own), items.take(ours)), events, stride)
         choice = SampledItems(tensors[0], tensors[1], len(negatives), tensors[2])
         lesson = Lesson(lookup, choice, tensors[3], tensors[4], float(weights.sum()))
         return TrainBatch(self.transfers.hand_over(*tensors, *lookup.tensors), lookup.sent, lookup.numbers, lesson)
@@ -101,9 +101,9 @@ class NextItemLearner(RetrievalLearner):
         assert pooled.grad is not None
         return pooled.grad
 
-    def _of_whole_rows(self, tower: Tower, rows: FeatureBatch) -> Tensor:
+    def _of_whole_rows(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
         shape = (1, self.model.config.dim) if tower == "user" else (self.model.config.dim,)
-        return computed(self, rows, partial(self.towers.of_inputs, tower), shape)
+        return computed(self, rows, partial(self.towers.run_tower, tower), shape)
 
 
 class NextItemTraining(RetrievalTraining):

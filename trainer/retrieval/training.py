@@ -44,7 +44,7 @@ class RetrievalTraining(Trainer):
     def _epoch(self, stretch: TrainingPhase) -> None:
         learner, judge, moment = self.learner, self.judge, self.judge.catalogues.for_training(stretch.segments)
         catalogue = judge.catalogues.of(moment, learner.features, learner.towers.names["item"])
-        items = learner.towers.examples("item", catalogue.stored, learner.owners, len(catalogue))
+        items = learner.towers.read_side("item", catalogue.stored, learner.owners, len(catalogue))
         choices = judge.choices.counts(stretch.segments, catalogue)
         hard = self.hard.among(catalogue) if self.hard else None
         sampler = Sampler(judge.spec.negatives, catalogue.events, choices, hard)
@@ -61,7 +61,7 @@ class RetrievalTraining(Trainer):
         if len(keys) > CROWDED_LEAF * 2**depth and not len(model.tree.keys):
             warn(f"each leaf of the tree has {len(keys) >> depth:,} items, so a search is slow. Raise model.depth.")
         maps = learner.scoring_maps()
-        items = learner.towers.examples("item", catalogue.stored, maps, len(keys))
+        items = learner.towers.read_side("item", catalogue.stored, maps, len(keys))
         with learner.sharded.opened():  # in files they would all be zeros so far
             for name, own in items.bags.items():
                 learner.tables[learner.features.table_of(name)].touch(own.ids)

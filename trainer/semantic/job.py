@@ -90,7 +90,7 @@ def _vectors_file(spec: SemanticIdsSpec, vectors: str | None, model: str | None)
 
 
 def _model_items(pipeline: Pipeline, model: str | None) -> Items:
-    from trainer.serving.items import item_vectors
+    from trainer.serving.stored.items import item_vectors
     from trainer.tracking.registry import Registry, open_export
 
     registry = Registry(pipeline)

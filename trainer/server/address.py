@@ -1,4 +1,4 @@
-"""The address that the server listens on, and who may then use it."""
+"""Binds the address that the server listens on, and refuses one that would open the model to anyone."""
 
 import ipaddress
 import socket
@@ -7,9 +7,9 @@ from features.runtime.errors import RecmillError
 
 
 def require_loopback(host: str, port: int) -> None:
-    """For a server that has no token."""
-    address = str(_resolved(host, port)[1][0])
-    if not ipaddress.ip_address(address.partition("%")[0]).is_loopback:
+    """Raises unless only this machine can reach `host`. A server without a token must pass this check."""
+    _, address = _resolve(host, port)
+    if not ipaddress.ip_address(str(address[0]).partition("%")[0]).is_loopback:
         raise RecmillError(
             f"--host {host}: anyone who can reach it could use the model. Set RECMILL_TOKEN to ask for a token, or "
             "add --allow-unauthenticated if the server is meant to be open."
@@ -17,8 +17,8 @@ def require_loopback(host: str, port: int) -> None:
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
-    """It does not listen yet, so a health check is refused at once while the model loads."""
-    family, address = _resolved(host, port)
+    """Returns a socket that does not listen yet, so that a health check is refused at once while the model loads."""
+    family, address = _resolve(host, port)
     try:
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -28,7 +28,7 @@ def bound_socket(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _resolved(host: str, port: int) -> tuple[socket.AddressFamily, tuple[object, ...]]:
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[object, ...]]:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except OSError as error:

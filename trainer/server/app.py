@@ -1,35 +1,32 @@
-"""The HTTP routes, their limits and their Prometheus metrics."""
+"""The HTTP routes: they check the token, queue each request for the scoring thread, and turn overload away."""
 
 import asyncio
 import hmac
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
-from importlib.metadata import version as installed
+from importlib.metadata import version as installed_version
 from typing import Any
 
-import prometheus_client as prometheus
+import prometheus_client
 import torch
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from pydantic_core import to_json
 
 from features.runtime.redaction import redact
 from trainer.config.sections.retrieval import CANDIDATES
 from trainer.config.sections.serving import ServeSpec
 from trainer.server import schemas
-from trainer.server.bodies import BodyReader
+from trainer.server.body_reader import BodyReader
+from trainer.server.errors import RequestError
+from trainer.server.metrics import ServerMetrics
 from trainer.server.model_reloader import ModelReloader
-from trainer.server.recommending import recommend_request
-from trainer.server.requests import Refusal, score_request
-from trainer.serving.recommender import Recommender
+from trainer.server.predict_request import score_request
+from trainer.server.recommend_request import recommend_request
 
-SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
-HEADERS = {
+ERROR_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
@@ -37,176 +34,147 @@ HEADERS = {
 }
 
 
-class Service(Collector):
-    """One thread scores, as Python runs one at a time. The event loop stays free to turn requests away."""
+class ScoringService:
+    """The routes' handlers, whose docstrings appear in OpenAPI. `ranker` orders the best `candidates` for /recommend.
+
+    One thread scores, as Python runs one at a time. The event loop stays free to turn requests away.
+    """
 
     def __init__(
         self,
-        follower: ModelReloader,
+        reloader: ModelReloader,
         limits: ServeSpec,
         token: str | None,
         ranker: ModelReloader | None = None,
         candidates: int = CANDIDATES,
     ) -> None:
-        self.ranker, self.candidates, self.bodies = ranker, candidates, BodyReader(limits)
-        self.follower, self.limits, self.token, self.under_way = follower, limits, token, 0
+        self.reloader, self.limits, self.token = reloader, limits, token
+        self.ranker, self.candidates = ranker, candidates
+        self.body_reader, self.under_way = BodyReader(limits), 0
         # For a request's few rows, waking torch's other threads costs more than they save.
-        self.thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
-        self.registry = registry = prometheus.CollectorRegistry()
-        answers = prometheus.Counter(
-            "recmill_requests", "Requests to /predict and /recommend.", ["status"], registry=registry
-        )
-        self.answers = cache(answers.labels)
-        self.rows = prometheus.Counter("recmill_rows", "Rows and candidates scored.", registry=registry)
-        self.seconds = prometheus.Histogram(
-            "recmill_request_seconds", "Time to answer with scores.", buckets=SECONDS, registry=registry
-        )
-        registry.register(self)
-        prometheus.ProcessCollector(registry=registry)
+        self.scoring_thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
+        self._metrics = ServerMetrics(reloader, self._problem, lambda: self.under_way)
 
     async def predict(self, request: Request) -> Response:
         """Scores `rows`, or `candidates` in one `context`."""
         return await self._answer(request, self._score)
 
     async def recommend(self, request: Request) -> Response:
-        """The best `k` items for the user in `context`. It takes a retrieval model."""
+        """Returns the best `k` items for the user in `context`. It takes a retrieval model."""
         return await self._answer(request, self._recommend)
 
-    async def _answer(self, request: Request, work: Callable[[bytes], bytes]) -> Response:
-        began, status = time.monotonic(), 500
-        try:
-            self._authorise(request)
-            body = await self.bodies.read(request)
-            if self.under_way >= self.limits.max_requests:
-                raise Refusal(429, f"{self.under_way} requests are under way (serve.max_requests). Try again soon.")
-            self.under_way += 1
-            try:
-                content = await asyncio.get_running_loop().run_in_executor(
-                    self.thread, self._in_time, work, body, time.monotonic()
-                )
-            finally:
-                self.under_way -= 1
-            status = 200
-            self.seconds.observe(time.monotonic() - began)
-            return Response(content, media_type="application/json")
-        except Refusal as refusal:
-            status = refusal.status
-            return _refused(refusal)
-        finally:
-            self.answers(status).inc()
-
-    async def health(self) -> schemas.Health:
-        """Needs no token."""
-        served, problem = self.follower.current, self._problem()
-        retrieval: dict[str, Any] = {"ranker": redact(self.ranker.current.uri)} if self.ranker else {}
-        if isinstance(served.scorer, Recommender):
-            retrieval |= {"items": len(served.scorer.items), "context_needs": served.scorer.user_needs()}
-        delta, needs = served.scorer.delta, served.scorer.inputs.needs()
-        fresh: dict[str, Any] = {"delta": delta[0].number, "learnt_until": delta[1].event_time} if delta else {}
-        return schemas.Health(
+    async def health(self) -> schemas.HealthResponse:
+        """Describes the model being served. It needs no token."""
+        served, problem = self.reloader.current, self._problem()
+        details = served.scorer.describe()
+        if self.ranker:
+            details["ranker"] = redact(self.ranker.current.uri)
+        if delta := served.scorer.delta:
+            details |= {"delta": delta.file.number, "learnt_until": delta.record.event_time}
+        return schemas.HealthResponse(
             status="behind" if problem else "ok",
             problem=problem and redact(problem),
             model=redact(served.uri),
             version=served.version,
             precision=served.scorer.record.precision,
-            state=served.state,
-            tasks=list(served.scorer.tasks.outputs),
-            needs=needs,
-            accepts=sorted(served.scorer.inputs.optional.difference(needs)),
-            **retrieval,
-            **fresh,
+            state=served.state_day,
+            **details,
         )
-
-    def _problem(self) -> str | None:
-        return self.follower.problem or (self.ranker.problem if self.ranker else None)
 
     async def metrics(self, request: Request) -> Response:
-        """In Prometheus's text format."""
+        """Returns the server's metrics in Prometheus's text format."""
         try:
             self._authorise(request)
-        except Refusal as refusal:
-            return _refused(refusal)
-        return Response(prometheus.generate_latest(self.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+        except RequestError as error:
+            return _error_response(error)
+        content = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(content, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    def collect(self) -> Iterator[Metric]:
-        follower, served = self.follower, self.follower.current
-        model = GaugeMetricFamily("recmill_model_info", "The model being served.", labels=["version", "state"])
-        model.add_metric([str(served.version or ""), served.state], 1)
-        yield model
-        if delta := served.scorer.delta:
-            yield GaugeMetricFamily("recmill_model_delta", "The number of the last delta applied.", delta[0].number)
-            yield GaugeMetricFamily(
-                "recmill_model_learnt_until_seconds",
-                "The event time that it has reached.",
-                delta[1].event_time.timestamp(),
-            )
-        for name, counts in (
-            ("recmill_ids", served.scorer.ids.all),
-            ("recmill_unknown_ids", served.scorer.ids.unknown),
-        ):
-            family = CounterMetricFamily(
-                name, "Of each ZCH feature, since this version was loaded.", labels=["feature"]
-            )
-            for feature, count in counts.items():
-                family.add_metric([feature], count)
-            yield family
-        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(self._problem()))
-        yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", follower.failures)
-        yield GaugeMetricFamily("recmill_requests_under_way", "Waiting or being scored.", self.under_way)
+    async def _answer(self, request: Request, handle: Callable[[bytes], bytes]) -> Response:
+        """Reads the body, and has the scoring thread `handle` it."""
+        began, status = time.monotonic(), 500
+        try:
+            self._authorise(request)
+            body = await self.body_reader.read(request)
+            if self.under_way >= self.limits.max_requests:
+                raise RequestError(
+                    429, f"{self.under_way} requests are under way (serve.max_requests). Try again soon."
+                )
+            self.under_way += 1
+            try:
+                content = await asyncio.get_running_loop().run_in_executor(
+                    self.scoring_thread, self._handle_unless_late, handle, body, time.monotonic()
+                )
+            finally:
+                self.under_way -= 1
+            status = 200
+            self._metrics.latency.observe(time.monotonic() - began)
+            return Response(content, media_type="application/json")
+        except RequestError as error:
+            status = error.status
+            return _error_response(error)
+        finally:
+            self._metrics.requests_with_status(status).inc()
+
+    def _problem(self) -> str | None:
+        return self.reloader.problem or (self.ranker.problem if self.ranker else None)
 
     def _authorise(self, request: Request) -> None:
-        if self.token:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(
-                given.strip().encode("latin-1"), self.token.encode()
-            ):
-                raise Refusal(401, "Send the server's token, as the header Authorization: Bearer TOKEN.")
+        if not self.token:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode("latin-1"), self.token.encode()):
+            raise RequestError(401, "Send the server's token, as the header Authorization: Bearer TOKEN.")
 
-    def _in_time(self, work: Callable[[bytes], bytes], body: bytes, queued: float) -> bytes:
-        if time.monotonic() > queued + self.limits.timeout_seconds:
-            raise Refusal(503, "The server is overloaded: this request waited too long (serve.timeout_seconds).")
-        with self.follower.turn, self.ranker.turn if self.ranker else nullcontext():
-            return work(body)
-
-    def _recommend(self, body: bytes) -> bytes:
-        served, ranker = self.follower.current, self.ranker.current if self.ranker else None
-        items, scores, ranked = recommend_request(
-            served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits
-        )
-        self.rows.inc(len(items))
-        ranked_by = redact(ranker.uri) if ranker and ranked else None
-        return to_json({"items": items, "scores": scores, "version": served.version, "ranked_by": ranked_by})
+    def _handle_unless_late(self, handle: Callable[[bytes], bytes], body: bytes, queued_at: float) -> bytes:
+        if time.monotonic() > queued_at + self.limits.timeout_seconds:
+            raise RequestError(503, "The server is overloaded: this request waited too long (serve.timeout_seconds).")
+        with self.reloader.lock, self.ranker.lock if self.ranker else nullcontext():
+            return handle(body)
 
     def _score(self, body: bytes) -> bytes:
-        served = self.follower.current
-        found = score_request(served.scorer, served.shortcut, body, self.limits)
-        scores = {name: own.tolist() for name, own in found.items()}
-        main, by_task = scores[served.scorer.tasks.main.name], {"tasks": scores} if len(scores) > 1 else {}
-        self.rows.inc(len(main))
-        delta = {"delta": served.scorer.delta[0].number} if served.scorer.delta else {}
-        return to_json({"scores": main, **by_task, "version": served.version, **delta})
+        served = self.reloader.current
+        by_task = score_request(served.scorer, served.fast_path, body, self.limits)
+        lists = {task: scores.tolist() for task, scores in by_task.items()}
+        response: dict[str, Any] = {"scores": lists[served.scorer.tasks.main.name]}
+        if len(lists) > 1:
+            response["tasks"] = lists
+        response["version"] = served.version
+        if served.scorer.delta:
+            response["delta"] = served.scorer.delta.file.number
+        self._metrics.rows.inc(len(response["scores"]))
+        return to_json(response)
+
+    def _recommend(self, body: bytes) -> bytes:
+        served, ranker = self.reloader.current, self.ranker.current if self.ranker else None
+        items = recommend_request(served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits)
+        self._metrics.rows.inc(len(items.ids))
+        ranked_by = redact(ranker.uri) if ranker and items.reranked else None
+        return to_json({"items": items.ids, "scores": items.scores, "version": served.version, "ranked_by": ranked_by})
 
 
-def _refused(refusal: Refusal) -> Response:
-    return Response(to_json(refusal.content), refusal.status, HEADERS.get(refusal.status), "application/json")
-
-
-def make_app(service: Service) -> FastAPI:
-    silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
-    app = FastAPI(title="recmill", version=installed("recmill"), redoc_url=None, telemetry=silent)
-    guarded: dict[str, Any] = {"security": [{"token": []}]} if service.token else {}
-    refusals: Any = {
-        status: {"model": schemas.Problem, "description": text} for status, text in schemas.REFUSALS.items()
+def make_app(service: ScoringService) -> FastAPI:
+    """Returns the ASGI app, with an OpenAPI description whose examples fit the model being served."""
+    no_telemetry: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
+    app = FastAPI(title="recmill", version=installed_version("recmill"), redoc_url=None, telemetry=no_telemetry)
+    security: dict[str, Any] = {"security": [{"token": []}]} if service.token else {}
+    errors: Any = {
+        status: {"model": schemas.ErrorResponse, "description": text} for status, text in schemas.ERROR_STATUSES.items()
     }
-    app.post("/predict", response_model=schemas.Scores, responses=refusals, openapi_extra=guarded)(service.predict)
-    app.post("/recommend", response_model=schemas.Recommendations, responses=refusals, openapi_extra=guarded)(
-        service.recommend
-    )
+    for route, handler, response in (
+        ("/predict", service.predict, schemas.PredictResponse),
+        ("/recommend", service.recommend, schemas.RecommendResponse),
+    ):
+        app.post(route, response_model=response, responses=errors, openapi_extra=security)(handler)
     app.get("/health", response_model_exclude_unset=True)(service.health)
-    app.get("/metrics", response_class=PlainTextResponse, openapi_extra=guarded)(service.metrics)
-    # Added afterwards, as FastAPI would drop the example's nulls.
-    for route, body in schemas.request_bodies(service.follower.current.scorer).items():
+    app.get("/metrics", response_class=PlainTextResponse, openapi_extra=security)(service.metrics)
+    # These are added afterwards, as FastAPI would drop the examples' nulls.
+    for route, body in schemas.request_bodies(service.reloader.current.scorer).items():
         app.openapi()["paths"][route]["post"] |= body
     if service.token:
         app.openapi()["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     return app
+
+
+def _error_response(error: RequestError) -> Response:
+    return Response(to_json(error.content), error.status, ERROR_HEADERS.get(error.status), "application/json")

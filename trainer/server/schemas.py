@@ -1,39 +1,46 @@
-"""The bodies of requests and answers, for OpenAPI. `requests` checks them itself, for speed and for its errors."""
+"""The bodies of requests and responses, for OpenAPI. `predict_request` checks its own, for speed and better errors."""
 
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trainer.serving.recommender import Recommender
 from trainer.serving.scorer import Scorer
 
-Scored = list[float] | list[list[float]]
+ScoreList = list[float] | list[list[float]]
 
 
-class Rows(BaseModel):
+class RowsRequest(BaseModel):
+    """Rows to score, each with all of its fields."""
+
     model_config = ConfigDict(extra="forbid")
 
     rows: list[dict[str, Any]]
 
 
-class Candidates(BaseModel):
+class CandidatesRequest(BaseModel):
+    """Candidates to score in one context, whose features are computed only once."""
+
     model_config = ConfigDict(extra="forbid")
 
     context: dict[str, Any] = Field({}, description="Fields that hold for every candidate that does not have its own.")
     candidates: list[dict[str, Any]]
 
 
-class Scores(BaseModel):
-    scores: Scored = Field(
+class PredictResponse(BaseModel):
+    """The scores of a request's rows or candidates."""
+
+    scores: ScoreList = Field(
         description="The first task's, for each row or candidate in order: most often a probability."
     )
-    tasks: dict[str, Scored] | None = Field(None, description="Every task's, if the model has several.")
+    tasks: dict[str, ScoreList] | None = Field(None, description="Every task's, if the model has several.")
     version: int | None = Field(description="The registered version that gave them. Null for a folder.")
     delta: int | None = Field(None, description="The last of a stream's deltas that it had, if any.")
 
 
-class Wanted(BaseModel):
+class RecommendRequest(BaseModel):
+    """A user to recommend items for."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     context: dict[str, Any] = Field(description="The user's fields.")
@@ -44,20 +51,26 @@ class Wanted(BaseModel):
     candidates: int | None = Field(None, gt=0, description="How many the ranker is given.")
 
 
-class Recommendations(BaseModel):
+class RecommendResponse(BaseModel):
+    """A user's best items."""
+
     items: list[str] = Field(description="Their ids, the best first.")
     scores: list[float]
     version: int | None = Field(description="Of the model that retrieved them. Null for a folder.")
     ranked_by: str | None = Field(description="The model that gave the scores, if that was a ranker.")
 
 
-class Problem(BaseModel):
+class ErrorResponse(BaseModel):
+    """Why a request was refused."""
+
     detail: str
     row: int | None = Field(description="The index, from 0, of the first row or candidate at fault.")
     field: str | None
 
 
-class Health(BaseModel):
+class HealthResponse(BaseModel):
+    """The model being served, and what its requests need."""
+
     status: Literal["ok", "behind"] = Field(description="It scores in both cases.")
     problem: str | None = Field(description="Why it is behind its alias, its newest state or its newest delta.")
     model: str
@@ -74,7 +87,7 @@ class Health(BaseModel):
     learnt_until: datetime | None = Field(None, description="The event time that this delta had reached.")
 
 
-REFUSALS = {
+ERROR_STATUSES = {
     400: "The body is not JSON.",
     401: "The bearer token is missing or wrong.",
     408: "The body did not arrive within serve.timeout_seconds.",
@@ -86,12 +99,12 @@ REFUSALS = {
 
 
 def request_bodies(model: Scorer) -> dict[str, dict[str, Any]]:
-    """By route."""
-    rows = {"oneOf": [Rows.model_json_schema(), Candidates.model_json_schema()]}
-    context = dict.fromkeys(model.user_needs() if isinstance(model, Recommender) else ())
+    """Returns the OpenAPI `requestBody` of each POST route, with an example of the fields that the model needs."""
+    rows = {"oneOf": [RowsRequest.model_json_schema(), CandidatesRequest.model_json_schema()]}
+    context = dict.fromkeys(model.describe().get("context_needs", ()))
     return {
-        "/predict": _body(rows, {"rows": [dict.fromkeys(model.inputs.needs())]}),
-        "/recommend": _body(Wanted.model_json_schema(), {"context": context, "k": 10}),
+        "/predict": _body(rows, {"rows": [dict.fromkeys(model.inputs.required_columns())]}),
+        "/recommend": _body(RecommendRequest.model_json_schema(), {"context": context, "k": 10}),
     }
 
 

@@ -1,1 +1,14 @@
-"""Scores raw rows with an exported model, without Spark, torchrec or the store."""
+"""Scores raw rows with an exported model, without Spark, torchrec or the store. Lowest layer first:
+
+stored/       the files of an export: its record, table rows, deltas and items
+inputs/       raw rows to features, with the side tables and point-in-time state that an export carries
+weights/      the embedding tables and the dense part in memory, and the forward pass through them
+retrieval/    a retrieval model's towers, and the search for a user's best items
+id_counts     counts the ids that a model does not know
+scorer        `Scorer`: an export opened for `predict`
+reranker      orders retrieved items by a ranker's scores
+recommender   `Recommender`: a retrieval model opened for `recommend`
+loading       opens an export as one of those two
+id_spellings  refuses a file whose ids are spelt otherwise than in training
+file_scoring  `recmill predict` and `recmill recommend`
+"""

@@ -1,8 +1,9 @@
-"""An exported retrieval model, opened for recommending."""
+"""An exported retrieval model, opened for recommending: user rows to vectors, to top items, to an optional ranker."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -19,164 +20,202 @@ from features.runtime.errors import BadValues, RecmillError
 from trainer.batch.columns import FeatureColumns
 from trainer.config.sections.retrieval import CANDIDATES
 from trainer.models.retrieval.tdm import TDM
-from trainer.serving.brought_items import brought_items
-from trainer.serving.devices import Devices
-from trainer.serving.inputs import Columns, MissingColumn
-from trainer.serving.items import INDEX, ITEMS, SEEN, VECTORS, Items, Seen, ranks_only
-from trainer.serving.reranking import Reranker
-from trainer.serving.scorer import Scorer
-from trainer.serving.search import Beam, Index, Searcher
-from trainer.serving.stored import Export
-from trainer.serving.towers import Towers
+from trainer.serving.inputs.errors import MissingColumn
+from trainer.serving.inputs.featurizer import RawColumns
+from trainer.serving.reranker import Reranker
+from trainer.serving.retrieval.history_items import history_items
+from trainer.serving.retrieval.search import BeamSearch, ItemIndex, RankedItems, TopKSearcher
+from trainer.serving.retrieval.towers import TowerInputs
+from trainer.serving.scorer import Scorer, is_list_of_dicts
+from trainer.serving.stored.export import Export
+from trainer.serving.stored.items import (
+    INDEX_FILE,
+    ITEM_VECTORS_FILE,
+    ITEMS_FILE,
+    SEEN_ITEMS_FILE,
+    ExportedItems,
+    SeenItems,
+    not_a_retrieval_model,
+)
+from trainer.serving.weights.tables import TableSharder
 
-Answer = tuple[np.ndarray, np.ndarray]
-"""Places in the catalogue, and their scores."""
+NO_ITEMS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
 class RecommendOptions:
+    """How many items each user gets, whether they may be ones that the user has seen, and what orders them."""
+
     k: int = 10
     keep_seen: bool = False
     ranker: Scorer | None = None
     candidates: int = CANDIDATES
-    """How many the ranker is given, or `k` if that is more."""
+    """How many items the ranker is given, or `k` if that is more."""
 
     def __post_init__(self) -> None:
-        for name in (name for name in ("k", "candidates") if not _is_a_count(getattr(self, name))):
-            raise RecmillError(f"{name} must be a whole number of 1 or more, not {getattr(self, name)!r}.")
-
-
-def _is_a_count(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value > 0)
+        for name, count in (("k", self.k), ("candidates", self.candidates)):
+            if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+                raise RecmillError(f"{name} must be a whole number of 1 or more, not {count!r}.")
 
 
 class Recommender(Scorer):
-    """As a `Scorer`, it gives the score of each row's user for that row's item."""
+    """Finds users' best items. As a `Scorer`, it gives the score of each row's user for that row's item.
 
-    def __init__(self, export: Export, devices: Devices | None = None) -> None:
-        if not (record := export.record.retrieval):
-            raise ranks_only(export)
-        super().__init__(export, devices)
-        self.record_of_items, self.towers = record, Towers.of(self.module, export)
-        self.items, tensors, model = Items(export.table(ITEMS)), export.tensors(VECTORS), self.towers.model
-        self.seen = Seen(**export.tensors(SEEN)) if record.user else None
+    Where a method takes `excluded`, that has the indices of the items to leave out for each row.
+    """
+
+    def __init__(self, export: Export, sharder: TableSharder | None = None) -> None:
+        if not export.record.retrieval:
+            raise not_a_retrieval_model(export)
+        super().__init__(export, sharder)
+        self.retrieval = export.record.retrieval
+        self.towers = TowerInputs.of_export(self.module, export)
+        self.items, tensors = ExportedItems(export.table(ITEMS_FILE)), export.tensors(ITEM_VECTORS_FILE)
+        self.seen = SeenItems(**export.tensors(SEEN_ITEMS_FILE)) if self.retrieval.user else None
         vectors = torch.from_numpy(tensors["vectors"]).to(self.device)
-        index: Index
-        if isinstance(model, TDM):
-            index = Beam(model, vectors, tensors["leaves"], model.config.beam)
-        else:
-            from trainer.serving.index import FaissIndex  # rankers are served without FAISS
+        self.searcher = TopKSearcher(self.towers.model, vectors, self._load_index(vectors, tensors.get("leaves")))
 
-            index = FaissIndex(export.read(INDEX), record.index)
-        self.searcher = Searcher(model, vectors, index)
+    def _load_index(self, vectors: Tensor, leaves: np.ndarray | None) -> ItemIndex:
+        """An export has either each item's leaf in the model's tree, or a FAISS index."""
+        if leaves is not None:
+            model = cast(TDM, self.towers.model)
+            return BeamSearch(model, vectors, leaves, model.config.beam)
+        from trainer.serving.retrieval.faiss_index import FaissIndex  # rankers are served without FAISS
 
-    def _user_features(self, keep_seen: bool) -> tuple[str, ...]:
-        knows_seen = None if keep_seen else self.record_of_items.user
-        return tuple(dict.fromkeys([*self.towers.names["user"], *filter(None, [knows_seen])]))
-
-    def user_needs(self) -> list[str]:
-        """The columns that a user's row must have, unless it brings what those would look up."""
-        return self.inputs.needs(self._user_features(False))
-
-    def wanted(self, wish: RecommendOptions) -> list[str]:
-        return list(dict.fromkeys([*self.inputs.wanted, *(wish.ranker.inputs.wanted if wish.ranker else ())]))
+        return FaissIndex(self.export.read(INDEX_FILE), self.retrieval.index)
 
     def recommend(
         self, rows: Any, k: int = 10, *, exclude: Sequence[Sequence[Any]] | None = None, **options: Any
     ) -> pa.Table:
-        """A table with each user's `items` and their `scores`, the best first. docs/retrieval.md has the options."""
-        for name in options.keys() - {"keep_seen", "ranker", "candidates"}:
-            raise RecmillError(f'recommend takes no "{name}". It takes k, exclude, keep_seen, ranker and candidates.')
-        wish = RecommendOptions(k, **options)
-        if not (isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)):
-            raw = as_table(rows)
-            return self.as_table(self.of_table(raw, self._listed(exclude, len(raw)), wish))
-        fields, answers = extract_fields(rows, self.wanted(wish)), dict[int, Answer]()
-        excluded, optional = self._listed(exclude, len(rows)), {*self.inputs.optional}
-        optional |= wish.ranker.inputs.optional if wish.ranker else set()
-        for members, columns in group_into_columns(fields, len(rows), optional) if rows else ():
-            try:
-                answers |= zip(
-                    members.tolist(), self.of_columns(columns, [excluded[n] for n in members], wish), strict=True
-                )
-            except MissingColumn as missing:
-                raise missing.among(map(str, rows[members[0]])) from None
-            except BadValues as error:
-                raise error.among(members, len(rows)) from None
-        return self.as_table([answers[row] for row in range(len(rows))])
+        """Returns each user's `items` and their `scores`, the best first. docs/retrieval.md has the options."""
+        if unknown := options.keys() - {"keep_seen", "ranker", "candidates"}:
+            raise RecmillError(
+                f'recommend takes no "{min(unknown)}". It takes k, exclude, keep_seen, ranker and candidates.'
+            )
+        checked = RecommendOptions(k, **options)
+        if is_list_of_dicts(rows):
+            return self.to_table(self._top_k_for_dicts(rows, self._parse_exclude(exclude, len(rows)), checked))
+        raw = as_table(rows)
+        return self.to_table(self.top_k_for_table(raw, self._parse_exclude(exclude, len(raw)), checked))
 
-    def _listed(self, exclude: Sequence[Sequence[Any]] | None, rows: int) -> list[np.ndarray]:
-        if exclude is None:
-            return [np.zeros(0, np.int64)] * rows
-        if len(exclude) != rows or any(
-            isinstance(own, str | bytes) or not isinstance(own, Collection) for own in exclude
-        ):
-            raise RecmillError(f"exclude must have a list of item ids for each of the {rows:,} rows.")
-        return [self.places_of_values(own) for own in exclude]
+    def describe(self) -> dict[str, Any]:
+        """Adds the number of items, and the columns that a user's row needs."""
+        return super().describe() | {"items": len(self.items), "context_needs": self.required_user_columns()}
 
-    def places_of_values(self, ids: Collection[Any]) -> np.ndarray:
-        """Of those that the catalogue has."""
-        groups = group_into_columns({"exclude": list(ids)}, len(ids), ()) if len(ids) else ()
-        found = [own for _, columns in groups for own in self.places_of(Column("exclude", columns["exclude"]).ids())]
-        return np.concatenate([np.zeros(0, np.int64), *found])
+    def main_method(self) -> tuple[str, list[str]]:
+        """A retrieval model is mostly used through `recommend`."""
+        return "recommend", self.required_user_columns()
 
-    def places_of(self, ids: Ragged) -> list[np.ndarray]:
-        """Likewise, for each row."""
-        places = self.items.index.index_in(ids.values)
-        known = ids.holding(places).keep(to_mask(places.is_valid()))
+    def warm_up(self, row: dict[str, Any]) -> None:
+        """Also recommends for the row."""
+        super().warm_up(row)
+        with suppress(RecmillError):
+            self.recommend([row])
+
+    def required_user_columns(self) -> list[str]:
+        """The columns that a user's row must have, unless it brings what those would look up."""
+        return self.inputs.required_columns(self._user_features(keep_seen=False))
+
+    def known_columns(self, options: RecommendOptions) -> list[str]:
+        """Every column that this model or the ranker reads if rows have it."""
+        ranker_columns = options.ranker.inputs.known_columns if options.ranker else []
+        return list(dict.fromkeys([*self.inputs.known_columns, *ranker_columns]))
+
+    def item_indices(self, ids: Collection[Any]) -> np.ndarray:
+        """Returns the indices of the items with these ids. Unknown ids are left out."""
+        if not len(ids):
+            return NO_ITEMS
+        parts = [NO_ITEMS]
+        for _, columns in group_into_columns({"exclude": list(ids)}, len(ids), ()):
+            parts += self.item_indices_by_row(Column("exclude", columns["exclude"]).ids())
+        return np.concatenate(parts)
+
+    def item_indices_by_row(self, ids: Ragged) -> list[np.ndarray]:
+        """Does as `item_indices` for each row's list of ids."""
+        indices = self.items.index.index_in(ids.values)
+        known = ids.holding(indices).keep(to_mask(indices.is_valid()))
         return np.split(known.values.to_numpy(), known.offsets[1:-1])
 
-    def of_table(
-        self, raw: pa.Table, excluded: list[np.ndarray], wish: RecommendOptions, decimal: str | None = None
-    ) -> list[Answer]:
+    def top_k_for_table(
+        self, raw: pa.Table, excluded: list[np.ndarray], options: RecommendOptions, decimal: str | None = None
+    ) -> list[RankedItems]:
+        """Returns the best items for each row of a table of users."""
         available = with_parent_maps(raw.schema).names
-        picked = pick_columns(raw, {name: "" for name in self.wanted(wish) if match_column(name, available)})
+        picked = pick_columns(raw, {name: "" for name in self.known_columns(options) if match_column(name, available)})
+        columns = dict(zip(picked.column_names, picked.columns, strict=True))
         try:
-            columns = dict(zip(picked.column_names, picked.columns, strict=True))
-            return self.of_columns(columns, excluded, wish, decimal) if len(raw) else []
+            return self.top_k(columns, excluded, options, decimal) if len(raw) else []
         except MissingColumn as missing:
-            raise missing.among(available) from None
+            raise missing.with_suggestion(available) from None
 
-    def of_columns(
-        self, columns: Columns, excluded: list[np.ndarray], wish: RecommendOptions, decimal: str | None = None
-    ) -> list[Answer]:
-        """`excluded` has places for each row."""
-        rows, reranker = len(excluded), wish.ranker and Reranker(wish.ranker, self.items, self.record_of_items.decimal)
-        own = {name: column for name, column in columns.items() if name in self.inputs.wanted}
-        stored = self.inputs.stored(own, rows, {}, self._user_features(wish.keep_seen), decimal)
-        if self.seen and not wish.keep_seen:
-            keys = stored[f"{self.record_of_items.user}__key"].fill_null(-1).to_numpy()
-            brought = self._brought_places(columns, wish.ranker)
-            excluded = list(map(np.concatenate, zip(excluded, self.seen.of(keys), *brought, strict=True)))
-        count = max(wish.k, wish.candidates) if reranker else wish.k
-        found = self.searcher.best(self.user_vectors(stored, rows), count, excluded)
-        return reranker.best(columns, [places for places, _ in found], wish.k, decimal) if reranker else found
+    def top_k(
+        self, columns: RawColumns, excluded: list[np.ndarray], options: RecommendOptions, decimal: str | None = None
+    ) -> list[RankedItems]:
+        """Returns the best items for each row of raw columns, which are among the `known_columns`."""
+        rows, reranker = len(excluded), options.ranker and Reranker(options.ranker, self.items, self.retrieval.decimal)
+        user_columns = {name: column for name, column in columns.items() if name in self.inputs.known_columns}
+        computed = self.inputs.featurize(user_columns, rows, {}, self._user_features(options.keep_seen), decimal)
+        if self.seen and not options.keep_seen:
+            seen = self.seen.of_users(computed[f"{self.retrieval.user}__key"].fill_null(-1).to_numpy())
+            histories = self._history_indices(columns, options.ranker)
+            excluded = list(map(np.concatenate, zip(excluded, seen, *histories, strict=True)))
+        count = max(options.k, options.candidates) if reranker else options.k
+        retrieved = self.searcher.top_k(self.user_vectors(computed, rows), count, excluded)
+        if not reranker:
+            return retrieved
+        return reranker.top_k(columns, [items.indices for items in retrieved], options.k, decimal)
 
-    def _brought_places(self, columns: Columns, ranker: Scorer | None) -> list[list[np.ndarray]]:
-        """For each history that the rows bring, for this model or for its ranker, every row's items."""
-        item_column = self.items.rows.column_names[0]
-        user_columns = self.features.scoring_inputs(names=[str(self.record_of_items.user)])
-        return [
-            self.places_of(ids)
-            for model in filter(None, [self, ranker])
-            for ids in brought_items(model.inputs, columns, item_column, user_columns)
-        ]
-
-    def user_vectors(self, stored: FeatureColumns, rows: int) -> Tensor:
-        """From their features, as partitions hold them."""
-        self.ids.add(side := self.towers.examples("user", stored, self.maps, rows))
-        vectors = self.towers.exported(self.computed, "user", side)
+    def user_vectors(self, columns: FeatureColumns, rows: int) -> Tensor:
+        """Returns [rows, vectors per user, dim], from feature columns as the store's partitions hold them."""
+        users = self.towers.read_side("user", columns, self.maps, rows)
+        self.id_counts.add(users)
+        vectors = self.towers.exported_vectors(self.run_forward, "user", users)
         if len(bad := np.flatnonzero(~vectors.isfinite().flatten(1).all(1).cpu().numpy())):
             raise BadValues("the model", "users have no vector", bad, rows, None, "Their numbers are too large for it.")
         return vectors
 
-    def as_table(self, answers: Sequence[Answer]) -> pa.Table:
-        places, scores = (
-            np.concatenate([np.zeros(0, kind), *(own[n] for own in answers)]) for n, kind in enumerate((int, float))
-        )
-        lists = Ragged(self.items.ids.take(places), np.array([len(own) for own, _ in answers], np.int64), True)
+    def to_table(self, results: Sequence[RankedItems]) -> pa.Table:
+        """Returns a row for each user, with the list columns `items` (their ids) and `scores`."""
+        indices = np.concatenate([NO_ITEMS, *(result.indices for result in results)])
+        scores = np.concatenate([np.zeros(0), *(result.scores for result in results)])
+        lists = Ragged(self.items.ids.take(indices), np.array([len(r.indices) for r in results], np.int64), True)
         return pa.table({"items": lists.to_arrow(), "scores": lists.holding(scores).to_arrow()})
 
+    def _top_k_for_dicts(
+        self, rows: list[Any], excluded: list[np.ndarray], options: RecommendOptions
+    ) -> list[RankedItems]:
+        fields, results = extract_fields(rows, self.known_columns(options)), dict[int, RankedItems]()
+        optional = self.inputs.optional | (options.ranker.inputs.optional if options.ranker else set())
+        for group, columns in group_into_columns(fields, len(rows), optional) if rows else ():
+            try:
+                ranked = self.top_k(columns, [excluded[row] for row in group], options)
+            except MissingColumn as missing:
+                raise missing.with_suggestion(map(str, rows[group[0]])) from None
+            except BadValues as error:
+                raise error.among(group, len(rows)) from None
+            results.update(zip(group.tolist(), ranked, strict=True))
+        return [results[row] for row in range(len(rows))]
 
-def scorer_of(export: Export, devices: Devices | None = None) -> Scorer:
-    return (Recommender if export.record.retrieval else Scorer)(export, devices).for_raw_rows()
+    def _parse_exclude(self, exclude: Sequence[Sequence[Any]] | None, rows: int) -> list[np.ndarray]:
+        if exclude is None:
+            return [NO_ITEMS] * rows
+        are_lists = (isinstance(ids, Collection) and not isinstance(ids, str | bytes) for ids in exclude)
+        if len(exclude) != rows or not all(are_lists):
+            raise RecmillError(f"exclude must have a list of item ids for each of the {rows:,} rows.")
+        return [self.item_indices(ids) for ids in exclude]
+
+    def _user_features(self, keep_seen: bool) -> tuple[str, ...]:
+        """The user tower's features, and the one by which seen items are known if those are to be left out."""
+        names = list(self.towers.names["user"])
+        if self.retrieval.user and not keep_seen:
+            names.append(self.retrieval.user)
+        return tuple(dict.fromkeys(names))
+
+    def _history_indices(self, columns: RawColumns, ranker: Scorer | None) -> list[list[np.ndarray]]:
+        """[histories][rows]: the items of each history that the rows bring, for this model or for its ranker."""
+        user_columns = self.features.scoring_inputs(names=[str(self.retrieval.user)])
+        return [
+            self.item_indices_by_row(ids)
+            for model in filter(None, [self, ranker])
+            for ids in history_items(model.inputs, columns, self.items.id_column, user_columns)
+        ]

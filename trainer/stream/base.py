@@ -18,10 +18,10 @@ from features.store.suppression import SuppressionList, last_finished_request
 from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
+from trainer.config.sections.serving import Precision
 from trainer.export.origin import ExportSource
 from trainer.gate.challenger_eval import usual_auc
 from trainer.planning.plan import definition_of, require_continuity
-from trainer.serving.precision import Precision
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
 VERDICT_SECONDS = 300

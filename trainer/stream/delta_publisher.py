@@ -4,8 +4,8 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from features.runtime.console import warn
-from trainer.serving.deltas import Delta, DeltaFile, name_delta, remove_deltas
-from trainer.serving.stored import ExportFiles
+from trainer.serving.stored.deltas import Delta, DeltaFile, name_delta, remove_deltas
+from trainer.serving.stored.export import ExportFiles
 
 
 class DeltaPublisher:

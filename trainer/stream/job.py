@@ -22,8 +22,8 @@ from trainer.distributed.ranks import Ranks, Rendezvous, joined
 from trainer.distributed.sigterm import on_sigterm
 from trainer.loop.devices import choose_device
 from trainer.models import TIMELINE_TYPES
-from trainer.serving.deltas import remove_deltas
-from trainer.serving.stored import Export
+from trainer.serving.stored.deltas import remove_deltas
+from trainer.serving.stored.export import Export
 from trainer.stream.base import Base, ChampionWatcher, find_base, stream_root
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.featurizer import require_plain_sql

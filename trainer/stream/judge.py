@@ -53,7 +53,7 @@ class Judge:
         daily = self.daily
         with torch.inference_mode():
             examples = FeatureBatch.from_columns(rows, daily.features, daily.maps)
-            theirs = np.nan_to_num(daily.computed(examples, daily.dense).numpy().reshape(outputs.shape))
+            theirs = np.nan_to_num(daily.run_forward(examples, daily.dense).numpy().reshape(outputs.shape))
         columns = {name: rows[name] for name in self.columns}
         for who, own in (("ours", outputs), ("daily", theirs)):
             columns |= zip(self._names(who), np.ascontiguousarray(own.T), strict=True)

@@ -19,8 +19,8 @@ from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
 from trainer.export.tables import encoded
 from trainer.loop.train_step import Diverged, TrainStep
-from trainer.serving import deltas
-from trainer.serving.precision import RowFormat
+from trainer.serving.stored import deltas
+from trainer.serving.stored.row_format import RowFormat
 from trainer.stream.admission import Admission
 from trainer.stream.dead_letter import Reject, rejects_of
 

@@ -8,7 +8,7 @@ from typing import Any
 from features.columns.times import SECOND
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.sections.stream import StreamSpec
-from trainer.serving.precision import RowFormat
+from trainer.serving.stored.row_format import RowFormat
 from trainer.stream.base import ChampionWatcher
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.feed import Feed

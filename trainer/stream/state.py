@@ -24,7 +24,7 @@ from trainer.loop.devices import machine_of
 from trainer.loop.train_step import TrainStep
 from trainer.planning.plan import new_model
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored import Export
+from trainer.serving.stored.export import Export
 from trainer.stream.admission import Admission
 from trainer.stream.base import Base
 from trainer.stream.dead_letter import Reject

@@ -20,7 +20,7 @@ from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
 from features.io.locations import PYARROW_SCHEMES, Location
-from trainer.serving.stored import ExportFiles, LocationFolder
+from trainer.serving.stored.export import ExportFiles, LocationFolder
 
 MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}
 

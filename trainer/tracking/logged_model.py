@@ -18,7 +18,7 @@ import features
 import trainer
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from trainer.serving.stored import EXPORT_RECORD_FILE, Export, ExportFiles, LocationFolder
+from trainer.serving.stored.export import EXPORT_RECORD_FILE, Export, ExportFiles, LocationFolder
 from trainer.tracking.artifacts import files_in
 
 EXPORT_FOLDER = "artifacts/export"

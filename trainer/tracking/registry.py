@@ -29,10 +29,10 @@ from features.tracking.artifact_folders import DEFAULT_ARTIFACT_FOLDER, current_
 from features.tracking.database import is_missing_or_empty
 from features.tracking.uri import absolute_uri, require_driver, sqlite_file
 from trainer.config.pipeline import Pipeline
-from trainer.serving.devices import Devices
-from trainer.serving.recommender import scorer_of
+from trainer.serving.loading import open_scorer
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored import EXPORT_RECORD_FILE, Export
+from trainer.serving.stored.export import EXPORT_RECORD_FILE, Export
+from trainer.serving.weights.tables import TableSharder
 from trainer.tracking.artifacts import files_in, register_locations
 from trainer.tracking.liveness import end_dead_runs
 from trainer.tracking.schema import create_tables
@@ -126,9 +126,9 @@ def _place_of(client: MlflowClient, uri: str) -> str:
     return str(logged[0].artifact_location) if logged else f"{run.artifact_uri}/{named[2]}"
 
 
-def load_scorer(uri: str, tracking_uri: str | None = None, devices: Devices | None = None) -> Scorer:
+def load_scorer(uri: str, tracking_uri: str | None = None, sharder: TableSharder | None = None) -> Scorer:
     """Opens an export with the installed code, rather than the copy that it carries."""
-    return scorer_of(open_export(uri, tracking_uri), devices)
+    return open_scorer(open_export(uri, tracking_uri), sharder)
 
 
 def _export_in(repository: ArtifactRepository, uri: str) -> Export:

@@ -17,7 +17,7 @@ from tests.support.project import DAY2, DAY3, DAY4
 from tests.support.simulated.shop import spoil, with_column
 from trainer.embeddings.blocks import Block
 from trainer.export import tables, writing
-from trainer.serving.precision import RowFormat
+from trainer.serving.stored.row_format import RowFormat
 from trainer.tracking.registry import Registry
 
 

@@ -19,7 +19,7 @@ from tests.support.servers import http_request, server_thread
 from tests.support.simulated.shop import spoil, with_column
 from tests.support.simulated.tasks import FEATURES, LABELS, holdout_rows
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.app import Service, make_app
+from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
 from trainer.tracking.registry import Registry
 
@@ -66,7 +66,7 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
     follower = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
-    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
         status, answer = http_request(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
         assert_scores_alike(pa.table({f"score_{name}": own for name, own in answer["tasks"].items()}), scored[:20])

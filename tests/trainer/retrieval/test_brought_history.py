@@ -10,7 +10,7 @@ from recmill import commands
 from tests.support.servers import http_request
 from tests.support.simulated.tastes import HISTORY, LISTED
 from tests.trainer.retrieval.test_use import serving
-from trainer.serving.brought_items import brought_items
+from trainer.serving.retrieval.history_items import history_items
 
 USERS = [{"user": "a stranger", "hour": 0.05}, {"user": "20", "hour": 0.05}]
 
@@ -56,5 +56,5 @@ def test_which_features_hold_a_users_items():
         "trail": ["6,7", "8"],
         "trending": [[9], [9]],
     }
-    found = brought_items(inputs, {name: pa.array(values) for name, values in columns.items()}, "film_id", ["user_id"])
+    found = history_items(inputs, {name: pa.array(values) for name, values in columns.items()}, "film_id", ["user_id"])
     assert [ids.to_arrow().to_pylist() for ids in found] == [[["1", "2"], []], [[], ["4", "5"]], [["6", "7"], ["8"]]]

@@ -9,7 +9,7 @@ from tests.support.models import registered_model
 from tests.support.simulated.tastes import ITEMS, SHELVES, sku
 from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import Sampler
-from trainer.serving.items import Seen
+from trainer.serving.stored.items import SeenItems
 
 EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10])
 
@@ -48,7 +48,7 @@ def test_q_is_how_often_an_item_is_a_candidate(ways):
 def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows, seed):
     chosen, users = np.array(rows).T
     hard = {0: [1, 2], 2: [0, 3, 4]}
-    table = Seen(np.array([0, 0, 2, 2, 2]), np.array([1, 2, 0, 3, 4]))
+    table = SeenItems(np.array([0, 0, 2, 2, 2]), np.array([1, 2, 0, 3, 4]))
     spec = Negatives.parse({"uniform": 0, "log_q": False, "hard": {"path": "unread", "count": 3}})
     drawn = Sampler(spec, EVENTS, CHOICES, table).draw(chosen, users, users, np.random.default_rng(seed))
     assert len(set(drawn.places)) == len(drawn.places) > 0

@@ -11,8 +11,8 @@ from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
 from trainer.models.layers.sequence_encoders import CapsuleRouting
 from trainer.models.retrieval.item_tree import ItemTree, assign_balanced_leaves
-from trainer.serving.index import FaissIndex, built_index
-from trainer.serving.search import Beam, Searcher
+from trainer.serving.retrieval.faiss_index import FaissIndex, build_faiss_index
+from trainer.serving.retrieval.search import BeamSearch, TopKSearcher
 
 NONE = np.zeros(0, np.int64)
 
@@ -26,8 +26,8 @@ def model_of(kind, **options):
 
 def searcher_of(items, **index):
     spec = IndexSpec.parse(index) if index else None
-    found = spec and FaissIndex(built_index(items, spec), spec)
-    return Searcher(model_of("dssm"), torch.from_numpy(items), found)
+    found = spec and FaissIndex(build_faiss_index(items, spec), spec)
+    return TopKSearcher(model_of("dssm"), torch.from_numpy(items), found)
 
 
 @settings(max_examples=40)
@@ -39,7 +39,7 @@ def test_exact_search_is_a_stable_sort_even_among_many_ties(seed, count, k, vect
     searcher = searcher_of(items, **{"type": "flat"} if by_faiss else {})
     searcher.exhaustive.model.pairs_at_a_time = 150
     for user, gone, (places, scores) in zip(
-        users, excluded, searcher.best(torch.from_numpy(users), k, excluded), strict=True
+        users, excluded, searcher.top_k(torch.from_numpy(users), k, excluded), strict=True
     ):
         own = (user @ items.T).max(0)
         assert places.tolist() == sorted(set(range(count)) - set(gone), key=lambda n: (-own[n], n))[:k]
@@ -56,10 +56,10 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
     exact, recalls = np.argsort(-users[:, 0].numpy() @ items.T, axis=1), []
     for index in (weak, strong):
         searcher = searcher_of(items, **index)
-        found = [places for places, _ in searcher.best(users, 10, [NONE] * 40)]
+        found = [places for places, _ in searcher.top_k(users, 10, [NONE] * 40)]
         recalls.append(np.mean([np.isin(own[:10], ours) for own, ours in zip(exact, found, strict=True)]))
-        assert searcher.best(users[7:8], 10, [NONE])[0][0].tolist() == found[7].tolist()
-        assert all(len(places) == 10 for places, _ in searcher.best(users, 10, list(exact[:, :900])))
+        assert searcher.top_k(users[7:8], 10, [NONE])[0][0].tolist() == found[7].tolist()
+        assert all(len(places) == 10 for places, _ in searcher.top_k(users, 10, list(exact[:, :900])))
     assert recalls[0] < 0.95 < recalls[1]
 
 
@@ -68,15 +68,15 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
 def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(count):
     model, items, users = model_of("tdm", depth=6), torch.randn(count, 8), torch.randn(9, 1, 8)
     model.tree.plant(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
-    exhaustive, full = model.scores(users, items), Beam(model, items, leaves.numpy(), 64).search(users, 1)
-    assert (np.sort(full.places) == np.arange(count)).all()
-    np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.places)), atol=1e-5)
+    exhaustive, full = model.scores(users, items), BeamSearch(model, items, leaves.numpy(), 64).search(users, 1)
+    assert (np.sort(full.indices) == np.arange(count)).all()
+    np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.indices)), atol=1e-5)
 
     of_nodes, narrow = (
         model.scores(users, model.tree.nodes.weight),
-        Beam(model, items, leaves.numpy(), 2).search(users, 1),
+        BeamSearch(model, items, leaves.numpy(), 2).search(users, 1),
     )
-    for scores, places in zip(of_nodes, narrow.places, strict=True):
+    for scores, places in zip(of_nodes, narrow.indices, strict=True):
         nodes = [1]
         for level in range(1, 7):
             children = {int(node) for node in (leaves + 64) >> (6 - level) if node // 2 in nodes}

@@ -13,7 +13,7 @@ from tests.support.servers import http_request, server_thread
 from tests.support.simulated.tastes import LISTED, SHELVES, raw_events, sku
 from trainer.config.sections.serving import ServeSpec
 from trainer.semantic.job import code_items
-from trainer.server.app import Service, make_app
+from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
 
 USERS = [{"user": user, "hour": "0.05"} for user in ("3", "20", "41", "a stranger")]
@@ -25,7 +25,7 @@ def serving(registry, model, ranker=None, **limits):
     first, second = (
         name and ModelReloader(f"models:/{name}/1", registry.load().tracking_uri, None, 1) for name in (model, ranker)
     )
-    with server_thread(make_app(Service(first, ServeSpec(**limits), None, second, 30))) as port:
+    with server_thread(make_app(ScoringService(first, ServeSpec(**limits), None, second, 30))) as port:
         yield port
 
 

@@ -52,7 +52,7 @@ def test_stalled_bodies_keep_no_request_out(market, new_rows):
 
 @pytest.mark.parametrize(("most_arriving", "sent"), [(2, 1), (99, 8000)], ids=["too many", "too large"])
 def test_the_oldest_stalled_body_makes_room(market, new_rows, monkeypatch, most_arriving, sent):
-    monkeypatch.setattr("trainer.server.bodies.MOST_ARRIVING", most_arriving)
+    monkeypatch.setattr("trainer.server.body_reader.MAX_UNFINISHED_BODIES", most_arriving)
     with serving(market, timeout_seconds=600, max_requests=2, max_body=9000) as (port, service):
         with ExitStack() as stack:
             oldest, *_ = (stall(stack, port, b" " * sent) for _ in range(3))

@@ -17,12 +17,12 @@ from tests.support.project import DAY3, MIDNIGHT, Project
 from tests.support.servers import http_request, server_thread
 from tests.support.simulated.market import random_rows
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.app import Service, make_app
+from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
-from trainer.server.requests import score_request
-from trainer.serving.items import Items
-from trainer.serving.reranking import Reranker
-from trainer.serving.shortcut import Shortcut
+from trainer.server.predict_request import score_request
+from trainer.serving.inputs.fast_path import FastPath
+from trainer.serving.reranker import Reranker
+from trainer.serving.stored.items import ExportedItems
 from trainer.tracking.registry import connected
 
 DAY = 86_400
@@ -90,7 +90,7 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
 def test_the_server_asks_for_event_features(per_event):
     project, _, model = per_event
     follower = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
-    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
         for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
             status, refusal = http_request(port, "/predict", {"rows": rows})
             assert (status, refusal["row"], refusal["field"]) == (422, len(rows) - 1, "views")
@@ -103,7 +103,7 @@ def test_the_server_asks_for_event_features(per_event):
 
 def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_event):
     with pytest.raises(RecmillError, match="ranker's views cannot be had for retrieved items"):
-        Reranker(per_event[2], Items(pa.table({"item": ["1", "2"]})), None)
+        Reranker(per_event[2], ExportedItems(pa.table({"item": ["1", "2"]})), None)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def last_day(market, champion):
 
 def by_every_way(model, rows):
     """A request with a row that has no key takes the server's general way, so each row is also sent alone."""
-    shortcut, limits = Shortcut(model.inputs, model.maps), ServeSpec()
+    shortcut, limits = FastPath(model.inputs, model.maps), ServeSpec()
 
     def served(some):
         return score_request(model, shortcut, json.dumps({"rows": some}).encode(), limits)["click"]
@@ -135,7 +135,7 @@ def test_rows_of_the_states_own_day_are_scored_without_that_days_events(champion
 def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion, last_day, monkeypatch):
     rows = last_day[0][::16]
     for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
-        monkeypatch.setattr("trainer.serving.point_in_time.time", lambda now=now: MIDNIGHT + now)
+        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
         timeless = [row | {"ts": None} for row in rows]
         # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
         stamped = champion.examples(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
@@ -147,7 +147,7 @@ def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion
 def test_the_servers_prepared_values_wait_for_the_end_of_the_states_day(per_event, monkeypatch):
     model, row = per_event[2], {"user": 1, "item": 2} | FRESH
     for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
-        monkeypatch.setattr("trainer.serving.point_in_time.time", lambda now=now: MIDNIGHT + now)
+        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
         visits = sum(other["user"] == 1 and other["ts"] < MIDNIGHT + day * DAY for other in LOG)
         for scores in by_every_way(model, [row]):
             np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

@@ -12,8 +12,9 @@ from features.io.records import ABSENT, extract_fields
 from recmill import commands
 from tests.support.project import DAY1, MIDNIGHT
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.requests import Refusal, score_request
-from trainer.serving.shortcut import Shortcut
+from trainer.server.errors import RequestError
+from trainer.server.predict_request import score_request
+from trainer.serving.inputs.fast_path import FastPath
 
 FIRST_DAY = MIDNIGHT + 3 * 86_400
 ODD = {
@@ -36,7 +37,7 @@ changes = st.fixed_dictionaries({}, optional={name: st.sampled_from(values) for 
 
 @pytest.fixture(scope="module")
 def ask(champion):
-    shortcut = Shortcut(champion.inputs, champion.maps)
+    shortcut = FastPath(champion.inputs, champion.maps)
 
     def ask(body, quick=True, **limits):
         encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -105,7 +106,7 @@ def test_ids_past_a_floats_precision_stay_apart(project):
     model = recmill.load_model("models:/test@champion", project.load().tracking_uri)
     expected = model.predict({"user": list(map(str, ids))})["score"].to_pylist()
     assert len(set(expected)) == 4
-    for shortcut in (None, Shortcut(model.inputs, model.maps)):
+    for shortcut in (None, FastPath(model.inputs, model.tables.maps)):
         for beside in (None, "a", 7.0, 2**64 - 1):
             body = json.dumps({"rows": [{"user": each} for each in (*ids, beside)]}).encode()
             np.testing.assert_allclose(
@@ -139,7 +140,7 @@ def test_a_bad_value_is_refused_by_row_and_field(ask, new_rows, field, value, me
         ({"context": {field: rows[0][field]}, "candidates": bad}, r"candidates\[4\]", 4),
         ({"context": {field: value}, "candidates": lacking}, "context", None),
     ]:
-        with pytest.raises(Refusal, match=message) as refusal:
+        with pytest.raises(RequestError, match=message) as refusal:
             ask(body)
         refusal.match(place)
         assert (refusal.value.status, refusal.value.content["row"], refusal.value.content["field"]) == (422, row, field)
@@ -147,14 +148,14 @@ def test_a_bad_value_is_refused_by_row_and_field(ask, new_rows, field, value, me
 
 def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(ask, new_rows):
     slip = {"itme" if name == "item" else name: value for name, value in new_rows[2].items()}
-    with pytest.raises(Refusal, match=r'rows\[2\] has no "item".*Is "itme" a slip') as refusal:
+    with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as refusal:
         ask({"rows": [*new_rows[:2], slip, new_rows[3]]})
     assert refusal.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
 
 
 def test_old_rows_are_scored_once_they_bring_their_own_past(ask, new_rows):
     old = new_rows[1] | {"ts": MIDNIGHT, "seen": [1, 2], "eager": 0.5}
-    with pytest.raises(Refusal, match="Bring a column views"):
+    with pytest.raises(RequestError, match="Bring a column views"):
         ask({"rows": [old]})
     assert len(ask({"rows": [old | {"views": 0}, new_rows[2]]})) == 2
 
@@ -176,7 +177,7 @@ def test_old_rows_are_scored_once_they_bring_their_own_past(ask, new_rows):
     ],
 )
 def test_a_body_of_another_form(ask, body, status, message):
-    with pytest.raises(Refusal, match=message) as refusal:
+    with pytest.raises(RequestError, match=message) as refusal:
         ask(body, max_rows=10)
     assert refusal.value.status == status
 
@@ -184,7 +185,7 @@ def test_a_body_of_another_form(ask, body, status, message):
 def test_no_rows_and_too_many_values(ask, new_rows):
     assert len(ask({"rows": []})) == len(ask({"context": {}, "candidates": []})) == 0
     context = new_rows[1] | {"title": "|".join(["tea"] * 5000)}
-    with pytest.raises(Refusal, match="title would make .* values") as refusal:
+    with pytest.raises(RequestError, match="title would make .* values") as refusal:
         ask({"context": context, "candidates": [{"words": "tea", "mask": "true"}] * 100}, max_values=100_000)
     assert refusal.value.status == 413
 
@@ -204,7 +205,7 @@ def test_a_small_request_cannot_take_much_memory_or_time(ask, new_rows):
             "256 ways",
         ),
     ]:
-        with pytest.raises(Refusal, match=message) as refusal:
+        with pytest.raises(RequestError, match=message) as refusal:
             ask({"context": context | {"other": "a"} | own, "candidates": candidates}, max_values=100_000)
         assert refusal.value.status == 413
 

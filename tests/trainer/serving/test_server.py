@@ -17,7 +17,7 @@ from tests.support.commands import recmill_command
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import eventually, http_request, server_process, server_thread
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.app import Service, make_app
+from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
 from trainer.tracking.registry import connected
 
@@ -25,7 +25,7 @@ from trainer.tracking.registry import connected
 @contextmanager
 def serving(project, token=None, **limits):
     follower = ModelReloader("models:/test@champion", project.load().tracking_uri, None, 0.05)
-    with server_thread(make_app(service := Service(follower, ServeSpec(**limits), token))) as port:
+    with server_thread(make_app(service := ScoringService(follower, ServeSpec(**limits), token))) as port:
         yield port, service
 
 

@@ -6,17 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recmill import RecmillError
-from trainer.serving.shard_plan import Buckets, DoesNotFit, plan_shards
+from trainer.shard_planning.bucket_plan import DoesNotFit, TableBuckets, plan_shards
 
 GIB = 2**30
 
 
 def some_tables(most, buckets, size):
-    return st.lists(st.builds(Buckets, st.integers(1, buckets), st.integers(1, size)), min_size=1, max_size=most)
+    return st.lists(st.builds(TableBuckets, st.integers(1, buckets), st.integers(1, size)), min_size=1, max_size=most)
 
 
 def bytes_on(tables, counts):
-    return [sum(t.bytes * n for t, n in zip(tables, device, strict=True)) for device in zip(*counts, strict=True)]
+    return [
+        sum(t.bucket_bytes * n for t, n in zip(tables, device, strict=True)) for device in zip(*counts, strict=True)
+    ]
 
 
 def within_one_bucket(tables, counts, memories):
@@ -37,29 +39,32 @@ def within_one_bucket(tables, counts, memories):
     ],
 )
 def test_one_table(buckets, memories, expected):
-    assert plan_shards([Buckets(buckets, 1)], [memory * GIB for memory in memories]) == [expected]
+    assert plan_shards([TableBuckets(buckets, 1)], [memory * GIB for memory in memories]) == [expected]
 
 
 def test_remainders_of_several_tables_go_to_different_devices():
-    tables = [Buckets(5, 10)] * 4
+    tables = [TableBuckets(5, 10)] * 4
     assert bytes_on(tables, plan_shards(tables, [GIB] * 4)) == [50] * 4
 
 
 def test_memory_outranks_proportion():
     # The large bucket fills the first device, which therefore gets none of its half of the small ones.
-    assert plan_shards([Buckets(1, 100), Buckets(10, 10)], [100, 100]) in ([[1, 0], [0, 10]], [[0, 1], [10, 0]])
-    unlike = [Buckets(1, 4), Buckets(3, 9_821_341_727), Buckets(5, 535_869_225)]
+    assert plan_shards([TableBuckets(1, 100), TableBuckets(10, 10)], [100, 100]) in (
+        [[1, 0], [0, 10]],
+        [[0, 1], [10, 0]],
+    )
+    unlike = [TableBuckets(1, 4), TableBuckets(3, 9_821_341_727), TableBuckets(5, 535_869_225)]
     assert [own[2] for own in plan_shards(unlike, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
-    assert plan_shards([Buckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
+    assert plan_shards([TableBuckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
 
 
 def test_a_refusal_names_the_shortfall():
     with pytest.raises(DoesNotFit, match="is 2.0 GiB short"):
-        plan_shards([Buckets(10, GIB)], [4 * GIB] * 2)
+        plan_shards([TableBuckets(10, GIB)], [4 * GIB] * 2)
     with pytest.raises(DoesNotFit, match=r"is 1.0 GiB short \(1.0 GiB on device 1\).*buckets of up to 5.0 GiB"):
-        plan_shards([Buckets(1, 5 * GIB)], [3 * GIB, 4 * GIB])
+        plan_shards([TableBuckets(1, 5 * GIB)], [3 * GIB, 4 * GIB])
     with pytest.raises(RecmillError, match="At least one device"):
-        plan_shards([Buckets(1, 1)], [0, 0])
+        plan_shards([TableBuckets(1, 1)], [0, 0])
 
 
 @settings(max_examples=300)
@@ -72,15 +77,15 @@ def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
     for own, memory in product(counts, memories):
         equals = [count for count, other in zip(own, memories, strict=True) if other == memory]
         assert max(equals) - min(equals) <= 1
-    total = sum(table.count * table.bytes for table in tables)
+    total = sum(table.count * table.bucket_bytes for table in tables)
     for load, memory in zip(bytes_on(tables, counts), memories, strict=True):
-        assert abs(load - Fraction(total * memory, sum(memories))) <= max(table.bytes for table in tables)
+        assert abs(load - Fraction(total * memory, sum(memories))) <= max(table.bucket_bytes for table in tables)
 
 
 @settings(max_examples=200)
 @given(some_tables(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
 def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, percent):
-    total, weights = sum(table.count * table.bytes for table in tables), [*weights, 3]
+    total, weights = sum(table.count * table.bucket_bytes for table in tables), [*weights, 3]
     memories = [-(-total * percent * weight // (100 * sum(weights))) for weight in weights]
 
     def lacking(counts):

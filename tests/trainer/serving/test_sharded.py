@@ -10,9 +10,9 @@ import recmill
 from features.zch.layout import Layout
 from recmill import RecmillError, commands
 from recmill.cli import app
-from trainer.serving.precision import BITS, RowFormat
-from trainer.serving.sharded import Shard, probed
-from trainer.serving.stored import LocationFolder
+from trainer.serving.stored.export import LocationFolder
+from trainer.serving.stored.row_format import BITS, RowFormat
+from trainer.sharded_serving.shard import ServingShard, look_up_on_device
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_a_shard_reads_only_the_files_of_its_buckets(exports, monkeypatch):
     monkeypatch.setattr(
         LocationFolder, "read", lambda self, name, real=LocationFolder.read: read.append(name) or real(self, name)
     )
-    Shard(export, RowFormat("int8", 20), {"item": range(60, 120), "user": range(0)}, torch.device("cpu"))
+    ServingShard(export, RowFormat("int8", 20), {"item": range(60, 120), "user": range(0)}, torch.device("cpu"))
     assert read == ["table-item.40.safetensors", "table-item.80.safetensors"]
 
 
@@ -84,7 +84,7 @@ def test_the_lookup_for_gpus_agrees_with_the_compiled_one():
     own = keys[(keys % 6 >= 2) & (keys % 6 < 5)]
     expected = layout.lookup(owners, own)
     assert 100 < layout.count_unknown(expected) < len(own) - 100
-    np.testing.assert_array_equal(probed(layout, torch.from_numpy(owners[300:750]), own, 2), expected)
+    np.testing.assert_array_equal(look_up_on_device(layout, torch.from_numpy(owners[300:750]), own, 2), expected)
 
 
 def test_devices_that_will_not_do(exports):

@@ -5,7 +5,7 @@ from recmill import commands
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import http_request, server_thread
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.app import Service, make_app
+from trainer.server.app import ScoringService, make_app
 
 
 def test_deltas_go_on_beside_a_damaged_state(live):
@@ -16,7 +16,7 @@ def test_deltas_go_on_beside_a_damaged_state(live):
     (side_table,) = export.newest_state().checksums
     export.files.remove(side_table), export.files.write(side_table, b"damaged")
 
-    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
         assert not follower.poll()
         # The second run of the stream begins a line of its own, for which the server loads the weights anew.
         for day in (DAY3, DAY4):

@@ -13,10 +13,10 @@ from tests.support.project import DAY3, DAY4
 from tests.support.servers import http_request, server_thread
 from tests.support.simulated.shop import shuffled_labels
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.app import Service, make_app
-from trainer.serving.deltas import DeltaFile, plan_catch_up
-from trainer.serving.devices import Devices
-from trainer.serving.stored import LocationFolder
+from trainer.server.app import ScoringService, make_app
+from trainer.serving.stored.deltas import DeltaFile, plan_catch_up
+from trainer.serving.stored.export import LocationFolder
+from trainer.sharded_serving.devices import ShardDevices
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.running import Running
 from trainer.tracking.registry import load_scorer
@@ -55,7 +55,7 @@ def test_a_version_and_its_deltas_score_exactly_as_a_full_export(live, after_eac
     if precision != "fp32":
         commands.export(live.load(f"export.precision={precision}"))
         commands.promote(live.load(), force=True)
-    plans = [None, Devices.parse("3KB,2KB,400KB", "cpu,cpu,cpu"), Devices.parse("400KB,400KB", "cpu,cpu")]
+    plans = [None, ShardDevices.parse("3KB,2KB,400KB", "cpu,cpu,cpu"), ShardDevices.parse("400KB,400KB", "cpu,cpu")]
     followers = [live.follower(plan) for plan in plans]
     tables, before = [own.current.scorer.tables for own in followers], scores(followers[0].current.scorer)
     after_each_delta += [own.poll for own in followers]
@@ -70,7 +70,7 @@ def test_a_version_and_its_deltas_score_exactly_as_a_full_export(live, after_eac
         0,
     ]
     assert [own.current.scorer.tables for own in followers] == tables
-    assert any(sum(map(bool, own.buckets)) > 1 for own in followers[2].current.scorer.placement.tables.values())
+    assert any(sum(map(bool, own.buckets)) > 1 for own in followers[2].current.scorer.tables.placement.tables.values())
 
     folder = in_full(live, precision)
     for follower, plan in zip([*followers, live.follower()], [*plans, None], strict=True):
@@ -97,7 +97,7 @@ def test_a_new_id_gets_its_own_row_and_no_request_sees_half_a_delta(live, after_
     after_each_delta.append(follow)
     events = live.events(DAY3)
     live.send([row | {"item": "new", "clicked": True} if n % 30 == 0 else row for n, row in enumerate(events)])
-    with server_thread(make_app(Service(follower, ServeSpec(), None))) as port:
+    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
         assert np.ptp(http_request(port, "/predict", {"rows": new})[1]["scores"]) < 1e-6
         (asking := threading.Thread(target=ask)).start()
         try:

@@ -15,7 +15,7 @@ from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import ReadOrder, Segment
 from trainer.data.rows import StoredRows
 from trainer.retrieval.runs import RUN, Runs
-from trainer.serving.outputs import computed
+from trainer.serving.weights.forward import run_forward
 
 
 def sequences_of(lengths, **options):
@@ -78,11 +78,11 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     assert (own.stops - starts).max() == LENGTH and ((own.stops > starts) | (own.stops == own.starts)).all()
 
     def users(*inputs):
-        return model.towers.of_inputs("user", *inputs)
+        return model.towers.run_tower("user", *inputs)
 
     with torch.no_grad():
-        alone = computed(
+        alone = run_forward(
             replace(rows, timelines={"seen": replace(own, starts=starts)}), model.module, model.tables, users, "cpu"
         )
         monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: owners)
-        torch.testing.assert_close(computed(rows, model.module, model.tables, users, "cpu"), alone)
+        torch.testing.assert_close(run_forward(rows, model.module, model.tables, users, "cpu"), alone)

@@ -66,7 +66,7 @@ def test_the_gate_refresh_and_scoring_days(listens, learnt):
     commands.refresh(pipeline, Days())
     row = CANDIDATES[0] | without_loved(BRINGS) | {"ts": TOMORROW}
     spans = [
-        model.examples(pq.read_table(listens.write("row.parquet", {k: [own] for k, own in row.items()}))).timelines[
+        model.featurize(pq.read_table(listens.write("row.parquet", {k: [own] for k, own in row.items()}))).timelines[
             "loved"
         ]
         for model in (registered_model(listens, first, "test"), learnt("dlrm_hstu")[1])

@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import ByteSize, Field
 
 from features.runtime.sections import Section
-from trainer.serving.precision import Precision
+
+Precision = Literal["fp32", "fp16", "int8", "int4", "int2"]
 
 
 class ExportSpec(Section):

@@ -1,0 +1,52 @@
+"""The server's Prometheus metrics, on its requests and on the model being served."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from trainer.server.model_reloader import ModelReloader
+
+LATENCY_BUCKETS_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5)
+
+
+class ServerMetrics(Collector):
+    """The routes update the counters. At each scrape it calls `problem` (why a model is behind) and `under_way`."""
+
+    def __init__(
+        self, reloader: ModelReloader, problem: Callable[[], str | None], under_way: Callable[[], int]
+    ) -> None:
+        self._reloader, self._problem, self._under_way = reloader, problem, under_way
+        self.registry = registry = CollectorRegistry()
+        requests = Counter("recmill_requests", "Requests to /predict and /recommend.", ["status"], registry=registry)
+        self.requests_with_status = cache(requests.labels)
+        self.rows = Counter("recmill_rows", "Rows and candidates scored.", registry=registry)
+        self.latency = Histogram(
+            "recmill_request_seconds", "Time to answer with scores.", buckets=LATENCY_BUCKETS_SECONDS, registry=registry
+        )
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """Yields the metrics that are read off the current model at each scrape."""
+        served, failures = self._reloader.current, self._reloader.failures
+        info = GaugeMetricFamily("recmill_model_info", "The model being served.", labels=["version", "state"])
+        info.add_metric([str(served.version or ""), served.state_day], 1)
+        yield info
+        if delta := served.scorer.delta:
+            reached = delta.record.event_time.timestamp()
+            yield GaugeMetricFamily("recmill_model_delta", "The number of the last delta applied.", delta.file.number)
+            yield GaugeMetricFamily(
+                "recmill_model_learnt_until_seconds", "The event time that it has reached.", reached
+            )
+        id_counts, help_text = served.scorer.id_counts, "Of each ZCH feature, since this version was loaded."
+        for name, counts in (("recmill_ids", id_counts.total), ("recmill_unknown_ids", id_counts.unknown)):
+            family = CounterMetricFamily(name, help_text, labels=["feature"])
+            for feature, count in counts.items():
+                family.add_metric([feature], count)
+            yield family
+        yield GaugeMetricFamily("recmill_model_behind", "1 while a newer one cannot be had.", bool(self._problem()))
+        yield CounterMetricFamily("recmill_model_failures", "Failed attempts to follow or load one.", failures)
+        yield GaugeMetricFamily("recmill_requests_under_way", "Waiting or being scored.", self._under_way())

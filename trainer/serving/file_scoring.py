@@ -1,0 +1,157 @@
+"""`recmill predict` and `recmill recommend`: copies files of raw rows to a parquet file, adding the results.
+
+The output has one row for each input row, in order, and appears only when it is complete. The input may have the
+`layout` of the pipeline's events, or be any file with a header. Both functions return the command's JSON result.
+"""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from rich.progress import Progress
+
+from features.columns.column import Column
+from features.io.chunk import FileChunk
+from features.io.file_layout import FileLayout
+from features.io.file_listing import list_files
+from features.io.formats.registry import format_by_suffix
+from features.io.json_values import cast_to_common_types, collect_column_types
+from features.io.locations import Location
+from features.io.reader import FileReader, pick_columns
+from features.io.splits import InputFile, split_files
+from features.io.user_tables import with_scores
+from features.runtime.console import plural, progress_bar, say, warn
+from features.runtime.errors import RecmillError
+from trainer.serving.id_spellings import require_spelt_as_trained
+from trainer.serving.recommender import NO_ITEMS, Recommender, RecommendOptions
+from trainer.serving.scorer import Scorer
+
+
+def score_files(scorer: Scorer, source: str, target: str, layout: FileLayout) -> dict[str, Any]:
+    """Writes the rows of the files at `source` to `target`, with their scores."""
+
+    def score(rows: pa.Table, decimal: str | None) -> pa.Table:
+        return scorer.score_columns(scorer.featurize(rows, decimal))
+
+    return _copy_with_columns(scorer, score, scorer.inputs.required_columns(), source, target, layout, "Scored")
+
+
+def recommend_files(
+    model: Recommender,
+    source: str,
+    target: str,
+    layout: FileLayout,
+    options: RecommendOptions,
+    exclude: str | None,
+    separator: str,
+) -> dict[str, Any]:
+    """Writes the rows with their users' best items. `exclude` names a column of item ids, joined by `separator`."""
+    all_ids = known_ids = 0
+
+    def recommend(rows: pa.Table, decimal: str | None) -> pa.Table:
+        nonlocal all_ids, known_ids
+        excluded = [NO_ITEMS] * len(rows)
+        if exclude and len(rows):
+            ids = Column.of(pick_columns(rows, {exclude: "--exclude"}), exclude).ids(separator)
+            excluded = model.item_indices_by_row(ids)
+            all_ids += len(ids.values)
+            known_ids += sum(map(len, excluded))
+        return model.to_table(model.top_k_for_table(rows, excluded, options, decimal))
+
+    required = model.required_user_columns() + ([exclude] if exclude else [])
+    result = _copy_with_columns(model, recommend, required, source, target, layout, "Recommended items for")
+    if known_ids < all_ids:
+        warn(
+            f"{all_ids - known_ids:,} of the {all_ids:,} ids in column {exclude} are not in the catalogue, and exclude "
+            "nothing. If they should be, check their spelling and --separator."
+        )
+    return result
+
+
+def _copy_with_columns(
+    scorer: Scorer,
+    new_columns: Callable[[pa.Table, str | None], pa.Table],
+    required_columns: list[str],
+    source: str,
+    target: str,
+    layout: FileLayout,
+    done_verb: str,
+) -> dict[str, Any]:
+    """`new_columns` takes a chunk of rows and its decimal mark. `done_verb` begins the closing message."""
+    files, output = list_files(source, "--input"), Location.of(target)
+    if any(file.location.path == output.path for file in files):
+        raise RecmillError(f"--output {output} is one of the input's files. Name another.")
+    if output.exists() and not output.info().is_file:
+        raise RecmillError(f"--output {output} is a folder. Name a file, such as {output / 'scores.parquet'}.")
+    suggested_format = format_by_suffix(output.name.lower())
+    if suggested_format and suggested_format.is_text:
+        raise RecmillError(f"--output {output}: scores are written as parquet. Name it so, such as scores.parquet.")
+
+    if scorer.warning:
+        warn(scorer.warning)
+    temporary = output.parent / f".{output.name}.{uuid.uuid4().hex[:8]}"
+    rows = 0
+    try:
+        output.parent.make_folder()
+        with ExitStack() as stack:
+            writer, bar = None, stack.enter_context(progress_bar())
+            for chunk, decimal in _read_chunks(files, layout, required_columns, bar):
+                with chunk.blame():
+                    require_spelt_as_trained(scorer, chunk.table)
+                    scored = with_scores(chunk.table, new_columns(chunk.table, decimal))
+                    if writer is None:
+                        stream = stack.enter_context(temporary.create())
+                        writer = stack.enter_context(pq.ParquetWriter(stream, scored.schema))
+                    writer.write_table(_in_order_of(writer.schema, scored))
+                rows += len(scored)
+                bar.update(bar.task_ids[-1], description=f"Scoring: {plural(rows, 'row')}")
+        if not rows:
+            raise RecmillError(f"--input {source} has no rows.")
+        temporary.filesystem.move(temporary.path, output.path)
+    except OSError as error:
+        raise RecmillError(f"Cannot write {output}: {error}") from None
+    finally:
+        temporary.remove()
+
+    shares = scorer.id_counts.unknown_shares()
+    unknown = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+    note = f" Ids unknown to the model: {unknown}." if unknown else ""
+    say(f"{done_verb} {plural(rows, 'row')} into {output}.{note}")
+    return {"rows": rows, "output": str(output), "unknown": shares}
+
+
+def _read_chunks(
+    files: list[InputFile], layout: FileLayout, required_columns: list[str], bar: Progress
+) -> Iterator[tuple[FileChunk, str | None]]:
+    """Yields the files' rows in chunks, each with its decimal mark."""
+
+    def open_file(file: InputFile) -> FileReader:
+        return FileReader(file, layout, required_columns, strict=False)
+
+    def read(files: list[InputFile], description: str) -> Iterator[tuple[FileReader, FileChunk]]:
+        task = bar.add_task(description, total=sum(file.size for file in files), visible=bool(files))
+        for reader in map(open_file, files):
+            for split in split_files([reader.file]):
+                yield from ((reader, chunk) for chunk in reader.read_raw(split, None))
+                bar.advance(task, split.stop - split.start)
+
+    # Without a fixed schema, as in JSON, the columns' types are known only at the end, so such files are read twice.
+    schemaless_files = [file for file in files if not open_file(file).input_format.has_fixed_schema]
+    column_types = collect_column_types(chunk.table for _, chunk in read(schemaless_files, "Finding columns"))
+    for reader, chunk in read(files, "Scoring"):
+        if not reader.input_format.has_fixed_schema:
+            chunk = replace(chunk, table=cast_to_common_types(chunk.table, column_types))
+        yield chunk, reader.decimal
+
+
+def _in_order_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    """Returns the table with its columns in the schema's order. Raises if they differ in any other way."""
+    if table.schema == schema:
+        return table
+    if set(table.column_names) == set(schema.names) and (ordered := table.select(schema.names)).schema == schema:
+        return ordered
+    raise RecmillError("its columns or their types differ from those of the first file. Score it on its own.")

@@ -1,0 +1,157 @@
+"""Computes a served model's features from raw columns, with the same feature engine that Spark runs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.column import Column
+from features.columns.names import with_parent_maps
+from features.columns.ragged import as_array
+from features.columns.side_table import SideTable
+from features.columns.values import replace_with_null, to_plain_array
+from features.config.id_columns import normalize_and_check_ids
+from features.engine.feature_engine import FeatureEngine
+from features.io.reader import match_column, pick_columns
+from features.runtime.errors import RecmillError
+from trainer.batch.feature_batch import EventSpans
+from trainer.serving.inputs.errors import BadContext, MissingColumn
+from trainer.serving.inputs.point_in_time import PointInTimeState
+from trainer.serving.inputs.schema import FeaturizePlan, InputSchema
+from trainer.serving.inputs.timelines import ServedTimeline
+from trainer.serving.stored.export import Export, StateRecord
+
+RawColumns = Mapping[str, pa.Array]
+
+
+class RowFeaturizer(InputSchema):
+    """Holds an export's side tables and point-in-time state: those of the refresh `state`, or else its first ones."""
+
+    def __init__(self, export: Export, state: StateRecord | None) -> None:
+        record, features = export.record, export.features
+        prefix, checksums = (state.prefix, state.checksums) if state else ("", None)
+        side_tables = [
+            SideTable(key, export.table(f"{prefix}side-{number}.parquet", checksums))
+            for number, key in enumerate(record.side_keys)
+        ]
+        super().__init__(export, side_tables)
+        events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.point_in_time}
+        clock = replace(record.clock, day=state.day) if state else record.clock
+        self.point_in_time = PointInTimeState(clock, events, live=True)
+        self.timelines = {
+            name: ServedTimeline(features, timeline, self.point_in_time)
+            for name, timeline in features.timelines.items()
+        }
+
+    def select_columns(self, raw: pa.Table) -> RawColumns:
+        """Returns the columns of a table that scoring will use. Raises if it lacks a required one."""
+        available = with_parent_maps(raw.schema).names
+        try:
+            used = self.used_columns(frozenset(name for name in self.known_columns if match_column(name, available)))
+        except MissingColumn as missing:
+            raise missing.with_suggestion(available) from None
+        picked = pick_columns(raw, dict.fromkeys(used, ""))
+        return {name: picked[name] for name in used}
+
+    def featurize(
+        self,
+        columns: RawColumns,
+        rows: int,
+        context: RawColumns,
+        names: tuple[str, ...] | None = None,
+        decimal: str | None = None,
+    ) -> dict[str, pa.Array]:
+        """Returns all features, or the named ones, as the store's partitions hold them.
+
+        `context` has columns of one row, which stands for all `rows`. A feature of those alone has one row too.
+        `decimal` is the decimal mark of numbers that are given as text.
+        """
+        plan = self.plan(frozenset(context), frozenset(columns), names)
+        context_columns, row_columns = dict[str, pa.Array](), dict[str, pa.Array]()
+        for name in plan.used_columns:
+            if name in context:
+                context_columns[name] = self._cleaned(name, context[name], in_context=True)
+            else:
+                row_columns[name] = self._cleaned(name, columns[name])
+
+        def once(name: str) -> Column:
+            return Column(name, to_plain_array(context_columns[name]))
+
+        def per_row(name: str) -> Column:
+            return Column(name, to_plain_array(row_columns[name])) if name in row_columns else once(name).repeated(rows)
+
+        for side, taken, context_only in plan.joins:
+            if context_only:
+                context_columns.update(side.look_up([once(name) for name in side.key], taken))
+            else:
+                row_columns.update(side.look_up([per_row(name) for name in side.key], taken))
+        if plan.row_outputs and self.features.point_in_time.keys() - plan.context_features:
+            row_columns |= {name: per_row(name).array for name in self._time_columns if name in context_columns}
+
+        def look_back(engine: FeatureEngine, name: str) -> pa.Array:
+            return engine.raw[self.value_columns[name]] if name in plan.brought else self.point_in_time(engine, name)
+
+        decimals = self.record.decimals | dict.fromkeys(plan.used_columns, decimal)
+        features = self.features
+        context_engine = FeatureEngine(features, _table(context_columns, 1), look_back, decimals) if context else None
+        row_engine = FeatureEngine(
+            features,
+            _table(row_columns, rows),
+            look_back,
+            decimals,
+            context=context_engine,
+            shared=plan.context_features,
+        )
+        with _blame_context():
+            computed = context_engine.columns(plan.context_outputs) if context_engine else {}
+        for name in plan.timelines:
+            computed[name] = self._event_spans(self.timelines[name], plan, row_engine, context_columns)
+        return computed | row_engine.columns(plan.row_outputs)
+
+    def _cleaned(self, name: str, column: pa.Array, in_context: bool = False) -> pa.Array:
+        """Applies the source's null values and its rules for ids, as the feature job does."""
+        column = to_plain_array(column)
+        if name in self.record.null_values:
+            column = replace_with_null(column, self.record.null_values[name])
+        try:
+            return normalize_and_check_ids(name, column, self.record.id_columns)
+        except RecmillError as error:
+            raise BadContext(error) if in_context else error from None
+
+    def _event_spans(
+        self, timeline: ServedTimeline, plan: FeaturizePlan, engine: FeatureEngine, context: RawColumns
+    ) -> EventSpans:
+        """The events of a timeline that each of the engine's rows sees."""
+        names, rows = timeline.timeline.features, len(engine.raw)
+
+        def per_row(name: str) -> pa.Array:
+            if name in engine.raw.column_names:
+                return as_array(engine.raw[name])
+            return Column(name, context[name]).repeated(rows).array
+
+        row_times = _table({name: per_row(name) for name in self._time_columns if name in plan.used_columns}, rows)
+        if names[0] not in plan.brought:
+            return timeline.spans_from_state(engine.keys(names[0]), row_times)
+        if all(self.value_columns[name] in context for name in names):
+            with _blame_context():
+                events = {name: context[self.value_columns[name]] for name in names}
+                spans = timeline.spans_from_columns(events, engine.decimals)[np.zeros(rows, np.int64)]
+        else:
+            events = {name: per_row(self.value_columns[name]) for name in names}
+            spans = timeline.spans_from_columns(events, engine.decimals)
+        return timeline.cut_at_row_times(spans, row_times)
+
+
+@contextmanager
+def _blame_context() -> Iterator[None]:
+    try:
+        yield
+    except (RecmillError, pa.ArrowException) as error:
+        raise BadContext(error) from None
+
+
+def _table(columns: RawColumns, rows: int) -> pa.Table:
+    """Returns a table of `rows` rows, even if there are no columns."""
+    return pa.Table.from_arrays([*columns.values()] or [pa.nulls(rows)], [*columns] or ["__rows"])

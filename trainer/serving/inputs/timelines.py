@@ -1,0 +1,89 @@
+"""Finds the timeline events that each scored row sees: those in the exported state, or those that the row brings."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.arrays import split_by_group
+from features.columns.column import blame_parent_rows, refuse_rows
+from features.columns.days import day_from_number, day_numbers
+from features.columns.ragged import Ragged, to_mask
+from features.columns.values import to_plain_array
+from features.config.feature_set import FeatureSet
+from features.engine.feature_engine import FeatureEngine
+from features.engine.timelines import visible_until
+from features.operators.point_in_time.timeline import Timeline
+from trainer.batch.feature_batch import EventLog, EventSpans
+from trainer.batch.timelines.stored_logs import timeline_clock
+from trainer.serving.inputs.point_in_time import PointInTimeState
+
+
+class ServedTimeline:
+    """One timeline of a served model. `row_times` is a table with the rows' time column, if they give one."""
+
+    def __init__(self, features: FeatureSet, timeline: Timeline, state: PointInTimeState) -> None:
+        self.features, self.timeline, self.state = features, timeline, state
+        self.time_spec = timeline_clock(features, timeline)
+        events = state.events[timeline.time_feature]
+        for name in timeline.fields:
+            events = events.append_column(name, state.events[name]["value"])
+        self.log = EventLog.from_state(features, timeline, events)
+
+    def spans_from_state(self, keys: np.ndarray, row_times: pa.Table) -> EventSpans:
+        """Returns, for each row, the exported events of its key that it sees."""
+        now, days = self.state.times_and_days(row_times, self.timeline.name, " and ".join(self.timeline.features))
+        return self.log.spans(keys, self._visible_until(now, days), np.zeros_like(now), now, self.time_spec.length)
+
+    def spans_from_columns(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> EventSpans:
+        """Returns all the events that each row brings. `cut_at_row_times` must follow.
+
+        Consecutive rows that bring the same events share them, and so can share a forward pass.
+        """
+        rows = len(columns[self.timeline.time_feature])
+        starts_run = [
+            row == 0 or any(column[row] != column[row - 1] for column in columns.values()) for row in range(rows)
+        ]
+        first_rows = np.flatnonzero(starts_run)
+        with blame_parent_rows(first_rows, rows):
+            distinct = pa.table({name: column.take(first_rows) for name, column in columns.items()})
+            lengths, log = self._parse_events(distinct, decimals)
+        stops, run_of_row = np.cumsum(lengths), np.cumsum(starts_run, dtype=np.int64) - 1
+        return EventSpans(log, stops - lengths, stops, np.zeros_like(stops))[run_of_row]
+
+    def cut_at_row_times(self, spans: EventSpans, row_times: pa.Table) -> EventSpans:
+        """Keeps the events that training would show each row. A row without a time comes after all that it brings."""
+        state, time_spec = self.state, self.time_spec
+        times, event_times = state.parse_times(row_times), np.append(spans.log.times, 0)
+        has_time, has_events = to_mask(times.is_valid()), spans.stops > spans.starts
+        latest_event = np.where(has_events, event_times[spans.stops - 1], state.default_time)
+        now = np.where(has_time, times.fill_null(0).to_numpy(), np.maximum(latest_event, state.default_time))
+        limits = self._visible_until(now, day_numbers(pa.array(now), state.clock.zone).to_numpy())
+        if time_spec.refresh == "event" and time_spec.ties == "source_order":
+            limits += 1  # the row also sees the events of its own instant
+        stops = spans.stops.copy()
+        for row in np.flatnonzero((latest_event >= limits) & has_events & has_time):
+            stops[row] = spans.starts[row] + event_times[spans.starts[row] : stops[row]].searchsorted(limits[row])
+        return EventSpans(spans.log, np.maximum(spans.starts, stops - time_spec.length), stops, now)
+
+    def _visible_until(self, now: np.ndarray, days: np.ndarray) -> np.ndarray:
+        limits = np.empty_like(now)
+        for day, rows in split_by_group(np.arange(len(now)), days):
+            limits[rows] = visible_until(self.time_spec, now[rows], day_from_number(day), self.state.clock.zone)
+        return limits
+
+    def _parse_events(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
+        """Returns how many events each row has, and the events of all rows in one log."""
+        names, features = self.timeline.features, self.features
+        engine = FeatureEngine(features, raw, lambda engine, name: to_plain_array(engine.raw[name]), decimals)
+        columns = engine.columns(names)
+        times, *fields = (Ragged.of(columns[features.features[name].column(name)]) for name in names)
+        encoded = {}
+        for name, field in zip(self.timeline.fields, fields, strict=True):
+            problem = f"lists differ in length from {names[0]}"
+            refuse_rows(f"column {name}", field.lengths != times.lengths, problem, "Give one value an event.")
+            encoded[name] = field.values
+        micros, goes_backwards = times.values.to_numpy(), np.zeros(len(raw), bool)
+        goes_backwards[times.parents[(np.diff(micros, prepend=0) < 0) & (times.positions > 0)]] = True
+        refuse_rows(f"column {names[0]}", goes_backwards, "lists of times go backwards", "Give the oldest event first.")
+        return times.lengths, EventLog.from_columns(features, times.parents, micros, encoded)

@@ -1,0 +1,7 @@
+"""The parts with which a retrieval model finds a user's best items. Training and evaluation use them too.
+
+towers         a batch's user side and item side, and each side's vectors
+search         top-k search with exclusions: exhaustive, by beam, or through any index
+faiss_index    builds and searches FAISS indexes
+history_items  the items in the histories that requests bring, which count as seen
+"""

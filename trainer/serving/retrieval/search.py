@@ -1,0 +1,159 @@
+"""Finds users' top items: by scoring all of them, by a beam down a tree, or through any other index.
+
+Users are [users, vectors per user, dim] and items [items, dim]. An item's index is its position among those.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from features.columns.arrays import fast_isin, split_by_group
+from features.columns.ragged import concat_ranges, lengths_to_offsets
+from trainer.models.retrieval.base import RetrievalModel
+from trainer.models.retrieval.tdm import TDM
+
+USERS_PER_SEARCH = 256
+EXTRA_CANDIDATES = 8
+"""A search asks for this many more items than it needs, so that near ties seldom take a second one."""
+TIE_TOLERANCE = 1e-4
+"""Scores that are this close, relative to their size, may differ by rounding alone."""
+
+
+class RankedItems(NamedTuple):
+    """One user's items, the best first."""
+
+    indices: np.ndarray
+    scores: np.ndarray
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The candidates that an index found for each user, in any order."""
+
+    indices: np.ndarray
+    """[users, candidates], padded with -1."""
+    scores: np.ndarray
+    cutoffs: np.ndarray
+    """[users]. Asking for more candidates would bring none that score over this."""
+
+
+class ItemIndex(Protocol):
+    """An exact or approximate search over the items."""
+
+    def search(self, users: Tensor, count: int) -> SearchResult:
+        """Finds about `count` of each user's best items."""
+        ...
+
+
+@dataclass(frozen=True)
+class ExhaustiveSearch:
+    """An `ItemIndex` that scores every item."""
+
+    model: RetrievalModel
+    items: Tensor
+
+    def search(self, users: Tensor, count: int) -> SearchResult:
+        """Keeps each user's best `count` items while it scores them block by block."""
+        scores, indices = users.new_zeros(len(users), 0), users.new_zeros(len(users), 0, dtype=torch.int64)
+        block_size = max(1, self.model.pairs_at_a_time // len(users))
+        for start in range(0, len(self.items), block_size):
+            block = self.model.scores(users, self.items[start : start + block_size])
+            block, in_block = block.topk(min(count, block.shape[1]), sorted=False)
+            scores, indices = torch.cat([scores, block], 1), torch.cat([indices, in_block + start], 1)
+            if scores.shape[1] > count:
+                scores, best = scores.topk(count, sorted=False)
+                indices = indices.gather(1, best)
+        cutoffs = scores.amin(1).cpu().numpy() if count < len(self.items) else np.full(len(users), -np.inf)
+        return SearchResult(indices.cpu().numpy(), scores.cpu().numpy(), cutoffs)
+
+
+class BeamSearch:
+    """TDM's `ItemIndex`. `leaves` has each item's leaf. The tree's root is node 1, and node n has 2n and 2n + 1."""
+
+    def __init__(self, model: TDM, items: Tensor, leaves: np.ndarray, width: int) -> None:
+        self.model, self.items, self.width = model, items, width
+        depth = model.tree.depth
+        self._items_by_leaf = np.argsort(leaves, kind="stable")
+        self._leaf_sizes = np.bincount(leaves, minlength=2**depth)
+        self._leaf_starts = lengths_to_offsets(self._leaf_sizes)
+        self._has_items = items.new_zeros(2 ** (depth + 1), dtype=torch.bool)
+        for levels_up in range(depth + 1):
+            self._has_items[torch.from_numpy(np.flatnonzero(self._leaf_sizes) + 2**depth) >> levels_up] = True
+
+    def search(self, users: Tensor, count: int) -> SearchResult:
+        """Keeps the best nodes of each level, and scores the items of the leaves that it reaches."""
+        tree, nodes = self.model.tree, users.new_ones(len(users), 1, dtype=torch.int64)
+        leaves_for_count = -(-count * int(np.count_nonzero(self._leaf_sizes)) // len(self.items))
+        width = max(self.width, leaves_for_count)
+        for _ in range(tree.depth):
+            nodes = torch.cat([2 * nodes, 2 * nodes + 1], 1)
+            if nodes.shape[1] > width:
+                scores = self._scores(users, tree.nodes.weight, nodes).masked_fill(~self._has_items[nodes], -torch.inf)
+                nodes = nodes.gather(1, scores.topk(width).indices)
+        leaves = nodes.cpu().numpy() - 2**tree.depth
+        sizes = self._leaf_sizes[leaves]
+        reached = self._items_by_leaf[concat_ranges(self._leaf_starts[leaves].ravel(), sizes.ravel())]
+        items_per_user = sizes.sum(1)
+        indices = np.full((len(users), items_per_user.max()), -1)
+        indices[np.arange(indices.shape[1]) < items_per_user[:, None]] = reached
+        scores = self._scores(users, self.items, torch.from_numpy(indices).to(users.device))
+        return SearchResult(indices, scores.cpu().numpy(), np.full(len(users), -np.inf))
+
+    def _scores(self, users: Tensor, vectors: Tensor, indices: Tensor) -> Tensor:
+        """Scores each user against its own `indices` [users, n] of `vectors`."""
+        block_size = max(1, self.model.pairs_at_a_time // len(users))
+        return torch.cat([self.model.paired(users, vectors[block]) for block in indices.split(block_size, 1)], 1)
+
+
+class TopKSearcher:
+    """Searches an index, or all items, until each user has enough items that are not excluded.
+
+    A user's result does not depend on the other users in the call. Items of equal score come in the order of indices.
+    """
+
+    def __init__(self, model: RetrievalModel, items: Tensor, index: ItemIndex | None = None) -> None:
+        self.items, self.exhaustive = items, ExhaustiveSearch(model, items)
+        self.index = index or self.exhaustive
+        self._float64_model = copy.deepcopy(model).double().eval()
+
+    @torch.no_grad()
+    def top_k(self, users: Tensor, k: int, excluded: Sequence[np.ndarray]) -> list[RankedItems]:
+        """Returns each user's best `k` items, or all that are left. `excluded` has item indices for each user."""
+        results, k = dict[int, RankedItems](), min(k, len(self.items))
+        # Counts are powers of two, so that users with about as many exclusions share a search.
+        counts = 2 ** np.ceil(np.log2([k + len(indices) + EXTRA_CANDIDATES for indices in excluded])).astype(np.int64)
+        while pending := [user for user in range(len(users)) if user not in results]:
+            for count, group in split_by_group(np.array(pending), counts[pending]):
+                wants_all = count >= len(self.items)
+                for batch in np.split(group, range(USERS_PER_SEARCH, len(group), USERS_PER_SEARCH)):
+                    result = (self.exhaustive if wants_all else self.index).search(users[batch], count)
+                    for row, user in enumerate(batch):
+                        top = _top_with_ties(result, row, k, excluded[user])
+                        if top is not None and (len(top) >= k or wants_all):
+                            results[user] = self._rank_in_float64(users[user], top, k)
+            counts *= 4
+        return [results[user] for user in range(len(users))]
+
+    def _rank_in_float64(self, user: Tensor, indices: np.ndarray, k: int) -> RankedItems:
+        """In float32, the last digits of a score depend on the shape of its batch, which would decide ties."""
+        scores = self._float64_model.paired(user[None].double(), self.items[indices][None].double())
+        rounded = scores[0].float().cpu().numpy()
+        order = np.lexsort((indices, -rounded))[:k]
+        return RankedItems(indices[order], rounded[order])
+
+
+def _top_with_ties(result: SearchResult, row: int, k: int, excluded: np.ndarray) -> np.ndarray | None:
+    """One user's best `k` items and any that nearly tie with them, or None if the search may have missed some."""
+    allowed = (result.indices[row] >= 0) & ~fast_isin(result.indices[row], excluded)
+    indices, first_occurrences = np.unique(result.indices[row][allowed], return_index=True)
+    if len(indices) < k:
+        return indices
+    scores = result.scores[row][allowed][first_occurrences]
+    threshold = np.partition(scores, -k)[-k]
+    threshold -= TIE_TOLERANCE * max(1, abs(threshold))
+    return indices[scores >= threshold] if result.cutoffs[row] < threshold else None

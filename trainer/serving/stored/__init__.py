@@ -1,0 +1,7 @@
+"""The files of an export, and their readers. docs/store.md describes the formats.
+
+row_format  how a table's rows are stored at each precision
+export      the export's record and state records, and checksummed access to its files
+deltas      the changes that a stream publishes beside an export, and which of them to apply
+items       a retrieval model's items, their vectors, and the items that each user has seen
+"""

@@ -1,0 +1,272 @@
+"""An export's records, and checksummed access to its files wherever they lie. docs/store.md describes the format."""
+
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.numpy
+from pydantic import BaseModel, Field
+
+from features.config.feature_set import FeatureSet
+from features.config.id_columns import IdColumn
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+from features.store.manifest import Versioned
+from trainer.config.sections.model import ModelSpec
+from trainer.config.sections.retrieval import IndexSpec
+from trainer.config.sections.serving import Precision
+from trainer.config.segments import Segment, TrainedDay
+from trainer.config.tasks import Task, Tasks
+
+EXPORT_RECORD_FILE = "recmill.json"
+
+
+class ExportFiles(Protocol):
+    """The flat folder that holds an export. Its methods raise OSError."""
+
+    def read(self, name: str) -> bytes:
+        """Returns a file's content."""
+
+    def write(self, name: str, content: bytes) -> None:
+        """Creates or replaces a file."""
+
+    def names(self) -> list[str]:
+        """Returns the names of the files."""
+
+    def remove(self, name: str) -> None:
+        """Removes a file."""
+
+
+@dataclass(frozen=True)
+class LocationFolder:
+    """`ExportFiles` in a local folder or in object storage."""
+
+    location: Location
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def read(self, name: str) -> bytes:
+        """Returns a file's content, retrying after a passing fault."""
+        return self.location.retrying((self.location / name).read)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file that appears only when it is complete, and makes the folder if need be."""
+        self.location.make_folder()
+        (self.location / name).publish(content)
+
+    def names(self) -> list[str]:
+        """Returns the names in the folder, or none if the location is a file."""
+        return [] if self.location.info().is_file else [info.base_name for info in self.location.children()]
+
+    def remove(self, name: str) -> None:
+        """Removes a file."""
+        (self.location / name).remove()
+
+
+@dataclass(frozen=True)
+class StateClock:
+    """How raw rows give their time (its column, format and time zone), and the last `day` that the state has."""
+
+    column: str | None
+    pattern: str | None
+    zone: str
+    day: date
+
+
+class TablePiece(NamedTuple):
+    """One file of a table."""
+
+    span: range
+    """The rows of the table that the file covers."""
+    sparse_rows: np.ndarray | None
+    """In a sparse table, which of those it has, counted from the start of `span`."""
+    content: np.ndarray
+    """uint8 [rows, bytes], in the export's `RowFormat`."""
+    keys: np.ndarray | None
+    """In a ZCH table, the key of each row of `span`."""
+
+
+class DenseProgram(BaseModel):
+    """A dense part made by torch.export or, if `compiled`, by AOTInductor. It runs only where `made_for` says."""
+
+    compiled: bool
+    made_for: str
+
+
+class RetrievalRecord(BaseModel):
+    """What the export of a retrieval model records about its items."""
+
+    user: str | None
+    """The feature that identifies a user among the seen items, if the export has those."""
+    index: IndexSpec
+    decimal: str | None
+    """The decimal mark in the items' raw columns."""
+
+
+class ExportRecord(Versioned):
+    """The record that commits an export. Format 4 has no sparse tables, and format 3 no retrieval either."""
+
+    format_version: int = 5
+    oldest_format: ClassVar[int] = 3
+
+    feature_set: dict[str, Any]
+    label: str
+    """The label of the main task."""
+    tasks: list[Task]
+    inputs: dict[str, Any]
+    """The definitions of features and labels as manifests have them, to tell which days it can be judged on."""
+    model: str
+    """The `type` of the pipeline's `model` section. `options` and `parts` hold the rest of that section."""
+    options: dict[str, Any]
+    parts: dict[str, Any] = Field({})
+    null_values: dict[str, list[str]]
+    """The texts that mean null, by column, as each side table has its own."""
+    decimals: dict[str, str]
+    """The decimal mark of numbers that are stored as text, by column."""
+    id_columns: dict[str, IdColumn] = Field({})
+    """The raw columns whose ids are checked, or normalized, as they were for training."""
+    side_keys: list[list[str]]
+    """The key columns of each side table, in the order of the joins."""
+    clock: StateClock
+    trained: dict[date, TrainedDay]
+    holdout: list[Segment]
+    state_origin: str = ""
+    """As `StateRecord.origin`, for the state that was exported with the model."""
+    precision: Precision = "fp32"
+    pieces: dict[str, list[int]]
+    """For each table, the row at which each of its files begins."""
+    sparse: dict[str, int] = Field({})
+    """For each table whose files have only some of its rows, how many. The others are zeros."""
+    program: DenseProgram | None = None
+    retrieval: RetrievalRecord | None = None
+    checksums: dict[str, int] = Field({})
+    """The CRC-32 of each file."""
+
+
+class StateRecord(Versioned):
+    """Commits the side tables and point-in-time state of one refresh. Their files' names begin with `prefix`."""
+
+    number: int
+    day: date
+    prefix: str
+    origin: str
+    """A digest of what it was made from."""
+    checksums: dict[str, int]
+
+    @property
+    def name(self) -> str:
+        """The name of this record's file."""
+        return f"state-{self.number:06d}.json"
+
+
+def piece_file(table: str, row: int) -> str:
+    """The name of the file of a table that begins at `row`."""
+    return f"table-{table}.{row}.safetensors"
+
+
+class Export:
+    """Reads an exported model's files. Pass `record` for an export whose record is not written yet.
+
+    Its methods raise `RecmillError` if a file is missing or damaged.
+    """
+
+    def __init__(self, files: ExportFiles, record: ExportRecord | None = None) -> None:
+        self.files = files
+        self.record = record or ExportRecord.decode(self.read(EXPORT_RECORD_FILE, {}), f"{files}/{EXPORT_RECORD_FILE}")
+
+    @cached_property
+    def features(self) -> FeatureSet:
+        """The model's features, with what was fitted for them."""
+        return FeatureSet.parse(self.record.feature_set)
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        """The `model` section that it was trained with."""
+        return ModelSpec.parse({"type": self.record.model} | self.record.parts | self.record.options)
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        """What the model predicts."""
+        return Tasks(self.record.tasks)
+
+    @property
+    def scoring_definitions(self) -> dict[str, Any]:
+        """The record's `inputs`, with only those labels that a feature looks at."""
+        inputs = self.record.inputs
+        return inputs | {"labels": {name: inputs["labels"][name] for name in self.features.labels_read()}}
+
+    def read(self, name: str, checksums: Mapping[str, int] | None = None) -> bytes:
+        """Returns a file's content, checked against `checksums` or else against the record's."""
+        try:
+            content = self.files.read(name)
+        except OSError as error:
+            raise RecmillError(f"Cannot read {name} of the model in {self.files}: {error}") from None
+        expected = (self.record.checksums if checksums is None else checksums).get(name)
+        if expected is not None and zlib.crc32(content) != expected:
+            raise self._damaged(name, "its checksum is wrong")
+        return content
+
+    def tensors(self, name: str) -> dict[str, np.ndarray]:
+        """Reads a safetensors file."""
+        try:
+            return safetensors.numpy.load(self.read(name))
+        except safetensors.SafetensorError as error:
+            raise self._damaged(name, str(error)) from None
+
+    def table(self, name: str, checksums: Mapping[str, int] | None = None) -> pa.Table:
+        """Reads a parquet file."""
+        try:
+            return pq.ParquetFile(pa.BufferReader(self.read(name, checksums))).read().combine_chunks()
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(name, str(error)) from None
+
+    def rows(self, table: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        """Yields those rows of a table, a file at a time: the first row's number, the rows' bytes, and their keys.
+
+        The rows that a sparse table lacks are zeros.
+        """
+        for span, sparse_rows, content, keys in self.pieces(table, start, stop):
+            if sparse_rows is not None:
+                filled = np.zeros((len(span), content.shape[1]), np.uint8)
+                filled[sparse_rows] = content
+                content = filled
+            wanted = slice(max(span.start, start) - span.start, min(span.stop, stop) - span.start)
+            yield span.start + wanted.start, content[wanted], None if keys is None else keys[wanted]
+
+    def pieces(self, table: str, start: int, stop: int) -> Iterator[TablePiece]:
+        """Yields the files of a table that have any of the rows from `start` up to `stop`, and reads no others."""
+        for first, end in pairwise([*self.record.pieces[table], self.features.table_heights()[table]]):
+            if max(first, start) < min(end, stop):
+                name = piece_file(table, first)
+                tensors = self.tensors(name)
+                sparse_rows = tensors["rows"] if table in self.record.sparse else None
+                if len(tensors["weight"]) != (count := end - first if sparse_rows is None else len(sparse_rows)):
+                    raise self._damaged(name, f"it should have {count:,} rows")
+                yield TablePiece(range(first, end), sparse_rows, tensors["weight"].view(np.uint8), tensors.get("keys"))
+
+    def states(self) -> list[str]:
+        """Returns the file names of its `StateRecord`s, the newest last."""
+        try:
+            return sorted(name for name in self.files.names() if re.fullmatch(r"state-\d+\.json", name))
+        except OSError as error:
+            raise RecmillError(f"Cannot list the model in {self.files}: {error}") from None
+
+    def state(self, name: str) -> StateRecord:
+        """Reads one of the `states`."""
+        return StateRecord.decode(self.read(name), f"{self.files}/{name}")
+
+    def newest_state(self) -> StateRecord | None:
+        """Reads the last of the `states`, or returns None if the model has never been refreshed."""
+        return self.state(names[-1]) if (names := self.states()) else None
+
+    def _damaged(self, name: str, reason: str) -> RecmillError:
+        return RecmillError(f"{name} of the model in {self.files} is damaged: {reason}. Restore it, or export again.")

@@ -1,0 +1,75 @@
+"""The forward pass in scoring: looks a batch up in the tables and runs the dense part, a part of the rows at a time."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from features.runtime.errors import BadValues
+from trainer.batch.feature_batch import FeatureBatch, look_up_keys
+from trainer.batch.input_layout import InputLayout
+from trainer.batch.timelines.timeline_tensors import TimelineTensors
+from trainer.models.base import RankingModel
+from trainer.serving.weights.tables import ScoringTables
+
+
+def dense_inputs(
+    batch: FeatureBatch, layout: InputLayout, tables: ScoringTables, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Returns the pooled embeddings [rows, slots, dim] and the numbers [rows, numbers] that the dense part takes."""
+    varies_by_row = tuple(len(batch.bags[name]) > 1 for name in layout.slot_counts)
+    positions, by_slot = (
+        _pooled_positions(len(batch), tuple(layout.slot_counts.values()), varies_by_row),
+        layout.expand_steps(batch),
+    )
+    embeddings = tables.pooled(by_slot.bags).index_select(0, positions.to(device))
+    return embeddings.view(len(batch), len(layout.row_slot_names), -1), torch.from_numpy(by_slot.numbers).to(device)
+
+
+def run_forward(
+    batch: FeatureBatch, model: RankingModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
+) -> Tensor:
+    """Returns `dense(embeddings, numbers, *timelines)` for all rows of the batch, in their order: [rows, ...]."""
+    layout, size = model.front.layout, model.front.layout.scoring_batch_size
+    if not (model.reading and batch.timelines):
+        if len(batch) <= size:
+            return dense(*dense_inputs(batch, layout, tables, device))
+        parts = (batch[start : start + size] for start in range(0, len(batch), size))
+        return torch.cat([dense(*dense_inputs(part, layout, tables, device)) for part in parts])
+
+    batch = batch.broadcast_bags()
+    sequences, outputs, output_rows = model.reading.group_rows(batch, layout.number_widths), [], []
+    for rows, timelines in map(sequences.select, sequences.scoring_passes()):
+        histories = []
+        for events in timelines.values():
+            bags = look_up_keys(events.events, model.reading.features, tables.maps).bags
+            vectors = tables.pooled(bags).unflatten(0, (len(bags), len(events.times)))
+            tensors = TimelineTensors.from_batch(events, lambda array: torch.from_numpy(array).to(device))
+            histories.append(tensors.with_embeddings(vectors.unbind()))
+        outputs.append(dense(*dense_inputs(batch.take(rows), layout, tables, device), *histories))
+        output_rows.append(rows)
+    return torch.cat(outputs)[torch.from_numpy(np.concatenate(output_rows).argsort())]
+
+
+@torch.inference_mode()
+def finite_outputs(
+    batch: FeatureBatch, model: RankingModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
+) -> np.ndarray:
+    """Returns the outputs of all tasks, [rows, outputs]. Raises `BadValues` for rows with NaN or infinite ones."""
+    outputs = run_forward(batch, model, tables, dense, device).cpu().numpy().reshape(len(batch), -1)
+    if not (finite := np.isfinite(outputs)).all():
+        fix = "Their numbers are too large for the model."
+        raise BadValues("the model", "rows have no score", np.flatnonzero(~finite.all(1)), len(outputs), None, fix)
+    return outputs
+
+
+@lru_cache(16)
+def _pooled_positions(rows: int, slots_per_feature: tuple[int, ...], varies_by_row: tuple[bool, ...]) -> Tensor:
+    """Where each row's sum for each slot lies in the result of `pooled`: [rows * slots].
+
+    A feature of a request's context has one bag, which all rows share.
+    """
+    counts = np.where(varies_by_row, rows, 1).repeat(slots_per_feature)
+    return torch.from_numpy(np.cumsum(counts) - counts + np.arange(rows)[:, None] * (counts > 1)).flatten()

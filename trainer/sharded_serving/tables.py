@@ -1,0 +1,89 @@
+"""Embedding tables for scoring that are sharded row-wise over devices.
+
+Ids are routed here, not by torchrec's sharder, which needs the whole model first and gets mean pooling wrong. A mean
+arrives as a weighted sum, so the shards' sums simply add up.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import fbgemm_gpu
+import numpy as np
+import torch
+from torch import Tensor
+
+from features.runtime.errors import RecmillError
+from features.zch.layout import Layout
+from trainer.batch.bags import Bags
+from trainer.batch.columns import KeyMaps
+from trainer.serving.stored.deltas import DeltaRows
+from trainer.serving.stored.export import Export
+from trainer.serving.stored.row_format import RowFormat
+from trainer.serving.weights.tables import pool_bags
+from trainer.sharded_serving.placement import ServedModelPlacement
+from trainer.sharded_serving.shard import ServingShard, has_sequence_feature
+
+
+class ShardedTables:
+    """Implements `UpdatableTables` over one shard a device. Results are gathered on the dense part's device."""
+
+    def __init__(
+        self, export: Export, row_format: RowFormat, placement: ServedModelPlacement, devices: Sequence[torch.device]
+    ) -> None:
+        if any(device.type == "cuda" for device in devices) and getattr(fbgemm_gpu, "__variant__", "") == "cpu":
+            raise RecmillError("fbgemm is the CPU build. Install recmill's `cuda` extra, or give --devices cpu,cpu,…")
+        self.placement, self.dim, self.device = placement, row_format.dim, devices[placement.dense_device]
+        self._edges = {name: np.array(table.edges) for name, table in placement.tables.items()}
+        self._table_of = {name: table for table, names in export.features.tables.items() for name in names}
+        self._unpooled = {name for name, table in self._table_of.items() if has_sequence_feature(export, table)}
+        self.shards = []
+        for number, device in enumerate(devices):
+            spans = {name: table.rows_on(number) for name, table in placement.tables.items()}
+            self.shards.append(ServingShard(export, row_format, spans, device))
+        self.maps: KeyMaps = {
+            table: partial(self._look_up_keys, table, zch.layout) for table, zch in export.features.zch_tables().items()
+        }
+
+    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
+        """Returns the sum of each bag, feature after feature: [all features' bags, dim]."""
+        stride = max((len(feature) for name, feature in bags.items() if name not in self._unpooled), default=0)
+        # All shards are started before any is waited for.
+        shard_sums = [(shard, shard.pooled(bags, stride)) for shard in self.shards if shard.bag_module and stride]
+        # The last column collects the features that were not asked for.
+        column_of = {name: number for number, name in enumerate(bags)}
+        sums = torch.zeros(stride, len(bags) + 1, self.dim, device=self.device)
+        for shard, part in shard_sums:
+            columns = [column_of.get(name, len(bags)) for name in shard.pooled_features]
+            sums.index_add_(1, torch.tensor(columns, device=self.device), part.to(self.device))
+        return torch.cat(
+            [
+                pool_bags(self.steps(name, feature), np.arange(len(feature.ids)), [feature])
+                if name in self._unpooled
+                else sums[: len(feature), column_of[name]]
+                for name, feature in bags.items()
+            ]
+        )
+
+    def steps(self, name: str, bags: Bags) -> Tensor:
+        """Returns the vector of each id of a sequence feature, in order: [ids, dim]."""
+        table, vectors = self._table_of[name], torch.empty(len(bags.ids), self.dim, device=self.device)
+        for shard, positions in self._route(table, bags.ids):
+            vectors[torch.from_numpy(positions)] = shard.vectors(table, bags.ids[positions]).to(self.device)
+        return vectors
+
+    def write_rows(self, table: str, rows: DeltaRows) -> None:
+        """Overwrites rows in place, each on its shard."""
+        for shard, positions in self._route(table, rows.indices):
+            keys = None if rows.keys is None else rows.keys[positions]
+            shard.write_rows(table, rows.indices[positions], rows.content[positions], keys)
+
+    def _look_up_keys(self, table: str, layout: Layout, keys: np.ndarray) -> np.ndarray:
+        rows = layout.unknown_rows(keys)  # any row of a key's bucket tells its shard
+        for shard, positions in self._route(table, rows):
+            rows[positions] = shard.look_up_keys(table, layout, keys[positions])
+        return rows
+
+    def _route(self, table: str, rows: np.ndarray) -> list[tuple[ServingShard, np.ndarray]]:
+        """Each shard that holds any of `rows`, with their positions in `rows`. An empty shard's edges coincide."""
+        shard_numbers = np.searchsorted(self._edges[table], rows, "right") - 1
+        return [(self.shards[number], np.flatnonzero(shard_numbers == number)) for number in np.unique(shard_numbers)]

@@ -22,7 +22,8 @@ import yaml
 from features.columns.days import Days
 from features.quality.auc import auc
 from features.runtime.console import console
-from recmill import commands, environment
+from recmill import environment
+from recmill.api import commands
 from spark_jobs.runtime.session import launched_session
 
 DAYS, ROWS, BIRTHS, HALF_LIFE = 20, 20_000, 1_000, 2

@@ -23,7 +23,7 @@ from benchmarks.speed.simulated import HELD_OUT, Simulated
 from features.columns.days import Days
 from features.runtime.allocator import keep_freed_blocks
 from features.store.store import Store
-from recmill import commands
+from recmill.api import commands
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
 from trainer.data.rows import StoredRows

@@ -20,7 +20,8 @@ import yaml
 import recmill
 from features.columns.days import Days, day_span
 from features.columns.times import SECOND
-from recmill import commands, environment
+from recmill import environment
+from recmill.api import commands
 
 FIRST, DAY, WINDOW_DAYS, USERS, ITEMS = date(2025, 3, 1), 86_400, 3, 300, 60
 PIPELINE: dict[str, Any] = {

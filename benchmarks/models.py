@@ -15,7 +15,8 @@ from pathlib import Path
 
 from benchmarks import quality
 from features.columns.days import Days
-from recmill import commands, environment
+from recmill import environment
+from recmill.api import commands
 from trainer.models import MODEL_TYPES
 from trainer.tracking.registry import connected
 

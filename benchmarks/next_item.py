@@ -15,7 +15,8 @@ import pyarrow as pa
 
 from benchmarks import quality
 from features.columns.days import Days
-from recmill import commands, environment
+from recmill import environment
+from recmill.api import commands
 from trainer.serving.scorer import Scorer
 from trainer.tracking.registry import connected, load_scorer
 

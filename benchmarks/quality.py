@@ -23,7 +23,7 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from recmill.examples import place_pipeline
+from recmill.examples.pipeline_files import copy_example_pipeline
 
 
 def movietweetings(folder: Path, end: str | None) -> tuple[pd.DataFrame, int]:
@@ -76,7 +76,7 @@ def logistic_aucs(rows: pd.DataFrame, test_rows: int) -> list[float]:
 
 def beside_its_data(example: str, data: Path, scratch: Path) -> Path:
     """A fresh copy of an example, among links to the data's files."""
-    pipeline = place_pipeline(example, scratch)
+    pipeline = copy_example_pipeline(example, scratch)
     for entry in data.resolve().iterdir():
         if not (entry.suffix == ".yaml" or entry.name.startswith(("store", "mlflow.db", "mlartifacts"))):
             (scratch / entry.name).symlink_to(entry)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from features.quality.gate import find_faults
 from features.store.store import Store
-from recmill import commands
+from recmill.api import commands
 
 
 def main() -> None:

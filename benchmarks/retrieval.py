@@ -13,7 +13,8 @@ from pathlib import Path
 
 from benchmarks import quality
 from features.columns.days import Days
-from recmill import commands, environment
+from recmill import environment
+from recmill.api import commands
 from recmill.examples.datasets import TEN_CORE, write_ten_core
 from trainer.config.sections.tasks import AT_K
 from trainer.tracking.registry import connected

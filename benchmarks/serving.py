@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from recmill import commands
+from recmill.api import commands
 from trainer.tracking.registry import Registry, connected
 
 CANDIDATES, ROUNDS, ALIAS = 100, 10, "benchmark"

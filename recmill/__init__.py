@@ -22,6 +22,8 @@ __all__ = ["Model", "RecmillError", "load_model", "read", "transform"]
 
 
 class Model(Protocol):
+    """An exported model, as `load_model` returns it. Rows are raw events: a list of dicts, or a data frame."""
+
     def predict(self, rows: Any) -> "pa.Table":
         """A table with each raw row's `score`, and with several tasks its `score_<task>` for each."""
         ...
@@ -88,7 +90,7 @@ def read(
     """
     environment.require_training()
     from features.columns.days import Days
-    from recmill.commands import load
+    from recmill.api.commands import load
     from trainer.jobs.user_loop import Batches, Reading
 
     days = Days.parse(None, *(str(day) if day else None for day in (start, end)))
@@ -96,6 +98,7 @@ def read(
 
 
 def __getattr__(name: str) -> Any:
+    """Imports RecmillError on first use, so that `import recmill` loads nothing else."""
     if name == "RecmillError":
         environment.require_own("features")
         from features.runtime.errors import RecmillError

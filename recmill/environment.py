@@ -1,4 +1,7 @@
-"""Checks that what a command needs is installed, and otherwise gives the command that installs it."""
+"""Checks that what a command needs is installed, and otherwise gives the command that installs it.
+
+It imports only the standard library, so that it works in an installation that lacks anything else.
+"""
 
 import importlib
 import importlib.metadata
@@ -14,16 +17,18 @@ import warnings
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import unquote
 
-FBGEMM = "1.8.0"
-LEAST_JAVA = 17
+FBGEMM_CUDA_VERSION = "1.8.0"
+MIN_JAVA_VERSION = 17
 
 
 class ShadowedPackage(ImportError):
-    """Another package has taken the import name of one of ours."""
+    """Another package has taken the import name of one of recmill's."""
 
 
 def require_own(*packages: str) -> None:
+    """Raises ShadowedPackage if importing one of these top-level names would not give recmill's package."""
     for name in packages:
         spec = importlib.util.find_spec(name)
         origin = Path(spec.origin) if spec and spec.origin else None
@@ -36,21 +41,21 @@ def require_own(*packages: str) -> None:
 
 
 def require_spark() -> None:
+    """Requires pyspark and a recent Java. Sets JAVA_HOME where `make` installed Java into the environment."""
     require_own("features", "spark_jobs")
     _require_modules("spark", "pyspark", "pandas")
-    private = Path(sys.prefix, "jdk", "lib", "jvm")  # where `make` puts Java on a machine that has none
-    if private.exists():
-        os.environ["JAVA_HOME"] = str(private)
-    home = os.environ.get("JAVA_HOME")
-    java = shutil.which("java", path=os.path.join(home, "bin") if home else None)
+    bundled_java = Path(sys.prefix, "jdk", "lib", "jvm")
+    if bundled_java.exists():
+        os.environ["JAVA_HOME"] = str(bundled_java)
+    java_home = os.environ.get("JAVA_HOME")
+    java = shutil.which("java", path=os.path.join(java_home, "bin") if java_home else None)
     version = _java_version(java) if java else None
-    if not version or version < LEAST_JAVA:
-        found = f"Java {version}" if version else "none"
-        install = (
-            "brew install openjdk@17" if sys.platform == "darwin" else "sudo apt-get install openjdk-17-jre-headless"
-        )
-        place = f" in JAVA_HOME ({home})" if home else ""
-        _fail(f"Spark needs Java {LEAST_JAVA} or later, and found {found}{place}. Install it:\n  {install}")
+    if version and version >= MIN_JAVA_VERSION:
+        return
+    installed = f"Java {version}" if version else "none"
+    place = f" in JAVA_HOME ({java_home})" if java_home else ""
+    command = "brew install openjdk@17" if sys.platform == "darwin" else "sudo apt-get install openjdk-17-jre-headless"
+    _fail(f"Spark needs Java {MIN_JAVA_VERSION} or later, and found {installed}{place}. Install it:\n  {command}")
 
 
 @cache
@@ -62,41 +67,47 @@ def _java_version(program: str) -> int | None:
 
 
 def require_scoring(sharded: bool = False, served: bool = False) -> None:
+    """Requires what loads an export: with `sharded` also torchrec, and with `served` also the HTTP server."""
     require_own("features", "trainer")
-    needs = ["torch", "mlflow", "safetensors", *["fastapi", "uvicorn", "prometheus_client"] * served]
-    _require_modules(_training_extra(), *needs)
+    server_modules = ["fastapi", "uvicorn", "prometheus_client"] if served else []
+    _require_modules(_training_extra(), "torch", "mlflow", "safetensors", *server_modules)
     if sharded:
         require_training()
 
 
 def can_score() -> bool:
+    """Whether MLflow and torch are installed. A Spark-only installation has neither."""
     return all(map(importlib.util.find_spec, ("mlflow", "torch")))
 
 
 def require_training(on_ray: bool = False) -> None:
+    """Requires torchrec, petastorm and MLflow, and one build of fbgemm that loads on this machine."""
     require_own("features", "trainer")
     _require_modules(_training_extra(), "torch", "torchrec", "petastorm", "mlflow", "safetensors")
-    _require_modules("ray", *["ray"] * on_ray)
-    builds = {name: _installed(name) for name in ("fbgemm-gpu", "fbgemm-gpu-cpu")}
-    if builds["fbgemm-gpu"] == FBGEMM and builds["fbgemm-gpu-cpu"]:
-        problem = "The CUDA and CPU builds of fbgemm are both installed, into one folder"
-    else:
-        try:
-            importlib.import_module("fbgemm_gpu")
-            return
-        except (ImportError, OSError, RuntimeError, AttributeError) as error:
-            problem = (
-                f"fbgemm does not load ({str(error).strip().splitlines()[0][:160]}). Its build must fit this machine"
-            )
-    _fail(f"{problem}. Run:\n  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && {install_command(_training_extra())}")
+    if on_ray:
+        _require_modules("ray", "ray")
+    if problem := _fbgemm_problem():
+        _fail(f"{problem}. Run:\n  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && {install_command(_training_extra())}")
+
+
+def _fbgemm_problem() -> str | None:
+    if _installed_version("fbgemm-gpu") == FBGEMM_CUDA_VERSION and _installed_version("fbgemm-gpu-cpu"):
+        return "The CUDA and CPU builds of fbgemm are both installed, into one folder"
+    try:
+        importlib.import_module("fbgemm_gpu")
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        return f"fbgemm does not load ({str(error).strip().splitlines()[0][:160]}). Its build must fit this machine"
+    return None
 
 
 def require_streaming() -> None:
+    """Requires what training does, and the Kafka client."""
     require_training()
     _require_modules("kafka", "confluent_kafka")
 
 
 def require_everything(on_ray: bool = False) -> None:
+    """Requires what both training and the Spark jobs do."""
     require_training(on_ray)  # first, as its extra includes Spark's
     require_spark()
 
@@ -107,23 +118,19 @@ def install_command(extra: str) -> str:
         origin = json.loads(importlib.metadata.distribution("recmill").read_text("direct_url.json") or "{}")
     except importlib.metadata.PackageNotFoundError:
         origin = {}
-    url, cpu = origin.get("url", ""), extra == "cpu"
+    url = origin.get("url", "")
+    path = unquote(url.removeprefix("file://"))
     if "vcs_info" in origin:
         url = f"git+{url.replace('file:///', 'file://localhost/')}@{origin['vcs_info']['commit_id']}"
-        return (
-            "pip install "
-            + f'"fbgemm-gpu @ {url}#subdirectory=packaging/fbgemm-cpu" ' * cpu
-            + f'"recmill[{extra}] @ {url}"'
-        )
-    from urllib.parse import unquote
-
-    path = unquote(url.removeprefix("file://"))
-    if "dir_info" in origin:
-        editable = "-e " * origin["dir_info"].get("editable", False)
-        return "pip install " + f'"{path}/packaging/fbgemm-cpu" ' * cpu + f'{editable}"{path}[{extra}]"'
-    if url.startswith("file://"):
+        cpu_fbgemm, package = f'"fbgemm-gpu @ {url}#subdirectory=packaging/fbgemm-cpu"', f'"recmill[{extra}] @ {url}"'
+    elif "dir_info" in origin:
+        editable = "-e " if origin["dir_info"].get("editable") else ""
+        cpu_fbgemm, package = f'"{path}/packaging/fbgemm-cpu"', f'{editable}"{path}[{extra}]"'
+    elif url.startswith("file://"):  # a wheel, with that of fbgemm beside it
         return f'pip install --find-links "{os.path.dirname(path)}" "{path}[{extra}]"'
-    return "pip install " + "./packaging/fbgemm-cpu " * cpu + f'".[{extra}]"    # in a clone of recmill'
+    else:
+        cpu_fbgemm, package = "./packaging/fbgemm-cpu", f'".[{extra}]"    # in a clone of recmill'
+    return f"pip install {cpu_fbgemm} {package}" if extra == "cpu" else f"pip install {package}"
 
 
 def silence_libraries() -> None:
@@ -135,10 +142,12 @@ def silence_libraries() -> None:
 
 
 def is_silenced() -> bool:
+    """Whether `silence_libraries` has been called in this process."""
     return logging.root.manager.disable >= logging.WARNING
 
 
 def under_torchrun() -> bool:
+    """Whether this process is one of several ranks that torchrun started."""
     return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
@@ -146,7 +155,7 @@ def _training_extra() -> str:
     return "cuda" if Path("/proc/driver/nvidia/version").exists() or shutil.which("nvidia-smi") else "cpu"
 
 
-def _installed(distribution: str) -> str | None:
+def _installed_version(distribution: str) -> str | None:
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

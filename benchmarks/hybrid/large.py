@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from safetensors.numpy import load_file
 
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 
 TABLES, DIM, HEIGHT, IDS = 8, 128, 9_765_625, 100_000
 DAYS = {"2025-03-01": 1_000_000, "2025-03-02": 50_000}

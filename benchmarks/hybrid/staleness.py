@@ -13,7 +13,7 @@ from benchmarks.quality import beside_its_data
 from benchmarks.speed.columns import sections
 from benchmarks.speed.simulated import Simulated
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from trainer.cluster.actors import started
 from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer

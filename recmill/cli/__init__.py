@@ -1,4 +1,7 @@
-"""The command line. Imports are late throughout, so that --help and a slip in the file answer at once."""
+"""The command line: it parses options, calls `recmill.api` and prints.
+
+Imports are inside the functions throughout, so that --help and a mistake in the pipeline file answer at once.
+"""
 
 import gc
 import sys
@@ -7,7 +10,39 @@ from collections.abc import Callable
 import typer
 
 from recmill import environment
-from recmill.cli import comparing, daily, forgetting, gates, scoring, semantic, starting, streaming
+from recmill.cli import daily, first_steps, gates, retrieval, scoring, upkeep
+
+HELP_PANELS: dict[str, dict[str, Callable[..., None]]] = {
+    "Starting": {"demo": first_steps.demo, "init": first_steps.init, "check": first_steps.check},
+    "Every day": {
+        "run": daily.run,
+        "fg": daily.fg,
+        "train": daily.train,
+        "eval": daily.evaluate,
+        "stream": daily.stream,
+        "status": upkeep.status,
+        "gc": upkeep.gc,
+        "forget": upkeep.forget,
+        "ui": upkeep.ui,
+    },
+    "Gates": {
+        "ready": gates.ready,
+        "quality": gates.quality,
+        "accept": gates.accept,
+        "promote": gates.promote,
+        "rollback": gates.rollback,
+        "compare": gates.compare,
+    },
+    "Scoring": {
+        "predict": scoring.predict,
+        "serve": scoring.serve,
+        "score": scoring.score,
+        "export": scoring.export,
+        "refresh": scoring.refresh,
+        "shard-plan": scoring.shard_plan,
+    },
+    "Retrieval": {"recommend": retrieval.recommend, "semantic-ids": retrieval.semantic_ids},
+}
 
 app = typer.Typer(
     help="From raw event logs to a registered recommendation model, from one pipeline file. Try: recmill demo",
@@ -15,35 +50,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for panel, functions in HELP_PANELS.items():
+    for name, function in functions.items():
+        app.command(name, rich_help_panel=panel)(function)
+
 data_app = typer.Typer(help="Public data sets, each with an example pipeline.", no_args_is_help=True)
+data_app.command("get")(first_steps.get_data)
 app.add_typer(data_app, name="data", rich_help_panel="Starting")
 
 
-function: Callable[..., None]
-for function in (starting.demo, starting.init, starting.check):
-    app.command(rich_help_panel="Starting")(function)
-for function in (
-    daily.run,
-    daily.fg,
-    daily.train,
-    daily.evaluate,
-    streaming.stream,
-    daily.status,
-    daily.gc,
-    forgetting.forget,
-    daily.ui,
-):
-    app.command("eval" if function is daily.evaluate else None, rich_help_panel="Every day")(function)
-for function in (gates.ready, gates.quality, gates.accept, gates.promote, gates.rollback, comparing.compare):
-    app.command(rich_help_panel="Gates")(function)
-for function in (scoring.predict, scoring.serve, scoring.score, scoring.export, scoring.refresh, scoring.shard_plan):
-    app.command(rich_help_panel="Scoring")(function)
-for function in (scoring.recommend, semantic.semantic_ids):
-    app.command(rich_help_panel="Retrieval")(function)
-data_app.command()(starting.get)
-
-
 def main() -> None:
+    """The `recmill` script. An unexpected error ends in a traceback, with secrets masked, and exit code 1."""
     gc.set_threshold(50_000)  # at Python's 700, seconds go to searching torch's and MLflow's modules for cycles
     try:
         app(prog_name="recmill")

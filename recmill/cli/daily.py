@@ -1,31 +1,34 @@
-"""Commands that build days, train on them and look after the store."""
+"""Commands that build features, train and evaluate: run, fg, train, eval and stream."""
 
+import signal
 from typing import Annotated
 
 import typer
 
-from recmill import commands
-from recmill.cli.frame import (
+from recmill.api import commands
+from recmill.cli.execution import running_command
+from recmill.cli.options import (
     Date,
     DryRun,
     End,
-    File,
     Json,
     Master,
     Nproc,
-    Rebuild,
-    Refit,
-    Restart,
-    Set,
+    Overrides,
+    PipelinePath,
     Start,
     Verbose,
-    command,
-    days_of,
+    parse_days,
 )
+
+Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build days again even if they are done.")]
+Refit = Annotated[bool, typer.Option("--refit", help="Fit vocabularies, quantiles and constants again, and rebuild.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Train a new model, not from the last checkpoint.")]
+STREAM_START_HELP = "model (where its data ends), earliest, latest, a time, or offsets such as 0:1200,1:980."
 
 
 def run(
-    file: File,
+    file: PipelinePath,
     date: Date = None,
     start: Start = None,
     end: End = None,
@@ -34,19 +37,26 @@ def run(
     restart: Restart = False,
     nproc: Nproc = 1,
     master: Master = "local[*]",
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Build features, train and promote."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         result |= commands.run(
-            commands.load(file, overrides), days_of(date, start, end), rebuild, refit, restart, master, verbose, nproc
+            commands.load(file, overrides),
+            parse_days(date, start, end),
+            rebuild,
+            refit,
+            restart,
+            master,
+            verbose,
+            nproc,
         )
 
 
 def fg(
-    file: File,
+    file: PipelinePath,
     date: Date = None,
     start: Start = None,
     end: End = None,
@@ -57,18 +67,18 @@ def fg(
     ] = False,
     dry_run: DryRun = False,
     master: Master = "local[*]",
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Build features and ZCH maps into daily partitions, with Spark."""
-    with command(as_json, verbose) as result:
-        pipeline, days = commands.load(file, overrides), days_of(date, start, end)
+    with running_command(as_json, verbose) as result:
+        pipeline, days = commands.load(file, overrides), parse_days(date, start, end)
         result |= commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run, mend)
 
 
 def train(
-    file: File,
+    file: PipelinePath,
     date: Date = None,
     start: Start = None,
     end: End = None,
@@ -84,15 +94,15 @@ def train(
     nproc: Nproc = 1,
     spark: Annotated[bool, typer.Option("--spark", help="Run the ranks on Spark's executors.")] = False,
     master: Annotated[str | None, typer.Option(help="Spark's master, for --spark.", show_default="Spark's own")] = None,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Continue from the last checkpoint, score the holdout and register a model version."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         result |= commands.train(
             commands.load(file, overrides),
-            days_of(date, start, end),
+            parse_days(date, start, end),
             restart,
             rewind=rewind,
             init_from=init_from,
@@ -106,7 +116,7 @@ def train(
 
 
 def evaluate(
-    file: File,
+    file: PipelinePath,
     date: Annotated[
         str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all rows new to it.")
     ] = None,
@@ -115,54 +125,41 @@ def evaluate(
     version: Annotated[int | None, typer.Option(min=1, help="A registered version.", show_default="the newest")] = None,
     checkpoint: Annotated[str | None, typer.Option(metavar="N", help="A checkpoint: a number, latest or best.")] = None,
     model: Annotated[str | None, typer.Option(metavar="URI", help="Any MLflow model of recmill's.")] = None,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Score a version or a checkpoint on days of the store."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         from features.runtime.errors import RecmillError
-        from recmill.metrics_view import show_metrics
+        from recmill.cli.views.metrics import show_metrics
 
         if sum(map(bool, (version, checkpoint, model))) > 1:
             raise RecmillError("Give one of --version, --checkpoint and --model.")
         pipeline = commands.load(file, overrides)
         model = f"models:/{pipeline.data.name}/{version}" if version else model
-        result |= commands.evaluate(pipeline, days_of(date, start, end), checkpoint, model)
+        result |= commands.evaluate(pipeline, parse_days(date, start, end), checkpoint, model)
         if not as_json:
             show_metrics(result)
 
 
-def status(
-    file: File,
-    date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all.")] = None,
-    start: Start = None,
-    end: End = None,
-    overrides: Set = None,
+def stream(
+    file: PipelinePath,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="PLACE", help=STREAM_START_HELP, show_default="stream.start")
+    ] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Drop the stream's checkpoint and deltas.")] = False,
+    until_caught_up: Annotated[bool, typer.Option("--until-caught-up", help="Stop once Kafka has no more.")] = False,
+    nproc: Nproc = 1,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show the store's days, its ZCH tables, each feature's nulls and drift, and the models."""
-    with command(as_json, verbose) as result:
-        pipeline, days = commands.load(file, overrides), days_of(date, start, end)
-        from recmill.status import store_status
-        from recmill.status_view import show_status
-
-        result |= store_status(pipeline, days)
-        if not as_json:
-            show_status(result, pipeline.data.name, bool(days))
-
-
-def gc(file: File, dry_run: DryRun = False, overrides: Set = None, as_json: Json = False) -> None:
-    """Apply `retention` to the store, and remove files that nothing needs."""
-    with command(as_json) as result:
-        pipeline = commands.load(file, overrides)
-        from recmill.housekeeping import collect_garbage
-
-        result |= collect_garbage(pipeline, dry_run)
-
-
-def ui(file: File, port: Annotated[int, typer.Option(min=1, max=65535)] = 5000, overrides: Set = None) -> None:
-    """Open the pipeline's runs and models in MLflow, on 127.0.0.1."""
-    with command():
-        commands.ui(commands.load(file, overrides), port)
+    """Go on training the champion from Kafka, and publish deltas for its servers."""
+    with running_command(as_json, verbose) as result:
+        # Ctrl-C saves the work, as SIGTERM does.
+        previous_handler = signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
+        try:
+            result |= commands.stream(commands.load(file, overrides), start, restart, until_caught_up, nproc)
+        finally:
+            signal.signal(signal.SIGINT, previous_handler)

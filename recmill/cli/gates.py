@@ -1,89 +1,122 @@
-"""Commands that decide which days are learnt, and which version serves."""
+"""Commands that decide which days are trained on, and which model version serves."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from recmill import commands
-from recmill.cli.frame import End, File, Json, Set, Start, Verbose, command, days_of
+from recmill.api import commands
+from recmill.cli.execution import running_command
+from recmill.cli.options import End, Json, Overrides, PipelinePath, Start, Verbose, parse_days
 
-BROKEN = 3
+EXIT_NOT_PASSED = 3
+COMPARED_MODEL_HELP = "A pipeline file (its champion; or FILE@3, FILE@latest), a model's URI, or its folder."
 
 
 def ready(
-    file: File,
+    file: PipelinePath,
     date: Annotated[str, typer.Option(metavar="YYYY-MM-DD", show_default=False)],
     marker: Annotated[str | None, typer.Option(metavar="NAME", help="A file that marks a folder as whole.")] = None,
     settle: Annotated[float, typer.Option(min=0, metavar="MINUTES", help="How long it must have been still.")] = 0,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Say whether a day's raw data has arrived. Exits 3 if it has not."""
-    with command(as_json) as result:
-        pipeline, day = commands.load(file, overrides), days_of(date, None, None).start
-        from recmill.day_checks import readiness
+    with running_command(as_json) as result:
+        pipeline, day = commands.load(file, overrides), parse_days(date).start
+        from recmill.api.readiness import readiness
 
         assert day
         result |= readiness(pipeline.data, day, marker, settle)
-    raise typer.Exit(BROKEN * (result["state"] == "waiting"))
+    raise typer.Exit(EXIT_NOT_PASSED if result["state"] == "waiting" else 0)
 
 
 def quality(
-    file: File,
+    file: PipelinePath,
     date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day.", show_default="the newest")] = None,
     start: Start = None,
     end: End = None,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Hold a day's rows, nulls, unknown ids and drift against the days before. Exits 3 if it is broken."""
-    with command(as_json) as result:
-        pipeline, days = commands.load(file, overrides), days_of(date, start, end)
-        from recmill.day_checks import check_quality
+    with running_command(as_json) as result:
+        pipeline, days = commands.load(file, overrides), parse_days(date, start, end)
+        from recmill.api.day_quality import check_quality
 
         result |= check_quality(pipeline, days)
-    raise typer.Exit(0 if result["passed"] else BROKEN)
+    raise typer.Exit(0 if result["passed"] else EXIT_NOT_PASSED)
 
 
 def accept(
-    file: File,
+    file: PipelinePath,
     date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day.")] = None,
     start: Start = None,
     end: End = None,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Let training have a day that a gate found broken, or that a rollback excluded."""
-    with command(as_json) as result:
-        pipeline, days = commands.load(file, overrides), days_of(date, start, end)
-        from recmill import day_checks
+    with running_command(as_json) as result:
+        pipeline, days = commands.load(file, overrides), parse_days(date, start, end)
+        from recmill.api import day_quality
 
-        result |= day_checks.accept(pipeline.data, days)
+        result |= day_quality.accept(pipeline.data, days)
 
 
 def promote(
-    file: File,
+    file: PipelinePath,
     force: Annotated[bool, typer.Option("--force", help="Promote it whatever the gate says.")] = False,
     scheduled: Annotated[bool, typer.Option("--scheduled", help="Having no version yet is no error.")] = False,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Make the newest version the champion if it passes the gate."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         result |= commands.promote(commands.load(file, overrides), force, scheduled)
 
 
 def rollback(
-    file: File,
+    file: PipelinePath,
     to: Annotated[int | None, typer.Option(min=1, metavar="VERSION", show_default="the champion before")] = None,
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="DAYS", help="Not to be learnt again: 2025-03-04,2025-03-07..2025-03-09")
     ] = None,
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Give the champion alias back to an earlier version, and rewind training to its checkpoint."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         result |= commands.rollback(commands.load(file, overrides), to, exclude or ())
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help=COMPARED_MODEL_HELP, show_default=False)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Likewise.", show_default=False)],
+    pipeline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Whose store has the rows.", show_default="A's or B's")
+    ] = None,
+    slices: Annotated[
+        list[str] | None, typer.Option("--slice", metavar="NAME", help="Also by this.", show_default="metrics.slices")
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The id whose rows go together.", show_default="metrics.group_by")
+    ] = None,
+    date: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all new to both.")
+    ] = None,
+    start: Start = None,
+    end: End = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score two models on the rows that neither has trained on, with an interval for the difference."""
+    with running_command(as_json, verbose) as result:
+        from recmill.api.compare import compare_models
+        from recmill.cli.views.metrics import show_comparison
+
+        result |= compare_models(a, b, parse_days(date, start, end), pipeline, slices or (), group)
+        if not as_json:
+            show_comparison(result)

@@ -11,7 +11,8 @@ from typing import Self
 import confluent_kafka
 
 _POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
-_SIGNATURES = {
+# librdkafka's functions, without their `rd_kafka_` prefix: the return type, then the argument types.
+_C_SIGNATURES = {
     "conf_new": (_POINTER,),
     "conf_set": (_INT, _POINTER, _TEXT, _TEXT, _TEXT, ctypes.c_size_t),
     "new": (_POINTER, _INT, _POINTER, _TEXT, ctypes.c_size_t),
@@ -26,36 +27,39 @@ _SIGNATURES = {
 
 
 class Broker:
+    """A mock Kafka broker with one topic. Clients connect to `address` until the `with` block ends."""
+
     def __init__(self, topic: str = "events", partitions: int = 4) -> None:
         # confluent-kafka has no Python names for the cluster's controls, so they are found through its extension.
         library = ctypes.CDLL(str(Path(confluent_kafka.cimpl.__file__)))
-        self._calls = {name: getattr(library, f"rd_kafka_{name}") for name in _SIGNATURES}
-        for name, (result, *arguments) in _SIGNATURES.items():
-            self._calls[name].restype, self._calls[name].argtypes = result, arguments
-        settings = self._calls["conf_new"]()
-        self._calls["conf_set"](settings, b"log_level", b"0", None, 0)
-        self._handle = self._calls["new"](0, settings, None, 0)
-        self._cluster = self._calls["mock_cluster_new"](self._handle, 1)
-        self._calls["mock_topic_create"](self._cluster, topic.encode(), partitions, 1)
-        self.topic, self.address = topic, self._calls["mock_cluster_bootstraps"](self._cluster).decode()
+        self._functions = {name: getattr(library, f"rd_kafka_{name}") for name in _C_SIGNATURES}
+        for name, (result, *arguments) in _C_SIGNATURES.items():
+            self._functions[name].restype, self._functions[name].argtypes = result, arguments
+        settings = self._functions["conf_new"]()
+        self._functions["conf_set"](settings, b"log_level", b"0", None, 0)
+        self._handle = self._functions["new"](0, settings, None, 0)
+        self._cluster = self._functions["mock_cluster_new"](self._handle, 1)
+        self._functions["mock_topic_create"](self._cluster, topic.encode(), partitions, 1)
+        self.topic, self.address = topic, self._functions["mock_cluster_bootstraps"](self._cluster).decode()
         self._producer = confluent_kafka.Producer(
             {"bootstrap.servers": self.address, "log_level": 0, "max.in.flight": 1, "queue.buffering.max.messages": 0}
         )
 
     def send(self, messages: Iterable[tuple[int, bytes | None]], timestamp: int = 0) -> None:
-        """Each with its partition. `timestamp` is in milliseconds, and by default now."""
+        """Produces (partition, value) pairs and waits for them. `timestamp` is in milliseconds; 0 means now."""
         for partition, message in messages:
             self._producer.produce(self.topic, message, partition=partition, timestamp=timestamp)
         if self._producer.flush(60):
             raise TimeoutError("The mock broker does not take messages.")
 
-    def set_up(self, up: bool) -> None:
-        self._calls["mock_broker_set_up" if up else "mock_broker_set_down"](self._cluster, 1)
+    def set_reachable(self, reachable: bool) -> None:
+        """Takes the broker down, or brings it back."""
+        self._functions["mock_broker_set_up" if reachable else "mock_broker_set_down"](self._cluster, 1)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._producer.close()
-        self._calls["mock_cluster_destroy"](self._cluster)
-        self._calls["destroy"](self._handle)
+        self._functions["mock_cluster_destroy"](self._cluster)
+        self._functions["destroy"](self._handle)

@@ -8,10 +8,10 @@ import tempfile
 import urllib.request
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,8 @@ from rich import progress
 
 from features.runtime.console import console, say
 from features.runtime.errors import RecmillError, did_you_mean
-from recmill.examples import place_pipeline, yambda
+from recmill.examples import yambda
+from recmill.examples.pipeline_files import copy_example_pipeline
 
 KUAIRAND_LOG = "log_standard_4_22_to_5_08_pure.csv"
 KUAIRAND_TABLES = ("user_features_pure.csv", "video_features_basic_pure.csv")
@@ -59,15 +60,15 @@ def _unpack_movielens(folder: Path) -> None:
 
 
 def write_ten_core(ratings: Path, target: Path) -> None:
-    """The ratings of 3 or more, of those users and films that are left with ten such each.
+    """Writes MovieLens' 10-core: the ratings of 3 or more, of users and films that are left with ten such each.
 
-    They are shuffled, as the protocol has no use for time. So a row's history is a sample of its user's films.
+    The rows are shuffled, as the published protocol ignores time. So a row's history is a sample of its user's films.
     """
     with pa.input_stream(ratings) as file:
         rows = np.array(file.read().replace(b"::", b" ").split(), np.int64).reshape(-1, 4)
     rows = rows[rows[:, 2] >= 3]
-    while not (kept := np.all([np.bincount(ids)[ids] >= 10 for ids in rows.T[:2]], 0)).all():
-        rows = rows[kept]
+    while not (in_core := np.all([np.bincount(ids)[ids] >= 10 for ids in rows.T[:2]], 0)).all():
+        rows = rows[in_core]
     rows = np.random.default_rng(0).permutation(rows)
     pq.write_table(pa.table(dict(zip(("user", "item", "rating", "ts"), rows.T, strict=True))), target)
 
@@ -79,79 +80,96 @@ def _check_movietweetings(folder: Path) -> None:
                 raise ValueError(f"{name} does not hold MovieTweetings' records")
 
 
+class Example(NamedTuple):
+    """A pipeline file in this folder, without its suffix, and the options that `recmill run` needs with it."""
+
+    name: str
+    run_options: str = ""
+    purpose: str = ""
+
+
 @dataclass(frozen=True)
 class Dataset:
+    """Where a data set comes from, and how its download becomes the files that its example pipelines read."""
+
     credit: str
     url: str
-    downloads: tuple[str, ...] = ()
-    """Names under `url`. With none, the publisher wants a visit first; with no `url`, the data is simulated."""
-    prepare: Callable[[Path], None] = lambda folder: None
-    files: tuple[str, ...] = ()
+    """Empty for simulated data."""
+    files: tuple[str, ...]
     """What the folder holds in the end."""
-    arguments: str = ""
-    examples: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Those beside its first, each with what sets it apart, and its arguments."""
-    first: str | None = None
-    """Its first example, if that has not its own name."""
+    examples: list[Example]
+    downloads: tuple[str, ...] = ()
+    """Paths under `url`. Empty if users must accept the publisher's terms and download it themselves."""
+    prepare: Callable[[Path], None] = lambda folder: None
+    """Turns the downloads in a folder into `files`."""
 
 
-YAMBDA = "https://huggingface.co/datasets/yandex/yambda/resolve/main"
+YAMBDA_URL = "https://huggingface.co/datasets/yandex/yambda/resolve/main"
 
 
 DATASETS = {
     "movietweetings": Dataset(
-        "MovieTweetings 100K, by Dooms, De Pessemier and Martens. MIT licence.",
-        "https://raw.githubusercontent.com/sidooms/MovieTweetings/master/snapshots/100K",
-        ("ratings.dat", "movies.dat"),
-        _check_movietweetings,
-        ("ratings.dat", "movies.dat"),
-        examples={"movietweetings_rates": ("with point-in-time features", "")},
+        credit="MovieTweetings 100K, by Dooms, De Pessemier and Martens. MIT licence.",
+        url="https://raw.githubusercontent.com/sidooms/MovieTweetings/master/snapshots/100K",
+        downloads=("ratings.dat", "movies.dat"),
+        prepare=_check_movietweetings,
+        files=("ratings.dat", "movies.dat"),
+        examples=[Example("movietweetings"), Example("movietweetings_rates", purpose="with point-in-time features")],
     ),
     "movielens": Dataset(
-        "MovieLens-1M, by Harper and Konstan of GroupLens. For research only: see its README.",
-        "https://files.grouplens.org/datasets/movielens",
-        ("ml-1m.zip",),
-        _unpack_movielens,
-        (*MOVIELENS_FILES, TEN_CORE),
-        " --date 2003-02-28",
-        {
-            "movielens_retrieval": ("to retrieve", " --date 2003-02-28"),
-            "movielens_next_item": ("to predict the next film", ""),
-        },
+        credit="MovieLens-1M, by Harper and Konstan of GroupLens. For research only: see its README.",
+        url="https://files.grouplens.org/datasets/movielens",
+        downloads=("ml-1m.zip",),
+        prepare=_unpack_movielens,
+        files=(*MOVIELENS_FILES, TEN_CORE),
+        examples=[
+            Example("movielens", " --date 2003-02-28"),
+            Example("movielens_retrieval", " --date 2003-02-28", purpose="to retrieve"),
+            Example("movielens_next_item", purpose="to predict the next film"),
+        ],
     ),
     "kuairand": Dataset(
-        "KuaiRand-Pure, by Gao et al. of Kuaishou. CC BY-SA 4.0.",
-        "https://zenodo.org/records/10439422/files",
-        ("KuaiRand-Pure.tar.gz",),
-        _unpack_kuairand,
-        (*KUAIRAND_TABLES, "log"),
-        examples={"kuairand_tasks": ("with point-in-time features", "")},
+        credit="KuaiRand-Pure, by Gao et al. of Kuaishou. CC BY-SA 4.0.",
+        url="https://zenodo.org/records/10439422/files",
+        downloads=("KuaiRand-Pure.tar.gz",),
+        prepare=_unpack_kuairand,
+        files=(*KUAIRAND_TABLES, "log"),
+        examples=[Example("kuairand"), Example("kuairand_tasks", purpose="with point-in-time features")],
     ),
     "yambda": Dataset(
-        "Yambda-50M, by Yandex. Apache 2.0.", YAMBDA, yambda.downloads("50m"), yambda.prepare, yambda.FILES
+        credit="Yambda-50M, by Yandex. Apache 2.0.",
+        url=YAMBDA_URL,
+        downloads=yambda.downloads("50m"),
+        prepare=yambda.prepare,
+        files=yambda.FILES,
+        examples=[Example("yambda")],
     ),
     "yambda-5b": Dataset(
-        "Yambda-5B, by Yandex. Apache 2.0.",
-        YAMBDA,
-        yambda.downloads("5b"),
-        yambda.prepare,
-        yambda.FILES,
-        " --end 1970-10-27",
-        first="yambda_full",
+        credit="Yambda-5B, by Yandex. Apache 2.0.",
+        url=YAMBDA_URL,
+        downloads=yambda.downloads("5b"),
+        prepare=yambda.prepare,
+        files=yambda.FILES,
+        examples=[Example("yambda_full", " --end 1970-10-27")],
     ),
     "yambda-simulated": Dataset(
-        "Simulated events in the schema of Yandex's Yambda.", "", (), yambda.simulate, yambda.FILES, first="yambda"
+        credit="Simulated events in the schema of Yandex's Yambda.",
+        url="",
+        prepare=yambda.simulate,
+        files=yambda.FILES,
+        examples=[Example("yambda")],
     ),
     "criteo": Dataset(
-        "The Display Advertising Challenge data, by Criteo, under Criteo's own terms.",
-        "https://ailab.criteo.com/ressources/",
+        credit="The Display Advertising Challenge data, by Criteo, under Criteo's own terms.",
+        url="https://ailab.criteo.com/ressources/",
         files=("train.txt",),
-        arguments=" --date 2014-06-01",
+        examples=[Example("criteo", " --date 2014-06-01")],
     ),
 }
 
 
 def get_dataset(name: str, folder: Path, mirror: str | None = None) -> dict[str, Any]:
+    """Downloads what `folder` lacks of a data set, and puts its example pipelines there."""
     if name not in DATASETS:
         raise RecmillError(f'There is no data set "{name}". {did_you_mean(name, DATASETS, "data sets")}')
     dataset = DATASETS[name]
@@ -162,11 +180,11 @@ def get_dataset(name: str, folder: Path, mirror: str | None = None) -> dict[str,
         _fetch(dataset, (mirror or dataset.url).rstrip("/"), folder, missing)
     elif missing:
         say(f"Read its terms and download it at {dataset.url}, then put {', '.join(missing)} in {folder}.")
-    pipeline = place_pipeline(dataset.first or name, folder)
-    say(f"Next: recmill run {shlex.quote(str(pipeline))}{dataset.arguments}")
-    for example, (how, arguments) in dataset.examples.items():
-        say(f"Or, {how}: recmill run {shlex.quote(str(place_pipeline(example, folder)))}{arguments}")
-    return {"pipeline": str(pipeline), "ready": not missing or obtainable}
+    pipelines = [copy_example_pipeline(example.name, folder) for example in dataset.examples]
+    for example, pipeline in zip(dataset.examples, pipelines, strict=True):
+        opening = f"Or, {example.purpose}" if example.purpose else "Next"
+        say(f"{opening}: recmill run {shlex.quote(str(pipeline))}{example.run_options}")
+    return {"pipeline": str(pipelines[0]), "ready": not missing or obtainable}
 
 
 def _fetch(dataset: Dataset, url: str, folder: Path, missing: list[str]) -> None:
@@ -197,11 +215,11 @@ def _fetch(dataset: Dataset, url: str, folder: Path, missing: list[str]) -> None
 def _download(url: str, target: Path) -> None:
     columns = (progress.TextColumn(target.name), progress.BarColumn(), progress.DownloadColumn())
     try:
-        with urllib.request.urlopen(url, timeout=60) as answer, target.open("wb") as file:
-            size = int(answer.headers.get("Content-Length", 0))
+        with urllib.request.urlopen(url, timeout=60) as response, target.open("wb") as file:
+            size = int(response.headers.get("Content-Length", 0))
             with progress.Progress(*columns, console=console) as bar:
                 task = bar.add_task("", total=size or None)
-                while block := answer.read(2**20):
+                while block := response.read(2**20):
                     bar.advance(task, file.write(block))
             if file.tell() < size:
                 raise OSError(f"it ended after {file.tell():,} of {size:,} bytes")

@@ -14,64 +14,71 @@ from features.columns.times import SECOND
 FIRST_DAY = date(2025, 3, 3)
 USERS, ITEMS = 2_400, 1_200
 CATEGORIES = ("books", "garden", "kitchen", "music", "outdoors", "shoes", "tools", "toys")
+# Each tag and device with what it adds to the logit of a click.
 TAGS = {"bestseller": 0.5, "eco": 0.1, "gift": 0.0, "refurbished": -0.6, "sale": 0.4}
 DEVICES = {"phone": 0.0, "tablet": -0.2, "desktop": 0.3}
 
 
 @dataclass(frozen=True)
 class Population:
-    """Each member is active for a stretch of days, and some much more than others."""
+    """Users or items. Each is active from one day number to another, and is drawn in proportion to its weight."""
 
-    arrives: np.ndarray
-    leaves: np.ndarray
+    first_day: np.ndarray
+    end_day: np.ndarray
     weight: np.ndarray
 
     @classmethod
     def draw(cls, size: int, rng: np.random.Generator) -> "Population":
-        arrives = rng.uniform(-12, 16, size)
-        return cls(arrives, arrives + rng.uniform(4, 20, size), rng.lognormal(0, 0.8, size))
+        """A random population, some of whom are already there on day 0 and some of whom come later."""
+        first_day = rng.uniform(-12, 16, size)
+        return cls(first_day, first_day + rng.uniform(4, 20, size), rng.lognormal(0, 0.8, size))
 
     def sample(self, day: int, rows: int, rng: np.random.Generator) -> np.ndarray:
-        weight = self.weight * ((self.arrives <= day) & (day < self.leaves))
+        """Draws `rows` indices, with replacement, from the members who are active on day number `day`."""
+        weight = self.weight * ((self.first_day <= day) & (day < self.end_day))
         return rng.choice(len(weight), rows, p=weight / weight.sum())
 
 
 def simulate(folder: Path, days: int = 14, rows: int = 10_000, seed: int = 0) -> list[Path]:
-    """Writes `items.csv` and a file a day under `events/`, leaving any that exists alone. Gives the days' files."""
+    """Writes `items.csv` and a file a day under `events/`, leaving any that exists alone. Returns the days' files."""
     rng = np.random.default_rng(seed)
     users, items = Population.draw(USERS, rng), Population.draw(ITEMS, rng)
-    eagerness, taste = rng.normal(0, 0.7, USERS), rng.normal(0, 0.7, (USERS, len(CATEGORIES)))
+    user_bias, category_affinity = rng.normal(0, 0.7, USERS), rng.normal(0, 0.7, (USERS, len(CATEGORIES)))
     category, price = rng.integers(len(CATEGORIES), size=ITEMS), np.round(rng.lognormal(3, 0.8, ITEMS), 2)
-    tagged = rng.random((ITEMS, len(TAGS))) < 0.25
-    appeal = rng.normal(0, 0.7, ITEMS) + tagged @ np.array(list(TAGS.values())) - 0.4 * (np.log(price) - 3)
+    has_tags = rng.random((ITEMS, len(TAGS))) < 0.25
+    item_bias = rng.normal(0, 0.7, ITEMS) + has_tags @ np.array(list(TAGS.values())) - 0.4 * (np.log(price) - 3)
     item_ids = np.array([f"sku-{number:04d}" for number in range(ITEMS)])
-    tags = ["|".join(np.array(list(TAGS))[own]) for own in tagged]
-    _write(folder / "items.csv", item=item_ids, category=np.array(CATEGORIES)[category], tags=tags, price=price)
+    tags = ["|".join(np.array(list(TAGS))[has_tag]) for has_tag in has_tags]
+    _write_csv_once(
+        folder / "items.csv", item=item_ids, category=np.array(CATEGORIES)[category], tags=tags, price=price
+    )
 
     files = []
     for number in range(days):
         day = FIRST_DAY + timedelta(number)
         user, item = users.sample(number, rows, rng), items.sample(number, rows, rng)
         device, position = rng.choice(len(DEVICES), rows, p=[0.6, 0.1, 0.3]), rng.integers(1, 13, rows)
-        logit = -0.9 + eagerness[user] + taste[user, category[item]] + appeal[item] - 0.5 * np.log(position)
-        chance = np.round(1 / (1 + np.exp(-logit - np.array(list(DEVICES.values()))[device])), 4)
+        logit = (
+            -0.9 + user_bias[user] + category_affinity[user, category[item]] + item_bias[item] - 0.5 * np.log(position)
+        )
+        probability = np.round(1 / (1 + np.exp(-logit - np.array(list(DEVICES.values()))[device])), 4)
         files.append(folder / "events" / f"{day}.csv")
-        _write(
+        _write_csv_once(
             files[-1],
             ts=day_span(day, "UTC")[0] // SECOND + np.sort(rng.integers(86_400, size=rows)),
             user=100_000 + user,
             item=item_ids[item],
             device=np.array(list(DEVICES))[device],
             position=position,
-            clicked=(rng.random(rows) < chance).astype(int),
-            true_probability=chance,
+            clicked=(rng.random(rows) < probability).astype(int),
+            true_probability=probability,
         )
     return files
 
 
-def _write(path: Path, **columns: object) -> None:
+def _write_csv_once(path: Path, **columns: object) -> None:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}")
-        csv.write_csv(pa.table(columns), draft, csv.WriteOptions(quoting_style="none", quoting_header="none"))
-        draft.rename(path)
+        partial_file = path.with_name(f".{path.name}")
+        csv.write_csv(pa.table(columns), partial_file, csv.WriteOptions(quoting_style="none", quoting_header="none"))
+        partial_file.rename(path)

@@ -12,9 +12,10 @@ import xxhash
 from mlperf_logging.compliance_checker.mlp_compliance import make_checker
 
 from features.runtime.errors import RecmillError
-from recmill.check import check_pipeline
-from recmill.examples import place_pipeline, yambda
+from recmill.api.check import check_pipeline
+from recmill.examples import yambda
 from recmill.examples.datasets import get_dataset
+from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.project import Project, hash_key
 from trainer.config.segments import Segment
 from trainer.config.sequences import with_steps
@@ -72,7 +73,7 @@ def test_samples_histories_and_crosses_are_the_references(small):
         }
 
     artists, albums, earlier, expected = last("artist"), last("album"), defaultdict(list), []
-    for row in pq.read_table(small.folder / yambda.EVENTS).to_pylist():
+    for row in pq.read_table(small.folder / yambda.EVENTS_FILE).to_pylist():
         user, item, time, listen = row["uid"], row["item_id"], row["timestamp"], row["event_type"] == "listen"
         artist, album, hour, long = (
             artists.get(item, 0),
@@ -140,10 +141,10 @@ def test_a_run_ends_at_the_target_and_cannot_be_continued_as_one(small, monkeypa
 
 
 def test_the_full_pipeline_has_the_references_size_and_would_pass_the_checker(tmp_path, monkeypatch):
-    from recmill import commands
+    from recmill.api import commands
     from trainer.loop.mlperf_log import ResultLog
 
-    pipeline = commands.load(place_pipeline("yambda_full", tmp_path))
+    pipeline = commands.load(copy_example_pipeline("yambda_full", tmp_path))
     (stack,) = new_model(pipeline).stacks
     assert sum(pipeline.data.table_heights().values()) == 293_051_712
     assert (len(stack.places), stack.contextual, len(stack.layers), stack.layers[0].project.weight.shape) == (

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from recmill import RecmillError
-from recmill.check import check_pipeline
+from recmill.api.check import check_pipeline
+from recmill.api.data_sample import DataSample
+from recmill.api.id_files import read_ids
 from recmill.drafting.from_sample import draft_pipeline
-from recmill.id_files import read_ids
-from recmill.sample import DataSample
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 ZCH = {"type": "id", "zch": {"size": 4096}}

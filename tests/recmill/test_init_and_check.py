@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from features.operators.registry import FEATURE_TYPES
 from recmill import RecmillError
-from recmill.check import check_pipeline
+from recmill.api.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
 from tests.support.commands import recmill_command
 from tests.support.project import DAY1, MIDNIGHT, Project

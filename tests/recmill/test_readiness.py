@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime
 import pytest
 
 from recmill import RecmillError
-from recmill.day_checks import readiness
+from recmill.api.readiness import readiness
 from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
 
 

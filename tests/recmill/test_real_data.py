@@ -12,7 +12,7 @@ import yaml
 
 from benchmarks import retrieval
 from benchmarks.quality import beside_its_data
-from recmill.examples import place_pipeline
+from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.commands import recmill_command
 from tests.support.project import Project
 from tests.support.zch_oracle import assert_torchrec_agrees
@@ -34,7 +34,7 @@ def run(folder, data, pipeline, *arguments):
 
 
 def example(name, folder):
-    return place_pipeline(name, folder / "example").read_text()
+    return copy_example_pipeline(name, folder / "example").read_text()
 
 
 def predicted(project, source):

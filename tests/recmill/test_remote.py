@@ -11,7 +11,7 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
-from recmill import commands
+from recmill.api import commands
 from spark_jobs import fg
 from tests.support.commands import recmill_command
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth_day

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 import recmill
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.project import MIDNIGHT, Project, nth_day
 from tests.support.simulated.shop import with_column

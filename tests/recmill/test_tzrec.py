@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import recmill
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from recmill.drafting.tzrec.convert import convert_config
 from recmill.drafting.tzrec.text_format import parse
 from tests.support.commands import recmill_command

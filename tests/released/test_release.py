@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import recmill
-from recmill import commands
+from recmill.api import commands
 from recmill.cli import app
 from recmill.examples.broker import Broker
 from trainer.planning.plan import new_model

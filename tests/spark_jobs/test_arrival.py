@@ -7,7 +7,7 @@ import pytest
 
 from features.quality.readiness import clock_hours
 from features.runtime.errors import RecmillError
-from recmill.day_checks import readiness
+from recmill.api.readiness import readiness
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 SOURCE = {"path": "events/dt={dt}/hour={hour}", "time": "ts"}

@@ -17,7 +17,7 @@ from features.io.file_listing import list_files
 from features.io.reader import FileReader
 from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from spark_jobs.stages import fit, point_in_time
 from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
 from trainer.config.sections.serving import ServeSpec

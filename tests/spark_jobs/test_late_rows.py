@@ -8,7 +8,7 @@ import pytest
 from features.columns.days import Days
 from features.quality import pending_days
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from spark_jobs.runtime import session
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, hash_key, nth_day
 

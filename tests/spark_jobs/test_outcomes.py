@@ -15,7 +15,7 @@ from features.engine.outcome_reader import OutcomeReader
 from features.io.file_listing import list_files
 from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from spark_jobs.feature_job import job
 from tests.support.project import MIDNIGHT, Project, hash_key, nth_day
 

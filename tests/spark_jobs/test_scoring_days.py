@@ -9,7 +9,8 @@ import pytest
 
 import spark_jobs
 from features.columns.days import Days
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from spark_jobs.runtime import tasks
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT
 from tests.support.spark import spark_submit

@@ -13,7 +13,7 @@ from functools import cache
 import pytest
 
 import recmill
-from recmill import commands
+from recmill.api import commands
 from tests.support.models import registered_model
 from tests.support.project import DAY3, MIDNIGHT, Project
 from tests.support.simulated.listens import VARIANTS, write_listens

@@ -14,9 +14,9 @@ import yaml
 from features.columns.days import Days
 from features.store.store import Store
 from features.store.zch_maps import MapFiles
-from recmill import commands
-from recmill.housekeeping import collect_garbage
-from recmill.status import store_status
+from recmill.api import commands
+from recmill.api.gc import collect_garbage
+from recmill.api.status import store_status
 
 DAY1, DAY2, DAY3, DAY4 = "2025-03-01", "2025-03-02", "2025-03-03", "2025-03-04"
 MIDNIGHT = 1_740_787_200  # the start of DAY1 in UTC, in seconds since 1970

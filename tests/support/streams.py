@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import Project
 from trainer.server.model_reloader import ModelReloader
 from trainer.serving.stored.deltas import DeltaFile

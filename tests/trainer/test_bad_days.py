@@ -11,9 +11,10 @@ from typer.testing import CliRunner
 import recmill
 from features.columns.days import Days
 from features.store.staleness import stale_days
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
+from recmill.api.day_quality import accept, check_quality
 from recmill.cli import app
-from recmill.day_checks import accept, check_quality
 from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
 from tests.support.simulated.shop import half_the_rows, shuffled_labels, spoil, with_column, write_day

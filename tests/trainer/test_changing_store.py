@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import recmill
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import row_of_missing_values
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.simulated import market
 from tests.support.simulated.shop import DAY_ROWS

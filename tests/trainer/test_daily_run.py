@@ -7,7 +7,7 @@ import pytest
 
 import recmill
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, nth_day
 from tests.support.simulated.shop import DAY_ROWS, half_the_rows, spoil, with_column, write_day

@@ -11,9 +11,10 @@ import recmill
 from features.columns.days import Days
 from features.runtime.errors import RecmillError
 from features.store.verdicts import VerdictLog
-from recmill import commands, comparing
-from recmill.day_checks import readiness
-from recmill.housekeeping import collect_garbage
+from recmill.api import commands, compare
+from recmill.api.gc import collect_garbage
+from recmill.api.readiness import readiness
+from recmill.cli.views.metrics import show_comparison
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS
@@ -87,7 +88,7 @@ def test_negatives_are_thinned_with_weights_and_never_in_the_counts_or_the_holdo
 
 def test_two_models_are_compared_on_the_rows_that_neither_has_learnt(shop, capsys):
     shop.train(end=DAY3), commands.train(commands.load(trial := experiment(shop, train={"holdout": "6h"})), Days())
-    found = comparing.compare(str(shop.path), f"{trial}@1", Days(), slices=["click"], group="user")
+    found = compare.compare_models(str(shop.path), f"{trial}@1", Days(), slices=["click"], group="user")
     events = [row for row in shop_events(shop) if row["ts"] % 86_400 >= 18 * 3600]
     assert (found["a"], found["b"], found["days"], found["rows"]) == (
         "models:/test/1",
@@ -110,13 +111,13 @@ def test_two_models_are_compared_on_the_rows_that_neither_has_learnt(shop, capsy
         labels.sum(),
         pytest.approx(-np.log(b[labels]).mean(), abs=1e-5),
     )
-    comparing.show_comparison(found)
+    show_comparison(found)
     assert f"{found['metrics']['auc']['low']:+.4f} to" in capsys.readouterr().out
 
-    same = comparing.compare("models:/test/1", "models:/test/1", Days(), shop.path)
+    same = compare.compare_models("models:/test/1", "models:/test/1", Days(), shop.path)
     assert (same["rows"], same["metrics"]["auc"]["low"], same["metrics"]["auc"]["high"]) == (2 * DAY_ROWS, 0, 0)
     with pytest.raises(RecmillError, match="are new to both"):
-        comparing.compare(str(shop.path), str(trial), Days.parse(DAY3))
+        compare.compare_models(str(shop.path), str(trial), Days.parse(DAY3))
 
 
 def shop_events(shop):

@@ -16,10 +16,10 @@ from features.columns.ragged import Ragged
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.store import Store
-from recmill import commands
+from recmill.api import commands
+from recmill.api.forget import forget_ids
+from recmill.api.id_files import read_ids
 from recmill.examples.broker import Broker
-from recmill.forgetting import forget
-from recmill.id_files import read_ids
 from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.streams import StreamProject
 from trainer.checkpoint import writer
@@ -97,7 +97,7 @@ def project(before, tmp_path):
 
 
 def run(project, *overrides, **options):
-    return forget(project.load(*overrides), "member", str(project.folder / "gone.txt"), **options)
+    return forget_ids(project.load(*overrides), "member", str(project.folder / "gone.txt"), **options)
 
 
 def traces(folder):
@@ -277,7 +277,7 @@ def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, buil
 )
 def test_only_a_feature_that_tells_whose_a_row_is_can_be_forgotten(project, feature, problem):
     with pytest.raises(RecmillError, match=problem):
-        forget(project.load(), feature, str(project.folder / "gone.txt"))
+        forget_ids(project.load(), feature, str(project.folder / "gone.txt"))
     assert not (project.folder / "store/suppressed").exists()
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY3
 from trainer.tracking.registry import Registry
 

@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 
 from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY2, DAY4, MIDNIGHT, nth_day
 from tests.support.simulated.shop import shuffled_labels, spoil
 from trainer.config.sections.promote import PromoteSpec

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 
 import recmill
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from spark_jobs.scoring.pinned_model import PinnedModel
 from tests.support.project import DAY2, DAY3, Project
 from trainer.tracking.registry import Registry

@@ -11,8 +11,8 @@ from benchmarks import late_outcomes
 from features.quality.gate import QualitySpec, find_faults
 from features.runtime.errors import RecmillError
 from features.store.verdicts import VerdictLog
-from recmill import commands
-from recmill.check import check_pipeline
+from recmill.api import commands
+from recmill.api.check import check_pipeline
 from tests.support.project import Project, nth_day
 from trainer.loop.train_step import TrainStep
 

@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from features.columns.days import Days
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import checkpoint_records
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS

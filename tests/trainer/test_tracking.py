@@ -14,7 +14,8 @@ from mlflow import MlflowClient
 import recmill
 from features.columns.days import Days
 from features.runtime.errors import JobStopped
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from tests.support.checkpoints import before_step
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import free_port, server_process

@@ -21,8 +21,9 @@ from features.store.maintenance.orphan_files import clean_up_after_job
 from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
 from features.store.suppression import SuppressionList, last_finished_request
-from recmill import commands, environment
-from recmill.housekeeping import collect_garbage
+from recmill import environment
+from recmill.api import commands
+from recmill.api.gc import collect_garbage
 from tests.support.faults.unreliable_listings import WRONG_ANSWERS, ListingFault, UnreliableListings
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from trainer.checkpoint.records import CheckpointRecords

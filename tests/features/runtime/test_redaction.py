@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 
 from features.runtime.console import say, warn
 from features.runtime.errors import RecmillError, excerpt
-from recmill import cli, commands, environment
-from recmill.metrics_view import show_metrics
+from recmill import cli, environment
+from recmill.api import commands
+from recmill.cli.views.metrics import show_metrics
 from spark_jobs.runtime import submit_script
 from tests.support.project import Project
 

@@ -11,7 +11,8 @@ from sklearn.metrics import roc_auc_score
 import recmill
 from features.columns.days import Days
 from features.zch.layout import Layout
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from tests.support.models import registered_model
 from tests.support.project import DAY2, DAY3, DAY4
 from tests.support.simulated.shop import spoil, with_column

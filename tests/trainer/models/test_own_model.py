@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import read_checkpoint
 from tests.support.models import assert_scores_alike, registered_model
 from tests.support.project import DAY2, Project

@@ -9,9 +9,9 @@ from sklearn import metrics as sk
 import recmill
 from features.columns.days import Days
 from features.runtime.errors import RecmillError
-from recmill import commands
-from recmill.check import check_pipeline
-from recmill.day_checks import check_quality
+from recmill.api import commands
+from recmill.api.check import check_pipeline
+from recmill.api.day_quality import check_quality
 from tests.support.checkpoints import read_checkpoint
 from tests.support.models import assert_scores_alike
 from tests.support.project import DAY1, DAY2, Project

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from features.config.feature_set import FeatureSet
-from recmill import commands
+from recmill.api import commands
 from tests.support.servers import http_request
 from tests.support.simulated.tastes import HISTORY, LISTED
 from tests.trainer.retrieval.test_use import serving

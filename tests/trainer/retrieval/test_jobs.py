@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import assert_same_tensors, interrupted_before_step, read_checkpoint
 from tests.support.models import registered_model
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key

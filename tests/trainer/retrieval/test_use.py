@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import http_request, server_thread
 from tests.support.simulated.tastes import LISTED, SHELVES, raw_events, sku

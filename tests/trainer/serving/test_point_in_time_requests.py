@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from tests.support.models import registered_model
 from tests.support.project import DAY3, MIDNIGHT, Project
 from tests.support.servers import http_request, server_thread

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import recmill
 from features.engine.feature_engine import FeatureEngine
 from features.io.records import ABSENT, extract_fields
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY1, MIDNIGHT
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.errors import RequestError

@@ -11,7 +11,8 @@ import pytest
 from pyarrow import csv
 
 import recmill
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from tests.support.commands import recmill_command
 from tests.support.project import DAY4
 from trainer.tracking.registry import Registry

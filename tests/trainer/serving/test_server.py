@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import recmill
 from features.columns.days import Days
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from tests.support.commands import recmill_command
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import eventually, http_request, server_process, server_thread

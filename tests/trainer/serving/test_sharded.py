@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 
 import recmill
 from features.zch.layout import Layout
-from recmill import RecmillError, commands
+from recmill import RecmillError
+from recmill.api import commands
 from recmill.cli import app
 from trainer.serving.stored.export import LocationFolder
 from trainer.serving.stored.row_format import BITS, RowFormat

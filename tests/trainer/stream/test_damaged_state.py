@@ -1,7 +1,7 @@
 """A state that cannot be loaded is reported, and holds no delta up."""
 
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import http_request, server_thread
 from trainer.config.sections.serving import ServeSpec

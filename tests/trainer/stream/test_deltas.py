@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import recmill
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import http_request, server_thread
 from tests.support.simulated.shop import shuffled_labels

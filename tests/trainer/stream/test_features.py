@@ -12,7 +12,7 @@ from features.store.zch_maps import MapFiles
 from features.zch.counts import aggregate_counts
 from features.zch.policy import ZchSpec
 from features.zch.update import MapState
-from recmill import commands
+from recmill.api import commands
 from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
 from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 from tests.support.streams import StreamProject

@@ -138,7 +138,7 @@ def test_a_broker_that_goes_away_is_waited_for(live, monkeypatch, capsys):
 
     def assign(topic, offsets, real=Topic.assign):
         if offsets:
-            live.broker.set_up(False)
+            live.broker.set_reachable(False)
             eventually(lambda: topic.poll(1) or topic._away)
             outage.start()
         real(topic, offsets)
@@ -152,7 +152,7 @@ def test_a_broker_that_is_never_there_and_a_wrong_topic_are_named(broker):
     broker.send([(0, b"{}")])
     with pytest.raises(RecmillError, match='no topic "event". Did you mean "events"'):
         topic_of(broker, topic="event").partitions()
-    broker.set_up(False)
+    broker.set_reachable(False)
     (topic := topic_of(broker)).patience = 0.1
     with pytest.raises(RecmillError, match=f"Kafka at {broker.address} has not answered.*refused"):
         topic.partitions()

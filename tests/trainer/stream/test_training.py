@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import recmill
 from features.runtime.errors import RecmillError
-from recmill import commands
+from recmill.api import commands
 from tests.support.checkpoints import (
     assert_same_tensors,
     before_step,

@@ -6,7 +6,7 @@ import pytest
 
 import recmill
 from features.columns.days import Days
-from recmill import commands
+from recmill.api import commands
 from tests.support.models import registered_model
 from tests.support.project import DAY3, DAY4
 from tests.support.servers import http_request

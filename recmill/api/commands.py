@@ -102,9 +102,9 @@ def train(
         return on_ray(pipeline, nproc, start_options, rank_from)
     if spark:
         environment.require_spark()
-        from recmill.on_spark import on_spark
+        from recmill.api.spark_ranks import run_ranks_on_spark
 
-        return dict(on_spark(nproc, rank, pipeline.train.device == "cuda", master, verbose))
+        return dict(run_ranks_on_spark(nproc, rank, pipeline.train.device == "cuda", master, verbose))
     if nproc == 1:
         return rank()
     from trainer.distributed.launch import on_this_machine
@@ -188,7 +188,7 @@ def run(
         raise RecmillError("Under torchrun every rank would build the features. Run recmill fg, and then train alone.")
     environment.require_everything(pipeline.train.on_ray)
     from features.columns.days import Days
-    from recmill.day_checks import check_new_days
+    from recmill.api.day_quality import check_new_days
     from trainer.jobs.fit import check_model
 
     check_model(pipeline)  # now, and not after an hour of Spark

@@ -1,4 +1,4 @@
-"""`recmill forget`: takes ids out of the store, the checkpoints, the stream's files and the champion."""
+"""`recmill forget`: removes ids from the store, the checkpoints, the stream's files and the champion."""
 
 from collections import Counter
 from contextlib import nullcontext
@@ -10,12 +10,12 @@ from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
 from features.store.suppression import SuppressionList
 from recmill import environment
-from recmill.id_files import read_ids
+from recmill.api.id_files import read_ids
 from trainer.checkpoint.records import newest_checkpoints
 from trainer.config.pipeline import Pipeline
 
 
-def forget(
+def forget_ids(
     pipeline: Pipeline,
     feature: str,
     ids_file: str,
@@ -23,6 +23,7 @@ def forget(
     master: str = "local[*]",
     verbose: bool = False,
 ) -> dict[str, Any]:
+    """Removes the ids of `feature` that `ids_file` lists. The result says what was removed, and what remains."""
     data, store = pipeline.data, Store(pipeline.data.store)
     if data.built_by:
         raise RecmillError(
@@ -37,22 +38,27 @@ def forget(
 
     column = IdUsage.from_feature(data, feature, list(store.manifests().values())).column
     ids = read_ids(ids_file, [column, feature], column in data.source.normalize_ids)
-    with nullcontext() if dry_run else hold_writer_lease(store.root, "forget") as claim:
+    with nullcontext() if dry_run else hold_writer_lease(store.root, "forget") as lease:
         say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, job_settings(spark, data.source.timezone):
-            suppression, strangers = (job := ForgetJob(spark, data, store, claim)).run(feature, ids)
+            job = ForgetJob(spark, data, store, lease)
+            suppression, unknown_ids = job.run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})
         remains = ["the dense weights, and other ids' vectors, which learnt from their rows too", *job.remains]
-        remains += _in_the_stream(pipeline, suppression, removed, dry_run)
-        champion, older, kept = _champion(pipeline, suppression, dry_run)
-        if claim:
+        remains += _clean_streams(pipeline, suppression, removed, dry_run)
+        champion, older_versions, protected_versions = _clean_champion(pipeline, suppression, dry_run)
+        if lease:
             suppression.finish(store.root)
 
-    if older:
-        remains.append(f"older versions ({', '.join(map(str, older))}), until gc expires them by retention.versions")
-    if kept:
-        remains.append(f"of those, gc spares {', '.join(map(str, kept))} for an alias or for promote.keep_champions")
-    remains += _of_killed_jobs(pipeline, store)
+    if older_versions:
+        remains.append(
+            f"older versions ({', '.join(map(str, older_versions))}), until gc expires them by retention.versions"
+        )
+    if protected_versions:
+        remains.append(
+            f"of those, gc spares {', '.join(map(str, protected_versions))} for an alias or for promote.keep_champions"
+        )
+    remains += _unfinished_files(pipeline, store)
     checkpoints = newest_checkpoints(store)
     remains += [
         f"the versions of {name}, whose champion its next recmill promote cleans, and any stream.folder of its own"
@@ -60,27 +66,33 @@ def forget(
         if name != data.name
     ]
     remains.append("the source's own files, and any exports and scores that were written elsewhere")
-    for name in (name for name, own in checkpoints.items() if own.progress and removed["rows"] and not dry_run):
-        warn(f"{name} is in the midst of a job. Rows have moved, so it may repeat or miss some when it goes on.")
-    if strangers:
-        warn(f"{strangers:,} of these ids had no rows and no map entry. If they should have, check their spelling.")
-    listed = "".join(f"\n  {count:,} {what}" for what, count in (+removed).items())
-    say(f"{'Would remove' if dry_run else 'Removed'}:{listed}" if listed else "The store has nothing of theirs.")
-    say(f"What {'would remain' if dry_run else 'remains'}:" + "".join(f"\n  {own}" for own in remains))
+    for name, checkpoint in checkpoints.items():
+        if checkpoint.progress and removed["rows"] and not dry_run:
+            warn(f"{name} is in the midst of a job. Rows have moved, so it may repeat or miss some when it goes on.")
+    if unknown_ids:
+        warn(f"{unknown_ids:,} of these ids had no rows and no map entry. If they should have, check their spelling.")
+    counts = {kind: count for kind, count in removed.items() if count}
+    count_lines = "".join(f"\n  {count:,} {kind}" for kind, count in counts.items())
+    say(
+        f"{'Would remove' if dry_run else 'Removed'}:{count_lines}"
+        if count_lines
+        else "The store has nothing of theirs."
+    )
+    say(f"What {'would remain' if dry_run else 'remains'}:" + "".join(f"\n  {remainder}" for remainder in remains))
     return {
         "ids": len(ids),
-        "not_found": strangers,
-        "removed": {what.replace(" ", "_"): count for what, count in (+removed).items()},
+        "not_found": unknown_ids,
+        "removed": {kind.replace(" ", "_"): count for kind, count in counts.items()},
         "champion": champion,
-        "older_versions": older,
+        "older_versions": older_versions,
         "remains": remains,
     }
 
 
-def _champion(
+def _clean_champion(
     pipeline: Pipeline, suppression: SuppressionList, dry_run: bool
 ) -> tuple[int | None, list[int], list[int]]:
-    """The champion from now on, the versions that still have the ids, and those of them that gc would keep."""
+    """Registers a cleaned champion. Returns it, the versions that still hold the ids, and those that gc would keep."""
     from trainer.forgetting.versions import is_clean
     from trainer.gate.champions import protected, set_champion
     from trainer.tracking.registry import Registry
@@ -89,28 +101,33 @@ def _champion(
     if (champion := registry.champion()) and not dry_run:
         champion = set_champion(pipeline, champion)
         say(f"Version {champion.number} is the champion.")
-    older = [own.number for own in registry.versions() if dry_run or not is_clean(own, suppression)]
-    kept = {own.number for own in protected(pipeline) if own != champion}.intersection(older)
-    return champion.number if champion else None, sorted(older), sorted(kept)
+    older_versions = [
+        version.number for version in registry.versions() if dry_run or not is_clean(version, suppression)
+    ]
+    protected_versions = {version.number for version in protected(pipeline) if version != champion}.intersection(
+        older_versions
+    )
+    return champion.number if champion else None, sorted(older_versions), sorted(protected_versions)
 
 
-def _of_killed_jobs(pipeline: Pipeline, store: Store) -> list[str]:
-    """What a job that lives would have too, so that only a person can tell whether it may go."""
+def _unfinished_files(pipeline: Pipeline, store: Store) -> list[str]:
+    """Files that a killed job left. A running job has such files too, so only the user can say that they may go."""
     from trainer.forgetting.checkpoints import unfinished_checkpoints
     from trainer.tracking.registry import Registry
 
-    found = [f"the checkpoint {folder}, which is unfinished" for folder in unfinished_checkpoints(store)]
-    found += [f"MLflow's logged model {own}, which is no version" for own in Registry(pipeline).unregistered()]
-    return [f"{own}: delete its files, unless a job is writing them" for own in found]
+    leftovers = [f"the checkpoint {folder}, which is unfinished" for folder in unfinished_checkpoints(store)]
+    leftovers += [f"MLflow's logged model {model}, which is no version" for model in Registry(pipeline).unregistered()]
+    return [f"{leftover}: delete its files, unless a job is writing them" for leftover in leftovers]
 
 
-def _in_the_stream(pipeline: Pipeline, suppression: SuppressionList, removed: Counter[str], dry_run: bool) -> list[str]:
+def _clean_streams(pipeline: Pipeline, suppression: SuppressionList, removed: Counter[str], dry_run: bool) -> list[str]:
+    """Cleans the streams' rejects and drops their checkpoints. Adds to `removed`, and returns what remains."""
     from trainer.stream.base import stream_root
     from trainer.stream.rejects import clean_rejects
 
     try:
         folder = stream_root(pipeline).parent
-    except RecmillError:  # there can be none
+    except RecmillError:  # this pipeline has no place for a stream's files
         return []
     names, remains = {pipeline.data.name, *newest_checkpoints(Store(pipeline.data.store))}, []
     for root in (folder / name for name in sorted(names) if (folder / name).exists()):

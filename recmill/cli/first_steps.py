@@ -1,21 +1,15 @@
-"""Commands for a first look: the demo, drafting and checking a pipeline, public data."""
+"""Commands for a first look: demo, init, check and data get."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from recmill import commands
-from recmill.cli.frame import (
-    File,
-    Json,
-    Master,
-    Set,
-    Verbose,
-    command,
-)
+from recmill.api import commands
+from recmill.cli.execution import running_command
+from recmill.cli.options import Json, Master, Overrides, PipelinePath, Verbose
 
-DATA_SETS = "movietweetings, movielens, kuairand, criteo, yambda, yambda-5b or yambda-simulated."
+DATA_SETS_HELP = "movietweetings, movielens, kuairand, criteo, yambda, yambda-5b or yambda-simulated."
 
 
 def demo(
@@ -29,8 +23,8 @@ def demo(
     verbose: Verbose = False,
 ) -> None:
     """Run the whole path on two weeks of a simulated shop."""
-    with command(as_json, verbose) as result:
-        from recmill.demo import run_demo
+    with running_command(as_json, verbose) as result:
+        from recmill.demo.ranking import run_demo
 
         result |= run_demo(folder, verbose, data_only, recommend, stream)
 
@@ -53,7 +47,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Profile a data file and draft a pipeline for it, or convert a TorchEasyRec configuration."""
-    with command(as_json) as result:
+    with running_command(as_json) as result:
         from features.runtime.errors import RecmillError
 
         if from_tzrec and label:
@@ -73,33 +67,33 @@ def init(
 
 
 def check(
-    file: File,
+    file: PipelinePath,
     cluster: Annotated[
         bool, typer.Option("--cluster", help="Also try imports and storage on Spark's executors.")
     ] = False,
     master: Master = "local[*]",
-    overrides: Set = None,
+    overrides: Overrides = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Try a pipeline on a sample of its data, and leave nothing written."""
-    with command(as_json, verbose) as result:
+    with running_command(as_json, verbose) as result:
         pipeline = commands.load(file, overrides)
-        from recmill.check import check_pipeline
+        from recmill.api.check import check_pipeline
 
         # The cluster comes first: a JVM that the sample had started would keep its own settings.
         result |= {"cluster": commands.check_cluster(pipeline, master, verbose)} if cluster else {}
         result |= check_pipeline(pipeline, verbose)
 
 
-def get(
-    name: Annotated[str, typer.Argument(help=DATA_SETS, show_default=False)],
+def get_data(
+    name: Annotated[str, typer.Argument(help=DATA_SETS_HELP, show_default=False)],
     folder: Annotated[Path | None, typer.Option("--to", help="Where to put it.", show_default="data/NAME")] = None,
     mirror: Annotated[str | None, typer.Option(metavar="URL", help="Fetch the same files from here instead.")] = None,
     as_json: Json = False,
 ) -> None:
     """Download a public data set from its publisher, and write a pipeline file beside it."""
-    with command(as_json) as result:
+    with running_command(as_json) as result:
         from recmill.examples.datasets import get_dataset
 
         result |= get_dataset(name, folder or Path("data", name), mirror)

@@ -1,0 +1,106 @@
+"""`recmill check`: runs a pipeline on a sample of its data, and reports on each feature and label."""
+
+import importlib.util
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich import box
+from rich.table import Table
+
+from features.columns.ragged import Ragged
+from features.quality import leakage
+from features.runtime.console import console, plural, say, warn
+from recmill.api.data_sample import DataSample
+from trainer.config.pipeline import Pipeline
+from trainer.config.tasks import Task
+
+
+def check_pipeline(pipeline: Pipeline, verbose: bool = False) -> dict[str, Any]:
+    """Computes the sample's features and labels, builds the model, and warns of what looks wrong. Writes nothing."""
+    with ExitStack() as stack:
+        sample = DataSample(pipeline, stack, verbose)
+        features, other_columns = sample.compute()
+        days = sample.days()
+    labels = _task_labels(pipeline, features, other_columns)
+    if importlib.util.find_spec("torch"):
+        from trainer.models.building import build_model
+
+        build_model(pipeline.model, pipeline.tasks, pipeline.data, pipeline.path)
+
+    warnings = sample.warnings
+    report = {name: _check_feature(pipeline, name, features, labels, warnings) for name in pipeline.data.stored}
+    label_summaries = [_check_label(task, labels[task.name], warnings) for task in pipeline.tasks]
+
+    console.print(_feature_table(pipeline, report))
+    for warning in warnings:
+        warn(warning)
+    if days:
+        say(str(days))
+    headline = f"{pipeline.path.name} works on {plural(len(features), 'row')} of {sample.origin}"
+    say("; ".join([headline, *filter(None, label_summaries)]) + ".")
+    return {"rows": len(features), "features": report, "warnings": warnings, "days": days and days.as_json()}
+
+
+def _task_labels(pipeline: Pipeline, features: pa.Table, other_columns: pa.Table) -> dict[str, np.ndarray]:
+    """Each task's label for every row: NaN where the row does not count for it, or its outcome is not yet known."""
+    columns = {name: table[name] for table in (features, other_columns) for name in table.column_names}
+    columns |= dict.fromkeys(pipeline.data.outcomes, pa.nulls(len(features), pa.float64()))
+    label_inputs = pa.table({name: columns[name] for name in pipeline.tasks.columns if name in columns})
+    return {task.name: task.labels(label_inputs) for task in pipeline.tasks}
+
+
+def _check_feature(
+    pipeline: Pipeline, name: str, features: pa.Table, labels: dict[str, np.ndarray], warnings: list[str]
+) -> dict[str, Any]:
+    """The feature's missing share, distinct values, and AUC alone on the first task. Appends to `warnings`."""
+    feature = pipeline.data.stored[name]
+    column = features[feature.column(name)]
+    cells = Ragged.leaves(column)
+    distinct, missing_share = len(pc.unique(cells.values)), float((cells.lengths == 0).mean())
+    aucs = []
+    for task in pipeline.tasks:
+        has_label = ~np.isnan(labels[task.name])
+        auc = leakage.single_feature_auc(column.filter(has_label), labels[task.name][has_label])
+        if auc and auc >= leakage.SUSPICIOUS_AUC:
+            warnings.append(
+                f"{name} all but equals label {task.label} (AUC {auc:.3f} alone). Is it known when you score?"
+            )
+        aucs.append(auc)
+    if distinct <= 1 and missing_share in (0, 1) and name not in pipeline.data.point_in_time:
+        warnings.append(f"{name} has {'one value' if distinct else 'no value'} throughout the sample.")
+    if feature.zch and distinct > feature.zch.capacity * feature.zch.layout.buckets:
+        warnings.append(f"{name} has {distinct:,} ids in the sample alone, more than its table holds. Raise zch.size.")
+    return {"missing": missing_share, "distinct": distinct, "auc": aucs[0]}
+
+
+def _check_label(task: Task, labels: np.ndarray, warnings: list[str]) -> str | None:
+    """A phrase that sums up the task's labels, or None if no row has one. Appends to `warnings`."""
+    known = labels[~np.isnan(labels)]
+    if task.waits:
+        return f"{task.name} waits for its outcome"
+    if not len(known):
+        warnings.append(f"no row of the sample counts for {task.name}.")
+        return None
+    if task.k:
+        if not (known > 0).any():
+            warnings.append(f"no row of the sample has {task.label}.")
+        return f"{(known > 0).mean():.1%} have {task.name}, and are learnt from"
+    if known.min() == known.max():
+        warnings.append(f"label {task.label} is {known[0]:g} throughout the sample.")
+    among = f" of the {len(known):,} that count" if len(known) < len(labels) else ""
+    if task.loss.kind == "binary":
+        return f"{known.mean():.1%}{among} have {task.name}"
+    return f"the mean {task.name}{among} is {known.mean():.3g}"
+
+
+def _feature_table(pipeline: Pipeline, report: dict[str, dict[str, Any]]) -> Table:
+    table = Table("feature", "type", "missing", "distinct", "AUC alone", box=box.SIMPLE_HEAD, show_edge=False)
+    for name, figures in report.items():
+        auc = f"{figures['auc']:.3f}" if figures["auc"] else ""
+        table.add_row(
+            name, pipeline.data.stored[name].type, f"{figures['missing']:.0%}", f"{figures['distinct']:,}", auc
+        )
+    return table

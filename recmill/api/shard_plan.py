@@ -1,0 +1,42 @@
+"""`recmill shard-plan`: how a model's embedding tables would be split among devices of given memory sizes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from recmill import environment
+from trainer.shard_planning.bucket_plan import TableBuckets, proportional_plan
+
+if TYPE_CHECKING:
+    from trainer.config.pipeline import Pipeline
+
+
+def plan_of_buckets(buckets: int, memories: list[int]) -> dict[str, Any]:
+    """Splits one table's ZCH buckets in proportion to `memories`, which are bytes for each device."""
+    return {"buckets": proportional_plan([TableBuckets(buckets, 1)], memories)[0], "memory": memories}
+
+
+def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[int]) -> dict[str, Any]:
+    """Places the tables of `model`, or else of the champion, the newest version or the untrained pipeline."""
+    environment.require_scoring()
+    from trainer.models.building import build_model
+    from trainer.serving.stored.row_format import RowFormat
+    from trainer.serving.weights.dense import build_dense_module, weight_bytes
+    from trainer.sharded_serving.placement import place_model
+    from trainer.tracking.registry import Registry, open_export
+
+    if pipeline and not model:
+        registry = Registry(pipeline)
+        if version := registry.champion() or registry.newest():
+            model = f"models:/{registry.name}/{version.number}"
+    if model:
+        export = open_export(model, pipeline.tracking_uri if pipeline else None)
+        features, module, precision = export.features, build_dense_module(export), export.record.precision
+    else:
+        assert pipeline
+        features, precision = pipeline.data, pipeline.export.precision
+        module = build_model(pipeline.model, pipeline.possible_tasks, features, pipeline.path)
+    if pipeline and "precision" in pipeline.export.model_fields_set and pipeline.export.precision != precision:
+        model, precision = f"{model}, if exported again", pipeline.export.precision
+    placement = place_model(features, RowFormat(precision, module.table_dim), weight_bytes(module), memories)
+    return placement.summary() | {"model": model, "precision": precision}

@@ -3,6 +3,10 @@ BIN := $(VENV)/bin
 AIRFLOW_VENV ?= .venv-airflow
 export VENV AIRFLOW_VENV
 
+WORKERS ?= 2
+# A file's tests stay on one worker, so that its fixtures are built once.
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
+
 .PHONY: bench gpu-check demo airflow test test-slow test-airflow lint setup setup-airflow wheels
 
 demo: setup
@@ -12,14 +16,14 @@ airflow: setup-airflow
 	@bash packaging/airflow-demo.sh
 
 test: setup
-	$(BIN)/pytest -m "not slow and not airflow"
+	$(PYTEST) -m "not slow and not airflow" $(ARGS)
 
 test-slow: setup
 	@bash packaging/s3-server.sh || echo "Those tests will be skipped."
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-airflow: setup-airflow
-	$(BIN)/pytest -m airflow
+	$(BIN)/pytest -m airflow $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.speed $(ARGS)

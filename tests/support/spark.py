@@ -18,7 +18,7 @@ FAST_JVM_OPTIONS = (
     "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC -XX:MetaspaceSize=256m"
     " -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 )
-# These cut the fixed cost of a job on a few rows. None changes how rows are partitioned or what is computed.
+# These cut the fixed cost of a job on a few rows. None changes what is computed. `spark_submit` runs without them.
 FAST_SETTINGS = {
     "spark.python.daemon.module": "tests.support.spark_daemon",
     "spark.python.sql.dataFrameDebugging.enabled": "false",

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recmill.api import commands
+from recmill.examples.broker import Broker
 from tests.support.project import Project
 from trainer.server.model_reloader import ModelReloader
 from trainer.serving.stored.deltas import DeltaFile
@@ -17,6 +18,10 @@ NO_TIMERS = {"wait_seconds": 600, "publish_seconds": 600, "checkpoint": {"every_
 
 
 class StreamProject(Project):
+    """A project with a `stream` section, and the broker that it reads from."""
+
+    broker: Broker
+
     @classmethod
     def of(cls, project, folder, broker):
         """A copy of `project` in `folder`, which reads the broker's topic."""

@@ -27,8 +27,8 @@ def agreement(device: torch.device) -> Iterator[Finding]:
     lengths = torch.tensor([900, 9, 130, 512] if device.type == "cuda" else [200, 9, 70])
     masks = {
         "causal": AttentionMask(lengths, torch.zeros_like(lengths)),
-        "context and candidates": AttentionMask(lengths, lengths // 4, contextual=3),
-        "semi-local": AttentionMask(lengths, lengths // 8, contextual=2, window=300, first=140),
+        "context and candidates": AttentionMask(lengths, lengths // 4, context_length=3),
+        "semi-local": AttentionMask(lengths, lengths // 8, context_length=2, window=300, global_tokens=140),
     }
     for dtype, width, biased, tolerance in VARIANTS:
         for kind, mask in masks.items():
@@ -59,7 +59,7 @@ def _with_gradients(
     if biased:
         times = (torch.rand(tokens) * 16).exp().long().cumsum(0).to(device)
         bias = RelativeBias(drawn(2 * longest - 1), drawn(TIME_BUCKETS), times, times + 5)
-        inputs |= {"dPlace": bias.by_place, "dTime": bias.by_time}
+        inputs |= {"dPlace": bias.position_bias, "dTime": bias.time_bias}
     out = attend(q, k, v, mask, width**-0.5, longest, bias)
     return {"output": out} | dict(zip(inputs, torch.autograd.grad(out, list(inputs.values()), of_out), strict=True))
 
@@ -90,7 +90,7 @@ def speed(device: torch.device) -> Iterator[Finding]:
         f"{len(skewed)} of {skewed.float().mean():,.0f} on average": skewed,
     }.items():
         mask = AttentionMask(lengths, torch.ones_like(lengths))
-        hstu = partial(attention, mask=mask, scale=WIDTH**-0.5, longest=longest, bias=None)
+        hstu = partial(attention, mask=mask, scale=WIDTH**-0.5, max_length=longest, bias=None)
         tokens = torch.randn(3, int(lengths.sum()), HEADS, WIDTH, device=device, dtype=dtype)
         yield from timed(f"HSTU, {name}", hstu, tokens, lengths)
 

@@ -32,7 +32,7 @@ from trainer.export.items import index_figures
 from trainer.export.origin import ExportSource, missing_for_scoring
 from trainer.export.writing import trained_model
 from trainer.metrics.importance import permutation_importance
-from trainer.models.base import Whole
+from trainer.models.base import ModelWithEncoder
 from trainer.serving.inputs.featurizer import RowFeaturizer
 from trainer.serving.stored.export import Export
 from trainer.serving.stored.row_format import RowFormat
@@ -109,7 +109,7 @@ def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> 
         export.tasks,
         model.front.layout,
     )
-    whole = Whole(model)
+    whole = ModelWithEncoder(model)
     exported, reference = (
         finite_outputs(examples, model, ours, dense, CPU),
         finite_outputs(examples, model, theirs, whole, CPU),

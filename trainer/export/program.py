@@ -8,7 +8,7 @@ import torch
 
 from features.runtime.errors import RecmillError
 from trainer.batch.input_layout import MAX_SCORING_ROWS
-from trainer.models.base import RankingModel, Whole
+from trainer.models.base import ModelWithEncoder, RankingModel
 from trainer.serving.weights.dense import DENSE_PROGRAM_FILE
 
 
@@ -19,7 +19,9 @@ def program_of(model: RankingModel, compiled: bool) -> bytes:
     rows = torch.export.Dim("rows", min=1, max=MAX_SCORING_ROWS)
     try:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-            program = torch.export.export(Whole(model).eval(), example, dynamic_shapes=({0: rows}, {0: rows}))
+            program = torch.export.export(
+                ModelWithEncoder(model).eval(), example, dynamic_shapes=({0: rows}, {0: rows})
+            )
             if not compiled:
                 torch.export.save(program, content := io.BytesIO())
                 return content.getvalue()

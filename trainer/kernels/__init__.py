@@ -1,1 +1,9 @@
-"""Fast forms of a few layers, for training on a CPU. Each stands beside its plain form, which everything else uses."""
+"""Fast CPU kernels for training, compiled with numba. Scoring, exports and GPUs use the plain PyTorch form of each.
+
+- `dispatch`: when a kernel is used, and the `@kernel` decorator.
+- `simd`, `prefetch`: LLVM intrinsics for compiled loops.
+- `linear`, `dot_interaction`, `factorization_machine`: layers of the MLP, of DLRM and of DeepFM.
+- `embedding_bags`: the embedding lookup, fused with its Adagrad update.
+
+The kernels cast indices to `uint64`, which spares numba its check for negative ones.
+"""

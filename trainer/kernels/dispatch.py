@@ -1,4 +1,4 @@
-"""When a kernel is used, and on which threads."""
+"""Decides when a layer uses its kernel, and runs kernels on torch's threads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +10,14 @@ from torch import Tensor
 from features.runtime.compiled import compiled
 
 MIN_KERNEL_ROWS = 1024
-"""For fewer, a kernel saves less than its call costs."""
+"""With fewer rows in a batch, a kernel saves less than its call costs."""
 
 
 def can_use_kernel(batch: Tensor) -> bool:
-    """Scoring and exports never use a kernel, so a score does not depend on the size of its batch."""
+    """Whether this is a large float32 batch in training on a CPU.
+
+    Scoring and exports never use a kernel, so a score does not depend on the size of its batch.
+    """
     return (
         torch.is_grad_enabled()
         and not torch.compiler.is_compiling()
@@ -34,6 +37,6 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         if torch.get_num_threads() != threads:  # numba's first call resets the OpenMP that the two share
             torch.set_num_threads(threads)
-        loop(*(each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments))
+        loop(*(value.detach().numpy() if isinstance(value, Tensor) else value for value in arguments))
 
     return run

@@ -1,7 +1,7 @@
-"""DLRM's interaction: a row's vectors, and after them the dot product of each pair.
+"""DLRM's interaction: a row's vectors, followed by the dot product of each pair of them.
 
 The plain form passes over the batch five times, with a matrix product for each row that is too small for a library
-to do well. The kernels take one row at a time through all of it, in the nearest cache.
+to do well. The kernels do all the work for one row at a time, within the L1 cache.
 """
 
 from functools import partial
@@ -10,113 +10,128 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
+from numpy import uint64
 from torch import Tensor
 
 from features.runtime.compiled import compiled
 from trainer.kernels.dispatch import can_use_kernel, kernel
 from trainer.kernels.simd import LANES, load, multiply_add, store, zeros
 
-U = np.uint64
-TILE = 64
-WIDEST = 64
+TILE_ROWS = 64
+MAX_KERNEL_DIM = 64
 """For longer vectors a batched matrix product is as quick."""
 
 
-def dot_interaction(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
-    """From vectors [batch, 0 or 1, dim] and [batch, fields, dim] to [batch, vectors * dim + pairs].
+def dot_interaction(dense: Tensor, sparse: Tensor, pair_indices: Tensor) -> Tensor:
+    """The numbers' vector [batch, 0 or 1, dim], embeddings [batch, fields, dim] -> [batch, vectors * dim + pairs].
 
-    `pairs` has the places above the diagonal of a flattened square, row by row.
+    `pair_indices` [pairs] are those above the diagonal of a flattened [vectors, vectors] matrix, row by row.
     """
-    if can_use_kernel(others) and others.shape[2] <= WIDEST and others.shape[2] % LANES == 0:
-        return _Fused.apply(first.contiguous(), others.contiguous())
-    return plain_dot_interaction(first, others, pairs)
+    dim = sparse.shape[2]
+    if can_use_kernel(sparse) and dim <= MAX_KERNEL_DIM and dim % LANES == 0:
+        return _FusedDotInteraction.apply(dense.contiguous(), sparse.contiguous())
+    return plain_dot_interaction(dense, sparse, pair_indices)
 
 
-def plain_dot_interaction(first: Tensor, others: Tensor, pairs: Tensor) -> Tensor:
-    vectors = torch.cat([first, others], 1)
-    dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, pairs)
+def plain_dot_interaction(dense: Tensor, sparse: Tensor, pair_indices: Tensor) -> Tensor:
+    """`dot_interaction` in plain PyTorch."""
+    vectors = torch.cat([dense, sparse], 1)
+    dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, pair_indices)
     return torch.cat([vectors.flatten(1), dots], 1)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedDotInteraction(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, first: Tensor, others: Tensor) -> Tensor:
-        rows, count, dim = len(first), first.shape[1] + others.shape[1], others.shape[2]
-        result = others.new_empty(rows, count * dim + count * (count - 1) // 2)
-        _forward(first.flatten(1), others.flatten(1), dim, result)
-        context.save_for_backward(result)
-        context.shapes = first.shape, others.shape
-        return result
+    def forward(ctx: Any, dense: Tensor, sparse: Tensor) -> Tensor:
+        """[batch, 0 or 1, dim], [batch, fields, dim] -> [batch, vectors * dim + pairs]"""
+        rows, fields, dim = sparse.shape
+        count = dense.shape[1] + fields
+        output = sparse.new_empty(rows, count * dim + count * (count - 1) // 2)
+        _forward(dense.flatten(1), sparse.flatten(1), dim, output)
+        ctx.save_for_backward(output)  # it begins with a copy of the inputs
+        ctx.shapes = dense.shape, sparse.shape
+        return output
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        first, others = map(gradient.new_empty, context.shapes)
-        _backward(*context.saved_tensors, gradient.contiguous(), others.shape[2], first.flatten(1), others.flatten(1))
-        return first, others
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+        (output,) = ctx.saved_tensors
+        grad_dense, grad_sparse = map(grad_output.new_empty, ctx.shapes)
+        _backward(output, grad_output.contiguous(), grad_sparse.shape[2], grad_dense.flatten(1), grad_sparse.flatten(1))
+        return grad_dense, grad_sparse
 
 
 @kernel
-def _forward(first: np.ndarray, others: np.ndarray, dim: int, result: np.ndarray) -> None:
-    lead, width = first.shape[1], first.shape[1] + others.shape[1]
+def _forward(dense: np.ndarray, sparse: np.ndarray, dim: int, output: np.ndarray) -> None:
+    """Fills `output`. With a row's vectors as the matrix X, its dot products are the upper triangle of X Xᵀ."""
+    dense_width = dense.shape[1]
+    width = dense_width + sparse.shape[1]
     count = width // dim
-    side = -(-count // LANES) * LANES
-    for tile in prange(-(-len(result) // TILE)):
-        x, turned = np.zeros((side, dim), np.float32), np.zeros((dim, side), np.float32)
-        dots = np.empty((side, side), np.float32)
-        for row in range(tile * TILE, min((tile + 1) * TILE, len(result))):
-            for at in range(0, width, LANES):
-                values = load(first, row, at, LANES) if at < lead else load(others, row, at - lead, LANES)
-                store(result, row, at, values)
-                store(x, 0, at, values)
-            for k in range(U(dim)):
-                for one in range(U(count)):
-                    turned[k, one] = x[one, k]
-            for i in range(0, count - 1, 4):
-                for j in range(i // LANES * LANES, count, LANES):
-                    _block(x, turned, dim, i, j, dots)
-            pair = U(width)
-            for one in range(U(count)):
-                for other in range(one + U(1), U(count)):
-                    result[U(row), pair] = dots[one, other]
-                    pair += U(1)
+    padded_count = -(-count // LANES) * LANES
+    for tile in prange(-(-len(output) // TILE_ROWS)):
+        x = np.zeros((padded_count, dim), np.float32)
+        x_transposed = np.zeros((dim, padded_count), np.float32)
+        dots = np.empty((padded_count, padded_count), np.float32)
+        for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, len(output))):
+            for k in range(0, width, LANES):
+                values = load(dense, row, k, LANES) if k < dense_width else load(sparse, row, k - dense_width, LANES)
+                store(output, row, k, values)
+                store(x, 0, k, values)
+            for column in range(uint64(dim)):
+                for i in range(uint64(count)):
+                    x_transposed[column, i] = x[i, column]
+            for top in range(0, count - 1, 4):
+                for left in range(top // LANES * LANES, count, LANES):
+                    _multiply_block(x, x_transposed, dim, top, left, dots)
+            pair = uint64(width)
+            for i in range(uint64(count)):
+                for j in range(i + uint64(1), uint64(count)):
+                    output[uint64(row), pair] = dots[i, j]
+                    pair += uint64(1)
 
 
 @kernel
-def _backward(result: np.ndarray, gradient: np.ndarray, dim: int, first: np.ndarray, others: np.ndarray) -> None:
-    lead, width = first.shape[1], first.shape[1] + others.shape[1]
+def _backward(
+    output: np.ndarray, grad_output: np.ndarray, dim: int, grad_dense: np.ndarray, grad_sparse: np.ndarray
+) -> None:
+    """Fills the last two arrays. With the dot products' gradients as a symmetric matrix G, that of X is G X."""
+    dense_width = grad_dense.shape[1]
+    width = dense_width + grad_sparse.shape[1]
     count = width // dim
-    side = -(-count // LANES) * LANES
-    for tile in prange(-(-len(result) // TILE)):
-        x, sums = np.empty((side, dim), np.float32), np.empty((side, dim), np.float32)
-        of_dots = np.zeros((side, side), np.float32)
-        for row in range(tile * TILE, min((tile + 1) * TILE, len(result))):
-            for at in range(0, width, LANES):
-                store(x, 0, at, load(result, row, at, LANES))
-            pair = U(width)
-            for one in range(U(count)):
-                for other in range(one + U(1), U(count)):
-                    of_dots[one, other] = of_dots[other, one] = gradient[U(row), pair]
-                    pair += U(1)
-            for i in range(0, count, 4):
-                for k in range(0, dim, LANES):
-                    _block(of_dots, x, count, i, k, sums)
-            for at in range(0, width, LANES):
-                values = multiply_add(load(gradient, row, at, LANES), 1, load(sums, 0, at, LANES))
-                if at < lead:
-                    store(first, row, at, values)
+    padded_count = -(-count // LANES) * LANES
+    for tile in prange(-(-len(output) // TILE_ROWS)):
+        x = np.empty((padded_count, dim), np.float32)
+        grad_x = np.empty((padded_count, dim), np.float32)
+        grad_dots = np.zeros((padded_count, padded_count), np.float32)
+        for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, len(output))):
+            for k in range(0, width, LANES):
+                store(x, 0, k, load(output, row, k, LANES))
+            pair = uint64(width)
+            for i in range(uint64(count)):
+                for j in range(i + uint64(1), uint64(count)):
+                    grad_dots[i, j] = grad_dots[j, i] = grad_output[uint64(row), pair]
+                    pair += uint64(1)
+            for top in range(0, count, 4):
+                for left in range(0, dim, LANES):
+                    _multiply_block(grad_dots, x, count, top, left, grad_x)
+            for k in range(0, width, LANES):
+                values = multiply_add(load(grad_output, row, k, LANES), 1, load(grad_x, 0, k, LANES))
+                if k < dense_width:
+                    store(grad_dense, row, k, values)
                 else:
-                    store(others, row, at - lead, values)
+                    store(grad_sparse, row, k - dense_width, values)
 
 
 @partial(compiled, inline="always")
-def _block(left: np.ndarray, right: np.ndarray, depth: int, row: int, column: int, product: np.ndarray) -> None:
-    """Four rows and `LANES` columns of a matrix product, which stay in registers."""
-    a = b = c = d = zeros(LANES)
-    for k in range(U(depth)):
-        values = load(right, k, column, LANES)
-        a, b = multiply_add(a, left[U(row), k], values), multiply_add(b, left[U(row + 1), k], values)
-        c, d = multiply_add(c, left[U(row + 2), k], values), multiply_add(d, left[U(row + 3), k], values)
-    store(product, row, column, a)
-    store(product, row + 1, column, b)
-    store(product, row + 2, column, c)
-    store(product, row + 3, column, d)
+def _multiply_block(a: np.ndarray, b: np.ndarray, depth: int, top: int, left: int, product: np.ndarray) -> None:
+    """Writes four rows and `LANES` columns of `a[:, :depth] @ b[:depth]` to `product`. The sums stay in registers."""
+    sum0 = sum1 = sum2 = sum3 = zeros(LANES)
+    for k in range(uint64(depth)):
+        values = load(b, k, left, LANES)
+        sum0 = multiply_add(sum0, a[uint64(top), k], values)
+        sum1 = multiply_add(sum1, a[uint64(top + 1), k], values)
+        sum2 = multiply_add(sum2, a[uint64(top + 2), k], values)
+        sum3 = multiply_add(sum3, a[uint64(top + 3), k], values)
+    store(product, top, left, sum0)
+    store(product, top + 1, left, sum1)
+    store(product, top + 2, left, sum2)
+    store(product, top + 3, left, sum3)

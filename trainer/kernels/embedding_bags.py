@@ -1,6 +1,6 @@
-"""Summed bags and their Adagrad update, on the memory of an fbgemm module, which is the plain form.
+"""Sum-pooled embedding bags with a fused Adagrad update. They work on the memory of an fbgemm module, in its place.
 
-fbgemm's CPU code sorts a batch's ids to add up the gradients of each row. These kernels add them up by hashing.
+fbgemm's CPU code sorts a batch's ids to add up the gradients of each table row. These kernels add them up by hashing.
 """
 
 from functools import partial
@@ -9,48 +9,59 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
+from numpy import uint64
 from torch import Tensor
 
 from features.runtime.compiled import compiled
-from features.zch.layout import U64, scratch_slot
+from features.zch.layout import scratch_slot
 from trainer.kernels.dispatch import kernel
 from trainer.kernels.simd import load, multiply_add, store, zeros
 
-TILE = 128
+TILE_ROWS = 128
 
 
 class AdagradBags:
-    """For float32 tables of one width, a multiple of 4, each with its features side by side. Ids are not checked."""
+    """Looks up and updates the tables of an fbgemm module. Ids are not checked.
 
-    def __init__(self, module: Any, epsilon: float) -> None:
-        self.dim, self.epsilon = module.max_D, epsilon
-        self.vectors, self.squares = (
-            each.detach().view(-1, self.dim) for each in (module.weights_host, module.momentum1_host)
-        )
-        self.first_rows = module.weights_offsets // self.dim
-        self.first_fields = np.flatnonzero(np.diff(module.feature_table_map, prepend=-1, append=-1))
+    The tables must be float32 and of one width, a multiple of 4. The fields of each table must be adjacent.
+    """
+
+    def __init__(self, fbgemm_module: Any, epsilon: float) -> None:
+        self.dim = fbgemm_module.max_D
+        self.epsilon = epsilon
+        self.vectors = fbgemm_module.weights_host.detach().view(-1, self.dim)
+        """[rows of all tables, dim]"""
+        self.squared_grads = fbgemm_module.momentum1_host.detach().view(-1, self.dim)
+        """Adagrad's running sums, of the same shape."""
+        self.first_rows = fbgemm_module.weights_offsets // self.dim
+        """[fields]: where each field's table begins in `vectors`."""
+        self.field_offsets = np.flatnonzero(np.diff(fbgemm_module.feature_table_map, prepend=-1, append=-1))
+        """[tables + 1]: where each table's fields begin."""
 
     def pooled(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, lr: float) -> Tensor:
-        """[batch, fields, dim]. Its backward pass is the update."""
+        """A `KeyedJaggedTensor`'s arrays -> [batch, fields, dim]. The backward pass updates the tables at rate `lr`."""
         bags = ids, offsets, torch.empty(0) if weights is None else weights
-        return _Pooled.apply(torch.empty(0, requires_grad=True), self, bags, lr)
+        # Autograd calls `backward` only if some input requires a gradient.
+        return _PooledLookup.apply(torch.empty(0, requires_grad=True), self, bags, lr)
 
 
-class _Pooled(torch.autograd.Function):
+class _PooledLookup(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: Tensor, tables: AdagradBags, bags: tuple[Tensor, Tensor, Tensor], lr: float) -> Tensor:
-        context.given, fields = (tables, bags, lr), len(tables.first_rows)
-        pooled = torch.empty((len(bags[1]) - 1) // fields, fields, tables.dim)
-        _pool(tables.vectors, tables.first_rows, *bags, pooled)
+    def forward(ctx: Any, _: Tensor, tables: AdagradBags, bags: tuple[Tensor, Tensor, Tensor], lr: float) -> Tensor:
+        """Ids [ids], offsets [fields * batch + 1], weights [ids or 0] -> [batch, fields, dim]"""
+        ctx.tables, ctx.bags, ctx.lr = tables, bags, lr
+        ids, offsets, weights = bags
+        fields = len(tables.first_rows)
+        pooled = torch.empty((len(offsets) - 1) // fields, fields, tables.dim)
+        _pool(tables.vectors, tables.first_rows, ids, offsets, weights, pooled)
         return pooled
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
-        tables, bags, lr = context.given
-        state = tables.vectors, tables.squares, tables.first_rows, tables.first_fields
-        _update(
-            *state, *bags, gradient.contiguous(), np.float32(lr), np.float32(tables.epsilon), torch.get_num_threads()
-        )
+    def backward(ctx: Any, grad_pooled: Tensor) -> tuple[None, ...]:
+        tables = ctx.tables
+        state = tables.vectors, tables.squared_grads, tables.first_rows, tables.field_offsets
+        lr, epsilon = np.float32(ctx.lr), np.float32(tables.epsilon)
+        _update(*state, *ctx.bags, grad_pooled.contiguous(), lr, epsilon, torch.get_num_threads())
         return None, None, None, None
 
 
@@ -63,90 +74,107 @@ def _pool(
     weights: np.ndarray,
     pooled: np.ndarray,
 ) -> None:
-    (rows, fields, dim), flat = pooled.shape, pooled.reshape(len(pooled), -1)
-    for tile in prange(-(-rows // TILE)):
+    """Fills `pooled` with each bag's weighted sum. Empty `weights` stand for ones."""
+    rows, fields, dim = pooled.shape
+    out = pooled.reshape(rows, -1)
+    for tile in prange(-(-rows // TILE_ROWS)):
         for field in range(fields):
-            base = first_rows[field]
-            for row in range(tile * TILE, min((tile + 1) * TILE, rows)):
-                start, stop = offsets[U64(field * rows + row)], offsets[U64(field * rows + row + 1)]
+            first_row = first_rows[field]
+            for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, rows)):
+                start, stop = offsets[uint64(field * rows + row)], offsets[uint64(field * rows + row + 1)]
                 if stop - start == 1 and not len(weights):
-                    source = base + ids[U64(start)]
+                    table_row = first_row + ids[uint64(start)]
                     for k in range(0, dim, 4):
-                        store(flat, row, field * dim + k, load(vectors, source, k, 4))
+                        store(out, row, field * dim + k, load(vectors, table_row, k, 4))
                     continue
                 for k in range(0, dim, 4):
                     total = zeros(4)
-                    for place in range(U64(start), U64(stop)):
-                        weight = weights[place] if len(weights) else np.float32(1)
-                        total = multiply_add(total, weight, load(vectors, base + ids[place], k, 4))
-                    store(flat, row, field * dim + k, total)
+                    for index in range(uint64(start), uint64(stop)):
+                        weight = weights[index] if len(weights) else np.float32(1)
+                        total = multiply_add(total, weight, load(vectors, first_row + ids[index], k, 4))
+                    store(out, row, field * dim + k, total)
 
 
 @kernel
 def _update(
     vectors: np.ndarray,
-    squares: np.ndarray,
+    squared_grads: np.ndarray,
     first_rows: np.ndarray,
-    first_fields: np.ndarray,
+    field_offsets: np.ndarray,
     ids: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
-    gradient: np.ndarray,
+    grad_pooled: np.ndarray,
     lr: np.float32,
     epsilon: np.float32,
     threads: int,
 ) -> None:
-    """One thread takes all of a table's ids, in order, so the result is the same for any number of threads."""
-    rows, dim, flat = len(gradient), gradient.shape[2], gradient.reshape(len(gradient), -1)
+    """Sums the gradients of each distinct id, and takes an Adagrad step.
+
+    One thread takes all of a table's ids, in order, so the result is the same for any number of threads.
+    """
+    rows, _, dim = grad_pooled.shape
+    flat_grads = grad_pooled.reshape(rows, -1)
     for thread in prange(threads):
-        for table in range(np.int64(thread), len(first_fields) - 1, threads):
-            first, stop = first_fields[table], first_fields[table + 1]
-            begin = offsets[first * rows]
-            distinct, numbers = unique_with_inverse(ids[begin : offsets[stop * rows]])
-            sums = np.zeros((len(distinct), dim), np.float32)
-            for field in range(first, stop):
+        for table in range(np.int64(thread), len(field_offsets) - 1, threads):
+            first_field, stop_field = field_offsets[table], field_offsets[table + 1]
+            first_id = offsets[first_field * rows]
+            unique_ids, inverse = unique_with_inverse(ids[first_id : offsets[stop_field * rows]])
+            grads = np.zeros((len(unique_ids), dim), np.float32)
+            for field in range(first_field, stop_field):
                 for row in range(rows):
-                    for place in range(offsets[U64(field * rows + row)], offsets[U64(field * rows + row + 1)]):
-                        own, weight = (
-                            numbers[U64(place - begin)],
-                            weights[U64(place)] if len(weights) else np.float32(1),
-                        )
+                    for index in range(offsets[uint64(field * rows + row)], offsets[uint64(field * rows + row + 1)]):
+                        unique_index = inverse[uint64(index - first_id)]
+                        weight = weights[uint64(index)] if len(weights) else np.float32(1)
                         for k in range(0, dim, 4):
-                            part = load(flat, row, field * dim + k, 4)
-                            store(sums, own, k, multiply_add(load(sums, own, k, 4), weight, part))
-            _adagrad(vectors[first_rows[first] :], squares[first_rows[first] :], distinct, sums, lr, epsilon)
+                            grad = load(flat_grads, row, field * dim + k, 4)
+                            store(grads, unique_index, k, multiply_add(load(grads, unique_index, k, 4), weight, grad))
+            first_row = first_rows[first_field]
+            _adagrad_step(vectors[first_row:], squared_grads[first_row:], unique_ids, grads, lr, epsilon)
 
 
 @compiled
 def unique_with_inverse(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ids, and the place of each id among them."""
-    bits, count = int(np.log2(len(ids) + 1)) + 2, 0
-    slots, distinct, numbers = np.full(1 << bits, -1, np.int32), np.empty_like(ids), np.empty(len(ids), np.int32)
-    for place, own in enumerate(ids):
-        slot = scratch_slot(own, bits)
-        while slots[slot] >= 0 and distinct[U64(slots[slot])] != own:
-            slot = (slot + U64(1)) & U64(len(slots) - 1)
-        if slots[slot] < 0:
-            slots[slot], distinct[count] = count, own
+    """As `np.unique(ids, return_inverse=True)`, but by hashing: the unique ids are in order of first appearance."""
+    bits = int(np.log2(len(ids) + 1)) + 2
+    hash_table = np.full(1 << bits, -1, np.int32)
+    unique_ids = np.empty_like(ids)
+    inverse = np.empty(len(ids), np.int32)
+    count = 0
+    for index, value in enumerate(ids):
+        slot = scratch_slot(value, bits)
+        while hash_table[slot] >= 0 and unique_ids[uint64(hash_table[slot])] != value:
+            slot = (slot + uint64(1)) & uint64(len(hash_table) - 1)
+        if hash_table[slot] < 0:
+            hash_table[slot] = count
+            unique_ids[count] = value
             count += 1
-        numbers[place] = slots[slot]
-    return distinct[:count], numbers
+        inverse[index] = hash_table[slot]
+    return unique_ids[:count], inverse
 
 
 @partial(compiled, error_model="numpy")
-def _adagrad(
-    vectors: np.ndarray, squares: np.ndarray, rows: np.ndarray, sums: np.ndarray, lr: np.float32, epsilon: np.float32
+def _adagrad_step(
+    vectors: np.ndarray,
+    squared_grads: np.ndarray,
+    rows: np.ndarray,
+    grads: np.ndarray,
+    lr: np.float32,
+    epsilon: np.float32,
 ) -> None:
-    """The rows' state is gathered first, so that their misses of the cache overlap and the arithmetic is one loop."""
-    held = np.empty_like(sums)
-    for n, row in enumerate(rows):
-        for k in range(0, sums.shape[1], 4):
-            store(held, n, k, load(squares, row, k, 4))
-    gradients, totals = sums.ravel(), held.ravel()
-    for at in range(len(totals)):
-        totals[at] += gradients[at] * gradients[at]
-        gradients[at] /= np.sqrt(totals[at]) + epsilon
-    for n, row in enumerate(rows):
-        for k in range(0, sums.shape[1], 4):
-            store(squares, row, k, load(held, n, k, 4))
-            store(vectors, row, k, multiply_add(load(vectors, row, k, 4), -lr, load(sums, n, k, 4)))
+    """Updates the table's `rows`, and overwrites `grads` [rows, dim].
+
+    The rows' state is gathered first, so that their cache misses overlap and the arithmetic is one loop.
+    """
+    gathered = np.empty_like(grads)
+    for index, row in enumerate(rows):
+        for k in range(0, grads.shape[1], 4):
+            store(gathered, index, k, load(squared_grads, row, k, 4))
+    flat_grads, flat_squares = grads.ravel(), gathered.ravel()
+    for k in range(len(flat_squares)):
+        flat_squares[k] += flat_grads[k] * flat_grads[k]
+        flat_grads[k] /= np.sqrt(flat_squares[k]) + epsilon
+    for index, row in enumerate(rows):
+        for k in range(0, grads.shape[1], 4):
+            store(squared_grads, row, k, load(gathered, index, k, 4))
+            store(vectors, row, k, multiply_add(load(vectors, row, k, 4), -lr, load(grads, index, k, 4)))

@@ -1,93 +1,105 @@
-"""DeepFM's use of its embeddings: the factorization machine's logit, and the MLP's input."""
+"""DeepFM's two uses of its embeddings, in one pass: the factorization machine's logit, and the MLP's input."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from numba import prange
+from numpy import uint64
 from torch import Tensor
 
 from trainer.kernels.dispatch import can_use_kernel, kernel
 from trainer.kernels.simd import load, multiply_add, store, zeros
 
-TILE = 64
+TILE_ROWS = 64
 
 
 def deepfm_inputs(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """A row of `embeddings` [batch, fields, dim + 4] is a vector, its first-order weight, and padding.
+    """Embeddings [batch, fields, dim + 4], numbers [batch, numbers] -> [batch], [batch, fields * dim + numbers].
 
-    Gives the sum of those weights and of all pairs' dot products [batch], and the vectors followed by the numbers.
+    An embedding is a vector, its first-order weight, and padding. The first result is the sum of those weights and of
+    all pairs' dot products. The second is the vectors followed by the numbers.
     """
     if can_use_kernel(embeddings) and dim % 4 == 0 and embeddings.shape[2] == dim + 4:
-        return _Fused.apply(embeddings.contiguous(), numbers.contiguous(), dim)
+        return _FusedDeepFmInputs.apply(embeddings.contiguous(), numbers.contiguous(), dim)
     return plain_deepfm_inputs(embeddings, numbers, dim)
 
 
 def plain_deepfm_inputs(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`deepfm_inputs` in plain PyTorch."""
     vectors, weights = embeddings[:, :, :dim], embeddings[:, :, dim]
     return weights.sum(1) + sum_pairwise_dots(vectors), torch.cat([vectors.flatten(1), numbers], 1)
 
 
 def sum_pairwise_dots(vectors: Tensor) -> Tensor:
-    """Of all pairs among [batch, fields, dim], in linear time."""
+    """[batch, fields, dim] -> [batch]: the sum of the dot products of all pairs of fields, in linear time."""
     return (vectors.sum(1).square() - vectors.square().sum(1)).sum(1) / 2
 
 
-class _Fused(torch.autograd.Function):
+class _FusedDeepFmInputs(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """[batch, fields, dim + 4], [batch, numbers] -> [batch], [batch, fields * dim + numbers]"""
         rows, fields, _ = embeddings.shape
-        logits, sums = embeddings.new_empty(rows), embeddings.new_empty(rows, dim)
-        flat = embeddings.new_empty(rows, fields * dim + numbers.shape[1])
-        _forward(embeddings, numbers, logits, flat, sums)
-        context.save_for_backward(embeddings, sums)
-        return logits, flat
+        logits = embeddings.new_empty(rows)
+        vector_sums = embeddings.new_empty(rows, dim)
+        mlp_input = embeddings.new_empty(rows, fields * dim + numbers.shape[1])
+        _forward(embeddings, numbers, logits, mlp_input, vector_sums)
+        ctx.save_for_backward(embeddings, vector_sums)
+        return logits, mlp_input
 
     @staticmethod
-    def backward(context: Any, of_logits: Tensor, of_flat: Tensor) -> tuple[Tensor, Tensor, None]:
-        embeddings, sums = context.saved_tensors
-        gradient = torch.empty_like(embeddings)
-        _backward(embeddings, sums, of_logits.contiguous(), of_flat.contiguous(), gradient)
-        return gradient, of_flat[:, embeddings.shape[1] * sums.shape[1] :], None
+    def backward(ctx: Any, grad_logits: Tensor, grad_mlp_input: Tensor) -> tuple[Tensor, Tensor, None]:
+        embeddings, vector_sums = ctx.saved_tensors
+        grad_embeddings = torch.empty_like(embeddings)
+        _backward(embeddings, vector_sums, grad_logits.contiguous(), grad_mlp_input.contiguous(), grad_embeddings)
+        return grad_embeddings, grad_mlp_input[:, embeddings.shape[1] * vector_sums.shape[1] :], None
 
 
 @kernel
 def _forward(
-    embeddings: np.ndarray, numbers: np.ndarray, logits: np.ndarray, flat: np.ndarray, sums: np.ndarray
+    embeddings: np.ndarray, numbers: np.ndarray, logits: np.ndarray, mlp_input: np.ndarray, vector_sums: np.ndarray
 ) -> None:
-    fields, dim = np.uint64(embeddings.shape[1]), np.uint64(sums.shape[1])
-    for tile in prange(-(-len(flat) // TILE)):
-        dots = np.empty(dim, np.float32)
-        for row in range(tile * TILE, min((tile + 1) * TILE, len(flat))):
-            own, out, total, logit = embeddings[row], flat[row], sums[row], np.float32(0)
+    """Fills the last three arrays. Each vector is multiplied by the sum of those before it, which covers all pairs."""
+    fields, dim = uint64(embeddings.shape[1]), uint64(vector_sums.shape[1])
+    for tile in prange(-(-len(mlp_input) // TILE_ROWS)):
+        products = np.empty(dim, np.float32)
+        for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, len(mlp_input))):
+            vectors, out, running_sum = embeddings[row], mlp_input[row], vector_sums[row]
+            logit = np.float32(0)
             for k in range(dim):
-                total[k] = dots[k] = 0
+                running_sum[k] = products[k] = 0
             for field in range(fields):
                 for k in range(dim):
-                    out[field * dim + k] = value = own[field, k]
-                    dots[k] += value * total[k]
-                    total[k] += value
-                logit += own[field, dim]
+                    out[field * dim + k] = value = vectors[field, k]
+                    products[k] += value * running_sum[k]
+                    running_sum[k] += value
+                logit += vectors[field, dim]
             for k in range(dim):
-                logit += dots[k]
-            for k in range(np.uint64(numbers.shape[1])):
+                logit += products[k]
+            for k in range(uint64(numbers.shape[1])):
                 out[fields * dim + k] = numbers[row, k]
             logits[row] = logit
 
 
 @kernel
 def _backward(
-    embeddings: np.ndarray, sums: np.ndarray, of_logits: np.ndarray, of_flat: np.ndarray, gradient: np.ndarray
+    embeddings: np.ndarray,
+    vector_sums: np.ndarray,
+    grad_logits: np.ndarray,
+    grad_mlp_input: np.ndarray,
+    grad_embeddings: np.ndarray,
 ) -> None:
-    (rows, fields, width), dim = embeddings.shape, sums.shape[1]
-    given, out = embeddings.reshape(rows, -1), gradient.reshape(rows, -1)
+    """Fills `grad_embeddings`. The logit's derivative by a vector is the sum of the row's other vectors."""
+    rows, fields, width = embeddings.shape
+    dim = vector_sums.shape[1]
+    vectors, out = embeddings.reshape(rows, -1), grad_embeddings.reshape(rows, -1)
     for row in prange(rows):
-        scale = of_logits[row]
+        grad_logit = grad_logits[row]
         for field in range(fields):
             for k in range(0, dim, 4):
-                of_others = multiply_add(load(sums, row, k, 4), -1, load(given, row, field * width + k, 4))
-                store(
-                    out, row, field * width + k, multiply_add(load(of_flat, row, field * dim + k, 4), scale, of_others)
-                )
+                other_vectors = multiply_add(load(vector_sums, row, k, 4), -1, load(vectors, row, field * width + k, 4))
+                grad_from_mlp = load(grad_mlp_input, row, field * dim + k, 4)
+                store(out, row, field * width + k, multiply_add(grad_from_mlp, grad_logit, other_vectors))
             store(out, row, field * width + dim, zeros(4))
-            out[np.uint64(row), np.uint64(field * width + dim)] = scale
+            out[uint64(row), uint64(field * width + dim)] = grad_logit

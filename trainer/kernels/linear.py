@@ -1,4 +1,4 @@
-"""A linear layer whose products go to oneDNN. On AMD processors torch's default, MKL, is slower."""
+"""A linear layer whose matrix products go to oneDNN. On AMD processors torch's default, MKL, is slower."""
 
 from typing import Any
 
@@ -7,29 +7,34 @@ from torch import Tensor, nn
 
 from trainer.kernels.dispatch import can_use_kernel
 
-LEAST_WEIGHTS = 8192
+MIN_WEIGHTS = 8192
+"""A smaller layer stays with torch's default."""
 
 
 class OneDnnLinear(nn.Linear):
+    """An `nn.Linear` that trains through oneDNN when both the layer and the batch are large."""
+
     def forward(self, input: Tensor) -> Tensor:
-        wide = self.weight.numel() >= LEAST_WEIGHTS and input.dim() == 2 and self.bias is not None
-        if wide and can_use_kernel(input) and torch.backends.mkldnn.is_available():
-            return _ByOneDnn.apply(input, self.weight, self.bias)
+        """[..., in_features] -> [..., out_features]"""
+        is_suitable = self.weight.numel() >= MIN_WEIGHTS and input.dim() == 2 and self.bias is not None
+        if is_suitable and can_use_kernel(input) and torch.backends.mkldnn.is_available():
+            return _OneDnnProduct.apply(input, self.weight, self.bias)
         return super().forward(input)
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-class _ByOneDnn(torch.autograd.Function):
+class _OneDnnProduct(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        context.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """[batch, in_features] -> [batch, out_features]"""
+        ctx.save_for_backward(inputs, weight)
+        return _onednn_linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        rows, weight = context.saved_tensors
-        of_rows = _product(gradient, weight.T.contiguous()) if context.needs_input_grad[0] else None
-        return of_rows, (rows.T @ gradient).T, gradient.sum(0)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        inputs, weight = ctx.saved_tensors
+        grad_inputs = _onednn_linear(grad_output, weight.T.contiguous()) if ctx.needs_input_grad[0] else None
+        return grad_inputs, (inputs.T @ grad_output).T, grad_output.sum(0)

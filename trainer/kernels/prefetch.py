@@ -1,4 +1,4 @@
-"""Lets a compiled loop ask for memory that it will soon read, so that its misses of the cache overlap."""
+"""A prefetch instruction for compiled loops, so that the cache misses of several iterations overlap."""
 
 from typing import Any
 
@@ -8,25 +8,28 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 PREFETCH_DISTANCE = 16
-"""Turns of a loop between asking and reading."""
-LINE = 64
+"""How many iterations ahead a loop should prefetch."""
+CACHE_LINE_BYTES = 64
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, first: Any, count: Any) -> Any:
-    """Some items of a contiguous array, as if it were flat. It is only a hint, so they need not exist."""
+def prefetch(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Prefetches `array.flat[start : start + count]` of a contiguous array. The range may be out of bounds."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        data, word, byte = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32), ir.IntType(8)
-        size = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(array.dtype)))
-        start = builder.add(builder.ptrtoint(data, size.type), builder.mul(arguments[1], size))
-        stop = builder.add(start, builder.mul(arguments[2], size))
-        signature = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), word, word, word])
-        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        with cgutils.for_range_slice(builder, builder.and_(start, size.type(-LINE)), stop, size.type(LINE)) as (
-            line,
-            _,
-        ):
-            builder.call(hint, [builder.inttoptr(line, byte.as_pointer()), word(0), word(3), word(1)])  # to read, data
+        int32 = ir.IntType(32)
+        byte_pointer = ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+        llvm_prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        flags = [int32(0), int32(3), int32(1)]  # for reading, into all cache levels, as data
+
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        item_bytes = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(array.dtype)))
+        intp = item_bytes.type
+        begin = builder.add(builder.ptrtoint(data, intp), builder.mul(arguments[1], item_bytes))
+        end = builder.add(begin, builder.mul(arguments[2], item_bytes))
+        first_line = builder.and_(begin, intp(-CACHE_LINE_BYTES))
+        with cgutils.for_range_slice(builder, first_line, end, intp(CACHE_LINE_BYTES)) as (address, _):
+            builder.call(llvm_prefetch, [builder.inttoptr(address, byte_pointer), *flags])
 
     return types.void(array, types.intp, types.intp), generate

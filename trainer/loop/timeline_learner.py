@@ -14,7 +14,7 @@ from trainer.embeddings.oov_training import taught
 from trainer.loop.targets import Targets
 from trainer.loop.timeline_lookup import Lookup, computed, stride_for
 from trainer.loop.train_step import TrainBatch, TrainStep
-from trainer.models.base import Whole
+from trainer.models.base import ModelWithEncoder
 from trainer.models.output_biases import OutputBias
 from trainer.models.sequential.dlrm_hstu import DLRMHSTU
 
@@ -79,6 +79,6 @@ class TimelineLearner(TrainStep):
         return pooled.grad
 
     def outputs(self, batch: PackedBatch) -> np.ndarray:
-        found = computed(self, batch.unpack(), Whole(self.model).eval(), (self.tasks.width,))
+        found = computed(self, batch.unpack(), ModelWithEncoder(self.model).eval(), (self.tasks.width,))
         self.model.train()
         return found.cpu().numpy()

@@ -31,7 +31,7 @@ from trainer.loop.base_rates import BaseRates
 from trainer.loop.optimizers import DenseOptimizers
 from trainer.loop.targets import Targets, target_columns
 from trainer.loop.task_weights import TaskWeights
-from trainer.models.base import RankingModel, Whole
+from trainer.models.base import ModelWithEncoder, RankingModel
 from trainer.models.output_biases import OutputBias, find_output_biases
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -284,7 +284,9 @@ class TrainStep:
         pooled = self.sharded.pooled(self.sharded.send(to_keyed_jagged(ours, self.transfers.upload)))
         self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
         if rows := own.stop - own.start:
-            found[own] = Whole(self.model).eval()(pooled[:rows], self.transfers.upload(ours.numbers[:rows])).cpu()
+            found[own] = (
+                ModelWithEncoder(self.model).eval()(pooled[:rows], self.transfers.upload(ours.numbers[:rows])).cpu()
+            )
             self.model.train()
         return self.ranks.add_up(found).numpy()
 

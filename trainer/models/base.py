@@ -1,4 +1,4 @@
-"""What all models have in common."""
+"""The base class of all models, and the types that their options share."""
 
 from collections.abc import Hashable, Sequence
 from fnmatch import fnmatchcase
@@ -16,24 +16,29 @@ from trainer.models.layers.input_encoder import InputEncoder
 from trainer.models.layers.mlp import Mlp
 
 Sizes = tuple[PositiveInt, ...]
-EmbeddingDim = Annotated[int, Field(gt=0, le=1024, multiple_of=4)]  # fbgemm's kernels want a multiple of 4
+"""The widths of an MLP's layers."""
+EmbeddingDim = Annotated[int, Field(gt=0, le=1024, multiple_of=4)]  # fbgemm's kernels need a multiple of 4
 Activation = Literal["relu", "prelu", "dice", "gelu", "silu", "tanh"]
 NORM_EPSILON = 1.0
-"""For a layer norm of embeddings. With torch's 1e-5, a rare id's faint vector gets full size, and overfits."""
+"""For a layer norm of embeddings. With torch's 1e-5, a rare id's small vector is scaled to full size, and overfits."""
 
 
 class TaskLosses(Protocol):
-    """A batch's labels and weights. Its results are sums over the rows, for each task: [tasks]."""
+    """A batch's labels and weights, as a model needs them to compute its losses."""
 
-    def losses(self, outputs: Tensor) -> Tensor: ...
+    def losses(self, outputs: Tensor) -> Tensor:
+        """[batch, outputs] -> [tasks]: each task's loss, summed over the rows."""
 
     def distances(self, outputs: Tensor, others: Tensor) -> Tensor:
-        """Squared."""
-        ...
+        """[batch, outputs] twice -> [tasks]: each task's squared distance between the two, summed over the rows."""
 
 
 class RankingModel(nn.Module):
-    """The dense part of a model. The tables are outside it: sharded in training, plain in scoring."""
+    """The dense part of a model, which scores rows. The tables are outside it: sharded in training, plain in scoring.
+
+    A subclass lists its options in `Config`, makes its layers in `__init__`, and defines `forward`. Retrieval models
+    derive from this too, as they also give a score for any row.
+    """
 
     class Config(Section):
         embedding_dim: EmbeddingDim = 16
@@ -42,56 +47,65 @@ class RankingModel(nn.Module):
         norm: Literal["none", "batch", "layer"] = "none"
         dropout: float = Field(0, ge=0, lt=1)
 
-    first_order: ClassVar[bool] = False
-    """Whether an id has a weight for each output. Those follow its vector in the same row, which saves a lookup."""
-    starts_as_he: ClassVar[bool] = True
-    """Not for DeepFM and DLRM, whose dot products need no help, and whose seeds go on giving the same models."""
-    reads_flat: tuple[str, ...] = ()
-    """Patterns of the weights that have a column for each of the flattened inputs. None, if others know their order."""
+    has_first_order_weights: ClassVar[bool] = False
+    """Whether an id has a weight for each output. Those follow its vector in its table row, which saves a lookup."""
+    flat_input_weights: tuple[str, ...] = ()
+    """Patterns for the weights that have a column for each value of `flatten_inputs`. See `input_columns`.
+
+    Leave it empty if any other weight depends on the order of the inputs.
+    """
     free_options: ClassVar[tuple[str, ...]] = ()
-    """Those that may change from one job to the next, as no weight depends on them."""
+    """The options that may change when training resumes from a checkpoint, as no weight depends on them."""
     reading: TimelineSequencer | None = None
-    """For a model of timelines, which is also given a `History` of each."""
+    """Set by a model that reads timelines. Its `forward` then also takes the `TimelineTensors` of each."""
     front: InputEncoder
+    """Set by `build_model`, and run before `forward`. The attribute's name is a key in stored weights."""
     table_dim: int
+    """Set by `build_model`: the width of a table row, which is `embedding_dim`, the extra columns, and padding."""
 
     def __init__(self, config: Any, inputs: ModelInputs) -> None:
         super().__init__()
-        self.config, self.grouped = config, bool(inputs.groups)
+        self.config = config
+        self._has_groups = bool(inputs.groups)
 
     @classmethod
     def extra_columns(cls, config: Any, outputs: int) -> int:
-        """What a table's row holds after an id's vector."""
-        return outputs * cls.first_order
+        """How many values a table row holds after an id's vector."""
+        return outputs if cls.has_first_order_weights else 0
 
-    def mlp(self, *sizes: int, outputs: int | None = None) -> Mlp:
-        """With the model's activation, norm and dropout."""
-        style = self.config.model_dump(include={"activation", "norm", "dropout"})
-        return Mlp(*sizes, outputs=outputs, he=self.starts_as_he, **style)
+    def mlp(self, *sizes: int, outputs: int | None = None, he_init: bool = True) -> Mlp:
+        """Makes an `Mlp` with the model's activation, norm and dropout."""
+        options = self.config.model_dump(include={"activation", "norm", "dropout"})
+        return Mlp(*sizes, outputs=outputs, he_init=he_init, **options)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        """From embeddings [batch, fields, table_dim] and numbers [batch, numbers] to [batch, outputs]."""
+        """Embeddings [batch, fields, table_dim], numbers [batch, numbers] -> logits [batch, outputs]"""
         raise NotImplementedError
 
-    def losses(self, embeddings: Tensor, numbers: Tensor, objective: TaskLosses) -> Tensor:
-        return objective.losses(self(embeddings, numbers))
+    def losses(self, embeddings: Tensor, numbers: Tensor, targets: TaskLosses) -> Tensor:
+        """[tasks]: the training losses, summed over the rows. A model with auxiliary losses overrides this."""
+        return targets.losses(self(embeddings, numbers))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        """For each weight that reads all inputs, what each of its columns would stand for, given these inputs' names.
+        """For each weight that reads the inputs, a label for each of its columns, if the inputs had these names.
 
         Fine-tuning with other features keeps the columns that both models have. If this is empty, it keeps no weights.
         """
+        patterns = self.flat_input_weights
+        weights = [name for name in self.state_dict() if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        if not weights or self._has_groups:
+            return {}
         columns = [*product(fields, range(self.config.embedding_dim)), *numbers]
-        names = [name for name in self.state_dict() if any(fnmatchcase(name, each) for each in self.reads_flat)]
-        return {"wide.weight": numbers} | dict.fromkeys(names, columns) if names and not self.grouped else {}
+        return {"wide.weight": numbers} | dict.fromkeys(weights, columns)
 
 
-class Whole(nn.Module):
-    """A model behind its front: from the arrays of an `InputLayout` to its outputs."""
+class ModelWithEncoder(nn.Module):
+    """Runs a model's `InputEncoder` and then the model, as scoring and exports do."""
 
     def __init__(self, model: RankingModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
-        return self.model(*self.model.front(embeddings, numbers), *histories)
+    def forward(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
+        """[batch, slots, table_dim], [batch, numbers], both as the `InputLayout` says -> [batch, outputs]"""
+        return self.model(*self.model.front(embeddings, numbers), *timelines)

@@ -37,13 +37,13 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
     try:
         model = CustomModel(config, inputs, spec) if spec.code else kind(config, inputs)
         if isinstance(model, CustomModel) and file:  # an export has passed this already
-            model.require_saved_whole(inputs)
+            model.check_reloadable(inputs)
     except RecmillError as error:
         raise RecmillError(f"{where}{error}") from None
-    for name in (name for name in groups if name not in inputs.asked):
+    for name in (name for name in groups if name not in inputs.used_groups):
         fix = (
-            did_you_mean(name, inputs.asked, "groups")
-            if inputs.asked
+            did_you_mean(name, inputs.used_groups, "groups")
+            if inputs.used_groups
             else "It reads all features alike: leave groups out."
         )
         raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {fix}')

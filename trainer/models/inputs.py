@@ -1,4 +1,4 @@
-"""What a model is told of its inputs and outputs when it is made."""
+"""The sizes and names of a model's inputs and outputs, which its constructor gets, and groups of those inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,43 +11,17 @@ from trainer.config.tasks import Tasks
 
 
 def flatten_inputs(embeddings: Tensor, numbers: Tensor) -> Tensor:
-    """[batch, fields * dim + numbers]"""
+    """[batch, fields, dim], [batch, numbers] -> [batch, fields * dim + numbers]"""
     return torch.cat([embeddings.flatten(1), numbers], 1)
 
 
 def source_feature(name: str) -> str:
-    """Of a field or a number, such as `price[0]`."""
+    """The feature that a field or a number comes from: `price` for `price[0]`."""
     return name.partition("[")[0]
 
 
-class FeatureGroup(nn.Module):
-    """Picks some features out of the embeddings and the numbers."""
-
-    field_places: Tensor
-    number_places: Tensor
-
-    def __init__(self, inputs: "ModelInputs", features: Collection[str]) -> None:
-        super().__init__()
-        for key, names in (("field_places", inputs.field_names), ("number_places", inputs.number_names)):
-            places = [place for place, name in enumerate(names) if source_feature(name) in features]
-            self.register_buffer(key, torch.tensor(places, dtype=torch.int64), persistent=False)
-        self.fields, self.numbers, self.dim = len(self.field_places), len(self.number_places), inputs.dim
-        self.width = self.fields * self.dim + self.numbers
-        self.whole = (self.fields, self.numbers) == (inputs.fields, inputs.numbers)
-
-    def forward(self, embeddings: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        if self.whole:
-            return embeddings, numbers
-        return embeddings.index_select(1, self.field_places), numbers.index_select(1, self.number_places)
-
-    def flat(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        """[batch, width], without any first-order weights."""
-        embeddings, numbers = self(embeddings, numbers)
-        return flatten_inputs(embeddings[:, :, : self.dim], numbers)
-
-
 class ModelInputs:
-    """docs/own-model.md lists what of this is public."""
+    """What a model's constructor knows of its inputs and outputs. docs/own-model.md lists the public attributes."""
 
     def __init__(
         self,
@@ -58,22 +32,64 @@ class ModelInputs:
         groups: Mapping[str, Sequence[str]],
         tasks: Tasks,
     ) -> None:
-        self.features, self.field_names, self.number_names = features.stored, field_names, number_names
-        self.fields, self.numbers, self.dim = len(field_names), len(number_names), dim
-        self.width, self.groups = self.fields * dim + self.numbers, groups
-        self.tasks, self.outputs = dict(tasks.outputs), tasks.width
-        self.asked: list[str] = []
-        """The groups that the model reads."""
-        self.all_features = features
+        self.feature_set = features
+        self.features = features.stored
+        """The rows' features by name, without the timelines."""
+        self.field_names = field_names
+        self.number_names = number_names
+        self.fields = len(field_names)
+        self.numbers = len(number_names)
+        self.dim = dim
+        self.width = self.fields * dim + self.numbers
+        self.tasks = dict(tasks.outputs)
+        """How many outputs each task has."""
+        self.outputs = tasks.width
+        self.groups = groups
+        """The features of each of `model.groups`."""
+        self.used_groups: list[str] = []
+        """The groups that the model has asked for. Any other in `groups` is a mistake in the pipeline file."""
 
-    def timeline_numbers(self, name: str) -> int:
-        """How many each of its events has."""
-        return sum(self.all_features.features[field].width for field in self.all_features.timelines[name].fields)
+    def event_numbers(self, timeline: str) -> int:
+        """How many numbers each event of that timeline has."""
+        return sum(self.feature_set.features[field].width for field in self.feature_set.timelines[timeline].fields)
 
-    def group(self, name: str, default: Collection[str] = ()) -> FeatureGroup:
-        """The features of `model.groups.<name>`; or else the default, if it has any; or else all."""
-        self.asked.append(name)
-        group = FeatureGroup(self, self.groups.get(name, default or self.features))
+    def group_members(self, name: str, default: Collection[str] = ()) -> Collection[str]:
+        """The features of `model.groups.<name>`, or else the default. The group then counts as used."""
+        self.used_groups.append(name)
+        return self.groups.get(name, default)
+
+    def group(self, name: str, default: Collection[str] = ()) -> "FeatureGroup":
+        """A module that picks `model.groups.<name>`; or else the default, if that is not empty; or else all."""
+        group = FeatureGroup(self, self.group_members(name, default or self.features))
         if not group.width:
             raise RecmillError(f"model.groups.{name}: none of its features has begun on these days.")
         return group
+
+
+class FeatureGroup(nn.Module):
+    """Picks some features out of a model's inputs. `fields`, `numbers`, `dim` and `width` are as in `ModelInputs`."""
+
+    field_indices: Tensor
+    number_indices: Tensor
+
+    def __init__(self, inputs: ModelInputs, features: Collection[str]) -> None:
+        super().__init__()
+        for buffer, names in (("field_indices", inputs.field_names), ("number_indices", inputs.number_names)):
+            indices = [index for index, name in enumerate(names) if source_feature(name) in features]
+            self.register_buffer(buffer, torch.tensor(indices, dtype=torch.int64), persistent=False)
+        self.fields = len(self.field_indices)
+        self.numbers = len(self.number_indices)
+        self.dim = inputs.dim
+        self.width = self.fields * self.dim + self.numbers
+        self._picks_all = (self.fields, self.numbers) == (inputs.fields, inputs.numbers)
+
+    def forward(self, embeddings: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch, all fields, any], [batch, all numbers] -> [batch, fields, any], [batch, numbers]"""
+        if self._picks_all:
+            return embeddings, numbers
+        return embeddings.index_select(1, self.field_indices), numbers.index_select(1, self.number_indices)
+
+    def flat(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """The group's inputs as [batch, width], without the tables' extra columns such as first-order weights."""
+        embeddings, numbers = self(embeddings, numbers)
+        return flatten_inputs(embeddings[:, :, : self.dim], numbers)

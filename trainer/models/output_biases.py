@@ -1,4 +1,7 @@
-"""Finds the parameters that are added to a model's outputs. It goes by gradients, so it serves a user's model too."""
+"""Finds the biases that are added to a model's outputs, so that training can start them at the base rates.
+
+It recognises them by their gradients, so it works for a user's model too.
+"""
 
 from dataclasses import dataclass
 
@@ -20,11 +23,11 @@ class OutputBias:
     index: int
 
 
-class _Recorder:
-    """An `Objective` that keeps the outputs it is asked to judge. A model may train more of them than it serves."""
+class _OutputRecorder:
+    """A `TaskLosses` that records the outputs it is given. A model may train more heads than it serves."""
 
     def __init__(self) -> None:
-        self.outputs = list[Tensor]()
+        self.outputs: list[Tensor] = []
 
     def losses(self, outputs: Tensor) -> Tensor:
         self.outputs.append(outputs)
@@ -36,26 +39,30 @@ class _Recorder:
 
 @torch.enable_grad()
 def find_output_biases(model: RankingModel, device: torch.device) -> list[OutputBias]:
-    """One for each output that has any. Of several that are added to the same output, it is the model's last."""
-    generator, recorder = torch.Generator().manual_seed(0), _Recorder()
+    """Returns a bias for each trained output that has one. Of several that an output has, it is the model's last."""
+    generator = torch.Generator().manual_seed(0)
     embeddings = torch.rand(PROBE_ROWS, len(model.front.fields), model.table_dim, generator=generator)
     numbers = torch.rand(PROBE_ROWS, len(model.front.numbers), generator=generator)
+    recorder = _OutputRecorder()
     model.eval().losses(embeddings.to(device), numbers.to(device), recorder)
     model.train()
 
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    row_factors, biases = torch.randint(1, 1000, (PROBE_ROWS, 1), generator=generator), list[OutputBias]()
-    for outputs in filter(lambda outputs: outputs.requires_grad, recorder.outputs):
+    row_factors = torch.randint(1, 1000, (PROBE_ROWS, 1), generator=generator)
+    biases: list[OutputBias] = []
+    for outputs in recorder.outputs:
+        if not outputs.requires_grad:
+            continue
         # A bias's gradient is the sum of its output's factors. They are whole numbers, so the sum is exact.
         factors = (row_factors + torch.arange(outputs.shape[1])).to(outputs)
         output_by_sum = {total: output for output, total in enumerate(factors.sum(0).tolist())}
         gradients = torch.autograd.grad(outputs, [*parameters.values()], factors, retain_graph=True, allow_unused=True)
-        found = {}
+        bias_by_output = {}
         for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
             if gradient is None or parameter.numel() > outputs.shape[1]:
                 continue
             for index, total in enumerate(gradient.flatten().tolist()):
                 if (output := output_by_sum.get(total)) is not None:
-                    found[output] = OutputBias(output, name, parameter, index)
-        biases += found.values()
+                    bias_by_output[output] = OutputBias(output, name, parameter, index)
+        biases += bias_by_output.values()
     return biases

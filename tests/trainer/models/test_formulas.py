@@ -12,7 +12,7 @@ from features.runtime.errors import RecmillError
 from trainer.config.sections.model import ModelSpec
 from trainer.config.tasks import Tasks
 from trainer.models import MODEL_TYPES
-from trainer.models.base import NORM_EPSILON, Whole
+from trainer.models.base import NORM_EPSILON, ModelWithEncoder
 from trainer.models.building import build_model
 from trainer.models.layers.mlp import Dice
 from trainer.models.multitask.dc2vr import orthonormalize
@@ -256,7 +256,7 @@ def test_pepnet_gates_by_the_few_valued_ids_and_by_the_many_valued():
 def test_each_takes_one_id_alone_and_any_tasks_and_torch_can_export_it(kind):
     made = model(kind, {"a": IDS["a"]}, TASKS if kind in MULTI_TASK_TYPES else TASKS[:2]).float()
     inputs, rows = (torch.randn(5, 1, made.table_dim), torch.empty(5, 0)), torch.export.Dim("rows", min=1, max=99)
-    program = torch.export.export(Whole(made), inputs, dynamic_shapes=({0: rows}, {0: rows})).module()
+    program = torch.export.export(ModelWithEncoder(made), inputs, dynamic_shapes=({0: rows}, {0: rows})).module()
     close(program(inputs[0][:1], inputs[1][:1]), made(*inputs)[:1])
 
 

@@ -1,4 +1,9 @@
-"""HSTU's attention, `mask * SiLU(scale * Q K' + bias) / longest @ V`, on sequences that lie end to end.
+"""HSTU's attention, `mask * SiLU(scale * Q Kᵀ + bias) / max_length @ V`, on jagged sequences.
 
-`dense`, `blocked` and `fused` each have an `attention` with the same arguments and results.
+`masks` describes the mask and the bias, and `dispatch` chooses an implementation. Each of these has an `attention` with
+the same arguments and results:
+
+- `dense`: the padded reference, for tests.
+- `blocked`: for a CPU.
+- `fused`: for a GPU. It launches `triton_kernels`.
 """

@@ -1,4 +1,4 @@
-"""The reference: every sequence padded to the longest, and whole matrices. This needs torch alone."""
+"""The reference attention: every sequence padded to the longest, and whole matrices. This imports only torch."""
 
 import torch
 from torch import Tensor
@@ -8,23 +8,25 @@ from trainer.models.attention.masks import BUCKET_WIDTH, TIME_BUCKETS, Attention
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, longest: int, bias: RelativeBias | None
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, max_length: int, bias: RelativeBias | None
 ) -> Tensor:
-    """`q`, `k` and `v` are [tokens, heads, width], and so is the result."""
-    number = torch.arange(int(mask.lengths.max()), device=q.device)
-    real = number < mask.lengths.to(q.device)[:, None]
-    end = (mask.lengths - mask.candidates).to(q.device)[:, None, None]
+    """`q`, `k` and `v` are [tokens, heads, head_dim], and so is the result."""
+    indices = torch.arange(int(mask.lengths.max()), device=q.device)
+    is_token = indices < mask.lengths.to(q.device)[:, None]
+    history_end = (mask.lengths - mask.candidate_counts).to(q.device)[:, None, None]
 
-    def padded(tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(*real.shape, *tokens.shape[1:]).index_put((real,), tokens)
+    def pad(tokens: Tensor) -> Tensor:
+        return tokens.new_zeros(*is_token.shape, *tokens.shape[1:]).index_put((is_token,), tokens)
 
-    i, j = torch.minimum(number[:, None], end), number
-    near = (j > i - mask.window) | (j < mask.always_seen) | (mask.window == 0)
-    seen = (number[:, None] == j) | ((j < end) & ((i < mask.contextual) | ((j <= i) & near)))
+    i = torch.minimum(indices[:, None], history_end)  # the queries' positions
+    j = indices  # the keys' indices
+    in_window = (j > i - mask.window) | (j < mask.always_visible) | (mask.window == 0)
+    sees_history = (j < history_end) & ((i < mask.context_length) | ((j <= i) & in_window))
+    visible = (indices[:, None] == j) | sees_history
 
-    scores = torch.einsum("bihd,bjhd->bhij", padded(q) * scale, padded(k))
+    scores = torch.einsum("bihd,bjhd->bhij", pad(q) * scale, pad(k))
     if bias:
-        gaps = (padded(bias.asked)[:, :, None] - padded(bias.times)[:, None]).abs().clamp(min=1)
+        gaps = (pad(bias.query_times)[:, :, None] - pad(bias.key_times)[:, None]).abs().clamp(min=1)
         buckets = (gaps.double().log() / BUCKET_WIDTH).long().clamp(max=TIME_BUCKETS - 1)
-        scores = scores + (bias.by_place[i.mT - i + longest - 1] + bias.by_time[buckets])[:, None]
-    return torch.einsum("bhij,bjhd->bihd", silu(scores) * seen[:, None], padded(v))[real] / longest
+        scores = scores + (bias.position_bias[i.mT - i + max_length - 1] + bias.time_bias[buckets])[:, None]
+    return torch.einsum("bhij,bjhd->bihd", silu(scores) * visible[:, None], pad(v))[is_token] / max_length

@@ -1,4 +1,4 @@
-"""Chooses the implementation of the attention that suits the device."""
+"""Chooses the implementation of HSTU's attention that suits the device."""
 
 from torch import Tensor
 
@@ -7,11 +7,14 @@ from trainer.models.attention.masks import AttentionMask, RelativeBias
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, longest: int, bias: RelativeBias | None
+    q: Tensor, k: Tensor, v: Tensor, mask: AttentionMask, scale: float, max_length: int, bias: RelativeBias | None
 ) -> Tensor:
-    """`q`, `k` and `v` are [tokens, heads, head_dim], and so is the result."""
+    """`q`, `k` and `v` are [tokens, heads, head_dim], and so is the result.
+
+    The result is divided by `max_length`. That is the model's limit, so that a score does not depend on its batch.
+    """
     if not q.is_cuda:
-        return blocked.attention(q, k, v, mask, scale, longest, bias)
+        return blocked.attention(q, k, v, mask, scale, max_length, bias)
     from trainer.models.attention import fused  # Triton comes only with torch's CUDA build
 
-    return fused.attention(q, k, v, mask, scale, longest, bias)
+    return fused.attention(q, k, v, mask, scale, max_length, bias)

@@ -1,4 +1,4 @@
-"""Which tokens see which, and the relative bias between them. This needs torch alone."""
+"""Which tokens attend to which, and the relative bias between them. This imports only torch."""
 
 import math
 from dataclasses import dataclass
@@ -7,66 +7,74 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-TIME_BUCKETS, BUCKET_WIDTH = 129, 0.301
+TIME_BUCKETS = 129
+BUCKET_WIDTH = 0.301
 """A gap of `t` seconds is in bucket `floor(ln(t) / BUCKET_WIDTH)`."""
 BUCKET_EDGES = (0, *(math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in range(1, TIME_BUCKETS)), 2**63 - 1)
-"""The least gap of each bucket, and an end that no gap reaches."""
+"""The smallest gap of each bucket, and an end that no gap reaches."""
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionMask:
-    """A sequence is its contextual tokens, its history and its candidates, in that order.
+    """The mask of jagged sequences, each made of context tokens, history tokens and candidates, in that order.
 
-    Every token sees itself. One of the history also sees those before it. A contextual token and a candidate see all
-    but the candidates, each of which stands at the place just after the history.
+    Every token sees itself. A history token also sees the tokens before it. A context token and a candidate see all
+    but the candidates. All tensors here are on the CPU.
     """
 
     lengths: Tensor
-    """[sequences], on the CPU."""
-    candidates: Tensor
-    """Likewise."""
-    contextual: int = 0
+    """[sequences]: how many tokens each has in all."""
+    candidate_counts: Tensor
+    """[sequences]"""
+    context_length: int = 0
     window: int = 0
-    """Unless 0, history and candidates see only the last so many places, their own among them, and the `first`."""
-    first: int = 0
+    """Unless 0, history tokens and candidates see only so many positions, ending with theirs, and the global tokens."""
+    global_tokens: int = 0
+    """How many tokens at the start of a sequence are seen even from beyond the window."""
 
     @property
-    def always_seen(self) -> int:
-        return max(self.first, self.contextual)
+    def always_visible(self) -> int:
+        """How many leading tokens the window never hides. The context tokens are always among them."""
+        return max(self.global_tokens, self.context_length)
 
     @cached_property
     def offsets(self) -> Tensor:
+        """[sequences + 1]: where each sequence starts, and where the last one ends."""
         return torch.nn.functional.pad(self.lengths.cumsum(0), (1, 0))
 
     @cached_property
-    def owners(self) -> Tensor:
-        """Each token's sequence."""
+    def sequence_ids(self) -> Tensor:
+        """[tokens]: the index of each token's sequence."""
         return torch.repeat_interleave(self.lengths)
 
     @cached_property
-    def numbers(self) -> Tensor:
-        """Each token's, within its sequence."""
-        return torch.arange(len(self.owners)) - self.offsets[self.owners]
+    def indices(self) -> Tensor:
+        """[tokens]: the index of each token within its sequence."""
+        return torch.arange(len(self.sequence_ids)) - self.offsets[self.sequence_ids]
 
     @cached_property
-    def ends(self) -> Tensor:
-        """For each token, where its sequence's history ends."""
-        return (self.lengths - self.candidates)[self.owners]
+    def history_ends(self) -> Tensor:
+        """[tokens]: the index within each token's sequence at which the history ends and the candidates begin."""
+        return (self.lengths - self.candidate_counts)[self.sequence_ids]
 
     @cached_property
-    def places(self) -> Tensor:
-        return torch.minimum(self.numbers, self.ends)
+    def positions(self) -> Tensor:
+        """[tokens]: as `indices`, except that all candidates share the position just after the history."""
+        return torch.minimum(self.indices, self.history_ends)
 
 
 @dataclass(frozen=True, eq=False)
 class RelativeBias:
-    """`by_place[j - i + longest - 1] + by_time[bucket(|asked[i] - times[j]|)]`, for token i's view of j in any head."""
+    """What is added, in every head, to the score of a query at position i for a key at position j.
 
-    by_place: Tensor
-    """[2 * longest - 1]"""
-    by_time: Tensor
+    It is `position_bias[j - i + max_length - 1] + time_bias[bucket(|query_time - key_time|)]`.
+    """
+
+    position_bias: Tensor
+    """[2 * max_length - 1]"""
+    time_bias: Tensor
     """[TIME_BUCKETS]"""
-    times: Tensor
-    """[tokens], in whole seconds."""
-    asked: Tensor
-    """[tokens]. The time of the event that each is to predict."""
+    key_times: Tensor
+    """[tokens]: the time of each token's event, in whole seconds."""
+    query_times: Tensor
+    """[tokens]: the time of the event that each token is to predict."""

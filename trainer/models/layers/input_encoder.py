@@ -1,4 +1,4 @@
-"""What stands between the tables and any model: sequence encoders, embeddings of numbers, and feature selection."""
+"""The optional layers between the tables and any model: feature selection, sequence encoders and number embeddings."""
 
 from collections.abc import Mapping
 
@@ -15,60 +15,72 @@ from trainer.models.layers.sequence_encoders import ENCODERS
 
 
 class EncodedSequence(nn.Module):
-    """Lays a sequence's features side by side for its encoder, and cuts the result up among them again."""
+    """Concatenates the features of one sequence step by step, encodes them, and splits the result by feature again."""
 
     def __init__(self, sequence: Sequence, features: FeatureSet, dim: int) -> None:
         super().__init__()
-        stored, self.length = features.stored, features.stored[sequence.features[0]].step_count
+        stored = features.stored
+        self.length = stored[sequence.features[0]].step_count
         self.widths = {name: stored[name].width or dim for name in sequence.features}
-        self.encoder = ENCODERS[sequence.encoder.type](sequence.encoder, self.length, sum(self.widths.values()))
-        # A query's id from a step's own table is compared with it as it is. The rest of the query is projected.
-        query = sequence.query if sequence.encoder.queried else []
-        by_table = {features.table_of(name): name for name in reversed(query) if stored[name].table_rows}
-        self.opposite = {name: by_table.get(features.table_of(name)) for name in sequence.features}
-        self.others = [name for name in query if name not in self.opposite.values()]
-        width = sum(stored[name].width or dim for name in self.others)
-        self.project = nn.Linear(width, sum(self.widths.values()), bias=False) if self.others else None
+        step_width = sum(self.widths.values())
+        self.encoder = ENCODERS[sequence.encoder.type](sequence.encoder, self.length, step_width)
 
-    def forward(self, given: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each feature's [batch, vectors, its width]."""
-        steps = torch.cat([given[name] for name in self.widths], 2)
-        count = torch.cat([counts[name] for name in self.widths], 1).amax(1, keepdim=True)
-        opposite = [
-            given[other][:, 0] if other else torch.zeros_like(given[name][:, 0])
-            for name, other in self.opposite.items()
+        query = sequence.query if sequence.encoder.queried else []
+        query_by_table = {features.table_of(name): name for name in reversed(query) if stored[name].table_rows}
+        self.matching_query = {name: query_by_table.get(features.table_of(name)) for name in sequence.features}
+        """For each feature of a step, the query's feature from the same table, if any. The two are compared as is."""
+        self.projected_query = [name for name in query if name not in self.matching_query.values()]
+        projected_width = sum(stored[name].width or dim for name in self.projected_query)
+        self.project = nn.Linear(projected_width, step_width, bias=False) if self.projected_query else None
+
+    def forward(self, values: Mapping[str, Tensor], lengths: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """By feature, values [batch, steps or 1, width] and lengths [batch, 1] -> [batch, vector_count, width]."""
+        steps = torch.cat([values[name] for name in self.widths], 2)
+        row_lengths = torch.cat([lengths[name] for name in self.widths], 1).amax(1, keepdim=True)
+        mask = torch.arange(self.length, device=steps.device) < row_lengths
+        query_parts = [
+            values[match][:, 0] if match else torch.zeros_like(values[name][:, 0])
+            for name, match in self.matching_query.items()
         ]
-        query = torch.cat(opposite, 1)
+        query = torch.cat(query_parts, 1)
         if self.project:
-            query = query + self.project(torch.cat([given[name].flatten(1) for name in self.others], 1))
-        encoded = self.encoder(steps, torch.arange(self.length, device=steps.device) < count, query)
+            query = query + self.project(torch.cat([values[name].flatten(1) for name in self.projected_query], 1))
+        encoded = self.encoder(steps, mask, query)
         return dict(zip(self.widths, encoded.split(list(self.widths.values()), 2), strict=True))
 
 
 class InputEncoder(nn.Module):
-    """From the arrays of an `InputLayout` to vectors [batch, fields, dim] and numbers [batch, numbers].
+    """Turns the slots and numbers of an `InputLayout` into the fields and numbers that a model takes.
 
-    With none of the parts it has no weights, and hands the arrays on as they are.
+    With none of the optional layers it has no weights, and returns its inputs as they are.
     """
 
     def __init__(self, spec: ModelSpec, features: FeatureSet, dim: int) -> None:
         super().__init__()
-        self.layout, self.names, stored = InputLayout(features), list(features.stored), features.stored
-        sequences = [EncodedSequence(each, features, dim) for each in sequences_of(spec, features)]
+        self.layout = InputLayout(features)
+        self.feature_names = list(features.stored)
+        sequences = [EncodedSequence(sequence, features, dim) for sequence in sequences_of(spec, features)]
         self.sequences = nn.ModuleList(sequences)
-        copies = {
-            name: sum(each.encoder.vectors for each in sequences if name in each.widths) or 1 for name in self.names
-        }
-        self.field_counts = {name: copies[name] for name in self.layout.slot_counts}
-        self.number_counts = {name: copies[name] * stored[name].width for name in self.layout.number_widths}
 
-        self.embedded, self.embeddings = list[str](), nn.ModuleList()
-        for own in sorted(spec.number_embeddings, key=lambda each: not each.features):
-            for name in members(own.features, spec, features) if own.features else list(self.number_counts):
-                self.embeddings.append(layer := NUMBER_EMBEDDINGS[own.type](own, self.number_counts.pop(name), dim))
-                self.embedded.append(name)
-                self.field_counts[name] = layer.vectors
-        self.gates = FeatureGates(len(self.names), spec.selection.penalty) if spec.selection else None
+        def vector_count(name: str) -> int:
+            return sum(sequence.encoder.vector_count for sequence in sequences if name in sequence.widths) or 1
+
+        self.field_counts = {name: vector_count(name) for name in self.layout.slot_counts}
+        self.number_counts = {
+            name: vector_count(name) * features.stored[name].width for name in self.layout.number_widths
+        }
+
+        self.embedded_features: list[str] = []
+        self.embeddings = nn.ModuleList()
+        # An entry that names no features comes last, and takes all the numeric features that are left.
+        for entry in sorted(spec.number_embeddings, key=lambda entry: not entry.features):
+            names = members(entry.features, spec, features) if entry.features else list(self.number_counts)
+            for name in names:
+                layer = NUMBER_EMBEDDINGS[entry.type](entry, self.number_counts.pop(name), dim)
+                self.embeddings.append(layer)
+                self.embedded_features.append(name)
+                self.field_counts[name] = layer.vector_count
+        self.gates = FeatureGates(len(self.feature_names), spec.selection.penalty) if spec.selection else None
 
         self.fields = [
             f"{name}[{n}]" if count > 1 else name for name, count in self.field_counts.items() for n in range(count)
@@ -76,38 +88,43 @@ class InputEncoder(nn.Module):
         self.numbers = [f"{name}[{n}]" for name, count in self.number_counts.items() for n in range(count)]
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        if not (self.sequences or self.embedded or self.gates):
+        """[batch, slots, dim], [batch, the layout's numbers] -> [batch, fields, dim], [batch, the model's numbers]"""
+        if not (self.sequences or self.embedded_features or self.gates):
             return embeddings, numbers
-        given, counts = self._by_feature(embeddings, numbers)
+        values, lengths = self._split_by_feature(embeddings, numbers)
         if self.gates:
-            gates = dict(zip(self.names, self.gates(embeddings.shape[0])[..., None].split(1, 1), strict=True))
-            # Before the encoders, as a query would carry a dropped feature past its gate. A number's embedding has a
-            # bias, so there the gate comes after it.
-            given |= {name: own * gates[name] for name, own in given.items() if name not in self.embedded}
-        encoded = [sequence(given, counts) for sequence in self.sequences]
-        for name in counts:
-            given[name] = torch.cat([each[name] for each in encoded if name in each], 1)
-        for name, embed in zip(self.embedded, self.embeddings, strict=True):
-            given[name] = embed(given[name].flatten(1)) * (gates[name] if self.gates else 1)
+            gates = dict(zip(self.feature_names, self.gates(embeddings.shape[0])[..., None].split(1, 1), strict=True))
+            # Gates come before the encoders, as a query would carry a dropped feature past its gate. A number's
+            # embedding has a bias, so there the gate comes after it.
+            for name in values:
+                if name not in self.embedded_features:
+                    values[name] = values[name] * gates[name]
+        encodings = [sequence(values, lengths) for sequence in self.sequences]
+        for name in lengths:
+            values[name] = torch.cat([encoding[name] for encoding in encodings if name in encoding], 1)
+        for name, embed in zip(self.embedded_features, self.embeddings, strict=True):
+            values[name] = embed(values[name].flatten(1)) * (gates[name] if self.gates else 1)
         return (
-            torch.cat([given[name] for name in self.field_counts], 1),
-            torch.cat([numbers[:, :0], *(given[name].flatten(1) for name in self.number_counts)], 1),
+            torch.cat([values[name] for name in self.field_counts], 1),
+            torch.cat([numbers[:, :0], *(values[name].flatten(1) for name in self.number_counts)], 1),
         )
 
-    def _by_feature(self, embeddings: Tensor, numbers: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Each feature's [batch, steps or 1, width], and for those with steps how many each row has [batch, 1]."""
+    def _split_by_feature(self, embeddings: Tensor, numbers: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Returns each feature's values [batch, steps or 1, width], and each sequence feature's lengths [batch, 1]."""
         layout = self.layout
-        given = dict(zip(layout.slot_counts, embeddings.split(list(layout.slot_counts.values()), 1), strict=True))
-        sizes = [*layout.number_widths.values(), *[1] * len(layout.stepped_id_features)]
-        parts = numbers.split(sizes, 1) if sizes else ()
-        counts = dict(zip(layout.stepped_id_features, parts[len(layout.number_widths) :], strict=True))
-        for name, own in zip(layout.number_widths, parts, strict=False):
+        values = dict(zip(layout.slot_counts, embeddings.split(list(layout.slot_counts.values()), 1), strict=True))
+        widths = [*layout.number_widths.values(), *[1] * len(layout.stepped_id_features)]
+        parts = numbers.split(widths, 1) if widths else ()
+        lengths = dict(zip(layout.stepped_id_features, parts[len(layout.number_widths) :], strict=True))
+        for name, part in zip(layout.number_widths, parts, strict=False):
             if name in layout.step_counts:
-                own, counts[name] = own[:, :-1], own[:, -1:]
-            given[name] = own.unflatten(1, (layout.step_counts.get(name, 1), -1))
-        return given, counts
+                part, lengths[name] = part[:, :-1], part[:, -1:]
+            values[name] = part.unflatten(1, (layout.step_counts.get(name, 1), -1))
+        return values, lengths
 
     def selection(self) -> dict[str, float]:
-        """Each feature's chance of being kept, the highest first."""
-        chances = zip(self.names, self.gates.chances().tolist(), strict=True) if self.gates else ()
-        return dict(sorted(chances, key=lambda item: -item[1]))
+        """The result of feature selection: each feature's probability of being kept, the highest first."""
+        if not self.gates:
+            return {}
+        probabilities = zip(self.feature_names, self.gates.keep_probabilities().tolist(), strict=True)
+        return dict(sorted(probabilities, key=lambda item: -item[1]))

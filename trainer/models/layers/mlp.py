@@ -14,11 +14,13 @@ class Dice(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.slope = nn.BatchNorm1d(width, eps=1e-8, affine=False), nn.Parameter(torch.zeros(width))
+        self.norm = nn.BatchNorm1d(width, eps=1e-8, affine=False)
+        self.slope = nn.Parameter(torch.zeros(width))
 
     def forward(self, values: Tensor) -> Tensor:
-        above = self.norm(values).sigmoid()
-        return values * (above + (1 - above) * self.slope)
+        """[batch, width] -> [batch, width]"""
+        gate = self.norm(values).sigmoid()
+        return values * (gate + (1 - gate) * self.slope)
 
 
 ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
@@ -29,14 +31,17 @@ ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
     "silu": lambda _: nn.SiLU(),
     "tanh": lambda _: nn.Tanh(),
 }
+"""Each takes the layer's width."""
 NORMS: dict[str, Callable[[int], nn.Module]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
 class Mlp(nn.Sequential):
-    """[batch, sizes[0]] to [batch, width]. A layer is linear, norm, activation, dropout; `outputs` is just linear.
+    """[batch, sizes[0]] -> [batch, width], where `width` is `outputs` if given, and else the last size.
 
-    Embeddings start small. Under torch's first weights and biases, they are lost after three layers or so, and a task
-    can stay at chance for hundreds of steps. So by default the weights are He's, and the biases 0.
+    Each hidden layer is linear, norm, activation, dropout. `outputs` adds a last layer that is only linear.
+
+    Embeddings start small. Under torch's initialisation they vanish after about three layers, and a task can stay at
+    chance for hundreds of steps. So with `he_init` the hidden layers start with He's weights and zero biases.
     """
 
     def __init__(
@@ -46,16 +51,20 @@ class Mlp(nn.Sequential):
         activation: str = "relu",
         norm: str = "none",
         dropout: float = 0,
-        he: bool = True,
+        he_init: bool = True,
     ) -> None:
         super().__init__()
-        for inputs, width in pairwise(sizes):
-            self.append(layer := OneDnnLinear(inputs, width))
-            if he:
-                nn.init.kaiming_uniform_(layer.weight, nonlinearity="relu")
-                nn.init.zeros_(layer.bias)
-            self.extend([NORMS[norm](width)] if norm in NORMS else [])
+        for input_width, width in pairwise(sizes):
+            linear = OneDnnLinear(input_width, width)
+            if he_init:
+                nn.init.kaiming_uniform_(linear.weight, nonlinearity="relu")
+                nn.init.zeros_(linear.bias)
+            self.append(linear)
+            if norm in NORMS:
+                self.append(NORMS[norm](width))
             self.append(ACTIVATIONS[activation](width))
-            self.extend([nn.Dropout(dropout)] if dropout else [])
-        self.extend([nn.Linear(sizes[-1], outputs)] if outputs else [])
+            if dropout:
+                self.append(nn.Dropout(dropout))
+        if outputs:
+            self.append(nn.Linear(sizes[-1], outputs))
         self.width = outputs or sizes[-1]

@@ -1,4 +1,4 @@
-"""Embeddings of numbers. Each takes a feature's numbers [batch, width] and gives [batch, vectors, dim]."""
+"""Layers that turn a numeric feature into fields: `vector_count` vectors as wide as the tables' embeddings."""
 
 import torch
 from torch import Tensor, nn
@@ -9,32 +9,40 @@ from trainer.models.layers.mlp import Mlp
 
 
 class AutoDis(nn.Module):
-    """Guo et al. (2021): each number falls softly into learnt buckets, and gets the mix of their vectors."""
+    """AutoDis (Guo et al., 2021): each number falls softly into learnt buckets, and gets the mix of their vectors."""
 
     def __init__(self, spec: NumberEmbedding, width: int, dim: int) -> None:
         super().__init__()
-        self.vectors, self.temperature, self.skip = width, spec.temperature, spec.skip
+        self.vector_count = width
+        self.temperature = spec.temperature
+        self.skip_weight = spec.skip
+        # For each number: two layers that score the buckets, and the buckets' vectors. The names are stored keys.
         self.first = nn.Parameter(torch.randn(width, spec.buckets))
         self.second = nn.Parameter(torch.randn(width, spec.buckets, spec.buckets) / spec.buckets**0.5)
         self.buckets = nn.Parameter(torch.randn(width, spec.buckets, dim) * 0.1)
 
     def forward(self, numbers: Tensor) -> Tensor:
+        """[batch, width] -> [batch, width, dim]"""
         hidden = leaky_relu(numbers[..., None] * self.first)
-        shares = (torch.einsum("bnh,nhk->bnk", hidden, self.second) + self.skip * hidden) / self.temperature
-        return torch.einsum("bnk,nkd->bnd", shares.softmax(2), self.buckets)
+        logits = (torch.einsum("bnh,nhk->bnk", hidden, self.second) + self.skip_weight * hidden) / self.temperature
+        return torch.einsum("bnk,nkd->bnd", logits.softmax(2), self.buckets)
 
 
 class MlpEmbedding(nn.Module):
-    vectors = 1
+    """An MLP that makes one vector of all of a feature's numbers."""
+
+    vector_count = 1
 
     def __init__(self, spec: NumberEmbedding, width: int, dim: int) -> None:
         super().__init__()
-        self.layers = Mlp(width, *spec.hidden, outputs=dim, he=False)  # the biases spread its bends
-        with torch.no_grad():  # as large as the layer's usual start, it would drown the tables' small vectors
-            for weight in self.layers[-1].parameters():
-                weight.mul_(0.1)
+        # Random biases spread the ReLUs' bends over the numbers' range. With zero biases they would all be at 0.
+        self.layers = Mlp(width, *spec.hidden, outputs=dim, he_init=False)
+        with torch.no_grad():  # at its usual initial size, the output would dwarf the tables' small vectors
+            for parameter in self.layers[-1].parameters():
+                parameter.mul_(0.1)
 
     def forward(self, numbers: Tensor) -> Tensor:
+        """[batch, width] -> [batch, 1, dim]"""
         return self.layers(numbers)[:, None]
 
 

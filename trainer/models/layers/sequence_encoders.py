@@ -1,5 +1,4 @@
-"""Encoders of a sequence. Each takes steps [batch, length, width], the newest first, which of them are there
-[batch, length], and a query [batch, width]. It gives [batch, vectors, width], and zeros for an empty sequence."""
+"""Encoders that summarise the steps of a sequence feature, such as a click history, in one vector or a few."""
 
 from itertools import accumulate, pairwise
 
@@ -11,132 +10,157 @@ from trainer.config.sections.model import Encoder
 from trainer.models.layers.mlp import Mlp
 
 
-def masked_softmax(scores: Tensor, present: Tensor) -> Tensor:
-    return scores.masked_fill(~present, torch.finfo(scores.dtype).min).softmax(-1) * present
+def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    """A softmax along the last axis, over the entries where `mask` is true. With no such entry it gives zeros."""
+    return scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
 
 
-def mean_among(steps: Tensor, present: Tensor) -> Tensor:
-    return (present / present.sum(1, keepdim=True).clamp(min=1))[:, None] @ steps
+def _masked_mean(steps: Tensor, mask: Tensor) -> Tensor:
+    """[batch, length, width], [batch, length] -> [batch, 1, width]"""
+    return (mask / mask.sum(1, keepdim=True).clamp(min=1))[:, None] @ steps
 
 
-class Pooling(nn.Module):
-    vectors = 1
+class SequenceEncoder(nn.Module):
+    """The base of the encoders. `length` is the most steps of a sequence, and `width` the size of a step."""
+
+    vector_count = 1
 
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
         super().__init__()
-        self.combiner = spec.combiner
+        self.spec = spec
 
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
-        if self.combiner == "max":
-            highest = steps.masked_fill(~present[..., None], torch.finfo(steps.dtype).min).amax(1, keepdim=True)
-            return highest * present[:, :1, None]
-        return mean_among(steps, present) if self.combiner == "mean" else present.to(steps.dtype)[:, None] @ steps
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """Steps [batch, length, width], mask [batch, length], query [batch, width] -> [batch, vector_count, width].
+
+        The newest step comes first, and the mask is false for padding. An empty sequence gives zeros.
+        """
+        raise NotImplementedError
 
 
-class Dot(nn.Module):
+class PoolingEncoder(SequenceEncoder):
+    """The mean, sum or maximum of the steps."""
+
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, 1, width]"""
+        if self.spec.combiner == "mean":
+            return _masked_mean(steps, mask)
+        if self.spec.combiner == "sum":
+            return mask.to(steps.dtype)[:, None] @ steps
+        maximum = steps.masked_fill(~mask[..., None], torch.finfo(steps.dtype).min).amax(1, keepdim=True)
+        return maximum * mask[:, :1, None]
+
+
+class DotAttention(SequenceEncoder):
     """Attention by each step's dot product with the query."""
 
-    vectors = 1
-
-    def __init__(self, spec: Encoder, length: int, width: int) -> None:
-        super().__init__()
-
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
-        return masked_softmax(query[:, None] @ steps.mT, present[:, None]) @ steps
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, 1, width]"""
+        return masked_softmax(query[:, None] @ steps.mT, mask[:, None]) @ steps
 
 
-class Din(nn.Module):
-    """The activation unit of Zhou et al. (2018): an MLP weighs each step against the query.
+class DinAttention(SequenceEncoder):
+    """The activation unit of DIN (Zhou et al., 2018): an MLP weighs each step against the query.
 
-    With several windows, each run of steps gives a vector of its own, so that recent interests stay apart from old.
+    With several windows, each run of steps gives a separate vector, so that recent interests stay apart from old ones.
     """
 
-    windows: Tensor
+    window_masks: Tensor
 
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
-        super().__init__()
+        super().__init__(spec, length, width)
         # Not Dice: its statistics would count the steps that are only padding.
-        self.unit, self.softmax = Mlp(3 * width, *spec.hidden, outputs=1, activation="prelu"), spec.softmax
-        given = accumulate(spec.windows) if spec.windows else (length // 10, length // 2)
-        edges = sorted({0, *(given if spec.type == "multi_window_din" else ()), length})
-        places, self.vectors = torch.arange(length), len(edges) - 1
-        windows = [(places >= start) & (places < stop) for start, stop in pairwise(edges)]
-        self.register_buffer("windows", torch.stack(windows), persistent=False)
+        self.unit = Mlp(3 * width, *spec.hidden, outputs=1, activation="prelu")
+        edges = {0, length}
+        if spec.type == "multi_window_din":
+            edges.update(accumulate(spec.windows) if spec.windows else (length // 10, length // 2))
+        positions = torch.arange(length)
+        window_masks = [(positions >= start) & (positions < stop) for start, stop in pairwise(sorted(edges))]
+        self.register_buffer("window_masks", torch.stack(window_masks), persistent=False)
+        self.vector_count = len(window_masks)
 
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, windows, width]"""
         # The usual fourth input, their difference, is one that the first layer can make itself.
         pairs = torch.cat([steps, query[:, None].expand_as(steps), steps * query[:, None]], 2)
-        scores, among = self.unit(pairs.flatten(0, 1)).view(-1, 1, steps.shape[1]), present[:, None] & self.windows
-        return (masked_softmax(scores, among) if self.softmax else scores * among) @ steps
+        scores = self.unit(pairs.flatten(0, 1)).view(-1, 1, steps.shape[1])
+        in_window = mask[:, None] & self.window_masks
+        weights = masked_softmax(scores, in_window) if self.spec.softmax else scores * in_window
+        return weights @ steps
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(SequenceEncoder):
     """One residual layer of multi-head attention among the steps, with learnt positions, and then their mean."""
 
-    vectors = 1
-
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
-        super().__init__()
-        self.heads, inner = spec.heads, -(-width // spec.heads) * spec.heads
+        super().__init__(spec, length, width)
+        inner_width = -(-width // spec.heads) * spec.heads
         self.positions = nn.Parameter(torch.randn(length, width) * 0.01)
-        self.norm, self.inward = nn.LayerNorm(width), nn.Linear(width, 3 * inner)
-        self.outward = nn.Linear(inner, width)
+        self.norm = nn.LayerNorm(width)
+        # The projection to Q, K and V, and the output projection. The names are stored keys.
+        self.inward = nn.Linear(width, 3 * inner_width)
+        self.outward = nn.Linear(inner_width, width)
 
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
-        inner = self.inward(self.norm(steps + self.positions)).unflatten(2, (3, self.heads, -1))
-        queries, keys, values = inner.permute(2, 0, 3, 1, 4).unbind()
-        seen = present | ~present[:, :1]  # with no step to look at, the softmax would divide by zero
-        attended = scaled_dot_product_attention(queries, keys, values, attn_mask=seen[:, None, None])
-        return mean_among(steps + self.outward(attended.transpose(1, 2).flatten(2)), present)
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, 1, width]"""
+        qkv = self.inward(self.norm(steps + self.positions)).unflatten(2, (3, self.spec.heads, -1))
+        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+        visible = mask | ~mask[:, :1]  # an empty sequence attends to its padding, or the softmax would divide by zero
+        attended = scaled_dot_product_attention(q, k, v, attn_mask=visible[:, None, None])
+        return _masked_mean(steps + self.outward(attended.transpose(1, 2).flatten(2)), mask)
 
 
-class CapsuleRouting(nn.Module):
-    """The behaviour-to-interest routing of Li et al. (2019). n steps fill log2(n) interests, or at least one."""
+class CapsuleRouting(SequenceEncoder):
+    """MIND's behaviour-to-interest routing (Li et al., 2019). n steps fill log2(n) interests, or at least one."""
 
     first_logits: Tensor
-    AGREEMENT = 5
-    """Steps agree with interests by their cosine times this. New vectors' plain products are too small to route by."""
+    AGREEMENT_SCALE = 5
+    """Steps agree with interests by their cosine times this. New vectors' dot products are too small to route by."""
 
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
-        super().__init__()
-        self.vectors, self.iterations, self.bilinear = spec.interests, spec.iterations, nn.Parameter(torch.eye(width))
-        # The paper draws these anew for each row. Fixed, they give a user the same answer every time.
+        super().__init__(spec, length, width)
+        self.vector_count = spec.interests
+        self.bilinear = nn.Parameter(torch.eye(width))
+        # The paper draws the initial routing logits anew for each row. Fixed, they give a user the same answer twice.
         self.register_buffer("first_logits", torch.randn(spec.interests, length))
 
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
-        most = present.sum(1, keepdim=True).clamp(min=2)
-        used = (2 ** torch.arange(1, self.vectors + 1, device=steps.device, dtype=torch.float32) <= most)[..., None]
-        mapped, logits = steps @ self.bilinear, self.first_logits.expand(steps.shape[0], -1, -1)
-        fixed = mapped.detach()
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, interests, width]. The interests that are not filled are zeros."""
+        step_counts = mask.sum(1, keepdim=True).clamp(min=2)
+        steps_needed = 2 ** torch.arange(1, self.vector_count + 1, device=steps.device, dtype=torch.float32)
+        is_filled = (steps_needed <= step_counts)[..., None]
 
-        def shares(logits: Tensor) -> Tensor:
-            return masked_softmax(logits.mT, used.mT).mT * present[:, None]
+        def routing_weights(logits: Tensor) -> Tensor:
+            return masked_softmax(logits.mT, is_filled.mT).mT * mask[:, None]
 
-        directions = normalize(fixed, dim=2).mT * self.AGREEMENT
-        for _ in range(self.iterations - 1):
-            logits = logits + normalize(shares(logits) @ fixed, dim=2) @ directions
-        interests = shares(logits) @ mapped
-        squares = interests.square().sum(2, keepdim=True)
-        return interests * (squares + 1e-12).sqrt() / (1 + squares)
+        behaviours = steps @ self.bilinear
+        logits = self.first_logits.expand(steps.shape[0], -1, -1)
+        detached = behaviours.detach()  # only the last iteration has a gradient
+        directions = normalize(detached, dim=2).mT * self.AGREEMENT_SCALE
+        for _ in range(self.spec.iterations - 1):
+            logits = logits + normalize(routing_weights(logits) @ detached, dim=2) @ directions
+        interests = routing_weights(logits) @ behaviours
+        squared_norms = interests.square().sum(2, keepdim=True)
+        return interests * (squared_norms + 1e-12).sqrt() / (1 + squared_norms)  # the squash function
 
 
-class Steps(nn.Module):
+class IdentityEncoder(SequenceEncoder):
     """Leaves the steps as they are, for a model that reads them itself."""
 
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
-        super().__init__()
-        self.vectors = length
+        super().__init__(spec, length, width)
+        self.vector_count = length
 
-    def forward(self, steps: Tensor, present: Tensor, query: Tensor) -> Tensor:
+    def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
+        """[batch, length, width] -> [batch, length, width]"""
         return steps
 
 
-ENCODERS: dict[str, type[Pooling | Dot | Din | SelfAttention | CapsuleRouting | Steps]] = {
-    "pooling": Pooling,
-    "dot": Dot,
-    "din": Din,
-    "multi_window_din": Din,
+ENCODERS: dict[str, type[SequenceEncoder]] = {
+    "pooling": PoolingEncoder,
+    "dot": DotAttention,
+    "din": DinAttention,
+    "multi_window_din": DinAttention,
     "self_attention": SelfAttention,
     "capsules": CapsuleRouting,
-    "steps": Steps,
+    "steps": IdentityEncoder,
 }

@@ -1,4 +1,4 @@
-"""What the multi-task models have in common."""
+"""The base classes of multi-task models, and the option that says which tasks depend on which."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,45 +12,57 @@ from trainer.models.multitask.layers import MixtureOfExperts, TaskTowers
 
 
 class MultiTaskModel(RankingModel):
+    """A model that ends in an MLP for each task, whose hidden sizes are the option `tower`."""
+
     class Config(RankingModel.Config):
         tower: Sizes = (32,)
 
-    def towers_over(self, width: int, inputs: ModelInputs) -> TaskTowers:
-        return TaskTowers(self.mlp(width, *self.config.tower, outputs=own) for own in inputs.tasks.values())
+    def task_towers(self, width: int, inputs: ModelInputs) -> TaskTowers:
+        """Makes an MLP for each task, from `width` values to that task's outputs."""
+        return TaskTowers(self.mlp(width, *self.config.tower, outputs=count) for count in inputs.tasks.values())
 
 
-def earlier_tasks(given: Mapping[str, Sequence[str]] | None, inputs: ModelInputs, key: str) -> list[list[int]]:
-    """For each task, the numbers of those that it depends on. By default they are all before it."""
-    names = list(inputs.tasks)
-    if given is None:
-        return [list(range(number)) for number in range(len(names))]
-    for name, sources in given.items():
-        for unknown in (each for each in (name, *sources) if each not in names):
-            raise RecmillError(f'model.{key}: no task "{unknown}". {did_you_mean(unknown, names, "tasks")}')
-        for later in (each for each in sources if names.index(each) >= names.index(name)):
-            raise RecmillError(f"model.{key}: {name} depends on {later}, which must then come before it in the tasks.")
-    return [list(map(names.index, given.get(name, ()))) for name in names]
-
-
-class BranchedModel(MultiTaskModel):
-    """A shared MLP, then experts if there are any, then a tower for each task, whose outputs a subclass relates."""
+class DependentTasksModel(MultiTaskModel):
+    """A shared MLP, optional experts, and a tower for each task. A subclass combines the towers' vectors."""
 
     class Config(MultiTaskModel.Config):
         experts: NonNegativeInt = 0
         expert: Sizes = (32,)
 
-    reads_flat = ("deep.0.weight",)
+    flat_input_weights = ("deep.0.weight",)
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden)
-        mixed = [self.mlp(self.deep.width, *config.expert) for _ in range(config.experts)]
-        self.mixture = MixtureOfExperts(self.deep.width, mixed, len(inputs.tasks)) if mixed else None
-        towers = [self.mlp((mixed[0] if mixed else self.deep).width, *config.tower) for _ in inputs.tasks]
-        self.towers, self.width = nn.ModuleList(towers), towers[0].width
+        experts = [self.mlp(self.deep.width, *config.expert) for _ in range(config.experts)]
+        self.mixture = MixtureOfExperts(self.deep.width, experts, len(inputs.tasks)) if experts else None
+        shared_width = experts[0].width if experts else self.deep.width
+        towers = [self.mlp(shared_width, *config.tower) for _ in inputs.tasks]
+        self.towers = nn.ModuleList(towers)
+        self.tower_width = towers[0].width
 
-    def branches(self, embeddings: Tensor, numbers: Tensor) -> list[Tensor]:
-        """Each task's [batch, width]."""
+    def task_vectors(self, embeddings: Tensor, numbers: Tensor) -> list[Tensor]:
+        """[batch, fields, dim], [batch, numbers] -> [batch, tower_width] for each task"""
         shared = self.deep(flatten_inputs(embeddings, numbers))
-        inputs = self.mixture(shared) if self.mixture else [shared] * len(self.towers)
-        return [tower(own) for tower, own in zip(self.towers, inputs, strict=True)]
+        task_inputs = self.mixture(shared) if self.mixture else [shared] * len(self.towers)
+        return [tower(x) for tower, x in zip(self.towers, task_inputs, strict=True)]
+
+
+def parent_tasks(dependencies: Mapping[str, Sequence[str]] | None, inputs: ModelInputs, option: str) -> list[list[int]]:
+    """For each task, the indices of the tasks that it depends on. By default those are all the tasks before it.
+
+    `option` is the key of `dependencies` in the pipeline file, for error messages.
+    """
+    tasks = list(inputs.tasks)
+    if dependencies is None:
+        return [list(range(index)) for index in range(len(tasks))]
+    for task, parents in dependencies.items():
+        for name in (task, *parents):
+            if name not in tasks:
+                raise RecmillError(f'model.{option}: no task "{name}". {did_you_mean(name, tasks, "tasks")}')
+        for parent in parents:
+            if tasks.index(parent) >= tasks.index(task):
+                raise RecmillError(
+                    f"model.{option}: {task} depends on {parent}, which must then come before it in the tasks."
+                )
+    return [[tasks.index(parent) for parent in dependencies.get(task, ())] for task in tasks]

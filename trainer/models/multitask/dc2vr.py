@@ -1,4 +1,4 @@
-"""DC2VR, Alibaba's deconfounded conversion model: what earlier tasks know is taken out of a later one's vector."""
+"""DC2VR, Alibaba's deconfounded conversion model: the influence of earlier tasks is removed from a later one."""
 
 import torch
 from pydantic import PositiveInt
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Names
 from trainer.models.inputs import ModelInputs
-from trainer.models.multitask.base import BranchedModel, earlier_tasks
+from trainer.models.multitask.base import DependentTasksModel, parent_tasks
 from trainer.models.multitask.layers import TaskTowers
 
 
@@ -23,31 +23,39 @@ class Intervention(nn.Module):
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
-        self.own, self.theirs = (nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank))) for _ in range(2))
+        # R and S, before they are made orthonormal. The names are stored keys.
+        self.own = nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank)))
+        self.theirs = nn.Parameter(nn.init.orthogonal_(torch.empty(width, rank)))
 
-    def forward(self, values: Tensor, confounder: Tensor) -> Tensor:
-        own = orthonormalize(self.own)
-        return values + (values @ own - confounder.detach() @ orthonormalize(self.theirs)) @ own.T
+    def forward(self, vector: Tensor, confounder: Tensor) -> Tensor:
+        """[batch, width], [batch, width] -> [batch, width]. No gradient goes to the confounder."""
+        basis = orthonormalize(self.own)
+        return vector + (vector @ basis - confounder.detach() @ orthonormalize(self.theirs)) @ basis.T
 
 
-class DC2VR(BranchedModel):
-    class Config(BranchedModel.Config):
+class DC2VR(DependentTasksModel):
+    """A task with parents has an intervention, whose confounder is the mean of the parents' final vectors."""
+
+    class Config(DependentTasksModel.Config):
         interventions: dict[str, Names] | None = None
         rank: PositiveInt = 4
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        if config.rank > (width := self.width):
+        width = self.tower_width
+        if config.rank > width:
             raise RecmillError(f"model.rank cannot be over the width of a tower, {width}.")
-        self.sources = earlier_tasks(config.interventions, inputs, "interventions")
+        self.parents = parent_tasks(config.interventions, inputs, "interventions")
         self.interventions = nn.ModuleDict(
-            {str(number): Intervention(width, config.rank) for number, own in enumerate(self.sources) if own}
+            {str(task): Intervention(width, config.rank) for task, parents in enumerate(self.parents) if parents}
         )
-        self.heads = TaskTowers(nn.Linear(width, own) for own in inputs.tasks.values())
+        self.heads = TaskTowers(nn.Linear(width, count) for count in inputs.tasks.values())
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        vectors = self.branches(embeddings, numbers)
-        for number, intervention in self.interventions.items():
-            confounder = torch.stack([vectors[each] for each in self.sources[int(number)]]).mean(0)
-            vectors[int(number)] = intervention(vectors[int(number)], confounder)
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        vectors = self.task_vectors(embeddings, numbers)
+        for task, parents in enumerate(self.parents):
+            if parents:
+                confounder = torch.stack([vectors[parent] for parent in parents]).mean(0)
+                vectors[task] = self.interventions[str(task)](vectors[task], confounder)
         return self.heads(vectors)

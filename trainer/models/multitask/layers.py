@@ -9,29 +9,32 @@ from torch import Tensor, nn
 class ExpertGate(nn.Module):
     """Mixes experts' outputs by a softmax that depends on the input."""
 
-    def __init__(self, width: int, experts: int) -> None:
+    def __init__(self, width: int, expert_count: int) -> None:
         super().__init__()
-        self.weights = nn.Linear(width, experts, bias=False)
+        self.weights = nn.Linear(width, expert_count, bias=False)
 
-    def forward(self, values: Tensor, opinions: Sequence[Tensor]) -> Tensor:
-        return (self.weights(values).softmax(1)[..., None] * torch.stack(list(opinions), 1)).sum(1)
+    def forward(self, x: Tensor, expert_outputs: Sequence[Tensor]) -> Tensor:
+        """[batch, width], and [batch, expert width] for each expert -> [batch, expert width]"""
+        return (self.weights(x).softmax(1)[..., None] * torch.stack(list(expert_outputs), 1)).sum(1)
 
 
 class MixtureOfExperts(nn.Module):
-    """Shared experts, and a gate for each task. Gives each task's [batch, an expert's width]."""
+    """Experts that all tasks share, and a gate for each task."""
 
-    def __init__(self, width: int, experts: Iterable[nn.Module], tasks: int) -> None:
+    def __init__(self, width: int, experts: Iterable[nn.Module], task_count: int) -> None:
         super().__init__()
         self.experts = nn.ModuleList(experts)
-        self.gates = nn.ModuleList(ExpertGate(width, len(self.experts)) for _ in range(tasks))
+        self.gates = nn.ModuleList(ExpertGate(width, len(self.experts)) for _ in range(task_count))
 
-    def forward(self, values: Tensor) -> list[Tensor]:
-        opinions = [expert(values) for expert in self.experts]
-        return [gate(values, opinions) for gate in self.gates]
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """[batch, width] -> [batch, expert width] for each task"""
+        expert_outputs = [expert(x) for expert in self.experts]
+        return [gate(x, expert_outputs) for gate in self.gates]
 
 
 class TaskTowers(nn.ModuleList):
-    """Each takes its own task's input. Their outputs lie side by side."""
+    """A module for each task, with their outputs concatenated."""
 
-    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        return torch.cat([tower(own) for tower, own in zip(self, inputs, strict=True)], 1)
+    def forward(self, task_inputs: Sequence[Tensor]) -> Tensor:
+        """[batch, width] for each task -> [batch, outputs]"""
+        return torch.cat([tower(x) for tower, x in zip(self, task_inputs, strict=True)], 1)

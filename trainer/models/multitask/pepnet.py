@@ -11,47 +11,58 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 from trainer.models.layers.mlp import Mlp
 from trainer.models.multitask.layers import TaskTowers
 
-FEW_IDS = 100
+MAX_DOMAIN_IDS = 100
+"""By default an id feature is in the group `domain` if its table has at most so many rows, and else in `prior`."""
 
 
 class GateUnit(nn.Module):
-    """Factors from 0 to 2. No gradient goes back through `values`, so a gate does not reshape what it scales."""
+    """The paper's Gate NU: an MLP that gives factors from 0 to 2."""
 
     def __init__(self, width: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.layers = Mlp(width, hidden, outputs=outputs)
 
-    def forward(self, prior: Tensor, values: Tensor) -> Tensor:
-        return 2 * self.layers(torch.cat([prior, values.detach()], 1)).sigmoid()
+    def forward(self, prior: Tensor, x: Tensor) -> Tensor:
+        """[batch, n], [batch, width - n] -> [batch, outputs]. `x` gets no gradient: a gate scales it, and no more."""
+        return 2 * self.layers(torch.cat([prior, x.detach()], 1)).sigmoid()
 
 
 class PEPNet(RankingModel):
+    """EPNet gates the inputs by the group `domain`. PPNet gates each layer of the towers by the group `prior`."""
+
     class Config(RankingModel.Config):
         hidden: Sizes = Field((64, 32), min_length=1)
         gate_hidden: PositiveInt = 32
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        heights = {
-            name: own.table_rows for name, own in inputs.features.items() if own.table_rows and not own.is_sequence
+        table_rows = {
+            name: feature.table_rows
+            for name, feature in inputs.features.items()
+            if feature.table_rows and not feature.is_sequence
         }
-        self.domain = inputs.group("domain", [name for name, rows in heights.items() if rows <= FEW_IDS])
-        self.prior = inputs.group("prior", [name for name, rows in heights.items() if rows > FEW_IDS])
-        sizes, tasks = (inputs.width, *config.hidden), len(inputs.tasks)
-        self.embedding_gate = GateUnit(self.domain.width + inputs.width, config.gate_hidden, inputs.width)
+        self.domain_group = inputs.group("domain", [name for name in table_rows if table_rows[name] <= MAX_DOMAIN_IDS])
+        self.prior_group = inputs.group("prior", [name for name in table_rows if table_rows[name] > MAX_DOMAIN_IDS])
+        task_count = len(inputs.tasks)
+        self.embedding_gate = GateUnit(self.domain_group.width + inputs.width, config.gate_hidden, inputs.width)
         self.layer_gates = nn.ModuleList(
-            GateUnit(self.prior.width + inputs.width, config.gate_hidden, tasks * width) for width in config.hidden
+            GateUnit(self.prior_group.width + inputs.width, config.gate_hidden, task_count * width)
+            for width in config.hidden
         )
-        self.layers = nn.ModuleList(nn.ModuleList(self.mlp(*pair) for _ in range(tasks)) for pair in pairwise(sizes))
-        self.heads = TaskTowers(nn.Linear(sizes[-1], own) for own in inputs.tasks.values())
+        self.layers = nn.ModuleList(  # by depth, and then by task
+            nn.ModuleList(self.mlp(input_width, width) for _ in range(task_count))
+            for input_width, width in pairwise((inputs.width, *config.hidden))
+        )
+        self.heads = TaskTowers(nn.Linear(config.hidden[-1], count) for count in inputs.tasks.values())
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        shared, prior = flatten_inputs(embeddings, numbers), self.prior.flat(embeddings, numbers)
-        shared = shared * self.embedding_gate(self.domain.flat(embeddings, numbers), shared)
-        towers = [shared] * len(self.heads)
-        for gate, layers in zip(self.layer_gates, self.layers, strict=True):
-            factors = gate(prior, shared).chunk(len(towers), 1)
-            towers = [
-                own * layer(values) for own, layer, values in zip(factors, layers.children(), towers, strict=True)
-            ]
-        return self.heads(towers)
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        shared = flatten_inputs(embeddings, numbers)
+        prior = self.prior_group.flat(embeddings, numbers)
+        shared = shared * self.embedding_gate(self.domain_group.flat(embeddings, numbers), shared)
+        hidden = [shared] * len(self.heads)
+        for gate, task_layers in zip(self.layer_gates, self.layers, strict=True):
+            factors = gate(prior, shared).chunk(len(hidden), 1)
+            for task, layer in enumerate(task_layers.children()):
+                hidden[task] = factors[task] * layer(hidden[task])
+        return self.heads(hidden)

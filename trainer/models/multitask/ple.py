@@ -1,8 +1,8 @@
-"""Progressive layered extraction (Tang et al., 2020): each task has experts of its own beside the shared ones."""
+"""Progressive layered extraction (Tang et al., 2020): task-specific experts beside shared ones, in several levels."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
@@ -13,46 +13,52 @@ from trainer.models.multitask.base import MultiTaskModel
 from trainer.models.multitask.layers import ExpertGate
 
 
-class Extraction(nn.Module):
-    """From an input for each task and last a shared one, to the same. The last level has no shared output."""
+class ExtractionLevel(nn.Module):
+    """A task's gate mixes that task's experts and the shared ones. The shared gate mixes all experts."""
 
     def __init__(
-        self, config: "PLE.Config", tasks: int, width: int, expert: Callable[[], nn.Module], last: bool
+        self, config: "PLE.Config", task_count: int, width: int, make_expert: Callable[[], nn.Module], is_last: bool
     ) -> None:
         super().__init__()
-        counts = [*[config.task_experts] * tasks, config.shared_experts]
-        self.experts = nn.ModuleList(nn.ModuleList(expert() for _ in range(count)) for count in counts)
-        self.gates = nn.ModuleList(ExpertGate(width, config.task_experts + config.shared_experts) for _ in range(tasks))
-        self.shared_gate = None if last else ExpertGate(width, sum(counts))
+        expert_counts = [config.task_experts] * task_count + [config.shared_experts]
+        self.experts = nn.ModuleList(nn.ModuleList(make_expert() for _ in range(count)) for count in expert_counts)
+        experts_per_task = config.task_experts + config.shared_experts
+        self.gates = nn.ModuleList(ExpertGate(width, experts_per_task) for _ in range(task_count))
+        self.shared_gate = None if is_last else ExpertGate(width, sum(expert_counts))
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        *own, shared = (
-            [expert(values) for expert in experts.children()]
-            for experts, values in zip(self.experts, inputs, strict=True)
-        )
-        outputs = [gate(values, [*ours, *shared]) for gate, values, ours in zip(self.gates, inputs, own, strict=False)]
-        everyone = [opinion for ours in (*own, shared) for opinion in ours]
-        return outputs + ([self.shared_gate(inputs[-1], everyone)] if self.shared_gate else [])
+        """[batch, width] for each task, then a shared one -> [batch, expert width] for each gate, in that order."""
+        expert_outputs = [
+            [expert(x) for expert in experts.children()] for experts, x in zip(self.experts, inputs, strict=True)
+        ]
+        shared_outputs = expert_outputs[-1]
+        outputs = [gate(inputs[task], expert_outputs[task] + shared_outputs) for task, gate in enumerate(self.gates)]
+        if self.shared_gate:
+            outputs.append(self.shared_gate(inputs[-1], list(chain(*expert_outputs))))
+        return outputs
 
 
 class PLE(MultiTaskModel):
+    """Extraction levels, and then a tower for each task."""
+
     class Config(MultiTaskModel.Config):
         hidden: Sizes = Field((64, 32), min_length=1)
-        """Each is one level, with experts of a layer that wide."""
+        """Each size makes one level, whose experts are single layers of that width."""
         task_experts: PositiveInt = 1
         shared_experts: PositiveInt = 2
 
-    reads_flat = ("levels.0.experts.*.*.0.weight", "levels.0.*gate*")
+    flat_input_weights = ("levels.0.experts.*.*.0.weight", "levels.0.*gate*")
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.levels = nn.Sequential(
-            *(
-                Extraction(config, len(inputs.tasks), width, partial(self.mlp, width, own), n == len(config.hidden))
-                for n, (width, own) in enumerate(pairwise((inputs.width, *config.hidden)), 1)
-            )
-        )
-        self.towers = self.towers_over(config.hidden[-1], inputs)
+        self.levels = nn.Sequential()
+        for level, (input_width, width) in enumerate(pairwise((inputs.width, *config.hidden))):
+            make_expert = partial(self.mlp, input_width, width)
+            is_last = level == len(config.hidden) - 1
+            self.levels.append(ExtractionLevel(config, len(inputs.tasks), input_width, make_expert, is_last))
+        self.towers = self.task_towers(config.hidden[-1], inputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.towers(self.levels([flatten_inputs(embeddings, numbers)] * (len(self.towers) + 1)))
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        x = flatten_inputs(embeddings, numbers)
+        return self.towers(self.levels([x] * (len(self.towers) + 1)))

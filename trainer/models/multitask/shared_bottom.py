@@ -7,12 +7,16 @@ from trainer.models.multitask.base import MultiTaskModel
 
 
 class SharedBottom(MultiTaskModel):
-    reads_flat = ("deep.0.weight",)
+    """An MLP with the sizes `hidden`, whose output every task's tower reads."""
+
+    flat_input_weights = ("deep.0.weight",)
 
     def __init__(self, config: MultiTaskModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden)
-        self.towers = self.towers_over(self.deep.width, inputs)
+        self.towers = self.task_towers(self.deep.width, inputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.towers([self.deep(flatten_inputs(embeddings, numbers))] * len(self.towers))
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        shared = self.deep(flatten_inputs(embeddings, numbers))
+        return self.towers([shared] * len(self.towers))

@@ -9,15 +9,21 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class CrossLayer(nn.Module):
+    """x0 (x · w) + b + x, where x0 is the model's input and x the previous layer's output."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weights, self.bias = nn.Linear(width, 1, bias=False), nn.Parameter(torch.zeros(width))
+        self.weights = nn.Linear(width, 1, bias=False)
+        self.bias = nn.Parameter(torch.zeros(width))
 
-    def forward(self, first: Tensor, crossed: Tensor) -> Tensor:
-        return first * self.weights(crossed) + self.bias + crossed
+    def forward(self, x0: Tensor, x: Tensor) -> Tensor:
+        """[batch, width], [batch, width] -> [batch, width]"""
+        return x0 * self.weights(x) + self.bias + x
 
 
 class DCN(RankingModel):
+    """A cross network beside an MLP, with a linear head over both."""
+
     class Config(RankingModel.Config):
         cross_layers: PositiveInt = 3
 
@@ -28,7 +34,8 @@ class DCN(RankingModel):
         self.head = nn.Linear(inputs.width + self.deep.width, inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        crossed = first = flatten_inputs(embeddings, numbers)
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        x = x0 = flatten_inputs(embeddings, numbers)
         for layer in self.cross:
-            crossed = layer(first, crossed)
-        return self.head(torch.cat([crossed, self.deep(first)], 1))
+            x = layer(x0, x)
+        return self.head(torch.cat([x, self.deep(x0)], 1))

@@ -1,4 +1,4 @@
-"""DCN V2 (Wang et al., 2021): cross layers with a whole matrix, or one of low rank."""
+"""DCN V2 (Wang et al., 2021): cross layers x0 * (W x + b) + x, where W is a full matrix or one of low rank."""
 
 from typing import Literal
 
@@ -12,6 +12,8 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class DCNv2(RankingModel):
+    """A cross network and an MLP, side by side or with the MLP on top."""
+
     class Config(RankingModel.Config):
         cross_layers: PositiveInt = 2
         rank: PositiveInt | None = None
@@ -19,18 +21,22 @@ class DCNv2(RankingModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        width, self.stacked = inputs.width, config.structure == "stacked"
-        self.cross = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, config.rank, bias=False), OneDnnLinear(config.rank, width))
-            if config.rank
-            else OneDnnLinear(width, width)
-            for _ in range(config.cross_layers)
-        )
-        self.deep = self.mlp(width, *config.hidden)
-        self.head = nn.Linear(self.deep.width + (0 if self.stacked else width), inputs.outputs)
+        self.is_stacked = config.structure == "stacked"
+        self.cross = nn.ModuleList(_cross_weights(inputs.width, config.rank) for _ in range(config.cross_layers))
+        self.deep = self.mlp(inputs.width, *config.hidden)
+        self.head = nn.Linear(self.deep.width if self.is_stacked else inputs.width + self.deep.width, inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        crossed = first = flatten_inputs(embeddings, numbers)
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        x = x0 = flatten_inputs(embeddings, numbers)
         for layer in self.cross:
-            crossed = first * layer(crossed) + crossed
-        return self.head(self.deep(crossed) if self.stacked else torch.cat([crossed, self.deep(first)], 1))
+            x = x0 * layer(x) + x
+        if self.is_stacked:
+            return self.head(self.deep(x))
+        return self.head(torch.cat([x, self.deep(x0)], 1))
+
+
+def _cross_weights(width: int, rank: int | None) -> nn.Module:
+    if rank:
+        return nn.Sequential(nn.Linear(width, rank, bias=False), OneDnnLinear(rank, width))
+    return OneDnnLinear(width, width)

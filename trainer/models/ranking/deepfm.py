@@ -12,26 +12,39 @@ from trainer.models.ranking.wide import Wide
 
 
 class DeepFM(RankingModel):
-    first_order, starts_as_he = True, False
-    reads_flat = ("deep.0.weight",)
+    """The sum of a linear model, the dot products of all pairs of fields, and an MLP.
+
+    With one output and no groups, a fused kernel computes the first two and the MLP's input.
+    """
+
+    has_first_order_weights = True
+    flat_input_weights = ("deep.0.weight",)
 
     def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.dim, self.fused = config.embedding_dim, inputs.outputs == 1 and not inputs.groups
-        self.fm_group, self.deep_group = inputs.group("fm"), inputs.group("deep")
-        if self.fused:
+        self.dim = config.embedding_dim
+        self.is_fused = inputs.outputs == 1 and not inputs.groups
+        self.fm_group = inputs.group("fm")
+        self.deep_group = inputs.group("deep")
+        if self.is_fused:
             self.number_weights = nn.Parameter(torch.zeros(inputs.numbers))
         else:
-            # With a scale for each output: the same number added to every class's logit would cancel out.
-            self.wide, self.scales = Wide(inputs), nn.Parameter(torch.ones(inputs.outputs))
-        self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs)
+            self.wide = Wide(inputs)
+            # The pairs' sum has a scale for each output: the same number added to every class's logit would cancel out.
+            self.scales = nn.Parameter(torch.ones(inputs.outputs))
+        # The dot products learn from small embeddings, so the MLP needs no He initialisation.
+        self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs, he_init=False)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        if self.fused:
-            machine, flat = deepfm_inputs(embeddings, numbers, self.dim)
-            return (machine + numbers @ self.number_weights)[:, None] + self.deep(flat)
-        pairs = sum_pairwise_dots(self.fm_group(embeddings, numbers)[0][:, :, : self.dim])[:, None] * self.scales
+        """[batch, fields, table_dim], [batch, numbers] -> [batch, outputs]"""
+        if self.is_fused:
+            fm_logits, mlp_input = deepfm_inputs(embeddings, numbers, self.dim)
+            return (fm_logits + numbers @ self.number_weights)[:, None] + self.deep(mlp_input)
+        fm_embeddings, _ = self.fm_group(embeddings, numbers)
+        pairs = sum_pairwise_dots(fm_embeddings[:, :, : self.dim])[:, None] * self.scales
         return self.wide(embeddings, numbers) + pairs + self.deep(self.deep_group.flat(embeddings, numbers))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        return (columns := super().input_columns(fields, numbers)) and columns | {"number_weights": numbers}
+        """Adds the fused form's linear weights, which have a column for each number."""
+        columns = super().input_columns(fields, numbers)
+        return columns | {"number_weights": numbers} if columns else {}

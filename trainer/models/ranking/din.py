@@ -1,7 +1,4 @@
-"""The Deep Interest Network (Zhou et al., 2018): an MLP with Dice, over sequences that attend to the candidate.
-
-The attention is `trainer.layers.sequences.Din`. Any model may have it, and this one has it by default.
-"""
+"""The Deep Interest Network (Zhou et al., 2018): an MLP with Dice, over sequences weighted by the candidate."""
 
 from torch import Tensor
 
@@ -10,14 +7,17 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class DIN(RankingModel):
+    """Only the MLP. The attention is `DinAttention`, in the input encoder: any model may have it, and this one does."""
+
     class Config(RankingModel.Config):
         activation: Activation = "dice"
 
-    reads_flat = ("deep.0.weight",)
+    flat_input_weights = ("deep.0.weight",)
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.deep = self.mlp(inputs.width, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
         return self.deep(flatten_inputs(embeddings, numbers))

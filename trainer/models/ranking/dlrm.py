@@ -1,6 +1,7 @@
-"""DLRM (Naumov et al., 2019): dot products between all embeddings and the numbers' own vector, then an MLP."""
+"""DLRM (Naumov et al., 2019): dot products between all embeddings and a vector made of the numbers, then an MLP."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import combinations, product
 
 import torch
@@ -12,26 +13,31 @@ from trainer.models.inputs import ModelInputs
 
 
 class DLRM(RankingModel):
+    """A bottom MLP over the numbers, the dot interaction, and a top MLP."""
+
     class Config(RankingModel.Config):
         dense_hidden: Sizes = (64,)
 
-    starts_as_he = False
-    pairs: Tensor
+    pair_indices: Tensor
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.bottom = self.mlp(inputs.numbers, *config.dense_hidden, inputs.dim) if inputs.numbers else None
-        vectors = inputs.fields + bool(inputs.numbers)
-        rows, columns = torch.triu_indices(vectors, vectors, offset=1)
-        self.register_buffer("pairs", rows * vectors + columns, persistent=False)
+        # The dot products learn from small embeddings, so the MLPs need no He initialisation.
+        mlp = partial(self.mlp, he_init=False)
+        self.bottom = mlp(inputs.numbers, *config.dense_hidden, inputs.dim) if inputs.numbers else None
+        vector_count = inputs.fields + 1 if inputs.numbers else inputs.fields
+        rows, columns = torch.triu_indices(vector_count, vector_count, offset=1)
+        self.register_buffer("pair_indices", rows * vector_count + columns, persistent=False)
         # Unlike the paper's, the top MLP sees the embeddings too. With dot products alone, L2 draws them all to zero.
-        self.top = self.mlp(vectors * inputs.dim + len(rows), *config.hidden, outputs=inputs.outputs)
+        self.top = mlp(vector_count * inputs.dim + len(rows), *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        first = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]
-        return self.top(dot_interaction(first, embeddings, self.pairs))
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        dense = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]
+        return self.top(dot_interaction(dense, embeddings, self.pair_indices))
 
     def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        vectors = ["[numbers]"] * bool(numbers) + list(fields)
-        top = [*product(vectors, range(self.table_dim)), *map(frozenset, combinations(vectors, 2))]
-        return {"bottom.0.weight": numbers, "top.0.weight": top}
+        """The top MLP has a column for each value of each vector, and then one for each pair of vectors."""
+        vectors = ["[numbers]", *fields] if numbers else fields
+        top_columns = [*product(vectors, range(self.table_dim)), *map(frozenset, combinations(vectors, 2))]
+        return {"bottom.0.weight": numbers, "top.0.weight": top_columns}

@@ -1,4 +1,4 @@
-"""MaskNet (Wang et al., 2021): each row's own embeddings make a mask, which multiplies a layer's input."""
+"""MaskNet (Wang et al., 2021): an MLP turns each row's inputs into a mask, which multiplies a layer's input."""
 
 from typing import Literal
 
@@ -12,16 +12,21 @@ from trainer.models.layers.mlp import Mlp
 
 
 class MaskBlock(nn.Module):
-    def __init__(self, guide: int, width: int, outputs: int, ratio: float) -> None:
-        super().__init__()
-        self.mask = Mlp(guide, max(1, round(width * ratio)), outputs=width)
-        self.layer = nn.Sequential(nn.Linear(width, outputs, bias=False), nn.LayerNorm(outputs), nn.ReLU())
+    """An instance-guided mask, then a linear layer with a layer norm. `ratio` sizes the mask's hidden layer."""
 
-    def forward(self, guide: Tensor, values: Tensor) -> Tensor:
-        return self.layer(self.mask(guide) * values)
+    def __init__(self, instance_width: int, width: int, output_width: int, ratio: float) -> None:
+        super().__init__()
+        self.mask = Mlp(instance_width, max(1, round(width * ratio)), outputs=width)
+        self.layer = nn.Sequential(nn.Linear(width, output_width, bias=False), nn.LayerNorm(output_width), nn.ReLU())
+
+    def forward(self, instance: Tensor, hidden: Tensor) -> Tensor:
+        """[batch, instance_width], [batch, width] -> [batch, output_width]"""
+        return self.layer(self.mask(instance) * hidden)
 
 
 class MaskNet(RankingModel):
+    """Mask blocks side by side or in series, and an MLP over their output."""
+
     class Config(RankingModel.Config):
         blocks: PositiveInt = 2
         block_dim: PositiveInt = 64
@@ -30,20 +35,21 @@ class MaskNet(RankingModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.serial, width = config.structure == "serial", inputs.width
+        self.is_serial = config.structure == "serial"
         self.field_norm = nn.LayerNorm(inputs.dim, eps=NORM_EPSILON)
-        self.blocks = nn.ModuleList(
-            MaskBlock(width, config.block_dim if self.serial and number else width, config.block_dim, config.ratio)
-            for number in range(config.blocks)
-        )
-        self.top = self.mlp(
-            config.block_dim * (1 if self.serial else config.blocks), *config.hidden, outputs=inputs.outputs
-        )
+        self.blocks = nn.ModuleList()
+        for index in range(config.blocks):
+            width = config.block_dim if self.is_serial and index > 0 else inputs.width
+            self.blocks.append(MaskBlock(inputs.width, width, config.block_dim, config.ratio))
+        top_width = config.block_dim if self.is_serial else config.block_dim * config.blocks
+        self.top = self.mlp(top_width, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        guide, values = flatten_inputs(embeddings, numbers), flatten_inputs(self.field_norm(embeddings), numbers)
-        if not self.serial:
-            return self.top(torch.cat([block(guide, values) for block in self.blocks], 1))
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        instance = flatten_inputs(embeddings, numbers)
+        hidden = flatten_inputs(self.field_norm(embeddings), numbers)
+        if not self.is_serial:
+            return self.top(torch.cat([block(instance, hidden) for block in self.blocks], 1))
         for block in self.blocks:
-            values = block(guide, values)
-        return self.top(values)
+            hidden = block(instance, hidden)
+        return self.top(hidden)

@@ -8,25 +8,28 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class MultiTower(RankingModel):
+    """Each of `model.groups` has a tower. The other features have one for each kind: ids, numbers and sequences."""
+
     class Config(RankingModel.Config):
         tower: Sizes = (64,)
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        # The features that no group names have a tower for each kind.
-        kinds: dict[str, list[str]] = {}
+        default_groups: dict[str, list[str]] = {}
         for name, feature in inputs.features.items():
-            if not any(name in own for own in inputs.groups.values()):
+            if not any(name in members for members in inputs.groups.values()):
                 kind = "sequences" if feature.is_sequence else "numbers" if feature.width else "ids"
-                kinds.setdefault(f"other {kind}", []).append(name)
-        groups = [inputs.group(name, kinds.get(name, ())) for name in (*inputs.groups, *kinds)]
+                default_groups.setdefault(f"other {kind}", []).append(name)
+        groups = [inputs.group(name, default_groups.get(name, ())) for name in (*inputs.groups, *default_groups)]
         towers = [self.mlp(group.width, *config.tower) for group in groups]
-        self.groups, self.towers = nn.ModuleList(groups), nn.ModuleList(towers)
+        self.groups = nn.ModuleList(groups)
+        self.towers = nn.ModuleList(towers)
         self.top = self.mlp(sum(tower.width for tower in towers), *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        parts = [
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        tower_outputs = [
             tower(flatten_inputs(*group(embeddings, numbers)))
             for group, tower in zip(self.groups, self.towers, strict=True)
         ]
-        return self.top(torch.cat(parts, 1))
+        return self.top(torch.cat(tower_outputs, 1))

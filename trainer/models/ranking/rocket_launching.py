@@ -8,6 +8,8 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class RocketLaunching(RankingModel):
+    """Two MLPs over optional shared layers. Both learn from the labels, and the light one also from the booster."""
+
     class Config(RankingModel.Config):
         shared: Sizes = ()
         booster: Sizes = (256, 128, 64)
@@ -18,14 +20,16 @@ class RocketLaunching(RankingModel):
         self.shared = self.mlp(inputs.width, *config.shared)
         self.light = self.mlp(self.shared.width, *config.hidden, outputs=inputs.outputs)
         self.booster = self.mlp(self.shared.width, *config.booster, outputs=inputs.outputs)
-        self.reads_flat = ("shared.0.weight",) if config.shared else ("light.0.weight", "booster.0.weight")
+        self.flat_input_weights = ("shared.0.weight",) if config.shared else ("light.0.weight", "booster.0.weight")
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, fields, dim], [batch, numbers] -> the light net's [batch, outputs]"""
         return self.light(self.shared(flatten_inputs(embeddings, numbers)))
 
-    def losses(self, embeddings: Tensor, numbers: Tensor, objective: TaskLosses) -> Tensor:
+    def losses(self, embeddings: Tensor, numbers: Tensor, targets: TaskLosses) -> Tensor:
+        """[tasks]: both nets' losses, plus the hint loss, which is the squared distance between their logits."""
         shared = self.shared(flatten_inputs(embeddings, numbers))
         light, booster = self.light(shared), self.booster(shared)
         # The paper's gradient block: the booster learns from the labels alone, and is not drawn down to the light net.
-        hint = objective.distances(light, booster.detach())
-        return objective.losses(light) + objective.losses(booster) + self.config.hint * hint
+        hint = targets.distances(light, booster.detach())
+        return targets.losses(light) + targets.losses(booster) + self.config.hint * hint

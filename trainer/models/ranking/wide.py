@@ -1,4 +1,4 @@
-"""The linear part of a model."""
+"""The linear part of Wide & Deep, DeepFM and xDeepFM."""
 
 import torch
 from torch import Tensor, nn
@@ -7,13 +7,15 @@ from trainer.models.inputs import ModelInputs
 
 
 class Wide(nn.Module):
-    """The sum of the group `wide`'s first-order weights, which follow each id's vector: [batch, outputs]."""
+    """A linear model of the group `wide`. An id's weights, one for each output, follow its vector in its table row."""
 
     def __init__(self, inputs: ModelInputs) -> None:
         super().__init__()
-        self.group, self.columns = inputs.group("wide"), slice(inputs.dim, inputs.dim + inputs.outputs)
+        self.group = inputs.group("wide")
+        self.weight_columns = slice(inputs.dim, inputs.dim + inputs.outputs)
         self.weight = nn.Parameter(torch.zeros(inputs.outputs, self.group.numbers))
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        weights, numbers = self.group(embeddings[:, :, self.columns], numbers)
-        return weights.sum(1) + numbers @ self.weight.T
+        """[batch, fields, table_dim], [batch, numbers] -> [batch, outputs]"""
+        id_weights, numbers = self.group(embeddings[:, :, self.weight_columns], numbers)
+        return id_weights.sum(1) + numbers @ self.weight.T

@@ -8,13 +8,17 @@ from trainer.models.ranking.wide import Wide
 
 
 class WideAndDeep(RankingModel):
-    first_order = True
-    reads_flat = ("deep.0.weight",)
+    """The sum of a linear model of the group `wide` and an MLP of the group `deep`."""
+
+    has_first_order_weights = True
+    flat_input_weights = ("deep.0.weight",)
 
     def __init__(self, config: RankingModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.wide, self.deep_group = Wide(inputs), inputs.group("deep")
+        self.wide = Wide(inputs)
+        self.deep_group = inputs.group("deep")
         self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, fields, table_dim], [batch, numbers] -> [batch, outputs]"""
         return self.wide(embeddings, numbers) + self.deep(self.deep_group.flat(embeddings, numbers))

@@ -10,27 +10,33 @@ from trainer.models.layers.mlp import Mlp
 
 
 class WuKongLayer(nn.Module):
-    """[batch, vectors, dim] to [batch, fm_vectors + linear_vectors, dim]."""
+    """A factorization machine block beside a linear compression block, with a residual connection and a layer norm."""
 
-    def __init__(self, config: "WuKong.Config", vectors: int) -> None:
+    def __init__(self, config: "WuKong.Config", input_vectors: int) -> None:
         super().__init__()
-        dim, outputs, self.dim = config.embedding_dim, config.fm_vectors + config.linear_vectors, config.embedding_dim
-        self.compress = nn.Linear(vectors, config.rank, bias=False)
+        self.dim = config.embedding_dim
+        output_vectors = config.fm_vectors + config.linear_vectors
+        self.compress = nn.Linear(input_vectors, config.rank, bias=False)
         self.fm = nn.Sequential(
-            nn.LayerNorm(vectors * config.rank, eps=NORM_EPSILON),
-            Mlp(vectors * config.rank, *config.fm_hidden, outputs=config.fm_vectors * dim),
+            nn.LayerNorm(input_vectors * config.rank, eps=NORM_EPSILON),
+            Mlp(input_vectors * config.rank, *config.fm_hidden, outputs=config.fm_vectors * self.dim),
         )
-        self.linear = nn.Linear(vectors, config.linear_vectors, bias=False)
-        self.residual = nn.Identity() if vectors == outputs else nn.Linear(vectors, outputs, bias=False)
-        self.norm = nn.LayerNorm(dim, eps=NORM_EPSILON)
+        self.linear = nn.Linear(input_vectors, config.linear_vectors, bias=False)
+        same_size = input_vectors == output_vectors
+        self.residual = nn.Identity() if same_size else nn.Linear(input_vectors, output_vectors, bias=False)
+        self.norm = nn.LayerNorm(self.dim, eps=NORM_EPSILON)
 
     def forward(self, vectors: Tensor) -> Tensor:
+        """[batch, input_vectors, dim] -> [batch, fm_vectors + linear_vectors, dim]"""
         dots = vectors @ self.compress(vectors.mT)  # X (Xᵀ Y): all pairs' dot products, at low rank
-        both = torch.cat([self.fm(dots.flatten(1)).unflatten(1, (-1, self.dim)), self.linear(vectors.mT).mT], 1)
-        return self.norm(both + self.residual(vectors.mT).mT)
+        fm_vectors = self.fm(dots.flatten(1)).unflatten(1, (-1, self.dim))
+        linear_vectors = self.linear(vectors.mT).mT
+        return self.norm(torch.cat([fm_vectors, linear_vectors], 1) + self.residual(vectors.mT).mT)
 
 
 class WuKong(RankingModel):
+    """A bottom MLP that makes one more vector of the numbers, a stack of WuKong layers, and a top MLP."""
+
     class Config(RankingModel.Config):
         layers: PositiveInt = 2
         fm_vectors: PositiveInt = 4
@@ -42,10 +48,14 @@ class WuKong(RankingModel):
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.bottom = self.mlp(inputs.numbers, *config.dense_hidden, outputs=inputs.dim) if inputs.numbers else None
-        first, later = inputs.fields + bool(inputs.numbers), config.fm_vectors + config.linear_vectors
-        self.layers = nn.Sequential(*(WuKongLayer(config, later if n else first) for n in range(config.layers)))
-        self.top = self.mlp(later * inputs.dim, *config.hidden, outputs=inputs.outputs)
+        vector_count = inputs.fields + 1 if inputs.numbers else inputs.fields
+        self.layers = nn.Sequential()
+        for _ in range(config.layers):
+            self.layers.append(WuKongLayer(config, vector_count))
+            vector_count = config.fm_vectors + config.linear_vectors
+        self.top = self.mlp(vector_count * inputs.dim, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
         vectors = embeddings if self.bottom is None else torch.cat([self.bottom(numbers)[:, None], embeddings], 1)
         return self.top(self.layers(vectors).flatten(1))

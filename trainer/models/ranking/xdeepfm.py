@@ -13,39 +13,48 @@ from trainer.models.ranking.wide import Wide
 
 
 class CIN(nn.Module):
-    """Each layer's vectors are weighted sums of the products of the last layer's with the fields, value by value."""
+    """The compressed interaction network. Layer n has `sizes[n]` vectors.
+
+    Each is a weighted sum of the element-wise products of the previous layer's vectors with the fields.
+    """
 
     def __init__(self, fields: int, sizes: Sizes) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Linear(last * fields, own, bias=False) for last, own in pairwise((fields, *sizes))
+            nn.Linear(previous_size * fields, size, bias=False) for previous_size, size in pairwise((fields, *sizes))
         )
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        """[batch, fields, dim] to the sum of each vector of every layer, [batch, sum(sizes)]."""
-        first = last = embeddings.mT
-        sums = []
+        """[batch, fields, dim] -> [batch, sum(sizes)]: the sum of the elements of each vector of every layer."""
+        x = x0 = embeddings.mT
+        pooled = []
         for layer in self.layers:
-            last = layer((last[..., None] * first[:, :, None]).flatten(2))
-            sums.append(last.sum(1))
-        return torch.cat(sums, 1)
+            x = layer((x[..., None] * x0[:, :, None]).flatten(2))
+            pooled.append(x.sum(1))
+        return torch.cat(pooled, 1)
 
 
 class XDeepFM(RankingModel):
+    """The sum of a linear model, a CIN and an MLP, which read the groups `wide`, `cin` and `deep`."""
+
     class Config(RankingModel.Config):
         cin: Sizes = Field((16, 16), min_length=1)
 
-    first_order = True
+    has_first_order_weights = True
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.wide, self.cin_group, self.deep_group = Wide(inputs), inputs.group("cin"), inputs.group("deep")
+        self.wide = Wide(inputs)
+        self.cin_group = inputs.group("cin")
+        self.deep_group = inputs.group("deep")
         if not self.cin_group.fields:
             raise RecmillError("model.groups.cin needs a feature with an embedding.")
-        self.cin, self.head = CIN(self.cin_group.fields, config.cin), nn.Linear(sum(config.cin), inputs.outputs, False)
+        self.cin = CIN(self.cin_group.fields, config.cin)
+        self.head = nn.Linear(sum(config.cin), inputs.outputs, bias=False)
         self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, fields, table_dim], [batch, numbers] -> [batch, outputs]"""
         vectors, _ = self.cin_group(embeddings[:, :, : self.config.embedding_dim], numbers)
         deep = self.deep(self.deep_group.flat(embeddings, numbers))
         return self.wide(embeddings, numbers) + self.head(self.cin(vectors)) + deep

@@ -1,1 +1,4 @@
-"""Models that retrieve a user's items from a catalogue."""
+"""Models that retrieve items from a catalogue for a user: `dssm`, `dat`, `mind` and `tdm`.
+
+`base` has their base classes, `layers` the layers that they share, and `item_tree` the tree that TDM searches.
+"""

@@ -1,8 +1,4 @@
-"""The Dual Augmented Two-tower model (Yu et al., 2021), with its adaptive mimic mechanism.
-
-Each tower also reads an augmented vector, which learns to mimic the other tower's output for its positive pairs. Those
-vectors follow the embeddings in the same rows of the tables, which saves a lookup.
-"""
+"""The Dual Augmented Two-tower model (Yu et al., 2021), with its adaptive mimic mechanism."""
 
 import torch
 from pydantic import Field
@@ -14,44 +10,60 @@ from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
 
 
 class DAT(TwoTowerModel):
+    """Each tower also reads an augmented vector, which learns to mimic the other tower's output for positive pairs."""
+
     class Config(TwoTowerModel.Config):
         user_mimic: float = Field(0.5, ge=0)
         item_mimic: float = Field(0.5, ge=0)
 
     @classmethod
     def extra_columns(cls, config: Config, outputs: int) -> int:
+        """An id's augmented vector follows its embedding in its table row, which saves a lookup."""
         return config.dim
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.user_ids, self.item_ids = _augmenting(inputs, "user"), _augmenting(inputs, "item")
-        self.user_tower, self.item_tower = (self.tower(own.width + config.dim) for own in (self.user, self.item))
+        self.user_augment_group = _augment_group(inputs, "user")
+        self.item_augment_group = _augment_group(inputs, "item")
+        self.user_tower = self.tower(self.user_group.width + config.dim)
+        self.item_tower = self.tower(self.item_group.width + config.dim)
 
-    def _augmented(self, ids: FeatureGroup, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return ids(embeddings, numbers)[0][:, :, ids.dim : ids.dim + self.config.dim].sum(1)
+    def _augmented_vectors(self, group: FeatureGroup, embeddings: Tensor, numbers: Tensor) -> Tensor:
+        """[batch, dim]: the sum of the augmented vectors of the group's ids."""
+        table_rows, _ = group(embeddings, numbers)
+        return table_rows[:, :, group.dim : group.dim + self.config.dim].sum(1)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        parts = self.user.flat(embeddings, numbers), self._augmented(self.user_ids, embeddings, numbers).detach()
-        return self.scaled(self.user_tower(torch.cat(parts, 1)))[:, None]
+        """Returns [batch, 1, dim]. The augmented vector is detached, as only the mimic loss trains it."""
+        features = self.user_group.flat(embeddings, numbers)
+        augmented = self._augmented_vectors(self.user_augment_group, embeddings, numbers).detach()
+        return self.normalize_if_cosine(self.user_tower(torch.cat([features, augmented], 1)))[:, None]
 
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        parts = self.item.flat(embeddings, numbers), self._augmented(self.item_ids, embeddings, numbers).detach()
-        return self.scaled(self.item_tower(torch.cat(parts, 1)))
+        """Returns [batch, dim]."""
+        features = self.item_group.flat(embeddings, numbers)
+        augmented = self._augmented_vectors(self.item_augment_group, embeddings, numbers).detach()
+        return self.normalize_if_cosine(self.item_tower(torch.cat([features, augmented], 1)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
-        users, items = self.both(embeddings, numbers, contrast)
-        of_users = self._augmented(self.user_ids, embeddings, numbers)[contrast.users]
-        of_items = contrast.of_all_ranks(self._augmented(self.item_ids, embeddings, numbers)[contrast.items])
-        mimicry = self.config.user_mimic * (of_users - items[contrast.targets].detach()).square().sum(1)
-        mimicry += self.config.item_mimic * (of_items[contrast.targets] - users[:, 0].detach()).square().sum(1)
-        return self.softmax_loss(users[:, 0], items, contrast) + mimicry
+    def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
+        """[users]: the sampled softmax loss, plus each augmented vector's squared distance from the other tower's."""
+        users, items = self.encode_batch(embeddings, numbers, batch)
+        user_augmented = self._augmented_vectors(self.user_augment_group, embeddings, numbers)[batch.users]
+        item_augmented = self._augmented_vectors(self.item_augment_group, embeddings, numbers)[batch.items]
+        item_augmented = batch.of_all_ranks(item_augmented)
+        mimic_loss = self.config.user_mimic * (user_augmented - items[batch.targets].detach()).square().sum(1)
+        mimic_loss += self.config.item_mimic * (item_augmented[batch.targets] - users[:, 0].detach()).square().sum(1)
+        return self.softmax_loss(users[:, 0], items, batch) + mimic_loss
 
 
-def _augmenting(inputs: ModelInputs, tower: str) -> FeatureGroup:
-    """By default the tower's first id that is no sequence, since a history's rows are the items' own."""
-    own = inputs.groups[tower]
-    ids = [name for name in own if inputs.features[name].table_rows and not inputs.features[name].is_sequence]
-    chosen = inputs.groups.get(f"{tower}_augment", ids[:1])
-    if not chosen or not set(chosen) <= set(ids):
+def _augment_group(inputs: ModelInputs, tower: str) -> FeatureGroup:
+    """The ids that have an augmented vector: by default the tower's first.
+
+    A sequence cannot have one, since a history shares its table rows with the items.
+    """
+    features = inputs.features
+    plain_ids = [name for name in inputs.groups[tower] if features[name].table_rows and not features[name].is_sequence]
+    members = inputs.group_members(f"{tower}_augment", plain_ids[:1])
+    if not members or not set(members) <= set(plain_ids):
         raise RecmillError(f"model.groups.{tower}_augment: dat needs ids of the {tower}'s tower that are no sequence.")
-    return inputs.group(f"{tower}_augment", chosen)
+    return FeatureGroup(inputs, members)

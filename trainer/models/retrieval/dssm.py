@@ -1,4 +1,4 @@
-"""DSSM (Huang et al., 2013), trained with a sampled softmax: a vector for the user, one for the item, their cosine."""
+"""DSSM (Huang et al., 2013): a vector for the user, one for the item, and their cosine as the score."""
 
 from torch import Tensor
 
@@ -7,16 +7,22 @@ from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
 
 
 class DSSM(TwoTowerModel):
+    """The plain two-tower model, trained with a sampled softmax."""
+
     def __init__(self, config: TwoTowerModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.user_tower, self.item_tower = self.tower(self.user.width), self.tower(self.item.width)
+        self.user_tower = self.tower(self.user_group.width)
+        self.item_tower = self.tower(self.item_group.width)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.scaled(self.user_tower(self.user.flat(embeddings, numbers)))[:, None]
+        """Returns [batch, 1, dim]."""
+        return self.normalize_if_cosine(self.user_tower(self.user_group.flat(embeddings, numbers)))[:, None]
 
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.scaled(self.item_tower(self.item.flat(embeddings, numbers)))
+        """Returns [batch, dim]."""
+        return self.normalize_if_cosine(self.item_tower(self.item_group.flat(embeddings, numbers)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
-        users, items = self.both(embeddings, numbers, contrast)
-        return self.softmax_loss(users[:, 0], items, contrast)
+    def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
+        """[users]: the sampled softmax loss."""
+        users, items = self.encode_batch(embeddings, numbers, batch)
+        return self.softmax_loss(users[:, 0], items, batch)

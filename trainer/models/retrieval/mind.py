@@ -1,7 +1,4 @@
-"""MIND (Li et al., 2019): routing parts a user's history into interests, each of which retrieves items of its own.
-
-The routing is `trainer.layers.sequences.Capsules`, which this model has by default.
-"""
+"""MIND (Li et al., 2019): capsule routing splits a user's history into interests, each of which retrieves items."""
 
 import torch
 from pydantic import Field
@@ -9,36 +6,43 @@ from torch import Tensor
 
 from features.runtime.errors import RecmillError
 from trainer.models.inputs import ModelInputs
-from trainer.models.retrieval.base import ContrastiveBatch, HistorySplitter, TwoTowerModel
+from trainer.models.retrieval.base import ContrastiveBatch, TwoTowerModel
+from trainer.models.retrieval.layers import HistorySplitter
 
 
 class MIND(TwoTowerModel):
+    """Two towers, with a user vector for each interest. The routing is `CapsuleRouting`, in the input encoder."""
+
     class Config(TwoTowerModel.Config):
         sharpness: float = Field(20, ge=0)
-        """Of the label-aware attention, by which the interest that is nearest to the item learns from it."""
+        """The label-aware attention's inverse temperature. The higher, the more only the nearest interest learns."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.parts = HistorySplitter(inputs)
-        if not self.parts.vectors:
+        self.splitter = HistorySplitter(inputs)
+        if not self.splitter.vector_count:
             raise RecmillError(
                 "mind needs a sequence of ids in retrieval.features, such as `{type: history, input: item, by: user}`."
             )
-        self.user_tower = self.tower(self.parts.width + self.parts.rest)
-        self.item_tower = self.tower(self.item.width)
+        self.user_tower = self.tower(self.splitter.history_width + self.splitter.profile_width)
+        self.item_tower = self.tower(self.item_group.width)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        interests, profile = self.parts(embeddings, numbers)
-        # One that a short history leaves empty would be the same for everybody, and would win with popular items.
+        """Returns [batch, interests, dim]."""
+        interests, profile = self.splitter(embeddings, numbers)
+        # An interest that a short history leaves empty would be the same for every user, and would retrieve popular
+        # items. So it becomes a copy of the first.
         interests = torch.where(interests.ne(0).any(2, keepdim=True), interests, interests[:, :1])
-        return self.scaled(
-            self.user_tower(torch.cat([interests, profile[:, None].expand(-1, self.parts.vectors, -1)], 2))
-        )
+        profiles = profile[:, None].expand(-1, self.splitter.vector_count, -1)
+        return self.normalize_if_cosine(self.user_tower(torch.cat([interests, profiles], 2)))
 
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.scaled(self.item_tower(self.item.flat(embeddings, numbers)))
+        """Returns [batch, dim]."""
+        return self.normalize_if_cosine(self.item_tower(self.item_group.flat(embeddings, numbers)))
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
-        interests, items = self.both(embeddings, numbers, contrast)
-        nearness = (items[contrast.targets, None] @ interests.mT).detach()
-        return self.softmax_loss(((nearness * self.config.sharpness).softmax(2) @ interests)[:, 0], items, contrast)
+    def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
+        """[users]: the sampled softmax loss, with a user's interests mixed by their attention to the positive item."""
+        interests, items = self.encode_batch(embeddings, numbers, batch)
+        similarities = (items[batch.targets, None] @ interests.mT).detach()
+        users = (similarities * self.config.sharpness).softmax(2) @ interests
+        return self.softmax_loss(users[:, 0], items, batch)

@@ -1,6 +1,6 @@
 """The Tree-based Deep Model (Zhu et al., 2018): a deep score of a user for each node of a tree over the items.
 
-A node is a positive if the chosen item lies under it. So a search need only follow the best nodes of each level.
+A node is a positive if the chosen item lies under it. So a beam search need only follow the best nodes of each level.
 """
 
 import torch
@@ -11,11 +11,14 @@ from torch.nn.functional import cross_entropy, embedding
 from trainer.models.base import Sizes
 from trainer.models.inputs import ModelInputs
 from trainer.models.layers.sequence_encoders import masked_softmax
-from trainer.models.retrieval.base import ContrastiveBatch, HistorySplitter, RetrievalModel
+from trainer.models.retrieval.base import ContrastiveBatch, RetrievalModel
 from trainer.models.retrieval.item_tree import ItemTree
+from trainer.models.retrieval.layers import HistorySplitter
 
 
 class TDM(RetrievalModel):
+    """Scores items and tree nodes alike: each attends to the user's history, and an MLP corrects the dot product."""
+
     class Config(RetrievalModel.Config):
         hidden: Sizes = ()
         scorer: Sizes = (32,)
@@ -29,46 +32,51 @@ class TDM(RetrievalModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.parts, self.tree = HistorySplitter(inputs), ItemTree(config.depth, config.dim)
-        self.user_tower, self.item_tower = self.tower(self.parts.width + self.parts.rest), self.tower(self.item.width)
-        self.step = nn.Linear(self.parts.width, config.dim, bias=False) if self.parts.vectors else None
+        self.splitter = HistorySplitter(inputs)
+        self.tree = ItemTree(config.depth, config.dim)
+        self.user_tower = self.tower(self.splitter.history_width + self.splitter.profile_width)
+        self.item_tower = self.tower(self.item_group.width)
+        has_history = self.splitter.vector_count > 0
+        # Projects a step of the history. The name is a stored key.
+        self.step = nn.Linear(self.splitter.history_width, config.dim, bias=False) if has_history else None
         self.scorer = self.mlp(2 * config.dim, *config.scorer, outputs=1)
 
     def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        """The user's own vector, and then each step of the history. One that is not there is all zeros."""
+        """Returns [batch, 1 + steps, dim]: the user's vector, and then each step of the history. Padding is zeros."""
         if not self.step:
-            return self.user_tower(self.user.flat(embeddings, numbers))[:, None]
-        steps, profile = self.parts(embeddings, numbers)
-        mean = steps.sum(1) / steps.ne(0).any(2).sum(1, keepdim=True).clamp(min=1)
-        return torch.cat([self.user_tower(torch.cat([mean, profile], 1))[:, None], self.step(steps)], 1)
+            return self.user_tower(self.user_group.flat(embeddings, numbers))[:, None]
+        steps, profile = self.splitter(embeddings, numbers)
+        mean_step = steps.sum(1) / steps.ne(0).any(2).sum(1, keepdim=True).clamp(min=1)
+        user = self.user_tower(torch.cat([mean_step, profile], 1))[:, None]
+        return torch.cat([user, self.step(steps)], 1)
 
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        return self.item_tower(self.item.flat(embeddings, numbers))
+        """Returns [batch, dim]."""
+        return self.item_tower(self.item_group.flat(embeddings, numbers))
 
     def paired(self, users: Tensor, items: Tensor) -> Tensor:
-        """Of items and of nodes alike. Each attends to the history in its own way."""
+        """Users [batch, 1 + steps, dim], items or nodes [batch, n, dim] -> [batch, n]"""
         user, steps = users[:, :1], users[:, 1:]
         if self.step:
             user = user + masked_softmax(items @ steps.mT, steps.ne(0).any(2)[:, None]) @ steps
-        match = user * items
-        return match.sum(2) + self.scorer(torch.cat([match, items], 2).flatten(0, 1)).view(match.shape[:2])
+        products = user * items
+        return products.sum(2) + self.scorer(torch.cat([products, items], 2).flatten(0, 1)).view(products.shape[:2])
 
-    def loss(self, embeddings: Tensor, numbers: Tensor, contrast: ContrastiveBatch) -> Tensor:
-        """A softmax over each level's drawn nodes, and one over some of the batch's candidates."""
-        users, items = self.both(embeddings, numbers, contrast)
-        targets, config = contrast.targets[:, None], self.config
-        drawn = torch.randint(len(items), (len(users), config.item_negatives), device=users.device)
-        chosen = torch.cat([targets, drawn], 1)
-        logits = self.paired(users, embedding(chosen, items)).float() + contrast.offsets().gather(1, chosen)
-        of_items = _against_the_first(logits, chosen)
+    def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
+        """[users]: a softmax loss over some of the candidates, plus the mean of one over each level's sampled nodes."""
+        users, items = self.encode_batch(embeddings, numbers, batch)
+        negatives = torch.randint(len(items), (len(users), self.config.item_negatives), device=users.device)
+        candidates = torch.cat([batch.targets[:, None], negatives], 1)
+        logits = self.paired(users, embedding(candidates, items)).float() + batch.offsets().gather(1, candidates)
+        item_loss = _sampled_softmax_loss(logits, candidates)
 
-        nodes = self.tree.paths(contrast.keys[contrast.targets], config.level_negatives)
+        nodes = self.tree.sample_nodes(batch.keys[batch.targets], self.config.level_negatives)
         logits = self.paired(users, self.tree.nodes(nodes.flatten(1))).float().view(nodes.shape)
-        of_levels = _against_the_first(logits.flatten(0, 1), nodes.flatten(0, 1)).view(nodes.shape[:2])
-        return of_items + of_levels.mean(1)
+        level_losses = _sampled_softmax_loss(logits.flatten(0, 1), nodes.flatten(0, 1)).view(nodes.shape[:2])
+        return item_loss + level_losses.mean(1)
 
 
-def _against_the_first(logits: Tensor, drawn: Tensor) -> Tensor:
-    """The first is the positive. A negative that happens to be the same does not count."""
-    hits = (drawn == drawn[:, :1]) & (torch.arange(drawn.shape[1], device=drawn.device) > 0)
-    return cross_entropy(logits.masked_fill(hits, -torch.inf), drawn.new_zeros(len(drawn)), reduction="none")
+def _sampled_softmax_loss(logits: Tensor, ids: Tensor) -> Tensor:
+    """[rows, n] twice -> [rows]. Column 0 is the positive. A negative that has the positive's id does not count."""
+    accidental_hits = (ids == ids[:, :1]) & (torch.arange(ids.shape[1], device=ids.device) > 0)
+    return cross_entropy(logits.masked_fill(accidental_hits, -torch.inf), ids.new_zeros(len(ids)), reduction="none")

@@ -1,9 +1,10 @@
 """DLRM-HSTU (Zhai et al., 2024), the ranker of MLPerf's DLRMv4, with ULTRA-HSTU's parts as options.
 
-A sequence is the context's tokens, a timeline's events and the candidates. No candidate sees another, so any number
-share one pass. Each timeline has a stack of its own, which makes several a mixture of transducers.
+A sequence is the context's tokens, a timeline's events, and a candidate token for each row. No candidate sees another,
+so any number of rows share one pass. Each timeline has a separate stack, which makes several a mixture of transducers.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Self
 
@@ -20,29 +21,40 @@ from trainer.batch.uploads import upload
 from trainer.models.attention.masks import AttentionMask
 from trainer.models.base import Activation, RankingModel, Sizes
 from trainer.models.inputs import FeatureGroup, ModelInputs, flatten_inputs
-from trainer.models.sequential.hstu_layers import ProductionLayer, run
+from trainer.models.layers.mlp import Mlp
+from trainer.models.sequential.hstu_layers import ProductionLayer
 from trainer.models.sequential.jagged import JaggedConcat
-from trainer.models.sequential.next_item import StackConfig
+from trainer.models.sequential.stack import StackConfig, run_layer
 
-AGE_BUCKETS, MOST_KINDS = 2048, 1024
+AGE_BUCKETS = 2048
+"""An event's bucket is the square root of its age in minutes."""
+MAX_QUOTA_IDS = 1024
 
 
 class QuotaSpec(Section):
+    """A sequence keeps only the latest `events` for each id of the field `of`."""
+
     of: str
     events: PositiveInt
 
 
-class SemiLocal(Section):
+class SemiLocalSpec(Section):
+    """Semi-local attention: a token sees only the last `window` positions, and the `first` tokens of its sequence."""
+
     window: PositiveInt
     first: NonNegativeInt = 0
 
 
-class Truncation(Section):
+class TruncationSpec(Section):
+    """Attention truncation: `after` so many layers, a sequence keeps only its latest `events`."""
+
     after: PositiveInt
     events: NonNegativeInt
 
 
 class DLRMHSTU(RankingModel):
+    """Multiplies the transducers' output for a candidate by an MLP of its features. An MLP head gives the logits."""
+
     class Config(StackConfig, RankingModel.Config):
         width: PositiveInt = 32
         hidden: Sizes = (32,)
@@ -52,12 +64,12 @@ class DLRMHSTU(RankingModel):
         input_dropout: float = Field(0, ge=0, lt=1)
         longest: PositiveInt | None = None
         quota: QuotaSpec | None = None
-        semi_local: SemiLocal | None = None
-        truncation: Truncation | None = None
+        semi_local: SemiLocalSpec | None = None
+        truncation: TruncationSpec | None = None
 
         @model_validator(mode="after")
-        def _coherent(self) -> Self:
-            self.head_width(self.width)
+        def _check_options(self) -> Self:
+            self.head_dim_for(self.width)
             if self.truncation and self.truncation.after >= self.layers:
                 raise ValueError(f"truncation.after must be less than the {self.layers} layers.")
             if self.norm == "batch" or self.activation == "dice":
@@ -69,123 +81,184 @@ class DLRMHSTU(RankingModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        features, timelines = inputs.all_features, inputs.all_features.timelines.values()
-        keys = {each for own in timelines for each in features.point_in_time[own.time_feature].by}
-        usual = [name for name, own in inputs.features.items() if own.inputs and keys.issuperset(own.inputs)]
-        context = inputs.groups.get("context", [n for n in usual if n not in inputs.groups.get("candidate", ())])
-        candidate = inputs.groups.get("candidate", [name for name in inputs.features if name not in context])
-        inputs.asked += ["context", "candidate"]
-        self.context, self.candidate = FeatureGroup(inputs, context), FeatureGroup(inputs, candidate)
-        if not self.candidate.width:
+        context = inputs.group_members("context", _default_context(inputs))
+        candidate = inputs.group_members("candidate", [name for name in inputs.features if name not in context])
+        self.context_group = FeatureGroup(inputs, context)
+        self.candidate_group = FeatureGroup(inputs, candidate)
+        if not self.candidate_group.width:
             raise RecmillError("model: dlrm_hstu needs a feature of the candidate, such as its id.")
-        # An encoder's query, or selection, may bring other features into the context's vectors.
-        alike = (
-            list(inputs.features)
-            if any(inputs.features[n].stepped for n in context if n in inputs.features)
-            else context
-        )
-        self.reading = TimelineSequencer(
-            features, config.width, alike, _quota(config.quota, inputs), config.stochastic_length
-        )
 
-        stacks = [Transducer(self, inputs, own, list(candidate)) for own in timelines]
-        self.stacks, self.longest = nn.ModuleList(stacks), max(len(own.places) for own in stacks)
-        self.item = self.mlp(self.candidate.width, *config.hidden, outputs=config.width * len(self.stacks))
+        # Rows share a sequence only if they agree in the context. A sequence encoder's query may bring any other
+        # feature into the context's vectors, and then they must agree in all.
+        has_encoder = any(inputs.features[name].stepped for name in context if name in inputs.features)
+        must_agree = list(inputs.features if has_encoder else context)
+        quota = _resolve_quota(config.quota, inputs) if config.quota else None
+        features = inputs.feature_set
+        self.reading = TimelineSequencer(features, config.width, must_agree, quota, config.stochastic_length)
+
+        stacks = [Transducer(self, inputs, timeline, candidate) for timeline in features.timelines.values()]
+        self.stacks = nn.ModuleList(stacks)
+        self.longest = max(stack.max_length for stack in stacks)
+        self.item = self.mlp(self.candidate_group.width, *config.hidden, outputs=config.width * len(stacks))
         self.head = self.mlp(self.item.width, *config.hidden, outputs=inputs.outputs)
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
-        context = self.context(embeddings, numbers)
-        users = [stack(embeddings, numbers, *context, own) for stack, own in zip(self.stacks, histories, strict=True)]
-        return self.head(torch.cat(users, 1) * self.item(self.candidate.flat(embeddings, numbers)))
+    def forward(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
+        """[batch, fields, dim], [batch, numbers], and each timeline's events -> [batch, outputs]"""
+        context = self.context_group(embeddings, numbers)
+        users = [
+            stack(embeddings, numbers, context, timeline)
+            for stack, timeline in zip(self.stacks, timelines, strict=True)
+        ]
+        return self.head(torch.cat(users, 1) * self.item(self.candidate_group.flat(embeddings, numbers)))
 
 
 class Transducer(nn.Module):
-    """An event's token is its content and its action. The content is the fields that a candidate has too."""
+    """The HSTU stack of one timeline, with the layers that make its tokens.
 
-    shared: Tensor
-    acted: Tensor
-    opposite: Tensor
+    An event's *content* is the fields that a candidate has too, such as the item. Its *action* is all the others. An
+    event's token is its content plus its action. A candidate's is its content plus its other features.
+    """
 
-    def __init__(self, model: DLRMHSTU, inputs: ModelInputs, timeline: Timeline, candidate: list[str]) -> None:
+    content_fields: Tensor
+    action_fields: Tensor
+    candidate_content_fields: Tensor
+
+    def __init__(self, model: DLRMHSTU, inputs: ModelInputs, timeline: Timeline, candidate: Collection[str]) -> None:
         super().__init__()
-        config, features, context = model.config, inputs.all_features, model.context
-        self.config, width, dim = config, config.width, inputs.dim
-        sources = [features.resolve_input(name) for name in timeline.fields if features.features[name].table_rows]
-        shared = [n for n, name in enumerate(sources) if name in candidate and name in inputs.field_names]
-        acted = [n for n in range(len(sources)) if n not in shared]
-        opposite = [inputs.field_names.index(str(sources[n])) for n in shared]
-        # Indexing with a list would copy it to the device, and wait, in every step.
-        for name, fields in {"shared": shared, "acted": acted, "opposite": opposite}.items():
-            self.register_buffer(name, torch.tensor(fields, dtype=torch.int64), persistent=False)
-        self.rest = FeatureGroup(inputs, [name for name in candidate if name not in (sources[n] for n in shared)])
-        self.content, self.action, self.of_rest = (
-            model.mlp(size, *config.token_hidden, outputs=width) if size else None
-            for size in (
-                len(shared) * dim,
-                len(acted) * dim + inputs.timeline_numbers(timeline.name),
-                self.rest.width,
-            )
-        )
-        self.asking = nn.Parameter(torch.randn(width) * 0.02)
-        self.contextual = context.fields + bool(context.numbers)
-        self.of_context = nn.ModuleList(
-            nn.Linear(size, width) for size in [dim] * context.fields + [context.numbers] if size
-        )
+        self.config = config = model.config
+        features, context, width = inputs.feature_set, model.context_group, config.width
 
-        most = self.contextual + model.reading.max_events(timeline.name) + 1
-        if (longest := config.longest or most) < most:
-            raise RecmillError(f"model.longest: a sequence of {timeline.name} has up to {most:,} tokens.")
-        self.places, self.ages = (nn.Parameter(torch.randn(size, width) * 0.02) for size in (longest, AGE_BUCKETS))
-        shape = width, config.heads, config.head_width(width), config.layer_dropout, longest
-        self.layers = nn.ModuleList(ProductionLayer(*shape) for _ in range(config.layers))
-        self.dropout, self.norm = nn.Dropout(config.input_dropout), nn.LayerNorm(width)
+        # For each id field of an event, the rows' feature that it was recorded from.
+        sources = [features.resolve_input(name) for name in timeline.fields if features.features[name].table_rows]
+        content = [str(name) for name in sources if name in candidate and name in inputs.field_names]
+        field_indices = {
+            "content_fields": [index for index, name in enumerate(sources) if name in content],
+            "action_fields": [index for index, name in enumerate(sources) if name not in content],
+            "candidate_content_fields": [inputs.field_names.index(name) for name in content],
+        }
+        # They are buffers, as indexing with a list would copy it to the device, and wait, in every step.
+        for name, indices in field_indices.items():
+            self.register_buffer(name, torch.tensor(indices, dtype=torch.int64), persistent=False)
+        self.rest_group = FeatureGroup(inputs, [name for name in candidate if name not in content])
+
+        def token_mlp(input_width: int) -> Mlp | None:
+            return model.mlp(input_width, *config.token_hidden, outputs=width) if input_width else None
+
+        # The names of these layers and parameters are stored keys.
+        self.content = token_mlp(len(content) * inputs.dim)
+        self.action = token_mlp(len(self.action_fields) * inputs.dim + inputs.event_numbers(timeline.name))
+        self.of_rest = token_mlp(self.rest_group.width)  # for the candidate's other features
+        self.asking = nn.Parameter(torch.randn(width) * 0.02)  # added to every candidate's token
+        context_widths = [inputs.dim] * context.fields + ([context.numbers] if context.numbers else [])
+        self.of_context = nn.ModuleList(nn.Linear(size, width) for size in context_widths)  # each makes one token
+        self.context_length = len(context_widths)
+
+        needed_length = self.context_length + model.reading.max_events(timeline.name) + 1
+        self.max_length: int = config.longest or needed_length
+        if self.max_length < needed_length:
+            raise RecmillError(f"model.longest: a sequence of {timeline.name} has up to {needed_length:,} tokens.")
+        self.places = nn.Parameter(torch.randn(self.max_length, width) * 0.02)  # position embeddings
+        self.ages = nn.Parameter(torch.randn(AGE_BUCKETS, width) * 0.02)
+        self.layers = nn.ModuleList(
+            ProductionLayer(width, config.heads, config.head_dim_for(width), config.layer_dropout, self.max_length)
+            for _ in range(config.layers)
+        )
+        self.dropout = nn.Dropout(config.input_dropout)
+        self.norm = nn.LayerNorm(width)
 
     def forward(
-        self, embeddings: Tensor, numbers: Tensor, context: Tensor, context_numbers: Tensor, history: TimelineTensors
+        self, embeddings: Tensor, numbers: Tensor, context: tuple[Tensor, Tensor], timeline: TimelineTensors
     ) -> Tensor:
-        """Each row's [width]."""
-        config, device, rows = self.config, embeddings.device, history.row_counts
-        firsts, owners = upload(rows.cumsum(0) - rows, device), torch.repeat_interleave(history.lengths)
-        parts = [own.index_select(0, firsts) for own in (*context.unbind(1), context_numbers)]
-        contextual = [layer(own) for layer, own in zip(self.of_context, parts, strict=False)]
-        candidates, events = self.asking.expand(len(embeddings), -1), embeddings.new_zeros(len(owners), 1)
+        """[batch, fields, dim], [batch, numbers], the context's part of both, and the events -> [batch, width]"""
+        config, device = self.config, embeddings.device
+        row_counts = timeline.row_counts
+        first_rows = upload(row_counts.cumsum(0) - row_counts, device)
+        context_tokens = self._context_tokens(*context, first_rows)
+        candidates, events = self._candidate_and_event_tokens(embeddings, numbers, timeline)
+
+        scale = config.width**0.5
+        positions, ages = _positions_and_ages(timeline, first_rows)
+        # A candidate would have position 0 and age 0. Those embeddings are constant, so `asking` stands for them.
+        events = events * scale + self.places.index_select(0, positions) + self.ages.index_select(0, ages)
+        leading = torch.stack(context_tokens, 1).flatten(0, 1) if context_tokens else events[:0]
+        concat = JaggedConcat(device, torch.full_like(row_counts, self.context_length), timeline.lengths, row_counts)
+        tokens = self.dropout(concat(leading * scale, events, candidates * scale))
+
+        mask = AttentionMask(concat.lengths, row_counts, self.context_length)
+        if config.semi_local:
+            mask = replace(mask, window=config.semi_local.window, global_tokens=config.semi_local.first)
+        for index, layer in enumerate(self.layers):
+            if config.truncation and index == config.truncation.after:
+                tokens, mask = _truncate(tokens, mask, config.truncation.events)
+            tokens = run_layer(layer, tokens, mask, recompute=config.recompute)
+        return self.norm(_select(tokens, mask.indices >= mask.history_ends))
+
+    def _context_tokens(self, embeddings: Tensor, numbers: Tensor, first_rows: Tensor) -> list[Tensor]:
+        """[sequences, width] for each field of the context, and for its numbers. A sequence's rows agree in them."""
+        parts = [part.index_select(0, first_rows) for part in (*embeddings.unbind(1), numbers)]
+        return [layer(part) for layer, part in zip(self.of_context, parts, strict=False)]
+
+    def _candidate_and_event_tokens(
+        self, embeddings: Tensor, numbers: Tensor, timeline: TimelineTensors
+    ) -> tuple[Tensor, Tensor]:
+        """Returns [batch, width] and [events, width]."""
+        candidates = self.asking.expand(len(embeddings), -1)
+        events = embeddings.new_zeros(len(timeline.times), 1)
         if self.content:
-            candidates = candidates + self.content(embeddings.index_select(1, self.opposite).flatten(1))
-            events = events + self.content(history.embeddings.index_select(1, self.shared).flatten(1))
+            candidates = candidates + self.content(embeddings.index_select(1, self.candidate_content_fields).flatten(1))
+            events = events + self.content(timeline.embeddings.index_select(1, self.content_fields).flatten(1))
         if self.of_rest:
-            candidates = candidates + self.of_rest(self.rest.flat(embeddings, numbers))
+            candidates = candidates + self.of_rest(self.rest_group.flat(embeddings, numbers))
         if self.action:
-            events = events + self.action(
-                flatten_inputs(history.embeddings.index_select(1, self.acted), history.numbers)
-            )
-
-        # A candidate is at place 0 and of age 0, and its own token has learnt that.
-        places = upload(history.lengths.cumsum(0)[owners] - torch.arange(len(owners)), device)
-        ages = (history.row_times[firsts][upload(owners, device)] - history.times).clamp(min=0) // 60
-        ages = ages.double().sqrt().long().clamp(max=AGE_BUCKETS - 1)
-        events = events * config.width**0.5 + self.places.index_select(0, places) + self.ages.index_select(0, ages)
-        weave = JaggedConcat(device, torch.full_like(rows, self.contextual), history.lengths, rows)
-        leading = torch.stack(contextual, 1).flatten(0, 1) if contextual else events[:0]
-        tokens = self.dropout(weave(leading * config.width**0.5, events, candidates * config.width**0.5))
-
-        local = config.semi_local
-        mask = AttentionMask(weave.lengths, rows, self.contextual, *((local.window, local.first) if local else ()))
-        for number, layer in enumerate(self.layers):
-            if config.truncation and number == config.truncation.after:
-                kept = (mask.numbers < mask.contextual) | (mask.numbers >= mask.ends - config.truncation.events)
-                tokens = tokens.index_select(0, upload(kept.nonzero()[:, 0], device))
-                mask = replace(mask, lengths=torch.bincount(mask.owners[kept], minlength=len(rows)))
-            tokens = run(layer, config.recompute, tokens, mask)
-        return self.norm(tokens.index_select(0, upload((mask.numbers >= mask.ends).nonzero()[:, 0], device)))
+            actions = timeline.embeddings.index_select(1, self.action_fields)
+            events = events + self.action(flatten_inputs(actions, timeline.numbers))
+        return candidates, events
 
 
-def _quota(spec: QuotaSpec | None, inputs: ModelInputs) -> EventQuota | None:
-    if spec is None:
-        return None
-    features = inputs.all_features
-    if spec.of not in (fields := [name for own in features.timelines.values() for name in own.fields]):
+def _positions_and_ages(timeline: TimelineTensors, first_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """[events] twice: each event's position, counted back from 1 for the newest, and its age bucket."""
+    device = timeline.times.device
+    sequence_ids = torch.repeat_interleave(timeline.lengths)
+    positions = timeline.lengths.cumsum(0)[sequence_ids] - torch.arange(len(sequence_ids))
+    sequence_times = timeline.row_times[first_rows]
+    minutes = (sequence_times[upload(sequence_ids, device)] - timeline.times).clamp(min=0) // 60
+    return upload(positions, device), minutes.double().sqrt().long().clamp(max=AGE_BUCKETS - 1)
+
+
+def _truncate(tokens: Tensor, mask: AttentionMask, event_count: int) -> tuple[Tensor, AttentionMask]:
+    """Keeps each sequence's context, its latest `event_count` events and its candidates."""
+    keep = (mask.indices < mask.context_length) | (mask.indices >= mask.history_ends - event_count)
+    lengths = torch.bincount(mask.sequence_ids[keep], minlength=len(mask.lengths))
+    return _select(tokens, keep), replace(mask, lengths=lengths)
+
+
+def _select(tokens: Tensor, keep: Tensor) -> Tensor:
+    """`tokens[keep]`, for a boolean `keep` on the CPU, without waiting for the device."""
+    return tokens.index_select(0, upload(keep.nonzero()[:, 0], tokens.device))
+
+
+def _default_context(inputs: ModelInputs) -> list[str]:
+    """The features that are made only from the timelines' `by` columns, such as the user's id."""
+    features = inputs.feature_set
+    by_columns = {
+        column
+        for timeline in features.timelines.values()
+        for column in features.point_in_time[timeline.time_feature].by
+    }
+    return [
+        name
+        for name, feature in inputs.features.items()
+        if feature.inputs and by_columns.issuperset(feature.inputs) and name not in inputs.groups.get("candidate", ())
+    ]
+
+
+def _resolve_quota(spec: QuotaSpec, inputs: ModelInputs) -> EventQuota:
+    features = inputs.feature_set
+    fields = [name for timeline in features.timelines.values() for name in timeline.fields]
+    if spec.of not in fields:
         raise RecmillError(f'model.quota.of: no timeline has "{spec.of}". {did_you_mean(spec.of, fields, "fields")}')
     field = features.features[spec.of]
-    if field.zch or field.mean_pooled or not 0 < (field.table_rows or 0) <= MOST_KINDS:
-        raise RecmillError(f"model.quota.of: {spec.of} must be one of up to {MOST_KINDS:,} ids, without zch.")
-    return EventQuota(spec.of, field.table_rows or 0, spec.events)
+    id_count = field.table_rows or 0
+    if field.zch or field.mean_pooled or not 0 < id_count <= MAX_QUOTA_IDS:
+        raise RecmillError(f"model.quota.of: {spec.of} must be one of up to {MAX_QUOTA_IDS:,} ids, without zch.")
+    return EventQuota(spec.of, id_count, spec.events)

@@ -7,34 +7,53 @@ from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
 from trainer.models.attention.masks import AttentionMask
 from trainer.models.inputs import ModelInputs
-from trainer.models.sequential.hstu_layers import ResearchLayer, run
+from trainer.models.sequential.hstu_layers import ResearchLayer
 from trainer.models.sequential.jagged import JaggedConcat
 from trainer.models.sequential.next_item import NextItemModel
+from trainer.models.sequential.stack import run_layer
 
 
 class HSTU(NextItemModel):
+    """A stack of HSTU layers, whose attention is biased by the time until the event that a token predicts."""
+
     def __init__(self, config: NextItemModel.Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        shape = config.dim, config.heads, config.head_width(config.dim), config.dropout, self.longest
-        self.layers = nn.ModuleList(ResearchLayer(*shape) for _ in range(config.layers))
+        head_dim = config.head_dim_for(config.dim)
+        self.layers = nn.ModuleList(
+            ResearchLayer(config.dim, config.heads, head_dim, config.dropout, self.max_length)
+            for _ in range(config.layers)
+        )
 
-    def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
-        """A token is asked at the time of the next event. The last is asked by each of its rows, at that row's time."""
-        device, ends, final = tokens.device, weave.lengths.cumsum(0) - 1, history.future_events == 0
-        finals = torch.bincount(history.sequence_ids[final], minlength=len(ends))
-        asking = JaggedConcat(torch.device("cpu"), history.lengths, finals)
-        inner = torch.arange(len(history.times)) + torch.repeat_interleave(history.lengths)
-        chosen = asking(inner, ends[history.sequence_ids[final]])
-        reads = (asking.lengths.cumsum(0) - finals)[history.sequence_ids] - history.future_events
-        reads[final], mask = asking.destinations[1], AttentionMask(asking.lengths, finals)
+    def run_stack(self, tokens: Tensor, lengths: Tensor, timeline: TimelineTensors) -> Tensor:
+        """[tokens, dim] -> [rows, dim]
 
-        asked = torch.cat([history.times, history.row_times[upload(final.nonzero()[:, 0], device)]])
-        asked = asked[upload(asking(*torch.arange(len(asked)).split([len(inner), int(finals.sum())])), device)]
-        # An event's time is that at which the token before it was asked. The first token has no gap.
-        own, before = torch.arange(len(asked)), mask.offsets[mask.owners] + mask.places - 1
-        times = asked[upload(torch.where(mask.places > 0, before, own), device)]
+        A token's query time is that of the next event. A sequence's last token has no next event, so it is copied for
+        each *final* row, which sees the whole sequence. Each copy is a candidate, with its row's time as query time.
+        """
+        device = tokens.device
+        event_count = len(timeline.times)
+        is_final = timeline.future_events == 0
+        final_sequences = timeline.sequence_ids[is_final]
+        copy_counts = torch.bincount(final_sequences, minlength=len(lengths))
 
-        tokens = tokens.index_select(0, upload(chosen, device))
+        # A new sequence is the tokens that have a next event, followed by the copies of the last token.
+        concat = JaggedConcat(torch.device("cpu"), timeline.lengths, copy_counts)
+        mask = AttentionMask(concat.lengths, copy_counts)
+        tokens_with_next = torch.arange(event_count) + torch.repeat_interleave(timeline.lengths)
+        last_tokens = lengths.cumsum(0) - 1
+        source_tokens = concat(tokens_with_next, last_tokens[final_sequences])
+        output_tokens = (concat.lengths.cumsum(0) - copy_counts)[timeline.sequence_ids] - timeline.future_events
+        output_tokens[is_final] = concat.destinations[1]
+
+        times = torch.cat([timeline.times, timeline.row_times[upload(is_final.nonzero()[:, 0], device)]])
+        time_order = concat(torch.arange(event_count), torch.arange(event_count, len(times)))
+        query_times = times[upload(time_order, device)]
+        # A token's event time is the previous token's query time. The start token has no event, and takes its query's.
+        previous_tokens = mask.offsets[mask.sequence_ids] + mask.positions - 1
+        time_sources = torch.where(mask.positions > 0, previous_tokens, torch.arange(len(times)))
+        key_times = query_times[upload(time_sources, device)]
+
+        tokens = tokens.index_select(0, upload(source_tokens, device))
         for layer in self.layers:
-            tokens = run(layer, self.config.recompute, tokens, mask, times, asked)
-        return tokens.index_select(0, upload(reads, device))
+            tokens = run_layer(layer, tokens, mask, key_times, query_times, recompute=self.config.recompute)
+        return tokens.index_select(0, upload(output_tokens, device))

@@ -1,12 +1,12 @@
-"""The HSTU layer (Zhai et al., 2024), in the form of the paper's experiments and in that of production."""
+"""The HSTU layer (Zhai et al., 2024), in the form of the paper's experiments and in that of its production model.
 
-from collections.abc import Callable
-from typing import Any
+Both project a token to U, V, Q and K, attend without a softmax, and gate the result by U. `max_length` is the most
+tokens of a sequence. The attention is divided by that constant, so that a score does not depend on its batch.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
-from torch.utils.checkpoint import checkpoint
 
 from trainer.models.attention.dispatch import attention
 from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, RelativeBias
@@ -14,48 +14,53 @@ from trainer.models.attention.masks import TIME_BUCKETS, AttentionMask, Relative
 EPSILON = 1e-6
 
 
-def run(layer: Callable[..., Tensor], recompute: bool, *inputs: Any) -> Tensor:
-    """With `recompute` only its inputs are kept, and the backward pass runs it again."""
-    return checkpoint(layer, *inputs, use_reentrant=False) if recompute and torch.is_grad_enabled() else layer(*inputs)
-
-
 class ResearchLayer(nn.Module):
-    """`longest` divides the attention. It is a constant, or a score would depend on its batch."""
+    """The layer of the paper's public experiments, with a relative bias by position and by time."""
 
-    def __init__(self, width: int, heads: int, head_dim: int, dropout: float, longest: int) -> None:
+    def __init__(self, width: int, heads: int, head_dim: int, dropout: float, max_length: int) -> None:
         super().__init__()
-        self.heads, self.longest, self.dropout = heads, longest, nn.Dropout(dropout)
-        self.project, self.output = (
-            nn.Linear(width, 4 * heads * head_dim, bias=False),
-            nn.Linear(heads * head_dim, width),
-        )
-        self.by_place, self.by_time = (
-            nn.Parameter(torch.randn(size) * 0.02) for size in (2 * longest - 1, TIME_BUCKETS)
-        )
+        self.heads = heads
+        self.max_length = max_length
+        self.dropout = nn.Dropout(dropout)
+        self.project = nn.Linear(width, 4 * heads * head_dim, bias=False)
+        self.output = nn.Linear(heads * head_dim, width)
+        # The relative bias by position and by time. The names are stored keys.
+        self.by_place = nn.Parameter(torch.randn(2 * max_length - 1) * 0.02)
+        self.by_time = nn.Parameter(torch.randn(TIME_BUCKETS) * 0.02)
         nn.init.normal_(self.project.weight, std=0.02)
         nn.init.xavier_uniform_(self.output.weight)
 
-    def forward(self, tokens: Tensor, mask: AttentionMask, times: Tensor, asked: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, mask: AttentionMask, key_times: Tensor, query_times: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens, width]. The times are [tokens], as `RelativeBias` takes them."""
         projected = silu(self.project(layer_norm(tokens, tokens.shape[1:], eps=EPSILON)))
         u, v, q, k = projected.unflatten(1, (4, self.heads, -1)).unbind(1)
-        attended = attention(
-            q, k, v, mask, 1, self.longest, RelativeBias(self.by_place, self.by_time, times, asked)
-        ).flatten(1)
-        return tokens + self.output(self.dropout(u.flatten(1) * layer_norm(attended, attended.shape[1:], eps=EPSILON)))
+        bias = RelativeBias(self.by_place, self.by_time, key_times, query_times)
+        attended = attention(q, k, v, mask, 1, self.max_length, bias).flatten(1)
+        gated = u.flatten(1) * layer_norm(attended, attended.shape[1:], eps=EPSILON)
+        return tokens + self.output(self.dropout(gated))
 
 
 class ProductionLayer(nn.Module):
-    def __init__(self, width: int, heads: int, head_dim: int, dropout: float, longest: int) -> None:
+    """The layer of DLRM-HSTU. It has no relative bias, and its output also reads U and the ungated attention."""
+
+    def __init__(self, width: int, heads: int, head_dim: int, dropout: float, max_length: int) -> None:
         super().__init__()
-        self.heads, self.scale, self.longest, self.dropout = heads, head_dim**-0.5, longest, nn.Dropout(dropout)
-        self.before, self.after = nn.LayerNorm(width, EPSILON), nn.LayerNorm(heads * head_dim, EPSILON)
+        self.heads = heads
+        self.scale = head_dim**-0.5
+        self.max_length = max_length
+        self.dropout = nn.Dropout(dropout)
+        # The norms before and after the attention. The names are stored keys.
+        self.before = nn.LayerNorm(width, EPSILON)
+        self.after = nn.LayerNorm(heads * head_dim, EPSILON)
         self.project = nn.Linear(width, 4 * heads * head_dim)
         self.output = nn.Linear(3 * heads * head_dim, width, bias=False)
-        for weight in (self.project.weight, self.output.weight):
-            nn.init.xavier_uniform_(weight)
+        nn.init.xavier_uniform_(self.project.weight)
+        nn.init.xavier_uniform_(self.output.weight)
         nn.init.zeros_(self.project.bias)
 
     def forward(self, tokens: Tensor, mask: AttentionMask) -> Tensor:
+        """[tokens, width] -> [tokens, width]"""
         u, v, q, k = self.project(self.before(tokens)).unflatten(1, (4, self.heads, -1)).unbind(1)
-        u, attended = silu(u).flatten(1), attention(q, k, v, mask, self.scale, self.longest, None).flatten(1)
+        u = silu(u).flatten(1)
+        attended = attention(q, k, v, mask, self.scale, self.max_length, None).flatten(1)
         return tokens + self.output(self.dropout(torch.cat([u, attended, u * self.after(attended)], 1)))

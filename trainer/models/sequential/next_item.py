@@ -1,13 +1,12 @@
-"""What HSTU and SASRec have in common: a causal stack over a timeline, whose every place predicts the next item."""
+"""The base of HSTU and SASRec: a causal stack over a timeline, in which every position predicts the next item."""
 
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from features.runtime.sections import Section
 from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.batch.uploads import upload
@@ -15,41 +14,30 @@ from trainer.models.base import Sizes
 from trainer.models.inputs import FeatureGroup, ModelInputs
 from trainer.models.retrieval.base import TwoTowerModel
 from trainer.models.sequential.jagged import JaggedConcat
+from trainer.models.sequential.stack import StackConfig
 
-MASKED = -1e4
-
-
-class StackConfig(Section):
-    layers: PositiveInt = 2
-    heads: PositiveInt = 1
-    head_dim: int | None = Field(None, gt=0, le=256)
-    stochastic_length: float | None = Field(None, gt=1, le=2)
-    recompute: bool = False
-
-    def head_width(self, width: int) -> int:
-        if not self.head_dim and (width % self.heads or width > 256 * self.heads):
-            raise ValueError(
-                f"{self.heads} heads do not share a width of {width} evenly, up to 256 each. Give head_dim."
-            )
-        return self.head_dim or width // self.heads
+MASKED_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
 class SampledItems:
-    """Rows against negatives that they share, which are the first of the items."""
+    """The items of a sampled softmax: first the negatives, which all rows share, and then the other positives."""
 
     targets: Tensor
-    """[rows]. Which item each chose."""
+    """[rows]: the index of each row's positive among the items."""
     offsets: Tensor
-    """[items]: -log Q."""
-    negatives: int
-    hits: Tensor
-    """Places in [rows, negatives] where the negative is the row's own item."""
+    """[items]: -log Q, to add to the logits."""
+    negative_count: int
+    accidental_hits: Tensor
+    """Flat indices into [rows, negative_count] at which the negative is the row's positive."""
 
 
 class NextItemModel(TwoTowerModel):
-    """A sequence begins with a learnt token, so that an empty one has a vector too. An event's token is the sum of its
-    fields, and an item's vector that of its features. The user's other features are added after the stack."""
+    """A two-tower model whose user tower is a stack of attention layers. A subclass defines `run_stack`.
+
+    A sequence begins with a learnt token, so that an empty one has a vector too. An event's token is the sum of its
+    fields, and an item's vector the sum of its features. The user's other features are added after the stack.
+    """
 
     class Config(StackConfig, TwoTowerModel.Config):
         embedding_dim: int = Field(64, gt=0, le=1024)
@@ -59,8 +47,8 @@ class NextItemModel(TwoTowerModel):
         temperature: float = Field(0.05, gt=0)
 
         @model_validator(mode="after")
-        def _heads_fit(self) -> Self:
-            self.head_width(self.embedding_dim)
+        def _check_heads(self) -> Self:
+            self.head_dim_for(self.embedding_dim)
             return self
 
     free_options = ("stochastic_length", "recompute")
@@ -68,59 +56,74 @@ class NextItemModel(TwoTowerModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.reading = TimelineSequencer(inputs.all_features, config.dim, stochastic_length=config.stochastic_length)
-        (timeline,) = inputs.all_features.timelines
-        self.longest, numbers = self.reading.max_events(timeline) + 1, inputs.timeline_numbers(timeline)
+        self.reading = TimelineSequencer(inputs.feature_set, config.dim, stochastic_length=config.stochastic_length)
+        (timeline,) = inputs.feature_set.timelines
+        self.max_length = self.reading.max_events(timeline) + 1
+        # The start token, the position embeddings, and the projections of numbers. The names are stored keys.
         self.start = nn.Parameter(torch.randn(config.dim) * 0.02)
-        self.places = nn.Parameter(torch.randn(self.longest, config.dim) * config.dim**-0.5)
-        self.event_numbers, self.item_numbers = (_faint(count, config.dim) for count in (numbers, self.item.numbers))
-        self.user_tower = self.tower(self.user.width) if self.user.width else None
+        self.places = nn.Parameter(torch.randn(self.max_length, config.dim) * config.dim**-0.5)
+        self.event_numbers = _number_projection(inputs.event_numbers(timeline), config.dim)
+        self.item_numbers = _number_projection(self.item_group.numbers, config.dim)
+        self.user_tower = self.tower(self.user_group.width) if self.user_group.width else None
         self.dropout = nn.Dropout(config.dropout)
 
-    def user_group(self, inputs: ModelInputs) -> FeatureGroup:
-        inputs.asked.append("user")
-        return FeatureGroup(inputs, inputs.groups["user"])
+    def _make_user_group(self, inputs: ModelInputs) -> FeatureGroup:
+        """This group may be empty, as the timeline alone can describe a user."""
+        return FeatureGroup(inputs, inputs.group_members("user"))
 
-    def stack(self, tokens: Tensor, weave: JaggedConcat, history: TimelineTensors) -> Tensor:
-        """From the sequences' tokens to each row's output."""
+    def run_stack(self, tokens: Tensor, lengths: Tensor, timeline: TimelineTensors) -> Tensor:
+        """Tokens [tokens, dim] -> [rows, dim]: the stack's output at the last token that each row may see.
+
+        `lengths` [sequences] are on the CPU, and count the start token.
+        """
         raise NotImplementedError
 
-    def users(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
-        (history,), dim = histories, self.config.dim
-        weave = JaggedConcat(embeddings.device, torch.ones_like(history.lengths), history.lengths)
-        events = _summed(history.embeddings[..., :dim], history.numbers, self.event_numbers)
-        tokens = weave(self.start.expand(len(history.lengths), -1), events)
-        places = torch.arange(len(tokens), device=tokens.device) - weave.destinations[0].repeat_interleave(
-            upload(weave.lengths, tokens.device), output_size=len(tokens)
-        )
-        found = self.stack(self.dropout(tokens * dim**0.5 + self.places.index_select(0, places)), weave, history)
+    def users(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
+        """[batch, fields, table_dim], [batch, numbers], and the one timeline -> [batch, 1, dim]"""
+        (timeline,) = timelines
+        dim, device = self.config.dim, embeddings.device
+        concat = JaggedConcat(device, torch.ones_like(timeline.lengths), timeline.lengths)
+        events = _sum_features(timeline.embeddings[..., :dim], timeline.numbers, self.event_numbers)
+        tokens = concat(self.start.expand(len(timeline.lengths), -1), events)
+        starts = concat.destinations[0].repeat_interleave(upload(concat.lengths, device), output_size=len(tokens))
+        positions = torch.arange(len(tokens), device=device) - starts
+        tokens = self.dropout(tokens * dim**0.5 + self.places.index_select(0, positions))
+        users = self.run_stack(tokens, concat.lengths, timeline)
         if self.user_tower:
-            found = found + self.user_tower(self.user.flat(embeddings, numbers))
-        return self.scaled(found.float())[:, None]
+            users = users + self.user_tower(self.user_group.flat(embeddings, numbers))
+        return self.normalize_if_cosine(users.float())[:, None]
 
     def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
-        vectors, numbers = self.item(embeddings, numbers)
-        return self.scaled(_summed(vectors[..., : self.config.dim], numbers, self.item_numbers))
+        """Returns [batch, dim]."""
+        embeddings, numbers = self.item_group(embeddings, numbers)
+        return self.normalize_if_cosine(_sum_features(embeddings[..., : self.config.dim], numbers, self.item_numbers))
 
-    def forward(self, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
-        return self.paired(self.users(embeddings, numbers, *histories), self.items(embeddings, numbers)[:, None])
+    def forward(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
+        """[batch, fields, table_dim], [batch, numbers], and the timeline -> [batch, 1]: the score of each row's item"""
+        users = self.users(embeddings, numbers, *timelines)
+        return self.paired(users, self.items(embeddings, numbers)[:, None])
 
-    def sampled_softmax(self, users: Tensor, items: Tensor, choice: SampledItems) -> Tensor:
-        """For each row."""
+    def sampled_softmax(self, users: Tensor, items: Tensor, sample: SampledItems) -> Tensor:
+        """[rows, dim], [items, dim] -> [rows]: the loss of each row's positive against the negatives, in float32."""
         with torch.autocast(users.device.type, enabled=False):
-            users, items, shared = users.float() / self.config.temperature, items.float(), slice(choice.negatives)
-            own = (users * items.index_select(0, choice.targets)).sum(1) + choice.offsets[choice.targets]
-            others = torch.addmm(choice.offsets[shared], users, items[shared].T)
-            others.detach().view(-1).index_fill_(0, choice.hits, MASKED)  # which leaves it no gradient
-            return torch.logaddexp(own, others.logsumexp(1)) - own
+            users, items = users.float() / self.config.temperature, items.float()
+            negatives = slice(sample.negative_count)
+            positive_logits = (users * items.index_select(0, sample.targets)).sum(1) + sample.offsets[sample.targets]
+            negative_logits = torch.addmm(sample.offsets[negatives], users, items[negatives].T)
+            # Autograd need not know of this edit: the gradient of so low a logit is zero anyway.
+            negative_logits.detach().view(-1).index_fill_(0, sample.accidental_hits, MASKED_LOGIT)
+            return torch.logaddexp(positive_logits, negative_logits.logsumexp(1)) - positive_logits
 
 
-def _faint(numbers: int, dim: int) -> nn.Linear | None:
-    """It begins as small as an embedding does."""
-    if layer := nn.Linear(numbers, dim, bias=False) if numbers else None:
-        nn.init.normal_(layer.weight, std=0.01)
+def _number_projection(numbers: int, dim: int) -> nn.Linear | None:
+    """A linear layer whose output starts as small as an embedding, or None if there are no numbers."""
+    if not numbers:
+        return None
+    layer = nn.Linear(numbers, dim, bias=False)
+    nn.init.normal_(layer.weight, std=0.01)
     return layer
 
 
-def _summed(vectors: Tensor, numbers: Tensor, project: nn.Linear | None) -> Tensor:
-    return vectors.sum(1) + project(numbers) if project else vectors.sum(1)
+def _sum_features(embeddings: Tensor, numbers: Tensor, projection: nn.Linear | None) -> Tensor:
+    """[n, fields, dim], [n, numbers] -> [n, dim]"""
+    return embeddings.sum(1) + projection(numbers) if projection else embeddings.sum(1)

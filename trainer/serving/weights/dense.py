@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.models.base import RankingModel, Whole
+from trainer.models.base import ModelWithEncoder, RankingModel
 from trainer.models.building import build_model
 from trainer.serving.stored.export import Export
 
@@ -40,7 +40,7 @@ def weight_bytes(module: RankingModel) -> int:
 def dense_with_weights(module: RankingModel, weights: Mapping[str, np.ndarray], device: torch.device) -> DenseForward:
     """Loads a state dict into `module`, moves it to `device`, and returns its forward function."""
     module.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-    return Whole(module).to(device).requires_grad_(False)
+    return ModelWithEncoder(module).to(device).requires_grad_(False)
 
 
 def load_dense(export: Export, module: RankingModel, device: torch.device) -> tuple[DenseForward, str | None]:

@@ -1,49 +1,55 @@
 """Tells apart the items whose codes are all the same. An item that comes earlier is never moved by a later one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 
-from trainer.semantic.quantizer import chunks
+from trainer.semantic.quantizer import row_chunks
 
 
-def buckets(codes: np.ndarray) -> np.ndarray:
-    """Numbers the distinct rows of [items, levels] from 0."""
-    found = np.zeros(len(codes), np.int64)
+def bucket_ids(codes: np.ndarray) -> np.ndarray:
+    """For codes [items, levels], a number from 0 for each row, which equal rows share."""
+    buckets = np.zeros(len(codes), np.int64)
     for level in codes.T:  # numbered anew at each level, as the product of the sizes may pass 64 bits
-        found = np.unique(found * (int(level.max()) + 1) + level, return_inverse=True)[1]
-    return found
+        buckets = np.unique(buckets * (int(level.max()) + 1) + level, return_inverse=True)[1]
+    return buckets
 
 
-def ordinals(codes: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have its codes."""
-    bucket = buckets(codes)
-    order, sizes = np.argsort(bucket, kind="stable"), np.bincount(bucket)
-    found = np.empty(len(codes), np.int32)
-    found[order] = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return found
+def collision_ordinals(codes: np.ndarray) -> np.ndarray:
+    """For each row of codes [items, levels], how many earlier rows equal it."""
+    buckets = bucket_ids(codes)
+    sizes = np.bincount(buckets)
+    ordinals = np.empty(len(codes), np.int32)
+    ordinals[np.argsort(buckets, kind="stable")] = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ordinals
 
 
-def reassigned(codes: np.ndarray, fixed: int, size: int, remoteness: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Gives each row that repeats an earlier one the nearest last code that no row with its other codes has.
+def reassign_collisions(
+    codes: np.ndarray, fixed_rows: int, last_size: int, distances: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Gives each row that repeats an earlier one the nearest last code that is free under its prefix (its other codes).
 
-    The first `fixed` rows stay, and so does one for which none of the `size` codes is free. `remoteness` gives
-    [rows, size] for some rows.
+    The first `fixed_rows` stay as they are, and so does a row for which none of the `last_size` codes is free.
+    `distances` takes row numbers, and gives their distances to the last level's codes: [rows, last_size].
     """
-    prefix, result = buckets(codes[:, :-1]), codes.copy()
-    movers = fixed + np.flatnonzero(ordinals(codes)[fixed:])
-    movers = movers[np.argsort(prefix[movers], kind="stable")]
-    last_by_prefix, edges = codes[np.argsort(prefix), -1], np.cumsum([0, *np.bincount(prefix)])
+    prefixes = bucket_ids(codes[:, :-1])
+    colliding = fixed_rows + np.flatnonzero(collision_ordinals(codes)[fixed_rows:])
+    colliding = colliding[np.argsort(prefixes[colliding], kind="stable")]
+    last_codes_by_prefix = codes[np.argsort(prefixes), -1]
+    offsets = np.cumsum([0, *np.bincount(prefixes)])
+    row_distances = chain.from_iterable(map(distances, row_chunks(colliding, max(last_size, 1024))))
 
-    def distances() -> Iterator[np.ndarray]:
-        for rows in chunks(movers, max(size, 1024)):
-            yield from remoteness(rows)
-
-    current, taken = -1, np.zeros(size, bool)
-    for row, distance in zip(movers.tolist(), distances(), strict=True):
-        if prefix[row] != current:
-            current, taken[:] = prefix[row], False
-            taken[last_by_prefix[edges[current] : edges[current + 1]]] = True
-        if not taken[code := np.where(taken, np.inf, distance).argmin()]:
-            result[row, -1], taken[code] = code, True
+    result = codes.copy()
+    prefix = -1
+    taken = np.zeros(last_size, bool)
+    for row, distance in zip(colliding.tolist(), row_distances, strict=True):
+        if prefixes[row] != prefix:
+            prefix = prefixes[row]
+            taken[:] = False
+            taken[last_codes_by_prefix[offsets[prefix] : offsets[prefix + 1]]] = True
+        code = np.where(taken, np.inf, distance).argmin()
+        if not taken[code]:
+            result[row, -1] = code
+            taken[code] = True
     return result

@@ -18,12 +18,15 @@ from features.runtime.console import plural, warn
 from features.runtime.errors import RecmillError, excerpt
 from trainer.config.sections.semantic_ids import PairsFile, VectorsFile
 
-VECTORS, PAIRS = "semantic_ids.vectors", "semantic_ids.vae.pairs"
+VECTORS_SETTING = "semantic_ids.vectors"
+PAIRS_SETTING = "semantic_ids.vae.pairs"
 
 
 @dataclass(frozen=True)
-class Items:
-    column: str
+class ItemVectors:
+    """The items to code. `origin` is the file or the model that they come from."""
+
+    id_column: str
     ids: pa.Array
     """As text."""
     vectors: np.ndarray
@@ -31,6 +34,7 @@ class Items:
     origin: str
 
     def check(self, normalize: bool) -> None:
+        """Raises if there is no item, an id repeats, or a vector is not finite or cannot be normalized."""
         if not len(self.ids):
             raise RecmillError(f"{self.origin} has no items. Give a row with an id and a vector for each.")
         counts = pc.value_counts(self.ids)
@@ -53,76 +57,87 @@ class Items:
             )
 
 
-def read_items(file: VectorsFile) -> Items:
-    ids, blocks = [], list[np.ndarray]()
-    for chunk, decimal in _chunks(file, {file.id: f"{VECTORS}.id", file.vector: f"{VECTORS}.vector"}, VECTORS):
+def read_items(file: VectorsFile) -> ItemVectors:
+    """Reads all ids and vectors into memory. A vector may be a list of numbers, or text that spells one."""
+    needed_by = {file.id: f"{VECTORS_SETTING}.id", file.vector: f"{VECTORS_SETTING}.vector"}
+    ids = []
+    blocks = []
+    dim = 0
+    for chunk, decimal in _read_chunks(file, needed_by, VECTORS_SETTING):
         with chunk.blame():
-            ids.append(_ids(chunk.table, file.id))
-            blocks.append(_matrix(Column.of(chunk.table, file.vector, decimal), blocks[0].shape[1] if blocks else None))
-    vectors = np.empty((end := sum(map(len, blocks)), blocks[0].shape[1] if blocks else 0), np.float32)
+            ids.append(_read_ids(chunk.table, file.id))
+            blocks.append(_to_matrix(Column.of(chunk.table, file.vector, decimal), dim))
+        dim = blocks[0].shape[1]
+    end = sum(map(len, blocks))
+    vectors = np.empty((end, dim), np.float32)
     while blocks:  # each is freed once it is copied, so the vectors are not held twice
         block = blocks.pop()
-        vectors[end - len(block) : end], end = block, end - len(block)
-    return Items(file.id, pa.chunked_array(ids, pa.string()).combine_chunks(), vectors, file.path)
+        vectors[end - len(block) : end] = block
+        end -= len(block)
+    return ItemVectors(file.id, pa.chunked_array(ids, pa.string()).combine_chunks(), vectors, file.path)
 
 
-def read_pairs(file: PairsFile, items: Items) -> np.ndarray:
-    """[pairs, 2] rows of `items`."""
-    users, found, total = {file.left: f"{PAIRS}.left", file.right: f"{PAIRS}.right"}, [np.empty((0, 2), int)], 0
-    for chunk, _ in _chunks(file, users, PAIRS):
+def read_pairs(file: PairsFile, items: ItemVectors) -> np.ndarray:
+    """The pairs as row numbers of `items`, [pairs, 2], without any pair of an item with itself."""
+    needed_by = {file.left: f"{PAIRS_SETTING}.left", file.right: f"{PAIRS_SETTING}.right"}
+    blocks = [np.empty((0, 2), int)]
+    total = 0
+    for chunk, _ in _read_chunks(file, needed_by, PAIRS_SETTING):
         sides = []
         with chunk.blame():
             for name in (file.left, file.right):
-                ids = _ids(chunk.table, name)
+                ids = _read_ids(chunk.table, name)
                 sides.append(pc.index_in(ids, items.ids).fill_null(-1).to_numpy())
                 if file.unknown == "refuse":
-                    fix = f"To leave such pairs out, set {PAIRS}.unknown to skip."
+                    fix = f"To leave such pairs out, set {PAIRS_SETTING}.unknown to skip."
                     Column(name, ids).refuse_rows(sides[-1] < 0, f"are not ids of {items.origin}", fix)
         rows = np.stack(sides, axis=1)
-        found.append(rows[(rows >= 0).all(axis=1)])
+        blocks.append(rows[(rows >= 0).all(axis=1)])
         total += len(rows)
-    pairs = np.concatenate(found)
+    pairs = np.concatenate(blocks)
     if len(pairs) < total:
         warn(f"{file.path}: left out {total - len(pairs):,} of {plural(total, 'pair')}, for an id without a vector.")
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     if len(pairs) < 2:
         raise RecmillError(
             f"{file.path} has {plural(len(pairs), 'pair')} of two items that have vectors, and the contrastive loss "
-            f"needs several. Check {PAIRS}, or remove it."
+            f"needs several. Check {PAIRS_SETTING}, or remove it."
         )
     return pairs
 
 
-def _chunks(
-    file: VectorsFile | PairsFile, users: dict[str, str], setting: str
+def _read_chunks(
+    file: VectorsFile | PairsFile, needed_by: dict[str, str], setting: str
 ) -> Iterator[tuple[FileChunk, str | None]]:
-    """Each with its decimal mark."""
-    for each in list_files(file.path, setting):
-        reader = FileReader(each, file, list(users))
-        for split in split_files([each]):
-            yield from ((chunk, reader.decimal) for chunk in reader.read(split, users) if len(chunk.table))
+    """The chunks that have rows, each with its file's decimal mark."""
+    for input_file in list_files(file.path, setting):
+        reader = FileReader(input_file, file, list(needed_by))
+        for split in split_files([input_file]):
+            yield from ((chunk, reader.decimal) for chunk in reader.read(split, needed_by) if len(chunk.table))
 
 
-def _ids(table: pa.Table, name: str) -> pa.Array:
+def _read_ids(table: pa.Table, name: str) -> pa.Array:
     ids = Column.of(table, name).id()
     Column(name, ids).refuse_rows(to_mask(ids.is_null()), "are missing", "Give every row an id, or remove the row.")
     return ids
 
 
-def _matrix(column: Column, dim: int | None) -> np.ndarray:
-    """`dim` is that of the rows before these."""
-    cells = _cells(column)
+def _to_matrix(column: Column, dim: int) -> np.ndarray:
+    """The vectors as float32 [rows, dim]. `dim` is that of earlier rows, or 0 to take the commonest length."""
+    cells = _split_vectors(column)
     rows = column.holding(pa.nulls(len(column)))
     rows.refuse_rows(cells.lengths == 0, "are missing", "Give every item a vector, or remove its row.")
     dim = dim or int(np.bincount(cells.lengths).argmax())
     rows.refuse_rows(cells.lengths != dim, f"are not {dim:,} long, as others are", "Give every vector one length.")
     if dim < 2:
-        raise RecmillError(f"column {column.name} has one number a row. Set {VECTORS}.vector to a column of lists.")
+        raise RecmillError(
+            f"column {column.name} has one number a row. Set {VECTORS_SETTING}.vector to a column of lists."
+        )
     numbers = cells.values if pa.types.is_floating(cells.values.type) else column.holding(cells).numbers().values
     return np.asarray(numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)).reshape(-1, dim)
 
 
-def _cells(column: Column) -> Ragged:
+def _split_vectors(column: Column) -> Ragged:
     """A list's values, or the parts of text such as `[0.1, 0.2]`, `0.1 0.2` or `0,1;0,2`."""
     if column.array.type != pa.string():
         return column.cells()

@@ -13,12 +13,18 @@ from features.store.maintenance.writer_lease import hold_writer_lease
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.semantic_ids import SemanticIdsSpec, VectorsFile
 from trainer.semantic import drift
-from trainer.semantic.assigned import Assigned
-from trainer.semantic.fitting import LEVELS, fit_quantizer
-from trainer.semantic.inputs import Items, read_items
-from trainer.semantic.output import TableRecord, joining_lines, require_free_name, table_at, write_table
-from trainer.semantic.report import report_of
-from trainer.semantic.stored import SemanticFit, SemanticFitRecord, fit_file, newest_fit_number
+from trainer.semantic.assignment import CodeAssignment
+from trainer.semantic.code_table import (
+    CodeTableRecord,
+    check_output,
+    join_yaml,
+    require_no_column_clash,
+    write_code_table,
+)
+from trainer.semantic.fit_file import SemanticFit, SemanticFitRecord, fit_location, newest_fit_number
+from trainer.semantic.fitting import DEFAULT_LEVELS, fit_quantizer
+from trainer.semantic.inputs import ItemVectors, read_items
+from trainer.semantic.report import codebook_report
 
 
 def code_items(
@@ -28,38 +34,44 @@ def code_items(
     model: str | None = None,
     refit: bool = False,
 ) -> dict[str, Any]:
-    """The fit is saved before the table, which a rerun can always write again from it."""
-    spec, home = pipeline.semantic_ids, pipeline.path.absolute().parent
+    """Codes the items of a `vectors` file or of a retrieval `model`, and returns the report that `--json` prints.
+
+    The fit is saved before the table, which a rerun can always write again from it.
+    """
+    spec = pipeline.semantic_ids
+    pipeline_folder = pipeline.path.absolute().parent
     file = _vectors_file(spec, vectors, model)
-    target = Location.of(output or spec.output or home / "semantic_ids.parquet")
-    inputs = [each.path for each in (file, spec.vae.pairs, pipeline.data.source) if each]
+    target = Location.of(output or spec.output or pipeline_folder / "semantic_ids.parquet")
+    input_paths = [section.path for section in (file, spec.vae.pairs, pipeline.data.source) if section]
     folder = Location.of(pipeline.data.store) / "semantic_ids" / spec.column
 
-    with hold_writer_lease(folder, "semantic-ids") as claim:
-        table, number = table_at(target, inputs), newest_fit_number(folder)
-        stored = SemanticFit.read(fit_file(folder, number)) if number and not refit else None
-        if table and not refit:
-            _require_ours(table, stored, target, folder)
+    with hold_writer_lease(folder, "semantic-ids") as lease:
+        old_table = check_output(target, input_paths)
+        newest_number = newest_fit_number(folder)
+        stored = SemanticFit.read(fit_location(folder, newest_number)) if newest_number and not refit else None
+        if old_table and not refit:
+            _require_table_from_fit(old_table, stored, target, folder)
         if stored:
             drift.require_same_settings(stored, spec)
         items = read_items(file) if file else _model_items(pipeline, model)
         items.check(spec.normalize)
         if stored:
             drift.require_same_dim(stored, items)
-        before = stored or _new_fit(items, spec, number + 1, table)
-        coded = before.assigned.quantizer.code(items.vectors)
-        agreement = drift.require_same_space(stored, items, coded, spec.min_agreement) if stored else None
-        fit = replace(before, assigned=before.assigned.extended(items, coded, spec.collisions == "reassign"))
+        base = stored or _new_fit(items, spec, newest_number + 1, old_table)
+        quantized = base.assignment.quantizer.quantize(items.vectors)
+        agreement = drift.require_same_space(stored, items, quantized, spec.min_agreement) if stored else None
+        fit = replace(base, assignment=base.assignment.with_new_items(items, quantized, spec.collisions == "reassign"))
 
-        claim.confirm()
-        if new := len(fit.assigned.ids) - len(before.assigned.ids):
+        lease.confirm()
+        new_count = len(fit.assignment.ids) - len(base.assignment.ids)
+        if new_count:
             fit.write(folder)
-        if table != TableRecord.of(fit):  # an untouched file need not be copied into the store again
-            write_table(fit, spec, target)
+        if old_table != CodeTableRecord.of(fit):  # an untouched file need not be copied into the store again
+            write_code_table(fit, spec, target)
 
-    report = report_of(fit.assigned, coded.errors)
-    say(f"{target} has codes for {plural(report['items'], 'item')} ({new:,} new).")
-    if (number and refit) or (table and table.fit != fit.record.id):
+    report = codebook_report(fit.assignment, quantized.errors)
+    say(f"{target} has codes for {plural(report['items'], 'item')} ({new_count:,} new).")
+    if (newest_number and refit) or (old_table and old_table.fit != fit.record.id):
         warn(
             "The codes are those of a new fit. Days and models that have the earlier ones as features do not match "
             "them: run `recmill run --rebuild --restart` before any other `fg`, `run` or `refresh`."
@@ -70,18 +82,19 @@ def code_items(
             "Larger semantic_ids.codebooks would make room."
         )
     return report | {
-        "new": new,
+        "new": new_count,
         "absent": report["items"] - len(items.ids),
         "fitted": stored is None,
         "agreement": agreement,
         "vectors": items.origin,
-        "fit": str(fit_file(folder, fit.record.number)),
+        "fit": str(fit_location(folder, fit.record.number)),
         "output": str(target),
-        "join": joining_lines(fit, spec.column, target, str(home), pipeline.data.column_users()),
+        "join": join_yaml(fit, spec.column, target, str(pipeline_folder), pipeline.data.column_users()),
     }
 
 
 def _vectors_file(spec: SemanticIdsSpec, vectors: str | None, model: str | None) -> VectorsFile | None:
+    """The file to read, or None if the vectors come from a model."""
     if vectors and model:
         raise RecmillError("Give either --vectors or --model.")
     if vectors:
@@ -89,7 +102,7 @@ def _vectors_file(spec: SemanticIdsSpec, vectors: str | None, model: str | None)
     return None if model else spec.vectors
 
 
-def _model_items(pipeline: Pipeline, model: str | None) -> Items:
+def _model_items(pipeline: Pipeline, model: str | None) -> ItemVectors:
     from trainer.serving.stored.items import item_vectors
     from trainer.tracking.registry import Registry, open_export
 
@@ -99,21 +112,23 @@ def _model_items(pipeline: Pipeline, model: str | None) -> Items:
         column, ids, vectors = item_vectors(open_export(model, registry.uri))
     except RecmillError as error:
         raise RecmillError(f"{error} For vectors of your own, give --vectors FILE.") from None
-    return Items(column, as_array(ids).cast(pa.string()), vectors, model)
+    return ItemVectors(column, as_array(ids).cast(pa.string()), vectors, model)
 
 
-def _require_ours(table: TableRecord, stored: SemanticFit | None, target: Location, folder: Location) -> None:
-    """Otherwise replacing the table would change codes that are in use."""
-    current = stored and table.fit == stored.record.id and table.items <= len(stored.assigned.ids)
-    if not (current or (stored and table.fit == stored.record.replaces)):
+def _require_table_from_fit(
+    table: CodeTableRecord, stored: SemanticFit | None, target: Location, folder: Location
+) -> None:
+    """Raises unless the table came from the stored fit or the one it replaces. Its codes may be in use."""
+    is_current = stored and table.fit == stored.record.id and table.items <= len(stored.assignment.ids)
+    if not (is_current or (stored and table.fit == stored.record.replaces)):
         raise RecmillError(
             f"{target} has codes that the newest fit in {folder} did not give. Restore that folder, name "
-            f"another --output, or {drift.REFIT}."
+            f"another --output, or {drift.REFIT_ADVICE}."
         )
 
 
-def _new_fit(items: Items, spec: SemanticIdsSpec, number: int, table: TableRecord | None) -> SemanticFit:
-    require_free_name(items.column, spec.column, len(spec.codebooks or range(LEVELS)))
+def _new_fit(items: ItemVectors, spec: SemanticIdsSpec, number: int, table: CodeTableRecord | None) -> SemanticFit:
+    require_no_column_clash(items.id_column, spec.column, len(spec.codebooks) if spec.codebooks else DEFAULT_LEVELS)
     quantizer = fit_quantizer(items, spec)
     record = SemanticFitRecord(
         number=number,
@@ -121,7 +136,7 @@ def _new_fit(items: Items, spec: SemanticIdsSpec, number: int, table: TableRecor
         settings=spec.meaning(),
         normalize=spec.normalize,
         normalize_residuals=spec.normalize_residuals,
-        id_column=items.column,
+        id_column=items.id_column,
         origin=items.origin,
     )
-    return SemanticFit(record, Assigned.empty(quantizer))
+    return SemanticFit(record, CodeAssignment.empty(quantizer))

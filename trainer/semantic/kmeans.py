@@ -1,35 +1,39 @@
-"""RQ-KMeans: each level is k-means on what the levels before it left."""
+"""RQ-KMeans: fits each level's codebook by k-means on the residuals of the levels before it."""
 
+import math
 from collections.abc import Sequence
 
 import faiss
 import numpy as np
 
-from trainer.semantic.quantizer import nearest_codes, unit
+from trainer.semantic.quantizer import nearest_codes, unit_vectors
 
-MOST_STARTS, CHEAP_WORK = 8, 2**28
-"""A small problem is solved from several starts, as one misplaced centre among few costs much."""
+MAX_RESTARTS = 8
+RESTART_BUDGET = 2**28
+"""In items x dim x codes. A small problem is solved several times, as one misplaced centre among few costs much."""
 
 
 def residual_kmeans(
     sample: np.ndarray, sizes: Sequence[int], iterations: int, seed: int, normalize_residuals: bool = False
 ) -> list[np.ndarray]:
     """A codebook [size, dim] for each level, from float32 [items, dim]."""
-    codebooks, residual = [], sample
+    codebooks = []
+    residual = sample
     for level, size in enumerate(sizes):
         kmeans = faiss.Kmeans(
             sample.shape[1],
             size,
             niter=iterations,
-            nredo=min(max(CHEAP_WORK // (sample.size * size), 1), MOST_STARTS),
+            nredo=min(max(RESTART_BUDGET // (sample.size * size), 1), MAX_RESTARTS),
             seed=seed + level,
             # From random points, two centres often start in one cluster and stay there.
             init_method=faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS,
             min_points_per_centroid=1,
-            max_points_per_centroid=-(-len(sample) // size),
+            max_points_per_centroid=math.ceil(len(sample) / size),  # so that FAISS uses the whole sample
         )
         kmeans.train(residual)
-        codebooks.append(codebook := np.array(kmeans.centroids))
+        codebook = np.array(kmeans.centroids)
+        codebooks.append(codebook)
         residual = residual - codebook[nearest_codes(residual, codebook)]
-        residual = unit(residual) if normalize_residuals else residual
+        residual = unit_vectors(residual) if normalize_residuals else residual
     return codebooks

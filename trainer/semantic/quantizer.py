@@ -1,4 +1,4 @@
-"""Fitted codebooks, and the coding of vectors with them. Both methods share this, and it needs numpy alone."""
+"""Residual quantization with fitted codebooks, in NumPy alone. RQ-KMeans and RQ-VAE both code their items with it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,39 +6,43 @@ from dataclasses import dataclass, field
 import numpy as np
 
 CHUNK_VALUES = 2**21
-Layers = Sequence[tuple[np.ndarray, np.ndarray]]
-"""The weight [out, in] and the bias of each. A ReLU comes between two."""
+MlpLayers = Sequence[tuple[np.ndarray, np.ndarray]]
+"""The weight [out, in] and the bias [out] of each linear layer. A ReLU comes between two layers."""
 
 
-def chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    """Few enough rows at a time that `width` numbers for each take little memory."""
+def row_chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    """Slices of `rows`, each so short that an array of `width` numbers a row takes little memory."""
     step = max(CHUNK_VALUES // width, 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def squares(vectors: np.ndarray) -> np.ndarray:
+def squared_norms(vectors: np.ndarray) -> np.ndarray:
+    """The squared length of each row: [vectors]."""
     return np.asarray(np.einsum("ij,ij->i", vectors, vectors))
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
-    """Zeros stay zeros."""
-    lengths = np.sqrt(squares(vectors))[:, None]
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    """Each row scaled to length 1. A row of zeros stays as it is."""
+    lengths = np.sqrt(squared_norms(vectors))[:, None]
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
-def remoteness(vectors: np.ndarray, codebook: np.ndarray) -> np.ndarray:
-    """[vectors, codes] squared distances, less each vector's own square, which changes no order."""
-    found = vectors @ (-2 * codebook.T)
-    found += squares(codebook.astype(found.dtype))
-    return np.asarray(found)
+def relative_distances(vectors: np.ndarray, codebook: np.ndarray) -> np.ndarray:
+    """Squared distances [vectors, codes], less each vector's squared norm, which changes no row's order."""
+    distances = vectors @ (-2 * codebook.T)
+    distances += squared_norms(codebook.astype(distances.dtype))
+    return np.asarray(distances)
 
 
 def nearest_codes(vectors: np.ndarray, codebook: np.ndarray) -> np.ndarray:
-    return np.concatenate([remoteness(part, codebook).argmin(axis=1) for part in chunks(vectors, len(codebook))])
+    """For each vector, the index of the codebook's nearest row."""
+    return np.concatenate(
+        [relative_distances(part, codebook).argmin(axis=1) for part in row_chunks(vectors, len(codebook))]
+    )
 
 
 @dataclass(frozen=True)
-class Scaling:
+class VectorScaler:
     """Gives vectors a mean of 0 and a variance of 1 over all their numbers, which keeps their geometry."""
 
     normalize: bool
@@ -46,21 +50,25 @@ class Scaling:
     deviation: float
 
     @classmethod
-    def fit(cls, sample: np.ndarray, normalize: bool) -> "Scaling":
+    def fit(cls, sample: np.ndarray, normalize: bool) -> "VectorScaler":
+        """Takes the mean [dim] and one deviation from the sample, after scaling it to unit vectors if `normalize`."""
         dim = sample.shape[1]
-        plain = cls(normalize, np.zeros(dim), 1.0)
-        centred = cls(normalize, np.sum([plain(part).sum(axis=0) for part in chunks(sample, dim)], 0) / len(sample), 1)
-        variance = sum(squares(centred(part)).sum() for part in chunks(sample, dim)) / sample.size
-        return cls(normalize, centred.mean, float(np.sqrt(variance)) or 1.0)
+        uncentred = cls(normalize, np.zeros(dim), 1.0)
+        mean = np.sum([uncentred(chunk).sum(axis=0) for chunk in row_chunks(sample, dim)], axis=0) / len(sample)
+        centred = cls(normalize, mean, 1.0)
+        variance = sum(squared_norms(centred(chunk)).sum() for chunk in row_chunks(sample, dim)) / sample.size
+        return cls(normalize, mean, float(np.sqrt(variance)) or 1.0)
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
-        """In float64, so that which code is nearest does not hang on the rounding of one machine or chunk."""
+        """Scales in float64, so that the nearest code does not depend on one machine's or chunk's rounding."""
         exact = vectors.astype(np.float64)
-        return np.asarray(((unit(exact) if self.normalize else exact) - self.mean) / self.deviation)
+        return np.asarray(((unit_vectors(exact) if self.normalize else exact) - self.mean) / self.deviation)
 
 
 @dataclass(frozen=True)
-class Coded:
+class QuantizedVectors:
+    """The codes of some vectors, and how closely they describe them."""
+
     codes: np.ndarray
     """[items, levels]"""
     errors: np.ndarray
@@ -68,68 +76,77 @@ class Coded:
 
 
 @dataclass(frozen=True)
-class Quantizer:
-    scaling: Scaling
+class ResidualQuantizer:
+    """A codebook [codes, dim] for each level. An RQ-VAE's are in the latent space of its encoder and decoder."""
+
+    scaler: VectorScaler
     codebooks: Sequence[np.ndarray]
     normalize_residuals: bool = False
-    encoder: Layers = field(default_factory=list)
-    decoder: Layers = field(default_factory=list)
+    encoder: MlpLayers = field(default_factory=list)
+    decoder: MlpLayers = field(default_factory=list)
 
     @property
     def dim(self) -> int:
-        return len(self.scaling.mean)
+        """The length of the vectors that it takes."""
+        return len(self.scaler.mean)
 
     @property
     def sizes(self) -> list[int]:
+        """The number of codes of each level."""
         return [len(codebook) for codebook in self.codebooks]
 
-    def code(self, vectors: np.ndarray) -> Coded:
-        """Each level takes the code nearest to what the levels before it left."""
+    def quantize(self, vectors: np.ndarray) -> QuantizedVectors:
+        """Codes vectors [items, dim]. Each level takes the code nearest to the residual of the levels before it."""
         codes = np.empty((len(vectors), len(self.codebooks)), np.int32)
         errors = np.empty((len(vectors), 1 + len(self.codebooks)), np.float32)
-        for rows in chunks(np.arange(len(vectors)), max(self.dim, *self.sizes)):
-            scaled = self.scaling(vectors[rows])
-            latent = residual = _through(self.encoder, scaled)
-            errors[rows, 0] = squares(scaled)
+        for rows in row_chunks(np.arange(len(vectors)), max(self.dim, *self.sizes)):
+            scaled = self.scaler(vectors[rows])
+            latent = residual = _apply_mlp(self.encoder, scaled)
+            errors[rows, 0] = squared_norms(scaled)
             for level, codebook in enumerate(self.codebooks):
                 rescaled = self.normalize_residuals and level > 0
-                residual = unit(residual) if rescaled else residual
+                residual = unit_vectors(residual) if rescaled else residual
                 codes[rows, level] = chosen = nearest_codes(residual, codebook)
                 residual = residual - codebook[chosen]
-                miss = scaled - _through(self.decoder, latent - residual) if self.decoder else residual
-                errors[rows, level + 1] = squares(miss) * (errors[rows, level] if rescaled else 1)
-        return Coded(codes, errors)
+                difference = scaled - _apply_mlp(self.decoder, latent - residual) if self.decoder else residual
+                errors[rows, level + 1] = squared_norms(difference) * (errors[rows, level] if rescaled else 1)
+        return QuantizedVectors(codes, errors)
 
-    def last_remoteness(self, vectors: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """[vectors, codes] for the last level, after the earlier ones of `codes`."""
-        residual = _through(self.encoder, self.scaling(vectors))
+    def last_level_distances(self, vectors: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        """`relative_distances` to the last level's codes, from what the earlier levels of `codes` leave."""
+        residual = _apply_mlp(self.encoder, self.scaler(vectors))
         for level, codebook in enumerate(self.codebooks[:-1]):
             residual = residual - codebook[codes[:, level]]
-            residual = unit(residual) if self.normalize_residuals else residual
-        return remoteness(residual, self.codebooks[-1])
+            residual = unit_vectors(residual) if self.normalize_residuals else residual
+        return relative_distances(residual, self.codebooks[-1])
 
-    def tensors(self) -> dict[str, np.ndarray]:
-        found = {"mean": self.scaling.mean, "deviation": np.array([self.scaling.deviation])}
-        found |= {f"codebook.{level}": codebook for level, codebook in enumerate(self.codebooks)}
+    def to_tensors(self) -> dict[str, np.ndarray]:
+        """Its arrays, under the names that they have in a fit's file."""
+        tensors = {"mean": self.scaler.mean, "deviation": np.array([self.scaler.deviation])}
+        tensors |= {f"codebook.{level}": codebook for level, codebook in enumerate(self.codebooks)}
         for part, layers in (("encoder", self.encoder), ("decoder", self.decoder)):
             for number, (weight, bias) in enumerate(layers):
-                found |= {f"{part}.weight.{number}": weight, f"{part}.bias.{number}": bias}
-        return found
+                tensors |= {f"{part}.weight.{number}": weight, f"{part}.bias.{number}": bias}
+        return tensors
 
     @classmethod
-    def of(cls, tensors: Mapping[str, np.ndarray], normalize: bool, normalize_residuals: bool) -> "Quantizer":
+    def from_tensors(
+        cls, tensors: Mapping[str, np.ndarray], normalize: bool, normalize_residuals: bool
+    ) -> "ResidualQuantizer":
+        """The inverse of `to_tensors`. Other tensors are ignored."""
+
         def numbered(name: str) -> list[np.ndarray]:
-            return [tensors[f"{name}.{n}"] for n in range(sum(key.startswith(f"{name}.") for key in tensors))]
+            count = sum(key.startswith(f"{name}.") for key in tensors)
+            return [tensors[f"{name}.{number}"] for number in range(count)]
 
-        encoder, decoder = (
-            list(zip(numbered(f"{part}.weight"), numbered(f"{part}.bias"), strict=True))
-            for part in ("encoder", "decoder")
-        )
-        scaling = Scaling(normalize, tensors["mean"], float(tensors["deviation"][0]))
-        return cls(scaling, numbered("codebook"), normalize_residuals, encoder, decoder)
+        def layers(mlp: str) -> MlpLayers:
+            return list(zip(numbered(f"{mlp}.weight"), numbered(f"{mlp}.bias"), strict=True))
+
+        scaler = VectorScaler(normalize, tensors["mean"], float(tensors["deviation"][0]))
+        return cls(scaler, numbered("codebook"), normalize_residuals, layers("encoder"), layers("decoder"))
 
 
-def _through(layers: Layers, vectors: np.ndarray) -> np.ndarray:
+def _apply_mlp(layers: MlpLayers, vectors: np.ndarray) -> np.ndarray:
     for number, (weight, bias) in enumerate(layers):
         vectors = (np.maximum(vectors, 0) if number else vectors) @ weight.T + bias
     return vectors

@@ -1,35 +1,39 @@
-"""How well the codebooks are used, and how often items collide."""
+"""Measures how evenly the codebooks are used, how much error they leave, and how often items collide."""
 
 from typing import Any
 
 import numpy as np
 
-from trainer.semantic.assigned import Assigned
-from trainer.semantic.collisions import buckets
+from trainer.semantic.assignment import CodeAssignment
+from trainer.semantic.collisions import bucket_ids
 
 
-def report_of(assigned: Assigned, errors: np.ndarray) -> dict[str, Any]:
-    """Use and collisions are of every item's nearest codes. `errors` are those of the vectors at hand."""
-    totals, items = errors.sum(axis=0, dtype=np.float64), len(assigned.ids)
+def codebook_report(assignment: CodeAssignment, errors: np.ndarray) -> dict[str, Any]:
+    """The measures that docs/semantic-ids.md lists. Use and collisions are counted before any reassignment.
+
+    `errors` are the `QuantizedVectors.errors` of this run's vectors, which may be those of only some of the items.
+    """
+    total_errors = errors.sum(axis=0, dtype=np.float64)
+    item_count = len(assignment.ids)
     levels = []
-    for level, size in enumerate(assigned.quantizer.sizes):
-        counts = np.bincount(assigned.nearest[:, level])
-        shares = counts[counts > 0] / items
+    for level, size in enumerate(assignment.quantizer.sizes):
+        counts = np.bincount(assignment.nearest_codes[:, level])
+        shares = counts[counts > 0] / item_count
         levels.append(
             {
                 "codes": size,
                 "used": len(shares) / size,
                 "perplexity": float(np.exp(-(shares * np.log(shares)).sum())),
                 "largest_share": float(shares.max()),
-                "error": float(totals[level + 1] / (totals[0] or 1)),
+                "error": float(total_errors[level + 1] / (total_errors[0] or 1)),
             }
         )
-    sizes = np.bincount(buckets(assigned.nearest))
+    bucket_sizes = np.bincount(bucket_ids(assignment.nearest_codes))
     return {
-        "items": items,
+        "items": item_count,
         "levels": levels,
-        "collision_rate": 1 - len(sizes) / items,
-        "largest_bucket": int(sizes.max()),
-        "reassigned": int((assigned.codes[:, -1] != assigned.nearest[:, -1]).sum()),
-        "with_ordinal": int((assigned.ordinals > 0).sum()),
+        "collision_rate": 1 - len(bucket_sizes) / item_count,
+        "largest_bucket": int(bucket_sizes.max()),
+        "reassigned": int((assignment.codes[:, -1] != assignment.nearest_codes[:, -1]).sum()),
+        "with_ordinal": int((assignment.ordinals > 0).sum()),
     }

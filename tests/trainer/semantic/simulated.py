@@ -3,7 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from trainer.semantic.inputs import Items
+from trainer.config.sections.semantic_ids import SemanticIdsSpec
+from trainer.semantic.fitting import fit_quantizer
+from trainer.semantic.inputs import ItemVectors
 
 DIM = 12
 
@@ -18,4 +20,11 @@ def clustered(count=400):
 
 
 def items_of(vectors):
-    return Items("id", pa.array([f"{n:04d}" for n in range(len(vectors))]), vectors.astype(np.float32), "simulated")
+    return ItemVectors(
+        "id", pa.array([f"{n:04d}" for n in range(len(vectors))]), vectors.astype(np.float32), "simulated"
+    )
+
+
+def fit_on(vectors, **settings):
+    """A quantizer fitted on the vectors, with these keys of `semantic_ids:`."""
+    return fit_quantizer(items_of(vectors), SemanticIdsSpec.parse(settings))

@@ -10,15 +10,10 @@ from tests.features.io.reading import read_ids
 
 
 def test_json_ids_stay_exact(write):
-    ids = [2**64 - 1, 2**53 + 1, None]
-    assert read_ids(write("events", "\n".join(json.dumps({"user": n}) for n in ids)), ["user"])["user"] == [
-        *map(str, ids[:2]),
-        None,
-    ]
-    assert read_ids(write("events", '{"user": 9007199254740993}\n{"user": 2.0}'), ["user"])["user"] == [
-        "9007199254740993",
-        "2",
-    ]
+    large = "\n".join(json.dumps({"user": user}) for user in [2**64 - 1, 2**53 + 1, None])
+    assert read_ids(write("events", large), ["user"]) == {"user": [str(2**64 - 1), str(2**53 + 1), None]}
+    beside_a_float = '{"user": 9007199254740993}\n{"user": 2.0}'
+    assert read_ids(write("events", beside_a_float), ["user"]) == {"user": ["9007199254740993", "2"]}
     nested = '{"user": {"id": "2025-03-01T10:00:00"}, "item": [1, 2]}\n{"item": []}'
     assert read_ids(write("events", nested), ["user.id", "item"]) == {
         "user.id": ["2025-03-01T10:00:00", None],

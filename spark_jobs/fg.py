@@ -10,6 +10,7 @@ from typing import Any
 
 
 def build(arguments: Namespace) -> dict[str, Any]:
+    """Runs the job on parsed arguments, and returns what `--json` prints."""
     from features.columns.days import Days
     from features.config.pipeline import DataPipeline
     from features.config.pipeline_file import PipelineFile
@@ -34,6 +35,7 @@ def build(arguments: Namespace) -> dict[str, Any]:
 
 
 def main() -> int:
+    """Runs the script, and returns its exit code."""
     try:
         from spark_jobs.runtime.submit_script import common_parser, run_job
     except ImportError as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 
 def score(arguments: Namespace) -> dict[str, Any]:
+    """Runs the job on parsed arguments, and returns what `--json` prints."""
     # Imported here, so that `main` can explain it if spark-submit's Python lacks recmill.
     from features.columns.days import Days
     from features.config.pipeline import DataPipeline
@@ -28,6 +29,7 @@ def score(arguments: Namespace) -> dict[str, Any]:
 
 
 def main() -> int:
+    """Runs the script, and returns its exit code."""
     try:
         from spark_jobs.runtime.submit_script import common_parser, run_job
     except ImportError as error:

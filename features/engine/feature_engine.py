@@ -50,7 +50,7 @@ class FeatureEngine:
 
     features: FeatureSet
     raw: pa.Table
-    past: PointInTimeLookup | None = None
+    point_in_time_lookup: PointInTimeLookup | None = None
     decimals: Mapping[str, str | None] = field(default_factory=dict)
     """Each raw column's decimal mark, for numbers that are written as text."""
     labels: Mapping[str, pa.Array] = field(default_factory=dict)
@@ -100,12 +100,12 @@ class FeatureEngine:
                 _require_same_lengths(f"feature {name}", computed.step_counts, first, step_counts)
         return columns
 
-    def absent(self, name: str) -> np.ndarray:
+    def missing_mask(self, name: str) -> np.ndarray:
         """Returns a mask of the rows that have no value, or no steps, before any default."""
         self._values(name)
         return self._missing[name]
 
-    def holds(self, name: str) -> np.ndarray:
+    def positive_mask(self, name: str) -> np.ndarray:
         """Returns a mask of the rows in which a feature of one number is over 0."""
         values = self._values(name)
         return values.keep(to_mask(pc.greater(values.values, 0))).lengths > 0
@@ -177,9 +177,9 @@ class FeatureEngine:
         feature = self.features.features[name]
         step_counts = None
         if name in self.features.point_in_time:
-            if self.past is None:
+            if self.point_in_time_lookup is None:
                 raise RecmillError(f"features.{name} looks at earlier events, which only recmill fg keeps.")
-            inputs = [Column(name, to_plain_array(self.past(self, name)))]
+            inputs = [Column(name, to_plain_array(self.point_in_time_lookup(self, name)))]
             if isinstance(feature, HistoryFeature):
                 steps = feature.steps(inputs[0])
                 inputs = [inputs[0].holding(steps.values)]

@@ -21,6 +21,8 @@ MAX_SAMPLE_SIZE = 200_000
 
 
 class NothingToFit(RecmillError):
+    """Raised if the rows to fit on have no value of a feature."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"features.{name} has no values to fit on. Choose other days with fit.start and fit.end.")
 
@@ -76,6 +78,7 @@ class NumberSummary:
 
     @classmethod
     def of(cls, values: Ragged, row_ids: np.ndarray, with_sample: bool) -> "NumberSummary":
+        """Summarizes each row's numbers. `row_ids` decide which are sampled, which only quantiles need."""
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
         hashes = (

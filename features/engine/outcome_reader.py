@@ -35,6 +35,8 @@ def key_part_column(position: int) -> str:
 
 @dataclass(frozen=True)
 class OutcomeReader:
+    """Reads one outcome's table, a split at a time. Make one with `open`."""
+
     pipeline: DataPipeline
     outcome: str
     feature_names: Sequence[str]

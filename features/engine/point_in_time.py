@@ -35,6 +35,7 @@ def counted_events(rows: pa.Table) -> pa.Table:
 
 
 def empty_events(feature: PointInTimeFeature) -> pa.Table:
+    """Returns a table without rows that has the columns of the feature's events."""
     payload = feature.event_payload([Column("", pa.array([], pa.string()))] * len(feature.input), 0)
     return pa.table(dict.fromkeys(("key", "time"), pa.array([], pa.int64())) | payload)
 

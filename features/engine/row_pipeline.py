@@ -134,7 +134,7 @@ class RowPipeline:
 
     def stored_row_mask(self, engine: FeatureEngine) -> np.ndarray | None:
         """Returns a mask of the rows to store and train on, or None if the pipeline takes all."""
-        return engine.holds(self.store_condition) if self.store_condition else None
+        return engine.positive_mask(self.store_condition) if self.store_condition else None
 
     def _stored_label(self, name: str, values: pa.Array, days: pa.Array | None) -> pa.Array:
         with np.errstate(over="ignore"):

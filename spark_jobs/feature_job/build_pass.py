@@ -158,7 +158,6 @@ class BuildPass:
                 own_input=self._day_files.get(day),
                 outcomes={name: stage.record(day) for name, stage in self._outcomes.items()},
                 duplicates=self._duplicates[day],
-                format_version=2 if self._outcomes else 1,
             )
             manifests.append(manifest)
         return manifests

@@ -63,7 +63,7 @@ class JobInputs:
             needed_snapshots(self.files[f"source.joins.{number}"], pass_plan)
             for number in range(len(pipeline.source.joins))
         ]
-        events, side_tables = open_tables(pipeline, [pass_plan.files, *side_files], self.files)
+        events, side_tables = open_tables(pipeline, pass_plan.files, side_files, self.files)
         forgotten = self.suppression.columns(pipeline)
         return events, [SideJoin(pipeline, number, table, forgotten) for number, table in enumerate(side_tables)]
 

@@ -21,6 +21,7 @@ from spark_jobs.stages.compute_features import StagedBatch
 
 
 def warn_of_changed_input(days: list[date]) -> None:
+    """Warns of stored days that stay as they are, though their files were edited."""
     if days:
         warn(
             f"the input of {describe_days(days)} has changed since it was built, without gaining rows. To build it "
@@ -29,6 +30,7 @@ def warn_of_changed_input(days: list[date]) -> None:
 
 
 def warn_of_changed_side_tables(newest: Manifest, current_fingerprints: list[str]) -> None:
+    """Warns if the side tables' files are not those that the newest day was joined with."""
     if [side.fingerprint for side in newest.sides] != current_fingerprints:
         warn(
             f"a side table has changed since {newest.day} was built. The next day takes it up, or --date {newest.day}."
@@ -36,6 +38,7 @@ def warn_of_changed_side_tables(newest: Manifest, current_fingerprints: list[str
 
 
 def warn_of_changed_zch_settings(pipeline: DataPipeline, newest: Manifest) -> None:
+    """Warns if the newest day was built with other `zch` settings than the pipeline has."""
     if tables := changed_zch_tables(pipeline, newest):
         warn(
             f"the zch settings of {', '.join(tables)} have changed since {newest.day} was built. The next day takes "
@@ -44,6 +47,7 @@ def warn_of_changed_zch_settings(pipeline: DataPipeline, newest: Manifest) -> No
 
 
 def warn_of_gone_days(days: list[date]) -> None:
+    """Warns of stored days that a rebuild cannot find in the source."""
     if days:
         warn(f"the source no longer has {describe_days(days)}; the store keeps what it had.")
 
@@ -69,11 +73,13 @@ def warn_of_empty_columns(batches: Sequence[StagedBatch]) -> None:
 
 
 def warn_of_late_rows(days: Collection[date]) -> None:
+    """Warns of stored days that have gained rows, and that this job did not build."""
     if days:
         warn(f"{describe_days(list(days))} has gained rows or outcomes since it was built. Name it, with --mend.")
 
 
 def warn_of_fewer_rows(days: Collection[date]) -> None:
+    """Warns of stored days that were kept because the source has lost some of their rows."""
     if days:
         warn(
             f"the source has fewer rows of {describe_days(list(days))} than the store, which keeps what it had. To "

@@ -54,10 +54,12 @@ class RequestResult:
 
     @property
     def days(self) -> list[date]:
+        """The days that were built."""
         return [manifest.day for manifest in self.built]
 
     @property
     def rows(self) -> int:
+        """How many rows were stored."""
         return sum(manifest.rows for manifest in self.built)
 
     @property

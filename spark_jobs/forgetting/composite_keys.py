@@ -26,6 +26,8 @@ from spark_jobs.runtime import tasks
 
 @dataclass(frozen=True)
 class CompositeKeySearch:
+    """Searches the source for the composite keys that some forgotten ids are a part of."""
+
     spark: SparkSession
     inputs: JobInputs
     pipeline: DataPipeline

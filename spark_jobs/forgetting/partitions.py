@@ -49,6 +49,7 @@ class PartitionCleaner:
 
     @classmethod
     def from_pipeline(cls, pipeline: DataPipeline, store: Store, suppression: SuppressionList) -> "PartitionCleaner":
+        """Returns a cleaner that looks for the forgotten ids in every stored column that can hold them."""
         keys_by_column = {}
         for column, keys in suppression.columns(pipeline).items():
             for name in IdUsage(pipeline, column).identifying_features:

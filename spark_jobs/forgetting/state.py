@@ -35,6 +35,8 @@ class StateFolder(NamedTuple):
 
 
 class LinkFile(NamedTuple):
+    """One file of carried state: a part of one link of a chain."""
+
     folder: StateFolder
     link: str
     part: int
@@ -129,6 +131,7 @@ class MapPart:
     records: Mapping[date, MapRecord]
 
     def measure(self, root: Location) -> dict[date, PartMeasurement]:
+        """Returns the digest and the number of occupied rows of this part on each day."""
         files = MapFiles(root, self.table)
         previous = None
         measurements = {}

@@ -1,1 +1,8 @@
-"""Reads the events, joins their side tables, and selects the rows to build: the row pipeline on Spark."""
+"""Reads the events, joins their side tables, and selects the rows to build: the row pipeline on Spark.
+
+selection: the entry point, which puts together event_reader, deduplication, side_join and spark_executor.
+row_chunks: gives the selected rows, with all their columns, to a stage.
+sql_columns: raw columns in the forms that Spark's SQL needs.
+rejects: bad rows.
+materialize_source: copies a table that only Spark can read to parquet files.
+"""

@@ -12,6 +12,8 @@ IS_DUPLICATE = "__duplicate"
 
 
 class Deduplication:
+    """Marks each row whose id has come before, on the same day or the one before it."""
+
     def __init__(self, rows: DataFrame, previous_days: DataFrame | None, id_columns: list[str], by_folder: bool):
         """`previous_days` has the ids in the folders just before those of `rows`. Without {dt}, copies share a day."""
         if previous_days is not None:
@@ -26,6 +28,7 @@ class Deduplication:
 
     @property
     def unique_rows(self) -> DataFrame:
+        """The rows without their duplicates."""
         return self._marked.where(~F.col(IS_DUPLICATE)).drop(IS_DUPLICATE)
 
     def count_duplicates(self) -> Counter[date]:

@@ -40,6 +40,7 @@ class EventReader:
 
     @property
     def schema(self) -> pa.Schema:
+        """The columns that are handed to Spark."""
         return pa.schema([*INDEX_SCHEMA, *self.sql_columns.fields(self.events)])
 
     def read(self, split_number: int, split: FileSplit) -> Iterator[pa.Table]:

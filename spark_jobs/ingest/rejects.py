@@ -26,6 +26,8 @@ STORED_COLUMNS = ("file", "place", "reason", "record")
 
 @dataclass(frozen=True)
 class BadRow:
+    """A record that could not be parsed, or a row with a value that was refused."""
+
     position: int
     """As in `Chunk.positions`."""
     file: str
@@ -40,6 +42,8 @@ class BadRow:
 
 @dataclass(frozen=True)
 class RejectFile:
+    """A file of one day's bad rows, with their number and the message about the first."""
+
     day: date
     name: str
     rows: int
@@ -124,6 +128,7 @@ class RejectLog:
         self.files_by_task.add({task_key: files})
 
     def files(self) -> list[RejectFile]:
+        """Returns the files that the finished tasks wrote, in the order of the input."""
         return [file for _, files in sorted(self.files_by_task.value.items()) for file in files]
 
     def require_within(self, max_share: float, source_rows: Counter[date]) -> None:
@@ -139,6 +144,7 @@ class RejectLog:
                 )
 
     def warn_if_any(self) -> None:
+        """Tells the user how many rows were bad, and where they are kept."""
         if files := self.files():
             rows = plural(sum(file.rows for file in files), "bad row")
             days = describe_days(list({file.day for file in files}))

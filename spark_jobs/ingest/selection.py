@@ -33,10 +33,12 @@ from spark_jobs.runtime import tasks
 
 
 def label_column(number: int) -> str:
+    """Names the column of `RowSelection.rows` that holds the pipeline's label of this position."""
     return f"label_{number}"
 
 
 def joined_column(number: int) -> str:
+    """Names the column of `RowSelection.rows` that holds this entry of `RowSelection.joined`."""
     return f"joined_{number}"
 
 
@@ -99,6 +101,7 @@ class RowSelection:
         return {day: list(by_name.values()) for day, by_name in files.items()}
 
     def until(self, last_day: date) -> "RowSelection":
+        """Returns the selection without the rows of days after `last_day`."""
         return replace(self, rows=self.rows.where(F.col("day") <= day_to_number(last_day)), direct_reader=None)
 
     def day_rows(self) -> dict[date, int]:

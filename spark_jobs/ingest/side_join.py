@@ -65,6 +65,7 @@ class SideJoin:
 
     @property
     def spec(self) -> JoinSpec:
+        """The join's section of the pipeline file."""
         return self.pipeline.source.joins[self.number]
 
     @property
@@ -80,6 +81,7 @@ class SideJoin:
 
     @property
     def needs_shuffle(self) -> bool:
+        """Whether the table is too large to broadcast."""
         return self.table.size > MAX_BROADCAST_BYTES
 
     def require_snapshot(self, day: date) -> list[InputFile]:

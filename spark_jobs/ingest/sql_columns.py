@@ -27,6 +27,7 @@ class SqlColumns:
         self.aliases = dict(aliases or {})
 
     def alias(self, name: str, form: Form) -> str:
+        """Asks for a raw column in a form, and returns the name that it has in Spark."""
         return self.aliases.setdefault((name, form), f"__c{len(self.aliases)}")
 
     def render(
@@ -74,6 +75,7 @@ class SqlColumns:
 
 
 def convert(column: Column, form: Form, to_plain: Callable[[Column], pa.Array]) -> pa.Array:
+    """Returns a raw column in one of its forms. `to_plain` makes the plain one."""
     match form:
         case "plain":
             return to_plain(column)

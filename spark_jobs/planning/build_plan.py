@@ -25,6 +25,8 @@ from spark_jobs.planning.request import BuildRequest, StoredDays
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """The passes that carry out a request, and what to tell the user about its days."""
+
     passes: list[PassPlan] = field(default_factory=list)
     reasons: dict[date, str] = field(default_factory=dict)
     """The days to build, as far as they are known before the rows are read, each with the reason."""

@@ -148,6 +148,7 @@ def request_for_earlier_days(pipeline: DataPipeline, days: Days, stored: Collect
 
 
 def request_for_grown_days(days: Collection[date]) -> BuildRequest:
+    """Returns a request that builds these stored days again, with the days that this makes stale."""
     return BuildRequest(Days(min(days), max(days)), stored_only=True, known_grown=frozenset(days))
 
 

@@ -29,6 +29,7 @@ TableFileLists = Mapping[str, list[InputFile]]
 
 
 def files_fingerprint(files: Sequence[InputFile]) -> str:
+    """Returns a fingerprint of the files' names, sizes and times of change. It reads none of them."""
     return fingerprint([(file.name, file.size, file.modified) for file in files])
 
 
@@ -50,6 +51,7 @@ class PassPlan:
     skipped_days: frozenset[date] = frozenset()
 
     def builds(self, day: date) -> bool:
+        """Whether the pass builds `day`, should the source have it."""
         return day in self.days and day not in self.skipped_days
 
     @cached_property

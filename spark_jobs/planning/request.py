@@ -16,6 +16,8 @@ StoredDays = Mapping[date, Manifest]
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """The days to build, and how. A command makes one, and the job may add more to mend stored days."""
+
     days: Days
     """The days named on the command line, if any."""
     rebuild: Literal["", "rebuild", "refit"] = ""

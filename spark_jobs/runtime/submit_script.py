@@ -12,6 +12,7 @@ from features.runtime.errors import RecmillError, print_error, print_traceback
 
 
 def common_parser(script: str, description: str) -> ArgumentParser:
+    """Returns a parser with the options that every script has."""
     parser = ArgumentParser(prog=f"spark-submit {script}", description=description)
     parser.add_argument("--config", required=True, help="the pipeline file")
     parser.add_argument("--date", help="one day, as YYYY-MM-DD")

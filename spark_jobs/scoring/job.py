@@ -46,6 +46,7 @@ class ScoresRecord(Versioned):
 
 
 def scores_folder(root: Location, day: date) -> Location:
+    """Returns the folder for a day's scores under `root`."""
     return root / f"dt={day}"
 
 

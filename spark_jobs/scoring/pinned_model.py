@@ -46,6 +46,7 @@ class PinnedModel:
 
     @classmethod
     def of(cls, uri: str, tracking_uri: str) -> "PinnedModel":
+        """Resolves a folder or an MLflow URI. An alias is fixed to the version that it names at this moment."""
         if uri.startswith(("models:/", "runs:/")):
             tracking_uri = _ready(tracking_uri, uri)
         if not (named := re.fullmatch(r"models:/([^/@]+)(?:/(\d+)|@([^/]+))", uri)):
@@ -62,6 +63,7 @@ class PinnedModel:
             raise RecmillError(f"There is no {uri}: {error.message}. Run recmill run, or give --model.") from None
 
     def scorer(self, job: str) -> Any:
+        """Returns the loaded model, which a worker process keeps for the length of a `job`."""
         return _loaded(self, job)
 
 

@@ -60,6 +60,7 @@ class StagedBatch:
     """For each stored feature, how many rows had no value before its default."""
 
     def read(self, staging: Location) -> pa.Table:
+        """Returns the batch's rows from its file in the `staging` folder."""
         with (staging / self.file_name).open() as file:
             return pa.Table.from_batches([pa.ipc.open_file(file).get_batch(self.index_in_file)])
 
@@ -99,17 +100,17 @@ class _StagingTask:
         columns = dict(zip(features.column_names, features.columns, strict=True))
         columns |= dict(engine.labels) | self._kept_columns(engine.raw) | self._pointer_columns(engine)
         table = pa.table(columns | {TIME: rows.index["time"].cast(TIME_TYPE), ROW_ID: rows.row_ids})
-        absent = np.stack([engine.absent(name) for name in self.pipeline.stored])
+        is_missing = np.stack([engine.missing_mask(name) for name in self.pipeline.stored])
         row_index = rows.index
 
         # The catalogue counts every event, also those that `source.samples` leaves out of the partitions.
         contributions = tally_items(self.pipeline, rows, self.item_columns)
         if (is_sample := rows.row_pipeline.stored_row_mask(engine)) is not None:
             table = table.filter(is_sample)
-            absent = absent[:, is_sample]
+            is_missing = is_missing[:, is_sample]
             row_index = row_index.filter(is_sample)
         if len(table):
-            contributions += self._stage(table, absent, row_index, list_columns, empty_inputs)
+            contributions += self._stage(table, is_missing, row_index, list_columns, empty_inputs)
         return contribution_table(contributions)
 
     def _kept_columns(self, raw: pa.Table) -> dict[str, pa.Array]:
@@ -126,25 +127,25 @@ class _StagingTask:
             keys = hash_composite_ids([Column.of(engine.raw, column).id() for column in outcome.key])
             columns[outcome_key_column(name)] = pa.array(keys, mask=keys == NO_KEY)
         for timeline in self.pipeline.timelines.values():
-            assert engine.past
-            pointers = engine.past(engine, timeline.time_feature).cast(POINTER_TYPE)
+            assert engine.point_in_time_lookup
+            pointers = engine.point_in_time_lookup(engine, timeline.time_feature).cast(POINTER_TYPE)
             columns |= zip(timeline.columns, pointers.flatten(), strict=True)
         return columns
 
     def _stage(
         self,
         rows: pa.Table,
-        absent: np.ndarray,
+        is_missing: np.ndarray,
         row_index: pa.Table,
         list_columns: frozenset[str],
         empty_inputs: frozenset[str],
     ) -> list[tuple[int, int, bytes]]:
-        """Writes one file, with a record batch for each day. `absent` is [stored features, rows]."""
+        """Writes one file, with a record batch for each day. `is_missing` is [stored features, rows]."""
         days = row_index["day"].to_numpy()
         if days.min() != days.max():
             order = np.argsort(days, kind="stable")
             rows = rows.take(order)
-            absent = absent[:, order]
+            is_missing = is_missing[:, order]
             days = days[order]
         (chunk,) = rows.combine_chunks().to_batches()
         file_name = f"{uuid.uuid4().hex}.arrow"
@@ -163,7 +164,7 @@ class _StagingTask:
                     rows=len(day_rows),
                     list_columns=list_columns,
                     empty_inputs=empty_inputs,
-                    null_counts=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in absent),
+                    null_counts=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in is_missing),
                 )
                 contributions.append((STAGED_BATCH_UNIT, day, pickle.dumps(staged)))
                 contributions += [(unit, day, counts) for unit, counts in self._count_keys(day_rows, staged.day)]

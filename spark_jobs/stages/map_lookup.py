@@ -124,6 +124,7 @@ class ShuffledLookup:
             self._keys_and_rows[table] = keys[order], rows[order]
 
     def rows(self, table: str, keys: np.ndarray) -> np.ndarray:
+        """Returns each key's row in a ZCH table. The keys must be among those that the file sent."""
         sorted_keys, rows = self._keys_and_rows.get(table, (keys[:0], keys[:0]))
         positions = np.searchsorted(sorted_keys, keys)
         if not np.array_equal(sorted_keys[positions], keys):

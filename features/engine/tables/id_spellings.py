@@ -40,6 +40,7 @@ class IdSpellings:
 
     @classmethod
     def from_array(cls, origin: str, array: pa.Array, rules: IdColumn) -> "IdSpellings":
+        """Gathers the ids of a column, splitting cells that hold several."""
         ids = pc.unique(_split_ids(array, rules).values)
         ids = ids.filter(pc.not_equal(ids, ""))
 

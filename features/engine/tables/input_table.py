@@ -50,6 +50,7 @@ class InputTable:
 
     @property
     def splits(self) -> list[FileSplit]:
+        """The files, cut into the pieces that tasks read."""
         return split_files(self.files)
 
     def for_tasks(self) -> "InputTable":
@@ -79,6 +80,7 @@ class InputTable:
         return Column.of(rows, name, self.layout.decimal)
 
     def require_usable_ids(self, rows: pa.Table, name: str) -> None:
+        """If the column holds ids, raises `BadValues` for those that were mangled, as by rounding."""
         if name in self.id_columns:
             require_usable_id_column(Column(self.joined_to.get(name, name), to_plain_array(rows[name])))
 

@@ -39,15 +39,14 @@ def table_specs(pipeline: DataPipeline) -> dict[str, InputTableSpec]:
 
 def open_tables(
     pipeline: DataPipeline,
-    files_to_read: Sequence[list[InputFile]],
+    event_files: list[InputFile],
+    side_files: Sequence[list[InputFile]],
     all_files: Mapping[str, list[InputFile]],
 ) -> tuple[InputTable, list[InputTable]]:
     """Returns the events and each join's table, after checking every column against the first file of each.
 
-    `files_to_read` has the events' files, and then each join's. `all_files` has the files of `source` and of each
-    `outcomes.<name>`, with whose spelling of ids these must agree.
+    `all_files` has the files of `source` and of each `outcomes.<name>`, with whose spelling of ids these must agree.
     """
-    event_files, *side_files = files_to_read
     first_file = event_files[0]
     if pipeline.since_days and first_file.day is None:  # the older files may lack the columns of what began later
         first_file = max(event_files, key=lambda file: (file.modified, file.name))

@@ -37,24 +37,28 @@ def write_day(project, day):
 
 
 def configure(project, path, features):
-    project.write("users.csv", "user,age,height\na,30,180\n") if features is OLD else None
+    if features is OLD:
+        project.write("users.csv", "user,age,height\na,30,180\n")
     project.write("shops.csv", "shop,floors\ny,3\n")
     joins = [{"path": "users.csv", "key": "user"}, {"path": "shops.csv", "key": "shop", "since": DAY3}]
     source = {"path": path, "time": "ts", "joins": joins[: 1 if features is OLD else 2]}
     return project.configure(source=source, features=features, fit={"end": DAY1})
 
 
-@pytest.mark.parametrize("path", ["events/{dt}", pytest.param("events", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["events/{dt}", "events"])
 def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, path, capsys):
-    write_day(project, 0), write_day(project, 1)
+    write_day(project, 0)
+    write_day(project, 1)
     configure(project, path, OLD).fg()
     before = project.store.manifests()
-    added = NEW if path == "events/{dt}" else {name: own for name, own in NEW.items() if name != "floors"}
+    added = NEW if path == "events/{dt}" else {name: spec for name, spec in NEW.items() if name != "floors"}
     configure(project, path, OLD | added)
     if added is not NEW:  # a join's key is read from every file, and the older ones lack it
         project.sections["source"]["joins"].pop()
     assert project.configure().fg()["days"] == []
-    write_day(project, 2), write_day(project, 3)
+    write_day(project, 2)
+    write_day(project, 3)
     assert project.fg()["days"] == [DAY3, DAY4]
     assert "Warning" not in capsys.readouterr().err
     assert before.items() < project.store.manifests().items()
@@ -94,15 +98,18 @@ def test_a_feature_cannot_be_added_to_days_that_are_built(project):
         (["source.gaps=[March]"], '"March" is not a day or a range'),
     ],
 )
-def test_mistakes_in_days(tmp_path, overrides, message):
+def test_a_mistake_in_since_or_gaps_is_refused(tmp_path, overrides, message):
     with pytest.raises(RecmillError, match=message):
         Project(tmp_path).load(*overrides)
 
 
+@pytest.mark.slow
 def test_a_refit_fits_a_late_feature_once_and_only_if_it_reaches_its_days(project, monkeypatch, capsys):
     features = {"friend": {"type": "id", "embedding_name": "user", "since": DAY3}, "tip": NEW["tip"]}
     project.configure(features=features | {"user": {"type": "id", "zch": {"size": 8}}}, fit={"end": DAY2})
-    write_day(project, 1), write_day(project, 2), project.fg()
+    write_day(project, 1)
+    write_day(project, 2)
+    project.fg()
     assert project.fg(day=DAY2, dry_run=True)["days"] == []
     project.day(DAY3, user=["a"] * 3, friend=["b"] * 3, tip=[0, 1, 100])
     with interrupted_before_commit(monkeypatch, DAY3):

@@ -1,3 +1,5 @@
+"""The catalogue of items that the job tallies for retrieval."""
+
 from datetime import date
 
 import pytest
@@ -19,13 +21,14 @@ def catalogue(project, day, *overrides, aside=()):
     """Each id's events, price, weight and seller's rating."""
     data, day = project.load(*overrides).data, date.fromisoformat(day)
     names, aside = data.catalogue.names(data), list(map(date.fromisoformat, aside))
-    found = Catalogues(data, project.store, project.store.manifests(), aside).of(Moment(day, day, day), data, names)
-    ids, columns = found.raw["item"].to_pylist(), (found.stored[name].to_pylist() for name in names[1:])
-    assert found.keys.tolist() == found.stored["item__key"].to_pylist() == sorted(map(hash_key, ids))
-    return dict(zip(ids, zip(found.events.tolist(), *columns, strict=True), strict=True))
+    items = Catalogues(data, project.store, project.store.manifests(), aside).of(Moment(day, day, day), data, names)
+    ids = items.raw["item"].to_pylist()
+    columns = (items.stored[name].to_pylist() for name in names[1:])
+    assert items.keys.tolist() == items.stored["item__key"].to_pylist() == sorted(map(hash_key, ids))
+    return dict(zip(ids, zip(items.events.tolist(), *columns, strict=True), strict=True))
 
 
-def test_a_catalogue_has_each_items_last_word_and_the_tables_newcomers(project):
+def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(project):
     def day(number, name, items, prices, order):
         times = [MIDNIGHT + number * 86_400 + second for second in order]
         project.day(name, ts=times, user=[1] * len(items), item=items, price=prices, seller=["a"] * len(items))

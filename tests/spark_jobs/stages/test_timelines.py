@@ -21,43 +21,55 @@ KINDS = {
 IDS = {name: {"type": "id", "zch": {"size": 4096}} for name in ("user", "item")}
 
 
-def histories(project, days):
+def stored_histories(project, days):
     """By timeline and item, which is unique to a row."""
     manifests = project.store.manifests()
-    segments, found = [Segment(date.fromisoformat(day)) for day in days], {}
+    segments = [Segment(date.fromisoformat(day)) for day in days]
+    items_seen = {}
     for batch in StoredRows(project.store, manifests, project.load().data, "click").batches(
         segments, ["item__key"], {}, 64
     ):
         for name, spans in batch.packed.timelines.items():
             items = spans.log.events.bags[f"{name}_item"].ids
             for item, start, stop in zip(batch.others["item__key"].to_pylist(), spans.starts, spans.stops, strict=True):
-                found[name, item] = items[start:stop].tolist()
-    return found
+                items_seen[name, item] = items[start:stop].tolist()
+    return items_seen
 
 
-def expected(rows, days, without=()):
-    found, known = {}, lambda row: max(row["ts"], MIDNIGHT + row["day"] * DAY)
+def known_from(event):
+    """An event that came late counts from the start of its folder's day."""
+    return max(event["ts"], MIDNIGHT + event["day"] * DAY)
+
+
+def expected_histories(rows, days, without=()):
+    items_seen = {}
     for row in (row for row in rows if nth_day(row["day"]) in days):
         start = MIDNIGHT + row["day"] * DAY
-        own = [each for each in rows if each["user"] == row["user"] is not None and each["day"] not in without]
-        own = sorted(own, key=known) * (row["ts"] >= start - 2 * DAY)
+        user_events = [
+            event for event in rows if event["user"] == row["user"] is not None and event["day"] not in without
+        ]
+        user_events = sorted(user_events, key=known_from) if row["ts"] >= start - 2 * DAY else []
         limit = min(row["ts"], start + DAY)
         seen = {
-            "daily": [each for each in own if known(each) < min(row["ts"], start)],
-            "fresh": [each for each in own if known(each) < limit and each["clicked"]],
+            "daily": [event for event in user_events if known_from(event) < min(row["ts"], start)],
+            "fresh": [event for event in user_events if known_from(event) < limit and event["clicked"]],
             "tied": [
-                each for each in own if (known(each), each["item"]) < (limit, row["item"] * (row["ts"] < start + DAY))
+                event
+                for event in user_events
+                if (known_from(event), event["item"]) < (limit, row["item"] * (row["ts"] < start + DAY))
             ],
         }
-        found |= {
-            (name, hash_key(row["item"])): [hash_key(each["item"]) for each in seen[name][-LENGTH:]] for name in KINDS
+        items_seen |= {
+            (name, hash_key(row["item"])): [hash_key(event["item"]) for event in seen[name][-LENGTH:]] for name in KINDS
         }
-    return found
+    return items_seen
 
 
+@pytest.mark.slow
 def test_rows_see_just_their_past_whichever_days_are_read_together(project, monkeypatch):
     monkeypatch.setattr(TimelineFeature, "longest_chain", 3)
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for day in range(DAYS):
         # Ties, stragglers, one that is too late, and rows from the next day.
         times = (
@@ -65,7 +77,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
             + day * DAY
             + np.append(rng.integers(8, size=40) * 10_000, [-7, -DAY - 9, -3 * DAY, DAY + 11 + day])
         )
-        own = [
+        day_rows = [
             {
                 "day": day,
                 "ts": int(time),
@@ -75,11 +87,13 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
             }
             for n, time in enumerate(times)
         ]
-        project.day(nth_day(day), **{name: [row[name] for row in own] for name in ("ts", "user", "item", "clicked")})
-        rows += own
+        project.day(
+            nth_day(day), **{name: [row[name] for row in day_rows] for name in ("ts", "user", "item", "clicked")}
+        )
+        rows += day_rows
     timelines = {
-        k: {"type": "timeline", "input": "item", "by": "user", "length": LENGTH, "parts": 2} | own
-        for k, own in KINDS.items()
+        name: {"type": "timeline", "input": "item", "by": "user", "length": LENGTH, "parts": 2} | options
+        for name, options in KINDS.items()
     }
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=IDS | timelines)
     project.fg(end=nth_day(4))
@@ -87,16 +101,16 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
     days = list(map(nth_day, range(DAYS)))
     assert [len(project.manifest(day).past["tied_item"].chain) for day in days] == [1, 2, 3, 1, 2, 3, 1]
     for chosen in (days, days[2:5], days[::5], *([day] for day in days)):
-        assert histories(project, chosen) == expected(rows, chosen)
+        assert stored_histories(project, chosen) == expected_histories(rows, chosen)
 
     contents = [project.manifest(day).content_fingerprint for day in days]
     VerdictLog(project.store, "test").add(project.manifest(days[4]), "person", "excluded")
     project.fg()
-    assert [project.manifest(day).content_fingerprint == own for day, own in zip(days, contents, strict=True)] == [
-        True
-    ] * 5 + [False] * 2
+    assert [
+        project.manifest(day).content_fingerprint == content for day, content in zip(days, contents, strict=True)
+    ] == [True] * 5 + [False] * 2
     project.gc("retention.days=2")
-    assert histories(project, days[5:]) == expected(rows, days[5:], without=[4])
+    assert stored_histories(project, days[5:]) == expected_histories(rows, days[5:], without=[4])
 
 
 def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
@@ -106,17 +120,18 @@ def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     features["even"] = {"type": "expr", "expr": "item % 2 = 0", "stub_type": True}
     project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
     assert project.rows()["item__key"] == [hash_key(0), hash_key(2)]
-    assert histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0), hash_key(1)]}
+    assert stored_histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0), hash_key(1)]}
     VerdictLog(project.store, "test").add(project.manifest(nth_day(1)), "person", "excluded")
     project.fg()
-    assert histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0)]}
+    assert stored_histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0)]}
 
 
 @pytest.mark.slow
 def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(project):
     from tests.support.models import registered_model
 
-    sizes, rng = {}, np.random.default_rng(0)
+    sizes = {}
+    rng = np.random.default_rng(0)
     for day, count in enumerate((4200, 6, 6)):
         project.day(
             nth_day(day),

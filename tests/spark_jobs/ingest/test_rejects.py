@@ -1,3 +1,5 @@
+"""Bad rows fail the job, or up to `source.max_rejects` are set aside with their reasons."""
+
 import json
 
 import pyarrow.parquet as pq
@@ -17,6 +19,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
     lines = [
         "ts,user,size,price,clicked\n",
@@ -36,10 +39,8 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
 
     project.fg("source.max_rejects=0.5")
     assert "6 bad rows" in capsys.readouterr().err
-    manifest, rejects = (
-        project.manifest(DAY1),
-        pq.read_table(project.folder / "store/rejects").sort_by("place").to_pylist(),
-    )
+    manifest = project.manifest(DAY1)
+    rejects = pq.read_table(project.folder / "store/rejects").sort_by("place").to_pylist()
     assert (manifest.source_rows, manifest.rows, manifest.rejected, project.manifest(DAY2).rejected) == (12, 6, 6, 0)
     assert [reject["place"] for reject in rejects] == [f"line {line}" for line in BAD]
     assert all(reason in reject["reason"] for reject, (_, reason) in zip(rejects, BAD.values(), strict=True))
@@ -51,7 +52,7 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
     assert not list(project.folder.glob("store/rejects/*/*"))
 
 
-def test_a_broken_json_line(project):
+def test_a_broken_json_line_is_rejected(project):
     project.write(f"events/{DAY1}/log", '{"user": 1, "clicked": 1}\n{"user": 2, "cli\n{"user": 3, "clicked": 0}\n')
     project.fg("source.max_rejects=0.4")
     assert (project.rows()["click"], project.manifest(DAY1).rejected) == ([1, 0], 1)

@@ -1,17 +1,14 @@
-from datetime import date, timedelta
+"""Point-in-time features, against a loop over every pair of events."""
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from features.config.feature_set import FeatureSet
-from features.engine.point_in_time import MAX_VALUES_PER_BLOCK, empty_events, values_for_day
-from features.runtime.errors import RecmillError
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
+from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
 
 DAY, DAYS = 86_400, 18
 EVENT, TIES = {"refresh": "event"}, {"ties": "source_order"}
-PAST = {
+POINT_IN_TIME = {
     "seen": {"type": "history", "input": "item", "length": 3},
     "seen_now": {"type": "history", "input": "item", "length": 4, "where": "click = 1"} | EVENT,
     "seen_tied": {"type": "history", "input": "item", "length": 2} | EVENT | TIES,
@@ -24,10 +21,10 @@ PAST = {
     "pair_rate": {"type": "rate", "input": "price", "by": ["user", "item"], "window": "9d", "smoothing": 2, "prior": 5},
 }
 FEATURES = {"item": {"type": "id", "zch": {"size": 32}}, "price": {"type": "raw", "default": -1}}
-FEATURES |= {name: {"by": "user", "parts": 2} | spec for name, spec in PAST.items()}
+FEATURES |= {name: {"by": "user", "parts": 2} | spec for name, spec in POINT_IN_TIME.items()}
 
 
-def events(seed):
+def random_events(seed):
     """Tied times, rows out of order, stragglers from the days on both sides, and missing values."""
     rng = np.random.default_rng(seed)
     return [
@@ -44,15 +41,12 @@ def events(seed):
     ]
 
 
-def name_of(day):
-    return str(date(2025, 3, 1) + timedelta(day))
-
-
-def written(folder, rows):
-    project, table = Project(folder), pa.Table.from_pylist(rows)
+def write_project(folder, rows):
+    project = Project(folder)
+    table = pa.Table.from_pylist(rows)
     for day in {row["day"] for row in rows}:
-        project.write(f"events/{name_of(day)}/part.parquet", table.filter(np.array(table["day"]) == day))
-    return project.configure(source={"path": "events/{dt}", "time": "ts", "gaps": name_of(5)}, features=FEATURES)
+        project.write(f"events/{nth_day(day)}/part.parquet", table.filter(np.array(table["day"]) == day))
+    return project.configure(source={"path": "events/{dt}", "time": "ts", "gaps": nth_day(5)}, features=FEATURES)
 
 
 def in_source_order(project):
@@ -61,7 +55,8 @@ def in_source_order(project):
 
 
 def brute_force(rows, number, spec):
-    row, daily = rows[number], spec.get("refresh") != "event"
+    row = rows[number]
+    daily = spec.get("refresh") != "event"
     by = spec["by"] if isinstance(spec["by"], list) else [spec["by"]]
     window = int(spec["window"][:-1]) * {"d": DAY, "h": 3600}[spec["window"][-1]] if "window" in spec else 10**9
     keeps = {None: lambda e: True, "click = 1": lambda e: e["clicked"], "price > 4": lambda e: (e["price"] or 0) > 4}
@@ -89,50 +84,55 @@ def brute_force(rows, number, spec):
     return pytest.approx((sum(values) + smoothing * spec.get("prior", 0)) / (len(values) + smoothing))
 
 
-@pytest.fixture(scope="module", params=[0, 1])
-def ranged(request, spark, tmp_path_factory):
-    rows = events(request.param)
-    project = written(tmp_path_factory.mktemp("ranged"), rows)
+@pytest.fixture(scope="module", params=[0, pytest.param(1, marks=pytest.mark.slow)])
+def built_in_one_job(request, tmp_path_factory):
+    rows = random_events(request.param)
+    project = write_project(tmp_path_factory.mktemp("ranged"), rows)
     project.fg()
     return rows, project
 
 
-@pytest.mark.parametrize("name", PAST)
-def test_values_equal_a_brute_force_oracle(ranged, name):
-    rows, project = ranged
+@pytest.mark.parametrize("name", POINT_IN_TIME)
+def test_values_equal_a_brute_force_oracle(built_in_one_job, name):
+    rows, project = built_in_one_job
     stored = in_source_order(project)
     assert stored.get(f"{name}__key", stored[name]) == [brute_force(rows, n, FEATURES[name]) for n in range(len(rows))]
 
 
-def test_day_by_day_equals_the_range_and_reads_no_old_file(ranged, tmp_path):
-    rows, project = ranged
-    daily = written(tmp_path, rows)
+@pytest.mark.slow
+def test_day_by_day_equals_the_range_and_reads_no_old_file(built_in_one_job, tmp_path):
+    rows, project = built_in_one_job
+    daily = write_project(tmp_path, rows)
     for last in (0, 1, 13, 14, 15, DAYS):  # the state of day 15 is a snapshot
-        daily.fg(end=name_of(last))
+        daily.fg(end=nth_day(last))
         for folder in (tmp_path / "events").iterdir():
-            if folder.name <= name_of(last):
+            if folder.name <= nth_day(last):
                 (folder / "part.parquet").unlink(missing_ok=True)
-    assert len(daily.manifest(name_of(15)).past["seen"].chain) == 1
+    assert len(daily.manifest(nth_day(15)).past["seen"].chain) == 1
     assert daily.rows() == project.rows()
 
 
-def test_changing_later_events_changes_no_earlier_row(ranged, tmp_path):
-    rows, project = ranged
-    moment, rng = MIDNIGHT + 9 * DAY + 8 * 3600, np.random.default_rng(0)
+@pytest.mark.slow
+def test_changing_later_events_changes_no_earlier_row(built_in_one_job, tmp_path):
+    rows, project = built_in_one_job
+    moment = MIDNIGHT + 9 * DAY + 8 * 3600
+    rng = np.random.default_rng(0)
     changed = [
         row | {"price": 1e30, "clicked": 1 - row["clicked"], "user": int(rng.integers(4)), "item": 5}
         if row["ts"] >= moment
         else row
         for row in rows
     ]
-    (other := written(tmp_path, changed)).fg()
-    before, after = in_source_order(project), in_source_order(other)
+    (other := write_project(tmp_path, changed)).fg()
+    before = in_source_order(project)
+    after = in_source_order(other)
     earlier = [n for n, row in enumerate(rows) if row["ts"] < moment]
-    for column in (f"{name}__key" if f"{name}__key" in before else name for name in PAST):
+    for column in (f"{name}__key" if f"{name}__key" in before else name for name in POINT_IN_TIME):
         assert before[column] != after[column]
         assert [before[column][n] for n in earlier] == [after[column][n] for n in earlier]
 
 
+@pytest.mark.slow
 def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(project, capsys):
     history = {"type": "history", "input": ["item", "tags"], "by": "user"} | EVENT
     tags = {"type": "id", "separator": "|", "vocab_list": ["x", "y"]}
@@ -143,45 +143,14 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
     )
     project.day(DAY3, user=[1, 1], item=["a", "a"], tags=["", ""], ts=[MIDNIGHT - 9, MIDNIGHT + 2 * DAY])
     project.fg(f"source.gaps={DAY2}")
-    first, own = project.rows(DAY1), project.rows(DAY1)["item"][1]
-    assert (first["seen_item"][3], first["seen_tags"][3]) == ([7, own, own], [[2, 3], [], [3]])
-    assert project.rows(DAY3)["seen_item"] == [[], [own, 7, own, own, None]]
+    first = project.rows(DAY1)
+    row_of_a = project.rows(DAY1)["item"][1]
+    assert (first["seen_item"][3], first["seen_tags"][3]) == ([7, row_of_a, row_of_a], [[2, 3], [], [3]])
+    assert project.rows(DAY3)["seen_item"] == [[], [row_of_a, 7, row_of_a, row_of_a, None]]
     assert "1 row had a time over 2 days before" in capsys.readouterr().err
     project.day(DAY2, user=[1], item=["b"], tags=[""], ts=[MIDNIGHT + DAY])
     project.fg(day=DAY2)
     assert f"features of {DAY3} are stale" in capsys.readouterr().err
-
-
-def test_a_key_with_a_million_events_is_answered_a_stretch_at_a_time():
-    spec = {"type": "history", "by": "u", "num_buckets": 9, "length": 20} | EVENT
-    feature, count = FeatureSet.parse({"features": {"h": spec}}).point_in_time["h"], 1_000_000
-    values = pa.ListArray.from_arrays(np.arange(count + 1), pa.array(np.arange(count)).cast(pa.string()))
-    rows = pa.table(
-        {"key": np.zeros(count, int), "time": np.arange(count), "counted": np.ones(count, bool), "value": values}
-    )
-    answered = 0
-    for stretch in values_for_day(feature, empty_events(feature), rows, date(1970, 1, 1), "UTC"):
-        answered += len(stretch)
-        assert len(stretch.flatten()) <= MAX_VALUES_PER_BLOCK
-        assert stretch[-1].as_py() == [[str(n)] for n in range(answered - 21, answered - 1)]
-    assert answered == count
-
-
-def test_each_day_joins_the_snapshot_from_before_it_began(project):
-    for day in (0, 1, 2, 3):
-        project.day(name_of(day), item=[1, 2])
-    for day, content in {0: "1,10\n", 2: "1,30\n2,5\n", 3: "1,40\n1,40\n"}.items():
-        project.write(f"items/{name_of(day)}.csv", f"item,price\n{content}")
-    source = {"path": "events/{dt}", "joins": [{"path": "items/{dt}.csv", "key": "item"}]}
-    project.configure(source=source, features={"price": {"type": "raw"}})
-    with pytest.raises(RecmillError, match=f"no snapshot from before {DAY1}"):
-        project.fg()
-    project.fg(start=DAY2)
-    assert project.rows()["price"] == [10, 0, 10, 0, 30, 5]
-    assert project.store.side_table(project.manifest(name_of(3)).sides[0]).rows["price"].to_pylist() == ["30", "5"]
-    project.day(name_of(4), item=[1])
-    with pytest.raises(RecmillError, match=f'"1" is on 2 rows of .*{name_of(3)}.csv'):
-        project.fg(start=DAY2)
 
 
 def test_the_fields_of_a_history_stay_aligned_when_its_filter_names_one(project):

@@ -13,7 +13,7 @@ HEADER = "ts,user,item,price,clicked\n"
 GOOD = f"{DAY1},a,1,2.5,1\n"
 
 
-def shop(project):
+def write_shop(project):
     project.write("log.csv", HEADER + GOOD)
     project.write("items.csv", "item,brand\n1,x\n")
     features = {name: {"type": "id", "zch": {"size": 8}} for name in ("user", "brand")} | {"price": {"type": "raw"}}
@@ -22,13 +22,13 @@ def shop(project):
 
 
 @pytest.fixture(scope="module")
-def built(spark, tmp_path_factory):
-    project = shop(Project(tmp_path_factory.mktemp("built")))
+def built(tmp_path_factory):
+    project = write_shop(Project(tmp_path_factory.mktemp("built")))
     project.fg()
     return project
 
 
-def refused(project, message, *overrides, **options):
+def assert_refused(project, message, *overrides, **options):
     before = project.snapshot()
     with pytest.raises(RecmillError, match=message) as caught:
         project.fg(*overrides, **options)
@@ -49,8 +49,8 @@ def refused(project, message, *overrides, **options):
         ("source.joins.0.key=itme", 'items.csv: there is no column "itme".*Did you mean "item"'),
     ],
 )
-def test_a_missing_file_or_column(built, override, message, rebuild):
-    refused(shop(built), message, override, rebuild=rebuild)
+def test_a_missing_file_or_column_is_named(built, override, message, rebuild):
+    assert_refused(write_shop(built), message, override, rebuild=rebuild)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_a_missing_file_or_column(built, override, message, rebuild):
         ("source={table: absent, time: ts}", "source: Spark cannot read it: .*absent"),
     ],
 )
-def test_a_mistake_that_spark_finds(built, override, message):
-    refused(shop(built), message, override, rebuild=True)
+def test_a_mistake_that_only_spark_finds_is_reported_plainly(built, override, message):
+    assert_refused(write_shop(built), message, override, rebuild=True)
 
 
 @pytest.mark.parametrize(
@@ -79,26 +79,27 @@ def test_a_mistake_that_spark_finds(built, override, message):
         (",b,1,1,1", "column ts: 1 of 1 rows have no time.*line 3"),
     ],
 )
-def test_a_bad_row(built, line, message):
-    shop(built).write("log.csv", HEADER + GOOD + line)
-    refused(built, message)
+def test_a_bad_row_is_reported_with_its_line(built, line, message):
+    write_shop(built).write("log.csv", HEADER + GOOD + line)
+    assert_refused(built, message)
 
 
-def test_a_day_with_no_rows(built, project):
-    refused(shop(built), f"No rows for {DAY3}: the source has {DAY1} to {DAY1}", day=DAY3)
-    project.day(DAY1, user=[1]), project.day(DAY3, user=[1])
-    refused(project, f"No rows for {DAY2}", day=DAY2)
-    refused(project, f"No files for {DAY2}", start=DAY1, end=DAY3)
+def test_a_day_with_no_rows_is_refused(built, project):
+    assert_refused(write_shop(built), f"No rows for {DAY3}: the source has {DAY1} to {DAY1}", day=DAY3)
+    project.day(DAY1, user=[1])
+    project.day(DAY3, user=[1])
+    assert_refused(project, f"No rows for {DAY2}", day=DAY2)
+    assert_refused(project, f"No files for {DAY2}", start=DAY1, end=DAY3)
     project.write(f"events/{DAY2}/log.csv", "user,clicked\n")
-    refused(project, f"No rows for {DAY2}", day=DAY2)
+    assert_refused(project, f"No rows for {DAY2}", day=DAY2)
     assert not (project.folder / "store").exists()
 
 
-def test_a_join_that_would_double_rows_or_is_ambiguous(built):
-    shop(built).write("items.csv", "item,brand\n1,x\n2,y\n1,z\n")
-    refused(built, 'the key "1" is on 2 rows', day=DAY1)
+def test_a_join_that_would_double_rows_or_is_ambiguous_is_refused(built):
+    write_shop(built).write("items.csv", "item,brand\n1,x\n2,y\n1,z\n")
+    assert_refused(built, 'the key "1" is on 2 rows', day=DAY1)
     built.write("items.csv", "item,brand,price\n1,x,3\n")
-    refused(built, '"price" is in both .*prefix', day=DAY1)
+    assert_refused(built, '"price" is in both .*prefix', day=DAY1)
 
 
 def test_a_failure_just_before_the_commit_leaves_nothing_behind(built, monkeypatch):
@@ -106,17 +107,17 @@ def test_a_failure_just_before_the_commit_leaves_nothing_behind(built, monkeypat
         raise RecmillError("disk full")
 
     monkeypatch.setattr(Store, "commit", full)
-    shop(built).write("log.csv", HEADER + GOOD + f"{DAY2},b,1,1,1")
-    refused(built, "disk full", rebuild=True)
+    write_shop(built).write("log.csv", HEADER + GOOD + f"{DAY2},b,1,1,1")
+    assert_refused(built, "disk full", rebuild=True)
 
 
-def test_a_file_that_changes_during_the_job(built, monkeypatch):
+def test_a_file_that_changes_during_the_job_stops_it(built, monkeypatch):
     def select_late(*arguments, select=inputs.select_rows):
         built.write("log.csv", HEADER + GOOD * 2)
         return select(*arguments)
 
     monkeypatch.setattr(inputs, "select_rows", select_late)
-    refused(shop(built), "log.csv changed while it was being read", rebuild=True)
+    assert_refused(write_shop(built), "log.csv changed while it was being read", rebuild=True)
 
 
 def test_manifests_are_never_replaced_and_a_newer_format_is_refused(project):
@@ -126,6 +127,6 @@ def test_manifests_are_never_replaced_and_a_newer_format_is_refused(project):
         project.store.commit(project.manifest(DAY1))
     (path,) = project.folder.glob("store/features/*/_manifest*")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    refused(project, "format version 99.*Upgrade recmill")
+    assert_refused(project, "format version 99.*Upgrade recmill")
     path.write_text("{")
-    refused(project, "_manifest-000001.json is damaged")
+    assert_refused(project, "_manifest-000001.json is damaged")

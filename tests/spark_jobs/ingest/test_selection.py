@@ -1,7 +1,14 @@
+"""The rows that Spark selects, their days, and their labels."""
+
+from collections import Counter
+
 import pyarrow as pa
+import pytest
 from pyarrow import csv
 
-from tests.support.project import DAY1
+from features.runtime.errors import RecmillError
+from tests.spark_jobs.hourly_logs import HOURLY_SOURCE, write_hours
+from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
 
 ROWS = pa.table(
     {
@@ -45,7 +52,8 @@ def test_labels_over_text_columns_equal_sparks_own_over_typed_ones(project, spar
     csv.write_csv(ROWS, project.write(f"events/{DAY1}/log.csv", ""))
     labels = {f"y{n}": text for n, text in enumerate(EXPRESSIONS)}
     project.configure(labels=labels, features={"a": {"type": "raw"}}).fg()
-    typed, stored = spark.createDataFrame(ROWS), project.rows()
+    typed = spark.createDataFrame(ROWS)
+    stored = project.rows()
     expected = zip(*typed.selectExpr(*EXPRESSIONS).collect(), strict=True)
     assert {text: stored[name] for name, text in labels.items()} == {
         text: list(map(float, values)) for text, values in zip(EXPRESSIONS, expected, strict=True)
@@ -60,3 +68,38 @@ def test_a_row_that_where_drops_may_hold_anything(project):
     source = {"path": "log.csv", "time": "ts", "where": "kind = 'rating' and ts is not null and value is not null"}
     project.configure(source=source, labels={"liked": "value >= 8"}, features={"value": {"type": "raw"}}).fg()
     assert (project.rows()["liked"], project.rows()["value"]) == ([1], [9])
+
+
+def test_nan_is_missing_in_an_expression(project):
+    project.day(DAY1, user=[1, 2, 3], watch=[1.0, float("nan"), 9.0])
+    project.fg("source.where=watch > 5")
+    assert project.rows()["user__key"] == [hash_key(3)]
+
+
+def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
+    write_hours(write_hours(project, DAY1), DAY2).configure(
+        source=HOURLY_SOURCE | {"sample": {"by": "user", "share": 0.4}}
+    )
+    project.fg()
+    chosen = [hash_key(user) for user in range(40) if hash_key(user) < 0.4 * 2**63]
+    assert Counter(project.rows()["user__key"]) == dict.fromkeys(chosen, 6) and 8 < len(chosen) < 24
+    with pytest.raises(RecmillError, match="has changed since .* source.sample"):
+        project.fg("source.sample.share=0.5", day=DAY1)
+    with pytest.raises(RecmillError, match="together"):
+        project.load("source.sample={share: 0.5}")
+
+
+def test_the_folder_decides_the_day_of_a_straggler(project):
+    project.configure(source={"path": "events/{dt}", "time": "ts"}).day(
+        DAY2, user=[1, 2], ts=[MIDNIGHT + 90_000, MIDNIGHT]
+    )
+    assert project.fg()["days"] == [DAY2]
+    assert project.rows(DAY2)["user__key"] == [hash_key(2), hash_key(1)]
+
+
+def test_rows_without_a_time_take_the_day_given(project):
+    project.configure(source={"path": "log.tsv", "columns": ["clicked", "user"]}).write("log.tsv", "1\tb\n0\ta\n")
+    with pytest.raises(RecmillError, match="have no day.*--date"):
+        project.fg()
+    project.fg(day=DAY2)
+    assert project.rows(DAY2)["user__key"] == [hash_key("b"), hash_key("a")]

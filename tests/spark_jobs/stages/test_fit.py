@@ -1,11 +1,10 @@
+"""Fitting vocabularies, normalizers and boundaries on Spark."""
+
 from collections import Counter
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
-from features.columns.ragged import Ragged
-from features.engine import fitting
 from features.runtime.errors import RecmillError
 from spark_jobs.stages.fit import days_before_holdout
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
@@ -25,8 +24,10 @@ def fit_of(project, day):
     return project.store.fit(project.manifest(day).fit)
 
 
+@pytest.mark.slow
 def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(project):
-    rng, days = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    days = {}
     for n, day in enumerate((DAY1, DAY2, DAY3, DAY4)):
         days[day] = {"word": (rng.zipf(1.5, 200) + 10 * n).astype(str), "x": rng.normal(1e6 + 50 * n, 3, 200)}
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=FEATURES)
@@ -34,8 +35,10 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
         project.day(day, ts=MIDNIGHT + 86_400 * n + np.arange(200), **days[day])
     project.fg()
 
-    record, x = fit_of(project, DAY3), np.append(days[DAY1]["x"], days[DAY2]["x"])
-    counts, values = Counter([*days[DAY1]["word"], *days[DAY2]["word"]]), record.values
+    record = fit_of(project, DAY3)
+    x = np.append(days[DAY1]["x"], days[DAY2]["x"])
+    counts = Counter([*days[DAY1]["word"], *days[DAY2]["word"]])
+    values = record.values
     assert (str(record.start), str(record.end)) == (DAY1, DAY2)
     assert values["word"].words == sorted(counts, key=lambda word: (-counts[word], word))[:5]
     assert values["quartile"].boundaries == np.sort(x)[[100, 200, 300]].tolist()
@@ -64,21 +67,9 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
 @pytest.mark.parametrize(
     ("holdout", "days"), [("1d", 3), ("3d", 1), ("2h", 3), ("25h", 2), ("25%", 3), ("30%", 2), ("0d", 4)]
 )
-def test_the_default_days(holdout, days):
+def test_by_default_the_fit_takes_the_days_before_the_holdout(holdout, days):
     rows = {np.datetime64(day).item(): 10 for day in (DAY1, DAY2, DAY3, DAY4)}
     assert days_before_holdout(rows, holdout) == list(rows)[:days]
-
-
-def test_a_sample_for_quantiles_does_not_depend_on_how_rows_are_divided(monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_SAMPLE_SIZE", 50)
-    numbers, ids = np.random.default_rng(0).random(999), np.arange(999)
-
-    def summary(rows):
-        return fitting.NumberSummary.of(Ragged.of(pa.array(numbers[rows])), ids[rows], True)
-
-    whole, parts = summary(slice(None)), summary(slice(700, None)) + summary(slice(0, 0)) + summary(slice(700))
-    assert whole.sample.tolist() == parts.sample.tolist()
-    assert (parts.mean, parts.squares / 999) == pytest.approx((numbers.mean(), numbers.var()))
 
 
 def test_features_that_share_a_table_are_fitted_together(project):

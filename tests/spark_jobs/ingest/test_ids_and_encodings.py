@@ -1,21 +1,13 @@
-"""What Spark itself writes, and ids and encodings through the feature job and on to scoring."""
+"""Ids and text encodings, through the feature job and on to scoring."""
 
 import json
-from datetime import UTC, datetime
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import orc
 
 import recmill
-from features.columns.column import Column
-from features.columns.times import parse_event_times
 from features.config.source import FileLayout
-from features.io.file_listing import list_files
-from features.io.reader import FileReader
-from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill.api import commands
 from spark_jobs.stages import fit, point_in_time
@@ -29,50 +21,7 @@ from trainer.serving.inputs.fast_path import FastPath
 ZCH = {"type": "id", "zch": {"size": 64}}
 
 
-def first_rows(path):
-    (file,) = list_files(str(path), "path")
-    return next(FileReader(file, FileLayout(), ()).read_raw(FileSplit.whole(file), None)).table
-
-
-@pytest.mark.parametrize(
-    ("form", "codec", "jvm_zone"),
-    [
-        ("parquet", "snappy", "UTC"),
-        ("orc", "zstd", "UTC"),
-        *(("orc", codec, "America/Los_Angeles") for codec in ("none", "zlib", "snappy", "lz4")),
-    ],
-)
-def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form, codec, jvm_zone):
-    rows = spark.sql(f"select timestamp_seconds({MIDNIGHT}) as ts, timestamp_ntz '2025-03-01 08:00:00' as wall")
-    zones = spark._jvm.java.util.TimeZone
-    before = zones.getDefault()
-    zones.setDefault(zones.getTimeZone(jvm_zone))
-    try:
-        padded = rows.selectExpr("*", *(f"1 as c{n}" for n in range(30)))  # so that the footers are compressed
-        padded.write.save(str(tmp_path / "log"), form, compression=codec)
-    finally:
-        zones.setDefault(before)
-    table = first_rows(tmp_path / "log")
-    for name in ("ts", "wall"):
-        assert parse_event_times(Column.of(table, name), "Asia/Shanghai").to_pylist() == [
-            datetime(2025, 3, 1, tzinfo=UTC)
-        ]
-
-
-def test_another_writers_orc_times_are_a_wall_clocks(tmp_path):
-    orc.write_table(pa.table({"ts": [datetime(2025, 3, 1, 8)]}), tmp_path / "log")
-    times = parse_event_times(Column.of(first_rows(tmp_path / "log"), "ts"), "Asia/Shanghai")
-    assert times.to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]
-
-
-def test_sparks_csv_is_read_back(spark, tmp_path):
-    titles = ['12" pan', 'the "big" pot', '"mini" whisk', 'pan, 12"', '12", deep', 'a\\b "c"', "C:\\dir"]
-    spark.createDataFrame(pa.table({"title": titles, "n": titles})).coalesce(1).write.csv(
-        str(tmp_path / "log"), header=True
-    )
-    assert first_rows(tmp_path / "log").to_pydict() == {"title": titles, "n": titles}
-
-
+@pytest.mark.slow
 def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     project.write(f"events/{DAY1}/log.csv", "user,clicked\n" + "101,1\n102,0\n" * 20)
     project.write("users.csv", "user,age\n101,3\n102,1\n")
@@ -81,7 +30,8 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     project.configure(source=source, features=features, train={"holdout": "0d", "batch_size": 16}).fg()
 
     def trained():
-        project.train(), commands.promote(project.load(), force=True)
+        project.train()
+        commands.promote(project.load(), force=True)
         return recmill.load_model("models:/test@champion", project.load().tracking_uri)
 
     floats = project.write(f"events/{DAY2}/log.csv", "user,clicked\n101.0,1\n102.0,0\n,0\n")
@@ -91,7 +41,8 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
         score_files(trained(), str(floats), str(project.folder / "scores.parquet"), FileLayout())
 
     project.configure(source=source | {"normalize_ids": ["user"]}).fg()
-    first, second = project.rows(DAY1), project.rows(DAY2)
+    first = project.rows(DAY1)
+    second = project.rows(DAY2)
     assert (second["user__key"], second["age"]) == ([hash_key(101), hash_key(102), None], [3, 1, 0])
     assert second["user"][:2] == first["user"][:2]
 
@@ -122,12 +73,7 @@ def test_the_job_refuses_rounded_ids_and_blames_a_side_table(project):
         project.fg("source.exact_ids=user")
 
 
-def test_a_table_format_is_refused_when_spark_would_read_it_as_parquet(project):
-    project.write("lake/a.parquet", {"user": [1], "clicked": [1]}), project.write("lake/_delta_log/0.json", "{}")
-    with pytest.raises(RecmillError, match="lake is a Delta Lake table"):
-        project.fg("source={path: lake, format: parquet, options: {}}", day=DAY1)
-
-
+@pytest.mark.slow
 def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch, capsys):
     def write_day(number, day):
         project.write(f"events/{day}/log.csv", f"user,ts,clicked\na,{MIDNIGHT + number * 86_400},1\n")
@@ -138,13 +84,15 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
     source = {"path": "events/{dt}", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
     sold = {"path": "sales/{dt}", "key": "user", "time": "ts", "window": "1d", "parts": 1}
     project.configure(source=source, outcomes={"sold": sold}, features=features)
-    project.write("users.csv", "user,city\na,Gdynia\n"), write_day(0, DAY1)
+    project.write("users.csv", "user,city\na,Gdynia\n")
+    write_day(0, DAY1)
     seconds = "source.time_format=s"
-    unstated, stated = project.load().data, project.load(seconds).data
+    unstated = project.load().data
+    stated = project.load(seconds).data
     assert point_in_time.basis(stated, "before") == point_in_time.basis(unstated, "before", with_hints=True)
     with monkeypatch.context() as patch:  # older stores have such digests
         patch.setattr(
-            point_in_time, "basis", lambda *given, real=point_in_time.basis, **_: real(*given, with_hints=True)
+            point_in_time, "basis", lambda *arguments, real=point_in_time.basis, **_: real(*arguments, with_hints=True)
         )
         patch.setattr(fit, "basis", point_in_time.basis)
         project.fg(seconds)
@@ -152,7 +100,8 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
     assert old.changes(unstated.meaning()) == []
     assert "source.time_format" in old.changes(project.load("source.time_format=ms").data.data_spec())
 
-    write_day(1, DAY2), capsys.readouterr()
+    write_day(1, DAY2)
+    capsys.readouterr()
     project.fg(seconds, *(f"{table}.encoding=cp1250" for table in ("source", "source.joins.0", "outcomes.sold")))
     assert "Fitting" not in capsys.readouterr().err
     assert (project.manifest(DAY1).job, project.manifest(DAY2).fit) == (old.job, old.fit)

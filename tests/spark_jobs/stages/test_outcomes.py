@@ -16,7 +16,7 @@ from features.io.file_listing import list_files
 from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill.api import commands
-from spark_jobs.feature_job import job
+from spark_jobs.feature_job import request_runner
 from tests.support.project import MIDNIGHT, Project, hash_key, nth_day
 
 DAY, HOUR, DAYS = 86_400, 3600, 4
@@ -43,7 +43,7 @@ FEATURES = {
 }
 
 
-def logs():
+def simulate_logs():
     """Some events of each table come in a later day's folder, and some orders twice."""
     rng = np.random.default_rng(0)
 
@@ -57,51 +57,55 @@ def logs():
             if came < MIDNIGHT + DAYS * DAY
         ]
 
-    orders = [own | {"state": "void" if own["n"] % 9 == 0 else "paid"} for own in events(260, 2 * DAY)]
+    orders = [order | {"state": "void" if order["n"] % 9 == 0 else "paid"} for order in events(260, 2 * DAY)]
     return events(500, HOUR), orders, events(150, 5 * HOUR)
 
 
-VIEWS, ORDERS, TIPS = logs()
-PAID = [own for own in ORDERS if own["state"] == "paid"]
-AGAIN = [own | {"day": own["day"] + own["n"] % 2} for own in PAID[::5] if own["day"] < DAYS - 1]
-AGAIN += [own | {"day": own["day"] + 1} for own in AGAIN if own["day"] == 1]
+VIEWS, ORDERS, TIPS = simulate_logs()
+PAID = [order for order in ORDERS if order["state"] == "paid"]
+REDELIVERED = [order | {"day": order["day"] + order["n"] % 2} for order in PAID[::5] if order["day"] < DAYS - 1]
+REDELIVERED += [order | {"day": order["day"] + 1} for order in REDELIVERED if order["day"] == 1]
 
 
 def write_logs(project, orders=ORDERS):
     for day in range(DAYS):
         project.day(
-            nth_day(day), **{name: [own[name] for own in VIEWS if own["day"] == day] for name in ("ts", "user", "item")}
+            nth_day(day),
+            **{name: [event[name] for event in VIEWS if event["day"] == day] for name in ("ts", "user", "item")},
         )
         rows = [
             {
-                "paid": own["ts"],
-                "buyer": own["user"],
-                "item": str(own["item"]),
-                "order": own["n"],
-                "state": own["state"],
-                "total": own["n"] % 7,
+                "paid": event["ts"],
+                "buyer": event["user"],
+                "item": str(event["item"]),
+                "order": event["n"],
+                "state": event["state"],
+                "total": event["n"] % 7,
             }
-            for own in (*orders, *AGAIN)
-            if own["day"] == day
+            for event in (*orders, *REDELIVERED)
+            if event["day"] == day
         ]
         project.write(f"orders/{nth_day(day)}.parquet", pa.Table.from_pylist(rows))
-    tips = [{"at": own["ts"], "logged": own["came"], "user": own["user"], "amount": 1 + own["n"] % 3} for own in TIPS]
+    tips = [
+        {"at": event["ts"], "logged": event["came"], "user": event["user"], "amount": 1 + event["n"] % 3}
+        for event in TIPS
+    ]
     project.write("tips.parquet", pa.Table.from_pylist(tips))
     source = {"path": "events/{dt}", "time": "ts"}
     return project.configure(source=source, outcomes=OUTCOMES, features=FEATURES, model={"type": "mmoe"})
 
 
-def expected(outcomes, on, window, delay, pick, value, newest):
+def expected_labels(outcomes, on, window, delay, pick, value, newest):
     """By each view's time, with the logs up to the day `newest`."""
-    closes = {own["ts"]: max(own["day"], (own["ts"] + delay - MIDNIGHT) // DAY) for own in VIEWS}
-    labels = {own["ts"]: 0 if closes[own["ts"]] <= newest else None for own in VIEWS if own["day"] <= newest}
+    closes = {view["ts"]: max(view["day"], (view["ts"] + delay - MIDNIGHT) // DAY) for view in VIEWS}
+    labels = {view["ts"]: 0 if closes[view["ts"]] <= newest else None for view in VIEWS if view["day"] <= newest}
     for outcome in outcomes:
         touches = [
-            own["ts"]
-            for own in VIEWS
-            if all(own[name] == outcome[name] is not None for name in on)
-            and 0 <= outcome["ts"] - own["ts"] <= window
-            and own["day"] <= outcome["day"]
+            view["ts"]
+            for view in VIEWS
+            if all(view[name] == outcome[name] is not None for name in on)
+            and 0 <= outcome["ts"] - view["ts"] <= window
+            and view["day"] <= outcome["day"]
         ]
         if touches and labels.get(chosen := pick(touches)) is not None and outcome["day"] <= closes[chosen]:
             labels[chosen] = labels[chosen] + value(outcome) if value else 1
@@ -110,56 +114,64 @@ def expected(outcomes, on, window, delay, pick, value, newest):
 
 def assert_labels_are_the_oracles(project, newest, orders=PAID):
     rows = project.rows()
-    assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(own["day"] <= newest for own in VIEWS)
+    assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(event["day"] <= newest for event in VIEWS)
     for name, oracle in {
-        "buy": expected(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest),
-        "spend": expected(TIPS, ("user",), 2 * HOUR, 3 * HOUR, min, lambda own: 1 + own["n"] % 3, newest),
+        "buy": expected_labels(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest),
+        "spend": expected_labels(TIPS, ("user",), 2 * HOUR, 3 * HOUR, min, lambda event: 1 + event["n"] % 3, newest),
     }.items():
         folder = project.folder / "store/labels" / name
         stored = pq.read_table(folder).to_pydict() if any(folder.rglob("*.parquet")) else {"__row_id": [], name: []}
         assert len(stored[name]) == len(labels := dict(zip(stored["__row_id"], stored[name], strict=True)))
         assert {
-            int(t.timestamp()): labels.get(row) for t, row in zip(rows["__time"], rows["__row_id"], strict=True)
+            int(time.timestamp()): labels.get(row) for time, row in zip(rows["__time"], rows["__row_id"], strict=True)
         } == oracle
         assert newest < 2 or {None, 0, 1} <= set(oracle.values())
 
 
 @pytest.fixture(scope="module")
-def in_one_go(spark, tmp_path_factory):
+def built_in_one_job(tmp_path_factory):
     project = write_logs(Project(tmp_path_factory.mktemp("outcomes")))
     project.built = project.fg()
     return project
 
 
-def test_labels_are_the_oracles_and_redelivered_orders_are_counted(in_one_go):
-    assert_labels_are_the_oracles(in_one_go, DAYS - 1)
-    assert in_one_go.built["duplicates"] == len(AGAIN) > 20
-    assert in_one_go.status()["days"][-1]["open"]["buy"] == in_one_go.manifest(nth_day(DAYS - 1)).rows
+def test_labels_are_the_oracles_and_redelivered_orders_are_counted(built_in_one_job):
+    assert_labels_are_the_oracles(built_in_one_job, DAYS - 1)
+    assert built_in_one_job.built["duplicates"] == len(REDELIVERED) > 20
+    assert built_in_one_job.status()["days"][-1]["open"]["buy"] == built_in_one_job.manifest(nth_day(DAYS - 1)).rows
 
 
-def test_point_in_time_features_see_an_outcome_from_when_it_arrived(in_one_go):
-    rows, orders = in_one_go.rows(), [own | {"known": max(own["ts"], MIDNIGHT + own["day"] * DAY)} for own in PAID]
-    assert sum(own["known"] > own["ts"] for own in orders) > 20
-    for number, time in enumerate(int(own.timestamp()) for own in rows["__time"]):
-        view = next(own for own in VIEWS if own["ts"] == time)
-        known = [own for own in orders if own["known"] < time and own["day"] <= view["day"]]
-        theirs = sorted((own for own in known if own["user"] == view["user"] is not None), key=lambda own: own["known"])
-        assert rows["orders"][number] == len(theirs)
-        large = [own for own in theirs if own["day"] < view["day"] and own["n"] % 7 > 2]
-        if len({own["known"] for own in large[-3:]}) == len(large[-3:]):  # those that came together have no order
-            assert rows["bought__key"][number] == [hash_key(own["item"]) for own in large[-2:]]
-        shown = sum(own["item"] == view["item"] and own["day"] < view["day"] and own["ts"] < time for own in VIEWS)
-        sold = sum(own["item"] == view["item"] and own["day"] < view["day"] for own in known)
+def test_point_in_time_features_see_an_outcome_from_when_it_arrived(built_in_one_job):
+    rows = built_in_one_job.rows()
+    orders = [event | {"known": max(event["ts"], MIDNIGHT + event["day"] * DAY)} for event in PAID]
+    assert sum(event["known"] > event["ts"] for event in orders) > 20
+    for number, time in enumerate(int(stamp.timestamp()) for stamp in rows["__time"]):
+        view = next(event for event in VIEWS if event["ts"] == time)
+        known = [event for event in orders if event["known"] < time and event["day"] <= view["day"]]
+        user_orders = sorted(
+            (event for event in known if event["user"] == view["user"] is not None), key=lambda event: event["known"]
+        )
+        assert rows["orders"][number] == len(user_orders)
+        large = [event for event in user_orders if event["day"] < view["day"] and event["n"] % 7 > 2]
+        if len({event["known"] for event in large[-3:]}) == len(large[-3:]):  # those that came together have no order
+            assert rows["bought__key"][number] == [hash_key(event["item"]) for event in large[-2:]]
+        shown = sum(
+            event["item"] == view["item"] and event["day"] < view["day"] and event["ts"] < time for event in VIEWS
+        )
+        sold = sum(event["item"] == view["item"] and event["day"] < view["day"] for event in known)
         assert rows["sells"][number] == pytest.approx(sold / shown if shown else 0)
 
 
-def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies(in_one_go, project, monkeypatch):
+@pytest.mark.slow
+def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies(
+    built_in_one_job, project, monkeypatch
+):
     write_logs(project)
     files = {}
     for day in range(DAYS):
         if day == 2:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-                patch.setattr(job, "fill_labels", lambda *_: 1 / 0)
+                patch.setattr(request_runner, "fill_labels", lambda *_: 1 / 0)
                 project.fg(day=nth_day(day))
             with pytest.raises(RecmillError, match="have not been filled in. Run recmill fg"):
                 project.train("train.holdout=0d")
@@ -167,22 +179,25 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
         assert_labels_are_the_oracles(project, day)
         now = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
         assert files.items() < (files := now).items()
-    assert project.rows() == in_one_go.rows()
+    assert project.rows() == built_in_one_job.rows()
     assert (
         project.fg()["labelled"] == [] and project.gc()["files"] and not project.gc("retention.days=1")["expired_days"]
     )
     assert_labels_are_the_oracles(project, DAYS - 1)
 
 
-def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(in_one_go, tmp_path):
-    project, kept = in_one_go.copy_to(tmp_path), [own for own in ORDERS if own["day"] < DAYS - 1 or own["n"] % 2]
-    write_logs(project, kept)
+@pytest.mark.slow
+def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(built_in_one_job, tmp_path):
+    project = built_in_one_job.copy_to(tmp_path)
+    fewer_orders = [order for order in ORDERS if order["day"] < DAYS - 1 or order["n"] % 2]
+    write_logs(project, fewer_orders)
     assert nth_day(1) in project.fg(day=nth_day(DAYS - 1))["labelled"]
-    assert_labels_are_the_oracles(project, DAYS - 1, [own for own in kept if own["state"] == "paid"])
+    assert_labels_are_the_oracles(project, DAYS - 1, [order for order in fewer_orders if order["state"] == "paid"])
 
 
-def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found(in_one_go, tmp_path, capsys):
-    project = in_one_go.copy_to(tmp_path)
+@pytest.mark.slow
+def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found(built_in_one_job, tmp_path, capsys):
+    project = built_in_one_job.copy_to(tmp_path)
     tips = pq.read_table(tmp_path / "tips.parquet")
     project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAYS - 1) * DAY))
     with pytest.raises(
@@ -203,7 +218,7 @@ def test_a_sample_of_users_has_only_their_outcomes(tmp_path):
     data = write_logs(Project(tmp_path)).load("source.sample={by: user, share: 0.5}").data
     files = list_files(data.outcomes["buy"].path, "")
     reader = OutcomeReader.open(data, "buy", ["sells"], files, {})
-    users = {own for file in files for rows in reader.read(FileSplit.whole(file)) for own in rows["key0"].to_pylist()}
+    users = {key for file in files for rows in reader.read(FileSplit.whole(file)) for key in rows["key0"].to_pylist()}
     assert users == {hash_key(user) for user in range(12) if hash_key(user) < 2**62} != set()
 
 
@@ -238,16 +253,16 @@ EVENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12), st.integers(0
 
 @given(EVENTS, EVENTS, st.integers(1, 5), st.booleans())
 def test_attribution_with_ties_and_at_the_windows_edges(touches, outcomes, reach, first):
-    ours = attribute_outcomes(
-        np.array([(*own, n, n) for n, own in enumerate(touches)], TOUCH_RECORD),
-        np.array([(*own, n) for n, own in enumerate(outcomes)], OUTCOME_RECORD),
+    actual = attribute_outcomes(
+        np.array([(*event, n, n) for n, event in enumerate(touches)], TOUCH_RECORD),
+        np.array([(*event, n) for n, event in enumerate(outcomes)], OUTCOME_RECORD),
         reach,
         first,
     )
-    theirs = {}
+    expected_touches = {}
     for number, (on, time, day) in enumerate(outcomes):
         if near := [
             (t, d, n) for n, (k, t, d) in enumerate(touches) if k == on and 0 <= time - t <= reach and d <= day
         ]:
-            theirs[number] = (min if first else max)(near)[2]
-    assert dict(zip(ours[1]["value"].tolist(), ours[0]["place"].tolist(), strict=True)) == theirs
+            expected_touches[number] = (min if first else max)(near)[2]
+    assert dict(zip(actual[1]["value"].tolist(), actual[0]["place"].tolist(), strict=True)) == expected_touches

@@ -1,3 +1,5 @@
+"""Scoring stored days on Spark."""
+
 import json
 import os
 import shutil
@@ -47,16 +49,18 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
     assert scored.column_names == ["__row_id", "__time", "click", "event", "score"]
     np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)
 
-    commands.export(project.load("export.precision=int2")), commands.promote(project.load(), force=True)
-    scores, before = project.folder / "store/scores", project.snapshot()
+    commands.export(project.load("export.precision=int2"))
+    commands.promote(project.load(), force=True)
+    scores = project.folder / "store/scores"
+    before = project.snapshot()
 
-    def robbed(frame, results=tasks.collect_results):
+    def collect_and_remove_staging(frame, results=tasks.collect_results):
         written = results(frame)
         shutil.rmtree(next(scores.glob("_staging-*")))
         return written
 
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="was removed under this job"):
-        patch.setattr(tasks, "collect_results", robbed)
+        patch.setattr(tasks, "collect_results", collect_and_remove_staging)
         score(DAY3)
     assert project.snapshot() == before
     os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (MIDNIGHT, MIDNIGHT))
@@ -72,7 +76,8 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
 
 def test_spark_submit_on_separate_executors(trained):
     project, result = trained
-    script, options = Path(spark_jobs.__file__).with_name("score.py"), ("--model", "models:/test/1", "--output", "out")
+    script = Path(spark_jobs.__file__).with_name("score.py")
+    options = ("--model", "models:/test/1", "--output", "out")
     done = spark_submit(
         project.folder,
         "local-cluster[1,1,1024]",

@@ -1,0 +1,28 @@
+"""A tiny log with a folder for each day, for the tests of which days a job builds."""
+
+from tests.support.project import MIDNIGHT, nth_day
+
+USER = {"user": {"type": "id", "zch": {"size": 64}}}
+COUNT_EVER = {"ever": {"type": "count", "by": "user"}}
+BY_FOLDER = "events/{dt}"
+BY_TIME = "events"
+"""With this `source.path`, the same files are read, but a row's time decides its day."""
+LAYOUTS = [BY_FOLDER, BY_TIME]
+
+
+def write_day(project, number, users="ab", file_name="part"):
+    """Writes a row for each user on the day `number`, which is also the rows' price."""
+    time = MIDNIGHT + number * 86_400 + 60
+    lines = "".join(f"{time},{user},{row % 2},{number}\n" for row, user in enumerate(users))
+    project.write(f"events/{nth_day(number)}/{file_name}.csv", "ts,user,clicked,price\n" + lines)
+
+
+def write_days(project, numbers, features=USER, path=BY_FOLDER):
+    """Writes these days, each with the users a and b, and a pipeline that reads them. Returns the project."""
+    for number in numbers:
+        write_day(project, number)
+    return project.configure(source={"path": path, "time": "ts"}, features=features)
+
+
+def day_names(*numbers):
+    return list(map(nth_day, numbers))

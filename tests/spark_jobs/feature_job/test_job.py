@@ -1,0 +1,33 @@
+"""The feature job's cost in Spark jobs, and its warnings."""
+
+import json
+
+import numpy as np
+
+from tests.support.project import DAY1, DAY2, MIDNIGHT
+
+
+def test_many_days_cost_no_more_spark_jobs_than_one(project, spark):
+    def jobs(name, days):
+        project.write(
+            f"{name}.parquet",
+            {"ts": MIDNIGHT + 86_400 * (np.arange(60) % days), "user": range(60), "clicked": [1] * 60},
+        )
+        spark.sparkContext.setJobGroup(name, name)
+        assert len(project.fg(f"source={{path: {name}.parquet, time: ts}}", f"store={name}")["days"]) == days
+        return len(spark.sparkContext.statusTracker().getJobIdsForGroup(name))
+
+    assert 0 < jobs("many", 30) <= jobs("one", 1)
+
+
+def test_a_vanished_column_and_a_changed_side_table_are_warned_of(project, capsys):
+    project.write("log/1.json", (json.dumps({"ts": DAY1, "user": 1, "clicked": 1, "price": 2}) + "\n") * 10)
+    project.write("log/2.json", json.dumps({"ts": DAY2, "user": 1, "clicked": 1, "cost": 2}))
+    project.write("users.csv", "user,age\n1,30\n")
+    source = {"path": "log", "time": "ts", "joins": [{"path": "users.csv", "key": "user"}]}
+    project.configure(source=source, features={"price": {"type": "raw"}, "age": {"type": "raw"}}).fg()
+    project.write("users.csv", "user,age\n1,31\n")
+    project.fg()
+    printed = capsys.readouterr().err
+    assert f"column price has no value on {DAY2}" in printed
+    assert "a side table has changed" in printed

@@ -90,7 +90,7 @@ class RowPipeline:
             decimals=decimals,
             id_columns=list(pipeline.id_columns()),
             typed_columns=pipeline.typed_columns(),
-            forgotten=suppression.columns(pipeline),
+            forgotten=suppression.keys_by_column(pipeline),
             suppression=suppression,
             id_sample=source.sample,
             where=where,
@@ -126,11 +126,11 @@ class RowPipeline:
 
     def stored_features(self, engine: FeatureEngine, names: list[str] | None = None) -> pa.Table:
         """Returns the named features, or all stored ones, as partitions hold them and without forgotten ids."""
-        return self.suppression.in_rows(zch_key_columns(self.features), engine.stored(names))
+        return self.suppression.redact_rows(zch_key_columns(self.features), engine.stored(names))
 
     def point_in_time_events(self, engine: FeatureEngine, name: str) -> pa.Table:
         """Returns each row as an event of a point-in-time feature, without forgotten ids."""
-        return self.suppression.in_events(self.features.table_of(name), engine.events(name))
+        return self.suppression.redact_events(self.features.table_of(name), engine.events(name))
 
     def stored_row_mask(self, engine: FeatureEngine) -> np.ndarray | None:
         """Returns a mask of the rows to store and train on, or None if the pipeline takes all."""

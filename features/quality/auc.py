@@ -4,9 +4,9 @@ import numpy as np
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float | None:
-    """The chance that a positive outscores a negative, a tie counting half. None unless both are present."""
+    """Returns the chance that a positive outscores a negative, a tie counting half. None unless both are present."""
     positives, negatives = scores[labels == 1], np.sort(scores[labels == 0])
     if not len(positives) or not len(negatives):
         return None
-    beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
-    return float(beaten.mean() / 2 / len(negatives))
+    twice_outscored = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(twice_outscored.mean() / 2 / len(negatives))

@@ -1,63 +1,72 @@
-"""A day's figures from its manifest: the health of its ZCH tables, and its features beside those of other days."""
+"""A day's statistics, from its manifest: the use of its ZCH tables, and its features' nulls and drift."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from features.quality import histograms
+from features.quality.histograms import merge_histograms, stability_index
 from features.store.manifest import Manifest
 
 
 def table_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
-    tables, definitions = {}, manifest.spec["features"]
+    """Returns each ZCH table's statistics as JSON values. `unknown_share` is that of the day's ids without a row."""
+    features = manifest.spec["features"]
+    statistics = {}
     for table, record in manifest.maps.items():
-        own = [
+        columns = [
             column
             for name, column in manifest.columns.items()
-            if column.encoding == "zch_row" and definitions[name].get("embedding_name", name) == table
+            if column.encoding == "zch_row" and features[name].get("embedding_name", name) == table
         ]
-        values = sum(column.values for column in own)
-        tables[table] = {
+        ids = sum(column.values for column in columns)
+        statistics[table] = {
             "size": record.layout.rows,
             "occupied": record.occupied,
             "occupancy": record.occupied / record.layout.rows,
             "admitted": record.admitted,
             "evicted": record.evicted,
-            "unknown_share": sum(column.unknown or 0 for column in own) / values if values else None,
+            "unknown_share": sum(column.unknown or 0 for column in columns) / ids if ids else None,
         }
-    return tables
+    return statistics
 
 
-def feature_statistics(manifest: Manifest, others: Iterable[Manifest]) -> dict[str, dict[str, Any]]:
-    """Labels too. One of the `others` counts only if it has the same definition."""
-    report, changes = {}, [(each, set(each.changes(manifest.spec))) for each in others]
+def feature_statistics(manifest: Manifest, baseline: Iterable[Manifest]) -> dict[str, dict[str, Any]]:
+    """Returns each feature's and label's null rate, its null rate on the `baseline` days, and its drift from them.
+
+    A baseline day counts only if it has the same definition and fit. A statistic that cannot be computed is None.
+    """
+    changed_keys = [(other, set(other.changed_keys(manifest.spec))) for other in baseline]
+    statistics = {}
     for name, column in manifest.columns.items():
         if column.encoding not in ("zch_row", "index", "dense", "label") or name in manifest.outcomes:
             continue
-        source = f"{name}__key" if column.encoding == "zch_row" else name
-        alike = [
-            each
-            for each, changed in changes
-            if source in each.columns
+        # An id's ZCH row may change from day to day, and its key does not.
+        compared_column = f"{name}__key" if column.encoding == "zch_row" else name
+        comparable = [
+            other
+            for other, changed in changed_keys
+            if compared_column in other.columns
             and not {f"features.{name}", f"labels.{name}"} & changed
-            and each.fit_fingerprints.get(name) == manifest.fit_fingerprints.get(name)
+            and other.fit_fingerprints.get(name) == manifest.fit_fingerprints.get(name)
         ]
-        now, before = (
-            histograms.merge_histograms(each.columns[source].histogram or {} for each in own)
-            for own in ([manifest], alike)
-        )
-        report[name] = {
+        histogram = manifest.columns[compared_column].histogram or {}
+        histogram_before = merge_histograms(other.columns[compared_column].histogram or {} for other in comparable)
+        statistics[name] = {
             "null_rate": _null_rate(name, [manifest]),
-            "null_rate_before": _null_rate(name, alike),
-            "drift": histograms.stability_index(now, before, ordered=column.encoding in ("dense", "label")),
+            "null_rate_before": _null_rate(name, comparable),
+            "drift": stability_index(histogram, histogram_before, ordered=column.encoding in ("dense", "label")),
         }
-    return report
+    return statistics
 
 
-def _null_rate(name: str, manifests: list[Manifest]) -> float | None:
-    """A feature's nulls are counted before its default hides them. A label has no default."""
-    counts = [
-        (each.columns[name].missing if is_label else each.nulls[name], each.expired_rows or each.rows)
-        for each in manifests
-        if (is_label := name in each.spec["labels"] and name in each.columns) or name in each.nulls
-    ]
-    return sum(nulls for nulls, _ in counts) / rows if (rows := sum(rows for _, rows in counts)) else None
+def _null_rate(name: str, manifests: Sequence[Manifest]) -> float | None:
+    nulls = 0
+    rows = 0
+    for manifest in manifests:
+        if name in manifest.spec["labels"] and name in manifest.columns:
+            nulls += manifest.columns[name].missing
+        elif name in manifest.nulls:  # a feature's nulls are counted before its default hides them
+            nulls += manifest.nulls[name]
+        else:
+            continue
+        rows += manifest.built_rows
+    return nulls / rows if rows else None

@@ -1,7 +1,7 @@
-"""The data-quality gate: whether a day looks like those before it. It reads manifests, and no rows."""
+"""The data-quality gate: checks that a day looks like the days before it. It reads manifests, and no rows."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from datetime import date, timedelta
+from datetime import date
 from math import sqrt
 from statistics import median
 
@@ -16,16 +16,18 @@ from features.store.verdicts import VerdictLog
 
 BASELINE_DAYS = 7
 SIGMAS = 4
-"""A count must also be this far from what was expected, so that small days do not fail by chance."""
-ALIKE = 0.2
-"""Rows within this share of the same weekday's, or of an accepted day before, are no fault."""
-CHURN_LEEWAY = 3
+"""A count must also be this many standard deviations from the usual, so that small days do not fail by chance."""
+SIMILAR_ROWS_SHARE = 0.2
+"""A row count passes if it is within this share of the same weekday's, or of an accepted day before."""
+ZCH_DRIFT_FACTOR = 3
 """The ids of a ZCH feature are meant to come and go, so it may drift this many times as far."""
 Faults = Iterator[tuple[str, str]]
-"""The key of each rule that is broken, and how."""
+"""The key of each limit that is exceeded, and a description."""
 
 
 class FeatureLimits(Section):
+    """The limits for one feature or table. None switches a limit off. An unknown id is one without a ZCH row."""
+
     max_null_rate: float | None = Field(None, ge=0, le=1)
     max_null_rise: float | None = Field(0.2, ge=0, le=1)
     max_unknown_share: float | None = Field(None, ge=0, le=1)
@@ -34,6 +36,8 @@ class FeatureLimits(Section):
 
 
 class QualitySpec(FeatureLimits):
+    """The `quality:` section: limits for the whole day, limits for all features, and exceptions under `features`."""
+
     min_rows: int = Field(1, ge=0)
     min_row_ratio: float | None = Field(0.6, ge=0, le=1)
     max_row_ratio: float | None = Field(3, ge=1)
@@ -41,11 +45,12 @@ class QualitySpec(FeatureLimits):
     features: dict[str, FeatureLimits] = Field({})
 
     def limit(self, feature: str, key: str) -> float | None:
-        own = self.features.get(feature)
-        return getattr(own if own and key in own.model_fields_set else self, key)
+        """Returns the feature's own limit `key`, if it states one, and otherwise the general one."""
+        exceptions = self.features.get(feature)
+        return getattr(exceptions if exceptions and key in exceptions.model_fields_set else self, key)
 
     def for_history(self, rows: int) -> "QualitySpec":
-        """For a day of so many rows that nobody was there to watch: only gross faults count, and stated limits.
+        """Returns looser limits for an old day of so many rows. Limits that the file states stay as they are.
 
         A log's past has launches and holidays, and its last day is often cut short. One user can make a small day.
         """
@@ -63,29 +68,31 @@ def check_historical_days(
     features: FeatureSet,
     verdicts: VerdictLog,
 ) -> None:
-    """By the looser limits of `for_history`, so it keeps only the verdicts that a day is broken."""
-    bad, accepted = _judged(manifests, verdicts)
+    """Checks old days by the looser limits of `for_history`. So it records a verdict only for a broken one."""
+    bad, accepted = _bad_and_accepted_days(manifests, verdicts)
     for day in days:
-        limits = rules.for_history(_rows(manifests[day]))
+        limits = rules.for_history(manifests[day].built_rows)
         if faults := find_faults(day, manifests, limits, features, bad, accepted):
-            verdicts.judge(manifests[day], "quality", faults)
+            verdicts.record_check(manifests[day], "quality", faults)
             bad[day] = faults
 
 
 def check_day_quality(
     day: date, manifests: Mapping[date, Manifest], rules: QualitySpec, features: FeatureSet, verdicts: VerdictLog
 ) -> list[str]:
-    """Gives the day's faults, and keeps the verdict."""
-    faults = find_faults(day, manifests, rules, features, *_judged(manifests, verdicts))
-    verdicts.judge(manifests[day], "quality", faults)
+    """Returns the day's faults, and records the verdict."""
+    faults = find_faults(day, manifests, rules, features, *_bad_and_accepted_days(manifests, verdicts))
+    verdicts.record_check(manifests[day], "quality", faults)
     return faults
 
 
-def _judged(manifests: Mapping[date, Manifest], verdicts: VerdictLog) -> tuple[dict[date, list[str]], list[date]]:
-    """The bad days with their reasons, and the days on which a person has decided."""
-    held, skipped = verdicts.bad_days(manifests)
-    accepted = [each for each in verdicts.given.keys() & manifests.keys() if "person" in verdicts.of(manifests[each])]
-    return {day: verdict.reasons for day, verdict in (held | skipped).items()}, accepted
+def _bad_and_accepted_days(
+    manifests: Mapping[date, Manifest], verdicts: VerdictLog
+) -> tuple[dict[date, list[str]], list[date]]:
+    blocking, skipped = verdicts.bad_days(manifests)
+    checked_days = verdicts.by_day.keys() & manifests.keys()
+    accepted = [day for day in checked_days if "person" in verdicts.current(manifests[day])]
+    return {day: verdict.reasons for day, verdict in (blocking | skipped).items()}, accepted
 
 
 def find_faults(
@@ -96,122 +103,151 @@ def find_faults(
     bad: Mapping[date, Sequence[str]],
     accepted: Collection[date],
 ) -> list[str]:
-    """`bad` days, each with its reasons, are left out of the week before."""
-    manifest, before = manifests[day], [m for d, m in manifests.items() if d < day and _rows(m)]
-    week = [each for each in before if each.day not in bad][-BASELINE_DAYS:]
-    weekday = [each for each in week if each.day == day - timedelta(BASELINE_DAYS)]
-    precedents = [*weekday, *(each for each in week[-1:] if each.day in accepted)]
-    weekdays = [
-        m
-        for m in before
-        if m.day not in bad and (day - m.day).days in (BASELINE_DAYS, 2 * BASELINE_DAYS, 3 * BASELINE_DAYS)
-    ]
-    faults = dict(_row_faults(_rows(manifest), week, weekdays, precedents, rules))
-    if _rows(manifest):
-        # Any day that is like it clears it: that lets a weekend pass, and a slow change. The very day before may be bad
-        # for another reason, and the last sound one far back by now.
-        def against(others: Sequence[Manifest]) -> dict[str, str]:
-            of_labels = _label_faults(manifest, others, rules.max_label_ratio)
-            return dict([*of_labels, *_feature_faults(manifest, others, rules, features)])
+    """Describes each limit that the day exceeds. The `bad` days, given with their reasons, are not in the baseline."""
+    manifest = manifests[day]
+    earlier = [other for other in manifests.values() if other.day < day and other.built_rows]
+    sound = [other for other in earlier if other.day not in bad]
+    week = sound[-BASELINE_DAYS:]
+    week_ago = [other for other in week if (day - other.day).days == 7]
+    same_weekdays = [other for other in sound if (day - other.day).days in (7, 14, 21)]
+    precedents = week_ago + [other for other in week[-1:] if other.day in accepted]
+    faults = dict(_row_count_faults(manifest.built_rows, week, same_weekdays, precedents, rules))
 
-        usual = against(week)
-        *others, yesterday = map(against, (week[-1:], weekday or week, before[-1:])) if usual else [usual]
-        its_faults = " ".join(bad.get(before[-1].day, ())) if before else ""
-        for key, fault in usual.items():
-            if all(key in own for own in others) and (key in yesterday or f"(quality.{key})" in its_faults):
+    def faults_against(baseline: Sequence[Manifest]) -> dict[str, str]:
+        return dict(_distribution_faults(manifest, baseline, rules, features))
+
+    if manifest.built_rows and (against_week := faults_against(week)):
+        # One similar day clears it, which lets a weekend pass, and a slow change. The day just before counts even if it
+        # is bad for another reason, since the last sound one may be far back.
+        against_last_sound = faults_against(week[-1:])
+        against_week_ago = faults_against(week_ago or week)
+        against_day_before = faults_against(earlier[-1:])
+        reasons_of_day_before = " ".join(bad.get(earlier[-1].day, ())) if earlier else ""
+        for key, fault in against_week.items():
+            cleared_by_day_before = key not in against_day_before and f"(quality.{key})" not in reasons_of_day_before
+            if key in against_last_sound and key in against_week_ago and not cleared_by_day_before:
                 faults[key] = fault
     return [f"{fault} (quality.{key})" for key, fault in faults.items()]
 
 
-def _rows(manifest: Manifest) -> int:
-    return manifest.expired_rows or manifest.rows
-
-
-def _row_faults(
+def _row_count_faults(
     rows: int,
     week: Sequence[Manifest],
-    weekdays: Sequence[Manifest],
+    same_weekdays: Sequence[Manifest],
     precedents: Sequence[Manifest],
     rules: QualitySpec,
 ) -> Faults:
     if rows < rules.min_rows:
         yield "min_rows", f"it has {plural(rows, 'row')}"
-    if not week or any(abs(rows - _rows(each)) <= ALIKE * _rows(each) for each in precedents):
+    if not week or any(abs(rows - other.built_rows) <= SIMILAR_ROWS_SHARE * other.built_rows for other in precedents):
         return
-    usual = median([median(map(_rows, week)), *map(_rows, (week[-1], *weekdays[-1:]))])
-    if len(weekdays) > 1:  # a weekday that is always busy
-        usual = max(usual, min(map(_rows, weekdays)))
+    week_rows = [other.built_rows for other in week]
+    weekday_rows = [other.built_rows for other in same_weekdays]
+    usual = median([median(week_rows), week_rows[-1], *weekday_rows[-1:]])
+    if len(weekday_rows) > 1:  # this weekday may always be busy
+        usual = max(usual, min(weekday_rows))
     if abs(rows - usual) > SIGMAS * sqrt(usual):
         fault = f"it has {plural(rows, 'row')}, {rows / usual:.0%} of the usual {usual:,.0f}"
-        if rows < (rules.min_row_ratio or 0) * usual:
+        if rules.min_row_ratio and rows < rules.min_row_ratio * usual:
             yield "min_row_ratio", fault
         if rules.max_row_ratio and rows > rules.max_row_ratio * usual:
             yield "max_row_ratio", fault
 
 
-def _label_faults(manifest: Manifest, before: Sequence[Manifest], most: float | None) -> Faults:
-    labels = {
-        name: own for name, own in manifest.columns.items() if own.encoding == "label" and name not in manifest.outcomes
-    }
-    for name, own in manifest.outcomes.items() if most else ():  # their labels are not known yet
-        earlier = [(m.outcomes[name].count, _rows(m)) for m in before if name in m.outcomes]
-        if (expected := sum(n for n, _ in earlier) / max(1, sum(n for _, n in earlier)) * _rows(manifest)) > 0:
-            few, many = sorted((count := own.count, expected))
-            if many > (most or 0) * few and many - few > SIGMAS * sqrt(2 * many):
-                yield f"max_label_ratio of {name}", f"{count:,} of {name} have arrived, where {expected:,.0f} is usual"
-    for name, column in labels.items() if most else ():
-        alike = [
-            m.columns[name] for m in before if name in m.columns and f"labels.{name}" not in m.changes(manifest.spec)
+def _distribution_faults(
+    manifest: Manifest, baseline: Sequence[Manifest], rules: QualitySpec, features: FeatureSet
+) -> Faults:
+    if rules.max_label_ratio:
+        yield from _outcome_faults(manifest, baseline, rules.max_label_ratio)
+        yield from _label_faults(manifest, baseline, rules.max_label_ratio)
+    noise = SIGMAS / 2 / sqrt(manifest.built_rows)  # how far a share of the rows may move by chance
+    yield from _feature_faults(manifest, baseline, rules, features, noise)
+    yield from _table_faults(manifest, baseline, rules, noise)
+
+
+def _outcome_faults(manifest: Manifest, baseline: Sequence[Manifest], max_ratio: float) -> Faults:
+    """An outcome's labels are not known yet, so this counts its events that arrived with the day."""
+    for name, record in manifest.outcomes.items():
+        comparable = [other for other in baseline if name in other.outcomes]
+        events = sum(other.outcomes[name].count for other in comparable)
+        if not events:
+            continue
+        expected = events / sum(other.built_rows for other in comparable) * manifest.built_rows
+        low, high = sorted((record.count, expected))
+        if high > max_ratio * low and high - low > SIGMAS * sqrt(2 * high):
+            fault = f"{record.count:,} of {name} have arrived, where {expected:,.0f} is usual"
+            yield f"max_label_ratio of {name}", fault
+
+
+def _label_faults(manifest: Manifest, baseline: Sequence[Manifest], max_ratio: float) -> Faults:
+    for name, column in manifest.columns.items():
+        if column.encoding != "label" or name in manifest.outcomes:
+            continue
+        comparable = [
+            other.columns[name]
+            for other in baseline
+            if name in other.columns and f"labels.{name}" not in other.changed_keys(manifest.spec)
         ]
-        values, rows = sum(each.values for each in alike), sum(each.values + each.missing for each in alike)
-        own_rows, total = column.values + column.missing, sum(each.sum or 0 for each in alike)
-        for what, (part, whole), (usual_part, usual_whole) in (
-            (f"the mean of {name}", (column.sum or 0, column.values), (total, values)),
-            (f"the share of rows that have a label {name}", (column.values, own_rows), (values, rows)),
-        ):
-            if whole and usual_whole:
-                mean, usual = part / whole, usual_part / usual_whole
-                by_chance = SIGMAS * sqrt(max(mean, usual, 0) * (1 / whole + 1 / usual_whole))
-                low, high = sorted((mean, usual))
-                if low >= 0 and high > (most or 0) * low and high - low > by_chance:
-                    yield f"max_label_ratio of {name}", f"{what} is {mean:.3g}, and usually {usual:.3g}"
+        usual_sum = sum(other.sum or 0 for other in comparable)
+        usual_values = sum(other.values for other in comparable)
+        usual_rows = usual_values + sum(other.missing for other in comparable)
+        key = f"max_label_ratio of {name}"
+        if change := _describe_changed_mean(column.sum or 0, column.values, usual_sum, usual_values, max_ratio):
+            yield key, f"the mean of {name} {change}"
+        rows = column.values + column.missing
+        if change := _describe_changed_mean(column.values, rows, usual_values, usual_rows, max_ratio):
+            yield key, f"the share of rows that have a label {name} {change}"
 
 
-def _feature_faults(manifest: Manifest, before: Sequence[Manifest], rules: QualitySpec, features: FeatureSet) -> Faults:
-    def beyond(name: str, key: str, figure: float | None, slack: float = 0) -> bool:
-        return figure is not None and (most := rules.limit(name, key)) is not None and figure > max(most, slack)
+def _describe_changed_mean(total: float, count: int, usual_total: float, usual_count: int, max_ratio: float) -> str:
+    """Returns empty text unless the two means differ by more than the ratio, and by more than chance explains."""
+    if not count or not usual_count:
+        return ""
+    mean = total / count
+    usual = usual_total / usual_count
+    low, high = sorted((mean, usual))
+    if low >= 0 and high > max_ratio * low and high - low > SIGMAS * sqrt(high * (1 / count + 1 / usual_count)):
+        return f"is {mean:.3g}, and usually {usual:.3g}"
+    return ""
 
-    by_chance = SIGMAS / 2 / sqrt(_rows(manifest))
-    for name, own in feature_statistics(manifest, before).items():
-        nulls, usual = own["null_rate"], own["null_rate_before"]
+
+def _exceeds(value: float | None, limit: float | None, noise: float = 0) -> bool:
+    return value is not None and limit is not None and value > max(limit, noise)
+
+
+def _feature_faults(
+    manifest: Manifest, baseline: Sequence[Manifest], rules: QualitySpec, features: FeatureSet, noise: float
+) -> Faults:
+    for name, statistics in feature_statistics(manifest, baseline).items():
+        nulls, usual, drift = statistics["null_rate"], statistics["null_rate_before"], statistics["drift"]
         is_label = name in manifest.spec["labels"]
-        # A conversion is null on most rows by design, so the limit for all features is not a label's.
-        if beyond(name, "max_null_rate", nulls) and (not is_label or name in rules.features):
+        has_stated_limits = name in rules.features
+        # A conversion is null on most rows by design, so the limit for all features does not apply to labels.
+        if (has_stated_limits or not is_label) and _exceeds(nulls, rules.limit(name, "max_null_rate")):
             yield f"max_null_rate of {name}", f"{name} is null in {nulls:.0%} of the rows"
-        if not is_label and (
-            name not in features.features or (_moves_with_time(features, name) and name not in rules.features)
-        ):
+        is_comparable = name in features.features and (has_stated_limits or not _varies_with_time(features, name))
+        if not (is_label or is_comparable):
             continue
-        if None not in (nulls, usual) and beyond(name, "max_null_rise", nulls - usual, by_chance):
+        if None not in (nulls, usual) and _exceeds(nulls - usual, rules.limit(name, "max_null_rise"), noise):
             yield f"max_null_rise of {name}", f"{name} is null in {nulls:.0%} of the rows, and usually in {usual:.0%}"
-        if is_label:
+        if is_label or drift is None:
             continue
-        leeway = CHURN_LEEWAY if features.features[name].zch and name not in rules.features else 1
-        if beyond(name, "max_drift", own["drift"] and own["drift"] / leeway):
-            yield f"max_drift of {name}", f"{name} has drifted by {own['drift']:.2f}"
-    earlier = [table_statistics(each) for each in before]
-    for table, own in table_statistics(manifest).items():
-        share, shares = own["unknown_share"], [e[table]["unknown_share"] or 0 for e in earlier if table in e]
-        if beyond(table, "max_unknown_share", share):
+        factor = ZCH_DRIFT_FACTOR if features.features[name].zch and not has_stated_limits else 1
+        if _exceeds(drift / factor, rules.limit(name, "max_drift")):
+            yield f"max_drift of {name}", f"{name} has drifted by {drift:.2f}"
+
+
+def _table_faults(manifest: Manifest, baseline: Sequence[Manifest], rules: QualitySpec, noise: float) -> Faults:
+    baseline_statistics = [table_statistics(other) for other in baseline]
+    for table, statistics in table_statistics(manifest).items():
+        share = statistics["unknown_share"]
+        if _exceeds(share, rules.limit(table, "max_unknown_share")):
             yield f"max_unknown_share of {table}", f"{share:.0%} of the ids of {table} have no row"
-        if share and shares and beyond(table, "max_unknown_rise", share - median(shares), by_chance):
+        shares = [tables[table]["unknown_share"] or 0 for tables in baseline_statistics if table in tables]
+        if share and shares and _exceeds(share - median(shares), rules.limit(table, "max_unknown_rise"), noise):
             fault = f"{share:.0%} of the ids of {table} have no row, and usually {median(shares):.0%}"
             yield f"max_unknown_rise of {table}", fault
 
 
-def _moves_with_time(features: FeatureSet, name: str) -> bool:
-    """A weekday is new each day, and a count grows."""
-    return any(
-        each in features.point_in_time or features.features[each].type == "calendar"
-        for each in features.with_dependencies([name])
-    )
+def _varies_with_time(features: FeatureSet, name: str) -> bool:
+    return any(features.features[other].varies_with_time for other in features.with_dependencies([name]))

@@ -1,4 +1,4 @@
-"""Small histograms that days can be compared by, and the population stability index between two of them."""
+"""Small histograms of a column's values, which manifests store, and the drift between two of them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -6,50 +6,63 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 Histogram = Mapping[int, int]
+"""The count of each bin that is not empty."""
 ID_BINS = 32
-GROUPS = 10
-RARE = 0.002
+QUANTILE_GROUPS = 10
+RARE_BIN_SHARE = 0.002
 
 
 def id_histogram(ids: np.ndarray) -> dict[int, int]:
+    """Counts keys or table rows by their remainder modulo ID_BINS."""
     return {number: int(count) for number, count in enumerate(np.bincount(ids % ID_BINS)) if count}
 
 
 def number_histogram(numbers: np.ndarray) -> dict[int, int]:
-    """The bins rise with the values, eight to each doubling: they are the first twelve bits of a float32."""
+    """Counts numbers in rising bins, eight to each doubling: a bin is the first twelve bits of a float32."""
     bits = numbers.astype(np.float32, copy=False).view(np.int32) >> 20
     counts = np.bincount(np.where(bits < 0, -(bits & 2047), bits) + 2047)
     return {int(number) - 2047: int(counts[number]) for number in np.flatnonzero(counts)}
 
 
 def merge_histograms(histograms: Iterable[Histogram]) -> dict[int, int]:
+    """Adds histograms up, and sorts the bins."""
     total = Counter[int]()
-    for each in histograms:
-        total.update(each)
+    for histogram in histograms:
+        total.update(histogram)
     return dict(sorted(total.items()))
 
 
 def merge_rare_bins(histogram: Histogram) -> dict[int, int]:
-    """Fewer bins of numbers: a rare one joins the next."""
-    least, kept, carried = RARE * sum(histogram.values()), {}, 0
+    """Shortens a histogram of numbers by adding each rare bin to the next."""
+    min_count = RARE_BIN_SHARE * sum(histogram.values())
+    merged = {}
+    carried = 0
     for number in sorted(histogram):
         carried += histogram[number]
-        if carried >= least:
-            kept[number], carried = carried, 0
-    return kept | ({max(histogram): carried} if carried else {})
+        if carried >= min_count:
+            merged[number] = carried
+            carried = 0
+    if carried:
+        merged[max(histogram)] = carried
+    return merged
 
 
 def stability_index(now: Histogram, before: Histogram, ordered: bool) -> float | None:
-    """The PSI, less what chance alone gives samples of these sizes. Bins of numbers are first joined into deciles."""
+    """Returns the population stability index (PSI), less what chance alone gives samples of these sizes.
+
+    `ordered` bins, which are those of numbers, are first joined into deciles. It is None if either histogram is empty.
+    """
     bins = sorted({*now, *before})
-    counts = np.array([[each.get(number, 0) for number in bins] for each in (now, before)], np.float64)
+    counts = np.array([[histogram.get(number, 0) for number in bins] for histogram in (now, before)], np.float64)
     if not counts.sum(1).all():
         return None
     if ordered:
         pooled = (counts / counts.sum(1, keepdims=True)).mean(0)
-        groups = ((pooled.cumsum() - pooled / 2) * GROUPS).astype(int)
+        groups = ((pooled.cumsum() - pooled / 2) * QUANTILE_GROUPS).astype(int)
         counts = np.add.reduceat(counts, np.unique(groups, return_index=True)[1], axis=1)
     sizes = counts.sum(1)
-    ours, theirs = (counts + 0.5) / (counts + 0.5).sum(1, keepdims=True)
-    chance = (counts.shape[1] - 1) * (1 / sizes).sum()
-    return max(0.0, float(((ours - theirs) * np.log(ours / theirs)).sum() - chance))
+    shares_now, shares_before = (counts + 0.5) / (counts + 0.5).sum(1, keepdims=True)
+    expected_by_chance = (counts.shape[1] - 1) * (1 / sizes).sum()
+    return max(
+        0.0, float(((shares_now - shares_before) * np.log(shares_now / shares_before)).sum() - expected_by_chance)
+    )

@@ -1,4 +1,4 @@
-"""Finds features that all but equal the label, as outcomes logged beside it do."""
+"""Detects label leakage: a feature that all but equals the label, as an outcome that is logged beside it does."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,30 +7,34 @@ from features.columns.ragged import Ragged
 from features.quality.auc import auc
 
 SUSPICIOUS_AUC = 0.97
-LEAST_OF_EACH_LABEL = 10
+MIN_ROWS_PER_CLASS = 10
 
 
 def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -> float | None:
-    """The AUC of a feature alone; None if the labels are not enough of 0 and 1 to tell.
+    """Returns the AUC of a feature alone, or None unless the labels are binary with enough of each class.
 
     Each half of the rows is scored by the label's mean for its values in the other half, so that an id that is
-    merely rare gains nothing. Numbers are also taken as scores themselves.
+    merely rare gains nothing. Numbers are also tried as scores themselves.
     """
     positive = labels == 1
-    if not np.isin(labels, (0, 1)).all() or min(positive.sum(), (~positive).sum()) < LEAST_OF_EACH_LABEL:
+    if not np.isin(labels, (0, 1)).all() or min(positive.sum(), (~positive).sum()) < MIN_ROWS_PER_CLASS:
         return None
     cells = Ragged.leaves(column)
-    values, rows = cells.values.to_numpy(zero_copy_only=False), cells.parents
-    # Having no value is a value too.
-    empty = np.flatnonzero(cells.lengths == 0)
+    values = cells.values.to_numpy(zero_copy_only=False)
     distinct, codes = np.unique(values, return_inverse=True)
-    codes, owners = np.append(codes, np.full(len(empty), len(distinct))), np.append(rows, empty)
-    half, means = np.random.default_rng(0).integers(2, size=len(labels))[owners], np.zeros(len(codes))
-    for side in (0, 1):
-        hits, counts = (np.bincount(codes, (half != side) * w, len(distinct) + 1) for w in (labels[owners], 1))
-        means[half == side] = ((hits + labels.mean()) / (counts + 1))[codes[half == side]]
-    found = auc(labels, np.bincount(owners, means) / np.bincount(owners)) or 0.0
-    if values.dtype.kind == "f":
-        direct = auc(labels, np.bincount(rows, values, len(labels))) or 0.0
-        return max(found, direct, 1 - direct)
-    return found
+    empty_rows = np.flatnonzero(cells.lengths == 0)  # having no value counts as one more value
+    codes = np.append(codes, np.full(len(empty_rows), len(distinct)))
+    rows = np.append(cells.parents, empty_rows)
+
+    halves = np.random.default_rng(0).integers(2, size=len(labels))[rows]
+    label_means = np.zeros(len(codes))
+    for half in (0, 1):
+        in_other_half = halves != half
+        positives = np.bincount(codes, in_other_half * labels[rows], len(distinct) + 1)
+        counts = np.bincount(codes, in_other_half, len(distinct) + 1)
+        label_means[halves == half] = ((positives + labels.mean()) / (counts + 1))[codes[halves == half]]
+    by_label_means = auc(labels, np.bincount(rows, label_means) / np.bincount(rows)) or 0.0
+    if values.dtype.kind != "f":
+        return by_label_means
+    by_value = auc(labels, np.bincount(cells.parents, values, len(labels))) or 0.0
+    return max(by_label_means, by_value, 1 - by_value)

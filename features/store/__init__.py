@@ -1,1 +1,10 @@
-"""The store: daily partitions, ZCH maps, side tables and checkpoints under one folder or URI."""
+"""The store: daily partitions and their state, under one folder or URI. docs/store.md describes the format.
+
+- `versioned`, `manifest`: the JSON records. A day is committed by writing its manifest.
+- `store`: `Store`, which knows where files are, commits days and reads their rows.
+- `chains`, `zch_maps`, `item_counts`: the state that is carried from day to day.
+- `staleness`, `delayed_labels`: which days need new point-in-time values, or labels.
+- `verdicts`: which days may be trained on.
+- `suppression`: the ids that have been forgotten.
+- `maintenance/`: who may write, and what may be deleted.
+"""

@@ -1,4 +1,7 @@
-"""State that is carried from day to day is stored as a chain: an occasional snapshot, then each day's changes."""
+"""State that is carried from day to day is stored as a chain: an occasional snapshot, then each day's changes.
+
+A chain is a list of names, called links. A link is named for its day and for the job that wrote it.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +13,7 @@ import pyarrow.parquet as pq
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.manifest import require_known_version
+from features.store.versioned import require_known_version
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"recmill.format_version"
@@ -19,37 +22,44 @@ REPAIR_HINT = "Restore it from a copy, or make it again with: recmill fg --rebui
 
 
 def extend_chain(chain: Sequence[str], day: date, run: str, longest: int | None = None) -> list[str]:
-    """The chain of a new day, given that of the day before. A chain of one is a snapshot."""
+    """Returns a new day's chain, given that of the day before. At `longest` links, it starts again with a snapshot."""
     return [*(chain if len(chain) < (longest or MAX_CHAIN_LENGTH) else []), f"{day}-{run}"]
 
 
 @dataclass(frozen=True)
 class ChainStep:
+    """One new day of a chain."""
+
     day: date
     before: list[str]
     """The chain that holds the state of the day before."""
     after: list[str]
+    """The day's own chain. Its last link is to be written, and is a snapshot if it is the only one."""
 
 
 def plan_chain_steps(
     days: Sequence[date], stored: Mapping[date, list[str]], run: str, longest: int | None = None
 ) -> list[ChainStep]:
-    """Each new day follows the day before it, whether that is new or stored."""
-    steps, chain = [], list[str]()
+    """Returns a step for each of `days`. It continues the day before it, whether that is new too or `stored`."""
+    steps = []
+    chain: list[str] = []
     for day in sorted({*days, *stored}):
         if day in days:
             steps.append(ChainStep(day, chain, extend_chain(chain, day, run, longest)))
-        chain = steps[-1].after if day in days else stored[day]
+            chain = steps[-1].after
+        else:
+            chain = stored[day]
     return steps
 
 
 class ChainFiles:
-    """A parquet file for each link and part."""
+    """A folder with a parquet file for each link and part. A part is a share of the keys, which one task handles."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
     def write_link(self, name: str, part: int, table: pa.Table) -> None:
+        """Writes one part of a link, unless its file exists already."""
         table = table.replace_schema_metadata({VERSION_KEY: str(FORMAT_VERSION)})
         content = pa.BufferOutputStream()
         pq.write_table(table, content, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
@@ -58,6 +68,7 @@ class ChainFiles:
             self.file(name, part).publish(content.getvalue())
 
     def read_link(self, name: str, part: int, columns: list[str] | None = None) -> pa.Table:
+        """Reads one part of a link, and verifies its checksums."""
         location = self.file(name, part)
 
         def read() -> pa.Table:
@@ -72,8 +83,10 @@ class ChainFiles:
         except (OSError, pa.ArrowException) as error:
             raise RecmillError(f"Cannot read {location}: {error}. {REPAIR_HINT}") from None
 
-    def chain(self, names: Sequence[str], part: int) -> list[pa.Table]:
-        return [self.read_link(name, part) for name in names]
+    def read_chain(self, chain: Sequence[str], part: int) -> list[pa.Table]:
+        """Reads one part of each link."""
+        return [self.read_link(name, part) for name in chain]
 
     def file(self, name: str, part: int) -> Location:
+        """Returns where one part of a link is stored."""
         return self.folder / f"{name}-{part:05d}.parquet"

@@ -1,79 +1,27 @@
-"""The record that commits a day. docs/store.md describes the format."""
+"""The manifest, which commits a day, and the records in it. Field names are stored keys: see docs/store.md.
 
-import json
+Times are microseconds since 1970. "Past" in a stored name means point-in-time.
+"""
+
 from collections.abc import Mapping
 from datetime import date
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 
 from features.config.spec_diff import differing_keys, model_input_spec, spec_on_day, without_zch_settings
-from features.io.locations import Location
 from features.operators.encoding import FittedValues
-from features.runtime.errors import RecmillError
+from features.store.versioned import Versioned
 from features.zch.layout import Layout
 
-TIME, ROW_ID = "__time", "__row_id"
-
-
-def require_known_version(location: Location | str, version: int, newest: int) -> None:
-    if version > newest:
-        raise RecmillError(
-            f"{location} has format version {version}, and this recmill reads up to {newest}. Upgrade recmill."
-        )
-
-
-class Versioned(BaseModel):
-    """A stored JSON record. Its field names are the stored keys, and a key that matches no field is an error.
-
-    The default of `format_version` is the newest format, and the only one that is written. An older record must read
-    as the newest with the defaults of the fields that it lacks, so no code needs to ask which version was stored.
-    """
-
-    format_version: int = 1
-    oldest_format: ClassVar[int] = 1
-    advice_if_damaged: ClassVar[str] = "Restore it from a copy."
-
-    @classmethod
-    def read(cls, location: Location) -> Self:
-        """Reads the record from its file."""
-        return cls.decode(location.retrying(location.read), location)
-
-    @classmethod
-    def decode(cls, encoded: bytes, origin: Location | str) -> Self:
-        """Parses a record, or raises if it is damaged or of an unknown format. `origin` names it in errors."""
-        try:
-            content = json.loads(encoded)
-            version = content["format_version"]
-            require_known_version(origin, version, cls.model_fields["format_version"].default)
-            if version < cls.oldest_format:
-                raise RecmillError(f"{origin} has format version {version}, which no release of recmill wrote.")
-            cls._check_content(content)
-            del content["format_version"]
-            return cls.model_validate(content, extra="forbid")
-        except (ValueError, KeyError, TypeError) as error:
-            raise RecmillError(f"{origin} is damaged ({_describe_damage(error)}). {cls.advice_if_damaged}") from None
-
-    @classmethod
-    def _check_content(cls, content: dict[str, Any]) -> None:
-        """Lets a subclass check the parsed JSON, and remove what is no field. It raises ValueError for damage."""
-
-    def encode(self) -> bytes:
-        """Returns the record as JSON."""
-        return self.model_dump_json(indent=1).encode()
-
-
-def _describe_damage(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error).splitlines()[0]
-    problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f'it has the unknown key "{key}"'
-    return f"{key}: {problem['msg']}"
+# Columns that every partition has.
+TIME = "__time"
+ROW_ID = "__row_id"
 
 
 class DataFile(BaseModel):
+    """One parquet file of a partition, with its size and the rows of each of its row groups."""
+
     name: str
     bytes: int
     row_groups: list[int]
@@ -82,6 +30,8 @@ class DataFile(BaseModel):
 
 
 class ColumnRecord(BaseModel):
+    """The type and statistics of one column of a partition."""
+
     encoding: Literal["zch_key", "zch_row", "index", "weight", "dense", "label", "raw", "time", "row_id", "pointer"]
     type: str
     missing: int
@@ -91,11 +41,13 @@ class ColumnRecord(BaseModel):
     max: int | float | None = None
     sum: float | None = None
     unknown: int | None = None
-    """Values that went to an unknown row."""
+    """How many values went to an out-of-vocabulary row."""
     histogram: dict[int, int] | None = None
 
 
 class MapRecord(BaseModel):
+    """One table's ZCH map at the end of the day, with counts of its owned rows and of the day's changes."""
+
     buckets: int
     bucket_rows: int
     chain: list[str]
@@ -107,10 +59,13 @@ class MapRecord(BaseModel):
 
     @property
     def layout(self) -> Layout:
+        """The table's shape on that day."""
         return Layout(self.buckets, self.bucket_rows)
 
 
 class SideTableRecord(BaseModel):
+    """The stored copy of a side table that the day was joined with."""
+
     key: list[str]
     columns: list[str]
     folder: str
@@ -122,19 +77,19 @@ class SideTableRecord(BaseModel):
 
 
 class CatalogueRecord(BaseModel):
-    """The tally of a day's own items."""
+    """Where the day's item counts are. `item` is the feature that identifies an item."""
 
     item: str
     columns: list[str]
-    """The raw ones that it has of each item's last event, beginning with the id."""
+    """The raw columns that are kept of each item's last event, beginning with the id."""
     name: str
     """Under catalogue/<item>/."""
     items: list[int]
-    """In each part. One without items has no file."""
+    """How many items each part has. A part without any has no file."""
 
 
 class EventChange(BaseModel):
-    """The commit that last changed a day's events."""
+    """The commit that last changed a day's events, for one point-in-time feature."""
 
     day: date
     serial: int
@@ -143,22 +98,25 @@ class EventChange(BaseModel):
 
 
 class PointInTimeRecord(BaseModel):
+    """One point-in-time feature's state at the end of the day, and what `staleness` needs to know of it."""
+
     chain: list[str]
     """Names under past/<feature>/: a snapshot, then each later day's events."""
     fingerprint: str
-    """Of the definitions that decide what the events are."""
+    """A digest of the definitions that decide what the events are."""
     events: str | None = None
     """A digest of the day's own events, if it has any."""
     latest: int | None = None
+    """The time of the latest of those events."""
     reach: int | None = -(2**63)
     """The earliest time that the day's rows look at, if it has rows."""
     change: EventChange | None = None
     lacks: EventChange | None = None
-    """Of the changes that the state of the day before lacked, the one with the latest event."""
+    """The change with the latest event, among those that the state of the day before did not include."""
     so_far: str | None = None
     """For a timeline, whose rows only point to their events: a digest of those of this day and all before."""
     withdrawn: bool = False
-    """The day is set aside, and has the chain of the day before."""
+    """The day's events are left out, as it was found bad. So it has the chain of the day before."""
 
 
 class OutcomeRecord(BaseModel):
@@ -167,21 +125,23 @@ class OutcomeRecord(BaseModel):
     name: str
     """Under outcomes/<outcome>/."""
     events: list[int]
-    """In each part. One without events has no file."""
+    """How many events each part has. A part without any has no file."""
     duplicates: int
     digest: str
     input: str
     """The fingerprint of the table's files."""
     input_bytes: int | None = None
-    """Their size."""
+    """The size of those files."""
     delay: int
     """From a row's time until its window closes, in microseconds."""
     through: date | None = None
+    """The rows whose windows close by this day have their labels."""
     basis: str = ""
     """A digest of all that the labels were made from."""
 
     @property
     def count(self) -> int:
+        """The outcomes that came with the day, without duplicates."""
         return sum(self.events) - self.duplicates
 
 
@@ -196,6 +156,8 @@ class BuilderRecord(BaseModel):
 
 
 class JobRecord(BaseModel):
+    """The job that committed a day, with what a later job needs to resume its request."""
+
     id: str = ""
     builder: BuilderRecord | None = None
     serial: int = 0
@@ -210,14 +172,18 @@ class JobRecord(BaseModel):
 
 
 class FitEntry(BaseModel):
+    """The fitted values of one table's owner."""
+
     basis: str
     """A digest of the definitions that it was fitted for."""
     values: FittedValues
     serial: int = 0
-    """That with which the job that fitted it began."""
+    """The store's serial when the job that fitted it began."""
 
 
 class FitRecord(Versioned):
+    """A file under fitted/: the values that were fitted on the days from `start` to `end`."""
+
     number: int
     start: date
     end: date
@@ -225,10 +191,12 @@ class FitRecord(Versioned):
 
     @property
     def values(self) -> dict[str, FittedValues]:
+        """The fitted values by feature."""
         return {name: entry.values for name, entry in self.features.items()}
 
 
 def manifest_name(number: int) -> str:
+    """Returns the file name of a day's nth manifest. The one with the highest number counts."""
     return f"_manifest-{number:06d}.json"
 
 
@@ -253,16 +221,17 @@ class Manifest(Versioned):
     rejected: int
     reject_files: list[str]
     spec: dict[str, Any]
+    """The `data_spec` of the pipeline that built the day."""
     spec_fingerprint: str
     input_fingerprint: str
     content_fingerprint: str
-    """Of the rows' values, whichever files and maps hold them."""
-    nulls: dict[str, int] = {}
+    """A digest of the rows' values, whichever files and maps hold them."""
+    nulls: dict[str, int] = Field({})
     """For each feature, the rows that had no value before its default."""
     own_input: tuple[str, int] | None = None
     """The fingerprint and size of just those files that have rows of the day."""
     catalogue: CatalogueRecord | None = None
-    outcomes: dict[str, OutcomeRecord] = {}
+    outcomes: dict[str, OutcomeRecord] = Field({})
     duplicates: int = 0
     job: JobRecord = JobRecord()
     expired_rows: int | None = None
@@ -270,18 +239,23 @@ class Manifest(Versioned):
 
     @property
     def file_name(self) -> str:
+        """Its name in the day's partition folder."""
         return manifest_name(self.number)
 
-    def changes(self, meaning: Mapping[str, Any]) -> list[str]:
-        """The keys of a pipeline that would give the day other values. ZCH settings would not: keys stay the same."""
-        ours, theirs = (without_zch_settings(each) for each in (self.spec, spec_on_day(meaning, self.day)))
-        return differing_keys(ours, theirs)
+    @property
+    def built_rows(self) -> int:
+        """The rows that the day was built with, even if retention has taken them since."""
+        return self.expired_rows or self.rows
 
-    def inputs_like(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """What it has for the features and labels in a model's `inputs`."""
-        fitted = {name: digest for name, digest in self.fit_fingerprints.items() if name in inputs["features"]}
-        return model_input_spec(self.spec, inputs["features"], inputs["labels"]) | {"fit": fitted}
+    def changed_keys(self, spec: Mapping[str, Any]) -> list[str]:
+        """Returns the keys at which a pipeline's data spec would give the day other values. ZCH settings would not."""
+        return differing_keys(without_zch_settings(self.spec), without_zch_settings(spec_on_day(spec, self.day)))
 
-    def lacks(self, inputs: Mapping[str, Any]) -> list[str]:
-        """The definitions among a model's `inputs` that the day was not built with."""
-        return differing_keys(self.inputs_like(inputs), spec_on_day(inputs, self.day))
+    def input_spec_for(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the day's own spec and fits for the features and labels of `inputs`, a model's input spec."""
+        fits = {name: digest for name, digest in self.fit_fingerprints.items() if name in inputs["features"]}
+        return model_input_spec(self.spec, inputs["features"], inputs["labels"]) | {"fit": fits}
+
+    def mismatched_inputs(self, inputs: Mapping[str, Any]) -> list[str]:
+        """Returns the keys of a model's input spec for which the day was built with another definition, or none."""
+        return differing_keys(self.input_spec_for(inputs), spec_on_day(inputs, self.day))

@@ -1,99 +1,111 @@
-"""Which days have point-in-time values that a backfill has outdated.
+"""Finds the days whose point-in-time values a backfill has made stale, and the days to build again for them.
 
-This follows from the manifests alone, so no crash can lose a mark. A day's state lacks a change if the change was
-committed after it, or if the state that it went on from lacked it. The day is stale if its rows look back that far.
+This follows from the manifests alone, so no crash can lose a mark. A day's state misses a change to an earlier day if
+that was committed after it, or if the state that it continued missed it. The day is stale if its rows look back as far
+as the change's events.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import date
+from typing import NamedTuple
 
 from features.columns.days import Days
 from features.store.manifest import EventChange, Manifest, PointInTimeRecord
 
 PlannedChanges = Mapping[str, Sequence[EventChange]]
-"""By feature, changes that a job is about to make."""
+"""The changes that a job is about to make, by feature."""
 
 
-def _furthest(changes: Sequence[EventChange | None]) -> EventChange | None:
-    return max(filter(None, changes), key=lambda change: change.until, default=None)
+class _DayState(NamedTuple):
+    day: date
+    record: PointInTimeRecord
+    missed: EventChange | None
+    """Of the changes that the state misses, the one with the latest event."""
 
 
-def _lacked(
-    manifests: Mapping[date, Manifest], name: str, foreseen: Sequence[EventChange] = ()
-) -> Iterator[tuple[date, PointInTimeRecord, EventChange | None]]:
-    """For each day, of the changes that its state lacks, the one with the latest event."""
-    made, newest = list[EventChange](), 0
-    for day, manifest in manifests.items():
-        if record := manifest.past.get(name):
-            serial = manifest.job.serial
-            later = [change for change in made if change.serial > serial] if newest > serial else []
-            yield day, record, _furthest([record.lacks, *later, *(each for each in foreseen if each.day < day)])
-            if record.change:
-                made.append(record.change)
-                newest = max(newest, record.change.serial)
-
-
-def _reaches(record: PointInTimeRecord, change: EventChange | None) -> bool:
-    return change is not None and record.reach is not None and change.until >= record.reach
-
-
-def _features(manifests: Mapping[date, Manifest]) -> list[str]:
-    return list(dict.fromkeys(name for manifest in manifests.values() for name in manifest.past))
-
-
-def stale_days(manifests: Mapping[date, Manifest], foreseen: PlannedChanges | None = None) -> dict[date, str]:
-    """Each with the reason."""
-    found = dict[date, str]()
-    for name in _features(manifests):
-        for day, record, change in _lacked(manifests, name, (foreseen or {}).get(name, ())):
-            if change and _reaches(record, change):
-                found.setdefault(day, f"{name} does not see the change to {change.day}")
-    return dict(sorted(found.items()))
+def stale_days(manifests: Mapping[date, Manifest], planned: PlannedChanges | None = None) -> dict[date, str]:
+    """Returns the stale days in order, each with the reason."""
+    reasons: dict[date, str] = {}
+    for name in _feature_names(manifests):
+        for day, record, missed in _day_states(manifests, name, planned):
+            if missed and _affects(missed, record):
+                reasons.setdefault(day, f"{name} does not see the change to {missed.day}")
+    return dict(sorted(reasons.items()))
 
 
 def days_to_refresh(
-    manifests: Mapping[date, Manifest], days: Days, foreseen: PlannedChanges | None = None, fixed: Collection[date] = ()
+    manifests: Mapping[date, Manifest], days: Days, planned: PlannedChanges | None = None, fixed: Collection[date] = ()
 ) -> list[date]:
-    """Those of `days` to build again, in order, so as to mend every one of them that can be mended.
+    """Returns, in order, those of `days` to build again so that as few of them as possible stay stale.
 
-    That takes in the days through which a stale day's state comes. It leaves out a day whose state would still come
-    from one that lacks the change: one that is before `days`, has expired, or is `fixed` as its source is gone.
+    That includes the days through which a stale day's state comes. It leaves out a day whose state would still come
+    from one that misses the change: one that is before `days`, has expired, or is `fixed` because its source is gone.
     """
-    chosen = set[date]()
-    for name in _features(manifests):
-        run, inherited = list[tuple[date, PointInTimeRecord, EventChange | None]](), None
-        for day, record, change in _lacked(manifests, name, (foreseen or {}).get(name, ())):
-            if day in days and day not in fixed and manifests[day].expired_rows is None:
-                run.append((day, record, change))
+    to_refresh: set[date] = set()
+    for name in _feature_names(manifests):
+        rebuildable: list[_DayState] = []
+        inherited = None
+        for state in _day_states(manifests, name, planned):
+            if state.day in days and state.day not in fixed and manifests[state.day].expired_rows is None:
+                rebuildable.append(state)
             else:
-                chosen.update(_needed(run, inherited))
-                run, inherited = [], change
-        chosen.update(_needed(run, inherited))
-    return sorted(chosen)
-
-
-def _needed(
-    run: Sequence[tuple[date, PointInTimeRecord, EventChange | None]], inherited: EventChange | None
-) -> Iterator[date]:
-    mended: PointInTimeRecord | None = None  # of the stale days from here on, the one that looks furthest back
-    for day, record, change in reversed(run):
-        if _reaches(record, change) and not _reaches(record, inherited):
-            mended = min(mended or record, record, key=lambda each: each.reach or 0)
-        if mended and _reaches(mended, change):
-            yield day
+                to_refresh.update(_days_worth_rebuilding(rebuildable, inherited))
+                rebuildable = []
+                inherited = state.missed
+        to_refresh.update(_days_worth_rebuilding(rebuildable, inherited))
+    return sorted(to_refresh)
 
 
 def with_lineage(manifest: Manifest, stored: Mapping[date, Manifest]) -> Manifest:
-    """Notes in a manifest, just before it is committed, what it changes and what it lacks."""
-    day, records = manifest.day, {}
-    before = max((each for each in stored if each < day), default=None)
+    """Fills in the `change` and `lacks` of a manifest's point-in-time records, just before it is committed."""
+    day = manifest.day
+    previous_day = max((other for other in stored if other < day), default=None)
+    records = {}
     for name, record in manifest.past.items():
         old = stored[day].past.get(name) if day in stored else None
         change = old.change if old else None
         if record.events != (old.events if old else None):
-            times = [record.latest, old and old.latest, change and change.until]
-            known = [time for time in times if isinstance(time, int)]
-            change = EventChange(day=day, serial=manifest.job.serial, until=max(known)) if known else None
-        lacks = next((lacked for each, _, lacked in _lacked(stored, name) if each == before), None)
-        records[name] = record.model_copy(update={"change": change, "lacks": lacks})
+            candidates = [record.latest, old.latest if old else None, change.until if change else None]
+            times = [time for time in candidates if time is not None]
+            change = EventChange(day=day, serial=manifest.job.serial, until=max(times)) if times else None
+        inherited = next((state.missed for state in _day_states(stored, name) if state.day == previous_day), None)
+        records[name] = record.model_copy(update={"change": change, "lacks": inherited})
     return manifest.model_copy(update={"past": records})
+
+
+def _feature_names(manifests: Mapping[date, Manifest]) -> list[str]:
+    return list(dict.fromkeys(name for manifest in manifests.values() for name in manifest.past))
+
+
+def _day_states(
+    manifests: Mapping[date, Manifest], name: str, planned: PlannedChanges | None = None
+) -> Iterator[_DayState]:
+    earlier_changes: list[EventChange] = []
+    highest_serial = 0
+    for day, manifest in manifests.items():
+        record = manifest.past.get(name)
+        if not record:
+            continue
+        missed = [record.lacks] if record.lacks else []
+        if highest_serial > manifest.job.serial:  # usually not, which spares going through all earlier days
+            missed += [change for change in earlier_changes if change.serial > manifest.job.serial]
+        if planned:
+            missed += [change for change in planned.get(name, ()) if change.day < day]
+        yield _DayState(day, record, max(missed, key=lambda change: change.until, default=None))
+        if record.change:
+            earlier_changes.append(record.change)
+            highest_serial = max(highest_serial, record.change.serial)
+
+
+def _affects(change: EventChange | None, record: PointInTimeRecord) -> bool:
+    return change is not None and record.reach is not None and change.until >= record.reach
+
+
+def _days_worth_rebuilding(states: Sequence[_DayState], inherited: EventChange | None) -> Iterator[date]:
+    """`states` are of consecutive days. Even if they are built again, they all miss the change `inherited`."""
+    furthest_back: PointInTimeRecord | None = None  # among the repairable stale days from here on
+    for day, record, missed in reversed(states):
+        if _affects(missed, record) and not _affects(inherited, record):
+            furthest_back = min(furthest_back or record, record, key=lambda candidate: candidate.reach or 0)
+        if furthest_back and _affects(missed, furthest_back):
+            yield day

@@ -1,9 +1,11 @@
-"""The store: daily partitions, ZCH maps, side tables and checkpoints under one folder or URI."""
+"""`Store`: where a store's files are, how a day is committed, and how its rows are read."""
 
 import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,77 +15,90 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.manifest import DataFile, FitRecord, Manifest, SideTableRecord, manifest_name
 
-_MANIFEST = re.compile(r"/dt=(\d{4}-\d\d-\d\d)/_manifest-(\d+)\.json$")
+_MANIFEST_PATH = re.compile(r"/dt=(\d{4}-\d\d-\d\d)/_manifest-(\d+)\.json$")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Store:
+    """The store under a folder or URI, which need not exist yet. It caches nothing."""
+
     def __init__(self, uri: str) -> None:
         self.root = Location.of(uri)
         try:
-            taken = self.root.info().is_file
+            is_file = self.root.info().is_file
         except OSError as error:
             raise RecmillError(f"store: cannot reach {self.root}: {error}") from None
-        if taken:
+        if is_file:
             raise RecmillError(f"store: {self.root} is a file. Name a folder.")
 
     def partition(self, day: date) -> Location:
+        """Returns the folder of a day's rows and manifests."""
         return self.root / "features" / f"dt={day}"
 
     def rejects(self, day: date) -> Location:
+        """Returns the folder of a day's rejected records."""
         return self.root / "rejects" / f"dt={day}"
 
     def labels(self, outcome: str, day: date) -> Location:
+        """Returns the folder of the labels that an outcome has given a day's rows."""
         return self.root / "labels" / outcome / f"dt={day}"
 
-    def fit(self, name: str) -> FitRecord:
+    def staging(self, run: str) -> Location:
+        """Returns the folder of a job's temporary files."""
+        return self.root / "_staging" / run
+
+    def manifest_file(self, day: date, number: int) -> Location:
+        """Returns where a day's nth manifest is, or would be."""
+        return self.partition(day) / manifest_name(number)
+
+    def map_io(self, request: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Makes a small request to the storage for each item: several at a time, if the store is remote."""
+        with ThreadPoolExecutor(16 if self.root.scheme else 1) as pool:
+            return list(pool.map(request, items))
+
+    def read_fit(self, name: str) -> FitRecord:
+        """Reads the fitted values that a manifest's `fit` names."""
         return FitRecord.read(self.root / "fitted" / name)
 
     def write_fit(self, record: FitRecord, run: str) -> str:
-        """It counts once a manifest has the name that this gives."""
+        """Stores fitted values, and returns their name. They take effect once a manifest has that as its `fit`."""
         name = f"{record.number:06d}-{run}.json"
         (self.root / "fitted").make_folder()
         (self.root / "fitted" / name).write(record.encode())
         return name
 
     def manifests(self) -> dict[date, Manifest]:
-        """The newest manifest of every committed day, in date order."""
+        """Reads the newest manifest of every committed day, in date order."""
         for _ in range(3):
             with suppress(FileNotFoundError):  # gc removed something between the listing and the reading
-                return self._manifests()
-        return self._manifests()
+                return self._read_manifests()
+        return self._read_manifests()
 
-    def has(self, day: date) -> bool:
+    def has_day(self, day: date) -> bool:
         """Whether the day is committed. It reads no manifest, and lists no other day."""
-        return bool(self._manifest_numbers(day))
+        return any(_MANIFEST_PATH.search(info.path) for info in self.partition(day).all_children())
 
     def is_superseded(self, manifest: Manifest) -> bool:
-        """Whether its day has a newer manifest, which is looked for by name."""
+        """Whether its day has a newer manifest. That is looked for by name, since a listing may lag."""
         return self.manifest_file(manifest.day, manifest.number + 1).can_open()
 
-    def _manifest_numbers(self, day: date) -> list[int]:
-        found = (_MANIFEST.search(info.path) for info in self.partition(day).all_children())
-        return [int(match[2]) for match in found if match]
-
-    def _manifests(self) -> dict[date, Manifest]:
-        found = (_MANIFEST.search(info.path) for info in (self.root / "features").all_children(recursive=True))
-        numbers = dict(sorted((date.fromisoformat(match[1]), int(match[2])) for match in found if match))
-        with ThreadPoolExecutor(16 if self.root.scheme else 1) as pool:
-            files = map(self.manifest_file, numbers, numbers.values())
-            return dict(zip(numbers, pool.map(Manifest.read, files), strict=True))
-
-    def staging(self, run: str) -> Location:
-        return self.root / "_staging" / run
+    def _read_manifests(self) -> dict[date, Manifest]:
+        matches = (_MANIFEST_PATH.search(info.path) for info in (self.root / "features").all_children(recursive=True))
+        newest_numbers = dict(sorted((date.fromisoformat(match[1]), int(match[2])) for match in matches if match))
+        files = [self.manifest_file(day, number) for day, number in newest_numbers.items()]
+        return dict(zip(newest_numbers, self.map_io(Manifest.read, files), strict=True))
 
     def commit(self, manifest: Manifest) -> None:
-        """Makes the manifest's files the day's rows."""
-        if manifest.number == 1 and self.has(manifest.day):  # gc may have freed that name
+        """Makes the manifest's files the day's rows. Raises RecmillError if another job has committed its number."""
+        if manifest.number == 1 and self.has_day(manifest.day):  # gc may have freed that name
             raise _committed_by_another(manifest.day)
         try:
             self.manifest_file(manifest.day, manifest.number).publish(manifest.encode())
         except FileExistsError:
             raise _committed_by_another(manifest.day) from None
 
-    def sweep(self, manifest: Manifest) -> None:
+    def remove_replaced_files(self, manifest: Manifest) -> None:
         """Deletes the day's other data files, so that a plain parquet reader sees just the committed rows.
 
         A day's first manifest replaces nothing, so only its own job's files go: others may be of one that was not seen.
@@ -91,28 +106,31 @@ class Store:
         job = manifest.job.id if manifest.number == 1 else ""
         committed = {*(file.name for file in manifest.files), *manifest.reject_files}
         committed.update(name for file in manifest.files for name in file.labels.values() if name)
-        of_labels = (self.labels(name, manifest.day) for name in manifest.outcomes)
-        for folder in (self.partition(manifest.day), self.rejects(manifest.day), *of_labels):
+        label_folders = (self.labels(name, manifest.day) for name in manifest.outcomes)
+        for folder in (self.partition(manifest.day), self.rejects(manifest.day), *label_folders):
             for info in folder.all_children():
                 if info.base_name.startswith("part-") and job in info.base_name and info.base_name not in committed:
                     (folder / info.base_name).remove()
 
     def read_file(self, day: date, file: DataFile, columns: list[str]) -> pa.Table:
-        return pa.concat_tables(self.read_row_group(day, file, own, columns) for own in range(len(file.row_groups)))
+        """Reads all row groups of a file, as `read_row_group` does."""
+        return pa.concat_tables(self.read_row_group(day, file, group, columns) for group in range(len(file.row_groups)))
 
     def read_row_group(self, day: date, file: DataFile, group: int, columns: list[str]) -> pa.Table:
-        """With any labels that have come since. Those that have not are null."""
-        late = [name for name in columns if name in file.labels]
-        own = [name for name in columns if name not in late]
-        rows = self._read(day, self.partition(day) / file.name, file.bytes, group, own)
-        for name in late:
+        """Reads one row group. Outcomes' labels come from their own files, and are null until those exist."""
+        outcomes = [name for name in columns if name in file.labels]
+        in_partition = [name for name in columns if name not in outcomes]
+        rows = self._read_parquet_group(day, self.partition(day) / file.name, file.bytes, group, in_partition)
+        for name in outcomes:
             labels = pa.nulls(file.row_groups[group], pa.float32())
-            if stored := file.labels[name]:
-                labels = self._read(day, self.labels(name, day) / stored, None, group, [name])[name]
+            if label_file := file.labels[name]:
+                labels = self._read_parquet_group(day, self.labels(name, day) / label_file, None, group, [name])[name]
             rows = rows.append_column(name, labels) if rows.num_columns else pa.table({name: labels})
-        return rows.select(columns) if late else rows
+        return rows.select(columns) if outcomes else rows
 
-    def _read(self, day: date, location: Location, size: int | None, group: int, columns: list[str]) -> pa.Table:
+    def _read_parquet_group(
+        self, day: date, location: Location, size: int | None, group: int, columns: list[str]
+    ) -> pa.Table:
         def read() -> pa.Table:
             with location.open() as stream:
                 if size not in (None, stream.size()):
@@ -129,13 +147,11 @@ class Store:
         raise RecmillError(f"Cannot read {location}: {reason}. To mend it: recmill fg --date {day} --rebuild")
 
     def side_table(self, record: SideTableRecord) -> SideTable:
+        """Reads the stored copy of a side table."""
         folder = self.root / record.folder
         if not folder.exists():
             raise RecmillError(f"The side table {folder} is gone. Build the newest day again with --rebuild.")
         return SideTable(record.key, pq.read_table(folder.path, filesystem=folder.filesystem, partitioning=None))
-
-    def manifest_file(self, day: date, number: int) -> Location:
-        return self.partition(day) / manifest_name(number)
 
 
 def _committed_by_another(day: date) -> RecmillError:

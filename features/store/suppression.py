@@ -1,7 +1,10 @@
-"""The keys of ids that have been forgotten, which bind all later work on a store. docs/store.md has the format."""
+"""The suppression list: the keys of ids that `recmill forget` has removed, and that no later job may bring back.
+
+Each use of the command stores a numbered request under suppressed/. docs/store.md has the format.
+"""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -20,131 +23,166 @@ from features.runtime.errors import RecmillError
 from features.store.chains import ChainFiles
 
 FORGOTTEN_ID = "(forgotten)"
-"""Takes the place of such an id in the rows of others, as when it is an item's author."""
+"""Replaces a forgotten id in other people's rows, as when it is an item's author."""
 NO_KEYS = np.empty(0, np.int64)
 SuppressionScope = tuple[str, str]
-"""`id` and a feature; `column` and that feature's column; `table` and a ZCH table; or `past` and a feature."""
-_WORDS = (r'[^,;\t|:=\r\n"\'{}\[\]]+', r'[^\s,;|:="\'{}\[\]]+', r"[^\s,;|\"]+", r'(?<=")[^"]+(?=")', r"[^,\t;]+")
+"""A kind and a name: "id" and a feature, "column" and that feature's raw column, "table" and a ZCH table, or "past" and
+a point-in-time feature."""
+_FIELD_PATTERNS = (
+    r'[^,;\t|:=\r\n"\'{}\[\]]+',
+    r'[^\s,;|:="\'{}\[\]]+',
+    r"[^\s,;|\"]+",
+    r'(?<=")[^"]+(?=")',
+    r"[^,\t;]+",
+)
+"""Ways to cut a record of unknown format into fields. An id may itself hold spaces, colons or commas."""
 
 
 @dataclass(frozen=True)
 class SuppressionList:
-    """A key counts only within its scope: user 7 and item 7 have the same."""
+    """The forgotten keys of all requests. A key counts only within its scope, since user 7 and item 7 have the same."""
 
     number: int = 0
-    """Of the newest request."""
+    """The number of the newest request."""
     keys: Mapping[SuppressionScope, np.ndarray] = field(default_factory=dict)
     finished: bool = True
+    """Whether the store has been cleaned of the newest request's ids."""
 
     @classmethod
     def read(cls, root: Location) -> "SuppressionList":
-        """Requests are numbered without gaps, so one that a listing leaves out is still read."""
-        files, found = ChainFiles(root / "suppressed"), cls()
-        for number in range(1, _newest_request(root) + 1):
+        """Reads a store's list. Requests are numbered without gaps, so one that a listing leaves out is still read."""
+        files = ChainFiles(root / "suppressed")
+        newest = _newest_request(root)
+        merged = cls(newest)
+        for number in range(1, newest + 1):
             if not (file := _request_file(root, number)).can_open():
                 raise RecmillError(f"{file} is missing, so forgotten ids could come back. Restore it from a copy.")
             rows = files.read_link(f"{number:06d}", 0).group_by(["scope", "name"]).aggregate([("key", "list")])
             keys = {(row["scope"], row["name"]): np.array(row["key_list"], np.int64) for row in rows.to_pylist()}
-            found = cls(number, found.with_keys(keys).keys)
-        return replace(found, finished=not found.number or _done_file(root, found.number).can_open())
+            merged = merged.with_keys(keys)
+        return replace(merged, finished=not newest or _done_file(root, newest).can_open())
 
     def with_keys(self, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
-        keys = {scope: np.union1d(self.of(*scope), own) for scope, own in more.items()}
-        return SuppressionList(self.number, {**self.keys, **keys}, self.finished)
+        """Returns a list that has these keys too. Nothing is stored."""
+        unions = {scope: np.union1d(self.keys_of(*scope), keys) for scope, keys in more.items()}
+        return replace(self, keys={**self.keys, **unions})
 
-    def added(self, root: Location, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
-        """Stores the keys that are new, as the next request."""
-        new = {scope: own for scope, keys in more.items() if len(own := np.setdiff1d(keys, self.of(*scope)))}
-        if not new:
+    def store_request(self, root: Location, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
+        """Stores the keys that are new as the next request, and returns the list with them."""
+        tables = []
+        new_keys = {}
+        for (kind, name), keys in more.items():
+            new = np.setdiff1d(keys, self.keys_of(kind, name))
+            if len(new):
+                new_keys[kind, name] = new
+                tables.append(pa.table({"scope": [kind] * len(new), "name": [name] * len(new), "key": new}))
+        if not new_keys:
             return self
-        rows = [pa.table({"scope": [s] * len(own), "name": [n] * len(own), "key": own}) for (s, n), own in new.items()]
-        (files := ChainFiles(root / "suppressed")).folder.make_folder()
-        name, request = f"{self.number + 1:06d}", pa.concat_tables(rows)
-        files.write_link(name, 0, request)  # which leaves a file of that name as it is
-        if not files.read_link(name, 0).equals(request):
-            raise RecmillError(f"{files.folder} has a request {name} that this job had not seen. Run it again.")
-        return SuppressionList(self.number + 1, self.with_keys(new).keys, False)
+        request = pa.concat_tables(tables)
+        link = f"{self.number + 1:06d}"
+        files = ChainFiles(root / "suppressed")
+        files.folder.make_folder()
+        files.write_link(link, 0, request)  # this leaves an existing file as it is
+        if not files.read_link(link, 0).equals(request):
+            raise RecmillError(f"{files.folder} has a request {link} that this job had not seen. Run it again.")
+        return replace(self.with_keys(new_keys), number=self.number + 1, finished=False)
 
     def finish(self, root: Location) -> None:
+        """Records that the store has been cleaned of the newest request's ids."""
         _done_file(root, self.number).write(b"")
 
     def warn_if_unfinished(self) -> None:
+        """Prints a warning if the last `recmill forget` was interrupted."""
         if not self.finished:
             warn("a recmill forget has not finished. Run it again: until then, the store may still have those ids.")
 
-    def of(self, scope: str, name: str) -> np.ndarray:
-        return self.keys.get((scope, name), NO_KEYS)
+    def keys_of(self, kind: str, name: str) -> np.ndarray:
+        """Returns the sorted keys of one SuppressionScope."""
+        return self.keys.get((kind, name), NO_KEYS)
 
-    def columns(self, pipeline: DataPipeline) -> dict[str, np.ndarray]:
-        """The raw columns by which rows are dropped. A feature or its column may have been renamed, but not both."""
-        found = {name: keys for name in pipeline.column_users() if len(keys := self.of("column", name))}
+    def keys_by_column(self, pipeline: DataPipeline) -> dict[str, np.ndarray]:
+        """Returns the keys by which raw rows are dropped. A feature or its column may be renamed, but not both."""
+        by_column = {name: keys for name in pipeline.column_users() if len(keys := self.keys_of("column", name))}
         for name, feature in pipeline.features.items():
-            if len(keys := self.of("id", name)) and feature.type == "id" and not pipeline.dependencies(name):
-                found[feature.input[0]] = np.union1d(found.get(feature.input[0], NO_KEYS), keys)
-        return found
+            keys = self.keys_of("id", name)
+            if len(keys) and feature.is_plain_id and not pipeline.dependencies(name):
+                column = feature.input[0]
+                by_column[column] = np.union1d(by_column.get(column, NO_KEYS), keys)
+        return by_column
 
-    def in_rows(self, tables: Mapping[str, str], rows: pa.Table) -> pa.Table:
-        """Stored rows with another key in the place of these. `tables` has the table of each column of keys."""
+    def redact_rows(self, tables: Mapping[str, str], rows: pa.Table) -> pa.Table:
+        """Replaces forgotten keys in stored rows by that of FORGOTTEN_ID. If there are none, it returns `rows` itself.
+
+        `tables` has the ZCH table of each column of keys, as `zch_key_columns` gives it.
+        """
         for column, table in tables.items():
-            if len(keys := self.of("table", table)) and column in rows.column_names:
-                own = Ragged.leaves(rows[column]).values.to_numpy()
-                if (hit := np.isin(own, keys)).any():
-                    others = replace_leaves(rows[column], np.where(hit, hash_texts(pa.array([FORGOTTEN_ID]))[0], own))
-                    rows = rows.set_column(rows.column_names.index(column), column, others)
+            forgotten = self.keys_of("table", table)
+            if not len(forgotten) or column not in rows.column_names:
+                continue
+            keys = Ragged.leaves(rows[column]).values.to_numpy()
+            if (is_forgotten := np.isin(keys, forgotten)).any():
+                redacted = np.where(is_forgotten, hash_texts(pa.array([FORGOTTEN_ID]))[0], keys)
+                rows = rows.set_column(rows.column_names.index(column), column, replace_leaves(rows[column], redacted))
         return rows
 
-    def in_events(self, table: str, events: pa.Table) -> pa.Table:
-        """The same for the events of a history, which keeps ids as text."""
-        if len(keys := self.of("table", table)) and "value" in events.column_names:
-            texts = Ragged.leaves(events["value"]).values
-            if texts.type == pa.string() and (hit := np.isin(hash_texts(texts), keys)).any():
-                others = replace_leaves(events["value"], pc.if_else(hit, FORGOTTEN_ID, texts))
-                return events.set_column(events.column_names.index("value"), "value", others.cast(events["value"].type))
-        return events
+    def redact_events(self, table: str, events: pa.Table) -> pa.Table:
+        """Replaces a table's forgotten ids by FORGOTTEN_ID in the events of a history, which keeps ids as text."""
+        forgotten = self.keys_of("table", table)
+        if not len(forgotten) or "value" not in events.column_names:
+            return events
+        ids = Ragged.leaves(events["value"]).values
+        if ids.type != pa.string() or not (is_forgotten := np.isin(hash_texts(ids), forgotten)).any():
+            return events
+        redacted = replace_leaves(events["value"], pc.if_else(is_forgotten, FORGOTTEN_ID, ids))
+        return events.set_column(events.column_names.index("value"), "value", redacted.cast(events["value"].type))
 
-    def in_state(self, name: str, table: str, events: pa.Table) -> pa.Table:
-        """A point-in-time feature's events, without those of the forgotten keys."""
-        return self.in_events(table, events.filter(~np.isin(events["key"].to_numpy(), self.of("past", name))))
+    def redact_state(self, name: str, table: str, events: pa.Table) -> pa.Table:
+        """Drops the events of forgotten keys from a point-in-time feature's state, and redacts the others."""
+        is_forgotten = np.isin(events["key"].to_numpy(), self.keys_of("past", name))
+        return self.redact_events(table, events.filter(~is_forgotten))
 
-    def in_rejects(self, rejects: pa.Table) -> np.ndarray:
-        return self.mentions(rejects["record"].to_pylist())
+    def mentioned_in_rejects(self, rejects: pa.Table) -> np.ndarray:
+        """As `mentioned_in`, for the rows of a file of rejects."""
+        return self.mentioned_in(rejects["record"].to_pylist())
 
-    def mentions(self, records: Sequence[str]) -> np.ndarray:
-        """Which texts have one of the ids as a field or a word. For records that could not be read as rows."""
-        found, keys = np.zeros(len(records), bool), list(self._ids())
-        if keys:
-            words = [[own.strip() for form in _WORDS for own in re.findall(form, text)] for text in records]
-            cells = Ragged.of(pa.array(words, pa.list_(pa.string())))
-            found[cells.parents[np.isin(hash_texts(cells.values), np.concatenate(keys))]] = True
-        return found
+    def mentioned_in(self, records: Sequence[str]) -> np.ndarray:
+        """Returns a mask of the unparsed records that have a forgotten id as a field or a word."""
+        mask = np.zeros(len(records), bool)
+        forgotten = [keys for (kind, _), keys in self.keys.items() if kind == "id"]
+        if forgotten:
+            words = Ragged.of(pa.array([_possible_fields(record) for record in records], pa.list_(pa.string())))
+            mask[words.parents[np.isin(hash_texts(words.values), np.concatenate(forgotten))]] = True
+        return mask
 
-    def _ids(self) -> Iterable[np.ndarray]:
-        return (keys for (scope, _), keys in self.keys.items() if scope == "id")
+
+def _possible_fields(record: str) -> list[str]:
+    return [word.strip() for pattern in _FIELD_PATTERNS for word in re.findall(pattern, record)]
 
 
 def rows_to_keep(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSpec | None) -> np.ndarray:
-    """Which raw rows have none of those keys in their columns, and are in any sample by a column that they have."""
-    kept = np.ones(len(rows), bool)
+    """Returns a mask of the raw rows that have no forgotten key, and are in the `sample` if they have its column."""
+    keep = np.ones(len(rows), bool)
     for column, keys in forgotten.items():
-        kept &= ~np.isin(hash_ids(Column.of(rows, column).id()), keys)
+        keep &= ~np.isin(hash_ids(Column.of(rows, column).id()), keys)
     if sample and sample.by in rows.column_names:
         keys = hash_ids(Column.of(rows, str(sample.by)).id())
-        kept &= (keys >= 0) & (keys <= sample.last_key)
-    return kept
+        keep &= (keys >= 0) & (keys <= sample.last_key)
+    return keep
 
 
 def zch_key_columns(features: FeatureSet) -> dict[str, str]:
-    return {own.column(name): features.table_of(name) for name, own in features.stored.items() if own.zch}
+    """Returns each stored column of ZCH keys, with the name of its table."""
+    return {feature.column(name): features.table_of(name) for name, feature in features.stored.items() if feature.zch}
 
 
 def last_finished_request(root: Location) -> int:
-    """The number of the newest that the store has been cleaned of."""
+    """Returns the number of the newest request that the store has been cleaned of, or 0."""
     numbers = range(_newest_request(root), 0, -1)
     return next((number for number in numbers if _done_file(root, number).can_open()), 0)
 
 
 def _newest_request(root: Location) -> int:
-    """0 if there is none."""
+    """Returns 0 if there is none."""
     names = (info.base_name for info in (root / "suppressed").all_children())
     listed = (int(name[:6]) for name in names if re.fullmatch(r"\d{6}(-00000\.parquet|\.done)", name))
     return last_file_number(listed, lambda number: _request_file(root, number))

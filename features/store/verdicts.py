@@ -1,124 +1,167 @@
-"""What the gates, and people, have found of each day. Training goes by this."""
+"""The verdicts of gates and people on whether each day's data is sound. Training skips or stops at bad days."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
-from typing import Literal
+from itertools import count
+from typing import Literal, NamedTuple
+
+from pydantic import Field
 
 from features.config.pipeline import DataPipeline
 from features.runtime.sections import fingerprint
-from features.store.manifest import Manifest, Versioned
+from features.store.manifest import Manifest
 from features.store.store import Store
+from features.store.versioned import Versioned
 
-Judge = Literal["quality", "signal", "person"]
-Finding = Literal["passed", "broken", "accepted", "excluded"]
+VerdictSource = Literal["quality", "signal", "person"]
+"""The data-quality gate, the check that a model finds signal in the day's labels, or a user's command."""
+VerdictFinding = Literal["passed", "broken", "accepted", "excluded"]
+"""A gate finds a day passed or broken. A person accepts or excludes it."""
 
 
 class DayVerdict(Versioned):
-    """It holds while the day has the same rows, or is built from the same input. An exclusion holds for any rows."""
+    """It applies while the day has the same rows, or is built from the same input. An exclusion applies to any rows."""
 
     day: date
-    by: Judge
-    finding: Finding
-    reasons: list[str] = []  # noqa: RUF012  (pydantic copies it)
+    by: VerdictSource
+    finding: VerdictFinding
+    reasons: list[str] = Field([])
     content: str
+    """The day's `content_fingerprint` at the time."""
     basis: str
+    """The day's `build_fingerprint` at the time."""
     champion: int | None = None
-    """The version that judged its signal."""
+    """The model version that checked its signal."""
+
+
+class BadDays(NamedTuple):
+    """The days that must not be trained on, each with the verdict that says so."""
+
+    blocking: dict[date, DayVerdict]
+    """Training stops before the first of these."""
+    skipped: dict[date, DayVerdict]
+    """Training passes over these, since they are excluded or are among `source.gaps`."""
 
 
 def build_fingerprint(manifest: Manifest) -> str:
-    """A day that is rebuilt only because it was stale keeps this."""
-    own = manifest.own_input[0] if manifest.own_input else manifest.input_fingerprint
-    return fingerprint([own, manifest.spec_fingerprint, [side.fingerprint for side in manifest.sides]])
+    """Returns a digest of what a day was built from. Building it again only because it was stale keeps this."""
+    files = manifest.own_input[0] if manifest.own_input else manifest.input_fingerprint
+    return fingerprint([files, manifest.spec_fingerprint, [side.fingerprint for side in manifest.sides]])
 
 
 class VerdictLog:
-    """Those of one pipeline's name. They are only ever added to."""
+    """The append-only log of one pipeline's verdicts, read when it is made.
 
-    def __init__(self, store: Store, name: str, gaps: Collection[date] = (), lender: str | None = None) -> None:
-        """The verdicts of a `lender` count too, as if given before."""
-        self.folder, self.gaps, self.given = store.root / "verdicts" / name, gaps, dict[date, list[DayVerdict]]()
-        folders = [store.root / "verdicts" / own for own in (lender, name) if own]
+    With `features_from`, the verdicts of the pipeline `built_by` count too, as if they had been given first.
+    """
+
+    def __init__(self, store: Store, name: str, gaps: Collection[date] = (), built_by: str | None = None) -> None:
+        self.folder = store.root / "verdicts" / name
+        self.gaps = gaps
+        self.by_day: dict[date, list[DayVerdict]] = {}
+        """All of each day's verdicts, oldest first."""
+        folders = [store.root / "verdicts" / built_by, self.folder] if built_by else [self.folder]
         files = [
-            f / info.base_name
-            for f in folders
-            for info in f.all_children()
+            folder / info.base_name
+            for folder in folders
+            for info in folder.all_children()
             if re.fullmatch(r"[\d-]+\.\d+\.json", info.base_name)
         ]
-        with ThreadPoolExecutor(16 if self.folder.scheme else 1) as pool:
-            for verdict in pool.map(DayVerdict.read, files):
-                self.given.setdefault(verdict.day, []).append(verdict)
+        for verdict in store.map_io(DayVerdict.read, files):
+            self.by_day.setdefault(verdict.day, []).append(verdict)
 
     @classmethod
-    def on(cls, store: Store, pipeline: DataPipeline) -> "VerdictLog":
+    def for_pipeline(cls, store: Store, pipeline: DataPipeline) -> "VerdictLog":
+        """Reads the log with the pipeline's name, gaps and `features_from`."""
         return cls(store, pipeline.name, pipeline.source.gaps, pipeline.built_by)
 
-    def standing(self, day: date, content: str, basis: str | None = None) -> dict[Judge, DayVerdict]:
-        """Each judge's latest word on these rows."""
-        found: dict[Judge, DayVerdict] = {}
-        bases = {basis, *(each.basis for each in self.given.get(day, ()) if each.content == content)}
-        for verdict in self.given.get(day, ()):
-            if verdict.by == "person":
-                found.pop("person", None)
+    def current(self, manifest: Manifest) -> dict[VerdictSource, DayVerdict]:
+        """Returns each source's latest verdict that applies to the manifest's rows."""
+        return self._applicable(manifest.day, manifest.content_fingerprint, build_fingerprint(manifest))
+
+    def _applicable(self, day: date, content: str, basis: str | None) -> dict[VerdictSource, DayVerdict]:
+        verdicts = self.by_day.get(day, ())
+        bases = {basis, *(verdict.basis for verdict in verdicts if verdict.content == content)}
+        latest: dict[VerdictSource, DayVerdict] = {}
+        for verdict in verdicts:
+            if verdict.by == "person":  # it revokes an earlier decision, even if it is about other rows
+                latest.pop("person", None)
             if verdict.finding == "excluded" or verdict.content == content or verdict.basis in bases:
-                found[verdict.by] = verdict
-        return found
+                latest[verdict.by] = verdict
+        return latest
 
-    def of(self, manifest: Manifest) -> dict[Judge, DayVerdict]:
-        return self.standing(manifest.day, manifest.content_fingerprint, build_fingerprint(manifest))
+    def rejection(self, day: date, content: str, basis: str | None = None) -> DayVerdict | None:
+        """Returns the verdict, if any, that forbids training on the day's rows with these fingerprints."""
+        latest = self._applicable(day, content, basis)
+        if decision := latest.get("person"):
+            return decision if decision.finding == "excluded" else None
+        # A gap that was once broken stays so, even if a rebuild gives it other rows.
+        relevant = self.by_day.get(day, ()) if day in self.gaps else latest.values()
+        return next((verdict for verdict in relevant if verdict.finding == "broken"), None)
 
-    def against(self, day: date, content: str, basis: str | None = None) -> DayVerdict | None:
-        """Why these rows must not be learnt, if so."""
-        found = self.standing(day, content, basis)
-        if own := found.get("person"):
-            return own if own.finding == "excluded" else None
-        # A gap that was once broken stays so, though a rebuild gives it other rows.
-        relevant = self.given.get(day, ()) if day in self.gaps else found.values()
-        return next((each for each in relevant if each.finding == "broken"), None)
+    def bad_days(self, manifests: Mapping[date, Manifest]) -> BadDays:
+        """Returns those of the stored days that have a `rejection`, in order."""
+        bad = BadDays({}, {})
+        for day in sorted(self.by_day.keys() & manifests.keys()):
+            verdict = self.rejection(day, manifests[day].content_fingerprint, build_fingerprint(manifests[day]))
+            if verdict and (verdict.finding == "excluded" or day in self.gaps):
+                bad.skipped[day] = verdict
+            elif verdict:
+                bad.blocking[day] = verdict
+        return bad
 
-    def bad_days(self, manifests: Mapping[date, Manifest]) -> tuple[dict[date, DayVerdict], dict[date, DayVerdict]]:
-        """Those that hold training, and those that it passes over, as they are excluded or declared gaps."""
-        stored = (manifests[day] for day in sorted(self.given.keys() & manifests.keys()))
-        bad = {m.day: own for m in stored if (own := self.against(m.day, m.content_fingerprint, build_fingerprint(m)))}
-        skipped = {day: own for day, own in bad.items() if own.finding == "excluded" or day in self.gaps}
-        return {day: own for day, own in bad.items() if day not in skipped}, skipped
-
-    def judge(self, manifest: Manifest, by: Judge, faults: Sequence[str], champion: int | None = None) -> None:
-        """Quality follows the rules of the moment. No model clears rows that another has found without signal."""
-        if by == "signal" and (own := self.of(manifest).get(by)) and own.finding == "broken":
+    def record_check(
+        self, manifest: Manifest, by: VerdictSource, faults: Sequence[str], champion: int | None = None
+    ) -> None:
+        """Records a gate's result. A quality check can clear a broken day, but a later check for signal cannot."""
+        previous = self.current(manifest).get(by)
+        if by == "signal" and previous and previous.finding == "broken":
             return
         self.add(manifest, by, "broken" if faults else "passed", faults, champion)
 
     def add(
-        self, manifest: Manifest, by: Judge, finding: Finding, reasons: Sequence[str] = (), champion: int | None = None
+        self,
+        manifest: Manifest,
+        by: VerdictSource,
+        finding: VerdictFinding,
+        reasons: Sequence[str] = (),
+        champion: int | None = None,
     ) -> None:
-        """Saying the same again writes nothing."""
-        day, content, basis = manifest.day, manifest.content_fingerprint, build_fingerprint(manifest)
-        own = self.of(manifest).get(by)
-        if own and (own.finding, own.content) == (finding, content):
+        """Stores a verdict, unless it repeats the source's latest on the same rows."""
+        day = manifest.day
+        previous = self.current(manifest).get(by)
+        if previous and previous.finding == finding and previous.content == manifest.content_fingerprint:
             return
         verdict = DayVerdict(
-            day=day, by=by, finding=finding, reasons=list(reasons), content=content, basis=basis, champion=champion
+            day=day,
+            by=by,
+            finding=finding,
+            reasons=list(reasons),
+            content=manifest.content_fingerprint,
+            basis=build_fingerprint(manifest),
+            champion=champion,
         )
         self.folder.make_folder()
-        number = len(self.given.setdefault(day, []))
-        while True:
+        verdicts = self.by_day.setdefault(day, [])
+        for number in count(len(verdicts) + 1):
             with suppress(FileExistsError):  # another job has just added one
-                (self.folder / f"{day}.{(number := number + 1):04d}.json").publish(verdict.encode())
+                (self.folder / f"{day}.{number:04d}.json").publish(verdict.encode())
                 break
-        self.given[day].append(verdict)
+        verdicts.append(verdict)
 
 
 def describe_remedies(day: date) -> str:
+    """Returns a sentence on what a user can do about a broken day."""
     return (
         f"Mend its files and build it again (recmill fg --date {day} --mend), "
         f"accept it (recmill accept --date {day}), or list it in source.gaps."
     )
 
 
-def describe_hold(held: Mapping[date, DayVerdict]) -> str:
-    day = min(held)
-    return f"{day} was found broken: {'; '.join(held[day].reasons)}. Training holds before it. {describe_remedies(day)}"
+def describe_hold(blocking: Mapping[date, DayVerdict]) -> str:
+    """Returns a message about the first of the days that block training."""
+    day = min(blocking)
+    reasons = "; ".join(blocking[day].reasons)
+    return f"{day} was found broken: {reasons}. Training holds before it. {describe_remedies(day)}"

@@ -18,12 +18,12 @@ from trainer.config.pipeline import Pipeline
 def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     """Checks the given days, or else the newest, and stores each verdict. Training stops before a broken day."""
     data, store = pipeline.data, Store(pipeline.data.store)
-    manifests, verdicts = store.manifests(), VerdictLog.on(store, data)
+    manifests, verdicts = store.manifests(), VerdictLog.for_pipeline(store, data)
     built_days = _built_days(manifests, days, data)
     results = {}
     for day in built_days if days else built_days[-1:]:
         faults = check_day_quality(day, manifests, pipeline.quality, data, verdicts)
-        if users_verdict := verdicts.of(manifests[day]).get("person"):
+        if users_verdict := verdicts.current(manifests[day]).get("person"):
             state: str = users_verdict.finding
         elif day in data.source.gaps:
             state = "gap"
@@ -45,7 +45,9 @@ def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
         if days := [day for day in days if day > checkpoint.map_day]:
             check_quality(pipeline, Days(days[0], days[-1]))
     elif days:  # training checks the earlier ones
-        check_historical_days(days[-1:], store.manifests(), pipeline.quality, data, VerdictLog.on(store, data))
+        check_historical_days(
+            days[-1:], store.manifests(), pipeline.quality, data, VerdictLog.for_pipeline(store, data)
+        )
 
 
 def accept(data: DataPipeline, days: Days) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def _collect_model_files(pipeline: Pipeline, store: Store, dry_run: bool) -> dic
     """For a pipeline with `features_from`, which owns its checkpoints and versions but not the store's days."""
     mlflow_result = _clean_mlflow(pipeline, dry_run)
     checkpoints = _surplus_checkpoints(pipeline, store, dry_run)
-    sizes = [file.size or 0 for checkpoint in checkpoints for file in orphan_files.list_files(checkpoint)]
+    sizes = [file.size or 0 for checkpoint in checkpoints for file in orphan_files.files_of_entry(checkpoint)]
     if not dry_run:
         for checkpoint in checkpoints:
             checkpoint.remove()
@@ -124,21 +124,21 @@ def _collect_store_files(pipeline: Pipeline, store: Store, lease: WriterLease | 
     folders = [("checkpoints", folder) for folder in _surplus_checkpoints(pipeline, store, dry_run=not lease)]
     folders += [("scores", folder) for folder in staging_folders if orphan_files.is_abandoned(folder)]
     file_sizes = [(path.partition("/")[0], size) for path, size in orphan_sizes.items()]
-    file_sizes += [(area, file.size or 0) for area, folder in folders for file in orphan_files.list_files(folder)]
+    file_sizes += [(area, file.size or 0) for area, folder in folders for file in orphan_files.files_of_entry(folder)]
     bytes_by_area = Counter[str]()
     for area, size in file_sizes:
         bytes_by_area[area] += size
 
     if lease:
-        lease.untidy = True
+        lease.needs_cleanup = True
         for manifest in new_manifests:  # first, so that no manifest ever names a file that is gone
-            lease.confirm()
+            lease.require_held()
             store.commit(manifest.model_copy(update={"job": manifest.job.model_copy(update={"id": lease.job})}))
-        lease.confirm()
+        lease.require_held()
         orphan_files.remove_files(store, orphan_sizes)
         for _, folder in folders:
             folder.remove()
-        lease.untidy = False
+        lease.needs_cleanup = False
 
     verb = "Removed" if lease else "Would remove"
     expired_days = [

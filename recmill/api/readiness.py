@@ -34,7 +34,7 @@ def _state_and_reason(data: DataPipeline, day: date, marker: str | None, settle_
     source = data.source
     if day in source.gaps:
         return "gap", "it is in source.gaps"
-    is_built = Store(data.store).has(day)
+    is_built = Store(data.store).has_day(day)
     if data.built_by:
         return ("ready", "it is in the store") if is_built else ("waiting", f"{data.built_by} has not built it")
     if marker and not source.by_folder:

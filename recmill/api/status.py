@@ -35,7 +35,7 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
         "store": str(store.root),
         "days": [
             {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
-            for day, (state, reason) in _states(data, stored, VerdictLog.on(store, data)).items()
+            for day, (state, reason) in _states(data, stored, VerdictLog.for_pipeline(store, data)).items()
             if day in days
         ],
         "day": newest and str(newest.day),
@@ -68,7 +68,7 @@ def _states(data: DataPipeline, stored: StoredDays, verdicts: VerdictLog) -> dic
             return "gap" if day in data.source.gaps else "not built" if day in source.files_by_day else "missing", None
         if manifest.expired_rows is not None:
             return "expired", None
-        if changes := manifest.changes(meaning):
+        if changes := manifest.changed_keys(meaning):
             return "outdated", f"the pipeline has changed: {', '.join(changes)}"
         if refitted := [name for name, own in manifest.fit_fingerprints.items() if fitted.get(name, own) != own]:
             return "outdated", f"there is a newer fit of {', '.join(refitted)}"

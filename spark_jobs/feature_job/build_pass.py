@@ -249,7 +249,7 @@ class BuildPass:
         new_lists = frozenset[str]().union(*(batch.list_columns for batch in self._batches))
         if newest is None:
             return new_lists
-        changes = newest.changes(self.pipeline.data_spec())
+        changes = newest.changed_keys(self.pipeline.data_spec())
         unchanged = {
             feature.column(name) for name, feature in self.pipeline.stored.items() if f"features.{name}" not in changes
         }

@@ -59,7 +59,7 @@ def _days_left_outdated(pipeline: DataPipeline, plan: BuildPlan, stored: StoredD
     reasons |= dict.fromkeys(plan.changed_but_kept, FILES_CHANGED)
     definitions = pipeline.data_spec()
     for day, manifest in stored.items():
-        if manifest.expired_rows is None and (changes := manifest.changes(definitions)):
+        if manifest.expired_rows is None and (changes := manifest.changed_keys(definitions)):
             reasons[day] = f"the pipeline has changed: {', '.join(changes)}"
     return {day: reasons[day] for day in sorted(reasons.keys() - plan.reasons.keys())}
 

@@ -64,7 +64,7 @@ class JobInputs:
             for number in range(len(pipeline.source.joins))
         ]
         events, side_tables = open_tables(pipeline, pass_plan.files, side_files, self.files)
-        forgotten = self.suppression.columns(pipeline)
+        forgotten = self.suppression.keys_by_column(pipeline)
         return events, [SideJoin(pipeline, number, table, forgotten) for number, table in enumerate(side_tables)]
 
     def select(

@@ -73,7 +73,7 @@ class Planner:
         """Returns the stored days that have failed a data check, and hold up training."""
         if not stored:
             return set()
-        broken, _ = VerdictLog.on(Store(self.pipeline.store), self.pipeline).bad_days(stored)
+        broken, _ = VerdictLog.for_pipeline(Store(self.pipeline.store), self.pipeline).bad_days(stored)
         return set(broken)
 
     def missing_inputs(self, days: Iterable[date], pass_plan: PassPlan, stored: StoredDays) -> dict[date, list[str]]:

@@ -45,7 +45,7 @@ def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest],
 
 
 def _days_set_aside(pipeline: DataPipeline, store: Store) -> list[date]:
-    _, set_aside = VerdictLog.on(store, pipeline).bad_days(store.manifests())
+    _, set_aside = VerdictLog.for_pipeline(store, pipeline).bad_days(store.manifests())
     return list(set_aside)
 
 
@@ -80,7 +80,7 @@ def _withdraw_events(store: Store, days: list[date]) -> bool:
                 "number": manifest.number + 1,
             }
             manifest = with_lineage(manifest.model_copy(update=update), stored)
-            lease.confirm()
+            lease.require_held()
             store.commit(manifest)
             stored[day] = manifest
             changed = True

@@ -79,7 +79,7 @@ def run_request(
     with hold_writer_lease(store.root, "fg") as lease:
         inputs.suppression = SuppressionList.read(store.root)  # a forget may have ended just now
         inputs.suppression.warn_if_unfinished()
-        if lease.untidy:
+        if lease.needs_cleanup:
             say("Cleaning up after a job that died.")
             clean_up_after_job(store, lease)
         runner = _RequestRunner(inputs, request, store, lease)
@@ -110,7 +110,7 @@ class _RequestRunner:
         if plan and not plan.passes and not any(self._label_updates().values()):
             return
         say("Starting Spark.")
-        self.lease.untidy = True
+        self.lease.needs_cleanup = True
         try:
             spark = get_session()
             with job_settings(spark, self.pipeline.source.timezone):
@@ -232,11 +232,11 @@ class _RequestRunner:
         ended_with = len({*self.stored, manifest.day}) if is_last else None
         job = job.model_copy(update={"serial": next_serial(self.stored), "ended_with": ended_with})
         manifest = with_lineage(manifest.model_copy(update={"job": job}), self.stored)
-        self.lease.confirm()
+        self.lease.require_held()
         self.store.commit(manifest)
         self.result.built.append(manifest)
         self.stored = dict(sorted((self.stored | {manifest.day: manifest}).items()))
-        self.store.sweep(manifest)
+        self.store.remove_replaced_files(manifest)
 
     def _fit(
         self, spark: SparkSession, pipeline: DataPipeline, pass_plan: PassPlan, run: str, job: JobRecord
@@ -256,7 +256,7 @@ class _RequestRunner:
             values, _ = stage.compute(selection, days, outcome_events)
             return values
 
-        frozen = self.store.fit(self.newest_fit) if self.newest_fit else None
+        frozen = self.store.read_fit(self.newest_fit) if self.newest_fit else None
         select = partial(self.inputs.select_for_fit, spark, pass_plan)
         fitter = Fitter(self.request.days, select, point_in_time_values)
         pipeline, record = fitter.complete(pipeline, frozen, job.began, refit=job.rebuild == "refit")
@@ -274,8 +274,8 @@ class _RequestRunner:
             for first in range(0, len(updates), CHUNK_DAYS):
                 chunk = updates[first : first + CHUNK_DAYS]
                 for manifest in fill_labels(spark, self.store, self.stored, name, spec, chunk, next(self.run_names)):
-                    self.lease.confirm()
+                    self.lease.require_held()
                     self.store.commit(manifest)
                     self.stored[manifest.day] = manifest
-                    self.store.sweep(manifest)
+                    self.store.remove_replaced_files(manifest)
                     self.result.labelled_days.add(manifest.day)

@@ -49,10 +49,10 @@ def plan_row_deletions(
     row_ids: Mapping[date, np.ndarray],
 ) -> Iterator[RowDeletion]:
     """One for each file that could name a forgotten id. `row_ids` has the rows that each partition is losing."""
-    keys_by_column = suppression.columns(pipeline)
+    keys_by_column = suppression.keys_by_column(pipeline)
     for day, manifest in manifests.items():
         for name in manifest.reject_files:
-            yield RowDeletion("rejects", store.rejects(day) / name, suppression.in_rejects)
+            yield RowDeletion("rejects", store.rejects(day) / name, suppression.mentioned_in_rejects)
 
     side_keys = {}
     side_columns: dict[str, set[str]] = defaultdict(set)

@@ -85,8 +85,8 @@ class ForgetJob:
         for scope, keys in (*self._combo_keys(usage, traces), *self._composite_keys(usage, id_keys, traces)):
             new_keys[scope] = np.union1d(new_keys.get(scope, NO_KEYS), keys)
         if self.lease:
-            self.lease.confirm()
-            suppression = old_list.added(self.store.root, new_keys)
+            self.lease.require_held()
+            suppression = old_list.store_request(self.store.root, new_keys)
         else:
             suppression = old_list.with_keys(new_keys)
 
@@ -157,7 +157,7 @@ class ForgetJob:
         inputs.suppression = SuppressionList()  # or a second run would not see the rows that it is looking for
         pipeline = self.pipeline
         if fit := max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None):
-            pipeline = pipeline.with_fitted(self.store.fit(fit).values)
+            pipeline = pipeline.with_fitted(self.store.read_fit(fit).values)
         if self.lease:
             inputs.materialize(self.spark, self.store.staging(self.lease.job))
         if not inputs.all_listed:  # a dry run may not copy a table that only Spark can read
@@ -195,7 +195,7 @@ class ForgetJob:
         old_names = sorted({file.link for file in files})
         # A link's name must still begin with its day.
         new_names = {name: f"{name[:10]}-{lease.job}{number:x}" for number, name in enumerate(old_names)}
-        lease.untidy = True
+        lease.needs_cleanup = True
         self._map(partial(cleaner.rewrite, new_names=new_names), files)
         manifests = {day: with_renamed_links(manifest, folders, new_names) for day, manifest in self.stored.items()}
 
@@ -227,7 +227,7 @@ class ForgetJob:
 
         A day keeps its content's fingerprint, so that checkpoints and verdicts go on holding for it.
         """
-        lease.untidy = True
+        lease.needs_cleanup = True
         cleaner = PartitionCleaner.from_pipeline(self.pipeline, self.store, suppression)
         run = f"{lease.job}0"
         files = [(self.stored[day], file) for day in days for file in self.stored[day].files]
@@ -251,12 +251,12 @@ class ForgetJob:
         for day, manifest in manifests.items():
             if manifest != self.stored[day]:
                 next_manifest = manifest.model_copy(update={"number": manifest.number + 1})
-                lease.confirm()
+                lease.require_held()
                 self.store.commit(next_manifest)
-                self.store.sweep(next_manifest)
-        lease.confirm()
+                self.store.remove_replaced_files(next_manifest)
+        lease.require_held()
         orphan_files.remove_files(self.store, orphan_files.find_orphans(self.store, self.store.manifests()))
-        lease.untidy = False
+        lease.needs_cleanup = False
 
     def _note_remaining_traces(self, feature_name: str, usage: IdUsage, cleaner: PartitionCleaner) -> None:
         unsearched = [

@@ -51,7 +51,7 @@ class PartitionCleaner:
     def from_pipeline(cls, pipeline: DataPipeline, store: Store, suppression: SuppressionList) -> "PartitionCleaner":
         """Returns a cleaner that looks for the forgotten ids in every stored column that can hold them."""
         keys_by_column = {}
-        for column, keys in suppression.columns(pipeline).items():
+        for column, keys in suppression.keys_by_column(pipeline).items():
             for name in IdUsage(pipeline, column).identifying_features:
                 keys_by_column[name + _KEY_SUFFIX] = keys
             if column in pipeline.source.keep:
@@ -65,7 +65,9 @@ class PartitionCleaner:
     def find(self, manifest: Manifest, file: DataFile, combo_columns: Sequence[str]) -> FileTraces:
         """Reads only the columns that could name a forgotten id."""
         tables = _tables_by_key_column(manifest)
-        suppressed_columns = [column for column, table in tables.items() if len(self.suppression.of("table", table))]
+        suppressed_columns = [
+            column for column, table in tables.items() if len(self.suppression.keys_of("table", table))
+        ]
         columns = dict.fromkeys([ROW_ID, *self.keys_by_column, *combo_columns, *suppressed_columns])
         rows = self.store.read_file(manifest.day, file, [name for name in columns if name in manifest.columns])
         id_keys = self._forgotten_key_by_row(rows)
@@ -79,7 +81,7 @@ class PartitionCleaner:
             combo_keys={
                 name: np.unique(flat_values(forgotten_rows[name])) for name in combo_columns if name in manifest.columns
             },
-            in_other_rows=self.suppression.in_rows(tables, other_rows) is not other_rows,
+            in_other_rows=self.suppression.redact_rows(tables, other_rows) is not other_rows,
         )
 
     def rewrite(self, manifest: Manifest, file: DataFile, run: str) -> tuple[DataFile, dict[str, ColumnRecord]] | None:
@@ -93,7 +95,7 @@ class PartitionCleaner:
         remaining = original if stays.all() else original.filter(stays)
         if not len(remaining):
             return None
-        rows = self.suppression.in_rows(tables, remaining)
+        rows = self.suppression.redact_rows(tables, remaining)
         unknown_counts = {}
         for key_column, table in tables.items():
             name = key_column.removesuffix(_KEY_SUFFIX)

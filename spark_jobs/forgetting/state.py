@@ -73,7 +73,10 @@ class StateCleaner:
         """Whether the list has any keys for the folder: as keys of its records, or as values of a history."""
         if len(self._forgotten_keys(folder)):
             return True
-        return folder.kind == "past" and len(self.suppression.of("table", self.feature_tables.get(folder.name, ""))) > 0
+        return (
+            folder.kind == "past"
+            and len(self.suppression.keys_of("table", self.feature_tables.get(folder.name, ""))) > 0
+        )
 
     def find(self, file: LinkFile) -> tuple[np.ndarray, bool]:
         """Returns the forgotten keys that have records in the file, and whether it must change."""
@@ -88,11 +91,11 @@ class StateCleaner:
         files.write_link(new_names[file.link], file.part, self._clean(file.folder, rows))
 
     def _forgotten_keys(self, folder: StateFolder) -> np.ndarray:
-        return self.suppression.of("table" if folder.kind == "zch" else "past", folder.name)
+        return self.suppression.keys_of("table" if folder.kind == "zch" else "past", folder.name)
 
     def _clean(self, folder: StateFolder, rows: pa.Table) -> pa.Table:
         if folder.kind == "past":
-            return self.suppression.in_state(folder.name, self.feature_tables.get(folder.name, ""), rows)
+            return self.suppression.redact_state(folder.name, self.feature_tables.get(folder.name, ""), rows)
         forgotten = np.isin(rows["key"].to_numpy(), self._forgotten_keys(folder))
         # A table row's record is emptied, not dropped, or the owner that it had in an earlier link would come back.
         columns = {"row": rows["row"]}

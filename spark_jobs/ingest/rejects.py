@@ -109,7 +109,7 @@ class RejectLog:
         """Writes a file for each day number among the rejects. A task that runs again replaces its earlier entry."""
         rows_by_day: dict[int, list[BadRow]] = {}
         unsafe_messages = set()
-        is_forgotten = self.suppression.mentions([row.record for _, row in rejects])
+        is_forgotten = self.suppression.mentioned_in([row.record for _, row in rejects])
         for (day_number, row), hide in zip(rejects, is_forgotten, strict=True):
             if hide:  # the row still counts as bad, since the forgotten id that it mentions may be a mere 1
                 unsafe_messages.add(row.message)

@@ -139,7 +139,7 @@ def _outdated_reason(
     manifest: Manifest,
     files_changed: bool,
 ) -> str | None:
-    if changes := manifest.changes(definitions):
+    if changes := manifest.changed_keys(definitions):
         return f"the pipeline has changed: {', '.join(changes)}"
     if files_changed:
         return FILES_CHANGED
@@ -162,7 +162,7 @@ def _stale_reasons(
     unbuildable = stored.keys() - buildable
     if request.automatic:
         definitions = pipeline.data_spec()
-        unbuildable |= {day for day in buildable if stored[day].changes(definitions)}
+        unbuildable |= {day for day in buildable if stored[day].changed_keys(definitions)}
     days = days_to_refresh(stored, request.days, expected, unbuildable)
     return {day: stale.get(day, "a stale day's state comes through it") for day in days}
 

@@ -57,7 +57,7 @@ class SourceCounts:
 
 def may_rebuild_unasked(pipeline: DataPipeline, manifest: Manifest) -> bool:
     """Whether a stored day is still kept, is no declared gap, and was built from this pipeline."""
-    is_current = manifest.expired_rows is None and not manifest.changes(pipeline.data_spec())
+    is_current = manifest.expired_rows is None and not manifest.changed_keys(pipeline.data_spec())
     return is_current and manifest.day not in pipeline.source.gaps
 
 

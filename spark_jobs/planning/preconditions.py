@@ -48,7 +48,7 @@ def require_unchanged(pipeline: DataPipeline, days: Days, stored: StoredDays) ->
     definitions = pipeline.data_spec()
     named = [day for day, manifest in stored.items() if days and day in days and manifest.expired_rows is None]
     for day in [*named, *list(stored)[-1:]]:
-        if changes := stored[day].changes(definitions):
+        if changes := stored[day].changed_keys(definitions):
             message = (
                 f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
                 "Add --rebuild to build its days again (and --restart, to train anew). Or use another store."

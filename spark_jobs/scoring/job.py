@@ -22,8 +22,9 @@ from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.maintenance.orphan_files import SCORE_STAGING_PREFIX, is_abandoned, score_staging_folders
-from features.store.manifest import ROW_ID, TIME, DataFile, Manifest, Versioned
+from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
 from features.store.store import Store
+from features.store.versioned import Versioned
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.session import OpenSession, job_settings
 from spark_jobs.scoring.pinned_model import PinnedModel
@@ -135,7 +136,7 @@ class _ScoringJob:
         """Runs on an executor, a row group at a time. Yields the day, and the name of the staged file."""
         manifest, file = item
         scorer = self.model.scorer(self.job_id)
-        if changes := manifest.lacks(scorer.export.scoring_definitions):
+        if changes := manifest.mismatched_inputs(scorer.export.scoring_definitions):
             raise RecmillError(
                 f"{manifest.day} was not built with the {', '.join(changes)} of {self.model.uri}, "
                 "so it cannot score it."

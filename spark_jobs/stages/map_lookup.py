@@ -46,9 +46,9 @@ def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) ->
     A large map is unpacked once for each executor, into its scratch folder, and all its workers memory-map that file.
     With `checked_later`, the map's fingerprint need not be verified, as that of a later day covers it.
     """
-    already_loaded = files.last and files.last[0] == record.chain
+    already_loaded = files.cached and files.cached[0] == record.chain
     if record.layout.rows <= MAX_PRIVATE_MAP_ROWS or already_loaded:
-        return files.followed(record) if checked_later else files.owners(record)
+        return files.owners_in_place(record) if checked_later else files.owners(record)
     # Spark names these folders to its workers, and removes them when the executor ends.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]
     folder = Path(scratch, f"recmill-map-{files.folder.name}")
@@ -63,7 +63,7 @@ def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) ->
                 draft.writelines(part.data for part in files.parts(record))
             (folder / "draft").rename(path)
         owners = np.asarray(np.memmap(path, np.int64, mode="c"))
-    files.last = record.chain, owners
+    files.cached = record.chain, owners
     return owners
 
 

@@ -75,7 +75,7 @@ class OutcomeStage:
         all_days = sorted({*days, *self.stored})
         features = [name for name in dict.fromkeys(name for name, _ in units) if pipeline.outcome_of(name) == self.name]
         files = [file for file in self.files if not file.day or _taking_day(file.day, all_days) in days]
-        forgotten = self.suppression.columns(pipeline)
+        forgotten = self.suppression.keys_by_column(pipeline)
         self._task = task = _OutcomeTask(
             reader=OutcomeReader.open(pipeline, self.name, features, files or self.files, forgotten),
             days=days,
@@ -234,7 +234,7 @@ class _OutcomeTask:
     def _contributions_to(self, feature_name: str, outcomes: pa.Table, day: date, part: int) -> pa.Table:
         pipeline = self.reader.pipeline
         events = pa.Table.from_struct_array(outcomes[EVENTS_PREFIX + feature_name])
-        events = self.suppression.in_events(pipeline.table_of(feature_name), events)
+        events = self.suppression.redact_events(pipeline.table_of(feature_name), events)
         index = {
             "time": outcomes["arrived"],
             "split": pa.repeat(pa.scalar(OUTCOME_SPLIT, pa.int32()), len(outcomes)),

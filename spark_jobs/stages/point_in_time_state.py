@@ -73,7 +73,7 @@ class StateCarrier:
         state = empty_events(self.feature)
         for step in steps:
             if step.before != chain:
-                state = pa.concat_tables([empty_events(self.feature), *self.files.chain(step.before, self.part)])
+                state = pa.concat_tables([empty_events(self.feature), *self.files.read_chain(step.before, self.part)])
             chain = step.after
             new_events = empty_events(self.feature)
             if rows := in_source_order(payloads(step.day)):
@@ -100,7 +100,7 @@ class StateCarrier:
                 events = timeline_events(rows, step.day, self.zone)
                 self.summaries[step.day] = self._summarize(rows, events, step.day)
             if len(step.after) == 1:
-                earlier = self.files.chain(step.before, self.part)
+                earlier = self.files.read_chain(step.before, self.part)
                 events = compact_events(feature, pa.concat_tables([*earlier, events]), step.day, self.zone)
             if self.keep_state:
                 self.files.write_link(step.after[-1], self.part, events)

@@ -112,7 +112,7 @@ class _MapBuilder:
     def redistribute(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
         """Sends the records of a part of the old map to their parts of the new one, dated the day before."""
         old_map = self.resized_from[day]
-        state = self.files.state(old_map.layout, old_map.chain, old_part)
+        state = self.files.read_state(old_map.layout, old_map.chain, old_part)
         for has_row, records in ((True, state.rows[state.rows["key"] >= 0]), (False, state.waiting)):
             for part, part_records in split_by_group(records, self.spec.layout.part_of(records["key"])):
                 for start in range(0, len(part_records), RECORDS_PER_PAYLOAD):
@@ -136,7 +136,7 @@ class _MapBuilder:
                 lost_in_resize = len(with_row) - int(ledger.occupied.sum())
                 digest = ""
             elif ledger is None or step.before != chain:
-                ledger = MapUpdater(spec, self.files.state(spec.layout, step.before, part))
+                ledger = MapUpdater(spec, self.files.read_state(spec.layout, step.before, part))
                 digest = ""
             changes = ledger.advance(_merge_counts(payloads(step.day)), today)
             chain = step.after
@@ -203,7 +203,7 @@ def _oldest_usable_day(table: str, pipeline: DataPipeline, stored: StoredDays, f
     feature_key = f"features.{pipeline.table_owner(pipeline.tables[table][0])}"
     for day, manifest in stored.items():
         if day >= first_day and table in manifest.maps and manifest.maps[table].chain:
-            return None if feature_key in manifest.changes(pipeline.data_spec()) else day
+            return None if feature_key in manifest.changed_keys(pipeline.data_spec()) else day
     return None
 
 

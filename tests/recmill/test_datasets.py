@@ -97,7 +97,7 @@ def test_movielens(server, project):
     fetched("movielens", project, url)
     project.fg(day=DAY1)
     assert project.rows()["liked"] == [1, 0]
-    assert project.store.fit(project.manifest(DAY1).fit).values["year"].words == ["1981", "1995"]
+    assert project.store.read_fit(project.manifest(DAY1).fit).values["year"].words == ["1981", "1995"]
 
 
 def test_the_ten_core_drops_whoever_is_left_with_too_few(tmp_path):

@@ -129,7 +129,7 @@ def test_a_day_that_is_not_seen_is_not_swept_away_as_new(lived_in, tmp_path):
     with pytest.raises(RecmillError, match="Another job committed"):
         store.commit(first)
     UnreliableListings.fault = ListingFault(hidden=(str(tmp_path / f"store/features/dt={DAY4}/{stored.file_name}"),))
-    store.commit(first), store.sweep(first)
+    store.commit(first), store.remove_replaced_files(first)
     assert files(tmp_path / "store") > before
 
 
@@ -153,14 +153,14 @@ def test_gc_leaves_the_store_of_a_pipeline_with_another_source(shop):
 def test_the_suppression_list_is_read_whole(tmp_path):
     root, suppression = Location.of(f"unreliable://{tmp_path}"), SuppressionList()
     for key in (1, 2, 3):
-        suppression = suppression.added(root, {("id", "user"): np.array([key])})
+        suppression = suppression.store_request(root, {("id", "user"): np.array([key])})
         suppression.finish(root)
     for answer in WRONG_ANSWERS.keys() - {"error"}:
         UnreliableListings.fault = ListingFault(answer, folder=f"{tmp_path}/suppressed")
         found = SuppressionList.read(root)
-        assert (list(found.of("id", "user")), found.finished, last_finished_request(root)) == ([1, 2, 3], True, 3)
+        assert (list(found.keys_of("id", "user")), found.finished, last_finished_request(root)) == ([1, 2, 3], True, 3)
     with pytest.raises(RecmillError, match="has a request 000001 that this job had not seen"):
-        SuppressionList().added(root, {("id", "user"): np.array([4])})
+        SuppressionList().store_request(root, {("id", "user"): np.array([4])})
     UnreliableListings.fault = ListingFault()
     (tmp_path / "suppressed/000002-00000.parquet").unlink()
     with pytest.raises(RecmillError, match="000002-00000.parquet is missing"):

@@ -15,8 +15,8 @@ from features.config.feature_set import FeatureSet
 from features.io.locations import DRAFT_PREFIX, Location, last_file_number
 from features.runtime.errors import RecmillError
 from features.store.maintenance.orphan_files import is_abandoned
-from features.store.manifest import Versioned
 from features.store.store import Store
+from features.store.versioned import Versioned
 from features.zch.layout import Layout
 from trainer.config.sections.train import TrainSpec
 from trainer.config.segments import TrainedDay, TrainingPhase

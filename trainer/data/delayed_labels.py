@@ -58,7 +58,7 @@ def closing_on(segment: Segment, manifests: Mapping[date, Manifest], dues: Seque
 def can_join(earlier: Manifest, day: Manifest) -> bool:
     """Whether its rows are there, and were built as that day's were."""
     fits = earlier.fit_fingerprints.items() <= day.fit_fingerprints.items()
-    return bool(earlier.rows) and fits and not earlier.changes(day.spec)
+    return bool(earlier.rows) and fits and not earlier.changed_keys(day.spec)
 
 
 def maturing(segment: Segment, manifests: Mapping[date, Manifest], dues: Sequence[str]) -> Iterator[Maturing]:

@@ -64,7 +64,7 @@ def _target(task: Task) -> tuple[object, ...]:
 def _unseen_by_both(
     pipeline: Pipeline, store: Store, manifests: Manifests, models: Mapping[str, Scorer], days: Days
 ) -> list[Segment]:
-    bad = {day for own in VerdictLog.on(store, pipeline.data).bad_days(manifests) for day in own}
+    bad = {day for own in VerdictLog.for_pipeline(store, pipeline.data).bad_days(manifests) for day in own}
     filled = [day for day in filled_days(manifests, days) if day in days and day not in bad]
     first, second = (own.record.trained for own in models.values())
     # Days from before a model began would have its future in their ids' vectors.

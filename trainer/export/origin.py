@@ -62,4 +62,4 @@ def missing_for_scoring(
     """The days, or else the definitions, that a model would need of the store to score these rows."""
     if absent := [str(s.day) for s in segments if s.day not in manifests or not manifests[s.day].rows]:
         return absent
-    return sorted({key for segment in segments for key in manifests[segment.day].lacks(record.inputs)})
+    return sorted({key for segment in segments for key in manifests[segment.day].mismatched_inputs(record.inputs)})

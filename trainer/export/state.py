@@ -39,7 +39,7 @@ def state_files(
         yield f"side-{number}.parquet", parquet_bytes(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
     for name, feature in features.point_in_time.items():
         files, chain = ChainFiles(store.root / "past" / name), day.past[name].chain
-        events = pa.concat_tables(link for part in range(feature.parts) for link in files.chain(chain, part))
+        events = pa.concat_tables(link for part in range(feature.parts) for link in files.read_chain(chain, part))
         yield f"past-{name}.parquet", parquet_bytes(compact_events(feature, events, day.day, zone))
 
 
@@ -56,7 +56,7 @@ class IncompatibleState(RecmillError):
 def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: bool = False) -> dict[str, Any]:
     """`recmill refresh`: by default of the champion. If `scheduled`, state that does not fit is only an `alert`."""
     registry, store = Registry(pipeline), Store(pipeline.data.store)
-    model, verdicts = model or registry.alias_uri(), VerdictLog.on(store, pipeline.data)
+    model, verdicts = model or registry.alias_uri(), VerdictLog.for_pipeline(store, pipeline.data)
     manifests, export = store.manifests(), open_export(model, registry.uri)
     require_same_source(pipeline.data, manifests)
     try:
@@ -97,7 +97,7 @@ def _refresh(
     if not (features.point_in_time or record.side_keys):
         say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
         return {"refreshed": False, "day": str(now)}
-    if changes := day.lacks(_state_definitions(export)):
+    if changes := day.mismatched_inputs(_state_definitions(export)):
         raise IncompatibleState(f"{day.day} was not built with the model's {', '.join(changes)}. Train a new model.")
     if features.point_in_time and day.day in stale_days(manifests):
         raise IncompatibleState(f"The point-in-time state of {day.day} is stale. recmill fg tells how to mend it.")

@@ -92,7 +92,7 @@ def write_export(files: ExportFiles, origin: ExportSource, settings: ExportSpec)
         feature_set=_with_layouts(data, origin.saved),
         label=pipeline.tasks.main.label,
         tasks=pipeline.tasks.all,
-        inputs=newest.inputs_like(pipeline.model_inputs),
+        inputs=newest.input_spec_for(pipeline.model_inputs),
         model=f"model.py:{spec.name}" if spec.code else spec.type,
         options=model.config.model_dump(),
         parts=spec.parts(),

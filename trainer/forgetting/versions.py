@@ -47,7 +47,7 @@ def cleaned(pipeline: Pipeline, version: Version) -> Version:
             run.document("slices.json", slices)
         run.outbox.drain()
         with pending_model(run.client, run.experiment_id, str(run.id)) as model:
-            model.complete(_copied(export, model.files, suppression, suppression.columns(pipeline.data)))
+            model.complete(_copied(export, model.files, suppression, suppression.keys_by_column(pipeline.data)))
         copy = run.register(
             model.id, **tags, **{key: version.tags[key] for key in INHERITED_TAGS if key in version.tags}
         )
@@ -88,16 +88,16 @@ def _without(
     features, plain = export.features, re.sub(r"^state-\d+-\w+-", "", name)
     if (own := re.fullmatch(r"table-(\w+)(\.\d+)?\.safetensors", plain)) and own[1] in features.zch_tables():
         piece = safetensors.torch.load(export.read(name, checksums))
-        rows = torch.from_numpy(np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.of("table", own[1]))))
+        rows = torch.from_numpy(np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.keys_of("table", own[1]))))
         piece["keys"][rows] = EMPTY
         return safetensors.torch.save(zeroed(piece, rows))
     if own := re.fullmatch(r"past-(\w+)\.parquet", plain):
-        return parquet_bytes(suppression.in_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
+        return parquet_bytes(suppression.redact_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
     if own := re.fullmatch(r"side-(\d+)\.parquet", plain):
         side = export.table(name, checksums)
         return parquet_bytes(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
     if plain == SEEN_ITEMS_FILE and (retrieval := export.record.retrieval) and retrieval.user:
         pairs = export.tensors(name)
-        kept = ~np.isin(pairs["users"], suppression.of("table", features.table_of(retrieval.user)))
+        kept = ~np.isin(pairs["users"], suppression.keys_of("table", features.table_of(retrieval.user)))
         return safetensors.numpy.save({part: each[kept] for part, each in pairs.items()})
     return export.read(name, checksums)

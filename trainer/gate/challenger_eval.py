@@ -81,7 +81,7 @@ def usual_auc(pipeline: Pipeline, verdicts: VerdictLog, champion: Version) -> fl
     None if that is near chance too. Such a model cannot tell a broken day.
     """
     registry = Registry(pipeline)
-    broken = {str(day) for day, given in verdicts.given.items() if any(each.finding == "broken" for each in given)}
+    broken = {str(day) for day, given in verdicts.by_day.items() if any(each.finding == "broken" for each in given)}
     for version in (champion, *former_champions(registry)):
         if version.tags.get("holdout_to") not in broken:
             auc = own_auc(registry, version)

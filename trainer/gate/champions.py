@@ -73,7 +73,7 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
 
     def bad_days(version: Version) -> list[date]:
         trained = registry.export(version).record.trained
-        return [day for day, own in trained.items() if day in exclude or verdicts.against(day, own.content)]
+        return [day for day, own in trained.items() if day in exclude or verdicts.rejection(day, own.content)]
 
     target = registry.version(to) if to else next((v for v in former_champions(registry) if not bad_days(v)), None)
     if target is None:

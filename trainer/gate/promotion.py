@@ -41,7 +41,7 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     if newest and newest == champion and (original := newest.tags.get("original")):  # a copy hides no challenger
         trained = (own for own in registry.versions() if "original" not in own.tags and own.number > int(original))
         newest = next(trained, newest)
-    verdicts = VerdictLog.on(store, pipeline.data)
+    verdicts = VerdictLog.for_pipeline(store, pipeline.data)
     if newest is None and not scheduled:
         raise RecmillError(f"{name} has no versions yet. Train one with recmill train or recmill run.")
     if newest is None:
@@ -99,7 +99,7 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
     ]
     if usual is None:
         vet_in_hindsight(pipeline, manifests, verdicts, record.trained, segments)
-    if learnt := [day for day, own in record.trained.items() if verdicts.against(day, own.content)]:
+    if learnt := [day for day, own in record.trained.items() if verdicts.rejection(day, own.content)]:
         return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
     if not segments and rules.min_rows:
         return Outcome(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
@@ -122,11 +122,13 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
         ]
     except OtherCatalogue:
         return Outcome(False, "the store's catalogue no longer has what both versions read, so it cannot be judged")
-    accepted = {s.day for s in segments if "person" in verdicts.of(manifests[s.day])}
+    accepted = {s.day for s in segments if "person" in verdicts.current(manifests[s.day])}
     for day in (day for day in ours.days if champion and usual is not None and day not in accepted):
         reason = why_broken(rules, usual, theirs[0].days[day], ours.days[day])
         if reason or not any(s.start or s.stop for s in segments if s.day == day):  # a part does not vouch for the rest
-            verdicts.judge(manifests[day], "signal", [reason] if reason else [], champion.number if champion else None)
+            verdicts.record_check(
+                manifests[day], "signal", [reason] if reason else [], champion.number if champion else None
+            )
     found = objections(rules, ours, theirs[0] if theirs else None, usual)
     if ours.judged_rows < rules.min_rows:
         found.append("train.holdout can hold out more")

@@ -26,10 +26,10 @@ def vet(
     begun: bool,
 ) -> None:
     """Before training learns these days. The verdicts go to the store."""
-    days = [segment for segment in days if "person" not in verdicts.of(manifests[segment.day])]
-    unseen = [segment.day for segment in days if "quality" not in verdicts.of(manifests[segment.day])]
+    days = [segment for segment in days if "person" not in verdicts.current(manifests[segment.day])]
+    unseen = [segment.day for segment in days if "quality" not in verdicts.current(manifests[segment.day])]
     recent = days[-1].day - timedelta(BASELINE_DAYS) if begun and days else date.max
-    watched = [day for day in unseen if day > recent or day in verdicts.given]
+    watched = [day for day in unseen if day > recent or day in verdicts.by_day]
     check_historical_days(
         [day for day in unseen if day not in watched], manifests, pipeline.quality, pipeline.data, verdicts
     )
@@ -38,7 +38,7 @@ def vet(
 
     registry, unjudged = (
         Registry(pipeline),
-        [Segment(s.day) for s in days if "signal" not in verdicts.of(manifests[s.day])],
+        [Segment(s.day) for s in days if "signal" not in verdicts.current(manifests[s.day])],
     )
     if not (unjudged and (champion := registry.champion())):
         return
@@ -48,7 +48,7 @@ def vet(
         store = Store(pipeline.data.store)
         for day, score in figures_of(Scorer(export), store, manifests, segments, MetricColumns()).days.items():
             reason = why_broken(pipeline.promote, usual, score)
-            verdicts.judge(manifests[day], "signal", [reason] if reason else [], champion.number)
+            verdicts.record_check(manifests[day], "signal", [reason] if reason else [], champion.number)
 
 
 def vet_in_hindsight(
@@ -63,7 +63,9 @@ def vet_in_hindsight(
     A version that was near chance on its own holdout, but does well on these `sound` rows, had a broken holdout.
     """
     registry, store, rules = Registry(pipeline), Store(pipeline.data.store), pipeline.promote
-    unjudged = {d for d in learnt if d in manifests and not verdicts.of(manifests[d]).keys() & {"signal", "person"}}
+    unjudged = {
+        d for d in learnt if d in manifests and not verdicts.current(manifests[d]).keys() & {"signal", "person"}
+    }
     for version in registry.versions(most=MOST_SUSPECTS):
         if (
             version.tags.get("holdout_to") not in list(map(str, unjudged))
@@ -81,4 +83,4 @@ def vet_in_hindsight(
             )
             for day, score in then.days.items() if not near_chance(rules, 1, now.overall) else ():
                 if reason := why_broken(rules, now.overall.auc, score, who=f"version {version.number}"):
-                    verdicts.judge(manifests[day], "signal", [reason], version.number)
+                    verdicts.record_check(manifests[day], "signal", [reason], version.number)

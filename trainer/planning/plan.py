@@ -84,7 +84,7 @@ def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: 
     forgotten = last_finished_request(store.root)
     manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
     require_same_source(pipeline.data, manifests)
-    verdicts = VerdictLog.on(store, pipeline.data)
+    verdicts = VerdictLog.for_pipeline(store, pipeline.data)
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
@@ -249,15 +249,17 @@ def as_stored(
     wanted = pipeline.inputs_of(data, pipeline.model_labels if for_model else list(data.labels)) | {
         "source": data.data_spec()["source"]
     }
-    wanted["fit"] = manifests[newest].inputs_like(wanted)["fit"]
+    wanted["fit"] = manifests[newest].input_spec_for(wanted)["fit"]
     for day in (*days, newest):
-        found = manifests[day].inputs_like(wanted) | {"source": manifests[day].spec["source"]}
+        found = manifests[day].input_spec_for(wanted) | {"source": manifests[day].spec["source"]}
         if changes := [key for key in differing_keys(found, spec_on_day(wanted, day)) if key != "source.keep"]:
             raise RecmillError(
                 f"The pipeline has changed since {day} was built: {', '.join(changes)}.\n"
                 "Run recmill fg with --rebuild, or give --start to leave older days out."
             )
-    return replace(pipeline, data=data.with_fitted(store.fit(fit).values) if (fit := manifests[newest].fit) else data)
+    return replace(
+        pipeline, data=data.with_fitted(store.read_fit(fit).values) if (fit := manifests[newest].fit) else data
+    )
 
 
 def require_continuity(previous: Checkpoint, definition: Mapping[str, Any], feature_order: list[str]) -> None:

@@ -38,7 +38,7 @@ def unspoilt(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) ->
     """From the newest checkpoint that has learnt no rows which have since been found broken, or excluded."""
 
     def bad_days(record: Checkpoint) -> list[date]:
-        return [day for day, own in record.seen.items() if verdicts.against(day, own.content)]
+        return [day for day, own in record.seen.items() if verdicts.rejection(day, own.content)]
 
     if not line or not (days := bad_days(line[0])):
         return line

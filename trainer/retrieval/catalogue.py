@@ -168,6 +168,6 @@ class Catalogues:
         for name in features.with_dependencies(names) & features.point_in_time.keys():
             feature, files = features.point_in_time[name], ChainFiles(self.store.root / "past" / name)
             chain = before[name].chain if name in before else []
-            links = (link for part in range(feature.parts) for link in files.chain(chain, part))
+            links = (link for part in range(feature.parts) for link in files.read_chain(chain, part))
             events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)
         return PointInTimeState(StateClock(None, None, zone, day), events)

@@ -63,7 +63,7 @@ class RetrievalEvaluator:
     def __init__(self, pipeline: Pipeline, rows: StoredRows) -> None:
         assert pipeline.retrieval and pipeline.data.catalogue
         self.spec, self.rows, data = pipeline.retrieval, rows, pipeline.data
-        aside = VerdictLog.on(rows.store, data).bad_days(rows.manifests)[1]
+        aside = VerdictLog.for_pipeline(rows.store, data).bad_days(rows.manifests)[1]
         self.catalogues = Catalogues(data, rows.store, rows.manifests, aside)
         user = self.spec.user and f"{self.spec.user}__key"
         self.choices = Choices(rows, user, f"{pipeline.data.catalogue.item}__key")

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from features.columns.names import normalize_column_name
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.semantic.collisions import bucket_ids
 from trainer.semantic.fit_file import METADATA_KEY, SemanticFit, replace_file

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from features.io.locations import Location, last_file_number
 from features.runtime.errors import RecmillError
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 from trainer.semantic.assignment import CodeAssignment
 from trainer.semantic.quantizer import ResidualQuantizer
 

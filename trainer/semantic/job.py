@@ -62,7 +62,7 @@ def code_items(
         agreement = drift.require_same_space(stored, items, quantized, spec.min_agreement) if stored else None
         fit = replace(base, assignment=base.assignment.with_new_items(items, quantized, spec.collisions == "reassign"))
 
-        lease.confirm()
+        lease.require_held()
         new_count = len(fit.assignment.ids) - len(base.assignment.ids)
         if new_count:
             fit.write(folder)

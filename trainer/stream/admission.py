@@ -28,7 +28,7 @@ class Admission:
         rows["count"], rows["weight"], rows["seen"] = owned, owned, owned * (since - 1)
         for part in range(len(stored.layout.parts)) if stored and stored.chain else ():
             assert stored
-            state = files.state(stored.layout, stored.chain, part)
+            state = files.read_state(stored.layout, stored.chain, part)
             known = np.concatenate([state.rows[state.rows["key"] >= 0], state.waiting])
             places = layout.find(owners, known["key"])
             rows[places[places >= 0]] = known[places >= 0]

@@ -81,7 +81,7 @@ def find_base(pipeline: Pipeline) -> Base:
         since = cut[0] + bool(cut[1])  # which events of that very time it has learnt, their messages do not tell
     elif last in origin.manifests and (times := origin.manifests[last].columns.get(TIME)) and source.time:
         since = min(since, max(start, int(times.max or 0) + 1))  # the store may have only a part of the day
-    verdicts = VerdictLog.on(store, pipeline.data)
+    verdicts = VerdictLog.for_pipeline(store, pipeline.data)
     usual = usual_auc(pipeline, verdicts, version)
     precision = registry.export(version).record.precision
     # The stream holds the tables on its own ranks, and keeps its checkpoints by rules of its own.
@@ -118,7 +118,7 @@ class ChampionWatcher:
             self.outdated |= champion is not None and int(champion) != base.version.number
             if time.monotonic() > self._judged + VERDICT_SECONDS:
                 self._judged, store = time.monotonic(), base.origin.store
-                self.outdated |= bad_days(VerdictLog.on(store, pipeline.data), store) != base.bad_days
+                self.outdated |= bad_days(VerdictLog.for_pipeline(store, pipeline.data), store) != base.bad_days
                 self.outdated |= last_finished_request(store.root) > base.suppression.number
 
     def _watch(self) -> None:

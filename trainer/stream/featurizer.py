@@ -126,7 +126,7 @@ class StreamFeaturizer:
         made = {name.removeprefix(MADE): rows[name] for name in rows.column_names if name.startswith(MADE)}
         evaluation = FeatureEngine(self.data, rows, lambda _, name: rows[f"__past {name}"], self.row_pipeline.decimals)
         done = pa.table(made | evaluation.columns(self.looking_back) | {name: rows[name] for name in (TIME, *PLACE)})
-        done = self.row_pipeline.suppression.in_rows(zch_key_columns(self.data), done)
+        done = self.row_pipeline.suppression.redact_rows(zch_key_columns(self.data), done)
         is_stored = self.row_pipeline.stored_row_mask(evaluation)
         self._check(done, np.ones(len(rows), bool) if is_stored is None else is_stored)
         return done if is_stored is None else done.filter(is_stored)

@@ -80,7 +80,7 @@ def load_feature_states(
                 "model, or raise retention.days."
             )
         files = ChainFiles(store.root / "past" / name)
-        links = (link for part in range(feature.parts) for link in files.chain(chain, part))
+        links = (link for part in range(feature.parts) for link in files.read_chain(chain, part))
         events = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day.day, zone)
         events = events.filter(events["time"].to_numpy() < since)
         found[name] = StreamFeatureState(feature, zone, lateness, events, len(events), MIN_INT64)

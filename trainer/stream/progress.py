@@ -13,7 +13,7 @@ from pydantic import Field
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 from trainer.checkpoint.records import Checkpoint, CheckpointRecords
 from trainer.checkpoint.tensor_files import unreadable_checkpoint
 from trainer.config.pipeline import Pipeline

@@ -20,7 +20,7 @@ MOST_HELD = 10_000
 def clean_rejects(root: Location, suppression: SuppressionList, dry_run: bool = False) -> int:
     """Drops those that name a forgotten id, and gives how many there were."""
     files = (root.at(own.path) for own in (root / "rejects").children() if own.base_name.startswith("part-"))
-    return sum(drop_rows(file, suppression.in_rejects, dry_run) for file in files) if suppression.keys else 0
+    return sum(drop_rows(file, suppression.mentioned_in_rejects, dry_run) for file in files) if suppression.keys else 0
 
 
 class RejectFiles:
@@ -36,7 +36,7 @@ class RejectFiles:
                 (self.folder / info.base_name).remove()
 
     def write(self, coming_checkpoint: int) -> None:
-        forgotten = self.suppression.mentions([own.record for own in self.held])
+        forgotten = self.suppression.mentioned_in([own.record for own in self.held])
         self.held = [
             replace(own, reason=own.reason.partition(' ("')[0], record=FORGOTTEN_ID) if hidden else own
             for own, hidden in zip(self.held, forgotten, strict=True)

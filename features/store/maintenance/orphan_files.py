@@ -1,11 +1,13 @@
-"""Finds the files that no committed day needs. Only names that recmill gives are looked at."""
+"""Finds and removes the files that no committed day needs. Only names of the kinds that recmill writes are touched.
+
+A listing may leave files out. So nothing is removed unless the files bear out that every manifest was seen.
+"""
 
 import posixpath
 import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date
 from itertools import compress
@@ -19,41 +21,44 @@ from features.store.maintenance.writer_lease import WriterLease, read_leases
 from features.store.manifest import Manifest
 from features.store.store import Store
 
-AREAS = ("features", "rejects", "zch", "past", "catalogue", "outcomes", "labels", "sides", "fitted", "_staging")
-SCORE_STAGING_PREFIX, ABANDONED_AFTER_SECONDS = "_staging-", 86_400
-MANIFESTS_TO_TRY = 64
-_JOB = "[0-9a-f]{12}"
-_OURS = re.compile(
+STORE_FOLDERS = ("features", "rejects", "zch", "past", "catalogue", "outcomes", "labels", "sides", "fitted", "_staging")
+SCORE_STAGING_PREFIX = "_staging-"
+ABANDONED_AFTER_SECONDS = 86_400
+MANIFEST_NUMBERS_TO_PROBE = 64
+_JOB_ID = "[0-9a-f]{12}"
+_RECMILL_PATH = re.compile(
     rf"""(?P<unit>
-        features/dt=[^/]+/(part-\d+-{_JOB}[^/]*\.parquet | _manifest-\d+\.json)
-      | labels/[^/]+/dt=[^/]+/part-\d+-{_JOB}[^/]*\.parquet
-      | rejects/dt=[^/]+/part-{_JOB}[^/]*\.parquet
-      | (zch|past|catalogue|outcomes)/[^/]+/[\d-]+-{_JOB}[^/-]*(?=-\d+\.parquet)
-      | sides/[^/]+-{_JOB}[^/]*(?=/part-)
-      | fitted/\d+-{_JOB}[^/]*\.json
+        features/dt=[^/]+/(part-\d+-{_JOB_ID}[^/]*\.parquet | _manifest-\d+\.json)
+      | labels/[^/]+/dt=[^/]+/part-\d+-{_JOB_ID}[^/]*\.parquet
+      | rejects/dt=[^/]+/part-{_JOB_ID}[^/]*\.parquet
+      | (zch|past|catalogue|outcomes)/[^/]+/[\d-]+-{_JOB_ID}[^/-]*(?=-\d+\.parquet)
+      | sides/[^/]+-{_JOB_ID}[^/]*(?=/part-)
+      | fitted/\d+-{_JOB_ID}[^/]*\.json
       | _staging/.*
       | .*/{DRAFT_PREFIX}[^/]*
     )""",
     re.VERBOSE,
 )
-_DAY = re.compile(r"(?:(?:features|rejects|labels/[^/]+)/dt=|(?:zch|past|catalogue|outcomes)/[^/]+/)(\d{4}-\d\d-\d\d)")
-_WHAT_TO_DO = "So no leftovers were removed. If the storage is failing, try again once it is sound."
+"""Its `unit` is what a manifest names: a file, a link of a chain with all its parts, or a side table's folder."""
+_DAY_IN_PATH = re.compile(
+    r"(?:(?:features|rejects|labels/[^/]+)/dt=|(?:zch|past|catalogue|outcomes)/[^/]+/)(\d{4}-\d\d-\d\d)"
+)
+_NOTHING_REMOVED = "So no leftovers were removed. If the storage is failing, try again once it is sound."
 
 
-def _needed_by(manifest: Manifest) -> Iterator[str]:
-    """Files, links of chains and folders, under the store's root."""
-    for name in (manifest.file_name, *(file.name for file in manifest.files)):
-        yield f"features/dt={manifest.day}/{name}"
+def _units_named_by(manifest: Manifest) -> Iterator[str]:
+    partition = f"features/dt={manifest.day}"
+    yield f"{partition}/{manifest.file_name}"
+    for file in manifest.files:
+        yield f"{partition}/{file.name}"
+        yield from (f"labels/{outcome}/dt={manifest.day}/{name}" for outcome, name in file.labels.items())
     yield from (f"rejects/dt={manifest.day}/{name}" for name in manifest.reject_files)
     yield from (f"zch/{table}/{link}" for table, record in manifest.maps.items() for link in record.chain)
     yield from (f"past/{name}/{link}" for name, record in manifest.past.items() for link in record.chain)
-    yield from (f"catalogue/{own.item}/{own.name}" for own in [manifest.catalogue] if own)
-    yield from (
-        f"outcomes/{name}/{own.name}" for name, own in manifest.outcomes.items() if manifest.expired_rows is None
-    )
-    yield from (
-        f"labels/{name}/dt={manifest.day}/{own}" for file in manifest.files for name, own in file.labels.items()
-    )
+    if manifest.catalogue:
+        yield f"catalogue/{manifest.catalogue.item}/{manifest.catalogue.name}"
+    if manifest.expired_rows is None:
+        yield from (f"outcomes/{outcome}/{record.name}" for outcome, record in manifest.outcomes.items())
     yield from (side.folder for side in manifest.sides)
     yield f"fitted/{manifest.fit}"
 
@@ -65,129 +70,135 @@ class IncompleteListing(RecmillError):
 def find_orphans(
     store: Store, manifests: Mapping[date, Manifest], to_commit: Iterable[Manifest] = (), jobs: Iterable[str] = ()
 ) -> dict[str, int]:
-    """Each file's path under the store's root, and its size, once `to_commit` have replaced their days' manifests.
+    """Returns the size of each file that is not needed once `to_commit` are committed, by its path under the root.
 
     Raises IncompleteListing unless the files bear out that `manifests` are the newest of all committed days.
-    `jobs` may have left uncommitted files, like those that hold a claim or died with one.
+    `jobs` may have left uncommitted files, as may any job that holds a lease or died with one.
     """
     sizes = {
         posixpath.relpath(info.path, store.root.path): info.size or 0
-        for area in AREAS
-        for info in (store.root / area).all_children(recursive=True)
+        for folder in STORE_FOLDERS
+        for info in (store.root / folder).all_children(recursive=True)
         if info.is_file
     }
-    claimants = {job for claim in read_leases(store.root).values() for job in (claim.job, *claim.replaces)}
-    _require_all_manifests(store, manifests, sizes.keys(), claimants.union(jobs))
-    after = {**manifests, **{manifest.day: manifest for manifest in to_commit}}
-    return {path: sizes[path] for path in _not_named_by(after.values(), sizes)}
+    lease_holders = {job for lease in read_leases(store.root).values() for job in (lease.job, *lease.replaces)}
+    _require_all_manifests(store, manifests, sizes.keys(), lease_holders.union(jobs))
+    newest = {**manifests, **{manifest.day: manifest for manifest in to_commit}}
+    return {path: sizes[path] for path in _not_named_by(newest.values(), sizes)}
 
 
 def _not_named_by(manifests: Iterable[Manifest], paths: Iterable[str]) -> list[str]:
-    needed = {unit for manifest in manifests for unit in _needed_by(manifest)}
-    return [path for path in paths if (match := _OURS.match(path)) and match["unit"] not in needed]
+    needed = {unit for manifest in manifests for unit in _units_named_by(manifest)}
+    return [path for path in paths if (match := _RECMILL_PATH.match(path)) and match["unit"] not in needed]
 
 
 def _require_all_manifests(
-    store: Store, manifests: Mapping[date, Manifest], paths: Set[str], unfinished: Set[str]
+    store: Store, manifests: Mapping[date, Manifest], paths: Set[str], unfinished_jobs: Set[str]
 ) -> None:
     """A file that no manifest names must be explained: its day was committed again, or its job never got that far."""
-    with ThreadPoolExecutor(16 if store.root.scheme else 1) as pool:
-        superseded = list(compress(manifests, pool.map(store.is_superseded, manifests.values())))
-    if superseded:
-        raise _doubt(store, superseded[0], "has a newer manifest than its listing showed")
+
+    def is_unexplained(path: str) -> bool:
+        return not any(job in path for job in unfinished_jobs)
+
+    if superseded := list(compress(manifests, store.map_io(store.is_superseded, manifests.values()))):
+        raise _incomplete_listing(store, superseded[0], "has a newer manifest than its listing showed")
+    orphans = _not_named_by(manifests.values(), paths)
     by_day = defaultdict[date, list[str]](list)
-    for path in _not_named_by(manifests.values(), paths):
-        if DRAFT_PREFIX not in path and (match := _DAY.match(path)):
-            with suppress(ValueError):  # it is no date
+    for path in orphans:
+        if DRAFT_PREFIX not in path and (match := _DAY_IN_PATH.match(path)):
+            with suppress(ValueError):  # it only looks like a date
                 by_day[date.fromisoformat(match[1])].append(path)
-    for day, found in by_day.items():
-        folder, manifest = f"features/dt={day}/", manifests.get(day)
-        unexplained = [path for path in found if not any(job in path for job in unfinished)]
-        in_partition = any(path.startswith(folder) for path in unexplained)
-        if manifest:
-            if in_partition and any(folder + file.name not in paths for file in manifest.files):
-                raise _doubt(store, day, "lacks files that its manifest names, and has others")
+    for day, day_orphans in by_day.items():
+        partition = f"features/dt={day}/"
+        unexplained = list(filter(is_unexplained, day_orphans))
+        in_partition = any(path.startswith(partition) for path in unexplained)
+        if day in manifests:
+            if in_partition and any(partition + file.name not in paths for file in manifests[day].files):
+                raise _incomplete_listing(store, day, "lacks files that its manifest names, and has others")
         elif _is_committed(store, day):
-            raise _doubt(store, day, "has a manifest that its listing did not show")
+            raise _incomplete_listing(store, day, "has a manifest that its listing did not show")
         # A day whose folder is gone, while others are seen, was deleted by hand.
         elif in_partition or (unexplained and (not manifests or store.partition(day).exists())):
-            raise _doubt(store, day, f"shows no manifest, though the store has {unexplained[0]}")
+            raise _incomplete_listing(store, day, f"shows no manifest, though the store has {unexplained[0]}")
     if not manifests:
-        # Side tables and fits have no day in their names.
-        for path in _not_named_by((), paths):
-            if path.startswith(("sides/", "fitted/")) and not any(job in path for job in unfinished):
-                raise IncompleteListing(f"{store.root} shows no day, though it has {path}. {_WHAT_TO_DO}")
+        for path in orphans:  # side tables and fits have no day in their names
+            if path.startswith(("sides/", "fitted/")) and is_unexplained(path):
+                raise IncompleteListing(f"{store.root} shows no day, though it has {path}. {_NOTHING_REMOVED}")
 
 
 def _is_committed(store: Store, day: date) -> bool:
-    """gc removes a day's older manifests, so the one that stands may have any number."""
-    with ThreadPoolExecutor(16 if store.root.scheme else 1) as pool:
-        files = [store.manifest_file(day, number) for number in range(1, MANIFESTS_TO_TRY + 1)]
-        return store.has(day) or any(pool.map(Location.can_open, files))
+    """Tries manifests by name too. gc removes a day's older ones, so the current one may have any number."""
+    files = [store.manifest_file(day, number) for number in range(1, MANIFEST_NUMBERS_TO_PROBE + 1)]
+    return store.has_day(day) or any(store.map_io(Location.can_open, files))
 
 
-def _doubt(store: Store, day: date, finding: str) -> IncompleteListing:
+def _incomplete_listing(store: Store, day: date, finding: str) -> IncompleteListing:
     return IncompleteListing(
-        f"{store.partition(day)} {finding}. {_WHAT_TO_DO} If the day is damaged: recmill fg --date {day} --rebuild"
+        f"{store.partition(day)} {finding}. {_NOTHING_REMOVED} If the day is damaged: recmill fg --date {day} --rebuild"
     )
 
 
-def list_files(entry: Location) -> list[fs.FileInfo]:
-    return [info] if (info := entry.info()).is_file else entry.all_children()
+def files_of_entry(entry: Location) -> list[fs.FileInfo]:
+    """Returns the entry itself if it is a file, and otherwise what the folder has."""
+    info = entry.info()
+    return [info] if info.is_file else entry.all_children()
 
 
 def is_abandoned(entry: Location) -> bool:
-    """For what training and scoring write. They hold no claim, so only its age tells that its job is dead."""
-    times = [each.mtime_ns for each in list_files(entry) or [entry.info()]]
-    return all(each and each / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for each in times)
+    """Whether a temporary file or folder of training or scoring is a day old. Those jobs hold no lease to go by."""
+    times = [info.mtime_ns for info in files_of_entry(entry) or [entry.info()]]
+    return all(nanos and nanos / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for nanos in times)
 
 
 def score_staging_folders(scores: Location) -> list[Location]:
-    """The folders of scoring jobs that are under way, or were killed."""
-    found = (info for info in scores.all_children() if re.fullmatch(SCORE_STAGING_PREFIX + _JOB, info.base_name))
-    return [scores.at(info.path) for info in found]
+    """Returns the temporary folders of scoring jobs that are under way, or were killed."""
+    entries = (info for info in scores.all_children() if re.fullmatch(SCORE_STAGING_PREFIX + _JOB_ID, info.base_name))
+    return [scores.at(info.path) for info in entries]
 
 
 def remove_files(store: Store, paths: Collection[str]) -> None:
-    """With the local folders that have nothing left in them. The caller holds the claim."""
+    """Removes paths under the root, all staged files, and empty local folders. The caller holds the lease."""
     (store.root / "_staging").remove()
     for path in paths:
         (store.root / path).remove()
     if store.root.scheme:
         return
-    for area in (store.root / name for name in AREAS):
-        listed = area.children(recursive=True)
-        filled = {posixpath.dirname(info.path) for info in listed if info.is_file}
+    for folder in (store.root / name for name in STORE_FOLDERS):
+        listed = folder.children(recursive=True)
+        non_empty = {posixpath.dirname(info.path) for info in listed if info.is_file}
         for info in listed:
-            if info.type == fs.FileType.Directory and info.path not in filled:
-                area.at(info.path).remove_if_empty()
-        area.remove_if_empty()
+            if info.type == fs.FileType.Directory and info.path not in non_empty:
+                folder.at(info.path).remove_if_empty()
+        folder.remove_if_empty()
 
 
-def clean_up_after_job(store: Store, claim: WriterLease) -> None:
+def clean_up_after_job(store: Store, lease: WriterLease) -> None:
     """Removes what this writer and the dead ones before it did not commit, and the rows that they replaced.
 
-    If that cannot be told, the claim stays untidy, and the next writer tries again.
+    If that cannot be told, the lease keeps `needs_cleanup`, and the next writer tries again.
     """
-    jobs, manifests = [claim.job, *claim.replaces], store.manifests()
-    replaced_rows = tuple(
-        f"{area}/dt={manifest.day}/part-"
+    jobs = [lease.job, *lease.replaces]
+    manifests = store.manifests()
+    replaced_prefixes = tuple(
+        f"{folder}/dt={manifest.day}/part-"
         for manifest in manifests.values()
         if manifest.job.id in jobs and manifest.number > 1
-        for area in ("features", "rejects")
+        for folder in ("features", "rejects")
     )
+
+    def is_leftover(path: str) -> bool:
+        return DRAFT_PREFIX in path or path.startswith(replaced_prefixes) or any(job in path for job in jobs)
+
     try:
-        paths = find_orphans(store, manifests, jobs=jobs)
+        orphans = find_orphans(store, manifests, jobs=jobs)
     except IncompleteListing as error:
         warn(str(error))
-        store.staging(claim.job).remove()
+        store.staging(lease.job).remove()
         return
-    if claim.held():
-        remove_files(
-            store,
-            [p for p in paths if DRAFT_PREFIX in p or p.startswith(replaced_rows) or any(job in p for job in jobs)],
-        )
-    else:  # the rest may be the next writer's
-        for path in (path for path in paths if claim.job in path):
-            (store.root / path).remove()
-    claim.untidy = False
+    if lease.is_held():
+        remove_files(store, list(filter(is_leftover, orphans)))
+    else:
+        for path in orphans:
+            if lease.job in path:  # the others may be the next writer's
+                (store.root / path).remove()
+    lease.needs_cleanup = False

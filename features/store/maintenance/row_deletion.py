@@ -1,4 +1,4 @@
-"""Takes rows out of a parquet file where it lies."""
+"""Deletes rows from a parquet file, by replacing it under the same name."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,15 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 
 
-def drop_rows(file: Location, marks: Callable[[pa.Table], np.ndarray], dry_run: bool) -> int:
-    """Gives how many `marks` chose."""
+def drop_rows(file: Location, select: Callable[[pa.Table], np.ndarray], dry_run: bool) -> int:
+    """Deletes the rows in the mask that `select` gives for the file's table, and returns how many they are."""
     try:
         rows = pq.ParquetFile(pa.BufferReader(file.retrying(file.read))).read()
     except (OSError, pa.ArrowException) as error:
         raise RecmillError(f"Cannot read {file}: {error}. Restore it, or remove it.") from None
-    if (chosen := marks(rows)).any() and not dry_run:
-        pq.write_table(rows.filter(~chosen), content := pa.BufferOutputStream(), write_page_checksum=True)
+    to_drop = select(rows)
+    if to_drop.any() and not dry_run:
+        content = pa.BufferOutputStream()
+        pq.write_table(rows.filter(~to_drop), content, write_page_checksum=True)
         file.replace(content.getvalue())
-    return int(chosen.sum())
+    return int(to_drop.sum())

@@ -1,6 +1,6 @@
-"""One writer at a time.
+"""The lease that lets only one job at a time write to a store. Messages and file names call it a claim.
 
-A writer publishes a claim and then looks for others, so of two that start together at least one sees the other. That
+A writer publishes its lease and then looks for others, so of two that start together at least one sees the other. That
 needs no lock, rename or conditional write of the storage: only that a new file shows in the next listing.
 """
 
@@ -17,37 +17,41 @@ from pathlib import Path
 from features.io.locations import DRAFT_PREFIX, Location
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 
 LEASE_SECONDS = 180
 RENEWAL_SECONDS = 20
 ATTEMPTS = 5
 
-_held_here = set[str]()
+_jobs_of_this_process = set[str]()
 
 
 class LeaseRecord(Versioned):
+    """The content of a lease's file, under _writers/."""
+
     job: str
     command: str
     host: str
     machine: str
-    """The same for two processes only if they agree on what a process id means."""
+    """The writer's `machine_id`."""
     pid: int
     renewed: float
+    """When it was last renewed, in seconds since 1970."""
     replaces: list[str]
-    """Dead writers, whose leftovers it must remove."""
+    """The jobs of dead writers, whose leftover files this one must remove."""
 
     @property
     def alive(self) -> bool:
+        """Whether its writer may still be running. On this machine, a dead one is noticed before its lease ends."""
         if time.time() > self.renewed + LEASE_SECONDS:
             return False
         if self.machine != machine_id():
             return True
-        return self.job in _held_here if self.pid == os.getpid() else is_running(self.pid)
+        return self.job in _jobs_of_this_process if self.pid == os.getpid() else is_running(self.pid)
 
 
 def read_leases(root: Location) -> dict[str, LeaseRecord]:
-    """By file name."""
+    """Reads a store's leases, live or dead, by file name."""
     folder = root / "_writers"
     while True:
         with suppress(FileNotFoundError):  # one was renewed between the listing and the reading
@@ -56,21 +60,29 @@ def read_leases(root: Location) -> dict[str, LeaseRecord]:
 
 
 class WriterLease:
+    """One job's lease, as `hold_writer_lease` yields it. Its `job` id is in the name of every file that it writes."""
+
     def __init__(self, root: Location, command: str) -> None:
-        self.root, self.folder, self.command = root, root / "_writers", command
-        self.job, self.replaces = uuid.uuid4().hex[:12], list[str]()
-        self.untidy = False
-        """While this is set the claim outlives its holder, which tells the next writer to clean up."""
-        self._renewals, self._mutex = 0, threading.Lock()
+        self.root = root
+        self.folder = root / "_writers"
+        self.command = command
+        self.job = uuid.uuid4().hex[:12]
+        self.replaces: list[str] = []
+        self.needs_cleanup = False
+        """While this is set, the lease's file outlives the job, which tells the next writer to clean up."""
+        self._renewals = 0
+        self._mutex = threading.Lock()
 
-    def held(self) -> bool:
+    def is_held(self) -> bool:
+        """Whether the lease is still stored, and no other writer has replaced it."""
         with self._mutex:
-            found = read_leases(self.root).values()
-        return any(own.job == self.job for own in found) and not any(self.job in other.replaces for other in found)
+            leases = read_leases(self.root).values()
+        is_stored = any(lease.job == self.job for lease in leases)
+        return is_stored and not any(self.job in lease.replaces for lease in leases)
 
-    def confirm(self) -> None:
-        """To be called before anything is committed or removed."""
-        if not self.held():
+    def require_held(self) -> None:
+        """Raises RecmillError if the lease is lost. Call it before committing or removing anything."""
+        if not self.is_held():
             raise RecmillError(
                 f"This job has lost its claim on {self.root}, as happens if it stands still for {LEASE_SECONDS} s and "
                 "another job starts. It has stopped. Run it again."
@@ -92,7 +104,7 @@ class WriterLease:
         )
         self._file.publish(record.encode())
 
-    def _take(self) -> None:
+    def _acquire(self) -> None:
         for _ in range(ATTEMPTS):
             earlier = read_leases(self.root)
             if rival := next((other for other in earlier.values() if other.alive), None):
@@ -104,9 +116,9 @@ class WriterLease:
             with suppress(FileNotFoundError):  # a writer that has just ended took the folder away
                 self.folder.make_folder()
                 self._publish()
-                # A listing that lacks this claim could lack a rival's too.
+                # A listing that lacks this lease could lack a rival's too.
                 if read_leases(self.root).keys() - earlier.keys() == {self._file.name}:
-                    self.untidy = bool(earlier)
+                    self.needs_cleanup = bool(earlier)
                     for info in self.folder.children():
                         if info.base_name in earlier or info.base_name.startswith(DRAFT_PREFIX):
                             (self.folder / info.base_name).remove()
@@ -127,7 +139,8 @@ class WriterLease:
                     self._renewals += 1
                     self._publish()
                 except OSError:  # the lease outlasts several failures
-                    self._renewals -= self._file != old
+                    if self._file != old:
+                        self._renewals -= 1
                     continue
                 with suppress(OSError):
                     old.remove()
@@ -142,29 +155,33 @@ class WriterLease:
 
 @contextmanager
 def hold_writer_lease(root: Location, command: str) -> Iterator[WriterLease]:
-    claim, existed, ended = WriterLease(root, command), root.exists(), threading.Event()
-    renewing = threading.Thread(target=claim._renew_until, args=(ended,), daemon=True)
-    _held_here.add(claim.job)
+    """Acquires the store's lease, and renews it in a thread. Raises RecmillError if another job has it."""
+    lease = WriterLease(root, command)
+    store_existed = root.exists()
+    ended = threading.Event()
+    renewer = threading.Thread(target=lease._renew_until, args=(ended,), daemon=True)
+    _jobs_of_this_process.add(lease.job)
     try:
         try:
-            claim._take()
+            lease._acquire()
         except OSError as error:
             raise RecmillError(f"Cannot write to the store {root}: {error}") from None
-        renewing.start()
-        yield claim
+        renewer.start()
+        yield lease
     finally:
         ended.set()
-        if renewing.is_alive():
-            renewing.join()
+        if renewer.is_alive():
+            renewer.join()
         with suppress(OSError):  # whatever stopped the job is the error to report
-            if not claim.untidy:
-                claim._release()
-            if not existed and not root.scheme:
+            if not lease.needs_cleanup:
+                lease._release()
+            if not store_existed and not root.scheme:
                 root.remove_if_empty()
-        _held_here.discard(claim.job)
+        _jobs_of_this_process.discard(lease.job)
 
 
 def machine_id() -> str:
+    """Returns a digest that two processes share only if a process id means the same to both."""
     try:
         return fingerprint([Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")])
     except OSError:
@@ -172,6 +189,7 @@ def machine_id() -> str:
 
 
 def is_running(pid: int) -> bool:
+    """Whether a process of this machine exists and is not a zombie. In doubt, it is taken to be running."""
     try:
         os.kill(pid, 0)
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -20,12 +20,12 @@ def test_a_verdict_outlasts_a_rebuild_from_the_same_files_and_not_a_mending(tmp_
     def held():
         return [bool(verdicts().bad_days({DAY: each})[0]) for each in (first, restated, mended)]
 
-    verdicts().judge(first, "signal", ["shuffled"])
-    verdicts().judge(first, "signal", []), verdicts().judge(first, "quality", [])
+    verdicts().record_check(first, "signal", ["shuffled"])
+    verdicts().record_check(first, "signal", []), verdicts().record_check(first, "quality", [])
     assert held() == [True, True, False]
     verdicts().add(first, "person", "accepted")
-    verdicts().judge(restated, "quality", ["halved"])
-    assert held() == [False] * 3 and verdicts().against(DAY, "b") is None
+    verdicts().record_check(restated, "quality", ["halved"])
+    assert held() == [False] * 3 and verdicts().rejection(DAY, "b") is None
 
     verdicts().add(first, "person", "excluded")
     assert verdicts().bad_days({DAY: mended})[1]

@@ -52,10 +52,10 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
             pass
         holder.kill()
     with hold_writer_lease(root, "gc") as claim:
-        assert (claim.replaces, claim.untidy) == ([job], True)
+        assert (claim.replaces, claim.needs_cleanup) == ([job], True)
     with hold_writer_lease(root, "gc") as third:  # the second did not clean up, so that is handed on
         assert third.replaces == sorted([job, claim.job])
-        third.untidy = False
+        third.needs_cleanup = False
     assert read_leases(root) == {}
 
 
@@ -76,13 +76,13 @@ def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_
         path.write_text(json.dumps(record))
         with pytest.raises(RecmillError, match=r"its claim ends in 1\d\d s"), hold_writer_lease(root, "fg"):
             pass
-        first.confirm()
+        first.require_held()
         path.write_text(json.dumps(record | {"renewed": time.time() - claiming.LEASE_SECONDS - 1}))
         with hold_writer_lease(root, "fg") as second:
             path.write_text(json.dumps(record))  # as if it had woken in the middle of a renewal
-            second.confirm()
+            second.require_held()
             with pytest.raises(RecmillError, match="has lost its claim"):
-                first.confirm()
+                first.require_held()
 
 
 def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch)
     root, times = Location.of(tmp_path), set()
     with hold_writer_lease(root, "fg") as claim:
         for _ in range(2000):
-            claim.confirm()
+            claim.require_held()
             times |= {record.renewed for record in read_leases(root).values()}
             if len(times) > 3:
                 break

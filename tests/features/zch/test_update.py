@@ -221,14 +221,14 @@ def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
         state, changes = after_day(spec, state, day, keys, times), ledger.advance(counts_of(keys, times), today(day))
         chain = extend_chain(chain, date(2025, 1, 1) + timedelta(day), "run")
         files.write(chain[-1], 0, ledger.state, changes if len(chain) > 1 else None)
-        stored = files.state(spec.layout, chain, 0)
+        stored = files.read_state(spec.layout, chain, 0)
         assert (stored.rows.tolist(), stored.waiting.tolist()) == (state.rows.tolist(), state.waiting.tolist())
         digest = fingerprint([part_digest(state.rows["key"])])
         record = MapRecord(
             buckets=2, bucket_rows=32, chain=chain, fingerprint=digest, occupied=0, admitted=0, evicted=0
         )
         np.testing.assert_array_equal(files.owners(record), state.rows["key"])
-        np.testing.assert_array_equal(follower.followed(record), state.rows["key"])
+        np.testing.assert_array_equal(follower.owners_in_place(record), state.rows["key"])
     assert len(chain) == 2
     assert (state.rows["key"] == EMPTY).any()
     with pytest.raises(RecmillError, match="not the one committed"):

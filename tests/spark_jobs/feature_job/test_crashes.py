@@ -56,9 +56,9 @@ def committed(project):
         contents[str(day)] = [
             [store.read_row_group(day, *group_of_file, list(manifest.columns)).to_pydict() for group_of_file in groups],
             project.owners(str(day), "user").tolist(),
-            [link.to_pydict() for part in (0, 1) for link in past.chain(manifest.past["visits"].chain, part)],
+            [link.to_pydict() for part in (0, 1) for link in past.read_chain(manifest.past["visits"].chain, part)],
             store.side_table(manifest.sides[0]).rows.to_pydict(),
-            store.fit(manifest.fit).values,
+            store.read_fit(manifest.fit).values,
             [len((store.rejects(day) / name).read()) > 0 for name in manifest.reject_files],
         ]
     return contents

@@ -97,8 +97,8 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
         patch.setattr(fit, "basis", point_in_time.basis)
         project.fg(seconds)
     old = project.manifest(DAY1)
-    assert old.changes(unstated.meaning()) == []
-    assert "source.time_format" in old.changes(project.load("source.time_format=ms").data.data_spec())
+    assert old.changed_keys(unstated.data_spec()) == []
+    assert "source.time_format" in old.changed_keys(project.load("source.time_format=ms").data.data_spec())
 
     write_day(1, DAY2)
     capsys.readouterr()

@@ -21,7 +21,7 @@ FEATURES = {
 
 
 def fit_of(project, day):
-    return project.store.fit(project.manifest(day).fit)
+    return project.store.read_fit(project.manifest(day).fit)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from features.runtime.errors import RecmillError
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 from trainer.serving.stored.export import Export, ExportFiles
 from trainer.serving.stored.row_format import RowFormat
 

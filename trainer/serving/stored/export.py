@@ -19,7 +19,7 @@ from features.config.feature_set import FeatureSet
 from features.config.id_columns import IdColumn
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.manifest import Versioned
+from features.store.versioned import Versioned
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.retrieval import IndexSpec
 from trainer.config.sections.serving import Precision

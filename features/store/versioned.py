@@ -1,0 +1,67 @@
+"""The base class of stored JSON records, which say which version of their format they follow."""
+
+import json
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ValidationError
+
+from features.io.locations import Location
+from features.runtime.errors import RecmillError
+
+
+def require_known_version(location: Location | str, version: int, newest: int) -> None:
+    """Raises RecmillError for a file that a later release of recmill wrote."""
+    if version > newest:
+        raise RecmillError(
+            f"{location} has format version {version}, and this recmill reads up to {newest}. Upgrade recmill."
+        )
+
+
+class Versioned(BaseModel):
+    """A stored JSON record. Its field names are the stored keys, and a key that matches no field is an error.
+
+    The default of `format_version` is the newest format, and the only one that is written. An older record must read
+    as the newest with the defaults of the fields that it lacks, so no code needs to ask which version was stored.
+    """
+
+    format_version: int = 1
+    oldest_format: ClassVar[int] = 1
+    advice_if_damaged: ClassVar[str] = "Restore it from a copy."
+
+    @classmethod
+    def read(cls, location: Location) -> Self:
+        """Reads the record from its file."""
+        return cls.decode(location.retrying(location.read), location)
+
+    @classmethod
+    def decode(cls, encoded: bytes, origin: Location | str) -> Self:
+        """Parses a record, or raises if it is damaged or of an unknown format. `origin` names it in errors."""
+        try:
+            content = json.loads(encoded)
+            version = content["format_version"]
+            require_known_version(origin, version, cls.model_fields["format_version"].default)
+            if version < cls.oldest_format:
+                raise RecmillError(f"{origin} has format version {version}, which no release of recmill wrote.")
+            cls._check_content(content)
+            del content["format_version"]
+            return cls.model_validate(content, extra="forbid")
+        except (ValueError, KeyError, TypeError) as error:
+            raise RecmillError(f"{origin} is damaged ({_describe_damage(error)}). {cls.advice_if_damaged}") from None
+
+    @classmethod
+    def _check_content(cls, content: dict[str, Any]) -> None:
+        """Lets a subclass check the parsed JSON, and remove what is no field. It raises ValueError for damage."""
+
+    def encode(self) -> bytes:
+        """Returns the record as JSON."""
+        return self.model_dump_json(indent=1).encode()
+
+
+def _describe_damage(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error).splitlines()[0]
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f'it has the unknown key "{key}"'
+    return f"{key}: {problem['msg']}"

@@ -9,5 +9,7 @@ sys.path.insert(0, str(HERE))  # this folder may lie anywhere below Airflow's ow
 
 from recmill_airflow.discovery import dags_of  # noqa: E402
 
-given = [each for each in os.environ.get("RECMILL_PIPELINES", "").split(",") if each.strip()]
-globals().update(dags_of([*given, *[str(HERE / "pipelines")] * (HERE / "pipelines").is_dir()]))
+patterns = [pattern for pattern in os.environ.get("RECMILL_PIPELINES", "").split(",") if pattern.strip()]
+if (HERE / "pipelines").is_dir():
+    patterns.append(str(HERE / "pipelines"))
+globals().update(dags_of(patterns))  # Airflow looks for DAGs among a file's global names

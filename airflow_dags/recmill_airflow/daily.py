@@ -1,4 +1,4 @@
-"""One pipeline's daily DAG."""
+"""One pipeline's daily DAG: wait for data, build features, check them, train, promote, refresh, score, clean up."""
 
 import logging
 import pkgutil
@@ -17,12 +17,21 @@ log = logging.getLogger("airflow.task")
 
 
 def daily_dag(settings: Settings) -> DAG:
-    """No task depends on its past: recmill itself holds training before a bad day, and goes on once that is settled."""
-    name, path, day = settings.name, str(settings.path), f"{{{{ recmill_day(dag_run, '{settings.timezone}') }}}}"
-    partitions, model = (Asset(f"{name} {kind}", f"recmill://{name}/{kind}") for kind in ("partitions", "champion"))
+    """The DAG of one pipeline file.
 
-    def midnight(own: date) -> pendulum.DateTime:
-        return pendulum.datetime(own.year, own.month, own.day, tz=settings.timezone)
+    No task depends on its earlier runs: recmill itself stops training before a bad day until that day is settled.
+    """
+    name, path, day_template = (
+        settings.name,
+        str(settings.path),
+        f"{{{{ recmill_day(dag_run, '{settings.timezone}') }}}}",
+    )
+    partitions_asset, champion_asset = (
+        Asset(f"{name} {kind}", f"recmill://{name}/{kind}") for kind in ("partitions", "champion")
+    )
+
+    def midnight(of_day: date) -> pendulum.DateTime:
+        return pendulum.datetime(of_day.year, of_day.month, of_day.day, tz=settings.timezone)
 
     with DAG(
         f"recmill_{name}",
@@ -46,24 +55,27 @@ def daily_dag(settings: Settings) -> DAG:
         auto_register=False,  # or Airflow would list one that failed halfway
     ) as dag:
 
-        def recmill(task_id: str, *arguments: str, **others: Any) -> RecmillOperator:
+        def command_task(task_id: str, *arguments: str, **operator_options: Any) -> RecmillOperator:
             return RecmillOperator(
-                settings=settings, command=["recmill", arguments[0], path, *arguments[1:]], task_id=task_id, **others
+                settings=settings,
+                command=["recmill", arguments[0], path, *arguments[1:]],
+                task_id=task_id,
+                **operator_options,
             )
 
-        @task(outlets=[model])
+        @task(outlets=[champion_asset])
         def announce(verdict: dict[str, Any], outlet_events: Any = None) -> None:
             """Publishes the asset, if there is a new champion."""
             if not verdict["promoted"]:
                 raise AirflowSkipException(f"There is no new champion: {verdict['reason']}.")
-            outlet_events[model].extra = {"version": verdict["version"], "auc": verdict["auc"]}
+            outlet_events[champion_asset].extra = {"version": verdict["version"], "auc": verdict["auc"]}
 
         @task
         def alert(verdict: dict[str, Any]) -> str:
             """Runs only if a version was refused, or training is held."""
             if not verdict["alert"]:
                 raise AirflowSkipException("There is nothing to tell.")
-            _tell(settings, verdict["alert"])
+            _send_alert(settings, verdict["alert"])
             return str(verdict["alert"])
 
         @task
@@ -72,36 +84,43 @@ def daily_dag(settings: Settings) -> DAG:
                 raise AirflowSkipException("There is no champion yet.")
 
         def publish_day(context: Any, result: Any) -> None:
-            context["outlet_events"][partitions].extra = {"day": day_of(context["dag_run"], settings.timezone)}
+            context["outlet_events"][partitions_asset].extra = {"day": day_of(context["dag_run"], settings.timezone)}
 
         wait = DataSensor(settings=settings, task_id="wait_for_data", max_active_tis_per_dag=None)
-        features = SparkJob(settings=settings, script="fg.py", arguments=["--date", day, "--mend"], task_id="features")
-        quality = recmill("quality", "quality", "--date", day, outlets=[partitions], post_execute=publish_day)
-        promote, refresh = recmill("promote", "promote", "--scheduled"), recmill("refresh", "refresh", "--scheduled")
-        wait >> features >> quality >> _training(settings, day) >> promote
+        features = SparkJob(
+            settings=settings, script="fg.py", arguments=["--date", day_template, "--mend"], task_id="features"
+        )
+        quality = command_task(
+            "quality", "quality", "--date", day_template, outlets=[partitions_asset], post_execute=publish_day
+        )
+        promote, refresh = (
+            command_task("promote", "promote", "--scheduled"),
+            command_task("refresh", "refresh", "--scheduled"),
+        )
+        wait >> features >> quality >> _training_task(settings, day_template) >> promote
         announce(promote.output), alert(promote.output)
         last: BaseOperator = has_champion(promote.output) >> refresh
         if settings.score:
             last = last >> SparkJob(
-                settings=settings, script="score.py", arguments=["--date", day, "--keep"], task_id="score"
+                settings=settings, script="score.py", arguments=["--date", day_template, "--keep"], task_id="score"
             )
-        [promote, last] >> recmill("clean_up", "gc", trigger_rule="none_failed_min_one_success")
+        [promote, last] >> command_task("clean_up", "gc", trigger_rule="none_failed_min_one_success")
     return dag
 
 
-def _training(settings: Settings, day: str) -> BaseOperator:
-    own = settings.train
-    arguments = ["train", own.pipeline or str(settings.path), "--end", day, "--scheduled", *own.arguments]
-    where: dict[str, Any] = {"task_id": "train"} | own.model_dump(include={"queue", "pool"}, exclude_none=True)
-    if own.pod is None:
-        return RecmillOperator(settings=settings, command=[*(own.command or ["recmill"]), *arguments], **where)
+def _training_task(settings: Settings, day: str) -> BaseOperator:
+    train = settings.train
+    arguments = ["train", train.pipeline or str(settings.path), "--end", day, "--scheduled", *train.arguments]
+    placement: dict[str, Any] = {"task_id": "train"} | train.model_dump(include={"queue", "pool"}, exclude_none=True)
+    if train.pod is None:
+        return RecmillOperator(settings=settings, command=[*(train.command or ["recmill"]), *arguments], **placement)
     from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 
-    usual = {"name": f"recmill-{settings.name}", "cmds": own.command or ["recmill"], "arguments": arguments}
-    return KubernetesPodOperator(**usual | own.pod | where)
+    pod_defaults = {"name": f"recmill-{settings.name}", "cmds": train.command or ["recmill"], "arguments": arguments}
+    return KubernetesPodOperator(**pod_defaults | train.pod | placement)
 
 
-def _tell(settings: Settings, message: str) -> None:
+def _send_alert(settings: Settings, message: str) -> None:
     """An alert that cannot be sent fails nothing."""
     log.warning(message)
     try:
@@ -113,4 +132,4 @@ def _tell(settings: Settings, message: str) -> None:
 
 def _on_failure(settings: Settings, context: Any) -> None:
     day = day_of(context["dag_run"], settings.timezone)
-    _tell(settings, f"{context['ti'].task_id} of {settings.name} failed for {day}: {context.get('exception')}")
+    _send_alert(settings, f"{context['ti'].task_id} of {settings.name} failed for {day}: {context.get('exception')}")

@@ -1,19 +1,19 @@
-"""Which day a run means. Every task asks here, whatever started the run."""
+"""Which day's data a DAG run is for, whether a schedule, a backfill or a person started it."""
 
 from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 
-def day_of_run(named: str | None, logical_date: datetime | None, run_after: datetime, zone: str) -> date:
-    """The day that is named. Else the one that the logical date is the midnight of, as for scheduled and backfill runs.
+def day_of_run(day_param: str | None, logical_date: datetime | None, run_after: datetime, zone: str) -> date:
+    """The run's `day` parameter. Else the day whose midnight the logical date is, as in scheduled and backfill runs.
 
     Any other time, such as that of a click on Trigger, means the last day that had ended by then.
     """
-    if named:
-        return date.fromisoformat(str(named))
-    for own in (ZoneInfo(zone), UTC) if logical_date else ():  # the command line takes a bare date as UTC
-        assert logical_date
-        day = logical_date.astimezone(own).date()
-        if datetime.combine(day, time(), own).timestamp() == logical_date.timestamp():
-            return day
+    if day_param:
+        return date.fromisoformat(str(day_param))
+    if logical_date:
+        for timezone in (ZoneInfo(zone), UTC):  # Airflow's command line takes a bare date as UTC
+            day = logical_date.astimezone(timezone).date()
+            if datetime.combine(day, time(), timezone).timestamp() == logical_date.timestamp():
+                return day
     return (logical_date or run_after).astimezone(ZoneInfo(zone)).date() - timedelta(1)

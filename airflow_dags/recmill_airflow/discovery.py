@@ -1,4 +1,4 @@
-"""Finds pipeline files. One that cannot be used becomes a DAG that says why, and leaves the others be."""
+"""Makes a DAG of each pipeline file. A broken file gives a DAG that says why, and does not affect the others."""
 
 import glob
 import hashlib
@@ -14,16 +14,16 @@ from recmill_airflow.settings import Settings
 
 
 def dags_of(patterns: Sequence[str]) -> dict[str, DAG]:
-    """Each of `patterns` is a file, a folder or a glob."""
-    dags, sources = dict[str, DAG](), dict[str, Path]()
+    """The DAGs by their ids. Each of `patterns` is a pipeline file, a folder of them or a glob."""
+    dags, path_by_name = dict[str, DAG](), dict[str, Path]()
     for path in dict.fromkeys(file for pattern in patterns for file in _files(pattern)):
         try:
             settings = Settings.read(path)
-            if sources.setdefault(settings.name, path) != path:
-                raise ValueError(f"{sources[settings.name]} has the name {settings.name} too")
+            if path_by_name.setdefault(settings.name, path) != path:
+                raise ValueError(f"{path_by_name[settings.name]} has the name {settings.name} too")
             dag = daily_dag(settings)
         except Exception as error:
-            dag = _broken(path, f"{path} cannot be used: {error}")
+            dag = _error_dag(path, f"{path} cannot be used: {error}")
         dags[dag.dag_id] = dag
     return dags
 
@@ -34,7 +34,7 @@ def _files(pattern: str) -> Iterator[Path]:
         yield from sorted([*path.glob("*.yaml"), *path.glob("*.yml")]) if path.is_dir() else [path]
 
 
-def _broken(path: Path, problem: str) -> DAG:
+def _error_dag(path: Path, problem: str) -> DAG:
     name = re.sub(r"[^\w.-]", "_", path.stem) + "_" + hashlib.sha256(bytes(path)).hexdigest()[:6]
     with DAG(f"recmill_broken_{name}", description=problem, schedule=None, tags=["recmill", "broken"]) as dag:
 

@@ -1,4 +1,4 @@
-"""Tasks that launch recmill's commands."""
+"""Airflow operators that run recmill's commands as subprocesses, and its Spark jobs through spark-submit."""
 
 import json
 import os
@@ -20,27 +20,32 @@ from airflow.sdk.exceptions import (
 from recmill_airflow.days import day_of_run
 from recmill_airflow.settings import Settings
 
-FOUND_WANTING = 3
+EXIT_NOT_PASSED = 3
 """The exit code of a day that is not ready, or is broken."""
 EARLIER_DAYS = 60
+"""How far back the sensor looks for runs that are still going."""
 
 
 def day_of(dag_run: Any, zone: str) -> str:
+    """The day that a DAG run is for, as YYYY-MM-DD."""
     return str(day_of_run((dag_run.conf or {}).get("day"), dag_run.logical_date, dag_run.run_after, zone))
 
 
 def search_path(settings: Settings) -> str:
+    """The PATH on which tasks look for `recmill` and `spark-submit`."""
     return os.pathsep.join(filter(None, [str(settings.folder_of_commands or ""), os.environ.get("PATH")]))
 
 
-class _Launching:
+class _RunsCommands:
+    """What the operator and the sensor share: running one command, and stopping it when the task is killed."""
+
     log: Any
     settings: Settings
     _process: subprocess.Popen[str] | None = None
 
     def launch(self, command: Sequence[str]) -> tuple[int, dict[str, Any]]:
-        """Its messages go to the task's log as they come. Raises with the last of them unless it gives a result."""
-        said: list[str] = []
+        """Returns the command's exit code and JSON result. Its stderr goes to the task's log as it comes."""
+        last_lines: list[str] = []
         self.log.info("Running %s", " ".join(command))
         environment = os.environ | {"PATH": search_path(self.settings), "COLUMNS": "160"}
         with tempfile.TemporaryFile("w+") as output:
@@ -56,10 +61,10 @@ class _Launching:
             except FileNotFoundError:
                 raise AirflowFailException(f"There is no {command[0]} on this worker. Set airflow.bin.") from None
             for line in self._process.stderr or ():
-                said = [*said[-4:], line.strip()]
+                last_lines = [*last_lines[-4:], line.strip()]
                 self.log.info("%s", line.rstrip())
-            if (code := self._process.wait()) not in (0, FOUND_WANTING):
-                raise AirflowException(f"It exited with {code}: {' '.join(said)}")
+            if (code := self._process.wait()) not in (0, EXIT_NOT_PASSED):
+                raise AirflowException(f"It exited with {code}: {' '.join(last_lines)}")
             output.seek(0)
             return code, json.loads(output.read().strip().rpartition("\n")[2])
 
@@ -69,30 +74,33 @@ class _Launching:
             self._process.terminate()
 
 
-class RecmillOperator(_Launching, BaseOperator):
-    """Its XCom is the command's JSON."""
+class RecmillOperator(_RunsCommands, BaseOperator):
+    """Runs one recmill command. Its XCom is the command's JSON."""
 
     template_fields = ("command",)
 
-    def __init__(self, *, settings: Settings, command: Sequence[str], **others: Any) -> None:
-        super().__init__(**others)
+    def __init__(self, *, settings: Settings, command: Sequence[str], **operator_options: Any) -> None:
+        super().__init__(**operator_options)
         self.settings, self.command = settings, list(command)
 
     def execute(self, context: Any) -> dict[str, Any]:
         code, result = self.launch(self.command)
         if code:  # the same day would fail again, so there is no retry
-            faults = (f"{day}: {'; '.join(own['faults'])}" for day, own in result["days"].items())
+            faults = (f"{day}: {'; '.join(verdict['faults'])}" for day, verdict in result["days"].items())
             raise AirflowFailException(f"The quality gate found it broken. {' '.join(faults)}")
         return result
 
 
-class DataSensor(_Launching, BaseSensorOperator):
+class DataSensor(_RunsCommands, BaseSensorOperator):
     """Waits for the day's raw data, and for the runs of earlier days, which a backfill starts side by side."""
 
-    def __init__(self, *, settings: Settings, **others: Any) -> None:
+    def __init__(self, *, settings: Settings, **operator_options: Any) -> None:
         wait = settings.wait
         super().__init__(
-            mode="reschedule", poke_interval=60 * wait.poll_minutes, timeout=3600 * wait.timeout_hours, **others
+            mode="reschedule",
+            poke_interval=60 * wait.poll_minutes,
+            timeout=3600 * wait.timeout_hours,
+            **operator_options,
         )
         self.settings = settings
 
@@ -100,8 +108,8 @@ class DataSensor(_Launching, BaseSensorOperator):
         settings, run = self.settings, context["dag_run"]
         day, wait = day_of(run, settings.timezone), settings.wait
         earlier = [settings.midnight(date.fromisoformat(day) - timedelta(n + 1)) for n in range(EARLIER_DAYS)]
-        others = [each for each in earlier if each != run.logical_date]
-        if count := context["ti"].get_dr_count(self.dag_id, logical_dates=others, states=["running"]):
+        other_runs = [midnight for midnight in earlier if midnight != run.logical_date]
+        if count := context["ti"].get_dr_count(self.dag_id, logical_dates=other_runs, states=["running"]):
             self.log.info("%s waits for %d runs of earlier days.", day, count)
             return PokeReturnValue(False)
         options = [
@@ -111,24 +119,28 @@ class DataSensor(_Launching, BaseSensorOperator):
             str(wait.settle_minutes),
             *(["--marker", wait.marker] if wait.marker else []),
         ]
-        _, found = self.launch(["recmill", "ready", str(settings.path), *options])
-        if found["state"] == "gap":
+        _, readiness = self.launch(["recmill", "ready", str(settings.path), *options])
+        if readiness["state"] == "gap":
             raise AirflowSkipException(f"{day} is in source.gaps.")
-        return PokeReturnValue(found["state"] == "ready", found)
+        return PokeReturnValue(readiness["state"] == "ready", readiness)
 
 
 class SparkJob(SparkSubmitOperator):
-    def __init__(self, *, settings: Settings, script: str, arguments: Sequence[str], **others: Any) -> None:
+    """Submits `script` (fg.py or score.py) with the pipeline's `airflow.spark` settings."""
+
+    def __init__(self, *, settings: Settings, script: str, arguments: Sequence[str], **operator_options: Any) -> None:
         spark = settings.spark
         scripts = spark.scripts or "{{ ti.xcom_pull('wait_for_data')['scripts'] }}"
-        given: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "application": f"{scripts}/{script}",
             "application_args": ["--config", spark.pipeline or str(settings.path), *arguments],
             "conn_id": spark.conn_id,
-            "conf": {key: json.dumps(own) if isinstance(own, bool) else str(own) for key, own in spark.conf.items()},
+            "conf": {
+                key: json.dumps(value) if isinstance(value, bool) else str(value) for key, value in spark.conf.items()
+            },
             "name": f"recmill-{settings.name}",
         }
-        super().__init__(**given | spark.options | others)
+        super().__init__(**defaults | spark.options | operator_options)
         self.settings = settings
 
     def execute(self, context: Any) -> None:
@@ -136,9 +148,9 @@ class SparkJob(SparkSubmitOperator):
             BaseHook.get_connection(self.settings.spark.conn_id)
         except AirflowNotFoundException:  # Airflow would go on, with YARN as the master
             raise AirflowFailException(f"Airflow has no connection {self.settings.spark.conn_id}. Add it.") from None
-        before = os.environ["PATH"]
+        original_path = os.environ["PATH"]
         os.environ["PATH"] = search_path(self.settings)  # Airflow takes spark-submit from nowhere else
         try:
             super().execute(context)
         finally:
-            os.environ["PATH"] = before
+            os.environ["PATH"] = original_path

@@ -1,4 +1,4 @@
-"""`name` and the `airflow:` section, which are all that is read of a pipeline file here."""
+"""The `name` and the `airflow:` section of a pipeline file, read without recmill, which the scheduler lacks."""
 
 import shlex
 from datetime import date, datetime
@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-Command = Annotated[list[str], BeforeValidator(lambda own: shlex.split(own) if isinstance(own, str) else own)]
+Command = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value)]
 
 
 def _check_aliases(text: bytes) -> None:
@@ -26,18 +26,24 @@ def _check_aliases(text: bytes) -> None:
             raise ValueError("its aliases repeat too many values. Use fewer aliases within anchors")
 
 
-class Section(BaseModel):
+class AirflowSection(BaseModel):
+    """A block of settings that refuses unknown keys. docs/airflow.md describes each key."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class WaitSettings(Section):
+class WaitSettings(AirflowSection):
+    """`airflow.wait`: how the sensor waits for a day's data."""
+
     marker: str | None = None
     settle_minutes: float = Field(10, ge=0)
     poll_minutes: float = Field(5, gt=0)
     timeout_hours: float = Field(20, gt=0)
 
 
-class SparkSettings(Section):
+class SparkSettings(AirflowSection):
+    """`airflow.spark`: how the feature and scoring jobs are submitted."""
+
     conn_id: str = "spark_default"
     conf: dict[str, str | int | float | bool] = Field({})
     scripts: str | None = None
@@ -47,7 +53,9 @@ class SparkSettings(Section):
     """Further arguments of SparkSubmitOperator."""
 
 
-class TrainSettings(Section):
+class TrainSettings(AirflowSection):
+    """`airflow.train`: where training runs, on a worker or in a Kubernetes pod."""
+
     command: Command | None = None
     pod: dict[str, Any] | None = None
     """Arguments of KubernetesPodOperator."""
@@ -57,7 +65,9 @@ class TrainSettings(Section):
     pool: str | None = None
 
 
-class Settings(Section):
+class Settings(AirflowSection):
+    """The `airflow:` section, with the pipeline's name and the path of its file."""
+
     name: str = Field(pattern=r"^\w[\w.-]*$")
     path: Path
     start: date | None = None
@@ -83,7 +93,7 @@ class Settings(Section):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Raises ValueError or OSError."""
+        """Reads a pipeline file. Raises ValueError or OSError."""
         try:
             _check_aliases(path.read_bytes())
             # Names and dates are read as the text that they are written as, like the rest of recmill does.
@@ -94,12 +104,15 @@ class Settings(Section):
         except yaml.YAMLError as error:
             raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
         except ValidationError as error:
-            places = [(".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()]
-            raise ValueError("; ".join(f"{'airflow.' * (key != 'name')}{key}: {why}" for key, why in places)) from None
+            places = [(".".join(map(str, problem["loc"])), problem["msg"]) for problem in error.errors()]
+            messages = [f"{key}: {why}" if key == "name" else f"airflow.{key}: {why}" for key, why in places]
+            raise ValueError("; ".join(messages)) from None
 
     def midnight(self, day: date) -> datetime:
+        """The start of a day in the DAG's time zone."""
         return datetime(day.year, day.month, day.day, tzinfo=ZoneInfo(self.timezone))
 
     @property
     def folder_of_commands(self) -> Path | None:
+        """`bin`, which may be relative to the pipeline file."""
         return self.path.parent / Path(self.bin).expanduser() if self.bin else None

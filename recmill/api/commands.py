@@ -1,4 +1,7 @@
-"""What each command does. Heavy libraries load only once the pipeline file has passed its checks."""
+"""Starts the job behind each command. docs/commands.md describes their options and results.
+
+Each function checks its arguments and the installation, and only then imports Spark or torch, which takes seconds.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
+    """Reads and checks a pipeline file. `overrides` are KEY=VALUE texts, as for --set."""
     from features.config.pipeline_file import PipelineFile
 
     file = PipelineFile.read(path, overrides or ())
@@ -24,6 +28,7 @@ def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
 
 
 def load_optional(path: Path | None, overrides: Sequence[str] | None) -> Pipeline | None:
+    """As `load`, for commands that can do without a pipeline file."""
     from features.runtime.errors import RecmillError
 
     if overrides and not path:
@@ -41,6 +46,7 @@ def fg(
     dry_run: bool = False,
     mend: bool = False,
 ) -> dict[str, Any]:
+    """Builds the days' partitions and ZCH maps. Spark starts only if there is something to build."""
     environment.require_spark()
     from spark_jobs.feature_job.job import build_days
     from spark_jobs.runtime.session import launched_session
@@ -49,6 +55,7 @@ def fg(
 
 
 def check_cluster(pipeline: Pipeline, master: str = "local[*]", verbose: bool = False) -> dict[str, Any]:
+    """Tries imports and storage on Spark's executors."""
     environment.require_spark()
     from spark_jobs.feature_job import cluster_check
     from spark_jobs.runtime.session import launched_session
@@ -71,6 +78,10 @@ def train(
     master: str | None = None,
     verbose: bool = False,
 ) -> dict[str, Any]:
+    """Trains, exports and registers a version: in this process, or as `nproc` ranks here, on Spark or on Ray.
+
+    With `vetted`, new days pass the quality gates first. `scheduled` implies that, and makes too few days no error.
+    """
     from features.runtime.errors import RecmillError
 
     if restart + rewind + bool(init_from) > 1 or (fresh_optimizer and not init_from):
@@ -86,37 +97,38 @@ def train(
     from trainer.planning.start import StartOptions
 
     start_options = StartOptions(restart, rewind, init_from, fresh_optimizer, scheduled, vetted or scheduled)
-    quietly = environment.is_silenced()
+    is_silenced = environment.is_silenced()
 
-    def rank_from(start_options: StartOptions, rendezvous: Any = None, ray_context: Any = None) -> dict[str, Any]:
+    def run_rank(start_options: StartOptions, rendezvous: Any = None, ray_context: Any = None) -> dict[str, Any]:
         from trainer.jobs.train import train
 
-        if quietly:
+        if is_silenced:
             environment.silence_libraries()
         return train(pipeline, days, start_options, rendezvous, ray_context)
 
-    rank = partial(rank_from, start_options)
+    train_rank = partial(run_rank, start_options)
     if pipeline.train.on_ray:
         from trainer.cluster.supervisor import on_ray
 
-        return on_ray(pipeline, nproc, start_options, rank_from)
+        return on_ray(pipeline, nproc, start_options, run_rank)
     if spark:
         environment.require_spark()
         from recmill.api.spark_ranks import run_ranks_on_spark
 
-        return dict(run_ranks_on_spark(nproc, rank, pipeline.train.device == "cuda", master, verbose))
+        return dict(run_ranks_on_spark(nproc, train_rank, pipeline.train.device == "cuda", master, verbose))
     if nproc == 1:
-        return rank()
+        return train_rank()
     from trainer.distributed.launch import on_this_machine
     from trainer.loop.devices import choose_device
 
     check_model(pipeline)
-    return dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
+    return dict(on_this_machine(nproc, train_rank, choose_device(pipeline.train.device)))
 
 
 def stream(
     pipeline: Pipeline, start: str | None = None, restart: bool = False, until_caught_up: bool = False, nproc: int = 1
 ) -> dict[str, Any]:
+    """Trains the champion further from Kafka. `start` is the text of --from."""
     from features.runtime.errors import RecmillError
 
     if environment.under_torchrun() and nproc > 1:
@@ -128,20 +140,23 @@ def stream(
     from trainer.stream.starting import Start
 
     job.check_stream(pipeline)
-    place = None if start is None else Start.parse(start, pipeline.data.source.timezone)
-    request, quietly = job.Request(place, restart, until_caught_up), environment.is_silenced()
+    start_position = None if start is None else Start.parse(start, pipeline.data.source.timezone)
+    request, is_silenced = job.Request(start_position, restart, until_caught_up), environment.is_silenced()
 
-    def rank(rendezvous: Any = None) -> dict[str, Any]:
+    def stream_rank(rendezvous: Any = None) -> dict[str, Any]:
         from trainer.stream.job import stream
 
-        if quietly:
+        if is_silenced:
             environment.silence_libraries()
         return stream(pipeline, request, rendezvous)
 
-    return rank() if nproc == 1 else dict(on_this_machine(nproc, rank, choose_device(pipeline.train.device)))
+    return (
+        stream_rank() if nproc == 1 else dict(on_this_machine(nproc, stream_rank, choose_device(pipeline.train.device)))
+    )
 
 
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
+    """Computes the metrics of a checkpoint, or of a model by its URI, on days of the store."""
     environment.require_training()
     from trainer.evaluation import job
 
@@ -149,6 +164,7 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, mode
 
 
 def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) -> dict[str, Any]:
+    """Makes the newest version the champion if it passes the gate."""
     environment.require_training()
     from trainer.gate import promotion
 
@@ -156,12 +172,13 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 
 
 def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] = ()) -> dict[str, Any]:
+    """Makes an earlier version the champion. `exclude` has days, or ranges of them, not to train on again."""
     from features.columns.days import Days
     from features.config.source import expand_day_ranges
     from features.runtime.errors import RecmillError
 
     try:
-        days = expand_day_ranges([each for given in exclude for each in given.split(",")])
+        days = expand_day_ranges([day_range for option in exclude for day_range in option.split(",")])
     except ValueError as error:
         raise RecmillError(f"--exclude: {error}") from None
     environment.require_scoring()
@@ -182,6 +199,7 @@ def run(
     verbose: bool = False,
     nproc: int = 1,
 ) -> dict[str, Any]:
+    """The whole daily path: builds the days, checks them, trains, and promotes or else refreshes the champion."""
     from features.runtime.errors import RecmillError
 
     if environment.under_torchrun():
@@ -205,6 +223,7 @@ def run(
 def export(
     pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None, streamed: bool = False
 ) -> dict[str, Any]:
+    """Exports a checkpoint (a number, latest or best) to the folder `output`, or else as a new version."""
     from features.runtime.errors import RecmillError
 
     if streamed and not output:
@@ -220,6 +239,7 @@ def export(
 
 
 def refresh(pipeline: Pipeline, days: Days, model: str | None = None, scheduled: bool = False) -> dict[str, Any]:
+    """Gives a model, by default the champion, the store's newest side tables and point-in-time state."""
     environment.require_scoring()
     from trainer.export.state import refresh_model
 
@@ -234,14 +254,15 @@ def predict(
     memory: str | None = None,
     devices: str | None = None,
 ) -> dict[str, Any]:
+    """Scores the raw rows of the file `source` into the parquet file `target`."""
     environment.require_scoring(sharded=bool(memory or devices))
     from trainer.serving.file_scoring import score_files
     from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.registry import Registry, load_scorer
 
-    registry, chosen = Registry(pipeline), ShardDevices.parse(memory, devices)
+    registry, shard_devices = Registry(pipeline), ShardDevices.parse(memory, devices)
     model = model or registry.alias_uri()
-    scorer = load_scorer(model, registry.uri, chosen)
+    scorer = load_scorer(model, registry.uri, shard_devices)
     return score_files(scorer, source, target, pipeline.data.source) | {"model": model}
 
 
@@ -258,6 +279,7 @@ def recommend(
     memory: str | None = None,
     devices: str | None = None,
 ) -> dict[str, Any]:
+    """Writes `k` items for each row of the file `source` into the parquet file `target`."""
     environment.require_scoring(sharded=bool(memory or devices))
     from features.runtime.errors import RecmillError
     from trainer.serving.file_scoring import recommend_files
@@ -267,15 +289,15 @@ def recommend(
 
     if not separator:
         raise RecmillError("--separator is empty. Give one, or leave it out.")
-    registry, (ranker, candidates) = Registry(pipeline), _ranking(pipeline, ranker)
+    registry, (ranker, candidates) = Registry(pipeline), _ranker_and_candidates(pipeline, ranker)
     model = model or registry.alias_uri()
     recommender = Recommender(open_export(model, registry.uri), ShardDevices.parse(memory, devices))
-    wish = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
-    result = recommend_files(recommender, source, target, pipeline.data.source, wish, exclude, separator)
+    options = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
+    result = recommend_files(recommender, source, target, pipeline.data.source, options, exclude, separator)
     return result | {"model": model, "ranker": ranker}
 
 
-def _ranking(pipeline: Pipeline | None, ranker: str | None) -> tuple[str | None, int]:
+def _ranker_and_candidates(pipeline: Pipeline | None, ranker: str | None) -> tuple[str | None, int]:
     """The ranker's URI, and how many candidates it is given. A plain name means that model's champion."""
     from trainer.config.sections.retrieval import CANDIDATES
 
@@ -294,6 +316,7 @@ def score(
     verbose: bool = False,
     keep: bool = False,
 ) -> dict[str, Any]:
+    """Scores days of the store on Spark. With `keep`, days that another model scored are left alone."""
     environment.require_scoring()
     environment.require_spark()
     from spark_jobs.runtime.session import launched_session
@@ -316,6 +339,7 @@ def serve(
     token: str | None,
     ranker: str | None = None,
 ) -> None:
+    """Serves `model`, or else the pipeline's version that has `alias`, over HTTP until it is stopped."""
     from features.runtime.errors import RecmillError
 
     if (model and alias) or not (model or pipeline):
@@ -332,11 +356,14 @@ def serve(
         Registry(pipeline).alias_uri(alias or CHAMPION)
         model = f"models:/{pipeline.data.name}@{alias or CHAMPION}"
     tracking_uri, limits = (pipeline.tracking_uri, pipeline.serve) if pipeline else (None, ServeSpec())
-    chosen = ShardDevices.parse(memory, devices)
-    listening.serve(str(model), tracking_uri, chosen, limits, host, port, token, *_ranking(pipeline, ranker))
+    shard_devices = ShardDevices.parse(memory, devices)
+    listening.serve(
+        str(model), tracking_uri, shard_devices, limits, host, port, token, *_ranker_and_candidates(pipeline, ranker)
+    )
 
 
 def ui(pipeline: Pipeline, port: int) -> None:
+    """Runs MLflow's web interface on the pipeline's tracking store until it is stopped."""
     environment.require_scoring()
     from trainer.tracking.ui import open_ui
 

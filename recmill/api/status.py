@@ -1,4 +1,4 @@
-"""`recmill status`: the store's days, tables and features, and the models. It reads manifests, and no rows."""
+"""`recmill status`: the store's days, ZCH tables and features, and the models. It reads manifests, and no rows."""
 
 from datetime import date, timedelta
 from pathlib import Path
@@ -26,85 +26,81 @@ WEEK = timedelta(7)
 
 
 def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
-    """Tables and features are those of the newest of the days that has rows."""
+    """The state of each of `days`. The tables and features are those of the newest of them that has rows."""
     data, store = pipeline.data, Store(pipeline.data.store)
-    stored = store.manifests()
-    newest = next((each for day, each in reversed(stored.items()) if day in days and each.rows), None)
-    writer = max(read_leases(store.root).values(), key=lambda claim: claim.renewed, default=None)
-    return {
-        "store": str(store.root),
-        "days": [
-            {"day": str(day), "state": state, "reason": reason} | _figures(stored.get(day))
-            for day, (state, reason) in _states(data, stored, VerdictLog.for_pipeline(store, data)).items()
-            if day in days
-        ],
-        "day": newest and str(newest.day),
-        "tables": table_statistics(newest) if newest else {},
-        "features": feature_statistics(newest, (m for d, m in stored.items() if newest.day - WEEK <= d < newest.day))
-        if newest
-        else {},
-        "writer": writer and writer.model_dump(include={"command", "host", "pid"}) | {"alive": writer.alive},
-        "checkpoints": {
-            name: {"number": record.number, "trained_to": str(record.map_day), "steps": record.steps}
-            for name, record in newest_checkpoints(store).items()
-        },
-    } | _versions(pipeline)
+    manifests = store.manifests()
+    day_statuses = [
+        {"day": str(day), "state": state, "reason": reason} | _day_figures(manifests.get(day))
+        for day, (state, reason) in _day_states(data, manifests, VerdictLog.for_pipeline(store, data)).items()
+        if day in days
+    ]
+    status: dict[str, Any] = {"store": str(store.root), "days": day_statuses, "day": None, "tables": {}, "features": {}}
+    if with_rows := [manifest for day, manifest in manifests.items() if day in days and manifest.rows]:
+        newest = with_rows[-1]
+        week_before = (manifest for day, manifest in manifests.items() if newest.day - WEEK <= day < newest.day)
+        features = feature_statistics(newest, week_before)
+        status |= {"day": str(newest.day), "tables": table_statistics(newest), "features": features}
+    writer = max(read_leases(store.root).values(), key=lambda lease: lease.renewed, default=None)
+    status["writer"] = writer and writer.model_dump(include={"command", "host", "pid"}) | {"alive": writer.alive}
+    status["checkpoints"] = {
+        name: {"number": record.number, "trained_to": str(record.map_day), "steps": record.steps}
+        for name, record in newest_checkpoints(store).items()
+    }
+    return status | _model_versions(pipeline)
 
 
-def _states(data: DataPipeline, stored: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
-    source, meaning, stale = PassPlan(Days(), []), data.data_spec(), stale_days(stored)
+def _day_states(data: DataPipeline, manifests: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
+    """Each day from the first known to the last, with its state and the reason for it."""
+    source, data_spec, stale_reasons = PassPlan(Days(), []), data.data_spec(), stale_days(manifests)
     if data.source.by_folder:
         try:
             source = PassPlan(Days(), list_files(str(data.source.path), "source.path"))
         except RecmillError as error:
             warn(str(error))
-    known = sorted({*stored, *filter(None, source.files_by_day)})
-    fitted = max(stored.values(), key=lambda manifest: manifest.fit or "").fit_fingerprints if stored else {}
+    known_days = sorted({*manifests, *filter(None, source.files_by_day)})
+    newest_fits = max(manifests.values(), key=lambda manifest: manifest.fit or "").fit_fingerprints if manifests else {}
 
-    held, skipped = verdicts.bad_days(stored)
+    broken_days, set_aside_days = verdicts.bad_days(manifests)
 
     def state(day: date) -> tuple[str, str | None]:
-        if (manifest := stored.get(day)) is None:
-            return "gap" if day in data.source.gaps else "not built" if day in source.files_by_day else "missing", None
+        if (manifest := manifests.get(day)) is None:
+            if day in data.source.gaps:
+                return "gap", None
+            return "not built" if day in source.files_by_day else "missing", None
         if manifest.expired_rows is not None:
             return "expired", None
-        if changes := manifest.changed_keys(meaning):
+        if changes := manifest.changed_keys(data_spec):
             return "outdated", f"the pipeline has changed: {', '.join(changes)}"
-        if refitted := [name for name, own in manifest.fit_fingerprints.items() if fitted.get(name, own) != own]:
+        if refitted := [name for name, fit in manifest.fit_fingerprints.items() if newest_fits.get(name, fit) != fit]:
             return "outdated", f"there is a newer fit of {', '.join(refitted)}"
         if day in source.files_by_day and manifest.input_fingerprint != source.fingerprint_of(day):
             return "changed", FILES_CHANGED
-        if verdict := held.get(day) or skipped.get(day):
-            return "broken" if day in held else "set aside", "; ".join(verdict.reasons)
-        return ("stale", stale[day]) if day in stale else ("ready", None)
+        if verdict := broken_days.get(day) or set_aside_days.get(day):
+            return "broken" if day in broken_days else "set aside", "; ".join(verdict.reasons)
+        return ("stale", stale_reasons[day]) if day in stale_reasons else ("ready", None)
 
     # Where times decide the day, a day without events is no fault.
-    listed = days_between(known[0], known[-1]) if known else []
-    return {day: state(day) for day in listed if source.dated or day in stored or day in data.source.gaps}
+    all_days = days_between(known_days[0], known_days[-1]) if known_days else []
+    return {day: state(day) for day in all_days if source.dated or day in manifests or day in data.source.gaps}
 
 
-def _figures(manifest: Manifest | None) -> dict[str, Any]:
+def _day_figures(manifest: Manifest | None) -> dict[str, Any]:
     if manifest is None:
         return {"rows": None, "rejects": None, "tables": {}}
-    return {
-        "rows": manifest.expired_rows or manifest.rows,
-        "rejects": manifest.rejected,
-        **({"duplicates": manifest.duplicates} if manifest.duplicates else {}),
-        **(
-            {"open": opened}
-            if (opened := {n: manifest.columns[n].missing for n in manifest.outcomes if manifest.rows})
-            else {}
-        ),
-        "tables": table_statistics(manifest),
-    }
+    figures: dict[str, Any] = {"rows": manifest.expired_rows or manifest.rows, "rejects": manifest.rejected}
+    if manifest.duplicates:
+        figures["duplicates"] = manifest.duplicates
+    if manifest.outcomes and manifest.rows:  # rows whose outcome is not known yet
+        figures["open"] = {name: manifest.columns[name].missing for name in manifest.outcomes}
+    return figures | {"tables": table_statistics(manifest)}
 
 
-def _versions(pipeline: Pipeline) -> dict[str, int | None]:
-    found: dict[str, int | None] = {"version": None, "champion": None}
+def _model_versions(pipeline: Pipeline) -> dict[str, int | None]:
+    no_versions: dict[str, int | None] = {"version": None, "champion": None}
     uri = pipeline.tracking_uri
-    unused = uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists()
-    if unused or not environment.can_score():
-        return found
+    has_no_database = uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).exists()
+    if has_no_database or not environment.can_score():
+        return no_versions
     from trainer.tracking.registry import Registry
 
     try:
@@ -112,5 +108,5 @@ def _versions(pipeline: Pipeline) -> dict[str, int | None]:
         versions = {"version": registry.newest(), "champion": registry.champion()}
     except RecmillError as error:
         warn(str(error))
-        return found
+        return no_versions
     return {role: version.number if version else None for role, version in versions.items()}

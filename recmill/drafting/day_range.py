@@ -1,4 +1,4 @@
-"""The days that a source's rows fall on, for `check` and `init` to show. A misread time stands out there."""
+"""The range of days that a source covers, which `check` and `init` print so that a misread time stands out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,15 +16,17 @@ from features.io.reader import FileReader
 from features.io.splits import InputFile, split_files
 from features.runtime.errors import RecmillError
 
-MOST_FILES, MOST_BYTES = 100, 64 * 2**20
+MAX_FILES, MAX_BYTES = 100, 64 * 2**20
 SAMPLED_SPLITS = 8
 """Of a source with more files or bytes, only this many splits are read, evenly spread."""
-MOST_CHUNKS = 5
-"""Of each split, as a compressed file has all its rows in one."""
+MAX_CHUNKS = 5
+"""How many chunks of a split are read. A compressed file is one split, however large."""
 
 
 @dataclass(frozen=True)
 class DayRange:
+    """The first and last day. With `sampled`, not all rows were read."""
+
     first: date
     last: date
     sampled: bool
@@ -36,10 +38,12 @@ class DayRange:
         return f"{rows} span {(self.last - self.first).days + 1:,} days, from {self.first} to {self.last}."
 
     def as_json(self) -> dict[str, str | bool]:
+        """The form that commands print with --json."""
         return {"first": str(self.first), "last": str(self.last), "sampled": self.sampled}
 
 
 def days_of_folders(files: Sequence[InputFile]) -> DayRange | None:
+    """The range of the days in the files' paths, or None if they have none."""
     days = [file.day for file in files if file.day]
     return DayRange(min(days), max(days), False) if days else None
 
@@ -47,16 +51,19 @@ def days_of_folders(files: Sequence[InputFile]) -> DayRange | None:
 def days_of_times(
     files: Sequence[InputFile], layout: FileLayout, header: Sequence[str], time: str, zone: str, pattern: str | None
 ) -> DayRange | None:
-    """`header` has names to know a CSV file's header by. Rows and files that cannot be read are left out."""
+    """The range of the days of the column `time`. Rows and files that cannot be read are left out.
+
+    `header` has column names by which a CSV file's header line is recognised.
+    """
     splits, days = split_files(files), list[int]()
     chosen = list(range(len(splits)))
-    if len(files) > MOST_FILES or sum(file.size for file in files) > MOST_BYTES:
+    if len(files) > MAX_FILES or sum(file.size for file in files) > MAX_BYTES:
         chosen = sorted({round(n * (len(splits) - 1) / (SAMPLED_SPLITS - 1)) for n in range(SAMPLED_SPLITS)})
     sampled = len(chosen) < len(splits)
     for split in (splits[number] for number in chosen):
         try:
             chunks = FileReader(split.file, layout, header, tolerant=True).read(split, {time: "source.time"})
-            for chunk in islice(chunks, MOST_CHUNKS):
+            for chunk in islice(chunks, MAX_CHUNKS):
                 times = convert_or_null(
                     partial(parse_event_times, zone=zone, time_format=pattern), Column.of(chunk.table, time)
                 )

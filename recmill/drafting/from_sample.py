@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,15 +22,25 @@ from features.quality import leakage
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError, excerpt
 from features.sql.expression import quote_identifier
-from recmill.drafting.column_profile import Profile
+from recmill.drafting.column_profile import ColumnProfile
 from recmill.drafting.day_range import days_of_folders, days_of_times
 
 SAMPLE_ROWS = 100_000
-_LABELS = ("label", "target", "^y$", "click", "rating", "like", "convert|conversion|purchase|buy|bought")
-_OUTCOMES = "|".join([*_LABELS, "view|follow|comment|forward|share|hate|enter|cart"])
-_TIMES_ALONE = r"(event_|created_)?(ts|time|timestamp|date|datetime|at)"
-_TIMES = r"(^|_)(ts|time|timestamp|date|datetime|dt|day|at|when)(_|$)"
-_DIGIT_TIMES = f"{_TIMES}|(^|_)hour(_|$)"
+# Patterns for column names. Those of labels are in the order of preference.
+_LABEL_NAMES = ("label", "target", "^y$", "click", "rating", "like", "convert|conversion|purchase|buy|bought")
+_OUTCOME_NAMES = "|".join([*_LABEL_NAMES, "view|follow|comment|forward|share|hate|enter|cart"])
+_EXACT_TIME_NAMES = r"(event_|created_)?(ts|time|timestamp|date|datetime|at)"
+_TIME_NAMES = r"(^|_)(ts|time|timestamp|date|datetime|dt|day|at|when)(_|$)"
+_DIGIT_TIME_NAMES = f"{_TIME_NAMES}|(^|_)hour(_|$)"
+
+
+class DraftFeature(NamedTuple):
+    """A line of the draft's `features:`. One that is not `enabled` is written as a comment."""
+
+    name: str
+    definition: str
+    comment: str
+    enabled: bool
 
 
 def draft_pipeline(
@@ -41,108 +51,107 @@ def draft_pipeline(
     time_format: str | None = None,
     encoding: str = "utf-8",
 ) -> dict[str, Any]:
+    """Writes the new file `output` for the events at `data`. The label and time columns are guessed unless named."""
     if time_format and not time_name:
         raise RecmillError("--time-format needs --time, to name the column.")
     if output.exists():
         raise RecmillError(f"{output} exists already. Name another file with --output.")
     files = list_files(data, "FILE")
-    stated = SourceSpec.parse({"path": data, "encoding": encoding, "time_format": time_format})
+    has_day_folders = bool(files[-1].day)
+    encoding = SourceSpec.parse({"path": data, "encoding": encoding, "time_format": time_format}).encoding
     with _settings_as_options():
-        table, layout = _sample(files[-1], stated.encoding)
-        profiles = {name: Profile.of(Column.of(table, name)) for name in table.column_names}
-        time = _choose_time(table, profiles, time_name, time_format, dated=bool(files[-1].day))
+        table, layout = _read_sample(files[-1], encoding)
+        profiles = {name: ColumnProfile.of(Column.of(table, name)) for name in table.column_names}
+        time = _choose_time(table, profiles, time_name, time_format, has_day_folders)
     days = days_of_folders(files)
     if time and not days:
         days = days_of_times(files, layout, table.column_names, time.name, "UTC", time_format)
     label = _choose_label(profiles, label_name, time)
     expression, labels = _label_expression(label)
-
-    path = data if "://" in data else os.path.relpath(data, output.parent)
-    dated = bool(files[-1].day or time)
-    lines = [
-        f"# Drafted by `recmill init` from {plural(len(table), 'row')}. Read it through, above all the label and each",
-        "# feature: one that is known only after the event would leak the label.",
-        f"name: {_plain('model' if files[-1].day else _identifier(Path(path).name.partition('.')[0]))}",
-        "",
-        "source:",
-        f"  path: {_plain(path)}",
-    ]
-    if stated.encoding != "utf-8":
-        lines.append(f"  encoding: {stated.encoding}")
-    if layout.columns:
-        lines += [
-            f"  delimiter: {json.dumps(layout.delimiter)}",
-            f"  columns: [{', '.join(layout.columns)}]    # it has no header: give these names",
-        ]
-    lines += (
-        [f"  time: {_plain(time.name)}", "  timezone: UTC"]
-        if time
-        else []
-        if dated
-        else ["  # No column looks like a time, so give the rows a day with --date."]
-    )
-    if time_format:
-        lines.append(f"  time_format: {_plain(time_format)}")
-    if required := [f"{quote_identifier(each.name)} is not null" for each in (label, time) if each and each.missing]:
-        lines.append(f"  where: {_plain(' and '.join(required))}")
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
-    lines += [
-        "",
-        "labels:",
-        f"  {label_key}: {_plain(expression)}    # true for {labels.mean():.0%} of rows",
-        "",
-        "features:",
-    ]
-
-    taken, chosen = {label_key, "dt"}, []
-    for profile in (each for each in profiles.values() if each not in (label, time)):
-        name = _identifier(profile.name)
-        while name in taken:
-            name += "_x"
-        taken.add(name)
-        spec, note, use = _feature(profile, labels, label.numbers.lengths > 0 if label.numbers else None)
-        spec = spec if name == profile.name else f"{spec}, input: {_plain(profile.name)}"
-        lines.append(f"  {'' if use else '# '}{_plain(name)}: {{{spec}}}    # {note}")
-        chosen += [(name, spec)] * use
-    if not any("zch" in spec or "quantiles" in spec for _, spec in chosen):
-        # A model needs an embedding, and numbers in buckets give one.
-        lines = [
-            line.replace("normalizer: log1p", "quantiles: 16") if "value_dim" not in line else line for line in lines
-        ]
-    if not chosen:
+    features = _draft_features([p for p in profiles.values() if p not in (label, time)], label, label_key, labels)
+    enabled_names = [feature.name for feature in features if feature.enabled]
+    if not enabled_names:
         raise RecmillError(
             f"{files[-1].location} has no column that could be a feature, besides the label {label.name}."
         )
-    if time and "hour" not in taken:
-        lines.append("  # hour: {type: calendar, part: hour}")
 
-    holdout = "1d" if len({file.day for file in files}) > 2 else "20%"
-    lines += [
-        "",
-        "model: {type: deepfm, embedding_dim: 16}",
-        "",
-        "train:",
-        f"  holdout: {holdout}    # the newest rows; or days (7d), or hours (2h)",
+    path = data if "://" in data else os.path.relpath(data, output.parent)
+    lines = [
+        f"# Drafted by `recmill init` from {plural(len(table), 'row')}. Read it through, above all the label and each",
+        "# feature: one that is known only after the event would leak the label.",
+        f"name: {_yaml_text('model' if has_day_folders else _identifier(Path(path).name.partition('.')[0]))}",
+        "\nsource:",
+        f"  path: {_yaml_text(path)}",
     ]
+    if encoding != "utf-8":
+        lines.append(f"  encoding: {encoding}")
+    if layout.columns:
+        lines.append(f"  delimiter: {json.dumps(layout.delimiter)}")
+        lines.append(f"  columns: [{', '.join(layout.columns)}]    # it has no header: give these names")
+    if time:
+        lines += [f"  time: {_yaml_text(time.name)}", "  timezone: UTC"]
+    elif not has_day_folders:
+        lines.append("  # No column looks like a time, so give the rows a day with --date.")
+    if time_format:
+        lines.append(f"  time_format: {_yaml_text(time_format)}")
+    if conditions := [f"{quote_identifier(p.name)} is not null" for p in (label, time) if p and p.missing_share]:
+        lines.append(f"  where: {_yaml_text(' and '.join(conditions))}")
+    lines += ["\nlabels:", f"  {label_key}: {_yaml_text(expression)}    # true for {labels.mean():.0%} of rows"]
+    lines.append("\nfeatures:")
+    for name, definition, comment, enabled in features:
+        lines.append(f"  {'' if enabled else '# '}{_yaml_text(name)}: {{{definition}}}    # {comment}")
+    if time and "hour" not in {label_key, *(feature.name for feature in features)}:
+        lines.append("  # hour: {type: calendar, part: hour}")
+    holdout = "1d" if len({file.day for file in files}) > 2 else "20%"
+    lines.append("\nmodel: {type: deepfm, embedding_dim: 16}")
+    lines += ["\ntrain:", f"  holdout: {holdout}    # the newest rows; or days (7d), or hours (2h)"]
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    command = f"recmill run {shlex.quote(str(output))}" + ("" if dated else " --date 2025-01-01")
+
     if days:
         say(str(days))
-    say(f"Wrote {output}: label {expression}, {plural(len(chosen), 'feature')}. Read it through, and then:")
-    say(f"  recmill check {shlex.quote(str(output))}\n  {command}")
+    say(f"Wrote {output}: label {expression}, {plural(len(enabled_names), 'feature')}. Read it through, and then:")
+    quoted_output, date_option = shlex.quote(str(output)), "" if has_day_folders or time else " --date 2025-01-01"
+    say(f"  recmill check {quoted_output}\n  recmill run {quoted_output}{date_option}")
     return {
         "pipeline": str(output),
         "label": label.name,
         "time": time and time.name,
         "days": days and days.as_json(),
-        "features": [name for name, _ in chosen],
+        "features": enabled_names,
     }
+
+
+def _draft_features(
+    profiles: list[ColumnProfile], label: ColumnProfile, label_key: str, labels: np.ndarray
+) -> list[DraftFeature]:
+    """A feature for each column. `labels` has the label's values on the rows where it is not null."""
+    has_label = label.numbers.lengths > 0 if label.numbers else None
+    taken_names, features = {label_key, "dt"}, []
+    for profile in profiles:
+        name = _identifier(profile.name)
+        while name in taken_names:
+            name += "_x"
+        taken_names.add(name)
+        definition, comment, enabled = _define_feature(profile, labels, has_label)
+        if name != profile.name:
+            definition += f", input: {_yaml_text(profile.name)}"
+        features.append(DraftFeature(name, definition, comment, enabled))
+    if any(feature.enabled and feature.definition.startswith("type: id") for feature in features):
+        return features
+    # A model needs an embedding, and numbers in buckets give one.
+    return [
+        feature._replace(definition=feature.definition.replace("normalizer: log1p", "quantiles: 16"))
+        if "value_dim" not in feature.definition
+        else feature
+        for feature in features
+    ]
 
 
 @contextmanager
 def _settings_as_options() -> Iterator[None]:
-    """There is no pipeline file yet, in which to follow an error's advice."""
+    """Rewrites errors to name command options: there is no pipeline file yet in which to follow their advice."""
     try:
         yield
     except RecmillError as error:
@@ -150,7 +159,7 @@ def _settings_as_options() -> Iterator[None]:
         raise RecmillError(text.replace("source.time_format", "--time-format")) from None
 
 
-def _sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
+def _read_sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
     reader = FileReader(file, FileLayout(encoding=encoding), ())
     if layout := reader.input_format.headerless_layout():
         reader = FileReader(file, layout, ())
@@ -163,47 +172,64 @@ def _sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
 
 
 def _choose_time(
-    table: pa.Table, profiles: dict[str, Profile], name: str | None, pattern: str | None, dated: bool
-) -> Profile | None:
-    """`dated` files have their day in their path, and so can do without a time."""
+    table: pa.Table, profiles: dict[str, ColumnProfile], name: str | None, pattern: str | None, has_day_folders: bool
+) -> ColumnProfile | None:
+    """The column `name`, or else the likeliest column of event times. Files in day folders can do without one."""
     if name:
         column = Column.of(table, require_column(name, list(profiles), "--time"))
         parse_event_times(column, "UTC", pattern)  # raises if they are not times
-        profiles[column.name] = Profile.of(column, pattern)
+        profiles[column.name] = ColumnProfile.of(column, pattern)
         return profiles[column.name]
-    found = [
-        each for each in profiles.values() if each.times is not None and not (each.is_id and each.numbers is not None)
+    candidates = [
+        profile
+        for profile in profiles.values()
+        if profile.times is not None and not (profile.is_id and profile.numbers is not None)
     ]
-    unclear = [each for each in profiles.values() if each.digit_dates and re.search(_DIGIT_TIMES, each.words)]
-    if unclear and not (found or dated):
+    ambiguous = [
+        profile
+        for profile in profiles.values()
+        if profile.may_be_digit_dates and re.search(_DIGIT_TIME_NAMES, profile.snake_name)
+    ]
+    if ambiguous and not (candidates or has_day_folders):
         try:
-            parse_event_times(Column.of(table, unclear[0].name), "UTC")
+            parse_event_times(Column.of(table, ambiguous[0].name), "UTC")
         except RecmillError as error:
-            raise RecmillError(f"{error} Give it with --time {shlex.quote(unclear[0].name)}.") from None
-    return max(found, key=lambda each: (bool(re.search(_TIMES, each.words)), each.distinct), default=None)
+            raise RecmillError(f"{error} Give it with --time {shlex.quote(ambiguous[0].name)}.") from None
+    return max(
+        candidates,
+        key=lambda profile: (bool(re.search(_TIME_NAMES, profile.snake_name)), profile.distinct),
+        default=None,
+    )
 
 
-def _choose_label(profiles: dict[str, Profile], name: str | None, time: Profile | None) -> Profile:
+def _choose_label(profiles: dict[str, ColumnProfile], name: str | None, time: ColumnProfile | None) -> ColumnProfile:
+    """The column `name`, or else the likeliest label: by its name, then binary, then with few values."""
     usable = [
-        each
-        for each in profiles.values()
-        if each is not time and each.numbers and not each.numbers.listed and each.distinct > 1
+        column
+        for column in profiles.values()
+        if column is not time and column.numbers and not column.numbers.listed and column.distinct > 1
     ]
     if name:
         profile = profiles[require_column(name, list(profiles), "--label")]
-        if not any(profile is each for each in usable):
+        if not any(profile is column for column in usable):
             raise RecmillError(f"--label {name}: a label needs at least two different numbers, or true and false.")
         return profile
-    named = [each for word in _LABELS for each in usable if re.search(word, each.words) and not each.is_id]
-    likely = [*(each for each in named if each.is_binary), *named, *(each for each in usable if each.is_binary)]
-    likely += [each for each in usable if each.distinct <= 11 and not each.is_id]
+    named = [
+        column for word in _LABEL_NAMES for column in usable if re.search(word, column.snake_name) and not column.is_id
+    ]
+    likely = [
+        *(column for column in named if column.is_binary),
+        *named,
+        *(column for column in usable if column.is_binary),
+    ]
+    likely += [column for column in usable if column.distinct <= 11 and not column.is_id]
     if not likely:
         raise RecmillError(f"No column looks like a label. Name one with --label: {', '.join(profiles)}.")
     return likely[0]
 
 
-def _label_expression(label: Profile) -> tuple[str, np.ndarray]:
-    """The expression, and its value on the rows that have one."""
+def _label_expression(label: ColumnProfile) -> tuple[str, np.ndarray]:
+    """SQL for a binary label, cut near the median if need be, and its value on the rows that have one."""
     assert label.numbers
     numbers = label.numbers.values.to_numpy()
     if label.is_binary:
@@ -213,47 +239,51 @@ def _label_expression(label: Profile) -> tuple[str, np.ndarray]:
     return f"{quote_identifier(label.name)} >= {cut:.15g}", (numbers >= cut).astype(float)
 
 
-def _feature(profile: Profile, labels: np.ndarray, labelled: np.ndarray | None) -> tuple[str, str, bool]:
-    """A definition, a remark, and whether to use it."""
+def _define_feature(profile: ColumnProfile, labels: np.ndarray, has_label: np.ndarray | None) -> tuple[str, str, bool]:
+    """The feature's definition, a comment on it, and whether to enable it."""
     values, distinct = profile.values, profile.distinct
     if values is None:
         return "type: id", "left out, as some values are neither ids nor finite numbers", False
-    note = f"{distinct:,} distinct" + (f", {profile.missing:.0%} missing" if profile.missing >= 0.005 else "")
+    comment = f"{distinct:,} distinct" + (
+        f", {profile.missing_share:.0%} missing" if profile.missing_share >= 0.005 else ""
+    )
     if profile.is_id:
         separator = f", separator: {json.dumps(profile.separator)}" if profile.separator else ""
         # Room for growth, as the sample is not all of the data.
-        spec = f"type: id{separator}, zch: {{size: {max(64, 2 ** int(np.ceil(np.log2(4 * max(distinct, 1)))))}}}"
+        definition = f"type: id{separator}, zch: {{size: {max(64, 2 ** int(np.ceil(np.log2(4 * max(distinct, 1)))))}}}"
     else:
         widths = set(values.lengths.tolist()) - {0}
         if len(widths) > 1:
-            return "type: combine, combiner: mean, normalizer: log1p", f"lists of numbers; {note}", True
-        spec = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
-    alone = leakage.single_feature_auc(values.to_arrow().filter(labelled), labels)
-    reasons = {
-        f"it holds numbers and {excerpt(profile.odd)}; if that means missing, add it to source.null_values": bool(
-            profile.odd and not profile.named_as_id
+            return "type: combine, combiner: mean, normalizer: log1p", f"lists of numbers; {comment}", True
+        definition = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
+    auc = leakage.single_feature_auc(values.to_arrow().filter(has_label), labels)
+    non_number = excerpt(profile.non_number)
+    reasons_to_disable = {
+        f"it holds numbers and {non_number}; if that means missing, add it to source.null_values": bool(
+            profile.non_number and not profile.named_as_id
         ),
         "it may be the time: if so, name it in source.time, with a source.time_format": profile.times is None
-        and bool(re.fullmatch(_TIMES_ALONE, profile.words)),
-        "it looks like a time in digits": profile.digit_dates and bool(re.search(_DIGIT_TIMES, profile.words)),
+        and bool(re.fullmatch(_EXACT_TIME_NAMES, profile.snake_name)),
+        "it looks like a time in digits": profile.may_be_digit_dates
+        and bool(re.search(_DIGIT_TIME_NAMES, profile.snake_name)),
         "its name suggests another outcome of the event": profile.is_binary
-        and bool(re.search(_OUTCOMES, profile.words)),
+        and bool(re.search(_OUTCOME_NAMES, profile.snake_name)),
         "it has one value or none": distinct < 2,
         "nearly every row has its own value": profile.is_id
         and len(values) >= 50
         and distinct > 0.95 * len(values.values),
         "it looks like a time": profile.times is not None and not (profile.is_id and profile.numbers is not None),
-        "it all but equals the label": bool(alone and alone >= leakage.SUSPICIOUS_AUC),
+        "it all but equals the label": bool(auc and auc >= leakage.SUSPICIOUS_AUC),
     }
-    reason = next((text for text, holds in reasons.items() if holds), None)
-    return spec, f"left out, as {reason}" if reason else note, reason is None
+    reason = next((text for text, applies in reasons_to_disable.items() if applies), None)
+    return definition, f"left out, as {reason}" if reason else comment, reason is None
 
 
 def _identifier(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name).strip("_").lower() or "data"
 
 
-def _plain(text: str) -> str:
-    """As a YAML value."""
-    bare = re.fullmatch(r"[A-Za-z_][\w./-]*( >= [-\d.]+)?", text) and text.lower() not in ("true", "false", "null")
-    return text if bare else json.dumps(text, ensure_ascii=False)
+def _yaml_text(text: str) -> str:
+    """The text as a YAML value, quoted if it must be."""
+    is_bare = re.fullmatch(r"[A-Za-z_][\w./-]*( >= [-\d.]+)?", text) and text.lower() not in ("true", "false", "null")
+    return text if is_bare else json.dumps(text, ensure_ascii=False)

@@ -80,7 +80,7 @@ def test_six_days(tmp_path):
     assert airflow("airflow", "db", "migrate").returncode == 0
 
     def learnt():
-        return sorted(map(str, recmill.load_model("models:/test@champion", registry.uri).checkpoint_template.trained))
+        return sorted(map(str, recmill.load_model("models:/test@champion", registry.uri).record.trained))
 
     def models():
         return [version.number for version in registry.versions()], registry.aliases().get("champion")

@@ -90,10 +90,10 @@ def test_the_parser_reads_what_protobuf_reads():
     theirs, ours = text_format.Merge(text, descriptor_pb2.FileDescriptorProto()), parse(text, "f")
     assert ours.text("name") == theirs.name
     assert ours.texts("dependency") == theirs.dependency
-    assert ours.counts("public_dependency") == theirs.public_dependency
+    assert ours.integers("public_dependency") == theirs.public_dependency
     assert [each.text("name") for each in ours.children("message_type")] == [m.name for m in theirs.message_type]
     assert (ours.child("options").flag("deprecated"), ours.child("options").text("java_package")) == (True, "p")
-    assert not list(ours.account({}, "unread"))
+    assert not list(ours.collect_notes({}, "unread"))
 
 
 @pytest.mark.parametrize(

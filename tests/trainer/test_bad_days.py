@@ -49,9 +49,7 @@ def daily(project, day, *overrides):
 
 
 def learnt(project, alias="champion"):
-    return sorted(
-        map(str, recmill.load_model(f"models:/test@{alias}", project.load().tracking_uri).checkpoint_template.trained)
-    )
+    return sorted(map(str, recmill.load_model(f"models:/test@{alias}", project.load().tracking_uri).record.trained))
 
 
 def test_a_shuffled_day_is_refused_and_holds_training_until_it_is_a_gap(begun):

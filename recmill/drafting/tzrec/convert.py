@@ -1,4 +1,4 @@
-"""The command: reads a configuration, converts its parts, checks the result and writes it."""
+"""`recmill init --from-tzrec`: reads a TorchEasyRec configuration, converts its parts, and writes a pipeline file."""
 
 import os
 import re
@@ -11,19 +11,18 @@ from features.config.pipeline_file import PipelineFile
 from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.sql.expression import quote_identifier
-from recmill.drafting.tzrec.feature_configs.encodings import Spec
-from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, fresh_name
+from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList, unused_name
 from recmill.drafting.tzrec.message import Message, Note
 from recmill.drafting.tzrec.model_config.model import convert_model
 from recmill.drafting.tzrec.model_config.samplers import SAMPLERS
-from recmill.drafting.tzrec.model_config.tasks import UNSCALED_WEIGHTS, Objectives
+from recmill.drafting.tzrec.model_config.tasks import UNSCALED_WEIGHTS, TaskConverter
+from recmill.drafting.tzrec.pipeline_text import Spec, format_notes, pipeline_text
 from recmill.drafting.tzrec.source import convert_source
 from recmill.drafting.tzrec.text_format import read_config
 from recmill.drafting.tzrec.training import convert_training
-from recmill.drafting.yaml_text import listed, pipeline_text
 from trainer.config.pipeline import Pipeline
 
-_UNREAD = {
+_REASONS_FOR_UNREAD_FIELDS = {
     "model_dir": "Checkpoints go to the store, and models to MLflow.",
     "eval_input_path": "recmill evaluates on the newest rows of its source: see train.holdout.",
     "num_steps": "recmill goes through all rows.",
@@ -35,56 +34,65 @@ _UNREAD = {
     "gate_mlp": "A gate is one linear layer.",
     "arch_with_sparse": "recmill's DLRM always gives the embeddings to its top layers.",
 }
-_UNREAD |= dict.fromkeys(SAMPLERS, "Only a retrieval model has a sampler. A ranking model's rows need both labels.")
+_REASONS_FOR_UNREAD_FIELDS |= dict.fromkeys(
+    SAMPLERS, "Only a retrieval model has a sampler. A ranking model's rows need both labels."
+)
 
 
 def convert_config(path: Path, data: str | None, output: Path, time: str | None = None) -> dict[str, Any]:
+    """Converts the configuration at `path` into the new file `output`, and prints what was not carried over.
+
+    `data` replaces the configuration's input path, and `time` names the column of event times.
+    """
     if output.exists():
         raise RecmillError(f"{output} exists already. Name another file with --output.")
     config = read_config(path)
     if not config.has("feature_configs"):
         raise RecmillError(f"{path} has no feature_configs, so it is not a TorchEasyRec pipeline configuration.")
     source, has_data = convert_source(config, data, output)
-    content = _content(config, source | ({"time": time} if time else {}), path, output)
+    content = _pipeline_sections(config, source | ({"time": time} if time else {}), path, output)
     notes = _notes(config)
     try:
         Pipeline.of(PipelineFile(output.absolute(), content))
     except RecmillError as error:
         raise RecmillError(f"{path} makes a pipeline that recmill refuses, so nothing is written.\n{error}") from None
 
-    report = ["Not carried over, or not exactly:", *listed(notes)]
+    report = ["Not carried over, or not exactly:", *format_notes(notes)]
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("x", encoding="utf-8") as file:
         file.write(pipeline_text([f"Converted by `recmill init` from {path.name}.", "", *report], content))
-    name, kind = shlex.quote(str(output)), content["model"]["type"]
+    quoted_output, model_type = shlex.quote(str(output)), content["model"]["type"]
     dated = time or "{dt}" in source["path"]
     say("\n".join(report))
-    first = "Read it through" if has_data else "Point its source.path at your data"
-    say(f"Wrote {output}: {kind}, {plural(len(content['features']), 'feature')}. {first}, and then:")
-    say(f"  recmill check {name}\n  recmill run {name}{'' if dated else ' --date 2025-01-01'}")
+    first_step = "Read it through" if has_data else "Point its source.path at your data"
+    say(f"Wrote {output}: {model_type}, {plural(len(content['features']), 'feature')}. {first_step}, and then:")
+    say(f"  recmill check {quoted_output}\n  recmill run {quoted_output}{'' if dated else ' --date 2025-01-01'}")
     return {
         "pipeline": str(output),
         "features": list(content["features"]),
-        "model": kind,
+        "model": model_type,
         "not_carried": list(map(asdict, notes)),
     }
 
 
 def _notes(config: Message) -> list[Note]:
-    return sorted(dict.fromkeys(config.account(_UNREAD, "recmill has no such setting.")), key=lambda note: note.line)
+    return sorted(
+        dict.fromkeys(config.collect_notes(_REASONS_FOR_UNREAD_FIELDS, "recmill has no such setting.")),
+        key=lambda note: note.line,
+    )
 
 
-def _content(config: Message, source: Spec, path: Path, output: Path) -> Spec:
+def _pipeline_sections(config: Message, source: Spec, path: Path, output: Path) -> Spec:
     data, labels = config.child("data_config"), dict[str, str]()
     for column in dict.fromkeys(data.texts("label_fields") or [data.text("label_fields")]):
-        labels[column] = fresh_name(column, labels.values())
+        labels[column] = unused_name(column, labels.values())
     weights = data.texts("sample_weight_fields")
-    kept = [column for column in weights if column not in labels]
-    features = FeatureList(config, [*labels.values(), *kept])
-    objectives = Objectives(features, labels, weights)
-    model = convert_model(config.child("model_config"), features, objectives)
+    kept_columns = [column for column in weights if column not in labels]
+    features = FeatureList(config, [*labels.values(), *kept_columns])
+    tasks = TaskConverter(features, labels, weights)
+    model = convert_model(config.child("model_config"), features, tasks)
     if not features.with_tables():
-        left_out = listed([note for note in _notes(config) if note.reason.startswith("Left out")])
+        left_out = format_notes([note for note in _notes(config) if note.reason.startswith("Left out")])
         raise RecmillError(
             "\n".join([f"{path}: the model needs a feature with an embedding, and has none.", *left_out])
         )
@@ -92,37 +100,41 @@ def _content(config: Message, source: Spec, path: Path, output: Path) -> Spec:
     train: Spec = {"holdout": "1d" if "{dt}" in source["path"] else "20%"}
     if weights and "tasks" not in model:
         train["sample_weight"] = labels.get(weights[0], weights[0])
-        data.note(UNSCALED_WEIGHTS, "sample_weight_fields")
+        data.add_note(UNSCALED_WEIGHTS, "sample_weight_fields")
     train |= convert_training(config.child("train_config"), data, features)
-    if objectives.sections and train.pop("accumulate", None):
-        config.child("train_config").note(
+    if tasks.sections and train.pop("accumulate", None):
+        config.child("train_config").add_note(
             "A retrieval model takes a step for each batch.", "gradient_accumulation_steps"
         )
-    hard = objectives.sections.get("retrieval", {}).get("negatives", {}).get("hard")
-    if hard and "://" not in hard["path"]:
-        hard["path"] = os.path.relpath(hard["path"], output.parent)
+    hard_negatives = tasks.sections.get("retrieval", {}).get("negatives", {}).get("hard")
+    if hard_negatives and "://" not in hard_negatives["path"]:
+        hard_negatives["path"] = os.path.relpath(hard_negatives["path"], output.parent)
     for name in ("eval_config", "export_config"):
         config.child(name)  # so that their fields are listed one by one, and an empty one is not
-    kept = list(dict.fromkeys([*kept, *features.key_columns.values()]))
+    kept_columns = list(dict.fromkeys([*kept_columns, *features.key_columns.values()]))
     # Most are called pipeline.config, and the folder of the model says more.
     title = (
-        Path(config.peek("model_dir")[-1]).name if path.stem == "pipeline" and config.has("model_dir") else path.stem
+        Path(config.find_values("model_dir")[-1]).name
+        if path.stem == "pipeline" and config.has("model_dir")
+        else path.stem
     )
     content = {
         "name": re.sub(r"\W+", "_", title).strip("_") or "model",
-        "source": source | ({"keep": kept} if kept else {}),
+        "source": source | ({"keep": kept_columns} if kept_columns else {}),
         "labels": {name: quote_identifier(column) for column, name in labels.items()},
         "features": {
-            features.names[name]: _tidy(features.names[name], own, output) for name, own in features.specs.items()
+            features.names[name]: _finished_feature(features.names[name], spec, output)
+            for name, spec in features.specs.items()
         }
-        | objectives.ids,
-        **objectives.sections,
+        | tasks.added_features,
+        **tasks.sections,
         "model": model,
         "train": train,
     }
-    return content | ({"metrics": objectives.metrics} if objectives.metrics else {})
+    return content | ({"metrics": tasks.metrics} if tasks.metrics else {})
 
 
-def _tidy(name: str, spec: Spec, output: Path) -> Spec:
+def _finished_feature(name: str, spec: Spec, output: Path) -> Spec:
+    """The feature with its files' paths relative to `output`, and without an `input` that equals its name."""
     files = {key: os.path.relpath(spec[key], output.parent) for key in ("vocab_file", "tokenizer") if key in spec}
     return {key: value for key, value in (spec | files).items() if (key, value) != ("input", name)}

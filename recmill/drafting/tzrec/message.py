@@ -1,4 +1,4 @@
-"""A configuration as a tree that remembers which of its fields were read, so that none is lost unnoticed."""
+"""A parsed protobuf configuration: a tree that records which fields were read, so that none is lost unnoticed."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 
 from features.runtime.errors import RecmillError, did_you_mean, excerpt
 
-_NAMING = ("feature_name", "sequence_name", "group_name", "tower_name", "network_name")
-_FLAGS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(("false", "False", "f", "0"), False)
+_TITLE_FIELDS = ("feature_name", "sequence_name", "group_name", "tower_name", "network_name")
+_BOOLEANS = dict.fromkeys(("true", "True", "t", "1"), True) | dict.fromkeys(("false", "False", "f", "0"), False)
 
 
-class NotCarried(Exception):
-    """A part is right for TorchEasyRec, and recmill has nothing like it. The text is the reason."""
+class Unsupported(Exception):
+    """A valid part of a TorchEasyRec configuration has no counterpart in recmill. The text is the reason."""
 
 
 @dataclass(frozen=True)
 class Note:
+    """Tells the user why the field at `place`, on this line of the configuration, is not carried over exactly."""
+
     place: str
     line: int
     reason: str
@@ -23,6 +25,8 @@ class Note:
 
 @dataclass(eq=False)
 class Scalar:
+    """A `name: value` field. `read` is set once a converter has used it."""
+
     name: str
     line: int
     text: str
@@ -32,6 +36,11 @@ class Scalar:
 
 @dataclass(eq=False)
 class Message:
+    """A `name { … }` block. Its getters mark fields as read, and raise RecmillError for a value of the wrong type.
+
+    A getter without a `default` requires its field. Of a repeated field, the last value counts, as in protobuf.
+    """
+
     name: str
     line: int
     file: str
@@ -41,33 +50,37 @@ class Message:
     notes: list[Note] = field(default_factory=list)
 
     def place(self, name: str = "") -> str:
-        """Such as `feature_configs.id_feature[user].init_fn`."""
-        titles = [each.text for each in self.fields if isinstance(each, Scalar) and each.name in _NAMING]
-        own = self.name + (f"[{excerpt(titles[0])[1:-1]}]" if titles else "")
-        return ".".join(filter(None, (self.parent.place() if self.parent else "", own, name)))
+        """The dotted path of this block or its field, such as `feature_configs.id_feature[user].init_fn`."""
+        titles = [entry.text for entry in self.fields if isinstance(entry, Scalar) and entry.name in _TITLE_FIELDS]
+        label = self.name + (f"[{excerpt(titles[0])[1:-1]}]" if titles else "")
+        return ".".join(filter(None, (self.parent.place() if self.parent else "", label, name)))
 
     def has(self, *names: str) -> bool:
-        return any(each.name in names for each in self.fields)
+        """Whether it has a field of any of these names."""
+        return any(entry.name in names for entry in self.fields)
 
-    def peek(self, name: str) -> list[str]:
-        """The values of this name at any depth, without counting them as read."""
-        return [
-            text
-            for each in self.fields
-            for text in (each.peek(name) if isinstance(each, Message) else [each.text] * (each.name == name))
-        ]
+    def find_values(self, name: str) -> list[str]:
+        """The values of this name at any depth, without marking them as read."""
+        values = []
+        for entry in self.fields:
+            if isinstance(entry, Message):
+                values += entry.find_values(name)
+            elif entry.name == name:
+                values.append(entry.text)
+        return values
 
     def children(self, name: str) -> "list[Message]":
-        found = []
-        for each in self._named(name):
-            if not isinstance(each, Message):
-                raise self._wrong(each, "fields in braces")
-            each.read = True
-            found.append(each)
-        return found
+        """The blocks of this name."""
+        blocks = []
+        for entry in self._fields_named(name):
+            if not isinstance(entry, Message):
+                raise self._type_error(entry, "fields in braces")
+            entry.read = True
+            blocks.append(entry)
+        return blocks
 
     def child(self, name: str) -> "Message":
-        """An empty one if there is none. Several are merged, as protobuf merges them."""
+        """The block of this name, or an empty one. Several are merged, as protobuf merges them."""
         if not self.has(name):
             self.fields.append(Message(name, self.line, self.file, self))
         first, *others = self.children(name)
@@ -78,113 +91,123 @@ class Message:
 
     def one_of(self, names: Collection[str] | None = None) -> "Message | None":
         """The last block that has one of these names, or any name."""
-        found = [
-            each.name for each in self.fields if (isinstance(each, Message) if names is None else each.name in names)
+        present = [
+            entry.name
+            for entry in self.fields
+            if (isinstance(entry, Message) if names is None else entry.name in names)
         ]
-        return self.child(found[-1]) if found else None
+        return self.child(present[-1]) if present else None
 
     def texts(self, name: str) -> list[str]:
-        return [self._text(each) for each in self._take(name)]
+        """The values of a repeated string field."""
+        return [self._text(entry) for entry in self._read_scalars(name)]
 
     def text(self, name: str, default: str | None = None) -> str:
-        """Without a default, the field is required. That holds for numbers too."""
-        last = self._last(name, required=default is None)
+        """The value of a string field."""
+        last = self._read_last(name, required=default is None)
         return self._text(last) if last else default or ""
 
-    def word(self, name: str, known: Collection[str], default: str) -> str:
-        if (last := self._last(name)) and last.text not in known:
+    def enum(self, name: str, known: Collection[str], default: str) -> str:
+        """The value of an enum field, which must be one of `known`."""
+        if (last := self._read_last(name)) and last.text not in known:
             raise self.error(f"{excerpt(last.text)} is unknown. {did_you_mean(last.text, known, 'values')}", name)
         return last.text if last else default
 
     def flag(self, name: str, default: bool = False) -> bool:
-        if (last := self._last(name)) and (last.is_quoted or last.text not in _FLAGS):
-            raise self._wrong(last, "true or false")
-        return _FLAGS[last.text] if last else default
+        """The value of a boolean field."""
+        if (last := self._read_last(name)) and (last.is_quoted or last.text not in _BOOLEANS):
+            raise self._type_error(last, "true or false")
+        return _BOOLEANS[last.text] if last else default
 
     def numbers(self, name: str) -> list[float]:
-        return [self._number(each) for each in self._take(name)]
+        """The values of a repeated float field."""
+        return [self._number(entry) for entry in self._read_scalars(name)]
 
     def number(self, name: str, default: float | None = None) -> float:
-        last = self._last(name, required=default is None)
+        """The value of a float field."""
+        last = self._read_last(name, required=default is None)
         return self._number(last) if last else default or 0
 
-    def counts(self, name: str) -> list[int]:
-        return [self._count(each) for each in self._take(name)]
+    def integers(self, name: str) -> list[int]:
+        """The values of a repeated unsigned integer field."""
+        return [self._integer(entry) for entry in self._read_scalars(name)]
 
-    def count(self, name: str, default: int | None = None) -> int:
-        last = self._last(name, required=default is None)
-        return self._count(last) if last else default or 0
+    def integer(self, name: str, default: int | None = None) -> int:
+        """The value of an unsigned integer field."""
+        last = self._read_last(name, required=default is None)
+        return self._integer(last) if last else default or 0
 
-    def usual(self, **values: float) -> None:
-        """Counts fields as read if they say what recmill does anyway."""
+    def accept_defaults(self, **values: float) -> None:
+        """Marks fields as read if they have these values, which are what recmill does anyway."""
         for name, value in values.items():
             same = self.flag(name, value) == value if isinstance(value, bool) else self.number(name, value) == value
-            for each in self._named(name):
-                each.read &= same
+            for entry in self._fields_named(name):
+                entry.read &= same
 
-    def settle(self, *names: str) -> None:
-        """Counts fields as read, with all that is in them: they have no effect, or a note covers them."""
-        for each in self.fields:
-            if each.name in names:
-                each.read = True
-                if isinstance(each, Message):
-                    each.notes.clear()
-                    each.settle(*(inner.name for inner in each.fields))
+    def mark_read(self, *names: str) -> None:
+        """Marks fields as read, with all that is in them: they have no effect, or a note covers them."""
+        for entry in self.fields:
+            if entry.name in names:
+                entry.read = True
+                if isinstance(entry, Message):
+                    entry.notes.clear()
+                    entry.mark_read(*(inner.name for inner in entry.fields))
 
-    def note(self, reason: str, name: str = "") -> None:
-        """Says that a field, or with no name this block, is not carried over exactly."""
+    def add_note(self, reason: str, name: str = "") -> None:
+        """Notes that a field, or with no name this block, is not carried over exactly."""
         self.notes.append(Note(self.place(name), self._line(name), reason))
-        self.settle(name)
+        self.mark_read(name)
 
-    def drop(self, reason: str) -> None:
-        """One note stands for the whole block."""
+    def discard(self, reason: str) -> None:
+        """Notes that this whole block is not carried over, in place of any notes on its fields."""
         self.notes.clear()
-        self.settle(*(each.name for each in self.fields))
-        self.note(reason)
+        self.mark_read(*(entry.name for entry in self.fields))
+        self.add_note(reason)
 
     def error(self, problem: str, name: str = "") -> RecmillError:
+        """An error to raise, with the file, line and path of this block or its field."""
         return RecmillError(f"{self.file}, line {self._line(name)}: {self.place(name)}: {problem}")
 
-    def account(self, reasons: Mapping[str, str], otherwise: str) -> Iterator[Note]:
-        """The notes, and one for each field that nothing has read."""
+    def collect_notes(self, reasons: Mapping[str, str], otherwise: str) -> Iterator[Note]:
+        """All notes of the tree, and one for each unread field: its entry in `reasons`, or `otherwise`."""
         yield from self.notes
-        for each in self.fields:
-            if not each.read:
-                repeated = isinstance(each, Scalar) and any(other.read for other in self._named(each.name))
-                reason = "A later line sets it again." if repeated else reasons.get(each.name, otherwise)
-                yield Note(self.place(each.name), each.line, reason)
-            elif isinstance(each, Message):
-                yield from each.account(reasons, otherwise)
+        for entry in self.fields:
+            if not entry.read:
+                repeated = isinstance(entry, Scalar) and any(other.read for other in self._fields_named(entry.name))
+                reason = "A later line sets it again." if repeated else reasons.get(entry.name, otherwise)
+                yield Note(self.place(entry.name), entry.line, reason)
+            elif isinstance(entry, Message):
+                yield from entry.collect_notes(reasons, otherwise)
 
-    def _named(self, name: str) -> "list[Scalar | Message]":
-        return [each for each in self.fields if each.name == name]
+    def _fields_named(self, name: str) -> "list[Scalar | Message]":
+        return [entry for entry in self.fields if entry.name == name]
 
     def _line(self, name: str) -> int:
-        return next((each.line for each in self._named(name)), self.line)
+        return next((entry.line for entry in self._fields_named(name)), self.line)
 
-    def _take(self, name: str, only_last: bool = False) -> list[Scalar]:
-        found = []
-        for each in self._named(name)[-1 if only_last else 0 :]:
-            if not isinstance(each, Scalar):
-                raise self._wrong(each, "a value")
-            each.read = True
-            found.append(each)
-        return found
+    def _read_scalars(self, name: str, only_last: bool = False) -> list[Scalar]:
+        scalars = []
+        for entry in self._fields_named(name)[-1 if only_last else 0 :]:
+            if not isinstance(entry, Scalar):
+                raise self._type_error(entry, "a value")
+            entry.read = True
+            scalars.append(entry)
+        return scalars
 
-    def _last(self, name: str, required: bool = False) -> Scalar | None:
+    def _read_last(self, name: str, required: bool = False) -> Scalar | None:
         if required and not self.has(name):
             raise self.error(f"{name} is missing.")
-        return next(iter(self._take(name, only_last=True)), None)
+        return next(iter(self._read_scalars(name, only_last=True)), None)
 
-    def _wrong(self, found: "Scalar | Message", wanted: str) -> RecmillError:
-        given = "a block" if isinstance(found, Message) else excerpt(found.text) if found.is_quoted else found.text
+    def _type_error(self, entry: "Scalar | Message", expected: str) -> RecmillError:
+        actual = "a block" if isinstance(entry, Message) else excerpt(entry.text) if entry.is_quoted else entry.text
         return RecmillError(
-            f"{self.file}, line {found.line}: {self.place(found.name)}: expected {wanted}, not {given}."
+            f"{self.file}, line {entry.line}: {self.place(entry.name)}: expected {expected}, not {actual}."
         )
 
     def _text(self, scalar: Scalar) -> str:
         if not scalar.is_quoted:
-            raise self._wrong(scalar, "text in quotes")
+            raise self._type_error(scalar, "text in quotes")
         return scalar.text
 
     def _number(self, scalar: Scalar) -> float:
@@ -193,15 +216,15 @@ class Message:
         except ValueError:
             value = math.nan
         if scalar.is_quoted or math.isnan(value):
-            raise self._wrong(scalar, "a number")
+            raise self._type_error(scalar, "a number")
         return int(value) if value.is_integer() and abs(value) < 1e15 else value
 
-    def _count(self, scalar: Scalar) -> int:
+    def _integer(self, scalar: Scalar) -> int:
         text = scalar.text.lower()
         try:
             value = int(text, 16 if text.startswith("0x") else 8 if text.startswith("0") else 10)
         except ValueError:
             value = -1
         if scalar.is_quoted or value < 0:
-            raise self._wrong(scalar, "a whole number")
+            raise self._type_error(scalar, "a whole number")
         return value

@@ -8,7 +8,9 @@ from recmill.drafting.tzrec.message import Message
 
 
 @dataclass(frozen=True)
-class Kind:
+class FeatureKind:
+    """One of TorchEasyRec's feature blocks: recmill's `type` for it, and TorchEasyRec's default value."""
+
     type: str
     inputs: tuple[str, ...] = ("expression",)
     """The fields that name its inputs."""
@@ -16,52 +18,56 @@ class Kind:
     gives_ids: bool = False
 
 
-KINDS = {
-    "id_feature": Kind("id", default="", gives_ids=True),
-    "raw_feature": Kind("raw"),
-    "combo_feature": Kind("combo", default="", gives_ids=True),
-    "lookup_feature": Kind("lookup", ("map", "key")),
-    "match_feature": Kind("match", ("nested_map", "pkey", "skey")),
-    "expr_feature": Kind("expr", ("variables",)),
-    "overlap_feature": Kind("overlap", ("query", "title")),
-    "tokenize_feature": Kind("tokenize", default="", gives_ids=True),
-    "kv_dot_product": Kind("kv_dot", ("query", "document")),
-    "bool_mask_feature": Kind("bool_mask", default="", gives_ids=True),
-    "combine_feature": Kind("combine", default=""),
-    "custom_feature": Kind("expr"),
+FEATURE_KINDS = {
+    "id_feature": FeatureKind("id", default="", gives_ids=True),
+    "raw_feature": FeatureKind("raw"),
+    "combo_feature": FeatureKind("combo", default="", gives_ids=True),
+    "lookup_feature": FeatureKind("lookup", ("map", "key")),
+    "match_feature": FeatureKind("match", ("nested_map", "pkey", "skey")),
+    "expr_feature": FeatureKind("expr", ("variables",)),
+    "overlap_feature": FeatureKind("overlap", ("query", "title")),
+    "tokenize_feature": FeatureKind("tokenize", default="", gives_ids=True),
+    "kv_dot_product": FeatureKind("kv_dot", ("query", "document")),
+    "bool_mask_feature": FeatureKind("bool_mask", default="", gives_ids=True),
+    "combine_feature": FeatureKind("combine", default=""),
+    "custom_feature": FeatureKind("expr"),
 }
 SINGLE_INPUT = ("id", "raw", "tokenize", "combine")
 SIDES = ("user", "item", "context", "feature", "const")
 
 
 @dataclass(eq=False)
-class Declared:
-    """A feature as the configuration has it."""
+class DeclaredFeature:
+    """A feature as the TorchEasyRec configuration declares it."""
 
     message: Message
     group: Message | None
     """Its `sequence_feature`, if it is in one."""
 
     @property
-    def kind(self) -> Kind:
-        return KINDS[self.message.name.removeprefix("sequence_")]
+    def kind(self) -> FeatureKind:
+        """What its block's name says that it is."""
+        return FEATURE_KINDS[self.message.name.removeprefix("sequence_")]
 
     @property
     def prefix(self) -> str:
+        """What TorchEasyRec puts before the names of a sequence's features and columns."""
         return f"{self.group.text('sequence_name')}__" if self.group else ""
 
     @cached_property
     def name(self) -> str:
+        """Its full name in TorchEasyRec."""
         return self.prefix + self.message.text("feature_name")
 
     @property
     def is_sequence(self) -> bool:
+        """Whether it has a value for each step of a sequence."""
         return self.group is not None or self.message.name.startswith("sequence_")
 
     @cached_property
     def inputs(self) -> list[tuple[str, str]]:
-        """Each with its side. A match's `ALL` has none."""
-        found = []
+        """(side, name) of each input, from texts such as "item:price". A match feature's `ALL` has no side."""
+        inputs = []
         for field in self.kind.inputs:
             for text in self.message.texts(field) or [self.message.text(field)]:
                 side, _, name = text.partition(":")
@@ -69,8 +75,8 @@ class Declared:
                     raise self.message.error(
                         f'expected a side and a name, as "item:price", not {excerpt(text)}.', field
                     )
-                found.append((side if name else "", name))
-        return found
+                inputs.append((side if name else "", name))
+        return inputs
 
     def has_steps(self, side: str, name: str) -> bool:
         """Whether an input that is a column is a sequence, and not the same at every step."""
@@ -79,4 +85,5 @@ class Declared:
         return self.is_sequence and (side != "feature" if self.kind.type in SINGLE_INPUT else side == "item")
 
     def column(self, side: str, name: str) -> str:
+        """The name of the data column that an input reads."""
         return self.prefix + name if self.has_steps(side, name) else name

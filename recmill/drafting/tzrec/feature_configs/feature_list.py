@@ -1,53 +1,64 @@
-"""All of a configuration's features: their names in recmill, which feeds which, and which share a table."""
+"""Converts all of a configuration's features: their names in recmill, which feeds which, and which share a table."""
 
+import math
 import re
-from collections import Counter
+import statistics
 from collections.abc import Collection, Iterator
 
 from features.columns.column import MAX_CELL_VALUES
 from features.operators.base import FEATURE_PREFIX
 from features.runtime.errors import did_you_mean, excerpt
-from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
-from recmill.drafting.tzrec.feature_configs.encodings import Spec
-from recmill.drafting.tzrec.feature_configs.operators import checked, from_own_column, from_raw_columns
-from recmill.drafting.tzrec.message import Message, NotCarried
+from recmill.drafting.tzrec.feature_configs.declaration import FEATURE_KINDS, DeclaredFeature
+from recmill.drafting.tzrec.feature_configs.operators import from_encoded_column, from_raw_columns, parse_feature
+from recmill.drafting.tzrec.message import Message, Unsupported
+from recmill.drafting.tzrec.pipeline_text import Spec
 
-MODES = ("FG_NONE", "FG_NORMAL", "FG_DAG", "FG_BUCKETIZE")
-_WAYS = ("hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file", "default_bucketize_value")
-_OF_EMBEDDINGS = ("embedding_dim", "autodis", "mlp", "init_fn", "trainable", "data_type", "embedding_constraints")
+FG_MODES = ("FG_NONE", "FG_NORMAL", "FG_DAG", "FG_BUCKETIZE")
+_ID_ENCODING_KEYS = (
+    "hash_bucket_size",
+    "num_buckets",
+    "vocab_list",
+    "vocab_dict",
+    "vocab_file",
+    "default_bucketize_value",
+)
+_EMBEDDING_FIELDS = ("embedding_dim", "autodis", "mlp", "init_fn", "trainable", "data_type", "embedding_constraints")
 
 
-def fresh_name(wanted: str, taken: Collection[str], suffix: str = "_x") -> str:
-    """Letters, digits and single underscores, and unlike every name in `taken`, whatever its case."""
-    name, lowered = re.sub(r"_*\W[\W_]*|__+", "_", wanted) or "x", {each.lower() for each in (*taken, "dt")}
+def unused_name(wanted: str, taken: Collection[str], suffix: str = "_x") -> str:
+    """`wanted` as letters, digits and single underscores, with suffixes until it differs from all of `taken`."""
+    name, lowered = re.sub(r"_*\W[\W_]*|__+", "_", wanted) or "x", {other.lower() for other in (*taken, "dt")}
     while name.lower() in lowered:
         name = name.rstrip("_") + suffix
     return name
 
 
-def _mode(data: Message) -> str:
-    mode, threads = data.word("fg_mode", MODES, "FG_NONE"), data.count("fg_threads", 1)
+def _fg_mode(data: Message) -> str:
+    mode, threads = data.enum("fg_mode", FG_MODES, "FG_NONE"), data.integer("fg_threads", 1)
     if data.has("fg_encoded"):  # the older field wins
         return "FG_NONE" if data.flag("fg_encoded") else "FG_DAG" if threads else "FG_NORMAL"
     return mode
 
 
 class FeatureList:
-    """Methods take TorchEasyRec's names, and give recmill's."""
+    """The converted features. Methods take TorchEasyRec's names, and return recmill's unless they say otherwise.
+
+    `declared`, `specs` (the converted features) and `names` (recmill's names) are keyed by TorchEasyRec's names.
+    """
 
     def __init__(self, config: Message, taken: Collection[str]) -> None:
         """`taken` has the names of the labels and the kept columns."""
         self.config, data = config, config.child("data_config")
-        self.mode, self.separator = _mode(data), data.text("fg_encoded_multival_sep", "\x03")
+        self.mode, self.separator = _fg_mode(data), data.text("fg_encoded_multival_sep", "\x03")
         self.encoded = self.mode in ("FG_NONE", "FG_BUCKETIZE")
-        self.declared: dict[str, Declared] = {}
-        self.of_unknown_kinds: set[str] = set()
+        self.declared: dict[str, DeclaredFeature] = {}
+        self.unknown_kind_names: set[str] = set()
         for entry in config.children("feature_configs"):
             self._declare(entry, None)
         self.specs: dict[str, Spec] = {}
-        self.key_columns = {name: own for name, own in self._key_columns() if own not in taken}
+        self.key_columns = {name: column for name, column in self._key_columns() if column not in taken}
         self.names = self._names({*taken, *self.key_columns.values()})
-        self._tried: set[str] = set()
+        self._visited: set[str] = set()
         for name in self.declared:
             self._convert(name, ())
         self.specs = {name: self.specs[name] for name in self.declared if name in self.specs}
@@ -57,176 +68,190 @@ class FeatureList:
         return [self.names[name] for name in names if name in self.specs and not self.specs[name].get("stub_type")]
 
     def with_tables(self) -> list[str]:
-        """By TorchEasyRec's names."""
-        return [name for name, spec in self.specs.items() if self.stored([name]) and checked(spec).table_rows]
+        """TorchEasyRec's names of the stored features that have an embedding table."""
+        return [name for name, spec in self.specs.items() if self.stored([name]) and parse_feature(spec).table_rows]
 
     def key(self, name: str) -> str | None:
-        """What recmill can group rows by, in the place of this feature."""
+        """The column or feature that identifies this feature's values exactly, to group rows by, or None."""
         spec = self.specs.get(name, {})
         exact = {"zch", "num_buckets"} & spec.keys() and not {"stub_type", "sequence"} & spec.keys()
         return self.key_columns.get(name) or (self.names[name] if exact else None)
 
     def columns(self, name: str) -> set[str]:
-        """Those that it reads, also through other features."""
-        own = self.declared[name]
+        """The data columns that a feature reads, also through other features."""
+        declared = self.declared[name]
         feeders = (
-            [] if self.encoded else [self._feeder(own, each) for side, each in own.inputs if self._is_feature(side)]
+            []
+            if self.encoded
+            else [self._feeder(declared, input_name) for side, input_name in declared.inputs if self._is_feature(side)]
         )
-        return set(self._columns(own)).union(*map(self.columns, feeders))
+        return set(self._columns(declared)).union(*map(self.columns, feeders))
 
-    def give_zch(self, name: str, sharing: Collection[str], why: str) -> None:
-        """Also to those of `sharing` that make ids as it does, so that they can still share its table."""
-        if "zch" in (spec := self.specs[name]):
+    def convert_to_zch(self, name: str, sharing: Collection[str], why: str) -> None:
+        """Gives a feature a ZCH table, and also those of `sharing` that encode alike and so share its table."""
+        spec = self.specs[name]
+        if "zch" in spec:
             return
-        way, size = _way(spec), max(-(-(checked(spec).table_rows or 0) * 5 // 4), 16)
-        for each in [
-            each for each in sharing if checked(self.specs[each]).table_rows and _way(self.specs[each]) == way
-        ]:
-            feature, kept = self.declared[each].message, {k: v for k, v in self.specs[each].items() if k not in _WAYS}
-            self.specs[each] = kept | {"zch": {"size": size}}
-            feature.notes[:] = [note for note in feature.notes if not note.place.endswith(_WAYS)]
-            feature.note(f"{why}, so this has one of {size:,} rows, which admits ids daily and fills to 80%.")
+        signature = _table_signature(spec)
+        size = max(math.ceil((parse_feature(spec).table_rows or 0) * 5 / 4), 16)
+        for other in sharing:
+            other_spec, feature = self.specs[other], self.declared[other].message
+            if parse_feature(other_spec).table_rows and _table_signature(other_spec) == signature:
+                without_encoding = {key: value for key, value in other_spec.items() if key not in _ID_ENCODING_KEYS}
+                self.specs[other] = without_encoding | {"zch": {"size": size}}
+                feature.notes[:] = [note for note in feature.notes if not note.place.endswith(_ID_ENCODING_KEYS)]
+                feature.add_note(f"{why}, so this has one of {size:,} rows, which admits ids daily and fills to 80%.")
 
-    def finish(self, read: Collection[str], stepped: Collection[str]) -> None:
-        """`read` has the features that the model reads, and `stepped` those that it reads step by step."""
-        tables: dict[str, str] = {}
+    def finish(self, read: Collection[str], read_by_step: Collection[str]) -> None:
+        """Makes stubs of the features that the model does not `read`, and sets the others' tables."""
+        table_owners: dict[str, str] = {}
         for name, spec in self.specs.items():
             feature = self.declared[name].message
             if name not in read and not spec.get("stub_type"):
                 spec["stub_type"] = True
-                feature.note("The model does not read it, so it is a stub, which is not stored.")
-            if spec.get("stub_type") or not checked(spec).table_rows:
-                feature.settle("embedding_name", "pooling", *(_OF_EMBEDDINGS if spec.get("stub_type") else ()))
+                feature.add_note("The model does not read it, so it is a stub, which is not stored.")
+            if spec.get("stub_type") or not parse_feature(spec).table_rows:
+                feature.mark_read("embedding_name", "pooling", *(_EMBEDDING_FIELDS if spec.get("stub_type") else ()))
                 continue
             # A sequence that no encoder reads is left to recmill's mean.
             pooling = feature.text("pooling", "sum").lower()
-            spec |= {"pooling": pooling} if pooling != "sum" or name in stepped else {}
-            owner = tables.setdefault(feature.text("embedding_name", "") or f"{name}_emb", name)
-            if owner != name and _way(spec) == _way(self.specs[owner]):
+            spec |= {"pooling": pooling} if pooling != "sum" or name in read_by_step else {}
+            owner = table_owners.setdefault(feature.text("embedding_name", "") or f"{name}_emb", name)
+            if owner != name and _table_signature(spec) == _table_signature(self.specs[owner]):
                 spec["embedding_name"] = self.names[owner]
             elif owner != name:
-                feature.note(f"It has its own table, as it does not make ids as {owner} does.", "embedding_name")
+                feature.add_note(f"It has its own table, as it does not make ids as {owner} does.", "embedding_name")
 
     def embedding_dim(self) -> int:
-        read = [self.declared[name].message for name in self.specs if self.stored([name])]
-        embedded = [each for each in read if each.has("embedding_dim")]
-        commonest = Counter(each.count("embedding_dim") for each in embedded).most_common(1)
-        dim = min(-(-commonest[0][0] // 4) * 4, 1024) if commonest and commonest[0][0] else 16
-        for feature in (each for each in embedded if each.count("embedding_dim") != dim):
-            feature.note(f"A model has one embedding_dim, a multiple of 4. Here it is {dim}.", "embedding_dim")
+        """The features' commonest embedding_dim, rounded up to a multiple of 4. The others get a note."""
+        stored = [self.declared[name].message for name in self.specs if self.stored([name])]
+        dims = {feature: feature.integer("embedding_dim") for feature in stored if feature.has("embedding_dim")}
+        commonest = statistics.mode(dims.values()) if dims else 0
+        dim = min(math.ceil(commonest / 4) * 4, 1024) or 16
+        for feature, feature_dim in dims.items():
+            if feature_dim != dim:
+                feature.add_note(f"A model has one embedding_dim, a multiple of 4. Here it is {dim}.", "embedding_dim")
         return dim
 
     def _declare(self, entry: Message, group: Message | None) -> None:
         if (block := entry.one_of()) is None:
             raise entry.error("it holds no feature.")
-        own = Declared(block, group)
+        declared = DeclaredFeature(block, group)
         if block.name == "sequence_feature" and not group:
             for inner in block.children("features"):
                 self._declare(inner, block)
-        elif block.name.removeprefix("sequence_") not in KINDS:
-            self.of_unknown_kinds.update(own.prefix + name for name in block.peek("feature_name"))
-            block.drop(
-                f"Left out: recmill does not know this kind of feature. {did_you_mean(block.name, KINDS, 'kinds')}"
-            )
-        elif self.declared.setdefault(own.name, own) is not own:
-            raise block.error(f"there is a feature {excerpt(own.name)} already.")
+        elif block.name.removeprefix("sequence_") not in FEATURE_KINDS:
+            self.unknown_kind_names.update(declared.prefix + name for name in block.find_values("feature_name"))
+            suggestion = did_you_mean(block.name, FEATURE_KINDS, "kinds")
+            block.discard(f"Left out: recmill does not know this kind of feature. {suggestion}")
+        elif self.declared.setdefault(declared.name, declared) is not declared:
+            raise block.error(f"there is a feature {excerpt(declared.name)} already.")
 
     def _key_columns(self) -> Iterator[tuple[str, str]]:
         """Ids that share a hashed row would count as one group or session, so their column is kept instead."""
-        grouped = self.config.peek("feature_names")
-        for name in dict.fromkeys(self.config.peek("grouping_key") + self.config.peek("session_name")):
-            own = self.declared.get(name)
-            if own and own.kind.type == "id" and not own.is_sequence:
-                exact = own.message.has("zch", "dynamicemb", "num_buckets") or self.mode == "FG_NONE"
-                columns = self._columns(own)
+        grouped = self.config.find_values("feature_names")
+        for name in dict.fromkeys(self.config.find_values("grouping_key") + self.config.find_values("session_name")):
+            declared = self.declared.get(name)
+            if declared and declared.kind.type == "id" and not declared.is_sequence:
+                exact = declared.message.has("zch", "dynamicemb", "num_buckets") or self.mode == "FG_NONE"
+                columns = self._columns(declared)
                 if not (exact and name in grouped) and len(columns) == 1 and "__" not in columns[0]:
                     yield name, columns[0]
 
     def _is_feature(self, side: str) -> bool:
         return side == "feature" and self.mode == "FG_DAG"
 
-    def _columns(self, own: Declared) -> list[str]:
+    def _columns(self, declared: DeclaredFeature) -> list[str]:
         if self.encoded:
-            return [own.name]
-        return [own.column(side, name) for side, name in own.inputs if not self._is_feature(side)]
+            return [declared.name]
+        return [declared.column(side, name) for side, name in declared.inputs if not self._is_feature(side)]
 
     def _names(self, taken: set[str]) -> dict[str, str]:
         """In recmill, an input that has a feature's name means that feature, unless it reads that column itself."""
-        columns = {column for own in self.declared.values() for column in self._columns(own)}
+        columns = {column for declared in self.declared.values() for column in self._columns(declared)}
         names: dict[str, str] = {}
         # Those that need no cleaning choose first, so that they keep their names.
-        for name in sorted(self.declared, key=lambda each: fresh_name(each, ()) != each):
-            own = self.declared[name]
-            clashing = (columns - set(self._columns(own))) & {name, fresh_name(name, ())}
-            names[name] = fresh_name(name, {*taken, *names.values(), *clashing}, "_feature")
+        for name in sorted(self.declared, key=lambda name: unused_name(name, ()) != name):
+            declared = self.declared[name]
+            clashing = (columns - set(self._columns(declared))) & {name, unused_name(name, ())}
+            names[name] = unused_name(name, {*taken, *names.values(), *clashing}, "_feature")
         return names
 
-    def _convert(self, name: str, waiting: tuple[str, ...]) -> None:
-        own = self.declared[name]
-        if name in waiting:
-            raise own.message.error(f"features feed each other in a circle: {' -> '.join((*waiting, name))}.")
-        if name in self._tried:
+    def _convert(self, name: str, dependents: tuple[str, ...]) -> None:
+        """Converts a feature, after those that it reads. `dependents` wait for it, which reveals a cycle."""
+        declared = self.declared[name]
+        if name in dependents:
+            raise declared.message.error(f"features feed each other in a circle: {' -> '.join((*dependents, name))}.")
+        if name in self._visited:
             return
         try:
-            self.specs[name] = self._spec(own, (*waiting, name))
-        except NotCarried as reason:
-            own.message.drop(f"Left out: {reason}")
-        self._tried.add(name)
+            self.specs[name] = self._spec(declared, (*dependents, name))
+        except Unsupported as reason:
+            declared.message.discard(f"Left out: {reason}")
+        self._visited.add(name)
 
-    def _spec(self, own: Declared, waiting: tuple[str, ...]) -> Spec:
-        feature, stub = own.message, own.message.flag("stub_type")
+    def _spec(self, declared: DeclaredFeature, dependents: tuple[str, ...]) -> Spec:
+        feature, stub = declared.message, declared.message.flag("stub_type")
         if self.encoded and stub:
-            raise NotCarried("it only feeds other features, and the data has those already.")
+            raise Unsupported("it only feeds other features, and the data has those already.")
         if self.encoded:
-            inputs, spec = [(own.name, True)], from_own_column(own, self.mode, self.separator)
+            inputs, spec = [(declared.name, True)], from_encoded_column(declared, self.mode, self.separator)
         else:
-            inputs = [self._input(own, side, name, waiting) for side, name in own.inputs]
-            spec = from_raw_columns(own, [reference for reference, _ in inputs])
+            inputs = [self._input(declared, side, name, dependents) for side, name in declared.inputs]
+            spec = from_raw_columns(declared, [reference for reference, _ in inputs])
         spec |= {"stub_type": True} if stub else {}
-        if own.is_sequence:
-            used = checked(spec | {"stub_type": True}).inputs
+        if declared.is_sequence:
+            used = parse_feature(spec | {"stub_type": True}).inputs
             spec["sequence"] = self._sequence(
-                own, {reference: steps for reference, steps in inputs if reference in used}
+                declared, {reference: steps for reference, steps in inputs if reference in used}
             )
-        checked(spec)
-        if self.names[own.name] not in (own.name, own.name.replace("__", "_")):
-            feature.note(f"It is named {self.names[own.name]}, as recmill cannot use this name.", "feature_name")
+        parse_feature(spec)
+        if self.names[declared.name] not in (declared.name, declared.name.replace("__", "_")):
+            feature.add_note(
+                f"It is named {self.names[declared.name]}, as recmill cannot use this name.", "feature_name"
+            )
         return spec
 
-    def _input(self, own: Declared, side: str, name: str, waiting: tuple[str, ...]) -> tuple[str, bool]:
+    def _input(self, declared: DeclaredFeature, side: str, name: str, dependents: tuple[str, ...]) -> tuple[str, bool]:
         """As a pipeline file names it, and whether it has steps."""
         if side in ("", "const"):
-            raise NotCarried("recmill has no constant inputs." if side else "recmill's match has no ALL.")
+            raise Unsupported("recmill has no constant inputs." if side else "recmill's match has no ALL.")
         if not self._is_feature(side):
-            return own.column(side, name), own.has_steps(side, name)
-        feeder = self._feeder(own, name)
+            return declared.column(side, name), declared.has_steps(side, name)
+        feeder = self._feeder(declared, name)
         if feeder not in self.declared:
-            raise own.message.error(
+            raise declared.message.error(
                 f"there is no feature {excerpt(name)}. {did_you_mean(name, self.declared, 'features')}"
             )
-        self._convert(feeder, waiting)
+        self._convert(feeder, dependents)
         if feeder not in self.specs:
-            raise NotCarried(f"it reads {feeder}, which is left out.")
-        if (fed := checked(self.specs[feeder])).encodes_ids and not fed.num_buckets:
-            own.message.note(f"It gets the ids of {feeder} as text, and not their rows in its table.")
+            raise Unsupported(f"it reads {feeder}, which is left out.")
+        if (feeder_feature := parse_feature(self.specs[feeder])).encodes_ids and not feeder_feature.num_buckets:
+            declared.message.add_note(f"It gets the ids of {feeder} as text, and not their rows in its table.")
         return FEATURE_PREFIX + self.names[feeder], self.declared[feeder].is_sequence
 
-    def _feeder(self, own: Declared, name: str) -> str:
-        return own.prefix + name if own.prefix + name in self.declared.keys() - {own.name} else name
+    def _feeder(self, declared: DeclaredFeature, name: str) -> str:
+        return declared.prefix + name if declared.prefix + name in self.declared.keys() - {declared.name} else name
 
-    def _sequence(self, own: Declared, inputs: dict[str, bool]) -> Spec:
-        holder, fields = own.group or own.message, [reference for reference, steps in inputs.items() if steps]
+    def _sequence(self, declared: DeclaredFeature, inputs: dict[str, bool]) -> Spec:
+        sequence_config, fields = (
+            declared.group or declared.message,
+            [reference for reference, steps in inputs.items() if steps],
+        )
         if not fields:
-            raise NotCarried("none of its inputs is a sequence. Name those that are in sequence_fields.")
-        length = min(holder.count("sequence_length", 0), MAX_CELL_VALUES)
-        if not length or length != holder.count("sequence_length", 0):
-            holder.note(f"The first {length or 50:,} steps are kept.", "sequence_length")
+            raise Unsupported("none of its inputs is a sequence. Name those that are in sequence_fields.")
+        length = min(sequence_config.integer("sequence_length", 0), MAX_CELL_VALUES)
+        if not length or length != sequence_config.integer("sequence_length", 0):
+            sequence_config.add_note(f"The first {length or 50:,} steps are kept.", "sequence_length")
         if not self.encoded:
-            holder.note("An empty sequence has no steps, where TorchEasyRec gives it one with the default.")
-        spec: Spec = {"length": length or 50, "delimiter": holder.text("sequence_delim", ";")}
+            sequence_config.add_note(
+                "An empty sequence has no steps, where TorchEasyRec gives it one with the default."
+            )
+        spec: Spec = {"length": length or 50, "delimiter": sequence_config.text("sequence_delim", ";")}
         spec |= {"fields": fields} if len(fields) < len(inputs) else {}
-        return spec | ({"group": own.group.text("sequence_name")} if own.group else {})
+        return spec | ({"group": declared.group.text("sequence_name")} if declared.group else {})
 
 
-def _way(spec: Spec) -> Spec:
-    return checked(spec).shared_options() | {"default": None, "vocab_file": None}
+def _table_signature(spec: Spec) -> Spec:
+    """What two features must agree on to share an embedding table."""
+    return parse_feature(spec).shared_options() | {"default": None, "vocab_file": None}

@@ -1,4 +1,4 @@
-"""From TorchEasyRec's C-like formulas, in which everything is a number, to Spark SQL."""
+"""Translates TorchEasyRec's C-like formulas, in which every value is a number, to Spark SQL."""
 
 import math
 import re
@@ -8,15 +8,29 @@ from dataclasses import dataclass
 
 from features.runtime.errors import excerpt
 from features.sql.expression import quote_identifier
-from recmill.drafting.tzrec.message import NotCarried
+from recmill.drafting.tzrec.message import Unsupported
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _TOKEN = re.compile(rf"{_NUMBER}|\w+|&&|\|\||[<>=!]=|\S")
-_LEVELS = (("||",), ("&&",), ("<=", ">=", "!=", "==", "<", ">"), ("+", "-"), ("*", "/", "%"))
-_SPELLINGS = {"||": "or", "&&": "and", "==": "="}
+_OPERATORS_BY_PRECEDENCE = (("||",), ("&&",), ("<=", ">=", "!=", "==", "<", ">"), ("+", "-"), ("*", "/", "%"))
+_SQL_OPERATORS = {"||": "or", "&&": "and", "==": "="}
 _CONSTANTS = {"_pi": repr(math.pi), "_e": repr(math.e)}
-_SAME = ("sin", "cos", "tanh", "log2", "log10", "ln", "exp", "sqrt", "sign", "abs", "floor", "ceil", "round")
-_FUNCTIONS = {(name, 1): name + "({0})" for name in _SAME} | {
+_SAME_NAME_FUNCTIONS = (
+    "sin",
+    "cos",
+    "tanh",
+    "log2",
+    "log10",
+    "ln",
+    "exp",
+    "sqrt",
+    "sign",
+    "abs",
+    "floor",
+    "ceil",
+    "round",
+)
+_FUNCTION_TEMPLATES = {(name, 1): name + "({0})" for name in _SAME_NAME_FUNCTIONS} | {
     ("log", 1): "ln({0})",
     ("tan", 1): "(sin({0}) / cos({0}))",
     ("sinh", 1): "((exp({0}) - exp(0 - {0})) / 2)",
@@ -31,79 +45,88 @@ _FUNCTIONS = {(name, 1): name + "({0})" for name in _SAME} | {
 
 @dataclass(frozen=True)
 class _Term:
+    """A translated sub-expression. SQL keeps booleans apart from numbers, so it converts to what its place needs."""
+
     sql: str
-    is_flag: bool = False
-    compound: bool = False
+    is_boolean: bool = False
+    needs_parentheses: bool = False
 
     @property
-    def number(self) -> str:
-        return f"if({self.sql}, 1, 0)" if self.is_flag else self.sql
+    def as_number(self) -> str:
+        return f"if({self.sql}, 1, 0)" if self.is_boolean else self.sql
 
     @property
-    def operand(self) -> str:
-        return f"({self.sql})" if self.compound and not self.is_flag else self.number
+    def as_operand(self) -> str:
+        return f"({self.sql})" if self.needs_parentheses and not self.is_boolean else self.as_number
 
     @property
-    def flag(self) -> str:
-        return self.sql if self.is_flag else f"{self.operand} != 0"
+    def as_boolean(self) -> str:
+        return self.sql if self.is_boolean else f"{self.as_operand} != 0"
 
 
 def as_sql(formula: str, variables: Mapping[str, str]) -> str:
-    """`variables` has the column or feature that each name stands for."""
-    translation = _Translation(formula, variables)
+    """The formula as SQL. `variables` has the column or feature that each name stands for. Raises Unsupported."""
+    translator = _Translator(formula, variables)
     try:
-        term = translation.choice()
+        term = translator.conditional()
     except RecursionError:
-        raise NotCarried("its formula is nested too deeply.") from None
-    translation.expect("")
-    return term.number
+        raise Unsupported("its formula is nested too deeply.") from None
+    translator.expect("")
+    return term.as_number
 
 
-class _Translation:
+class _Translator:
+    """A recursive descent over the formula's tokens, from the loosest operator to the tightest."""
+
     def __init__(self, formula: str, variables: Mapping[str, str]) -> None:
         self.tokens, self.variables = deque([*_TOKEN.findall(formula), ""]), variables
 
-    def choice(self) -> _Term:
+    def conditional(self) -> _Term:
+        """Parses `a ? b : c`, or just `a`."""
         condition = self._binary(0)
         if not self._skip("?"):
             return condition
-        first = self.choice()
+        first = self.conditional()
         self.expect(":")
-        return _Term(f"if({condition.flag}, {first.number}, {self.choice().number})")
+        return _Term(f"if({condition.as_boolean}, {first.as_number}, {self.conditional().as_number})")
 
     def expect(self, token: str) -> None:
+        """Consumes `token`, where the empty one is the end."""
         if not self._skip(token):
-            raise self._stuck()
+            raise self._syntax_error()
 
     def _binary(self, level: int) -> _Term:
-        if level == len(_LEVELS):
+        if level == len(_OPERATORS_BY_PRECEDENCE):
             return self._signed()
         left, chained = self._binary(level + 1), False
-        while self.tokens[0] in _LEVELS[level]:
-            mark = self.tokens.popleft()
-            right, word = self._binary(level + 1), _SPELLINGS.get(mark, mark)
-            if mark in ("||", "&&"):
-                left = _Term(f"({left.flag}) {word} ({right.flag})", is_flag=True)
-            elif mark in _LEVELS[2]:
+        while self.tokens[0] in _OPERATORS_BY_PRECEDENCE[level]:
+            operator = self.tokens.popleft()
+            right, sql_operator = self._binary(level + 1), _SQL_OPERATORS.get(operator, operator)
+            if operator in ("||", "&&"):
+                left = _Term(f"({left.as_boolean}) {sql_operator} ({right.as_boolean})", is_boolean=True)
+            elif operator in _OPERATORS_BY_PRECEDENCE[2]:
                 # Two text columns would be compared as text, in which 1 is not 1.0.
-                cast = " + 0" if mark in ("==", "!=") and not re.fullmatch(_NUMBER, right.sql) else ""
-                left = _Term(f"{left.number}{cast} {word} {right.number}", is_flag=True)
+                cast = " + 0" if operator in ("==", "!=") and not re.fullmatch(_NUMBER, right.sql) else ""
+                left = _Term(f"{left.as_number}{cast} {sql_operator} {right.as_number}", is_boolean=True)
             else:
-                left = _Term(f"{left.sql if chained else left.operand} {word} {right.operand}", compound=True)
+                left = _Term(
+                    f"{left.sql if chained else left.as_operand} {sql_operator} {right.as_operand}",
+                    needs_parentheses=True,
+                )
             chained = True
         return left
 
     def _signed(self) -> _Term:
         if self._skip("-"):
-            return _Term(f"-{self._signed().operand}", compound=True)
+            return _Term(f"-{self._signed().as_operand}", needs_parentheses=True)
         if self._skip("+"):
             return self._signed()
         base = self._atom()
-        return _Term(f"pow({base.number}, {self._signed().number})") if self._skip("^") else base
+        return _Term(f"pow({base.as_number}, {self._signed().as_number})") if self._skip("^") else base
 
     def _atom(self) -> _Term:
         if self._skip("("):
-            inner = self.choice()
+            inner = self.conditional()
             self.expect(")")
             return inner
         token = self.tokens[0]
@@ -114,30 +137,34 @@ class _Translation:
         if token in _CONSTANTS or re.fullmatch(_NUMBER, token):
             return _Term(_CONSTANTS.get(token, self.tokens.popleft()))
         if token.isidentifier():
-            raise NotCarried(f"its formula names {token}, which is not among its variables.")
-        raise self._stuck()
+            raise Unsupported(f"its formula names {token}, which is not among its variables.")
+        raise self._syntax_error()
 
     def _call(self, name: str) -> _Term:
         self.expect("(")
-        terms = [] if self.tokens[0] == ")" else [self.choice()]
+        terms = [] if self.tokens[0] == ")" else [self.conditional()]
         while self._skip(","):
-            terms.append(self.choice())
+            terms.append(self.conditional())
         self.expect(")")
         if terms[1:] and name in ("min", "max"):
-            return _Term(f"{'least' if name == 'min' else 'greatest'}({', '.join(term.number for term in terms)})")
+            return _Term(f"{'least' if name == 'min' else 'greatest'}({', '.join(term.as_number for term in terms)})")
         if terms[1:] and name in ("sum", "avg"):
-            total = " + ".join(term.operand for term in terms)
-            return _Term(total if name == "sum" else f"({total}) / {len(terms)}", compound=True)
-        if (name, len(terms)) not in _FUNCTIONS:
-            raise NotCarried(f"expressions have nothing for its {name}(). Write it with `type: python`.")
-        return _Term(_FUNCTIONS[name, len(terms)].format(*(t.number if name in _SAME else t.operand for t in terms)))
+            total = " + ".join(term.as_operand for term in terms)
+            return _Term(total if name == "sum" else f"({total}) / {len(terms)}", needs_parentheses=True)
+        if (name, len(terms)) not in _FUNCTION_TEMPLATES:
+            raise Unsupported(f"expressions have nothing for its {name}(). Write it with `type: python`.")
+        return _Term(
+            _FUNCTION_TEMPLATES[name, len(terms)].format(
+                *(t.as_number if name in _SAME_NAME_FUNCTIONS else t.as_operand for t in terms)
+            )
+        )
 
     def _skip(self, token: str) -> bool:
-        found = self.tokens[0] == token
-        if found:
+        is_next = self.tokens[0] == token
+        if is_next:
             self.tokens.popleft()
-        return found
+        return is_next
 
-    def _stuck(self) -> NotCarried:
+    def _syntax_error(self) -> Unsupported:
         near = excerpt(self.tokens[0]) if self.tokens[0] else "its end"
-        return NotCarried(f"its formula cannot be put into Spark SQL at {near}.")
+        return Unsupported(f"its formula cannot be put into Spark SQL at {near}.")

@@ -1,4 +1,4 @@
-"""One TorchEasyRec feature as one of recmill's, for each kind of feature and each `fg_mode`."""
+"""Converts one TorchEasyRec feature to one of recmill's, for each kind of feature and each `fg_mode`."""
 
 from collections.abc import Callable
 
@@ -6,100 +6,109 @@ from features.columns.values import DEFAULT_SEPARATOR
 from features.operators.base import Feature
 from features.operators.registry import FEATURE_TYPES
 from features.runtime.errors import RecmillError, excerpt
-from recmill.drafting.tzrec.feature_configs.declaration import KINDS, Declared
-from recmill.drafting.tzrec.feature_configs.encodings import Spec, asset, default_numbers, normalizer, way_to_ids
+from recmill.drafting.tzrec.feature_configs.declaration import FEATURE_KINDS, DeclaredFeature
+from recmill.drafting.tzrec.feature_configs.encodings import default_numbers, id_encoding, normalizer, vocab_file_path
 from recmill.drafting.tzrec.feature_configs.formulas import as_sql
-from recmill.drafting.tzrec.message import Message, NotCarried
+from recmill.drafting.tzrec.message import Message, Unsupported
+from recmill.drafting.tzrec.pipeline_text import Spec
 
-_APPLIED_ALREADY = (
-    *(field for kind in KINDS.values() for field in kind.inputs),
+_FIELDS_APPLIED_BEFORE_ENCODING = (
+    *(field for kind in FEATURE_KINDS.values() for field in kind.inputs),
     *("separator", "normalizer", "combiner", "method", "value_map", "value_separator", "kv_delimiter", "fill_missing"),
     *("need_discrete", "need_key", "show_pkey", "show_skey", "text_normalizer", "tokenizer_type", "sequence_fields"),
     *("operator_name", "operator_lib_file", "operator_params", "is_op_thread_safe"),
 )
 
 
-def checked(spec: Spec) -> Feature:
+def parse_feature(spec: Spec) -> Feature:
+    """Validates a converted feature. Raises Unsupported if recmill refuses it."""
     try:
         return FEATURE_TYPES[spec["type"]].parse(spec)
     except RecmillError as error:
-        raise NotCarried(f"recmill refuses it: {error}") from None
+        raise Unsupported(f"recmill refuses it: {error}") from None
 
 
-def from_raw_columns(declared: Declared, inputs: list[str]) -> Spec:
+def from_raw_columns(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     """FG_DAG and FG_NORMAL: recmill computes the feature. `inputs` are as a pipeline file names them."""
     feature, kind = declared.message, declared.kind
     spec: Spec = {"type": kind.type, "input": inputs if inputs[1:] else inputs[0]}
-    spec |= _OWN_OPTIONS.get(kind.type, lambda *_: {})(declared, inputs)
+    spec |= _OPTIONS_BY_TYPE.get(kind.type, lambda *_: {})(declared, inputs)
     if kind.type == "expr":
         del spec["input"]
     if (separator := feature.text("separator", DEFAULT_SEPARATOR)) != DEFAULT_SEPARATOR:
         spec["separator"] = separator
-    spec |= {} if kind.type == "tokenize" else way_to_ids(feature)
-    feature.settle("fg_encoded_default_value")
+    spec |= {} if kind.type == "tokenize" else id_encoding(feature)
+    feature.mark_read("fg_encoded_default_value")
     discrete = _gives_ids(declared, spec)
     if feature.flag("need_discrete") and not discrete:
         spec["need_discrete"] = discrete = True
     if discrete and kind.type == "lookup":
         spec.pop("combiner", None)  # ids are not combined
-    default = feature.text("default_value", kind.default) or "0" * declared.is_sequence
+    default = feature.text("default_value", kind.default) or ("0" if declared.is_sequence else "")
     spec |= {} if discrete else normalizer(feature)
-    return _completed(declared, spec, discrete, "default_value", default)
+    return _with_default_and_width(declared, spec, discrete, "default_value", default)
 
 
-def from_own_column(declared: Declared, mode: str, separator: str) -> Spec:
+def from_encoded_column(declared: DeclaredFeature, mode: str, separator: str) -> Spec:
     """FG_NONE and FG_BUCKETIZE: a column of the feature's name has its rows, or its values before any buckets."""
     feature = declared.message
-    feature.settle(*_APPLIED_ALREADY)
+    feature.mark_read(*_FIELDS_APPLIED_BEFORE_ENCODING)
     if declared.kind.type == "tokenize":
-        way = {"num_buckets": checked({"type": "tokenize", "input": "x"} | _tokenize(declared, [])).table_rows}
+        encoding = {
+            "num_buckets": parse_feature({"type": "tokenize", "input": "x"} | _tokenize(declared, [])).table_rows
+        }
     elif mode == "FG_NONE":
-        way = _rows_as_ids(feature)
+        encoding = _rows_as_ids(feature)
     else:
-        way = way_to_ids(feature)
-    discrete = _gives_ids(declared, way)
-    spec: Spec = {"type": "id" if discrete else "raw", "input": declared.name} | way
-    spec |= _id(declared, []) | ({"separator": separator} if discrete or feature.count("value_dim", 1) != 1 else {})
+        encoding = id_encoding(feature)
+    discrete = _gives_ids(declared, encoding)
+    spec: Spec = {"type": "id" if discrete else "raw", "input": declared.name} | encoding
+    spec |= _id(declared, []) | ({"separator": separator} if discrete or feature.integer("value_dim", 1) != 1 else {})
     if mode == "FG_NONE":
-        feature.settle("default_value")
+        feature.mark_read("default_value")
         default = feature.text("fg_encoded_default_value", "" if discrete else "0")
         if discrete and separator in default:
-            feature.note("A default is one id: the first of these.", "fg_encoded_default_value")
+            feature.add_note("A default is one id: the first of these.", "fg_encoded_default_value")
             default = default.split(separator)[0]
-        return _completed(declared, spec, discrete, "fg_encoded_default_value", default)
-    feature.settle("fg_encoded_default_value")
-    return _completed(declared, spec, discrete, "default_value", feature.text("default_value", declared.kind.default))
+        return _with_default_and_width(declared, spec, discrete, "fg_encoded_default_value", default)
+    feature.mark_read("fg_encoded_default_value")
+    return _with_default_and_width(
+        declared, spec, discrete, "default_value", feature.text("default_value", declared.kind.default)
+    )
 
 
 def _rows_as_ids(feature: Message) -> Spec:
+    """With FG_NONE the column holds table rows already, so only their count is carried over."""
     if feature.has("zch", "dynamicemb"):
-        return way_to_ids(feature)
-    unknown_row = feature.count("default_bucketize_value", 0)
+        return id_encoding(feature)
+    unknown_row = feature.integer("default_bucketize_value", 0)
     boundaries = feature.numbers("boundaries")  # each makes a row, even one that is repeated
-    if boundaries or not (way := way_to_ids(feature)):
+    if boundaries or not (encoding := id_encoding(feature)):
         return {"num_buckets": len(boundaries) + 1} if boundaries else {}
     feature.notes.clear()  # they are about numbering the words, which is done already
-    return {"num_buckets": max(checked({"type": "id", "input": "x"} | way).table_rows or 0, unknown_row + 1)}
+    return {"num_buckets": max(parse_feature({"type": "id", "input": "x"} | encoding).table_rows or 0, unknown_row + 1)}
 
 
-def _gives_ids(declared: Declared, spec: Spec) -> bool:
-    ways = {"zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file"}
-    return "boundaries" not in spec and (declared.kind.gives_ids or bool(ways & spec.keys()))
+def _gives_ids(declared: DeclaredFeature, spec: Spec) -> bool:
+    id_encodings = {"zch", "hash_bucket_size", "num_buckets", "vocab_list", "vocab_dict", "vocab_file"}
+    return "boundaries" not in spec and (declared.kind.gives_ids or bool(id_encodings & spec.keys()))
 
 
-def _completed(declared: Declared, spec: Spec, discrete: bool, default_field: str, default: str) -> Spec:
+def _with_default_and_width(
+    declared: DeclaredFeature, spec: Spec, discrete: bool, default_field: str, default: str
+) -> Spec:
     feature = declared.message
-    feature.settle("fg_value_type")  # only a hint for speed
+    feature.mark_read("fg_value_type")  # only a hint for speed
     if "hash_bucket_size" in spec:
-        feature.note("recmill has another hash function, so other ids collide.", "hash_bucket_size")
+        feature.add_note("recmill has another hash function, so other ids collide.", "hash_bucket_size")
     if discrete:
         first_only = declared.is_sequence or spec["type"] in ("lookup", "match")
-        if feature.count("value_dim", int(first_only)) and spec["type"] != "tokenize":
-            feature.note("Where a cell or a step has several ids, recmill takes them all.", "value_dim")
+        if feature.integer("value_dim", int(first_only)) and spec["type"] != "tokenize":
+            feature.add_note("Where a cell or a step has several ids, recmill takes them all.", "value_dim")
         return spec | ({"default": default} if default else {})
-    if (width := feature.count("value_dim", 1)) > 1:
+    if (width := feature.integer("value_dim", 1)) > 1:
         if spec["type"] == "expr":
-            raise NotCarried("an expression gives one number, not a vector.")
+            raise Unsupported("an expression gives one number, not a vector.")
         spec["value_dim"] = width
     if not default:
         return spec | ({"default": None} if "boundaries" in spec else {})
@@ -108,7 +117,7 @@ def _completed(declared: Declared, spec: Spec, discrete: bool, default_field: st
     return spec | ({"default": numbers} if numbers else {})
 
 
-def _id(declared: Declared, inputs: list[str]) -> Spec:
+def _id(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     return {"weighted": True} if declared.message.flag("weighted") else {}
 
 
@@ -117,67 +126,71 @@ def _combiner(feature: Message) -> Spec:
     return {} if combiner in ("sum", "") else {"combiner": combiner}
 
 
-def _without_prefixes(feature: Message, *flags: str) -> None:
+def _note_dropped_prefixes(feature: Message, *flags: str) -> None:
     for name in filter(feature.flag, flags):
-        feature.note("The id is the value alone, without its key. A combo of the key and this has both.", name)
+        feature.add_note("The id is the value alone, without its key. A combo of the key and this has both.", name)
 
 
-def _lookup(declared: Declared, inputs: list[str]) -> Spec:
+def _lookup(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
-    _without_prefixes(feature, "need_key")
-    if feature.text("value_separator", ",") != "," and feature.count("value_dim", 1) > 1:
-        raise NotCarried("the numbers of a vector in a map must be separated by commas.")
+    _note_dropped_prefixes(feature, "need_key")
+    if feature.text("value_separator", ",") != "," and feature.integer("value_dim", 1) > 1:
+        raise Unsupported("the numbers of a vector in a map must be separated by commas.")
     if feature.text("separator", DEFAULT_SEPARATOR) != DEFAULT_SEPARATOR:
-        feature.note("recmill cuts a map that is text at this separator too, and not only the keys.", "separator")
+        feature.add_note("recmill cuts a map that is text at this separator too, and not only the keys.", "separator")
     return _combiner(feature)
 
 
-def _match(declared: Declared, inputs: list[str]) -> Spec:
-    _without_prefixes(declared.message, "show_pkey", "show_skey")
+def _match(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+    _note_dropped_prefixes(declared.message, "show_pkey", "show_skey")
     return {}
 
 
-def _expr(declared: Declared, inputs: list[str]) -> Spec:
+def _expr(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
     variables = {name: reference for (_, name), reference in zip(declared.inputs, inputs, strict=True)}
     formula = _custom_formula(feature) if feature.name.endswith("custom_feature") else feature.text("expression")
-    feature.note("A variable must be one number. A missing one, or a division by zero, can give the default.")
+    feature.add_note("A variable must be one number. A missing one, or a division by zero, can give the default.")
     return {"expr": as_sql(formula, variables)}
 
 
 def _custom_formula(feature: Message) -> str:
     """Of the compiled operators, SeqExpr is a formula under another name."""
     operator, parameters = feature.text("operator_name"), feature.child("operator_params")
-    formulas = parameters.peek("string_value")
-    if operator != "SeqExpr" or parameters.peek("key") != ["formula"] or formulas in ([], ["spherical_distance"]):
-        raise NotCarried(f"{excerpt(operator)} is a compiled operator. Write it again with `type: python`.")
-    feature.settle("operator_params", "operator_lib_file", "is_op_thread_safe")
+    formulas = parameters.find_values("string_value")
+    if (
+        operator != "SeqExpr"
+        or parameters.find_values("key") != ["formula"]
+        or formulas in ([], ["spherical_distance"])
+    ):
+        raise Unsupported(f"{excerpt(operator)} is a compiled operator. Write it again with `type: python`.")
+    feature.mark_read("operator_params", "operator_lib_file", "is_op_thread_safe")
     return formulas[0]
 
 
-def _tokenize(declared: Declared, inputs: list[str]) -> Spec:
+def _tokenize(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
     # Any other name would be looked for on the Hugging Face Hub.
     if feature.text("tokenizer_type", "bpe") != "bpe" or not feature.text("vocab_file").endswith(".json"):
-        raise NotCarried("recmill reads only a Hugging Face tokenizer, from a .json file.")
+        raise Unsupported("recmill reads only a Hugging Face tokenizer, from a .json file.")
     if inputs:
-        feature.note("A text gives at most max_length (512) tokens.")
-    return {"tokenizer": str(asset(feature))}
+        feature.add_note("A text gives at most max_length (512) tokens.")
+    return {"tokenizer": str(vocab_file_path(feature))}
 
 
-def _kv_dot(declared: Declared, inputs: list[str]) -> Spec:
-    if declared.message.peek("kv_delimiter") not in ([], [":"]):
-        raise NotCarried("in recmill, a colon stands between a key and its value.")
-    declared.message.settle("kv_delimiter")
+def _kv_dot(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+    if declared.message.find_values("kv_delimiter") not in ([], [":"]):
+        raise Unsupported("in recmill, a colon stands between a key and its value.")
+    declared.message.mark_read("kv_delimiter")
     return {}
 
 
-def _combine(declared: Declared, inputs: list[str]) -> Spec:
+def _combine(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     values = {entry.text("key"): entry.number("value") for entry in declared.message.children("value_map")}
     return _combiner(declared.message) | ({"value_map": values} if values else {})
 
 
-_OWN_OPTIONS: dict[str, Callable[[Declared, list[str]], Spec]] = {
+_OPTIONS_BY_TYPE: dict[str, Callable[[DeclaredFeature, list[str]], Spec]] = {
     "id": _id,
     "lookup": _lookup,
     "match": _match,

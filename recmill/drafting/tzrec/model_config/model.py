@@ -1,57 +1,60 @@
-"""`model_config` as the `model:` section."""
+"""Converts TorchEasyRec's `model_config` to the `model:` section."""
 
-from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.feature_configs.feature_list import FeatureList
-from recmill.drafting.tzrec.feature_configs.operators import checked
+from recmill.drafting.tzrec.feature_configs.operators import parse_feature
 from recmill.drafting.tzrec.message import Message
 from recmill.drafting.tzrec.model_config.architectures import ARCHITECTURES
-from recmill.drafting.tzrec.model_config.groups import Groups
-from recmill.drafting.tzrec.model_config.mlps import Layers
-from recmill.drafting.tzrec.model_config.retrieval import MATCHING, Matching
-from recmill.drafting.tzrec.model_config.tasks import Objectives
+from recmill.drafting.tzrec.model_config.groups import FeatureGroups
+from recmill.drafting.tzrec.model_config.mlps import MlpConverter
+from recmill.drafting.tzrec.model_config.retrieval import RETRIEVAL_TYPES, RetrievalConverter
+from recmill.drafting.tzrec.model_config.tasks import TaskConverter
+from recmill.drafting.tzrec.pipeline_text import Spec
 
-_BESIDE_THE_MODEL = ("feature_groups", "losses", "metrics", "train_metrics", "variational_dropout")
+_NON_MODEL_BLOCKS = ("feature_groups", "losses", "metrics", "train_metrics", "variational_dropout")
 
 
-def convert_model(config: Message, features: FeatureList, objectives: Objectives) -> Spec:
-    """Also settles which features are stubs, and which share a table."""
-    names = [each.name for each in config.fields if isinstance(each, Message) and each.name not in _BESIDE_THE_MODEL]
-    model = config.one_of(known := [*ARCHITECTURES, *MATCHING]) or config.one_of(names)
+def convert_model(config: Message, features: FeatureList, tasks: TaskConverter) -> Spec:
+    """The section. It also decides which features are stubs and which share a table, and fills in `tasks`."""
+    names = [
+        entry.name for entry in config.fields if isinstance(entry, Message) and entry.name not in _NON_MODEL_BLOCKS
+    ]
+    known = [*ARCHITECTURES, *RETRIEVAL_TYPES]
+    model = config.one_of(known) or config.one_of(names)
     if model is None or model.name not in known:
-        return _stand_in(config, model, features, objectives)
-    groups, layers = Groups(config, features), Layers()
-    if retrieves := model.name in MATCHING:
-        spec = Matching(model, groups, layers, objectives).convert() | layers.style()
+        return _fallback_deepfm(config, model, features, tasks)
+    groups, mlps = FeatureGroups(config, features), MlpConverter()
+    if is_retrieval := model.name in RETRIEVAL_TYPES:
+        spec = RetrievalConverter(model, groups, mlps, tasks).convert() | mlps.shared_settings()
     else:
-        spec = ARCHITECTURES[model.name](model, groups, layers) | layers.style()
-    groups.drop_others()
-    features.finish(groups.read, groups.stepped)
-    model.note("Trained weights are not carried over. Layers start from other values, and may differ in details.")
+        spec = ARCHITECTURES[model.name](model, groups, mlps) | mlps.shared_settings()
+    groups.discard_unread()
+    features.finish(groups.read, groups.read_by_step)
+    model.add_note("Trained weights are not carried over. Layers start from other values, and may differ in details.")
     if groups.sequences:
-        model.note("A feature has one table, where TorchEasyRec has another for its use with sequences.")
+        model.add_note("A feature has one table, where TorchEasyRec has another for its use with sequences.")
 
     spec = {"type": spec["type"], "embedding_dim": features.embedding_dim()} | spec
-    if retrieves:
-        spec["label"] = next(iter(objectives.labels.values()))
+    if is_retrieval:
+        spec["label"] = next(iter(tasks.labels.values()))
     elif towers := model.children("task_towers"):
-        spec |= objectives.several(config, towers)
+        spec |= tasks.convert_task_towers(config, towers)
     else:
-        spec |= objectives.single(config)
-    if spec["type"] not in ("multi_tower", "pepnet", *MATCHING) and "groups" in spec:
+        spec |= tasks.convert_single_task(config)
+    if spec["type"] not in ("multi_tower", "pepnet", *RETRIEVAL_TYPES) and "groups" in spec:
         # A group of everything is the default, and DeepFM has a faster kernel without any.
-        everything = set(features.stored(groups.read - groups.stepped)) | groups.sequences.keys()
+        everything = set(features.stored(groups.read - groups.read_by_step)) | groups.sequences.keys()
         numbers = {
             features.names[name]
-            for name, own in features.specs.items()
-            if _gives_numbers(own) and not features.declared[name].message.has("autodis", "mlp")
+            for name, feature_spec in features.specs.items()
+            if _gives_numbers(feature_spec) and not features.declared[name].message.has("autodis", "mlp")
         }
         spec["groups"] = {
-            name: own
-            for name, own in spec["groups"].items()
-            if everything - set(own) - (numbers if name in ("fm", "cin") else set())
+            name: members
+            for name, members in spec["groups"].items()
+            if everything - set(members) - (numbers if name in ("fm", "cin") else set())
         }
     parts = {
-        "groups": {name: own for name, own in spec.pop("groups", {}).items() if own},
+        "groups": {name: members for name, members in spec.pop("groups", {}).items() if members},
         "sequences": groups.sequences,
         "number_embeddings": _number_embeddings(features),
         "selection": _selection(config),
@@ -60,28 +63,28 @@ def convert_model(config: Message, features: FeatureList, objectives: Objectives
 
 
 def _gives_numbers(spec: Spec) -> bool:
-    return not checked(spec).table_rows
+    return not parse_feature(spec).table_rows
 
 
-def _stand_in(config: Message, model: Message | None, features: FeatureList, objectives: Objectives) -> Spec:
-    known = "recmill does not have this model" if model else "It names no model"
-    config.settle(*_BESIDE_THE_MODEL, "num_class")
-    (model or config).drop(
-        f"{known}. In its place, deepfm learns the first label from all features, and takes the mean of a sequence. "
+def _fallback_deepfm(config: Message, model: Message | None, features: FeatureList, tasks: TaskConverter) -> Spec:
+    problem = "recmill does not have this model" if model else "It names no model"
+    config.mark_read(*_NON_MODEL_BLOCKS, "num_class")
+    (model or config).discard(
+        f"{problem}. In its place, deepfm learns the first label from all features, and takes the mean of a sequence. "
         "Its groups, losses and metrics are not carried over."
     )
     features.finish(features.declared, ())
     spec = {
         "type": "deepfm",
         "embedding_dim": features.embedding_dim(),
-        "label": next(iter(objectives.labels.values())),
+        "label": next(iter(tasks.labels.values())),
     }
     return spec | ({"number_embeddings": numbers} if (numbers := _number_embeddings(features)) else {})
 
 
 def _number_embeddings(features: FeatureList) -> list[Spec]:
     """Features that are embedded alike have one entry."""
-    found: dict[str, Spec] = {}
+    entries: dict[str, Spec] = {}
     for name in (name for name, spec in features.specs.items() if features.stored([name]) and _gives_numbers(spec)):
         if (block := features.declared[name].message.one_of(("autodis", "mlp"))) is None:
             continue
@@ -89,17 +92,17 @@ def _number_embeddings(features: FeatureList) -> list[Spec]:
         if block.name == "autodis":
             options = {
                 "type": "autodis",
-                "buckets": max(2, block.count("num_channels")),
+                "buckets": max(2, block.integer("num_channels")),
                 "temperature": block.number("temperature", 0.1),
                 "skip": block.number("keep_prob", 0.8),
             }
-        found.setdefault(str(options), options | {"features": []})["features"].append(features.names[name])
-    return list(found.values())
+        entries.setdefault(str(options), options | {"features": []})["features"].append(features.names[name])
+    return list(entries.values())
 
 
 def _selection(config: Message) -> Spec:
     if not config.has("variational_dropout"):
         return {}
     dropout = config.child("variational_dropout")
-    dropout.usual(embedding_wise_variational_dropout=False)
+    dropout.accept_defaults(embedding_wise_variational_dropout=False)
     return {"penalty": penalty} if (penalty := dropout.number("regularization_lambda", 0.01)) else {}

@@ -1,18 +1,20 @@
-"""A retrieval model's sampler and `in_batch_negative` as `retrieval.negatives`."""
+"""Converts a TorchEasyRec retrieval model's sampler and `in_batch_negative` to `retrieval.negatives`."""
 
 from statistics import median_high
 
-from recmill.drafting.tzrec.feature_configs.encodings import Spec
 from recmill.drafting.tzrec.message import Message
+from recmill.drafting.tzrec.pipeline_text import Spec
 
-_WEIGHTED = ("negative_sampler", "hard_negative_sampler")
-SAMPLERS = (*_WEIGHTED, "negative_sampler_v2", "hard_negative_sampler_v2", "tdm_sampler")
+_WEIGHTED_SAMPLERS = ("negative_sampler", "hard_negative_sampler")
+SAMPLERS = (*_WEIGHTED_SAMPLERS, "negative_sampler_v2", "hard_negative_sampler_v2", "tdm_sampler")
 _LEVELS_IN_A_LEAF = 4
-_OWN_CATALOGUE = (
+_CATALOGUE_REASON = (
     "The catalogue has the events' items, each with the columns of its last event. For items that have no events, "
     "join a table of them in source.joins."
 )
-_REASONS = dict.fromkeys(("input_path", "item_input_path", "attr_fields", "attr_delimiter"), _OWN_CATALOGUE) | {
+_REASONS_FOR_UNUSED_FIELDS = dict.fromkeys(
+    ("input_path", "item_input_path", "attr_fields", "attr_delimiter"), _CATALOGUE_REASON
+) | {
     "user_input_path": "The users are those of the events.",
     "pos_edge_input_path": "Only the items that a user chose in the same batch are kept from its negatives.",
     "num_eval_sample": "recmill evaluates against the whole catalogue.",
@@ -24,43 +26,48 @@ _REASONS = dict.fromkeys(("input_path", "item_input_path", "attr_fields", "attr_
 
 
 def convert_negatives(model: Message, sampler: Message | None) -> Spec:
-    """Empty for recmill's defaults."""
-    in_batch, drawn = model.flag("in_batch_negative"), sampler.count("num_sample", 0) if sampler else 0
+    """The `retrieval.negatives` section, which is empty for recmill's defaults."""
+    in_batch, sampled_count = model.flag("in_batch_negative"), sampler.integer("num_sample", 0) if sampler else 0
     if sampler:
-        for name in filter(sampler.has, _REASONS):
-            sampler.note(_REASONS[name], name)
-    if not (in_batch or drawn):
-        model.note("Items are compared with recmill's default negatives: the batch's, and uniform ones, with log Q.")
+        for name in filter(sampler.has, _REASONS_FOR_UNUSED_FIELDS):
+            sampler.add_note(_REASONS_FOR_UNUSED_FIELDS[name], name)
+    if not (in_batch or sampled_count):
+        model.add_note(
+            "Items are compared with recmill's default negatives: the batch's, and uniform ones, with log Q."
+        )
         return {}
-    spec: Spec = {"in_batch": in_batch, "uniform": drawn, "log_q": False}  # TorchEasyRec has no such correction
+    spec: Spec = {"in_batch": in_batch, "uniform": sampled_count, "log_q": False}  # TorchEasyRec has no such correction
     if in_batch:
-        model.note("The items of all ranks are negatives, each once, and never a row's own.", "in_batch_negative")
-    if sampler and drawn:
-        sampler.note("All ranks share one draw of this many, which may have items of the batch.", "num_sample")
-        if sampler.name in _WEIGHTED:
-            sampler.note("Items are drawn uniformly, not by their weights. `popular` draws them by their events.")
+        model.add_note("The items of all ranks are negatives, each once, and never a row's own.", "in_batch_negative")
+    if sampler and sampled_count:
+        sampler.add_note("All ranks share one draw of this many, which may have items of the batch.", "num_sample")
+        if sampler.name in _WEIGHTED_SAMPLERS:
+            sampler.add_note("Items are drawn uniformly, not by their weights. `popular` draws them by their events.")
     return spec
 
 
 def hard_negatives(sampler: Message) -> Spec:
-    name, count = "hard_neg_edge_input_path", sampler.count("num_hard_sample")
+    """The `retrieval.negatives.hard` section, which is empty if recmill cannot read the sampler's edges."""
+    name, count = "hard_neg_edge_input_path", sampler.integer("num_hard_sample")
     path, delimiter = sampler.text(name), sampler.text("field_delimiter", "\t")
     if path.startswith("odps://") or "," in path or not count:
         why = "recmill reads one path, and no ODPS table" if count else "num_hard_sample is 0"
-        sampler.note(f"There are no hard negatives, as {why}. Name a file of them in retrieval.negatives.hard.", name)
+        sampler.add_note(
+            f"There are no hard negatives, as {why}. Name a file of them in retrieval.negatives.hard.", name
+        )
         return {}
-    sampler.note("Its edges count alike, whatever their weights.", name)
+    sampler.add_note("Its edges count alike, whatever their weights.", name)
     # Its header, such as `userid:int64`, is then read as an edge between two ids that no event has.
     columns = [sampler.text("user_id_field"), sampler.text("item_id_field"), "edge_weight"]
     return {"path": path, "format": "csv", "delimiter": delimiter, "columns": columns, "count": count}
 
 
 def tree_options(sampler: Message) -> Spec:
-    """`layer_num_sample` has a count for each level, from the root to the items."""
-    if not (counts := sampler.counts("layer_num_sample")[1:]):
+    """TDM's `depth` and `level_negatives`, from `layer_num_sample`: a count for each level, root first."""
+    if not (counts := sampler.integers("layer_num_sample")[1:]):
         return {}
     depth, negatives = min(max(len(counts) - _LEVELS_IN_A_LEAF, 1), 22), max(median_high(counts), 1)
-    sampler.note(
+    sampler.add_note(
         f"The tree is binary and a leaf holds several items, so its depth is {depth}. Each level has the median "
         f"number of negatives, {negatives}.",
         "layer_num_sample",

@@ -32,12 +32,12 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, cont
             port, "/predict", {"context": BRINGS | {"seen_item": "t1"}, "candidates": CANDIDATES}
         )
     assert (status, refusal["field"]) == (422, "seen_item")
-    assert {tuple(mask.candidates.tolist()) for mask in masks} == {(TRACKS,)}
+    assert {tuple(mask.candidate_counts.tolist()) for mask in masks} == {(TRACKS,)}
     if name == "ultra" and context is BRINGS:  # two of context, 4 events of each action, and then the last 2 events
         assert [int(mask.lengths) - TRACKS - 2 <= most for mask, most in zip(masks, (8, 8, 2), strict=False)] == [
             True
         ] * 3
-        assert (masks[0].window, masks[0].first, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACKS)
+        assert (masks[0].window, masks[0].global_tokens, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACKS)
 
 
 def test_one_retrieves_and_the_other_ranks(learnt, library):

@@ -1,7 +1,6 @@
 """A request is scored with the point-in-time values that training gives such a row, or not at all."""
 
 import json
-import shutil
 import sys
 
 import mlflow.pyfunc
@@ -16,7 +15,7 @@ from recmill.api import commands
 from tests.support.models import registered_model
 from tests.support.project import DAY3, MIDNIGHT, Project
 from tests.support.servers import http_request, server_thread
-from tests.support.simulated.market import random_rows
+from tests.support.simulated.market import market_rows, random_rows
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
@@ -27,6 +26,8 @@ from trainer.serving.stored.items import ExportedItems
 from trainer.tracking.registry import connected
 
 DAY = 86_400
+
+
 PER_EVENT = {
     "user": {"type": "id", "zch": {"size": 16}},
     "item": {"type": "id", "zch": {"size": 64}},
@@ -35,18 +36,28 @@ PER_EVENT = {
     "fame": {"type": "expr", "expr": "views / 10"},
     "price": {"type": "sum", "by": "user", "refresh": "event", "normalizer": "log1p"},  # named as its column is
 }
+
+
 LOG = [{name: row[name] for name in ("user", "item", "price", "ts", "clicked")} for row in random_rows(0, 300, 2)]
+
+
 NEXT_DAY = {"user": 1, "item": 2, "ts": MIDNIGHT + 2 * DAY + 3600}
+
+
 FRESH = {"views": 9, "feature:price": 4.5}
 
 
 @pytest.fixture(scope="module")
-def per_event(spark, built, tmp_path_factory):
-    """The project, its training's result and its model."""
-    project = Project(tmp_path_factory.mktemp("per_event"))
-    shutil.copy(built.folder / "mlflow.db", project.folder)
-    project.write("log.parquet", pa.Table.from_pylist(LOG))
-    project.configure(source={"path": "log.parquet", "time": "ts"}, features=PER_EVENT, train={"batch_size": 32}).fg()
+def per_event(build_store_once):
+    """A project with features that have `refresh: event`, its training's result, and its model."""
+
+    def write_project(folder):
+        project = Project(folder)
+        project.write("log.parquet", pa.Table.from_pylist(LOG))
+        source = {"path": "log.parquet", "time": "ts"}
+        return project.configure(source=source, features=PER_EVENT, train={"batch_size": 32})
+
+    project = build_store_once("per_event", write_project)
     result = project.train()
     return project, result, registered_model(project, result)
 
@@ -90,8 +101,8 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
 
 def test_the_server_asks_for_event_features(per_event):
     project, _, model = per_event
-    follower = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
-    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
+    reloader = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
+    with server_thread(make_app(ScoringService(reloader, ServeSpec(), None))) as port:
         for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
             status, refusal = http_request(port, "/predict", {"rows": rows})
             assert (status, refusal["row"], refusal["field"]) == (422, len(rows) - 1, "views")
@@ -110,24 +121,24 @@ def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_e
 @pytest.fixture(scope="module")
 def last_day(market, champion):
     """The raw rows of the day that the champion's state is of, and their scores from the values that Spark stored."""
-    rows = [row for row in random_rows(0, 800, 4) if 2 * DAY <= row["ts"] - MIDNIGHT < 3 * DAY]
+    rows = [row for row in market_rows() if 2 * DAY <= row["ts"] - MIDNIGHT < 3 * DAY]
     stored = pq.read_table(market.folder / f"store/features/dt={DAY3}").sort_by("__row_id")
     return rows, champion.predict_stored(stored)["score"].to_numpy()
 
 
-def by_every_way(model, rows):
-    """A request with a row that has no key takes the server's general way, so each row is also sent alone."""
-    shortcut, limits = FastPath(model.inputs, model.maps), ServeSpec()
+def scores_on_every_path(model, rows):
+    """A request with a row that has no key misses the fast path, so each row is also sent alone."""
+    fast_path, limits = FastPath(model.inputs, model.maps), ServeSpec()
 
-    def served(some):
-        return score_request(model, shortcut, json.dumps({"rows": some}).encode(), limits)["click"]
+    def served(request_rows):
+        return score_request(model, fast_path, json.dumps({"rows": request_rows}).encode(), limits)["click"]
 
     return [model.predict(rows)["score"], served(rows), np.concatenate([served([row]) for row in rows])]
 
 
 def test_rows_of_the_states_own_day_are_scored_without_that_days_events(champion, last_day):
     rows, expected = last_day
-    for scores in by_every_way(champion, rows[::8]):
+    for scores in scores_on_every_path(champion, rows[::8]):
         np.testing.assert_allclose(scores, expected[::8], rtol=0, atol=1e-5)
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*would leak their future"):
         champion.predict([rows[0] | {"ts": MIDNIGHT + 2 * DAY - 1}])
@@ -137,18 +148,18 @@ def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion
     rows = last_day[0][::16]
     for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
         monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
-        timeless = [row | {"ts": None} for row in rows]
+        without_times = [row | {"ts": None} for row in rows]
         # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
-        stamped = champion.examples(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
-        stamped.bags["hour"] = champion.examples(pa.Table.from_pylist(timeless)).bags["hour"]
-        for scores in by_every_way(champion, timeless):
+        stamped = champion.featurize(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
+        stamped.bags["hour"] = champion.featurize(pa.Table.from_pylist(without_times)).bags["hour"]
+        for scores in scores_on_every_path(champion, without_times):
             np.testing.assert_allclose(scores, champion.score_columns(stamped)["score"], rtol=0, atol=1e-5)
 
 
-def test_the_servers_prepared_values_wait_for_the_end_of_the_states_day(per_event, monkeypatch):
+def test_precomputed_values_are_used_only_once_the_states_day_has_ended(per_event, monkeypatch):
     model, row = per_event[2], {"user": 1, "item": 2} | FRESH
     for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
         monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
         visits = sum(other["user"] == 1 and other["ts"] < MIDNIGHT + day * DAY for other in LOG)
-        for scores in by_every_way(model, [row]):
+        for scores in scores_on_every_path(model, [row]):
             np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

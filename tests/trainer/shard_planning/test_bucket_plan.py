@@ -1,3 +1,5 @@
+"""Shard plans are in proportion where there is room, and agree with exhaustive search where there is little."""
+
 from fractions import Fraction
 from itertools import product
 
@@ -11,7 +13,7 @@ from trainer.shard_planning.bucket_plan import DoesNotFit, TableBuckets, plan_sh
 GIB = 2**30
 
 
-def some_tables(most, buckets, size):
+def table_lists(most, buckets, size):
     return st.lists(st.builds(TableBuckets, st.integers(1, buckets), st.integers(1, size)), min_size=1, max_size=most)
 
 
@@ -24,8 +26,8 @@ def bytes_on(tables, counts):
 def within_one_bucket(tables, counts, memories):
     return all(
         abs(count - Fraction(table.count * memory, sum(memories))) < 1
-        for table, own in zip(tables, counts, strict=True)
-        for count, memory in zip(own, memories, strict=True)
+        for table, by_device in zip(tables, counts, strict=True)
+        for count, memory in zip(by_device, memories, strict=True)
     )
 
 
@@ -54,7 +56,7 @@ def test_memory_outranks_proportion():
         [[0, 1], [10, 0]],
     )
     unlike = [TableBuckets(1, 4), TableBuckets(3, 9_821_341_727), TableBuckets(5, 535_869_225)]
-    assert [own[2] for own in plan_shards(unlike, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
+    assert [by_device[2] for by_device in plan_shards(unlike, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
     assert plan_shards([TableBuckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
 
 
@@ -68,14 +70,14 @@ def test_a_refusal_names_the_shortfall():
 
 
 @settings(max_examples=300)
-@given(some_tables(12, 1024, GIB), st.lists(st.sampled_from([0, 11, 16, 24, 40, 80]), min_size=1, max_size=9))
+@given(table_lists(12, 1024, GIB), st.lists(st.sampled_from([0, 11, 16, 24, 40, 80]), min_size=1, max_size=9))
 def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
     memories = [size * 2**44 for size in [*sizes, 40]]
     counts = plan_shards(tables, memories)
-    assert [sum(own) for own in counts] == [table.count for table in tables]
+    assert [sum(by_device) for by_device in counts] == [table.count for table in tables]
     assert within_one_bucket(tables, counts, memories)
-    for own, memory in product(counts, memories):
-        equals = [count for count, other in zip(own, memories, strict=True) if other == memory]
+    for by_device, memory in product(counts, memories):
+        equals = [count for count, other in zip(by_device, memories, strict=True) if other == memory]
         assert max(equals) - min(equals) <= 1
     total = sum(table.count * table.bucket_bytes for table in tables)
     for load, memory in zip(bytes_on(tables, counts), memories, strict=True):
@@ -83,7 +85,7 @@ def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
 
 
 @settings(max_examples=200)
-@given(some_tables(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
+@given(table_lists(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
 def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, percent):
     total, weights = sum(table.count * table.bucket_bytes for table in tables), [*weights, 3]
     memories = [-(-total * percent * weight // (100 * sum(weights))) for weight in weights]
@@ -91,7 +93,10 @@ def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, perc
     def lacking(counts):
         return sum(max(0, load - memory) for load, memory in zip(bytes_on(tables, counts), memories, strict=True))
 
-    ways = ([own for own in product(range(t.count + 1), repeat=len(memories)) if sum(own) == t.count] for t in tables)
+    ways = (
+        [by_device for by_device in product(range(t.count + 1), repeat=len(memories)) if sum(by_device) == t.count]
+        for t in tables
+    )
     every = {counts: lacking(counts) for counts in product(*ways)}
     if least := min(every.values()):
         with pytest.raises(DoesNotFit) as refusal:
@@ -105,13 +110,14 @@ def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, perc
 
 
 @settings(max_examples=25)
-@given(some_tables(6, 64, GIB), st.lists(st.integers(1, 8), min_size=2, max_size=4))
+@given(table_lists(6, 64, GIB), st.lists(st.integers(1, 8), min_size=2, max_size=4))
 def test_large_tables_are_placed_to_the_byte_whenever_a_known_plan_fits(tables, weights):
     known = plan_shards(tables, [weight * 2**50 for weight in weights])
     memories = [
-        load + load // 100 for load in bytes_on(tables, [own[::-1] if n % 2 else own for n, own in enumerate(known)])
+        load + load // 100
+        for load in bytes_on(tables, [by_device[::-1] if n % 2 else by_device for n, by_device in enumerate(known)])
     ]
     counts = plan_shards(tables, memories)
-    assert [sum(own) for own in counts] == [table.count for table in tables]
+    assert [sum(by_device) for by_device in counts] == [table.count for table in tables]
     assert min(map(min, counts)) >= 0
     assert all(load <= memory for load, memory in zip(bytes_on(tables, counts), memories, strict=True))

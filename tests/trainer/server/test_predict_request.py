@@ -1,3 +1,5 @@
+"""POST /predict scores a row alike in every form of request, and names the row and the field of any fault."""
+
 import json
 
 import numpy as np
@@ -17,7 +19,10 @@ from trainer.server.predict_request import score_request
 from trainer.serving.inputs.fast_path import FastPath
 
 FIRST_DAY = MIDNIGHT + 3 * 86_400
-ODD = {
+
+
+# Unusual but valid values of each field.
+ODD_VALUES = {
     "user": [None, "", "?", "3", 3.0, 99],
     "item": [None, "05", "5", 5.0, 2**70, -1, "é", True],
     "price": [None, 3, "2.5", "?", 1e9, 0],
@@ -32,56 +37,65 @@ ODD = {
     "eager": [None, 0.5],
     "ts": [FIRST_DAY, FIRST_DAY + 86_400 * 2, "2025-03-04 10:00", None],
 }
-changes = st.fixed_dictionaries({}, optional={name: st.sampled_from(values) for name, values in ODD.items()})
+
+
+odd_fields = st.fixed_dictionaries({}, optional={name: st.sampled_from(values) for name, values in ODD_VALUES.items()})
 
 
 @pytest.fixture(scope="module")
-def ask(champion):
-    shortcut = FastPath(champion.inputs, champion.maps)
+def score_body(champion):
+    """A function from a body, as bytes or as an object, to the champion's scores. `fast` allows the fast path."""
+    fast_path = FastPath(champion.inputs, champion.maps)
 
-    def ask(body, quick=True, **limits):
+    def score(body, fast=True, **limits):
         encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return score_request(champion, shortcut if quick else None, encoded, ServeSpec(**limits))["click"]
+        return score_request(champion, fast_path if fast else None, encoded, ServeSpec(**limits))["click"]
 
-    return ask
+    return score
+
+
+def with_matching_mask(row):
+    """The feature `masked` needs one flag for each of the row's words."""
+    words = row["words"]
+    if isinstance(words, list):
+        return row | {"mask": [True] * len(words)}
+    return row | {"mask": "|".join("true" for word in (words or "").split("|") if word)}
+
+
+def as_table(row):
+    """In a table, a huge integer and a list of mixed types can only be text."""
+
+    def as_cell(value):
+        if type(value) is int and value > 2**62:
+            return str(value)
+        return ["a", "1"] if value == ["a", 1] else value
+
+    return pa.Table.from_pylist([{name: as_cell(value) for name, value in row.items()}])
 
 
 @settings(max_examples=30)
-@given(st.integers(0, 70), changes, st.lists(changes, max_size=2), st.sets(st.sampled_from([*ODD, "title", "trail"])))
-def test_a_rows_score_is_the_same_by_every_way_and_in_any_company(champion, ask, new_rows, start, all_, some, shared):
-    rows = [row | {"mask": None} | all_ | own for row, own in zip(new_rows[start:], [*some, {}, {}], strict=False)]
-    rows = [row | {"mask": None, "trail": rows[0]["trail"], "stays": rows[0]["stays"]} for row in rows]
-    rows = [
-        row
-        | {
-            "mask": [True] * len(w)
-            if isinstance(w := row["words"], list)
-            else "|".join("true" for _ in filter(None, (w or "").split("|")))
-        }
-        for row in rows
-    ]
-    context = {name: rows[0][name] for name in shared if all(name in row for row in rows)}
+@given(
+    start=st.integers(0, 70),
+    for_all=odd_fields,
+    for_first_rows=st.lists(odd_fields, max_size=2),
+    in_context=st.sets(st.sampled_from([*ODD_VALUES, "title", "trail"])),
+)
+def test_a_rows_score_is_the_same_on_every_path_and_beside_any_other_rows(
+    champion, score_body, new_rows, start, for_all, for_first_rows, in_context
+):
+    rows = [row | for_all | odd for row, odd in zip(new_rows[start:], [*for_first_rows, {}, {}], strict=False)]
+    rows = [with_matching_mask(row) | {"trail": rows[0]["trail"], "stays": rows[0]["stays"]} for row in rows]
+    context = {name: rows[0][name] for name in in_context if all(name in row for row in rows)}
     candidates = [{k: v for k, v in row.items() if k not in context or repr(v) != repr(context[k])} for row in rows]
 
-    def alone(row):
-        """As a table, where a list of two kinds and a huge integer can only be text."""
-        return pa.Table.from_pylist(
-            [
-                {
-                    k: str(v) if type(v) is int and v > 2**62 else ["a", "1"] if v == ["a", 1] else v
-                    for k, v in row.items()
-                }
-            ]
-        )
-
-    expected = [champion.predict(alone(row))["score"][0].as_py() for row in rows]
+    expected = [champion.predict(as_table(row))["score"][0].as_py() for row in rows]
     np.testing.assert_allclose(champion.predict(rows)["score"], expected, rtol=0, atol=1e-6)
-    for quick in (True, False):
+    for fast in (True, False):
         for body in ({"rows": rows}, {"context": context, "candidates": candidates}):
-            np.testing.assert_allclose(ask(body, quick), expected, rtol=0, atol=1e-6)
+            np.testing.assert_allclose(score_body(body, fast), expected, rtol=0, atol=1e-6)
 
 
-def test_the_contexts_features_are_computed_for_one_row(champion, ask, new_rows, monkeypatch):
+def test_the_contexts_features_are_computed_for_one_row(champion, score_body, new_rows, monkeypatch):
     sizes, real = {}, FeatureEngine._run_operator
     monkeypatch.setattr(
         FeatureEngine,
@@ -89,12 +103,12 @@ def test_the_contexts_features_are_computed_for_one_row(champion, ask, new_rows,
         lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name),
     )
     context = {name: value for name, value in new_rows[1].items() if name != "item"}
-    ask({"context": context, "candidates": [{"item": n} for n in range(30)]}, quick=False)
+    score_body({"context": context, "candidates": [{"item": n} for n in range(30)]}, fast=False)
     by_item = {"item", "shelf", "tags", "weight", "floor", "taste", "views"}
     assert sizes == {name: [30 if name in by_item else 1] for name in champion.features.features}
 
     sizes.clear()
-    ask({"context": context, "candidates": [{"item": n} for n in range(30)]})
+    score_body({"context": context, "candidates": [{"item": n} for n in range(30)]})
     assert sizes and not sizes.keys() & {*by_item, "user", "seen", "eager", "scaled", "level", "word"} - {"views"}
 
 
@@ -102,15 +116,16 @@ def test_ids_past_a_floats_precision_stay_apart(project):
     ids = [2**63 - 1, 2**63 - 2, 2**53, 2**53 + 1]
     project.day(DAY1, user=ids * 50)
     project.configure(train={"holdout": "0d", "batch_size": 16}).fg()
-    project.train(), commands.promote(project.load(), force=True)
+    project.train()
+    commands.promote(project.load(), force=True)
     model = recmill.load_model("models:/test@champion", project.load().tracking_uri)
     expected = model.predict({"user": list(map(str, ids))})["score"].to_pylist()
     assert len(set(expected)) == 4
-    for shortcut in (None, FastPath(model.inputs, model.tables.maps)):
+    for fast_path in (None, FastPath(model.inputs, model.tables.maps)):
         for beside in (None, "a", 7.0, 2**64 - 1):
-            body = json.dumps({"rows": [{"user": each} for each in (*ids, beside)]}).encode()
+            body = json.dumps({"rows": [{"user": user} for user in (*ids, beside)]}).encode()
             np.testing.assert_allclose(
-                score_request(model, shortcut, body, ServeSpec())["click"][:4], expected, atol=1e-7
+                score_request(model, fast_path, body, ServeSpec())["click"][:4], expected, atol=1e-7
             )
 
 
@@ -129,7 +144,7 @@ def test_ids_past_a_floats_precision_stay_apart(project):
         ("ts", "soon", "not times"),
     ],
 )
-def test_a_bad_value_is_refused_by_row_and_field(ask, new_rows, field, value, message):
+def test_a_bad_value_is_refused_by_row_and_field(score_body, new_rows, field, value, message):
     rows = [row | {"user": "7", "tags": "a", "weight": 1} for row in new_rows[:6]]
     bad, lacking = (
         [*rows[:4], rows[4] | {field: value}, rows[5]],
@@ -140,24 +155,24 @@ def test_a_bad_value_is_refused_by_row_and_field(ask, new_rows, field, value, me
         ({"context": {field: rows[0][field]}, "candidates": bad}, r"candidates\[4\]", 4),
         ({"context": {field: value}, "candidates": lacking}, "context", None),
     ]:
-        with pytest.raises(RequestError, match=message) as refusal:
-            ask(body)
-        refusal.match(place)
-        assert (refusal.value.status, refusal.value.content["row"], refusal.value.content["field"]) == (422, row, field)
+        with pytest.raises(RequestError, match=message) as raised:
+            score_body(body)
+        raised.match(place)
+        assert (raised.value.status, raised.value.content["row"], raised.value.content["field"]) == (422, row, field)
 
 
-def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(ask, new_rows):
+def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(score_body, new_rows):
     slip = {"itme" if name == "item" else name: value for name, value in new_rows[2].items()}
-    with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as refusal:
-        ask({"rows": [*new_rows[:2], slip, new_rows[3]]})
-    assert refusal.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
+    with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as raised:
+        score_body({"rows": [*new_rows[:2], slip, new_rows[3]]})
+    assert raised.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
 
 
-def test_old_rows_are_scored_once_they_bring_their_own_past(ask, new_rows):
+def test_old_rows_are_scored_once_they_bring_their_own_past(score_body, new_rows):
     old = new_rows[1] | {"ts": MIDNIGHT, "seen": [1, 2], "eager": 0.5}
     with pytest.raises(RequestError, match="Bring a column views"):
-        ask({"rows": [old]})
-    assert len(ask({"rows": [old | {"views": 0}, new_rows[2]]})) == 2
+        score_body({"rows": [old]})
+    assert len(score_body({"rows": [old | {"views": 0}, new_rows[2]]})) == 2
 
 
 @pytest.mark.parametrize(
@@ -176,38 +191,37 @@ def test_old_rows_are_scored_once_they_bring_their_own_past(ask, new_rows):
         ({"rows": [{}] * 11}, 413, "the limit is 10"),
     ],
 )
-def test_a_body_of_another_form(ask, body, status, message):
-    with pytest.raises(RequestError, match=message) as refusal:
-        ask(body, max_rows=10)
-    assert refusal.value.status == status
+def test_a_malformed_body_is_refused(score_body, body, status, message):
+    with pytest.raises(RequestError, match=message) as raised:
+        score_body(body, max_rows=10)
+    assert raised.value.status == status
 
 
-def test_no_rows_and_too_many_values(ask, new_rows):
-    assert len(ask({"rows": []})) == len(ask({"context": {}, "candidates": []})) == 0
+def test_no_rows_get_no_scores_and_too_many_values_get_413(score_body, new_rows):
+    assert len(score_body({"rows": []})) == len(score_body({"context": {}, "candidates": []})) == 0
     context = new_rows[1] | {"title": "|".join(["tea"] * 5000)}
-    with pytest.raises(RequestError, match="title would make .* values") as refusal:
-        ask({"context": context, "candidates": [{"words": "tea", "mask": "true"}] * 100}, max_values=100_000)
-    assert refusal.value.status == 413
+    with pytest.raises(RequestError, match="title would make .* values") as raised:
+        score_body({"context": context, "candidates": [{"words": "tea", "mask": "true"}] * 100}, max_values=100_000)
+    assert raised.value.status == 413
 
 
-def test_a_small_request_cannot_take_much_memory_or_time(ask, new_rows):
-    context, items = {k: own for k, own in new_rows[1].items() if k != "item"}, [{"item": n} for n in range(500)]
-    optional = ["shelf", "tags", "weight", "floor", "seen", "eager", "views", "other"]
-    for own, candidates, message in [
+def test_a_small_request_cannot_take_much_memory_or_time(score_body, new_rows):
+    context = {name: value for name, value in new_rows[1].items() if name != "item"}
+    items = [{"item": number} for number in range(500)]
+    optional = {"shelf": 1, "tags": 1, "weight": 1, "floor": 1, "seen": 1, "eager": 1, "views": 1, "other": 1.5}
+    with_every_subset = [
+        {"item": 1} | {name: optional[name] for bit, name in enumerate(optional) if subset >> bit & 1}
+        for subset in range(256)
+    ]
+    for extra_context, candidates, message in [
         ({"user": "0" * 5000, "ts": None}, items, "would make"),
         ({"other": list(range(5000))}, [*items, {"item": 1, "other": [1]}], "other would make"),
-        (
-            {},
-            [
-                {"item": 1} | {k: 1.5 if k == "other" else 1 for b, k in enumerate(optional) if n >> b & 1}
-                for n in range(256)
-            ],
-            "256 ways",
-        ),
+        ({}, with_every_subset, "256 ways"),
     ]:
-        with pytest.raises(RequestError, match=message) as refusal:
-            ask({"context": context | {"other": "a"} | own, "candidates": candidates}, max_values=100_000)
-        assert refusal.value.status == 413
+        body = {"context": context | {"other": "a"} | extra_context, "candidates": candidates}
+        with pytest.raises(RequestError, match=message) as raised:
+            score_body(body, max_values=100_000)
+        assert raised.value.status == 413
 
 
 def test_rows_may_spell_a_field_in_different_ways():

@@ -77,8 +77,8 @@ def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
     learner, maps = TrainStep(pipeline, model, plan, ranks), StoredMaps(pipeline.data, store, course.manifests)
     rows = StoredRows(store, course.manifests, pipeline.data, pipeline.tasks.main.label)
     for stretch in course.stretches:
-        learner.move_to(maps.all_of(stretch.segments[-1].day))
-        looked_up = maps.to_look_up(stretch.segments, learner.maps)
+        learner.move_to(maps.table_maps(stretch.segments[-1].day))
+        looked_up = maps.maps_to_look_up(stretch.segments, learner.maps)
         for batch in rows.batches(stretch.segments, learner.target_columns, looked_up, pipeline.train.batch_size):
             learner.step(learner.prepare(batch, 1))()
     scoring = learner.scoring_maps(), learner.tasks, learner.outputs, pipeline.metric_columns

@@ -18,7 +18,7 @@ from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
 from trainer.models import MODEL_TYPES
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
 from trainer.serving.scorer import Scorer
-from trainer.tracking.registry import connected, load_scorer
+from trainer.tracking.connection import connected
+from trainer.tracking.loading import load_scorer
 
 LENGTH, K = 200, 10
 

@@ -17,7 +17,7 @@ from recmill import environment
 from recmill.api import commands
 from recmill.examples.datasets import TEN_CORE, write_ten_core
 from trainer.config.sections.tasks import AT_K
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 DAY, WITH_HISTORY = "2003-02-28", ["retrieval.features=[age, gender, seen]", "train.epochs=3"]
 MODELS = {

@@ -27,7 +27,8 @@ from typing import Any
 import numpy as np
 
 from recmill.api import commands
-from trainer.tracking.registry import Registry, connected
+from trainer.tracking.connection import connected
+from trainer.tracking.registry import Registry
 
 CANDIDATES, ROUNDS, ALIAS = 100, 10, "benchmark"
 

@@ -67,7 +67,7 @@ def load_model(
     """
     environment.require_scoring(sharded=bool(memory or devices))
     from trainer.sharded_serving.devices import ShardDevices
-    from trainer.tracking.registry import load_scorer
+    from trainer.tracking.loading import load_scorer
 
     return load_scorer(str(uri), tracking_uri, ShardDevices.parse(memory, devices))
 

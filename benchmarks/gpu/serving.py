@@ -19,7 +19,7 @@ from features.columns.hashing import hash_texts
 from features.zch.layout import Layout
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.serving import Precision
-from trainer.export.tables import encoded
+from trainer.export.tables import encode_rows
 from trainer.planning.plan import new_model
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored.export import EXPORT_RECORD_FILE, ExportRecord, StateClock, piece_file
@@ -78,7 +78,7 @@ def _write_export(folder: Path, pipeline: Pipeline, precision: Precision) -> Non
     safetensors.torch.save_file(model.state_dict(), folder / DENSE_WEIGHTS_FILE)
     form, generator = RowFormat(precision, model.table_dim), torch.Generator().manual_seed(0)
     for table, spec in data.zch_tables().items():
-        weight = encoded(torch.randn(spec.layout.rows, form.dim, generator=generator), form)
+        weight = encode_rows(torch.randn(spec.layout.rows, form.dim, generator=generator), form)
         assert weight is not None
         keys = torch.from_numpy(zch_map(spec.layout))
         safetensors.torch.save_file({"weight": weight, "keys": keys}, folder / piece_file(table, 0))

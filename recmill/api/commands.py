@@ -229,19 +229,19 @@ def export(
     if streamed and not output:
         raise RecmillError("--stream needs --output. Only daily models become versions, as the gate can judge those.")
     environment.require_training()
-    from trainer.export.origin import ExportSource
+    from trainer.export.source import ExportSource
     from trainer.jobs.export import export_checkpoint
     from trainer.stream.progress import stream_export_source
 
     return export_checkpoint(
-        pipeline, (stream_export_source if streamed else ExportSource.named)(pipeline, checkpoint), output
+        pipeline, (stream_export_source if streamed else ExportSource.from_checkpoint)(pipeline, checkpoint), output
     )
 
 
 def refresh(pipeline: Pipeline, days: Days, model: str | None = None, scheduled: bool = False) -> dict[str, Any]:
     """Gives a model, by default the champion, the store's newest side tables and point-in-time state."""
     environment.require_scoring()
-    from trainer.export.state import refresh_model
+    from trainer.export.refresh import refresh_model
 
     return refresh_model(pipeline, days, model, scheduled)
 
@@ -258,7 +258,8 @@ def predict(
     environment.require_scoring(sharded=bool(memory or devices))
     from trainer.serving.file_scoring import score_files
     from trainer.sharded_serving.devices import ShardDevices
-    from trainer.tracking.registry import Registry, load_scorer
+    from trainer.tracking.loading import load_scorer
+    from trainer.tracking.registry import Registry
 
     registry, shard_devices = Registry(pipeline), ShardDevices.parse(memory, devices)
     model = model or registry.alias_uri()
@@ -285,7 +286,8 @@ def recommend(
     from trainer.serving.file_scoring import recommend_files
     from trainer.serving.recommender import Recommender, RecommendOptions
     from trainer.sharded_serving.devices import ShardDevices
-    from trainer.tracking.registry import Registry, load_scorer, open_export
+    from trainer.tracking.loading import load_scorer, open_export
+    from trainer.tracking.registry import Registry
 
     if not separator:
         raise RecmillError("--separator is empty. Give one, or leave it out.")

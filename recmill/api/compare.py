@@ -26,7 +26,7 @@ def compare_models(
         raise RecmillError("Give --pipeline, or a pipeline file as one of the two: its store has the rows.")
     environment.require_training()
     from trainer.evaluation import comparison
-    from trainer.tracking.registry import load_scorer
+    from trainer.tracking.loading import load_scorer
 
     uris, scorers = {}, {}
     for side, name, match, pipeline in zip("ab", (a, b), matches, pipelines, strict=True):

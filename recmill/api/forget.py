@@ -116,7 +116,9 @@ def _unfinished_files(pipeline: Pipeline, store: Store) -> list[str]:
     from trainer.tracking.registry import Registry
 
     leftovers = [f"the checkpoint {folder}, which is unfinished" for folder in unfinished_checkpoints(store)]
-    leftovers += [f"MLflow's logged model {model}, which is no version" for model in Registry(pipeline).unregistered()]
+    leftovers += [
+        f"MLflow's logged model {model}, which is no version" for model in Registry(pipeline).unregistered_model_ids()
+    ]
     return [f"{leftover}: delete its files, unless a job is writing them" for leftover in leftovers]
 
 

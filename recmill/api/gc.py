@@ -87,7 +87,7 @@ def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> lis
     """The checkpoints past retention that no model alias needs. MLflow is asked, as aliases move there."""
     records, keep = CheckpointRecords.of(store, pipeline.data.name), pipeline.data.retention.checkpoints
     pinned: set[str] | None = None  # with None, the pins recorded in the store apply
-    if records.surplus(pipeline.train, keep, set()) and environment.can_score():
+    if records.removable(pipeline.train, keep, set()) and environment.can_score():
         from trainer.gate.champions import wanted_checkpoints
         from trainer.tracking.registry import Registry
 
@@ -100,7 +100,7 @@ def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> lis
             return []
         if pinned is not None and not dry_run:
             records.pin(pinned)
-    return records.surplus(pipeline.train, keep, pinned)
+    return records.removable(pipeline.train, keep, pinned)
 
 
 def _require_visible_checkpoints(store: Store, name: str) -> None:
@@ -116,7 +116,7 @@ def _collect_store_files(pipeline: Pipeline, store: Store, lease: WriterLease | 
     if lease and (retention.days or retention.map_days):
         _require_visible_checkpoints(store, pipeline.data.name)
     checkpoints = newest_checkpoints(store, pipeline.data.name)
-    days_by_model = {name: checkpoint.needs(manifests) for name, checkpoint in checkpoints.items()}
+    days_by_model = {name: checkpoint.needed_days(manifests) for name, checkpoint in checkpoints.items()}
     stale_days = days_to_refresh(manifests, Days())
     new_manifests = plan_retention(manifests, retention, set(stale_days).union(*days_by_model.values()))
     orphan_sizes = orphan_files.find_orphans(store, manifests, new_manifests)

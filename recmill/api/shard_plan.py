@@ -23,7 +23,8 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
     from trainer.serving.stored.row_format import RowFormat
     from trainer.serving.weights.dense import build_dense_module, weight_bytes
     from trainer.sharded_serving.placement import place_model
-    from trainer.tracking.registry import Registry, open_export
+    from trainer.tracking.loading import open_export
+    from trainer.tracking.registry import Registry
 
     if pipeline and not model:
         registry = Registry(pipeline)

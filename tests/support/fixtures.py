@@ -63,7 +63,7 @@ def empty_mlflow_database(build_once):
     """The path of an mlflow.db to copy into a project, as making one takes seconds."""
 
     def build(folder):
-        from trainer.tracking.registry import connected
+        from trainer.tracking.connection import connected
 
         with connected(f"sqlite:///{folder}/mlflow.db") as client:
             client.search_experiments()

@@ -18,7 +18,8 @@ from recmill.cli import app
 from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
 from tests.support.simulated.shop import half_the_rows, shuffled_labels, spoil, with_column, write_day
-from trainer.tracking.registry import Registry, connected
+from trainer.tracking.connection import connected
+from trainer.tracking.registry import Registry
 
 DAY5, DAY6 = nth_day(4), nth_day(5)
 
@@ -60,7 +61,7 @@ def test_a_shuffled_day_is_refused_and_holds_training_until_it_is_a_gap(begun):
     assert "near chance" in refused["reason"] and f"{DAY4} was found broken" in refused["alert"]
     version = Registry(project.load()).version(2)
     assert (version.tags["gate"], version.tags["gate_champion"], version.tags["gate_rows"]) == ("refused", "1", "1503")
-    stored = Registry(project.load()).document(version.run_id, "gate.json")
+    stored = Registry(project.load()).read_json(version.run_id, "gate.json")
     assert stored["champion"]["metrics"]["auc"] == refused["champion_auc"] == pytest.approx(0.5, abs=0.05)
 
     before = project.snapshot()

@@ -15,7 +15,7 @@ from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key,
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.checkpoint import writer as writing
 from trainer.models.ranking.deepfm import DeepFM
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 DECAY = "train.schedule={type: exponential, warmup_steps: 3, steps: 40}"
 

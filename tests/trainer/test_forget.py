@@ -23,7 +23,8 @@ from recmill.examples.broker import Broker
 from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.streams import StreamProject
 from trainer.checkpoint import writer
-from trainer.tracking.registry import Registry, connected
+from trainer.tracking.connection import connected
+from trainer.tracking.registry import Registry
 
 USERS, GONE, ITEMS = [f"user-{n:02d}" for n in range(30)], ["user-03", "user-17"], [f"item-{n}" for n in range(6)]
 FEATURES = {

@@ -147,7 +147,7 @@ def test_a_first_model_of_random_labels_is_refused_and_predict_says_why(shop):
     assert (verdict["promoted"], verdict["champion"]) == (False, None)
     assert "does not clearly beat chance" in verdict["reason"] and "has no champion" in verdict["alert"]
     registry = Registry(shop.load())
-    assert registry.document(registry.newest().run_id, "gate.json")["baseline"]["click"]["rows"] == 1503
+    assert registry.read_json(registry.newest().run_id, "gate.json")["baseline"]["click"]["rows"] == 1503
     with pytest.raises(RecmillError, match="no champion yet.*does not clearly beat chance.*--force"):
         commands.predict(shop.load(), str(shop.folder / f"events/{DAY4}"), str(shop.folder / "scores.parquet"))
     assert commands.promote(shop.load(), force=True)["champion"] == 1

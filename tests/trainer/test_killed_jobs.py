@@ -19,8 +19,9 @@ from spark_jobs.scoring.pinned_model import PinnedModel
 from tests.support.checkpoints import interrupted_before_step
 from tests.support.project import DAY1, DAY2, DAY3, Project
 from tests.support.simulated.shop import DAY_ROWS
-from trainer.tracking.registry import Registry, connected
-from trainer.tracking.run import Run, tracked_run
+from trainer.tracking.connection import connected
+from trainer.tracking.registry import Registry
+from trainer.tracking.run import TrackedRun, tracked_run
 from trainer.tracking.ui import open_ui
 
 # Stands in for MLflow's migrations by a copy of their result, and dies in the midst of writing the real database.
@@ -110,8 +111,8 @@ def dead_process():
 def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
     registry, now = Registry(shop.load()), time.time()
     with connected(registry.uri) as client:
-        alive = Run(client, registry, "alive", None, False)
-        client.set_tag(Run(client, registry, "killed", None, False).id, "recmill.process", dead_process())
+        alive = TrackedRun(client, registry, "alive", None, False)
+        client.set_tag(TrackedRun(client, registry, "killed", None, False).id, "recmill.process", dead_process())
         for name, minutes, tags in (
             ("elsewhere", 5, {"recmill.process": "other/1", "recmill.heartbeat": str(now - 300)}),
             ("silent elsewhere", 20, {"recmill.process": "other/1", "recmill.heartbeat": str(now - 1200)}),
@@ -142,7 +143,7 @@ def test_a_run_that_was_only_out_of_touch_is_running_again(shop, monkeypatch):
     monkeypatch.setattr("trainer.tracking.run.HEARTBEAT_SECONDS", 0.2)
     registry = Registry(shop.load())
     with tracked_run(registry, "slow") as run:
-        with monkeypatch.context() as patch, run.outbox._turn:
+        with monkeypatch.context() as patch, run.outbox._lock:
             patch.setattr("trainer.tracking.liveness.LEASE_SECONDS", -1)
             registry.end_dead_runs()
             assert statuses(shop) == {"slow": "KILLED"}
@@ -163,7 +164,7 @@ def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
             shop.write(Path(urlsplit(model.artifact_location).path, file), "x")
             return model.model_id
 
-        alive, killed = (Run(client, registry, name, None, False) for name in ("alive", "killed"))
+        alive, killed = (TrackedRun(client, registry, name, None, False) for name in ("alive", "killed"))
         left, _, _, renamed = logged(killed), logged(alive), logged(killed, "model.pkl"), logged(killed)
         client.create_registered_model("other")
         client.create_model_version("other", f"models:/{renamed}", model_id=renamed)
@@ -176,7 +177,7 @@ def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
     planned = shop.gc(dry_run=True)
     assert models() == before and len(before) == 5
     assert shop.gc() == planned and models() == before - {left}
-    assert planned["unregistered_models"] == [left] and left not in registry.unregistered()
+    assert planned["unregistered_models"] == [left] and left not in registry.unregistered_model_ids()
     assert recmill.load_model("models:/test/1", registry.uri)
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.commands import recmill_command
 from tests.support.simulated.shop import DAY_ROWS
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]

@@ -55,7 +55,7 @@ def test_no_command_in_a_copy_changes_the_original(original, tmp_path):
     before, copy = artifacts(original), original.copy_to(tmp_path)
     assert commands.refresh(copy.load(), Days())["refreshed"]
     registry = Registry(copy.load())
-    registry.attach(registry.champion(), "note.json", {})
+    registry.log_json(registry.champion(), "note.json", {})
     assert commands.rollback(copy.load())["champion"] == 1
     assert commands.export(copy.load())["version"] == 3
     assert copy.gc("retention.versions=1")["expired_versions"] == [2]

@@ -14,7 +14,7 @@ from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.segments import ReadOrder, TrainingPhase
 from trainer.data.holdout import divide_by_split
 from trainer.data.rows import StoredRows
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 
 def parts(project, *overrides):

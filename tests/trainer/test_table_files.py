@@ -82,7 +82,7 @@ def test_it_resumes_bit_for_bit_and_two_ranks_train_what_one_does(shop):
     shop.train(*settings, "name=whole", end=DAY3)
     shop.train(*settings, end=DAY1), shop.train(*settings, end=DAY3)
     assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
-    assert checkpoint_records(shop)[-1]["format_version"] == 3
+    assert checkpoint_records(shop)[-1]["sparse"]
     shop.train(*settings, grown, "name=whole"), shop.train(*settings, grown, "train.pipelined=true", nproc=2)
     assert len(checkpoint_records(shop)[-1]["pieces"]["user"]) == 2
     assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"), 1e-5)
@@ -102,7 +102,7 @@ def test_memory_goes_on_from_files(shop):
     sparse, dense = read_checkpoint(shop, index=0), read_checkpoint(shop)
     assert len(rows := sparse["table-tags/rows"]) == 2
     assert torch.equal(dense["table-tags/weight"][rows], sparse["table-tags/weight"])
-    assert dense["table-tags/weight"].ne(0).all() and checkpoint_records(shop)[-1]["format_version"] == 2
+    assert dense["table-tags/weight"].ne(0).all() and not checkpoint_records(shop)[-1]["sparse"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

@@ -19,7 +19,8 @@ from recmill.api import commands
 from tests.support.checkpoints import before_step
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import free_port, server_process
-from trainer.tracking.registry import Registry, connected
+from trainer.tracking.connection import connected
+from trainer.tracking.registry import Registry
 
 
 def runs_of(project):
@@ -79,7 +80,7 @@ def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
     assert (run.info.run_id, run.info.status) == (result["run_id"], "FINISHED")
     assert steps_of(shop, run, "train_loss") == list(range(1, 73))
     assert json.loads(run.data.tags["recmill.changed_on_resuming"]) == {"train.dense_optimizer.lr": "0.02"}
-    assert Registry(shop.load()).document(run.info.run_id, "partitions.json")["training"][0]["day"] == DAY1
+    assert Registry(shop.load()).read_json(run.info.run_id, "partitions.json")["training"][0]["day"] == DAY1
 
 
 @pytest.mark.parametrize("answer", ["repeated", "lost"])

@@ -9,7 +9,7 @@ from features.runtime.errors import RecmillError
 from tests.support.checkpoints import read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
 from tests.support.simulated.shop import DAY_ROWS
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 
 @pytest.mark.parametrize("settings", [["model.type=deepfm"], ["model.type=dlrm"], ["train.epochs=3"]], ids=str)

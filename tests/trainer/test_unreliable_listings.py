@@ -114,7 +114,7 @@ def test_pruning_checkpoints(lived_in, tmp_path):
     settings = lived_in.load().train
 
     def work():
-        for entry in CheckpointRecords(Location.of(f"unreliable://{tmp_path}/test")).surplus(settings, keep_last=1):
+        for entry in CheckpointRecords(Location.of(f"unreliable://{tmp_path}/test")).removable(settings, keep_last=1):
             entry.remove()
 
     assert {name[:6] for name in under_each_fault(original, tmp_path / "test", work)} == {"_check", "000002"}

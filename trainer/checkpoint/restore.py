@@ -1,149 +1,182 @@
-"""Puts a checkpoint into a learner: all of it, to resume, or what still applies, to fine-tune."""
+"""Loads a checkpoint into a `TrainStep`: all of it to resume, or what still applies to fine-tune."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from features.config.feature_set import FeatureSet
 from features.config.spec_diff import without_format_hints
 from features.io.locations import Location
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from trainer.checkpoint.records import Checkpoint
-from trainer.checkpoint.tensor_files import read_tensors
-from trainer.checkpoint.writer import read_table
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.tensor_files import read_table, read_tensors
 from trainer.embeddings.shards import MARKS, ROWS, Piece
 from trainer.embeddings.table import RowMap
 from trainer.loop.train_step import TrainStep
 from trainer.models.inputs import source_feature
 
-ARRANGING_KEYS = ("groups", "encoder", "sequences", "number_embeddings")
+Definition = Mapping[str, Mapping[str, object]]
+"""A model's features and settings, as in `Checkpoint.definition`."""
+INPUT_LAYOUT_KEYS = ("groups", "encoder", "sequences", "number_embeddings")
+"""The keys of the model section that decide which input each column of a weight reads."""
+NON_PARAMETER_STATE = ("task weights/", "base rates/")
+"""The prefixes of the optimizer file's keys that are not PARAMETER/STATE."""
 
 
-def resume(learner: TrainStep, folder: Location, record: Checkpoint, resized: Mapping[str, RowMap]) -> None:
-    """`resized` has a map for each table whose shape is no longer the checkpoint's."""
-    in_use, names = bool(learner.steps), learner.tables.keys() - record.refitted(learner.features)
-    learner.model.load_state_dict(read_tensors(folder, "dense"))
+def resume(train_step: TrainStep, folder: Location, record: Checkpoint, resized: Mapping[str, RowMap]) -> None:
+    """Restores weights, optimizers and tables. A stored weight or state that matches nothing is an error.
+
+    `resized` has a map for each table whose shape differs from the checkpoint's.
+    """
+    has_trained = bool(train_step.steps)
+    train_step.model.load_state_dict(read_tensors(folder, "dense"))
     state = read_tensors(folder, "optimizer")
-    parameters = dict(learner.model.named_parameters())
+    parameters = dict(train_step.model.named_parameters())
     for key in state:
-        if key.partition("/")[0] not in parameters and not key.startswith(("task weights/", "base rates/")):
+        if _parameter_name(key) not in parameters and not key.startswith(NON_PARAMETER_STATE):
             raise RecmillError(f'{folder} has the optimizer state "{key}", which matches nothing in this model.')
-    _load_optimizers(learner, record, state)
-    learner.task_weights.load(state)
-    learner.base_rates.load(state)
-    _load_tables(learner, folder, record, names, resized, True, in_use)
+    _load_optimizers(train_step, record, state)
+    train_step.task_weights.load(state)
+    train_step.base_rates.load(state)
+    tables = train_step.tables.keys() - record.refitted_tables(train_step.features)
+    _load_tables(train_step, folder, record, tables, resized, with_optimizer=True, has_trained=has_trained)
 
 
 def fine_tune(
-    learner: TrainStep,
+    train_step: TrainStep,
     folder: Location,
     record: Checkpoint,
-    definition: Mapping[str, Mapping[str, object]],
+    definition: Definition,
     resized: Mapping[str, RowMap],
     with_optimizer: bool,
 ) -> None:
-    """A feature that is new or has changed starts afresh, with weights of zero in the layers that read it."""
-    features = learner.features
-    trained, wanted = without_format_hints(record.definition["features"]), without_format_hints(definition["features"])
-    same = {name for name in features.features if trained.get(name) == wanted[name]}
-    kept = {name for name in features.model_features if features.with_dependencies([name]) <= same}
-    kept -= {name for name, own in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != own}
-    if fresh := [name for name in features.model_features if name not in kept]:
-        say(f"Starting afresh: {', '.join(fresh)}.")
-    fields, numbers = learner.model.front.fields, learner.model.front.numbers
-    if not record.inputs and (fresh or record.feature_order != list(features.features)):
-        raise RecmillError(
-            f"{folder} does not list its inputs. Train that model one day more, and fine-tune from there."
-        )
-    before = list(map(list, record.inputs or (fields, numbers)))
-    now = [[name if source_feature(name) in kept else f"new {name}" for name in own] for own in (fields, numbers)]
-    old, new = learner.model.input_columns(*before), learner.model.input_columns(*now)
-    theirs, ours = record.definition["model"], definition["model"]
-    moved = before != now or any(theirs.get(key) != ours.get(key) for key in ARRANGING_KEYS)
-    moved |= bool(features.timelines) and (bool(fresh) or record.feature_order != list(features.features))
-    moved |= "selection" in ours and record.feature_order != list(features.features)
+    """Starts the model of `definition` from another model's checkpoint, and says what could not be taken over.
 
-    def applies(name: str) -> bool:
-        """A weight of the same shape may yet read other inputs than it did, unless the model can tell its columns."""
-        return not moved or (bool(new) and "groups" not in theirs and not name.startswith("front."))
+    A feature that is new or has changed starts afresh, with weights of zero in the layers that read it.
+    """
+    model, features = train_step.model, train_step.features
+    unchanged = _unchanged_features(features, record, definition)
+    changed = [name for name in features.model_features if name not in unchanged]
+    if changed:
+        say(f"Starting afresh: {', '.join(changed)}.")
 
-    def carried(key: str, tensor: Tensor) -> Tensor:
-        name = key.partition("/")[0]
-        return _by_column(tensor, old[name], new[name]) if name in old and name in new and tensor.dim() else tensor
-
-    weights, shapes = (
-        read_tensors(folder, "dense"),
-        {name: own.shape for name, own in learner.model.state_dict().items()},
+    # A changed feature gets another name, so that it matches none of the checkpoint's columns.
+    old_inputs = list(map(list, record.inputs))
+    new_inputs = [
+        [name if source_feature(name) in unchanged else f"new {name}" for name in names]
+        for names in (model.front.fields, model.front.numbers)
+    ]
+    old_columns, new_columns = model.input_columns(*old_inputs), model.input_columns(*new_inputs)
+    old_model, new_model = record.definition["model"], definition["model"]
+    reordered = record.feature_order != list(features.features)
+    inputs_moved = (
+        old_inputs != new_inputs
+        or any(old_model.get(key) != new_model.get(key) for key in INPUT_LAYOUT_KEYS)
+        or bool(features.timelines and (changed or reordered))
+        or ("selection" in new_model and reordered)
     )
-    weights = {k: own for k in filter(applies, weights) if (own := carried(k, weights[k])).shape == shapes.get(k)}
+    knows_columns = bool(new_columns) and "groups" not in old_model
+
+    def rearranged(key: str, tensor: Tensor) -> Tensor:
+        name = _parameter_name(key)
+        if name in old_columns and name in new_columns and tensor.dim():
+            return _rearrange_columns(tensor, old_columns[name], new_columns[name])
+        return tensor
+
+    shapes = {name: weight.shape for name, weight in model.state_dict().items()}
+    weights = {}
+    for name, stored in read_tensors(folder, "dense").items():
+        # A weight of the same shape may yet read other inputs than it did, unless the model can name its columns.
+        if inputs_moved and (not knows_columns or name.startswith("front.")):
+            continue
+        weight = rearranged(name, stored)
+        if weight.shape == shapes.get(name):
+            weights[name] = weight
     if not weights:
         say("None of that model's dense weights applies to these inputs, so only its tables are kept.")
-    elif unlike := [name for name in shapes if name not in weights]:
-        say(f"These weights have no like in that model, and start afresh: {', '.join(unlike)}.")
-    learner.model.load_state_dict(weights, strict=False)
-    learner.base_rates.keep(weights)
+    elif unmatched := [name for name in shapes if name not in weights]:
+        say(f"These weights have no like in that model, and start afresh: {', '.join(unmatched)}.")
+    model.load_state_dict(weights, strict=False)
+    train_step.base_rates.keep(weights)
+
     if with_optimizer:
-        state = read_tensors(folder, "optimizer")
-        _load_optimizers(
-            learner, record, {k: carried(k, own) for k, own in state.items() if k.partition("/")[0] in weights}
-        )
-    tables = [table for table, names in features.tables.items() if kept & {*names}]
-    _load_tables(learner, folder, record, tables, resized, with_optimizer)
-    for table in learner.tables.values():
+        stored_state = read_tensors(folder, "optimizer")
+        state = {key: rearranged(key, value) for key, value in stored_state.items() if _parameter_name(key) in weights}
+        _load_optimizers(train_step, record, state)
+    tables = [table for table, names in features.tables.items() if unchanged.intersection(names)]
+    _load_tables(train_step, folder, record, tables, resized, with_optimizer)
+    for table in train_step.tables.values():
         table.end_epochs()
 
 
-def _by_column(tensor: Tensor, old: Sequence[Hashable], new: Sequence[Hashable]) -> Tensor:
-    places, result = {label: place for place, label in enumerate(old)}, tensor.new_zeros(*tensor.shape[:-1], len(new))
-    targets = [place for place, label in enumerate(new) if label in places]
-    if len(old) == tensor.shape[-1]:
-        result[..., targets] = tensor[..., [places[new[place]] for place in targets]]
-        return result
-    return torch.empty(0)
+def _parameter_name(state_key: str) -> str:
+    return state_key.partition("/")[0]
 
 
-def _load_optimizers(learner: TrainStep, record: Checkpoint, state: Mapping[str, Tensor]) -> None:
-    """A parameter that has gone to another kind of optimizer starts that afresh."""
-    learner.steps, learner.loss_scale = record.steps, record.loss_scale or learner.loss_scale
-    learner.sharded.set_step(record.steps)
-    kinds = learner.optimizers.kinds
-    same = {
-        name
-        for name in kinds
-        if record.optimizers.get(name, record.definition["train"]["dense_optimizer"]) == kinds[name]
-    }
-    learner.optimizers.load({key: own for key, own in state.items() if key.partition("/")[0] in same})
+def _unchanged_features(features: FeatureSet, record: Checkpoint, definition: Definition) -> set[str]:
+    """The model's features that are defined and fitted as in the checkpoint, along with all that they derive from."""
+    old, new = without_format_hints(record.definition["features"]), without_format_hints(definition["features"])
+    same_definition = {name for name in features.features if old.get(name) == new[name]}
+    refitted = {name for name, fit in features.fit_fingerprints().items() if record.fit_fingerprints.get(name) != fit}
+    return {
+        name for name in features.model_features if features.with_dependencies([name]) <= same_definition
+    } - refitted
+
+
+def _rearrange_columns(tensor: Tensor, old: Sequence[Hashable], new: Sequence[Hashable]) -> Tensor:
+    """From [..., len(old)] to [..., len(new)], with zeros for new labels. A tensor of another width comes out empty."""
+    if len(old) != tensor.shape[-1]:
+        return torch.empty(0)
+    old_index = {label: index for index, label in enumerate(old)}
+    targets = [index for index, label in enumerate(new) if label in old_index]
+    result = tensor.new_zeros(*tensor.shape[:-1], len(new))
+    result[..., targets] = tensor[..., [old_index[new[index]] for index in targets]]
+    return result
+
+
+def _load_optimizers(train_step: TrainStep, record: Checkpoint, state: Mapping[str, Tensor]) -> None:
+    """A parameter whose kind of optimizer has changed starts without state."""
+    train_step.steps = record.steps
+    train_step.loss_scale = record.loss_scale or train_step.loss_scale
+    train_step.sharded.set_step(record.steps)
+    same_kind = {name for name, kind in train_step.optimizers.kinds.items() if record.optimizers.get(name) == kind}
+    train_step.optimizers.load({key: tensor for key, tensor in state.items() if _parameter_name(key) in same_kind})
 
 
 def _load_tables(
-    learner: TrainStep,
+    train_step: TrainStep,
     folder: Location,
     record: Checkpoint,
     names: Collection[str],
     resized: Mapping[str, RowMap],
-    with_state: bool,
-    in_use: bool = False,
+    with_optimizer: bool,
+    has_trained: bool = False,
 ) -> None:
-    def only_weights(piece: Piece) -> Piece:
-        return piece[0], lambda: {name: own for name, own in piece[1]().items() if name in ("weight", ROWS)}
-
-    with learner.sharded.opened():
-        for name, table in learner.tables.items():
+    with train_step.sharded.opened():
+        for name, table in train_step.tables.items():
             if name not in names:
                 continue
-            head, pieces = read_table(folder, record, name)
-            if (width := max(block.column + block.columns for block, _ in pieces)) != table.whole.columns:
+            main_file, pieces = read_table(folder, record, name)
+            width = max(block.column + block.columns for block, _ in pieces)
+            if width != table.whole.columns:
                 raise RecmillError(
                     f"{folder} has vectors of {width} numbers, and this model's have {table.whole.columns}. "
                     "Keep its model.type and model.embedding_dim."
                 )
-            saved = record.maps.get(name)
-            for shard in table.shards if record.sparse and in_use else ():
-                shard.start(table.noise)  # the rows that it lacks have been trained since
+            if record.sparse and has_trained:  # rows that the checkpoint lacks may have been trained since
+                for shard in table.shards:
+                    shard.start(table.noise)
+            saved_map = record.maps.get(name)
             table.load(
-                pieces if with_state else list(map(only_weights, pieces)),
-                RowMap(saved.layout, head["keys"].numpy(), saved.fingerprint) if saved else None,
-                {part: head[part].numpy() for part in MARKS if part in head},
+                pieces if with_optimizer else list(map(_without_optimizer_state, pieces)),
+                RowMap(saved_map.layout, main_file["keys"].numpy(), saved_map.fingerprint) if saved_map else None,
+                {mark: main_file[mark].numpy() for mark in MARKS if mark in main_file},
                 resized.get(name),
             )
+
+
+def _without_optimizer_state(piece: Piece) -> Piece:
+    block, read = piece
+    return block, lambda: {key: tensor for key, tensor in read().items() if key in ("weight", ROWS)}

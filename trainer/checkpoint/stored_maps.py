@@ -1,4 +1,4 @@
-"""The map that each day is trained under."""
+"""Reads from the store the ZCH map, which gives each key its table row, that a day is trained under."""
 
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -12,68 +12,79 @@ from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.zch_maps import MapFiles
 from features.zch.update import reshape_map
-from trainer.checkpoint.records import Checkpoint
+from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.config.segments import Segment
 from trainer.embeddings.table import RowMap
 
 
 class StoredMaps:
+    """The store's ZCH maps, in the table shapes that the pipeline asks for."""
+
     def __init__(self, features: FeatureSet, store: Store, manifests: Mapping[date, Manifest]) -> None:
-        self.features, self.root, self.manifests = features, store.root, manifests
-        self.layouts = {name: spec.layout for name, spec in features.zch_tables().items()}
-        self.files = {name: MapFiles(store.root, name) for name in self.layouts}
+        self.features, self.manifests = features, manifests
+        self.layouts = {table: spec.layout for table, spec in features.zch_tables().items()}
+        self._root = store.root
+        self._files = {table: MapFiles(store.root, table) for table in self.layouts}
         newest = manifests[max(manifests)]
-        for name in self.layouts.keys() & newest.maps.keys():
-            if self.layouts[name].rows < newest.maps[name].layout.rows:
+        for table in self.layouts.keys() & newest.maps.keys():
+            if self.layouts[table].rows < newest.maps[table].layout.rows:
                 raise RecmillError(
-                    f"features.{name}.zch has changed since {newest.day} was built, to a table too small for its ids. "
+                    f"features.{table}.zch has changed since {newest.day} was built, to a table too small for its ids. "
                     f"Run recmill fg with --date {newest.day}."
                 )
 
-    def of(self, day: date, name: str) -> RowMap:
-        """The day's own map, or the next that there is. One of another shape gives its keys to the table's."""
-        records = (manifest.maps.get(name) for each, manifest in self.manifests.items() if each >= day)
-        later, layout = (each for each in records if each and each.chain), self.layouts[name]
-        if (record := next(later, None)) is None:
-            raise RecmillError(f"The store has no map of {name} for {day} or later. Run recmill fg with --rebuild.")
-        owners = self.files[name].owners(record)
+    def table_map(self, day: date, table: str) -> RowMap:
+        """Returns a table's map of that day, or of the next day that has one, reshaped if the table has changed."""
+        layout = self.layouts[table]
+        records = [manifest.maps.get(table) for later_day, manifest in self.manifests.items() if later_day >= day]
+        stored = [record for record in records if record and record.chain]
+        if not stored:
+            raise RecmillError(f"The store has no map of {table} for {day} or later. Run recmill fg with --rebuild.")
+        record = stored[0]
+        owners = self._files[table].owners(record)
         if record.layout == layout:
             return RowMap(layout, owners, record.fingerprint)
-        shaped = next((each for each in later if each.layout == layout), None)
-        coming = MapFiles(self.root, name).owners(shaped) if shaped and layout.rows < record.layout.rows else None
+        # If the table has shrunk, the keys that its first map in the new shape has are the ones to keep.
+        first_in_shape = next((later for later in stored if later.layout == layout), None)
+        future_owners = None
+        if first_in_shape and layout.rows < record.layout.rows:
+            future_owners = MapFiles(self._root, table).owners(first_in_shape)
         # Checkpoints store the fingerprint, so this text must stay as it is.
         shape = f"Layout(buckets={layout.buckets}, bucket_rows={layout.bucket_rows})"
-        return RowMap(
-            layout, reshape_map(owners, layout, coming), fingerprint([record.fingerprint, shape, coming is None])
-        )
+        digest = fingerprint([record.fingerprint, shape, future_owners is None])
+        return RowMap(layout, reshape_map(owners, layout, future_owners), digest)
 
-    def rows_hold(self, day: date, name: str, used: RowMap) -> bool:
-        """Whether the rows that a day's partition has for a table are those of this map."""
-        record, absent = self.manifests[day].maps.get(name), self.features.absent_on(day)
-        return bool(record and record.fingerprint == used.fingerprint and not {*absent} & {*self.features.tables[name]})
+    def table_maps(self, day: date) -> dict[str, RowMap]:
+        """Returns `table_map` for every ZCH table."""
+        return {table: self.table_map(day, table) for table in self.layouts}
 
-    def as_built(self, day: date) -> bool:
-        """Whether a day's stored rows are those that `all_of` would give, which is told without reading a map."""
-        records = self.manifests[day].maps
-        return not self.features.absent_on(day) and all(
-            name in records and records[name].chain and records[name].layout == own
-            for name, own in self.layouts.items()
-        )
-
-    def all_of(self, day: date) -> dict[str, RowMap]:
-        return {name: self.of(day, name) for name in self.layouts}
-
-    def to_look_up(self, segments: Sequence[Segment], used: Mapping[str, RowMap]) -> dict[str, np.ndarray]:
-        """A stored row is a cache, good only under the map of its own day."""
+    def resized_maps(self, record: Checkpoint, day: date) -> dict[str, RowMap]:
+        """Returns a day's map of each table whose shape differs from the one in a checkpoint."""
+        shared = self.layouts.keys() & record.maps.keys()
         return {
-            name: own.owners
-            for name, own in used.items()
-            if not all(self.rows_hold(s.day, name, own) for s in segments)
+            table: self.table_map(day, table) for table in shared if self.layouts[table] != record.maps[table].layout
         }
 
-    def resized(self, record: Checkpoint, day: date) -> dict[str, RowMap]:
-        """A day's map of each table that has another shape than in a checkpoint."""
-        changed = [
-            name for name in self.layouts.keys() & record.maps.keys() if self.layouts[name] != record.maps[name].layout
-        ]
-        return {name: self.of(day, name) for name in changed}
+    def has_current_rows(self, day: date) -> bool:
+        """Returns whether a day's stored table rows are those that `table_maps` would give, without reading a map."""
+        records = self.manifests[day].maps
+        return not self.features.absent_on(day) and all(
+            table in records and records[table].chain and records[table].layout == layout
+            for table, layout in self.layouts.items()
+        )
+
+    def maps_to_look_up(self, segments: Sequence[Segment], in_use: Mapping[str, RowMap]) -> dict[str, np.ndarray]:
+        """Returns the keys by row of each table whose rows must be looked up again for these segments.
+
+        The table rows in a partition are a cache, valid only under the map that the day was built with.
+        """
+        return {
+            table: row_map.owners
+            for table, row_map in in_use.items()
+            if not all(self._was_built_with(segment.day, table, row_map) for segment in segments)
+        }
+
+    def _was_built_with(self, day: date, table: str, row_map: RowMap) -> bool:
+        record = self.manifests[day].maps.get(table)
+        has_every_feature = set(self.features.absent_on(day)).isdisjoint(self.features.tables[table])
+        return record is not None and record.fingerprint == row_map.fingerprint and has_every_feature

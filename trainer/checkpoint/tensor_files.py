@@ -1,8 +1,12 @@
-"""A checkpoint's files, for trainers and embedding servers alike."""
+"""Reads and writes a checkpoint's safetensors files, each of which holds a checksum of its tensors.
+
+They are `dense`, `optimizer`, and for each table `table-NAME`. That has a ZCH table's keys, and all of a table that is
+in one piece. A larger table's vectors are in `table-NAME.ROW.COLUMN`, one file a piece.
+"""
 
 import json
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import safetensors
@@ -12,14 +16,15 @@ from torch import Tensor
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.shards import Piece
 
-Saver = Callable[[Location, str], Callable[[], None]]
-"""Has another process begin a file of this name in this folder. Gives what to call to wait for it."""
 CHECKSUM_KEY = "recmill.crc32"
 
 
 def read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
-    """A file without metadata is from before checkpoints had checksums, and is taken as it is."""
+    """Returns the tensors of the file `name`, which has no extension, or raises if it is missing or damaged."""
     file = folder / f"{name}.safetensors"
     try:
         content = file.retrying(file.read)
@@ -28,20 +33,44 @@ def read_tensors(folder: Location, name: str) -> dict[str, Tensor]:
         raise unreadable_checkpoint(file, error) from None
     # safetensors gives metadata only from a local path. Its header is JSON, after eight bytes with its length.
     metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__")
-    if metadata and metadata.get(CHECKSUM_KEY) != _checksum(tensors):
+    if metadata and metadata.get(CHECKSUM_KEY) != _checksum(tensors):  # release 0.1.0 wrote no metadata
         raise unreadable_checkpoint(file, "it is damaged, as its checksum is wrong")
     return tensors
 
 
+def write_tensors(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
+    """Writes the file that `read_tensors` reads."""
+    folder.retrying(partial((folder / f"{name}.safetensors").write, _encode(tensors)))
+
+
+def replace_tensors(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
+    """Replaces a file in one step, so that a reader sees either the old or the new one, each with its checksum."""
+    (folder / f"{name}.safetensors").replace(_encode(tensors))
+
+
+def piece_name(table: str, block: Block) -> str:
+    """Returns the name of a piece's file, for a table that has several pieces."""
+    return f"table-{table}.{block.row}.{block.column}"
+
+
+def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
+    """Returns the tensors of the table's main file, and its pieces, each with a function that reads it."""
+    blocks = record.pieces[table]
+    main_file = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) == 1 else {}
+    if len(blocks) == 1:
+        return main_file, [(blocks[0], lambda: main_file)]
+    return main_file, [(block, partial(read_tensors, folder, piece_name(table, block))) for block in blocks]
+
+
 def unreadable_checkpoint(file: Location, reason: Exception | str) -> RecmillError:
+    """Returns the error for a checkpoint's file that cannot be read, with the ways to go on."""
     return RecmillError(
         f"Cannot read the checkpoint {file}: {reason}. Restore it, or add --restart. To go on from the checkpoint "
         f"before, delete each _checkpoint-*.json in {file.parent.parent} that names {file.parent.name}."
     )
 
 
-def encode_tensors(tensors: dict[str, Tensor]) -> bytes:
-    """The checksum is within the file, so that replacing a file replaces its checksum at the same stroke."""
+def _encode(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, {CHECKSUM_KEY: _checksum(tensors)})
 
 
@@ -54,7 +83,3 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
             flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
             crc = zlib.crc32(flat.view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
-
-
-def write_tensors(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
-    folder.retrying(partial((folder / f"{name}.safetensors").write, encode_tensors(tensors)))

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background, and reads them. Each rank writes its own pieces, and the record comes last."""
+"""Writes checkpoints on a background thread. Each rank writes its own pieces, and rank 0 then commits the record."""
 
 import uuid
 import zlib
@@ -10,150 +10,181 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords, SavedMap, piece_name
-from trainer.checkpoint.tensor_files import Saver, read_tensors, write_tensors
+from trainer.checkpoint.checkpoint import Checkpoint, SavedMap
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.checkpoint.tensor_files import piece_name, write_tensors
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import row_bytes
-from trainer.embeddings.shards import Piece, Shard
+from trainer.embeddings.shards import RemoteWrite, Shard
 from trainer.loop.train_step import TrainStep
 
 PIECE_BYTES = 2**28
-Files = Iterator[tuple[str, dict[str, Tensor] | Saver]]
-Contents = Mapping[str, Callable[[], bytes]]
-"""By file name. Each is made as it is written, in the background."""
-
-
-def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
-    """The file that has a ZCH table's map, and the pieces of its vectors. A table of one piece has all in that file."""
-    blocks = record.pieces.get(table, [])
-    head = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) <= 1 else {}
-    if len(blocks) <= 1:
-        (block,) = blocks or [Block(0, len(head["weight"]), 0, head["weight"].shape[1])]
-        return head, [(block, lambda: head)]
-    return head, [(block, partial(read_tensors, folder, piece_name(table, block))) for block in blocks]
+"""The most that a table's file holds, optimizer state included."""
+TensorFiles = Iterator[tuple[str, dict[str, Tensor] | RemoteWrite]]
+"""Each file's name with its tensors or, if an embedding server holds those, with the call that has it write them."""
+ExtraFiles = Mapping[str, Callable[[], bytes]]
+"""By file name, a function that makes the content. It is called on the background thread."""
 
 
 class CheckpointWriter:
-    """One checkpoint is written at a time. An error in writing it is raised by the next call."""
+    """Saves a `TrainStep`, one checkpoint at a time. Every rank makes the same calls.
 
-    def __init__(self, records: CheckpointRecords, learner: TrainStep) -> None:
-        self.records, self.learner, self.ranks = records, learner, learner.ranks
-        self.number, self.tag = self.ranks.decide(lambda: (max(records.numbers(), default=0), uuid.uuid4().hex[:12]))
-        self._thread, self._pending = ThreadPoolExecutor(1), list[Future[None]]()
-        self.pieces: dict[str, list[tuple[int, Block]]] = {}
-        for number, (name, own) in enumerate(learner.plan.tables.items()):
-            blocks = [own.blocks[number % len(own.blocks)]] if own.sharding == "replicated" else own.blocks
-            self.pieces[name] = [
-                (holder % self.ranks.count, piece)  # a server is looked after by one rank
-                for holder, block in blocks
-                for piece in block.cut(max(1, PIECE_BYTES // row_bytes(block.columns, learner.settings)))
-            ]
+    An error on the background thread is raised by the next `save` or `wait`.
+    """
+
+    def __init__(self, records: CheckpointRecords, train_step: TrainStep) -> None:
+        self.records, self.train_step, self.ranks = records, train_step, train_step.ranks
+        self.number, self._job_id = self.ranks.decide(
+            lambda: (max(records.numbers(), default=0), uuid.uuid4().hex[:12])
+        )
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self._pieces = _assign_pieces(train_step)
 
     def save(
-        self, record: Checkpoint, metrics: dict[str, float] | None = None, more: Contents | None = None
+        self, record: Checkpoint, metrics: dict[str, float] | None = None, extra_files: ExtraFiles | None = None
     ) -> Checkpoint:
-        """Completes the record. Training goes on once the state is copied, or if no copy fits, once it is written.
+        """Starts to write the next checkpoint, and returns `record` with its number, folder and tables filled in.
 
-        `more` has files of the first rank's that are committed with it.
+        It returns once the state is copied or, if a copy does not fit in memory, once it is written. Only rank 0
+        passes `extra_files`, which are committed with the checkpoint.
         """
         self.wait()
-        learner, self.number = self.learner, self.number + 1
+        self.number += 1
+        train_step = self.train_step
         state = {
             "number": self.number,
-            "folder": f"{self.number:06d}-{self.tag}",
-            "steps": learner.steps,
-            "loss_scale": learner.loss_scale,
+            "folder": f"{self.number:06d}-{self._job_id}",
+            "steps": train_step.steps,
+            "loss_scale": train_step.loss_scale,
             "maps": {
-                name: SavedMap(layout=own.layout, fingerprint=own.fingerprint) for name, own in learner.maps.items()
+                table: SavedMap(layout=row_map.layout, fingerprint=row_map.fingerprint)
+                for table, row_map in train_step.maps.items()
             },
-            "pieces": {name: [piece for _, piece in own] for name, own in self.pieces.items()},
-            "optimizers": learner.optimizers.kinds,
-            "sparse": bool(learner.settings.table_files),
+            "pieces": {table: [block for _, block in pieces] for table, pieces in self._pieces.items()},
+            "optimizers": train_step.optimizers.kinds,
+            "sparse": bool(train_step.settings.table_files),
         }
         record = record.model_copy(update=state)
-        with learner.sharded.opened():
-            learner.require_finite()
-            files = iter(list(self._files())) if learner.plan.fits_twice else self._files()
-            self._pending.append(self._thread.submit(self._write, record, files, more or {}, metrics))
-            if not learner.plan.fits_twice:
+        with train_step.sharded.opened():
+            train_step.require_finite()
+            files = iter(list(self._tensor_files())) if train_step.plan.fits_twice else self._tensor_files()
+            self._pending = self._thread.submit(self._write, record, files, extra_files or {}, metrics)
+            if not train_step.plan.fits_twice:
                 self.wait()
         return record
 
     @property
     def busy(self) -> bool:
-        return not all(own.done() for own in self._pending)
+        """Whether a checkpoint is being written."""
+        return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
-        while self._pending:
-            self._pending.pop().result()
+        """Blocks until the checkpoint that is being written is committed."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def close(self) -> None:
-        """Lets the one that is being written end, whatever has stopped the job."""
+        """Lets the checkpoint that is being written finish, without raising its error."""
         self._thread.shutdown()
 
-    def _files(self) -> Files:
-        def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: own.detach().to("cpu", copy=True).contiguous() for name, own in tensors.items()}
-
+    def prune(self) -> None:
+        """Removes the checkpoints that the settings do not keep."""
         if self.ranks.first:
-            yield "dense", copied(self.learner.model.state_dict())
-            state = self.learner.optimizers.state() | self.learner.task_weights.state()
-            yield "optimizer", copied(state | self.learner.base_rates.state())
-        for name, table in self.learner.tables.items():
-            ownership = {"keys": table.map.owners} | table.marks if table.map else {}
-            head, pieces = {part: torch.from_numpy(own) for part, own in ownership.items()}, self.pieces[name]
-            if head and len(pieces) > 1 and self.ranks.rank == pieces[0][0]:
-                yield f"table-{name}", copied(head)
-            for piece in (piece for rank, piece in pieces if rank == self.ranks.rank):
-                shard = next(shard for shard in table.shards if shard.block.overlap(piece))
-                file, more = (piece_name(name, piece), {}) if len(pieces) > 1 else (f"table-{name}", head)
-                yield file, copied(shard.piece(piece) | more) if isinstance(shard, Shard) else shard.saver(piece, more)
+            with suppress(OSError):  # the next checkpoint, or gc, tries again
+                for entry in self.records.removable(self.train_step.settings):
+                    entry.remove()
 
-    def _write(self, record: Checkpoint, files: Files, more: Contents, metrics: dict[str, float] | None) -> None:
-        folder, checksums = self.records.root / record.folder, dict[str, int]()
+    def _tensor_files(self) -> TensorFiles:
+        """Yields this rank's files, copying each one's tensors only when it is reached."""
+        train_step = self.train_step
+        if self.ranks.first:
+            yield "dense", _cpu_copies(train_step.model.state_dict())
+            state = train_step.optimizers.state() | train_step.task_weights.state() | train_step.base_rates.state()
+            yield "optimizer", _cpu_copies(state)
+        for name, table in train_step.tables.items():
+            map_arrays = {"keys": table.map.owners} | table.marks if table.map else {}
+            map_tensors = {key: torch.from_numpy(array) for key, array in map_arrays.items()}
+            pieces = self._pieces[name]
+            if map_tensors and len(pieces) > 1 and self.ranks.rank == pieces[0][0]:
+                yield f"table-{name}", _cpu_copies(map_tensors)
+            for rank, block in pieces:
+                if rank != self.ranks.rank:
+                    continue
+                shard = next(shard for shard in table.shards if shard.block.overlap(block))
+                file, extra = (piece_name(name, block), {}) if len(pieces) > 1 else (f"table-{name}", map_tensors)
+                if isinstance(shard, Shard):
+                    yield file, _cpu_copies(shard.piece(block) | extra)
+                else:
+                    yield file, shard.saver(block, extra)
 
-        def write() -> None:
+    def _write(
+        self, record: Checkpoint, files: TensorFiles, extra_files: ExtraFiles, metrics: dict[str, float] | None
+    ) -> None:
+        folder = self.records.root / record.folder
+        checksums: dict[str, int] = {}
+
+        def write_files() -> None:
             folder.make_folder()
-            elsewhere = []
+            remote_waits = []
             for name, content in files:
                 if callable(content):
-                    elsewhere.append(content(folder, name))
+                    remote_waits.append(content(folder, name))
                 else:
                     write_tensors(folder, name, content)
-            for name, make in more.items():
-                folder.retrying(partial((folder / name).write, encoded := make()))
+            for name, make_content in extra_files.items():
+                encoded = make_content()
+                folder.retrying(partial((folder / name).write, encoded))
                 checksums[name] = zlib.crc32(encoded)
-            for wait in elsewhere:
+            for wait in remote_waits:
                 wait()
 
         def commit() -> None:
+            if not self.ranks.first:
+                return
             if metrics:
                 self.records.write_metrics(record, metrics)
-            self.records.file(record.number).publish(record.model_copy(update={"checksums": checksums}).encode())
+            self.records.record_file(record.number).publish(record.model_copy(update={"checksums": checksums}).encode())
 
-        self._together(write, record)
-        self._together(commit if self.ranks.first else lambda: None, record)
+        self._on_every_rank(write_files, record)
+        self._on_every_rank(commit, record)
         self.prune()
 
-    def _together(self, step: Callable[[], None], record: Checkpoint) -> None:
-        folder, failure = self.records.root / record.folder, None
+    def _on_every_rank(self, action: Callable[[], None], record: Checkpoint) -> None:
+        """Runs `action`. If it fails on any rank, the unfinished folder is removed and every rank raises."""
+        failure = None
         try:
-            step()
+            action()
         except FileExistsError:
             failure = "another job is training this model"
         except OSError as error:
             failure = str(error)
-        if failure := next(filter(None, self.ranks.gather(failure, in_background=True)), None):
+        failures = list(filter(None, self.ranks.gather(failure, in_background=True)))
+        if failures:
+            folder = self.records.root / record.folder
             with suppress(OSError):
                 # A record's upload may have reached the storage though its answer was lost.
-                if self.ranks.first and not self.records.is_committed(record):
+                if self.ranks.first and not self.records.is_committed(record.number, record.folder):
                     folder.remove()
-            raise RecmillError(f"Cannot write the checkpoint {folder}: {failure}. The one before it still stands.")
+            raise RecmillError(f"Cannot write the checkpoint {folder}: {failures[0]}. The one before it still stands.")
 
-    def prune(self) -> None:
-        if self.ranks.first:
-            with suppress(OSError):  # the next checkpoint, or gc, tries again
-                for entry in self.records.surplus(self.learner.settings):
-                    entry.remove()
+
+def _assign_pieces(train_step: TrainStep) -> dict[str, list[tuple[int, Block]]]:
+    """Cuts each table into blocks of one file, each with the rank that writes it."""
+    pieces = {}
+    for index, (table, placement) in enumerate(train_step.plan.tables.items()):
+        shards = placement.blocks
+        if placement.sharding == "replicated":  # one copy is saved, and the ranks take turns
+            shards = [shards[index % len(shards)]]
+        pieces[table] = [
+            (holder % train_step.ranks.count, block)  # one rank is in charge of each embedding server
+            for holder, shard in shards
+            for block in shard.cut(max(1, PIECE_BYTES // row_bytes(shard.columns, train_step.settings)))
+        ]
+    return pieces
+
+
+def _cpu_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}

@@ -13,7 +13,6 @@ from ray.exceptions import RayTaskError
 from torch import Tensor
 
 from features.runtime.errors import RecmillError
-from trainer.checkpoint.tensor_files import Saver
 from trainer.cluster.server import Update
 from trainer.cluster.wire import unwired, wired
 from trainer.config.sections.train import TrainSpec
@@ -21,7 +20,7 @@ from trainer.distributed.ranks import Ranks
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.buckets import blocks_of
 from trainer.embeddings.planning import TablePlan
-from trainer.embeddings.shards import Noise, Piece
+from trainer.embeddings.shards import Noise, Piece, RemoteWrite
 
 
 def answer(references: Any) -> Any:
@@ -61,7 +60,7 @@ class ShardOnServer:
         """The server reads the pieces from the store itself."""
         self.under_way.append(self._call("fill", pieces, sources))
 
-    def saver(self, block: Block, more: Mapping[str, Tensor]) -> Saver:
+    def saver(self, block: Block, more: Mapping[str, Tensor]) -> RemoteWrite:
         return lambda folder, name: partial(answer, self.server.save.remote(self.table, block, more, folder, name))
 
     def is_finite(self) -> bool:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from features.columns.arrays import split_by_group
+from features.io.locations import Location
 from features.runtime.sections import fingerprint
 from features.zch.counts import find_in_sorted
-from trainer.checkpoint.tensor_files import Saver
 from trainer.embeddings.blocks import Block
 
 INITIAL_DEVIATION = 0.01
@@ -22,6 +22,8 @@ ROWS = "rows"
 MARKS = ("updated", "known", "met")
 """What a checkpoint may hold for each row of a ZCH table, beside its key."""
 Piece = tuple[Block, Callable[[], Mapping[str, Tensor]]]
+RemoteWrite = Callable[[Location, str], Callable[[], None]]
+"""Has another process start to write a tensor file, given its folder and name. Returns a function that waits for it."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class ServedShard(Protocol):
 
     def fill(self, pieces: Iterable[Piece], sources: np.ndarray | None) -> None: ...
 
-    def saver(self, block: Block, more: Mapping[str, Tensor]) -> Saver: ...
+    def saver(self, block: Block, more: Mapping[str, Tensor]) -> RemoteWrite: ...
 
     def is_finite(self) -> bool: ...
 

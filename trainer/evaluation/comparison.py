@@ -24,7 +24,7 @@ from trainer.data.holdout import filled_days
 from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
 from trainer.data.splits import draws
-from trainer.export.origin import missing_for_scoring
+from trainer.export.source import missing_for_scoring
 from trainer.metrics.paired import Measure, auc_measure, difference, mean_measure
 from trainer.metrics.report import MISSING, MOST_SLICES
 from trainer.retrieval.evaluation import score_export

@@ -17,12 +17,13 @@ from trainer.config.segments import Segment, unseen_segments, without_trained_ro
 from trainer.data.holdout import filled_days
 from trainer.data.rows import StoredRows
 from trainer.evaluation.scoring import score_rows
-from trainer.export.origin import ExportSource, missing_for_scoring
+from trainer.export.source import ExportSource, missing_for_scoring
 from trainer.export.writing import write_export
 from trainer.retrieval.evaluation import score_export
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored.export import LocationFolder
-from trainer.tracking.registry import Registry, load_scorer
+from trainer.tracking.loading import load_scorer
+from trainer.tracking.registry import Registry
 
 
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str | None) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str 
     store, registry = Store(pipeline.data.store), Registry(pipeline)
     manifests = store.manifests()
     if checkpoint:
-        scorer, name = _of_checkpoint(ExportSource.named(pipeline, checkpoint))
+        scorer, name = _of_checkpoint(ExportSource.from_checkpoint(pipeline, checkpoint))
     else:
         newest = None if model else registry.newest()
         if not (name := model or (f"models:/{registry.name}/{newest.number}" if newest else "")):
@@ -63,4 +64,4 @@ def score_stored(
 def _of_checkpoint(origin: ExportSource) -> tuple[Scorer, str]:
     with tempfile.TemporaryDirectory() as folder:
         export = write_export(LocationFolder(Location.of(folder)), origin, ExportSpec())
-        return Scorer(export), f"checkpoint {origin.saved.number}"
+        return Scorer(export), f"checkpoint {origin.checkpoint.number}"

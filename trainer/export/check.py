@@ -1,4 +1,7 @@
-"""Holds an export, as it was stored, against its checkpoint on real rows. Only those rows' vectors are kept."""
+"""Checks an export, as it was stored, against its checkpoint on real rows.
+
+Only the table rows that those rows look up are kept in memory.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -19,8 +22,7 @@ from trainer.batch.columns import KeyMaps, required_columns
 from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import MAX_SCORING_ROWS
 from trainer.batch.timelines.stored_logs import StoredEventLogs
-from trainer.checkpoint.tensor_files import read_tensors
-from trainer.checkpoint.writer import read_table
+from trainer.checkpoint.tensor_files import read_table, read_tensors
 from trainer.config.sections.serving import ExportSpec
 from trainer.config.segments import Segment
 from trainer.config.tasks import Tasks
@@ -28,8 +30,8 @@ from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
 from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
-from trainer.export.items import index_figures
-from trainer.export.origin import ExportSource, missing_for_scoring
+from trainer.export.items import check_index
+from trainer.export.source import ExportSource, missing_for_scoring
 from trainer.export.writing import trained_model
 from trainer.metrics.importance import permutation_importance
 from trainer.models.base import ModelWithEncoder
@@ -42,187 +44,226 @@ from trainer.serving.weights.tables import pool_bags
 
 CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4
-IMPORTANCE_ROWS, TIMELINE_ROWS = 20_000, 256
+IMPORTANCE_ROWS = 20_000
+TIMELINE_ROWS = 256
+"""An fp32 model of timelines is checked on no more rows: each costs a pass over its events, and no AUC can change."""
+Lookups = list[tuple[np.ndarray, np.ndarray]]
+"""The lookups in one ZCH map, each as its keys and the rows that they got."""
 
 
-class _Excerpt:
-    """Some rows of every table, as `Tables`."""
+@dataclass
+class _SampledTables:
+    """Implements `ScoringTables` for some rows of every table."""
 
-    def __init__(self, rows: Mapping[str, np.ndarray], tables: Mapping[str, str]) -> None:
-        self.rows, self.tables, self.vectors = rows, tables, dict[str, np.ndarray]()
-        self.maps: KeyMaps = {}
+    table_of_feature: Mapping[str, str]
+    rows: Mapping[str, np.ndarray]
+    """By table, the sorted numbers of the rows that `vectors` has."""
+    vectors: Mapping[str, np.ndarray]
+    maps: KeyMaps
 
     def steps(self, name: str, bags: Bags) -> Tensor:
-        table = self.tables[name]
+        table = self.table_of_feature[name]
         return torch.from_numpy(self.vectors[table][np.searchsorted(self.rows[table], bags.ids)])
 
     def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
         return torch.cat(
-            [pool_bags(self.steps(name, own), np.arange(len(own.ids)), [own]) for name, own in bags.items()]
+            [pool_bags(self.steps(name, bag), np.arange(len(bag.ids)), [bag]) for name, bag in bags.items()]
         )
 
 
 @dataclass(frozen=True)
-class Checked:
-    figures: dict[str, float]
-    """Of what the precision changed."""
+class ExportCheck:
+    """What `check_export` measured."""
+
+    metrics: dict[str, float]
+    """How much the export's precision changed scores and AUC, and a retrieval index's recall."""
     importance: Callable[[], dict[str, float]]
-    """Works out each feature's on the same rows."""
+    """Computes each feature's permutation importance on the same rows, or returns {} if the model has none."""
 
 
-def check_export(export: Export, origin: ExportSource, settings: ExportSpec) -> Checked:
-    """Raises unless they agree as far as the precision allows."""
-    features, model, most = export.features, trained_model(origin), settings.check_rows
-    # Each row of such a model costs a pass over its events, and in fp32 there is no change of AUC to measure.
-    stored, logs = _sample(
-        export, origin, min(most, TIMELINE_ROWS) if model.reading and settings.precision == "fp32" else most
-    )
-    asked: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {table: [] for table in origin.saved.maps}
+def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> ExportCheck:
+    """Raises unless the export's maps, vectors and scores are the checkpoint's, as far as its precision allows."""
+    features, tasks, model = export.features, export.tasks, trained_model(source)
+    max_rows = settings.check_rows
+    if model.reading and settings.precision == "fp32":
+        max_rows = min(max_rows, TIMELINE_ROWS)
+    sample, logs = _sample_rows(export, source, max_rows)
+    batch, table_rows, lookups = _look_up_in_checkpoint(export, source, sample, logs)
 
-    @lru_cache(1)
-    def owners(table: str) -> np.ndarray:
-        head = read_tensors(origin.folder, f"table-{table}")
-        return scoring_map(head["keys"].numpy(), head["updated"].numpy())
+    row_format = RowFormat(settings.precision, model.table_dim)
+    checkpoint_vectors, export_vectors = {}, {}
+    for table, rows in table_rows.items():
+        checkpoint_vectors[table] = expected = _checkpoint_vectors(source, table, rows, row_format.dim)
+        export_vectors[table] = actual = _export_vectors(export, table, rows, row_format, lookups.get(table, []))
+        if not (abs(actual - expected) <= _tolerance(expected, row_format)).all():
+            raise _mismatch(f"table {table} has other vectors")
+    table_of_feature = {name: table for table, names in features.tables.items() for name in names}
+    # A model of timelines looks its events' keys up again as it scores.
+    maps = {table: _replay(table_lookups) for table, table_lookups in lookups.items()} if model.reading else {}
+    checkpoint_tables = _SampledTables(table_of_feature, table_rows, checkpoint_vectors, maps)
+    export_tables = _SampledTables(table_of_feature, table_rows, export_vectors, maps)
 
-    def look_up(table: str, keys: np.ndarray) -> np.ndarray:
-        asked[table].append((keys, origin.saved.maps[table].layout.lookup(owners(table), keys)))
-        return asked[table][-1][1]
-
-    maps = {table: partial(look_up, table) for table in asked}
-    examples = FeatureBatch.from_columns(logs.feature_columns(stored), features, maps, len(stored))
-    bags = dict(examples.bags)
-    for spans in examples.timelines.values():
-        bags |= look_up_keys(spans.log.events.take(spans.event_indices()), features, maps).bags
-    owners.cache_clear()
-    rows = {t: np.unique(np.concatenate([bags[n].ids for n in names])) for t, names in features.tables.items()}
-    tables = {name: table for table, names in features.tables.items() for name in names}
-    ours, theirs, form = _Excerpt(rows, tables), _Excerpt(rows, tables), RowFormat(settings.precision, model.table_dim)
-    ours.maps = theirs.maps = {table: _as_answered(own) for table, own in asked.items() if model.reading}
-    for table, wanted in rows.items():
-        theirs.vectors[table] = _of_checkpoint(origin, table, wanted, form.dim)
-        ours.vectors[table] = _of_export(export, table, wanted, form, asked.get(table, []))
-        if not (abs(ours.vectors[table] - theirs.vectors[table]) <= _tolerance(theirs.vectors[table], form)).all():
-            raise _unlike(f"table {table} has other vectors")
-
-    (dense, warning), tasks, layout = (
-        load_dense(export, build_dense_module(export), CPU),
-        export.tasks,
-        model.front.layout,
-    )
-    whole = ModelWithEncoder(model)
-    exported, reference = (
-        finite_outputs(examples, model, ours, dense, CPU),
-        finite_outputs(examples, model, theirs, whole, CPU),
-    )
-    expected = reference if form.precision == "fp32" else finite_outputs(examples, model, ours, whole, CPU)
-    if warning or _largest_change(tasks, exported, expected) > SCORE_TOLERANCE:
-        raise _unlike(warning or "its dense part gives other scores")
+    export_dense, warning = load_dense(export, build_dense_module(export), CPU)
+    checkpoint_dense = ModelWithEncoder(model)
+    outputs = finite_outputs(batch, model, export_tables, export_dense, CPU)
+    reference = finite_outputs(batch, model, checkpoint_tables, checkpoint_dense, CPU)
+    # The dense parts are compared on the same vectors, so that rounding in the tables does not count against them.
+    is_exact = row_format.precision == "fp32"
+    expected = reference if is_exact else finite_outputs(batch, model, export_tables, checkpoint_dense, CPU)
+    if warning or _max_score_change(tasks, outputs, expected) > SCORE_TOLERANCE:
+        raise _mismatch(warning or "its dense part gives other scores")
     RowFeaturizer(export, None)  # reads the side tables and the state back
 
     def importance() -> dict[str, float]:
         if tasks.main.loss.kind != "binary" or model.reading:
             return {}
-        some = examples[0 : IMPORTANCE_ROWS * layout.scoring_batch_size // MAX_SCORING_ROWS]
-        embeddings, numbers = dense_inputs(some, layout, theirs, CPU)
+        layout = model.front.layout
+        head = batch[0 : IMPORTANCE_ROWS * layout.scoring_batch_size // MAX_SCORING_ROWS]
+        embeddings, numbers = dense_inputs(head, layout, checkpoint_tables, CPU)
         return permutation_importance(
-            lambda *inputs: tasks.logits(whole(*inputs).numpy())[tasks.main.name],
+            lambda *inputs: tasks.logits(checkpoint_dense(*inputs).numpy())[tasks.main.name],
             layout,
             features.stored,
             (embeddings, numbers.clone()),
-            tasks.main.labels(stored)[: len(some)],
+            tasks.main.labels(sample)[: len(head)],
         )
 
-    figures = _changes(tasks, stored, exported, reference, settings)
-    return Checked(figures | (index_figures(export, stored, logs) if export.record.retrieval else {}), importance)
+    metrics = _check_auc(tasks, sample, outputs, reference, settings)
+    if export.record.retrieval:
+        metrics |= check_index(export, sample, logs)
+    return ExportCheck(metrics, importance)
 
 
-def _as_answered(asked: list[tuple[np.ndarray, np.ndarray]]) -> Callable[[np.ndarray], np.ndarray]:
-    keys, rows = map(np.concatenate, zip(*asked, strict=True))
+def _look_up_in_checkpoint(
+    export: Export, source: ExportSource, sample: pa.Table, logs: StoredEventLogs
+) -> tuple[FeatureBatch, dict[str, np.ndarray], dict[str, Lookups]]:
+    """Returns the sample as a batch under the checkpoint's maps, and by table the rows it uses and the lookups made."""
+    features = export.features
+    lookups: dict[str, Lookups] = {table: [] for table in source.checkpoint.maps}
+
+    @lru_cache(1)  # a map may be large
+    def owners(table: str) -> np.ndarray:
+        main_file = read_tensors(source.folder, f"table-{table}")
+        return scoring_map(main_file["keys"].numpy(), main_file["updated"].numpy())
+
+    def look_up(table: str, keys: np.ndarray) -> np.ndarray:
+        rows = source.checkpoint.maps[table].layout.lookup(owners(table), keys)
+        lookups[table].append((keys, rows))
+        return rows
+
+    maps = {table: partial(look_up, table) for table in lookups}
+    batch = FeatureBatch.from_columns(logs.feature_columns(sample), features, maps, len(sample))
+    bags = dict(batch.bags)
+    for spans in batch.timelines.values():
+        bags |= look_up_keys(spans.log.events.take(spans.event_indices()), features, maps).bags
+    owners.cache_clear()
+    table_rows = {
+        table: np.unique(np.concatenate([bags[name].ids for name in names])) for table, names in features.tables.items()
+    }
+    return batch, table_rows, lookups
+
+
+def _replay(lookups: Lookups) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a map that gives the keys of earlier lookups the same rows again."""
+    keys, rows = map(np.concatenate, zip(*lookups, strict=True))
     index = KeyIndex(keys)
-    return lambda wanted: rows[index.places(wanted)]
+    return lambda queries: rows[index.places(queries)]
 
 
-def _sample(export: Export, origin: ExportSource, most: int) -> tuple[pa.Table, StoredEventLogs]:
-    """The first rows of the holdout, or failing that of the newest day."""
-    record, features = export.record, export.features
-    rows = StoredRows(origin.store, origin.manifests, features, record.label)
-    columns = [*export.tasks.columns, *required_columns(features, origin.saved.maps)]
-    for segments in (origin.holdout, *([Segment(day)] for day in reversed(list(origin.manifests)))):
-        found, used = list[pa.Table](), list[Segment]()
+def _sample_rows(export: Export, source: ExportSource, max_rows: int) -> tuple[pa.Table, StoredEventLogs]:
+    """Returns the first rows of the holdout, or failing that of the newest day, with their timelines' events."""
+    reader = StoredRows(source.store, source.manifests, export.features, export.record.label)
+    columns = [*export.tasks.columns, *required_columns(export.features, source.checkpoint.maps)]
+    single_days = [[Segment(day)] for day in reversed(list(source.manifests))]
+    for segments in (source.holdout, *single_days):
+        parts, used_segments, row_count = [], [], 0
         for segment in segments:
-            if sum(map(len, found)) < most and not missing_for_scoring(record, [segment], origin.manifests):
-                used.append(segment)
-                with closing(rows.tables([segment], columns)) as tables:
-                    while sum(map(len, found)) < most and (table := next(tables, None)) is not None:
-                        found.append(table)
-        if sum(map(len, found)):
-            return concatenate(found)[:most], rows.logs(used)
+            if row_count >= max_rows or missing_for_scoring(export.record, [segment], source.manifests):
+                continue
+            used_segments.append(segment)
+            with closing(reader.tables([segment], columns)) as tables:
+                for table in tables:
+                    parts.append(table)
+                    row_count += len(table)
+                    if row_count >= max_rows:
+                        break
+        if row_count:
+            return concatenate(parts)[:max_rows], reader.logs(used_segments)
     raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 
-def _of_checkpoint(origin: ExportSource, table: str, wanted: np.ndarray, dim: int) -> np.ndarray:
-    vectors = np.full((len(wanted), dim), np.nan, np.float32)
-    for block, read in read_table(origin.folder, origin.saved, table)[1]:
-        own = slice(*np.searchsorted(wanted, [block.row, block.row + block.rows]))
-        if own.start < own.stop:
-            saved, places = read(), wanted[own] - block.row
-            weight = saved["weight"]
-            if ROWS in saved:  # what it lacks finds the zeros at the end
-                places, weight = (
-                    find_in_sorted(places, saved[ROWS].numpy()),
-                    torch.nn.functional.pad(weight, (0, 0, 0, 1)),
-                )
-            vectors[own, block.column : block.column + block.columns] = weight[torch.from_numpy(places)].float().numpy()
+def _checkpoint_vectors(source: ExportSource, table: str, rows: np.ndarray, dim: int) -> np.ndarray:
+    """Returns [len(rows), dim] for sorted row numbers."""
+    vectors = np.full((len(rows), dim), np.nan, np.float32)
+    _, pieces = read_table(source.folder, source.checkpoint, table)
+    for block, read in pieces:
+        start, stop = np.searchsorted(rows, [block.row, block.row + block.rows])
+        if start == stop:
+            continue
+        piece, offsets = read(), rows[start:stop] - block.row
+        weight = piece["weight"]
+        if ROWS in piece:  # a row that a sparse piece lacks gets the offset -1, where zeros are appended
+            offsets = find_in_sorted(offsets, piece[ROWS].numpy())
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, 1))
+        columns = slice(block.column, block.column + block.columns)
+        vectors[start:stop, columns] = weight[torch.from_numpy(offsets)].float().numpy()
     return vectors
 
 
-def _of_export(
-    export: Export, table: str, wanted: np.ndarray, form: RowFormat, asked: list[tuple[np.ndarray, np.ndarray]]
+def _export_vectors(
+    export: Export, table: str, rows: np.ndarray, row_format: RowFormat, lookups: Lookups
 ) -> np.ndarray:
-    height, vectors = export.features.table_heights()[table], np.full((len(wanted), form.dim), np.nan, np.float32)
-    owners = np.empty(height if asked else 0, np.int64)
-    for first, rows, keys in export.rows(table, 0, height):
-        own = slice(*np.searchsorted(wanted, [first, first + len(rows)]))
-        vectors[own] = form.decode(rows[wanted[own] - first])
+    """Returns [len(rows), dim] for sorted row numbers. Raises unless the export's map answers `lookups` alike."""
+    height = export.features.table_heights()[table]
+    vectors = np.full((len(rows), row_format.dim), np.nan, np.float32)
+    owners = np.empty(height if lookups else 0, np.int64)
+    for first, content, keys in export.rows(table, 0, height):
+        start, stop = np.searchsorted(rows, [first, first + len(content)])
+        vectors[start:stop] = row_format.decode(content[rows[start:stop] - first])
         if keys is not None:
-            owners[first : first + len(rows)] = keys
-    for keys, rows in asked:
-        if not np.array_equal(export.features.zch_tables()[table].layout.lookup(owners, keys), rows):
-            raise _unlike(f"table {table} gives ids other rows")
+            owners[first : first + len(content)] = keys
+    for keys, expected_rows in lookups:
+        if not np.array_equal(export.features.zch_tables()[table].layout.lookup(owners, keys), expected_rows):
+            raise _mismatch(f"table {table} gives ids other rows")
     return vectors
 
 
-def _tolerance(vectors: np.ndarray, form: RowFormat) -> np.ndarray | float:
-    """Half a step of the row's codes, and what float16 loses of a value, a scale or a bias."""
-    if form.precision == "fp32":
+def _tolerance(vectors: np.ndarray, row_format: RowFormat) -> np.ndarray | float:
+    """Half a quantization step of each row, plus what float16 loses of a value, a scale or a bias."""
+    if row_format.precision == "fp32":
         return 0
-    step = np.ptp(vectors, axis=1, keepdims=True) / (2**form.bits - 1) if form.bits <= 8 else 0
+    step = np.ptp(vectors, axis=1, keepdims=True) / (2**row_format.bits - 1) if row_format.bits <= 8 else 0
     return step / 2 + abs(vectors).max(axis=1, keepdims=True) * 4e-3 + 2e-5
 
 
-def _largest_change(tasks: Tasks, outputs: np.ndarray, reference: np.ndarray) -> float:
-    """Of any score. That of a number over 1 counts as a share of it."""
+def _max_score_change(tasks: Tasks, outputs: np.ndarray, reference: np.ndarray) -> float:
+    """The change is absolute, or relative where a score's size is over 1."""
     pairs = zip(tasks.scores(outputs).values(), tasks.scores(reference).values(), strict=True)
-    return max(float((abs(ours - theirs) / np.maximum(1, abs(theirs))).max()) for ours, theirs in pairs)
+    return max(float((abs(actual - expected) / np.maximum(1, abs(expected))).max()) for actual, expected in pairs)
 
 
-def _changes(
-    tasks: Tasks, rows: pa.Table, exported: np.ndarray, reference: np.ndarray, settings: ExportSpec
+def _check_auc(
+    tasks: Tasks, rows: pa.Table, outputs: np.ndarray, reference: np.ndarray, settings: ExportSpec
 ) -> dict[str, float]:
-    figures = {"rows": len(rows), "max_score_change": _largest_change(tasks, exported, reference)}
-    for task in (task for task in tasks if task.loss.kind == "binary"):
-        ours, theirs = (auc(task.labels(rows), tasks.logits(each)[task.name]) for each in (exported, reference))
-        if ours is None or theirs is None:
+    """Returns the changes from the checkpoint's `reference` outputs. Raises if a task breaks `export.max_auc_drop`."""
+    metrics = {"rows": len(rows), "max_score_change": _max_score_change(tasks, outputs, reference)}
+    for task in tasks:
+        if task.loss.kind != "binary":
             continue
-        figures |= {"auc": ours, "auc_change": ours - theirs} if task is tasks.main else {}
-        if settings.max_auc_drop is not None and theirs - ours > settings.max_auc_drop:
+        before = auc(task.labels(rows), tasks.logits(reference)[task.name])
+        after = auc(task.labels(rows), tasks.logits(outputs)[task.name])
+        if before is None or after is None:
+            continue
+        if task is tasks.main:
+            metrics |= {"auc": after, "auc_change": after - before}
+        if settings.max_auc_drop is not None and before - after > settings.max_auc_drop:
+            subject = f"AUC of {task.name}" if len(tasks) > 1 else "AUC"
             raise RecmillError(
-                f"As {settings.precision}, the AUC{f' of {task.name}' * (len(tasks) > 1)} falls from {theirs:.4f} to "
-                f"{ours:.4f}, which breaks export.max_auc_drop ({settings.max_auc_drop}). Export this checkpoint at a "
-                "higher precision."
+                f"As {settings.precision}, the {subject} falls from {before:.4f} to {after:.4f}, which breaks "
+                f"export.max_auc_drop ({settings.max_auc_drop}). Export this checkpoint at a higher precision."
             )
-    return figures
+    return metrics
 
 
-def _unlike(problem: str) -> RecmillError:
+def _mismatch(problem: str) -> RecmillError:
     return RecmillError(f"The export differs from its checkpoint, and was not kept: {problem}.")

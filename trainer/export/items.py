@@ -1,4 +1,4 @@
-"""A retrieval model's items and index. They are made with the export's own tables, so they fit its user tower."""
+"""A retrieval export's items and index. They are made with the export's own tables, so they fit its user tower."""
 
 from collections.abc import Iterator
 
@@ -9,65 +9,81 @@ import safetensors.numpy
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.batch.timelines.stored_logs import StoredEventLogs
+from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment
 from trainer.data.rows import StoredRows
-from trainer.export.origin import ExportSource
-from trainer.export.state import parquet_bytes
+from trainer.export.source import ExportSource
+from trainer.export.state_files import parquet_bytes
 from trainer.retrieval.catalogue import Moment
 from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
 from trainer.serving.recommender import Recommender
 from trainer.serving.retrieval.search import TopKSearcher
 from trainer.serving.scorer import Scorer
-from trainer.serving.stored.export import Export
+from trainer.serving.stored.export import Export, RetrievalRecord
 from trainer.serving.stored.items import INDEX_FILE, ITEM_VECTORS_FILE, ITEMS_FILE, SEEN_ITEMS_FILE
 
-QUERIES, POOR_RECALL = 500, 0.9
+RECALL_QUERIES = 500
+"""How many users the index is checked on."""
+POOR_RECALL = 0.9
+"""Without `retrieval.index.min_recall`, an index that finds less than this share gets a warning."""
 
 
-def item_files(export: Export, origin: ExportSource) -> Iterator[tuple[str, bytes]]:
-    day, subject = origin.newest.day, Subject.of(Scorer(export))
-    judge = RetrievalEvaluator(
-        origin.pipeline, StoredRows(origin.store, origin.manifests, export.features, export.record.label, True)
-    )
+def retrieval_record(pipeline: Pipeline) -> RetrievalRecord | None:
+    """Returns the part of an export's record that only a retrieval model has."""
+    if not (retrieval := pipeline.retrieval):
+        return None
+    user = retrieval.user if retrieval.exclude_seen else None
+    return RetrievalRecord(user=user, index=retrieval.index, decimal=pipeline.data.source.decimal)
+
+
+def item_files(export: Export, source: ExportSource) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and content of each file: raw items, their vectors, the index, and what each user has seen."""
+    day, subject = source.state_manifest.day, Subject.of(Scorer(export))
+    rows = StoredRows(source.store, source.manifests, export.features, export.record.label, True)
+    evaluator = RetrievalEvaluator(source.pipeline, rows)
     # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.
-    names = judge.catalogues.spec.names(export.features)
-    catalogue = judge.catalogues.of(Moment(day, day, day), export.features, names)
-    found, leaves = subject.items(catalogue)
-    vectors = np.ascontiguousarray(found.numpy())
-    if not (finite := np.isfinite(vectors).all(1)).all():
-        raise RecmillError(f"Item {catalogue.raw[0][finite.argmin()]} has no vector: its numbers are too large.")
+    names = evaluator.catalogues.spec.names(export.features)
+    catalogue = evaluator.catalogues.of(Moment(day, day, day), export.features, names)
+    item_vectors, leaves = subject.items(catalogue)
+    vectors = np.ascontiguousarray(item_vectors.numpy())
+    is_finite = np.isfinite(vectors).all(1)
+    if not is_finite.all():
+        raise RecmillError(f"Item {catalogue.raw[0][is_finite.argmin()]} has no vector: its numbers are too large.")
     yield ITEMS_FILE, parquet_bytes(catalogue.raw)
-    yield (
-        ITEM_VECTORS_FILE,
-        safetensors.numpy.save({"vectors": vectors} | ({} if leaves is None else {"leaves": leaves})),
-    )
     if leaves is None:
         from trainer.serving.retrieval.faiss_index import build_faiss_index  # rankers need no FAISS
 
-        yield INDEX_FILE, build_faiss_index(vectors, judge.spec.index)
-    if judge.spec.exclude_seen:
-        seen = judge.choices.seen(list(map(Segment, judge.catalogues.window(day))), catalogue)
+        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors})
+        yield INDEX_FILE, build_faiss_index(vectors, evaluator.spec.index)
+    else:  # a tree model searches its tree, and needs no index
+        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors, "leaves": leaves})
+    if evaluator.spec.exclude_seen:
+        seen = evaluator.choices.seen(list(map(Segment, evaluator.catalogues.window(day))), catalogue)
         yield SEEN_ITEMS_FILE, safetensors.numpy.save(vars(seen))
 
 
-def index_figures(export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
-    """For the users of some stored rows, how much of what exact search finds the stored index finds too."""
-    model, rows = Recommender(export), rows.take(np.unique(np.linspace(0, len(rows) - 1, QUERIES).astype(int)))
-    users, k = model.user_vectors(logs.feature_columns(rows), len(rows)), export.tasks.main.k or 1
-    ours, exact = (
-        each.top_k(users, k, [np.zeros(0, np.int64)] * len(rows))
-        for each in (model.searcher, TopKSearcher(model.towers.model, model.searcher.items))
-    )
+def check_index(export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
+    """Returns the item count, and the stored index's recall against exact search for the users of some stored rows.
+
+    It raises if the recall is under `retrieval.index.min_recall`.
+    """
+    model, k = Recommender(export), export.tasks.main.k or 1
+    rows = rows.take(np.unique(np.linspace(0, len(rows) - 1, RECALL_QUERIES).astype(int)))
+    users = model.user_vectors(logs.feature_columns(rows), len(rows))
+    nothing_excluded = [np.zeros(0, np.int64)] * len(rows)
+    indexed = model.searcher.top_k(users, k, nothing_excluded)
+    exact = TopKSearcher(model.towers.model, model.searcher.items).top_k(users, k, nothing_excluded)
     # By score, as any of several items that tie will do.
-    recall = float(np.mean([(found >= best[-1]).mean() for (_, found), (_, best) in zip(ours, exact, strict=True)]))
-    fix = (
-        "Raise model.beam."
-        if export.model.type == "tdm"
-        else "Raise retrieval.index's effort or probes, or make it flat."
-    )
+    recalls = [(scores >= best[-1]).mean() for (_, scores), (_, best) in zip(indexed, exact, strict=True)]
+    recall, min_recall = float(np.mean(recalls)), model.retrieval.index.min_recall
     problem = f"the index finds {recall:.1%} of the best {k} items"
-    if (least := model.retrieval.index.min_recall) is not None and recall < least:
-        raise RecmillError(f"The export was not kept: {problem}, under retrieval.index.min_recall ({least}). {fix}")
-    if least is None and recall < POOR_RECALL:
+    fix = "Raise retrieval.index's effort or probes, or make it flat."
+    if export.model.type == "tdm":
+        fix = "Raise model.beam."
+    if min_recall is not None and recall < min_recall:
+        raise RecmillError(
+            f"The export was not kept: {problem}, under retrieval.index.min_recall ({min_recall}). {fix}"
+        )
+    if min_recall is None and recall < POOR_RECALL:
         warn(f"{problem}. {fix}")
     return {"items": len(model.items), "index_recall": recall}

@@ -1,4 +1,7 @@
-"""Cuts a checkpoint's tables into an export's files, holding only the pieces that the next file overlaps."""
+"""Cuts a checkpoint's tables into an export's files and quantizes them.
+
+Only the checkpoint's pieces that the next file overlaps are in memory at a time.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -13,62 +16,68 @@ from trainer.embeddings.shards import ROWS, Piece
 from trainer.serving.stored.row_format import SCALE_AND_BIAS_BYTES, RowFormat
 
 PIECE_BYTES = 2**26
-"""Of a file's rows while they are still float32."""
+"""The most that a file's rows take up while they are still float32."""
 
 
 def piece_starts(layout: Layout, dim: int) -> list[int]:
-    """A file has a run of whole buckets, or a part of one bucket that is too large for a file."""
-    most = max(1, PIECE_BYTES // (4 * dim))
-    if layout.bucket_rows <= most:
-        return list(range(0, layout.rows, most - most % layout.bucket_rows))
+    """Returns the first row of each file. A file has whole buckets, or a part of one that is too large for it."""
+    max_rows = max(1, PIECE_BYTES // (4 * dim))
+    if layout.bucket_rows <= max_rows:
+        return list(range(0, layout.rows, max_rows - max_rows % layout.bucket_rows))
     buckets = range(0, layout.rows, layout.bucket_rows)
-    return [bucket + row for bucket in buckets for row in range(0, layout.bucket_rows, most)]
+    return [bucket + row for bucket in buckets for row in range(0, layout.bucket_rows, max_rows)]
 
 
-def runs_of_rows(pieces: Sequence[Piece], edges: Sequence[int], dim: int) -> Iterator[Tensor]:
-    """The float32 rows between each edge and the next."""
-    held: dict[Block, Tensor] = {}
+def recut_dense(pieces: Sequence[Piece], edges: Sequence[int], dim: int) -> Iterator[Tensor]:
+    """Yields the float32 rows [stop - start, dim] between each of `edges` and the next."""
+    loaded: dict[Block, Tensor] = {}
     for start, stop in pairwise(edges):
-        wanted, rows = Block(start, stop - start, 0, dim), torch.empty(stop - start, dim)
+        target, rows = Block(start, stop - start, 0, dim), torch.empty(stop - start, dim)
         for block, read in sorted(pieces, key=lambda piece: piece[0].row):
-            if both := block.overlap(wanted):
-                held[block] = held[block] if block in held else read()["weight"]
-                rows[both.within(wanted)] = held[block][both.within(block)]
+            if overlap := block.overlap(target):
+                if block not in loaded:
+                    loaded[block] = read()["weight"]
+                rows[overlap.within(target)] = loaded[block][overlap.within(block)]
                 if block.row + block.rows <= stop:
-                    del held[block]
+                    del loaded[block]
         yield rows
 
 
-def sparse_runs(pieces: Sequence[Piece], edges: Sequence[int]) -> Iterator[dict[str, Tensor]]:
-    """Likewise of sparse pieces: the rows that there are, and their places after the edge."""
-    held: dict[Block, Mapping[str, Tensor]] = {}
+def recut_sparse(pieces: Sequence[Piece], edges: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+    """Like `recut_dense` for sparse pieces. Yields the stored rows as `weight`, and their offsets from the edge."""
+    loaded: dict[Block, Mapping[str, Tensor]] = {}
     for start, stop in pairwise(edges):
-        rows, vectors = [], []
+        offsets, vectors = [], []
         for block, read in sorted(pieces, key=lambda piece: piece[0].row):
             if block.row < stop and start < block.row + block.rows:
-                saved = held[block] = held[block] if block in held else read()
-                own = slice(*torch.searchsorted(saved[ROWS], torch.tensor([start, stop]) - block.row).tolist())
-                rows.append(saved[ROWS][own] + (block.row - start))
-                vectors.append(saved["weight"][own].float())
+                if block not in loaded:
+                    loaded[block] = read()
+                stored = loaded[block]
+                in_range = slice(*torch.searchsorted(stored[ROWS], torch.tensor([start, stop]) - block.row).tolist())
+                offsets.append(stored[ROWS][in_range] + (block.row - start))
+                vectors.append(stored["weight"][in_range].float())
                 if block.row + block.rows <= stop:
-                    del held[block]
-        yield {ROWS: torch.cat(rows), "weight": torch.cat(vectors)}
+                    del loaded[block]
+        yield {ROWS: torch.cat(offsets), "weight": torch.cat(vectors)}
 
 
-def encoded(rows: Tensor, form: RowFormat) -> Tensor | None:
-    """None if a value is past what float16 holds."""
-    if form.precision == "fp32":
+def encode_rows(rows: Tensor, row_format: RowFormat) -> Tensor | None:
+    """Converts float32 rows [n, dim] to the format's precision. Integer formats give bytes, [n, bytes of a row].
+
+    Returns None if a value, a scale or a bias is too large for float16.
+    """
+    if row_format.precision == "fp32":
         return rows
-    if not len(rows) and form.bits <= 8:
-        return torch.empty(0, form.bytes, dtype=torch.uint8)
-    if form.precision == "fp16":
-        packed = halves = rows.half()
+    if not len(rows) and row_format.bits <= 8:
+        return torch.empty(0, row_format.bytes, dtype=torch.uint8)
+    if row_format.precision == "fp16":
+        packed = float16_values = rows.half()
     else:
         # Padding repeats a value, so it leaves the row's range as it is.
-        padded = torch.cat([rows, rows[:, :1].expand(-1, form.padded_dim - form.dim)], 1)
-        fused = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(padded, form.bits)
-        packed, halves = (
+        padded = torch.cat([rows, rows[:, :1].expand(-1, row_format.padded_dim - row_format.dim)], 1)
+        fused = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(padded, row_format.bits)
+        packed, float16_values = (
             fused.roll(SCALE_AND_BIAS_BYTES, 1),
             fused[:, -SCALE_AND_BIAS_BYTES:].contiguous().view(torch.float16),
         )
-    return packed if halves.isfinite().all() else None
+    return packed if float16_values.isfinite().all() else None

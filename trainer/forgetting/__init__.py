@@ -1,1 +1,1 @@
-"""The models' share of `recmill forget`."""
+"""Removes the ids that `recmill forget` was given from models: from `checkpoints`, and from registered `versions`."""

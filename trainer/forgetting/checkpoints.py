@@ -1,4 +1,4 @@
-"""Takes forgotten ids out of checkpoints, where they lie. Versions name their folders, so those stay the same."""
+"""Removes forgotten ids from checkpoints. Files are replaced in place, as registered versions name the folders."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,17 @@ from features.runtime.errors import RecmillError
 from features.store.store import Store
 from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
-from trainer.checkpoint.records import CHECKPOINT_FOLDER, Checkpoint, CheckpointRecords, piece_name
-from trainer.checkpoint.tensor_files import encode_tensors, read_tensors
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CHECKPOINT_FOLDER, CheckpointRecords
+from trainer.checkpoint.tensor_files import piece_name, read_tensors, replace_tensors
 from trainer.embeddings.shards import MARKS, ROWS
 
-VALUES = ("weight", "momentum1", "momentum2")
+ROW_TENSORS = ("weight", "momentum1", "momentum2")
+"""What a table's file holds for each row that training has derived from the row's id."""
 
 
 def clean_checkpoints(store: Store, suppression: SuppressionList, dry_run: bool = False) -> int:
-    """Of every model that trains on the store. Gives how many vectors there were."""
+    """Cleans the checkpoints of every model that trains on the store, and returns how many vectors it found."""
     count = 0
     for folder, record in _folders(store):
         try:
@@ -32,62 +34,68 @@ def clean_checkpoints(store: Store, suppression: SuppressionList, dry_run: bool 
 
 
 def unfinished_checkpoints(store: Store) -> list[Location]:
-    """A file that is cut short cannot be cleaned, and to remove it would spoil the checkpoint of a job that lives."""
+    """Returns the checkpoint folders that no record commits, which may still hold forgotten ids.
+
+    A file that is cut short cannot be cleaned, and to remove it would spoil the checkpoint of a running job.
+    """
     return [folder for folder, record in _folders(store) if not record]
 
 
 def _folders(store: Store) -> Iterator[tuple[Location, Checkpoint | None]]:
-    """Each with a record that names it, if there is one."""
+    """Yields every checkpoint folder in the store, with a record that names it if there is one."""
     for model in (store.root / "checkpoints").all_children():
         records = CheckpointRecords(store.root.at(model.path))
-        committed = {record.folder: record for record in records.all()}
+        committed = {record.folder: record for record in records.read_all()}
         listed = {info.base_name for info in records.root.all_children() if CHECKPOINT_FOLDER.fullmatch(info.base_name)}
         for name in sorted(listed | committed.keys()):
             yield records.root / name, committed.get(name)
 
 
 def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
-    """Without their extension. The record tells of any that a listing leaves out."""
+    """The names have no extension. The record supplies any that a listing omits."""
     names = {info.base_name.removesuffix(".safetensors") for info in folder.all_children()}
     if record:
         for table in record.maps:
-            blocks = record.pieces.get(table, [])
+            blocks = record.pieces[table]
             names |= {f"table-{table}", *(piece_name(table, block) for block in blocks if len(blocks) > 1)}
     return sorted(names)
 
 
 def _clean(folder: Location, record: Checkpoint | None, suppression: SuppressionList, dry_run: bool) -> int:
-    names, count = _file_names(folder, record), 0
+    file_names, count = _file_names(folder, record), 0
     for (scope, table), keys in suppression.keys.items():
-        if (
-            scope != "table"
-            or (own := f"table-{table}") not in names
-            or "keys" not in (head := read_tensors(folder, own))
-        ):
+        if scope != "table" or f"table-{table}" not in file_names:
             continue
-        rows = torch.from_numpy(np.flatnonzero(np.isin(head["keys"].numpy(), keys)))
+        main_file = read_tensors(folder, f"table-{table}")
+        if "keys" not in main_file:
+            continue
+        rows = torch.from_numpy(np.flatnonzero(np.isin(main_file["keys"].numpy(), keys)))
         count += len(rows)
         if dry_run or not len(rows):
             continue
-        # The map goes last, as it is what tells a repeated run which rows these are.
-        firsts = {name: int(match[1]) for name in names if (match := re.fullmatch(rf"{own}\.(\d+)\.\d+", name))}
-        for name, first in firsts.items():
-            stop = min((other for other in firsts.values() if other > first), default=len(head["keys"]))
-            if ((rows >= first) & (rows < stop)).any() or len({n.rpartition(".")[2] for n in firsts}) > 1:
-                _replace(folder, name, zeroed(read_tensors(folder, name), rows - first))
-        head["keys"][rows] = EMPTY
-        for mark in head.keys() & MARKS:
-            head[mark][rows] = False
-        _replace(folder, own, zeroed(head, rows))
+        _clean_pieces(folder, file_names, table, rows, len(main_file["keys"]))
+        # The keys go last, as they are what tells a repeated run which rows to clean.
+        main_file["keys"][rows] = EMPTY
+        for mark in main_file.keys() & MARKS:
+            main_file[mark][rows] = False
+        replace_tensors(folder, f"table-{table}", zero_rows(main_file, rows))
     return count
 
 
-def zeroed(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-    """`rows` count from the piece's first, and may lie outside it."""
-    for name in piece.keys() & VALUES:
-        piece[name][torch.isin(piece[ROWS] if ROWS in piece else torch.arange(len(piece[name])), rows)] = 0
+def _clean_pieces(folder: Location, file_names: list[str], table: str, rows: Tensor, table_rows: int) -> None:
+    matches = [match for name in file_names if (match := re.fullmatch(rf"table-{table}\.(\d+)\.(\d+)", name))]
+    first_rows = {match[0]: int(match[1]) for match in matches}
+    # The pieces of different columns may be cut at different rows, so the next piece does not tell where one ends.
+    is_split_by_column = len({match[2] for match in matches}) > 1
+    for name, start in first_rows.items():
+        stop = min((row for row in first_rows.values() if row > start), default=table_rows)
+        if is_split_by_column or ((rows >= start) & (rows < stop)).any():
+            replace_tensors(folder, name, zero_rows(read_tensors(folder, name), rows - start))
+
+
+def zero_rows(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+    """Zeroes vectors and optimizer state in place. `rows` count from the piece's first, and may lie outside it."""
+    for name in piece.keys() & ROW_TENSORS:
+        stored_rows = piece[ROWS] if ROWS in piece else torch.arange(len(piece[name]))
+        piece[name][torch.isin(stored_rows, rows)] = 0
     return piece
-
-
-def _replace(folder: Location, name: str, tensors: dict[str, Tensor]) -> None:
-    (folder / f"{name}.safetensors").replace(encode_tensors(tensors))

@@ -1,4 +1,4 @@
-"""A version without the forgotten ids: a copy of its files, so that every other score stays the very same."""
+"""Registers a copy of a version without the forgotten ids. Nothing is trained, so every other score stays the same."""
 
 import re
 import zlib
@@ -15,9 +15,9 @@ from features.store.store import Store
 from features.store.suppression import SuppressionList
 from features.zch.layout import EMPTY
 from trainer.config.pipeline import Pipeline
-from trainer.export.state import parquet_bytes
-from trainer.forgetting.checkpoints import clean_checkpoints, zeroed
-from trainer.serving.stored.export import EXPORT_RECORD_FILE, Export, ExportFiles
+from trainer.export.state_files import parquet_bytes
+from trainer.forgetting.checkpoints import clean_checkpoints, zero_rows
+from trainer.serving.stored.export import Export, ExportFiles
 from trainer.serving.stored.items import SEEN_ITEMS_FILE
 from trainer.tracking.logged_model import pending_model
 from trainer.tracking.registry import FORGOTTEN, Registry, Version
@@ -27,77 +27,82 @@ INHERITED_TAGS = ("checkpoint", "holdout", "holdout_to", "precision", "dense")
 
 
 def is_clean(version: Version, suppression: SuppressionList) -> bool:
+    """Returns whether a version was made after the last request to forget."""
     return int(version.tags.get(FORGOTTEN, 0)) >= suppression.number
 
 
-def cleaned(pipeline: Pipeline, version: Version) -> Version:
-    """That version, if it was made after the last request to forget."""
+def clean_version(pipeline: Pipeline, version: Version) -> Version:
+    """Returns the version itself if it is clean, and otherwise its clean copy, which is registered if need be."""
     store, registry = Store(pipeline.data.store), Registry(pipeline)
-    if is_clean(version, suppression := SuppressionList.read(store.root)):
+    suppression = SuppressionList.read(store.root)
+    if is_clean(version, suppression):
         return version
-    clean_checkpoints(store, suppression)  # its job may have written one after the request
-    tags = {FORGOTTEN: str(suppression.number), "cleans": str(version.number)}
-    tags |= {"original": version.tags.get("original", str(version.number))}
-    if made := registry.versions(tags):
-        return made[0]
+    clean_checkpoints(store, suppression)  # the version's job may have written one after the request
+    tags = {
+        FORGOTTEN: str(suppression.number),
+        "cleans": str(version.number),
+        "original": version.tags.get("original", str(version.number)),
+    }
+    if copies := registry.versions(tags):
+        return copies[0]
     export, metrics, slices = registry.export(version), registry.metrics(version), registry.slices(version)
     with tracked_run(registry, f"version {version.number} without forgotten ids") as run:
-        run.metrics(metrics, 0)
+        run.log_metrics(metrics, 0)
         if slices:
-            run.document("slices.json", slices)
+            run.log_document("slices.json", slices)
         run.outbox.drain()
         with pending_model(run.client, run.experiment_id, str(run.id)) as model:
-            model.complete(_copied(export, model.files, suppression, suppression.keys_by_column(pipeline.data)))
-        copy = run.register(
-            model.id, **tags, **{key: version.tags[key] for key in INHERITED_TAGS if key in version.tags}
-        )
+            model.complete(_copy_export(export, model.files, suppression, suppression.keys_by_column(pipeline.data)))
+        inherited = {key: version.tags[key] for key in INHERITED_TAGS if key in version.tags}
+        copy = run.register(model.id, **tags, **inherited)
     say(f"Registered {run.name} version {copy.number}: version {version.number} without the forgotten ids.")
     return copy
 
 
-def _copied(
-    export: Export, files: ExportFiles, suppression: SuppressionList, columns: Mapping[str, np.ndarray]
+def _copy_export(
+    export: Export, target: ExportFiles, suppression: SuppressionList, keys_by_column: Mapping[str, np.ndarray]
 ) -> Export:
-    """With its newest state, and without a stream's deltas."""
+    """The copy has the export's newest state, and none of a stream's deltas."""
 
-    def copy(names: list[str], before: Mapping[str, int]) -> dict[str, int]:
-        checksums = {}
-        for name in names:
-            files.write(name, content := _without(export, name, before, suppression, columns))
-            checksums[name] = zlib.crc32(content)
-        return checksums
+    def copy_files(checksums: Mapping[str, int]) -> dict[str, int]:
+        new_checksums = {}
+        for name in sorted(checksums):
+            content = _clean_file(export, name, checksums, suppression, keys_by_column)
+            target.write(name, content)
+            new_checksums[name] = zlib.crc32(content)
+        return new_checksums
 
-    listed = [
-        name for name in export.files.names() if name != EXPORT_RECORD_FILE and not re.match("state-|delta-|_", name)
-    ]
-    names = sorted({*listed, *export.record.checksums})  # an export of version 1 does not name its files
-    record = export.record.model_copy(update={"checksums": copy(names, export.record.checksums)})
+    record = export.record.model_copy(update={"checksums": copy_files(export.record.checksums)})
     if state := export.newest_state():
-        state = state.model_copy(update={"checksums": copy(list(state.checksums), state.checksums)})
-        files.write(state.name, state.encode())
-    return Export(files, record)
+        state = state.model_copy(update={"checksums": copy_files(state.checksums)})
+        target.write(state.name, state.encode())
+    return Export(target, record)
 
 
-def _without(
+def _clean_file(
     export: Export,
     name: str,
     checksums: Mapping[str, int],
     suppression: SuppressionList,
-    columns: Mapping[str, np.ndarray],
+    keys_by_column: Mapping[str, np.ndarray],
 ) -> bytes:
-    features, plain = export.features, re.sub(r"^state-\d+-\w+-", "", name)
-    if (own := re.fullmatch(r"table-(\w+)(\.\d+)?\.safetensors", plain)) and own[1] in features.zch_tables():
+    """Returns the content of one of the export's files, without what it holds of the forgotten ids."""
+    features, retrieval = export.features, export.record.retrieval
+    base_name = re.sub(r"^state-\d+-\w+-", "", name)
+    if (match := re.fullmatch(r"table-(\w+)\.\d+\.safetensors", base_name)) and match[1] in features.zch_tables():
         piece = safetensors.torch.load(export.read(name, checksums))
-        rows = torch.from_numpy(np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.keys_of("table", own[1]))))
+        rows = torch.from_numpy(np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.keys_of("table", match[1]))))
         piece["keys"][rows] = EMPTY
-        return safetensors.torch.save(zeroed(piece, rows))
-    if own := re.fullmatch(r"past-(\w+)\.parquet", plain):
-        return parquet_bytes(suppression.redact_state(own[1], features.table_of(own[1]), export.table(name, checksums)))
-    if own := re.fullmatch(r"side-(\d+)\.parquet", plain):
-        side = export.table(name, checksums)
-        return parquet_bytes(side.filter(~rows_with_keys(side, export.record.side_keys[int(own[1])], columns)))
-    if plain == SEEN_ITEMS_FILE and (retrieval := export.record.retrieval) and retrieval.user:
+        return safetensors.torch.save(zero_rows(piece, rows))
+    if match := re.fullmatch(r"past-(\w+)\.parquet", base_name):
+        return parquet_bytes(
+            suppression.redact_state(match[1], features.table_of(match[1]), export.table(name, checksums))
+        )
+    if match := re.fullmatch(r"side-(\d+)\.parquet", base_name):
+        side_table, key = export.table(name, checksums), export.record.side_keys[int(match[1])]
+        return parquet_bytes(side_table.filter(~rows_with_keys(side_table, key, keys_by_column)))
+    if base_name == SEEN_ITEMS_FILE and retrieval and retrieval.user:
         pairs = export.tensors(name)
-        kept = ~np.isin(pairs["users"], suppression.keys_of("table", features.table_of(retrieval.user)))
-        return safetensors.numpy.save({part: each[kept] for part, each in pairs.items()})
+        keep = ~np.isin(pairs["users"], suppression.keys_of("table", features.table_of(retrieval.user)))
+        return safetensors.numpy.save({column: values[keep] for column, values in pairs.items()})
     return export.read(name, checksums)

@@ -13,7 +13,7 @@ from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
-from trainer.forgetting.versions import cleaned
+from trainer.forgetting.versions import clean_version
 from trainer.serving.stored.deltas import remove_deltas
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
@@ -35,13 +35,15 @@ def protected(pipeline: Pipeline) -> list[Version]:
 
 def set_champion(pipeline: Pipeline, version: Version) -> Version:
     """Gives the champion. That is a copy of the version, if ids have been forgotten since it was made."""
-    registry, clean = Registry(pipeline), cleaned(pipeline, version)
+    registry, clean = Registry(pipeline), clean_version(pipeline, version)
     if clean != version:
-        registry.tag(clean, {"gate": "passed", "gate_reason": f"it is version {version.number} without forgotten ids"})
+        registry.set_tags(
+            clean, {"gate": "passed", "gate_reason": f"it is version {version.number} without forgotten ids"}
+        )
     registry.set_alias(CHAMPION, clean)
     if original := clean.tags.get("cleans"):  # so that a rollback does not take it for the champion before
         with suppress(RecmillError):  # gc has removed it
-            registry.tag(version := registry.version(int(original)), {"gate": "cleaned"})
+            registry.set_tags(version := registry.version(int(original)), {"gate": "cleaned"})
             remove_deltas(registry.export(version).files)
     pin_checkpoints(pipeline)
     return clean
@@ -81,16 +83,16 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
         raise RecmillError(f"There is no former champion{without} to go back to. Name a version with --to.")
     if days := bad_days(target):
         raise RecmillError(f"Version {target.number} has trained on {describe_days(days)}. Go back to an earlier one.")
-    saved = next((each for each in records.all() if each.folder == target.tags.get("checkpoint")), None)
+    saved = next((each for each in records.read_all() if each.folder == target.tags.get("checkpoint")), None)
 
     for day in exclude:
         verdicts.add(manifests[day], "person", "excluded", ["it was excluded by a rollback"])
     if saved:
         records.rewind_to(saved)
     for version in (each for each in registry.versions() if each.number > target.number):
-        registry.tag(version, {"gate": ROLLED_BACK, "gate_reason": f"rolled back to version {target.number}"})
+        registry.set_tags(version, {"gate": ROLLED_BACK, "gate_reason": f"rolled back to version {target.number}"})
     if target.tags.get("gate") != "passed":
-        registry.tag(target, {"gate": "passed", "gate_reason": "by a rollback"})
+        registry.set_tags(target, {"gate": "passed", "gate_reason": "by a rollback"})
     copies = registry.versions({"cleans": str(target.number)})  # one of these may be crowned in its place
     try:
         for version in (target, *copies):

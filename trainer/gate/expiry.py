@@ -9,9 +9,11 @@ from features.store.maintenance.orphan_files import ABANDONED_AFTER_SECONDS
 from trainer.config.pipeline import Pipeline
 from trainer.gate.champions import protected
 from trainer.tracking.artifacts import files_in
+from trainer.tracking.connection import connected
 from trainer.tracking.liveness import has_ended
+from trainer.tracking.loading import repository_at
 from trainer.tracking.logged_model import EXPORT_FOLDER
-from trainer.tracking.registry import Registry, Version, connected, repository_at, versions_of_run
+from trainer.tracking.registry import Registry, Version, versions_of_run
 
 
 def expire_versions(pipeline: Pipeline, keep: int, dry_run: bool) -> list[int]:
@@ -48,12 +50,12 @@ def remove_unregistered(pipeline: Pipeline, dry_run: bool) -> list[str]:
     if not dry_run:
         registry.end_dead_runs()
     with connected(registry.uri) as client:
-        models = map(client.get_logged_model, registry.unregistered())
+        models = map(client.get_logged_model, registry.unregistered_model_ids())
         abandoned = [model for model in models if model.name == "model" and _is_abandoned(client, model)]
         # Searches that miss the versions with an alias could miss any.
         if not abandoned or not set(registry.aliases().values()) <= {each.number for each in registry.versions()}:
             return []
-        unregistered = registry.unregistered()  # anew, as a job may have registered its model and ended since
+        unregistered = registry.unregistered_model_ids()  # anew, as a job may have registered its model and ended since
         for model in (model for model in abandoned if model.model_id in unregistered):
             repository = repository_at(client, model.artifact_location)
             exported = bool(files_in(repository, EXPORT_FOLDER).names())

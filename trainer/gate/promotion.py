@@ -11,7 +11,7 @@ from features.store.suppression import SuppressionList
 from features.store.verdicts import VerdictLog, describe_hold
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import without_trained_rows
-from trainer.export.origin import missing_for_scoring
+from trainer.export.source import missing_for_scoring
 from trainer.forgetting.versions import is_clean
 from trainer.gate.baseline import ConstantBaselines
 from trainer.gate.challenger_eval import figures_of, retrieval_figures, usual_auc
@@ -163,7 +163,7 @@ def _record(registry: Registry, version: Version, champion: Version | None, outc
         challenger = outcome.figures[0]
         baselines = {task: asdict(constant) for task, constant in challenger.constants.items()}
         roles["baseline"] = asdict(challenger.popularity) if challenger.popularity else baselines
-        registry.attach(
+        registry.log_json(
             version, "gate.json", {name: tags[name] for name in ("gate", "gate_reason", "gate_champion")} | roles
         )
-    registry.tag(version, tags)
+    registry.set_tags(version, tags)

@@ -9,7 +9,7 @@ from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.segments import Segment, without_trained_rows
-from trainer.export.origin import missing_for_scoring
+from trainer.export.source import missing_for_scoring
 from trainer.gate.challenger_eval import figures_of, own_auc, usual_auc
 from trainer.gate.rules import near_chance, why_broken
 from trainer.serving.scorer import Scorer
@@ -66,7 +66,7 @@ def vet_in_hindsight(
     unjudged = {
         d for d in learnt if d in manifests and not verdicts.current(manifests[d]).keys() & {"signal", "person"}
     }
-    for version in registry.versions(most=MOST_SUSPECTS):
+    for version in registry.versions(limit=MOST_SUSPECTS):
         if (
             version.tags.get("holdout_to") not in list(map(str, unjudged))
             or (own_auc(registry, version) or 1) > SUSPECT_AUC

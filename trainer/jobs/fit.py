@@ -15,7 +15,8 @@ from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.store.store import Store
 from trainer.checkpoint import restore
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.pipeline import Pipeline
@@ -219,15 +220,15 @@ class Fitter:
         if previous := course.previous:
             where = f"at step {previous.steps}" if previous.progress else f"which was trained up to {previous.map_day}"
             say(f"Continuing from checkpoint {previous.number}, {where}.")
-            restore.resume(learner, self.records.root / previous.folder, previous, maps.resized(previous, day))
+            restore.resume(learner, self.records.root / previous.folder, previous, maps.resized_maps(previous, day))
         elif course.origin:
             folder, record = course.origin
             say(f"Fine-tuning from {folder}.")
-            resized, with_optimizer = maps.resized(record, day), not self.start_options.fresh_optimizer
+            resized, with_optimizer = maps.resized_maps(record, day), not self.start_options.fresh_optimizer
             restore.fine_tune(learner, folder, record, course.record.definition, resized, with_optimizer)
         if course.stretches and course.record.mapped_on:  # a table that starts afresh has no map yet
             unmapped = [name for name, own in learner.maps.items() if course.origin or not own.fingerprint]
-            learner.move_to({name: maps.of(day, name) for name in unmapped})
+            learner.move_to({name: maps.table_map(day, name) for name in unmapped})
         self.ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
         return learner
 

@@ -16,18 +16,20 @@ from features.runtime.console import plural, say, warn
 from features.runtime.errors import RecmillError
 from features.runtime.redaction import redact_settings
 from features.store.store import Store
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords
-from trainer.export.check import Checked
-from trainer.export.origin import ExportSource
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CheckpointRecords
+from trainer.export.check import ExportCheck
+from trainer.export.source import ExportSource
 from trainer.jobs.export import export_tags, register
 from trainer.jobs.fit import FitResult, FitSetup
 from trainer.metrics.report import is_metric
 from trainer.planning.plan import TrainingPlan
 from trainer.tracking import description
+from trainer.tracking.connection import error_summary
 from trainer.tracking.holdout_tags import holdout_tags
-from trainer.tracking.outbox import is_absence
-from trainer.tracking.registry import Registry, Version, plain
-from trainer.tracking.run import Run, tracked_run
+from trainer.tracking.outbox import is_transient
+from trainer.tracking.registry import Registry, Version
+from trainer.tracking.run import TrackedRun, tracked_run
 
 REPORTED_ZCH_DAYS = 60
 NO_METRICS = {"auc": None, "logloss": None}
@@ -50,7 +52,7 @@ def empty_result() -> dict[str, Any]:
 class Publisher:
     """A training job's dealings with MLflow. Only the first rank calls its methods."""
 
-    run: Run
+    run: TrackedRun
     """Set by `open_run`."""
 
     def __init__(self, plan: TrainingPlan) -> None:
@@ -81,7 +83,7 @@ class Publisher:
         }
         if keep_chances := _with_prefix(logged, "selection/"):
             result["selection"] = dict(sorted(keep_chances.items(), key=lambda item: -item[1]))
-        self.registry.finish(version)
+        self.registry.finish_run(version)
         self.registry.end_dead_runs()
         return self._command_json(result, version)
 
@@ -106,7 +108,7 @@ class Publisher:
         }
 
     @contextmanager
-    def open_run(self, setup: FitSetup) -> Iterator[Run]:
+    def open_run(self, setup: FitSetup) -> Iterator[TrackedRun]:
         """Opens the job's run. A job that finishes an earlier one's rows, or its registration, resumes that run."""
         plan, previous = self.plan, self.plan.previous
         resumes = bool(previous and (previous.progress or not plan.stretches))
@@ -131,15 +133,15 @@ class Publisher:
             continues = plan.previous.folder
         elif plan.origin:
             continues = str(plan.origin[0])
-        run.describe(
+        run.log_params_and_tags(
             settings | {"labels": data_spec["labels"], "features": features},
             description.code_tags(pipeline) | {"recmill.continues": continues},
         )
-        run.document("pipeline.yaml", {"name": run.name} | data_spec | settings)
-        run.document("pipeline_file.yaml", redact_settings(pipeline.content))
-        run.document("sharding.json", description.describe_sharding(setup.table_plan))
+        run.log_document("pipeline.yaml", {"name": run.name} | data_spec | settings)
+        run.log_document("pipeline_file.yaml", redact_settings(pipeline.content))
+        run.log_document("sharding.json", description.describe_sharding(setup.table_plan))
         training = [segment for phase in plan.stretches for segment in phase.segments]
-        run.lineage(
+        run.log_partitions(
             self.store.root / "features",
             training=description.describe_partitions(plan.manifests, training),
             evaluation=description.describe_partitions(plan.manifests, plan.holdout),
@@ -153,7 +155,7 @@ class Publisher:
         """Curves that did not reach MLflow wait beside the checkpoints for the next job."""
         with suppress(OSError):
             points = [point for batch in list(self.run.unsent) for point in batch]
-            if points and self.run.outbox.away and self.records.numbers():
+            if points and self.run.outbox.unreachable and self.records.numbers():
                 self._unsent_file.write(json.dumps(points).encode())
             else:
                 self._unsent_file.remove()
@@ -163,33 +165,33 @@ class Publisher:
         result = fitted.as_json()
         counts = {"trained_rows": self._rows_trained_in_run(fitted), "eval_rows": result["eval_rows"]}
         keep_chances = {f"selection/{name}": chance for name, chance in result.get("selection", {}).items()}
-        self.run.metrics(result["metrics"] | fitted.diagnostics | counts | keep_chances, fitted.checkpoint.steps)
+        self.run.log_metrics(result["metrics"] | fitted.diagnostics | counts | keep_chances, fitted.checkpoint.steps)
         for name in ("slices", "days", "selection"):
             if result.get(name):
-                self.run.document(f"{name}.json", result[name])
+                self.run.log_document(f"{name}.json", result[name])
         if fitted.scores_file:
-            self.run.file(fitted.scores_file)
+            self.run.log_file(fitted.scores_file)
         version, export_check = self._register(fitted.checkpoint)
-        result["export"] = export_check.figures
+        result["export"] = export_check.metrics
         if self.pipeline.tracking.report:
             try:
                 self._report(fitted, result, version, export_check.importance())
             except Exception as error:  # the version stands
-                warn(f"the run has no report: {type(error).__name__}: {plain(error)}")
+                warn(f"the run has no report: {type(error).__name__}: {error_summary(error)}")
         return self._command_json(result, version)
 
-    def _register(self, checkpoint: Checkpoint) -> tuple[Version, Checked]:
+    def _register(self, checkpoint: Checkpoint) -> tuple[Version, ExportCheck]:
         plan = self.plan
         origin = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
             self.run.outbox.drain()
             return register(self.run, origin, plan.forgotten, **self.holdout_tags)
         except (MlflowException, OSError) as error:
-            if not is_absence(error):
+            if not is_transient(error):
                 raise
-            self.run.outbox.away = self.registry.uri.startswith("http")
+            self.run.outbox.unreachable = self.registry.uri.startswith("http")
             raise RecmillError(
-                f"Checkpoint {checkpoint.number} is saved, but MLflow could not register it: {plain(error)}\n"
+                f"Checkpoint {checkpoint.number} is saved, but MLflow could not register it: {error_summary(error)}\n"
                 "Run the same command again once it is back. That trains nothing twice."
             ) from error
 
@@ -201,27 +203,27 @@ class Publisher:
     def _report(
         self, fitted: FitResult, result: dict[str, Any], version: Version, importance: dict[str, float]
     ) -> None:
-        from trainer.tracking.report import Findings, write_report  # matplotlib takes a while to load
+        from trainer.tracking.report.page import ReportContent, write_report  # matplotlib is slow to load
 
         plan, run = self.plan, self.run
         mapped_days = [day for day, manifest in plan.manifests.items() if day <= plan.newest.day and manifest.maps]
-        findings = Findings(
+        findings = ReportContent(
             title=f"{run.name}, version {version.number}",
             summary=self._summary(fitted),
             tasks=self.pipeline.tasks,
-            scored=result,
-            scores=fitted.scores_file,
-            losses=run.history("train_loss"),
-            health={day: table_statistics(plan.manifests[day]) for day in mapped_days[-REPORTED_ZCH_DAYS:]},
+            result=result,
+            scores_file=fitted.scores_file,
+            losses=run.metric_history("train_loss"),
+            zch_statistics={day: table_statistics(plan.manifests[day]) for day in mapped_days[-REPORTED_ZCH_DAYS:]},
             importance=importance,
             sharding=description.describe_sharding(fitted.setup.table_plan),
         )
-        run.document("importance.json", importance)
+        run.log_document("importance.json", importance)
         with tempfile.TemporaryDirectory() as folder:
             for file in write_report(Path(folder), findings):
-                run.file(file, "plots" if file.suffix == ".png" else None)
+                run.log_file(file, "plots" if file.suffix == ".png" else None)
             run.outbox.drain()
-        run.describe({}, {"mlflow.note.content": f"{findings.summary} See report.html under Artifacts."})
+        run.log_params_and_tags({}, {"mlflow.note.content": f"{findings.summary} See report.html under Artifacts."})
 
     def _summary(self, fitted: FitResult) -> str:
         rows = self._rows_trained_in_run(fitted)

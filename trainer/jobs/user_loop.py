@@ -90,10 +90,10 @@ class Reading:
             for epoch in range(stretch.epochs):
                 if position < start + span:
                     if not used and day_before and position <= start:  # the maps that the loop had when it stopped
-                        used = self._maps.all_of(day_before)
-                    maps = {} if alone and self._maps.as_built(day) else self._maps.all_of(day)
+                        used = self._maps.table_maps(day_before)
+                    maps = {} if alone and self._maps.has_current_rows(day) else self._maps.table_maps(day)
                     new_rows = {name: _new_rows(used[name], own) for name, own in maps.items() if name in used}
-                    used, looked_up = maps, self._maps.to_look_up(stretch.segments, maps)
+                    used, looked_up = maps, self._maps.maps_to_look_up(stretch.segments, maps)
                     size, cost = self._settings.batch_size, self._settings.batch_cost
                     others = [ROW_ID, *labels, *filter(None, [self._weight])]
                     for rows in self._rows.batches(

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from features.runtime.console import say, warn
-from trainer.checkpoint.records import Checkpoint
+from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.config.segments import TrainingPhase
 from trainer.loop.mlperf_log import FULL_SIZE, ResultLog, settings_logged, shortfalls
 from trainer.loop.timeline_learner import TimelineLearner

@@ -10,7 +10,7 @@ from typing import Any
 from features.runtime.allocator import keep_freed_blocks
 from features.runtime.console import say, warn
 from features.runtime.errors import JobStopped
-from trainer.checkpoint.records import Checkpoint
+from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.restore import resume
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
@@ -82,7 +82,7 @@ class Trainer:
             self.journal.day(last.day, self.score([last]), learner.steps)
         # Maps never go back, which would drop the newer ids' vectors.
         if last.day >= (self.record.mapped_on or last.day):
-            learner.move_to(self.maps.all_of(last.day))
+            learner.move_to(self.maps.table_maps(last.day))
             self.record = self.record.model_copy(update={"mapped_on": last.day})
             self.journal.tables(self.course.manifests[last.day], learner.steps)
 
@@ -150,7 +150,7 @@ class Trainer:
     def _batches(self, stretch: TrainingPhase) -> Generator[Rows, None, None]:
         settings, others = self.settings, self.learner.target_columns
         size, cost = settings.batch_size * settings.accumulate, (settings.batch_cost or 0) * settings.accumulate
-        looked_up = self.maps.to_look_up(stretch.segments, self.learner.maps)
+        looked_up = self.maps.maps_to_look_up(stretch.segments, self.learner.maps)
         if self.learner.tasks.dues:  # its rows are of several days
             looked_up = self.learner.owners
         return self.rows.batches(
@@ -197,8 +197,8 @@ class Trainer:
     def _return_to(self, number: int) -> None:
         self.writer.wait()
         records = self.writer.records
-        best = self.ranks.decide(lambda: records.named(str(number), self.settings))
-        resume(self.learner, records.root / best.folder, best, self.maps.resized(best, best.map_day))
+        best = self.ranks.decide(lambda: records.find(str(number), self.settings))
+        resume(self.learner, records.root / best.folder, best, self.maps.resized_maps(best, best.map_day))
         self.ranks.gather(None)  # the next checkpoint removes this one
 
     def _stopped(self, record: Checkpoint) -> JobStopped:

@@ -22,7 +22,8 @@ from features.store.staleness import stale_days
 from features.store.store import Store
 from features.store.suppression import last_finished_request
 from features.store.verdicts import VerdictLog, describe_hold
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
 from trainer.config.segments import Segment, TrainedDay, TrainingPhase, without_trained_rows
@@ -88,20 +89,22 @@ def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: 
     # A daily schedule goes through a gap as through any day.
     if days.start == days.end and days.end in {*source.gaps, *verdicts.bad_days(manifests)[1]}:
         days = Days(None, days.end)
-    line = [] if beginning.restart or beginning.init_from else unspoilt(records.line(), verdicts, beginning.scheduled)
+    line = (
+        [] if beginning.restart or beginning.init_from else unspoilt(records.ancestry(), verdicts, beginning.scheduled)
+    )
     previous = previous_checkpoint(line, manifests, beginning.rewind, days)
     whole_history = line[0].whole_history if line else not (days.start or beginning.init_from)
     if line and whole_history and not days.start:
         days = Days(min(manifests, default=None), days.end)
     elif line and not previous:  # the same model, from its first day again
-        days = Days(min(*line[0].reached, days.start or date.max), days.end)
+        days = Days(min(*line[0].started_days, days.start or date.max), days.end)
     origin = origin_checkpoint(store, beginning, pipeline) if beginning.init_from else None
     trained, inherited, mapped_on = dict[date, TrainedDay](), dict[date, TrainedDay](), None
     if previous:
         trained, inherited, mapped_on = previous.trained, previous.inherited, previous.map_day
     elif origin and origin[0].parent.parent.path == records.root.parent.path:  # it is of this store
         # Under an earlier day's map, it would lose the ids that came after that day.
-        inherited, mapped_on = origin[1].seen, min(origin[1].map_day, max(manifests))
+        inherited, mapped_on = origin[1].seen_days, min(origin[1].map_day, max(manifests))
         if not rebuilt_days(origin[1], manifests, strictly=True) and (days.start or not settings.split):
             trained = {day: own for day, own in origin[1].trained.items() if day < (days.start or date.max)}
     mixed = len(pipeline.tasks.dues) > 1
@@ -148,13 +151,13 @@ def plan_training(pipeline: Pipeline, days: Days, beginning: StartOptions, vet: 
         fine_tuned=previous.fine_tuned if previous else bool(origin),
         # A model from another store meets all of this one's ids at once, or it would lose those of later days.
         mapped_on=mapped_on or (training[-1] if origin else None),
-        abandoned=previous.abandoning(records.numbers()) if previous else [],
+        abandoned=previous.abandoned_on_resume(records.numbers()) if previous else [],
         lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,
     )
     if continued:
         require_continuity(continued, record.definition, record.feature_order)
     if previous:
-        if (refitted := previous.refitted(pipeline.data)) and not planned:
+        if (refitted := previous.refitted_tables(pipeline.data)) and not planned:
             raise RecmillError("The refit has reset tables, and there are no new rows to train them on. Add --restart.")
         if refitted:
             say(f"The refit changed what the rows of {', '.join(refitted)} mean, so they start afresh.")
@@ -279,7 +282,7 @@ def _resumed(stretch: TrainingPhase, settings: TrainSpec, mixed: bool) -> Traini
 
 def _left_out(pipeline: Pipeline, previous: Checkpoint | None, training: list[date]) -> list[str]:
     """A feature with `since` is in a new model once there are rows to learn it from, and changes no older model."""
-    names = previous.lacks(pipeline.data) if previous else pipeline.data.absent_on(training[-1])
+    names = previous.added_features(pipeline.data) if previous else pipeline.data.absent_on(training[-1])
     if names:
         warn(
             f"this model is without {', '.join(names)}. Once the store has that for days before the holdout, "
@@ -292,7 +295,7 @@ def _warn_of_days(manifests: Manifests, days: Days, read: list[date], previous: 
     if stale := [day for day in stale_days(manifests) if day in read]:
         warn(f"the point-in-time features of {describe_days(stale)} are stale. recmill fg tells how to mend them.")
     if previous:
-        first = min([*previous.reached, *read])
+        first = min([*previous.started_days, *read])
         if left_out := [day for day, manifest in manifests.items() if day < first and manifest.rows]:
             say(f"The model began after {describe_days(left_out)}. To learn from them too, give --start or --restart.")
     elif expired := [day for day, manifest in manifests.items() if manifest.expired_rows and day in days]:

@@ -11,7 +11,8 @@ from features.runtime.errors import RecmillError
 from features.store.manifest import Manifest
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
 
@@ -38,7 +39,7 @@ def unspoilt(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) ->
     """From the newest checkpoint that has learnt no rows which have since been found broken, or excluded."""
 
     def bad_days(record: Checkpoint) -> list[date]:
-        return [day for day, own in record.seen.items() if verdicts.rejection(day, own.content)]
+        return [day for day, own in record.seen_days.items() if verdicts.rejection(day, own.content)]
 
     if not line or not (days := bad_days(line[0])):
         return line
@@ -56,7 +57,7 @@ def rebuilt_days(record: Checkpoint, manifests: Manifests, strictly: bool = Fals
     """The days of which it has learnt other rows than the store has. `strictly`, also those that the store lacks."""
     return [
         day
-        for day, done in record.reached.items()
+        for day, done in record.started_days.items()
         if (manifests[day].content_fingerprint != done.content if day in manifests else strictly)
     ]
 
@@ -70,7 +71,7 @@ def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bo
     if not line:
         return None
     newest = line[0]
-    catches_up = not days.end or days.end >= max(newest.reached)
+    catches_up = not days.end or days.end >= max(newest.started_days)
 
     def to_learn_again(record: Checkpoint) -> list[date]:
         changed = rebuilt_days(record, manifests)
@@ -82,7 +83,7 @@ def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bo
 
     if not (changed := sorted({*rebuilt_days(newest, manifests), *unreadable(newest)})):
         return newest
-    expired = [Segment(day) for day in newest.reached if day in manifests and manifests[day].expired_rows]
+    expired = [Segment(day) for day in newest.started_days if day in manifests and manifests[day].expired_rows]
     usable = [record for record in line if not unreadable(record) and not without_trained_rows(expired, record.trained)]
     chosen = min(usable, key=lambda record: len(to_learn_again(record)), default=None)
     problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
@@ -108,7 +109,7 @@ def origin_checkpoint(store: Store, beginning: StartOptions, pipeline: Pipeline)
     name, at, number = str(beginning.init_from).rpartition("@")
     name, number = (name, number) if at and number.isalnum() else (str(beginning.init_from), "latest")
     records = CheckpointRecords(Location.of(name)) if "/" in name else CheckpointRecords.of(store, name)
-    record, ours = records.named(number, pipeline.train), pipeline.train.sparse_optimizer.type
+    record, ours = records.find(number, pipeline.train), pipeline.train.sparse_optimizer.type
     if not beginning.fresh_optimizer and (theirs := record.definition["train"]["sparse_optimizer"]) != ours:
         raise RecmillError(
             f"That model's sparse optimizer is {theirs}, and this one's is {ours}. Add --fresh-optimizer."

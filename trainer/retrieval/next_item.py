@@ -111,7 +111,7 @@ class NextItemTraining(RetrievalTraining):
 
     def _batches(self, stretch: TrainingPhase) -> Generator[Rows, None, None]:
         if not (self._runs and self._runs[0] == stretch.segments):
-            maps = self.maps.to_look_up(stretch.segments, self.learner.maps)
+            maps = self.maps.maps_to_look_up(stretch.segments, self.learner.maps)
             self._runs = stretch.segments, Runs(self.rows, stretch.segments, self.learner.target_columns, maps)
         runs, size = self._runs[1], self.settings.batch_size
         self.journal.expect(self.rows.span(stretch.segments) * size // max(1, len(runs)))

@@ -104,7 +104,8 @@ def _vectors_file(spec: SemanticIdsSpec, vectors: str | None, model: str | None)
 
 def _model_items(pipeline: Pipeline, model: str | None) -> ItemVectors:
     from trainer.serving.stored.items import item_vectors
-    from trainer.tracking.registry import Registry, open_export
+    from trainer.tracking.loading import open_export
+    from trainer.tracking.registry import Registry
 
     registry = Registry(pipeline)
     try:

@@ -14,7 +14,8 @@ from trainer.serving.inputs.fast_path import FastPath
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored.deltas import CatchUpPlan, DeltaFile, plan_catch_up
 from trainer.serving.weights.tables import TableSharder
-from trainer.tracking.registry import connected, load_scorer, plain
+from trainer.tracking.connection import connected, error_summary
+from trainer.tracking.loading import load_scorer
 
 SLOW_POLL_SECONDS = 10
 """A poll that has had no answer for this long is reported as a problem."""
@@ -97,7 +98,7 @@ class ModelReloader:
             if uri == before.uri:
                 states, plan = before.scorer.export.states(), self._plan_deltas(before.scorer)
         except Exception as error:  # whatever is wrong with the next model, this one goes on serving
-            self._set_problem(f"cannot follow {self.uri}: {plain(error)}")
+            self._set_problem(f"cannot follow {self.uri}: {error_summary(error)}")
             self.failures += 1
             return False
         finally:
@@ -128,7 +129,7 @@ class ModelReloader:
                     self._apply_between_requests(plan.files)
                 backoff.clear()
             except Exception as error:
-                backoff.note_failure(target, f"cannot load {uri}: {plain(error)}")
+                backoff.note_failure(target, f"cannot load {uri}: {error_summary(error)}")
                 self.failures += 1
 
     def _update_state(self, newest: str | None) -> None:
@@ -141,7 +142,7 @@ class ModelReloader:
                 self.current = ServedModel.prepare(scorer, current.uri, current.version)
                 backoff.clear()
             except Exception as error:
-                problem = f"cannot load the newest state of {current.uri}, {newest}: {plain(error)}"
+                problem = f"cannot load the newest state of {current.uri}, {newest}: {error_summary(error)}"
                 backoff.note_failure(newest, f"{problem} recmill refresh writes a new state.")
                 self.failures += 1
 

@@ -19,7 +19,7 @@ from features.store.verdicts import VerdictLog
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.serving import Precision
-from trainer.export.origin import ExportSource
+from trainer.export.source import ExportSource
 from trainer.gate.challenger_eval import usual_auc
 from trainer.planning.plan import definition_of, require_continuity
 from trainer.tracking.registry import CHAMPION, Registry, Version
@@ -61,23 +61,23 @@ def find_base(pipeline: Pipeline) -> Base:
     newest = registry.newest()
     if not (version := registry.champion() or newest):
         raise RecmillError(f"{name} has no daily model for the stream to go on from. Run recmill run first.")
-    records = CheckpointRecords.of(store, name).all()
+    records = CheckpointRecords.of(store, name).read_all()
     if not (saved := next((each for each in records if each.folder == version.tags.get("checkpoint")), None)):
         raise RecmillError(f"The checkpoint of version {version.number} is gone. Train and promote a newer model.")
     if saved.sparse:
         raise RecmillError(f"Version {version.number} was trained with train.table_files, which the stream cannot use.")
     if newest and newest != version:
         say(f"Version {newest.number} is newer, but it is not the champion.")
-    origin = ExportSource.named(pipeline, str(saved.number))
+    origin = ExportSource.from_checkpoint(pipeline, str(saved.number))
     require_continuity(saved, definition_of(origin.pipeline), list(origin.pipeline.data.features))
     for table, spec in origin.pipeline.data.zch_tables().items():
         if spec.layout != saved.maps[table].layout:
             raise RecmillError(
                 f"The ZCH table {table} has another shape than in version {version.number}. Run recmill run first."
             )
-    last, source = max(saved.seen), pipeline.data.source
+    last, source = max(saved.seen_days), pipeline.data.source
     start, since = day_span(last, source.timezone)
-    if cut := saved.seen[last].stop:
+    if cut := saved.seen_days[last].stop:
         since = cut[0] + bool(cut[1])  # which events of that very time it has learnt, their messages do not tell
     elif last in origin.manifests and (times := origin.manifests[last].columns.get(TIME)) and source.time:
         since = min(since, max(start, int(times.max or 0) + 1))  # the store may have only a part of the day

@@ -163,12 +163,12 @@ class _Job:
             remove_deltas(export.files)
             clean_rejects(self.root, state.base.suppression)
             for number in records.numbers():  # the oldest first, so that an interruption leaves the newest
-                records.file(number).remove()
+                records.record_file(number).remove()
             records.root.remove()
         earlier = saved.record.run_id if saved else None
         run = stack.enter_context(tracked_run(self.registry, f"stream on version {version}", earlier, bool(saved)))
         settings = {"stream": spec.model_dump(exclude={"options", "folder"}), "ranks": self.ranks.count}
-        run.describe(settings, code_tags(self.pipeline) | {"recmill.streams_on": version})
+        run.log_params_and_tags(settings, code_tags(self.pipeline) | {"recmill.streams_on": version})
         return Lead(
             stack.enter_context(closing(DeltaPublisher(export.files, spec.whole_every))),
             stack.enter_context(closing(ChampionWatcher(state.base, run.client, spec.publish_seconds))),

@@ -17,7 +17,7 @@ from trainer.batch.packed_batch import PackedBatch
 from trainer.data.rows import Rows
 from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
-from trainer.export.tables import encoded
+from trainer.export.tables import encode_rows
 from trainer.loop.train_step import Diverged, TrainStep
 from trainer.serving.stored import deltas
 from trainer.serving.stored.row_format import RowFormat
@@ -108,7 +108,7 @@ class StreamedModel:
                 vectors[torch.from_numpy(had), block.column : block.column + block.columns] = values
             if not vectors.isfinite().all():
                 raise Diverged(learner.steps)
-            if (content := encoded(vectors, form)) is None:
+            if (content := encode_rows(vectors, form)) is None:
                 raise RecmillError(f"Table {name} has values too large for {form.precision}. Export it as fp32.")
             keys = scoring_map(table.map.owners[rows], table.marks["updated"][rows]) if table.map else None
             tables[name] = deltas.DeltaRows(

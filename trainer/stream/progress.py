@@ -14,11 +14,12 @@ from pydantic import Field
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.store.versioned import Versioned
-from trainer.checkpoint.records import Checkpoint, CheckpointRecords
+from trainer.checkpoint.checkpoint import Checkpoint
+from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.tensor_files import unreadable_checkpoint
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import unseen_segments
-from trainer.export.origin import ExportSource
+from trainer.export.source import ExportSource
 from trainer.stream.base import Base, find_base, stream_root
 
 PROGRESS_FILE, WINDOW_FILE, DELIVERED_FILE = "stream.json", "window.parquet", "delivered.parquet"
@@ -85,7 +86,7 @@ class StreamCheckpoint:
 
 
 def stream_checkpoints(root: Location, base: Base) -> CheckpointRecords:
-    return CheckpointRecords(root / "checkpoints" / base.origin.saved.folder)
+    return CheckpointRecords(root / "checkpoints" / base.origin.checkpoint.folder)
 
 
 def stream_export_source(pipeline: Pipeline, checkpoint: str) -> ExportSource:
@@ -93,10 +94,10 @@ def stream_export_source(pipeline: Pipeline, checkpoint: str) -> ExportSource:
     base = find_base(pipeline)
     if not (records := stream_checkpoints(stream_root(pipeline), base)).numbers():
         raise RecmillError(f"The stream has no checkpoint on version {base.version.number}. Run recmill stream.")
-    saved = records.named(checkpoint, pipeline.train)
+    saved = records.find(checkpoint, pipeline.train)
     if StreamCheckpoint(records, saved).progress.forgotten != base.suppression.number:
         raise RecmillError(
             "Ids have been forgotten since the stream's checkpoint. Run recmill stream, which begins again."
         )
     filled = [own.day for own in base.origin.holdout]
-    return replace(base.origin, saved=saved, holdout=unseen_segments(filled, saved.seen), records=records)
+    return replace(base.origin, checkpoint=saved, holdout=unseen_segments(filled, saved.seen_days), records=records)

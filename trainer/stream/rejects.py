@@ -11,7 +11,7 @@ from features.runtime.console import plural, warn
 from features.store.chains import FORMAT_VERSION, VERSION_KEY
 from features.store.maintenance.row_deletion import drop_rows
 from features.store.suppression import FORGOTTEN_ID, SuppressionList
-from trainer.export.state import parquet_bytes
+from trainer.export.state_files import parquet_bytes
 from trainer.stream.dead_letter import Reject
 
 MOST_HELD = 10_000

@@ -8,11 +8,11 @@ from features.runtime.console import plural, say, warn
 from trainer.loop.metrics_logger import headline
 from trainer.stream.judge import Finding
 from trainer.stream.progress import StreamProgress
-from trainer.tracking.run import Run
+from trainer.tracking.run import TrackedRun
 
 
 class Reporter:
-    def __init__(self, run: Run, progress: StreamProgress) -> None:
+    def __init__(self, run: TrackedRun, progress: StreamProgress) -> None:
         self.run, self.progress, self.held = run, progress, ""
         self._counts, self._loss, self._at = dict(progress.counts), 0.0, time.monotonic()
 
@@ -27,7 +27,7 @@ class Reporter:
         if new["trained_rows"]:
             figures |= {"train_loss": (loss - self._loss) / new["trained_rows"], **finding.metrics}
             figures |= {f"daily_{name}": value for name, value in finding.daily.items()}
-        self.run.metrics({name: float(value) for name, value in figures.items()}, step)
+        self.run.log_metrics({name: float(value) for name, value in figures.items()}, step)
         self._counts, self._loss, self._at = dict(counts), loss, now
         if new["messages"]:
             say(self._line(new, finding, lag, outcome))
@@ -45,5 +45,5 @@ class Reporter:
     def _tell_of_holding(self, reason: str) -> None:
         if bool(reason) != bool(self.held):
             warn(f"deltas are held back: {reason}.") if reason else say("Deltas pass the gate again.")
-            self.run.describe({}, {"recmill.held": reason[:4000]})
+            self.run.log_params_and_tags({}, {"recmill.held": reason[:4000]})
         self.held = reason

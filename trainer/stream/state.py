@@ -19,7 +19,7 @@ from trainer.config.sections.stream import StreamSpec
 from trainer.config.segments import TrainedDay
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables, show_plan
-from trainer.export.state import parquet_bytes
+from trainer.export.state_files import parquet_bytes
 from trainer.loop.devices import machine_of
 from trainer.loop.train_step import TrainStep
 from trainer.planning.plan import new_model
@@ -67,12 +67,14 @@ class StreamState:
             plan := ranks.decide(lambda: plan_tables(data, network.table_dim, origin.pipeline.train, machine)), None
         )
         learner = TrainStep(origin.pipeline, network, plan, ranks)
-        restore.resume(learner, saved.folder if saved else origin.folder, saved.record if saved else origin.saved, {})
+        restore.resume(
+            learner, saved.folder if saved else origin.folder, saved.record if saved else origin.checkpoint, {}
+        )
         for table in learner.tables.values():
             table.end_epochs()
 
         kept = {name: saved.arrays(f"stream-{name}.safetensors") for name in data.tables} if saved else {}
-        mapped, admissions = origin.manifests.get(origin.saved.map_day), {}
+        mapped, admissions = origin.manifests.get(origin.checkpoint.map_day), {}
         for name, own in data.zch_tables().items():
             stored = MapFiles(origin.store.root, name), mapped.maps.get(name) if mapped else None
             admissions[name] = (
@@ -87,10 +89,10 @@ class StreamState:
                 for k, own in data.point_in_time.items()
             }
         else:
-            last = origin.manifests.get(max(origin.saved.seen))
+            last = origin.manifests.get(max(origin.checkpoint.seen_days))
             past = load_feature_states(data.point_in_time, origin.store, last, base.since, zone, lateness)
 
-        sides = SideTableCache(data, origin.store, origin.newest, ranks.decide)
+        sides = SideTableCache(data, origin.store, origin.state_manifest, ranks.decide)
         delivered = SeenEventIds(saved.table(DELIVERED_FILE) if saved else None)
         computer = StreamFeaturizer(origin.pipeline, sides, past, base.suppression, delivered)
         model = StreamedModel(learner, admissions, {name: own["changed"] for name, own in kept.items()})
@@ -130,7 +132,7 @@ class StreamState:
 
     def save(self, writer: CheckpointWriter, run_id: str | None) -> None:
         """All is copied before training goes on."""
-        progress, daily, past, files = self.progress, self.base.origin.saved, self.computer.past, {}
+        progress, daily, past, files = self.progress, self.base.origin.checkpoint, self.computer.past, {}
         if self.judge:
             progress.past = {name: (len(own.settled), own.horizon) for name, own in past.items()}
             files = {
@@ -146,9 +148,9 @@ class StreamState:
         inherited = daily.inherited | dict.fromkeys(progress.days, TrainedDay("stream"))
         changes: dict[str, object] = {
             "inherited": inherited,
-            "trained": daily.reached,
+            "trained": daily.started_days,
             "progress": None,
             "abandoned": [],
             "run_id": run_id,
         }
-        writer.save(daily.model_copy(update=changes), more=files)
+        writer.save(daily.model_copy(update=changes), extra_files=files)

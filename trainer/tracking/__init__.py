@@ -1,1 +1,9 @@
-"""MLflow: runs, registered versions and the champion."""
+"""Everything that talks to MLflow.
+
+- `artifacts`, `connection`: MLflow's access to storage, and a client for a pipeline's tracking URI.
+- `loading`: opens the export behind a model URI. `registry`: a pipeline's versions and aliases.
+- `run`: the run of one job, with its `outbox` of pending calls and its heartbeat (`liveness`).
+- `description`, `holdout_tags`, `report/`: the parameters, tags and HTML report that a job logs.
+- `logged_model`: wraps an export as an MLflow model, around `model_script`.
+- `ui`: `recmill ui`.
+"""

@@ -22,12 +22,17 @@ from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 from features.io.locations import PYARROW_SCHEMES, Location
 from trainer.serving.stored.export import ExportFiles, LocationFolder
 
-MLFLOWS_CLIENTS = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}
+EXPORT_FOLDER = "artifacts/export"
+"""Where an export lies within its MLflow model."""
+MLFLOW_CLIENT_LIBRARIES = {"s3": "boto3", "gs": "google.cloud.storage", "abfss": "azure.storage.filedatalake"}
+"""By scheme, the library that MLflow's own artifact repository needs."""
 
 
 class LocationArtifacts(ArtifactRepository):
-    def __init__(self, artifact_uri: str, *others: Any, **named: Any) -> None:
-        super().__init__(artifact_uri, *others, **named)
+    """MLflow's artifact repository interface, on any `Location`."""
+
+    def __init__(self, artifact_uri: str, *args: Any, **kwargs: Any) -> None:
+        super().__init__(artifact_uri, *args, **kwargs)
         self.root = Location.of_mlflow(artifact_uri)
 
     def _at(self, path: str | None) -> Location:
@@ -60,7 +65,7 @@ class LocationArtifacts(ArtifactRepository):
 
 @dataclass(frozen=True)
 class RepositoryFolder:
-    """A folder that only MLflow's client can reach, such as one behind a tracking server."""
+    """`ExportFiles` in a folder that only MLflow's client can reach, such as one behind a tracking server."""
 
     repository: ArtifactRepository
     path: str
@@ -97,6 +102,7 @@ def _as_os_errors() -> Iterator[None]:
 
 
 def files_in(repository: ArtifactRepository, path: str) -> ExportFiles:
+    """Returns a folder of an artifact repository, read directly where possible to save MLflow's temporary copies."""
     repository = repository.repo if isinstance(repository, ModelsArtifactRepository) else repository
     if isinstance(repository, LocationArtifacts):
         return LocationFolder(repository.root / path)
@@ -107,21 +113,20 @@ def files_in(repository: ArtifactRepository, path: str) -> ExportFiles:
 
 @cache
 def register_locations() -> None:
-    """MLflow's own repository for a scheme still serves wherever it can."""
-    theirs, known = (
-        repositories.get_registered_artifact_repositories(),
-        {*fsspec.available_protocols(), *fsspec.registry},
-    )
-    for scheme in {*PYARROW_SCHEMES, *known, *(f"fsspec+{name}" for name in known)}:
-        if scheme not in theirs:
+    """Registers `LocationArtifacts` for every scheme that MLflow lacks, or lacks the client library for."""
+    builtin = repositories.get_registered_artifact_repositories()
+    fsspec_schemes = {*fsspec.available_protocols(), *fsspec.registry}
+    for scheme in {*PYARROW_SCHEMES, *fsspec_schemes, *(f"fsspec+{name}" for name in fsspec_schemes)}:
+        if scheme not in builtin:
             repositories.register(scheme, LocationArtifacts)
-        elif scheme in MLFLOWS_CLIENTS:
-            repositories.register(scheme, partial(_either, theirs[scheme], MLFLOWS_CLIENTS[scheme]))
+        elif scheme in MLFLOW_CLIENT_LIBRARIES:
+            repositories.register(scheme, partial(_builtin_if_usable, builtin[scheme], MLFLOW_CLIENT_LIBRARIES[scheme]))
 
 
-def _either(theirs: Any, client: str, artifact_uri: str, *others: Any, **named: Any) -> ArtifactRepository:
+def _builtin_if_usable(builtin: Any, library: str, artifact_uri: str, *args: Any, **kwargs: Any) -> ArtifactRepository:
     try:
-        usable = "?" not in artifact_uri and importlib.util.find_spec(client)  # MLflow's would ignore an endpoint there
+        # MLflow's repository would ignore an endpoint in the query.
+        usable = "?" not in artifact_uri and importlib.util.find_spec(library) is not None
     except ImportError:
-        usable = None
-    return (theirs if usable else LocationArtifacts)(artifact_uri, *others, **named)
+        usable = False
+    return (builtin if usable else LocationArtifacts)(artifact_uri, *args, **kwargs)

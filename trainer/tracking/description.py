@@ -1,4 +1,4 @@
-"""What a run says of its job before any training: settings, code and partitions, as plain values."""
+"""Describes a job's settings, code, partitions and sharding as plain values, for its MLflow run."""
 
 import hashlib
 import subprocess
@@ -19,23 +19,27 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment
 from trainer.embeddings.planning import TablePlan
 
-PLACES: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
+UNLOGGED_TRAIN_KEYS: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
+"""Paths and addresses, which say nothing about the model and may hold credentials."""
 
 
 def run_settings(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
+    """Returns the settings by section, without secrets. `options` are the model's, with their defaults filled in."""
+    model = {"type": pipeline.model.type, "label": pipeline.tasks.main.label, **pipeline.model.definition("code")}
+    train = pipeline.train.model_dump(mode="json", exclude=UNLOGGED_TRAIN_KEYS)
+    train.update(table_files=bool(pipeline.train.table_files), shuffle=pipeline.train.shuffled)
     settings = {
-        "model": {"type": pipeline.model.type, "label": pipeline.tasks.main.label}
-        | pipeline.model.definition("code")
-        | dict(options),
-        "train": pipeline.train.model_dump(mode="json", exclude=PLACES)
-        | {"table_files": bool(pipeline.train.table_files)}
-        | {"device": device, "ranks": ranks, "shuffle": pipeline.train.shuffled},
+        "model": {**model, **options},
+        "train": {**train, "device": device, "ranks": ranks},
         "export": pipeline.export.model_dump(),
-    } | ({"retrieval": pipeline.retrieval.model_dump(exclude_none=True)} if pipeline.retrieval else {})
+    }
+    if pipeline.retrieval:
+        settings["retrieval"] = pipeline.retrieval.model_dump(exclude_none=True)
     return dict(redact_settings(settings))
 
 
 def flatten_params(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields nested settings as MLflow parameters: a dotted name and a text without secrets."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten_params(value, f"{prefix}{key}.")
@@ -44,7 +48,7 @@ def flatten_params(values: Mapping[str, Any], prefix: str = "") -> Iterator[tupl
 
 
 def code_tags(pipeline: Pipeline) -> dict[str, str]:
-    """recmill's own code, and the commit of the repository that the pipeline file is in."""
+    """Returns tags for recmill's own code, and for the commit of the repository that the pipeline file is in."""
     tags = {
         "recmill.version": installed("recmill"),
         "recmill.code": _source_digest(),
@@ -68,17 +72,19 @@ def _source_digest() -> str:
 
 
 def describe_partitions(manifests: Mapping[date, Manifest], segments: Sequence[Segment]) -> list[dict[str, Any]]:
-    wanted = {"day", "number", "rows", "content_fingerprint"}
-    return [asdict(each) | manifests[each.day].model_dump(mode="json", include=wanted) for each in segments]
+    """Returns each segment with the manifest number, row count and fingerprint of its day."""
+    fields = {"day", "number", "rows", "content_fingerprint"}
+    return [asdict(segment) | manifests[segment.day].model_dump(mode="json", include=fields) for segment in segments]
 
 
 def describe_sharding(plan: TablePlan) -> dict[str, Any]:
+    """Returns each table's sharding type, its memory on each rank, and the blocks that the ranks hold."""
     return {
         name: {
-            "sharding": own.sharding,
-            "cached": own.cached,
-            "bytes": own.bytes,
-            "blocks": [{"rank": rank} | asdict(block) for rank, block in own.blocks],
+            "sharding": table.sharding,
+            "cached": table.cached,
+            "bytes": table.bytes,
+            "blocks": [{"rank": rank} | asdict(block) for rank, block in table.blocks],
         }
-        for name, own in plan.tables.items()
+        for name, table in plan.tables.items()
     }

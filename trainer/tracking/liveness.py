@@ -1,4 +1,4 @@
-"""Tells a run whose process is gone from one that is still at work. SIGKILL gives a job no time to end its run."""
+"""Finds runs whose process is gone, by a heartbeat tag. SIGKILL gives a job no time to end its run itself."""
 
 import os
 import time
@@ -10,32 +10,35 @@ from mlflow.entities import Run
 from features.store.maintenance.orphan_files import ABANDONED_AFTER_SECONDS
 from features.store.maintenance.writer_lease import is_running, machine_id
 
-PROCESS, HEARTBEAT, ERROR = "recmill.process", "recmill.heartbeat", "recmill.error"
-HEARTBEAT_SECONDS, LEASE_SECONDS = 60, 900
-DIED = "Its process ended without a word, as under SIGKILL or for want of memory."
+PROCESS_TAG, HEARTBEAT_TAG, ERROR_TAG = "recmill.process", "recmill.heartbeat", "recmill.error"
+HEARTBEAT_SECONDS = 60
+LEASE_SECONDS = 900
+"""A run whose last heartbeat is older than this counts as dead."""
+DIED_MESSAGE = "Its process ended without a word, as under SIGKILL or for want of memory."
 
 
 def liveness_tags() -> dict[str, str]:
-    """Of a run that this process is at work on now."""
-    return {PROCESS: f"{machine_id()}/{os.getpid()}", HEARTBEAT: str(int(time.time()))}
+    """Returns the tags that say that this process is working on a run at this moment."""
+    return {PROCESS_TAG: f"{machine_id()}/{os.getpid()}", HEARTBEAT_TAG: str(int(time.time()))}
 
 
 def end_dead_runs(client: MlflowClient, name: str | None = None) -> None:
-    """Marks them KILLED, in the experiment of that name or else in all. Runs of other tools are left alone."""
+    """Marks dead runs as KILLED, in the experiment of that name or else in all. Other tools' runs are left alone."""
     experiments = [client.get_experiment_by_name(name)] if name else client.search_experiments()
-    for run in list(_running(client, [each.experiment_id for each in experiments if each])):
+    for run in list(_running(client, [experiment.experiment_id for experiment in experiments if experiment])):
         last_seen = _last_sign_of_life(client, run)
         # The status is read anew, as the run may have finished since the search.
         if last_seen and _is_dead(run, last_seen) and client.get_run(run.info.run_id).info.status == "RUNNING":
-            client.set_tag(run.info.run_id, ERROR, DIED)
+            client.set_tag(run.info.run_id, ERROR_TAG, DIED_MESSAGE)
             client.set_terminated(run.info.run_id, "KILLED", int(last_seen * 1000))
 
 
 def has_ended(client: MlflowClient, run: Run) -> bool:
-    """Whether no job is at work on it, though it may not be marked so yet."""
+    """Returns whether no job is working on a run, even if its status is still RUNNING."""
     if run.info.status != "RUNNING":
         return True
-    return bool((last_seen := _last_sign_of_life(client, run)) and _is_dead(run, last_seen))
+    last_seen = _last_sign_of_life(client, run)
+    return bool(last_seen and _is_dead(run, last_seen))
 
 
 def _running(client: MlflowClient, experiment_ids: list[str]) -> Iterator[Run]:
@@ -49,17 +52,17 @@ def _running(client: MlflowClient, experiment_ids: list[str]) -> Iterator[Run]:
 
 def _last_sign_of_life(client: MlflowClient, run: Run) -> float | None:
     """In seconds since 1970, or None if the run is not recmill's."""
-    if HEARTBEAT in run.data.tags:
-        return max(float(run.data.tags[HEARTBEAT]), float(run.info.start_time) / 1000)
+    if HEARTBEAT_TAG in run.data.tags:
+        return max(float(run.data.tags[HEARTBEAT_TAG]), float(run.info.start_time) / 1000)
     if "recmill.version" not in run.data.tags:
         return None
-    # It is from before runs had a heartbeat. Training logs the first of these as it goes, and a stream the second.
+    # Release 0.1.0 set no heartbeat. Training logs the first of these as it goes, and a stream the second.
     points = [point for name in ("train_loss", "lag") for point in client.get_metric_history(run.info.run_id, name)]
     return float(max([run.info.start_time, *(point.timestamp for point in points)])) / 1000
 
 
 def _is_dead(run: Run, last_seen: float) -> bool:
-    machine, _, pid = run.data.tags.get(PROCESS, "").partition("/")
+    machine, _, pid = run.data.tags.get(PROCESS_TAG, "").partition("/")
     if machine == machine_id() and not is_running(int(pid)):
         return True
     return time.time() > last_seen + (LEASE_SECONDS if machine else ABANDONED_AFTER_SECONDS)

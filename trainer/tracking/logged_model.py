@@ -1,4 +1,7 @@
-"""Wraps an export as an MLflow model that carries its own scoring code. Its files go straight to their place."""
+"""Wraps an export as an MLflow model that carries a copy of the scoring code.
+
+The export's large files are written straight to the model's final place, and MLflow's own files are added last.
+"""
 
 import shutil
 import tempfile
@@ -19,29 +22,32 @@ import trainer
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from trainer.serving.stored.export import EXPORT_RECORD_FILE, Export, ExportFiles, LocationFolder
-from trainer.tracking.artifacts import files_in
+from trainer.tracking.artifacts import EXPORT_FOLDER, files_in
 
-EXPORT_FOLDER = "artifacts/export"
-# MLflow's own search for these is slow, and leaves torch out.
-SCORING_NEEDS = "mlflow numba numpy pandas pyarrow pydantic pyyaml safetensors sqlglot torch tzdata"
+# MLflow's own inference of requirements is slow, and leaves torch out.
+SCORING_REQUIREMENTS = "mlflow numba numpy pandas pyarrow pydantic pyyaml safetensors sqlglot torch tzdata"
 
 
 @dataclass(frozen=True)
 class PendingModel:
+    """An MLflow model that is being written. It does not load until `complete` has been called."""
+
     files: ExportFiles
+    """Where to write the export."""
     complete: Callable[[Export], None]
     """Adds the export's record, and all that MLflow needs."""
     id: str = ""
+    """MLflow's id, if it is a run's logged model."""
 
 
 @contextmanager
 def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iterator[PendingModel]:
-    """A logged model of a run. If the block raises, it is removed with its files."""
+    """Yields a new logged model of a run. If the block raises, it is removed with its files."""
     logged = client.create_logged_model(experiment_id, "model", run_id)
     repository = get_artifact_repository(logged.artifact_location)
 
     def complete(export: Export) -> None:
-        with _wrapped(export, Model(logged.artifact_location, run_id, model_id=logged.model_id)) as root:
+        with _mlflow_files(export, Model(logged.artifact_location, run_id, model_id=logged.model_id)) as root:
             repository.log_artifacts(str(root))
         client.finalize_logged_model(logged.model_id, "READY")
         client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, 0)])
@@ -58,17 +64,17 @@ def pending_model(client: MlflowClient, experiment_id: str, run_id: str) -> Iter
 
 @contextmanager
 def saved_model(folder: Location) -> Iterator[PendingModel]:
-    """The same in a new folder, which is no model until its last file is there."""
-    if not (is_file := folder.info().is_file):
+    """Yields a model in a new folder, outside any run. If the block raises, the folder is removed."""
+    is_file = folder.info().is_file
+    if not is_file:
         folder.require_working_listing()  # as a failure removes the folder
     if is_file or folder.all_children():
         raise RecmillError(f"--output {folder} exists. Name a new folder.")
 
     def complete(export: Export) -> None:
-        with _wrapped(export, Model()) as root:
-            for file in sorted(
-                (f for f in root.rglob("*") if f.is_file()), key=lambda file: file.name == EXPORT_RECORD_FILE
-            ):
+        with _mlflow_files(export, Model()) as root:
+            files = [path for path in root.rglob("*") if path.is_file()]
+            for file in sorted(files, key=lambda path: path.name == EXPORT_RECORD_FILE):  # the record goes last
                 LocationFolder((folder / str(file.relative_to(root))).parent).write(file.name, file.read_bytes())
 
     try:
@@ -80,9 +86,9 @@ def saved_model(folder: Location) -> Iterator[PendingModel]:
 
 
 @contextmanager
-def _wrapped(export: Export, model: Model) -> Iterator[Path]:
+def _mlflow_files(export: Export, model: Model) -> Iterator[Path]:
     """Yields a temporary folder with all of the MLflow model but the files that the export has already written."""
-    requirements = SCORING_NEEDS.split()
+    requirements = SCORING_REQUIREMENTS.split()
     if any(feature.type == "tokenize" for feature in export.features.features.values()):
         requirements.append("tokenizers")
     if export.record.retrieval:

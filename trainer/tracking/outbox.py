@@ -1,4 +1,4 @@
-"""Calls to MLflow that training does not wait for, and that outlast a server's absence."""
+"""A queue of calls to MLflow, so that training neither waits for the server nor stops while it is unreachable."""
 
 import threading
 import time
@@ -9,48 +9,53 @@ from mlflow.exceptions import MlflowException, RestException
 
 from features.runtime.console import warn
 
-PAUSE_SECONDS = 30
+RETRY_SECONDS = 30
 
 
-def is_absence(error: BaseException) -> bool:
-    """Whether a later try may do better, as opposed to a call that the server has refused."""
+def is_transient(error: BaseException) -> bool:
+    """Returns whether a later try may succeed, as opposed to a call that the server has refused."""
     if isinstance(error, RestException):
         return bool(error.get_http_status_code() >= 500 or error.get_http_status_code() == 429)
     return not isinstance(error, MlflowException) or error.error_code == "INTERNAL_ERROR"
 
 
 class Outbox:
-    """Calls are made in order, on a thread. One that fails stays first, and is tried again with a later one."""
+    """Makes calls in order, on a thread. After a transient error, the call stays first until a later `post` retries."""
 
     def __init__(self) -> None:
-        self._calls, self._turn = deque[Callable[[], object]](), threading.Lock()
-        self._resume_at, self.away = 0.0, False
+        self.unreachable = False
+        """Whether the last try found MLflow unreachable."""
+        self._calls = deque[Callable[[], object]]()
+        self._lock = threading.Lock()
+        self._retry_at = 0.0
 
     def post(self, call: Callable[[], object]) -> None:
+        """Queues a call, and returns at once."""
         self._calls.append(call)
-        if time.monotonic() >= self._resume_at and not self._turn.locked():
-            threading.Thread(target=self._quietly, name="mlflow", daemon=True).start()
+        if time.monotonic() >= self._retry_at and not self._lock.locked():
+            threading.Thread(target=self._drain_in_background, name="mlflow", daemon=True).start()
 
     def drain(self) -> None:
-        """Makes every call that is left, or raises."""
-        with self._turn:
+        """Makes every queued call. It raises on a transient error, and drops a refused call with a warning."""
+        with self._lock:
             while self._calls:
                 try:
                     self._calls[0]()
                 except Exception as error:
-                    if is_absence(error):
+                    if is_transient(error):
                         raise
                     warn(f"MLflow refused a part of the run's record: {str(error).splitlines()[0]}")
                 self._calls.popleft()
-            self.away = False
+            self.unreachable = False
 
-    def _quietly(self) -> None:
+    def mark_unreachable(self) -> None:
+        """Warns once, and pauses background tries for `RETRY_SECONDS`."""
+        if not self.unreachable:
+            warn("MLflow does not answer. Training goes on, and its figures are kept until it does.")
+        self._retry_at, self.unreachable = time.monotonic() + RETRY_SECONDS, True
+
+    def _drain_in_background(self) -> None:
         try:
             self.drain()
         except Exception:
-            self.note_absence()
-
-    def note_absence(self) -> None:
-        if not self.away:
-            warn("MLflow does not answer. Training goes on, and its figures are kept until it does.")
-        self._resume_at, self.away = time.monotonic() + PAUSE_SECONDS, True
+            self.mark_unreachable()

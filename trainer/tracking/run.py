@@ -1,4 +1,4 @@
-"""The MLflow run of one job. What is logged to it goes through an outbox, so an absent server stops nothing."""
+"""The MLflow run of one job. All logging goes through an `Outbox`, so an unreachable server stops nothing."""
 
 import getpass
 import json
@@ -20,20 +20,191 @@ from features.runtime.console import warn
 from features.runtime.errors import JobStopped
 from features.runtime.redaction import redact
 from features.runtime.sections import fingerprint
+from trainer.tracking.connection import connected
 from trainer.tracking.description import flatten_params
-from trainer.tracking.liveness import DIED, ERROR, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
-from trainer.tracking.outbox import Outbox, is_absence
-from trainer.tracking.registry import Registry, Version, connected
+from trainer.tracking.liveness import DIED_MESSAGE, ERROR_TAG, HEARTBEAT_SECONDS, end_dead_runs, liveness_tags
+from trainer.tracking.outbox import Outbox, is_transient
+from trainer.tracking.registry import Registry, Version
 
-Point = tuple[str, float, int]
+MetricPoint = tuple[str, float, int]
 """A metric's name, value and step."""
+MAX_PARAM_LENGTH, MAX_TAG_LENGTH = 500, 4000
+
+
+class TrackedRun:
+    """Logs to one MLflow run. `tracked_run` opens and ends it."""
+
+    def __init__(
+        self, client: MlflowClient, registry: Registry, title: str, earlier_id: str | None, resume: bool
+    ) -> None:
+        self.client, self.registry, self.name = client, registry, registry.name
+        self.outbox = Outbox()
+        self.id = earlier_id if resume else None
+        """None until the server has been reached."""
+        self.experiment_id = ""
+        self.resumed = False
+        self.unsent: list[list[MetricPoint]] = []
+        """The batches of metrics that are still in the outbox."""
+        self.training_days: list[date] = []
+        """Those of the whole run, with any from before it was resumed. Known once the outbox has been drained."""
+        self.ended = threading.Event()
+        self._logged_params: dict[str, str] = {}
+        try:
+            self._open(title, earlier_id, resume)
+        except MlflowException as error:
+            if not (registry.uri.startswith("http") and is_transient(error)):
+                raise
+            self.outbox.mark_unreachable()
+            self.outbox.post(lambda: self._open(title, earlier_id, resume))
+
+    def keep_alive(self) -> None:
+        """Renews the run's heartbeat until the run has ended. It blocks, so it needs a thread of its own."""
+        while not self.ended.wait(HEARTBEAT_SECONDS):
+            self.outbox.post(self._send_heartbeat)
+
+    def log_params_and_tags(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        """Logs nested settings, and tags. MLflow lets no parameter change, so a resumed run has those in a tag."""
+
+        def send() -> None:
+            values = {key: value[:MAX_PARAM_LENGTH] for key, value in flatten_params(params)}
+            changed = {key: value for key, value in values.items() if self._logged_params.get(key, value) != value}
+            all_tags = dict(tags)
+            if changed:
+                all_tags["recmill.changed_on_resuming"] = json.dumps(changed)[:MAX_TAG_LENGTH]
+            self.client.log_batch(
+                self.id,
+                params=[Param(key, value) for key, value in values.items() if key not in self._logged_params],
+                tags=[RunTag(key, redact(str(value))) for key, value in all_tags.items()],
+            )
+
+        self.outbox.post(send)
+
+    def log_partitions(
+        self, folder: Location, training: list[dict[str, Any]], evaluation: list[dict[str, Any]]
+    ) -> None:
+        """Logs the partitions under `folder` that the job reads, as MLflow datasets and as `partitions.json`."""
+        source_type = "s3" if folder.scheme.startswith("s3") else "local"
+        source = json.dumps({"uri": str(folder) if folder.scheme else folder.path})
+
+        def send() -> None:
+            earlier = []
+            if self.resumed:
+                with suppress(OSError, MlflowException):
+                    earlier = self.registry.read_json(str(self.id), "partitions.json").get("training", [])
+            earlier = [entry for entry in earlier if all(entry["day"] < later["day"] for later in training)]
+            partitions = {"training": earlier + training, "evaluation": evaluation}
+            self.training_days = [date.fromisoformat(str(entry["day"])) for entry in partitions["training"]]
+            for context, entries in partitions.items():
+                if entries:
+                    # MLflow's own digest only samples rows.
+                    digest = fingerprint([entry | {"number": None} for entry in entries])
+                    name = f"{self.name} {entries[0]['day']}..{entries[-1]['day']}"
+                    dataset = Dataset(name, digest, source_type, source)
+                    self.client.log_inputs(self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", context)])])
+            self.client.log_text(self.id, json.dumps(partitions, indent=1, default=str), "partitions.json")
+
+        self.outbox.post(send)
+
+    def log_metrics(self, values: Mapping[str, float], step: int) -> None:
+        """Logs several metrics at one step."""
+        self.log([(name, value, step) for name, value in values.items()])
+
+    def log(self, points: Sequence[MetricPoint]) -> None:
+        """Logs metric values at any steps, stamped with the time of this call."""
+        timestamp, batch = int(time.time() * 1000), list(points)
+
+        def send() -> None:
+            self.client.log_batch(self.id, [Metric(name, value, timestamp, step) for name, value, step in batch])
+            self.unsent.remove(batch)
+
+        if batch:
+            self.unsent.append(batch)
+            self.outbox.post(send)
+
+    def log_file(self, path: Path, folder: str | None = None) -> None:
+        """Logs a local file as an artifact. The file must be there until the outbox has been drained."""
+        self.outbox.post(lambda: self.client.log_artifact(self.id, str(path), folder))
+
+    def log_document(self, name: str, content: Any) -> None:
+        """Logs plain values as an artifact: as YAML if `name` ends in .yaml, and otherwise as JSON."""
+        text = json.dumps(content, indent=1, default=str)
+        if name.endswith(".yaml"):
+            text = yaml.safe_dump(json.loads(text), sort_keys=False, allow_unicode=True)
+        self.outbox.post(lambda: self.client.log_text(self.id, text, name))
+
+    def metric_history(self, name: str) -> list[tuple[int, float]]:
+        """Returns a metric's (step, last value) pairs, including those from before the run was resumed."""
+        self.outbox.drain()
+        points = sorted(self.client.get_metric_history(self.id, name), key=lambda point: point.timestamp)
+        return sorted({point.step: point.value for point in points}.items())
+
+    def register(self, model_id: str, **tags: str) -> Version:
+        """Makes a logged model the next version of the pipeline's registered model."""
+        if not self.client.search_registered_models(f"name = '{self.name}'"):
+            try:
+                self.client.create_registered_model(self.name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        self.client.create_model_version(self.name, f"models:/{model_id}", self.id, tags, model_id=model_id)
+        # MLflow's client repeats a call whose answer is lost, which registers the model twice.
+        *duplicates, first = (version for version in self.registry.versions(tags) if version.run_id == self.id)
+        for duplicate in duplicates:
+            self.client.delete_model_version(self.name, str(duplicate.number))
+        return first
+
+    def _open(self, title: str, earlier_id: str | None, resume: bool) -> None:
+        client = self.client
+        self.experiment_id = self._find_or_create_experiment()
+        earlier = None
+        if earlier_id and resume:
+            earlier = next(iter(client.search_runs([self.experiment_id], f"attributes.run_id = '{earlier_id}'")), None)
+        if earlier and earlier.info.status != "FINISHED":
+            run_id, tags = earlier.info.run_id, earlier.data.tags
+            self._set_liveness_tags(run_id)
+            client.update_run(run_id, "RUNNING")
+            if ERROR_TAG in tags:
+                client.delete_tag(run_id, ERROR_TAG)
+            client.set_tag(run_id, "recmill.resumed", int(tags.get("recmill.resumed", 0)) + 1)
+            self.id, self._logged_params, self.resumed = run_id, earlier.data.params, True
+        else:
+            end_run(self.registry, earlier_id, "KILLED", DIED_MESSAGE)
+            tags = {"mlflow.user": _user_name()} | liveness_tags()
+            self.id = client.create_run(self.experiment_id, tags=tags, run_name=title).info.run_id
+
+    def _find_or_create_experiment(self) -> str:
+        location = self.registry.artifact_location
+        experiment = self.client.get_experiment_by_name(self.name)
+        if not experiment:
+            tags = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
+            return str(self.client.create_experiment(self.name, location, tags))
+        end_dead_runs(self.client, self.name)
+        if self.registry.configured_artifacts and experiment.artifact_location != location:
+            warn(f"tracking.artifacts is not used: the experiment {self.name} keeps the place it began with.")
+        return str(experiment.experiment_id)
+
+    def _send_heartbeat(self) -> None:
+        if self.ended.is_set():
+            return
+        self._set_liveness_tags(str(self.id))
+        if self.client.get_run(self.id).data.tags.get(ERROR_TAG) == DIED_MESSAGE:  # another job took it for dead
+            self.client.update_run(self.id, "RUNNING")
+            self.client.delete_tag(self.id, ERROR_TAG)
+
+    def _set_liveness_tags(self, run_id: str) -> None:
+        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in liveness_tags().items()])
 
 
 @contextmanager
-def tracked_run(registry: Registry, title: str, earlier: str | None = None, resume: bool = False) -> Iterator["Run"]:
-    """It ends as failed if the block raises. To `resume` is to go on with the `earlier` run, if that never finished."""
+def tracked_run(
+    registry: Registry, title: str, earlier_id: str | None = None, resume: bool = False
+) -> Iterator[TrackedRun]:
+    """Yields a run, and ends it as finished, killed or failed, according to how the block ends.
+
+    If the run `earlier_id` never finished, it is continued with `resume`, and otherwise marked as killed.
+    """
     with connected(registry.uri) as client:
-        run, status = Run(client, registry, title, earlier, resume), "FAILED"
+        run, status = TrackedRun(client, registry, title, earlier_id, resume), "FAILED"
         threading.Thread(target=run.keep_alive, name="heartbeat", daemon=True).start()
         try:
             yield run
@@ -43,14 +214,17 @@ def tracked_run(registry: Registry, title: str, earlier: str | None = None, resu
             raise
         finally:
             run.ended.set()
-            if status == "FINISHED" or not run.outbox.away:
+            if status == "FINISHED" or not run.outbox.unreachable:
                 run.outbox.post(lambda: client.set_terminated(run.id, status))
                 with suppress(Exception):  # the job's own outcome matters more
                     run.outbox.drain()
 
 
 def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> None:
-    """Any rank may call this, for a run whose own process cannot. It never hides the error that it is called about."""
+    """Ends a run whose own process cannot, and tags it with the cause. Any rank may call it.
+
+    It never raises, so as not to hide the error that it is called about.
+    """
     with suppress(Exception):
         if not run_id or (registry.database and not registry.database.exists()):  # it is on another machine
             return
@@ -58,153 +232,11 @@ def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> 
         run = client.get_run(run_id)
         if run.info.status == "RUNNING":
             client.set_terminated(run_id, status)
-        if (run.info.status == "RUNNING" or status == "FAILED") and ERROR not in run.data.tags:
-            client.set_tag(run_id, ERROR, redact(cause)[:4000])
+        if (run.info.status == "RUNNING" or status == "FAILED") and ERROR_TAG not in run.data.tags:
+            client.set_tag(run_id, ERROR_TAG, redact(cause)[:MAX_TAG_LENGTH])
 
 
-class Run:
-    def __init__(self, client: MlflowClient, registry: Registry, title: str, earlier: str | None, resume: bool) -> None:
-        self.client, self.registry, self.name, self.outbox = client, registry, registry.name, Outbox()
-        self.id, self.experiment_id, self.resumed = earlier if resume else None, "", False
-        self.unsent: list[list[Point]] = []
-        self.training_days: list[date] = []
-        """Those of the whole run, with any from before it was resumed. Known once the outbox has been drained."""
-        self.ended = threading.Event()
-        self._params: dict[str, str] = {}
-        try:
-            self._open(title, earlier, resume)
-        except MlflowException as error:
-            if not (registry.uri.startswith("http") and is_absence(error)):
-                raise
-            self.outbox.note_absence()
-            self.outbox.post(lambda: self._open(title, earlier, resume))
-
-    def _open(self, title: str, earlier: str | None, resume: bool) -> None:
-        client, registry, found = self.client, self.registry, None
-        if experiment := client.get_experiment_by_name(self.name):
-            self.experiment_id = experiment.experiment_id
-            end_dead_runs(client, self.name)
-            if registry.chosen_artifacts and experiment.artifact_location != registry.artifacts:
-                warn(f"tracking.artifacts is not used: the experiment {self.name} keeps the place it began with.")
-        else:
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # so that it opens on its runs, not on traces
-            self.experiment_id = client.create_experiment(self.name, registry.artifacts, kind)
-        if earlier and resume:
-            found = next(iter(client.search_runs([self.experiment_id], f"attributes.run_id = '{earlier}'")), None)
-        if found and found.info.status != "FINISHED":
-            self._show_life(found.info.run_id)
-            client.update_run(found.info.run_id, "RUNNING")
-            if ERROR in found.data.tags:
-                client.delete_tag(found.info.run_id, ERROR)
-            client.set_tag(found.info.run_id, "recmill.resumed", int(found.data.tags.get("recmill.resumed", 0)) + 1)
-            self.id, self._params, self.resumed = earlier, found.data.params, True
-        else:
-            end_run(registry, earlier, "KILLED", DIED)
-            tags = {"mlflow.user": _user()} | liveness_tags()
-            self.id = client.create_run(self.experiment_id, tags=tags, run_name=title).info.run_id
-
-    def keep_alive(self) -> None:
-        """Renews the run's heartbeat until it has ended."""
-        while not self.ended.wait(HEARTBEAT_SECONDS):
-            self.outbox.post(self._beat)
-
-    def _beat(self) -> None:
-        if self.ended.is_set():
-            return
-        self._show_life(str(self.id))
-        if self.client.get_run(self.id).data.tags.get(ERROR) == DIED:  # it was only out of touch
-            self.client.update_run(self.id, "RUNNING")
-            self.client.delete_tag(self.id, ERROR)
-
-    def _show_life(self, run_id: str) -> None:
-        self.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in liveness_tags().items()])
-
-    def describe(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        """MLflow lets no parameter change, so a resumed run has those that did in a tag."""
-
-        def send() -> None:
-            given = {key: value[:500] for key, value in flatten_params(params)}
-            changed = {key: value for key, value in given.items() if self._params.get(key, value) != value}
-            own = {**tags, **({"recmill.changed_on_resuming": json.dumps(changed)[:4000]} if changed else {})}
-            new = [Param(key, value) for key, value in given.items() if key not in self._params]
-            run_tags = [RunTag(key, redact(str(value))) for key, value in own.items()]
-            self.client.log_batch(self.id, params=new, tags=run_tags)
-
-        self.outbox.post(send)
-
-    def lineage(self, folder: Location, **uses: list[dict[str, Any]]) -> None:
-        """The exact partitions of each use. MLflow's own digest samples rows, so it is given ours."""
-        kind, source = (
-            "s3" if folder.scheme.startswith("s3") else "local",
-            str(folder) if folder.scheme else folder.path,
-        )
-
-        def send() -> None:
-            before = {}
-            if self.resumed:
-                with suppress(OSError, MlflowException):
-                    before = self.registry.document(str(self.id), "partitions.json")
-            first = min((entry["day"] for entry in uses["training"]), default="9")
-            whole = uses | {"training": [e for e in before.get("training", []) if e["day"] < first] + uses["training"]}
-            self.training_days = [date.fromisoformat(str(entry["day"])) for entry in whole["training"]]
-            for use, entries in ((use, entries) for use, entries in whole.items() if entries):
-                digest = fingerprint([entry | {"number": None} for entry in entries])
-                name = f"{self.name} {entries[0]['day']}..{entries[-1]['day']}"
-                dataset = Dataset(name, digest, kind, json.dumps({"uri": source}))
-                self.client.log_inputs(self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", use)])])
-            self.client.log_text(self.id, json.dumps(whole, indent=1, default=str), "partitions.json")
-
-        self.outbox.post(send)
-
-    def metrics(self, values: Mapping[str, float], step: int) -> None:
-        self.log([(name, value, step) for name, value in values.items()])
-
-    def log(self, points: Sequence[Point]) -> None:
-        now, own = int(time.time() * 1000), list(points)
-
-        def send() -> None:
-            self.client.log_batch(self.id, [Metric(name, value, now, step) for name, value, step in own])
-            self.unsent.remove(own)
-
-        if own:
-            self.unsent.append(own)
-            self.outbox.post(send)
-
-    def file(self, path: Path, folder: str | None = None) -> None:
-        """The file must be there until the outbox has been drained."""
-        self.outbox.post(lambda: self.client.log_artifact(self.id, str(path), folder))
-
-    def document(self, name: str, content: Any) -> None:
-        plain = json.loads(json.dumps(content, default=str))
-        text = (
-            yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-            if name.endswith(".yaml")
-            else json.dumps(plain, indent=1)
-        )
-        self.outbox.post(lambda: self.client.log_text(self.id, text, name))
-
-    def history(self, name: str) -> list[tuple[int, float]]:
-        """A metric's last value at each step, a resumed run's earlier ones too."""
-        self.outbox.drain()
-        found = sorted(self.client.get_metric_history(self.id, name), key=lambda each: each.timestamp)
-        return sorted({each.step: each.value for each in found}.items())
-
-    def register(self, model_id: str, **tags: str) -> Version:
-        """Makes a logged model the next version, once, though MLflow's client repeats a call whose answer is lost."""
-        if not self.client.search_registered_models(f"name = '{self.name}'"):
-            try:
-                self.client.create_registered_model(self.name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-        self.client.create_model_version(self.name, f"models:/{model_id}", self.id, tags, model_id=model_id)
-        *twins, first = (each for each in self.registry.versions(tags) if each.run_id == self.id)
-        for twin in twins:
-            self.client.delete_model_version(self.name, str(twin.number))
-        return first
-
-
-def _user() -> str:
+def _user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

@@ -1,4 +1,4 @@
-"""Opens MLflow's pages on a pipeline's records."""
+"""`recmill ui`: starts MLflow's web UI on a pipeline's runs."""
 
 import os
 import socket
@@ -8,19 +8,18 @@ from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from features.tracking.database import is_missing_or_empty
 from features.tracking.uri import sqlite_file
+from trainer.tracking.connection import connected
 from trainer.tracking.liveness import end_dead_runs
-from trainer.tracking.registry import connected
 
-# Its job runners, which recmill has no use for, would be nine more processes.
 SERVER_SETTINGS = {
-    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # job runners would be nine more processes, and unused
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "PYTHONWARNINGS": "ignore",
 }
 
 
 def open_ui(uri: str, port: int) -> None:
-    """Becomes an MLflow server on loopback, unless the records are on a server already."""
+    """Replaces this process by an MLflow server on loopback. If `uri` is a server already, it only prints that."""
     if uri.startswith(("http:", "https:", "databricks")):
         say(f"This pipeline's MLflow is a server of its own. Open {uri}")
         return

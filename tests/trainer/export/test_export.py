@@ -27,14 +27,14 @@ from trainer.tracking.registry import Registry
 def test_each_value_goes_to_the_nearest_of_its_rows_even_steps(precision, dim):
     rows, form = np.random.default_rng(0).normal(size=(50, dim)).astype(np.float32), RowFormat(precision, dim)
     rows[0], rows[1] = 0, 0.25
-    stored = tables.encoded(torch.from_numpy(rows), form).numpy()
+    stored = tables.encode_rows(torch.from_numpy(rows), form).numpy()
     assert stored.shape == (50, form.bytes)
     for row, found in zip(rows, form.decode(stored), strict=True):
         steps = np.linspace(row.min(), row.max(), 2**form.bits)
         np.testing.assert_allclose(abs(found - row), abs(steps[:, None] - row).min(0), atol=0.006)
     assert (
-        tables.encoded(torch.full((1, dim), 1e6), form)
-        is tables.encoded(torch.full((1, 4), 1e6), RowFormat("fp16", 4))
+        tables.encode_rows(torch.full((1, dim), 1e6), form)
+        is tables.encode_rows(torch.full((1, 4), 1e6), RowFormat("fp16", 4))
         is None
     )
 
@@ -57,7 +57,7 @@ def test_a_table_is_read_once_and_only_a_few_of_its_pieces_are_held():
         return block, read
 
     pieces = [reader(block) for column in (0, 4) for block in Block(0, 1000, column, 4).cut(70)]
-    assert torch.equal(torch.cat(list(tables.runs_of_rows(pieces, [*range(0, 1000, 45), 1000], 8))), table)
+    assert torch.equal(torch.cat(list(tables.recut_dense(pieces, [*range(0, 1000, 45), 1000], 8))), table)
     assert (len(alive), max(most)) == (len(pieces), 2)
 
 
@@ -104,7 +104,7 @@ def test_an_earlier_and_the_best_checkpoint(shop):
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
-        ("encoded", lambda real: lambda rows, form: real(rows.roll(1, 0), form), "other vectors"),
+        ("encode_rows", lambda real: lambda rows, form: real(rows.roll(1, 0), form), "other vectors"),
         ("scoring_map", lambda real: lambda owners, updated: real(owners, ~updated), "other rows"),
         ("trained_model", lambda real: lambda origin: writing.new_model(origin.pipeline), "dense part"),
     ],
@@ -144,7 +144,7 @@ def test_the_dense_part_as_a_program(own_market, champion, new_rows, tmp_path, m
         commands.export(own_market.load(f"export.dense={dense}"), output=str(tmp_path / "model"))["output"],
     )
     model = recmill.load_model(tmp_path / "model")
-    assert model.warning is None and type(model.number_count) is not type(champion.dense)
+    assert model.warning is None and type(model.dense) is not type(champion.dense)
     many = pa.Table.from_pylist(new_rows * 110)
     for rows in (many[:1], many[:2], many):
         np.testing.assert_allclose(model.predict(rows)["score"], champion.predict(rows)["score"], rtol=0, atol=1e-5)

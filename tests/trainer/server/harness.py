@@ -6,7 +6,7 @@ from tests.support.servers import server_thread
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from trainer.serving.stored.export import LocationFolder
 from trainer.sharded_serving.devices import ShardDevices
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.running import Running
-from trainer.tracking.registry import load_scorer
+from trainer.tracking.loading import load_scorer
 
 ROWS = [{"user": 2**53 + user, "item": f"{item:02d}", "price": 0.5} for user in range(0, 70, 2) for item in range(22)]
 

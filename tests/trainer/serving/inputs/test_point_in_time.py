@@ -23,7 +23,7 @@ from trainer.server.predict_request import score_request
 from trainer.serving.inputs.fast_path import FastPath
 from trainer.serving.reranker import Reranker
 from trainer.serving.stored.items import ExportedItems
-from trainer.tracking.registry import connected
+from trainer.tracking.connection import connected
 
 DAY = 86_400
 

@@ -1,4 +1,4 @@
-"""A run's pictures. Each is a function of plain figures."""
+"""The report's plots. Each function takes plain numbers and returns a matplotlib figure."""
 
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 GREY = "#999999"
-MOST_TABLES, MOST_FEATURES = 8, 25
+MAX_TABLES, MAX_FEATURES = 8, 25
 
 
 def _figure(*titles: str, height: float = 3.2) -> tuple[Figure, list[Axes]]:
@@ -25,7 +25,7 @@ def _figure(*titles: str, height: float = 3.2) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _by_day(panel: Axes, days: Sequence[date]) -> None:
+def _set_date_axis(panel: Axes, days: Sequence[date]) -> None:
     if (max(days) - min(days)).days < 5:
         panel.set_xticks(sorted(set(days)), [f"{day:%b %d}" for day in sorted(set(days))])
     else:
@@ -34,10 +34,12 @@ def _by_day(panel: Axes, days: Sequence[date]) -> None:
 
 
 def calibration(labels: np.ndarray, scores: np.ndarray) -> Figure:
+    """Plots the observed against the predicted rate of positives, in up to 20 bins of equal size."""
     figure, (panel,) = _figure("Calibration")
-    groups = np.array_split(np.argsort(scores), min(20, max(1, len(scores) // 100)))
-    predicted, observed = (np.array([each[own].mean() for own in groups]) for each in (scores, labels))
-    errors = 2 * np.sqrt(observed * (1 - observed) / [len(own) for own in groups])
+    bins = np.array_split(np.argsort(scores), min(20, max(1, len(scores) // 100)))
+    predicted = np.array([scores[rows].mean() for rows in bins])
+    observed = np.array([labels[rows].mean() for rows in bins])
+    errors = 2 * np.sqrt(observed * (1 - observed) / [len(rows) for rows in bins])
     top = max(predicted.max(), observed.max())
     panel.plot([0, top], [0, top], "--", color=GREY, linewidth=1)
     panel.errorbar(predicted, observed, errors, fmt="o-", markersize=3, linewidth=1)
@@ -46,6 +48,7 @@ def calibration(labels: np.ndarray, scores: np.ndarray) -> Figure:
 
 
 def roc_and_pr(labels: np.ndarray, scores: np.ndarray) -> Figure:
+    """Plots the ROC and precision-recall curves, at up to 1,000 thresholds. Both classes must be present."""
     figure, (roc, pr) = _figure("ROC", "Precision and recall")
     order = np.argsort(-scores)
     ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))  # rows of one score go together
@@ -60,43 +63,48 @@ def roc_and_pr(labels: np.ndarray, scores: np.ndarray) -> Figure:
     return figure
 
 
-def learning(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[str, Any]], metric: str) -> Figure:
-    scored = [(date.fromisoformat(each["day"]), each[metric]) for each in days if metric in each]
-    title = f"{'AUC' if metric == 'auc' else metric} on each day, before learning it"
-    figure, (by_step, *by_day) = _figure("Training loss", *[title] * bool(scored))
-    by_step.plot(*zip(*losses, strict=True), linewidth=1)
-    by_step.set(xlabel="step")
-    for panel in by_day:
-        panel.plot(*zip(*scored, strict=True), "o-", markersize=3, linewidth=1)
-        _by_day(panel, [day for day, _ in scored])
+def learning_curves(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[str, Any]], metric: str) -> Figure:
+    """Plots the (step, loss) pairs and, for the `days` that have it, the metric from before training on that day."""
+    points = [(date.fromisoformat(day["day"]), day[metric]) for day in days if metric in day]
+    titles = ["Training loss"]
+    if points:
+        titles.append(f"{'AUC' if metric == 'auc' else metric} on each day, before learning it")
+    figure, panels = _figure(*titles)
+    panels[0].plot(*zip(*losses, strict=True), linewidth=1)
+    panels[0].set(xlabel="step")
+    if points:
+        panels[1].plot(*zip(*points, strict=True), "o-", markersize=3, linewidth=1)
+        _set_date_axis(panels[1], [day for day, _ in points])
     return figure
 
 
-def zch_churn(health: Mapping[date, Mapping[str, Mapping[str, Any]]]) -> Figure:
-    """Of the tables with the most evictions."""
+def zch_churn(statistics: Mapping[date, Mapping[str, Mapping[str, Any]]]) -> Figure:
+    """Plots, from statistics by day and table, the ZCH tables with the most evictions."""
     figure, panels = _figure("Rows occupied", "Rows admitted (solid) and evicted (dashed)", "Ids without a row")
     tables = {
-        table: [(day, own[table]) for day, own in health.items() if table in own] for table in health[max(health)]
+        table: [(day, stats[table]) for day, stats in statistics.items() if table in stats]
+        for table in statistics[max(statistics)]
     }
-    busiest = sorted(tables, key=lambda table: -sum(own["evicted"] / own["size"] for _, own in tables[table]))
-    for number, table in enumerate(busiest[:MOST_TABLES]):
-        days, figures = zip(*tables[table], strict=True)
+    busiest = sorted(tables, key=lambda table: -sum(stats["evicted"] / stats["size"] for _, stats in tables[table]))
+    for number, table in enumerate(busiest[:MAX_TABLES]):
+        days, daily = zip(*tables[table], strict=True)
         style: dict[str, Any] = {"color": f"C{number}", "linewidth": 1.2, "marker": "o", "markersize": 2}
-        panels[0].plot(days, [own["occupancy"] for own in figures], label=table, **style)
-        panels[1].plot(days, [own["admitted"] / own["size"] for own in figures], **style)
-        panels[1].plot(days, [own["evicted"] / own["size"] for own in figures], linestyle="--", **style)
-        panels[2].plot(days, [own["unknown_share"] or 0 for own in figures], **style)
+        panels[0].plot(days, [stats["occupancy"] for stats in daily], label=table, **style)
+        panels[1].plot(days, [stats["admitted"] / stats["size"] for stats in daily], **style)
+        panels[1].plot(days, [stats["evicted"] / stats["size"] for stats in daily], linestyle="--", **style)
+        panels[2].plot(days, [stats["unknown_share"] or 0 for stats in daily], **style)
     for panel in panels:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.set_ylim(bottom=0)
-        _by_day(panel, list(health))
+        _set_date_axis(panel, list(statistics))
     panels[0].legend(fontsize=8, frameon=False)
     return figure
 
 
-def ranking(features: Mapping[str, float], title: str, measure: str) -> Figure:
-    names = list(features)[:MOST_FEATURES]
+def feature_bars(values: Mapping[str, float], title: str, measure: str) -> Figure:
+    """Plots a bar for each of the first features, in the order given. `measure` labels the axis."""
+    names = list(values)[:MAX_FEATURES]
     figure, (panel,) = _figure(title, height=max(3.2, 0.9 + 0.2 * len(names)))
-    panel.barh(names[::-1], [features[name] for name in names[::-1]])
+    panel.barh(names[::-1], [values[name] for name in names[::-1]])
     panel.set(xlabel=measure)
     return figure

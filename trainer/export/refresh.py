@@ -1,0 +1,156 @@
+"""`recmill refresh`: adds newer side tables and point-in-time state to an export. Its weights and maps stay."""
+
+import uuid
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from features.columns.days import Days
+from features.runtime.console import say, warn
+from features.runtime.errors import RecmillError
+from features.store.maintenance.ownership import require_same_source
+from features.store.manifest import Manifest, SideTableRecord
+from features.store.staleness import stale_days
+from features.store.store import Store
+from features.store.verdicts import VerdictLog
+from trainer.config.pipeline import Pipeline
+from trainer.data.holdout import filled_days, without_strays
+from trainer.export.state_files import state_files, state_fingerprint
+from trainer.serving.stored.export import Export, StateRecord
+from trainer.tracking.loading import open_export
+from trainer.tracking.registry import Registry
+
+KEPT_STATES = 2
+"""The state before the newest stays, as a server may still be reading it."""
+
+
+class IncompatibleState(RecmillError):
+    """The store's state does not fit the features that the model was trained with."""
+
+
+def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: bool = False) -> dict[str, Any]:
+    """Gives a model, by default the champion, the state after the newest of `days`. Returns the command's JSON.
+
+    If `scheduled`, state that does not fit the model is an `alert` in the result, and no error.
+    """
+    registry, store = Registry(pipeline), Store(pipeline.data.store)
+    model, verdicts = model or registry.alias_uri(), VerdictLog.for_pipeline(store, pipeline.data)
+    manifests, export = store.manifests(), open_export(model, registry.uri)
+    require_same_source(pipeline.data, manifests)
+    try:
+        result = _refresh(export, store, manifests if days else without_strays(manifests), days, verdicts)
+        return result | {"model": model}
+    except IncompatibleState as reason:
+        if not scheduled:
+            raise
+        alert = f"{model} keeps its old side tables and point-in-time state. {reason}"
+        warn(alert)
+        state, _ = _current_state(export)
+        return {"refreshed": False, "day": str(_state_day(export, state)), "model": model, "alert": alert}
+    except OSError as error:
+        raise RecmillError(f"Cannot add the new state to {model}, which keeps its old one: {error}") from None
+
+
+def _refresh(
+    export: Export, store: Store, manifests: Mapping[date, Manifest], days: Days, verdicts: VerdictLog
+) -> dict[str, Any]:
+    record, features = export.record, export.features
+    held_days, skipped_days = verdicts.bad_days(manifests)
+    first_bad = min((day for day in held_days if day > max(record.trained)), default=date.max)
+    usable = {day: manifest for day, manifest in manifests.items() if day < first_bad and day not in skipped_days}
+    if first_bad != date.max and first_bad <= (days.end or date.max):
+        warn(f"{first_bad} was found broken, so only the state from before it is used.")
+        days = Days()
+    day = _newest_day(usable, days)
+    manifest = manifests[day]
+    current, is_damaged = _current_state(export)
+    current_day = _state_day(export, current)
+    if not (features.point_in_time or record.side_keys):
+        say("This model has neither side tables nor point-in-time features, so there is nothing to refresh.")
+        return {"refreshed": False, "day": str(current_day)}
+    if changes := manifest.mismatched_inputs(_state_definitions(export)):
+        raise IncompatibleState(f"{day} was not built with the model's {', '.join(changes)}. Train a new model.")
+    if features.point_in_time and day in stale_days(manifests):
+        raise IncompatibleState(f"The point-in-time state of {day} is stale. recmill fg tells how to mend it.")
+    sides = [_matching_side_table(export, number, manifest) for number in range(len(record.side_keys))]
+    is_same = state_fingerprint(manifest, features, sides) == (current.origin if current else record.state_origin)
+    if not is_damaged and (is_same or (day < current_day and not days)):
+        say(f"The model has the state of {current_day} already.")
+        return {"refreshed": False, "day": str(current_day)}
+    _write_state(export, store, manifest, sides)
+    say(f"The model now has the side tables and point-in-time state of {day}, in place of those of {current_day}.")
+    return {"refreshed": True, "day": str(day)}
+
+
+def _newest_day(manifests: Mapping[date, Manifest], days: Days) -> date:
+    """The newest of `days` that has rows or events. With `source.samples`, a day may have events and no rows."""
+    with_events = [
+        day
+        for day, manifest in manifests.items()
+        if day in days and manifest.expired_rows is None and any(state.events for state in manifest.past.values())
+    ]
+    with_rows = [day for day in filled_days(manifests, Days() if with_events else days) if day in days]
+    return max(with_events + with_rows)
+
+
+def _write_state(export: Export, store: Store, manifest: Manifest, sides: list[SideTableRecord]) -> None:
+    """Writes the files of the next state, then the record that commits them, and then removes old states."""
+    number = 1 + max(map(_state_number, export.states()), default=0)
+    prefix, checksums = f"state-{number:06d}-{uuid.uuid4().hex[:8]}-", {}
+    for name, content in state_files(store, manifest, export.features, sides, export.record.clock.zone):
+        export.files.write(prefix + name, content)
+        checksums[prefix + name] = zlib.crc32(content)
+    origin = state_fingerprint(manifest, export.features, sides)
+    state = StateRecord(number=number, day=manifest.day, prefix=prefix, origin=origin, checksums=checksums)
+    export.files.write(state.name, state.encode())
+    with suppress(OSError):  # the next refresh tries again
+        for name in export.files.names():
+            if name.startswith("state-") and _state_number(name) <= number - KEPT_STATES:
+                export.files.remove(name)
+
+
+def _state_number(file_name: str) -> int:
+    return int(file_name.removeprefix("state-")[:6])
+
+
+def _current_state(export: Export) -> tuple[StateRecord | None, bool]:
+    """Returns the state that the last refresh gave the export, if it is sound, and whether it is damaged."""
+    try:
+        if state := export.newest_state():
+            for name in state.checksums:
+                export.read(name, state.checksums)
+    except RecmillError as error:
+        warn(f"{error} A new state takes its place.")
+        return None, True
+    return state, False
+
+
+def _state_day(export: Export, state: StateRecord | None) -> date:
+    return state.day if state else export.record.clock.day
+
+
+def _state_definitions(export: Export) -> dict[str, Any]:
+    """The definitions that decide the point-in-time state. Other features may have changed in the store."""
+    features, definitions = export.features, export.scoring_definitions
+    upstream = features.with_dependencies(features.point_in_time)
+    upstream.update([features.table_owner(name) for name in upstream])
+    return definitions | {
+        section: {name: value for name, value in definitions[section].items() if name in upstream}
+        for section in ("features", "fit")
+    }
+
+
+def _matching_side_table(export: Export, number: int, manifest: Manifest) -> SideTableRecord:
+    key = export.record.side_keys[number]
+    columns = pq.read_schema(pa.BufferReader(export.read(f"side-{number}.parquet"))).names[len(key) :]
+    for side in manifest.sides:
+        if side.key == key and set(columns) <= set(side.columns):
+            return side.model_copy(update={"columns": columns})
+    raise IncompatibleState(
+        f"{manifest.day} has no join on {', '.join(key)} that gives {', '.join(columns)}. Train a new model."
+    )

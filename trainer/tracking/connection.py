@@ -1,0 +1,93 @@
+"""Connects to MLflow at a pipeline's tracking URI, and creates its SQLite database if need be."""
+
+import os
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache as repositories_by_run
+from sqlalchemy.exc import SQLAlchemyError
+
+from features.runtime.errors import RecmillError
+from features.runtime.redaction import redact
+from features.tracking.artifact_folders import relocate_artifacts
+from features.tracking.database import connect, holds_records, is_missing_or_empty, table_names
+from features.tracking.uri import absolute_uri, require_driver, sqlite_file
+from trainer.tracking.artifacts import register_locations
+
+# MLflow's URI is global. Without the lock, one thread would take another's URI for the process's, and restore that.
+_URI_LOCK = threading.RLock()
+
+
+def error_summary(error: Exception | str) -> str:
+    """Returns the first line of an error's message, without passwords."""
+    return redact((str(error).strip().splitlines() or [repr(error)])[0])
+
+
+@contextmanager
+def connected(uri: str | None) -> Iterator[MlflowClient]:
+    """Yields a client, and points MLflow's global functions at `uri` meanwhile. Its errors become `RecmillError`s."""
+    with _URI_LOCK:
+        previous_variable = os.environ.get("MLFLOW_TRACKING_URI")
+        previous_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+        register_locations()
+        uri = absolute_uri(uri or mlflow.get_tracking_uri())
+        require_driver(uri)
+        mlflow.set_tracking_uri(uri)
+        try:
+            if file := sqlite_file(uri):
+                if is_missing_or_empty(file):
+                    create_tables(file)
+                relocate_artifacts(file)
+                repositories_by_run.clear()  # a project and its copy have the same run ids
+            yield MlflowClient()
+        except (MlflowException, SQLAlchemyError) as error:
+            raise RecmillError(error_summary(f"MLflow at {uri}: {error}")) from error
+        finally:
+            # Setting the URI also sets the variable, which would outrank the next pipeline's own setting.
+            mlflow.set_tracking_uri(previous_uri)
+            os.environ.pop("MLFLOW_TRACKING_URI", None)
+            if previous_variable:
+                os.environ["MLFLOW_TRACKING_URI"] = previous_variable
+
+
+@cache
+def _schema_statements() -> list[str]:
+    """The SQL that makes an empty MLflow database, dumped from one that MLflow has migrated."""
+    with tempfile.TemporaryDirectory() as scratch:
+        MlflowClient(f"sqlite:///{scratch}/template.db").search_experiments()
+        with connect(Path(scratch, "template.db")) as template:
+            return [line for line in template.iterdump() if line not in ("BEGIN TRANSACTION;", "COMMIT;")]
+
+
+def create_tables(file: Path) -> None:
+    """Gives a new SQLite database MLflow's tables in one transaction. One that holds any record is left as it is.
+
+    MLflow makes them by a long series of migrations, and cannot go on from one that was interrupted. The tables of
+    such an attempt are replaced.
+    """
+    statements = _schema_statements()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with connect(file) as database:
+            database.execute("BEGIN IMMEDIATE")
+            if holds_records(database):  # another job was first
+                return
+            tables = table_names(database)
+            if any(name.endswith("experiments") for name in tables):  # MLflow's first table
+                for name in tables:
+                    database.execute(f'DROP TABLE "{name}"')
+            for statement in statements:
+                database.execute(statement)
+            database.execute("COMMIT")
+    except (OSError, sqlite3.Error) as error:
+        raise RecmillError(
+            f"Cannot make MLflow's database {file}: {error}. Mend that, or name another place in tracking.uri."
+        ) from None

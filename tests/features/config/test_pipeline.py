@@ -1,12 +1,10 @@
+"""The checks and defaults of a pipeline as a whole."""
+
 import pytest
 
+from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from tests.support.project import Project
-
-
-@pytest.fixture
-def plain(tmp_path):
-    return Project(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -40,45 +38,32 @@ def plain(tmp_path):
         ("name.x=1", 'no "x" to set'),
     ],
 )
-def test_a_mistake_is_named(plain, override, message):
+def test_a_mistake_is_named(project, override, message):
     with pytest.raises(RecmillError, match=message):
-        plain.load(override)
+        project.load(override)
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("name: a\nname: b", 'line 2: .*"name" is given twice'),
-        ("source: {path: a/{dt}}", "put quotes around"),
-        ("", "not a pipeline file"),
-        (b"name: caf\xe9", "not UTF-8"),
-    ],
-)
-def test_bad_yaml(plain, text, message):
-    plain.write("pipeline.yaml", text)
-    with pytest.raises(RecmillError, match=message):
-        plain.load()
-
-
-def test_yaml_leaves_words_and_ids_as_written(plain):
-    pipeline = plain.load(
-        "features.c={type: id, vocab_list: [no, 010, 2025-03-01, 12:30]}", "train.dense_optimizer.lr=1e-2"
+def test_paths_resolve_against_the_file_and_are_not_in_the_data_spec(project, monkeypatch):
+    pipeline = project.load("source.delimiter=::", "source.path={dt}/log")
+    assert (pipeline.data.store, pipeline.data.source.path) == (
+        f"{project.folder}/store",
+        f"{project.folder}/{{dt}}/log",
     )
-    assert pipeline.data.features["c"].vocab_list == ["no", "010", "2025-03-01", "12:30"]
-    assert pipeline.train.dense_optimizer.lr == 0.01
-
-
-def test_paths_resolve_against_the_file_and_do_not_change_the_meaning(plain, monkeypatch):
-    pipeline = plain.load("source.delimiter=::", "source.path={dt}/log")
-    assert (pipeline.data.store, pipeline.data.source.path) == (f"{plain.folder}/store", f"{plain.folder}/{{dt}}/log")
-    assert pipeline.data.data_spec() == plain.load("source.delimiter=::", "store=s3://bucket/x").data.data_spec()
-    assert pipeline.tracking_uri == f"sqlite:///{plain.folder}/mlflow.db"
-    assert plain.load("tracking.uri=sqlite:////tmp/other.db").tracking_uri == "sqlite:////tmp/other.db"
+    assert pipeline.data.data_spec() == project.load("source.delimiter=::", "store=s3://bucket/x").data.data_spec()
+    assert pipeline.tracking_uri == f"sqlite:///{project.folder}/mlflow.db"
+    assert project.load("tracking.uri=sqlite:////tmp/other.db").tracking_uri == "sqlite:////tmp/other.db"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")
     assert pipeline.tracking_uri == "http://127.0.0.1:1"
 
 
-def test_an_override_changes_one_user_of_an_anchor(plain):
-    shared = {"type": "id", "zch": {"size": 8}}
-    features = plain.configure(features={"a": shared, "b": shared}).load("features.a.zch.size=99").data.features
-    assert (features["a"].zch.size, features["b"].zch.size) == (99, 8)
+@pytest.mark.parametrize("slip", ["zzz", "loadedd", "fited", "steped"])
+def test_the_keys_that_recmill_fills_in_are_not_offered(tmp_path, slip):
+    with pytest.raises(RecmillError, match=f'unknown key "{slip}"') as error:
+        Project(tmp_path).load(f"features.user.{slip}=1")
+    offered = str(error.value).partition(f'"{slip}"')[2]
+    assert not any(key in offered for key in ("loaded", "fitted", "stepped"))
+
+
+def test_a_stored_definition_with_those_keys_still_loads():
+    stored = {"type": "id", "vocab_file": "/gone/words.txt", "loaded": {"vocab_file": "tea\njam\n"}, "stepped": False}
+    assert FeatureSet.parse({"features": {"word": stored | {"fitted": None}}}).table_heights() == {"word": 4}

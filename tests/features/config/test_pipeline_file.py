@@ -1,17 +1,38 @@
-"""What a pipeline file may do with YAML's aliases, and which keys its errors offer."""
+"""Reading a pipeline file's YAML, its aliases, and `--set`."""
 
 import pytest
 
-from features.config.feature_set import FeatureSet
 from features.config.pipeline_file import PipelineFile
 from features.runtime.errors import RecmillError
-from tests.support.project import Project
 
 
 def nested(first, form, levels):
     """Each level has ten of the one before."""
     lines = [f"  a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 10)) for n in range(1, levels)]
     return "\n".join(["airflow:", f"  a0: &a0 {first}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name: a\nname: b", 'line 2: .*"name" is given twice'),
+        ("source: {path: a/{dt}}", "put quotes around"),
+        ("", "not a pipeline file"),
+        (b"name: caf\xe9", "not UTF-8"),
+    ],
+)
+def test_bad_yaml_is_explained(project, text, message):
+    project.write("pipeline.yaml", text)
+    with pytest.raises(RecmillError, match=message):
+        project.load()
+
+
+def test_yaml_leaves_words_and_ids_as_written(project):
+    pipeline = project.load(
+        "features.c={type: id, vocab_list: [no, 010, 2025-03-01, 12:30]}", "train.dense_optimizer.lr=1e-2"
+    )
+    assert pipeline.data.features["c"].vocab_list == ["no", "010", "2025-03-01", "12:30"]
+    assert pipeline.train.dense_optimizer.lr == 0.01
 
 
 @pytest.mark.parametrize(
@@ -40,14 +61,7 @@ def test_ordinary_anchors_and_merges_work(tmp_path):
     assert PipelineFile.read(path).content["features"]["f39"] == {"type": "id", "vocab_list": words, "input": "c39"}
 
 
-@pytest.mark.parametrize("slip", ["zzz", "loadedd", "fited", "steped"])
-def test_the_keys_that_recmill_fills_in_are_not_offered(tmp_path, slip):
-    with pytest.raises(RecmillError, match=f'unknown key "{slip}"') as error:
-        Project(tmp_path).load(f"features.user.{slip}=1")
-    offered = str(error.value).partition(f'"{slip}"')[2]
-    assert not any(key in offered for key in ("loaded", "fitted", "stepped"))
-
-
-def test_a_stored_definition_with_those_keys_still_loads():
-    stored = {"type": "id", "vocab_file": "/gone/words.txt", "loaded": {"vocab_file": "tea\njam\n"}, "stepped": False}
-    assert FeatureSet.parse({"features": {"word": stored | {"fitted": None}}}).table_heights() == {"word": 4}
+def test_an_override_changes_one_user_of_an_anchor(project):
+    shared = {"type": "id", "zch": {"size": 8}}
+    features = project.configure(features={"a": shared, "b": shared}).load("features.a.zch.size=99").data.features
+    assert (features["a"].zch.size, features["b"].zch.size) == (99, 8)

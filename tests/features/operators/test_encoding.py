@@ -1,4 +1,5 @@
-import itertools
+"""How values of any type become keys, table rows and numbers."""
+
 import math
 from datetime import date
 from decimal import Decimal
@@ -6,17 +7,12 @@ from decimal import Decimal
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from recmill import RecmillError, transform
+from tests.features.operators.computing import encode_column
 from tests.support.project import hash_key
 
 ZCH = {"type": "id", "zch": {"size": 8}}
-
-
-def computed(feature, values):
-    return transform({"x": feature}, {"x": values}).column(0).to_pylist()
 
 
 @pytest.mark.parametrize(
@@ -34,19 +30,19 @@ def computed(feature, values):
     ids=lambda column: str(column.type),
 )
 def test_an_id_has_one_key_whatever_its_type(column):
-    assert computed(ZCH, column) == [hash_key("7"), None]
+    assert encode_column(ZCH, column) == [hash_key("7"), None]
 
 
 def test_ids_stay_exact():
-    assert computed(ZCH, pa.array([2**53 + 1, None, 2**64 - 1], pa.uint64())) == [
+    assert encode_column(ZCH, pa.array([2**53 + 1, None, 2**64 - 1], pa.uint64())) == [
         hash_key(2**53 + 1),
         None,
         hash_key(2**64 - 1),
     ]
-    assert computed(ZCH, ["007", "7", " 7", "NA", "null"]) == list(map(hash_key, ["007", "7", " 7", "NA", "null"]))
-    assert computed(ZCH, [1e15, -0.0]) == [hash_key(10**15), hash_key(0)]
-    assert computed(ZCH, [date(2025, 3, 1)]) == [hash_key("2025-03-01")]
-    assert computed({"type": "id", "hash_bucket_size": 10}, ["a", None]) == [hash_key("a") % 10, None]
+    assert encode_column(ZCH, ["007", "7", " 7", "NA", "null"]) == list(map(hash_key, ["007", "7", " 7", "NA", "null"]))
+    assert encode_column(ZCH, [1e15, -0.0]) == [hash_key(10**15), hash_key(0)]
+    assert encode_column(ZCH, [date(2025, 3, 1)]) == [hash_key("2025-03-01")]
+    assert encode_column({"type": "id", "hash_bucket_size": 10}, ["a", None]) == [hash_key("a") % 10, None]
 
 
 def test_rows_may_come_in_any_usual_form():
@@ -59,66 +55,33 @@ def test_rows_may_come_in_any_usual_form():
     assert [transform({"x": ZCH}, rows)["x__key"].to_pylist() for rows in forms] == [expected] * 3
 
 
-def test_several_values():
+def test_a_row_may_have_several_ids_as_text_or_as_a_list():
     expected = [[hash_key("a"), hash_key("b")], [], [], [hash_key("c")]]
-    assert computed(ZCH | {"separator": "|"}, ["a|b", "", None, "|c|"]) == expected
-    assert computed(ZCH, ["a\x1db", "", None, "c"]) == expected
-    assert computed(ZCH, [["a", "b"], [], None, [None, "c"]]) == expected
-    assert computed(ZCH | {"separator": "|"}, [7, None]) == [[hash_key(7)], []]
-    assert computed(ZCH | {"default": "none"}, [["a"], [], None]) == [
+    assert encode_column(ZCH | {"separator": "|"}, ["a|b", "", None, "|c|"]) == expected
+    assert encode_column(ZCH, ["a\x1db", "", None, "c"]) == expected
+    assert encode_column(ZCH, [["a", "b"], [], None, [None, "c"]]) == expected
+    assert encode_column(ZCH | {"separator": "|"}, [7, None]) == [[hash_key(7)], []]
+    assert encode_column(ZCH | {"default": "none"}, [["a"], [], None]) == [
         [hash_key("a")],
         [hash_key("none")],
         [hash_key("none")],
     ]
 
 
-def test_indices_and_vocabularies():
-    assert computed({"type": "id", "num_buckets": 9, "default": 8}, ["3", None, "0"]) == [3, 8, 0]
-    assert computed({"type": "id", "vocab_list": ["a", 5], "default": "?"}, ["5", "a", "z", None]) == [3, 2, 1, 0]
-    assert computed({"type": "id", "vocab_dict": {"a": 6, "b": 6}}, ["a", "b", "z", None]) == [6, 6, 1, None]
+def test_whole_numbers_and_vocabulary_words_become_table_rows():
+    assert encode_column({"type": "id", "num_buckets": 9, "default": 8}, ["3", None, "0"]) == [3, 8, 0]
+    assert encode_column({"type": "id", "vocab_list": ["a", 5], "default": "?"}, ["5", "a", "z", None]) == [3, 2, 1, 0]
+    assert encode_column({"type": "id", "vocab_dict": {"a": 6, "b": 6}}, ["a", "b", "z", None]) == [6, 6, 1, None]
 
 
-def test_numbers():
+def test_missing_numbers_take_the_default_and_boundaries_make_buckets():
     texts = ["2.5", " -1e2 ", "", None, "NaN", "n/a", "true", "+3"]
-    assert computed({"type": "raw", "default": 9}, texts) == [2.5, -100, 9, 9, 9, 9, 1, 3]
-    assert computed({"type": "raw"}, [1.5, None, math.nan]) == [1.5, 0, 0]
+    assert encode_column({"type": "raw", "default": 9}, texts) == [2.5, -100, 9, 9, 9, 9, 1, 3]
+    assert encode_column({"type": "raw"}, [1.5, None, math.nan]) == [1.5, 0, 0]
     vector = {"type": "raw", "value_dim": 2, "separator": ",", "default": [8, 9]}
-    assert computed(vector, ["1,2", "", None, "3,"]) == [[1, 2], [8, 9], [8, 9], [3, 9]]
-    assert computed({"type": "raw", "boundaries": [1, 5], "default": None}, [0.5, 1, 5, None]) == [0, 1, 2, None]
-    assert computed({"type": "raw", "boundaries": [1, 5]}, [[0, 7], []]) == [[0, 2], [0]]
-
-
-@pytest.mark.parametrize(
-    ("normalizer", "expected"),
-    [
-        ("log1p", [math.log(101), 0, -math.log(2)]),
-        ({"method": "log10", "floor": -3}, [2, -3, -3]),
-        ({"method": "zscore", "mean": 20, "std": 10}, [8, -2, -2.1]),
-        ({"method": "minmax", "min": -1, "max": 1}, [50.5, 0.5, 0]),
-    ],
-)
-def test_normalizers_leave_the_default_as_written(normalizer, expected):
-    feature = {"type": "raw", "normalizer": normalizer, "default": 77}
-    assert computed(feature, [100, 0, -1, None]) == pytest.approx([*expected, 77])
-
-
-@given(st.lists(st.tuples(*[st.lists(st.text("a_:1é", min_size=1, max_size=3), max_size=3)] * 3), max_size=6))
-def test_a_combo_is_the_product_of_its_inputs(rows):
-    table = {name: pa.array([row[n] for row in rows], pa.list_(pa.string())) for n, name in enumerate("abc")}
-    found = transform({"x": {"type": "combo", "input": list("abc"), "zch": {"size": 8}}}, table)["x__key"].to_pylist()
-    assert found == [
-        [hash_key("".join(f"{len(part.encode())}:{part}" for part in parts)) for parts in itertools.product(*row)]
-        for row in rows
-    ]
-
-
-def test_a_combo_of_plain_columns():
-    table = {"a": ["x_y", "x", None], "b": ["z", "y_z", "z"]}
-    first, second, missing = transform({"x": ZCH | {"type": "combo", "input": ["a", "b"]}}, table)[0].to_pylist()
-    assert first != second
-    assert missing is None
-    words = {"type": "combo", "input": ["a", "b"], "vocab_list": ["x_y_z"]}
-    assert transform({"x": words}, table)["x"].to_pylist() == [2, 2, None]
+    assert encode_column(vector, ["1,2", "", None, "3,"]) == [[1, 2], [8, 9], [8, 9], [3, 9]]
+    assert encode_column({"type": "raw", "boundaries": [1, 5], "default": None}, [0.5, 1, 5, None]) == [0, 1, 2, None]
+    assert encode_column({"type": "raw", "boundaries": [1, 5]}, [[0, 7], []]) == [[0, 2], [0]]
 
 
 @pytest.mark.parametrize(
@@ -141,4 +104,8 @@ def test_a_combo_of_plain_columns():
 )
 def test_bad_values_are_refused(feature, values, message):
     with pytest.raises(RecmillError, match=message):
-        computed(feature, values)
+        encode_column(feature, values)
+
+
+def test_a_vocabulary_may_come_from_a_file(files):
+    assert encode_column({"type": "id", "vocab_file": "words.txt"}, ["jam", "oat"]) == [3, 1]

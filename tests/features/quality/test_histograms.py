@@ -1,3 +1,5 @@
+"""The drift between two histograms, against that between the values themselves."""
+
 import numpy as np
 import pytest
 
@@ -6,13 +8,15 @@ from features.quality import histograms
 
 def exact_psi(now, before):
     edges = np.quantile(np.concatenate([now, before]), np.arange(1, 10) / 10)
-    ours, theirs = (np.bincount(np.searchsorted(edges, each), minlength=10) / len(each) for each in (now, before))
-    return ((ours - theirs) * np.log(ours / theirs)).sum()
+    shares_now, shares_before = (
+        np.bincount(np.searchsorted(edges, values), minlength=10) / len(values) for values in (now, before)
+    )
+    return ((shares_now - shares_before) * np.log(shares_now / shares_before)).sum()
 
 
 def index(now, before):
     return histograms.stability_index(
-        *(histograms.merge_rare_bins(histograms.number_histogram(each)) for each in (now, before)), ordered=True
+        *(histograms.merge_rare_bins(histograms.number_histogram(values)) for values in (now, before)), ordered=True
     )
 
 
@@ -26,11 +30,11 @@ def test_histograms_give_the_index_that_the_values_give(scale, shift):
 
 def test_small_samples_and_constants_show_no_drift_by_chance():
     rng = np.random.default_rng(0)
-    ids = [
+    drifts = [
         histograms.stability_index(*(histograms.id_histogram(rng.integers(999, size=n)) for n in (200, 900)), False)
         for _ in range(50)
     ]
-    assert np.mean(ids) < 0.04
+    assert np.mean(drifts) < 0.04
     assert index(np.ones(5), np.ones(500)) == 0
     assert index(np.ones(500), np.zeros(500)) > 5
     assert histograms.stability_index({1: 5}, {}, False) is None

@@ -1,3 +1,5 @@
+"""Which days are left for a later job."""
+
 from datetime import date, timedelta
 
 import pytest
@@ -9,8 +11,8 @@ FIRST = date(2025, 3, 1)
 
 
 def pending(rows, asked=None):
-    found = pending_days({FIRST + timedelta(n): count for n, count in rows.items()}, asked or Days(), "UTC")
-    return [(day - FIRST).days for day in found]
+    days = pending_days({FIRST + timedelta(number): count for number, count in rows.items()}, asked or Days(), "UTC")
+    return [(day - FIRST).days for day in days]
 
 
 WEEK = dict.fromkeys(range(7), 500)

@@ -1,5 +1,9 @@
+"""Which verdicts still apply once a day has been built again."""
+
 from datetime import date
 from types import SimpleNamespace
+
+import pytest
 
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
@@ -7,27 +11,46 @@ from features.store.verdicts import VerdictLog
 DAY = date(2025, 3, 1)
 
 
-def built(content, files):
-    return SimpleNamespace(day=DAY, content_fingerprint=content, own_input=(files, 1), spec_fingerprint="", sides=[])
+def manifest(rows, files):
+    return SimpleNamespace(day=DAY, content_fingerprint=rows, own_input=(files, 1), spec_fingerprint="", sides=[])
 
 
-def test_a_verdict_outlasts_a_rebuild_from_the_same_files_and_not_a_mending(tmp_path):
-    first, restated, mended = built("a", "bad"), built("b", "bad"), built("c", "good")
+ORIGINAL = manifest(rows="a", files="bad")
+REBUILT = manifest(rows="b", files="bad")
+REPAIRED = manifest(rows="c", files="good")
 
-    def verdicts():
+
+@pytest.fixture
+def read_log(tmp_path):
+    """Reads the log anew on each call. In it, ORIGINAL has been found broken, and has then passed both checks."""
+
+    def read():
         return VerdictLog(Store(str(tmp_path)), "test")
 
-    def held():
-        return [bool(verdicts().bad_days({DAY: each})[0]) for each in (first, restated, mended)]
+    read().record_check(ORIGINAL, "signal", ["shuffled"])
+    read().record_check(ORIGINAL, "signal", [])
+    read().record_check(ORIGINAL, "quality", [])
+    return read
 
-    verdicts().record_check(first, "signal", ["shuffled"])
-    verdicts().record_check(first, "signal", []), verdicts().record_check(first, "quality", [])
-    assert held() == [True, True, False]
-    verdicts().add(first, "person", "accepted")
-    verdicts().record_check(restated, "quality", ["halved"])
-    assert held() == [False] * 3 and verdicts().rejection(DAY, "b") is None
 
-    verdicts().add(first, "person", "excluded")
-    assert verdicts().bad_days({DAY: mended})[1]
-    verdicts().add(first, "person", "accepted")
-    assert verdicts().bad_days({DAY: mended}) == ({}, {})
+def blocks_training(log):
+    return [bool(log.bad_days({DAY: build}).blocking) for build in (ORIGINAL, REBUILT, REPAIRED)]
+
+
+def test_a_broken_day_stays_so_until_it_is_built_from_other_files(read_log):
+    assert blocks_training(read_log()) == [True, True, False]
+
+
+def test_accepting_a_day_overrules_the_gates_even_after_a_rebuild(read_log):
+    read_log().add(ORIGINAL, "person", "accepted")
+    read_log().record_check(REBUILT, "quality", ["halved"])
+    assert blocks_training(read_log()) == [False] * 3
+    assert read_log().rejection(DAY, "b") is None
+
+
+def test_an_exclusion_applies_to_any_rows_until_the_day_is_accepted(read_log):
+    read_log().add(ORIGINAL, "person", "accepted")
+    read_log().add(ORIGINAL, "person", "excluded")
+    assert read_log().bad_days({DAY: REPAIRED}).skipped
+    read_log().add(ORIGINAL, "person", "accepted")
+    assert read_log().bad_days({DAY: REPAIRED}) == ({}, {})

@@ -12,9 +12,9 @@ from features.store.zch_maps import MapFiles
 from features.zch.policy import ZchSpec
 from spark_jobs.feature_job import build_pass
 from spark_jobs.runtime import tasks
+from tests.features.zch.dict_table import ADMISSIONS, EVICTIONS, DictTable
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.zch_oracle import assert_torchrec_agrees
-from tests.zch_model import ADMISSIONS, EVICTIONS, DictTable
 
 DAYS = 17
 TWO_PARTS = {"size": 2**21 + 2**16, "buckets": 33}

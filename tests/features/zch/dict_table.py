@@ -34,15 +34,23 @@ def draw(seed, day, key):
 
 
 class DictTable:
-    def __init__(self, spec):
-        self.spec, self.owners, self.waiting = spec, {}, {}
+    """The ids that own a row and those that wait for one, each in a dict from key to Entry."""
 
-    def records(self, book):
-        return sorted((key, *entry) for key, entry in getattr(self, book).items())
+    def __init__(self, spec):
+        self.spec = spec
+        self.buckets = spec.layout.buckets
+        self.owners = {}
+        self.waiting = {}
+
+    def records(self, entries):
+        return sorted((key, *entry) for key, entry in getattr(self, entries).items())
 
     def advance(self, day, events):
         """Takes a day's (key, time) pairs, and gives the keys that lose their rows."""
-        spec, counts, had_rows = self.spec, Counter(key for key, _ in events), set(self.owners)
+        spec = self.spec
+        counts = Counter(key for key, _ in events)
+        last_seen = dict(sorted(events))
+        had_rows = set(self.owners)
 
         def age(entry):
             return day - entry.seen // DAY
@@ -61,12 +69,12 @@ class DictTable:
             return math.inf if key in counts or spec.evict == "ttl" else 0
 
         for key, count in counts.items():
-            book = self.owners if key in self.owners else self.waiting
-            old, seen = book.get(key, Entry(0, day * DAY, 0)), max(time for own, time in events if own == key)
-            book[key] = Entry(old.count + count, max(old.seen, seen), weight(old) + count)
-        for book in (self.owners, self.waiting):
-            for key in [key for key, entry in book.items() if spec.ttl and age(entry) >= int(spec.ttl[:-1])]:
-                del book[key]
+            entries = self.owners if key in self.owners else self.waiting
+            old = entries.get(key, Entry(0, day * DAY, 0))
+            entries[key] = Entry(old.count + count, max(old.seen, last_seen[key]), weight(old) + count)
+        for entries in (self.owners, self.waiting):
+            for key in [key for key, entry in entries.items() if spec.ttl and age(entry) >= int(spec.ttl[:-1])]:
+                del entries[key]
 
         for key in sorted(counts.keys() - had_rows, key=lambda key: (-strength(key, self.waiting[key]), key)):
             if (
@@ -82,12 +90,14 @@ class DictTable:
                 del self.owners[weakest]
             self.owners[key] = self.waiting.pop(key)
 
-        most = spec.layout.bucket_rows if spec.min_count > 1 or "lfu" in spec.evict else 0
+        max_waiting = spec.layout.bucket_rows if spec.min_count > 1 or "lfu" in spec.evict else 0
         for bucket in range(spec.layout.buckets):
-            own = self.bucket(self.waiting, bucket)
-            for key in sorted(own, key=lambda key: (-own[key].seen, -own[key].count, key))[most:]:
+            in_bucket = self.bucket(self.waiting, bucket)
+            for key in sorted(in_bucket, key=lambda key: (-in_bucket[key].seen, -in_bucket[key].count, key))[
+                max_waiting:
+            ]:
                 del self.waiting[key]
         return list(had_rows - self.owners.keys())
 
-    def bucket(self, book, key):
-        return {other: entry for other, entry in book.items() if (other - key) % self.spec.layout.buckets == 0}
+    def bucket(self, entries, key):
+        return {other: entry for other, entry in entries.items() if (other - key) % self.buckets == 0}

@@ -1,3 +1,5 @@
+"""Only one process at a time holds a store's lease, whether others race for it, die or stand still."""
+
 import json
 import subprocess
 import sys
@@ -7,15 +9,15 @@ import pytest
 
 from features.io.locations import Location
 from features.runtime.errors import RecmillError
-from features.store.maintenance import writer_lease as claiming
+from features.store.maintenance import writer_lease
 from features.store.maintenance.writer_lease import hold_writer_lease, read_leases
 
 HOLDER = """
 import sys
 from features.io.locations import Location
 from features.store.maintenance.writer_lease import hold_writer_lease
-with hold_writer_lease(Location.of(sys.argv[1]), "fg") as claim:
-    print(claim.job, flush=True)
+with hold_writer_lease(Location.of(sys.argv[1]), "fg") as lease:
+    print(lease.job, flush=True)
     sys.stdin.read()
 """
 RIVAL = """
@@ -35,7 +37,7 @@ while turns < 15:
 """
 
 
-def python(script, *arguments):
+def start_python(script, *arguments):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -43,7 +45,7 @@ def python(script, *arguments):
 @pytest.mark.parametrize("scheme", ["", "local://"])
 def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
     root = Location.of(f"{scheme}{tmp_path}")
-    with python(HOLDER, f"{scheme}{tmp_path}") as holder:
+    with start_python(HOLDER, f"{scheme}{tmp_path}") as holder:
         job = holder.stdout.readline().strip()
         with (
             pytest.raises(RecmillError, match=f"recmill fg is writing to .*process {holder.pid}"),
@@ -51,16 +53,16 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
         ):
             pass
         holder.kill()
-    with hold_writer_lease(root, "gc") as claim:
-        assert (claim.replaces, claim.needs_cleanup) == ([job], True)
+    with hold_writer_lease(root, "gc") as lease:
+        assert (lease.replaces, lease.needs_cleanup) == ([job], True)
     with hold_writer_lease(root, "gc") as third:  # the second did not clean up, so that is handed on
-        assert third.replaces == sorted([job, claim.job])
+        assert third.replaces == sorted([job, lease.job])
         third.needs_cleanup = False
     assert read_leases(root) == {}
 
 
 def test_no_two_writers_that_race_hold_the_store_together(tmp_path):
-    rivals = [python(RIVAL, tmp_path / "store", tmp_path / "inside") for _ in range(3)]
+    rivals = [start_python(RIVAL, tmp_path / "store", tmp_path / "inside") for _ in range(3)]
     for rival in rivals:
         rival.stdout.readline()
     for rival in rivals:
@@ -77,7 +79,7 @@ def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_
         with pytest.raises(RecmillError, match=r"its claim ends in 1\d\d s"), hold_writer_lease(root, "fg"):
             pass
         first.require_held()
-        path.write_text(json.dumps(record | {"renewed": time.time() - claiming.LEASE_SECONDS - 1}))
+        path.write_text(json.dumps(record | {"renewed": time.time() - writer_lease.LEASE_SECONDS - 1}))
         with hold_writer_lease(root, "fg") as second:
             path.write_text(json.dumps(record))  # as if it had woken in the middle of a renewal
             second.require_held()
@@ -85,12 +87,12 @@ def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_
                 first.require_held()
 
 
-def test_a_claim_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(claiming, "RENEWAL_SECONDS", 0.01)
+def test_a_lease_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer_lease, "RENEWAL_SECONDS", 0.01)
     root, times = Location.of(tmp_path), set()
-    with hold_writer_lease(root, "fg") as claim:
+    with hold_writer_lease(root, "fg") as lease:
         for _ in range(2000):
-            claim.require_held()
+            lease.require_held()
             times |= {record.renewed for record in read_leases(root).values()}
             if len(times) > 3:
                 break

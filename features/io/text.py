@@ -61,10 +61,6 @@ class TextFile:
             except UnicodeError:
                 raise RecmillError(f"{self.location} is not {self._encoding} text. Check `encoding`.") from None
 
-    def blocks(self, split: FileSplit, whole: bool) -> Iterator[bytes]:
-        """The blocks of `read_all` if `whole`, or else those of `read_split`."""
-        return self.read_all() if whole else self.read_split(split)
-
     def read_split(self, split: FileSplit, skip: int = 0) -> Iterator[bytes]:
         """As `read_all`, but only the lines that begin in the split. The file must be `splittable`."""
         return self._read_lines(split.start, split.stop, skip + self._bom_bytes)

@@ -106,7 +106,7 @@ def speed(device: torch.device) -> Iterator[Finding]:
 
 def unit_tests(device: torch.device) -> Iterator[Finding]:
     """Those that the test suite skips without a GPU. Its conftest.py would import Spark's and MLflow's helpers."""
-    file = "tests/trainer/attention/test_attention.py"
+    file = "tests/trainer/models/attention/test_fused.py"
     if device.type != "cuda":
         yield Finding("skipped", file, "needs a GPU")
         return

@@ -1,5 +1,6 @@
-"""A weight is carried over only to where it means what it meant."""
+"""Fine-tuning with other features or tasks keeps a weight only where it means what it meant before."""
 
+import pyarrow.parquet as pq
 import pytest
 
 from features.runtime.errors import RecmillError
@@ -8,31 +9,40 @@ from tests.support.models import assert_scores_alike
 from tests.support.project import DAY1
 from tests.support.simulated.tasks import FEATURES
 
-QUICK = ["train.batch_size=2048"]
-STILL = [*QUICK, "train.sparse_optimizer.lr=1e-12", "train.dense_optimizer.lr=1e-12", "name=tuned"]
 REORDERED = {name: FEATURES[name] for name in ("noise", "seen", "price", "item", "user")}
 
 
-@pytest.mark.parametrize("kind", ["wide_and_deep", "rocket_launching", "mmoe", "ple"])
-def test_weights_follow_their_features_to_other_places(store, kind):
-    old = store.configure(model={"type": kind, "tasks": ["click", "buy"]}).train(*QUICK)
-    tuned = store.configure(features=REORDERED).train(*STILL, init_from="test", start=DAY1)
-    assert_scores_alike(*(store.holdout_scores(each).select(["score_click", "score_buy"]) for each in (old, tuned)))
+def holdout_scores_after_fit(project, *overrides, **options):
+    scores_file = project.folder / "scores.parquet"
+    project.fit("train.batch_size=2048", *overrides, scores_file=scores_file, **options)
+    return pq.read_table(scores_file)
+
+
+def holdout_scores_after_fine_tuning(project, *overrides):
+    """Starts the model `tuned` from `test`, with learning rates so low that no weight moves."""
+    frozen = "train.sparse_optimizer.lr=1e-12", "train.dense_optimizer.lr=1e-12"
+    return holdout_scores_after_fit(project, *frozen, "name=tuned", *overrides, init_from="test", start=DAY1)
+
+
+@pytest.mark.parametrize("model_type", ["wide_and_deep", "rocket_launching", "mmoe", "ple"])
+def test_weights_follow_their_features_when_those_are_reordered(store, model_type):
+    before = holdout_scores_after_fit(store.configure(model={"type": model_type, "tasks": ["click", "buy"]}))
+    after = holdout_scores_after_fine_tuning(store.configure(features=REORDERED))
+    assert_scores_alike(before.select(["score_click", "score_buy"]), after)
 
 
 @pytest.mark.parametrize("model", [{"type": "masknet"}, {"type": "deepfm", "groups": {"fm": ["user", "item"]}}])
-def test_a_model_that_cannot_tell_its_columns_keeps_only_its_tables(store, model, capsys):
-    store.configure(model=model | {"tasks": ["click"]}).train(*QUICK)
-    store.configure(features=REORDERED).train(*STILL, init_from="test", start=DAY1)
+def test_a_model_without_input_columns_keeps_only_its_tables(store, model, capsys):
+    holdout_scores_after_fit(store.configure(model=model | {"tasks": ["click"]}))
+    holdout_scores_after_fine_tuning(store.configure(features=REORDERED))
     assert "only its tables are kept" in " ".join(capsys.readouterr().err.split())
-    assert_same_tensors(
-        read_checkpoint(store, "tuned")["table-user/weight"], read_checkpoint(store)["table-user/weight"], 1e-6
-    )
+    tuned, original = read_checkpoint(store, "tuned"), read_checkpoint(store)
+    assert_same_tensors(tuned["table-user/weight"], original["table-user/weight"], 1e-6)
 
 
-def test_tasks_keep_their_places(store):
-    old = store.configure(model={"type": "shared_bottom", "tasks": ["click"]}).train(*QUICK)
+def test_a_new_task_must_come_after_the_old_ones(store):
+    before = holdout_scores_after_fit(store.configure(model={"type": "shared_bottom", "tasks": ["click"]}))
     with pytest.raises(RecmillError, match="tasks are click.*add new ones after them"):
-        store.train(*STILL, "model.tasks=[buy, click]", init_from="test", start=DAY1)
-    tuned = store.train(*STILL, "model.tasks=[click, buy]", init_from="test", start=DAY1)
-    assert_scores_alike(store.holdout_scores(old).select(["score"]), store.holdout_scores(tuned))
+        holdout_scores_after_fine_tuning(store, "model.tasks=[buy, click]")
+    after = holdout_scores_after_fine_tuning(store, "model.tasks=[click, buy]")
+    assert_scores_alike(before.select(["score"]), after)

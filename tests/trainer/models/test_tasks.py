@@ -32,28 +32,29 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(store):
     model = {"type": "mmoe", "tasks": TASKS, "encoder": "dot"}
     result = store.configure(model=model, metrics={"slices": ["noise"]}).train("tracking.report=true")
     metrics, scored, rows = result["metrics"], store.holdout_scores(result), holdout_rows(store)
-    own = {name: np.array(values) for name, values in scored.to_pydict().items()}
+    columns = {name: np.array(values) for name, values in scored.to_pydict().items()}
     clicked = rows["clicked"].to_numpy()
     assert scored["buy"].is_null().to_pylist() == (~clicked).tolist()
     expected = {
-        "auc": sk.roc_auc_score(clicked, own["score"]),
-        "auc/click": sk.roc_auc_score(clicked, own["score_click"]),
-        "auc/buy": sk.roc_auc_score(rows["bought"].filter(clicked), own["score_buy"][clicked]),
-        "logloss/again_if_clicked": sk.log_loss(own["again"][clicked], own["score_again_if_clicked"][clicked]),
-        "mse/watch": sk.mean_squared_error(rows["watched"], own["score_watch"]),
-        "logloss/stars": sk.log_loss(rows["starred"], own["score_stars"]),
-        "accuracy/stars": sk.accuracy_score(rows["starred"], own["score_stars"].argmax(1)),
+        "auc": sk.roc_auc_score(clicked, columns["score"]),
+        "auc/click": sk.roc_auc_score(clicked, columns["score_click"]),
+        "auc/buy": sk.roc_auc_score(rows["bought"].filter(clicked), columns["score_buy"][clicked]),
+        "logloss/again_if_clicked": sk.log_loss(columns["again"][clicked], columns["score_again_if_clicked"][clicked]),
+        "mse/watch": sk.mean_squared_error(rows["watched"], columns["score_watch"]),
+        "logloss/stars": sk.log_loss(rows["starred"], columns["score_stars"]),
+        "accuracy/stars": sk.accuracy_score(rows["starred"], columns["score_stars"].argmax(1)),
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert [name for name in metrics if name.endswith("/buy")] == ["auc/buy", "logloss/buy"]
     assert min(metrics["auc"], metrics["auc/buy"], metrics["accuracy/stars"]) > 0.8 and metrics["mse/watch"] < 0.5
-    part = (rows["noise"].to_numpy() == 2) & clicked
+    in_slice = (rows["noise"].to_numpy() == 2) & clicked
     assert result["slices"]["noise"]["2"]["auc/buy"] == pytest.approx(
-        sk.roc_auc_score(rows["bought"].filter(part), own["score_buy"][part]), abs=1e-4
+        sk.roc_auc_score(rows["bought"].filter(in_slice), columns["score_buy"][in_slice]), abs=1e-4
     )
     assert "again_if_clicked" in next(store.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
     assert store.train()["metrics"] == metrics == pytest.approx(store.evaluate()["metrics"], abs=1e-5)
@@ -65,16 +66,18 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     commands.score(pipeline, Days.parse(DAY2))
     assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
-    follower = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
-    with server_thread(make_app(ScoringService(follower, ServeSpec(), None))) as port:
+    reloader = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
+    with server_thread(make_app(ScoringService(reloader, ServeSpec(), None))) as port:
         status, answer = http_request(port, "/predict", {"rows": rows[:20].to_pylist()})
         assert (status, answer["scores"]) == (200, answer["tasks"]["click"])
-        assert_scores_alike(pa.table({f"score_{name}": own for name, own in answer["tasks"].items()}), scored[:20])
+        assert_scores_alike(
+            pa.table({f"score_{name}": scores for name, scores in answer["tasks"].items()}), scored[:20]
+        )
         # The user's history is computed once for all candidates.
         context = {"user": 3, "noise": 0, "seen_item": [4, 7], "seen_price": [0.5, -1]}
         candidates = [{"item": item, "price": 1} for item in range(10)]
         answer = http_request(port, "/predict", {"context": context, "candidates": candidates})[1]
-        direct = follower.current.scorer.predict([context | each for each in candidates])
+        direct = reloader.current.scorer.predict([context | candidate for candidate in candidates])
         assert answer["tasks"]["again_if_clicked"] == pytest.approx(direct["score_again_if_clicked"].to_pylist(), 1e-5)
         assert http_request(port, "/predict", {"rows": []})[1]["tasks"] == {name: [] for name in TASKS}
 
@@ -82,7 +85,8 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
 def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(store):
     labels = {name: LABELS[name] for name in ("click", "buy")}
     result = store.configure(labels=labels, model={"type": "dbmtl", "task_weights": "pareto"}).train()
-    logged = (registry := Registry(store.load())).metrics(registry.newest())
+    registry = Registry(store.load())
+    logged = registry.metrics(registry.newest())
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
     # For two tasks, the shortest sum of gradients has a closed form.
@@ -95,7 +99,7 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(st
 
 def test_a_task_of_no_weight_leaves_its_tower_as_it_began(store):
     store.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
-    store.train("train.batch_size=4096")
+    store.fit("train.batch_size=4096")
     assert [bool(read_checkpoint(store)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
@@ -123,7 +127,7 @@ def test_a_day_whose_label_has_gone_missing_is_broken(store):
     assert "share of rows that have a label buy is 0" in faults("quality.max_null_rise=null")
 
 
-def test_check_and_a_loop_of_ones_own_leave_out_null_labels(store, capsys):
+def test_check_and_recmill_read_leave_out_null_labels(store, capsys):
     store.configure(model={"type": "ple", "tasks": ["buy", "click"]})
     assert check_pipeline(store.load())["warnings"] == []
     assert "that count have buy" in " ".join(capsys.readouterr().err.split())
@@ -156,7 +160,7 @@ def test_check_and_a_loop_of_ones_own_leave_out_null_labels(store, capsys):
         ("promote.rules=[{metric: gauc/click, max_loss: 0}]", "needs metrics.group_by"),
     ],
 )
-def test_mistakes(tmp_path, override, message):
+def test_a_bad_task_option_is_refused_when_the_pipeline_loads(tmp_path, override, message):
     project = Project(tmp_path).configure(labels=LABELS, features=FEATURES, model={"type": "mmoe", "tasks": TASKS})
     with pytest.raises(RecmillError, match=message):
         project.load(override)

@@ -14,7 +14,7 @@ from trainer.models.layers.number_embeddings import NUMBER_EMBEDDINGS
 from trainer.models.layers.sequence_encoders import ENCODERS
 
 
-class EncodedSequence(nn.Module):
+class SequenceFeatureEncoder(nn.Module):
     """Concatenates the features of one sequence step by step, encodes them, and splits the result by feature again."""
 
     def __init__(self, sequence: Sequence, features: FeatureSet, dim: int) -> None:
@@ -59,7 +59,7 @@ class InputEncoder(nn.Module):
         super().__init__()
         self.layout = InputLayout(features)
         self.feature_names = list(features.stored)
-        sequences = [EncodedSequence(sequence, features, dim) for sequence in sequences_of(spec, features)]
+        sequences = [SequenceFeatureEncoder(sequence, features, dim) for sequence in sequences_of(spec, features)]
         self.sequences = nn.ModuleList(sequences)
 
         def vector_count(name: str) -> int:

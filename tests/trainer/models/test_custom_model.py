@@ -1,9 +1,8 @@
-"""A class of the user's own, as the docs show it."""
+"""A user's `nn.Module` as the model, as docs/own-model.md shows it."""
 
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,14 +12,15 @@ from features.runtime.errors import RecmillError
 from recmill.api import commands
 from tests.support.checkpoints import read_checkpoint
 from tests.support.models import assert_scores_alike, registered_model
+from tests.support.paths import ROOT
 from tests.support.project import DAY2, Project
 from tests.support.simulated.tasks import FEATURES, LABELS, holdout_rows
 from trainer.jobs.fit import check_model
 
-PAGE = (Path(__file__).parents[3] / "docs/own-model.md").read_text()
-CODE, MODEL = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))
+DOCS_PAGE = (ROOT / "docs/own-model.md").read_text()
+DOCS_CODE, DOCS_YAML = (re.search(rf"```{kind}\n(.*?)```", DOCS_PAGE, re.DOTALL)[1] for kind in ("python", "yaml"))
 # As on a machine that has MLflow and torch, but neither recmill nor the user's file.
-ELSEWHERE = """
+SCORING_SCRIPT = """
 import os, sys, mlflow, pandas
 sys.path[:] = [folder for folder in sys.path if not os.path.isdir(os.path.join(folder, "trainer"))]
 sys.modules["recmill"] = None
@@ -30,22 +30,28 @@ assert "exported" in sys.modules["trainer"].__file__
 """
 
 
-def test_the_docs_model_learns_and_travels_with_its_export(store):
-    assert len(PAGE.splitlines()) < 60
-    file = store.write("my_model.py", CODE)
-    result = store.configure(model=yaml.safe_load(MODEL)["model"] | {"tasks": ["click", "buy"]}).train()
+def test_the_docs_page_is_short():
+    assert len(DOCS_PAGE.splitlines()) < 60
+
+
+@pytest.mark.slow
+def test_the_docs_model_learns_and_its_export_scores_without_its_file(store):
+    file = store.write("my_model.py", DOCS_CODE)
+    result = store.configure(model=yaml.safe_load(DOCS_YAML)["model"] | {"tasks": ["click", "buy"]}).train()
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     commands.export(store.load(), output=str(store.folder / "exported"))
 
-    file.write_text(CODE.replace("sigmoid", "tanh"))
+    file.write_text(DOCS_CODE.replace("sigmoid", "tanh"))
     with pytest.raises(RecmillError, match="has changed since checkpoint 1 was trained: model.code"):
         store.train()
     file.unlink()
-    subprocess.run([sys.executable, "-P", "-c", ELSEWHERE, f"events/{DAY2}"], cwd=store.folder, check=True, timeout=600)
+    subprocess.run(
+        [sys.executable, "-P", "-c", SCORING_SCRIPT, f"events/{DAY2}"], cwd=store.folder, check=True, timeout=600
+    )
     assert_scores_alike(pq.read_table(store.folder / "scores.parquet"), store.holdout_scores(result))
 
 
-ODD = """
+UNUSUAL_MODEL = """
 import torch
 
 class Odd(torch.nn.Module):
@@ -61,8 +67,8 @@ class Odd(torch.nn.Module):
 """
 
 
-def test_an_odd_but_honest_class_trains_and_scores_one_row(store):
-    store.write("odd.py", ODD)
+def test_a_class_with_lazy_shared_and_frozen_weights_trains_and_scores_one_row(store):
+    store.write("odd.py", UNUSUAL_MODEL)
     store.configure(model={"type": "odd.py:Odd", "tasks": ["click"], "groups": {"ids": ["user", "item"]}})
     result = store.train("train.batch_size=4096")
     assert read_checkpoint(store)["dense/own.first.weight"].shape == (1, 32)
@@ -70,7 +76,7 @@ def test_an_odd_but_honest_class_trains_and_scores_one_row(store):
         registered_model(store, result).predict(holdout_rows(store)[:1]), store.holdout_scores(result)[:1]
     )
     with pytest.raises(RecmillError, match="keeps the options as JSON"):
-        store.write("odd.py", ODD.replace("self, inputs", "self, inputs, scale"))
+        store.write("odd.py", UNUSUAL_MODEL.replace("self, inputs", "self, inputs, scale"))
         store.train("model.scale={1: 2}")
 
 
@@ -85,13 +91,13 @@ def test_an_odd_but_honest_class_trains_and_scores_one_row(store):
         ("inputs.outputs", "3", r"must give a tensor \[3, 1\], not \[3, 3\]"),
         ("return self.top(flat)", "return self.top(flat + torch.rand(1))", "depends on random values"),
         ("nn.ReLU()", "nn.BatchNorm1d(hidden, track_running_stats=False)", "more than 1 value per channel"),
-        (CODE, "", "my_model.py is empty"),
+        (DOCS_CODE, "", "my_model.py is empty"),
     ],
     ids=range(9),
 )
-def test_its_faults_are_told_before_any_work(tmp_path, old, new, message):
-    model = yaml.safe_load(MODEL)["model"] | {"label": "click"}
+def test_a_fault_in_the_class_is_reported_before_any_training(tmp_path, old, new, message):
+    model = yaml.safe_load(DOCS_YAML)["model"] | {"label": "click"}
     project = Project(tmp_path).configure(labels=LABELS, features=FEATURES, model=model)
-    project.write("my_model.py", CODE.replace(old, new))
+    project.write("my_model.py", DOCS_CODE.replace(old, new))
     with pytest.raises(RecmillError, match=message):
         check_model(project.load())

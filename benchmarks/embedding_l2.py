@@ -26,14 +26,15 @@ from features.store.store import Store
 from recmill.api import commands
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
-from trainer.data.rows import StoredRows
+from trainer.data.dataset import Dataset
 from trainer.distributed.ranks import Ranks, joined
 from trainer.embeddings.planning import plan_tables
-from trainer.evaluation.scoring import score_rows
-from trainer.loop.devices import machine_of
-from trainer.loop.train_step import TrainStep
+from trainer.evaluation.base import EvalData, MetricRequest
+from trainer.evaluation.evaluate import evaluate
 from trainer.planning.plan import new_model, plan_training
 from trainer.planning.start import StartOptions
+from trainer.step.devices import machine_of
+from trainer.step.train_step import TrainStep
 
 SIMULATED_ROWS = {"deepfm-1m": 10**6, "deepfm-10m": 10**7}
 SEEDS = {"criteo": 5}
@@ -70,19 +71,20 @@ def simulated_store(rows: int, work: Simulated) -> Path:
 
 
 def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
-    """Of a new model after one pass in date order, with the steps that `recmill train` takes."""
-    course = plan_training(pipeline, days, StartOptions(restart=True), lambda *_: None)
-    pipeline, model, store = course.pipeline, new_model(course.pipeline), Store(pipeline.data.store)
-    plan = plan_tables(pipeline.data, model.table_dim, pipeline.train, machine_of(ranks))
-    learner, maps = TrainStep(pipeline, model, plan, ranks), StoredMaps(pipeline.data, store, course.manifests)
-    rows = StoredRows(store, course.manifests, pipeline.data, pipeline.tasks.main.label)
-    for stretch in course.stretches:
-        learner.move_to(maps.table_maps(stretch.segments[-1].day))
-        looked_up = maps.maps_to_look_up(stretch.segments, learner.maps)
-        for batch in rows.batches(stretch.segments, learner.target_columns, looked_up, pipeline.train.batch_size):
-            learner.step(learner.prepare(batch, 1))()
-    scoring = learner.scoring_maps(), learner.tasks, learner.outputs, pipeline.metric_columns
-    return float(score_rows(rows, course.holdout, *scoring)["metrics"]["auc"])
+    """Of a new model after one pass in date order, with the steps that `recmill train` takes. Nothing is saved."""
+    plan = plan_training(pipeline, days, StartOptions(restart=True), lambda *_: None)
+    pipeline, model, store = plan.pipeline, new_model(plan.pipeline), Store(pipeline.data.store)
+    table_plan = plan_tables(pipeline.data, model.table_dim, pipeline.train, machine_of(ranks))
+    train_step, maps = TrainStep(pipeline, model, table_plan, ranks), StoredMaps(pipeline.data, store, plan.manifests)
+    objective = train_step.objective
+    dataset = Dataset(pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label)
+    for phase in plan.phases:
+        train_step.tables.move_to(maps.table_maps(phase.segments[-1].day))
+        key_maps = maps.maps_to_look_up(phase.segments, train_step.tables.maps)
+        for rows in dataset.rows.batches(phase.segments, objective.target_columns, key_maps, pipeline.train.batch_size):
+            train_step.step(objective.prepare(rows, 1))()
+    with train_step.evaluation_mode() as trained:
+        return evaluate(trained, EvalData(pipeline, plan.manifests, plan.holdout), MetricRequest()).metrics["auc"]
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from benchmarks import quality
 from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
-from trainer.models import MODEL_TYPES
+from trainer.families.ranking import RANKING_MODELS
 from trainer.tracking.connection import connected
 
 
@@ -70,7 +70,7 @@ def logistic(name: str, data: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("types", nargs="*", default=list(MODEL_TYPES))
+    parser.add_argument("types", nargs="*", default=list(RANKING_MODELS))
     parser.add_argument("--set", action="append", default=[])
     options = parser.parse_args()
     environment.silence_libraries()

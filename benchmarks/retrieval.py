@@ -16,7 +16,7 @@ from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
 from recmill.examples.datasets import TEN_CORE, write_ten_core
-from trainer.config.sections.tasks import AT_K
+from trainer.metrics.top_k import TOP_K_METRICS
 from trainer.tracking.connection import connected
 
 DAY, WITH_HISTORY = "2003-02-28", ["retrieval.features=[age, gender, seen]", "train.epochs=3"]
@@ -63,7 +63,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         runs = measured(min(options.data.glob("movielens*")), Path(scratch), options.names, options.set)
         for name, own in zip(options.names, runs, strict=True):
-            figures = [*(own[f"{metric}_at_10"] for metric in AT_K), own["export_index_recall"], own["validation"]]
+            figures = [
+                *(own[f"{metric}_at_10"] for metric in TOP_K_METRICS),
+                own["export_index_recall"],
+                own["validation"],
+            ]
             cells = [*(f"{value:.4f}" for value in figures), str(own["epoch"]), f"{own['rows_per_second'] / 1000:.0f}k"]
             print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     print(f"| Popularity | {own['popular_recall_at_10']:.4f} | | {own['popular_ndcg_at_10']:.4f} |" + " |" * 6)

@@ -91,10 +91,12 @@ def read(
     environment.require_training()
     from features.columns.days import Days
     from recmill.api.commands import load
-    from trainer.jobs.user_loop import Batches, Reading
+    from trainer.jobs.user_loop import Batches, UserLoopReader
 
     days = Days.parse(None, *(str(day) if day else None for day in (start, end)))
-    return Batches(Reading(load(Path(pipeline), overrides), days, features, rank, world_size, position, settings))
+    return Batches(
+        UserLoopReader(load(Path(pipeline), overrides), days, features, rank, world_size, position, settings)
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from benchmarks.gpu import attention, parts, training
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.findings import Finding, compared
 from benchmarks.gpu.parts import PARTS, Part, run_part
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 CPU = torch.device("cpu")
 
@@ -85,6 +85,6 @@ def test_a_step_that_is_slightly_wrong_on_the_device_fails(monkeypatch):
         if learner is not references[0]:
             of_tables *= 1.01
 
-    monkeypatch.setattr(TrainStep, "_rescale", rescale)
+    monkeypatch.setattr(TrainStep, "_unscale_and_clip", rescale)
     finding = next(training.agreement(CPU, in_files=True))
     assert (finding.status, finding.name) == ("failed", "dlrm, fp32") and "(limit 0.001)" in finding.detail

@@ -16,10 +16,11 @@ from trainer.batch.columns import has_weights
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
-from trainer.config.sequences import with_steps
+from trainer.config.sequences import features_for_model
 from trainer.data.rows import Rows
-from trainer.models import NEXT_ITEM_TYPES, RETRIEVAL_TYPES, TIMELINE_TYPES
-from trainer.retrieval.runs import RUN
+from trainer.families.next_item import NEXT_ITEM
+from trainer.families.registry import family_of
+from trainer.retrieval.next_item_dataset import RUN_COLUMN
 
 LABELS = ("clicked", "bought")
 TIMELINE = "seen"
@@ -32,7 +33,7 @@ def pipeline_of(
     names = ["user", "item", *(f"id{number}" for number in range(2, fields))]
     features: dict[str, Any] = {name: {"type": "id", "zch": {"size": table_rows, "buckets": 4}} for name in names}
     features |= {f"number{number}": {"type": "raw"} for number in range(numbers)}
-    if model["type"] in TIMELINE_TYPES:
+    if family_of(model["type"]).reads_timelines:
         features[TIMELINE] = {"type": "timeline", "input": ["item", *names[2:]], "by": "user", "length": events}
     elif events:
         features[TIMELINE] = {"type": "id", "embedding_name": "item", "sequence": {"length": events}}
@@ -44,11 +45,11 @@ def pipeline_of(
         "model": model if "tasks" in model else model | {"label": LABELS[0]},
         "train": train,
     }
-    if model["type"] in RETRIEVAL_TYPES | NEXT_ITEM_TYPES:
+    if family_of(model["type"]).has_towers:
         content["catalogue"] = {"item": "item"}
         content["retrieval"] = {"user": "user", "features": [TIMELINE] if events else []}
     pipeline = Pipeline.of(PipelineFile(Path("gpu_check.yaml").absolute(), content))
-    return replace(pipeline, data=with_steps(pipeline.data, pipeline.model))
+    return replace(pipeline, data=features_for_model(pipeline.data, pipeline.model))
 
 
 def zch_map(layout: Layout) -> np.ndarray:
@@ -64,7 +65,7 @@ class Simulator:
     """Draws batches. An id's chance is about inverse to its rank, and labels are random."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.features, self.next_item = pipeline.data, pipeline.model.type in NEXT_ITEM_TYPES
+        self.features, self.next_item = pipeline.data, pipeline.model.type in NEXT_ITEM.models
         self.maps = {table: zch_map(spec.layout) for table, spec in self.features.zch_tables().items()}
         self.keys = {table: np.sort(owners[owners >= 0]) for table, owners in self.maps.items()}
         self.rng, self.position = np.random.default_rng(0), 0
@@ -84,7 +85,7 @@ class Simulator:
             else:
                 columns[feature.column(name)] = self._ids(name, len(owners))
         others: dict[str, Any] = {label: (self.rng.random(len(owners)) < 0.3).astype(np.float32) for label in LABELS}
-        others |= {RUN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
+        others |= {RUN_COLUMN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
         stored = self.features.stored.values()
         weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
         packed = PackedBatch.pack(

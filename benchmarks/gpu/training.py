@@ -25,15 +25,14 @@ from trainer.embeddings.buckets import plan_buckets
 from trainer.embeddings.parameter_server import RankHolders
 from trainer.embeddings.planning import plan_tables
 from trainer.embeddings.table import RowMap
-from trainer.loop.devices import machine_of
-from trainer.loop.timeline_learner import TimelineLearner
-from trainer.loop.train_step import TrainStep
-from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, TIMELINE_TYPES
+from trainer.families.next_item import NEXT_ITEM
+from trainer.families.registry import MODEL_CLASSES, TIMELINE_TYPES
+from trainer.objectives.retrieval.base import EpochItems, RetrievalObjective
 from trainer.planning.plan import new_model
 from trainer.retrieval.catalogue import Catalogue
-from trainer.retrieval.learner import Pass, RetrievalLearner
-from trainer.retrieval.negatives import Sampler
-from trainer.retrieval.next_item import NextItemLearner
+from trainer.retrieval.negatives import NegativeSampler
+from trainer.step.devices import machine_of
+from trainer.step.train_step import TrainStep
 
 CPU = torch.device("cpu")
 TIMED_TYPES = ("dlrm", "dlrm_hstu", "hstu", "sasrec")
@@ -45,25 +44,26 @@ DLRM_V4 = {"embedding_dim": 512, "width": 512, "layers": 3, "heads": 4, "token_h
 
 
 @contextmanager
-def learner_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_files: bool) -> Iterator[TrainStep]:
-    """As a training job makes it, on one rank."""
+def train_step_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_files: bool) -> Iterator[TrainStep]:
+    """Yields a `TrainStep` as a training job makes it, on one rank."""
     with joined(device) as ranks, tempfile.TemporaryDirectory() as folder:
         settings = pipeline.train.model_copy(update={"table_files": folder if in_files else None})
         pipeline = replace(pipeline, train=settings)
         model, planner = new_model(pipeline), plan_buckets if in_files else plan_tables
         plan = planner(pipeline.data, model.table_dim, settings, machine_of(ranks))
         holders = RankHolders(plan, model.table_dim, settings, ranks) if in_files else None
-        kinds: Any = (RetrievalLearner, NextItemLearner) if pipeline.retrieval else (TrainStep, TimelineLearner)
-        learner = kinds[bool(model.reading)](pipeline, model, plan, ranks, holders)
+        train_step = TrainStep(pipeline, model, plan, ranks, holders)
+        tables, objective = train_step.tables, train_step.objective
         layouts = {table: spec.layout for table, spec in pipeline.data.zch_tables().items()}
-        learner.move_to({table: RowMap(layouts[table], owners, "simulated") for table, owners in data.maps.items()})
-        learner.occasion = (0, 0, 0)
-        if pipeline.retrieval:
-            keys, events = data.keys["item"], np.ones(len(data.keys["item"]), np.int64)
-            catalogue = Catalogue(keys, events, pa.table({}), {"item__key": pa.array(keys)})
-            items = learner.towers.read_side("item", catalogue.stored, learner.owners, len(keys))
-            learner.current = Pass(catalogue, items, Sampler(pipeline.retrieval.negatives, events, events, None), None)
-        yield learner
+        tables.move_to({table: RowMap(layouts[table], owners, "simulated") for table, owners in data.maps.items()})
+        objective.epoch_seed = (0, 0, 0)
+        if pipeline.retrieval and isinstance(objective, RetrievalObjective):  # there is no store to read items from
+            keys, counts = data.keys["item"], np.ones(len(data.keys["item"]), np.int64)
+            catalogue = Catalogue(keys, counts, pa.table({}), {"item__key": pa.array(keys)})
+            inputs = objective.towers.read_side("item", catalogue.stored, tables.owners, len(keys))
+            sampler = NegativeSampler(pipeline.retrieval.negatives, counts, counts, None)
+            objective.items = EpochItems(catalogue, inputs, sampler, None)
+        yield train_step
 
 
 def lacks_cuda_fbgemm(device: torch.device) -> bool:
@@ -78,7 +78,7 @@ def agreement(device: torch.device, in_files: bool) -> Iterator[Finding]:
     if lacks_cuda_fbgemm(device) and not in_files:
         yield NO_CUDA_FBGEMM
         return
-    for kind in [kind for kind in ALL_TYPES if kind != "tdm"] if device.type == "cuda" else TIMED_TYPES:
+    for kind in [kind for kind in MODEL_CLASSES if kind != "tdm"] if device.type == "cuda" else TIMED_TYPES:
         yield from guarded(kind, _agreement_of(kind, device, in_files))
 
 
@@ -96,34 +96,36 @@ def _agreement_of(kind: str, device: torch.device, in_files: bool) -> Iterator[F
     }
     data = Simulator(pipelines["fp32"])
     batches = [data.batch(size, full=False) for _ in range(3)]
-    with learner_for(pipelines["fp32"], data, CPU, in_files) as learner:
-        expected = _trained(learner, batches)
+    with train_step_for(pipelines["fp32"], data, CPU, in_files) as train_step:
+        expected = _trained(train_step, batches)
     for precision, pipeline in pipelines.items():
-        with learner_for(pipeline, data, device, in_files) as learner:
-            found = _trained(learner, batches)
+        with train_step_for(pipeline, data, device, in_files) as train_step:
+            found = _trained(train_step, batches)
         errors = {what: relative_error(found[what], expected[what]) for what in expected}
         yield compared(f"{kind}, {precision}", errors, TOLERANCES[precision])
 
 
-def _trained(learner: TrainStep, batches: list[Rows]) -> dict[str, Tensor]:
+def _trained(train_step: TrainStep, batches: list[Rows]) -> dict[str, Tensor]:
     """The losses, how far the weights have moved, and then the first batch's scores or users' vectors."""
-    before = _weights(learner)
-    losses = torch.tensor([learner.step(learner.prepare(rows, 1))() for rows in batches])
-    updates = {f"{part} update": weights - before[part] for part, weights in _weights(learner).items()}
-    if isinstance(learner, RetrievalLearner):
-        outputs = learner.vectors("user", learner.towers.side_of("user", batches[0].packed.unpack()))
+    before = _weights(train_step)
+    losses = torch.tensor([train_step.step(train_step.objective.prepare(rows, 1))() for rows in batches])
+    updates = {f"{part} update": weights - before[part] for part, weights in _weights(train_step).items()}
+    if isinstance(train_step.objective, RetrievalObjective):
+        users = train_step.objective.towers.side_of("user", batches[0].packed.unpack())
+        with train_step.evaluation_mode() as model:
+            outputs = model.tower_vectors("user", users)
     else:
-        outputs = torch.from_numpy(learner.outputs(batches[0].packed))
+        outputs = torch.from_numpy(train_step.outputs(batches[0].packed))
     return {"losses": losses, **updates, "outputs": outputs}
 
 
-def _weights(learner: TrainStep) -> dict[str, Tensor]:
+def _weights(train_step: TrainStep) -> dict[str, Tensor]:
     vectors = []
-    with learner.sharded.opened():
-        for table in learner.tables.values():
+    with train_step.tables.sharded.opened():
+        for table in train_step.tables.values():
             table.touch(rows := np.arange(table.whole.rows))
             vectors += [shard.take(rows)["weight"].cpu() for shard in table.shards]
-    dense = torch.nn.utils.parameters_to_vector(learner.model.parameters())
+    dense = torch.nn.utils.parameters_to_vector(train_step.model.parameters())
     return {"dense": dense.detach().cpu(), "tables'": torch.cat(vectors)}
 
 
@@ -149,7 +151,7 @@ def workloads(device: torch.device) -> dict[str, Pipeline]:
             ranker, {"batch_size": sequences, "precision": "bf16"}, table_rows // 8, fields=4, events=events
         ),
     }
-    for kind in NEXT_ITEM_TYPES:
+    for kind in NEXT_ITEM.models:
         found[f"{kind}, fp32, {runs} sequences of 200 events"] = pipeline_of(
             {"type": kind}, {"batch_size": runs}, table_rows // 8, fields=2, numbers=0, events=200
         )
@@ -159,22 +161,22 @@ def workloads(device: torch.device) -> dict[str, Pipeline]:
 class Steps:
     """Calling it takes a step in the training loop's order: the next batch is prepared first, and losses read late."""
 
-    def __init__(self, learner: TrainStep, batches: list[Rows]) -> None:
-        self.learner, self.batches = learner, cycle(batches)
-        self.unread = learner.step(learner.prepare(next(self.batches), 1))
-        self.ready = learner.prepare(next(self.batches), 1)
+    def __init__(self, train_step: TrainStep, batches: list[Rows]) -> None:
+        self.train_step, self.batches = train_step, cycle(batches)
+        self.unread = train_step.step(train_step.objective.prepare(next(self.batches), 1))
+        self.ready = train_step.objective.prepare(next(self.batches), 1)
 
     def __call__(self) -> None:
-        current, self.ready = self.ready, self.learner.prepare(next(self.batches), 1)
-        earlier_loss, self.unread = self.unread, self.learner.step(current)
+        current, self.ready = self.ready, self.train_step.objective.prepare(next(self.batches), 1)
+        earlier_loss, self.unread = self.unread, self.train_step.step(current)
         earlier_loss()
 
 
 def _speed_of(name: str, pipeline: Pipeline, device: torch.device, in_files: bool) -> Iterator[Finding]:
     data, on_gpu = Simulator(pipeline), device.type == "cuda"
     batches = [data.batch(pipeline.train.batch_size, full=True) for _ in range(8 if on_gpu else 1)]
-    with learner_for(pipeline, data, device, in_files) as learner:
-        step = Steps(learner, batches)
+    with train_step_for(pipeline, data, device, in_files) as train_step:
+        step = Steps(train_step, batches)
         seconds = median_seconds(step, device, len(batches))
         detail = f"{seconds * 1e3:.1f} ms a step, {len(batches[0]) / seconds:,.0f} rows a second"
         if on_gpu:

@@ -19,7 +19,7 @@ from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
 from trainer.cluster.session import connected
 from trainer.jobs import train
-from trainer.loop.train_step import TrainStep
+from trainer.objectives.ranking.rows import RowRankingObjective
 from trainer.planning.start import StartOptions
 
 SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
@@ -70,7 +70,7 @@ def delay(folder: Path) -> list[str]:
     (file := folder / "pipeline.yaml").write_text(json.dumps(content))
     commands.fg(commands.load(file), Days())
     torch.set_num_threads(1)
-    seconds, dense_backward = list[float](), TrainStep._dense_backward
+    seconds, dense_backward = list[float](), RowRankingObjective.backward
 
     def timed(*arguments: Any) -> Any:
         begun, gradient = time.perf_counter(), dense_backward(*arguments)
@@ -78,7 +78,7 @@ def delay(folder: Path) -> list[str]:
         return gradient
 
     with connected(None, 1), started(LateServer, [{"num_cpus": 1}], 1) as servers:
-        with patch.object(TrainStep, "_dense_backward", timed):
+        with patch.object(RowRankingObjective, "backward", timed):
             _train(file, servers, "train.hybrid.staleness=1")
         lines = ["| Delay | Rows/s at staleness 1 | At 8 | Times as fast |", "|---" * 4 + "|"]
         for late in (0, median(seconds)):

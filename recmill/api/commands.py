@@ -119,7 +119,7 @@ def train(
     if nproc == 1:
         return train_rank()
     from trainer.distributed.launch import on_this_machine
-    from trainer.loop.devices import choose_device
+    from trainer.step.devices import choose_device
 
     check_model(pipeline)
     return dict(on_this_machine(nproc, train_rank, choose_device(pipeline.train.device)))
@@ -135,7 +135,7 @@ def stream(
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc.")
     environment.require_streaming()
     from trainer.distributed.launch import on_this_machine
-    from trainer.loop.devices import choose_device
+    from trainer.step.devices import choose_device
     from trainer.stream import job
     from trainer.stream.starting import Start
 
@@ -158,9 +158,9 @@ def stream(
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
     """Computes the metrics of a checkpoint, or of a model by its URI, on days of the store."""
     environment.require_training()
-    from trainer.evaluation import job
+    from trainer.jobs import evaluate as job
 
-    return job.evaluate(pipeline, days, checkpoint, model)
+    return job.evaluate_command(pipeline, days, checkpoint, model)
 
 
 def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) -> dict[str, Any]:
@@ -284,7 +284,8 @@ def recommend(
     environment.require_scoring(sharded=bool(memory or devices))
     from features.runtime.errors import RecmillError
     from trainer.serving.file_scoring import recommend_files
-    from trainer.serving.recommender import Recommender, RecommendOptions
+    from trainer.serving.loading import open_recommender
+    from trainer.serving.recommender import RecommendOptions
     from trainer.sharded_serving.devices import ShardDevices
     from trainer.tracking.loading import load_scorer, open_export
     from trainer.tracking.registry import Registry
@@ -293,7 +294,7 @@ def recommend(
         raise RecmillError("--separator is empty. Give one, or leave it out.")
     registry, (ranker, candidates) = Registry(pipeline), _ranker_and_candidates(pipeline, ranker)
     model = model or registry.alias_uri()
-    recommender = Recommender(open_export(model, registry.uri), ShardDevices.parse(memory, devices))
+    recommender = open_recommender(open_export(model, registry.uri), ShardDevices.parse(memory, devices))
     options = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
     result = recommend_files(recommender, source, target, pipeline.data.source, options, exclude, separator)
     return result | {"model": model, "ranker": ranker}

@@ -25,14 +25,14 @@ def compare_models(
     if not rows_pipeline:
         raise RecmillError("Give --pipeline, or a pipeline file as one of the two: its store has the rows.")
     environment.require_training()
-    from trainer.evaluation import comparison
+    from trainer.jobs import compare
     from trainer.tracking.loading import load_scorer
 
     uris, scorers = {}, {}
     for side, name, match, pipeline in zip("ab", (a, b), matches, pipelines, strict=True):
         uris[side] = _model_uri(pipeline, match["version"]) if pipeline and match else name
         scorers[f"{side.upper()} ({uris[side]})"] = load_scorer(uris[side], (pipeline or rows_pipeline).tracking_uri)
-    return uris | comparison.compare(rows_pipeline, scorers, days, slices, group)
+    return uris | compare.compare(rows_pipeline, scorers, days, slices, group)
 
 
 def _model_uri(pipeline: Pipeline, version_or_alias: str | None) -> str:

@@ -45,7 +45,7 @@ def show_recommendations(
     )
     headings = [">", "retrieved", "category", "ranked", "category", ">retrieved at", ">chance of a click"]
     console.print(text_table(headings, rows))
-    metric = pipeline.tasks.main.lead
+    metric = pipeline.tasks.main.main_metric
     value, baseline = trained["metrics"][metric], trained["metrics"][f"popular_{metric}"]
     console.print(f"\n{metric} on {events.stem}: {value:.3f}. The week's most clicked items give {baseline:.3f}.")
 

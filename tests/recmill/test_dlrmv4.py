@@ -18,10 +18,10 @@ from recmill.examples.datasets import get_dataset
 from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.project import Project, hash_key
 from trainer.config.segments import Segment
-from trainer.config.sequences import with_steps
+from trainer.config.sequences import features_for_model
 from trainer.data.rows import StoredRows
 from trainer.loop.mlperf import eval_grid
-from trainer.loop.mlperf_log import FULL_SIZE, settings_logged
+from trainer.loop.mlperf_log import FULL_SIZE, logged_settings
 from trainer.planning.plan import new_model
 
 LEARNS = ["train.dense_optimizer.lr=0.003", "train.sparse_optimizer.lr=0.05", "train.schedule.warmup_steps=0"]
@@ -100,7 +100,7 @@ def test_samples_histories_and_crosses_are_the_references(small):
         earlier[user].append((hash_key(item), hash_key(artist), hash_key(album), action, time))
 
     pipeline, manifests, found = small.load(), small.store.manifests(), []
-    features, model = with_steps(pipeline.data, pipeline.model), new_model(pipeline)
+    features, model = features_for_model(pipeline.data, pipeline.model), new_model(pipeline)
     crosses, segments = pipeline.model.groups["context"][1:], [Segment(day) for day in manifests]
     columns = ["item__key", "long_listen", *crosses]
     for batch in StoredRows(small.store, manifests, features, "long_listen").batches(segments, columns, {}, 500):
@@ -156,7 +156,7 @@ def test_the_full_pipeline_has_the_references_size_and_would_pass_the_checker(tm
 
     log, (first, every) = ResultLog(str(tmp_path)), eval_grid(FULL_SIZE["train_samples"], 8192, 0.001)
     log.events.event("cache_clear", False), log.events.start("init_start")
-    for name, value in (settings_logged(pipeline, 8, True) | FULL_SIZE).items():
+    for name, value in (logged_settings(pipeline, 8, True) | FULL_SIZE).items():
         log.events.event(name, value)
     log.events.end("init_stop"), log.events.start("run_start")
     for step, auc in ((first, 0.74), (first + every, 0.75)):  # made up, to hold the settings and the grid to the rules

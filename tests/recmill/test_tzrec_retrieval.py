@@ -6,7 +6,7 @@ from features.runtime.errors import RecmillError
 from tests.recmill.test_tzrec import Converted, feature, group, mlp
 from tests.support.project import hash_key
 from trainer.jobs.fit import check_model
-from trainer.retrieval.hard_negatives import HardTable
+from trainer.retrieval.hard_negatives import HardNegativeTable
 
 FEATURES = (
     feature("id_feature", "user", 'expression: "user:user" num_buckets: 400 embedding_dim: 8')
@@ -102,7 +102,7 @@ def test_hard_negatives_come_from_the_same_file(convert, tmp_path, name):
     pipeline = convert(two_towers(), f'{name} {{ {HARD} "edges.txt" }}').pipeline
     hard = pipeline.retrieval.negatives.hard
     assert (pipeline.retrieval.user, pipeline.retrieval.features, hard.count) == ("user", ["age"], 2)
-    table = HardTable(hard, "user", pipeline.data)
+    table = HardNegativeTable(hard, "user", pipeline.data)
     assert table.items[table.keys == hash_key(7)].tolist() == [hash_key(30), hash_key(31)]
 
 

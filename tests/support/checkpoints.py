@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 
 def checkpoint_records(project, name="test"):

@@ -13,10 +13,10 @@ from tests.support.project import DAY1, DAY2, Project
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
-from trainer.loop.base_rates import BaseRates
-from trainer.models import MODEL_TYPES
+from trainer.families.ranking import RANKING_MODELS
 from trainer.models.building import build_model
 from trainer.models.output_biases import OutputBias, find_output_biases
+from trainer.objectives.ranking.base_rates import BaseRates
 
 ROWS = 10_000
 OWN_MODEL = """
@@ -72,7 +72,7 @@ def test_a_number_starts_at_its_mean_and_fine_tuning_keeps_the_bias(rare_store):
     assert after == pytest.approx(before, abs=0.2)
 
 
-@pytest.mark.parametrize("kind", MODEL_TYPES)
+@pytest.mark.parametrize("kind", RANKING_MODELS)
 def test_each_models_biases_move_their_own_outputs(kind):
     tasks = [Task(name="stars", label="stars", loss=Loss(type="softmax_cross_entropy", classes=3))]
     if kind in MULTI_TASK_TYPES:

@@ -21,7 +21,7 @@ from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
 from trainer.embeddings.shards import Shard
 from trainer.embeddings.table import RowMap, Table
-from trainer.loop.devices import choose_device
+from trainer.step.devices import choose_device
 
 FEATURES = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 9} for name in ("type", "b")}})
 GB = 10**9

@@ -18,7 +18,7 @@ from recmill.cli.views.metrics import show_comparison
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS
-from trainer.metrics.paired import auc_measure, difference, mean_measure
+from trainer.evaluation.paired_difference import auc_measure, difference, mean_measure
 
 
 def experiment(shop, **sections):

@@ -16,7 +16,7 @@ from tests.support.simulated.shop import shuffled_labels, spoil
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
-from trainer.gate.baseline import ConstantBaselines
+from trainer.evaluation.baselines import ConstantBaselines
 from trainer.gate.rules import objections, weak_tasks
 from trainer.tracking.registry import Registry
 

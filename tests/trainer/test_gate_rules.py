@@ -8,13 +8,14 @@ from sklearn.metrics import roc_auc_score
 from features.runtime.errors import RecmillError
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.tasks import Task, Tasks
-from trainer.gate.rules import DayScore, Figures, changed_score, objections, why_broken
+from trainer.evaluation.result import DayScore, EvalResult
+from trainer.gate.rules import changed_score, objections, why_broken
 
 
 def figures(auc, rows=100_000, phone=None, tv=None, **others):
     slices = {"device": {"phone": {"rows": 9000, "auc": phone or auc}, "tv": {"rows": 20, "auc": tv or auc}}}
     metrics = {"logloss": 0.5, "calibration": 1.0} | others | ({} if auc is None else {"auc": auc})
-    return Figures(metrics, rows, slices, {date.min: DayScore(auc, rows // 2, rows - rows // 2)})
+    return EvalResult(metrics, rows, slices, {date.min: DayScore(auc, rows // 2, rows - rows // 2)})
 
 
 @pytest.mark.parametrize(
@@ -94,9 +95,11 @@ def test_every_task_that_both_have_is_judged(rules, challenger, champion, object
 
 
 def test_a_challenger_may_add_scores_but_neither_drop_nor_change_one():
-    one, two = Tasks.binary("click").subjects, Tasks.binary("click", "buy").subjects
-    narrowed = Tasks([Task(name="click", label="click"), Task(name="buy", label="buy", space="click")]).subjects
+    one, two = Tasks.binary("click").score_descriptions, Tasks.binary("click", "buy").score_descriptions
+    narrowed = Tasks(
+        [Task(name="click", label="click"), Task(name="buy", label="buy", space="click")]
+    ).score_descriptions
     assert changed_score(two, one) is changed_score(two, two) is None
     assert changed_score(one, two) == "it lacks the champion's score_click"
-    assert changed_score(Tasks.binary("buy", "click").subjects, two).startswith("its score is of buy, and")
+    assert changed_score(Tasks.binary("buy", "click").score_descriptions, two).startswith("its score is of buy, and")
     assert changed_score(narrowed, two).startswith("its score_buy is of buy given click, and the champion's of buy")

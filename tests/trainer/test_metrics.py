@@ -7,9 +7,10 @@ from sklearn import metrics as sk
 
 from trainer.config.pipeline import MetricColumns
 from trainer.config.tasks import Tasks
-from trainer.metrics import pairs, probabilities
-from trainer.metrics.binary import BinaryMetrics
-from trainer.metrics.report import Report
+from trainer.evaluation.task_metrics import TaskMetrics
+from trainer.metrics import group_rows, pairwise
+from trainer.metrics.binary import BinaryMetrics, probabilities
+from trainer.metrics.registry import ScoredRows
 
 
 def scored(rows, shift=0, digits=7, scale=1):
@@ -22,7 +23,7 @@ def scored(rows, shift=0, digits=7, scale=1):
 def measured(labels, logits, **options):
     metrics = BinaryMetrics(**options)
     for start in range(0, len(labels), 7001):
-        metrics.add(labels[start : start + 7001], logits[start : start + 7001])
+        metrics.add(ScoredRows(labels[start : start + 7001], logits[start : start + 7001]))
     return metrics
 
 
@@ -50,7 +51,7 @@ def test_metrics_equal_scikit_learns(shift, digits):
 @pytest.mark.parametrize(("shift", "scale"), [(0, 1), (-6.7, 1), (-10, 1), (6, 1), (-6.7, 0.02), (0, 1e-6)])
 def test_with_far_fewer_bins_than_rows_the_auc_is_still_within_1e_4(shift, scale):
     labels, logits = scored(400_000, shift, scale=scale)
-    metrics = measured(labels, logits, most_bins=2**14)
+    metrics = measured(labels, logits, max_bins=2**14)
     assert metrics.result()["auc"] == pytest.approx(sk.roc_auc_score(labels, logits), abs=1e-4)
     assert len(metrics.bins) <= 2**14 < len(np.unique(logits))
 
@@ -71,7 +72,8 @@ def agreement(targets, scores):
 
 @pytest.mark.parametrize("most_rows", [10**6, 300], ids=["in memory", "spilt"])
 def test_tasks_groups_and_slices(monkeypatch, most_rows):
-    monkeypatch.setattr(pairs, "MOST_ROWS", most_rows)
+    monkeypatch.setattr(pairwise, "MAX_SAMPLED_ROWS", most_rows)
+    monkeypatch.setattr(group_rows, "MAX_ROWS_IN_MEMORY", most_rows)
     (click, logits), rng = scored(700, digits=1), np.random.default_rng(1)
     users, tabs, watch = rng.integers(60, size=700), rng.integers(3, size=700), (logits + rng.normal(size=700)).round()
     rows = pa.table(
@@ -83,10 +85,10 @@ def test_tasks_groups_and_slices(monkeypatch, most_rows):
             "tab": pa.array(tabs, mask=tabs == 2),
         }
     )
-    report = Report(Tasks.binary("click", "buy"), MetricColumns("user", "watch", {"tab": {"0": "home"}}))
+    report = TaskMetrics(Tasks.binary("click", "buy"), MetricColumns("user", "watch", {"tab": {"0": "home"}}))
     for own in (slice(start, start + 128) for start in range(0, 700, 128)):
         report.add(rows[own], {"click": logits[own], "buy": logits[own]})
-    found, slices = (result := report.result())["metrics"], result["slices"]["tab"]
+    found, slices = (result := report.result().as_json())["metrics"], result["slices"]["tab"]
 
     groups = [users == user for user in range(1, 60)]
     mixed = [own for own in groups if len(set(click[own])) == 2]

@@ -7,8 +7,8 @@ from features.runtime.errors import RecmillError
 from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from tests.support.project import DAY1, DAY2, Project, hash_key
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule
-from trainer.loop.optimizers import OPTIMIZER_CLASSES, DenseOptimizers
 from trainer.planning.plan import new_model
+from trainer.step.optimizers import OPTIMIZER_CLASSES, DenseOptimizers
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from features.store.verdicts import VerdictLog
 from recmill.api import commands
 from recmill.api.check import check_pipeline
 from tests.support.project import Project, nth_day
-from trainer.loop.train_step import TrainStep
+from trainer.objectives.ranking.rows import RowRankingObjective
 
 ROWS, DAYS, DAY = 20_000, 10, 86_400 * 10**6
 
@@ -38,15 +38,16 @@ def taught(monkeypatch):
     """For each task, how often each row has taught it."""
     found = {"click": Counter(), "buy": Counter()}
 
-    def prepare(learner, rows, rate, real=TrainStep.prepare):
-        prepared = real(learner, rows, rate)
-        for task, weights in zip(learner.tasks, prepared.targets.weights.numpy(), strict=True):
+    def prepare(objective, rows, rate, real=RowRankingObjective.prepare):
+        prepared = real(objective, rows, rate)
+        for task, weights in zip(objective.tasks, prepared.targets.weights.numpy(), strict=True):
             found[task.name].update(rows.others["__row_id"].to_numpy()[weights > 0].tolist())
         return prepared
 
-    columns = TrainStep.target_columns.fget
-    monkeypatch.setattr(TrainStep, "target_columns", property(lambda learner: [*columns(learner), "__row_id"]))
-    monkeypatch.setattr(TrainStep, "prepare", prepare)
+    columns = RowRankingObjective.target_columns.fget
+    with_row_ids = property(lambda objective: [*columns(objective), "__row_id"])
+    monkeypatch.setattr(RowRankingObjective, "target_columns", with_row_ids)
+    monkeypatch.setattr(RowRankingObjective, "prepare", prepare)
     return found
 
 

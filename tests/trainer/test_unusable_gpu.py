@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from features.runtime.errors import RecmillError
-from trainer.loop import devices
+from trainer.step import devices
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.tensor_files import read_table, read_tensors
 from trainer.embeddings.shards import MARKS, ROWS, Piece
 from trainer.embeddings.table import RowMap
-from trainer.loop.train_step import TrainStep
 from trainer.models.inputs import source_feature
+from trainer.step.train_step import TrainStep
 
 Definition = Mapping[str, Mapping[str, object]]
 """A model's features and settings, as in `Checkpoint.definition`."""
@@ -38,8 +38,7 @@ def resume(train_step: TrainStep, folder: Location, record: Checkpoint, resized:
         if _parameter_name(key) not in parameters and not key.startswith(NON_PARAMETER_STATE):
             raise RecmillError(f'{folder} has the optimizer state "{key}", which matches nothing in this model.')
     _load_optimizers(train_step, record, state)
-    train_step.task_weights.load(state)
-    train_step.base_rates.load(state)
+    train_step.objective.load_state(state)
     tables = train_step.tables.keys() - record.refitted_tables(train_step.features)
     _load_tables(train_step, folder, record, tables, resized, with_optimizer=True, has_trained=has_trained)
 
@@ -99,7 +98,7 @@ def fine_tune(
     elif unmatched := [name for name in shapes if name not in weights]:
         say(f"These weights have no like in that model, and start afresh: {', '.join(unmatched)}.")
     model.load_state_dict(weights, strict=False)
-    train_step.base_rates.keep(weights)
+    train_step.objective.fine_tune_from(weights)
 
     if with_optimizer:
         stored_state = read_tensors(folder, "optimizer")
@@ -140,7 +139,7 @@ def _load_optimizers(train_step: TrainStep, record: Checkpoint, state: Mapping[s
     """A parameter whose kind of optimizer has changed starts without state."""
     train_step.steps = record.steps
     train_step.loss_scale = record.loss_scale or train_step.loss_scale
-    train_step.sharded.set_step(record.steps)
+    train_step.tables.sharded.set_step(record.steps)
     same_kind = {name for name, kind in train_step.optimizers.kinds.items() if record.optimizers.get(name) == kind}
     train_step.optimizers.load({key: tensor for key, tensor in state.items() if _parameter_name(key) in same_kind})
 
@@ -154,7 +153,7 @@ def _load_tables(
     with_optimizer: bool,
     has_trained: bool = False,
 ) -> None:
-    with train_step.sharded.opened():
+    with train_step.tables.sharded.opened():
         for name, table in train_step.tables.items():
             if name not in names:
                 continue

@@ -17,7 +17,7 @@ from trainer.checkpoint.tensor_files import piece_name, write_tensors
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.planning import row_bytes
 from trainer.embeddings.shards import RemoteWrite, Shard
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 PIECE_BYTES = 2**28
 """The most that a table's file holds, optimizer state included."""
@@ -60,14 +60,14 @@ class CheckpointWriter:
             "loss_scale": train_step.loss_scale,
             "maps": {
                 table: SavedMap(layout=row_map.layout, fingerprint=row_map.fingerprint)
-                for table, row_map in train_step.maps.items()
+                for table, row_map in train_step.tables.maps.items()
             },
             "pieces": {table: [block for _, block in pieces] for table, pieces in self._pieces.items()},
             "optimizers": train_step.optimizers.kinds,
             "sparse": bool(train_step.settings.table_files),
         }
         record = record.model_copy(update=state)
-        with train_step.sharded.opened():
+        with train_step.tables.sharded.opened():
             train_step.require_finite()
             files = iter(list(self._tensor_files())) if train_step.plan.fits_twice else self._tensor_files()
             self._pending = self._thread.submit(self._write, record, files, extra_files or {}, metrics)
@@ -102,7 +102,7 @@ class CheckpointWriter:
         train_step = self.train_step
         if self.ranks.first:
             yield "dense", _cpu_copies(train_step.model.state_dict())
-            state = train_step.optimizers.state() | train_step.task_weights.state() | train_step.base_rates.state()
+            state = train_step.optimizers.state() | train_step.objective.state()
             yield "optimizer", _cpu_copies(state)
         for name, table in train_step.tables.items():
             map_arrays = {"keys": table.map.owners} | table.marks if table.map else {}

@@ -1,5 +1,6 @@
-"""The trainer's sections of the pipeline file. Checking them does not load torch."""
+"""`Pipeline`: a whole pipeline file, with the checks that span several of its sections. It loads no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,28 +20,30 @@ from trainer.config.sections.retrieval import RetrievalSpec
 from trainer.config.sections.semantic_ids import SemanticIdsSpec
 from trainer.config.sections.serving import ExportSpec, ServeSpec
 from trainer.config.sections.stream import StreamSpec
-from trainer.config.sections.tasks import AT_K, PAIRED, Loss
+from trainer.config.sections.tasks import Loss
 from trainer.config.sections.train import MetricsSpec, TrainSpec
 from trainer.config.segments import Split
-from trainer.config.sequences import check_names, members, with_steps
+from trainer.config.sequences import check_feature_names, features_for_model, resolve_features
 from trainer.config.stored_columns import stored_column
 from trainer.config.task_selection import check_metric, tasks_of
 from trainer.config.tasks import Tasks
 from trainer.config.timelines import check_timelines
 from trainer.config.towers import with_towers
-from trainer.models import NEXT_ITEM_TYPES, TIMELINE_TYPES
+from trainer.metrics.names import inputs_needed
+from trainer.metrics.top_k import TOP_K_METRICS
 
-RETRIEVAL_DEFAULTS = {"batch_size": 512, "embedding_l2": 0.01}
-NEXT_ITEM_DEFAULTS, NEXT_ITEM_NEGATIVES = {"batch_size": 128, "embedding_l2": 0}, {"in_batch": False, "uniform": 256}
-Own = TypeVar("Own", bound=Section)
+AnySection = TypeVar("AnySection", bound=Section)
 
 
-def _defaulting(section: Own, usual: dict[str, Any]) -> Own:
-    given = {key for key in section.model_fields_set if getattr(section, key) is not None}
-    return section.model_copy(update={key: value for key, value in usual.items() if key not in given})
+def _with_defaults(section: AnySection, defaults: Mapping[str, Any]) -> AnySection:
+    """Returns the section with these values for the keys that the file leaves out or sets to null."""
+    explicit = {key for key in section.model_fields_set if getattr(section, key) is not None}
+    return section.model_copy(update={key: value for key, value in defaults.items() if key not in explicit})
 
 
 class TrackingSpec(Section):
+    """The `tracking:` section: where MLflow keeps runs and files, and whether a run gets a report."""
+
     uri: str | None = None
     artifacts: PathOrUri | None = None
     report: bool = True
@@ -62,17 +65,17 @@ class _ModelSections(Section):
 
 @dataclass(frozen=True)
 class MetricColumns:
-    """The `metrics:` section, as stored columns."""
+    """The `metrics:` section, with stored columns in place of its names."""
 
     group: str | None = None
     target: str | None = None
     slices: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Each with the words that its rows stand for, if it has a vocabulary."""
+    """For each column that has a vocabulary, the word behind each stored value."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A whole pipeline file."""
+    """A whole pipeline file, checked. `data` has the sections that Spark reads too."""
 
     path: Path
     data: DataPipeline
@@ -89,141 +92,162 @@ class Pipeline:
     semantic_ids: SemanticIdsSpec
     stream: StreamSpec | None
     content: dict[str, Any]
-    """As the file has it, after any --set."""
+    """The file's plain values, after any --set."""
 
     @classmethod
     def of(cls, file: PipelineFile) -> "Pipeline":
+        """Parses and checks the file, and fills in the defaults that depend on the model's family."""
         data = DataPipeline.from_file(file)
         sections = _ModelSections.parse(file.sections(MODEL_SECTIONS), file.path)
-        check_names(sections.model, data, file.path.name)
-        if sections.train.holdout.endswith("h") and not data.source.time:
-            raise RecmillError(
-                f"{file.path.name}: train.holdout in hours needs source.time. Use days, or a share (20%)."
-            )
-        for name in sections.quality.features.keys() - (known := {*data.stored, *data.tables, *data.labels}):
-            raise RecmillError(
-                f'{file.path.name}: quality.features: no feature "{name}". {did_you_mean(name, known, "names")}'
-            )
-        pipeline = cls(file.path, data, **dict(sections), content=file.content)._thinning()
-        pipeline = pipeline._for_retrieval() if sections.model.retrieves else replace(pipeline, retrieval=None)
-        pipeline._check_timelines()
-        pipeline._check_outcomes()
-        tables = with_steps(data, pipeline.model).tables
-        for name in sections.train.tables.keys() - tables.keys():
-            raise RecmillError(
-                f'{file.path.name}: train.tables: no table "{name}". {did_you_mean(name, tables, "tables")}'
-            )
+        check_feature_names(sections.model, data, file.path.name)
+        pipeline = cls(file.path, data, **dict(sections), content=file.content)
+        if pipeline.train.holdout.endswith("h") and not data.source.time:
+            raise pipeline._error("train.holdout in hours needs source.time. Use days, or a share (20%).")
+        quality_names = {*data.stored, *data.tables, *data.labels}
+        for name in pipeline.quality.features:
+            if name not in quality_names:
+                raise pipeline._error(
+                    f'quality.features: no feature "{name}". {did_you_mean(name, quality_names, "names")}'
+                )
+
+        pipeline = pipeline._with_negative_rate()._with_family_defaults()
+        check_timelines(pipeline.model, data, file.path.name)
+        pipeline._check_family_limits()
+        pipeline._check_tasks()
+        tables = features_for_model(data, pipeline.model).tables
+        for name in pipeline.train.tables:
+            if name not in tables:
+                raise pipeline._error(f'train.tables: no table "{name}". {did_you_mean(name, tables, "tables")}')
+        # Each of these raises if a setting names no suitable column.
         _ = pipeline.metric_columns, pipeline.weight_column, pipeline.split, pipeline.gate_columns(data)
         return pipeline._with_metrics_checked()
 
-    def _thinning(self) -> "Pipeline":
-        if not (sample := self.data.source.sample) or sample.negatives == 1:
+    def _error(self, message: str) -> RecmillError:
+        return RecmillError(f"{self.path.name}: {message}")
+
+    def _with_negative_rate(self) -> "Pipeline":
+        """If Spark stores only a share of the negatives, training must correct for that share."""
+        sample = self.data.source.sample
+        if not sample or sample.negatives == 1:
             return self
         if "negative_rate" not in self.train.model_fields_set:
             if self.train.mlperf:
-                raise RecmillError(f"{self.path.name}: mlperf learns every row. Leave out source.sample.negatives.")
+                raise self._error("mlperf learns every row. Leave out source.sample.negatives.")
             return replace(self, train=self.train.model_copy(update={"negative_rate": sample.negatives}))
         if not self.data.built_by:
-            raise RecmillError(f"{self.path.name}: give source.sample.negatives or train.negative_rate, not both.")
+            raise self._error("give source.sample.negatives or train.negative_rate, not both.")
         return self
 
-    def _check_outcomes(self) -> None:
-        file, late = self.path.name, self.data.outcomes
-        if self.train.sample_weight in late:
-            raise RecmillError(
-                f"{file}: train.sample_weight: an outcome comes too late. Give it to a task of model.tasks."
-            )
-        if self._has_chosen and self.possible_tasks.dues and (self.retrieval or self.model.type in TIMELINE_TYPES):
-            raise RecmillError(f"{file}: {self.model.type} cannot learn an outcome. Give it a label of the events.")
+    def _with_family_defaults(self) -> "Pipeline":
+        family = self.model.family
+        train = _with_defaults(self.train, family.train_defaults)
+        if not family.has_towers:
+            return replace(self, train=train, retrieval=None)
 
-    def _for_retrieval(self) -> "Pipeline":
-        file, train = self.path.name, self.train
-        model = with_towers(self.model, self.data, self.retrieval, file)
-        foreign = {
-            "train.accumulate": train.accumulate > 1,
-            "train.negative_rate": train.negative_rate < 1,
-            "metrics.slices": self.metrics.slices,
-            "the slice of a rule in promote.rules": any(rule.slice for rule in self.promote.rules),
-        }
-        for key in (key for key, given in foreign.items() if given):
-            raise RecmillError(f"{file}: {key} does not apply to {model.type}, which retrieves.")
-        past = (
-            self.data.with_dependencies(members(model.groups["item"], model, self.data))
-            & self.data.point_in_time.keys()
-        )
-        if past and (train.shuffled or train.epochs > 1 or train.split):
-            raise RecmillError(
-                f"{file}: the item's feature {min(past)} changes from day to day, so the model must learn a day at a "
+        model = with_towers(self.model, self.data, self.retrieval, self.path.name)
+        item_features = self.data.with_dependencies(resolve_features(model.groups["item"], model, self.data))
+        changing = item_features & self.data.point_in_time.keys()
+        if changing and (train.shuffled or train.epochs > 1 or train.split):
+            raise self._error(
+                f"the item's feature {min(changing)} changes from day to day, so the model must learn a day at a "
                 "time. Leave out train.shuffle, train.epochs and train.split, or that feature."
             )
         assert self.retrieval
-        next_item, retrieval = model.type in NEXT_ITEM_TYPES, self.retrieval
-        negatives = _defaulting(retrieval.negatives, NEXT_ITEM_NEGATIVES if next_item else {})
+        negatives = _with_defaults(self.retrieval.negatives, family.negatives_defaults)
         if not (negatives.in_batch or negatives.uniform or negatives.popular):
-            raise RecmillError(f"{file}: retrieval.negatives: there are none. Give uniform, popular or in_batch ones.")
-        train = _defaulting(train, NEXT_ITEM_DEFAULTS if next_item else RETRIEVAL_DEFAULTS)
-        return replace(self, model=model, train=train, retrieval=retrieval.model_copy(update={"negatives": negatives}))
+            raise self._error("retrieval.negatives: there are none. Give uniform, popular or in_batch ones.")
+        retrieval = self.retrieval.model_copy(update={"negatives": negatives})
+        return replace(self, model=model, train=train, retrieval=retrieval)
 
-    def _check_timelines(self) -> None:
-        check_timelines(self.model, self.data, self.path.name)
-        if self.train.mlperf and (self.model.type, self.possible_tasks.main.loss.kind) != ("dlrm_hstu", "binary"):
-            raise RecmillError(f"{self.path.name}: train.mlperf is for dlrm_hstu, with a first task that is binary.")
-        foreign = {
-            "train.batch_cost": self.train.batch_cost,
-            "train.shuffle_days": self.retrieval and self.train.shuffle_days,
+    def _check_family_limits(self) -> None:
+        family, train = self.model.family, self.train
+        is_used = {
+            "train.accumulate": train.accumulate > 1,
+            "train.negative_rate": train.negative_rate < 1,
+            "train.batch_cost": train.batch_cost,
+            "train.shuffle_days": train.shuffle_days,
+            "metrics.slices": self.metrics.slices,
             "export.dense": self.export.dense != "module",
             "retrieval.negatives.hard": self.retrieval and self.retrieval.negatives.hard,
+            "the slice of a rule in promote.rules": any(rule.slice for rule in self.promote.rules),
         }
-        for key in (key for key, given in foreign.items() if given and self.model.type in TIMELINE_TYPES):
-            raise RecmillError(f"{self.path.name}: {key} does not apply to {self.model.type}, which reads a timeline.")
+        for setting, reason in family.unsupported_settings.items():
+            if is_used[setting]:
+                raise self._error(f"{setting} does not apply to {self.model.type}, which {reason}.")
+        if train.mlperf and not (family.supports_mlperf and self.possible_tasks.main.loss.kind == "binary"):
+            raise self._error("train.mlperf is for dlrm_hstu, with a first task that is binary.")
+
+    def _check_tasks(self) -> None:
+        if self.train.sample_weight in self.data.outcomes:
+            raise self._error("train.sample_weight: an outcome comes too late. Give it to a task of model.tasks.")
+        if self._has_definite_tasks and self.possible_tasks.due_columns and not self.model.family.learns_outcomes:
+            raise self._error(f"{self.model.type} cannot learn an outcome. Give it a label of the events.")
+        for task in self.possible_tasks:
+            if task.loss.function_class.needs_whole_sessions and self.train.shuffled:
+                raise self._error(
+                    f"{task.loss.type} ranks the rows of a session that are in one batch, and shuffling would scatter "
+                    "them. Set train.shuffle to false, and leave out train.shuffle_days."
+                )
 
     def _with_metrics_checked(self) -> "Pipeline":
+        """Also makes the main task's main metric the default of `train.monitor`."""
         tasks, train = self.possible_tasks, self.train
         if "monitor" not in train.model_fields_set:
-            train = train.model_copy(update={"monitor": tasks.main.lead})
-        ruled = {f"promote.rules.{number}": rule.metric for number, rule in enumerate(self.promote.rules)}
-        for key, metric in {"train.monitor": train.monitor, **ruled}.items():
-            if not self.retrieval:
-                check_metric(metric, tasks, self.metrics, f"{self.path.name}: {key}")
-            elif metric not in (known := [f"{name}_at_{k}" for k in self.retrieval.k for name in AT_K]):
-                raise RecmillError(f"{self.path.name}: {key}: with this retrieval.k, choose from {', '.join(known)}.")
+            train = train.model_copy(update={"monitor": tasks.main.main_metric})
+        self._check_metric(train.monitor, "train.monitor")
+        for number, rule in enumerate(self.promote.rules):
+            self._check_metric(rule.metric, f"promote.rules.{number}")
         if train.negative_rate < 1 and tasks.main.loss.kind != "binary":
-            raise RecmillError(f"{self.path.name}: train.negative_rate needs a first task that is binary.")
+            raise self._error("train.negative_rate needs a first task that is binary.")
         return replace(self, train=train)
+
+    def _check_metric(self, metric: str, setting: str) -> None:
+        if not self.retrieval:
+            check_metric(metric, self.possible_tasks, self.metrics, f"{self.path.name}: {setting}")
+            return
+        known = [f"{name}_at_{k}" for k in self.retrieval.k for name in TOP_K_METRICS]
+        if metric not in known:
+            raise self._error(f"{setting}: with this retrieval.k, choose from {', '.join(known)}.")
 
     @property
     def metric_columns(self) -> MetricColumns:
+        """The stored columns of the `metrics:` section."""
         return self.metric_columns_for(self.data)
 
     def gate_columns(self, fitted: FeatureSet) -> MetricColumns:
-        """Just what the rules of `promote:` need."""
+        """Returns just the stored columns that the rules of `promote:` need."""
         rules = self.promote.rules
-        found = self.metric_columns_for(fitted, {rule.slice: "promote.rules" for rule in rules if rule.slice})
-        paired = any(rule.metric.partition("/")[0] in PAIRED for rule in rules)
-        return found if paired else MetricColumns(slices=found.slices)
+        columns = self.metric_columns_for(fitted, {rule.slice: "promote.rules" for rule in rules if rule.slice})
+        return columns if any(inputs_needed(rule.metric) for rule in rules) else MetricColumns(slices=columns.slices)
 
     def metric_columns_for(self, fitted: FeatureSet, slices: dict[str, str] | None = None) -> MetricColumns:
-        """`slices` has each with the key that names it, in place of those of `metrics:`."""
-        data, wanted = self.data, self.metrics
-        slices = dict.fromkeys(wanted.slices, "metrics.slices") if slices is None else slices
+        """Returns the stored columns of `metrics:`, with the slices' words taken from a model's `fitted` features.
+
+        `slices` replaces those of `metrics:`. It maps each to the setting that named it, for error messages.
+        """
+        data, spec = self.data, self.metrics
+        if slices is None:
+            slices = dict.fromkeys(spec.slices, "metrics.slices")
 
         def words(name: str) -> dict[str, str]:
             vocabulary = fitted.features[name].vocabulary if name in fitted.features else {}
             return {"1": "(unknown)"} | {str(row): word for word, row in vocabulary.items()} if vocabulary else {}
 
         return MetricColumns(
-            wanted.group_by and stored_column(data, wanted.group_by, "metrics.group_by", "id"),
-            wanted.target and stored_column(data, wanted.target, "metrics.target", "number"),
-            {stored_column(data, name, key, "slice"): words(name) for name, key in slices.items()},
+            spec.group_by and stored_column(data, spec.group_by, "metrics.group_by", "id"),
+            spec.target and stored_column(data, spec.target, "metrics.target", "number"),
+            {stored_column(data, name, setting, "slice"): words(name) for name, setting in slices.items()},
         )
 
     @property
     def weight_column(self) -> str | None:
+        """The stored column of `train.sample_weight`."""
         name = self.train.sample_weight
         return name and stored_column(self.data, name, "train.sample_weight", "number")
 
     @property
     def split(self) -> Split | None:
+        """`train.split`, with a stored column in place of its `by`."""
         if (spec := self.train.split) is None:
             return None
         if spec.by:
@@ -232,26 +256,32 @@ class Pipeline:
 
     @cached_property
     def tasks(self) -> Tasks:
-        """Raises for a model of one task that has several labels to choose from. Its features can be built anyway."""
-        if not self._has_chosen:
-            several = " To learn several, list them in model.tasks." * (not self.retrieval)
-            raise RecmillError(f"{self.path.name}: set model.label to one of {', '.join(self.data.labels)}.{several}")
+        """The model's tasks. Raises for a model of one task that has several labels to choose from.
+
+        Such a file is not refused earlier, because its features can still be built.
+        """
+        if not self._has_definite_tasks:
+            hint = "" if self.retrieval else " To learn several, list them in model.tasks."
+            raise self._error(f"set model.label to one of {', '.join(self.data.labels)}.{hint}")
         return self.possible_tasks
 
     @cached_property
     def possible_tasks(self) -> Tasks:
-        others = [name for name in self.data.labels if name not in (self.train.sample_weight, self.metrics.target)]
-        tasks = tasks_of(self.model, self.data, others or list(self.data.labels), self.metrics.group_by, self.path.name)
+        """The model's tasks, or if the file has not chosen among several labels, a task for each of those."""
+        labels = list(self.data.labels)
+        learnable = [name for name in labels if name not in (self.train.sample_weight, self.metrics.target)]
+        tasks = tasks_of(self.model, self.data, learnable or labels, self.metrics.group_by, self.path.name)
         if not self.retrieval:
             return tasks
-        return Tasks([each.model_copy(update={"k": self.retrieval.k[0], "loss": Loss(type="l2")}) for each in tasks])
+        return Tasks([task.model_copy(update={"k": self.retrieval.k[0], "loss": Loss(type="l2")}) for task in tasks])
 
     @property
-    def _has_chosen(self) -> bool:
+    def _has_definite_tasks(self) -> bool:
         return len(self.possible_tasks) == 1 or bool(self.model.tasks) or self.model.type in MULTI_TASK_TYPES
 
     @property
     def model_labels(self) -> list[str]:
+        """The labels that the model's tasks read."""
         return [name for name in self.tasks.columns if name in self.data.labels]
 
     @property
@@ -261,8 +291,10 @@ class Pipeline:
 
     @staticmethod
     def inputs_of(data: DataPipeline, labels: list[str]) -> dict[str, Any]:
+        """Returns the definitions of the features and of these labels, as manifests and checkpoints compare them."""
         return model_input_spec(data.data_spec(), data.features, [*labels, *data.labels_read()])
 
     @property
     def tracking_uri(self) -> str:
+        """The URI of MLflow's tracking store."""
         return resolve_tracking_uri(self.path, self.tracking.uri)

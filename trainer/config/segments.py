@@ -1,34 +1,35 @@
-"""Names for stretches of the store's rows, which checkpoints and exports keep."""
+"""Names for parts of the store's rows, and for the phases of training on them. Checkpoints and exports store these."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Cut = tuple[int, int]
 """A place among a day's rows: an event time in microseconds, and a row id to break ties."""
 DUE_COLUMN_PREFIX = "__due:"
-"""Begins the name of a column that the reader makes, and the outcomes that it waits for follow."""
+"""Begins the name of a column in which the reader marks the rows whose outcomes have just become known."""
 SplitPart = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
 class Split:
-    """Deals rows into parts: at random by their ids, or by their place among the events of a key over some days."""
+    """Divides rows into parts: at random by their ids, or by their order among the events of one key."""
 
     test: float
     validation: float
     seed: int = 0
     by: str | None = None
-    """A stored column."""
+    """The stored column of that key."""
     days: tuple[date, date] | None = None
+    """The first and the last day whose events are in that order."""
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The rows of a day from `start` up to, and without, `stop`; or its rows in one part of a split.
+    """The rows of a day from `start` up to, but not including, `stop`; or the day's rows in one part of a split.
 
-    For a task that waits for an outcome, they are the rows whose windows close then, of that day and of earlier ones.
+    For a task that waits for an outcome, they are the rows whose label windows close then, of that day or earlier.
     """
 
     day: date
@@ -42,7 +43,10 @@ class Segment:
 
 @dataclass(frozen=True)
 class TrainedDay:
-    """A day that was trained on from its beginning: all of it, or up to `stop`, or a split's training part."""
+    """A day that was trained on from its beginning: all of it, or up to `stop`, or a split's training part.
+
+    `content` is the fingerprint of the rows that its partition had then.
+    """
 
     content: str
     stop: Cut | None = None
@@ -50,30 +54,32 @@ class TrainedDay:
 
 
 def without_trained_rows(segments: Iterable[Segment], trained: Mapping[date, TrainedDay]) -> list[Segment]:
-    """A day of which it cannot be told which rows are left counts as trained on."""
-    left = []
+    """Returns what is left of the segments. If it is unclear which of a day's rows were trained on, none is left."""
+    remaining = []
     for segment in segments:
         done = trained.get(segment.day)
-        if done and not (done.split and done.split == segment.split and segment.part != "train"):
+        is_held_out_part = done and done.split and done.split == segment.split and segment.part != "train"
+        if done and not is_held_out_part:
             if done.stop is None or (segment.stop and segment.stop <= done.stop):
                 continue
             segment = replace(segment, start=max(segment.start or done.stop, done.stop))
-        left.append(segment)
-    return left
+        remaining.append(segment)
+    return remaining
 
 
 def unseen_segments(days: Iterable[date], trained: Mapping[date, TrainedDay]) -> list[Segment]:
-    """The rows of these days that a model has not trained on, from its first day on. Of a split, the test rows."""
-    later = (day for day in days if day >= min(trained, default=day))
-    segments = (
-        Segment(day, split=own.split, part="test") if (own := trained.get(day)) else Segment(day) for day in later
-    )
+    """Returns the rows of these days that a model has not trained on, since it began. Of a split, the test part."""
+    segments = [
+        Segment(day, split=trained[day].split, part="test") if day in trained else Segment(day)
+        for day in days
+        if day >= min(trained, default=day)
+    ]
     return without_trained_rows(segments, trained)
 
 
 @dataclass(frozen=True)
 class ReadOrder:
-    """All that decides, beside the data, which rows are read and in which order."""
+    """The settings that decide which rows are read, and in which order."""
 
     seed: int = 0
     shuffled: bool = False
@@ -81,28 +87,41 @@ class ReadOrder:
     negative_rate: float = 1
 
 
+class BestEpoch(NamedTuple):
+    """The epoch that has done best on the validation rows. Checkpoints store it as a list."""
+
+    checkpoint: int
+    epoch: int
+    merit: float
+
+
 @dataclass(frozen=True)
 class TrainingPhase:
-    """Rows that are trained on under one map, and how far that has come."""
+    """Rows that are trained on under one set of ZCH maps, and how far that training has come."""
 
     segments: list[Segment]
     contents: list[str]
+    """The fingerprint of each segment's partition."""
     order: ReadOrder
     epochs: int = 1
     epoch: int = 0
     position: int = 0
     """A row offset in the epoch's order."""
-    best: tuple[int, int, float] | None = None
-    """The checkpoint that has done best on the validation rows: its number, its epoch and its merit."""
+    best: BestEpoch | None = None
 
     @property
     def validation(self) -> list[Segment]:
-        return [replace(each, part="validation") for each in self.segments if each.split and each.split.validation]
+        """The validation part of its days, if they are split with one."""
+        return [
+            replace(segment, part="validation")
+            for segment in self.segments
+            if segment.split and segment.split.validation
+        ]
 
     @property
     def as_trained(self) -> dict[date, TrainedDay]:
-        """A split that took over in the midst of a day has no rows left that are surely held out."""
+        """Its days, as a checkpoint records them. A split that began mid-day holds out no rows for certain."""
         return {
-            each.day: TrainedDay(content, each.stop, None if each.start else each.split)
-            for each, content in zip(self.segments, self.contents, strict=True)
+            segment.day: TrainedDay(content, segment.stop, None if segment.start else segment.split)
+            for segment, content in zip(self.segments, self.contents, strict=True)
         }

@@ -1,4 +1,4 @@
-"""Which sequence features a model reads step by step, together with which others, and against which query."""
+"""Works out which sequence features a model encodes step by step, which of them together, and against which query."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -14,124 +14,137 @@ Features = TypeVar("Features", bound=FeatureSet)
 
 
 @dataclass(frozen=True)
-class Sequence:
+class SequenceGroup:
+    """Sequence features whose steps are the same events, and the encoder that turns them into vectors."""
+
     features: list[str]
-    """Their steps lie side by side."""
     query: list[str]
+    """The features that an attention encoder compares each step with."""
     encoder: Encoder
 
 
-def members(names: Iterable[str], model: ModelSpec, features: FeatureSet) -> list[str]:
-    """A name may also stand for a sequence's features. One that the model lacks so far, for its `since`, is passed."""
-    found = []
+def resolve_features(names: Iterable[str], model: ModelSpec, features: FeatureSet) -> list[str]:
+    """Returns the features that names in `model:` stand for. A name may be that of a whole sequence.
+
+    A feature that the model does not have yet, because of its `since`, is left out.
+    """
+    resolved = []
     for name in names:
-        own = model.sequences.get(name)
-        found += [each for listed in (own and own.features) or [name] for each in _named(listed, features)]
-    return list(dict.fromkeys(found))
+        sequence = model.sequences.get(name)
+        for member in sequence.features if sequence and sequence.features else [name]:
+            resolved += _features_named(member, features)
+    return list(dict.fromkeys(resolved))
 
 
-def _named(name: str, features: FeatureSet) -> list[str]:
-    """A feature, or those of a history of several inputs, of a timeline, or of a sequence's `group`."""
+def _features_named(name: str, features: FeatureSet) -> list[str]:
+    """The name is that of a feature, a timeline, a sequence's `group`, or a history of several inputs."""
     if name in features.stored:
         return [name]
     if name in features.timelines:
         return features.timelines[name].features
     return [
-        each
-        for each, own in features.stored.items()
-        if (own.sequence and own.sequence.group == name)
-        or (isinstance(own, HistoryFeature) and each == f"{name}_{own.input[0].rpartition(':')[2]}")
+        member
+        for member, feature in features.stored.items()
+        if (feature.sequence and feature.sequence.group == name)
+        or (isinstance(feature, HistoryFeature) and member == f"{name}_{feature.input[0].rpartition(':')[2]}")
     ]
 
 
-def sequences_of(model: ModelSpec, features: FeatureSet) -> list[Sequence]:
-    """Those that `model.sequences` names, and then with a default encoder all the others."""
-    found = []
-    for name, own in model.sequences.items():
-        if listed := members([name], model, features):
-            query = _query(listed, features) if own.query is None else members(own.query, model, features)
-            found.append(Sequence(listed, query, own))
+def sequences_of(model: ModelSpec, features: FeatureSet) -> list[SequenceGroup]:
+    """Returns the sequences that `model.sequences` names, and then all others if the model has a default encoder."""
+    sequences = []
+    for name, spec in model.sequences.items():
+        if names := resolve_features([name], model, features):
+            query = (
+                _default_query(names, features) if spec.query is None else resolve_features(spec.query, model, features)
+            )
+            sequences.append(SequenceGroup(names, query, spec))
+    if not (encoder := model.default_encoder):
+        return sequences
     aligned: dict[Hashable, list[str]] = {}
     for name, feature in features.stored.items():
-        if feature.is_sequence and not any(name in each.features for each in found):
+        if feature.is_sequence and not any(name in sequence.features for sequence in sequences):
             aligned.setdefault(_alignment(name, features), []).append(name)
-    encoder = model.default_encoder
-    return found + [Sequence(names, _query(names, features), encoder) for names in aligned.values() if encoder]
+    return sequences + [SequenceGroup(names, _default_query(names, features), encoder) for names in aligned.values()]
 
 
 def _alignment(name: str, features: FeatureSet) -> Hashable:
-    """The same for features whose steps are the same events."""
-    own = features.features[name]
-    if isinstance(own, HistoryFeature):
-        return *own.by, own.where, own.length, own.refresh, own.ties, own.since
-    return (own.sequence and own.sequence.group) or (name,), own.step_count
+    """Returns a value that is the same for features whose steps are the same events."""
+    feature = features.features[name]
+    if isinstance(feature, HistoryFeature):
+        return *feature.by, feature.where, feature.length, feature.refresh, feature.ties, feature.since
+    return (feature.sequence and feature.sequence.group) or (name,), feature.step_count
 
 
-def _query(names: list[str], features: FeatureSet) -> list[str]:
-    """The candidate's ids from the sequence's own tables, or failing those all of the row's ids."""
-    plain = [name for name, own in features.stored.items() if own.table_rows and not own.is_sequence]
-    alike = [
-        [other for other in plain if features.table_of(other) == features.table_of(name)]
-        for name in names
-        if features.features[name].table_rows
-    ]
+def _default_query(names: list[str], features: FeatureSet) -> list[str]:
+    """Returns for each of the sequence's tables one of the row's id features in it, or failing those, all of them."""
+    row_ids = [name for name, feature in features.stored.items() if feature.table_rows and not feature.is_sequence]
     sources = {features.resolve_input(name) for name in names if name in features.point_in_time}
-    return list(dict.fromkeys(min(own, key=lambda each: each not in sources) for own in alike if own)) or plain
+    query = []
+    for name in names:
+        if features.features[name].table_rows:
+            same_table = [other for other in row_ids if features.table_of(other) == features.table_of(name)]
+            query += ([other for other in same_table if other in sources] or same_table)[:1]
+    return list(dict.fromkeys(query)) or row_ids
 
 
-def with_steps(features: Features, model: ModelSpec | None) -> Features:
-    """Marks the features that the model reads step by step, and leaves out the timelines that it does not read."""
+def features_for_model(features: Features, model: ModelSpec | None) -> Features:
+    """Returns the features without the timelines that the model ignores, and marks those that it reads step by step."""
     read, timelines = timelines_read(model, features), features.timelines
-    features = features.without([each for name, own in timelines.items() if name not in read for each in own.features])
-    stepped = {name for own in (sequences_of(model, features) if model else ()) for name in own.features}
-    # A next-item model's batch has about a row for each event, and a ranker's far more events than rows.
-    lanes = {
-        each: {"lanes": 1 if model and model.retrieves else 16} for name in read for each in timelines[name].features
-    }
-    stepped |= lanes.keys()
-    if stepped == {name for name, own in features.features.items() if own.stepped}:
+    features = features.without(
+        [member for name in timelines if name not in read for member in timelines[name].features]
+    )
+    event_features = {member for name in read for member in timelines[name].features}
+    sequences = sequences_of(model, features) if model else []
+    stepped = event_features.union(*(sequence.features for sequence in sequences))
+    if stepped == {name for name, feature in features.features.items() if feature.stepped}:
         return features
-    marked = {
-        name: own.model_copy(update={"stepped": name in stepped} | lanes.get(name, {}))
-        for name, own in features.features.items()
-    }
+    marked = {}
+    for name, feature in features.features.items():
+        slots = {"lanes": model.family.event_slots} if model and name in event_features else {}
+        marked[name] = feature.model_copy(update={"stepped": name in stepped, **slots})
     return features.with_fields(features=marked)
 
 
-def check_names(model: ModelSpec, features: FeatureSet, file: str) -> None:
-    """Against all of a pipeline's features."""
-
-    def resolved(names: Iterable[str], key: str) -> list[str]:
-        for name in names:
-            if name in features.timelines and not key.startswith("groups"):
-                raise RecmillError(f"{file}: model.{key}: {name} is a timeline. Only a history can be used here.")
-            if not members([name], model, features):
-                why = "It is a stub." if name in features.features else did_you_mean(name, features.stored, "features")
-                raise RecmillError(f'{file}: model.{key}: no feature "{name}". {why}')
-        return members(names, model, features)
-
-    def refuse(names: Iterable[str], key: str, problem: str) -> None:
-        for name in names:
-            raise RecmillError(f"{file}: model.{key}: {name} {problem}.")
-
+def check_feature_names(model: ModelSpec, features: FeatureSet, file: str) -> None:
+    """Raises unless every feature that `model:` names is among the pipeline's, and suits its place."""
     stored = features.stored
-    for name, sequence in model.sequences.items():
-        listed = resolved(sequence.features or [name], key := f"sequences.{name}")
-        refuse((each for each in listed if not stored[each].is_sequence), key, "is no history, and has no `sequence`")
-        length = stored[listed[0]].step_count
-        refuse(
-            (each for each in listed if stored[each].step_count != length), key, f"differs in length from {listed[0]}"
-        )
-        query = resolved(sequence.query or (), key := f"{key}.query")
-        refuse((each for each in query if stored[each].is_sequence), key, "is a sequence")
-    for own in sequences_of(model, features):
-        if sum(own.encoder.windows) > (length := stored[own.features[0]].step_count):
-            raise RecmillError(f"{file}: model: the windows have more steps than the {length} of {own.features[0]}.")
+
+    def error(setting: str, problem: str) -> RecmillError:
+        return RecmillError(f"{file}: model.{setting}: {problem}")
+
+    def resolve(names: Iterable[str], setting: str) -> list[str]:
+        for name in names:
+            if name in features.timelines and not setting.startswith("groups"):
+                raise error(setting, f"{name} is a timeline. Only a history can be used here.")
+            if not resolve_features([name], model, features):
+                hint = "It is a stub." if name in features.features else did_you_mean(name, stored, "features")
+                raise error(setting, f'no feature "{name}". {hint}')
+        return resolve_features(names, model, features)
+
+    for name, spec in model.sequences.items():
+        setting = f"sequences.{name}"
+        members = resolve(spec.features or [name], setting)
+        for member in members:
+            if not stored[member].is_sequence:
+                raise error(setting, f"{member} is no history, and has no `sequence`.")
+            if stored[member].step_count != stored[members[0]].step_count:
+                raise error(setting, f"{member} differs in length from {members[0]}.")
+        for member in resolve(spec.query or (), f"{setting}.query"):
+            if stored[member].is_sequence:
+                raise error(f"{setting}.query", f"{member} is a sequence.")
+    for sequence in sequences_of(model, features):
+        first = sequence.features[0]
+        if sum(sequence.encoder.windows) > (length := stored[first].step_count):
+            raise RecmillError(f"{file}: model: the windows have more steps than the {length} of {first}.")
     for name, group in model.groups.items():
-        resolved(group, f"groups.{name}")
-    taken: list[str] = []
+        resolve(group, f"groups.{name}")
+    embedded: set[str] = set()
     for number, embedding in enumerate(model.number_embeddings):
-        listed = resolved(embedding.features or (), key := f"number_embeddings.{number}")
-        refuse((each for each in listed if not stored[each].width), key, "gives ids, which have a table already")
-        refuse((each for each in listed if each in taken), key, "is named twice")
-        taken += listed
+        setting = f"number_embeddings.{number}"
+        for member in resolve(embedding.features or (), setting):
+            if not stored[member].width:
+                raise error(setting, f"{member} gives ids, which have a table already.")
+            if member in embedded:
+                raise error(setting, f"{member} is named twice.")
+            embedded.add(member)

@@ -1,4 +1,6 @@
-"""Stored columns that training uses beside the features: for weights, groups, slices and splits."""
+"""Finds and reads the stored columns that are used beside the features: for weights, groups, slices and splits."""
+
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +13,14 @@ from features.runtime.errors import RecmillError, did_you_mean
 NO_GROUP = NO_KEY
 
 
-def stored_column(data: DataPipeline, name: str, setting: str, kind: str) -> str:
-    """The column that a setting means. `kind` is what it is wanted as: a "number", an "id" or a "slice"."""
+def stored_column(data: DataPipeline, name: str, setting: str, kind: Literal["number", "id", "slice"]) -> str:
+    """Returns the stored column of the label, feature or kept column that a setting names, if it is of that kind."""
     if name in data.labels or name in data.source.keep:
         return name
     if (feature := data.stored.get(name)) is None:
         hint = did_you_mean(name, [*data.labels, *data.stored, *data.source.keep], "names")
         raise RecmillError(f'{setting}: "{name}" is no label, feature or column of source.keep. {hint}')
-    fits, wanted = {
+    fits, requirement = {
         "number": (feature.width == 1, "one number"),
         # Ids that share a hashed row, or a vocabulary's unknown one, would count as one.
         "id": (feature.zch or feature.id_count, "an exact id, as zch and num_buckets do"),
@@ -26,27 +28,27 @@ def stored_column(data: DataPipeline, name: str, setting: str, kind: str) -> str
     }[kind]
     if not fits or feature.is_sequence:
         raise RecmillError(
-            f"{setting}: feature {name} does not give {wanted}. Put its column in source.keep, and name that."
+            f"{setting}: feature {name} does not give {requirement}. Put its column in source.keep, and name that."
         )
     return feature.column(name)
 
 
 def group_keys(table: pa.Table, column: str) -> np.ndarray:
-    """The same for the same id, whatever its type on each day."""
+    """Returns an int64 key for each row's id, or `NO_GROUP`. An id has the same key whatever its type on a day."""
     if column.endswith("__key") and table[column].type == pa.int64():
         return table[column].fill_null(NO_GROUP).to_numpy()
     return hash_ids(Column.of(table, column).id())
 
 
 def numbers(table: pa.Table, column: str) -> np.ndarray:
-    """NaN where there is none."""
+    """Returns a column as numbers, with NaN for nulls."""
     return Column.of(table, column).number().to_numpy(zero_copy_only=False)
 
 
 def sample_weights(
     table: pa.Table, column: str | None, setting: str = "train.sample_weight", counted: np.ndarray | None = None
 ) -> np.ndarray:
-    """Only the rows that are `counted` need one."""
+    """Returns each row's float32 weight, 1 without a column. Rows that are not `counted` get 0, and may be null."""
     weights = numbers(table, column).astype(np.float32) if column else np.ones(len(table), np.float32)
     weights = weights if counted is None else np.where(counted, weights, 0)
     if (bad := ~(weights >= 0)).any():

@@ -1,6 +1,7 @@
-"""A model's tasks: the rows and labels that each has, and the scores that come of its outputs."""
+"""A model's tasks: which rows and labels each has, and how the model's outputs become its logits and scores."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -8,13 +9,14 @@ from pydantic import BaseModel
 
 from features.columns.column import Column
 from features.runtime.errors import RecmillError
-from trainer.config.sections.tasks import METRICS, Loss
+from trainer.config.sections.tasks import Loss
 from trainer.config.segments import DUE_COLUMN_PREFIX
-from trainer.metrics import probabilities
+from trainer.metrics.binary import probabilities
+from trainer.metrics.registry import STANDARD_METRICS, MetricInput
 
 
 class Task(BaseModel):
-    """With stored columns in the place of the pipeline file's names."""
+    """One thing that a model predicts. It is a `TaskSpec` with stored columns in place of names. Exports store it."""
 
     name: str
     label: str
@@ -25,49 +27,68 @@ class Task(BaseModel):
     sample_weight: str | None = None
     metrics: list[str] | None = None
     k: int | None = None
-    """For retrieval, where its recall is judged. Its loss then only says that a score is a plain number."""
+    """For retrieval, the k of its main recall. Its loss then only says that a score is a plain number."""
     waits: list[str] | None = None
-    """In a model that learns any outcome, those that must be known of a row before this task takes it."""
+    """The outcomes that must be known of a row before this task uses it. None if no task of the model has any."""
 
     @property
-    def lead(self) -> str:
+    def main_metric(self) -> str:
         """The metric that it is judged by."""
-        return f"recall_at_{self.k}" if self.k else METRICS[self.loss.kind][0]
+        return f"recall_at_{self.k}" if self.k else STANDARD_METRICS[self.loss.kind][0]
 
     @property
-    def subject(self) -> str:
-        """What its score predicts, in words."""
+    def description(self) -> str:
+        """What its score predicts, in words. Two models' tasks are comparable if this is the same."""
         if self.k:
             return f"the items that get {self.label}"
         kind = {"binary": "", "classes": f" in {self.loss.classes} classes", "number": " as a number"}[self.loss.kind]
-        return self.label + kind + f" given {self.space}" * bool(self.space)
+        condition = f" given {self.space}" if self.space else ""
+        return self.label + kind + condition
 
     @property
-    def reported(self) -> list[str]:
-        return [name for name in METRICS[self.loss.kind] if self.metrics is None or name in (self.lead, *self.metrics)]
+    def computed_metrics(self) -> list[str]:
+        """The standard metrics of its kind, those of its loss, and those that it lists."""
+        names = [*STANDARD_METRICS[self.loss.kind], *self.loss.function_class.metrics, *(self.metrics or ())]
+        return list(dict.fromkeys(names))
+
+    @property
+    def reported_metrics(self) -> list[str]:
+        """The metrics that a model of several tasks reports as `<metric>/<task>`."""
+        if self.metrics is None:
+            return self.computed_metrics
+        return [name for name in self.computed_metrics if name in (self.main_metric, *self.metrics)]
+
+    def metric_inputs(self, group_by: str | None, target: str | None) -> set[MetricInput]:
+        """Returns which optional inputs its metrics can have, given these two settings of `metrics:`."""
+        available: dict[MetricInput, object] = {
+            "groups": group_by,
+            "targets": target or self.loss.kind == "number",
+            "sessions": self.loss.session or group_by,
+        }
+        return {name for name, source in available.items() if source}
 
     @property
     def columns(self) -> list[str]:
-        """Those that `labels` reads."""
-        return [self.label, *filter(None, [self.space, self.due])]
+        """The stored columns that `labels` reads."""
+        return [self.label, *filter(None, [self.space, self.due_column])]
 
     @property
-    def due(self) -> str | None:
-        """The column in which the reader marks the rows that are this task's now."""
+    def due_column(self) -> str | None:
+        """The column in which the reader marks the rows whose outcomes this task can use now."""
         return None if self.waits is None else DUE_COLUMN_PREFIX + ",".join(self.waits)
 
     def labels(self, rows: pa.Table) -> np.ndarray:
-        """NaN for the rows that do not count: those without a label, and those outside its sample space."""
+        """Returns each row's label, or NaN if it has none, is outside the task's space, or is not due."""
         labels = rows[self.label].to_numpy()
         if self.space:
             inside = Column.of(rows, self.space).number().to_numpy(zero_copy_only=False) > 0
             labels = np.where(inside, labels, np.float32("nan"))
-        if self.due in rows.column_names:
-            labels = np.where(rows[self.due].to_numpy(), labels, np.float32("nan"))
+        if self.due_column in rows.column_names:
+            labels = np.where(rows[self.due_column].to_numpy(), labels, np.float32("nan"))
         if self.loss.kind != "number":
-            other = (labels < 0) | (labels >= self.loss.classes) | (labels > np.floor(labels))
-            if other.any():
-                raise RecmillError(self._bad_label(labels[other][0]))
+            invalid = (labels < 0) | (labels >= self.loss.classes) | (labels > np.floor(labels))
+            if invalid.any():
+                raise RecmillError(self._bad_label(labels[invalid][0]))
         return labels
 
     def _bad_label(self, value: float) -> str:
@@ -79,12 +100,13 @@ class Task(BaseModel):
         )
 
     def logits(self, outputs: np.ndarray) -> np.ndarray:
-        """From its own outputs [rows, outputs]: one number a row, unless it has more than two classes."""
+        """From its part of the outputs [rows, outputs] to [rows], or with more than two classes [rows, classes]."""
         if self.loss.kind == "classes":
             return outputs
         return outputs[:, 0] if self.loss.outputs == 1 else outputs[:, 1] - outputs[:, 0]
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
+        """Returns probabilities in float64, or for a numeric label the predicted numbers."""
         if self.loss.kind == "binary":
             return probabilities(logits)
         values = logits.astype(np.float64)
@@ -94,16 +116,20 @@ class Task(BaseModel):
 
 
 class Tasks:
-    """The first is the main one. Its metrics and scores go by the plain names, whatever other tasks there are."""
+    """A model's tasks, in the order of its outputs. The first is the main one, whose metrics have the plain names."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self.all, self.main = list(tasks), tasks[0]
+        self.all = list(tasks)
+        self.main = tasks[0]
         self.outputs = {task.name: task.loss.outputs for task in tasks}
-        edges = np.cumsum([0, *self.outputs.values()]).tolist()
-        self.width, self._spans = edges[-1], list(map(slice, edges, edges[1:]))
+        """How many of the model's outputs each task has."""
+        self.width = sum(self.outputs.values())
+        offsets = np.cumsum([0, *self.outputs.values()]).tolist()
+        self._output_slices = [slice(start, stop) for start, stop in pairwise(offsets)]
 
     @classmethod
     def binary(cls, *labels: str) -> "Tasks":
+        """Returns a binary task with the default loss for each label."""
         return cls([Task(name=label, label=label) for label in labels])
 
     def __iter__(self) -> Iterator[Task]:
@@ -114,37 +140,42 @@ class Tasks:
 
     @property
     def columns(self) -> list[str]:
+        """The stored columns that the tasks' labels are read from."""
         return list(dict.fromkeys(column for task in self for column in task.columns))
 
     @property
-    def dues(self) -> list[str]:
-        """None unless it learns an outcome."""
-        return list(dict.fromkeys(task.due for task in self if task.due))
+    def due_columns(self) -> list[str]:
+        """Each distinct `Task.due_column`. There are none unless the model learns an outcome."""
+        return list(dict.fromkeys(task.due_column for task in self if task.due_column))
 
-    def named(self, metric: str, task: Task) -> str:
-        """As a report has it."""
+    def metric_key(self, metric: str, task: Task) -> str:
+        """Returns the name under which a task's metric is reported."""
         return f"{metric}/{task.name}" if len(self) > 1 else metric
 
     @property
-    def subjects(self) -> dict[str, str]:
-        """What each column of scores predicts."""
-        return {"score": self.main.subject} | {f"score_{task.name}": task.subject for task in self if len(self) > 1}
+    def score_descriptions(self) -> dict[str, str]:
+        """What each column of `score_columns` predicts."""
+        by_task = {f"score_{task.name}": task.description for task in self} if len(self) > 1 else {}
+        return {"score": self.main.description} | by_task
 
     def definition(self) -> dict[str, object]:
-        """What gives a model's outputs their meaning. One binary task's is in its label."""
-        own = [[task.name, task.label, task.loss.kind, task.loss.outputs] for task in self]
-        return {} if own == [[self.main.label, self.main.label, "binary", 1]] else {"tasks": own}
+        """Returns what a checkpoint records of the outputs' meaning. One plain binary task needs only its label."""
+        tasks = [[task.name, task.label, task.loss.kind, task.loss.outputs] for task in self]
+        return {} if tasks == [[self.main.label, self.main.label, "binary", 1]] else {"tasks": tasks}
 
     def logits(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        return {task.name: task.logits(outputs[:, span]) for task, span in zip(self, self._spans, strict=True)}
+        """From a model's outputs [rows, width] to each task's logits."""
+        return {task.name: task.logits(outputs[:, part]) for task, part in zip(self, self._output_slices, strict=True)}
 
     def scores(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        return {task.name: task.scores(own) for task, own in zip(self, self.logits(outputs).values(), strict=True)}
+        """From a model's outputs [rows, width] to each task's scores."""
+        logits = self.logits(outputs)
+        return {task.name: task.scores(logits[task.name]) for task in self}
 
     def score_columns(self, outputs: np.ndarray) -> pa.Table:
-        """`score`, and with several tasks `score_<task>` for each."""
-        arrays = {name: _to_arrow(own) for name, own in self.scores(outputs).items()}
-        by_task = {f"score_{name}": own for name, own in arrays.items()} if len(self) > 1 else {}
+        """Returns a table with the main task's `score`, and with several tasks a `score_<task>` for each."""
+        arrays = {name: _to_arrow(scores) for name, scores in self.scores(outputs).items()}
+        by_task = {f"score_{name}": scores for name, scores in arrays.items()} if len(self) > 1 else {}
         return pa.table({"score": arrays[self.main.name]} | by_task)
 
 

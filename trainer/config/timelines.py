@@ -1,35 +1,39 @@
-"""Which timelines a model reads, and what cannot go with them."""
+"""Works out which timelines a model reads, and checks that the pipeline file gives it suitable ones."""
 
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
 from trainer.config.sections.model import ModelSpec
-from trainer.models import TIMELINE_TYPES
+from trainer.families.registry import TIMELINE_TYPES
 
 
 def timelines_read(model: ModelSpec | None, features: FeatureSet) -> list[str]:
-    """A ranker reads all, and a next-item model the one among the user's features."""
-    if not (model and model.type in TIMELINE_TYPES):
+    """Returns the names of the timelines that a model reads: all, or with towers those among the user's features."""
+    if not (model and model.family.reads_timelines):
         return []
-    return [name for name in features.timelines if not model.retrieves or name in model.groups.get("user", ())]
+    if model.family.has_towers:
+        return [name for name in features.timelines if name in model.groups.get("user", ())]
+    return list(features.timelines)
 
 
 def check_timelines(model: ModelSpec, features: FeatureSet, file: str) -> None:
-    named = {name for group in model.groups.values() for name in group} & features.timelines.keys()
-    read = timelines_read(model, features)
-    if model.type not in TIMELINE_TYPES:
-        for name in named:
+    """Raises if the model lacks a timeline that it needs, or is given one where it cannot read it."""
+    family = model.family
+    grouped = [(group, name) for group, names in model.groups.items() for name in names if name in features.timelines]
+    if not family.reads_timelines:
+        if grouped:
             raise RecmillError(
-                f"{file}: {name} is a timeline, which only {', '.join(TIMELINE_TYPES)} read. "
+                f"{file}: {grouped[0][1]} is a timeline, which only {', '.join(TIMELINE_TYPES)} read. "
                 f"Give {model.name} a history."
             )
         return
-    if not read or (model.retrieves and len(read) > 1):
-        where = "exactly one timeline in retrieval.features" if model.retrieves else "a timeline among the features"
+    read = timelines_read(model, features)
+    if not read or (family.has_towers and len(read) > 1):
+        need = "exactly one timeline in retrieval.features" if family.has_towers else "a timeline among the features"
         raise RecmillError(
-            f"{file}: {model.type} needs {where}, such as `seen: {{type: timeline, input: item, by: user}}`."
+            f"{file}: {model.type} needs {need}, such as `seen: {{type: timeline, input: item, by: user}}`."
         )
-    for group, names in model.groups.items():
-        for name in (name for name in names if name in named and (group, model.retrieves) != ("user", True)):
+    for group, name in grouped:
+        if not (family.has_towers and group == "user"):
             raise RecmillError(f"{file}: model.groups.{group}: {name} is a timeline, which has no place there.")
     for name in read:
         if not any(features.features[field].table_rows for field in features.timelines[name].fields):

@@ -9,59 +9,69 @@ from features.runtime.errors import RecmillError, did_you_mean
 from trainer.config.sections.model import ModelSpec
 from trainer.config.sections.retrieval import RetrievalSpec
 from trainer.config.sections.tasks import Loss
-from trainer.config.sequences import members, sequences_of
+from trainer.config.sequences import resolve_features, sequences_of
 
 TOWERS = ("user", "item")
 
 
 def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None, file: str) -> ModelSpec:
-    """With its groups `user` and `item` filled in."""
+    """Returns the model with its groups `user` and `item` filled in from `retrieval:` and `catalogue:`."""
     if not (data.catalogue and spec):
         raise RecmillError(
             f"{file}: {model.type} retrieves, so it needs to know the two sides. Add such lines as:\n"
             "  catalogue: {item: item, features: [category]}\n  retrieval: {user: user, features: [age]}"
         )
-    for key in (key for key in ("tasks", "loss") if getattr(model, key) not in ({}, Loss())):
+    if model.tasks or model.loss != Loss():
+        key = "tasks" if model.tasks else "loss"
         raise RecmillError(f"{file}: model.{key} does not apply to {model.type}, which learns from one label's ones.")
-    for key, name in {"user": spec.user, "negatives.hard.by": spec.hard_by}.items():
-        own = data.stored.get(name or "")
-        if name and not (own and own.type == "id" and own.zch and not (own.is_sequence or own.separator or own.since)):
-            hint = (
-                "It must be one id a row, with `zch` and no `since`."
-                if own
-                else did_you_mean(name, data.stored, "features")
-            )
-            raise RecmillError(f'{file}: retrieval.{key}: "{name}" will not do. {hint}')
-    for name in (name for name in spec.features if not members([name], model, data)):
-        raise RecmillError(
-            f'{file}: retrieval.features: no feature "{name}". {did_you_mean(name, data.stored, "features")}'
-        )
+    _check_key_feature(spec.user, data, f"{file}: retrieval.user")
+    _check_key_feature(spec.hard_by, data, f"{file}: retrieval.negatives.hard.by")
+    for name in spec.features:
+        if not resolve_features([name], model, data):
+            hint = did_you_mean(name, data.stored, "features")
+            raise RecmillError(f'{file}: retrieval.features: no feature "{name}". {hint}')
 
-    groups = {"user": [*filter(None, [spec.user]), *spec.features], "item": data.catalogue.names(data)}
-    for name in (name for name in members(model.groups.get("item", ()), model, data) if name not in groups["item"]):
-        raise RecmillError(f"{file}: model.groups.item: {name} is not in catalogue.features.")
-    model = model.model_copy(update={"groups": groups | model.groups})
-    user, item = (members(model.groups[tower], model, data) for tower in TOWERS)
-    require_apart(data, [*user, *groups["user"][:1]], groups["item"], [], f"{file}: ")
+    defaults = {"user": [*filter(None, [spec.user]), *spec.features], "item": data.catalogue.names(data)}
+    for name in resolve_features(model.groups.get("item", ()), model, data):
+        if name not in defaults["item"]:
+            raise RecmillError(f"{file}: model.groups.item: {name} is not in catalogue.features.")
+    model = model.model_copy(update={"groups": defaults | model.groups})
+    user, item = (resolve_features(model.groups[tower], model, data) for tower in TOWERS)
+    require_separate_towers(data, [*user, *defaults["user"][:1]], defaults["item"], [], f"{file}: ")
     for sequence in sequences_of(model, data):
-        read = {*sequence.features, *(sequence.query if sequence.encoder.queried else ())}
-        if any(read & {*own} and not read <= {*own} for own in (user, item) if {*sequence.features} & {*own}):
-            raise RecmillError(
-                f"{file}: model: the encoder of {sequence.features[0]} also reads {', '.join(sorted(read)[:5])}, "
-                "and not all of those are of its tower. Give it one without a query, or a `query` of its own side."
-            )
+        read = {*sequence.features, *(sequence.query if sequence.encoder.uses_query else ())}
+        for tower in (set(user), set(item)):
+            if tower.intersection(sequence.features) and not read <= tower:
+                raise RecmillError(
+                    f"{file}: model: the encoder of {sequence.features[0]} also reads {', '.join(sorted(read)[:5])}, "
+                    "and not all of those are of its tower. Give it one without a query, or a `query` of its own side."
+                )
     return model
 
 
-def require_apart(
+def _check_key_feature(name: str | None, data: DataPipeline, setting: str) -> None:
+    """Raises unless the feature, if one is named, stores one exact key for each row."""
+    if not name:
+        return
+    feature = data.stored.get(name)
+    if feature is None:
+        raise RecmillError(f'{setting}: "{name}" will not do. {did_you_mean(name, data.stored, "features")}')
+    if feature.type != "id" or not feature.zch or feature.is_sequence or feature.separator or feature.since:
+        raise RecmillError(f'{setting}: "{name}" will not do. It must be one id a row, with `zch` and no `since`.')
+
+
+def require_separate_towers(
     features: FeatureSet, user: Iterable[str], item: Sequence[str], sides: Sequence[SideTableSchema], where: str = ""
 ) -> None:
-    """A user's feature that reads the item would tell the model the answer, which no request can do."""
-    of_items = required_input_columns(features.scoring_inputs(names=item), sides)
-    for name in (name for name in user if name in features.features):
-        if shared := [c for c in required_input_columns(features.scoring_inputs(names=[name]), sides) if c in of_items]:
-            raise RecmillError(
-                f"{where}The user's feature {name} and the item's features both depend on column {shared[0]}. A "
-                "tower sees one side alone: keep a feature to retrieval.features or catalogue.features, or to neither "
-                "if it mixes them."
-            )
+    """Raises if a user's feature reads an item's column. It would tell the model the answer, as no request can."""
+    item_columns = required_input_columns(features.scoring_inputs(names=item), sides)
+    for name in user:
+        if name not in features.features:
+            continue
+        for column in required_input_columns(features.scoring_inputs(names=[name]), sides):
+            if column in item_columns:
+                raise RecmillError(
+                    f"{where}The user's feature {name} and the item's features both depend on column {column}. A "
+                    "tower sees one side alone: keep a feature to retrieval.features or catalogue.features, or to "
+                    "neither if it mixes them."
+                )

@@ -110,7 +110,7 @@ def row_bytes(columns: int, settings: TrainSpec) -> int:
 
 def check_settings(features: FeatureSet, settings: TrainSpec, device: str) -> None:
     optimizer = settings.sparse_optimizer
-    if (device == "cpu" or settings.held) and not optimizer.stateless_when_idle:
+    if (device == "cpu" or settings.has_external_tables) and not optimizer.stateless_when_idle:
         raise RecmillError(
             f"train.sparse_optimizer.type: fbgemm has {optimizer.type} only for a GPU. On a CPU, use adagrad, "
             "rowwise_adagrad or sgd."

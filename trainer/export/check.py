@@ -30,10 +30,10 @@ from trainer.data.plan import concatenate
 from trainer.data.rows import StoredRows
 from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
-from trainer.export.items import check_index
+from trainer.evaluation.importance import permutation_importance
+from trainer.export.exporter import exporter_for
 from trainer.export.source import ExportSource, missing_for_scoring
 from trainer.export.writing import trained_model
-from trainer.metrics.importance import permutation_importance
 from trainer.models.base import ModelWithEncoder
 from trainer.serving.inputs.featurizer import RowFeaturizer
 from trainer.serving.stored.export import Export
@@ -129,8 +129,7 @@ def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> 
         )
 
     metrics = _check_auc(tasks, sample, outputs, reference, settings)
-    if export.record.retrieval:
-        metrics |= check_index(export, sample, logs)
+    metrics |= exporter_for(export.model.family).check(export, sample, logs)
     return ExportCheck(metrics, importance)
 
 

@@ -1,22 +1,30 @@
-"""A retrieval export's items and index. They are made with the export's own tables, so they fit its user tower."""
+"""The exporters of retrieval models, which add the items, their vectors and a way to search them.
+
+The vectors are made with the export's own tables, so they fit its user tower at any precision.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
+from torch import Tensor
 
 from features.runtime.console import warn
 from features.runtime.errors import RecmillError
 from trainer.batch.timelines.stored_logs import StoredEventLogs
 from trainer.config.pipeline import Pipeline
+from trainer.config.sections.retrieval import IndexSpec
 from trainer.config.segments import Segment
-from trainer.data.rows import StoredRows
+from trainer.evaluation.base import EvalModel
+from trainer.evaluation.retrieval import item_leaves, item_vectors
+from trainer.export.exporter import Exporter
 from trainer.export.source import ExportSource
 from trainer.export.state_files import parquet_bytes
-from trainer.retrieval.catalogue import Moment
-from trainer.retrieval.evaluation import RetrievalEvaluator, Subject
-from trainer.serving.recommender import Recommender
+from trainer.models.retrieval.tdm import TDM
+from trainer.retrieval.catalogue import Catalogue, CatalogueDates
+from trainer.retrieval.dataset import RetrievalDataset
+from trainer.serving.loading import open_recommender
 from trainer.serving.retrieval.search import TopKSearcher
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored.export import Export, RetrievalRecord
@@ -28,62 +36,72 @@ POOR_RECALL = 0.9
 """Without `retrieval.index.min_recall`, an index that finds less than this share gets a warning."""
 
 
-def retrieval_record(pipeline: Pipeline) -> RetrievalRecord | None:
-    """Returns the part of an export's record that only a retrieval model has."""
-    if not (retrieval := pipeline.retrieval):
-        return None
-    user = retrieval.user if retrieval.exclude_seen else None
-    return RetrievalRecord(user=user, index=retrieval.index, decimal=pipeline.data.source.decimal)
+class RetrievalExporter(Exporter):
+    """Adds the raw items, their vectors, a FAISS index, and what each user has seen."""
+
+    recall_advice = "Raise retrieval.index's effort or probes, or make it flat."
+
+    def retrieval_record(self, pipeline: Pipeline) -> RetrievalRecord:
+        assert pipeline.retrieval
+        user = pipeline.retrieval.user if pipeline.retrieval.exclude_seen else None
+        return RetrievalRecord(user=user, index=pipeline.retrieval.index, decimal=pipeline.data.source.decimal)
+
+    def extra_files(self, export: Export, source: ExportSource) -> Iterator[tuple[str, bytes]]:
+        day, model = source.state_manifest.day, EvalModel.of(Scorer(export))
+        dataset = RetrievalDataset(source.pipeline, source.manifests, export.features, export.record.label)
+        # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.
+        names = dataset.catalogues.spec.names(export.features)
+        catalogue = dataset.catalogues.build(CatalogueDates(day, day, day), export.features, names)
+        vectors = item_vectors(model, catalogue).contiguous()
+        is_finite = np.isfinite(vectors.numpy()).all(1)
+        if not is_finite.all():
+            raise RecmillError(f"Item {catalogue.raw[0][is_finite.argmin()]} has no vector: its numbers are too large.")
+        yield ITEMS_FILE, parquet_bytes(catalogue.raw)
+        yield from self._search_files(model, catalogue, vectors, dataset.spec.index)
+        if dataset.spec.exclude_seen:
+            seen = dataset.interactions.seen(list(map(Segment, dataset.catalogues.window(day))), catalogue)
+            yield SEEN_ITEMS_FILE, safetensors.numpy.save(vars(seen))
+
+    def check(self, export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
+        """Returns the item count, and the stored index's recall against exact search for the rows' users.
+
+        It raises if the recall is under `retrieval.index.min_recall`.
+        """
+        model, k = open_recommender(export), export.tasks.main.k or 1
+        rows = rows.take(np.unique(np.linspace(0, len(rows) - 1, RECALL_QUERIES).astype(int)))
+        users = model.user_vectors(logs.feature_columns(rows), len(rows))
+        nothing_excluded = [np.zeros(0, np.int64)] * len(rows)
+        indexed = model.searcher.top_k(users, k, nothing_excluded)
+        exact = TopKSearcher(model.towers.model, model.searcher.items).top_k(users, k, nothing_excluded)
+        # By score, as any of several items that tie will do.
+        recalls = [(scores >= best[-1]).mean() for (_, scores), (_, best) in zip(indexed, exact, strict=True)]
+        recall, min_recall = float(np.mean(recalls)), model.retrieval.index.min_recall
+        problem, fix = f"the index finds {recall:.1%} of the best {k} items", self.recall_advice
+        if min_recall is not None and recall < min_recall:
+            raise RecmillError(
+                f"The export was not kept: {problem}, under retrieval.index.min_recall ({min_recall}). {fix}"
+            )
+        if min_recall is None and recall < POOR_RECALL:
+            warn(f"{problem}. {fix}")
+        return {"items": len(model.items), "index_recall": recall}
+
+    def _search_files(
+        self, model: EvalModel, catalogue: Catalogue, vectors: Tensor, index: IndexSpec
+    ) -> Iterator[tuple[str, bytes]]:
+        from trainer.serving.retrieval.faiss_index import build_faiss_index  # FAISS is an extra
+
+        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors.numpy()})
+        yield INDEX_FILE, build_faiss_index(vectors.numpy(), index)
 
 
-def item_files(export: Export, source: ExportSource) -> Iterator[tuple[str, bytes]]:
-    """Yields the name and content of each file: raw items, their vectors, the index, and what each user has seen."""
-    day, subject = source.state_manifest.day, Subject.of(Scorer(export))
-    rows = StoredRows(source.store, source.manifests, export.features, export.record.label, True)
-    evaluator = RetrievalEvaluator(source.pipeline, rows)
-    # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.
-    names = evaluator.catalogues.spec.names(export.features)
-    catalogue = evaluator.catalogues.of(Moment(day, day, day), export.features, names)
-    item_vectors, leaves = subject.items(catalogue)
-    vectors = np.ascontiguousarray(item_vectors.numpy())
-    is_finite = np.isfinite(vectors).all(1)
-    if not is_finite.all():
-        raise RecmillError(f"Item {catalogue.raw[0][is_finite.argmin()]} has no vector: its numbers are too large.")
-    yield ITEMS_FILE, parquet_bytes(catalogue.raw)
-    if leaves is None:
-        from trainer.serving.retrieval.faiss_index import build_faiss_index  # rankers need no FAISS
+class TreeExporter(RetrievalExporter):
+    """A tree model searches its own tree, so it stores each item's leaf in place of an index."""
 
-        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors})
-        yield INDEX_FILE, build_faiss_index(vectors, evaluator.spec.index)
-    else:  # a tree model searches its tree, and needs no index
-        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors, "leaves": leaves})
-    if evaluator.spec.exclude_seen:
-        seen = evaluator.choices.seen(list(map(Segment, evaluator.catalogues.window(day))), catalogue)
-        yield SEEN_ITEMS_FILE, safetensors.numpy.save(vars(seen))
+    recall_advice = "Raise model.beam."
 
-
-def check_index(export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
-    """Returns the item count, and the stored index's recall against exact search for the users of some stored rows.
-
-    It raises if the recall is under `retrieval.index.min_recall`.
-    """
-    model, k = Recommender(export), export.tasks.main.k or 1
-    rows = rows.take(np.unique(np.linspace(0, len(rows) - 1, RECALL_QUERIES).astype(int)))
-    users = model.user_vectors(logs.feature_columns(rows), len(rows))
-    nothing_excluded = [np.zeros(0, np.int64)] * len(rows)
-    indexed = model.searcher.top_k(users, k, nothing_excluded)
-    exact = TopKSearcher(model.towers.model, model.searcher.items).top_k(users, k, nothing_excluded)
-    # By score, as any of several items that tie will do.
-    recalls = [(scores >= best[-1]).mean() for (_, scores), (_, best) in zip(indexed, exact, strict=True)]
-    recall, min_recall = float(np.mean(recalls)), model.retrieval.index.min_recall
-    problem = f"the index finds {recall:.1%} of the best {k} items"
-    fix = "Raise retrieval.index's effort or probes, or make it flat."
-    if export.model.type == "tdm":
-        fix = "Raise model.beam."
-    if min_recall is not None and recall < min_recall:
-        raise RecmillError(
-            f"The export was not kept: {problem}, under retrieval.index.min_recall ({min_recall}). {fix}"
-        )
-    if min_recall is None and recall < POOR_RECALL:
-        warn(f"{problem}. {fix}")
-    return {"items": len(model.items), "index_recall": recall}
+    def _search_files(
+        self, model: EvalModel, catalogue: Catalogue, vectors: Tensor, index: IndexSpec
+    ) -> Iterator[tuple[str, bytes]]:
+        assert isinstance(model.module, TDM)
+        leaves = item_leaves(model.module, catalogue, vectors)
+        yield ITEM_VECTORS_FILE, safetensors.numpy.save({"vectors": vectors.numpy(), "leaves": leaves})

@@ -16,7 +16,7 @@ from trainer.checkpoint.tensor_files import read_table, read_tensors
 from trainer.config.sections.serving import ExportSpec
 from trainer.embeddings.table import scoring_map
 from trainer.export.dense_program import export_dense_program
-from trainer.export.items import item_files, retrieval_record
+from trainer.export.exporter import exporter_for
 from trainer.export.source import ExportSource
 from trainer.export.state_files import state_files, state_fingerprint
 from trainer.export.tables import encode_rows, piece_starts, recut_dense, recut_sparse
@@ -37,7 +37,7 @@ def trained_model(source: ExportSource) -> RankingModel:
 def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec) -> Export:
     """Writes every file but the record, which the caller writes once the export has passed its check."""
     pipeline, manifest, model = source.pipeline, source.state_manifest, trained_model(source)
-    data, events = pipeline.data, pipeline.data.source
+    data, events, exporter = pipeline.data, pipeline.data.source, exporter_for(pipeline.model.family)
     checksums: dict[str, int] = {}
 
     def write(name: str, content: bytes) -> None:
@@ -85,13 +85,12 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
         pieces=first_rows,
         sparse=stored_rows if source.checkpoint.sparse else {},
         program=program,
-        retrieval=retrieval_record(pipeline),
+        retrieval=exporter.retrieval_record(pipeline),
         checksums=checksums,
     )
-    if record.retrieval:
-        for name, content in item_files(_reopened(files, record), source):
-            write(name, content)
-        record.checksums = checksums
+    for name, content in exporter.extra_files(_reopened(files, record), source):
+        write(name, content)
+    record.checksums = checksums
     return _reopened(files, record)
 
 

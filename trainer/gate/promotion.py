@@ -11,14 +11,16 @@ from features.store.suppression import SuppressionList
 from features.store.verdicts import VerdictLog, describe_hold
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import without_trained_rows
+from trainer.evaluation.base import EvalData, EvalModel, MetricRequest
+from trainer.evaluation.evaluate import evaluate
+from trainer.evaluation.result import EvalResult
 from trainer.export.source import missing_for_scoring
 from trainer.forgetting.versions import is_clean
-from trainer.gate.baseline import ConstantBaselines
-from trainer.gate.challenger_eval import figures_of, retrieval_figures, usual_auc
+from trainer.gate.challenger_eval import usual_auc
 from trainer.gate.champions import ROLLED_BACK, set_champion
-from trainer.gate.rules import Figures, changed_score, objections, spelt, weak_tasks, why_broken
+from trainer.gate.rules import changed_score, objections, spelt, weak_tasks, why_broken
 from trainer.gate.vetting import vet_in_hindsight
-from trainer.retrieval.catalogue import OtherCatalogue
+from trainer.retrieval.catalogue import CatalogueMismatch
 from trainer.serving.scorer import Scorer
 from trainer.tracking.registry import Registry, Version
 
@@ -27,7 +29,7 @@ from trainer.tracking.registry import Registry, Version
 class Outcome:
     promoted: bool
     reason: str
-    figures: list[Figures] = field(default_factory=list)
+    figures: list[EvalResult] = field(default_factory=list)
     """The challenger's, and the champion's if there is one."""
 
     def auc(self, number: int) -> float | None:
@@ -103,7 +105,7 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
         return Outcome(False, f"it has trained on {describe_days(learnt)}, which was found broken or is excluded")
     if not segments and rules.min_rows:
         return Outcome(False, "it has no holdout rows that are new to the champion too (see train.holdout)")
-    if champion and (change := changed_score(exports[0].tasks.subjects, exports[1].tasks.subjects)):
+    if champion and (change := changed_score(exports[0].tasks.score_descriptions, exports[1].tasks.score_descriptions)):
         return Outcome(False, change)
     for role, export in zip(("its", "the champion's"), exports, strict=False):
         if changes := missing_for_scoring(export.record, segments, manifests):
@@ -111,16 +113,15 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
                 False, f"the store's holdout no longer has {role} {', '.join(changes)}, so it cannot be judged"
             )
 
-    wanted = pipeline.gate_columns(exports[0].features)
-    baselines = ConstantBaselines(exports[0].tasks, pipeline.weight_column)
+    data, columns = EvalData(pipeline, manifests, segments), pipeline.gate_columns(exports[0].features)
     try:
         ours, *theirs = figures = [
-            retrieval_figures(pipeline, Scorer(each), store, manifests, segments)
-            if record.retrieval
-            else figures_of(Scorer(each), store, manifests, segments, wanted, baselines if each is exports[0] else None)
-            for each in exports
+            evaluate(
+                EvalModel.of(Scorer(export)), data, MetricRequest(columns, by_day=True, baseline=export is exports[0])
+            )
+            for export in exports
         ]
-    except OtherCatalogue:
+    except CatalogueMismatch:
         return Outcome(False, "the store's catalogue no longer has what both versions read, so it cannot be judged")
     accepted = {s.day for s in segments if "person" in verdicts.current(manifests[s.day])}
     for day in (day for day in ours.days if champion and usual is not None and day not in accepted):
@@ -139,11 +140,11 @@ def _contest(pipeline: Pipeline, verdicts: VerdictLog, version: Version, champio
             not found, "; ".join(found) or "it has no rows to be judged on, and promote.min_rows is 0", figures
         )
     against = (
-        f"against the last champion's {theirs[0].metrics[ours.lead]:.4f} on the same rows"
+        f"against the last champion's {theirs[0].metrics[ours.main_metric]:.4f} on the same rows"
         if theirs
         else "passes, and there was no champion"
     )
-    return Outcome(True, f"{spelt(ours.lead)} {ours.metrics[ours.lead]:.4f} {against}", figures)
+    return Outcome(True, f"{spelt(ours.main_metric)} {ours.metrics[ours.main_metric]:.4f} {against}", figures)
 
 
 def _record(registry: Registry, version: Version, champion: Version | None, outcome: Outcome) -> None:
@@ -153,7 +154,7 @@ def _record(registry: Registry, version: Version, champion: Version | None, outc
         for prefix, figures in zip(("gate_", "gate_champion_"), outcome.figures, strict=False):
             tags |= {
                 prefix + name: round(figures.metrics[name], 6)
-                for name in ("auc", "logloss", "calibration", figures.lead)
+                for name in ("auc", "logloss", "calibration", figures.main_metric)
                 if name in figures.metrics
             }
         roles: dict[str, Any] = {

@@ -1,14 +1,13 @@
 """The gate's decisions, as pure functions of figures."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from datetime import date
-from math import sqrt
 from typing import Any
 
 from trainer.config.sections.promote import PromoteSpec, Rule
-from trainer.config.sections.tasks import higher_is_better, is_at_k
-from trainer.gate.baseline import ConstantBaseline, PopularityBaseline
+from trainer.evaluation.baselines import ConstantBaseline
+from trainer.evaluation.result import DayScore, EvalResult
+from trainer.metrics.names import higher_is_better
+from trainer.metrics.top_k import is_top_k
 
 SIGMAS = 3
 LEAST_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2
@@ -18,52 +17,9 @@ MOST_LOSS_RATIO = 1.25
 """How many times a constant's loss a task after the first may have."""
 
 
-@dataclass(frozen=True)
-class DayScore:
-    auc: float | None
-    positives: int
-    negatives: int
-
-    @property
-    def error(self) -> float:
-        """The standard error of the AUC, if the scores told nothing."""
-        return sqrt((self.positives + self.negatives + 1) / (12 * self.positives * self.negatives))
-
-
-@dataclass(frozen=True)
-class Figures:
-    """Of one model on the gate's rows."""
-
-    metrics: Mapping[str, float]
-    rows: int
-    slices: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
-    days: Mapping[date, DayScore] = field(default_factory=dict)
-    leads: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)
-    """For each task, the main one first, the metric that it is judged by, and that metric's value."""
-    constants: Mapping[str, ConstantBaseline] = field(default_factory=dict)
-    """By task. Only a challenger that ranks has these, and only one that retrieves has `popularity`."""
-    popularity: PopularityBaseline | None = None
-
-    @property
-    def main_constant(self) -> ConstantBaseline | None:
-        return self.constants.get(next(iter(self.leads), ""))
-
-    @property
-    def judged_rows(self) -> int:
-        """Those that have a label for the main task."""
-        return self.main_constant.rows if self.main_constant else self.rows
-
-    def is_rare(self, task: str) -> bool:
-        return task in self.constants and self.constants[task].minority_rows < RARE_ROWS
-
-    @property
-    def lead(self) -> str:
-        return next((metric for metric, _ in self.leads.values()), "auc")
-
-    @property
-    def overall(self) -> DayScore:
-        days = self.days.values()
-        return DayScore(self.metrics.get("auc"), sum(d.positives for d in days), sum(d.negatives for d in days))
+def is_rare(result: EvalResult, task: str) -> bool:
+    """Whether a task has too few rows outside its most common label to be judged."""
+    return task in result.constants and result.constants[task].minority_rows < RARE_ROWS
 
 
 def near_chance(rules: PromoteSpec, usual: float | None, *scores: DayScore) -> bool:
@@ -71,7 +27,7 @@ def near_chance(rules: PromoteSpec, usual: float | None, *scores: DayScore) -> b
     aucs = [score.auc for score in scores if score.auc is not None]
     if rules.chance_margin is None or not aucs:
         return False
-    margin = max(rules.chance_margin, SIGMAS * scores[0].error)
+    margin = max(rules.chance_margin, SIGMAS * scores[0].standard_error)
     return max(aucs) < 0.5 + (rules.chance_margin if usual is None else min(margin, (usual - 0.5) / 2))
 
 
@@ -81,7 +37,7 @@ def why_broken(
     """A day counts as broken only if it has rows enough to tell, as that holds training."""
     if usual is None or champion.auc is None or not near_chance(rules, usual, champion, *others):
         return None
-    if usual - champion.auc <= SIGMAS * champion.error:
+    if usual - champion.auc <= SIGMAS * champion.standard_error:
         return None
     return (
         f"{who} has an AUC of {champion.auc:.3f} on it, and {usual:.3f} elsewhere, so its labels or features are wrong"
@@ -99,31 +55,31 @@ def changed_score(challenger: Mapping[str, str], champion: Mapping[str, str]) ->
 
 
 def objections(
-    rules: PromoteSpec, challenger: Figures, champion: Figures | None, usual: float | None = None
+    rules: PromoteSpec, challenger: EvalResult, champion: EvalResult | None, usual: float | None = None
 ) -> list[str]:
     """None if the challenger is to be promoted."""
     if (rows := challenger.judged_rows) < rules.min_rows:
         return [f"it has {rows:,} rows to be judged on, under promote.min_rows ({rules.min_rows:,})"]
     if not challenger.rows:
         return []
-    if (lead := challenger.lead) not in challenger.metrics:
+    if (lead := challenger.main_metric) not in challenger.metrics:
         problem = "do not include both labels" if lead == "auc" else "have no labels"
         return [f"the holdout rows that no model has trained on {problem}"]
     if champion and near_chance(rules, usual, champion.overall, challenger.overall):
         theirs = champion.metrics["auc"]
         return [f"even the champion is near chance on these rows (AUC {theirs:.4f}), so the data may be broken"]
     found = list(_out_of_bounds(rules, challenger.metrics)) if lead == "auc" else []
-    if is_at_k(lead) and challenger.metrics[lead] <= rules.min_recall:
+    if is_top_k(lead) and challenger.metrics[lead] <= rules.min_recall:
         found.append(f"{lead} {challenger.metrics[lead]:.4f} is not over promote.min_recall ({rules.min_recall})")
     if rules.requires_skill:
         found += _baseline_faults(rules, challenger)
     if champion:
         found += _setback(rules, "", lead, challenger.metrics[lead], champion.metrics[lead])
         ruled = {rule.metric for rule in rules.rules if not rule.slice}
-        for task, (metric, ours) in list(challenger.leads.items())[1:]:
-            if challenger.is_rare(task):
+        for task, (metric, ours) in list(challenger.main_metrics.items())[1:]:
+            if is_rare(challenger, task):
                 continue
-            alike, before = champion.leads.get(task, ("", None))
+            alike, before = champion.main_metrics.get(task, ("", None))
             if alike == metric and ours is not None and before is not None and f"{metric}/{task}" not in ruled:
                 found += _setback(rules, f" of {task}", metric, ours, before)
         for number, rule in enumerate(rules.rules):
@@ -131,9 +87,9 @@ def objections(
     return found
 
 
-def _baseline_faults(rules: PromoteSpec, challenger: Figures) -> Iterator[str]:
+def _baseline_faults(rules: PromoteSpec, challenger: EvalResult) -> Iterator[str]:
     """The main task must clearly beat its baseline. The others may be weak or rare, and must only not be far worse."""
-    lead, popularity, main = challenger.lead, challenger.popularity, challenger.main_constant
+    lead, popularity, main = challenger.main_metric, challenger.popularity, challenger.main_constant
     value = challenger.metrics[lead]
     if popularity and popularity.z_score <= SIGMAS:
         yield (
@@ -141,7 +97,7 @@ def _baseline_faults(rules: PromoteSpec, challenger: Figures) -> Iterator[str]:
             f"{popularity.recall:.4f}, on {popularity.queries:,} queries"
         )
     if main and lead == "auc":
-        least = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.error)
+        least = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.standard_error)
         if value < least:
             yield (
                 f"it does not clearly beat chance: its AUC is {value:.4f}, and {main.rows:,} rows with "
@@ -154,11 +110,11 @@ def _baseline_faults(rules: PromoteSpec, challenger: Figures) -> Iterator[str]:
     for task, constant in challenger.constants.items():
         far_worse = constant.loss > MOST_LOSS_RATIO * constant.constant_loss > 0
         beyond_chance = constant.log_likelihood_ratio < -LEAST_LOG_LIKELIHOOD_RATIO
-        if constant is not main and far_worse and beyond_chance and not challenger.is_rare(task):
+        if constant is not main and far_worse and beyond_chance and not is_rare(challenger, task):
             yield f"its task {task} is far worse than a constant score: {_against_constant(constant)}"
 
 
-def weak_tasks(challenger: Figures) -> list[str]:
+def weak_tasks(challenger: EvalResult) -> list[str]:
     """What to tell of the tasks after the first whose scores are no better than a constant, but were let through."""
     return [
         f"task {task} does not beat a constant score: {_against_constant(constant)}"
@@ -183,7 +139,7 @@ def _setback(rules: PromoteSpec, whose: str, metric: str, ours: float, theirs: f
     both = f"{spelt(metric)}{whose} {ours:.4f} against the champion's {theirs:.4f}"
     if metric == "auc" and theirs - ours > rules.max_auc_drop:
         yield f"{both} breaks promote.max_auc_drop ({rules.max_auc_drop})"
-    if is_at_k(metric) and ours < theirs * (1 - rules.max_recall_drop):
+    if is_top_k(metric) and ours < theirs * (1 - rules.max_recall_drop):
         yield f"{both} breaks promote.max_recall_drop ({rules.max_recall_drop})"
     if not higher_is_better(metric) and ours > theirs * (1 + rules.max_loss_rise):
         yield f"{both} breaks promote.max_loss_rise ({rules.max_loss_rise})"
@@ -193,10 +149,10 @@ def spelt(metric: str) -> str:
     return "AUC" if metric == "auc" else metric
 
 
-def _faults(rule: Rule, challenger: Figures, champion: Figures) -> Iterator[str]:
-    if (task := rule.metric.partition("/")[2]) and task not in champion.leads:
+def _faults(rule: Rule, challenger: EvalResult, champion: EvalResult) -> Iterator[str]:
+    if (task := rule.metric.partition("/")[2]) and task not in champion.main_metrics:
         return  # the task is new, so there is nothing to hold it against
-    of_champion = rule.metric if len(champion.leads) > 1 else rule.metric.partition("/")[0]
+    of_champion = rule.metric if len(champion.main_metrics) > 1 else rule.metric.partition("/")[0]
     cases: dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]] = {"": (challenger.metrics, champion.metrics)}
     if rule.slice:
         ours, theirs = challenger.slices[rule.slice], champion.slices[rule.slice]

@@ -5,12 +5,11 @@ from datetime import date, timedelta
 
 from features.quality.gate import BASELINE_DAYS, check_day_quality, check_historical_days
 from features.store.manifest import Manifest
-from features.store.store import Store
 from features.store.verdicts import VerdictLog
-from trainer.config.pipeline import MetricColumns, Pipeline
+from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
 from trainer.export.source import missing_for_scoring
-from trainer.gate.challenger_eval import figures_of, own_auc, usual_auc
+from trainer.gate.challenger_eval import evaluate_by_day, own_auc, usual_auc
 from trainer.gate.rules import near_chance, why_broken
 from trainer.serving.scorer import Scorer
 from trainer.tracking.registry import Registry
@@ -45,8 +44,7 @@ def vet(
     record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
     new = without_trained_rows((each for each in unjudged if each.day >= min(record.trained)), record.trained)
     if usual is not None and (segments := [each for each in new if not missing_for_scoring(record, [each], manifests)]):
-        store = Store(pipeline.data.store)
-        for day, score in figures_of(Scorer(export), store, manifests, segments, MetricColumns()).days.items():
+        for day, score in evaluate_by_day(pipeline, Scorer(export), manifests, segments).days.items():
             reason = why_broken(pipeline.promote, usual, score)
             verdicts.record_check(manifests[day], "signal", [reason] if reason else [], champion.number)
 
@@ -62,7 +60,7 @@ def vet_in_hindsight(
 
     A version that was near chance on its own holdout, but does well on these `sound` rows, had a broken holdout.
     """
-    registry, store, rules = Registry(pipeline), Store(pipeline.data.store), pipeline.promote
+    registry, rules = Registry(pipeline), pipeline.promote
     unjudged = {
         d for d in learnt if d in manifests and not verdicts.current(manifests[d]).keys() & {"signal", "person"}
     }
@@ -78,9 +76,7 @@ def vet_in_hindsight(
             without_trained_rows(sound, record.trained),
         )
         if others and not missing_for_scoring(record, [*suspects, *others], manifests):
-            then, now = (
-                figures_of(Scorer(export), store, manifests, own, MetricColumns()) for own in (suspects, others)
-            )
+            then, now = (evaluate_by_day(pipeline, Scorer(export), manifests, own) for own in (suspects, others))
             for day, score in then.days.items() if not near_chance(rules, 1, now.overall) else ():
                 if reason := why_broken(rules, now.overall.auc, score, who=f"version {version.number}"):
                     verdicts.record_check(manifests[day], "signal", [reason], version.number)

@@ -1,1 +1,10 @@
-"""What the commands run: each job puts the lower layers together."""
+"""The jobs behind the commands, which put the other folders together.
+
+train       `recmill train`: `fit`, and then `publish`
+fit         trains, saves checkpoints and evaluates the holdout, without MLflow
+publish     records the run, exports the model, registers it and writes the report
+export      `recmill export`, and the export and check that `publish` uses
+evaluate    `recmill eval`
+compare     `recmill compare`
+user_loop   `recmill.read`, for a training loop of the user's own
+"""

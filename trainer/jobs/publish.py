@@ -22,7 +22,7 @@ from trainer.export.check import ExportCheck
 from trainer.export.source import ExportSource
 from trainer.jobs.export import export_tags, register
 from trainer.jobs.fit import FitResult, FitSetup
-from trainer.metrics.report import is_metric
+from trainer.metrics.names import is_metric
 from trainer.planning.plan import TrainingPlan
 from trainer.tracking import description
 from trainer.tracking.connection import error_summary
@@ -65,7 +65,7 @@ class Publisher:
 
     def find_earlier_result(self, scheduled: bool) -> dict[str, Any] | None:
         """Returns the result of the job that already did this one's work, if there is one."""
-        if not self.plan.previous or self.plan.stretches:
+        if not self.plan.previous or self.plan.phases:
             return None
         versions = self.registry.versions({"checkpoint": self.plan.previous.folder})
         version = next((version for version in versions if self._is_up_to_date(version, scheduled)), None)
@@ -104,15 +104,15 @@ class Publisher:
             "metrics": NO_METRICS | result["metrics"],
             "run_id": version.run_id,
             "version": version.number,
-            "held": [str(day) for day in self.plan.held],
+            "held": [str(day) for day in self.plan.blocking_days],
         }
 
     @contextmanager
     def open_run(self, setup: FitSetup) -> Iterator[TrackedRun]:
         """Opens the job's run. A job that finishes an earlier one's rows, or its registration, resumes that run."""
         plan, previous = self.plan, self.plan.previous
-        resumes = bool(previous and (previous.progress or not plan.stretches))
-        title = f"training to {plan.stretches[-1].segments[-1].day}" if plan.stretches else f"scoring {plan.newest.day}"
+        resumes = bool(previous and (previous.progress or not plan.phases))
+        title = f"training to {plan.phases[-1].segments[-1].day}" if plan.phases else f"scoring {plan.newest.day}"
         with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as self.run:
             self._describe(setup)
             with suppress(FileNotFoundError):
@@ -131,8 +131,8 @@ class Publisher:
         continues = "nothing"
         if plan.previous:
             continues = plan.previous.folder
-        elif plan.origin:
-            continues = str(plan.origin[0])
+        elif plan.fine_tune_from:
+            continues = str(plan.fine_tune_from[0])
         run.log_params_and_tags(
             settings | {"labels": data_spec["labels"], "features": features},
             description.code_tags(pipeline) | {"recmill.continues": continues},
@@ -140,7 +140,7 @@ class Publisher:
         run.log_document("pipeline.yaml", {"name": run.name} | data_spec | settings)
         run.log_document("pipeline_file.yaml", redact_settings(pipeline.content))
         run.log_document("sharding.json", description.describe_sharding(setup.table_plan))
-        training = [segment for phase in plan.stretches for segment in phase.segments]
+        training = [segment for phase in plan.phases for segment in phase.segments]
         run.log_partitions(
             self.store.root / "features",
             training=description.describe_partitions(plan.manifests, training),
@@ -185,7 +185,7 @@ class Publisher:
         origin = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
             self.run.outbox.drain()
-            return register(self.run, origin, plan.forgotten, **self.holdout_tags)
+            return register(self.run, origin, plan.last_forget_request, **self.holdout_tags)
         except (MlflowException, OSError) as error:
             if not is_transient(error):
                 raise

@@ -27,7 +27,7 @@ def train(
     days: Days,
     start_options: StartOptions,
     rendezvous: Rendezvous | None = None,
-    crew: "RayContext | None" = None,
+    ray_context: "RayContext | None" = None,
 ) -> dict[str, Any]:
     """Returns the command's JSON. Every rank calls this, and gets the same result."""
     with training_ranks(pipeline, rendezvous) as ranks:
@@ -37,7 +37,7 @@ def train(
         publisher = Publisher(plan)
         if earlier_result := ranks.decide(lambda: publisher.find_earlier_result(start_options.scheduled)):
             return earlier_result
-        return _fit_and_publish(Fitter(plan, start_options, ranks, crew), publisher, ranks)
+        return _fit_and_publish(Fitter(plan, start_options, ranks, ray_context), publisher, ranks)
 
 
 def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> TrainingPlan | None:

@@ -1,4 +1,4 @@
-"""`recmill.read`: the trainer's reading, for a loop of the user's own."""
+"""`recmill.read`: the store's rows as torchrec batches, for a training loop of the user's own."""
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -26,23 +26,28 @@ from trainer.data.rows import Rows, StoredRows
 from trainer.embeddings.table import RowMap
 from trainer.planning.plan import as_stored
 
-SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
+READ_SETTINGS = ("batch_size", "batch_cost", "shuffle", "shuffle_days", "epochs", "seed", "sample_weight")
 
 
 class Batches(Iterator[TensorBatch]):
-    """Nothing refers back to it, so the reader's threads end as soon as it is dropped."""
+    """The iterator that `recmill.read` returns. Nothing refers back to it, so dropping it ends the reader's threads."""
 
-    def __init__(self, reading: "Reading") -> None:
-        self.tables, self.dense, self._batches = reading.tables, reading.dense, reading.batches()
+    def __init__(self, reader: "UserLoopReader") -> None:
+        self.tables = reader.tables
+        self.dense = reader.dense
+        self._batches = reader.batches()
 
     def __next__(self) -> TensorBatch:
         return next(self._batches)
 
     def close(self) -> None:
+        """Stops the reader's threads before the last batch."""
         self._batches.close()
 
 
-class Reading:
+class UserLoopReader:
+    """Checks the arguments of `recmill.read`, and reads the phases that `recmill train` would, without a holdout."""
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -53,77 +58,102 @@ class Reading:
         position: int,
         settings: dict[str, Any],
     ) -> None:
-        for name in settings.keys() - SETTINGS:
-            raise RecmillError(f'read takes no "{name}". {did_you_mean(name, SETTINGS, "settings")}')
-        own = TrainSpec.parse({name: getattr(pipeline.train, name) for name in SETTINGS} | settings)
-        joined = dist.is_available() and dist.is_initialized()
-        self._ranks = world_size or (dist.get_world_size() if joined else 1)
-        self._rank = rank if rank is not None else dist.get_rank() if joined and world_size is None else 0
-        if not 0 <= self._rank < self._ranks or position < 0 or (rank is None and (world_size or 1) > 1):
+        for name in settings:
+            if name not in READ_SETTINGS:
+                raise RecmillError(f'read takes no "{name}". {did_you_mean(name, READ_SETTINGS, "settings")}')
+        self._settings = TrainSpec.parse({name: getattr(pipeline.train, name) for name in READ_SETTINGS} | settings)
+        self._rank, self._world_size = _rank_and_world_size(rank, world_size)
+        lacks_rank = rank is None and (world_size or 1) > 1
+        if lacks_rank or not 0 <= self._rank < self._world_size or position < 0:
             raise RecmillError("Give a rank from 0 to world_size - 1, and a position of 0 or more.")
+        self._position = position
 
         store = Store(pipeline.data.store)
         manifests = store.manifests()
-        chosen = [day for day in filled_days(manifests, days) if day in days]
-        pipeline = replace(as_stored(pipeline, store, manifests, chosen, chosen[-1], [], for_model=False), train=own)
-        data: FeatureSet = pipeline.data
-        if features is not None:
-            for name in set(features) - data.stored.keys():
-                raise RecmillError(f'There is no feature "{name}". {did_you_mean(name, data.stored, "features")}')
-            stubs = {
-                n: f if n in features else f.model_copy(update={"stub_type": True}) for n, f in data.features.items()
-            }
-            data = FeatureSet(features=stubs, labels=data.labels, unused=data.unused)
+        read_days = [day for day in filled_days(manifests, days) if day in days]
+        pipeline = as_stored(pipeline, store, manifests, read_days, read_days[-1], [], for_model=False)
+        data = pipeline.data if features is None else _only(features, pipeline.data)
         self.tables = {name: (data.table_heights()[name], names) for name, names in data.tables.items()}
+        """Each table's count of rows, and its features."""
         self.dense = {name: feature.width for name, feature in data.stored.items() if feature.width}
+        """Each dense feature's width."""
+        pipeline = replace(pipeline, train=self._settings)
         self._label = pipeline.possible_tasks.main.label
-        self._weight, self._settings = pipeline.weight_column, own
-        self._rows, self._maps = StoredRows(store, manifests, data, self._label), StoredMaps(data, store, manifests)
-        self._planned, self._position = stretches(list(map(Segment, chosen)), manifests, own), position
+        self._weight_column = pipeline.weight_column
+        self._rows = StoredRows(store, manifests, data, self._label)
+        self._maps = StoredMaps(data, store, manifests)
+        self._phases = stretches([Segment(day) for day in read_days], manifests, self._settings)
 
     def batches(self) -> Generator[TensorBatch, None, None]:
-        start, used, day_before = 0, dict[str, RowMap](), None
-        labels, position = list(self._rows.features.labels), self._position
-        alone = [len(stretch.segments) for stretch in self._planned] == [1]  # so no row gets a new owner
-        for stretch in self._planned:
-            span, day = self._rows.span(stretch.segments), stretch.segments[-1].day
-            for epoch in range(stretch.epochs):
-                if position < start + span:
-                    if not used and day_before and position <= start:  # the maps that the loop had when it stopped
-                        used = self._maps.table_maps(day_before)
-                    maps = {} if alone and self._maps.has_current_rows(day) else self._maps.table_maps(day)
-                    new_rows = {name: _new_rows(used[name], own) for name, own in maps.items() if name in used}
-                    used, looked_up = maps, self._maps.maps_to_look_up(stretch.segments, maps)
-                    size, cost = self._settings.batch_size, self._settings.batch_cost
-                    others = [ROW_ID, *labels, *filter(None, [self._weight])]
+        """Yields this rank's part of each batch. A position counts the rows of all phases and epochs before it."""
+        columns = [ROW_ID, *self._rows.features.labels, *filter(None, [self._weight_column])]
+        size, max_ids = self._settings.batch_size, self._settings.batch_cost
+        is_one_day = [len(phase.segments) for phase in self._phases] == [1]  # then no table row changes its owner
+        maps: dict[str, RowMap] = {}
+        epoch_start, previous_day = 0, None
+        for phase in self._phases:
+            span, day = self._rows.span(phase.segments), phase.segments[-1].day
+            for epoch in range(phase.epochs):
+                if self._position < epoch_start + span:
+                    if not maps and previous_day and self._position <= epoch_start:
+                        maps = self._maps.table_maps(previous_day)  # those that the user's loop had when it stopped
+                    old_maps, maps = (
+                        maps,
+                        {} if is_one_day and self._maps.has_current_rows(day) else self._maps.table_maps(day),
+                    )
+                    new_rows = {name: _new_rows(old_maps[name], maps[name]) for name in maps if name in old_maps}
+                    key_maps = self._maps.maps_to_look_up(phase.segments, maps)
+                    position = max(0, self._position - epoch_start)
                     for rows in self._rows.batches(
-                        stretch.segments, others, looked_up, size, cost, stretch.order, epoch, max(0, position - start)
+                        phase.segments, columns, key_maps, size, max_ids, phase.order, epoch, position
                     ):
-                        yield self._batch(rows, day, start + rows.position, new_rows)
+                        yield self._batch(rows, day, epoch_start + rows.position, new_rows)
                         new_rows = {}
-                start, day_before = start + span, day
+                epoch_start += span
+                previous_day = day
 
     def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
-        own, size = rank_slice(len(rows), self._rank, self._ranks)
-        packed, others = rows.packed.padded_slice(own, size), rows.others[own]
+        local, padded_size = rank_slice(len(rows), self._rank, self._world_size)
+        packed, columns = rows.packed.padded_slice(local, padded_size), rows.others[local]
 
-        def tensor(values: np.ndarray, filler: int = 0) -> torch.Tensor:
-            return torch.from_numpy(pad_array(values, size, filler))
+        def padded(values: np.ndarray, filler: int = 0) -> torch.Tensor:
+            return torch.from_numpy(pad_array(values, padded_size, filler))
 
-        labels = {name: tensor(others[name].to_numpy()) for name in self._rows.features.labels}
-        known = ~labels[self._label].isnan()
+        labels = {name: padded(columns[name].to_numpy()) for name in self._rows.features.labels}
+        has_label = ~labels[self._label].isnan()
         return TensorBatch(
             dense_features=torch.from_numpy(packed.numbers),
             sparse_features=to_keyed_jagged(packed),
             labels=labels[self._label].nan_to_num(),
-            weights=tensor(sample_weights(rows.others, self._weight)[own]) * known,
-            row_ids=tensor(others[ROW_ID].to_numpy(), -1),
+            weights=padded(sample_weights(rows.others, self._weight_column)[local]) * has_label,
+            row_ids=padded(columns[ROW_ID].to_numpy(), -1),
             all_labels=labels,
             day=day,
             position=position,
-            new_rows={name: own for name, own in new_rows.items() if len(own)},
+            new_rows={table: table_rows for table, table_rows in new_rows.items() if len(table_rows)},
         )
 
 
+def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Takes what is not given from torch.distributed, if that is initialised."""
+    is_distributed = dist.is_available() and dist.is_initialized()
+    if rank is None:
+        rank = dist.get_rank() if is_distributed and world_size is None else 0
+    return rank, world_size or (dist.get_world_size() if is_distributed else 1)
+
+
+def _only(names: Sequence[str], data: FeatureSet) -> FeatureSet:
+    """Returns the features with all but these made stubs, which are not read."""
+    for name in names:
+        if name not in data.stored:
+            raise RecmillError(f'There is no feature "{name}". {did_you_mean(name, data.stored, "features")}')
+    features = {
+        name: feature if name in names else feature.model_copy(update={"stub_type": True})
+        for name, feature in data.features.items()
+    }
+    return FeatureSet(features=features, labels=data.labels, unused=data.unused)
+
+
 def _new_rows(old: RowMap, new: RowMap) -> torch.Tensor:
+    """Returns the table rows that have a new owner, whose vectors the user's loop should reset."""
     return torch.from_numpy(np.flatnonzero((new.owners >= 0) & (new.owners != old.owners)))

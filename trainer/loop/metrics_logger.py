@@ -1,144 +1,165 @@
-"""What training shows and logs as it goes."""
+"""What training shows and logs as it goes: the progress bar, and the points of its curves."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date
-from typing import Any, Protocol, TypeVar
-
-from rich import box
-from rich.table import Table
+from typing import Any, Protocol
 
 from features.quality.day_statistics import table_statistics
-from features.runtime.console import console, progress_bar, say
+from features.runtime.console import progress_bar, say
 from features.store.manifest import Manifest
 from trainer.config.segments import TrainingPhase
+from trainer.data.rows import Rows
+from trainer.evaluation.result import EvalResult
 
-Item = TypeVar("Item")
-CURVE_POINTS, FLUSH_SECONDS = 100, 30
+CURVE_POINTS = 100
+"""About how many points a job's loss curve has."""
+FLUSH_SECONDS = 30
 
 
 class RunLog(Protocol):
     """Where the curves go: an MLflow run, which the loop can also do without."""
 
     @property
-    def id(self) -> str | None: ...
+    def id(self) -> str | None:
+        """The run's id, which checkpoints keep."""
 
-    def log(self, points: Sequence[tuple[str, float, int]]) -> None: ...
+    def log(self, points: Sequence[tuple[str, float, int]]) -> None:
+        """Takes points as (metric, value, step)."""
 
 
 class MetricsLogger:
-    """`run` is the first rank's alone. `positions` is how many the job has to go through."""
+    """Only the first rank has a `run`. `total_positions` is how far the job has to read (see `Rows.position`)."""
 
-    def __init__(self, run: RunLog | None, positions: int, rows_a_step: int) -> None:
-        self.run, self.positions = run, positions
-        self.expect(rows_a_step)
-        self.rows, self.seconds, self.waited = 0, 0.0, 0.0
+    def __init__(self, run: RunLog | None, total_positions: int) -> None:
+        self.run = run
+        self.total_positions = total_positions
+        self.rows = 0
+        self.training_seconds = 0.0
+        self.waiting_seconds = 0.0
+        """The part of `training_seconds` that went to getting batches."""
         self.days: list[dict[str, Any]] = []
-        self._unlogged, self._steps = list[tuple[str, float, int]](), list[tuple[int, float, int]]()
-        self._bar = progress_bar()
-        self._task = self._bar.add_task("Training", total=positions)
-        self._last_point, self._flushed = (time.monotonic(), 0.0), time.monotonic()
-        self._where, self._loss, self._position = "", "", 0
+        """Each day's metrics from just before it was trained on, as in the command's JSON."""
 
-    def expect(self, rows_a_step: int) -> None:
-        self.every = max(1, self.positions // max(1, rows_a_step) // CURVE_POINTS)
+        self._steps_per_point = 1
+        self._steps_since_point: list[tuple[int, float, int]] = []
+        """Each step's number, summed loss and rows."""
+        self._unsent_points: list[tuple[str, float, int]] = []
+        self._last_point_at = self._last_sent_at = time.monotonic()
+        self._waiting_seconds_at_last_point = 0.0
+
+        self._bar = progress_bar()
+        self._bar_task = self._bar.add_task("Training", total=total_positions)
+        self._epoch_text = self._loss_text = ""
+        self._position = 0
+
+    def set_batch_size(self, positions_per_batch: int) -> None:
+        """Spaces the curves' points for batches of about this size."""
+        self._steps_per_point = max(1, self.total_positions // max(1, positions_per_batch) // CURVE_POINTS)
 
     @contextmanager
     def progress(self) -> Iterator[None]:
+        """Shows the progress bar during the block."""
         with self._bar:
             yield
-            self._bar.update(self._task, completed=self._bar.tasks[0].total)
+            self._bar.update(self._bar_task, completed=self.total_positions)
 
     @contextmanager
-    def epoch(self, stretch: TrainingPhase) -> Iterator[None]:
-        alone = len(stretch.segments) == stretch.epochs == 1
-        self._where, self._position = (
-            str(stretch.segments[0].day) if alone else f"epoch {stretch.epoch + 1}",
-            stretch.position,
-        )
-        begun = time.monotonic()
+    def epoch(self, phase: TrainingPhase) -> Iterator[None]:
+        """Names the phase's current epoch on the bar, and counts the block's time as training."""
+        is_one_day = len(phase.segments) == phase.epochs == 1
+        self._epoch_text = str(phase.segments[0].day) if is_one_day else f"epoch {phase.epoch + 1}"
+        self._position = phase.position
+        start = time.monotonic()
         try:
             yield
         finally:
-            self.seconds += time.monotonic() - begun
+            self.training_seconds += time.monotonic() - start
 
-    def timed(self, batches: Iterator[Item]) -> Iterator[Item]:
-        """Notes how much time is spent on getting batches."""
-        asked = time.monotonic()
+    def timed(self, batches: Iterator[Rows]) -> Iterator[Rows]:
+        """Yields the same batches, and counts the time spent waiting for them."""
+        start = time.monotonic()
         for batch in batches:
-            self.waited += time.monotonic() - asked
+            self.waiting_seconds += time.monotonic() - start
             yield batch
-            asked = time.monotonic()
+            start = time.monotonic()
 
-    def step(self, step: int, loss: float, rows: int, position: int) -> None:
+    def log_step(self, step: int, loss_sum: float, rows: int, position: int) -> None:
+        """Takes in a finished step, and advances the bar to its position."""
         self.rows += rows
-        self._steps.append((step, loss, rows))
-        if len(self._steps) >= self.every:
+        self._steps_since_point.append((step, loss_sum, rows))
+        if len(self._steps_since_point) >= self._steps_per_point:
             self._add_point()
-        if time.monotonic() > self._flushed + FLUSH_SECONDS:
+        if time.monotonic() > self._last_sent_at + FLUSH_SECONDS:
             self._send()
-        self._bar.update(
-            self._task, advance=position - self._position, description=f"Training: {self._where}{self._loss}"
-        )
+        description = f"Training: {self._epoch_text}{self._loss_text}"
+        self._bar.update(self._bar_task, advance=position - self._position, description=description)
         self._position = position
 
-    def _add_point(self) -> None:
-        if self._steps:
-            steps, losses, rows = zip(*self._steps, strict=True)
-            self._unlogged.append(("train_loss", sum(losses) / sum(rows), steps[-1]))
-            self._steps, self._loss = [], f", loss {self._unlogged[-1][1]:.4f}"
-            (then, waited), self._last_point = self._last_point, (time.monotonic(), self.waited)
-            seconds = self._last_point[0] - then
-            self._unlogged.append(("train_rows_per_second", sum(rows) / seconds, steps[-1]))
-            self._unlogged.append(("train_data_wait_share", (self.waited - waited) / seconds, steps[-1]))
+    def log_day(self, day: date, result: EvalResult, step: int) -> None:
+        """Logs the metrics on a day that is about to be trained on."""
+        self.days.append({"day": str(day), "rows": result.rows, **result.metrics})
+        self._unsent_points += [(f"day_{name}", value, step) for name, value in result.metrics.items()]
 
-    def day(self, day: date, scored: Mapping[str, Any], step: int) -> None:
-        self.days.append({"day": str(day), "rows": scored["eval_rows"]} | scored["metrics"])
-        self._unlogged += [(f"day_{name}", value, step) for name, value in scored["metrics"].items()]
+    def log_tables(self, manifest: Manifest, step: int) -> None:
+        """Logs the health of the ZCH tables on the day whose maps come into use."""
+        for table, statistics in table_statistics(manifest).items():
+            for key in ("admitted", "evicted", "unknown_share", "occupancy"):
+                if (value := statistics[key]) is not None:
+                    self._unsent_points.append((f"zch_{key}/{table}", value, step))
 
-    def tables(self, manifest: Manifest, step: int) -> None:
-        """The health of the ZCH tables on the day whose maps come into use."""
-        for table, own in table_statistics(manifest).items():
-            figures = {key: own[key] for key in ("admitted", "evicted", "unknown_share", "occupancy")}
-            self._unlogged += [
-                (f"zch_{key}/{table}", value, step) for key, value in figures.items() if value is not None
-            ]
-
-    def validation(self, epoch: int, metrics: Mapping[str, float], step: int) -> None:
-        self._unlogged += [(f"validation_{name}", value, step) for name, value in metrics.items()]
+    def log_validation(self, epoch: int, metrics: Mapping[str, float], step: int) -> None:
+        """Logs and prints the metrics on the validation rows."""
+        self._unsent_points += [(f"validation_{name}", value, step) for name, value in metrics.items()]
         say(f"Validation after epoch {epoch}: {headline(metrics)}.")
 
     def flush(self) -> None:
+        """Sends every step so far to the run."""
         self._add_point()
         self._send()
 
-    def _send(self) -> None:
-        if self.run:
-            self.run.log(self._unlogged)
-        self._unlogged, self._flushed = [], time.monotonic()
-
     @property
     def speed(self) -> dict[str, float]:
-        return (
-            {"rows_per_second": self.rows / self.seconds, "data_wait_share": self.waited / self.seconds}
-            if self.rows
-            else {}
-        )
+        """`rows_per_second` and `data_wait_share` of the job so far, or nothing before the first step."""
+        if not self.rows:
+            return {}
+        seconds = self.training_seconds
+        return {"rows_per_second": self.rows / seconds, "data_wait_share": self.waiting_seconds / seconds}
+
+    def _add_point(self) -> None:
+        if not self._steps_since_point:
+            return
+        steps, loss_sums, rows = zip(*self._steps_since_point, strict=True)
+        now, mean_loss = time.monotonic(), sum(loss_sums) / sum(rows)
+        seconds = now - self._last_point_at
+        waited = self.waiting_seconds - self._waiting_seconds_at_last_point
+        self._unsent_points += [
+            ("train_loss", mean_loss, steps[-1]),
+            ("train_rows_per_second", sum(rows) / seconds, steps[-1]),
+            ("train_data_wait_share", waited / seconds, steps[-1]),
+        ]
+        self._steps_since_point = []
+        self._last_point_at, self._waiting_seconds_at_last_point = now, self.waiting_seconds
+        self._loss_text = f", loss {mean_loss:.4f}"
+
+    def _send(self) -> None:
+        if self.run:
+            self.run.log(self._unsent_points)
+        self._unsent_points, self._last_sent_at = [], time.monotonic()
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    """With several tasks, each one's first metric."""
-    by_task = {name.partition("/")[2]: name for name in reversed(list(metrics)) if "/" in name}
-    plain: tuple[str, ...] = ("auc", "gauc", "logloss") if "logloss" in metrics else ("mse", "xauc")
-    if lead := next((name for name in metrics if name.startswith("recall_at_")), None):
-        plain = (lead, lead.replace("recall", "ndcg"), f"popular_{lead}")
-    shown = list(by_task.values())[::-1] or [name for name in plain if name in metrics]
-    return ", ".join(f"{name} {metrics[name]:.4f}" for name in shown) or "no metrics"
-
-
-def show_selection(chances: Mapping[str, float]) -> None:
-    table = Table("rank", "feature", "chance of being kept", box=box.SIMPLE_HEAD, show_edge=False)
-    for rank, (name, chance) in enumerate(chances.items(), 1):
-        table.add_row(str(rank), name, f"{chance:.3f}")
-    console.print(table)
+    """Returns the few metrics that a line of output has room for. With several tasks, those are each one's first."""
+    first_of_task: dict[str, str] = {}
+    for name in metrics:
+        if "/" in name:
+            first_of_task.setdefault(name.partition("/")[2], name)
+    recall = next((name for name in metrics if name.startswith("recall_at_")), None)
+    if first_of_task:
+        shown = list(first_of_task.values())
+    elif recall:
+        shown = [recall, recall.replace("recall", "ndcg"), f"popular_{recall}"]
+    else:
+        shown = ["auc", "gauc", "logloss"] if "logloss" in metrics else ["mse", "xauc"]
+    return ", ".join(f"{name} {metrics[name]:.4f}" for name in shown if name in metrics) or "no metrics"

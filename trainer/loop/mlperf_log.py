@@ -1,4 +1,4 @@
-"""The events of MLPerf Training 6.1's DLRMv4, and whether a run is of that benchmark's size."""
+"""The result file of MLPerf Training 6.1's DLRMv4, and whether a run complies with that benchmark."""
 
 import io
 import logging
@@ -11,11 +11,12 @@ from features.runtime.errors import RecmillError
 from trainer.config.pipeline import Pipeline
 
 FULL_SIZE = {"train_samples": 2_290_835_423, "eval_samples": 2_058_204, "max_sequence_length": 4096}
-TARGET = 0.75
-NAMES = {"adam": "Adam", "rowwise_adagrad": "RowWiseAdagrad", "bf16": "bfloat16"}
+TARGET_AUC = 0.75
+MLPERF_NAMES = {"adam": "Adam", "rowwise_adagrad": "RowWiseAdagrad", "bf16": "bfloat16"}
 
 
 def logger_class() -> Any:
+    """Returns MLPerf's logger class, or raises if its package is not installed."""
     try:
         from mlperf_logging.mllog.mllog import MLLogger
     except ImportError:
@@ -23,11 +24,11 @@ def logger_class() -> Any:
     return MLLogger
 
 
-def settings_logged(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, Any]:
-    """In the order that the checker needs."""
+def logged_settings(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, Any]:
+    """Returns the settings that the log must state, in the order that MLPerf's checker needs."""
     train, spec = pipeline.train, pipeline.train.mlperf
     assert spec
-    dense, precision = train.dense_optimizer, NAMES.get(train.precision, train.precision)
+    dense, precision = train.dense_optimizer, MLPERF_NAMES.get(train.precision, train.precision)
     return {
         "submission_benchmark": "dlrmv4",
         "submission_org": spec.org,
@@ -42,14 +43,14 @@ def settings_logged(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, A
         "lowest_numerical_precision_in_linear": precision,
         "lowest_numerical_precision_in_attn": precision if on_gpu else "fp32",
         "lowest_numerical_precision_in_comm": "fp32",
-        "opt_name": NAMES.get(dense.type, dense.type),
+        "opt_name": MLPERF_NAMES.get(dense.type, dense.type),
         "opt_base_learning_rate": dense.lr,
         "opt_adam_beta_1": dense.betas[0],
         "opt_adam_beta_2": dense.betas[1],
         "opt_adam_epsilon": 1e-8,
         "opt_weight_decay": dense.weight_decay,
         "opt_gradient_clip_norm": train.clip_norm,
-        "opt_sparse_name": NAMES.get(train.sparse_optimizer.type, train.sparse_optimizer.type),
+        "opt_sparse_name": MLPERF_NAMES.get(train.sparse_optimizer.type, train.sparse_optimizer.type),
         "opt_sparse_base_learning_rate": train.sparse_optimizer.lr,
         "opt_learning_rate_warmup_steps": (dense.schedule or train.schedule).warmup_steps,
         "opt_learning_rate_warmup_start_lr": 0.0,
@@ -57,9 +58,12 @@ def settings_logged(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, A
     }
 
 
-def shortfalls(sizes: dict[str, int], best: float | None) -> list[str]:
-    found = [f"{key} is {sizes[key]:,}, not {full:,}" for key, full in FULL_SIZE.items() if sizes[key] != full]
-    return found + [f"the AUC did not reach {TARGET}"] * (best is None or best < TARGET)
+def compliance_problems(sizes: dict[str, int], best_auc: float) -> list[str]:
+    """Returns each way in which a run falls short of the benchmark's size and target."""
+    problems = [f"{key} is {sizes[key]:,}, not {full:,}" for key, full in FULL_SIZE.items() if sizes[key] != full]
+    if best_auc < TARGET_AUC:
+        problems.append(f"the AUC did not reach {TARGET_AUC}")
+    return problems
 
 
 class ResultLog:
@@ -67,12 +71,15 @@ class ResultLog:
 
     def __init__(self, folder: str) -> None:
         (root := Location.of(folder)).make_folder()
-        taken = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.all_children())
-        last = last_file_number((int(name[1]) for name in taken if name), lambda n: root / f"result_{n}.txt", first=0)
+        matches = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.all_children())
+        last = last_file_number(
+            (int(match[1]) for match in matches if match), lambda n: root / f"result_{n}.txt", first=0
+        )
         self.file = root / f"result_{last + 1}.txt"
         self._text, logger = io.StringIO(), logging.Logger("mlperf")
         logger.addHandler(logging.StreamHandler(self._text))
         self.events = logger_class()(logger, root_dir=str(Path(__file__).parents[2]))
 
     def flush(self) -> None:
+        """Writes the whole file, with all events so far."""
         self.file.write(self._text.getvalue().encode())

@@ -1,11 +1,11 @@
-"""The training loop, which every rank runs in step."""
+"""The training loop: phases, epochs, validation and checkpoints. Every rank runs it, in step with the others."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from features.runtime.allocator import keep_freed_blocks
 from features.runtime.console import say, warn
@@ -14,196 +14,216 @@ from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.restore import resume
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
-from trainer.config.segments import Segment, TrainingPhase
-from trainer.data.rows import Rows, StoredRows
+from trainer.config.segments import BestEpoch, Segment, TrainingPhase
+from trainer.data.dataset import Dataset, EpochBatches
+from trainer.data.rows import Rows
 from trainer.distributed.sigterm import on_sigterm
-from trainer.evaluation.scoring import ScoreFile, score_rows
+from trainer.evaluation.base import EvalData, MetricRequest, ScoreFile
+from trainer.evaluation.evaluate import evaluate
+from trainer.evaluation.result import EvalResult
 from trainer.loop.metrics_logger import MetricsLogger
-from trainer.loop.train_step import TrainBatch, TrainStep
+from trainer.objectives.base import TrainBatch
 from trainer.planning.plan import TrainingPlan
+from trainer.step.train_step import TrainStep
+
+
+@dataclass(frozen=True)
+class StepHook:
+    """Work to do between some steps, with no batch prepared ahead. It may evaluate, save, or raise to end training."""
+
+    is_due: Callable[[int], bool]
+    """Takes the count of steps so far."""
+    run: Callable[[TrainingPhase], None]
+    """Takes the current phase, at its current position."""
+
+
+class _UnloggedStep(NamedTuple):
+    step: int
+    read_loss: Callable[[], float]
+    rows: int
+    position: int
 
 
 class Trainer:
+    """Carries out the phases of a `TrainingPlan`. Model families differ only in their objective and dataset."""
+
     def __init__(
         self,
-        course: TrainingPlan,
-        learner: TrainStep,
-        rows: StoredRows,
+        plan: TrainingPlan,
+        train_step: TrainStep,
+        dataset: Dataset,
         maps: StoredMaps,
         writer: CheckpointWriter,
-        journal: MetricsLogger,
+        logger: MetricsLogger,
     ) -> None:
-        self.course, self.learner, self.rows, self.maps = course, learner, rows, maps
-        self.writer, self.journal, self.settings, self.ranks = writer, journal, learner.settings, learner.ranks
-        self.record = course.record
-        self.asked_to_stop, self.saved_at = False, time.monotonic()
-        self.validated: dict[str, float] | None = None
-        """The model's metrics on the validation rows."""
-        self.findings: dict[str, Any] = {}
-        """For the job's result."""
+        self.plan = plan
+        self.train_step = train_step
+        self.dataset = dataset
+        self.maps = maps
+        self.writer = writer
+        self.logger = logger
+        self.settings = train_step.settings
+        self.ranks = train_step.ranks
+        self._record = plan.checkpoint_template
+        """What the next checkpoint is made from."""
+        self._validation_metrics: dict[str, float] | None = None
+        self._got_sigterm = False
+        self._saved_at = time.monotonic()
 
-    def run(self) -> Checkpoint:
-        """Gives the last checkpoint, once it is written."""
+    def run(self, hook: StepHook | None = None) -> Checkpoint:
+        """Trains, and returns the last checkpoint once it is written. On SIGTERM it saves and raises `JobStopped`."""
         keep_freed_blocks()
-        with on_sigterm(lambda: setattr(self, "asked_to_stop", True)), self.journal.progress():
-            for stretch in self.course.stretches:
-                self._stretch(stretch)
-                self.record = self.record.model_copy(update={"trained": self.record.trained | stretch.as_trained})
-            record = self._save(None, self.validated)
+        with on_sigterm(self._note_sigterm), self.logger.progress():
+            for phase in self.plan.phases:
+                self._train_phase(phase, hook)
+                self._record = self._record.model_copy(update={"trained": self._record.trained | phase.as_trained})
+            checkpoint = self.save(None, self._validation_metrics)
             self.writer.wait()
-            if self.settings.has_no_rate(self.learner.steps - 2):
+            if self.settings.has_no_rate(self.train_step.steps - 2):
                 warn("the schedule had brought a rate down to 0 before the last rows. Give it more steps, or a floor.")
-            if any(self.ranks.gather(self.asked_to_stop)):
-                raise self._stopped(record)
-        return record
+            if any(self.ranks.gather(self._got_sigterm)):
+                raise self._stopped(checkpoint)
+        return checkpoint
 
-    def score(self, segments: Sequence[Segment], file: ScoreFile | None = None) -> dict[str, Any]:
-        """Through the model's own maps. Only the first rank, which sees every score, gets the metrics."""
-        maps = self.learner.scoring_maps()
-        return score_rows(
-            self.rows,
-            segments,
-            maps,
-            self.learner.tasks,
-            self.learner.outputs,
-            self.course.pipeline.metric_columns if self.ranks.first else None,
-            file,
-        )
+    def evaluate(self, segments: Sequence[Segment], score_file: ScoreFile | None = None) -> EvalResult:
+        """Evaluates the model as it is now. The first rank computes the metrics, and every rank gets them."""
+        pipeline = self.plan.pipeline
+        data = EvalData(pipeline, self.plan.manifests, segments, self.dataset)
+        request = MetricRequest(pipeline.metric_columns, score_file=score_file) if self.ranks.first else None
+        with self.train_step.evaluation_mode() as model:
+            return self.ranks.gather(evaluate(model, data, request))[0]
 
-    def _stretch(self, stretch: TrainingPhase) -> None:
-        learner, (*_, last) = self.learner, stretch.segments
-        begun = stretch.epoch or stretch.position
-        if (
-            self.settings.score_days
-            and self.record.trained
-            and stretch.segments == [last]
-            and not (begun or last.split)
-        ):
-            self.journal.day(last.day, self.score([last]), learner.steps)
-        # Maps never go back, which would drop the newer ids' vectors.
-        if last.day >= (self.record.mapped_on or last.day):
-            learner.move_to(self.maps.table_maps(last.day))
-            self.record = self.record.model_copy(update={"mapped_on": last.day})
-            self.journal.tables(self.course.manifests[last.day], learner.steps)
+    def save(self, unfinished: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
+        """Starts to write a checkpoint. `unfinished` is the phase that a job which resumes from it goes on with."""
+        changes = {
+            "progress": unfinished,
+            "run_id": self.logger.run.id if self.logger.run else None,  # the first rank has it, and writes the record
+            "job_rows": self._record.job_rows + self.logger.rows,
+        }
+        checkpoint = self.writer.save(self._record.model_copy(update=changes), metrics)
+        self.logger.flush()
+        self._saved_at = time.monotonic()
+        return checkpoint
 
-        while stretch.epoch < stretch.epochs and not self._out_of_patience(stretch):
-            for table in learner.tables.values() if not stretch.position else ():
-                table.begin_epoch(stretch.epoch, stretch.epochs)
-            learner.occasion = self.settings.seed, stretch.segments[0].day.toordinal(), stretch.epoch
-            self._epoch(stretch)
-            stretch = self._validated(replace(stretch, epoch=stretch.epoch + 1, position=0))
-        if self.settings.patience and stretch.best and stretch.best[1] != stretch.epoch:
-            self._return_to(stretch.best[0])
-            self._validate(stretch)
-            say(f"Stopped after epoch {stretch.epoch}, and went back to epoch {stretch.best[1]}, which did best.")
-        for table in learner.tables.values():
+    def _train_phase(self, phase: TrainingPhase, hook: StepHook | None) -> None:
+        tables, last = self.train_step.tables, phase.segments[-1]
+        is_one_new_day = len(phase.segments) == 1 and not (phase.epoch or phase.position or last.split)
+        if self.settings.score_days and self._record.trained and is_one_new_day:
+            self.logger.log_day(last.day, self.evaluate([last]), self.train_step.steps)
+        # The maps never go back to an earlier day, which would drop the newer ids' vectors.
+        if last.day >= (self._record.mapped_on or last.day):
+            tables.move_to(self.maps.table_maps(last.day))
+            self._record = self._record.model_copy(update={"mapped_on": last.day})
+            self.logger.log_tables(self.plan.manifests[last.day], self.train_step.steps)
+
+        while phase.epoch < phase.epochs and not self._is_out_of_patience(phase):
+            if not phase.position:
+                for table in tables.values():
+                    table.begin_epoch(phase.epoch, phase.epochs)
+            self._train_epoch(phase, hook)
+            phase = replace(phase, epoch=phase.epoch + 1, position=0)
+            if phase.validation:
+                phase = self._validate(phase)
+        if self.settings.patience and phase.best and phase.best.epoch != phase.epoch:
+            self._restore(phase.best.checkpoint)
+            self._validation_metrics = self.evaluate(phase.validation).metrics
+            say(f"Stopped after epoch {phase.epoch}, and went back to epoch {phase.best.epoch}, which did best.")
+        for table in tables.values():
             table.end_epochs()
 
-    def _epoch(self, stretch: TrainingPhase) -> None:
-        learner, rate = self.learner, stretch.order.negative_rate
-        ahead = self.settings.batches_ahead(self.ranks.device.type)
-        ready = deque[tuple[Rows, TrainBatch]]()
-        unread = deque[tuple[int, Callable[[], float], int, int]]()
+    def _train_epoch(self, phase: TrainingPhase, hook: StepHook | None) -> None:
+        self.train_step.objective.begin_epoch(self.dataset, phase)
+        with self.logger.epoch(phase):
+            epoch = self._read_epoch(phase)
+            self.logger.set_batch_size(epoch.positions_per_batch)
+            with closing(epoch.batches):
+                self._train_batches(self.logger.timed(epoch.batches), phase, hook)
+                self.train_step.tables.sharded.settle()
 
-        def prepare_another() -> bool:
-            if (rows := next(batches, None)) is not None:
-                ready.append((rows, learner.prepare(rows, rate)))
+    def _read_epoch(self, phase: TrainingPhase) -> EpochBatches:
+        tables = self.train_step.tables
+        if (
+            self.plan.pipeline.tasks.due_columns
+        ):  # the rows are of several days, whose stored table rows follow other maps
+            maps = tables.owners
+        else:
+            maps = self.maps.maps_to_look_up(phase.segments, tables.maps)
+        return self.dataset.train_batches(phase, self.train_step.objective.target_columns, maps)
+
+    def _train_batches(self, batches: Iterator[Rows], phase: TrainingPhase, hook: StepHook | None) -> None:
+        train_step = self.train_step
+        ahead = self.settings.batches_ahead(self.ranks.device.type)
+        prepared: deque[tuple[Rows, TrainBatch]] = deque()
+        unlogged: deque[_UnloggedStep] = deque()
+
+        def prepare_next() -> bool:
+            rows = next(batches, None)
+            if rows is not None:
+                prepared.append((rows, train_step.objective.prepare(rows, phase.order.negative_rate)))
             return rows is not None
 
-        with self.journal.epoch(stretch), closing(self._batches(stretch)) as source:
-            batches = self.journal.timed(source)
-            while ready or prepare_another():
-                stop, late = self.ranks.any_of(self.asked_to_stop, self._is_late())
-                # Preparing a batch marks its ids as met, so none may be prepared ahead of a checkpoint.
-                while len(ready) <= ahead and not (stop or late):
-                    if self._halts_after(learner.steps + len(ready)) or not prepare_another():
-                        break
-                rows, current = ready.popleft()
-                loss = learner.step(current)
-                unread.append((learner.steps, loss, len(rows), rows.position))
-                # While the host is ahead, it reads a step's loss only once the device has the next step to go on with.
-                while len(unread) > bool(ready):
-                    step, loss, count, position = unread.popleft()
-                    self.journal.step(step, loss(), count, position)
-                if ((stop or late) and not ready) or self._saves_after(learner.steps):
-                    record = self._save(replace(stretch, position=rows.position))
-                    if stop:
-                        self.writer.wait()
-                        raise self._stopped(record)
-                if self._pauses_after(learner.steps):
-                    learner.sharded.settle()
-                    self._pause(replace(stretch, position=rows.position))
-            learner.sharded.settle()
-
-    def _halts_after(self, step: int) -> bool:
-        return self._saves_after(step) or self._pauses_after(step)
+        while prepared or prepare_next():
+            must_stop, must_save = self.ranks.any_of(self._got_sigterm, self._is_checkpoint_overdue())
+            # Preparing a batch marks its ids as trained on, so none may be prepared beyond a checkpoint or a hook.
+            while len(prepared) <= ahead and not (must_stop or must_save):
+                last_prepared = train_step.steps + len(prepared)
+                if self._saves_after(last_prepared) or (hook and hook.is_due(last_prepared)) or not prepare_next():
+                    break
+            rows, batch = prepared.popleft()
+            read_loss = train_step.step(batch)
+            unlogged.append(_UnloggedStep(train_step.steps, read_loss, len(rows), rows.position))
+            # Reading a loss waits for the device. With batches ahead, that is put off until it has the next step.
+            while len(unlogged) > (1 if prepared else 0):
+                done = unlogged.popleft()
+                self.logger.log_step(done.step, done.read_loss(), done.rows, done.position)
+            if ((must_stop or must_save) and not prepared) or self._saves_after(train_step.steps):
+                checkpoint = self.save(replace(phase, position=rows.position))
+                if must_stop:
+                    self.writer.wait()
+                    raise self._stopped(checkpoint)
+            if hook and hook.is_due(train_step.steps):
+                train_step.tables.sharded.settle()
+                hook.run(replace(phase, position=rows.position))
 
     def _saves_after(self, step: int) -> bool:
-        return bool((every := self.settings.checkpoint.every_steps) and step % every == 0)
+        every = self.settings.checkpoint.every_steps
+        return bool(every and step % every == 0)
 
-    def _pauses_after(self, step: int) -> bool:
-        return False
-
-    def _pause(self, stretch: TrainingPhase) -> None:
-        """For a subclass, between two steps. It may score and save."""
-
-    def _batches(self, stretch: TrainingPhase) -> Generator[Rows, None, None]:
-        settings, others = self.settings, self.learner.target_columns
-        size, cost = settings.batch_size * settings.accumulate, (settings.batch_cost or 0) * settings.accumulate
-        looked_up = self.maps.maps_to_look_up(stretch.segments, self.learner.maps)
-        if self.learner.tasks.dues:  # its rows are of several days
-            looked_up = self.learner.owners
-        return self.rows.batches(
-            stretch.segments, others, looked_up, size, cost, stretch.order, stretch.epoch, stretch.position
-        )
-
-    def _is_late(self) -> bool:
+    def _is_checkpoint_overdue(self) -> bool:
         minutes = self.settings.checkpoint.every_minutes
-        return bool(minutes and time.monotonic() > self.saved_at + 60 * minutes)
+        return bool(minutes and time.monotonic() > self._saved_at + 60 * minutes)
 
-    def _save(self, progress: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
-        run_id = self.journal.run.id if self.journal.run else None  # the first rank, which has it, writes the record
-        now = {"progress": progress, "run_id": run_id, "job_rows": self.record.job_rows + self.journal.rows}
-        record = self.writer.save(self.record.model_copy(update=now), metrics)
-        self.journal.flush()
-        self.saved_at = time.monotonic()
-        return record
-
-    def _validated(self, stretch: TrainingPhase) -> TrainingPhase:
-        """Scores the validation rows after an epoch, and saves the model if it is the best so far."""
-        if not stretch.validation:
-            return stretch
-        metrics = self._validate(stretch)
-        self.journal.validation(stretch.epoch, metrics, self.learner.steps)
-        merit = self.settings.merit(metrics)
+    def _validate(self, phase: TrainingPhase) -> TrainingPhase:
+        """Evaluates the validation rows after an epoch. The best epoch so far is saved, and noted in the phase."""
+        settings = self.settings
+        self._validation_metrics = metrics = self.evaluate(phase.validation).metrics
+        self.logger.log_validation(phase.epoch, metrics, self.train_step.steps)
+        merit = settings.merit(metrics)
         if merit is None:
-            warn(f"the validation rows give no {self.settings.monitor}, so no epoch can count as the best.")
-        elif (self.settings.patience or self.settings.checkpoint.keep_best) and not (
-            stretch.best and stretch.best[2] >= merit
-        ):
-            stretch = replace(stretch, best=(self.writer.number + 1, stretch.epoch, merit))
-            self._save(stretch, metrics)
-        return stretch
+            warn(f"the validation rows give no {settings.monitor}, so no epoch can count as the best.")
+        elif (settings.patience or settings.checkpoint.keep_best) and not (phase.best and phase.best.merit >= merit):
+            phase = replace(phase, best=BestEpoch(self.writer.number + 1, phase.epoch, merit))
+            self.save(phase, metrics)
+        return phase
 
-    def _validate(self, stretch: TrainingPhase) -> dict[str, float]:
-        self.validated = dict(self.ranks.gather(self.score(stretch.validation))[0]["metrics"])
-        return self.validated
+    def _is_out_of_patience(self, phase: TrainingPhase) -> bool:
+        patience = self.settings.patience
+        return bool(patience and phase.best and phase.epoch - phase.best.epoch >= patience)
 
-    def _out_of_patience(self, stretch: TrainingPhase) -> bool:
-        return bool(
-            self.settings.patience and stretch.best and stretch.epoch - stretch.best[1] >= self.settings.patience
-        )
-
-    def _return_to(self, number: int) -> None:
+    def _restore(self, checkpoint_number: int) -> None:
         self.writer.wait()
         records = self.writer.records
-        best = self.ranks.decide(lambda: records.find(str(number), self.settings))
-        resume(self.learner, records.root / best.folder, best, self.maps.resized_maps(best, best.map_day))
-        self.ranks.gather(None)  # the next checkpoint removes this one
+        checkpoint = self.ranks.decide(lambda: records.find(str(checkpoint_number), self.settings))
+        resized = self.maps.resized_maps(checkpoint, checkpoint.map_day)
+        resume(self.train_step, records.root / checkpoint.folder, checkpoint, resized)
+        self.ranks.gather(None)  # the next checkpoint removes this one, so all ranks must have read it
 
-    def _stopped(self, record: Checkpoint) -> JobStopped:
-        way = " --set train.mlperf=null" * bool(self.settings.mlperf)
+    def _note_sigterm(self) -> None:
+        self._got_sigterm = True
+
+    def _stopped(self, checkpoint: Checkpoint) -> JobStopped:
+        command = "recmill train --set train.mlperf=null" if self.settings.mlperf else "recmill train"
         return JobStopped(
-            f"Stopped by SIGTERM at step {record.steps}, with checkpoint {record.number} saved. "
-            f"recmill train{way} goes on from there."
+            f"Stopped by SIGTERM at step {checkpoint.steps}, with checkpoint {checkpoint.number} saved. "
+            f"{command} goes on from there."
         )

@@ -1,7 +1,11 @@
-"""Scores from logits, and in the modules here their metrics."""
+"""Metrics, as accumulators that take scored rows a batch at a time, in bounded memory. They need no torch.
 
-import numpy as np
+    registry     the `Metric` base class, and the lookup of metrics by name
+    binary       AUC, log loss, calibration and the other metrics of a 0/1 label
+    non_binary   the metrics of a numeric label, and of a label of several classes
+    pairwise     GAUC and xAUC, which compare pairs of rows
+    group_rows   a buffer that gives back each group's rows together
+    top_k        recall, NDCG and the other metrics of a retrieval model's lists
 
-
-def probabilities(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+Every file here is imported by the registry, so a new metric needs only its own file.
+"""

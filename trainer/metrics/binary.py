@@ -1,59 +1,97 @@
-"""The metrics of one binary task, in bounded memory."""
+"""The metrics of a task whose label is 0 or 1, in bounded memory."""
+
+from typing import Self
 
 import numpy as np
 
-from trainer.metrics import probabilities
+from trainer.metrics.registry import Metric, ScoredRows, register_metric
 
-MOST_BINS = 2**21
+MAX_BINS = 2**21
+SLICE_BINS = 2**16
 
 
-class BinaryMetrics:
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    """Returns the sigmoid of the logits in float64, without overflow."""
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+
+@register_metric
+class BinaryMetrics(Metric):
     """Counts the positives and negatives at each distinct float32 logit, which gives the exact AUC.
 
-    Past `most_bins` of them it drops the logits' last bits, one at a time. The bins are thus finest where the scores
-    are, however rare the positives, which even bins of probability are not.
+    Past `max_bins` distinct logits it drops their last bits, one at a time. Unlike equal bins of probability, these
+    are finest where the scores are, however rare the positives.
     """
 
-    def __init__(self, most_bins: int = MOST_BINS) -> None:
-        self.most_bins, self.dropped_bits = most_bins, 0
-        self.bins, self.counts = np.empty(0, np.int32), np.empty((2, 0))
-        self.unmerged, self.unmerged_rows = list[tuple[np.ndarray, np.ndarray]](), 0
-        self.rows, self.sums = 0, np.zeros(6)
+    kinds = ("binary",)
+    reports = {  # noqa: RUF012
+        "auc": "higher",
+        "pr_auc": "higher",
+        "accuracy": "higher",
+        "logloss": "lower",
+        "ne": "lower",  # normalised entropy: the log loss over that of always predicting the mean label
+        "mae": "lower",
+        "mse": "lower",
+        "calibration": "neither",  # the mean prediction over the mean label
+    }
 
-    def add(self, labels: np.ndarray, logits: np.ndarray) -> None:
-        positive, chances = labels == 1, probabilities(logits)
-        losses, errors = np.logaddexp(0, np.where(positive, -logits, logits).astype(np.float64)), chances - labels
-        parts = (positive, losses, chances, np.abs(errors), np.square(errors), (logits > 0) == positive)
-        self.rows, self.sums = self.rows + len(labels), self.sums + [part.sum() for part in parts]
+    def __init__(self, max_bins: int = MAX_BINS) -> None:
+        self.max_bins = max_bins
+        self.dropped_bits = 0
+        self.bins = np.empty(0, np.int32)
+        self.counts = np.empty((2, 0))
+        """The negatives and the positives in each bin."""
+        self.rows = 0
+        self._sums = np.zeros(6)
+        self._pending: list[tuple[np.ndarray, np.ndarray]] = []
+        """Batches that are not in the counts yet: each row's bin, and whether it is positive."""
+        self._pending_rows = 0
+
+    @classmethod
+    def for_slice(cls) -> Self:
+        return cls(SLICE_BINS)
+
+    def add(self, rows: ScoredRows) -> None:
+        labels, logits = rows.labels, rows.logits
+        positive = labels == 1
+        predictions = probabilities(logits)
+        losses = np.logaddexp(0, np.where(positive, -logits, logits).astype(np.float64))
+        errors = predictions - labels
+        terms = (positive, losses, predictions, np.abs(errors), np.square(errors), (logits > 0) == positive)
+        self._sums += np.array([term.sum() for term in terms])
+        self.rows += len(labels)
+
         bits = logits.astype(np.float32).view(np.int32)
-        self.unmerged.append((np.where(bits < 0, -(bits & (2**31 - 1)), bits), positive))  # these rise with the logits
-        self.unmerged_rows += len(labels)
-        if self.unmerged_rows > self.most_bins:
-            self._merge()
+        bins = np.where(bits < 0, -(bits & (2**31 - 1)), bits)  # integers in the same order as the logits
+        self._pending.append((bins, positive))
+        self._pending_rows += len(labels)
+        if self._pending_rows > self.max_bins:
+            self._merge_pending()
 
-    def _merge(self) -> None:
-        bins = np.concatenate([self.bins, *(own >> self.dropped_bits for own, _ in self.unmerged)])
-        counts = np.concatenate([self.counts, *(np.stack([~own, own]) for _, own in self.unmerged)], axis=1)
+    def _merge_pending(self) -> None:
+        bins = np.concatenate([self.bins, *(batch_bins >> self.dropped_bits for batch_bins, _ in self._pending)])
+        counts = np.hstack([self.counts, *(np.stack([~positive, positive]) for _, positive in self._pending)])
+        self._pending, self._pending_rows = [], 0
         order = np.argsort(bins)
-        bins, counts, self.unmerged, self.unmerged_rows = bins[order], counts[:, order], [], 0
-        while len(starts := np.flatnonzero(np.append(True, bins[1:] != bins[:-1]))) > self.most_bins:
-            bins, self.dropped_bits = bins >> 1, self.dropped_bits + 1
+        bins, counts = bins[order], counts[:, order]
+        while len(starts := np.flatnonzero(np.append(True, bins[1:] != bins[:-1]))) > self.max_bins:
+            bins >>= 1
+            self.dropped_bits += 1
         self.bins, self.counts = bins[starts], np.add.reduceat(counts, starts, axis=1)
 
     def result(self) -> dict[str, float]:
-        """Those that these rows define."""
         if not self.rows:
             return {}
-        self._merge()
-        rate, loss, predicted, mae, mse, accuracy = (self.sums / self.rows).tolist()
-        found = {"logloss": loss, "mae": mae, "mse": mse, "accuracy": accuracy}
+        self._merge_pending()
+        rate, logloss, mean_prediction, mae, mse, accuracy = (self._sums / self.rows).tolist()
+        means = {"logloss": logloss, "mae": mae, "mse": mse, "accuracy": accuracy}
         if not 0 < rate < 1:
-            return found
+            return means
         negatives, positives = self.counts[:, ::-1]  # the highest score first
-        above, hits = negatives.cumsum(), positives.cumsum()
+        false_positives, true_positives = negatives.cumsum(), positives.cumsum()
         return {
-            "auc": float(1 - positives @ (above - negatives / 2) / hits[-1] / above[-1]),
-            "pr_auc": float(positives @ (hits / (hits + above)) / hits[-1]),
-            "ne": float(-loss / (rate * np.log(rate) + (1 - rate) * np.log1p(-rate))),
-            "calibration": predicted / rate,
-        } | found
+            "auc": float(1 - positives @ (false_positives - negatives / 2) / true_positives[-1] / false_positives[-1]),
+            "pr_auc": float(positives @ (true_positives / (true_positives + false_positives)) / true_positives[-1]),
+            "ne": float(-logloss / (rate * np.log(rate) + (1 - rate) * np.log1p(-rate))),
+            "calibration": mean_prediction / rate,
+        } | means

@@ -1,31 +1,49 @@
-"""The metrics of tasks that are not binary."""
+"""The metrics of tasks whose label is a number, or one of more than two classes."""
 
 import numpy as np
 
+from trainer.metrics.registry import Metric, ScoredRows, register_metric
 
-class NumberMetrics:
+
+def class_log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """Returns each row's cross-entropy, from class numbers [rows] and logits [rows, classes]."""
+    logits = logits.astype(np.float64)
+    return np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels.astype(np.int64)]
+
+
+class RowMeans(Metric):
+    """A base for metrics that are means over the rows."""
+
     def __init__(self) -> None:
-        self.rows, self.sums = 0, np.zeros(2)
-
-    def add(self, labels: np.ndarray, values: np.ndarray) -> None:
-        errors = values.astype(np.float64) - labels
-        self.rows, self.sums = self.rows + len(labels), self.sums + np.array([errors @ errors, np.abs(errors).sum()])
+        self.rows = 0
+        self.sums = np.zeros(len(self.reports))
+        """In the order of `reports`."""
 
     def result(self) -> dict[str, float]:
-        return dict(zip(("mse", "mae"), (self.sums / self.rows).tolist(), strict=True)) if self.rows else {}
+        return dict(zip(self.reports, (self.sums / self.rows).tolist(), strict=True)) if self.rows else {}
 
 
-class ClassMetrics:
-    def __init__(self) -> None:
-        self.rows, self.sums = 0, np.zeros(2)
+@register_metric
+class NumberMetrics(RowMeans):
+    """The mean squared and the mean absolute error."""
 
-    def add(self, labels: np.ndarray, logits: np.ndarray) -> None:
-        true, logits = labels.astype(np.int64), logits.astype(np.float64)
-        losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(true)), true]
-        self.rows, self.sums = (
-            self.rows + len(true),
-            self.sums + np.array([losses.sum(), (logits.argmax(1) == true).sum()]),
-        )
+    kinds = ("number",)
+    reports = {"mse": "lower", "mae": "lower"}  # noqa: RUF012
 
-    def result(self) -> dict[str, float]:
-        return dict(zip(("logloss", "accuracy"), (self.sums / self.rows).tolist(), strict=True)) if self.rows else {}
+    def add(self, rows: ScoredRows) -> None:
+        errors = rows.logits.astype(np.float64) - rows.labels
+        self.rows += len(errors)
+        self.sums += np.array([errors @ errors, np.abs(errors).sum()])
+
+
+@register_metric
+class ClassMetrics(RowMeans):
+    """The cross-entropy, and the share of the rows whose true class has the highest logit."""
+
+    kinds = ("classes",)
+    reports = {"logloss": "lower", "accuracy": "higher"}  # noqa: RUF012
+
+    def add(self, rows: ScoredRows) -> None:
+        correct = rows.logits.argmax(1) == rows.labels
+        self.rows += len(correct)
+        self.sums += np.array([class_log_losses(rows.labels, rows.logits).sum(), correct.sum()])

@@ -1,7 +1,10 @@
-"""The checkpoint that a training job begins from."""
+"""Chooses the checkpoint that a training job continues or fine-tunes from.
+
+A model's *line* is its newest checkpoint and those that it descends from, the newest first.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 
 from features.columns.days import Days, describe_days
@@ -14,78 +17,149 @@ from features.store.verdicts import VerdictLog
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
-from trainer.config.segments import Segment, without_trained_rows
+from trainer.config.segments import Segment, TrainedDay, without_trained_rows
 
 Manifests = Mapping[date, Manifest]
 
 
 @dataclass(frozen=True)
 class StartOptions:
-    """By default a job continues from the newest checkpoint."""
+    """The options of `recmill train` that say where it starts. By default it continues from the newest checkpoint."""
 
     restart: bool = False
     rewind: bool = False
+    """Go back to a checkpoint from before any day that has been rebuilt since."""
     init_from: str | None = None
+    """A pipeline's name or a folder of checkpoints to fine-tune from, with an optional `@checkpoint`."""
     fresh_optimizer: bool = False
     scheduled: bool = False
-    """Then a first day that is all holdout, or a day that a later one has overtaken, leaves nothing to do."""
+    """If so, it is no error that the first day is all holdout, or that a later day's job has overtaken this one."""
     vetted: bool = False
-    """Whether the gates judge the days before they are learnt."""
+    """Whether the gate judges the days before they are trained on."""
     rows_done: int = 0
-    """By this command, before it lost a process and went back to its newest checkpoint."""
+    """The rows that this command trained on before it lost a process and went back to its newest checkpoint."""
 
 
-def unspoilt(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) -> list[Checkpoint]:
-    """From the newest checkpoint that has learnt no rows which have since been found broken, or excluded."""
+@dataclass(frozen=True)
+class StartingPoint:
+    """What the model has learnt when the job begins."""
 
-    def bad_days(record: Checkpoint) -> list[date]:
-        return [day for day, own in record.seen_days.items() if verdicts.rejection(day, own.content)]
+    days: Days
+    """The days asked for, extended back if the model has to learn earlier ones too."""
+    previous: Checkpoint | None
+    same_model_as: Checkpoint | None
+    """The checkpoint whose definition must still hold, even if its weights are trained anew."""
+    fine_tune_from: tuple[Location, Checkpoint] | None
+    whole_history: bool
+    """Whether the model is meant to learn every day of the store."""
+    trained: dict[date, TrainedDay] = field(default_factory=dict)
+    """The days not to train on again."""
+    inherited: dict[date, TrainedDay] = field(default_factory=dict)
+    """The days that the model which it was fine-tuned from has seen. They must not be in a holdout."""
+    map_day: date | None = None
+    """The day of the ZCH maps that the weights belong to."""
+
+
+def find_starting_point(
+    pipeline: Pipeline, store: Store, manifests: Manifests, verdicts: VerdictLog, days: Days, options: StartOptions
+) -> StartingPoint:
+    """Returns where the job starts, and says so if that is not simply the newest checkpoint."""
+    records = CheckpointRecords.of(store, pipeline.data.name)
+    if options.init_from:
+        return _fine_tuning_start(pipeline, store, records, manifests, days, options)
+    line = [] if options.restart else _before_bad_days(records.ancestry(), verdicts, options.scheduled)
+    if not line:
+        return StartingPoint(days, None, None, None, whole_history=not days.start)
+
+    newest, previous = line[0], _checkpoint_to_continue(line, manifests, options.rewind, days)
+    if newest.whole_history and not days.start:
+        days = Days(min(manifests, default=None), days.end)
+    elif not previous:  # the same model, from its first day again
+        days = Days(min(*newest.started_days, days.start or date.max), days.end)
+    start = StartingPoint(days, previous, previous or newest, None, newest.whole_history)
+    if not previous:
+        return start
+    return replace(start, trained=previous.trained, inherited=previous.inherited, map_day=previous.map_day)
+
+
+def _fine_tuning_start(
+    pipeline: Pipeline,
+    store: Store,
+    records: CheckpointRecords,
+    manifests: Manifests,
+    days: Days,
+    options: StartOptions,
+) -> StartingPoint:
+    folder, checkpoint = _checkpoint_to_fine_tune(store, options, pipeline)
+    start = StartingPoint(days, None, None, (folder, checkpoint), whole_history=False)
+    if folder.parent.parent.path != records.root.parent.path:  # the days of another store say nothing of this one's
+        return start
+    trained = {}
+    if not _rebuilt_days(checkpoint, manifests, or_missing=True) and (days.start or not pipeline.train.split):
+        trained = {day: done for day, done in checkpoint.trained.items() if day < (days.start or date.max)}
+    # It keeps its maps: under an earlier day's, it would lose the ids that came after that day.
+    return replace(
+        start, trained=trained, inherited=checkpoint.seen_days, map_day=min(checkpoint.map_day, max(manifests))
+    )
+
+
+def _before_bad_days(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) -> list[Checkpoint]:
+    """Returns the line without the checkpoints that learnt from days since found broken, or excluded."""
+
+    def bad_days(checkpoint: Checkpoint) -> list[date]:
+        return [day for day, done in checkpoint.seen_days.items() if verdicts.rejection(day, done.content)]
 
     if not line or not (days := bad_days(line[0])):
         return line
     problem = f"Checkpoint {line[0].number} has learnt from {describe_days(days)}, which is broken or excluded"
-    if not (sound := [record for record in line if not bad_days(record)]):
+    if not (clean := [checkpoint for checkpoint in line if not bad_days(checkpoint)]):
         if may_restart:  # the gate still judges what comes of it
             warn(f"{problem}, and none from before is left. So a new model begins.")
             return []
         raise RecmillError(f"{problem}, and none from before is left. Add --restart, or accept the day.")
-    say(f"{problem}. Going back to checkpoint {sound[0].number}.")
-    return sound
+    say(f"{problem}. Going back to checkpoint {clean[0].number}.")
+    return clean
 
 
-def rebuilt_days(record: Checkpoint, manifests: Manifests, strictly: bool = False) -> list[date]:
-    """The days of which it has learnt other rows than the store has. `strictly`, also those that the store lacks."""
+def _rebuilt_days(checkpoint: Checkpoint, manifests: Manifests, or_missing: bool = False) -> list[date]:
+    """Returns the days whose rows in the store are not those that it learnt, or `or_missing` are gone."""
     return [
         day
-        for day, done in record.started_days.items()
-        if (manifests[day].content_fingerprint != done.content if day in manifests else strictly)
+        for day, done in checkpoint.started_days.items()
+        if (manifests[day].content_fingerprint != done.content if day in manifests else or_missing)
     ]
 
 
-def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bool, days: Days) -> Checkpoint | None:
-    """The newest, or one from before the days that have changed since they were learnt. None begins a new model.
+def _checkpoint_to_continue(
+    line: list[Checkpoint], manifests: Manifests, rewind: bool, days: Days
+) -> Checkpoint | None:
+    """Returns the newest, or one from before the days that changed since. None means to train anew.
 
     Without `rewind`, it goes back only for days whose input changed: --rebuild and --refit leave the model alone.
-    A job for earlier days does not go back either, as it would not get as far as the model is.
+    A job for earlier days does not go back either, since it would not get as far as the model is.
     """
     if not line:
         return None
     newest = line[0]
     catches_up = not days.end or days.end >= max(newest.started_days)
 
-    def to_learn_again(record: Checkpoint) -> list[date]:
-        changed = rebuilt_days(record, manifests)
+    def to_learn_again(checkpoint: Checkpoint) -> list[date]:
+        changed = _rebuilt_days(checkpoint, manifests)
         return [day for day in changed if rewind or (catches_up and not manifests[day].job.rebuild)]
 
-    def unreadable(record: Checkpoint) -> list[date]:
-        under_way = record.progress.as_trained if record.progress else {}
-        return [day for day in rebuilt_days(record, manifests, strictly=True) if day in under_way]
+    def unreadable(checkpoint: Checkpoint) -> list[date]:
+        under_way = checkpoint.progress.as_trained if checkpoint.progress else {}
+        return [day for day in _rebuilt_days(checkpoint, manifests, or_missing=True) if day in under_way]
 
-    if not (changed := sorted({*rebuilt_days(newest, manifests), *unreadable(newest)})):
+    if not (changed := sorted({*_rebuilt_days(newest, manifests), *unreadable(newest)})):
         return newest
     expired = [Segment(day) for day in newest.started_days if day in manifests and manifests[day].expired_rows]
-    usable = [record for record in line if not unreadable(record) and not without_trained_rows(expired, record.trained)]
-    chosen = min(usable, key=lambda record: len(to_learn_again(record)), default=None)
+    usable = [
+        checkpoint
+        for checkpoint in line
+        if not unreadable(checkpoint) and not without_trained_rows(expired, checkpoint.trained)
+    ]
+    chosen = min(usable, key=lambda checkpoint: len(to_learn_again(checkpoint)), default=None)
     problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
     if not chosen or to_learn_again(chosen):
         may_restart = rewind or to_learn_again(newest)
@@ -99,26 +173,29 @@ def previous_checkpoint(line: list[Checkpoint], manifests: Manifests, rewind: bo
             )
     if chosen is not newest:
         say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since it was learnt.")
-    if left := rebuilt_days(chosen, manifests):
+    if stale := _rebuilt_days(chosen, manifests):
         fix = "Only --restart or --init-from can" if to_learn_again(chosen) else "--rewind goes back to"
-        warn(f"the model learnt from other rows of {describe_days(left)} than the store now has. {fix} learn them.")
+        warn(f"the model learnt from other rows of {describe_days(stale)} than the store now has. {fix} learn them.")
     return chosen
 
 
-def origin_checkpoint(store: Store, beginning: StartOptions, pipeline: Pipeline) -> tuple[Location, Checkpoint]:
-    name, at, number = str(beginning.init_from).rpartition("@")
-    name, number = (name, number) if at and number.isalnum() else (str(beginning.init_from), "latest")
+def _checkpoint_to_fine_tune(store: Store, options: StartOptions, pipeline: Pipeline) -> tuple[Location, Checkpoint]:
+    """Returns the folder and the record of --init-from, if its optimizer and its tasks suit this model."""
+    name, at, number = str(options.init_from).rpartition("@")
+    name, number = (name, number) if at and number.isalnum() else (str(options.init_from), "latest")
     records = CheckpointRecords(Location.of(name)) if "/" in name else CheckpointRecords.of(store, name)
-    record, ours = records.find(number, pipeline.train), pipeline.train.sparse_optimizer.type
-    if not beginning.fresh_optimizer and (theirs := record.definition["train"]["sparse_optimizer"]) != ours:
+    checkpoint, new_type = records.find(number, pipeline.train), pipeline.train.sparse_optimizer.type
+    if not options.fresh_optimizer and (old_type := checkpoint.definition["train"]["sparse_optimizer"]) != new_type:
         raise RecmillError(
-            f"That model's sparse optimizer is {theirs}, and this one's is {ours}. Add --fresh-optimizer."
+            f"That model's sparse optimizer is {old_type}, and this one's is {new_type}. Add --fresh-optimizer."
         )
-    learnt = record.definition["model"].get("tasks") or [[name] for name in list(record.definition["labels"])[:1]]
-    before, now = [name for name, *_ in learnt], list(pipeline.tasks.outputs)
+    its_tasks = checkpoint.definition["model"].get("tasks") or [
+        [name] for name in list(checkpoint.definition["labels"])[:1]
+    ]
+    before, now = [name for name, *_ in its_tasks], list(pipeline.tasks.outputs)
     if any(name in before and before.index(name) != place for place, name in enumerate(now)):
         raise RecmillError(
             f"That model's tasks are {', '.join(before)}, and each has its own weights. Keep them in their places, and "
             "add new ones after them. Or use --restart."
         )
-    return records.root / record.folder, record
+    return records.root / checkpoint.folder, checkpoint

@@ -1,1 +1,9 @@
-"""Training and judging retrieval models: the catalogue, negatives, and evaluation against every item."""
+"""The data of retrieval models: which items there are, who chose which, and the negatives to train against.
+
+catalogue           the items as of a day, with their features
+interactions        the store's positive rows as (user, item) pairs, and the queries of a holdout
+negatives           draws a batch's candidate items
+hard_negatives      reads the table of `retrieval.negatives.hard`
+dataset             the `Dataset` of two-tower and tree models
+next_item_dataset   the `Dataset` of next-item models, whose batches are runs of one user's rows
+"""

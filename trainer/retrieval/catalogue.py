@@ -1,4 +1,8 @@
-"""The catalogue as it stood on a day: the days' tallies merged, the item table's ids added, and features computed."""
+"""Builds the catalogue of items as it stood on a day.
+
+Each day of the store has a count of every item's events. Those counts are merged, the ids of the item's side table are
+added, and the items' features are computed.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,148 +30,185 @@ from trainer.serving.inputs.point_in_time import PointInTimeState
 from trainer.serving.stored.export import StateClock
 
 
-class OtherCatalogue(RecmillError):
+class CatalogueMismatch(RecmillError):
+    """A day of the store was built with another `catalogue:` section, or with none."""
+
     def __init__(self, day: date) -> None:
         super().__init__(f"{day} was built without this `catalogue:`. Run recmill fg with --rebuild.")
 
 
-def require_tally(manifest: Manifest, spec: CatalogueSpec, features: FeatureSet) -> None:
-    """That a day with rows has one, with the columns of the features that had begun by then."""
-    own, columns = manifest.catalogue, spec.columns(features.without(features.absent_on(manifest.day)), manifest.sides)
-    alike = own and (own.item, own.columns[0]) == (spec.item, columns[0]) and {*columns} <= {*own.columns}
-    if manifest.rows and not alike:
-        raise OtherCatalogue(manifest.day)
+def require_item_counts(manifest: Manifest, spec: CatalogueSpec, features: FeatureSet) -> None:
+    """Raises unless a day with rows has item counts, with the columns of the features that had begun by then."""
+    stored = manifest.catalogue
+    columns = spec.columns(features.without(features.absent_on(manifest.day)), manifest.sides)
+    matches = stored and (stored.item, stored.columns[0]) == (spec.item, columns[0]) and {*columns} <= {*stored.columns}
+    if manifest.rows and not matches:
+        raise CatalogueMismatch(manifest.day)
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """In the order of the items' keys."""
+    """The items that a model can retrieve, sorted by their keys."""
 
     keys: np.ndarray
-    events: np.ndarray
+    event_counts: np.ndarray
     raw: pa.Table
-    """The ids as text, and then the columns that only events tell of them."""
+    """The ids as text, and then the items' columns that come from the events."""
     stored: Mapping[str, pa.Array]
-    """Their features, as partitions would hold them."""
+    """The items' features, as partitions would hold them."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def places(self, keys: np.ndarray) -> np.ndarray:
-        """-1 for one that is not there."""
+    def indices_of(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the index of each key's item, or -1 if there is none."""
         return find_in_sorted(keys, self.keys)
 
 
 @dataclass(frozen=True)
-class Moment:
-    """What is known of the items."""
+class CatalogueDates:
+    """The days up to which a catalogue knows each kind of fact."""
 
     day: date
-    """The one whose side tables hold."""
+    """The day whose side tables are used."""
     events_until: date
     state_until: date
-    """For point-in-time features."""
-    learnt: Sequence[date] = ()
-    """Days whose items must all be there, as they are trained on."""
+    """The last day whose events are in the point-in-time features."""
+    training_days: Sequence[date] = ()
+    """Days whose items must all be there, since they are trained on."""
 
 
-class Catalogues:
-    """A model is trained and judged on the catalogue that it would have served with: that of the day before.
+class CatalogueBuilder:
+    """A model is trained and evaluated on the catalogue that it would have served with: that of the day before.
 
-    Where a day is cut or split, or days are shuffled together, that cannot be had, and their events count.
+    If a day is cut or split, or days are shuffled together, there is no such catalogue, and their own events count.
     """
 
     def __init__(
-        self, data: DataPipeline, store: Store, manifests: Mapping[date, Manifest], aside: Collection[date]
+        self, data: DataPipeline, store: Store, manifests: Mapping[date, Manifest], excluded_days: Collection[date]
     ) -> None:
         assert data.catalogue
         self.spec: CatalogueSpec = data.catalogue
-        self.data, self.store, self.manifests, self.aside = data, store, manifests, aside
+        self.data = data
+        self.store = store
+        self.manifests = manifests
+        self.excluded_days = excluded_days
         self._files = ChainFiles(store.root / "catalogue" / self.spec.item)
-        self._merged, self._sides = (list[date](), list[pa.Table]()), dict[str, SideTable]()
+        self._side_tables: dict[str, SideTable] = {}
+        self._merged_days: list[date] = []
+        self._merged_counts: list[pa.Table] = []
 
-    def window(self, last: date, days: int | None = None) -> list[date]:
-        """Those whose events count: by default `catalogue.days` of them."""
-        first = last - timedelta(count - 1) if (count := days or self.spec.days) else date.min
-        return [d for d, own in self.manifests.items() if first <= d <= last and own.rows and d not in self.aside]
+    def window(self, last: date, length: int | None = None) -> list[date]:
+        """Returns the days whose events count, among the `length` days up to `last`: by default `catalogue.days`."""
+        length = length or self.spec.days
+        first = last - timedelta(length - 1) if length else date.min
+        return [
+            day
+            for day, manifest in self.manifests.items()
+            if first <= day <= last and manifest.rows and day not in self.excluded_days
+        ]
 
-    def for_training(self, segments: Sequence[Segment]) -> Moment:
+    def dates_for_training(self, segments: Sequence[Segment]) -> CatalogueDates:
+        """Returns the dates of the catalogue to train on these segments with."""
         first, last = segments[0], segments[-1]
-        whole_day = len(segments) == 1 and not (last.stop or last.split)
-        until = self._day_before(last.day) if whole_day else last.day
-        return Moment(last.day, until, first.day - timedelta(1), [each.day for each in segments])
+        is_one_whole_day = len(segments) == 1 and not (last.stop or last.split)
+        events_until = self._day_before(last.day) if is_one_whole_day else last.day
+        return CatalogueDates(last.day, events_until, first.day - timedelta(1), [segment.day for segment in segments])
 
-    def for_judging(self, segments: Sequence[Segment]) -> Moment:
+    def dates_for_evaluation(self, segments: Sequence[Segment]) -> CatalogueDates:
+        """Returns the dates of the catalogue to evaluate these segments against."""
         first = segments[0]
         day = segments[-1].day if first.split else first.day
-        return Moment(day, day if first.split or first.start else self._day_before(day), first.day - timedelta(1))
+        events_until = day if first.split or first.start else self._day_before(day)
+        return CatalogueDates(day, events_until, first.day - timedelta(1))
+
+    def build(self, dates: CatalogueDates, features: FeatureSet, names: list[str]) -> Catalogue:
+        """Returns the catalogue as of these dates, with the features in `names` computed."""
+        manifest, source = self.manifests[dates.day], self.data.source
+        self._side_tables = {
+            record.folder: self._side_tables.get(record.folder) or self.store.side_table(record)
+            for record in manifest.sides
+        }
+        sides = list(self._side_tables.values())
+        spec = self.spec.model_copy(update={"features": names})
+        require_item_counts(manifest, spec, features)
+        columns = spec.columns(features, sides)
+        items = self._item_rows(dates, columns, sides)
+
+        joined = items.select(columns)
+        for side in sides:
+            joined = side.attach(joined)
+        decimals = {
+            name: join.decimal for join, side in zip(source.joins, sides, strict=False) for name in side.columns
+        }
+        decimals |= dict.fromkeys(columns, source.decimal)
+        state = self._point_in_time_state(features, names, dates.state_until)
+        try:
+            stored = FeatureEngine(features, joined, state, decimals).columns(names)
+        except RecmillError as error:
+            raise RecmillError(f"The catalogue of {dates.day}: {error}") from None
+        return Catalogue(
+            items[ITEM_KEY].to_numpy().copy(), items[EVENT_COUNT].to_numpy(), items.select(columns), stored
+        )
 
     def _day_before(self, day: date) -> date:
-        """Or the day itself, if there is no earlier tally."""
+        """Returns the day itself if no earlier one has item counts."""
         before = day - timedelta(1)
-        return before if any(self.manifests[own].catalogue for own in self.window(before)) else day
+        return before if any(self.manifests[earlier].catalogue for earlier in self.window(before)) else day
 
-    def of(self, moment: Moment, features: FeatureSet, names: list[str]) -> Catalogue:
-        manifest, source = self.manifests[moment.day], self.data.source
-        self._sides = {own.folder: self._sides.get(own.folder) or self.store.side_table(own) for own in manifest.sides}
-        sides, spec = list(self._sides.values()), self.spec.model_copy(update={"features": names})
-        require_tally(manifest, spec, features)
-        columns = spec.columns(features, sides)
-        raw = (rows := self._rows(moment, columns, sides)).select(columns)
-        for side in sides:
-            raw = side.attach(raw)
-        decimals = {name: join.decimal for join, own in zip(source.joins, sides, strict=False) for name in own.columns}
-        past = self._past(features, names, moment.state_until)
-        try:
-            stored = FeatureEngine(features, raw, past, decimals | dict.fromkeys(columns, source.decimal)).columns(
-                names
-            )
-        except RecmillError as error:
-            raise RecmillError(f"The catalogue of {moment.day}: {error}") from None
-        return Catalogue(rows[ITEM_KEY].to_numpy().copy(), rows[EVENT_COUNT].to_numpy(), rows.select(columns), stored)
+    def _item_rows(self, dates: CatalogueDates, columns: list[str], sides: list[SideTable]) -> pa.Table:
+        """Returns a row for each item, with its key, its count of events, and `columns`, the first being its id."""
+        id_column = columns[0]
+        counted_days = [day for day in dates.training_days if day <= dates.events_until]
+        counts = self._counts_over(sorted({*self.window(dates.events_until), *counted_days}), id_column)
+        item_table = next((side for side in sides if side.key == [id_column]), None)
+        if item_table is None and self.spec.items == "table":
+            raise RecmillError(f"catalogue.items is table, and no table in source.joins has the key {id_column}.")
 
-    def _rows(self, moment: Moment, columns: list[str], sides: list[SideTable]) -> pa.Table:
-        own, told = columns[0], [day for day in moment.learnt if day <= moment.events_until]
-        tallies = self._tallies(sorted({*self.window(moment.events_until), *told}), own)
-        table = next((side for side in sides if side.key == [own]), None)
-        if table is None and self.spec.items == "table":
-            raise RecmillError(f"catalogue.items is table, and no table in source.joins has the key {own}.")
-        bare = [as_array(each[own]) for day in moment.learnt if day not in told for each in self._of_day(day, own)]
-        if table is not None and self.spec.items != "events":
-            bare.append(as_array(table.rows[stored_key_column(0)]))
-            if self.spec.items == "table" and not moment.learnt:
-                tallies = [each.filter(np.isin(each[ITEM_KEY].to_numpy(), hash_texts(bare[-1]))) for each in tallies]
-        tallies = [*tallies, *(zero_item_counts(own, ids) for ids in bare)]
-        if not sum(map(len, tallies)):
-            raise RecmillError(f"The catalogue of {moment.day} is empty: no row has a value in column {own}.")
-        rows = merge_item_counts(tallies)
-        for name in (name for name in columns if name not in rows.column_names):
-            rows = rows.append_column(name, pa.nulls(len(rows)))
-        return rows
+        later_days = [day for day in dates.training_days if day > dates.events_until]
+        uncounted_ids = [as_array(part[id_column]) for day in later_days for part in self._counts_on(day, id_column)]
+        if item_table is not None and self.spec.items != "events":
+            listed_ids = as_array(item_table.rows[stored_key_column(0)])
+            uncounted_ids.append(listed_ids)
+            if self.spec.items == "table" and not dates.training_days:
+                counts = [part.filter(np.isin(part[ITEM_KEY].to_numpy(), hash_texts(listed_ids))) for part in counts]
+        counts = [*counts, *(zero_item_counts(id_column, ids) for ids in uncounted_ids)]
+        if not sum(map(len, counts)):
+            raise RecmillError(f"The catalogue of {dates.day} is empty: no row has a value in column {id_column}.")
 
-    def _of_day(self, day: date, column: str) -> list[pa.Table]:
-        """Nothing, if it was built without this catalogue."""
+        items = merge_item_counts(counts)
+        for name in columns:
+            if name not in items.column_names:
+                items = items.append_column(name, pa.nulls(len(items)))
+        return items
+
+    def _counts_on(self, day: date, id_column: str) -> list[pa.Table]:
+        """Returns the parts of a day's item counts, or none if the day was built without this catalogue."""
         record = self.manifests[day].catalogue
-        if not (record and (record.item, record.columns[0]) == (self.spec.item, column)):
+        if not (record and (record.item, record.columns[0]) == (self.spec.item, id_column)):
             return []
         return [self._files.read_link(record.name, part) for part, items in enumerate(record.items) if items]
 
-    def _tallies(self, days: list[date], column: str) -> list[pa.Table]:
-        """Merged. Going on by a day reads just that day."""
-        done, tallies = self._merged if self._merged[0] == days[: len(self._merged[0])] else ([], [])
+    def _counts_over(self, days: list[date], id_column: str) -> list[pa.Table]:
+        """Returns the days' counts, merged. If they extend the last call's days, only the new ones are read."""
+        done, counts = self._merged_days, self._merged_counts
+        if done != days[: len(done)]:
+            done, counts = [], []
         for day in days[len(done) :]:
-            tallies = [*tallies, *self._of_day(day, column)]
-            if tallies and (day == days[-1] or sum(map(len, tallies[1:])) > 4 * len(tallies[0])):
-                tallies = [merge_item_counts(tallies)]
-        self._merged = days, tallies
-        return tallies
+            counts = [*counts, *self._counts_on(day, id_column)]
+            if counts and (day == days[-1] or sum(map(len, counts[1:])) > 4 * len(counts[0])):
+                counts = [merge_item_counts(counts)]
+        self._merged_days, self._merged_counts = days, counts
+        return counts
 
-    def _past(self, features: FeatureSet, names: list[str], day: date) -> PointInTimeState:
-        before = next((self.manifests[each].past for each in reversed(list(self.manifests)) if each <= day), {})
+    def _point_in_time_state(self, features: FeatureSet, names: list[str], day: date) -> PointInTimeState:
+        """Returns the events up to the end of `day` that the features in `names` are computed from."""
+        latest = max((built for built in self.manifests if built <= day), default=None)
+        records = self.manifests[latest].past if latest else {}
         events, zone = {}, self.data.source.timezone
         for name in features.with_dependencies(names) & features.point_in_time.keys():
             feature, files = features.point_in_time[name], ChainFiles(self.store.root / "past" / name)
-            chain = before[name].chain if name in before else []
+            chain = records[name].chain if name in records else []
             links = (link for part in range(feature.parts) for link in files.read_chain(chain, part))
             events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)
         return PointInTimeState(StateClock(None, None, zone, day), events)

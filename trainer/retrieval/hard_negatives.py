@@ -1,4 +1,6 @@
-"""Reads a user's table of hard negatives."""
+"""Reads the table of `retrieval.negatives.hard`, which lists hard negative items for each user or other key."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,41 +20,48 @@ from trainer.serving.stored.items import SeenItems
 SETTING = "retrieval.negatives.hard"
 
 
-class HardTable:
-    """`by` is the feature that it is keyed by."""
+class HardNegativeTable:
+    """The table's (key, item) pairs as hashes, sorted by key. `key_feature` is the feature that it is keyed by."""
 
-    def __init__(self, spec: HardNegatives, by: str, data: DataPipeline) -> None:
+    def __init__(self, spec: HardNegatives, key_feature: str, data: DataPipeline) -> None:
         assert data.catalogue
-        key, item = (data.features[name].input[0] for name in (by, data.catalogue.item))
-        self.column, self.by, self.path = spec.column or ("negative" if key == item else item), key, spec.path
-        wanted, parts = dict.fromkeys([key, self.column], SETTING), [np.zeros((2, 0), np.int64)]
-        for file in list_files(spec.path, f"{SETTING}.path"):
-            reader = FileReader(file, spec, wanted)
-            for chunk in (chunk for split in split_files([file]) for chunk in reader.read(split, wanted)):
-                with chunk.blame():
-                    keys, items = (
-                        Column.of(chunk.table, key).id(),
-                        Column.of(chunk.table, self.column).ids(spec.separator),
-                    )
-                pairs = np.stack([hash_texts(keys)[items.parents], hash_texts(items.values)])
-                parts.append(pairs[:, to_mask(keys.is_valid())[items.parents]])
-        pairs = np.hstack(parts)
+        self.path = spec.path
+        self.key_column = data.features[key_feature].input[0]
+        item_column = data.features[data.catalogue.item].input[0]
+        self.column = spec.column or ("negative" if self.key_column == item_column else item_column)
+        pairs = np.hstack([np.zeros((2, 0), np.int64), *self._read_pairs(spec)])
         self.keys, self.items = pairs[:, np.argsort(pairs[0], kind="stable")]
         if not len(self.keys):
-            raise RecmillError(f"{SETTING}: no row of {spec.path} has both {key} and {self.column}.")
-        self._warned = False
+            raise RecmillError(f"{SETTING}: no row of {spec.path} has both {self.key_column} and {self.column}.")
+        self._has_checked_a_batch = False
 
-    def among(self, catalogue: Catalogue) -> SeenItems:
-        known = (places := catalogue.places(self.items)) >= 0
+    def _read_pairs(self, spec: HardNegatives) -> Iterator[np.ndarray]:
+        columns = dict.fromkeys([self.key_column, self.column], SETTING)
+        for file in list_files(spec.path, f"{SETTING}.path"):
+            reader = FileReader(file, spec, columns)
+            for chunk in (chunk for split in split_files([file]) for chunk in reader.read(split, columns)):
+                with chunk.blame():
+                    keys = Column.of(chunk.table, self.key_column).id()
+                    items = Column.of(chunk.table, self.column).ids(spec.separator)
+                pairs = np.stack([hash_texts(keys)[items.parents], hash_texts(items.values)])
+                yield pairs[:, to_mask(keys.is_valid())[items.parents]]
+
+    def in_catalogue(self, catalogue: Catalogue) -> SeenItems:
+        """Returns each key's negatives as indices in the catalogue, without those that it lacks."""
+        indices = catalogue.indices_of(self.items)
+        known = indices >= 0
         if not known.any():
             raise RecmillError(
                 f"{SETTING}: none of the ids in column {self.column} of {self.path} is in the catalogue. If a cell "
                 "holds several, give `separator`."
             )
-        return SeenItems(self.keys[known], places[known])
+        return SeenItems(self.keys[known], indices[known])
 
-    def warn_if_unused(self, keys: np.ndarray) -> None:
-        """Given a batch's."""
-        if not self._warned and not np.isin(keys, self.keys).any():
-            warn(f"{SETTING}: {self.path} has no {self.by} of the first batch. Are its ids written as the events' are?")
-        self._warned = True
+    def warn_if_unused(self, batch_keys: np.ndarray) -> None:
+        """Warns if the table has none of the keys of the first batch that this is called with."""
+        if not self._has_checked_a_batch and not np.isin(batch_keys, self.keys).any():
+            warn(
+                f"{SETTING}: {self.path} has no {self.key_column} of the first batch. Are its ids written as the "
+                "events' are?"
+            )
+        self._has_checked_a_batch = True

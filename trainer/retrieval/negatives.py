@@ -1,4 +1,8 @@
-"""Draws a batch's candidates. Every rank draws the same from its own copy of the catalogue, so there is no server."""
+"""Draws the candidate items of a batch, for a sampled softmax with the log Q correction.
+
+Every rank draws the same candidates from its own copy of the catalogue, so no sampling server is needed. An *item* here
+is an index in the catalogue, and a *candidate* an index among the items of one batch.
+"""
 
 from dataclasses import dataclass
 
@@ -8,113 +12,124 @@ from features.columns.ragged import lengths_to_offsets
 from trainer.config.sections.retrieval import Negatives
 from trainer.serving.stored.items import SeenItems
 
-LEAST_CHANCE = 1e-12
+MIN_PROBABILITY = 1e-12
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Each item is there once, however often it was drawn. So a user's own item is never among its negatives."""
+    """Each item is a candidate once, however often it was drawn. So a row's positive is never among its negatives."""
 
-    places: np.ndarray
-    """In the catalogue, those that were chosen first."""
-    chosen: int
+    items: np.ndarray
+    """[candidates], the batch's positives first."""
+    positive_count: int
     targets: np.ndarray
-    """For each row, its candidate."""
+    """[rows]: each row's positive candidate."""
     offsets: np.ndarray
-    """For each candidate, -log Q, or -inf if it is not for every row."""
+    """[candidates], to add to the logits: -log Q, or -inf for a candidate that is not a negative of every row."""
     exceptions: tuple[np.ndarray, np.ndarray, np.ndarray]
-    """Rows, candidates, and the offsets that hold for those pairs."""
+    """Rows, candidates, and the offsets that those pairs have instead."""
 
 
-class Sampler:
-    """`events` and `choices` have a count for each item: in the catalogue, and among the rows that batches come from.
+class NegativeSampler:
+    """Draws in-batch, uniform, popular and hard negatives, as `retrieval.negatives` says.
 
-    `hard` has the places of each key's hard negatives.
+    `event_counts` [items] is each item's count in the catalogue, and `positive_counts` that among the rows which
+    batches come from. `hard` has the hard negatives of each key.
     """
 
-    def __init__(self, spec: Negatives, events: np.ndarray, choices: np.ndarray, hard: SeenItems | None) -> None:
-        self.spec, self.hard, self.size = spec, hard, len(events)
-        weights = np.where(events > 0, events.astype(float) ** spec.power, 0) if events.any() else np.ones(self.size)
-        self._popular, self._in_batch = weights / weights.sum(), choices / max(1, choices.sum())
-        self._ends = np.cumsum(self._popular)
+    def __init__(
+        self, spec: Negatives, event_counts: np.ndarray, positive_counts: np.ndarray, hard: SeenItems | None
+    ) -> None:
+        self.spec = spec
+        self.hard = hard
+        self.item_count = len(event_counts)
+        popularity = np.ones(self.item_count)
+        if event_counts.any():
+            popularity = np.where(event_counts > 0, event_counts.astype(float) ** spec.power, 0)
+        self._popular_probabilities = popularity / popularity.sum()
+        self._popular_cdf = np.cumsum(self._popular_probabilities)
+        self._in_batch_probabilities = positive_counts / max(1, positive_counts.sum())
 
-    def chances(self, places: np.ndarray, rows: int) -> np.ndarray:
-        """Q: that an item is among the candidates of a batch, by any of the ways to get there."""
-        spec = self.spec
-        ways = (self._in_batch[places], rows * spec.in_batch), (1 / self.size, spec.uniform)
-        missed = sum(
-            np.log1p(-np.minimum(own, 1 - LEAST_CHANCE)) * count
-            for own, count in (*ways, (self._popular[places], spec.popular))
+    def inclusion_probabilities(self, items: np.ndarray, rows: int) -> np.ndarray:
+        """Returns Q: the probability that each item is a candidate of a batch of `rows`, from any source."""
+        sources = (
+            (self._in_batch_probabilities[items], rows * self.spec.in_batch),
+            (1 / self.item_count, self.spec.uniform),
+            (self._popular_probabilities[items], self.spec.popular),
         )
-        return np.maximum(-np.expm1(missed), LEAST_CHANCE)
+        log_missed = sum(np.log1p(-np.minimum(per_draw, 1 - MIN_PROBABILITY)) * draws for per_draw, draws in sources)
+        return np.maximum(-np.expm1(log_missed), MIN_PROBABILITY)
 
-    def offsets(self, places: np.ndarray, rows: int) -> np.ndarray:
-        """-log Q, unless that is turned off."""
-        return -np.log(self.chances(places, rows)).astype(np.float32) * self.spec.log_q
+    def offsets(self, items: np.ndarray, rows: int) -> np.ndarray:
+        """Returns -log Q for each item, or zeros if `log_q` is off."""
+        return -np.log(self.inclusion_probabilities(items, rows)).astype(np.float32) * self.spec.log_q
 
-    def shared(self, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """In order, the places that are negatives for every row."""
-        return np.union1d(self._drawn(rng), chosen[(chosen >= 0) & self.spec.in_batch])
-
-    def _drawn(self, rng: np.random.Generator) -> np.ndarray:
-        popular = np.searchsorted(self._ends, rng.random(self.spec.popular) * self._ends[-1], "right")
-        return np.concatenate([rng.integers(self.size, size=self.spec.uniform), popular])
+    def draw_shared(self, positives: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns the sorted items that are negatives for every row. `positives` has each row's item, or -1."""
+        return np.union1d(self._draw_random(rng), positives[(positives >= 0) & self.spec.in_batch])
 
     def draw(
-        self, chosen: np.ndarray, users: np.ndarray, hard_keys: np.ndarray, rng: np.random.Generator
+        self, positives: np.ndarray, users: np.ndarray, hard_keys: np.ndarray, rng: np.random.Generator
     ) -> Candidates:
-        """`chosen` has each row's place in the catalogue, and `users` its user's key. Either is -1 for none."""
-        spec, counted, drawn = self.spec, np.flatnonzero(chosen >= 0), self._drawn(rng)
-        hard_rows, hard = self._hard(counted, hard_keys, rng)
-        firsts = np.unique(chosen[counted])
-        places = np.concatenate(
-            [firsts, np.setdiff1d(np.concatenate([drawn, hard, [0][len(firsts) :]]).astype(np.int64), firsts)]
-        )
-        order = np.argsort(places)
+        """Takes each row's item, its user's key, and its key in the table of hard negatives. Each is -1 for none."""
+        counted_rows = np.flatnonzero(positives >= 0)
+        random_items = self._draw_random(rng)
+        hard_rows, hard_items = self._draw_hard(counted_rows, hard_keys, rng)
+        distinct_positives = np.unique(positives[counted_rows])
+        placeholder = [] if len(distinct_positives) else [0]  # rows that do not count need a target too
+        negatives = np.concatenate([random_items, hard_items, placeholder]).astype(np.int64)
+        items = np.concatenate([distinct_positives, np.setdiff1d(negatives, distinct_positives)])
+        order = np.argsort(items)
 
-        def candidate(own: np.ndarray) -> np.ndarray:
-            return order[np.searchsorted(places, own, sorter=order)]
+        def candidates_of(wanted: np.ndarray) -> np.ndarray:
+            return order[np.searchsorted(items, wanted, sorter=order)]
 
-        targets = np.zeros(len(chosen), np.int64)
-        targets[counted] = candidate(chosen[counted])
-        offsets = self.offsets(places, len(counted))
-        shared = np.isin(places, drawn) | ((np.arange(len(places)) < len(firsts)) & spec.in_batch)
-        # A hard negative gets the offset of the row's own item, so that the two are compared as they will be in use.
-        kinds = (
-            (np.arange(len(chosen)), targets, offsets[targets]),
-            (*_of_the_same_user(counted, users, targets), -np.inf),
-            (hard_rows, candidate(hard), offsets[targets[hard_rows]]),
-        )
-        rows, columns, values = (
-            np.concatenate([np.broadcast_to(own[n], len(own[0])) for own in kinds]) for n in range(3)
-        )
-        kept = np.unique(rows * len(places) + columns, return_index=True)[1]  # where kinds overlap, the first holds
-        exceptions = rows[kept], columns[kept], values[kept].astype(np.float32)
+        targets = np.zeros(len(positives), np.int64)
+        targets[counted_rows] = candidates_of(positives[counted_rows])
+        offsets = self.offsets(items, len(counted_rows))
+        is_positive = np.arange(len(items)) < len(distinct_positives)
+        is_shared = np.isin(items, random_items) | (is_positive & self.spec.in_batch)
+
+        # The exceptions are each row's positive, its accidental hits and its hard negatives. A hard negative gets the
+        # offset of the row's positive, so that the two are compared as they will be in serving.
+        hit_rows, hit_candidates = _accidental_hits(counted_rows, users, targets)
+        rows = np.concatenate([np.arange(len(positives)), hit_rows, hard_rows])
+        candidates = np.concatenate([targets, hit_candidates, candidates_of(hard_items)])
+        values = np.concatenate([offsets[targets], np.full(len(hit_rows), -np.inf), offsets[targets[hard_rows]]])
+        first = np.unique(rows * len(items) + candidates, return_index=True)[1]  # of a repeated pair, the first holds
         return Candidates(
-            places, len(firsts), targets, np.where(shared, offsets, -np.inf).astype(np.float32), exceptions
+            items,
+            len(distinct_positives),
+            targets,
+            offsets=np.where(is_shared, offsets, -np.inf).astype(np.float32),
+            exceptions=(rows[first], candidates[first], values[first].astype(np.float32)),
         )
 
-    def _hard(self, rows: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Of a key with more than `count`, a run of that many, from a random start."""
+    def _draw_random(self, rng: np.random.Generator) -> np.ndarray:
+        popular = np.searchsorted(self._popular_cdf, rng.random(self.spec.popular) * self._popular_cdf[-1], "right")
+        return np.concatenate([rng.integers(self.item_count, size=self.spec.uniform), popular])
+
+    def _draw_hard(self, rows: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Returns rows and their items. A key with over `count` gives that many in a row, from a random start."""
         if not (self.hard and self.spec.hard):
             return rows[:0], rows[:0]
         starts, stops = (np.searchsorted(self.hard.users, keys[rows], side) for side in ("left", "right"))
         sizes = stops - starts
-        owners, steps = _runs(np.minimum(sizes, self.spec.hard.count))
-        turns = rng.integers(np.maximum(sizes, 1))
-        return rows[owners], self.hard.places[starts[owners] + (turns[owners] + steps) % sizes[owners]]
+        parents, steps = _jagged_indices(np.minimum(sizes, self.spec.hard.count))
+        rotations = rng.integers(np.maximum(sizes, 1))
+        return rows[parents], self.hard.places[starts[parents] + (rotations[parents] + steps) % sizes[parents]]
 
 
-def _runs(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these lengths end to end, each element's run, and its place in that."""
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    return owners, np.arange(len(owners)) - lengths_to_offsets(lengths)[owners]
+def _jagged_indices(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For lists of these lengths laid end to end, returns each element's list, and its index in that list."""
+    parents = np.repeat(np.arange(len(lengths)), lengths)
+    return parents, np.arange(len(parents)) - lengths_to_offsets(lengths)[parents]
 
 
-def _of_the_same_user(rows: np.ndarray, users: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Accidental hits: each row, with every candidate that its user chose in this batch."""
+def _accidental_hits(rows: np.ndarray, users: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs each row with every candidate that its user chose in this batch."""
     rows = rows[users[rows] >= 0]
     rows = rows[np.argsort(users[rows], kind="stable")]
     starts, stops = (np.searchsorted(users[rows], users[rows], side) for side in ("left", "right"))
-    owners, steps = _runs(stops - starts)
-    return rows[owners], targets[rows[starts[owners] + steps]]
+    parents, steps = _jagged_indices(stops - starts)
+    return rows[parents], targets[rows[starts[parents] + steps]]

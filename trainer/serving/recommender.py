@@ -1,6 +1,6 @@
 """An exported retrieval model, opened for recommending: user rows to vectors, to top items, to an optional ranker."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
@@ -73,13 +73,9 @@ class Recommender(Scorer):
         self.items, tensors = ExportedItems(export.table(ITEMS_FILE)), export.tensors(ITEM_VECTORS_FILE)
         self.seen = SeenItems(**export.tensors(SEEN_ITEMS_FILE)) if self.retrieval.user else None
         vectors = torch.from_numpy(tensors["vectors"]).to(self.device)
-        self.searcher = TopKSearcher(self.towers.model, vectors, self._load_index(vectors, tensors.get("leaves")))
+        self.searcher = TopKSearcher(self.towers.model, vectors, self._load_index(vectors, tensors))
 
-    def _load_index(self, vectors: Tensor, leaves: np.ndarray | None) -> ItemIndex:
-        """An export has either each item's leaf in the model's tree, or a FAISS index."""
-        if leaves is not None:
-            model = cast(TDM, self.towers.model)
-            return BeamSearch(model, vectors, leaves, model.config.beam)
+    def _load_index(self, vectors: Tensor, item_tensors: Mapping[str, np.ndarray]) -> ItemIndex:
         from trainer.serving.retrieval.faiss_index import FaissIndex  # rankers are served without FAISS
 
         return FaissIndex(self.export.read(INDEX_FILE), self.retrieval.index)
@@ -219,3 +215,11 @@ class Recommender(Scorer):
             for model in filter(None, [self, ranker])
             for ids in history_items(model.inputs, columns, self.items.id_column, user_columns)
         ]
+
+
+class TreeRecommender(Recommender):
+    """Searches by a beam down the model's tree. Its export has each item's leaf in place of an index."""
+
+    def _load_index(self, vectors: Tensor, item_tensors: Mapping[str, np.ndarray]) -> ItemIndex:
+        model = cast(TDM, self.towers.model)
+        return BeamSearch(model, vectors, item_tensors["leaves"], model.config.beam)

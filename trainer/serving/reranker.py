@@ -29,7 +29,7 @@ class Reranker:
         self.decimal = decimal if items.rows.num_columns > 1 else None
         inputs, features = ranker.inputs, ranker.features
         if ranker.tasks.main.loss.kind == "classes":
-            raise RecmillError(f"The ranker predicts {ranker.tasks.main.subject}, which gives items no order.")
+            raise RecmillError(f"The ranker predicts {ranker.tasks.main.description}, which gives items no order.")
         if items.id_column not in inputs.known_columns:
             raise RecmillError(f"The ranker reads no column {items.id_column}, so it cannot tell these items apart.")
         # If a user's row has such columns, as an event has, they describe another item and are ignored.

@@ -20,10 +20,9 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.sections.stream import StreamSpec
 from trainer.distributed.ranks import Ranks, Rendezvous, joined
 from trainer.distributed.sigterm import on_sigterm
-from trainer.loop.devices import choose_device
-from trainer.models import TIMELINE_TYPES
 from trainer.serving.stored.deltas import remove_deltas
 from trainer.serving.stored.export import Export
+from trainer.step.devices import choose_device
 from trainer.stream.base import Base, ChampionWatcher, find_base, stream_root
 from trainer.stream.delta_publisher import DeltaPublisher
 from trainer.stream.featurizer import require_plain_sql
@@ -53,10 +52,8 @@ def check_stream(pipeline: Pipeline) -> StreamSpec:
         raise RecmillError(
             f"{pipeline.path.name} has no `stream:`. Add one, such as {{brokers: HOST:9092, topic: events}}."
         )
-    if pipeline.retrieval:
-        raise RecmillError(f"The stream cannot train {pipeline.model.type}: its index is renewed only with a version.")
-    if pipeline.model.type in TIMELINE_TYPES:
-        raise RecmillError(f"The stream cannot train {pipeline.model.type}, as it does not keep timelines.")
+    if obstacle := pipeline.model.family.stream_obstacle:
+        raise RecmillError(f"The stream cannot train {pipeline.model.type}{obstacle}.")
     data = pipeline.data
     if late := [
         *(name for task in pipeline.tasks for name in task.waits or ()),

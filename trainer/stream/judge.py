@@ -10,9 +10,9 @@ import torch
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.config.sections.stream import StreamSpec
 from trainer.data.plan import concatenate
-from trainer.gate.challenger_eval import figures_in
-from trainer.gate.rules import DayScore, Figures, objections, why_broken
-from trainer.metrics.report import Report
+from trainer.evaluation.result import DayScore, EvalResult
+from trainer.evaluation.task_metrics import TaskMetrics
+from trainer.gate.rules import objections, why_broken
 from trainer.serving.scorer import Scorer
 from trainer.stream.base import Base
 
@@ -37,7 +37,7 @@ class Judge:
             self.rules = self.rules.model_copy(update={"min_rows": 1})
         self.usual = base.usual_auc
         self.wanted = replace(pipeline.metric_columns, slices=pipeline.gate_columns(pipeline.data).slices)
-        self.columns = list(dict.fromkeys(Report(self.tasks, self.wanted).columns))
+        self.columns = list(dict.fromkeys(TaskMetrics(self.tasks, self.wanted).columns))
         usable = window is not None and len(window) and {*self.columns} <= {*window.column_names}
         self._parts = (
             [window.select([*self.columns, *self._names("ours"), *self._names("daily")])] if window and usable else []
@@ -78,9 +78,9 @@ class Judge:
     def _names(self, who: str) -> list[str]:
         return [f"__{who}_{number}" for number in range(self.tasks.width)]
 
-    def _figures(self, window: pa.Table, who: str) -> Figures:
-        report, labels = Report(self.tasks, self.wanted), self.tasks.main.labels(window)
+    def _figures(self, window: pa.Table, who: str) -> EvalResult:
+        report, labels = TaskMetrics(self.tasks, self.wanted), self.tasks.main.labels(window)
         report.add(window, self.tasks.logits(np.stack([window[name].to_numpy() for name in self._names(who)], 1)))
-        figures = figures_in(report, {})
+        figures = report.result()
         score = DayScore(figures.metrics.get("auc"), int((labels == 1).sum()), int((labels == 0).sum()))
         return replace(figures, days={date.min: score})

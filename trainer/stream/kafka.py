@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from features.runtime.console import say, warn
 from features.runtime.errors import JobStopped, RecmillError, did_you_mean
-from trainer.config.sections.stream import OWN_OPTIONS, StreamSpec
+from trainer.config.sections.stream import RESERVED_OPTIONS, StreamSpec
 
 Result = TypeVar("Result")
 REQUEST_SECONDS, POLL_SECONDS = 3, 0.05
@@ -60,7 +60,7 @@ class Topic:
         usual |= {"fetch.wait.max.ms": "100", "fetch.queue.backoff.ms": "50", "reconnect.backoff.max.ms": "3000"}
         own: dict[str, Any] = {"bootstrap.servers": self.brokers, "error_cb": self._note, "logger": unheard}
         try:
-            self._consumer = Consumer(usual | options | OWN_OPTIONS | own)
+            self._consumer = Consumer(usual | options | RESERVED_OPTIONS | own)
         except (KafkaException, ValueError, TypeError) as error:
             raise RecmillError(f"stream.options: {self._plain(error.args[0])}") from None
 

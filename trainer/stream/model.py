@@ -18,9 +18,9 @@ from trainer.data.rows import Rows
 from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
 from trainer.export.tables import encode_rows
-from trainer.loop.train_step import Diverged, TrainStep
 from trainer.serving.stored import deltas
 from trainer.serving.stored.row_format import RowFormat
+from trainer.step.train_step import Diverged, TrainStep
 from trainer.stream.admission import Admission
 from trainer.stream.dead_letter import Reject, rejects_of
 
@@ -48,8 +48,8 @@ class StreamedModel:
         """Gives the rows that it has learnt, and their outputs from just before."""
         learner = self.learner
         self._admit(rows, day)
-        examples = FeatureBatch.from_columns(rows, self.features, learner.owners)
-        others, outputs = rows.select(list(dict.fromkeys(learner.target_columns))), []
+        examples = FeatureBatch.from_columns(rows, self.features, learner.tables.owners)
+        others, outputs = rows.select(list(dict.fromkeys(learner.objective.target_columns))), []
         self._note(examples)
         for start in range(0, len(rows), self.batch):
             own = slice(start, min(start + self.batch, len(rows)))
@@ -58,7 +58,9 @@ class StreamedModel:
             if not (sound := _are_sound(outputs[-1])).all():
                 batch, targets = batch.take(np.flatnonzero(sound)), targets.filter(sound)
             if len(batch):
-                self.loss += learner.step(learner.prepare(Rows(PackedBatch.pack(batch, *self._form), targets, 0), 1))()
+                self.loss += learner.step(
+                    learner.objective.prepare(Rows(PackedBatch.pack(batch, *self._form), targets, 0), 1)
+                )()
         if not (sound := _are_sound(found := np.concatenate(outputs))).all():
             if not _are_sound(self._outputs(examples[0:0].padded(1))).all():  # of an empty row, so it is the model
                 raise Diverged(learner.steps)
@@ -74,7 +76,7 @@ class StreamedModel:
             )
             assert table.map
             if len(moved := changed[owners[changed] != table.map.owners[changed]]):
-                with self.learner.sharded.opened():
+                with self.learner.tables.sharded.opened():
                     table.reassign(moved, owners[moved], f"stream {self.learner.steps}")
                 self.marks[name][moved] = SINCE_EXPORT | SINCE_DELTA
 
@@ -100,7 +102,7 @@ class StreamedModel:
         for name, table in learner.tables.items():
             rows = self.changed(name, SINCE_EXPORT if whole else SINCE_DELTA)
             self.marks[name][rows] = SINCE_EXPORT
-            with learner.sharded.opened():
+            with learner.tables.sharded.opened():
                 held = [(own, own.block.holds(rows)) for own in table.shards]
                 ours = [(own.block, had, own.take(rows[had])["weight"].float().cpu()) for own, had in held]
             vectors = torch.zeros(len(rows), form.dim)

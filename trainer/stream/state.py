@@ -20,11 +20,11 @@ from trainer.config.segments import TrainedDay
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables, show_plan
 from trainer.export.state_files import parquet_bytes
-from trainer.loop.devices import machine_of
-from trainer.loop.train_step import TrainStep
 from trainer.planning.plan import new_model
 from trainer.serving.scorer import Scorer
 from trainer.serving.stored.export import Export
+from trainer.step.devices import machine_of
+from trainer.step.train_step import TrainStep
 from trainer.stream.admission import Admission
 from trainer.stream.base import Base
 from trainer.stream.dead_letter import Reject
@@ -80,7 +80,7 @@ class StreamState:
             admissions[name] = (
                 Admission.of_saved(own, zone, kept[name])
                 if saved
-                else Admission.of_model(own, zone, learner.maps[name].owners, base.since, *stored)
+                else Admission.of_model(own, zone, learner.tables.maps[name].owners, base.since, *stored)
             )
         if saved:
             events = {name: saved.table(f"past-{name}.parquet") for name in data.point_in_time}

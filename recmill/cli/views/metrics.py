@@ -5,7 +5,7 @@ from typing import Any
 
 from features.runtime.console import PlainConsole, plural
 from recmill.text_tables import text_table
-from trainer.config.sections.tasks import higher_is_better
+from trainer.metrics.names import higher_is_better
 
 BINARY_SLICE_METRICS = ("auc", "logloss", "ne", "calibration")
 REGRESSION_SLICE_METRICS = ("mse", "mae")

@@ -6,7 +6,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, hash_key
-from trainer.retrieval.catalogue import Catalogues, Moment
+from trainer.retrieval.catalogue import CatalogueBuilder, CatalogueDates
 
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 8}},
@@ -21,11 +21,13 @@ def catalogue(project, day, *overrides, aside=()):
     """Each id's events, price, weight and seller's rating."""
     data, day = project.load(*overrides).data, date.fromisoformat(day)
     names, aside = data.catalogue.names(data), list(map(date.fromisoformat, aside))
-    items = Catalogues(data, project.store, project.store.manifests(), aside).of(Moment(day, day, day), data, names)
+    items = CatalogueBuilder(data, project.store, project.store.manifests(), aside).build(
+        CatalogueDates(day, day, day), data, names
+    )
     ids = items.raw["item"].to_pylist()
     columns = (items.stored[name].to_pylist() for name in names[1:])
     assert items.keys.tolist() == items.stored["item__key"].to_pylist() == sorted(map(hash_key, ids))
-    return dict(zip(ids, zip(items.events.tolist(), *columns, strict=True), strict=True))
+    return dict(zip(ids, zip(items.event_counts.tolist(), *columns, strict=True), strict=True))
 
 
 def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(project):

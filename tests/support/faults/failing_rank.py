@@ -6,7 +6,7 @@ import sys
 
 from recmill.cli import main
 from trainer.distributed import ranks
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 real_step = TrainStep.step

@@ -6,11 +6,11 @@ import torch
 from features.config.pipeline import MULTI_TASK_TYPES
 from features.runtime.errors import RecmillError
 from tests.trainer.models.tiny_models import IDS, TASKS, tiny_model
-from trainer.models import MODEL_TYPES
+from trainer.families.ranking import RANKING_MODELS
 from trainer.models.base import ModelWithEncoder
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", RANKING_MODELS)
 def test_a_model_of_one_id_and_several_tasks_exports_with_a_dynamic_batch_size(model_type):
     model = tiny_model(model_type, {"a": IDS["a"]}, TASKS if model_type in MULTI_TASK_TYPES else TASKS[:2]).float()
     embeddings, numbers = torch.randn(5, 1, model.table_dim), torch.empty(5, 0)

@@ -11,13 +11,14 @@ from tests.support.checkpoints import assert_same_tensors, checkpoint_records, r
 from tests.support.models import assert_scores_alike, registered_model
 from tests.support.project import DAY1
 from tests.support.simulated.tasks import ROWS, holdout_rows
-from trainer.models import MODEL_TYPES
+from trainer.families.ranking import RANKING_MODELS
 from trainer.models.layers.sequence_encoders import ENCODERS
 
 MODEL_FOR_ENCODER = {"dot": "deepfm", "multi_window_din": "mmoe", "self_attention": "dcn_v2"}  # the others get dlrm
 # Each case is a `model:` section. The task `again` can be learnt only from the history.
 CASES = {
-    name: {"type": name, "tasks": ["click", "buy"] if name in MULTI_TASK_TYPES else ["click"]} for name in MODEL_TYPES
+    name: {"type": name, "tasks": ["click", "buy"] if name in MULTI_TASK_TYPES else ["click"]}
+    for name in RANKING_MODELS
 }
 CASES["din"]["tasks"] = ["again"]
 CASES |= {

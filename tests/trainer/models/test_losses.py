@@ -10,8 +10,8 @@ from scipy.optimize import minimize
 
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
-from trainer.loop.targets import Targets
-from trainer.loop.task_weights import TaskWeights, pareto_weights
+from trainer.objectives.ranking.targets import Targets
+from trainer.objectives.ranking.task_weights import TaskWeights, pareto_weights
 
 LABELS, USERS = [1, 0, None, 1, 0, 0, 1], ["a", "a", "a", "b", "b", None, None]
 WEIGHTS = [1, 2, 3, 0.5, 1, 1, 1]
@@ -75,7 +75,7 @@ def test_spaces_sample_weights_and_thinned_negatives_weigh_each_tasks_rows():
     tasks = Tasks([Task(name="click", label="click"), buy, Task(name="cart", label="cart")])
     targets = Targets.of(rows, tasks, None, 0.25, torch.from_numpy)
     assert targets.weights.tolist() == [[1, 1, 4, 0], [5, 0, 0, 0], [1, 1, 4, 1]]
-    assert targets.shift == 0
+    assert targets.logit_shift == 0
 
 
 @pytest.mark.parametrize("seed", range(8))

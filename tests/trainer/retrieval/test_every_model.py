@@ -9,9 +9,10 @@ from sklearn.metrics import ndcg_score
 from features.runtime.errors import RecmillError
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
 from tests.support.simulated.tastes import HISTORY, ITEMS, LISTED, SHELVES, raw_events, sku
-from trainer.models import RETRIEVAL_TYPES
+from trainer.families.tree import TREE
+from trainer.families.two_tower import TWO_TOWER
 
-pytestmark = pytest.mark.parametrize("kind", RETRIEVAL_TYPES)
+pytestmark = pytest.mark.parametrize("kind", [*TWO_TOWER.models, *TREE.models])
 CATALOGUE = sorted(map(sku, range(LISTED)), key=hash_key)
 
 

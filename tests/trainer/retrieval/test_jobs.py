@@ -10,7 +10,7 @@ from tests.support.models import registered_model
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
 from tests.support.simulated.tastes import FEATURES, LISTED, SHELVES, raw_events, sku
 from tests.trainer.test_ranks import SGD
-from trainer.retrieval.catalogue import Catalogues
+from trainer.retrieval.catalogue import CatalogueBuilder
 
 
 def test_two_ranks_share_their_negatives_and_train_what_one_does(tastes):
@@ -71,14 +71,14 @@ def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
 
 
 def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(tastes, monkeypatch):
-    asked, real = [], Catalogues.of
+    asked, real = [], CatalogueBuilder.build
 
     def noting(catalogues, moment, *arguments):
         found = real(catalogues, moment, *arguments)
         asked.append((str(moment.day), round(np.expm1(found.stored["views"].to_numpy()).sum())))
         return found
 
-    monkeypatch.setattr(Catalogues, "of", noting)
+    monkeypatch.setattr(CatalogueBuilder, "of", noting)
     result = tastes.train("catalogue.features=[shelf, views]")
     so_far = np.cumsum(
         [0, *(sum(bool(row["item"]) for row in raw_events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]

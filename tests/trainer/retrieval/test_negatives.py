@@ -8,7 +8,7 @@ from features.runtime.errors import RecmillError
 from tests.support.models import registered_model
 from tests.support.simulated.tastes import ITEMS, SHELVES, sku
 from trainer.config.sections.retrieval import Negatives
-from trainer.retrieval.negatives import Sampler
+from trainer.retrieval.negatives import NegativeSampler
 from trainer.serving.stored.items import SeenItems
 
 EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10])
@@ -18,7 +18,7 @@ def offsets_of(drawn, rows):
     """[rows, catalogue]"""
     own, whole = np.tile(drawn.offsets, (rows, 1)), np.full((rows, len(EVENTS)), -np.inf)
     own[drawn.exceptions[:2]] = drawn.exceptions[2]
-    whole[:, drawn.places] = own
+    whole[:, drawn.items] = own
     return whole
 
 
@@ -32,14 +32,20 @@ def offsets_of(drawn, rows):
     ],
 )
 def test_q_is_how_often_an_item_is_a_candidate(ways):
-    sampler, rng, nobody = Sampler(Negatives(**ways), EVENTS, CHOICES, None), np.random.default_rng(0), np.full(4, -1)
+    sampler, rng, nobody = (
+        NegativeSampler(Negatives(**ways), EVENTS, CHOICES, None),
+        np.random.default_rng(0),
+        np.full(4, -1),
+    )
     counts = np.zeros(6)
     for chosen in rng.choice(6, (1500, 4), p=CHOICES / CHOICES.sum()):
         drawn = sampler.draw(chosen, nobody, nobody, rng)
         shared = np.isfinite(drawn.offsets)
-        counts[drawn.places[shared]] += 1
-        np.testing.assert_allclose(np.exp(-drawn.offsets[shared]), sampler.chances(drawn.places[shared], 4), rtol=1e-5)
-    np.testing.assert_allclose(counts / 1500, sampler.chances(np.arange(6), 4), atol=0.04)
+        counts[drawn.items[shared]] += 1
+        np.testing.assert_allclose(
+            np.exp(-drawn.offsets[shared]), sampler.inclusion_probabilities(drawn.items[shared], 4), rtol=1e-5
+        )
+    np.testing.assert_allclose(counts / 1500, sampler.inclusion_probabilities(np.arange(6), 4), atol=0.04)
     if ways.get("popular") == 3:
         np.testing.assert_allclose(counts / 1500, 1 - (1 - EVENTS**0.75 / (EVENTS**0.75).sum()) ** 3, atol=0.04)
 
@@ -50,13 +56,13 @@ def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows,
     hard = {0: [1, 2], 2: [0, 3, 4]}
     table = SeenItems(np.array([0, 0, 2, 2, 2]), np.array([1, 2, 0, 3, 4]))
     spec = Negatives.parse({"uniform": 0, "log_q": False, "hard": {"path": "unread", "count": 3}})
-    drawn = Sampler(spec, EVENTS, CHOICES, table).draw(chosen, users, users, np.random.default_rng(seed))
-    assert len(set(drawn.places)) == len(drawn.places) > 0
+    drawn = NegativeSampler(spec, EVENTS, CHOICES, table).draw(chosen, users, users, np.random.default_rng(seed))
+    assert len(set(drawn.items)) == len(drawn.items) > 0
     for (item, user), target, offsets in zip(rows, drawn.targets, offsets_of(drawn, len(rows)), strict=True):
-        assert offsets[drawn.places[target]] == 0
+        assert offsets[drawn.items[target]] == 0
         if item >= 0:
             liked = {other for other, whose in rows if whose == user >= 0}
-            assert drawn.places[target] == item
+            assert drawn.items[target] == item
             assert set(np.flatnonzero(offsets == 0)) == {*chosen, *hard.get(user, ())} - liked - {-1} | {item}
 
 

@@ -5,7 +5,7 @@ import inspect
 import pytest
 from torch.overrides import TorchFunctionMode
 
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 SYNCING_CALLS = ("item", "tolist", "numpy", "cpu", "nonzero", "tensor", "__bool__", "__float__", "__int__", "__index__")
 

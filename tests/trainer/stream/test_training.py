@@ -25,7 +25,7 @@ from tests.support.project import DAY3, DAY4, hash_key
 from tests.support.servers import eventually
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.checkpoint.writer import CheckpointWriter
-from trainer.loop.train_step import TrainStep
+from trainer.step.train_step import TrainStep
 
 OFTEN = "stream.checkpoint.every_steps=5"
 SGD = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]

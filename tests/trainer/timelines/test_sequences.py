@@ -14,7 +14,7 @@ from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import ReadOrder, Segment
 from trainer.data.rows import StoredRows
-from trainer.retrieval.runs import RUN, Runs
+from trainer.retrieval.next_item_dataset import RUN_COLUMN, Runs
 from trainer.serving.weights.forward import run_forward
 
 
@@ -72,7 +72,7 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
-    rows, owners, reading = batch.packed.unpack(), batch.others[RUN].to_numpy(), model.module.reading
+    rows, owners, reading = batch.packed.unpack(), batch.others[RUN_COLUMN].to_numpy(), model.module.reading
     own = rows.timelines["seen"]
     starts = reading.group_rows(rows, {}, owners).spans["seen"].starts[owners]
     assert (own.stops - starts).max() == LENGTH and ((own.stops > starts) | (own.stops == own.starts)).all()

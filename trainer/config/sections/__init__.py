@@ -1,1 +1,1 @@
-"""The trainer's sections of the pipeline file, each checked on its own."""
+"""The trainer's sections of the pipeline file, each checked by itself. docs/ describes every key for users."""

@@ -1,4 +1,4 @@
-"""The `model:` section, but for each model's own options, which its class checks. This needs no torch."""
+"""The `model:` section, except for each model's own options, which its class checks."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,11 +8,12 @@ from features.operators.base import Feature
 from features.runtime.errors import did_you_mean
 from features.runtime.sections import Names, Section, TypedSection, fingerprint
 from trainer.config.sections.tasks import Loss, TaskSpecs
-from trainer.models import ALL_TYPES, NEXT_ITEM_TYPES, RETRIEVAL_TYPES
+from trainer.families.family import ModelFamily
+from trainer.families.registry import MODEL_CLASSES, family_of
 
 
 class Encoder(TypedSection):
-    """How a sequence's steps become one vector, or a few."""
+    """How a sequence's steps are turned into one vector, or a few."""
 
     type: str
     combiner: Literal["mean", "sum", "max"] = "mean"
@@ -34,11 +35,14 @@ class Encoder(TypedSection):
     }
 
     @property
-    def queried(self) -> bool:
+    def uses_query(self) -> bool:
+        """Whether it attends to the steps by comparing them with other features of the row."""
         return self.type in ("din", "multi_window_din", "dot")
 
 
 class SequenceSpec(Encoder):
+    """An entry of `model.sequences`: an encoder, the features that it reads, and its query."""
+
     features: Names | None = Field(None, min_length=1)
     query: Names | None = None
 
@@ -46,12 +50,14 @@ class SequenceSpec(Encoder):
 
     @model_validator(mode="after")
     def _query_applies(self) -> Self:
-        if self.query and not self.queried:
+        if self.query and not self.uses_query:
             raise ValueError(f"{self.type} takes no query.")
         return self
 
 
 class NumberEmbedding(TypedSection):
+    """How numeric features are turned into vectors, like ids. Without `features`, it takes all others."""
+
     type: str
     features: Names | None = Field(None, min_length=1)
     buckets: int = Field(16, ge=2)
@@ -64,25 +70,27 @@ class NumberEmbedding(TypedSection):
 
 
 class Selection(Section):
+    """`model.selection`: learns a gate for each feature, with this penalty for keeping one."""
+
     penalty: float = Field(0.01, gt=0)
 
 
-class Parts(Section):
-    """What any model may have in front of it."""
+class InputEncoderSpec(Section):
+    """The keys that any model takes, for the `InputEncoder` in front of it."""
 
     groups: dict[str, Annotated[Names, Field(min_length=1)]] = Field({})
     encoder: Encoder | None = None
     sequences: dict[str, SequenceSpec] = Field({})
     number_embeddings: Annotated[
-        list[NumberEmbedding], BeforeValidator(lambda given: given if isinstance(given, list) else [given])
+        list[NumberEmbedding], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
     ] = Field([])
     selection: Annotated[
-        Selection | None, BeforeValidator(lambda given: {} if given is True else None if given is False else given)
+        Selection | None, BeforeValidator(lambda value: {} if value is True else None if value is False else value)
     ] = None
 
 
-class ModelSpec(Parts):
-    """Keys that are not named here are the model's own options."""
+class ModelSpec(InputEncoderSpec):
+    """The `model:` section. Keys that are not named here are the model's own options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -96,54 +104,63 @@ class ModelSpec(Parts):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_file_read(cls, given: Any, info: ValidationInfo) -> Any:
-        if not isinstance(given, dict) or "code" in given or ".py:" not in str(given.get("type")).lower():
-            return given
-        return given | {"code": Feature.read_file("type", given["type"].rpartition(":")[0], info)}
+    def _read_user_code(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, dict) or "code" in value or ".py:" not in str(value.get("type")).lower():
+            return value
+        return value | {"code": Feature.read_file("type", value["type"].rpartition(":")[0], info)}
 
     @field_validator("type")
     @classmethod
-    def _known_type(cls, kind: str) -> str:
-        if kind.lower().endswith(".py"):
-            raise ValueError(f"name the class too, as in {kind}:MyModel.")
-        if kind not in ALL_TYPES and ".py:" not in kind.lower():
-            raise ValueError(f'unknown type "{kind}". {did_you_mean(kind, ALL_TYPES, "types")}')
-        return kind
+    def _known_type(cls, model_type: str) -> str:
+        if model_type.lower().endswith(".py"):
+            raise ValueError(f"name the class too, as in {model_type}:MyModel.")
+        if model_type not in MODEL_CLASSES and ".py:" not in model_type.lower():
+            raise ValueError(f'unknown type "{model_type}". {did_you_mean(model_type, MODEL_CLASSES, "types")}')
+        return model_type
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if self.label and self.tasks:
             raise ValueError("give either label or tasks, not both.")
-        if self.code and self.type in ALL_TYPES:
+        if self.code and self.type in MODEL_CLASSES:
             raise ValueError('unknown key "code". A class of your own is named in `type`, as file.py:Class.')
         return self
 
     @property
     def name(self) -> str:
-        """Its type, or the user's class, wherever that file lies."""
+        """Its type, or the name of the user's class without its file."""
         return self.type.rpartition(":")[2]
 
     @property
     def options(self) -> dict[str, Any]:
+        """The keys that are left for the model's class to check."""
         return self.model_extra or {}
 
     @property
     def default_encoder(self) -> Encoder | None:
-        usual = {"din": "din", "mind": "capsules", "tdm": "steps"}.get(self.type)
-        return self.encoder or (Encoder(type=usual) if usual else None)
+        """The encoder of the sequence features that `sequences` does not name. Without one, they are pooled as bags."""
+        encoder_type = self.family.default_encoders.get(self.type)
+        return self.encoder or (Encoder(type=encoder_type) if encoder_type else None)
 
     @property
-    def retrieves(self) -> bool:
-        return self.type in RETRIEVAL_TYPES or self.type in NEXT_ITEM_TYPES
+    def family(self) -> ModelFamily:
+        """The record that says how this model is trained, evaluated, exported and served."""
+        return family_of(self.type)
 
     def parts(self) -> dict[str, Any]:
-        """In full, so that an export stays the same if a default changes."""
-        return self.model_dump(mode="json", include={*Parts.model_fields, "code"})
+        """Returns what an export stores of the `InputEncoderSpec`: every key, in case a default changes."""
+        return self.model_dump(mode="json", include={*InputEncoderSpec.model_fields, "code"})
 
     def structure(self) -> dict[str, Any]:
-        """What a checkpoint's weights depend on, beside the model's own options and its tasks."""
-        given = self.model_dump(mode="json", include=set(Parts.model_fields), exclude_defaults=True)
-        given |= {"selection": True} if self.selection else {}
-        given |= {"groups": list(map(list, self.groups.items()))} if self.groups else {}  # their order counts
-        given |= {"sequences": list(map(list, given["sequences"].items()))} if self.sequences else {}
-        return {"type": self.name} | given | ({"code": fingerprint(self.code)} if self.code else {})
+        """Returns what a checkpoint's weights depend on, beside the model's own options and its tasks."""
+        structure: dict[str, Any] = {"type": self.name}
+        structure |= self.model_dump(mode="json", include=set(InputEncoderSpec.model_fields), exclude_defaults=True)
+        changes: dict[str, Any] = {}
+        if self.selection:  # its penalty may change between jobs
+            changes["selection"] = True
+        for key in ("groups", "sequences"):  # as lists of pairs, since their order matters
+            if entries := structure.get(key):
+                changes[key] = [list(entry) for entry in entries.items()]
+        if self.code:
+            changes["code"] = fingerprint(self.code)
+        return structure | changes

@@ -20,10 +20,20 @@ SPARSE_STATE = {
     "partial_rowwise_lamb": (BY_VALUE, BY_ROW),
     "lars_sgd": (BY_VALUE,),
 }
-"""What each of fbgemm's fused optimizers keeps."""
+"""The state tensors of each of fbgemm's fused optimizers: one number for each row, or one for each weight."""
+
+
+SCHEDULE_KEYS = {
+    "constant": (),
+    "step": ("steps", "floor", "factor"),
+    "exponential": ("steps", "floor", "factor"),
+    "cosine": ("steps", "floor", "restarts", "growth"),
+}
 
 
 class Schedule(Section):
+    """How a learning rate changes with the step: a linear warm-up, and then a decay with a period of `steps`."""
+
     type: Literal["constant", "step", "exponential", "cosine"] = "constant"
     warmup_steps: int = Field(0, ge=0)
     steps: int | None = Field(None, gt=0)
@@ -33,29 +43,29 @@ class Schedule(Section):
     growth: int = Field(1, ge=1)
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _keys_apply(self) -> Self:
         if self.type != "constant" and not self.steps:
             raise ValueError(f"a {self.type} schedule needs `steps`, its period.")
-        own = {"constant": set(), "cosine": {"steps", "floor", "restarts", "growth"}}.get(
-            self.type, {"steps", "floor", "factor"}
-        )
-        if unused := self.definition("type", "warmup_steps").keys() - own:
+        if unused := self.definition("type", "warmup_steps", *SCHEDULE_KEYS[self.type]):
             raise ValueError(f"{min(unused)} does not apply to a {self.type} schedule.")
         return self
 
     def at(self, step: int) -> float:
-        """The share of the full rate, after this many steps."""
+        """Returns the share of the full rate to use after this many steps."""
         if step < self.warmup_steps or not self.steps:
             return min(1, (step + 1) / (self.warmup_steps or 1))
         step, period = step - self.warmup_steps, self.steps
         if self.type != "cosine":
             return max(self.floor, self.factor ** (step // period if self.type == "step" else step / period))
         while self.restarts and step >= period:
-            step, period = step - period if self.growth > 1 else step % period, period * self.growth
+            step = step - period if self.growth > 1 else step % period
+            period *= self.growth
         return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * min(1, step / period))) / 2
 
 
 class SparseOptimizer(Section):
+    """`train.sparse_optimizer`: the optimizer that fbgemm fuses into the tables' backward pass."""
+
     type: Literal[
         "adagrad", "rowwise_adagrad", "sgd", "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"
     ] = "adagrad"
@@ -64,16 +74,17 @@ class SparseOptimizer(Section):
 
     @property
     def state(self) -> dict[str, str]:
+        """Its state tensors under fbgemm's names, each `BY_ROW` or `BY_VALUE`."""
         return {f"momentum{number}": kind for number, kind in enumerate(SPARSE_STATE[self.type], 1)}
 
     @property
     def stateless_when_idle(self) -> bool:
-        """Whether a row without a gradient stays as it is. These are also the ones that fbgemm has for a CPU."""
+        """Whether a row without a gradient stays as it is. Only these run on a CPU in fbgemm."""
         return self.type in ("sgd", "adagrad", "rowwise_adagrad")
 
 
 class ParameterGroup(Section):
-    """What it leaves out is as for the other parameters."""
+    """Settings for the dense parameters whose names match a pattern. Keys left out are the optimizer's."""
 
     match: str
     type: DenseType | None = None
@@ -84,6 +95,8 @@ class ParameterGroup(Section):
 
 
 class DenseOptimizer(Section):
+    """`train.dense_optimizer`: the optimizer of everything but the tables."""
+
     type: DenseType = "adam"
     lr: float = Field(1e-3, gt=0)
     weight_decay: float = Field(0, ge=0)
@@ -94,9 +107,12 @@ class DenseOptimizer(Section):
 
     @model_validator(mode="after")
     def _momentum_applies(self) -> Self:
-        for kind, momentum in [(self.type, self.momentum), *((g.type or self.type, g.momentum) for g in self.groups)]:
+        for kind, momentum in [
+            (self.type, self.momentum),
+            *((group.type or self.type, group.momentum) for group in self.groups),
+        ]:
             if momentum and kind not in ("sgd", "rmsprop"):
                 raise ValueError(f"momentum is for sgd and rmsprop, not {kind}.")
-        if "betas" in self.definition() and not {self.type, *(g.type for g in self.groups)} & {"adam", "adamw"}:
+        if "betas" in self.definition() and not {self.type, *(group.type for group in self.groups)} & {"adam", "adamw"}:
             raise ValueError("betas are for adam and adamw.")
         return self

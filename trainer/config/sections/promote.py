@@ -1,23 +1,24 @@
-"""The `promote:` section of the pipeline file."""
+"""The `promote:` section: what a new version must achieve to become the champion."""
 
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from features.runtime.sections import Section
-from trainer.config.sections.tasks import PAIRED, Monitored
+from trainer.config.sections.tasks import MetricName
+from trainer.metrics.names import inputs_needed
 
 
 class Rule(Section):
-    """Holds the challenger against the champion, on all rows or on each value of a slice."""
+    """A bound on the challenger's gain over the champion in one metric, on all rows or on each value of a slice."""
 
-    metric: Monitored = "auc"
+    metric: MetricName = "auc"
     min_gain: float | None = None
     max_loss: float | None = None
     slice: str | None = None
     value: str | None = None
     min_rows: int = Field(100, gt=0)
-    """A slice's value with fewer is not judged, unless it is the one named."""
+    """A slice's value with fewer rows is not judged, unless `value` names it."""
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -25,16 +26,19 @@ class Rule(Section):
             raise ValueError("give one of min_gain and max_loss.")
         if self.value is not None and not self.slice:
             raise ValueError("value needs the slice that it is of.")
-        if self.slice and self.metric.partition("/")[0] in PAIRED:
+        if self.slice and inputs_needed(self.metric):
             raise ValueError(f"{self.metric} is not computed by slice.")
         return self
 
     @property
     def least_gain(self) -> float:
+        """The smallest gain that passes. It is negative for `max_loss`."""
         return -(self.max_loss or 0) if self.min_gain is None else self.min_gain
 
 
 class PromoteSpec(Section):
+    """The gate's thresholds."""
+
     min_auc: float = Field(0.5, ge=0, le=1)
     max_auc_drop: float = Field(0.005, ge=-1, le=1)
     max_loss_rise: float = Field(0.01, ge=-1)
@@ -44,10 +48,12 @@ class PromoteSpec(Section):
     """For a retrieval model, as a share of the champion's."""
     min_rows: int = Field(100, ge=0)
     calibration: tuple[float, float] | None = None
+    """The lowest and highest mean prediction allowed, as multiples of the mean label."""
     chance_margin: float | None = Field(0.02, ge=0, le=0.5)
+    """An AUC within this of 0.5 counts as chance."""
     rules: list[Rule] = Field([])
     keep_champions: int = Field(3, ge=0)
-    """How many former champions stay fit to roll back to."""
+    """How many former champions are kept, so that they can be rolled back to."""
 
     @property
     def requires_skill(self) -> bool:

@@ -7,25 +7,31 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from features.io.file_layout import FileLayout
 from features.runtime.sections import Names, PathOrUri, Section, TypedSection
 
-MOST_FOR_FLAT, CANDIDATES = 50_000, 100
+MAX_FLAT_INDEX_ITEMS = 50_000
+CANDIDATES = 100
+"""How many retrieved items a ranker reorders, by default."""
 
 
 class HardNegatives(FileLayout):
+    """A user's table of hard negatives. Its path alone may stand for the whole section."""
+
     path: PathOrUri
     by: str | None = None
     """The feature whose ids the table is keyed by. By default `retrieval.user`."""
     column: str | None = None
-    """That of the negatives. By default the item's own, or `negative` in a table that is keyed by the item."""
+    """The column of the negatives. By default the item's, or `negative` in a table that is keyed by the item."""
     separator: str | None = Field(None, min_length=1)
     count: PositiveInt = 4
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_path(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str) else given
+    def _just_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class Negatives(Section):
+    """Where a batch's negatives come from. `popular` ones are drawn by their event counts to the `power`."""
+
     in_batch: bool = True
     uniform: int = Field(256, ge=0)
     popular: int = Field(0, ge=0)
@@ -34,13 +40,15 @@ class Negatives(Section):
     log_q: bool = True
 
     @model_validator(mode="after")
-    def _some(self) -> Self:
+    def _has_a_source(self) -> Self:
         if not (self.in_batch or self.uniform or self.popular):
             raise ValueError("without in_batch, give uniform or popular ones, or most items are never a negative.")
         return self
 
 
 class IndexSpec(TypedSection):
+    """The FAISS index that an export is searched by. `links` and `effort` are HNSW's M and ef."""
+
     type: str = "auto"
     links: int = Field(32, ge=4, le=512)
     effort: PositiveInt = 256
@@ -52,17 +60,20 @@ class IndexSpec(TypedSection):
     common_keys = ("min_recall",)
 
     def kind_for(self, items: int) -> Literal["flat", "hnsw", "ivf"]:
-        if self.type == "flat" or (self.type == "auto" and items <= MOST_FOR_FLAT):
+        """Returns the type of index for a catalogue of this size, which resolves `auto`."""
+        if self.type == "flat" or (self.type == "auto" and items <= MAX_FLAT_INDEX_ITEMS):
             return "flat"
         return "ivf" if self.type == "ivf" else "hnsw"
 
 
 class RetrievalSpec(Section):
+    """The `retrieval:` section."""
+
     user: str | None = None
     features: Names = Field([])
     """The user's other features."""
     negatives: Negatives = Negatives()
-    k: Annotated[list[PositiveInt], BeforeValidator(lambda given: given if isinstance(given, list) else [given])] = (
+    k: Annotated[list[PositiveInt], BeforeValidator(lambda value: value if isinstance(value, list) else [value])] = (
         Field([10], min_length=1)
     )
     exclude_seen: bool = False
@@ -73,6 +84,7 @@ class RetrievalSpec(Section):
 
     @property
     def hard_by(self) -> str | None:
+        """The feature that the table of hard negatives is keyed by, if there is such a table."""
         return (self.negatives.hard.by or self.user) if self.negatives.hard else None
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The `semantic_ids:` section. Checking it loads neither torch nor FAISS."""
+"""The `semantic_ids:` section: how item vectors are quantized into short tuples of codes."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -12,23 +12,25 @@ Width = Annotated[int, Field(gt=0)]
 
 
 class _File(FileLayout):
-    """The path alone may stand for the whole section."""
+    """A file's layout. Its path alone may stand for the whole section."""
 
     path: PathOrUri
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_path(cls, given: Any) -> Any:
-        return {"path": given} if isinstance(given, str) else given
+    def _just_a_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class VectorsFile(_File):
+    """A file of item vectors, to use in place of a model's."""
+
     id: str = "id"
     vector: str = "vector"
 
 
 class PairsFile(_File):
-    """Items that belong together, for the contrastive loss."""
+    """A file of pairs of items that belong together, for the contrastive loss."""
 
     left: str = "left"
     right: str = "right"
@@ -38,6 +40,8 @@ class PairsFile(_File):
 
 
 class VaeSpec(Section):
+    """The network and the training of `method: rq_vae`."""
+
     estimator: Literal["straight_through", "gumbel"] = "straight_through"
     hidden: list[Width] = Field([256, 128])
     latent_dim: Width = 32
@@ -59,6 +63,8 @@ class VaeSpec(Section):
 
 
 class SemanticIdsSpec(Section):
+    """The `semantic_ids:` section."""
+
     method: Literal["rq_kmeans", "rq_vae"] = "rq_kmeans"
     codebooks: list[Size] | None = Field(None, min_length=1, max_length=16)
     """How many codes each level has. By default three levels, sized for the catalogue."""
@@ -71,7 +77,7 @@ class SemanticIdsSpec(Section):
     vae: VaeSpec = VaeSpec()
     vectors: VectorsFile | None = None
     min_agreement: float = Field(0.9, ge=0, le=1)
-    """The share of the items that have codes whose vectors must still lead to their first code."""
+    """Of the items that have codes already, the share whose current vectors must still give the same first code."""
     column: str = Field("sid", pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
     output: PathOrUri | None = None
 
@@ -86,7 +92,7 @@ class SemanticIdsSpec(Section):
         return self
 
     def meaning(self) -> dict[str, Any]:
-        """What decides the codes, beside the codebooks' sizes. Places are left out, as files may move."""
+        """Returns the settings that decide the codes, beside the codebooks' sizes. Paths may change."""
         meaning = self.definition("codebooks", "vae", "vectors", "min_agreement", "column", "output")
         meaning |= {f"vae.{key}": value for key, value in self.vae.definition("pairs").items()}
         if pairs := self.vae.pairs:

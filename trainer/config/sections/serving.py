@@ -10,6 +10,8 @@ Precision = Literal["fp32", "fp16", "int8", "int4", "int2"]
 
 
 class ExportSpec(Section):
+    """How a checkpoint is turned into a model to serve, and how that is checked."""
+
     precision: Precision = "fp32"
     dense: Literal["module", "export", "aot"] = "module"
     check_rows: int = Field(100_000, gt=0)
@@ -17,6 +19,8 @@ class ExportSpec(Section):
 
 
 class ServeSpec(Section):
+    """The limits of the HTTP server, and how it follows new versions and deltas."""
+
     max_body: ByteSize = Field(ByteSize(4 * 2**20), gt=0)
     max_rows: int = Field(10_000, gt=0)
     max_values: int = Field(10_000_000, gt=0)

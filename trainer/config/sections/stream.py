@@ -1,4 +1,4 @@
-"""The `stream:` section of the pipeline file."""
+"""The `stream:` section: the Kafka topic to train from, and how often to save and publish."""
 
 import os
 import re
@@ -10,15 +10,15 @@ from pydantic import Field, SecretStr, field_validator
 from features.runtime.errors import RecmillError
 from features.runtime.sections import Names, PathOrUri, Section
 
-OWN_OPTIONS = {"enable.auto.commit": "false", "enable.partition.eof": "true", "auto.offset.reset": "error"}
-"""Of the client. Exactly-once rests on them."""
+RESERVED_OPTIONS = {"enable.auto.commit": "false", "enable.partition.eof": "true", "auto.offset.reset": "error"}
+"""Options of the Kafka client that recmill sets, because training on each event exactly once depends on them."""
 
 
-def _flat(options: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """--set nests a key that has dots."""
+def _flatten(options: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields dotted keys with text values. Kafka's keys have dots, which --set takes for nesting."""
     for key, value in options.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif isinstance(value, str | int):
             yield f"{prefix}{key}", str(value).lower() if isinstance(value, bool) else str(value)
         else:
@@ -26,11 +26,15 @@ def _flat(options: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]
 
 
 class StreamCheckpoints(Section):
+    """How often the stream saves, in steps or in minutes of event time."""
+
     every_steps: int | None = Field(None, gt=0)
     every_event_minutes: float | None = Field(10, gt=0)
 
 
 class StreamSpec(Section):
+    """The `stream:` section."""
+
     brokers: Names = Field(min_length=1)
     topic: str = Field(pattern=r"^[\w.-]+$")
     format: Literal["json", "arrow"] = "json"
@@ -50,21 +54,22 @@ class StreamSpec(Section):
 
     @field_validator("options", mode="before")
     @classmethod
-    def _plain_options(cls, given: Any) -> Any:
-        """pydantic's own complaints would quote the values."""
-        if not isinstance(given, dict):
+    def _plain_options(cls, value: Any) -> Any:
+        """Checks them by hand, since pydantic's messages would quote values that may be secrets."""
+        if not isinstance(value, dict):
             raise ValueError("expected keys and values, such as {security.protocol: SASL_SSL}.")
-        options = dict(_flat(given))
-        for key in options.keys() & {*OWN_OPTIONS, "bootstrap.servers", "metadata.broker.list"}:
-            raise ValueError(f"{key} is set by recmill. Leave it out.")
+        options = dict(_flatten(value))
+        if reserved := options.keys() & {*RESERVED_OPTIONS, "bootstrap.servers", "metadata.broker.list"}:
+            raise ValueError(f"{min(reserved)} is set by recmill. Leave it out.")
         return options
 
     def client_options(self) -> dict[str, str]:
-        """With each ${NAME} taken from the environment."""
+        """Returns the options for the Kafka client, with each ${NAME} taken from the environment."""
 
         def expanded(key: str, value: str) -> str:
-            for name in (name for name in re.findall(r"\$\{(\w+)\}", value) if name not in os.environ):
-                raise RecmillError(f"stream.options.{key} needs the environment variable {name}, which is not set.")
+            for name in re.findall(r"\$\{(\w+)\}", value):
+                if name not in os.environ:
+                    raise RecmillError(f"stream.options.{key} needs the environment variable {name}, which is not set.")
             return re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]], value)
 
         return {key: expanded(key, value.get_secret_value()) for key, value in self.options.items()}

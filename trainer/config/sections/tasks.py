@@ -1,60 +1,35 @@
 """What a model learns: its tasks and their losses, as the pipeline file gives them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from features.runtime.errors import did_you_mean
 from features.runtime.sections import Section, TypedSection
+from trainer.losses.registry import LossFunction, registered_losses
+from trainer.metrics.names import comparable_metrics, without_task
+from trainer.metrics.registry import TaskKind
+from trainer.metrics.top_k import TOP_K_METRICS, is_top_k
 
-HIGHER_IS_BETTER = ("auc", "pr_auc", "gauc", "xauc", "grouped_xauc", "accuracy")
-PAIRED = ("gauc", "xauc", "grouped_xauc")
-MONITORED = (*HIGHER_IS_BETTER, "logloss", "ne", "mae", "mse")
-METRICS = {
-    "binary": (
-        "auc",
-        "logloss",
-        "pr_auc",
-        "gauc",
-        "ne",
-        "calibration",
-        "xauc",
-        "grouped_xauc",
-        "mae",
-        "mse",
-        "accuracy",
-    ),
-    "classes": ("logloss", "accuracy"),
-    "number": ("mse", "mae", "xauc", "grouped_xauc"),
-}
-"""By kind of task. A task is judged by its first."""
+LossClass = type[LossFunction]
+_LOSSES = registered_losses()
 
 
-AT_K = ("recall", "hit_rate", "ndcg", "mrr", "coverage")
-"""A retrieval model's, as in `recall_at_10`."""
-
-
-def is_at_k(name: str) -> bool:
-    metric, _, k = name.partition("_at_")
-    return metric in AT_K and k.isdecimal()
-
-
-def _monitored(name: str) -> str:
-    if (metric := name.partition("/")[0]) not in MONITORED and not is_at_k(name):
-        known = [*MONITORED, *(f"{each}_at_10" for each in AT_K)]
+def _check_comparable(name: str) -> str:
+    metric = without_task(name)
+    if metric not in comparable_metrics() and not is_top_k(name):
+        known = [*comparable_metrics(), *(f"{top_k}_at_10" for top_k in TOP_K_METRICS)]
         raise ValueError(f'unknown metric "{metric}". {did_you_mean(metric, known, "metrics")}')
     return name
 
 
-Monitored = Annotated[str, AfterValidator(_monitored)]
-"""A metric of the first task, or `<metric>/<task>`."""
-
-
-def higher_is_better(metric: str) -> bool:
-    return metric.partition("/")[0] in HIGHER_IS_BETTER or is_at_k(metric)
+MetricName = Annotated[str, AfterValidator(_check_comparable)]
+"""A metric by which models are compared: one of the first task, or `<metric>/<task>`."""
 
 
 class Loss(TypedSection):
+    """A `loss:` section. It has the keys of all losses, and each loss in `trainer.losses` takes some of them."""
+
     type: str = "binary_cross_entropy"
     label_smoothing: float = Field(0, ge=0, lt=1)
     classes: int = Field(2, ge=2, le=10_000)
@@ -62,30 +37,40 @@ class Loss(TypedSection):
     alpha: float | None = Field(None, ge=0, le=1)
     session: str | None = None
 
-    keys_by_type = {  # noqa: RUF012
-        "binary_cross_entropy": ("label_smoothing",),
-        "softmax_cross_entropy": ("label_smoothing", "classes"),
-        "focal": ("gamma", "alpha"),
-        "l2": (),
-        "jrc": ("alpha", "session"),
-    }
+    keys_by_type = {name: loss.option_names() for name, loss in _LOSSES.items()}  # noqa: RUF012
 
     @property
-    def kind(self) -> Literal["binary", "classes", "number"]:
-        return "number" if self.type == "l2" else "classes" if self.classes > 2 else "binary"
+    def function_class(self) -> LossClass:
+        """The class that is registered for its type."""
+        return _LOSSES[self.type]
+
+    def function(self) -> LossFunction:
+        """Returns the callable that computes it."""
+        return self.function_class(**{key: getattr(self, key) for key in self.keys_by_type[self.type]})
+
+    @property
+    def kind(self) -> TaskKind:
+        """What kind of label it learns."""
+        if self.function_class.predicts_number:
+            return "number"
+        return "classes" if self.classes > 2 else "binary"
 
     @property
     def outputs(self) -> int:
         """How many numbers a model gives for it."""
-        return self.classes if self.type in ("softmax_cross_entropy", "jrc") else 1
+        return self.classes if self.function_class.output_per_class else 1
 
 
 class TaskSpec(Section):
+    """An entry of `model.tasks`. Its label is by default the one with the task's name."""
+
     label: str | None = None
     loss: Loss | None = None
     weight: float = Field(1, ge=0)
     min_weight: float | None = Field(None, ge=0)
+    """The floor of its Pareto weight."""
     space: str | None = None
+    """A label or column. Only the rows in which that is over 0 count for the task."""
     sample_weight: str | None = None
     metrics: list[str] | None = None
 
@@ -96,10 +81,13 @@ class TaskSpec(Section):
         return self
 
 
-def _by_name(given: Any) -> Any:
-    if isinstance(given, list) and all(isinstance(name, str) for name in given):
-        return {name: {} for name in given}
-    return {name: {} if own is None else own for name, own in given.items()} if isinstance(given, dict) else given
+def _as_mapping(tasks: Any) -> Any:
+    """Accepts a list of names, and names without settings."""
+    if isinstance(tasks, list) and all(isinstance(name, str) for name in tasks):
+        return {name: {} for name in tasks}
+    if isinstance(tasks, dict):
+        return {name: {} if spec is None else spec for name, spec in tasks.items()}
+    return tasks
 
 
-TaskSpecs = Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], TaskSpec], BeforeValidator(_by_name)]
+TaskSpecs = Annotated[dict[Annotated[str, Field(pattern=r"^\w+$")], TaskSpec], BeforeValidator(_as_mapping)]

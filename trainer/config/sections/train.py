@@ -7,12 +7,15 @@ from pydantic import ByteSize, Field, field_validator, model_validator
 
 from features.runtime.sections import Names, PathOrUri, Section
 from trainer.config.sections.optimizers import DenseOptimizer, Schedule, SparseOptimizer
-from trainer.config.sections.tasks import Monitored, higher_is_better
+from trainer.config.sections.tasks import MetricName
+from trainer.metrics.names import higher_is_better
 
 Sharding = Literal["auto", "table_wise", "row_wise", "column_wise", "replicated"]
 
 
 class SplitSpec(Section):
+    """`train.split`: holds out rows at random, or each key's last event, in place of the newest days."""
+
     type: Literal["random", "last_event"]
     test: float = Field(0.1, gt=0, lt=1)
     validation: float = Field(0, ge=0, le=1)
@@ -30,12 +33,16 @@ class SplitSpec(Section):
 
 
 class VectorFile(Section):
+    """A file of ids and their vectors, which a table starts from."""
+
     path: PathOrUri
     id: str = "id"
     vector: str = "vector"
 
 
 class TableSpec(Section):
+    """An entry of `train.tables`: where one table is kept, whether it learns, and what it starts from."""
+
     sharding: Sharding | None = None
     kernel: Literal["fused", "uvm_cached"] = "fused"
     cache_share: float = Field(0.2, gt=0, le=1)
@@ -44,11 +51,13 @@ class TableSpec(Section):
 
     @field_validator("load", mode="before")
     @classmethod
-    def _just_a_path(cls, given: object) -> object:
-        return {"path": given} if isinstance(given, str) else given
+    def _just_a_path(cls, value: object) -> object:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class CheckpointSpec(Section):
+    """`train.checkpoint`: how often a job saves, and which checkpoints are kept."""
+
     every_steps: int | None = Field(None, gt=0)
     every_minutes: float | None = Field(10, gt=0)
     keep_last: int | None = Field(None, gt=0)
@@ -56,6 +65,8 @@ class CheckpointSpec(Section):
 
 
 class MlperfSpec(Section):
+    """`train.mlperf`: the result log's folder and header, the target AUC, and the share between evaluations."""
+
     log: PathOrUri = Field("mlperf", validate_default=True)
     org: str = Field("unnamed", min_length=1)
     platform: str = Field("unnamed", min_length=1)
@@ -64,6 +75,8 @@ class MlperfSpec(Section):
 
 
 class HybridSpec(Section):
+    """`train.hybrid`: keeps the tables on parameter servers, whose rows may be `staleness` steps old."""
+
     servers: int = Field(1, gt=0)
     staleness: int = Field(8, gt=0)
     wire: Literal["fp32", "fp16"] = "fp32"
@@ -71,7 +84,7 @@ class HybridSpec(Section):
     cpus: int = Field(1, gt=0)
 
     @model_validator(mode="after")
-    def _one_each(self) -> Self:
+    def _memory_fits_servers(self) -> Self:
         if isinstance(self.memory, list) and len(self.memory) != self.servers:
             raise ValueError(f"memory has {len(self.memory)} sizes, and servers is {self.servers}. Give one for each.")
         if not all(self.memories or [1]):
@@ -80,12 +93,15 @@ class HybridSpec(Section):
 
     @property
     def memories(self) -> list[int] | None:
+        """Each server's memory in bytes, if it is given."""
         if self.memory is None:
             return None
         return list(self.memory) if isinstance(self.memory, list) else [self.memory] * self.servers
 
 
 class ReadersSpec(Section):
+    """`train.readers`: the bounds on the number of Ray actors that read batches."""
+
     least: int = Field(1, gt=0)
     most: int = Field(4, gt=0)
 
@@ -97,6 +113,8 @@ class ReadersSpec(Section):
 
 
 class RaySpec(Section):
+    """`train.ray`: the Ray cluster to train on, and how often a lost process is replaced."""
+
     address: str | None = Field(None, min_length=1)
     restarts: int = Field(3, ge=0)
     cpus: int | None = Field(None, gt=0)
@@ -104,10 +122,12 @@ class RaySpec(Section):
 
 
 class TrainSpec(Section):
+    """The `train:` section."""
+
     holdout: str = "1d"
     split: SplitSpec | None = None
     score_days: bool = True
-    monitor: Monitored = "auc"
+    monitor: MetricName = "auc"
     patience: int | None = Field(None, gt=0)
 
     batch_size: int = Field(256, gt=0)
@@ -120,7 +140,7 @@ class TrainSpec(Section):
     negative_rate: float = Field(1, gt=0, le=1)
 
     embedding_l2: float | None = Field(None, ge=0)
-    """For each event. Without it, a ranker takes the rule in trainer/embeddings/penalty.py."""
+    """The L2 penalty on an embedding, for each event. Without it, a ranker follows `default_l2`."""
     sparse_optimizer: SparseOptimizer = SparseOptimizer()
     dense_optimizer: DenseOptimizer = DenseOptimizer()
     schedule: Schedule = Schedule()
@@ -160,50 +180,57 @@ class TrainSpec(Section):
             raise ValueError("shuffle_days has no effect with `shuffle: false`.")
         if self.table_files and "://" in self.table_files:
             raise ValueError("table_files must be a folder on each machine's own disk, not a URI.")
-        placed = self.sharding != "auto" or any(t.sharding or t.kernel != "fused" for t in self.tables.values())
-        if self.held and placed:
+        places_a_table = any(table.sharding or table.kernel != "fused" for table in self.tables.values())
+        if self.has_external_tables and (self.sharding != "auto" or places_a_table):
             raise ValueError("with hybrid or table_files, tables are cut by buckets. Leave out sharding and kernel.")
         if self.hybrid and self.pipelined is not None:
             raise ValueError("with hybrid, staleness tells how far to look ahead. Leave out pipelined.")
         return self
 
     @property
-    def held(self) -> bool:
-        """Whether the tables are outside torchrec's sharding, on CPUs."""
+    def has_external_tables(self) -> bool:
+        """Whether the tables are on parameter servers or in files, and not sharded by torchrec."""
         return bool(self.hybrid or self.table_files)
 
     @property
     def ray_spec(self) -> RaySpec:
+        """`ray`, or its defaults."""
         return self.ray or RaySpec()
 
     @property
     def on_ray(self) -> bool:
+        """Whether the job needs a Ray cluster."""
         return bool(self.hybrid or self.readers or self.ray)
 
     @property
     def shuffled(self) -> bool:
+        """`shuffle`, which is on by default with several epochs, `shuffle_days` or a split."""
         return bool(self.epochs > 1 or self.shuffle_days or self.split) if self.shuffle is None else self.shuffle
 
     def batches_ahead(self, device: str) -> int:
-        """How many may be sent to the tables beyond the one that trains."""
+        """Returns how many batches may be sent to the tables beyond the one that is being trained on."""
         if self.hybrid:
             return self.hybrid.staleness - 1
         return int(device == "cuda" if self.pipelined is None else self.pipelined)
 
     def table(self, name: str) -> TableSpec:
+        """Returns a table's settings, or the defaults."""
         return self.tables.get(name) or TableSpec()
 
     def has_no_rate(self, step: int) -> bool:
-        schedules = (own.schedule or self.schedule for own in (self.sparse_optimizer, self.dense_optimizer))
+        """Whether the schedule has brought the sparse or the dense learning rate to 0 at this step."""
+        schedules = (optimizer.schedule or self.schedule for optimizer in (self.sparse_optimizer, self.dense_optimizer))
         return any(schedule.at(max(0, step)) == 0 for schedule in schedules)
 
     def merit(self, metrics: dict[str, float]) -> float | None:
-        """The monitored metric, signed so that more is better."""
+        """Returns the monitored metric, signed so that more is better, or None if it is missing."""
         value = metrics.get(self.monitor)
         return value if value is None or higher_is_better(self.monitor) else -value
 
 
 class MetricsSpec(Section):
+    """The `metrics:` section: the id that GAUC groups by, the number that xAUC ranks by, and the slices."""
+
     group_by: str | None = None
     target: str | None = None
     slices: Names = Field([])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from features.config.feature_set import FeatureSet
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.model import ModelSpec
-from trainer.config.sequences import Sequence, members, sequences_of
+from trainer.config.sequences import SequenceGroup, resolve_features, sequences_of
 from trainer.models.layers.feature_selection import FeatureGates
 from trainer.models.layers.number_embeddings import NUMBER_EMBEDDINGS
 from trainer.models.layers.sequence_encoders import ENCODERS
@@ -17,7 +17,7 @@ from trainer.models.layers.sequence_encoders import ENCODERS
 class SequenceFeatureEncoder(nn.Module):
     """Concatenates the features of one sequence step by step, encodes them, and splits the result by feature again."""
 
-    def __init__(self, sequence: Sequence, features: FeatureSet, dim: int) -> None:
+    def __init__(self, sequence: SequenceGroup, features: FeatureSet, dim: int) -> None:
         super().__init__()
         stored = features.stored
         self.length = stored[sequence.features[0]].step_count
@@ -25,7 +25,7 @@ class SequenceFeatureEncoder(nn.Module):
         step_width = sum(self.widths.values())
         self.encoder = ENCODERS[sequence.encoder.type](sequence.encoder, self.length, step_width)
 
-        query = sequence.query if sequence.encoder.queried else []
+        query = sequence.query if sequence.encoder.uses_query else []
         query_by_table = {features.table_of(name): name for name in reversed(query) if stored[name].table_rows}
         self.matching_query = {name: query_by_table.get(features.table_of(name)) for name in sequence.features}
         """For each feature of a step, the query's feature from the same table, if any. The two are compared as is."""
@@ -74,7 +74,7 @@ class InputEncoder(nn.Module):
         self.embeddings = nn.ModuleList()
         # An entry that names no features comes last, and takes all the numeric features that are left.
         for entry in sorted(spec.number_embeddings, key=lambda entry: not entry.features):
-            names = members(entry.features, spec, features) if entry.features else list(self.number_counts)
+            names = resolve_features(entry.features, spec, features) if entry.features else list(self.number_counts)
             for name in names:
                 layer = NUMBER_EMBEDDINGS[entry.type](entry, self.number_counts.pop(name), dim)
                 self.embeddings.append(layer)

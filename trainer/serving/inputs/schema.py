@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from features.columns.side_table import SideTable, required_input_columns
 from features.operators.base import FEATURE_PREFIX
-from trainer.config.sequences import members, sequences_of
+from trainer.config.sequences import resolve_features, sequences_of
 from trainer.serving.inputs.errors import MissingColumn
 from trainer.serving.stored.export import Export
 
@@ -55,7 +55,9 @@ class InputSchema:
         # In training too, a retrieval model's items have the state of the day before, so only its user tower counts.
         groups = export.model.groups
         upstream = features.with_dependencies(
-            members(groups["user"], export.model, features) if record.retrieval else features.model_features
+            resolve_features(groups["user"], export.model, features)
+            if export.model.family.has_towers
+            else features.model_features
         )
         self.event_refreshed = [
             name for name, feature in features.point_in_time.items() if feature.refresh == "event" and name in upstream

@@ -18,7 +18,7 @@ from trainer.batch.columns import FeatureColumns, KeyMaps, read_bags, read_numbe
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.config.sections.model import ModelSpec
-from trainer.config.sequences import members
+from trainer.config.sequences import resolve_features
 from trainer.config.towers import TOWERS
 from trainer.models.base import RankingModel
 from trainer.models.retrieval.base import RetrievalModel
@@ -32,7 +32,7 @@ class TowerInputs:
 
     def __init__(self, model: RetrievalModel, spec: ModelSpec, features: FeatureSet) -> None:
         self.model, self.features, self.layout = model, features, model.front.layout
-        self.names = {tower: members(spec.groups[tower], spec, features) for tower in TOWERS}
+        self.names = {tower: resolve_features(spec.groups[tower], spec, features) for tower in TOWERS}
         """The features of each tower."""
         self.fields = {
             tower: [name for name in self.layout.slot_counts if name in self.names[tower]] for tower in TOWERS

@@ -16,12 +16,13 @@ from matplotlib.figure import Figure
 
 from features.runtime.console import plural
 from features.runtime.sizes import size_text
-from trainer.config.sections.tasks import AT_K, METRICS
 from trainer.config.tasks import Tasks
+from trainer.metrics.registry import STANDARD_METRICS
+from trainer.metrics.top_k import TOP_K_METRICS
 from trainer.tracking.report import plots
 
 MAX_PLOTTED_ROWS = 1_000_000
-SHOWN_METRICS = METRICS | {"binary": ("auc", "gauc", "pr_auc", "logloss", "ne", "calibration")}
+SHOWN_METRICS = STANDARD_METRICS | {"binary": ("auc", "gauc", "pr_auc", "logloss", "ne", "calibration")}
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; max-width: 1180px; margin: 24px auto; padding: 0 16px }
 h1 { font-size: 22px; margin-bottom: 0 } h2 { font-size: 15px; margin: 22px 0 6px } p { color: #555; margin: 4px 0 }
@@ -77,7 +78,7 @@ def _figures(content: ReportContent) -> dict[str, Figure]:
             figures["roc_and_pr"] = plots.roc_and_pr(labels, scores)
             figures["calibration"] = plots.calibration(labels, scores)
     if content.losses:
-        metric = main_task.lead if main_task.k else "auc"
+        metric = main_task.main_metric if main_task.k else "auc"
         figures["learning"] = plots.learning_curves(content.losses, content.result["days"], metric)
     if importance := content.importance:
         figures["importance"] = plots.feature_bars(importance, "Permutation importance", "AUC lost when it is shuffled")
@@ -95,7 +96,7 @@ def _sample_scores(path: Path, tasks: Tasks) -> tuple[np.ndarray, np.ndarray]:
     stored_names = {
         name: f"input_{name}" if name.startswith("score") and f"input_{name}" in file.schema.names else name
         for name in tasks.main.columns
-        if name not in tasks.dues
+        if name not in tasks.due_columns
     }
     stride = math.ceil(file.metadata.num_rows / MAX_PLOTTED_ROWS)
     parts = []
@@ -123,7 +124,7 @@ def _page(content: ReportContent, images: Mapping[str, str]) -> str:
 
 def _slice_tables(content: ReportContent) -> list[str]:
     task = content.tasks.main
-    names = ["rows", *(["auc", "logloss", "calibration"] if task.loss.kind == "binary" else task.reported[:2])]
+    names = ["rows", *(["auc", "logloss", "calibration"] if task.loss.kind == "binary" else task.reported_metrics[:2])]
     return [
         _html_table([column, *names], ([value, *map(metrics.get, names)] for value, metrics in slices.items()))
         for column, slices in content.result["slices"].items()
@@ -141,7 +142,7 @@ def _embedding_table(content: ReportContent) -> str:
 def _task_table(content: ReportContent) -> str:
     tasks, metrics = content.tasks, content.result["metrics"]
     by_task = {
-        task.name: {name: metrics.get(tasks.named(name, task)) for name in SHOWN_METRICS[task.loss.kind]}
+        task.name: {name: metrics.get(tasks.metric_key(name, task)) for name in SHOWN_METRICS[task.loss.kind]}
         for task in tasks
     }
     names = dict.fromkeys(name for values in by_task.values() for name in values if values[name] is not None)
@@ -150,7 +151,7 @@ def _task_table(content: ReportContent) -> str:
 
 
 def _retrieval_table(result: Mapping[str, Any]) -> str:
-    metrics, export, names = result["metrics"], result["export"], [*AT_K, "popular_recall", "popular_ndcg"]
+    metrics, export, names = result["metrics"], result["export"], [*TOP_K_METRICS, "popular_recall", "popular_ndcg"]
     cutoffs = [name.removeprefix("recall_at_") for name in metrics if name.startswith("recall_at_")]
     table = _html_table(["k", *names], ([k, *(metrics[f"{name}_at_{k}"] for name in names)] for k in cutoffs))
     index = f"The index has {plural(int(export['items']), 'item')}, and a recall of {export['index_recall']:.3f}."

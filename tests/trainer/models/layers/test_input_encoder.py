@@ -13,7 +13,7 @@ from tests.support.simulated.tasks import holdout_rows
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.model import ModelSpec
-from trainer.config.sequences import sequences_of, with_steps
+from trainer.config.sequences import features_for_model, sequences_of
 from trainer.config.tasks import Tasks
 from trainer.models.building import build_model
 
@@ -32,7 +32,7 @@ def test_each_step_gets_a_slot_with_the_newest_first():
     stored = recmill.transform({name: feature for name, feature in FEATURES.items() if name != "seen"}, raw)
     stored = stored.append_column("seen_item", [[[5, 6], [4]]])
     stored = stored.append_column("seen_price", pa.array([[1, 2], [3]], pa.list_(pa.float32())))
-    features = with_steps(FeatureSet.parse({"features": FEATURES}), ModelSpec(type="din"))
+    features = features_for_model(FeatureSet.parse({"features": FEATURES}), ModelSpec(type="din"))
     layout = InputLayout(features)
     batch = layout.expand_steps(FeatureBatch.from_columns(stored, features, {}))
 

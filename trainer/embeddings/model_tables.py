@@ -1,0 +1,111 @@
+"""All embedding tables of a model in training, as one rank sees them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainer.batch.bags import Bags
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import to_keyed_jagged
+from trainer.config.pipeline import Pipeline
+from trainer.distributed.ranks import Ranks
+from trainer.distributed.transfers import Transfers
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.oov_training import as_known, taught
+from trainer.embeddings.parameter_server import Holders, ParameterServerTables
+from trainer.embeddings.planning import TablePlan
+from trainer.embeddings.preloaded import Preloaded
+from trainer.embeddings.sharded import ShardedTables
+from trainer.embeddings.table import RowMap, Table
+from trainer.models.base import RankingModel
+
+
+class ModelTables(Mapping[str, Table]):
+    """Each `Table` by its name, and lookups through all of them. Every rank makes the same calls.
+
+    With `holders`, the rows are on servers or in files. Otherwise torchrec shards them as `plan` says.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, holders: Holders | None
+    ) -> None:
+        self.features = pipeline.data
+        self.layout = model.front.layout
+        self.ranks = ranks
+        self.transfers = Transfers(ranks.device)
+        self.steps = 0
+        """How many training steps the model has taken, over all jobs."""
+        self.sharded = (
+            ParameterServerTables(self.features, plan, holders, ranks)
+            if holders
+            else ShardedTables(self.features, model.table_dim, pipeline.train, plan, ranks.device)
+        )
+        with self.sharded.opened():
+            self._tables = {name: self._new_table(name, pipeline, model, plan) for name in self.features.tables}
+        self._of_feature = {name: self[table] for table, names in self.features.tables.items() for name in names}
+
+    def _new_table(self, name: str, pipeline: Pipeline, model: RankingModel, plan: TablePlan) -> Table:
+        feature, file = self.features.features[self.features.tables[name][0]], pipeline.train.table(name).load
+        is_split_by_rows = plan.tables[name].sharding in ("row_wise", "by_bucket")
+        return Table(
+            name,
+            Block(0, feature.table_rows or 0, 0, model.table_dim),
+            self.sharded.shards[name],
+            pipeline.train.seed,
+            feature.zch.layout if feature.zch else None,
+            self.ranks.gather if is_split_by_rows else None,
+            Preloaded.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load") if file else None,
+        )
+
+    def __getitem__(self, name: str) -> Table:
+        return self._tables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def of_feature(self, name: str) -> Table:
+        """Returns the table that an id feature is looked up in."""
+        return self._of_feature[name]
+
+    @property
+    def maps(self) -> dict[str, RowMap]:
+        """The current map of each ZCH table."""
+        return {name: table.map for name, table in self._tables.items() if table.map}
+
+    @property
+    def owners(self) -> dict[str, np.ndarray]:
+        """The key that owns each row of each ZCH table."""
+        return {name: row_map.owners for name, row_map in self.maps.items()}
+
+    def scoring_maps(self) -> dict[str, np.ndarray]:
+        """Returns `owners` without the keys that have not been trained on, as an export would have them."""
+        return {name: self[name].scoring_map() for name in self.maps}
+
+    def move_to(self, maps: Mapping[str, RowMap]) -> None:
+        """Puts these ZCH maps into use, in place of the tables' current ones."""
+        with self.sharded.opened():
+            for name, row_map in maps.items():
+                self[name].move_to(row_map)
+
+    def with_oov_training(self, batch: PackedBatch, features: Iterable[str]) -> PackedBatch:
+        """Marks the batch's ids as trained on, and adds the out-of-vocabulary row beside each that is new."""
+        return taught(batch, [self._of_feature[name] for name in features])
+
+    def with_untrained_as_oov(self, bags: Mapping[str, Bags]) -> dict[str, Bags]:
+        """Returns the bags with the out-of-vocabulary row in place of each id that has not been trained on."""
+        return {name: as_known(feature_bags, self._of_feature[name]) for name, feature_bags in bags.items()}
+
+    def send(self, batch: PackedBatch) -> tuple[Any, ...]:
+        """Starts the all-to-all of this rank's ids. `sharded.pooled` takes the result, and gives their embeddings."""
+        return self.sharded.send(to_keyed_jagged(batch, self.transfers.upload))
+
+    def pooled_for_scoring(self, sent_ids: tuple[Any, ...]) -> Tensor:
+        """Returns the embeddings [rows, slots, dim] for a forward pass that no backward pass will follow."""
+        pooled = self.sharded.pooled(sent_ids)
+        self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
+        return pooled

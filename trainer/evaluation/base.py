@@ -1,0 +1,146 @@
+"""The three arguments of `evaluate`, and the interface through which a model family evaluates its models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from features.config.feature_set import FeatureSet
+from features.store.manifest import Manifest
+from trainer.batch.columns import KeyMaps
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.config.pipeline import MetricColumns, Pipeline
+from trainer.config.sections.model import ModelSpec
+from trainer.config.segments import Segment
+from trainer.config.tasks import Task, Tasks
+from trainer.data.dataset import Dataset, dataset_class
+from trainer.data.rows import StoredRows
+from trainer.evaluation.result import EvalResult
+from trainer.models.base import RankingModel
+from trainer.serving.retrieval.towers import TowerInputs, TowerName
+from trainer.serving.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class EvalModel:
+    """A model with its tables: an export (see `of`), or one in training (see `TrainStep.evaluation_mode`)."""
+
+    spec: ModelSpec
+    module: RankingModel
+    features: FeatureSet
+    tasks: Tasks
+    maps: KeyMaps
+    """The model's own ZCH maps, through which stored keys are looked up."""
+    outputs: Callable[[PackedBatch], np.ndarray]
+    """A ranker's outputs for a batch: [rows, the outputs of all tasks]."""
+    tower_vectors: Callable[[TowerName, FeatureBatch], Tensor]
+    """A retrieval model's vectors for a batch of users [rows, vectors, dim], or of items [rows, dim]."""
+
+    @classmethod
+    def of(cls, scorer: Scorer) -> "EvalModel":
+        """Wraps an export."""
+
+        def outputs(batch: PackedBatch) -> np.ndarray:
+            return scorer.outputs(batch.unpack())
+
+        def tower_vectors(tower: TowerName, inputs: FeatureBatch) -> Tensor:
+            return TowerInputs.of_export(scorer.module, scorer.export).exported_vectors(
+                scorer.run_forward, tower, inputs
+            )
+
+        return cls(
+            scorer.export.model, scorer.module, scorer.features, scorer.tasks, scorer.maps, outputs, tower_vectors
+        )
+
+    def scored_batches(
+        self, rows: StoredRows, segments: Sequence[Segment], columns: Sequence[str]
+    ) -> Iterator[tuple[pa.Table, np.ndarray]]:
+        """Yields, a batch at a time, these columns of the segments' rows, and a ranker's outputs for them."""
+        for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
+            yield batch.others, self.outputs(batch.packed)
+
+
+@dataclass(frozen=True)
+class EvalData:
+    """Some rows of a pipeline's store."""
+
+    pipeline: Pipeline
+    manifests: Mapping[date, Manifest]
+    segments: Sequence[Segment]
+    dataset: Dataset | None = None
+    """The model's dataset if it is open already, as in training, so that what it has read is not read again."""
+
+    def open(self, model: EvalModel) -> Dataset:
+        """Returns the store as this model reads it."""
+        if self.dataset:
+            return self.dataset
+        return dataset_class(model.spec.family)(self.pipeline, self.manifests, model.features, model.tasks.main.label)
+
+
+class ScoreFile:
+    """A parquet file that takes each row's scores, or each query's items. It is created with the first batch."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer: pq.ParquetWriter | None = None
+
+    def add(self, rows: pa.Table) -> None:
+        """Appends a batch."""
+        self._writer = self._writer or pq.ParquetWriter(self.path, rows.schema)
+        self._writer.write_table(rows)
+
+    def close(self) -> None:
+        """Completes the file, if there is one."""
+        if self._writer:
+            self._writer.close()
+
+
+@dataclass(frozen=True)
+class MetricRequest:
+    """What to measure beside the metrics that need only labels and scores. A family ignores what it has no use for."""
+
+    columns: MetricColumns = field(default_factory=MetricColumns)
+    """The groups, target and slices of a ranker's metrics."""
+    by_day: bool = False
+    """Whether to also compute a ranker's AUC on each day."""
+    by_query: bool = False
+    """Whether to keep a retrieval model's metrics for each query."""
+    baseline: bool = False
+    """Whether to measure the model against a constant, or against popularity."""
+    score_file: ScoreFile | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `recmill compare` asks for."""
+
+    first: EvalModel
+    second: EvalModel
+    task_pairs: list[tuple[Task, Task]]
+    """The tasks of the first and of the second model that predict the same thing."""
+    slices: Sequence[str]
+    group: str | None
+    """The name of the id whose rows are not independent of each other, if not that of `metrics.group_by`."""
+
+
+class Evaluator(ABC):
+    """How the models of a family are evaluated."""
+
+    purpose: ClassVar[str]
+    """What its models do, as a verb. Only models with the same purpose have metrics in common."""
+
+    @abstractmethod
+    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
+        """See `trainer.evaluation.evaluate.evaluate`."""
+
+    @abstractmethod
+    def compare(self, comparison: Comparison, data: EvalData) -> dict[str, Any]:
+        """Returns `rows`, `unit`, `metrics` and `slices` of `recmill compare`'s JSON. `metrics` may be empty."""

@@ -1,0 +1,188 @@
+"""Evaluates a retrieval model: each held-out user is a query, answered from the whole catalogue."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from features.columns.arrays import fast_isin
+from features.columns.hashing import hash_ids
+from features.columns.ragged import Ragged, as_array
+from features.runtime.errors import RecmillError
+from features.store.manifest import ROW_ID
+from features.zch.counts import find_in_sorted
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.config.segments import Segment
+from trainer.evaluation.base import Comparison, EvalData, EvalModel, Evaluator, MetricRequest
+from trainer.evaluation.baselines import PopularityBaseline
+from trainer.evaluation.paired_difference import difference, mean_measure
+from trainer.evaluation.result import EvalResult
+from trainer.metrics.top_k import QUERY_METRICS, TopKMetrics
+from trainer.models.retrieval.base import RetrievalModel
+from trainer.models.retrieval.tdm import TDM
+from trainer.retrieval.catalogue import Catalogue
+from trainer.retrieval.dataset import RetrievalDataset
+from trainer.retrieval.interactions import Queries, segments_before
+from trainer.serving.retrieval.search import BeamSearch, TopKSearcher
+from trainer.serving.retrieval.towers import TowerInputs
+
+RECENT_DAYS = 7
+"""One of the two popularity baselines counts only this many days."""
+COMPARED_METRICS = ("recall", "ndcg")
+"""Those that are also reported for popularity, and that `recmill compare` shows."""
+
+
+class RetrievalEvaluator(Evaluator):
+    """Scores every item for every query, so the metrics do not depend on an index."""
+
+    purpose = "retrieves"
+
+    def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
+        dataset, segments = data.open(model), data.segments
+        assert isinstance(dataset, RetrievalDataset)
+        queries = dataset.interactions.queries(segments, dataset.spec.max_queries)
+        result = EvalResult({}, 0)
+        if queries.row_count:
+            result = self._answer(queries, model, dataset, segments, request)
+        task = data.pipeline.possible_tasks.main
+        return replace(result, main_metrics={task.name: (task.main_metric, result.metrics.get(task.main_metric))})
+
+    def compare(self, comparison: Comparison, data: EvalData) -> dict[str, Any]:
+        if comparison.slices:
+            raise RecmillError("--slice does not apply to models that retrieve.")
+        request = MetricRequest(by_query=True)
+        by_model = [self.evaluate(model, data, request).queries for model in (comparison.first, comparison.second)]
+        row_ids = sorted(by_model[0].keys() & by_model[1].keys())
+        if not row_ids:
+            return {"metrics": {}}
+        first, second = (np.stack([by_query[row_id] for row_id in row_ids]) for by_query in by_model)
+        clusters, metrics = hash_ids(pa.array(row_ids).cast(pa.string())), {}
+        for name in COMPARED_METRICS:
+            column = QUERY_METRICS.index(name)
+            metrics[f"{name}_at_{data.pipeline.tasks.main.k}"] = difference(
+                mean_measure(first[:, column]), mean_measure(second[:, column]), clusters
+            )
+        return {"rows": len(row_ids), "unit": "user", "metrics": metrics, "slices": {}}
+
+    def _searcher(self, module: RetrievalModel, catalogue: Catalogue, vectors: Tensor) -> TopKSearcher:
+        return TopKSearcher(module, vectors)
+
+    def _answer(
+        self,
+        queries: Queries,
+        model: EvalModel,
+        dataset: RetrievalDataset,
+        segments: Sequence[Segment],
+        request: MetricRequest | None,
+    ) -> EvalResult:
+        spec, catalogues, towers = dataset.spec, dataset.catalogues, _towers(model)
+        catalogue = catalogues.build(catalogues.dates_for_evaluation(segments), model.features, towers.names["item"])
+        items = item_vectors(model, catalogue)
+        user_batches = _user_batches(queries, model, dataset, segments)
+        if request is None:
+            for _, users in user_batches:
+                model.tower_vectors("user", users)
+            return EvalResult({}, 0)
+
+        searcher, max_k = self._searcher(towers.model, catalogue, items), max(spec.k)
+        history = segments_before(segments, catalogues.window(segments[0].day - timedelta(1)))
+        seen = dataset.interactions.seen(history if spec.exclude_seen else [], catalogue, queries.users)
+        seen_by_query = seen.of_users(queries.users)
+        metrics, by_query = TopKMetrics(spec.k, len(catalogue)), {}
+        rankings = _popularity_rankings(dataset, segments, catalogue)
+        baselines = [TopKMetrics(spec.k, len(catalogue)) for _ in rankings]
+        for numbers, users in user_batches:
+            excluded = [seen_by_query[number] for number in numbers]
+            answers = [indices for indices, _ in searcher.top_k(model.tower_vectors("user", users), max_k, excluded)]
+            for number, retrieved, seen_items in zip(numbers, answers, excluded, strict=True):
+                relevant = catalogue.indices_of(queries.relevant_items[number])
+                relevant = relevant[~fast_isin(relevant, seen_items)]
+                values = metrics.add(retrieved, relevant)
+                if request.by_query and values is not None:
+                    by_query[int(queries.row_ids[number])] = values
+                for ranking, baseline in zip(rankings, baselines, strict=True):
+                    popular = ranking[: max_k + len(seen_items)]
+                    baseline.add(popular[~fast_isin(popular, seen_items)][:max_k], relevant)
+            if request.score_file:
+                request.score_file.add(_answer_table(queries.row_ids[numbers], answers, catalogue))
+
+        popularity = None
+        if request.baseline and metrics.recalls:
+            best_recalls = max((baseline.recalls for baseline in baselines), key=sum)
+            popularity = PopularityBaseline.of(*np.array(list(zip(metrics.recalls, best_recalls, strict=True))).T)
+        return EvalResult(_with_popular(metrics, baselines), queries.row_count, popularity=popularity, queries=by_query)
+
+
+class TreeEvaluator(RetrievalEvaluator):
+    """Searches by a beam down the model's tree, as serving does."""
+
+    def _searcher(self, module: RetrievalModel, catalogue: Catalogue, vectors: Tensor) -> TopKSearcher:
+        assert isinstance(module, TDM)
+        beam = BeamSearch(module, vectors, item_leaves(module, catalogue, vectors), module.config.beam)
+        return TopKSearcher(module, vectors, beam)
+
+
+def item_vectors(model: EvalModel, catalogue: Catalogue) -> Tensor:
+    """Returns the vectors of the catalogue's items: [items, dim]."""
+    return model.tower_vectors("item", _towers(model).read_side("item", catalogue.stored, model.maps, len(catalogue)))
+
+
+def item_leaves(module: TDM, catalogue: Catalogue, vectors: Tensor) -> np.ndarray:
+    """Returns the leaf of the tree that each of the catalogue's items is in: [items]."""
+    return module.tree.leaves_of(torch.from_numpy(catalogue.keys), vectors.cpu()).numpy()
+
+
+def _towers(model: EvalModel) -> TowerInputs:
+    assert isinstance(model.module, RetrievalModel)
+    return TowerInputs(model.module, model.spec, model.features)
+
+
+def _user_batches(
+    queries: Queries, model: EvalModel, dataset: RetrievalDataset, segments: Sequence[Segment]
+) -> Iterator[tuple[np.ndarray, FeatureBatch]]:
+    """Yields the numbers of some queries, and their users' features. Few rows are queries, so batches are merged."""
+    towers = _towers(model)
+    size = towers.layout.scoring_batch_size
+    numbers: list[np.ndarray] = []
+    pending: list[PackedBatch] = []
+    for batch in dataset.rows.batches(segments, [ROW_ID], model.maps, size):
+        query_of_row, packed = find_in_sorted(np.array(batch.others[ROW_ID]), queries.row_ids), batch.packed
+        query_rows = np.flatnonzero(query_of_row >= 0)
+        users = towers.side_of("user", packed.unpack()).take(query_rows)
+        numbers.append(query_of_row[query_rows])
+        pending.append(PackedBatch.pack(users, packed.weights is not None, packed.steps is not None))
+        if sum(map(len, numbers)) >= size // 2:
+            yield np.concatenate(numbers), PackedBatch.concat(pending).unpack()
+            numbers, pending = [], []
+    if sum(map(len, numbers)):
+        yield np.concatenate(numbers), PackedBatch.concat(pending).unpack()
+
+
+def _popularity_rankings(
+    dataset: RetrievalDataset, segments: Sequence[Segment], catalogue: Catalogue
+) -> list[np.ndarray]:
+    """Returns the catalogue's indices, the most chosen first: recently, and ever. No held-out row counts."""
+    first, interactions = segments[0], dataset.interactions
+    days = dataset.catalogues.window(first.day - timedelta(1), (first.day - min(dataset.rows.manifests)).days + 1)
+    history = segments_before(segments, [day for day in days if interactions.can_read(day)])
+    recent_start = (segments[-1] if first.split else first).day - timedelta(RECENT_DAYS)
+    recent = [segment for segment in history if segment.day >= recent_start]
+    return [np.argsort(-interactions.item_counts(period, catalogue), kind="stable") for period in (recent, history)]
+
+
+def _with_popular(metrics: TopKMetrics, baselines: list[TopKMetrics]) -> dict[str, float]:
+    """Returns the model's metrics, and as `popular_<name>` what the better baseline achieves in each."""
+    values, popular = metrics.result(), [baseline.result() for baseline in baselines]
+    compared = [name for name in values if name.startswith(COMPARED_METRICS)]
+    return values | {f"popular_{name}": max(result[name] for result in popular) for name in compared}
+
+
+def _answer_table(row_ids: np.ndarray, answers: list[np.ndarray], catalogue: Catalogue) -> pa.Table:
+    ids = as_array(catalogue.raw.column(0)).take(np.concatenate(answers))
+    return pa.table({ROW_ID: row_ids, "items": Ragged(ids, np.array(list(map(len, answers))), True).to_arrow()})

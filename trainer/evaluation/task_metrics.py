@@ -1,0 +1,130 @@
+"""Accumulates the registered metrics of each of a ranker's tasks, over all rows and for each value of each slice."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.arrays import split_by_group
+from features.columns.column import Column
+from trainer.config.pipeline import MetricColumns
+from trainer.config.stored_columns import group_keys, numbers
+from trainer.config.tasks import Task, Tasks
+from trainer.evaluation.result import EvalResult
+from trainer.metrics.registry import Metric, ScoredRows, registered_metrics
+
+MAX_SLICE_VALUES = 100
+MISSING, OTHERS = "(missing)", "(others)"
+"""The values of a slice for rows that have none, and for those beyond `MAX_SLICE_VALUES`."""
+
+
+def split_by_slice(rows: pa.Table, column: str, words: Mapping[str, str]) -> list[tuple[str, np.ndarray]]:
+    """Returns each value of a slice's column, as its word if it has one, with the indices of its rows."""
+    values = Column.of(rows, column).id().fill_null(MISSING).dictionary_encode()
+    texts = values.dictionary.to_pylist()
+    groups = split_by_group(np.arange(len(rows)), values.indices.to_numpy())
+    return [(words.get(texts[code], texts[code]), indices) for code, indices in groups]
+
+
+@dataclass
+class _SliceValue:
+    metrics_by_task: dict[str, list[Metric]]
+    rows: int = 0
+
+
+class TaskMetrics:
+    """Takes scored rows a batch at a time. The stream, whose rows are scored as they arrive, feeds it directly."""
+
+    def __init__(self, tasks: Tasks, wanted: MetricColumns) -> None:
+        self.tasks = tasks
+        self.wanted = wanted
+        self.rows = 0
+        self._classes = {task.name: _metric_classes(task, wanted) for task in tasks}
+        self._overall = {name: [metric() for metric in classes] for name, classes in self._classes.items()}
+        self._slices: dict[str, dict[str, _SliceValue]] = {column: {} for column in wanted.slices}
+        self._session_columns = {
+            task.name: task.loss.session or wanted.group
+            for task in tasks
+            if any("sessions" in metric.needs for metric in self._classes[task.name])
+        }
+
+    @property
+    def columns(self) -> list[str]:
+        """The stored columns that `add` reads."""
+        optional = (self.wanted.group, self.wanted.target, *self._session_columns.values())
+        return [*self.tasks.columns, *filter(None, optional), *self._slices]
+
+    def add(self, rows: pa.Table, logits: Mapping[str, np.ndarray]) -> None:
+        """Takes in a batch, with each task's logits for all of its rows."""
+        self.rows += len(rows)
+        groups = group_keys(rows, self.wanted.group) if self.wanted.group else None
+        targets = numbers(rows, self.wanted.target) if self.wanted.target else None
+        slice_values = [value for column in self._slices for value in self._count_slice_values(rows, column)]
+        for task in self.tasks:
+            labels, task_logits = task.labels(rows), logits[task.name]
+            counted = ~np.isnan(labels)
+            session_column = self._session_columns.get(task.name)
+            task_targets = labels if task.loss.kind == "number" else targets
+            scored = ScoredRows(
+                labels[counted],
+                task_logits[counted],
+                groups=None if groups is None else groups[counted],
+                targets=None if task_targets is None else task_targets[counted],
+                sessions=group_keys(rows, session_column)[counted] if session_column else None,
+            )
+            for metric in self._overall[task.name]:
+                metric.add(scored)
+            for slice_value, indices in slice_values:
+                counted_indices = indices[counted[indices]]
+                for metric in slice_value.metrics_by_task[task.name]:
+                    metric.add(ScoredRows(labels[counted_indices], task_logits[counted_indices]))
+
+    def result(self) -> EvalResult:
+        """Returns the metrics of all rows so far. It can be called only once."""
+        metrics = self._by_reported_name(self._overall)
+        slices = {
+            column: {
+                value: {"rows": entry.rows} | self._by_reported_name(entry.metrics_by_task)
+                for value, entry in sorted(values.items())
+            }
+            for column, values in self._slices.items()
+        }
+        main_metrics = {
+            task.name: (task.main_metric, metrics.get(self.tasks.metric_key(task.main_metric, task)))
+            for task in self.tasks
+        }
+        return EvalResult(metrics, self.rows, slices, main_metrics=main_metrics)
+
+    def _count_slice_values(self, rows: pa.Table, column: str) -> list[tuple[_SliceValue, np.ndarray]]:
+        """Returns the accumulators of each value in this batch, with the indices of its rows."""
+        known, in_batch = self._slices[column], []
+        for value, indices in split_by_slice(rows, column, self.wanted.slices[column]):
+            if value not in known and len(known) >= MAX_SLICE_VALUES:
+                value = OTHERS
+            if value not in known:
+                known[value] = _SliceValue({name: _for_slice(classes) for name, classes in self._classes.items()})
+            known[value].rows += len(indices)
+            in_batch.append((known[value], indices))
+        return in_batch
+
+    def _by_reported_name(self, metrics_by_task: Mapping[str, list[Metric]]) -> dict[str, float]:
+        reported: dict[str, float] = {}
+        for task in self.tasks:
+            values = {name: value for metric in metrics_by_task[task.name] for name, value in metric.result().items()}
+            if task is self.tasks.main:
+                reported |= {name: values[name] for name in task.computed_metrics if name in values}
+            if len(self.tasks) > 1:
+                reported |= {f"{name}/{task.name}": values[name] for name in task.reported_metrics if name in values}
+        return reported
+
+
+def _metric_classes(task: Task, wanted: MetricColumns) -> list[type[Metric]]:
+    """Returns the classes of the task's metrics, without those that need a column which is not given."""
+    available = task.metric_inputs(wanted.group, wanted.target)
+    classes = dict.fromkeys(registered_metrics(task.loss.kind)[name] for name in task.computed_metrics)
+    return [metric for metric in classes if available.issuperset(metric.needs)]
+
+
+def _for_slice(classes: Iterable[type[Metric]]) -> list[Metric]:
+    return [metric.for_slice() for metric in classes if not metric.needs]

@@ -1,0 +1,8 @@
+"""Objectives: how each model family turns a batch into a loss. `TrainStep` does the rest of a step.
+
+    base.py       the `Objective` interface
+    ranking/      a weighted sum of the tasks' losses on labelled rows
+    retrieval/    a sampled softmax of each user's chosen item against negatives
+
+A new loss of a ranker's scores is not an objective: see `trainer.losses`.
+"""

@@ -1,0 +1,67 @@
+"""The objective of rankers that see one row at a time. Each rank takes a contiguous slice of the batch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import rank_slice
+from trainer.data.rows import Rows
+from trainer.models.base import ModelWithEncoder
+from trainer.models.output_biases import OutputBias, find_output_biases
+from trainer.objectives.base import StepSums
+from trainer.objectives.ranking.base import RankingBatch, RankingObjective
+
+
+class RowRankingObjective(RankingObjective[RankingBatch]):
+    """The slice is padded to the same size on every rank. The padding goes through the tables, but not the model."""
+
+    def _output_biases(self) -> list[OutputBias]:
+        return find_output_biases(self.model, self.ranks.device)
+
+    def prepare(self, rows: Rows, negative_rate: float) -> RankingBatch:
+        local, padded_size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
+        packed = self.tables.with_oov_training(rows.packed, self.layout.slot_counts)
+        packed = packed.padded_slice(local, padded_size).expand_steps(self.layout)
+        with self.transfers.aside():
+            targets = self._targets(rows.others if self.ranks.count == 1 else rows.others[local], negative_rate)
+            numbers = self.transfers.upload(packed.numbers[: len(targets)])
+            l2_shares = self._l2_shares(rows.packed, local, targets)
+            sent_ids = self.tables.send(packed)
+        wait = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent_ids)
+        bias_changes = self.base_rates.observe(rows.others, negative_rate)
+        return RankingBatch(wait, sent_ids, numbers, targets, l2_shares, bias_changes)
+
+    def backward(self, batch: RankingBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:
+        self.base_rates.apply(batch.bias_changes)
+        rows, row_scale, l2 = len(batch.targets), self._row_scale(loss_scale), self.embedding_l2
+        micro_batch_size = max(1, -(-rows // self.settings.accumulate))
+        gradients = []
+        for start in range(0, rows, micro_batch_size):
+            part = slice(start, min(start + micro_batch_size, rows))
+            embeddings, targets = pooled[part].requires_grad_(), batch.targets[part]
+            self.set_batch_norm_mode(len(targets))
+            with self.autocast():
+                fields, numbers = self.model.front(embeddings, batch.numbers[part])
+                task_losses = self.model.losses(fields, numbers, targets)
+            loss = self._weighted_loss(task_losses, embeddings, sums)
+            (self.with_selection_penalty(loss, targets.row_weights) * row_scale).backward()
+            gradient = torch.zeros_like(embeddings) if embeddings.grad is None else embeddings.grad
+            if l2:  # its gradient is added directly, which is quicker than through autograd
+                gradient.addcmul_(embeddings.detach(), l2 * row_scale * batch.l2_shares[part])
+            gradients.append(gradient)
+        if rows < len(pooled):
+            gradients.append(torch.zeros_like(pooled[rows:]))
+        return gradients[0].contiguous() if len(gradients) == 1 else torch.cat(gradients)
+
+    @torch.no_grad()
+    def outputs(self, batch: PackedBatch) -> np.ndarray:
+        local, padded_size = rank_slice(len(batch), self.ranks.rank, self.ranks.count)
+        packed = batch.padded_slice(local, padded_size).expand_steps(self.layout)
+        pooled = self.tables.pooled_for_scoring(self.tables.send(packed))
+        outputs = torch.zeros(len(batch), self.tasks.width)
+        if rows := local.stop - local.start:
+            outputs[local] = ModelWithEncoder(self.model)(
+                pooled[:rows], self.transfers.upload(packed.numbers[:rows])
+            ).cpu()
+        return self.ranks.add_up(outputs).numpy()

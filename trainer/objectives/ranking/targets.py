@@ -1,0 +1,105 @@
+"""A batch's labels and weights for each of a ranker's tasks, and the losses of a model's outputs against them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
+from trainer.config.tasks import Tasks
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What a model's `losses` method is given: it implements `trainer.models.base.TaskLosses`."""
+
+    tasks: Tasks
+    labels: Tensor
+    """[tasks, rows]"""
+    weights: Tensor
+    """[tasks, rows]. It is 0 where a row does not count for a task."""
+    row_weights: Tensor
+    """[rows], for the penalties. It is 0 where a row counts for no task."""
+    sessions: dict[str, Tensor]
+    """[rows] for each task whose loss has a `session`."""
+    logit_shift: float
+    """Added to the outputs before the loss, to make up for negatives that were left out."""
+
+    @classmethod
+    def of(
+        cls,
+        rows: pa.Table,
+        tasks: Tasks,
+        weight_column: str | None,
+        negative_rate: float,
+        upload: Callable[[np.ndarray], Tensor],
+    ) -> "Targets":
+        """Reads them from stored rows. `negative_rate` is the share of the main label's negatives that was kept."""
+        labels = np.stack([task.labels(rows) for task in tasks])
+        row_weights, logit_shift = sample_weights(rows, weight_column), 0.0
+        # Leaving out negatives raises the odds by a known factor, which plain cross-entropy can take off the logits.
+        # Any other loss or task needs each remaining negative to weigh as much as those that it stands for.
+        if negative_rate < 1 and len(tasks) == 1 and not tasks.main.loss.definition():
+            logit_shift = -math.log(negative_rate)
+        elif negative_rate < 1:
+            is_negative = rows[tasks.main.label].to_numpy() == 0
+            row_weights = np.where(is_negative, row_weights / np.float32(negative_rate), row_weights)
+        counted = ~np.isnan(labels)
+        weights = row_weights * counted
+        for number, task in enumerate(tasks):
+            if task.sample_weight:
+                setting = f"model.tasks.{task.name}.sample_weight"
+                weights[number] *= sample_weights(rows, task.sample_weight, setting, counted[number])
+        return cls(
+            tasks,
+            upload(np.where(counted, labels, 0)),
+            upload(weights),
+            upload(row_weights * counted.any(0)),
+            {task.name: upload(session_numbers(rows, task.loss.session)) for task in tasks if task.loss.session},
+            logit_shift,
+        )
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Everything that was uploaded, for `Transfers.hand_over`."""
+        return [self.labels, self.weights, self.row_weights, *self.sessions.values()]
+
+    def __len__(self) -> int:
+        return len(self.row_weights)
+
+    def __getitem__(self, rows: slice) -> "Targets":
+        if rows.stop - rows.start == len(self):
+            return self
+        renumbered = {name: numbers[rows].unique(return_inverse=True)[1] for name, numbers in self.sessions.items()}
+        labels, weights = self.labels[:, rows], self.weights[:, rows]
+        return Targets(self.tasks, labels, weights, self.row_weights[rows], renumbered, self.logit_shift)
+
+    def losses(self, outputs: Tensor) -> Tensor:
+        """From outputs [rows, the outputs of all tasks] to each task's loss, summed over the rows in fp32: [tasks]."""
+        by_task = self._split(outputs.float() + self.logit_shift if self.logit_shift else outputs.float())
+        with torch.autocast(outputs.device.type, enabled=False):
+            losses = [
+                task.loss.function()(task_outputs, labels, weights, self.sessions.get(task.name))
+                for task, task_outputs, labels, weights in zip(
+                    self.tasks, by_task, self.labels, self.weights, strict=True
+                )
+            ]
+            return torch.stack(losses)
+
+    def distances(self, outputs: Tensor, others: Tensor) -> Tensor:
+        """Returns the squared distance between two sets of outputs, weighted and summed over the rows: [tasks]."""
+        by_task = self._split((outputs.float() - others.float()).square())
+        return (torch.stack([squares.sum(1) for squares in by_task]) * self.weights).sum(1)
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        return outputs.split(list(self.tasks.outputs.values()), 1) if len(self.tasks) > 1 else (outputs,)
+
+
+def session_numbers(rows: pa.Table, column: str) -> np.ndarray:
+    """Numbers the sessions of a batch from 0, and returns each row's. A row without one is a session by itself."""
+    keys = group_keys(rows, column)
+    return np.unique(np.where(keys == NO_GROUP, -1 - np.arange(len(keys)), keys), return_inverse=True)[1]

@@ -1,0 +1,89 @@
+"""What the objectives of all retrieval models share: the epoch's items, its negative sampler and the towers."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.batch.columns import has_weights
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.config.pipeline import Pipeline
+from trainer.config.segments import TrainingPhase
+from trainer.data.dataset import Dataset
+from trainer.embeddings.model_tables import ModelTables
+from trainer.models.retrieval.base import RetrievalModel
+from trainer.objectives.base import Batch, Objective
+from trainer.retrieval.catalogue import Catalogue
+from trainer.retrieval.dataset import RetrievalDataset
+from trainer.retrieval.hard_negatives import HardNegativeTable
+from trainer.retrieval.negatives import NegativeSampler
+from trainer.serving.retrieval.towers import TowerInputs, TowerName
+
+
+@dataclass(frozen=True)
+class EpochItems:
+    """The items that an epoch trains against."""
+
+    catalogue: Catalogue
+    inputs: FeatureBatch
+    """The item tower's features, with a row for each item of the catalogue."""
+    sampler: NegativeSampler
+    hard_negatives: HardNegativeTable | None
+
+
+class RetrievalObjective(Objective[Batch]):
+    """A row of the tables' input holds a user beside an unrelated item (see `Towers`), so one lookup serves both."""
+
+    model: RetrievalModel
+    items: EpochItems
+    """Set by `begin_epoch`."""
+
+    def __init__(self, pipeline: Pipeline, model: RetrievalModel, tables: ModelTables) -> None:
+        super().__init__(pipeline, model, tables)
+        assert pipeline.retrieval and pipeline.data.catalogue
+        spec = pipeline.retrieval
+        self.towers = TowerInputs(model, pipeline.model, pipeline.data)
+        self.item_column = f"{pipeline.data.catalogue.item}__key"
+        self.user_column = spec.user and f"{spec.user}__key"
+        self.hard_negative_column = spec.hard_by and f"{spec.hard_by}__key"
+        self._weighted = any(has_weights(pipeline.data.features[name]) for name in self.layout.slot_counts)
+        feature_in_tower = [[name in names for names in self.towers.names.values()] for name in self.layout.slot_counts]
+        slot_in_tower = np.repeat(feature_in_tower, list(self.layout.slot_counts.values()), 0)
+        self.tower_slot_shares = (torch.tensor(slot_in_tower, device=self.ranks.device) * self.slot_shares).T
+        """[2, slots]: `slot_shares` of the user's slots and of the item's, with 0 for the others."""
+
+    @property
+    def target_columns(self) -> list[str]:
+        return list(filter(None, [self.item_column, self.user_column, self.hard_negative_column, self.weight_column]))
+
+    def begin_epoch(self, dataset: Dataset, phase: TrainingPhase) -> None:
+        super().begin_epoch(dataset, phase)
+        assert isinstance(dataset, RetrievalDataset)
+        dates = dataset.catalogues.dates_for_training(phase.segments)
+        catalogue = dataset.catalogues.build(dates, self.tables.features, self.towers.names["item"])
+        inputs = self.towers.read_side("item", catalogue.stored, self.tables.owners, len(catalogue))
+        positive_counts = dataset.interactions.item_counts(phase.segments, catalogue)
+        hard = dataset.hard_negatives.in_catalogue(catalogue) if dataset.hard_negatives else None
+        sampler = NegativeSampler(dataset.spec.negatives, catalogue.event_counts, positive_counts, hard)
+        self.items = EpochItems(catalogue, inputs, sampler, dataset.hard_negatives)
+
+    def tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
+        return self.towers.vectors(tower, inputs, self._run_tower)
+
+    @abstractmethod
+    def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
+        """Returns one tower's vectors for one scoring batch, whose rows have the features of both."""
+
+    def _pack(self, inputs: FeatureBatch) -> PackedBatch:
+        return PackedBatch.pack(inputs, self._weighted, bool(self.layout.stepped_id_features))
+
+    def _pack_with_oov_training(self, inputs: FeatureBatch) -> PackedBatch:
+        """For users and their chosen items, which count as events of their ids."""
+        return self.tables.with_oov_training(self._pack(inputs), inputs.bags)
+
+    def _pack_with_untrained_as_oov(self, inputs: FeatureBatch) -> PackedBatch:
+        """For negatives, which do not."""
+        return self._pack(FeatureBatch(self.tables.with_untrained_as_oov(inputs.bags), inputs.numbers))

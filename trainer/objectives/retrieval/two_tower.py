@@ -1,0 +1,150 @@
+"""The objective of two-tower models: a batch's users against its candidate items.
+
+Each rank computes the vectors of a slice of the users and of a slice of the candidates. The candidates' vectors are
+then gathered, so that every user meets every candidate, however many ranks there are.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.batch.packed_batch import PackedBatch
+from trainer.batch.tensor_batch import pad_array, rank_slice
+from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
+from trainer.data.rows import Rows
+from trainer.distributed.ranks import Ranks
+from trainer.objectives.base import StepSums, TrainBatch
+from trainer.objectives.retrieval.base import RetrievalObjective
+from trainer.serving.retrieval.towers import TowerName
+
+
+class _AllGather(torch.autograd.Function):
+    """Joins the ranks' slices of a tensor. A row's gradient is the sum of what all ranks compute for it."""
+
+    @staticmethod
+    def forward(context: Any, local: Tensor, local_rows: slice, total_rows: int, ranks: Ranks) -> Tensor:
+        """From this rank's [local rows, ...] to [total_rows, ...], in fp32."""
+        context.local_rows, context.ranks = local_rows, ranks
+        gathered = local.new_zeros(total_rows, *local.shape[1:], dtype=torch.float32)
+        gathered[local_rows] = local
+        return ranks.add_up(gathered)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ranks: Ranks = context.ranks
+        return ranks.add_up(gradient.contiguous().clone())[context.local_rows], None, None, None
+
+
+@dataclass(frozen=True)
+class TwoTowerBatch(TrainBatch):
+    """What a model's `loss` is given: it implements `trainer.models.retrieval.base.ContrastiveBatch`."""
+
+    ranks: Ranks
+    local_candidates: slice
+    targets: Tensor
+    """[local users]: each one's positive candidate."""
+    weights: Tensor
+    """[local users]"""
+    keys: Tensor
+    """[candidates]"""
+    shared_offsets: Tensor
+    """[candidates]"""
+    exception_indices: Tensor
+    """Flat indices in [local users, candidates] of the pairs that have `exception_offsets` instead."""
+    exception_offsets: Tensor
+    l2_weights: Tensor
+    """[padded rows, 2]: the sample weight behind each input row's user, and behind its item."""
+
+    @property
+    def users(self) -> slice:
+        """The input rows that hold a user."""
+        return slice(len(self.targets))
+
+    @property
+    def items(self) -> slice:
+        """The input rows that hold an item."""
+        return slice(self.local_candidates.stop - self.local_candidates.start)
+
+    def offsets(self) -> Tensor:
+        """Returns what to add to the logits: [local users, candidates]."""
+        return self.shared_offsets.repeat(len(self.targets), 1).put_(self.exception_indices, self.exception_offsets)
+
+    def of_all_ranks(self, local: Tensor) -> Tensor:
+        """From a row for each of this rank's candidates to a row for each of the batch's."""
+        if self.ranks.count == 1:
+            return local
+        return _AllGather.apply(local, self.local_candidates, len(self.keys), self.ranks)
+
+
+class TwoTowerObjective(RetrievalObjective[TwoTowerBatch]):
+    """Draws the candidates and their log Q offsets. The softmax over them is the model's `loss`."""
+
+    def prepare(self, rows: Rows, negative_rate: float) -> TwoTowerBatch:
+        items, ranks, upload = self.items, self.ranks, self.transfers.upload
+        item_keys, user_keys, hard_keys = (
+            group_keys(rows.others, column) if column else np.full(len(rows), NO_GROUP)
+            for column in (self.item_column, self.user_column, self.hard_negative_column)
+        )
+        if items.hard_negatives:
+            items.hard_negatives.warn_if_unused(hard_keys)
+        positives = items.catalogue.indices_of(item_keys)
+        candidates = items.sampler.draw(positives, user_keys, hard_keys, self.batch_rng(rows))
+        weights = sample_weights(rows.others, self.weight_column) * (positives >= 0)
+
+        positive_items, negative_items = np.split(candidates.items, [candidates.positive_count])
+        positive_inputs = self._pack_with_oov_training(items.inputs.take(positive_items))
+        negative_inputs = self._pack_with_untrained_as_oov(items.inputs.take(negative_items))
+        item_inputs = PackedBatch.concat([positive_inputs, negative_inputs]).unpack()
+        user_inputs = self._pack_with_oov_training(self.towers.side_of("user", rows.packed.unpack())).unpack()
+
+        candidate_count = len(candidates.items)
+        local_users, max_users = rank_slice(len(rows), ranks.rank, ranks.count)
+        local_items, max_items = rank_slice(candidate_count, ranks.rank, ranks.count)
+        size = max(max_users, max_items)
+        side_by_side = self.towers.join_sides(size, user_inputs[local_users], item_inputs[local_items])
+        packed = self._pack(side_by_side).expand_steps(self.layout)
+
+        item_weights = np.bincount(candidates.targets, weights, candidate_count).astype(np.float32)
+        row, candidate, offset = candidates.exceptions
+        is_local = (row >= local_users.start) & (row < local_users.stop)
+        arrays = {
+            "numbers": packed.numbers,
+            "targets": candidates.targets[local_users],
+            "weights": weights[local_users],
+            "keys": items.catalogue.keys[candidates.items],
+            "shared_offsets": candidates.offsets,
+            "exception_indices": (row[is_local] - local_users.start) * candidate_count + candidate[is_local],
+            "exception_offsets": offset[is_local],
+            "l2_weights": np.stack(
+                [pad_array(weights[local_users], size), pad_array(item_weights[local_items], size)], 1
+            ),
+        }
+        with self.transfers.aside():
+            tensors = {name: upload(array) for name, array in arrays.items()}
+            sent_ids = self.tables.send(packed)
+        wait = self.transfers.hand_over(*tensors.values(), *sent_ids)
+        return TwoTowerBatch(wait, sent_ids, ranks=ranks, local_candidates=local_items, **tensors)
+
+    def backward(self, batch: TwoTowerBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:
+        row_scale = loss_scale / self.settings.batch_size
+        self.set_batch_norm_mode(min(batch.users.stop, batch.items.stop))
+        with self.autocast():
+            fields, numbers = self.model.front(pooled.requires_grad_(), batch.numbers)
+            user_losses = self.model.loss(fields, numbers, batch)
+        loss = user_losses.float() @ batch.weights
+        (self.with_selection_penalty(loss, batch.weights) * row_scale).backward()
+        sums.loss.add_(loss.detach())
+        assert pooled.grad is not None
+        decay = (batch.l2_weights @ self.tower_slot_shares)[..., None] * (self.embedding_l2 * row_scale)
+        return pooled.grad.addcmul_(pooled.detach(), decay).contiguous()
+
+    def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
+        local, padded_size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
+        packed = self._pack(rows).padded_slice(local, padded_size).expand_steps(self.layout)
+        pooled = self.tables.pooled_for_scoring(self.tables.send(packed))
+        vectors = self.towers.run_tower(tower, pooled, self.transfers.upload(packed.numbers))
+        return _AllGather.apply(vectors[: local.stop - local.start], local, len(rows), self.ranks)

@@ -1,0 +1,62 @@
+"""Chooses the device to train on, and measures the memory that the tables may use."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from features.runtime.errors import RecmillError
+from trainer.distributed.host_memory import host_memory
+from trainer.distributed.ranks import Ranks
+from trainer.embeddings.planning import Machine
+
+DEVICE_FILES = Path("/dev")
+"""NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""
+
+
+def choose_device(wanted: str) -> torch.device:
+    """Resolves `train.device`. `auto` is the CPU only if there is no GPU: one that cannot be used is an error."""
+    import fbgemm_gpu
+
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if _has_a_gpu():
+            raise RecmillError(
+                f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it: {_cuda_failure()}\n"
+                "Install recmill's `cuda` extra, which needs driver 580 or later, or set train.device to cpu."
+            )
+        if wanted == "auto":
+            return torch.device("cpu")
+        raise RecmillError(
+            "train.device is cuda, but torch finds no GPU. Check nvidia-smi, or set train.device to cpu."
+        )
+    if getattr(fbgemm_gpu, "__variant__", "") == "cpu":
+        raise RecmillError(
+            "There is a GPU, but fbgemm is the CPU build. Set train.device to cpu, or replace the build:\n"
+            "  pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && pip install fbgemm-gpu==1.8.0"
+        )
+    return torch.device(
+        "cuda", int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    )
+
+
+def _has_a_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _cuda_failure() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # torch's CPU build raises the first
+        return str(error)
+    return "it finds no device."
+
+
+def machine_of(ranks: Ranks) -> Machine:
+    """Describes the ranks for the sharding planner, with the least host and device memory that any of them has."""
+    host = host_memory() // ranks.local_count
+    device = torch.cuda.get_device_properties(ranks.device).total_memory if ranks.device.type == "cuda" else host
+    host_memories, device_memories = zip(*ranks.gather((host, device)), strict=True)
+    return Machine(ranks.device.type, ranks.count, ranks.local_count, min(host_memories), min(device_memories))

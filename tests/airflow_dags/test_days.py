@@ -1,3 +1,5 @@
+"""Scheduled, backfilled and triggered DAG runs agree on which day they are for."""
+
 import runpy
 from datetime import UTC, datetime
 from pathlib import Path

@@ -18,7 +18,7 @@ from trainer.tracking.registry import Registry
 
 pytestmark = pytest.mark.airflow
 ROOT = Path(__file__).parents[2]
-THEIRS = ROOT / os.environ.get("AIRFLOW_VENV", ".venv-airflow") / "bin"
+AIRFLOW_BIN = ROOT / os.environ.get("AIRFLOW_VENV", ".venv-airflow") / "bin"
 DAY5, DAY6 = nth_day(4), nth_day(5)
 NOTIFIER = """
 def tell(message):
@@ -33,7 +33,7 @@ class Airflow:
         (self.home / "plugins").mkdir(parents=True)
         (self.home / "plugins/notifier.py").write_text(NOTIFIER)
         self.environment = spark_environment() | {
-            "PATH": f"{THEIRS}:/usr/bin:/bin",
+            "PATH": f"{AIRFLOW_BIN}:/usr/bin:/bin",
             "AIRFLOW_HOME": str(self.home),
             "AIRFLOW__CORE__DAGS_FOLDER": str(ROOT / "airflow_dags"),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
@@ -51,8 +51,8 @@ class Airflow:
 
     def run(self, *arguments):
         """Each task's state."""
-        done = self("airflow", "dags", "test", "recmill_test", *arguments)
-        (self.home / "last.log").write_text(done.stdout + done.stderr)
+        process = self("airflow", "dags", "test", "recmill_test", *arguments)
+        (self.home / "last.log").write_text(process.stdout + process.stderr)
         newest = "select run_id from dag_run order by id desc limit 1"
         return dict(self.query(f"select task_id, state from task_instance where run_id = ({newest})"))
 
@@ -65,7 +65,7 @@ def not_done(states):
     return {task: state for task, state in states.items() if state != "success"}
 
 
-def test_six_days(tmp_path):
+def test_six_daily_runs_train_promote_and_hold_at_a_broken_day(tmp_path):
     project = write_shop(tmp_path / "shop")
     write_day(project, 4), write_day(project, 5)
     settings = {
@@ -89,7 +89,7 @@ def test_six_days(tmp_path):
     assert not_done(airflow.run(DAY2)) == {"alert": "skipped"} and models() == ([1], 1)
     project.configure(airflow=settings | {"score": True})
     assert not_done(airflow.run("--conf", json.dumps({"day": DAY3}))) == {"alert": "skipped"}
-    assert {str(day): own.rows for day, own in project.store.manifests().items()} == dict.fromkeys(
+    assert {str(day): manifest.rows for day, manifest in project.store.manifests().items()} == dict.fromkeys(
         [DAY1, DAY2, DAY3], DAY_ROWS
     )
     assert (models(), learnt(), airflow.alerts()) == (([2, 1], 2), [DAY1, DAY2], [])
@@ -149,15 +149,17 @@ print(json.dumps({
     "pod": [type(own := train["recmill_pod"]).__name__, own.image, *own.cmds, *own.arguments[-3:]],
     "far": [train["recmill_far"].queue, *train["recmill_far"].command[:5]],
     "waits": bag.dags["recmill_007"].get_task("wait_for_data").mode,
-    "backfill": [str(own.logical_date.in_tz("Asia/Shanghai").date()) for own in runs],
+    "backfill": [str(run.logical_date.in_tz("Asia/Shanghai").date()) for run in runs],
 }))
 """
-    done = Airflow(tmp_path, f"{folder},{tmp_path / 'absent.yaml'}")("python", "-c", script)
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout.splitlines()[-1])
+    process = Airflow(tmp_path, f"{folder},{tmp_path / 'absent.yaml'}")("python", "-c", script)
+    assert process.returncode == 0, process.stderr
+    parsed = json.loads(process.stdout.splitlines()[-1])
     reasons = ["No such file", "not valid YAML", "airflow.retrys: Extra", "has the name far too"]
-    assert [reason in said for reason, said in zip(reasons, found.pop("broken"), strict=True)] == [True] * 4
-    assert found == {
+    assert [reason in description for reason, description in zip(reasons, parsed.pop("broken"), strict=True)] == [
+        True
+    ] * 4
+    assert parsed == {
         "errors": {},
         "pod": ["KubernetesPodOperator", "recmill:cuda", "recmill", "--scheduled", "--nproc", "4"],
         "far": ["gpu", "ssh", "gpu1", "recmill", "train", "/srv/p.yaml"],

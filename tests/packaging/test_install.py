@@ -1,3 +1,5 @@
+"""recmill installs and runs away from its source tree, and set-up says what a machine lacks."""
+
 import json
 import os
 import shutil

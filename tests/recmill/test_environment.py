@@ -1,3 +1,5 @@
+"""A missing or wrong dependency is named, with the command that installs it."""
+
 import importlib
 import json
 import os
@@ -35,13 +37,13 @@ def test_the_install_command_uses_the_place_this_copy_came_from(monkeypatch, ori
     assert "fbgemm" not in environment.install_command("cuda")
 
 
-def test_a_missing_extra(monkeypatch):
+def test_a_missing_extra_is_named_with_its_pip_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "petastorm", None)
     with pytest.raises(RecmillError, match=r"needs petastorm.*\n  pip install .*\[cpu\]"):
         environment.require_training()
 
 
-def test_a_wrong_fbgemm_build(monkeypatch):
+def test_a_wrong_fbgemm_build_is_named_with_its_remedy(monkeypatch):
     def without_driver(name):
         raise OSError("libcuda.so.1: cannot open shared object file")
 
@@ -49,12 +51,12 @@ def test_a_wrong_fbgemm_build(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match=f"libcuda{fix}"):
         patch.setattr(importlib, "import_module", without_driver)
         environment.require_training()
-    monkeypatch.setattr(environment, "_installed", lambda _: "1.8.0")
+    monkeypatch.setattr(environment, "_installed_version", lambda _: "1.8.0")
     with pytest.raises(RecmillError, match=f"both installed{fix}"):
         environment.require_training()
 
 
-def test_an_old_or_missing_java(monkeypatch, tmp_path):
+def test_an_old_or_missing_java_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setenv("JAVA_HOME", str(tmp_path))
     with pytest.raises(RecmillError, match=r"(?s)found none.*install openjdk"):
@@ -69,7 +71,7 @@ def test_an_old_or_missing_java(monkeypatch, tmp_path):
 def test_a_shadowed_package_is_named_and_not_run(tmp_path):
     (tmp_path / "trainer.py").write_text("open('ran', 'w')")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path)}, "capture_output": True, "text": True}
-    done = subprocess.run([sys.executable, "-m", "recmill", "train", "pipeline.yaml"], **options)
-    assert done.returncode == 2
-    assert f"`trainer` is hidden by {tmp_path}/trainer.py" in done.stderr
+    process = subprocess.run([sys.executable, "-m", "recmill", "train", "pipeline.yaml"], **options)
+    assert process.returncode == 2
+    assert f"`trainer` is hidden by {tmp_path}/trainer.py" in process.stderr
     assert not (tmp_path / "ran").exists()

@@ -1,3 +1,5 @@
+"""`recmill ready` tells a day that has wholly arrived from one that has not."""
+
 import os
 import time
 from datetime import UTC, date, datetime
@@ -13,7 +15,7 @@ def state(project, day, *overrides, marker=None, settle=0):
     return readiness(project.load(*overrides).data, date.fromisoformat(day), marker, settle)["state"]
 
 
-def test_days_in_folders(tmp_path):
+def test_a_days_folder_is_ready_once_it_is_marked_or_still(tmp_path):
     project, today = Project(tmp_path), str(datetime.now(UTC).date())
     assert state(project, DAY1) == "waiting"
     file, _ = project.day(DAY1, user=[1]), project.day(today, user=[1])
@@ -25,7 +27,7 @@ def test_days_in_folders(tmp_path):
     assert state(project, DAY1, settle=10) == state(project, DAY1, marker="_SUCCESS") == "ready"
 
 
-def test_days_in_one_log(tmp_path):
+def test_a_day_of_one_log_is_ready_once_the_log_was_written_after_it(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
     os.utime(project.write("log.csv", "ts,user,clicked\n"), (MIDNIGHT + 86_400 + 3600,) * 2)
     assert [state(project, day) for day in (DAY1, DAY2)] == ["ready", "waiting"]

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,6 +13,7 @@ from benchmarks import retrieval
 from benchmarks.quality import beside_its_data
 from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.commands import recmill_command
+from tests.support.paths import ROOT
 from tests.support.project import Project
 from tests.support.zch_oracle import assert_torchrec_agrees
 
@@ -44,7 +44,7 @@ def predicted(project, source):
 
 
 def test_the_readmes_pipeline_on_movietweetings(real_data, tmp_path):
-    pipeline = re.search(r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)[1]
+    pipeline = re.search(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     project, result = run(tmp_path / "whole", real_data("movietweetings"), pipeline)
     assert result["metrics"]["auc"] >= 0.76
     assert len(predicted(project, project.write("new.csv", "user,movie\n1,1074638\n"))) == 1
@@ -60,13 +60,13 @@ def test_the_readmes_pipeline_on_movietweetings(real_data, tmp_path):
     np.testing.assert_allclose(predicted(project, holdout)["score"], expected, rtol=0, atol=1e-5)
 
 
-def test_movietweetings(real_data, tmp_path):
+def test_the_movietweetings_example_reaches_its_auc(real_data, tmp_path):
     _, result = run(tmp_path, real_data("movietweetings"), example("movietweetings", tmp_path))
     assert result["eval_rows"] == 20_000
     assert result["metrics"]["auc"] >= 0.760
 
 
-def test_kuairand(real_data, tmp_path):
+def test_the_kuairand_example_reaches_its_auc(real_data, tmp_path):
     project, result = run(tmp_path, real_data("kuairand"), example("kuairand", tmp_path))
     assert result["eval_rows"] == 43_268
     assert result["metrics"]["auc"] >= 0.732
@@ -78,7 +78,7 @@ def test_kuairand(real_data, tmp_path):
     )
 
 
-def test_criteo(real_data, tmp_path):
+def test_the_criteo_example_reaches_its_auc(real_data, tmp_path):
     project, result = run(tmp_path, real_data("criteo"), example("criteo", tmp_path), "--date", "2014-06-01")
     assert result["metrics"]["auc"] >= 0.72
     scores = predicted(project, tmp_path / "train.t*")["score"][-result["eval_rows"] :]

@@ -15,7 +15,7 @@ from recmill.drafting.from_sample import draft_pipeline
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 
 ZCH = {"type": "id", "zch": {"size": 4096}}
-TWINS = [
+TWO_SPELLINGS_OF_ONE_ID = [
     ("1001", "1,001"),
     ("101", "101.0"),
     ("101.0", "101"),
@@ -36,8 +36,8 @@ def computed(project, *overrides):
 
 
 @pytest.mark.parametrize("same_file", [True, False])
-@pytest.mark.parametrize(("first", "second"), TWINS)
-def test_one_id_in_two_spellings(shop, first, second, same_file):
+@pytest.mark.parametrize(("first", "second"), TWO_SPELLINGS_OF_ONE_ID)
+def test_one_id_in_two_spellings_is_refused_until_the_user_chooses(shop, first, second, same_file):
     shop.day(DAY1, item=["other" if same_file else first])
     shop.day(DAY2, item=[first, second] if same_file else [second, second])
     with pytest.raises(RecmillError, match=f"{DAY2}/part.parquet, row .: column item has .*normalize_ids.*exact_ids"):
@@ -46,7 +46,7 @@ def test_one_id_in_two_spellings(shop, first, second, same_file):
     assert computed(shop, "source.normalize_ids=item")["item__key"] == [hash_key(min(first, second, key=len))] * 2
 
 
-@pytest.mark.parametrize(("event", "side"), [*TWINS, (101, "101.0")])
+@pytest.mark.parametrize(("event", "side"), [*TWO_SPELLINGS_OF_ONE_ID, (101, "101.0")])
 def test_a_join_is_not_emptied_by_spelling(shop, event, side):
     shop.day(DAY1, item=[event]), shop.write("items.csv", f'sku,price\n"{side}",7\nother,1\n')
     source = {"path": "events/{dt}", "joins": [{"path": "items.csv", "key": {"item": "sku"}}]}
@@ -80,16 +80,20 @@ def test_printed_lists_are_read_once_normalized(shop):
     shop.configure(features={"tags": ZCH, "cut": ZCH | {"input": "tags", "separator": "|"}, "seen": steps})
     with pytest.raises(RecmillError, match="column seen: 3 of 3 values are lists printed as text"):
         computed(shop)
-    found = computed(shop, "source.normalize_ids=[tags, seen]")
+    features = computed(shop, "source.normalize_ids=[tags, seen]")
     assert (
-        found["tags__key"]
-        == found["cut__key"]
+        features["tags__key"]
+        == features["cut__key"]
         == [[hash_key("a"), hash_key("b's")], [], [hash_key("a"), hash_key("b c")]]
     )
-    assert found["seen__key"] == [[[hash_key(1)], [hash_key(2)]], [[hash_key(3)], [hash_key(4)]], [[hash_key(5)], []]]
+    assert features["seen__key"] == [
+        [[hash_key(1)], [hash_key(2)]],
+        [[hash_key(3)], [hash_key(4)]],
+        [[hash_key(5)], []],
+    ]
 
 
-def test_spaces_after_a_separator(shop):
+def test_spaces_after_a_separator_are_refused_until_normalized(shop):
     shop.day(DAY1, tags=["a, b", "b"], more=[["c ", None], ["c"]])
     shop.configure(features={"tags": ZCH | {"separator": ","}, "more": ZCH})
     with pytest.raises(RecmillError, match='row 1: column (tags has " b"|more has "c ")'):

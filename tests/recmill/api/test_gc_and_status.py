@@ -1,4 +1,4 @@
-"""`gc` and `status`."""
+"""`recmill gc` removes only what nothing needs, and `recmill status` describes the store as it is."""
 
 import json
 import os
@@ -149,7 +149,7 @@ def test_status_agrees_with_the_partitions(built):
     assert built.status(end=nth_day(0))["features"]["price"]["drift"] is None
 
 
-def test_the_commands_print_it(shop, tmp_path_factory):
+def test_status_and_gc_print_their_results(shop, tmp_path_factory):
     write_day(shop, 17), write_day(shop, 21)
     assert json.loads(recmill_command("gc", shop.path, "--set", "retention.days=18", "--json").stdout)["files"] == 6
     shown = " ".join(recmill_command("status", shop.path, env=os.environ | {"COLUMNS": "100"}).stdout.split())

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ import recmill
 from features.columns.days import Days
 from recmill.api import commands
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.paths import ROOT
 from tests.support.project import MIDNIGHT, Project, nth_day
 from tests.support.simulated.shop import with_column
 
@@ -64,7 +64,7 @@ def deliveries():
 
 def run_and_die(project, script, **environment):
     command = [sys.executable, "-m", f"tests.support.faults.{script}", "run", project.path]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | environment, capture_output=True)
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True)
     assert done.returncode == -signal.SIGKILL, done.stderr.decode()
 
 

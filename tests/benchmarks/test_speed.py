@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.speed.__main__ import console, report
 from benchmarks.speed.simulated import rows_of
 from benchmarks.speed.stages import Heat, as_fast, within
+from tests.support.paths import ROOT
 
 
 def figures(seconds, **more):
@@ -35,7 +35,7 @@ def test_a_ratio_is_against_the_faster_baseline_and_a_miss_is_said():
 @pytest.mark.slow
 def test_it_runs_as_a_command(tmp_path):
     command = [sys.executable, "-m", "benchmarks.speed", "startup", "--work", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(command, cwd=ROOT, check=True)
     result = json.loads((tmp_path / "results.jsonl").read_text())
     assert result["figures"].keys() == {"--help", "a slip"}
     assert all(0 < own["fastest"] <= own["seconds"] <= own["slowest"] for own in result["figures"].values())

@@ -3,7 +3,7 @@
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.recmill.test_tzrec import Converted, feature, group, mlp
+from tests.recmill.drafting.tzrec.configs import Converted, feature, group, mlp
 from tests.support.project import hash_key
 from trainer.jobs.fit import check_model
 from trainer.retrieval.hard_negatives import HardNegativeTable
@@ -25,12 +25,16 @@ GROUPS = group("u", "user", "age") + group("i", "brand", "item", "price")
 ITEMS = 'attr_fields: ["brand", "price"] item_id_field: "sku" '
 SAMPLER = f'negative_sampler {{ input_path: "items.txt" num_sample: 64 {ITEMS} }}'
 HARD = f'num_sample: 64 num_hard_sample: 2 user_id_field: "user" {ITEMS} hard_neg_edge_input_path: '
-JUDGED = "losses { softmax_cross_entropy {} } metrics { recall_at_k { top_k: 20 } } metrics { recall_at_k {} } "
+LOSS_AND_METRICS = (
+    "losses { softmax_cross_entropy {} } metrics { recall_at_k { top_k: 20 } } metrics { recall_at_k {} } "
+)
 
 
 def two_towers(name="dssm", rest="output_dim: 4", user="", item="", groups=GROUPS):
     user = f'user_tower {{ input: "u" {mlp("concat_mlp" if name == "mind" else "mlp", 12, 6)} {user} }}'
-    return f'{groups} {JUDGED} {name} {{ {user} item_tower {{ input: "i" {mlp("mlp", 12, 6)} {item} }} {rest} }}'
+    return (
+        f'{groups} {LOSS_AND_METRICS} {name} {{ {user} item_tower {{ input: "i" {mlp("mlp", 12, 6)} {item} }} {rest} }}'
+    )
 
 
 @pytest.fixture
@@ -48,7 +52,7 @@ def convert(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "mode", "column"), [("dssm", "FG_DAG", "sku"), ("dssm_v2", "FG_NONE", "item")])
-def test_dssm(convert, name, mode, column):
+def test_dssm_gets_its_towers_catalogue_and_negatives(convert, name, mode, column):
     accumulating = "train_config { gradient_accumulation_steps: 2 }"
     converted = convert(two_towers(name), SAMPLER.replace("sku", column), accumulating, mode)
     assert converted.model == {
@@ -112,7 +116,7 @@ def test_hard_negatives_in_odps_are_left_out(convert):
     assert "no ODPS table" in converted.reason("hard_neg_edge_input_path")
 
 
-def test_dat(convert):
+def test_dat_keeps_its_augmented_vectors(convert):
     groups = group("u", "age") + group("i", "item", "price") + group("ua", "user") + group("ia", "item", "price")
     converted = convert(
         two_towers("dat", "output_dim: 4 amm_u_weight: 0.25", 'augment_input: "ua"', 'augment_input: "ia"', groups)
@@ -123,7 +127,7 @@ def test_dat(convert):
     assert "Only ids" in converted.reason("item_tower.augment_input")
 
 
-def test_mind(convert):
+def test_mind_keeps_its_history_and_interests(convert):
     user = f'history_input: "h" {mlp("user_mlp", 5)} capsule_config {{ max_k: 3 max_seq_len: 4 high_dim: 32 }}'
     converted = convert(two_towers("mind", user=user, groups=GROUPS + group("h", "seen", "pair")))
     assert converted.model["sequences"] == {
@@ -153,7 +157,7 @@ TDM = (
 )
 
 
-def test_tdm(convert):
+def test_tdm_takes_the_items_features_from_its_sampler(convert):
     converted = convert(
         TDM, f'tdm_sampler {{ edge_input_path: "e" {ITEMS} layer_num_sample: [0, 1, 2, 3, 4, 5, 6, 9] }}'
     )

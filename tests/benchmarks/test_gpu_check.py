@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from benchmarks.gpu import attention, parts, training
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.findings import Finding, compared
 from benchmarks.gpu.parts import PARTS, Part, run_part
+from tests.support.paths import ROOT
 from trainer.step.train_step import TrainStep
 
 CPU = torch.device("cpu")
@@ -21,7 +21,7 @@ def test_it_passes_on_a_cpu_without_spark_or_mlflow(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(pyspark=None, mlflow=None)\n")
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"ARGS=--device cpu --report {tmp_path}/report.md"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     head, *sections = (tmp_path / "report.md").read_text().split("\n## ")
     assert f"torch: {torch.__version__.partition('+')[0]}" in head

@@ -1,3 +1,5 @@
+"""The command line as a process: exit codes, plain errors, quick start-up, spark-submit and the demo."""
+
 import json
 import os
 import re
@@ -8,23 +10,22 @@ import subprocess
 import sys
 import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 
 from tests.support.commands import recmill_command
+from tests.support.paths import ROOT
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
 from tests.support.spark import spark_submit
 
-ROOT = Path(__file__).parents[2]
 NOISE = re.compile(r"Traceback|Exception|WARN|INFO|Warning|\bat org\.|py4j")
 
 
-def assert_plain_error(done, message):
-    assert (done.returncode, done.stdout) == (2, ""), done.stderr
-    assert re.search(f"^Error: .*{message}", done.stderr, re.MULTILINE), done.stderr
-    assert len(done.stderr.splitlines()) < 8
-    assert not NOISE.search(done.stderr.replace("WARNING: Using incubator", ""))
+def assert_plain_error(process, message):
+    assert (process.returncode, process.stdout) == (2, ""), process.stderr
+    assert re.search(f"^Error: .*{message}", process.stderr, re.MULTILINE), process.stderr
+    assert len(process.stderr.splitlines()) < 8
+    assert not NOISE.search(process.stderr.replace("WARNING: Using incubator", ""))
 
 
 @pytest.mark.parametrize(
@@ -48,57 +49,57 @@ def test_a_mistake_exits_2_with_a_plain_message_and_writes_nothing(tmp_path, arg
 
 
 @pytest.mark.parametrize(
-    ("arguments", "spared"),
+    ("arguments", "unloaded_module"),
     [
         ("--help", "numpy"),
         ("run pipeline.yaml --set trian=1", "numpy"),
         ("run pipeline.yaml --set train.sed=1", "torch"),
     ],
 )
-def test_a_quick_answer_loads_nothing_heavy(tmp_path, arguments, spared):
+def test_a_quick_answer_loads_nothing_heavy(tmp_path, arguments, unloaded_module):
     Project(tmp_path)
-    done = recmill_command(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    process = recmill_command(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {spared, "pyspark", "mlflow"}
+    assert not imported & {unloaded_module, "pyspark", "mlflow"}
 
 
 @pytest.mark.slow
-def test_spark_submit_on_separate_executors(tmp_path):
+def test_spark_submit_builds_days_on_separate_executors_and_reports_bad_rows(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
     project.write("log.csv", f"ts,user,clicked\n{MIDNIGHT},a,1\n{DAY2},b,0\n{DAY3},c,perhaps\n")
 
     def submit(master, *arguments):
         return spark_submit(tmp_path, master, ROOT / "spark_jobs/fg.py", "--config", "pipeline.yaml", *arguments)
 
-    done = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
-    assert json.loads(done.stdout)["days"] == [DAY1, DAY2], done.stderr
+    process = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
+    assert json.loads(process.stdout)["days"] == [DAY1, DAY2], process.stderr
     assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
-    before, done = project.snapshot(), submit("local[1]")
-    assert done.returncode == 2
-    assert re.search(r'Error: log.csv, column clicked: .*"perhaps", line 4', done.stdout + done.stderr)
-    assert not re.search(r"Traceback|\bat org\.", done.stdout + done.stderr)
+    before, process = project.snapshot(), submit("local[1]")
+    assert process.returncode == 2
+    assert re.search(r'Error: log.csv, column clicked: .*"perhaps", line 4', process.stdout + process.stderr)
+    assert not re.search(r"Traceback|\bat org\.", process.stdout + process.stderr)
     assert project.snapshot() == before
 
 
 @pytest.mark.slow
-def test_the_demo_and_what_it_says_to_type_next(tmp_path):
+def test_the_demo_and_the_commands_that_it_suggests_work(tmp_path):
     (tmp_path / "features.py").write_text("raise SystemExit('a file of the user, which Spark must not import')")
-    done = recmill_command("demo", "--recommend", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert not NOISE.search(done.stdout + done.stderr)
-    assert "simulated shop: 140,000 impressions over 14 days" in done.stdout
-    reached, best = map(float, re.search(r"AUC on .*: (0\.\d+)\..* give (0\.\d+)", done.stdout).groups())
+    process = recmill_command("demo", "--recommend", cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    assert not NOISE.search(process.stdout + process.stderr)
+    assert "simulated shop: 140,000 impressions over 14 days" in process.stdout
+    reached, best = map(float, re.search(r"AUC on .*: (0\.\d+)\..* give (0\.\d+)", process.stdout).groups())
     assert 0.72 < reached < best
     ui, *others = (
-        shlex.split(line, comments=True)[1:] for line in re.findall(r"^  recmill .*", done.stdout, re.MULTILINE)
+        shlex.split(line, comments=True)[1:] for line in re.findall(r"^  recmill .*", process.stdout, re.MULTILINE)
     )
     rerun, scoring, recommended = (
         json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in others
     )
     assert (rerun["version"], rerun["trained_rows"], scoring["rows"]) == (2, 130_000, 10_000)
     assert (recommended["rows"], recommended["ranker"]) == (1, "models:/shop@champion")
-    chances = re.findall(r"^ +\d +sku-\d+ +\w+ +sku-\d+ +\w+ +\d+ +(0\.\d\d) *$", done.stdout, re.MULTILINE)
+    chances = re.findall(r"^ +\d +sku-\d+ +\w+ +sku-\d+ +\w+ +\d+ +(0\.\d\d) *$", process.stdout, re.MULTILINE)
     assert len(chances) == 8 and chances == sorted(chances, reverse=True)
 
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -53,7 +53,7 @@ def fetched(name, project, url):
     return get_dataset(name, project.folder, url)
 
 
-def test_movietweetings(server, project):
+def test_movietweetings_is_fetched_and_its_example_builds(server, project):
     files, url = server
     files |= MOVIES
     assert fetched("movietweetings", project, url) == {"pipeline": str(project.path), "ready": True}
@@ -64,7 +64,7 @@ def test_movietweetings(server, project):
     assert project.path.read_text() == "edited"
 
 
-def test_kuairand(server, project):
+def test_kuairand_is_unpacked_into_days_for_its_example(server, project):
     files, url = server
     log = "".join(f"1,2,{day},1650900000000,1,0,1,3\n" for day in (20220424, 20220425, 20220426, 20220426))
     members = {
@@ -82,7 +82,7 @@ def test_kuairand(server, project):
     assert project.rows()["tag__key"][0] == [hash_key(8), hash_key(9)]
 
 
-def test_movielens(server, project):
+def test_movielens_is_unpacked_for_its_examples(server, project):
     files, url = server
     members = {
         "ratings.dat": "1::7::5::978300760\n1::8::3::978300761\n1::8::2::978300762\n",

@@ -1,0 +1,234 @@
+"""`recmill init --from-tzrec` on ranking models: their options, their training, and the list of what is lost."""
+
+import json
+
+import numpy as np
+import pytest
+
+from recmill.drafting.tzrec.convert import convert_config
+from tests.recmill.drafting.tzrec.configs import ALL, DATA, SHOP, USER, feature, group, mlp
+from tests.support.commands import recmill_command
+from tests.support.project import DAY1, DAY2
+
+
+def test_what_is_lost_is_listed(convert, tmp_path):
+    shared = 'expression: "user:a" embedding_name: "user_emb" '
+    converted = convert(
+        USER
+        + feature("id_feature", "same", shared + 'num_buckets: 20 embedding_dim: 8 init_fn: "f" trainable: false')
+        + feature("id_feature", "other", shared + "hash_bucket_size: 20 embedding_dim: 6")
+        + feature("custom_feature", "own", 'expression: "user:a" operator_name: "Mine"')
+        + feature("raw_feature", "fed", 'expression: "feature:own"')
+        + feature("match_feature", "every", 'nested_map: "user:a" pkey: "ALL" skey: "item:b"')
+        + feature("overlap_feature", "near", 'query: "user:a" title: "item:b" method: "proximity_min_dist"')
+        + feature("expr_feature", "luck", 'expression: "a * rnd()" variables: "user:a"')
+        + feature("future_feature", "new", "")
+        + feature("raw_feature", "idle", 'expression: "user:a" boundaries: 0.7'),
+        group("all", "user", "same", "other", "own", "fed", "new")
+        + group("spare", "idle")
+        + "dcn_v2 { backbone { hidden_units: 8 } final { hidden_units: 8 bias: false } }",
+        rest='train_input_path: "kafka://broker/topic" train_config { num_epochs: 5 num_epochs: 2 novelty { a: 1 } }',
+    )
+    assert converted.result["features"] == ["user", "same", "other", "idle"]
+    assert converted.pipeline.data.tables == {"user": ["user", "same"], "other": ["other"]}
+    assert (converted.train["tables"], converted.train["epochs"]) == ({"user": {"frozen": True}}, 2)
+    expected = {
+        "[same].init_fn": "no such setting",
+        "[other].embedding_name": "its own table",
+        "[other].embedding_dim": "Here it is 8",
+        "[own]": "compiled operator",
+        "[fed]": "reads own, which is left out",
+        "[every]": "no ALL",
+        "[near]": "proximity_min_dist",
+        "[luck]": "rnd()",
+        "[new]": "does not know this kind",
+        "[idle]": "stub",
+        "[idle].boundaries": "float32",
+        "[spare]": "does not read this group",
+        "dcn_v2": "weights are not carried",
+        "dcn_v2.backbone": "no such setting",
+        "final.bias": "no such setting",
+        "train_input_path": "Kafka topic, which recmill cannot read",
+        "num_epochs": "sets it again",
+        "novelty": "no such setting",
+    }
+    assert {
+        place: converted.reason(place) for place, words in expected.items() if words not in converted.reason(place)
+    } == {}
+    comments = (tmp_path / "out.yaml").read_text().partition("\nname:")[0]
+    assert all(f"{note['place']} (line {note['line']})" in comments for note in converted.result["not_carried"])
+
+
+def towers(later=""):
+    first = f'task_towers {{ tower_name: "ctr" label_name: "click" {mlp("mlp", 6)} }} '
+    return first + f'task_towers {{ tower_name: "cvr" label_name: "buy" {mlp("mlp", 6)} {later} }} '
+
+
+WIDE = group("wide", "user") + group("deep", "user", "item", "price")
+SEEN = 'sequence_groups { group_name: "s" feature_names: ["item", "seen__item"] } '
+WUKONG = f"wukong_layers {{ lcb_feature_num: 2 fmb_feature_num: 3 {mlp('feature_num_mlp', 5)} }} "
+LEVEL = f"extraction_networks {{ expert_num_per_task: 2 share_num: 3 {mlp('task_expert_net', 7)} }} "
+MODELS = [
+    (
+        WIDE + f"deepfm {{ {mlp('deep', 9, rest='use_bn: true dropout_ratio: 0.25')} }}",
+        {"type": "deepfm", "hidden": [9], "groups": {"wide": ["user"]}, "norm": "batch", "dropout": 0.25},
+    ),
+    (WIDE + f"wide_and_deep {{ {mlp('deep', 9)} {mlp('final', 4)} }}", {"type": "wide_and_deep", "hidden": [9, 4]}),
+    (
+        WIDE + "xdeepfm { cin { cin_layer_size: [3, 2] } }",
+        {"cin": [3, 2], "groups": {"wide": ["user"], "cin": ["user"]}},
+    ),
+    (ALL + f"dlrm {{ {mlp('dense_mlp', 5, 8)} {mlp('final', 4)} }}", {"dense_hidden": [5], "hidden": [4]}),
+    (ALL + f"dcn_v1 {{ cross {{ cross_num: 2 }} {mlp('deep', 9)} }}", {"type": "dcn", "cross_layers": 2}),
+    (ALL + f"dcn_v2 {{ {mlp('final', 4)} }}", {"cross_layers": 3, "rank": 32, "structure": "stacked"}),
+    (
+        ALL + "mask_net { mask_net_module { n_mask_blocks: 2 mask_block { hidden_dim: 5 } use_parallel: false } }",
+        {"type": "masknet", "blocks": 2, "block_dim": 5, "structure": "serial"},
+    ),
+    (ALL + f"wukong {{ {WUKONG * 3} }}", {"layers": 3, "linear_vectors": 2, "fm_vectors": 3, "rank": 16}),
+    (
+        ALL + f"rocket_launching {{ {mlp('booster_mlp', 9)} {mlp('light_mlp', 3)} }} variational_dropout {{}}",
+        {"booster": [9], "hidden": [3], "shared": [], "selection": {"penalty": 0.01}},
+    ),
+    (
+        ALL + f"simple_multi_task {{ {towers('weight: 2 losses { l2_loss {} }')} }}",
+        {"tasks": {"ctr": {"label": "click"}, "cvr": {"label": "buy", "weight": 2, "loss": {"type": "l2"}}}},
+    ),
+    (
+        ALL + f"mmoe {{ {mlp('expert_mlp', 9)} {towers()} }} use_pareto_loss_weight: true",
+        {"type": "mmoe", "experts": 3, "hidden": [9], "tower": [6], "task_weights": "pareto"},
+    ),
+    (ALL + f"ple {{ {LEVEL * 2} {towers()} }}", {"hidden": [7, 7], "task_experts": 2, "shared_experts": 3}),
+    (
+        ALL + "dbmtl { " + towers('relation_tower_names: "ctr" ' + mlp("relation_mlp", 4)) + "}",
+        {"relations": {"cvr": ["ctr"]}, "relation_hidden": [4], "hidden": []},
+    ),
+    (
+        ALL + "dc2vr { " + mlp("expert_mlp", 9) + towers('intervention_tower_names: "ctr" low_rank_dim: 2') + "}",
+        {"interventions": {"cvr": ["ctr"]}, "rank": 2, "experts": 3, "expert": [9]},
+    ),
+    (
+        ALL + group("domain", "user") + group("uia", "item") + f"pepnet {{ ppnet_hidden_units: 9 {towers()} }}",
+        {"groups": {"domain": ["user"], "prior": ["item"]}, "hidden": [9, 6]},
+    ),
+    (
+        group(
+            "all", "user", "item", rest=SEEN + "sequence_encoders { multi_window_din_encoder { windows_len: [1, 9] } }"
+        )
+        + "dcn_v1 {} num_class: 3 losses { softmax_cross_entropy {} }",
+        {
+            "loss": {"type": "softmax_cross_entropy", "classes": 3},
+            "sequences": {
+                "s": {
+                    "type": "multi_window_din",
+                    "features": ["seen_item"],
+                    "query": ["item"],
+                    "hidden": [],
+                    "windows": [1, 3],
+                }
+            },
+        },
+    ),
+    (ALL + "hstu_match { output_dim: 4 } losses { softmax_cross_entropy {} }", {"type": "deepfm", "label": "click"}),
+]
+
+
+@pytest.mark.parametrize(("model", "expected"), MODELS, ids=range(len(MODELS)))
+def test_each_architecture_becomes_its_model_with_its_options(convert, model, expected):
+    converted = convert(SHOP, model)
+    assert {name: converted.model.get(name) for name in expected} == expected
+    assert converted.built().config.embedding_dim == 8
+    assert not [note for note in converted.result["not_carried"] if "no such setting" in note["reason"]]
+    assert ("does not have this model" in converted.reason("hstu_match")) == ("hstu_match" in model)
+
+
+def test_sessions_weights_task_spaces_and_number_embeddings_are_carried_over(convert):
+    later = (
+        'task_space_indicator_label: "click" out_task_space_weight: 0 sample_weight_name: "w" '
+        'losses { jrc_loss { session_name: "user" } } metrics { grouped_auc { grouping_key: "user" } }'
+    )
+    converted = convert(
+        feature("id_feature", "user", 'expression: "user:user" hash_bucket_size: 9')
+        + feature("raw_feature", "price", 'expression: "item:price" autodis { num_channels: 3 }'),
+        group("all", "user", "price") + f"simple_multi_task {{ {towers(later)} }}",
+        DATA + ' data_config { sample_weight_fields: "w" }',
+    )
+    task = converted.pipeline.tasks.all[1]
+    assert (task.space, task.sample_weight, task.loss.session) == ("click", "w", "user")
+    assert (converted.content["source"]["keep"], converted.pipeline.metrics.group_by) == (["w", "user"], "user")
+    assert converted.model["number_embeddings"] == [
+        {"type": "autodis", "buckets": 3, "temperature": 0.1, "skip": 0.8, "features": ["price"]}
+    ]
+    converted.built()
+
+
+def test_optimizers_take_torcheasyrecs_defaults(convert):
+    decay = "decay_size: 10 decay_factor: 0.5 warmup_size: 5 min_learning_rate: 0.02"
+    converted = convert(
+        USER,
+        rest=f"""train_config {{
+            sparse_optimizer {{ adagrad_optimizer {{ lr: 1e-1 }} exponential_decay_learning_rate {{ {decay} }} }}
+            dense_optimizer {{ sgd_optimizer {{}} manual_step_learning_rate {{ schedule_sizes: 5 }} }}
+            num_epochs: 3 mixed_precision: "BF16" grad_clipping {{ clipping_type: "norm" max_gradient: 4 }}
+        }}""",
+    )
+    train = converted.pipeline.train
+    assert [train.sparse_optimizer.schedule.at(step) for step in (5, 14, 15, 25, 35)] == [1, 1, 0.5, 0.25, 0.2]
+    assert (train.dense_optimizer.lr, train.dense_optimizer.momentum, train.dense_optimizer.schedule) == (
+        0.002,
+        0.9,
+        None,
+    )
+    assert (train.batch_size, train.shuffled, train.embedding_l2) == (1024, False, 0)
+    assert (train.precision, train.clip_norm) == ("bf16", 4)
+    assert "stays constant" in converted.reason("manual_step_learning_rate")
+
+
+def test_the_command_writes_the_pipeline_and_prints_its_notes(tmp_path):
+    (tmp_path / "a.config").write_text(f'train_input_path: "odps://p/tables/t"\n{DATA}\n{USER}')
+    done = recmill_command("init", "--from-tzrec", "a.config", "--json", cwd=tmp_path)
+    result = json.loads(done.stdout)
+    assert (result["pipeline"], result["features"], result["model"]) == ("pipeline.yaml", ["user"], "deepfm")
+    assert result["not_carried"][0] | {"reason": ""} == {"place": "train_input_path", "line": 1, "reason": ""}
+    assert "MaxCompute (ODPS) table, which recmill cannot read" in done.stderr
+
+    written = (tmp_path / "pipeline.yaml").read_text()
+    again = recmill_command("init", "--from-tzrec", "a.config", cwd=tmp_path)
+    assert (again.returncode, again.stderr) == (
+        2,
+        "Error: pipeline.yaml exists already. Name another file with --output.\n",
+    )
+    assert (tmp_path / "pipeline.yaml").read_text() == written
+    assert "Name a FILE" in recmill_command("init", cwd=tmp_path).stderr
+
+
+def test_a_converted_pipeline_learns(project):
+    random = np.random.default_rng(0)
+    for day in (DAY1, DAY2):
+        rows = [
+            f"{int(item < 5)};{user};{item};{price:.2f};{item}|3"
+            for user, item, price in zip(*random.integers(10, size=(2, 600)), random.random(600), strict=True)
+        ]
+        project.write(f"events/{day}/part.csv", "\n".join(rows))
+    columns = " ".join(
+        f'input_fields {{ input_name: "{name}" }}' for name in ("click", "user", "item", "price", "seen__item")
+    )
+    config = project.write(
+        "pipeline.config",
+        f"""{SHOP}
+        data_config {{ dataset_type: CsvDataset delimiter: ";" {columns}
+            fg_mode: FG_DAG label_fields: "click" batch_size: 32 }}
+        train_config {{ dense_optimizer {{ adam_optimizer {{ lr: 0.01 }} }} }}
+        model_config {{
+            {ALL} {group("seq", "item", "seen__item", rest="group_type: SEQUENCE")}
+            multi_tower_din {{
+                towers {{ input: "all" {mlp("mlp", 16)} }}
+                din_towers {{ input: "seq" {mlp("attn_mlp", 8)} }} {mlp("final", 16)}
+            }}
+        }}""",
+    )
+    project.path.unlink()
+    convert_config(config, str(project.folder / "events/{dt}"), project.path)
+    assert project.load().data.tables["item"] == ["item", "seen_item"]
+    project.fg()
+    assert project.train("tracking.report=false")["metrics"]["auc"] > 0.95

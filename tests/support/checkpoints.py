@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 
 from trainer.step.train_step import TrainStep
 
+# Adaptive optimizers magnify rounding errors, so runs that should end with the same weights use these overrides.
+PLAIN_SGD = ["train.dense_optimizer={type: sgd, lr: 0.1, momentum: 0.5}", "train.sparse_optimizer={type: sgd, lr: 1}"]
+
 
 def checkpoint_records(project, name="test"):
     """The JSON record of each of a model's checkpoints, the oldest first."""

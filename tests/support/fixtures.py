@@ -7,6 +7,7 @@ Imports are late, so that a run of a few small tests does not wait for torch.
 """
 
 import fcntl
+import json
 import shutil
 from functools import cache
 
@@ -30,30 +31,38 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def build_once(request, tmp_path_factory):
+def run_folder(request, tmp_path_factory):
+    """A temporary folder that all workers of this run share."""
+    base = tmp_path_factory.getbasetemp()
+    is_xdist_worker = hasattr(request.config, "workerinput")
+    return (base.parent if is_xdist_worker else base) / "shared"
+
+
+def _fill_once(folder, fill):
+    """Calls `fill(folder)` on a new folder, unless another process does. Returns the folder once it is filled."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    finished = folder.with_suffix(".finished")
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (finished.exists() and folder.exists()):
+            finished.unlink(missing_ok=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            finished.touch()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def build_once(request, run_folder, tmp_path_factory):
     """A function of a name and of `build(folder)`, which returns a new copy of the folder that `build` filled.
 
-    Only the first worker to ask for a name calls `build`. The others wait for it.
+    Only the first worker to ask for a name calls `build`.
     """
-    root = request.config.getoption("stores")
-    if root is None:
-        root = tmp_path_factory.getbasetemp()
-        is_xdist_worker = hasattr(request.config, "workerinput")
-        root = (root.parent if is_xdist_worker else root) / "shared"
-    root.mkdir(parents=True, exist_ok=True)
+    root = request.config.getoption("stores") or run_folder
 
     def copy_of(name, build):
-        folder = root / name
-        finished = root / f"{name}.finished"
-        with open(root / f"{name}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (finished.exists() and folder.exists()):
-                finished.unlink(missing_ok=True)
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                build(folder)
-                finished.touch()
-        return shutil.copytree(folder, tmp_path_factory.mktemp(name), dirs_exist_ok=True)
+        return shutil.copytree(_fill_once(root / name, build), tmp_path_factory.mktemp(name), dirs_exist_ok=True)
 
     return copy_of
 
@@ -84,12 +93,17 @@ def build_store_once(build_once, empty_mlflow_database):
 
 
 def _cached_trainer(project, overrides_for):
+    """A function from a model's name to its training's result and its scorer. All workers share one training."""
+
     @cache
-    def train(name):
-        result = project.train(f"name={name}", *overrides_for(name))
+    def result_and_model(name):
+        def train(folder):
+            (folder / "result.json").write_text(json.dumps(project.train(f"name={name}", *overrides_for(name))))
+
+        result = json.loads((_fill_once(project.folder / "results" / name, train) / "result.json").read_text())
         return result, registered_model(project, result, name)
 
-    return train
+    return result_and_model
 
 
 # The shop: four small days, for training, gating and housekeeping.
@@ -160,9 +174,9 @@ def tastes(built_tastes, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def registry(built_tastes, tmp_path_factory):
+def registry(built_tastes, run_folder):
     """The copy of the tastes project in which the next fixture registers its models."""
-    return built_tastes.copy_to(tmp_path_factory.mktemp("tastes_registry"))
+    return Project.from_folder(_fill_once(run_folder / "tastes_registry", built_tastes.copy_to))
 
 
 @pytest.fixture(scope="session")
@@ -185,9 +199,9 @@ def listens(built_listens, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def library(built_listens, tmp_path_factory):
+def library(built_listens, run_folder):
     """The copy of the listens project in which the next fixture registers its models."""
-    return built_listens.copy_to(tmp_path_factory.mktemp("listens_registry"))
+    return Project.from_folder(_fill_once(run_folder / "listens_registry", built_listens.copy_to))
 
 
 @pytest.fixture(scope="session")

@@ -48,16 +48,16 @@ def interrupted_before_commit(monkeypatch, day):
 
 
 class Project:
-    """Writes a minimal pipeline.yaml into `folder`.
+    """Writes a minimal pipeline.yaml into `folder`, unless given the `sections` of the one that is there.
 
     The methods named after commands run them in this process, and return what `--json` prints. Their positional
     arguments are overrides, as for `--set`.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, sections=None):
         self.folder = Path(folder)
         self.path = self.folder / "pipeline.yaml"
-        self.sections = {
+        self.sections = sections or {
             "name": "test",
             "source": {"path": "events/{dt}"},
             "labels": {"click": "clicked"},
@@ -65,13 +65,13 @@ class Project:
             "model": {"type": "deepfm"},
             "tracking": {"report": False},  # drawing takes longer than most of these models' training
         }
-        self.configure()
+        if sections is None:
+            self.configure()
 
     @classmethod
     def from_folder(cls, folder):
         """Opens a project that has its pipeline file already."""
-        sections = yaml.safe_load(Path(folder, "pipeline.yaml").read_text())
-        return cls(folder).configure(**sections)
+        return cls(folder, yaml.safe_load(Path(folder, "pipeline.yaml").read_text()))
 
     def configure(self, **sections):
         """Replaces whole top-level sections of the pipeline file. Returns the project."""
@@ -119,6 +119,11 @@ class Project:
 
         days = Days.parse(day, start, end)
         return fit(self.load(*overrides), days, StartOptions(**start_options), scores_file).as_json()
+
+    def fit_and_score(self, *overrides, **options):
+        """The result of `fit`, and the table of the holdout's scores."""
+        scores_file = self.folder / "holdout_scores.parquet"
+        return self.fit(*overrides, scores_file=scores_file, **options), pq.read_table(scores_file)
 
     def evaluate(self, *overrides, checkpoint=None, model=None, **days):
         return commands.evaluate(self.load(*overrides), Days.parse(**days), checkpoint, model)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
 from tests.support.project import MIDNIGHT, Project, nth_day
 
@@ -64,3 +65,16 @@ def shuffled_labels(table):
 
 def half_the_rows(table):
     return table[: len(table) // 2]
+
+
+def write_experiment(shop, **sections):
+    """Writes the pipeline file of `trial`, which trains a DLRM on two of the shop's features. Returns its path."""
+    defaults = {
+        "name": "trial",
+        "features_from": "../pipeline.yaml",
+        "features": ["user", "tags"],
+        "model": {"type": "dlrm"},
+        "train": shop.sections["train"],
+        "tracking": {"uri": "sqlite:///../mlflow.db", "report": False},
+    }
+    return shop.write("trials/trial.yaml", yaml.safe_dump(defaults | sections))

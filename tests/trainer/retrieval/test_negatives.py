@@ -1,3 +1,5 @@
+"""Sampling negatives, the logQ correction and hard negatives."""
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -15,11 +17,20 @@ EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10]
 
 
 def offsets_of(drawn, rows):
-    """[rows, catalogue]"""
-    own, whole = np.tile(drawn.offsets, (rows, 1)), np.full((rows, len(EVENTS)), -np.inf)
-    own[drawn.exceptions[:2]] = drawn.exceptions[2]
-    whole[:, drawn.items] = own
+    """The offset of each item's logit in each row, as [rows, catalogue]. It is -inf for an item that was not drawn."""
+    drawn_offsets, whole = np.tile(drawn.offsets, (rows, 1)), np.full((rows, len(EVENTS)), -np.inf)
+    drawn_offsets[drawn.exceptions[:2]] = drawn.exceptions[2]
+    whole[:, drawn.items] = drawn_offsets
     return whole
+
+
+def mean_ranks(project, *overrides):
+    """Trains a model, and returns the mean rank of the first, second, … item of each user's shelf."""
+    model = registered_model(project, project.train(*overrides, restart=True))
+    users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
+    lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
+    shelves = (range(user["user"] % SHELVES, ITEMS - SHELVES, SHELVES) for user in users)
+    return np.mean([[items.index(sku(n)) for n in shelf] for items, shelf in zip(lists, shelves, strict=True)], 0)
 
 
 @pytest.mark.parametrize(
@@ -66,15 +77,7 @@ def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows,
             assert set(np.flatnonzero(offsets == 0)) == {*chosen, *hard.get(user, ())} - liked - {-1} | {item}
 
 
-def mean_ranks(project, *overrides):
-    """Of the items of each user's own shelf, by their number on it."""
-    model = registered_model(project, project.train(*overrides, restart=True))
-    users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
-    lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
-    shelves = (range(user["user"] % SHELVES, ITEMS - SHELVES, SHELVES) for user in users)
-    return np.mean([[own.index(sku(n)) for n in shelf] for own, shelf in zip(lists, shelves, strict=True)], 0)
-
-
+@pytest.mark.slow
 def test_log_q_keeps_popular_items_on_top_and_hard_negatives_push_them_down(tastes):
     in_batch = "retrieval.negatives.uniform=0"
     corrected, plain = mean_ranks(tastes, in_batch), mean_ranks(tastes, in_batch, "retrieval.negatives.log_q=false")

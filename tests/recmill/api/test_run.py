@@ -1,0 +1,93 @@
+"""What `recmill run` does by default with a first day, late rows, a broken day and a refused version."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import recmill
+from features.columns.days import Days
+from recmill.api import commands
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
+from tests.support.simulated.shop import DAY_ROWS, half_the_rows, spoil, with_column, write_day
+
+REFUSE = "promote.rules=[{min_gain: 0.5}]"
+
+
+def run(project, *overrides, day=None):
+    return commands.run(project.load(*overrides), Days.parse(day))
+
+
+def add_late_rows(project, day, count=100):
+    project.write(f"events/{day}/late.parquet", pq.read_table(project.folder / f"events/{day}/part.parquet")[:count])
+
+
+def without_prices(table):
+    return with_column(table, "price", pa.array(np.ones(len(table)), mask=np.arange(len(table)) % 10 > 0))
+
+
+def state_day(project):
+    export = recmill.load_model("models:/test@champion", project.load().tracking_uri).export
+    return str(export.newest_state().day)
+
+
+def test_the_first_day_of_a_daily_schedule_is_no_error(shop):
+    result = run(shop, "store=fresh", day=DAY1)
+    assert (result["version"], result["promoted"], result["champion"]) == (None, False, None)
+
+
+@pytest.mark.slow
+def test_late_rows_are_learnt_from_the_checkpoint_before_their_day_or_else_by_a_new_model(shop):
+    shop.train(end=DAY2)
+    shop.train()
+    add_late_rows(shop, DAY3)
+    assert run(shop)["trained_rows"] == 2 * DAY_ROWS + 100
+    add_late_rows(shop, DAY1)
+    assert shop.fg()["days"] == [DAY1] and shop.train(end=DAY2)["trained_rows"] == 0  # a job for an old day
+    assert run(shop)["trained_rows"] == 3 * DAY_ROWS + 200
+    shop.fit("name=whole")
+    assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_day_with_most_values_missing_is_not_learnt_until_it_is_mended(shop, has_model):
+    if has_model:
+        shop.train()
+    write_day(shop, 4)
+    write_day(shop, 5)
+    mend = spoil(shop, nth_day(4), without_prices)
+    assert run(shop)["held"] == [nth_day(4)]
+    assert max(checkpoint_records(shop)[-1]["trained"]) < nth_day(4)
+    mend()
+    assert run(shop)["held"] == [] and max(checkpoint_records(shop)[-1]["trained"]) == nth_day(4)
+
+
+def test_a_first_model_is_promoted_though_the_log_is_cut_short(shop):
+    write_day(shop, 4)
+    spoil(shop, nth_day(4), half_the_rows)
+    assert run(shop)["promoted"]
+
+
+@pytest.mark.slow
+def test_a_champion_that_stays_or_comes_back_gets_the_newest_state(shop):
+    seen = {"seen": {"type": "count", "by": "user"}}
+    shop.configure(features=shop.sections["features"] | seen).fg(rebuild=True)
+    assert run(shop)["promoted"]
+    write_day(shop, 4)
+    assert not run(shop, REFUSE)["promoted"] and state_day(shop) == nth_day(4)
+
+    write_day(shop, 5)
+    shop.fg()
+    shop.train()
+    commands.promote(shop.load(), force=True)
+    commands.rollback(shop.load())
+    assert state_day(shop) == nth_day(5)
+
+    other_feature, state_feature = "features.price.default=1", "features.seen.window=2d"
+    shop.fg(other_feature, rebuild=True, day=nth_day(5))
+    assert commands.refresh(shop.load(other_feature), Days())["refreshed"]
+    shop.fg(state_feature, rebuild=True, start=DAY4)
+    refusal = commands.refresh(shop.load(state_feature), Days(), scheduled=True)
+    assert not refusal["refreshed"] and "features.seen" in refusal["alert"]

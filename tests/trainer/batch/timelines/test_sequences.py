@@ -1,0 +1,88 @@
+"""How rows are grouped into sequences, and sequences divided among ranks."""
+
+from dataclasses import replace
+from datetime import date
+
+import numpy as np
+import pytest
+import torch
+
+from features.config.feature_set import FeatureSet
+from tests.support.project import DAY2, DAY3
+from tests.support.simulated.listens import LENGTH
+from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
+from trainer.batch.timelines.sequences import TimelineSequencer
+from trainer.config.segments import ReadOrder, Segment
+from trainer.data.rows import StoredRows
+from trainer.retrieval.next_item_dataset import RUN_COLUMN, Runs
+from trainer.serving.weights.forward import run_forward
+
+
+def sequences_of(lengths, **options):
+    features = FeatureSet.parse({"features": {"seen": {"type": "timeline", "input": "x", "by": "u", "length": 1024}}})
+    stops, times = np.cumsum(lengths), np.arange(sum(lengths))
+    spans = EventSpans(
+        EventLog(times, times, FeatureBatch({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops
+    )
+    return TimelineSequencer(features, 64, **options).group_rows(
+        FeatureBatch({}, np.zeros((len(lengths), 0)), {"seen": spans}), {}
+    )
+
+
+def test_ranks_get_equal_work_where_equal_rows_would_not():
+    lengths = np.minimum(np.random.default_rng(0).lognormal(5, 1, 256).astype(int), 1024)
+    shares, work = sequences_of(lengths).partition(8), lengths * (14 * 64 + 2 * lengths)  # a layer's multiplications
+    assert sorted(np.concatenate(shares)) == list(range(256))
+    assert max(work[share].sum() for share in shares) < 1.03 * work.sum() / 8 < work.reshape(8, -1).sum(1).max() / 1.1
+
+
+@pytest.mark.parametrize(("length", "whole"), [(200, 1), (512, 0.25), (1024, 0.0625)])
+def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, whole):
+    shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).with_stochastic_length(
+        np.random.default_rng(0)
+    )
+    events = shortened.select(np.arange(2000))[1]["seen"]
+    assert {*events.lengths} <= {length, 256} and np.mean(events.lengths == length) == pytest.approx(whole, abs=0.025)
+    assert (events.times[events.lengths.cumsum() - 1] % length == length - 1).all()
+
+
+@pytest.mark.parametrize("name", ["hstu", "sasrec"])
+@pytest.mark.parametrize("pointers", ["as stored", "days' starts", "other times"])
+def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, library, monkeypatch):
+    """So training on whole runs shows no row a later event, or another row's time."""
+    model = learnt(name)[1]
+    stored = StoredRows(library.store, library.store.manifests(), model.features, "played")
+    segments = [Segment(date.fromisoformat(day)) for day in (DAY2, DAY3)]
+    real = type(logs := stored.logs(segments)).spans
+
+    def pointing(self, rows):
+        if pointers == "days' starts":  # as with `refresh: daily`
+            until = rows["seen__until"].fill_null(0).to_numpy() // 86_400_000_000 * 86_400_000_000
+            rows = rows.drop_columns(["seen__until", "seen__ties"]).append_column("seen__until", [until])
+            rows = rows.append_column("seen__ties", [until * 0])
+        spans = real(self, rows)["seen"]
+        return {
+            "seen": replace(
+                spans, row_times=spans.row_times + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times")
+            )
+        }
+
+    monkeypatch.setattr(type(logs), "spans", pointing)
+    runs = Runs(stored, segments, [], model.maps)
+    (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
+    assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
+
+    rows, owners, reading = batch.packed.unpack(), batch.others[RUN_COLUMN].to_numpy(), model.module.reading
+    spans = rows.timelines["seen"]
+    starts = reading.group_rows(rows, {}, owners).spans["seen"].starts[owners]
+    assert (spans.stops - starts).max() == LENGTH and ((spans.stops > starts) | (spans.stops == spans.starts)).all()
+
+    def users(*inputs):
+        return model.towers.run_tower("user", *inputs)
+
+    with torch.no_grad():
+        alone = run_forward(
+            replace(rows, timelines={"seen": replace(spans, starts=starts)}), model.module, model.tables, users, "cpu"
+        )
+        monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: owners)
+        torch.testing.assert_close(run_forward(rows, model.module, model.tables, users, "cpu"), alone)

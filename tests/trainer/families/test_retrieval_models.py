@@ -1,0 +1,98 @@
+"""Each retrieval model from events to recommendations. The oracle scores every pair separately, with `predict`."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+from sklearn.metrics import ndcg_score
+
+from features.runtime.errors import RecmillError
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
+from tests.support.simulated.tastes import HISTORY, ITEMS, LISTED, SHELVES, raw_events, sku
+from trainer.families.tree import TREE
+from trainer.families.two_tower import TWO_TOWER
+
+pytestmark = pytest.mark.parametrize("kind", [*TWO_TOWER.models, *TREE.models])
+CATALOGUE = sorted(map(sku, range(LISTED)), key=hash_key)
+
+
+def clicks_by_user(rows):
+    clicks = defaultdict(list)
+    for row in (row for row in rows if row["clicked"] and row["user"] is not None):
+        clicks[row["user"]].append(row["item"])
+    return clicks
+
+
+def every_score(model, users, known):
+    """Every user's score for every item, as [users, CATALOGUE]. The `known` events give the items their colours."""
+    colours = {row["item"]: row["colours"] for row in known}
+    pairs = [user | {"item": item, "colours": colours.get(item)} for user in users for item in CATALOGUE]
+    return model.predict(pairs)["score"].to_numpy().reshape(len(users), -1)
+
+
+def test_metrics_agree_with_brute_force(kind, trained, registry):
+    (result, model), past = trained(kind), raw_events(registry, DAY1, DAY2, DAY3)
+    before, queries = clicks_by_user(past), {}
+    for number, row in enumerate(row for row in raw_events(registry, DAY4) if row["clicked"] and row["item"]):
+        user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY:]}
+        queries.setdefault(row["user"] or f"nobody {number}", (user, set()))[1].add(row["item"])
+    judged = [(user, left) for user, chosen in queries.values() if (left := chosen - set(before[user["user"]]))]
+    seen = np.array([[item in before[user["user"]] for item in CATALOGUE] for user, _ in judged])
+    wanted = np.array([[item in chosen for item in CATALOGUE] for _, chosen in judged])
+    counts = Counter(row["item"] for row in past if row["clicked"])
+    usual = np.array([counts[item] - place / 1000 for place, item in enumerate(CATALOGUE)])
+
+    expected = {}
+    for prefix, scores in (("", every_score(model, [user for user, _ in judged], past)), ("popular_", usual)):
+        scores = np.where(seen, -1e9, scores)
+        for k in (5, 20):
+            best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+            hits = np.take_along_axis(wanted, best, 1)
+            expected[f"{prefix}recall_at_{k}"] = (hits.sum(1) / wanted.sum(1)).mean()
+            expected[f"{prefix}ndcg_at_{k}"] = ndcg_score(wanted, scores, k=k)
+            if not prefix:
+                expected[f"hit_rate_at_{k}"] = hits.any(1).mean()
+                expected[f"mrr_at_{k}"] = (hits.any(1) / (hits.argmax(1) + 1)).mean()
+                expected[f"coverage_at_{k}"] = len(np.unique(best)) / LISTED
+    assert result["metrics"] == pytest.approx(expected | {"auc": None, "logloss": None})
+    assert expected["recall_at_20"] > 2 * expected["popular_recall_at_20"]
+    assert registry.evaluate(f"name={kind}")["metrics"] == pytest.approx(expected)
+
+
+def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, trained, registry):
+    model, seen = trained(kind)[1], clicks_by_user(known := raw_events(registry, DAY1, DAY2, DAY3, DAY4))
+    users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
+    excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
+    scores = every_score(model, users, known)
+    for keep_seen in (False, True):
+        answers = model.recommend(users, 7, exclude=excluded, keep_seen=keep_seen).to_pylist()
+        for user, user_excluded, user_scores, answer in zip(users, excluded, scores, answers, strict=True):
+            left = dict(zip(CATALOGUE, user_scores, strict=True))
+            left = {
+                item: left[item] for item in left.keys() - {*user_excluded, *([] if keep_seen else seen[user["user"]])}
+            }
+            assert answer["items"] == sorted(left, key=left.get, reverse=True)[:7]
+            assert answer["scores"] == pytest.approx([left[item] for item in answer["items"]], abs=1e-5)
+
+
+def test_an_item_without_a_row_is_retrieved_by_its_shelf(kind, trained):
+    users, new = [{"user": n, "hour": 0.05} for n in range(12, 48)], list(map(sku, range(ITEMS, LISTED)))
+    rankings = trained(kind)[1].recommend(users, LISTED)["items"].to_pylist()
+    firsts = [next(item for item in ranked if item in new) for ranked in rankings]
+    assert np.mean([ranked == new[user["user"] % SHELVES] for ranked, user in zip(firsts, users, strict=True)]) > 0.85
+    assert np.median([items.index(ranked) for items, ranked in zip(rankings, firsts, strict=True)]) < LISTED / SHELVES
+
+
+def test_any_user_gets_the_whole_catalogue_when_k_exceeds_it(kind, trained):
+    model = trained(kind)[1]
+    users = [{"user": "a stranger"}, {"user": None}, {"user": 20, "seen": []}, {"user": 20, "seen": None}]
+    users = [user | {"hour": None} for user in users]
+    answers = model.recommend(users, 10**9, keep_seen=True).to_pylist()
+    for answer in answers:
+        assert sorted(answer["items"], key=hash_key) == CATALOGUE
+        assert np.isfinite(answer["scores"]).all() and (np.diff(answer["scores"]) <= 0).all()
+    assert answers[2]["items"] == answers[3]["items"]
+    assert model.recommend(users[:1], 3, exclude=[CATALOGUE]).to_pylist() == [{"items": [], "scores": []}]
+    assert model.recommend([]).to_pylist() == []
+    with pytest.raises(RecmillError, match='no column "hour"'):
+        model.recommend([{"user": 1}])

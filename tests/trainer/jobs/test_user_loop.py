@@ -1,0 +1,143 @@
+"""`recmill.read`, which gives batches to a user's own training loop."""
+
+import gc
+import threading
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+import torchrec
+from torchrec.datasets.utils import Batch
+
+import recmill
+from spark_jobs.feature_job import build_pass
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, Project, nth_day
+from trainer.data import plan
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """Row groups of 100, 100 and 10 rows; then three days of 23."""
+    project = Project(tmp_path_factory.mktemp("uneven"))
+    for day, rows in enumerate((210, 23, 23, 23)):
+        numbers = np.arange(rows) + 1000 * day
+        project.day(
+            nth_day(day),
+            n=numbers,
+            user=numbers % 1000 % 7 + 4 * day,
+            tags=[list(map(str, range(n % 4))) for n in numbers],
+        )
+    features = {
+        "n": {"type": "raw"},
+        "user": {"type": "id", "zch": {"size": 12}},
+        "tags": {"type": "id", "num_buckets": 4},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build_pass, "PartitionWriter", partial(build_pass.PartitionWriter, row_group_rows=100))
+        project.configure(features=features, train={"batch_size": 10}).fg()
+    assert project.manifest(DAY1).files[0].row_groups == [100, 100, 10]
+    return project
+
+
+def flat(lists):
+    return [item for items in lists for item in items]
+
+
+def numbers(batches):
+    """For each batch, the feature `n` of the rows that are not padding. No two rows have the same."""
+    return [batch.dense_features[batch.weights > 0, 0].int().tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 16])
+@pytest.mark.parametrize("settings", [{}, {"shuffle": True, "epochs": 2}, {"batch_cost": 17}], ids=str)
+def test_ranks_take_equal_steps_and_together_have_the_one_rank_batches(uneven, ranks, settings):
+    alone = numbers(recmill.read(uneven.path, **settings))
+    shares = [list(recmill.read(uneven.path, rank=rank, world_size=ranks, **settings)) for rank in range(ranks)]
+    assert [flat(numbers(step)) for step in zip(*shares, strict=True)] == alone
+    assert all(
+        len({(len(batch.labels), batch.sparse_features.stride()) for batch in step}) == 1
+        for step in zip(*shares, strict=True)
+    )
+    assert sorted(flat(alone)) == sorted(uneven.rows()["n"] * settings.get("epochs", 1))
+
+
+def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(uneven):
+    batches, rows = list(recmill.read(uneven.path, DAY2, DAY4)), uneven.rows()
+    assert [(str(batch.day), len(batch.labels)) for batch in batches] == [
+        (d, n) for d in (DAY2, DAY3, DAY4) for n in (10, 10, 3)
+    ]
+    assert [tags.tolist() for batch in batches for tags in batch.sparse_features["tags"].to_dense()] == rows["tags"][
+        210:
+    ]
+    for name, values in (
+        ("user", lambda b: b.sparse_features["user"].values()),
+        ("click", lambda b: b.labels),
+        ("__row_id", lambda b: b.row_ids),
+    ):
+        assert torch.cat(list(map(values, batches))).tolist() == rows[name][210:]
+    before, after = (uneven.owners(day, "user") for day in (DAY2, DAY3))
+    assert batches[3].new_rows["user"].tolist() == np.flatnonzero((before != after) & (after >= 0)).tolist()
+    assert [bool(batch.new_rows) for batch in batches] == [False] * 3 + [True, False, False] * 2
+    assert next(recmill.read(uneven.path, DAY2, DAY4, position=23)).new_rows.keys() == {"user"}
+
+
+def test_shuffling_follows_the_seed_and_keeps_within_its_window(uneven, monkeypatch):
+    monkeypatch.setattr(plan, "SHUFFLE_ROWS", 120)
+    first, again, other = (flat(numbers(recmill.read(uneven.path, epochs=2, seed=seed))) for seed in (1, 1, 2))
+    assert first == again != other
+    assert first[:279] != first[279:]
+    days = [n // 1000 for n in flat(numbers(recmill.read(uneven.path, shuffle_days=2)))]
+    assert [day // 2 for day in days] == sorted(day // 2 for day in days)
+    assert days != sorted(days)
+
+
+@pytest.mark.parametrize("settings", [{}, {"epochs": 2, "batch_cost": 17}], ids=str)
+def test_reading_goes_on_from_any_position(uneven, settings, monkeypatch):
+    monkeypatch.setattr(plan, "SHUFFLE_ROWS", 120)
+    batches = list(recmill.read(uneven.path, **settings))
+    for taken in range(1, len(batches) + 1, 4):
+        rest = recmill.read(uneven.path, position=batches[taken - 1].position, **settings)
+        assert numbers(rest) == numbers(batches[taken:])
+
+
+def test_the_batches_train_a_plain_torchrec_module_on_chosen_features(uneven):
+    batches = recmill.read(uneven.path, features=["tags"], batch_cost=6)
+    assert (batches.tables, batches.dense) == ({"tags": (4, ["tags"])}, {})
+    bags = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(4, 8, "tags", feature_names=["tags"])])
+    batch = next(batches).to(torch.device("cpu"))
+    assert isinstance(batch, Batch)
+    assert (bags(batch.sparse_features).values().shape, len(batch.sparse_features.values())) == ((5, 8), 6)
+    batches.close()
+
+
+def test_opening_it_again_and_again_leaves_no_memory_and_no_threads(uneven):
+    gc.collect()
+    memory, threads = pa.total_allocated_bytes(), threading.active_count()
+    for _ in range(20):
+        list(islice(recmill.read(uneven.path), 3))
+        assert threading.active_count() <= threads
+    gc.collect()
+    assert pa.total_allocated_bytes() <= memory
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"batchsize": 1}, 'Did you mean "batch_size"'),
+        ({"batch_size": 0}, "batch_size: should be greater than 0"),
+        ({"features": ["tag"]}, 'Did you mean "tags"'),
+        ({"rank": 2, "world_size": 2}, "Give a rank from 0"),
+        ({"world_size": 2}, "Give a rank from 0"),
+        ({"start": "2030-01-01"}, "no rows for 2030-01-01"),
+    ],
+)
+def test_mistakes_are_reported_on_opening(uneven, arguments, message):
+    with pytest.raises(recmill.RecmillError, match=message):
+        recmill.read(uneven.path, **arguments)
+
+
+def test_numbers_alone_cost_nothing(uneven):
+    assert len(next(recmill.read(uneven.path, features=["n"], batch_cost=1)).labels) == 10

@@ -1,0 +1,63 @@
+"""Models of timelines over HTTP, on shards, and behind a retriever."""
+
+import numpy as np
+import pytest
+
+import recmill
+from recmill.api import commands
+from tests.support.model_server import model_server
+from tests.support.servers import http_request
+from tests.support.simulated.listen_requests import (
+    CANDIDATES,
+    CONTEXT,
+    HOLDOUT,
+    STRANGER,
+    assert_close,
+    scores,
+    without_loved,
+)
+from tests.support.simulated.listens import TRACKS, VARIANTS
+from trainer.models.sequential import hstu_layers
+
+
+@pytest.mark.parametrize("context", [without_loved(CONTEXT), CONTEXT], ids=["stored", "brought"])
+@pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
+def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, context, learnt, library, monkeypatch):
+    model, masks, real = learnt(name)[1], [], hstu_layers.attention
+    alone = np.concatenate([scores(model, [context | candidate]) for candidate in CANDIDATES])
+    with model_server(library, name) as port:
+        monkeypatch.setattr(hstu_layers, "attention", lambda *arguments: masks.append(arguments[3]) or real(*arguments))
+        for body in (
+            {"context": context, "candidates": CANDIDATES},
+            {"rows": [context | candidate for candidate in CANDIDATES]},
+        ):
+            assert_close(http_request(port, "/predict", body)[1]["scores"], alone)
+        status, refusal = http_request(
+            port, "/predict", {"context": CONTEXT | {"seen_item": "t1"}, "candidates": CANDIDATES}
+        )
+    assert (status, refusal["field"]) == (422, "seen_item")
+    assert {tuple(mask.candidate_counts.tolist()) for mask in masks} == {(TRACKS,)}
+    if name == "ultra" and context is CONTEXT:  # two of context, 4 events of each action, and then the last 2 events
+        assert [int(mask.lengths) - TRACKS - 2 <= most for mask, most in zip(masks, (8, 8, 2), strict=False)] == [
+            True
+        ] * 3
+        assert (masks[0].window, masks[0].global_tokens, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACKS)
+
+
+def test_a_next_item_model_retrieves_and_a_timeline_ranker_orders(learnt, library):
+    (_, retriever), (_, ranker), user = learnt("hstu"), learnt("dlrm_hstu"), CONTEXT | {"tags": "a"}
+    items = retriever.recommend([user], 30)["items"][0].as_py()
+    ranker_scores = scores(ranker, [user | CANDIDATES[int(item[1:])] for item in items])
+    with model_server(library, "hstu", "dlrm_hstu") as port:
+        served = http_request(port, "/recommend", {"context": user, "k": 5})[1]
+    assert served["items"] == [items[n] for n in np.argsort(-ranker_scores)[:5]]
+
+
+def test_shards_and_int8_give_the_same_scores(learnt, library, tmp_path):
+    whole, rows = learnt("ultra")[1], HOLDOUT[:40]
+    stranger = [CANDIDATES[0] | STRANGER]
+    commands.export(library.load("name=ultra", *VARIANTS["ultra"], "export.precision=int8"), output=str(tmp_path / "m"))
+    plain, sharded = (recmill.load_model(str(tmp_path / "m"), memory=entry) for entry in (None, [2, 1, 1]))
+    for entry in (rows, stranger):
+        assert_close(scores(sharded, entry), scores(plain, entry))
+        np.testing.assert_allclose(scores(plain, entry), scores(whole, entry), atol=0.02)

@@ -1,0 +1,37 @@
+"""A GPU that torch cannot use stops training, and does not silently leave it on the CPU."""
+
+import pytest
+import torch
+
+from features.runtime.errors import RecmillError
+from trainer.step import devices
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Its /dev, with a driver that is too old for torch."""
+
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path, raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "nvidiactl").touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize("wanted", ["auto", "cuda"])
+def test_an_unusable_gpu_is_refused_with_torchs_reason(machine, wanted):
+    (machine / "nvidia3").touch()
+    with pytest.raises(RecmillError, match=r"(?s)has an NVIDIA GPU.*driver on your system is too old.*device to cpu"):
+        devices.choose_device(wanted)
+    assert devices.choose_device("cpu").type == "cpu"
+
+
+def test_auto_takes_the_cpu_where_there_is_no_gpu_or_it_is_hidden(machine, monkeypatch):
+    assert devices.choose_device("auto").type == "cpu"
+    (machine / "nvidia0").touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_device("auto").type == "cpu"

@@ -1,0 +1,113 @@
+"""The update that a step makes: weights, accumulation, clipping, precision and frozen tables."""
+
+import numpy as np
+import pytest
+import torch
+
+from features.runtime.errors import RecmillError
+from tests.support.checkpoints import assert_same_tensors, read_checkpoint
+from tests.support.project import DAY1, DAY2, Project, hash_key
+from trainer.planning.plan import new_model
+
+
+def write_small_project(folder):
+    """Two days, in which the shop decides the click rate and the column `w` is a weight."""
+    project, rng = Project(folder), np.random.default_rng(0)
+    for day in (DAY1, DAY2):
+        shop = rng.integers(4, size=3000)
+        project.day(
+            day,
+            user=rng.integers(6, size=3000),
+            shop=shop,
+            w=rng.integers(3, size=3000),
+            clicked=rng.random(3000) < 0.05 + shop / 20,
+        )
+    features = {"shop": {"type": "id", "num_buckets": 4}, "user": {"type": "id", "zch": {"size": 16}}}
+    return project.configure(source={"path": "events/{dt}", "keep": "w"}, features=features)
+
+
+@pytest.fixture
+def small(build_store_once):
+    return build_store_once("small", write_small_project)
+
+
+def fit_anew(project, *overrides):
+    """The result of a new model's training, and the tensors of its checkpoint."""
+    return project.fit(*overrides, restart=True), read_checkpoint(project)
+
+
+@pytest.mark.parametrize(("clip", "l2"), [(None, 0.1), (0.01, 0.1), (None, None)])
+def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_torch(small, clip, l2):
+    settings = {
+        "embedding_l2": l2,
+        "batch_size": 500,
+        "accumulate": 3,
+        "clip_norm": clip,
+        "sample_weight": "w",
+        "schedule": {"warmup_steps": 4},
+    }
+    rates = {"sparse_optimizer": {"type": "sgd", "lr": 2}, "dense_optimizer": {"type": "sgd", "lr": 0.5}}
+    small.configure(features={"shop": small.sections["features"]["shop"]}, train=settings | rates)
+    model, rows = new_model(small.load()), small.rows(DAY1)
+    table = fit_anew(small, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
+    log_odds = 0
+    for step in range(2):
+        # The bias follows the weighted base rate of the rows so far, with half a row more of each class.
+        clicks, counts = (np.array(rows[name][: 1500 * (step + 1)]) for name in ("click", "w"))
+        counted = np.count_nonzero(counts)
+        positives = np.average(clicks, weights=counts) * counted
+        before, log_odds = log_odds, np.log((positives + 0.5) / (counted - positives + 0.5))
+        model.deep[-1].bias.data += log_odds - before
+        shop, labels, weights = (torch.tensor(rows[name][1500 * step :][:1500]) for name in ("shop", "click", "w"))
+        embeddings = table[shop][:, None]
+        embeddings.retain_grad()
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(
+            model(embeddings, torch.empty(1500, 0))[:, 0], labels, reduction="none"
+        )
+        penalty = l2 or 0.2 / (1 + 1500 * step / 100_000) ** 0.5 / shop.bincount()[shop]
+        (weights * (losses + penalty / 2 * embeddings.square().sum((1, 2)))).mean().backward()
+        norm = torch.cat([tensor.grad.flatten() for tensor in (embeddings, *model.parameters())]).norm()
+        for rate, weight in [(2, table), *((0.5, tensor) for tensor in model.parameters())]:
+            weight.data -= rate * (step + 1) / 4 * weight.grad * (clip / (norm + 1e-6) if clip else 1)
+            weight.grad = None
+    tensors = fit_anew(small)[1]
+    del tensors["optimizer/base rates/click"]
+    assert_same_tensors(
+        tensors, {"table-shop/weight": table.detach()} | {f"dense/{k}": v for k, v in model.state_dict().items()}, 1e-6
+    )
+
+
+def test_thinned_negatives_leave_the_scores_calibrated(small):
+    result, _ = fit_anew(small, "train={negative_rate: 0.25, batch_size: 64, epochs: 4, embedding_l2: 0.001}")
+    positives = sum(small.rows(DAY1)["click"])
+    assert result["trained_rows"] / 4 == pytest.approx(positives + (3000 - positives) / 4, rel=0.08)
+    assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def test_half_precision_learns_what_full_precision_does(shop):
+    full, *halves = (
+        shop.fit(f"train.{setting}", restart=True)["metrics"]
+        for setting in ("seed=0", "precision=bf16", "precision=fp16", "table_precision=fp16")
+    )
+    assert [metrics["auc"] for metrics in halves] == pytest.approx([full["auc"]] * 3, abs=0.02)
+    assert full["logloss"] not in [metrics["logloss"] for metrics in halves]
+    assert read_checkpoint(shop)["table-user/weight"].dtype == torch.float16
+
+
+def test_tables_start_from_a_file_and_a_frozen_one_stays(small):
+    vectors = np.random.default_rng(0).normal(size=(3, 16)).astype(np.float32)
+    small.write("vectors.parquet", {"id": [3, 1, 2], "vector": list(vectors)})
+    _, tensors = fit_anew(
+        small, "train.tables={user: {load: vectors.parquet, frozen: true}, shop: {load: vectors.parquet}}"
+    )
+    users = [tensors["table-user/keys"].tolist().index(hash_key(user)) for user in (3, 1, 2)]
+    np.testing.assert_array_equal(tensors["table-user/weight"][users, :16], vectors)
+    assert 0 < np.abs(tensors["table-shop/weight"][[3, 1, 2], :16].numpy() - vectors).max() < 0.5
+    for content, message in [
+        ({"id": [1, 1], "vector": list(vectors[:2])}, '"1" and "1", which share a row'),
+        ({"id": [1], "vector": [[0.5]]}, "list of 16 numbers"),
+        ({"id": [1]}, 'no column "vector"'),
+    ]:
+        small.write("vectors.parquet", content)
+        with pytest.raises(RecmillError, match=f"train.tables.user.load: .*{message}"):
+            fit_anew(small, "train.tables.user.load=vectors.parquet")

@@ -72,7 +72,7 @@ def assert_answers(model, rows, expected_answers):
 
 
 def assert_same_rows(path, expected_path):
-    rows, expected_rows = (pq.read_table(each).sort_by("__row_id").to_pydict() for each in (path, expected_path))
+    rows, expected_rows = (pq.read_table(file).sort_by("__row_id").to_pydict() for file in (path, expected_path))
     assert rows == expected_rows
 
 
@@ -182,7 +182,7 @@ def test_new_items_get_semantic_ids_from_the_stored_fit(archive, project):
     shutil.copytree(archive / "later", project, dirs_exist_ok=True)
     result = run("semantic-ids", "shop")
     assert (result["fitted"], result["new"]) == (False, 10)
-    codes, released_codes = (pq.read_table(each / "semantic_ids.parquet") for each in (project, archive / "expected"))
+    codes, released_codes = (pq.read_table(root / "semantic_ids.parquet") for root in (project, archive / "expected"))
     assert codes.to_pydict() == released_codes.to_pydict()
 
 

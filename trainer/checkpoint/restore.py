@@ -31,7 +31,10 @@ def resume(train_step: TrainStep, folder: Location, record: Checkpoint, resized:
     `resized` has a map for each table whose shape differs from the checkpoint's.
     """
     has_trained = bool(train_step.steps)
-    train_step.model.load_state_dict(read_tensors(folder, "dense"))
+    weights = read_tensors(folder, "dense")
+    if unknown := weights.keys() - train_step.model.state_dict().keys():
+        raise RecmillError(f'{folder} has the weight "{min(unknown)}", which matches nothing in this model.')
+    train_step.model.load_state_dict(weights)
     state = read_tensors(folder, "optimizer")
     parameters = dict(train_step.model.named_parameters())
     for key in state:

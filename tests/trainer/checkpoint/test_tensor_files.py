@@ -1,4 +1,4 @@
-"""Every file of a checkpoint has a checksum, and checkpoints from before those still load."""
+"""Checksums show a damaged checkpoint. Release 0.1.0 wrote none, and its checkpoints still load."""
 
 import json
 import re
@@ -8,10 +8,12 @@ import safetensors.torch
 import torch
 
 from features.io.locations import Location
+from features.store.suppression import SuppressionList
 from recmill import RecmillError
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.project import DAY2, DAY3
 from trainer.checkpoint.tensor_files import read_tensors, write_tensors
+from trainer.forgetting.checkpoints import clean_checkpoints
 
 
 def flip(path, place=-1):
@@ -23,7 +25,8 @@ def flip(path, place=-1):
 @pytest.fixture(scope="module")
 def trained(built, tmp_path_factory):
     project = built.copy_to(tmp_path_factory.mktemp("trained"))
-    project.train(end=DAY2), project.train(end=DAY3)
+    project.fit(end=DAY2)
+    project.fit(end=DAY3)
     return project
 
 
@@ -45,18 +48,19 @@ def test_a_damaged_file_is_named_and_the_advice_works(trained, tmp_path):
     for name in ("dense", "optimizer", "table-user"):
         flip(file := folder / f"{name}.safetensors")
         with pytest.raises(RecmillError, match=rf"{file.name}: it is damaged.*Restore it.*that names {folder.name}"):
-            project.train()
+            project.fit()
         flip(file)
     flip(file)
     (folder.parent / "_checkpoint-000002.json").unlink()
-    assert project.train()["version"] == 3
+    assert project.train()["version"] == 1
+    assert [record["number"] for record in checkpoint_records(project)] == [1, 2]
 
 
 def test_a_damaged_record_is_named(trained, tmp_path):
     path = trained.copy_to(tmp_path).folder / "store/checkpoints/test/_checkpoint-000002.json"
     flip(path, re.search(rb'"steps": \d', path.read_bytes()).end() - 1)
     with pytest.raises(RecmillError, match="_checkpoint-000002.json is damaged .*checksum.* or delete it"):
-        trained.train(f"store={tmp_path}/store")
+        trained.fit(f"store={tmp_path}/store")
 
 
 def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
@@ -65,14 +69,12 @@ def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
         path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes())))
     for path in old.folder.glob("store/checkpoints/test/_checkpoint-*.json"):
         path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if "checksum" not in k}))
-    new.train(), old.train()
+    new.fit()
+    old.fit()
     assert_same_tensors(read_checkpoint(old), read_checkpoint(new))
 
 
 def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
-    from features.store.suppression import SuppressionList
-    from trainer.forgetting.checkpoints import clean_checkpoints
-
     project = trained.copy_to(tmp_path)
     keys = read_checkpoint(project)["table-user/keys"]
     first, second = (SuppressionList(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])

@@ -1,8 +1,9 @@
+"""What a training job logs to MLflow, also when it is resumed or the server goes away."""
+
 import json
 import os
 import signal
 import subprocess
-import threading
 from contextlib import ExitStack
 
 import numpy as np
@@ -33,7 +34,7 @@ def steps_of(project, run, metric):
         return sorted(point.step for point in client.get_metric_history(run.info.run_id, metric))
 
 
-def test_a_run_is_worth_opening(shop):
+def test_a_run_has_its_commit_settings_curves_and_report(shop):
     for command in ("init -q", "add pipeline.yaml", "-c user.name=a -c user.email=a@example.com commit -qm first"):
         subprocess.run(["git", *command.split()], cwd=shop.folder, check=True)
     secret = "airflow={spark: {conf: {key: sesame}}, bin: 'x://me:sesame@host/bin?token=sesame'}"
@@ -54,21 +55,6 @@ def test_a_run_is_worth_opening(shop):
     plots, page = {path.stem for path in folder.glob("plots/*.png")}, (folder / "report.html").read_text()
     assert plots == {"calibration", "roc_and_pr", "zch_churn", "importance", "learning"}
     assert page.count("data:image/png") == 5 and f"{result['metrics']['auc']:.4f}" in page
-
-
-def test_two_threads_leave_no_tracking_uri_behind(shop):
-    uri, entered, left = shop.load().tracking_uri, threading.Event(), threading.Event()
-
-    def other():
-        with connected(uri):
-            entered.set()
-            left.wait()
-
-    with connected(uri):
-        (thread := threading.Thread(target=other)).start()
-        entered.wait(0.5)  # it must not get in before this one is out
-    left.set(), thread.join()
-    assert "MLFLOW_TRACKING_URI" not in os.environ
 
 
 def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):

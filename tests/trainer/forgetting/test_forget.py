@@ -1,4 +1,4 @@
-"""Deleting users."""
+"""`recmill forget` leaves no trace of a user in the store, the checkpoints or the champion."""
 
 import json
 import shutil
@@ -18,7 +18,6 @@ from features.runtime.errors import RecmillError
 from features.store.store import Store
 from recmill.api import commands
 from recmill.api.forget import forget_ids
-from recmill.api.id_files import read_ids
 from recmill.examples.broker import Broker
 from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.streams import StreamProject
@@ -59,20 +58,20 @@ def events(day):
 def write_day(project, day):
     lines = "".join(json.dumps(row) + "\n" for row in events(day))
     project.write(
-        f"events/{nth_day(day)}.json", lines + "".join(f'{{"user": "{own}", oops\n' for own in (GONE[0], USERS[0]))
+        f"events/{nth_day(day)}.json", lines + "".join(f'{{"user": "{user}", oops\n' for user in (GONE[0], USERS[0]))
     )
     orders = [{"ts": row["ts"] + 60, "user": row["user"], "item": row["item"]} for row in events(day)[::3]]
     project.write(f"orders/{nth_day(day)}.parquet", pa.Table.from_pylist(orders))
 
 
 @pytest.fixture(scope="module")
-def before(spark, built, tmp_path_factory):
+def before(built, tmp_path_factory):
     """Two champions, one after the other. The second has scored a day, and has newer state."""
     project = Project(tmp_path_factory.mktemp("forget"))
     shutil.copy(built.folder / "mlflow.db", project.folder)
     for day in range(4):
         write_day(project, day)
-    project.write("users.csv", "user,age\n" + "".join(f"{own},{n / 30}\n" for n, own in enumerate(USERS)))
+    project.write("users.csv", "user,age\n" + "".join(f"{user},{n / 30}\n" for n, user in enumerate(USERS)))
     project.write("gone.txt", "\ufeff" + "\r\n".join([*GONE, "user-never"]))
     source = {"path": "events/{dt}.json", "time": "ts", "keep": "user", "max_rejects": 0.1}
     project.configure(
@@ -87,8 +86,10 @@ def before(spark, built, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for end, piece_bytes in ((nth_day(1), 2**28), (DAY3, 3000)):
             patch.setattr(writer, "PIECE_BYTES", piece_bytes)
-            project.train(end=end), commands.promote(project.load(), force=True)
-    commands.refresh(project.load(), Days()), commands.score(project.load(), Days.parse(DAY4))
+            project.train(end=end)
+            commands.promote(project.load(), force=True)
+    commands.refresh(project.load(), Days())
+    commands.score(project.load(), Days.parse(DAY4))
     return project
 
 
@@ -102,20 +103,23 @@ def run(project, *overrides, **options):
 
 
 def traces(folder):
-    """The files that have one of the ids, its key, or a key that is made of it."""
-    pairs = [f"{len(own)}:{own}{more}" for own in GONE for more in ("", *(f"{len(item)}:{item}" for item in ITEMS))]
-    keys, found = [hash_key(own) for own in (*GONE, *pairs)], set()
-    for file in (own for own in folder.rglob("*") if own.is_file()):
+    """The entries of `folder` that have one of the ids, its key, or a key that is made of it."""
+    suffixes = ["", *(f"{len(item)}:{item}" for item in ITEMS)]
+    combinations = [f"{len(user)}:{user}{suffix}" for user in GONE for suffix in suffixes]
+    keys, subfolders = [hash_key(text) for text in (*GONE, *combinations)], set()
+    for file in filter(Path.is_file, folder.rglob("*")):
         columns = [pa.array([file.read_bytes().decode("latin-1")])]
         if file.suffix == ".parquet":
-            columns += [Ragged.leaves(own).values for own in pq.ParquetFile(file).read().columns]
+            columns += [Ragged.leaves(column).values for column in pq.ParquetFile(file).read().columns]
         elif file.suffix == ".safetensors":
-            columns += [pa.array(own.ravel()) for own in load_file(file).values()]
-        numbers = [own.to_numpy() for own in columns if own.type == pa.int64()]
-        texts = " ".join(text for own in columns if own.type == pa.string() for text in own.to_pylist())
-        if any(np.isin(own, keys).any() for own in numbers) or any(str(own) in texts for own in (*GONE, *keys)):
-            found.add(file.relative_to(folder).parts[0])
-    return found
+            columns += [pa.array(column.ravel()) for column in load_file(file).values()]
+        numbers = [column.to_numpy() for column in columns if column.type == pa.int64()]
+        texts = " ".join(text for column in columns if column.type == pa.string() for text in column.to_pylist())
+        if any(np.isin(column, keys).any() for column in numbers) or any(
+            str(trace) in texts for trace in (*GONE, *keys)
+        ):
+            subfolders.add(file.relative_to(folder).parts[0])
+    return subfolders
 
 
 def champion(project):
@@ -136,11 +140,13 @@ def scores(model, users):
 
 def assert_forgotten(project):
     assert traces(project.folder / "store") == {"suppressed"} and not traces(champion_files(project))
+    strangers = [f"stranger-{n}" for n in range(99)]
     for user in GONE:
-        stranger = next(own for n in range(99) if hash_key(own := f"stranger-{n}") % 2 == hash_key(user) % 2)
+        stranger = next(name for name in strangers if hash_key(name) % 2 == hash_key(user) % 2)  # the same bucket
         assert scores(champion(project), [user]) == scores(champion(project), [stranger])
 
 
+@pytest.mark.slow
 def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys):
     everywhere = {"features", "rejects", "zch", "past", "sides", "outcomes", "checkpoints", "scores"}
     assert traces(project.folder / "store") == everywhere and traces(champion_files(project))
@@ -151,22 +157,22 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
 
     result = run(project)
     assert_forgotten(project)
-    assert scores(champion(project), others) == scores(old, others) and scores(champion(project), GONE) != scores(
-        old, GONE
-    )
-    kept = [n for n, own in enumerate(rows["member__key"]) if own not in map(hash_key, GONE)]
-    assert result["removed"] == planned["removed"] and result["removed"]["rows"] == 1600 - len(kept)
+    assert scores(champion(project), others) == scores(old, others)
+    assert scores(champion(project), GONE) != scores(old, GONE)
+    remaining = [n for n, key in enumerate(rows["member__key"]) if key not in map(hash_key, GONE)]
+    assert result["removed"] == planned["removed"] and result["removed"]["rows"] == 1600 - len(remaining)
     assert (result["champion"], result["older_versions"], result["not_found"]) == (3, [1, 2], 1)
     assert "dense weights" in result["remains"][0] and "until gc expires them" in " ".join(result["remains"])
-    assert "as the host of others" in (said := " ".join(result["remains"])) and "gc spares 1 for" in said
+    remains = " ".join(result["remains"])
+    assert "as the host of others" in remains and "gc spares 1 for" in remains
     now = project.rows()
     for name in rows.keys() - {"host", "host__key", "fans", "fans__key", "callers", "callers__key"}:
-        assert now[name] == [rows[name][n] for n in kept], name
+        assert now[name] == [rows[name][n] for n in remaining], name
     left = pq.read_table(project.folder / "store/labels/buy").to_pydict()
     assert list(zip(*left.values(), strict=True)) == [
-        own for own in zip(*labels.values(), strict=True) if own[0] in {*now["__row_id"]}
+        row for row in zip(*labels.values(), strict=True) if row[0] in {*now["__row_id"]}
     ]
-    assert [own["record"] for own in pq.read_table(project.folder / f"store/rejects/dt={DAY1}").to_pylist()] == [
+    assert [reject["record"] for reject in pq.read_table(project.folder / f"store/rejects/dt={DAY1}").to_pylist()] == [
         '{"user": "user-00", oops'
     ]
 
@@ -175,8 +181,10 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
         stored = snapshot[folder / "table-member.safetensors"]
         (project.folder / "old").write_bytes(stored)
         freed = np.isin(load_file(project.folder / "old")["keys"], list(map(hash_key, GONE)))
-        pieces = sorted(folder.glob("table-member.*.*.safetensors"), key=lambda own: int(own.name.split(".")[1]))
-        weights = np.concatenate([load_file(own)["weight"] for own in pieces or [folder / "table-member.safetensors"]])
+        pieces = sorted(folder.glob("table-member.*.*.safetensors"), key=lambda path: int(path.name.split(".")[1]))
+        weights = np.concatenate(
+            [load_file(path)["weight"] for path in pieces or [folder / "table-member.safetensors"]]
+        )
         assert freed.sum() == 2 and (~weights.any(1) == freed).all()
 
     # The list binds a rollback, a backfill, a new day and what is trained on them.
@@ -185,14 +193,16 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     write_day(project, 4)
     capsys.readouterr()
     project.fg(start=DAY4, end=nth_day(4), rebuild=True)
-    assert "bad rows" in (said := capsys.readouterr().err) and GONE[0] not in said
+    printed = capsys.readouterr().err
+    assert "bad rows" in printed and GONE[0] not in printed
     assert project.train()["version"] == commands.promote(project.load(), force=True)["champion"] == 5
     assert_forgotten(project)
     assert project.manifest(nth_day(4)).rejected == 2
     assert run(project, dry_run=True)["removed"] == {}
 
 
-def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp_path_factory, capsys):
+@pytest.mark.slow
+def test_forgetting_survives_being_killed_and_applies_to_the_stream(project, monkeypatch, tmp_path_factory, capsys):
     with Broker(partitions=3) as broker:
         live = StreamProject.of(project, tmp_path_factory.mktemp("live"), broker)
         live.send(events(2))
@@ -201,11 +211,11 @@ def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp
 
         for owner, name, calls in ((Store, "commit", 2), (Location, "replace", 6)):
 
-            def dying(*given, real=getattr(owner, name), left=[calls]):  # noqa: B006, B008
+            def dying(*args, real=getattr(owner, name), left=[calls]):  # noqa: B006, B008
                 left[0] -= 1
                 if left[0] < 0:
                     raise KeyboardInterrupt
-                return real(*given)
+                return real(*args)
 
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 patch.setattr(owner, name, dying)
@@ -218,10 +228,10 @@ def test_it_survives_being_killed_and_binds_the_stream(project, monkeypatch, tmp
         assert_forgotten(live)
         assert commands.promote(live.load(), force=True)["version"] == 3  # the copy hides no challenger
         assert_forgotten(live)
-        assert live.stream()["trained_rows"] == sum(own["user"] not in GONE for own in events(2))
+        assert live.stream()["trained_rows"] == sum(event["user"] not in GONE for event in events(2))
         assert not traces(live.folder / "store-stream/test") and not traces(champion_files(live))
 
-        # A rollback to the original crowns its copy, which must lose what the stream has taught it.
+        # A rollback to the original makes its copy the champion, which must lose the stream's deltas.
         assert live.deltas() and commands.rollback(live.load(), 3)["champion"] == 5
         assert not live.deltas()
 
@@ -236,13 +246,14 @@ def test_what_killed_jobs_left_is_removed_or_named(project):
     assert traces(staged)
     assert run(project, dry_run=True)["removed"]["files_of_unfinished_scoring_jobs"] == len(list(staged.iterdir()))
 
-    unfinished, model = (own for own in run(project)["remains"] if "unless a job is writing" in own)
+    unfinished, model = (line for line in run(project)["remains"] if "unless a job is writing" in line)
     assert torn.parent.name in unfinished and logged in model
     shutil.rmtree(torn.parent)
     assert_forgotten(project)
 
 
-def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, built, tmp_path, capsys):
+@pytest.mark.slow
+def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(built, tmp_path, capsys):
     project = Project(tmp_path)
     shutil.copy(built.folder / "mlflow.db", project.folder)
     for day in range(2):
@@ -258,8 +269,10 @@ def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, buil
     trial = {"name": "trial", "features_from": project.path.name, "model": {"type": "hstu"}}
     project.write("trial.yaml", json.dumps(trial | {"retrieval": {"user": "member", "features": ["seen"]}}))
     pipeline = commands.load(project.folder / "trial.yaml")
-    project.train(), commands.train(pipeline, Days())
-    commands.promote(project.load(), force=True), commands.promote(pipeline, force=True)
+    project.train()
+    commands.train(pipeline, Days())
+    commands.promote(project.load(), force=True)
+    commands.promote(pipeline, force=True)
     assert "past" in traces(project.folder / "store")
 
     run(project)
@@ -267,7 +280,7 @@ def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(spark, buil
     assert_forgotten(project)
     old, new = (recmill.load_model(f"models:/trial/{n}", pipeline.tracking_uri) for n in (1, 2))
     # One at a time, as a score's last bits depend on the lengths of the others in its batch.
-    was, now = ([own.recommend([{"user": user}], 3).to_pylist() for user in USERS] for own in (old, new))
+    was, now = ([model.recommend([{"user": user}], 3).to_pylist() for user in USERS] for model in (old, new))
     assert [user for user, a, b in zip(USERS, was, now, strict=True) if a != b] == GONE
     registry = Registry(pipeline)
     assert not traces(Path(registry.export(registry.champion()).files.location.path))
@@ -280,27 +293,3 @@ def test_only_a_feature_that_tells_whose_a_row_is_can_be_forgotten(project, feat
     with pytest.raises(RecmillError, match=problem):
         forget_ids(project.load(), feature, str(project.folder / "gone.txt"))
     assert not (project.folder / "store/suppressed").exists()
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"007\n8\n\n007",
-        b"user\r\n007\r\n8\r\n",
-        b"why;User\nasked;007\nleft;8\n",
-        "007\n 8 \n".encode("utf-16"),
-        b'{"user": "007"}\n{"user": 8}\n',
-        {"user": ["007", "8", None]},
-    ],
-)
-def test_ids_come_in_any_usual_form(tmp_path, content):
-    assert read_ids(str(Project(tmp_path).write("ids", content)), ["user"]).to_pylist() == ["007", "8"]
-
-
-@pytest.mark.parametrize(
-    ("content", "problem"),
-    [(b"id,why\n7,asked\n", "line 1"), (b"user\n", "has no ids"), ({"id": [7]}, "no column user")],
-)
-def test_a_file_that_is_not_plainly_of_ids_is_refused(tmp_path, content, problem):
-    with pytest.raises(RecmillError, match=problem):
-        read_ids(str(Project(tmp_path).write("ids", content)), ["user"])

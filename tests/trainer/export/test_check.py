@@ -1,0 +1,25 @@
+"""An export is compared with its checkpoint before it is kept."""
+
+import pytest
+
+from recmill import RecmillError
+from recmill.api import commands
+from trainer.export import writing
+from trainer.tracking.registry import Registry
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [
+        ("encode_rows", lambda real: lambda rows, form: real(rows.roll(1, 0), form), "other vectors"),
+        ("scoring_map", lambda real: lambda owners, updated: real(owners, ~updated), "other rows"),
+        ("trained_model", lambda real: lambda source: writing.new_model(source.pipeline), "dense part"),
+    ],
+)
+def test_an_export_that_differs_from_its_checkpoint_is_not_kept(own_market, monkeypatch, name, fault, message):
+    monkeypatch.setattr(writing, name, fault(getattr(writing, name)))
+    for output in (None, str(own_market.folder / "out")):
+        with pytest.raises(RecmillError, match=f"differs from its checkpoint.*{message}"):
+            commands.export(own_market.load("export.precision=int8"), output=output)
+    assert Registry(own_market.load()).newest() is None
+    assert not [path for path in own_market.folder.rglob("*.safetensors") if "store" not in path.parts]

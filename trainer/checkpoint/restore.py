@@ -68,7 +68,7 @@ def fine_tune(
     old_inputs = list(map(list, record.inputs))
     new_inputs = [
         [name if source_feature(name) in unchanged else f"new {name}" for name in names]
-        for names in (model.front.fields, model.front.numbers)
+        for names in (model.front.field_names, model.front.number_names)
     ]
     old_columns, new_columns = model.input_columns(*old_inputs), model.input_columns(*new_inputs)
     old_model, new_model = record.definition["model"], definition["model"]

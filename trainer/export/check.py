@@ -85,7 +85,7 @@ def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> 
     """Raises unless the export's maps, vectors and scores are the checkpoint's, as far as its precision allows."""
     features, tasks, model = export.features, export.tasks, trained_model(source)
     max_rows = settings.check_rows
-    if model.reading and settings.precision == "fp32":
+    if model.sequencer and settings.precision == "fp32":
         max_rows = min(max_rows, TIMELINE_ROWS)
     sample, logs = _sample_rows(export, source, max_rows)
     batch, table_rows, lookups = _look_up_in_checkpoint(export, source, sample, logs)
@@ -99,7 +99,7 @@ def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> 
             raise _mismatch(f"table {table} has other vectors")
     table_of_feature = {name: table for table, names in features.tables.items() for name in names}
     # A model of timelines looks its events' keys up again as it scores.
-    maps = {table: _replay(table_lookups) for table, table_lookups in lookups.items()} if model.reading else {}
+    maps = {table: _replay(table_lookups) for table, table_lookups in lookups.items()} if model.sequencer else {}
     checkpoint_tables = _SampledTables(table_of_feature, table_rows, checkpoint_vectors, maps)
     export_tables = _SampledTables(table_of_feature, table_rows, export_vectors, maps)
 
@@ -115,7 +115,7 @@ def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> 
     RowFeaturizer(export, None)  # reads the side tables and the state back
 
     def importance() -> dict[str, float]:
-        if tasks.main.loss.kind != "binary" or model.reading:
+        if tasks.main.loss.kind != "binary" or model.sequencer:
             return {}
         layout = model.front.layout
         head = batch[0 : IMPORTANCE_ROWS * layout.scoring_batch_size // MAX_SCORING_ROWS]

@@ -38,7 +38,7 @@ class MlperfRun:
         self.sizes = {
             "train_samples": sum(trainer.dataset.rows.span(phase.segments) for phase in plan.phases),
             "eval_samples": trainer.dataset.rows.span(plan.holdout),
-            "max_sequence_length": model.longest,
+            "max_sequence_length": model.max_length,
         }
         self.log = ResultLog(self.spec.log) if trainer.ranks.first else None
         self.aucs: list[float] = []

@@ -54,9 +54,9 @@ class RankingModel(nn.Module):
 
     Leave it empty if any other weight depends on the order of the inputs.
     """
-    free_options: ClassVar[tuple[str, ...]] = ()
+    resumable_options: ClassVar[tuple[str, ...]] = ()
     """The options that may change when training resumes from a checkpoint, as no weight depends on them."""
-    reading: TimelineSequencer | None = None
+    sequencer: TimelineSequencer | None = None
     """Set by a model that reads timelines. Its `forward` then also takes the `TimelineTensors` of each."""
     front: InputEncoder
     """Set by `build_model`, and run before `forward`. The attribute's name is a key in stored weights."""

@@ -16,36 +16,49 @@ from trainer.models.layers.input_encoder import InputEncoder
 
 
 def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path | None = None) -> RankingModel:
-    features, where = features_for_model(features, spec), f"{file.name}: " if file else ""
+    """Returns a model with new random weights, and with its `front` and `table_dim` set.
+
+    `file` is the pipeline file, which errors name. It is None for an export, whose model has been checked already.
+    """
+    features = features_for_model(features, spec)
     if not features.sparse_features:
         raise RecmillError(
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
         )
-    kind: type[RankingModel] = CustomModel if spec.code else pkgutil.resolve_name(MODEL_CLASSES[spec.type])
-    known = [*kind.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
-    for key in (key for key in spec.options if key not in known and not spec.code):
-        raise RecmillError(f'{where}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}')
-    config = kind.Config.parse(spec.options, file, under="model")
+    where = f"{file.name}: " if file else ""
+    model_class: type[RankingModel] = CustomModel if spec.code else pkgutil.resolve_name(MODEL_CLASSES[spec.type])
+    if not spec.code:
+        _check_option_names(spec, model_class, where)
+    config = model_class.Config.parse(spec.options, file, under="model")
 
-    # Unused columns keep a row a multiple of 4.
-    table_dim = -(-(config.embedding_dim + kind.extra_columns(config, tasks.width)) // 4) * 4
-    front, groups = (
-        InputEncoder(spec, features, table_dim),
-        {k: resolve_features(own, spec, features) for k, own in spec.groups.items()},
-    )
-    inputs = ModelInputs(features, front.fields, front.numbers, config.embedding_dim, groups, tasks)
+    used_columns = config.embedding_dim + model_class.extra_columns(config, tasks.width)
+    table_dim = -(-used_columns // 4) * 4  # fbgemm's kernels need a multiple of 4
+    encoder = InputEncoder(spec, features, table_dim)
+    groups = {name: resolve_features(members, spec, features) for name, members in spec.groups.items()}
+    inputs = ModelInputs(features, encoder.field_names, encoder.number_names, config.embedding_dim, groups, tasks)
     try:
-        model = CustomModel(config, inputs, spec) if spec.code else kind(config, inputs)
-        if isinstance(model, CustomModel) and file:  # an export has passed this already
+        model = CustomModel(config, inputs, spec) if spec.code else model_class(config, inputs)
+        if isinstance(model, CustomModel) and file:
             model.check_reloadable(inputs)
     except RecmillError as error:
         raise RecmillError(f"{where}{error}") from None
-    for name in (name for name in groups if name not in inputs.used_groups):
-        fix = (
-            did_you_mean(name, inputs.used_groups, "groups")
-            if inputs.used_groups
-            else "It reads all features alike: leave groups out."
-        )
-        raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {fix}')
-    model.front, model.table_dim = front, table_dim
+    _check_groups_are_used(spec, inputs, where)
+    model.front = encoder
+    model.table_dim = table_dim
     return model
+
+
+def _check_option_names(spec: ModelSpec, model_class: type[RankingModel], where: str) -> None:
+    """Checks them ahead of `Config.parse`, so that a hint can also name a key that all models have."""
+    known = [*model_class.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
+    for key in spec.options:
+        if key not in known:
+            raise RecmillError(f'{where}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}')
+
+
+def _check_groups_are_used(spec: ModelSpec, inputs: ModelInputs, where: str) -> None:
+    used = inputs.used_groups
+    for name in inputs.groups:
+        if name not in used:
+            hint = did_you_mean(name, used, "groups") if used else "It reads all features alike: leave groups out."
+            raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {hint}')

@@ -41,8 +41,8 @@ class _OutputRecorder:
 def find_output_biases(model: RankingModel, device: torch.device) -> list[OutputBias]:
     """Returns a bias for each trained output that has one. Of several that an output has, it is the model's last."""
     generator = torch.Generator().manual_seed(0)
-    embeddings = torch.rand(PROBE_ROWS, len(model.front.fields), model.table_dim, generator=generator)
-    numbers = torch.rand(PROBE_ROWS, len(model.front.numbers), generator=generator)
+    embeddings = torch.rand(PROBE_ROWS, len(model.front.field_names), model.table_dim, generator=generator)
+    numbers = torch.rand(PROBE_ROWS, len(model.front.number_names), generator=generator)
     recorder = _OutputRecorder()
     model.eval().losses(embeddings.to(device), numbers.to(device), recorder)
     model.train()

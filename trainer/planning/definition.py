@@ -32,7 +32,7 @@ def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     if pipeline.data.unused:
         of_model["unused"] = pipeline.data.unused
     return pipeline.model_inputs | {
-        "model": of_model | model.config.definition(*model.free_options),
+        "model": of_model | model.config.definition(*model.resumable_options),
         "train": {"sparse_optimizer": settings.sparse_optimizer.type, "dense_optimizer": settings.dense_optimizer.type},
     }
 

@@ -143,7 +143,7 @@ def _checkpoint_template(
     return Checkpoint(
         definition=definition_of(pipeline),
         feature_order=list(pipeline.data.features),
-        inputs=(encoder.fields, encoder.numbers),
+        inputs=(encoder.field_names, encoder.number_names),
         fit_fingerprints=pipeline.data.fit_fingerprints(),
         trained=start.trained,
         job_rows=options.rows_done,

@@ -104,7 +104,7 @@ def test_samples_histories_and_crosses_are_the_references(small):
     crosses, segments = pipeline.model.groups["context"][1:], [Segment(day) for day in manifests]
     columns = ["item__key", "long_listen", *crosses]
     for batch in StoredRows(small.store, manifests, features, "long_listen").batches(segments, columns, {}, 500):
-        sequences = model.reading.group_rows(batch.packed.unpack(), {}, np.arange(len(batch)))
+        sequences = model.sequencer.group_rows(batch.packed.unpack(), {}, np.arange(len(batch)))
         events = sequences.select(np.arange(len(batch)))[1]["heard"]
         fields = [events.events.bags[f"heard_{name}"].ids.tolist() for name in ("item", "artist", "album", "action")]
         tokens = list(zip(*fields, (events.times // 10**6).tolist(), strict=True))

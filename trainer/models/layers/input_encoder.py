@@ -82,10 +82,10 @@ class InputEncoder(nn.Module):
                 self.field_counts[name] = layer.vector_count
         self.gates = FeatureGates(len(self.feature_names), spec.selection.penalty) if spec.selection else None
 
-        self.fields = [
+        self.field_names = [
             f"{name}[{n}]" if count > 1 else name for name, count in self.field_counts.items() for n in range(count)
         ]
-        self.numbers = [f"{name}[{n}]" for name, count in self.number_counts.items() for n in range(count)]
+        self.number_names = [f"{name}[{n}]" for name, count in self.number_counts.items() for n in range(count)]
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """[batch, slots, dim], [batch, the layout's numbers] -> [batch, fields, dim], [batch, the model's numbers]"""

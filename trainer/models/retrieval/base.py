@@ -37,7 +37,7 @@ class ContrastiveBatch(Protocol):
     def offsets(self) -> Tensor:
         """[users, candidates], to add to the logits: -log Q, or -inf where a candidate is no negative for a user."""
 
-    def of_all_ranks(self, local: Tensor) -> Tensor:
+    def all_gather(self, local: Tensor) -> Tensor:
         """[this rank's candidates, ...] -> [candidates, ...]. Gradients flow back to every rank."""
 
 
@@ -54,7 +54,7 @@ class RetrievalModel(RankingModel):
             """The width of the towers' vectors."""
             return self.output_dim or self.embedding_dim
 
-    pairs_at_a_time = 2**24
+    max_scored_pairs = 2**24
     """How many user-item pairs a search should score in one call, to bound its memory."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
@@ -70,21 +70,21 @@ class RetrievalModel(RankingModel):
         hidden, dim = self.config.hidden, self.config.dim
         return ResidualTower(width, self.mlp(width, *hidden, outputs=dim) if hidden else None, dim)
 
-    def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, fields, table_dim], [batch, numbers] -> [batch, vectors, dim]. A user may have several vectors."""
         raise NotImplementedError
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, fields, table_dim], [batch, numbers] -> [batch, dim]"""
         raise NotImplementedError
 
-    def paired(self, users: Tensor, items: Tensor) -> Tensor:
+    def score_pairs(self, users: Tensor, items: Tensor) -> Tensor:
         """Users [batch, vectors, dim], and n items for each user [batch, n, dim] -> [batch, n]"""
         raise NotImplementedError
 
-    def scores(self, users: Tensor, items: Tensor) -> Tensor:
+    def score_all(self, users: Tensor, items: Tensor) -> Tensor:
         """Users [batch, vectors, dim], and the same n items for all [n, dim] -> [batch, n]"""
-        return self.paired(users, items.expand(len(users), -1, -1))
+        return self.score_pairs(users, items.expand(len(users), -1, -1))
 
     def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
         """[users]: the training loss of each of this rank's users."""
@@ -92,12 +92,12 @@ class RetrievalModel(RankingModel):
 
     def encode_batch(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> tuple[Tensor, Tensor]:
         """Returns this rank's users [users, vectors, dim], and every rank's items [candidates, dim]."""
-        users = self.users(embeddings[batch.users], numbers[batch.users])
-        return users, batch.of_all_ranks(self.items(embeddings[batch.items], numbers[batch.items]))
+        users = self.encode_users(embeddings[batch.users], numbers[batch.users])
+        return users, batch.all_gather(self.encode_items(embeddings[batch.items], numbers[batch.items]))
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, fields, table_dim], [batch, numbers] -> [batch, 1]: the score of each row's user for its item."""
-        return self.paired(self.users(embeddings, numbers), self.items(embeddings, numbers)[:, None])
+        return self.score_pairs(self.encode_users(embeddings, numbers), self.encode_items(embeddings, numbers)[:, None])
 
 
 class TwoTowerModel(RetrievalModel):
@@ -111,11 +111,11 @@ class TwoTowerModel(RetrievalModel):
         """Scales vectors [..., dim] to unit length, if the similarity is the cosine."""
         return normalize(vectors, dim=-1, eps=1e-6) if self.config.similarity == "cosine" else vectors
 
-    def paired(self, users: Tensor, items: Tensor) -> Tensor:
+    def score_pairs(self, users: Tensor, items: Tensor) -> Tensor:
         """[batch, vectors, dim], [batch, n, dim] -> [batch, n]"""
         return (users @ items.mT).amax(1)
 
-    def scores(self, users: Tensor, items: Tensor) -> Tensor:
+    def score_all(self, users: Tensor, items: Tensor) -> Tensor:
         """[batch, vectors, dim], [n, dim] -> [batch, n]"""
         return (users @ items.T).amax(1)
 

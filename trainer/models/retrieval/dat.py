@@ -33,13 +33,13 @@ class DAT(TwoTowerModel):
         table_rows, _ = group(embeddings, numbers)
         return table_rows[:, :, group.dim : group.dim + self.config.dim].sum(1)
 
-    def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, 1, dim]. The augmented vector is detached, as only the mimic loss trains it."""
         features = self.user_group.flat(embeddings, numbers)
         augmented = self._augmented_vectors(self.user_augment_group, embeddings, numbers).detach()
         return self.normalize_if_cosine(self.user_tower(torch.cat([features, augmented], 1)))[:, None]
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, dim]."""
         features = self.item_group.flat(embeddings, numbers)
         augmented = self._augmented_vectors(self.item_augment_group, embeddings, numbers).detach()
@@ -50,7 +50,7 @@ class DAT(TwoTowerModel):
         users, items = self.encode_batch(embeddings, numbers, batch)
         user_augmented = self._augmented_vectors(self.user_augment_group, embeddings, numbers)[batch.users]
         item_augmented = self._augmented_vectors(self.item_augment_group, embeddings, numbers)[batch.items]
-        item_augmented = batch.of_all_ranks(item_augmented)
+        item_augmented = batch.all_gather(item_augmented)
         mimic_loss = self.config.user_mimic * (user_augmented - items[batch.targets].detach()).square().sum(1)
         mimic_loss += self.config.item_mimic * (item_augmented[batch.targets] - users[:, 0].detach()).square().sum(1)
         return self.softmax_loss(users[:, 0], items, batch) + mimic_loss

@@ -14,11 +14,11 @@ class DSSM(TwoTowerModel):
         self.user_tower = self.tower(self.user_group.width)
         self.item_tower = self.tower(self.item_group.width)
 
-    def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, 1, dim]."""
         return self.normalize_if_cosine(self.user_tower(self.user_group.flat(embeddings, numbers)))[:, None]
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, dim]."""
         return self.normalize_if_cosine(self.item_tower(self.item_group.flat(embeddings, numbers)))
 

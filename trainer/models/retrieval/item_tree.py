@@ -56,7 +56,7 @@ class ItemTree(nn.Module):
         self.register_load_state_dict_pre_hook(_resize_buffers)
 
     @torch.no_grad()
-    def plant(self, keys: Tensor, vectors: Tensor, leaves: Tensor) -> None:
+    def rebuild(self, keys: Tensor, vectors: Tensor, leaves: Tensor) -> None:
         """Puts the items in those leaves, and sets each node's vector to the mean of its items' `vectors`."""
         self.keys = keys.to(self.keys.device)
         self.leaves = leaves.to(self.keys.device)

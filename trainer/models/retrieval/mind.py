@@ -27,7 +27,7 @@ class MIND(TwoTowerModel):
         self.user_tower = self.tower(self.splitter.history_width + self.splitter.profile_width)
         self.item_tower = self.tower(self.item_group.width)
 
-    def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, interests, dim]."""
         interests, profile = self.splitter(embeddings, numbers)
         # An interest that a short history leaves empty would be the same for every user, and would retrieve popular
@@ -36,7 +36,7 @@ class MIND(TwoTowerModel):
         profiles = profile[:, None].expand(-1, self.splitter.vector_count, -1)
         return self.normalize_if_cosine(self.user_tower(torch.cat([interests, profiles], 2)))
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, dim]."""
         return self.normalize_if_cosine(self.item_tower(self.item_group.flat(embeddings, numbers)))
 

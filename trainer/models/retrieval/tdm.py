@@ -27,8 +27,8 @@ class TDM(RetrievalModel):
         level_negatives: PositiveInt = 3
         item_negatives: PositiveInt = 24
 
-    pairs_at_a_time = 2**16
-    free_options = ("beam", "level_negatives", "item_negatives")
+    max_scored_pairs = 2**16
+    resumable_options = ("beam", "level_negatives", "item_negatives")
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
@@ -41,7 +41,7 @@ class TDM(RetrievalModel):
         self.step = nn.Linear(self.splitter.history_width, config.dim, bias=False) if has_history else None
         self.scorer = self.mlp(2 * config.dim, *config.scorer, outputs=1)
 
-    def users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, 1 + steps, dim]: the user's vector, and then each step of the history. Padding is zeros."""
         if not self.step:
             return self.user_tower(self.user_group.flat(embeddings, numbers))[:, None]
@@ -50,11 +50,11 @@ class TDM(RetrievalModel):
         user = self.user_tower(torch.cat([mean_step, profile], 1))[:, None]
         return torch.cat([user, self.step(steps)], 1)
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, dim]."""
         return self.item_tower(self.item_group.flat(embeddings, numbers))
 
-    def paired(self, users: Tensor, items: Tensor) -> Tensor:
+    def score_pairs(self, users: Tensor, items: Tensor) -> Tensor:
         """Users [batch, 1 + steps, dim], items or nodes [batch, n, dim] -> [batch, n]"""
         user, steps = users[:, :1], users[:, 1:]
         if self.step:
@@ -67,11 +67,11 @@ class TDM(RetrievalModel):
         users, items = self.encode_batch(embeddings, numbers, batch)
         negatives = torch.randint(len(items), (len(users), self.config.item_negatives), device=users.device)
         candidates = torch.cat([batch.targets[:, None], negatives], 1)
-        logits = self.paired(users, embedding(candidates, items)).float() + batch.offsets().gather(1, candidates)
+        logits = self.score_pairs(users, embedding(candidates, items)).float() + batch.offsets().gather(1, candidates)
         item_loss = _sampled_softmax_loss(logits, candidates)
 
         nodes = self.tree.sample_nodes(batch.keys[batch.targets], self.config.level_negatives)
-        logits = self.paired(users, self.tree.nodes(nodes.flatten(1))).float().view(nodes.shape)
+        logits = self.score_pairs(users, self.tree.nodes(nodes.flatten(1))).float().view(nodes.shape)
         level_losses = _sampled_softmax_loss(logits.flatten(0, 1), nodes.flatten(0, 1)).view(nodes.shape[:2])
         return item_loss + level_losses.mean(1)
 

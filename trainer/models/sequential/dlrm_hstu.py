@@ -76,8 +76,8 @@ class DLRMHSTU(RankingModel):
                 raise ValueError("a batch norm, which dice has too, would mix a batch's sequences. Use norm: layer.")
             return self
 
-    free_options = ("stochastic_length", "recompute")
-    reading: TimelineSequencer
+    resumable_options = ("stochastic_length", "recompute")
+    sequencer: TimelineSequencer
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
@@ -94,11 +94,11 @@ class DLRMHSTU(RankingModel):
         must_agree = list(inputs.features if has_encoder else context)
         quota = _resolve_quota(config.quota, inputs) if config.quota else None
         features = inputs.feature_set
-        self.reading = TimelineSequencer(features, config.width, must_agree, quota, config.stochastic_length)
+        self.sequencer = TimelineSequencer(features, config.width, must_agree, quota, config.stochastic_length)
 
         stacks = [Transducer(self, inputs, timeline, candidate) for timeline in features.timelines.values()]
         self.stacks = nn.ModuleList(stacks)
-        self.longest = max(stack.max_length for stack in stacks)
+        self.max_length = max(stack.max_length for stack in stacks)
         self.item = self.mlp(self.candidate_group.width, *config.hidden, outputs=config.width * len(stacks))
         self.head = self.mlp(self.item.width, *config.hidden, outputs=inputs.outputs)
 
@@ -153,7 +153,7 @@ class Transducer(nn.Module):
         self.of_context = nn.ModuleList(nn.Linear(size, width) for size in context_widths)  # each makes one token
         self.context_length = len(context_widths)
 
-        needed_length = self.context_length + model.reading.max_events(timeline.name) + 1
+        needed_length = self.context_length + model.sequencer.max_events(timeline.name) + 1
         self.max_length: int = config.longest or needed_length
         if self.max_length < needed_length:
             raise RecmillError(f"model.longest: a sequence of {timeline.name} has up to {needed_length:,} tokens.")

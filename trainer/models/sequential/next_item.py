@@ -51,14 +51,14 @@ class NextItemModel(TwoTowerModel):
             self.head_dim_for(self.embedding_dim)
             return self
 
-    free_options = ("stochastic_length", "recompute")
-    reading: TimelineSequencer
+    resumable_options = ("stochastic_length", "recompute")
+    sequencer: TimelineSequencer
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.reading = TimelineSequencer(inputs.feature_set, config.dim, stochastic_length=config.stochastic_length)
+        self.sequencer = TimelineSequencer(inputs.feature_set, config.dim, stochastic_length=config.stochastic_length)
         (timeline,) = inputs.feature_set.timelines
-        self.max_length = self.reading.max_events(timeline) + 1
+        self.max_length = self.sequencer.max_events(timeline) + 1
         # The start token, the position embeddings, and the projections of numbers. The names are stored keys.
         self.start = nn.Parameter(torch.randn(config.dim) * 0.02)
         self.places = nn.Parameter(torch.randn(self.max_length, config.dim) * config.dim**-0.5)
@@ -78,7 +78,7 @@ class NextItemModel(TwoTowerModel):
         """
         raise NotImplementedError
 
-    def users(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
+    def encode_users(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
         """[batch, fields, table_dim], [batch, numbers], and the one timeline -> [batch, 1, dim]"""
         (timeline,) = timelines
         dim, device = self.config.dim, embeddings.device
@@ -93,15 +93,15 @@ class NextItemModel(TwoTowerModel):
             users = users + self.user_tower(self.user_group.flat(embeddings, numbers))
         return self.normalize_if_cosine(users.float())[:, None]
 
-    def items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
+    def encode_items(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """Returns [batch, dim]."""
         embeddings, numbers = self.item_group(embeddings, numbers)
         return self.normalize_if_cosine(_sum_features(embeddings[..., : self.config.dim], numbers, self.item_numbers))
 
     def forward(self, embeddings: Tensor, numbers: Tensor, *timelines: TimelineTensors) -> Tensor:
         """[batch, fields, table_dim], [batch, numbers], and the timeline -> [batch, 1]: the score of each row's item"""
-        users = self.users(embeddings, numbers, *timelines)
-        return self.paired(users, self.items(embeddings, numbers)[:, None])
+        users = self.encode_users(embeddings, numbers, *timelines)
+        return self.score_pairs(users, self.encode_items(embeddings, numbers)[:, None])
 
     def sampled_softmax(self, users: Tensor, items: Tensor, sample: SampledItems) -> Tensor:
         """[rows, dim], [items, dim] -> [rows]: the loss of each row's positive against the negatives, in float32."""

@@ -38,7 +38,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
 
     def prepare(self, rows: Rows, negative_rate: float) -> TimelineRankingBatch:
         inputs = self.tables.with_oov_training(rows.packed, self.layout.slot_counts).unpack()
-        sequences = self.model.reading.group_rows(inputs, self.layout.number_widths).with_stochastic_length(
+        sequences = self.model.sequencer.group_rows(inputs, self.layout.number_widths).with_stochastic_length(
             self.batch_rng(rows)
         )
         accumulate = self.settings.accumulate
@@ -88,6 +88,6 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
     def outputs(self, batch: PackedBatch) -> np.ndarray:
         row_shape = (self.tasks.width,)
         outputs = score_with_timelines(
-            self.tables, self.model.reading, batch.unpack(), ModelWithEncoder(self.model), row_shape
+            self.tables, self.model.sequencer, batch.unpack(), ModelWithEncoder(self.model), row_shape
         )
         return outputs.cpu().numpy()

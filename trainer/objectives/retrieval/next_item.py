@@ -57,7 +57,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         inputs = rows.packed.unpack()
         self._mark_event_ids_trained(inputs)
         user_inputs = self._pack_with_oov_training(self.towers.side_of("user", inputs)).unpack()
-        sequences = self.model.reading.group_rows(
+        sequences = self.model.sequencer.group_rows(
             user_inputs, self.layout.number_widths, rows.others[RUN_COLUMN].to_numpy()
         )
         sequences = sequences.with_stochastic_length(rng)
@@ -96,8 +96,8 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         embeddings, timelines = batch.lookup.split(pooled.requires_grad_())
         with self.autocast():
             fields, numbers = model.front(embeddings, batch.numbers)
-            users = model.users(fields[user_rows], numbers[user_rows], *timelines)[:, 0]
-            items = model.items(fields[item_rows], numbers[item_rows])
+            users = model.encode_users(fields[user_rows], numbers[user_rows], *timelines)[:, 0]
+            items = model.encode_items(fields[item_rows], numbers[item_rows])
             loss = model.sampled_softmax(users, items, batch.sampled) @ batch.weights
         penalised = self.with_selection_penalty(loss, batch.weights)
         if l2 := self.embedding_l2:
@@ -111,7 +111,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
     def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
         row_shape = (1, self.model.config.dim) if tower == "user" else (self.model.config.dim,)
         function = partial(self.towers.run_tower, tower)
-        return score_with_timelines(self.tables, self.model.reading, rows, function, row_shape)
+        return score_with_timelines(self.tables, self.model.sequencer, rows, function, row_shape)
 
     def _candidate_inputs(self, negatives: np.ndarray, positives: np.ndarray) -> FeatureBatch:
         # In later epochs one batch would hold the first events of nearly all items, and train only the unknown row.

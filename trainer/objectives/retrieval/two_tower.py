@@ -73,7 +73,7 @@ class TwoTowerBatch(TrainBatch):
         """Returns what to add to the logits: [local users, candidates]."""
         return self.shared_offsets.repeat(len(self.targets), 1).put_(self.exception_indices, self.exception_offsets)
 
-    def of_all_ranks(self, local: Tensor) -> Tensor:
+    def all_gather(self, local: Tensor) -> Tensor:
         """From a row for each of this rank's candidates to a row for each of the batch's."""
         if self.ranks.count == 1:
             return local

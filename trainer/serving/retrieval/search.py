@@ -60,9 +60,9 @@ class ExhaustiveSearch:
     def search(self, users: Tensor, count: int) -> SearchResult:
         """Keeps each user's best `count` items while it scores them block by block."""
         scores, indices = users.new_zeros(len(users), 0), users.new_zeros(len(users), 0, dtype=torch.int64)
-        block_size = max(1, self.model.pairs_at_a_time // len(users))
+        block_size = max(1, self.model.max_scored_pairs // len(users))
         for start in range(0, len(self.items), block_size):
-            block = self.model.scores(users, self.items[start : start + block_size])
+            block = self.model.score_all(users, self.items[start : start + block_size])
             block, in_block = block.topk(min(count, block.shape[1]), sorted=False)
             scores, indices = torch.cat([scores, block], 1), torch.cat([indices, in_block + start], 1)
             if scores.shape[1] > count:
@@ -106,8 +106,8 @@ class BeamSearch:
 
     def _scores(self, users: Tensor, vectors: Tensor, indices: Tensor) -> Tensor:
         """Scores each user against its own `indices` [users, n] of `vectors`."""
-        block_size = max(1, self.model.pairs_at_a_time // len(users))
-        return torch.cat([self.model.paired(users, vectors[block]) for block in indices.split(block_size, 1)], 1)
+        block_size = max(1, self.model.max_scored_pairs // len(users))
+        return torch.cat([self.model.score_pairs(users, vectors[block]) for block in indices.split(block_size, 1)], 1)
 
 
 class TopKSearcher:
@@ -141,7 +141,7 @@ class TopKSearcher:
 
     def _rank_in_float64(self, user: Tensor, indices: np.ndarray, k: int) -> RankedItems:
         """In float32, the last digits of a score depend on the shape of its batch, which would decide ties."""
-        scores = self._float64_model.paired(user[None].double(), self.items[indices][None].double())
+        scores = self._float64_model.score_pairs(user[None].double(), self.items[indices][None].double())
         rounded = scores[0].float().cpu().numpy()
         order = np.lexsort((indices, -rounded))[:k]
         return RankedItems(indices[order], rounded[order])

@@ -80,7 +80,7 @@ class TowerInputs:
 
     def run_tower(self, tower: TowerName, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
         """From embeddings [rows, slots, dim] and numbers to users [rows, vectors, dim], or to items [rows, dim]."""
-        forward: Callable[..., Tensor] = self.model.users if tower == "user" else self.model.items
+        forward: Callable[..., Tensor] = self.model.encode_users if tower == "user" else self.model.encode_items
         return forward(*self.model.front(embeddings, numbers), *histories)
 
     @torch.no_grad()

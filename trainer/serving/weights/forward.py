@@ -33,18 +33,18 @@ def run_forward(
 ) -> Tensor:
     """Returns `dense(embeddings, numbers, *timelines)` for all rows of the batch, in their order: [rows, ...]."""
     layout, size = model.front.layout, model.front.layout.scoring_batch_size
-    if not (model.reading and batch.timelines):
+    if not (model.sequencer and batch.timelines):
         if len(batch) <= size:
             return dense(*dense_inputs(batch, layout, tables, device))
         parts = (batch[start : start + size] for start in range(0, len(batch), size))
         return torch.cat([dense(*dense_inputs(part, layout, tables, device)) for part in parts])
 
     batch = batch.broadcast_bags()
-    sequences, outputs, output_rows = model.reading.group_rows(batch, layout.number_widths), [], []
+    sequences, outputs, output_rows = model.sequencer.group_rows(batch, layout.number_widths), [], []
     for rows, timelines in map(sequences.select, sequences.scoring_passes()):
         histories = []
         for events in timelines.values():
-            bags = look_up_keys(events.events, model.reading.features, tables.maps).bags
+            bags = look_up_keys(events.events, model.sequencer.features, tables.maps).bags
             vectors = tables.pooled(bags).unflatten(0, (len(bags), len(events.times)))
             tensors = TimelineTensors.from_batch(events, lambda array: torch.from_numpy(array).to(device))
             histories.append(tensors.with_embeddings(vectors.unbind()))

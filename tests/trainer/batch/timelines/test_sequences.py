@@ -72,9 +72,9 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
-    rows, owners, reading = batch.packed.unpack(), batch.others[RUN_COLUMN].to_numpy(), model.module.reading
+    rows, owners, sequencer = batch.packed.unpack(), batch.others[RUN_COLUMN].to_numpy(), model.module.sequencer
     spans = rows.timelines["seen"]
-    starts = reading.group_rows(rows, {}, owners).spans["seen"].starts[owners]
+    starts = sequencer.group_rows(rows, {}, owners).spans["seen"].starts[owners]
     assert (spans.stops - starts).max() == LENGTH and ((spans.stops > starts) | (spans.stops == spans.starts)).all()
 
     def users(*inputs):

@@ -55,7 +55,7 @@ def test_aligned_features_make_one_sequence_whose_query_is_the_candidate():
         (["seen_item", "seen_price"], ["item"], "multi_window_din"),
         (["trail", "stays"], ["other"], "din"),
     ]
-    fields = build_model(spec, Tasks.binary("click"), features).front.fields
+    fields = build_model(spec, Tasks.binary("click"), features).front.field_names
     assert fields == ["other", "item", "trail", "seen_item[0]", "seen_item[1]", "stays", "seen_price", "price"]
 
 

@@ -94,7 +94,7 @@ def test_each_models_biases_move_their_own_outputs(kind):
     heads = 2 if kind == "rocket_launching" else 1
     assert sorted(bias.output for bias in biases) == sorted([*range(width)] * heads)
 
-    inputs = torch.randn(4, len(model.front.fields), model.table_dim), torch.empty(4, 0)
+    inputs = torch.randn(4, len(model.front.field_names), model.table_dim), torch.empty(4, 0)
     with torch.no_grad():
         before = model.eval()(*inputs)
         BaseRates(Tasks(tasks), None, biases).apply(changes := np.arange(1.0, width + 1))

@@ -39,7 +39,7 @@ def test_exact_search_is_a_stable_sort_even_among_many_ties(seed, count, k, vect
     items, users = (rng.integers(-1, 2, shape).astype(np.float32) for shape in ((count, 3), (5, vectors, 3)))
     excluded = [rng.integers(count, size=rng.integers(count + 1)) for _ in users]
     searcher = searcher_of(items, **{"type": "flat"} if by_faiss else {})
-    searcher.exhaustive.model.pairs_at_a_time = 150
+    searcher.exhaustive.model.max_scored_pairs = 150
     for user, user_excluded, (places, scores) in zip(
         users, excluded, searcher.top_k(torch.from_numpy(users), k, excluded), strict=True
     ):
@@ -69,13 +69,13 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
 @torch.no_grad()
 def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(count):
     model, items, users = model_of("tdm", depth=6), torch.randn(count, 8), torch.randn(9, 1, 8)
-    model.tree.plant(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
-    exhaustive, full = model.scores(users, items), BeamSearch(model, items, leaves.numpy(), 64).search(users, 1)
+    model.tree.rebuild(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
+    exhaustive, full = model.score_all(users, items), BeamSearch(model, items, leaves.numpy(), 64).search(users, 1)
     assert (np.sort(full.indices) == np.arange(count)).all()
     np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.indices)), atol=1e-5)
 
     of_nodes, narrow = (
-        model.scores(users, model.tree.nodes.weight),
+        model.score_all(users, model.tree.nodes.weight),
         BeamSearch(model, items, leaves.numpy(), 2).search(users, 1),
     )
     for scores, places in zip(of_nodes, narrow.indices, strict=True):
@@ -96,7 +96,7 @@ def test_a_tree_is_balanced_keeps_like_items_together_and_takes_new_ones():
     assert set(assign_balanced_leaves(vectors, 6).bincount().tolist()) == {3, 4}
 
     tree = ItemTree(3, 3)
-    tree.plant(torch.arange(0, 200, 3), vectors[::3], leaves[::3])
+    tree.rebuild(torch.arange(0, 200, 3), vectors[::3], leaves[::3])
     restored = ItemTree(3, 3)
     restored.load_state_dict(tree.state_dict())
     assert restored.leaves_of(torch.arange(200), vectors).tolist() == leaves.tolist()

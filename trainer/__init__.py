@@ -1,4 +1,8 @@
-"""Training, tracking and scoring of models on the store's partitions."""
+"""Trains models on the store's partitions, and evaluates, exports, registers and serves them.
+
+Each folder's `__init__.py` maps it. To follow a training job, read `jobs/fit.py`, `loop/trainer.py`,
+`step/train_step.py` and then an objective. `families/` says which classes each kind of model uses.
+"""
 
 import os
 

@@ -32,6 +32,8 @@ class ModelFamily:
     """The end of the sentence "The stream cannot train TYPE". None if the stream can."""
     required_modules: tuple[str, ...] = ()
     """Modules that need an optional library. They are imported before training, so that a missing one shows early."""
+    serving_requirements: tuple[str, ...] = ()
+    """The packages that its exports need, beside those that every export does."""
 
     # Inputs
     has_towers: bool = False

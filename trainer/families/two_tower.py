@@ -13,6 +13,7 @@ TWO_TOWER = ModelFamily(
     unsupported_settings=RETRIEVAL_LIMITS,
     stream_obstacle=": its index is renewed only with a version",
     required_modules=("trainer.serving.retrieval.faiss_index",),
+    serving_requirements=("faiss-cpu",),
     has_towers=True,
     dataset="trainer.retrieval.dataset.RetrievalDataset",
     objective="trainer.objectives.retrieval.two_tower.TwoTowerObjective",

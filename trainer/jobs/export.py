@@ -1,4 +1,4 @@
-"""Exports a checkpoint, checks the export, and only then makes it a model."""
+"""`recmill export`: exports a checkpoint and checks the export. Only then does it become a model."""
 
 from typing import Any
 
@@ -17,57 +17,59 @@ from trainer.tracking.run import TrackedRun, tracked_run
 
 
 def export_tags(pipeline: Pipeline) -> dict[str, str]:
+    """Returns the tags that tell two exports of one checkpoint apart."""
     return {"precision": pipeline.export.precision, "dense": pipeline.export.dense}
 
 
-def register(run: TrackedRun, origin: ExportSource, forgotten: int, **tags: str) -> tuple[Version, ExportCheck]:
-    """Streams the export to the run's artifact store, and makes it the next version."""
+def register(
+    run: TrackedRun, source: ExportSource, last_forget_request: int, **tags: str
+) -> tuple[Version, ExportCheck]:
+    """Streams the export to the run's artifact store, and registers it as the next version."""
     with pending_model(run.client, run.experiment_id, str(run.id)) as model:
-        export, checked = _checked(model.files, origin)
-        run.log_metrics({f"export_{name}": value for name, value in checked.metrics.items()}, origin.checkpoint.steps)
+        export, check = _write_and_check(model.files, source)
+        run.log_metrics({f"export_{name}": value for name, value in check.metrics.items()}, source.checkpoint.steps)
         run.outbox.drain()
         model.complete(export)
-    tags |= {FORGOTTEN: str(forgotten)} if forgotten else {}
-    version = run.register(model.id, checkpoint=origin.checkpoint.folder, **export_tags(origin.pipeline), **tags)
+    if last_forget_request:
+        tags[FORGOTTEN] = str(last_forget_request)
+    version = run.register(model.id, checkpoint=source.checkpoint.folder, **export_tags(source.pipeline), **tags)
     say(f"Registered {run.name} version {version.number}.")
-    return version, checked
+    return version, check
 
 
-def export_checkpoint(pipeline: Pipeline, origin: ExportSource, output: str | None) -> dict[str, Any]:
-    """`recmill export`: as a new version, or else to a folder."""
-    forgotten = last_finished_request(origin.store.root)
-    result = {"checkpoint": origin.checkpoint.number} | export_tags(pipeline)
-    say(f"Exporting checkpoint {origin.checkpoint.number} as {pipeline.export.precision}.")
+def export_checkpoint(pipeline: Pipeline, source: ExportSource, output: str | None) -> dict[str, Any]:
+    """Writes the model to the folder `output`, or else registers it as a new version. Returns the command's JSON."""
+    checkpoint, last_forget_request = source.checkpoint, last_finished_request(source.store.root)
+    result = {"checkpoint": checkpoint.number} | export_tags(pipeline)
+    say(f"Exporting checkpoint {checkpoint.number} as {pipeline.export.precision}.")
     if output:
-        with saved_model(folder := Location.of(output)) as model:
-            export, checked = _checked(model.files, origin)
+        folder = Location.of(output)
+        with saved_model(folder) as model:
+            export, check = _write_and_check(model.files, source)
             model.complete(export)
         say(f"Wrote the model to {folder}.")
-        return result | {"export": checked.metrics, "output": str(folder), "version": None, "run_id": None}
-    with tracked_run(Registry(pipeline), f"export of checkpoint {origin.checkpoint.number}") as run:
-        tags = code_tags(pipeline) | {
-            "recmill.exports": origin.checkpoint.folder,
-            "recmill.trained_in": origin.checkpoint.run_id,
-        }
+        return result | {"export": check.metrics, "output": str(folder), "version": None, "run_id": None}
+    with tracked_run(Registry(pipeline), f"export of checkpoint {checkpoint.number}") as run:
+        tags = code_tags(pipeline) | {"recmill.exports": checkpoint.folder, "recmill.trained_in": checkpoint.run_id}
         run.log_params_and_tags({"export": pipeline.export.model_dump()}, tags)
         run.outbox.drain()
-        version, checked = register(run, origin, forgotten)
-    return result | {"export": checked.metrics, "output": None, "version": version.number, "run_id": version.run_id}
+        version, check = register(run, source, last_forget_request)
+    return result | {"export": check.metrics, "output": None, "version": version.number, "run_id": version.run_id}
 
 
-def _checked(files: ExportFiles, origin: ExportSource) -> tuple[Export, ExportCheck]:
-    settings = origin.pipeline.export
+def _write_and_check(files: ExportFiles, source: ExportSource) -> tuple[Export, ExportCheck]:
+    settings = source.pipeline.export
     if settings.dense == "aot":
         say("Compiling the dense part, which takes a minute or two.")
-    export = write_export(files, origin, settings)
-    figures = (checked := check_export(export, origin, settings)).metrics
-    changes = f"scores move by up to {figures['max_score_change']:.2g}"
-    changes += f", and the AUC by {figures['auc_change']:+.4f}" if "auc_change" in figures else ""
-    outcome = (
-        "it gives the checkpoint's scores" if settings.precision == "fp32" else f"as {settings.precision}, {changes}"
-    )
-    say(f"Checked the export on {plural(int(figures['rows']), 'row')}: {outcome}.")
-    if "items" in figures:
-        found = f"{figures['index_recall']:.1%} of the best {export.tasks.main.k}"
-        say(f"Indexed {plural(int(figures['items']), 'item')}. A search finds {found} that scoring them all does.")
-    return export, checked
+    export = write_export(files, source, settings)
+    check = check_export(export, source, settings)
+    metrics, outcome = check.metrics, "it gives the checkpoint's scores"
+    if settings.precision != "fp32":
+        outcome = f"as {settings.precision}, scores move by up to {metrics['max_score_change']:.2g}"
+        if "auc_change" in metrics:
+            outcome += f", and the AUC by {metrics['auc_change']:+.4f}"
+    say(f"Checked the export on {plural(int(metrics['rows']), 'row')}: {outcome}.")
+    if "items" in metrics:
+        recall = f"{metrics['index_recall']:.1%} of the best {export.tasks.main.k}"
+        say(f"Indexed {plural(int(metrics['items']), 'item')}. A search finds {recall} that scoring them all does.")
+    return export, check

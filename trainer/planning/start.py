@@ -182,20 +182,23 @@ def _checkpoint_to_continue(
 def _checkpoint_to_fine_tune(store: Store, options: StartOptions, pipeline: Pipeline) -> tuple[Location, Checkpoint]:
     """Returns the folder and the record of --init-from, if its optimizer and its tasks suit this model."""
     name, at, number = str(options.init_from).rpartition("@")
-    name, number = (name, number) if at and number.isalnum() else (str(options.init_from), "latest")
+    if not (at and number.isalnum()):
+        name, number = str(options.init_from), "latest"
     records = CheckpointRecords(Location.of(name)) if "/" in name else CheckpointRecords.of(store, name)
-    checkpoint, new_type = records.find(number, pipeline.train), pipeline.train.sparse_optimizer.type
-    if not options.fresh_optimizer and (old_type := checkpoint.definition["train"]["sparse_optimizer"]) != new_type:
+    checkpoint = records.find(number, pipeline.train)
+    definition = checkpoint.definition
+
+    old_type, new_type = definition["train"]["sparse_optimizer"], pipeline.train.sparse_optimizer.type
+    if old_type != new_type and not options.fresh_optimizer:
         raise RecmillError(
             f"That model's sparse optimizer is {old_type}, and this one's is {new_type}. Add --fresh-optimizer."
         )
-    its_tasks = checkpoint.definition["model"].get("tasks") or [
-        [name] for name in list(checkpoint.definition["labels"])[:1]
-    ]
-    before, now = [name for name, *_ in its_tasks], list(pipeline.tasks.outputs)
-    if any(name in before and before.index(name) != place for place, name in enumerate(now)):
-        raise RecmillError(
-            f"That model's tasks are {', '.join(before)}, and each has its own weights. Keep them in their places, and "
-            "add new ones after them. Or use --restart."
-        )
+    # A definition lists no tasks if the model has one plain task, which is named for its label.
+    old_tasks = [task for task, *_ in definition["model"].get("tasks") or ()] or list(definition["labels"])[:1]
+    for index, task in enumerate(pipeline.tasks):
+        if task.name in old_tasks and old_tasks.index(task.name) != index:
+            raise RecmillError(
+                f"That model's tasks are {', '.join(old_tasks)}, and each has its own weights. Keep them in their "
+                "places, and add new ones after them. Or use --restart."
+            )
     return records.root / checkpoint.folder, checkpoint

@@ -91,8 +91,7 @@ def _mlflow_files(export: Export, model: Model) -> Iterator[Path]:
     requirements = SCORING_REQUIREMENTS.split()
     if any(feature.type == "tokenize" for feature in export.features.features.values()):
         requirements.append("tokenizers")
-    if export.record.retrieval:
-        requirements.append("faiss-cpu")
+    requirements += export.model.family.serving_requirements
     with tempfile.TemporaryDirectory() as scratch:
         code_folder, export_folder = Path(scratch, "code"), Path(scratch, Path(EXPORT_FOLDER).name)
         for package in (features, trainer):

@@ -86,8 +86,8 @@ class RankingObjective(Objective[Batch]):
             if alone > len(rows) / 2:
                 warn(
                     f"{task.loss.type} ranks the rows of a session that are in one batch, and {alone:,} of the first "
-                    f"{len(rows):,} rows are alone in theirs. Name a `session` whose rows are close in time, such as "
-                    "a request's id, or raise train.batch_size."
+                    f"{len(rows):,} rows are alone in theirs. Rows are read in the order of the input, so sort "
+                    "each day's files by the session, or raise train.batch_size."
                 )
         self._tasks_to_check = []
 

@@ -1,0 +1,39 @@
+"""The families name their classes as text, which no type checker follows."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+from trainer.data.dataset import Dataset
+from trainer.evaluation.base import Evaluator
+from trainer.export.exporter import Exporter
+from trainer.families.ranking import RANKING
+from trainer.families.registry import FAMILIES, MODEL_CLASSES, family_of
+from trainer.models.base import RankingModel
+from trainer.objectives.base import Objective
+from trainer.serving.scorer import Scorer
+
+BASE_CLASSES = {
+    "dataset": Dataset,
+    "objective": Objective,
+    "evaluator": Evaluator,
+    "exporter": Exporter,
+    "scorer": Scorer,
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: next(iter(family.models)))
+def test_every_name_in_a_family_is_a_class_of_the_right_kind(family):
+    for field, base_class in BASE_CLASSES.items():
+        assert issubclass(pkgutil.resolve_name(getattr(family, field)), base_class)
+    for name in family.models.values():
+        assert issubclass(pkgutil.resolve_name(name), RankingModel)
+    for module in family.required_modules:
+        importlib.import_module(module)
+
+
+def test_each_model_type_is_in_one_family_and_a_users_class_ranks():
+    assert len(MODEL_CLASSES) == sum(len(family.models) for family in FAMILIES)
+    assert all(family_of(model_type) is family for family in FAMILIES for model_type in family.models)
+    assert family_of("my_model.py:MyModel") is RANKING

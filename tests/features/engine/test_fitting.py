@@ -17,4 +17,4 @@ def test_a_sample_for_quantiles_does_not_depend_on_how_rows_are_divided(monkeypa
 
     whole, parts = summary(slice(None)), summary(slice(700, None)) + summary(slice(0, 0)) + summary(slice(700))
     assert whole.sample.tolist() == parts.sample.tolist()
-    assert (parts.mean, parts.squares / 999) == pytest.approx((numbers.mean(), numbers.var()))
+    assert (parts.mean, parts.squared_deviations / 999) == pytest.approx((numbers.mean(), numbers.var()))

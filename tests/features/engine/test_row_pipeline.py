@@ -58,6 +58,6 @@ def test_the_rows_of_forgotten_ids_are_dropped(make_pipeline):
 
 def test_source_samples_marks_the_rows_to_store_and_drops_none(make_pipeline):
     pipeline = make_pipeline(
-        "source.where=stars > 0", "features.dear={type: expr, expr: price > 10}", "source.samples=dear"
+        "source.where=stars > 0", "features.dear={type: expr, expr: price > 10, stub_type: true}", "source.samples=dear"
     )
     assert pipeline.stored_row_mask(run(pipeline)).tolist() == [False, True, False]

@@ -74,7 +74,7 @@ def test_a_day_is_built_once_it_has_ended_and_is_no_part_of_the_fit_before(proje
     set_today(monkeypatch, DAY4)
     assert project.fg()["days"] == [DAY1, DAY2, DAY3]
     assert f"{DAY4} has not ended in UTC" in capsys.readouterr().err
-    assert str(project.store.fit(project.manifest(DAY3).fit).end) == DAY2
+    assert str(project.store.read_fit(project.manifest(DAY3).fit).end) == DAY2
     set_today(monkeypatch, nth_day(4))
     assert project.fg()["days"] == [DAY4]
 

@@ -182,9 +182,9 @@ def rollback(pipeline: Pipeline, to: int | None = None, exclude: Sequence[str] =
     except ValueError as error:
         raise RecmillError(f"--exclude: {error}") from None
     environment.require_scoring()
-    from trainer.gate import champions
+    from trainer.gate.rollback import rollback as roll_back
 
-    result = champions.rollback(pipeline, to, sorted(set(days)))
+    result = roll_back(pipeline, to, sorted(set(days)))
     refresh(pipeline, Days(), scheduled=True)
     return result
 

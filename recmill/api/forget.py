@@ -94,7 +94,8 @@ def _clean_champion(
 ) -> tuple[int | None, list[int], list[int]]:
     """Registers a cleaned champion. Returns it, the versions that still hold the ids, and those that gc would keep."""
     from trainer.forgetting.versions import is_clean
-    from trainer.gate.champions import protected, set_champion
+    from trainer.gate.champions import protected_versions as protected
+    from trainer.gate.champions import set_champion
     from trainer.tracking.registry import Registry
 
     registry = Registry(pipeline)

@@ -88,13 +88,13 @@ def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> lis
     records, keep = CheckpointRecords.of(store, pipeline.data.name), pipeline.data.retention.checkpoints
     pinned: set[str] | None = None  # with None, the pins recorded in the store apply
     if records.removable(pipeline.train, keep, set()) and environment.can_score():
-        from trainer.gate.champions import wanted_checkpoints
+        from trainer.gate.champions import protected_checkpoints
         from trainer.tracking.registry import Registry
 
         try:
             # An MLflow that knows of no version, such as a database that is on another machine, frees no checkpoint.
             if Registry(pipeline).newest():
-                pinned = wanted_checkpoints(pipeline)
+                pinned = protected_checkpoints(pipeline)
         except RecmillError as error:
             warn(f"{error} So every checkpoint stays.")
             return []

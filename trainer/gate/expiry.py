@@ -7,7 +7,7 @@ from mlflow.entities import LoggedModel
 
 from features.store.maintenance.orphan_files import ABANDONED_AFTER_SECONDS
 from trainer.config.pipeline import Pipeline
-from trainer.gate.champions import protected
+from trainer.gate.champions import protected_versions
 from trainer.tracking.artifacts import files_in
 from trainer.tracking.connection import connected
 from trainer.tracking.liveness import has_ended
@@ -17,12 +17,12 @@ from trainer.tracking.registry import Registry, Version, versions_of_run
 
 
 def expire_versions(pipeline: Pipeline, keep: int, dry_run: bool) -> list[int]:
-    """All but the newest `keep`, any with an alias, and the former champions that a rollback may want. Runs stay."""
+    """Removes all versions but the newest `keep` and the protected ones, and returns their numbers. Runs stay."""
     registry = Registry(pipeline)
     expired = []
     for version in registry.versions()[keep:]:
-        # Asked anew for each, as someone may be moving an alias meanwhile.
-        if version in protected(pipeline):
+        # Asked anew for each version, as someone may be moving an alias meanwhile.
+        if version in protected_versions(pipeline):
             continue
         expired.append(version.number)
         if not dry_run:
@@ -32,34 +32,41 @@ def expire_versions(pipeline: Pipeline, keep: int, dry_run: bool) -> list[int]:
 
 def _remove(registry: Registry, version: Version) -> None:
     with connected(registry.uri) as client:
-        found = client.get_model_version(registry.name, str(version.number))
-        users = {(each.name, each.version) for each in versions_of_run(client, version.run_id)}
+        stored = client.get_model_version(registry.name, str(version.number))
+        run_versions = {(other.name, other.version) for other in versions_of_run(client, version.run_id)}
         # An answer that lacks this version could lack another that shares its files.
-        owns_files = found.source.startswith("models:/m-") and users == {(found.name, found.version)}
+        owns_files = stored.source.startswith("models:/m-") and run_versions == {(stored.name, stored.version)}
         # Files go first: if this is interrupted, the version is still there to be found.
         if owns_files:
-            repository_at(client, client.get_model_version_download_uri(found.name, found.version)).delete_artifacts()
-        client.delete_model_version(found.name, found.version)
+            repository_at(client, client.get_model_version_download_uri(stored.name, stored.version)).delete_artifacts()
+        client.delete_model_version(stored.name, stored.version)
         if owns_files:
-            client.delete_logged_model(found.source.removeprefix("models:/"))
+            client.delete_logged_model(stored.source.removeprefix("models:/"))
 
 
 def remove_unregistered(pipeline: Pipeline, dry_run: bool) -> list[str]:
-    """Gives their ids. A model that another tool logged stays, as does one that a job may yet register."""
+    """Removes the logged models that killed jobs left unregistered, and returns their ids.
+
+    A model that another tool logged stays, as does one that a job may yet register.
+    """
     registry, removed = Registry(pipeline), []
     if not dry_run:
         registry.end_dead_runs()
     with connected(registry.uri) as client:
         models = map(client.get_logged_model, registry.unregistered_model_ids())
         abandoned = [model for model in models if model.name == "model" and _is_abandoned(client, model)]
-        # Searches that miss the versions with an alias could miss any.
-        if not abandoned or not set(registry.aliases().values()) <= {each.number for each in registry.versions()}:
+        if not abandoned:
+            return []
+        # A search that misses a version with an alias could miss any.
+        if not set(registry.aliases().values()) <= {version.number for version in registry.versions()}:
             return []
         unregistered = registry.unregistered_model_ids()  # anew, as a job may have registered its model and ended since
-        for model in (model for model in abandoned if model.model_id in unregistered):
+        for model in abandoned:
+            if model.model_id not in unregistered:
+                continue
             repository = repository_at(client, model.artifact_location)
             exported = bool(files_in(repository, EXPORT_FOLDER).names())
-            if not exported and (model.status == "READY" or repository.list_artifacts()):
+            if not exported and (model.status == "READY" or repository.list_artifacts()):  # another tool's
                 continue
             removed.append(model.model_id)
             if not dry_run:

@@ -1,4 +1,7 @@
-"""The gate's decisions, as pure functions of figures."""
+"""The promotion gate's decisions, as pure functions of evaluation results. Each returns its reasons as sentences.
+
+`usual_auc` is what the pipeline's models reach on sound data, or None if that is not known yet.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,42 +13,70 @@ from trainer.metrics.names import higher_is_better
 from trainer.metrics.top_k import is_top_k
 
 SIGMAS = 3
-LEAST_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2
+"""How many standard errors make a difference clear."""
+MIN_LOG_LIKELIHOOD_RATIO = SIGMAS**2 / 2
 RARE_ROWS = 30
 """A task after the first is not judged if it has fewer rows outside its most common label."""
-MOST_LOSS_RATIO = 1.25
+MAX_LOSS_RATIO = 1.25
 """How many times a constant's loss a task after the first may have."""
 
 
-def is_rare(result: EvalResult, task: str) -> bool:
-    """Whether a task has too few rows outside its most common label to be judged."""
-    return task in result.constants and result.constants[task].minority_rows < RARE_ROWS
+def objections(
+    rules: PromoteSpec, challenger: EvalResult, champion: EvalResult | None, usual_auc: float | None = None
+) -> list[str]:
+    """Returns every reason not to promote the challenger, given both models' results on the same rows."""
+    if challenger.judged_rows < rules.min_rows:
+        return [f"it has {challenger.judged_rows:,} rows to be judged on, under promote.min_rows ({rules.min_rows:,})"]
+    if not challenger.rows:
+        return []
+    if challenger.main_metric not in challenger.metrics:
+        problem = "do not include both labels" if challenger.main_metric == "auc" else "have no labels"
+        return [f"the holdout rows that no model has trained on {problem}"]
+    if champion and near_chance(rules, usual_auc, champion.overall, challenger.overall):
+        auc = champion.metrics["auc"]
+        return [f"even the champion is near chance on these rows (AUC {auc:.4f}), so the data may be broken"]
+    reasons = list(_bound_violations(rules, challenger))
+    if rules.requires_skill:
+        reasons += _baseline_failures(rules, challenger)
+    if champion:
+        reasons += _regressions(rules, challenger, champion)
+        for number, rule in enumerate(rules.rules):
+            reasons += [f"{reason} (promote.rules.{number})" for reason in _rule_violations(rule, challenger, champion)]
+    return reasons
 
 
-def near_chance(rules: PromoteSpec, usual: float | None, *scores: DayScore) -> bool:
-    """Whether no model does better than chance could. The line is at most halfway to the champion's `usual` AUC."""
+def near_chance(rules: PromoteSpec, usual_auc: float | None, *scores: DayScore) -> bool:
+    """Returns whether no model's AUC on some rows is clearly over 0.5. The line is at most halfway to `usual_auc`."""
     aucs = [score.auc for score in scores if score.auc is not None]
     if rules.chance_margin is None or not aucs:
         return False
-    margin = max(rules.chance_margin, SIGMAS * scores[0].standard_error)
-    return max(aucs) < 0.5 + (rules.chance_margin if usual is None else min(margin, (usual - 0.5) / 2))
+    margin = rules.chance_margin
+    if usual_auc is not None:
+        margin = min(max(margin, SIGMAS * scores[0].standard_error), (usual_auc - 0.5) / 2)
+    return max(aucs) < 0.5 + margin
 
 
 def why_broken(
-    rules: PromoteSpec, usual: float | None, champion: DayScore, *others: DayScore, who: str = "the champion"
+    rules: PromoteSpec, usual_auc: float | None, score: DayScore, *other_scores: DayScore, who: str = "the champion"
 ) -> str | None:
-    """A day counts as broken only if it has rows enough to tell, as that holds training."""
-    if usual is None or champion.auc is None or not near_chance(rules, usual, champion, *others):
+    """Returns why a day is broken, or None. `score` is that of the model `who`, whose usual AUC is given.
+
+    Every model must be near chance on the day. As a broken day holds up training, it also needs rows enough to tell.
+    """
+    if usual_auc is None or score.auc is None or not near_chance(rules, usual_auc, score, *other_scores):
         return None
-    if usual - champion.auc <= SIGMAS * champion.standard_error:
+    if usual_auc - score.auc <= SIGMAS * score.standard_error:
         return None
     return (
-        f"{who} has an AUC of {champion.auc:.3f} on it, and {usual:.3f} elsewhere, so its labels or features are wrong"
+        f"{who} has an AUC of {score.auc:.3f} on it, and {usual_auc:.3f} elsewhere, so its labels or features are wrong"
     )
 
 
 def changed_score(challenger: Mapping[str, str], champion: Mapping[str, str]) -> str | None:
-    """Each has what its scores predict. Clients read the champion's, so none may go, or come to mean another thing."""
+    """Returns how the challenger drops or redefines a score column that clients read from the champion, or None.
+
+    Each argument says what each of that model's score columns predicts.
+    """
     for name, subject in champion.items():
         if name not in challenger:
             return f"it lacks the champion's {name}"
@@ -54,119 +85,113 @@ def changed_score(challenger: Mapping[str, str], champion: Mapping[str, str]) ->
     return None
 
 
-def objections(
-    rules: PromoteSpec, challenger: EvalResult, champion: EvalResult | None, usual: float | None = None
-) -> list[str]:
-    """None if the challenger is to be promoted."""
-    if (rows := challenger.judged_rows) < rules.min_rows:
-        return [f"it has {rows:,} rows to be judged on, under promote.min_rows ({rules.min_rows:,})"]
-    if not challenger.rows:
-        return []
-    if (lead := challenger.main_metric) not in challenger.metrics:
-        problem = "do not include both labels" if lead == "auc" else "have no labels"
-        return [f"the holdout rows that no model has trained on {problem}"]
-    if champion and near_chance(rules, usual, champion.overall, challenger.overall):
-        theirs = champion.metrics["auc"]
-        return [f"even the champion is near chance on these rows (AUC {theirs:.4f}), so the data may be broken"]
-    found = list(_out_of_bounds(rules, challenger.metrics)) if lead == "auc" else []
-    if is_top_k(lead) and challenger.metrics[lead] <= rules.min_recall:
-        found.append(f"{lead} {challenger.metrics[lead]:.4f} is not over promote.min_recall ({rules.min_recall})")
-    if rules.requires_skill:
-        found += _baseline_faults(rules, challenger)
-    if champion:
-        found += _setback(rules, "", lead, challenger.metrics[lead], champion.metrics[lead])
-        ruled = {rule.metric for rule in rules.rules if not rule.slice}
-        for task, (metric, ours) in list(challenger.main_metrics.items())[1:]:
-            if is_rare(challenger, task):
-                continue
-            alike, before = champion.main_metrics.get(task, ("", None))
-            if alike == metric and ours is not None and before is not None and f"{metric}/{task}" not in ruled:
-                found += _setback(rules, f" of {task}", metric, ours, before)
-        for number, rule in enumerate(rules.rules):
-            found += [f"{fault} (promote.rules.{number})" for fault in _faults(rule, challenger, champion)]
-    return found
-
-
-def _baseline_faults(rules: PromoteSpec, challenger: EvalResult) -> Iterator[str]:
-    """The main task must clearly beat its baseline. The others may be weak or rare, and must only not be far worse."""
-    lead, popularity, main = challenger.main_metric, challenger.popularity, challenger.main_constant
-    value = challenger.metrics[lead]
-    if popularity and popularity.z_score <= SIGMAS:
-        yield (
-            f"it does not clearly beat recommending the most popular items: {lead} is {value:.4f} against their "
-            f"{popularity.recall:.4f}, on {popularity.queries:,} queries"
-        )
-    if main and lead == "auc":
-        least = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.standard_error)
-        if value < least:
-            yield (
-                f"it does not clearly beat chance: its AUC is {value:.4f}, and {main.rows:,} rows with "
-                f"{challenger.overall.positives:,} positives call for {least:.4f}"
-            )
-        elif not main.loss < main.constant_loss:
-            yield f"it does not beat a constant score: {_against_constant(main)}"
-    elif main and not main.log_likelihood_ratio > LEAST_LOG_LIKELIHOOD_RATIO:
-        yield f"it does not clearly beat a constant score: {_against_constant(main)}"
-    for task, constant in challenger.constants.items():
-        far_worse = constant.loss > MOST_LOSS_RATIO * constant.constant_loss > 0
-        beyond_chance = constant.log_likelihood_ratio < -LEAST_LOG_LIKELIHOOD_RATIO
-        if constant is not main and far_worse and beyond_chance and not is_rare(challenger, task):
-            yield f"its task {task} is far worse than a constant score: {_against_constant(constant)}"
-
-
 def weak_tasks(challenger: EvalResult) -> list[str]:
-    """What to tell of the tasks after the first whose scores are no better than a constant, but were let through."""
+    """Returns a warning for each task after the first whose scores are no better than a constant."""
     return [
-        f"task {task} does not beat a constant score: {_against_constant(constant)}"
-        for task, constant in challenger.constants.items()
-        if constant is not challenger.main_constant and constant.loss >= constant.constant_loss > 0
+        f"task {task} does not beat a constant score: {_describe_losses(baseline)}"
+        for task, baseline in challenger.constants.items()
+        if baseline is not challenger.main_constant and baseline.loss >= baseline.constant_loss > 0
     ]
 
 
-def _against_constant(found: ConstantBaseline) -> str:
-    losses = f"{found.loss:.4f} against the constant's {found.constant_loss:.4f}"
-    return f"{found.loss_name} is {losses}, on {found.rows:,} rows"
-
-
-def _out_of_bounds(rules: PromoteSpec, metrics: Mapping[str, float]) -> Iterator[str]:
-    if metrics["auc"] < rules.min_auc:
-        yield f"AUC {metrics['auc']:.4f} is under promote.min_auc ({rules.min_auc})"
-    if rules.calibration and not rules.calibration[0] <= (ratio := metrics["calibration"]) <= rules.calibration[1]:
-        yield f"calibration {ratio:.3f} is outside promote.calibration {list(rules.calibration)}"
-
-
-def _setback(rules: PromoteSpec, whose: str, metric: str, ours: float, theirs: float) -> Iterator[str]:
-    both = f"{spelt(metric)}{whose} {ours:.4f} against the champion's {theirs:.4f}"
-    if metric == "auc" and theirs - ours > rules.max_auc_drop:
-        yield f"{both} breaks promote.max_auc_drop ({rules.max_auc_drop})"
-    if is_top_k(metric) and ours < theirs * (1 - rules.max_recall_drop):
-        yield f"{both} breaks promote.max_recall_drop ({rules.max_recall_drop})"
-    if not higher_is_better(metric) and ours > theirs * (1 + rules.max_loss_rise):
-        yield f"{both} breaks promote.max_loss_rise ({rules.max_loss_rise})"
-
-
-def spelt(metric: str) -> str:
+def display_name(metric: str) -> str:
+    """Returns a metric's name as a sentence has it."""
     return "AUC" if metric == "auc" else metric
 
 
-def _faults(rule: Rule, challenger: EvalResult, champion: EvalResult) -> Iterator[str]:
-    if (task := rule.metric.partition("/")[2]) and task not in champion.main_metrics:
-        return  # the task is new, so there is nothing to hold it against
-    of_champion = rule.metric if len(champion.main_metrics) > 1 else rule.metric.partition("/")[0]
+def _is_rare(result: EvalResult, task: str) -> bool:
+    return task in result.constants and result.constants[task].minority_rows < RARE_ROWS
+
+
+def _bound_violations(rules: PromoteSpec, challenger: EvalResult) -> Iterator[str]:
+    metric = challenger.main_metric
+    value = challenger.metrics[metric]
+    if metric == "auc" and value < rules.min_auc:
+        yield f"AUC {value:.4f} is under promote.min_auc ({rules.min_auc})"
+    if metric == "auc" and rules.calibration:
+        ratio = challenger.metrics["calibration"]
+        if not rules.calibration[0] <= ratio <= rules.calibration[1]:
+            yield f"calibration {ratio:.3f} is outside promote.calibration {list(rules.calibration)}"
+    if is_top_k(metric) and value <= rules.min_recall:
+        yield f"{metric} {value:.4f} is not over promote.min_recall ({rules.min_recall})"
+
+
+def _baseline_failures(rules: PromoteSpec, challenger: EvalResult) -> Iterator[str]:
+    """The main task must clearly beat its baseline. The others may be weak or rare, and must only not be far worse."""
+    metric, popularity, main = challenger.main_metric, challenger.popularity, challenger.main_constant
+    value = challenger.metrics[metric]
+    if popularity and popularity.z_score <= SIGMAS:
+        yield (
+            f"it does not clearly beat recommending the most popular items: {metric} is {value:.4f} against their "
+            f"{popularity.recall:.4f}, on {popularity.queries:,} queries"
+        )
+    if main and metric == "auc":
+        min_auc = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.standard_error)
+        if value < min_auc:
+            yield (
+                f"it does not clearly beat chance: its AUC is {value:.4f}, and {main.rows:,} rows with "
+                f"{challenger.overall.positives:,} positives call for {min_auc:.4f}"
+            )
+        elif not main.loss < main.constant_loss:
+            yield f"it does not beat a constant score: {_describe_losses(main)}"
+    elif main and not main.log_likelihood_ratio > MIN_LOG_LIKELIHOOD_RATIO:
+        yield f"it does not clearly beat a constant score: {_describe_losses(main)}"
+    for task, baseline in challenger.constants.items():
+        far_worse = baseline.loss > MAX_LOSS_RATIO * baseline.constant_loss > 0
+        beyond_chance = baseline.log_likelihood_ratio < -MIN_LOG_LIKELIHOOD_RATIO
+        if baseline is not main and far_worse and beyond_chance and not _is_rare(challenger, task):
+            yield f"its task {task} is far worse than a constant score: {_describe_losses(baseline)}"
+
+
+def _describe_losses(baseline: ConstantBaseline) -> str:
+    losses = f"{baseline.loss:.4f} against the constant's {baseline.constant_loss:.4f}"
+    return f"{baseline.loss_name} is {losses}, on {baseline.rows:,} rows"
+
+
+def _regressions(rules: PromoteSpec, challenger: EvalResult, champion: EvalResult) -> Iterator[str]:
+    """Compares the main task, and each later one that both models have, unless it is rare or has a rule of its own."""
+    metric = challenger.main_metric
+    yield from _regression(rules, display_name(metric), metric, challenger.metrics[metric], champion.metrics[metric])
+    with_rules = {rule.metric for rule in rules.rules if not rule.slice}
+    for task, (metric, new) in list(challenger.main_metrics.items())[1:]:
+        if _is_rare(challenger, task) or f"{metric}/{task}" in with_rules:
+            continue
+        champion_metric, old = champion.main_metrics.get(task, ("", None))
+        if champion_metric == metric and new is not None and old is not None:
+            yield from _regression(rules, f"{display_name(metric)} of {task}", metric, new, old)
+
+
+def _regression(rules: PromoteSpec, title: str, metric: str, new: float, old: float) -> Iterator[str]:
+    comparison = f"{title} {new:.4f} against the champion's {old:.4f}"
+    if metric == "auc" and old - new > rules.max_auc_drop:
+        yield f"{comparison} breaks promote.max_auc_drop ({rules.max_auc_drop})"
+    if is_top_k(metric) and new < old * (1 - rules.max_recall_drop):
+        yield f"{comparison} breaks promote.max_recall_drop ({rules.max_recall_drop})"
+    if not higher_is_better(metric) and new > old * (1 + rules.max_loss_rise):
+        yield f"{comparison} breaks promote.max_loss_rise ({rules.max_loss_rise})"
+
+
+def _rule_violations(rule: Rule, challenger: EvalResult, champion: EvalResult) -> Iterator[str]:
+    """Applies one of the user's `promote.rules`, to all rows or to each value of its slice."""
+    plain_metric, _, task = rule.metric.partition("/")
+    if task and task not in champion.main_metrics:
+        return  # the task is new, so there is nothing to compare it with
+    champion_metric = rule.metric if len(champion.main_metrics) > 1 else plain_metric
     cases: dict[str, tuple[Mapping[str, Any], Mapping[str, Any]]] = {"": (challenger.metrics, champion.metrics)}
     if rule.slice:
-        ours, theirs = challenger.slices[rule.slice], champion.slices[rule.slice]
-        values = (
-            [rule.value] if rule.value is not None else [v for v, own in ours.items() if own["rows"] >= rule.min_rows]
-        )
-        cases = {f" where {rule.slice} is {value}": (ours.get(value, {}), theirs.get(value, {})) for value in values}
+        new_slices, old_slices = challenger.slices[rule.slice], champion.slices[rule.slice]
+        large_enough = [value for value, metrics in new_slices.items() if metrics["rows"] >= rule.min_rows]
+        cases = {
+            f" where {rule.slice} is {value}": (new_slices.get(value, {}), old_slices.get(value, {}))
+            for value in (large_enough if rule.value is None else [rule.value])
+        }
     for where, (new, old) in cases.items():
-        if rule.metric not in new or of_champion not in old:
+        if rule.metric not in new or champion_metric not in old:
             if not rule.slice or rule.value is not None:
                 yield f"these rows give no {rule.metric}{where}"
             continue
-        gain = (new[rule.metric] - old[of_champion]) * (1 if higher_is_better(rule.metric) else -1)
+        gain = (new[rule.metric] - old[champion_metric]) * (1 if higher_is_better(rule.metric) else -1)
         if gain < rule.least_gain:
             limit = f"loses over {rule.max_loss}" if rule.min_gain is None else f"gains under {rule.min_gain}"
-            both = f"{new[rule.metric]:.4f} against the champion's {old[of_champion]:.4f}"
-            yield f"{rule.metric}{where} is {both}, which {limit}"
+            comparison = f"{new[rule.metric]:.4f} against the champion's {old[champion_metric]:.4f}"
+            yield f"{rule.metric}{where} is {comparison}, which {limit}"

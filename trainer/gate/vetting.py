@@ -1,4 +1,8 @@
-"""Judges the days that the promotion gate has not seen in a holdout, or could not judge when it did."""
+"""Judges the days that promotion has not seen in a holdout, or could not judge when it did.
+
+The verdicts go to the store: `quality` from a day's statistics, and `signal` from a model's AUC on it. A verdict by a
+`person` overrides both.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, timedelta
@@ -8,75 +12,93 @@ from features.store.manifest import Manifest
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, without_trained_rows
+from trainer.evaluation.base import EvalData, EvalModel, MetricRequest
+from trainer.evaluation.evaluate import evaluate
+from trainer.evaluation.result import EvalResult
 from trainer.export.source import missing_for_scoring
-from trainer.gate.challenger_eval import evaluate_by_day, own_auc, usual_auc
 from trainer.gate.rules import near_chance, why_broken
+from trainer.gate.usual_auc import find_usual_auc, holdout_auc
 from trainer.serving.scorer import Scorer
+from trainer.serving.stored.export import Export
 from trainer.tracking.registry import Registry
 
-SUSPECT_AUC, MOST_SUSPECTS = 0.55, 7
+SUSPECT_AUC = 0.55
+"""A version whose holdout AUC was no higher than this may have had a broken holdout."""
+HINDSIGHT_VERSIONS = 7
+"""How many of the newest versions `vet_in_hindsight` looks at."""
 
 
-def vet(
+def vet_days(
     pipeline: Pipeline,
     manifests: Mapping[date, Manifest],
     verdicts: VerdictLog,
-    days: list[Segment],
-    begun: bool,
+    segments: list[Segment],
+    is_continuing: bool,
 ) -> None:
-    """Before training learns these days. The verdicts go to the store."""
-    days = [segment for segment in days if "person" not in verdicts.current(manifests[segment.day])]
-    unseen = [segment.day for segment in days if "quality" not in verdicts.current(manifests[segment.day])]
-    recent = days[-1].day - timedelta(BASELINE_DAYS) if begun and days else date.max
-    watched = [day for day in unseen if day > recent or day in verdicts.by_day]
-    check_historical_days(
-        [day for day in unseen if day not in watched], manifests, pipeline.quality, pipeline.data, verdicts
-    )
-    for day in watched:
+    """Judges the days that a job is about to train on. `is_continuing` says that the model has trained before."""
+    days = [segment.day for segment in segments if "person" not in verdicts.current(manifests[segment.day])]
+    unchecked = [day for day in days if "quality" not in verdicts.current(manifests[day])]
+    # A continuing model's recent days are checked as they would have been on arrival. The rest count as history.
+    history_ends = days[-1] - timedelta(BASELINE_DAYS) if is_continuing and days else date.max
+    recent = [day for day in unchecked if day > history_ends or day in verdicts.by_day]
+    history = [day for day in unchecked if day not in recent]
+    check_historical_days(history, manifests, pipeline.quality, pipeline.data, verdicts)
+    for day in recent:
         check_day_quality(day, manifests, pipeline.quality, pipeline.data, verdicts)
-
-    registry, unjudged = (
-        Registry(pipeline),
-        [Segment(s.day) for s in days if "signal" not in verdicts.current(manifests[s.day])],
-    )
-    if not (unjudged and (champion := registry.champion())):
-        return
-    record, usual = (export := registry.export(champion)).record, usual_auc(pipeline, verdicts, champion)
-    new = without_trained_rows((each for each in unjudged if each.day >= min(record.trained)), record.trained)
-    if usual is not None and (segments := [each for each in new if not missing_for_scoring(record, [each], manifests)]):
-        for day, score in evaluate_by_day(pipeline, Scorer(export), manifests, segments).days.items():
-            reason = why_broken(pipeline.promote, usual, score)
-            verdicts.record_check(manifests[day], "signal", [reason] if reason else [], champion.number)
+    if unscored := [day for day in days if "signal" not in verdicts.current(manifests[day])]:
+        _check_with_champion(pipeline, manifests, verdicts, unscored)
 
 
 def vet_in_hindsight(
     pipeline: Pipeline,
     manifests: Mapping[date, Manifest],
     verdicts: VerdictLog,
-    learnt: Collection[date],
-    sound: Sequence[Segment],
+    trained_days: Collection[date],
+    new_rows: Sequence[Segment],
 ) -> None:
-    """For the time before there is a champion with any skill.
+    """Finds broken days among `trained_days` while there is no champion with any skill to judge them.
 
-    A version that was near chance on its own holdout, but does well on these `sound` rows, had a broken holdout.
+    A version that was near chance on its own holdout, but does well on `new_rows`, had a broken holdout.
     """
     registry, rules = Registry(pipeline), pipeline.promote
-    unjudged = {
-        d for d in learnt if d in manifests and not verdicts.current(manifests[d]).keys() & {"signal", "person"}
-    }
-    for version in registry.versions(limit=MOST_SUSPECTS):
-        if (
-            version.tags.get("holdout_to") not in list(map(str, unjudged))
-            or (own_auc(registry, version) or 1) > SUSPECT_AUC
-        ):
+    stored_days = [day for day in trained_days if day in manifests]
+    unjudged = {day for day in stored_days if verdicts.current(manifests[day]).keys().isdisjoint({"signal", "person"})}
+    for version in registry.versions(limit=HINDSIGHT_VERSIONS):
+        if version.tags.get("holdout_to") not in {str(day) for day in unjudged}:
             continue
-        record = (export := registry.export(version)).record
-        suspects, others = (
-            [each for each in record.holdout if each.day in unjudged],
-            without_trained_rows(sound, record.trained),
-        )
-        if others and not missing_for_scoring(record, [*suspects, *others], manifests):
-            then, now = (evaluate_by_day(pipeline, Scorer(export), manifests, own) for own in (suspects, others))
-            for day, score in then.days.items() if not near_chance(rules, 1, now.overall) else ():
-                if reason := why_broken(rules, now.overall.auc, score, who=f"version {version.number}"):
-                    verdicts.record_check(manifests[day], "signal", [reason], version.number)
+        if (holdout_auc(registry, version) or 1) > SUSPECT_AUC:
+            continue
+        export = registry.export(version)
+        suspect_rows = [segment for segment in export.record.holdout if segment.day in unjudged]
+        control_rows = without_trained_rows(new_rows, export.record.trained)
+        if not control_rows or missing_for_scoring(export.record, [*suspect_rows, *control_rows], manifests):
+            continue
+        control = _evaluate_by_day(pipeline, export, manifests, control_rows).overall
+        if near_chance(rules, 1, control):
+            continue
+        for day, score in _evaluate_by_day(pipeline, export, manifests, suspect_rows).days.items():
+            if reason := why_broken(rules, control.auc, score, who=f"version {version.number}"):
+                verdicts.record_check(manifests[day], "signal", [reason], version.number)
+
+
+def _check_with_champion(
+    pipeline: Pipeline, manifests: Mapping[date, Manifest], verdicts: VerdictLog, days: list[date]
+) -> None:
+    registry = Registry(pipeline)
+    if not (champion := registry.champion()):
+        return
+    export, usual_auc = registry.export(champion), find_usual_auc(pipeline, verdicts, champion)
+    trained = export.record.trained
+    unseen = without_trained_rows((Segment(day) for day in days if day >= min(trained)), trained)
+    segments = [segment for segment in unseen if not missing_for_scoring(export.record, [segment], manifests)]
+    if usual_auc is None or not segments:
+        return
+    for day, score in _evaluate_by_day(pipeline, export, manifests, segments).days.items():
+        reason = why_broken(pipeline.promote, usual_auc, score)
+        verdicts.record_check(manifests[day], "signal", [reason] if reason else [], champion.number)
+
+
+def _evaluate_by_day(
+    pipeline: Pipeline, export: Export, manifests: Mapping[date, Manifest], segments: Sequence[Segment]
+) -> EvalResult:
+    return evaluate(EvalModel.of(Scorer(export)), EvalData(pipeline, manifests, segments), MetricRequest(by_day=True))

@@ -11,7 +11,7 @@ from features.runtime.console import say
 from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import TooEarly
 from trainer.distributed.ranks import Ranks, Rendezvous
-from trainer.gate.vetting import vet
+from trainer.gate.vetting import vet_days
 from trainer.jobs.fit import Fitter, training_ranks
 from trainer.jobs.publish import Publisher, empty_result
 from trainer.planning.plan import TrainingPlan, plan_training
@@ -43,7 +43,9 @@ def train(
 def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> TrainingPlan | None:
     """Returns None if a scheduled job has nothing to train on yet."""
     try:
-        return plan_training(pipeline, days, start_options, partial(vet, pipeline) if start_options.vetted else None)
+        return plan_training(
+            pipeline, days, start_options, partial(vet_days, pipeline) if start_options.vetted else None
+        )
     except TooEarly as reason:
         if not start_options.scheduled:
             raise

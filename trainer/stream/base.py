@@ -20,7 +20,7 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.serving import Precision
 from trainer.export.source import ExportSource
-from trainer.gate.challenger_eval import usual_auc
+from trainer.gate.usual_auc import find_usual_auc
 from trainer.planning.plan import definition_of, require_continuity
 from trainer.tracking.registry import CHAMPION, Registry, Version
 
@@ -82,7 +82,7 @@ def find_base(pipeline: Pipeline) -> Base:
     elif last in origin.manifests and (times := origin.manifests[last].columns.get(TIME)) and source.time:
         since = min(since, max(start, int(times.max or 0) + 1))  # the store may have only a part of the day
     verdicts = VerdictLog.for_pipeline(store, pipeline.data)
-    usual = usual_auc(pipeline, verdicts, version)
+    usual = find_usual_auc(pipeline, verdicts, version)
     precision = registry.export(version).record.precision
     # The stream holds the tables on its own ranks, and keeps its checkpoints by rules of its own.
     kept = pipeline.train.checkpoint.model_copy(update={"keep_last": 2, "keep_best": 0})

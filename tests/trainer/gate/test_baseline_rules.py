@@ -1,7 +1,5 @@
 """A champion must clearly beat the trivial baseline, on enough rows."""
 
-import shutil
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -9,16 +7,11 @@ from scipy.special import expit, logit, softmax
 from sklearn.metrics import log_loss, mean_squared_error
 
 from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
-from features.runtime.errors import RecmillError
-from recmill.api import commands
-from tests.support.project import DAY2, DAY4, MIDNIGHT, nth_day
-from tests.support.simulated.shop import shuffled_labels, spoil
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
 from trainer.evaluation.baselines import ConstantBaselines
 from trainer.gate.rules import objections, weak_tasks
-from trainer.tracking.registry import Registry
 
 ROWS = 10_000
 
@@ -32,8 +25,8 @@ def clicks(rate, rows=ROWS, seed=0):
 
 def judged(labels, logits, loss=None, **rules):
     task = Task(name="click", label="click", loss=Loss.parse(loss or {}))
-    figures = figures_for([task], {"click": labels}, {"click": logits})
-    return "; ".join(objections(PromoteSpec.parse(rules), figures, None))
+    result = figures_for([task], {"click": labels}, {"click": logits})
+    return "; ".join(objections(PromoteSpec.parse(rules), result, None))
 
 
 @pytest.mark.parametrize("name", SIMULATIONS)
@@ -82,18 +75,21 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
 
     def class_losses(labels, chances, weights):
         constant = np.tile(np.bincount(labels, weights) / weights.sum(), (len(labels), 1))
-        return [log_loss(labels, each, sample_weight=weights) for each in (chances, constant)]
+        return [log_loss(labels, predictions, sample_weight=weights) for predictions in (chances, constant)]
 
     mean = np.full(500, np.average(watch, weights=weight * click))
     expected = {
         "click": class_losses(click, expit(logits["click"]), weight),
         "stars": class_losses(stars, softmax(logits["stars"], axis=1), weight * trust),
-        "watch": [mean_squared_error(watch, each, sample_weight=weight * click) for each in (logits["watch"], mean)],
+        "watch": [
+            mean_squared_error(watch, predictions, sample_weight=weight * click)
+            for predictions in (logits["watch"], mean)
+        ],
     }
-    found = baselines.result()
+    results = baselines.result()
     for name, losses in expected.items():
-        assert [found[name].loss, found[name].constant_loss] == pytest.approx(losses, rel=1e-5)
-    assert found["watch"].rows == click.sum()
+        assert [results[name].loss, results[name].constant_loss] == pytest.approx(losses, rel=1e-5)
+    assert results["watch"].rows == click.sum()
 
 
 def test_rows_without_a_label_do_not_count_as_enough():
@@ -117,9 +113,9 @@ def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
     (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
     tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
     logits = {"click": click_logits, "buy": scale * buy_logits + shift}
-    figures = figures_for(tasks, {"click": click, "buy": buy}, logits)
-    assert ["task buy is far worse" in each for each in objections(PromoteSpec(), figures, None)] == [True] * refused
-    assert bool(weak_tasks(figures)) == warned
+    result = figures_for(tasks, {"click": click, "buy": buy}, logits)
+    assert ["task buy is far worse" in reason for reason in objections(PromoteSpec(), result, None)] == [True] * refused
+    assert bool(weak_tasks(result)) == warned
 
 
 @pytest.mark.parametrize(("rate", "refused"), [(0.001, False), (0.05, True)])
@@ -139,46 +135,3 @@ def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused)
 def test_the_baseline_can_be_waived(rules):
     labels, logits = clicks(0.008)
     assert not judged(labels, logits + 2.7, **rules)
-
-
-def test_a_first_model_of_random_labels_is_refused_and_predict_says_why(shop):
-    spoil(shop, DAY2, shuffled_labels), shop.fg(day=DAY2), shop.train(end=DAY2)
-    verdict = commands.promote(shop.load())
-    assert (verdict["promoted"], verdict["champion"]) == (False, None)
-    assert "does not clearly beat chance" in verdict["reason"] and "has no champion" in verdict["alert"]
-    registry = Registry(shop.load())
-    assert registry.read_json(registry.newest().run_id, "gate.json")["baseline"]["click"]["rows"] == 1503
-    with pytest.raises(RecmillError, match="no champion yet.*does not clearly beat chance.*--force"):
-        commands.predict(shop.load(), str(shop.folder / f"events/{DAY4}"), str(shop.folder / "scores.parquet"))
-    assert commands.promote(shop.load(), force=True)["champion"] == 1
-
-
-def test_a_good_model_is_refused_on_30_rows(shop):
-    assert shop.train("train.holdout=0.5%")["eval_rows"] == 30
-    assert "it has 30 rows to be judged on, under promote.min_rows (100)" in commands.promote(shop.load())["reason"]
-
-
-def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must_beat_it(project, built):
-    """Item 0 leads all time, and item 1 the last week. Item 2 leads only on the last day, which is held out."""
-    shutil.copy(built.folder / "mlflow.db", project.folder)
-    days = {0: [0] * 400 + [2], 9: [1] * 60 + [0] * 20, 10: [1] * 50 + [0] * 10, 11: [2] * 500 + [0] * 400 + [1] * 100}
-    for number, items in days.items():
-        rows = len(items)
-        users, times = 1000 * number + np.arange(rows), [MIDNIGHT + number * 86_400] * rows
-        project.day(nth_day(number), ts=times, user=users, item=items, clicked=[1] * rows)
-    project.configure(
-        source={"path": "events/{dt}", "time": "ts"},
-        features={"user": {"type": "id", "hash_bucket_size": 8}, "item": {"type": "id", "zch": {"size": 16}}},
-        catalogue={"item": "item"},
-        retrieval={"features": ["user"], "k": 1},
-        model={"type": "dssm", "embedding_dim": 4},
-        train={"batch_size": 32},
-    )
-    for number in days:
-        project.fg(day=nth_day(number))
-    result = project.train()
-    assert result["metrics"]["popular_recall_at_1"] == pytest.approx(0.4)
-    assert project.evaluate(day=nth_day(10))["metrics"]["popular_recall_at_1"] == pytest.approx(50 / 60)
-    assert 0 < result["metrics"]["recall_at_1"] <= 0.4
-    verdict = commands.promote(project.load())
-    assert not verdict["promoted"] and "does not clearly beat recommending the most popular" in verdict["reason"]

@@ -1,3 +1,5 @@
+"""The gate's decisions, on made-up evaluation results."""
+
 from dataclasses import replace
 from datetime import date
 
@@ -12,7 +14,7 @@ from trainer.evaluation.result import DayScore, EvalResult
 from trainer.gate.rules import changed_score, objections, why_broken
 
 
-def figures(auc, rows=100_000, phone=None, tv=None, **others):
+def result(auc, rows=100_000, phone=None, tv=None, **others):
     slices = {"device": {"phone": {"rows": 9000, "auc": phone or auc}, "tv": {"rows": 20, "auc": tv or auc}}}
     metrics = {"logloss": 0.5, "calibration": 1.0} | others | ({} if auc is None else {"auc": auc})
     return EvalResult(metrics, rows, slices, {date.min: DayScore(auc, rows // 2, rows - rows // 2)})
@@ -21,38 +23,38 @@ def figures(auc, rows=100_000, phone=None, tv=None, **others):
 @pytest.mark.parametrize(
     ("rules", "challenger", "champion", "objection"),
     [
-        ({}, figures(0.7), None, None),
-        ({}, figures(0.49), None, "min_auc"),
-        ({}, figures(None), None, "both labels"),
-        ({}, figures(0.697), figures(0.7), None),
-        ({}, figures(0.69), figures(0.7), "max_auc_drop"),
-        ({"chance_margin": None}, figures(0.45), figures(0.4), "min_auc"),
-        ({}, figures(0.51), figures(0.505), "even the champion is near chance"),
-        ({}, figures(0.7), figures(0.505), None),
-        ({"chance_margin": None}, figures(0.51), figures(0.505), None),
-        ({}, figures(None, 0), None, "min_rows"),
-        ({"min_rows": 0}, figures(None, 0), None, None),
-        ({"min_rows": 500}, figures(0.7, 499), None, "499 rows"),
-        ({"calibration": [0.9, 1.1]}, figures(0.7, calibration=1.2), None, "calibration 1.200"),
-        ({"calibration": [0.9, 1.1]}, figures(0.7, calibration=0.9), None, None),
-        ({"rules": [{"min_gain": 0.01}]}, figures(0.705), figures(0.7), "gains under 0.01"),
-        ({"rules": [{"min_gain": 0.01}]}, figures(0.72), figures(0.7), None),
-        ({"rules": [{"metric": "logloss", "max_loss": 0.01}]}, figures(0.7, logloss=0.52), figures(0.7), "logloss is"),
-        ({"rules": [{"metric": "logloss", "min_gain": 0.01}]}, figures(0.7, logloss=0.48), figures(0.7), None),
-        ({"rules": [{"metric": "gauc", "max_loss": 0}]}, figures(0.7), figures(0.7), "give no gauc"),
-        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, figures(0.7, phone=0.6), figures(0.7), "device is phone"),
-        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, figures(0.7, tv=0.6), figures(0.7), None),
-        ({"rules": [{"slice": "device", "value": "tv", "max_loss": 0}]}, figures(0.7, tv=0.6), figures(0.7), "is tv"),
-        ({"rules": [{"slice": "device", "value": "car", "max_loss": 0}]}, figures(0.7), figures(0.7), "give no auc"),
+        ({}, result(0.7), None, None),
+        ({}, result(0.49), None, "min_auc"),
+        ({}, result(None), None, "both labels"),
+        ({}, result(0.697), result(0.7), None),
+        ({}, result(0.69), result(0.7), "max_auc_drop"),
+        ({"chance_margin": None}, result(0.45), result(0.4), "min_auc"),
+        ({}, result(0.51), result(0.505), "even the champion is near chance"),
+        ({}, result(0.7), result(0.505), None),
+        ({"chance_margin": None}, result(0.51), result(0.505), None),
+        ({}, result(None, 0), None, "min_rows"),
+        ({"min_rows": 0}, result(None, 0), None, None),
+        ({"min_rows": 500}, result(0.7, 499), None, "499 rows"),
+        ({"calibration": [0.9, 1.1]}, result(0.7, calibration=1.2), None, "calibration 1.200"),
+        ({"calibration": [0.9, 1.1]}, result(0.7, calibration=0.9), None, None),
+        ({"rules": [{"min_gain": 0.01}]}, result(0.705), result(0.7), "gains under 0.01"),
+        ({"rules": [{"min_gain": 0.01}]}, result(0.72), result(0.7), None),
+        ({"rules": [{"metric": "logloss", "max_loss": 0.01}]}, result(0.7, logloss=0.52), result(0.7), "logloss is"),
+        ({"rules": [{"metric": "logloss", "min_gain": 0.01}]}, result(0.7, logloss=0.48), result(0.7), None),
+        ({"rules": [{"metric": "gauc", "max_loss": 0}]}, result(0.7), result(0.7), "give no gauc"),
+        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, result(0.7, phone=0.6), result(0.7), "device is phone"),
+        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, result(0.7, tv=0.6), result(0.7), None),
+        ({"rules": [{"slice": "device", "value": "tv", "max_loss": 0}]}, result(0.7, tv=0.6), result(0.7), "is tv"),
+        ({"rules": [{"slice": "device", "value": "car", "max_loss": 0}]}, result(0.7), result(0.7), "give no auc"),
     ],
 )
-def test_the_rules(rules, challenger, champion, objection):
-    found = objections(PromoteSpec.parse(rules), challenger, champion, 0.75)
-    assert [objection in each for each in found] == ([True] if objection else [])
+def test_each_rule_raises_its_objection_and_no_other(rules, challenger, champion, objection):
+    reasons = objections(PromoteSpec.parse(rules), challenger, champion, 0.75)
+    assert [objection in reason for reason in reasons] == ([True] if objection else [])
 
 
 @pytest.mark.parametrize("rule", [{}, {"min_gain": 0, "max_loss": 0}, {"value": "x", "min_gain": 0}, {"metric": "f1"}])
-def test_a_rule_that_says_nothing_clear(rule):
+def test_an_ambiguous_rule_is_refused(rule):
     with pytest.raises(RecmillError, match="rules.0"):
         PromoteSpec.parse({"rules": [rule]})
 
@@ -63,17 +65,19 @@ def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
     for _ in range(200):
         labels = np.arange(rows) % 4 == 0
         scores = rng.normal(size=rows) + 0.95 * labels  # an AUC of 0.75
-        for kind, own in (("sound", labels), ("shuffled", rng.permutation(labels))):
-            day = DayScore(roc_auc_score(own, scores), labels.sum(), (~labels).sum())
+        for kind, day_labels in (("sound", labels), ("shuffled", rng.permutation(labels))):
+            day = DayScore(roc_auc_score(day_labels, scores), labels.sum(), (~labels).sum())
             caught[kind] += bool(why_broken(PromoteSpec(), 0.75, day))
     assert caught["sound"] <= (rows < 100) and caught["shuffled"] >= least_caught
 
 
-def with_tasks(**leads):
+def with_tasks(**main_metrics):
     """A model of clicks, and of these too."""
-    leads = {"click": ("auc", 0.7)} | leads
-    named = {f"{metric}/{task}": value for task, (metric, value) in leads.items()} if len(leads) > 1 else {}
-    return replace(figures(0.7, **named), leads=leads)
+    main_metrics = {"click": ("auc", 0.7)} | main_metrics
+    named = (
+        {f"{metric}/{task}": value for task, (metric, value) in main_metrics.items()} if len(main_metrics) > 1 else {}
+    )
+    return replace(result(0.7, **named), main_metrics=main_metrics)
 
 
 @pytest.mark.parametrize(
@@ -90,8 +94,8 @@ def with_tasks(**leads):
     ],
 )
 def test_every_task_that_both_have_is_judged(rules, challenger, champion, objection):
-    found = objections(PromoteSpec.parse({"rules": rules}), with_tasks(**challenger), with_tasks(**champion))
-    assert [objection in each for each in found] == [True] * bool(objection)
+    reasons = objections(PromoteSpec.parse({"rules": rules}), with_tasks(**challenger), with_tasks(**champion))
+    assert [objection in reason for reason in reasons] == [True] * bool(objection)
 
 
 def test_a_challenger_may_add_scores_but_neither_drop_nor_change_one():

@@ -27,7 +27,8 @@ from recmill.api import commands
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
 from trainer.data.dataset import Dataset
-from trainer.distributed.ranks import Ranks, joined
+from trainer.distributed.process_group import join_ranks
+from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables
 from trainer.evaluation.base import EvalData, MetricRequest
 from trainer.evaluation.evaluate import evaluate
@@ -99,7 +100,7 @@ def main() -> None:
     keep_freed_blocks()
 
     print(f"| Data | {' | '.join(options.l2)} |\n{'|---' * (1 + len(options.l2))}|", flush=True)
-    with joined(torch.device("cpu"), None) as ranks:
+    with join_ranks(torch.device("cpu"), None) as ranks:
         for name in options.names:
             end: str | None
             if rows := SIMULATED_ROWS.get(name):

@@ -17,7 +17,7 @@ from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.sequences import features_for_model
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.families.next_item import NEXT_ITEM
 from trainer.families.registry import family_of
 from trainer.retrieval.next_item_dataset import RUN_COLUMN
@@ -70,7 +70,7 @@ class Simulator:
         self.keys = {table: np.sort(owners[owners >= 0]) for table, owners in self.maps.items()}
         self.rng, self.position = np.random.default_rng(0), 0
 
-    def batch(self, size: int, full: bool) -> Rows:
+    def batch(self, size: int, full: bool) -> RowBatch:
         """Of `size` users, whose histories are `full` or of any length. For a next-item model each event is a row."""
         columns: dict[str, Any] = {}
         owners = np.arange(size)
@@ -92,7 +92,7 @@ class Simulator:
             FeatureBatch.from_columns(columns, self.features, self.maps, len(owners)), weighted, stepped
         )
         self.position += len(owners)
-        return Rows(packed, pa.table(others), self.position)
+        return RowBatch(packed, pa.table(others), self.position)
 
     def _ids(self, feature: str, count: int) -> pa.Array:
         keys = self.keys[self.features.table_of(feature)]

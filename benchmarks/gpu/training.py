@@ -19,8 +19,8 @@ from benchmarks.gpu.simulated import LABELS, Simulator, pipeline_of
 from features.config.pipeline import MULTI_TASK_TYPES
 from features.runtime.allocator import keep_freed_blocks
 from trainer.config.pipeline import Pipeline
-from trainer.data.rows import Rows
-from trainer.distributed.ranks import joined
+from trainer.data.batches import RowBatch
+from trainer.distributed.process_group import join_ranks
 from trainer.embeddings.buckets import plan_buckets
 from trainer.embeddings.parameter_server import RankHolders
 from trainer.embeddings.planning import plan_tables
@@ -46,7 +46,7 @@ DLRM_V4 = {"embedding_dim": 512, "width": 512, "layers": 3, "heads": 4, "token_h
 @contextmanager
 def train_step_for(pipeline: Pipeline, data: Simulator, device: torch.device, in_files: bool) -> Iterator[TrainStep]:
     """Yields a `TrainStep` as a training job makes it, on one rank."""
-    with joined(device) as ranks, tempfile.TemporaryDirectory() as folder:
+    with join_ranks(device) as ranks, tempfile.TemporaryDirectory() as folder:
         settings = pipeline.train.model_copy(update={"table_files": folder if in_files else None})
         pipeline = replace(pipeline, train=settings)
         model, planner = new_model(pipeline), plan_buckets if in_files else plan_tables
@@ -105,7 +105,7 @@ def _agreement_of(kind: str, device: torch.device, in_files: bool) -> Iterator[F
         yield compared(f"{kind}, {precision}", errors, TOLERANCES[precision])
 
 
-def _trained(train_step: TrainStep, batches: list[Rows]) -> dict[str, Tensor]:
+def _trained(train_step: TrainStep, batches: list[RowBatch]) -> dict[str, Tensor]:
     """The losses, how far the weights have moved, and then the first batch's scores or users' vectors."""
     before = _weights(train_step)
     losses = torch.tensor([train_step.step(train_step.objective.prepare(rows, 1))() for rows in batches])
@@ -161,7 +161,7 @@ def workloads(device: torch.device) -> dict[str, Pipeline]:
 class Steps:
     """Calling it takes a step in the training loop's order: the next batch is prepared first, and losses read late."""
 
-    def __init__(self, train_step: TrainStep, batches: list[Rows]) -> None:
+    def __init__(self, train_step: TrainStep, batches: list[RowBatch]) -> None:
         self.train_step, self.batches = train_step, cycle(batches)
         self.unread = train_step.step(train_step.objective.prepare(next(self.batches), 1))
         self.ready = train_step.objective.prepare(next(self.batches), 1)

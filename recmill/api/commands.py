@@ -118,11 +118,11 @@ def train(
         return dict(run_ranks_on_spark(nproc, train_rank, pipeline.train.device == "cuda", master, verbose))
     if nproc == 1:
         return train_rank()
-    from trainer.distributed.launch import on_this_machine
+    from trainer.distributed.launch import run_local_ranks
     from trainer.step.devices import choose_device
 
     check_model(pipeline)
-    return dict(on_this_machine(nproc, train_rank, choose_device(pipeline.train.device)))
+    return dict(run_local_ranks(nproc, train_rank, choose_device(pipeline.train.device)))
 
 
 def stream(
@@ -134,7 +134,7 @@ def stream(
     if environment.under_torchrun() and nproc > 1:
         raise RecmillError("torchrun starts the ranks here. Leave out --nproc.")
     environment.require_streaming()
-    from trainer.distributed.launch import on_this_machine
+    from trainer.distributed.launch import run_local_ranks
     from trainer.step.devices import choose_device
     from trainer.stream import job
     from trainer.stream.starting import Start
@@ -151,7 +151,7 @@ def stream(
         return stream(pipeline, request, rendezvous)
 
     return (
-        stream_rank() if nproc == 1 else dict(on_this_machine(nproc, stream_rank, choose_device(pipeline.train.device)))
+        stream_rank() if nproc == 1 else dict(run_local_ranks(nproc, stream_rank, choose_device(pipeline.train.device)))
     )
 
 

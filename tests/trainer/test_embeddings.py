@@ -14,7 +14,7 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
-from trainer.distributed.ranks import joined
+from trainer.distributed.process_group import join_ranks
 from trainer.embeddings.blocks import Block
 from trainer.embeddings.oov_training import taught
 from trainer.embeddings.planning import Machine, plan_tables
@@ -93,7 +93,7 @@ def test_fused_optimizers_update_as_their_formulas_do(kind):
     batch = PackedBatch(
         ["type", "b"], np.array([1, 2, 2, 0, 8]), np.array([0, 2, 2, 3, 4, 5, 5]), None, np.empty((3, 0))
     )
-    with joined(device):
+    with join_ranks(device):
         sharded = ShardedTables(
             FEATURES, 4, settings, plan_tables(FEATURES, 4, settings, Machine(device.type, 1, 1, GB, GB)), device
         )

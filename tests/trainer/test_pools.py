@@ -6,9 +6,9 @@ import pytest
 
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
-from trainer.data.plan import Window
-from trainer.data.pool import Form, Pool
-from trainer.data.rows import _in_batches
+from trainer.data.batches import cut_into_batches
+from trainer.data.pool import PoolLayout, RowPool
+from trainer.data.read_plan import Window
 
 IDS = {"type": "id", "num_buckets": 50}
 FEATURES = FeatureSet.parse({"features": {"a": IDS, "tags": IDS, "n": {"type": "raw"}, "b": IDS}})
@@ -21,15 +21,15 @@ def table_of(rows):
 
 def batches(windows, size, cost=None, mixed=False):
     """A window is a list of tables. Each leaves two places of its pool empty, as if rows had been filtered out."""
-    form, planned, pools, start = Form(FEATURES, {}, ["tags"], ["n"]), [], [], 0
+    form, planned, pools, start = PoolLayout(FEATURES, {}, ["tags"], ["n"]), [], [], 0
     for tables in windows:
         firsts = np.cumsum([0, *(len(table) + 2 for table in tables)]).tolist()
         planned.append(Window(tables, start, start + firsts[-1], (0,)))
-        pool, rows = Pool(form, firsts[-1]), sum(map(len, tables))
+        pool, rows = RowPool(form, firsts[-1]), sum(map(len, tables))
         pool.seal(list(map(pool.fill, firsts, tables)), planned[-1].permutation(rows) if mixed else None)
-        pools.append((pool, lambda _: None))
+        pools.append(pool)
         start += firsts[-1]
-    return planned, list(_in_batches(planned, iter(pools), size, cost, 0))
+    return planned, list(cut_into_batches(planned, iter(pools), size, cost, 0))
 
 
 def as_rows(packed):
@@ -64,7 +64,7 @@ def test_batches_are_cut_by_size_and_cost_however_the_rows_come(seed):
                 expected.append([])
             expected[-1].append(row)
     assert [as_rows(batch.packed) for batch in found] == expected
-    assert [batch.others["n"].to_pylist() for batch in found] == [[row["n"] for row in own] for own in expected]
+    assert [batch.extras["n"].to_pylist() for batch in found] == [[row["n"] for row in own] for own in expected]
 
     first, empty = found[0].packed, {"a": [], "tags": [], "b": [], "n": 0}
     assert as_rows(first.padded_slice(slice(1, len(first)), len(first) + 1)) == [*expected[0][1:], empty, empty]

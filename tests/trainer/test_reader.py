@@ -14,7 +14,7 @@ from features.store.manifest import DataFile
 from features.store.store import Store
 from trainer.config.segments import Segment
 from trainer.data import reader
-from trainer.data.plan import RowGroup
+from trainer.data.read_plan import RowGroup
 
 DAY = date(2025, 3, 1)
 TABLE = pa.table(

@@ -35,7 +35,7 @@ class CheckpointWriter:
 
     def __init__(self, records: CheckpointRecords, train_step: TrainStep) -> None:
         self.records, self.train_step, self.ranks = records, train_step, train_step.ranks
-        self.number, self._job_id = self.ranks.decide(
+        self.number, self._job_id = self.ranks.run_on_rank0(
             lambda: (max(records.numbers(), default=0), uuid.uuid4().hex[:12])
         )
         self._thread = ThreadPoolExecutor(1)
@@ -92,7 +92,7 @@ class CheckpointWriter:
 
     def prune(self) -> None:
         """Removes the checkpoints that the settings do not keep."""
-        if self.ranks.first:
+        if self.ranks.is_rank0:
             with suppress(OSError):  # the next checkpoint, or gc, tries again
                 for entry in self.records.removable(self.train_step.settings):
                     entry.remove()
@@ -100,7 +100,7 @@ class CheckpointWriter:
     def _tensor_files(self) -> TensorFiles:
         """Yields this rank's files, copying each one's tensors only when it is reached."""
         train_step = self.train_step
-        if self.ranks.first:
+        if self.ranks.is_rank0:
             yield "dense", _cpu_copies(train_step.model.state_dict())
             state = train_step.optimizers.state() | train_step.objective.state()
             yield "optimizer", _cpu_copies(state)
@@ -142,7 +142,7 @@ class CheckpointWriter:
                 wait()
 
         def commit() -> None:
-            if not self.ranks.first:
+            if not self.ranks.is_rank0:
                 return
             if metrics:
                 self.records.write_metrics(record, metrics)
@@ -161,12 +161,12 @@ class CheckpointWriter:
             failure = "another job is training this model"
         except OSError as error:
             failure = str(error)
-        failures = list(filter(None, self.ranks.gather(failure, in_background=True)))
+        failures = list(filter(None, self.ranks.all_gather(failure, in_background=True)))
         if failures:
             folder = self.records.root / record.folder
             with suppress(OSError):
                 # A record's upload may have reached the storage though its answer was lost.
-                if self.ranks.first and not self.records.is_committed(record.number, record.folder):
+                if self.ranks.is_rank0 and not self.records.is_committed(record.number, record.folder):
                     folder.remove()
             raise RecmillError(f"Cannot write the checkpoint {folder}: {failures[0]}. The one before it still stands.")
 

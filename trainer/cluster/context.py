@@ -26,4 +26,4 @@ class RayContext:
 
     def readers(self, settings: TrainSpec, ranks: Ranks) -> RemoteReaders | None:
         seconds = settings.ray_spec.wait_minutes * 60
-        return RemoteReaders(settings.readers, seconds, ranks.first, self.share) if settings.readers else None
+        return RemoteReaders(settings.readers, seconds, ranks.is_rank0, self.share) if settings.readers else None

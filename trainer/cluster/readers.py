@@ -13,9 +13,9 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from features.runtime.errors import RecmillError
 from trainer.config.sections.train import ReadersSpec
-from trainer.data.plan import Window
-from trainer.data.pool import Pool
-from trainer.data.windows import Recipe, read_window
+from trainer.data.pool import RowPool
+from trainer.data.pool_reader import EpochReadSpec, read_window
+from trainer.data.read_plan import Window
 
 RETRIES = 3
 HUNGRY = 0.02
@@ -37,7 +37,7 @@ class RemoteReaders:
         self.count = self.peak = spec.least
         self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(read_window)
 
-    def pools(self, recipe: Recipe, windows: Sequence[Window]) -> Generator[Pool, None, None]:
+    def read_pools(self, recipe: EpochReadSpec, windows: Sequence[Window]) -> Generator[RowPool, None, None]:
         left, under_way = deque(windows if self.first else ()), deque[Any]()
         shared, taken = ray.put(recipe) if left else None, None
 
@@ -50,7 +50,10 @@ class RemoteReaders:
                 top_up()
                 asked = time.monotonic()
                 (reference,) = self.share([under_way.popleft()] if self.first else [])
-                pool, now = Pool.of(recipe.form, _rows_of(reference, window, self.seconds)), time.monotonic()
+                pool, now = (
+                    RowPool.from_contents(recipe.layout, _rows_of(reference, window, self.seconds)),
+                    time.monotonic(),
+                )
                 if taken and left:  # the first is always waited for
                     ready = ray.wait(list(under_way), num_returns=len(under_way), timeout=0)[0] if under_way else []
                     self.count = next_count(self.count, (now - asked) / (now - taken), len(ready), self.spec)

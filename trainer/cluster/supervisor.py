@@ -25,7 +25,8 @@ from trainer.cluster.session import connected
 from trainer.cluster.trainer_actor import TrainerActor, Work
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
-from trainer.distributed.ranks import GRACE_SECONDS, RankLost, Rendezvous
+from trainer.distributed.failures import GRACE_SECONDS, RankLost, RankOutcome
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.sigterm import on_sigterm
 from trainer.planning.start import StartOptions
 from trainer.tracking.registry import Registry
@@ -107,9 +108,9 @@ class _Attempt:
                 for rank, (own, machine) in enumerate(zip(trainers, of_trainers, strict=True))
             ]
             outcomes = self._follow(runs, trainers[0])
-            failures = {rank: outcome and outcome[1] for rank, outcome in outcomes.items() if not outcome or outcome[1]}
+            failures = {rank: outcome.error for rank, outcome in outcomes.items() if outcome.died or outcome.error}
             if 0 in outcomes and 0 not in failures:  # whoever has been lost since, the work is done
-                return dict(outcomes[0][0])
+                return dict(outcomes[0].result)
             require_alive([server.machine.remote() for server in servers], names)
             rank, error = min(failures.items(), key=lambda failure: isinstance(failure[1], RankLost))
             if isinstance(error, RankLost):
@@ -140,8 +141,8 @@ class _Attempt:
                 try:
                     outcome = outcomes[runs.index(run)] = ray.get(run)
                 except RayError:
-                    outcome = outcomes[runs.index(run)] = None
-                if not outcome or (outcome[1] and not isinstance(outcome[1], JobStopped)):
+                    outcome = outcomes[runs.index(run)] = RankOutcome(died=True)
+                if outcome.may_block_others:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             with suppress(RayError):
                 printed, self.run_id = ray.get(first.news.remote())

@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 from features.runtime.console import console
 from trainer.cluster.context import RayContext
-from trainer.distributed.ranks import LOOPBACK, PATIENCE, Rendezvous, outcome_of
+from trainer.distributed.failures import RankOutcome
+from trainer.distributed.ranks import COLLECTIVE_TIMEOUT
+from trainer.distributed.rendezvous import Rendezvous, bind_gloo_to_loopback
 from trainer.distributed.sigterm import request_stop
 
 Work = Callable[[Rendezvous, RayContext], Any]
@@ -33,8 +35,10 @@ class Address:
 
     def store(self) -> dist.Store:
         if self.host == "127.0.0.1":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
-        return dist.TCPStore(self.host, self.port, self.count, not self.rank, PATIENCE, master_listen_fd=self.listener)
+            bind_gloo_to_loopback()
+        return dist.TCPStore(
+            self.host, self.port, self.count, not self.rank, COLLECTIVE_TIMEOUT, master_listen_fd=self.listener
+        )
 
 
 class _Output(io.TextIOBase):
@@ -68,7 +72,7 @@ class TrainerActor:
 
     def run(
         self, work: Work, address: Address, neighbours: int, ray_context: RayContext, ranks: Sequence[Any]
-    ) -> tuple[Any, Any]:
+    ) -> RankOutcome:
         """Gives its result and its error. Ray shows each actor its own GPU alone."""
 
         def share(references: list[Any]) -> list[Any]:
@@ -79,7 +83,7 @@ class TrainerActor:
 
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(neighbours))
         ray_context = replace(ray_context, share=share, announce=partial(setattr, self, "_run_id"))
-        return outcome_of(partial(work, replace(address, listener=self._listener), ray_context), address.rank)
+        return RankOutcome.of(partial(work, replace(address, listener=self._listener), ray_context), address.rank)
 
     def deliver(self, references: list[Any]) -> None:
         self._mail.put(references)

@@ -1,1 +1,18 @@
-"""From the store to batches: which rows, in which order, read through petastorm."""
+"""Reads the store's rows as batches. Which rows, and in which order, depends on the data and the seed alone.
+
+Choosing rows:
+    delayed_labels     the rows whose label windows close in a segment
+    read_plan          the row groups of segments, and the shuffle windows that they are read in
+    splits             the rows in each part of a split
+    holdout            divides days into the segments to train on and those to hold out
+    phases             groups the segments to train on into phases
+
+Reading them:
+    petastorm_compat   makes petastorm import on current pyarrow
+    reader             reads row groups on threads, in order
+    pool               holds a window's rows, laid out so that shuffled batches are quick to take
+    pool_reader        filters row groups and fills pools with them
+    batches            cuts pools into `RowBatch`es
+    stored_rows        `StoredRows`, which runs all of the above
+    dataset            `Dataset`: what a model family reads for training
+"""

@@ -12,7 +12,8 @@ from features.store.store import Store
 from trainer.batch.columns import KeyMaps
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import TrainingPhase
-from trainer.data.rows import Rows, StoredRows
+from trainer.data.batches import RowBatch
+from trainer.data.stored_rows import StoredRows
 from trainer.families.family import ModelFamily
 
 
@@ -20,9 +21,9 @@ from trainer.families.family import ModelFamily
 class EpochBatches:
     """The global batches that are left of one epoch."""
 
-    batches: Generator[Rows, None, None]
+    batches: Generator[RowBatch, None, None]
     positions_per_batch: int
-    """About how far each batch advances `Rows.position`."""
+    """About how far each batch advances `RowBatch.position`."""
 
 
 class Dataset:

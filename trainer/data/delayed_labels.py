@@ -1,4 +1,8 @@
-"""Which rows a segment has for tasks that wait for outcomes. Each row is in just one segment for each task."""
+"""Finds a segment's rows for tasks whose labels come from delayed outcomes.
+
+A row is *due* for a task on the day that its label window closes, so it is in exactly one segment for each task. The
+reader adds a boolean *due column* for each set of outcomes that some task waits for, and is named after them.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,64 +17,81 @@ from features.store.manifest import TIME, Manifest
 from trainer.config.segments import DUE_COLUMN_PREFIX, Cut, Segment
 
 
-def reached(times: np.ndarray, ids: np.ndarray, cut: Cut) -> np.ndarray:
-    return (times > cut[0]) | ((times == cut[0]) & (ids >= cut[1]))
+def at_or_after(times: np.ndarray, row_ids: np.ndarray, cut: Cut) -> np.ndarray:
+    """Returns a mask of the rows that are not before the cut, by time and then by row id."""
+    cut_time, cut_row_id = cut
+    return (times > cut_time) | ((times == cut_time) & (row_ids >= cut_row_id))
 
 
 @dataclass(frozen=True)
-class Maturing:
-    """The rows of `day` in a segment, which takes the windows that close after the day `after` and by its own."""
+class DueRows:
+    """The rows stored under `day` whose windows close after the day `after`, and no later than a segment's day."""
 
     day: date
     after: date
-    closings: Mapping[str, LabelWindows | None]
-    """By the name of a column of marks. None for the tasks that do not wait."""
+    windows: Mapping[str, LabelWindows | None]
+    """By due column. It is None for the tasks that wait for no outcome, whose rows are due on their own day."""
 
-    def marks(self, segment: Segment, times: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
-        found = {}
-        for name, closing in self.closings.items():
-            days = closing.closing_days(times) if closing else np.full(len(times), day_to_number(self.day))
-            due, moments = (
-                (days > day_to_number(self.after)) & (days <= day_to_number(segment.day)),
-                times + (closing.delay if closing else 0),
-            )
-            due &= reached(moments, ids, segment.start) if segment.start else True
-            found[name] = due & ~reached(moments, ids, segment.stop) if segment.stop else due
-        return found
+    def due_masks(self, segment: Segment, times: np.ndarray, row_ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns each due column's values for the rows with these times and ids."""
+        masks = {}
+        for column, windows in self.windows.items():
+            if windows:
+                closing_days, closing_times = windows.closing_days(times), times + windows.delay
+            else:
+                closing_days, closing_times = np.full(len(times), day_to_number(self.day)), times
+            due = (closing_days > day_to_number(self.after)) & (closing_days <= day_to_number(segment.day))
+            if segment.start:
+                due &= at_or_after(closing_times, row_ids, segment.start)
+            if segment.stop:
+                due &= ~at_or_after(closing_times, row_ids, segment.stop)
+            masks[column] = due
+        return masks
 
 
-def closing_on(segment: Segment, manifests: Mapping[date, Manifest], dues: Sequence[str]) -> Iterator[Maturing]:
-    """One for each day that may have such rows, whether or not they can still be read."""
-    filled = [day for day, own in manifests.items() if day <= segment.day and (own.rows or own.expired_rows)]
-    after = max((day for day in filled if day < segment.day), default=date.min)
-    waits = {name: _waits(name) for name in dues}
-    for manifest in (manifests[day] for day in filled if day not in segment.without):
-        if TIME not in manifest.columns or not all(name in manifest.outcomes for own in waits.values() for name in own):
+def due_rows(segment: Segment, manifests: Mapping[date, Manifest], due_columns: Sequence[str]) -> Iterator[DueRows]:
+    """Yields one for each day that may have rows due in the segment, whether or not they can still be read."""
+    days = [day for day, stored in manifests.items() if day <= segment.day and (stored.rows or stored.expired_rows)]
+    after = max((day for day in days if day < segment.day), default=date.min)
+    all_outcomes = _awaited_outcomes(*due_columns)
+    for manifest in (manifests[day] for day in days if day not in segment.without):
+        if TIME not in manifest.columns or not all_outcomes <= manifest.outcomes.keys():
             continue
-        delays = {name: max(manifest.outcomes[each].delay for each in own) for name, own in waits.items() if own}
-        spans = (closing_day_range(manifest, delay) for delay in delays.values())
-        prompt = manifest.day == segment.day and len(delays) < len(waits)
-        if prompt or any(first <= segment.day and last > after for first, last in spans):
-            closings = {name: label_windows(manifest, delays[name]) if name in delays else None for name in waits}
-            yield Maturing(manifest.day, after, closings)
+        windows: dict[str, LabelWindows | None] = dict.fromkeys(due_columns)
+        has_due_rows = False
+        for column in due_columns:
+            if outcomes := _awaited_outcomes(column):
+                delay = max(manifest.outcomes[outcome].delay for outcome in outcomes)
+                windows[column] = label_windows(manifest, delay)
+                first_closing, last_closing = closing_day_range(manifest, delay)
+                has_due_rows |= first_closing <= segment.day and last_closing > after
+            else:
+                has_due_rows |= manifest.day == segment.day
+        if has_due_rows:
+            yield DueRows(manifest.day, after, windows)
 
 
-def can_join(earlier: Manifest, day: Manifest) -> bool:
-    """Whether its rows are there, and were built as that day's were."""
-    fits = earlier.fit_fingerprints.items() <= day.fit_fingerprints.items()
-    return bool(earlier.rows) and fits and not earlier.changed_keys(day.spec)
+def can_read_together(earlier: Manifest, later: Manifest) -> bool:
+    """Returns whether the earlier day's rows are still stored, and were built as the later day's were."""
+    has_same_fit = earlier.fit_fingerprints.items() <= later.fit_fingerprints.items()
+    return bool(earlier.rows) and has_same_fit and not earlier.changed_keys(later.spec)
 
 
-def maturing(segment: Segment, manifests: Mapping[date, Manifest], dues: Sequence[str]) -> Iterator[Maturing]:
-    """Those that can be read."""
-    for own in closing_on(segment, manifests, dues):
-        if can_join(manifest := manifests[own.day], manifests[segment.day]):
-            for outcome in {outcome for name in dues for outcome in _waits(name)}:
-                first, last = closing_day_range(manifest, (record := manifest.outcomes[outcome]).delay)
-                if first <= segment.day and (record.through or date.min) < min(segment.day, last):
-                    raise RecmillError(f"The labels {outcome} of {own.day} have not been filled in. Run recmill fg.")
-            yield own
+def readable_due_rows(
+    segment: Segment, manifests: Mapping[date, Manifest], due_columns: Sequence[str]
+) -> Iterator[DueRows]:
+    """Yields those of `due_rows` that can be read. Raises if their labels have yet to be filled in."""
+    for due in due_rows(segment, manifests, due_columns):
+        manifest = manifests[due.day]
+        if not can_read_together(manifest, manifests[segment.day]):
+            continue
+        for outcome in _awaited_outcomes(*due_columns):
+            record = manifest.outcomes[outcome]
+            first_closing, last_closing = closing_day_range(manifest, record.delay)
+            if first_closing <= segment.day and (record.through or date.min) < min(segment.day, last_closing):
+                raise RecmillError(f"The labels {outcome} of {due.day} have not been filled in. Run recmill fg.")
+        yield due
 
 
-def _waits(due: str) -> list[str]:
-    return list(filter(None, due.removeprefix(DUE_COLUMN_PREFIX).split(",")))
+def _awaited_outcomes(*due_columns: str) -> set[str]:
+    return {name for column in due_columns for name in column.removeprefix(DUE_COLUMN_PREFIX).split(",") if name}

@@ -1,4 +1,4 @@
-"""Makes petastorm 0.12.1 work on today's pyarrow, which has dropped the modules and the dataset class it was built on.
+"""Makes petastorm 0.12.1 work on current pyarrow, which has dropped the modules and the dataset class it was built on.
 
 pyarrow itself is left as it is. Our reader takes its row groups from manifests, so petastorm's own discovery,
 which would list every folder and open every footer, is given that plan instead.
@@ -31,7 +31,7 @@ __all__ = ["PlannedDataset", "Reader", "ThreadPool", "Ventilator", "WorkerBase"]
 
 @dataclass(frozen=True)
 class PlannedDataset:
-    """Passed to `Reader` as its `dataset_path`."""
+    """The row groups and columns to read. `Reader` takes it in place of a `dataset_path`."""
 
     row_groups: Sequence[Any]
     columns: Sequence[str]

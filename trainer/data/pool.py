@@ -1,11 +1,12 @@
-"""A window of row groups, held so that a batch of any of its rows is quick to take.
+"""Holds the rows of one shuffle window, laid out so that a batch of any of them is quick to take.
 
-Shuffling column by column would miss the cache once for each value. So the reader's threads lay the numbers, and the
-ids of the fields that have at most one, side by side for each row, and a batch takes each row in one or two misses.
+Shuffling column by column would miss the cache once for each value. So the reader's threads store the numbers, and
+the ids of the *single* features (those with at most one id a row), row by row. A batch then takes each row in one or
+two misses. The *list* features stay as `Bags`.
 """
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,202 +19,227 @@ from features.zch.layout import U64
 from trainer.batch.bags import Bags
 from trainer.batch.columns import KeyMaps, has_weights, number_widths, outside_table_error, read_bags, read_numbers
 from trainer.batch.packed_batch import PackedBatch
-from trainer.data.plan import concatenate
+from trainer.data.read_plan import concatenate
 from trainer.kernels.prefetch import PREFETCH_DISTANCE, prefetch
 
 NO_ID = -1
 TILE = 64
-"""Rows that are turned from columns to rows, or back, at a time. They stay in the nearest cache."""
+"""How many rows are transposed at a time, so that they stay in the L1 cache."""
 
 
-class Form:
-    """What all pools of one reading have in common. `listed` are the fields that are lists on any of its days."""
+class PoolLayout:
+    """How the pools of one epoch arrange their columns.
 
-    def __init__(self, features: FeatureSet, maps: KeyMaps, listed: Collection[str], others: Sequence[str]) -> None:
-        self.features, self.maps, self.others = features, maps, list(others)
-        self.fields = features.sparse_features
-        weighted = [name for name in self.fields if has_weights(features.features[name])]
-        self.weighted = bool(weighted)
-        stepped = [name for name in self.fields if features.features[name].stepped]
-        self.stepped, self.lists = (
-            bool(stepped),
-            [name for name in self.fields if name in {*listed, *weighted, *stepped}],
-        )
-        self.singles = [name for name in self.fields if name not in self.lists]
-        self.single_places = np.array([self.fields.index(name) for name in self.singles], np.int64)
-        self.list_places = [self.fields.index(name) for name in self.lists]
-        self.heights = np.array([features.features[name].table_rows for name in self.singles], np.int64)
-        self.id_type = np.int32 if max(features.table_heights().values(), default=0) < 2**31 else np.int64
-        self.numbers = {name: feature for name, feature in features.stored.items() if feature.width}
-        self.width = sum(number_widths(features).values())
-        self._owners = {name: maps.get(features.table_of(name)) for name in self.fields}
+    `list_columns` are stored as lists on some day. `extra_columns` are passed on beside the features.
+    """
+
+    def __init__(
+        self, features: FeatureSet, maps: KeyMaps, list_columns: Collection[str], extra_columns: Sequence[str]
+    ) -> None:
+        self.features = features
+        self.extra_columns = list(extra_columns)
+        self.id_features = features.sparse_features
+        weighted = [name for name in self.id_features if has_weights(features.features[name])]
+        stepped = [name for name in self.id_features if features.features[name].stepped]
+        self.has_weights, self.has_steps = bool(weighted), bool(stepped)
+        self.lists = [name for name in self.id_features if name in {*list_columns, *weighted, *stepped}]
+        self.singles = [name for name in self.id_features if name not in self.lists]
+        self.list_indices = [self.id_features.index(name) for name in self.lists]
+        self.single_indices = np.array([self.id_features.index(name) for name in self.singles], np.int64)
+        self.single_table_rows = np.array([features.features[name].table_rows for name in self.singles], np.int64)
+        self.id_dtype = np.int32 if max(features.table_heights().values(), default=0) < 2**31 else np.int64
+        self.number_features = {name: feature for name, feature in features.stored.items() if feature.width}
+        self.number_width = sum(number_widths(features).values())
+        self._maps = {name: maps.get(features.table_of(name)) for name in self.id_features}
 
     def bags(self, table: pa.Table, name: str) -> Bags:
-        return read_bags(table, name, self.features.features[name], self._owners[name])
+        """Returns a feature's ids, checked against its embedding table. Keys go through its map, if it has one."""
+        return read_bags(table, name, self.features.features[name], self._maps[name])
 
     def single_ids(self, table: pa.Table, name: str) -> np.ndarray:
-        """Unchecked if every row has one, and else `NO_ID` for none."""
-        if self._owners[name] is None and not (column := table[name]).null_count:
-            return np.asarray(as_array(column).to_numpy())
+        """Returns a single feature's id for each row, or NO_ID. They may not have been checked yet."""
+        if self._is_plain(table, name):
+            return np.asarray(as_array(table[name]).to_numpy())
         bags, ids = self.bags(table, name), np.full(len(table), NO_ID)
         ids[bags.offsets[1:] > bags.offsets[:-1]] = bags.ids
         return ids
 
-    def lowest_ids(self, table: pa.Table) -> np.ndarray:
-        checked = (self._owners[name] is not None or table[name].null_count for name in self.singles)
-        return np.array([NO_ID if each else 0 for each in checked])
+    def lowest_valid_ids(self, table: pa.Table) -> np.ndarray:
+        """Returns the lower bound of each feature's `single_ids`. In a plain column, -1 is a bad id and not NO_ID."""
+        return np.array([0 if self._is_plain(table, name) else NO_ID for name in self.singles])
+
+    def _is_plain(self, table: pa.Table, name: str) -> bool:
+        """Whether the column has an id for every row, and needs no map."""
+        return self._maps[name] is None and not table[name].null_count
 
 
 @dataclass(frozen=True)
-class Filled:
-    """What a row group has put into a pool: its places there, and the columns that do not lie by rows."""
+class FilledGroup:
+    """What `RowPool.fill` made of a row group: its rows in the pool's arrays, and the columns that are not in those."""
 
-    places: range
+    pool_rows: range
     lists: list[Bags]
-    others: pa.Table
+    extras: pa.Table
 
 
 @dataclass(frozen=True)
-class Contents:
-    """A pool's rows in their order, as one process hands them to another."""
+class PoolContents:
+    """A pool's rows in their final order, as a remote reader sends them to the trainers."""
 
     singles: np.ndarray
-    dense: np.ndarray
+    numbers: np.ndarray
     lists: list[Bags]
-    others: pa.Table
+    extras: pa.Table
 
 
-class Pool:
-    """Any threads `fill` it, each its own places. Once it is sealed, batches are taken from it."""
+class RowPool:
+    """Room for `capacity` rows. Threads `fill` separate ranges of it; after `seal`, batches are taken from it."""
 
-    def __init__(self, form: Form, capacity: int) -> None:
-        self.form, self._capacity, self._lock = form, capacity, threading.Lock()
+    def __init__(self, layout: PoolLayout, capacity: int) -> None:
+        self.layout = layout
+        self.on_rows_taken: Callable[[int], None] = lambda _: None
+        """The consumer calls it after each batch with the number of rows taken so far, which paces reading ahead."""
+        self._capacity = capacity
+        self._lock = threading.Lock()
         self._arrays: tuple[np.ndarray, np.ndarray] | None = None
 
-    @property
-    def _by_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        with self._lock:  # a pool takes no memory until it is first filled
-            form, rows = self.form, self._capacity
+    def _row_major(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns ids [capacity, singles] and numbers [capacity, width], which take no memory until the first call."""
+        with self._lock:
             self._arrays = self._arrays or (
-                np.empty((rows, len(form.singles)), form.id_type),
-                np.empty((rows, form.width), np.float32),
+                np.empty((self._capacity, len(self.layout.singles)), self.layout.id_dtype),
+                np.empty((self._capacity, self.layout.number_width), np.float32),
             )
             return self._arrays
 
-    def fill(self, first: int, table: pa.Table) -> Filled:
-        form, (singles, dense), own = self.form, self._by_rows, slice(first, first + len(table))
-        if form.singles:
-            columns = np.stack([form.single_ids(table, name) for name in form.singles])
-            if (bad := _lay_ids(columns, form.lowest_ids(table), form.heights, singles[own])) >= 0:
-                raise outside_table_error(form.singles[bad])
-        if form.width:
-            _lay(np.vstack([read_numbers(table[name], each).T for name, each in form.numbers.items()]), dense[own])
-        lists = (form.bags(table, name) for name in form.lists)
-        narrow = [replace(each, ids=each.ids.astype(form.id_type)) for each in lists]
-        return Filled(range(own.start, own.stop), narrow, table.select(form.others))
+    def fill(self, start: int, table: pa.Table) -> FilledGroup:
+        """Writes a row group from the pool's row `start` on. Raises if an id is outside its embedding table."""
+        layout, stop = self.layout, start + len(table)
+        singles, numbers = self._row_major()
+        if layout.singles:
+            columns = np.stack([layout.single_ids(table, name) for name in layout.singles])
+            bad_column = _column_out_of_range(columns, layout.lowest_valid_ids(table), layout.single_table_rows)
+            if bad_column >= 0:
+                raise outside_table_error(layout.singles[bad_column])
+            _transpose(columns, singles[start:stop])
+        if layout.number_width:
+            by_feature = [read_numbers(table[name], feature).T for name, feature in layout.number_features.items()]
+            _transpose(np.vstack(by_feature), numbers[start:stop])
+        lists = (layout.bags(table, name) for name in layout.lists)
+        narrowed = [replace(bags, ids=bags.ids.astype(layout.id_dtype)) for bags in lists]
+        return FilledGroup(range(start, stop), narrowed, table.select(layout.extra_columns))
 
-    def seal(self, filled: Sequence[Filled], order: np.ndarray | None) -> None:
-        """`order` numbers the filled rows, one row group after another."""
-        places = np.concatenate([np.arange(each.places.start, each.places.stop) for each in filled])
-        self._order = np.arange(len(places)) if order is None else order
-        self._places = self._order if len(places) == self._capacity else places[self._order]
-        self._lists = [Bags.concat(own) for own in zip(*(each.lists for each in filled), strict=True)]
-        others = concatenate([each.others for each in filled])
-        self.others = others if order is None or not others.num_columns else others.combine_chunks().take(order)
+    def seal(self, groups: Sequence[FilledGroup], order: np.ndarray | None) -> None:
+        """Fixes the order of the rows. `order` is a permutation of the groups' rows, numbered end to end."""
+        filled_rows = np.concatenate([np.arange(group.pool_rows.start, group.pool_rows.stop) for group in groups])
+        # `_order` indexes the lists. The arrays have gaps where rows were filtered out, so `_pool_rows` indexes those.
+        self._order = np.arange(len(filled_rows)) if order is None else order
+        self._pool_rows = self._order if len(filled_rows) == self._capacity else filled_rows[self._order]
+        self._lists = [Bags.concat(parts) for parts in zip(*(group.lists for group in groups), strict=True)]
+        extras = concatenate([group.extras for group in groups])
+        self.extras = extras if order is None or not extras.num_columns else extras.combine_chunks().take(order)
 
-    def contents(self) -> Contents:
-        singles, dense = (own[self._places] for own in self._by_rows)
-        return Contents(singles, dense, [bags.take(self._order) for bags in self._lists], self.others)
+    def contents(self) -> PoolContents:
+        """Returns a sealed pool's rows, for another process."""
+        singles, numbers = (array[self._pool_rows] for array in self._row_major())
+        return PoolContents(singles, numbers, [bags.take(self._order) for bags in self._lists], self.extras)
 
     @classmethod
-    def of(cls, form: Form, contents: Contents) -> "Pool":
-        pool = cls(form, rows := len(contents.dense))
-        pool._arrays, pool._lists, pool.others = (contents.singles, contents.dense), contents.lists, contents.others
-        pool._order = pool._places = np.arange(rows)
+    def from_contents(cls, layout: PoolLayout, contents: PoolContents) -> "RowPool":
+        """Returns a sealed pool of the rows that another process has read."""
+        pool = cls(layout, len(contents.numbers))
+        pool._arrays = (contents.singles, contents.numbers)
+        pool._lists, pool.extras = contents.lists, contents.extras
+        pool._order = pool._pool_rows = np.arange(len(contents.numbers))
         return pool
 
     def release(self) -> None:
-        self._arrays, self._lists, self.others = None, [], self.others.schema.empty_table()
-        self._order = self._places = np.empty(0, np.int64)
+        """Frees its memory, as the reader refers to every pool until the epoch ends."""
+        self._arrays, self._lists, self.extras = None, [], self.extras.schema.empty_table()
+        self._order = self._pool_rows = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self._order)
 
-    def costs(self) -> np.ndarray:
-        """How many ids each row has."""
-        singles = np.count_nonzero(self._by_rows[0] != NO_ID, axis=1)[self._places]
-        return sum((np.diff(bags.offsets)[self._order] for bags in self._lists), singles)
+    def id_counts(self) -> np.ndarray:
+        """Returns how many ids each row has."""
+        singles, _ = self._row_major()
+        single_counts = np.count_nonzero(singles != NO_ID, axis=1)[self._pool_rows]
+        return sum((np.diff(bags.offsets)[self._order] for bags in self._lists), single_counts)
 
-    def take(self, own: slice) -> PackedBatch:
-        form, (singles, dense), places, order = self.form, self._by_rows, self._places[own], self._order[own]
-        rows, fields = len(places), len(form.fields)
-        chosen, numbers, lacking = _gather(singles, dense, places)
-        if not (lacking or form.lists):
-            return PackedBatch(form.fields, chosen.ravel(), np.arange(fields * rows + 1), None, numbers)
+    def take(self, rows: slice) -> PackedBatch:
+        """Returns the features of a range of rows, in the sealed order."""
+        layout, order = self.layout, self._order[rows]
+        row_count, bag_count = len(order), len(order) * len(layout.id_features)
+        single_ids, numbers, any_missing = _gather_rows(*self._row_major(), self._pool_rows[rows])
+        if not (any_missing or layout.lists):
+            return PackedBatch(layout.id_features, single_ids.ravel(), np.arange(bag_count + 1), None, numbers)
 
-        offsets, starts = np.empty(fields * rows + 1, np.int64), []
-        for field, bags in zip(form.list_places, self._lists, strict=True):
-            starts.append(_count_lists(bags.offsets, order, offsets[field * rows + 1 :]))
-        ids = _place_singles(chosen, form.single_places, offsets)
-        weights = np.ones(len(ids), np.float32) if form.weighted else None
-        steps = np.zeros(len(ids), np.int32) if form.stepped else None
-        for field, bags, own_starts in zip(form.list_places, self._lists, starts, strict=True):
+        offsets, list_starts = np.empty(bag_count + 1, np.int64), []
+        for index, bags in zip(layout.list_indices, self._lists, strict=True):
+            list_starts.append(_measure_lists(bags.offsets, order, offsets[index * row_count + 1 :]))
+        ids = _pack_singles(single_ids, layout.single_indices, offsets)
+        weights = np.ones(len(ids), np.float32) if layout.has_weights else None
+        steps = np.zeros(len(ids), np.int32) if layout.has_steps else None
+        for index, bags, starts in zip(layout.list_indices, self._lists, list_starts, strict=True):
             for values, out in ((bags.ids, ids), (bags.weights, weights), (bags.steps, steps)):
                 if values is not None:
-                    _copy_lists(values, own_starts, offsets[field * rows :], out)
-        return PackedBatch(form.fields, ids, offsets, weights, numbers, steps)
+                    _copy_lists(values, starts, offsets[index * row_count :], out)
+        return PackedBatch(layout.id_features, ids, offsets, weights, numbers, steps)
 
 
 @compiled
-def _lay(columns: np.ndarray, by_rows: np.ndarray) -> None:
-    for first in range(0, len(by_rows), TILE):
-        tile = by_rows[first : first + TILE]
+def _transpose(columns: np.ndarray, out: np.ndarray) -> None:
+    """Writes `columns` [columns, rows] into `out` [rows, columns]."""
+    for start in range(0, len(out), TILE):
+        tile = out[start : start + TILE]
         for column in range(len(columns)):
-            own = columns[column, first:]
+            values = columns[column, start:]
             for row in range(len(tile)):
-                tile[row, column] = own[row]
+                tile[row, column] = values[row]
 
 
 @compiled
-def _lay_ids(columns: np.ndarray, lowest: np.ndarray, heights: np.ndarray, by_rows: np.ndarray) -> int:
-    """Gives a column that has an id outside its table, or -1."""
-    for column, height in enumerate(heights):
-        own, least, bad = columns[column], lowest[column], False
-        for row in range(len(own)):
-            bad |= (own[row] < least) | (own[row] >= height)
-        if bad:
+def _column_out_of_range(columns: np.ndarray, lowest_ids: np.ndarray, table_rows: np.ndarray) -> int:
+    """Returns the first column that has an id outside its table, or -1."""
+    for column, stop in enumerate(table_rows):
+        ids, lowest, is_bad = columns[column], lowest_ids[column], False
+        for row in range(len(ids)):
+            is_bad |= (ids[row] < lowest) | (ids[row] >= stop)
+        if is_bad:
             return column
-    _lay(columns, by_rows)
     return -1
 
 
 @compiled
-def _gather(singles: np.ndarray, dense: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Ids [fields, rows], numbers [rows, width], and whether any id is missing."""
-    fields, width = singles.shape[1], dense.shape[1]
-    ids, numbers = np.empty((fields, len(places)), np.int64), np.empty((len(places), width), np.float32)
-    tile, signs = np.empty((TILE, fields), singles.dtype), 0
-    for first in range(0, len(places), TILE):
-        own = places[first : first + TILE]
-        for row in range(len(own)):
-            place, soon = U64(own[row]), places[min(first + row + PREFETCH_DISTANCE, len(places) - 1)]
-            prefetch(singles, soon * fields, fields)
-            prefetch(dense, soon * width, width)
-            for field in range(fields):
-                tile[row, field] = singles[place, field]
+def _gather_rows(
+    singles: np.ndarray, all_numbers: np.ndarray, pool_rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Returns these rows' ids [singles, rows], their numbers [rows, width], and whether any id is NO_ID."""
+    features, width = singles.shape[1], all_numbers.shape[1]
+    ids, numbers = np.empty((features, len(pool_rows)), np.int64), np.empty((len(pool_rows), width), np.float32)
+    tile, sign_bits = np.empty((TILE, features), singles.dtype), 0
+    for start in range(0, len(pool_rows), TILE):
+        tile_rows = pool_rows[start : start + TILE]
+        for row in range(len(tile_rows)):
+            source, upcoming = U64(tile_rows[row]), pool_rows[min(start + row + PREFETCH_DISTANCE, len(pool_rows) - 1)]
+            prefetch(singles, upcoming * features, features)
+            prefetch(all_numbers, upcoming * width, width)
+            for feature in range(features):
+                tile[row, feature] = singles[source, feature]
             for column in range(width):
-                numbers[U64(first + row), column] = dense[place, column]
-        for field in range(fields):
-            out = ids[field, first:]
-            for row in range(len(own)):
-                out[row] = tile[row, field]
-                signs |= tile[row, field]
-    return ids, numbers, signs < 0
+                numbers[U64(start + row), column] = all_numbers[source, column]
+        for feature in range(features):
+            out = ids[feature, start:]
+            for row in range(len(tile_rows)):
+                out[row] = tile[row, feature]
+                sign_bits |= tile[row, feature]
+    return ids, numbers, sign_bits < 0
 
 
 @compiled
-def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Gives where each of them begins."""
+def _measure_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Writes the length of each list in `order` into `lengths`, and returns where each starts."""
     starts = np.empty(len(order), np.int64)
     for row in range(len(order)):
         prefetch(offsets, order[min(row + 2 * PREFETCH_DISTANCE, len(order) - 1)], 2)
@@ -223,28 +249,31 @@ def _count_lists(offsets: np.ndarray, order: np.ndarray, lengths: np.ndarray) ->
 
 
 @compiled
-def _place_singles(chosen: np.ndarray, places: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Completes `offsets`, which has the lengths of the lists, and gives the ids with room for those."""
-    rows = chosen.shape[1]
-    for number, field in enumerate(places):
+def _pack_singles(single_ids: np.ndarray, feature_indices: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Turns `offsets`, which so far has the lists' lengths, into the batch's offsets.
+
+    Returns the batch's ids, with the singles written and room left for the lists.
+    """
+    rows = single_ids.shape[1]
+    for single, feature in enumerate(feature_indices):
         for row in range(rows):
-            offsets[field * rows + row + 1] = chosen[number, row] != NO_ID
+            offsets[feature * rows + row + 1] = single_ids[single, row] != NO_ID
     offsets[0] = total = 0
     for bag in range(1, len(offsets)):
         offsets[bag] = total = total + offsets[bag]
     ids = np.empty(total, np.int64)
-    for number, field in enumerate(places):
+    for single, feature in enumerate(feature_indices):
         for row in range(rows):
-            if chosen[number, row] != NO_ID:
-                ids[offsets[field * rows + row]] = chosen[number, row]
+            if single_ids[single, row] != NO_ID:
+                ids[offsets[feature * rows + row]] = single_ids[single, row]
     return ids
 
 
 @compiled
 def _copy_lists(values: np.ndarray, starts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
-    """Each list from its start in `values` to its offset in `out`."""
+    """Copies each list from its start in `values` to its offset in `out`."""
     for row in range(len(starts)):
-        soon = min(row + PREFETCH_DISTANCE, len(starts) - 1)
-        prefetch(values, starts[soon], min(offsets[soon + 1] - offsets[soon], TILE))
-        for place in range(offsets[row + 1] - offsets[row]):
-            out[U64(offsets[row] + place)] = values[U64(starts[row] + place)]
+        upcoming = min(row + PREFETCH_DISTANCE, len(starts) - 1)
+        prefetch(values, starts[upcoming], min(offsets[upcoming + 1] - offsets[upcoming], TILE))
+        for index in range(offsets[row + 1] - offsets[row]):
+            out[U64(offsets[row] + index)] = values[U64(starts[row] + index)]

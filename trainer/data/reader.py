@@ -11,24 +11,28 @@ from trainer.data.petastorm_compat import PlannedDataset, Reader, ThreadPool, Ve
 
 THREADS = 2
 READ_AHEAD = 4
+"""How many row groups may be in progress beyond the one that the consumer takes."""
 Result = TypeVar("Result", covariant=True)
 
 
 class Readable(Protocol[Result]):
-    """A row group. Whatever it makes of its rows, it does in one of the reader's threads."""
+    """A row group, or anything else that the reader's threads can read."""
 
-    def read(self, store: Store, columns: Sequence[str]) -> Result: ...
+    def read(self, store: Store, columns: Sequence[str]) -> Result:
+        """Reads the columns, and does any further work on them. It runs on one of the reader's threads."""
+        ...
 
 
 class _Feeder(Ventilator):
-    """Hands out row groups from the consumer's thread. petastorm's own thread can end an epoch early."""
+    """Queues row groups for the workers, from the consumer's thread. petastorm's own thread can end an epoch early."""
 
     def __init__(self, ventilate: Callable[..., None], count: int) -> None:
         super().__init__(ventilate)
         self.count, self.fed = count, 0
 
-    def feed(self, upto: int) -> None:
-        while self.fed < min(upto, self.count):
+    def feed(self, stop: int) -> None:
+        """Queues the row groups before number `stop` that are not yet queued."""
+        while self.fed < min(stop, self.count):
             self._ventilate_fn(self.fed)
             self.fed += 1
 
@@ -45,17 +49,19 @@ class _Feeder(Ventilator):
         self.count = self.fed
 
 
-class _InOrder:
+class _OrderedResults:
+    """Gives the workers' results in the order of the plan, whichever finishes first."""
+
     batched_output = True
 
     def __init__(self) -> None:
-        self.taken, self.early = 0, dict[int, Any]()
+        self.taken, self.arrived_early = 0, dict[int, Any]()
 
     def read_next(self, pool: ThreadPool, schema: Any, ngram: None) -> Any:
-        while self.taken not in self.early:
+        while self.taken not in self.arrived_early:
             number, result = pool.get_results()
-            self.early[number] = result
-        result = self.early.pop(self.taken)
+            self.arrived_early[number] = result
+        result = self.arrived_early.pop(self.taken)
         self.taken += 1
         if isinstance(result, Exception):
             raise result
@@ -63,7 +69,9 @@ class _InOrder:
 
 
 class _ArrowWorker(WorkerBase):
-    new_results_queue_reader = _InOrder
+    """Publishes each row group's number with its result, or with the error that reading it raised."""
+
+    new_results_queue_reader = _OrderedResults
 
     def process(self, number: int) -> None:
         store, dataset = self.args[:2]
@@ -75,6 +83,8 @@ class _ArrowWorker(WorkerBase):
 
 
 class PlanReader(Reader, Generic[Result]):
+    """Iterates over the results of the groups' `read`, in order. Use it as a context manager."""
+
     def __init__(self, store: Store, groups: Sequence[Readable[Result]], columns: Sequence[str]) -> None:
         dataset = PlannedDataset(groups, columns)
         super().__init__(
@@ -93,6 +103,7 @@ class PlanReader(Reader, Generic[Result]):
 
 
 def read(store: Store, groups: Sequence[Readable[Result]], columns: Sequence[str]) -> Generator[Result, None, None]:
+    """Yields the result of each group's `read`, in order. Closing the generator stops the threads."""
     if groups:
         with PlanReader(store, groups, columns) as reader:
             yield from reader

@@ -1,4 +1,4 @@
-"""Which rows are in each part of a split."""
+"""Assigns rows to the training, validation and test parts of a split."""
 
 from collections.abc import Iterable
 
@@ -9,66 +9,77 @@ from features.runtime.compiled import compiled
 from features.zch.layout import U64, mix
 from trainer.config.segments import Split, SplitPart
 from trainer.config.stored_columns import NO_GROUP, group_keys
-from trainer.data.plan import places
+from trainer.data.read_plan import times_and_row_ids
 
-EVENT = np.dtype([("key", np.int64), ("time", np.int64), ("row", np.int64)])
+EVENT = np.dtype([("key", np.int64), ("time", np.int64), ("row_id", np.int64)])
 
 
-def draws(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
-    """A number from 0 to 1 for each row, which is the same whenever and wherever it is read."""
-    return _draws(np.array(row_ids), seed, purpose)
+def uniform_by_row_id(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
+    """Returns a number in [0, 1) for each row, which is the same whenever and wherever the row is read.
+
+    Callers pass different numbers as `purpose` to get independent draws from one seed.
+    """
+    return _hash_to_uniform(np.array(row_ids), seed, purpose)
 
 
 @compiled
-def _draws(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
-    salt, found = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(purpose)), np.empty(len(row_ids))
-    for i, row in enumerate(row_ids):
-        found[i] = (mix(mix(U64(row)) ^ salt) >> U64(11)) / 2.0**53
-    return found
+def _hash_to_uniform(row_ids: np.ndarray, seed: int, purpose: int) -> np.ndarray:
+    salt = mix(mix(U64(seed) + U64(0x9E3779B97F4A7C15)) + U64(purpose))
+    draws = np.empty(len(row_ids))
+    for row, row_id in enumerate(row_ids):
+        draws[row] = (mix(mix(U64(row_id)) ^ salt) >> U64(11)) / 2.0**53
+    return draws
 
 
-class Dealer:
-    """`events` gives the time, row id and key of all the split's rows. A random split does not look at them."""
+class SplitAssignment:
+    """Tells which part of a split each row is in.
+
+    `events` gives the time, row id and key of all the split's rows. A random split does not read them.
+    """
 
     def __init__(self, split: Split, events: Iterable[pa.Table]) -> None:
         self.split = split
         if split.by:
-            self.test, self.validation = _last_events(events, split.by, bool(split.validation))
+            self._test_ids, second_last_ids = _last_two_row_ids(events, split.by)
+            self._validation_ids = second_last_ids if split.validation else second_last_ids[:0]
 
-    def holds(self, part: SplitPart, row_ids: np.ndarray) -> np.ndarray:
+    def mask(self, part: SplitPart, row_ids: np.ndarray) -> np.ndarray:
+        """Returns whether each row is in this part."""
         if self.split.by:
-            test, validation = _among(row_ids, self.test), _among(row_ids, self.validation)
+            test, validation = _is_in(row_ids, self._test_ids), _is_in(row_ids, self._validation_ids)
         else:
-            drawn = draws(row_ids, self.split.seed, 0)
-            test = drawn < self.split.test
-            validation = ~test & (drawn < self.split.test + self.split.validation)
+            draws = uniform_by_row_id(row_ids, self.split.seed, purpose=0)
+            test = draws < self.split.test
+            validation = ~test & (draws < self.split.test + self.split.validation)
         return {"test": test, "validation": validation, "train": ~(test | validation)}[part]
 
 
-def _among(row_ids: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ordered, row_ids, "right") > np.searchsorted(ordered, row_ids)
+def _is_in(row_ids: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray:
+    return np.searchsorted(sorted_ids, row_ids, "right") > np.searchsorted(sorted_ids, row_ids)
 
 
-def _last_events(tables: Iterable[pa.Table], by: str, validating: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of each key's last row, and of the one before. A key's first row is always left to train on."""
-    held, unmerged = [np.empty(0, EVENT)], 0
+def _last_two_row_ids(tables: Iterable[pa.Table], key_column: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sorted ids of the keys' last rows, and of their second last. A key's first row is in neither."""
+    chunks, unmerged_rows = [np.empty(0, EVENT)], 0
     for table in tables:
         events = np.empty(len(table), EVENT)
-        events["key"], (events["time"], events["row"]) = group_keys(table, by), places(table)
-        held.append(events[events["key"] != NO_GROUP])
-        unmerged += len(table)
-        if unmerged > max(2**20, len(held[0])):
-            held, unmerged = [_last_three(held)[0]], 0
-    events, later = _last_three(held)
+        events["key"] = group_keys(table, key_column)
+        events["time"], events["row_id"] = times_and_row_ids(table)
+        chunks.append(events[events["key"] != NO_GROUP])
+        unmerged_rows += len(table)
+        if unmerged_rows > max(2**20, len(chunks[0])):  # so memory follows the number of keys, not of rows
+            merged, _ = _last_three_events(chunks)
+            chunks, unmerged_rows = [merged], 0
+    events, later_count = _last_three_events(chunks)
     has_earlier = np.append(False, events["key"][1:] == events["key"][:-1])[: len(events)]
-    test, validation = (np.sort(events["row"][has_earlier & (later == count)]) for count in (0, 1))
-    return test, validation if validating else validation[:0]
+    last, second_last = (np.sort(events["row_id"][has_earlier & (later_count == count)]) for count in (0, 1))
+    return last, second_last
 
 
-def _last_three(held: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Of each key, in order, with how many of its events come after each."""
-    events = np.concatenate(held)
-    events = events[np.lexsort((events["row"], events["time"], events["key"]))]
+def _last_three_events(chunks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each key's last three events in order, and how many of the key's events come after each."""
+    events = np.concatenate(chunks)
+    events = events[np.lexsort((events["row_id"], events["time"], events["key"]))]
     keys = np.ascontiguousarray(events["key"])
-    later = np.searchsorted(keys, keys, "right") - 1 - np.arange(len(keys))
-    return events[later < 3], later[later < 3]
+    later_count = np.searchsorted(keys, keys, "right") - 1 - np.arange(len(keys))
+    return events[later_count < 3], later_count[later_count < 3]

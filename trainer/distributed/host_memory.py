@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def host_memory() -> int:
-    """The machine's, or its container's."""
+    """Returns the machine's memory in bytes, or the container's limit if that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for file in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

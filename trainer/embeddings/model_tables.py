@@ -55,7 +55,7 @@ class ModelTables(Mapping[str, Table]):
             self.sharded.shards[name],
             pipeline.train.seed,
             feature.zch.layout if feature.zch else None,
-            self.ranks.gather if is_split_by_rows else None,
+            self.ranks.all_gather if is_split_by_rows else None,
             Preloaded.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load") if file else None,
         )
 

@@ -116,7 +116,7 @@ class ParameterServerTables:
     def settle(self) -> None:
         """Returns once every rank's updates have been applied."""
         self.holders.settle()
-        self.ranks.gather(None)
+        self.ranks.barrier()
 
     def figures(self) -> dict[str, float]:
         return self.holders.figures()
@@ -138,20 +138,20 @@ class RankHolders:
 
     def ask(self, places: list[np.ndarray], training: bool) -> Callable[[], Tensor]:
         wanted, sent, received = self._dealt(places)
-        return lambda: self.ranks.deal(self.own.read(wanted, training), received, sent)
+        return lambda: self.ranks.all_to_all(self.own.read(wanted, training), received, sent)
 
     def update(self, places: list[np.ndarray], gradients: Tensor, rate: float) -> None:
         wanted, sent, received = self._dealt(places)
-        self.own.update(wanted, self.ranks.deal(gradients, sent, received), rate)
+        self.own.update(wanted, self.ranks.all_to_all(gradients, sent, received), rate)
 
     def settle(self) -> None:
         pass
 
     def figures(self) -> dict[str, float]:
-        return {"table_disk_bytes": sum(self.ranks.gather(self.own.disk_bytes))}
+        return {"table_disk_bytes": sum(self.ranks.all_gather(self.own.disk_bytes))}
 
     def _dealt(self, places: list[np.ndarray]) -> tuple[np.ndarray, list[int], list[int]]:
         """The places that all ranks want of this one, how many it wants of each, and how many each wants of it."""
         sent, ones = list(map(len, places)), [1] * self.ranks.count
-        received = self.ranks.deal(torch.tensor(sent), ones, ones).tolist()
-        return self.ranks.deal(torch.from_numpy(np.concatenate(places)), sent, received).numpy(), sent, received
+        received = self.ranks.all_to_all(torch.tensor(sent), ones, ones).tolist()
+        return self.ranks.all_to_all(torch.from_numpy(np.concatenate(places)), sent, received).numpy(), sent, received

@@ -107,4 +107,4 @@ def score_with_timelines(
         embeddings, timelines = lookup.split(tables.pooled_for_scoring(lookup.sent_ids))
         if count:
             results[torch.from_numpy(local_rows)] = function(embeddings[:count], lookup.numbers[:count], *timelines)
-    return ranks.add_up(results)
+    return ranks.all_reduce(results)

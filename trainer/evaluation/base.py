@@ -22,7 +22,7 @@ from trainer.config.sections.model import ModelSpec
 from trainer.config.segments import Segment
 from trainer.config.tasks import Task, Tasks
 from trainer.data.dataset import Dataset, dataset_class
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 from trainer.evaluation.result import EvalResult
 from trainer.models.base import RankingModel
 from trainer.serving.retrieval.towers import TowerInputs, TowerName
@@ -65,7 +65,7 @@ class EvalModel:
     ) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Yields, a batch at a time, these columns of the segments' rows, and a ranker's outputs for them."""
         for batch in rows.batches(segments, columns, self.maps, self.module.front.layout.scoring_batch_size):
-            yield batch.others, self.outputs(batch.packed)
+            yield batch.extras, self.outputs(batch.packed)
 
 
 @dataclass(frozen=True)

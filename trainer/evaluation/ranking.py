@@ -39,7 +39,7 @@ class RankingEvaluator(Evaluator):
         if request.score_file:
             columns += [ROW_ID, TIME]
 
-        rows.expected |= {segment.day for segment in data.segments}
+        rows.planned_days |= {segment.day for segment in data.segments}
         days = {}
         for segments in [[segment] for segment in data.segments] if request.by_day else [data.segments]:
             day_auc = _DayAuc(tasks.main)

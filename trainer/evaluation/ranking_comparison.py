@@ -12,8 +12,8 @@ from features.runtime.console import warn
 from features.store.manifest import ROW_ID
 from trainer.config.stored_columns import NO_GROUP, group_keys, stored_column
 from trainer.config.tasks import Task
-from trainer.data.plan import concatenate
-from trainer.data.splits import draws
+from trainer.data.read_plan import concatenate
+from trainer.data.splits import uniform_by_row_id
 from trainer.evaluation.base import Comparison, EvalData, EvalModel
 from trainer.evaluation.paired_difference import Measure, auc_measure, difference, mean_measure
 from trainer.evaluation.task_metrics import MAX_SLICE_VALUES, split_by_slice
@@ -78,10 +78,10 @@ def _labelling_tasks(task_pairs: list[tuple[Task, Task]]) -> list[Task]:
 def _score_sample(model: EvalModel, data: EvalData, columns: list[str]) -> tuple[pa.Table, Mapping[str, np.ndarray]]:
     """Returns the sampled rows and each task's logits. The sample and its order depend on `columns` alone."""
     stored = data.open(model).rows
-    share = MAX_ROWS / max(1, stored.span(data.segments, columns))
+    share = MAX_ROWS / max(1, stored.position_count(data.segments, columns))
     tables, outputs = [], []
     for table, batch_outputs in model.scored_batches(stored, data.segments, columns):
-        sampled = draws(table[ROW_ID].to_numpy(), 0, 2) < share
+        sampled = uniform_by_row_id(table[ROW_ID].to_numpy(), 0, 2) < share
         tables.append(table.select(columns).filter(sampled))
         outputs.append(batch_outputs[sampled])
     if not tables:

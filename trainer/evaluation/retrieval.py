@@ -152,7 +152,7 @@ def _user_batches(
     numbers: list[np.ndarray] = []
     pending: list[PackedBatch] = []
     for batch in dataset.rows.batches(segments, [ROW_ID], model.maps, size):
-        query_of_row, packed = find_in_sorted(np.array(batch.others[ROW_ID]), queries.row_ids), batch.packed
+        query_of_row, packed = find_in_sorted(np.array(batch.extras[ROW_ID]), queries.row_ids), batch.packed
         query_rows = np.flatnonzero(query_of_row >= 0)
         users = towers.side_of("user", packed.unpack()).take(query_rows)
         numbers.append(query_of_row[query_rows])

@@ -26,8 +26,8 @@ from trainer.checkpoint.tensor_files import read_table, read_tensors
 from trainer.config.sections.serving import ExportSpec
 from trainer.config.segments import Segment
 from trainer.config.tasks import Tasks
-from trainer.data.plan import concatenate
-from trainer.data.rows import StoredRows
+from trainer.data.read_plan import concatenate
+from trainer.data.stored_rows import StoredRows
 from trainer.embeddings.shards import ROWS
 from trainer.embeddings.table import scoring_map
 from trainer.evaluation.importance import permutation_importance
@@ -187,7 +187,7 @@ def _sample_rows(export: Export, source: ExportSource, max_rows: int) -> tuple[p
                     if row_count >= max_rows:
                         break
         if row_count:
-            return concatenate(parts)[:max_rows], reader.logs(used_segments)
+            return concatenate(parts)[:max_rows], reader.event_logs(used_segments)
     raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 

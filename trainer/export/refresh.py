@@ -19,7 +19,7 @@ from features.store.staleness import stale_days
 from features.store.store import Store
 from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
-from trainer.data.holdout import filled_days, without_strays
+from trainer.data.holdout import days_with_rows, without_stray_days
 from trainer.export.state_files import state_files, state_fingerprint
 from trainer.serving.stored.export import Export, StateRecord
 from trainer.tracking.loading import open_export
@@ -43,7 +43,7 @@ def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: 
     manifests, export = store.manifests(), open_export(model, registry.uri)
     require_same_source(pipeline.data, manifests)
     try:
-        result = _refresh(export, store, manifests if days else without_strays(manifests), days, verdicts)
+        result = _refresh(export, store, manifests if days else without_stray_days(manifests), days, verdicts)
         return result | {"model": model}
     except IncompatibleState as reason:
         if not scheduled:
@@ -94,7 +94,7 @@ def _newest_day(manifests: Mapping[date, Manifest], days: Days) -> date:
         for day, manifest in manifests.items()
         if day in days and manifest.expired_rows is None and any(state.events for state in manifest.past.values())
     ]
-    with_rows = [day for day in filled_days(manifests, Days() if with_events else days) if day in days]
+    with_rows = [day for day in days_with_rows(manifests, Days() if with_events else days) if day in days]
     return max(with_events + with_rows)
 
 

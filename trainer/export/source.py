@@ -14,7 +14,7 @@ from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen_segments
-from trainer.data.holdout import filled_days
+from trainer.data.holdout import days_with_rows
 from trainer.planning.plan import as_stored, definition_of, require_continuity
 from trainer.serving.stored.export import ExportRecord
 
@@ -53,7 +53,7 @@ class ExportSource:
         store = Store(pipeline.data.store)
         manifests = store.manifests()
         checkpoint = CheckpointRecords.of(store, pipeline.data.name).find(name, pipeline.train)
-        days = list(filled_days(manifests, Days()))
+        days = list(days_with_rows(manifests, Days()))
         added = checkpoint.added_features(pipeline.data)
         pipeline = as_stored(pipeline, store, manifests, [], days[-1], added, for_model=True)
         definition = definition_of(pipeline) | {"train": checkpoint.definition["train"]}  # optimizers do not matter

@@ -14,7 +14,7 @@ from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, unseen_segments, without_trained_rows
 from trainer.config.tasks import Task
-from trainer.data.holdout import filled_days
+from trainer.data.holdout import days_with_rows
 from trainer.evaluation.base import Comparison, EvalData, EvalModel
 from trainer.evaluation.evaluate import evaluator_for
 from trainer.export.source import missing_for_scoring
@@ -60,7 +60,7 @@ def _unseen_by_both(
     # Days from before a model began would have their future in its ids' vectors.
     usable_days = [
         day
-        for day in filled_days(manifests, days)
+        for day in days_with_rows(manifests, days)
         if day in days and day not in bad_days and day >= min(trained_by_second, default=day)
     ]
     segments = without_trained_rows(unseen_segments(usable_days, trained_by_first), trained_by_second)

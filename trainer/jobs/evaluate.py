@@ -11,7 +11,7 @@ from features.store.store import Store
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.serving import ExportSpec
 from trainer.config.segments import Segment, unseen_segments, without_trained_rows
-from trainer.data.holdout import filled_days
+from trainer.data.holdout import days_with_rows
 from trainer.evaluation.base import EvalData, EvalModel, MetricRequest
 from trainer.evaluation.evaluate import evaluate
 from trainer.export.source import ExportSource, missing_for_scoring
@@ -26,7 +26,7 @@ def evaluate_command(pipeline: Pipeline, days: Days, checkpoint: str | None, mod
     """Returns the command's JSON. The default is the newest version, on its unseen rows since its first day."""
     manifests = Store(pipeline.data.store).manifests()
     scorer, name = _load_checkpoint(pipeline, checkpoint) if checkpoint else _load_version(pipeline, model)
-    trained, filled = scorer.record.trained, filled_days(manifests, days)
+    trained, filled = scorer.record.trained, days_with_rows(manifests, days)
     segments = [Segment(day) for day in filled if day in days] if days else unseen_segments(filled, trained)
     if not segments:
         raise RecmillError(f"{name} has trained on all of the store's rows since it began. Name days to score it on.")

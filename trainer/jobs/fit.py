@@ -23,7 +23,9 @@ from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.pipeline import Pipeline
 from trainer.data.dataset import Dataset, dataset_class
-from trainer.distributed.ranks import Ranks, Rendezvous, joined
+from trainer.distributed.process_group import join_ranks
+from trainer.distributed.ranks import Ranks
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.embeddings.buckets import plan_buckets
 from trainer.embeddings.parameter_server import Holders, RankHolders
 from trainer.embeddings.planning import TablePlan, check_settings, plan_tables, show_plan
@@ -89,7 +91,7 @@ def fit(
     """
     start_options = start_options or StartOptions()
     with training_ranks(pipeline) as ranks:
-        plan = ranks.decide(lambda: plan_training(pipeline, days or Days(), start_options, None))
+        plan = ranks.run_on_rank0(lambda: plan_training(pipeline, days or Days(), start_options, None))
         return Fitter(plan, start_options, ranks).fit(scores_file=scores_file)
 
 
@@ -109,7 +111,7 @@ def training_ranks(pipeline: Pipeline, rendezvous: Rendezvous | None = None) -> 
     """Checks the model and joins the other ranks. The caller's random state is restored afterwards."""
     device = choose_device(pipeline.train.device)
     check_model(pipeline, device)
-    with joined(device, rendezvous) as ranks, torch.random.fork_rng([]):
+    with join_ranks(device, rendezvous) as ranks, torch.random.fork_rng([]):
         yield ranks
 
 
@@ -148,7 +150,7 @@ class Fitter:
             checkpoint, extras = self._train(trainer)
             with closing(ScoreFile(scores_file)) if scores_file else nullcontext() as score_file:
                 holdout = trainer.evaluate(plan.holdout, score_file)
-            ranks.decide(lambda: self._record_holdout(checkpoint, holdout, writer))
+            ranks.run_on_rank0(lambda: self._record_holdout(checkpoint, holdout, writer))
 
         tables = train_step.tables
         usage = tables.sharded.figures() | (readers.figures() if readers else {})
@@ -174,14 +176,14 @@ class Fitter:
         dataset = dataset_class(pipeline.model.family)(
             pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label
         )
-        dataset.rows.expected = {segment.day for segment in [*plan.training_segments, *plan.holdout]}
+        dataset.rows.planned_days = {segment.day for segment in [*plan.training_segments, *plan.holdout]}
         return dataset
 
     def _positions_left(self, dataset: Dataset) -> int:
         """Returns how many stored rows the job has yet to read, over all epochs."""
         due_columns = self.pipeline.tasks.due_columns
         return sum(
-            dataset.rows.span(phase.segments, due_columns) * (phase.epochs - phase.epoch) - phase.position
+            dataset.rows.position_count(phase.segments, due_columns) * (phase.epochs - phase.epoch) - phase.position
             for phase in self.plan.phases
         )
 
@@ -202,7 +204,9 @@ class Fitter:
         machine = machine_of(self.ranks)
         memories = self.ray_context.memories if self.ray_context else ()
         planner = partial(plan_buckets, servers=memories) if settings.has_external_tables else plan_tables
-        table_plan = self.ranks.decide(lambda: planner(self.pipeline.data, self.model.table_dim, settings, machine))
+        table_plan = self.ranks.run_on_rank0(
+            lambda: planner(self.pipeline.data, self.model.table_dim, settings, machine)
+        )
         show_plan(table_plan, settings.table_files)
         return table_plan
 
@@ -248,7 +252,7 @@ class Fitter:
         if plan.phases and plan.checkpoint_template.mapped_on:  # a table that starts afresh has no map yet
             unmapped = [name for name, row_map in tables.maps.items() if plan.fine_tune_from or not row_map.fingerprint]
             tables.move_to({name: maps.table_map(map_day, name) for name in unmapped})
-        self.ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
+        self.ranks.barrier()  # the next checkpoint may remove the one that a slower rank is still reading
 
     def _record_holdout(self, checkpoint: Checkpoint, holdout: EvalResult, writer: CheckpointWriter) -> None:
         tasks, metrics = self.pipeline.tasks, holdout.metrics

@@ -10,7 +10,8 @@ from features.columns.days import Days
 from features.runtime.console import say
 from trainer.config.pipeline import Pipeline
 from trainer.data.holdout import TooEarly
-from trainer.distributed.ranks import Ranks, Rendezvous
+from trainer.distributed.ranks import Ranks
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.gate.vetting import vet_days
 from trainer.jobs.fit import Fitter, training_ranks
 from trainer.jobs.publish import Publisher, empty_result
@@ -31,11 +32,11 @@ def train(
 ) -> dict[str, Any]:
     """Returns the command's JSON. Every rank calls this, and gets the same result."""
     with training_ranks(pipeline, rendezvous) as ranks:
-        plan = ranks.decide(lambda: _plan(pipeline, days, start_options))
+        plan = ranks.run_on_rank0(lambda: _plan(pipeline, days, start_options))
         if plan is None:
             return empty_result()
         publisher = Publisher(plan)
-        if earlier_result := ranks.decide(lambda: publisher.find_earlier_result(start_options.scheduled)):
+        if earlier_result := ranks.run_on_rank0(lambda: publisher.find_earlier_result(start_options.scheduled)):
             return earlier_result
         return _fit_and_publish(Fitter(plan, start_options, ranks, ray_context), publisher, ranks)
 
@@ -56,10 +57,10 @@ def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> Traini
 def _fit_and_publish(fitter: Fitter, publisher: Publisher, ranks: Ranks) -> dict[str, Any]:
     """The run is opened first, so that it shows the curves while the model trains."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        run_id = ranks.decide(lambda: stack.enter_context(publisher.open_run(fitter.setup)).id)
+        run_id = ranks.run_on_rank0(lambda: stack.enter_context(publisher.open_run(fitter.setup)).id)
         ranks.on_failure = partial(end_run, publisher.registry, run_id, "FAILED")
         if fitter.ray_context:
             fitter.ray_context.announce(run_id)
-        fitted = fitter.fit(publisher.run if ranks.first else None, Path(folder, "holdout_scores.parquet"))
-        ranks.expects_beats = False  # an export may hold Python's lock for long
-        return ranks.decide(lambda: publisher.publish(fitted))
+        fitted = fitter.fit(publisher.run if ranks.is_rank0 else None, Path(folder, "holdout_scores.parquet"))
+        ranks.expects_heartbeats = False  # an export may hold Python's lock for long
+        return ranks.run_on_rank0(lambda: publisher.publish(fitted))

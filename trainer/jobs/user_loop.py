@@ -20,9 +20,10 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
 from trainer.config.segments import Segment
 from trainer.config.stored_columns import sample_weights
-from trainer.data.holdout import filled_days
-from trainer.data.plan import stretches
-from trainer.data.rows import Rows, StoredRows
+from trainer.data.batches import RowBatch
+from trainer.data.holdout import days_with_rows
+from trainer.data.phases import plan_phases
+from trainer.data.stored_rows import StoredRows
 from trainer.embeddings.table import RowMap
 from trainer.planning.plan import as_stored
 
@@ -70,7 +71,7 @@ class UserLoopReader:
 
         store = Store(pipeline.data.store)
         manifests = store.manifests()
-        read_days = [day for day in filled_days(manifests, days) if day in days]
+        read_days = [day for day in days_with_rows(manifests, days) if day in days]
         pipeline = as_stored(pipeline, store, manifests, read_days, read_days[-1], [], for_model=False)
         data = pipeline.data if features is None else _only(features, pipeline.data)
         self.tables = {name: (data.table_heights()[name], names) for name, names in data.tables.items()}
@@ -82,7 +83,7 @@ class UserLoopReader:
         self._weight_column = pipeline.weight_column
         self._rows = StoredRows(store, manifests, data, self._label)
         self._maps = StoredMaps(data, store, manifests)
-        self._phases = stretches([Segment(day) for day in read_days], manifests, self._settings)
+        self._phases = plan_phases([Segment(day) for day in read_days], manifests, self._settings)
 
     def batches(self) -> Generator[TensorBatch, None, None]:
         """Yields this rank's part of each batch. A position counts the rows of all phases and epochs before it."""
@@ -92,7 +93,7 @@ class UserLoopReader:
         maps: dict[str, RowMap] = {}
         epoch_start, previous_day = 0, None
         for phase in self._phases:
-            span, day = self._rows.span(phase.segments), phase.segments[-1].day
+            span, day = self._rows.position_count(phase.segments), phase.segments[-1].day
             for epoch in range(phase.epochs):
                 if self._position < epoch_start + span:
                     if not maps and previous_day and self._position <= epoch_start:
@@ -112,9 +113,9 @@ class UserLoopReader:
                 epoch_start += span
                 previous_day = day
 
-    def _batch(self, rows: Rows, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
+    def _batch(self, rows: RowBatch, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
         local, padded_size = rank_slice(len(rows), self._rank, self._world_size)
-        packed, columns = rows.packed.padded_slice(local, padded_size), rows.others[local]
+        packed, columns = rows.packed.padded_slice(local, padded_size), rows.extras[local]
 
         def padded(values: np.ndarray, filler: int = 0) -> torch.Tensor:
             return torch.from_numpy(pad_array(values, padded_size, filler))
@@ -125,7 +126,7 @@ class UserLoopReader:
             dense_features=torch.from_numpy(packed.numbers),
             sparse_features=to_keyed_jagged(packed),
             labels=labels[self._label].nan_to_num(),
-            weights=padded(sample_weights(rows.others, self._weight_column)[local]) * has_label,
+            weights=padded(sample_weights(rows.extras, self._weight_column)[local]) * has_label,
             row_ids=padded(columns[ROW_ID].to_numpy(), -1),
             all_labels=labels,
             day=day,

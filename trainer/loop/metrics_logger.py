@@ -10,7 +10,7 @@ from features.quality.day_statistics import table_statistics
 from features.runtime.console import progress_bar, say
 from features.store.manifest import Manifest
 from trainer.config.segments import TrainingPhase
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.evaluation.result import EvalResult
 
 CURVE_POINTS = 100
@@ -30,7 +30,7 @@ class RunLog(Protocol):
 
 
 class MetricsLogger:
-    """Only the first rank has a `run`. `total_positions` is how far the job has to read (see `Rows.position`)."""
+    """Only the first rank has a `run`. `total_positions` is how far the job has to read (see `RowBatch.position`)."""
 
     def __init__(self, run: RunLog | None, total_positions: int) -> None:
         self.run = run
@@ -77,7 +77,7 @@ class MetricsLogger:
         finally:
             self.training_seconds += time.monotonic() - start
 
-    def timed(self, batches: Iterator[Rows]) -> Iterator[Rows]:
+    def timed(self, batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
         """Yields the same batches, and counts the time spent waiting for them."""
         start = time.monotonic()
         for batch in batches:

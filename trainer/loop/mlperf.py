@@ -36,11 +36,11 @@ class MlperfRun:
         self.spec = settings.mlperf
         self.batch_size = settings.batch_size * settings.accumulate
         self.sizes = {
-            "train_samples": sum(trainer.dataset.rows.span(phase.segments) for phase in plan.phases),
-            "eval_samples": trainer.dataset.rows.span(plan.holdout),
+            "train_samples": sum(trainer.dataset.rows.position_count(phase.segments) for phase in plan.phases),
+            "eval_samples": trainer.dataset.rows.position_count(plan.holdout),
             "max_sequence_length": model.max_length,
         }
-        self.log = ResultLog(self.spec.log) if trainer.ranks.first else None
+        self.log = ResultLog(self.spec.log) if trainer.ranks.is_rank0 else None
         self.aucs: list[float] = []
 
     def run(self) -> tuple[Checkpoint, dict[str, Any]]:
@@ -76,7 +76,7 @@ class MlperfRun:
             for key, value in (settings | self.sizes).items():
                 events.event(key, value)
             events.end("init_stop")
-        ranks.gather(None)
+        ranks.barrier()
         self._log_event("start", "run_start")  # no row or event has been read so far
         self._log_event("start", "block_start")
 

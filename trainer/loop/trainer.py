@@ -15,8 +15,8 @@ from trainer.checkpoint.restore import resume
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.segments import BestEpoch, Segment, TrainingPhase
+from trainer.data.batches import RowBatch
 from trainer.data.dataset import Dataset, EpochBatches
-from trainer.data.rows import Rows
 from trainer.distributed.sigterm import on_sigterm
 from trainer.evaluation.base import EvalData, MetricRequest, ScoreFile
 from trainer.evaluation.evaluate import evaluate
@@ -81,7 +81,7 @@ class Trainer:
             self.writer.wait()
             if self.settings.has_no_rate(self.train_step.steps - 2):
                 warn("the schedule had brought a rate down to 0 before the last rows. Give it more steps, or a floor.")
-            if any(self.ranks.gather(self._got_sigterm)):
+            if any(self.ranks.all_gather(self._got_sigterm)):
                 raise self._stopped(checkpoint)
         return checkpoint
 
@@ -89,9 +89,9 @@ class Trainer:
         """Evaluates the model as it is now. The first rank computes the metrics, and every rank gets them."""
         pipeline = self.plan.pipeline
         data = EvalData(pipeline, self.plan.manifests, segments, self.dataset)
-        request = MetricRequest(pipeline.metric_columns, score_file=score_file) if self.ranks.first else None
+        request = MetricRequest(pipeline.metric_columns, score_file=score_file) if self.ranks.is_rank0 else None
         with self.train_step.evaluation_mode() as model:
-            return self.ranks.gather(evaluate(model, data, request))[0]
+            return self.ranks.all_gather(evaluate(model, data, request))[0]
 
     def save(self, unfinished: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
         """Starts to write a checkpoint. `unfinished` is the phase that a job which resumes from it goes on with."""
@@ -150,10 +150,10 @@ class Trainer:
             maps = self.maps.maps_to_look_up(phase.segments, tables.maps)
         return self.dataset.train_batches(phase, self.train_step.objective.target_columns, maps)
 
-    def _train_batches(self, batches: Iterator[Rows], phase: TrainingPhase, hook: StepHook | None) -> None:
+    def _train_batches(self, batches: Iterator[RowBatch], phase: TrainingPhase, hook: StepHook | None) -> None:
         train_step = self.train_step
         ahead = self.settings.batches_ahead(self.ranks.device.type)
-        prepared: deque[tuple[Rows, TrainBatch]] = deque()
+        prepared: deque[tuple[RowBatch, TrainBatch]] = deque()
         unlogged: deque[_UnloggedStep] = deque()
 
         def prepare_next() -> bool:
@@ -213,10 +213,10 @@ class Trainer:
     def _restore(self, checkpoint_number: int) -> None:
         self.writer.wait()
         records = self.writer.records
-        checkpoint = self.ranks.decide(lambda: records.find(str(checkpoint_number), self.settings))
+        checkpoint = self.ranks.run_on_rank0(lambda: records.find(str(checkpoint_number), self.settings))
         resized = self.maps.resized_maps(checkpoint, checkpoint.map_day)
         resume(self.train_step, records.root / checkpoint.folder, checkpoint, resized)
-        self.ranks.gather(None)  # the next checkpoint removes this one, so all ranks must have read it
+        self.ranks.barrier()  # the next checkpoint removes this one, so all ranks must have read it
 
     def _note_sigterm(self) -> None:
         self._got_sigterm = True

@@ -14,8 +14,8 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import TrainingPhase
+from trainer.data.batches import RowBatch
 from trainer.data.dataset import Dataset
-from trainer.data.rows import Rows
 from trainer.embeddings.model_tables import ModelTables
 from trainer.embeddings.penalty import default_l2
 from trainer.models.base import RankingModel
@@ -84,7 +84,7 @@ class Objective(ABC, Generic[Batch]):
         self.epoch_seed = (self.settings.seed, phase.segments[0].day.toordinal(), phase.epoch)
 
     @abstractmethod
-    def prepare(self, rows: Rows, negative_rate: float) -> Batch:
+    def prepare(self, rows: RowBatch, negative_rate: float) -> Batch:
         """Takes this rank's part of a global batch, and starts to upload it. It may run some steps ahead.
 
         Every rank gets the whole batch, so that all agree on which event is an id's first. `negative_rate` is the
@@ -132,7 +132,7 @@ class Objective(ABC, Generic[Batch]):
         rows_so_far = self.tables.steps * self.settings.batch_size * self.settings.accumulate
         return default_l2(rows_so_far, len(self.layout.slot_counts))
 
-    def batch_rng(self, rows: Rows) -> np.random.Generator:
+    def batch_rng(self, rows: RowBatch) -> np.random.Generator:
         """Returns a generator that is the same for this batch on every rank, and after a restart."""
         return np.random.default_rng([*self.epoch_seed, rows.position])
 

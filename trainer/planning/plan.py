@@ -21,7 +21,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.config.sections.train import TrainSpec
 from trainer.config.segments import Segment, TrainingPhase, without_trained_rows
 from trainer.data.dataset import dataset_class
-from trainer.data.plan import order_of, stretches
+from trainer.data.phases import plan_phases, read_order
 from trainer.planning.definition import as_stored, definition_of, new_model, require_continuity
 from trainer.planning.rows import RowChooser, Vet
 from trainer.planning.start import StartingPoint, StartOptions, find_starting_point
@@ -80,7 +80,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
             f"After {previous.steps:,} steps the schedule has brought a rate down to 0, so new rows would teach "
             "nothing. Give it a `floor`, `restarts: true` or more `steps`."
         )
-    phases = [*unfinished, *stretches(division.train, manifests, settings, mixes_outcomes)]
+    phases = [*unfinished, *plan_phases(division.train, manifests, settings, mixes_outcomes)]
     if not phases and not previous:
         raise RecmillError("That model has trained on all of these rows. To fine-tune on them, name them with --start.")
     if settings.mlperf and phases and (previous or start.fine_tune_from or not holdout):
@@ -116,7 +116,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
 
 def _resumed(phase: TrainingPhase, settings: TrainSpec, mixes_outcomes: bool) -> TrainingPhase:
     """Returns an unfinished phase with the current `train.epochs`. An epoch that has begun is always finished."""
-    if order_of(settings, mixes_outcomes) != phase.order:
+    if read_order(settings, mixes_outcomes) != phase.order:
         say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
     return replace(phase, epochs=max(settings.epochs, phase.epoch + bool(phase.position)))
 

@@ -11,8 +11,8 @@ from features.store.store import Store
 from features.store.verdicts import VerdictLog, describe_hold
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment, TrainedDay
-from trainer.data.delayed_labels import can_join, closing_on, maturing
-from trainer.data.holdout import Division, TooEarly, cut_finder, divide, divide_by_split
+from trainer.data.delayed_labels import can_read_together, due_rows, readable_due_rows
+from trainer.data.holdout import Division, TooEarly, divide_by_split, divide_by_time
 
 Vet = Callable[[Mapping[date, Manifest], VerdictLog, list[Segment], bool], None]
 """Adds verdicts on the rows that a job is about to train on. The flag says whether its model has trained before."""
@@ -41,7 +41,7 @@ class RowChooser:
         if split := pipeline.split:
             return divide_by_split(usable, days, split, self.reached)
         zone = pipeline.data.source.timezone
-        return divide(usable, days, pipeline.train.holdout, zone, self.reached, cut_finder(self.store))
+        return divide_by_time(usable, days, pipeline.train.holdout, zone, self.reached, self.store)
 
     def _up_to_first_broken_day(self, days: Days, vet: Vet | None) -> tuple[Division, list[date]]:
         division = self._divide(days)
@@ -73,7 +73,7 @@ class RowChooser:
         broken, excluded = self.verdicts.bad_days(manifests)
 
         def days_closing_on(segment: Segment) -> list[date]:
-            return [closing.day for closing in closing_on(segment, manifests, tasks.due_columns)]
+            return [closing.day for closing in due_rows(segment, manifests, tasks.due_columns)]
 
         def without_bad_days(segment: Segment) -> Segment:
             older = [day for day in days_closing_on(segment) if day != segment.day]
@@ -85,12 +85,14 @@ class RowChooser:
         windows = [(opened, segment.day) for segment in train for opened in days_closing_on(segment)]
         if not (windows or self.reached):
             raise TooEarly(f"No window of {tasks.main.label} has closed before the holdout. Build more days.")
-        if gone := {opened for opened, closed in windows if not can_join(manifests[opened], manifests[closed])}:
+        if gone := {
+            opened for opened, closed in windows if not can_read_together(manifests[opened], manifests[closed])
+        }:
             warn(f"{describe_days(list(gone))} has expired or was built otherwise, so its outcomes will not be learnt.")
         if inside := {day for day in excluded for opened, closed in windows if opened < day < closed}:
             warn(
                 f"{describe_days(list(inside))} is set aside, but its outcomes are in the labels of the days before it."
             )
         for segment in (*train, *holdout):
-            list(maturing(segment, manifests, tasks.due_columns))  # raises if labels are yet to be filled in
+            list(readable_due_rows(segment, manifests, tasks.due_columns))  # raises if labels are yet to be filled in
         return Division(train, holdout)

@@ -9,9 +9,9 @@ import numpy as np
 from features.store.manifest import ROW_ID, TIME
 from trainer.config.segments import Segment
 from trainer.config.stored_columns import NO_GROUP, group_keys
-from trainer.data.plan import places
-from trainer.data.rows import StoredRows
-from trainer.data.splits import draws
+from trainer.data.read_plan import times_and_row_ids
+from trainer.data.splits import uniform_by_row_id
+from trainer.data.stored_rows import StoredRows
 from trainer.retrieval.catalogue import Catalogue
 from trainer.serving.stored.items import SeenItems
 
@@ -96,7 +96,7 @@ class Interactions:
             batch = np.empty(len(table), INTERACTION)
             batch["user"] = group_keys(table, self.user_column) if self.user_column else NO_GROUP
             batch["item"] = group_keys(table, self.item_column)
-            batch["time"], batch["row"] = places(table)
+            batch["time"], batch["row"] = times_and_row_ids(table)
             yield batch[batch["item"] != NO_GROUP]
 
     def _count_items(self, segment: Segment) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +119,7 @@ def _distinct_pairs(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 def _sample_users(rows: np.ndarray, max_users: int) -> np.ndarray:
     """Keeps the rows of the users whose keys have the lowest hashes."""
-    hashes = draws(rows["user"], 0, 2)
+    hashes = uniform_by_row_id(rows["user"], 0, 2)
     distinct = np.unique(hashes)
     return rows if len(distinct) <= max_users else rows[hashes < distinct[max_users]]
 

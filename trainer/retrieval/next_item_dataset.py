@@ -15,8 +15,9 @@ from trainer.batch.columns import KeyMaps
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.timelines.stored_logs import timeline_clock
 from trainer.config.segments import ReadOrder, Segment, TrainingPhase
+from trainer.data.batches import RowBatch
 from trainer.data.dataset import EpochBatches
-from trainer.data.rows import Rows, StoredRows
+from trainer.data.stored_rows import StoredRows
 from trainer.retrieval.dataset import RetrievalDataset
 
 RUN_COLUMN = "__run"
@@ -30,16 +31,16 @@ class Runs:
         self.segments = list(segments)
         self.offsets = np.zeros(1, np.int64)
         """[runs + 1]: where each run begins in `row_order`."""
-        parts = list(stored.batches(segments, columns, maps, max(1, stored.span(segments))))
+        parts = list(stored.batches(segments, columns, maps, max(1, stored.position_count(segments))))
         if not parts:
             return
-        rows = Rows.joined(parts)
-        self.inputs, self.columns = rows.packed.unpack(), rows.others.combine_chunks()
+        rows = RowBatch.concat(parts)
+        self.inputs, self.columns = rows.packed.unpack(), rows.extras.combine_chunks()
         self._weighted, self._stepped = rows.packed.weights is not None, rows.packed.steps is not None
 
         (timeline,) = stored.features.timelines.values()
         spans = self.inputs.timelines[timeline.name]
-        users = rows.others[timeline.columns[0]].fill_null(-1).to_numpy()
+        users = rows.extras[timeline.columns[0]].fill_null(-1).to_numpy()
         self.row_order = np.lexsort((spans.row_times, spans.stops, users))
         spans, users = spans[self.row_order], users[self.row_order]
         max_rows = timeline_clock(stored.features, timeline).length + 1
@@ -49,7 +50,7 @@ class Runs:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def batches(self, size: int, order: ReadOrder, epoch: int, position: int) -> Generator[Rows, None, None]:
+    def batches(self, size: int, order: ReadOrder, epoch: int, position: int) -> Generator[RowBatch, None, None]:
         """Yields batches of `size` runs, shuffled or by their end times. A position counts rows in that order."""
         if not len(self):
             return
@@ -61,7 +62,7 @@ class Runs:
             stop = min(start + size, len(runs))
             rows = self.row_order[concat_ranges(self.offsets[runs[start:stop]], lengths[start:stop])]
             run_numbers = pa.array(np.repeat(np.arange(stop - start), lengths[start:stop]))
-            yield Rows(
+            yield RowBatch(
                 PackedBatch.pack(self.inputs.take(rows), self._weighted, self._stepped),
                 self.columns.take(rows).append_column(RUN_COLUMN, run_numbers),
                 int(positions[stop]),
@@ -79,7 +80,7 @@ class NextItemDataset(RetrievalDataset):
         size = self.pipeline.train.batch_size
         return EpochBatches(
             self._runs.batches(size, phase.order, phase.epoch, phase.position),
-            positions_per_batch=self.rows.span(phase.segments) * size // max(1, len(self._runs)),
+            positions_per_batch=self.rows.position_count(phase.segments) * size // max(1, len(self._runs)),
         )
 
 

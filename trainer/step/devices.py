@@ -58,5 +58,5 @@ def machine_of(ranks: Ranks) -> Machine:
     """Describes the ranks for the sharding planner, with the least host and device memory that any of them has."""
     host = host_memory() // ranks.local_count
     device = torch.cuda.get_device_properties(ranks.device).total_memory if ranks.device.type == "cuda" else host
-    host_memories, device_memories = zip(*ranks.gather((host, device)), strict=True)
+    host_memories, device_memories = zip(*ranks.all_gather((host, device)), strict=True)
     return Machine(ranks.device.type, ranks.count, ranks.local_count, min(host_memories), min(device_memories))

@@ -145,7 +145,7 @@ class TrainStep:
         """Raises `Diverged` on every rank unless all weights of all ranks are finite."""
         shards = (shard for table in self.tables.values() for shard in table.shards)
         finite = all_finite(self._dense_state) and all(shard.is_finite() for shard in shards)
-        if not all(self.ranks.gather(finite)):
+        if not all(self.ranks.all_gather(finite)):
             raise Diverged(self.steps)
 
     def _seed_random_state(self) -> None:
@@ -161,7 +161,7 @@ class TrainStep:
         statistics = self._averaged_statistics
         if statistics:
             self._norm_means += torch.cat(statistics) / self.ranks.count
-        self.ranks.add_up(self._buffer)
+        self.ranks.all_reduce(self._buffer)
         if statistics:
             torch._foreach_copy_(statistics, self._norm_means.split([len(buffer) for buffer in statistics]))
         self.objective.update(self._sums.statistics)

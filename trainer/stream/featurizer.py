@@ -21,7 +21,7 @@ from features.store.manifest import TIME
 from features.store.suppression import SuppressionList, zch_key_columns
 from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import group_keys, numbers
-from trainer.data.plan import concatenate
+from trainer.data.read_plan import concatenate
 from trainer.stream.dead_letter import PLACE, Reject, by_schema, sifted
 from trainer.stream.deduplication import SeenEventIds
 from trainer.stream.point_in_time import StreamFeatureState

@@ -18,7 +18,7 @@ class Feed:
     def __init__(self, topic: Topic, decoder: Decoder, offsets: Mapping[int, int], ranks: Ranks) -> None:
         self.topic, self.decoder, self.ranks, self.merger = topic, decoder, ranks, Merger(offsets)
         topic.assign({partition: offset for partition, offset in offsets.items() if self._is_ours(partition)})
-        self._given_at, self._held = ranks.gather(time.monotonic())[0], set[int]()
+        self._given_at, self._held = ranks.all_gather(time.monotonic())[0], set[int]()
 
     def next(self, rows: int, wait_seconds: float, hurried: bool) -> Chunk | None:
         """That many rows, or after the wait fewer. If `hurried`, it does not wait once Kafka has no more."""
@@ -41,7 +41,7 @@ class Feed:
         messages = topic.poll(POLL_MESSAGES)
         tables = self.decoder.decode(messages, rejects)
         parcels = parcels_of([(own.partition, own.offset) for own in messages], tables, rejects)
-        reports = self.ranks.gather((parcels, topic.standings, time.monotonic()))
+        reports = self.ranks.all_gather((parcels, topic.standings, time.monotonic()))
         for theirs, standings, _ in reports:
             merger.add(theirs, standings)
         return reports[0][2]

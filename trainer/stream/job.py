@@ -18,7 +18,9 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.pipeline import Pipeline
 from trainer.config.sections.stream import StreamSpec
-from trainer.distributed.ranks import Ranks, Rendezvous, joined
+from trainer.distributed.process_group import join_ranks
+from trainer.distributed.ranks import Ranks
+from trainer.distributed.rendezvous import Rendezvous
 from trainer.distributed.sigterm import on_sigterm
 from trainer.serving.stored.deltas import remove_deltas
 from trainer.serving.stored.export import Export
@@ -70,9 +72,9 @@ def check_stream(pipeline: Pipeline) -> StreamSpec:
 def stream(pipeline: Pipeline, request: Request, rendezvous: Rendezvous | None = None) -> dict[str, Any]:
     """Every rank calls this, and gets the same result."""
     spec = check_stream(pipeline)
-    with joined(choose_device(pipeline.train.device), rendezvous) as ranks, torch.random.fork_rng([]):
+    with join_ranks(choose_device(pipeline.train.device), rendezvous) as ranks, torch.random.fork_rng([]):
         job = _Job(pipeline, spec, request, ranks)
-        with on_sigterm(job.stop), hold_writer_lease(job.root, "stream") if ranks.first else nullcontext():
+        with on_sigterm(job.stop), hold_writer_lease(job.root, "stream") if ranks.is_rank0 else nullcontext():
             while (result := job.on_the_champion()) is None:
                 job.request, job.patience = replace(request, start=None, restart=False), math.inf
             return result
@@ -91,18 +93,18 @@ class _Job:
         """None once there is another."""
         ranks, spec = self.ranks, self.spec
         with ExitStack() as stack:
-            name, base = self.pipeline.data.name, ranks.decide(lambda: find_base(self.pipeline))
+            name, base = self.pipeline.data.name, ranks.run_on_rank0(lambda: find_base(self.pipeline))
             topic = stack.enter_context(closing(Topic(spec, name, self.patience, lambda: self.stopping)))
             records = stream_checkpoints(self.root, base)
-            saved, progress = ranks.decide(lambda: self._beginning(base, records, topic))
-            export = self.registry.export(base.version) if ranks.first else None
+            saved, progress = ranks.run_on_rank0(lambda: self._beginning(base, records, topic))
+            export = self.registry.export(base.version) if ranks.is_rank0 else None
             state = StreamState.of(base, spec, progress, saved, ranks, export)
             if state.model.learner.settings.has_no_rate(state.model.learner.steps):
                 raise RecmillError(
                     "The schedule has brought a rate down to 0, so events would teach nothing. Give it a `floor`."
                 )
             lead = self._lead(stack, state, saved, records, export) if export else None
-            run_id = ranks.decide(lambda: lead.reporter.run.id if lead else None)
+            run_id = ranks.run_on_rank0(lambda: lead.reporter.run.id if lead else None)
             ranks.on_failure = partial(end_run, self.registry, run_id, "FAILED")
             writer = stack.enter_context(closing(CheckpointWriter(records, state.model.learner)))
             feed = Feed(
@@ -112,13 +114,13 @@ class _Job:
             if not saved:  # or after a crash, `latest` would mean a later place
                 running.save()
                 writer.wait()
-            ranks.decide(lambda: self._leave_the_others(records))
+            ranks.run_on_rank0(lambda: self._leave_the_others(records))
             rebases = running.run(self.request.until_caught_up, lambda: self.stopping)
             self.counts += Counter(progress.counts) - before
             if rebases:
                 self.former = [export] if export else []
                 return None
-            return dict(ranks.decide(lambda: self._result(running)))
+            return dict(ranks.run_on_rank0(lambda: self._result(running)))
 
     def _beginning(
         self, base: Base, records: CheckpointRecords, topic: Topic

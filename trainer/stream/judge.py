@@ -9,7 +9,7 @@ import torch
 
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.config.sections.stream import StreamSpec
-from trainer.data.plan import concatenate
+from trainer.data.read_plan import concatenate
 from trainer.evaluation.result import DayScore, EvalResult
 from trainer.evaluation.task_metrics import TaskMetrics
 from trainer.gate.rules import objections, why_broken

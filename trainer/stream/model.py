@@ -14,7 +14,7 @@ from features.runtime.errors import RecmillError
 from trainer.batch.columns import has_weights
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.embeddings.oov_training import as_known
 from trainer.embeddings.table import scoring_map
 from trainer.export.tables import encode_rows
@@ -59,7 +59,7 @@ class StreamedModel:
                 batch, targets = batch.take(np.flatnonzero(sound)), targets.filter(sound)
             if len(batch):
                 self.loss += learner.step(
-                    learner.objective.prepare(Rows(PackedBatch.pack(batch, *self._form), targets, 0), 1)
+                    learner.objective.prepare(RowBatch(PackedBatch.pack(batch, *self._form), targets, 0), 1)
                 )()
         if not (sound := _are_sound(found := np.concatenate(outputs))).all():
             if not _are_sound(self._outputs(examples[0:0].padded(1))).all():  # of an empty row, so it is the model
@@ -106,7 +106,7 @@ class StreamedModel:
                 held = [(own, own.block.holds(rows)) for own in table.shards]
                 ours = [(own.block, had, own.take(rows[had])["weight"].float().cpu()) for own, had in held]
             vectors = torch.zeros(len(rows), form.dim)
-            for block, had, values in (each for theirs in learner.ranks.gather(ours) for each in theirs):
+            for block, had, values in (each for theirs in learner.ranks.all_gather(ours) for each in theirs):
                 vectors[torch.from_numpy(had), block.column : block.column + block.columns] = values
             if not vectors.isfinite().all():
                 raise Diverged(learner.steps)
@@ -120,7 +120,7 @@ class StreamedModel:
         if not all(np.isfinite(own).all() for own in dense.values()):
             raise Diverged(learner.steps)
         record = deltas.DeltaRecord(trained_rows=trained_rows, event_time=to_datetime(time))
-        return deltas.Delta(record, dense, tables) if learner.ranks.first else None
+        return deltas.Delta(record, dense, tables) if learner.ranks.is_rank0 else None
 
 
 def _are_sound(outputs: np.ndarray) -> np.ndarray:

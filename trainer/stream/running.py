@@ -61,7 +61,7 @@ class Running:
                     self.lead.rejects.held += rejects
             self.progress.offsets, merger = self.feed.merger.offsets, self.feed.merger
             done = until_caught_up and merger.at_end and not merger.lag
-            every = self.ranks.gather(self._orders(stops(), done))
+            every = self.ranks.all_gather(self._orders(stops(), done))
             orders, stop = every[0], any(own.stop for own in every)
             if orders.outdated and not stop:
                 self._finish(publish=False)
@@ -121,7 +121,7 @@ class Running:
     def _report(self, publish: bool = True) -> None:
         """And publishes a delta, if there is one and it passes the gate."""
         lead, progress, outcome = self.lead, self.progress, ""
-        whole = self.ranks.decide(lambda: self._verdict() if publish else None)
+        whole = self.ranks.run_on_rank0(lambda: self._verdict() if publish else None)
         delta = None
         if whole is not None:
             form = RowFormat(self.state.base.precision, self.learner.model.table_dim)

@@ -64,7 +64,8 @@ class StreamState:
             int(spec.lateness_minutes * 60 * SECOND),
         )
         show_plan(
-            plan := ranks.decide(lambda: plan_tables(data, network.table_dim, origin.pipeline.train, machine)), None
+            plan := ranks.run_on_rank0(lambda: plan_tables(data, network.table_dim, origin.pipeline.train, machine)),
+            None,
         )
         learner = TrainStep(origin.pipeline, network, plan, ranks)
         restore.resume(
@@ -92,12 +93,12 @@ class StreamState:
             last = origin.manifests.get(max(origin.checkpoint.seen_days))
             past = load_feature_states(data.point_in_time, origin.store, last, base.since, zone, lateness)
 
-        sides = SideTableCache(data, origin.store, origin.state_manifest, ranks.decide)
+        sides = SideTableCache(data, origin.store, origin.state_manifest, ranks.run_on_rank0)
         delivered = SeenEventIds(saved.table(DELIVERED_FILE) if saved else None)
         computer = StreamFeaturizer(origin.pipeline, sides, past, base.suppression, delivered)
         model = StreamedModel(learner, admissions, {name: own["changed"] for name, own in kept.items()})
         judge = Judge(base, Scorer(export), spec, saved.table(WINDOW_FILE) if saved else None) if export else None
-        ranks.gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
+        ranks.all_gather(None)  # the next checkpoint may remove the one that a slower rank is still reading
         return cls(base, progress, computer, model, judge)
 
     def take_in(self, chunk: Chunk) -> list[Reject]:

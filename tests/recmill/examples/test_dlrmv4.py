@@ -19,7 +19,7 @@ from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.project import Project, hash_key
 from trainer.config.segments import Segment
 from trainer.config.sequences import features_for_model
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 from trainer.loop.mlperf import eval_grid
 from trainer.loop.mlperf_log import FULL_SIZE, logged_settings
 from trainer.planning.plan import new_model
@@ -109,7 +109,7 @@ def test_samples_histories_and_crosses_are_the_references(small):
         fields = [events.events.bags[f"heard_{name}"].ids.tolist() for name in ("item", "artist", "album", "action")]
         tokens = list(zip(*fields, (events.times // 10**6).tolist(), strict=True))
         for row, now, stop, length in zip(
-            batch.others.to_pylist(), events.row_times, events.lengths.cumsum(), events.lengths, strict=True
+            batch.extras.to_pylist(), events.row_times, events.lengths.cumsum(), events.lengths, strict=True
         ):
             history = tuple(tokens[stop - length : stop])
             found.append((now // 10**6, row["item__key"], row["long_listen"], tuple(row[n] for n in crosses), history))

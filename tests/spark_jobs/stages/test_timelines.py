@@ -10,7 +10,7 @@ from features.operators.point_in_time.timeline import TimelineFeature
 from features.store.verdicts import VerdictLog
 from tests.support.project import MIDNIGHT, hash_key, nth_day
 from trainer.config.segments import Segment
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 
 DAY, DAYS, LENGTH = 86_400, 7, 5
 KINDS = {
@@ -31,7 +31,7 @@ def stored_histories(project, days):
     ):
         for name, spans in batch.packed.timelines.items():
             items = spans.log.events.bags[f"{name}_item"].ids
-            for item, start, stop in zip(batch.others["item__key"].to_pylist(), spans.starts, spans.stops, strict=True):
+            for item, start, stop in zip(batch.extras["item__key"].to_pylist(), spans.starts, spans.stops, strict=True):
                 items_seen[name, item] = items[start:stop].tolist()
     return items_seen
 

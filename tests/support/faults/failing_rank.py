@@ -5,7 +5,7 @@ import signal
 import sys
 
 from recmill.cli import main
-from trainer.distributed import ranks
+from trainer.distributed import failures
 from trainer.step.train_step import TrainStep
 
 SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
@@ -23,5 +23,5 @@ def failing_step(train_step, *arguments):
 
 if __name__ == "__main__":
     TrainStep.step = failing_step
-    ranks.SILENCE_SECONDS = 15
+    failures.SILENCE_SECONDS = 15
     sys.exit(main())

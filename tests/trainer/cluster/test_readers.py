@@ -10,7 +10,7 @@ from tests.support.checkpoints import assert_same_tensors, read_checkpoint
 from trainer.cluster.readers import RETRIES, RemoteReaders, next_count
 from trainer.config.sections.train import ReadersSpec
 from trainer.config.segments import ReadOrder, Segment
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 
 
 def batches(project, remote, store=None, **options):
@@ -28,7 +28,7 @@ def readers(least=2, most=3):
 def assert_alike(ours, theirs):
     assert len(ours) == len(theirs) > 10
     for one, other in zip(ours, theirs, strict=True):
-        assert one.position == other.position and one.others.equals(other.others)
+        assert one.position == other.position and one.extras.equals(other.extras)
         np.testing.assert_equal(vars(one.packed), vars(other.packed))
 
 
@@ -49,7 +49,7 @@ def doomed(project, day, deaths):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"cost": 150, "position": 1777}, {"order": ReadOrder(3, True, 2, 0.5), "epoch": 1, "position": 200}],
+    [{}, {"max_ids": 150, "position": 1777}, {"order": ReadOrder(3, True, 2, 0.5), "epoch": 1, "position": 200}],
     ids=["in order", "by cost", "shuffled and thinned"],
 )
 def test_they_give_exactly_the_local_batches(embedded, built, options):

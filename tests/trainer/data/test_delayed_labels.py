@@ -47,7 +47,7 @@ def row_counts(monkeypatch):
     def prepare(objective, rows, rate, real=RowRankingObjective.prepare):
         prepared = real(objective, rows, rate)
         for task, weights in zip(objective.tasks, prepared.targets.weights.numpy(), strict=True):
-            counts[task.name].update(rows.others["__row_id"].to_numpy()[weights > 0].tolist())
+            counts[task.name].update(rows.extras["__row_id"].to_numpy()[weights > 0].tolist())
         return prepared
 
     columns = RowRankingObjective.target_columns.fget

@@ -10,14 +10,14 @@ from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.segments import TrainedDay
 from trainer.data import reader
-from trainer.data.holdout import cut_finder, divide
-from trainer.data.plan import row_groups
+from trainer.data.holdout import divide_by_time
+from trainer.data.read_plan import row_groups
 
 
 def divided(project, holdout, trained=None, **days):
     """The ids of the rows to train on and of the holdout; and the training, as a checkpoint would note it."""
     store, manifests = project.store, project.store.manifests()
-    division = divide(manifests, Days.parse(**days), holdout, "UTC", trained or {}, cut_finder(store))
+    division = divide_by_time(manifests, Days.parse(**days), holdout, "UTC", trained or {}, store)
     parts = []
     for segments in (division.train, division.holdout):
         tables = reader.read(store, row_groups(segments, manifests), ["__row_id"])

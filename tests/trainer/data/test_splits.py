@@ -9,7 +9,7 @@ from tests.support.project import DAY1, DAY2
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.segments import ReadOrder, TrainingPhase
 from trainer.data.holdout import divide_by_split
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 
 
 def split_row_ids(project, *overrides):

@@ -15,7 +15,7 @@ from torchrec.datasets.utils import Batch
 import recmill
 from spark_jobs.feature_job import build_pass
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, Project, nth_day
-from trainer.data import plan
+from trainer.data import read_plan
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(un
 
 
 def test_shuffling_follows_the_seed_and_keeps_within_its_window(uneven, monkeypatch):
-    monkeypatch.setattr(plan, "SHUFFLE_ROWS", 120)
+    monkeypatch.setattr(read_plan, "SHUFFLE_ROWS", 120)
     first, again, other = (flat(numbers(recmill.read(uneven.path, epochs=2, seed=seed))) for seed in (1, 1, 2))
     assert first == again != other
     assert first[:279] != first[279:]
@@ -96,7 +96,7 @@ def test_shuffling_follows_the_seed_and_keeps_within_its_window(uneven, monkeypa
 
 @pytest.mark.parametrize("settings", [{}, {"epochs": 2, "batch_cost": 17}], ids=str)
 def test_reading_goes_on_from_any_position(uneven, settings, monkeypatch):
-    monkeypatch.setattr(plan, "SHUFFLE_ROWS", 120)
+    monkeypatch.setattr(read_plan, "SHUFFLE_ROWS", 120)
     batches = list(recmill.read(uneven.path, **settings))
     for taken in range(1, len(batches) + 1, 4):
         rest = recmill.read(uneven.path, position=batches[taken - 1].position, **settings)

@@ -13,7 +13,7 @@ from tests.support.checkpoints import assert_same_tensors
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
-from trainer.distributed.ranks import joined
+from trainer.distributed.process_group import join_ranks
 from trainer.embeddings.planning import Machine, plan_tables
 from trainer.embeddings.sharded import ShardedTables
 from trainer.kernels.dispatch import MIN_KERNEL_ROWS
@@ -61,7 +61,7 @@ def train_three_steps(weighted, threads):
     settings = TrainSpec(sparse_optimizer={"lr": 0.1})
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
-    with torch_threads(threads), joined(CPU):
+    with torch_threads(threads), join_ranks(CPU):
         plan = plan_tables(features, DIM, settings, Machine("cpu", 1, 1, 10**9, 10**9))
         sharded = ShardedTables(features, DIM, settings, plan, CPU)
         state = {table: shard.tensors for table, (shard,) in sharded.shards.items()}

@@ -16,7 +16,7 @@ from recmill.api import commands
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.simulated import market
 from tests.support.simulated.shop import DAY_ROWS
-from trainer.data.plan import concatenate
+from trainer.data.read_plan import concatenate
 
 
 def vectors(project):

@@ -16,7 +16,7 @@ from recmill.api import commands
 from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
 from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 from tests.support.streams import StreamProject
-from trainer.data.plan import concatenate
+from trainer.data.read_plan import concatenate
 from trainer.stream import point_in_time
 from trainer.stream.admission import Admission
 from trainer.stream.model import StreamedModel

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import rank_slice
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.models.base import ModelWithEncoder
 from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.objectives.base import StepSums
@@ -19,17 +19,17 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
     def _output_biases(self) -> list[OutputBias]:
         return find_output_biases(self.model, self.ranks.device)
 
-    def prepare(self, rows: Rows, negative_rate: float) -> RankingBatch:
+    def prepare(self, rows: RowBatch, negative_rate: float) -> RankingBatch:
         local, padded_size = rank_slice(len(rows), self.ranks.rank, self.ranks.count)
         packed = self.tables.with_oov_training(rows.packed, self.layout.slot_counts)
         packed = packed.padded_slice(local, padded_size).expand_steps(self.layout)
-        with self.transfers.aside():
-            targets = self._targets(rows.others if self.ranks.count == 1 else rows.others[local], negative_rate)
+        with self.transfers.side_stream():
+            targets = self._targets(rows.extras if self.ranks.count == 1 else rows.extras[local], negative_rate)
             numbers = self.transfers.upload(packed.numbers[: len(targets)])
             l2_shares = self._l2_shares(rows.packed, local, targets)
             sent_ids = self.tables.send(packed)
         wait = self.transfers.hand_over(numbers, l2_shares, *targets.tensors, *sent_ids)
-        bias_changes = self.base_rates.observe(rows.others, negative_rate)
+        bias_changes = self.base_rates.observe(rows.extras, negative_rate)
         return RankingBatch(wait, sent_ids, numbers, targets, l2_shares, bias_changes)
 
     def backward(self, batch: RankingBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:
@@ -64,4 +64,4 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
             outputs[local] = ModelWithEncoder(self.model)(
                 pooled[:rows], self.transfers.upload(packed.numbers[:rows])
             ).cpu()
-        return self.ranks.add_up(outputs).numpy()
+        return self.ranks.all_reduce(outputs).numpy()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from features.columns.ragged import lengths_to_offsets
 from trainer.batch.packed_batch import PackedBatch
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.embeddings.timeline_lookup import TimelineLookup, score_with_timelines, stride_for
 from trainer.models.base import ModelWithEncoder
 from trainer.models.output_biases import OutputBias
@@ -36,7 +36,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
         name = f"head.{len(self.model.head) - 1}.bias"
         return [OutputBias(output, name, self.model.get_parameter(name), output) for output in range(self.tasks.width)]
 
-    def prepare(self, rows: Rows, negative_rate: float) -> TimelineRankingBatch:
+    def prepare(self, rows: RowBatch, negative_rate: float) -> TimelineRankingBatch:
         inputs = self.tables.with_oov_training(rows.packed, self.layout.slot_counts).unpack()
         sequences = self.model.sequencer.group_rows(inputs, self.layout.number_widths).with_stochastic_length(
             self.batch_rng(rows)
@@ -46,8 +46,8 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
         micro_batches_by_rank = [parts[start : start + accumulate] for start in range(0, len(parts), accumulate)]
         by_rank = [np.concatenate(micro_batches) for micro_batches in micro_batches_by_rank]
         local_rows, events = sequences.select(by_rank[self.ranks.rank])
-        with self.transfers.aside():
-            targets = self._targets(rows.others.take(local_rows), negative_rate)
+        with self.transfers.side_stream():
+            targets = self._targets(rows.extras.take(local_rows), negative_rate)
             stride = stride_for(self.layout, sequences, by_rank)
             lookup = TimelineLookup.start(self.tables, inputs.take(local_rows), events, stride)
             l2_shares = self._l2_shares(rows.packed, local_rows, targets)
@@ -58,7 +58,7 @@ class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):
             lookup.numbers,
             targets,
             l2_shares,
-            bias_changes=self.base_rates.observe(rows.others, negative_rate),
+            bias_changes=self.base_rates.observe(rows.extras, negative_rate),
             lookup=lookup,
             micro_batch_offsets=lengths_to_offsets(micro_batch_sizes).tolist(),
         )

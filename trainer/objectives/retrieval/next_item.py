@@ -15,7 +15,7 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import pad_array
 from trainer.config.stored_columns import group_keys, sample_weights
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.embeddings.timeline_lookup import TimelineLookup, score_with_timelines, stride_for
 from trainer.models.sequential.next_item import NextItemModel, SampledItems
 from trainer.objectives.base import StepSums, TrainBatch
@@ -43,11 +43,11 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
 
     model: NextItemModel
 
-    def prepare(self, rows: Rows, negative_rate: float) -> NextItemBatch:
+    def prepare(self, rows: RowBatch, negative_rate: float) -> NextItemBatch:
         sampler, rng, upload = self.items.sampler, self.batch_rng(rows), self.transfers.upload
-        positives = self.items.catalogue.indices_of(group_keys(rows.others, self.item_column))
+        positives = self.items.catalogue.indices_of(group_keys(rows.extras, self.item_column))
         counted = positives >= 0
-        weights = sample_weights(rows.others, self.weight_column) * counted
+        weights = sample_weights(rows.extras, self.weight_column) * counted
 
         # The batch's candidates are its negatives, and then its distinct positives.
         negatives, distinct_positives = sampler.draw_shared(positives, rng), np.unique(positives[counted])
@@ -58,7 +58,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         self._mark_event_ids_trained(inputs)
         user_inputs = self._pack_with_oov_training(self.towers.side_of("user", inputs)).unpack()
         sequences = self.model.sequencer.group_rows(
-            user_inputs, self.layout.number_widths, rows.others[RUN_COLUMN].to_numpy()
+            user_inputs, self.layout.number_widths, rows.extras[RUN_COLUMN].to_numpy()
         )
         sequences = sequences.with_stochastic_length(rng)
         by_rank = sequences.partition(self.ranks.count)
@@ -74,7 +74,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         offsets = sampler.offsets(np.append(negatives, distinct_positives)[local_candidates], int(counted.sum()))
         hits = _accidental_hits(positives[local_rows], negatives)
         item_weights = np.bincount(local_targets, local_weights, stride).astype(np.float32)
-        with self.transfers.aside():
+        with self.transfers.side_stream():
             sampled = SampledItems(upload(local_targets), upload(offsets), len(negatives), upload(hits))
             row_weights = upload(local_weights)
             l2_weights = upload(np.stack([pad_array(local_weights, stride), item_weights], 1))

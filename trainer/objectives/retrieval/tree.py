@@ -36,4 +36,4 @@ class TreeObjective(TwoTowerObjective):
         self.model.eval()
         vectors = self.tower_vectors("item", inputs).cpu()
         self.model.train()
-        tree.rebuild(keys, vectors, self.ranks.decide(lambda: assign_balanced_leaves(vectors, tree.depth)))
+        tree.rebuild(keys, vectors, self.ranks.run_on_rank0(lambda: assign_balanced_leaves(vectors, tree.depth)))

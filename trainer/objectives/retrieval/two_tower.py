@@ -15,7 +15,7 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import pad_array, rank_slice
 from trainer.config.stored_columns import NO_GROUP, group_keys, sample_weights
-from trainer.data.rows import Rows
+from trainer.data.batches import RowBatch
 from trainer.distributed.ranks import Ranks
 from trainer.objectives.base import StepSums, TrainBatch
 from trainer.objectives.retrieval.base import RetrievalObjective
@@ -31,12 +31,12 @@ class _AllGather(torch.autograd.Function):
         context.local_rows, context.ranks = local_rows, ranks
         gathered = local.new_zeros(total_rows, *local.shape[1:], dtype=torch.float32)
         gathered[local_rows] = local
-        return ranks.add_up(gathered)
+        return ranks.all_reduce(gathered)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ranks: Ranks = context.ranks
-        return ranks.add_up(gradient.contiguous().clone())[context.local_rows], None, None, None
+        return ranks.all_reduce(gradient.contiguous().clone())[context.local_rows], None, None, None
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,17 @@ class TwoTowerBatch(TrainBatch):
 class TwoTowerObjective(RetrievalObjective[TwoTowerBatch]):
     """Draws the candidates and their log Q offsets. The softmax over them is the model's `loss`."""
 
-    def prepare(self, rows: Rows, negative_rate: float) -> TwoTowerBatch:
+    def prepare(self, rows: RowBatch, negative_rate: float) -> TwoTowerBatch:
         items, ranks, upload = self.items, self.ranks, self.transfers.upload
         item_keys, user_keys, hard_keys = (
-            group_keys(rows.others, column) if column else np.full(len(rows), NO_GROUP)
+            group_keys(rows.extras, column) if column else np.full(len(rows), NO_GROUP)
             for column in (self.item_column, self.user_column, self.hard_negative_column)
         )
         if items.hard_negatives:
             items.hard_negatives.warn_if_unused(hard_keys)
         positives = items.catalogue.indices_of(item_keys)
         candidates = items.sampler.draw(positives, user_keys, hard_keys, self.batch_rng(rows))
-        weights = sample_weights(rows.others, self.weight_column) * (positives >= 0)
+        weights = sample_weights(rows.extras, self.weight_column) * (positives >= 0)
 
         positive_items, negative_items = np.split(candidates.items, [candidates.positive_count])
         positive_inputs = self._pack_with_oov_training(items.inputs.take(positive_items))
@@ -123,7 +123,7 @@ class TwoTowerObjective(RetrievalObjective[TwoTowerBatch]):
                 [pad_array(weights[local_users], size), pad_array(item_weights[local_items], size)], 1
             ),
         }
-        with self.transfers.aside():
+        with self.transfers.side_stream():
             tensors = {name: upload(array) for name, array in arrays.items()}
             sent_ids = self.tables.send(packed)
         wait = self.transfers.hand_over(*tensors.values(), *sent_ids)

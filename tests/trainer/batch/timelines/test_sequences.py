@@ -13,7 +13,7 @@ from tests.support.simulated.listens import LENGTH
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import ReadOrder, Segment
-from trainer.data.rows import StoredRows
+from trainer.data.stored_rows import StoredRows
 from trainer.retrieval.next_item_dataset import RUN_COLUMN, Runs
 from trainer.serving.weights.forward import run_forward
 
@@ -53,7 +53,7 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     model = learnt(name)[1]
     stored = StoredRows(library.store, library.store.manifests(), model.features, "played")
     segments = [Segment(date.fromisoformat(day)) for day in (DAY2, DAY3)]
-    real = type(logs := stored.logs(segments)).spans
+    real = type(logs := stored.event_logs(segments)).spans
 
     def pointing(self, rows):
         if pointers == "days' starts":  # as with `refresh: daily`
@@ -72,7 +72,7 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
-    rows, owners, sequencer = batch.packed.unpack(), batch.others[RUN_COLUMN].to_numpy(), model.module.sequencer
+    rows, owners, sequencer = batch.packed.unpack(), batch.extras[RUN_COLUMN].to_numpy(), model.module.sequencer
     spans = rows.timelines["seen"]
     starts = sequencer.group_rows(rows, {}, owners).spans["seen"].starts[owners]
     assert (spans.stops - starts).max() == LENGTH and ((spans.stops > starts) | (spans.stops == spans.starts)).all()

@@ -1,0 +1,145 @@
+"""Plans which row groups are read, and in which order. The order depends on the data and the seed alone."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from features.columns.ragged import is_list, with_list_columns
+from features.config.feature_set import FeatureSet
+from features.engine.feature_engine import row_of_missing_values, with_constant_columns
+from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
+from features.store.store import Store
+from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment
+from trainer.data.delayed_labels import DueRows, at_or_after, readable_due_rows
+
+SHUFFLE_ROWS = 2**20
+"""Row groups are shuffled, and then the rows within windows of about this many."""
+
+
+def times_and_row_ids(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's event time in microseconds and its id, which together order the rows of a day."""
+    return table[TIME].cast(pa.int64()).to_numpy(), table[ROW_ID].to_numpy()
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """A parquet row group, from which a segment takes its rows."""
+
+    segment: Segment
+    file: DataFile
+    number: int
+    missing_values: pa.Table | None = None
+    """One row, with a value for each feature that was added after the group's day."""
+    due: DueRows | None = None
+    """Set if tasks wait for outcomes. The group may then be of an earlier day than the segment."""
+
+    @property
+    def day(self) -> date:
+        """The day that it is stored under."""
+        return self.due.day if self.due else self.segment.day
+
+    @property
+    def rows(self) -> int:
+        """How many rows it stores, whether or not they are in the segment."""
+        return self.file.row_groups[self.number]
+
+    def read(self, store: Store, columns: Sequence[str]) -> pa.Table:
+        """Returns these columns of the rows that lie between the segment's cuts, or are due in it."""
+        start, stop, due = self.segment.start, self.segment.stop, self.due
+        needed = [*columns, TIME, ROW_ID] if start or stop or due else columns
+        not_stored = list(due.windows) if due else []
+        if self.missing_values:
+            not_stored += self.missing_values.column_names
+        stored = [name for name in dict.fromkeys(needed) if name not in not_stored]
+        table = store.read_row_group(self.day, self.file, self.number, stored)
+        if self.missing_values:
+            table = with_constant_columns(table, self.missing_values)
+        if due:
+            masks = due.due_masks(self.segment, *times_and_row_ids(table))
+            for name, mask in masks.items():
+                table = table.append_column(name, pa.array(mask))
+            return table.select(columns).filter(np.any(list(masks.values()), axis=0))
+        if start:
+            table = table.filter(at_or_after(*times_and_row_ids(table), start))
+        if stop:
+            table = table.filter(~at_or_after(*times_and_row_ids(table), stop))
+        return table.select(columns)
+
+
+def row_groups(
+    segments: Iterable[Segment],
+    manifests: Mapping[date, Manifest],
+    features: FeatureSet | None = None,
+    columns: Sequence[str] = (),
+) -> list[RowGroup]:
+    """Returns the segments' row groups in stored order. With `features`, those that a day lacks read as missing.
+
+    If `columns` has due columns, they are the groups of any day that has rows due in these segments.
+    """
+    due_columns = [name for name in columns if name.startswith(DUE_COLUMN_PREFIX)]
+
+    @cache
+    def missing_values(day: date) -> pa.Table | None:
+        names = [name for name in features.absent_on(day) if name in features.stored] if features else []
+        return row_of_missing_values(features, names) if features and names else None
+
+    groups = []
+    for segment in segments:
+        for due in readable_due_rows(segment, manifests, due_columns) if due_columns else [None]:
+            day = due.day if due else segment.day
+            for file in manifests[day].files:
+                groups += [RowGroup(segment, file, n, missing_values(day), due) for n in range(len(file.row_groups))]
+    return groups
+
+
+@dataclass(frozen=True)
+class Window:
+    """Row groups whose rows are shuffled together. They take the positions from `start` to `stop` in the epoch."""
+
+    groups: list[RowGroup]
+    start: int
+    stop: int
+    seed: tuple[int, ...]
+
+    def permutation(self, rows: int) -> np.ndarray:
+        """Returns the shuffled order of the window's rows, of which `rows` are left after filtering."""
+        return np.random.default_rng([*self.seed, self.start]).permutation(rows)
+
+
+def plan_windows(groups: Sequence[RowGroup], order: ReadOrder, epoch: int) -> list[Window]:
+    """Returns an epoch's windows in reading order. Without shuffling, each row group is a window."""
+    if not groups:
+        return []
+    first_day = groups[0].segment.day
+    seed = (order.seed, first_day.toordinal(), epoch)
+    rng = np.random.default_rng([*seed, 2**63])
+
+    def period_of(group: RowGroup) -> int:
+        """Numbers the runs of `window_days` days. Groups are shuffled only within a run."""
+        return (group.segment.day - first_day).days // order.window_days if order.window_days else 0
+
+    windows = []
+    start = stop = 0
+    for _, of_period in groupby(groups, key=period_of):
+        period = list(of_period)
+        if order.shuffled:
+            period = [period[number] for number in rng.permutation(len(period))]
+        pending = []
+        for group in period:
+            pending.append(group)
+            stop += group.rows
+            if stop - start >= SHUFFLE_ROWS or not order.shuffled or group is period[-1]:
+                windows.append(Window(pending, start, stop, seed))
+                pending, start = [], stop
+    return windows
+
+
+def concatenate(tables: list[pa.Table]) -> pa.Table:
+    """Joins tables of stored rows, in which a feature may be a plain column on one day and a list on another."""
+    list_columns = {field.name for table in tables for field in table.schema if is_list(field.type)}
+    return pa.concat_tables([with_list_columns(table, list_columns) for table in tables])

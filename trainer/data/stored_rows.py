@@ -1,0 +1,140 @@
+"""Reads the store's rows as global batches, which are the same on every rank and for any number of ranks."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import date
+from typing import Protocol
+
+import pyarrow as pa
+
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
+from features.store.manifest import ROW_ID, TIME, Manifest
+from features.store.store import Store
+from trainer.batch.columns import KeyMaps, required_columns, timeline_columns
+from trainer.batch.timelines.stored_logs import StoredEventLogs
+from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment, Split
+from trainer.data import reader
+from trainer.data.batches import RowBatch, cut_into_batches
+from trainer.data.pool import PoolLayout, RowPool
+from trainer.data.pool_reader import EpochReadSpec, RowFilter, read_pools
+from trainer.data.read_plan import Window, plan_windows, row_groups
+from trainer.data.splits import SplitAssignment
+
+IN_ORDER = ReadOrder()
+
+
+class PoolReaders(Protocol):
+    """Other processes that read windows for this one."""
+
+    def read_pools(self, spec: EpochReadSpec, windows: Sequence[Window]) -> Generator[RowPool, None, None]:
+        """Yields a sealed pool for each window, as `pool_reader.read_pools` does."""
+
+
+class StoredRows:
+    """Reads segments of a store for a model with these features.
+
+    `label` tells the negatives, which are downsampled if a `ReadOrder` says so, or dropped with `positives_only`.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        manifests: Mapping[date, Manifest],
+        features: FeatureSet,
+        label: str,
+        positives_only: bool = False,
+    ) -> None:
+        self.store, self.manifests, self.features = store, manifests, features
+        self.label, self.positives_only = label, positives_only
+        self.readers: PoolReaders | None = None
+        """If it is set, every rank must ask for the same batches."""
+        self.planned_days: set[date] = set()
+        """Days that will be read. Their timelines' events are loaded together, and so only once."""
+        self._assignments: dict[Split, SplitAssignment] = {}
+        self._event_logs: StoredEventLogs | None = None
+
+    def event_logs(self, segments: Sequence[Segment]) -> StoredEventLogs:
+        """Returns the timelines' events for these segments, and loads them unless an earlier call has."""
+        days = {segment.day for segment in segments}
+        if not (self._event_logs and days <= self._event_logs.days):
+            self._event_logs = None  # frees its memory first
+            self._event_logs = StoredEventLogs(self.store, self.manifests, self.features, days | self.planned_days)
+        return self._event_logs
+
+    def position_count(self, segments: Sequence[Segment], columns: Sequence[str] = ()) -> int:
+        """Returns the length of an epoch in positions, of which every stored row has one.
+
+        Rows that are filtered out count too, so that a position can be found without reading anything.
+        """
+        return sum(group.rows for group in row_groups(segments, self.manifests, None, columns))
+
+    def batches(
+        self,
+        segments: Sequence[Segment],
+        extra_columns: Sequence[str],
+        maps: KeyMaps,
+        max_rows: int,
+        max_ids: int | None = None,
+        order: ReadOrder = IN_ORDER,
+        epoch: int = 0,
+        position: int = 0,
+    ) -> Generator[RowBatch, None, None]:
+        """Yields an epoch's batches from `position` on.
+
+        Keys of the tables in `maps` are looked up there. Other tables use the rows that the feature job stored.
+        """
+        groups = row_groups(segments, self.manifests, self.features, extra_columns)
+        extra_columns = list(dict.fromkeys([*extra_columns, *timeline_columns(self.features)]))
+        layout = PoolLayout(self.features, maps, self._list_columns({group.day for group in groups}), extra_columns)
+        columns = self._columns_to_read(segments, [*extra_columns, *required_columns(self.features, maps)], order)
+        windows = [window for window in plan_windows(groups, order, epoch) if window.stop > position]
+        spec = EpochReadSpec(self.store, layout, columns, self._row_filter(segments, order))
+        read = self.readers.read_pools if self.readers else read_pools
+        with closing(read(spec, windows)) as pools:
+            for batch in cut_into_batches(windows, pools, max_rows, max_ids, position):
+                spans = self.event_logs(segments).spans(batch.extras) if self.features.timelines else None
+                yield replace(batch, packed=replace(batch.packed, timelines=spans)) if spans else batch
+
+    def tables(self, segments: Sequence[Segment], columns: Sequence[str]) -> Generator[pa.Table, None, None]:
+        """Yields the segments' rows as Arrow tables, a row group at a time, in stored order."""
+        groups = row_groups(segments, self.manifests, self.features, columns)
+        columns = self._columns_to_read(segments, columns, IN_ORDER)
+        row_filter = self._row_filter(segments, IN_ORDER)
+        with closing(reader.read(self.store, groups, columns)) as tables:
+            for group, table in zip(groups, tables, strict=True):
+                yield row_filter.apply(group.segment, table)
+
+    def _list_columns(self, days: set[date]) -> set[str]:
+        """Returns the columns that are lists on any of the days, or absent, as a missing value may be a list."""
+        names: set[str] = set()
+        for day in days:
+            names.update(name for name, column in self.manifests[day].columns.items() if column.type.startswith("list"))
+            names.update(self.features.absent_on(day))
+        return names
+
+    def _columns_to_read(self, segments: Sequence[Segment], columns: Sequence[str], order: ReadOrder) -> list[str]:
+        """Adds the columns that filtering needs, and raises if a day lacks any."""
+        needed = list(columns)
+        if order.negative_rate < 1 or self.positives_only:
+            needed += [ROW_ID, self.label]
+        elif any(segment.split for segment in segments):
+            needed.append(ROW_ID)
+        stored = [name for name in needed if not name.startswith(DUE_COLUMN_PREFIX)]
+        for day in (segment.day for segment in segments if self.manifests[segment.day].rows):
+            absent = self.features.absent_on(day)
+            for name in stored:
+                if name not in self.manifests[day].columns and name.partition("__")[0] not in absent:
+                    raise RecmillError(f"{day} was built without the column {name}. Run recmill fg with --rebuild.")
+        return list(dict.fromkeys(needed))
+
+    def _row_filter(self, segments: Sequence[Segment], order: ReadOrder) -> RowFilter:
+        splits = {segment.split for segment in segments if segment.split}
+        for split in splits - self._assignments.keys():
+            first, last = split.days or (date.max, date.min)
+            whole_days = [Segment(day) for day in self.manifests if first <= day <= last]
+            events = self.tables(whole_days, [TIME, ROW_ID, split.by or ROW_ID])
+            self._assignments[split] = SplitAssignment(split, events)
+        assignments = {split: self._assignments[split] for split in splits}
+        return RowFilter(self.label, self.positives_only, order, assignments)

@@ -212,11 +212,11 @@ def _place_in_bucket(
 def _trim_waiting_list(waiting: np.ndarray, layout: Layout) -> np.ndarray:
     """Keeps for each bucket as many ids as it has rows, the most recently seen, and sorts them by key."""
     if len(waiting) > layout.bucket_rows:
-        kept = []
+        per_bucket = []
         for _, members in split_by_group(waiting, waiting["key"] % layout.buckets):
             if len(members) > layout.bucket_rows:
                 newest_first = np.lexsort((members["key"], -members["count"], -members["seen"]))
                 members = members[newest_first[: layout.bucket_rows]]
-            kept.append(members)
-        waiting = np.concatenate(kept)
+            per_bucket.append(members)
+        waiting = np.concatenate(per_bucket)
     return waiting[np.argsort(waiting["key"])]

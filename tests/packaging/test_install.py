@@ -1,4 +1,4 @@
-"""recmill installs and runs away from its source tree, and set-up says what a machine lacks."""
+"""The setup script, and recmill installed from wheels or from git into a new environment."""
 
 import json
 import os
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def shell(command, folder, **environment):
+    """Runs the command without the tests' own Python and Spark variables."""
     settings = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYSPARK", "PYTHON", "SPARK"))
     }
@@ -20,9 +21,10 @@ def shell(command, folder, **environment):
 
 
 def succeed(command, folder, **environment):
-    done = shell(command, folder, **environment)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    return done.stdout
+    """Asserts that the command succeeds, and returns its output."""
+    process = shell(command, folder, **environment)
+    assert process.returncode == 0, process.stdout[-2000:] + process.stderr[-2000:]
+    return process.stdout
 
 
 @pytest.fixture
@@ -41,9 +43,9 @@ def test_setup_without_java_stops_at_once_with_the_line_to_run(source, tmp_path)
     (tmp_path / "bin").mkdir()
     for program in ("bash", "dirname", "uname", "sed", "head"):
         (tmp_path / "bin" / program).symlink_to(shutil.which(program))
-    done = shell("bash packaging/setup.sh", source, PATH=str(tmp_path / "bin"), JAVA_HOME="", VENV=".venv")
-    assert done.returncode == 2
-    assert "apt-get install openjdk-17" in done.stderr
+    process = shell("bash packaging/setup.sh", source, PATH=str(tmp_path / "bin"), JAVA_HOME="", VENV=".venv")
+    assert process.returncode == 2
+    assert "apt-get install openjdk-17" in process.stderr
     assert not (source / ".venv").exists()
 
 

@@ -198,6 +198,7 @@ def test_a_failed_export_leaves_a_folder_that_only_seemed_empty(tmp_path):
     assert files(tmp_path) == {"mine.txt"}
 
 
+@pytest.mark.slow
 def test_versions_and_their_checkpoints_outlast_an_empty_search(used_project, tmp_path, monkeypatch):
     project, searches = used_project.copy_to(tmp_path), []
     rules = "retention={versions: 1, checkpoints: 1}"

@@ -1,8 +1,11 @@
 """Training tasks whose labels are known only once an outcome's window has closed."""
 
 from collections import Counter
+from datetime import UTC, datetime
 
 import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import roc_auc_score
 
@@ -34,9 +37,10 @@ def late(built_late, tmp_path):
 
 def once(project, days, before=None):
     """A count of 1 for each row of these days, or for each that is earlier than the time `before`."""
-    rows = [project.rows(nth_day(day)) for day in days]
-    times = [(row, time) for day in rows for row, time in zip(day["__row_id"], day["__time"], strict=True)]
-    return Counter(row for row, time in times if not before or str(time) < before)
+    earlier = pc.field("__time") < datetime.fromisoformat(before).replace(tzinfo=UTC) if before else None
+    folders = (project.folder / f"store/features/dt={nth_day(day)}" for day in days)
+    tables = (pq.read_table(folder, columns=["__row_id"], filters=earlier) for folder in folders)
+    return Counter(row for table in tables for row in table["__row_id"].to_pylist())
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.gpu.simulated import pipeline_of
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
+from trainer.models.sequential import hstu_layers
 from trainer.planning.plan import new_model
 
 DEVICE = torch.device("meta")
@@ -35,7 +36,7 @@ class BlockingCopies(TorchDispatchMode):
     ids=lambda settings: settings["type"],
 )
 def test_a_forward_and_backward_pass_makes_no_blocking_copy(settings, monkeypatch):
-    monkeypatch.setattr("trainer.models.attention.dispatch.attention", lambda q, k, v, *_: q * k * v)
+    monkeypatch.setattr(hstu_layers, "attention", lambda q, k, v, *_: q * k * v)
     model = new_model(pipeline_of(settings, {}, 64, events=50)).to(DEVICE)
     with DEVICE:
         embeddings, numbers = torch.empty(3, 3, model.table_dim), torch.empty(3, 2)

@@ -13,12 +13,12 @@ from trainer.retrieval.catalogue import CatalogueBuilder
 def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(tastes, monkeypatch):
     asked, real = [], CatalogueBuilder.build
 
-    def recording_of(catalogues, moment, *arguments):
-        catalogue = real(catalogues, moment, *arguments)
-        asked.append((str(moment.day), round(np.expm1(catalogue.stored["views"].to_numpy()).sum())))
+    def recording_build(builder, dates, *arguments):
+        catalogue = real(builder, dates, *arguments)
+        asked.append((str(dates.day), round(np.expm1(catalogue.stored["views"].to_numpy()).sum())))
         return catalogue
 
-    monkeypatch.setattr(CatalogueBuilder, "of", recording_of)
+    monkeypatch.setattr(CatalogueBuilder, "build", recording_build)
     result = tastes.train("catalogue.features=[shelf, views]")
     so_far = np.cumsum(
         [0, *(sum(bool(row["item"]) for row in raw_events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]

@@ -15,36 +15,13 @@ import sqlalchemy
 import recmill
 from recmill import RecmillError
 from spark_jobs.scoring.pinned_model import PinnedModel
-from tests.support.paths import ROOT
+from tests.support.forking import ForkedProcess
 from tests.support.project import DAY2, Project
 from tests.support.servers import eventually
 from trainer.tracking.connection import connected
 from trainer.tracking.registry import Registry
 from trainer.tracking.run import TrackedRun, tracked_run
 from trainer.tracking.ui import open_ui
-
-# Stands in for MLflow's migrations by a copy of their result, and dies in the midst of writing the real database.
-KILLED_WHILE_CREATING = """
-import os, shutil, signal, sqlite3, sys, types
-from pathlib import Path
-
-class Client:
-    def __init__(self, uri):
-        shutil.copy(sys.argv[2], uri.removeprefix("sqlite:///"))
-    def search_experiments(self):
-        pass
-
-def connect(file, real=sqlite3.connect, **options):
-    database = real(file, **options)
-    database.execute("PRAGMA cache_size = 1")  # so that part of the transaction reaches the file
-    if str(file) == sys.argv[1]:
-        database.set_trace_callback(lambda sql: sql == "COMMIT" and os.kill(os.getpid(), signal.SIGKILL))
-    return database
-
-sys.modules["mlflow"], sqlite3.connect = types.SimpleNamespace(MlflowClient=Client), connect
-from trainer.tracking.schema import create_tables
-create_tables(Path(sys.argv[1]))
-"""
 
 
 def schema(file):
@@ -66,10 +43,10 @@ def dead_process():
     return f"{machine_id()}/{process.pid}"
 
 
-def test_a_kill_while_the_database_is_made_leaves_no_table(built, tmp_path):
+def test_a_kill_while_the_database_is_made_leaves_no_table(tmp_path):
     file = tmp_path / "mlflow.db"
-    command = [sys.executable, "-c", KILLED_WHILE_CREATING, file, built.folder / "mlflow.db"]
-    assert subprocess.run(command, cwd=ROOT).returncode == -signal.SIGKILL
+    with ForkedProcess("tests.support.faults.killed_database_creation", file) as process:
+        assert process.wait() == -signal.SIGKILL, process.stderr
     assert file.stat().st_size > 0 and schema(file) == []
 
 

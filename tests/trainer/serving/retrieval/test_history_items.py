@@ -48,7 +48,7 @@ def test_only_the_users_histories_of_catalogue_items_count_as_seen():
         "trending": {"type": "history", "input": "film", "by": "country"},
     }
     feature_set = FeatureSet.parse({"features": features})
-    inputs = SimpleNamespace(features=feature_set, past_columns={name: name for name in feature_set.point_in_time})
+    inputs = SimpleNamespace(features=feature_set, value_columns={name: name for name in feature_set.point_in_time})
     columns = {
         "played_film": [[1, None, 2], None],
         "played_genre": [[3, 3, 3], None],

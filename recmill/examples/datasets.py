@@ -89,7 +89,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dataset:
+class PublicDataset:
     """Where a data set comes from, and how its download becomes the files that its example pipelines read."""
 
     credit: str
@@ -108,7 +108,7 @@ YAMBDA_URL = "https://huggingface.co/datasets/yandex/yambda/resolve/main"
 
 
 DATASETS = {
-    "movietweetings": Dataset(
+    "movietweetings": PublicDataset(
         credit="MovieTweetings 100K, by Dooms, De Pessemier and Martens. MIT licence.",
         url="https://raw.githubusercontent.com/sidooms/MovieTweetings/master/snapshots/100K",
         downloads=("ratings.dat", "movies.dat"),
@@ -116,7 +116,7 @@ DATASETS = {
         files=("ratings.dat", "movies.dat"),
         examples=[Example("movietweetings"), Example("movietweetings_rates", purpose="with point-in-time features")],
     ),
-    "movielens": Dataset(
+    "movielens": PublicDataset(
         credit="MovieLens-1M, by Harper and Konstan of GroupLens. For research only: see its README.",
         url="https://files.grouplens.org/datasets/movielens",
         downloads=("ml-1m.zip",),
@@ -128,7 +128,7 @@ DATASETS = {
             Example("movielens_next_item", purpose="to predict the next film"),
         ],
     ),
-    "kuairand": Dataset(
+    "kuairand": PublicDataset(
         credit="KuaiRand-Pure, by Gao et al. of Kuaishou. CC BY-SA 4.0.",
         url="https://zenodo.org/records/10439422/files",
         downloads=("KuaiRand-Pure.tar.gz",),
@@ -136,7 +136,7 @@ DATASETS = {
         files=(*KUAIRAND_TABLES, "log"),
         examples=[Example("kuairand"), Example("kuairand_tasks", purpose="with point-in-time features")],
     ),
-    "yambda": Dataset(
+    "yambda": PublicDataset(
         credit="Yambda-50M, by Yandex. Apache 2.0.",
         url=YAMBDA_URL,
         downloads=yambda.downloads("50m"),
@@ -144,7 +144,7 @@ DATASETS = {
         files=yambda.FILES,
         examples=[Example("yambda")],
     ),
-    "yambda-5b": Dataset(
+    "yambda-5b": PublicDataset(
         credit="Yambda-5B, by Yandex. Apache 2.0.",
         url=YAMBDA_URL,
         downloads=yambda.downloads("5b"),
@@ -152,14 +152,14 @@ DATASETS = {
         files=yambda.FILES,
         examples=[Example("yambda_full", " --end 1970-10-27")],
     ),
-    "yambda-simulated": Dataset(
+    "yambda-simulated": PublicDataset(
         credit="Simulated events in the schema of Yandex's Yambda.",
         url="",
         prepare=yambda.simulate,
         files=yambda.FILES,
         examples=[Example("yambda")],
     ),
-    "criteo": Dataset(
+    "criteo": PublicDataset(
         credit="The Display Advertising Challenge data, by Criteo, under Criteo's own terms.",
         url="https://ailab.criteo.com/ressources/",
         files=("train.txt",),
@@ -187,7 +187,7 @@ def get_dataset(name: str, folder: Path, mirror: str | None = None) -> dict[str,
     return {"pipeline": str(pipelines[0]), "ready": not missing or obtainable}
 
 
-def _fetch(dataset: Dataset, url: str, folder: Path, missing: list[str]) -> None:
+def _fetch(dataset: PublicDataset, url: str, folder: Path, missing: list[str]) -> None:
     """Works in a scratch folder, so that a broken download leaves nothing that looks like data."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".download-", dir=folder) as name:

@@ -35,7 +35,7 @@ from spark_jobs.planning.passes import CHUNK_DAYS, PassPlan, side_fingerprints
 from spark_jobs.planning.request import BuildRequest
 from spark_jobs.runtime.session import job_settings
 from spark_jobs.stages.delayed_labels import fill_labels
-from spark_jobs.stages.fit import Fitter
+from spark_jobs.stages.fit import FeatureFitter
 from spark_jobs.stages.point_in_time import PointInTimeStage, StagedValues
 
 
@@ -258,7 +258,7 @@ class _RequestRunner:
 
         frozen = self.store.read_fit(self.newest_fit) if self.newest_fit else None
         select = partial(self.inputs.select_for_fit, spark, pass_plan)
-        fitter = Fitter(self.request.days, select, point_in_time_values)
+        fitter = FeatureFitter(self.request.days, select, point_in_time_values)
         pipeline, record = fitter.complete(pipeline, frozen, job.began, refit=job.rebuild == "refit")
         if record and record is not frozen:
             self.newest_fit = self.store.write_fit(record, run)

@@ -45,7 +45,7 @@ def days_before_holdout(rows_by_day: Mapping[date, int], holdout: str) -> list[d
 
 
 @dataclass(frozen=True)
-class Fitter:
+class FeatureFitter:
     """Fits the features of a pipeline that have no valid fitted values yet."""
 
     days: Days

@@ -50,9 +50,9 @@ class ShardDevices:
         """Plans the shards and reads each onto its device. Raises `DoesNotFit` if the memory is too small."""
         placement = place_model(export.features, row_format, dense_bytes, self.memories)
 
-        from trainer.sharded_serving.tables import ShardedTables  # `parse` must work without torchrec
+        from trainer.sharded_serving.tables import DeviceShardedTables  # `parse` must work without torchrec
 
-        return ShardedTables(export, row_format, placement, self.devices)
+        return DeviceShardedTables(export, row_format, placement, self.devices)
 
 
 def _parse_device(name: str, gpus: int) -> torch.device:

@@ -24,7 +24,7 @@ from trainer.sharded_serving.placement import ServedModelPlacement
 from trainer.sharded_serving.shard import ServingShard, has_sequence_feature
 
 
-class ShardedTables:
+class DeviceShardedTables:
     """Implements `UpdatableTables` over one shard a device. Results are gathered on the dense part's device."""
 
     def __init__(

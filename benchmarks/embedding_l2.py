@@ -26,7 +26,7 @@ from features.store.store import Store
 from recmill.api import commands
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.config.pipeline import Pipeline
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
 from trainer.embeddings.planning import plan_tables
@@ -78,7 +78,7 @@ def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
     table_plan = plan_tables(pipeline.data, model.table_dim, pipeline.train, machine_of(ranks))
     train_step, maps = TrainStep(pipeline, model, table_plan, ranks), StoredMaps(pipeline.data, store, plan.manifests)
     objective = train_step.objective
-    dataset = Dataset(pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label)
+    dataset = StoreDataset(pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label)
     for phase in plan.phases:
         train_step.tables.move_to(maps.table_maps(phase.segments[-1].day))
         key_maps = maps.maps_to_look_up(phase.segments, train_step.tables.maps)

@@ -26,7 +26,7 @@ class EpochBatches:
     """About how far each batch advances `RowBatch.position`."""
 
 
-class Dataset:
+class StoreDataset:
     """Every row, in batches of `train.batch_size` times `train.accumulate`.
 
     `features` and `label` are the model's, which for an older version may differ from the pipeline's.
@@ -55,6 +55,6 @@ class Dataset:
         return EpochBatches(batches, size)
 
 
-def dataset_class(family: ModelFamily) -> type[Dataset]:
+def dataset_class(family: ModelFamily) -> type[StoreDataset]:
     """Imports and returns the family's dataset class."""
     return pkgutil.resolve_name(family.dataset)

@@ -21,7 +21,7 @@ from trainer.config.pipeline import MetricColumns, Pipeline
 from trainer.config.sections.model import ModelSpec
 from trainer.config.segments import Segment
 from trainer.config.tasks import Task, Tasks
-from trainer.data.dataset import Dataset, dataset_class
+from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.data.stored_rows import StoredRows
 from trainer.evaluation.result import EvalResult
 from trainer.models.base import RankingModel
@@ -75,10 +75,10 @@ class EvalData:
     pipeline: Pipeline
     manifests: Mapping[date, Manifest]
     segments: Sequence[Segment]
-    dataset: Dataset | None = None
+    dataset: StoreDataset | None = None
     """The model's dataset if it is open already, as in training, so that what it has read is not read again."""
 
-    def open(self, model: EvalModel) -> Dataset:
+    def open(self, model: EvalModel) -> StoreDataset:
         """Returns the store as this model reads it."""
         if self.dataset:
             return self.dataset

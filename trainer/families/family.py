@@ -41,7 +41,7 @@ class ModelFamily:
     event_slots: int = 0
     """Among how many slots a batch's timeline events are divided (see `InputLayout`). 0 if it reads no timeline."""
     dataset: str
-    """A `trainer.data.dataset.Dataset`."""
+    """A `trainer.data.dataset.StoreDataset`."""
 
     # Behaviour
     objective: str

@@ -22,7 +22,7 @@ from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.pipeline import Pipeline
-from trainer.data.dataset import Dataset, dataset_class
+from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
@@ -92,7 +92,7 @@ def fit(
     start_options = start_options or StartOptions()
     with training_ranks(pipeline) as ranks:
         plan = ranks.run_on_rank0(lambda: plan_training(pipeline, days or Days(), start_options, None))
-        return Fitter(plan, start_options, ranks).fit(scores_file=scores_file)
+        return ModelFitter(plan, start_options, ranks).fit(scores_file=scores_file)
 
 
 def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
@@ -115,7 +115,7 @@ def training_ranks(pipeline: Pipeline, rendezvous: Rendezvous | None = None) -> 
         yield ranks
 
 
-class Fitter:
+class ModelFitter:
     """Carries out a `TrainingPlan`. Every rank makes one, and makes the same calls."""
 
     def __init__(
@@ -171,7 +171,7 @@ class Fitter:
             extras=extras,
         )
 
-    def _open_dataset(self) -> Dataset:
+    def _open_dataset(self) -> StoreDataset:
         plan, pipeline = self.plan, self.pipeline
         dataset = dataset_class(pipeline.model.family)(
             pipeline, plan.manifests, pipeline.data, pipeline.tasks.main.label
@@ -179,7 +179,7 @@ class Fitter:
         dataset.rows.planned_days = {segment.day for segment in [*plan.training_segments, *plan.holdout]}
         return dataset
 
-    def _positions_left(self, dataset: Dataset) -> int:
+    def _positions_left(self, dataset: StoreDataset) -> int:
         """Returns how many stored rows the job has yet to read, over all epochs."""
         due_columns = self.pipeline.tasks.due_columns
         return sum(

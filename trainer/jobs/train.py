@@ -13,7 +13,7 @@ from trainer.data.holdout import TooEarly
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
 from trainer.gate.vetting import vet_days
-from trainer.jobs.fit import Fitter, training_ranks
+from trainer.jobs.fit import ModelFitter, training_ranks
 from trainer.jobs.publish import Publisher, empty_result
 from trainer.planning.plan import TrainingPlan, plan_training
 from trainer.planning.start import StartOptions
@@ -38,7 +38,7 @@ def train(
         publisher = Publisher(plan)
         if earlier_result := ranks.run_on_rank0(lambda: publisher.find_earlier_result(start_options.scheduled)):
             return earlier_result
-        return _fit_and_publish(Fitter(plan, start_options, ranks, ray_context), publisher, ranks)
+        return _fit_and_publish(ModelFitter(plan, start_options, ranks, ray_context), publisher, ranks)
 
 
 def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> TrainingPlan | None:
@@ -54,7 +54,7 @@ def _plan(pipeline: Pipeline, days: Days, start_options: StartOptions) -> Traini
         return None
 
 
-def _fit_and_publish(fitter: Fitter, publisher: Publisher, ranks: Ranks) -> dict[str, Any]:
+def _fit_and_publish(fitter: ModelFitter, publisher: Publisher, ranks: Ranks) -> dict[str, Any]:
     """The run is opened first, so that it shows the curves while the model trains."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         run_id = ranks.run_on_rank0(lambda: stack.enter_context(publisher.open_run(fitter.setup)).id)

@@ -16,7 +16,7 @@ from trainer.checkpoint.stored_maps import StoredMaps
 from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.segments import BestEpoch, Segment, TrainingPhase
 from trainer.data.batches import RowBatch
-from trainer.data.dataset import Dataset, EpochBatches
+from trainer.data.dataset import EpochBatches, StoreDataset
 from trainer.distributed.sigterm import on_sigterm
 from trainer.evaluation.base import EvalData, MetricRequest, ScoreFile
 from trainer.evaluation.evaluate import evaluate
@@ -51,7 +51,7 @@ class Trainer:
         self,
         plan: TrainingPlan,
         train_step: TrainStep,
-        dataset: Dataset,
+        dataset: StoreDataset,
         maps: StoredMaps,
         writer: CheckpointWriter,
         logger: MetricsLogger,

@@ -15,7 +15,7 @@ from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import TrainingPhase
 from trainer.data.batches import RowBatch
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.embeddings.model_tables import ModelTables
 from trainer.embeddings.penalty import default_l2
 from trainer.models.base import RankingModel
@@ -78,7 +78,7 @@ class Objective(ABC, Generic[Batch]):
     def target_columns(self) -> list[str]:
         """The stored columns that `prepare` needs beside the features."""
 
-    def begin_epoch(self, dataset: Dataset, phase: TrainingPhase) -> None:
+    def begin_epoch(self, dataset: StoreDataset, phase: TrainingPhase) -> None:
         """Called before the first batch of each epoch, and when one is resumed."""
         self.epoch = phase.epoch
         self.epoch_seed = (self.settings.seed, phase.segments[0].day.toordinal(), phase.epoch)

@@ -4,6 +4,6 @@ catalogue           the items as of a day, with their features
 interactions        the store's positive rows as (user, item) pairs, and the queries of a holdout
 negatives           draws a batch's candidate items
 hard_negatives      reads the table of `retrieval.negatives.hard`
-dataset             the `Dataset` of two-tower and tree models
-next_item_dataset   the `Dataset` of next-item models, whose batches are runs of one user's rows
+dataset             the dataset of two-tower and tree models
+next_item_dataset   the dataset of next-item models, whose batches are runs of one user's rows
 """

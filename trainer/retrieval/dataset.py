@@ -12,13 +12,13 @@ from features.store.verdicts import VerdictLog
 from trainer.config.pipeline import Pipeline
 from trainer.config.sequences import resolve_features
 from trainer.config.towers import TOWERS, require_separate_towers
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.retrieval.catalogue import CatalogueBuilder, require_item_counts
 from trainer.retrieval.hard_negatives import HardNegativeTable
 from trainer.retrieval.interactions import Interactions
 
 
-class RetrievalDataset(Dataset):
+class RetrievalDataset(StoreDataset):
     """It follows the pipeline's `retrieval:` and `catalogue:`, so that any two versions meet on equal terms."""
 
     positives_only = True

@@ -5,7 +5,7 @@ import pkgutil
 
 import pytest
 
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.evaluation.base import Evaluator
 from trainer.export.exporter import Exporter
 from trainer.families.ranking import RANKING
@@ -15,7 +15,7 @@ from trainer.objectives.base import Objective
 from trainer.serving.scorer import Scorer
 
 BASE_CLASSES = {
-    "dataset": Dataset,
+    "dataset": StoreDataset,
     "objective": Objective,
     "evaluator": Evaluator,
     "exporter": Exporter,

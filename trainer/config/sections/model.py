@@ -40,7 +40,7 @@ class Encoder(TypedSection):
         return self.type in ("din", "multi_window_din", "dot")
 
 
-class EncodedSequenceSpec(Encoder):
+class SequenceEncoderSpec(Encoder):
     """An entry of `model.sequences`: an encoder, the features that it reads, and its query."""
 
     features: Names | None = Field(None, min_length=1)
@@ -80,7 +80,7 @@ class InputEncoderSpec(Section):
 
     groups: dict[str, Annotated[Names, Field(min_length=1)]] = Field({})
     encoder: Encoder | None = None
-    sequences: dict[str, EncodedSequenceSpec] = Field({})
+    sequences: dict[str, SequenceEncoderSpec] = Field({})
     number_embeddings: Annotated[
         list[NumberEmbedding], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
     ] = Field([])

@@ -12,7 +12,7 @@ from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import TrainingPhase
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.embeddings.model_tables import ModelTables
 from trainer.models.retrieval.base import RetrievalModel
 from trainer.objectives.base import Batch, Objective
@@ -35,7 +35,7 @@ class EpochItems:
 
 
 class RetrievalObjective(Objective[Batch]):
-    """A row of the tables' input holds a user beside an unrelated item (see `Towers`), so one lookup serves both."""
+    """Each row of the tables' input holds a user beside an unrelated item, so one lookup serves both towers."""
 
     model: RetrievalModel
     items: EpochItems
@@ -59,7 +59,7 @@ class RetrievalObjective(Objective[Batch]):
     def target_columns(self) -> list[str]:
         return list(filter(None, [self.item_column, self.user_column, self.hard_negative_column, self.weight_column]))
 
-    def begin_epoch(self, dataset: Dataset, phase: TrainingPhase) -> None:
+    def begin_epoch(self, dataset: StoreDataset, phase: TrainingPhase) -> None:
         super().begin_epoch(dataset, phase)
         assert isinstance(dataset, RetrievalDataset)
         dates = dataset.catalogues.dates_for_training(phase.segments)

@@ -4,7 +4,7 @@ import torch
 
 from features.runtime.console import warn
 from trainer.config.segments import TrainingPhase
-from trainer.data.dataset import Dataset
+from trainer.data.dataset import StoreDataset
 from trainer.models.retrieval.item_tree import assign_balanced_leaves
 from trainer.models.retrieval.tdm import TDM
 from trainer.objectives.retrieval.two_tower import TwoTowerObjective
@@ -17,7 +17,7 @@ class TreeObjective(TwoTowerObjective):
 
     model: TDM
 
-    def begin_epoch(self, dataset: Dataset, phase: TrainingPhase) -> None:
+    def begin_epoch(self, dataset: StoreDataset, phase: TrainingPhase) -> None:
         super().begin_epoch(dataset, phase)
         keys = torch.from_numpy(self.items.catalogue.keys)
         resumes_with_same_items = phase.position and torch.equal(self.model.tree.keys.cpu(), keys)

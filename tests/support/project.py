@@ -112,7 +112,8 @@ class Project:
     def fit(self, *overrides, day=None, start=None, end=None, scores_file=None, **start_options):
         """Trains, checkpoints and scores the holdout as `train` does on one rank, but with no export and no MLflow.
 
-        The result has no `run_id`, `version`, `export` or `held`. `scores_file` gets the holdout's scores as parquet.
+        The result has no `run_id`, `version`, `export` or `held`, and none of the null metrics that publishing adds.
+        `scores_file` gets the holdout's scores as parquet.
         """
         from trainer.jobs.fit import fit
         from trainer.planning.start import StartOptions

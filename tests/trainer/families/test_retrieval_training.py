@@ -15,7 +15,7 @@ from tests.support.simulated.tastes import FEATURES, SHELVES, sku
 def test_two_ranks_share_their_negatives_and_train_what_one_does(tastes):
     settings = [*PLAIN_SGD, "train.sparse_optimizer.lr=0.05", "train.dense_optimizer.lr=0.01", "train.batch_size=149"]
     settings += ["model.type=dat", "model.similarity=dot", "retrieval.negatives={uniform: 5, popular: 4}"]
-    one = tastes.fit(*settings, "name=one", end=DAY3)
+    one = tastes.train(*settings, "name=one", end=DAY3)
     two = tastes.train(
         *settings, "train.tables={item: {sharding: row_wise}}", "train.pipelined=true", end=DAY3, nproc=2
     )

@@ -30,7 +30,7 @@ def test_two_ranks_train_what_one_does(name, listens):
         "hstu": ["model.dropout=0", "train.batch_size=7"],
         "ultra": ["model.layer_dropout=0", "train.batch_size=299"],
     }
-    one = listens.fit(*settings, *by_variant[name], "name=one", end=DAY2)
+    one = listens.train(*settings, *by_variant[name], "name=one", end=DAY2)
     more = ["train.tables={item: {sharding: row_wise}, action: {sharding: replicated}}", "train.pipelined=true"]
     two = listens.train(*settings, *by_variant[name], *more, end=DAY2, nproc=2)
     assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "one"), 1e-5)

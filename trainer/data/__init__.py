@@ -14,5 +14,5 @@ Reading them:
     pool_reader        filters row groups and fills pools with them
     batches            cuts pools into `RowBatch`es
     stored_rows        `StoredRows`, which runs all of the above
-    dataset            `Dataset`: what a model family reads for training
+    dataset            `StoreDataset`: what a model family reads for training
 """

@@ -117,7 +117,6 @@ def test_cleaning_up_after_a_dead_job_removes_no_more_under_any_faulty_listing(u
     assert under_each_fault(used_project.folder / "store", tmp_path / "store", work) == {LEFTOVER}
 
 
-@pytest.mark.slow
 def test_pruning_checkpoints_removes_no_more_under_any_faulty_listing(used_project, tmp_path):
     shutil.copytree(used_project.folder / "store/checkpoints/test", original := tmp_path / "original")
     max(original.glob("_pinned/*")).unlink()

@@ -54,7 +54,6 @@ def test_a_label_that_is_not_binary_is_refused(project):
         project.fit("train.holdout=0d")
 
 
-@pytest.mark.slow
 def test_early_stopping_keeps_the_epoch_that_did_best(shop):
     settings = [
         "train.split={type: random, validation: 0.1}",

@@ -1,4 +1,4 @@
-"""AUC of ZCH and of plain hashing at the same table size, on simulated ids that come and go.
+"""Measures the AUC of ZCH and of plain hashing at the same table size, on simulated ids that come and go.
 
     python benchmarks/churn.py [--sizes 1024 4096 32768] [--seeds 3]
 
@@ -26,8 +26,11 @@ from recmill import environment
 from recmill.api import commands
 from spark_jobs.runtime.session import launched_session
 
-DAYS, ROWS, BIRTHS, HALF_LIFE = 20, 20_000, 1_000, 2
-POLICIES: dict[str, dict[str, Any]] = {
+DAYS = 20
+EVENTS_PER_DAY = 20_000
+NEW_ITEMS_PER_DAY = 1_000
+HALF_LIFE_DAYS = 2
+ZCH_POLICIES: dict[str, dict[str, Any]] = {
     "lru": {},
     "lru, min_count 3": {"min_count": 3},
     "lfu": {"evict": "lfu"},
@@ -36,24 +39,30 @@ POLICIES: dict[str, dict[str, Any]] = {
 
 
 def simulate(folder: Path, seed: int) -> tuple[int, float | None]:
-    """Gives the number of ids, and the AUC of knowing the appeal of every item that occurred before the last day."""
-    rng, born = np.random.default_rng(seed), np.arange(DAYS).repeat(BIRTHS)
-    appeal, popularity, known = rng.normal(size=len(born)), rng.lognormal(0, 1.5, len(born)), np.zeros(len(born), bool)
+    """Writes the events, and returns the number of distinct items and the best possible AUC on the last day.
+
+    That is the AUC of knowing the true appeal of every item that occurred before that day.
+    """
+    rng = np.random.default_rng(seed)
+    first_day = np.arange(DAYS).repeat(NEW_ITEMS_PER_DAY)
+    item_count = len(first_day)
+    appeal, popularity = rng.normal(size=item_count), rng.lognormal(0, 1.5, item_count)
+    has_occurred = np.zeros(item_count, bool)
     for day in range(DAYS):
-        weights = popularity * 0.5 ** ((day - born) / HALF_LIFE) * (born <= day)
-        items = rng.choice(len(born), ROWS, p=weights / weights.sum())
-        clicked = rng.random(ROWS) < 1 / (1 + np.exp(1 - appeal[items]))
-        best = auc(clicked, np.where(known[items], appeal[items], 0))
-        known[items] = True
-        path = folder / "events" / str(date(2025, 1, 1) + timedelta(day))
-        path.mkdir(parents=True)
-        pq.write_table(
-            pa.table({"item": items, "slot": rng.integers(10, size=ROWS), "clicked": clicked}), path / "0.parquet"
-        )
-    return int(known.sum()), best
+        weights = popularity * 0.5 ** ((day - first_day) / HALF_LIFE_DAYS) * (first_day <= day)
+        items = rng.choice(item_count, EVENTS_PER_DAY, p=weights / weights.sum())
+        clicked = rng.random(EVENTS_PER_DAY) < 1 / (1 + np.exp(1 - appeal[items]))
+        best_auc = auc(clicked, np.where(has_occurred[items], appeal[items], 0))
+        has_occurred[items] = True
+        events = pa.table({"item": items, "slot": rng.integers(10, size=EVENTS_PER_DAY), "clicked": clicked})
+        day_folder = folder / "events" / str(date(2025, 1, 1) + timedelta(day))
+        day_folder.mkdir(parents=True)
+        pq.write_table(events, day_folder / "0.parquet")
+    return int(has_occurred.sum()), best_auc
 
 
-def score(folder: Path, encoding: dict[str, Any], seed: int) -> float:
+def holdout_auc(folder: Path, encoding: dict[str, Any], seed: int) -> float:
+    """Builds a new store with this encoding of the item, trains on it, and returns the last day's AUC."""
     name = f"model{len(list(folder.glob('*.yaml')))}"
     sections = {
         "name": name,
@@ -71,6 +80,7 @@ def score(folder: Path, encoding: dict[str, Any], seed: int) -> float:
 
 
 def main() -> None:
+    """Prints the mean AUC, and each seed's, for each table size and encoding."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1024, 4096, 32768])
     parser.add_argument("--seeds", type=int, default=3)
@@ -81,15 +91,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, launched_session("local[*]"):
         folders = [Path(scratch, str(seed)) for seed in range(options.seeds)]
         for seed, folder in enumerate(folders):
-            print("seed {}: {:,} ids, and a best AUC of {:.4f}".format(seed, *simulate(folder, seed)))
+            item_count, best_auc = simulate(folder, seed)
+            print(f"seed {seed}: {item_count:,} ids, and a best AUC of {best_auc:.4f}")
         for size in options.sizes:
-            ways: dict[str, dict[str, Any]] = {"hash": {"hash_bucket_size": size}}
-            for name, encoding in (
-                ways | {name: {"zch": {"size": size} | own} for name, own in POLICIES.items()}
-            ).items():
-                found = [score(folder, encoding, seed) for seed, folder in enumerate(folders)]
-                each = ", ".join(f"{own:.4f}" for own in found)
-                print(f"{size:,} rows, {name}: {statistics.mean(found):.4f} ({each})", flush=True)
+            encodings: dict[str, dict[str, Any]] = {"hash": {"hash_bucket_size": size}}
+            encodings |= {name: {"zch": {"size": size} | policy} for name, policy in ZCH_POLICIES.items()}
+            for name, encoding in encodings.items():
+                aucs = [holdout_auc(folder, encoding, seed) for seed, folder in enumerate(folders)]
+                by_seed = ", ".join(f"{seed_auc:.4f}" for seed_auc in aucs)
+                print(f"{size:,} rows, {name}: {statistics.mean(aucs):.4f} ({by_seed})", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""AUC under the default penalty on embeddings, beside `embedding_l2` of 0, 0.01 and 0.1.
+"""Measures the AUC under the default penalty on embeddings, beside `embedding_l2` of 0, 0.01 and 0.1.
 
     python -m benchmarks.embedding_l2 DATA [NAME ...] [--validation] [--l2 default 0 0.01 0.1] [--work build/bench]
 
@@ -7,7 +7,6 @@ folder, and models are trained without checkpoints, exports or MLflow. With --va
 the last of the other rows are scored: that is the one to choose a rule on.
 """
 
-import argparse
 import gzip
 import json
 import subprocess
@@ -18,8 +17,10 @@ import numpy as np
 import torch
 
 from benchmarks import quality
-from benchmarks.speed.columns import DAY, MIN_COUNT, sections
-from benchmarks.speed.simulated import HELD_OUT, Simulated
+from benchmarks.common.command_line import new_parser
+from benchmarks.common.markdown import table_header, table_row
+from benchmarks.speed.simulated import HOLDOUT_ROWS, WorkFolder
+from benchmarks.speed.workload import MIN_COUNT, TRAIN_DAY, pipeline_sections
 from features.columns.days import Days
 from features.runtime.allocator import keep_freed_blocks
 from features.store.store import Store
@@ -39,40 +40,51 @@ from trainer.step.train_step import TrainStep
 
 SIMULATED_ROWS = {"deepfm-1m": 10**6, "deepfm-10m": 10**7}
 SEEDS = {"criteo": 5}
-"""The others take one, as their seeds differ little."""
+"""How many seeds are averaged. The other data sets take one, as their seeds differ little."""
 
 
-def _build(pipeline: Path, *arguments: str) -> None:
+def _build_store(pipeline: Path, *arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "recmill", "fg", pipeline, *arguments], check=True)
 
 
-def public_store(name: str, data: Path, work: Simulated, validation: bool) -> Path:
-    """The example's pipeline file, with its store beside it. Criteo has no days, so its validation has its own."""
-    folder, shortened = min(data.glob(f"{name}*")), validation and name == "criteo"
+def _drop_last_fifth(criteo_folder: Path) -> None:
+    """Replaces the link to Criteo's file with a copy that lacks the test rows."""
+    link = next(criteo_folder.glob("train.t*"))
+    content = gzip.decompress(link.read_bytes()) if link.suffix == ".gz" else link.read_bytes()
+    lines = content.splitlines(keepends=True)
+    link.unlink()
+    (criteo_folder / "train.tsv").write_bytes(b"".join(lines[: round(len(lines) * 0.8)]))
 
-    def make(draft: Path) -> None:
-        pipeline = quality.beside_its_data(name, folder, draft)
+
+def public_store(name: str, data: Path, work: WorkFolder, validation: bool) -> Path:
+    """Returns an example's pipeline file, with its store built beside it.
+
+    Criteo has no days by which to leave the test rows out, so its validation has a store of its own.
+    """
+    data_folder, shortened = min(data.glob(f"{name}*")), validation and name == "criteo"
+
+    def make(folder: Path) -> None:
+        pipeline = quality.copy_example_with_data(name, data_folder, folder)
         if shortened:
-            file = next(draft.glob("train.t*"))
-            lines = (gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()).splitlines(True)
-            file.unlink()
-            (draft / "train.tsv").write_bytes(b"".join(lines[: round(len(lines) * 0.8)]))
-        _build(pipeline, *quality.CASES[name].days)
+            _drop_last_fifth(folder)
+        _build_store(pipeline, *quality.DATASETS[name].day_arguments)
 
-    return work.once(f"{name}-shortened" if shortened else name, make) / "pipeline.yaml"
+    return work.make_once(f"{name}-shortened" if shortened else name, make) / "pipeline.yaml"
 
 
-def simulated_store(rows: int, work: Simulated) -> Path:
-    def make(draft: Path) -> None:
-        content = sections(work.events(rows), Path("store"), {"min_count": MIN_COUNT}, "deepfm")
-        (draft / "pipeline.yaml").write_text(json.dumps(content))
-        _build(draft / "pipeline.yaml")
+def simulated_store(rows: int, work: WorkFolder) -> Path:
+    """Returns the pipeline file of the speed benchmark's DeepFM, with its store built beside it."""
 
-    return work.once(f"deepfm-{rows}", make) / "pipeline.yaml"
+    def make(folder: Path) -> None:
+        sections = pipeline_sections(work.events(rows), Path("store"), {"min_count": MIN_COUNT}, "deepfm")
+        (folder / "pipeline.yaml").write_text(json.dumps(sections))
+        _build_store(folder / "pipeline.yaml")
+
+    return work.make_once(f"deepfm-{rows}", make) / "pipeline.yaml"
 
 
 def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
-    """Of a new model after one pass in date order, with the steps that `recmill train` takes. Nothing is saved."""
+    """Trains a new model for one pass in date order, as `recmill train` does, and returns its AUC. Saves nothing."""
     plan = plan_training(pipeline, days, StartOptions(restart=True), lambda *_: None)
     pipeline, model, store = plan.pipeline, new_model(plan.pipeline), Store(pipeline.data.store)
     table_plan = plan_tables(pipeline.data, model.table_dim, pipeline.train, machine_of(ranks))
@@ -88,33 +100,43 @@ def holdout_auc(pipeline: Pipeline, days: Days, ranks: Ranks) -> float:
         return evaluate(trained, EvalData(pipeline, plan.manifests, plan.holdout), MetricRequest()).metrics["auc"]
 
 
+def mean_aucs(name: str, data: Path, work: WorkFolder, validation: bool, l2s: list[str], ranks: Ranks) -> list[float]:
+    """Returns one data set's AUC under each penalty, as a mean over its seeds."""
+    overrides, days = [], Days()
+    if name in SIMULATED_ROWS:
+        file = simulated_store(SIMULATED_ROWS[name], work)
+        if validation:
+            overrides = [f"train.holdout={100 * HOLDOUT_ROWS / SIMULATED_ROWS[name]:g}%"]
+            days = Days.parse(end=TRAIN_DAY)
+    else:
+        file = public_store(name, data, work, validation)
+        if validation:
+            days = Days.parse(end=quality.DATASETS[name].last_day_before_test)
+
+    def auc(l2: str, seed: int) -> float:
+        settings = [*overrides, f"train.embedding_l2={'null' if l2 == 'default' else l2}", f"train.seed={seed}"]
+        return holdout_auc(commands.load(file, settings), days, ranks)
+
+    return [float(np.mean([auc(l2, seed) for seed in range(SEEDS.get(name, 1))])) for l2 in l2s]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    """Prints a row for each data set, with a column for each penalty."""
+    parser = new_parser(__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", default=[*quality.CASES, *SIMULATED_ROWS])
+    parser.add_argument("names", nargs="*", default=[*quality.DATASETS, *SIMULATED_ROWS])
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--l2", nargs="+", default=["default", "0", "0.01", "0.1"])
     parser.add_argument("--work", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
-    work = Simulated(options.work.resolve())
+    work = WorkFolder(options.work.resolve())
     keep_freed_blocks()
 
-    print(f"| Data | {' | '.join(options.l2)} |\n{'|---' * (1 + len(options.l2))}|", flush=True)
+    print(table_header("Data", *options.l2), flush=True)
     with join_ranks(torch.device("cpu"), None) as ranks:
         for name in options.names:
-            end: str | None
-            if rows := SIMULATED_ROWS.get(name):
-                file, end, holdout = simulated_store(rows, work), DAY, f"{100 * HELD_OUT / rows:g}%"
-                shared = [f"train.holdout={holdout}"] if options.validation else []
-            else:
-                file, shared = public_store(name, options.data, work, options.validation), []
-                end = quality.CASES[name].last_day_before_test
-            days, means = Days.parse(end=end if options.validation else None), []
-            for l2 in options.l2:
-                settings = [*shared, f"train.embedding_l2={'null' if l2 == 'default' else l2}"]
-                seeded = (commands.load(file, [*settings, f"train.seed={seed}"]) for seed in range(SEEDS.get(name, 1)))
-                means.append(np.mean([holdout_auc(pipeline, days, ranks) for pipeline in seeded]))
-            print(f"| {name} | {' | '.join(f'{auc:.4f}' for auc in means)} |", flush=True)
+            aucs = mean_aucs(name, options.data, work, options.validation, options.l2, ranks)
+            print(table_row(name, *(f"{auc:.4f}" for auc in aucs)), flush=True)
 
 
 if __name__ == "__main__":

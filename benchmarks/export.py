@@ -1,4 +1,4 @@
-"""What each precision costs in AUC and saves in bytes, and how much memory an export takes.
+"""Measures what each precision of an export costs in AUC and saves in bytes, and how much memory exporting takes.
 
 python benchmarks/export.py precisions PIPELINE ...     # each has been trained
 python benchmarks/export.py memory [--rows 30000000]
@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,61 +21,87 @@ import pyarrow.parquet as pq
 PRECISIONS = ("fp32", "fp16", "int8", "int4", "int2")
 
 
-def recmill(*arguments: object) -> tuple[dict[str, Any], float, float]:
-    """Its result, its seconds and its peak resident gigabytes."""
-    began, command = time.monotonic(), [sys.executable, "-m", "recmill", *map(str, arguments), "--json"]
+class CommandRun(NamedTuple):
+    """A finished command's JSON result, its duration and its peak resident memory."""
+
+    result: dict[str, Any]
+    seconds: float
+    peak_gb: float
+
+
+def run_recmill(*arguments: object) -> CommandRun:
+    """Runs a recmill command in a new process, and measures it."""
+    command = [sys.executable, "-m", "recmill", *map(str, arguments), "--json"]
+    began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read() if process.stdout else b""
-        return json.loads(printed), time.monotonic() - began, os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e9
+        assert process.stdout
+        result = json.load(process.stdout)
+        seconds = time.monotonic() - began
+        _, _, usage = os.wait4(process.pid, 0)
+    return CommandRun(result, seconds, usage.ru_maxrss * 1024 / 1e9)
 
 
 def table_bytes(folder: Path) -> int:
+    """Returns the size of the embedding tables, with their ZCH maps, of the model exported to `folder`."""
     return sum(file.stat().st_size for file in folder.glob("artifacts/export/table-*"))
 
 
-def precisions(pipelines: list[Path]) -> None:
+def measure_precisions(pipelines: list[Path]) -> None:
+    """Exports each pipeline's newest checkpoint at every precision, and prints its size and its change in scores."""
     print("| Model | Precision | Tables | AUC | Change | Largest change of a score |\n|---|---|---|---|---|---|")
     for pipeline in pipelines:
         for precision in PRECISIONS:
             with tempfile.TemporaryDirectory() as scratch:
-                own = recmill("export", pipeline, "--precision", precision, "--output", scratch)[0]["export"]
-                figures = f"{own['auc']:.4f} | {own['auc_change']:+.4f} | {own['max_score_change']:.2g}"
-                print(
-                    f"| {pipeline.parent.name} | {precision} | {table_bytes(Path(scratch)) / 1e6:.2f} MB | {figures} |"
-                )
+                check = run_recmill("export", pipeline, "--precision", precision, "--output", scratch).result["export"]
+                megabytes = table_bytes(Path(scratch)) / 1e6
+            figures = f"{check['auc']:.4f} | {check['auc_change']:+.4f} | {check['max_score_change']:.2g}"
+            print(f"| {pipeline.parent.name} | {precision} | {megabytes:.2f} MB | {figures} |")
 
 
-def memory(rows: int) -> None:
+def measure_memory(largest_rows: int) -> None:
+    """Trains a model with one ZCH table at three sizes, and prints the time and the memory of exporting each."""
     print("| Table's rows | Precision | Its files | Time | Peak memory |\n|---|---|---|---|---|")
-    for size in (1000, rows // 3, rows):
+    for table_rows in (1000, largest_rows // 3, largest_rows):
         with tempfile.TemporaryDirectory() as scratch:
-            folder, rng = Path(scratch), np.random.default_rng(0)
-            for day in ("2025-03-01", "2025-03-02"):
-                events = {"user": rng.integers(10**5, size=10**5), "clicked": rng.random(10**5) < 0.2}
-                pq.write_table(pa.table(events), folder / f"{day}.parquet")
-            pipeline = {
-                "name": "large",
-                "source": {"path": "{dt}.parquet"},
-                "labels": {"click": "clicked"},
-                "features": {"user": {"type": "id", "zch": {"size": size}}},
-                "model": {"type": "dlrm"},
-                "train": {"batch_size": 4096, "sparse_optimizer": {"type": "sgd"}},
-            }
-            (file := folder / "pipeline.yaml").write_text(json.dumps(pipeline))
-            recmill("run", file)
+            file = _write_project(Path(scratch), table_rows)
+            run_recmill("run", file)
             for precision in ("fp32", "int8"):
-                _, seconds, peak = recmill("export", file, "--precision", precision, "--output", folder / precision)
-                files = table_bytes(folder / precision) / 1e9
-                print(f"| {size:,} | {precision} | {files:.2f} GB | {seconds:.0f} s | {peak:.2f} GB |", flush=True)
+                output = Path(scratch, precision)
+                run = run_recmill("export", file, "--precision", precision, "--output", output)
+                figures = f"{table_bytes(output) / 1e9:.2f} GB | {run.seconds:.0f} s | {run.peak_gb:.2f} GB"
+                print(f"| {table_rows:,} | {precision} | {figures} |", flush=True)
+
+
+def _write_project(folder: Path, table_rows: int) -> Path:
+    """Writes two days of random events, and returns the pipeline file that reads them."""
+    rng = np.random.default_rng(0)
+    for day in ("2025-03-01", "2025-03-02"):
+        events = {"user": rng.integers(10**5, size=10**5), "clicked": rng.random(10**5) < 0.2}
+        pq.write_table(pa.table(events), folder / f"{day}.parquet")
+    sections = {
+        "name": "large",
+        "source": {"path": "{dt}.parquet"},
+        "labels": {"click": "clicked"},
+        "features": {"user": {"type": "id", "zch": {"size": table_rows}}},
+        "model": {"type": "dlrm"},
+        "train": {"batch_size": 4096, "sparse_optimizer": {"type": "sgd"}},
+    }
+    file = folder / "pipeline.yaml"
+    file.write_text(json.dumps(sections))
+    return file
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Runs the measurement that the command line names."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["precisions", "memory"])
     parser.add_argument("pipelines", nargs="*", type=Path)
     parser.add_argument("--rows", type=int, default=30_000_000)
-    arguments = parser.parse_args()
-    precisions(arguments.pipelines) if arguments.what == "precisions" else memory(arguments.rows)
+    options = parser.parse_args()
+    if options.what == "precisions":
+        measure_precisions(options.pipelines)
+    else:
+        measure_memory(options.rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every model's AUC and speed on public data, as one table.
+"""Measures every ranking model's AUC and speed on public data, and prints them as one table.
 
     python -m benchmarks.models DATA [TYPE ...] [--set train.seed=1]
 
@@ -6,7 +6,6 @@ DATA holds `movielens/`, `kuairand/` and `movietweetings/`, as `recmill data get
 the shipped example with nothing changed but `model.type`. The logistic regressions share no code with recmill.
 """
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -14,81 +13,92 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import quality
+from benchmarks.common.command_line import public_data_parser
+from benchmarks.common.logged_metrics import metric_history
+from benchmarks.common.markdown import table_header, table_row
 from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
 from trainer.families.ranking import RANKING_MODELS
-from trainer.tracking.connection import connected
+
+SPEED = "rows_per_second"
 
 
 @dataclass(frozen=True)
-class Case:
+class DatasetColumns:
+    """One data set's columns of the table, and the example that produces them."""
+
     example: str
-    columns: dict[str, str]
-    """Each heading, with the run's metric."""
+    metric_by_heading: dict[str, str]
     day: str | None = None
+    """The --date of an example whose files have no days."""
 
 
-SPEED = "rows_per_second"
-CASES = {
-    "movielens": Case(
+DATASETS = {
+    "movielens": DatasetColumns(
         "movielens", {"MovieLens: validation": "validation_auc", "test": "auc", "rows/s": SPEED}, "2003-02-28"
     ),
-    "kuairand": Case(
+    "kuairand": DatasetColumns(
         "kuairand_tasks",
         {"KuaiRand: click": "auc/click", "long view": "auc/long_view", "like": "auc/like", "rows/s": SPEED},
     ),
-    "movietweetings": Case("movietweetings_rates", {"MovieTweetings": "auc", "rows/s": SPEED}),
+    "movietweetings": DatasetColumns("movietweetings_rates", {"MovieTweetings": "auc", "rows/s": SPEED}),
 }
 
 
-def measured(case: Case, data: Path, kinds: Sequence[str], overrides: Sequence[str]) -> dict[str, list[float]]:
-    found, days = {}, Days.parse(case.day)
+def train_models(
+    columns: DatasetColumns, data: Path, model_types: Sequence[str], overrides: Sequence[str]
+) -> dict[str, dict[str, float]]:
+    """Trains each type of model on one store, and returns each type's value of each metric."""
+    figures, days = {}, Days.parse(columns.day)
     with tempfile.TemporaryDirectory() as scratch:
-        file = quality.beside_its_data(case.example, data, Path(scratch))
+        file = quality.copy_example_with_data(columns.example, data, Path(scratch))
         commands.fg(commands.load(file, overrides), days)
-        for kind in (kinds[0], *kinds):  # the first run only loads and compiles
-            own = [f"model.type={kind}", "tracking.report=false", "train.score_days=false", *overrides]
-            run_id = commands.train(pipeline := commands.load(file, own), days, restart=True)["run_id"]
-            with connected(pipeline.tracking_uri) as client:
-                curves = [client.get_metric_history(run_id, metric) for metric in case.columns.values()]
-            # Validation has a point for each epoch, and the model is the best one's.
-            found[kind] = [max(point.value for point in curve) for curve in curves]
-    return found
+        for model_type in (model_types[0], *model_types):  # the first run only loads and compiles
+            settings = [f"model.type={model_type}", "tracking.report=false", "train.score_days=false"]
+            pipeline = commands.load(file, [*settings, *overrides])
+            run_id = commands.train(pipeline, days, restart=True)["run_id"]
+            # A validation metric has a value for each epoch, and the model is that of the best epoch.
+            figures[model_type] = {
+                metric: max(metric_history(pipeline, run_id, metric)) for metric in columns.metric_by_heading.values()
+            }
+    return figures
 
 
-def logistic(name: str, data: Path) -> list[str]:
-    """On the ids alone, and the better of its two strengths."""
-    if name == "kuairand":
-        tasks = [quality.kuairand(data, None, label) for label in ("is_click", "long_view", "is_like")]
-    else:
-        tasks = [quality.movietweetings(data, None)] if name == "movietweetings" else []
-    cells = [f"{max(quality.logistic_aucs(*task)):.4f}" for task in tasks]
-    return cells + [""] * (len(CASES[name].columns) - len(cells))
+def baseline_cells(dataset: str, data: Path) -> list[str]:
+    """Returns the logistic regression's cells: its AUC on the ids alone, at the better of its two strengths."""
+    splits = []
+    if dataset == "kuairand":
+        splits = [quality.read_kuairand(data, None, label) for label in ("is_click", "long_view", "is_like")]
+    elif dataset == "movietweetings":
+        splits = [quality.read_movietweetings(data, None)]
+    cells = [f"{max(quality.logistic_aucs(split)):.4f}" for split in splits]
+    return cells + [""] * (len(DATASETS[dataset].metric_by_heading) - len(cells))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("types", nargs="*", default=list(RANKING_MODELS))
-    parser.add_argument("--set", action="append", default=[])
-    options = parser.parse_args()
+    """Prints a row for each type of model, with the best value of each column in bold."""
+    options = public_data_parser(__doc__, RANKING_MODELS).parse_args()
     environment.silence_libraries()
 
-    headings, baseline, lines = ["Model"], ["Logistic regression"], {kind: [f"`{kind}`"] for kind in options.types}
-    for name, case in CASES.items():
-        if not (folder := min(options.data.glob(f"{name}*"), default=None)):
-            print(f"Skipping {name}: it has no folder.", file=sys.stderr)
+    headings, baseline = ["Model"], ["Logistic regression"]
+    rows = {model_type: [f"`{model_type}`"] for model_type in options.models}
+    for dataset, columns in DATASETS.items():
+        folder = min(options.data.glob(f"{dataset}*"), default=None)
+        if folder is None:
+            print(f"Skipping {dataset}: it has no folder.", file=sys.stderr)
             continue
-        figures = measured(case, folder, options.types, options.set)
-        headings, baseline = [*headings, *case.columns], [*baseline, *logistic(name, folder)]
-        for column, metric in enumerate(case.columns.values()):
-            best = max(own[column] for own in figures.values())
-            for kind, own in figures.items():
-                cell = f"{own[column] / 1000:.0f}k" if metric == SPEED else f"{own[column]:.4f}"
-                lines[kind].append(f"**{cell}**" if own[column] == best else cell)
-    for cells in (headings, ["---"] * len(headings), *lines.values(), baseline):
-        print(f"| {' | '.join(cells)} |")
+        figures = train_models(columns, folder, options.models, options.overrides)
+        headings += columns.metric_by_heading
+        baseline += baseline_cells(dataset, folder)
+        for metric in columns.metric_by_heading.values():
+            values = {model_type: metrics[metric] for model_type, metrics in figures.items()}
+            for model_type, value in values.items():
+                cell = f"{value / 1000:.0f}k" if metric == SPEED else f"{value:.4f}"
+                rows[model_type].append(f"**{cell}**" if value == max(values.values()) else cell)
+    print(table_header(*headings))
+    for cells in (*rows.values(), baseline):
+        print(table_row(*cells))
 
 
 if __name__ == "__main__":

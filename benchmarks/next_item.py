@@ -1,4 +1,4 @@
-"""HSTU and SASRec on MovieLens-1M's next-item protocol, through the shipped example.
+"""Measures HSTU and SASRec on MovieLens-1M's next-item protocol, through the shipped example.
 
     python -m benchmarks.next_item DATA [hstu] [sasrec] [--set train.seed=1]
 
@@ -6,7 +6,6 @@ DATA holds `movielens/`, as `recmill data get` leaves it. The pipeline's own fig
 and the protocol only the 200 films of the input. So the registered model is asked again, with those alone excluded.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
@@ -14,55 +13,59 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import quality
+from benchmarks.common.command_line import public_data_parser
+from benchmarks.common.logged_metrics import final_metrics
+from benchmarks.common.markdown import table_header, table_row
 from features.columns.days import Days
 from recmill import environment
 from recmill.api import commands
 from trainer.serving.scorer import Scorer
-from trainer.tracking.connection import connected
 from trainer.tracking.loading import load_scorer
 
-LENGTH, K = 200, 10
+HISTORY_LENGTH = 200
+K = 10
+USER, MOVIE, TIME = 0, 1, 3
+"""The columns of ratings.dat."""
 
 
-def by_the_protocol(model: Scorer, ratings: Path) -> tuple[float, float]:
-    """The hit rate and NDCG of each user's last film. Ratings of one second are in the file's order."""
-    with pa.input_stream(ratings) as file:
-        rows = np.array(file.read().replace(b"::", b" ").split(), np.int64).reshape(-1, 4)
-    rows = rows[np.lexsort((rows[:, 3], rows[:, 0]))]
-    users = np.split(rows, np.flatnonzero(np.diff(rows[:, 0])) + 1)
-    items, times = ([own[-LENGTH - 1 : -1, column].tolist() for own in users] for column in (1, 3))
-    lasts = np.array([own[-1] for own in users])
-    asked = pa.table({"user": lasts[:, 0], "ts": lasts[:, 3], "seen_item": items, "seen_time": times})
-    found = model.recommend(asked, K, exclude=items, keep_seen=True)["items"].to_pylist()
-    hits = np.array(found, np.int64) == lasts[:, 1:2]
+def protocol_metrics(model: Scorer, ratings_file: Path) -> tuple[float, float]:
+    """Returns the hit rate and the NDCG at `K` of each user's last film. Equal times keep the file's order."""
+    with pa.input_stream(ratings_file) as file:
+        ratings = np.array(file.read().replace(b"::", b" ").split(), np.int64).reshape(-1, 4)
+    ratings = ratings[np.lexsort((ratings[:, TIME], ratings[:, USER]))]
+    ratings_by_user = np.split(ratings, np.flatnonzero(np.diff(ratings[:, USER])) + 1)
+    targets = np.array([user_ratings[-1] for user_ratings in ratings_by_user])
+    histories = [user_ratings[-HISTORY_LENGTH - 1 : -1] for user_ratings in ratings_by_user]
+    seen_items = [history[:, MOVIE].tolist() for history in histories]
+    seen_times = [history[:, TIME].tolist() for history in histories]
+
+    queries = {"user": targets[:, USER], "ts": targets[:, TIME], "seen_item": seen_items, "seen_time": seen_times}
+    recommended = model.recommend(pa.table(queries), K, exclude=seen_items, keep_seen=True)["items"].to_pylist()
+    hits = np.array(recommended, np.int64) == targets[:, MOVIE, None]
     return float(hits.any(1).mean()), float((hits / np.log2(np.arange(K) + 2)).sum(1).mean())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", default=["hstu", "sasrec"])
-    parser.add_argument("--set", action="append", default=[])
-    options = parser.parse_args()
+    """Prints each model's figures by the protocol and by the pipeline, and those of recommending popular films."""
+    options = public_data_parser(__doc__, ["hstu", "sasrec"]).parse_args()
     environment.silence_libraries()
 
     data = min(options.data.glob("movielens*"))
     with tempfile.TemporaryDirectory() as scratch:
-        file = quality.beside_its_data("movielens_next_item", data, Path(scratch))
-        commands.fg(commands.load(file, options.set), Days())
-        print("| Model | HR@10 | NDCG@10 | Without all seen films | Rows/s |\n" + "| --- " * 5 + "|")
-        for name in options.names:
-            pipeline = commands.load(file, [f"name={name}", f"model.type={name}", *options.set])
+        file = quality.copy_example_with_data("movielens_next_item", data, Path(scratch))
+        commands.fg(commands.load(file, options.overrides), Days())
+        print(table_header("Model", "HR@10", "NDCG@10", "Without all seen films", "Rows/s"))
+        for name in options.models:
+            pipeline = commands.load(file, [f"name={name}", f"model.type={name}", *options.overrides])
             result = commands.train(pipeline, Days(), restart=True)
             model = load_scorer(f"models:/{name}/{result['version']}", pipeline.tracking_uri)
-            rate, gain = by_the_protocol(model, min(data.glob("ratings.dat*")))
-            with connected(pipeline.tracking_uri) as client:
-                own = client.get_run(result["run_id"]).data.metrics
-            inside = f"{own['hit_rate_at_10']:.4f}, {own['ndcg_at_10']:.4f}"
-            print(
-                f"| `{name}` | {rate:.4f} | {gain:.4f} | {inside} | {own['rows_per_second'] / 1000:.0f}k |", flush=True
-            )
-    print(f"| Popularity | | | {own['popular_recall_at_10']:.4f}, {own['popular_ndcg_at_10']:.4f} | |")
+            hit_rate, ndcg = protocol_metrics(model, min(data.glob("ratings.dat*")))
+            metrics = final_metrics(pipeline, result["run_id"])
+            without_seen = f"{metrics['hit_rate_at_10']:.4f}, {metrics['ndcg_at_10']:.4f}"
+            speed = f"{metrics['rows_per_second'] / 1000:.0f}k"
+            print(table_row(f"`{name}`", f"{hit_rate:.4f}", f"{ndcg:.4f}", without_seen, speed), flush=True)
+    popularity = f"{metrics['popular_recall_at_10']:.4f}, {metrics['popular_ndcg_at_10']:.4f}"
+    print(table_row("Popularity", "", "", popularity, ""))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How often the quality gate objects to real days, and how often it catches one that has lost half its rows.
+"""Measures how often the quality gate objects to real days, and how often it catches one that has lost half its rows.
 
 python benchmarks/quality_gate.py PIPELINE ...      # each has had recmill fg
 """
@@ -13,17 +13,21 @@ from recmill.api import commands
 
 
 def main() -> None:
+    """Prints a row for each pipeline. A real day that the gate objects to counts as accepted from then on."""
     print("| Data | Days found broken | Halved days that are caught |\n|---|---|---|")
-    for pipeline in map(commands.load, map(Path, sys.argv[1:])):
-        manifests, accepted, caught = Store(pipeline.data.store).manifests(), list[date](), 0
+    for file in sys.argv[1:]:
+        pipeline = commands.load(Path(file))
+        manifests = Store(pipeline.data.store).manifests()
+        broken_days: list[date] = []
+        caught = 0
         for day, manifest in manifests.items():
             halved = manifests | {day: manifest.model_copy(update={"rows": manifest.rows // 2})}
-            real, faults = (
-                find_faults(day, own, pipeline.quality, pipeline.data, {}, accepted) for own in (manifests, halved)
-            )
-            caught += any("row_ratio" in fault for fault in faults)
-            accepted += [day] * bool(real)
-        print(f"| {pipeline.data.name} | {len(accepted)} of {len(manifests)} | {caught} of {len(manifests) - 1} |")
+            halved_faults = find_faults(day, halved, pipeline.quality, pipeline.data, bad={}, accepted=broken_days)
+            if any("row_ratio" in fault for fault in halved_faults):
+                caught += 1
+            if find_faults(day, manifests, pipeline.quality, pipeline.data, bad={}, accepted=broken_days):
+                broken_days.append(day)
+        print(f"| {pipeline.data.name} | {len(broken_days)} of {len(manifests)} | {caught} of {len(manifests) - 1} |")
 
 
 if __name__ == "__main__":

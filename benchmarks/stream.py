@@ -1,11 +1,10 @@
-"""How fast `recmill stream` learns, how soon a new item reaches `recmill serve`, and how large its deltas are.
+"""Measures how fast `recmill stream` trains, how soon a new item reaches `recmill serve`, and how large deltas are.
 
     python -m benchmarks.stream [--rows 300000] [--rate 1000] [--trials 5]
 
 The events are simulated, and the broker is librdkafka's mock, in this process. The stream has its default settings.
 """
 
-import argparse
 import json
 import signal
 import subprocess
@@ -23,11 +22,14 @@ import yaml
 from mlflow import MlflowClient
 from rich.filesize import decimal
 
-from benchmarks.serving import ask, server
+from benchmarks.common.command_line import new_parser
+from benchmarks.serving import json_requests, running_server, send_requests
 from features.columns.hashing import hash_texts
 from recmill.examples.broker import Broker
 
-USERS, ITEMS, PARTITIONS, DAY = 1_000_000, 200_000, 32, 86_400
+USERS, ITEMS = 1_000_000, 200_000
+PARTITIONS = 32
+DAY_SECONDS = 86_400
 PIPELINE: dict[str, Any] = {
     "name": "live",
     "source": {"path": "events", "time": "ts"},
@@ -45,9 +47,10 @@ PIPELINE: dict[str, Any] = {
 }
 
 
-def events(rng: np.random.Generator, rows: int, start: float, stop: float) -> pa.Table:
-    """A few users and items have most of them."""
-    user, item = ((size ** rng.random(rows)).astype(np.int64) for size in (USERS, ITEMS))
+def simulate_events(rng: np.random.Generator, rows: int, start: float, stop: float) -> pa.Table:
+    """Returns events in time order between two Unix times, in seconds. A few users and items have most of them."""
+    user = (USERS ** rng.random(rows)).astype(np.int64)
+    item = (ITEMS ** rng.random(rows)).astype(np.int64)
     position = rng.integers(1, 13, size=rows)
     logit = np.sin(user) + np.sin(item * 1.7) - 0.5 * np.log(position)
     columns = {"ts": (np.sort(rng.uniform(start, stop, rows)) * 1000).astype(np.int64), "user": user, "item": item}
@@ -56,91 +59,125 @@ def events(rng: np.random.Generator, rows: int, start: float, stop: float) -> pa
 
 
 def send(broker: Broker, rows: list[dict[str, Any]]) -> None:
+    """Sends events as JSON messages, spread over the partitions by their time."""
     broker.send((row["ts"] % PARTITIONS, json.dumps(row, separators=(",", ":")).encode()) for row in rows)
 
 
-def recmill(*arguments: object) -> subprocess.Popen[bytes]:
+def start_recmill(*arguments: object) -> subprocess.Popen[bytes]:
+    """Starts a recmill command in a new process."""
     return subprocess.Popen([sys.executable, "-m", "recmill", *map(str, arguments), "--json"], stdout=subprocess.PIPE)
 
 
 def result_of(job: subprocess.Popen[bytes]) -> dict[str, Any]:
+    """Waits for a command of `start_recmill` to end, and returns its JSON result."""
     return dict(json.loads(job.communicate()[0]))
 
 
-def seconds_to_serve(broker: Broker, port: int, item: int) -> tuple[float, float, float]:
-    """From an item's first events until it scores otherwise than a twin that has had none. And both scores."""
-    row, began = {"user": 1, "device": 0, "position": 1}, time.monotonic()
-    body = json.dumps({"context": row | {"seen": []}, "candidates": [{"item": item}, {"item": -item}]}).encode()
-    send(broker, [row | {"ts": int(time.time() * 1000), "user": n + 1, "item": item, "clicked": 1} for n in range(20)])
+def time_new_item(broker: Broker, port: int, item: int) -> str:
+    """Sends an item's first events, waits until the server scores it unlike an unknown item, and describes the wait.
+
+    The unknown item is `-item`, which has no events.
+    """
+    context, began = {"user": 1, "device": 0, "position": 1}, time.monotonic()
+    query = {"context": context | {"seen": []}, "candidates": [{"item": item}, {"item": -item}]}
+    request = json_requests(port, "/predict", [query])
+    clicks = [context | {"ts": int(time.time() * 1000), "user": n + 1, "item": item, "clicked": 1} for n in range(20)]
+    send(broker, clicks)
     while time.monotonic() < began + 300:
-        scores = json.loads(ask(port, "/predict", [body], 1)[0][2])["scores"]
-        if abs(scores[0] - scores[1]) > 1e-4:  # the last bits differ with a row's place in its batch
+        (response,) = send_requests(request, 1)
+        score, unknown_score = json.loads(response.body)["scores"]
+        if abs(score - unknown_score) > 1e-4:  # the last bits differ with a row's place in its batch
             break
         time.sleep(0.1)
-    return time.monotonic() - began, scores[0], scores[1]
+    seconds = time.monotonic() - began
+    return f"A new item was served after {seconds:.1f} s: {score:.3f}, where an unknown one has {unknown_score:.3f}."
 
 
-def twin_bucket_items(count: int) -> list[int]:
-    """New items whose negatives share their bucket, and so their unknown row."""
-    numbers = np.arange(ITEMS, ITEMS + 100 * count)
-    own, twin = (hash_texts(pa.array(each).cast(pa.string())) % 4 for each in (numbers, -numbers))
-    return list(numbers[own == twin][:count].tolist())
+def new_items(count: int) -> list[int]:
+    """Returns unused ids for which `id` and `-id` are in one ZCH bucket, and so share its out-of-vocabulary row."""
+
+    def buckets(ids: np.ndarray) -> np.ndarray:
+        return hash_texts(pa.array(ids).cast(pa.string())) % 4
+
+    unused = np.arange(ITEMS, ITEMS + 100 * count)
+    return list(unused[buckets(unused) == buckets(-unused)][:count].tolist())
 
 
-def live(broker: Broker, file: Path, rate: int, trials: int) -> None:
-    rng, ended = np.random.default_rng(1), threading.Event()
+def measure_replay(file: Path) -> None:
+    """Streams until the topic is caught up with, and prints the speed, and the AUC beside the daily model's."""
+    result = result_of(start_recmill("stream", file, "--until-caught-up"))
+    run = MlflowClient(_tracking_uri(file)).get_run(result["run_id"]).info
+    seconds = (run.end_time - run.start_time) / 1000
+    auc, daily_auc = result["metrics"]["auc"], result["daily_metrics"]["auc"]
+    print(f"Replayed {result['trained_rows']:,} events at {result['trained_rows'] / seconds:,.0f} a second.")
+    print(f"AUC of the newest, before learning them: {auc:.4f}; the daily model's: {daily_auc:.4f}.")
 
-    def traffic() -> None:
-        last = time.time()
-        while not ended.wait(0.2):
-            send(broker, events(rng, int(rate * (time.time() - last)), last, last := time.time()).to_pylist())
 
-    job = recmill("stream", file)
-    with server(f"sqlite:///{file.parent}/mlflow.db", "recmill", "serve", str(file)) as port:
-        threading.Thread(target=traffic).start()
+def measure_live(broker: Broker, file: Path, rate: int, trials: int) -> None:
+    """Streams and serves under `rate` events a second, and prints the waits for new items and the deltas' sizes."""
+    rng, stopped = np.random.default_rng(1), threading.Event()
+
+    def send_traffic() -> None:
+        sent_until = time.time()
+        while not stopped.wait(0.2):
+            now = time.time()
+            send(broker, simulate_events(rng, int(rate * (now - sent_until)), sent_until, now).to_pylist())
+            sent_until = now
+
+    job, waits = start_recmill("stream", file), []
+    with running_server(_tracking_uri(file), "recmill", "serve", str(file)) as port:
+        threading.Thread(target=send_traffic).start()
         try:
             time.sleep(30)
-            found = []
-            for item in twin_bucket_items(trials):
+            for item in new_items(trials):
                 time.sleep(rng.uniform(0, 15))
-                found.append(seconds_to_serve(broker, port, item))
+                waits.append(time_new_item(broker, port, item))
         finally:
-            ended.set()
+            stopped.set()
             job.send_signal(signal.SIGTERM)
-    whole, *steps = result_of(job)["delta_bytes"]
-    for seconds, own, unknown in found:
-        print(f"A new item was served after {seconds:.1f} s: {own:.3f}, where an unknown one has {unknown:.3f}.")
-    print(f"At {rate:,} events a second, the median delta has {decimal(int(np.median(steps)))}.")
-    print(f"The whole delta at the start has {decimal(whole)}.")
+    first_delta_bytes, *later_delta_bytes = result_of(job)["delta_bytes"]
+    print("\n".join(waits))
+    print(f"At {rate:,} events a second, the median delta has {decimal(int(np.median(later_delta_bytes)))}.")
+    print(f"The whole delta at the start has {decimal(first_delta_bytes)}.")
+
+
+def measure_full_export(file: Path, output: Path) -> None:
+    """Exports the streamed model whole, and prints its size, for comparison with a delta's."""
+    result_of(start_recmill("export", file, "--stream", "--output", output))
+    sizes = {path.name: path.stat().st_size for path in (output / "artifacts/export").iterdir()}
+    tensor_bytes = sum(size for name, size in sizes.items() if name.endswith(".safetensors"))
+    print(f"A full export has {decimal(sum(sizes.values()))}, of which {decimal(tensor_bytes)} are weights and maps.")
+
+
+def _tracking_uri(file: Path) -> str:
+    return f"sqlite:///{file.parent}/mlflow.db"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in (("rows", 300_000), ("rate", 1000), ("trials", 5)):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    given, rng, today = parser.parse_args(), np.random.default_rng(0), time.time() // DAY * DAY
+    """Trains a daily model on three days, fills the topic with yesterday and today, and takes the measurements."""
+    parser = new_parser(__doc__)
+    parser.add_argument("--rows", type=int, default=300_000, help="Events a day.")
+    parser.add_argument("--rate", type=int, default=1000, help="Live events a second.")
+    parser.add_argument("--trials", type=int, default=5, help="How many new items are timed.")
+    options = parser.parse_args()
+    rng, midnight = np.random.default_rng(0), time.time() // DAY_SECONDS * DAY_SECONDS
     with tempfile.TemporaryDirectory() as scratch, Broker(partitions=PARTITIONS) as broker:
         folder = Path(scratch)
         (folder / "events").mkdir()
-        days = [events(rng, given.rows, today - n * DAY, today - (n - 1) * DAY) for n in (3, 2, 1)]
+        day_starts = [midnight - days_ago * DAY_SECONDS for days_ago in (3, 2, 1)]
+        days = [simulate_events(rng, options.rows, start, start + DAY_SECONDS) for start in day_starts]
         for number, day in enumerate(days):
             pq.write_table(day, folder / "events" / f"{number}.parquet")
+        file = folder / "pipeline.yaml"
         stream = {"stream": {"brokers": broker.address, "topic": broker.topic}}
-        (file := folder / "pipeline.yaml").write_text(yaml.safe_dump(PIPELINE | stream, sort_keys=False))
-        result_of(recmill("run", file))
+        file.write_text(yaml.safe_dump(PIPELINE | stream, sort_keys=False))
+        result_of(start_recmill("run", file))
 
-        send(broker, [*days[-1].to_pylist(), *events(rng, given.rows, today, time.time()).to_pylist()])
-        replay = result_of(recmill("stream", file, "--until-caught-up"))
-        run = MlflowClient(f"sqlite:///{folder}/mlflow.db").get_run(replay["run_id"]).info
-        seconds, ours, daily = (run.end_time - run.start_time) / 1000, replay["metrics"], replay["daily_metrics"]
-        print(f"Replayed {replay['trained_rows']:,} events at {replay['trained_rows'] / seconds:,.0f} a second.")
-        print(f"AUC of the newest, before learning them: {ours['auc']:.4f}; the daily model's: {daily['auc']:.4f}.")
-
-        live(broker, file, given.rate, given.trials)
-        result_of(recmill("export", file, "--stream", "--output", folder / "full"))
-        files = list((folder / "full/artifacts/export").iterdir())
-        every, weights = (sum(own.stat().st_size for own in files if own.name.endswith(end)) for end in ("", "tensors"))
-        print(f"A full export has {decimal(every)}, of which {decimal(weights)} are weights and maps.")
+        today = simulate_events(rng, options.rows, midnight, time.time())
+        send(broker, [*days[-1].to_pylist(), *today.to_pylist()])
+        measure_replay(file)
+        measure_live(broker, file, options.rate, options.trials)
+        measure_full_export(file, folder / "full")
 
 
 if __name__ == "__main__":

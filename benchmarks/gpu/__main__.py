@@ -1,34 +1,35 @@
-"""Holds a GPU's results against the CPU's, measures its speed, and writes a report.
+"""Compares a GPU's results with the CPU's, measures its speed, and writes a report.
 
     python -m benchmarks.gpu [PART …] [--device cpu] [--report FILE]
 
 It exits with 1 if a comparison or a part fails, and with 2 if the device cannot be used.
 """
 
-import argparse
 import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.gpu.findings import Finding
-from benchmarks.gpu.parts import PARTS, Worker, machine, run_part
+from benchmarks.common.command_line import new_parser
+from benchmarks.gpu.parts import PARTS, WorkerProcess, describe_machine, run_part
+from benchmarks.gpu.results import CheckResult
 
-LIMIT_SECONDS = 460
+TIME_LIMIT_SECONDS = 460
 
 
-def section(title: str, findings: list[Finding]) -> str:
-    """In Markdown. A traceback goes under the table."""
-    rows = [f"| {each.status} | {each.name} | {each.detail.strip().splitlines()[-1]} |" for each in findings]
-    details = [f"\n```\n{each.detail.strip()}\n```" for each in findings if "\n" in each.detail.strip()]
+def report_section(title: str, results: list[CheckResult]) -> str:
+    """Returns a part's results as a Markdown table, with any tracebacks under it."""
+    rows = [f"| {result.status} | {result.name} | {result.detail.strip().splitlines()[-1]} |" for result in results]
+    details = [f"\n```\n{result.detail.strip()}\n```" for result in results if "\n" in result.detail.strip()]
     return "\n".join([f"\n## {title}\n", "| Result | What | Detail |", "|---|---|---|", *rows, *details])
 
 
-def check(names: Sequence[str], device: str, path: Path, worker: Worker) -> int:
+def run_check(names: Sequence[str], device: str, path: Path, worker: WorkerProcess) -> int:
+    """Runs the named parts, writes the report to `path` and to the terminal as it goes, and returns the exit status."""
     began, counts = time.monotonic(), Counter[str]()
     try:
-        facts = worker.call(machine, (device,), LIMIT_SECONDS)
+        facts = worker.call(describe_machine, (device,), TIME_LIMIT_SECONDS)
     except ChildProcessError as error:
         print(f"torch cannot use {device}: {error}\nTo check without a GPU, give --device cpu.", file=sys.stderr)
         return 2
@@ -41,16 +42,16 @@ def check(names: Sequence[str], device: str, path: Path, worker: Worker) -> int:
 
         write(f"# GPU check on {device}\n\nAll data is simulated. An error is |device - CPU| / |CPU|.\n")
         write("\n".join(f"- {name}: {value}" for name, value in facts.items()))
-        for part in (PARTS[name] for name in names):
-            part_began = time.monotonic()
+        for name in names:
+            part, part_began = PARTS[name], time.monotonic()
             try:
-                findings = worker.call(run_part, (part, device), began + LIMIT_SECONDS - part_began)
+                results = worker.call(run_part, (part, device), began + TIME_LIMIT_SECONDS - part_began)
             except ChildProcessError as error:
-                findings = [Finding("failed", "error", str(error))]
-            if any(each.status == "failed" for each in findings):
-                worker.stop()
-            counts.update(each.status for each in findings)
-            write(section(f"{part.title} ({time.monotonic() - part_began:.0f} s)", findings))
+                results = [CheckResult("failed", "error", str(error))]
+            if any(result.status == "failed" for result in results):
+                worker.stop()  # a CUDA error would spoil every later call in that process
+            counts.update(result.status for result in results)
+            write(report_section(f"{part.title} ({time.monotonic() - part_began:.0f} s)", results))
         totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "measured", "skipped"))
         write(f"\n{totals}, in {time.monotonic() - began:.0f} s.")
     print(f"The report is {path}.")
@@ -58,16 +59,18 @@ def check(names: Sequence[str], device: str, path: Path, worker: Worker) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    """Runs the check that the command line asks for, and returns the exit status."""
+    parser = new_parser(__doc__)
+
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"By default all of: {', '.join(PARTS)}.")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="On cpu, sizes are tiny.")
     parser.add_argument("--report", type=Path, default=Path("build/gpu-check.md"))
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f'there is no part "{unknown[0]}". The parts are: {", ".join(PARTS)}.')
-    worker = Worker()
+    worker = WorkerProcess()
     try:
-        return check(options.parts or list(PARTS), options.device, options.report, worker)
+        return run_check(options.parts or list(PARTS), options.device, options.report, worker)
     finally:
         worker.stop()
 

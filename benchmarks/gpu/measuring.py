@@ -1,4 +1,4 @@
-"""Errors, times and waits, on any device."""
+"""Measures relative errors, times, and how often the host waits for the GPU."""
 
 import statistics
 import time
@@ -16,14 +16,14 @@ Work = Callable[[], object]
 ROUNDS = 5
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    """|found - expected| / |expected|. It is NaN if both are all zeros, as that would show nothing."""
-    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
-    return float((found - expected).norm() / expected.norm())
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Returns |actual - expected| / |expected|. It is NaN if both are all zeros, as that would show nothing."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
 def median_seconds(work: Work, device: torch.device, calls: int) -> float:
-    """For one call, on the host's clock: the median of `ROUNDS` rounds of so many, after a round to warm up."""
+    """Returns one call's time on the host's clock: the median of `ROUNDS` rounds of `calls`, after one to warm up."""
     rounds = []
     for _ in range(ROUNDS + 1):
         began = time.perf_counter()
@@ -36,7 +36,7 @@ def median_seconds(work: Work, device: torch.device, calls: int) -> float:
 
 
 def kernel_seconds(work: Work, calls: int) -> float:
-    """How long one call keeps the GPU computing, without copies between it and the host."""
+    """Returns how long one call keeps the GPU computing, without copies between it and the host."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(calls):
             work()
@@ -46,8 +46,8 @@ def kernel_seconds(work: Work, calls: int) -> float:
     return sum(event.device_time for event in kernels) / 1e6 / calls
 
 
-def waits(work: Work) -> Counter[str]:
-    """By file, the calls in which the host waits for a CUDA stream."""
+def count_synchronizations(work: Work) -> Counter[str]:
+    """Calls `work` once, and counts by source file the operations in which the host waits for a CUDA stream."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -55,4 +55,5 @@ def waits(work: Work) -> Counter[str]:
             work()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return Counter(Path(each.filename).name for each in caught if "called a synchronizing" in str(each.message))
+    waits = [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+    return Counter(Path(warning.filename).name for warning in waits)

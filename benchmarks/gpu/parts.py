@@ -1,4 +1,4 @@
-"""The parts of the check, and the process that runs them. The caller's own process imports no library."""
+"""Lists the parts of the check, and runs them in a worker process. The caller's own process imports no library."""
 
 import importlib.util
 import logging
@@ -8,87 +8,97 @@ import pkgutil
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.gpu.findings import Finding, guarded
+from benchmarks.gpu.results import CheckResult, catching_errors
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckPart:
+    """One section of the report, and the function that produces it."""
+
     title: str
     function: str
-    """As `module:name`. It takes the device and then `arguments`, and yields findings."""
-    needs: tuple[str, ...]
-    """Libraries beside torch."""
-    arguments: tuple[Any, ...] = ()
+    """As `module:name` in this package. It takes the device and `keywords`, and yields `CheckResult`s."""
+    libraries: tuple[str, ...]
+    """What it needs beside torch. If one is missing, the part is skipped."""
+    keywords: dict[str, Any] = field(default_factory=dict)
 
 
-KERNELS = ("triton", "numpy", "numba")
-TRAINER: tuple[str, ...] = (*KERNELS, "torchrec", "fbgemm_gpu", "petastorm", "pyarrow", "pydantic", "sqlglot")
-TRAINER += ("safetensors", "scipy", "cloudpickle", "fsspec", "rich", "yaml")
-_HERE = "benchmarks.gpu"
+KERNEL_LIBRARIES = ("triton", "numpy", "numba")
+TEST_LIBRARIES = (*KERNEL_LIBRARIES, "pytest", "hypothesis")
+TRAINER_LIBRARIES = (
+    *KERNEL_LIBRARIES,
+    *("torchrec", "fbgemm_gpu", "petastorm", "pyarrow", "pydantic", "sqlglot"),
+    *("safetensors", "scipy", "cloudpickle", "fsspec", "rich", "yaml"),
+)
+ON_DEVICE, IN_FILES = {"tables_in_files": False}, {"tables_in_files": True}
 PARTS = {
-    "attention": Part("HSTU attention against the CPU", f"{_HERE}.attention:agreement", KERNELS),
-    "attention-speed": Part("HSTU attention's speed", f"{_HERE}.attention:speed", KERNELS),
-    "tests": Part("The test suite's GPU tests", f"{_HERE}.attention:unit_tests", (*KERNELS, "pytest", "hypothesis")),
-    "training": Part(
-        "Training against the CPU, tables on the device", f"{_HERE}.training:agreement", TRAINER, (False,)
+    "attention": CheckPart("HSTU attention against the CPU", "attention:agreement", KERNEL_LIBRARIES),
+    "attention-speed": CheckPart("HSTU attention's speed", "attention:speed", KERNEL_LIBRARIES),
+    "tests": CheckPart("The test suite's GPU tests", "attention:unit_tests", TEST_LIBRARIES),
+    "training": CheckPart(
+        "Training against the CPU, tables on the device", "training:agreement", TRAINER_LIBRARIES, ON_DEVICE
     ),
-    "training-speed": Part("Training speed, tables on the device", f"{_HERE}.training:speed", TRAINER, (False,)),
-    "files": Part("Training against the CPU, tables in files", f"{_HERE}.training:agreement", TRAINER, (True,)),
-    "files-speed": Part("Training speed, tables in files", f"{_HERE}.training:speed", TRAINER, (True,)),
-    "map-lookup": Part("Serving's ZCH lookup against the CPU", f"{_HERE}.serving:map_lookup", TRAINER),
-    "serving": Part("Sharded serving", f"{_HERE}.serving:sharded", TRAINER),
+    "training-speed": CheckPart("Training speed, tables on the device", "training:speed", TRAINER_LIBRARIES, ON_DEVICE),
+    "files": CheckPart("Training against the CPU, tables in files", "training:agreement", TRAINER_LIBRARIES, IN_FILES),
+    "files-speed": CheckPart("Training speed, tables in files", "training:speed", TRAINER_LIBRARIES, IN_FILES),
+    "map-lookup": CheckPart("Serving's ZCH lookup against the CPU", "serving:map_lookup", TRAINER_LIBRARIES),
+    "serving": CheckPart("Sharded serving", "serving:sharded", TRAINER_LIBRARIES),
 }
-VERSIONS = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "numba", "numpy", "pyarrow")
+REPORTED_PACKAGES = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu", "numba", "numpy", "pyarrow")
 
 
-def run_part(part: Part, device: str) -> list[Finding]:
-    if missing := [name for name in part.needs if not importlib.util.find_spec(name)]:
-        return [Finding("skipped", "all", f"needs {', '.join(missing)}")]
+def run_part(part: CheckPart, device: str) -> list[CheckResult]:
+    """Returns a part's results on `cuda` or `cpu`. An exception, also from an import, becomes a failed result."""
+    if missing := [name for name in part.libraries if not importlib.util.find_spec(name)]:
+        return [CheckResult("skipped", "all", f"needs {', '.join(missing)}")]
 
-    def findings() -> Iterator[Finding]:
+    def results() -> Iterator[CheckResult]:
         import torch
 
-        place = torch.device("cuda", 0) if device == "cuda" else torch.device(device)
-        yield from pkgutil.resolve_name(part.function)(place, *part.arguments)
+        function = pkgutil.resolve_name(f"{__package__}.{part.function}")
+        yield from function(torch.device("cuda", 0) if device == "cuda" else torch.device(device), **part.keywords)
 
-    return list(guarded("error", findings()))
+    return list(catching_errors("error", results()))
 
 
-def machine(device: str) -> dict[str, str]:
-    """The hardware and the versions. It raises if torch cannot use the device."""
+def describe_machine(device: str) -> dict[str, str]:
+    """Returns the hardware and the packages' versions, by name. Raises if torch cannot use the device."""
     import torch
 
-    found = {"CPU": f"{platform.machine()}, {os.cpu_count()} cores", "Python": platform.python_version()}
+    facts = {"CPU": f"{platform.machine()}, {os.cpu_count()} cores", "Python": platform.python_version()}
     if device == "cuda":
         gpu = torch.cuda.get_device_properties(0)
-        found["GPU"] = f"{torch.cuda.device_count()} x {gpu.name}, sm_{gpu.major}{gpu.minor}"
-        found["GPU memory"], found["CUDA"] = f"{gpu.total_memory / 2**30:.0f} GiB", str(torch.version.cuda)
-    for name in VERSIONS:
+        facts["GPU"] = f"{torch.cuda.device_count()} x {gpu.name}, sm_{gpu.major}{gpu.minor}"
+        facts["GPU memory"], facts["CUDA"] = f"{gpu.total_memory / 2**30:.0f} GiB", str(torch.version.cuda)
+    for name in REPORTED_PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            facts[name] = metadata.version(name)
+    return facts
 
 
-class Worker:
-    """A process that is kept from call to call. A CUDA error spoils every later call in it, so it can be replaced."""
+class WorkerProcess:
+    """A child process that is started at the first call and kept for later ones, until `stop`."""
 
     def __init__(self) -> None:
         self._running: tuple[Any, Connection] | None = None
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
-        """Raises ChildProcessError if the function raises, the process dies, or the time runs out."""
+        """Calls the function in the child process, and returns its result.
+
+        Raises ChildProcessError if the function raises, the process dies, or `seconds` pass.
+        """
         if not self._running:
             context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,))
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=_answer_calls, args=(child_end,))
             process.start()
-            theirs.close()
-            self._running = process, ours
+            child_end.close()
+            self._running = process, parent_end
         process, connection = self._running
         connection.send((function, arguments))
         if not connection.poll(max(0, seconds)):
@@ -103,13 +113,14 @@ class Worker:
         return result
 
     def stop(self) -> None:
+        """Kills the process, if there is one. The next call starts another."""
         if self._running:
             self._running[0].kill()
             self._running[0].join()
         self._running = None
 
 
-def _serve(connection: Connection) -> None:
+def _answer_calls(connection: Connection) -> None:
     logging.disable(logging.WARNING)  # torchrec warns of its own deprecations at every plan
     while True:
         function, arguments = connection.recv()

@@ -1,4 +1,4 @@
-"""Pipelines, and simulated batches for them in the form that the store's reader gives."""
+"""Makes pipelines, and simulated batches for them in the form that the store's reader gives, without any store."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -26,10 +26,14 @@ LABELS = ("clicked", "bought")
 TIMELINE = "seen"
 
 
-def pipeline_of(
+def simulated_pipeline(
     model: dict[str, Any], train: dict[str, Any], table_rows: int, fields: int = 3, numbers: int = 2, events: int = 0
 ) -> Pipeline:
-    """Its ids are `user`, `item` and more up to `fields`. It has a timeline or a sequence of `events` items, if any."""
+    """Returns a pipeline with these `model` and `train` sections, and `numbers` raw features.
+
+    It has `fields` ZCH ids, beginning with `user` and `item`. With `events`, it also has a history of that length:
+    a timeline if the model reads those, and otherwise a sequence of items.
+    """
     names = ["user", "item", *(f"id{number}" for number in range(2, fields))]
     features: dict[str, Any] = {name: {"type": "id", "zch": {"size": table_rows, "buckets": 4}} for name in names}
     features |= {f"number{number}": {"type": "raw"} for number in range(numbers)}
@@ -37,7 +41,7 @@ def pipeline_of(
         features[TIMELINE] = {"type": "timeline", "input": ["item", *names[2:]], "by": "user", "length": events}
     elif events:
         features[TIMELINE] = {"type": "id", "embedding_name": "item", "sequence": {"length": events}}
-    content = {
+    sections = {
         "name": "gpu_check",
         "source": {"path": "events/{dt}", "time": "ts"},
         "labels": {label: f"{label} = 1" for label in LABELS},
@@ -46,14 +50,14 @@ def pipeline_of(
         "train": train,
     }
     if family_of(model["type"]).has_towers:
-        content["catalogue"] = {"item": "item"}
-        content["retrieval"] = {"user": "user", "features": [TIMELINE] if events else []}
-    pipeline = Pipeline.of(PipelineFile(Path("gpu_check.yaml").absolute(), content))
+        sections["catalogue"] = {"item": "item"}
+        sections["retrieval"] = {"user": "user", "features": [TIMELINE] if events else []}
+    pipeline = Pipeline.of(PipelineFile(Path("gpu_check.yaml").absolute(), sections))
     return replace(pipeline, data=features_for_model(pipeline.data, pipeline.model))
 
 
 def zch_map(layout: Layout) -> np.ndarray:
-    """The owner of each row, once the ids from 0 to half the table's size have each tried their first probe."""
+    """Returns the key of each row of a map into which the ids below half its size went, each at its first probe."""
     owners, keys = layout.empty(), hash_texts(pa.array(np.arange(layout.rows // 2).astype(str)))
     rows = keys % layout.buckets * layout.bucket_rows + home_slots(keys, layout.bucket_rows)
     free = owners[rows] == EMPTY
@@ -61,54 +65,62 @@ def zch_map(layout: Layout) -> np.ndarray:
     return owners
 
 
-class Simulator:
-    """Draws batches. An id's chance is about inverse to its rank, and labels are random."""
+class BatchSimulator:
+    """Draws seeded batches for a pipeline. An id's probability is about inverse to its rank, and labels are random."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.features, self.next_item = pipeline.data, pipeline.model.type in NEXT_ITEM.models
+        self.features = pipeline.data
+        self.is_next_item = pipeline.model.type in NEXT_ITEM.models
         self.maps = {table: zch_map(spec.layout) for table, spec in self.features.zch_tables().items()}
         self.keys = {table: np.sort(owners[owners >= 0]) for table, owners in self.maps.items()}
-        self.rng, self.position = np.random.default_rng(0), 0
+        self.rng = np.random.default_rng(0)
+        self.position = 0
+        """How many rows have been drawn."""
 
-    def batch(self, size: int, full: bool) -> RowBatch:
-        """Of `size` users, whose histories are `full` or of any length. For a next-item model each event is a row."""
+    def batch(self, users: int, full_histories: bool) -> RowBatch:
+        """Returns a row for each of `users`, or for a next-item model one for each of their events.
+
+        Their histories have the largest length with `full_histories`, and otherwise random ones.
+        """
         columns: dict[str, Any] = {}
-        owners = np.arange(size)
+        user_of_row = np.arange(users)
         if self.features.timelines:
-            columns[TIMELINE], owners = self._timeline(size, full)
+            columns[TIMELINE], user_of_row = self._timeline(users, full_histories)
         for name, feature in self.features.stored.items():
             if feature.width:
-                columns[name] = pa.array(self.rng.standard_normal(len(owners), np.float32))
+                columns[name] = pa.array(self.rng.standard_normal(len(user_of_row), np.float32))
             elif feature.is_sequence:
-                offsets = lengths_to_offsets(self._lengths(feature.step_count, len(owners), full))
+                offsets = lengths_to_offsets(self._lengths(feature.step_count, len(user_of_row), full_histories))
                 columns[feature.column(name)] = pa.ListArray.from_arrays(offsets, self._ids(name, offsets[-1]))
             else:
-                columns[feature.column(name)] = self._ids(name, len(owners))
-        others: dict[str, Any] = {label: (self.rng.random(len(owners)) < 0.3).astype(np.float32) for label in LABELS}
-        others |= {RUN_COLUMN: owners} | {key: columns[key] for key in ("user__key", "item__key")}
+                columns[feature.column(name)] = self._ids(name, len(user_of_row))
+        targets: dict[str, Any] = {
+            label: (self.rng.random(len(user_of_row)) < 0.3).astype(np.float32) for label in LABELS
+        }
+        targets |= {RUN_COLUMN: user_of_row} | {key: columns[key] for key in ("user__key", "item__key")}
         stored = self.features.stored.values()
         weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
         packed = PackedBatch.pack(
-            FeatureBatch.from_columns(columns, self.features, self.maps, len(owners)), weighted, stepped
+            FeatureBatch.from_columns(columns, self.features, self.maps, len(user_of_row)), weighted, stepped
         )
-        self.position += len(owners)
-        return RowBatch(packed, pa.table(others), self.position)
+        self.position += len(user_of_row)
+        return RowBatch(packed, pa.table(targets), self.position)
 
     def _ids(self, feature: str, count: int) -> pa.Array:
         keys = self.keys[self.features.table_of(feature)]
         return pa.array(keys[(len(keys) ** self.rng.random(count)).astype(np.int64) - 1])
 
-    def _lengths(self, most: int, count: int, full: bool) -> np.ndarray:
-        return np.full(count, most) if full else self.rng.integers(most + 1, size=count)
+    def _lengths(self, max_length: int, count: int, full: bool) -> np.ndarray:
+        return np.full(count, max_length) if full else self.rng.integers(max_length + 1, size=count)
 
     def _timeline(self, users: int, full: bool) -> tuple[EventSpans, np.ndarray]:
-        """The rows' spans, and their users. The log has one more event of each user, whose time is its last row's."""
+        """Returns each row's span of events, and its user. A user's last event only gives the last row its time."""
         timeline = self.features.timelines[TIMELINE]
         counts = self._lengths(self.features.features[timeline.time_feature].step_count, users, full) + 1
-        offsets, owners = lengths_to_offsets(counts), np.repeat(np.arange(users), counts)
-        times = np.exp(self.rng.random(len(owners)) * 10).astype(np.int64).cumsum() * SECOND
+        offsets, user_of_event = lengths_to_offsets(counts), np.repeat(np.arange(users), counts)
+        times = np.exp(self.rng.random(len(user_of_event)) * 10).astype(np.int64).cumsum() * SECOND
         log = EventLog.from_columns(
-            self.features, owners, times, {name: self._ids(name, len(owners)) for name in timeline.fields}
+            self.features, user_of_event, times, {name: self._ids(name, len(user_of_event)) for name in timeline.fields}
         )
-        stops = np.arange(len(owners)) if self.next_item else offsets[1:] - 1
-        return EventSpans(log, offsets[owners[stops]], stops, times[stops]), owners[stops]
+        stops = np.arange(len(user_of_event)) if self.is_next_item else offsets[1:] - 1
+        return EventSpans(log, offsets[user_of_event[stops]], stops, times[stops]), user_of_event[stops]

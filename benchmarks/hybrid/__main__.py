@@ -1,4 +1,4 @@
-"""The figures of docs/scaling.md.
+"""Measures the figures of docs/scaling.md.
 
     python -m benchmarks.hybrid quality data/kuairand    AUC with stale rows, beside synchronous training
     python -m benchmarks.hybrid delay                    speed by staleness, when servers answer late
@@ -7,16 +7,17 @@
 The last needs 10 GB in the temporary folder, which must be on a disk.
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.common.command_line import new_parser
 from benchmarks.hybrid import large, staleness
 from recmill.environment import silence_libraries
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    """Runs the measurement that the command line names, and prints its table."""
+    parser = new_parser(__doc__)
     parser.add_argument("what", choices=["quality", "delay", "large"])
     parser.add_argument("data", type=Path, nargs="?")
     options = parser.parse_args()
@@ -25,9 +26,11 @@ def main() -> None:
     silence_libraries()
     with tempfile.TemporaryDirectory() as scratch:
         if options.what == "quality":
-            lines = staleness.quality(options.data, Path(scratch))
+            lines = staleness.measure_quality(options.data, Path(scratch))
+        elif options.what == "delay":
+            lines = staleness.measure_delay(Path(scratch))
         else:
-            lines = (staleness.delay if options.what == "delay" else large.measure)(Path(scratch))
+            lines = large.measure_large_tables(Path(scratch))
     print("\n".join(lines))
 
 

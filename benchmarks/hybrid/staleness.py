@@ -1,4 +1,10 @@
-"""One trainer, in this process, on embedding servers in theirs."""
+"""Measures what stale embedding rows cost in AUC, and what they give in speed when the servers answer late.
+
+    python -m benchmarks.hybrid quality data/kuairand
+    python -m benchmarks.hybrid delay
+
+The one trainer is this process, and each embedding server is a Ray actor.
+"""
 
 import json
 import time
@@ -9,9 +15,10 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.quality import beside_its_data
-from benchmarks.speed.columns import sections
-from benchmarks.speed.simulated import Simulated
+from benchmarks.common.markdown import table_header, table_row
+from benchmarks.quality import copy_example_with_data
+from benchmarks.speed.simulated import WorkFolder
+from benchmarks.speed.workload import pipeline_sections
 from features.columns.days import Days
 from recmill.api import commands
 from trainer.cluster.actors import started
@@ -22,17 +29,23 @@ from trainer.jobs import train
 from trainer.objectives.ranking.rows import RowRankingObjective
 from trainer.planning.start import StartOptions
 
-SEEDS, ROUNDS, DELAY_ROWS, DELAY_BATCH = 3, 3, 200_000, 2048
+QUALITY_SEEDS = 3
+DELAY_ROUNDS, DELAY_ROWS, DELAY_BATCH_SIZE = 3, 200_000, 2048
 
 
 def _train(file: Path, servers: list[Any], *overrides: str) -> dict[str, Any]:
-    hybrid = [f"train.hybrid.servers={len(servers)}"] * bool(servers)
-    pipeline = commands.load(file, ["tracking.report=false", "train.score_days=false", *hybrid, *overrides])
+    """Trains a new model on these servers, or without any synchronously, and returns the command's result."""
+    settings = ["tracking.report=false", "train.score_days=false"]
+    if servers:
+        settings.append(f"train.hybrid.servers={len(servers)}")
+    pipeline = commands.load(file, [*settings, *overrides])
     return train.train(pipeline, Days(), StartOptions(restart=True), None, RayContext(servers, [2**32] * len(servers)))
 
 
-def quality(data: Path, folder: Path) -> list[str]:
-    commands.fg(commands.load(file := beside_its_data("kuairand", data, folder)), Days())
+def measure_quality(data: Path, folder: Path) -> list[str]:
+    """Trains the KuaiRand example at several stalenesses, and returns the lines of a Markdown table of the AUCs."""
+    file = copy_example_with_data("kuairand", data, folder)
+    commands.fg(commands.load(file), Days())
     torch.set_num_threads(1)
     modes = {
         "Synchronous": [],
@@ -40,53 +53,72 @@ def quality(data: Path, folder: Path) -> list[str]:
         "Staleness 8, fp16 on the wire": ["train.hybrid.staleness=8", "train.hybrid.wire=fp16"],
         "Staleness 64": ["train.hybrid.staleness=64"],
     }
-    lines = ["| Training | Mean AUC | Each seed | Largest staleness seen |", "|---" * 4 + "|"]
-    with connected(None, 2), started(EmbeddingServer, [{"num_cpus": 1}] * 2, 1) as servers:
-        for name, own in modes.items():
-            runs = [_train(file, servers if own else [], f"train.seed={seed}", *own) for seed in range(SEEDS)]
-            aucs, seen = [run["metrics"]["auc"] for run in runs], [r["usage"]["staleness_max"] for r in runs if own]
-            each = ", ".join(f"{auc:.4f}" for auc in aucs)
-            lines.append(f"| {name} | {mean(aucs):.4f} | {each} | {max(seen, default='')} |")
+    lines = [table_header("Training", "Mean AUC", "Each seed", "Largest staleness seen")]
+    with connected(None, 2), started(EmbeddingServer, [{"num_cpus": 1}] * 2, 1) as all_servers:
+        for name, overrides in modes.items():
+            servers = all_servers if overrides else []
+            runs = [_train(file, servers, f"train.seed={seed}", *overrides) for seed in range(QUALITY_SEEDS)]
+            aucs = [run["metrics"]["auc"] for run in runs]
+            staleness = max(run["usage"]["staleness_max"] for run in runs) if servers else ""
+            lines.append(table_row(name, f"{mean(aucs):.4f}", ", ".join(f"{auc:.4f}" for auc in aucs), staleness))
     return lines
 
 
-class LateServer(EmbeddingServer):
-    seconds = 0.0
+class DelayedServer(EmbeddingServer):
+    """An embedding server that sleeps before each reply.
 
-    def delay_by(self, seconds: float) -> None:
-        self.seconds = seconds
+    It does nothing else meanwhile, which is harder on a high staleness than a slow network would be.
+    """
+
+    delay_seconds = 0.0
+
+    def set_delay(self, seconds: float) -> None:
+        """Sets how long every later reply is delayed."""
+        self.delay_seconds = seconds
 
     def exchange(self, *arguments: Any) -> Any:
-        """It does nothing else meanwhile, which is harder on a high staleness than a slow network would be."""
+        """Returns the usual reply, after the delay."""
         reply = super().exchange(*arguments)
-        time.sleep(self.seconds)
+        time.sleep(self.delay_seconds)
         return reply
 
 
-def delay(folder: Path) -> list[str]:
-    content = sections(Simulated(folder).events(DELAY_ROWS), Path("store"), {"min_count": 2}, "dlrm")
-    content["train"]["batch_size"] = DELAY_BATCH
-    content["model"] = {"type": "deepfm", "embedding_dim": 16, "hidden": [512, 256]}
-    (file := folder / "pipeline.yaml").write_text(json.dumps(content))
-    commands.fg(commands.load(file), Days())
-    torch.set_num_threads(1)
-    seconds, dense_backward = list[float](), RowRankingObjective.backward
+def _dense_step_seconds(file: Path, servers: list[Any]) -> float:
+    """Trains once, and returns the median time of the dense model's forward and backward pass."""
+    seconds, backward = list[float](), RowRankingObjective.backward
 
-    def timed(*arguments: Any) -> Any:
-        begun, gradient = time.perf_counter(), dense_backward(*arguments)
-        seconds.append(time.perf_counter() - begun)
+    def timed_backward(*arguments: Any) -> Any:
+        began = time.perf_counter()
+        gradient = backward(*arguments)
+        seconds.append(time.perf_counter() - began)
         return gradient
 
-    with connected(None, 1), started(LateServer, [{"num_cpus": 1}], 1) as servers:
-        with patch.object(RowRankingObjective, "backward", timed):
-            _train(file, servers, "train.hybrid.staleness=1")
-        lines = ["| Delay | Rows/s at staleness 1 | At 8 | Times as fast |", "|---" * 4 + "|"]
-        for late in (0, median(seconds)):
-            servers[0].delay_by.remote(late)
-            rounds = [
-                [_train(file, servers, f"train.hybrid.staleness={s}")["usage"]["rows_per_second"] for s in (1, 8)]
-                for _ in range(ROUNDS)
-            ]
-            one, eight = map(median, zip(*rounds, strict=True))
-            lines.append(f"| {late * 1000:.0f} ms | {one:,.0f} | {eight:,.0f} | {eight / one:.2f} |")
+    with patch.object(RowRankingObjective, "backward", timed_backward):
+        _train(file, servers, "train.hybrid.staleness=1")
+    return median(seconds)
+
+
+def measure_delay(folder: Path) -> list[str]:
+    """Returns the lines of a Markdown table of the speed at staleness 1 and 8, without a delay and with one.
+
+    The delay is as long as the dense model's forward and backward pass.
+    """
+    sections = pipeline_sections(WorkFolder(folder).events(DELAY_ROWS), Path("store"), {"min_count": 2})
+    sections["train"]["batch_size"] = DELAY_BATCH_SIZE
+    sections["model"] = {"type": "deepfm", "embedding_dim": 16, "hidden": [512, 256]}
+    file = folder / "pipeline.yaml"
+    file.write_text(json.dumps(sections))
+    commands.fg(commands.load(file), Days())
+    torch.set_num_threads(1)
+
+    lines = [table_header("Delay", "Rows/s at staleness 1", "At 8", "Times as fast")]
+    with connected(None, 1), started(DelayedServer, [{"num_cpus": 1}], 1) as servers:
+        for delay in (0, _dense_step_seconds(file, servers)):
+            servers[0].set_delay.remote(delay)
+            speeds: dict[int, list[float]] = {1: [], 8: []}
+            for staleness in [*speeds] * DELAY_ROUNDS:
+                result = _train(file, servers, f"train.hybrid.staleness={staleness}")
+                speeds[staleness].append(result["usage"]["rows_per_second"])
+            at_1, at_8 = median(speeds[1]), median(speeds[8])
+            lines.append(table_row(f"{delay * 1000:.0f} ms", f"{at_1:,.0f}", f"{at_8:,.0f}", f"{at_8 / at_1:.2f}"))
     return lines

@@ -1,4 +1,4 @@
-"""Each stage of recmill beside the usual way of doing it, on simulated rows. docs/performance.md has the method.
+"""Times each stage of recmill beside the usual way of doing it, on simulated rows. docs/performance.md has the method.
 
 python -m benchmarks.speed [STAGE …] [--device cuda]
 """
@@ -15,36 +15,42 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.speed.race import Figures, race
-from benchmarks.speed.simulated import Simulated
-from benchmarks.speed.stages import OURS, Heat, Stages
+from benchmarks.common.command_line import new_parser
+from benchmarks.speed.runner import Figures, run_in_turns
+from benchmarks.speed.simulated import WorkFolder
+from benchmarks.speed.stages import RECMILL, Experiment, Stages, flat_memory
 
 STAGES = ("features", "backfill", "reading", "dlrm", "zch", "deepfm", "startup")
-MOST_GROWTH = 1.25
-"""Of memory, from the small size to the large, that still counts as flat."""
+"""Each is a method of `Stages`."""
 console = Console(markup=False, highlight=False, width=110)
 
 
-def report(heat: Heat, found: dict[str, Figures], before: Figures | None) -> dict[str, Any]:
-    """`before` has recmill's figures from the smaller size."""
-    if len({own["rows"] for own in found.values() if "rows" in own}) > 1:
-        raise RuntimeError(f"The contenders did not read the same number of rows: {found}")
+def report(experiment: Experiment, results: dict[str, Figures], smaller: Figures | None) -> dict[str, Any]:
+    """Prints each contender's figures and whether each aim is reached, and returns a record for results.jsonl.
+
+    `smaller` has recmill's figures in the same experiment on fewer rows, against which its memory is compared.
+    """
+    if len({figures["rows"] for figures in results.values() if "rows" in figures}) > 1:
+        raise RuntimeError(f"The contenders did not read the same number of rows: {results}")
     table = Table("", "seconds", "range", "peak GB", "AUC", box=box.SIMPLE_HEAD, show_edge=False)
-    for name, own in found.items():
-        spread, auc = f"{own['fastest']:.2f} to {own['slowest']:.2f}", f"{own['auc']:.4f}" if "auc" in own else ""
-        table.add_row(name, f"{own['seconds']:.2f}", spread, f"{own['memory'] / 1e9:.2f}", auc)
+    for name, figures in results.items():
+        spread = f"{figures['fastest']:.2f} to {figures['slowest']:.2f}"
+        auc = f"{figures['auc']:.4f}" if "auc" in figures else ""
+        table.add_row(name, f"{figures['seconds']:.2f}", spread, f"{figures['memory'] / 1e9:.2f}", auc)
     console.print(table)
-    aims = [(aim.what, aim.value(found), aim.bound, aim.at_least) for aim in heat.aims]
-    if before:
-        aims.append(("memory against the smaller size", found[OURS]["memory"] / before["memory"], MOST_GROWTH, False))
-    for what, value, bound, at_least in aims:
-        verdict = "reached" if (value >= bound if at_least else value <= bound) else "MISSED"
-        console.print(f" {what}: {value:.3g} (at {'least' if at_least else 'most'} {bound:g}: {verdict})")
-    return {"title": heat.title, "rows": heat.rows, "figures": found, "aims": {what: value for what, value, *_ in aims}}
+
+    aims = [*experiment.aims, flat_memory(smaller)] if smaller else experiment.aims
+    values = {aim.name: aim.value(results) for aim in aims}
+    for aim in aims:
+        value = values[aim.name]
+        is_reached = value >= aim.bound if aim.at_least else value <= aim.bound
+        bound = f"at {'least' if aim.at_least else 'most'} {aim.bound:g}"
+        console.print(f" {aim.name}: {value:.3g} ({bound}: {'reached' if is_reached else 'MISSED'})")
+    return {"title": experiment.title, "rows": experiment.rows, "figures": results, "aims": values}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def _parse_options() -> argparse.Namespace:
+    parser = new_parser(__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"By default all: {', '.join(STAGES)}.")
     parser.add_argument("--rows", type=int, nargs=2, default=[10**6, 10**7], metavar=("SMALL", "LARGE"))
     parser.add_argument("--rounds", type=int, nargs=2, default=[3, 1], metavar=("SMALL", "LARGE"))
@@ -60,24 +66,34 @@ def main() -> None:
 
         if not torch.cuda.is_available():
             parser.error("--device cuda, but torch finds no GPU.")
-    (work := options.work.absolute()).mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def main() -> None:
+    """Runs the experiments of the chosen stages, and appends each one's record to results.jsonl."""
+    options = _parse_options()
+    work = options.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", PYTHONWARNINGS="ignore")
-    console.print(
-        f"{os.cpu_count()} cores ({platform.machine()}), training on {options.device}. The rows are simulated."
-    )
+    machine = f"{os.cpu_count()} cores ({platform.machine()})"
+    console.print(f"{machine}, training on {options.device}. The rows are simulated.")
 
-    stages, smaller = (
-        Stages(Simulated(work), options.rows[0], options.rows[1], options.device),
-        dict[str, Figures | None](),
-    )
-    for heat in (heat for name in options.stages or STAGES for heat in getattr(stages, name)()):
-        console.print(f"\n{heat.title}" + f", {heat.rows:,} rows" * bool(heat.rows), style="bold")
-        found = race(heat.contenders, max(heat.rounds or 0, options.rounds[heat.rows == stages.large]), work)
-        with open(work / "results.jsonl", "a") as results:
-            print(json.dumps(report(heat, found, smaller.get(heat.title)) | {"device": options.device}), file=results)
-        smaller[heat.title] = found.get(OURS)
-        sys.stdout.flush()
+    small_rows, large_rows = options.rows
+    small_rounds, large_rounds = options.rounds
+    stages = Stages(WorkFolder(work), small_rows, large_rows, options.device)
+    recmill_by_title: dict[str, Figures | None] = {}
+    for stage in options.stages or STAGES:
+        for experiment in getattr(stages, stage)():
+            size = f", {experiment.rows:,} rows" if experiment.rows else ""
+            console.print(f"\n{experiment.title}{size}", style="bold")
+            rounds = max(experiment.min_rounds, large_rounds if experiment.rows == large_rows else small_rounds)
+            results = run_in_turns(experiment.contenders, rounds, work)
+            record = report(experiment, results, recmill_by_title.get(experiment.title))
+            with open(work / "results.jsonl", "a") as file:
+                print(json.dumps(record | {"device": options.device}), file=file)
+            recmill_by_title[experiment.title] = results.get(RECMILL)
+            sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Raw rows to numbered ids in parquet, four ways. Each keeps one warm local session."""
+"""The contenders of the `features` and `backfill` stages, which turn raw rows into numbered ids in parquet.
+
+Each runs in a process of its own, which keeps one warm local Spark session.
+"""
 
 import atexit
 import os
@@ -10,7 +13,7 @@ from pyspark.ml.feature import StringIndexer
 from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
 
-from benchmarks.speed.columns import DAY, IDS, NUMBERS, TABLE_ROWS, sections
+from benchmarks.speed.workload import ID_COLUMNS, NUMBER_COLUMNS, TABLE_ROWS, TRAIN_DAY, pipeline_sections
 from features.columns.days import Days
 from features.config.pipeline import DataPipeline
 from features.config.pipeline_file import DATA_SECTIONS
@@ -18,53 +21,57 @@ from features.runtime.console import console
 from spark_jobs.feature_job.job import build_days
 from spark_jobs.runtime.session import launched_session
 
-ROOMY_HEAP = "6g"
-"""For the ways that hold their vocabularies in the JVM. The others have recmill's default."""
+LARGE_HEAP = "6g"
+"""For the baselines that hold their vocabularies in the JVM. The others have recmill's default."""
 
 
 @cache
 def _session(heap: str | None = None) -> SparkSession:
-    os.environ.update({"SPARK_DRIVER_MEMORY": heap} if heap else {})
-    atexit.register((stack := ExitStack()).close)
+    if heap:
+        os.environ["SPARK_DRIVER_MEMORY"] = heap
+    stack = ExitStack()
+    atexit.register(stack.close)
     return stack.enter_context(launched_session("local[*]"))
 
 
 def _write(rows: DataFrame, ids: list[Column], folder: Path) -> None:
-    numbers = [F.log1p(name).cast("float").alias(name) for name in NUMBERS]
+    numbers = [F.log1p(name).cast("float").alias(name) for name in NUMBER_COLUMNS]
     rows.select(F.col("label").cast("float"), *numbers, *ids).write.parquet(str(folder / "rows"))
 
 
-def native(folder: Path, events: Path) -> None:
-    """Keeps no map, so ids collide."""
-    rows = _session().read.parquet(str(events / DAY))
+def modulo_hash(folder: Path, events: Path) -> None:
+    """Numbers each id as `xxhash64 % n` in Spark SQL. It keeps no map, so ids collide."""
+    rows = _session().read.parquet(str(events / TRAIN_DAY))
     ids = [F.pmod(F.xxhash64(name), F.lit(size)).alias(name) for name, size in TABLE_ROWS.items()]
     _write(rows, ids, folder)
 
 
 def string_indexer(folder: Path, events: Path) -> None:
-    """One indexer for all columns, which fits them in one pass."""
-    rows, outputs = _session(ROOMY_HEAP).read.parquet(str(events / DAY)), [f"{name}_row" for name in IDS]
-    model = StringIndexer(inputCols=list(IDS), outputCols=outputs, handleInvalid="keep").fit(rows)
-    _write(model.transform(rows), [F.col(f"{name}_row").cast("int").alias(name) for name in IDS], folder)
+    """Numbers the ids with one `StringIndexer` for all columns, which fits them in one pass."""
+    rows, outputs = _session(LARGE_HEAP).read.parquet(str(events / TRAIN_DAY)), [f"{name}_row" for name in ID_COLUMNS]
+    model = StringIndexer(inputCols=list(ID_COLUMNS), outputCols=outputs, handleInvalid="keep").fit(rows)
+    _write(model.transform(rows), [F.col(f"{name}_row").cast("int").alias(name) for name in ID_COLUMNS], folder)
 
 
 def vocabulary_join(folder: Path, events: Path) -> None:
-    """Counts all columns in one pass, ranks and stores the ids, and joins each column's by broadcast."""
-    spark = _session(ROOMY_HEAP)
-    rows, stored = spark.read.parquet(str(events / DAY)), str(folder / "vocabulary")
-    counts = rows.select(F.posexplode(F.array(*IDS)).alias("field", "id")).groupBy("field", "id").count()
+    """Counts all columns in one pass, stores the ids by rank, and joins each column's ranks by broadcast."""
+    spark = _session(LARGE_HEAP)
+    rows, vocabulary_path = spark.read.parquet(str(events / TRAIN_DAY)), str(folder / "vocabulary")
+    counts = rows.select(F.posexplode(F.array(*ID_COLUMNS)).alias("field", "id")).groupBy("field", "id").count()
     rank = F.row_number().over(Window.partitionBy("field").orderBy(F.desc("count"), "id"))
-    counts.select("field", "id", rank.alias("row")).write.partitionBy("field").parquet(stored)
-    vocabulary = spark.read.parquet(stored)
-    for field, name in enumerate(IDS):
-        own = vocabulary.where(F.col("field") == field).select(
+    counts.select("field", "id", rank.alias("row")).write.partitionBy("field").parquet(vocabulary_path)
+    vocabulary = spark.read.parquet(vocabulary_path)
+    for field, name in enumerate(ID_COLUMNS):
+        ranks = vocabulary.where(F.col("field") == field).select(
             F.col("id").alias(name), F.col("row").alias(f"{name}_row")
         )
-        rows = rows.join(F.broadcast(own), name, "left")
-    _write(rows, [F.coalesce(f"{name}_row", F.lit(0)).alias(name) for name in IDS], folder)
+        rows = rows.join(F.broadcast(ranks), name, "left")
+    _write(rows, [F.coalesce(f"{name}_row", F.lit(0)).alias(name) for name in ID_COLUMNS], folder)
 
 
-def recmill(folder: Path, events: Path, day: str | None = DAY) -> None:
-    console.quiet, content = True, sections(events, folder, {})
-    pipeline = DataPipeline.parse({name: content[name] for name in DATA_SECTIONS if name in content})
+def recmill(folder: Path, events: Path, day: str | None = TRAIN_DAY) -> None:
+    """Runs recmill's feature job with ZCH, on one day or, with None, on all."""
+    console.quiet = True
+    sections = pipeline_sections(events, folder, zch={})
+    pipeline = DataPipeline.parse({name: sections[name] for name in DATA_SECTIONS if name in sections})
     build_days(pipeline, Days.parse(day), lambda: nullcontext(_session()))

@@ -1,4 +1,4 @@
-"""Seeded Criteo-shaped rows, and stores of them. Each is made once, in the work folder."""
+"""Draws seeded rows that are shaped like Criteo's, and keeps them and their built stores in the work folder."""
 
 import json
 import shutil
@@ -15,79 +15,103 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from benchmarks.speed.columns import DAY, IDS, LISTS, LONGEST, NEXT_DAY, NUMBERS, sections
+from benchmarks.speed.workload import (
+    HOLDOUT_DAY,
+    LIST_COLUMNS,
+    MAX_LIST_LENGTH,
+    NUMBER_COLUMNS,
+    TRAIN_DAY,
+    VOCABULARY_SIZES,
+    pipeline_sections,
+)
 
-FILE_ROWS, HELD_OUT = 250_000, 100_000
-Form = Literal["parquet", "csv", "ragged"]
+FILE_ROWS = 250_000
+HOLDOUT_ROWS = 100_000
+EventFormat = Literal["parquet", "csv", "ragged"]
+"""`ragged` is parquet in which `LIST_COLUMNS` hold lists."""
 
 
 @cache
-def _world() -> tuple[pa.Array, np.ndarray, np.ndarray]:
-    """Each id's text, its own effect on the log odds, and its factor in products with the next column's."""
-    rng, count = np.random.default_rng(0), max(IDS.values())
-    words = pa.array([f"{value:08x}" for value in rng.choice(2**32, count, replace=False)])
-    return words, rng.normal(0, 0.2, count + len(IDS)), rng.normal(0, 0.4, count + len(IDS))
+def _true_model() -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """Returns each id's text, its effect on the log odds, and its factor in a product with the next column's id."""
+    rng, count = np.random.default_rng(0), max(VOCABULARY_SIZES.values())
+    id_texts = pa.array([f"{value:08x}" for value in rng.choice(2**32, count, replace=False)])
+    size = count + len(VOCABULARY_SIZES)  # column n reads them shifted by n, so that the columns differ
+    return id_texts, rng.normal(0, 0.2, size), rng.normal(0, 0.4, size)
 
 
-def rows_of(seed: int, size: int, ragged: bool = False) -> pa.Table:
-    rng, (words, effects, factors) = np.random.default_rng([1, seed]), _world()
-    numbers = {name: rng.geometric(0.01, size) for name in NUMBERS}
-    ids = [rng.zipf(1.2, size) % count for count in IDS.values()]
-    odds = sum(effects[own + n] for n, own in enumerate(ids)) + 0.2 * np.log(numbers["i0"] / numbers["i1"])
-    odds += sum(factors[ids[n] + n] * factors[ids[n + 1] + n + 1] for n in range(len(ids) - 1))
-    texts = {name: words.take(own) for name, own in zip(IDS, ids, strict=True)}
-    for name in LISTS if ragged else ():
-        offsets = np.append(0, rng.integers(LONGEST + 1, size=size).cumsum())
-        texts[name] = pa.ListArray.from_arrays(offsets, words.take(rng.zipf(1.2, offsets[-1]) % IDS[name]))
-    return pa.table({"label": (odds - 1 > rng.logistic(size=size)).astype(np.int64)} | numbers | texts)
+def simulate_rows(seed: int, size: int, ragged: bool = False) -> pa.Table:
+    """Returns `size` rows of a label, 13 counts and 26 Zipf-distributed text ids."""
+    rng = np.random.default_rng([1, seed])
+    id_texts, effects, factors = _true_model()
+    numbers = {name: rng.geometric(0.01, size) for name in NUMBER_COLUMNS}
+    ids = [rng.zipf(1.2, size) % count for count in VOCABULARY_SIZES.values()]
+    logits = sum(effects[ids[n] + n] for n in range(len(ids))) + 0.2 * np.log(numbers["i0"] / numbers["i1"])
+    logits += sum(factors[ids[n] + n] * factors[ids[n + 1] + n + 1] for n in range(len(ids) - 1))
+    texts = {name: id_texts.take(column) for name, column in zip(VOCABULARY_SIZES, ids, strict=True)}
+    if ragged:
+        for name in LIST_COLUMNS:
+            offsets = np.append(0, rng.integers(MAX_LIST_LENGTH + 1, size=size).cumsum())
+            values = id_texts.take(rng.zipf(1.2, offsets[-1]) % VOCABULARY_SIZES[name])
+            texts[name] = pa.ListArray.from_arrays(offsets, values)
+    return pa.table({"label": (logits - 1 > rng.logistic(size=size)).astype(np.int64)} | numbers | texts)
 
 
-class Simulated:
-    def __init__(self, work: Path) -> None:
-        self.work = work
+class WorkFolder:
+    """A cache on disk of what the benchmarks read. Each entry is a subfolder, which is made on first use."""
 
-    def events(self, rows: int, form: Form = "parquet") -> Path:
-        """A folder for `DAY` with that many rows, and one for the next day, which is held out."""
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
-        def make(folder: Path) -> None:
-            sizes = [min(FILE_ROWS, rows - start) for start in range(0, rows, FILE_ROWS)]
-            for seed, size in enumerate([min(HELD_OUT, rows), *sizes]):
-                (day := folder / (DAY if seed else NEXT_DAY)).mkdir(exist_ok=True)
-                write, suffix = (csv.write_csv, "csv") if form == "csv" else (pq.write_table, "parquet")
-                options = [csv.WriteOptions(quoting_style="none")] * (form == "csv")
-                write(rows_of(seed, size, form == "ragged"), day / f"{seed:03d}.{suffix}", *options)
-
-        return self.once(f"events-{form}-{rows}", make)
-
-    def spread(self, rows: int, days: int) -> Path:
-        """The rows of `DAY`, dealt out over that many days."""
+    def events(self, rows: int, event_format: EventFormat = "parquet") -> Path:
+        """Returns a folder of raw events: `rows` of them on `TRAIN_DAY`, and up to `HOLDOUT_ROWS` on `HOLDOUT_DAY`."""
 
         def make(folder: Path) -> None:
-            files, held = iter(sorted((self.events(rows) / DAY).iterdir())), rows_of(0, 0)
+            files = [(HOLDOUT_DAY, min(HOLDOUT_ROWS, rows))]
+            files += [(TRAIN_DAY, min(FILE_ROWS, rows - start)) for start in range(0, rows, FILE_ROWS)]
+            for seed, (day, size) in enumerate(files):
+                (folder / day).mkdir(exist_ok=True)
+                table = simulate_rows(seed, size, ragged=event_format == "ragged")
+                if event_format == "csv":
+                    csv.write_csv(table, folder / day / f"{seed:03d}.csv", csv.WriteOptions(quoting_style="none"))
+                else:
+                    pq.write_table(table, folder / day / f"{seed:03d}.parquet")
+
+        return self.make_once(f"events-{event_format}-{rows}", make)
+
+    def events_over_days(self, rows: int, days: int) -> Path:
+        """Returns a folder in which the events of `TRAIN_DAY` are divided evenly among `days` days."""
+
+        def make(folder: Path) -> None:
+            files = iter(sorted((self.events(rows) / TRAIN_DAY).iterdir()))
+            unwritten = simulate_rows(0, 0)
             for number, size in enumerate(np.diff(np.linspace(0, rows, days + 1).astype(int))):
-                while len(held) < size:
-                    held = pa.concat_tables([held, pq.read_table(next(files), partitioning=None)])
-                (day := folder / str(date.fromisoformat(DAY) + timedelta(number))).mkdir()
-                pq.write_table(held[:size], day / "0.parquet")
-                held = held[size:]
+                while len(unwritten) < size:
+                    unwritten = pa.concat_tables([unwritten, pq.read_table(next(files), partitioning=None)])
+                day_folder = folder / str(date.fromisoformat(TRAIN_DAY) + timedelta(number))
+                day_folder.mkdir()
+                pq.write_table(unwritten[:size], day_folder / "0.parquet")
+                unwritten = unwritten[size:]
 
-        return self.once(f"days-{days}-{rows}", make)
+        return self.make_once(f"days-{days}-{rows}", make)
 
-    def built(self, rows: int, zch: bool, form: Form = "parquet") -> Path:
-        """A pipeline file whose days are in the store beside it."""
+    def built_pipeline(self, rows: int, zch: bool, event_format: EventFormat = "parquet") -> Path:
+        """Returns a pipeline file whose two days are built, in the store beside it."""
 
         def make(folder: Path) -> None:
-            content = sections(self.events(rows, form), Path("store"), {} if zch else None)
-            (folder / "pipeline.yaml").write_text(json.dumps(content))
+            sections = pipeline_sections(self.events(rows, event_format), Path("store"), {} if zch else None)
+            (folder / "pipeline.yaml").write_text(json.dumps(sections))
             subprocess.run([sys.executable, "-m", "recmill", "fg", folder / "pipeline.yaml"], check=True)
 
-        return self.once(f"built-{'zch' if zch else 'hashed'}-{form}-{rows}", make) / "pipeline.yaml"
+        return self.make_once(f"built-{'zch' if zch else 'hashed'}-{event_format}-{rows}", make) / "pipeline.yaml"
 
-    def once(self, name: str, make: Callable[[Path], object]) -> Path:
-        if not (folder := self.work / name).exists():
+    def make_once(self, name: str, make: Callable[[Path], object]) -> Path:
+        """Returns the subfolder `name`, which `make` fills if it is missing. An interrupted one does not count."""
+        folder, unfinished = self.path / name, self.path / f"_{name}"
+        if not folder.exists():
             print(f"Making {folder}.", file=sys.stderr)
-            shutil.rmtree(draft := self.work / f"_{name}", ignore_errors=True)
-            draft.mkdir(parents=True)
-            make(draft)
-            draft.rename(folder)
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir(parents=True)
+            make(unfinished)
+            unfinished.rename(folder)
         return folder

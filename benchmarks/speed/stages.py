@@ -1,151 +1,206 @@
-"""Each stage's contenders, and the ratios that it aims at."""
+"""Defines each stage's experiments: its contenders, its sizes, and the ratios that recmill aims at."""
 
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from benchmarks.speed.race import Contender, Figures
 from benchmarks.speed.reading import copy_for_petastorm
-from benchmarks.speed.simulated import Form, Simulated
+from benchmarks.speed.runner import Contender, Figures
+from benchmarks.speed.simulated import EventFormat, WorkFolder
 
-OURS = "recmill"
-BACKFILL_DAYS, WARM_UP_ROWS = 180, 100_000
-PACKAGES = {
+RECMILL = "recmill"
+"""The name of the contender that the aims are about."""
+BACKFILL_DAYS = 180
+WARM_UP_ROWS = 100_000
+MAX_MEMORY_GROWTH = 1.25
+"""How much memory may grow from the small size to the large, and still count as flat."""
+BASELINE_PACKAGES = {
     "rivals": [
         *("fuxictr==2.3.10", "torch-rechub==0.9.0"),
         *("polars==2.2.0", "polars-runtime-32==2.2.0", "h5py==3.16.0", "ray==2.61.0", "msgpack==1.2.4"),
     ],
     "old-arrow": ["pyarrow==14.0.2", "numpy==1.26.4"],
 }
-"""What baselines need beside recmill's own environment, or in the place of its versions."""
+"""What baselines need beside recmill's own environment, or in the place of its versions, by the folder it goes in."""
 
 
 @dataclass(frozen=True)
 class Aim:
-    what: str
+    """A bound on a number that is computed from all contenders' figures. It is an upper one unless `at_least`."""
+
+    name: str
     value: Callable[[dict[str, Figures]], float]
     bound: float
-    at_least: bool
+    at_least: bool = False
 
 
 @dataclass(frozen=True)
-class Heat:
-    """One race. Where the same title is run on several sizes, recmill's memory is compared between them."""
+class Experiment:
+    """A stage's contenders on one size. Where a title is run on two sizes, recmill's memory is compared across them."""
 
     title: str
     rows: int
     contenders: list[Contender]
     aims: list[Aim] = field(default_factory=list)
-    rounds: int | None = None
-    """For a race that is over in moments, more than were asked for."""
+    min_rounds: int = 1
+    """An experiment that is over in moments takes more rounds than were asked for."""
 
 
-def as_fast(times: float, *others: str) -> Aim:
-    def value(found: dict[str, Figures]) -> float:
-        return min(found[name]["seconds"] for name in others) / found[OURS]["seconds"]
+def speedup_at_least(ratio: float, *baselines: str) -> Aim:
+    """Returns the aim that recmill is `ratio` times as fast as the fastest of `baselines`."""
 
-    return Aim(f"speed against {'the faster of ' * (len(others) > 1)}{' and '.join(others)}", value, times, True)
+    def speedup(results: dict[str, Figures]) -> float:
+        return min(results[name]["seconds"] for name in baselines) / results[RECMILL]["seconds"]
+
+    against = baselines[0] if len(baselines) == 1 else f"the faster of {' and '.join(baselines)}"
+    return Aim(f"speed against {against}", speedup, ratio, at_least=True)
 
 
-def within(times: float, other: str) -> Aim:
-    return Aim(f"time against {other}", lambda found: found[OURS]["seconds"] / found[other]["seconds"], times, False)
+def slowdown_at_most(ratio: float, baseline: str) -> Aim:
+    """Returns the aim that recmill takes at most `ratio` times as long as `baseline`."""
+
+    def slowdown(results: dict[str, Figures]) -> float:
+        return results[RECMILL]["seconds"] / results[baseline]["seconds"]
+
+    return Aim(f"time against {baseline}", slowdown, ratio)
+
+
+def flat_memory(smaller: Figures) -> Aim:
+    """Returns the aim that recmill's memory has hardly grown since its run on fewer rows, which gave `smaller`."""
+
+    def growth(results: dict[str, Figures]) -> float:
+        return results[RECMILL]["memory"] / smaller["memory"]
+
+    return Aim("memory against the smaller size", growth, MAX_MEMORY_GROWTH)
 
 
 @dataclass(frozen=True)
 class Stages:
-    data: Simulated
-    small: int
-    large: int
+    """Each public method yields one stage's experiments, and makes each one's data just before."""
+
+    work: WorkFolder
+    small_rows: int
+    large_rows: int
     device: str
 
-    def features(self) -> Iterator[Heat]:
-        names = {"StringIndexer": "string_indexer", "vocabulary join": "vocabulary_join", "xxhash64 % n": "native"}
-        for rows in (self.small, self.large):
-            given, warm_up = {"events": self.data.events(rows)}, self._warm_up()
-            ways = [Contender(n, f"on_spark:{way}", given, warm_up) for n, way in (names | {OURS: "recmill"}).items()]
-            aims = [as_fast(2.5, "StringIndexer", "vocabulary join"), within(1.3, "xxhash64 % n")]
-            yield Heat("Features and ZCH", rows, ways, aims)
+    def features(self) -> Iterator[Experiment]:
+        """Compares the feature job with three ways of numbering ids in plain Spark."""
+        functions = {
+            "StringIndexer": "on_spark:string_indexer",
+            "vocabulary join": "on_spark:vocabulary_join",
+            "xxhash64 % n": "on_spark:modulo_hash",
+            RECMILL: "on_spark:recmill",
+        }
+        aims = [speedup_at_least(2.5, "StringIndexer", "vocabulary join"), slowdown_at_most(1.3, "xxhash64 % n")]
+        for rows in (self.small_rows, self.large_rows):
+            arguments, warm_up = {"events": self.work.events(rows)}, self._spark_warm_up()
+            contenders = [Contender(name, function, arguments, warm_up) for name, function in functions.items()]
+            yield Experiment("Features and ZCH", rows, contenders, aims)
 
-    def backfill(self) -> Iterator[Heat]:
-        for rows in (self.small, self.large):
-            days, some = self.data.spread(rows, BACKFILL_DAYS), self.data.spread(min(self.small, WARM_UP_ROWS), 3)
-            ways = [
-                Contender("one day", "on_spark:recmill", {"events": self.data.events(rows)}, self._warm_up()),
-                Contender(OURS, "on_spark:recmill", {"events": days, "day": None}, {"events": some}),
+    def backfill(self) -> Iterator[Experiment]:
+        """Compares the feature job on many days with the same job on the same rows as one day."""
+        for rows in (self.small_rows, self.large_rows):
+            many_days = self.work.events_over_days(rows, BACKFILL_DAYS)
+            few_days = self.work.events_over_days(min(self.small_rows, WARM_UP_ROWS), 3)
+            contenders = [
+                Contender("one day", "on_spark:recmill", {"events": self.work.events(rows)}, self._spark_warm_up()),
+                Contender(RECMILL, "on_spark:recmill", {"events": many_days, "day": None}, {"events": few_days}),
             ]
-            yield Heat(f"A {BACKFILL_DAYS}-day backfill", rows, ways, [within(2, "one day")])
+            yield Experiment(f"A {BACKFILL_DAYS}-day backfill", rows, contenders, [slowdown_at_most(2, "one day")])
 
-    def reading(self) -> Iterator[Heat]:
-        sizes: list[tuple[Form, int]] = [("parquet", self.small), ("parquet", self.large)]
-        sizes += [("ragged", self.small), ("ragged", self.large)]
-        for form, rows in sizes:
-            pipeline = self.data.built(rows, True, form)
-            copy, first = (self._padded(each, form) for each in (rows, self.small))
-            ways = [
-                Contender("read_row_group", "reading:bare", {"pipeline": pipeline}, {}),
-                Contender(
-                    "petastorm", "reading:stock_petastorm", {"copy": copy}, {"copy": first}, self._with("old-arrow")
-                ),
-                Contender(OURS, "reading:recmill", {"pipeline": pipeline}, {}),
-                Contender("recmill, keys looked up", "reading:recmill_by_keys", {"pipeline": pipeline}, {}),
+    def reading(self) -> Iterator[Experiment]:
+        """Compares `recmill.read` with bare pyarrow and with stock petastorm, on flat rows and on ragged ones."""
+        formats: dict[EventFormat, str] = {"parquet": "flat", "ragged": "ragged"}
+        aims = [speedup_at_least(0.5, "read_row_group"), speedup_at_least(5, "petastorm")]
+        for event_format, rows in product(formats, (self.small_rows, self.large_rows)):
+            arguments = {"pipeline": self.work.built_pipeline(rows, zch=True, event_format=event_format)}
+            petastorm = Contender(
+                "petastorm",
+                "reading:stock_petastorm",
+                {"folder": self._petastorm_copy(rows, event_format)},
+                warm_up={"folder": self._petastorm_copy(self.small_rows, event_format)},
+                packages=self._installed("old-arrow"),
+            )
+            contenders = [
+                Contender("read_row_group", "reading:read_row_groups", arguments, warm_up={}),
+                petastorm,
+                Contender(RECMILL, "reading:recmill", arguments, warm_up={}),
+                Contender("recmill, keys looked up", "reading:recmill_by_keys", arguments, warm_up={}),
             ]
-            title = f"Parquet to shuffled batches, {'ragged' if form == 'ragged' else 'flat'}"
-            yield Heat(title, rows, ways, [as_fast(0.5, "read_row_group"), as_fast(5, "petastorm")], 3)
+            title = f"Parquet to shuffled batches, {formats[event_format]}"
+            yield Experiment(title, rows, contenders, aims, min_rounds=3)
 
-    def dlrm(self) -> Iterator[Heat]:
-        return self._dlrm("DLRM training", False, 1.5)
+    def dlrm(self) -> Iterator[Experiment]:
+        """Compares DLRM training on hashed ids with stock torchrec's."""
+        return self._dlrm("DLRM training", zch=False, speedup=1.5)
 
-    def zch(self) -> Iterator[Heat]:
-        return self._dlrm("DLRM training with ZCH", True, 2)
+    def zch(self) -> Iterator[Experiment]:
+        """Compares DLRM training with ZCH with stock torchrec's, which uses managed collisions."""
+        return self._dlrm("DLRM training with ZCH", zch=True, speedup=2)
 
-    def deepfm(self) -> Iterator[Heat]:
-        rivals = {"FuxiCTR": "with_fuxictr", "torch-rechub": "with_rechub"}
+    def deepfm(self) -> Iterator[Experiment]:
+        """Compares `recmill run` with FuxiCTR and torch-rechub, from CSV files to a trained DeepFM."""
+        baselines = {"FuxiCTR": "with_fuxictr", "torch-rechub": "with_rechub"}
 
-        def memory(found: dict[str, Figures]) -> float:
-            return found[OURS]["memory"] / found[min(rivals, key=lambda name: found[name]["seconds"])]["memory"]
+        def memory_ratio(results: dict[str, Figures]) -> float:
+            faster = min(baselines, key=lambda name: results[name]["seconds"])
+            return results[RECMILL]["memory"] / results[faster]["memory"]
 
-        for rows in (self.small, self.large):
-            given = {"events": self.data.events(rows, "csv"), "device": self.device}
+        aims = [speedup_at_least(2, *baselines), Aim("memory against the faster", memory_ratio, 1)]
+        for rows in (self.small_rows, self.large_rows):
+            is_small = rows == self.small_rows
+            arguments = {"events": self.work.events(rows, "csv"), "device": self.device}
             # What a first run compiles is kept on disk, so the large size needs no warm-up.
-            warm_up = {"events": self.data.events(min(rows, WARM_UP_ROWS), "csv")} if rows == self.small else None
-            ways = [
-                Contender(name, "commands:rival", given | {"module": module, "packages": self._with("rivals")}, warm_up)
-                for name, module in rivals.items()
+            warm_up = {"events": self.work.events(min(rows, WARM_UP_ROWS), "csv")} if is_small else None
+            script_arguments = arguments | {"packages": self._installed("rivals")}
+            contenders = [
+                Contender(name, "commands:baseline_script", script_arguments | {"module": module}, warm_up)
+                for name, module in baselines.items()
             ]
-            ways.append(Contender(OURS, "commands:whole_path", given, warm_up))
-            aims = [as_fast(2, *rivals), Aim("memory against the faster", memory, 1, False)]
-            yield Heat("DeepFM, CSV files to a trained model", rows, ways, aims if rows == self.large else [])
+            contenders.append(Contender(RECMILL, "commands:recmill_run", arguments, warm_up))
+            yield Experiment("DeepFM, CSV files to a trained model", rows, contenders, [] if is_small else aims)
 
-    def startup(self) -> Iterator[Heat]:
-        ways = [Contender("--help", "commands:show_help", {}, {}), Contender("a slip", "commands:misspelt_key", {}, {})]
-        slower = Aim("seconds for the slower", lambda found: max(own["seconds"] for own in found.values()), 0.5, False)
-        yield Heat("Start-up", 0, ways, [slower], 9)
+    def startup(self) -> Iterator[Experiment]:
+        """Times two commands that should answer at once."""
+        contenders = [
+            Contender("--help", "commands:show_help", warm_up={}),
+            Contender("a misspelt key", "commands:misspelt_key", warm_up={}),
+        ]
+        aim = Aim("seconds for the slower", lambda results: max(run["seconds"] for run in results.values()), 0.5)
+        yield Experiment("Start-up", 0, contenders, [aim], min_rounds=9)
 
-    def _dlrm(self, title: str, zch: bool, times: float) -> Iterator[Heat]:
-        """The large size is for recmill's memory alone."""
-        waiting = Aim("share of time waiting for data", lambda found: found[OURS]["waiting"], 0.05, False)
-        behind = Aim("AUC lost", lambda found: found["torchrec"]["auc"] - found[OURS]["auc"], 0.002, False)
-        for rows in (self.small, self.large):
-            given = {"pipeline": self.data.built(rows, zch), "device": self.device}
-            warm_up = {"pipeline": self.data.built(min(rows, WARM_UP_ROWS), zch)} if rows == self.small else None
-            ours = Contender(OURS, "commands:train", given, warm_up)
-            if rows == self.small:
-                stock = Contender("torchrec", "stock_torchrec:train", given | {"zch": zch}, warm_up)
-                yield Heat(title, rows, [stock, ours], [as_fast(times, "torchrec"), behind, waiting])
-            else:
-                yield Heat(title, rows, [ours], [waiting])
+    def _dlrm(self, title: str, zch: bool, speedup: float) -> Iterator[Experiment]:
+        waiting = Aim("share of time waiting for data", lambda results: results[RECMILL]["waiting"], 0.05)
+        auc_lost = Aim("AUC lost", lambda results: results["torchrec"]["auc"] - results[RECMILL]["auc"], 0.002)
 
-    def _warm_up(self) -> dict[str, Path]:
-        return {"events": self.data.events(min(self.small, 5 * WARM_UP_ROWS))}
+        small = {"pipeline": self.work.built_pipeline(self.small_rows, zch), "device": self.device}
+        warm_up = {"pipeline": self.work.built_pipeline(min(self.small_rows, WARM_UP_ROWS), zch)}
+        contenders = [
+            Contender("torchrec", "stock_torchrec:train", small | {"zch": zch}, warm_up),
+            Contender(RECMILL, "commands:recmill_train", small, warm_up),
+        ]
+        yield Experiment(title, self.small_rows, contenders, [speedup_at_least(speedup, "torchrec"), auc_lost, waiting])
 
-    def _padded(self, rows: int, form: Form) -> Path:
-        return self.data.once(f"padded-{form}-{rows}", partial(copy_for_petastorm, self.data.built(rows, True, form)))
+        # The large size shows how recmill's memory grows, so it has no baseline.
+        large = {"pipeline": self.work.built_pipeline(self.large_rows, zch), "device": self.device}
+        yield Experiment(title, self.large_rows, [Contender(RECMILL, "commands:recmill_train", large)], [waiting])
 
-    def _with(self, packages: str) -> Path:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
-        return self.data.once(
-            packages, lambda folder: subprocess.run([*pip, "--target", folder, *PACKAGES[packages]], check=True)
-        )
+    def _spark_warm_up(self) -> dict[str, Path]:
+        return {"events": self.work.events(min(self.small_rows, 5 * WARM_UP_ROWS))}
+
+    def _petastorm_copy(self, rows: int, event_format: EventFormat) -> Path:
+        pipeline = self.work.built_pipeline(rows, zch=True, event_format=event_format)
+        return self.work.make_once(f"padded-{event_format}-{rows}", partial(copy_for_petastorm, pipeline))
+
+    def _installed(self, name: str) -> Path:
+        """Returns a folder into which one list of `BASELINE_PACKAGES` is installed."""
+
+        def install(folder: Path) -> None:
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+            subprocess.run([*pip, "--target", folder, *BASELINE_PACKAGES[name]], check=True)
+
+        return self.work.make_once(name, install)

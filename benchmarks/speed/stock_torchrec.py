@@ -1,4 +1,7 @@
-"""recmill's DLRM, with its optimizers, first weights and penalty, from stock torchrec modules and on the same files."""
+"""The baseline of the `dlrm` and `zch` stages: recmill's DLRM, built from stock torchrec modules.
+
+It has the same optimizers, initial weights and penalty, and reads the same files.
+"""
 
 import os
 import time
@@ -27,24 +30,37 @@ from torchrec.modules.mc_modules import (
     MCHManagedCollisionModule,
 )
 
-from benchmarks.speed.columns import BATCH, BOTTOM, DAY, DIM, EMBEDDING_L2, IDS, NEXT_DAY, NUMBERS, TABLE_ROWS, TOP
-from benchmarks.speed.reading import files_of
+from benchmarks.speed.reading import partition_files
+from benchmarks.speed.workload import (
+    BATCH_SIZE,
+    BOTTOM_MLP,
+    EMBEDDING_DIM,
+    EMBEDDING_L2,
+    HOLDOUT_DAY,
+    ID_COLUMNS,
+    NUMBER_COLUMNS,
+    TABLE_ROWS,
+    TOP_MLP,
+    TRAIN_DAY,
+)
 from trainer.config.sections.train import TrainSpec
 from trainer.embeddings.shards import INITIAL_DEVIATION
 
 EVICTION_STEPS = 5
-DEFAULTS = TrainSpec()
+RECMILL_DEFAULTS = TrainSpec()
 
 
-class Network(nn.Module):
+class StockDLRM(nn.Module):
+    """A DLRM whose tables are updated by Adagrad in the backward pass. With `zch` they have managed collisions."""
+
     def __init__(self, zch: bool, device: torch.device) -> None:
         super().__init__()
         tables = [
-            torchrec.EmbeddingBagConfig(rows, DIM, name, feature_names=[name], init_fn=_first_vectors)
+            torchrec.EmbeddingBagConfig(rows, EMBEDDING_DIM, name, feature_names=[name], init_fn=_initialize_table)
             for name, rows in TABLE_ROWS.items()
         ]
         self.bags: Any = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-        options = {"lr": DEFAULTS.sparse_optimizer.lr, "eps": 1e-8}
+        options = {"lr": RECMILL_DEFAULTS.sparse_optimizer.lr, "eps": 1e-8}
         _apply_optimizer_in_backward(torch.optim.Adagrad, self.bags.parameters(), options)
         if zch:
             maps = {
@@ -52,74 +68,86 @@ class Network(nn.Module):
                 for name, rows in TABLE_ROWS.items()
             }
             self.bags = ManagedCollisionEmbeddingBagCollection(self.bags, ManagedCollisionCollection(maps, tables))
-        self.zch, vectors = zch, len(IDS) + 1
-        self.bottom = DenseArch(len(NUMBERS), [*BOTTOM, DIM])
-        self.interaction = InteractionArch(len(IDS))
-        self.top = OverArch(vectors * DIM + vectors * (vectors - 1) // 2, [*TOP, 1])
+        self.zch = zch
+        vectors = len(ID_COLUMNS) + 1  # the bottom MLP's output is the last
+        self.bottom = DenseArch(len(NUMBER_COLUMNS), [*BOTTOM_MLP, EMBEDDING_DIM])
+        self.interaction = InteractionArch(len(ID_COLUMNS))
+        self.top = OverArch(vectors * EMBEDDING_DIM + vectors * (vectors - 1) // 2, [*TOP_MLP, 1])
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the scalar loss with its penalty, and the detached logits [rows].
+
+        The batch has `dense_features` [rows, 13], one id a row for each of its 26 sparse features, and `labels` [rows].
+        """
         pooled = self.bags(batch.sparse_features)
-        flat = (pooled[0] if self.zch else pooled).values()
-        dots = self.interaction(self.bottom(batch.dense_features), flat.view(len(flat), -1, DIM))
-        logits = self.top(torch.cat([dots, flat], 1)).squeeze(1)
-        penalty = EMBEDDING_L2 / 2 * flat.square().sum()
+        embeddings = (pooled[0] if self.zch else pooled).values()
+        dots = self.interaction(self.bottom(batch.dense_features), embeddings.view(len(embeddings), -1, EMBEDDING_DIM))
+        logits = self.top(torch.cat([dots, embeddings], 1)).squeeze(1)
+        penalty = EMBEDDING_L2 / 2 * embeddings.square().sum()
         loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels, reduction="sum")
-        return (loss + penalty) / BATCH, logits.detach()
+        return (loss + penalty) / BATCH_SIZE, logits.detach()
 
 
-def _first_vectors(weight: Tensor) -> Tensor:
+def _initialize_table(weight: Tensor) -> Tensor:
     return nn.init.normal_(weight, std=INITIAL_DEVIATION)
 
 
 def _batches(files: list[Path], zch: bool, pinned: bool) -> Iterator[Batch]:
-    """With managed collisions it reads the ids' keys, and else their rows."""
-    ids = [f"{name}__key" if zch else name for name in IDS]
+    """Yields the files' rows in order. Ids are ZCH keys for managed collisions, and otherwise table rows."""
+    id_columns = [f"{name}__key" if zch else name for name in ID_COLUMNS]
     for file in files:
-        for rows in pq.ParquetFile(file).iter_batches(16 * BATCH, columns=["click", *NUMBERS, *ids]):
-            values = np.stack([rows[name].to_numpy() for name in ids])
-            numbers, labels = np.stack([rows[name].to_numpy() for name in NUMBERS], 1), np.array(rows["click"])
-            for own in (slice(start, start + BATCH) for start in range(0, len(rows), BATCH)):
-                flat, size = torch.from_numpy(values[:, own].flatten()), len(labels[own])
+        for rows in pq.ParquetFile(file).iter_batches(16 * BATCH_SIZE, columns=["click", *NUMBER_COLUMNS, *id_columns]):
+            values = np.stack([rows[name].to_numpy() for name in id_columns])
+            numbers, labels = np.stack([rows[name].to_numpy() for name in NUMBER_COLUMNS], 1), np.array(rows["click"])
+            for start in range(0, len(rows), BATCH_SIZE):
+                part = slice(start, start + BATCH_SIZE)
+                ids, size = torch.from_numpy(values[:, part].flatten()), len(labels[part])
                 sparse = torchrec.KeyedJaggedTensor(
-                    list(IDS), flat, lengths=torch.ones(len(flat), dtype=torch.int32), length_per_key=[size] * len(IDS)
+                    ID_COLUMNS,
+                    ids,
+                    lengths=torch.ones(len(ids), dtype=torch.int32),
+                    length_per_key=[size] * len(ID_COLUMNS),
                 )
-                batch = Batch(torch.from_numpy(numbers[own]), sparse, torch.from_numpy(labels[own]))
+                batch = Batch(torch.from_numpy(numbers[part]), sparse, torch.from_numpy(labels[part]))
                 yield batch.pin_memory() if pinned else batch
 
 
 def train(_: Path, pipeline: Path, zch: bool, device: str) -> dict[str, float]:
-    """The time is that of the loop, from the first read to the last step."""
-    place, on_gpu = torch.device(device, 0) if device == "cuda" else torch.device(device), device == "cuda"
+    """Trains for one pass and scores the holdout. The time is the loop's, from the first read to the last step."""
+    on_gpu = device == "cuda"
+    torch_device = torch.device(device, 0) if on_gpu else torch.device(device)
     if not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("nccl" if on_gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.manual_seed(0)
-    # Left to itself, the planner gives small tables a second, unfused kernel. Managed collisions need shards of rows.
-    network = Network(zch, place)
+    network = StockDLRM(zch, torch_device)
+    # By default, the planner gives small tables a second, unfused kernel. Managed collisions need row-wise shards.
     fused = row_wise(compute_kernel="fused") if zch else table_wise(0, compute_kernel="fused")
-    shards = construct_module_sharding_plan(network.bags, dict.fromkeys(IDS, fused), device_type=device)
+    shards = construct_module_sharding_plan(network.bags, dict.fromkeys(ID_COLUMNS, fused), device_type=device)
     plan = ShardingPlan({"bags": shards})
-    model = DistributedModelParallel(network, device=place, plan=plan)
+    model = DistributedModelParallel(network, device=torch_device, plan=plan)
     dense = [*model.module.bottom.parameters(), *model.module.top.parameters()]
-    optimizer = torch.optim.Adam(dense, DEFAULTS.dense_optimizer.lr)
+    optimizer = torch.optim.Adam(dense, RECMILL_DEFAULTS.dense_optimizer.lr)
 
-    began, batches = time.perf_counter(), _batches(files_of(pipeline, DAY), zch, on_gpu)
+    began, batches = time.perf_counter(), _batches(partition_files(pipeline, TRAIN_DAY), zch, on_gpu)
     if on_gpu:
-        steps = TrainPipelineSparseDist(model, optimizer, place)
+        train_pipeline = TrainPipelineSparseDist(model, optimizer, torch_device)
         with suppress(StopIteration):
             while True:
-                steps.progress(batches)
+                train_pipeline.progress(batches)
         torch.cuda.synchronize()
-    for batch in batches:
-        optimizer.zero_grad()
-        model(batch)[0].backward()
-        optimizer.step()
+    else:
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch)[0].backward()
+            optimizer.step()
+
     seconds = time.perf_counter() - began
 
     with torch.no_grad():
         if on_gpu:
-            steps.detach()
+            train_pipeline.detach()
         model.eval()
-        held_out = list(_batches(files_of(pipeline, NEXT_DAY), zch, False))
-        logits = torch.cat([model(batch.to(place))[1].cpu() for batch in held_out])
-    return {"seconds": seconds, "auc": roc_auc_score(torch.cat([batch.labels for batch in held_out]), logits)}
+        holdout = list(_batches(partition_files(pipeline, HOLDOUT_DAY), zch, False))
+        logits = torch.cat([model(batch.to(torch_device))[1].cpu() for batch in holdout])
+    return {"seconds": seconds, "auc": roc_auc_score(torch.cat([batch.labels for batch in holdout]), logits)}

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from benchmarks import retrieval
-from benchmarks.quality import beside_its_data
+from benchmarks.quality import copy_example_with_data
 from recmill.examples.pipeline_files import copy_example_pipeline
 from tests.support.commands import recmill_command
 from tests.support.paths import ROOT
@@ -92,7 +92,7 @@ def in_session(spark, real_data, tmp_path):
     def built(name, **days):
         project = Project(tmp_path)
         project.path.unlink()
-        file = beside_its_data(name, real_data(name.partition("_")[0]), tmp_path)
+        file = copy_example_with_data(name, real_data(name.partition("_")[0]), tmp_path)
         project.configure(**yaml.safe_load(file.read_text())).fg(**days)
         return project
 
@@ -107,7 +107,7 @@ def test_movielens_reaches_the_published_figures(in_session):
 
 
 def test_dssm_beats_the_published_bpr_on_movielens(spark, real_data, tmp_path):
-    (found,) = retrieval.measured(
+    (found,) = retrieval.train_models(
         real_data("movielens"), tmp_path, ["dssm"], ["train.epochs=3", "features.seen.length=1"]
     )
     assert found["rows"] == 834_449

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.gpu.simulated import pipeline_of
+from benchmarks.gpu.simulated import simulated_pipeline
 from trainer.batch.timelines.timeline_tensors import TimelineTensors
 from trainer.models.sequential import hstu_layers
 from trainer.planning.plan import new_model
@@ -37,7 +37,7 @@ class BlockingCopies(TorchDispatchMode):
 )
 def test_a_forward_and_backward_pass_makes_no_blocking_copy(settings, monkeypatch):
     monkeypatch.setattr(hstu_layers, "attention", lambda q, k, v, *_: q * k * v)
-    model = new_model(pipeline_of(settings, {}, 64, events=50)).to(DEVICE)
+    model = new_model(simulated_pipeline(settings, {}, 64, events=50)).to(DEVICE)
     with DEVICE:
         embeddings, numbers = torch.empty(3, 3, model.table_dim), torch.empty(3, 2)
         vectors, times = torch.empty(45, 2, model.table_dim), torch.empty(45, dtype=torch.int64)

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit, logit, softmax
 from sklearn.metrics import log_loss, mean_squared_error
 
-from benchmarks.promotion_gate import SIMULATIONS, figures_for, pass_rate
+from benchmarks.promotion_gate import SIMULATIONS, gate_eval_result, pass_rate
 from trainer.config.sections.promote import PromoteSpec
 from trainer.config.sections.tasks import Loss
 from trainer.config.tasks import Task, Tasks
@@ -25,7 +25,7 @@ def clicks(rate, rows=ROWS, seed=0):
 
 def judged(labels, logits, loss=None, **rules):
     task = Task(name="click", label="click", loss=Loss.parse(loss or {}))
-    result = figures_for([task], {"click": labels}, {"click": logits})
+    result = gate_eval_result([task], {"click": labels}, {"click": logits})
     return "; ".join(objections(PromoteSpec.parse(rules), result, None))
 
 
@@ -113,7 +113,7 @@ def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
     (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
     tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
     logits = {"click": click_logits, "buy": scale * buy_logits + shift}
-    result = figures_for(tasks, {"click": click, "buy": buy}, logits)
+    result = gate_eval_result(tasks, {"click": click, "buy": buy}, logits)
     assert ["task buy is far worse" in reason for reason in objections(PromoteSpec(), result, None)] == [True] * refused
     assert bool(weak_tasks(result)) == warned
 
@@ -122,7 +122,7 @@ def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
 def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused):
     (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
     champion, challenger = (
-        figures_for(
+        gate_eval_result(
             Tasks.binary("click", "buy").all, {"click": click, "buy": buy}, {"click": click_logits, "buy": logits}
         )
         for logits in (buy_logits, buy_logits - 0.2 * buy)

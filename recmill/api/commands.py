@@ -137,18 +137,18 @@ def stream(
     from trainer.distributed.launch import run_local_ranks
     from trainer.step.devices import choose_device
     from trainer.stream import job
-    from trainer.stream.starting import Start
+    from trainer.stream.reading.start_offsets import StartPosition
 
     job.check_stream(pipeline)
-    start_position = None if start is None else Start.parse(start, pipeline.data.source.timezone)
-    request, is_silenced = job.Request(start_position, restart, until_caught_up), environment.is_silenced()
+    start_position = None if start is None else StartPosition.parse(start, pipeline.data.source.timezone)
+    options, is_silenced = job.StreamOptions(start_position, restart, until_caught_up), environment.is_silenced()
 
     def stream_rank(rendezvous: Any = None) -> dict[str, Any]:
         from trainer.stream.job import stream
 
         if is_silenced:
             environment.silence_libraries()
-        return stream(pipeline, request, rendezvous)
+        return stream(pipeline, options, rendezvous)
 
     return (
         stream_rank() if nproc == 1 else dict(run_local_ranks(nproc, stream_rank, choose_device(pipeline.train.device)))
@@ -231,7 +231,7 @@ def export(
     environment.require_training()
     from trainer.export.source import ExportSource
     from trainer.jobs.export import export_checkpoint
-    from trainer.stream.progress import stream_export_source
+    from trainer.stream.checkpoint import stream_export_source
 
     return export_checkpoint(
         pipeline, (stream_export_source if streamed else ExportSource.from_checkpoint)(pipeline, checkpoint), output

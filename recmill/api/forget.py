@@ -125,8 +125,8 @@ def _unfinished_files(pipeline: Pipeline, store: Store) -> list[str]:
 
 def _clean_streams(pipeline: Pipeline, suppression: SuppressionList, removed: Counter[str], dry_run: bool) -> list[str]:
     """Cleans the streams' rejects and drops their checkpoints. Adds to `removed`, and returns what remains."""
-    from trainer.stream.base import stream_root
-    from trainer.stream.rejects import clean_rejects
+    from trainer.stream.checkpoint import stream_root
+    from trainer.stream.dead_letter.files import clean_rejects
 
     try:
         folder = stream_root(pipeline).parent

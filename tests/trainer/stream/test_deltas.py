@@ -17,8 +17,8 @@ from trainer.server.app import ScoringService, make_app
 from trainer.serving.stored.deltas import DeltaFile, plan_catch_up
 from trainer.serving.stored.export import LocationFolder
 from trainer.sharded_serving.devices import ShardDevices
-from trainer.stream.delta_publisher import DeltaPublisher
-from trainer.stream.running import Running
+from trainer.stream.loop import StreamLoop
+from trainer.stream.publishing.delta_publisher import DeltaPublisher
 from trainer.tracking.loading import load_scorer
 
 ROWS = [{"user": 2**53 + user, "item": f"{item:02d}", "price": 0.5} for user in range(0, 70, 2) for item in range(22)]
@@ -45,8 +45,10 @@ def after_each_delta(monkeypatch):
             each()
 
     monkeypatch.setattr(DeltaPublisher, "send", send)
-    monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 512)
-    monkeypatch.setattr(Running, "_orders", lambda *given, real=Running._orders: replace(real(*given), report=True))
+    monkeypatch.setattr("trainer.stream.loop.CHUNK_ROWS", 512)
+    monkeypatch.setattr(
+        StreamLoop, "_orders", lambda *given, real=StreamLoop._orders: replace(real(*given), report=True)
+    )
     return calls
 
 

@@ -17,9 +17,9 @@ from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, Project
 from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
 from tests.support.streams import StreamProject
 from trainer.data.read_plan import concatenate
-from trainer.stream import point_in_time
-from trainer.stream.admission import Admission
-from trainer.stream.model import StreamedModel
+from trainer.stream.featurizing import point_in_time
+from trainer.stream.training.admission import ZchAdmission
+from trainer.stream.training.model import StreamedModel
 
 LIVE = {"refresh": "event"}
 FEATURES = STATELESS | {
@@ -77,7 +77,7 @@ def test_features_and_labels_are_sparks_also_across_a_restart(varied, broker, tm
 
     monkeypatch.setattr(StreamedModel, "learn", learn)
     monkeypatch.setattr(point_in_time, "FOLD_EVENTS", 60)
-    monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 96)
+    monkeypatch.setattr("trainer.stream.loop.CHUNK_ROWS", 96)
     before, results = project.snapshot(), []
     for rows in (ROWS[:1100], ROWS[1100:]):
         if form == "json":
@@ -110,7 +110,7 @@ def test_a_day_in_one_chunk_gives_sparks_map(live):
     rows = pa.table(live.rows(DAY4))
     for name, spec in data.zch_tables().items():
         files, before = MapFiles(live.store.root, name), live.manifest(DAY3).maps[name]
-        admission = Admission.of_model(spec, "UTC", live.owners(DAY3, name), 0, files, before)
+        admission = ZchAdmission.of_model(spec, "UTC", live.owners(DAY3, name), 0, files, before)
         admission.advance(count_keys(data, name, rows, date.fromisoformat(DAY4)), date.fromisoformat(DAY4))
         np.testing.assert_array_equal(admission.ledger.owners, live.owners(DAY4, name))
     assert live.manifest(DAY4).maps["user"].evicted
@@ -121,12 +121,12 @@ def test_a_day_in_parts_admits_the_ids_that_it_does_whole(rule):
     spec, day, keys = ZchSpec(size=4096, **rule), date(2025, 3, 1), np.random.default_rng(0).integers(500, size=1200)
 
     def admitted(parts):
-        own = Admission(
+        own = ZchAdmission(
             spec, "UTC", MapState.empty(spec.layout, range(1)), None, aggregate_counts(keys[:0], keys[:0], keys[:0])
         )
         for part in np.array_split(keys, parts):
             own.advance(aggregate_counts(part, np.ones_like(part), np.full_like(part, MIDNIGHT * 10**6)), day)
-            own = Admission.of_saved(spec, "UTC", own.saved())
+            own = ZchAdmission.of_saved(spec, "UTC", own.saved())
         return set(own.ledger.owners.tolist())
 
     assert admitted(12) == admitted(1) and 100 < len(admitted(1)) < 400
@@ -134,7 +134,7 @@ def test_a_day_in_parts_admits_the_ids_that_it_does_whole(rule):
 
 def test_an_id_of_the_day_is_not_evicted_for_a_later_one():
     spec, day, nothing = ZchSpec(size=11), date(2025, 3, 1), np.zeros(0, np.int64)
-    own = Admission(
+    own = ZchAdmission(
         spec, "UTC", MapState.empty(spec.layout, range(1)), None, aggregate_counts(nothing, nothing, nothing)
     )
     for keys, on in ((np.arange(8), 0), (np.arange(10, 13), 0)):

@@ -15,31 +15,31 @@ from tests.support.project import DAY2, DAY3, MIDNIGHT
 from tests.support.servers import eventually
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.config.sections.stream import StreamSpec
-from trainer.stream import kafka
-from trainer.stream.kafka import Standing, Topic
-from trainer.stream.merging import Merger, parcels_of
-from trainer.stream.progress import StreamProgress
-from trainer.stream.starting import Start, checked_offsets, first_offsets
+from trainer.stream.checkpoint import StreamProgress
+from trainer.stream.reading import kafka
+from trainer.stream.reading.kafka import PartitionStatus, TopicConsumer
+from trainer.stream.reading.merging import PartitionMerger, split_by_partition
+from trainer.stream.reading.start_offsets import StartPosition, checked_offsets, first_offsets
 
 FILLER = [(1, b" " * 10_000)] * 600
 """More than the broker keeps of a partition."""
 
 
 def topic_of(broker, **settings):
-    return Topic(StreamSpec.parse({"brokers": broker.address, "topic": broker.topic} | settings), "test", 20)
+    return TopicConsumer(StreamSpec.parse({"brokers": broker.address, "topic": broker.topic} | settings), "test", 20)
 
 
 @given(st.lists(st.lists(st.integers(0, 30), max_size=20), min_size=1, max_size=4), st.randoms(), st.integers(1, 9))
 def test_messages_are_given_once_each_and_by_time_however_they_arrive(partitions, random, rows):
     logs = [sorted(times) for times in partitions]
-    merger, read, given_ = Merger(dict.fromkeys(range(len(logs)), 0)), [0] * len(logs), []
+    merger, read, given_ = PartitionMerger(dict.fromkeys(range(len(logs)), 0)), [0] * len(logs), []
     while len(given_) < sum(map(len, logs)):
         own = random.randrange(len(logs))
         offsets = list(range(read[own], min(len(logs[own]), read[own] + random.randint(1, 5))))
         read[own] += len(offsets)
         columns = {"__partition": [own] * len(offsets), "__offset": offsets, "__time": [logs[own][n] for n in offsets]}
-        parcels = parcels_of([(own, n) for n in offsets], [pa.table(columns)] * bool(offsets), [])
-        merger.add(parcels, {own: Standing(read[own], len(logs[own]), read[own] == len(logs[own]))})
+        parcels = split_by_partition([(own, n) for n in offsets], [pa.table(columns)] * bool(offsets), [])
+        merger.add(parcels, {own: PartitionStatus(read[own], len(logs[own]), read[own] == len(logs[own]))})
         for other in range(len(logs)):  # so that every example ends
             merger.standings[other].at_end = read[other] == len(logs[other])
         while chunk := merger.take(rows, merger.at_end):
@@ -54,18 +54,20 @@ def test_messages_are_given_once_each_and_by_time_however_they_arrive(partitions
 
 
 def test_a_partition_that_gives_nothing_holds_the_others_only_until_it_counts_as_silent():
-    merger, table = Merger({0: 0, 1: 0}), pa.table({"__partition": [0], "__offset": [0], "__time": [5]})
-    merger.add(parcels_of([(0, 0)], [table], []), {0: Standing(1, 1, True), 1: Standing(0, 9)})
+    merger, table = PartitionMerger({0: 0, 1: 0}), pa.table({"__partition": [0], "__offset": [0], "__time": [5]})
+    merger.add(split_by_partition([(0, 0)], [table], []), {0: PartitionStatus(1, 1, True), 1: PartitionStatus(0, 9)})
     assert merger.take(8, True) is None
-    merger.add({}, {1: Standing(0, 9, silent=True)})
+    merger.add({}, {1: PartitionStatus(0, 9, silent=True)})
     assert merger.take(8, True).messages == 1 and (merger.offsets, merger.lag) == ({0: 1, 1: 0}, 9)
 
 
 def test_a_stray_clock_holds_back_neither_its_partition_nor_moves_the_time():
-    merger = Merger({0: 0, 1: 0})
+    merger = PartitionMerger({0: 0, 1: 0})
     for own, times in enumerate(([10**6, *range(1, 200)], list(range(200)))):
         table = pa.table({"__partition": [own] * 200, "__offset": range(200), "__time": times})
-        merger.add(parcels_of([(own, n) for n in range(200)], [table], []), {own: Standing(200, 200, True)})
+        merger.add(
+            split_by_partition([(own, n) for n in range(200)], [table], []), {own: PartitionStatus(200, 200, True)}
+        )
     merger.take(200, False)
     assert merger.offsets == {0: 100, 1: 100}
 
@@ -88,7 +90,9 @@ def test_it_starts_from_a_time_from_offsets_or_from_either_end(broker):
         "latest": [12, 0, 2],
         "0:5,1:0,2=1": [5, 0, 1],
     }.items():
-        assert first_offsets(topic, Start.parse(text, "UTC"), (MIDNIGHT + 4) * 10**6) == dict(enumerate(expected)), text
+        assert first_offsets(topic, StartPosition.parse(text, "UTC"), (MIDNIGHT + 4) * 10**6) == dict(
+            enumerate(expected)
+        ), text
     for text, problem in {
         "0:5": "each partition",
         "0:13,1:0,2:0": "ends at offset 12",
@@ -96,7 +100,7 @@ def test_it_starts_from_a_time_from_offsets_or_from_either_end(broker):
         "17": "expected",
     }.items():
         with pytest.raises(RecmillError, match=problem):
-            first_offsets(topic, Start.parse(text, "UTC"), 0)
+            first_offsets(topic, StartPosition.parse(text, "UTC"), 0)
 
 
 def test_offsets_that_have_expired_are_an_error_whenever_that_shows(broker):
@@ -105,8 +109,8 @@ def test_offsets_that_have_expired_are_an_error_whenever_that_shows(broker):
     with pytest.raises(RecmillError, match=r"Offsets 3 to \d+ of events, partition 1, have expired"):
         checked_offsets(topic, {0: 0, 1: 3})
     with pytest.raises(RecmillError, match="no longer reaches back to 2025-03-01 00:00 UTC, where the data"):
-        first_offsets(topic, Start("model"), MIDNIGHT * 10**6)
-    assert first_offsets(topic, Start("model", lenient=True), MIDNIGHT * 10**6)[1] == topic.span(1).start > 3
+        first_offsets(topic, StartPosition("model"), MIDNIGHT * 10**6)
+    assert first_offsets(topic, StartPosition("model", lenient=True), MIDNIGHT * 10**6)[1] == topic.span(1).start > 3
     topic.assign({1: 3})
     with pytest.raises(RecmillError, match="no longer has offset 3 of events, partition 1"):
         while not topic.poll(10):
@@ -136,14 +140,14 @@ def test_a_broker_that_goes_away_is_waited_for(live, monkeypatch, capsys):
     live.send(live.events(DAY3))
     outage = threading.Timer(1.5, live.broker.set_up, [True])
 
-    def assign(topic, offsets, real=Topic.assign):
+    def assign(topic, offsets, real=TopicConsumer.assign):
         if offsets:
             live.broker.set_reachable(False)
             eventually(lambda: topic.poll(1) or topic._away)
             outage.start()
         real(topic, offsets)
 
-    monkeypatch.setattr(Topic, "assign", assign)
+    monkeypatch.setattr(TopicConsumer, "assign", assign)
     assert live.stream()["trained_rows"] == DAY_ROWS
     assert "does not answer" in (said := capsys.readouterr().err) and "Kafka is back" in said
 
@@ -215,7 +219,7 @@ def test_a_bad_message_goes_to_the_rejects_and_takes_no_other_with_it(live, monk
     live.broker.send((1, message) for message in messages)
 
     with interrupted_before_step(monkeypatch, 48 + 4) as patch:
-        patch.setattr("trainer.stream.running.CHUNK_ROWS", 64)
+        patch.setattr("trainer.stream.loop.CHUNK_ROWS", 64)
         live.stream("stream.publish_seconds=0.0001")
     assert live.rejects()
     result, rejects = live.stream(), live.rejects()

@@ -138,7 +138,7 @@ def test_checkpoints_follow_event_time_and_a_slow_one_holds_nothing_up(live, mon
         return record
 
     live.send(live.events(DAY3, DAY4))
-    monkeypatch.setattr("trainer.stream.running.CHUNK_ROWS", 64)
+    monkeypatch.setattr("trainer.stream.loop.CHUNK_ROWS", 64)
     monkeypatch.setattr(CheckpointWriter, "save", save)
     live.stream("stream.checkpoint.every_event_minutes=720")
     assert (

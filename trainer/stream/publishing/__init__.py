@@ -1,0 +1,5 @@
+"""What the stream sends out, all from rank 0.
+
+- `delta_gate`: decides whether a delta may be published. `delta_publisher`: uploads it.
+- `reporting`: progress lines, and metrics for MLflow.
+"""

@@ -1,0 +1,6 @@
+"""Reads a Kafka topic as chunks of raw rows in order of event time.
+
+- `kafka`: the consumer. `start_offsets`: where reading starts.
+- `decoding`: from messages to columns. `merging`: from partitions to chunks.
+- `chunk_reader`: runs these on all ranks.
+"""

@@ -1,0 +1,5 @@
+"""Trains on chunks of events.
+
+- `admission`: gives new ids their ZCH rows. `model`: scores and trains on rows, and builds deltas.
+- `state`: joins the featurizer, the model and the gate, and loads and saves them together.
+"""

@@ -1,4 +1,4 @@
-"""Spark jobs: raw events in, daily partitions and ZCH maps out. Each folder imports only from those above it.
+"""Spark jobs: raw events in, daily partitions and ZCH maps out. A folder imports only folders listed before it.
 
 runtime: the session, and Python functions as Spark tasks.
 planning: which days to build, why, and in which passes.

@@ -38,7 +38,7 @@ def main() -> int:
     parser = common_parser("score.py", "Scores days of the store with a model.")
     parser.add_argument("--model", metavar="URI", help="an MLflow model, in place of the champion")
     parser.add_argument("--output", metavar="FOLDER", help="where the days' folders go; by default <store>/scores")
-    parser.add_argument("--keep", action="store_true", help="leave the scores that another model gave a day")
+    parser.add_argument("--keep", action="store_true", help="skip days that another model has scored")
     return run_job(parser, score)
 
 

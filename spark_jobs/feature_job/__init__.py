@@ -1,7 +1,7 @@
 """The feature job, `recmill fg`. From the outside in:
 
 job: the entry point, which turns a command into one or more build requests.
-recompute_stale: the further requests that keep point-in-time features true after days are set aside.
+recompute_stale: the further requests that keep point-in-time features correct after days are set aside.
 request_runner: carries out one request under the store's writer lease, and commits its days.
 planner: plans a request against the input as it is now, and runs the checks that need no rows.
 build_pass: one pass over the input, from raw rows to manifests.

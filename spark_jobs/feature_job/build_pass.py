@@ -25,7 +25,7 @@ from spark_jobs.planning.late_rows import (
     RowCountChanges,
     SourceCounts,
     compare_row_counts,
-    days_with_other_rows,
+    days_with_changed_rows,
     divide_changes,
 )
 from spark_jobs.planning.passes import PassPlan, days_per_chunk, files_fingerprint
@@ -46,29 +46,29 @@ class BuildPass:
 
     spark: SparkSession
     pipeline: DataPipeline
-    """As it is on the pass's days, with its fitted values."""
+    """The pipeline as it is on the pass's days, with its fitted values."""
     planner: Planner
     plan: PassPlan
     stored: StoredDays
     """The store's days when the pass begins."""
     known_changes: RowCountChanges
-    """What the job's earlier passes have found."""
+    """The stored days that the job's earlier passes found to have gained or lost rows."""
     staging: Location
     run: str
-    """Goes into the name of every file that the pass writes."""
+    """A unique id that goes into the name of every file that the pass writes."""
 
     caches: ExitStack = field(default_factory=ExitStack)
     """Frees the DataFrames that the pass has cached."""
 
-    # What `compute` finds:
+    # `compute` sets the fields below.
     days: list[date] = field(default_factory=list)
     """The days to commit."""
     source_rows: Counter[date] = field(default_factory=Counter)
-    """The rows of each day in the source, before `where`."""
+    """The number of rows of each day in the source, before `where`."""
     new_changes: RowCountChanges = field(default_factory=RowCountChanges)
-    """If there are any, nothing may be committed: the job must plan again with them."""
+    """Stored days newly found to have gained or lost rows. If there are any, the job must plan again, not commit."""
     grown_elsewhere: set[date] = field(default_factory=set)
-    """Stored days that have gained rows or outcomes, and are not this job's to build."""
+    """Stored days that have gained rows or outcomes, but that this request does not build."""
 
     def __post_init__(self) -> None:
         self._inputs = self.planner.inputs
@@ -86,20 +86,19 @@ class BuildPass:
         """
         pipeline = self.pipeline
         newest = last_built or (self.stored[max(self.stored)] if self.stored else None)
-        self._select_rows(newest if last_built or not self._request.rebuild else None)
-        if (
-            pipeline.point_in_time
-        ):  # point-in-time features must know their days, so the selected rows are counted first
+        self._select_rows(reuse_from=newest if last_built or not self._request.rebuild else None)
+        if pipeline.point_in_time:
+            # Point-in-time features must know their days, so the selected rows are counted first.
             self._cache(self._selection.rows)
-            self._choose_days(set(self._selection.day_rows()), is_only_pass)
+            self._choose_days(set(self._selection.count_rows_by_day()), is_only_pass)
             if not self.days or (values := self._compute_point_in_time()) is None:
                 return
             self._stage_features(values)
         else:
-            self._stage_features(None)
+            self._stage_features(point_in_time_values=None)
             self._choose_days({batch.day for batch in self._batches}, is_only_pass)
             self._batches = [batch for batch in self._batches if batch.day not in self.planner.pending_days]
-            self._ingest_outcomes([])
+            self._ingest_outcomes(units=[])
             if self.new_changes:
                 return
         deduplication = self._selection.deduplication
@@ -116,7 +115,10 @@ class BuildPass:
         return [self.days[first : first + size] for first in range(0, len(self.days), size)]
 
     def write_days(self, days: list[date], stored: StoredDays, fit_name: str | None) -> list[Manifest]:
-        """Writes the days' maps and files, and returns manifests to commit. `stored` has the chunks before this one."""
+        """Writes the days' maps and files, and returns the manifests to commit.
+
+        `stored` must include the days of the chunks that were committed before this one.
+        """
         pipeline = self.pipeline
         root = self._store.root
         side_records = {day: [join.record(day) for join in self._side_joins] for day in days}
@@ -147,7 +149,7 @@ class BuildPass:
                 past=self._point_in_time_records.get(day, {}),
                 fit=fit_name,
                 fit_fingerprints=fit_fingerprints,
-                rejected=sum(file.rows for file in rejects),
+                rejected=sum(file.row_count for file in rejects),
                 reject_files=[file.name for file in rejects],
                 spec=definitions,
                 spec_fingerprint=fingerprint(definitions),
@@ -163,7 +165,7 @@ class BuildPass:
         return manifests
 
     def _select_rows(self, reuse_from: Manifest | None) -> None:
-        """A side table is copied into the store, unless the copy of the day `reuse_from` still serves."""
+        """Opens and selects the rows. Side tables are copied into the store, unless `reuse_from` has current copies."""
         events, side_joins = self._inputs.open(self.pipeline, self.plan)
         copies = reuse_from.sides if reuse_from else []
         self._side_joins = [
@@ -175,7 +177,10 @@ class BuildPass:
         )
 
     def _choose_days(self, days_with_rows: set[date], is_only_pass: bool) -> None:
-        """Sets `days`, or else `new_changes`, once the rows are read. `days_with_rows` have some after `where`."""
+        """Sets `days`, or `new_changes` if the job must plan again. Call it after the rows have been read.
+
+        `days_with_rows` are the days that have at least one row after `where`.
+        """
         self.source_rows = self._selection.source_rows()
         self._rejects.require_within(self.pipeline.source.max_rejects, self.source_rows)
         self._day_files = {
@@ -183,7 +188,7 @@ class BuildPass:
             for day, files in self._selection.files_by_day().items()
         }
         counts = SourceCounts(self.source_rows, self._day_files)
-        changed = days_with_other_rows(self.pipeline, self._request, self.plan, self.stored, counts)
+        changed = days_with_changed_rows(self.pipeline, self._request, self.plan, self.stored, counts)
         broken = self.planner.broken_days(self.stored) if changed else set()
         self._note_changes(compare_row_counts(self.plan, self.stored, self.source_rows, changed, broken))
         if self.new_changes:
@@ -203,8 +208,8 @@ class BuildPass:
         if emptied := [day for day in self.days if day not in days_with_rows and self.source_rows[day]]:
             warn(f"no row of {describe_days(emptied)} was kept.")
 
-    def _note_changes(self, seen: RowCountChanges) -> None:
-        changes, grown = divide_changes(self.planner.pipeline, self._request, self.stored, self.known_changes, seen)
+    def _note_changes(self, observed: RowCountChanges) -> None:
+        changes, grown = divide_changes(self.planner.pipeline, self._request, self.stored, self.known_changes, observed)
         self.new_changes |= changes
         self.grown_elsewhere |= grown
 
@@ -245,7 +250,7 @@ class BuildPass:
         self._rejects.require_within(self.pipeline.source.max_rejects, self._selection.source_rows())
 
     def _choose_list_columns(self, newest: Manifest | None) -> frozenset[str]:
-        """A feature that has once held several values stays a list column, until its definition changes."""
+        """Returns the columns to store as lists. A list column stays one until its feature's definition changes."""
         new_lists = frozenset[str]().union(*(batch.list_columns for batch in self._batches))
         if newest is None:
             return new_lists
@@ -260,13 +265,13 @@ class BuildPass:
         return new_lists | stored_lists
 
     def _columns_with_unfilled_labels(self, file: WrittenFile) -> dict[str, ColumnRecord]:
-        """An outcome's label is missing in every row, until a later step fills it in."""
-        rows = sum(file.file.row_groups)
-        unfilled = ColumnRecord(encoding="label", type="float", missing=rows, values=0, histogram={})
+        """Returns the file's column statistics, plus an all-missing column for each outcome's delayed label."""
+        row_count = sum(file.file.row_groups)
+        unfilled = ColumnRecord(encoding="label", type="float", missing=row_count, values=0, histogram={})
         return file.columns | dict.fromkeys(self._outcomes, unfilled)
 
     def _content_fingerprint(self, day: date, files: list[WrittenFile]) -> str:
-        """Covers all that a model learns on a day: its rows, timelines' events, and the outcomes that came with it."""
+        """Fingerprints all that a model learns from on a day: its rows, its timeline events and its outcomes."""
         timelines = [record.so_far for record in self._point_in_time_records.get(day, {}).values() if record.so_far]
         outcomes = [stage.record(day).digest for stage in self._outcomes.values()]
         return fingerprint([*(file.digest for file in files), *timelines, *outcomes])

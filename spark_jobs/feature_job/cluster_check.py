@@ -73,7 +73,7 @@ def _version_mismatches(executor: Report, driver: Report) -> list[str]:
 
 
 def _probe_every_executor(spark: SparkSession, probe: Callable[[int], Report]) -> dict[str, Report]:
-    """Executors join one by one, so this goes on until a round meets no new one."""
+    """Returns a report for each executor. Executors join one by one, so rounds repeat until one finds no new one."""
     reports: dict[str, Report] = {}
     for _ in range(MAX_ROUNDS):
         slots = spark.sparkContext.defaultParallelism
@@ -90,7 +90,7 @@ def _probe_every_executor(spark: SparkSession, probe: Callable[[int], Report]) -
     return reports
 
 
-def _make_probe(pickled: bytes) -> Callable[[int], Report]:
+def _make_probe(pickled_inputs: bytes) -> Callable[[int], Report]:
     """The probe is pickled by value and refers to nothing in recmill, so that it runs where recmill is missing."""
 
     def probe(task_number: int) -> Report:
@@ -99,7 +99,7 @@ def _make_probe(pickled: bytes) -> Callable[[int], Report]:
         import socket
         import sys
 
-        # Workers of one executor share its scratch folders, and nothing else tells them which executor is theirs.
+        # A Python worker can identify its executor only by the scratch folders, which that executor's workers share.
         name = f"{socket.gethostname()}/{os.path.basename(os.environ.get('SPARK_LOCAL_DIRS', ''))[-6:]}"
         report: Report = {"name": name, "problem": None, "versions": {}, "file": uuid.uuid4().hex}
         step = f"import recmill with {sys.executable}"
@@ -110,7 +110,7 @@ def _make_probe(pickled: bytes) -> Callable[[int], Report]:
             report["versions"] = {package: importlib.metadata.version(package) for package in PACKAGES}
             step = "load the pipeline"
             fix = "It needs the driver's packages, those of `python` features too."
-            _, folder, source_files = pickle.loads(pickled)
+            _, folder, source_files = pickle.loads(pickled_inputs)
             fix = "It needs the path to be shared storage, and pyarrow's credentials for it."
             for location in source_files:
                 step = f"read {location}"

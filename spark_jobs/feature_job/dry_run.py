@@ -34,10 +34,10 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
             refusal = str(error)
     planner.check_columns(plan.passes)
     outdated = _days_left_outdated(pipeline, plan, stored)
-    searches = any(not pass_plan.dated for pass_plan in plan.passes)
+    searches_source = any(not pass_plan.dated for pass_plan in plan.passes)
 
     _print_by_reason("Would build", plan.reasons)
-    if searches:
+    if searches_source:
         say("Would read the source for new days and late rows, since only its rows can tell which it has.")
     if refusal:
         say(f"Would stop. {refusal}")
@@ -48,7 +48,7 @@ def describe_plan(pipeline: DataPipeline, request: BuildRequest) -> dict[str, An
         "days": list(map(str, plan.reasons)),
         "reasons": {str(day): reason for day, reason in plan.reasons.items()},
         "outdated": {str(day): reason for day, reason in outdated.items()},
-        "searches": searches,
+        "searches": searches_source,
         "refused": refusal is not None,
     }
 

@@ -25,8 +25,8 @@ from spark_jobs.stages.outcomes import OutcomeStage
 class JobInputs:
     """The files of a pipeline's tables, listed once.
 
-    Where a method takes a `pipeline`, that is this one as it is on the days in question: without the features and
-    joins that begin later, and perhaps with fitted values.
+    A method's `pipeline` argument is `self.pipeline` as it is on the days being read: it lacks the features and joins
+    that begin later, and may have fitted values.
     """
 
     def __init__(self, pipeline: DataPipeline) -> None:
@@ -39,7 +39,7 @@ class JobInputs:
             for setting, spec in self._specs.items()
             if spec.path and not spec.read_by_spark
         }
-        """By the table's key in the pipeline file. A table that only Spark reads has none before `materialize`."""
+        """Each table's files, by its key in the pipeline file. `materialize` adds the tables only Spark reads."""
 
     @property
     def all_listed(self) -> bool:
@@ -52,7 +52,7 @@ class JobInputs:
             self.files[setting] = materialize_table(spark, self._specs[setting], setting, staging / setting)
 
     def days_without_folders(self, days: Collection[date]) -> set[date]:
-        """Returns those of the days whose {dt} folder is gone. Without {dt} in `source.path` there are none."""
+        """Returns the `days` whose {dt} folder is gone. The result is empty if `source.path` has no {dt}."""
         if not self.pipeline.source.by_folder:
             return set()
         return set(days).difference(file.day for file in self.files["source"])
@@ -84,7 +84,7 @@ class JobInputs:
     def select_for_fit(
         self, spark: SparkSession, pass_plan: PassPlan, pipeline: DataPipeline, days: Days
     ) -> RowSelection:
-        """Returns the rows of `days`, stored or not. If rows have no day of their own, it returns the pass's."""
+        """Returns the rows of `days`, stored or not. For a source without times or {dt}, returns the pass's rows."""
         source = pipeline.source
         if source.time or source.by_folder:
             pass_plan = PassPlan(days, files_for_days(pipeline, days, self.files["source"], source.gaps), source.gaps)

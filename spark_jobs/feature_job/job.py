@@ -76,11 +76,11 @@ def _check_upstream_days(pipeline: DataPipeline, days: Days, rebuild: bool) -> d
 
 
 def _summary(main_result: RequestResult, results: list[RequestResult]) -> dict[str, Any]:
-    """`main_result`, one of `results`, is that of the request that the user made."""
+    """Returns the JSON of `recmill fg`. `main_result` is the entry of `results` for the user's own request."""
     maps = main_result.built[-1].maps if main_result.built else {}
     return {
         "days": sorted({str(day) for result in results for day in result.days}),
-        "rows": sum(result.rows for result in results),
+        "rows": sum(result.row_count for result in results),
         "duplicates": main_result.duplicates,
         "labelled": sorted({str(day) for result in results for day in result.labelled_days}),
         "tables": {name: {"size": record.layout.rows, "occupied": record.occupied} for name, record in maps.items()},

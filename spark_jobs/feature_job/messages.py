@@ -1,4 +1,4 @@
-"""What a job says about data that it can build, but that is probably not as its owner thinks.
+"""Warnings about data that can be built, but that is probably not what the user expects.
 
 Each `warn_of_…` function prints nothing if there is nothing to warn of.
 """
@@ -53,7 +53,7 @@ def warn_of_gone_days(days: list[date]) -> None:
 
 
 def warn_of_skipped_days(new_days: set[date], known_days: set[date]) -> None:
-    """Warns of a hole between the first new day and the last known one before it, that is, stored or a declared gap."""
+    """Warns of missing days between the first new day and the last stored day or declared gap before it."""
     if not new_days:
         return
     first_new = min(new_days)
@@ -88,14 +88,16 @@ def warn_of_fewer_rows(days: Collection[date]) -> None:
 
 
 def warn_of_stale_days(stored: StoredDays, unbuildable: Collection[date]) -> None:
-    """Names the stale days and the command that mends them. The source has lost rows of the `unbuildable` days."""
+    """Names the stale days and the options that rebuild them. `unbuildable` days have lost rows in the source."""
     reasons = stale_days(stored)
     if not reasons:
         return
     message = f"the point-in-time features of {describe_days(list(reasons))} are stale: {reasons[min(reasons)]}."
     to_build = days_to_refresh(stored, Days(), fixed=unbuildable)
-    if lasting := sorted(reasons.keys() - to_build):
-        message += f" Nothing can mend {describe_days(lasting)} until the source has every day since then again."
+    if permanently_stale := sorted(reasons.keys() - to_build):
+        message += (
+            f" Nothing can mend {describe_days(permanently_stale)} until the source has every day since then again."
+        )
     if to_build:
         message += f" To bring them up to date: --start {to_build[0]} --end {to_build[-1]}"
     warn(message)
@@ -106,10 +108,10 @@ def report_pending_days(days: list[date], zone: str) -> None:
     today = pending_days.today(zone)
     if today in days:
         say(f"{today} has not ended in {zone}, so it is left for a later run. To build it as it is: --end {today}")
-    if strays := [day for day in days if day != today]:
+    if future_days := [day for day in days if day != today]:
         warn(
-            f"the rows of {describe_days(strays)} are dated well after the others, as by a wrong clock. They are left "
-            f"until the log reaches them. To build them now: --end {max(strays)}"
+            f"the rows of {describe_days(future_days)} are dated well after the others, as by a wrong clock. They are "
+            f"left until the log reaches them. To build them now: --end {max(future_days)}"
         )
 
 

@@ -1,7 +1,7 @@
 """Plans a request against the input as it is now, and runs the checks that need no rows.
 
-`spark_jobs.planning` has the rules. This adds what must be looked up: the clock, readiness markers, the verdicts of
-data checks, and the files' columns.
+`spark_jobs.planning` has the rules. This module adds what must be looked up: the clock, readiness markers, the
+verdicts of data checks, and the files' columns.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ UNLISTED_SOURCE = InputFile(Location.of(""), "", 0, 0)
 
 
 class Planner:
-    """Plans one request, as often as its passes find out more."""
+    """Plans one request. It is asked again whenever a pass finds that stored days have gained or lost rows."""
 
     def __init__(self, inputs: JobInputs, request: BuildRequest) -> None:
         self.pipeline = inputs.pipeline
@@ -43,7 +43,11 @@ class Planner:
         """The days that have rows but are left for a later job, since they have not ended or lie far ahead."""
 
     def plan(self, stored: StoredDays, known_changes: RowCountChanges) -> BuildPlan:
-        """Raises if the input of a day to build is incomplete, unless a job without named days can leave it out."""
+        """Returns the days to build and their passes.
+
+        Raises if the input of a day to build is incomplete. A request that names no days leaves such a day out instead,
+        if the day is stored already or is the newest of several.
+        """
         request = self.request
         source_files = self._files_of_ended_days(stored) or [UNLISTED_SOURCE]
         broken_days = self.broken_days(stored)
@@ -77,7 +81,7 @@ class Planner:
         return set(broken)
 
     def missing_inputs(self, days: Iterable[date], pass_plan: PassPlan, stored: StoredDays) -> dict[date, list[str]]:
-        """Returns what each incomplete day lacks. One that was built from these very files needs no markers."""
+        """Returns what each incomplete day lacks. A day that was built from the same files is not checked again."""
         changed = [day for day in days if day not in stored or not self._has_same_files(stored[day], pass_plan)]
         return missing_inputs(self.pipeline, changed)
 
@@ -95,7 +99,8 @@ class Planner:
         require_same_source(self.pipeline, stored)
         if not stored or last_builder(stored):
             return
-        # No day names its builder. The store is then another's if only others have models, and no file is ours.
+        # No manifest names the pipeline that built it. The store then counts as another pipeline's if it has
+        # checkpoints only of other pipelines, and no day was built from this pipeline's files.
         models = [info.base_name for info in (self.inputs.store_root / "checkpoints").children()]
         source = PassPlan(Days(), self.inputs.files.get("source", []))
         same_files = any(manifest.input_fingerprint == source.fingerprint_of(day) for day, manifest in stored.items())
@@ -121,7 +126,7 @@ class Planner:
         try:
             require_unchanged(self.pipeline, days, stored)
         except RecmillError:
-            # A misspelt column is a change too, and is better reported as what it is.
+            # A misspelt column is a change too, so check the columns first for the clearer error.
             if self.inputs.all_listed and (files := files_for_days(self.pipeline, days, self.inputs.files["source"])):
                 self.inputs.open(self.pipeline.as_of(files[-1].day or max(stored)), PassPlan(days, files[-1:]))
             raise
@@ -129,7 +134,7 @@ class Planner:
     def _files_of_ended_days(self, stored: StoredDays) -> list[InputFile]:
         """Returns the source's files, less the {dt} folders of new days that have not ended."""
         files = self.inputs.files.get("source", [])
-        if self.pipeline.ready.marker:  # which outranks the clock
+        if self.pipeline.ready.marker:  # then the marker, not the clock, says when a day is complete
             return files
         zone = self.pipeline.source.timezone
         new_days = {file.day for file in files if file.day}.difference(stored)

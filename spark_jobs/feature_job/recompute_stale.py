@@ -1,7 +1,7 @@
-"""Keeps point-in-time features true when a day is set aside as bad, or taken back.
+"""Keeps point-in-time features correct when a day is set aside as bad, or is accepted again.
 
-The events of a day that is set aside are withdrawn from the features' state, and those of a day that is taken back
-return by a rebuild. Either makes stale the later days that saw them, which are then built again.
+The events of a day that is set aside are withdrawn from the features' state. When the day is accepted again, a rebuild
+restores them. Both changes make stale the later days whose features cover those events, so these are rebuilt too.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ from spark_jobs.planning.request import BuildRequest
 
 
 def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest], object], always: bool) -> None:
-    """Withdraws and restores days' events. If that changes anything, or `always`, it builds every stale day again."""
+    """Withdraws and restores days' events. Then rebuilds every stale day, if any events changed or `always` is set."""
     store = Store(pipeline.store)
     if not pipeline.point_in_time or not (always or (store.root / "verdicts").exists()):
         return
@@ -30,15 +30,15 @@ def recompute_stale_days(pipeline: DataPipeline, build: Callable[[BuildRequest],
     for _ in range(2 + len(_days_set_aside(pipeline, store))):
         set_aside = _days_set_aside(pipeline, store)
         stored = store.manifests()
-        gone = JobInputs(pipeline).days_without_folders(stored) if pipeline.source.by_folder else set()
+        days_without_folders = JobInputs(pipeline).days_without_folders(stored) if pipeline.source.by_folder else set()
         for day, manifest in stored.items():
             was_withdrawn = any(record.withdrawn for record in manifest.past.values())
-            if was_withdrawn and _has_events(manifest) and day not in set_aside and day not in gone:
+            if was_withdrawn and _has_events(manifest) and day not in set_aside and day not in days_without_folders:
                 build(BuildRequest(Days(day, day), "rebuild"))
                 must_refresh = True
         if _withdraw_events(store, set_aside):
             must_refresh = True
-        days = days_to_refresh(store.manifests(), Days(), fixed=gone) if must_refresh else []
+        days = days_to_refresh(store.manifests(), Days(), fixed=days_without_folders) if must_refresh else []
         if not days:
             return
         build(BuildRequest(Days(days[0], days[-1]), stored_only=True))
@@ -60,7 +60,7 @@ def _events_still_count(manifest: Manifest) -> bool:
 
 
 def _withdraw_events(store: Store, days: list[date]) -> bool:
-    """Gives each day the state of the day before it, and leaves its rows. Returns whether any day changed."""
+    """Resets each day's point-in-time state to the previous day's, keeping its rows. Returns whether any changed."""
     stored = store.manifests()
     days = [day for day in days if _events_still_count(stored[day])]
     if not days:

@@ -44,11 +44,11 @@ class RequestResult:
     """What one request did to the store."""
 
     built: list[Manifest] = field(default_factory=list)
-    """In the order of their commits."""
+    """The manifests of the days that were built, in the order of their commits."""
     labelled_days: set[date] = field(default_factory=set)
     """The days that got delayed labels."""
     grown_days: set[date] = field(default_factory=set)
-    """Stored days that were found to have gained rows or outcomes, and were not this request's to build."""
+    """Stored days that were found to have gained rows or outcomes, but that this request did not build."""
     stale_days: list[date] = field(default_factory=list)
     """The store's stale days afterwards."""
 
@@ -58,7 +58,7 @@ class RequestResult:
         return [manifest.day for manifest in self.built]
 
     @property
-    def rows(self) -> int:
+    def row_count(self) -> int:
         """How many rows were stored."""
         return sum(manifest.rows for manifest in self.built)
 
@@ -101,7 +101,7 @@ class _RequestRunner:
         self.newest_fit = max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None)
         self.known_changes = RowCountChanges(request.known_grown)
         self.result = RequestResult()
-        # Each pass, and each filling of labels, puts a name of its own into the names of its files.
+        # Each pass, and each round of filling in labels, puts a unique id into the names of its files.
         self.run_names = (f"{lease.job}{number:x}" for number in count())
 
     def run(self, get_session: Callable[[], SparkSession]) -> None:
@@ -117,7 +117,7 @@ class _RequestRunner:
                 self.staging.make_folder()
                 self.inputs.materialize(spark, self.staging)
                 self._build(spark, plan or self._first_plan())
-                # What only the rows could tell may have made more days stale.
+                # The passes may have built days that the plan could not foresee, and so made more days stale.
                 may_be_stale = self.result.built and not self.request.rebuild and stale_days(self.stored)
                 if may_be_stale and (next_plan := self._plan_again()).reasons:
                     self._build(spark, next_plan)
@@ -133,13 +133,13 @@ class _RequestRunner:
     def report(self, seconds: float) -> None:
         result = self.result
         messages.warn_of_fewer_rows(self.known_changes.shrunk)
-        if not self.request.stored_only:  # or else the named days come next, and may mend the stale ones
+        if not self.request.stored_only:  # otherwise a later request may yet rebuild the stale days
             unbuildable = self.inputs.days_without_folders(self.stored) | self.known_changes.shrunk
             messages.warn_of_stale_days(self.stored, unbuildable)
         if result.duplicates:
             say(f"Dropped {plural(result.duplicates, 'event')} that had been delivered before.")
         if result.built:
-            rows = f"{plural(result.rows, 'row')} of {describe_days(result.days)}"
+            rows = f"{plural(result.row_count, 'row')} of {describe_days(result.days)}"
             say(f"Wrote {rows} to {self.store.root} in {seconds:.0f} s.")
         elif not self.request.stored_only:
             self._report_nothing_built()
@@ -150,7 +150,7 @@ class _RequestRunner:
         if self.stored and not days:
             newest = self.stored[max(self.stored)]
             messages.warn_of_changed_zch_settings(self.pipeline, newest)
-            # A table that Spark reads is copied anew each time, so its files tell nothing.
+            # A table that Spark reads is copied anew each time, so its fingerprint always differs.
             if not any(join.read_by_spark for join in source.joins):
                 fingerprints = side_fingerprints(self.pipeline, self.inputs.files, newest.day)
                 messages.warn_of_changed_side_tables(newest, fingerprints)
@@ -176,7 +176,7 @@ class _RequestRunner:
         return self.planner.plan(self.stored, replace(self.known_changes, grown=still_grown))
 
     def _build(self, spark: SparkSession, plan: BuildPlan) -> None:
-        """Runs the plan's passes. One that finds stored days to have grown or shrunk leads to a new plan instead."""
+        """Runs the plan's passes, and plans again whenever a pass finds that stored days have gained or lost rows."""
         job = JobRecord(
             id=self.lease.job,
             builder=describe_builder(self.pipeline),
@@ -186,17 +186,17 @@ class _RequestRunner:
         )
         remaining = deque(plan.passes)
         source_rows = Counter[date]()
-        fitted = None
+        fitted_pipeline = None
         while remaining:
             pass_plan = remaining.popleft()
             run = next(self.run_names)
             staging = self.staging / run
             staging.make_folder()
             pipeline = self.pipeline.as_of(pass_plan.days.start or date.min)
-            if fitted is None or fitted.since_days != pipeline.since_days:
-                fitted, fit_name = self._fit(spark, pipeline, pass_plan, run, job)
+            if fitted_pipeline is None or fitted_pipeline.since_days != pipeline.since_days:
+                fitted_pipeline, fit_name = self._fit(spark, pipeline, pass_plan, run, job)
             build_pass = BuildPass(
-                spark, fitted, self.planner, pass_plan, self.stored, self.known_changes, staging, run
+                spark, fitted_pipeline, self.planner, pass_plan, self.stored, self.known_changes, staging, run
             )
             with build_pass.caches:
                 last_built = self.result.built[-1] if self.result.built else None
@@ -249,7 +249,7 @@ class _RequestRunner:
             staging = self.staging / run
             stage = PointInTimeStage(pipeline, names, self.stored, self.store.root, staging, run, keep_state=False)
             outcome_events = [
-                self.inputs.outcome_stage(pipeline, outcome, self.stored, None).ingest(spark, days, stage.units)
+                self.inputs.outcome_stage(pipeline, outcome, self.stored, run=None).ingest(spark, days, stage.units)
                 for outcome in dict.fromkeys(map(pipeline.outcome_of, names))
                 if outcome
             ]
@@ -257,8 +257,8 @@ class _RequestRunner:
             return values
 
         frozen = self.store.read_fit(self.newest_fit) if self.newest_fit else None
-        select = partial(self.inputs.select_for_fit, spark, pass_plan)
-        fitter = FeatureFitter(self.request.days, select, point_in_time_values)
+        select_rows = partial(self.inputs.select_for_fit, spark, pass_plan)
+        fitter = FeatureFitter(self.request.days, select_rows, point_in_time_values)
         pipeline, record = fitter.complete(pipeline, frozen, job.began, refit=job.rebuild == "refit")
         if record and record is not frozen:
             self.newest_fit = self.store.write_fit(record, run)
@@ -268,7 +268,7 @@ class _RequestRunner:
         return {name: label_updates_due(self.stored, name, spec) for name, spec in self.pipeline.outcomes.items()}
 
     def _fill_labels(self, spark: SparkSession) -> None:
-        """A day keeps its serial, as its features and its state stay the same."""
+        """Fills in the delayed labels that are due. A day keeps its serial, as its features and state stay the same."""
         for name, updates in self._label_updates().items():
             spec = self.pipeline.outcomes[name]
             for first in range(0, len(updates), CHUNK_DAYS):

@@ -1,4 +1,4 @@
-"""Finds the keys of a point-in-time feature that is `by` a forgotten id and other columns too.
+"""Finds the keys of a point-in-time feature whose `by` combines a forgotten id with other columns.
 
 The store has only hashes of such keys, which cannot be traced back to the id, so the source is read again.
 """
@@ -31,13 +31,13 @@ class CompositeKeySearch:
     spark: SparkSession
     inputs: JobInputs
     pipeline: DataPipeline
-    """With its fitted values."""
+    """The pipeline, with its fitted values."""
     column: str
     id_keys: np.ndarray
     """The keys of the forgotten ids, which are in `column`."""
 
     def find(self, name: str, days: Sequence[date]) -> tuple[np.ndarray, list[date]]:
-        """Returns the feature's keys of those ids on these days, and the days that the source no longer has."""
+        """Returns the keys of feature `name` that contain a forgotten id, and the `days` that the source has lost."""
         since = self.pipeline.features[name].since or date.min
         pipeline = self.pipeline.as_of(since)
         days = [day for day in days if day >= since]
@@ -51,7 +51,7 @@ class CompositeKeySearch:
         return np.unique(np.concatenate(keys)), missing_days
 
     def _keys_in_outcomes(self, pipeline: DataPipeline, name: str, outcome: str) -> list[np.ndarray]:
-        """The keys that are gone when the outcome's table is read without the forgotten ids."""
+        """Returns the feature's keys that disappear when the outcome's table is read without the forgotten ids."""
         files = self.inputs.files[f"outcomes.{outcome}"]
         with_ids = OutcomeReader.open(pipeline, outcome, [name], files, {})
         without_ids = OutcomeReader.open(pipeline, outcome, [name], files, {self.column: self.id_keys})
@@ -75,9 +75,9 @@ class CompositeKeySearch:
         column = self.column
         id_keys = self.id_keys
 
-        def search(rows: RowChunk) -> pa.Table:
-            forgotten = np.isin(hash_ids(Column.of(rows.engine.raw, column).id()), id_keys)
-            return tasks.pickle_result(np.setdiff1d(rows.engine.keys(name)[forgotten], [NO_KEY]))
+        def search(chunk: RowChunk) -> pa.Table:
+            forgotten = np.isin(hash_ids(Column.of(chunk.engine.raw, column).id()), id_keys)
+            return tasks.pickle_result(np.setdiff1d(chunk.engine.keys(name)[forgotten], [NO_KEY]))
 
         selection = self.inputs.select(self.spark, pipeline, plan, *self.inputs.open(pipeline, plan))
         keys = tasks.collect_results(map_selected_rows(pipeline, selection, search, tasks.RESULT_SCHEMA))

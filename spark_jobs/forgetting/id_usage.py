@@ -18,7 +18,7 @@ class IdUsage:
 
     @classmethod
     def from_feature(cls, pipeline: DataPipeline, name: str, manifests: Sequence[Manifest]) -> "IdUsage":
-        """For the column of the feature that `--feature` names. Raises if its ids cannot be forgotten."""
+        """Returns the usage of the input column of feature `name`. Raises if its ids cannot be forgotten."""
         if name not in pipeline.features:
             raise RecmillError(
                 f'--feature: there is no feature "{name}". {did_you_mean(name, pipeline.features, "features")}'
@@ -38,7 +38,7 @@ class IdUsage:
 
     @property
     def identifying_features(self) -> list[str]:
-        """The stored features whose key is the id's own, and so tells whose a stored row is."""
+        """The stored ZCH features whose key is the hash of the id itself, and so identifies the id's stored rows."""
         return [
             name
             for name, feature in self.pipeline.stored.items()
@@ -56,12 +56,12 @@ class IdUsage:
 
     @property
     def id_valued_features(self) -> list[str]:
-        """The features whose values are such ids: the ZCH features of the column, and histories of it."""
+        """The features that have these ids as values: the column's ZCH features, and histories of the column."""
         return [name for name in self.pipeline.features if self._has_ids_as_values(name)]
 
     @property
     def shared_row_features(self) -> list[str]:
-        """The other features that read the id. Many ids have their table rows or words in common."""
+        """The other features that read the id. Many ids may share their table rows or words, so those must stay."""
         pipeline = self.pipeline
         cleaned = {*self.identifying_features, *self.combo_features, *pipeline.point_in_time}
         return [
@@ -72,7 +72,7 @@ class IdUsage:
 
     @property
     def other_columns(self) -> list[str]:
-        """The other raw columns that hold such ids, as their features share a table with this column's."""
+        """The other raw columns that hold the same ids, judging by their features sharing a table with this one's."""
         pipeline = self.pipeline
         tables = set(map(pipeline.table_of, self.identifying_features))
         columns = {
@@ -83,7 +83,7 @@ class IdUsage:
         return sorted(columns - {self.column})
 
     def point_in_time_features(self, composite_key: bool) -> list[str]:
-        """Those that are `by` the id alone, or with `composite_key` those that are by the id and other columns."""
+        """Returns the point-in-time features keyed by the id alone, or with `composite_key` by it and other columns."""
         return [
             name
             for name, feature in self.pipeline.point_in_time.items()
@@ -99,14 +99,15 @@ class IdUsage:
 
     def _reads_id(self, name: str, inputs: list[str]) -> bool:
         """Whether one of these inputs of the feature is the column, or a feature that gives its id unchanged."""
-        feeders = {reference: self.pipeline.resolve(name, reference) for reference in inputs}
+        input_features = {reference: self.pipeline.resolve(name, reference) for reference in inputs}
         return any(
-            self._is_plain_id(feeder) if feeder else reference == self.column for reference, feeder in feeders.items()
+            self._is_plain_id(input_feature) if input_feature else reference == self.column
+            for reference, input_feature in input_features.items()
         )
 
     def _has_ids_as_values(self, name: str) -> bool:
         feature = self.pipeline.features[name]
         if isinstance(feature, HistoryFeature) and feature.input and feature.discrete:
-            feeder = self.pipeline.resolve_input(name)
-            return self._is_plain_id(feeder) if feeder else feature.input == [self.column]
+            input_feature = self.pipeline.resolve_input(name)
+            return self._is_plain_id(input_feature) if input_feature else feature.input == [self.column]
         return feature.type == "id" and bool(feature.zch) and self._reads_id(name, feature.inputs)

@@ -29,7 +29,7 @@ RowMask = Callable[[pa.Table], np.ndarray]
 
 @dataclass(frozen=True)
 class RowDeletion:
-    """The work on one file."""
+    """The deletion of the rows that `mask` marks from one file."""
 
     contents: str
     """What the file holds, as the report calls it."""
@@ -48,7 +48,7 @@ def plan_row_deletions(
     suppression: SuppressionList,
     row_ids: Mapping[date, np.ndarray],
 ) -> Iterator[RowDeletion]:
-    """One for each file that could name a forgotten id. `row_ids` has the rows that each partition is losing."""
+    """Yields a deletion for each file that could name a forgotten id. `row_ids` has each day's forgotten rows."""
     keys_by_column = suppression.keys_by_column(pipeline)
     for day, manifest in manifests.items():
         for name in manifest.reject_files:
@@ -74,7 +74,8 @@ def plan_row_deletions(
         if keys_by_part:
             yield from _deletions_in("outcomes", store.root / "outcomes" / name, partial(_has_any, keys_by_part))
 
-    # Scores outlast their day's rows. So if they have a kept column of the ids, every day's are searched by that.
+    # A day's scores remain after gc has removed its rows, when no row ids are known. So if the ids are in a
+    # `source.keep` column, which the scores copy, the scores of every day are searched by that column.
     kept_keys = {column: keys for column, keys in keys_by_column.items() if column in pipeline.source.keep}
     score_days = manifests.keys() if kept_keys else row_ids.keys()
     for day in score_days:
@@ -83,7 +84,7 @@ def plan_row_deletions(
 
 
 def update_scores_record(store: Store, manifest: Manifest) -> None:
-    """Gives the day's scores their new number of rows.
+    """Updates the row count in the record of the day's scores.
 
     Scores of an older build of the day have other row ids, so they are removed. The next scoring job makes them again.
     """
@@ -107,7 +108,7 @@ def _is_forgotten_score(row_ids: np.ndarray, kept_keys: Mapping[str, np.ndarray]
 
 
 def _has_any(values_by_column: Mapping[str, np.ndarray], rows: pa.Table) -> np.ndarray:
-    """Marks the rows that have one of a column's values in that column."""
+    """Marks the rows in which any column has one of the values that are listed for it."""
     mask = np.zeros(len(rows), bool)
     for column in values_by_column.keys() & rows.column_names:
         mask |= np.isin(rows[column].to_numpy(), values_by_column[column])

@@ -47,9 +47,9 @@ FILES_PER_TASK = 8
 
 
 class ForgetJob:
-    """Without a lease it is a dry run, which only counts.
+    """Removes some ids from a store. Without a `lease` it is a dry run, which only counts.
 
-    After `run`, `removed` has the counts by what was removed, and `remains` says in words what could not be.
+    After `run`, `removed` counts what was removed, by kind, and `remains` describes what could not be.
     """
 
     def __init__(self, spark: SparkSession, pipeline: DataPipeline, store: Store, lease: WriterLease | None) -> None:
@@ -62,7 +62,7 @@ class ForgetJob:
         self.remains: list[str] = []
 
     def run(self, feature_name: str, ids: pa.Array) -> tuple[SuppressionList, int]:
-        """Returns the list with the ids on it, and how many of them had neither a row nor a map entry."""
+        """Forgets the ids. Returns the updated suppression list, and how many ids had neither rows nor a map entry."""
         pipeline = self.pipeline
         require_same_source(pipeline, self.stored)
         usage = IdUsage.from_feature(pipeline, feature_name, list(self.stored.values()))
@@ -81,7 +81,7 @@ class ForgetJob:
         cleaner = PartitionCleaner.from_pipeline(pipeline, self.store, old_list.with_keys(new_keys))
         combo_columns = [pipeline.features[name].column(name) for name in usage.combo_features]
         files = [(manifest, file) for manifest in self.stored.values() for file in manifest.files]
-        traces = self._map(lambda item: cleaner.find(*item, combo_columns), files)
+        traces = self._map(lambda manifest_and_file: cleaner.find(*manifest_and_file, combo_columns), files)
         for scope, keys in (*self._combo_keys(usage, traces), *self._composite_keys(usage, id_keys, traces)):
             new_keys[scope] = np.union1d(new_keys.get(scope, NO_KEYS), keys)
         if self.lease:
@@ -104,7 +104,7 @@ class ForgetJob:
         return suppression, len(np.setdiff1d(id_keys, seen_keys))
 
     def _map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Calls the function for each item on executors. It must not refer to `self`."""
+        """Calls `function` for each item on executors, and returns the results in order. It must not capture `self`."""
         if not items:
             return []
 
@@ -119,7 +119,7 @@ class ForgetJob:
         return [day for day, manifest in self.stored.items() if manifest.expired_rows]
 
     def _combo_keys(self, usage: IdUsage, traces: list[FileTraces]) -> Iterator[tuple[SuppressionScope, np.ndarray]]:
-        """The keys that combos of the ids have in the ids' rows. A combo's default is everybody's, and stays."""
+        """Yields the combo keys in the forgotten rows, by table. A combo's default is shared by all ids, and stays."""
         combos = usage.combo_features
         for name in combos:
             feature = self.pipeline.features[name]
@@ -132,7 +132,7 @@ class ForgetJob:
     def _composite_keys(
         self, usage: IdUsage, id_keys: np.ndarray, traces: list[FileTraces]
     ) -> Iterator[tuple[SuppressionScope, np.ndarray]]:
-        """The keys of the point-in-time features that are `by` the ids and other columns, from the source."""
+        """Searches the source for the keys of each point-in-time feature that is `by` the id and other columns."""
         suspect_days = {*self._expired_days(), *(trace.day for trace in traces if len(trace.row_ids))}
         # With `source.samples`, any day may have events of the ids that are not among its rows.
         days = [day for day in self.stored if day in suspect_days or self.pipeline.source.samples]
@@ -154,7 +154,7 @@ class ForgetJob:
         self, name: str, column: str, id_keys: np.ndarray, days: list[date]
     ) -> tuple[np.ndarray, list[date]]:
         inputs = JobInputs(self.pipeline)
-        inputs.suppression = SuppressionList()  # or a second run would not see the rows that it is looking for
+        inputs.suppression = SuppressionList()  # on a second run, the stored list would hide the ids' rows
         pipeline = self.pipeline
         if fit := max((manifest.fit for manifest in self.stored.values() if manifest.fit), default=None):
             pipeline = pipeline.with_fitted(self.store.read_fit(fit).values)
@@ -191,7 +191,7 @@ class ForgetJob:
     def _rewrite_chains(
         self, lease: WriterLease, cleaner: StateCleaner, folders: set[StateFolder], files: list[LinkFile]
     ) -> dict[date, Manifest]:
-        """Writes the files anew, and returns manifests that name them."""
+        """Writes cleaned copies of the files under new link names, and returns manifests that refer to the copies."""
         old_names = sorted({file.link for file in files})
         # A link's name must still begin with its day.
         new_names = {name: f"{name[:10]}-{lease.job}{number:x}" for number, name in enumerate(old_names)}
@@ -225,23 +225,23 @@ class ForgetJob:
     ) -> None:
         """Writes the days' files anew, and updates `manifests`.
 
-        A day keeps its content's fingerprint, so that checkpoints and verdicts go on holding for it.
+        A day keeps its content's fingerprint, so that checkpoints and verdicts stay valid for it.
         """
         lease.needs_cleanup = True
         cleaner = PartitionCleaner.from_pipeline(self.pipeline, self.store, suppression)
         run = f"{lease.job}0"
         files = [(self.stored[day], file) for day in days for file in self.stored[day].files]
-        results = self._map(lambda item: cleaner.rewrite(*item, run), files)
+        results = self._map(lambda manifest_and_file: cleaner.rewrite(*manifest_and_file, run), files)
         for day in days:
             remaining = [
                 result for (manifest, _), result in zip(files, results, strict=True) if result and manifest.day == day
             ]
-            rows = sum(sum(file.row_groups) for file, _ in remaining)
+            row_count = sum(sum(file.row_groups) for file, _ in remaining)
             update = {
                 "files": [file for file, _ in remaining],
-                "rows": rows,
+                "rows": row_count,
                 "columns": combine_columns([columns for _, columns in remaining]),
-                "nulls": {name: min(count, rows) for name, count in manifests[day].nulls.items()},
+                "nulls": {name: min(count, row_count) for name, count in manifests[day].nulls.items()},
             }
             manifests[day] = manifests[day].model_copy(update=update)
             update_scores_record(self.store, manifests[day])
@@ -274,6 +274,9 @@ class ForgetJob:
 
 
 def _row_ids_by_day(traces: list[FileTraces]) -> dict[date, np.ndarray]:
-    """The rows to delete from each day that must be written again, in order of day. A day may have none."""
+    """Returns the row ids to delete from each day that must be rewritten, in date order.
+
+    A day's array is empty if only other ids' rows mention the forgotten ids.
+    """
     days = sorted({trace.day for trace in traces if len(trace.row_ids) or trace.in_other_rows})
     return {day: np.concatenate([trace.row_ids for trace in traces if trace.day == day]) for day in days}

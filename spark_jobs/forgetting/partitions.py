@@ -25,13 +25,13 @@ _KEY_SUFFIX = "__key"
 
 @dataclass(frozen=True)
 class FileTraces:
-    """What one file of a partition has of the forgotten ids."""
+    """The traces of the forgotten ids in one file of a partition."""
 
     day: date
     row_ids: np.ndarray
-    """Of the ids' own rows."""
+    """The row ids of the rows that belong to a forgotten id."""
     id_keys: np.ndarray
-    """Of the ids that have rows here."""
+    """The keys of the forgotten ids that have rows in the file."""
     combo_keys: dict[str, np.ndarray]
     """The keys in those rows, for each of the combo columns that were asked for."""
     in_other_rows: bool
@@ -40,12 +40,12 @@ class FileTraces:
 
 @dataclass(frozen=True)
 class PartitionCleaner:
-    """Its methods run on executors, one call for each file."""
+    """Finds and removes forgotten ids in partition files. `find` and `rewrite` run on executors, once a file."""
 
     store: Store
     suppression: SuppressionList
     keys_by_column: Mapping[str, np.ndarray]
-    """The forgotten keys to look for in each stored column that tells whose a row is: one of keys, or a kept one."""
+    """The forgotten keys, by the stored column that identifies a row's id: a ZCH key or `source.keep` column."""
 
     @classmethod
     def from_pipeline(cls, pipeline: DataPipeline, store: Store, suppression: SuppressionList) -> "PartitionCleaner":
@@ -59,11 +59,11 @@ class PartitionCleaner:
         return cls(store, suppression, keys_by_column)
 
     def can_search(self, manifest: Manifest) -> bool:
-        """Whether the day was built with a column that tells whose a row is."""
+        """Whether the day has any of the columns that identify the forgotten ids' rows."""
         return not self.keys_by_column.keys().isdisjoint(manifest.columns)
 
     def find(self, manifest: Manifest, file: DataFile, combo_columns: Sequence[str]) -> FileTraces:
-        """Reads only the columns that could name a forgotten id."""
+        """Returns the file's traces of the ids. It reads only the columns that could name one."""
         tables = _tables_by_key_column(manifest)
         suppressed_columns = [
             column for column, table in tables.items() if len(self.suppression.keys_of("table", table))
@@ -85,14 +85,14 @@ class PartitionCleaner:
         )
 
     def rewrite(self, manifest: Manifest, file: DataFile, run: str) -> tuple[DataFile, dict[str, ColumnRecord]] | None:
-        """Returns the file as it is to be, with its statistics, or None if it has no rows left.
+        """Removes the ids from a file. Returns its new record and column statistics, or None if no rows are left.
 
         A file that changes is written under a new name, as are its labels.
         """
         tables = _tables_by_key_column(manifest)
         original = self.store.read_file(manifest.day, file, list(manifest.columns))
-        stays = self._forgotten_key_by_row(original) == NO_KEY
-        remaining = original if stays.all() else original.filter(stays)
+        keep_mask = self._forgotten_key_by_row(original) == NO_KEY
+        remaining = original if keep_mask.all() else original.filter(keep_mask)
         if not len(remaining):
             return None
         rows = self.suppression.redact_rows(tables, remaining)
@@ -135,7 +135,7 @@ class PartitionCleaner:
 
 
 def _tables_by_key_column(manifest: Manifest) -> dict[str, str]:
-    """The ZCH table of each column of keys, as the day was built."""
+    """Returns the ZCH table of each key column, according to the pipeline that the day was built with."""
     return {
         name + _KEY_SUFFIX: manifest.spec["features"][name].get("embedding_name", name)
         for name, record in manifest.columns.items()

@@ -1,6 +1,6 @@
 """Removes forgotten keys from the stored ZCH maps and point-in-time state, both of which are chains of daily links.
 
-A cleaned chain's files get new names, so that each day stays whole under its old manifest until its next is committed.
+A cleaned chain's files get new names, so that a day's old manifest stays valid until the new one is committed.
 """
 
 import re
@@ -28,7 +28,7 @@ _MANIFEST_FIELDS = {"zch": "maps", "past": "past"}
 
 
 class StateFolder(NamedTuple):
-    """`zch` and a table, or `past` and a point-in-time feature."""
+    """The folder of one chain: kind `zch` with a table's name, or kind `past` with a point-in-time feature's."""
 
     kind: str
     name: str
@@ -44,7 +44,7 @@ class LinkFile(NamedTuple):
 
 @dataclass(frozen=True)
 class StateCleaner:
-    """`find` and `rewrite` run on executors, one call for each file."""
+    """Finds and removes forgotten keys in state files. `find` and `rewrite` run on executors, once a file."""
 
     root: Location
     suppression: SuppressionList
@@ -52,7 +52,7 @@ class StateCleaner:
     """The table of each point-in-time feature."""
 
     def list_files(self, manifests: Mapping[date, Manifest]) -> Iterator[LinkFile]:
-        """Every file of the chains that these days need."""
+        """Yields every file of the chains that the manifests refer to."""
         needed_links = defaultdict(set)
         for manifest in manifests.values():
             for kind, field in _MANIFEST_FIELDS.items():
@@ -64,13 +64,13 @@ class StateCleaner:
             for entry in files.folder.all_children():
                 if match := re.fullmatch(r"(.+)-(\d{5})\.parquet", entry.base_name):
                     listed_parts[match[1]].append(int(match[2]))
-            # A listing may lag. A part that it left out would not be rewritten, and would go with the old chain.
+            # A listing may lag. An unlisted part would not be rewritten, and would be deleted with the old chain.
             for link in sorted(links):
                 last_part = last_file_number(listed_parts[link], partial(files.file, link), first=0)
                 yield from (LinkFile(folder, link, part) for part in range(max(last_part, 0) + 1))
 
     def may_hold_forgotten(self, folder: StateFolder) -> bool:
-        """Whether the list has any keys for the folder: as keys of its records, or as values of a history."""
+        """Whether any forgotten keys could be in the folder, as keys of its records or as values of a history."""
         if len(self._forgotten_keys(folder)):
             return True
         return (
@@ -85,7 +85,7 @@ class StateCleaner:
         return keys, not self._clean(file.folder, rows).equals(rows)
 
     def rewrite(self, file: LinkFile, new_names: Mapping[str, str]) -> None:
-        """Writes a cleaned copy, under its link's new name."""
+        """Writes a copy of the file without the forgotten keys, under its link's name in `new_names`."""
         files = self._chain_files(file.folder)
         rows = files.read_link(file.link, file.part)
         files.write_link(new_names[file.link], file.part, self._clean(file.folder, rows))
@@ -97,7 +97,7 @@ class StateCleaner:
         if folder.kind == "past":
             return self.suppression.redact_state(folder.name, self.feature_tables.get(folder.name, ""), rows)
         forgotten = np.isin(rows["key"].to_numpy(), self._forgotten_keys(folder))
-        # A table row's record is emptied, not dropped, or the owner that it had in an earlier link would come back.
+        # A table row's record is emptied, not dropped, or the key that the row had in an earlier link would return.
         columns = {"row": rows["row"]}
         for name in rows.drop_columns("row").column_names:
             columns[name] = pc.if_else(forgotten, EMPTY if name == "key" else 0, rows[name])
@@ -111,15 +111,16 @@ def with_renamed_links(manifest: Manifest, folders: set[StateFolder], new_names:
     """A copy of the manifest whose chains in these folders have their links' new names."""
     update = {}
     for kind, field in _MANIFEST_FIELDS.items():
-        update[field] = records = dict(getattr(manifest, field))
+        records = dict(getattr(manifest, field))
         for name, record in records.items():
             if StateFolder(kind, name) in folders:
                 records[name] = record.model_copy(update={"chain": [new_names[link] for link in record.chain]})
+        update[field] = records
     return manifest.model_copy(update=update)
 
 
 class PartMeasurement(NamedTuple):
-    """Of one part of one day's map."""
+    """The digest and the number of occupied rows of one part of one day's map."""
 
     digest: str
     occupied: int
@@ -139,14 +140,14 @@ class MapPart:
         previous = None
         measurements = {}
         for day, record in self.records.items():
-            owners = files.part_owners(record, self.part, previous)
-            previous = record.chain, owners
-            measurements[day] = PartMeasurement(part_digest(owners), int((owners >= 0).sum()))
+            row_keys = files.part_owners(record, self.part, previous)
+            previous = record.chain, row_keys
+            measurements[day] = PartMeasurement(part_digest(row_keys), int((row_keys >= 0).sum()))
         return measurements
 
 
 def list_map_parts(manifests: Mapping[date, Manifest], table: str) -> list[MapPart]:
-    """Those of all the table's maps that gc has not removed."""
+    """Returns the parts of all the table's maps that gc has not removed."""
     records_by_layout: dict[Layout, dict[date, MapRecord]] = defaultdict(dict)
     for day, manifest in manifests.items():
         if (record := manifest.maps.get(table)) and record.chain:

@@ -3,6 +3,6 @@
 selection: the entry point, which puts together event_reader, deduplication, side_join and spark_executor.
 row_chunks: gives the selected rows, with all their columns, to a stage.
 sql_columns: raw columns in the forms that Spark's SQL needs.
-rejects: bad rows.
+rejects: skips bad rows, and writes them to the store.
 materialize_source: copies a table that only Spark can read to parquet files.
 """

@@ -1,4 +1,4 @@
-"""`unique:`: of the events with one id, only the first counts. A redelivery may land in the next day's folder."""
+"""Implements `unique:`: only the first event with a given id counts. A redelivery may be in the next day's folder."""
 
 from collections import Counter
 from datetime import date
@@ -14,14 +14,17 @@ IS_DUPLICATE = "__duplicate"
 class Deduplication:
     """Marks each row whose id has come before, on the same day or the one before it."""
 
-    def __init__(self, rows: DataFrame, previous_days: DataFrame | None, id_columns: list[str], by_folder: bool):
-        """`previous_days` has the ids in the folders just before those of `rows`. Without {dt}, copies share a day."""
-        if previous_days is not None:
-            rows = rows.unionByName(previous_days.withColumn("split", F.lit(-1)), allowMissingColumns=True)
+    def __init__(self, rows: DataFrame, previous_ids: DataFrame | None, id_columns: list[str], by_folder: bool):
+        """`previous_ids` has the ids in the folders just before those of `rows`.
+
+        Without `by_folder` a row's time decides its day, so all copies of an event are on the same day.
+        """
+        if previous_ids is not None:  # split -1 marks rows that serve only for the comparison
+            rows = rows.unionByName(previous_ids.withColumn("split", F.lit(-1)), allowMissingColumns=True)
         has_id = F.expr(" and ".join(f"{name} is not null" for name in id_columns))
         # Events without an id would all meet in one task, so each gets a window of its own.
-        own_window = F.when(~has_id, F.struct("split", "ordinal"))
-        window = Window.partitionBy(*id_columns, own_window).orderBy("day", "split", "ordinal")
+        separate_window = F.when(~has_id, F.struct("split", "ordinal"))
+        window = Window.partitionBy(*id_columns, separate_window).orderBy("day", "split", "ordinal")
         max_days_apart = 1 if by_folder else 0
         is_duplicate = F.coalesce(has_id & (F.lag("day").over(window) >= F.col("day") - max_days_apart), F.lit(False))
         self._marked = rows.withColumn(IS_DUPLICATE, is_duplicate).where(F.col("split") >= 0)

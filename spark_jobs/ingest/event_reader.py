@@ -27,7 +27,7 @@ NO_DAY = np.iinfo(np.int32).min
 
 @dataclass(frozen=True)
 class EventReader:
-    """Reads the rows of `days` but for `skipped_days`, and counts those of all days."""
+    """Reads the rows of `days` except `skipped_days`, and counts the rows of all days."""
 
     source: SourceSpec
     days: Days
@@ -35,7 +35,7 @@ class EventReader:
     events: InputTable
     sql_columns: SqlColumns
     row_counts: Accumulator[dict[int, Counter[date]]]
-    """By split, the rows of each day, bad ones included."""
+    """For each split, the number of rows of each day, bad rows included."""
     reject_log: RejectLog | None
 
     @property
@@ -50,7 +50,7 @@ class EventReader:
     def read_with_chunks(
         self, split_number: int, split: FileSplit, extra_columns: Sequence[str]
     ) -> Iterator[tuple[FileChunk, pa.Table]]:
-        """Yields each table of `read` beside the same rows as the file has them, with `extra_columns` too."""
+        """Yields (chunk, table) pairs: `read`'s table, and the same rows in raw form with `extra_columns` too."""
         columns = list(dict.fromkeys([*filter(None, [self.source.time]), *self.sql_columns.raw_names(self.events)]))
         day_counts = Counter[int]()
         rejects: list[tuple[int, BadRow]] = []
@@ -58,39 +58,39 @@ class EventReader:
         for full_chunk in self.events.read(split, list(dict.fromkeys([*columns, *extra_columns]))):
             chunk = replace(full_chunk, table=full_chunk.table.select(columns))
             bad_rows = broken_records(chunk)
-            timed_rows, times, days = self._times_and_days(chunk, split.file.day, bad_rows)
-            nearest_days = partial(_nearest_days, split.file, chunk.positions[timed_rows], days)
+            readable_rows, times, days = self._times_and_days(chunk, split.file.day, bad_rows)
+            nearest_days = partial(_nearest_days, split.file, chunk.positions[readable_rows], days)
             if self.events.tolerant:
-                days = nearest_days(chunk.positions[timed_rows])
+                days = nearest_days(chunk.positions[readable_rows])
             distinct_days, counts = np.unique(days, return_counts=True)
             day_counts.update(dict(zip(distinct_days.tolist(), counts.tolist(), strict=True)))
             day_counts.update(nearest_days([row.position for row in bad_rows]).tolist())
 
-            wanted = np.flatnonzero(np.isin(days, list(filter(self._is_wanted, distinct_days))))
-            wanted_chunk = chunk.take(timed_rows[wanted])
-            compute = partial(self._compute_sql_columns, wanted_chunk)
-            good, sql_values = skip_bad_rows(wanted_chunk, compute, self.events.tolerant, bad_rows)
+            in_range = np.flatnonzero(np.isin(days, list(filter(self._reads_day, distinct_days))))
+            chunk_in_range = chunk.take(readable_rows[in_range])
+            compute = partial(self._compute_sql_columns, chunk_in_range)
+            good_rows, sql_values = skip_bad_rows(chunk_in_range, compute, self.events.tolerant, bad_rows)
             if sql_values is not None:
-                kept = wanted[good]
+                selected = in_range[good_rows]
                 index = {
-                    "split": pa.repeat(split_number, len(kept)),
-                    "ordinal": first_ordinal + timed_rows[kept],
-                    "day": pa.array(days[kept], mask=days[kept] == NO_DAY),
-                    "time": times.take(kept),
+                    "split": pa.repeat(split_number, len(selected)),
+                    "ordinal": first_ordinal + readable_rows[selected],
+                    "day": pa.array(days[selected], mask=days[selected] == NO_DAY),
+                    "time": times.take(selected),
                 }
-                yield full_chunk.take(timed_rows[kept]), pa.table(index | sql_values)
+                yield full_chunk.take(readable_rows[selected]), pa.table(index | sql_values)
             bad_days = nearest_days([row.position for row in bad_rows]).tolist()
-            rejects += [(day, row) for day, row in zip(bad_days, bad_rows, strict=True) if self._is_wanted(day)]
+            rejects += [(day, row) for day, row in zip(bad_days, bad_rows, strict=True) if self._reads_day(day)]
             first_ordinal += len(chunk.positions)
         del day_counts[NO_DAY]
         self.row_counts.add({split_number: Counter({day_from_number(day): count for day, count in day_counts.items()})})
         if self.reject_log:
             self.reject_log.write((split_number, "narrow columns"), rejects)
 
-    def _compute_sql_columns(self, chunk: FileChunk, rows: np.ndarray) -> dict[str, pa.Array]:
-        return self.sql_columns.compute(self.events, chunk.take(rows).table)
+    def _compute_sql_columns(self, chunk: FileChunk, row_indices: np.ndarray) -> dict[str, pa.Array]:
+        return self.sql_columns.compute(self.events, chunk.take(row_indices).table)
 
-    def _is_wanted(self, day_number: int) -> bool:
+    def _reads_day(self, day_number: int) -> bool:
         if day_number == NO_DAY:  # a row with no time stays, for `where` to drop or a later check to refuse
             return True
         day = day_from_number(day_number)
@@ -101,21 +101,24 @@ class EventReader:
     ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
         """Returns the indices of the rows whose time is readable or null, their times, and their days' numbers."""
 
-        def parse(rows: np.ndarray) -> pa.Array:
-            return parse_times(self.source, chunk.take(rows), file_day or date.min)
+        def parse(row_indices: np.ndarray) -> pa.Array:
+            return parse_times(self.source, chunk.take(row_indices), file_day or date.min)
 
-        rows, times = skip_bad_rows(chunk, parse, self.events.tolerant, bad_rows)
+        row_indices, times = skip_bad_rows(chunk, parse, self.events.tolerant, bad_rows)
         if times is None:
             times = pa.array([], pa.int64())
         if file_day:
-            return rows, times, np.full(len(rows), day_to_number(file_day))
-        return rows, times, day_numbers(times, self.source.timezone).fill_null(NO_DAY).to_numpy()
+            return row_indices, times, np.full(len(row_indices), day_to_number(file_day))
+        return row_indices, times, day_numbers(times, self.source.timezone).fill_null(NO_DAY).to_numpy()
 
 
 def _nearest_days(
     file: InputFile, row_positions: np.ndarray, row_days: np.ndarray, positions: np.ndarray | list[int]
 ) -> np.ndarray:
-    """Returns the day at each position. A bad row whose day cannot be told counts against that of the row before it."""
+    """Returns the day number at each of the `positions`. A row without a day takes that of the last row with one.
+
+    `row_positions` and `row_days` describe the chunk's readable rows.
+    """
     if file.day or not len(positions):
         return np.full(len(positions), day_to_number(file.day or date.min))
     has_day = row_days != NO_DAY
@@ -123,5 +126,5 @@ def _nearest_days(
         raise RecmillError(
             f"{file.location}: a whole stretch of rows has no time that can be read. Check source.time_format."
         )
-    before = np.searchsorted(row_positions[has_day], positions, "right") - 1
-    return row_days[has_day][np.maximum(before, 0)]
+    previous_rows = np.searchsorted(row_positions[has_day], positions, "right") - 1
+    return row_days[has_day][np.maximum(previous_rows, 0)]

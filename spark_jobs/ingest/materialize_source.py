@@ -1,4 +1,4 @@
-"""Copies a catalog table, or another data source that only Spark can read, to parquet files that Arrow can."""
+"""Copies a catalog table, or another data source that only Spark can read, to parquet files for Arrow to read."""
 
 import uuid
 from collections.abc import Iterator
@@ -43,7 +43,7 @@ def materialize_table(
                     writer.write_batch(batch)
             yield tasks.pickle_result(name)
 
-    # Only the files of tasks that succeeded count. They take their task's number, so that row ids are repeatable.
+    # Only the files of tasks that succeeded count. Each is named for its task's number, so that row ids are repeatable.
     names = tasks.collect_results(tasks.map_arrow(rows, write, tasks.RESULT_SCHEMA))
     if not names:
         raise RecmillError(f"{setting} has no rows.")
@@ -52,7 +52,7 @@ def materialize_table(
 
 
 def _refuse_table_formats(path: str, setting: str) -> None:
-    """Read as plain files, a table such as Delta Lake's would give its deleted rows too."""
+    """Raises for a lake table such as Delta Lake's, which would give its deleted rows too if read as plain files."""
     try:
         list_files(path, setting)
     except LakeTableError:

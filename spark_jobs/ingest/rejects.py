@@ -1,4 +1,4 @@
-"""Bad rows. They fail the job, or, up to `source.max_rejects` of a day, go to a file with the reason."""
+"""Handles bad rows. They fail the job, unless they are within `source.max_rejects`: then they go to a file."""
 
 import json
 import uuid
@@ -29,7 +29,7 @@ class BadRow:
     """A record that could not be parsed, or a row with a value that was refused."""
 
     position: int
-    """As in `Chunk.positions`."""
+    """The record's position in its file, as in `FileChunk.positions`."""
     file: str
     place: str
     """The position in words, such as "line 77"."""
@@ -42,11 +42,11 @@ class BadRow:
 
 @dataclass(frozen=True)
 class RejectFile:
-    """A file of one day's bad rows, with their number and the message about the first."""
+    """A file of one day's bad rows. `example` is the message about its first row."""
 
     day: date
     name: str
-    rows: int
+    row_count: int
     example: str
 
 
@@ -68,18 +68,18 @@ def skip_bad_rows(
     If it raises `BadValues` and the job is `tolerant`, those rows are added to `bad_rows` and it is called again
     without them. The result is None if no row is left.
     """
-    kept = np.arange(len(chunk.positions))
-    while len(kept):
-        remaining = chunk.take(kept)
+    row_indices = np.arange(len(chunk.positions))
+    while len(row_indices):
+        remaining = chunk.take(row_indices)
         with remaining.blame():
             try:
-                return kept, compute(kept)
+                return row_indices, compute(row_indices)
             except BadValues as error:
                 if not tolerant:
                     raise
                 bad_rows += _describe_rows(remaining.take(error.rows), error)
-                kept = np.delete(kept, error.rows)
-    return kept, None
+                row_indices = np.delete(row_indices, error.rows)
+    return row_indices, None
 
 
 def _describe_rows(refused: FileChunk, error: BadValues) -> list[BadRow]:
@@ -97,21 +97,24 @@ def _describe_rows(refused: FileChunk, error: BadValues) -> list[BadRow]:
 
 @dataclass(frozen=True)
 class RejectLog:
-    """Tasks write their bad rows to the store through this, and the driver learns from it how many there were."""
+    """Lets tasks write their bad rows to the store, and tells the driver how many there were."""
 
     store: Store
     run: str
-    """Goes into the names of the files."""
+    """A unique id that goes into the names of the files."""
     files_by_task: Accumulator[dict[Any, list[RejectFile]]] = field(repr=False)
     suppression: SuppressionList
 
     def write(self, task_key: object, rejects: Sequence[tuple[int, BadRow]]) -> None:
-        """Writes a file for each day number among the rejects. A task that runs again replaces its earlier entry."""
+        """Writes a file for each day among `rejects`, which are (day number, bad row) pairs.
+
+        A task that runs again replaces its earlier entry under `task_key`.
+        """
         rows_by_day: dict[int, list[BadRow]] = {}
         unsafe_messages = set()
         is_forgotten = self.suppression.mentioned_in([row.record for _, row in rejects])
         for (day_number, row), hide in zip(rejects, is_forgotten, strict=True):
-            if hide:  # the row still counts as bad, since the forgotten id that it mentions may be a mere 1
+            if hide:  # the row is still counted, as a short id such as 1 may have matched by chance
                 unsafe_messages.add(row.message)
                 row = replace(row, record=FORGOTTEN_ID)
             rows_by_day.setdefault(day_number, []).append(row)
@@ -136,7 +139,7 @@ class RejectLog:
         files = self.files()
         for day in sorted({file.day for file in files}):
             day_files = [file for file in files if file.day == day]
-            rejected = sum(file.rows for file in day_files)
+            rejected = sum(file.row_count for file in day_files)
             if rejected > max_share * source_rows[day]:
                 raise RecmillError(
                     f"{day}: {rejected:,} of {source_rows[day]:,} rows are bad, which is over source.max_rejects "
@@ -146,7 +149,7 @@ class RejectLog:
     def warn_if_any(self) -> None:
         """Tells the user how many rows were bad, and where they are kept."""
         if files := self.files():
-            rows = plural(sum(file.rows for file in files), "bad row")
+            rows = plural(sum(file.row_count for file in files), "bad row")
             days = describe_days(list({file.day for file in files}))
             warn(f"{rows} of {days} went to {self.store.root / 'rejects'}. For example: {files[0].example}")
 

@@ -48,7 +48,7 @@ def map_selected_rows(
     point_in_time_values: PointInTimeValues | None = None,
     reject_log: RejectLog | None = None,
 ) -> DataFrame:
-    """Returns the rows of the tables that `function` gives for the chunks.
+    """Calls `function` on each chunk of selected rows, lazily, and returns its tables as one DataFrame.
 
     If it raises `BadValues` and `source.max_rejects` allows, it is called again without those rows. Only the stage
     that computes the stored features gives a `reject_log`. `pipeline` may have more fitted values than the selection's.
@@ -113,10 +113,12 @@ class _ChunkTask:
         if self.reject_log:
             self.reject_log.write((split_number, "remaining columns"), rejects)
 
-    def _process_rows(self, split_number: int, chunk: FileChunk, selected: pa.Table, kept: np.ndarray) -> pa.Table:
-        raw = chunk.take(kept).table
-        if len(kept) < len(selected):
-            selected = selected.take(kept)
+    def _process_rows(
+        self, split_number: int, chunk: FileChunk, selected: pa.Table, row_indices: np.ndarray
+    ) -> pa.Table:
+        raw = chunk.take(row_indices).table
+        if len(row_indices) < len(selected):
+            selected = selected.take(row_indices)
         for name in self.unchecked_numbers:
             self.events.column(raw, name).exact_number()  # raises for a bad one
         require_times(self.pipeline.source, selected["time"])
@@ -126,11 +128,11 @@ class _ChunkTask:
         look_up = (lambda _, name: values(name, split_number, ordinals)) if values else None
         engine = self.row_pipeline.feature_engine(raw, labels, look_up, selected["day"])
         if self.events.tolerant:
-            self._refuse_what_other_stages_would(engine)
+            self._raise_for_rows_any_stage_rejects(engine)
         row_ids = self.splits[split_number].first_row_id + ordinals
         return self.function(RowChunk(self.row_pipeline, engine, selected.select(INDEX_SCHEMA.names), row_ids))
 
-    def _refuse_what_other_stages_would(self, engine: FeatureEngine) -> None:
+    def _raise_for_rows_any_stage_rejects(self, engine: FeatureEngine) -> None:
         """Every stage must drop the same rows, or a rejected one would count for a fit or in a later row's history."""
         pipeline = self.pipeline
         for outcome in pipeline.outcomes.values():
@@ -148,22 +150,22 @@ class _ChunkTask:
 def _match_by_ordinal(
     chunks: Iterable[FileChunk], selected: Iterator[pa.RecordBatch]
 ) -> Iterator[tuple[FileChunk, pa.Table]]:
-    """Pairs each chunk of a split, cut to the rows that Spark kept, with what Spark made of those rows."""
-    waiting = pa.Table.from_batches([next(selected)])
+    """Yields each chunk of a split, cut to the rows that Spark kept, with Spark's columns for those rows."""
+    unmatched = pa.Table.from_batches([next(selected)])
     start = 0
     for chunk in chunks:
         stop = start + len(chunk.positions)
-        while not len(waiting) or waiting["ordinal"][-1].as_py() < stop:
+        while not len(unmatched) or unmatched["ordinal"][-1].as_py() < stop:
             batch = next(selected, None)
             if batch is None:
                 break
-            waiting = pa.concat_tables([waiting, pa.Table.from_batches([batch])])
-        ordinals = waiting["ordinal"].to_numpy()
+            unmatched = pa.concat_tables([unmatched, pa.Table.from_batches([batch])])
+        ordinals = unmatched["ordinal"].to_numpy()
         if (np.diff(ordinals, prepend=start - 1) <= 0).any():
             raise RuntimeError(f"Spark gave the rows of {chunk.origin} out of order.")
         if count := int(np.searchsorted(ordinals, stop)):
-            yield chunk.take(ordinals[:count] - start), waiting[:count].combine_chunks()
-        waiting = waiting[count:]
+            yield chunk.take(ordinals[:count] - start), unmatched[:count].combine_chunks()
+        unmatched = unmatched[count:]
         start = stop
-    if len(waiting):
+    if len(unmatched):
         raise RuntimeError("A file gave fewer rows when it was read again.")

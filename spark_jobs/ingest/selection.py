@@ -1,7 +1,7 @@
-"""Spark's share of the rows: deduplication, joins, `where` and labels.
+"""Selects rows in Spark: applies deduplication, joins and `where`, and computes the labels.
 
 Moving rows between Python and the JVM is the costliest step, so only the columns that these need go through it.
-Each row carries its split and its ordinal there, by which `row_chunks` finds the rest of it.
+Each row carries its split and its ordinal there, by which `row_chunks` finds the row's other columns.
 """
 
 from collections import Counter
@@ -46,7 +46,7 @@ def joined_column(number: int) -> str:
 class DirectReader:
     """Reads the selected rows without Spark, and so each file only once.
 
-    That serves when all rows are kept, nothing is joined, and each label is a plain numeric column.
+    It is used when all rows are kept, nothing is joined, and each label is a plain numeric column.
     """
 
     event_reader: EventReader
@@ -54,7 +54,7 @@ class DirectReader:
     task_count: int
 
     def read(self, split_number: int, split: FileSplit, columns: Sequence[str]) -> Iterator[tuple[FileChunk, pa.Table]]:
-        """Yields each chunk of these columns, beside what `RowSelection.rows` would have for it."""
+        """Yields each chunk of these raw columns, with the table that `RowSelection.rows` would have for it."""
         try:
             for chunk, narrow in self.event_reader.read_with_chunks(split_number, split, columns):
                 selected = narrow.select(INDEX_SCHEMA.names).cast(INDEX_SCHEMA)
@@ -73,25 +73,25 @@ class RowSelection:
     """The rows that a pass keeps, as a DataFrame that has yet to be computed."""
 
     rows: DataFrame
-    """`INDEX_SCHEMA`, each `label_column` and each `joined_column`. A split's rows are together and in order."""
+    """Has the `INDEX_SCHEMA`, label and joined columns. A split's rows are together and in order."""
     row_pipeline: RowPipeline
     events: InputTable
     joined: Mapping[str, InputTable]
     """The joined columns, in their order in `rows`, each with its side table."""
     unchecked_numbers: list[str]
-    """Text columns that labels read as numbers. Their bad values were null to Spark, and are yet to be refused."""
+    """Text columns that labels read as numbers. Spark saw bad values as null, so `row_chunks` must refuse them."""
     item_columns: list[str]
-    """What the catalogue keeps of an item's last event: its id, and what no side table gives of its features."""
+    """The columns that the catalogue keeps of an item's last event: its id, and inputs that no side table has."""
     row_counts: Accumulator[dict[int, Counter[date]]]
     direct_reader: DirectReader | None
     deduplication: Deduplication | None
 
     def source_rows(self) -> Counter[date]:
-        """Returns each day's rows before `where`. They are known once the rows have been computed."""
+        """Returns the number of rows of each day before `where`. Valid only after `rows` has been computed."""
         return sum(self.row_counts.value.values(), Counter())
 
     def files_by_day(self) -> dict[date, list[InputFile]]:
-        """Returns the files that have rows of each day. They are known once the rows have been computed."""
+        """Returns the files that have rows of each day. Valid only after `rows` has been computed."""
         splits = self.events.splits
         files: dict[date, dict[str, InputFile]] = {}
         for split_number, days in sorted(self.row_counts.value.items()):
@@ -104,7 +104,7 @@ class RowSelection:
         """Returns the selection without the rows of days after `last_day`."""
         return replace(self, rows=self.rows.where(F.col("day") <= day_to_number(last_day)), direct_reader=None)
 
-    def day_rows(self) -> dict[date, int]:
+    def count_rows_by_day(self) -> dict[date, int]:
         """Returns the number of selected rows of each day, in date order. This runs a Spark job."""
         counts = self.rows.groupBy("day").count().collect()
         return dict(sorted((day_from_number(day), count) for day, count in counts if day is not None))
@@ -120,7 +120,10 @@ def select_rows(
     suppression: SuppressionList,
     previous_files: Sequence[InputFile],
 ) -> RowSelection:
-    """`previous_files` are those of the days just before, which may have the first copy of a redelivered event."""
+    """Returns the rows that a pass keeps, lazily.
+
+    `previous_files` are the files of the days just before, which may have the first copy of a redelivered event.
+    """
     for name in pipeline.unique:
         if name not in events.names:
             raise RecmillError(f'unique: "{name}" is a column of a side table, and must be one of the events.')
@@ -136,7 +139,7 @@ def select_rows(
     reader = EventReader(
         pipeline.source, pass_plan.days, pass_plan.skipped_days, events.for_tasks(), sql_columns, row_counts, reject_log
     )
-    task_count = min(len(events.splits), tasks.count_for_bytes(spark, events.size))
+    task_count = min(len(events.splits), tasks.task_count_for_bytes(spark, events.size))
     rows = tasks.map_items(spark, events.splits, task_count, reader.read, reader.schema)
     deduplication = None
     if pipeline.unique:
@@ -186,7 +189,7 @@ def _are_numeric_columns(expressions: list[str], schema: pa.Schema) -> bool:
 def _read_ids(
     spark: SparkSession, reader: EventReader, aliases: Mapping[str, str], files: Sequence[InputFile]
 ) -> DataFrame:
-    """Reads just these id columns of other days' files. A bad row there is for its own day to refuse."""
+    """Reads only the `unique` id columns of other days' files. Bad rows are skipped: their own day reports them."""
     id_reader = replace(
         reader,
         days=Days(),
@@ -196,5 +199,5 @@ def _read_ids(
         row_counts=tasks.dict_accumulator(spark),
         reject_log=None,
     )
-    task_count = tasks.count_for_bytes(spark, sum(file.size for file in files))
+    task_count = tasks.task_count_for_bytes(spark, sum(file.size for file in files))
     return tasks.map_items(spark, split_files(files), task_count, id_reader.read, id_reader.schema)

@@ -1,4 +1,4 @@
-"""Joins a side table, or its daily snapshots, and copies it into the store, from where it travels with the model."""
+"""Joins a side table, or its daily snapshots, and copies it into the store so that exported models can include it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -32,7 +32,7 @@ SNAPSHOT_DAY = "__snapshot"
 
 
 def needed_snapshots(files: Sequence[InputFile], pass_plan: PassPlan) -> list[InputFile]:
-    """Returns a side table's files that some day of the pass may join. There are always some, to give the columns."""
+    """Returns the side table's files that the pass may join. It is never empty, as the files give the columns."""
     snapshot_days = sorted({file.day for file in files if file.day})
     file_days = pass_plan.file_days
 
@@ -55,13 +55,13 @@ class SideJoin:
     number: int
     table: InputTable
     forgotten: Mapping[str, np.ndarray]
-    """By the events' column, the keys of the ids whose rows the copy leaves out."""
+    """The keys of forgotten ids, by the events' column. The copy leaves out their rows."""
     store_root: Location | None = None
     """None if the table is not to be copied."""
     run: str = ""
-    """Goes into the names of the copies."""
+    """A unique id that goes into the names of the copies."""
     earlier_copies: Sequence[SideTableRecord] = ()
-    """Each join's copy from an earlier job, which serves if neither the table nor what is wanted of it has changed."""
+    """Each join's copy from an earlier job, which is reused if the table and the needed columns are the same."""
 
     @property
     def spec(self) -> JoinSpec:
@@ -95,7 +95,7 @@ class SideJoin:
         return files
 
     def record(self, day: date) -> SideTableRecord:
-        """Returns the manifest's entry for the copy of what `day` is joined with."""
+        """Returns the manifest entry for the stored copy of the snapshot that `day` is joined with."""
         files = self.require_snapshot(day)
         record = SideTableRecord(
             key=self.key,
@@ -145,22 +145,24 @@ class SideJoin:
         def read(split_number: int, split: FileSplit) -> Iterator[pa.Table]:
             for chunk_number, chunk in enumerate(table.read(split, list(table.names))):
                 with chunk.blame():
-                    stored = stored_side_rows(spec, table, chunk.table, copied_columns)
+                    side_rows = stored_side_rows(spec, table, chunk.table, copied_columns)
                     sql_values = sql_columns.compute(table, chunk.table)
-                has_key = np.all([to_mask(stored[name].is_valid()) for name in key_columns], axis=0)
+                has_key = np.all([to_mask(side_rows[name].is_valid()) for name in key_columns], axis=0)
                 if folder := copy_folders.get(split.file.day):
-                    copied = stored.filter(has_key)
+                    copied = side_rows.filter(has_key)
                     content = pa.BufferOutputStream()
                     pq.write_table(copied.filter(~rows_with_keys(copied, list(spec.key), forgotten)), content)
                     with suppress(FileExistsError):  # from an earlier attempt of this task
                         (folder / f"part-{split_number:05d}-{chunk_number:05d}.parquet").publish(content.getvalue())
-                snapshot_day = pa.repeat(day_to_number(split.file.day or date.min), len(stored))
-                key = {name: stored[name] for name in key_columns}
+                snapshot_day = pa.repeat(day_to_number(split.file.day or date.min), len(side_rows))
+                key = {name: side_rows[name] for name in key_columns}
                 yield pa.table({SNAPSHOT_DAY: snapshot_day} | key | sql_values).filter(has_key)
 
         key_fields = [(name, pa.string()) for name in key_columns]
         schema = pa.schema([(SNAPSHOT_DAY, pa.int32()), *key_fields, *sql_columns.fields(table)])
-        return tasks.map_items(spark, self.table.splits, tasks.count_for_bytes(spark, self.table.size), read, schema)
+        return tasks.map_items(
+            spark, self.table.splits, tasks.task_count_for_bytes(spark, self.table.size), read, schema
+        )
 
     def _require_unique_keys(self, side_rows: DataFrame, key_columns: list[str]) -> None:
         counts = side_rows.groupBy(SNAPSHOT_DAY, *key_columns).count()

@@ -22,7 +22,7 @@ from spark_jobs.runtime.session import plain_spark_message
 
 
 class SparkExecutor:
-    """A `RowExecutor` on DataFrames, which must have the events' share of `sql_columns`."""
+    """A `RowExecutor` on DataFrames, which must have those of `sql_columns` that come from the events."""
 
     def __init__(self, row_pipeline: RowPipeline, events: InputTable, side_joins: Sequence[SideJoin]) -> None:
         self.side_joins = side_joins
@@ -62,7 +62,7 @@ class SparkExecutor:
         return self._column(rows, expression, "double")
 
     def _hash_id(self, name: str) -> SparkColumn:
-        """Returns the same keys as recmill's own hashing."""
+        """Returns the column's ids hashed in Spark, to the same keys that `hash_ids` gives."""
         alias = self._id_aliases[name]
         return F.when(F.col(alias).isNotNull(), F.xxhash64(alias).bitwiseAND(2**63 - 1))
 

@@ -20,20 +20,20 @@ _FORM_TYPES = {"id": pa.string(), "presence": pa.string(), "number": pa.float64(
 
 
 class SqlColumns:
-    """The columns to hand to Spark. Each must have been asked for, through `alias` or `render`, before any is read."""
+    """The columns to hand to Spark. All must be registered, through `alias` or `render`, before any is read."""
 
     def __init__(self, typed_columns: Collection[str], aliases: Mapping[tuple[str, Form], str] | None = None) -> None:
         self.typed_columns = typed_columns
         self.aliases = dict(aliases or {})
 
     def alias(self, name: str, form: Form) -> str:
-        """Asks for a raw column in a form, and returns the name that it has in Spark."""
+        """Registers a raw column in a form, and returns the name that it has in Spark."""
         return self.aliases.setdefault((name, form), f"__c{len(self.aliases)}")
 
     def render(
         self, expression: Expression, types: Mapping[str, pa.DataType], result: ReadAs, lenient: Collection[str] = ()
     ) -> str:
-        """Returns the expression's SQL over aliases. Bad numbers in the `lenient` columns are null to it."""
+        """Returns the expression's SQL over aliases. Bad numbers in the `lenient` columns are read as null."""
 
         def column_sql(name: str, use: ReadAs) -> str:
             if use == "plain" or types[name] != pa.string():

@@ -35,7 +35,7 @@ class BuildPlan:
     gone: list[date] = field(default_factory=list)
     """Days that stay as they are, since the source no longer has them."""
     resumed: JobRecord | None = None
-    """The interrupted rebuild that this job goes on with."""
+    """The interrupted rebuild that this job resumes."""
 
 
 def plan_build(
@@ -59,8 +59,10 @@ def plan_build(
     file_days = whole_range.file_days
     time_decides_day = bool(pipeline.source.time) and not pipeline.source.by_folder
     includes_expired = request.rebuild and request.days.start
-    in_range = [day for day in stored if day in request.days and (includes_expired or stored[day].expired_rows is None)]
-    buildable = {day: stored[day] for day in in_range if time_decides_day or day in file_days}
+    stored_in_range = [
+        day for day in stored if day in request.days and (includes_expired or stored[day].expired_rows is None)
+    ]
+    buildable = {day: stored[day] for day in stored_in_range if time_decides_day or day in file_days}
     changed = {
         day
         for day, manifest in buildable.items()
@@ -94,13 +96,13 @@ def plan_build(
         passes=passes,
         reasons=dict(sorted(reasons.items())),
         changed_but_kept=sorted(changed & file_days & whole_range.skipped_days),
-        gone=[day for day in in_range if request.rebuild and day not in buildable and stored[day].rows],
+        gone=[day for day in stored_in_range if request.rebuild and day not in buildable and stored[day].rows],
         resumed=resumed,
     )
 
 
 def changed_zch_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
-    """Returns the ZCH tables that a day was built with other settings of."""
+    """Returns the ZCH tables whose settings differ from those that the day was built with."""
     built_features = manifest.spec["features"]
     changed = []
     for table, spec in pipeline.zch_tables().items():
@@ -111,7 +113,7 @@ def changed_zch_tables(pipeline: DataPipeline, manifest: Manifest) -> list[str]:
 
 
 def expected_changes(pipeline: DataPipeline, days: Iterable[date], stored: StoredDays) -> PlannedChanges:
-    """Returns what building some days would change for each point-in-time feature, if their events do change."""
+    """Returns the changes that building `days` would make to each point-in-time feature's events, at worst."""
     serial = next_serial(stored)
     newest = max(stored, default=date.min)
 
@@ -154,7 +156,7 @@ def _outdated_reason(
 def _stale_reasons(
     pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, planned: Collection[date], buildable: set[date]
 ) -> dict[date, str]:
-    """Returns the days to build so that none is left stale, whether it is so now or will be after the planned days."""
+    """Returns the days to rebuild, with reasons, so that no day is stale after the `planned` days are built."""
     expected = expected_changes(pipeline, planned, stored)
     stale = stale_days(stored, expected)
     if not stale:
@@ -180,7 +182,7 @@ def _interrupted_rebuild(
 
 
 def _was_already_read(pipeline: DataPipeline, request: BuildRequest, whole_range: PassPlan, stored: StoredDays) -> bool:
-    """Whether the same request has been through these very files to its end, and no day has come or gone since."""
+    """Whether the same request has been completed on the same files, and no day was added or removed since."""
     digest = request.digest(pipeline)
     return not request.rebuild and any(
         manifest.job.request == digest

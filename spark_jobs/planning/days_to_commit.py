@@ -11,8 +11,8 @@ from spark_jobs.planning.request import BuildRequest, StoredDays
 
 
 def no_rows_error(days: Days, source_rows: Counter[date]) -> RecmillError:
-    """`source_rows` counts each day's rows before `where`."""
-    if dropped := sum(rows for day, rows in source_rows.items() if day in days):
+    """Returns the error for days without rows. `source_rows` counts each day's rows before `where`."""
+    if dropped := sum(row_count for day, row_count in source_rows.items() if day in days):
         reason = f"source.where dropped all {dropped:,}"
     elif source_rows:
         reason = f"the source has {min(source_rows)} to {max(source_rows)}"
@@ -31,15 +31,15 @@ def days_to_commit(
 ) -> tuple[list[date], list[date]]:
     """Returns the days to commit, and the stored days that stay as they are because the source no longer has them.
 
-    `days_with_rows` have some after `where`. A stored day that has lost its rows to `where`, or to other days, is
-    committed as empty, or its old rows would live on. A new {dt} folder without any rows is an error.
+    `days_with_rows` are the days that have rows after `where`. A stored day that has lost its rows to `where`, or to
+    other days, is committed as empty, so that its old rows are removed. A new {dt} folder without rows is an error.
     """
     if empty_folders := [day for day in pass_plan.file_days if not source_rows[day] and day not in stored]:
         raise no_rows_error(Days(min(empty_folders), min(empty_folders)), Counter())
     first_source_day = min(source_rows, default=date.max)
 
     def rows_have_moved(day: date) -> bool:
-        """Whether an empty day is within the source's time, and not before it, as when old logs have expired."""
+        """Whether a stored day is empty because its rows fall on other days, not because old logs have expired."""
         same_zone = stored[day].spec["source"].get("timezone", "UTC") == pipeline.source.timezone
         latest_new_day = day if same_zone else day + timedelta(1)
         return bool(request.rebuild) and not pass_plan.dated and latest_new_day >= first_source_day

@@ -47,16 +47,16 @@ class RowCountChanges:
 
 @dataclass(frozen=True)
 class SourceCounts:
-    """What a pass has seen of each day in the source."""
+    """The row counts and files that a pass found for each day of the source."""
 
     rows: Counter[date]
-    """The rows before `where`."""
+    """The number of rows before `where`."""
     files: Mapping[date, tuple[str, int]]
     """The fingerprint and the size of the files that have rows of the day."""
 
 
 def may_rebuild_unasked(pipeline: DataPipeline, manifest: Manifest) -> bool:
-    """Whether a stored day is still kept, is no declared gap, and was built from this pipeline."""
+    """Whether a stored day has not expired, is not a declared gap, and was built from the current pipeline."""
     is_current = manifest.expired_rows is None and not manifest.changed_keys(pipeline.data_spec())
     return is_current and manifest.day not in pipeline.source.gaps
 
@@ -95,7 +95,7 @@ def automatic_reason(
     return reason if may_rebuild_unasked(pipeline, manifest) else None
 
 
-def days_with_other_rows(
+def days_with_changed_rows(
     pipeline: DataPipeline, request: BuildRequest, pass_plan: PassPlan, stored: StoredDays, counts: SourceCounts
 ) -> list[date]:
     """Returns the request's stored days that a pass over undated files skipped, though their rows have changed."""
@@ -104,7 +104,7 @@ def days_with_other_rows(
     return [
         day
         for day, manifest in stored.items()
-        if day in request.days and not pass_plan.builds(day) and _has_other_rows(pipeline, manifest, counts)
+        if day in request.days and not pass_plan.builds(day) and _rows_have_changed(pipeline, manifest, counts)
     ]
 
 
@@ -129,18 +129,21 @@ def compare_row_counts(
 
 
 def divide_changes(
-    pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, known: RowCountChanges, seen: RowCountChanges
+    pipeline: DataPipeline, request: BuildRequest, stored: StoredDays, known: RowCountChanges, observed: RowCountChanges
 ) -> tuple[RowCountChanges, frozenset[date]]:
-    """Of what a pass has `seen`, returns what calls for a new plan, and the grown days that are left to another job."""
-    grown = frozenset(day for day in seen.grown - known.grown if may_rebuild_unasked(pipeline, stored[day]))
+    """Splits the changes that a pass has `observed` in two.
+
+    Returns the changes for which the request must plan again, and the grown days that are left to another request.
+    """
+    grown = frozenset(day for day in observed.grown - known.grown if may_rebuild_unasked(pipeline, stored[day]))
     if not request.automatic:
         return RowCountChanges(), grown
     in_range = frozenset(day for day in grown if day in request.days)
-    return RowCountChanges(in_range, seen.shrunk), grown - in_range
+    return RowCountChanges(in_range, observed.shrunk), grown - in_range
 
 
 def request_for_earlier_days(pipeline: DataPipeline, days: Days, stored: Collection[date]) -> BuildRequest | None:
-    """Returns a request for the stored days before those that are named, if the source can have rows of them."""
+    """Returns a request for the stored days before the named `days`, or None if the source cannot have their rows."""
     if not (days.start and (pipeline.source.time or pipeline.source.by_folder)):
         return None
     earlier = [day for day in stored if day < days.start]
@@ -148,7 +151,7 @@ def request_for_earlier_days(pipeline: DataPipeline, days: Days, stored: Collect
 
 
 def request_for_grown_days(days: Collection[date]) -> BuildRequest:
-    """Returns a request that builds these stored days again, with the days that this makes stale."""
+    """Returns a request that rebuilds these stored days, and the later days that become stale as a result."""
     return BuildRequest(Days(min(days), max(days)), stored_only=True, known_grown=frozenset(days))
 
 
@@ -157,12 +160,12 @@ def _folder_has_changed(whole_range: PassPlan, manifest: Manifest, is_broken: bo
     if not day_files or manifest.input_fingerprint == whole_range.fingerprint_of(manifest.day):
         return False
     # Files of the same size have most likely been copied or moved, which must not build every day again.
-    same_size = manifest.own_input and manifest.own_input[1] == sum(file.size for file in day_files)
-    return is_broken or not same_size
+    _, old_size = manifest.own_input or (None, None)
+    return is_broken or old_size != sum(file.size for file in day_files)
 
 
-def _has_other_rows(pipeline: DataPipeline, manifest: Manifest, counts: SourceCounts) -> bool:
-    """A file that has changed without growing is taken to have been edited, and one that has grown to be added to."""
+def _rows_have_changed(pipeline: DataPipeline, manifest: Manifest, counts: SourceCounts) -> bool:
+    """Whether the day's row count differs, or its files have changed without growing, which suggests an edit."""
     if manifest.day not in counts.files or manifest.expired_rows is not None:
         return False
     if manifest.own_input and not pipeline.source.read_by_spark:

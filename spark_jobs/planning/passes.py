@@ -22,7 +22,7 @@ CHUNK_DAYS = 30
 MAX_CHUNKS = 8
 MAX_CHUNK_BYTES = 64 * 2**30
 MIN_CHUNK_BYTES = 2**29
-"""Building less input than this again, after a failure, takes less time than more chunks would always add."""
+"""Chunks are not cut below this size: their fixed cost would exceed the work that they save after a failure."""
 
 TableFileLists = Mapping[str, list[InputFile]]
 """Each table's files, by its key in the pipeline file: `source`, `source.joins.<number>` or `outcomes.<name>`."""
@@ -44,7 +44,7 @@ def side_fingerprints(pipeline: DataPipeline, files: TableFileLists, day: date) 
 
 @dataclass(frozen=True)
 class PassPlan:
-    """One pass over the source's `files`, which builds `days` but for `skipped_days`."""
+    """One pass over the source's `files`, which builds `days` except `skipped_days`."""
 
     days: Days
     files: list[InputFile]
@@ -56,7 +56,7 @@ class PassPlan:
 
     @cached_property
     def files_by_day(self) -> dict[date | None, list[InputFile]]:
-        """Under None are the files whose rows get their day from their time."""
+        """The files of each day. The key None has the files whose rows get their day from their time."""
         files_by_day: dict[date | None, list[InputFile]] = {}
         for file in self.files:
             files_by_day.setdefault(file.day, []).append(file)
@@ -82,14 +82,17 @@ class PassPlan:
 
 
 def days_between(start: date, end: date) -> list[date]:
-    """Both ends are included."""
+    """Returns the days from `start` to `end`, both included."""
     return [start + timedelta(offset) for offset in range((end - start).days + 1)]
 
 
 def files_for_days(
     pipeline: DataPipeline, days: Days, files: list[InputFile], gaps: Collection[date] = ()
 ) -> list[InputFile]:
-    """Returns the files that can hold rows of `days`. Without {dt} or a time column, they get the one day given."""
+    """Returns the files that can hold rows of `days`.
+
+    If the source has neither {dt} nor a time column, `days` must be a single day, and all files are assigned to it.
+    """
     if not pipeline.source.by_folder:
         if pipeline.source.time:
             return files
@@ -103,14 +106,14 @@ def files_for_days(
 
 
 def days_per_chunk(pipeline: DataPipeline, day_count: int) -> int:
-    """Each chunk costs a few Spark jobs however little it has, so by default a long range has longer chunks."""
+    """Returns the most days that a chunk may have. Each chunk has a fixed cost, so long ranges get longer chunks."""
     return pipeline.job.chunk_days or max(CHUNK_DAYS, math.ceil(day_count / MAX_CHUNKS))
 
 
 def passes_by_folder(pipeline: DataPipeline, whole_range: PassPlan, days: list[date]) -> list[PassPlan]:
-    """Cuts sorted `days` into a pass for each chunk. A new one also starts where a feature or a join begins."""
+    """Cuts the sorted `days` into chunks, with a pass for each. A chunk also starts where a feature or join begins."""
     max_days = days_per_chunk(pipeline, len(days))
-    beginnings = pipeline.since_days
+    since_days = pipeline.since_days
     chunks: list[list[date]] = []
     chunk_bytes = 0
     for day in days:
@@ -118,7 +121,7 @@ def passes_by_folder(pipeline: DataPipeline, whole_range: PassPlan, days: list[d
         chunk = chunks[-1] if chunks else []
         is_long = len(chunk) >= max_days and (pipeline.job.chunk_days or chunk_bytes >= MIN_CHUNK_BYTES)
         is_large = chunk_bytes + day_bytes > MAX_CHUNK_BYTES
-        if not chunk or is_long or is_large or any(chunk[0] < since <= day for since in beginnings):
+        if not chunk or is_long or is_large or any(chunk[0] < since <= day for since in since_days):
             chunks.append([])
             chunk_bytes = 0
         chunks[-1].append(day)
@@ -133,7 +136,7 @@ def passes_by_folder(pipeline: DataPipeline, whole_range: PassPlan, days: list[d
 def passes_by_time(pipeline: DataPipeline, whole_range: PassPlan, recount: bool) -> list[PassPlan]:
     """Returns one pass over all files, and one more for each day within the range on which a feature or a join begins.
 
-    A pass whose days are all skipped is left out, unless it is wanted to `recount` their rows.
+    A pass whose days are all skipped is left out, unless `recount` asks for their rows to be counted.
     """
     days = whole_range.days
     starts = [days.start, *(since for since in pipeline.since_days if since in days and since != days.start)]

@@ -12,7 +12,7 @@ from spark_jobs.planning.request import StoredDays
 
 
 def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile], stored: Collection[date]) -> None:
-    """Each day that is asked for, or that new days would leave behind, needs a {dt} folder or to be a declared gap."""
+    """Raises if a requested day, or a day before a new one, has no {dt} folder and is neither stored nor a gap."""
     folder_days = {file.day for file in files if file.day}
     if not folder_days:
         return
@@ -44,7 +44,7 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
 
 
 def require_unchanged(pipeline: DataPipeline, days: Days, stored: StoredDays) -> None:
-    """The newest stored day, and any that is asked for, must have been built from this pipeline."""
+    """Raises if the newest stored day, or a requested one, was built from a different pipeline."""
     definitions = pipeline.data_spec()
     named = [day for day, manifest in stored.items() if days and day in days and manifest.expired_rows is None]
     for day in [*named, *list(stored)[-1:]]:

@@ -33,7 +33,7 @@ class BuildRequest:
         return self.stored_only or not (self.days or self.rebuild)
 
     def digest(self, pipeline: DataPipeline) -> str:
-        """Manifests record this, so that a later job can tell that it repeats or resumes the same request."""
+        """Returns the request's fingerprint, by which a later job can tell that it repeats or resumes this one."""
         return fingerprint(
             [str(self.days), pipeline.data_spec(), sorted(pipeline.source.gaps), pipeline.fit.definition()]
         )

@@ -37,7 +37,7 @@ def map_items(
     return map_arrow(indices, run, schema)
 
 
-def count_for_bytes(spark: SparkSession, size: int) -> int:
+def task_count_for_bytes(spark: SparkSession, size: int) -> int:
     """Returns how many tasks should share `size` bytes of input."""
     return max(spark.sparkContext.defaultParallelism, size // BYTES_PER_TASK)
 

@@ -1,6 +1,6 @@
 """The shuffle behind all state that is carried from day to day, such as ZCH maps and point-in-time events.
 
-State is cut into numbered units, say one for each share of a table's keys. Tasks that read rows emit contributions:
+State is cut into numbered units, such as one for each part of a table's keys. Tasks that read rows emit contributions:
 payloads of bytes, each addressed to a unit and a day. After the shuffle one task takes a unit through all the days in
 order, so that any number of days costs one Spark job.
 """

@@ -42,7 +42,7 @@ class ScoresRecord(Versioned):
     files: list[str]
 
     def matches_rows(self, manifest: Manifest) -> bool:
-        """Whether the scores are of this build of the day, whichever model gave them."""
+        """Whether the scores were made from this build of the day, by any model."""
         return self.basis.startswith(manifest.content_fingerprint)
 
 
@@ -63,25 +63,30 @@ def score_days(
     """Scores the days that have no scores, or were rebuilt since, and returns the JSON of `recmill score`.
 
     Days that are asked for by name are also scored again if another model scored them, unless `keep` is set.
-    `uri` is the model's, by default the champion's. `output` is by default the store's `scores` folder.
+    `uri` names the model, by default the champion. `output` is by default the store's `scores` folder.
     """
     store = Store(pipeline.store)
     root = _output_root(store, output)
     manifests = [manifest for day, manifest in store.manifests().items() if day in days]
     if not manifests:
         raise RecmillError(f"The store has no rows for {days}. Build them with recmill fg.")
-    model = PinnedModel.of(uri or f"models:/{pipeline.name}@champion", tracking_uri)
+    model = PinnedModel.resolve(uri or f"models:/{pipeline.name}@champion", tracking_uri)
     job = _ScoringJob(store, root, model, job_id=uuid.uuid4().hex[:12])
     any_model_will_do = keep or not days
-    due = [manifest for manifest in manifests if manifest.rows and not job.is_scored(manifest, any_model_will_do)]
-    rows = sum(manifest.rows for manifest in due)
-    if due:
-        say(f"Scoring {describe_days([manifest.day for manifest in due])} with {model.uri}.")
-        job.run(due, open_session, pipeline.source.timezone)
-        say(f"Scored {plural(rows, 'row')} into {root}.")
+    to_score = [manifest for manifest in manifests if manifest.rows and not job.is_scored(manifest, any_model_will_do)]
+    row_count = sum(manifest.rows for manifest in to_score)
+    if to_score:
+        say(f"Scoring {describe_days([manifest.day for manifest in to_score])} with {model.uri}.")
+        job.run(to_score, open_session, pipeline.source.timezone)
+        say(f"Scored {plural(row_count, 'row')} into {root}.")
     else:
         say(f"Nothing to score: {root} is up to date.")
-    return {"days": [str(manifest.day) for manifest in due], "rows": rows, "model": model.uri, "output": str(root)}
+    return {
+        "days": [str(manifest.day) for manifest in to_score],
+        "rows": row_count,
+        "model": model.uri,
+        "output": str(root),
+    }
 
 
 def _output_root(store: Store, output: str | None) -> Location:
@@ -119,7 +124,7 @@ class _ScoringJob:
         self.staging.make_folder()
         try:
             with open_session() as spark, job_settings(spark, zone):
-                task_count = tasks.count_for_bytes(spark, sum(file.bytes for _, file in files))
+                task_count = tasks.task_count_for_bytes(spark, sum(file.bytes for _, file in files))
                 results = tasks.map_items(spark, files, task_count, self._score_file, tasks.RESULT_SCHEMA)
                 written = tasks.collect_results(results)
             if {name for _, name in written} - {entry.base_name for entry in self.staging.children()}:
@@ -130,31 +135,31 @@ class _ScoringJob:
             self.staging.remove()
 
     def _basis(self, manifest: Manifest) -> str:
-        return f"{manifest.content_fingerprint}-{fingerprint(self.model.files)}"
+        return f"{manifest.content_fingerprint}-{fingerprint(self.model.artifact_uri)}"
 
     def _score_file(self, _: int, item: tuple[Manifest, DataFile]) -> Iterator[pa.Table]:
         """Runs on an executor, a row group at a time. Yields the day, and the name of the staged file."""
         manifest, file = item
-        scorer = self.model.scorer(self.job_id)
+        scorer = self.model.load_scorer(self.job_id)
         if changes := manifest.mismatched_inputs(scorer.export.scoring_definitions):
             raise RecmillError(
                 f"{manifest.day} was not built with the {', '.join(changes)} of {self.model.uri}, "
                 "so it cannot score it."
             )
-        copied = [ROW_ID, TIME]
-        copied += [name for name, record in manifest.columns.items() if record.encoding in ("label", "raw")]
-        inputs = [name for name in scorer.stored_columns() if name in manifest.columns and name not in copied]
+        copied_columns = [ROW_ID, TIME]
+        copied_columns += [name for name, record in manifest.columns.items() if record.encoding in ("label", "raw")]
+        inputs = [name for name in scorer.stored_columns() if name in manifest.columns and name not in copied_columns]
         timeline_logs = scorer.logs(self.store, manifest)
-        not_begun = [name for name in scorer.features.absent_on(manifest.day) if name in scorer.features.stored]
-        missing_values = row_of_missing_values(scorer.features, not_begun)
+        later_features = [name for name in scorer.features.absent_on(manifest.day) if name in scorer.features.stored]
+        missing_values = row_of_missing_values(scorer.features, later_features)
 
         staged_name = f"{uuid.uuid4().hex}.parquet"  # each attempt of a task has a file of its own
         with (self.staging / staged_name).create() as stream:
             writer = None
             for group in range(len(file.row_groups)):
-                rows = self.store.read_row_group(manifest.day, file, group, [*copied, *inputs])
+                rows = self.store.read_row_group(manifest.day, file, group, [*copied_columns, *inputs])
                 scores = scorer.predict_stored(with_constant_columns(rows, missing_values), timeline_logs)
-                scored = with_scores(rows.select(copied), scores)
+                scored = with_scores(rows.select(copied_columns), scores)
                 writer = writer or pq.ParquetWriter(stream, scored.schema)
                 writer.write_table(scored)
             if writer:
@@ -162,7 +167,7 @@ class _ScoringJob:
         yield tasks.pickle_result((manifest.day, staged_name))
 
     def _commit(self, manifest: Manifest, staged_files: list[Location]) -> None:
-        """The day has no record while its files change, so a job that dies here leaves it to be scored again."""
+        """Moves a day's files into place. It has no record meanwhile, so a crash leaves the day unscored."""
         folder = scores_folder(self.root, manifest.day)
         folder.make_folder()
         (folder / SCORES_RECORD_NAME).remove()

@@ -1,4 +1,4 @@
-"""A registered model as Spark reaches it: through `mlflow.pyfunc`, once for each Python worker."""
+"""Resolves a model URI to a fixed version, and loads it through `mlflow.pyfunc` once in each Python worker."""
 
 import importlib
 import posixpath
@@ -16,18 +16,30 @@ from features.tracking.artifact_folders import current_artifact_uri, relocate_ar
 from features.tracking.database import is_missing_or_empty
 from features.tracking.uri import absolute_uri, require_driver, sqlite_file
 
-ONLY_MLFLOW_READS = ("http", "https", "mlflow-artifacts", "dbfs", "runs", "models", "ftp", "sftp", "wasbs", "r2", "b2")
+MLFLOW_ONLY_SCHEMES = (
+    "http",
+    "https",
+    "mlflow-artifacts",
+    "dbfs",
+    "runs",
+    "models",
+    "ftp",
+    "sftp",
+    "wasbs",
+    "r2",
+    "b2",
+)
 
 
-def _mlflow() -> Any:
-    # This switches MLflow's telemetry off. It also makes a model score with the installed code: the copy that it
-    # carries could be of another release than the `features` that is loaded already.
+def _import_mlflow() -> Any:
+    # Importing `trainer` first switches MLflow's telemetry off. It also makes a model score with the installed code:
+    # the copy of the code in the model could be of another release than the `features` that is loaded already.
     importlib.import_module("trainer")
     return importlib.import_module("mlflow")
 
 
-def _ready(tracking_uri: str, model_uri: str) -> str:
-    """The tracking URI as executors can use it, once its records name this project's own files."""
+def _prepare_tracking_uri(tracking_uri: str, model_uri: str) -> str:
+    """Checks the database, repoints its artifact paths if the project has moved, and returns an absolute URI."""
     require_driver(tracking_uri)
     if file := sqlite_file(tracking_uri):
         if is_missing_or_empty(file):
@@ -38,54 +50,57 @@ def _ready(tracking_uri: str, model_uri: str) -> str:
 
 @dataclass(frozen=True)
 class PinnedModel:
-    """It stays the same model for a whole job, though an alias may move meanwhile."""
+    """A model that is fixed to one version for a whole job, even if its alias moves meanwhile."""
 
     uri: str
-    files: str
+    artifact_uri: str
+    """The URI or absolute path of the model's files."""
     tracking_uri: str
 
     @classmethod
-    def of(cls, uri: str, tracking_uri: str) -> "PinnedModel":
+    def resolve(cls, uri: str, tracking_uri: str) -> "PinnedModel":
         """Resolves a folder or an MLflow URI. An alias is fixed to the version that it names at this moment."""
         if uri.startswith(("models:/", "runs:/")):
-            tracking_uri = _ready(tracking_uri, uri)
-        if not (named := re.fullmatch(r"models:/([^/@]+)(?:/(\d+)|@([^/]+))", uri)):
+            tracking_uri = _prepare_tracking_uri(tracking_uri, uri)
+        if not (match := re.fullmatch(r"models:/([^/@]+)(?:/(\d+)|@([^/]+))", uri)):
             if ":/" not in uri and not Path(uri).is_dir():
                 raise RecmillError(f'"{uri}" is not a model. Give a folder, or a URI such as models:/NAME/3.')
             return cls(uri, uri if ":/" in uri else str(Path(uri).absolute()), tracking_uri)
-        mlflow, (name, number, alias) = _mlflow(), named.groups()
+        name, version, alias = match.groups()
+        mlflow = _import_mlflow()
         try:
             client = mlflow.MlflowClient(tracking_uri, tracking_uri)
-            number = number or client.get_model_version_by_alias(name, alias).version
-            files = current_artifact_uri(tracking_uri, client.get_model_version_download_uri(name, number))
-            return cls(f"models:/{name}/{number}", files, tracking_uri)
+            version = version or client.get_model_version_by_alias(name, alias).version
+            artifact_uri = current_artifact_uri(tracking_uri, client.get_model_version_download_uri(name, version))
+            return cls(f"models:/{name}/{version}", artifact_uri, tracking_uri)
         except mlflow.MlflowException as error:
             raise RecmillError(f"There is no {uri}: {error.message}. Run recmill run, or give --model.") from None
 
-    def scorer(self, job: str) -> Any:
-        """Returns the loaded model, which a worker process keeps for the length of a `job`."""
-        return _loaded(self, job)
+    def load_scorer(self, job_id: str) -> Any:
+        """Returns the model's `Scorer`, which a worker process loads once for each job."""
+        return _load_scorer(self, job_id)
 
 
 @lru_cache(1)
-def _loaded(model: PinnedModel, job: str) -> Any:
-    mlflow = _mlflow()
-    scheme, _, path = model.files.partition(":")
+def _load_scorer(model: PinnedModel, job_id: str) -> Any:
+    """`job_id` is only part of the cache key, so that a worker that outlives a job loads the model again."""
+    mlflow = _import_mlflow()
+    scheme, _, path = model.artifact_uri.partition(":")
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            if scheme in ONLY_MLFLOW_READS:
+            if scheme in MLFLOW_ONLY_SCHEMES:
                 mlflow.set_tracking_uri(model.tracking_uri)
-                return mlflow.pyfunc.load_model(model.files, dst_path=scratch).unwrap_python_model().scorer
+                return mlflow.pyfunc.load_model(model.artifact_uri, dst_path=scratch).unwrap_python_model().scorer
             remote = bool(path) and scheme != "file"
-            folder = _copied(Location.of_mlflow(model.files), scratch) if remote else model.files
+            folder = _download_folder(Location.of_mlflow(model.artifact_uri), scratch) if remote else model.artifact_uri
             return mlflow.pyfunc.load_model(folder).unwrap_python_model().scorer
         except (mlflow.MlflowException, OSError, AttributeError) as error:
             reason = " ".join(str(error).split())
             raise RecmillError(f"An executor cannot load {model.uri} as a recmill model: {reason}") from None
 
 
-def _copied(folder: Location, target: str) -> str:
-    """With the store's own credentials, so that executors need no cloud client of MLflow's."""
+def _download_folder(folder: Location, target: str) -> str:
+    """Downloads `folder` to `target` with the store's credentials, so executors need no cloud client for MLflow."""
     for info in (info for info in folder.children(recursive=True) if info.is_file):
         copy = Path(target, posixpath.relpath(info.path, folder.path))
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -27,26 +27,26 @@ FIRST_CATALOGUE_UNIT = -2
 """In the output of `compute_and_stage`, part n of the catalogue has the unit FIRST_CATALOGUE_UNIT - n."""
 
 
-def tally_items(pipeline: DataPipeline, rows: RowChunk, item_columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
+def tally_items(pipeline: DataPipeline, chunk: RowChunk, item_columns: Sequence[str]) -> list[tuple[int, int, bytes]]:
     """Returns one chunk's tallies, as (unit, day number, pickled table). The first of `item_columns` is the id."""
     if not (spec := pipeline.catalogue):
         return []
     id_name, *attribute_names = item_columns
-    id_column = rows.engine.computed(spec.item).column
+    id_column = chunk.engine.computed(spec.item).column
     id_column.refuse_rows(id_column.ids().lengths > 1, "hold several items", "A catalogue needs one item a row.")
     ids = id_column.id()
     keys = hash_texts(ids)
     columns = {
         ITEM_KEY: keys,
         EVENT_COUNT: np.ones(len(ids), np.int64),
-        LAST_TIME: rows.index["time"],
-        LAST_ROW_ID: rows.row_ids,
+        LAST_TIME: chunk.index["time"],
+        LAST_ROW_ID: chunk.row_ids,
     }
     columns[id_name] = ids
-    columns |= {name: to_plain_array(rows.engine.raw[name]) for name in attribute_names}
+    columns |= {name: to_plain_array(chunk.engine.raw[name]) for name in attribute_names}
     events = pa.table(columns)
 
-    days = rows.index["day"].to_numpy().astype(np.int64)
+    days = chunk.index["day"].to_numpy().astype(np.int64)
     with_item = np.flatnonzero(to_mask(ids.is_valid()))
     tallies = []
     for group, members in split_by_group(with_item, days[with_item] * spec.parts + keys[with_item] % spec.parts):
@@ -56,9 +56,14 @@ def tally_items(pipeline: DataPipeline, rows: RowChunk, item_columns: Sequence[s
 
 
 def build_catalogues(
-    pipeline: DataPipeline, output: DataFrame, item_columns: list[str], days: list[date], root: Location, run: str
+    pipeline: DataPipeline,
+    contributions: DataFrame,
+    item_columns: list[str],
+    days: list[date],
+    root: Location,
+    run: str,
 ) -> dict[date, CatalogueRecord]:
-    """Merges the tallies in the `output` of `compute_and_stage`, and writes a file for each day and part."""
+    """Merges the tallies among the `contributions` of `compute_and_stage`, and writes a file for each day and part."""
     if not (spec := pipeline.catalogue):
         return {}
     files = ChainFiles(root / "catalogue" / spec.item)
@@ -74,7 +79,7 @@ def build_catalogues(
         yield tasks.pickle_result((part, item_counts))
 
     in_days = F.col("day").between(day_to_number(days[0]), day_to_number(days[-1]))
-    by_part = output.where((F.col("unit") <= FIRST_CATALOGUE_UNIT) & in_days)
+    by_part = contributions.where((F.col("unit") <= FIRST_CATALOGUE_UNIT) & in_days)
     by_part = by_part.withColumn("unit", (FIRST_CATALOGUE_UNIT - F.col("unit")).cast("int"))
     counts_by_part = dict(
         tasks.collect_results(process_by_unit(by_part, spec.parts, spec.parts, write_part, tasks.RESULT_SCHEMA))

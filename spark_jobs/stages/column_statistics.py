@@ -40,22 +40,22 @@ def column_encoding(pipeline: DataPipeline, name: str) -> str:
     return _ENCODING_BY_NAME.get(name) or _ENCODING_BY_SUFFIX.get(name.partition("__")[2], "raw")
 
 
-def describe_column(encoding: str, column: pa.ChunkedArray, unknown: int | None = None) -> ColumnRecord:
-    """One file's statistics of a column. `unknown` is how many of its ids went to an out-of-vocabulary row."""
-    cells = Ragged.leaves(column)
-    values = cells.values.cast(pa.int64()) if encoding == "time" else cells.values
-    statistics: dict[str, Any] = {"encoding": encoding, "type": str(column.type), "unknown": unknown}
+def describe_column(encoding: str, column: pa.ChunkedArray, unknown_count: int | None = None) -> ColumnRecord:
+    """Returns one file's statistics of a column. `unknown_count` is how many ids got an out-of-vocabulary row."""
+    leaves = Ragged.leaves(column)
+    values = leaves.values.cast(pa.int64()) if encoding == "time" else leaves.values
+    statistics: dict[str, Any] = {"encoding": encoding, "type": str(column.type), "unknown": unknown_count}
     if encoding in (*_FLOAT_ENCODINGS, "index", "time"):
         statistics |= pc.min_max(values).as_py()
     if encoding in _FLOAT_ENCODINGS:
         statistics |= {"sum": pc.sum(values).as_py(), "histogram": histograms.number_histogram(values.to_numpy())}
     elif encoding in ("index", "zch_key"):
         statistics["histogram"] = histograms.id_histogram(values.to_numpy())
-    return ColumnRecord(missing=int((cells.lengths == 0).sum()), values=len(values), **statistics)
+    return ColumnRecord(missing=int((leaves.lengths == 0).sum()), values=len(values), **statistics)
 
 
 def combine_columns(files: Sequence[Mapping[str, ColumnRecord]]) -> dict[str, ColumnRecord]:
-    """A day's statistics of each column, from those of its files."""
+    """Returns a day's statistics of each column, merged from the statistics of its files."""
     if not files:
         return {}
     return {name: _combine_records([file[name] for file in files]) for name in files[0]}

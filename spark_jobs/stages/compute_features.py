@@ -51,7 +51,7 @@ class StagedBatch:
     """The position of the chunk's first row in its split."""
     file_name: str
     index_in_file: int
-    rows: int
+    row_count: int
     list_columns: frozenset[str]
     """The feature columns that are lists in the chunk."""
     empty_inputs: frozenset[str]
@@ -66,7 +66,7 @@ class StagedBatch:
 
 
 def map_units(pipeline: DataPipeline) -> list[tuple[str, int]]:
-    """Every (ZCH table, part). The position of one in this list is its unit in the shuffle."""
+    """Returns every (ZCH table, part) pair. A pair's position in the list is its unit number in the shuffle."""
     return [(name, part) for name, spec in pipeline.zch_tables().items() for part in range(len(spec.layout.parts))]
 
 
@@ -89,23 +89,23 @@ class _StagingTask:
     staging: Location
     item_columns: list[str]
 
-    def run(self, rows: RowChunk) -> pa.Table:
+    def run(self, chunk: RowChunk) -> pa.Table:
         """Computes and stages one chunk, and returns its contributions."""
-        engine = rows.engine
-        features = rows.row_pipeline.stored_features(engine)
+        engine = chunk.engine
+        features = chunk.row_pipeline.stored_features(engine)
         list_columns = frozenset(field.name for field in features.schema if is_list(field.type))
         empty_inputs = frozenset(
             name for name in self.pipeline.inputs() if engine.raw[name].null_count == len(engine.raw)
         )
         columns = dict(zip(features.column_names, features.columns, strict=True))
         columns |= dict(engine.labels) | self._kept_columns(engine.raw) | self._pointer_columns(engine)
-        table = pa.table(columns | {TIME: rows.index["time"].cast(TIME_TYPE), ROW_ID: rows.row_ids})
+        table = pa.table(columns | {TIME: chunk.index["time"].cast(TIME_TYPE), ROW_ID: chunk.row_ids})
         is_missing = np.stack([engine.missing_mask(name) for name in self.pipeline.stored])
-        row_index = rows.index
+        row_index = chunk.index
 
         # The catalogue counts every event, also those that `source.samples` leaves out of the partitions.
-        contributions = tally_items(self.pipeline, rows, self.item_columns)
-        if (is_sample := rows.row_pipeline.stored_row_mask(engine)) is not None:
+        contributions = tally_items(self.pipeline, chunk, self.item_columns)
+        if (is_sample := chunk.row_pipeline.stored_row_mask(engine)) is not None:
             table = table.filter(is_sample)
             is_missing = is_missing[:, is_sample]
             row_index = row_index.filter(is_sample)
@@ -114,14 +114,14 @@ class _StagingTask:
         return contribution_table(contributions)
 
     def _kept_columns(self, raw: pa.Table) -> dict[str, pa.Array]:
-        """Those of `source.keep`."""
+        """Returns the raw columns that `source.keep` names."""
         return {
             name: self.events.conform(self.events.column(raw, name)) if name in self.events.names else raw[name]
             for name in self.pipeline.source.keep
         }
 
     def _pointer_columns(self, engine: FeatureEngine) -> dict[str, pa.Array]:
-        """The keys on which rows will take outcomes, and the rows' pointers into timelines."""
+        """Returns the keys that match rows to outcomes, and the rows' pointers into timelines."""
         columns = {}
         for name, outcome in self.pipeline.outcomes.items():
             keys = hash_composite_ids([Column.of(engine.raw, column).id() for column in outcome.key])
@@ -161,7 +161,7 @@ class _StagingTask:
                     ordinal=row_index["ordinal"][0].as_py(),
                     file_name=file_name,
                     index_in_file=index,
-                    rows=len(day_rows),
+                    row_count=len(day_rows),
                     list_columns=list_columns,
                     empty_inputs=empty_inputs,
                     null_counts=tuple(int(np.count_nonzero(mask[start : start + size])) for mask in is_missing),
@@ -171,7 +171,7 @@ class _StagingTask:
         return contributions
 
     def _count_keys(self, rows: pa.RecordBatch, day: date) -> Iterator[tuple[int, bytes]]:
-        """Yields each map unit that has keys among the rows, with their counts as the bytes of a `TALLY` array."""
+        """Yields each map unit that has keys among the rows, with their counts as the bytes of a `KEY_COUNT` array."""
         first_unit = 0
         for table, spec in self.pipeline.zch_tables().items():
             counts = count_keys(self.pipeline, table, rows, day)

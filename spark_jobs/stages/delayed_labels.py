@@ -39,10 +39,10 @@ _ROW_BITS = 32
 class _TouchFile:
     """A partition's file, whose rows may be credited with outcomes."""
 
-    closing: LabelWindows
+    windows: LabelWindows
     data: DataFile
     through: date | None
-    """Rows whose windows close by this day get a label. None if its rows only compete for the outcomes."""
+    """Rows whose windows close by this day get a label. None if the rows only compete for outcomes, and get none."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ def fill_labels(
     stored: Mapping[date, Manifest],
     name: str,
     spec: OutcomeSpec,
-    fills: Sequence[LabelUpdate],
+    updates: Sequence[LabelUpdate],
     run: str,
 ) -> list[Manifest]:
-    """Writes the label files of the outcome `name`, and returns the days' next manifests for the caller to commit."""
-    say(f"Filling in {name} for {describe_days([fill.day for fill in fills])}.")
-    through_by_day = {fill.day: fill.through for fill in fills}
-    touch_days = sorted({day for fill in fills for day in fill.touch_days})
+    """Writes the label files of the outcome `name`, and returns updated manifests for the caller to commit."""
+    say(f"Filling in {name} for {describe_days([update.day for update in updates])}.")
+    through_by_day = {update.day: update.through for update in updates}
+    touch_days = sorted({day for update in updates for day in update.touch_days})
     if expired := [day for day in touch_days if stored[day].expired_rows is not None]:
         warn(f"gc has removed {describe_days(expired)}, so {name} is attributed without those rows.")
     touch_files = [
@@ -73,7 +73,7 @@ def fill_labels(
         for day in touch_days
         for file in stored[day].files
     ]
-    outcome_files = _outcome_files(stored, name, fills)
+    outcome_files = _outcome_files(stored, name, updates)
     for day in through_by_day:
         store.labels(name, day).make_folder()
 
@@ -88,9 +88,9 @@ def fill_labels(
     )
 
     manifests = []
-    for fill in fills:
-        label_files = [written[number] for number, file in enumerate(touch_files) if file.closing.day == fill.day]
-        manifests.append(_with_labels(stored[fill.day], name, fill, label_files))
+    for update in updates:
+        label_files = [written[number] for number, file in enumerate(touch_files) if file.windows.day == update.day]
+        manifests.append(_with_labels(stored[update.day], name, update, label_files))
     if changed := [manifest.day for manifest in manifests if _labels_changed(stored[manifest.day], manifest, name)]:
         say(f"The labels {name} of {describe_days(changed)} have changed with the days that were built again.")
     statistics = [manifest.columns[name] for manifest in manifests if manifest.columns[name].values]
@@ -102,20 +102,20 @@ def fill_labels(
 def write_labels(store: Store, name: str, day: date, file: DataFile, labels: pa.Table, run: str) -> str:
     """Writes the labels of a partition's `file`, and returns the new file's name.
 
-    It gets the same row groups, so that the two can be read side by side.
+    The label file gets the same row groups as `file`, so that the two can be read side by side.
     """
     location = store.labels(name, day) / f"{file.name[:10]}-{run}-{uuid.uuid4().hex[:6]}.parquet"
     with location.create() as stream, pq.ParquetWriter(stream, labels.schema, write_page_checksum=True) as writer:
         start = 0
-        for rows in file.row_groups:
-            writer.write_table(labels[start : start + rows], rows)
-            start += rows
+        for row_count in file.row_groups:
+            writer.write_table(labels[start : start + row_count], row_count)
+            start += row_count
     return location.name
 
 
-def _outcome_files(stored: Mapping[date, Manifest], name: str, fills: Sequence[LabelUpdate]) -> list[_OutcomeFile]:
+def _outcome_files(stored: Mapping[date, Manifest], name: str, updates: Sequence[LabelUpdate]) -> list[_OutcomeFile]:
     files = []
-    for day, previous_day in sorted({arrival for fill in fills for arrival in fill.arrivals}):
+    for day, previous_day in sorted({arrival for update in updates for arrival in update.arrivals}):
         record = stored[day].outcomes[name]
         if stored[day].expired_rows is None:
             parts = [part for part, count in enumerate(record.events) if count]
@@ -124,14 +124,14 @@ def _outcome_files(stored: Mapping[date, Manifest], name: str, fills: Sequence[L
 
 
 def _with_labels(
-    manifest: Manifest, name: str, fill: LabelUpdate, label_files: list[tuple[str, ColumnRecord]]
+    manifest: Manifest, name: str, update: LabelUpdate, label_files: list[tuple[str, ColumnRecord]]
 ) -> Manifest:
-    """The day's next manifest. `label_files` has a label file's name and statistics for each of the day's files."""
+    """Returns the day's updated manifest. `label_files` has a (name, statistics) pair for each of its data files."""
     files = [
         file.model_copy(update={"labels": file.labels | {name: file_name}})
         for file, (file_name, _) in zip(manifest.files, label_files, strict=True)
     ]
-    outcome = manifest.outcomes[name].model_copy(update={"through": fill.through, "basis": fill.basis})
+    outcome = manifest.outcomes[name].model_copy(update={"through": update.through, "basis": update.basis})
     return manifest.model_copy(
         update={
             "number": manifest.number + 1,
@@ -149,7 +149,7 @@ def _labels_changed(old: Manifest, new: Manifest, name: str) -> bool:
 
 @dataclass(frozen=True)
 class _Labeller:
-    """The executors' steps, in order. Keys are divided into `parts`."""
+    """The steps that run on executors, in the order of its methods. Keys are divided into `parts` shuffle units."""
 
     store: Store
     name: str
@@ -159,14 +159,14 @@ class _Labeller:
     run: str
 
     def read_touches(self, file_number: int, file: _TouchFile) -> Iterator[pa.Table]:
-        rows = self.store.read_file(file.closing.day, file.data, [outcome_key_column(self.name), TIME, ROW_ID])
+        rows = self.store.read_file(file.windows.day, file.data, [outcome_key_column(self.name), TIME, ROW_ID])
         touches = np.empty(len(rows), TOUCH_RECORD)
         touches["key"] = rows[outcome_key_column(self.name)].fill_null(NO_KEY).to_numpy()
         touches["time"] = rows[TIME].cast(pa.int64()).to_numpy()
-        touches["day"] = day_to_number(file.closing.day)
+        touches["day"] = day_to_number(file.windows.day)
         touches["row_id"] = rows[ROW_ID].to_numpy()
         touches["place"] = (file_number << _ROW_BITS) + np.arange(len(rows))
-        yield self._partition_by_key(touches[file.closing.closing_days(touches["time"]) != NEVER_CLOSES])
+        yield self._partition_by_key(touches[file.windows.closing_days(touches["time"]) != NEVER_CLOSES])
 
     def read_outcomes(self, _: int, file: _OutcomeFile) -> Iterator[pa.Table]:
         chain_files = ChainFiles(self.store.root / "outcomes" / self.name)
@@ -177,7 +177,7 @@ class _Labeller:
         yield self._partition_by_key(outcomes[outcomes["day"] > file.after_day])
 
     def attribute(self, _: int, payloads: DayPayloads) -> Iterator[pa.Table]:
-        """Yields each file's credits: outcomes whose `key` is now the row of that file which they are credited to."""
+        """Yields the credited outcomes, grouped by file. Their `key` is replaced by the credited row's index in it."""
         arrays = list(map(pickle.loads, payloads(ANY_DAY)))
         touches, credits = attribute_outcomes(
             _concatenate(arrays, TOUCH_RECORD),
@@ -192,8 +192,8 @@ class _Labeller:
         file = self.files[file_number]
         if file.through is None:
             return
-        rows = self.store.read_file(file.closing.day, file.data, [ROW_ID, TIME])
-        closing_days = file.closing.closing_days(rows[TIME].cast(pa.int64()).to_numpy())
+        rows = self.store.read_file(file.windows.day, file.data, [ROW_ID, TIME])
+        closing_days = file.windows.closing_days(rows[TIME].cast(pa.int64()).to_numpy())
         # Sorted, so that the sums do not depend on the order of the shuffle.
         credits = np.sort(_concatenate(map(pickle.loads, payloads(ANY_DAY)), OUTCOME_RECORD))
         credits = credits[credits["day"] <= closing_days[credits["key"]]]
@@ -201,7 +201,7 @@ class _Labeller:
         values = (sums if self.spec.value else sums > 0).astype(np.float32)
         still_open = closing_days > day_to_number(file.through)
         labels = pa.table({ROW_ID: rows[ROW_ID], self.name: pa.array(values, mask=still_open)})
-        file_name = write_labels(self.store, self.name, file.closing.day, file.data, labels, self.run)
+        file_name = write_labels(self.store, self.name, file.windows.day, file.data, labels, self.run)
         yield tasks.pickle_result((file_number, (file_name, describe_column("label", labels[self.name]))))
 
     def _partition_by_key(self, records: np.ndarray) -> pa.Table:
@@ -210,7 +210,7 @@ class _Labeller:
 
 
 def _concatenate(arrays: Iterable[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """Joins those of the arrays that have this dtype."""
+    """Concatenates the arrays that have this dtype, and ignores the others."""
     return np.concatenate([np.empty(0, dtype), *(array for array in arrays if array.dtype == dtype)])
 
 

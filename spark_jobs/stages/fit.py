@@ -29,7 +29,7 @@ from spark_jobs.stages.point_in_time import basis
 OBSERVATIONS = pa.schema(
     [("feature", pa.int32()), ("word", pa.string()), ("count", pa.int64()), ("summary", pa.binary())]
 )
-"""What a chunk shows of a feature: a row for each word and its count, or one with a pickled `NumberSummary`."""
+"""A chunk's statistics of a feature: a row for each word with its count, or one row with a pickled `NumberSummary`."""
 
 
 def days_before_holdout(rows_by_day: Mapping[date, int], holdout: str) -> list[date]:
@@ -49,7 +49,7 @@ class FeatureFitter:
     """Fits the features of a pipeline that have no valid fitted values yet."""
 
     days: Days
-    """Those that the job was asked to build. They are fitted on unless the `fit:` section names others."""
+    """The days that the job was asked to build. The fit uses them unless the `fit:` section names others."""
     select: Callable[[DataPipeline, Days], RowSelection]
     """Returns the selected rows of some days."""
     point_in_time_values: Callable[[DataPipeline, list[str], RowSelection, list[date]], PointInTimeValues]
@@ -60,7 +60,8 @@ class FeatureFitter:
     ) -> tuple[DataPipeline, FitRecord | None]:
         """Returns the pipeline with all its fitted values, and their record: `frozen` itself if nothing was fitted.
 
-        A refit may take several calls, and fits each feature once: in the first call of its `serial` that has it.
+        `serial` identifies the job. A refit may call this several times with the same `serial`, and each feature is
+        fitted only in the first call whose pipeline has it.
         """
         frozen_entries = frozen.features if frozen else {}
         reusable = {name: entry for name, entry in frozen_entries.items() if not refit or entry.serial == serial}
@@ -101,24 +102,24 @@ class FeatureFitter:
         """Returns the rows to fit on, and their days. Unless `fit_days` has an end, the holdout is left out."""
         if since and fit_days.end and fit_days.end < since:
             fit_days = Days()
-        wanted = Days(fit_days.start, fit_days.end or self.days.end) if fit_days else self.days
+        day_range = Days(fit_days.start, fit_days.end or self.days.end) if fit_days else self.days
         if since:
-            wanted = Days(max(wanted.start or since, since), wanted.end)
-        selection = self.select(pipeline, wanted)
-        rows_by_day = selection.day_rows()
+            day_range = Days(max(day_range.start or since, since), day_range.end)
+        selection = self.select(pipeline, day_range)
+        rows_by_day = selection.count_rows_by_day()
         if not rows_by_day:
             raise RecmillError(
-                f"No rows for {wanted} to fit on. Choose other days with fit.start and fit.end, and add --refit."
+                f"No rows for {day_range} to fit on. Choose other days with fit.start and fit.end, and add --refit."
             )
-        pending = pending_days(rows_by_day, wanted, pipeline.source.timezone)
-        finished = {day: count for day, count in rows_by_day.items() if day not in pending} or rows_by_day
-        days = list(finished) if fit_days.end else days_before_holdout(finished, pipeline.holdout)
+        pending = pending_days(rows_by_day, day_range, pipeline.source.timezone)
+        ended_days = {day: count for day, count in rows_by_day.items() if day not in pending} or rows_by_day
+        days = list(ended_days) if fit_days.end else days_before_holdout(ended_days, pipeline.holdout)
         if not days:
             warn(
                 "no day lies wholly before the holdout, so the fit takes in the holdout too. fit.start and "
                 "fit.end choose."
             )
-            days = list(finished)
+            days = list(ended_days)
         if days != list(rows_by_day):
             selection = selection.until(days[-1])
         return selection, days
@@ -130,9 +131,11 @@ class FeatureFitter:
         say(f"Fitting {', '.join(names)} on {Days(days[0], days[-1])}.")
         upstream = pipeline.with_dependencies(source for name in names for source in pipeline.fit_sources(name))
         point_in_time = [name for name in pipeline.point_in_time if name in upstream]
-        past_values = self.point_in_time_values(pipeline, point_in_time, selection, days) if point_in_time else None
+        point_in_time_values = (
+            self.point_in_time_values(pipeline, point_in_time, selection, days) if point_in_time else None
+        )
         observations = map_selected_rows(
-            pipeline, selection, lambda rows: _observe(rows, names), OBSERVATIONS, past_values
+            pipeline, selection, lambda chunk: _observe(chunk, names), OBSERVATIONS, point_in_time_values
         )
         observations.persist(StorageLevel.MEMORY_AND_DISK)
         try:
@@ -156,17 +159,17 @@ def _is_valid(entry: FitEntry | None, pipeline: DataPipeline, name: str) -> bool
     return entry.basis in (_fit_basis(pipeline, name), _fit_basis(pipeline, name, with_hints=True))
 
 
-def _observe(rows: RowChunk, names: list[str]) -> pa.Table:
+def _observe(chunk: RowChunk, names: list[str]) -> pa.Table:
     """One chunk's `OBSERVATIONS`, in which a feature is its position among `names`."""
     tables = [OBSERVATIONS.empty_table()]
     for number, name in enumerate(names):
-        feature = rows.engine.features.features[name]
-        values = values_to_fit(rows.engine, name)
+        feature = chunk.engine.features.features[name]
+        values = values_to_fit(chunk.engine, name)
         if feature.vocab:
             table = word_counts(values)
         else:
             table = pa.table(
-                {"summary": [pickle.dumps(NumberSummary.of(values, rows.row_ids, bool(feature.quantiles)))]}
+                {"summary": [pickle.dumps(NumberSummary.of(values, chunk.row_ids, bool(feature.quantiles)))]}
             )
         tables.append(table.append_column("feature", pa.repeat(pa.scalar(number, pa.int32()), len(table))))
     return pa.concat_tables(tables, promote_options="default")

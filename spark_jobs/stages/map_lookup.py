@@ -1,4 +1,4 @@
-"""Two ways for an executor to find the table rows of ZCH keys. Both give the same rows, and neither moves an event.
+"""Two ways for an executor to find the table rows of ZCH keys. Both give the same rows, and neither shuffles events.
 
 A map that fits in `job.map_memory` is loaded whole. For a larger one, each file's distinct keys are shuffled to the
 parts of the map, and their rows are shuffled back.
@@ -34,7 +34,7 @@ ANY_DAY = date(1970, 1, 1)
 
 
 def tables_to_shuffle(maps: Mapping[str, MapRecord], memory: int) -> list[str]:
-    """The tables that are left over once the smallest maps have filled `memory` bytes."""
+    """Returns the tables whose maps do not fit in `memory` bytes, when the smallest maps are loaded first."""
     names = sorted(maps, key=lambda name: maps[name].layout.rows)
     running_bytes = accumulate(maps[name].layout.rows * BYTES_PER_MAP_ROW for name in names)
     return [name for name, size in zip(names, running_bytes, strict=True) if size > memory]
@@ -62,9 +62,9 @@ def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) ->
             with open(folder / "draft", "wb") as draft:
                 draft.writelines(part.data for part in files.parts(record))
             (folder / "draft").rename(path)
-        owners = np.asarray(np.memmap(path, np.int64, mode="c"))
-    files.cached = record.chain, owners
-    return owners
+        row_keys = np.asarray(np.memmap(path, np.int64, mode="c"))
+    files.cached = record.chain, row_keys
+    return row_keys
 
 
 def look_up_by_shuffle(
@@ -100,10 +100,10 @@ def look_up_by_shuffle(
         layout = layouts[table]
         previous = None
         for day, records in maps.items():
-            owners = files.part_owners(records[table], part, previous)
-            previous = records[table].chain, owners
+            row_keys = files.part_owners(records[table], part, previous)
+            previous = records[table].chain, row_keys
             for file_number, keys in map(pickle.loads, payloads(day)):
-                rows = layout.lookup(owners, keys, layout.parts[part].start)
+                rows = layout.lookup(row_keys, keys, layout.parts[part].start)
                 yield contribution_table([(file_number, day_to_number(ANY_DAY), pickle.dumps((table, keys, rows)))])
 
     keys_by_part = tasks.map_items(spark, file_days, task_count, send_keys, CONTRIBUTION_SCHEMA)

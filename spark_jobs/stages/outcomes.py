@@ -39,13 +39,13 @@ from spark_jobs.stages.point_in_time_state import OUTCOME_SPLIT, in_source_order
 
 
 def outcome_fingerprint(files: Sequence[InputFile], day: date) -> str:
-    """A fingerprint of the files that can hold the day's outcomes: its own, and those without a day in their path."""
+    """Returns a fingerprint of the files that can hold the day's outcomes: that day's files, and undated files."""
     return files_fingerprint([file for file in files if file.day in (day, None)])
 
 
 @dataclass(frozen=True)
 class _PartSummary:
-    """Of the outcomes that one part got on one day."""
+    """Counts and a digest of the outcomes that one part of the keys got on one day."""
 
     events: int = 0
     duplicates: int = 0
@@ -54,7 +54,7 @@ class _PartSummary:
 
 @dataclass
 class OutcomeStage:
-    """Ingests one outcome's table. A day takes the outcomes that arrived since the day before it in the store.
+    """Ingests one outcome's table. A day stores the outcomes that arrived since the previous stored day.
 
     Evaluate the result of `ingest` before calling the other methods, which report what its tasks found.
     """
@@ -74,7 +74,7 @@ class OutcomeStage:
         pipeline = self.pipeline
         all_days = sorted({*days, *self.stored})
         features = [name for name in dict.fromkeys(name for name, _ in units) if pipeline.outcome_of(name) == self.name]
-        files = [file for file in self.files if not file.day or _taking_day(file.day, all_days) in days]
+        files = [file for file in self.files if not file.day or _day_that_stores(file.day, all_days) in days]
         forgotten = self.suppression.keys_by_column(pipeline)
         self._task = task = _OutcomeTask(
             reader=OutcomeReader.open(pipeline, self.name, features, files or self.files, forgotten),
@@ -90,7 +90,7 @@ class OutcomeStage:
         )
         if self.run:
             task.chain_files.folder.make_folder()
-        task_count = tasks.count_for_bytes(spark, sum(file.size for file in files))
+        task_count = tasks.task_count_for_bytes(spark, sum(file.size for file in files))
         by_part = tasks.map_items(spark, split_files(files), task_count, task.read_split, CONTRIBUTION_SCHEMA)
         return process_by_unit(by_part, task.parts, task_count, task.store_part, CONTRIBUTION_SCHEMA)
 
@@ -136,7 +136,7 @@ class OutcomeStage:
         return sum(self._task.arrivals.value.values(), Counter[int]())
 
     def _previous_records(self, days: list[date], all_days: list[date]) -> dict[date, OutcomeRecord]:
-        """For each day that follows a stored one, that one's record, whose ids tell redelivered outcomes."""
+        """Returns, for each day that follows a stored day, that stored day's record. Its ids reveal redeliveries."""
         if not self.pipeline.outcomes[self.name].unique:
             return {}
         records = {}
@@ -148,8 +148,8 @@ class OutcomeStage:
         return records
 
 
-def _taking_day(arrival: date, all_days: list[date]) -> date | None:
-    """The day that takes the outcomes of this day of arrival: the first that is no earlier."""
+def _day_that_stores(arrival: date, all_days: list[date]) -> date | None:
+    """Returns the first of `all_days` on or after the day of `arrival`, or None if that is outside their range."""
     return all_days[bisect_left(all_days, arrival)] if all_days[0] <= arrival <= all_days[-1] else None
 
 
@@ -159,9 +159,9 @@ class _OutcomeTask:
 
     reader: OutcomeReader
     days: list[date]
-    """Those being built."""
+    """The days being built."""
     all_days: list[date]
-    """Those, and the stored ones."""
+    """The days being built and the stored days, sorted."""
     units: Sequence[FeaturePart]
     previous_records: Mapping[date, OutcomeRecord]
     suppression: SuppressionList
@@ -170,14 +170,14 @@ class _OutcomeTask:
     arrivals: Accumulator[dict[int, Counter[int]]]
     """For each split, how many outcomes arrived on each day, by its number."""
     summaries: Accumulator[dict[tuple[date, int], _PartSummary]]
-    """By day and part."""
+    """The summary of each (day, part)."""
 
     @property
     def parts(self) -> int:
         return self.reader.pipeline.outcomes[self.reader.outcome].parts
 
     def read_split(self, split_number: int, split: FileSplit) -> Iterator[pa.Table]:
-        """Yields the split's outcomes by part of their key, and by the day that takes them."""
+        """Yields the split's outcomes, grouped by the part of their key and by the day that stores them."""
         day_numbers = np.array(list(map(day_to_number, self.all_days)))
         # The extra entry is for outcomes that arrived after the last day.
         is_built = np.append(np.isin(day_numbers, list(map(day_to_number, self.days))), False)
@@ -189,10 +189,10 @@ class _OutcomeTask:
             arrival_counts.update(dict(zip(distinct_days.tolist(), counts.tolist(), strict=True)))
 
             day_indices = np.searchsorted(day_numbers, arrival_days)
-            wanted = np.flatnonzero(is_built[day_indices] & (arrival_days >= day_numbers[0]))
-            groups = day_indices[wanted] * self.parts + rows["key"].to_numpy()[wanted] % self.parts
+            row_indices = np.flatnonzero(is_built[day_indices] & (arrival_days >= day_numbers[0]))
+            groups = day_indices[row_indices] * self.parts + rows["key"].to_numpy()[row_indices] % self.parts
             contributions = []
-            for group, members in split_by_group(wanted, groups):
+            for group, members in split_by_group(row_indices, groups):
                 day_index, part = divmod(group, self.parts)
                 contributions.append((part, day_numbers[day_index], pickle.dumps(rows.take(members))))
             yield contribution_table(contributions)

@@ -45,19 +45,19 @@ class WrittenFile:
     file: DataFile
     columns: dict[str, ColumnRecord]
     digest: str
-    """Of the rows' values, without their table rows and the kept columns."""
+    """A digest of the rows' values, without the ZCH row indices and the `source.keep` columns."""
 
 
 def group_into_files(batches: Sequence[StagedBatch]) -> list[list[StagedBatch]]:
     """The batches of each file, in input order. No file spans two days."""
     files: list[list[StagedBatch]] = []
-    rows = 0
+    row_count = 0
     for batch in sorted(batches):
-        if not files or files[-1][0].day != batch.day or rows >= FILE_ROWS:
+        if not files or files[-1][0].day != batch.day or row_count >= FILE_ROWS:
             files.append([])
-            rows = 0
+            row_count = 0
         files[-1].append(batch)
-        rows += batch.rows
+        row_count += batch.row_count
     return files
 
 
@@ -79,7 +79,7 @@ class PartitionWriter:
         for day in self.maps:
             self.store.partition(day).make_folder()
         files = group_into_files(batches)
-        total_rows = sum(batch.rows for batch in batches)
+        total_rows = sum(batch.row_count for batch in batches)
         task_count = max(spark.sparkContext.defaultParallelism, total_rows // (FILES_PER_TASK * FILE_ROWS))
         shuffled_tables = tables_to_shuffle(next(iter(self.maps.values())), self.pipeline.job.map_memory)
         map_loader = self._map_loader({batch.day for batch in batches}, shuffled_tables)
@@ -115,7 +115,10 @@ class PartitionWriter:
 
     @property
     def _write_permit(self) -> Location:
-        """A task that Spark has given up on may run on after the commit. Once this file is gone, it leaves nothing."""
+        """A marker file that tasks check before and after writing.
+
+        A task that Spark has given up on may run on after the commit. Without the marker, it leaves no file.
+        """
         return self.staging / f"writing-{min(self.maps)}"
 
     def _map_loader(self, days: set[date], shuffled_tables: list[str]) -> MapLoader:
@@ -154,11 +157,11 @@ class PartitionWriter:
         digest = table_digest(rows.drop_columns(pipeline.source.keep))
         unknown_counts = {}
         for table, record in self.maps[day].items():
-            owners = map_loader(table, record)
+            row_keys = map_loader(table, record)
             for name in pipeline.tables[table]:
                 key_column = pipeline.features[name].column(name)
                 keys = flat_values(rows[key_column])
-                table_rows = shuffled.rows(table, keys) if owners is None else record.layout.lookup(owners, keys)
+                table_rows = shuffled.rows(table, keys) if row_keys is None else record.layout.lookup(row_keys, keys)
                 position = rows.column_names.index(key_column)
                 rows = rows.add_column(position, name, replace_leaves(rows[key_column], table_rows))
                 unknown_counts[name] = record.layout.count_unknown(table_rows)
@@ -196,7 +199,7 @@ def flat_values(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _sort_by_time(rows: pa.Table) -> pa.Table:
-    """By time and row id. Most logs are in that order already, and checking is cheaper than sorting."""
+    """Sorts by time and row id. Most logs are in that order already, and checking is cheaper than sorting."""
     time_steps = np.diff(rows[TIME].cast(pa.int64()).to_numpy())
     id_steps = np.diff(rows[ROW_ID].cast(pa.int64()).to_numpy())
     if not ((time_steps > 0) | ((time_steps == 0) & (id_steps >= 0))).all():

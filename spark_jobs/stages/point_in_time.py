@@ -51,8 +51,12 @@ def basis(pipeline: DataPipeline, name: str, with_hints: bool = False) -> str:
     upstream = pipeline.with_dependencies(names)
     labels = pipeline.labels_read() if upstream & pipeline.point_in_time.keys() else ()
     definitions = model_input_spec(pipeline.data_spec(), upstream, labels)
-    feeders = set().union(*map(pipeline.dependencies, names))
-    fits = {feeder: digest for feeder, digest in pipeline.fit_fingerprints().items() if feeder in feeders}
+    input_features = set().union(*map(pipeline.dependencies, names))
+    fits = {
+        input_feature: digest
+        for input_feature, digest in pipeline.fit_fingerprints().items()
+        if input_feature in input_features
+    }
     return fingerprint([definitions if with_hints else without_format_hints(definitions), fits])
 
 
@@ -62,7 +66,7 @@ class StagedValues:
 
     staging: Location
     file_names: Mapping[tuple[str, int, int], str]
-    """By feature, split and block."""
+    """The staged file of each (feature, split, block)."""
 
     def __call__(self, name: str, split: int, ordinals: np.ndarray) -> pa.Array:
         """The feature's value for each of these rows of a split, and null for a row that has no key or is too late."""
@@ -90,7 +94,7 @@ class PointInTimeStage:
 
     @property
     def units(self) -> list[FeaturePart]:
-        """The position of one in this list is its unit in the shuffle."""
+        """Every (feature, part) pair. A pair's position in the list is its unit number in the shuffle."""
         return [(name, part) for name in self.names for part in range(self.pipeline.point_in_time[name].parts)]
 
     def compute(
@@ -127,7 +131,7 @@ class PointInTimeStage:
         return plan_chain_steps(days, chains, self.run, self.pipeline.point_in_time[name].longest_chain)
 
     def _check_earlier_state(self, name: str, days: list[date], chains: Mapping[date, list[str]]) -> None:
-        """Where a day follows a stored one without usable state: raises if gc has removed that, and else warns."""
+        """Checks for days that follow a stored day without usable state. Raises if gc removed the state, else warns."""
         all_days = sorted({*days, *chains})
         since = self.pipeline.features[name].since or date.min
         remedy = f"if the source still has every day, use --start {max(all_days[0], since)} --rebuild"
@@ -179,9 +183,9 @@ class PointInTimeStage:
                     writer.write_table(table.combine_chunks())
                 yield tasks.pickle_result(((names[feature_number], split, block), file_name))
 
-        task_count = tasks.count_for_bytes(spark, selection.events.size)
+        task_count = tasks.task_count_for_bytes(spark, selection.events.size)
         events = map_selected_rows(
-            pipeline, selection, lambda rows: _row_contributions(rows, units), CONTRIBUTION_SCHEMA
+            pipeline, selection, lambda chunk: _row_contributions(chunk, units), CONTRIBUTION_SCHEMA
         )
         events = reduce(DataFrame.union, outcomes, events)
         values = process_by_unit(events, len(units), task_count, carry, BLOCK_VALUES)
@@ -194,7 +198,7 @@ class PointInTimeStage:
         self, name: str, steps: list[ChainStep], parts: list[_PartSummaries]
     ) -> Iterator[tuple[date, PointInTimeRecord]]:
         definition = basis(self.pipeline, name)
-        # For a timeline, by the last link of a chain: a digest of all events up to that link's day.
+        # For a timeline, maps the last link of each chain to a digest of all events up to that link's day.
         running_digests = {
             record.chain[-1]: record.so_far
             for manifest in self.stored.values()
@@ -234,13 +238,13 @@ def event_contributions(events: pa.Table, index: pa.Table, days: np.ndarray, fir
     return contribution_table(contributions)
 
 
-def _row_contributions(rows: RowChunk, units: list[FeaturePart]) -> pa.Table:
-    features = rows.engine.features
-    days = rows.index["day"].to_numpy().astype(np.int64)
+def _row_contributions(chunk: RowChunk, units: list[FeaturePart]) -> pa.Table:
+    features = chunk.engine.features
+    days = chunk.index["day"].to_numpy().astype(np.int64)
     tables = []
     for name in dict.fromkeys(name for name, _ in units):
-        events = rows.row_pipeline.point_in_time_events(rows.engine, name)
+        events = chunk.row_pipeline.point_in_time_events(chunk.engine, name)
         tables.append(
-            event_contributions(events, rows.index, days, units.index((name, 0)), features.point_in_time[name].parts)
+            event_contributions(events, chunk.index, days, units.index((name, 0)), features.point_in_time[name].parts)
         )
     return pa.concat_tables(tables)

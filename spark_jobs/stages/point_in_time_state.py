@@ -41,11 +41,11 @@ class PartDaySummary:
     """What the manifest needs to know of one part's rows of a day. Times are in microseconds."""
 
     late_rows: int
-    """Those that are too far behind their partition's day to get a value."""
+    """The number of rows whose time is too far before their partition's day to get a value."""
     earliest_seen: int
     """The earliest time that any of the rows looks back to."""
     digest: str
-    """Of the events that the rows add to the state. Empty if they add none."""
+    """A digest of the events that the rows add to the state. Empty if they add none."""
     latest_event: int
 
 
@@ -90,12 +90,12 @@ class StateCarrier:
                 self.files.write_link(chain[-1], self.part, state if is_snapshot else new_events)
 
     def _carry_timeline(self, steps: list[ChainStep], payloads: DayPayloads) -> Iterator[pa.Table]:
-        """Rows get only pointers into the timeline, which need no state. So that is read only to make a snapshot."""
+        """Yields the rows' pointers into the timeline. They need no state, which is read only to make a snapshot."""
         feature = self.feature
         for step in steps:
             events = empty_events(feature)
             if rows := in_source_order(payloads(step.day)):
-                if not feature.input:  # the timeline's clock, whose pointers serve all its fields
+                if not feature.input:  # the timeline's time feature, whose pointers all its other features share
                     yield from self._by_block([row_pointers(feature, rows, step.day, self.zone)], rows, step.day)
                 events = timeline_events(rows, step.day, self.zone)
                 self.summaries[step.day] = self._summarize(rows, events, step.day)
@@ -117,16 +117,16 @@ class StateCarrier:
         )
 
     def _by_block(self, value_runs: Iterable[pa.Array], rows: pa.Table, day: date) -> Iterator[pa.Table]:
-        """Addresses values to their rows' blocks. End to end, `value_runs` have a value for each of the rows."""
+        """Groups values by their rows' blocks. Concatenated, `value_runs` have one value for each row."""
         splits = rows["split"].to_numpy().astype(np.int64)
         ordinals = rows["ordinal"].to_numpy()
         gets_value = (rows["time"].to_numpy() >= lateness_horizon(day, self.zone)) & (splits != OUTCOME_SPLIT)
         start = 0
         for values in value_runs:
-            wanted = np.flatnonzero(gets_value[start : start + len(values)])
-            split_and_block = splits[start + wanted] << 32 | ordinals[start + wanted] // BLOCK_ROWS
+            value_indices = np.flatnonzero(gets_value[start : start + len(values)])
+            split_and_block = splits[start + value_indices] << 32 | ordinals[start + value_indices] // BLOCK_ROWS
             blocks = []
-            for group, members in split_by_group(wanted, split_and_block):
+            for group, members in split_by_group(value_indices, split_and_block):
                 split, block = divmod(group, 2**32)
                 table = pa.table({"ordinal": ordinals[start + members], "value": values.take(members)})
                 payload = pickle.dumps(table.combine_chunks())

@@ -36,9 +36,9 @@ RECORDS_PER_PAYLOAD = 2**17
 
 
 def build_maps(
-    pipeline: DataPipeline, output: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
+    pipeline: DataPipeline, contributions: DataFrame, days: list[date], stored: StoredDays, root: Location, run: str
 ) -> dict[date, dict[str, MapRecord]]:
-    """Writes the days' maps from the key counts in the `output` of `compute_and_stage`, and returns their records."""
+    """Writes the days' maps from the key counts that `compute_and_stage` contributed, and returns their records."""
     records: dict[date, dict[str, MapRecord]] = {day: {} for day in days}
     builders = {name: _plan_table(name, pipeline, days, stored, root, run) for name in pipeline.zch_tables()}
     if not builders:
@@ -48,11 +48,13 @@ def build_maps(
     units = map_units(pipeline)
     zone = pipeline.source.timezone
     task_count = sum(builder.spec.size for builder in builders.values()) // ROWS_PER_PART
-    counts = output.where((F.col("unit") >= 0) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1])))
+    counts = contributions.where(
+        (F.col("unit") >= 0) & F.col("day").between(day_to_number(days[0]), day_to_number(days[-1]))
+    )
 
     mean_counts = {}
-    if need_mean := [unit for unit, (name, _) in enumerate(units) if builders[name].spec.min_mean_multiple]:
-        mean_counts = _mean_counts(counts.where(F.col("unit").isin(need_mean)), units, days, task_count)
+    if units_needing_mean := [unit for unit, (name, _) in enumerate(units) if builders[name].spec.min_mean_multiple]:
+        mean_counts = _mean_counts(counts.where(F.col("unit").isin(units_needing_mean)), units, days, task_count)
 
     def redistribute(_: int, old_part: tuple[str, date, int]) -> Iterator[pa.Table]:
         name, day, part = old_part
@@ -86,7 +88,7 @@ def build_maps(
 
 @dataclass(frozen=True)
 class _PartReport:
-    """On one part of a map, on one day."""
+    """The digest and the id counts of one part of a map on one day."""
 
     digest: str
     occupied: int
@@ -102,11 +104,11 @@ class _MapBuilder:
     files: MapFiles
     steps: list[ChainStep]
     resized_from: dict[date, MapRecord]
-    """For a day that follows a map of another layout, that map."""
+    """The previous day's map, for each day on which the table's layout changes."""
     substitutes: dict[date, MapRecord]
-    """For a day whose map cannot be built again, as gc has removed the one before it: the oldest map that is left.
+    """The oldest remaining map, for each day whose own cannot be rebuilt because gc removed the previous day's.
 
-    A map begun from nothing would be carried on to the newest day, and the model would lose the ids that it lacks.
+    A map that started empty would be carried on to the newest day, and the model would lose the ids that it lacks.
     """
 
     def redistribute(self, day: date, old_part: int, first_unit: int) -> Iterator[pa.Table]:
@@ -124,27 +126,27 @@ class _MapBuilder:
     ) -> Iterator[_PartReport]:
         """Writes the part's file for each step, and yields a report on each."""
         spec = self.spec
-        ledger = None
+        updater = None
         chain: list[str] = []
         digest = ""
         for step in self.steps:
-            today = day_contexts[step.day]
+            day_context = day_contexts[step.day]
             lost_in_resize = 0
             if step.day in self.resized_from:
                 with_row, waiting = _redistributed_records(payloads(step.day - timedelta(1)))
-                ledger = MapUpdater(spec, reshape_state(spec, spec.layout.parts[part], with_row, waiting, today))
-                lost_in_resize = len(with_row) - int(ledger.occupied.sum())
+                updater = MapUpdater(spec, reshape_state(spec, spec.layout.parts[part], with_row, waiting, day_context))
+                lost_in_resize = len(with_row) - int(updater.occupied.sum())
                 digest = ""
-            elif ledger is None or step.before != chain:
-                ledger = MapUpdater(spec, self.files.read_state(spec.layout, step.before, part))
+            elif updater is None or step.before != chain:
+                updater = MapUpdater(spec, self.files.read_state(spec.layout, step.before, part))
                 digest = ""
-            changes = ledger.advance(_merge_counts(payloads(step.day)), today)
+            changes = updater.advance(_merge_counts(payloads(step.day)), day_context)
             chain = step.after
             is_snapshot = len(chain) == 1
-            self.files.write(chain[-1], part, ledger.state, None if is_snapshot else changes)
+            self.files.write(chain[-1], part, updater.state, None if is_snapshot else changes)
             if changes.admitted or changes.evicted or not digest:
-                digest = part_digest(ledger.owners)
-            yield _PartReport(digest, int(ledger.occupied.sum()), changes.admitted, changes.evicted + lost_in_resize)
+                digest = part_digest(updater.owners)
+            yield _PartReport(digest, int(updater.occupied.sum()), changes.admitted, changes.evicted + lost_in_resize)
 
     def records(self, part_reports: Sequence[Sequence[_PartReport]]) -> dict[date, MapRecord]:
         """Each day's record, from what `build_part` yielded for every part."""
@@ -165,7 +167,7 @@ class _MapBuilder:
 def _plan_table(
     name: str, pipeline: DataPipeline, days: list[date], stored: StoredDays, root: Location, run: str
 ) -> _MapBuilder:
-    """Decides which map each of the days goes on from."""
+    """Returns the table's builder, after deciding which earlier map each of the days starts from."""
     spec = pipeline.zch_tables()[name]
     stored_maps = {day: manifest.maps.get(name) for day, manifest in stored.items()}
     resized_from: dict[date, MapRecord] = {}
@@ -174,7 +176,8 @@ def _plan_table(
         previous = substitutes.get(previous_day) if previous_day in days else stored_maps[previous_day]
         if day not in days or not previous:
             continue
-        # Either gc has removed it, or it is itself a substitute from this day or later: links are named for their day.
+        # The previous map is unusable if gc has removed it, or if it is a substitute taken from this day or a later
+        # one. A link's name begins with its day, so names compare with dates.
         if not previous.chain or previous.chain[-1] >= str(day):
             oldest_day = _oldest_usable_day(name, pipeline, stored, day)
             if oldest_day is None:
@@ -224,7 +227,7 @@ def _mean_counts(
 ) -> dict[tuple[str, date], float]:
     """The mean number of events of an id, by table and day.
 
-    It is over the whole table, so that one very common id does not close its own bucket to new ids.
+    The mean is over the whole table, so that one very common id does not close its own bucket to new ids.
     """
 
     def count_events_and_ids(unit: int, payloads: DayPayloads) -> Iterator[pa.Table]:
@@ -236,8 +239,8 @@ def _mean_counts(
     for table, part_totals in tasks.collect_results(by_part):
         totals[table] = totals.get(table, 0) + part_totals
     return {
-        (table, day): events / ids
+        (table, day): event_count / id_count
         for table, by_day in totals.items()
-        for day, (events, ids) in zip(days, by_day.tolist(), strict=True)
-        if ids
+        for day, (event_count, id_count) in zip(days, by_day.tolist(), strict=True)
+        if id_count
     }

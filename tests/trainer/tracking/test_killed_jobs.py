@@ -167,7 +167,7 @@ def test_a_database_without_its_driver_is_refused_plainly(uri, advice, monkeypat
     for driver in ("psycopg", "psycopg2", "pymysql"):  # so that nothing can connect, whatever is installed
         monkeypatch.setitem(sys.modules, driver, None)
     monkeypatch.setattr("os.execve", lambda *_: pytest.fail("The server was started."))
-    for way_in in (recmill.load_model, PinnedModel.of, lambda _, uri: open_ui(uri, 0)):
+    for way_in in (recmill.load_model, PinnedModel.resolve, lambda _, uri: open_ui(uri, 0)):
         with pytest.raises(RecmillError, match=advice) as refusal:
             way_in("models:/test@champion", uri)
         assert "sesame" not in repr(refusal.value)

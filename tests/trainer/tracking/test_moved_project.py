@@ -79,9 +79,9 @@ def test_a_relative_uri_means_the_present_folder(original, tmp_path, monkeypatch
 
 
 def test_scoring_on_spark_finds_a_moved_champion(moved):
-    model = PinnedModel.of(CHAMPION, moved.load().tracking_uri)
-    assert model.files.startswith(moved.folder.as_uri())
-    assert len(model.scorer("job").predict(ROW)) == 1
+    model = PinnedModel.resolve(CHAMPION, moved.load().tracking_uri)
+    assert model.artifact_uri.startswith(moved.folder.as_uri())
+    assert len(model.load_scorer("job").predict(ROW)) == 1
 
 
 def test_the_ui_is_given_a_database_that_names_the_moved_files(moved, monkeypatch):
@@ -97,7 +97,7 @@ def test_a_read_only_copy_loads_its_own_champion(moved, monkeypatch):
     before = (moved.folder / "mlflow.db").read_bytes()
     monkeypatch.setattr(os, "access", lambda path, mode, real=os.access: mode != os.W_OK and real(path, mode))
     assert champion_folder(moved).is_relative_to(moved.folder)
-    assert PinnedModel.of(CHAMPION, moved.load().tracking_uri).files.startswith(moved.folder.as_uri())
+    assert PinnedModel.resolve(CHAMPION, moved.load().tracking_uri).artifact_uri.startswith(moved.folder.as_uri())
     assert (moved.folder / "mlflow.db").read_bytes() == before
 
 

@@ -12,7 +12,7 @@ from features.columns.ragged import lengths_to_offsets
 from features.columns.times import SECOND
 from features.config.pipeline_file import PipelineFile
 from features.zch.layout import EMPTY, Layout, home_slots
-from trainer.batch.columns import has_weights
+from trainer.batch.columns import needs_bag_weights
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
@@ -99,7 +99,7 @@ class BatchSimulator:
         }
         targets |= {RUN_COLUMN: user_of_row} | {key: columns[key] for key in ("user__key", "item__key")}
         stored = self.features.stored.values()
-        weighted, stepped = any(map(has_weights, stored)), any(feature.stepped for feature in stored)
+        weighted, stepped = any(map(needs_bag_weights, stored)), any(feature.stepped for feature in stored)
         packed = PackedBatch.pack(
             FeatureBatch.from_columns(columns, self.features, self.maps, len(user_of_row)), weighted, stepped
         )

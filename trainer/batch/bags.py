@@ -12,7 +12,8 @@ from features.columns.ragged import lengths_to_offsets
 class Bags:
     """A bag of ids for each row, as `torch.nn.EmbeddingBag` takes them.
 
-    Row `i` holds `ids[offsets[i]:offsets[i + 1]]`. Its embedding is the sum of theirs, times `weights` if given.
+    Row `i` holds `ids[offsets[i]:offsets[i + 1]]`. Its embedding is the sum of those ids' vectors, each times its entry
+    of `weights`, if there are weights.
     """
 
     ids: np.ndarray
@@ -24,7 +25,7 @@ class Bags:
 
     @classmethod
     def concat(cls, parts: Sequence["Bags"]) -> "Bags":
-        """The rows of all parts, in order. Either all or none of the parts have weights, and likewise steps."""
+        """Concatenates the parts' rows. If one part has weights, or steps, then all parts must have them."""
         starts = lengths_to_offsets(np.array([len(part.ids) for part in parts]))
         offsets = [part.offsets[:-1] + start for part, start in zip(parts, starts, strict=False)]
         return cls(
@@ -47,15 +48,15 @@ class Bags:
         steps = None if self.steps is None else self.steps[indices]
         return Bags(self.ids[indices], offsets, weights, steps)
 
-    def take(self, rows: np.ndarray) -> "Bags":
-        """The bags at the indices `rows`, in that order."""
-        starts = self.offsets[rows]
-        lengths = self.offsets[rows + 1] - starts
+    def take(self, row_indices: np.ndarray) -> "Bags":
+        """Returns the bags of the given rows, in the given order."""
+        starts = self.offsets[row_indices]
+        lengths = self.offsets[row_indices + 1] - starts
         offsets = lengths_to_offsets(lengths)
         return self.regroup(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets)
 
     def padded(self, size: int) -> "Bags":
-        """These bags followed by empty ones, `size` in all."""
+        """Returns these bags followed by empty bags, `size` in all."""
         return self.regroup(slice(None), np.append(self.offsets, np.full(size - len(self), self.offsets[-1])))
 
 

@@ -1,4 +1,4 @@
-"""Reads the stored Arrow columns of features into NumPy: bags of table rows, and numbers."""
+"""Reads the stored Arrow columns of features into NumPy: bags of table rows, and dense values (*numbers*)."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
@@ -23,23 +23,29 @@ FeatureColumns: TypeAlias = pa.Table | Mapping[str, pa.Array]
 
 
 def required_columns(features: FeatureSet, mapped_tables: Collection[str]) -> list[str]:
-    """The stored columns that a `FeatureBatch` is made from. For `mapped_tables` those are keys, not table rows."""
-    values = [
+    """Names the stored columns that a `FeatureBatch` is made from.
+
+    A feature of one of the `mapped_tables` is read from its column of ZCH keys, and not from its stored table rows.
+    """
+    value_columns = [
         feature.column(name) if features.table_of(name) in mapped_tables else name
         for name, feature in features.stored.items()
     ]
-    weights = [f"{name}__weight" for name, feature in features.stored.items() if feature.is_weighted]
-    return values + weights + timeline_columns(features)
+    weight_columns = [f"{name}__weight" for name, feature in features.stored.items() if feature.is_weighted]
+    return value_columns + weight_columns + timeline_columns(features)
 
 
 def timeline_columns(features: FeatureSet) -> list[str]:
-    """The stored columns from which the rows' `EventSpans` are found."""
+    """Names the stored columns that point to each row's timeline events. `EventSpans` are made from them."""
     pointers = [column for timeline in features.timelines.values() for column in timeline.columns]
     return [*pointers, TIME] if pointers else []
 
 
 def number_widths(features: FeatureSet) -> dict[str, int]:
-    """How many numbers each numeric feature has. One read step by step has each step's, then the count of steps."""
+    """Returns how many values each dense feature has in a row.
+
+    A sequence that is read step by step has `width` values for each step, and one more for its length.
+    """
     return {
         name: feature.width * feature.step_count + 1 if feature.stepped else feature.width
         for name, feature in features.stored.items()
@@ -47,13 +53,16 @@ def number_widths(features: FeatureSet) -> dict[str, int]:
     }
 
 
-def has_weights(feature: Feature) -> bool:
-    """Whether its bags have weights. Mean pooling is a weighted sum, which stays right however a table is sharded."""
+def needs_bag_weights(feature: Feature) -> bool:
+    """Whether the feature's bags carry a weight for each id.
+
+    Mean pooling is done as a weighted sum, which stays right however a table is sharded.
+    """
     return feature.is_weighted or feature.mean_pooled
 
 
 def read_feature(columns: FeatureColumns, name: str, features: FeatureSet, maps: KeyMaps) -> Bags | np.ndarray:
-    """One feature's part of a `FeatureBatch`: its bags, or its numbers."""
+    """Returns one feature's part of a `FeatureBatch`: bags for an id feature, and an array for a dense one."""
     feature = features.features[name]
     if feature.width:
         return read_numbers(columns[name], feature)
@@ -61,21 +70,25 @@ def read_feature(columns: FeatureColumns, name: str, features: FeatureSet, maps:
 
 
 def read_bags(columns: FeatureColumns, name: str, feature: Feature, key_map: KeyMap | None) -> Bags:
-    """An id feature's bags of table rows: its keys looked up in `key_map`, or without one its stored rows."""
+    """Returns an id feature's bags of table rows.
+
+    The feature's keys are looked up in `key_map`. If that is None, the stored row indices are used.
+    """
     column = columns[name if key_map is None else feature.column(name)]
-    values = Ragged.leaves(column)
-    ids = to_table_rows(values.values.to_numpy(), name, feature, key_map)
+    leaves = Ragged.leaves(column)
+    ids = to_table_rows(leaves.values.to_numpy(), name, feature, key_map)
     weights = Ragged.leaves(columns[f"{name}__weight"]).values.to_numpy() if feature.is_weighted else None
     if feature.stepped:  # each step's ids are pooled apart
         sequences = Ragged.of(column)
         pool_sizes = Ragged.leaves(sequences.values).lengths
-        steps = np.repeat(_step_numbers(sequences, feature).astype(np.int32), pool_sizes)
+        steps = np.repeat(_step_indices(sequences, feature).astype(np.int32), pool_sizes)
     else:
-        pool_sizes = values.lengths
+        pool_sizes = leaves.lengths
         steps = None
     if feature.mean_pooled:
-        weights = ((1 if weights is None else weights) / np.repeat(pool_sizes, pool_sizes)).astype(np.float32)
-    return Bags(ids, values.offsets, weights, steps)
+        pool_size_by_id = np.repeat(pool_sizes, pool_sizes)
+        weights = ((1 if weights is None else weights) / pool_size_by_id).astype(np.float32)
+    return Bags(ids, leaves.offsets, weights, steps)
 
 
 def to_table_rows(ids: np.ndarray, name: str, feature: Feature, key_map: KeyMap | None) -> np.ndarray:
@@ -88,31 +101,31 @@ def to_table_rows(ids: np.ndarray, name: str, feature: Feature, key_map: KeyMap 
 
 
 def outside_table_error(name: str) -> RecmillError:
-    """The error for an id beyond its table. Callers check for that, as fbgemm would use row 0 and only warn."""
+    """Returns the error for an id beyond its table. Unchecked, fbgemm would use row 0 and only warn."""
     return RecmillError(f"Feature {name} holds ids outside its table. Run recmill fg with --rebuild.")
 
 
 def read_numbers(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
-    """A numeric feature's [rows, width], as wide as `number_widths` says. A sequence is padded or pooled."""
-    values = Ragged.leaves(column)
-    vectors = values.values.to_numpy().reshape(-1, feature.width)
+    """Returns a dense feature's [rows, width], as wide as `number_widths` says. A sequence is padded or pooled."""
+    leaves = Ragged.leaves(column)
+    vectors = leaves.values.to_numpy().reshape(-1, feature.width)
     if not feature.is_sequence:
         return vectors
     if not feature.stepped:
-        pooled = reduce_rows(vectors, values.lengths // feature.width, "mean" if feature.mean_pooled else "sum")
+        pooled = reduce_rows(vectors, leaves.lengths // feature.width, "mean" if feature.mean_pooled else "sum")
         return np.nan_to_num(pooled).astype(np.float32)
 
     sequences = Ragged.of(column)
     has_value = Ragged.leaves(sequences.values).lengths > 0
     padded = np.zeros((len(sequences), feature.step_count, feature.width), np.float32)
-    padded[sequences.parents[has_value], _step_numbers(sequences, feature)[has_value]] = vectors
+    padded[sequences.parents[has_value], _step_indices(sequences, feature)[has_value]] = vectors
     flat = padded.reshape(len(sequences), feature.step_count * feature.width)
     return np.column_stack([flat, sequences.lengths.astype(np.float32)])
 
 
-def stack_numbers(numbers: Mapping[str, np.ndarray], widths: Mapping[str, int], rows: int) -> np.ndarray:
-    """The features' numbers side by side, [rows, sum of widths]. A feature that has one row is broadcast."""
-    stacked = np.empty((rows, sum(widths.values())), np.float32)
+def stack_numbers(numbers: Mapping[str, np.ndarray], widths: Mapping[str, int], row_count: int) -> np.ndarray:
+    """Puts dense features side by side: [rows, sum of widths]. A feature that has one row is broadcast."""
+    stacked = np.empty((row_count, sum(widths.values())), np.float32)
     start = 0
     for name, width in widths.items():
         stacked[:, start : start + width] = numbers[name]
@@ -120,8 +133,8 @@ def stack_numbers(numbers: Mapping[str, np.ndarray], widths: Mapping[str, int], 
     return stacked
 
 
-def _step_numbers(sequences: Ragged, feature: Feature) -> np.ndarray:
-    """The number of each step within its row, counted from the newest."""
+def _step_indices(sequences: Ragged, feature: Feature) -> np.ndarray:
+    """Returns the index of each step within its row. The newest step is 0."""
     if sequences.lengths.max(initial=0) > feature.step_count:
         raise RecmillError(f"A {feature.type} feature holds more steps than its length. Run recmill fg with --rebuild.")
     if feature.newest_last:

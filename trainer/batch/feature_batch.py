@@ -40,12 +40,12 @@ class FeatureBatch:
 
     @classmethod
     def from_columns(
-        cls, columns: FeatureColumns, features: FeatureSet, maps: KeyMaps, rows: int | None = None
+        cls, columns: FeatureColumns, features: FeatureSet, maps: KeyMaps, row_count: int | None = None
     ) -> "FeatureBatch":
         """Reads stored columns, and looks up the keys of the tables in `maps`.
 
-        Any other ZCH table's stored rows must be current. Give the count of `rows` if `columns` is a mapping. Some of
-        its columns may then have one row, shared by all.
+        For a ZCH table that is not in `maps`, the stored row indices must be current. If `columns` is a mapping, pass
+        `row_count`. A column of the mapping may then have a single row, which all rows share.
         """
         bags = {
             name: read_bags(columns, name, features.features[name], maps.get(features.table_of(name)))
@@ -54,7 +54,7 @@ class FeatureBatch:
         widths = number_widths(features)
         numbers = {name: read_numbers(columns[name], features.features[name]) for name in widths}
         timelines = {name: columns[name] for name in features.timelines}
-        return cls(bags, stack_numbers(numbers, widths, len(columns) if rows is None else rows), timelines)
+        return cls(bags, stack_numbers(numbers, widths, len(columns) if row_count is None else row_count), timelines)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -63,10 +63,12 @@ class FeatureBatch:
         selected = {name: bags[rows] if len(bags) == len(self) else bags for name, bags in self.bags.items()}
         return FeatureBatch(selected, self.numbers[rows], {name: spans[rows] for name, spans in self.timelines.items()})
 
-    def take(self, rows: np.ndarray) -> "FeatureBatch":
-        """The rows at those indices, in that order. No bag may be shared: see `broadcast_bags`."""
-        selected = {name: bags.take(rows) for name, bags in self.bags.items()}
-        return FeatureBatch(selected, self.numbers[rows], {name: spans[rows] for name, spans in self.timelines.items()})
+    def take(self, row_indices: np.ndarray) -> "FeatureBatch":
+        """Returns the given rows, in the given order. If rows share a bag, call `broadcast_bags` first."""
+        selected = {name: bags.take(row_indices) for name, bags in self.bags.items()}
+        return FeatureBatch(
+            selected, self.numbers[row_indices], {name: spans[row_indices] for name, spans in self.timelines.items()}
+        )
 
     def broadcast_bags(self) -> "FeatureBatch":
         """The same batch, with each bag that all rows share repeated for every row."""
@@ -77,7 +79,7 @@ class FeatureBatch:
         return FeatureBatch(repeated, self.numbers, self.timelines)
 
     def padded(self, size: int) -> "FeatureBatch":
-        """These rows followed by empty ones, `size` in all. The timelines are dropped."""
+        """Returns these rows followed by empty rows, `size` in all. The timelines are dropped."""
         padded = {name: bags.padded(size) for name, bags in self.bags.items()}
         return FeatureBatch(padded, np.pad(self.numbers, ((0, size - len(self)), (0, 0))))
 
@@ -114,10 +116,10 @@ class EventSpans:
 
 @dataclass(frozen=True, eq=False)
 class EventLog:
-    """All events of one timeline, sorted by key and then by time, so that those of one row are contiguous."""
+    """All events of one timeline, sorted by key and then by time, so that the events a row sees are contiguous."""
 
     keys: np.ndarray
-    """[events]: whose event each is. This is the hash of the timeline's `by` columns."""
+    """[events]: the hash of each event's `by` columns, which usually identify its user."""
     times: np.ndarray
     """[events], in microseconds."""
     events: FeatureBatch
@@ -132,13 +134,13 @@ class EventLog:
         numbers = [np.empty((len(times), 0), np.float32)]
         for name, column in encoded.items():
             feature = features.features[name]
-            values = Ragged.leaves(column)
+            leaves = Ragged.leaves(column)
             if feature.width:
-                numbers.append(values.values.to_numpy().reshape(-1, feature.width))
+                numbers.append(leaves.values.to_numpy().reshape(-1, feature.width))
             else:
-                lengths = values.lengths
+                lengths = leaves.lengths
                 weights = (1 / lengths.repeat(lengths)).astype(np.float32) if feature.mean_pooled else None
-                bags[name] = Bags(values.values.to_numpy(), values.offsets, weights)
+                bags[name] = Bags(leaves.values.to_numpy(), leaves.offsets, weights)
         return cls(np.array(keys), np.array(times), FeatureBatch(bags, np.hstack(numbers)))
 
     @classmethod
@@ -153,7 +155,7 @@ class EventLog:
 
     @classmethod
     def merge(cls, logs: Sequence["EventLog"]) -> "EventLog":
-        """One sorted log. Events with the same key and time stay in the order given."""
+        """Merges logs into one sorted log. Events with the same key and time stay in the order given."""
         keys = np.concatenate([log.keys for log in logs])
         times = np.concatenate([log.times for log in logs])
         bags = {name: Bags.concat([log.events.bags[name] for log in logs]) for name in logs[0].events.bags}
@@ -167,13 +169,16 @@ class EventLog:
     def spans(
         self, keys: np.ndarray, until: np.ndarray, ties: np.ndarray, row_times: np.ndarray, max_events: int
     ) -> EventSpans:
-        """For each row, its key's latest events: those before the time `until`, and the first `ties` at that time."""
+        """Finds each row's latest events in the log, up to `max_events` of them. The arrays are [rows].
+
+        A row sees its key's events before the time `until`, and the first `ties` of the events at exactly that time.
+        """
         starts, stops = _find_spans(self.keys, self.times, np.array(keys), np.array(until), np.array(ties))
         return EventSpans(self, np.maximum(starts, stops - max_events), stops, row_times)
 
 
 def look_up_keys(events: FeatureBatch, features: FeatureSet, maps: KeyMaps) -> FeatureBatch:
-    """Events of an `EventLog`, with table rows in place of their keys."""
+    """Returns events of an `EventLog` with table rows in place of their ZCH keys."""
     mapped = {}
     for name, bags in events.bags.items():
         key_map = maps.get(features.table_of(name))
@@ -185,7 +190,7 @@ def look_up_keys(events: FeatureBatch, features: FeatureSet, maps: KeyMaps) -> F
 def _find_spans(
     log_keys: np.ndarray, log_times: np.ndarray, keys: np.ndarray, until: np.ndarray, ties: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From the log's [events] and the rows' [rows] to where each row's events start and stop, [rows]."""
+    """Returns the indices in the log at which each row's events start and stop, both [rows]."""
     starts = np.searchsorted(log_keys, keys)
     stops = np.searchsorted(log_keys, keys, "right")
     for row in range(len(keys)):

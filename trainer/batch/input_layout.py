@@ -11,15 +11,15 @@ from trainer.batch.feature_batch import FeatureBatch
 
 MAX_SCORING_ROWS = 8192
 MAX_SCORING_STEPS = 2**19
-"""The most steps in all rows and sequence features of a batch. Long sequences are scored in smaller batches."""
+"""Limits the steps of a batch, summed over rows and sequence features. So long sequences get smaller batches."""
 
 
 class InputLayout:
     """The order of the slots and of the numbers.
 
-    An id feature has one slot. One that is read step by step has a slot for each step, as if each were a feature of
-    its own, so the tables only ever sum bags, under any sharding and at any precision. The numbers end with each such
-    feature's count of steps.
+    An id feature has one slot. A sequence that is read step by step has a slot for each step, as if each step were a
+    feature, so the tables only ever sum bags, under any sharding and at any precision. The numbers end with the length
+    of each such sequence.
 
     In training, a timeline's events go through the same tables. Each event is a bag, and the events of a batch are
     divided among a few *event slots*.
@@ -67,9 +67,9 @@ class InputLayout:
         )
 
     def expand_steps(self, batch: FeatureBatch) -> FeatureBatch:
-        """Gives each step a bag of its own, and appends the counts of steps to the numbers.
+        """Gives each step a separate bag, and appends the sequences' lengths to the numbers.
 
-        A feature that is read step by step then has `steps * rows` bags: all rows' first steps, then their second ones.
+        A feature that is read step by step then has `steps * rows` bags: step 0 of all rows, then step 1, and so on.
         """
         if not self.stepped_id_features:
             return batch
@@ -88,19 +88,19 @@ def _sort_by_step(steps: np.ndarray, offsets: np.ndarray, step_count: int) -> tu
 
     Returns their new order [ids], the new offsets [step_count * rows + 1], and each row's count of steps [rows].
     """
-    rows = len(offsets) - 1
-    sizes = np.zeros(step_count * rows + 2, np.int64)
-    lengths = np.zeros(rows, np.float32)
-    for row in range(rows):
+    row_count = len(offsets) - 1
+    sizes = np.zeros(step_count * row_count + 2, np.int64)
+    lengths = np.zeros(row_count, np.float32)
+    for row in range(row_count):
         for index in range(offsets[row], offsets[row + 1]):
-            sizes[steps[index] * rows + row + 2] += 1
+            sizes[steps[index] * row_count + row + 2] += 1
             lengths[row] = max(lengths[row], steps[index] + 1)
     # Entry `bag + 1` begins as the bag's start. It is advanced for each id, and so ends as the next bag's start.
     cursors = np.cumsum(sizes)
     order = np.empty(len(steps), np.int64)
-    for row in range(rows):
+    for row in range(row_count):
         for index in range(offsets[row], offsets[row + 1]):
-            entry = steps[index] * rows + row + 1
+            entry = steps[index] * row_count + row + 1
             order[cursors[entry]] = index
             cursors[entry] += 1
     return order, cursors[:-1], lengths

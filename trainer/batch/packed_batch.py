@@ -21,11 +21,11 @@ class PackedBatch:
     offsets: np.ndarray
     """[keys * rows + 1]"""
     weights: np.ndarray | None
-    """[ids], if any feature has weights. Those of the other features are 1."""
+    """[ids], if any feature has weights. The ids of an unweighted feature then have weight 1."""
     numbers: np.ndarray
     """[rows, numbers]"""
     steps: np.ndarray | None = None
-    """[ids], if any feature is read step by step. Those of the other features are 0."""
+    """[ids], if any feature is read step by step. The ids of the other features then have step 0."""
     timelines: dict[str, EventSpans] = field(default_factory=dict)
 
     @classmethod
@@ -75,8 +75,8 @@ class PackedBatch:
     def unpack(self) -> FeatureBatch:
         """The same batch with separate bags for each key. Their ids are views of this batch's."""
         all_bags = Bags(self.ids, self.offsets, self.weights, self.steps)
-        rows = len(self)
-        bags = {name: all_bags[key * rows : (key + 1) * rows] for key, name in enumerate(self.keys)}
+        row_count = len(self)
+        bags = {name: all_bags[key * row_count : (key + 1) * row_count] for key, name in enumerate(self.keys)}
         return FeatureBatch(bags, self.numbers, self.timelines)
 
     def expand_steps(self, layout: InputLayout) -> "PackedBatch":
@@ -88,14 +88,17 @@ class PackedBatch:
         return PackedBatch(layout.row_slot_names, bags.ids, bags.offsets, bags.weights, expanded.numbers)
 
     def padded_slice(self, rows: slice, size: int) -> "PackedBatch":
-        """Those rows followed by empty ones, `size` in all. Timelines are kept only if that is the whole batch."""
-        count = rows.stop - rows.start
-        if count == size == len(self):
+        """Returns the slice `rows`, padded with empty rows up to `size`.
+
+        The timelines are dropped, unless the result is this whole batch.
+        """
+        row_count = rows.stop - rows.start
+        if row_count == size == len(self):
             return self
         lengths = np.zeros((len(self.keys), size), np.int64)
-        lengths[:, :count] = self.lengths[:, rows]
+        lengths[:, :row_count] = self.lengths[:, rows]
         numbers = np.zeros_like(self.numbers, shape=(size, self.numbers.shape[1]))
-        numbers[:count] = self.numbers[rows]
+        numbers[:row_count] = self.numbers[rows]
         first_bags = np.arange(len(self.keys)) * len(self)
         id_runs = map(slice, self.offsets[first_bags + rows.start], self.offsets[first_bags + rows.stop])
         return self._gather([(self, run) for run in id_runs], lengths, numbers)
@@ -103,7 +106,7 @@ class PackedBatch:
     def _gather(
         self, id_runs: list[tuple["PackedBatch", slice]], lengths: np.ndarray, numbers: np.ndarray
     ) -> "PackedBatch":
-        """A batch with this one's keys, whose ids are those runs of other batches' ids, in bags of `lengths`."""
+        """Builds a batch with the same keys. It concatenates slices of batches' ids, and cuts bags of `lengths`."""
         ids = np.concatenate([self.ids[:0], *(part.ids[run] for part, run in id_runs)])
         weights = concatenate_optional([part.weights[run] for part, run in id_runs if part.weights is not None])
         steps = concatenate_optional([part.steps[run] for part, run in id_runs if part.steps is not None])

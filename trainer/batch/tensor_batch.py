@@ -14,10 +14,10 @@ from torchrec.datasets.utils import Batch
 from trainer.batch.packed_batch import PackedBatch
 
 
-def rank_slice(rows: int, rank: int, world_size: int) -> tuple[slice, int]:
-    """Returns a rank's slice of a global batch of `rows`, and the size to which every rank pads its slice."""
-    size = -(-rows // world_size)
-    return slice(min(rank * size, rows), min((rank + 1) * size, rows)), size
+def rank_slice(row_count: int, rank: int, world_size: int) -> tuple[slice, int]:
+    """Returns a rank's slice of a global batch, and the size to which every rank pads its slice."""
+    size = -(-row_count // world_size)
+    return slice(min(rank * size, row_count), min((rank + 1) * size, row_count)), size
 
 
 def pad_array(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
@@ -30,7 +30,7 @@ def pad_array(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
 def to_keyed_jagged(
     batch: PackedBatch, upload: Callable[[np.ndarray], torch.Tensor] = torch.from_numpy
 ) -> KeyedJaggedTensor:
-    """The batch's ids. Their lengths and offsets per key are filled in, so torchrec need not read them from a GPU."""
+    """Converts the batch's ids. It fills in the sizes per key, so that torchrec need not read them from a GPU."""
     offset_per_key = batch.offset_per_key.tolist()
     return KeyedJaggedTensor(
         keys=batch.keys,

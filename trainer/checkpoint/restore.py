@@ -70,7 +70,7 @@ def fine_tune(
         [name if source_feature(name) in unchanged else f"new {name}" for name in names]
         for names in (model.front.field_names, model.front.number_names)
     ]
-    old_columns, new_columns = model.input_columns(*old_inputs), model.input_columns(*new_inputs)
+    old_columns, new_columns = model.weight_column_labels(*old_inputs), model.weight_column_labels(*new_inputs)
     old_model, new_model = record.definition["model"], definition["model"]
     reordered = record.feature_order != list(features.features)
     inputs_moved = (

@@ -17,7 +17,14 @@ from features.config.feature_set import FeatureSet
 from features.runtime.compiled import compiled
 from features.zch.layout import U64
 from trainer.batch.bags import Bags
-from trainer.batch.columns import KeyMaps, has_weights, number_widths, outside_table_error, read_bags, read_numbers
+from trainer.batch.columns import (
+    KeyMaps,
+    needs_bag_weights,
+    number_widths,
+    outside_table_error,
+    read_bags,
+    read_numbers,
+)
 from trainer.batch.packed_batch import PackedBatch
 from trainer.data.read_plan import concatenate
 from trainer.kernels.prefetch import PREFETCH_DISTANCE, prefetch
@@ -39,7 +46,7 @@ class PoolLayout:
         self.features = features
         self.extra_columns = list(extra_columns)
         self.id_features = features.sparse_features
-        weighted = [name for name in self.id_features if has_weights(features.features[name])]
+        weighted = [name for name in self.id_features if needs_bag_weights(features.features[name])]
         stepped = [name for name in self.id_features if features.features[name].stepped]
         self.has_weights, self.has_steps = bool(weighted), bool(stepped)
         self.lists = [name for name in self.id_features if name in {*list_columns, *weighted, *stepped}]

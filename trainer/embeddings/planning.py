@@ -18,7 +18,7 @@ from torchrec.optim import RowWiseAdagrad
 from features.config.feature_set import FeatureSet
 from features.runtime.console import console, plural, say
 from features.runtime.errors import RecmillError
-from trainer.batch.columns import has_weights
+from trainer.batch.columns import needs_bag_weights
 from trainer.batch.input_layout import InputLayout
 from trainer.config.sections.optimizers import BY_ROW, BY_VALUE
 from trainer.config.sections.train import TrainSpec
@@ -99,7 +99,7 @@ def bags_of(features: FeatureSet, dim: int, settings: TrainSpec) -> EmbeddingBag
         )
         for n, (table, names) in enumerate(InputLayout(features).slot_names_by_table.items())
     ]
-    weighted = any(has_weights(features.features[name]) for names in features.tables.values() for name in names)
+    weighted = any(needs_bag_weights(features.features[name]) for names in features.tables.values() for name in names)
     return EmbeddingBagCollection(tables, is_weighted=weighted, device=torch.device("meta"))
 
 

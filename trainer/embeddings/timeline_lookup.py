@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trainer.batch.bags import Bags
-from trainer.batch.columns import has_weights
+from trainer.batch.columns import needs_bag_weights
 from trainer.batch.feature_batch import FeatureBatch, look_up_keys
 from trainer.batch.input_layout import InputLayout
 from trainer.batch.packed_batch import PackedBatch
@@ -57,7 +57,7 @@ class TimelineLookup:
         bags = dict(padded.bags)
         for name, slots in layout.event_slot_counts.items():
             bags[name] = event_bags.get(name, NO_BAGS).padded(slots * stride)
-        weighted = any(has_weights(features.features[name]) for name in bags)
+        weighted = any(needs_bag_weights(features.features[name]) for name in bags)
         in_table_order = FeatureBatch({name: bags[name] for name in layout.all_slot_counts}, padded.numbers)
         sent_ids = tables.send(replace(PackedBatch.pack(in_table_order, weighted, False), keys=layout.all_slot_names))
         tensors = [

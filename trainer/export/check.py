@@ -61,13 +61,13 @@ class _SampledTables:
     vectors: Mapping[str, np.ndarray]
     maps: KeyMaps
 
-    def steps(self, name: str, bags: Bags) -> Tensor:
+    def look_up_steps(self, name: str, bags: Bags) -> Tensor:
         table = self.table_of_feature[name]
         return torch.from_numpy(self.vectors[table][np.searchsorted(self.rows[table], bags.ids)])
 
-    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
+    def pool(self, bags: Mapping[str, Bags]) -> Tensor:
         return torch.cat(
-            [pool_bags(self.steps(name, bag), np.arange(len(bag.ids)), [bag]) for name, bag in bags.items()]
+            [pool_bags(self.look_up_steps(name, bag), np.arange(len(bag.ids)), [bag]) for name, bag in bags.items()]
         )
 
 
@@ -216,7 +216,7 @@ def _export_vectors(
     height = export.features.table_heights()[table]
     vectors = np.full((len(rows), row_format.dim), np.nan, np.float32)
     owners = np.empty(height if lookups else 0, np.int64)
-    for first, content, keys in export.rows(table, 0, height):
+    for first, content, keys in export.iter_row_blocks(table, 0, height):
         start, stop = np.searchsorted(rows, [first, first + len(content)])
         vectors[start:stop] = row_format.decode(content[rows[start:stop] - first])
         if keys is not None:

@@ -35,7 +35,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     def run(*arguments: Any) -> None:
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        if torch.get_num_threads() != threads:  # numba's first call resets the OpenMP that the two share
+        if torch.get_num_threads() != threads:  # numba's first call resets the OpenMP that it shares with torch
             torch.set_num_threads(threads)
         loop(*(value.detach().numpy() if isinstance(value, Tensor) else value for value in arguments))
 

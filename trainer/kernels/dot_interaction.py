@@ -23,9 +23,10 @@ MAX_KERNEL_DIM = 64
 
 
 def dot_interaction(dense: Tensor, sparse: Tensor, pair_indices: Tensor) -> Tensor:
-    """The numbers' vector [batch, 0 or 1, dim], embeddings [batch, fields, dim] -> [batch, vectors * dim + pairs].
+    """Dense [batch, 0 or 1, dim], sparse [batch, fields, dim] -> [batch, vectors * dim + pairs].
 
-    `pair_indices` [pairs] are those above the diagonal of a flattened [vectors, vectors] matrix, row by row.
+    `dense` is the bottom MLP's output, if the model has one, and `sparse` the embeddings. `pair_indices` [pairs] index
+    the entries above the diagonal of a flattened [vectors, vectors] matrix, row by row.
     """
     dim = sparse.shape[2]
     if can_use_kernel(sparse) and dim <= MAX_KERNEL_DIM and dim % LANES == 0:
@@ -44,9 +45,9 @@ class _FusedDotInteraction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, sparse: Tensor) -> Tensor:
         """[batch, 0 or 1, dim], [batch, fields, dim] -> [batch, vectors * dim + pairs]"""
-        rows, fields, dim = sparse.shape
-        count = dense.shape[1] + fields
-        output = sparse.new_empty(rows, count * dim + count * (count - 1) // 2)
+        row_count, field_count, dim = sparse.shape
+        vector_count = dense.shape[1] + field_count
+        output = sparse.new_empty(row_count, vector_count * dim + vector_count * (vector_count - 1) // 2)
         _forward(dense.flatten(1), sparse.flatten(1), dim, output)
         ctx.save_for_backward(output)  # it begins with a copy of the inputs
         ctx.shapes = dense.shape, sparse.shape
@@ -65,8 +66,8 @@ def _forward(dense: np.ndarray, sparse: np.ndarray, dim: int, output: np.ndarray
     """Fills `output`. With a row's vectors as the matrix X, its dot products are the upper triangle of X Xᵀ."""
     dense_width = dense.shape[1]
     width = dense_width + sparse.shape[1]
-    count = width // dim
-    padded_count = -(-count // LANES) * LANES
+    vector_count = width // dim
+    padded_count = -(-vector_count // LANES) * LANES
     for tile in prange(-(-len(output) // TILE_ROWS)):
         x = np.zeros((padded_count, dim), np.float32)
         x_transposed = np.zeros((dim, padded_count), np.float32)
@@ -77,14 +78,14 @@ def _forward(dense: np.ndarray, sparse: np.ndarray, dim: int, output: np.ndarray
                 store(output, row, k, values)
                 store(x, 0, k, values)
             for column in range(uint64(dim)):
-                for i in range(uint64(count)):
+                for i in range(uint64(vector_count)):
                     x_transposed[column, i] = x[i, column]
-            for top in range(0, count - 1, 4):
-                for left in range(top // LANES * LANES, count, LANES):
+            for top in range(0, vector_count - 1, 4):
+                for left in range(top // LANES * LANES, vector_count, LANES):
                     _multiply_block(x, x_transposed, dim, top, left, dots)
             pair = uint64(width)
-            for i in range(uint64(count)):
-                for j in range(i + uint64(1), uint64(count)):
+            for i in range(uint64(vector_count)):
+                for j in range(i + uint64(1), uint64(vector_count)):
                     output[uint64(row), pair] = dots[i, j]
                     pair += uint64(1)
 
@@ -93,11 +94,11 @@ def _forward(dense: np.ndarray, sparse: np.ndarray, dim: int, output: np.ndarray
 def _backward(
     output: np.ndarray, grad_output: np.ndarray, dim: int, grad_dense: np.ndarray, grad_sparse: np.ndarray
 ) -> None:
-    """Fills the last two arrays. With the dot products' gradients as a symmetric matrix G, that of X is G X."""
+    """Fills `grad_dense` and `grad_sparse`. If the symmetric G holds the dot products' gradients, X's is G X."""
     dense_width = grad_dense.shape[1]
     width = dense_width + grad_sparse.shape[1]
-    count = width // dim
-    padded_count = -(-count // LANES) * LANES
+    vector_count = width // dim
+    padded_count = -(-vector_count // LANES) * LANES
     for tile in prange(-(-len(output) // TILE_ROWS)):
         x = np.empty((padded_count, dim), np.float32)
         grad_x = np.empty((padded_count, dim), np.float32)
@@ -106,13 +107,13 @@ def _backward(
             for k in range(0, width, LANES):
                 store(x, 0, k, load(output, row, k, LANES))
             pair = uint64(width)
-            for i in range(uint64(count)):
-                for j in range(i + uint64(1), uint64(count)):
+            for i in range(uint64(vector_count)):
+                for j in range(i + uint64(1), uint64(vector_count)):
                     grad_dots[i, j] = grad_dots[j, i] = grad_output[uint64(row), pair]
                     pair += uint64(1)
-            for top in range(0, count, 4):
+            for top in range(0, vector_count, 4):
                 for left in range(0, dim, LANES):
-                    _multiply_block(grad_dots, x, count, top, left, grad_x)
+                    _multiply_block(grad_dots, x, vector_count, top, left, grad_x)
             for k in range(0, width, LANES):
                 values = multiply_add(load(grad_output, row, k, LANES), 1, load(grad_x, 0, k, LANES))
                 if k < dense_width:

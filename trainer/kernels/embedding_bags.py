@@ -1,4 +1,4 @@
-"""Sum-pooled embedding bags with a fused Adagrad update. They work on the memory of an fbgemm module, in its place.
+"""Sum-pooled embedding bags with a fused Adagrad update. They replace an fbgemm module's kernels, and use its memory.
 
 fbgemm's CPU code sorts a batch's ids to add up the gradients of each table row. These kernels add them up by hashing.
 """
@@ -51,8 +51,8 @@ class _PooledLookup(torch.autograd.Function):
         """Ids [ids], offsets [fields * batch + 1], weights [ids or 0] -> [batch, fields, dim]"""
         ctx.tables, ctx.bags, ctx.lr = tables, bags, lr
         ids, offsets, weights = bags
-        fields = len(tables.first_rows)
-        pooled = torch.empty((len(offsets) - 1) // fields, fields, tables.dim)
+        field_count = len(tables.first_rows)
+        pooled = torch.empty((len(offsets) - 1) // field_count, field_count, tables.dim)
         _pool(tables.vectors, tables.first_rows, ids, offsets, weights, pooled)
         return pooled
 
@@ -75,13 +75,13 @@ def _pool(
     pooled: np.ndarray,
 ) -> None:
     """Fills `pooled` with each bag's weighted sum. Empty `weights` stand for ones."""
-    rows, fields, dim = pooled.shape
-    out = pooled.reshape(rows, -1)
-    for tile in prange(-(-rows // TILE_ROWS)):
-        for field in range(fields):
+    batch_size, field_count, dim = pooled.shape
+    out = pooled.reshape(batch_size, -1)
+    for tile in prange(-(-batch_size // TILE_ROWS)):
+        for field in range(field_count):
             first_row = first_rows[field]
-            for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, rows)):
-                start, stop = offsets[uint64(field * rows + row)], offsets[uint64(field * rows + row + 1)]
+            for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, batch_size)):
+                start, stop = offsets[uint64(field * batch_size + row)], offsets[uint64(field * batch_size + row + 1)]
                 if stop - start == 1 and not len(weights):
                     table_row = first_row + ids[uint64(start)]
                     for k in range(0, dim, 4):
@@ -107,23 +107,25 @@ def _update(
     grad_pooled: np.ndarray,
     lr: np.float32,
     epsilon: np.float32,
-    threads: int,
+    thread_count: int,
 ) -> None:
     """Sums the gradients of each distinct id, and takes an Adagrad step.
 
     One thread takes all of a table's ids, in order, so the result is the same for any number of threads.
     """
-    rows, _, dim = grad_pooled.shape
-    flat_grads = grad_pooled.reshape(rows, -1)
-    for thread in prange(threads):
-        for table in range(np.int64(thread), len(field_offsets) - 1, threads):
+    batch_size, _, dim = grad_pooled.shape
+    flat_grads = grad_pooled.reshape(batch_size, -1)
+    for thread in prange(thread_count):
+        for table in range(np.int64(thread), len(field_offsets) - 1, thread_count):
             first_field, stop_field = field_offsets[table], field_offsets[table + 1]
-            first_id = offsets[first_field * rows]
-            unique_ids, inverse = unique_with_inverse(ids[first_id : offsets[stop_field * rows]])
+            first_id = offsets[first_field * batch_size]
+            unique_ids, inverse = unique_with_inverse(ids[first_id : offsets[stop_field * batch_size]])
             grads = np.zeros((len(unique_ids), dim), np.float32)
             for field in range(first_field, stop_field):
-                for row in range(rows):
-                    for index in range(offsets[uint64(field * rows + row)], offsets[uint64(field * rows + row + 1)]):
+                for row in range(batch_size):
+                    for index in range(
+                        offsets[uint64(field * batch_size + row)], offsets[uint64(field * batch_size + row + 1)]
+                    ):
                         unique_index = inverse[uint64(index - first_id)]
                         weight = weights[uint64(index)] if len(weights) else np.float32(1)
                         for k in range(0, dim, 4):
@@ -157,24 +159,24 @@ def unique_with_inverse(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _adagrad_step(
     vectors: np.ndarray,
     squared_grads: np.ndarray,
-    rows: np.ndarray,
+    row_indices: np.ndarray,
     grads: np.ndarray,
     lr: np.float32,
     epsilon: np.float32,
 ) -> None:
-    """Updates the table's `rows`, and overwrites `grads` [rows, dim].
+    """Updates the table at `row_indices`, and overwrites `grads` [rows, dim].
 
     The rows' state is gathered first, so that their cache misses overlap and the arithmetic is one loop.
     """
     gathered = np.empty_like(grads)
-    for index, row in enumerate(rows):
+    for index, row in enumerate(row_indices):
         for k in range(0, grads.shape[1], 4):
             store(gathered, index, k, load(squared_grads, row, k, 4))
     flat_grads, flat_squares = grads.ravel(), gathered.ravel()
     for k in range(len(flat_squares)):
         flat_squares[k] += flat_grads[k] * flat_grads[k]
         flat_grads[k] /= np.sqrt(flat_squares[k]) + epsilon
-    for index, row in enumerate(rows):
+    for index, row in enumerate(row_indices):
         for k in range(0, grads.shape[1], 4):
             store(squared_grads, row, k, load(gathered, index, k, 4))
             store(vectors, row, k, multiply_add(load(vectors, row, k, 4), -lr, load(grads, index, k, 4)))

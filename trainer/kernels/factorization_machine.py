@@ -17,8 +17,8 @@ TILE_ROWS = 64
 def deepfm_inputs(embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Embeddings [batch, fields, dim + 4], numbers [batch, numbers] -> [batch], [batch, fields * dim + numbers].
 
-    An embedding is a vector, its first-order weight, and padding. The first result is the sum of those weights and of
-    all pairs' dot products. The second is the vectors followed by the numbers.
+    An embedding holds a vector, a first-order weight, and padding. The first result is the FM logit: the sum of the
+    first-order weights and of all pairs' dot products. The second is the MLP's input: the vectors, then the numbers.
     """
     if can_use_kernel(embeddings) and dim % 4 == 0 and embeddings.shape[2] == dim + 4:
         return _FusedDeepFmInputs.apply(embeddings.contiguous(), numbers.contiguous(), dim)
@@ -40,10 +40,10 @@ class _FusedDeepFmInputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, embeddings: Tensor, numbers: Tensor, dim: int) -> tuple[Tensor, Tensor]:
         """[batch, fields, dim + 4], [batch, numbers] -> [batch], [batch, fields * dim + numbers]"""
-        rows, fields, _ = embeddings.shape
-        logits = embeddings.new_empty(rows)
-        vector_sums = embeddings.new_empty(rows, dim)
-        mlp_input = embeddings.new_empty(rows, fields * dim + numbers.shape[1])
+        row_count, field_count, _ = embeddings.shape
+        logits = embeddings.new_empty(row_count)
+        vector_sums = embeddings.new_empty(row_count, dim)
+        mlp_input = embeddings.new_empty(row_count, field_count * dim + numbers.shape[1])
         _forward(embeddings, numbers, logits, mlp_input, vector_sums)
         ctx.save_for_backward(embeddings, vector_sums)
         return logits, mlp_input
@@ -60,8 +60,8 @@ class _FusedDeepFmInputs(torch.autograd.Function):
 def _forward(
     embeddings: np.ndarray, numbers: np.ndarray, logits: np.ndarray, mlp_input: np.ndarray, vector_sums: np.ndarray
 ) -> None:
-    """Fills the last three arrays. Each vector is multiplied by the sum of those before it, which covers all pairs."""
-    fields, dim = uint64(embeddings.shape[1]), uint64(vector_sums.shape[1])
+    """Fills the last three arrays. Multiplying each vector by the sum of the earlier vectors covers all pairs."""
+    field_count, dim = uint64(embeddings.shape[1]), uint64(vector_sums.shape[1])
     for tile in prange(-(-len(mlp_input) // TILE_ROWS)):
         products = np.empty(dim, np.float32)
         for row in range(tile * TILE_ROWS, min((tile + 1) * TILE_ROWS, len(mlp_input))):
@@ -69,7 +69,7 @@ def _forward(
             logit = np.float32(0)
             for k in range(dim):
                 running_sum[k] = products[k] = 0
-            for field in range(fields):
+            for field in range(field_count):
                 for k in range(dim):
                     out[field * dim + k] = value = vectors[field, k]
                     products[k] += value * running_sum[k]
@@ -78,7 +78,7 @@ def _forward(
             for k in range(dim):
                 logit += products[k]
             for k in range(uint64(numbers.shape[1])):
-                out[fields * dim + k] = numbers[row, k]
+                out[field_count * dim + k] = numbers[row, k]
             logits[row] = logit
 
 
@@ -91,12 +91,12 @@ def _backward(
     grad_embeddings: np.ndarray,
 ) -> None:
     """Fills `grad_embeddings`. The logit's derivative by a vector is the sum of the row's other vectors."""
-    rows, fields, width = embeddings.shape
+    row_count, field_count, width = embeddings.shape
     dim = vector_sums.shape[1]
-    vectors, out = embeddings.reshape(rows, -1), grad_embeddings.reshape(rows, -1)
-    for row in prange(rows):
+    vectors, out = embeddings.reshape(row_count, -1), grad_embeddings.reshape(row_count, -1)
+    for row in prange(row_count):
         grad_logit = grad_logits[row]
-        for field in range(fields):
+        for field in range(field_count):
             for k in range(0, dim, 4):
                 other_vectors = multiply_add(load(vector_sums, row, k, 4), -1, load(vectors, row, field * width + k, 4))
                 grad_from_mlp = load(grad_mlp_input, row, field * dim + k, 4)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trainer.kernels.dispatch import can_use_kernel
 
-MIN_WEIGHTS = 8192
+MIN_WEIGHT_ELEMENTS = 8192
 """A smaller layer stays with torch's default."""
 
 
@@ -16,13 +16,14 @@ class OneDnnLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """[..., in_features] -> [..., out_features]"""
-        is_suitable = self.weight.numel() >= MIN_WEIGHTS and input.dim() == 2 and self.bias is not None
+        is_suitable = self.weight.numel() >= MIN_WEIGHT_ELEMENTS and input.dim() == 2 and self.bias is not None
         if is_suitable and can_use_kernel(input) and torch.backends.mkldnn.is_available():
             return _OneDnnProduct.apply(input, self.weight, self.bias)
         return super().forward(input)
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Returns `inputs @ weight.T + bias`. The operator's last three arguments ask for no fused activation."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 

@@ -30,7 +30,7 @@ register_model(_SimdType)(lambda manager, simd: models.PrimitiveModel(manager, s
 
 
 def _address(context: Any, builder: Any, matrix: Any, arguments: Any, simd: _SimdType) -> Any:
-    """A vector pointer to `matrix[row, column]`, which are the first three `arguments`."""
+    """Returns a vector pointer to `matrix[row, column]`. `arguments` begin with the matrix, the row and the column."""
     array = context.make_array(matrix)(context, builder, arguments[0])
     item = cgutils.get_item_pointer(context, builder, matrix, array, arguments[1:3])
     return builder.bitcast(item, simd.llvm_type.as_pointer())

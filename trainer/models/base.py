@@ -30,7 +30,7 @@ class TaskLosses(Protocol):
         """[batch, outputs] -> [tasks]: each task's loss, summed over the rows."""
 
     def distances(self, outputs: Tensor, others: Tensor) -> Tensor:
-        """[batch, outputs] twice -> [tasks]: each task's squared distance between the two, summed over the rows."""
+        """Returns [tasks]: the squared distance of `outputs` from `others`, both [batch, outputs], summed over rows."""
 
 
 class RankingModel(nn.Module):
@@ -48,9 +48,9 @@ class RankingModel(nn.Module):
         dropout: float = Field(0, ge=0, lt=1)
 
     has_first_order_weights: ClassVar[bool] = False
-    """Whether an id has a weight for each output. Those follow its vector in its table row, which saves a lookup."""
+    """Whether an id has a linear weight for each output. Storing these after its vector saves a second lookup."""
     flat_input_weights: tuple[str, ...] = ()
-    """Patterns for the weights that have a column for each value of `flatten_inputs`. See `input_columns`.
+    """Patterns for the weights that have a column for each value of `flatten_inputs`: see `weight_column_labels`.
 
     Leave it empty if any other weight depends on the order of the inputs.
     """
@@ -69,9 +69,9 @@ class RankingModel(nn.Module):
         self._has_groups = bool(inputs.groups)
 
     @classmethod
-    def extra_columns(cls, config: Any, outputs: int) -> int:
+    def extra_columns(cls, config: Any, output_count: int) -> int:
         """How many values a table row holds after an id's vector."""
-        return outputs if cls.has_first_order_weights else 0
+        return output_count if cls.has_first_order_weights else 0
 
     def mlp(self, *sizes: int, outputs: int | None = None, he_init: bool = True) -> Mlp:
         """Makes an `Mlp` with the model's activation, norm and dropout."""
@@ -86,17 +86,20 @@ class RankingModel(nn.Module):
         """[tasks]: the training losses, summed over the rows. A model with auxiliary losses overrides this."""
         return targets.losses(self(embeddings, numbers))
 
-    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        """For each weight that reads the inputs, a label for each of its columns, if the inputs had these names.
+    def weight_column_labels(
+        self, field_names: Sequence[str], number_names: Sequence[str]
+    ) -> dict[str, Sequence[Hashable]]:
+        """Labels the columns of each weight that reads the inputs, for a model whose inputs have the given names.
 
-        Fine-tuning with other features keeps the columns that both models have. If this is empty, it keeps no weights.
+        Fine-tuning with other features copies the columns whose labels occur in both the old and the new model. If the
+        result is empty, fine-tuning copies no dense weights.
         """
         patterns = self.flat_input_weights
         weights = [name for name in self.state_dict() if any(fnmatchcase(name, pattern) for pattern in patterns)]
         if not weights or self._has_groups:
             return {}
-        columns = [*product(fields, range(self.config.embedding_dim)), *numbers]
-        return {"wide.weight": numbers} | dict.fromkeys(weights, columns)
+        labels = [*product(field_names, range(self.config.embedding_dim)), *number_names]
+        return {"wide.weight": number_names} | dict.fromkeys(weights, labels)
 
 
 class ModelWithEncoder(nn.Module):

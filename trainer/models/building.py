@@ -25,10 +25,10 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
         raise RecmillError(
             "A model needs a feature with an embedding: an id, a combo, or a raw feature with boundaries."
         )
-    where = f"{file.name}: " if file else ""
+    error_prefix = f"{file.name}: " if file else ""
     model_class: type[RankingModel] = CustomModel if spec.code else pkgutil.resolve_name(MODEL_CLASSES[spec.type])
     if not spec.code:
-        _check_option_names(spec, model_class, where)
+        _check_option_names(spec, model_class, error_prefix)
     config = model_class.Config.parse(spec.options, file, under="model")
 
     used_columns = config.embedding_dim + model_class.extra_columns(config, tasks.width)
@@ -41,24 +41,26 @@ def build_model(spec: ModelSpec, tasks: Tasks, features: FeatureSet, file: Path 
         if isinstance(model, CustomModel) and file:
             model.check_reloadable(inputs)
     except RecmillError as error:
-        raise RecmillError(f"{where}{error}") from None
-    _check_groups_are_used(spec, inputs, where)
+        raise RecmillError(f"{error_prefix}{error}") from None
+    _check_groups_are_used(spec, inputs, error_prefix)
     model.front = encoder
     model.table_dim = table_dim
     return model
 
 
-def _check_option_names(spec: ModelSpec, model_class: type[RankingModel], where: str) -> None:
-    """Checks them ahead of `Config.parse`, so that a hint can also name a key that all models have."""
+def _check_option_names(spec: ModelSpec, model_class: type[RankingModel], error_prefix: str) -> None:
+    """Rejects unknown options before `Config.parse` does, so that the hint can also suggest a key of `ModelSpec`."""
     known = [*model_class.Config.model_fields, *(key for key in ModelSpec.model_fields if key != "code")]
     for key in spec.options:
         if key not in known:
-            raise RecmillError(f'{where}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}')
+            raise RecmillError(
+                f'{error_prefix}model: unknown key "{key}". {did_you_mean(key, known, f"keys of {spec.name}")}'
+            )
 
 
-def _check_groups_are_used(spec: ModelSpec, inputs: ModelInputs, where: str) -> None:
+def _check_groups_are_used(spec: ModelSpec, inputs: ModelInputs, error_prefix: str) -> None:
     used = inputs.used_groups
     for name in inputs.groups:
         if name not in used:
             hint = did_you_mean(name, used, "groups") if used else "It reads all features alike: leave groups out."
-            raise RecmillError(f'{where}model.groups: {spec.name} has no group "{name}". {hint}')
+            raise RecmillError(f'{error_prefix}model.groups: {spec.name} has no group "{name}". {hint}')

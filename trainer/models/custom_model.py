@@ -34,8 +34,8 @@ class CustomModel(RankingModel):
             self.own = _load_class(spec)(inputs, **(config.model_extra or {}))
         # A trial run shows a fault before Spark has run or a request for one row has come. It also builds lazy layers.
         with torch.no_grad():
-            for rows in (3, 1):
-                self.eval()(torch.zeros(rows, inputs.fields, inputs.dim), torch.zeros(rows, inputs.numbers))
+            for row_count in (3, 1):
+                self.eval()(torch.zeros(row_count, inputs.fields, inputs.dim), torch.zeros(row_count, inputs.numbers))
         self.train()
 
     def check_reloadable(self, inputs: ModelInputs) -> None:
@@ -58,14 +58,17 @@ class CustomModel(RankingModel):
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
         with self._reporting_user_errors():
-            # It gets copies, as an edit in place would reach the tables' gradient or the next pass over these rows.
+            # Pass copies: an edit in place would reach the tables' gradient or the next pass over these rows.
             outputs = self.own(embeddings.clone(), numbers.clone())
-        rows, count = embeddings.shape[0], self.output_count
-        if isinstance(outputs, Tensor) and outputs.dim() < 2 and 1 in (rows, count):  # it was squeezed
-            outputs = outputs.reshape(-1, 1) if count == 1 else outputs.reshape(1, -1)
-        if not isinstance(outputs, Tensor) or outputs.shape != (rows, count):
+        row_count = embeddings.shape[0]
+        output_count = self.output_count
+        if isinstance(outputs, Tensor) and outputs.dim() < 2 and 1 in (row_count, output_count):  # it was squeezed
+            outputs = outputs.reshape(-1, 1) if output_count == 1 else outputs.reshape(1, -1)
+        if not isinstance(outputs, Tensor) or outputs.shape != (row_count, output_count):
             actual = list(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
-            raise RecmillError(f"model.type: {self.spec.type} must give a tensor [{rows}, {count}], not {actual}.")
+            raise RecmillError(
+                f"model.type: {self.spec.type} must give a tensor [{row_count}, {output_count}], not {actual}."
+            )
         return outputs
 
     @contextmanager

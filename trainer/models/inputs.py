@@ -21,7 +21,11 @@ def source_feature(name: str) -> str:
 
 
 class ModelInputs:
-    """What a model's constructor knows of its inputs and outputs. docs/own-model.md lists the public attributes."""
+    """What a model's constructor knows of its inputs and outputs. docs/own-model.md lists the public attributes.
+
+    `fields`, `numbers` and `outputs` are counts: of a row's embedding vectors, of its dense values, and of its logits.
+    `dim` is the length of an embedding vector, and `width` the length of all inputs once they are flattened.
+    """
 
     def __init__(
         self,
@@ -47,19 +51,22 @@ class ModelInputs:
         self.groups = groups
         """The features of each of `model.groups`."""
         self.used_groups: list[str] = []
-        """The groups that the model has asked for. Any other in `groups` is a mistake in the pipeline file."""
+        """The groups that the model has asked for. Any other name in `groups` is a mistake in the pipeline file."""
 
-    def event_numbers(self, timeline: str) -> int:
-        """How many numbers each event of that timeline has."""
+    def event_number_count(self, timeline: str) -> int:
+        """How many dense values each event of the timeline has."""
         return sum(self.feature_set.features[field].width for field in self.feature_set.timelines[timeline].fields)
 
     def group_members(self, name: str, default: Collection[str] = ()) -> Collection[str]:
-        """The features of `model.groups.<name>`, or else the default. The group then counts as used."""
+        """Returns the features of `model.groups.<name>`, or else `default`, and marks the group as used."""
         self.used_groups.append(name)
         return self.groups.get(name, default)
 
     def group(self, name: str, default: Collection[str] = ()) -> "FeatureGroup":
-        """A module that picks `model.groups.<name>`; or else the default, if that is not empty; or else all."""
+        """Returns a module that picks the features of `model.groups.<name>`.
+
+        If the pipeline has no such group, the module picks the features in `default`, or all features if that is empty.
+        """
         group = FeatureGroup(self, self.group_members(name, default or self.features))
         if not group.width:
             raise RecmillError(f"model.groups.{name}: none of its features has begun on these days.")

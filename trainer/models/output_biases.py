@@ -15,7 +15,7 @@ PROBE_ROWS = 8
 
 @dataclass(frozen=True)
 class OutputBias:
-    """The value at `index` of the flattened parameter is added to that output, and affects no other."""
+    """Element `index` of the flattened `parameter` is added to the output at index `output`, and affects no other."""
 
     output: int
     name: str
@@ -39,7 +39,7 @@ class _OutputRecorder:
 
 @torch.enable_grad()
 def find_output_biases(model: RankingModel, device: torch.device) -> list[OutputBias]:
-    """Returns a bias for each trained output that has one. Of several that an output has, it is the model's last."""
+    """Returns a bias for each trained output that has one. If an output has several, the last parameter is chosen."""
     generator = torch.Generator().manual_seed(0)
     embeddings = torch.rand(PROBE_ROWS, len(model.front.field_names), model.table_dim, generator=generator)
     numbers = torch.rand(PROBE_ROWS, len(model.front.number_names), generator=generator)
@@ -53,7 +53,8 @@ def find_output_biases(model: RankingModel, device: torch.device) -> list[Output
     for outputs in recorder.outputs:
         if not outputs.requires_grad:
             continue
-        # A bias's gradient is the sum of its output's factors. They are whole numbers, so the sum is exact.
+        # Back-propagate random factors as the outputs' gradient. A bias's gradient is then the sum of its output's
+        # factors, which identifies it. The factors are whole numbers, so the sum is exact.
         factors = (row_factors + torch.arange(outputs.shape[1])).to(outputs)
         output_by_sum = {total: output for output, total in enumerate(factors.sum(0).tolist())}
         gradients = torch.autograd.grad(outputs, [*parameters.values()], factors, retain_graph=True, allow_unused=True)

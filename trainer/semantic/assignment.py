@@ -35,13 +35,13 @@ class CodeAssignment:
         return collision_ordinals(self.codes)
 
     def rows_of(self, ids: pa.Array) -> np.ndarray:
-        """The row of each id, or -1 for one that has no codes yet."""
+        """Returns each id's row index in this assignment, or -1 for an id that has no codes yet."""
         return np.asarray(pc.index_in(ids, self.ids).fill_null(-1).to_numpy())
 
     def with_new_items(self, items: ItemVectors, quantized: QuantizedVectors, reassign: bool) -> "CodeAssignment":
-        """Appends those of `items` that have no codes yet. `quantized` has a row for each of `items`.
+        """Returns a copy with the `items` that have no codes yet appended. `quantized` has a row for each of `items`.
 
-        They are ordered by their quantization error, so of items that collide, the best described keeps its codes.
+        New items are ordered by quantization error, so in a collision the item with the smallest error keeps its codes.
         """
         by_id = pc.sort_indices(items.ids).to_numpy()
         new_rows = by_id[self.rows_of(items.ids)[by_id] < 0]
@@ -49,8 +49,10 @@ class CodeAssignment:
         codes = np.concatenate([self.codes, quantized.codes[new_rows]])
         old_count = len(self.ids)
 
-        def distances(rows: np.ndarray) -> np.ndarray:
-            return self.quantizer.last_level_distances(items.vectors[new_rows[rows - old_count]], codes[rows])
+        def distances(row_indices: np.ndarray) -> np.ndarray:
+            return self.quantizer.last_level_distances(
+                items.vectors[new_rows[row_indices - old_count]], codes[row_indices]
+            )
 
         return replace(
             self,

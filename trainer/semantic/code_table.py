@@ -21,7 +21,7 @@ ITEM_PLACEHOLDER = "YOUR_ITEM_COLUMN"
 
 
 class CodeTableRecord(Versioned):
-    """Kept in the table's metadata: its fit's id and its row count. A file without one is never replaced."""
+    """The table's metadata: its fit's id and its row count. A file without this record is never overwritten."""
 
     fit: str
     items: int
@@ -33,7 +33,7 @@ class CodeTableRecord(Versioned):
 
 
 def check_output(output: Location, input_paths: Iterable[str | None]) -> CodeTableRecord | None:
-    """Raises if no table may be written at `output`. Returns the record of the one that is there, if any."""
+    """Raises if no table may be written at `output`. Returns the record of the existing table, if there is one."""
     if output.exists() and not output.info().is_file:
         raise RecmillError(f"The output {output} is a folder. Name a file, such as {output / 'codes.parquet'}.")
     if not output.name.lower().endswith(".parquet"):
@@ -53,9 +53,9 @@ def check_output(output: Location, input_paths: Iterable[str | None]) -> CodeTab
     return CodeTableRecord.decode(encoded, output)
 
 
-def require_no_column_clash(id_column: str, column: str, levels: int) -> None:
-    """Raises if the ids' column has the name of one of the table's columns of codes."""
-    code_columns = [column, *(f"{column}_{suffix}" for suffix in (*range(1, levels + 1), "ordinal", "prefixes"))]
+def require_no_column_clash(id_column: str, column: str, level_count: int) -> None:
+    """Raises if the id column has the same name as one of the table's code columns."""
+    code_columns = [column, *(f"{column}_{suffix}" for suffix in (*range(1, level_count + 1), "ordinal", "prefixes"))]
     if normalize_column_name(id_column) in map(normalize_column_name, code_columns):
         raise RecmillError(f'The ids\' column "{id_column}" has the name of one of codes. Change semantic_ids.column.')
 
@@ -93,7 +93,7 @@ def join_yaml(fit: SemanticFit, column: str, output: Location, folder: str, even
     quoted_path, quoted_key = (json.dumps(value, ensure_ascii=False) for value in (path, key))
     codes = fit.assignment.codes
     prefix_count = sum(int(bucket_ids(codes[:, : depth + 1]).max()) + 1 for depth in range(codes.shape[1]))
-    zch_size = 1 << (2 * prefix_count - 1).bit_length()  # the first power of two with room for twice as many
+    zch_size = 1 << (2 * prefix_count - 1).bit_length()  # the smallest power of two >= 2 * prefix_count
     return (
         f"source:\n  joins:\n    - {{path: {quoted_path}, key: {quoted_key}}}\nfeatures:\n"
         f"  {column}_1: {{type: id, num_buckets: {fit.assignment.quantizer.sizes[0]}}}\n"

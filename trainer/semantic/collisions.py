@@ -1,4 +1,4 @@
-"""Tells apart the items whose codes are all the same. An item that comes earlier is never moved by a later one."""
+"""Tells apart items that have identical codes. A later item never changes the codes of an earlier item."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -9,7 +9,7 @@ from trainer.semantic.quantizer import row_chunks
 
 
 def bucket_ids(codes: np.ndarray) -> np.ndarray:
-    """For codes [items, levels], a number from 0 for each row, which equal rows share."""
+    """Numbers the distinct rows of `codes` [items, levels] from 0, and returns each row's number."""
     buckets = np.zeros(len(codes), np.int64)
     for level in codes.T:  # numbered anew at each level, as the product of the sizes may pass 64 bits
         buckets = np.unique(buckets * (int(level.max()) + 1) + level, return_inverse=True)[1]
@@ -26,15 +26,16 @@ def collision_ordinals(codes: np.ndarray) -> np.ndarray:
 
 
 def reassign_collisions(
-    codes: np.ndarray, fixed_rows: int, last_size: int, distances: Callable[[np.ndarray], np.ndarray]
+    codes: np.ndarray, fixed_row_count: int, last_size: int, distances: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """Gives each row that repeats an earlier one the nearest last code that is free under its prefix (its other codes).
+    """Returns `codes` with a new last code in each row that repeats an earlier row.
 
-    The first `fixed_rows` stay as they are, and so does a row for which none of the `last_size` codes is free.
-    `distances` takes row numbers, and gives their distances to the last level's codes: [rows, last_size].
+    A row's *prefix* is all its codes but the last. The new code is the nearest that no row with that prefix uses. The
+    first `fixed_row_count` rows stay as they are, and so does a row for which none of the `last_size` codes is free.
+    `distances` takes row indices, and returns their distances to the last level's codes: [rows, last_size].
     """
     prefixes = bucket_ids(codes[:, :-1])
-    colliding = fixed_rows + np.flatnonzero(collision_ordinals(codes)[fixed_rows:])
+    colliding = fixed_row_count + np.flatnonzero(collision_ordinals(codes)[fixed_row_count:])
     colliding = colliding[np.argsort(prefixes[colliding], kind="stable")]
     last_codes_by_prefix = codes[np.argsort(prefixes), -1]
     offsets = np.cumsum([0, *np.bincount(prefixes)])
@@ -42,14 +43,14 @@ def reassign_collisions(
 
     result = codes.copy()
     prefix = -1
-    taken = np.zeros(last_size, bool)
+    is_taken = np.zeros(last_size, bool)
     for row, distance in zip(colliding.tolist(), row_distances, strict=True):
         if prefixes[row] != prefix:
             prefix = prefixes[row]
-            taken[:] = False
-            taken[last_codes_by_prefix[offsets[prefix] : offsets[prefix + 1]]] = True
-        code = np.where(taken, np.inf, distance).argmin()
-        if not taken[code]:
+            is_taken[:] = False
+            is_taken[last_codes_by_prefix[offsets[prefix] : offsets[prefix + 1]]] = True
+        code = np.where(is_taken, np.inf, distance).argmin()
+        if not is_taken[code]:
             result[row, -1] = code
-            taken[code] = True
+            is_taken[code] = True
     return result

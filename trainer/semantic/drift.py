@@ -14,7 +14,7 @@ from trainer.semantic.quantizer import QuantizedVectors
 MIN_KNOWN_ITEMS = 20
 OUTLIER_ERROR_RATIO = 2
 OUTLIER_ERROR_MARGIN = 0.05
-"""New items get a warning if their error after the first level is over the ratio times the known items', plus this."""
+"""Warn if the new items' error after the first level exceeds the ratio times the known items' error, plus this."""
 REFIT_ADVICE = "add --refit, which changes every item's codes"
 
 
@@ -31,7 +31,7 @@ def require_same_settings(fit: SemanticFit, spec: SemanticIdsSpec) -> None:
 
 
 def require_same_dim(fit: SemanticFit, items: ItemVectors) -> None:
-    """Raises if the vectors' length is not the one that was fitted on."""
+    """Raises if the vectors' length differs from the length that the codebooks were fitted on."""
     dim = items.vectors.shape[1]
     fitted = fit.assignment.quantizer.dim
     if dim != fitted:
@@ -44,40 +44,42 @@ def require_same_dim(fit: SemanticFit, items: ItemVectors) -> None:
 def require_same_space(
     fit: SemanticFit, items: ItemVectors, quantized: QuantizedVectors, min_agreement: float
 ) -> list[float] | None:
-    """Raises unless enough of the items that have codes still get the same first code from their vectors.
+    """Raises unless enough of the items that have codes still get the same first code from their current vectors.
 
-    Returns, for each level, the share of those items whose codes agree down to it, or None if all items are new.
+    Returns, for each level, the share of those items whose codes agree up to that level, or None if all items are new.
     """
-    rows = fit.assignment.rows_of(items.ids)
-    known = rows >= 0
-    needed = min(MIN_KNOWN_ITEMS, len(fit.assignment.ids))
-    if min_agreement and known.sum() < needed:
+    row_indices = fit.assignment.rows_of(items.ids)
+    is_known = row_indices >= 0
+    min_known_count = min(MIN_KNOWN_ITEMS, len(fit.assignment.ids))
+    if min_agreement and is_known.sum() < min_known_count:
         raise RecmillError(
-            f"{items.origin} has {plural(int(known.sum()), 'item')} with codes, too few to tell whether its vectors "
-            f"are of the space that the codebooks were fitted on. Include {needed} or more, or {REFIT_ADVICE}. "
-            "If you know that they are, set semantic_ids.min_agreement to 0."
+            f"{items.origin} has {plural(int(is_known.sum()), 'item')} with codes, too few to tell whether its vectors "
+            f"are of the space that the codebooks were fitted on. Include {min_known_count} or more, or "
+            f"{REFIT_ADVICE}. If you know that they are, set semantic_ids.min_agreement to 0."
         )
-    if not known.any():
+    if not is_known.any():
         return None
-    agrees = np.logical_and.accumulate(quantized.codes[known] == fit.assignment.nearest_codes[rows[known]], axis=1)
+    agrees = np.logical_and.accumulate(
+        quantized.codes[is_known] == fit.assignment.nearest_codes[row_indices[is_known]], axis=1
+    )
     shares = agrees.mean(axis=0)
     if shares[0] < min_agreement:
         raise RecmillError(
             f"The vectors have moved since the codebooks were fitted on {fit.record.origin}: in {items.origin}, "
-            f"{shares[0]:.1%} of the {known.sum():,} items with codes still lead to their first code, and "
+            f"{shares[0]:.1%} of the {is_known.sum():,} items with codes still lead to their first code, and "
             f"semantic_ids.min_agreement is {min_agreement:.1%}. New items would not get the codes of items like them. "
             f"Give vectors of the earlier space, or {REFIT_ADVICE}."
         )
-    if moved := int((~agrees[:, -1]).sum()):
+    if moved_count := int((~agrees[:, -1]).sum()):
         by_level = ", ".join(f"{share:.1%}" for share in shares)
         warn(
-            f"The vectors of {moved:,} of {plural(len(agrees), 'item')} with codes have moved, and now lead to other "
-            f"codes. Those items keep the ones they have. Agreement by level: {by_level}."
+            f"The vectors of {moved_count:,} of {plural(len(agrees), 'item')} with codes have moved, and now lead to "
+            f"other codes. Those items keep the ones they have. Agreement by level: {by_level}."
         )
-    if not known.all():
+    if not is_known.all():
         dim = items.vectors.shape[1]
-        new_error = quantized.errors[~known, 1].mean() / dim
-        known_error = quantized.errors[known, 1].mean() / dim
+        new_error = quantized.errors[~is_known, 1].mean() / dim
+        known_error = quantized.errors[is_known, 1].mean() / dim
         if new_error > OUTLIER_ERROR_RATIO * known_error + OUTLIER_ERROR_MARGIN:
             warn(
                 f"The new items lie far from every code: their first leaves an error of {new_error:.0%}, against "

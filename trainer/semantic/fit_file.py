@@ -28,7 +28,7 @@ class SemanticFitRecord(Versioned):
     number: int
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
     replaces: str | None
-    """The fit whose table was at the output when this one was made."""
+    """The id of the fit whose table was at the output when this fit was made."""
     settings: dict[str, Any]
     normalize: bool
     normalize_residuals: bool
@@ -63,7 +63,7 @@ class SemanticFit:
         return cls(record, CodeAssignment(quantizer, ids, tensors["items.nearest"], tensors["items.codes"]))
 
     def write(self, folder: Location) -> None:
-        """Replaces its file in `folder` atomically."""
+        """Writes the fit's file in `folder`, replacing any existing file atomically."""
         assignment = self.assignment
         _, offsets_buffer, text_buffer = assignment.ids.cast(pa.large_string()).buffers()
         offsets = np.frombuffer(offsets_buffer, np.int64, len(assignment.ids) + 1)

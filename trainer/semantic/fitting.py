@@ -16,13 +16,16 @@ DEFAULT_LEVELS = 3
 IDS_PER_ITEM = 16
 """Default codebooks allow about this many combinations of codes for each item."""
 VECTORS_PER_CODE = 4
-"""They also leave each code at least this many distinct vectors to be fitted on."""
+"""Default codebooks also leave each code at least this many distinct vectors to be fitted on."""
 
 
-def default_sizes(item_count: int, distinct: int) -> list[int]:
-    """Powers of two: 32 for a thousand items, and 256 for a million. `distinct` counts the sample's vectors."""
+def default_sizes(item_count: int, distinct_count: int) -> list[int]:
+    """Returns each level's codebook size, a power of two: 32 for a thousand items, and 256 for a million.
+
+    `distinct_count` is the number of distinct vectors in the sample.
+    """
     power = min(
-        round(math.log2(IDS_PER_ITEM * item_count) / DEFAULT_LEVELS), int(math.log2(distinct / VECTORS_PER_CODE))
+        round(math.log2(IDS_PER_ITEM * item_count) / DEFAULT_LEVELS), int(math.log2(distinct_count / VECTORS_PER_CODE))
     )
     return [2 ** max(power, 1)] * DEFAULT_LEVELS
 
@@ -30,19 +33,19 @@ def default_sizes(item_count: int, distinct: int) -> list[int]:
 def fit_quantizer(items: ItemVectors, spec: SemanticIdsSpec) -> ResidualQuantizer:
     """Fits on at most `spec.sample` of the items. The same items and `spec.seed` give the same quantizer."""
     # Drawn from the items in the order of their ids, so that the order of a file's rows changes nothing.
-    rows = np.random.default_rng(spec.seed).permutation(pc.sort_indices(items.ids).to_numpy())[: spec.sample]
-    sample = items.vectors[rows]
+    row_indices = np.random.default_rng(spec.seed).permutation(pc.sort_indices(items.ids).to_numpy())[: spec.sample]
+    sample = items.vectors[row_indices]
     scaler = VectorScaler.fit(sample, spec.normalize)
     for part in row_chunks(sample, sample.shape[1]):
         part[:] = scaler(part)
 
-    distinct = len({hash(vector.tobytes()) for vector in sample})
-    sizes = spec.codebooks or default_sizes(len(items.ids), distinct)
-    if distinct < max(sizes):
-        other_fix = ", or lower semantic_ids.codebooks" if distinct > 1 else ""
+    distinct_count = len({hash(vector.tobytes()) for vector in sample})
+    sizes = spec.codebooks or default_sizes(len(items.ids), distinct_count)
+    if distinct_count < max(sizes):
+        other_fix = ", or lower semantic_ids.codebooks" if distinct_count > 1 else ""
         raise RecmillError(
-            f"{items.origin}: {plural(distinct, 'distinct vector')} among {plural(len(sample), 'item')} cannot fill "
-            f"a codebook of {max(sizes):,}. Give more items{other_fix}."
+            f"{items.origin}: {plural(distinct_count, 'distinct vector')} among {plural(len(sample), 'item')} cannot "
+            f"fill a codebook of {max(sizes):,}. Give more items{other_fix}."
         )
     say(f"Fitting {' x '.join(map(str, sizes))} codes by {spec.method}, on {plural(len(sample), 'vector')}.")
     if spec.method == "rq_kmeans":

@@ -28,7 +28,7 @@ class ItemVectors:
 
     id_column: str
     ids: pa.Array
-    """As text."""
+    """[items]: the ids, as text."""
     vectors: np.ndarray
     """float32 [items, dim]"""
     origin: str
@@ -70,7 +70,7 @@ def read_items(file: VectorsFile) -> ItemVectors:
         dim = blocks[0].shape[1]
     end = sum(map(len, blocks))
     vectors = np.empty((end, dim), np.float32)
-    while blocks:  # each is freed once it is copied, so the vectors are not held twice
+    while blocks:  # each block is freed once it is copied, so the vectors are not held twice
         block = blocks.pop()
         vectors[end - len(block) : end] = block
         end -= len(block)
@@ -78,25 +78,28 @@ def read_items(file: VectorsFile) -> ItemVectors:
 
 
 def read_pairs(file: PairsFile, items: ItemVectors) -> np.ndarray:
-    """The pairs as row numbers of `items`, [pairs, 2], without any pair of an item with itself."""
+    """Returns the pairs as row indices of `items`, [pairs, 2], without any pair of an item with itself."""
     needed_by = {file.left: f"{PAIRS_SETTING}.left", file.right: f"{PAIRS_SETTING}.right"}
     blocks = [np.empty((0, 2), int)]
-    total = 0
+    pair_count = 0
     for chunk, _ in _read_chunks(file, needed_by, PAIRS_SETTING):
-        sides = []
+        index_columns = []
         with chunk.blame():
             for name in (file.left, file.right):
                 ids = _read_ids(chunk.table, name)
-                sides.append(pc.index_in(ids, items.ids).fill_null(-1).to_numpy())
+                index_columns.append(pc.index_in(ids, items.ids).fill_null(-1).to_numpy())
                 if file.unknown == "refuse":
                     fix = f"To leave such pairs out, set {PAIRS_SETTING}.unknown to skip."
-                    Column(name, ids).refuse_rows(sides[-1] < 0, f"are not ids of {items.origin}", fix)
-        rows = np.stack(sides, axis=1)
-        blocks.append(rows[(rows >= 0).all(axis=1)])
-        total += len(rows)
+                    Column(name, ids).refuse_rows(index_columns[-1] < 0, f"are not ids of {items.origin}", fix)
+        row_indices = np.stack(index_columns, axis=1)
+        blocks.append(row_indices[(row_indices >= 0).all(axis=1)])
+        pair_count += len(row_indices)
     pairs = np.concatenate(blocks)
-    if len(pairs) < total:
-        warn(f"{file.path}: left out {total - len(pairs):,} of {plural(total, 'pair')}, for an id without a vector.")
+    if len(pairs) < pair_count:
+        warn(
+            f"{file.path}: left out {pair_count - len(pairs):,} of {plural(pair_count, 'pair')}, "
+            "for an id without a vector."
+        )
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     if len(pairs) < 2:
         raise RecmillError(
@@ -123,12 +126,14 @@ def _read_ids(table: pa.Table, name: str) -> pa.Array:
 
 
 def _to_matrix(column: Column, dim: int) -> np.ndarray:
-    """The vectors as float32 [rows, dim]. `dim` is that of earlier rows, or 0 to take the commonest length."""
+    """Returns the vectors as float32 [rows, dim]. `dim` comes from earlier chunks; 0 means the commonest length."""
     cells = _split_vectors(column)
-    rows = column.holding(pa.nulls(len(column)))
-    rows.refuse_rows(cells.lengths == 0, "are missing", "Give every item a vector, or remove its row.")
+    error_column = column.holding(pa.nulls(len(column)))  # without values, so that an error quotes no long vector
+    error_column.refuse_rows(cells.lengths == 0, "are missing", "Give every item a vector, or remove its row.")
     dim = dim or int(np.bincount(cells.lengths).argmax())
-    rows.refuse_rows(cells.lengths != dim, f"are not {dim:,} long, as others are", "Give every vector one length.")
+    error_column.refuse_rows(
+        cells.lengths != dim, f"are not {dim:,} long, as others are", "Give every vector one length."
+    )
     if dim < 2:
         raise RecmillError(
             f"column {column.name} has one number a row. Set {VECTORS_SETTING}.vector to a column of lists."
@@ -144,10 +149,14 @@ def _split_vectors(column: Column) -> Ragged:
     text = pc.utf8_trim(column.array, "[](){} \t\r\n")
     text = pc.if_else(pc.equal(text, ""), None, text)
 
-    def has(pattern: str) -> bool:
+    def any_row_matches(pattern: str) -> bool:
         return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
 
-    # Where something else parts the numbers, a comma is a decimal mark.
-    if mark := next((mark for mark in (DEFAULT_SEPARATOR, "|", ";", ", ") if has(f"\\Q{mark}\\E")), None):
-        return Ragged.of(pc.split_pattern(text, mark))
-    return Ragged.of(pc.ascii_split_whitespace(text) if has(r"[^,\s]\s+[^,\s]") else pc.split_pattern(text, ","))
+    # If another character separates the numbers, a comma is a decimal mark.
+    if separator := next(
+        (separator for separator in (DEFAULT_SEPARATOR, "|", ";", ", ") if any_row_matches(f"\\Q{separator}\\E")), None
+    ):
+        return Ragged.of(pc.split_pattern(text, separator))
+    return Ragged.of(
+        pc.ascii_split_whitespace(text) if any_row_matches(r"[^,\s]\s+[^,\s]") else pc.split_pattern(text, ",")
+    )

@@ -36,7 +36,7 @@ def code_items(
 ) -> dict[str, Any]:
     """Codes the items of a `vectors` file or of a retrieval `model`, and returns the report that `--json` prints.
 
-    The fit is saved before the table, which a rerun can always write again from it.
+    The fit is saved before the table, because a rerun can always rewrite the table from the fit.
     """
     spec = pipeline.semantic_ids
     pipeline_folder = pipeline.path.absolute().parent
@@ -48,22 +48,24 @@ def code_items(
     with hold_writer_lease(folder, "semantic-ids") as lease:
         old_table = check_output(target, input_paths)
         newest_number = newest_fit_number(folder)
-        stored = SemanticFit.read(fit_location(folder, newest_number)) if newest_number and not refit else None
+        stored_fit = SemanticFit.read(fit_location(folder, newest_number)) if newest_number and not refit else None
         if old_table and not refit:
-            _require_table_from_fit(old_table, stored, target, folder)
-        if stored:
-            drift.require_same_settings(stored, spec)
+            _require_table_from_fit(old_table, stored_fit, target, folder)
+        if stored_fit:
+            drift.require_same_settings(stored_fit, spec)
         items = read_items(file) if file else _model_items(pipeline, model)
         items.check(spec.normalize)
-        if stored:
-            drift.require_same_dim(stored, items)
-        base = stored or _new_fit(items, spec, newest_number + 1, old_table)
-        quantized = base.assignment.quantizer.quantize(items.vectors)
-        agreement = drift.require_same_space(stored, items, quantized, spec.min_agreement) if stored else None
-        fit = replace(base, assignment=base.assignment.with_new_items(items, quantized, spec.collisions == "reassign"))
+        if stored_fit:
+            drift.require_same_dim(stored_fit, items)
+        base_fit = stored_fit or _new_fit(items, spec, newest_number + 1, old_table)
+        quantized = base_fit.assignment.quantizer.quantize(items.vectors)
+        agreement = drift.require_same_space(stored_fit, items, quantized, spec.min_agreement) if stored_fit else None
+        fit = replace(
+            base_fit, assignment=base_fit.assignment.with_new_items(items, quantized, spec.collisions == "reassign")
+        )
 
         lease.require_held()
-        new_count = len(fit.assignment.ids) - len(base.assignment.ids)
+        new_count = len(fit.assignment.ids) - len(base_fit.assignment.ids)
         if new_count:
             fit.write(folder)
         if old_table != CodeTableRecord.of(fit):  # an untouched file need not be copied into the store again
@@ -84,7 +86,7 @@ def code_items(
     return report | {
         "new": new_count,
         "absent": report["items"] - len(items.ids),
-        "fitted": stored is None,
+        "fitted": stored_fit is None,
         "agreement": agreement,
         "vectors": items.origin,
         "fit": str(fit_location(folder, fit.record.number)),
@@ -103,14 +105,14 @@ def _vectors_file(spec: SemanticIdsSpec, vectors: str | None, model: str | None)
 
 
 def _model_items(pipeline: Pipeline, model: str | None) -> ItemVectors:
-    from trainer.serving.stored.items import item_vectors
+    from trainer.serving.stored.items import read_item_vectors
     from trainer.tracking.loading import open_export
     from trainer.tracking.registry import Registry
 
     registry = Registry(pipeline)
     try:
         model = model or registry.alias_uri()
-        column, ids, vectors = item_vectors(open_export(model, registry.uri))
+        column, ids, vectors = read_item_vectors(open_export(model, registry.uri))
     except RecmillError as error:
         raise RecmillError(f"{error} For vectors of your own, give --vectors FILE.") from None
     return ItemVectors(column, as_array(ids).cast(pa.string()), vectors, model)
@@ -119,7 +121,7 @@ def _model_items(pipeline: Pipeline, model: str | None) -> ItemVectors:
 def _require_table_from_fit(
     table: CodeTableRecord, stored: SemanticFit | None, target: Location, folder: Location
 ) -> None:
-    """Raises unless the table came from the stored fit or the one it replaces. Its codes may be in use."""
+    """Raises unless the table came from the stored fit or its predecessor, since the table's codes may be in use."""
     is_current = stored and table.fit == stored.record.id and table.items <= len(stored.assignment.ids)
     if not (is_current or (stored and table.fit == stored.record.replaces)):
         raise RecmillError(

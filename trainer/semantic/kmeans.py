@@ -10,7 +10,7 @@ from trainer.semantic.quantizer import nearest_codes, unit_vectors
 
 MAX_RESTARTS = 8
 RESTART_BUDGET = 2**28
-"""In items x dim x codes. A small problem is solved several times, as one misplaced centre among few costs much."""
+"""Bounds restarts x items x dim x codes. Small problems are restarted, as with few centres one bad centre matters."""
 
 
 def residual_kmeans(

@@ -11,7 +11,7 @@ MlpLayers = Sequence[tuple[np.ndarray, np.ndarray]]
 
 
 def row_chunks(rows: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    """Slices of `rows`, each so short that an array of `width` numbers a row takes little memory."""
+    """Yields slices of `rows`, short enough that a [slice, width] array has at most `CHUNK_VALUES` values."""
     step = max(CHUNK_VALUES // width, 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
@@ -43,7 +43,7 @@ def nearest_codes(vectors: np.ndarray, codebook: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class VectorScaler:
-    """Gives vectors a mean of 0 and a variance of 1 over all their numbers, which keeps their geometry."""
+    """Centres vectors and scales them to variance 1. All dimensions share one scale, which keeps the geometry."""
 
     normalize: bool
     mean: np.ndarray
@@ -72,12 +72,12 @@ class QuantizedVectors:
     codes: np.ndarray
     """[items, levels]"""
     errors: np.ndarray
-    """[items, 1 + levels] squared errors: of the mean alone, and then with each further level."""
+    """[items, 1 + levels] squared reconstruction errors: with no codes, and then after each level."""
 
 
 @dataclass(frozen=True)
 class ResidualQuantizer:
-    """A codebook [codes, dim] for each level. An RQ-VAE's are in the latent space of its encoder and decoder."""
+    """A codebook [codes, dim] for each level. An RQ-VAE's codebooks lie in the latent space of its encoder."""
 
     scaler: VectorScaler
     codebooks: Sequence[np.ndarray]
@@ -87,7 +87,7 @@ class ResidualQuantizer:
 
     @property
     def dim(self) -> int:
-        """The length of the vectors that it takes."""
+        """The length of the input vectors."""
         return len(self.scaler.mean)
 
     @property
@@ -99,21 +99,23 @@ class ResidualQuantizer:
         """Codes vectors [items, dim]. Each level takes the code nearest to the residual of the levels before it."""
         codes = np.empty((len(vectors), len(self.codebooks)), np.int32)
         errors = np.empty((len(vectors), 1 + len(self.codebooks)), np.float32)
-        for rows in row_chunks(np.arange(len(vectors)), max(self.dim, *self.sizes)):
-            scaled = self.scaler(vectors[rows])
+        for row_indices in row_chunks(np.arange(len(vectors)), max(self.dim, *self.sizes)):
+            scaled = self.scaler(vectors[row_indices])
             latent = residual = _apply_mlp(self.encoder, scaled)
-            errors[rows, 0] = squared_norms(scaled)
+            errors[row_indices, 0] = squared_norms(scaled)
             for level, codebook in enumerate(self.codebooks):
                 rescaled = self.normalize_residuals and level > 0
                 residual = unit_vectors(residual) if rescaled else residual
-                codes[rows, level] = chosen = nearest_codes(residual, codebook)
-                residual = residual - codebook[chosen]
+                codes[row_indices, level] = code_indices = nearest_codes(residual, codebook)
+                residual = residual - codebook[code_indices]
                 difference = scaled - _apply_mlp(self.decoder, latent - residual) if self.decoder else residual
-                errors[rows, level + 1] = squared_norms(difference) * (errors[rows, level] if rescaled else 1)
+                errors[row_indices, level + 1] = squared_norms(difference) * (
+                    errors[row_indices, level] if rescaled else 1
+                )
         return QuantizedVectors(codes, errors)
 
     def last_level_distances(self, vectors: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """`relative_distances` to the last level's codes, from what the earlier levels of `codes` leave."""
+        """Returns the `relative_distances` to the last level's codes, from the residual after the earlier `codes`."""
         residual = _apply_mlp(self.encoder, self.scaler(vectors))
         for level, codebook in enumerate(self.codebooks[:-1]):
             residual = residual - codebook[codes[:, level]]
@@ -121,12 +123,12 @@ class ResidualQuantizer:
         return relative_distances(residual, self.codebooks[-1])
 
     def to_tensors(self) -> dict[str, np.ndarray]:
-        """Its arrays, under the names that they have in a fit's file."""
+        """Returns the quantizer's arrays, under the names that they have in a fit's file."""
         tensors = {"mean": self.scaler.mean, "deviation": np.array([self.scaler.deviation])}
         tensors |= {f"codebook.{level}": codebook for level, codebook in enumerate(self.codebooks)}
         for part, layers in (("encoder", self.encoder), ("decoder", self.decoder)):
-            for number, (weight, bias) in enumerate(layers):
-                tensors |= {f"{part}.weight.{number}": weight, f"{part}.bias.{number}": bias}
+            for index, (weight, bias) in enumerate(layers):
+                tensors |= {f"{part}.weight.{index}": weight, f"{part}.bias.{index}": bias}
         return tensors
 
     @classmethod
@@ -137,7 +139,7 @@ class ResidualQuantizer:
 
         def numbered(name: str) -> list[np.ndarray]:
             count = sum(key.startswith(f"{name}.") for key in tensors)
-            return [tensors[f"{name}.{number}"] for number in range(count)]
+            return [tensors[f"{name}.{index}"] for index in range(count)]
 
         def layers(mlp: str) -> MlpLayers:
             return list(zip(numbered(f"{mlp}.weight"), numbered(f"{mlp}.bias"), strict=True))
@@ -147,6 +149,6 @@ class ResidualQuantizer:
 
 
 def _apply_mlp(layers: MlpLayers, vectors: np.ndarray) -> np.ndarray:
-    for number, (weight, bias) in enumerate(layers):
-        vectors = (np.maximum(vectors, 0) if number else vectors) @ weight.T + bias
+    for index, (weight, bias) in enumerate(layers):
+        vectors = (np.maximum(vectors, 0) if index else vectors) @ weight.T + bias
     return vectors

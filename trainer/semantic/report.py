@@ -11,7 +11,7 @@ from trainer.semantic.collisions import bucket_ids
 def codebook_report(assignment: CodeAssignment, errors: np.ndarray) -> dict[str, Any]:
     """The measures that docs/semantic-ids.md lists. Use and collisions are counted before any reassignment.
 
-    `errors` are the `QuantizedVectors.errors` of this run's vectors, which may be those of only some of the items.
+    `errors` are the `QuantizedVectors.errors` of this run's vectors, which may cover only some of the items.
     """
     total_errors = errors.sum(axis=0, dtype=np.float64)
     item_count = len(assignment.ids)

@@ -18,11 +18,11 @@ SINKHORN_TEMPERATURE = 0.05
 class QuantizedBatch:
     """What `RqVae.quantize` gives for a batch."""
 
-    latent: Tensor
+    quantized: Tensor
     """The sum of the chosen codes, [batch, latent_dim], with the estimator's gradient."""
     loss: Tensor
     """The codebook loss plus the weighted commitment loss, summed over the levels."""
-    codes: list[Tensor]
+    code_indices: list[Tensor]
     """The indices [batch] that each level chose."""
     residuals: list[Tensor]
     """The input [batch, latent_dim] of each level."""
@@ -45,7 +45,8 @@ class RqVae(nn.Module):
         residual = latent
         loss = latent.new_zeros(())
         code_sum = torch.zeros_like(latent)
-        codes, residuals = [], []
+        code_indices = []
+        residuals = []
         for codebook in self.codebooks:
             if spec.estimator == "gumbel":
                 weights = F.gumbel_softmax(_similarity(residual, codebook) / spec.temperature, hard=True)
@@ -57,12 +58,12 @@ class RqVae(nn.Module):
                 code_sum = code_sum + codebook.detach()[chosen]
             code = F.embedding(chosen, codebook)
             loss = loss + F.mse_loss(code, residual.detach()) + spec.commitment * F.mse_loss(residual, code.detach())
-            codes.append(chosen)
+            code_indices.append(chosen)
             residuals.append(residual.detach())
             residual = residual - code.detach()
         if spec.estimator == "straight_through":
             code_sum = latent + (code_sum - latent).detach()
-        return QuantizedBatch(code_sum, loss, codes, residuals)
+        return QuantizedBatch(code_sum, loss, code_indices, residuals)
 
 
 def sinkhorn(similarity: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def sinkhorn(similarity: Tensor) -> Tensor:
 def contrastive_loss(left: Tensor, right: Tensor, pairs: Tensor, temperature: float) -> Tensor:
     """InfoNCE in both directions between `left` and `right`, each [batch, latent_dim].
 
-    `pairs` [batch, 2] has their items' numbers. Two pairs that share an item are not each other's negatives.
+    `pairs` [batch, 2] has the items' indices. Two pairs that share an item are not each other's negatives.
     """
     logits = F.normalize(left, dim=1) @ F.normalize(right, dim=1).T / temperature
     share_an_item = (pairs[:, None, :, None] == pairs[None, :, None, :]).flatten(2).any(dim=2).fill_diagonal_(False)
@@ -86,8 +87,11 @@ def contrastive_loss(left: Tensor, right: Tensor, pairs: Tensor, temperature: fl
 
 
 def _similarity(vectors: Tensor, codebook: Tensor) -> Tensor:
-    """Negated squared distances [batch, codes], over the mean of the smallest, so one temperature suits all levels."""
-    distances = vectors.square().sum(1, True) - 2 * vectors @ codebook.T + codebook.square().sum(1)
+    """Negated squared distances [batch, codes].
+
+    They are divided by the mean distance to the nearest code, so that one temperature suits all levels.
+    """
+    distances = vectors.square().sum(1, keepdim=True) - 2 * vectors @ codebook.T + codebook.square().sum(1)
     return -distances / distances.detach().amin(dim=1).mean().clamp_min(1e-6)
 
 

@@ -19,8 +19,8 @@ WARM_UP_SHARE = 0.2
 """The share of the steps, at the start, that train without codebooks."""
 NO_RESET_SHARE = 0.1
 """The share of the steps, at the end, in which dead codes are not reset."""
-PATIENCE = 20
-"""A code is dead once it has gone unused for as long as even use would take to choose it this many times."""
+DEAD_AFTER_EXPECTED_PICKS = 20
+"""A code is dead once this many times its codebook's size in rows have passed without any row choosing it."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class PairSampler:
     """Draws pairs of related items for the contrastive loss."""
 
     rows: np.ndarray
-    """[pairs, 2] row numbers of `vectors`, which are those of all items, and not yet scaled."""
+    """[pairs, 2] row indices into `vectors`, which holds all items' unscaled vectors."""
     vectors: np.ndarray
     scaler: VectorScaler
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Random pairs' row numbers [count, 2], and their scaled vectors [2 * count, dim], the left ones first."""
+        """Returns random pairs' row indices [count, 2], and their scaled vectors [2 * count, dim], left items first."""
         rows = self.rows[torch.randint(len(self.rows), (count,)).numpy()]
         return torch.from_numpy(rows), torch.from_numpy(self.scaler(self.vectors[rows.T.ravel()])).float()
 
@@ -47,7 +47,9 @@ def fit_vae(
         model = RqVae(sample.shape[1], sizes, spec.vae)
         _train(model, torch.from_numpy(sample), spec, pairs)
     codebooks = [codebook.detach().numpy() for codebook in model.codebooks]
-    return ResidualQuantizer(scaler, codebooks, False, _numpy_layers(model.encoder), _numpy_layers(model.decoder))
+    return ResidualQuantizer(
+        scaler, codebooks, encoder=_numpy_layers(model.encoder), decoder=_numpy_layers(model.decoder)
+    )
 
 
 class DeadCodeReset:
@@ -60,11 +62,11 @@ class DeadCodeReset:
     @torch.no_grad()
     def step(self, batch: QuantizedBatch) -> None:
         """Counts the batch's uses of each code, and resets the dead ones in place."""
-        levels = zip(self.codebooks, self.missed_uses, batch.codes, batch.residuals, strict=True)
-        for codebook, missed_uses, codes, residuals in levels:
-            missed_uses += len(codes) / len(codebook)
-            missed_uses[codes] = 0
-            dead = (missed_uses > PATIENCE).nonzero()[: len(residuals), 0]
+        levels = zip(self.codebooks, self.missed_uses, batch.code_indices, batch.residuals, strict=True)
+        for codebook, missed_uses, code_indices, residuals in levels:
+            missed_uses += len(code_indices) / len(codebook)
+            missed_uses[code_indices] = 0
+            dead = (missed_uses > DEAD_AFTER_EXPECTED_PICKS).nonzero()[: len(residuals), 0]
             if len(dead):
                 codebook[dead] = residuals[torch.randperm(len(residuals))[: len(dead)]]
                 missed_uses[dead] = 0
@@ -84,12 +86,12 @@ def _train(model: RqVae, sample: Tensor, spec: SemanticIdsSpec, pairs: PairSampl
             batch = sample[torch.randint(len(sample), (vae.batch_size,))]
             pair_rows, pair_vectors = pairs.draw(max(vae.batch_size // 2, 2)) if pairs else (None, batch[:0])
             latent = model.encoder(torch.cat([batch, pair_vectors]))
-            quantized = model.quantize(latent) if step >= warm_up_steps else None
-            if quantized:
-                latent = quantized.latent
+            quantization = model.quantize(latent) if step >= warm_up_steps else None
+            if quantization:
+                latent = quantization.quantized
             loss = F.mse_loss(model.decoder(latent[: len(batch)]), batch)
-            if quantized:
-                loss = quantized.loss + loss
+            if quantization:
+                loss = quantization.loss + loss
             if vae.pairs and pair_rows is not None:
                 left, right = latent[len(batch) :].chunk(2)
                 loss = loss + vae.pairs.weight * contrastive_loss(left, right, pair_rows, vae.pairs.temperature)
@@ -97,8 +99,8 @@ def _train(model: RqVae, sample: Tensor, spec: SemanticIdsSpec, pairs: PairSampl
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            if quantized and step < vae.steps * (1 - NO_RESET_SHARE):
-                dead_code_reset.step(quantized)
+            if quantization and step < vae.steps * (1 - NO_RESET_SHARE):
+                dead_code_reset.step(quantization)
     _require_finite(nn.utils.parameters_to_vector(model.parameters()))
 
 

@@ -16,8 +16,8 @@ def require_loopback(host: str, port: int) -> None:
         )
 
 
-def bound_socket(host: str, port: int) -> socket.socket:
-    """Returns a socket that does not listen yet, so that a health check is refused at once while the model loads."""
+def bind_socket(host: str, port: int) -> socket.socket:
+    """Binds a socket that does not listen yet, so that a health check is refused at once while the model loads."""
     family, address = _resolve(host, port)
     try:
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)

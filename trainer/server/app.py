@@ -1,4 +1,4 @@
-"""The HTTP routes: they check the token, queue each request for the scoring thread, and turn overload away."""
+"""The HTTP routes. They check the token, queue each request for the scoring thread, and refuse requests in overload."""
 
 import asyncio
 import hmac
@@ -37,7 +37,7 @@ ERROR_HEADERS = {
 class ScoringService:
     """The routes' handlers, whose docstrings appear in OpenAPI. `ranker` orders the best `candidates` for /recommend.
 
-    One thread scores, as Python runs one at a time. The event loop stays free to turn requests away.
+    A single thread does all scoring, as the GIL would serialize more. The event loop stays free to refuse requests.
     """
 
     def __init__(
@@ -50,9 +50,13 @@ class ScoringService:
     ) -> None:
         self.reloader, self.limits, self.token = reloader, limits, token
         self.ranker, self.candidates = ranker, candidates
-        self.body_reader, self.under_way = BodyReader(limits), 0
+        self.body_reader = BodyReader(limits)
+        self.under_way = 0
+        """The number of requests that are queued or being scored."""
         # For a request's few rows, waking torch's other threads costs more than they save.
-        self.scoring_thread = ThreadPoolExecutor(1, "scoring", torch.set_num_threads, (1,))
+        self.scoring_thread = ThreadPoolExecutor(
+            max_workers=1, thread_name_prefix="scoring", initializer=torch.set_num_threads, initargs=(1,)
+        )
         self._metrics = ServerMetrics(reloader, self._problem, lambda: self.under_way)
 
     async def predict(self, request: Request) -> Response:
@@ -65,7 +69,8 @@ class ScoringService:
 
     async def health(self) -> schemas.HealthResponse:
         """Describes the model being served. It needs no token."""
-        served, problem = self.reloader.current, self._problem()
+        served = self.reloader.current
+        problem = self._problem()
         details = served.scorer.describe()
         if self.ranker:
             details["ranker"] = redact(self.ranker.current.uri)
@@ -92,7 +97,8 @@ class ScoringService:
 
     async def _answer(self, request: Request, handle: Callable[[bytes], bytes]) -> Response:
         """Reads the body, and has the scoring thread `handle` it."""
-        began, status = time.monotonic(), 500
+        started_at = time.monotonic()
+        status = 500
         try:
             self._authorise(request)
             body = await self.body_reader.read(request)
@@ -108,7 +114,7 @@ class ScoringService:
             finally:
                 self.under_way -= 1
             status = 200
-            self._metrics.latency.observe(time.monotonic() - began)
+            self._metrics.latency.observe(time.monotonic() - started_at)
             return Response(content, media_type="application/json")
         except RequestError as error:
             status = error.status
@@ -135,10 +141,10 @@ class ScoringService:
     def _score(self, body: bytes) -> bytes:
         served = self.reloader.current
         by_task = score_request(served.scorer, served.fast_path, body, self.limits)
-        lists = {task: scores.tolist() for task, scores in by_task.items()}
-        response: dict[str, Any] = {"scores": lists[served.scorer.tasks.main.name]}
-        if len(lists) > 1:
-            response["tasks"] = lists
+        score_lists = {task: scores.tolist() for task, scores in by_task.items()}
+        response: dict[str, Any] = {"scores": score_lists[served.scorer.tasks.main.name]}
+        if len(score_lists) > 1:
+            response["tasks"] = score_lists
         response["version"] = served.version
         if served.scorer.delta:
             response["delta"] = served.scorer.delta.file.number
@@ -146,7 +152,8 @@ class ScoringService:
         return to_json(response)
 
     def _recommend(self, body: bytes) -> bytes:
-        served, ranker = self.reloader.current, self.ranker.current if self.ranker else None
+        served = self.reloader.current
+        ranker = self.ranker.current if self.ranker else None
         items = recommend_request(served.scorer, ranker.scorer if ranker else None, self.candidates, body, self.limits)
         self._metrics.rows.inc(len(items.ids))
         ranked_by = redact(ranker.uri) if ranker and items.reranked else None
@@ -168,7 +175,7 @@ def make_app(service: ScoringService) -> FastAPI:
         app.post(route, response_model=response, responses=errors, openapi_extra=security)(handler)
     app.get("/health", response_model_exclude_unset=True)(service.health)
     app.get("/metrics", response_class=PlainTextResponse, openapi_extra=security)(service.metrics)
-    # These are added afterwards, as FastAPI would drop the examples' nulls.
+    # The request bodies are added afterwards, as FastAPI would drop the examples' nulls.
     for route, body in schemas.request_bodies(service.reloader.current.scorer).items():
         app.openapi()["paths"][route]["post"] |= body
     if service.token:

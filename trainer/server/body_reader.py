@@ -1,4 +1,4 @@
-"""Reads the bodies of requests, within limits that keep clients that stall from shutting others out."""
+"""Reads request bodies within limits on time and memory, so that stalled clients cannot shut others out."""
 
 import asyncio
 
@@ -9,20 +9,22 @@ from trainer.config.sections.serving import ServeSpec
 from trainer.server.errors import RequestError
 
 MAX_UNFINISHED_BODIES = 512
-"""This is well under the server's connections, and under the usual limit of 1,024 open files."""
+"""This is well under the server's limit on connections, and under the usual limit of 1,024 open files."""
 
 
 class BodyReader:
-    """When too many bodies or bytes are still arriving, the oldest body is given up. A new one is always read."""
+    """Reads bodies. If too many bodies or bytes are in progress, the oldest body is dropped in favour of a new one."""
 
     def __init__(self, limits: ServeSpec) -> None:
-        self.limits, self._buffered_bytes = limits, 0
+        self.limits = limits
+        self._buffered_bytes = 0
         self.unfinished: dict[asyncio.Timeout, int] = {}
         """Each unfinished body's deadline and its bytes so far, the oldest first."""
 
     async def read(self, request: Request) -> bytes:
         """Returns the whole body. Raises a 413 if it is too large, and a 408 if it is too slow."""
-        body, max_body = bytearray(), self.limits.max_body
+        body = bytearray()
+        max_body = self.limits.max_body
         deadline = asyncio.timeout(self.limits.timeout_seconds)
         try:
             async with deadline:

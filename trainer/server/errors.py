@@ -1,4 +1,4 @@
-"""The server's error responses, and how a bad body or a bad value becomes one that names the row and the field."""
+"""The server's error responses. A bad body or a bad value becomes a response that names the row and the field."""
 
 import codecs
 import re
@@ -21,7 +21,8 @@ class RequestError(Exception):
 
     def __init__(self, status: int, detail: str, row: int | None = None, field: str | None = None) -> None:
         super().__init__(detail)
-        self.status, self.content = status, {"detail": detail, "row": row, "field": field}
+        self.status = status
+        self.content = {"detail": detail, "row": row, "field": field}
 
 
 def parse_json(body: bytes, usage: str) -> Any:
@@ -32,19 +33,21 @@ def parse_json(body: bytes, usage: str) -> Any:
         raise RequestError(400, f"The body is not JSON in UTF-8: {error}. {usage}") from None
 
 
-def field_at_fault(error: Exception, fields: list[str]) -> str | None:
-    """Returns the one of `fields` that an error is about, if its message begins by naming one."""
+def field_at_fault(error: Exception, field_names: list[str]) -> str | None:
+    """Returns the field that an error is about: a missing column, or a name that the message begins with."""
     if isinstance(error, MissingColumn):
         return error.name
-    return next((name for name in fields if re.match(rf"(column|feature) {re.escape(name)}[: ]", str(error))), None)
+    return next(
+        (name for name in field_names if re.match(rf"(column|feature) {re.escape(name)}[: ]", str(error))), None
+    )
 
 
-def bad_value_error(error: Exception, location: str, row: int | None, fields: list[str]) -> RequestError:
+def bad_value_error(error: Exception, location: str, row: int | None, field_names: list[str]) -> RequestError:
     """The 422 for an error at `location` in the body, such as `rows[3]` or `context`."""
     detail = error.describe(location) if isinstance(error, BadValues) else f"{location}: {error}"
-    return RequestError(422, detail, row, field_at_fault(error, fields))
+    return RequestError(422, detail, row, field_at_fault(error, field_names))
 
 
-def too_many_values_error(error: TooManyValues, fields: list[str]) -> RequestError:
+def too_many_values_error(error: TooManyValues, field_names: list[str]) -> RequestError:
     """The 413 for a request that is past `serve.max_values`."""
-    return RequestError(413, f"{error} Send fewer rows at a time.", None, field_at_fault(error, fields))
+    return RequestError(413, f"{error} Send fewer rows at a time.", None, field_at_fault(error, field_names))

@@ -9,7 +9,7 @@ from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from trainer.config.sections.retrieval import CANDIDATES
 from trainer.config.sections.serving import ServeSpec
-from trainer.server.address import bound_socket
+from trainer.server.address import bind_socket
 from trainer.server.app import ScoringService, make_app
 from trainer.server.model_reloader import ModelReloader
 from trainer.serving.loading import as_recommender
@@ -32,8 +32,8 @@ def serve(
     ranker_uri: str | None = None,
     candidates: int = CANDIDATES,
 ) -> None:
-    """Serves the model at `uri`. The one at `ranker_uri` orders the best `candidates` items that it retrieves."""
-    with bound_socket(host, port) as listener:
+    """Serves the model at `uri`. The model at `ranker_uri`, if any, reranks the best `candidates` retrieved items."""
+    with bind_socket(host, port) as listener:
         address, port = listener.getsockname()[:2]
         # A full collection would stop every request while it walks the libraries' objects. Models are loaded after
         # this, so that they can still be freed.
@@ -47,7 +47,7 @@ def serve(
             proxy_headers=False,
             server_header=False,
             limit_concurrency=MAX_CONNECTIONS,
-            timeout_keep_alive=75,  # longer than load balancers keep theirs, so that they close first
+            timeout_keep_alive=75,  # longer than a load balancer's idle timeout, so the balancer closes first
             timeout_graceful_shutdown=int(limits.timeout_seconds) + 1,
         )
         listener.listen(config.backlog)
@@ -72,5 +72,5 @@ def _load_ranker(uri: str, tracking_uri: str | None, limits: ServeSpec, retrieve
     except NotARetrievalModel as error:
         raise RecmillError(f"--ranker orders what a model retrieves. {error}") from None
     ranker = ModelReloader(uri, tracking_uri, None, limits.poll_seconds, limits.deltas)
-    Reranker(ranker.current.scorer, items, None)  # raises if the two do not go together
+    Reranker(ranker.current.scorer, items, None)  # raises if the ranker cannot order these items
     return ranker

@@ -13,7 +13,10 @@ LATENCY_BUCKETS_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0
 
 
 class ServerMetrics(Collector):
-    """The routes update the counters. At each scrape it calls `problem` (why a model is behind) and `under_way`."""
+    """Holds the counters that the routes update, and reads the served model's state at each scrape.
+
+    `problem` returns why the model is out of date, if it is. `under_way` returns the number of requests in progress.
+    """
 
     def __init__(
         self, reloader: ModelReloader, problem: Callable[[], str | None], under_way: Callable[[], int]
@@ -36,12 +39,13 @@ class ServerMetrics(Collector):
         info.add_metric([str(served.version or ""), served.state_day], 1)
         yield info
         if delta := served.scorer.delta:
-            reached = delta.record.event_time.timestamp()
+            learnt_until = delta.record.event_time.timestamp()
             yield GaugeMetricFamily("recmill_model_delta", "The number of the last delta applied.", delta.file.number)
             yield GaugeMetricFamily(
-                "recmill_model_learnt_until_seconds", "The event time that it has reached.", reached
+                "recmill_model_learnt_until_seconds", "The event time that it has reached.", learnt_until
             )
-        id_counts, help_text = served.scorer.id_counts, "Of each ZCH feature, since this version was loaded."
+        id_counts = served.scorer.id_counts
+        help_text = "Of each ZCH feature, since this version was loaded."
         for name, counts in (("recmill_ids", id_counts.total), ("recmill_unknown_ids", id_counts.unknown)):
             family = CounterMetricFamily(name, help_text, labels=["feature"])
             for feature, count in counts.items():

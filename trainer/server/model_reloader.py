@@ -24,30 +24,32 @@ MAX_BACKOFF_SECONDS = 300
 
 @dataclass
 class _Backoff:
-    """Doubles the pause between attempts to load one thing that keeps failing. Anything else is tried at once."""
+    """Doubles the pause between attempts to load a target that keeps failing. Any other target is tried at once."""
 
     first_pause: float
-    failed: str | None = None
+    failed_target: str | None = None
     problem: str | None = None
     pause: float = 0
     next_attempt_at: float = 0
 
     def is_due(self, target: str) -> bool:
-        return target != self.failed or time.monotonic() >= self.next_attempt_at
+        return target != self.failed_target or time.monotonic() >= self.next_attempt_at
 
     def note_failure(self, target: str, problem: str) -> None:
-        self.pause = min(2 * self.pause, MAX_BACKOFF_SECONDS) if target == self.failed else self.first_pause
-        self.failed, self.problem, self.next_attempt_at = target, problem, time.monotonic() + self.pause
+        self.pause = min(2 * self.pause, MAX_BACKOFF_SECONDS) if target == self.failed_target else self.first_pause
+        self.failed_target = target
+        self.problem = problem
+        self.next_attempt_at = time.monotonic() + self.pause
 
     def clear(self) -> None:
-        self.failed = self.problem = None
+        self.failed_target = self.problem = None
 
 
 class ModelReloader:
-    """Holds the model to serve as `current`, and replaces it as `uri` changes.
+    """Holds the model to serve as `current`, and replaces it when the model that `uri` points to changes.
 
-    A request holds `lock` and takes `current` once, so it sees one model throughout. The next version is loaded in full
-    before it takes its place. A delta changes the tables in place, between two requests.
+    A request holds `lock` and reads `current` once, so it sees one model throughout. A new version is loaded in full
+    before it replaces the old version. A delta changes the tables in place, between two requests.
     """
 
     def __init__(
@@ -55,7 +57,8 @@ class ModelReloader:
     ) -> None:
         self.uri, self.tracking_uri, self.sharder = uri, tracking_uri, sharder
         self.poll_seconds, self.applies_deltas = poll_seconds, deltas
-        self.lock, self._stop = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self._stop = threading.Event()
         self.failures = 0
         self._problem: str | None = None
         self._polling_since: float | None = None
@@ -87,33 +90,41 @@ class ModelReloader:
         while not self._stop.wait(self.poll_seconds):
             if replaced:  # by now the old model's last requests are done
                 gc.collect()
-            tables, state = id(self.current.scorer.tables), self.current.scorer.state
-            replaced = self.poll() and (tables, state) != (id(self.current.scorer.tables), self.current.scorer.state)
+            tables_id = id(self.current.scorer.tables)
+            state = self.current.scorer.state
+            replaced = self.poll() and (tables_id, state) != (id(self.current.scorer.tables), self.current.scorer.state)
 
     def poll(self) -> bool:
-        """Checks once, and returns whether the model changed. A fault in the weights or the state stops only that."""
-        before, self._polling_since = self.current, time.monotonic()
+        """Checks for updates once, and returns whether the model changed.
+
+        The weights and the state are updated independently, so a failure to load either does not hold up the other.
+        """
+        previous = self.current
+        self._polling_since = time.monotonic()
         try:
-            uri, states, plan = self._resolve_alias(), [], CatchUpPlan(False, [])
-            if uri == before.uri:
-                states, plan = before.scorer.export.states(), self._plan_deltas(before.scorer)
-        except Exception as error:  # whatever is wrong with the next model, this one goes on serving
+            uri = self._resolve_alias()
+            state_names = []
+            plan = CatchUpPlan(reload=False, files=[])
+            if uri == previous.uri:
+                state_names = previous.scorer.export.states()
+                plan = self._plan_deltas(previous.scorer)
+        except Exception as error:  # whatever is wrong with the next model, the current one goes on serving
             self._set_problem(f"cannot follow {self.uri}: {error_summary(error)}")
             self.failures += 1
             return False
         finally:
             self._polling_since = None
         self._update_weights(uri, plan)
-        self._update_state(states[-1] if states else None)
+        self._update_state(state_names[-1] if state_names else None)
         problems = self._weight_backoff.problem or _missing_delta_problem(plan, uri), self._state_backoff.problem
         self._set_problem(" Also, ".join(filter(None, problems)) or None)
-        old, new = before.scorer, self.current.scorer
+        old, new = previous.scorer, self.current.scorer
         if new.tables is not old.tables or new.state is not old.state:
             say(f"Now serving {self.current}.")
-        return self.current is not before
+        return self.current is not previous
 
     def _update_weights(self, uri: str, plan: CatchUpPlan) -> None:
-        """Moves to another version, or applies this one's deltas."""
+        """Loads another version, or applies the current version's deltas."""
         current, backoff = self.current, self._weight_backoff
         target = f"{uri} {plan.files[-1].name}" if plan.files else uri
         if uri == current.uri and not (plan.reload or plan.files):
@@ -166,14 +177,15 @@ class ModelReloader:
             self.current = replace(self.current, fast_path=FastPath(scorer.inputs, scorer.maps))
 
     def _resolve_alias(self) -> str:
-        """The URI of the version that the alias points at. Any other kind of URI stands for itself."""
+        """Returns the URI of the version that the alias points at. A URI without an alias is returned unchanged."""
         if not self._alias:
             return self.uri
         return f"models:/{self._alias[1]}/{self._client.get_model_version_by_alias(*self._alias.groups()).version}"
 
     def _load(self, uri: str) -> ServedModel:
-        """Loads a version with any deltas that it has. A fault in those is left for the next poll to report."""
-        scorer, version = load_scorer(uri, self.tracking_uri, self.sharder), re.fullmatch(r"models:/[^/]+/(\d+)/?", uri)
+        """Loads a version and applies its deltas. An error in the deltas is left for the next poll to report."""
+        scorer = load_scorer(uri, self.tracking_uri, self.sharder)
+        version = re.fullmatch(r"models:/[^/]+/(\d+)/?", uri)
         if scorer.warning:
             warn(scorer.warning)
         with suppress(RecmillError, OSError):

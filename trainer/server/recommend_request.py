@@ -53,23 +53,24 @@ def recommend_request(
         if min(count, len(model.items)) > limits.max_rows:
             detail = f"{name} is {count:,}, and the limit is {limits.max_rows:,} (serve.max_rows)."
             raise RequestError(413, detail, field=name)
-    known = model.known_columns(options)
+    known_columns = model.known_columns(options)
     try:
         with limit_values(limits.max_values):
-            _, columns = next(group_into_columns(extract_fields([request.context], known), 1, ()))
+            _, columns = next(group_into_columns(extract_fields([request.context], known_columns), 1, ()))
             (best,) = model.top_k(columns, [model.item_indices(request.exclude)], options)
     except TooManyValues as error:
-        raise too_many_values_error(error, known) from None
+        raise too_many_values_error(error, known_columns) from None
     except MissingColumn as missing:
         detail = f'context has no "{missing.name}", which {missing.needed_by} needs. {missing.fix or SEND_NULL}'
         raise RequestError(422, detail, field=missing.name) from None
     except INPUT_ERRORS as error:
-        raise bad_value_error(error, "context", None, known) from None
+        raise bad_value_error(error, "context", None, known_columns) from None
     return RecommendedItems(model.items.ids.take(best.indices).to_pylist(), best.scores.tolist(), ranker is not None)
 
 
 def _parse(body: bytes) -> RecommendRequest:
-    parsed, keys = parse_json(body, USAGE), RecommendRequest.model_fields
+    parsed = parse_json(body, USAGE)
+    keys = RecommendRequest.model_fields
     if not isinstance(parsed, dict):
         raise RequestError(422, f"The body is not an object. {USAGE}")
     if unknown := [key for key in parsed if key not in keys]:
@@ -77,7 +78,8 @@ def _parse(body: bytes) -> RecommendRequest:
     try:
         return RecommendRequest.model_validate(parsed)
     except ValidationError as error:
-        field, problem = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"].removeprefix("Input ")
+        field = str(error.errors()[0]["loc"][0])
+        problem = error.errors()[0]["msg"].removeprefix("Input ")
         if field == "exclude":
             problem = "should be a list of ids, each text or a whole number"
         raise RequestError(422, f"{field}: {problem}. {USAGE}", field=field) from None

@@ -1,4 +1,7 @@
-"""The bodies of requests and responses, for OpenAPI. `predict_request` checks its own, for speed and better errors."""
+"""The bodies of requests and responses, for OpenAPI.
+
+`predict_request` validates /predict bodies by hand and not with these models, for speed and for better errors.
+"""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -31,11 +34,11 @@ class PredictResponse(BaseModel):
     """The scores of a request's rows or candidates."""
 
     scores: ScoreList = Field(
-        description="The first task's, for each row or candidate in order: most often a probability."
+        description="The first task's score for each row or candidate, in order: most often a probability."
     )
-    tasks: dict[str, ScoreList] | None = Field(None, description="Every task's, if the model has several.")
-    version: int | None = Field(description="The registered version that gave them. Null for a folder.")
-    delta: int | None = Field(None, description="The last of a stream's deltas that it had, if any.")
+    tasks: dict[str, ScoreList] | None = Field(None, description="Every task's scores, if the model has several.")
+    version: int | None = Field(description="The registered version that gave the scores. Null for a folder.")
+    delta: int | None = Field(None, description="The last of a stream's deltas that was applied, if any.")
 
 
 class RecommendRequest(BaseModel):
@@ -47,16 +50,16 @@ class RecommendRequest(BaseModel):
     k: int = Field(10, gt=0)
     exclude: list[str | int] = Field([], description="Ids of items to leave out.")
     keep_seen: bool = Field(False, description="Overrules retrieval.exclude_seen.")
-    rank: bool | None = Field(None, description="Whether the ranker orders them. By default it does, if there is one.")
-    candidates: int | None = Field(None, gt=0, description="How many the ranker is given.")
+    rank: bool | None = Field(None, description="Whether to rerank the items. By default, yes if there is a ranker.")
+    candidates: int | None = Field(None, gt=0, description="How many items the ranker is given.")
 
 
 class RecommendResponse(BaseModel):
     """A user's best items."""
 
-    items: list[str] = Field(description="Their ids, the best first.")
+    items: list[str] = Field(description="The items' ids, the best first.")
     scores: list[float]
-    version: int | None = Field(description="Of the model that retrieved them. Null for a folder.")
+    version: int | None = Field(description="The retrieval model's registered version. Null for a folder.")
     ranked_by: str | None = Field(description="The model that gave the scores, if that was a ranker.")
 
 
@@ -71,8 +74,8 @@ class ErrorResponse(BaseModel):
 class HealthResponse(BaseModel):
     """The model being served, and what its requests need."""
 
-    status: Literal["ok", "behind"] = Field(description="It scores in both cases.")
-    problem: str | None = Field(description="Why it is behind its alias, its newest state or its newest delta.")
+    status: Literal["ok", "behind"] = Field(description="The server scores requests in both cases.")
+    problem: str | None = Field(description="Why the model is behind its alias, its newest state or its newest delta.")
     model: str
     version: int | None
     precision: str
@@ -80,8 +83,8 @@ class HealthResponse(BaseModel):
     tasks: list[str]
     needs: list[str] = Field(description="The fields that every row must have.")
     accepts: list[str] = Field(description="The fields that a row may bring, and are otherwise looked up.")
-    items: int | None = Field(None, description="How many a retrieval model has.")
-    context_needs: list[str] | None = Field(None, description="The fields that it needs for /recommend.")
+    items: int | None = Field(None, description="The number of items that a retrieval model has.")
+    context_needs: list[str] | None = Field(None, description="The fields that /recommend needs.")
     ranker: str | None = None
     delta: int | None = Field(None, description="The last of a stream's deltas that has been applied.")
     learnt_until: datetime | None = Field(None, description="The event time that this delta had reached.")

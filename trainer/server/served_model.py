@@ -27,8 +27,9 @@ class ServedModel:
 
     @classmethod
     def prepare(cls, scorer: Scorer, uri: str, version: int | None) -> Self:
-        """Raises if the model cannot score. It also does the work of first use, which a request would wait for."""
-        id_counts, scorer.id_counts = scorer.id_counts, UnknownIdCounter(scorer.features)  # trials do not count
+        """Checks that the model can score, and warms it up so that the first request does not wait."""
+        id_counts = scorer.id_counts
+        scorer.id_counts = UnknownIdCounter(scorer.features)  # keeps the warm-up's ids out of the metrics
         _require_finite_score(scorer)
         fast_path = None if scorer.inputs.timelines else FastPath(scorer.inputs, scorer.maps)
         for value in (None, "1"):
@@ -42,7 +43,7 @@ class ServedModel:
 
     @property
     def state_day(self) -> str:
-        """The day that its side tables and point-in-time state are of."""
+        """The last day that the model's side tables and point-in-time state include."""
         return str(self.scorer.inputs.point_in_time.clock.day)
 
     def __str__(self) -> str:

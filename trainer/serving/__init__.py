@@ -9,6 +9,6 @@ scorer        `Scorer`: an export opened for `predict`
 reranker      orders retrieved items by a ranker's scores
 recommender   `Recommender`: a retrieval model opened for `recommend`
 loading       opens an export as one of those two
-id_spellings  refuses a file whose ids are spelt otherwise than in training
+id_spellings  refuses a file whose ids are spelt differently than in training
 file_scoring  `recmill predict` and `recmill recommend`
 """

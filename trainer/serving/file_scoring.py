@@ -50,39 +50,43 @@ def recommend_files(
     separator: str,
 ) -> dict[str, Any]:
     """Writes the rows with their users' best items. `exclude` names a column of item ids, joined by `separator`."""
-    all_ids = known_ids = 0
+    id_count = known_id_count = 0
 
     def recommend(rows: pa.Table, decimal: str | None) -> pa.Table:
-        nonlocal all_ids, known_ids
+        nonlocal id_count, known_id_count
         excluded = [NO_ITEMS] * len(rows)
         if exclude and len(rows):
             ids = Column.of(pick_columns(rows, {exclude: "--exclude"}), exclude).ids(separator)
             excluded = model.item_indices_by_row(ids)
-            all_ids += len(ids.values)
-            known_ids += sum(map(len, excluded))
+            id_count += len(ids.values)
+            known_id_count += sum(map(len, excluded))
         return model.to_table(model.top_k_for_table(rows, excluded, options, decimal))
 
     required = model.required_user_columns() + ([exclude] if exclude else [])
     result = _copy_with_columns(model, recommend, required, source, target, layout, "Recommended items for")
-    if known_ids < all_ids:
+    if known_id_count < id_count:
         warn(
-            f"{all_ids - known_ids:,} of the {all_ids:,} ids in column {exclude} are not in the catalogue, and exclude "
-            "nothing. If they should be, check their spelling and --separator."
+            f"{id_count - known_id_count:,} of the {id_count:,} ids in column {exclude} are not in the catalogue, and "
+            "exclude nothing. If they should be, check their spelling and --separator."
         )
     return result
 
 
 def _copy_with_columns(
     scorer: Scorer,
-    new_columns: Callable[[pa.Table, str | None], pa.Table],
+    compute_columns: Callable[[pa.Table, str | None], pa.Table],
     required_columns: list[str],
     source: str,
     target: str,
     layout: FileLayout,
     done_verb: str,
 ) -> dict[str, Any]:
-    """`new_columns` takes a chunk of rows and its decimal mark. `done_verb` begins the closing message."""
-    files, output = list_files(source, "--input"), Location.of(target)
+    """Copies the rows at `source` to `target`, adding the columns that `compute_columns` returns for each chunk.
+
+    `compute_columns` takes a chunk of rows and its decimal mark. `done_verb` begins the closing message.
+    """
+    files = list_files(source, "--input")
+    output = Location.of(target)
     if any(file.location.path == output.path for file in files):
         raise RecmillError(f"--output {output} is one of the input's files. Name another.")
     if output.exists() and not output.info().is_file:
@@ -94,22 +98,23 @@ def _copy_with_columns(
     if scorer.warning:
         warn(scorer.warning)
     temporary = output.parent / f".{output.name}.{uuid.uuid4().hex[:8]}"
-    rows = 0
+    row_count = 0
     try:
         output.parent.make_folder()
         with ExitStack() as stack:
-            writer, bar = None, stack.enter_context(progress_bar())
+            writer = None
+            bar = stack.enter_context(progress_bar())
             for chunk, decimal in _read_chunks(files, layout, required_columns, bar):
                 with chunk.blame():
                     require_spelt_as_trained(scorer, chunk.table)
-                    scored = with_scores(chunk.table, new_columns(chunk.table, decimal))
+                    scored = with_scores(chunk.table, compute_columns(chunk.table, decimal))
                     if writer is None:
                         stream = stack.enter_context(temporary.create())
                         writer = stack.enter_context(pq.ParquetWriter(stream, scored.schema))
-                    writer.write_table(_in_order_of(writer.schema, scored))
-                rows += len(scored)
-                bar.update(bar.task_ids[-1], description=f"Scoring: {plural(rows, 'row')}")
-        if not rows:
+                    writer.write_table(_reorder_columns(writer.schema, scored))
+                row_count += len(scored)
+                bar.update(bar.task_ids[-1], description=f"Scoring: {plural(row_count, 'row')}")
+        if not row_count:
             raise RecmillError(f"--input {source} has no rows.")
         temporary.filesystem.move(temporary.path, output.path)
     except OSError as error:
@@ -120,8 +125,8 @@ def _copy_with_columns(
     shares = scorer.id_counts.unknown_shares()
     unknown = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
     note = f" Ids unknown to the model: {unknown}." if unknown else ""
-    say(f"{done_verb} {plural(rows, 'row')} into {output}.{note}")
-    return {"rows": rows, "output": str(output), "unknown": shares}
+    say(f"{done_verb} {plural(row_count, 'row')} into {output}.{note}")
+    return {"rows": row_count, "output": str(output), "unknown": shares}
 
 
 def _read_chunks(
@@ -148,8 +153,8 @@ def _read_chunks(
         yield chunk, reader.decimal
 
 
-def _in_order_of(schema: pa.Schema, table: pa.Table) -> pa.Table:
-    """Returns the table with its columns in the schema's order. Raises if they differ in any other way."""
+def _reorder_columns(schema: pa.Schema, table: pa.Table) -> pa.Table:
+    """Returns the table with its columns in the schema's order. Raises if the names or the types differ."""
     if table.schema == schema:
         return table
     if set(table.column_names) == set(schema.names) and (ordered := table.select(schema.names)).schema == schema:

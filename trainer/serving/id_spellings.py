@@ -32,8 +32,8 @@ def require_spelt_as_trained(scorer: Scorer, rows: pa.Table) -> None:
 
 def _count_known(scorer: Scorer, column: str, ids: pa.Array) -> int:
     """How many of a column's ids have a row in a side table or a ZCH map."""
-    sides = [side for side in scorer.inputs.side_tables if side.key == [column]]
-    count = sum(len(ids) - side.index.index_in(ids).null_count for side in sides)
+    side_tables = [side_table for side_table in scorer.inputs.side_tables if side_table.key == [column]]
+    count = sum(len(ids) - side_table.index.index_in(ids).null_count for side_table in side_tables)
     for name, feature in scorer.features.stored.items():
         if feature.zch and feature.type == "id" and scorer.features.references(name) == [(column, None)]:
             computed = scorer.inputs.featurize({column: ids}, len(ids), {}, (name,))

@@ -1,4 +1,4 @@
-"""An exported retrieval model, opened for recommending: user rows to vectors, to top items, to an optional ranker."""
+"""An exported retrieval model, opened for recommending. It encodes users, searches for items, and may rerank them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -44,7 +44,7 @@ NO_ITEMS = np.zeros(0, np.int64)
 
 @dataclass(frozen=True)
 class RecommendOptions:
-    """How many items each user gets, whether they may be ones that the user has seen, and what orders them."""
+    """How many items each user gets, whether seen items are allowed, and the optional model that reranks them."""
 
     k: int = 10
     keep_seen: bool = False
@@ -61,7 +61,7 @@ class RecommendOptions:
 class Recommender(Scorer):
     """Finds users' best items. As a `Scorer`, it gives the score of each row's user for that row's item.
 
-    Where a method takes `excluded`, that has the indices of the items to leave out for each row.
+    A parameter `excluded` holds, for each row, the indices of the items to leave out.
     """
 
     def __init__(self, export: Export, sharder: TableSharder | None = None) -> None:
@@ -70,7 +70,8 @@ class Recommender(Scorer):
         super().__init__(export, sharder)
         self.retrieval = export.record.retrieval
         self.towers = TowerInputs.of_export(self.module, export)
-        self.items, tensors = ExportedItems(export.table(ITEMS_FILE)), export.tensors(ITEM_VECTORS_FILE)
+        self.items = ExportedItems(export.table(ITEMS_FILE))
+        tensors = export.tensors(ITEM_VECTORS_FILE)
         self.seen = SeenItems(**export.tensors(SEEN_ITEMS_FILE)) if self.retrieval.user else None
         vectors = torch.from_numpy(tensors["vectors"]).to(self.device)
         self.searcher = TopKSearcher(self.towers.model, vectors, self._load_index(vectors, tensors))
@@ -88,11 +89,11 @@ class Recommender(Scorer):
             raise RecmillError(
                 f'recommend takes no "{min(unknown)}". It takes k, exclude, keep_seen, ranker and candidates.'
             )
-        checked = RecommendOptions(k, **options)
+        checked_options = RecommendOptions(k, **options)
         if is_list_of_dicts(rows):
-            return self.to_table(self._top_k_for_dicts(rows, self._parse_exclude(exclude, len(rows)), checked))
+            return self.to_table(self._top_k_for_dicts(rows, self._parse_exclude(exclude, len(rows)), checked_options))
         raw = as_table(rows)
-        return self.to_table(self.top_k_for_table(raw, self._parse_exclude(exclude, len(raw)), checked))
+        return self.to_table(self.top_k_for_table(raw, self._parse_exclude(exclude, len(raw)), checked_options))
 
     def describe(self) -> dict[str, Any]:
         """Adds the number of items, and the columns that a user's row needs."""
@@ -109,7 +110,7 @@ class Recommender(Scorer):
             self.recommend([row])
 
     def required_user_columns(self) -> list[str]:
-        """The columns that a user's row must have, unless it brings what those would look up."""
+        """The columns that a user's row must have. A lookup's key may be left out if the row supplies the values."""
         return self.inputs.required_columns(self._user_features(keep_seen=False))
 
     def known_columns(self, options: RecommendOptions) -> list[str]:
@@ -127,7 +128,7 @@ class Recommender(Scorer):
         return np.concatenate(parts)
 
     def item_indices_by_row(self, ids: Ragged) -> list[np.ndarray]:
-        """Does as `item_indices` for each row's list of ids."""
+        """Returns the item indices for each row's list of ids. Unknown ids are left out."""
         indices = self.items.index.index_in(ids.values)
         known = ids.holding(indices).keep(to_mask(indices.is_valid()))
         return np.split(known.values.to_numpy(), known.offsets[1:-1])
@@ -148,26 +149,29 @@ class Recommender(Scorer):
         self, columns: RawColumns, excluded: list[np.ndarray], options: RecommendOptions, decimal: str | None = None
     ) -> list[RankedItems]:
         """Returns the best items for each row of raw columns, which are among the `known_columns`."""
-        rows, reranker = len(excluded), options.ranker and Reranker(options.ranker, self.items, self.retrieval.decimal)
+        row_count = len(excluded)
+        reranker = options.ranker and Reranker(options.ranker, self.items, self.retrieval.decimal)
         user_columns = {name: column for name, column in columns.items() if name in self.inputs.known_columns}
-        computed = self.inputs.featurize(user_columns, rows, {}, self._user_features(options.keep_seen), decimal)
+        computed = self.inputs.featurize(user_columns, row_count, {}, self._user_features(options.keep_seen), decimal)
         if self.seen and not options.keep_seen:
             seen = self.seen.of_users(computed[f"{self.retrieval.user}__key"].fill_null(-1).to_numpy())
             histories = self._history_indices(columns, options.ranker)
             excluded = list(map(np.concatenate, zip(excluded, seen, *histories, strict=True)))
         count = max(options.k, options.candidates) if reranker else options.k
-        retrieved = self.searcher.top_k(self.user_vectors(computed, rows), count, excluded)
+        retrieved = self.searcher.top_k(self.user_vectors(computed, row_count), count, excluded)
         if not reranker:
             return retrieved
         return reranker.top_k(columns, [items.indices for items in retrieved], options.k, decimal)
 
-    def user_vectors(self, columns: FeatureColumns, rows: int) -> Tensor:
+    def user_vectors(self, columns: FeatureColumns, row_count: int) -> Tensor:
         """Returns [rows, vectors per user, dim], from feature columns as the store's partitions hold them."""
-        users = self.towers.read_side("user", columns, self.maps, rows)
+        users = self.towers.read_side("user", columns, self.maps, row_count)
         self.id_counts.add(users)
         vectors = self.towers.exported_vectors(self.run_forward, "user", users)
-        if len(bad := np.flatnonzero(~vectors.isfinite().flatten(1).all(1).cpu().numpy())):
-            raise BadValues("the model", "users have no vector", bad, rows, None, "Their numbers are too large for it.")
+        if len(bad_rows := np.flatnonzero(~vectors.isfinite().flatten(1).all(1).cpu().numpy())):
+            raise BadValues(
+                "the model", "users have no vector", bad_rows, row_count, None, "Their numbers are too large for it."
+            )
         return vectors
 
     def to_table(self, results: Sequence[RankedItems]) -> pa.Table:
@@ -180,35 +184,36 @@ class Recommender(Scorer):
     def _top_k_for_dicts(
         self, rows: list[Any], excluded: list[np.ndarray], options: RecommendOptions
     ) -> list[RankedItems]:
-        fields, results = extract_fields(rows, self.known_columns(options)), dict[int, RankedItems]()
+        fields = extract_fields(rows, self.known_columns(options))
+        results = dict[int, RankedItems]()
         optional = self.inputs.optional | (options.ranker.inputs.optional if options.ranker else set())
-        for group, columns in group_into_columns(fields, len(rows), optional) if rows else ():
+        for row_indices, columns in group_into_columns(fields, len(rows), optional) if rows else ():
             try:
-                ranked = self.top_k(columns, [excluded[row] for row in group], options)
+                ranked = self.top_k(columns, [excluded[row] for row in row_indices], options)
             except MissingColumn as missing:
-                raise missing.with_suggestion(map(str, rows[group[0]])) from None
+                raise missing.with_suggestion(map(str, rows[row_indices[0]])) from None
             except BadValues as error:
-                raise error.among(group, len(rows)) from None
-            results.update(zip(group.tolist(), ranked, strict=True))
+                raise error.among(row_indices, len(rows)) from None
+            results.update(zip(row_indices.tolist(), ranked, strict=True))
         return [results[row] for row in range(len(rows))]
 
-    def _parse_exclude(self, exclude: Sequence[Sequence[Any]] | None, rows: int) -> list[np.ndarray]:
+    def _parse_exclude(self, exclude: Sequence[Sequence[Any]] | None, row_count: int) -> list[np.ndarray]:
         if exclude is None:
-            return [NO_ITEMS] * rows
+            return [NO_ITEMS] * row_count
         are_lists = (isinstance(ids, Collection) and not isinstance(ids, str | bytes) for ids in exclude)
-        if len(exclude) != rows or not all(are_lists):
-            raise RecmillError(f"exclude must have a list of item ids for each of the {rows:,} rows.")
+        if len(exclude) != row_count or not all(are_lists):
+            raise RecmillError(f"exclude must have a list of item ids for each of the {row_count:,} rows.")
         return [self.item_indices(ids) for ids in exclude]
 
     def _user_features(self, keep_seen: bool) -> tuple[str, ...]:
-        """The user tower's features, and the one by which seen items are known if those are to be left out."""
+        """The user tower's features. Unless `keep_seen`, also the user id feature by which seen items are found."""
         names = list(self.towers.names["user"])
         if self.retrieval.user and not keep_seen:
             names.append(self.retrieval.user)
         return tuple(dict.fromkeys(names))
 
     def _history_indices(self, columns: RawColumns, ranker: Scorer | None) -> list[list[np.ndarray]]:
-        """[histories][rows]: the items of each history that the rows bring, for this model or for its ranker."""
+        """[histories][rows]: the item indices in each history that the rows supply, for this model or its ranker."""
         user_columns = self.features.scoring_inputs(names=[str(self.retrieval.user)])
         return [
             self.item_indices_by_row(ids)

@@ -17,7 +17,7 @@ PAIRS_PER_BATCH = 2**16
 
 
 class Reranker:
-    """Scores (user, item) pairs with `ranker`. Making one raises if the ranker cannot order these items.
+    """Scores (user, item) pairs with `ranker`. The constructor raises if the ranker cannot order these items.
 
     `decimal` is the decimal mark in the items' raw columns.
     """
@@ -32,28 +32,30 @@ class Reranker:
             raise RecmillError(f"The ranker predicts {ranker.tasks.main.description}, which gives items no order.")
         if items.id_column not in inputs.known_columns:
             raise RecmillError(f"The ranker reads no column {items.id_column}, so it cannot tell these items apart.")
-        # If a user's row has such columns, as an event has, they describe another item and are ignored.
+        # The columns that describe an item. If a user's row has them, they are about another item and are ignored.
         self._item_columns = set(items.rows.column_names)
-        for side in inputs.side_tables:
-            if self._item_columns.intersection(side.key):
-                self._item_columns.update(side.columns)
-        by_item = [
+        for side_table in inputs.side_tables:
+            if self._item_columns.intersection(side_table.key):
+                self._item_columns.update(side_table.columns)
+        item_state_features = [
             name for name in features.point_in_time if self._item_columns & features.scoring_inputs(names=[name]).keys()
         ]
-        if unavailable := [name for name in by_item if name in inputs.event_refreshed]:
+        if unavailable := [name for name in item_state_features if name in inputs.event_refreshed]:
             raise RecmillError(
                 f"The ranker's {', '.join(unavailable)} cannot be had for retrieved items: with `refresh: event`, a "
                 "request would have to bring each item's value. Train the ranker with `refresh: daily` there, or "
                 "retrieve without it and send it the candidates yourself."
             )
-        self._item_columns.update(inputs.value_columns[name] for name in by_item)
+        self._item_columns.update(inputs.value_columns[name] for name in item_state_features)
 
     def top_k(
         self, users: RawColumns, candidates: Sequence[np.ndarray], k: int, decimal: str | None
     ) -> list[RankedItems]:
         """Returns the best `k` of each user's `candidates` (item indices). Ties keep the order given."""
-        lengths, pair_items = np.array(list(map(len, candidates))), np.concatenate(candidates)
-        pair_users, scores = np.repeat(np.arange(len(lengths)), lengths), np.empty(len(pair_items))
+        lengths = np.array(list(map(len, candidates)))
+        pair_items = np.concatenate(candidates)
+        pair_users = np.repeat(np.arange(len(lengths)), lengths)
+        scores = np.empty(len(pair_items))
         for start in range(0, len(pair_items), PAIRS_PER_BATCH):
             pairs = slice(start, start + PAIRS_PER_BATCH)
             try:
@@ -61,15 +63,19 @@ class Reranker:
             except MissingColumn as missing:
                 raise MissingColumn(missing.name, f"the ranker's {missing.needed_by}", missing.fix) from None
             except BadValues as error:
-                rows = np.unique(pair_users[pairs][error.rows])
-                raise BadValues(error.subject, error.problem, rows, len(lengths), error.example, error.fix) from None
+                bad_users = np.unique(pair_users[pairs][error.rows])
+                raise BadValues(
+                    error.subject, error.problem, bad_users, len(lengths), error.example, error.fix
+                ) from None
         pairs_by_user = np.split(np.lexsort((-scores, pair_users)), lengths_to_offsets(lengths)[1:-1])
         return [RankedItems(pair_items[ranked[:k]], scores[ranked[:k]]) for ranked in pairs_by_user]
 
     def _score_pairs(
         self, users: RawColumns, pair_users: np.ndarray, pair_items: np.ndarray, decimal: str | None
     ) -> np.ndarray:
-        ranker, items, columns = self.ranker, self.items.rows, {}
+        ranker = self.ranker
+        items = self.items.rows
+        columns = {}
         for name in ranker.inputs.known_columns:
             if name in items.column_names:
                 columns[name] = as_array(items[name].take(pair_items))

@@ -50,13 +50,15 @@ class Scorer:
     def __init__(self, source: Path | Export, sharder: TableSharder | None = None) -> None:
         self.export = export = source if isinstance(source, Export) else Export(LocationFolder(Location.of(source)))
         self.record, self.features, self.tasks = export.record, export.features, export.tasks
-        self.layout, self._sharder = InputLayout(self.features), sharder
+        self.layout = InputLayout(self.features)
+        self._sharder = sharder
         self._load_weights()
         self.id_counts = UnknownIdCounter(self.features)
         self._cached_logs: tuple[object, StoredEventLogs] | None = None
 
     def _load_weights(self) -> None:
-        export, self.module = self.export, build_dense_module(self.export)
+        export = self.export
+        self.module = build_dense_module(self.export)
         self._row_format = RowFormat(self.record.precision, self.module.table_dim)
         if self._sharder:
             self.tables = self._sharder.load_tables(export, self._row_format, weight_bytes(self.module))
@@ -68,12 +70,12 @@ class Scorer:
 
     @cached_property
     def state(self) -> StateRecord | None:
-        """The record of the refreshed side tables and point-in-time state in use, or None for the export's first."""
+        """The record of the refresh whose side tables and point-in-time state are in use, or None if there is none."""
         return self.export.newest_state()
 
     @cached_property
     def inputs(self) -> RowFeaturizer:
-        """Read when first needed. The gate and the stream score stored rows, so a damaged state stops neither."""
+        """The featurizer, loaded on first use. The gate and the stream never use it, so a damaged state spares them."""
         return RowFeaturizer(self.export, self.state)
 
     def load_inputs(self) -> Self:
@@ -111,23 +113,25 @@ class Scorer:
         return finite_outputs(batch, self.module, self.tables, self.dense, self.device)
 
     def outputs_for_fields(
-        self, fields: Mapping[str, list[Any]], rows: int, context: RawColumns, optional: Collection[str]
+        self, fields: Mapping[str, list[Any]], row_count: int, context: RawColumns, optional: Collection[str]
     ) -> np.ndarray:
-        """Returns `outputs` for the result of `extract_fields`.
+        """Returns the raw outputs [rows, outputs] for rows in the form that `extract_fields` returns.
 
-        A row that lacks one of the `optional` fields is taken not to have the column, rather than a null in it.
+        If a row lacks one of the `optional` fields, the column counts as absent for that row, and not as null.
         """
-        outputs = np.empty((rows, self.tasks.width), np.float32)
-        for group, columns in group_into_columns(fields, rows, optional) if rows else ():
+        outputs = np.empty((row_count, self.tasks.width), np.float32)
+        for row_indices, columns in group_into_columns(fields, row_count, optional) if row_count else ():
             try:
-                computed = self.inputs.featurize(columns, len(group), context)
-                outputs[group] = self.outputs(FeatureBatch.from_columns(computed, self.features, self.maps, len(group)))
+                computed = self.inputs.featurize(columns, len(row_indices), context)
+                outputs[row_indices] = self.outputs(
+                    FeatureBatch.from_columns(computed, self.features, self.maps, len(row_indices))
+                )
             except BadValues as error:
-                raise error.among(group, rows) from None
+                raise error.among(row_indices, row_count) from None
         return outputs
 
     def score_columns(self, batch: FeatureBatch) -> pa.Table:
-        """Returns the table that `predict` does, for a batch."""
+        """Scores a featurized batch, and returns the same table as `predict`."""
         return self.tasks.score_columns(self.outputs(batch))
 
     def run_forward(self, batch: FeatureBatch, dense: Callable[..., Tensor]) -> Tensor:
@@ -135,7 +139,7 @@ class Scorer:
         return run_forward(batch, self.module, self.tables, dense, self.device)
 
     def predict_stored(self, rows: pa.Table, logs: StoredEventLogs | None = None) -> pa.Table:
-        """Does as `predict` for rows of the store, whose features Spark has computed. Timelines need `logs`."""
+        """Like `predict`, for rows of the store, whose features Spark has computed. Timelines need `logs`."""
         columns = logs.feature_columns(rows) if logs else rows
         return self.score_columns(FeatureBatch.from_columns(columns, self.features, self.maps, len(rows)))
 
@@ -143,12 +147,12 @@ class Scorer:
         """The columns of a partition that `predict_stored` reads."""
         return required_columns(self.features, self.maps)
 
-    def logs(self, store: Store, day: Manifest) -> StoredEventLogs:
+    def logs(self, store: Store, manifest: Manifest) -> StoredEventLogs:
         """Returns the timeline events that a stored day's rows see. They are cached for the day's next file."""
-        key = str(store.root), day.day, day.number
+        key = str(store.root), manifest.day, manifest.number
         if not (self._cached_logs and self._cached_logs[0] == key):
             self._cached_logs = None  # frees the last day's before this one's are read
-            self._cached_logs = key, StoredEventLogs(store, {day.day: day}, self.features, [day.day])
+            self._cached_logs = key, StoredEventLogs(store, {manifest.day: manifest}, self.features, [manifest.day])
         return self._cached_logs[1]
 
     def describe(self) -> dict[str, Any]:
@@ -157,7 +161,7 @@ class Scorer:
         return {"tasks": list(self.tasks.outputs), "needs": needs, "accepts": sorted(self.inputs.optional - {*needs})}
 
     def main_method(self) -> tuple[str, list[str]]:
-        """The name of the method that the model is mostly used through, and the columns that this needs."""
+        """Returns the name of the model's main method, and the columns that the method needs."""
         return "predict", self.inputs.required_columns()
 
     def warm_up(self, row: dict[str, Any]) -> None:
@@ -166,33 +170,36 @@ class Scorer:
             self.outputs_for_fields({name: [value] for name, value in row.items()}, 1, {}, ())
 
     def without_deltas(self) -> Self:
-        """Returns a copy with the export's weights, read anew. It shares this one's state."""
-        other = copy.copy(self)
-        other._load_weights()
-        return other
+        """Returns a copy with the export's weights, read anew. The copy shares the side tables and the state."""
+        scorer = copy.copy(self)
+        scorer._load_weights()
+        return scorer
 
     def with_state(self, state: StateRecord) -> Self:
-        """Returns a copy with other side tables and point-in-time state. It shares this one's weights."""
-        other = copy.copy(self)
-        other.state, other.inputs = state, RowFeaturizer(self.export, state)
-        return other
+        """Returns a copy with other side tables and point-in-time state. The copy shares the weights."""
+        scorer = copy.copy(self)
+        scorer.state = state
+        scorer.inputs = RowFeaturizer(self.export, state)
+        return scorer
 
     def with_deltas(self, files: Sequence[DeltaFile]) -> tuple[Self, Callable[[], None]]:
-        """Returns a copy with the deltas' dense weights, and a function that writes their rows into the tables.
+        """Returns a copy with the deltas' dense weights, and a function that writes the deltas' rows into the tables.
 
-        The two models share the tables, so this one is right until that call, and the copy after it. The copy runs the
-        plain module, as a dense program has the old weights in it.
+        The two models share the tables. So use this model until the function is called, and the copy afterwards. The
+        copy runs the plain module, as a dense program has the old weights in it.
         """
-        deltas, other = [Delta.read(self.export, file, self._row_format) for file in files], copy.copy(self)
-        other.module, other.delta = build_dense_module(self.export), AppliedDelta(files[-1], deltas[-1].record)
-        other.dense = dense_with_weights(other.module, deltas[-1].dense, self.device)
+        deltas = [Delta.read(self.export, file, self._row_format) for file in files]
+        scorer = copy.copy(self)
+        scorer.module = build_dense_module(self.export)
+        scorer.delta = AppliedDelta(files[-1], deltas[-1].record)
+        scorer.dense = dense_with_weights(scorer.module, deltas[-1].dense, self.device)
 
         def write_tables() -> None:
             for delta in deltas:
                 for table, rows in delta.tables.items():
                     self.tables.write_rows(table, rows)
 
-        return other, write_tables
+        return scorer, write_tables
 
 
 def is_list_of_dicts(rows: Any) -> bool:

@@ -28,16 +28,16 @@ class ShardDevices:
 
     @classmethod
     def parse(cls, memory: str | Sequence[str | float] | None, devices: str | Sequence[str] | None) -> Self | None:
-        """Either option may be None. If both are, it returns None, which means unsharded tables on the CPU."""
+        """Parses `--memory` and `--devices`. If both are None it returns None, for unsharded tables on the CPU."""
         if memory is None and devices is None:
             return None
         memories = None if memory is None else parse_memory_sizes(memory)
-        gpus = torch.cuda.device_count()
+        gpu_count = torch.cuda.device_count()
         if devices is None:
-            devices = [f"cuda:{number}" if gpus else "cpu" for number in range(len(memories or ()))]
+            devices = [f"cuda:{index}" if gpu_count else "cpu" for index in range(len(memories or ()))]
         elif isinstance(devices, str):
             devices = devices.split(",")
-        parsed = [_parse_device(str(name).strip(), gpus) for name in devices]
+        parsed = [_parse_device(str(name).strip(), gpu_count) for name in devices]
         if memories is None:
             memories = [_usable_bytes(device) // parsed.count(device) for device in parsed]
         if len(memories) != len(parsed) or not parsed:
@@ -55,14 +55,16 @@ class ShardDevices:
         return DeviceShardedTables(export, row_format, placement, self.devices)
 
 
-def _parse_device(name: str, gpus: int) -> torch.device:
+def _parse_device(name: str, gpu_count: int) -> torch.device:
     if name == "cpu":
         return torch.device(name)
     if not (match := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", name)):
         raise RecmillError(f'--devices: "{name}" is not a device. Give cpu or cuda:N, such as cuda:0,cuda:1.')
-    if (number := int(match[1] or 0)) >= gpus:
-        raise RecmillError(f"--devices: there is no cuda:{number}, as torch finds {gpus} GPUs. A shard may be on cpu.")
-    return torch.device("cuda", number)
+    if (index := int(match[1] or 0)) >= gpu_count:
+        raise RecmillError(
+            f"--devices: there is no cuda:{index}, as torch finds {gpu_count} GPUs. A shard may be on cpu."
+        )
+    return torch.device("cuda", index)
 
 
 def _usable_bytes(device: torch.device) -> int:

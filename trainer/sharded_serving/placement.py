@@ -13,15 +13,16 @@ KEY_BYTES = 8
 TABLE_ALIGNMENT = 128  # fbgemm begins each table on a cache line
 BUCKETS_WITHOUT_ZCH = 1024
 """A table without a ZCH map may be cut anywhere. It is planned as up to this many equal runs of rows."""
-SMALL_TABLE_BYTES, SMALL_TABLE_SHARE = 16 * 2**20, 0.05
-"""A table stays whole if it is under both this size and this share of all tables."""
+SMALL_TABLE_BYTES = 16 * 2**20
+SMALL_TABLE_SHARE = 0.05
+"""A table is not split if it is smaller than both this size and this share of all tables' bytes."""
 
 
 @dataclass(frozen=True)
 class ServedTablePlacement:
     """One table, cut into buckets of `bucket_rows` rows. Each device holds a run of consecutive buckets."""
 
-    rows: int
+    row_count: int
     bucket_rows: int
     row_bytes: int
     """The size of a row with its padding and its ZCH key."""
@@ -32,12 +33,12 @@ class ServedTablePlacement:
     @property
     def bucket_count(self) -> int:
         """The number of buckets in the table. The last may be short."""
-        return -(-self.rows // self.bucket_rows)
+        return -(-self.row_count // self.bucket_rows)
 
     @property
     def edges(self) -> list[int]:
         """Device `n` holds the rows from `edges[n]` up to `edges[n + 1]`."""
-        return [min(self.rows, count * self.bucket_rows) for count in accumulate(self.buckets, initial=0)]
+        return [min(self.row_count, count * self.bucket_rows) for count in accumulate(self.buckets, initial=0)]
 
     def rows_on(self, device: int) -> range:
         """The rows that a device holds."""
@@ -58,14 +59,15 @@ class ServedModelPlacement:
     dense_bytes: int
 
     def bytes_on(self, device: int) -> int:
-        """All that the model takes of a device's memory."""
+        """The bytes that the model takes on a device, with alignment and the dense part."""
         sizes = [table.bytes_on(device) for table in self.tables.values()]
         dense_bytes = self.dense_bytes if device == self.dense_device else 0
         return sum(size + TABLE_ALIGNMENT for size in sizes if size) + dense_bytes
 
     def summary(self) -> dict[str, Any]:
         """The placement as `recmill shard-plan --json` prints it. Every list has one entry for each device."""
-        devices, zch_tables = range(len(self.memories)), [table for table in self.tables.values() if table.has_zch]
+        devices = range(len(self.memories))
+        zch_tables = [table for table in self.tables.values() if table.has_zch]
         tables = {
             name: {
                 "buckets": list(table.buckets),
@@ -88,13 +90,16 @@ def place_model(
     features: FeatureSet, row_format: RowFormat, dense_bytes: int, memories: Sequence[int]
 ) -> ServedModelPlacement:
     """Spreads the tables in proportion to `memories` (bytes). The dense part goes to the device with the most."""
-    zch_tables, tables = features.zch_tables(), {}
-    for name, rows in features.table_heights().items():
+    zch_tables = features.zch_tables()
+    tables = {}
+    for name, row_count in features.table_heights().items():
         if name in zch_tables:
-            bucket_rows, row_bytes = zch_tables[name].layout.bucket_rows, row_format.aligned_bytes + KEY_BYTES
+            bucket_rows = zch_tables[name].layout.bucket_rows
+            row_bytes = row_format.aligned_bytes + KEY_BYTES
         else:
-            bucket_rows, row_bytes = -(-rows // BUCKETS_WITHOUT_ZCH), row_format.aligned_bytes
-        tables[name] = ServedTablePlacement(rows, bucket_rows, row_bytes, name in zch_tables)
+            bucket_rows = -(-row_count // BUCKETS_WITHOUT_ZCH)
+            row_bytes = row_format.aligned_bytes
+        tables[name] = ServedTablePlacement(row_count, bucket_rows, row_bytes, name in zch_tables)
     dense_device = max(range(len(memories)), key=memories.__getitem__)
     reserved = [TABLE_ALIGNMENT * len(tables)] * len(memories)
     reserved[dense_device] += dense_bytes
@@ -103,12 +108,12 @@ def place_model(
             f"The model does not fit: its dense part alone needs {reserved[dense_device]:,} bytes of one device.",
             reserved[dense_device] - memories[dense_device],
         )
-    sizes = {name: table.rows * table.row_bytes for name, table in tables.items()}
+    table_bytes = {name: table.row_count * table.row_bytes for name, table in tables.items()}
 
     def place(whole_below_bytes: float) -> ServedModelPlacement:
         units = {
-            name: TableBuckets(1, sizes[name])
-            if sizes[name] < whole_below_bytes
+            name: TableBuckets(1, table_bytes[name])
+            if table_bytes[name] < whole_below_bytes
             else TableBuckets(table.bucket_count, table.bucket_rows * table.row_bytes)
             for name, table in tables.items()
         }
@@ -119,6 +124,6 @@ def place_model(
         return ServedModelPlacement(memories, placed, dense_device, dense_bytes)
 
     try:
-        return place(min(SMALL_TABLE_BYTES, SMALL_TABLE_SHARE * sum(sizes.values())))
+        return place(min(SMALL_TABLE_BYTES, SMALL_TABLE_SHARE * sum(table_bytes.values())))
     except DoesNotFit:
         return place(whole_below_bytes=0)

@@ -25,50 +25,57 @@ from trainer.sharded_serving.shard import ServingShard, has_sequence_feature
 
 
 class DeviceShardedTables:
-    """Implements `UpdatableTables` over one shard a device. Results are gathered on the dense part's device."""
+    """Implements `UpdatableTables` with one shard on each device. Results are gathered on the dense part's device."""
 
     def __init__(
         self, export: Export, row_format: RowFormat, placement: ServedModelPlacement, devices: Sequence[torch.device]
     ) -> None:
         if any(device.type == "cuda" for device in devices) and getattr(fbgemm_gpu, "__variant__", "") == "cpu":
             raise RecmillError("fbgemm is the CPU build. Install recmill's `cuda` extra, or give --devices cpu,cpu,…")
-        self.placement, self.dim, self.device = placement, row_format.dim, devices[placement.dense_device]
+        self.placement = placement
+        self.dim = row_format.dim
+        self.device = devices[placement.dense_device]
         self._edges = {name: np.array(table.edges) for name, table in placement.tables.items()}
         self._table_of = {name: table for table, names in export.features.tables.items() for name in names}
-        self._unpooled = {name for name, table in self._table_of.items() if has_sequence_feature(export, table)}
+        self._unpooled_features = {
+            name for name, table in self._table_of.items() if has_sequence_feature(export, table)
+        }
         self.shards = []
-        for number, device in enumerate(devices):
-            spans = {name: table.rows_on(number) for name, table in placement.tables.items()}
+        for index, device in enumerate(devices):
+            spans = {name: table.rows_on(index) for name, table in placement.tables.items()}
             self.shards.append(ServingShard(export, row_format, spans, device))
         self.maps: KeyMaps = {
             table: partial(self._look_up_keys, table, zch.layout) for table, zch in export.features.zch_tables().items()
         }
 
-    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
+    def pool(self, bags: Mapping[str, Bags]) -> Tensor:
         """Returns the sum of each bag, feature after feature: [all features' bags, dim]."""
-        stride = max((len(feature) for name, feature in bags.items() if name not in self._unpooled), default=0)
+        stride = max(
+            (len(feature_bags) for name, feature_bags in bags.items() if name not in self._unpooled_features), default=0
+        )
         # All shards are started before any is waited for.
-        shard_sums = [(shard, shard.pooled(bags, stride)) for shard in self.shards if shard.bag_module and stride]
+        shard_sums = [(shard, shard.pool(bags, stride)) for shard in self.shards if shard.bag_module and stride]
         # The last column collects the features that were not asked for.
-        column_of = {name: number for number, name in enumerate(bags)}
+        column_of = {name: index for index, name in enumerate(bags)}
         sums = torch.zeros(stride, len(bags) + 1, self.dim, device=self.device)
         for shard, part in shard_sums:
-            columns = [column_of.get(name, len(bags)) for name in shard.pooled_features]
+            columns = [column_of.get(name, len(bags)) for name in shard.table_by_pooled_feature]
             sums.index_add_(1, torch.tensor(columns, device=self.device), part.to(self.device))
         return torch.cat(
             [
-                pool_bags(self.steps(name, feature), np.arange(len(feature.ids)), [feature])
-                if name in self._unpooled
-                else sums[: len(feature), column_of[name]]
-                for name, feature in bags.items()
+                pool_bags(self.look_up_steps(name, feature_bags), np.arange(len(feature_bags.ids)), [feature_bags])
+                if name in self._unpooled_features
+                else sums[: len(feature_bags), column_of[name]]
+                for name, feature_bags in bags.items()
             ]
         )
 
-    def steps(self, name: str, bags: Bags) -> Tensor:
+    def look_up_steps(self, name: str, bags: Bags) -> Tensor:
         """Returns the vector of each id of a sequence feature, in order: [ids, dim]."""
-        table, vectors = self._table_of[name], torch.empty(len(bags.ids), self.dim, device=self.device)
+        table = self._table_of[name]
+        vectors = torch.empty(len(bags.ids), self.dim, device=self.device)
         for shard, positions in self._route(table, bags.ids):
-            vectors[torch.from_numpy(positions)] = shard.vectors(table, bags.ids[positions]).to(self.device)
+            vectors[torch.from_numpy(positions)] = shard.look_up_rows(table, bags.ids[positions]).to(self.device)
         return vectors
 
     def write_rows(self, table: str, rows: DeltaRows) -> None:
@@ -78,12 +85,15 @@ class DeviceShardedTables:
             shard.write_rows(table, rows.indices[positions], rows.content[positions], keys)
 
     def _look_up_keys(self, table: str, layout: Layout, keys: np.ndarray) -> np.ndarray:
-        rows = layout.unknown_rows(keys)  # any row of a key's bucket tells its shard
-        for shard, positions in self._route(table, rows):
-            rows[positions] = shard.look_up_keys(table, layout, keys[positions])
-        return rows
+        row_indices = layout.unknown_rows(keys)  # any row of a key's bucket tells its shard
+        for shard, positions in self._route(table, row_indices):
+            row_indices[positions] = shard.look_up_keys(table, layout, keys[positions])
+        return row_indices
 
-    def _route(self, table: str, rows: np.ndarray) -> list[tuple[ServingShard, np.ndarray]]:
-        """Each shard that holds any of `rows`, with their positions in `rows`. An empty shard's edges coincide."""
-        shard_numbers = np.searchsorted(self._edges[table], rows, "right") - 1
-        return [(self.shards[number], np.flatnonzero(shard_numbers == number)) for number in np.unique(shard_numbers)]
+    def _route(self, table: str, row_indices: np.ndarray) -> list[tuple[ServingShard, np.ndarray]]:
+        """Returns each shard that holds any of the rows, with the positions of its rows in `row_indices`.
+
+        An empty shard has two equal edges, so the search from the right never chooses it.
+        """
+        shard_indices = np.searchsorted(self._edges[table], row_indices, "right") - 1
+        return [(self.shards[index], np.flatnonzero(shard_indices == index)) for index in np.unique(shard_indices)]

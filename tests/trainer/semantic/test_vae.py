@@ -8,7 +8,7 @@ from sklearn.preprocessing import normalize
 
 from trainer.config.sections.semantic_ids import VaeSpec
 from trainer.semantic.vae import RqVae, contrastive_loss, sinkhorn
-from trainer.semantic.vae_training import PATIENCE, DeadCodeReset
+from trainer.semantic.vae_training import DEAD_AFTER_EXPECTED_PICKS, DeadCodeReset
 
 
 def quantize_random_batch(**options):
@@ -22,13 +22,15 @@ def quantize_random_batch(**options):
 @pytest.mark.parametrize("estimator", ["straight_through", "gumbel"])
 def test_estimators_give_the_sum_of_codes_and_pass_a_gradient(estimator):
     model, latent, batch = quantize_random_batch(estimator=estimator)
-    first, second = (codebook.detach()[codes] for codebook, codes in zip(model.codebooks, batch.codes, strict=True))
-    torch.testing.assert_close(batch.latent, first + second)
+    first, second = (
+        codebook.detach()[codes] for codebook, codes in zip(model.codebooks, batch.code_indices, strict=True)
+    )
+    torch.testing.assert_close(batch.quantized, first + second)
     misses = (latent - first).square().mean() + (latent - first - second).square().mean()
     torch.testing.assert_close(batch.loss, 1.25 * misses)
-    (gradient,) = torch.autograd.grad(batch.latent.sum(), latent)
+    (gradient,) = torch.autograd.grad(batch.quantized.sum(), latent)
     agreeing = (
-        batch.codes[0].numpy() == pairwise_distances_argmin(latent.detach(), model.codebooks[0].detach())
+        batch.code_indices[0].numpy() == pairwise_distances_argmin(latent.detach(), model.codebooks[0].detach())
     ).mean()
     if estimator == "gumbel":
         assert 0.5 < agreeing < 1 and gradient.abs().sum() > 0 and (gradient != 1).any()
@@ -40,7 +42,7 @@ def test_a_code_that_nothing_chooses_moves_onto_a_vector():
     model, latent, _ = quantize_random_batch()
     codebook, reset = model.codebooks[0].detach(), DeadCodeReset(list(model.codebooks))
     codebook[:4], codebook[4] = latent.detach()[:4], 100
-    for _ in range(PATIENCE):
+    for _ in range(DEAD_AFTER_EXPECTED_PICKS):
         reset.step(model.quantize(latent))
     assert (codebook[:4] == latent[:4]).all() and (codebook[4] == latent).all(dim=1).any()
 

@@ -16,10 +16,10 @@ def test_the_plan_counts_what_each_shard_holds(exports, precision):
     for number, shard in enumerate(model.tables.shards):
         modules = filter(None, (shard.bag_module, shard.sequence_module))
         allocated = sum(module.tbes[0].weights_host.nbytes for module in modules)
-        allocated += sum(keys.nbytes for keys in shard.keys.values())
+        allocated += sum(keys.nbytes for keys in shard.row_keys.values())
         planned = model.tables.placement.bytes_on(number) - model.tables.placement.dense_bytes * (number == 0)
         assert 0 <= planned - allocated <= 128 * len(shard.spans)
-        for table, keys in shard.keys.items():
+        for table, keys in shard.row_keys.items():
             buckets = model.features.zch_tables()[table].layout.buckets
             first = sum(model.tables.placement.tables[table].buckets[:number])
             assert {int(key) % buckets for key in keys if key >= 0} <= set(

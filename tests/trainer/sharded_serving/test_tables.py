@@ -26,8 +26,10 @@ def test_sharded_scores_equal_unsharded_ones(exports, rows, precision, memory):
 
     for name, bags in sharded.featurize(rows).bags.items():
         np.testing.assert_array_equal(bags.ids, batch.bags[name].ids)
-    torch.testing.assert_close(sharded.tables.pooled(batch.bags), unsharded.tables.pooled(batch.bags))
+    torch.testing.assert_close(sharded.tables.pool(batch.bags), unsharded.tables.pool(batch.bags))
     for name in ("seen", "trail"):
-        torch.testing.assert_close(*(model.tables.steps(name, batch.bags[name]) for model in (sharded, unsharded)))
+        torch.testing.assert_close(
+            *(model.tables.look_up_steps(name, batch.bags[name]) for model in (sharded, unsharded))
+        )
     for part in (rows, rows[:1], rows[:0]):
         np.testing.assert_allclose(sharded.predict(part)["score"], unsharded.predict(part)["score"], rtol=0, atol=1e-6)

@@ -33,7 +33,7 @@ class TimelineSequencer:
     width: int
     """The width of the model's tokens, which decides how much of the work is attention."""
     context: Sequence[str] = ()
-    """The features in which rows must agree to share a sequence, beside their events and their time."""
+    """Rows share a sequence only if they have the same events, the same time, and equal values of these features."""
     quota: EventQuota | None = None
     stochastic_length: float | None = None
     """The exponent alpha of HSTU's stochastic length."""
@@ -53,7 +53,7 @@ class TimelineSequencer:
     ) -> "TimelineSequences":
         """Groups the rows as `sequence_ids` [rows] says, or else by their events, time and context.
 
-        A sequence has the events of its last row. `number_widths` is the `InputLayout`'s.
+        A sequence gets the events that its last row sees. `number_widths` is `InputLayout.number_widths`.
         """
         if sequence_ids is None:
             sequence_ids = self._group_equal_rows(batch, number_widths) if batch.timelines else np.arange(len(batch))
@@ -89,7 +89,7 @@ class TimelineBatch:
     times: np.ndarray
     """[events], in microseconds."""
     lengths: np.ndarray
-    """[sequences]: how many events each has."""
+    """[sequences]: the number of events in each sequence."""
     sequence_ids: np.ndarray
     """[rows]: the index of each row's sequence."""
     future_events: np.ndarray
@@ -109,13 +109,13 @@ class TimelineSequences:
     spans: dict[str, EventSpans]
     """By timeline, one span for each sequence."""
     lengths: dict[str, np.ndarray]
-    """By timeline, [sequences]: how many events of its span each one keeps."""
+    """By timeline, [sequences]: how many of its span's events each sequence keeps."""
 
     def with_stochastic_length(self, rng: np.random.Generator) -> "TimelineSequences":
         """Shortens long sequences at random, by HSTU's stochastic length, if the model has that option.
 
-        With N the most events, a sequence of n stays whole with probability N^alpha / n². Otherwise it keeps its last
-        N^(alpha/2) events, and at least one before each of its rows.
+        Let N be `max_events`. A sequence of n events stays whole with probability N^alpha / n². Otherwise it keeps its
+        last N^(alpha/2) events, or more if one of its rows would be left with no earlier event.
         """
         alpha = self.sequencer.stochastic_length
         if not alpha:
@@ -130,12 +130,12 @@ class TimelineSequences:
         return replace(self, lengths=new_lengths)
 
     def count_rows_and_events(self, sequences: np.ndarray) -> tuple[int, int]:
-        """How many rows those sequences have, and how many events in the timeline where they have most."""
+        """Returns the row count of the given sequences, and their event count in the timeline with the most events."""
         events = max((int(lengths[sequences].sum()) for lengths in self.lengths.values()), default=0)
         return int(np.bincount(self.sequence_ids)[sequences].sum()), events
 
     def partition(self, count: int) -> list[np.ndarray]:
-        """Divides the sequences into `count` shares of about equal work. Returns the sorted indices of each share's."""
+        """Divides the sequences into `count` shares of about equal work, each a sorted array of sequence indices."""
         costs = self._estimate_costs()
         if count <= 1:
             return [np.arange(len(costs))]
@@ -149,9 +149,9 @@ class TimelineSequences:
         return [np.sort(np.array(sequences, np.int64)) for sequences in shares]
 
     def scoring_passes(self, world_size: int = 1) -> list[np.ndarray]:
-        """Shares of about `TOKENS_PER_SCORING_PASS` tokens, the same number of them for each rank."""
-        tokens = len(self.sequence_ids) + sum(int(lengths.sum()) for lengths in self.lengths.values())
-        passes_per_rank = -(-tokens // (TOKENS_PER_SCORING_PASS * world_size))
+        """Divides the sequences into shares of about `TOKENS_PER_SCORING_PASS` tokens, equally many for each rank."""
+        token_count = len(self.sequence_ids) + sum(int(lengths.sum()) for lengths in self.lengths.values())
+        passes_per_rank = -(-token_count // (TOKENS_PER_SCORING_PASS * world_size))
         sequence_count = int(self.sequence_ids.max()) + 1
         return self.partition(world_size * min(passes_per_rank, sequence_count))
 
@@ -159,31 +159,31 @@ class TimelineSequences:
         """Returns the indices of those sequences' rows, in the order of `sequences`, and their events by timeline."""
         new_ids = np.full(self.sequence_ids.max() + 1, -1)
         new_ids[sequences] = np.arange(len(sequences))
-        rows = np.flatnonzero(new_ids[self.sequence_ids] >= 0)
-        rows = rows[np.argsort(new_ids[self.sequence_ids[rows]], kind="stable")]
+        row_indices = np.flatnonzero(new_ids[self.sequence_ids] >= 0)
+        row_indices = row_indices[np.argsort(new_ids[self.sequence_ids[row_indices]], kind="stable")]
         timelines = {}
         for name, all_spans in self.spans.items():
             spans = all_spans[sequences]
             lengths = self.lengths[name][sequences]
-            indices = concat_ranges(spans.stops - lengths, lengths)
+            event_indices = concat_ranges(spans.stops - lengths, lengths)
             if quota := self.sequencer.quota_for(name):
-                _apply_quota(quota, spans, lengths, indices)
+                _apply_quota(quota, spans, lengths, event_indices)
             timelines[name] = TimelineBatch(
-                events=spans.log.events.take(indices),
-                times=spans.log.times[indices],
+                events=spans.log.events.take(event_indices),
+                times=spans.log.times[event_indices],
                 lengths=lengths,
-                sequence_ids=new_ids[self.sequence_ids[rows]],
-                future_events=self._future_events(name)[rows],
-                row_times=self.batch.timelines[name].row_times[rows],
+                sequence_ids=new_ids[self.sequence_ids[row_indices]],
+                future_events=self._future_events(name)[row_indices],
+                row_times=self.batch.timelines[name].row_times[row_indices],
             )
-        return rows, timelines
+        return row_indices, timelines
 
     def _estimate_costs(self) -> np.ndarray:
-        """[sequences]: the work of each, in units of one token's linear layers. Attention adds the quadratic term."""
-        rows = np.bincount(self.sequence_ids).astype(float)
-        costs = rows
+        """[sequences]: each sequence's work, in units of one token's linear layers. The quadratic term is attention."""
+        row_counts = np.bincount(self.sequence_ids).astype(float)
+        costs = row_counts
         for lengths in self.lengths.values():
-            costs = costs + (lengths + 1) * (1 + (lengths + 2 * rows) / (6 * self.sequencer.width))
+            costs = costs + (lengths + 1) * (1 + (lengths + 2 * row_counts) / (6 * self.sequencer.width))
         return costs
 
     def _future_events(self, timeline: str) -> np.ndarray:
@@ -194,7 +194,8 @@ class TimelineSequences:
 def _apply_quota(quota: EventQuota, spans: EventSpans, max_lengths: np.ndarray, out: np.ndarray | None) -> np.ndarray:
     """Returns how many events of each span the quota keeps, up to `max_lengths`.
 
-    If `max_lengths` are exactly those counts, `out` [their sum] can be given, and gets the events' indices in the log.
+    If `out` is given, the kept events' indices in the log are written to it. `max_lengths` must then be the counts that
+    an earlier call returned, and `out` as long as their sum.
     """
     bags = spans.log.events.bags[quota.field]
     return _scan_quota(
@@ -233,7 +234,7 @@ def _scan_quota(
 
 @compiled
 def _hash_bags(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """From `values` [ids] and `offsets` [rows + 1] to [rows]. The order within a bag counts."""
+    """Hashes each bag: `values` [ids], `offsets` [rows + 1] -> [rows]. The hash depends on the order within a bag."""
     hashes = np.zeros(len(offsets) - 1, np.int64)
     for row in range(len(hashes)):
         for value in values[offsets[row] : offsets[row + 1]]:

@@ -17,7 +17,7 @@ from trainer.batch.feature_batch import EventLog, EventSpans
 
 
 def timeline_clock(features: FeatureSet, timeline: Timeline) -> TimelineFeature:
-    """The feature that holds a timeline's event times, and its settings such as `length`."""
+    """Returns the feature that holds a timeline's event times, and the timeline's settings such as `length`."""
     clock = features.features[timeline.time_feature]
     assert isinstance(clock, TimelineFeature)
     return clock

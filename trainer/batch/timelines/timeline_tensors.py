@@ -28,7 +28,7 @@ class TimelineTensors:
     row_times: Tensor
     """[rows], in seconds."""
     lengths: Tensor
-    """[sequences]: how many events each has."""
+    """[sequences]: the number of events in each sequence."""
     sequence_ids: Tensor
     """[rows]: the index of each row's sequence."""
     future_events: Tensor
@@ -53,11 +53,11 @@ class TimelineTensors:
 
     @property
     def row_counts(self) -> Tensor:
-        """[sequences]: how many rows each has."""
+        """[sequences]: the number of rows in each sequence."""
         return torch.bincount(self.sequence_ids, minlength=len(self.lengths))
 
     def slice_sequences(self, start: int, stop: int) -> tuple[slice, "TimelineTensors"]:
-        """Returns the rows of the sequences `start:stop`, and those sequences alone."""
+        """Returns the slice of rows that belong to the sequences `start:stop`, and the tensors of those sequences."""
         row_counts = self.row_counts
         rows = slice(int(row_counts[:start].sum()), int(row_counts[:stop].sum()))
         events = slice(int(self.lengths[:start].sum()), int(self.lengths[:stop].sum()))

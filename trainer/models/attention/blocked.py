@@ -58,11 +58,11 @@ class TilePlan:
         global_stops = np.minimum(mask.always_visible, window_starts)
         bounds = np.stack([np.zeros_like(indices), global_stops, window_starts, window_stops], 1)
         self.visible_ranges = sequence_starts[:, None] + bounds
-        """[tokens, 4]: the start and stop of the global tokens that each sees, and those of its window."""
+        """[tokens, 4]: the start and stop of the global tokens that a token sees, and then of its window."""
         self.tiles = [tile for rows in _row_blocks(mask) for tile in self._tiles_for(rows)]
 
     def _tiles_for(self, rows: slice) -> Iterator[Tile]:
-        """Covers those rows' global tokens, their windows and their diagonal, without overlap."""
+        """Yields tiles that cover the global tokens, the windows and the diagonal of `rows`, without overlap."""
         global_start, _, window_start, earliest_window_stop = self.visible_ranges[rows].min(0).tolist()
         _, global_stop, latest_window_start, window_stop = self.visible_ranges[rows].max(0).tolist()
         covered = 0
@@ -87,13 +87,13 @@ def _row_blocks(mask: AttentionMask) -> Iterator[slice]:
             if mask.context_length:  # context tokens see far more than the rows after them
                 yield slice(start, start + mask.context_length)
                 start += mask.context_length
-            count = max(1, -(-(stop - start) // TILE_ROWS))
-            edges = [start + (stop - start) * block // count for block in range(count + 1)]
+            block_count = max(1, -(-(stop - start) // TILE_ROWS))
+            edges = [start + (stop - start) * block // block_count for block in range(block_count + 1)]
             yield from (slice(top, bottom) for top, bottom in pairwise(edges) if top < bottom)
             block_start = stop
-    tokens = int(mask.offsets[-1])
-    if block_start < tokens:
-        yield slice(block_start, tokens)
+    token_count = int(mask.offsets[-1])
+    if block_start < token_count:
+        yield slice(block_start, token_count)
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -108,7 +108,10 @@ class _BlockedAttention(torch.autograd.Function):
         plan: TilePlan,
         bias: RelativeBias | None,
     ) -> Tensor:
-        """All of Q, K, V and the result are [heads, tokens, head_dim]. The bias's weights come apart, for autograd."""
+        """Q, K, V and the result are [heads, tokens, head_dim].
+
+        The weights of `bias` are also passed as arguments, since autograd tracks only tensors that are passed directly.
+        """
         ctx.save_for_backward(q, k, v, position_bias, time_bias)
         ctx.plan, ctx.bias = plan, bias
         out = torch.zeros_like(v)
@@ -134,7 +137,7 @@ class _BlockedAttention(torch.autograd.Function):
                 if needs_mask:
                     _apply_mask(grad_scores.numpy(), rows.start, columns.start, plan.visible_ranges)
                 if bias:
-                    _apply_bias(grad_scores.numpy(), rows.start, columns.start, *bias_arrays, True)
+                    _apply_bias(grad_scores.numpy(), rows.start, columns.start, *bias_arrays, True)  # backward
                 grad_q[:, rows].baddbmm_(grad_scores, k[:, columns])
                 grad_k[:, columns].baddbmm_(grad_scores.mT, q[:, rows])
         grad_bias = (grad_position.to(q.dtype), grad_time.to(q.dtype)) if bias else (None, None)
@@ -158,7 +161,7 @@ def _tile_scores(
         rows, columns, needs_mask = tile
         scores = torch.bmm(q[:, rows], k[:, columns].mT)
         if bias:
-            _apply_bias(scores.numpy(), rows.start, columns.start, *bias_arrays, False)
+            _apply_bias(scores.numpy(), rows.start, columns.start, *bias_arrays, False)  # not backward
         if needs_mask:
             _apply_mask(scores.numpy(), rows.start, columns.start, plan.visible_ranges)
         yield tile, scores

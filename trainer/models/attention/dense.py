@@ -1,4 +1,4 @@
-"""The reference attention: every sequence padded to the longest, and whole matrices. This imports only torch."""
+"""The reference attention, which pads every sequence and builds whole score matrices. This imports only torch."""
 
 import torch
 from torch import Tensor

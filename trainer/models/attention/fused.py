@@ -84,7 +84,7 @@ class Tiling(NamedTuple):
 
 
 def tilings(head_dim: int, item_bytes: int, has_bias: bool) -> Iterator[Tiling]:
-    """Yields the preferred tiling, and then those that need less shared memory."""
+    """Yields the preferred tiling, and then tilings that need less shared memory."""
     if item_bytes == 2 and head_dim <= 128 and not has_bias:
         yield Tiling(128, 64, 8, 3)
     if head_dim * item_bytes <= 256:
@@ -141,8 +141,9 @@ def _launch(
 
 @lru_cache(16)
 def _schedule(mask: AttentionMask, block_size: int, device: torch.device) -> Tensor:
-    """[blocks, 4]: the first token, length and history end of each block's sequence, and its index in that sequence.
+    """Returns [blocks, 4], with a row for each block of tokens.
 
+    A row holds the first token, the length and the history end of the block's sequence, and the block's index there.
     The longest sequence comes first. A sequence's blocks run together, and so share its keys in the L2 cache.
     """
     order = mask.lengths.argsort(descending=True, stable=True)

@@ -18,17 +18,17 @@ BUCKET_EDGES = (0, *(math.ceil(math.exp(BUCKET_WIDTH * bucket)) for bucket in ra
 class AttentionMask:
     """The mask of jagged sequences, each made of context tokens, history tokens and candidates, in that order.
 
-    Every token sees itself. A history token also sees the tokens before it. A context token and a candidate see all
-    but the candidates. All tensors here are on the CPU.
+    Every token sees itself. A history token also sees the tokens before it. Context tokens and candidates also see the
+    whole context and history. All tensors here are on the CPU.
     """
 
     lengths: Tensor
-    """[sequences]: how many tokens each has in all."""
+    """[sequences]: the number of tokens in each sequence, with its context and its candidates."""
     candidate_counts: Tensor
     """[sequences]"""
     context_length: int = 0
     window: int = 0
-    """Unless 0, history tokens and candidates see only so many positions, ending with theirs, and the global tokens."""
+    """If not 0, a history token or candidate sees only the last `window` positions, and the global tokens."""
     global_tokens: int = 0
     """How many tokens at the start of a sequence are seen even from beyond the window."""
 

@@ -41,7 +41,7 @@ def _read_schedule(schedule: Value, heads: Value) -> Value:
 
 @triton.jit
 def _load(base: Value, stride: Value, tokens: Value, length: Value, D: tl.constexpr, MASKED: tl.constexpr) -> Value:
-    """Loads those tokens' vectors [tokens, D]. If `MASKED`, those past `length` are zeros."""
+    """Loads the vectors of `tokens`, [tokens, D]. If `MASKED`, tokens past `length` give zeros."""
     pointers = base + tokens[:, None] * stride + tl.arange(0, D)[None, :]
     return tl.load(pointers, tokens[:, None] < length, 0.0) if MASKED else tl.load(pointers)
 
@@ -78,7 +78,7 @@ def _bias_indices(
     history_end: Value,
     max_length: Value,
 ) -> Value:
-    """Each pair's index in `position_bias` and in `time_bias`. Those of padding are in range too."""
+    """Returns each query-key pair's index in `position_bias` and in `time_bias`. Padding gets valid indices too."""
     rows, columns = tl.minimum(rows, length - 1), tl.minimum(columns, length - 1)
     gaps = tl.maximum(tl.abs(tl.load(query_times + rows) - tl.load(key_times + columns)), 1)
     # A float32 logarithm could cross a bucket's edge. So it guesses low, and the exact edge decides.
@@ -98,7 +98,7 @@ def _tanh(x: Value, APPROXIMATE: tl.constexpr) -> Value:
 
 @triton.jit
 def _half_scores_grad(grad_weights: Value, weights: Value, tanh: Value) -> Value:
-    """From the gradient of `weights` = h + h tanh(h) to that of h."""
+    """Returns the gradient of h, given the gradient of `weights` = h + h tanh(h)."""
     return grad_weights + grad_weights * (weights - weights * tanh + tanh)
 
 
@@ -259,16 +259,18 @@ def key_block_kernel(
     grad_keys, grad_values = tl.zeros((BLOCK, DQ), tl.float32), tl.zeros((BLOCK, DV), tl.float32)
 
     # Two runs of query steps: the context tokens, and `low:high`, whose windows reach back to this block.
-    last = left + BLOCK - 1 + window
-    last = tl.where(
-        left >= history_end, left + BLOCK, tl.where((left < always_visible) | (last > history_end), length, last)
+    query_stop = left + BLOCK - 1 + window
+    query_stop = tl.where(
+        left >= history_end,
+        left + BLOCK,
+        tl.where((left < always_visible) | (query_stop > history_end), length, query_stop),
     )
-    low, high = left // STEP, tl.cdiv(tl.minimum(last, length), STEP)
+    low, high = left // STEP, tl.cdiv(tl.minimum(query_stop, length), STEP)
     leading_steps = tl.where(left < history_end, tl.minimum(tl.cdiv(context_length, STEP), low), 0)
     # This part of the second run sees every key of the block.
     unmasked_low = tl.cdiv(left + BLOCK - 1, STEP)
-    reach = tl.where((left + BLOCK <= always_visible) | (left + window > history_end), length, left + window)
-    unmasked_steps = tl.where(left + BLOCK <= history_end, tl.maximum(reach // STEP - unmasked_low, 0), 0)
+    unmasked_stop = tl.where((left + BLOCK <= always_visible) | (left + window > history_end), length, left + window)
+    unmasked_steps = tl.where(left + BLOCK <= history_end, tl.maximum(unmasked_stop // STEP - unmasked_low, 0), 0)
 
     for masked in tl.static_range(2):
         for step in range(leading_steps + high - low - unmasked_steps if masked else unmasked_steps):

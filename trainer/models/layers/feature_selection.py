@@ -5,13 +5,13 @@ from torch import Tensor, nn
 
 TEMPERATURE = 0.1
 INITIAL_KEEP_PROBABILITY = 0.9
-"""With one half, features that matter only together would be dropped before the model has learnt that they do."""
+"""At 0.5, features that are useful only in combination would be dropped before the model learns the combination."""
 LOG_ODDS_SCALE = 3
-"""The log odds are this many times their parameters, so that at Adam's usual rate some 1,000 steps tell them apart."""
+"""Multiplies the gates' parameters, so that at Adam's usual rate some 1,000 steps show which features are useful."""
 
 
 class FeatureGates(nn.Module):
-    """Learns each feature's probability of being kept. The loss penalises those, so only useful features stay high."""
+    """Learns each feature's probability of being kept. A penalty lowers the probabilities of unhelpful features."""
 
     def __init__(self, feature_count: int, penalty_weight: float) -> None:
         super().__init__()
@@ -27,9 +27,9 @@ class FeatureGates(nn.Module):
         """The scalar to add to the loss of each row."""
         return self.penalty_weight * self.keep_probabilities().mean()
 
-    def forward(self, rows: int) -> Tensor:
-        """Returns [rows, features]: in training a relaxed Bernoulli draw, near 0 or 1, and else the probabilities."""
+    def forward(self, row_count: int) -> Tensor:
+        """Returns gates [rows, features]: relaxed Bernoulli draws in training, and otherwise the keep probabilities."""
         if not self.training:
-            return self.keep_probabilities().expand(rows, -1)
-        noise = torch.rand(rows, len(self.odds), device=self.odds.device).logit(1e-6)
+            return self.keep_probabilities().expand(row_count, -1)
+        noise = torch.rand(row_count, len(self.odds), device=self.odds.device).logit(1e-6)
         return ((self.odds * LOG_ODDS_SCALE + noise) / TEMPERATURE).sigmoid()

@@ -28,7 +28,7 @@ class SequenceFeatureEncoder(nn.Module):
         query = sequence.query if sequence.encoder.uses_query else []
         query_by_table = {features.table_of(name): name for name in reversed(query) if stored[name].table_rows}
         self.matching_query = {name: query_by_table.get(features.table_of(name)) for name in sequence.features}
-        """For each feature of a step, the query's feature from the same table, if any. The two are compared as is."""
+        """For each feature of a step, the query's feature from the same table, if any. It needs no projection."""
         self.projected_query = [name for name in query if name not in self.matching_query.values()]
         projected_width = sum(stored[name].width or dim for name in self.projected_query)
         self.project = nn.Linear(projected_width, step_width, bias=False) if self.projected_query else None
@@ -52,7 +52,7 @@ class SequenceFeatureEncoder(nn.Module):
 class InputEncoder(nn.Module):
     """Turns the slots and numbers of an `InputLayout` into the fields and numbers that a model takes.
 
-    With none of the optional layers it has no weights, and returns its inputs as they are.
+    If the pipeline asks for none of the optional layers, the encoder has no weights and returns its inputs unchanged.
     """
 
     def __init__(self, spec: ModelSpec, features: FeatureSet, dim: int) -> None:
@@ -95,7 +95,7 @@ class InputEncoder(nn.Module):
         if self.gates:
             gates = dict(zip(self.feature_names, self.gates(embeddings.shape[0])[..., None].split(1, 1), strict=True))
             # Gates come before the encoders, as a query would carry a dropped feature past its gate. A number's
-            # embedding has a bias, so there the gate comes after it.
+            # embedding has a bias, so an embedded number is gated after it is embedded.
             for name in values:
                 if name not in self.embedded_features:
                     values[name] = values[name] * gates[name]

@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
     "silu": lambda _: nn.SiLU(),
     "tanh": lambda _: nn.Tanh(),
 }
-"""Each takes the layer's width."""
+"""Each entry makes an activation module from the layer's width."""
 NORMS: dict[str, Callable[[int], nn.Module]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 

@@ -9,14 +9,15 @@ from trainer.models.layers.mlp import Mlp
 
 
 class AutoDis(nn.Module):
-    """AutoDis (Guo et al., 2021): each number falls softly into learnt buckets, and gets the mix of their vectors."""
+    """AutoDis (Guo et al., 2021): assigns each number softly to learnt buckets, and mixes the buckets' embeddings."""
 
     def __init__(self, spec: NumberEmbedding, width: int, dim: int) -> None:
         super().__init__()
         self.vector_count = width
         self.temperature = spec.temperature
         self.skip_weight = spec.skip
-        # For each number: two layers that score the buckets, and the buckets' vectors. The names are stored keys.
+        # For each number, `first` and `second` are the weights of two layers that compute the buckets' logits, and
+        # `buckets` holds the buckets' embeddings. The names are keys in stored weights.
         self.first = nn.Parameter(torch.randn(width, spec.buckets))
         self.second = nn.Parameter(torch.randn(width, spec.buckets, spec.buckets) / spec.buckets**0.5)
         self.buckets = nn.Parameter(torch.randn(width, spec.buckets, dim) * 0.1)

@@ -21,7 +21,7 @@ def _masked_mean(steps: Tensor, mask: Tensor) -> Tensor:
 
 
 class SequenceEncoder(nn.Module):
-    """The base of the encoders. `length` is the most steps of a sequence, and `width` the size of a step."""
+    """The base of the encoders. `length` is the maximum number of steps, and `width` the size of a step."""
 
     vector_count = 1
 
@@ -80,7 +80,7 @@ class DinAttention(SequenceEncoder):
 
     def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:
         """[batch, length, width] -> [batch, windows, width]"""
-        # The usual fourth input, their difference, is one that the first layer can make itself.
+        # The usual fourth input, step minus query, is left out, as the first linear layer can compute it.
         pairs = torch.cat([steps, query[:, None].expand_as(steps), steps * query[:, None]], 2)
         scores = self.unit(pairs.flatten(0, 1)).view(-1, 1, steps.shape[1])
         in_window = mask[:, None] & self.window_masks
@@ -114,13 +114,13 @@ class CapsuleRouting(SequenceEncoder):
 
     first_logits: Tensor
     AGREEMENT_SCALE = 5
-    """Steps agree with interests by their cosine times this. New vectors' dot products are too small to route by."""
+    """Scales the cosine of a step and an interest. Dot products of untrained vectors are too small to route by."""
 
     def __init__(self, spec: Encoder, length: int, width: int) -> None:
         super().__init__(spec, length, width)
         self.vector_count = spec.interests
         self.bilinear = nn.Parameter(torch.eye(width))
-        # The paper draws the initial routing logits anew for each row. Fixed, they give a user the same answer twice.
+        # The paper draws the initial routing logits anew for each row. Here they are fixed, so results are repeatable.
         self.register_buffer("first_logits", torch.randn(spec.interests, length))
 
     def forward(self, steps: Tensor, mask: Tensor, query: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class DependentTasksModel(MultiTaskModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        self.deep = self.mlp(inputs.width, *config.hidden)
+        self.deep = self.mlp(inputs.width, *config.hidden)  # the shared bottom MLP
         experts = [self.mlp(self.deep.width, *config.expert) for _ in range(config.experts)]
         self.mixture = MixtureOfExperts(self.deep.width, experts, len(inputs.tasks)) if experts else None
         shared_width = experts[0].width if experts else self.deep.width
@@ -49,7 +49,7 @@ class DependentTasksModel(MultiTaskModel):
 
 
 def parent_tasks(dependencies: Mapping[str, Sequence[str]] | None, inputs: ModelInputs, option: str) -> list[list[int]]:
-    """For each task, the indices of the tasks that it depends on. By default those are all the tasks before it.
+    """Returns, for each task, the indices of the tasks that it depends on. The default is all earlier tasks.
 
     `option` is the key of `dependencies` in the pipeline file, for error messages.
     """

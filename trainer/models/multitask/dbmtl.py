@@ -20,7 +20,7 @@ class DBMTL(DependentTasksModel):
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
         self.parents = parent_tasks(config.relations, inputs, "relations")
-        self.relations = nn.ModuleList()
+        self.relations = nn.ModuleList()  # each task's relation MLP, which has no layers if the task has no parents
         final_widths: list[int] = []
         for parents in self.parents:
             width = self.tower_width + sum(final_widths[parent] for parent in parents)

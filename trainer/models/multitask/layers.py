@@ -11,7 +11,7 @@ class ExpertGate(nn.Module):
 
     def __init__(self, width: int, expert_count: int) -> None:
         super().__init__()
-        self.weights = nn.Linear(width, expert_count, bias=False)
+        self.weights = nn.Linear(width, expert_count, bias=False)  # computes the experts' logits
 
     def forward(self, x: Tensor, expert_outputs: Sequence[Tensor]) -> Tensor:
         """[batch, width], and [batch, expert width] for each expert -> [batch, expert width]"""

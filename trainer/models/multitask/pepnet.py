@@ -12,7 +12,7 @@ from trainer.models.layers.mlp import Mlp
 from trainer.models.multitask.layers import TaskTowers
 
 MAX_DOMAIN_IDS = 100
-"""By default an id feature is in the group `domain` if its table has at most so many rows, and else in `prior`."""
+"""By default, an id feature whose table has at most this many rows is in the group `domain`, and others in `prior`."""
 
 
 class GateUnit(nn.Module):
@@ -23,7 +23,7 @@ class GateUnit(nn.Module):
         self.layers = Mlp(width, hidden, outputs=outputs)
 
     def forward(self, prior: Tensor, x: Tensor) -> Tensor:
-        """[batch, n], [batch, width - n] -> [batch, outputs]. `x` gets no gradient: a gate scales it, and no more."""
+        """[batch, n], [batch, width - n] -> [batch, outputs]. `x` is detached, so the gate does not train it."""
         return 2 * self.layers(torch.cat([prior, x.detach()], 1)).sigmoid()
 
 
@@ -36,13 +36,15 @@ class PEPNet(RankingModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        table_rows = {
+        table_sizes = {
             name: feature.table_rows
             for name, feature in inputs.features.items()
             if feature.table_rows and not feature.is_sequence
         }
-        self.domain_group = inputs.group("domain", [name for name in table_rows if table_rows[name] <= MAX_DOMAIN_IDS])
-        self.prior_group = inputs.group("prior", [name for name in table_rows if table_rows[name] > MAX_DOMAIN_IDS])
+        self.domain_group = inputs.group(
+            "domain", [name for name in table_sizes if table_sizes[name] <= MAX_DOMAIN_IDS]
+        )
+        self.prior_group = inputs.group("prior", [name for name in table_sizes if table_sizes[name] > MAX_DOMAIN_IDS])
         task_count = len(inputs.tasks)
         self.embedding_gate = GateUnit(self.domain_group.width + inputs.width, config.gate_hidden, inputs.width)
         self.layer_gates = nn.ModuleList(

@@ -20,6 +20,7 @@ class ExtractionLevel(nn.Module):
         self, config: "PLE.Config", task_count: int, width: int, make_expert: Callable[[], nn.Module], is_last: bool
     ) -> None:
         super().__init__()
+        # `experts` has a list for each task, followed by the list of shared experts.
         expert_counts = [config.task_experts] * task_count + [config.shared_experts]
         self.experts = nn.ModuleList(nn.ModuleList(make_expert() for _ in range(count)) for count in expert_counts)
         experts_per_task = config.task_experts + config.shared_experts

@@ -14,7 +14,7 @@ from trainer.models.ranking.wide import Wide
 class DeepFM(RankingModel):
     """The sum of a linear model, the dot products of all pairs of fields, and an MLP.
 
-    With one output and no groups, a fused kernel computes the first two and the MLP's input.
+    With one output and no groups, a fused kernel computes the linear part, the dot products and the MLP's input.
     """
 
     has_first_order_weights = True
@@ -32,7 +32,7 @@ class DeepFM(RankingModel):
             self.wide = Wide(inputs)
             # The pairs' sum has a scale for each output: the same number added to every class's logit would cancel out.
             self.scales = nn.Parameter(torch.ones(inputs.outputs))
-        # The dot products learn from small embeddings, so the MLP needs no He initialisation.
+        # No He initialisation: the dot products give the small initial embeddings a gradient that bypasses the MLP.
         self.deep = self.mlp(self.deep_group.width, *config.hidden, outputs=inputs.outputs, he_init=False)
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
@@ -44,7 +44,9 @@ class DeepFM(RankingModel):
         pairs = sum_pairwise_dots(fm_embeddings[:, :, : self.dim])[:, None] * self.scales
         return self.wide(embeddings, numbers) + pairs + self.deep(self.deep_group.flat(embeddings, numbers))
 
-    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        """Adds the fused form's linear weights, which have a column for each number."""
-        columns = super().input_columns(fields, numbers)
-        return columns | {"number_weights": numbers} if columns else {}
+    def weight_column_labels(
+        self, field_names: Sequence[str], number_names: Sequence[str]
+    ) -> dict[str, Sequence[Hashable]]:
+        """Also labels the fused form's `number_weights`, which has an entry for each dense value."""
+        labels = super().weight_column_labels(field_names, number_names)
+        return labels | {"number_weights": number_names} if labels else {}

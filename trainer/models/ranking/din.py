@@ -7,7 +7,7 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class DIN(RankingModel):
-    """Only the MLP. The attention is `DinAttention`, in the input encoder: any model may have it, and this one does."""
+    """DIN's MLP. Its attention is `DinAttention`, which is in the input encoder so that other models can use it too."""
 
     class Config(RankingModel.Config):
         activation: Activation = "dice"

@@ -1,4 +1,4 @@
-"""DLRM (Naumov et al., 2019): dot products between all embeddings and a vector made of the numbers, then an MLP."""
+"""DLRM (Naumov et al., 2019): an MLP over the dot products of all embeddings and the bottom MLP's output."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from trainer.models.inputs import ModelInputs
 
 
 class DLRM(RankingModel):
-    """A bottom MLP over the numbers, the dot interaction, and a top MLP."""
+    """A bottom MLP over the dense features, the dot interaction, and a top MLP."""
 
     class Config(RankingModel.Config):
         dense_hidden: Sizes = (64,)
@@ -22,7 +22,7 @@ class DLRM(RankingModel):
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)
-        # The dot products learn from small embeddings, so the MLPs need no He initialisation.
+        # DLRM trains well from small embeddings thanks to its dot products, so its MLPs keep torch's initialisation.
         mlp = partial(self.mlp, he_init=False)
         self.bottom = mlp(inputs.numbers, *config.dense_hidden, inputs.dim) if inputs.numbers else None
         vector_count = inputs.fields + 1 if inputs.numbers else inputs.fields
@@ -33,11 +33,18 @@ class DLRM(RankingModel):
 
     def forward(self, embeddings: Tensor, numbers: Tensor) -> Tensor:
         """[batch, fields, dim], [batch, numbers] -> [batch, outputs]"""
+        # Without dense features there is no bottom MLP, and `dense` is an empty [batch, 0, dim].
         dense = embeddings[:, :0] if self.bottom is None else self.bottom(numbers)[:, None]
         return self.top(dot_interaction(dense, embeddings, self.pair_indices))
 
-    def input_columns(self, fields: Sequence[str], numbers: Sequence[str]) -> dict[str, Sequence[Hashable]]:
-        """The top MLP has a column for each value of each vector, and then one for each pair of vectors."""
-        vectors = ["[numbers]", *fields] if numbers else fields
-        top_columns = [*product(vectors, range(self.table_dim)), *map(frozenset, combinations(vectors, 2))]
-        return {"bottom.0.weight": numbers, "top.0.weight": top_columns}
+    def weight_column_labels(
+        self, field_names: Sequence[str], number_names: Sequence[str]
+    ) -> dict[str, Sequence[Hashable]]:
+        """Labels the first layers' columns, for fine-tuning with other features.
+
+        The top MLP has a column for each element of each vector, and then a column for each unordered pair of vectors.
+        """
+        vector_names = ["[numbers]", *field_names] if number_names else field_names
+        elements = product(vector_names, range(self.config.embedding_dim))
+        pairs = map(frozenset, combinations(vector_names, 2))
+        return {"bottom.0.weight": number_names, "top.0.weight": [*elements, *pairs]}

@@ -8,7 +8,7 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class MultiTower(RankingModel):
-    """Each of `model.groups` has a tower. The other features have one for each kind: ids, numbers and sequences."""
+    """Each of `model.groups` has a tower. Ungrouped features get a tower for each kind: ids, numbers and sequences."""
 
     class Config(RankingModel.Config):
         tower: Sizes = (64,)

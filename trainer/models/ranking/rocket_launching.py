@@ -8,7 +8,7 @@ from trainer.models.inputs import ModelInputs, flatten_inputs
 
 
 class RocketLaunching(RankingModel):
-    """Two MLPs over optional shared layers. Both learn from the labels, and the light one also from the booster."""
+    """Two MLPs over optional shared layers. Both learn from the labels, and the light MLP also from the booster."""
 
     class Config(RankingModel.Config):
         shared: Sizes = ()

@@ -35,7 +35,7 @@ class WuKongLayer(nn.Module):
 
 
 class WuKong(RankingModel):
-    """A bottom MLP that makes one more vector of the numbers, a stack of WuKong layers, and a top MLP."""
+    """A bottom MLP that turns the dense features into one more vector, a stack of WuKong layers, and a top MLP."""
 
     class Config(RankingModel.Config):
         layers: PositiveInt = 2

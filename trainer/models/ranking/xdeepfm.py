@@ -15,13 +15,14 @@ from trainer.models.ranking.wide import Wide
 class CIN(nn.Module):
     """The compressed interaction network. Layer n has `sizes[n]` vectors.
 
-    Each is a weighted sum of the element-wise products of the previous layer's vectors with the fields.
+    Each vector is a weighted sum of the element-wise products of the previous layer's vectors with the fields.
     """
 
-    def __init__(self, fields: int, sizes: Sizes) -> None:
+    def __init__(self, field_count: int, sizes: Sizes) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Linear(previous_size * fields, size, bias=False) for previous_size, size in pairwise((fields, *sizes))
+            nn.Linear(previous_size * field_count, size, bias=False)
+            for previous_size, size in pairwise((field_count, *sizes))
         )
 
     def forward(self, embeddings: Tensor) -> Tensor:

@@ -35,14 +35,14 @@ class ContrastiveBatch(Protocol):
         """[candidates]: the hash of each candidate's id."""
 
     def offsets(self) -> Tensor:
-        """[users, candidates], to add to the logits: -log Q, or -inf where a candidate is no negative for a user."""
+        """[users, candidates], to add to the logits: -log Q, or -inf where a candidate must not be a negative."""
 
     def all_gather(self, local: Tensor) -> Tensor:
         """[this rank's candidates, ...] -> [candidates, ...]. Gradients flow back to every rank."""
 
 
 class RetrievalModel(RankingModel):
-    """A model that encodes users and items apart, so that a catalogue's vectors are computed only once."""
+    """A model that encodes users and items separately, so that a catalogue's vectors are computed only once."""
 
     class Config(RankingModel.Config):
         embedding_dim: EmbeddingDim = 64

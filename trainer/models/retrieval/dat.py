@@ -17,7 +17,7 @@ class DAT(TwoTowerModel):
         item_mimic: float = Field(0.5, ge=0)
 
     @classmethod
-    def extra_columns(cls, config: Config, outputs: int) -> int:
+    def extra_columns(cls, config: Config, output_count: int) -> int:
         """An id's augmented vector follows its embedding in its table row, which saves a lookup."""
         return config.dim
 
@@ -46,7 +46,10 @@ class DAT(TwoTowerModel):
         return self.normalize_if_cosine(self.item_tower(torch.cat([features, augmented], 1)))
 
     def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
-        """[users]: the sampled softmax loss, plus each augmented vector's squared distance from the other tower's."""
+        """[users]: the sampled softmax loss, plus the mimic loss.
+
+        The mimic loss is the squared distance of each augmented vector from the opposite tower's output.
+        """
         users, items = self.encode_batch(embeddings, numbers, batch)
         user_augmented = self._augmented_vectors(self.user_augment_group, embeddings, numbers)[batch.users]
         item_augmented = self._augmented_vectors(self.item_augment_group, embeddings, numbers)[batch.items]
@@ -57,9 +60,9 @@ class DAT(TwoTowerModel):
 
 
 def _augment_group(inputs: ModelInputs, tower: str) -> FeatureGroup:
-    """The ids that have an augmented vector: by default the tower's first.
+    """Picks the id features that have an augmented vector. The default is the tower's first id feature.
 
-    A sequence cannot have one, since a history shares its table rows with the items.
+    A sequence cannot have an augmented vector, since a history shares its table rows with the items.
     """
     features = inputs.features
     plain_ids = [name for name in inputs.groups[tower] if features[name].table_rows and not features[name].is_sequence]

@@ -45,7 +45,7 @@ class ItemTree(nn.Module):
     keys: Tensor
     """[items]: the sorted keys of the items that the tree was built on."""
     leaves: Tensor
-    """[items]"""
+    """[items]: the leaf of each of those items."""
 
     def __init__(self, depth: int, dim: int) -> None:
         super().__init__()
@@ -78,7 +78,10 @@ class ItemTree(nn.Module):
         return leaves
 
     def sample_nodes(self, keys: Tensor, negatives: int) -> Tensor:
-        """[items] -> [items, levels, 1 + negatives]: on each level the item's ancestor, then those of random items."""
+        """Item keys [items] -> nodes [items, levels, 1 + negatives].
+
+        On each level, the item's own ancestor comes first, followed by the ancestors of random items.
+        """
         random_items = torch.randint(len(self.keys), (len(keys), self.depth, negatives), device=keys.device)
         positives = torch.searchsorted(self.keys, keys)[:, None, None].expand(-1, self.depth, 1)
         levels_up = torch.arange(self.depth, device=keys.device)[:, None]

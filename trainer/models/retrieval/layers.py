@@ -16,7 +16,7 @@ class ResidualTower(nn.Module):
         self.straight = nn.Linear(width, dim)  # the linear path; the name is a stored key
         self.deep = deep
         nn.init.orthogonal_(self.straight.weight)
-        nn.init.normal_(self.straight.bias, std=0.01)  # a row without any value must have a direction too
+        nn.init.normal_(self.straight.bias, std=0.01)  # an all-zero input must give a non-zero vector too
         if deep:
             for parameter in deep[-1].parameters():
                 nn.init.zeros_(parameter)
@@ -31,8 +31,8 @@ class ResidualTower(nn.Module):
 class HistorySplitter(nn.Module):
     """Splits the user's features into the history and the profile.
 
-    The history is the first sequence of ids, with any others that the input encoder turns into as many vectors.
-    `vector_count` is that number, or 0 if the user has no such sequence.
+    The history is the user's first sequence of ids, together with every other sequence that the input encoder turns
+    into the same number of vectors. `vector_count` is that number, or 0 if the user has no sequence of ids.
     """
 
     def __init__(self, inputs: ModelInputs) -> None:

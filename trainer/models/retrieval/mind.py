@@ -15,7 +15,7 @@ class MIND(TwoTowerModel):
 
     class Config(TwoTowerModel.Config):
         sharpness: float = Field(20, ge=0)
-        """The label-aware attention's inverse temperature. The higher, the more only the nearest interest learns."""
+        """The label-aware attention's inverse temperature. A high value trains only the nearest interest."""
 
     def __init__(self, config: Config, inputs: ModelInputs) -> None:
         super().__init__(config, inputs)

@@ -63,7 +63,7 @@ class TDM(RetrievalModel):
         return products.sum(2) + self.scorer(torch.cat([products, items], 2).flatten(0, 1)).view(products.shape[:2])
 
     def loss(self, embeddings: Tensor, numbers: Tensor, batch: ContrastiveBatch) -> Tensor:
-        """[users]: a softmax loss over some of the candidates, plus the mean of one over each level's sampled nodes."""
+        """[users]: a softmax loss over sampled items, plus a softmax loss over sampled nodes, averaged over levels."""
         users, items = self.encode_batch(embeddings, numbers, batch)
         negatives = torch.randint(len(items), (len(users), self.config.item_negatives), device=users.device)
         candidates = torch.cat([batch.targets[:, None], negatives], 1)
@@ -77,6 +77,6 @@ class TDM(RetrievalModel):
 
 
 def _sampled_softmax_loss(logits: Tensor, ids: Tensor) -> Tensor:
-    """[rows, n] twice -> [rows]. Column 0 is the positive. A negative that has the positive's id does not count."""
+    """Logits and ids [rows, n] -> [rows]. Column 0 is the positive. A negative with the positive's id is ignored."""
     accidental_hits = (ids == ids[:, :1]) & (torch.arange(ids.shape[1], device=ids.device) > 0)
     return cross_entropy(logits.masked_fill(accidental_hits, -torch.inf), ids.new_zeros(len(ids)), reduction="none")

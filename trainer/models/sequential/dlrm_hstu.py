@@ -1,7 +1,7 @@
 """DLRM-HSTU (Zhai et al., 2024), the ranker of MLPerf's DLRMv4, with ULTRA-HSTU's parts as options.
 
 A sequence is the context's tokens, a timeline's events, and a candidate token for each row. No candidate sees another,
-so any number of rows share one pass. Each timeline has a separate stack, which makes several a mixture of transducers.
+so any number of rows share one pass. Each timeline has a separate stack. Several stacks form a mixture of transducers.
 """
 
 from collections.abc import Collection
@@ -46,7 +46,7 @@ class SemiLocalSpec(Section):
 
 
 class TruncationSpec(Section):
-    """Attention truncation: `after` so many layers, a sequence keeps only its latest `events`."""
+    """Attention truncation: once `after` layers have run, a sequence keeps only its latest `events` events."""
 
     after: PositiveInt
     events: NonNegativeInt
@@ -63,6 +63,7 @@ class DLRMHSTU(RankingModel):
         layer_dropout: float = Field(0.1, ge=0, lt=1)
         input_dropout: float = Field(0, ge=0, lt=1)
         longest: PositiveInt | None = None
+        """The maximum number of tokens in a sequence. The default is just enough for the timeline."""
         quota: QuotaSpec | None = None
         semi_local: SemiLocalSpec | None = None
         truncation: TruncationSpec | None = None
@@ -88,8 +89,8 @@ class DLRMHSTU(RankingModel):
         if not self.candidate_group.width:
             raise RecmillError("model: dlrm_hstu needs a feature of the candidate, such as its id.")
 
-        # Rows share a sequence only if they agree in the context. A sequence encoder's query may bring any other
-        # feature into the context's vectors, and then they must agree in all.
+        # Rows share a sequence only if their context features are equal. If the context has a sequence encoder, its
+        # query may mix in any other feature, so then all features must be equal.
         has_encoder = any(inputs.features[name].stepped for name in context if name in inputs.features)
         must_agree = list(inputs.features if has_encoder else context)
         quota = _resolve_quota(config.quota, inputs) if config.quota else None
@@ -115,8 +116,8 @@ class DLRMHSTU(RankingModel):
 class Transducer(nn.Module):
     """The HSTU stack of one timeline, with the layers that make its tokens.
 
-    An event's *content* is the fields that a candidate has too, such as the item. Its *action* is all the others. An
-    event's token is its content plus its action. A candidate's is its content plus its other features.
+    An event's *content* is the fields that a candidate has too, such as the item. Its *action* is its other fields. An
+    event's token is its content plus its action. A candidate's token is its content plus its other features.
     """
 
     content_fields: Tensor
@@ -146,7 +147,7 @@ class Transducer(nn.Module):
 
         # The names of these layers and parameters are stored keys.
         self.content = token_mlp(len(content) * inputs.dim)
-        self.action = token_mlp(len(self.action_fields) * inputs.dim + inputs.event_numbers(timeline.name))
+        self.action = token_mlp(len(self.action_fields) * inputs.dim + inputs.event_number_count(timeline.name))
         self.of_rest = token_mlp(self.rest_group.width)  # for the candidate's other features
         self.asking = nn.Parameter(torch.randn(width) * 0.02)  # added to every candidate's token
         context_widths = [inputs.dim] * context.fields + ([context.numbers] if context.numbers else [])
@@ -194,7 +195,10 @@ class Transducer(nn.Module):
         return self.norm(_select(tokens, mask.indices >= mask.history_ends))
 
     def _context_tokens(self, embeddings: Tensor, numbers: Tensor, first_rows: Tensor) -> list[Tensor]:
-        """[sequences, width] for each field of the context, and for its numbers. A sequence's rows agree in them."""
+        """Returns a token [sequences, width] for each field of the context, and one for its numbers.
+
+        All rows of a sequence have the same context, so it is taken from the `first_rows`.
+        """
         parts = [part.index_select(0, first_rows) for part in (*embeddings.unbind(1), numbers)]
         return [layer(part) for layer, part in zip(self.of_context, parts, strict=False)]
 
@@ -216,7 +220,7 @@ class Transducer(nn.Module):
 
 
 def _positions_and_ages(timeline: TimelineTensors, first_rows: Tensor) -> tuple[Tensor, Tensor]:
-    """[events] twice: each event's position, counted back from 1 for the newest, and its age bucket."""
+    """Returns each event's position, counted back from 1 for the newest, and its age bucket. Both are [events]."""
     device = timeline.times.device
     sequence_ids = torch.repeat_interleave(timeline.lengths)
     positions = timeline.lengths.cumsum(0)[sequence_ids] - torch.arange(len(sequence_ids))

@@ -48,7 +48,7 @@ class HSTU(NextItemModel):
         times = torch.cat([timeline.times, timeline.row_times[upload(is_final.nonzero()[:, 0], device)]])
         time_order = concat(torch.arange(event_count), torch.arange(event_count, len(times)))
         query_times = times[upload(time_order, device)]
-        # A token's event time is the previous token's query time. The start token has no event, and takes its query's.
+        # A token's event time is the previous token's query time. The start token uses its own query time.
         previous_tokens = mask.offsets[mask.sequence_ids] + mask.positions - 1
         time_sources = torch.where(mask.positions > 0, previous_tokens, torch.arange(len(times)))
         key_times = query_times[upload(time_sources, device)]

@@ -1,7 +1,7 @@
 """The HSTU layer (Zhai et al., 2024), in the form of the paper's experiments and in that of its production model.
 
-Both project a token to U, V, Q and K, attend without a softmax, and gate the result by U. `max_length` is the most
-tokens of a sequence. The attention is divided by that constant, so that a score does not depend on its batch.
+Both project a token to U, V, Q and K, attend without a softmax, and gate the result by U. The attention is divided by
+`max_length`, the model's limit on a sequence's tokens, so that a score does not depend on its batch.
 """
 
 import torch

@@ -22,5 +22,5 @@ class JaggedConcat:
         """For each part, the indices of its tokens in the result."""
 
     def __call__(self, *parts: Tensor) -> Tensor:
-        """From each part's [its tokens, ...] to [all tokens, ...]."""
+        """Joins the parts, each [tokens of the part, ...], into [all tokens, ...]."""
         return torch.cat(parts).index_select(0, self._order)

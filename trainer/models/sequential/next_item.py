@@ -21,7 +21,7 @@ MASKED_LOGIT = -1e4
 
 @dataclass(frozen=True)
 class SampledItems:
-    """The items of a sampled softmax: first the negatives, which all rows share, and then the other positives."""
+    """The items of a sampled softmax: the negatives, which all rows share, and then the positives not among them."""
 
     targets: Tensor
     """[rows]: the index of each row's positive among the items."""
@@ -62,7 +62,7 @@ class NextItemModel(TwoTowerModel):
         # The start token, the position embeddings, and the projections of numbers. The names are stored keys.
         self.start = nn.Parameter(torch.randn(config.dim) * 0.02)
         self.places = nn.Parameter(torch.randn(self.max_length, config.dim) * config.dim**-0.5)
-        self.event_numbers = _number_projection(inputs.event_numbers(timeline), config.dim)
+        self.event_numbers = _number_projection(inputs.event_number_count(timeline), config.dim)
         self.item_numbers = _number_projection(self.item_group.numbers, config.dim)
         self.user_tower = self.tower(self.user_group.width) if self.user_group.width else None
         self.dropout = nn.Dropout(config.dropout)
@@ -115,11 +115,11 @@ class NextItemModel(TwoTowerModel):
             return torch.logaddexp(positive_logits, negative_logits.logsumexp(1)) - positive_logits
 
 
-def _number_projection(numbers: int, dim: int) -> nn.Linear | None:
+def _number_projection(number_count: int, dim: int) -> nn.Linear | None:
     """A linear layer whose output starts as small as an embedding, or None if there are no numbers."""
-    if not numbers:
+    if not number_count:
         return None
-    layer = nn.Linear(numbers, dim, bias=False)
+    layer = nn.Linear(number_count, dim, bias=False)
     nn.init.normal_(layer.weight, std=0.01)
     return layer
 

@@ -31,7 +31,7 @@ class PerSequenceAttention:
 
 
 class BucketedAttention:
-    """The same for a GPU: one padded call for all sequences whose lengths round up to the same power of two.
+    """Causal attention for a GPU: one padded call for all sequences whose lengths round up to the same power of two.
 
     The padding repeats a sequence's last token and comes after it, so the causal mask hides it.
     """
@@ -39,7 +39,8 @@ class BucketedAttention:
     def __init__(self, lengths: Tensor, device: torch.device) -> None:
         starts = lengths.cumsum(0) - lengths
         buckets = lengths.clamp(min=MIN_BUCKET_LENGTH).log2().ceil()
-        token_indices, is_token = [], []
+        token_indices = []
+        is_token = []
         for bucket in buckets.unique():
             in_bucket = buckets == bucket
             bucket_lengths = lengths[in_bucket, None]

@@ -21,7 +21,7 @@ class StackConfig(Section):
     recompute: bool = False
 
     def head_dim_for(self, width: int) -> int:
-        """`head_dim`, or else an equal share of the tokens' width. Raises `ValueError` if there is no such share."""
+        """Returns `head_dim`, or else `width / heads`. Raises `ValueError` if that is fractional or over 256."""
         if not self.head_dim and (width % self.heads or width > 256 * self.heads):
             raise ValueError(
                 f"{self.heads} heads do not share a width of {width} evenly, up to 256 each. Give head_dim."

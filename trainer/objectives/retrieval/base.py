@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batch.columns import has_weights
+from trainer.batch.columns import needs_bag_weights
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
@@ -49,7 +49,7 @@ class RetrievalObjective(Objective[Batch]):
         self.item_column = f"{pipeline.data.catalogue.item}__key"
         self.user_column = spec.user and f"{spec.user}__key"
         self.hard_negative_column = spec.hard_by and f"{spec.hard_by}__key"
-        self._weighted = any(has_weights(pipeline.data.features[name]) for name in self.layout.slot_counts)
+        self._weighted = any(needs_bag_weights(pipeline.data.features[name]) for name in self.layout.slot_counts)
         feature_in_tower = [[name in names for names in self.towers.names.values()] for name in self.layout.slot_counts]
         slot_in_tower = np.repeat(feature_in_tower, list(self.layout.slot_counts.values()), 0)
         self.tower_slot_shares = (torch.tensor(slot_in_tower, device=self.ranks.device) * self.slot_shares).T

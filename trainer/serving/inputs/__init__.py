@@ -4,7 +4,7 @@ errors         a missing column, and a bad value in a request's context
 point_in_time  counts, rates and histories, from the exported state
 timelines      timelines, from the exported state or from the rows
 schema         which columns rows must or may have, and the plan for a given set of columns
-featurizer     carries that plan out; it handles every feature and every row
+featurizer     carries out that plan, for any feature and any row
 precomputed    features that are computed for every key when a model loads
 fast_path      the server's quicker way for ordinary requests
 """

@@ -1,4 +1,4 @@
-"""Errors in raw rows that the server answers in its own words, by row and field."""
+"""Errors in raw rows. They have separate classes so that the server can report them by row and field."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from features.runtime.errors import RecmillError, did_you_mean
 
 
 class MissingColumn(RecmillError):
-    """Rows lack the column `name`. `fix` says what to do, where a null would not do in the column's place."""
+    """The rows lack the column `name`. `fix` says what to do if sending a null in that column would not help."""
 
     def __init__(self, name: str, needed_by: str, fix: str = "") -> None:
         super().__init__(f'there is no column "{name}", which {needed_by} needs. {fix}'.rstrip())

@@ -27,14 +27,17 @@ RawColumns = Mapping[str, pa.Array]
 
 
 class RowFeaturizer(InputSchema):
-    """Holds an export's side tables and point-in-time state: those of the refresh `state`, or else its first ones."""
+    """Computes features with an export's side tables and point-in-time state.
+
+    They are read from the refresh that `state` records. If `state` is None, the originally exported files are read.
+    """
 
     def __init__(self, export: Export, state: StateRecord | None) -> None:
         record, features = export.record, export.features
         prefix, checksums = (state.prefix, state.checksums) if state else ("", None)
         side_tables = [
-            SideTable(key, export.table(f"{prefix}side-{number}.parquet", checksums))
-            for number, key in enumerate(record.side_keys)
+            SideTable(key, export.table(f"{prefix}side-{index}.parquet", checksums))
+            for index, key in enumerate(record.side_keys)
         ]
         super().__init__(export, side_tables)
         events = {name: export.table(f"{prefix}past-{name}.parquet", checksums) for name in features.point_in_time}
@@ -58,48 +61,54 @@ class RowFeaturizer(InputSchema):
     def featurize(
         self,
         columns: RawColumns,
-        rows: int,
+        row_count: int,
         context: RawColumns,
         names: tuple[str, ...] | None = None,
         decimal: str | None = None,
     ) -> dict[str, pa.Array]:
-        """Returns all features, or the named ones, as the store's partitions hold them.
+        """Returns all features, or the named features, as the store's partitions hold them.
 
-        `context` has columns of one row, which stands for all `rows`. A feature of those alone has one row too.
-        `decimal` is the decimal mark of numbers that are given as text.
+        The columns of `context` have a single row, which applies to all rows. A feature that depends only on the
+        context has a single row too. `decimal` is the decimal mark of numbers that are given as text.
         """
         plan = self.plan(frozenset(context), frozenset(columns), names)
         context_columns, row_columns = dict[str, pa.Array](), dict[str, pa.Array]()
         for name in plan.used_columns:
             if name in context:
-                context_columns[name] = self._cleaned(name, context[name], in_context=True)
+                context_columns[name] = self._clean_column(name, context[name], in_context=True)
             else:
-                row_columns[name] = self._cleaned(name, columns[name])
+                row_columns[name] = self._clean_column(name, columns[name])
 
-        def once(name: str) -> Column:
+        def context_column(name: str) -> Column:
             return Column(name, to_plain_array(context_columns[name]))
 
-        def per_row(name: str) -> Column:
-            return Column(name, to_plain_array(row_columns[name])) if name in row_columns else once(name).repeated(rows)
+        def row_column(name: str) -> Column:
+            if name in row_columns:
+                return Column(name, to_plain_array(row_columns[name]))
+            return context_column(name).repeated(row_count)
 
-        for side, taken, context_only in plan.joins:
+        for side_table, joined_columns, context_only in plan.joins:
             if context_only:
-                context_columns.update(side.look_up([once(name) for name in side.key], taken))
+                context_columns.update(
+                    side_table.look_up([context_column(name) for name in side_table.key], joined_columns)
+                )
             else:
-                row_columns.update(side.look_up([per_row(name) for name in side.key], taken))
+                row_columns.update(side_table.look_up([row_column(name) for name in side_table.key], joined_columns))
         if plan.row_outputs and self.features.point_in_time.keys() - plan.context_features:
-            row_columns |= {name: per_row(name).array for name in self._time_columns if name in context_columns}
+            row_columns |= {name: row_column(name).array for name in self._time_columns if name in context_columns}
 
-        def look_back(engine: FeatureEngine, name: str) -> pa.Array:
-            return engine.raw[self.value_columns[name]] if name in plan.brought else self.point_in_time(engine, name)
+        def point_in_time_values(engine: FeatureEngine, name: str) -> pa.Array:
+            return engine.raw[self.value_columns[name]] if name in plan.supplied else self.point_in_time(engine, name)
 
         decimals = self.record.decimals | dict.fromkeys(plan.used_columns, decimal)
         features = self.features
-        context_engine = FeatureEngine(features, _table(context_columns, 1), look_back, decimals) if context else None
+        context_engine = None
+        if context:
+            context_engine = FeatureEngine(features, _make_table(context_columns, 1), point_in_time_values, decimals)
         row_engine = FeatureEngine(
             features,
-            _table(row_columns, rows),
-            look_back,
+            _make_table(row_columns, row_count),
+            point_in_time_values,
             decimals,
             context=context_engine,
             shared=plan.context_features,
@@ -110,7 +119,7 @@ class RowFeaturizer(InputSchema):
             computed[name] = self._event_spans(self.timelines[name], plan, row_engine, context_columns)
         return computed | row_engine.columns(plan.row_outputs)
 
-    def _cleaned(self, name: str, column: pa.Array, in_context: bool = False) -> pa.Array:
+    def _clean_column(self, name: str, column: pa.Array, in_context: bool = False) -> pa.Array:
         """Applies the source's null values and its rules for ids, as the feature job does."""
         column = to_plain_array(column)
         if name in self.record.null_values:
@@ -124,20 +133,23 @@ class RowFeaturizer(InputSchema):
         self, timeline: ServedTimeline, plan: FeaturizePlan, engine: FeatureEngine, context: RawColumns
     ) -> EventSpans:
         """The events of a timeline that each of the engine's rows sees."""
-        names, rows = timeline.timeline.features, len(engine.raw)
+        names = timeline.timeline.features
+        row_count = len(engine.raw)
 
         def per_row(name: str) -> pa.Array:
             if name in engine.raw.column_names:
                 return as_array(engine.raw[name])
-            return Column(name, context[name]).repeated(rows).array
+            return Column(name, context[name]).repeated(row_count).array
 
-        row_times = _table({name: per_row(name) for name in self._time_columns if name in plan.used_columns}, rows)
-        if names[0] not in plan.brought:
+        row_times = _make_table(
+            {name: per_row(name) for name in self._time_columns if name in plan.used_columns}, row_count
+        )
+        if names[0] not in plan.supplied:
             return timeline.spans_from_state(engine.keys(names[0]), row_times)
         if all(self.value_columns[name] in context for name in names):
             with _blame_context():
                 events = {name: context[self.value_columns[name]] for name in names}
-                spans = timeline.spans_from_columns(events, engine.decimals)[np.zeros(rows, np.int64)]
+                spans = timeline.spans_from_columns(events, engine.decimals)[np.zeros(row_count, np.int64)]
         else:
             events = {name: per_row(self.value_columns[name]) for name in names}
             spans = timeline.spans_from_columns(events, engine.decimals)
@@ -152,6 +164,6 @@ def _blame_context() -> Iterator[None]:
         raise BadContext(error) from None
 
 
-def _table(columns: RawColumns, rows: int) -> pa.Table:
-    """Returns a table of `rows` rows, even if there are no columns."""
-    return pa.Table.from_arrays([*columns.values()] or [pa.nulls(rows)], [*columns] or ["__rows"])
+def _make_table(columns: RawColumns, row_count: int) -> pa.Table:
+    """Returns a table of `row_count` rows, even if there are no columns."""
+    return pa.Table.from_arrays([*columns.values()] or [pa.nulls(row_count)], [*columns] or ["__rows"])

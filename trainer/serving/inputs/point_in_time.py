@@ -21,30 +21,37 @@ from trainer.serving.stored.export import StateClock
 
 @dataclass(frozen=True)
 class PointInTimeState:
-    """Serves rows of its last day and later. It has that day's events one by one, so it can leave them out.
+    """Computes point-in-time features for rows of the state's last day or later.
 
-    All times are microseconds since the epoch.
+    The state holds the last day's events unaggregated, so they can be left out for a row of that day. All times are
+    microseconds since the epoch.
     """
 
     clock: StateClock
     events: Mapping[str, pa.Table]
     """The state of each point-in-time feature."""
     live: bool = False
-    """Whether a row without a time is of the present, as a request is, and so may be of the state's last day."""
+    """Whether a row without a time is taken to happen now, as a request does. Its day may then be the state's last."""
 
     def __call__(self, engine: FeatureEngine, name: str) -> pa.Array:
         """Returns the value of the feature `name` for each of the engine's rows."""
-        feature, keys = engine.features.point_in_time[name], engine.keys(name)
+        feature = engine.features.point_in_time[name]
+        keys = engine.keys(name)
         times, days = self.times_and_days(engine.raw, name)
         # As in training, a row sees no event of its own day.
         start, end = self.last_day_span
         times = np.where(times < end, start, times)
         keyed_rows = np.flatnonzero(keys != NO_KEY)
-        by_day, state, zone = split_by_group(keyed_rows, days[keyed_rows]), self.events[name], self.clock.zone
+        by_day = split_by_group(keyed_rows, days[keyed_rows])
+        state = self.events[name]
+        zone = self.clock.zone
         values = [
-            values_as_of(feature, state, keys[rows], times[rows], day_from_number(day), zone) for day, rows in by_day
+            values_as_of(feature, state, keys[row_indices], times[row_indices], day_from_number(day), zone)
+            for day, row_indices in by_day
         ]
-        return scatter_values(values, np.concatenate([keyed_rows[:0], *(rows for _, rows in by_day)]), len(keys))
+        return scatter_values(
+            values, np.concatenate([keyed_rows[:0], *(row_indices for _, row_indices in by_day)]), len(keys)
+        )
 
     @cached_property
     def last_day_span(self) -> tuple[int, int]:
@@ -53,7 +60,7 @@ class PointInTimeState:
 
     @property
     def default_day(self) -> date:
-        """The day of a row without a time: the day after the state's last, once that has ended."""
+        """The day of a row without a time: the day after the state's last day, unless that last day is under way."""
         under_way = self.live and time() * SECOND < self.last_day_span[1]
         return self.clock.day if under_way else self.clock.day + timedelta(1)
 
@@ -70,15 +77,17 @@ class PointInTimeState:
         return parse_event_times(Column.of(raw, str(clock.column)), clock.zone, clock.pattern).cast(pa.int64())
 
     def times_and_days(self, raw: pa.Table, name: str, columns: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each row's time, or the `default_time`, and the number of its day.
+        """Returns each row's time, or the `default_time`, and its day number.
 
-        Rows from before the state's last day are refused, and told to bring the feature `name` or its `columns`.
+        Raises for rows from before the state's last day. The error asks the user to supply the feature `name`, or the
+        columns that the text `columns` lists.
         """
         clock, default_day = self.clock, self.default_day
         default_time = day_span(default_day, clock.zone)[0]
         if clock.column not in raw.column_names:
             return np.full(len(raw), default_time), np.full(len(raw), day_to_number(default_day))
-        column, times = Column.of(raw, str(clock.column)), self.parse_times(raw).fill_null(default_time)
+        column = Column.of(raw, str(clock.column))
+        times = self.parse_times(raw).fill_null(default_time)
         fix = (
             f"The model's {name} has later events, and would leak their future. Bring "
             f"{columns or f'a column {name}'}, or leave out {clock.column} to score them as of {default_day}."

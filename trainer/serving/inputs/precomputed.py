@@ -1,4 +1,4 @@
-"""Computes, for every key at once, the features that a side table's key or a point-in-time key alone decides."""
+"""Precomputes, for all keys at once, the features that depend only on a side table's key or a point-in-time key."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from trainer.batch.columns import KeyMaps, read_feature
 from trainer.serving.inputs.featurizer import RowFeaturizer
 
 MAX_PRECOMPUTED_ROWS = 5_000_000
-"""Past this many rows of a side table or of a feature's events, the memory and the time to load are not worth it."""
+"""A side table or a feature's state with more rows is not precomputed: it would cost too much memory and load time."""
 
 
 @dataclass(frozen=True)
 class PrecomputedFeature:
-    """A feature's bag or numbers for each key, followed by those for an unknown key."""
+    """A feature's bag or numbers for each key. One more entry at the end holds the value for an unknown key."""
 
     values: Bags | np.ndarray
 
@@ -38,7 +38,7 @@ class PrecomputedFeature:
 
 @dataclass(frozen=True)
 class PrecomputedPointInTime:
-    """A point-in-time feature, as of the start of the day after the state's last."""
+    """A point-in-time feature's values, as of the end of the state's last day."""
 
     keys: KeyIndex
     by_key: PrecomputedFeature
@@ -46,36 +46,41 @@ class PrecomputedPointInTime:
     """The one value for rows whose key is null."""
 
 
-def precompute_side_features(inputs: RowFeaturizer, side: SideTable, maps: KeyMaps) -> dict[str, PrecomputedFeature]:
+def precompute_side_features(
+    inputs: RowFeaturizer, side_table: SideTable, maps: KeyMaps
+) -> dict[str, PrecomputedFeature]:
     """Returns the features that read nothing but this side table's columns, for each of its rows."""
-    if len(side.rows) > MAX_PRECOMPUTED_ROWS:
+    if len(side_table.rows) > MAX_PRECOMPUTED_ROWS:
         return {}
-    features, precomputed = inputs.features, {}
+    features = inputs.features
+    precomputed = {}
     for name, feature in features.stored.items():
         read_columns = features.scoring_inputs(names=[name]).keys()
         grouped = feature.sequence and feature.sequence.group
         if (
-            read_columns <= set(side.columns)
+            read_columns <= set(side_table.columns)
             and not grouped
             and not features.with_dependencies([name]) & features.point_in_time.keys()
         ):
-            columns = {column: _with_null_appended(as_array(side.rows[column])) for column in read_columns}
-            with suppress(RecmillError):  # a bad value is refused when a row meets it
-                computed = inputs.featurize(columns, len(side.rows) + 1, {}, (name,))
+            columns = {column: _with_null_appended(as_array(side_table.rows[column])) for column in read_columns}
+            with suppress(RecmillError):  # a bad value is reported later, if a request's row joins it
+                computed = inputs.featurize(columns, len(side_table.rows) + 1, {}, (name,))
                 precomputed[name] = PrecomputedFeature(read_feature(computed, name, features, maps))
     return precomputed
 
 
 def precompute_point_in_time(inputs: RowFeaturizer, name: str, maps: KeyMaps) -> PrecomputedPointInTime | None:
-    """Returns a point-in-time feature for every key of the state, or None if it is a stub, too large, or bad."""
-    feature, events, clock = (
-        inputs.features.point_in_time[name],
-        inputs.point_in_time.events[name],
-        inputs.point_in_time.clock,
-    )
+    """Computes a point-in-time feature for every key of the state.
+
+    Returns None if the feature is a stub, if its state is too large, or if a value is invalid.
+    """
+    feature = inputs.features.point_in_time[name]
+    events = inputs.point_in_time.events[name]
+    clock = inputs.point_in_time.clock
     if feature.stub_type or len(events) > MAX_PRECOMPUTED_ROWS:
         return None
-    day, keys = clock.day + timedelta(1), np.append(np.unique(events["key"].to_numpy()), NO_KEY)
+    day = clock.day + timedelta(1)
+    keys = np.append(np.unique(events["key"].to_numpy()), NO_KEY)
     values = values_as_of(feature, events, keys, np.full(len(keys), day_span(day, clock.zone)[0]), day, clock.zone)
 
     def encode(raw_values: pa.Array) -> PrecomputedFeature:
@@ -94,13 +99,13 @@ def _with_null_appended(array: pa.Array) -> pa.Array:
 
 
 @compiled
-def _gather_bags(offsets: np.ndarray, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the positions of the ids of the chosen `bags`, and the offsets of those bags among them."""
-    bags = bags % (len(offsets) - 1)
-    new_offsets = np.zeros(len(bags) + 1, np.int64)
-    new_offsets[1:] = np.cumsum(offsets[bags + 1] - offsets[bags])
+def _gather_bags(offsets: np.ndarray, bag_indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the positions of the chosen bags' ids, and the chosen bags' offsets into those positions."""
+    bag_indices = bag_indices % (len(offsets) - 1)  # -1 is the last bag
+    new_offsets = np.zeros(len(bag_indices) + 1, np.int64)
+    new_offsets[1:] = np.cumsum(offsets[bag_indices + 1] - offsets[bag_indices])
     positions = np.empty(new_offsets[-1], np.int64)
-    for row, bag in enumerate(bags):
+    for row, bag in enumerate(bag_indices):
         for step in range(new_offsets[row + 1] - new_offsets[row]):
             positions[new_offsets[row] + step] = offsets[bag] + step
     return positions, new_offsets

@@ -1,6 +1,7 @@
 """Which raw columns a served model reads, and how its features are to be computed from the columns that rows have.
 
-Rows may come with a context: columns of one row that stands for all. What depends on it alone is computed once.
+Rows may come with a *context*: columns with a single row, which applies to all rows. Whatever depends only on the
+context is computed once. A row *supplies* a point-in-time feature if it has a column with that feature's value.
 """
 
 from collections.abc import Sequence, Set
@@ -16,7 +17,7 @@ from trainer.serving.stored.export import Export
 
 
 class PlannedJoin(NamedTuple):
-    """The columns to take from a side table, and whether the context alone decides them."""
+    """The columns to take from a side table, and whether the join's key depends only on the context."""
 
     side_table: SideTable
     columns: list[str]
@@ -28,11 +29,11 @@ class FeaturizePlan:
     """How to compute features for a context and rows that have certain columns."""
 
     used_columns: list[str]
-    brought: set[str]
-    """The point-in-time features whose values the rows or the context bring."""
+    supplied: set[str]
+    """The point-in-time features whose values the rows or the context supply."""
     joins: list[PlannedJoin]
     context_features: set[str]
-    """The features that the context alone decides."""
+    """The features that depend only on the context."""
     context_outputs: list[str]
     """The model's features that are computed for the context's one row."""
     row_outputs: list[str]
@@ -51,7 +52,7 @@ class InputSchema:
         self.value_columns = {
             name: FEATURE_PREFIX + name if name in raw_columns else name for name in features.point_in_time
         }
-        """The column in which a row may bring each point-in-time feature's value. A raw column may have its name."""
+        """The column in which a row may supply each point-in-time feature. A prefix avoids a raw column's name."""
         # In training too, a retrieval model's items have the state of the day before, so only its user tower counts.
         groups = export.model.groups
         upstream = features.with_dependencies(
@@ -62,13 +63,16 @@ class InputSchema:
         self.event_refreshed = [
             name for name, feature in features.point_in_time.items() if feature.refresh == "event" and name in upstream
         ]
-        """The features that training saw as of each row's own time. No state is that fresh, so rows must bring them."""
+        """The features that training saw as of each row's own time. The state is older, so rows must supply them."""
         aligned = [sequence.features for sequence in sequences_of(export.model, features)]
         aligned += [timeline.features for timeline in features.timelines.values()]
         self._aligned_histories = [[name for name in names if name in features.point_in_time] for names in aligned]
-        self.optional = {*self.value_columns.values(), *(name for side in side_tables for name in side.columns)}
-        """The columns that a row may lack without being null in them: it has them looked up, or is refused."""
-        join_keys = [name for side in side_tables for name in side.key]
+        self.optional = {
+            *self.value_columns.values(),
+            *(name for side_table in side_tables for name in side_table.columns),
+        }
+        """The columns whose absence does not mean null. If a row lacks one, it is looked up, or the row is refused."""
+        join_keys = [name for side_table in side_tables for name in side_table.key]
         self.known_columns = list(
             dict.fromkeys([*features.scoring_inputs(), *join_keys, *sorted(self.optional), *self._time_columns])
         )
@@ -76,13 +80,13 @@ class InputSchema:
         self.plan = lru_cache(256)(self._make_plan)
 
     def required_columns(self, names: tuple[str, ...] | None = None) -> list[str]:
-        """The columns that rows must have, unless they bring what those columns would look up."""
+        """The columns that rows must have. A lookup's key may be left out if the rows supply the looked-up values."""
         event_refreshed = self._event_refreshed_among(names)
         raw = required_input_columns(self.features.scoring_inputs(event_refreshed, names), self.side_tables)
         return [*raw, *(self.value_columns[name] for name in event_refreshed)]
 
     def used_columns(self, present: frozenset[str]) -> list[str]:
-        """Those of the `present` columns that scoring will use. Raises `MissingColumn` if it needs others."""
+        """Returns the `present` columns that scoring will use. Raises `MissingColumn` if a needed column is absent."""
         return self.plan(frozenset(), present, None).used_columns
 
     def _event_refreshed_among(self, names: tuple[str, ...] | None) -> list[str]:
@@ -92,53 +96,63 @@ class InputSchema:
     def _make_plan(
         self, context_columns: frozenset[str], row_columns: frozenset[str], names: tuple[str, ...] | None
     ) -> FeaturizePlan:
-        features, present, wanted = self.features, context_columns | row_columns, names or self.features.model_features
-        brought = {name for name, column in self.value_columns.items() if column in present}
-        self._check_brought(brought, names)
-        needed_by = features.scoring_inputs(brought, names)
+        features = self.features
+        present = context_columns | row_columns
+        requested = names or self.features.model_features
+        supplied = {name for name, column in self.value_columns.items() if column in present}
+        self._check_supplied(supplied, names)
+        needed_by = features.scoring_inputs(supplied, names)
         needed = required_input_columns(needed_by, self.side_tables, present)
         for name in needed:
             if name not in present:
                 raise MissingColumn(name, needed_by.get(name, "a join"))
-        values = sorted(self.value_columns[name] for name in brought)
-        used = list(dict.fromkeys([*needed, *values, *(name for name in self._time_columns if name in present)]))
+        supplied_columns = sorted(self.value_columns[name] for name in supplied)
+        used = list(
+            dict.fromkeys([*needed, *supplied_columns, *(name for name in self._time_columns if name in present)])
+        )
 
-        decided_columns, joins = {name for name in used if name in context_columns}, []
-        for side, columns in self._needed_joins(needed_by.keys(), present):
-            joins.append(PlannedJoin(side, columns, decided_columns.issuperset(side.key)))
+        shared_columns = {name for name in used if name in context_columns}
+        joins = []
+        for side_table, columns in self._needed_joins(needed_by.keys(), present):
+            joins.append(PlannedJoin(side_table, columns, shared_columns.issuperset(side_table.key)))
             if joins[-1].context_only:
-                decided_columns.update(columns)
+                shared_columns.update(columns)
 
-        def context_decides(name: str) -> bool:
-            if name in brought:
-                return self.value_columns[name] in decided_columns
+        def depends_only_on_context(name: str) -> bool:
+            if name in supplied:
+                return self.value_columns[name] in shared_columns
             if name in features.point_in_time and row_columns.intersection(self._time_columns):
                 return False
             references = (
                 features.point_in_time[name].by if name in features.point_in_time else features.features[name].inputs
             )
-            feeders = [(reference, features.resolve(name, reference)) for reference in references]
-            return all(context_decides(feeder) if feeder else column in decided_columns for column, feeder in feeders)
+            sources = [(reference, features.resolve(name, reference)) for reference in references]
+            return all(
+                depends_only_on_context(source_feature) if source_feature else column in shared_columns
+                for column, source_feature in sources
+            )
 
-        context_features = {name for name in features.features if context_columns and context_decides(name)}
+        context_features = {name for name in features.features if context_columns and depends_only_on_context(name)}
         # Sequences of one group are checked against each other, so they are computed together.
         group_of = {name: feature.sequence.group for name, feature in features.stored.items() if feature.sequence}
         row_groups = {group for name, group in group_of.items() if group and name not in context_features}
-        outputs = [name for name in wanted if name in features.stored]
-        once = [name for name in outputs if name in context_features and group_of.get(name) not in row_groups]
-        per_row = [name for name in outputs if name not in once]
-        timelines = [name for name, timeline in features.timelines.items() if timeline.time_feature in wanted]
-        return FeaturizePlan(used, brought, joins, context_features, once, per_row, timelines)
+        outputs = [name for name in requested if name in features.stored]
+        context_outputs = [
+            name for name in outputs if name in context_features and group_of.get(name) not in row_groups
+        ]
+        row_outputs = [name for name in outputs if name not in context_outputs]
+        timelines = [name for name, timeline in features.timelines.items() if timeline.time_feature in requested]
+        return FeaturizePlan(used, supplied, joins, context_features, context_outputs, row_outputs, timelines)
 
-    def _check_brought(self, brought: set[str], names: tuple[str, ...] | None) -> None:
-        """Raises unless the point-in-time features that are not `brought` can be taken from the state."""
+    def _check_supplied(self, supplied: set[str], names: tuple[str, ...] | None) -> None:
+        """Raises unless the point-in-time features that are not `supplied` can be taken from the state."""
         for aligned in self._aligned_histories:
-            # Bringing only some would pair fresh steps with the stored steps of other events.
-            lacking = [name for name in aligned if name not in brought]
-            if lacking and brought.intersection(aligned):
-                needed_by = f"the history given in {min(brought.intersection(aligned))}"
+            # Supplying only some of the aligned histories would pair fresh steps with the stored steps of other events.
+            lacking = [name for name in aligned if name not in supplied]
+            if lacking and supplied.intersection(aligned):
+                needed_by = f"the history given in {min(supplied.intersection(aligned))}"
                 raise MissingColumn(self.value_columns[lacking[0]], needed_by)
-        if lacking := [self.value_columns[name] for name in self._event_refreshed_among(names) if name not in brought]:
+        if lacking := [self.value_columns[name] for name in self._event_refreshed_among(names) if name not in supplied]:
             fix = (
                 "It was trained with `refresh: event`, and the model's own state is older than that. Bring "
                 f"{', '.join(lacking)} as of the row's time, or train with `refresh: daily`."
@@ -146,10 +160,11 @@ class InputSchema:
             raise MissingColumn(lacking[0], f"features.{lacking[0].removeprefix(FEATURE_PREFIX)}", fix)
 
     def _needed_joins(self, read_columns: Set[str], present: Set[str]) -> list[tuple[SideTable, list[str]]]:
-        """The side tables to join, in order, each with the columns to take. One's key may come from an earlier one."""
-        wanted, joins = set(read_columns), list[tuple[SideTable, list[str]]]()
-        for side in reversed(self.side_tables):
-            if columns := [name for name in side.columns if name in wanted and name not in present]:
-                wanted.update(side.key)
-                joins.insert(0, (side, columns))
+        """The side tables to join, in order, each with the columns to take. A key may come from an earlier join."""
+        needed_columns = set(read_columns)
+        joins = list[tuple[SideTable, list[str]]]()
+        for side_table in reversed(self.side_tables):
+            if columns := [name for name in side_table.columns if name in needed_columns and name not in present]:
+                needed_columns.update(side_table.key)
+                joins.insert(0, (side_table, columns))
         return joins

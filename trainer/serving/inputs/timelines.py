@@ -1,4 +1,4 @@
-"""Finds the timeline events that each scored row sees: those in the exported state, or those that the row brings."""
+"""Finds the timeline events that each scored row sees, either in the exported state or in the row's own columns."""
 
 from collections.abc import Mapping
 
@@ -36,26 +36,29 @@ class ServedTimeline:
         return self.log.spans(keys, self._visible_until(now, days), np.zeros_like(now), now, self.time_spec.length)
 
     def spans_from_columns(self, columns: Mapping[str, pa.Array], decimals: Mapping[str, str | None]) -> EventSpans:
-        """Returns all the events that each row brings. `cut_at_row_times` must follow.
+        """Returns all the events that each row supplies. Pass the result to `cut_at_row_times`.
 
-        Consecutive rows that bring the same events share them, and so can share a forward pass.
+        Consecutive rows that supply the same events share them, and so can share a forward pass.
         """
-        rows = len(columns[self.timeline.time_feature])
+        row_count = len(columns[self.timeline.time_feature])
         starts_run = [
-            row == 0 or any(column[row] != column[row - 1] for column in columns.values()) for row in range(rows)
+            row == 0 or any(column[row] != column[row - 1] for column in columns.values()) for row in range(row_count)
         ]
         first_rows = np.flatnonzero(starts_run)
-        with blame_parent_rows(first_rows, rows):
+        with blame_parent_rows(first_rows, row_count):
             distinct = pa.table({name: column.take(first_rows) for name, column in columns.items()})
             lengths, log = self._parse_events(distinct, decimals)
-        stops, run_of_row = np.cumsum(lengths), np.cumsum(starts_run, dtype=np.int64) - 1
+        stops = np.cumsum(lengths)
+        run_of_row = np.cumsum(starts_run, dtype=np.int64) - 1
         return EventSpans(log, stops - lengths, stops, np.zeros_like(stops))[run_of_row]
 
     def cut_at_row_times(self, spans: EventSpans, row_times: pa.Table) -> EventSpans:
-        """Keeps the events that training would show each row. A row without a time comes after all that it brings."""
+        """Keeps the events that training would show each row. A row without a time sees its latest events."""
         state, time_spec = self.state, self.time_spec
-        times, event_times = state.parse_times(row_times), np.append(spans.log.times, 0)
-        has_time, has_events = to_mask(times.is_valid()), spans.stops > spans.starts
+        times = state.parse_times(row_times)
+        event_times = np.append(spans.log.times, 0)
+        has_time = to_mask(times.is_valid())
+        has_events = spans.stops > spans.starts
         latest_event = np.where(has_events, event_times[spans.stops - 1], state.default_time)
         now = np.where(has_time, times.fill_null(0).to_numpy(), np.maximum(latest_event, state.default_time))
         limits = self._visible_until(now, day_numbers(pa.array(now), state.clock.zone).to_numpy())
@@ -68,8 +71,10 @@ class ServedTimeline:
 
     def _visible_until(self, now: np.ndarray, days: np.ndarray) -> np.ndarray:
         limits = np.empty_like(now)
-        for day, rows in split_by_group(np.arange(len(now)), days):
-            limits[rows] = visible_until(self.time_spec, now[rows], day_from_number(day), self.state.clock.zone)
+        for day, row_indices in split_by_group(np.arange(len(now)), days):
+            limits[row_indices] = visible_until(
+                self.time_spec, now[row_indices], day_from_number(day), self.state.clock.zone
+            )
         return limits
 
     def _parse_events(self, raw: pa.Table, decimals: Mapping[str, str | None]) -> tuple[np.ndarray, EventLog]:
@@ -83,7 +88,8 @@ class ServedTimeline:
             problem = f"lists differ in length from {names[0]}"
             refuse_rows(f"column {name}", field.lengths != times.lengths, problem, "Give one value an event.")
             encoded[name] = field.values
-        micros, goes_backwards = times.values.to_numpy(), np.zeros(len(raw), bool)
-        goes_backwards[times.parents[(np.diff(micros, prepend=0) < 0) & (times.positions > 0)]] = True
+        event_times = times.values.to_numpy()
+        goes_backwards = np.zeros(len(raw), bool)
+        goes_backwards[times.parents[(np.diff(event_times, prepend=0) < 0) & (times.positions > 0)]] = True
         refuse_rows(f"column {names[0]}", goes_backwards, "lists of times go backwards", "Give the oldest event first.")
-        return times.lengths, EventLog.from_columns(features, times.parents, micros, encoded)
+        return times.lengths, EventLog.from_columns(features, times.parents, event_times, encoded)

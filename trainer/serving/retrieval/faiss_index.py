@@ -20,8 +20,10 @@ MIN_VECTORS_PER_LIST = 39
 
 def build_faiss_index(vectors: np.ndarray, spec: IndexSpec) -> bytes:
     """Returns a serialized index of `vectors` [items, dim]."""
-    lists = max(1, min(spec.lists or int(4 * len(vectors) ** 0.5), len(vectors) // MIN_VECTORS_PER_LIST))
-    recipe = {"flat": "Flat", "hnsw": f"HNSW{spec.links},Flat", "ivf": f"IVF{lists},Flat"}[spec.kind_for(len(vectors))]
+    list_count = max(1, min(spec.lists or int(4 * len(vectors) ** 0.5), len(vectors) // MIN_VECTORS_PER_LIST))
+    recipe = {"flat": "Flat", "hnsw": f"HNSW{spec.links},Flat", "ivf": f"IVF{list_count},Flat"}[
+        spec.kind_for(len(vectors))
+    ]
     index = faiss.index_factory(vectors.shape[1], recipe, faiss.METRIC_INNER_PRODUCT)
     if hasattr(index, "hnsw"):
         index.hnsw.efConstruction = 4 * spec.links
@@ -41,7 +43,8 @@ class FaissIndex:
 
     def search(self, users: Tensor, count: int) -> SearchResult:
         """Finds `count` items for each of a user's vectors. Where an item repeats, its best score comes first."""
-        spec, kind = self._spec, self._spec.kind_for(self._index.ntotal)
+        spec = self._spec
+        kind = self._spec.kind_for(self._index.ntotal)
         options: Any = None
         if kind == "hnsw":
             options = faiss.SearchParametersHNSW()

@@ -1,4 +1,4 @@
-"""Finds the items in the histories that users' rows bring. They are newer than the seen items that an export holds."""
+"""Finds the items in the histories that requests supply. These are newer than the seen items that an export holds."""
 
 from collections.abc import Collection, Iterator
 
@@ -16,10 +16,10 @@ from trainer.serving.inputs.schema import InputSchema
 def history_items(
     schema: InputSchema, columns: RawColumns, item_column: str, user_columns: Collection[str]
 ) -> Iterator[Ragged]:
-    """Yields each row's item ids, once for every history of its user's items that `columns` has.
+    """Yields the rows' item ids, once for each item history that `columns` has.
 
-    That is a history or a timeline that is kept by user, or a `sequence` of ids in the items' table. All of its steps
-    count, also those past the `length` that the model reads.
+    An item history is a history or timeline of items that is keyed by user, or a `sequence` of ids that shares the
+    items' table. All steps count, including the steps past the `length` that the model reads.
     """
     features = schema.features
     item_features = {
@@ -29,8 +29,8 @@ def history_items(
     for name, feature in features.features.items():
         if isinstance(feature, HistoryFeature) and feature.input:
             holds_items = feature.input == [item_column] or features.resolve_input(name) in item_features
-            kept_by_user = features.scoring_inputs(names=[name]).keys() >= set(user_columns)
-            column = schema.value_columns[name] if holds_items and kept_by_user else None
+            is_keyed_by_user = features.scoring_inputs(names=[name]).keys() >= set(user_columns)
+            column = schema.value_columns[name] if holds_items and is_keyed_by_user else None
         elif feature.type == "id" and feature.sequence and features.table_of(name) in item_tables:
             column = feature.input[0]
         else:

@@ -1,6 +1,6 @@
 """Finds users' top items: by scoring all of them, by a beam down a tree, or through any other index.
 
-Users are [users, vectors per user, dim] and items [items, dim]. An item's index is its position among those.
+Users are [users, vectors per user, dim] and items [items, dim]. An item's index is its row in the items' tensor.
 """
 
 import copy
@@ -19,7 +19,7 @@ from trainer.models.retrieval.tdm import TDM
 
 USERS_PER_SEARCH = 256
 EXTRA_CANDIDATES = 8
-"""A search asks for this many more items than it needs, so that near ties seldom take a second one."""
+"""A search asks for this many more items than it needs, so that near ties seldom need a second search."""
 TIE_TOLERANCE = 1e-4
 """Scores that are this close, relative to their size, may differ by rounding alone."""
 
@@ -39,7 +39,7 @@ class SearchResult:
     """[users, candidates], padded with -1."""
     scores: np.ndarray
     cutoffs: np.ndarray
-    """[users]. Asking for more candidates would bring none that score over this."""
+    """[users]: an upper bound on the score of any further candidate that a larger search would find."""
 
 
 class ItemIndex(Protocol):
@@ -73,7 +73,7 @@ class ExhaustiveSearch:
 
 
 class BeamSearch:
-    """TDM's `ItemIndex`. `leaves` has each item's leaf. The tree's root is node 1, and node n has 2n and 2n + 1."""
+    """TDM's `ItemIndex`. `leaves` has each item's leaf. Nodes are numbered as in `ItemTree`."""
 
     def __init__(self, model: TDM, items: Tensor, leaves: np.ndarray, width: int) -> None:
         self.model, self.items, self.width = model, items, width
@@ -87,7 +87,8 @@ class BeamSearch:
 
     def search(self, users: Tensor, count: int) -> SearchResult:
         """Keeps the best nodes of each level, and scores the items of the leaves that it reaches."""
-        tree, nodes = self.model.tree, users.new_ones(len(users), 1, dtype=torch.int64)
+        tree = self.model.tree
+        nodes = users.new_ones(len(users), 1, dtype=torch.int64)
         leaves_for_count = -(-count * int(np.count_nonzero(self._leaf_sizes)) // len(self.items))
         width = max(self.width, leaves_for_count)
         for _ in range(tree.depth):
@@ -117,30 +118,32 @@ class TopKSearcher:
     """
 
     def __init__(self, model: RetrievalModel, items: Tensor, index: ItemIndex | None = None) -> None:
-        self.items, self.exhaustive = items, ExhaustiveSearch(model, items)
+        self.items = items
+        self.exhaustive = ExhaustiveSearch(model, items)
         self.index = index or self.exhaustive
         self._float64_model = copy.deepcopy(model).double().eval()
 
     @torch.no_grad()
     def top_k(self, users: Tensor, k: int, excluded: Sequence[np.ndarray]) -> list[RankedItems]:
         """Returns each user's best `k` items, or all that are left. `excluded` has item indices for each user."""
-        results, k = dict[int, RankedItems](), min(k, len(self.items))
+        results = dict[int, RankedItems]()
+        k = min(k, len(self.items))
         # Counts are powers of two, so that users with about as many exclusions share a search.
         counts = 2 ** np.ceil(np.log2([k + len(indices) + EXTRA_CANDIDATES for indices in excluded])).astype(np.int64)
         while pending := [user for user in range(len(users)) if user not in results]:
             for count, group in split_by_group(np.array(pending), counts[pending]):
-                wants_all = count >= len(self.items)
+                needs_all_items = count >= len(self.items)
                 for batch in np.split(group, range(USERS_PER_SEARCH, len(group), USERS_PER_SEARCH)):
-                    result = (self.exhaustive if wants_all else self.index).search(users[batch], count)
+                    result = (self.exhaustive if needs_all_items else self.index).search(users[batch], count)
                     for row, user in enumerate(batch):
                         top = _top_with_ties(result, row, k, excluded[user])
-                        if top is not None and (len(top) >= k or wants_all):
+                        if top is not None and (len(top) >= k or needs_all_items):
                             results[user] = self._rank_in_float64(users[user], top, k)
             counts *= 4
         return [results[user] for user in range(len(users))]
 
     def _rank_in_float64(self, user: Tensor, indices: np.ndarray, k: int) -> RankedItems:
-        """In float32, the last digits of a score depend on the shape of its batch, which would decide ties."""
+        """Rescores in float64, as float32 rounding depends on the shape of the batch, and would decide ties."""
         scores = self._float64_model.score_pairs(user[None].double(), self.items[indices][None].double())
         rounded = scores[0].float().cpu().numpy()
         order = np.lexsort((indices, -rounded))[:k]

@@ -28,7 +28,10 @@ TowerName = Literal["user", "item"]
 
 
 class TowerInputs:
-    """A side is a batch for one tower: it has only that tower's bags, and zeros for the other features' numbers."""
+    """Builds and runs the towers' inputs.
+
+    A *side* is a batch for one tower. It has only that tower's bags, and zeros for the other features' numbers.
+    """
 
     def __init__(self, model: RetrievalModel, spec: ModelSpec, features: FeatureSet) -> None:
         self.model, self.features, self.layout = model, features, model.front.layout
@@ -37,7 +40,7 @@ class TowerInputs:
         self.fields = {
             tower: [name for name in self.layout.slot_counts if name in self.names[tower]] for tower in TOWERS
         }
-        """Those of them that have embeddings."""
+        """The id features of each tower."""
         feature_of_number = [name for name, width in self.layout.number_widths.items() for _ in range(width)]
         self._number_masks = {
             tower: np.array([name in self.names[tower] for name in feature_of_number], bool) for tower in TOWERS
@@ -45,11 +48,11 @@ class TowerInputs:
 
     @classmethod
     def of_export(cls, model: RankingModel, export: Export) -> Self:
-        """For the module of an exported retrieval model."""
+        """Makes the inputs for `model`, which is the dense module of the retrieval model in `export`."""
         assert isinstance(model, RetrievalModel)
         return cls(model, export.model, export.features)
 
-    def read_side(self, tower: TowerName, columns: FeatureColumns, maps: KeyMaps, rows: int) -> FeatureBatch:
+    def read_side(self, tower: TowerName, columns: FeatureColumns, maps: KeyMaps, row_count: int) -> FeatureBatch:
         """Returns one tower's side, from feature columns as the store's partitions hold them."""
         features, widths = self.features, self.layout.number_widths
         bags = {
@@ -61,21 +64,21 @@ class TowerInputs:
             for name in widths
         }
         timelines = {name: columns[name] for name in features.timelines if tower == "user"}
-        return FeatureBatch(bags, stack_numbers(numbers, widths, rows), timelines)
+        return FeatureBatch(bags, stack_numbers(numbers, widths, row_count), timelines)
 
     def side_of(self, tower: TowerName, batch: FeatureBatch) -> FeatureBatch:
         """Returns one tower's side of a batch that has all features."""
         numbers = np.where(self._number_masks[tower], batch.numbers, np.float32(0))
         return FeatureBatch({name: batch.bags[name] for name in self.fields[tower]}, numbers, batch.timelines)
 
-    def join_sides(self, rows: int, *sides: FeatureBatch) -> FeatureBatch:
-        """Returns `rows` rows with all features. Rows past a side's end, and the features of no side, are empty."""
+    def join_sides(self, row_count: int, *sides: FeatureBatch) -> FeatureBatch:
+        """Merges sides into a batch with all features. Rows past a side's end, and features of no side, are empty."""
         empty = Bags(np.zeros(0, np.int64), np.zeros(1, np.int64), None, np.zeros(0, np.int32))
         side_bags = {name: bags for side in sides for name, bags in side.bags.items()}
-        numbers = np.zeros((rows, sum(self.layout.number_widths.values())), np.float32)
+        numbers = np.zeros((row_count, sum(self.layout.number_widths.values())), np.float32)
         for side in sides:
             numbers[: len(side)] += side.numbers
-        bags = {name: side_bags.get(name, empty).padded(rows) for name in self.layout.slot_counts}
+        bags = {name: side_bags.get(name, empty).padded(row_count) for name in self.layout.slot_counts}
         return FeatureBatch(bags, numbers, sides[0].timelines)
 
     def run_tower(self, tower: TowerName, embeddings: Tensor, numbers: Tensor, *histories: TimelineTensors) -> Tensor:
@@ -87,7 +90,7 @@ class TowerInputs:
     def vectors(
         self, tower: TowerName, side: FeatureBatch, forward: Callable[[TowerName, FeatureBatch], Tensor]
     ) -> Tensor:
-        """Returns a side's vectors. `forward` computes them for a part of the rows, padded to all features."""
+        """Returns a side's vectors. It calls `forward` on slices of the rows, with the other features empty."""
         parts = (
             side[start : start + self.layout.scoring_batch_size]
             for start in range(0, len(side), self.layout.scoring_batch_size)
@@ -95,5 +98,5 @@ class TowerInputs:
         return torch.cat([forward(tower, self.join_sides(len(part), part)) for part in parts])
 
     def exported_vectors(self, run_forward: Callable[..., Tensor], tower: TowerName, side: FeatureBatch) -> Tensor:
-        """Returns a side's vectors from an export's tables. `run_forward` is that method of its `Scorer`."""
+        """Returns a side's vectors from an export's tables. Pass `Scorer.run_forward` as `run_forward`."""
         return self.vectors(tower, side, lambda tower, part: run_forward(part, partial(self.run_tower, tower)))

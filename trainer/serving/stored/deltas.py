@@ -18,13 +18,13 @@ from trainer.serving.stored.row_format import RowFormat
 
 @dataclass(frozen=True, order=True)
 class DeltaFile:
-    """The parts of a delta's file name, which tell all that decides whether to read it."""
+    """The parts of a delta's file name. They are enough to decide whether to read the file."""
 
     number: int
     lineage: str
     """The same for all deltas of one run of the stream. After a crash, the next run diverges from the checkpoint."""
     whole: bool
-    """Whether it has every change since the export, and not just those since the delta before."""
+    """Whether the delta has every change since the export, and not only the changes since the previous delta."""
     checksum: int
 
     @property
@@ -57,32 +57,37 @@ class CatchUpPlan:
     """The deltas that a server is to apply, in order."""
 
     reload: bool
-    """Whether they go onto the export, read anew, and not onto what is being served."""
+    """Whether to read the export anew and apply the deltas to that, rather than to the served weights."""
     files: list[DeltaFile]
     missing: int | None = None
     """The number of a missing delta that later ones must wait for."""
 
 
 def plan_catch_up(files: list[DeltaFile], applied: DeltaFile | None) -> CatchUpPlan:
-    """Plans how a model whose last delta is `applied` reaches the newest weights that `files` (in order) can give."""
+    """Plans which of `files` (oldest first) bring a model up to date. `applied` is the model's last delta, if any."""
     if not files:
-        return CatchUpPlan(applied is not None, [])
+        return CatchUpPlan(reload=applied is not None, files=[])
     newest = files[-1]
     by_number = {file.number: file for file in files if file.lineage == newest.lineage}
-    reached = applied.number if applied and applied.lineage == newest.lineage else None
-    last_whole = max((n for n, file in by_number.items() if file.whole and n > (reached or 0)), default=None)
-    if last_whole is None and reached is None:
-        return CatchUpPlan(False, [], min(by_number) - 1)
-    first = stop = last_whole or (reached or 0) + 1
+    applied_number = applied.number if applied and applied.lineage == newest.lineage else None
+    last_whole = max((n for n, file in by_number.items() if file.whole and n > (applied_number or 0)), default=None)
+    if last_whole is None and applied_number is None:
+        return CatchUpPlan(reload=False, files=[], missing=min(by_number) - 1)
+    # Start at the newest whole delta, or else just after the applied delta, and go on until a number is missing.
+    start = stop = last_whole or (applied_number or 0) + 1
     while stop in by_number:
         stop += 1
-    unbroken = reached is not None and all(number in by_number for number in range(reached + 1, first))
-    chain = [by_number[number] for number in range(first, stop)]
-    return CatchUpPlan(applied is not None and not unbroken, chain, stop if stop <= newest.number else None)
+    can_continue = applied_number is not None and all(
+        number in by_number for number in range(applied_number + 1, start)
+    )
+    chain = [by_number[number] for number in range(start, stop)]
+    return CatchUpPlan(
+        reload=applied is not None and not can_continue, files=chain, missing=stop if stop <= newest.number else None
+    )
 
 
 class DeltaRecord(Versioned):
-    """How far the stream had come: the rows that it had trained on since the export, and their event time."""
+    """The stream's progress at a delta: the rows trained on since the export, and the event time reached."""
 
     trained_rows: int
     event_time: datetime
@@ -93,11 +98,11 @@ class DeltaRows:
     """The changed rows of one table."""
 
     indices: np.ndarray
-    """Their row numbers, ascending."""
+    """The rows' indices in the table, ascending."""
     content: np.ndarray
     """uint8 [rows, bytes], in the export's precision."""
     keys: np.ndarray | None
-    """Their keys, in a ZCH table."""
+    """The rows' keys, if the table has ZCH."""
 
 
 @dataclass(frozen=True)
@@ -120,16 +125,17 @@ class Delta:
 
     @classmethod
     def read(cls, export: Export, file: DeltaFile, row_format: RowFormat) -> Self:
-        """Reads a delta, and checks all that could go wrong in applying it, as that cannot be undone."""
+        """Reads a delta and checks that it fits the export's tables, since applying it cannot be undone."""
         tensors = safetensors.numpy.load(export.read(file.name, {file.name: file.checksum}))
-        record, tables = DeltaRecord.decode(tensors["record"].tobytes(), file.name), {}
-        for name, height in export.features.table_heights().items():
+        record = DeltaRecord.decode(tensors["record"].tobytes(), file.name)
+        tables = {}
+        for name, row_count in export.features.table_heights().items():
             indices, content, keys = (tensors.get(f"{part}/{name}") for part in ("rows", "weight", "keys"))
             if (
                 indices is None
                 or content is None
                 or content.shape != (len(indices), row_format.bytes)
-                or not ((indices >= 0) & (indices < height)).all()
+                or not ((indices >= 0) & (indices < row_count)).all()
                 or (keys is not None) != (name in export.features.zch_tables())
                 or (keys is not None and len(keys) != len(indices))
             ):

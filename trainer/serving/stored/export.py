@@ -74,7 +74,7 @@ class LocationFolder:
 
 @dataclass(frozen=True)
 class StateClock:
-    """How raw rows give their time (its column, format and time zone), and the last `day` that the state has."""
+    """The column, format and time zone of raw rows' times, and the last `day` of the point-in-time state."""
 
     column: str | None
     pattern: str | None
@@ -88,7 +88,7 @@ class TablePiece(NamedTuple):
     span: range
     """The rows of the table that the file covers."""
     sparse_rows: np.ndarray | None
-    """In a sparse table, which of those it has, counted from the start of `span`."""
+    """In a sparse table, the indices of the rows that the file stores, counted from the start of `span`."""
     content: np.ndarray
     """uint8 [rows, bytes], in the export's `RowFormat`."""
     keys: np.ndarray | None
@@ -123,7 +123,7 @@ class ExportRecord(Versioned):
     """The label of the main task."""
     tasks: list[Task]
     inputs: dict[str, Any]
-    """The definitions of features and labels as manifests have them, to tell which days it can be judged on."""
+    """The definitions of features and labels as manifests have them. They tell which days suit the model."""
     model: str
     """The `type` of the pipeline's `model` section. `options` and `parts` hold the rest of that section."""
     options: dict[str, Any]
@@ -145,7 +145,7 @@ class ExportRecord(Versioned):
     pieces: dict[str, list[int]]
     """For each table, the row at which each of its files begins."""
     sparse: dict[str, int] = Field({})
-    """For each table whose files have only some of its rows, how many. The others are zeros."""
+    """For each table whose files store only some of its rows, the number of stored rows. The other rows are zeros."""
     program: DenseProgram | None = None
     retrieval: RetrievalRecord | None = None
     checksums: dict[str, int] = Field({})
@@ -159,7 +159,7 @@ class StateRecord(Versioned):
     day: date
     prefix: str
     origin: str
-    """A digest of what it was made from."""
+    """A digest of the inputs that the state was made from."""
     checksums: dict[str, int]
 
     @property
@@ -169,7 +169,7 @@ class StateRecord(Versioned):
 
 
 def piece_file(table: str, row: int) -> str:
-    """The name of the file of a table that begins at `row`."""
+    """The name of the table's file whose first row is `row`."""
     return f"table-{table}.{row}.safetensors"
 
 
@@ -190,7 +190,7 @@ class Export:
 
     @cached_property
     def model(self) -> ModelSpec:
-        """The `model` section that it was trained with."""
+        """The `model` section that the model was trained with."""
         return ModelSpec.parse({"type": self.record.model} | self.record.parts | self.record.options)
 
     @cached_property
@@ -229,8 +229,8 @@ class Export:
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(name, str(error)) from None
 
-    def rows(self, table: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
-        """Yields those rows of a table, a file at a time: the first row's number, the rows' bytes, and their keys.
+    def iter_row_blocks(self, table: str, start: int, stop: int) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
+        """Yields a table's rows `start:stop`, file by file: the first row's index, the bytes, and the ZCH keys.
 
         The rows that a sparse table lacks are zeros.
         """
@@ -239,19 +239,22 @@ class Export:
                 filled = np.zeros((len(span), content.shape[1]), np.uint8)
                 filled[sparse_rows] = content
                 content = filled
-            wanted = slice(max(span.start, start) - span.start, min(span.stop, stop) - span.start)
-            yield span.start + wanted.start, content[wanted], None if keys is None else keys[wanted]
+            overlap = slice(max(span.start, start) - span.start, min(span.stop, stop) - span.start)
+            yield span.start + overlap.start, content[overlap], None if keys is None else keys[overlap]
 
     def pieces(self, table: str, start: int, stop: int) -> Iterator[TablePiece]:
         """Yields the files of a table that have any of the rows from `start` up to `stop`, and reads no others."""
-        for first, end in pairwise([*self.record.pieces[table], self.features.table_heights()[table]]):
-            if max(first, start) < min(end, stop):
-                name = piece_file(table, first)
+        edges = [*self.record.pieces[table], self.features.table_heights()[table]]
+        for piece_start, piece_stop in pairwise(edges):
+            if max(piece_start, start) < min(piece_stop, stop):
+                name = piece_file(table, piece_start)
                 tensors = self.tensors(name)
+                span = range(piece_start, piece_stop)
                 sparse_rows = tensors["rows"] if table in self.record.sparse else None
-                if len(tensors["weight"]) != (count := end - first if sparse_rows is None else len(sparse_rows)):
-                    raise self._damaged(name, f"it should have {count:,} rows")
-                yield TablePiece(range(first, end), sparse_rows, tensors["weight"].view(np.uint8), tensors.get("keys"))
+                row_count = len(span if sparse_rows is None else sparse_rows)
+                if len(tensors["weight"]) != row_count:
+                    raise self._damaged(name, f"it should have {row_count:,} rows")
+                yield TablePiece(span, sparse_rows, tensors["weight"].view(np.uint8), tensors.get("keys"))
 
     def states(self) -> list[str]:
         """Returns the file names of its `StateRecord`s, the newest last."""

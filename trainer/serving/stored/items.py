@@ -73,7 +73,7 @@ def not_a_retrieval_model(export: Export) -> NotARetrievalModel:
     )
 
 
-def item_vectors(export: Export) -> tuple[str, pa.Array, np.ndarray]:
+def read_item_vectors(export: Export) -> tuple[str, pa.Array, np.ndarray]:
     """Returns the name of the id column, the items' ids, and their vectors [items, dim]."""
     if not export.record.retrieval:
         raise not_a_retrieval_model(export)

@@ -12,7 +12,10 @@ SCALE_AND_BIAS_BYTES = 4
 
 @dataclass(frozen=True)
 class RowFormat:
-    """A quantized row is a float16 scale, a float16 bias, and then the codes, the first in the lowest bits."""
+    """The byte layout of a table row of `dim` values.
+
+    A quantized row is a float16 scale, a float16 bias, and then the codes. A byte's first code is in its lowest bits.
+    """
 
     precision: Precision
     dim: int

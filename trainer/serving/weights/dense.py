@@ -14,13 +14,17 @@ from trainer.models.base import ModelWithEncoder, RankingModel
 from trainer.models.building import build_model
 from trainer.serving.stored.export import Export
 
-DENSE_WEIGHTS_FILE, DENSE_PROGRAM_FILE = "dense.safetensors", "dense.pt2"
+DENSE_WEIGHTS_FILE = "dense.safetensors"
+DENSE_PROGRAM_FILE = "dense.pt2"
 DenseForward = Callable[[Tensor, Tensor], Tensor]
 """From embeddings [rows, slots, dim] and numbers [rows, numbers] to the outputs of all tasks [rows, outputs]."""
 
 
 def program_target(compiled: bool) -> str:
-    """Describes all that a program made here depends on. Compiled code crashes a processor without its instructions."""
+    """Describes the environment that a program made on this machine needs.
+
+    It names a compiled program's instruction set, since such code crashes on a processor that lacks the instructions.
+    """
     if not compiled:
         return f"torch {torch.__version__}"
     return f"torch {torch.__version__} on {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
@@ -48,17 +52,21 @@ def load_dense(export: Export, module: RankingModel, device: torch.device) -> tu
 
     `module` gets the export's weights in either case.
     """
-    plain, program = dense_with_weights(module, export.tensors(DENSE_WEIGHTS_FILE), device), export.record.program
+    plain_module = dense_with_weights(module, export.tensors(DENSE_WEIGHTS_FILE), device)
+    program = export.record.program
     if program is None:
-        return plain, None
-    here = program_target(program.compiled) if device.type == "cpu" else str(device)
-    if program.made_for == here:
+        return plain_module, None
+    this_target = program_target(program.compiled) if device.type == "cpu" else str(device)
+    if program.made_for == this_target:
         content = export.read(DENSE_PROGRAM_FILE)
         try:
             return _load_program(content, program.compiled), None
         except Exception as error:  # a missing shared library, say
-            here = f"a machine where it does not load ({str(error).strip().splitlines()[0]})"
-    return plain, f"the dense program is for {program.made_for}, and this is {here}. The plain module runs instead."
+            this_target = f"a machine where it does not load ({str(error).strip().splitlines()[0]})"
+    return (
+        plain_module,
+        f"the dense program is for {program.made_for}, and this is {this_target}. The plain module runs instead.",
+    )
 
 
 def _load_program(content: bytes, compiled: bool) -> DenseForward:

@@ -20,36 +20,36 @@ def dense_inputs(
 ) -> tuple[Tensor, Tensor]:
     """Returns the pooled embeddings [rows, slots, dim] and the numbers [rows, numbers] that the dense part takes."""
     varies_by_row = tuple(len(batch.bags[name]) > 1 for name in layout.slot_counts)
-    positions, by_slot = (
-        _pooled_positions(len(batch), tuple(layout.slot_counts.values()), varies_by_row),
-        layout.expand_steps(batch),
-    )
-    embeddings = tables.pooled(by_slot.bags).index_select(0, positions.to(device))
-    return embeddings.view(len(batch), len(layout.row_slot_names), -1), torch.from_numpy(by_slot.numbers).to(device)
+    positions = _pooled_positions(len(batch), tuple(layout.slot_counts.values()), varies_by_row)
+    expanded = layout.expand_steps(batch)
+    embeddings = tables.pool(expanded.bags).index_select(0, positions.to(device))
+    return embeddings.view(len(batch), len(layout.row_slot_names), -1), torch.from_numpy(expanded.numbers).to(device)
 
 
 def run_forward(
     batch: FeatureBatch, model: RankingModel, tables: ScoringTables, dense: Callable[..., Tensor], device: torch.device
 ) -> Tensor:
     """Returns `dense(embeddings, numbers, *timelines)` for all rows of the batch, in their order: [rows, ...]."""
-    layout, size = model.front.layout, model.front.layout.scoring_batch_size
+    layout, batch_size = model.front.layout, model.front.layout.scoring_batch_size
     if not (model.sequencer and batch.timelines):
-        if len(batch) <= size:
+        if len(batch) <= batch_size:
             return dense(*dense_inputs(batch, layout, tables, device))
-        parts = (batch[start : start + size] for start in range(0, len(batch), size))
+        parts = (batch[start : start + batch_size] for start in range(0, len(batch), batch_size))
         return torch.cat([dense(*dense_inputs(part, layout, tables, device)) for part in parts])
 
     batch = batch.broadcast_bags()
-    sequences, outputs, output_rows = model.sequencer.group_rows(batch, layout.number_widths), [], []
-    for rows, timelines in map(sequences.select, sequences.scoring_passes()):
+    sequences = model.sequencer.group_rows(batch, layout.number_widths)
+    outputs = []
+    output_rows = []
+    for row_indices, timelines in map(sequences.select, sequences.scoring_passes()):
         histories = []
         for events in timelines.values():
             bags = look_up_keys(events.events, model.sequencer.features, tables.maps).bags
-            vectors = tables.pooled(bags).unflatten(0, (len(bags), len(events.times)))
+            vectors = tables.pool(bags).unflatten(0, (len(bags), len(events.times)))
             tensors = TimelineTensors.from_batch(events, lambda array: torch.from_numpy(array).to(device))
             histories.append(tensors.with_embeddings(vectors.unbind()))
-        outputs.append(dense(*dense_inputs(batch.take(rows), layout, tables, device), *histories))
-        output_rows.append(rows)
+        outputs.append(dense(*dense_inputs(batch.take(row_indices), layout, tables, device), *histories))
+        output_rows.append(row_indices)
     return torch.cat(outputs)[torch.from_numpy(np.concatenate(output_rows).argsort())]
 
 
@@ -66,10 +66,12 @@ def finite_outputs(
 
 
 @lru_cache(16)
-def _pooled_positions(rows: int, slots_per_feature: tuple[int, ...], varies_by_row: tuple[bool, ...]) -> Tensor:
-    """Where each row's sum for each slot lies in the result of `pooled`: [rows * slots].
+def _pooled_positions(row_count: int, slots_per_feature: tuple[int, ...], varies_by_row: tuple[bool, ...]) -> Tensor:
+    """Returns [rows * slots]: the index of each row's sum for each slot in the result of `ScoringTables.pool`.
 
     A feature of a request's context has one bag, which all rows share.
     """
-    counts = np.where(varies_by_row, rows, 1).repeat(slots_per_feature)
-    return torch.from_numpy(np.cumsum(counts) - counts + np.arange(rows)[:, None] * (counts > 1)).flatten()
+    bag_counts = np.where(varies_by_row, row_count, 1).repeat(slots_per_feature)
+    return torch.from_numpy(
+        np.cumsum(bag_counts) - bag_counts + np.arange(row_count)[:, None] * (bag_counts > 1)
+    ).flatten()

@@ -21,11 +21,11 @@ class ScoringTables(Protocol):
 
     maps: KeyMaps
 
-    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
-        """Returns the sum of each bag, feature after feature: [all features' bags, dim]. Their counts may differ."""
+    def pool(self, bags: Mapping[str, Bags]) -> Tensor:
+        """Returns each bag's sum, feature after feature: [all features' bags, dim]. Bag counts may differ."""
         ...
 
-    def steps(self, name: str, bags: Bags) -> Tensor:
+    def look_up_steps(self, name: str, bags: Bags) -> Tensor:
         """Returns the vector of each id of a sequence feature, in order: [ids, dim]."""
         ...
 
@@ -47,37 +47,44 @@ class TableSharder(Protocol):
         ...
 
 
-def pool_bags(vectors: Tensor, indices: np.ndarray, features: Sequence[Bags]) -> Tensor:
-    """Returns each bag's weighted sum: [bags, dim]. The features' ids, concatenated, have `vectors[indices]`."""
-    starts = accumulate((len(bags.ids) for bags in features), initial=0)
-    offsets = np.concatenate([bags.offsets[:-1] + start for bags, start in zip(features, starts, strict=False)])
+def pool_bags(vectors: Tensor, indices: np.ndarray, feature_bags: Sequence[Bags]) -> Tensor:
+    """Returns each bag's weighted sum: [bags, dim].
+
+    `vectors[indices]` holds the vector of every id of `feature_bags`, feature after feature.
+    """
+    starts = accumulate((len(bags.ids) for bags in feature_bags), initial=0)
+    offsets = np.concatenate([bags.offsets[:-1] + start for bags, start in zip(feature_bags, starts, strict=False)])
     weights = None
-    if any(bags.weights is not None for bags in features):
-        parts = [np.ones(len(bags.ids), np.float32) if bags.weights is None else bags.weights for bags in features]
+    if any(bags.weights is not None for bags in feature_bags):
+        parts = [np.ones(len(bags.ids), np.float32) if bags.weights is None else bags.weights for bags in feature_bags]
         weights = torch.from_numpy(np.concatenate(parts)).to(vectors.device)
     ids, bag_starts = (torch.from_numpy(array).to(vectors.device) for array in (indices, offsets))
     return torch.nn.functional.embedding_bag(ids, vectors, bag_starts, mode="sum", per_sample_weights=weights)
 
 
 class UnshardedTables:
-    """`UpdatableTables` in one array, so that one call pools every feature. Rows stay as small as they are stored.
+    """`UpdatableTables` in one array, so that one call pools every feature. Rows stay in their stored precision.
 
-    A sparse table takes a row of zeros, which stands for all the rows that it lacks, and then those that it has.
+    A sparse table begins with a row of zeros, which stands for all of its missing rows. Its stored rows follow.
     """
 
     def __init__(self, export: Export, row_format: RowFormat) -> None:
-        features, heights, sparse = export.features, export.features.table_heights(), export.record.sparse
+        features = export.features
+        heights = export.features.table_heights()
+        sparse = export.record.sparse
         row_counts = [sparse[table] + 1 if table in sparse else height for table, height in heights.items()]
-        self.device, self._row_format = torch.device("cpu"), row_format
+        self.device = torch.device("cpu")
+        self._row_format = row_format
         self._content = np.zeros((sum(row_counts), row_format.bytes), np.uint8)
         self._first_rows = dict(zip(heights, accumulate(row_counts, initial=0), strict=False))
         self._table_of = {name: table for table, names in features.tables.items() for name in names}
         self._sparse_rows: dict[str, np.ndarray] = {}
-        """For each sparse table, the numbers of the rows that it has."""
+        """For each sparse table, the indices of its stored rows."""
         self._row_keys = {table: np.empty(heights[table], np.int64) for table in features.zch_tables()}
         self.maps: KeyMaps = self._row_keys
         for table, height in heights.items():
-            next_row, sparse_rows = self._first_rows[table] + (1 if table in sparse else 0), []
+            next_row = self._first_rows[table] + (1 if table in sparse else 0)
+            sparse_rows = []
             for piece in export.pieces(table, 0, height):
                 self._content[next_row : next_row + len(piece.content)] = piece.content
                 next_row += len(piece.content)
@@ -88,18 +95,18 @@ class UnshardedTables:
             if sparse_rows:
                 self._sparse_rows[table] = np.concatenate(sparse_rows)
 
-    def pooled(self, bags: Mapping[str, Bags]) -> Tensor:
+    def pool(self, bags: Mapping[str, Bags]) -> Tensor:
         """Returns the sum of each bag, feature after feature: [all features' bags, dim]."""
-        indices = np.concatenate([self._indices(name, feature.ids) for name, feature in bags.items()])
+        indices = np.concatenate([self._array_indices(name, feature_bags.ids) for name, feature_bags in bags.items()])
         content = self._content
         if self._row_format.precision != "fp32":  # only the rows in use are decoded
             distinct, indices = np.unique(indices, return_inverse=True)
             content = content[distinct]
         return pool_bags(torch.from_numpy(self._row_format.decode(content)), indices, list(bags.values()))
 
-    def steps(self, name: str, bags: Bags) -> Tensor:
+    def look_up_steps(self, name: str, bags: Bags) -> Tensor:
         """Returns the vector of each id of a sequence feature, in order: [ids, dim]."""
-        return torch.from_numpy(self._row_format.decode(self._content[self._indices(name, bags.ids)]))
+        return torch.from_numpy(self._row_format.decode(self._content[self._array_indices(name, bags.ids)]))
 
     def write_rows(self, table: str, rows: DeltaRows) -> None:
         """Overwrites rows, and their ZCH keys, in place."""
@@ -107,8 +114,8 @@ class UnshardedTables:
         if rows.keys is not None:
             self._row_keys[table][rows.indices] = rows.keys
 
-    def _indices(self, feature: str, ids: np.ndarray) -> np.ndarray:
-        """Where a feature's ids lie in the one array."""
+    def _array_indices(self, feature: str, ids: np.ndarray) -> np.ndarray:
+        """Returns the row of `_content` for each of a feature's ids."""
         table = self._table_of[feature]
         if table in self._sparse_rows:
             ids = find_in_sorted(ids, self._sparse_rows[table]) + 1

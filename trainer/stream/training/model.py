@@ -11,7 +11,7 @@ import torch
 from features.columns.times import to_datetime
 from features.engine.key_counts import count_keys
 from features.runtime.errors import RecmillError
-from trainer.batch.columns import has_weights
+from trainer.batch.columns import needs_bag_weights
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.data.batches import RowBatch
@@ -46,7 +46,7 @@ class StreamedModel:
         for name, rows in changed_rows.items():
             self.row_flags[name][rows] = SINCE_EXPORT
         sparse_features = [self.features.features[name] for name in self.features.sparse_features]
-        self._weighted = any(map(has_weights, sparse_features))
+        self._weighted = any(map(needs_bag_weights, sparse_features))
         self._stepped = any(feature.stepped for feature in sparse_features)
 
     def train(self, rows: pa.Table, day: date, rejects: list[Reject]) -> tuple[pa.Table, np.ndarray]:

@@ -12,7 +12,7 @@ def is_list(data_type: pa.DataType) -> bool:
 
 
 def as_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One contiguous array, which is a copy only if the column has several chunks."""
+    """Returns the column as one contiguous array, which is a copy only if the column has several chunks."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -30,7 +30,7 @@ def fast_isin(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def split_by_group(items: np.ndarray, groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each distinct value of `groups`, in ascending order, with its items in their original order."""
+    """Returns (group, its items) for each distinct value of `groups`, ascending. Items keep their original order."""
     if len(groups) and groups.min() == groups.max():
         return [(groups[0].item(), items.copy())]
     order = np.argsort(groups, kind="stable")

@@ -47,17 +47,17 @@ class Column:
     def __len__(self) -> int:
         return len(self.array)
 
-    def holding(self, values: pa.Array | Ragged) -> "Column":
-        """A column of values that were derived from this one, so that errors about them name this column."""
+    def with_values(self, values: pa.Array | Ragged) -> "Column":
+        """Returns a column with this column's name and other values, so that errors about derived values name it."""
         return replace(self, array=values.to_arrow() if isinstance(values, Ragged) else values)
 
-    def repeated(self, rows: int) -> "Column":
-        """Repeats a column of one row `rows` times."""
-        check_value_count(self.array.nbytes * rows // 8, f"column {self.name}")
-        return self.holding(self.array.take(np.zeros(rows, np.int64)))
+    def repeat(self, row_count: int) -> "Column":
+        """Repeats a column of one row `row_count` times."""
+        check_value_count(self.array.nbytes * row_count // 8, f"column {self.name}")
+        return self.with_values(self.array.take(np.zeros(row_count, np.int64)))
 
     def cells(self, separator: str | None = None) -> Ragged:
-        """Each row's values, unconverted: a list's items, the parts of a separated text, or the one scalar."""
+        """Returns each row's values, unconverted: a list's items, the parts of a separated text, or the one scalar."""
         array = self.array
         if array.type == pa.string():
             # A JSON column that mixes lists with text has become text, with its lists joined by the default.
@@ -73,36 +73,36 @@ class Column:
         return Ragged(to_plain_array(cells.values), cells.lengths, cells.listed or separator is not None)
 
     def ids(self, separator: str | None = None) -> Ragged:
-        """Each row's ids as text. Null, NaN and empty text give none."""
+        """Returns each row's ids as text. Null, NaN and empty text are not ids, and are dropped."""
         cells = self.cells(separator)
-        return cells.holding(self._to_id_text(cells)).drop_null()
+        return cells.with_values(self._to_id_text(cells)).drop_null()
 
     def id(self) -> pa.Array:
-        """One id a row as text, or null."""
+        """Returns one id for each row as text, or null. A list column is an error."""
         cells = self._scalar_cells()
-        return cells.holding(self._to_id_text(cells)).to_arrow()
+        return cells.with_values(self._to_id_text(cells)).to_arrow()
 
     def text(self, joiner: str) -> pa.Array:
         """Each row as one text, with `joiner` between the items of a list. An empty list gives null."""
         if not is_list(self.array.type):
             return as_text(self.array)
         cells = Ragged.leaves(self.array)
-        joined = pc.binary_join(cells.holding(as_text(cells.values)).to_arrow(), joiner)
+        joined = pc.binary_join(cells.with_values(as_text(cells.values)).to_arrow(), joiner)
         return pc.if_else(cells.lengths > 0, joined, None)
 
     def presence(self) -> pa.Array:
-        """Text to test for null: it is null wherever a number or a time would be missing, as for "N/A"."""
+        """Returns text for IS NULL tests. It is null wherever a number or a time would be missing, as for "N/A"."""
         return clean_text(as_text(self.array))
 
     def numbers(self, separator: str | None = None) -> Ragged:
         """Each row's numbers as float64, with nulls where one is missing."""
         cells = self.cells(separator)
-        return cells.holding(self._to_floats(cells))
+        return cells.with_values(self._to_floats(cells))
 
     def number(self) -> pa.Array:
-        """One float64 a row, or null."""
+        """Returns one float64 for each row, or null. A list column is an error."""
         cells = self._scalar_cells()
-        return cells.holding(self._to_floats(cells)).to_arrow()
+        return cells.with_values(self._to_floats(cells)).to_arrow()
 
     def exact_number(self) -> pa.Array:
         """As `number`, but refuses to round a large integer, which in an expression may be an id."""
@@ -114,10 +114,13 @@ class Column:
         return numbers
 
     def pairs(self, separator: str | None = None, mark: str = ":") -> tuple[Ragged, "Column"]:
-        """Each row's keys, from a map or from `key<mark>value` texts, and a column with a row for each key's value."""
+        """Splits a map column, or `key<mark>value` texts, into each row's keys and the keys' values.
+
+        The values are a flat column, with one row for each key.
+        """
         if pa.types.is_map(self.array.type):
             entries = Ragged.of(self.array.cast(pa.list_(self.array.type.field(0))))
-            keys = entries.holding(to_plain_array(entries.values.field(0)))
+            keys = entries.with_values(to_plain_array(entries.values.field(0)))
             values = to_plain_array(entries.values.field(1))
         else:
             entries = self.ids(separator)
@@ -127,36 +130,39 @@ class Column:
             # The last mark divides key from value, as an id may hold one too.
             parts = Ragged.of(pc.split_pattern(entries.values, mark, max_splits=1, reverse=True))
             starts = parts.offsets[:-1]
-            keys = Ragged(parts.values.take(starts), entries.lengths, True)
+            keys = Ragged(parts.values.take(starts), entries.lengths, listed=True)
             values = parts.values.take(pa.array(starts + 1, mask=parts.lengths < 2))
-        keys = keys.holding(self._to_id_text(keys))
+        keys = keys.with_values(self._to_id_text(keys))
         has_key = to_mask(keys.values.is_valid())
-        return keys.keep(has_key), self.holding(values.filter(has_key))
+        return keys.keep(has_key), self.with_values(values.filter(has_key))
 
     def weighted(self, separator: str | None = None) -> tuple[Ragged, Ragged]:
         """Each row's keys and their float64 weights, from key-value pairs. A key without a value weighs 1."""
         keys, values = self.pairs(separator)
-        with blame_parent_rows(keys.parents, len(keys)):
-            return keys, keys.holding(values.number().fill_null(1.0))
+        with blame_parent_rows(keys.row_indices, len(keys)):
+            return keys, keys.with_values(values.number().fill_null(1.0))
 
     def refuse(self, cells: Ragged, bad: np.ndarray, problem: str, fix: str) -> None:
-        """Raises `BadValues` if `bad` marks any of `cells.values`. `problem` follows "3 of 10 values"."""
+        """Raises `BadValues` if the mask `bad` marks any of `cells.values`.
+
+        `problem` completes a message that begins like "3 of 10 values".
+        """
         if bad.any():
             example = scalar_to_python(cells.values[int(bad.argmax())])
-            rows = np.unique(cells.parents[bad])
+            rows = np.unique(cells.row_indices[bad])
             raise BadValues(f"column {self.name}", f"values {problem}", rows, len(cells), example, fix)
 
     def refuse_rows(self, bad: np.ndarray, problem: str, fix: str) -> None:
-        """The same, for a mask of this column's rows."""
-        self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), False), bad, problem, fix)
+        """Raises `BadValues` if the mask `bad` marks any of this column's rows. `problem` is as for `refuse`."""
+        self.refuse(Ragged(self.array, np.ones(len(self.array), np.int64), listed=False), bad, problem, fix)
 
-    def wrong_type(self, wanted: str) -> NoReturn:
-        """Raises an error that the column's type cannot be read as `wanted`, such as "ids"."""
-        raise RecmillError(f"column {self.name} holds {self.array.type}, which cannot be read as {wanted}.")
+    def raise_wrong_type(self, expected: str) -> NoReturn:
+        """Raises RecmillError to say that the column's type cannot be read as `expected`, such as "ids"."""
+        raise RecmillError(f"column {self.name} holds {self.array.type}, which cannot be read as {expected}.")
 
     def _scalar_cells(self) -> Ragged:
         if is_list(self.array.type):
-            self.wrong_type("one value a row")
+            self.raise_wrong_type("one value a row")
         return Ragged.of(self.array)
 
     def _to_id_text(self, cells: Ragged) -> pa.Array:
@@ -171,7 +177,7 @@ class Column:
             fix = "Floats round large ids: store ids as text or integers. For a quantity, use a raw feature."
             self.refuse(cells, bad, "are floats that are not exact whole numbers, so not ids", fix)
         elif pa.types.is_nested(data_type) or (pa.types.is_temporal(data_type) and not pa.types.is_date(data_type)):
-            self.wrong_type("ids")
+            self.raise_wrong_type("ids")
         text = as_text(values)
         empty = pc.equal(pc.binary_length(text), 0)
         return pc.if_else(empty, None, text) if pc.any(empty).as_py() else text
@@ -179,7 +185,7 @@ class Column:
     def _to_floats(self, cells: Ragged) -> pa.Array:
         values = as_text(cells.values) if is_binary(cells.values.type) else cells.values
         if pa.types.is_nested(values.type) or pa.types.is_temporal(values.type):
-            self.wrong_type("numbers")
+            self.raise_wrong_type("numbers")
         numbers = None
         if not (self.decimal == "," and values.type == pa.string()):  # Arrow would misread 1.234 there
             with suppress(pa.ArrowInvalid):
@@ -195,7 +201,7 @@ class Column:
         return pc.if_else(is_nan, None, numbers) if pc.any(is_nan).as_py() else numbers
 
     def _normalize_decimal_marks(self, cells: Ragged, text: pa.Array) -> pa.Array:
-        """Rewrites 1.234,5 and 1,234.5 as 1234.5. For 1,234, the setting or the column's other values decide."""
+        """Rewrites 1.234,5 and 1,234.5 as 1234.5. For the ambiguous 1,234, `decimal` or the other values decide."""
         text = pc.replace_substring_regex(text, r"(\d)[ '\x{a0}\x{202f}](\d{3})", r"\1\2")
         fits_comma = to_mask(pc.match_substring_regex(text, _DECIMAL_COMMA_PATTERN))
         fits_point = to_mask(pc.match_substring_regex(text, _DECIMAL_POINT_PATTERN))
@@ -223,13 +229,13 @@ def refuse_rows(subject: str, bad: np.ndarray, problem: str, fix: str = "") -> N
 
 
 @contextmanager
-def blame_parent_rows(parents: np.ndarray, rows: int) -> Iterator[None]:
-    """For work on the flattened items of `rows` rows: a `BadValues` about item i becomes one about row `parents[i]`."""
+def blame_parent_rows(row_indices: np.ndarray, row_count: int) -> Iterator[None]:
+    """Turns a `BadValues` about flattened value i into one about its row, `row_indices[i]`, of `row_count` rows."""
     try:
         yield
     except BadValues as error:
-        bad_rows = np.unique(parents[error.rows])
-        raise BadValues(error.subject, error.problem, bad_rows, rows, error.example, error.fix) from None
+        bad_rows = np.unique(row_indices[error.rows])
+        raise BadValues(error.subject, error.problem, bad_rows, row_count, error.example, error.fix) from None
 
 
 def convert_or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa.Array:
@@ -240,7 +246,7 @@ def convert_or_null(convert: Callable[[Column], pa.Array], column: Column) -> pa
         except BadValues as error:
             bad = np.zeros(len(column), bool)
             bad[error.rows] = True
-            column = column.holding(pc.if_else(bad, None, column.array))
+            column = column.with_values(pc.if_else(bad, None, column.array))
 
 
 def _contains_character(text: pa.Array, character: str) -> bool:

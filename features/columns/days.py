@@ -31,7 +31,7 @@ def day_to_number(day: date) -> int:
 
 
 def day_span(day: date, zone: str) -> tuple[int, int]:
-    """The first microsecond of a day in `zone`, and that of the next day."""
+    """Returns the times, in microseconds since 1970, at which the day and the next day begin in `zone`."""
     start, stop = (datetime.combine(day + timedelta(n), time(), ZoneInfo(zone)).timestamp() for n in (0, 1))
     return int(start) * SECOND, int(stop) * SECOND
 
@@ -45,7 +45,7 @@ class Days:
 
     @classmethod
     def parse(cls, day: str | None = None, start: str | None = None, end: str | None = None) -> "Days":
-        """From the options --date, --start and --end."""
+        """Builds the range from the options --date, --start and --end."""
         if day is not None:
             if start or end:
                 raise RecmillError("Give either --date, or --start and --end.")
@@ -61,7 +61,7 @@ class Days:
         return (self.start or day) <= day <= (self.end or day)
 
     def __bool__(self) -> bool:
-        """Whether it leaves any day out."""
+        """Whether the range has a start or an end, and so excludes some days."""
         return bool(self.start or self.end)
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ def _parse_date_option(text: str | None, option: str) -> date | None:
 
 
 def expand_day_ranges(entries: Iterable[Any]) -> list[date]:
-    """Every day of entries such as 2025-03-01 and 2025-03-01..2025-03-07. Raises ValueError, as validators do."""
+    """Returns every day of entries such as 2025-03-01 and 2025-03-01..2025-03-07. A bad entry raises ValueError."""
     days = list[date]()
     for entry in entries:
         try:
@@ -95,5 +95,5 @@ def expand_day_ranges(entries: Iterable[Any]) -> list[date]:
 
 
 def describe_days(days: list[date]) -> str:
-    """For a message: up to three days in full, and more by their number and ends."""
+    """Words days for a message: up to three are listed, and more are given by their count, first and last."""
     return ", ".join(map(str, sorted(days))) if len(days) <= 3 else f"{len(days)} days from {min(days)} to {max(days)}"

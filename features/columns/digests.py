@@ -1,4 +1,4 @@
-"""A digest of a table's values, by which a job tells whether what it has computed again has changed."""
+"""A digest of a table's values, by which a job tells whether a recomputed table has changed."""
 
 import hashlib
 
@@ -10,7 +10,7 @@ from features.columns.ragged import Ragged
 
 
 def table_digest(rows: pa.Table) -> str:
-    """SHA-256 in hex, which depends neither on the order of the columns nor on how they are chunked."""
+    """Returns the SHA-256 of the values in hex. It depends neither on the columns' order nor on their chunking."""
     digest = hashlib.sha256()
     for name in sorted(rows.column_names):
         cells = Ragged.leaves(rows[name])

@@ -34,7 +34,7 @@ _MAX_DATE_LIKE_EPOCHS = 60
 
 
 def restore_leading_zero(digits: str, pattern: str) -> str:
-    """1032025 as 01032025, for a strptime pattern of digits alone. strptime would take it for 10 March."""
+    """Pads 1032025 to 01032025 if the strptime `pattern` has only digits. Unpadded, it would be read as 10 March."""
     if pattern.startswith("%Y") or not re.fullmatch("(%[YymdHMS])+", pattern) or not digits.isdigit():
         return digits
     width = len(pattern) + 2 * pattern.count("%Y")
@@ -42,10 +42,11 @@ def restore_leading_zero(digits: str, pattern: str) -> str:
 
 
 def refuse_digit_dates(column: Column, numbers: pa.Array, seconds: np.ndarray) -> None:
-    """Raises if `numbers`, which were read as the epoch `seconds`, are more likely dates.
+    """Raises BadValues if `numbers`, which were read as the epoch `seconds`, are more likely dates in digits.
 
-    They are if those times are before 1990 or in the future, and most such numbers can be read as dates. That leaves
-    alone the seconds since a log began. Plausible times are refused only if very many can all be read as dates.
+    They count as dates if the times are before 1990 or in the future, and most of those numbers are valid dates. So
+    seconds since the start of a log still pass. Plausible times are refused only if many distinct ones are all valid
+    dates.
     """
     valid = to_mask(numbers.is_valid())
     implausible = valid & (seconds >= 100_000) & ((seconds < _YEAR_1990) | (seconds > time.time() + 86_400))
@@ -66,7 +67,7 @@ def _could_be_dates(numbers: pa.Array) -> np.ndarray:
 
 
 def _refuse_with_patterns(column: Column, numbers: pa.Array, dates: np.ndarray) -> None:
-    """The error suggests the values of `time_format` that fit the most of a sample."""
+    """Raises BadValues for the rows in `dates`, suggesting the `time_format` patterns that fit a sample best."""
     sample = [str(number) for number in pc.unique(numbers.filter(dates))[:200].to_pylist()]
     padded = [f"0{digits}" if len(digits) % 2 else digits for digits in sample]
     match_counts = {

@@ -25,7 +25,7 @@ PRIME_5 = U64(0x27D4EB2F165667C5)
 
 
 def hash_texts(texts: pa.Array) -> np.ndarray:
-    """The int64 key of each value of a string or binary array. That of a null is undefined."""
+    """Returns the int64 key of each value of a string or binary array. The key of a null is undefined."""
     if len(texts) == 0:
         return np.empty(0, np.int64)
     if texts.type != pa.large_binary():
@@ -47,7 +47,7 @@ def hash_composite_ids(parts: Sequence[pa.Array]) -> np.ndarray:
 
 
 def hash_integer_rows(rows: np.ndarray) -> np.ndarray:
-    """All 64 bits of XXH64, with seed 0, of each row of a matrix as little-endian int64s."""
+    """Returns the full 64-bit XXH64, with seed 0, of each row of a matrix, taken as little-endian int64s."""
     data = np.ascontiguousarray(rows, "<i8").ravel().view(np.uint8)
     offsets = np.arange(len(rows) + 1) * 8 * rows.shape[1]
     return _xxh64(_read_only(data), _read_only(offsets), U64(0), ~U64(0))
@@ -60,7 +60,7 @@ def join_length_prefixed(parts: Sequence[pa.Array]) -> pa.Array:
 
 
 class KeyIndex:
-    """Finds the positions of a few keys among many. Arrow's `index_in` would hash the many again for each call."""
+    """Finds the positions of a few keys in a large array of keys, which Arrow's `index_in` would hash on every call."""
 
     def __init__(self, keys: np.ndarray) -> None:
         """Negative keys, such as `NO_KEY`, are left out."""
@@ -72,18 +72,18 @@ class KeyIndex:
         """Indexes ids, given as text, by their hashed keys."""
         return cls(hash_ids(texts))
 
-    def places(self, keys: np.ndarray) -> np.ndarray:
-        """The first position of each key among the indexed ones, or -1 if it is absent."""
+    def positions_of(self, keys: np.ndarray) -> np.ndarray:
+        """Returns the first position of each key in the indexed array, or -1 if it is absent."""
         return _find_positions(self._sorted_keys, self._positions, keys)
 
     def index_in(self, texts: pa.Array) -> pa.Array:
         """As Arrow's `index_in`: the position of each id, or null if it is absent."""
-        positions = self.places(hash_ids(texts))
+        positions = self.positions_of(hash_ids(texts))
         return pa.array(positions, mask=positions < 0)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """numba would compile a function again for each mix of writable and read-only arguments."""
+    """Marks the array read-only, since numba compiles anew for each mix of writable and read-only arguments."""
     array.flags.writeable = False
     return array
 
@@ -120,33 +120,33 @@ def _xxh64(data: np.ndarray, offsets: np.ndarray, seed: np.uint64, mask: np.uint
     """The masked hash of each `data[offsets[i] : offsets[i + 1]]`. The xxhash package would need a call for each."""
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for i in range(len(hashes)):
-        at = offsets[i]
+        position = offsets[i]
         end = offsets[i + 1]
         h = seed + PRIME_5
-        if end - at >= 32:
+        if end - position >= 32:
             v1 = seed + PRIME_1 + PRIME_2
             v2 = seed + PRIME_2
             v3 = seed
             v4 = seed - PRIME_1
-            while end - at >= 32:
-                v1 = _round(v1, _read_word(data, at, 8))
-                v2 = _round(v2, _read_word(data, at + 8, 8))
-                v3 = _round(v3, _read_word(data, at + 16, 8))
-                v4 = _round(v4, _read_word(data, at + 24, 8))
-                at += 32
+            while end - position >= 32:
+                v1 = _round(v1, _read_word(data, position, 8))
+                v2 = _round(v2, _read_word(data, position + 8, 8))
+                v3 = _round(v3, _read_word(data, position + 16, 8))
+                v4 = _round(v4, _read_word(data, position + 24, 8))
+                position += 32
             h = _rotate_left(v1, 1) + _rotate_left(v2, 7) + _rotate_left(v3, 12) + _rotate_left(v4, 18)
             for lane in (v1, v2, v3, v4):
                 h = (h ^ _round(U64(0), lane)) * PRIME_1 + PRIME_4
         h += U64(end - offsets[i])
-        while end - at >= 8:
-            h = _rotate_left(h ^ _round(U64(0), _read_word(data, at, 8)), 27) * PRIME_1 + PRIME_4
-            at += 8
-        if end - at >= 4:
-            h = _rotate_left(h ^ (_read_word(data, at, 4) * PRIME_1), 23) * PRIME_2 + PRIME_3
-            at += 4
-        while at < end:
-            h = _rotate_left(h ^ (U64(data[at]) * PRIME_5), 11) * PRIME_1
-            at += 1
+        while end - position >= 8:
+            h = _rotate_left(h ^ _round(U64(0), _read_word(data, position, 8)), 27) * PRIME_1 + PRIME_4
+            position += 8
+        if end - position >= 4:
+            h = _rotate_left(h ^ (_read_word(data, position, 4) * PRIME_1), 23) * PRIME_2 + PRIME_3
+            position += 4
+        while position < end:
+            h = _rotate_left(h ^ (U64(data[position]) * PRIME_5), 11) * PRIME_1
+            position += 1
         h = (h ^ (h >> U64(33))) * PRIME_2
         h = (h ^ (h >> U64(29))) * PRIME_3
         hashes[i] = (h ^ (h >> U64(32))) & mask

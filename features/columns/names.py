@@ -14,12 +14,12 @@ TEXT_MAP = pa.map_(pa.string(), pa.string())
 
 
 def normalize_column_name(name: str) -> str:
-    """Removes the differences that people do not mean: " User ID" becomes "user_id"."""
+    """Lower-cases a name, drops a BOM and turns whitespace into underscores: " User ID" becomes "user_id"."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
 def match_column(name: str, available: Sequence[str]) -> str | None:
-    """The column that `name` means: the very same, or else one that differs only in case and spaces."""
+    """Returns the available name that equals `name`, or else differs only in case and spaces, or else None."""
     matches = [column for column in available if column == name]
     if not matches:
         normalized = normalize_column_name(name)
@@ -29,26 +29,27 @@ def match_column(name: str, available: Sequence[str]) -> str | None:
     return matches[0] if matches else None
 
 
-def require_column(name: str, available: Sequence[str], needed_by: str) -> str:
-    """As `match_column`, but an absent column is an error, which says what it is `needed_by`."""
+def require_column(name: str, available: Sequence[str], consumer: str) -> str:
+    """As `match_column`, but an absent column is an error, which names the `consumer` that needs it."""
     if column := match_column(name, available):
         return column
     hint = did_you_mean(name, available, "columns")
-    raise RecmillError(f'there is no column "{name}", which {needed_by} needs. {hint}')
+    raise RecmillError(f'there is no column "{name}", which {consumer} needs. {hint}')
 
 
 def pick_columns(
-    table: pa.Table, needed_by: Mapping[str, str], null_values: Mapping[str, list[str]] | None = None
+    table: pa.Table, consumer_by_column: Mapping[str, str], null_values: Mapping[str, list[str]] | None = None
 ) -> pa.Table:
-    """Selects columns, and gives them the names by which they were asked for.
+    """Selects the columns that are the keys of `consumer_by_column`, matching names loosely, and gives them those
+    names.
 
-    `needed_by` maps each name to what needs it, for the error if it is absent. `null_values` maps names to their
+    `consumer_by_column` says what needs each column, for the error if it is absent. `null_values` has each column's
     spellings of a missing value.
     """
-    available = with_parent_maps(table.schema).names
+    available = with_maps_for_dotted_columns(table.schema).names
     columns = {}
-    for name, consumer in needed_by.items():
-        column = to_plain_array(get_column(table, require_column(name, available, consumer)))
+    for name, consumer in consumer_by_column.items():
+        column = to_plain_array(column_or_map_or_nulls(table, require_column(name, available, consumer)))
         if null_values and null_values.get(name):
             column = replace_with_null(column, null_values[name])
         columns[name] = column
@@ -65,19 +66,19 @@ def flatten_structs(table: pa.Table) -> pa.Table:
     return table
 
 
-def with_parent_maps(schema: pa.Schema) -> pa.Schema:
+def with_maps_for_dotted_columns(schema: pa.Schema) -> pa.Schema:
     """Adds a map column `a` for columns such as `a.b` and `a.c`, since JSON does not tell a record from a map."""
     parents = dict.fromkeys(parent for name in schema.names for parent in parent_names(name) if parent)
     return pa.schema([*schema, *((name, TEXT_MAP) for name in parents if name not in schema.names)])
 
 
 def parent_names(name: str) -> list[str]:
-    """For "a.b.c", "a" and "a.b"."""
+    """Returns the prefixes of a dotted name: "a.b.c" gives "a" and "a.b"."""
     return [name[:index] for index, character in enumerate(name) if character == "."]
 
 
-def get_column(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
-    """A column of `with_parent_maps(table.schema)` by its exact name, or nulls if there is none."""
+def column_or_map_or_nulls(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
+    """Returns the column of exactly this name; else a map built from the columns `name.*`; else nulls."""
     if name in table.column_names:
         return table[name]
     prefix = f"{name}."
@@ -85,10 +86,11 @@ def get_column(table: pa.Table, name: str) -> pa.Array | pa.ChunkedArray:
     if not children:
         return pa.nulls(len(table))
     # Each child's value, where it is not null, is one entry of its row's map.
-    entries = [Ragged.of(Column(name, to_plain_array(table[child])).text(",")) for child in children]
-    row_order = np.argsort(np.concatenate([cells.parents for cells in entries]), kind="stable")
-    child_indices = np.repeat(np.arange(len(children)), [len(cells.values) for cells in entries])
+    child_texts = [Column(name, to_plain_array(table[child])).text(joiner=",") for child in children]
+    child_values = [Ragged.of(texts) for texts in child_texts]
+    row_order = np.argsort(np.concatenate([child.row_indices for child in child_values]), kind="stable")
+    child_indices = np.repeat(np.arange(len(children)), [len(child.values) for child in child_values])
     keys = pa.array([child.removeprefix(prefix) for child in children]).take(child_indices[row_order])
-    values = pa.concat_arrays([cells.values for cells in entries]).take(row_order)
-    offsets = lengths_to_offsets(np.sum([cells.lengths for cells in entries], axis=0))
+    values = pa.concat_arrays([child.values for child in child_values]).take(row_order)
+    offsets = lengths_to_offsets(np.sum([child.lengths for child in child_values], axis=0))
     return pa.MapArray.from_arrays(pa.array(offsets, pa.int32()), keys, values)

@@ -11,7 +11,7 @@ from features.columns.arrays import as_array, is_list, to_mask
 
 
 def lengths_to_offsets(lengths: np.ndarray) -> np.ndarray:
-    """[2, 0, 1] gives [0, 2, 2, 3], as int64."""
+    """Returns the int64 offsets of rows with these lengths: [2, 0, 1] gives [0, 2, 2, 3]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
@@ -30,17 +30,19 @@ class Ragged:
     values: pa.Array
     lengths: np.ndarray
     listed: bool
-    """Whether it stands for a list column. In a scalar column a row has one value, or none where it is null."""
+    """Whether this is a list column. In a scalar column a row has one value, or none where it is null."""
 
     @classmethod
     def of(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
         """Unpacks one level of lists. A null row has no values, and nulls inside lists are kept."""
         column = as_array(column)
         if is_list(column.type):
-            return cls(column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64), True)
+            return cls(
+                column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64), listed=True
+            )
         if not column.null_count:
-            return cls(column, np.ones(len(column), np.int64), False)
-        return cls(column.drop_null(), to_mask(column.is_valid()).astype(np.int64), False)
+            return cls(column, np.ones(len(column), np.int64), listed=False)
+        return cls(column.drop_null(), to_mask(column.is_valid()).astype(np.int64), listed=False)
 
     @classmethod
     def leaves(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
@@ -48,7 +50,7 @@ class Ragged:
         cells = cls.of(column)
         while is_list(cells.values.type):
             inner = cls.of(cells.values)
-            cells = cls(inner.values, np.diff(inner.offsets[cells.offsets]), True)
+            cells = cls(inner.values, np.diff(inner.offsets[cells.offsets]), listed=True)
         return cells.drop_null()
 
     def __len__(self) -> int:
@@ -60,8 +62,8 @@ class Ragged:
         return lengths_to_offsets(self.lengths)
 
     @property
-    def parents(self) -> np.ndarray:
-        """The row of each value."""
+    def row_indices(self) -> np.ndarray:
+        """The index of the row that each value belongs to: [values]."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
@@ -69,14 +71,15 @@ class Ragged:
         """The index of each value within its row."""
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
-    def holding(self, values: pa.Array | np.ndarray) -> "Ragged":
-        """The same shape, with other values."""
+    def with_values(self, values: pa.Array | np.ndarray) -> "Ragged":
+        """Returns a column with the same row lengths and these flat `values`."""
         return Ragged(pa.array(values) if isinstance(values, np.ndarray) else values, self.lengths, self.listed)
 
     def keep(self, mask: np.ndarray) -> "Ragged":
         """Keeps the values for which `mask` is true. Every row stays, though it may become empty."""
         if mask.all():
             return self
+        # The mask's running sum at each row's offset counts the values kept before that row.
         return Ragged(self.values.filter(mask), np.diff(lengths_to_offsets(mask)[self.offsets]), self.listed)
 
     def drop_null(self) -> "Ragged":
@@ -108,7 +111,7 @@ class Ragged:
 def as_list_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Wraps each scalar in a list, and turns each null row into an empty list."""
     cells = Ragged.of(column)
-    return Ragged(cells.values, cells.lengths, True).to_arrow()
+    return Ragged(cells.values, cells.lengths, listed=True).to_arrow()
 
 
 def with_list_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
@@ -119,8 +122,8 @@ def with_list_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
 
 
 def replace_leaves(column: pa.Array | pa.ChunkedArray, values: pa.Array | np.ndarray) -> pa.Array:
-    """The column's nesting and nulls around new `values`, one for each of its innermost values that is not null."""
+    """Returns the column with the same nesting and nulls, and `values` in place of its non-null innermost values."""
     cells = Ragged.of(column)
     if is_list(cells.values.type) or cells.values.null_count:
         values = replace_leaves(cells.values, values)
-    return cells.holding(values).to_arrow()
+    return cells.with_values(values).to_arrow()

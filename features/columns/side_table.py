@@ -53,7 +53,7 @@ class SideTable:
         return KeyIndex.of(self._key_texts)
 
     def repeated_key(self) -> str | None:
-        """The first part of a key that is on several rows, if there is one."""
+        """Returns the first part of a join key that occurs in several rows, or None if all keys are unique."""
         counts = pc.value_counts(self._key_texts.drop_null())
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
         if not len(repeated):
@@ -62,7 +62,7 @@ class SideTable:
         return str(self.rows[stored_key_column(0)][row])
 
     def attach(self, events: pa.Table) -> pa.Table:
-        """Left-joins the columns that `events` lack, if they have the key. Those that they have are left alone."""
+        """Left-joins the side table's columns that `events` lack. Without the key columns, `events` is unchanged."""
         missing = [name for name in self.columns if name not in events.column_names]
         if not missing or not set(self.key) <= set(events.column_names):
             return events
@@ -71,7 +71,10 @@ class SideTable:
         return events
 
     def look_up(self, keys: Sequence[Column], columns: Sequence[str]) -> dict[str, pa.Array]:
-        """The `columns` for each row of `keys`, which has a column for each part of the key. Null where none match."""
+        """Returns the `columns` of the row that matches each row of `keys`, or nulls where no row matches.
+
+        `keys` has a column for each part of the join key.
+        """
         matches = self.index.index_in(_combine_key([column.id() for column in keys]))
         return {name: as_array(self.rows[name].take(matches)) for name in columns}
 
@@ -80,26 +83,30 @@ def _combine_key(parts: Sequence[pa.Array]) -> pa.Array:
     return parts[0] if len(parts) == 1 else join_length_prefixed(parts)
 
 
-def rows_with_keys(rows: pa.Table, key: Sequence[str], keys: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A mask of the rows of a stored side table that hold any of some ids, in the join `key` or in another column.
+def rows_with_keys(rows: pa.Table, key: Sequence[str], ids_by_column: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Returns a mask of a stored side table's rows that hold any of the given ids.
 
-    `keys` has the hashed ids to look for, by the name of their column.
+    `key` names the table's join key. `ids_by_column` has the hashed ids to look for in each column, which may be a part
+    of the join key or any other column.
     """
     stored_names = {name: stored_key_column(position) for position, name in enumerate(key)}
     mask = np.zeros(len(rows), bool)
-    for name, wanted in keys.items():
+    for name, ids in ids_by_column.items():
         stored_name = stored_names.get(name, name)
         if stored_name in rows.column_names:
-            mask |= np.isin(hash_ids(Column.of(rows, stored_name).id()), wanted)
+            mask |= np.isin(hash_ids(Column.of(rows, stored_name).id()), ids)
     return mask
 
 
 def required_input_columns(
-    wanted: Collection[str], sides: Sequence[SideTableSchema], present: Collection[str] = ()
+    target_columns: Collection[str], side_tables: Sequence[SideTableSchema], present: Collection[str] = ()
 ) -> list[str]:
-    """The columns that rows need in order to have `wanted` after their joins. Those `present` are not joined."""
-    required = dict.fromkeys(wanted)
-    for side in reversed(sides):  # a later join's key may come from an earlier join
+    """Returns the columns that rows must have so that, after joining the side tables, they have the `target_columns`.
+
+    Columns that are already `present` in the rows are not taken from a join.
+    """
+    required = dict.fromkeys(target_columns)
+    for side in reversed(side_tables):  # a later join's key may come from an earlier join
         if joined := [name for name in side.columns if name in required and name not in present]:
             required = {name: None for name in (*required, *side.key) if name not in joined}
     return list(required)

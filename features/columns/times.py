@@ -60,7 +60,7 @@ TimeFormat = Annotated[str, AfterValidator(_check_time_format)]
 
 
 def to_datetime(micros: int) -> datetime:
-    """In UTC, rounded down to the second."""
+    """Converts microseconds since 1970 to a UTC datetime, rounded down to the second."""
     return datetime.fromtimestamp(micros // SECOND, UTC)
 
 
@@ -75,7 +75,7 @@ def parse_event_times(column: Column, zone: str, time_format: str | None = None)
     elif pa.types.is_timestamp(data_type):
         micros = _localize(column.array.cast(pa.timestamp("us", data_type.tz), safe=False), zone)
     elif pa.types.is_nested(data_type) or pa.types.is_temporal(data_type) or pa.types.is_boolean(data_type):
-        column.wrong_type("times")
+        column.raise_wrong_type("times")
     elif time_format and "%" in time_format:
         micros = _parse_with_pattern(column, time_format, zone)
     else:
@@ -90,7 +90,7 @@ def parse_event_times(column: Column, zone: str, time_format: str | None = None)
 
 
 def _refuse_spreadsheet_days(column: Column, micros: pa.Array) -> None:
-    """A spreadsheet counts days from 1900, so its dates of 1995 to 2050 are the numbers from 35,000 to 55,000."""
+    """Refuses times that are all a spreadsheet's day numbers: its dates of 1995 to 2050 are 35,000 to 55,000."""
     seconds = micros.drop_null().to_numpy() / SECOND
     if len(seconds) and (abs(seconds - 45_000) < 10_000).all():
         fix = "Save them as dates; or, if they are epoch seconds, set source.time_format to s."
@@ -105,7 +105,7 @@ def _localize(timestamps: pa.Array, zone: str) -> pa.Array:
 
 
 def _parse_if_all_epochs(column: Column, unit: str | None) -> pa.Array | None:
-    """The fast path for the usual case: integers, none of which is like 20250301 or 20250301223000."""
+    """Parses the usual case quickly: all integers, none like 20250301 or 20250301223000. Otherwise returns None."""
     try:
         integers = column.array.cast(pa.int64())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -138,7 +138,7 @@ def _epochs_to_micros(numbers: pa.Array, unit: str | None) -> pa.Array:
 
 
 def _parse_mixed_forms(column: Column, zone: str, unit: str | None) -> pa.Array:
-    """Each value may be an epoch number or a spelling of ISO 8601."""
+    """Parses a column in which each value may be an epoch number or a spelling of ISO 8601."""
     text = pc.utf8_upper(clean_text(as_text(column.array)))
     text = pc.replace_substring_regex(text, r"^(\d{1,18})\.0*$", r"\1")
     eight_digits = to_mask(pc.match_substring_regex(text, r"^\d{8}$"))
@@ -167,7 +167,7 @@ def _parse_mixed_forms(column: Column, zone: str, unit: str | None) -> pa.Array:
 
 
 def _cast_or_null(text: pa.Array, data_type: pa.DataType) -> pa.Array:
-    """Arrow fails a whole cast for one value such as 30 February, so those are found by bisection."""
+    """Casts text, with null for invalid values such as 30 February. Arrow fails a whole cast, so this bisects."""
     try:
         return text.cast(data_type)
     except pa.ArrowInvalid:

@@ -8,11 +8,11 @@ import pyarrow.compute as pc
 from features.columns.arrays import as_array
 
 DEFAULT_SEPARATOR = "\x1d"
-"""Between several values in one text."""
+"""The separator between several values in one text, unless a feature names another."""
 EXACT_FLOAT_LIMIT = 2**53
-"""From here on, a float64 may be another integer that was rounded."""
+"""A float64 of this size or more may be the rounded form of another integer."""
 MISSING_WORDS = pa.array(["", "\\n", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat"])
-"""What stands for a missing number or time, in lower case."""
+"""The texts that stand for a missing number or time, in lower case."""
 
 
 def to_plain_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -48,7 +48,7 @@ def is_binary(data_type: pa.DataType) -> bool:
 
 
 def _bytes_as_text(array: pa.Array, is_uuid: bool) -> pa.Array:
-    """Bytes that are UTF-8 are that text. Otherwise 16 of them are a UUID in its usual form, and any others hex."""
+    """Decodes bytes as UTF-8. If that fails or `is_uuid` is set, 16 bytes are written as a UUID, and others as hex."""
 
     def to_text(value: bytes) -> str:
         if not is_uuid:
@@ -64,7 +64,7 @@ def _bytes_as_text(array: pa.Array, is_uuid: bool) -> pa.Array:
 
 
 def is_exact_integer(floats: pa.Array) -> pa.Array:
-    """Which floats are whole, and too small to have been rounded from another integer."""
+    """Returns a mask of the floats that are whole, and too small to have been rounded from another integer."""
     limit = 2**24 if floats.type == pa.float32() else EXACT_FLOAT_LIMIT
     return pc.and_(pc.equal(pc.floor(floats), floats), pc.less(pc.abs(floats), float(limit)))
 

@@ -12,31 +12,35 @@ from features.runtime.sections import Names, Section
 
 
 class CatalogueSpec(Section):
-    """The name of the `item` feature alone may stand for the section."""
+    """The `catalogue:` section. `catalogue: item_id` is short for `catalogue: {item: item_id}`."""
 
     item: str
+    """The feature that identifies an item."""
     features: Names = Field([])
     """The item's other features."""
     items: Literal["all", "events", "table"] = "all"
     """Where the items come from: the events, the item's side table, or both."""
     days: int | None = Field(None, gt=0)
     parts: int = Field(1, gt=0, le=100_000)
-    """How many tasks share the items."""
+    """The number of parts that the items are split into, one for each Spark task."""
 
     @model_validator(mode="before")
     @classmethod
     def _expand_shorthand(cls, section: Any) -> Any:
         return {"item": section} if isinstance(section, str) else section
 
-    def names(self, features: FeatureSet) -> list[str]:
-        """Returns the item and its features, without any that `features` lacks because it begins later."""
+    def feature_names(self, features: FeatureSet) -> list[str]:
+        """Returns the `item` feature and then the item's other features, leaving out any that `features` lacks.
+
+        `features` lacks a feature on the days before its `since`.
+        """
         return [name for name in dict.fromkeys([self.item, *self.features]) if name in features.stored]
 
-    def columns(self, features: FeatureSet, sides: Sequence[SideTableSchema]) -> list[str]:
-        """Returns the raw columns from which, with the side tables, an item's features follow. Its id is first."""
+    def columns(self, features: FeatureSet, side_tables: Sequence[SideTableSchema]) -> list[str]:
+        """Returns the raw columns that an item's features need, given the side tables. The id column is first."""
         id_column = features.features[self.item].input[0]
-        inputs = features.scoring_inputs(names=self.names(features))
-        return list(dict.fromkeys([id_column, *required_input_columns(inputs, sides, [id_column])]))
+        inputs = features.scoring_inputs(names=self.feature_names(features))
+        return list(dict.fromkeys([id_column, *required_input_columns(inputs, side_tables, [id_column])]))
 
     def restricted_to(self, names: Collection[str]) -> Self | None:
         """Returns the catalogue with only these features, or None if the item is not among them."""
@@ -45,7 +49,7 @@ class CatalogueSpec(Section):
         return self.model_copy(update={"features": [name for name in self.features if name in names]})
 
     def check(self, features: FeatureSet, time_column: str | None) -> None:
-        """Raises ValueError unless it names features that an item can have. `features` has all of the pipeline's."""
+        """Raises ValueError unless an item can have the listed features. `features` is the pipeline's whole set."""
         for key, name in (("item", self.item), *(("features", name) for name in self.features)):
             if name not in features.stored:
                 hint = "It is a stub." if name in features.features else did_you_mean(name, features.stored, "features")

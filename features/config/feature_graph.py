@@ -22,7 +22,7 @@ class Reference(NamedTuple):
 
     name: str
     feature: str | None
-    """The feature that it means, or None if it means a raw column."""
+    """The feature that the name refers to, or None if it refers to a raw column."""
 
 
 class FeatureGraph(Section):
@@ -46,7 +46,7 @@ class FeatureGraph(Section):
 
     @cached_property
     def stored(self) -> dict[str, Feature]:
-        """The features that have a column in partitions and that the model sees. Stubs and timelines have none."""
+        """The features that have a column in partitions and that the model sees. Stubs and timelines have no column."""
         return {
             name: feature
             for name, feature in self.features.items()
@@ -55,12 +55,12 @@ class FeatureGraph(Section):
 
     @cached_property
     def model_features(self) -> dict[str, Feature]:
-        """The stored features, and those of the timelines that the model reads."""
+        """The features that the model reads: the stored ones, and those of timelines."""
         return {name: feature for name, feature in self.features.items() if name in self.stored or feature.stepped}
 
     @cached_property
     def outcome_labels(self) -> list[str]:
-        """The labels that come later, from an outcome's table."""
+        """The labels that are filled in later, from an outcome's table."""
         return [name for name, expression in self.labels.items() if expression.startswith(OUTCOME_PREFIX)]
 
     def resolve(self, name: str, reference: str) -> str | None:
@@ -79,7 +79,10 @@ class FeatureGraph(Section):
         return None
 
     def resolve_input(self, name: str) -> str | None:
-        """As `resolve`, for a point-in-time feature's `input`. A history's means a feature wherever there is one."""
+        """Returns the feature that a point-in-time feature's `input` refers to, or None for a raw column.
+
+        It differs from `resolve` for a history, whose input is the feature of that name whenever there is one.
+        """
         feature = self.features[name]
         reference = feature.input[0]
         if isinstance(feature, HistoryFeature) and reference != name and reference in self.features:
@@ -94,26 +97,30 @@ class FeatureGraph(Section):
         feature = self.features[name]
         if not isinstance(feature, PointInTimeFeature):
             return self._resolve_all(name, feature.inputs)
-        of_events = self._resolve_all(name, [column for column in feature.filter_columns if column not in self.labels])
+        event_references = self._resolve_all(
+            name, [column for column in feature.filter_columns if column not in self.labels]
+        )
         if feature.inputs and feature.inputs[0] not in self.labels:
-            of_events.append(Reference(feature.inputs[0], self.resolve_input(name)))
+            event_references.append(Reference(feature.inputs[0], self.resolve_input(name)))
         if feature.of:
-            of_events = [reference for reference in of_events if reference.feature]
-        return self._resolve_all(name, feature.by) + of_events
+            event_references = [reference for reference in event_references if reference.feature]
+        return self._resolve_all(name, feature.by) + event_references
 
     def dependencies(self, name: str) -> set[str]:
         """Returns the features that a feature reads directly."""
         return {reference.feature for reference in self.references(name) if reference.feature}
 
     def with_dependencies(self, names: Iterable[str]) -> set[str]:
-        """Returns these features, and all that they read, directly or through others."""
+        """Returns these features and all the features that they read, directly or indirectly."""
         closure = set(names)
         while missing := {dependency for name in closure for dependency in self.dependencies(name)} - closure:
             closure |= missing
         return closure
 
     def inputs(self) -> dict[str, str]:
-        """Returns each raw column that the features read, with the key of one that does, such as `features.price`."""
+        """Returns each raw column that the features read, with the pipeline key of one reader, such as
+        `features.price`.
+        """
         return {
             reference.name: f"features.{name}"
             for name in self.features
@@ -121,10 +128,10 @@ class FeatureGraph(Section):
             if not reference.feature
         }
 
-    def scoring_inputs(self, brought: Iterable[str] = (), names: Iterable[str] | None = None) -> dict[str, str]:
-        """As `inputs`, for scoring the features `names`, or by default all of the model's.
+    def scoring_inputs(self, supplied: Iterable[str] = (), names: Iterable[str] | None = None) -> dict[str, str]:
+        """As `inputs`, but only the raw columns needed to score the features `names`, by default all of the model's.
 
-        A point-in-time feature needs only its key. One whose value the request has `brought` needs nothing.
+        A point-in-time feature needs only its `by` columns. A feature that the request has `supplied` needs no column.
         """
         columns: dict[str, str] = {}
         visited = set()
@@ -132,7 +139,7 @@ class FeatureGraph(Section):
         while queue:
             name = queue.pop(0)
             visited.add(name)
-            if name in brought:
+            if name in supplied:
                 continue
             for reference in self.point_in_time[name].by if name in self.point_in_time else self.features[name].inputs:
                 dependency = self.resolve(name, reference)
@@ -155,7 +162,7 @@ class FeatureGraph(Section):
         return feature.of or next((label for label in feature.inputs if label in self.outcome_labels), None)
 
     def outcome_inputs(self, name: str) -> list[str]:
-        """Returns the columns of that outcome's table which the feature reads."""
+        """Returns the columns that a point-in-time feature reads from the table of its `outcome_of`."""
         feature = self.point_in_time[name]
         references = self._resolve_all(name, [*feature.by, *feature.filter_columns])
         if feature.inputs:
@@ -171,9 +178,9 @@ class FeatureGraph(Section):
         return self.features[name].embedding_name or name
 
     def table_owner(self, name: str) -> str:
-        """Returns the feature whose fitted values are used by all that share this feature's table.
+        """Returns the owner of a feature's table: the feature whose fitted values all features of that table use.
 
-        That is the feature that the table is named after, or else the one that begins first.
+        The owner is the feature that the table is named after, or else the one with the earliest `since`.
         """
         table = self.table_of(name)
         if table in self.features and self.table_of(table) == table:

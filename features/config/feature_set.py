@@ -16,7 +16,7 @@ from features.zch.policy import ZchSpec
 
 
 class FeatureSet(FeatureGraph):
-    """All that is needed to compute features from rows. An export carries one, without the rest of the pipeline."""
+    """Everything needed to compute features from rows. An export stores this, without the rest of the pipeline."""
 
     @model_validator(mode="after")
     def _check_features(self) -> Self:
@@ -36,7 +36,7 @@ class FeatureSet(FeatureGraph):
 
     @cached_property
     def tables(self) -> dict[str, list[str]]:
-        """Each embedding table, with the `model_features` that use it."""
+        """The names of the `model_features` that use each embedding table, by the table's name."""
         tables: dict[str, list[str]] = {}
         for name, feature in self.model_features.items():
             if feature.table_rows:
@@ -57,7 +57,10 @@ class FeatureSet(FeatureGraph):
         return {table: spec for table, names in self.tables.items() if (spec := self.features[names[0]].zch)}
 
     def counted_features(self, table: str) -> list[str]:
-        """Returns the features whose ids count towards a table's map. A history repeats ids that were counted."""
+        """Returns the features whose ids count towards a table's ZCH map.
+
+        Histories only repeat ids that were counted already, so they count only if no other feature uses the table.
+        """
         names = self.tables[table]
         return [name for name in names if name not in self.point_in_time] or names
 
@@ -75,9 +78,9 @@ class FeatureSet(FeatureGraph):
         return [name for name, feature in self.features.items() if feature.needs_fit and self.table_owner(name) == name]
 
     def fit_sources(self, owner: str) -> list[str]:
-        """Returns the features whose values `owner` is fitted on.
+        """Returns the features whose values the table owner `owner` is fitted on.
 
-        They are those that share its table, except any that reads another of them or begins on another day.
+        These are the features of its table that have the same `since` and do not read another such feature.
         """
         since = self.features[owner].since
         sharers = [
@@ -96,7 +99,7 @@ class FeatureSet(FeatureGraph):
         return self.with_fields(features=features)
 
     def fit_fingerprints(self) -> dict[str, str]:
-        """Returns, for each feature whose values depend on fitted ones, a digest of those."""
+        """Returns a digest of the fitted values that each feature depends on. Features without any are left out."""
         digests = {
             name: fingerprint(feature.fitted.model_dump()) for name, feature in self.features.items() if feature.fitted
         }

@@ -1,4 +1,4 @@
-"""`features_from:` makes a pipeline train on the days that another, its upstream pipeline, builds."""
+"""`features_from:` makes a pipeline train on the days that another pipeline, called its upstream, builds."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -42,7 +42,7 @@ def check_downstream_file(file: PipelineFile, upstream_name: str) -> None:
 def selected_features(
     file: PipelineFile, upstream: FeatureSet, upstream_name: str, declared_names: Collection[str]
 ) -> set[str]:
-    """Returns the upstream features that the file lists. `declared_names` are the entries of the upstream's file."""
+    """Returns the upstream features that the file lists. `declared_names` are the upstream's `features:` keys."""
     selected = set()
     for name in map(str, file.content["features"]):
         if name in upstream.stored:
@@ -59,7 +59,7 @@ def selected_features(
 
 
 def required_features(upstream: FeatureSet, names: set[str]) -> set[str]:
-    """Returns these features, with all that they read or share a table with as its owner."""
+    """Returns these features, plus the features that they read and the owners of their tables, recursively."""
     while True:
         required = upstream.with_dependencies(names) | set(map(upstream.table_owner, names))
         if required == names:

@@ -36,7 +36,7 @@ def normalize_id(text: str) -> str:
 
 
 def text_bytes(text: pa.Array) -> np.ndarray:
-    """Returns the bytes of a string array's values, end to end. Testing these first spares most columns a regex."""
+    """Returns the bytes of a string array's values, end to end. Scanning them is much cheaper than running a regex."""
     _, offsets, data = text.buffers()
     if data is None or not len(text):
         return np.zeros(0, np.uint8)
@@ -53,40 +53,42 @@ class IdColumn:
     joiner: str = DEFAULT_SEPARATOR
     """What comes between the ids of a printed list once it is normalized."""
     normalize: bool = False
-    """It is among `source.normalize_ids`."""
+    """Whether the column is among `source.normalize_ids`."""
 
-    def normalized(self, array: pa.Array) -> pa.Array:
-        """Returns `canonical(array)` if the column is to be normalized, and otherwise the array itself."""
-        return self.canonical(array) if self.normalize else array
+    def normalize_if_enabled(self, array: pa.Array) -> pa.Array:
+        """Returns `canonicalize(array)` if the column is to be normalized, and otherwise the array itself."""
+        return self.canonicalize(array) if self.normalize else array
 
-    def canonical(self, array: pa.Array) -> pa.Array:
+    def canonicalize(self, array: pa.Array) -> pa.Array:
         """Applies `normalize_id` to every id, and turns a list that was printed as text into joined ids."""
         if is_list(array.type):
             leaves = to_plain_array(Ragged.leaves(array).values)
-            return replace_leaves(array, self.canonical(leaves).fill_null("")) if leaves.type == pa.string() else array
+            return (
+                replace_leaves(array, self.canonicalize(leaves).fill_null("")) if leaves.type == pa.string() else array
+            )
         if array.type != pa.string():
             return array
         distinct = array.dictionary_encode()
-        listed = to_mask(pc.match_substring_regex(distinct.dictionary, _PRINTED_LIST))
+        is_printed_list = to_mask(pc.match_substring_regex(distinct.dictionary, _PRINTED_LIST))
         cells = [
-            self.joiner.join(map(normalize_id, _parse_printed_list(cell))) if is_listed else self._normalized_cell(cell)
-            for cell, is_listed in zip(distinct.dictionary.to_pylist(), listed.tolist(), strict=True)
+            self.joiner.join(map(normalize_id, _parse_printed_list(cell))) if is_listed else self._normalize_cell(cell)
+            for cell, is_listed in zip(distinct.dictionary.to_pylist(), is_printed_list.tolist(), strict=True)
         ]
         return pa.array([cell or None for cell in cells], pa.string()).take(distinct.indices)
 
-    def _normalized_cell(self, cell: str) -> str:
+    def _normalize_cell(self, cell: str) -> str:
         parts = re.split(f"({'|'.join(map(re.escape, (*self.separators, DEFAULT_SEPARATOR)))})", cell)
-        parts[::2] = map(normalize_id, parts[::2])
+        parts[::2] = map(normalize_id, parts[::2])  # the odd parts are the separators
         return "".join(parts)
 
     def is_plain(self, values: Sequence[Any]) -> bool:
-        """Whether these values of a request are sure to be neither refused nor changed. It is a quick test."""
+        """A quick test of whether a request's values are certain to be neither refused nor changed by normalization."""
         texts = [value for value in values if type(value) is str]
         if _MAY_BE_DAMAGED.search("".join(texts)):
             return False
         if not self.normalize:
             return True
-        return list not in set(map(type, values)) and all(self._normalized_cell(text) == text for text in texts)
+        return list not in set(map(type, values)) and all(self._normalize_cell(text) == text for text in texts)
 
 
 def _parse_printed_list(printed: str) -> list[str]:
@@ -105,7 +107,10 @@ def _parse_printed_list(printed: str) -> list[str]:
 def find_id_columns(
     features: FeatureSet, keys: Iterable[str] = (), normalize: Sequence[str] = (), exact: Sequence[str] = ()
 ) -> dict[str, IdColumn]:
-    """Returns the columns that features take ids from, and `keys`, by name. The `exact` ones are left out."""
+    """Returns an IdColumn for each column that features take ids from or that is in `keys` or `normalize`.
+
+    The columns in `exact` are left out.
+    """
     separators: dict[str, set[str]] = {name: set() for name in (*keys, *normalize)}
     joiners = {}
     for name, feature in features.features.items():
@@ -130,18 +135,18 @@ def find_id_columns(
 
 
 def normalize_and_check_ids(name: str, array: pa.Array, columns: Mapping[str, IdColumn]) -> pa.Array:
-    """Returns a request's column, normalized if it is to be. Raises BadValues for damaged ids."""
+    """Returns a request's column, normalized if it is in `source.normalize_ids`. Raises BadValues for damaged ids."""
     if name in columns:
-        array = columns[name].normalized(array)
+        array = columns[name].normalize_if_enabled(array)
         require_usable_id_column(Column(name, array))
     return array
 
 
 def with_normalized_ids(table: pa.Table, columns: Mapping[str, IdColumn]) -> pa.Table:
     """Returns the table with its columns of `source.normalize_ids` normalized."""
-    for number, name in enumerate(table.column_names):
+    for index, name in enumerate(table.column_names):
         if name in columns and columns[name].normalize:
-            table = table.set_column(number, name, columns[name].normalized(to_plain_array(table[name])))
+            table = table.set_column(index, name, columns[name].normalize_if_enabled(to_plain_array(table[name])))
     return table
 
 
@@ -156,13 +161,14 @@ def require_usable_id_column(column: Column) -> None:
     """Raises BadValues for ids that were rounded to scientific notation, and for lists printed as text."""
     if column.array.type != pa.string():
         return
-    text, data = column.array, text_bytes(column.array)
-    exact = f"add {column.name} to source.exact_ids."
+    text = column.array
+    data = text_bytes(text)
+    advice = f"add {column.name} to source.exact_ids."
     if (data == ord("+")).any() or ((data == ord(".")).any() and (data == ord("E")).any()):
         rounded = to_mask(pc.match_substring_regex(text, _ROUNDED_ID))
-        fix = f"Several ids may have become one: export them again, as text. If they are meant so, {exact}"
+        fix = f"Several ids may have become one: export them again, as text. If they are meant so, {advice}"
         column.refuse_rows(rounded, "are ids that were rounded, as a spreadsheet or a float does", fix)
     if (data == ord("[")).any():
         printed = pc.and_not(pc.match_substring_regex(text, _PRINTED_LIST), pc.match_substring_regex(text, _INTERVAL))
-        fix = f"To read their items as ids, add {column.name} to source.normalize_ids. To take them as text, {exact}"
+        fix = f"To read their items as ids, add {column.name} to source.normalize_ids. To take them as text, {advice}"
         column.refuse_rows(to_mask(printed), "are lists printed as text", fix)

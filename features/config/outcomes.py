@@ -34,7 +34,7 @@ class OutcomeSpec(KeyedTableSpec):
     grace: Duration = "0s"
     """How much longer to wait for outcomes that are logged late."""
     touch: Literal["last", "first"] = "last"
-    """Which of several rows with the outcome's key it is attributed to."""
+    """If several rows have the outcome's key, whether the last or the first of them gets the outcome."""
     where: str | None = None
     value: str | None = None
     unique: Names = Field([])
@@ -64,6 +64,6 @@ class OutcomeSpec(KeyedTableSpec):
         return self.window_micros + duration_to_micros(self.grace)
 
     @property
-    def as_label(self) -> str:
-        """The text that stands for it among the labels' expressions. It changes whenever its labels would."""
+    def label_definition(self) -> str:
+        """The outcome's entry in `labels`: its settings as text, which changes whenever its labels would."""
         return OUTCOME_PREFIX + json.dumps(self.data_spec() | {"key": list(self.key.items())}, sort_keys=True)

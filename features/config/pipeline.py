@@ -33,7 +33,7 @@ MULTI_TASK_TYPES = ("shared_bottom", "mmoe", "ple", "dbmtl", "dc2vr", "pepnet", 
 
 
 class ReadySpec(Section):
-    """The `ready:` section: how to tell that a day's raw data is complete. The marker alone may stand for it."""
+    """The `ready:` section: how to tell that a day's raw data is complete. `ready: NAME` is short for the marker."""
 
     marker: str | None = Field(None, pattern=r"^[^/]+$")
     """The name of a file, such as _SUCCESS, that is written to a folder last."""
@@ -78,7 +78,7 @@ class RetentionSpec(Section):
 
 
 class DataPipeline(FeatureSet):
-    """All that the pipeline file says about data: its source, labels and features, and their store."""
+    """The data sections of the pipeline file: the source, the labels and features, and their store."""
 
     name: str
     store: PathOrUri = Field("store", validate_default=True)
@@ -87,7 +87,7 @@ class DataPipeline(FeatureSet):
     unique: Names = Field([])
     outcomes: dict[str, OutcomeSpec] = Field({})
     labels: dict[str, str] = Field({}, validate_default=True)
-    """Each label's expression. An outcome is a label too, with `OutcomeSpec.as_label` for its expression."""
+    """Each label's expression. An outcome is a label too, with `OutcomeSpec.label_definition` for its expression."""
     catalogue: CatalogueSpec | None = None
     fit: FitSpec = FitSpec()
     job: JobSpec = JobSpec()
@@ -99,7 +99,7 @@ class DataPipeline(FeatureSet):
     built_by: str | None = None
     """With `features_from`, the name of the pipeline that builds the days."""
     file: Path | None = None
-    """The pipeline file. With `features_from`, that of the pipeline that builds the days."""
+    """The pipeline file. With `features_from`, it is the upstream pipeline's file."""
 
     @classmethod
     def from_file(cls, file: PipelineFile) -> Self:
@@ -155,7 +155,7 @@ class DataPipeline(FeatureSet):
             return sections
         for name, outcome in sections["outcomes"].items():
             try:
-                label = OutcomeSpec.model_validate(outcome, context=info.context).as_label
+                label = OutcomeSpec.model_validate(outcome, context=info.context).label_definition
             except ValidationError:  # the validation of `outcomes` reports it, with its place in the file
                 label = OUTCOME_PREFIX
             if labels.get(name, label) != label:
@@ -229,7 +229,7 @@ class DataPipeline(FeatureSet):
         return [where, *labels.values()] if where else list(labels.values())
 
     def typed_columns(self) -> set[str]:
-        """Returns the raw columns that hold the time, or a label's or a feature's number. Their `NA` is null."""
+        """Returns the raw columns that are read as times or numbers, in which `NA` and the like mean null."""
         _, labels = self.expressions()
         columns = {self.source.time} if self.source.time else set()
         for label in labels.values():
@@ -240,11 +240,11 @@ class DataPipeline(FeatureSet):
         return columns
 
     def column_users(self) -> dict[str, str]:
-        """Returns each raw column that the pipeline reads, with a key of the file that asks for it."""
+        """Returns each raw column that the pipeline reads, with one key that uses it, such as `source.time`."""
         source = self.source
         users = {source.time: "source.time"} if source.time else {}
-        for number, join in enumerate(source.joins):
-            users |= dict.fromkeys(join.key, f"source.joins.{number}.key")
+        for index, join in enumerate(source.joins):
+            users |= dict.fromkeys(join.key, f"source.joins.{index}.key")
         for name, outcome in self.outcomes.items():
             users |= dict.fromkeys(outcome.key, f"outcomes.{name}.key")
         users |= dict.fromkeys(self.unique, "unique")

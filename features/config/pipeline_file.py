@@ -23,7 +23,8 @@ MODEL_SECTIONS = (
 # DAGs read `airflow:` themselves.
 SECTIONS = (*DATA_SECTIONS, *MODEL_SECTIONS, "features_from", "airflow")
 MAX_REPEATED_CHARACTERS = 2_000_000
-"""How much aliases may add to a short file. Nested ones multiply, so ten lines can stand for gigabytes."""
+"""How many characters aliases may add to a short file. Nested aliases multiply, so ten lines can expand to gigabytes.
+"""
 MAX_DEPTH = 50
 
 
@@ -51,13 +52,13 @@ class _TooLarge(yaml.MarkedYAMLError):
 
 
 def _check_aliases(root: yaml.Node) -> None:
-    """Measures the document with its aliases written out, without writing them out."""
+    """Raises _TooLarge if expanding the aliases would make the document too long or too deep. It expands nothing."""
     measured: dict[yaml.Node, tuple[int, int]] = {}
     repeated = 0
     max_repeated = max(MAX_REPEATED_CHARACTERS, 20 * root.end_mark.index)
 
     def measure(node: yaml.Node, level: int) -> tuple[int, int]:
-        """Returns the node's characters and depth. An alias is the same object as its anchor, so it is met again."""
+        """Returns the node's length in characters and its depth. An alias is the same node object as its anchor."""
         nonlocal repeated
         size, levels = measured.get(node, (0, 0))
         repeated += size
@@ -115,7 +116,7 @@ class PipelineFile:
         return cls(Path(path).absolute(), content)
 
     def sections(self, names: Sequence[str]) -> dict[str, Any]:
-        """Returns those of the named sections that the file has."""
+        """Returns the content of each named section that the file has."""
         return {name: self.content[name] for name in names if self.content.get(name) is not None}
 
 

@@ -52,10 +52,12 @@ class InputTableSpec(FileLayout):
 
     @property
     def by_folder(self) -> bool:
+        """Whether the path has {dt}, so that a file's path gives its day."""
         return "{dt}" in (self.path or "")
 
     @property
     def by_hour(self) -> bool:
+        """Whether the path has {hour}."""
         return "{hour}" in (self.path or "")
 
     def data_spec(self) -> dict[str, Any]:
@@ -69,7 +71,7 @@ class KeyedTableSpec(InputTableSpec):
     """A table whose rows are matched to events by a key."""
 
     key: dict[str, str] = Field(min_length=1)
-    """The events' columns, each with this table's column that it must equal."""
+    """Maps each key column of the events to the column of this table that it must equal."""
 
     @field_validator("key", mode="before")
     @classmethod
@@ -98,7 +100,7 @@ class SampleSpec(Section):
     by: str | None = None
     share: float = Field(1, gt=0, le=1)
     negatives: float = Field(1, gt=0, le=1)
-    """The trainer downsamples them, so that counts and evaluation have every row."""
+    """The share of negative rows to keep. The trainer drops the others, so counts and evaluation have every row."""
 
     @model_validator(mode="after")
     def _require_column_with_share(self) -> Self:
@@ -109,26 +111,26 @@ class SampleSpec(Section):
 
     @property
     def last_key(self) -> int:
-        """An id is kept if its key is no higher. So a larger share has all the ids of a smaller one."""
+        """The highest hashed key that is sampled. So a larger share includes all the ids of a smaller one."""
         return int(self.share * 2**63) - 1
 
 
 class SourceSpec(InputTableSpec):
-    """The events."""
+    """The `source:` section: the table of events, and how its rows are read and filtered."""
 
     time: str | None = None
     time_format: TimeFormat | None = None
     timezone: TimeZone = "UTC"
     where: str | None = None
     samples: str | None = None
-    """Names a stub feature. Only rows for which it is over 0 are stored, though all count as events."""
+    """The name of a stub feature. Only rows where it is over 0 are stored, but all rows count as events."""
     sample: SampleSpec | None = None
     keep: Names = Field([])
     """Raw columns to store beside the features."""
     normalize_ids: Names = Field([])
-    """Columns whose ids lose surrounding spaces and a float's `.0`, take Unicode's NFC, and may be printed lists."""
+    """Columns whose ids are trimmed, lose a float's `.0` and take Unicode's NFC. Lists printed as text are parsed."""
     exact_ids: Names = Field([])
-    """Columns whose ids are their text, however it looks."""
+    """Columns whose text is taken as the id unchanged, even if it looks damaged."""
     joins: list[JoinSpec] = Field([])
     max_rejects: float = Field(0, ge=0, lt=1)
     """The share of a day's rows that may be bad, and go to the store's rejects instead of failing the job."""

@@ -17,7 +17,8 @@ OUTCOME_PREFIX = "outcome "
 def without_format_hints(spec: Any) -> Any:
     """Returns a data spec, or a part of one, without `encoding` and `time_format: s`.
 
-    A file that needs one of these is refused until it is stated, so days that were built without it stay valid.
+    A file that needs one of these settings is refused until it is given. So any day that was built without it did not
+    need it, and adding it must not force a rebuild.
     """
     if isinstance(spec, str) and spec.startswith(f"{OUTCOME_PREFIX}{{"):
         outcome = json.loads(spec.removeprefix(OUTCOME_PREFIX))
@@ -54,7 +55,7 @@ def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def without_zch_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a data spec in which each feature says only whether it has `zch`. Keys are the same under any map."""
+    """Returns a data spec in which each feature says only whether it has `zch`. Stored keys do not depend on more."""
     features = {name: options | {"zch": "zch" in options} for name, options in spec["features"].items()}
     return {**spec, "features": features}
 

@@ -93,7 +93,7 @@ class FeatureEngine:
             if weights is not None:
                 if feature.default_id:
                     weights = weights.fill_empty(pa.array([1.0]))
-                weights = weights.holding(weights.values.cast(pa.float32()))
+                weights = weights.with_values(weights.values.cast(pa.float32()))
                 columns[f"{name}__weight"] = computed.group_steps(weights.to_arrow())
             if feature.sequence and feature.sequence.group and computed.step_counts is not None:
                 first, step_counts = first_in_group.setdefault(feature.sequence.group, (name, computed.step_counts))
@@ -143,7 +143,7 @@ class FeatureEngine:
                 passes = evaluate_expression(feature.filter, columns, row_count, "flag")
             inputs = [self._event_input(name, reference) for reference in feature.inputs]
             is_counted = to_mask(passes)
-            inputs = [column.holding(pc.if_else(passes, column.array, None)) for column in inputs]
+            inputs = [column.with_values(pc.if_else(passes, column.array, None)) for column in inputs]
             payload = feature.event_payload(inputs, row_count)
         return pa.table({"key": self.keys(name), "counted": is_counted} | payload)
 
@@ -164,7 +164,7 @@ class FeatureEngine:
         """Returns what `reference` means to the feature `name`: a raw column, or another feature's values."""
         feeder = self.features.resolve(name, reference)
         if self.context and (feeder in self.shared if feeder else reference not in self.raw.column_names):
-            return self.context._input(name, reference, keep_steps).repeated(len(self.raw))
+            return self.context._input(name, reference, keep_steps).repeat(len(self.raw))
         if feeder is None:
             return Column.of(self.raw, reference, self.decimals.get(reference))
         computed = self.computed(feeder)
@@ -182,7 +182,7 @@ class FeatureEngine:
             inputs = [Column(name, to_plain_array(self.point_in_time_lookup(self, name)))]
             if isinstance(feature, HistoryFeature):
                 steps = feature.steps(inputs[0])
-                inputs = [inputs[0].holding(steps.values)]
+                inputs = [inputs[0].with_values(steps.values)]
                 step_counts = steps.lengths
         elif feature.sequence:
             inputs, step_counts = self._sequence_inputs(name)
@@ -208,8 +208,8 @@ class FeatureEngine:
         for reference in feature.inputs:
             column = columns[reference]
             # An input that is no sequence is repeated for each of its row's steps.
-            values = steps[reference].values if reference in steps else column.array.take(first.parents)
-            inputs.append(column.holding(values))
+            values = steps[reference].values if reference in steps else column.array.take(first.row_indices)
+            inputs.append(column.with_values(values))
         return inputs, first.lengths
 
     def _values(self, name: str) -> Ragged:

@@ -51,7 +51,7 @@ def values_to_fit(engine: FeatureEngine, owner: str) -> Ragged:
             values = feature.parse_values(computed.column)
             feature.require_width(values, computed.column)
         parts.append(Ragged.leaves(computed.group_steps(values.to_arrow())))
-    by_row = np.argsort(np.concatenate([part.parents for part in parts]), kind="stable")
+    by_row = np.argsort(np.concatenate([part.row_indices for part in parts]), kind="stable")
     merged = pa.concat_arrays([part.values for part in parts]).take(by_row)
     return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), True)
 
@@ -82,7 +82,9 @@ class NumberSummary:
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
         hashes = (
-            hash_texts(pa.array(row_ids).cast(pa.string()))[values.parents] if with_sample else np.empty(0, np.int64)
+            hash_texts(pa.array(row_ids).cast(pa.string()))[values.row_indices]
+            if with_sample
+            else np.empty(0, np.int64)
         )
         sampled = np.argsort(hashes, kind="stable")[:MAX_SAMPLE_SIZE]
         return cls(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from features.columns.names import match_column, pick_columns, require_column, with_parent_maps
+from features.columns.names import match_column, pick_columns, require_column, with_maps_for_dotted_columns
 from features.io.chunk import FileChunk
 from features.io.file_layout import FileLayout
 from features.io.formats.base import InputFormat, ReadOptions
@@ -34,7 +34,7 @@ class FileReader:
             self.input_format = format_class(file, ReadOptions(layout, wanted, strict, tolerant))
         self.schema = self.input_format.schema
         if self.input_format.has_nested_fields:
-            self.schema = with_parent_maps(self.schema)
+            self.schema = with_maps_for_dotted_columns(self.schema)
         self.decimal = self.input_format.decimal
 
     def read(self, split: FileSplit, needed_by: Mapping[str, str]) -> Iterator[FileChunk]:

@@ -38,7 +38,7 @@ class SequenceSpec(Section):
         array = column.array
         if array.type == pa.string():
             non_empty = pc.if_else(pc.equal(array, ""), None, array)
-            return column.holding(pc.split_pattern(non_empty, self.delimiter)).cells()
+            return column.with_values(pc.split_pattern(non_empty, self.delimiter)).cells()
         if is_list(array.type):
             return column.cells()
         present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
@@ -192,4 +192,4 @@ class Feature(Encoding):
 
     def numeric_result(self, numbers: pa.Array, origin: Column) -> Column:
         """Wraps computed numbers as the result of `compute`. With `num_buckets` they are ids, and are truncated."""
-        return origin.holding(pc.trunc(numbers) if self.num_buckets else numbers)
+        return origin.with_values(pc.trunc(numbers) if self.num_buckets else numbers)

@@ -215,8 +215,8 @@ class Encoding(Section):
             return values.fill_empty(pa.array([self.default_id])) if self.default_id else values
         fitted = self.fitted or FittedValues()
         if normalizer := fitted.normalizer or self.normalizer:
-            with blame_parent_rows(values.parents, len(values)):
-                values = values.holding(normalizer.apply(values.values))
+            with blame_parent_rows(values.row_indices, len(values)):
+                values = values.with_values(normalizer.apply(values.values))
         if self._has_variable_length:
             values = values.drop_null()
             if self.default is not None:
@@ -226,18 +226,18 @@ class Encoding(Section):
         if not self.is_bucketized:
             return values
         numbers = values.values.to_numpy(zero_copy_only=False)
-        return values.holding(np.searchsorted(self.boundaries or fitted.boundaries or [], numbers, side="right"))
+        return values.with_values(np.searchsorted(self.boundaries or fitted.boundaries or [], numbers, side="right"))
 
     def encode(self, values: Ragged, origin: Column) -> pa.Array:
         """Step 3. Returns what is stored: ZCH keys, table rows or float32. Errors name the column `origin`."""
         if self.discrete:
-            return values.holding(self._encode_ids(values, origin)).to_arrow()
+            return values.with_values(self._encode_ids(values, origin)).to_arrow()
         if self.table_rows:  # buckets, which are rows already
             return values.to_arrow()
         numbers = values.values.to_numpy(zero_copy_only=False)
         too_large = np.abs(numbers) > np.finfo(np.float32).max
         origin.refuse(values, too_large, "are too large for float32", "Normalize them.")
-        return values.holding(numbers.astype(np.float32)).to_arrow()
+        return values.with_values(numbers.astype(np.float32)).to_arrow()
 
     def _encode_ids(self, ids: Ragged, origin: Column) -> pa.Array | np.ndarray:
         if self.has_vocabulary:

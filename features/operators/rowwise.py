@@ -15,7 +15,9 @@ def row_scoped_codes(*columns: Ragged) -> list[np.ndarray]:
     encoded = pa.concat_arrays([column.values for column in columns]).dictionary_encode()
     column_ends = np.cumsum([len(column.values) for column in columns])
     text_codes = np.split(encoded.indices.to_numpy(), column_ends[:-1])
-    return [column.parents * len(encoded.dictionary) + codes for column, codes in zip(columns, text_codes, strict=True)]
+    return [
+        column.row_indices * len(encoded.dictionary) + codes for column, codes in zip(columns, text_codes, strict=True)
+    ]
 
 
 def find_in_rows(needles: Ragged, haystack: Ragged) -> np.ndarray:

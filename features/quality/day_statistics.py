@@ -8,7 +8,7 @@ from features.store.manifest import Manifest
 
 
 def table_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
-    """Returns each ZCH table's statistics as JSON values. `unknown_share` is that of the day's ids without a row."""
+    """Returns each ZCH table's statistics as JSON values. `unknown_share` is the share of ids that had no row."""
     features = manifest.spec["features"]
     statistics = {}
     for table, record in manifest.maps.items():
@@ -17,14 +17,14 @@ def table_statistics(manifest: Manifest) -> dict[str, dict[str, Any]]:
             for name, column in manifest.columns.items()
             if column.encoding == "zch_row" and features[name].get("embedding_name", name) == table
         ]
-        ids = sum(column.values for column in columns)
+        id_count = sum(column.values for column in columns)
         statistics[table] = {
             "size": record.layout.rows,
             "occupied": record.occupied,
             "occupancy": record.occupied / record.layout.rows,
             "admitted": record.admitted,
             "evicted": record.evicted,
-            "unknown_share": sum(column.unknown or 0 for column in columns) / ids if ids else None,
+            "unknown_share": sum(column.unknown or 0 for column in columns) / id_count if id_count else None,
         }
     return statistics
 
@@ -59,14 +59,14 @@ def feature_statistics(manifest: Manifest, baseline: Iterable[Manifest]) -> dict
 
 
 def _null_rate(name: str, manifests: Sequence[Manifest]) -> float | None:
-    nulls = 0
-    rows = 0
+    null_count = 0
+    row_count = 0
     for manifest in manifests:
         if name in manifest.spec["labels"] and name in manifest.columns:
-            nulls += manifest.columns[name].missing
+            null_count += manifest.columns[name].missing
         elif name in manifest.nulls:  # a feature's nulls are counted before its default hides them
-            nulls += manifest.nulls[name]
+            null_count += manifest.nulls[name]
         else:
             continue
-        rows += manifest.built_rows
-    return nulls / rows if rows else None
+        row_count += manifest.built_rows
+    return null_count / row_count if row_count else None

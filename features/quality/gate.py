@@ -18,9 +18,10 @@ BASELINE_DAYS = 7
 SIGMAS = 4
 """A count must also be this many standard deviations from the usual, so that small days do not fail by chance."""
 SIMILAR_ROWS_SHARE = 0.2
-"""A row count passes if it is within this share of the same weekday's, or of an accepted day before."""
+"""A row count passes if it is within this share of the count a week ago, or of a previous day that a person accepted.
+"""
 ZCH_DRIFT_FACTOR = 3
-"""The ids of a ZCH feature are meant to come and go, so it may drift this many times as far."""
+"""A ZCH feature's ids are expected to come and go, so its drift limit is multiplied by this."""
 Faults = Iterator[tuple[str, str]]
 """The key of each limit that is exceeded, and a description."""
 
@@ -49,14 +50,14 @@ class QualitySpec(FeatureLimits):
         exceptions = self.features.get(feature)
         return getattr(exceptions if exceptions and key in exceptions.model_fields_set else self, key)
 
-    def for_history(self, rows: int) -> "QualitySpec":
-        """Returns looser limits for an old day of so many rows. Limits that the file states stay as they are.
+    def for_history(self, row_count: int) -> "QualitySpec":
+        """Returns looser limits for a historical day with `row_count` rows. Limits that the file states are unchanged.
 
-        A log's past has launches and holidays, and its last day is often cut short. One user can make a small day.
+        Old logs have launches and holidays, and their last day is often cut short. One user can dominate a small day.
         """
         limits = dict.fromkeys(["min_row_ratio", "max_row_ratio", "max_unknown_rise", "max_drift"], None) | {
-            "max_null_rise": 0.5 if rows >= 100 else None,
-            "max_label_ratio": 10 if rows >= 1000 else None,
+            "max_null_rise": 0.5 if row_count >= 100 else None,
+            "max_label_ratio": 10 if row_count >= 1000 else None,
         }
         return self.model_copy(update={key: limits[key] for key in limits.keys() - self.model_fields_set})
 
@@ -68,7 +69,10 @@ def check_historical_days(
     features: FeatureSet,
     verdicts: VerdictLog,
 ) -> None:
-    """Checks old days by the looser limits of `for_history`. So it records a verdict only for a broken one."""
+    """Checks historical days by the looser limits of `for_history`, and records a verdict only for broken days.
+
+    Passing the looser limits does not show that a day would pass the usual ones.
+    """
     bad, accepted = _bad_and_accepted_days(manifests, verdicts)
     for day in days:
         limits = rules.for_history(manifests[day].built_rows)
@@ -117,8 +121,8 @@ def find_faults(
         return dict(_distribution_faults(manifest, baseline, rules, features))
 
     if manifest.built_rows and (against_week := faults_against(week)):
-        # One similar day clears it, which lets a weekend pass, and a slow change. The day just before counts even if it
-        # is bad for another reason, since the last sound one may be far back.
+        # A fault is dropped if the day resembles any one reference day, so weekends and slow changes pass. The previous
+        # day is a reference even if it is bad for another reason, since the last sound day may be far back.
         against_last_sound = faults_against(week[-1:])
         against_week_ago = faults_against(week_ago or week)
         against_day_before = faults_against(earlier[-1:])
@@ -131,26 +135,28 @@ def find_faults(
 
 
 def _row_count_faults(
-    rows: int,
+    row_count: int,
     week: Sequence[Manifest],
     same_weekdays: Sequence[Manifest],
     precedents: Sequence[Manifest],
     rules: QualitySpec,
 ) -> Faults:
-    if rows < rules.min_rows:
-        yield "min_rows", f"it has {plural(rows, 'row')}"
-    if not week or any(abs(rows - other.built_rows) <= SIMILAR_ROWS_SHARE * other.built_rows for other in precedents):
+    if row_count < rules.min_rows:
+        yield "min_rows", f"it has {plural(row_count, 'row')}"
+    if not week or any(
+        abs(row_count - other.built_rows) <= SIMILAR_ROWS_SHARE * other.built_rows for other in precedents
+    ):
         return
     week_rows = [other.built_rows for other in week]
     weekday_rows = [other.built_rows for other in same_weekdays]
     usual = median([median(week_rows), week_rows[-1], *weekday_rows[-1:]])
     if len(weekday_rows) > 1:  # this weekday may always be busy
         usual = max(usual, min(weekday_rows))
-    if abs(rows - usual) > SIGMAS * sqrt(usual):
-        fault = f"it has {plural(rows, 'row')}, {rows / usual:.0%} of the usual {usual:,.0f}"
-        if rules.min_row_ratio and rows < rules.min_row_ratio * usual:
+    if abs(row_count - usual) > SIGMAS * sqrt(usual):
+        fault = f"it has {plural(row_count, 'row')}, {row_count / usual:.0%} of the usual {usual:,.0f}"
+        if rules.min_row_ratio and row_count < rules.min_row_ratio * usual:
             yield "min_row_ratio", fault
-        if rules.max_row_ratio and rows > rules.max_row_ratio * usual:
+        if rules.max_row_ratio and row_count > rules.max_row_ratio * usual:
             yield "max_row_ratio", fault
 
 
@@ -166,7 +172,7 @@ def _distribution_faults(
 
 
 def _outcome_faults(manifest: Manifest, baseline: Sequence[Manifest], max_ratio: float) -> Faults:
-    """An outcome's labels are not known yet, so this counts its events that arrived with the day."""
+    """Compares the number of outcome events per row with the baseline's, since the labels are not known yet."""
     for name, record in manifest.outcomes.items():
         comparable = [other for other in baseline if name in other.outcomes]
         events = sum(other.outcomes[name].count for other in comparable)
@@ -194,13 +200,13 @@ def _label_faults(manifest: Manifest, baseline: Sequence[Manifest], max_ratio: f
         key = f"max_label_ratio of {name}"
         if change := _describe_changed_mean(column.sum or 0, column.values, usual_sum, usual_values, max_ratio):
             yield key, f"the mean of {name} {change}"
-        rows = column.values + column.missing
-        if change := _describe_changed_mean(column.values, rows, usual_values, usual_rows, max_ratio):
+        row_count = column.values + column.missing
+        if change := _describe_changed_mean(column.values, row_count, usual_values, usual_rows, max_ratio):
             yield key, f"the share of rows that have a label {name} {change}"
 
 
 def _describe_changed_mean(total: float, count: int, usual_total: float, usual_count: int, max_ratio: float) -> str:
-    """Returns empty text unless the two means differ by more than the ratio, and by more than chance explains."""
+    """Describes the change of a mean, or returns "" unless it exceeds both `max_ratio` and what chance explains."""
     if not count or not usual_count:
         return ""
     mean = total / count
@@ -219,17 +225,22 @@ def _feature_faults(
     manifest: Manifest, baseline: Sequence[Manifest], rules: QualitySpec, features: FeatureSet, noise: float
 ) -> Faults:
     for name, statistics in feature_statistics(manifest, baseline).items():
-        nulls, usual, drift = statistics["null_rate"], statistics["null_rate_before"], statistics["drift"]
+        null_rate, usual_null_rate, drift = statistics["null_rate"], statistics["null_rate_before"], statistics["drift"]
         is_label = name in manifest.spec["labels"]
         has_stated_limits = name in rules.features
         # A conversion is null on most rows by design, so the limit for all features does not apply to labels.
-        if (has_stated_limits or not is_label) and _exceeds(nulls, rules.limit(name, "max_null_rate")):
-            yield f"max_null_rate of {name}", f"{name} is null in {nulls:.0%} of the rows"
+        if (has_stated_limits or not is_label) and _exceeds(null_rate, rules.limit(name, "max_null_rate")):
+            yield f"max_null_rate of {name}", f"{name} is null in {null_rate:.0%} of the rows"
         is_comparable = name in features.features and (has_stated_limits or not _varies_with_time(features, name))
         if not (is_label or is_comparable):
             continue
-        if None not in (nulls, usual) and _exceeds(nulls - usual, rules.limit(name, "max_null_rise"), noise):
-            yield f"max_null_rise of {name}", f"{name} is null in {nulls:.0%} of the rows, and usually in {usual:.0%}"
+        if None not in (null_rate, usual_null_rate) and _exceeds(
+            null_rate - usual_null_rate, rules.limit(name, "max_null_rise"), noise
+        ):
+            yield (
+                f"max_null_rise of {name}",
+                f"{name} is null in {null_rate:.0%} of the rows, and usually in {usual_null_rate:.0%}",
+            )
         if is_label or drift is None:
             continue
         factor = ZCH_DRIFT_FACTOR if features.features[name].zch and not has_stated_limits else 1

@@ -14,14 +14,14 @@ RARE_BIN_SHARE = 0.002
 
 def id_histogram(ids: np.ndarray) -> dict[int, int]:
     """Counts keys or table rows by their remainder modulo ID_BINS."""
-    return {number: int(count) for number, count in enumerate(np.bincount(ids % ID_BINS)) if count}
+    return {bin_index: int(count) for bin_index, count in enumerate(np.bincount(ids % ID_BINS)) if count}
 
 
 def number_histogram(numbers: np.ndarray) -> dict[int, int]:
     """Counts numbers in rising bins, eight to each doubling: a bin is the first twelve bits of a float32."""
     bits = numbers.astype(np.float32, copy=False).view(np.int32) >> 20
     counts = np.bincount(np.where(bits < 0, -(bits & 2047), bits) + 2047)
-    return {int(number) - 2047: int(counts[number]) for number in np.flatnonzero(counts)}
+    return {int(bin_index) - 2047: int(counts[bin_index]) for bin_index in np.flatnonzero(counts)}
 
 
 def merge_histograms(histograms: Iterable[Histogram]) -> dict[int, int]:
@@ -37,10 +37,10 @@ def merge_rare_bins(histogram: Histogram) -> dict[int, int]:
     min_count = RARE_BIN_SHARE * sum(histogram.values())
     merged = {}
     carried = 0
-    for number in sorted(histogram):
-        carried += histogram[number]
+    for bin_index in sorted(histogram):
+        carried += histogram[bin_index]
         if carried >= min_count:
-            merged[number] = carried
+            merged[bin_index] = carried
             carried = 0
     if carried:
         merged[max(histogram)] = carried
@@ -53,7 +53,7 @@ def stability_index(now: Histogram, before: Histogram, ordered: bool) -> float |
     `ordered` bins, which are those of numbers, are first joined into deciles. It is None if either histogram is empty.
     """
     bins = sorted({*now, *before})
-    counts = np.array([[histogram.get(number, 0) for number in bins] for histogram in (now, before)], np.float64)
+    counts = np.array([[histogram.get(bin_index, 0) for bin_index in bins] for histogram in (now, before)], np.float64)
     if not counts.sum(1).all():
         return None
     if ordered:

@@ -1,4 +1,4 @@
-"""Detects label leakage: a feature that all but equals the label, as an outcome that is logged beside it does."""
+"""Detects label leakage: a feature that almost equals the label, such as an outcome that is logged in the same row."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +13,8 @@ MIN_ROWS_PER_CLASS = 10
 def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -> float | None:
     """Returns the AUC of a feature alone, or None unless the labels are binary with enough of each class.
 
-    Each half of the rows is scored by the label's mean for its values in the other half, so that an id that is
-    merely rare gains nothing. Numbers are also tried as scores themselves.
+    The feature is target-encoded in two folds: each half of the rows is scored by its values' mean labels in the other
+    half, so an id gains nothing from being rare. A numeric feature is also tried directly as the score.
     """
     positive = labels == 1
     if not np.isin(labels, (0, 1)).all() or min(positive.sum(), (~positive).sum()) < MIN_ROWS_PER_CLASS:
@@ -24,7 +24,7 @@ def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -
     distinct, codes = np.unique(values, return_inverse=True)
     empty_rows = np.flatnonzero(cells.lengths == 0)  # having no value counts as one more value
     codes = np.append(codes, np.full(len(empty_rows), len(distinct)))
-    rows = np.append(cells.parents, empty_rows)
+    rows = np.append(cells.row_indices, empty_rows)
 
     halves = np.random.default_rng(0).integers(2, size=len(labels))[rows]
     label_means = np.zeros(len(codes))
@@ -36,5 +36,5 @@ def single_feature_auc(column: pa.Array | pa.ChunkedArray, labels: np.ndarray) -
     by_label_means = auc(labels, np.bincount(rows, label_means) / np.bincount(rows)) or 0.0
     if values.dtype.kind != "f":
         return by_label_means
-    by_value = auc(labels, np.bincount(cells.parents, values, len(labels))) or 0.0
+    by_value = auc(labels, np.bincount(cells.row_indices, values, len(labels))) or 0.0
     return max(by_label_means, by_value, 1 - by_value)

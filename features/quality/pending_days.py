@@ -14,24 +14,27 @@ def today(zone: str) -> date:
     return datetime.now(ZoneInfo(zone)).date()
 
 
-def has_not_ended(day: date, asked: Days, zone: str) -> bool:
-    """Whether a day is today or later. It is False for a command that asks for such days by their dates."""
-    return not asked.end and day >= today(zone) > (asked.start or date.min)
+def has_not_ended(day: date, requested: Days, zone: str) -> bool:
+    """Whether a day is today or later. It is False if `requested` has an end, or starts today or later."""
+    return not requested.end and day >= today(zone) > (requested.start or date.min)
 
 
-def stray_days(rows: Mapping[date, int]) -> list[date]:
-    """Returns the last days, if they follow a gap and have few rows. As the newest, they would be the whole holdout."""
-    days = sorted(day for day in rows if rows[day])
+def stray_days(row_counts: Mapping[date, int]) -> list[date]:
+    """Returns the newest days if they follow a gap and have few rows, as happens when a client's clock is wrong.
+
+    Being the newest, such days would make up the whole holdout.
+    """
+    days = sorted(day for day in row_counts if row_counts[day])
     if not days:
         return []
-    usual_rows = median_high(rows[day] for day in days)
-    total_rows = sum(rows.values())
+    usual_rows = median_high(row_counts[day] for day in days)
+    total_rows = sum(row_counts.values())
     strays: list[date] = []
     tail_rows = 0
     largest_in_tail = 0
     for before, day in reversed(list(pairwise(days))):
-        tail_rows += rows[day]
-        largest_in_tail = max(largest_in_tail, rows[day])
+        tail_rows += row_counts[day]
+        largest_in_tail = max(largest_in_tail, row_counts[day])
         gap_days = (day - before).days - 1
         # Where days are small, or scattered strays pull the median down, their share of all rows decides.
         if (gap_days and largest_in_tail * 10 <= usual_rows) or (gap_days > 30 and tail_rows * 100 <= total_rows):
@@ -39,10 +42,10 @@ def stray_days(rows: Mapping[date, int]) -> list[date]:
     return strays
 
 
-def pending_days(rows: Mapping[date, int], asked: Days, zone: str) -> list[date]:
-    """Returns the days to leave for a later job, given each day's rows. A command with a last day leaves none."""
-    if asked.end:
+def pending_days(row_counts: Mapping[date, int], requested: Days, zone: str) -> list[date]:
+    """Returns the days to leave for a later job. No day is left if `requested` has an explicit end."""
+    if requested.end:
         return []
-    unended = [day for day in rows if has_not_ended(day, asked, zone)]
-    strays = stray_days({day: count for day, count in rows.items() if day in asked and day not in unended})
+    unended = [day for day in row_counts if has_not_ended(day, requested, zone)]
+    strays = stray_days({day: count for day, count in row_counts.items() if day in requested and day not in unended})
     return sorted([*strays, *unended])

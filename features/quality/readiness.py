@@ -21,7 +21,10 @@ DayAndHour = tuple[date | None, int | None]
 
 
 def missing_inputs(pipeline: DataPipeline, days: Collection[date], marker: str | None = None) -> dict[date, list[str]]:
-    """Returns what each incomplete day lacks: an hour, its outcomes, or a marker. Only tables with {dt} can tell."""
+    """Returns what each incomplete day lacks: an hour, its outcomes, or a marker file.
+
+    Only tables whose path has {dt} can be checked.
+    """
     if not days:
         return {}
     source = pipeline.source
@@ -70,7 +73,7 @@ def clock_hours(day: date, zone: str) -> list[int]:
 
 
 class _ArrivedFiles:
-    """A listing of the data files and markers of one table whose path has {dt}. `setting` is its key in the file."""
+    """A listing of the data files and markers of one table whose path has {dt}. `setting` is its pipeline key."""
 
     def __init__(self, setting: str, spec: InputTableSpec, marker: str | None, days: Collection[date]) -> None:
         self.setting = setting

@@ -30,9 +30,10 @@ class JobStopped(RecmillError):
 
 
 class BadValues(RecmillError):
-    """Some rows of one column cannot be used. A caller that knows their file adds it, or rejects just those rows.
+    """Some rows of one column cannot be used. A caller may add their file to the message, or reject just those rows.
 
-    `rows` has their indices among `total` rows, and `example` is the first bad value, or None to quote no value.
+    `rows` has the indices of the bad rows, and `total` is the number of rows that were checked. `example` is the first
+    bad value, or None to quote no value.
     """
 
     def __init__(self, subject: str, problem: str, rows: "np.ndarray", total: int, example: object, fix: str) -> None:
@@ -45,11 +46,11 @@ class BadValues(RecmillError):
         super().__init__(self.describe(f"row {rows[0] + 1}"))
 
     def among(self, row_indices: "np.ndarray", total: int) -> "BadValues":
-        """This error for a table of `total` rows, of which the checked rows are those at `row_indices`."""
+        """Returns this error for a larger table of `total` rows, in which the checked rows are at `row_indices`."""
         return BadValues(self.subject, self.problem, row_indices[self.rows], total, self.example, self.fix)
 
     def describe(self, position: str) -> str:
-        """The message, given where the first bad row is, such as "line 77"."""
+        """Returns the message. `position` says where the first bad row is, such as "line 77"."""
         first = position if self.example is None else f"{excerpt(self.example)}, {position}"
         return f"{self.subject}: {len(self.rows):,} of {self.total:,} {self.problem} (first: {first}). {self.fix}"
 

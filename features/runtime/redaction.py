@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "(hidden)"
 OPAQUE_KEYS = ("options", "conf", "env", "pod", "command", "arguments")
-"""What is under these keys goes to other programs, so there is no telling which part of it is secret."""
+"""The values under these keys go to other programs, so any part of them may be secret."""
 NAMED_SECTIONS = ("features", "labels", "outcomes", "tasks", "tables", "groups", "sequences")
 """The keys under these are names that the user chose, so a feature called `token` is no secret."""
 

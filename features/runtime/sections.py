@@ -42,7 +42,7 @@ class Section(BaseModel):
             raise RecmillError("\n".join(f"{file.name}: {line}" if file else line for line in lines)) from None
 
     def definition(self, *leave_out: str) -> dict[str, Any]:
-        """The values that differ from the defaults, so that a new option changes no stored definition."""
+        """Returns the values that differ from the defaults, so that adding an option changes no stored definition."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=set(leave_out))
 
 

@@ -16,7 +16,7 @@ _BYTES_PER_UNIT = {"": 2**30, "b": 1} | {
 
 
 def size_text(size: int) -> str:
-    """Such as "512 B" or "1.5 GiB"."""
+    """Formats a number of bytes, such as "512 B" or "1.5 GiB"."""
     return ByteSize(size).human_readable(separator=" ")
 
 

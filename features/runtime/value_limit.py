@@ -28,7 +28,10 @@ def limit_values(max_values: int) -> Iterator[None]:
 
 
 def check_value_count(count: int, subject: str) -> None:
-    """Call before making `count` values. `subject` names their maker in the error, such as "column tags"."""
+    """Raises TooManyValues if `count` is over the limit. Call it before allocating that many values.
+
+    `subject` says in the error what would make them, such as "column tags".
+    """
     limit = _max_values.get()
     if limit is not None and count > limit:
         raise TooManyValues(f"{subject} would make {count:,} values over these rows, and the limit is {limit:,}.")

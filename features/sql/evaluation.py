@@ -88,17 +88,18 @@ def parse_for_arrow(text: str, origin: str) -> Expression:
 def evaluate_expression(
     expression: Expression,
     columns: Mapping[str, Column],
-    rows: int,
+    row_count: int,
     result: ReadAs,
     separator: str | None = None,
     typed: Collection[str] = (),
 ) -> pa.Array:
-    """The expression's value for each of the `rows`: doubles, booleans or text. Empty text in a column is null.
+    """Returns the expression's value for each of `row_count` rows: doubles, booleans or text.
 
-    `separator` splits text into lists for `size` and `dot`. `result` and `typed` are those of `TypeInference`.
+    Empty text in a column is null. `separator` splits text into lists for `size` and `dot`. For `result` and `typed`,
+    see `TypeInference`.
     """
     inference = TypeInference({name: column.array.type for name, column in columns.items()}, result, typed)
-    evaluator = _ArrowEvaluator(expression.origin, columns, rows, inference, separator)
+    evaluator = _ArrowEvaluator(expression.origin, columns, row_count, inference, separator)
     evaluate = {"plain": evaluator.value, "number": evaluator.number, "flag": evaluator.flag}[result]
     return evaluate(expression.tree)
 
@@ -109,7 +110,7 @@ class _ArrowEvaluator:
 
     origin: str
     columns: Mapping[str, Column]
-    rows: int
+    row_count: int
     inference: TypeInference
     separator: str | None
 
@@ -131,9 +132,9 @@ class _ArrowEvaluator:
         if isinstance(node, exp.Column):
             return self._read_column(node)
         if isinstance(node, exp.Null):
-            return pa.nulls(self.rows)
+            return pa.nulls(self.row_count)
         if isinstance(node, exp.Literal | exp.Boolean):
-            return pa.repeat(float(node.name) if node.is_number else node.this, self.rows)
+            return pa.repeat(float(node.name) if node.is_number else node.this, self.row_count)
         if isinstance(node, exp.Cast):
             return self._cast(node)
         if isinstance(node, exp.Case | exp.If):
@@ -182,7 +183,7 @@ class _ArrowEvaluator:
     def _size(self, column: Column) -> pa.Array:
         data_type = column.array.type
         if pa.types.is_map(data_type):
-            cells = column.pairs()[0]
+            cells = column.pairs()[0]  # the keys
         else:
             cells = column.ids(self.separator) if data_type == pa.string() else column.cells()
         return pa.array(cells.lengths, pa.float64())
@@ -195,17 +196,18 @@ class _ArrowEvaluator:
     def _scalar_column(self, node: exp.Column) -> Column:
         column = self._lookup_column(node)
         if pa.types.is_map(column.array.type):
-            column.wrong_type("one value a row")
+            column.raise_wrong_type("one value a row")
         if not is_list(column.array.type):
             return column
         cells = column.cells()
         column.refuse_rows(
             cells.lengths > 1, "are lists, where an expression needs one value", "Reduce them with combine."
         )
-        return column.holding(Ragged(cells.values, cells.lengths, False))
+        return column.with_values(Ragged(cells.values, cells.lengths, listed=False))
 
     def _read_column(self, node: exp.Column) -> pa.Array:
-        column, read_as = self._scalar_column(node), self.inference.read_as(node)
+        column = self._scalar_column(node)
+        read_as = self.inference.read_as(node)
         data_type = column.array.type
         if data_type == pa.bool_():
             return column.array
@@ -217,9 +219,9 @@ class _ArrowEvaluator:
         return Column(node.sql("spark"), value).number() if value.type == pa.string() else value.cast(pa.float64())
 
     def _in_common_type(self, nodes: list[exp.Expr]) -> list[pa.Array]:
-        """Operands in the one type that they are compared or chosen in."""
+        """Evaluates the operands of a comparison or a choice, and converts them to one type."""
         values = [self.value(node) for node in nodes]
-        values = [pa.nulls(self.rows) if value.null_count == self.rows else value for value in values]
+        values = [pa.nulls(self.row_count) if value.null_count == self.row_count else value for value in values]
         data_types = {value.type for value in values} - {pa.null()}
         if len(data_types) == 1:
             return [value.cast(*data_types) for value in values]
@@ -246,14 +248,15 @@ class _ArrowEvaluator:
         return {_Type.DOUBLE: self.number, _Type.BOOLEAN: self.flag, _Type.TEXT: self.text}[node.to.this](node.this)
 
     def _dot(self, left: Column, right: Column) -> pa.Array:
-        a, b = left.numbers(self.separator), right.numbers(self.separator)
+        a = left.numbers(self.separator)
+        b = right.numbers(self.separator)
         has_both = (a.drop_null().lengths > 0) & (b.drop_null().lengths > 0)
         left.refuse_rows(
             has_both & (a.lengths != b.lengths), f"differ in length from {right.name}", "Mend the vectors."
         )
-        a, b = (vector.keep(has_both[vector.parents]) for vector in (a, b))
+        a, b = (vector.keep(has_both[vector.row_indices]) for vector in (a, b))
         products = pc.multiply(a.values, b.values).to_numpy(zero_copy_only=False)
-        return pa.array(np.bincount(a.parents, products, self.rows).astype(np.float64), mask=~has_both)
+        return pa.array(np.bincount(a.row_indices, products, self.row_count).astype(np.float64), mask=~has_both)
 
 
 def _null_if_empty(text: pa.Array) -> pa.Array:

@@ -32,11 +32,11 @@ class Expression:
 
     @property
     def columns(self) -> list[str]:
-        """The names of the columns that it reads, in the order of their first mention."""
+        """The names of the columns that the expression reads, in the order of their first mention."""
         return list(dict.fromkeys(map(column_name, self._mentions)))
 
     def numeric_columns(self, result: ReadAs) -> set[str]:
-        """The columns that it reads as numbers even if they are stored as text."""
+        """Returns the columns that the expression reads as numbers even if they are stored as text."""
         inference = TypeInference(dict.fromkeys(self.columns, pa.string()), result)
         return {column_name(mention) for mention in self._mentions if inference.read_as(mention) in ("number", "flag")}
 

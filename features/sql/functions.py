@@ -79,7 +79,7 @@ def _between(x: pa.Array, low: pa.Array, high: pa.Array) -> pa.Array:
 
 
 FunctionTable = dict[type[exp.Expr] | str, Callable[..., pa.Array]]
-"""By sqlglot's class for the function, or by its name if sqlglot has no class for it."""
+"""Implementations, keyed by sqlglot's class for the function, or by its name if sqlglot has no class for it."""
 
 NUMBER_FUNCTIONS: FunctionTable = {
     exp.Add: pc.add,

@@ -13,7 +13,8 @@ from sqlglot import exp
 from sqlglot.optimizer.annotate_types import annotate_types
 
 ReadAs = Literal["plain", "number", "flag", "presence"]
-"""As it is stored, as a double, as a boolean, or as text in which `NA` and the like are null."""
+"""How a column is read. plain: as stored. number: as a double. flag: as a boolean. presence: as text in which `NA` and
+the like are null."""
 _Kind = Literal["untyped", "number", "other"]
 """A node is `untyped` if its value is that of a text column, which may hold numbers."""
 
@@ -30,7 +31,7 @@ def column_name(column: exp.Column) -> str:
 
 @dataclass(frozen=True)
 class TypeInference:
-    """Decides how to read the columns of one expression, given their stored types and the result that is wanted."""
+    """Decides how to read the columns of one expression, given their stored `types` and the type of its `result`."""
 
     types: Mapping[str, pa.DataType]
     result: ReadAs
@@ -99,7 +100,7 @@ class TypeInference:
 
 
 def _alternatives(node: exp.Expr) -> list[exp.Expr]:
-    """The operands of which `node` gives one as its value, as `coalesce` and `if` do. Other nodes have none."""
+    """Returns the operands among which `node` chooses its value, as `coalesce` and `if` do. Other nodes have none."""
     if isinstance(node, _CHOICES):
         return list(node.iter_expressions())
     if isinstance(node, exp.If):

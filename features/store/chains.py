@@ -21,9 +21,9 @@ MAX_CHAIN_LENGTH = 14
 REPAIR_HINT = "Restore it from a copy, or make it again with: recmill fg --rebuild"
 
 
-def extend_chain(chain: Sequence[str], day: date, run: str, longest: int | None = None) -> list[str]:
-    """Returns a new day's chain, given that of the day before. At `longest` links, it starts again with a snapshot."""
-    return [*(chain if len(chain) < (longest or MAX_CHAIN_LENGTH) else []), f"{day}-{run}"]
+def extend_chain(chain: Sequence[str], day: date, job_id: str, longest: int | None = None) -> list[str]:
+    """Returns a new day's chain, given the previous day's. A chain of `longest` links starts again with a snapshot."""
+    return [*(chain if len(chain) < (longest or MAX_CHAIN_LENGTH) else []), f"{day}-{job_id}"]
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class ChainStep:
 
 
 def plan_chain_steps(
-    days: Sequence[date], stored: Mapping[date, list[str]], run: str, longest: int | None = None
+    days: Sequence[date], stored: Mapping[date, list[str]], job_id: str, longest: int | None = None
 ) -> list[ChainStep]:
-    """Returns a step for each of `days`. It continues the day before it, whether that is new too or `stored`."""
+    """Returns a step for each of `days`. Each step continues the previous day's chain, whether new or `stored`."""
     steps = []
     chain: list[str] = []
     for day in sorted({*days, *stored}):
         if day in days:
-            steps.append(ChainStep(day, chain, extend_chain(chain, day, run, longest)))
+            steps.append(ChainStep(day, chain, extend_chain(chain, day, job_id, longest)))
             chain = steps[-1].after
         else:
             chain = stored[day]
@@ -53,23 +53,23 @@ def plan_chain_steps(
 
 
 class ChainFiles:
-    """A folder with a parquet file for each link and part. A part is a share of the keys, which one task handles."""
+    """A folder with a parquet file for each link and part. A part is the share of the keys that one task handles."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
-    def write_link(self, name: str, part: int, table: pa.Table) -> None:
+    def write_link(self, link: str, part: int, table: pa.Table) -> None:
         """Writes one part of a link, unless its file exists already."""
         table = table.replace_schema_metadata({VERSION_KEY: str(FORMAT_VERSION)})
         content = pa.BufferOutputStream()
         pq.write_table(table, content, use_dictionary=False, write_page_checksum=True, use_compliant_nested_type=False)
-        # Every attempt of a task has the same to write, and a late one must not touch what is being read.
+        # Every attempt of a task writes the same bytes, and a late attempt must not replace a file that is being read.
         with suppress(FileExistsError):
-            self.file(name, part).publish(content.getvalue())
+            self.file(link, part).publish(content.getvalue())
 
-    def read_link(self, name: str, part: int, columns: list[str] | None = None) -> pa.Table:
+    def read_link(self, link: str, part: int, columns: list[str] | None = None) -> pa.Table:
         """Reads one part of a link, and verifies its checksums."""
-        location = self.file(name, part)
+        location = self.file(link, part)
 
         def read() -> pa.Table:
             with location.open() as file:
@@ -85,8 +85,8 @@ class ChainFiles:
 
     def read_chain(self, chain: Sequence[str], part: int) -> list[pa.Table]:
         """Reads one part of each link."""
-        return [self.read_link(name, part) for name in chain]
+        return [self.read_link(link, part) for link in chain]
 
-    def file(self, name: str, part: int) -> Location:
+    def file(self, link: str, part: int) -> Location:
         """Returns where one part of a link is stored."""
-        return self.folder / f"{name}-{part:05d}.parquet"
+        return self.folder / f"{link}-{part:05d}.parquet"

@@ -1,7 +1,7 @@
-"""The item counts that are stored for each day, and from which a catalogue is merged.
+"""Builds and merges the item counts that are stored for each day, from which the catalogue is made.
 
-They are a table with a row for each item: its key, its number of events, and the time, row id and raw columns of its
-last event.
+Item counts are a table with a row for each item: its key, its number of events, and the time, row id and raw columns of
+its last event.
 """
 
 from collections import defaultdict
@@ -29,7 +29,7 @@ def zero_item_counts(id_column: str, ids: pa.Array) -> pa.Table:
 
 
 def merge_item_counts(tables: Sequence[pa.Table]) -> pa.Table:
-    """Returns a row for each key, sorted by key, with its total of events and the columns of its last one."""
+    """Returns a row for each key, sorted by key, with its total event count and the columns of its last event."""
     rows = _concat_with_common_types(tables).combine_chunks()
     keys = rows[ITEM_KEY].to_numpy()
     order = np.lexsort((rows[LAST_ROW_ID].to_numpy(), rows[LAST_TIME].to_numpy(), keys))
@@ -39,20 +39,20 @@ def merge_item_counts(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def _concat_with_common_types(tables: Sequence[pa.Table]) -> pa.Table:
-    """A column whose type differs between the tables becomes text, from which features read the same values."""
+    """Concatenates tables. A column whose type differs becomes text, from which features read the same values."""
     types = defaultdict[str, set[pa.DataType]](set)
     for table in tables:
         for field in table.schema:
             types[field.name].add(field.type)
 
-    def converted(table: pa.Table, name: str) -> pa.Array:
+    def convert(table: pa.Table, name: str) -> pa.Array:
         if len(types[name]) == 1:
             return table[name]
         try:
             return Column.of(table, name).text(DEFAULT_SEPARATOR)
         except pa.ArrowException:
-            both = " and ".join(sorted(map(str, types[name])))
-            raise RecmillError(f"catalogue: column {name} holds both {both}. Give it one type.") from None
+            type_names = " and ".join(sorted(map(str, types[name])))
+            raise RecmillError(f"catalogue: column {name} holds both {type_names}. Give it one type.") from None
 
-    tables = [pa.table({name: converted(table, name) for name in table.column_names}) for table in tables]
+    tables = [pa.table({name: convert(table, name) for name in table.column_names}) for table in tables]
     return pa.concat_tables(tables, promote_options="default")

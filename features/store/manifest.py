@@ -1,6 +1,7 @@
 """The manifest, which commits a day, and the records in it. Field names are stored keys: see docs/store.md.
 
-Times are microseconds since 1970. "Past" in a stored name means point-in-time.
+Times are microseconds since 1970. "Past" in a stored name means point-in-time. A `chain` lists the files that hold some
+state (see `chains`), and a `serial` numbers the commits of the whole store in order.
 """
 
 from collections.abc import Mapping
@@ -15,12 +16,12 @@ from features.store.versioned import Versioned
 from features.zch.layout import Layout
 
 # Columns that every partition has.
-TIME = "__time"
+TIME_COLUMN = "__time"
 ROW_ID = "__row_id"
 
 
 class DataFile(BaseModel):
-    """One parquet file of a partition, with its size and the rows of each of its row groups."""
+    """One parquet file of a partition, with its size and the row count of each of its row groups."""
 
     name: str
     bytes: int
@@ -35,8 +36,9 @@ class ColumnRecord(BaseModel):
     encoding: Literal["zch_key", "zch_row", "index", "weight", "dense", "label", "raw", "time", "row_id", "pointer"]
     type: str
     missing: int
-    """Rows without a value."""
+    """The number of rows without a value."""
     values: int
+    """The number of values. A row of a list column may have several."""
     min: int | float | None = None
     max: int | float | None = None
     sum: float | None = None
@@ -46,12 +48,12 @@ class ColumnRecord(BaseModel):
 
 
 class MapRecord(BaseModel):
-    """One table's ZCH map at the end of the day, with counts of its owned rows and of the day's changes."""
+    """One table's ZCH map at the end of the day, with the number of occupied rows and of the day's changes."""
 
     buckets: int
     bucket_rows: int
     chain: list[str]
-    """Names under zch/<table>/: a snapshot, then each later day's changes. Empty once retention has taken the map."""
+    """Links under zch/<table>/: a snapshot, then each later day's changes. Empty once retention deletes the map."""
     fingerprint: str
     occupied: int
     admitted: int
@@ -69,11 +71,11 @@ class SideTableRecord(BaseModel):
     key: list[str]
     columns: list[str]
     folder: str
-    """Under the store's root."""
+    """The copy's folder, relative to the store's root."""
     fingerprint: str
     encoding: str = "utf-8"
     normalized: list[str] = []
-    """With `encoding`, how the files were read: the columns that were among `source.normalize_ids`."""
+    """The columns that were among `source.normalize_ids`. This and `encoding` record how the files were read."""
 
 
 class CatalogueRecord(BaseModel):
@@ -81,11 +83,11 @@ class CatalogueRecord(BaseModel):
 
     item: str
     columns: list[str]
-    """The raw columns that are kept of each item's last event, beginning with the id."""
+    """The raw columns that are stored from each item's last event, beginning with the id."""
     name: str
-    """Under catalogue/<item>/."""
+    """The link that holds the counts, under catalogue/<item>/."""
     items: list[int]
-    """How many items each part has. A part without any has no file."""
+    """The number of items in each part. A part without items has no file."""
 
 
 class EventChange(BaseModel):
@@ -94,11 +96,11 @@ class EventChange(BaseModel):
     day: date
     serial: int
     until: int
-    """The latest time of an event that it may have added or taken away."""
+    """The latest time of any event that the commit may have added or removed."""
 
 
 class PointInTimeRecord(BaseModel):
-    """One point-in-time feature's state at the end of the day, and what `staleness` needs to know of it."""
+    """One point-in-time feature's state at the end of the day, and the facts from which `staleness` is worked out."""
 
     chain: list[str]
     """Names under past/<feature>/: a snapshot, then each later day's events."""
@@ -109,39 +111,42 @@ class PointInTimeRecord(BaseModel):
     latest: int | None = None
     """The time of the latest of those events."""
     reach: int | None = -(2**63)
-    """The earliest time that the day's rows look at, if it has rows."""
+    """The earliest event time that the values of the day's rows depend on, or None if the day has no rows."""
     change: EventChange | None = None
+    """The commit that last changed this day's events."""
     lacks: EventChange | None = None
-    """The change with the latest event, among those that the state of the day before did not include."""
+    """A change to an earlier day that the previous day's state had missed when this day was built from it. If it had
+    missed several, this is the one with the latest `until`."""
     so_far: str | None = None
-    """For a timeline, whose rows only point to their events: a digest of those of this day and all before."""
+    """For a timeline, whose rows only point to their events: a digest of the events of this and all earlier days."""
     withdrawn: bool = False
-    """The day's events are left out, as it was found bad. So it has the chain of the day before."""
+    """Whether the day's events are left out because the day was found bad. `chain` is then the previous day's."""
 
 
 class OutcomeRecord(BaseModel):
     """The outcomes that came with the day, and how far its own rows' labels have been filled in."""
 
     name: str
-    """Under outcomes/<outcome>/."""
+    """The link that holds the outcome events, under outcomes/<outcome>/."""
     events: list[int]
-    """How many events each part has. A part without any has no file."""
+    """The number of events in each part. A part without events has no file."""
     duplicates: int
     digest: str
+    """A digest of the outcome events."""
     input: str
-    """The fingerprint of the table's files."""
+    """The fingerprint of the outcome table's input files."""
     input_bytes: int | None = None
     """The size of those files."""
     delay: int
-    """From a row's time until its window closes, in microseconds."""
+    """The microseconds from a row's time until its label window closes."""
     through: date | None = None
     """The rows whose windows close by this day have their labels."""
     basis: str = ""
-    """A digest of all that the labels were made from."""
+    """A digest of the inputs that the stored labels were computed from."""
 
     @property
     def count(self) -> int:
-        """The outcomes that came with the day, without duplicates."""
+        """The number of outcomes that came with the day, without duplicates."""
         return sum(self.events) - self.duplicates
 
 
@@ -152,7 +157,7 @@ class BuilderRecord(BaseModel):
     file: str
     """The pipeline file's name, without its folder."""
     source: str
-    """A digest of where its events are."""
+    """A digest of the source's path or table."""
 
 
 class JobRecord(BaseModel):
@@ -161,18 +166,18 @@ class JobRecord(BaseModel):
     id: str = ""
     builder: BuilderRecord | None = None
     serial: int = 0
-    """Rises with every day that is committed to the store."""
+    """The number of this commit in the store. It rises with every day that is committed."""
     request: str = ""
     """A digest of the days asked for and the pipeline."""
     rebuild: Literal["", "rebuild", "refit"] = ""
     began: int = 0
-    """The first serial of the request, which is an earlier job's if this one resumed a rebuild."""
+    """The serial at which the request began. If this job resumed a rebuild, that was during an earlier job."""
     ended_with: int | None = None
-    """If the request was done with this day, how many days the store then had."""
+    """If this day completed the request, the number of days that the store then had."""
 
 
 class FitEntry(BaseModel):
-    """The fitted values of one table's owner."""
+    """The fitted values of one feature. Features that share an embedding table use those of the table's owner."""
 
     basis: str
     """A digest of the definitions that it was fitted for."""
@@ -196,7 +201,7 @@ class FitRecord(Versioned):
 
 
 def manifest_name(number: int) -> str:
-    """Returns the file name of a day's nth manifest. The one with the highest number counts."""
+    """Returns the file name of revision `number` of a day's manifest. The highest revision is the current one."""
     return f"_manifest-{number:06d}.json"
 
 
@@ -207,18 +212,24 @@ class Manifest(Versioned):
 
     day: date
     number: int
+    """The revision: 1 for the day's first manifest, and one more for each that replaces it."""
     rows: int
+    """The number of stored rows, which is 0 once retention has deleted them."""
     source_rows: int
-    """The day's rows before `where`."""
+    """The number of the day's rows before the `where` filter."""
     files: list[DataFile]
     columns: dict[str, ColumnRecord]
     maps: dict[str, MapRecord]
+    """The ZCH map of each embedding table."""
     sides: list[SideTableRecord]
+    """The side tables that the day was joined with."""
     past: dict[str, PointInTimeRecord]
+    """The state of each point-in-time feature."""
     fit: str | None
-    """A name under fitted/."""
+    """The file under fitted/ whose values (vocabularies, boundaries and the like) the day was built with."""
     fit_fingerprints: dict[str, str]
     rejected: int
+    """The number of input records that were rejected."""
     reject_files: list[str]
     spec: dict[str, Any]
     """The `data_spec` of the pipeline that built the day."""
@@ -227,28 +238,28 @@ class Manifest(Versioned):
     content_fingerprint: str
     """A digest of the rows' values, whichever files and maps hold them."""
     nulls: dict[str, int] = Field({})
-    """For each feature, the rows that had no value before its default."""
+    """For each feature, the number of rows that had no value before its default was applied."""
     own_input: tuple[str, int] | None = None
-    """The fingerprint and size of just those files that have rows of the day."""
+    """The fingerprint and the total bytes of just those input files that have rows of the day."""
     catalogue: CatalogueRecord | None = None
     outcomes: dict[str, OutcomeRecord] = Field({})
     duplicates: int = 0
     job: JobRecord = JobRecord()
     expired_rows: int | None = None
-    """Once retention has taken the day's rows, how many there were."""
+    """The number of rows that retention deleted, or None if the day has not expired."""
 
     @property
     def file_name(self) -> str:
-        """Its name in the day's partition folder."""
+        """The manifest's file name in the day's partition folder."""
         return manifest_name(self.number)
 
     @property
     def built_rows(self) -> int:
-        """The rows that the day was built with, even if retention has taken them since."""
+        """The number of rows that the day was built with, even if retention has deleted them since."""
         return self.expired_rows or self.rows
 
     def changed_keys(self, spec: Mapping[str, Any]) -> list[str]:
-        """Returns the keys at which a pipeline's data spec would give the day other values. ZCH settings would not."""
+        """Returns the keys at which the data spec `spec` differs from the day's. ZCH settings are not compared."""
         return differing_keys(without_zch_settings(self.spec), without_zch_settings(spec_on_day(spec, self.day)))
 
     def input_spec_for(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Finds the days whose point-in-time values a backfill has made stale, and the days to build again for them.
+"""Finds the days whose point-in-time values a backfill has made stale, and the days to rebuild to repair them.
 
-This follows from the manifests alone, so no crash can lose a mark. A day's state misses a change to an earlier day if
-that was committed after it, or if the state that it continued missed it. The day is stale if its rows look back as far
-as the change's events.
+Staleness is worked out from the manifests alone, so there is no flag that a crash could lose. A day's state misses a
+change to an earlier day if the change was committed later than the day, or if the previous day's state missed it. The
+day is stale if its rows look back far enough to see the changed events.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ class _DayState(NamedTuple):
     day: date
     record: PointInTimeRecord
     missed: EventChange | None
-    """Of the changes that the state misses, the one with the latest event."""
+    """The change with the latest event among those that the day's state misses."""
 
 
 def stale_days(manifests: Mapping[date, Manifest], planned: PlannedChanges | None = None) -> dict[date, str]:
@@ -36,10 +36,11 @@ def stale_days(manifests: Mapping[date, Manifest], planned: PlannedChanges | Non
 def days_to_refresh(
     manifests: Mapping[date, Manifest], days: Days, planned: PlannedChanges | None = None, fixed: Collection[date] = ()
 ) -> list[date]:
-    """Returns, in order, those of `days` to build again so that as few of them as possible stay stale.
+    """Returns, in order, the days among `days` to rebuild so that as few as possible stay stale.
 
-    That includes the days through which a stale day's state comes. It leaves out a day whose state would still come
-    from one that misses the change: one that is before `days`, has expired, or is `fixed` because its source is gone.
+    State passes from day to day, so the days between a change and a stale day are included. A day is left out if it
+    would inherit the missed change anyway, from a day that cannot be rebuilt: one that is outside `days`, has expired,
+    or is in `fixed` because its source files are gone.
     """
     to_refresh: set[date] = set()
     for name in _feature_names(manifests):
@@ -102,7 +103,10 @@ def _affects(change: EventChange | None, record: PointInTimeRecord) -> bool:
 
 
 def _days_worth_rebuilding(states: Sequence[_DayState], inherited: EventChange | None) -> Iterator[date]:
-    """`states` are of consecutive days. Even if they are built again, they all miss the change `inherited`."""
+    """Yields, newest first, the days whose rebuilding helps to repair a stale day.
+
+    `states` are of consecutive days. Even after a rebuild, they all miss the change `inherited`.
+    """
     furthest_back: PointInTimeRecord | None = None  # among the repairable stale days from here on
     for day, record, missed in reversed(states):
         if _affects(missed, record) and not _affects(inherited, record):

@@ -44,9 +44,9 @@ class Store:
         """Returns the folder of the labels that an outcome has given a day's rows."""
         return self.root / "labels" / outcome / f"dt={day}"
 
-    def staging(self, run: str) -> Location:
+    def staging(self, job_id: str) -> Location:
         """Returns the folder of a job's temporary files."""
-        return self.root / "_staging" / run
+        return self.root / "_staging" / job_id
 
     def manifest_file(self, day: date, number: int) -> Location:
         """Returns where a day's nth manifest is, or would be."""
@@ -61,9 +61,9 @@ class Store:
         """Reads the fitted values that a manifest's `fit` names."""
         return FitRecord.read(self.root / "fitted" / name)
 
-    def write_fit(self, record: FitRecord, run: str) -> str:
-        """Stores fitted values, and returns their name. They take effect once a manifest has that as its `fit`."""
-        name = f"{record.number:06d}-{run}.json"
+    def write_fit(self, record: FitRecord, job_id: str) -> str:
+        """Stores fitted values, and returns the file's name. They take effect once a manifest's `fit` names it."""
+        name = f"{record.number:06d}-{job_id}.json"
         (self.root / "fitted").make_folder()
         (self.root / "fitted" / name).write(record.encode())
         return name
@@ -80,7 +80,7 @@ class Store:
         return any(_MANIFEST_PATH.search(info.path) for info in self.partition(day).all_children())
 
     def is_superseded(self, manifest: Manifest) -> bool:
-        """Whether its day has a newer manifest. That is looked for by name, since a listing may lag."""
+        """Whether the manifest's day has a newer revision. The file is tried by name, since a listing may lag."""
         return self.manifest_file(manifest.day, manifest.number + 1).can_open()
 
     def _read_manifests(self) -> dict[date, Manifest]:
@@ -101,7 +101,8 @@ class Store:
     def remove_replaced_files(self, manifest: Manifest) -> None:
         """Deletes the day's other data files, so that a plain parquet reader sees just the committed rows.
 
-        A day's first manifest replaces nothing, so only its own job's files go: others may be of one that was not seen.
+        A day's first manifest replaces nothing, so only its own job's leftovers are deleted. Other files may belong to
+        a manifest that the listing missed.
         """
         job = manifest.job.id if manifest.number == 1 else ""
         committed = {*(file.name for file in manifest.files), *manifest.reject_files}

@@ -40,7 +40,7 @@ _FIELD_PATTERNS = (
 
 @dataclass(frozen=True)
 class SuppressionList:
-    """The forgotten keys of all requests. A key counts only within its scope, since user 7 and item 7 have the same."""
+    """The forgotten keys of all requests. Keys are kept by scope, since user 7 and item 7 have the same key."""
 
     number: int = 0
     """The number of the newest request."""
@@ -50,7 +50,7 @@ class SuppressionList:
 
     @classmethod
     def read(cls, root: Location) -> "SuppressionList":
-        """Reads a store's list. Requests are numbered without gaps, so one that a listing leaves out is still read."""
+        """Reads a store's list. Requests are numbered without gaps, so a request that a listing omits is still read."""
         files = ChainFiles(root / "suppressed")
         newest = _newest_request(root)
         merged = cls(newest)
@@ -62,16 +62,16 @@ class SuppressionList:
             merged = merged.with_keys(keys)
         return replace(merged, finished=not newest or _done_file(root, newest).can_open())
 
-    def with_keys(self, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
+    def with_keys(self, added_keys: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
         """Returns a list that has these keys too. Nothing is stored."""
-        unions = {scope: np.union1d(self.keys_of(*scope), keys) for scope, keys in more.items()}
+        unions = {scope: np.union1d(self.keys_of(*scope), keys) for scope, keys in added_keys.items()}
         return replace(self, keys={**self.keys, **unions})
 
-    def store_request(self, root: Location, more: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
+    def store_request(self, root: Location, added_keys: Mapping[SuppressionScope, np.ndarray]) -> "SuppressionList":
         """Stores the keys that are new as the next request, and returns the list with them."""
         tables = []
         new_keys = {}
-        for (kind, name), keys in more.items():
+        for (kind, name), keys in added_keys.items():
             new = np.setdiff1d(keys, self.keys_of(kind, name))
             if len(new):
                 new_keys[kind, name] = new
@@ -101,7 +101,10 @@ class SuppressionList:
         return self.keys.get((kind, name), NO_KEYS)
 
     def keys_by_column(self, pipeline: DataPipeline) -> dict[str, np.ndarray]:
-        """Returns the keys by which raw rows are dropped. A feature or its column may be renamed, but not both."""
+        """Returns the forgotten keys of each raw column, whose rows must be dropped.
+
+        Keys are stored under both a feature's name and its column's, so they survive the renaming of either one.
+        """
         by_column = {name: keys for name in pipeline.column_users() if len(keys := self.keys_of("column", name))}
         for name, feature in pipeline.features.items():
             keys = self.keys_of("id", name)
@@ -111,7 +114,7 @@ class SuppressionList:
         return by_column
 
     def redact_rows(self, tables: Mapping[str, str], rows: pa.Table) -> pa.Table:
-        """Replaces forgotten keys in stored rows by that of FORGOTTEN_ID. If there are none, it returns `rows` itself.
+        """Replaces forgotten keys in stored rows by the key of FORGOTTEN_ID. Returns `rows` itself if it has none.
 
         `tables` has the ZCH table of each column of keys, as `zch_key_columns` gives it.
         """
@@ -142,7 +145,7 @@ class SuppressionList:
         return self.redact_events(table, events.filter(~is_forgotten))
 
     def mentioned_in_rejects(self, rejects: pa.Table) -> np.ndarray:
-        """As `mentioned_in`, for the rows of a file of rejects."""
+        """Returns a mask of the rows of a rejects file whose record mentions a forgotten id."""
         return self.mentioned_in(rejects["record"].to_pylist())
 
     def mentioned_in(self, records: Sequence[str]) -> np.ndarray:
@@ -151,7 +154,7 @@ class SuppressionList:
         forgotten = [keys for (kind, _), keys in self.keys.items() if kind == "id"]
         if forgotten:
             words = Ragged.of(pa.array([_possible_fields(record) for record in records], pa.list_(pa.string())))
-            mask[words.parents[np.isin(hash_texts(words.values), np.concatenate(forgotten))]] = True
+            mask[words.row_indices[np.isin(hash_texts(words.values), np.concatenate(forgotten))]] = True
         return mask
 
 
@@ -160,7 +163,10 @@ def _possible_fields(record: str) -> list[str]:
 
 
 def rows_to_keep(rows: pa.Table, forgotten: Mapping[str, np.ndarray], sample: SampleSpec | None) -> np.ndarray:
-    """Returns a mask of the raw rows that have no forgotten key, and are in the `sample` if they have its column."""
+    """Returns a mask of the raw rows that have no forgotten key and are in the `sample`.
+
+    `forgotten` has the keys of each column. The sample applies only if `rows` has the column that it is drawn by.
+    """
     keep = np.ones(len(rows), bool)
     for column, keys in forgotten.items():
         keep &= ~np.isin(hash_ids(Column.of(rows, column).id()), keys)
@@ -182,7 +188,7 @@ def last_finished_request(root: Location) -> int:
 
 
 def _newest_request(root: Location) -> int:
-    """Returns 0 if there is none."""
+    """Returns the number of the newest request, or 0 if there is none."""
     names = (info.base_name for info in (root / "suppressed").all_children())
     listed = (int(name[:6]) for name in names if re.fullmatch(r"\d{6}(-00000\.parquet|\.done)", name))
     return last_file_number(listed, lambda number: _request_file(root, number))

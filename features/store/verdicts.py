@@ -22,7 +22,10 @@ VerdictFinding = Literal["passed", "broken", "accepted", "excluded"]
 
 
 class DayVerdict(Versioned):
-    """It applies while the day has the same rows, or is built from the same input. An exclusion applies to any rows."""
+    """One verdict on a day's data.
+
+    It applies while the day has the same rows, or is built from the same input. An exclusion applies to any rows.
+    """
 
     day: date
     by: VerdictSource
@@ -33,7 +36,7 @@ class DayVerdict(Versioned):
     basis: str
     """The day's `build_fingerprint` at the time."""
     champion: int | None = None
-    """The model version that checked its signal."""
+    """The model version that was used to check the day's signal."""
 
 
 class BadDays(NamedTuple):
@@ -46,13 +49,13 @@ class BadDays(NamedTuple):
 
 
 def build_fingerprint(manifest: Manifest) -> str:
-    """Returns a digest of what a day was built from. Building it again only because it was stale keeps this."""
+    """Returns a digest of what a day was built from. Rebuilding a day only because it was stale does not change it."""
     files = manifest.own_input[0] if manifest.own_input else manifest.input_fingerprint
     return fingerprint([files, manifest.spec_fingerprint, [side.fingerprint for side in manifest.sides]])
 
 
 class VerdictLog:
-    """The append-only log of one pipeline's verdicts, read when it is made.
+    """The append-only log of one pipeline's verdicts. The constructor reads all of it.
 
     With `features_from`, the verdicts of the pipeline `built_by` count too, as if they had been given first.
     """
@@ -102,7 +105,7 @@ class VerdictLog:
         return next((verdict for verdict in relevant if verdict.finding == "broken"), None)
 
     def bad_days(self, manifests: Mapping[date, Manifest]) -> BadDays:
-        """Returns those of the stored days that have a `rejection`, in order."""
+        """Returns the stored days that must not be trained on, in date order."""
         bad = BadDays({}, {})
         for day in sorted(self.by_day.keys() & manifests.keys()):
             verdict = self.rejection(day, manifests[day].content_fingerprint, build_fingerprint(manifests[day]))
@@ -129,7 +132,7 @@ class VerdictLog:
         reasons: Sequence[str] = (),
         champion: int | None = None,
     ) -> None:
-        """Stores a verdict, unless it repeats the source's latest on the same rows."""
+        """Stores a verdict, unless it repeats the latest finding that `by` gave on the same rows."""
         day = manifest.day
         previous = self.current(manifest).get(by)
         if previous and previous.finding == finding and previous.content == manifest.content_fingerprint:

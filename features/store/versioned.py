@@ -20,8 +20,8 @@ def require_known_version(location: Location | str, version: int, newest: int) -
 class Versioned(BaseModel):
     """A stored JSON record. Its field names are the stored keys, and a key that matches no field is an error.
 
-    The default of `format_version` is the newest format, and the only one that is written. An older record must read
-    as the newest with the defaults of the fields that it lacks, so no code needs to ask which version was stored.
+    The default of `format_version` is the newest format, and the only one that is written. When an older record is
+    read, the fields that it lacks take their defaults, so no code needs to ask which version was stored.
     """
 
     format_version: int = 1
@@ -50,7 +50,10 @@ class Versioned(BaseModel):
 
     @classmethod
     def _check_content(cls, content: dict[str, Any]) -> None:
-        """Lets a subclass check the parsed JSON, and remove what is no field. It raises ValueError for damage."""
+        """A hook for a subclass to check the parsed JSON and remove keys that are not fields.
+
+        It raises ValueError if the record is damaged.
+        """
 
     def encode(self) -> bytes:
         """Returns the record as JSON."""

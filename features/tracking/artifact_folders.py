@@ -58,7 +58,7 @@ def relocate_artifacts(database_file: Path) -> None:
 
 
 def current_artifact_uri(tracking_uri: str, recorded_uri: str) -> str:
-    """Where the files that MLflow has recorded at `recorded_uri` are now."""
+    """Returns the current URI of the files that MLflow has recorded at `recorded_uri`."""
     database_file = sqlite_file(tracking_uri)
     if database_file and recorded_uri.startswith("file://"):
         for move in _pending_moves(database_file):
@@ -98,7 +98,7 @@ def _local_path(uri: str) -> Path:
 
 
 def _same_named_folders(old_folder: Path, root: Path) -> list[Path]:
-    """For /a/b/c, those of root/c, root/b/c and root/a/b/c that exist."""
+    """Returns the existing folders among root/c, root/b/c and root/a/b/c, for an `old_folder` of /a/b/c."""
     folders = (root.joinpath(*old_folder.parts[start:]) for start in reversed(range(1, len(old_folder.parts))))
     return [folder for folder in folders if folder.is_dir()]
 

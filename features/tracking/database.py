@@ -22,7 +22,7 @@ def table_names(database: sqlite3.Connection) -> list[str]:
 
 
 def holds_records(database: sqlite3.Connection) -> bool:
-    """True of every database that MLflow has finished creating, as its last step adds the default experiment."""
+    """Whether any table has a record. A fully created database has one, as MLflow adds the default experiment last."""
     tables = sorted(table_names(database), key=lambda name: name != "experiments")
     return any(
         database.execute(f'SELECT 1 FROM "{name}" LIMIT 1').fetchone()
@@ -32,7 +32,7 @@ def holds_records(database: sqlite3.Connection) -> bool:
 
 
 def is_missing_or_empty(file: Path) -> bool:
-    """A database may exist and hold no records if a job was killed while it created the tables."""
+    """Whether the file is missing or holds no records, as when a job was killed while MLflow created the tables."""
     if not file.exists():
         return True
     try:

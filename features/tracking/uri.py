@@ -13,7 +13,10 @@ DRIVER_PACKAGES = {"psycopg": "'psycopg[binary]'", "psycopg2": "psycopg2-binary"
 
 
 def resolve_tracking_uri(pipeline_file: Path, configured_uri: str | None) -> str:
-    """MLFLOW_TRACKING_URI, or else `tracking.uri`, or else mlflow.db. SQLite paths start at the pipeline file."""
+    """Returns MLFLOW_TRACKING_URI, or else `tracking.uri`, or else the URI of mlflow.db.
+
+    A configured SQLite path is relative to the pipeline file.
+    """
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
         return uri
     uri = configured_uri or "sqlite:///mlflow.db"
@@ -41,7 +44,7 @@ def absolute_uri(uri: str) -> str:
     return make_url(uri).set(database=str(file)).render_as_string()
 
 
-def require_driver(uri: str) -> None:
+def require_database_driver(uri: str) -> None:
     """Raises if the URI's database driver is not installed. The message omits the URI, which may hold a password."""
     scheme = uri.partition("://")[0]
     if scheme.partition("+")[0] not in ("postgresql", "mysql", "mssql"):

@@ -8,20 +8,20 @@ from features.runtime.compiled import compiled
 from features.zch.layout import U64, scratch_slot
 
 KEY_COUNT = np.dtype([("key", np.int64), ("count", np.int64), ("seen", np.int64)])
-"""An id's key, how often it occurred, and when it was last seen, in microseconds of event time."""
+"""An id's key, its number of events, and the time of its last event (`seen`), in microseconds since 1970."""
 MAX_UNMERGED_RECORDS = 2**22
 
 
-def aggregate_counts(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
+def aggregate_counts(keys: np.ndarray, counts: np.ndarray, last_seen: np.ndarray) -> np.ndarray:
     """Returns a KEY_COUNT for each distinct key, sorted by key, with its total count and latest time."""
-    columns = [np.require(column, np.int64, ["C", "W"]) for column in (keys, counts, seen)]
+    columns = [np.require(column, np.int64, ["C", "W"]) for column in (keys, counts, last_seen)]
     records = _group_by_key(*columns)
     return records.take(np.argsort(records[:, 0]), axis=0).view(KEY_COUNT).ravel()
 
 
 @compiled
-def _group_by_key(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Returns [distinct keys, 3], unsorted. It hashes, since most keys are repeats that need not be sorted."""
+def _group_by_key(keys: np.ndarray, counts: np.ndarray, last_seen: np.ndarray) -> np.ndarray:
+    """Returns (key, count, seen) as [distinct keys, 3], unsorted. Hashing is quicker than sorting the many repeats."""
     bits = int(np.log2(len(keys) + 1)) + 2
     slots = np.full(1 << bits, -1, np.int32)
     records = np.empty((len(keys), 3), np.int64)
@@ -34,11 +34,11 @@ def _group_by_key(keys: np.ndarray, counts: np.ndarray, seen: np.ndarray) -> np.
             slots[slot] = distinct
             records[distinct, 0] = key
             records[distinct, 1] = 0
-            records[distinct, 2] = seen[i]
+            records[distinct, 2] = last_seen[i]
             distinct += 1
         row = U64(slots[slot])
         records[row, 1] += counts[i]
-        records[row, 2] = max(records[row, 2], seen[i])
+        records[row, 2] = max(records[row, 2], last_seen[i])
     return records[:distinct]
 
 

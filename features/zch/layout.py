@@ -1,8 +1,8 @@
 """The shape of a ZCH table, and the lookup of keys in its map.
 
-A map, called `owners`, has one int64 for each table row: the key that owns the row, `EMPTY`, or `RESERVED`. Keys are
-placed where torchrec's `HashZchManagedCollisionModule` looks for them: in bucket `key % buckets`, within `PROBES` rows
-of their home slot.
+A map, `row_keys`, has one int64 for each table row: the key that owns the row, `EMPTY`, or `RESERVED`. Keys are placed
+where torchrec's `HashZchManagedCollisionModule` looks for them: in bucket `key % buckets`, within `PROBES` rows of
+their home slot.
 """
 
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ U64 = np.uint64
 
 @dataclass(frozen=True)
 class Layout:
-    """A table of `buckets` buckets, each of `bucket_rows` rows. Stored fingerprints hold this class's `repr`."""
+    """A table's shape: the number of buckets, and of rows in each. Stored fingerprints hold this class's `repr`."""
 
     buckets: int
     bucket_rows: int
 
     @property
     def rows(self) -> int:
-        """The rows of the whole table."""
+        """The number of rows in the whole table."""
         return self.buckets * self.bucket_rows
 
     @property
@@ -40,7 +40,7 @@ class Layout:
 
     @property
     def parts(self) -> list[range]:
-        """The buckets of each part."""
+        """The range of buckets in each part."""
         return [
             range(self.buckets)[first : first + self.part_buckets]
             for first in range(0, self.buckets, self.part_buckets)
@@ -60,10 +60,10 @@ class Layout:
         return slice(part * rows, min((part + 1) * rows, self.rows))
 
     def empty(self, buckets: int | None = None) -> np.ndarray:
-        """Returns a map without owners, of the whole table or of so many `buckets`."""
-        owners = np.full((buckets or self.buckets, self.bucket_rows), EMPTY, np.int64)
-        owners[:, -1] = RESERVED
-        return owners.ravel()
+        """Returns a new map in which no row has a key. It covers this many `buckets`, or by default the whole table."""
+        row_keys = np.full((buckets or self.buckets, self.bucket_rows), EMPTY, np.int64)
+        row_keys[:, -1] = RESERVED
+        return row_keys.ravel()
 
     def unknown_rows(self, keys: np.ndarray) -> np.ndarray:
         """Returns the out-of-vocabulary row of each key's bucket."""
@@ -73,14 +73,16 @@ class Layout:
         """Counts how many of these table rows are out-of-vocabulary rows."""
         return int(np.count_nonzero(rows % self.bucket_rows == self.bucket_rows - 1))
 
-    def find(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
-        """Returns each key's index in `owners`, or -1. `owners` may be a part that begins at `first_bucket`."""
-        return _find(np.require(owners, requirements="W"), np.array(keys), self.buckets, self.bucket_rows, first_bucket)
+    def find(self, row_keys: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
+        """Returns each key's index in `row_keys`, or -1. `row_keys` may be a part that begins at `first_bucket`."""
+        return _find(
+            np.require(row_keys, requirements="W"), np.array(keys), self.buckets, self.bucket_rows, first_bucket
+        )
 
-    def lookup(self, owners: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
-        """Returns each key's row of the whole table, or if it has none, its bucket's out-of-vocabulary row."""
-        owners = owners if owners.flags.writeable else owners.copy()
-        return _lookup(owners, np.array(keys), self.buckets, self.bucket_rows, first_bucket)
+    def lookup(self, row_keys: np.ndarray, keys: np.ndarray, first_bucket: int = 0) -> np.ndarray:
+        """Returns each key's row in the whole table. A key without a row gets its bucket's out-of-vocabulary row."""
+        row_keys = row_keys if row_keys.flags.writeable else row_keys.copy()
+        return _lookup(row_keys, np.array(keys), self.buckets, self.bucket_rows, first_bucket)
 
 
 @compiled
@@ -118,37 +120,38 @@ def scratch_slot(key: int, bits: int) -> np.uint64:
 
 
 @compiled
-def _search(owners: np.ndarray, key: int, bucket_start: int, bucket_rows: int) -> int:
+def _search(row_keys: np.ndarray, key: int, bucket_start: int, bucket_rows: int) -> int:
     slot = home_slot(key, bucket_rows)
     # Eviction leaves holes and ids never move, so an empty row does not end the search.
     stop = slot + min(PROBES, bucket_rows)
     for row in range(U64(bucket_start + slot), U64(bucket_start + min(stop, bucket_rows))):
-        if owners[row] == key:
+        if row_keys[row] == key:
             return np.int64(row)  # type: ignore[return-value]
     for wrapped in range(bucket_start, bucket_start + stop - bucket_rows):
-        if owners[wrapped] == key:
+        if row_keys[wrapped] == key:
             return wrapped
     return -1
 
 
 @compiled
-def _find(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
+def _find(row_keys: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
     rows = np.empty(len(keys), np.int64)
     for i, key in enumerate(keys):
-        rows[i] = _search(owners, key, (key % buckets - first_bucket) * bucket_rows, bucket_rows)
+        rows[i] = _search(row_keys, key, (key % buckets - first_bucket) * bucket_rows, bucket_rows)
     return rows
 
 
 @compiled
-def _lookup(owners: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
+def _lookup(row_keys: np.ndarray, keys: np.ndarray, buckets: int, bucket_rows: int, first_bucket: int) -> np.ndarray:
     """Most events are of a few ids, so a small cache keeps the (key, row) pairs that were found last."""
     bits = min(int(np.log2(len(keys) + 2)), MAX_CACHE_BITS)
-    rows, cache = np.empty(len(keys), np.int64), np.full((1 << bits, 2), -1)
+    rows = np.empty(len(keys), np.int64)
+    cache = np.full((1 << bits, 2), -1)
     for i, key in enumerate(keys):
         slot = scratch_slot(key, bits)
         if cache[slot, 0] != key or key < 0:
             bucket = key % buckets
-            row = _search(owners, key, (bucket - first_bucket) * bucket_rows, bucket_rows)
+            row = _search(row_keys, key, (bucket - first_bucket) * bucket_rows, bucket_rows)
             cache[slot, 0] = key
             cache[slot, 1] = row + first_bucket * bucket_rows if row >= 0 else (bucket + 1) * bucket_rows - 1
         rows[i] = cache[slot, 1]

@@ -41,8 +41,8 @@ class DayContext:
     mean_count: float = 0
     """The day's events per distinct id, over the whole table."""
     counts_so_far: np.ndarray | None = None
-    """None unless the day comes in chunks, as in a stream, and this is not the first. Then it is the KEY_COUNT of all
-    chunks including this one, or is empty if admission does not depend on that."""
+    """For a day that comes in chunks, as in a stream: the KEY_COUNTs of all its chunks up to and including this one. It
+    is empty if admission does not need them, and None for a whole day or the first chunk."""
 
     def ages(self, records: np.ndarray) -> np.ndarray:
         """Returns the days since each record was last seen: 0 for today."""
@@ -93,11 +93,11 @@ class ZchSpec(Section):
 
     @property
     def keeps_waiting(self) -> bool:
-        """Whether ids without a row keep their counts, which may earn them one on a later day."""
+        """Whether ids without a row go on a waiting list, where their counts may earn them a row on a later day."""
         return self.min_count > 1 or self.evict in ("lfu", "distance_lfu")
 
     def admits(self, newcomers: np.ndarray, day_counts: np.ndarray, today: DayContext) -> np.ndarray:
-        """Returns a mask of the newcomers that may have a row. `day_counts` has their events of today alone."""
+        """Returns a mask of the newcomers that may get a row. `day_counts` has their counts for today alone."""
         so_far = today.counts_so_far
         if so_far is not None and len(so_far):
             day_counts = so_far["count"][find_in_sorted(newcomers["key"], so_far["key"])]
@@ -119,7 +119,9 @@ class ZchSpec(Section):
         return today.ages(records) >= int(self.ttl[:-1])
 
     def decayed_weights(self, records: np.ndarray, today: DayContext) -> np.ndarray:
-        """Returns LFU weights as of today. A record keeps its weight as of its last event, so it seldom changes."""
+        """Returns LFU weights decayed to today. Records store the weight as of their last event, so idle ones don't
+        change.
+        """
         if self.evict != "lfu" or not self.half_life:
             return records["weight"]
         half_life = int(self.half_life[:-1])
@@ -130,7 +132,10 @@ class ZchSpec(Section):
         return newcomers["weight" if self.evict == "lfu" else "count"].astype(np.float64)
 
     def owner_strengths(self, owners: np.ndarray, seen_today: np.ndarray, today: DayContext) -> np.ndarray:
-        """Returns infinity for an owner that cannot be evicted. `seen_today` is a mask of those with new events."""
+        """Returns each owner's strength, which is infinite if it cannot be evicted.
+
+        `seen_today` is a mask of the owners that have new events.
+        """
         if self.evict == "lfu":
             return self.decayed_weights(owners, today)
         if self.evict == "distance_lfu":

@@ -11,13 +11,13 @@ from features.zch.placement import place_in_free_rows, place_with_eviction
 from features.zch.policy import DayContext, ZchSpec
 
 ID_RECORD = np.dtype([*KEY_COUNT.descr, ("weight", np.float64)])
-"""An id's KEY_COUNT over all days, and as `weight` that count after LFU's decay. Checkpoints store this field order."""
+"""An id's KEY_COUNT over all days, and `weight`, which is the count after LFU's decay. Checkpoints store this order."""
 EMPTY_RECORD = (EMPTY, 0, 0, 0.0)
 
 
 @dataclass(frozen=True)
 class MapState:
-    """A range of a table's buckets, with all that is needed to compute their next day."""
+    """The state of a range of a table's buckets, from which their next day's map can be computed."""
 
     buckets: range
     rows: np.ndarray
@@ -37,25 +37,31 @@ class MapState:
 class MapChanges:
     """What one day changed in a MapState."""
 
-    rows: np.ndarray
+    row_indices: np.ndarray
     """The sorted indices of the rows whose records changed."""
     previous_waiting: np.ndarray
+    """The waiting list before the day."""
     admitted: int
+    """The number of ids that got a row."""
     evicted: int
+    """The number of ids that lost their row, by eviction or by expiry."""
 
 
 class MapUpdater:
-    """Advances a MapState in place, day by day. A day costs only its own ids, unless a bucket is full or has a ttl."""
+    """Advances a MapState in place, day by day.
+
+    The cost of a day is proportional to its distinct ids, unless a bucket is full or the table has a ttl.
+    """
 
     def __init__(self, spec: ZchSpec, state: MapState) -> None:
         self.spec = spec
         self.buckets = state.buckets
         self.rows = state.rows
         self.waiting = state.waiting
-        self.owners = self.rows["key"].copy()
+        self.row_keys = self.rows["key"].copy()
         """The map itself: a contiguous copy of each row's key."""
-        self.occupied = np.count_nonzero(self.owners.reshape(len(self.buckets), -1) >= 0, axis=1)
-        """How many owners each bucket has."""
+        self.occupied = np.count_nonzero(self.row_keys.reshape(len(self.buckets), -1) >= 0, axis=1)
+        """The number of occupied rows in each bucket."""
 
     @property
     def state(self) -> MapState:
@@ -65,7 +71,7 @@ class MapUpdater:
     def advance(self, counts: np.ndarray, today: DayContext) -> MapChanges:
         """Adds a day's KEY_COUNTs, expires owners, and then admits the day's new ids, strongest first."""
         spec = self.spec
-        key_rows = spec.layout.find(self.owners, counts["key"], self.buckets.start)
+        key_rows = spec.layout.find(self.row_keys, counts["key"], self.buckets.start)
         has_row = key_rows >= 0
         seen_rows = key_rows[has_row]
         self.rows.put(seen_rows, _add_counts(spec, self.rows.take(seen_rows), counts[has_row], today))
@@ -97,11 +103,11 @@ class MapUpdater:
         return MapChanges(changed, previous_waiting, admitted=len(admitted_rows), evicted=sum(map(len, vacated)))
 
     def _expire(self, today: DayContext) -> np.ndarray:
-        """Empties the rows whose owners have outlived the ttl, and returns them."""
-        owned = np.flatnonzero(self.owners >= 0)
-        expired = owned[self.spec.is_expired(self.rows.take(owned), today)]
+        """Empties the rows whose owners have outlived the ttl, and returns the indices of those rows."""
+        occupied_rows = np.flatnonzero(self.row_keys >= 0)
+        expired = occupied_rows[self.spec.is_expired(self.rows.take(occupied_rows), today)]
         self.rows[expired] = EMPTY_RECORD
-        self.owners[expired] = EMPTY
+        self.row_keys[expired] = EMPTY
         self.occupied -= np.bincount(expired // self.spec.layout.bucket_rows, minlength=len(self.buckets))
         return expired
 
@@ -115,7 +121,7 @@ class MapUpdater:
         keys = newcomers["key"][eligible]
         buckets = keys % self.spec.layout.buckets - self.buckets.start
         new_rows = np.full(len(newcomers), -1)
-        new_rows[eligible] = place_in_free_rows(self.owners, self.occupied, keys, buckets, self.spec.capacity)
+        new_rows[eligible] = place_in_free_rows(self.row_keys, self.occupied, keys, buckets, self.spec.capacity)
         self.rows.put(new_rows[new_rows >= 0], newcomers[new_rows >= 0])
 
         evicted_rows = []
@@ -133,62 +139,67 @@ class MapUpdater:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns each newcomer's row or -1, and the rows whose owners were evicted. `seen_rows` is sorted."""
         span = self.spec.layout.span(bucket)
-        rows = self.rows[span]
-        owners = self.owners[span]
-        owned = np.flatnonzero(owners >= 0)
+        records = self.rows[span]
+        row_keys = self.row_keys[span]
+        occupied_rows = np.flatnonzero(row_keys >= 0)
         first, last = np.searchsorted(seen_rows, [span.start, span.stop])
-        seen_today = np.zeros(len(rows), bool)
+        seen_today = np.zeros(len(records), bool)
         seen_today[seen_rows[first:last] - span.start] = True
-        owner_strengths = np.full(len(rows), np.inf)
-        owner_strengths[owned] = self.spec.owner_strengths(rows.take(owned), seen_today[owned], today)
+        owner_strengths = np.full(len(records), np.inf)
+        owner_strengths[occupied_rows] = self.spec.owner_strengths(
+            records.take(occupied_rows), seen_today[occupied_rows], today
+        )
 
-        new_rows = _place_in_bucket(rows, owner_strengths, newcomers, strengths, self.spec.capacity)
-        evicted = owned[rows["key"][owned] != owners[owned]]
-        owners[:] = rows["key"]
-        self.occupied[bucket] = np.count_nonzero(owners >= 0)
+        new_rows = _place_in_bucket(records, owner_strengths, newcomers, strengths, self.spec.capacity)
+        evicted = occupied_rows[records["key"][occupied_rows] != row_keys[occupied_rows]]
+        row_keys[:] = records["key"]
+        self.occupied[bucket] = np.count_nonzero(row_keys >= 0)
         return np.where(new_rows >= 0, new_rows + span.start, -1), evicted + span.start
 
 
 def reshape_state(
     spec: ZchSpec, buckets: range, owners: np.ndarray, waiting: np.ndarray, today: DayContext
 ) -> MapState:
-    """Builds `buckets` from their ids' ID_RECORDs in a table of another shape. The weakest may lose their rows."""
+    """Builds the state of `buckets` for a resized table. The weakest ids may lose their rows.
+
+    `owners` and `waiting` have the ID_RECORDs of the buckets' ids that had a row in the old table, and that waited.
+    """
     strengths = spec.owner_strengths(owners, np.zeros(len(owners), bool), today)
     strongest_first = owners[np.lexsort((owners["key"], owners["count"], owners["seen"], strengths))[::-1]]
     rows = _fill_empty_buckets(spec.layout, buckets, strongest_first, spec.capacity)
     return MapState(buckets, rows, _trim_waiting_list(waiting, spec.layout))
 
 
-def reshape_map(owners: np.ndarray, layout: Layout, next_owners: np.ndarray | None = None) -> np.ndarray:
-    """Returns a map of shape `layout` with as many of another map's keys as find a row.
+def reshape_map(row_keys: np.ndarray, layout: Layout, next_row_keys: np.ndarray | None = None) -> np.ndarray:
+    """Returns a map of shape `layout` with as many of the keys in `row_keys` as find a row.
 
-    Keys that are also in `next_owners`, a map of that shape, are placed first.
+    Keys that are also in `next_row_keys`, a map of that shape, are placed first.
     """
-    keys = owners[owners >= 0]
-    if next_owners is not None:
-        keys = keys[np.argsort(layout.find(next_owners, keys) < 0, kind="stable")]
+    keys = row_keys[row_keys >= 0]
+    if next_row_keys is not None:
+        keys = keys[np.argsort(layout.find(next_row_keys, keys) < 0, kind="stable")]
     parts = layout.parts
     reshaped = layout.empty()
     for part, part_keys in split_by_group(keys, layout.part_of(keys)):
         records = np.zeros(len(part_keys), ID_RECORD)
         records["key"] = part_keys
-        rows = _fill_empty_buckets(layout, parts[part], records, layout.bucket_rows - 1)
-        reshaped[layout.part_span(part)] = rows["key"]
+        row_records = _fill_empty_buckets(layout, parts[part], records, layout.bucket_rows - 1)
+        reshaped[layout.part_span(part)] = row_records["key"]
     return reshaped
 
 
 def _fill_empty_buckets(layout: Layout, buckets: range, records: np.ndarray, capacity: int) -> np.ndarray:
     """Returns the rows of new buckets, with `records` placed in order while there is room."""
-    rows = MapState.empty(layout, buckets).rows
+    row_records = MapState.empty(layout, buckets).rows
     never_evicted = np.full(layout.bucket_rows, np.inf)
     for bucket, members in split_by_group(records, records["key"] % layout.buckets):
-        bucket_rows = rows[layout.span(bucket - buckets.start)]
-        _place_in_bucket(bucket_rows, never_evicted, members, np.zeros(len(members)), capacity)
-    return rows
+        bucket_records = row_records[layout.span(bucket - buckets.start)]
+        _place_in_bucket(bucket_records, never_evicted, members, np.zeros(len(members)), capacity)
+    return row_records
 
 
 def _add_counts(spec: ZchSpec, records: np.ndarray, counts: np.ndarray, today: DayContext) -> np.ndarray:
-    """Adds the day's counts to `records` in place, and returns those."""
+    """Adds the day's counts to `records` in place, and returns `records`."""
     records["weight"] = spec.decayed_weights(records, today) + counts["count"]
     records["count"] += counts["count"]
     records["seen"] = np.maximum(records["seen"], counts["seen"])
@@ -199,18 +210,18 @@ def _place_in_bucket(
     rows: np.ndarray, owner_strengths: np.ndarray, newcomers: np.ndarray, strengths: np.ndarray, capacity: int
 ) -> np.ndarray:
     """Writes newcomers, sorted by falling `strengths`, into one bucket's `rows`. Returns the row of each, or -1."""
-    owners = np.ascontiguousarray(rows["key"])
+    row_keys = np.ascontiguousarray(rows["key"])
     weak = np.flatnonzero(owner_strengths < strengths[0])
-    victims = weak[np.lexsort((owners[weak], rows["count"][weak], rows["seen"][weak], owner_strengths[weak]))]
+    victims = weak[np.lexsort((row_keys[weak], rows["count"][weak], rows["seen"][weak], owner_strengths[weak]))]
     weaker_counts = np.searchsorted(owner_strengths[victims], strengths)
-    new_rows = place_with_eviction(owners, victims, np.ascontiguousarray(newcomers["key"]), weaker_counts, capacity)
-    rows[(owners == EMPTY) & (rows["key"] != EMPTY)] = EMPTY_RECORD
+    new_rows = place_with_eviction(row_keys, victims, np.ascontiguousarray(newcomers["key"]), weaker_counts, capacity)
+    rows[(row_keys == EMPTY) & (rows["key"] != EMPTY)] = EMPTY_RECORD
     rows[new_rows[new_rows >= 0]] = newcomers[new_rows >= 0]
     return new_rows
 
 
 def _trim_waiting_list(waiting: np.ndarray, layout: Layout) -> np.ndarray:
-    """Keeps for each bucket as many ids as it has rows, the most recently seen, and sorts them by key."""
+    """Keeps each bucket's most recently seen ids, at most as many as it has rows, and sorts them by key."""
     if len(waiting) > layout.bucket_rows:
         per_bucket = []
         for _, members in split_by_group(waiting, waiting["key"] % layout.buckets):

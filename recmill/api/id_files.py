@@ -22,7 +22,7 @@ def read_ids(path: str, column_names: list[str], normalized: bool = False) -> pa
     """
     id_arrays = [ids for file in list_files(path, "--ids") for ids in _ids_in(file, column_names)]
     if normalized:
-        id_arrays += list(map(IdColumn().canonical, id_arrays))
+        id_arrays += list(map(IdColumn().canonicalize, id_arrays))
     if not len(ids := pc.unique(pa.concat_arrays([pa.array([], pa.string()), *id_arrays]).drop_null())):
         raise RecmillError(f"--ids: {path} has no ids.")
     return ids

@@ -62,7 +62,7 @@ def plan_row_deletions(
             side_columns[side.folder].update(side.key, side.columns)
     for folder, key in side_keys.items():
         if side_columns[folder] & keys_by_column.keys():
-            mask = partial(rows_with_keys, key=key, keys=keys_by_column)
+            mask = partial(rows_with_keys, key=key, ids_by_column=keys_by_column)
             yield from _deletions_in("side tables", store.root / folder, mask)
 
     for name, outcome in pipeline.outcomes.items():

@@ -140,7 +140,7 @@ class MapPart:
         previous = None
         measurements = {}
         for day, record in self.records.items():
-            row_keys = files.part_owners(record, self.part, previous)
+            row_keys = files.read_part(record, self.part, previous)
             previous = record.chain, row_keys
             measurements[day] = PartMeasurement(part_digest(row_keys), int((row_keys >= 0).sum()))
         return measurements

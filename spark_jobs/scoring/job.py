@@ -22,7 +22,7 @@ from features.runtime.console import plural, say
 from features.runtime.errors import RecmillError
 from features.runtime.sections import fingerprint
 from features.store.maintenance.orphan_files import SCORE_STAGING_PREFIX, is_abandoned, score_staging_folders
-from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
+from features.store.manifest import ROW_ID, TIME_COLUMN, DataFile, Manifest
 from features.store.store import Store
 from features.store.versioned import Versioned
 from spark_jobs.runtime import tasks
@@ -146,7 +146,7 @@ class _ScoringJob:
                 f"{manifest.day} was not built with the {', '.join(changes)} of {self.model.uri}, "
                 "so it cannot score it."
             )
-        copied_columns = [ROW_ID, TIME]
+        copied_columns = [ROW_ID, TIME_COLUMN]
         copied_columns += [name for name, record in manifest.columns.items() if record.encoding in ("label", "raw")]
         inputs = [name for name in scorer.stored_columns() if name in manifest.columns and name not in copied_columns]
         timeline_logs = scorer.logs(self.store, manifest)

@@ -14,7 +14,7 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from features.tracking.artifact_folders import current_artifact_uri, relocate_artifacts
 from features.tracking.database import is_missing_or_empty
-from features.tracking.uri import absolute_uri, require_driver, sqlite_file
+from features.tracking.uri import absolute_uri, require_database_driver, sqlite_file
 
 MLFLOW_ONLY_SCHEMES = (
     "http",
@@ -40,7 +40,7 @@ def _import_mlflow() -> Any:
 
 def _prepare_tracking_uri(tracking_uri: str, model_uri: str) -> str:
     """Checks the database, repoints its artifact paths if the project has moved, and returns an absolute URI."""
-    require_driver(tracking_uri)
+    require_database_driver(tracking_uri)
     if file := sqlite_file(tracking_uri):
         if is_missing_or_empty(file):
             raise RecmillError(f"There is no {model_uri}: {file} has no models. Run recmill run, or give --model.")

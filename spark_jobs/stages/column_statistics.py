@@ -10,10 +10,10 @@ from features.columns.ragged import Ragged
 from features.config.outcomes import outcome_key_column
 from features.config.pipeline import DataPipeline
 from features.quality import histograms
-from features.store.manifest import ROW_ID, TIME, ColumnRecord
+from features.store.manifest import ROW_ID, TIME_COLUMN, ColumnRecord
 
 _FLOAT_ENCODINGS = ("dense", "label")
-_ENCODING_BY_NAME = {TIME: "time", ROW_ID: "row_id"}
+_ENCODING_BY_NAME = {TIME_COLUMN: "time", ROW_ID: "row_id"}
 _ENCODING_BY_SUFFIX = {"key": "zch_key", "weight": "weight"}
 _COMBINERS: dict[str, Callable[[list[Any]], Any]] = {
     "missing": sum,

@@ -31,7 +31,7 @@ from features.engine.key_counts import count_keys
 from features.engine.tables.input_table import InputTable
 from features.engine.timelines import POINTER_TYPE
 from features.io.locations import Location
-from features.store.manifest import ROW_ID, TIME
+from features.store.manifest import ROW_ID, TIME_COLUMN
 from spark_jobs.ingest.rejects import RejectLog
 from spark_jobs.ingest.row_chunks import PointInTimeValues, RowChunk, map_selected_rows
 from spark_jobs.ingest.selection import RowSelection
@@ -99,7 +99,7 @@ class _StagingTask:
         )
         columns = dict(zip(features.column_names, features.columns, strict=True))
         columns |= dict(engine.labels) | self._kept_columns(engine.raw) | self._pointer_columns(engine)
-        table = pa.table(columns | {TIME: chunk.index["time"].cast(TIME_TYPE), ROW_ID: chunk.row_ids})
+        table = pa.table(columns | {TIME_COLUMN: chunk.index["time"].cast(TIME_TYPE), ROW_ID: chunk.row_ids})
         is_missing = np.stack([engine.missing_mask(name) for name in self.pipeline.stored])
         row_index = chunk.index
 

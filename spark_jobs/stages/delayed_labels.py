@@ -23,7 +23,7 @@ from features.engine.attribution import OUTCOME_RECORD, TOUCH_RECORD, attribute_
 from features.runtime.console import say, warn
 from features.store.chains import ChainFiles
 from features.store.delayed_labels import NEVER_CLOSES, LabelUpdate, LabelWindows, label_windows
-from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, Manifest
+from features.store.manifest import ROW_ID, TIME_COLUMN, ColumnRecord, DataFile, Manifest
 from features.store.store import Store
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
@@ -115,7 +115,7 @@ def write_labels(store: Store, name: str, day: date, file: DataFile, labels: pa.
 
 def _outcome_files(stored: Mapping[date, Manifest], name: str, updates: Sequence[LabelUpdate]) -> list[_OutcomeFile]:
     files = []
-    for day, previous_day in sorted({arrival for update in updates for arrival in update.arrivals}):
+    for day, previous_day in sorted({arrival for update in updates for arrival in update.outcome_days}):
         record = stored[day].outcomes[name]
         if stored[day].expired_rows is None:
             parts = [part for part, count in enumerate(record.events) if count]
@@ -159,14 +159,14 @@ class _Labeller:
     run: str
 
     def read_touches(self, file_number: int, file: _TouchFile) -> Iterator[pa.Table]:
-        rows = self.store.read_file(file.windows.day, file.data, [outcome_key_column(self.name), TIME, ROW_ID])
+        rows = self.store.read_file(file.windows.day, file.data, [outcome_key_column(self.name), TIME_COLUMN, ROW_ID])
         touches = np.empty(len(rows), TOUCH_RECORD)
         touches["key"] = rows[outcome_key_column(self.name)].fill_null(NO_KEY).to_numpy()
-        touches["time"] = rows[TIME].cast(pa.int64()).to_numpy()
+        touches["time"] = rows[TIME_COLUMN].cast(pa.int64()).to_numpy()
         touches["day"] = day_to_number(file.windows.day)
         touches["row_id"] = rows[ROW_ID].to_numpy()
         touches["place"] = (file_number << _ROW_BITS) + np.arange(len(rows))
-        yield self._partition_by_key(touches[file.windows.closing_days(touches["time"]) != NEVER_CLOSES])
+        yield self._partition_by_key(touches[file.windows.closing_day_numbers(touches["time"]) != NEVER_CLOSES])
 
     def read_outcomes(self, _: int, file: _OutcomeFile) -> Iterator[pa.Table]:
         chain_files = ChainFiles(self.store.root / "outcomes" / self.name)
@@ -192,8 +192,8 @@ class _Labeller:
         file = self.files[file_number]
         if file.through is None:
             return
-        rows = self.store.read_file(file.windows.day, file.data, [ROW_ID, TIME])
-        closing_days = file.windows.closing_days(rows[TIME].cast(pa.int64()).to_numpy())
+        rows = self.store.read_file(file.windows.day, file.data, [ROW_ID, TIME_COLUMN])
+        closing_days = file.windows.closing_day_numbers(rows[TIME_COLUMN].cast(pa.int64()).to_numpy())
         # Sorted, so that the sums do not depend on the order of the shuffle.
         credits = np.sort(_concatenate(map(pickle.loads, payloads(ANY_DAY)), OUTCOME_RECORD))
         credits = credits[credits["day"] <= closing_days[credits["key"]]]

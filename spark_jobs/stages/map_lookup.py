@@ -22,7 +22,7 @@ from features.columns.arrays import split_by_group
 from features.columns.days import day_to_number
 from features.io.locations import Location
 from features.store.manifest import MapRecord
-from features.store.zch_maps import MapFiles
+from features.store.zch_maps import CachedMap, MapFiles
 from spark_jobs.runtime import tasks
 from spark_jobs.runtime.unit_shuffle import CONTRIBUTION_SCHEMA, DayPayloads, contribution_table, process_by_unit
 
@@ -46,9 +46,9 @@ def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) ->
     A large map is unpacked once for each executor, into its scratch folder, and all its workers memory-map that file.
     With `checked_later`, the map's fingerprint need not be verified, as that of a later day covers it.
     """
-    already_loaded = files.cached and files.cached[0] == record.chain
+    already_loaded = files.cached and files.cached.chain == record.chain
     if record.layout.rows <= MAX_PRIVATE_MAP_ROWS or already_loaded:
-        return files.owners_in_place(record) if checked_later else files.owners(record)
+        return files.advance_cached_unverified(record) if checked_later else files.read_row_keys(record)
     # Spark names these folders to its workers, and removes them when the executor ends.
     scratch = os.environ.get("SPARK_LOCAL_DIRS", tempfile.gettempdir()).split(",")[0]
     folder = Path(scratch, f"recmill-map-{files.folder.name}")
@@ -60,10 +60,10 @@ def load_map(files: MapFiles, record: MapRecord, checked_later: bool = False) ->
             for other_day in folder.glob("*.keys"):  # a worker that has one mapped keeps it
                 other_day.unlink()
             with open(folder / "draft", "wb") as draft:
-                draft.writelines(part.data for part in files.parts(record))
+                draft.writelines(part.data for part in files.iter_parts(record))
             (folder / "draft").rename(path)
         row_keys = np.asarray(np.memmap(path, np.int64, mode="c"))
-    files.cached = record.chain, row_keys
+    files.cached = CachedMap(record.chain, row_keys)
     return row_keys
 
 
@@ -100,7 +100,7 @@ def look_up_by_shuffle(
         layout = layouts[table]
         previous = None
         for day, records in maps.items():
-            row_keys = files.part_owners(records[table], part, previous)
+            row_keys = files.read_part(records[table], part, previous)
             previous = records[table].chain, row_keys
             for file_number, keys in map(pickle.loads, payloads(day)):
                 rows = layout.lookup(row_keys, keys, layout.parts[part].start)

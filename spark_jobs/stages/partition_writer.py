@@ -18,7 +18,7 @@ from features.columns.digests import table_digest
 from features.columns.ragged import Ragged, is_list, replace_leaves, with_list_columns
 from features.config.pipeline import DataPipeline
 from features.io.locations import Location
-from features.store.manifest import ROW_ID, TIME, ColumnRecord, DataFile, MapRecord
+from features.store.manifest import ROW_ID, TIME_COLUMN, ColumnRecord, DataFile, MapRecord
 from features.store.store import Store
 from features.store.zch_maps import MapFiles
 from spark_jobs.runtime import tasks
@@ -188,7 +188,7 @@ def write_partition_file(
     """Writes the rows as parquet, each column in the parquet encoding that suits what `columns` says it holds."""
     options = _parquet_encodings(rows.schema, columns)
     with location.create() as file:
-        pq.write_table(rows, file, row_group_rows, write_page_checksum=True, write_statistics=[TIME], **options)
+        pq.write_table(rows, file, row_group_rows, write_page_checksum=True, write_statistics=[TIME_COLUMN], **options)
     row_groups = [min(row_group_rows, len(rows) - start) for start in range(0, len(rows), row_group_rows)]
     return DataFile(name=location.name, bytes=location.info().size, row_groups=row_groups)
 
@@ -200,10 +200,10 @@ def flat_values(column: pa.ChunkedArray) -> np.ndarray:
 
 def _sort_by_time(rows: pa.Table) -> pa.Table:
     """Sorts by time and row id. Most logs are in that order already, and checking is cheaper than sorting."""
-    time_steps = np.diff(rows[TIME].cast(pa.int64()).to_numpy())
+    time_steps = np.diff(rows[TIME_COLUMN].cast(pa.int64()).to_numpy())
     id_steps = np.diff(rows[ROW_ID].cast(pa.int64()).to_numpy())
     if not ((time_steps > 0) | ((time_steps == 0) & (id_steps >= 0))).all():
-        rows = rows.sort_by([(TIME, "ascending"), (ROW_ID, "ascending")])
+        rows = rows.sort_by([(TIME_COLUMN, "ascending"), (ROW_ID, "ascending")])
     return rows.combine_chunks()
 
 

@@ -145,7 +145,7 @@ class _MapBuilder:
             is_snapshot = len(chain) == 1
             self.files.write(chain[-1], part, updater.state, None if is_snapshot else changes)
             if changes.admitted or changes.evicted or not digest:
-                digest = part_digest(updater.owners)
+                digest = part_digest(updater.row_keys)
             yield _PartReport(digest, int(updater.occupied.sum()), changes.admitted, changes.evicted + lost_in_resize)
 
     def records(self, part_reports: Sequence[Sequence[_PartReport]]) -> dict[date, MapRecord]:

@@ -144,7 +144,7 @@ class Project:
 
     def owners(self, day, table):
         """The key that holds each row of a ZCH table at the end of `day`."""
-        return MapFiles(self.store.root, table).owners(self.manifest(day).maps[table])
+        return MapFiles(self.store.root, table).read_row_keys(self.manifest(day).maps[table])
 
     def rows(self, day=None):
         """The stored columns of one day or of all, as a plain parquet reader sees them."""

@@ -31,7 +31,7 @@ def row_map(keys, size=16, buckets=2):
     spec, keys = ZchSpec(size=size, buckets=buckets, max_load=1), np.array(keys)
     updater = MapUpdater(spec, MapState.empty(spec.layout, range(buckets)))
     updater.advance(aggregate_counts(keys, np.ones_like(keys), keys), DayContext(date(1970, 1, 1), "UTC"))
-    return RowMap(spec.layout, updater.owners, f"{keys} {size} {buckets}")
+    return RowMap(spec.layout, updater.row_keys, f"{keys} {size} {buckets}")
 
 
 def table_on(own, trained=()):

@@ -11,7 +11,7 @@ from features.config.feature_set import FeatureSet
 from features.operators.base import Feature
 from features.operators.rowwise import reduce_rows
 from features.runtime.errors import RecmillError
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from trainer.batch.bags import Bags
 
 KeyMap = np.ndarray | Callable[[np.ndarray], np.ndarray]
@@ -38,7 +38,7 @@ def required_columns(features: FeatureSet, mapped_tables: Collection[str]) -> li
 def timeline_columns(features: FeatureSet) -> list[str]:
     """Names the stored columns that point to each row's timeline events. `EventSpans` are made from them."""
     pointers = [column for timeline in features.timelines.values() for column in timeline.columns]
-    return [*pointers, TIME] if pointers else []
+    return [*pointers, TIME_COLUMN] if pointers else []
 
 
 def number_widths(features: FeatureSet) -> dict[str, int]:
@@ -118,7 +118,7 @@ def read_numbers(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     sequences = Ragged.of(column)
     has_value = Ragged.leaves(sequences.values).lengths > 0
     padded = np.zeros((len(sequences), feature.step_count, feature.width), np.float32)
-    padded[sequences.parents[has_value], _step_indices(sequences, feature)[has_value]] = vectors
+    padded[sequences.row_indices[has_value], _step_indices(sequences, feature)[has_value]] = vectors
     flat = padded.reshape(len(sequences), feature.step_count * feature.width)
     return np.column_stack([flat, sequences.lengths.astype(np.float32)])
 

@@ -41,14 +41,14 @@ class StoredMaps:
         if not stored:
             raise RecmillError(f"The store has no map of {table} for {day} or later. Run recmill fg with --rebuild.")
         record = stored[0]
-        owners = self._files[table].owners(record)
+        owners = self._files[table].read_row_keys(record)
         if record.layout == layout:
             return RowMap(layout, owners, record.fingerprint)
         # If the table has shrunk, the keys that its first map in the new shape has are the ones to keep.
         first_in_shape = next((later for later in stored if later.layout == layout), None)
         future_owners = None
         if first_in_shape and layout.rows < record.layout.rows:
-            future_owners = MapFiles(self._root, table).owners(first_in_shape)
+            future_owners = MapFiles(self._root, table).read_row_keys(first_in_shape)
         # Checkpoints store the fingerprint, so this text must stay as it is.
         shape = f"Layout(buckets={layout.buckets}, bucket_rows={layout.bucket_rows})"
         digest = fingerprint([record.fingerprint, shape, future_owners is None])

@@ -31,7 +31,7 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
             hint = did_you_mean(name, data.stored, "features")
             raise RecmillError(f'{file}: retrieval.features: no feature "{name}". {hint}')
 
-    defaults = {"user": [*filter(None, [spec.user]), *spec.features], "item": data.catalogue.names(data)}
+    defaults = {"user": [*filter(None, [spec.user]), *spec.features], "item": data.catalogue.feature_names(data)}
     for name in resolve_features(model.groups.get("item", ()), model, data):
         if name not in defaults["item"]:
             raise RecmillError(f"{file}: model.groups.item: {name} is not in catalogue.features.")

@@ -13,7 +13,7 @@ import numpy as np
 from features.columns.days import day_to_number
 from features.runtime.errors import RecmillError
 from features.store.delayed_labels import LabelWindows, closing_day_range, label_windows
-from features.store.manifest import TIME, Manifest
+from features.store.manifest import TIME_COLUMN, Manifest
 from trainer.config.segments import DUE_COLUMN_PREFIX, Cut, Segment
 
 
@@ -37,7 +37,7 @@ class DueRows:
         masks = {}
         for column, windows in self.windows.items():
             if windows:
-                closing_days, closing_times = windows.closing_days(times), times + windows.delay
+                closing_days, closing_times = windows.closing_day_numbers(times), times + windows.delay
             else:
                 closing_days, closing_times = np.full(len(times), day_to_number(self.day)), times
             due = (closing_days > day_to_number(self.after)) & (closing_days <= day_to_number(segment.day))
@@ -55,7 +55,7 @@ def due_rows(segment: Segment, manifests: Mapping[date, Manifest], due_columns: 
     after = max((day for day in days if day < segment.day), default=date.min)
     all_outcomes = _awaited_outcomes(*due_columns)
     for manifest in (manifests[day] for day in days if day not in segment.without):
-        if TIME not in manifest.columns or not all_outcomes <= manifest.outcomes.keys():
+        if TIME_COLUMN not in manifest.columns or not all_outcomes <= manifest.outcomes.keys():
             continue
         windows: dict[str, LabelWindows | None] = dict.fromkeys(due_columns)
         has_due_rows = False

@@ -11,7 +11,7 @@ from features.columns.days import Days, day_span, describe_days
 from features.columns.times import HOUR, SECOND
 from features.quality.pending_days import stray_days
 from features.runtime.errors import RecmillError
-from features.store.manifest import ROW_ID, TIME, Manifest
+from features.store.manifest import ROW_ID, TIME_COLUMN, Manifest
 from features.store.store import Store
 from trainer.config.segments import Cut, Segment, Split, TrainedDay, without_trained_rows
 from trainer.data.read_plan import concatenate, row_groups, times_and_row_ids
@@ -106,10 +106,12 @@ def _holdout_start(manifests: list[Manifest], holdout: str, zone: str, store: St
 def _start_of_last_hours(manifests: list[Manifest], hours: int, zone: str) -> tuple[date, Cut | None]:
     # Hours count back from the end of the newest event's hour. A stray timestamp cannot move that out of the last day.
     day_start, day_stop = day_span(manifests[-1].day, zone)
-    newest = min(max(int(manifests[-1].columns[TIME].max or 0), day_start), day_stop - 1)
+    newest = min(max(int(manifests[-1].columns[TIME_COLUMN].max or 0), day_start), day_stop - 1)
     time = day_start + ((newest - day_start) // HOUR + 1 - hours) * HOUR
     day = datetime.fromtimestamp(time // SECOND, ZoneInfo(zone)).date()
-    has_earlier_rows = any(manifest.day == day and (manifest.columns[TIME].min or 0) < time for manifest in manifests)
+    has_earlier_rows = any(
+        manifest.day == day and (manifest.columns[TIME_COLUMN].min or 0) < time for manifest in manifests
+    )
     return day, (time, 0) if has_earlier_rows and time > day_span(day, zone)[0] else None
 
 
@@ -121,6 +123,6 @@ def _start_of_last_rows(manifests: list[Manifest], rows: int, store: Store) -> t
     if rows >= manifest.rows:
         return manifest.day, None
     groups = row_groups([Segment(manifest.day)], {manifest.day: manifest})
-    times, row_ids = times_and_row_ids(concatenate([group.read(store, [TIME, ROW_ID]) for group in groups]))
+    times, row_ids = times_and_row_ids(concatenate([group.read(store, [TIME_COLUMN, ROW_ID]) for group in groups]))
     first_held_out = np.lexsort((row_ids, times))[manifest.rows - rows]
     return manifest.day, (int(times[first_held_out]), int(row_ids[first_held_out]))

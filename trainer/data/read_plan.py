@@ -12,7 +12,7 @@ import pyarrow as pa
 from features.columns.ragged import is_list, with_list_columns
 from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import row_of_missing_values, with_constant_columns
-from features.store.manifest import ROW_ID, TIME, DataFile, Manifest
+from features.store.manifest import ROW_ID, TIME_COLUMN, DataFile, Manifest
 from features.store.store import Store
 from trainer.config.segments import DUE_COLUMN_PREFIX, ReadOrder, Segment
 from trainer.data.delayed_labels import DueRows, at_or_after, readable_due_rows
@@ -23,7 +23,7 @@ SHUFFLE_ROWS = 2**20
 
 def times_and_row_ids(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     """Returns each row's event time in microseconds and its id, which together order the rows of a day."""
-    return table[TIME].cast(pa.int64()).to_numpy(), table[ROW_ID].to_numpy()
+    return table[TIME_COLUMN].cast(pa.int64()).to_numpy(), table[ROW_ID].to_numpy()
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class RowGroup:
     def read(self, store: Store, columns: Sequence[str]) -> pa.Table:
         """Returns these columns of the rows that lie between the segment's cuts, or are due in it."""
         start, stop, due = self.segment.start, self.segment.stop, self.due
-        needed = [*columns, TIME, ROW_ID] if start or stop or due else columns
+        needed = [*columns, TIME_COLUMN, ROW_ID] if start or stop or due else columns
         not_stored = list(due.windows) if due else []
         if self.missing_values:
             not_stored += self.missing_values.column_names

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from features.config.feature_set import FeatureSet
 from features.runtime.errors import RecmillError
-from features.store.manifest import ROW_ID, TIME, Manifest
+from features.store.manifest import ROW_ID, TIME_COLUMN, Manifest
 from features.store.store import Store
 from trainer.batch.columns import KeyMaps, required_columns, timeline_columns
 from trainer.batch.timelines.stored_logs import StoredEventLogs
@@ -134,7 +134,7 @@ class StoredRows:
         for split in splits - self._assignments.keys():
             first, last = split.days or (date.max, date.min)
             whole_days = [Segment(day) for day in self.manifests if first <= day <= last]
-            events = self.tables(whole_days, [TIME, ROW_ID, split.by or ROW_ID])
+            events = self.tables(whole_days, [TIME_COLUMN, ROW_ID, split.by or ROW_ID])
             self._assignments[split] = SplitAssignment(split, events)
         assignments = {split: self._assignments[split] for split in splits}
         return RowFilter(self.label, self.positives_only, order, assignments)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from features.io.user_tables import with_scores
-from features.store.manifest import ROW_ID, TIME
+from features.store.manifest import ROW_ID, TIME_COLUMN
 from trainer.config.tasks import Task, Tasks
 from trainer.evaluation.base import Comparison, EvalData, EvalModel, Evaluator, MetricRequest
 from trainer.evaluation.baselines import ConstantBaselines
@@ -37,7 +37,7 @@ class RankingEvaluator(Evaluator):
         if baselines:
             columns += baselines.columns
         if request.score_file:
-            columns += [ROW_ID, TIME]
+            columns += [ROW_ID, TIME_COLUMN]
 
         rows.planned_days |= {segment.day for segment in data.segments}
         days = {}
@@ -84,4 +84,4 @@ def _ids_and_labels(rows: pa.Table, tasks: Tasks) -> pa.Table:
     for label in {task.label for task in tasks if task.due_column}:
         is_due = np.any([rows[task.due_column].to_numpy() for task in tasks if task.label == label], axis=0)
         rows = rows.set_column(rows.column_names.index(label), label, pc.if_else(is_due, rows[label], None))
-    return rows.select([ROW_ID, TIME, *(column for column in tasks.columns if column not in tasks.due_columns)])
+    return rows.select([ROW_ID, TIME_COLUMN, *(column for column in tasks.columns if column not in tasks.due_columns)])

@@ -166,7 +166,7 @@ def _replay(lookups: Lookups) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a map that gives the keys of earlier lookups the same rows again."""
     keys, rows = map(np.concatenate, zip(*lookups, strict=True))
     index = KeyIndex(keys)
-    return lambda queries: rows[index.places(queries)]
+    return lambda queries: rows[index.positions_of(queries)]
 
 
 def _sample_rows(export: Export, source: ExportSource, max_rows: int) -> tuple[pa.Table, StoredEventLogs]:

@@ -50,7 +50,7 @@ class RetrievalExporter(Exporter):
         day, model = source.state_manifest.day, EvalModel.of(Scorer(export))
         dataset = RetrievalDataset(source.pipeline, source.manifests, export.features, export.record.label)
         # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.
-        names = dataset.catalogues.spec.names(export.features)
+        names = dataset.catalogues.spec.feature_names(export.features)
         catalogue = dataset.catalogues.build(CatalogueDates(day, day, day), export.features, names)
         vectors = item_vectors(model, catalogue).contiguous()
         is_finite = np.isfinite(vectors.numpy()).all(1)

@@ -53,7 +53,7 @@ class RetrievalDataset(StoreDataset):
             require_item_counts(manifest, data.catalogue, data)
         if days_with_rows:  # only the store knows which columns come from side tables
             user_side = [*user_features, *filter(None, [spec.user])]
-            require_separate_towers(data, user_side, data.catalogue.names(data), days_with_rows[-1].sides)
+            require_separate_towers(data, user_side, data.catalogue.feature_names(data), days_with_rows[-1].sides)
 
         settings = (spec.user, spec.hard_by, pipeline.train.sample_weight)
         named_in_settings = [name for name in settings if name and name in data.features]

@@ -43,8 +43,8 @@ class HardNegativeTable:
                 with chunk.blame():
                     keys = Column.of(chunk.table, self.key_column).id()
                     items = Column.of(chunk.table, self.column).ids(spec.separator)
-                pairs = np.stack([hash_texts(keys)[items.parents], hash_texts(items.values)])
-                yield pairs[:, to_mask(keys.is_valid())[items.parents]]
+                pairs = np.stack([hash_texts(keys)[items.row_indices], hash_texts(items.values)])
+                yield pairs[:, to_mask(keys.is_valid())[items.row_indices]]
 
     def in_catalogue(self, catalogue: Catalogue) -> SeenItems:
         """Returns each key's negatives as indices in the catalogue, without those that it lacks."""

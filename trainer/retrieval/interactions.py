@@ -6,7 +6,7 @@ from datetime import date
 
 import numpy as np
 
-from features.store.manifest import ROW_ID, TIME
+from features.store.manifest import ROW_ID, TIME_COLUMN
 from trainer.config.segments import Segment
 from trainer.config.stored_columns import NO_GROUP, group_keys
 from trainer.data.read_plan import times_and_row_ids
@@ -92,7 +92,9 @@ class Interactions:
 
     def _read(self, segments: Sequence[Segment]) -> Iterator[np.ndarray]:
         """Yields an array of `INTERACTION` for each row group, without the rows that have no item."""
-        for table in self.rows.tables(segments, [self.item_column, TIME, ROW_ID, *filter(None, [self.user_column])]):
+        for table in self.rows.tables(
+            segments, [self.item_column, TIME_COLUMN, ROW_ID, *filter(None, [self.user_column])]
+        ):
             batch = np.empty(len(table), INTERACTION)
             batch["user"] = group_keys(table, self.user_column) if self.user_column else NO_GROUP
             batch["item"] = group_keys(table, self.item_column)

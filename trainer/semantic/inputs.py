@@ -128,7 +128,7 @@ def _read_ids(table: pa.Table, name: str) -> pa.Array:
 def _to_matrix(column: Column, dim: int) -> np.ndarray:
     """Returns the vectors as float32 [rows, dim]. `dim` comes from earlier chunks; 0 means the commonest length."""
     cells = _split_vectors(column)
-    error_column = column.holding(pa.nulls(len(column)))  # without values, so that an error quotes no long vector
+    error_column = column.with_values(pa.nulls(len(column)))  # without values, so that an error quotes no long vector
     error_column.refuse_rows(cells.lengths == 0, "are missing", "Give every item a vector, or remove its row.")
     dim = dim or int(np.bincount(cells.lengths).argmax())
     error_column.refuse_rows(
@@ -138,7 +138,7 @@ def _to_matrix(column: Column, dim: int) -> np.ndarray:
         raise RecmillError(
             f"column {column.name} has one number a row. Set {VECTORS_SETTING}.vector to a column of lists."
         )
-    numbers = cells.values if pa.types.is_floating(cells.values.type) else column.holding(cells).numbers().values
+    numbers = cells.values if pa.types.is_floating(cells.values.type) else column.with_values(cells).numbers().values
     return np.asarray(numbers.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)).reshape(-1, dim)
 
 

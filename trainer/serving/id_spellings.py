@@ -20,7 +20,7 @@ def require_spelt_as_trained(scorer: Scorer, rows: pa.Table) -> None:
         column = Column.of(rows, column_name)
         if not may_have_odd_spellings(ids := column.array, rules):
             continue
-        normalized = rules.canonical(ids)
+        normalized = rules.canonicalize(ids)
         if ids.type == pa.string() and _count_known(scorer, name, normalized) > _count_known(scorer, name, ids):
             fix = (
                 "Write them as the model's events had them: without a float's .0 or surrounding spaces, and in "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from features.columns.column import Column
-from features.columns.names import with_parent_maps
+from features.columns.names import with_maps_for_dotted_columns
 from features.columns.ragged import Ragged, to_mask
 from features.io.reader import match_column, pick_columns
 from features.io.records import extract_fields, group_into_columns
@@ -130,14 +130,14 @@ class Recommender(Scorer):
     def item_indices_by_row(self, ids: Ragged) -> list[np.ndarray]:
         """Returns the item indices for each row's list of ids. Unknown ids are left out."""
         indices = self.items.index.index_in(ids.values)
-        known = ids.holding(indices).keep(to_mask(indices.is_valid()))
+        known = ids.with_values(indices).keep(to_mask(indices.is_valid()))
         return np.split(known.values.to_numpy(), known.offsets[1:-1])
 
     def top_k_for_table(
         self, raw: pa.Table, excluded: list[np.ndarray], options: RecommendOptions, decimal: str | None = None
     ) -> list[RankedItems]:
         """Returns the best items for each row of a table of users."""
-        available = with_parent_maps(raw.schema).names
+        available = with_maps_for_dotted_columns(raw.schema).names
         picked = pick_columns(raw, {name: "" for name in self.known_columns(options) if match_column(name, available)})
         columns = dict(zip(picked.column_names, picked.columns, strict=True))
         try:
@@ -179,7 +179,7 @@ class Recommender(Scorer):
         indices = np.concatenate([NO_ITEMS, *(result.indices for result in results)])
         scores = np.concatenate([np.zeros(0), *(result.scores for result in results)])
         lists = Ragged(self.items.ids.take(indices), np.array([len(r.indices) for r in results], np.int64), True)
-        return pa.table({"items": lists.to_arrow(), "scores": lists.holding(scores).to_arrow()})
+        return pa.table({"items": lists.to_arrow(), "scores": lists.with_values(scores).to_arrow()})
 
     def _top_k_for_dicts(
         self, rows: list[Any], excluded: list[np.ndarray], options: RecommendOptions

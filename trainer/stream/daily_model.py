@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from features.columns.days import day_span
 from features.runtime.console import say
 from features.runtime.errors import RecmillError
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from features.store.store import Store
 from features.store.suppression import SuppressionList, last_finished_request
 from features.store.verdicts import VerdictLog
@@ -92,7 +92,9 @@ def _data_end(source: ExportSource) -> int:
         return cut[0] + 1 if cut[1] else cut[0]
     day_start, day_end = day_span(last_day, events.timezone)
     manifest = source.manifests.get(last_day)
-    if events.time and manifest and (times := manifest.columns.get(TIME)):  # the store may have only a part of the day
+    if (
+        events.time and manifest and (times := manifest.columns.get(TIME_COLUMN))
+    ):  # the store may have only a part of the day
         return min(day_end, max(day_start, int(times.max or 0) + 1))
     return day_end
 

@@ -19,7 +19,7 @@ from features.runtime.errors import RecmillError
 from features.runtime.redaction import redact
 from features.tracking.artifact_folders import relocate_artifacts
 from features.tracking.database import connect, holds_records, is_missing_or_empty, table_names
-from features.tracking.uri import absolute_uri, require_driver, sqlite_file
+from features.tracking.uri import absolute_uri, require_database_driver, sqlite_file
 from trainer.tracking.artifacts import register_locations
 
 # MLflow's URI is global. Without the lock, one thread would take another's URI for the process's, and restore that.
@@ -39,7 +39,7 @@ def connected(uri: str | None) -> Iterator[MlflowClient]:
         previous_uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
         register_locations()
         uri = absolute_uri(uri or mlflow.get_tracking_uri())
-        require_driver(uri)
+        require_database_driver(uri)
         mlflow.set_tracking_uri(uri)
         try:
             if file := sqlite_file(uri):

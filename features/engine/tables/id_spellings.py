@@ -118,7 +118,7 @@ def require_one_spelling(
 
     def refuse(text: str, problem: str) -> NoReturn:
         ids = _split_ids(array, rules)
-        row = ids.parents[pc.index(ids.values, text).as_py()]
+        row = ids.row_indices[pc.index(ids.values, text).as_py()]
         raise RecmillError(
             f"{chunk.origin}, {chunk.where(row)}: column {name.removesuffix(' (key)')} has {excerpt(text)}, {problem}. "
             f"To read such ids alike, add {setting_name} to source.normalize_ids. To keep each as it is spelt, add "
@@ -142,7 +142,7 @@ def _split_ids(array: pa.Array, rules: IdColumn) -> Ragged:
     values = to_plain_array(cells.values)
     if pa.types.is_nested(values.type):  # not ids, which their feature will say
         return Ragged.of(pa.nulls(len(array), pa.string()))
-    cells = cells.holding(as_text(values)).drop_null()
+    cells = cells.with_values(as_text(values)).drop_null()
     for separator in (*rules.separators, DEFAULT_SEPARATOR):
         parts = Ragged.of(pc.split_pattern(cells.values, separator))
         cells = Ragged(parts.values, np.diff(parts.offsets[cells.offsets]), True)

@@ -86,7 +86,7 @@ class InputTable:
 
     def locate_error(self, joined: Column, error: BadValues) -> str:
         """Describes an error in a column that was joined from this side table, by the file and line that caused it."""
-        bad = joined.holding(joined.array.take(error.rows))
+        bad = joined.with_values(joined.array.take(error.rows))
         newest_first = sorted(self.files, key=lambda file: file.day or date.min, reverse=True)
         if not pa.types.is_nested(Ragged.leaves(bad.array).values.type):  # only text and numbers can be compared
             bad_texts = bad.text(",")

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from features.columns.names import flatten_structs, get_column
+from features.columns.names import column_or_map_or_nulls, flatten_structs
 from features.io.chunk import FileChunk
 from features.io.formats.base import InputFormat, ReadOptions
 from features.io.splits import FileSplit, InputFile
@@ -56,7 +56,7 @@ class ColumnarFormat(InputFormat):
             first_row, batches = self.read_batches(stream, split, list(dict.fromkeys(top_level)))
             for batch in batches:
                 table = self._convert(pa.Table.from_batches([batch]))
-                table = pa.table({name: get_column(table, name) for name in columns})
+                table = pa.table({name: column_or_map_or_nulls(table, name) for name in columns})
                 yield FileChunk(table, self.location, first_row + np.arange(len(table)), lambda row: f"row {row + 1:,}")
                 first_row += len(table)
 

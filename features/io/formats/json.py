@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
 from features.columns.arrays import is_list
-from features.columns.names import flatten_structs, get_column
+from features.columns.names import column_or_map_or_nulls, flatten_structs
 from features.columns.values import EXACT_FLOAT_LIMIT
 from features.io.chunk import FileChunk, MalformedRecord
 from features.io.file_layout import FileLayout
@@ -179,7 +179,10 @@ def _explain(error: ValueError | RecursionError) -> str:
 def _select_columns(chunk: FileChunk, columns: Sequence[str]) -> FileChunk:
     """An Arrow table without columns has no rows, so nulls stand in where there are no keys or none is asked for."""
     rows = len(chunk.positions)
-    selected = {name: get_column(chunk.table, name) if len(chunk.table) == rows else pa.nulls(rows) for name in columns}
+    selected = {
+        name: column_or_map_or_nulls(chunk.table, name) if len(chunk.table) == rows else pa.nulls(rows)
+        for name in columns
+    }
     return replace(chunk, table=pa.table(selected or {"0": pa.nulls(rows)}))
 
 

@@ -28,6 +28,6 @@ class BoolMaskFeature(Feature):
         has_both = (self.parse_values(column).drop_null().lengths > 0) & (mask.drop_null().lengths > 0)
         problem = f"differ in length from {column.name}"
         mask_column.refuse_rows(has_both & (values.lengths != mask.lengths), problem, "Check separator.")
-        values = values.keep(has_both[values.parents])
-        mask = mask.keep(has_both[mask.parents])
-        return column.holding(values.keep(to_mask(pc.not_equal(mask.values, 0.0))))
+        values = values.keep(has_both[values.row_indices])
+        mask = mask.keep(has_both[mask.row_indices])
+        return column.with_values(values.keep(to_mask(pc.not_equal(mask.values, 0.0))))

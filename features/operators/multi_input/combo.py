@@ -44,4 +44,4 @@ class ComboFeature(Feature):
             parts.insert(0, factor.values.take(factor.offsets[rows] + digits))
         # People write a vocabulary, so its words are joined readably. Hashed ones must be unambiguous.
         joined = pc.binary_join_element_wise(*parts, "_") if self.has_vocabulary else join_length_prefixed(parts)
-        return inputs[0].holding(Ragged(joined, lengths, any(factor.listed for factor in factors)))
+        return inputs[0].with_values(Ragged(joined, lengths, any(factor.listed for factor in factors)))

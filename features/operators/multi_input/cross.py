@@ -26,4 +26,4 @@ class CrossFeature(Feature):
             bad = (numbers % 1 > 0) | (abs(numbers) >= 2**53)
             column.refuse_rows(bad, "are not whole numbers below 2^53", "Use a combo.")
         buckets = hash_integer_rows(np.nan_to_num(matrix).astype(np.int64)) % np.uint64(self.num_buckets)
-        return inputs[0].holding(pa.array(buckets.astype(np.int64), mask=np.isnan(matrix).any(axis=1)))
+        return inputs[0].with_values(pa.array(buckets.astype(np.int64), mask=np.isnan(matrix).any(axis=1)))

@@ -15,7 +15,7 @@ def look_up(maps: Column, keys: Ragged, separator: str | None, key_separator: st
     """Returns each row's values for its keys, in the keys' order. A key that the row's map lacks gives none."""
     map_keys, map_values = maps.pairs(separator, key_separator)
     indices = find_in_rows(keys, map_keys)
-    return keys.holding(map_values.array.take(pa.array(indices, mask=indices < 0))).drop_null()
+    return keys.with_values(map_values.array.take(pa.array(indices, mask=indices < 0))).drop_null()
 
 
 class LookupFeature(Feature):
@@ -31,12 +31,12 @@ class LookupFeature(Feature):
         maps, keys = inputs
         hits = look_up(maps, keys.ids(self.separator), self.separator)
         if self.discrete:
-            return maps.holding(hits)
+            return maps.with_values(hits)
         dim = self.value_dim
-        values = maps.holding(hits.values)
-        with blame_parent_rows(hits.parents, len(hits)):
+        values = maps.with_values(hits.values)
+        with blame_parent_rows(hits.row_indices, len(hits)):
             numbers = values.numbers("," if dim > 1 else None).drop_null()
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)
         reduced = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
-        return maps.holding(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), dim > 1))
+        return maps.with_values(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), dim > 1))

@@ -25,13 +25,13 @@ class MatchFeature(Feature):
             return _look_up_nested(maps, outer_keys, inner_keys)
         # A JSON object of objects is read as one flat map, with keys such as `p.s`.
         paths = pc.binary_join_element_wise(outer_keys, inner_keys, ".")
-        values = maps.holding(look_up(maps, Ragged.of(paths), None))
+        values = maps.with_values(look_up(maps, Ragged.of(paths), None))
         if values.array.type != pa.string():
             return values
         # The values of a flat map may themselves be inner maps, as text.
-        return maps.holding(pc.coalesce(values.array, _look_up_nested(maps, outer_keys, inner_keys).array))
+        return maps.with_values(pc.coalesce(values.array, _look_up_nested(maps, outer_keys, inner_keys).array))
 
 
 def _look_up_nested(maps: Column, outer_keys: pa.Array, inner_keys: pa.Array) -> Column:
-    inner_maps = maps.holding(look_up(maps, Ragged.of(outer_keys), "|", "^"))
-    return maps.holding(look_up(inner_maps, Ragged.of(inner_keys), ",", ":"))
+    inner_maps = maps.with_values(look_up(maps, Ragged.of(outer_keys), "|", "^"))
+    return maps.with_values(look_up(inner_maps, Ragged.of(inner_keys), ",", ":"))

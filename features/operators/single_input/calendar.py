@@ -55,4 +55,4 @@ class CalendarFeature(Feature):
         (column,) = inputs
         times = parse_event_times(column, self.timezone, self.time_format).cast(pa.timestamp("us", self.timezone))
         part = _PARTS[self.part]
-        return column.holding(pc.subtract(part.extract(times), part.first_value))
+        return column.with_values(pc.subtract(part.extract(times), part.first_value))

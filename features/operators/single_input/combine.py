@@ -25,7 +25,7 @@ class CombineFeature(Feature):
         if self.value_map:
             words = column.ids(self.separator)
             indices = pc.index_in(words.values, pa.array(list(self.value_map)))
-            numbers = words.holding(pa.array(list(self.value_map.values()), pa.float64()).take(indices)).drop_null()
+            numbers = words.with_values(pa.array(list(self.value_map.values()), pa.float64()).take(indices)).drop_null()
         else:
             numbers = column.numbers(self.separator).drop_null()
         reduced = reduce_rows(numbers.values.to_numpy(), numbers.lengths, self.combiner)

@@ -30,7 +30,7 @@ class IdFeature(Feature):
         if not self.weighted:
             return column
         ids, _ = column.pairs(self.separator)
-        return column.holding(ids)
+        return column.with_values(ids)
 
     def weights(self, inputs: Sequence[Column]) -> Ragged:
         _, weights = inputs[0].weighted(self.separator)

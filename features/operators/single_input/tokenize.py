@@ -60,7 +60,7 @@ class TokenizeFeature(Feature):
     def compute(self, inputs: Sequence[Column]) -> Column:
         (column,) = inputs
         if pa.types.is_nested(column.array.type):
-            column.wrong_type("one text a row")
+            column.raise_wrong_type("one text a row")
         # The library takes Python strings, so each distinct text is tokenized once. With padding, a text's ids would
         # depend on the others in its batch.
         texts = as_text(column.array).dictionary_encode()
@@ -68,4 +68,4 @@ class TokenizeFeature(Feature):
             texts.dictionary.to_pylist(), add_special_tokens=False, padding=None, truncation=None
         )
         ids = pa.array([encoding.ids[: self.max_length] for encoding in encodings], pa.list_(pa.int64()))
-        return column.holding(ids.take(texts.indices))
+        return column.with_values(ids.take(texts.indices))

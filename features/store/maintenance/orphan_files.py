@@ -1,6 +1,7 @@
 """Finds and removes the files that no committed day needs. Only names of the kinds that recmill writes are touched.
 
-A listing may leave files out. So nothing is removed unless the files bear out that every manifest was seen.
+A storage listing may leave files out, and a manifest that it missed would make that day's files look like orphans. So
+nothing is removed if the listed files suggest that a manifest was missed.
 """
 
 import posixpath
@@ -39,7 +40,8 @@ _RECMILL_PATH = re.compile(
     )""",
     re.VERBOSE,
 )
-"""Its `unit` is what a manifest names: a file, a link of a chain with all its parts, or a side table's folder."""
+"""Matches recmill's files. The group `unit` is the part of the path that a manifest refers to: a file, a link of a
+chain with all its parts, or a side table's folder."""
 _DAY_IN_PATH = re.compile(
     r"(?:(?:features|rejects|labels/[^/]+)/dt=|(?:zch|past|catalogue|outcomes)/[^/]+/)(\d{4}-\d\d-\d\d)"
 )
@@ -64,7 +66,7 @@ def _units_named_by(manifest: Manifest) -> Iterator[str]:
 
 
 class IncompleteListing(RecmillError):
-    """The store may have a manifest that was not seen, so it cannot be told which files are needed."""
+    """The listing may have missed a manifest, so it is unknown which files are needed."""
 
 
 def find_orphans(
@@ -72,8 +74,8 @@ def find_orphans(
 ) -> dict[str, int]:
     """Returns the size of each file that is not needed once `to_commit` are committed, by its path under the root.
 
-    Raises IncompleteListing unless the files bear out that `manifests` are the newest of all committed days.
-    `jobs` may have left uncommitted files, as may any job that holds a lease or died with one.
+    Raises IncompleteListing if the files suggest that `manifests` lacks the newest manifest of a committed day. `jobs`
+    has the ids of jobs that may have left uncommitted files. Any job that has a lease, live or dead, may too.
     """
     sizes = {
         posixpath.relpath(info.path, store.root.path): info.size or 0
@@ -95,7 +97,10 @@ def _not_named_by(manifests: Iterable[Manifest], paths: Iterable[str]) -> list[s
 def _require_all_manifests(
     store: Store, manifests: Mapping[date, Manifest], paths: Set[str], unfinished_jobs: Set[str]
 ) -> None:
-    """A file that no manifest names must be explained: its day was committed again, or its job never got that far."""
+    """Raises IncompleteListing if an orphan file suggests that a manifest was missed.
+
+    An orphan is explained if its day was committed again, or if its job never got as far as committing.
+    """
 
     def is_unexplained(path: str) -> bool:
         return not any(job in path for job in unfinished_jobs)
@@ -127,7 +132,7 @@ def _require_all_manifests(
 
 
 def _is_committed(store: Store, day: date) -> bool:
-    """Tries manifests by name too. gc removes a day's older ones, so the current one may have any number."""
+    """Whether the day has a manifest, by listing or by trying names. gc removes old ones, so any number may exist."""
     files = [store.manifest_file(day, number) for number in range(1, MANIFEST_NUMBERS_TO_PROBE + 1)]
     return store.has_day(day) or any(store.map_io(Location.can_open, files))
 
@@ -139,13 +144,13 @@ def _incomplete_listing(store: Store, day: date, finding: str) -> IncompleteList
 
 
 def files_of_entry(entry: Location) -> list[fs.FileInfo]:
-    """Returns the entry itself if it is a file, and otherwise what the folder has."""
+    """Returns the entry itself if it is a file, and otherwise the folder's children."""
     info = entry.info()
     return [info] if info.is_file else entry.all_children()
 
 
 def is_abandoned(entry: Location) -> bool:
-    """Whether a temporary file or folder of training or scoring is a day old. Those jobs hold no lease to go by."""
+    """Whether a temporary file or folder of training or scoring is a day old. Those jobs hold no lease to check."""
     times = [info.mtime_ns for info in files_of_entry(entry) or [entry.info()]]
     return all(nanos and nanos / 1e9 < time.time() - ABANDONED_AFTER_SECONDS for nanos in times)
 
@@ -173,9 +178,9 @@ def remove_files(store: Store, paths: Collection[str]) -> None:
 
 
 def clean_up_after_job(store: Store, lease: WriterLease) -> None:
-    """Removes what this writer and the dead ones before it did not commit, and the rows that they replaced.
+    """Removes the uncommitted files of this job and of dead writers before it, and the rows that those jobs replaced.
 
-    If that cannot be told, the lease keeps `needs_cleanup`, and the next writer tries again.
+    If the listing may be incomplete, the lease keeps `needs_cleanup`, and the next writer tries again.
     """
     jobs = [lease.job, *lease.replaces]
     manifests = store.manifests()

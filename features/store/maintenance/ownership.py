@@ -27,9 +27,9 @@ def last_builder(manifests: Mapping[date, Manifest]) -> BuilderRecord | None:
 
 
 def require_same_source(pipeline: DataPipeline, manifests: Mapping[date, Manifest]) -> None:
-    """Raises RecmillError if the store was built by another pipeline, from another source.
+    """Raises RecmillError if the store was built by another pipeline and also from another source.
 
-    Either alone is allowed: a pipeline's source may move, and other models may use its days under other names.
+    One difference alone is allowed: a source may move, and other pipelines may build the same source's days.
     """
     builder = describe_builder(pipeline)
     last = last_builder(manifests)

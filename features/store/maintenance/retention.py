@@ -1,4 +1,4 @@
-"""Applies the `retention:` section: decides which days lose their rows, point-in-time state and ZCH maps."""
+"""Plans what the `retention:` section deletes: which days lose their rows, point-in-time state and ZCH maps."""
 
 from collections.abc import Collection, Mapping
 from datetime import date
@@ -11,36 +11,41 @@ from features.store.manifest import Manifest
 
 
 def plan_retention(
-    manifests: Mapping[date, Manifest], rules: RetentionSpec, needed: Collection[date]
+    manifests: Mapping[date, Manifest], rules: RetentionSpec, protected_days: Collection[date]
 ) -> list[Manifest]:
-    """Returns the next manifest of each day that loses something. Without one, the next job would build the day again.
+    """Returns a new manifest revision for each day that loses data. `manifests` must be in date order.
 
-    The `needed` days stay whole. So does the state that a kept day continued, so that the day can be built again.
+    Such a day keeps a manifest so that the next job does not build it again. `protected_days` lose nothing. The day
+    before a kept day keeps its state and maps too, as rebuilding a day starts from them.
     """
-    days_with_rows = [day for day, manifest in manifests.items() if manifest.rows or manifest.expired_rows]
+    days_built_with_rows = [day for day, manifest in manifests.items() if manifest.built_rows]
 
-    def newest_or_needed(count: int | None) -> set[date]:
-        first = days_with_rows[-count] if count and count < len(days_with_rows) else date.min
-        return {day for day in manifests if day >= first or day in needed}
+    def newest_or_protected(count: int | None) -> set[date]:
+        first = days_built_with_rows[-count] if count and count < len(days_built_with_rows) else date.min
+        return {day for day in manifests if day >= first or day in protected_days}
 
     def with_predecessors(days: set[date]) -> set[date]:
         return days | {before for before, day in pairwise(manifests) if day in days}
 
-    keep_rows = newest_or_needed(rules.days) | days_needed_for_labels(manifests, needed)
-    keep_state = with_predecessors(keep_rows)
-    keep_maps = with_predecessors(newest_or_needed(rules.map_days or rules.days))
-    next_manifests = []
+    days_keeping_rows = newest_or_protected(rules.days) | days_needed_for_labels(manifests, protected_days)
+    days_keeping_state = with_predecessors(days_keeping_rows)
+    days_keeping_maps = with_predecessors(newest_or_protected(rules.map_days or rules.days))
+    revisions = []
     for day, manifest in manifests.items():
         update: dict[str, Any] = {}
-        if day not in keep_rows:
+        if day not in days_keeping_rows:
+            # `past` is the point-in-time state. An empty `chain` marks state or a map as deleted, and a `reach` of None
+            # says that the day has no rows left that could go stale.
             update |= {"rows": 0, "files": [], "reject_files": [], "sides": [], "catalogue": None}
-            update["expired_rows"] = manifest.expired_rows or manifest.rows
+            update["expired_rows"] = manifest.built_rows
             update["past"] = {
-                name: record.model_copy(update={"reach": None, "chain": record.chain if day in keep_state else []})
+                name: record.model_copy(
+                    update={"reach": None, "chain": record.chain if day in days_keeping_state else []}
+                )
                 for name, record in manifest.past.items()
             }
-        if day not in keep_maps:
+        if day not in days_keeping_maps:
             update["maps"] = {name: record.model_copy(update={"chain": []}) for name, record in manifest.maps.items()}
         if manifest.model_copy(update=update) != manifest:
-            next_manifests.append(manifest.model_copy(update=update | {"number": manifest.number + 1}))
-    return next_manifests
+            revisions.append(manifest.model_copy(update=update | {"number": manifest.number + 1}))
+    return revisions

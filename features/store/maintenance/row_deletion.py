@@ -11,7 +11,7 @@ from features.runtime.errors import RecmillError
 
 
 def drop_rows(file: Location, select: Callable[[pa.Table], np.ndarray], dry_run: bool) -> int:
-    """Deletes the rows in the mask that `select` gives for the file's table, and returns how many they are."""
+    """Deletes the rows that `select` marks, and returns their count. `select` maps the file's table to a mask."""
     try:
         rows = pq.ParquetFile(pa.BufferReader(file.retrying(file.read))).read()
     except (OSError, pa.ArrowException) as error:

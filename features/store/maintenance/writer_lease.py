@@ -1,7 +1,7 @@
 """The lease that lets only one job at a time write to a store. Messages and file names call it a claim.
 
-A writer publishes its lease and then looks for others, so of two that start together at least one sees the other. That
-needs no lock, rename or conditional write of the storage: only that a new file shows in the next listing.
+A writer publishes its lease and then looks for other leases, so if two writers start together, at least one sees the
+other. The storage needs no lock, rename or conditional write, but a new file must show in the next listing.
 """
 
 import os
@@ -42,7 +42,7 @@ class LeaseRecord(Versioned):
 
     @property
     def alive(self) -> bool:
-        """Whether its writer may still be running. On this machine, a dead one is noticed before its lease ends."""
+        """Whether the lease's writer may still be running. A dead writer on this machine is noticed before expiry."""
         if time.time() > self.renewed + LEASE_SECONDS:
             return False
         if self.machine != machine_id():
@@ -116,7 +116,7 @@ class WriterLease:
             with suppress(FileNotFoundError):  # a writer that has just ended took the folder away
                 self.folder.make_folder()
                 self._publish()
-                # A listing that lacks this lease could lack a rival's too.
+                # A listing that lacks this lease is unreliable, as it could lack a rival's lease too.
                 if read_leases(self.root).keys() - earlier.keys() == {self._file.name}:
                     self.needs_cleanup = bool(earlier)
                     for info in self.folder.children():
@@ -181,7 +181,7 @@ def hold_writer_lease(root: Location, command: str) -> Iterator[WriterLease]:
 
 
 def machine_id() -> str:
-    """Returns a digest that two processes share only if a process id means the same to both."""
+    """Returns a digest of this boot and PID namespace. Processes with equal digests can check each other's pids."""
     try:
         return fingerprint([Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")])
     except OSError:

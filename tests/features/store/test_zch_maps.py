@@ -37,9 +37,9 @@ def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
         record = MapRecord(
             buckets=2, bucket_rows=32, chain=chain, fingerprint=digest, occupied=0, admitted=0, evicted=0
         )
-        np.testing.assert_array_equal(files.owners(record), state.rows["key"])
-        np.testing.assert_array_equal(in_place_reader.owners_in_place(record), state.rows["key"])
+        np.testing.assert_array_equal(files.read_row_keys(record), state.rows["key"])
+        np.testing.assert_array_equal(in_place_reader.advance_cached_unverified(record), state.rows["key"])
     assert len(chain) == 2
     assert (state.rows["key"] == EMPTY).any()
     with pytest.raises(RecmillError, match="not the one committed"):
-        MapFiles(Location.of(tmp_path), "t").owners(record.model_copy(update={"fingerprint": "other"}))
+        MapFiles(Location.of(tmp_path), "t").read_row_keys(record.model_copy(update={"fingerprint": "other"}))

@@ -204,7 +204,7 @@ def test_a_task_that_outlives_its_stage_leaves_no_file(scenario, monkeypatch):
     def write_all(writer, spark, batches, real=PartitionWriter.write_all):
         written = real(writer, spark, batches)
         before = project.snapshot()
-        owners = MapFiles(writer.store.root, "user").owners
+        owners = MapFiles(writer.store.root, "user").read_row_keys
         with pytest.raises(FileNotFoundError, match="writing-"):
             writer._write(0, group_into_files(batches)[0], lambda _, record: owners(record), ShuffledLookup([]))
         assert project.snapshot() == before

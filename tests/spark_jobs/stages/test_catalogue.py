@@ -20,7 +20,7 @@ FEATURES = {
 def catalogue(project, day, *overrides, aside=()):
     """Each id's events, price, weight and seller's rating."""
     data, day = project.load(*overrides).data, date.fromisoformat(day)
-    names, aside = data.catalogue.names(data), list(map(date.fromisoformat, aside))
+    names, aside = data.catalogue.feature_names(data), list(map(date.fromisoformat, aside))
     items = CatalogueBuilder(data, project.store, project.store.manifests(), aside).build(
         CatalogueDates(day, day, day), data, names
     )

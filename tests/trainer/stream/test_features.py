@@ -112,7 +112,7 @@ def test_a_day_in_one_chunk_gives_sparks_map(live):
         files, before = MapFiles(live.store.root, name), live.manifest(DAY3).maps[name]
         admission = ZchAdmission.of_model(spec, "UTC", live.owners(DAY3, name), 0, files, before)
         admission.advance(count_keys(data, name, rows, date.fromisoformat(DAY4)), date.fromisoformat(DAY4))
-        np.testing.assert_array_equal(admission.ledger.owners, live.owners(DAY4, name))
+        np.testing.assert_array_equal(admission.ledger.row_keys, live.owners(DAY4, name))
     assert live.manifest(DAY4).maps["user"].evicted
 
 
@@ -139,8 +139,8 @@ def test_an_id_of_the_day_is_not_evicted_for_a_later_one():
     )
     for keys, on in ((np.arange(8), 0), (np.arange(10, 13), 0)):
         own.advance(aggregate_counts(keys, np.ones_like(keys), np.full_like(keys, (MIDNIGHT + on) * 10**6)), day)
-    assert set(own.ledger.owners.tolist()) == {-2, -1, *range(8)}
+    assert set(own.ledger.row_keys.tolist()) == {-2, -1, *range(8)}
     own.advance(
         aggregate_counts(np.array([20]), np.array([1]), np.array([(MIDNIGHT + 86_400) * 10**6])), date(2025, 3, 2)
     )
-    assert 20 in own.ledger.owners
+    assert 20 in own.ledger.row_keys

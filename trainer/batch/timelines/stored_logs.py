@@ -11,7 +11,7 @@ from features.columns.hashing import NO_KEY
 from features.config.feature_set import FeatureSet
 from features.engine.timelines import read_stored_events
 from features.operators.point_in_time.timeline import Timeline, TimelineFeature
-from features.store.manifest import TIME, Manifest
+from features.store.manifest import TIME_COLUMN, Manifest
 from features.store.store import Store
 from trainer.batch.feature_batch import EventLog, EventSpans
 
@@ -50,7 +50,7 @@ class StoredEventLogs:
         spans = {}
         for name, timeline in self.features.timelines.items():
             keys, until, ties = (rows[column].fill_null(NO_KEY).to_numpy() for column in timeline.columns)
-            row_times = rows[TIME].cast(pa.int64()).to_numpy()
+            row_times = rows[TIME_COLUMN].cast(pa.int64()).to_numpy()
             max_events = timeline_clock(self.features, timeline).length
             spans[name] = self.logs[name].spans(keys, until, ties, row_times, max_events)
         return spans

@@ -166,7 +166,7 @@ class FastPath:
             return precomputed.without_key.take(np.zeros(1, np.int64))
         if None in keys:
             raise NotPlainValues
-        return precomputed.by_key.take(precomputed.keys.places(hash_ids(keys)))
+        return precomputed.by_key.take(precomputed.keys.positions_of(hash_ids(keys)))
 
     def _is_precomputed_valid(self, name: str, request: _RequestCache) -> bool:
         """Whether a point-in-time feature has its precomputed value at the times of all of the request's rows."""
@@ -205,7 +205,7 @@ class FastPath:
             side_table = self.inputs.side_tables[side_index]
             key_parts = [id_texts(self._column(request, name)) for name in side_table.key]
             keys = cross_ids(key_parts) if len(key_parts) > 1 else key_parts[0]
-            request.side_rows[side_index] = side_table.index.places(hash_ids(keys))
+            request.side_rows[side_index] = side_table.index.positions_of(hash_ids(keys))
         return request.side_rows[side_index]
 
     def _replace_nulls(self, name: str, values: list[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.column import Column
-from features.columns.names import with_parent_maps
+from features.columns.names import with_maps_for_dotted_columns
 from features.columns.ragged import as_array
 from features.columns.side_table import SideTable
 from features.columns.values import replace_with_null, to_plain_array
@@ -50,7 +50,7 @@ class RowFeaturizer(InputSchema):
 
     def select_columns(self, raw: pa.Table) -> RawColumns:
         """Returns the columns of a table that scoring will use. Raises if it lacks a required one."""
-        available = with_parent_maps(raw.schema).names
+        available = with_maps_for_dotted_columns(raw.schema).names
         try:
             used = self.used_columns(frozenset(name for name in self.known_columns if match_column(name, available)))
         except MissingColumn as missing:
@@ -85,7 +85,7 @@ class RowFeaturizer(InputSchema):
         def row_column(name: str) -> Column:
             if name in row_columns:
                 return Column(name, to_plain_array(row_columns[name]))
-            return context_column(name).repeated(row_count)
+            return context_column(name).repeat(row_count)
 
         for side_table, joined_columns, context_only in plan.joins:
             if context_only:
@@ -139,7 +139,7 @@ class RowFeaturizer(InputSchema):
         def per_row(name: str) -> pa.Array:
             if name in engine.raw.column_names:
                 return as_array(engine.raw[name])
-            return Column(name, context[name]).repeated(row_count).array
+            return Column(name, context[name]).repeat(row_count).array
 
         row_times = _make_table(
             {name: per_row(name) for name in self._time_columns if name in plan.used_columns}, row_count

@@ -90,6 +90,6 @@ class ServedTimeline:
             encoded[name] = field.values
         event_times = times.values.to_numpy()
         goes_backwards = np.zeros(len(raw), bool)
-        goes_backwards[times.parents[(np.diff(event_times, prepend=0) < 0) & (times.positions > 0)]] = True
+        goes_backwards[times.row_indices[(np.diff(event_times, prepend=0) < 0) & (times.positions > 0)]] = True
         refuse_rows(f"column {names[0]}", goes_backwards, "lists of times go backwards", "Give the oldest event first.")
-        return times.lengths, EventLog.from_columns(features, times.parents, event_times, encoded)
+        return times.lengths, EventLog.from_columns(features, times.row_indices, event_times, encoded)

@@ -37,6 +37,6 @@ def history_items(
             continue
         if column is not None and column in columns:
             steps = (feature.sequence or SequenceSpec()).steps(Column(column, to_plain_array(columns[column])))
-            with blame_parent_rows(steps.parents, len(steps)):
+            with blame_parent_rows(steps.row_indices, len(steps)):
                 ids = feature.compute([Column(column, steps.values)]).ids(feature.separator)
             yield Ragged(ids.values, np.diff(ids.offsets[steps.offsets]), True)

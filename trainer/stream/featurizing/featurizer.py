@@ -17,7 +17,7 @@ from features.engine.feature_engine import FeatureEngine
 from features.engine.row_pipeline import ArrowExecutor, RowPipeline
 from features.runtime.errors import RecmillError
 from features.sql.evaluation import first_unsupported_part
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from features.store.suppression import SuppressionList, zch_key_columns
 from trainer.config.pipeline import Pipeline
 from trainer.config.stored_columns import group_keys, numbers
@@ -95,7 +95,7 @@ class StreamFeaturizer:
 
         unique_tables = []
         for rows, keys in apply_or_reject(with_event_keys, tables, rejects):
-            unique_rows = rows.filter(self.seen_ids.add(keys, rows[TIME].to_numpy()))
+            unique_rows = rows.filter(self.seen_ids.add(keys, rows[TIME_COLUMN].to_numpy()))
             self.counts["duplicates"] += len(rows) - len(unique_rows)
             unique_tables.append(unique_rows)
         return unique_tables
@@ -122,13 +122,13 @@ class StreamFeaturizer:
 
     def _add_past_values(self, tables: list[pa.Table], day: date) -> list[pa.Table]:
         """Advances each point-in-time feature over the rows of all tables together, in order of time."""
-        columns = [TIME, *POSITION_COLUMNS, *(_EVENT + name for name in self.feature_states)]
+        columns = [TIME_COLUMN, *POSITION_COLUMNS, *(_EVENT + name for name in self.feature_states)]
         all_rows = pa.concat_tables(table.select(columns) for table in tables)
         order = _time_order(all_rows)
         all_rows = all_rows.take(order)
         past_values, late_counts = {}, []
         for name, state in self.feature_states.items():
-            events = pa.Table.from_struct_array(all_rows[_EVENT + name]).append_column("time", all_rows[TIME])
+            events = pa.Table.from_struct_array(all_rows[_EVENT + name]).append_column("time", all_rows[TIME_COLUMN])
             values, late_count = state.advance(events, day)
             past_values[_PAST_VALUE + name] = values.take(np.argsort(order))
             late_counts.append(late_count)
@@ -143,7 +143,7 @@ class StreamFeaturizer:
         """Computes the features that depend on the past, and keeps only the columns and rows that a store has."""
         outputs = {name.removeprefix(_OUTPUT): rows[name] for name in rows.column_names if name.startswith(_OUTPUT)}
         engine = FeatureEngine(self.data, rows, lambda _, name: rows[_PAST_VALUE + name], self._row_pipeline.decimals)
-        outputs |= engine.columns(self._stateful) | {name: rows[name] for name in (TIME, *POSITION_COLUMNS)}
+        outputs |= engine.columns(self._stateful) | {name: rows[name] for name in (TIME_COLUMN, *POSITION_COLUMNS)}
         table = self._row_pipeline.suppression.redact_rows(zch_key_columns(self.data), pa.table(outputs))
         is_stored = self._row_pipeline.stored_row_mask(engine)
         self._check_trainable(table, np.ones(len(rows), bool) if is_stored is None else is_stored)
@@ -173,4 +173,4 @@ def _with_columns(rows: pa.Table, columns: Mapping[str, pa.Array]) -> pa.Table:
 
 def _time_order(rows: pa.Table) -> np.ndarray:
     """Returns the indices that sort rows by event time, and then by their position in Kafka."""
-    return np.lexsort([rows[name].to_numpy() for name in reversed([TIME, *POSITION_COLUMNS])])
+    return np.lexsort([rows[name].to_numpy() for name in reversed([TIME_COLUMN, *POSITION_COLUMNS])])

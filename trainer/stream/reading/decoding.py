@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from features.columns.column import Column, refuse_rows
-from features.columns.names import flatten_structs, with_parent_maps
+from features.columns.names import flatten_structs, with_maps_for_dotted_columns
 from features.columns.ragged import to_mask
 from features.columns.times import HOUR, SECOND, parse_event_times
 from features.columns.values import replace_with_null, to_plain_array
@@ -19,7 +19,7 @@ from features.io.reader import match_column, pick_columns
 from features.io.records import extract_fields, group_into_columns
 from features.runtime.console import warn
 from features.runtime.errors import did_you_mean
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from trainer.stream.dead_letter.isolation import (
     DATA_ERRORS,
     MAX_RECORD_LENGTH,
@@ -47,7 +47,7 @@ class MessageDecoder:
         self._row_count = 0
 
     def decode(self, messages: Sequence[KafkaMessage], rejects: list[Reject]) -> list[pa.Table]:
-        """Returns tables with the fields, `POSITION_COLUMNS` and `TIME`, and appends bad messages to `rejects`.
+        """Returns tables with the fields, `POSITION_COLUMNS` and `TIME_COLUMN`, and appends bad messages to `rejects`.
 
         A field that a message lacks is null.
         """
@@ -110,7 +110,7 @@ class MessageDecoder:
             group_messages, tables = zip(*group, strict=True)
             try:
                 rows = flatten_structs(pa.concat_tables(tables))
-                available = with_parent_maps(rows.schema).names
+                available = with_maps_for_dotted_columns(rows.schema).names
                 self._seen_fields.update(available)
                 picked = pick_columns(rows, {name: "" for name in self.fields if match_column(name, available)})
             except DATA_ERRORS as error:
@@ -142,7 +142,7 @@ class MessageDecoder:
         in_future = times.fill_null(0).to_numpy() > time.time() * SECOND + MAX_TIME_AHEAD
         refuse_rows(subject, to_mask(times.is_null()), "rows have no time")
         refuse_rows(subject, in_future, "times are over a day from now")
-        return rows.drop_columns(KAFKA_TIMESTAMP).append_column(TIME, times)
+        return rows.drop_columns(KAFKA_TIMESTAMP).append_column(TIME_COLUMN, times)
 
 
 def _positions(messages: Sequence[KafkaMessage]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.arrays import split_by_group
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from trainer.stream.dead_letter.isolation import OFFSET, PARTITION, Reject, concat_by_schema
 from trainer.stream.reading.kafka import PartitionStatus
 
@@ -61,7 +61,7 @@ def split_by_partition(
         partition_rejects = sorted(reject for reject in rejects if reject.partition == partition)
         queues[int(partition)] = MessageQueue(messages, [], partition_rejects)
     for table in tables:
-        offsets, times = table[OFFSET].to_numpy(), table[TIME].to_numpy()
+        offsets, times = table[OFFSET].to_numpy(), table[TIME_COLUMN].to_numpy()
         order = np.argsort(offsets, kind="stable")
         for partition, rows in split_by_group(order, table[PARTITION].to_numpy()[order]):
             queue = queues[int(partition)]

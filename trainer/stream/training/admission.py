@@ -61,7 +61,7 @@ class ZchAdmission:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Returns a copy of the state for a checkpoint. Records become rows of int64, which safetensors can store."""
-        rows = np.flatnonzero(self.updater.owners >= 0)
+        rows = np.flatnonzero(self.updater.row_keys >= 0)
         records = {"owners": self.updater.rows[rows], "waiting": self.updater.waiting, "so_far": self.day_counts}
         arrays = {name: array.view(np.int64).reshape(-1, array.itemsize // 8).copy() for name, array in records.items()}
         return arrays | {"rows": rows, "day": np.array([self.day.toordinal()] if self.day else [], np.int64)}
@@ -74,4 +74,4 @@ class ZchAdmission:
             self.day_counts = merge_counts([self.day_counts, counts]) if is_same_day else counts
         mean_count = float(self.day_counts["count"].mean()) if len(self.day_counts) else 0
         context = DayContext(day, self.zone, mean_count, self.day_counts if is_same_day else None)
-        return self.updater.advance(counts, context).rows
+        return self.updater.advance(counts, context).row_indices

@@ -126,7 +126,7 @@ class StreamedModel:
             table = self.train_step.tables[name]
             assert table.map
             updated = admission.advance(count_keys(self.features, name, rows, day), day)
-            owners = admission.updater.owners
+            owners = admission.updater.row_keys
             reassigned = updated[owners[updated] != table.map.owners[updated]]
             if len(reassigned):
                 with self.train_step.tables.sharded.opened():

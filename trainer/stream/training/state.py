@@ -12,7 +12,7 @@ import safetensors.numpy
 from features.columns.arrays import split_by_group
 from features.columns.days import day_from_number, day_numbers, day_to_number
 from features.columns.times import SECOND
-from features.store.manifest import TIME
+from features.store.manifest import TIME_COLUMN
 from features.store.zch_maps import MapFiles
 from trainer.checkpoint import restore
 from trainer.checkpoint.writer import CheckpointWriter
@@ -82,7 +82,7 @@ class StreamState:
         """Featurizes a chunk and trains on it, day by day. Updates `progress`, and returns the chunk's rejects."""
         progress, rejects = self.progress, list(chunk.rejects)
         tables_by_day = self._new_rows_by_day(chunk)
-        progress.advance_time([table[TIME].to_numpy() for tables in tables_by_day.values() for table in tables])
+        progress.advance_time([table[TIME_COLUMN].to_numpy() for tables in tables_by_day.values() for table in tables])
         zone = self.featurizer.data.source.timezone
         current_day = day_from_number(day_numbers(pa.array([progress.time]), zone)[0].as_py())
         for day, tables in sorted(tables_by_day.items()):
@@ -121,7 +121,7 @@ class StreamState:
         bad_days = [day_to_number(day) for day in self.daily.bad_days]
         tables_by_day: dict[date, list[pa.Table]] = {}
         for table in chunk.tables:
-            times, days = table[TIME].to_numpy(), day_numbers(table[TIME], zone).to_numpy()
+            times, days = table[TIME_COLUMN].to_numpy(), day_numbers(table[TIME_COLUMN], zone).to_numpy()
             new_rows = np.flatnonzero((times >= self.daily.data_end) & ~np.isin(days, bad_days))
             self.progress.counts["passed_over"] += len(table) - len(new_rows)
             for day_number, rows in split_by_group(new_rows, days[new_rows]):

@@ -74,7 +74,7 @@ def holdout_auc(folder: Path, encoding: dict[str, Any], seed: int) -> float:
         "train": {"seed": seed},
     }
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(sections))
-    pipeline = commands.load(folder / f"{name}.yaml")
+    pipeline = commands.load_pipeline(folder / f"{name}.yaml")
     commands.fg(pipeline, Days())
     return float(commands.train(pipeline, Days())["metrics"]["auc"])
 

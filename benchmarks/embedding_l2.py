@@ -115,7 +115,7 @@ def mean_aucs(name: str, data: Path, work: WorkFolder, validation: bool, l2s: li
 
     def auc(l2: str, seed: int) -> float:
         settings = [*overrides, f"train.embedding_l2={'null' if l2 == 'default' else l2}", f"train.seed={seed}"]
-        return holdout_auc(commands.load(file, settings), days, ranks)
+        return holdout_auc(commands.load_pipeline(file, settings), days, ranks)
 
     return [float(np.mean([auc(l2, seed) for seed in range(SEEDS.get(name, 1))])) for l2 in l2s]
 

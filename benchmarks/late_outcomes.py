@@ -79,7 +79,7 @@ def _sigmoid(logits: np.ndarray) -> np.ndarray:
 
 def calibration(file: Path, version: str, task: str, views: pa.Table, probabilities: np.ndarray) -> float:
     """Returns a task's mean score on `views` over their mean true probability. `version` is as in `late/1`."""
-    model = recmill.load_model(f"models:/{version}", commands.load(file).tracking_uri)
+    model = recmill.load_model(f"models:/{version}", commands.load_pipeline(file).tracking_uri)
     return float(model.predict(views)[f"score_{task}"].to_numpy().mean() / probabilities.mean())
 
 
@@ -96,11 +96,11 @@ def main() -> None:
             views, probabilities = simulate(Path(scratch), days=10, rows=20_000, seed=seed)
             file = Path(scratch, "pipeline.yaml")
             file.write_text(yaml.safe_dump(sections, sort_keys=False))
-            commands.run(commands.load(file, options.set), Days())
+            commands.run(commands.load_pipeline(file, options.set), Days())
             ratios = {"outcomes": calibration(file, "late/1", "buy", views, probabilities)}
             for name in ("hasty", "hindsight"):
                 overrides = [*options.set, f"name={name}", f"model.tasks=[click, {name}]"]
-                commands.train(commands.load(file, overrides), Days())
+                commands.train(commands.load_pipeline(file, overrides), Days())
                 ratios[name] = calibration(file, f"{name}/1", name, views, probabilities)
         print(f"Seed {seed}, predicted over true:", ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()))
 

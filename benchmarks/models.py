@@ -53,10 +53,10 @@ def train_models(
     figures, days = {}, Days.parse(columns.day)
     with tempfile.TemporaryDirectory() as scratch:
         file = quality.copy_example_with_data(columns.example, data, Path(scratch))
-        commands.fg(commands.load(file, overrides), days)
+        commands.fg(commands.load_pipeline(file, overrides), days)
         for model_type in (model_types[0], *model_types):  # the first run only loads and compiles
             settings = [f"model.type={model_type}", "tracking.report=false", "train.score_days=false"]
-            pipeline = commands.load(file, [*settings, *overrides])
+            pipeline = commands.load_pipeline(file, [*settings, *overrides])
             run_id = commands.train(pipeline, days, restart=True)["run_id"]
             # A validation metric has a value for each epoch, and the model is that of the best epoch.
             figures[model_type] = {

@@ -53,10 +53,10 @@ def main() -> None:
     data = min(options.data.glob("movielens*"))
     with tempfile.TemporaryDirectory() as scratch:
         file = quality.copy_example_with_data("movielens_next_item", data, Path(scratch))
-        commands.fg(commands.load(file, options.overrides), Days())
+        commands.fg(commands.load_pipeline(file, options.overrides), Days())
         print(table_header("Model", "HR@10", "NDCG@10", "Without all seen films", "Rows/s"))
         for name in options.models:
-            pipeline = commands.load(file, [f"name={name}", f"model.type={name}", *options.overrides])
+            pipeline = commands.load_pipeline(file, [f"name={name}", f"model.type={name}", *options.overrides])
             result = commands.train(pipeline, Days(), restart=True)
             model = load_scorer(f"models:/{name}/{result['version']}", pipeline.tracking_uri)
             hit_rate, ndcg = protocol_metrics(model, min(data.glob("ratings.dat*")))

@@ -16,7 +16,7 @@ def main() -> None:
     """Prints a row for each pipeline. A real day that the gate objects to counts as accepted from then on."""
     print("| Data | Days found broken | Halved days that are caught |\n|---|---|---|")
     for file in sys.argv[1:]:
-        pipeline = commands.load(Path(file))
+        pipeline = commands.load_pipeline(Path(file))
         manifests = Store(pipeline.data.store).manifests()
         broken_days: list[date] = []
         caught = 0

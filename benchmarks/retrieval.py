@@ -41,9 +41,9 @@ def train_models(
     file, days = quality.copy_example_with_data("movielens_retrieval", data, scratch), Days.parse(DAY)
     if not (scratch / TEN_CORE).exists():
         write_ten_core(min(data.glob("ratings.dat*")), scratch / TEN_CORE)
-    rows = commands.fg(commands.load(file, overrides), days)["rows"]
+    rows = commands.fg(commands.load_pipeline(file, overrides), days)["rows"]
     for name in names:
-        pipeline = commands.load(file, [*MODEL_OVERRIDES[name], "tracking.report=false", *overrides])
+        pipeline = commands.load_pipeline(file, [*MODEL_OVERRIDES[name], "tracking.report=false", *overrides])
         run_id = commands.train(pipeline, days, restart=True)["run_id"]
         recalls = metric_history(pipeline, run_id, "validation_recall_at_10")
         best = max(recalls)

@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=3000)
     parser.add_argument("--clients", type=int, default=1)
     options = parser.parse_args()
-    pipeline = commands.load(options.folder / "pipeline.yaml")
+    pipeline = commands.load_pipeline(options.folder / "pipeline.yaml")
     registry, queries = Registry(pipeline), sample_queries(options.folder)
     first_version, second_version = (commands.export(pipeline)["version"] for _ in range(2))
     with connected(registry.uri) as client:

@@ -25,11 +25,11 @@ class Model(Protocol):
     """An exported model, as `load_model` returns it. Rows are raw events: a list of dicts, or a data frame."""
 
     def predict(self, rows: Any) -> "pa.Table":
-        """A table with each raw row's `score`, and with several tasks its `score_<task>` for each."""
+        """Returns a table with each raw row's `score`, and a `score_<task>` for each task if there are several."""
         ...
 
     def recommend(self, rows: Any, k: int = 10, **options: Any) -> "pa.Table":
-        """Of a retrieval model: a table with each user's `items` and their `scores`, the best first.
+        """Returns a table with each user's `items` and their `scores`, best first. It needs a retrieval model.
 
         The options are `exclude` (item ids for each row), `keep_seen`, `ranker` (a model) and `candidates`.
         """
@@ -39,9 +39,9 @@ class Model(Protocol):
 def transform(features: dict[str, dict[str, Any]], table: Any) -> "pa.Table":
     """Computes stateless features, written as in a pipeline file, without Spark.
 
-    The columns are those of a partition, except that a ZCH feature has only `<name>__key`, as rows need a map.
+    The columns are those of a partition, except that a ZCH feature has only `<name>__key`: there is no ZCH map.
     """
-    environment.require_own("features")
+    environment.require_unshadowed("features")
     from features.config.feature_set import FeatureSet
     from features.config.id_columns import find_id_columns, require_usable_ids
     from features.engine.feature_engine import FeatureEngine
@@ -90,19 +90,19 @@ def read(
     """
     environment.require_training()
     from features.columns.days import Days
-    from recmill.api.commands import load
+    from recmill.api.commands import load_pipeline
     from trainer.jobs.user_loop import Batches, UserLoopReader
 
     days = Days.parse(None, *(str(day) if day else None for day in (start, end)))
     return Batches(
-        UserLoopReader(load(Path(pipeline), overrides), days, features, rank, world_size, position, settings)
+        UserLoopReader(load_pipeline(Path(pipeline), overrides), days, features, rank, world_size, position, settings)
     )
 
 
 def __getattr__(name: str) -> Any:
     """Imports RecmillError on first use, so that `import recmill` loads nothing else."""
     if name == "RecmillError":
-        environment.require_own("features")
+        environment.require_unshadowed("features")
         from features.runtime.errors import RecmillError
 
         return RecmillError

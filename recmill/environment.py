@@ -27,12 +27,12 @@ class ShadowedPackage(ImportError):
     """Another package has taken the import name of one of recmill's."""
 
 
-def require_own(*packages: str) -> None:
+def require_unshadowed(*packages: str) -> None:
     """Raises ShadowedPackage if importing one of these top-level names would not give recmill's package."""
     for name in packages:
         spec = importlib.util.find_spec(name)
         origin = Path(spec.origin) if spec and spec.origin else None
-        # Read, not imported: it may be a script of the user's.
+        # The file is read and not imported, as it may be a script of the user's.
         if origin is None or "PART_OF_RECMILL" not in origin.read_text(errors="replace"):
             raise ShadowedPackage(
                 f"recmill's package `{name}` is hidden by {origin or 'another of that name'}. If it is yours, rename "
@@ -42,7 +42,7 @@ def require_own(*packages: str) -> None:
 
 def require_spark() -> None:
     """Requires pyspark and a recent Java. Sets JAVA_HOME where `make` installed Java into the environment."""
-    require_own("features", "spark_jobs")
+    require_unshadowed("features", "spark_jobs")
     _require_modules("spark", "pyspark", "pandas")
     bundled_java = Path(sys.prefix, "jdk", "lib", "jvm")
     if bundled_java.exists():
@@ -68,7 +68,7 @@ def _java_version(program: str) -> int | None:
 
 def require_scoring(sharded: bool = False, served: bool = False) -> None:
     """Requires what loads an export: with `sharded` also torchrec, and with `served` also the HTTP server."""
-    require_own("features", "trainer")
+    require_unshadowed("features", "trainer")
     server_modules = ["fastapi", "uvicorn", "prometheus_client"] if served else []
     _require_modules(_training_extra(), "torch", "mlflow", "safetensors", *server_modules)
     if sharded:
@@ -82,7 +82,7 @@ def can_score() -> bool:
 
 def require_training(on_ray: bool = False) -> None:
     """Requires torchrec, petastorm and MLflow, and one build of fbgemm that loads on this machine."""
-    require_own("features", "trainer")
+    require_unshadowed("features", "trainer")
     _require_modules(_training_extra(), "torch", "torchrec", "petastorm", "mlflow", "safetensors")
     if on_ray:
         _require_modules("ray", "ray")
@@ -122,14 +122,17 @@ def install_command(extra: str) -> str:
     path = unquote(url.removeprefix("file://"))
     if "vcs_info" in origin:
         url = f"git+{url.replace('file:///', 'file://localhost/')}@{origin['vcs_info']['commit_id']}"
-        cpu_fbgemm, package = f'"fbgemm-gpu @ {url}#subdirectory=packaging/fbgemm-cpu"', f'"recmill[{extra}] @ {url}"'
+        cpu_fbgemm = f'"fbgemm-gpu @ {url}#subdirectory=packaging/fbgemm-cpu"'
+        package = f'"recmill[{extra}] @ {url}"'
     elif "dir_info" in origin:
         editable = "-e " if origin["dir_info"].get("editable") else ""
-        cpu_fbgemm, package = f'"{path}/packaging/fbgemm-cpu"', f'{editable}"{path}[{extra}]"'
+        cpu_fbgemm = f'"{path}/packaging/fbgemm-cpu"'
+        package = f'{editable}"{path}[{extra}]"'
     elif url.startswith("file://"):  # a wheel, with that of fbgemm beside it
         return f'pip install --find-links "{os.path.dirname(path)}" "{path}[{extra}]"'
     else:
-        cpu_fbgemm, package = "./packaging/fbgemm-cpu", f'".[{extra}]"    # in a clone of recmill'
+        cpu_fbgemm = "./packaging/fbgemm-cpu"
+        package = f'".[{extra}]"    # in a clone of recmill'
     return f"pip install {cpu_fbgemm} {package}" if extra == "cpu" else f"pip install {package}"
 
 

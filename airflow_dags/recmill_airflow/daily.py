@@ -21,11 +21,9 @@ def daily_dag(settings: Settings) -> DAG:
 
     No task depends on its earlier runs: recmill itself stops training before a bad day until that day is settled.
     """
-    name, path, day_template = (
-        settings.name,
-        str(settings.path),
-        f"{{{{ recmill_day(dag_run, '{settings.timezone}') }}}}",
-    )
+    name = settings.name
+    path = str(settings.path)
+    day_template = f"{{{{ recmill_day(dag_run, '{settings.timezone}') }}}}"
     partitions_asset, champion_asset = (
         Asset(f"{name} {kind}", f"recmill://{name}/{kind}") for kind in ("partitions", "champion")
     )
@@ -93,18 +91,17 @@ def daily_dag(settings: Settings) -> DAG:
         quality = command_task(
             "quality", "quality", "--date", day_template, outlets=[partitions_asset], post_execute=publish_day
         )
-        promote, refresh = (
-            command_task("promote", "promote", "--scheduled"),
-            command_task("refresh", "refresh", "--scheduled"),
-        )
+        promote = command_task("promote", "promote", "--scheduled")
+        refresh = command_task("refresh", "refresh", "--scheduled")
         wait >> features >> quality >> _training_task(settings, day_template) >> promote
-        announce(promote.output), alert(promote.output)
-        last: BaseOperator = has_champion(promote.output) >> refresh
+        announce(promote.output)
+        alert(promote.output)
+        last_task: BaseOperator = has_champion(promote.output) >> refresh
         if settings.score:
-            last = last >> SparkJob(
+            last_task = last_task >> SparkJob(
                 settings=settings, script="score.py", arguments=["--date", day_template, "--keep"], task_id="score"
             )
-        [promote, last] >> command_task("clean_up", "gc", trigger_rule="none_failed_min_one_success")
+        [promote, last_task] >> command_task("clean_up", "gc", trigger_rule="none_failed_min_one_success")
     return dag
 
 
@@ -121,7 +118,7 @@ def _training_task(settings: Settings, day: str) -> BaseOperator:
 
 
 def _send_alert(settings: Settings, message: str) -> None:
-    """An alert that cannot be sent fails nothing."""
+    """Logs the message and passes it to `airflow.alert`. A failure to send it is logged, and fails no task."""
     log.warning(message)
     try:
         if settings.alert:

@@ -5,9 +5,10 @@ from zoneinfo import ZoneInfo
 
 
 def day_of_run(day_param: str | None, logical_date: datetime | None, run_after: datetime, zone: str) -> date:
-    """The run's `day` parameter. Else the day whose midnight the logical date is, as in scheduled and backfill runs.
+    """Returns the run's `day` parameter if it has one, or else the day of a logical date that is a midnight.
 
-    Any other time, such as that of a click on Trigger, means the last day that had ended by then.
+    Scheduled and backfill runs have such dates. Any other time, such as that of a click on Trigger, means the last day
+    that had ended by then.
     """
     if day_param:
         return date.fromisoformat(str(day_param))

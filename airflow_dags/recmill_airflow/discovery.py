@@ -15,7 +15,8 @@ from recmill_airflow.settings import Settings
 
 def dags_of(patterns: Sequence[str]) -> dict[str, DAG]:
     """The DAGs by their ids. Each of `patterns` is a pipeline file, a folder of them or a glob."""
-    dags, path_by_name = dict[str, DAG](), dict[str, Path]()
+    dags: dict[str, DAG] = {}
+    path_by_name: dict[str, Path] = {}
     for path in dict.fromkeys(file for pattern in patterns for file in _files(pattern)):
         try:
             settings = Settings.read(path)

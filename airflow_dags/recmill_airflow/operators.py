@@ -63,13 +63,13 @@ class _RunsCommands:
             for line in self._process.stderr or ():
                 last_lines = [*last_lines[-4:], line.strip()]
                 self.log.info("%s", line.rstrip())
-            if (code := self._process.wait()) not in (0, EXIT_NOT_PASSED):
-                raise AirflowException(f"It exited with {code}: {' '.join(last_lines)}")
+            if (exit_code := self._process.wait()) not in (0, EXIT_NOT_PASSED):
+                raise AirflowException(f"It exited with {exit_code}: {' '.join(last_lines)}")
             output.seek(0)
-            return code, json.loads(output.read().strip().rpartition("\n")[2])
+            return exit_code, json.loads(output.read().strip().rpartition("\n")[2])
 
     def on_kill(self) -> None:
-        """On SIGTERM, training saves a checkpoint for the next try."""
+        """Sends the command SIGTERM, on which training saves a checkpoint for the next try."""
         if self._process:
             self._process.terminate()
 
@@ -81,11 +81,12 @@ class RecmillOperator(_RunsCommands, BaseOperator):
 
     def __init__(self, *, settings: Settings, command: Sequence[str], **operator_options: Any) -> None:
         super().__init__(**operator_options)
-        self.settings, self.command = settings, list(command)
+        self.settings = settings
+        self.command = list(command)
 
     def execute(self, context: Any) -> dict[str, Any]:
-        code, result = self.launch(self.command)
-        if code:  # the same day would fail again, so there is no retry
+        exit_code, result = self.launch(self.command)
+        if exit_code:  # the same day would fail again, so there is no retry
             faults = (f"{day}: {'; '.join(verdict['faults'])}" for day, verdict in result["days"].items())
             raise AirflowFailException(f"The quality gate found it broken. {' '.join(faults)}")
         return result
@@ -105,11 +106,15 @@ class DataSensor(_RunsCommands, BaseSensorOperator):
         self.settings = settings
 
     def poke(self, context: Any) -> PokeReturnValue:
-        settings, run = self.settings, context["dag_run"]
-        day, wait = day_of(run, settings.timezone), settings.wait
-        earlier = [settings.midnight(date.fromisoformat(day) - timedelta(n + 1)) for n in range(EARLIER_DAYS)]
-        other_runs = [midnight for midnight in earlier if midnight != run.logical_date]
-        if count := context["ti"].get_dr_count(self.dag_id, logical_dates=other_runs, states=["running"]):
+        settings = self.settings
+        run = context["dag_run"]
+        day = day_of(run, settings.timezone)
+        wait = settings.wait
+        earlier_midnights = [
+            settings.midnight(date.fromisoformat(day) - timedelta(days_back + 1)) for days_back in range(EARLIER_DAYS)
+        ]
+        earlier_run_dates = [midnight for midnight in earlier_midnights if midnight != run.logical_date]
+        if count := context["ti"].get_dr_count(self.dag_id, logical_dates=earlier_run_dates, states=["running"]):
             self.log.info("%s waits for %d runs of earlier days.", day, count)
             return PokeReturnValue(False)
         options = [

@@ -13,15 +13,20 @@ Command = Annotated[list[str], BeforeValidator(lambda value: shlex.split(value) 
 
 
 def _check_aliases(text: bytes) -> None:
-    """Nested aliases multiply, so ten lines can stand for gigabytes. This counts values without building them."""
-    sizes, unfinished, total = dict[str | None, int](), list[tuple[str | None, int]](), 0
+    """Raises if the YAML's aliases expand to too many values, which it counts without building them.
+
+    Nested aliases multiply, so ten lines can stand for gigabytes.
+    """
+    size_by_anchor: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    total = 0
     for event in yaml.parse(text, yaml.BaseLoader):
         if isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append((event.anchor, total))
+            open_collections.append((event.anchor, total))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = unfinished.pop()
-            sizes[anchor] = total - start
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+            anchor, start = open_collections.pop()
+            size_by_anchor[anchor] = total - start
+        total += size_by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if total > max(2_000_000, 20 * len(text)):
             raise ValueError("its aliases repeat too many values. Use fewer aliases within anchors")
 
@@ -47,7 +52,7 @@ class SparkSettings(AirflowSection):
     conn_id: str = "spark_default"
     conf: dict[str, str | int | float | bool] = Field({})
     scripts: str | None = None
-    """The folder of fg.py and score.py, if not that of the worker's recmill."""
+    """The folder of fg.py and score.py, if it is not the one in the worker's recmill."""
     pipeline: str | None = None
     options: dict[str, Any] = Field({})
     """Further arguments of SparkSubmitOperator."""
@@ -85,7 +90,7 @@ class Settings(AirflowSection):
 
     @field_validator("timezone")
     @classmethod
-    def _known(cls, zone: str) -> str:
+    def _require_known_zone(cls, zone: str) -> str:
         try:
             return ZoneInfo(zone).key
         except (KeyError, OSError):

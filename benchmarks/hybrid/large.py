@@ -57,7 +57,7 @@ def _folder_size(folder: Path) -> str:
 def measure_large_tables(folder: Path) -> list[str]:
     """Builds and trains in the empty `folder`, and returns the lines of a Markdown table."""
     file = _write_project(folder)
-    commands.fg(commands.load(file), Days())
+    commands.fg(commands.load_pipeline(file), Days())
     began, peak_resident, peak_anonymous = time.monotonic(), 0, 0
     job = psutil.Popen([sys.executable, "-m", "recmill", "train", file, "--json"], stdout=subprocess.PIPE)
     while job.poll() is None:

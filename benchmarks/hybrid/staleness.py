@@ -38,14 +38,14 @@ def _train(file: Path, servers: list[Any], *overrides: str) -> dict[str, Any]:
     settings = ["tracking.report=false", "train.score_days=false"]
     if servers:
         settings.append(f"train.hybrid.servers={len(servers)}")
-    pipeline = commands.load(file, [*settings, *overrides])
+    pipeline = commands.load_pipeline(file, [*settings, *overrides])
     return train.train(pipeline, Days(), StartOptions(restart=True), None, RayContext(servers, [2**32] * len(servers)))
 
 
 def measure_quality(data: Path, folder: Path) -> list[str]:
     """Trains the KuaiRand example at several stalenesses, and returns the lines of a Markdown table of the AUCs."""
     file = copy_example_with_data("kuairand", data, folder)
-    commands.fg(commands.load(file), Days())
+    commands.fg(commands.load_pipeline(file), Days())
     torch.set_num_threads(1)
     modes = {
         "Synchronous": [],
@@ -108,7 +108,7 @@ def measure_delay(folder: Path) -> list[str]:
     sections["model"] = {"type": "deepfm", "embedding_dim": 16, "hidden": [512, 256]}
     file = folder / "pipeline.yaml"
     file.write_text(json.dumps(sections))
-    commands.fg(commands.load(file), Days())
+    commands.fg(commands.load_pipeline(file), Days())
     torch.set_num_threads(1)
 
     lines = [table_header("Delay", "Rows/s at staleness 1", "At 8", "Times as fast")]

@@ -55,11 +55,12 @@ def _task_labels(pipeline: Pipeline, features: pa.Table, other_columns: pa.Table
 def _check_feature(
     pipeline: Pipeline, name: str, features: pa.Table, labels: dict[str, np.ndarray], warnings: list[str]
 ) -> dict[str, Any]:
-    """The feature's missing share, distinct values, and AUC alone on the first task. Appends to `warnings`."""
+    """Returns the feature's missing share, distinct count and single-feature AUC. Appends to `warnings`."""
     feature = pipeline.data.stored[name]
     column = features[feature.column(name)]
-    cells = Ragged.leaves(column)
-    distinct, missing_share = len(pc.unique(cells.values)), float((cells.lengths == 0).mean())
+    leaves = Ragged.leaves(column)
+    distinct_count = len(pc.unique(leaves.values))
+    missing_share = float((leaves.lengths == 0).mean())
     aucs = []
     for task in pipeline.tasks:
         has_label = ~np.isnan(labels[task.name])
@@ -69,38 +70,40 @@ def _check_feature(
                 f"{name} all but equals label {task.label} (AUC {auc:.3f} alone). Is it known when you score?"
             )
         aucs.append(auc)
-    if distinct <= 1 and missing_share in (0, 1) and name not in pipeline.data.point_in_time:
-        warnings.append(f"{name} has {'one value' if distinct else 'no value'} throughout the sample.")
-    if feature.zch and distinct > feature.zch.capacity * feature.zch.layout.buckets:
-        warnings.append(f"{name} has {distinct:,} ids in the sample alone, more than its table holds. Raise zch.size.")
-    return {"missing": missing_share, "distinct": distinct, "auc": aucs[0]}
+    if distinct_count <= 1 and missing_share in (0, 1) and name not in pipeline.data.point_in_time:
+        warnings.append(f"{name} has {'one value' if distinct_count else 'no value'} throughout the sample.")
+    if feature.zch and distinct_count > feature.zch.capacity * feature.zch.layout.buckets:
+        warnings.append(
+            f"{name} has {distinct_count:,} ids in the sample alone, more than its table holds. Raise zch.size."
+        )
+    return {"missing": missing_share, "distinct": distinct_count, "auc": aucs[0]}
 
 
 def _check_label(task: Task, labels: np.ndarray, warnings: list[str]) -> str | None:
     """A phrase that sums up the task's labels, or None if no row has one. Appends to `warnings`."""
-    known = labels[~np.isnan(labels)]
+    known_labels = labels[~np.isnan(labels)]
     if task.waits:
         return f"{task.name} waits for its outcome"
-    if not len(known):
+    if not len(known_labels):
         warnings.append(f"no row of the sample counts for {task.name}.")
         return None
     if task.k:
-        if not (known > 0).any():
+        if not (known_labels > 0).any():
             warnings.append(f"no row of the sample has {task.label}.")
-        return f"{(known > 0).mean():.1%} have {task.name}, and are learnt from"
-    if known.min() == known.max():
-        warnings.append(f"label {task.label} is {known[0]:g} throughout the sample.")
-    among = f" of the {len(known):,} that count" if len(known) < len(labels) else ""
+        return f"{(known_labels > 0).mean():.1%} have {task.name}, and are learnt from"
+    if known_labels.min() == known_labels.max():
+        warnings.append(f"label {task.label} is {known_labels[0]:g} throughout the sample.")
+    among_counted = f" of the {len(known_labels):,} that count" if len(known_labels) < len(labels) else ""
     if task.loss.kind == "binary":
-        return f"{known.mean():.1%}{among} have {task.name}"
-    return f"the mean {task.name}{among} is {known.mean():.3g}"
+        return f"{known_labels.mean():.1%}{among_counted} have {task.name}"
+    return f"the mean {task.name}{among_counted} is {known_labels.mean():.3g}"
 
 
 def _feature_table(pipeline: Pipeline, report: dict[str, dict[str, Any]]) -> Table:
     table = Table("feature", "type", "missing", "distinct", "AUC alone", box=box.SIMPLE_HEAD, show_edge=False)
-    for name, figures in report.items():
-        auc = f"{figures['auc']:.3f}" if figures["auc"] else ""
+    for name, statistics in report.items():
+        auc = f"{statistics['auc']:.3f}" if statistics["auc"] else ""
         table.add_row(
-            name, pipeline.data.stored[name].type, f"{figures['missing']:.0%}", f"{figures['distinct']:,}", auc
+            name, pipeline.data.stored[name].type, f"{statistics['missing']:.0%}", f"{statistics['distinct']:,}", auc
         )
     return table

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trainer.config.pipeline import Pipeline
 
 
-def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
+def load_pipeline(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
     """Reads and checks a pipeline file. `overrides` are KEY=VALUE texts, as for --set."""
     from features.config.pipeline_file import PipelineFile
 
@@ -28,12 +28,12 @@ def load(path: Path, overrides: Sequence[str] | None = None) -> Pipeline:
 
 
 def load_optional(path: Path | None, overrides: Sequence[str] | None) -> Pipeline | None:
-    """As `load`, for commands that can do without a pipeline file."""
+    """As `load_pipeline`, for commands that can do without a pipeline file."""
     from features.runtime.errors import RecmillError
 
     if overrides and not path:
         raise RecmillError("--set changes a pipeline file, and none is given.")
-    return load(path, overrides) if path else None
+    return load_pipeline(path, overrides) if path else None
 
 
 def fg(
@@ -78,9 +78,10 @@ def train(
     master: str | None = None,
     verbose: bool = False,
 ) -> dict[str, Any]:
-    """Trains, exports and registers a version: in this process, or as `nproc` ranks here, on Spark or on Ray.
+    """Trains, exports and registers a version, in this process or as `nproc` ranks: local, on Spark or on Ray.
 
-    With `vetted`, new days pass the quality gates first. `scheduled` implies that, and makes too few days no error.
+    With `vetted`, new days must pass the quality gates first. `scheduled` implies `vetted`, and also makes it no error
+    if there are too few days to train on.
     """
     from features.runtime.errors import RecmillError
 
@@ -141,7 +142,8 @@ def stream(
 
     job.check_stream(pipeline)
     start_position = None if start is None else StartPosition.parse(start, pipeline.data.source.timezone)
-    options, is_silenced = job.StreamOptions(start_position, restart, until_caught_up), environment.is_silenced()
+    options = job.StreamOptions(start_position, restart, until_caught_up)
+    is_silenced = environment.is_silenced()
 
     def stream_rank(rendezvous: Any = None) -> dict[str, Any]:
         from trainer.stream.job import stream
@@ -150,9 +152,9 @@ def stream(
             environment.silence_libraries()
         return stream(pipeline, options, rendezvous)
 
-    return (
-        stream_rank() if nproc == 1 else dict(run_local_ranks(nproc, stream_rank, choose_device(pipeline.train.device)))
-    )
+    if nproc == 1:
+        return stream_rank()
+    return dict(run_local_ranks(nproc, stream_rank, choose_device(pipeline.train.device)))
 
 
 def evaluate(pipeline: Pipeline, days: Days, checkpoint: str | None = None, model: str | None = None) -> dict[str, Any]:
@@ -211,7 +213,7 @@ def run(
 
     check_model(pipeline)  # now, and not after an hour of Spark
     check_new_days(pipeline, fg(pipeline, days, rebuild, refit, master, verbose, mend=True)["days"])
-    scheduled = bool(days.start) and days.start == days.end  # a day at a time, of which the first is all holdout
+    scheduled = bool(days.start) and days.start == days.end  # run day by day, the first day is all holdout
     trained = train(pipeline, days, restart, nproc=nproc, scheduled=scheduled, vetted=True)
     verdict = promote(pipeline, scheduled=scheduled)
     if verdict["champion"] and not verdict["promoted"]:
@@ -223,7 +225,10 @@ def run(
 def export(
     pipeline: Pipeline, checkpoint: str = "latest", output: str | None = None, streamed: bool = False
 ) -> dict[str, Any]:
-    """Exports a checkpoint (a number, latest or best) to the folder `output`, or else as a new version."""
+    """Exports a checkpoint (a number, latest or best) to the folder `output`, or else as a new version.
+
+    With `streamed`, the checkpoint is the streaming job's and not the daily job's.
+    """
     from features.runtime.errors import RecmillError
 
     if streamed and not output:
@@ -233,13 +238,15 @@ def export(
     from trainer.jobs.export import export_checkpoint
     from trainer.stream.checkpoint import stream_export_source
 
-    return export_checkpoint(
-        pipeline, (stream_export_source if streamed else ExportSource.from_checkpoint)(pipeline, checkpoint), output
-    )
+    open_source = stream_export_source if streamed else ExportSource.from_checkpoint
+    return export_checkpoint(pipeline, open_source(pipeline, checkpoint), output)
 
 
 def refresh(pipeline: Pipeline, days: Days, model: str | None = None, scheduled: bool = False) -> dict[str, Any]:
-    """Gives a model, by default the champion, the store's newest side tables and point-in-time state."""
+    """Gives a model, by default the champion, the store's newest side tables and point-in-time state.
+
+    With `scheduled`, it is no error if the model cannot use the new state.
+    """
     environment.require_scoring()
     from trainer.export.refresh import refresh_model
 
@@ -261,7 +268,8 @@ def predict(
     from trainer.tracking.loading import load_scorer
     from trainer.tracking.registry import Registry
 
-    registry, shard_devices = Registry(pipeline), ShardDevices.parse(memory, devices)
+    registry = Registry(pipeline)
+    shard_devices = ShardDevices.parse(memory, devices)
     model = model or registry.alias_uri()
     scorer = load_scorer(model, registry.uri, shard_devices)
     return score_files(scorer, source, target, pipeline.data.source) | {"model": model}
@@ -292,10 +300,11 @@ def recommend(
 
     if not separator:
         raise RecmillError("--separator is empty. Give one, or leave it out.")
-    registry, (ranker, candidates) = Registry(pipeline), _ranker_and_candidates(pipeline, ranker)
+    registry = Registry(pipeline)
+    ranker, candidate_count = _ranker_and_candidates(pipeline, ranker)
     model = model or registry.alias_uri()
     recommender = open_recommender(open_export(model, registry.uri), ShardDevices.parse(memory, devices))
-    options = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidates)
+    options = RecommendOptions(k, keep_seen, load_scorer(ranker, registry.uri) if ranker else None, candidate_count)
     result = recommend_files(recommender, source, target, pipeline.data.source, options, exclude, separator)
     return result | {"model": model, "ranker": ranker}
 

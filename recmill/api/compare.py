@@ -15,20 +15,22 @@ from trainer.config.pipeline import Pipeline
 def compare_models(
     a: str, b: str, days: Days, file: Path | None = None, slices: Sequence[str] = (), group: str | None = None
 ) -> dict[str, Any]:
-    """`a` and `b` are each a pipeline file, perhaps with @VERSION or @ALIAS, or else a model's URI or folder.
+    """Evaluates two models on the same rows, and returns the JSON of `recmill compare`.
 
+    `a` and `b` are each a pipeline file, perhaps with @VERSION or @ALIAS, or else a model's URI or folder.
     The rows come from the store of `file`, or else of the first pipeline file among the two.
     """
     matches = [re.fullmatch(r"(?P<file>.+\.ya?ml)(?:@(?P<version>[\w-]+))?", name) for name in (a, b)]
-    pipelines = [commands.load(Path(match["file"])) if match else None for match in matches]
-    rows_pipeline = commands.load(file) if file else pipelines[0] or pipelines[1]
+    pipelines = [commands.load_pipeline(Path(match["file"])) if match else None for match in matches]
+    rows_pipeline = commands.load_pipeline(file) if file else pipelines[0] or pipelines[1]
     if not rows_pipeline:
         raise RecmillError("Give --pipeline, or a pipeline file as one of the two: its store has the rows.")
     environment.require_training()
     from trainer.jobs import compare
     from trainer.tracking.loading import load_scorer
 
-    uris, scorers = {}, {}
+    uris = {}
+    scorers = {}
     for side, name, match, pipeline in zip("ab", (a, b), matches, pipelines, strict=True):
         uris[side] = _model_uri(pipeline, match["version"]) if pipeline and match else name
         scorers[f"{side.upper()} ({uris[side]})"] = load_scorer(uris[side], (pipeline or rows_pipeline).tracking_uri)
@@ -36,7 +38,7 @@ def compare_models(
 
 
 def _model_uri(pipeline: Pipeline, version_or_alias: str | None) -> str:
-    """By default the champion, or before there is one, the newest version."""
+    """Returns the URI of a version or alias. The default is the champion, or the newest version if there is none."""
     from trainer.tracking.registry import Registry
 
     registry = Registry(pipeline)

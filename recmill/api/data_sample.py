@@ -1,4 +1,4 @@
-"""A sample of a pipeline's data, taken through it in this process. Spark starts only for what needs it."""
+"""Runs a pipeline on a sample of its data in this process. Spark starts only if a table or an expression needs it."""
 
 import tempfile
 from collections.abc import Collection, Mapping
@@ -49,7 +49,7 @@ _ANY_DAY = date(2000, 1, 1)
 class DataSample:
     """The first rows of the source's newest file, with their side tables. Making one checks every table's columns.
 
-    `stack` gets the Spark session and the temporary files, if any are needed.
+    Any Spark session and temporary files are registered on `stack`, which closes them.
     """
 
     def __init__(self, pipeline: Pipeline, stack: ExitStack, verbose: bool) -> None:
@@ -72,7 +72,7 @@ class DataSample:
         self._chunk = replace(chunk, joined=error_locators).take(np.arange(min(SAMPLE_ROWS, len(chunk.positions))))
 
         row_pipeline = RowPipeline.from_pipeline(data, [table.types for table in side_tables], SuppressionList())
-        self._row_pipeline = replace(row_pipeline, id_sample=None)  # which might leave none of so few rows
+        self._row_pipeline = replace(row_pipeline, id_sample=None)  # sampling might leave no rows
         loaded = [load_side_table(number, joins[number], table, SIDE_ROWS) for number, table in enumerate(side_tables)]
         self._executor = ArrowExecutor(self._row_pipeline, loaded, self._evaluate_sql)
         for name in data.outcomes:
@@ -96,22 +96,22 @@ class DataSample:
         """
         remaining = self._chunk
         max_rejected = self._data.source.max_rejects * len(remaining.positions)
-        rejected = len(remaining.broken)
+        rejected_count = len(remaining.broken)
         while True:
             chunk = remaining  # the rows that an error's row numbers refer to
             try:
                 chunk = self._select(chunk)
                 result = self._features_and_labels(chunk)
             except BadValues as error:
-                rejected += len(error.rows)
-                if rejected > max_rejected:
+                rejected_count += len(error.rows)
+                if rejected_count > max_rejected:
                     with chunk.blame():
                         raise
                 is_bad = np.isin(remaining.positions, chunk.positions[error.rows])
                 remaining = remaining.take(np.flatnonzero(~is_bad))
             else:
-                if rejected:
-                    self.warnings.append(f"{plural(rejected, 'bad row')} of the sample would be rejected.")
+                if rejected_count:
+                    self.warnings.append(f"{plural(rejected_count, 'bad row')} of the sample would be rejected.")
                 return result
 
     @cached_property
@@ -150,16 +150,16 @@ class DataSample:
         return evaluate_in_spark(spark, expression, columns, row_count, result, typed)
 
     def _check_outcome(self, outcome: str) -> None:
-        """Checks the table's columns, and reads its first events for the features that wait for no fit."""
+        """Checks the table's columns, and reads its first events for the features that need no fitted values."""
         data = self._data
         files = self._files[f"outcomes.{outcome}"]
 
-        def waits_for_fit(name: str) -> bool:
+        def needs_fitted_values(name: str) -> bool:
             return any(data.features[other].needs_fit for other in data.with_dependencies(data.dependencies(name)))
 
         names = [name for name in data.point_in_time if data.outcome_of(name) == outcome]
         OutcomeReader.open(data, outcome, names, files, {})
-        reader = OutcomeReader.open(data, outcome, [name for name in names if not waits_for_fit(name)], files, {})
+        reader = OutcomeReader.open(data, outcome, [name for name in names if not needs_fitted_values(name)], files, {})
         next(reader.read(FileSplit.whole(files[-1])), None)
 
     def _select(self, chunk: FileChunk) -> FileChunk:
@@ -180,7 +180,7 @@ class DataSample:
         engine = self._row_pipeline.feature_engine(chunk.table, labels, look_up)
         while names := ready_to_fit(data):
             data = data.with_fitted({name: self._fit(engine, name) for name in names})
-            engine = replace(engine, features=data)  # which has computed nothing yet
+            engine = replace(engine, features=data)  # a new engine, with nothing cached
         features = self._row_pipeline.stored_features(engine)
         other_columns = pa.table(
             dict(engine.labels) | {name: Column.of(chunk.table, name).array for name in source.keep}

@@ -17,8 +17,10 @@ from trainer.config.pipeline import Pipeline
 
 def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
     """Checks the given days, or else the newest, and stores each verdict. Training stops before a broken day."""
-    data, store = pipeline.data, Store(pipeline.data.store)
-    manifests, verdicts = store.manifests(), VerdictLog.for_pipeline(store, data)
+    data = pipeline.data
+    store = Store(pipeline.data.store)
+    manifests = store.manifests()
+    verdicts = VerdictLog.for_pipeline(store, data)
     built_days = _built_days(manifests, days, data)
     results = {}
     for day in built_days if days else built_days[-1:]:
@@ -38,8 +40,9 @@ def check_quality(pipeline: Pipeline, days: Days) -> dict[str, Any]:
 
 
 def check_new_days(pipeline: Pipeline, built: list[str]) -> None:
-    """Checks those of the days just `built` that the model has not trained on. A first run's days are history."""
-    data, store = pipeline.data, Store(pipeline.data.store)
+    """Checks the newly `built` days that the model has not trained on. Without a checkpoint, it checks the last."""
+    data = pipeline.data
+    store = Store(pipeline.data.store)
     days = list(map(date.fromisoformat, built))
     if checkpoint := CheckpointRecords.of(store, data.name).newest():
         if days := [day for day in days if day > checkpoint.map_day]:
@@ -55,7 +58,8 @@ def accept(data: DataPipeline, days: Days) -> dict[str, Any]:
     if not (days.start and days.end):
         raise RecmillError("Name the days to accept, with --date or with --start and --end.")
     store = Store(data.store)
-    manifests, verdicts = store.manifests(), VerdictLog(store, data.name, (), data.built_by)
+    manifests = store.manifests()
+    verdicts = VerdictLog(store, data.name, (), data.built_by)
     accepted_days = _built_days(manifests, days, data)
     for day in accepted_days:
         verdicts.add(manifests[day], "person", "accepted")

@@ -24,7 +24,8 @@ def forget_ids(
     verbose: bool = False,
 ) -> dict[str, Any]:
     """Removes the ids of `feature` that `ids_file` lists. The result says what was removed, and what remains."""
-    data, store = pipeline.data, Store(pipeline.data.store)
+    data = pipeline.data
+    store = Store(pipeline.data.store)
     if data.built_by:
         raise RecmillError(
             f"With features_from, {data.name} may not change the store. Run recmill forget on {data.built_by}'s file, "
@@ -42,7 +43,7 @@ def forget_ids(
         say(f"Looking for {plural(len(ids), 'id')} of {feature} in {store.root}.")
         with launched_session(master, verbose, "recmill forget") as spark, job_settings(spark, data.source.timezone):
             job = ForgetJob(spark, data, store, lease)
-            suppression, unknown_ids = job.run(feature, ids)
+            suppression, not_found_count = job.run(feature, ids)
         removed = job.removed + Counter({"vectors in checkpoints": clean_checkpoints(store, suppression, dry_run)})
         remains = ["the dense weights, and other ids' vectors, which learnt from their rows too", *job.remains]
         remains += _clean_streams(pipeline, suppression, removed, dry_run)
@@ -69,19 +70,20 @@ def forget_ids(
     for name, checkpoint in checkpoints.items():
         if checkpoint.progress and removed["rows"] and not dry_run:
             warn(f"{name} is in the midst of a job. Rows have moved, so it may repeat or miss some when it goes on.")
-    if unknown_ids:
-        warn(f"{unknown_ids:,} of these ids had no rows and no map entry. If they should have, check their spelling.")
+    if not_found_count:
+        warn(
+            f"{not_found_count:,} of these ids had no rows and no map entry. If they should have, check their spelling."
+        )
     counts = {kind: count for kind, count in removed.items() if count}
-    count_lines = "".join(f"\n  {count:,} {kind}" for kind, count in counts.items())
-    say(
-        f"{'Would remove' if dry_run else 'Removed'}:{count_lines}"
-        if count_lines
-        else "The store has nothing of theirs."
-    )
+    if counts:
+        count_lines = "".join(f"\n  {count:,} {kind}" for kind, count in counts.items())
+        say(f"{'Would remove' if dry_run else 'Removed'}:{count_lines}")
+    else:
+        say("The store has nothing of theirs.")
     say(f"What {'would remain' if dry_run else 'remains'}:" + "".join(f"\n  {remainder}" for remainder in remains))
     return {
         "ids": len(ids),
-        "not_found": unknown_ids,
+        "not_found": not_found_count,
         "removed": {kind.replace(" ", "_"): count for kind, count in counts.items()},
         "champion": champion,
         "older_versions": older_versions,
@@ -92,7 +94,10 @@ def forget_ids(
 def _clean_champion(
     pipeline: Pipeline, suppression: SuppressionList, dry_run: bool
 ) -> tuple[int | None, list[int], list[int]]:
-    """Registers a cleaned champion. Returns it, the versions that still hold the ids, and those that gc would keep."""
+    """Registers a champion without the ids.
+
+    Returns its version number, the versions that still hold the ids, and those among them that gc would keep.
+    """
     from trainer.forgetting.versions import is_clean
     from trainer.gate.champions import protected_versions as protected
     from trainer.gate.champions import set_champion
@@ -112,7 +117,7 @@ def _clean_champion(
 
 
 def _unfinished_files(pipeline: Pipeline, store: Store) -> list[str]:
-    """Files that a killed job left. A running job has such files too, so only the user can say that they may go."""
+    """Describes files that a killed job may have left. They are not deleted, as a running job has such files too."""
     from trainer.forgetting.checkpoints import unfinished_checkpoints
     from trainer.tracking.registry import Registry
 
@@ -132,7 +137,8 @@ def _clean_streams(pipeline: Pipeline, suppression: SuppressionList, removed: Co
         folder = stream_root(pipeline).parent
     except RecmillError:  # this pipeline has no place for a stream's files
         return []
-    names, remains = {pipeline.data.name, *newest_checkpoints(Store(pipeline.data.store))}, []
+    names = {pipeline.data.name, *newest_checkpoints(Store(pipeline.data.store))}
+    remains = []
     for root in (folder / name for name in sorted(names) if (folder / name).exists()):
         try:
             with nullcontext() if dry_run else hold_writer_lease(root, "forget"):

@@ -30,12 +30,12 @@ def collect_garbage(pipeline: Pipeline, dry_run: bool = False) -> dict[str, Any]
         return _collect_model_files(pipeline, store, dry_run)
     require_same_source(pipeline.data, store.manifests())
     with nullcontext() if dry_run else hold_writer_lease(store.root, "gc") as lease:
-        mlflow_result = _clean_mlflow(pipeline, dry_run)  # first, as that may let checkpoints go
+        mlflow_result = _clean_mlflow(pipeline, dry_run)  # first, as removing versions may free checkpoints
         return _collect_store_files(pipeline, store, lease) | mlflow_result
 
 
 def _collect_model_files(pipeline: Pipeline, store: Store, dry_run: bool) -> dict[str, Any]:
-    """For a pipeline with `features_from`, which owns its checkpoints and versions but not the store's days."""
+    """Cleans up for a pipeline with `features_from`, which owns its checkpoints and versions but no days."""
     mlflow_result = _clean_mlflow(pipeline, dry_run)
     checkpoints = _surplus_checkpoints(pipeline, store, dry_run)
     sizes = [file.size or 0 for checkpoint in checkpoints for file in orphan_files.files_of_entry(checkpoint)]
@@ -84,8 +84,12 @@ def _remove_expired_versions(pipeline: Pipeline, dry_run: bool) -> list[int]:
 
 
 def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> list[Location]:
-    """The checkpoints past retention that no model alias needs. MLflow is asked, as aliases move there."""
-    records, keep = CheckpointRecords.of(store, pipeline.data.name), pipeline.data.retention.checkpoints
+    """Returns the checkpoints past retention that no model alias needs. Unless `dry_run`, it updates the pins.
+
+    MLflow is asked, as its aliases may have moved since the store recorded the pins.
+    """
+    records = CheckpointRecords.of(store, pipeline.data.name)
+    keep = pipeline.data.retention.checkpoints
     pinned: set[str] | None = None  # with None, the pins recorded in the store apply
     if records.removable(pipeline.train, keep, set()) and environment.can_score():
         from trainer.gate.champions import protected_checkpoints
@@ -104,7 +108,7 @@ def _surplus_checkpoints(pipeline: Pipeline, store: Store, dry_run: bool) -> lis
 
 
 def _require_visible_checkpoints(store: Store, name: str) -> None:
-    """A model whose checkpoints are not seen would lose the days that it has yet to train on."""
+    """Raises if checkpoints cannot be listed, since gc would then remove days that a model has yet to train on."""
     root = store.root / "checkpoints"
     for folder in (root, *(root / model for model in model_names(store, name))):
         folder.require_working_listing()
@@ -112,7 +116,8 @@ def _require_visible_checkpoints(store: Store, name: str) -> None:
 
 def _collect_store_files(pipeline: Pipeline, store: Store, lease: WriterLease | None) -> dict[str, Any]:
     """Expires days and maps, and removes the files that no manifest names. Without a lease it only reports."""
-    retention, manifests = pipeline.data.retention, store.manifests()
+    retention = pipeline.data.retention
+    manifests = store.manifests()
     if lease and (retention.days or retention.map_days):
         _require_visible_checkpoints(store, pipeline.data.name)
     checkpoints = newest_checkpoints(store, pipeline.data.name)
@@ -142,22 +147,26 @@ def _collect_store_files(pipeline: Pipeline, store: Store, lease: WriterLease | 
 
     verb = "Removed" if lease else "Would remove"
     expired_days = [
-        m.day for m in new_manifests if m.expired_rows is not None and manifests[m.day].expired_rows is None
+        manifest.day
+        for manifest in new_manifests
+        if manifest.expired_rows is not None and manifests[manifest.day].expired_rows is None
     ]
-    expired_maps = [m.day for m in new_manifests if m.maps != manifests[m.day].maps]
+    expired_maps = [manifest.day for manifest in new_manifests if manifest.maps != manifests[manifest.day].maps]
     for part, days in (("rows", expired_days), ("maps", expired_maps)):
         if days:
             say(f"{verb} the {part} of {describe_days(days)}.")
     final_manifests = manifests | {manifest.day: manifest for manifest in new_manifests}
-    overdue = {
-        m.day for m in plan_retention(manifests, retention, ()) if m.expired_rows and final_manifests[m.day].rows
+    kept_past_retention = {
+        manifest.day
+        for manifest in plan_retention(manifests, retention, ())
+        if manifest.expired_rows and final_manifests[manifest.day].rows
     }
-    kept_for = {name: sorted(overdue.intersection(days)) for name, days in days_by_model.items()}
+    kept_for = {name: sorted(kept_past_retention.intersection(days)) for name, days in days_by_model.items()}
     kept_for = {name: days for name, days in kept_for.items() if days}
     for name, days in kept_for.items():
         folder = store.root / "checkpoints" / name
         say(f"Keeping {describe_days(days)} for the model {name} to train on. If it is given up, delete {folder}.")
-    if days := sorted(overdue.intersection(stale_days)):
+    if days := sorted(kept_past_retention.intersection(stale_days)):
         say(f"Keeping {describe_days(days)} until the stale days are mended: recmill fg --start {stale_days[0]}")
     areas = ", ".join(f"{area} {decimal(size)}" for area, size in bytes_by_area.most_common())
     say(f"{verb} {plural(len(file_sizes), 'file')}: {areas}." if file_sizes else "Nothing to remove.")

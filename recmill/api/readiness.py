@@ -20,7 +20,7 @@ STATE_WORDS = {"ready": "ready", "waiting": "not ready", "gap": "skipped"}
 
 
 def readiness(data: DataPipeline, day: date, marker: str | None, settle_minutes: float) -> dict[str, Any]:
-    """The day's `state` and its `reason`, and `scripts`: the folder of fg.py and score.py, for spark-submit.
+    """Returns the day's `state` and its `reason`, and as `scripts` the folder of fg.py and score.py.
 
     `marker` is a file, such as _SUCCESS, that a complete folder has. Without one, the day's files must have been
     unchanged for `settle_minutes`.
@@ -59,9 +59,14 @@ def _state_and_reason(data: DataPipeline, day: date, marker: str | None, settle_
     return "ready", "it has ended" if source.read_by_spark else "the source has been written to since it ended"
 
 
-def _why_incomplete(setting: str, table: InputTableSpec, day: date, day_end: float, minutes: float) -> str | None:
-    """Judges a table that has no marker by its files' modification times. `day_end` is in epoch seconds."""
-    settled_before = time.time() - 60 * minutes
+def _why_incomplete(
+    setting: str, table: InputTableSpec, day: date, day_end: float, settle_minutes: float
+) -> str | None:
+    """Returns why a table without a marker seems incomplete, judging by its files' modification times, or None.
+
+    `day_end` is in epoch seconds.
+    """
+    settled_before = time.time() - 60 * settle_minutes
     if table.read_by_spark:
         return None if day_end <= settled_before else "it has only just ended"
     try:
@@ -72,9 +77,9 @@ def _why_incomplete(setting: str, table: InputTableSpec, day: date, day_end: flo
         return "source.path has no files for it" if setting == "source" else None
     last_written = max(file.modified for file in files) / 1e9
     if table.by_folder:
-        is_changing = minutes and max(last_written, day_end) > settled_before
-        return f"it has not been still for {minutes:g} minutes" if is_changing else None
-    # One log of all days is never still, so it must have been written to after the day's end.
+        is_changing = settle_minutes and max(last_written, day_end) > settled_before
+        return f"it has not been still for {settle_minutes:g} minutes" if is_changing else None
+    # A single log of all days never stops changing, so it must have been written to after the day's end.
     if (not last_written or last_written >= day_end) and day_end <= settled_before:
         return None
     return f"{'the source' if setting == 'source' else setting} does not reach past it"

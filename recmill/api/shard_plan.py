@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from trainer.config.pipeline import Pipeline
 
 
-def plan_of_buckets(buckets: int, memories: list[int]) -> dict[str, Any]:
-    """Splits one table's ZCH buckets in proportion to `memories`, which are bytes for each device."""
-    return {"buckets": proportional_plan([TableBuckets(buckets, 1)], memories)[0], "memory": memories}
+def plan_of_buckets(buckets: int, device_budgets: list[int]) -> dict[str, Any]:
+    """Splits one table's ZCH buckets in proportion to `device_budgets`, which are bytes for each device."""
+    return {"buckets": proportional_plan([TableBuckets(buckets, 1)], device_budgets)[0], "memory": device_budgets}
 
 
-def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[int]) -> dict[str, Any]:
+def plan_of_model(pipeline: Pipeline | None, model: str | None, device_budgets: list[int]) -> dict[str, Any]:
     """Places the tables of `model`, or else of the champion, the newest version or the untrained pipeline."""
     environment.require_scoring()
     from trainer.models.building import build_model
@@ -32,12 +32,16 @@ def plan_of_model(pipeline: Pipeline | None, model: str | None, memories: list[i
             model = f"models:/{registry.name}/{version.number}"
     if model:
         export = open_export(model, pipeline.tracking_uri if pipeline else None)
-        features, module, precision = export.features, build_dense_module(export), export.record.precision
+        features = export.features
+        module = build_dense_module(export)
+        precision = export.record.precision
     else:
         assert pipeline
-        features, precision = pipeline.data, pipeline.export.precision
+        features = pipeline.data
+        precision = pipeline.export.precision
         module = build_model(pipeline.model, pipeline.possible_tasks, features, pipeline.path)
     if pipeline and "precision" in pipeline.export.model_fields_set and pipeline.export.precision != precision:
-        model, precision = f"{model}, if exported again", pipeline.export.precision
-    placement = place_model(features, RowFormat(precision, module.table_dim), weight_bytes(module), memories)
+        model = f"{model}, if exported again"
+        precision = pipeline.export.precision
+    placement = place_model(features, RowFormat(precision, module.table_dim), weight_bytes(module), device_budgets)
     return placement.summary() | {"model": model, "precision": precision}

@@ -14,7 +14,7 @@ def run_ranks_on_spark(
 ) -> Any:
     """Calls `train_rank` in `world_size` tasks of a barrier stage. Returns rank 0's result, or raises its error."""
 
-    def returning_errors() -> tuple[Any, RecmillError | None]:
+    def train_or_return_error() -> tuple[Any, RecmillError | None]:
         """Returns a user's mistake as a value: Spark would bury a raised one in its task's log."""
         try:
             return train_rank(), None
@@ -23,7 +23,7 @@ def run_ranks_on_spark(
 
     with launched_session(master, verbose, "recmill train"):
         try:
-            outcome: Any = TorchDistributor(world_size, local_mode=False, use_gpu=use_gpu).run(returning_errors)
+            outcome: Any = TorchDistributor(world_size, local_mode=False, use_gpu=use_gpu).run(train_or_return_error)
         except Exception as failure:
             raise RecmillError(
                 f"Training on Spark failed: {plain_spark_message(failure)}\n"

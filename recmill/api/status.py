@@ -26,11 +26,12 @@ WEEK = timedelta(7)
 
 
 def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
-    """The state of each of `days`. The tables and features are those of the newest of them that has rows."""
-    data, store = pipeline.data, Store(pipeline.data.store)
+    """Returns the JSON of `recmill status`. Its tables and features describe the newest of `days` that has rows."""
+    data = pipeline.data
+    store = Store(pipeline.data.store)
     manifests = store.manifests()
     day_statuses = [
-        {"day": str(day), "state": state, "reason": reason} | _day_figures(manifests.get(day))
+        {"day": str(day), "state": state, "reason": reason} | _day_counts(manifests.get(day))
         for day, (state, reason) in _day_states(data, manifests, VerdictLog.for_pipeline(store, data)).items()
         if day in days
     ]
@@ -51,7 +52,9 @@ def store_status(pipeline: Pipeline, days: Days) -> dict[str, Any]:
 
 def _day_states(data: DataPipeline, manifests: StoredDays, verdicts: VerdictLog) -> dict[date, tuple[str, str | None]]:
     """Each day from the first known to the last, with its state and the reason for it."""
-    source, data_spec, stale_reasons = PassPlan(Days(), []), data.data_spec(), stale_days(manifests)
+    source = PassPlan(Days(), [])
+    data_spec = data.data_spec()
+    stale_reasons = stale_days(manifests)
     if data.source.by_folder:
         try:
             source = PassPlan(Days(), list_files(str(data.source.path), "source.path"))
@@ -84,15 +87,15 @@ def _day_states(data: DataPipeline, manifests: StoredDays, verdicts: VerdictLog)
     return {day: state(day) for day in all_days if source.dated or day in manifests or day in data.source.gaps}
 
 
-def _day_figures(manifest: Manifest | None) -> dict[str, Any]:
+def _day_counts(manifest: Manifest | None) -> dict[str, Any]:
     if manifest is None:
         return {"rows": None, "rejects": None, "tables": {}}
-    figures: dict[str, Any] = {"rows": manifest.expired_rows or manifest.rows, "rejects": manifest.rejected}
+    counts: dict[str, Any] = {"rows": manifest.expired_rows or manifest.rows, "rejects": manifest.rejected}
     if manifest.duplicates:
-        figures["duplicates"] = manifest.duplicates
+        counts["duplicates"] = manifest.duplicates
     if manifest.outcomes and manifest.rows:  # rows whose outcome is not known yet
-        figures["open"] = {name: manifest.columns[name].missing for name in manifest.outcomes}
-    return figures | {"tables": table_statistics(manifest)}
+        counts["open"] = {name: manifest.columns[name].missing for name in manifest.outcomes}
+    return counts | {"tables": table_statistics(manifest)}
 
 
 def _model_versions(pipeline: Pipeline) -> dict[str, int | None]:

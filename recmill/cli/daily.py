@@ -43,15 +43,17 @@ def run(
 ) -> None:
     """Build features, train and promote."""
     with running_command(as_json, verbose) as result:
-        result |= commands.run(
-            commands.load(file, overrides),
-            parse_days(date, start, end),
-            rebuild,
-            refit,
-            restart,
-            master,
-            verbose,
-            nproc,
+        result.update(
+            commands.run(
+                commands.load_pipeline(file, overrides),
+                parse_days(date, start, end),
+                rebuild,
+                refit,
+                restart,
+                master,
+                verbose,
+                nproc,
+            )
         )
 
 
@@ -63,7 +65,7 @@ def fg(
     rebuild: Rebuild = False,
     refit: Refit = False,
     mend: Annotated[
-        bool, typer.Option("--mend", help="Beside the days given, build those that have gained rows or are stale.")
+        bool, typer.Option("--mend", help="Also rebuild stored days that have gained rows or are stale.")
     ] = False,
     dry_run: DryRun = False,
     master: Master = "local[*]",
@@ -73,8 +75,9 @@ def fg(
 ) -> None:
     """Build features and ZCH maps into daily partitions, with Spark."""
     with running_command(as_json, verbose) as result:
-        pipeline, days = commands.load(file, overrides), parse_days(date, start, end)
-        result |= commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run, mend)
+        pipeline = commands.load_pipeline(file, overrides)
+        days = parse_days(date, start, end)
+        result.update(commands.fg(pipeline, days, rebuild, refit, master, verbose, dry_run, mend))
 
 
 def train(
@@ -87,9 +90,11 @@ def train(
     init_from: Annotated[
         str | None, typer.Option(metavar="NAME[@N]", help="Fine-tune from a checkpoint of this model, or folder.")
     ] = None,
-    fresh_optimizer: Annotated[bool, typer.Option("--fresh-optimizer", help="Take only its weights.")] = False,
+    fresh_optimizer: Annotated[
+        bool, typer.Option("--fresh-optimizer", help="With --init-from, load only the weights.")
+    ] = False,
     scheduled: Annotated[
-        bool, typer.Option("--scheduled", help="Put new days through the gates first. Too few days are no error.")
+        bool, typer.Option("--scheduled", help="Run the quality gates on new days first. Do not fail on too few days.")
     ] = False,
     nproc: Nproc = 1,
     spark: Annotated[bool, typer.Option("--spark", help="Run the ranks on Spark's executors.")] = False,
@@ -100,25 +105,28 @@ def train(
 ) -> None:
     """Continue from the last checkpoint, score the holdout and register a model version."""
     with running_command(as_json, verbose) as result:
-        result |= commands.train(
-            commands.load(file, overrides),
-            parse_days(date, start, end),
-            restart,
-            rewind=rewind,
-            init_from=init_from,
-            fresh_optimizer=fresh_optimizer,
-            scheduled=scheduled,
-            nproc=nproc,
-            spark=spark or bool(master),
-            master=master,
-            verbose=verbose,
+        result.update(
+            commands.train(
+                commands.load_pipeline(file, overrides),
+                parse_days(date, start, end),
+                restart,
+                rewind=rewind,
+                init_from=init_from,
+                fresh_optimizer=fresh_optimizer,
+                scheduled=scheduled,
+                nproc=nproc,
+                spark=spark or bool(master),
+                master=master,
+                verbose=verbose,
+            )
         )
 
 
 def evaluate(
     file: PipelinePath,
     date: Annotated[
-        str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all rows new to it.")
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all rows that the model has not trained on."),
     ] = None,
     start: Start = None,
     end: End = None,
@@ -136,9 +144,9 @@ def evaluate(
 
         if sum(map(bool, (version, checkpoint, model))) > 1:
             raise RecmillError("Give one of --version, --checkpoint and --model.")
-        pipeline = commands.load(file, overrides)
+        pipeline = commands.load_pipeline(file, overrides)
         model = f"models:/{pipeline.data.name}/{version}" if version else model
-        result |= commands.evaluate(pipeline, parse_days(date, start, end), checkpoint, model)
+        result.update(commands.evaluate(pipeline, parse_days(date, start, end), checkpoint, model))
         if not as_json:
             show_metrics(result)
 
@@ -160,6 +168,8 @@ def stream(
         # Ctrl-C saves the work, as SIGTERM does.
         previous_handler = signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
         try:
-            result |= commands.stream(commands.load(file, overrides), start, restart, until_caught_up, nproc)
+            result.update(
+                commands.stream(commands.load_pipeline(file, overrides), start, restart, until_caught_up, nproc)
+            )
         finally:
             signal.signal(signal.SIGINT, previous_handler)

@@ -15,11 +15,11 @@ from recmill import environment
 
 @contextmanager
 def running_command(as_json: bool = False, verbose: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields a dict for the command's result, which is printed at the end if `as_json`.
+    """Yields an empty dict for the command to fill with its result, which is printed at the end if `as_json`.
 
     A user's mistake ends in a few plain lines and exit code 2. With `as_json`, all other output goes to stderr.
     """
-    environment.require_own("features", "trainer")
+    environment.require_unshadowed("features", "trainer")
     from features.runtime.errors import JobStopped, RecmillError, print_error
 
     if not verbose:

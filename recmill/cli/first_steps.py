@@ -26,7 +26,7 @@ def demo(
     with running_command(as_json, verbose) as result:
         from recmill.demo.ranking import run_demo
 
-        result |= run_demo(folder, verbose, data_only, recommend, stream)
+        result.update(run_demo(folder, verbose, data_only, recommend, stream))
 
 
 def init(
@@ -40,7 +40,7 @@ def init(
     time_format: Annotated[
         str | None, typer.Option(metavar="PATTERN", help="How --time is written: s, ms, or such as %y%m%d%H.")
     ] = None,
-    encoding: Annotated[str, typer.Option(help="That of a text file, such as cp1252.")] = "utf-8",
+    encoding: Annotated[str, typer.Option(help="The encoding of a text file, such as cp1252.")] = "utf-8",
     from_tzrec: Annotated[
         Path | None, typer.Option(metavar="CONFIG", help="Convert this TorchEasyRec configuration. FILE is optional.")
     ] = None,
@@ -57,11 +57,11 @@ def init(
         if from_tzrec:
             from recmill.drafting.tzrec.convert import convert_config
 
-            result |= convert_config(from_tzrec, data, output, time)
+            result.update(convert_config(from_tzrec, data, output, time))
         elif data:
             from recmill.drafting.from_sample import draft_pipeline
 
-            result |= draft_pipeline(data, output, label, time, time_format, encoding)
+            result.update(draft_pipeline(data, output, label, time, time_format, encoding))
         else:
             raise RecmillError("Name a FILE of events, or a configuration with --from-tzrec.")
 
@@ -78,12 +78,13 @@ def check(
 ) -> None:
     """Try a pipeline on a sample of its data, and leave nothing written."""
     with running_command(as_json, verbose) as result:
-        pipeline = commands.load(file, overrides)
+        pipeline = commands.load_pipeline(file, overrides)
         from recmill.api.check import check_pipeline
 
         # The cluster comes first: a JVM that the sample had started would keep its own settings.
-        result |= {"cluster": commands.check_cluster(pipeline, master, verbose)} if cluster else {}
-        result |= check_pipeline(pipeline, verbose)
+        if cluster:
+            result.update({"cluster": commands.check_cluster(pipeline, master, verbose)})
+        result.update(check_pipeline(pipeline, verbose))
 
 
 def get_data(
@@ -96,4 +97,4 @@ def get_data(
     with running_command(as_json) as result:
         from recmill.examples.datasets import get_dataset
 
-        result |= get_dataset(name, folder or Path("data", name), mirror)
+        result.update(get_dataset(name, folder or Path("data", name), mirror))

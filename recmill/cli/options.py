@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from features.columns.days import Days
 
 PipelinePath = Annotated[Path, typer.Argument(metavar="PIPELINE", help="The pipeline file.", show_default=False)]
-Date = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. With no days given: all not yet done.")]
+Date = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="One day. By default, all days not yet done.")]
 Start = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The first day.")]
 End = Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The last day, inclusive.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the file.")]

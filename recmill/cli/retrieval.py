@@ -16,8 +16,10 @@ def recommend(
     source: Annotated[str, typer.Option("--input", metavar="FILE", help="A row for each user: CSV, JSON or parquet.")],
     target: Annotated[str, typer.Option("--output", metavar="PATH", help="The parquet file to write.")],
     k: Annotated[int, typer.Option("--k", "-k", min=1, help="How many items each user gets.")] = 10,
-    exclude: Annotated[str | None, typer.Option(metavar="COLUMN", help="Has each user's items to leave out.")] = None,
-    separator: Annotated[str, typer.Option(help="Between those items, where they are one text.")] = "|",
+    exclude: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of each user's items to leave out.")
+    ] = None,
+    separator: Annotated[str, typer.Option(help="The separator of a text --exclude column.")] = "|",
     keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Overrule retrieval.exclude_seen.")] = False,
     ranker: Ranker = None,
     model: ModelUri = None,
@@ -29,9 +31,11 @@ def recommend(
 ) -> None:
     """Recommend items to each user in a file, with a retrieval model's champion."""
     with running_command(as_json, verbose) as result:
-        pipeline = commands.load(file, overrides)
-        result |= commands.recommend(
-            pipeline, source, target, k, exclude, separator, keep_seen, ranker, model, memory, devices
+        pipeline = commands.load_pipeline(file, overrides)
+        result.update(
+            commands.recommend(
+                pipeline, source, target, k, exclude, separator, keep_seen, ranker, model, memory, devices
+            )
         )
 
 
@@ -51,11 +55,11 @@ def semantic_ids(
 ) -> None:
     """Give each item a few short codes from its vector, to join back as features."""
     with running_command(as_json, verbose) as result:
-        pipeline = commands.load(file, overrides)
+        pipeline = commands.load_pipeline(file, overrides)
         environment.require_scoring()
         from recmill.cli.views.semantic_ids import show_semantic_ids
         from trainer.semantic.job import code_items
 
-        result |= code_items(pipeline, output, vectors, model, refit)
+        result.update(code_items(pipeline, output, vectors, model, refit))
         if not as_json:
             show_semantic_ids(result)

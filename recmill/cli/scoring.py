@@ -10,14 +10,15 @@ from recmill.cli.execution import running_command
 from recmill.cli.options import Date, End, Json, Master, ModelUri, Overrides, PipelinePath, Start, Verbose, parse_days
 
 OptionalPipelinePath = Annotated[
-    Path | None, typer.Argument(metavar="[PIPELINE]", help="The pipeline file. --model needs none.", show_default=False)
+    Path | None,
+    typer.Argument(metavar="[PIPELINE]", help="The pipeline file. Optional with --model.", show_default=False),
 ]
-MEMORY_HELP = "What the model may take of each device, in GiB or with a unit."
+MEMORY_HELP = "The memory budget of each device, in GiB or with a unit."
 Memory = Annotated[str | None, typer.Option(metavar="80,40,40", help=f"Shard the tables. {MEMORY_HELP}")]
 Devices = Annotated[str | None, typer.Option(metavar="cuda:0,cpu", help="The device of each shard.")]
 Ranker = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Order what is retrieved by this model's champion, or by a URI's model."),
+    typer.Option(metavar="NAME", help="Re-rank the retrieved items with this model: a registered name or a URI."),
 ]
 
 
@@ -26,15 +27,23 @@ def export(
     checkpoint: Annotated[str, typer.Option(metavar="N", help="A number, latest or best.")] = "latest",
     precision: Annotated[
         str | None,
-        typer.Option(metavar="P", help="Of the tables: fp32, fp16, int8, int4 or int2.", show_default="fp32"),
+        typer.Option(
+            metavar="P",
+            help="The precision of the embedding tables: fp32, fp16, int8, int4 or int2.",
+            show_default="fp32",
+        ),
     ] = None,
     dense: Annotated[
         str | None,
-        typer.Option(metavar="KIND", help="module, export (torch.export) or aot (AOTInductor).", show_default="module"),
+        typer.Option(
+            metavar="KIND",
+            help="The format of the dense layers: module, export (torch.export) or aot (AOTInductor).",
+            show_default="module",
+        ),
     ] = None,
     output: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write it here, and register nothing.")] = None,
     streamed: Annotated[
-        bool, typer.Option("--stream", help="Take the stream's checkpoint. It needs --output.")
+        bool, typer.Option("--stream", help="Export the streaming job's checkpoint. It needs --output.")
     ] = False,
     overrides: Overrides = None,
     as_json: Json = False,
@@ -45,8 +54,10 @@ def export(
         export_overrides = [
             f"export.{key}={value}" for key, value in (("precision", precision), ("dense", dense)) if value
         ]
-        result |= commands.export(
-            commands.load(file, [*(overrides or ()), *export_overrides]), checkpoint, output, streamed
+        result.update(
+            commands.export(
+                commands.load_pipeline(file, [*(overrides or ()), *export_overrides]), checkpoint, output, streamed
+            )
         )
 
 
@@ -55,7 +66,7 @@ def refresh(
     date: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The day.", show_default="the newest")] = None,
     model: ModelUri = None,
     scheduled: Annotated[
-        bool, typer.Option("--scheduled", help="A model that cannot take the new state is no error.")
+        bool, typer.Option("--scheduled", help="Do not fail if the model cannot use the new state.")
     ] = False,
     overrides: Overrides = None,
     as_json: Json = False,
@@ -63,7 +74,7 @@ def refresh(
 ) -> None:
     """Give the champion the store's newest side tables and point-in-time state."""
     with running_command(as_json, verbose) as result:
-        result |= commands.refresh(commands.load(file, overrides), parse_days(date), model, scheduled)
+        result.update(commands.refresh(commands.load_pipeline(file, overrides), parse_days(date), model, scheduled))
 
 
 def predict(
@@ -79,7 +90,7 @@ def predict(
 ) -> None:
     """Score raw rows with the champion, without Spark."""
     with running_command(as_json, verbose) as result:
-        result |= commands.predict(commands.load(file, overrides), source, target, model, memory, devices)
+        result.update(commands.predict(commands.load_pipeline(file, overrides), source, target, model, memory, devices))
 
 
 def score(
@@ -91,7 +102,7 @@ def score(
     output: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Where the days' folders go.", show_default="<store>/scores")
     ] = None,
-    keep: Annotated[bool, typer.Option("--keep", help="Leave the scores that another model gave a day.")] = False,
+    keep: Annotated[bool, typer.Option("--keep", help="Skip days that another model has scored.")] = False,
     master: Master = "local[*]",
     overrides: Overrides = None,
     as_json: Json = False,
@@ -99,14 +110,22 @@ def score(
 ) -> None:
     """Score days of the store with the champion, on Spark."""
     with running_command(as_json, verbose) as result:
-        result |= commands.score(
-            commands.load(file, overrides), parse_days(date, start, end), model, output, master, verbose, keep
+        result.update(
+            commands.score(
+                commands.load_pipeline(file, overrides),
+                parse_days(date, start, end),
+                model,
+                output,
+                master,
+                verbose,
+                keep,
+            )
         )
 
 
 def serve(
     file: OptionalPipelinePath = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     alias: Annotated[str | None, typer.Option(help="The alias to follow.", show_default="champion")] = None,
     model: ModelUri = None,
@@ -121,7 +140,7 @@ def serve(
     verbose: Verbose = False,
 ) -> None:
     """Score or recommend over HTTP with the champion, and with each new one as it comes."""
-    with running_command(False, verbose):
+    with running_command(verbose=verbose):
         from trainer.server.address import require_loopback
 
         if not (token or allow_unauthenticated):
@@ -139,19 +158,19 @@ def shard_plan(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Show how a model's tables would be shared among devices."""
+    """Show how a model's tables would be split across devices."""
     with running_command(as_json, verbose) as result:
         from features.runtime.errors import RecmillError
         from features.runtime.sizes import parse_memory_sizes
         from recmill.api.shard_plan import plan_of_buckets, plan_of_model
         from recmill.cli.views.shard_plan import show_plan
 
-        memories = parse_memory_sizes(memory)
+        device_budgets = parse_memory_sizes(memory)
         if bool(buckets) == bool(file or model):
             raise RecmillError("Give either --buckets, or a pipeline file or --model.")
         if buckets:
-            result |= plan_of_buckets(buckets, memories)
+            result.update(plan_of_buckets(buckets, device_budgets))
         else:
-            result |= plan_of_model(commands.load_optional(file, overrides), model, memories)
+            result.update(plan_of_model(commands.load_optional(file, overrides), model, device_budgets))
         if not as_json:
             show_plan(result)

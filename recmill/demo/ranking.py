@@ -48,7 +48,7 @@ def run_demo(
     if data_only:
         return {"pipeline": str(path)}
 
-    pipeline = commands.load(path)
+    pipeline = commands.load_pipeline(path)
     result = commands.run(pipeline, Days(), verbose=verbose)
     output = folder / "scores.parquet"
     model_uri = f"models:/{pipeline.data.name}/{result['version']}"
@@ -57,7 +57,7 @@ def run_demo(
     clicked, true_probability = (scored[name].cast(pa.float64()).to_numpy() for name in ("clicked", "true_probability"))
     manifests = list(Store(pipeline.data.store).manifests().values())
     result |= {
-        "rows": sum(m.rows for m in manifests),
+        "rows": sum(manifest.rows for manifest in manifests),
         "best_auc": auc(clicked, true_probability),
         "pipeline": str(path),
     }
@@ -87,7 +87,8 @@ def _occupancy_table(manifests: list[Manifest]) -> Table:
     rows = []
     for name, newest in manifests[-1].maps.items():
         daily_maps = [manifest.maps[name] for manifest in manifests if name in manifest.maps]
-        admitted, evicted = sum(day.admitted for day in daily_maps), sum(day.evicted for day in daily_maps)
+        admitted = sum(day.admitted for day in daily_maps)
+        evicted = sum(day.evicted for day in daily_maps)
         size = newest.layout.rows
         rows.append([name, f"{size:,}", f"{newest.occupied / size:.0%}", f"{admitted:,}", f"{evicted:,}"])
     return text_table(["ZCH table", ">rows", ">occupied", ">admitted", ">evicted"], rows)

@@ -24,7 +24,7 @@ def show_recommendations(
     """Trains a retrieval model, and prints its items for the busiest user of `events`, before and after ranking."""
     say("Training a model that retrieves.")
     path = copy_example_pipeline("shop_retrieval", folder)
-    pipeline = commands.load(path)
+    pipeline = commands.load_pipeline(path)
     trained = commands.run(pipeline, Days(), verbose=verbose)
     retriever = recmill.load_model(f"models:/{pipeline.data.name}/{trained['version']}", pipeline.tracking_uri)
     ranker = recmill.load_model(ranker_uri, pipeline.tracking_uri)
@@ -46,7 +46,8 @@ def show_recommendations(
     headings = [">", "retrieved", "category", "ranked", "category", ">retrieved at", ">chance of a click"]
     console.print(text_table(headings, rows))
     metric = pipeline.tasks.main.main_metric
-    value, baseline = trained["metrics"][metric], trained["metrics"][f"popular_{metric}"]
+    value = trained["metrics"][metric]
+    baseline = trained["metrics"][f"popular_{metric}"]
     console.print(f"\n{metric} on {events.stem}: {value:.3f}. The week's most clicked items give {baseline:.3f}.")
 
     users = folder / "users.csv"

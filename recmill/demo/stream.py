@@ -24,16 +24,17 @@ def show_stream(console: Console, pipeline_path: Path, events: Path) -> dict[str
         rows = list(csv.DictReader(file))
     for row in rows[::NEW_ITEM_INTERVAL]:
         row.update(item=NEW_ITEM, clicked="1")
-    request = [{subject: rows[0][subject] for subject in ("user", "item", "device", "position")}]
+    request = [{column: rows[0][column] for column in ("user", "item", "device", "position")}]
     say(f"Sending {events.name} to a mock Kafka broker. Every {NEW_ITEM_INTERVAL}th event is a click on {NEW_ITEM}.")
     with Broker(partitions=PARTITIONS) as broker:
         broker.send((int(row["user"]) % PARTITIONS, json.dumps(row).encode()) for row in rows)
-        pipeline = commands.load(pipeline_path, [f"stream={{brokers: '{broker.address}', topic: {broker.topic}}}"])
+        pipeline = commands.load_pipeline(
+            pipeline_path, [f"stream={{brokers: '{broker.address}', topic: {broker.topic}}}"]
+        )
         result = commands.stream(pipeline, restart=True, until_caught_up=True)
     for with_deltas, subject in ((False, "\nThe daily model"), (True, "With the stream's deltas, a server")):
-        served = ModelReloader(
-            f"models:/{pipeline.data.name}@champion", pipeline.tracking_uri, None, 1, with_deltas
-        ).current
+        uri = f"models:/{pipeline.data.name}@champion"
+        served = ModelReloader(uri, pipeline.tracking_uri, sharder=None, poll_seconds=1, deltas=with_deltas).current
         score = served.scorer.predict(request)["score"][0].as_py()
         console.print(f"{subject} gives {NEW_ITEM} a score of {score:.2f} for user {request[0]['user']}.")
     return result

@@ -23,7 +23,7 @@ _ID_NAME_PATTERN = (
 
 @dataclass(frozen=True, eq=False)
 class ColumnProfile:
-    """A column read in each way that works: as `ids`, `numbers` and `times`. A way that fails is None."""
+    """A column parsed in three ways: as `ids`, as `numbers` and as `times`. Each is None if that parsing fails."""
 
     name: str
     snake_name: str
@@ -34,9 +34,9 @@ class ColumnProfile:
     separator: str | None
     missing_share: float
     non_number: str | None
-    """If nearly all values are numbers, one that is not."""
+    """An example of a value that is not a number, if nearly all the others are."""
     has_leading_zeros: bool
-    """Whether some value has a leading zero, as no quantity has."""
+    """Whether some value has a leading zero, which suggests an id and not a quantity."""
     may_be_digit_dates: bool
     """Whether its values could be dates in digits, such as 14102100, or else epoch numbers."""
 
@@ -87,15 +87,15 @@ class ColumnProfile:
         return self.ids if self.is_id else self.numbers
 
     @property
-    def distinct(self) -> int:
+    def distinct_count(self) -> int:
         """How many distinct `values` there are."""
         return 0 if self.values is None else len(pc.unique(self.values.values))
 
     @property
     def is_binary(self) -> bool:
         """Whether its values are exactly 0 and 1."""
-        cells = self.numbers
-        return cells is not None and not cells.listed and set(pc.unique(cells.values).to_pylist()) == {0, 1}
+        numbers = self.numbers
+        return numbers is not None and not numbers.listed and set(pc.unique(numbers.values).to_pylist()) == {0, 1}
 
     @property
     def named_as_id(self) -> bool:
@@ -110,11 +110,11 @@ class ColumnProfile:
         numbers = self.numbers.values.to_numpy()
         # Serial numbers fill their range. A quantity thins out towards its end.
         distinct = np.unique(numbers)
-        serial = len(distinct) >= 500 and len(distinct) > 0.9 * np.ptp(distinct)
+        is_serial = len(distinct) >= 500 and len(distinct) > 0.9 * np.ptp(distinct)
         return (
             bool(self.separator)
             or self.has_leading_zeros
-            or ((self.named_as_id or serial) and (numbers % 1 == 0).all())
+            or ((self.named_as_id or is_serial) and (numbers % 1 == 0).all())
         )
 
 

@@ -16,7 +16,8 @@ from features.io.reader import FileReader
 from features.io.splits import InputFile, split_files
 from features.runtime.errors import RecmillError
 
-MAX_FILES, MAX_BYTES = 100, 64 * 2**20
+MAX_FILES = 100
+MAX_BYTES = 64 * 2**20
 SAMPLED_SPLITS = 8
 """Of a source with more files or bytes, only this many splits are read, evenly spread."""
 MAX_CHUNKS = 5
@@ -45,27 +46,33 @@ class DayRange:
 def days_of_folders(files: Sequence[InputFile]) -> DayRange | None:
     """The range of the days in the files' paths, or None if they have none."""
     days = [file.day for file in files if file.day]
-    return DayRange(min(days), max(days), False) if days else None
+    return DayRange(min(days), max(days), sampled=False) if days else None
 
 
 def days_of_times(
-    files: Sequence[InputFile], layout: FileLayout, header: Sequence[str], time: str, zone: str, pattern: str | None
+    files: Sequence[InputFile],
+    layout: FileLayout,
+    header: Sequence[str],
+    time_column: str,
+    zone: str,
+    time_format: str | None,
 ) -> DayRange | None:
-    """The range of the days of the column `time`. Rows and files that cannot be read are left out.
+    """Returns the range of days in `time_column`. Rows and files that cannot be read are left out.
 
     `header` has column names by which a CSV file's header line is recognised.
     """
-    splits, days = split_files(files), list[int]()
-    chosen = list(range(len(splits)))
+    splits = split_files(files)
+    days: list[int] = []
+    split_indices = list(range(len(splits)))
     if len(files) > MAX_FILES or sum(file.size for file in files) > MAX_BYTES:
-        chosen = sorted({round(n * (len(splits) - 1) / (SAMPLED_SPLITS - 1)) for n in range(SAMPLED_SPLITS)})
-    sampled = len(chosen) < len(splits)
-    for split in (splits[number] for number in chosen):
+        split_indices = sorted({round(n * (len(splits) - 1) / (SAMPLED_SPLITS - 1)) for n in range(SAMPLED_SPLITS)})
+    sampled = len(split_indices) < len(splits)
+    for split in (splits[number] for number in split_indices):
         try:
-            chunks = FileReader(split.file, layout, header, tolerant=True).read(split, {time: "source.time"})
+            chunks = FileReader(split.file, layout, header, tolerant=True).read(split, {time_column: "source.time"})
             for chunk in islice(chunks, MAX_CHUNKS):
                 times = convert_or_null(
-                    partial(parse_event_times, zone=zone, time_format=pattern), Column.of(chunk.table, time)
+                    partial(parse_event_times, zone=zone, time_format=time_format), Column.of(chunk.table, time_column)
                 )
                 days += [day for day in pc.min_max(day_numbers(times, zone)).as_py().values() if day is not None]
             sampled |= next(chunks, None) is not None

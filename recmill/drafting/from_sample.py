@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.column import Column
+from features.columns.ragged import Ragged
 from features.columns.times import parse_event_times
 from features.config.source import FileLayout, SourceSpec
 from features.io.file_listing import list_files
@@ -69,7 +70,9 @@ def draft_pipeline(
     label = _choose_label(profiles, label_name, time)
     expression, labels = _label_expression(label)
     label_key = _identifier(label.name) if label.is_binary else f"high_{_identifier(label.name)}"
-    features = _draft_features([p for p in profiles.values() if p not in (label, time)], label, label_key, labels)
+    features = _draft_features(
+        [profile for profile in profiles.values() if profile not in (label, time)], label, label_key, labels
+    )
     enabled_names = [feature.name for feature in features if feature.enabled]
     if not enabled_names:
         raise RecmillError(
@@ -95,7 +98,11 @@ def draft_pipeline(
         lines.append("  # No column looks like a time, so give the rows a day with --date.")
     if time_format:
         lines.append(f"  time_format: {_yaml_text(time_format)}")
-    if conditions := [f"{quote_identifier(p.name)} is not null" for p in (label, time) if p and p.missing_share]:
+    if conditions := [
+        f"{quote_identifier(profile.name)} is not null"
+        for profile in (label, time)
+        if profile and profile.missing_share
+    ]:
         lines.append(f"  where: {_yaml_text(' and '.join(conditions))}")
     lines += ["\nlabels:", f"  {label_key}: {_yaml_text(expression)}    # true for {labels.mean():.0%} of rows"]
     lines.append("\nfeatures:")
@@ -112,7 +119,8 @@ def draft_pipeline(
     if days:
         say(str(days))
     say(f"Wrote {output}: label {expression}, {plural(len(enabled_names), 'feature')}. Read it through, and then:")
-    quoted_output, date_option = shlex.quote(str(output)), "" if has_day_folders or time else " --date 2025-01-01"
+    quoted_output = shlex.quote(str(output))
+    date_option = "" if has_day_folders or time else " --date 2025-01-01"
     say(f"  recmill check {quoted_output}\n  recmill run {quoted_output}{date_option}")
     return {
         "pipeline": str(output),
@@ -128,7 +136,8 @@ def _draft_features(
 ) -> list[DraftFeature]:
     """A feature for each column. `labels` has the label's values on the rows where it is not null."""
     has_label = label.numbers.lengths > 0 if label.numbers else None
-    taken_names, features = {label_key, "dt"}, []
+    taken_names = {label_key, "dt"}
+    features = []
     for profile in profiles:
         name = _identifier(profile.name)
         while name in taken_names:
@@ -172,13 +181,17 @@ def _read_sample(file: InputFile, encoding: str) -> tuple[pa.Table, FileLayout]:
 
 
 def _choose_time(
-    table: pa.Table, profiles: dict[str, ColumnProfile], name: str | None, pattern: str | None, has_day_folders: bool
+    table: pa.Table,
+    profiles: dict[str, ColumnProfile],
+    name: str | None,
+    time_format: str | None,
+    has_day_folders: bool,
 ) -> ColumnProfile | None:
     """The column `name`, or else the likeliest column of event times. Files in day folders can do without one."""
     if name:
         column = Column.of(table, require_column(name, list(profiles), "--time"))
-        parse_event_times(column, "UTC", pattern)  # raises if they are not times
-        profiles[column.name] = ColumnProfile.of(column, pattern)
+        parse_event_times(column, "UTC", time_format)  # raises if they are not times
+        profiles[column.name] = ColumnProfile.of(column, time_format)
         return profiles[column.name]
     candidates = [
         profile
@@ -197,7 +210,7 @@ def _choose_time(
             raise RecmillError(f"{error} Give it with --time {shlex.quote(ambiguous[0].name)}.") from None
     return max(
         candidates,
-        key=lambda profile: (bool(re.search(_TIME_NAMES, profile.snake_name)), profile.distinct),
+        key=lambda profile: (bool(re.search(_TIME_NAMES, profile.snake_name)), profile.distinct_count),
         default=None,
     )
 
@@ -207,7 +220,7 @@ def _choose_label(profiles: dict[str, ColumnProfile], name: str | None, time: Co
     usable = [
         column
         for column in profiles.values()
-        if column is not time and column.numbers and not column.numbers.listed and column.distinct > 1
+        if column is not time and column.numbers and not column.numbers.listed and column.distinct_count > 1
     ]
     if name:
         profile = profiles[require_column(name, list(profiles), "--label")]
@@ -222,14 +235,14 @@ def _choose_label(profiles: dict[str, ColumnProfile], name: str | None, time: Co
         *named,
         *(column for column in usable if column.is_binary),
     ]
-    likely += [column for column in usable if column.distinct <= 11 and not column.is_id]
+    likely += [column for column in usable if column.distinct_count <= 11 and not column.is_id]
     if not likely:
         raise RecmillError(f"No column looks like a label. Name one with --label: {', '.join(profiles)}.")
     return likely[0]
 
 
 def _label_expression(label: ColumnProfile) -> tuple[str, np.ndarray]:
-    """SQL for a binary label, cut near the median if need be, and its value on the rows that have one."""
+    """Returns SQL for a binary label, and the label's non-null values. Other numbers are cut near their median."""
     assert label.numbers
     numbers = label.numbers.values.to_numpy()
     if label.is_binary:
@@ -241,42 +254,50 @@ def _label_expression(label: ColumnProfile) -> tuple[str, np.ndarray]:
 
 def _define_feature(profile: ColumnProfile, labels: np.ndarray, has_label: np.ndarray | None) -> tuple[str, str, bool]:
     """The feature's definition, a comment on it, and whether to enable it."""
-    values, distinct = profile.values, profile.distinct
+    values = profile.values
+    distinct_count = profile.distinct_count
     if values is None:
         return "type: id", "left out, as some values are neither ids nor finite numbers", False
-    comment = f"{distinct:,} distinct" + (
-        f", {profile.missing_share:.0%} missing" if profile.missing_share >= 0.005 else ""
-    )
+    comment = f"{distinct_count:,} distinct"
+    if profile.missing_share >= 0.005:
+        comment += f", {profile.missing_share:.0%} missing"
     if profile.is_id:
         separator = f", separator: {json.dumps(profile.separator)}" if profile.separator else ""
         # Room for growth, as the sample is not all of the data.
-        definition = f"type: id{separator}, zch: {{size: {max(64, 2 ** int(np.ceil(np.log2(4 * max(distinct, 1)))))}}}"
+        size = max(64, 2 ** int(np.ceil(np.log2(4 * max(distinct_count, 1)))))
+        definition = f"type: id{separator}, zch: {{size: {size}}}"
     else:
         widths = set(values.lengths.tolist()) - {0}
         if len(widths) > 1:
             return "type: combine, combiner: mean, normalizer: log1p", f"lists of numbers; {comment}", True
         definition = "type: raw" + (f", value_dim: {max(widths)}" if widths - {1} else "") + ", normalizer: log1p"
     auc = leakage.single_feature_auc(values.to_arrow().filter(has_label), labels)
-    non_number = excerpt(profile.non_number)
-    reasons_to_disable = {
-        f"it holds numbers and {non_number}; if that means missing, add it to source.null_values": bool(
-            profile.non_number and not profile.named_as_id
-        ),
-        "it may be the time: if so, name it in source.time, with a source.time_format": profile.times is None
-        and bool(re.fullmatch(_EXACT_TIME_NAMES, profile.snake_name)),
-        "it looks like a time in digits": profile.may_be_digit_dates
-        and bool(re.search(_DIGIT_TIME_NAMES, profile.snake_name)),
-        "its name suggests another outcome of the event": profile.is_binary
-        and bool(re.search(_OUTCOME_NAMES, profile.snake_name)),
-        "it has one value or none": distinct < 2,
-        "nearly every row has its own value": profile.is_id
-        and len(values) >= 50
-        and distinct > 0.95 * len(values.values),
-        "it looks like a time": profile.times is not None and not (profile.is_id and profile.numbers is not None),
-        "it all but equals the label": bool(auc and auc >= leakage.SUSPICIOUS_AUC),
-    }
-    reason = next((text for text, applies in reasons_to_disable.items() if applies), None)
-    return definition, f"left out, as {reason}" if reason else comment, reason is None
+    if reason := _reason_to_disable(profile, values, auc):
+        return definition, f"left out, as {reason}", False
+    return definition, comment, True
+
+
+def _reason_to_disable(profile: ColumnProfile, values: Ragged, auc: float | None) -> str | None:
+    """Returns why the column should not be a feature, or None. `auc` is its single-feature AUC on the label."""
+    name = profile.snake_name
+    if profile.non_number and not profile.named_as_id:
+        non_number = excerpt(profile.non_number)
+        return f"it holds numbers and {non_number}; if that means missing, add it to source.null_values"
+    if profile.times is None and re.fullmatch(_EXACT_TIME_NAMES, name):
+        return "it may be the time: if so, name it in source.time, with a source.time_format"
+    if profile.may_be_digit_dates and re.search(_DIGIT_TIME_NAMES, name):
+        return "it looks like a time in digits"
+    if profile.is_binary and re.search(_OUTCOME_NAMES, name):
+        return "its name suggests another outcome of the event"
+    if profile.distinct_count < 2:
+        return "it has one value or none"
+    if profile.is_id and len(values) >= 50 and profile.distinct_count > 0.95 * len(values.values):
+        return "nearly every row has its own value"
+    if profile.times is not None and not (profile.is_id and profile.numbers is not None):
+        return "it looks like a time"
+    if auc and auc >= leakage.SUSPICIOUS_AUC:
+        return "it all but equals the label"
+    return None
 
 
 def _identifier(name: str) -> str:

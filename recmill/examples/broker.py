@@ -10,7 +10,9 @@ from typing import Self
 
 import confluent_kafka
 
-_POINTER, _TEXT, _INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+_POINTER = ctypes.c_void_p
+_TEXT = ctypes.c_char_p
+_INT = ctypes.c_int
 # librdkafka's functions, without their `rd_kafka_` prefix: the return type, then the argument types.
 _C_SIGNATURES = {
     "conf_new": (_POINTER,),
@@ -33,14 +35,16 @@ class Broker:
         # confluent-kafka has no Python names for the cluster's controls, so they are found through its extension.
         library = ctypes.CDLL(str(Path(confluent_kafka.cimpl.__file__)))
         self._functions = {name: getattr(library, f"rd_kafka_{name}") for name in _C_SIGNATURES}
-        for name, (result, *arguments) in _C_SIGNATURES.items():
-            self._functions[name].restype, self._functions[name].argtypes = result, arguments
+        for name, (return_type, *argument_types) in _C_SIGNATURES.items():
+            self._functions[name].restype = return_type
+            self._functions[name].argtypes = argument_types
         settings = self._functions["conf_new"]()
         self._functions["conf_set"](settings, b"log_level", b"0", None, 0)
         self._handle = self._functions["new"](0, settings, None, 0)
         self._cluster = self._functions["mock_cluster_new"](self._handle, 1)
         self._functions["mock_topic_create"](self._cluster, topic.encode(), partitions, 1)
-        self.topic, self.address = topic, self._functions["mock_cluster_bootstraps"](self._cluster).decode()
+        self.topic = topic
+        self.address = self._functions["mock_cluster_bootstraps"](self._cluster).decode()
         self._producer = confluent_kafka.Producer(
             {"bootstrap.servers": self.address, "log_level": 0, "max.in.flight": 1, "queue.buffering.max.messages": 0}
         )

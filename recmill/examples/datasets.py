@@ -60,13 +60,13 @@ def _unpack_movielens(folder: Path) -> None:
 
 
 def write_ten_core(ratings: Path, target: Path) -> None:
-    """Writes MovieLens' 10-core: the ratings of 3 or more, of users and films that are left with ten such each.
+    """Writes MovieLens' 10-core: the ratings of 3 or more, among users and films that each have ten of those.
 
     The rows are shuffled, as the published protocol ignores time. So a row's history is a sample of its user's films.
     """
     with pa.input_stream(ratings) as file:
         rows = np.array(file.read().replace(b"::", b" ").split(), np.int64).reshape(-1, 4)
-    rows = rows[rows[:, 2] >= 3]
+    rows = rows[rows[:, 2] >= 3]  # the columns are user, item, rating and time
     while not (in_core := np.all([np.bincount(ids)[ids] >= 10 for ids in rows.T[:2]], 0)).all():
         rows = rows[in_core]
     rows = np.random.default_rng(0).permutation(rows)
@@ -96,7 +96,7 @@ class PublicDataset:
     url: str
     """Empty for simulated data."""
     files: tuple[str, ...]
-    """What the folder holds in the end."""
+    """The files that the folder holds once the data set is prepared."""
     examples: list[Example]
     downloads: tuple[str, ...] = ()
     """Paths under `url`. Empty if users must accept the publisher's terms and download it themselves."""

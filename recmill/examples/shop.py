@@ -12,7 +12,8 @@ from features.columns.days import day_span
 from features.columns.times import SECOND
 
 FIRST_DAY = date(2025, 3, 3)
-USERS, ITEMS = 2_400, 1_200
+USERS = 2_400
+ITEMS = 1_200
 CATEGORIES = ("books", "garden", "kitchen", "music", "outdoors", "shoes", "tools", "toys")
 # Each tag and device with what it adds to the logit of a click.
 TAGS = {"bestseller": 0.5, "eco": 0.1, "gift": 0.0, "refurbished": -0.6, "sale": 0.4}
@@ -33,18 +34,21 @@ class Population:
         first_day = rng.uniform(-12, 16, size)
         return cls(first_day, first_day + rng.uniform(4, 20, size), rng.lognormal(0, 0.8, size))
 
-    def sample(self, day: int, rows: int, rng: np.random.Generator) -> np.ndarray:
-        """Draws `rows` indices, with replacement, from the members who are active on day number `day`."""
+    def sample(self, day: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws `count` indices, with replacement, from the members who are active on day number `day`."""
         weight = self.weight * ((self.first_day <= day) & (day < self.end_day))
-        return rng.choice(len(weight), rows, p=weight / weight.sum())
+        return rng.choice(len(weight), count, p=weight / weight.sum())
 
 
 def simulate(folder: Path, days: int = 14, rows: int = 10_000, seed: int = 0) -> list[Path]:
     """Writes `items.csv` and a file a day under `events/`, leaving any that exists alone. Returns the days' files."""
     rng = np.random.default_rng(seed)
-    users, items = Population.draw(USERS, rng), Population.draw(ITEMS, rng)
-    user_bias, category_affinity = rng.normal(0, 0.7, USERS), rng.normal(0, 0.7, (USERS, len(CATEGORIES)))
-    category, price = rng.integers(len(CATEGORIES), size=ITEMS), np.round(rng.lognormal(3, 0.8, ITEMS), 2)
+    users = Population.draw(USERS, rng)
+    items = Population.draw(ITEMS, rng)
+    user_bias = rng.normal(0, 0.7, USERS)
+    category_affinity = rng.normal(0, 0.7, (USERS, len(CATEGORIES)))
+    category = rng.integers(len(CATEGORIES), size=ITEMS)
+    price = np.round(rng.lognormal(3, 0.8, ITEMS), 2)
     has_tags = rng.random((ITEMS, len(TAGS))) < 0.25
     item_bias = rng.normal(0, 0.7, ITEMS) + has_tags @ np.array(list(TAGS.values())) - 0.4 * (np.log(price) - 3)
     item_ids = np.array([f"sku-{number:04d}" for number in range(ITEMS)])
@@ -56,8 +60,10 @@ def simulate(folder: Path, days: int = 14, rows: int = 10_000, seed: int = 0) ->
     files = []
     for number in range(days):
         day = FIRST_DAY + timedelta(number)
-        user, item = users.sample(number, rows, rng), items.sample(number, rows, rng)
-        device, position = rng.choice(len(DEVICES), rows, p=[0.6, 0.1, 0.3]), rng.integers(1, 13, rows)
+        user = users.sample(number, rows, rng)
+        item = items.sample(number, rows, rng)
+        device = rng.choice(len(DEVICES), rows, p=[0.6, 0.1, 0.3])
+        position = rng.integers(1, 13, rows)
         logit = (
             -0.9 + user_bias[user] + category_affinity[user, category[item]] + item_bias[item] - 0.5 * np.log(position)
         )

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-EVENTS_FILE, ITEM_ATTRIBUTES = "multi_event.parquet", ("artist", "album")
+EVENTS_FILE = "multi_event.parquet"
+ITEM_ATTRIBUTES = ("artist", "album")
 FILES = (EVENTS_FILE, *(f"{kind}s.parquet" for kind in ITEM_ATTRIBUTES))
 EVENT_TYPE_SHARES = {"listen": 0.9, "like": 0.06, "dislike": 0.02, "unlike": 0.015, "undislike": 0.005}
 
@@ -17,7 +18,7 @@ def downloads(size: str) -> tuple[str, ...]:
 
 
 def prepare(folder: Path) -> None:
-    """Writes artists.parquet and albums.parquet with one row an item. Of an item's several, the last is kept."""
+    """Writes artists.parquet and albums.parquet with one row an item. If an item has several, the last is kept."""
     pq.read_schema(folder / EVENTS_FILE).field("played_ratio_pct")  # raises KeyError for other data
     for attribute in ITEM_ATTRIBUTES:
         pairs = pq.read_table(folder / f"{attribute}_item_mapping.parquet", columns=["item_id", f"{attribute}_id"])
@@ -33,7 +34,8 @@ def simulate(folder: Path, users: int = 40, days: int = 12, mean_events: int = 2
     rng = np.random.default_rng(0)
     artists = rng.integers(1, items // 20, items + 1)
     user = np.repeat(np.arange(users), rng.geometric(1 / mean_events, users))
-    item, times = 1 + (rng.random(len(user)) ** 2 * items).astype(int), rng.integers(days * 288, size=len(user)) * 300
+    item = 1 + (rng.random(len(user)) ** 2 * items).astype(int)
+    times = rng.integers(days * 288, size=len(user)) * 300
     event_type = rng.choice(list(EVENT_TYPE_SHARES), len(user), p=list(EVENT_TYPE_SHARES.values()))
     likes_artist = (artists[item] % 4 + user % 2 > 1) != (rng.random(len(user)) < 0.1)
     percent_played = np.where(likes_artist, rng.integers(50, 130, len(user)), rng.integers(50, size=len(user)))
@@ -50,7 +52,7 @@ def simulate(folder: Path, users: int = 40, days: int = 12, mean_events: int = 2
     pq.write_table(pa.table(columns).take(np.lexsort((times, user))), folder / EVENTS_FILE)
     mapped_items = np.concatenate([np.arange(1, items // 10), np.flatnonzero(np.arange(items + 1) % 25)])
     for name, ids in zip(ITEM_ATTRIBUTES, (artists[mapped_items], 1 + mapped_items // 8), strict=True):
-        ids = np.where(np.arange(len(mapped_items)) < items // 10 - 1, 1, ids)  # these are listed again, with another
+        ids = np.where(np.arange(len(mapped_items)) < items // 10 - 1, 1, ids)  # items that are listed twice
         pairs = {f"{name}_id": pa.array(ids, pa.uint32()), "item_id": pa.array(mapped_items, pa.uint32())}
         pq.write_table(pa.table(pairs), folder / f"{name}_item_mapping.parquet")
     prepare(folder)

@@ -27,7 +27,8 @@ def require_every_day(pipeline: DataPipeline, days: Days, files: list[InputFile]
 
     new_days = [day for day in folder_days.difference(stored, pipeline.source.gaps) if day in days]
     if days.start and days.end:
-        first, last = days.start, days.end
+        first = days.start
+        last = days.end
     elif days or new_days:  # one end alone is only a bound, and may lie beyond the source's days
         if new_days:
             first_new = min(new_days)

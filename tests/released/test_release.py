@@ -108,7 +108,7 @@ def test_the_archive_has_every_released_format_version(archive):
 def test_every_model_has_the_released_names_and_shapes_of_dense_weights(archive, project):
     for name, cases in json.loads((archive / "expected/weight_shapes.json").read_text()).items():
         for override, shapes in cases.items():
-            weights = new_model(commands.load(project / f"{name}.yaml", [override])).state_dict()
+            weights = new_model(commands.load_pipeline(project / f"{name}.yaml", [override])).state_dict()
             assert {key: list(tensor.shape) for key, tensor in weights.items()} == shapes, override
 
 

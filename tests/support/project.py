@@ -101,7 +101,7 @@ class Project:
         return self.write(f"events/{day}/part.parquet", {"clicked": [row % 2 for row in range(row_count)]} | columns)
 
     def load(self, *overrides):
-        return commands.load(self.path, overrides)
+        return commands.load_pipeline(self.path, overrides)
 
     def fg(self, *overrides, rebuild=False, refit=False, dry_run=False, **days):
         return commands.fg(self.load(*overrides), Days.parse(**days), rebuild, refit, dry_run=dry_run)

@@ -12,7 +12,7 @@ REGRESSION_SLICE_METRICS = ("mse", "mae")
 
 
 def show_metrics(result: Mapping[str, Any]) -> None:
-    """One table of all metrics, then one for each feature that they are sliced by."""
+    """Prints a table of all metrics, and then a table for each feature that they are sliced by."""
     console = PlainConsole()
     rows = [[name, f"{value:.4f}"] for name, value in result["metrics"].items()]
     console.print(text_table([plural(result["eval_rows"], "row"), ">"], rows))
@@ -26,7 +26,7 @@ def show_metrics(result: Mapping[str, Any]) -> None:
 
 
 def show_comparison(result: Mapping[str, Any]) -> None:
-    """Every metric of the two models, then the first metric for each slice."""
+    """Prints every metric of the two models, and then the first metric for each slice."""
     console = PlainConsole()
     console.print(f"A is {result['a']}, and B is {result['b']}.")
     headings = [">A", ">B", ">B - A", ">95% interval", "better"]

@@ -8,7 +8,7 @@ from recmill.text_tables import text_table
 
 
 def show_semantic_ids(report: Mapping[str, Any]) -> None:
-    """How evenly each level's codebook is used, how many items collide, and the lines that join the codes."""
+    """Prints how evenly each codebook is used, how many items collide, and the YAML that joins the codes."""
     rows = []
     for number, level in enumerate(report["levels"], 1):
         used, largest, error = (f"{level[key]:.1%}" for key in ("used", "largest_share", "error"))

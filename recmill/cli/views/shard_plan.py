@@ -10,16 +10,18 @@ from trainer.shard_planning.bucket_plan import exact_shares
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    """A column for each device: its memory, and what it would hold of each table."""
-    console, memories = PlainConsole(), plan["memory"]
-    devices = range(len(memories))
-    rows = [["memory", *map(size_text, memories)]]
+    """Prints a column for each device, with its memory and its share of each table."""
+    console = PlainConsole()
+    device_budgets = plan["memory"]
+    devices = range(len(device_budgets))
+    rows = [["memory", *map(size_text, device_budgets)]]
     if "tables" in plan:
         console.print(f"{plan['model'] or 'The model of the pipeline file'}, as {plan['precision']}:")
         for name, table in plan["tables"].items():
             unit = "buckets" if table["zch"] else "rows"
             rows.append([f"{name} ({unit})", *(f"{count:,}" if count else "-" for count in table[unit])])
-        dense, usage = plan["dense"], zip(plan["bytes"], memories, strict=True)
+        dense = plan["dense"]
+        usage = zip(plan["bytes"], device_budgets, strict=True)
         rows += [
             ["dense part", *(size_text(dense["bytes"]) if device == dense["device"] else "-" for device in devices)],
             ["all", *map(size_text, plan["bytes"])],
@@ -27,7 +29,7 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         ]
     else:
         rows.append(
-            ["exact share", *(f"{float(share):,.2f}" for share in exact_shares(sum(plan["buckets"]), memories))]
+            ["exact share", *(f"{float(share):,.2f}" for share in exact_shares(sum(plan["buckets"]), device_budgets))]
         )
         rows.append(["buckets", *(f"{count:,}" for count in plan["buckets"])])
     console.print(text_table(["", *(f">device {device}" for device in devices)], rows))

@@ -14,7 +14,7 @@ LARGE_DRIFT_PSI = 0.25
 
 
 def show_status(status: Mapping[str, Any], model_name: str, every_day: bool) -> None:
-    """Unless `every_day`, consecutive older days in the same state share a line."""
+    """Prints the status. Unless `every_day` is set, consecutive older days in the same state share a line."""
     console = PlainConsole()
     built_days = [day for day in status["days"] if day["rows"] is not None and day["state"] != "expired"]
     rows = plural(sum(day["rows"] for day in built_days), "row")
@@ -42,7 +42,8 @@ def _days_table(days: list[dict[str, Any]], every_day: bool) -> Table:
     groups += [[day] for day in days[len(older_days) :]]
     rows = []
     for group in groups:
-        first, last = group[0], group[-1]
+        first = group[0]
+        last = group[-1]
         totals = ["" if first[key] is None else f"{sum(day[key] for day in group):,}" for key in ("rows", "rejects")]
         span = first["day"] if first is last else f"{first['day']}..{last['day']}"
         rows.append([span, *totals, f"{first['state']}: {first['reason']}" if first["reason"] else first["state"]])

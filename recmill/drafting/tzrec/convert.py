@@ -61,7 +61,8 @@ def convert_config(path: Path, data: str | None, output: Path, time: str | None 
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("x", encoding="utf-8") as file:
         file.write(pipeline_text([f"Converted by `recmill init` from {path.name}.", "", *report], content))
-    quoted_output, model_type = shlex.quote(str(output)), content["model"]["type"]
+    quoted_output = shlex.quote(str(output))
+    model_type = content["model"]["type"]
     dated = time or "{dt}" in source["path"]
     say("\n".join(report))
     first_step = "Read it through" if has_data else "Point its source.path at your data"
@@ -83,7 +84,8 @@ def _notes(config: Message) -> list[Note]:
 
 
 def _pipeline_sections(config: Message, source: Spec, path: Path, output: Path) -> Spec:
-    data, labels = config.child("data_config"), dict[str, str]()
+    data = config.child("data_config")
+    labels: dict[str, str] = {}
     for column in dict.fromkeys(data.texts("label_fields") or [data.text("label_fields")]):
         labels[column] = unused_name(column, labels.values())
     weights = data.texts("sample_weight_fields")
@@ -110,9 +112,9 @@ def _pipeline_sections(config: Message, source: Spec, path: Path, output: Path) 
     if hard_negatives and "://" not in hard_negatives["path"]:
         hard_negatives["path"] = os.path.relpath(hard_negatives["path"], output.parent)
     for name in ("eval_config", "export_config"):
-        config.child(name)  # so that their fields are listed one by one, and an empty one is not
+        config.child(name)  # marks the block as read, so that the notes name its fields and not the block
     kept_columns = list(dict.fromkeys([*kept_columns, *features.key_columns.values()]))
-    # Most are called pipeline.config, and the folder of the model says more.
+    # Most configurations are called pipeline.config, and then the model's folder gives a better name.
     title = (
         Path(config.find_values("model_dir")[-1]).name
         if path.stem == "pipeline" and config.has("model_dir")

@@ -107,10 +107,10 @@ class Message:
         last = self._read_last(name, required=default is None)
         return self._text(last) if last else default or ""
 
-    def enum(self, name: str, known: Collection[str], default: str) -> str:
-        """The value of an enum field, which must be one of `known`."""
-        if (last := self._read_last(name)) and last.text not in known:
-            raise self.error(f"{excerpt(last.text)} is unknown. {did_you_mean(last.text, known, 'values')}", name)
+    def enum(self, name: str, choices: Collection[str], default: str) -> str:
+        """The value of an enum field, which must be one of `choices`."""
+        if (last := self._read_last(name)) and last.text not in choices:
+            raise self.error(f"{excerpt(last.text)} is unknown. {did_you_mean(last.text, choices, 'values')}", name)
         return last.text if last else default
 
     def flag(self, name: str, default: bool = False) -> bool:
@@ -138,7 +138,7 @@ class Message:
         return self._integer(last) if last else default or 0
 
     def accept_defaults(self, **values: float) -> None:
-        """Marks fields as read if they have these values, which are what recmill does anyway."""
+        """Marks each named field as read if it has the given value, which is what recmill does anyway."""
         for name, value in values.items():
             same = self.flag(name, value) == value if isinstance(value, bool) else self.number(name, value) == value
             for entry in self._fields_named(name):
@@ -169,7 +169,7 @@ class Message:
         return RecmillError(f"{self.file}, line {self._line(name)}: {self.place(name)}: {problem}")
 
     def collect_notes(self, reasons: Mapping[str, str], otherwise: str) -> Iterator[Note]:
-        """All notes of the tree, and one for each unread field: its entry in `reasons`, or `otherwise`."""
+        """Yields the tree's notes, and a note for each unread field with its entry in `reasons`, or `otherwise`."""
         yield from self.notes
         for entry in self.fields:
             if not entry.read:

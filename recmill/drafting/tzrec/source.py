@@ -13,7 +13,7 @@ _UNREADABLE_SCHEMES = {"odps": "a MaxCompute (ODPS) table", "kafka": "a Kafka to
 
 
 def convert_source(config: Message, data: str | None, output: Path) -> tuple[Spec, bool]:
-    """Returns the section, and whether its path is real rather than a placeholder. `data` overrides the path."""
+    """Returns the `source:` section, and whether its path is real, not a placeholder. `data` overrides the path."""
     settings = config.child("data_config")
     if data:
         list_files(data, "FILE")  # raises if there are none
@@ -31,7 +31,8 @@ def convert_source(config: Message, data: str | None, output: Path) -> tuple[Spe
     columns = columns or [entry.split(":")[0].strip() for entry in settings.text("input_fields_str", "").split(";")]
     if is_csv:
         spec |= {"format": "csv", "delimiter": settings.text("delimiter", ",")}
-        spec |= {"columns": list(filter(None, columns))} if any(columns) and not settings.flag("with_header") else {}
+        if any(columns) and not settings.flag("with_header"):
+            spec |= {"columns": list(filter(None, columns))}
     # recmill reads each column as what its use calls for, so it needs no types.
     settings.mark_read("dataset_type", "delimiter", "with_header", "input_fields")
     return spec, bool(path)
@@ -39,7 +40,8 @@ def convert_source(config: Message, data: str | None, output: Path) -> tuple[Spe
 
 def _configured_path(config: Message) -> str | None:
     name = "train_input_path"
-    path, advice = config.text(name, ""), f"source.path is the placeholder {PLACEHOLDER_PATH}"
+    path = config.text(name, "")
+    advice = f"source.path is the placeholder {PLACEHOLDER_PATH}"
     if unreadable := _UNREADABLE_SCHEMES.get(path.partition("://")[0]):
         config.add_note(f"This is {unreadable}, which recmill cannot read. Export it to parquet files; {advice}.", name)
     elif not path:

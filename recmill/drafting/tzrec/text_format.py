@@ -39,22 +39,26 @@ def parse(text: str, file: str) -> Message:
     if text.lstrip().startswith("{"):
         raise RecmillError(f"{file}, line 1: this looks like JSON. Give the text form, pipeline.config in model_dir.")
     root = Message("", 1, file)
-    _Parser(text, file).fill(root, "", 0)
+    _Parser(text, file).fill(root, closing="", depth=0)
     return root
 
 
-def _unescaped(match: re.Match[bytes]) -> bytes:
+def _unescape(match: re.Match[bytes]) -> bytes:
     octal, byte, short, long, letter = match.groups()
     if letter:
         return bytes([_ESCAPED_LETTERS[letter[0]]]) if letter[0] in _ESCAPED_LETTERS else match[0]
-    return chr(int(short or long, 16)).encode() if short or long else bytes([int(octal, 8) if octal else int(byte, 16)])
+    if short or long:
+        return chr(int(short or long, 16)).encode()
+    return bytes([int(octal, 8) if octal else int(byte, 16)])
 
 
 class _Parser:
     """A recursive descent over the tokens, which it consumes from the left."""
 
     def __init__(self, text: str, file: str) -> None:
-        self.file, self.tokens, line = file, deque[_Token](), 1
+        self.file = file
+        self.tokens = deque[_Token]()
+        line = 1
         for match in _TOKEN.finditer(text):
             if match.lastgroup != "gap":
                 self.tokens.append(_Token(match.lastgroup or "", match[0], line))
@@ -68,8 +72,9 @@ class _Parser:
                 raise message.error(f'the block that opens here has no "{closing}".')
             if not self.tokens[0].text.isidentifier():
                 raise self._unexpected("the name of a field")
-            name, colon = self.tokens.popleft(), self._skip(":")
-            if not colon and self.tokens[0].text not in ("[", *_CLOSING_BRACKETS):
+            name = self.tokens.popleft()
+            has_colon = self._skip(":")
+            if not has_colon and self.tokens[0].text not in ("[", *_CLOSING_BRACKETS):
                 raise self._unexpected(f'":" or "{{" after {name.text}')
             if not self._skip("["):
                 self._value(message, name, depth)
@@ -91,18 +96,19 @@ class _Parser:
             message.fields.append(child)
             self.fill(child, _CLOSING_BRACKETS[self.tokens.popleft().text], depth + 1)
         elif token.kind == "word" and self.tokens[1].text not in (":", "{"):
-            message.fields.append(Scalar(name.text, name.line, self.tokens.popleft().text, False))
+            message.fields.append(Scalar(name.text, name.line, self.tokens.popleft().text, is_quoted=False))
         elif token.kind == "text":
-            message.fields.append(Scalar(name.text, name.line, self._joined_text(), True))
+            message.fields.append(Scalar(name.text, name.line, self._joined_text(), is_quoted=True))
         else:
             raise self._unexpected(f"a value for {name.text}")
 
     def _joined_text(self) -> str:
-        """Escapes stand for bytes: protobuf writes one Chinese character as three of them."""
-        line, raw = self.tokens[0].line, b""
+        """Joins adjacent quoted strings. Escapes stand for bytes: protobuf writes a Chinese character as three."""
+        line = self.tokens[0].line
+        raw = b""
         try:
             while self.tokens[0].kind == "text":
-                raw += _ESCAPE.sub(_unescaped, self.tokens.popleft().text[1:-1].encode())
+                raw += _ESCAPE.sub(_unescape, self.tokens.popleft().text[1:-1].encode())
             return raw.decode()
         except ValueError:
             raise RecmillError(f"{self.file}, line {line}: the escapes in this text do not make UTF-8.") from None

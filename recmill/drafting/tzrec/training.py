@@ -17,7 +17,7 @@ _SCHEDULE_PERIOD_FIELDS = {
 
 
 def convert_training(train: Message, data: Message, features: FeatureList) -> Spec:
-    """The section, from the `train_config` and `data_config` blocks and the features' table options."""
+    """Returns the `train:` section, from `train_config`, `data_config` and the features' table options."""
     data.add_note(
         "It is the batch of each rank, and recmill's is over all ranks: multiply it by their number.", "batch_size"
     )
@@ -45,8 +45,8 @@ def convert_training(train: Message, data: Message, features: FeatureList) -> Sp
     return spec | _clipping(train) | _tables(features) | ({"checkpoint": checkpoint} if checkpoint else {})
 
 
-def _validated(section_class: type[Section], spec: Spec, block: Message, fallback: str) -> Spec:
-    """Returns `spec` if recmill's section takes it. Otherwise notes the `fallback`, and returns nothing."""
+def _spec_if_valid(section_class: type[Section], spec: Spec, block: Message, fallback: str) -> Spec:
+    """Returns `spec` if it is valid for `section_class`. Otherwise it notes the `fallback`, and returns {}."""
     try:
         section_class.parse(spec)
     except RecmillError as error:
@@ -74,11 +74,12 @@ def _optimizer(optimizer_config: Message, section_class: type[Section]) -> Spec:
         momentum = block.number("momentum", 0.9 if spec["type"] == "sgd" else 0)
         options = {"weight_decay": block.number("weight_decay", 0), "momentum": momentum}
         spec |= {key: value for key, value in options.items() if value}
-    spec = _validated(section_class, spec, block, "The default optimizer is used")
+    spec = _spec_if_valid(section_class, spec, block, "The default optimizer is used")
     rate_config = optimizer_config.one_of([name for name in blocks if name.endswith("_learning_rate")])
     if rate_config and rate_config.name != "constant_learning_rate":
         schedule = _schedule(rate_config, spec["lr"] if spec else 0)
-        spec |= {"schedule": schedule} if schedule else {}
+        if schedule:
+            spec |= {"schedule": schedule}
     return spec
 
 
@@ -101,7 +102,7 @@ def _schedule(rate_config: Message, full_rate: float) -> Spec:
         for key, value in (("warmup_steps", rate_config.integer("warmup_size", 0)), ("floor", floor))
         if value
     }
-    return _validated(Schedule, spec, rate_config, "The rate stays constant")
+    return _spec_if_valid(Schedule, spec, rate_config, "The rate stays constant")
 
 
 def _clipping(train: Message) -> Spec:
@@ -133,8 +134,10 @@ def _tables(features: FeatureList) -> Spec:
     fp16_by_feature: dict[Message, bool] = {}
     for name in features.with_tables():
         feature = features.declared[name].message
-        table, constraints = Spec(), feature.child("embedding_constraints")
-        table |= {} if feature.flag("trainable", True) else {"frozen": True}
+        table = Spec()
+        constraints = feature.child("embedding_constraints")
+        if not feature.flag("trainable", True):
+            table |= {"frozen": True}
         table |= _constraint(constraints, "sharding_types", "sharding", _SHARDING)
         table |= _constraint(constraints, "compute_kernels", "kernel", _KERNELS)
         tables.setdefault(features.specs[name].get("embedding_name", features.names[name]), {}).update(table)

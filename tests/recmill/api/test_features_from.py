@@ -17,7 +17,7 @@ from tests.support.simulated.shop import DAY_ROWS, write_experiment
 @pytest.mark.slow
 def test_an_experiment_trains_on_some_features_writes_only_its_own_and_gc_spares_its_days(shop):
     shop.train()
-    before, trial = shop.snapshot(), commands.load(write_experiment(shop))
+    before, trial = shop.snapshot(), commands.load_pipeline(write_experiment(shop))
     assert commands.run(trial, Days.parse(end=DAY2))["trained_rows"] == DAY_ROWS
     assert checkpoint_records(shop, "trial")[-1]["inputs"] == [["user", "tags"], []]
     assert collect_garbage(trial)["expired_days"] == []
@@ -37,13 +37,13 @@ def test_an_experiment_trains_on_some_features_writes_only_its_own_and_gc_spares
 def test_a_history_works_without_the_feature_whose_table_it_shares(shop):
     shop.configure(features=shop.sections["features"] | {"seen": {"type": "history", "input": "items", "by": "user"}})
     shop.fg(rebuild=True)
-    trial = commands.load(write_experiment(shop, features=["seen", "price"]))
+    trial = commands.load_pipeline(write_experiment(shop, features=["seen", "price"]))
     result = commands.train(trial, Days())
     assert checkpoint_records(shop, "trial")[-1]["inputs"] == [["seen"], ["price[0]"]]
     assert commands.evaluate(trial, Days())["metrics"] == pytest.approx(result["metrics"], abs=1e-5)
     assert len(recmill.load_model("models:/trial/1", trial.tracking_uri).predict([{"user": 1, "price": 1}])) == 1
     with pytest.raises(RecmillError, match="has changed since checkpoint"):
-        commands.train(commands.load(write_experiment(shop, features=["seen", "price", "items"])), Days())
+        commands.train(commands.load_pipeline(write_experiment(shop, features=["seen", "price", "items"])), Days())
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_history_works_without_the_feature_whose_table_it_shares(shop):
 )
 def test_an_experiment_cannot_say_what_the_store_holds(shop, sections, problem):
     with pytest.raises(RecmillError, match=problem):
-        commands.load(write_experiment(shop, **sections))
+        commands.load_pipeline(write_experiment(shop, **sections))
 
 
 def test_negatives_are_thinned_with_weights_and_never_in_the_counts_or_the_holdout(shop):

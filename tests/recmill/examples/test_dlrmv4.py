@@ -144,7 +144,7 @@ def test_the_full_pipeline_has_the_references_size_and_would_pass_the_checker(tm
     from recmill.api import commands
     from trainer.loop.mlperf_log import ResultLog
 
-    pipeline = commands.load(copy_example_pipeline("yambda_full", tmp_path))
+    pipeline = commands.load_pipeline(copy_example_pipeline("yambda_full", tmp_path))
     (stack,) = new_model(pipeline).stacks
     assert sum(pipeline.data.table_heights().values()) == 293_051_712
     assert (len(stack.places), stack.context_length, len(stack.layers), stack.layers[0].project.weight.shape) == (

@@ -30,7 +30,7 @@ def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
     other = project.folder / "other.yaml"
     project.write(f"more/{DAY4}/part.csv", f"ts,user,clicked\n{DAY4},q,1\n")
     other.write_text(project.path.read_text().replace("events/", "more/"))
-    for pipeline in (commands.load(other), commands.load(other, ["name=other"])):
+    for pipeline in (commands.load_pipeline(other), commands.load_pipeline(other, ["name=other"])):
         for rebuild in (False, True):
             with pytest.raises(RecmillError, match=r"days of the pipeline test \(pipeline.yaml\).*store of its own"):
                 commands.fg(pipeline, Days(), rebuild)

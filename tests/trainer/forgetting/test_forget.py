@@ -268,7 +268,7 @@ def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(built, tmp_
     ).fg()
     trial = {"name": "trial", "features_from": project.path.name, "model": {"type": "hstu"}}
     project.write("trial.yaml", json.dumps(trial | {"retrieval": {"user": "member", "features": ["seen"]}}))
-    pipeline = commands.load(project.folder / "trial.yaml")
+    pipeline = commands.load_pipeline(project.folder / "trial.yaml")
     project.train()
     commands.train(pipeline, Days())
     commands.promote(project.load(), force=True)

@@ -22,7 +22,7 @@ def shop_events(shop):
 def test_two_models_are_compared_on_the_rows_that_neither_has_learnt(shop, capsys):
     shop.train(end=DAY3)
     trial = write_experiment(shop, train={"holdout": "6h"})
-    commands.train(commands.load(trial), Days())
+    commands.train(commands.load_pipeline(trial), Days())
     comparison = compare.compare_models(str(shop.path), f"{trial}@1", Days(), slices=["click"], group="user")
     events = [row for row in shop_events(shop) if row["ts"] % 86_400 >= 18 * 3600]
     assert (comparison["a"], comparison["b"], comparison["days"], comparison["rows"]) == (

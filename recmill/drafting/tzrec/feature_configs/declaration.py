@@ -42,11 +42,11 @@ class DeclaredFeature:
 
     message: Message
     group: Message | None
-    """Its `sequence_feature`, if it is in one."""
+    """The `sequence_feature` block that contains the feature, if any."""
 
     @property
     def kind(self) -> FeatureKind:
-        """What its block's name says that it is."""
+        """The kind of feature, from the name of its block."""
         return FEATURE_KINDS[self.message.name.removeprefix("sequence_")]
 
     @property
@@ -79,7 +79,7 @@ class DeclaredFeature:
         return inputs
 
     def has_steps(self, side: str, name: str) -> bool:
-        """Whether an input that is a column is a sequence, and not the same at every step."""
+        """Whether an input column is a sequence, and not one value that is repeated at every step."""
         if fields := self.message.texts("sequence_fields"):
             return self.is_sequence and name in fields
         return self.is_sequence and (side != "feature" if self.kind.type in SINGLE_INPUT else side == "item")

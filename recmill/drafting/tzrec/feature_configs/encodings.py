@@ -23,7 +23,7 @@ _ADMISSION_FILTERS = {
 
 
 def id_encoding(feature: Message) -> Spec:
-    """The keys that map the feature's values to table rows, or none if it gives plain numbers.
+    """Returns the pipeline keys that map the feature's values to table rows, or {} if it gives plain numbers.
 
     If the block has several encodings, this takes the one that TorchEasyRec would use.
     """
@@ -52,20 +52,23 @@ def _zch(zch: Message) -> Spec:
         # The exponent does not change the order in which LRU evicts.
         exponent = policy.number("decay_exponent", 1)
         spec |= {"evict": policy.name} | ({"half_life": None} if policy.name == "lfu" else {})
-        spec |= {"decay_exponent": exponent} if policy.name == "distance_lfu" and exponent != 1 else {}
+        if policy.name == "distance_lfu" and exponent != 1:
+            spec |= {"decay_exponent": exponent}
     zch.mark_read("eviction_interval")
     zch.add_note("Ids are admitted and evicted once a day, not every few steps, and fill at most 80% of the rows.")
     return spec | (_admission(zch) if zch.has("threshold_filtering_func") else {})
 
 
 def _admission(zch: Message) -> Spec:
-    """The function is Python, so its usual forms are recognised, and it is never run."""
+    """Converts `threshold_filtering_func`, a Python lambda. Its usual forms are matched as text; it is never run."""
     name = "threshold_filtering_func"
     function = re.fullmatch(r"\s*lambda\s+(\w+)\s*:(.*)", zch.text(name), re.DOTALL)
     body = re.sub(r"\s", "", re.sub(rf"\b{function[1]}\b", "x", function[2])) if function else ""
     if match := re.fullmatch(r"\(x>(=?)(\d+),[\d.]+\)", body):
         zch.add_note("As min_count, it counts an id's events over any number of days, not over one interval.", name)
-        return {"min_count": max(1, int(match[2]) + (not match[1]))}
+        is_inclusive = bool(match[1])
+        threshold = int(match[2])
+        return {"min_count": max(1, threshold if is_inclusive else threshold + 1)}
     for pattern, (option, default) in _ADMISSION_FILTERS.items():
         if match := re.fullmatch(pattern, body):
             return {option: float(match[1] or default)}
@@ -94,8 +97,8 @@ def _vocabulary(feature: Message) -> Spec:
         if len(set(words)) < len(words):
             feature.add_note("A word that is listed twice gets one row.", "vocab_list")
         return {"vocab_list": list(dict.fromkeys(words))}
-    rows = {entry.text("key"): entry.integer("value") for entry in feature.children("vocab_dict")}
-    if not rows:
+    row_by_word = {entry.text("key"): entry.integer("value") for entry in feature.children("vocab_dict")}
+    if not row_by_word:
         path = vocab_file_path(feature)
         try:
             lines = [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
@@ -103,11 +106,11 @@ def _vocabulary(feature: Message) -> Spec:
             raise Unsupported(f"{excerpt(path)} is not UTF-8 text.") from None
         if not lines or not all(len(line) == 2 and line[1].isdecimal() for line in lines):
             return {"vocab_file": str(path)}
-        rows = {word: int(row) for word, row in lines}
-    shift = max(0, RESERVED_ROWS - min(rows.values()))
+        row_by_word = {word: int(row) for word, row in lines}
+    shift = max(0, RESERVED_ROWS - min(row_by_word.values()))
     if shift and not sets_unknown_row:
         feature.add_note(f"Rows 0 and 1 are for the default and unknown words, so the words move up by {shift}.")
-    return {"vocab_dict": {word: row + shift for word, row in rows.items()}}
+    return {"vocab_dict": {word: row + shift for word, row in row_by_word.items()}}
 
 
 def vocab_file_path(feature: Message) -> Path:
@@ -129,7 +132,10 @@ def normalizer(feature: Message) -> Spec:
     try:
         pairs = {key.strip(): value.strip() for key, value in (part.split("=") for part in text.split(","))}
         method = pairs.pop("method")
-        return {"normalizer": {"method": method} | {_NORMALIZER_KEYS.get(k, k): float(v) for k, v in pairs.items()}}
+        return {
+            "normalizer": {"method": method}
+            | {_NORMALIZER_KEYS.get(key, key): float(value) for key, value in pairs.items()}
+        }
     except (KeyError, ValueError):
         example = "method=zscore,mean=0,standard_deviation=1"
         raise feature.error(f'expected the form "{example}", not {excerpt(text)}.', "normalizer") from None
@@ -141,4 +147,4 @@ def default_numbers(feature: Message, name: str, text: str, separator: str) -> f
         numbers = [float(part) for part in text.split(separator)]
     except ValueError:
         raise feature.error(f"expected a number, not {excerpt(text)}.", name) from None
-    return numbers if numbers[1:] else numbers[0]
+    return numbers if len(numbers) > 1 else numbers[0]

@@ -25,16 +25,18 @@ _ID_ENCODING_KEYS = (
 _EMBEDDING_FIELDS = ("embedding_dim", "autodis", "mlp", "init_fn", "trainable", "data_type", "embedding_constraints")
 
 
-def unused_name(wanted: str, taken: Collection[str], suffix: str = "_x") -> str:
-    """`wanted` as letters, digits and single underscores, with suffixes until it differs from all of `taken`."""
-    name, lowered = re.sub(r"_*\W[\W_]*|__+", "_", wanted) or "x", {other.lower() for other in (*taken, "dt")}
-    while name.lower() in lowered:
+def unused_name(preferred: str, taken: Collection[str], suffix: str = "_x") -> str:
+    """Returns `preferred` as letters, digits and single underscores, with suffixes until it is not in `taken`."""
+    name = re.sub(r"_*\W[\W_]*|__+", "_", preferred) or "x"
+    taken_lower = {other.lower() for other in (*taken, "dt")}
+    while name.lower() in taken_lower:
         name = name.rstrip("_") + suffix
     return name
 
 
 def _fg_mode(data: Message) -> str:
-    mode, threads = data.enum("fg_mode", FG_MODES, "FG_NONE"), data.integer("fg_threads", 1)
+    mode = data.enum("fg_mode", FG_MODES, "FG_NONE")
+    threads = data.integer("fg_threads", 1)
     if data.has("fg_encoded"):  # the older field wins
         return "FG_NONE" if data.flag("fg_encoded") else "FG_DAG" if threads else "FG_NORMAL"
     return mode
@@ -48,13 +50,15 @@ class FeatureList:
 
     def __init__(self, config: Message, taken: Collection[str]) -> None:
         """`taken` has the names of the labels and the kept columns."""
-        self.config, data = config, config.child("data_config")
-        self.mode, self.separator = _fg_mode(data), data.text("fg_encoded_multival_sep", "\x03")
+        self.config = config
+        data = config.child("data_config")
+        self.mode = _fg_mode(data)
+        self.separator = data.text("fg_encoded_multival_sep", "\x03")
         self.encoded = self.mode in ("FG_NONE", "FG_BUCKETIZE")
         self.declared: dict[str, DeclaredFeature] = {}
         self.unknown_kind_names: set[str] = set()
         for entry in config.children("feature_configs"):
-            self._declare(entry, None)
+            self._declare(entry, group=None)
         self.specs: dict[str, Spec] = {}
         self.key_columns = {name: column for name, column in self._key_columns() if column not in taken}
         self.names = self._names({*taken, *self.key_columns.values()})
@@ -64,14 +68,14 @@ class FeatureList:
         self.specs = {name: self.specs[name] for name in self.declared if name in self.specs}
 
     def stored(self, names: Collection[str]) -> list[str]:
-        """Those that were carried over, and that a model can read."""
+        """Returns recmill's names for those of `names` that were converted and are not stubs."""
         return [self.names[name] for name in names if name in self.specs and not self.specs[name].get("stub_type")]
 
     def with_tables(self) -> list[str]:
         """TorchEasyRec's names of the stored features that have an embedding table."""
         return [name for name, spec in self.specs.items() if self.stored([name]) and parse_feature(spec).table_rows]
 
-    def key(self, name: str) -> str | None:
+    def group_key(self, name: str) -> str | None:
         """The column or feature that identifies this feature's values exactly, to group rows by, or None."""
         spec = self.specs.get(name, {})
         exact = {"zch", "num_buckets"} & spec.keys() and not {"stub_type", "sequence"} & spec.keys()
@@ -80,22 +84,30 @@ class FeatureList:
     def columns(self, name: str) -> set[str]:
         """The data columns that a feature reads, also through other features."""
         declared = self.declared[name]
-        feeders = (
+        input_features = (
             []
             if self.encoded
-            else [self._feeder(declared, input_name) for side, input_name in declared.inputs if self._is_feature(side)]
+            else [
+                self._input_feature_name(declared, input_name)
+                for side, input_name in declared.inputs
+                if self._is_feature(side)
+            ]
         )
-        return set(self._columns(declared)).union(*map(self.columns, feeders))
+        return set(self._columns(declared)).union(*map(self.columns, input_features))
 
     def convert_to_zch(self, name: str, sharing: Collection[str], why: str) -> None:
-        """Gives a feature a ZCH table, and also those of `sharing` that encode alike and so share its table."""
+        """Gives a feature a ZCH table, with those features of `sharing` that have the same encoding.
+
+        `why` begins the note that tells the user.
+        """
         spec = self.specs[name]
         if "zch" in spec:
             return
         signature = _table_signature(spec)
         size = max(math.ceil((parse_feature(spec).table_rows or 0) * 5 / 4), 16)
         for other in sharing:
-            other_spec, feature = self.specs[other], self.declared[other].message
+            other_spec = self.specs[other]
+            feature = self.declared[other].message
             if parse_feature(other_spec).table_rows and _table_signature(other_spec) == signature:
                 without_encoding = {key: value for key, value in other_spec.items() if key not in _ID_ENCODING_KEYS}
                 self.specs[other] = without_encoding | {"zch": {"size": size}}
@@ -103,7 +115,10 @@ class FeatureList:
                 feature.add_note(f"{why}, so this has one of {size:,} rows, which admits ids daily and fills to 80%.")
 
     def finish(self, read: Collection[str], read_by_step: Collection[str]) -> None:
-        """Makes stubs of the features that the model does not `read`, and sets the others' tables."""
+        """Turns the features that are not in `read` into stubs, and sets the pooling and shared tables of the rest.
+
+        `read` has the features that the model reads, and `read_by_step` those that a sequence encoder reads.
+        """
         table_owners: dict[str, str] = {}
         for name, spec in self.specs.items():
             feature = self.declared[name].message
@@ -115,7 +130,8 @@ class FeatureList:
                 continue
             # A sequence that no encoder reads is left to recmill's mean.
             pooling = feature.text("pooling", "sum").lower()
-            spec |= {"pooling": pooling} if pooling != "sum" or name in read_by_step else {}
+            if pooling != "sum" or name in read_by_step:
+                spec |= {"pooling": pooling}
             owner = table_owners.setdefault(feature.text("embedding_name", "") or f"{name}_emb", name)
             if owner != name and _table_signature(spec) == _table_signature(self.specs[owner]):
                 spec["embedding_name"] = self.names[owner]
@@ -148,7 +164,10 @@ class FeatureList:
             raise block.error(f"there is a feature {excerpt(declared.name)} already.")
 
     def _key_columns(self) -> Iterator[tuple[str, str]]:
-        """Ids that share a hashed row would count as one group or session, so their column is kept instead."""
+        """Yields (feature, raw column) for grouping ids that the store would not have exactly.
+
+        Ids that share a hashed row would count as one group or session, so their raw column is kept instead.
+        """
         grouped = self.config.find_values("feature_names")
         for name in dict.fromkeys(self.config.find_values("grouping_key") + self.config.find_values("session_name")):
             declared = self.declared.get(name)
@@ -167,10 +186,14 @@ class FeatureList:
         return [declared.column(side, name) for side, name in declared.inputs if not self._is_feature(side)]
 
     def _names(self, taken: set[str]) -> dict[str, str]:
-        """In recmill, an input that has a feature's name means that feature, unless it reads that column itself."""
+        """Chooses each feature's name in recmill.
+
+        An input with a feature's name refers to that feature, so a feature must not be named like a column that only
+        other features read.
+        """
         columns = {column for declared in self.declared.values() for column in self._columns(declared)}
         names: dict[str, str] = {}
-        # Those that need no cleaning choose first, so that they keep their names.
+        # Names that are valid as they are go first, so that they stay unchanged.
         for name in sorted(self.declared, key=lambda name: unused_name(name, ()) != name):
             declared = self.declared[name]
             clashing = (columns - set(self._columns(declared))) & {name, unused_name(name, ())}
@@ -178,7 +201,7 @@ class FeatureList:
         return names
 
     def _convert(self, name: str, dependents: tuple[str, ...]) -> None:
-        """Converts a feature, after those that it reads. `dependents` wait for it, which reveals a cycle."""
+        """Converts a feature after its input features. `dependents` are the features waiting for it, to find cycles."""
         declared = self.declared[name]
         if name in dependents:
             raise declared.message.error(f"features feed each other in a circle: {' -> '.join((*dependents, name))}.")
@@ -191,19 +214,22 @@ class FeatureList:
         self._visited.add(name)
 
     def _spec(self, declared: DeclaredFeature, dependents: tuple[str, ...]) -> Spec:
-        feature, stub = declared.message, declared.message.flag("stub_type")
+        feature = declared.message
+        stub = declared.message.flag("stub_type")
         if self.encoded and stub:
             raise Unsupported("it only feeds other features, and the data has those already.")
         if self.encoded:
-            inputs, spec = [(declared.name, True)], from_encoded_column(declared, self.mode, self.separator)
+            inputs = [(declared.name, True)]
+            spec = from_encoded_column(declared, self.mode, self.separator)
         else:
             inputs = [self._input(declared, side, name, dependents) for side, name in declared.inputs]
             spec = from_raw_columns(declared, [reference for reference, _ in inputs])
-        spec |= {"stub_type": True} if stub else {}
+        if stub:
+            spec |= {"stub_type": True}
         if declared.is_sequence:
             used = parse_feature(spec | {"stub_type": True}).inputs
             spec["sequence"] = self._sequence(
-                declared, {reference: steps for reference, steps in inputs if reference in used}
+                declared, {reference: has_steps for reference, has_steps in inputs if reference in used}
             )
         parse_feature(spec)
         if self.names[declared.name] not in (declared.name, declared.name.replace("__", "_")):
@@ -213,31 +239,29 @@ class FeatureList:
         return spec
 
     def _input(self, declared: DeclaredFeature, side: str, name: str, dependents: tuple[str, ...]) -> tuple[str, bool]:
-        """As a pipeline file names it, and whether it has steps."""
+        """Returns an input's reference in a pipeline file, and whether the input is a sequence."""
         if side in ("", "const"):
             raise Unsupported("recmill has no constant inputs." if side else "recmill's match has no ALL.")
         if not self._is_feature(side):
             return declared.column(side, name), declared.has_steps(side, name)
-        feeder = self._feeder(declared, name)
-        if feeder not in self.declared:
+        input_feature = self._input_feature_name(declared, name)
+        if input_feature not in self.declared:
             raise declared.message.error(
                 f"there is no feature {excerpt(name)}. {did_you_mean(name, self.declared, 'features')}"
             )
-        self._convert(feeder, dependents)
-        if feeder not in self.specs:
-            raise Unsupported(f"it reads {feeder}, which is left out.")
-        if (feeder_feature := parse_feature(self.specs[feeder])).encodes_ids and not feeder_feature.num_buckets:
-            declared.message.add_note(f"It gets the ids of {feeder} as text, and not their rows in its table.")
-        return FEATURE_PREFIX + self.names[feeder], self.declared[feeder].is_sequence
+        self._convert(input_feature, dependents)
+        if input_feature not in self.specs:
+            raise Unsupported(f"it reads {input_feature}, which is left out.")
+        if (parsed_input := parse_feature(self.specs[input_feature])).encodes_ids and not parsed_input.num_buckets:
+            declared.message.add_note(f"It gets the ids of {input_feature} as text, and not their rows in its table.")
+        return FEATURE_PREFIX + self.names[input_feature], self.declared[input_feature].is_sequence
 
-    def _feeder(self, declared: DeclaredFeature, name: str) -> str:
+    def _input_feature_name(self, declared: DeclaredFeature, name: str) -> str:
         return declared.prefix + name if declared.prefix + name in self.declared.keys() - {declared.name} else name
 
     def _sequence(self, declared: DeclaredFeature, inputs: dict[str, bool]) -> Spec:
-        sequence_config, fields = (
-            declared.group or declared.message,
-            [reference for reference, steps in inputs.items() if steps],
-        )
+        sequence_config = declared.group or declared.message
+        fields = [reference for reference, has_steps in inputs.items() if has_steps]
         if not fields:
             raise Unsupported("none of its inputs is a sequence. Name those that are in sequence_fields.")
         length = min(sequence_config.integer("sequence_length", 0), MAX_CELL_VALUES)
@@ -248,7 +272,8 @@ class FeatureList:
                 "An empty sequence has no steps, where TorchEasyRec gives it one with the default."
             )
         spec: Spec = {"length": length or 50, "delimiter": sequence_config.text("sequence_delim", ";")}
-        spec |= {"fields": fields} if len(fields) < len(inputs) else {}
+        if len(fields) < len(inputs):
+            spec |= {"fields": fields}
         return spec | ({"group": declared.group.text("sequence_name")} if declared.group else {})
 
 

@@ -12,7 +12,8 @@ from recmill.drafting.tzrec.message import Unsupported
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _TOKEN = re.compile(rf"{_NUMBER}|\w+|&&|\|\||[<>=!]=|\S")
-_OPERATORS_BY_PRECEDENCE = (("||",), ("&&",), ("<=", ">=", "!=", "==", "<", ">"), ("+", "-"), ("*", "/", "%"))
+_COMPARISONS = ("<=", ">=", "!=", "==", "<", ">")
+_OPERATORS_BY_PRECEDENCE = (("||",), ("&&",), _COMPARISONS, ("+", "-"), ("*", "/", "%"))
 _SQL_OPERATORS = {"||": "or", "&&": "and", "==": "="}
 _CONSTANTS = {"_pi": repr(math.pi), "_e": repr(math.e)}
 _SAME_NAME_FUNCTIONS = (
@@ -79,32 +80,35 @@ class _Translator:
     """A recursive descent over the formula's tokens, from the loosest operator to the tightest."""
 
     def __init__(self, formula: str, variables: Mapping[str, str]) -> None:
-        self.tokens, self.variables = deque([*_TOKEN.findall(formula), ""]), variables
+        self.tokens = deque([*_TOKEN.findall(formula), ""])
+        self.variables = variables
 
     def conditional(self) -> _Term:
         """Parses `a ? b : c`, or just `a`."""
         condition = self._binary(0)
         if not self._skip("?"):
             return condition
-        first = self.conditional()
+        if_true = self.conditional()
         self.expect(":")
-        return _Term(f"if({condition.as_boolean}, {first.as_number}, {self.conditional().as_number})")
+        return _Term(f"if({condition.as_boolean}, {if_true.as_number}, {self.conditional().as_number})")
 
     def expect(self, token: str) -> None:
-        """Consumes `token`, where the empty one is the end."""
+        """Consumes `token`, or raises. The empty string stands for the end of the formula."""
         if not self._skip(token):
             raise self._syntax_error()
 
     def _binary(self, level: int) -> _Term:
         if level == len(_OPERATORS_BY_PRECEDENCE):
             return self._signed()
-        left, chained = self._binary(level + 1), False
+        left = self._binary(level + 1)
+        chained = False
         while self.tokens[0] in _OPERATORS_BY_PRECEDENCE[level]:
             operator = self.tokens.popleft()
-            right, sql_operator = self._binary(level + 1), _SQL_OPERATORS.get(operator, operator)
+            right = self._binary(level + 1)
+            sql_operator = _SQL_OPERATORS.get(operator, operator)
             if operator in ("||", "&&"):
                 left = _Term(f"({left.as_boolean}) {sql_operator} ({right.as_boolean})", is_boolean=True)
-            elif operator in _OPERATORS_BY_PRECEDENCE[2]:
+            elif operator in _COMPARISONS:
                 # Two text columns would be compared as text, in which 1 is not 1.0.
                 cast = " + 0" if operator in ("==", "!=") and not re.fullmatch(_NUMBER, right.sql) else ""
                 left = _Term(f"{left.as_number}{cast} {sql_operator} {right.as_number}", is_boolean=True)
@@ -135,7 +139,8 @@ class _Translator:
         if token in self.variables:
             return _Term(quote_identifier(self.variables[self.tokens.popleft()]))
         if token in _CONSTANTS or re.fullmatch(_NUMBER, token):
-            return _Term(_CONSTANTS.get(token, self.tokens.popleft()))
+            self.tokens.popleft()
+            return _Term(_CONSTANTS.get(token, token))
         if token.isidentifier():
             raise Unsupported(f"its formula names {token}, which is not among its variables.")
         raise self._syntax_error()
@@ -146,16 +151,16 @@ class _Translator:
         while self._skip(","):
             terms.append(self.conditional())
         self.expect(")")
-        if terms[1:] and name in ("min", "max"):
+        if len(terms) > 1 and name in ("min", "max"):
             return _Term(f"{'least' if name == 'min' else 'greatest'}({', '.join(term.as_number for term in terms)})")
-        if terms[1:] and name in ("sum", "avg"):
+        if len(terms) > 1 and name in ("sum", "avg"):
             total = " + ".join(term.as_operand for term in terms)
             return _Term(total if name == "sum" else f"({total}) / {len(terms)}", needs_parentheses=True)
         if (name, len(terms)) not in _FUNCTION_TEMPLATES:
             raise Unsupported(f"expressions have nothing for its {name}(). Write it with `type: python`.")
         return _Term(
             _FUNCTION_TEMPLATES[name, len(terms)].format(
-                *(t.as_number if name in _SAME_NAME_FUNCTIONS else t.as_operand for t in terms)
+                *(term.as_number if name in _SAME_NAME_FUNCTIONS else term.as_operand for term in terms)
             )
         )
 

@@ -29,15 +29,18 @@ def parse_feature(spec: Spec) -> Feature:
 
 
 def from_raw_columns(declared: DeclaredFeature, inputs: list[str]) -> Spec:
-    """FG_DAG and FG_NORMAL: recmill computes the feature. `inputs` are as a pipeline file names them."""
-    feature, kind = declared.message, declared.kind
-    spec: Spec = {"type": kind.type, "input": inputs if inputs[1:] else inputs[0]}
-    spec |= _OPTIONS_BY_TYPE.get(kind.type, lambda *_: {})(declared, inputs)
+    """Converts a feature that recmill must compute (FG_DAG, FG_NORMAL). `inputs` are in a pipeline file's form."""
+    feature = declared.message
+    kind = declared.kind
+    spec: Spec = {"type": kind.type, "input": inputs if len(inputs) > 1 else inputs[0]}
+    if kind.type in _OPTIONS_BY_TYPE:
+        spec |= _OPTIONS_BY_TYPE[kind.type](declared, inputs)
     if kind.type == "expr":
         del spec["input"]
     if (separator := feature.text("separator", DEFAULT_SEPARATOR)) != DEFAULT_SEPARATOR:
         spec["separator"] = separator
-    spec |= {} if kind.type == "tokenize" else id_encoding(feature)
+    if kind.type != "tokenize":
+        spec |= id_encoding(feature)
     feature.mark_read("fg_encoded_default_value")
     discrete = _gives_ids(declared, spec)
     if feature.flag("need_discrete") and not discrete:
@@ -45,17 +48,23 @@ def from_raw_columns(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     if discrete and kind.type == "lookup":
         spec.pop("combiner", None)  # ids are not combined
     default = feature.text("default_value", kind.default) or ("0" if declared.is_sequence else "")
-    spec |= {} if discrete else normalizer(feature)
+    if not discrete:
+        spec |= normalizer(feature)
     return _with_default_and_width(declared, spec, discrete, "default_value", default)
 
 
 def from_encoded_column(declared: DeclaredFeature, mode: str, separator: str) -> Spec:
-    """FG_NONE and FG_BUCKETIZE: a column of the feature's name has its rows, or its values before any buckets."""
+    """Converts a feature that the data has precomputed, in a column of its name.
+
+    With FG_NONE the column holds table row indices. With FG_BUCKETIZE it holds the values before bucketing.
+    """
     feature = declared.message
     feature.mark_read(*_FIELDS_APPLIED_BEFORE_ENCODING)
     if declared.kind.type == "tokenize":
         encoding = {
-            "num_buckets": parse_feature({"type": "tokenize", "input": "x"} | _tokenize(declared, [])).table_rows
+            "num_buckets": parse_feature(
+                {"type": "tokenize", "input": "x"} | _tokenize_options(declared, [])
+            ).table_rows
         }
     elif mode == "FG_NONE":
         encoding = _rows_as_ids(feature)
@@ -63,7 +72,9 @@ def from_encoded_column(declared: DeclaredFeature, mode: str, separator: str) ->
         encoding = id_encoding(feature)
     discrete = _gives_ids(declared, encoding)
     spec: Spec = {"type": "id" if discrete else "raw", "input": declared.name} | encoding
-    spec |= _id(declared, []) | ({"separator": separator} if discrete or feature.integer("value_dim", 1) != 1 else {})
+    spec |= _id_options(declared, []) | (
+        {"separator": separator} if discrete or feature.integer("value_dim", 1) != 1 else {}
+    )
     if mode == "FG_NONE":
         feature.mark_read("default_value")
         default = feature.text("fg_encoded_default_value", "" if discrete else "0")
@@ -117,7 +128,7 @@ def _with_default_and_width(
     return spec | ({"default": numbers} if numbers else {})
 
 
-def _id(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _id_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     return {"weighted": True} if declared.message.flag("weighted") else {}
 
 
@@ -131,7 +142,7 @@ def _note_dropped_prefixes(feature: Message, *flags: str) -> None:
         feature.add_note("The id is the value alone, without its key. A combo of the key and this has both.", name)
 
 
-def _lookup(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _lookup_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
     _note_dropped_prefixes(feature, "need_key")
     if feature.text("value_separator", ",") != "," and feature.integer("value_dim", 1) > 1:
@@ -141,12 +152,12 @@ def _lookup(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     return _combiner(feature)
 
 
-def _match(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _match_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     _note_dropped_prefixes(declared.message, "show_pkey", "show_skey")
     return {}
 
 
-def _expr(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _expr_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
     variables = {name: reference for (_, name), reference in zip(declared.inputs, inputs, strict=True)}
     formula = _custom_formula(feature) if feature.name.endswith("custom_feature") else feature.text("expression")
@@ -156,7 +167,8 @@ def _expr(declared: DeclaredFeature, inputs: list[str]) -> Spec:
 
 def _custom_formula(feature: Message) -> str:
     """Of the compiled operators, SeqExpr is a formula under another name."""
-    operator, parameters = feature.text("operator_name"), feature.child("operator_params")
+    operator = feature.text("operator_name")
+    parameters = feature.child("operator_params")
     formulas = parameters.find_values("string_value")
     if (
         operator != "SeqExpr"
@@ -168,7 +180,7 @@ def _custom_formula(feature: Message) -> str:
     return formulas[0]
 
 
-def _tokenize(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _tokenize_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     feature = declared.message
     # Any other name would be looked for on the Hugging Face Hub.
     if feature.text("tokenizer_type", "bpe") != "bpe" or not feature.text("vocab_file").endswith(".json"):
@@ -178,25 +190,25 @@ def _tokenize(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     return {"tokenizer": str(vocab_file_path(feature))}
 
 
-def _kv_dot(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _kv_dot_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     if declared.message.find_values("kv_delimiter") not in ([], [":"]):
         raise Unsupported("in recmill, a colon stands between a key and its value.")
     declared.message.mark_read("kv_delimiter")
     return {}
 
 
-def _combine(declared: DeclaredFeature, inputs: list[str]) -> Spec:
+def _combine_options(declared: DeclaredFeature, inputs: list[str]) -> Spec:
     values = {entry.text("key"): entry.number("value") for entry in declared.message.children("value_map")}
     return _combiner(declared.message) | ({"value_map": values} if values else {})
 
 
 _OPTIONS_BY_TYPE: dict[str, Callable[[DeclaredFeature, list[str]], Spec]] = {
-    "id": _id,
-    "lookup": _lookup,
-    "match": _match,
-    "expr": _expr,
+    "id": _id_options,
+    "lookup": _lookup_options,
+    "match": _match_options,
+    "expr": _expr_options,
     "overlap": lambda declared, _: {"method": declared.message.text("method")},
-    "tokenize": _tokenize,
-    "kv_dot": _kv_dot,
-    "combine": _combine,
+    "tokenize": _tokenize_options,
+    "kv_dot": _kv_dot_options,
+    "combine": _combine_options,
 }

@@ -1,1 +1,1 @@
-"""Converts TorchEasyRec's `model_config` to the `model:` section, and to those that a model needs beside it."""
+"""Converts TorchEasyRec's `model_config` to the `model:` section, and the other sections that a model needs."""

@@ -20,9 +20,9 @@ def _deep_and_final_sizes(model: Message, mlps: MlpConverter) -> list[int]:
 
 
 def _with_wide_part(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    group_members = {name: groups.members(name) for name in ("wide", "deep")}
+    group_members = {name: groups.read_group(name) for name in ("wide", "deep")}
     if model.name == "deepfm":
-        group_members["fm"] = groups.members("fm" if "fm" in groups.by_name else "deep")
+        group_members["fm"] = groups.read_group("fm" if "fm" in groups.by_name else "deep")
     if model.name == "xdeepfm":
         group_members["cin"] = group_members["wide"]
         model.add_note(
@@ -35,9 +35,9 @@ def _with_wide_part(model: Message, groups: FeatureGroups, mlps: MlpConverter) -
 
 
 def _dense_hidden(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    """The last layer is as wide as an embedding, and recmill adds it."""
+    """Converts the bottom MLP without its last layer, which is as wide as an embedding and which recmill adds."""
     for name in groups.by_name:
-        groups.members(name)
+        groups.read_group(name)
     return {"dense_hidden": mlps.sizes(model, "dense_mlp")[:-1]} if model.has("dense_mlp") else {}
 
 
@@ -57,7 +57,7 @@ def _wukong(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
 
 
 def _dcn(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
+    groups.read_first_group()
     cross = model.child("cross")
     spec: Spec = {"type": "dcn", "cross_layers": cross.integer("cross_num", 3)}
     if model.name == "dcn_v2":
@@ -68,7 +68,7 @@ def _dcn(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
 
 
 def _masknet(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
+    groups.read_first_group()
     module = model.child("mask_net_module")
     block = module.child("mask_block")
     return {
@@ -82,18 +82,19 @@ def _masknet(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
 
 
 def _multi_tower(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    towers, group_members = model.children("towers"), {}
+    towers = model.children("towers")
+    group_members = {}
     for tower in towers:
-        group_members[tower.text("input")] = groups.members(tower.text("input"))
+        group_members[tower.text("input")] = groups.read_group(tower.text("input"))
     for tower in model.children("din_towers"):
-        group_members[tower.text("input")] = groups.encoded(tower.text("input"), tower, "din")
+        group_members[tower.text("input")] = groups.read_sequence_group(tower.text("input"), tower, "din")
         tower.add_note("Its result goes through a tower too, before the final layers.")
     spec: Spec = {"type": "multi_tower", "hidden": mlps.sizes(model, "final"), "groups": group_members}
     return spec | commonest_setting("tower", towers, lambda tower: mlps.sizes(tower, "mlp"))
 
 
 def _rocket_launching(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
+    groups.read_first_group()
     model.accept_defaults(feature_based_distillation=False)
     model.add_note("The light net's loss for differing from the booster's logits has the weight `hint`.")
     sizes = {"hidden": "light_mlp", "shared": "share_mlp", "booster": "booster_mlp"}
@@ -105,24 +106,26 @@ def _towers(model: Message, mlps: MlpConverter) -> Spec:
 
 
 def _shared_bottom(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
+    groups.read_first_group()
     return {"type": "shared_bottom", "hidden": []} | _towers(model, mlps)
 
 
 def _mmoe(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
+    groups.read_first_group()
     spec: Spec = {"type": "mmoe", "hidden": mlps.sizes(model, "expert_mlp"), "experts": model.integer("num_expert", 3)}
     return spec | _towers(model, mlps)
 
 
 def _ple(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    groups.read_first()
-    levels, hidden = model.children("extraction_networks"), []
+    groups.read_first_group()
+    levels = model.children("extraction_networks")
+    hidden = []
     for level in levels:
         level.mark_read("network_name")
-        task_sizes, shared_sizes = mlps.sizes(level, "task_expert_net"), mlps.sizes(level, "share_expert_net")
+        task_sizes = mlps.sizes(level, "task_expert_net")
+        shared_sizes = mlps.sizes(level, "share_expert_net")
         hidden += task_sizes[-1:]
-        if task_sizes[1:] or shared_sizes not in ([], task_sizes):
+        if len(task_sizes) > 1 or shared_sizes not in ([], task_sizes):
             level.add_note(f"Each expert of this level is one layer, {task_sizes[-1] if task_sizes else 0} wide.")
     spec: Spec = {"type": "ple", "hidden": hidden}
     spec |= commonest_setting("task_experts", levels, lambda level: level.integer("expert_num_per_task"))
@@ -132,10 +135,11 @@ def _ple(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
 
 def _with_dependent_towers(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
     """DBMTL and DC2VR, in which a task's tower may read the outputs of other towers."""
-    groups.read_first()
+    groups.read_first_group()
     spec: Spec = {"type": model.name, "hidden": mlps.sizes(model, "bottom_mlp")} | _towers(model, mlps)
     experts = model.integer("num_expert", 3)
-    spec |= {"experts": experts, "expert": mlps.sizes(model, "expert_mlp")} if model.has("expert_mlp") else {}
+    if model.has("expert_mlp"):
+        spec |= {"experts": experts, "expert": mlps.sizes(model, "expert_mlp")}
     key = "relation" if model.name == "dbmtl" else "intervention"
     dependent_towers = [tower for tower in model.children("task_towers") if tower.has(f"{key}_tower_names")]
     spec[f"{key}s"] = {
@@ -155,7 +159,7 @@ def _with_dependent_towers(model: Message, groups: FeatureGroups, mlps: MlpConve
 
 
 def _pepnet(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
-    main = groups.members(model.text("main_group_name", "all"))
+    main = groups.read_group(model.text("main_group_name", "all"))
     gate_groups = {}
     for recmill_name, tzrec_name in (("domain", "domain"), ("prior", "uia")):
         if (name := model.text(f"{tzrec_name}_group_name", tzrec_name)) not in groups.by_name:
@@ -163,7 +167,7 @@ def _pepnet(model: Message, groups: FeatureGroups, mlps: MlpConverter) -> Spec:
                 f"It has no group {name}. recmill always has that gate, and chooses its features by their size."
             )
             continue
-        gate_groups[recmill_name] = groups.members(name)
+        gate_groups[recmill_name] = groups.read_group(name)
         if others := [feature for feature in gate_groups[recmill_name] if feature not in main]:
             groups.by_name[name].add_note(f"The towers also read {', '.join(others)} directly.")
     model.accept_defaults(epnet_gamma=2, ppnet_gamma=2)

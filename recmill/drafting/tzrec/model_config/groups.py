@@ -15,19 +15,21 @@ _ENCODERS = {
 
 
 class FeatureGroups:
-    """A model's groups. Asking for one marks its features as read, and adds its encoders to `sequences`."""
+    """A model's feature groups. Reading a group marks its features as used, and adds its encoders to `sequences`."""
 
     def __init__(self, model: Message, features: FeatureList) -> None:
-        self.model, self.features = model, features
+        self.model = model
+        self.features = features
         self.by_name = {group.text("group_name"): group for group in model.children("feature_groups")}
         self._members: dict[str, list[str]] = {}
-        self.read: set[str] = set()
-        self.read_by_step: set[str] = set()
-        """Both hold TorchEasyRec's names of features: all that the model reads, and those that an encoder reads."""
+        self.used_features: set[str] = set()
+        """TorchEasyRec's names of all the features that the model reads."""
+        self.encoder_features: set[str] = set()
+        """TorchEasyRec's names of the features that a sequence encoder reads step by step."""
         self.sequences: dict[str, Spec] = {}
 
-    def members(self, name: str) -> list[str]:
-        """A group's features, and its encoded sequences, by recmill's names. The model reads them from now on."""
+    def read_group(self, name: str) -> list[str]:
+        """Marks a group as used, and returns recmill's names of its features and encoded sequences."""
         if name not in self._members:
             group = self._group(name)
             members = self.features.stored(self._read_features(group))
@@ -40,19 +42,21 @@ class FeatureGroups:
                     raise encoder.error(
                         f"no sequence group {excerpt(source)}. {did_you_mean(source, sequence_groups, 'groups')}"
                     )
-                members += self._encoded(sequence_groups[source], source or name, encoder, _ENCODERS.get(encoder.name))
+                members += self._convert_encoder(
+                    sequence_groups[source], source or name, encoder, _ENCODERS.get(encoder.name)
+                )
             self._members[name] = members
         return self._members[name]
 
-    def read_first(self) -> None:
+    def read_first_group(self) -> None:
         """Reads the first group, which is the whole input of a model that names none."""
         if not self.by_name:
             raise self.model.error("feature_groups is missing.")
-        self.members(next(iter(self.by_name)))
+        self.read_group(next(iter(self.by_name)))
 
-    def encoded(self, name: str, encoder: Message, kind: str) -> list[str]:
-        """The sequence of a group whose encoder is a part of the model, such as one of `din_towers`."""
-        self._members[name] = self._encoded(self._group(name), name, encoder, kind)
+    def read_sequence_group(self, name: str, encoder: Message, kind: str) -> list[str]:
+        """Like `read_group`, for a group whose encoder is in the model's block, such as one of `din_towers`."""
+        self._members[name] = self._convert_encoder(self._group(name), name, encoder, kind)
         return self._members[name]
 
     def discard_unread(self) -> None:
@@ -70,32 +74,37 @@ class FeatureGroups:
         return self.by_name[name]
 
     def _read_features(self, group: Message) -> list[str]:
-        names, known = group.texts("feature_names"), self.features.declared
+        names = group.texts("feature_names")
+        known = self.features.declared
         for name in names:
             if name not in known and name not in self.features.unknown_kind_names:
                 raise group.error(f"there is no feature {excerpt(name)}. {did_you_mean(name, known, 'features')}")
-        self.read.update(names)
+        self.used_features.update(names)
         return [name for name in dict.fromkeys(names) if self.features.stored([name])]
 
-    def _encoded(self, group: Message, title: str, encoder: Message, kind: str | None) -> list[str]:
-        read_before = set(self.read)
-        listed, specs = self._read_features(group), self.features.specs
-        steps = [name for name in listed if "sequence" in specs[name]]
-        lengths = {specs[name]["sequence"]["length"] for name in steps}
-        query = [name for name in listed if name not in steps]
+    def _convert_encoder(self, group: Message, title: str, encoder: Message, kind: str | None) -> list[str]:
+        """Adds the encoder to `sequences` and returns its name, or returns the plain features if it has no match."""
+        used_before = set(self.used_features)
+        listed = self._read_features(group)
+        specs = self.features.specs
+        step_features = [name for name in listed if "sequence" in specs[name]]
+        lengths = {specs[name]["sequence"]["length"] for name in step_features}
+        query_features = [name for name in listed if name not in step_features]
         if not kind or len(lengths) != 1:
             why = "Its sequences differ in length" if lengths else "None of its sequences is carried over"
             encoder.discard(f"{why if kind else 'recmill has no such encoder'}. What is left is pooled by its mean.")
-            return self.features.stored(steps)
+            return self.features.stored(step_features)
         encoder.mark_read("name")
-        if kind == "capsules":  # TorchEasyRec's do not read the query either
-            self.read -= set(query) - read_before
-        elif query_only := [name for name in query if self.model.find_values("feature_names").count(name) == 1]:
+        if kind == "capsules":  # TorchEasyRec's capsules do not read the query either
+            self.used_features -= set(query_features) - used_before
+        elif query_only := [
+            name for name in query_features if self.model.find_values("feature_names").count(name) == 1
+        ]:
             group.add_note(f"The model also reads the query's {', '.join(query_only)} directly.")
-        self.read_by_step.update(steps)
-        spec: Spec = {"type": kind, "features": self.features.stored(steps)}
-        if query and kind not in ("pooling", "self_attention", "capsules", "steps"):
-            spec["query"] = self.features.stored(query)
+        self.encoder_features.update(step_features)
+        spec: Spec = {"type": kind, "features": self.features.stored(step_features)}
+        if query_features and kind not in ("pooling", "self_attention", "capsules", "steps"):
+            spec["query"] = self.features.stored(query_features)
         name = unused_name(title, [*self.sequences, *self.features.names.values()], "_sequence")
         self.sequences[name] = spec | _encoder_options(encoder, kind, min(lengths))
         return [name]
@@ -116,9 +125,9 @@ def _encoder_options(encoder: Message, kind: str, length: int) -> Spec:
     if kind == "self_attention":
         encoder.add_note("recmill's has learnt positions and a residual, and is as wide as a step.")
         return {"heads": encoder.integer("num_heads", 8)}
-    unit = encoder.child("attn_mlp")
-    unit.add_note("The attention's activation is PReLU.", "activation")
-    spec: Spec = {"hidden": unit.integers("hidden_units")}
+    attention_mlp = encoder.child("attn_mlp")
+    attention_mlp.add_note("The attention's activation is PReLU.", "activation")
+    spec: Spec = {"hidden": attention_mlp.integers("hidden_units")}
     if kind == "din":
         return spec | {"softmax": True}
     encoder.add_note("A window gives the sum of its weighted steps, not the mean. Steps past the last make one more.")

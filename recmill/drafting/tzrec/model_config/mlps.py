@@ -13,7 +13,7 @@ _DEFAULT_SETTINGS: Spec = {"activation": "relu", "norm": "none", "dropout": 0}
 
 
 def commonest_setting(key: str, blocks: Sequence[Message], value_of: Callable[[Message], Any]) -> Spec:
-    """`{key: value}` with the blocks' commonest value, or the first of those. The other blocks get a note."""
+    """Returns `{key: value}` with the blocks' commonest value, the first on a tie. Blocks that differ get a note."""
     values = [value_of(block) for block in blocks]
     if not values:
         return {}
@@ -36,7 +36,8 @@ class MlpConverter:
             return []
         mlp = parent.child(name) if name else parent
         mlp.accept_defaults(bias=True)
-        activation, ratios = mlp.text(f"{prefix}activation", "nn.ReLU"), mlp.numbers(f"{prefix}dropout_ratio") or [0]
+        activation = mlp.text(f"{prefix}activation", "nn.ReLU")
+        ratios = mlp.numbers(f"{prefix}dropout_ratio") or [0]
         if activation not in _ACTIVATIONS:
             mlp.add_note("recmill does not have this activation.", f"{prefix}activation")
         if len(set(ratios)) > 1:
@@ -53,9 +54,6 @@ class MlpConverter:
         """The commonest activation, norm and dropout of the MLPs read so far, unless they are the defaults."""
         spec: Spec = {}
         for key in _DEFAULT_SETTINGS:
-            spec |= commonest_setting(
-                key,
-                list(self.settings_by_mlp),
-                {mlp: settings[key] for mlp, settings in self.settings_by_mlp.items()}.get,
-            )
+            value_by_mlp = {mlp: settings[key] for mlp, settings in self.settings_by_mlp.items()}
+            spec |= commonest_setting(key, list(value_by_mlp), value_by_mlp.get)
         return {key: value for key, value in spec.items() if value != _DEFAULT_SETTINGS[key]}

@@ -14,21 +14,22 @@ _NON_MODEL_BLOCKS = ("feature_groups", "losses", "metrics", "train_metrics", "va
 
 
 def convert_model(config: Message, features: FeatureList, tasks: TaskConverter) -> Spec:
-    """The section. It also decides which features are stubs and which share a table, and fills in `tasks`."""
-    names = [
+    """Returns the `model:` section. It also marks stub features and shared tables, and fills in `tasks`."""
+    block_names = [
         entry.name for entry in config.fields if isinstance(entry, Message) and entry.name not in _NON_MODEL_BLOCKS
     ]
-    known = [*ARCHITECTURES, *RETRIEVAL_TYPES]
-    model = config.one_of(known) or config.one_of(names)
-    if model is None or model.name not in known:
+    known_models = [*ARCHITECTURES, *RETRIEVAL_TYPES]
+    model = config.one_of(known_models) or config.one_of(block_names)
+    if model is None or model.name not in known_models:
         return _fallback_deepfm(config, model, features, tasks)
-    groups, mlps = FeatureGroups(config, features), MlpConverter()
+    groups = FeatureGroups(config, features)
+    mlps = MlpConverter()
     if is_retrieval := model.name in RETRIEVAL_TYPES:
         spec = RetrievalConverter(model, groups, mlps, tasks).convert() | mlps.shared_settings()
     else:
         spec = ARCHITECTURES[model.name](model, groups, mlps) | mlps.shared_settings()
     groups.discard_unread()
-    features.finish(groups.read, groups.read_by_step)
+    features.finish(groups.used_features, groups.encoder_features)
     model.add_note("Trained weights are not carried over. Layers start from other values, and may differ in details.")
     if groups.sequences:
         model.add_note("A feature has one table, where TorchEasyRec has another for its use with sequences.")
@@ -42,8 +43,8 @@ def convert_model(config: Message, features: FeatureList, tasks: TaskConverter) 
         spec |= tasks.convert_single_task(config)
     if spec["type"] not in ("multi_tower", "pepnet", *RETRIEVAL_TYPES) and "groups" in spec:
         # A group of everything is the default, and DeepFM has a faster kernel without any.
-        everything = set(features.stored(groups.read - groups.read_by_step)) | groups.sequences.keys()
-        numbers = {
+        all_inputs = set(features.stored(groups.used_features - groups.encoder_features)) | groups.sequences.keys()
+        dense_features = {
             features.names[name]
             for name, feature_spec in features.specs.items()
             if _gives_numbers(feature_spec) and not features.declared[name].message.has("autodis", "mlp")
@@ -51,15 +52,15 @@ def convert_model(config: Message, features: FeatureList, tasks: TaskConverter) 
         spec["groups"] = {
             name: members
             for name, members in spec["groups"].items()
-            if everything - set(members) - (numbers if name in ("fm", "cin") else set())
+            if all_inputs - set(members) - (dense_features if name in ("fm", "cin") else set())
         }
-    parts = {
+    optional_keys = {
         "groups": {name: members for name, members in spec.pop("groups", {}).items() if members},
         "sequences": groups.sequences,
         "number_embeddings": _number_embeddings(features),
         "selection": _selection(config),
     }
-    return spec | {key: value for key, value in parts.items() if value}
+    return spec | {key: value for key, value in optional_keys.items() if value}
 
 
 def _gives_numbers(spec: Spec) -> bool:
@@ -83,7 +84,7 @@ def _fallback_deepfm(config: Message, model: Message | None, features: FeatureLi
 
 
 def _number_embeddings(features: FeatureList) -> list[Spec]:
-    """Features that are embedded alike have one entry."""
+    """Returns the `number_embeddings` list, with one entry for all features that have the same options."""
     entries: dict[str, Spec] = {}
     for name in (name for name, spec in features.specs.items() if features.stored([name]) and _gives_numbers(spec)):
         if (block := features.declared[name].message.one_of(("autodis", "mlp"))) is None:

@@ -18,36 +18,43 @@ class RetrievalConverter:
     """Converts one retrieval model's block, working out which features are the user's and which the item's."""
 
     def __init__(self, model: Message, groups: FeatureGroups, mlps: MlpConverter, tasks: TaskConverter) -> None:
-        self.model, self.groups, self.mlps, self.tasks = model, groups, mlps, tasks
-        self.features, self.data = groups.features, groups.features.config.child("data_config")
+        self.model = model
+        self.groups = groups
+        self.mlps = mlps
+        self.tasks = tasks
+        self.features = groups.features
+        self.data = groups.features.config.child("data_config")
         self.sampler = self.data.one_of(SAMPLERS)
-        self.tzrec_names = {ours: name for name, ours in self.features.names.items()}
-        self.sides: dict[str, list[str]] = {"user": [], "item": []}
+        self.tzrec_names = {recmill_name: name for name, recmill_name in self.features.names.items()}
+        self.tower_features: dict[str, list[str]] = {"user": [], "item": []}
         """Each tower's features, by recmill's names."""
 
     def convert(self) -> Spec:
         """Returns the model's options. The other sections, and the id features that they need, go to `tasks`."""
-        model, sampler = self.model, self.sampler
+        model = self.model
+        sampler = self.sampler
         spec: Spec = {"type": RETRIEVAL_TYPES[model.name]} | (
             self._tdm() if model.name == "tdm" else self._two_towers()
         )
-        for side, names in self.sides.items():
+        for side, names in self.tower_features.items():
             if not names:
                 raise model.error(f"no feature of the {side} is carried over, and its tower needs one.")
-        unencoded = self.groups.read - self.groups.read_by_step
+        unencoded = self.groups.used_features - self.groups.encoder_features
         if model.name in ("mind", "tdm") and any("sequence" in self.features.specs.get(name, ()) for name in unencoded):
             spec["encoder"] = {"type": "pooling"}
 
-        item = self._id_feature("item", sampler.text("item_id_field") if sampler else self._likeliest_item())
+        item = self._ensure_id_feature("item", sampler.text("item_id_field") if sampler else self._likeliest_item())
         user = (
-            self._id_feature("user", sampler.text("user_id_field"))
+            self._ensure_id_feature("user", sampler.text("user_id_field"))
             if sampler and sampler.has("user_id_field")
             else None
         )
         negatives = convert_negatives(model, sampler)
         if sampler and sampler.name.startswith("hard") and (hard := hard_negatives(sampler)):
             negatives["hard"] = hard
-        others = {side: [name for name in names if name not in (user, item)] for side, names in self.sides.items()}
+        others = {
+            side: [name for name in names if name not in (user, item)] for side, names in self.tower_features.items()
+        }
         retrieval = {"user": user, "features": others["user"], "negatives": negatives, "k": self._recall_cutoffs()}
         self.tasks.sections = {
             "catalogue": {"item": item, "features": others["item"]},
@@ -57,7 +64,7 @@ class RetrievalConverter:
             "Only rows whose first label is 1 are positives. TorchEasyRec takes every row.", "label_fields"
         )
         added = {
-            side: self.sides[side]
+            side: self.tower_features[side]
             for side, name in (("user", user), ("item", item))
             if name in self.tasks.added_features
         }
@@ -66,14 +73,18 @@ class RetrievalConverter:
     def _add_to_tower(self, side: str, members: list[str]) -> None:
         for member in members:
             sequence = self.groups.sequences.get(member, {"features": [member]})
-            self.sides[side] = list(dict.fromkeys(self.sides[side] + sequence["features"] + sequence.get("query", [])))
+            self.tower_features[side] = list(
+                dict.fromkeys(self.tower_features[side] + sequence["features"] + sequence.get("query", []))
+            )
 
     def _two_towers(self) -> Spec:
-        model, towers = self.model, {side: self.model.child(f"{side}_tower") for side in self.sides}
+        model = self.model
+        towers = {side: self.model.child(f"{side}_tower") for side in self.tower_features}
         spec = self._mind(towers["user"]) if model.name == "mind" else {}
         for side, tower in towers.items():
-            self._add_to_tower(side, self.groups.members(tower.text("input")))
-        spec |= self._dat(towers) if model.name == "dat" else {}
+            self._add_to_tower(side, self.groups.read_group(tower.text("input")))
+        if model.name == "dat":
+            spec |= self._dat(towers)
         spec |= commonest_setting(
             "hidden",
             list(towers.values()),
@@ -85,33 +96,37 @@ class RetrievalConverter:
             model.add_note("The last hidden layer is the output, and has no activation.", "output_dim")
             *spec["hidden"], spec["output_dim"] = spec["hidden"]
         model.add_note("A tower has a linear path beside its hidden layers.")
-        user, item = ({self._table_name(name) for name in names} for names in self.sides.values())
-        if user & item and model.name != "dssm_v2":
+        user_tables, item_tables = (
+            {self._table_name(name) for name in names} for names in self.tower_features.values()
+        )
+        if user_tables & item_tables and model.name != "dssm_v2":
             model.add_note("Features of one embedding_name can share a table across the towers, as in dssm_v2.")
         default_similarity = "COSINE" if model.name == "mind" else "INNER_PRODUCT"
         similarity = _SIMILARITIES[model.enum("similarity", _SIMILARITIES, default_similarity)]
         return spec | {"similarity": similarity, "temperature": model.number("temperature", 1)}
 
     def _mind(self, tower: Message) -> Spec:
-        """The history comes first among the user's features, which is where the model looks for it."""
-        history = self.groups.encoded(tower.text("history_input"), tower.child("capsule_config"), "capsules")
+        """Returns MIND's options. It puts the history first among the user's features, where the model expects it."""
+        history = self.groups.read_sequence_group(
+            tower.text("history_input"), tower.child("capsule_config"), "capsules"
+        )
         if not history:
             raise tower.error("no sequence of the history is carried over, and mind needs one.", "history_input")
         self._add_to_tower("user", history)
         for name in filter(tower.has, ("user_mlp", "hist_seq_mlp")):
             tower.add_note("The user's tower is one MLP, which reads an interest beside the other features.", name)
-        if tower.enum("user_seq_combine", ("CONCAT", "SUM"), "SUM") == "SUM" and self.sides["user"][1:]:
+        if tower.enum("user_seq_combine", ("CONCAT", "SUM"), "SUM") == "SUM" and len(self.tower_features["user"]) > 1:
             tower.add_note("A step's features lie side by side, as with CONCAT.", "user_seq_combine")
         return {"sharpness": self.model.number("simi_pow", 10)}
 
     def _dat(self, towers: dict[str, Message]) -> Spec:
         spec: Spec = {"groups": {}}
         for side, tower in towers.items():
-            augment_features = self.groups.members(tower.text("augment_input"))
-            if new := [name for name in augment_features if name not in self.sides[side]]:
-                tower.add_note(f"The tower also reads {', '.join(new)} directly.", "augment_input")
+            augment_features = self.groups.read_group(tower.text("augment_input"))
+            if extra_features := [name for name in augment_features if name not in self.tower_features[side]]:
+                tower.add_note(f"The tower also reads {', '.join(extra_features)} directly.", "augment_input")
             self._add_to_tower(side, augment_features)
-            spec["groups"][f"{side}_augment"] = ids = [name for name in augment_features if self._table_rows(name)]
+            spec["groups"][f"{side}_augment"] = ids = [name for name in augment_features if self._table_size(name)]
             if ids != augment_features or not ids:
                 reason = (
                     "Only ids that are no sequence have augmented vectors: this group's, or else the tower's first."
@@ -125,25 +140,28 @@ class RetrievalConverter:
         return spec
 
     def _tdm(self) -> Spec:
-        """TorchEasyRec's has no towers. The item's features are those that its sampler replaces."""
+        """Returns TDM's options. TorchEasyRec's TDM has no towers, so item features are those that the sampler sets."""
         if not self.sampler:
             raise self.data.error("tdm needs a tdm_sampler, which tells the item's columns from the user's.")
         item_columns = {self.sampler.text("item_id_field"), *self.sampler.texts("attr_fields")}
-        attention, user_features = self.model.child("multiwindow_din"), []
+        attention = self.model.child("multiwindow_din")
+        user_features = []
         attention.discard(
             "A node attends to all steps of the history by their inner products with it, without windows."
         )
         for name in sorted(self.groups.by_name, key=lambda group: not self._is_history(group)):
             user_features += (
-                self.groups.encoded(name, attention, "steps") if self._is_history(name) else self.groups.members(name)
+                self.groups.read_sequence_group(name, attention, "steps")
+                if self._is_history(name)
+                else self.groups.read_group(name)
             )
         self._add_to_tower("user", user_features)
-        for name in dict.fromkeys([*self.sides["user"], *self.features.stored(self._all_read())]):
+        for name in dict.fromkeys([*self.tower_features["user"], *self.features.stored(self._used_features())]):
             columns = self.features.columns(self.tzrec_names[name])
-            if columns & item_columns and name in self.sides["user"]:
-                self.sides["user"].remove(name)
+            if columns & item_columns and name in self.tower_features["user"]:
+                self.tower_features["user"].remove(name)
             if columns <= item_columns:
-                self.sides["item"].append(name)
+                self.tower_features["item"].append(name)
             elif columns & item_columns:
                 self._drop_cross_feature(name)
             else:
@@ -154,29 +172,31 @@ class RetrievalConverter:
     def _is_history(self, group: str) -> bool:
         return self.groups.by_name[group].find_values("group_type")[-1:] == ["SEQUENCE"]
 
-    def _all_read(self) -> list[str]:
-        return [name for name in self.features.specs if name in self.groups.read]
+    def _used_features(self) -> list[str]:
+        return [name for name in self.features.specs if name in self.groups.used_features]
 
     def _drop_cross_feature(self, name: str) -> None:
         feature = self.features.declared[self.tzrec_names[name]].message
-        if self.tzrec_names[name] in self.groups.read_by_step:
+        if self.tzrec_names[name] in self.groups.encoder_features:
             raise feature.error("a history cannot read the item's columns in recmill. Take it out of its group.")
         feature.add_note("It reads both the user and the item, and a tower sees one side alone.")
-        self.groups.read.remove(self.tzrec_names[name])
+        self.groups.used_features.remove(self.tzrec_names[name])
 
     def _table_name(self, name: str) -> str:
         embedding_names = self.features.declared[self.tzrec_names[name]].message.find_values("embedding_name")
         return embedding_names[-1] if embedding_names else f"{self.tzrec_names[name]}_emb"
 
-    def _table_rows(self, name: str) -> int:
+    def _table_size(self, name: str) -> int:
         """The size of a feature's table, and 0 for numbers and sequences."""
         spec = self.features.specs.get(self.tzrec_names.get(name, ""))
-        return parse_feature(spec).table_rows or 0 if spec and "sequence" not in spec else 0
+        if not spec or "sequence" in spec:
+            return 0
+        return parse_feature(spec).table_rows or 0
 
     def _plain_ids(self, side: str) -> dict[str, str]:
         """A tower's unweighted id features by their columns, the largest table first."""
         by_column: dict[str, str] = {}
-        for name in sorted(filter(self._table_rows, self.sides[side]), key=self._table_rows, reverse=True):
+        for name in sorted(filter(self._table_size, self.tower_features[side]), key=self._table_size, reverse=True):
             spec = self.features.specs[self.tzrec_names[name]]
             if spec["type"] == "id" and not {"weighted", "boundaries"} & spec.keys():
                 by_column.setdefault(spec["input"], name)
@@ -192,9 +212,10 @@ class RetrievalConverter:
         self.model.add_note(f"No sampler names the item's id. It is taken to be {column}, which has the largest table.")
         return column
 
-    def _id_feature(self, side: str, column: str) -> str:
-        """The feature that tells which item or user a row has. It needs a ZCH table."""
-        specs, name = self.features.specs, self._plain_ids(side).get(column)
+    def _ensure_id_feature(self, side: str, column: str) -> str:
+        """Returns the id feature of the user or item, after adding it or giving it a ZCH table if need be."""
+        specs = self.features.specs
+        name = self._plain_ids(side).get(column)
         if not name:
             name = unused_name(f"{column}_id", [*self.tzrec_names, *self.tasks.labels.values()])
             self.tasks.added_features[name] = {"type": "id", "input": column, "zch": {"size": _ROWS_OF_AN_ADDED_ID}}
@@ -204,7 +225,7 @@ class RetrievalConverter:
             self.features.declared[self.tzrec_names[name]].message.add_note(f"A cell is one {side}, and is not split.")
         sharing = [
             other
-            for other in self._all_read()
+            for other in self._used_features()
             if self._table_name(self.features.names[other]) == self._table_name(name)
         ]
         self.features.convert_to_zch(self.tzrec_names[name], sharing, f"The {side}'s id needs a ZCH table")
@@ -212,7 +233,8 @@ class RetrievalConverter:
 
     def _recall_cutoffs(self) -> list[int]:
         """The k of each recall metric. Other metrics and losses get notes."""
-        config, cutoffs = self.groups.model, set()
+        config = self.groups.model
+        cutoffs = set()
         config.mark_read("num_class")
         for entry in config.children("losses"):
             if self.model.name == "tdm" or not (loss := entry.one_of(["softmax_cross_entropy"])):

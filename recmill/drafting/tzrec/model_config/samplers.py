@@ -27,7 +27,8 @@ _REASONS_FOR_UNUSED_FIELDS = dict.fromkeys(
 
 def convert_negatives(model: Message, sampler: Message | None) -> Spec:
     """The `retrieval.negatives` section, which is empty for recmill's defaults."""
-    in_batch, sampled_count = model.flag("in_batch_negative"), sampler.integer("num_sample", 0) if sampler else 0
+    in_batch = model.flag("in_batch_negative")
+    sampled_count = sampler.integer("num_sample", 0) if sampler else 0
     if sampler:
         for name in filter(sampler.has, _REASONS_FOR_UNUSED_FIELDS):
             sampler.add_note(_REASONS_FOR_UNUSED_FIELDS[name], name)
@@ -48,8 +49,10 @@ def convert_negatives(model: Message, sampler: Message | None) -> Spec:
 
 def hard_negatives(sampler: Message) -> Spec:
     """The `retrieval.negatives.hard` section, which is empty if recmill cannot read the sampler's edges."""
-    name, count = "hard_neg_edge_input_path", sampler.integer("num_hard_sample")
-    path, delimiter = sampler.text(name), sampler.text("field_delimiter", "\t")
+    name = "hard_neg_edge_input_path"
+    count = sampler.integer("num_hard_sample")
+    path = sampler.text(name)
+    delimiter = sampler.text("field_delimiter", "\t")
     if path.startswith("odps://") or "," in path or not count:
         why = "recmill reads one path, and no ODPS table" if count else "num_hard_sample is 0"
         sampler.add_note(
@@ -66,7 +69,8 @@ def tree_options(sampler: Message) -> Spec:
     """TDM's `depth` and `level_negatives`, from `layer_num_sample`: a count for each level, root first."""
     if not (counts := sampler.integers("layer_num_sample")[1:]):
         return {}
-    depth, negatives = min(max(len(counts) - _LEVELS_IN_A_LEAF, 1), 22), max(median_high(counts), 1)
+    depth = min(max(len(counts) - _LEVELS_IN_A_LEAF, 1), 22)
+    negatives = max(median_high(counts), 1)
     sampler.add_note(
         f"The tree is binary and a leaf holds several items, so its depth is {depth}. Each level has the median "
         f"number of negatives, {negatives}.",

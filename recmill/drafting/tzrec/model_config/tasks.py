@@ -30,7 +30,7 @@ class TaskConverter:
     sections: Spec = field(default_factory=dict)
     """A retrieval model's `catalogue:` and `retrieval:`."""
     added_features: Spec = field(default_factory=dict)
-    """The features that those need, and the configuration lacks."""
+    """The features that `sections` need, and that the configuration lacks."""
 
     def convert_single_task(self, model: Message) -> Spec:
         """The `label` and `loss` keys of a model without task towers."""
@@ -38,8 +38,9 @@ class TaskConverter:
         return {"label": next(iter(self.labels.values()))} | ({"loss": loss} if loss else {})
 
     def convert_task_towers(self, model: Message, towers: list[Message]) -> Spec:
-        """The `tasks` key, with a task for each tower. A tower without a label takes them in order."""
-        pareto, task_specs = model.flag("use_pareto_loss_weight"), {}
+        """The `tasks` key, with a task for each tower. The nth tower's default label is the nth label."""
+        pareto = model.flag("use_pareto_loss_weight")
+        task_specs = {}
         model.mark_read("num_class")  # each tower has its own
         for tower, default_label in zip(towers, [*self.labels, *[None] * len(towers)], strict=False):
             if (name := unused_name(tower.text("tower_name"), ())) in task_specs:
@@ -56,8 +57,10 @@ class TaskConverter:
 
     def _task(self, tower: Message, label: str, pareto: bool) -> Spec:
         task: Spec = {"label": label} | ({"loss": loss} if (loss := self._loss(tower)) else {})
-        weight, min_weight = tower.number("weight", 1), tower.number("pareto_min_loss_weight", 0)
-        task |= {"weight": weight} if weight != 1 else {}
+        weight = tower.number("weight", 1)
+        min_weight = tower.number("pareto_min_loss_weight", 0)
+        if weight != 1:
+            task |= {"weight": weight}
         if pareto:
             task["min_weight"] = min(min_weight, weight)
             tower.add_note("recmill finds Pareto weights in its own way.", "pareto_min_loss_weight")
@@ -66,10 +69,11 @@ class TaskConverter:
                 raise tower.error(f"{excerpt(column)} is not in sample_weight_fields.", "sample_weight_name")
             task["sample_weight"] = self.labels.get(column, column)
             tower.add_note(UNSCALED_WEIGHTS, "sample_weight_name")
-        inside, outside = tower.number("in_task_space_weight", 1), tower.number("out_task_space_weight", 1)
+        weight_in_space = tower.number("in_task_space_weight", 1)
+        weight_outside = tower.number("out_task_space_weight", 1)
         if tower.has(name := "task_space_indicator_label"):
             space = self._label(tower, name)
-            if inside and not outside:
+            if weight_in_space and not weight_outside:
                 task["space"] = space
                 tower.add_note(
                     "Rows outside the space are left out of this task's metrics too, not only its loss.", name
@@ -77,20 +81,23 @@ class TaskConverter:
                 tower.add_note(
                     "Its loss is a mean over all rows. For the same pull, divide `weight` by the space's share.", name
                 )
-            elif inside != outside:
+            elif weight_in_space != weight_outside:
                 tower.add_note("A row counts wholly or not at all, so all rows count. Use a sample_weight.", name)
         return task
 
     def _loss(self, task_config: Message) -> Spec:
         """The task's `loss`, empty for plain binary cross entropy. It converts the task's metrics too."""
-        spec, classes, has_loss = Spec(), task_config.integer("num_class", 1), False
+        spec = Spec()
+        classes = task_config.integer("num_class", 1)
+        has_loss = False
         for entry in task_config.children("losses"):
             loss = entry.one_of(_LOSSES)
             if has_loss or loss is None:
                 entry.discard("A task has one loss." if has_loss else "recmill has no such loss.")
             else:
                 entry.accept_defaults(weight=1)
-                spec, has_loss = self._loss_options(loss, classes), True
+                spec = self._loss_options(loss, classes)
+                has_loss = True
         kind = "number" if spec.get("type") == "l2" else "classes" if spec.get("classes", 2) > 2 else "binary"
         for entry in task_config.children("metrics"):
             if metric := entry.one_of(_METRICS_BY_TASK_KIND[kind]):
@@ -102,14 +109,14 @@ class TaskConverter:
     def _loss_options(self, loss: Message, classes: int) -> Spec:
         smoothing = {"label_smoothing": share} if (share := loss.number("label_smoothing", 0)) else {}
         if loss.name == "binary_cross_entropy":
-            return smoothing and {"type": loss.name} | smoothing
+            return {"type": loss.name} | smoothing if smoothing else {}
         if loss.name == "softmax_cross_entropy":
             return {"type": loss.name, "classes": max(2, classes)} | smoothing
         if loss.name == "binary_focal_loss":
             return {"type": "focal", "gamma": loss.number("gamma", 2), "alpha": loss.number("alpha", 0.5)}
         if loss.name == "l2_loss":
             return {"type": "l2"}
-        if session := self.features.key(loss.text("session_name")):
+        if session := self.features.group_key(loss.text("session_name")):
             return {"type": "jrc", "session": session, "alpha": loss.number("alpha", 0.5)}
         loss.discard("Its session gives no exact id, so the loss is binary cross entropy.")
         return {}
@@ -119,7 +126,7 @@ class TaskConverter:
             metric.accept_defaults(threshold=0.5, top_k=1)
         if not metric.name.startswith("grouped"):
             return
-        if (key := self.features.key(metric.text("grouping_key"))) is None:
+        if (key := self.features.group_key(metric.text("grouping_key"))) is None:
             metric.discard(
                 "Its key gives no exact id. Put its column in source.keep, and name that in metrics.group_by."
             )

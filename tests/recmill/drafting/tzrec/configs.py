@@ -48,7 +48,7 @@ class Converted:
     def __init__(self, folder, text):
         (folder / "in.config").write_text(text)
         self.result = convert_config(folder / "in.config", None, folder / "out.yaml")
-        self.pipeline = commands.load(folder / "out.yaml")
+        self.pipeline = commands.load_pipeline(folder / "out.yaml")
         self.content = self.pipeline.content
         self.model, self.train = self.content["model"], self.content["train"]
 

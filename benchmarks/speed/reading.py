@@ -1,6 +1,6 @@
 """The contenders of the `reading` stage. Each makes one pass over the model's columns of a built day.
 
-Libraries are imported inside the functions, as stock petastorm runs on a pyarrow that recmill does not import on.
+recmill and petastorm are imported inside the functions, as stock petastorm needs a pyarrow that is too old for recmill.
 """
 
 import time

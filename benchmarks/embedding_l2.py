@@ -30,7 +30,7 @@ from trainer.config.pipeline import Pipeline
 from trainer.data.dataset import StoreDataset
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
-from trainer.embeddings.planning import plan_tables
+from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.evaluation.base import EvalData, MetricRequest
 from trainer.evaluation.evaluate import evaluate
 from trainer.planning.plan import new_model, plan_training

@@ -24,9 +24,9 @@ from features.runtime.allocator import keep_freed_blocks
 from trainer.config.pipeline import Pipeline
 from trainer.data.batches import RowBatch
 from trainer.distributed.process_group import join_ranks
-from trainer.embeddings.buckets import plan_buckets
-from trainer.embeddings.parameter_server import RankHolders
-from trainer.embeddings.planning import plan_tables
+from trainer.embeddings.backends.parameter_server import RankShardStores
+from trainer.embeddings.placement.bucket_planner import plan_buckets
+from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.embeddings.table import RowMap
 from trainer.families.next_item import NEXT_ITEM
 from trainer.families.registry import MODEL_CLASSES, TIMELINE_TYPES
@@ -58,8 +58,8 @@ def train_step_for(
         pipeline = replace(pipeline, train=settings)
         model, planner = new_model(pipeline), plan_buckets if tables_in_files else plan_tables
         plan = planner(pipeline.data, model.table_dim, settings, machine_of(ranks))
-        holders = RankHolders(plan, model.table_dim, settings, ranks) if tables_in_files else None
-        train_step = TrainStep(pipeline, model, plan, ranks, holders)
+        shard_stores = RankShardStores(plan, model.table_dim, settings, ranks) if tables_in_files else None
+        train_step = TrainStep(pipeline, model, plan, ranks, shard_stores)
         tables, objective = train_step.tables, train_step.objective
         layouts = {table: spec.layout for table, spec in pipeline.data.zch_tables().items()}
         tables.move_to({table: RowMap(layouts[table], owners, "simulated") for table, owners in simulator.maps.items()})
@@ -135,9 +135,9 @@ def _train_and_observe(train_step: TrainStep, batches: list[RowBatch]) -> dict[s
 
 def _weights(train_step: TrainStep) -> dict[str, Tensor]:
     vectors = []
-    with train_step.tables.sharded.opened():
+    with train_step.tables.backend.open_shards():
         for table in train_step.tables.values():
-            rows = np.arange(table.whole.rows)
+            rows = np.arange(table.full_block.rows)
             table.touch(rows)
             vectors += [shard.take(rows)["weight"].cpu() for shard in table.shards]
     dense = torch.nn.utils.parameters_to_vector(train_step.model.parameters())

@@ -21,10 +21,10 @@ from benchmarks.speed.simulated import WorkFolder
 from benchmarks.speed.workload import pipeline_sections
 from features.columns.days import Days
 from recmill.api import commands
-from trainer.cluster.actors import started
+from trainer.cluster.actors import start_actors
+from trainer.cluster.connection import connect_to_ray
 from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
-from trainer.cluster.session import connected
 from trainer.jobs import train
 from trainer.objectives.ranking.rows import RowRankingObjective
 from trainer.planning.start import StartOptions
@@ -54,7 +54,7 @@ def measure_quality(data: Path, folder: Path) -> list[str]:
         "Staleness 64": ["train.hybrid.staleness=64"],
     }
     lines = [table_header("Training", "Mean AUC", "Each seed", "Largest staleness seen")]
-    with connected(None, 2), started(EmbeddingServer, [{"num_cpus": 1}] * 2, 1) as all_servers:
+    with connect_to_ray(None, 2), start_actors(EmbeddingServer, [{"num_cpus": 1}] * 2, 1) as all_servers:
         for name, overrides in modes.items():
             servers = all_servers if overrides else []
             runs = [_train(file, servers, f"train.seed={seed}", *overrides) for seed in range(QUALITY_SEEDS)]
@@ -112,7 +112,7 @@ def measure_delay(folder: Path) -> list[str]:
     torch.set_num_threads(1)
 
     lines = [table_header("Delay", "Rows/s at staleness 1", "At 8", "Times as fast")]
-    with connected(None, 1), started(DelayedServer, [{"num_cpus": 1}], 1) as servers:
+    with connect_to_ray(None, 1), start_actors(DelayedServer, [{"num_cpus": 1}], 1) as servers:
         for delay in (0, _dense_step_seconds(file, servers)):
             servers[0].set_delay.remote(delay)
             speeds: dict[int, list[float]] = {1: [], 8: []}

@@ -44,7 +44,7 @@ from benchmarks.speed.workload import (
     TRAIN_DAY,
 )
 from trainer.config.sections.train import TrainSpec
-from trainer.embeddings.shards import INITIAL_DEVIATION
+from trainer.embeddings.storage.initializer import INITIAL_STD
 
 EVICTION_STEPS = 5
 RECMILL_DEFAULTS = TrainSpec()
@@ -89,7 +89,7 @@ class StockDLRM(nn.Module):
 
 
 def _initialize_table(weight: Tensor) -> Tensor:
-    return nn.init.normal_(weight, std=INITIAL_DEVIATION)
+    return nn.init.normal_(weight, std=INITIAL_STD)
 
 
 def _batches(files: list[Path], zch: bool, pinned: bool) -> Iterator[Batch]:

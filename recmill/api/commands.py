@@ -109,9 +109,9 @@ def train(
 
     train_rank = partial(run_rank, start_options)
     if pipeline.train.on_ray:
-        from trainer.cluster.supervisor import on_ray
+        from trainer.cluster.supervisor import train_on_ray
 
-        return on_ray(pipeline, nproc, start_options, run_rank)
+        return train_on_ray(pipeline, nproc, start_options, run_rank)
     if spark:
         environment.require_spark()
         from recmill.api.spark_ranks import run_ranks_on_spark

@@ -12,7 +12,7 @@ from features.runtime.console import say
 from features.runtime.errors import RecmillError
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.tensor_files import read_table, read_tensors
-from trainer.embeddings.shards import MARKS, ROWS, Piece
+from trainer.embeddings.storage.shards import ROW_MARKS, SPARSE_ROWS, SavedPiece
 from trainer.embeddings.table import RowMap
 from trainer.models.inputs import source_feature
 from trainer.step.train_step import TrainStep
@@ -142,7 +142,7 @@ def _load_optimizers(train_step: TrainStep, record: Checkpoint, state: Mapping[s
     """A parameter whose kind of optimizer has changed starts without state."""
     train_step.steps = record.steps
     train_step.loss_scale = record.loss_scale or train_step.loss_scale
-    train_step.tables.sharded.set_step(record.steps)
+    train_step.tables.backend.set_step(record.steps)
     same_kind = {name for name, kind in train_step.optimizers.kinds.items() if record.optimizers.get(name) == kind}
     train_step.optimizers.load({key: tensor for key, tensor in state.items() if _parameter_name(key) in same_kind})
 
@@ -156,29 +156,29 @@ def _load_tables(
     with_optimizer: bool,
     has_trained: bool = False,
 ) -> None:
-    with train_step.tables.sharded.opened():
+    with train_step.tables.backend.open_shards():
         for name, table in train_step.tables.items():
             if name not in names:
                 continue
             main_file, pieces = read_table(folder, record, name)
             width = max(block.column + block.columns for block, _ in pieces)
-            if width != table.whole.columns:
+            if width != table.full_block.columns:
                 raise RecmillError(
-                    f"{folder} has vectors of {width} numbers, and this model's have {table.whole.columns}. "
+                    f"{folder} has vectors of {width} numbers, and this model's have {table.full_block.columns}. "
                     "Keep its model.type and model.embedding_dim."
                 )
             if record.sparse and has_trained:  # rows that the checkpoint lacks may have been trained since
                 for shard in table.shards:
-                    shard.start(table.noise)
+                    shard.initialize(table.initializer)
             saved_map = record.maps.get(name)
             table.load(
                 pieces if with_optimizer else list(map(_without_optimizer_state, pieces)),
                 RowMap(saved_map.layout, main_file["keys"].numpy(), saved_map.fingerprint) if saved_map else None,
-                {mark: main_file[mark].numpy() for mark in MARKS if mark in main_file},
+                {mark: main_file[mark].numpy() for mark in ROW_MARKS if mark in main_file},
                 resized.get(name),
             )
 
 
-def _without_optimizer_state(piece: Piece) -> Piece:
+def _without_optimizer_state(piece: SavedPiece) -> SavedPiece:
     block, read = piece
-    return block, lambda: {key: tensor for key, tensor in read().items() if key in ("weight", ROWS)}
+    return block, lambda: {key: tensor for key, tensor in read().items() if key in ("weight", SPARSE_ROWS)}

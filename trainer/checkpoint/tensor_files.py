@@ -18,7 +18,7 @@ from features.io.locations import Location
 from features.runtime.errors import RecmillError
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.shards import Piece
+from trainer.embeddings.storage.shards import SavedPiece
 
 CHECKSUM_KEY = "recmill.crc32"
 
@@ -53,7 +53,7 @@ def piece_name(table: str, block: Block) -> str:
     return f"table-{table}.{block.row}.{block.column}"
 
 
-def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[Piece]]:
+def read_table(folder: Location, record: Checkpoint, table: str) -> tuple[dict[str, Tensor], list[SavedPiece]]:
     """Returns the tensors of the table's main file, and its pieces, each with a function that reads it."""
     blocks = record.pieces[table]
     main_file = read_tensors(folder, f"table-{table}") if table in record.maps or len(blocks) == 1 else {}

@@ -15,8 +15,8 @@ from trainer.checkpoint.checkpoint import Checkpoint, SavedMap
 from trainer.checkpoint.records import CheckpointRecords
 from trainer.checkpoint.tensor_files import piece_name, write_tensors
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.planning import row_bytes
-from trainer.embeddings.shards import RemoteWrite, Shard
+from trainer.embeddings.placement.plan import row_bytes
+from trainer.embeddings.storage.shards import RemoteWrite, Shard
 from trainer.step.train_step import TrainStep
 
 PIECE_BYTES = 2**28
@@ -67,11 +67,11 @@ class CheckpointWriter:
             "sparse": bool(train_step.settings.table_files),
         }
         record = record.model_copy(update=state)
-        with train_step.tables.sharded.opened():
+        with train_step.tables.backend.open_shards():
             train_step.require_finite()
-            files = iter(list(self._tensor_files())) if train_step.plan.fits_twice else self._tensor_files()
+            files = iter(list(self._tensor_files())) if train_step.plan.has_room_for_copy else self._tensor_files()
             self._pending = self._thread.submit(self._write, record, files, extra_files or {}, metrics)
-            if not train_step.plan.fits_twice:
+            if not train_step.plan.has_room_for_copy:
                 self.wait()
         return record
 
@@ -118,7 +118,7 @@ class CheckpointWriter:
                 if isinstance(shard, Shard):
                     yield file, _cpu_copies(shard.piece(block) | extra)
                 else:
-                    yield file, shard.saver(block, extra)
+                    yield file, shard.piece_writer(block, extra)
 
     def _write(
         self, record: Checkpoint, files: TensorFiles, extra_files: ExtraFiles, metrics: dict[str, float] | None
@@ -181,7 +181,7 @@ def _assign_pieces(train_step: TrainStep) -> dict[str, list[tuple[int, Block]]]:
         pieces[table] = [
             (holder % train_step.ranks.count, block)  # one rank is in charge of each embedding server
             for holder, shard in shards
-            for block in shard.cut(max(1, PIECE_BYTES // row_bytes(shard.columns, train_step.settings)))
+            for block in shard.split_rows(max(1, PIECE_BYTES // row_bytes(shard.columns, train_step.settings)))
         ]
     return pieces
 

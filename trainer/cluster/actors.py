@@ -10,16 +10,20 @@ from ray.exceptions import RayError
 from features.runtime.errors import RecmillError
 
 BUSY_SECONDS = 10
-"""An actor that has not answered by then is taken to be at work."""
+"""An actor that has neither answered nor failed after this long counts as alive but busy."""
 
 
-class Lost(Exception):
-    """Its text is who."""
+class ActorLost(Exception):
+    """An actor's process has died. The message is the actor's name, such as "Server 0"."""
 
 
 @contextmanager
-def started(kind: type, options: Sequence[dict[str, Any]], *arguments: Any) -> Iterator[list[Any]]:
-    actors = [ray.remote(kind).options(scheduling_strategy="SPREAD", **own).remote(*arguments) for own in options]
+def start_actors(actor_class: type, options_by_actor: Sequence[dict[str, Any]], *arguments: Any) -> Iterator[list[Any]]:
+    """Starts an actor for each dict of Ray options, spread over the machines. They are killed when the block ends."""
+    actors = [
+        ray.remote(actor_class).options(scheduling_strategy="SPREAD", **options).remote(*arguments)
+        for options in options_by_actor
+    ]
     try:
         yield actors
     finally:
@@ -27,25 +31,28 @@ def started(kind: type, options: Sequence[dict[str, Any]], *arguments: Any) -> I
             ray.kill(actor)
 
 
-def placed(references: list[Any], names: Sequence[str], seconds: float) -> list[Any]:
-    if waiting := ray.wait(references, num_returns=len(references), timeout=seconds)[1]:
-        free = {name: own for name, own in ray.available_resources().items() if name in ("CPU", "GPU", "memory")}
+def wait_until_started(calls: list[Any], names: Sequence[str], seconds: float) -> list[Any]:
+    """Returns the results of a first call to each named actor. Raises if one has not answered within `seconds`."""
+    _, waiting = ray.wait(calls, num_returns=len(calls), timeout=seconds)
+    if waiting:
+        free = {name: amount for name, amount in ray.available_resources().items() if name in ("CPU", "GPU", "memory")}
         raise RecmillError(
-            f"{names[references.index(waiting[0])]} has not started after {seconds:g} s. Ray has {free or 'nothing'} "
+            f"{names[calls.index(waiting[0])]} has not started after {seconds:g} s. Ray has {free or 'nothing'} "
             "free. Add machines, ask for less, or raise train.ray.wait_minutes."
         )
-    require_alive(references, names)
-    return list(ray.get(references))
+    require_alive(calls, names)
+    return list(ray.get(calls))
 
 
-def require_alive(references: list[Any], names: Sequence[str]) -> None:
-    for reference, name in zip(references, names, strict=False):
+def require_alive(calls: list[Any], names: Sequence[str]) -> None:
+    """Raises if a call to one of the named actors shows that it could not start, or has died."""
+    for call, name in zip(calls, names, strict=False):
         try:
-            ray.get(ray.wait([reference], timeout=BUSY_SECONDS)[0])
-        except RayError as error:  # also a kill by its memory monitor
+            ray.get(ray.wait([call], timeout=BUSY_SECONDS)[0])
+        except RayError as error:  # this includes a kill by Ray's memory monitor
             if getattr(error, "actor_init_failed", False):
                 raise RecmillError(
                     f"{name} cannot start. Every machine needs this version of recmill: "
                     f"{str(error).strip().splitlines()[-1]}"
                 ) from None
-            raise Lost(name) from None
+            raise ActorLost(name) from None

@@ -1,29 +1,34 @@
-"""What a trainer on Ray has beside its own process."""
+"""`RayContext` is all that a training job needs to know about Ray, so that no other folder imports it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.cluster.readers import RemoteReaders
-from trainer.cluster.served import ServerHolders
+from trainer.cluster.server_client import ServerShardStores
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.ranks import Ranks
-from trainer.embeddings.planning import TablePlan
+from trainer.embeddings.placement.plan import TablePlan
 
 
 @dataclass(frozen=True)
 class RayContext:
+    """Gives a rank its way to the embedding servers, the remote readers and the supervisor."""
+
     servers: Sequence[Any] = ()
-    memories: Sequence[int] = ()
-    """The servers'."""
-    share: Callable[[list[Any]], list[Any]] = list
-    """Gives every rank the first rank's references."""
-    announce: Callable[[str | None], None] = lambda _: None
+    server_memories: Sequence[int] = ()
+    """In bytes."""
+    broadcast: Callable[[list[Any]], list[Any]] = list
+    """Gives every rank the list of Ray object references that rank 0 passes."""
+    report_run_id: Callable[[str | None], None] = lambda _: None
     """Tells the supervisor the MLflow run, which it ends if the trainers cannot."""
 
-    def holders(self, plan: TablePlan, dim: int, settings: TrainSpec, ranks: Ranks) -> ServerHolders:
-        return ServerHolders(self.servers, plan, dim, settings, ranks)
+    def shard_stores(self, plan: TablePlan, dim: int, settings: TrainSpec, ranks: Ranks) -> ServerShardStores:
+        """Has the servers make room for the plan's blocks, and returns this rank's client for them."""
+        return ServerShardStores(self.servers, plan, dim, settings, ranks)
 
     def readers(self, settings: TrainSpec, ranks: Ranks) -> RemoteReaders | None:
-        seconds = settings.ray_spec.wait_minutes * 60
-        return RemoteReaders(settings.readers, seconds, ranks.is_rank0, self.share) if settings.readers else None
+        """Returns the remote readers, if `train.readers` asks for them."""
+        if not settings.readers:
+            return None
+        return RemoteReaders(settings.readers, settings.ray_spec.wait_minutes * 60, ranks.is_rank0, self.broadcast)

@@ -1,4 +1,4 @@
-"""An embedding server: the Ray actor around a `Holder`. Ray runs one trainer's calls in the order they were made."""
+"""An embedding server: the Ray actor around an `EmbeddingShardStore`."""
 
 import logging
 from collections import Counter
@@ -13,52 +13,59 @@ from torch import Tensor
 from features.io.locations import Location
 from features.runtime.allocator import keep_freed_blocks
 from trainer.checkpoint.tensor_files import write_tensors
-from trainer.cluster.wire import Wired, unwired, wired
+from trainer.cluster.wire import EncodedRows, decode_rows, encode_rows
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.host_memory import host_memory
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.shard_store import EmbeddingShardStore
+from trainer.embeddings.storage.shard_store import EmbeddingShardStore
 
-Update = tuple[np.ndarray, Wired, float]
-"""A batch's places, their gradients, and the rate."""
+Update = tuple[np.ndarray, EncodedRows, float]
+"""A batch's indices into the store, their gradients, and the learning rate."""
 
 
 class EmbeddingServer:
+    """Serves rows and applies gradients. Ray runs each trainer's calls in the order in which they were made."""
+
     def __init__(self, threads: int) -> None:
         logging.disable(logging.INFO)
         torch.set_num_threads(threads)
         keep_freed_blocks()
 
     def machine(self) -> tuple[str, int]:
+        """Returns the id of its Ray node, and that node's bytes of memory."""
         return ray.get_runtime_context().get_node_id(), host_memory()
 
-    def hold(self, blocks: Mapping[str, Block], dim: int, settings: TrainSpec) -> None:
+    def allocate(self, blocks: Mapping[str, Block], dim: int, settings: TrainSpec) -> None:
+        """Makes room for its block of each table, in place of any that it held."""
         assert settings.hybrid
-        self._holder, self._half = EmbeddingShardStore(blocks, dim, settings), settings.hybrid.wire == "fp16"
-        self._unapplied, self._staleness = Counter[int](), Counter[int]()
+        self._store = EmbeddingShardStore(blocks, dim, settings)
+        self._fp16 = settings.hybrid.wire == "fp16"
+        self._unapplied_by_rank = Counter[int]()  # batches that have pulled rows, and not yet pushed gradients
+        self._batches_by_staleness = Counter[int]()
 
     def exchange(
-        self, trainer: int, updates: Sequence[Update], wanted: np.ndarray | None, training: bool
-    ) -> Wired | None:
-        """One message brings the gradients of earlier batches, and asks for the rows of a later one."""
-        for places, gradients, rate in updates:
-            self._holder.update(places, unwired(*gradients), rate)
-            self._unapplied[trainer] -= 1
-        if wanted is None:
+        self, rank: int, updates: Sequence[Update], indices: np.ndarray | None, training: bool
+    ) -> EncodedRows | None:
+        """Applies the gradients of a rank's earlier batches, and returns the rows at `indices` for a later one."""
+        for update_indices, gradients, lr in updates:
+            self._store.update(update_indices, decode_rows(gradients), lr)
+            self._unapplied_by_rank[rank] -= 1
+        if indices is None:
             return None
         if training:
-            self._unapplied[trainer] += 1
-            self._staleness[self._unapplied[trainer]] += 1
-        return wired(self._holder.read(wanted.copy(), training), self._half and training)
+            self._unapplied_by_rank[rank] += 1
+            self._batches_by_staleness[self._unapplied_by_rank[rank]] += 1
+        return encode_rows(self._store.read(indices.copy(), training), self._fp16 and training)
 
-    def on_shard(self, table: str, method: str, *arguments: Any) -> Any:
-        return getattr(self._holder.shards[table], method)(*arguments)
+    def call_shard(self, table: str, method: str, *arguments: Any) -> Any:
+        """Calls a method of its `Shard` of this table, and returns the result."""
+        return getattr(self._store.shards[table], method)(*arguments)
 
-    def save(self, table: str, block: Block, more: Mapping[str, Tensor], folder: Location, name: str) -> None:
-        """The trainer has made the folder. A server that cannot see it must fail, and not make one of its own."""
-        tensors = self._holder.shards[table].piece(block) | dict(more)
-        write_tensors(folder, name, {part: own.contiguous() for part, own in tensors.items()})
+    def save(self, table: str, block: Block, extra_tensors: Mapping[str, Tensor], folder: Location, name: str) -> None:
+        """Writes a piece of a checkpoint. It makes no folder, so a server that cannot see the trainer's fails."""
+        tensors = self._store.shards[table].piece(block) | dict(extra_tensors)
+        write_tensors(folder, name, {key: tensor.contiguous() for key, tensor in tensors.items()})
 
-    def figures(self) -> tuple[Counter[int], int]:
-        """How many batches were looked up at each staleness, and the disk that its files take."""
-        return self._staleness, self._holder.disk_bytes
+    def usage(self) -> tuple[Counter[int], int]:
+        """Returns how many batches were looked up at each staleness, and the bytes of disk that its files take."""
+        return self._batches_by_staleness, self._store.disk_bytes

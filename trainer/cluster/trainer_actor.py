@@ -1,4 +1,4 @@
-"""A rank of a training job, as a Ray actor. One thread trains, and others answer the supervisor and the first rank."""
+"""One rank of a training job, as a Ray actor. One thread trains, while others answer the supervisor and rank 0."""
 
 import io
 import os
@@ -20,29 +20,31 @@ from trainer.distributed.ranks import COLLECTIVE_TIMEOUT
 from trainer.distributed.rendezvous import Rendezvous, bind_gloo_to_loopback
 from trainer.distributed.sigterm import request_stop
 
-Work = Callable[[Rendezvous, RayContext], Any]
+RankWork = Callable[[Rendezvous, RayContext], Any]
 
 
 @dataclass(frozen=True)
-class Address:
-    """A `Rendezvous` at the first rank's socket."""
+class TcpRendezvous:
+    """A `Rendezvous` at a socket of rank 0."""
 
     host: str
     port: int
     rank: int = 0
     count: int = 1
-    listener: int | None = None
+    listener_fd: int | None = None
+    """On rank 0, the socket that is already bound to the port."""
 
     def store(self) -> dist.Store:
+        """Serves the store on rank 0, and connects to it on the other ranks."""
         if self.host == "127.0.0.1":
             bind_gloo_to_loopback()
         return dist.TCPStore(
-            self.host, self.port, self.count, not self.rank, COLLECTIVE_TIMEOUT, master_listen_fd=self.listener
+            self.host, self.port, self.count, self.rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=self.listener_fd
         )
 
 
-class _Output(io.TextIOBase):
-    """What the console prints, until the supervisor fetches it for the user's terminal."""
+class _BufferedOutput(io.TextIOBase):
+    """Keeps what the console prints, until the supervisor fetches it for the user's terminal."""
 
     def __init__(self) -> None:
         self.texts = queue.SimpleQueue[str]()
@@ -53,44 +55,53 @@ class _Output(io.TextIOBase):
 
 
 class TrainerActor:
+    """`terminal` has the options that make its console print as the supervisor's does."""
+
     def __init__(self, threads: int, environment: Mapping[str, str], terminal: Mapping[str, Any]) -> None:
         os.environ.update(environment)
         torch.set_num_threads(threads)
-        self._output, self._mail = _Output(), queue.SimpleQueue[list[Any]]()
-        self._listener: int | None = None
+        self._output = _BufferedOutput()
+        self._broadcasts = queue.SimpleQueue[list[Any]]()
+        self._listener_fd: int | None = None
         self._run_id: str | None = None
         options = {"highlight": False, "markup": False, "emoji": False, "soft_wrap": True}
         console.__init__(file=self._output, **options, **terminal)  # type: ignore[misc]
 
-    def machine(self) -> str:
+    def node_id(self) -> str:
+        """Returns the id of its Ray node."""
         return str(ray.get_runtime_context().get_node_id())
 
-    def listen(self) -> Address:
+    def listen(self) -> TcpRendezvous:
+        """Binds a free port at which the ranks will meet. It is called on rank 0 alone."""
         listener = socket.create_server((ray.util.get_node_ip_address(), 0))
-        address, self._listener = Address(*listener.getsockname()[:2]), listener.detach()
-        return address
+        host, port = listener.getsockname()[:2]
+        self._listener_fd = listener.detach()
+        return TcpRendezvous(host, port)
 
     def run(
-        self, work: Work, address: Address, neighbours: int, ray_context: RayContext, ranks: Sequence[Any]
+        self, work: RankWork, rendezvous: TcpRendezvous, local_count: int, context: RayContext, trainers: Sequence[Any]
     ) -> RankOutcome:
-        """Gives its result and its error. Ray shows each actor its own GPU alone."""
+        """Runs the job as one of `trainers`. `local_count` is how many actors share this machine's memory."""
 
-        def share(references: list[Any]) -> list[Any]:
-            if address.rank:
-                return self._mail.get()
-            ray.get([rank.deliver.remote(references) for rank in ranks[1:]])
+        def broadcast(references: list[Any]) -> list[Any]:
+            if rendezvous.rank != 0:
+                return self._broadcasts.get()
+            ray.get([trainer.receive_broadcast.remote(references) for trainer in trainers[1:]])
             return references
 
-        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(neighbours))
-        ray_context = replace(ray_context, share=share, announce=partial(setattr, self, "_run_id"))
-        return RankOutcome.of(partial(work, replace(address, listener=self._listener), ray_context), address.rank)
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(local_count))  # Ray shows each actor only its own GPU
+        context = replace(context, broadcast=broadcast, report_run_id=partial(setattr, self, "_run_id"))
+        rendezvous = replace(rendezvous, listener_fd=self._listener_fd)
+        return RankOutcome.of(partial(work, rendezvous, context), rendezvous.rank)
 
-    def deliver(self, references: list[Any]) -> None:
-        self._mail.put(references)
+    def receive_broadcast(self, references: list[Any]) -> None:
+        """Passes rank 0's references on to the training thread."""
+        self._broadcasts.put(references)
 
-    def news(self) -> tuple[str, str | None]:
-        """What it has printed since it was last asked, and its MLflow run."""
+    def poll(self) -> tuple[str, str | None]:
+        """Returns what it has printed since the last poll, and the id of its MLflow run."""
         return "".join(self._output.texts.get() for _ in range(self._output.texts.qsize())), self._run_id
 
     def stop(self) -> bool:
+        """Asks training to stop as on SIGTERM. Returns False if the job is not in a phase that can."""
         return request_stop()

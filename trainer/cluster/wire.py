@@ -1,22 +1,23 @@
-"""Vectors and gradients as they travel between trainers and servers."""
+"""Encodes vectors and gradients for their way between trainers and servers, in float32 or float16."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Wired = tuple[np.ndarray, np.ndarray | None]
-"""Rows, and if they are float16 the scale of each."""
+EncodedRows = tuple[np.ndarray, np.ndarray | None]
+"""Values [rows, dim] and, if those are float16, the scale of each row [rows, 1]."""
 
 
-def wired(rows: Tensor, half: bool) -> Wired:
-    """Each row is divided by its largest value, as most gradients are too small for float16 as they are."""
-    if not half:
+def encode_rows(rows: Tensor, fp16: bool) -> EncodedRows:
+    """Returns the rows as NumPy arrays. For `fp16` each is scaled to at most 1, or most gradients would underflow."""
+    if not fp16:
         return rows.numpy(), None
     scales = rows.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(torch.float32).tiny)
     return (rows / scales).half().numpy(), scales.numpy()
 
 
-def unwired(rows: np.ndarray, scales: np.ndarray | None) -> Tensor:
-    """A copy, since what Ray delivers is read-only."""
-    values = torch.from_numpy(rows.copy())
-    return values if scales is None else values.float().mul_(torch.from_numpy(scales.copy()))
+def decode_rows(encoded: EncodedRows) -> Tensor:
+    """Returns the rows as a new float32 tensor. It copies them, since arrays from Ray are read-only."""
+    values, scales = encoded
+    rows = torch.from_numpy(values.copy())
+    return rows if scales is None else rows.float().mul_(torch.from_numpy(scales.copy()))

@@ -12,24 +12,25 @@ from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.pipeline import Pipeline
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.transfers import Transfers
+from trainer.embeddings.backends.base import TableBackend
+from trainer.embeddings.backends.parameter_server import ParameterServerTables, ShardStores
+from trainer.embeddings.backends.torchrec_tables import TorchrecTables
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.oov_training import as_known, taught
-from trainer.embeddings.parameter_server import Holders, ParameterServerTables
-from trainer.embeddings.planning import TablePlan
-from trainer.embeddings.preloaded import Preloaded
-from trainer.embeddings.sharded import ShardedTables
-from trainer.embeddings.table import RowMap, Table
+from trainer.embeddings.oov_training import with_oov_training, with_untrained_as_oov
+from trainer.embeddings.placement.plan import TablePlan
+from trainer.embeddings.preloaded import PreloadedVectors
+from trainer.embeddings.table import EmbeddingTable, RowMap
 from trainer.models.base import RankingModel
 
 
-class ModelTables(Mapping[str, Table]):
-    """Each `Table` by its name, and lookups through all of them. Every rank makes the same calls.
+class ModelTables(Mapping[str, EmbeddingTable]):
+    """Each `EmbeddingTable` by its name, and lookups through all of them. Every rank makes the same calls.
 
-    With `holders`, the rows are on servers or in files. Otherwise torchrec shards them as `plan` says.
+    With `stores`, the rows are on servers or in files. Otherwise torchrec shards them as `plan` says.
     """
 
     def __init__(
-        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, holders: Holders | None
+        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, stores: ShardStores | None
     ) -> None:
         self.features = pipeline.data
         self.layout = model.front.layout
@@ -37,29 +38,31 @@ class ModelTables(Mapping[str, Table]):
         self.transfers = Transfers(ranks.device)
         self.steps = 0
         """How many training steps the model has taken, over all jobs."""
-        self.sharded = (
-            ParameterServerTables(self.features, plan, holders, ranks)
-            if holders
-            else ShardedTables(self.features, model.table_dim, pipeline.train, plan, ranks.device)
+        self.backend: TableBackend = (
+            ParameterServerTables(self.features, plan, stores, ranks)
+            if stores
+            else TorchrecTables(self.features, model.table_dim, pipeline.train, plan, ranks.device)
         )
-        with self.sharded.opened():
+        with self.backend.open_shards():
             self._tables = {name: self._new_table(name, pipeline, model, plan) for name in self.features.tables}
         self._of_feature = {name: self[table] for table, names in self.features.tables.items() for name in names}
 
-    def _new_table(self, name: str, pipeline: Pipeline, model: RankingModel, plan: TablePlan) -> Table:
+    def _new_table(self, name: str, pipeline: Pipeline, model: RankingModel, plan: TablePlan) -> EmbeddingTable:
         feature, file = self.features.features[self.features.tables[name][0]], pipeline.train.table(name).load
         is_split_by_rows = plan.tables[name].sharding in ("row_wise", "by_bucket")
-        return Table(
+        return EmbeddingTable(
             name,
             Block(0, feature.table_rows or 0, 0, model.table_dim),
-            self.sharded.shards[name],
+            self.backend.shards[name],
             pipeline.train.seed,
             feature.zch.layout if feature.zch else None,
             self.ranks.all_gather if is_split_by_rows else None,
-            Preloaded.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load") if file else None,
+            PreloadedVectors.read(file, feature, model.config.embedding_dim, f"train.tables.{name}.load")
+            if file
+            else None,
         )
 
-    def __getitem__(self, name: str) -> Table:
+    def __getitem__(self, name: str) -> EmbeddingTable:
         return self._tables[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -68,7 +71,7 @@ class ModelTables(Mapping[str, Table]):
     def __len__(self) -> int:
         return len(self._tables)
 
-    def of_feature(self, name: str) -> Table:
+    def of_feature(self, name: str) -> EmbeddingTable:
         """Returns the table that an id feature is looked up in."""
         return self._of_feature[name]
 
@@ -88,24 +91,27 @@ class ModelTables(Mapping[str, Table]):
 
     def move_to(self, maps: Mapping[str, RowMap]) -> None:
         """Puts these ZCH maps into use, in place of the tables' current ones."""
-        with self.sharded.opened():
+        with self.backend.open_shards():
             for name, row_map in maps.items():
                 self[name].move_to(row_map)
 
     def with_oov_training(self, batch: PackedBatch, features: Iterable[str]) -> PackedBatch:
         """Marks the batch's ids as trained on, and adds the out-of-vocabulary row beside each that is new."""
-        return taught(batch, [self._of_feature[name] for name in features])
+        return with_oov_training(batch, [self._of_feature[name] for name in features])
 
     def with_untrained_as_oov(self, bags: Mapping[str, Bags]) -> dict[str, Bags]:
         """Returns the bags with the out-of-vocabulary row in place of each id that has not been trained on."""
-        return {name: as_known(feature_bags, self._of_feature[name]) for name, feature_bags in bags.items()}
+        return {
+            name: with_untrained_as_oov(feature_bags, self._of_feature[name]) for name, feature_bags in bags.items()
+        }
 
     def send(self, batch: PackedBatch) -> tuple[Any, ...]:
-        """Starts the all-to-all of this rank's ids. `sharded.pooled` takes the result, and gives their embeddings."""
-        return self.sharded.send(to_keyed_jagged(batch, self.transfers.upload))
+        """Starts the all-to-all of this rank's ids. `backend.pooled`
+        takes the result, and gives their embeddings."""
+        return self.backend.send(to_keyed_jagged(batch, self.transfers.upload))
 
     def pooled_for_scoring(self, sent_ids: tuple[Any, ...]) -> Tensor:
         """Returns the embeddings [rows, slots, dim] for a forward pass that no backward pass will follow."""
-        pooled = self.sharded.pooled(sent_ids)
-        self.sharded.set_step(self.steps)  # fbgemm counts every forward pass as a step
+        pooled = self.backend.pooled(sent_ids)
+        self.backend.set_step(self.steps)  # fbgemm counts every forward pass as a step
         return pooled

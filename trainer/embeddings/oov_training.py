@@ -1,4 +1,8 @@
-"""How the unknown rows of ZCH tables learn."""
+"""Trains the out-of-vocabulary (OOV) row that ends each bucket of a ZCH table.
+
+In scoring, that row stands for every id without a trained row. The first event of each id is just such a case, so the
+OOV row is trained on those, as well as on the ids that have no row.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,63 +12,71 @@ import numpy as np
 from features.runtime.compiled import compiled
 from trainer.batch.bags import Bags
 from trainer.batch.packed_batch import PackedBatch
-from trainer.embeddings.table import Table
+from trainer.embeddings.table import EmbeddingTable
 
 _NO_MARKS = np.empty(0, bool)
 
 
-def taught(batch: PackedBatch, tables: Sequence[Table]) -> PackedBatch:
-    """A training batch, in which an id met for the first time also teaches its bucket's unknown row.
+def with_oov_training(batch: PackedBatch, tables: Sequence[EmbeddingTable]) -> PackedBatch:
+    """Returns the batch with the OOV row added beside each id's first event, and marks its ids as trained.
 
-    That row stands for every newcomer in scoring, and the first events of ids are just such cases. In later epochs,
-    when the id's own row knows that event already, the unknown row stands in alone. `tables` has each field's.
+    In later epochs the id's own row has seen that event already, so the OOV row replaces it. `tables` has the table
+    of each of the batch's features.
     """
     if not any(table.map for table in tables):
         return batch
-    ids, offsets, count = np.empty(2 * len(batch.ids), np.int64), np.zeros(len(batch.offsets), np.int64), 0
-    origins = np.empty(0 if batch.weights is None and batch.steps is None else len(ids), np.int64)
-    for field, table in enumerate(tables):
-        own, updated = slice(field * len(batch), (field + 1) * len(batch) + 1), table.marks.get("updated", _NO_MARKS)
-        marks = table.marks.get("met", updated), updated, table.map.layout.bucket_rows if table.map else 0
-        count = _with_unknown_rows(batch.ids, batch.offsets[own], *marks, ids, offsets[own], origins)
-    weights, steps = (None if own is None else own[origins[:count]] for own in (batch.weights, batch.steps))
+    ids, offsets = np.empty(2 * len(batch.ids), np.int64), np.zeros(len(batch.offsets), np.int64)
+    needs_origins = batch.weights is not None or batch.steps is not None
+    origins = np.empty(len(ids) if needs_origins else 0, np.int64)
+    count = 0
+    for feature, table in enumerate(tables):
+        bags = slice(feature * len(batch), (feature + 1) * len(batch) + 1)
+        updated = table.marks.get("updated", _NO_MARKS)
+        met = table.marks.get("met", updated)
+        bucket_rows = table.map.layout.bucket_rows if table.map else 0
+        count = _add_oov_rows(batch.ids, batch.offsets[bags], met, updated, bucket_rows, ids, offsets[bags], origins)
+    weights = None if batch.weights is None else batch.weights[origins[:count]]
+    steps = None if batch.steps is None else batch.steps[origins[:count]]
     return replace(batch, ids=ids[:count], offsets=offsets, weights=weights, steps=steps)
 
 
-def as_known(bags: Bags, table: Table) -> Bags:
-    """An id that no event has taught yet is unknown, just as it would be in scoring."""
+def with_untrained_as_oov(bags: Bags, table: EmbeddingTable) -> Bags:
+    """Returns the bags with the OOV row in place of each id that has not been trained yet, as in scoring."""
     if not table.map:
         return bags
-    unknown = table.map.layout.unknown_rows(bags.ids // table.map.layout.bucket_rows)
-    return replace(bags, ids=np.where(table.marks["updated"][bags.ids], bags.ids, unknown))
+    oov_rows = table.map.layout.unknown_rows(bags.ids // table.map.layout.bucket_rows)
+    return replace(bags, ids=np.where(table.marks["updated"][bags.ids], bags.ids, oov_rows))
 
 
 @compiled
-def _with_unknown_rows(
-    rows: np.ndarray,
+def _add_oov_rows(
+    ids: np.ndarray,
     offsets: np.ndarray,
     met: np.ndarray,
     updated: np.ndarray,
     bucket_rows: int,
-    ids: np.ndarray,
-    bounds: np.ndarray,
+    out_ids: np.ndarray,
+    out_offsets: np.ndarray,
     origins: np.ndarray,
 ) -> int:
-    """Adds a field's bags to `ids` and `bounds`, and to any `origins` the place of the id that each stands for."""
-    count = bounds[0]
+    """Appends one feature's bags to `out_ids` and `out_offsets`, and returns how many ids `out_ids` then has.
+
+    Unless `origins` is empty, it gets the position in `ids` that each came from. `bucket_rows` is 0 without ZCH.
+    """
+    count = out_offsets[0]
     for bag in range(len(offsets) - 1):
-        for place in range(offsets[bag], offsets[bag + 1]):
-            row, first, own_too = rows[place], count, True
+        for position in range(offsets[bag], offsets[bag + 1]):
+            row, start, keeps_row = ids[position], count, True
             if bucket_rows and not (met[row] and updated[row]):
-                unknown = (row // bucket_rows + 1) * bucket_rows - 1
-                if row != unknown and not met[row]:
-                    ids[count], own_too = unknown, not updated[row]
+                oov_row = (row // bucket_rows + 1) * bucket_rows - 1
+                if row != oov_row and not met[row]:
+                    out_ids[count], keeps_row = oov_row, not updated[row]
                     count += 1
                 met[row] = updated[row] = True
-            if own_too:
-                ids[count] = row
+            if keeps_row:
+                out_ids[count] = row
                 count += 1
             if len(origins):
-                origins[first:count] = place
-        bounds[bag + 1] = count
+                origins[start:count] = position
+        out_offsets[bag + 1] = count
     return int(count)

@@ -13,29 +13,35 @@ from features.runtime.compiled import compiled
 from trainer.batch.packed_batch import PackedBatch
 from trainer.kernels.embedding_bags import unique_with_inverse
 
-FIRST_L2, FADING_ROWS, FEW_FIELDS = 0.2, 100_000, 6
+INITIAL_L2 = 0.2
+DECAY_ROWS = 100_000
+"""After about this many rows, the penalty falls with the square root of the rows trained on."""
+FULL_PENALTY_FIELDS = 6
+"""A row's penalty is a sum over its fields, so with more fields than this each gets less."""
 
 
 def default_l2(trained_rows: int, fields: int) -> float:
-    """For each id of a batch, after this many rows. A row sums it over its fields, so with many it is less."""
-    return FIRST_L2 / math.sqrt((1 + trained_rows / FADING_ROWS) * max(1, fields / FEW_FIELDS))
+    """Returns the L2 coefficient for each distinct id of a batch, once the model has trained on this many rows."""
+    return INITIAL_L2 / math.sqrt((1 + trained_rows / DECAY_ROWS) * max(1, fields / FULL_PENALTY_FIELDS))
 
 
 def penalty_shares(batch: PackedBatch) -> np.ndarray:
-    """[rows, fields]: 1 over the number of times that the field has the id in this batch, as a mean over each bag."""
+    """Returns [rows, fields]: for each bag, the mean over its ids of 1 / the id's count in that field of the batch."""
     shares = np.zeros((len(batch.keys), len(batch)), np.float32)
-    for field, of_field in enumerate(shares):
+    for field, field_shares in enumerate(shares):
         offsets = batch.offsets[field * len(batch) : (field + 1) * len(batch) + 1]
-        distinct, places = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])
-        _mean_inverse_counts(places, len(distinct), offsets - offsets[0], of_field)
+        distinct, distinct_of_id = unique_with_inverse(batch.ids[offsets[0] : offsets[-1]])
+        _mean_inverse_counts(distinct_of_id, len(distinct), offsets - offsets[0], field_shares)
     return shares.T
 
 
 @compiled
-def _mean_inverse_counts(places: np.ndarray, distinct: int, offsets: np.ndarray, means: np.ndarray) -> None:
-    counts = np.zeros(distinct, np.int64)
-    for place in places:
-        counts[place] += 1
+def _mean_inverse_counts(
+    distinct_of_id: np.ndarray, distinct_count: int, offsets: np.ndarray, means: np.ndarray
+) -> None:
+    counts = np.zeros(distinct_count, np.int64)
+    for index in distinct_of_id:
+        counts[index] += 1
     for bag in range(len(means)):
-        for at in range(offsets[bag], offsets[bag + 1]):
-            means[bag] += 1 / (counts[places[at]] * (offsets[bag + 1] - offsets[bag]))
+        for position in range(offsets[bag], offsets[bag + 1]):
+            means[bag] += 1 / (counts[distinct_of_id[position]] * (offsets[bag + 1] - offsets[bag]))

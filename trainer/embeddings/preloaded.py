@@ -1,4 +1,4 @@
-"""Vectors from a file, which a table's rows start with."""
+"""Reads the vectors that a table's rows start with, for `train.tables.NAME.load`."""
 
 from dataclasses import dataclass
 
@@ -17,35 +17,39 @@ from trainer.config.sections.train import VectorFile
 
 
 @dataclass(frozen=True)
-class Preloaded:
+class PreloadedVectors:
+    """Vectors [ids, dim] from a parquet file, with their ids encoded as the table's feature encodes them."""
+
     ids: np.ndarray
-    """In order: the keys of a ZCH table, or the rows of any other."""
+    """They are sorted, and are keys for a ZCH table and row numbers for any other."""
     vectors: np.ndarray
 
     @classmethod
-    def read(cls, file: VectorFile, feature: Feature, dim: int, setting: str) -> "Preloaded":
+    def read(cls, file: VectorFile, feature: Feature, dim: int, setting: str) -> "PreloadedVectors":
+        """Reads and checks the file. `setting` is its pipeline key, for error messages."""
         location = Location.of(file.path)
         try:
             table = pq.read_table(location.path, filesystem=location.filesystem)
             ids, vectors = (
                 Column.of(table, require_column(name, table.column_names, setting)) for name in (file.id, file.vector)
             )
-            cells, text = Ragged.of(vectors.array), ids.id()
-            if not is_list(vectors.array.type) or (cells.lengths != dim).any():
+            lists, id_texts = Ragged.of(vectors.array), ids.id()
+            if not is_list(vectors.array.type) or (lists.lengths != dim).any():
                 raise RecmillError(
                     f"every {file.vector} must be a list of {dim} numbers, which is model.embedding_dim."
                 )
-            values = cells.values.cast(pa.float32()).to_numpy(zero_copy_only=False).reshape(-1, dim)
-            if text.null_count or not np.isfinite(values).all():
+            values = lists.values.cast(pa.float32()).to_numpy(zero_copy_only=False).reshape(-1, dim)
+            if id_texts.null_count or not np.isfinite(values).all():
                 raise RecmillError("an id is missing, or a vector holds something other than finite numbers.")
             if not feature.discrete:
                 raise RecmillError("the table is one of bucketed numbers, which have no ids.")
-            found = feature.encode(Ragged.of(text), ids).to_numpy()
+            encoded = feature.encode(Ragged.of(id_texts), ids).to_numpy()
         except (OSError, pa.ArrowException, RecmillError) as error:
             raise RecmillError(f"{setting}: {location}: {error}") from None
-        order = np.argsort(found)
-        order = order[found[order] != OOV_ROW] if feature.has_vocabulary else order
-        if len(twice := np.flatnonzero(np.diff(found[order]) == 0)):
-            first, second = (excerpt(text[order[twice[0] + n]].as_py()) for n in (0, 1))
+        order = np.argsort(encoded)
+        order = order[encoded[order] != OOV_ROW] if feature.has_vocabulary else order
+        duplicates = np.flatnonzero(np.diff(encoded[order]) == 0)
+        if len(duplicates):
+            first, second = (excerpt(id_texts[order[duplicates[0] + n]].as_py()) for n in (0, 1))
             raise RecmillError(f"{setting}: {location} has vectors for {first} and {second}, which share a row.")
-        return cls(found[order], values[order])
+        return cls(encoded[order], values[order])

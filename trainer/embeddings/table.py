@@ -1,4 +1,4 @@
-"""An embedding table's rows, and for a ZCH table who owns them. Vectors follow keys from map to map.
+"""One embedding table in training. In a ZCH table, vectors follow their keys from one map to the next.
 
 Every rank has the whole map, and only its own shards of the vectors. No value depends on how the table is sharded.
 """
@@ -14,138 +14,168 @@ import torch
 from features.zch.counts import find_in_sorted
 from features.zch.layout import EMPTY, RESERVED, Layout
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.preloaded import Preloaded
-from trainer.embeddings.shards import ROWS_AT_A_TIME, AnyShard, Noise, Piece
+from trainer.embeddings.preloaded import PreloadedVectors
+from trainer.embeddings.storage.initializer import CHUNK_ROWS, RowInitializer
+from trainer.embeddings.storage.shards import AnyShard, SavedPiece
 
 
 @dataclass(frozen=True)
 class RowMap:
+    """A ZCH map. `owners` has the key of each row, or EMPTY, or RESERVED for a bucket's out-of-vocabulary row."""
+
     layout: Layout
     owners: np.ndarray
     fingerprint: str
 
 
-class Table:
-    """`exchange` gives every rank's value, for a table whose rows are spread over shards."""
+class EmbeddingTable:
+    """This rank's shards of a table, and its map if it has a ZCH `layout`. Making one initializes the shards.
+
+    A table that is sharded by rows needs `all_gather`, as a key's vector may have to move to another rank.
+    """
 
     def __init__(
         self,
         name: str,
-        whole: Block,
+        full_block: Block,
         shards: Sequence[AnyShard],
         seed: int,
         layout: Layout | None,
-        exchange: Callable[[Any], list[Any]] | None = None,
-        preloaded: Preloaded | None = None,
+        all_gather: Callable[[Any], list[Any]] | None = None,
+        preloaded: PreloadedVectors | None = None,
     ) -> None:
-        self.name, self.whole, self.shards, self.noise = name, whole, shards, Noise(seed, name, whole)
-        self.exchange, self.preloaded = exchange, preloaded
+        self.name, self.full_block, self.shards = name, full_block, shards
+        self.initializer = RowInitializer(seed, name, full_block)
+        self._all_gather, self._preloaded = all_gather, preloaded
         self.map = RowMap(layout, layout.empty(), "") if layout else None
         self.marks = {"updated": np.zeros(layout.rows, bool)} if layout else {}
-        """For each row of a ZCH table, whether it has been `updated` for its present owner. During several epochs also
-        whether it had been before the first (`known`), and whether its id has been `met` since this one began."""
+        """Flags for each row of a ZCH table. `updated`: it has been trained for its present owner. During several
+        epochs also `known`: it had been before the first, and `met`: its id is known or has occurred in this one."""
         for shard in shards:
-            shard.start(self.noise)
+            shard.initialize(self.initializer)
         if preloaded and not layout:
             self._preload(preloaded.ids, preloaded.ids)
 
-    def move_to(self, new: RowMap) -> None:
-        """A key keeps its vector and optimizer state. A row with a new owner starts afresh."""
-        if self.map and self.map.fingerprint != new.fingerprint:
-            rows = np.flatnonzero((new.owners != EMPTY) & (new.owners != self.map.owners))
-            sources = _sources(self.map, new, rows)
-            self._copy(sources[sources >= 0], rows[sources >= 0])
-            self._adopt(new, rows, sources, self.marks)
+    def move_to(self, new_map: RowMap) -> None:
+        """Changes to another map of the same size. A key keeps its vector and optimizer state; a new key is reset."""
+        if self.map and self.map.fingerprint != new_map.fingerprint:
+            rows = np.flatnonzero((new_map.owners != EMPTY) & (new_map.owners != self.map.owners))
+            sources = _source_rows(self.map, new_map, rows)
+            self._copy_rows(sources[sources >= 0], rows[sources >= 0])
+            self._switch_map(new_map, rows, sources, self.marks)
 
-    def reassign(self, rows: np.ndarray, owners: np.ndarray, occasion: str) -> None:
-        """Gives these rows to keys that had none, or to nobody. It changes the map in place, whatever its size."""
+    def reassign(self, rows: np.ndarray, owners: np.ndarray, fingerprint: str) -> None:
+        """Gives these rows to keys that had none, or to EMPTY. It edits the map in place, so it is quick at any size.
+
+        `fingerprint` names the edited map, and so seeds the new vectors.
+        """
         assert self.map
-        self.map.owners[rows], self.marks["updated"][rows], fresh = owners, False, rows[owners != EMPTY]
-        self._adopt(RowMap(self.map.layout, self.map.owners, occasion), fresh, np.full(len(fresh), -1), {})
+        self.map.owners[rows] = owners
+        self.marks["updated"][rows] = False
+        owned_rows = rows[owners != EMPTY]
+        edited_map = RowMap(self.map.layout, self.map.owners, fingerprint)
+        self._switch_map(edited_map, owned_rows, np.full(len(owned_rows), -1), {})
 
     def load(
-        self, pieces: Sequence[Piece], saved: RowMap | None, marks: dict[str, np.ndarray], new: RowMap | None
+        self,
+        pieces: Sequence[SavedPiece],
+        saved_map: RowMap | None,
+        saved_marks: dict[str, np.ndarray],
+        new_map: RowMap | None,
     ) -> None:
-        """Takes up a checkpoint's table, however that was cut. If it has another shape, its keys move to `new`."""
-        if not (saved and new):
-            self.map, self.marks = saved, marks
+        """Loads a checkpoint's table, however that was sharded. If it has another size, pass the map to move it to."""
+        if not (saved_map and new_map):
+            self.map, self.marks = saved_map, saved_marks
             for shard in self.shards:
-                shard.fill(pieces, None)
+                shard.load(pieces, None)
             return
-        rows, sources = np.flatnonzero(new.owners != EMPTY), np.full(self.whole.rows, -1)
-        sources[rows] = _sources(saved, new, rows)
+        rows, sources = np.flatnonzero(new_map.owners != EMPTY), np.full(self.full_block.rows, -1)
+        sources[rows] = _source_rows(saved_map, new_map, rows)
         for shard in self.shards:
-            shard.fill(pieces, sources[shard.block.within(self.whole)[0]])
-        self.marks = {name: np.zeros(self.whole.rows, bool) for name in marks}
-        self._adopt(new, rows, sources[rows], marks)
-
-    def _copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Everything is read before anything is written, as a row may be both."""
-        writes = []
-        for first in range(0, len(sources), ROWS_AT_A_TIME):
-            old, new = (rows[first : first + ROWS_AT_A_TIME] for rows in (sources, targets))
-            if not self.exchange:
-                writes += [(shard, new, _on_host(shard.take(old))) for shard in self.shards]
-                continue
-            held = [(shard, shard.block.holds(old)) for shard in self.shards]
-            ours = [(new[had], _on_host(shard.take(old[had]))) for shard, had in held]
-            for (rows, values), shard in product(chain(*self.exchange(ours)), self.shards):
-                if (gets := shard.block.holds(rows)).any():
-                    writes.append((shard, rows[gets], {name: own[gets] for name, own in values.items()}))
-        for shard, rows, values in writes:
-            shard.put(rows, values)
-
-    def _adopt(self, new: RowMap, rows: np.ndarray, sources: np.ndarray, marks: Mapping[str, np.ndarray]) -> None:
-        for name, old in marks.items():
-            self.marks[name][rows] = (sources >= 0) & old[sources]
-        self.map, fresh = new, rows[sources < 0]
-        for shard in self.shards:
-            shard.start_afresh(fresh, self.noise.on(new.fingerprint))
-        self._preload(fresh, new.owners[fresh])
-
-    def _preload(self, rows: np.ndarray, ids: np.ndarray) -> None:
-        if not self.preloaded:
-            return
-        places = find_in_sorted(ids, self.preloaded.ids)
-        rows, vectors = rows[places >= 0], torch.from_numpy(self.preloaded.vectors[places[places >= 0]])
-        vectors = torch.nn.functional.pad(vectors, (0, self.whole.columns - vectors.shape[1]))
-        for marks in self.marks.values():
-            marks[rows] = True
-        for shard in self.shards:
-            held = shard.block.holds(rows)
-            shard.put(rows[held], {"weight": vectors[held][:, shard.block.within(self.whole)[1]]})
+            shard_rows, _ = shard.block.slices_in(self.full_block)
+            shard.load(pieces, sources[shard_rows])
+        self.marks = {name: np.zeros(self.full_block.rows, bool) for name in saved_marks}
+        self._switch_map(new_map, rows, sources[rows], saved_marks)
 
     def touch(self, rows: np.ndarray) -> None:
-        """Gives their first vectors to those of them that wait for training to touch them."""
+        """Makes sure that these rows have their first vectors, which a table in files puts off until they are used."""
         for shard in self.shards:
-            shard.touch(np.unique(rows[shard.block.holds(rows)]))
+            shard.touch(np.unique(rows[shard.block.contains(rows)]))
 
     def begin_epoch(self, epoch: int, epochs: int) -> None:
+        """Resets the marks by which each of several epochs tells an id's first event."""
         if self.map and epochs > 1:
             known = self.marks["known"] if epoch and "known" in self.marks else self.marks["updated"].copy()
             self.marks |= {"known": known, "met": known.copy()}
 
     def end_epochs(self) -> None:
-        self.marks = {name: own for name, own in self.marks.items() if name == "updated"}
+        """Drops the marks that `begin_epoch` added."""
+        self.marks = {name: flags for name, flags in self.marks.items() if name == "updated"}
 
     def scoring_map(self) -> np.ndarray:
+        """Returns the map's owners without the keys that were never trained."""
         assert self.map
         return scoring_map(self.map.owners, self.marks["updated"])
 
+    def _copy_rows(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Everything is read before anything is written, as a row may be both a source and a target."""
+        writes = []
+        for start in range(0, len(sources), CHUNK_ROWS):
+            old_rows, new_rows = sources[start : start + CHUNK_ROWS], targets[start : start + CHUNK_ROWS]
+            if not self._all_gather:  # each shard has all rows
+                writes += [(shard, new_rows, _on_host(shard.take(old_rows))) for shard in self.shards]
+                continue
+            outgoing = []
+            for shard in self.shards:
+                is_local = shard.block.contains(old_rows)
+                outgoing.append((new_rows[is_local], _on_host(shard.take(old_rows[is_local]))))
+            for (rows, values), shard in product(chain(*self._all_gather(outgoing)), self.shards):
+                is_local = shard.block.contains(rows)
+                if is_local.any():
+                    writes.append((shard, rows[is_local], {name: tensor[is_local] for name, tensor in values.items()}))
+        for shard, rows, values in writes:
+            shard.put(rows, values)
+
+    def _switch_map(
+        self, new_map: RowMap, rows: np.ndarray, sources: np.ndarray, old_marks: Mapping[str, np.ndarray]
+    ) -> None:
+        """Gives `rows` the marks of their `sources`, and resets those whose source is -1."""
+        for name, flags in old_marks.items():
+            self.marks[name][rows] = (sources >= 0) & flags[sources]
+        self.map = new_map
+        new_rows = rows[sources < 0]
+        for shard in self.shards:
+            shard.reset_rows(new_rows, self.initializer.with_salt(new_map.fingerprint))
+        self._preload(new_rows, new_map.owners[new_rows])
+
+    def _preload(self, rows: np.ndarray, ids: np.ndarray) -> None:
+        """Writes the preloaded vectors of those `ids` that have one into their `rows`, which then count as trained."""
+        if not self._preloaded:
+            return
+        matches = find_in_sorted(ids, self._preloaded.ids)
+        rows, vectors = rows[matches >= 0], torch.from_numpy(self._preloaded.vectors[matches[matches >= 0]])
+        vectors = torch.nn.functional.pad(vectors, (0, self.full_block.columns - vectors.shape[1]))
+        for flags in self.marks.values():
+            flags[rows] = True
+        for shard in self.shards:
+            is_local = shard.block.contains(rows)
+            _, columns = shard.block.slices_in(self.full_block)
+            shard.put(rows[is_local], {"weight": vectors[is_local][:, columns]})
+
 
 def scoring_map(owners: np.ndarray, updated: np.ndarray) -> np.ndarray:
-    """The map without the ids that were never trained: their vectors are noise, and the unknown row's is not."""
+    """Returns `owners` without untrained keys. Their vectors are noise, so the out-of-vocabulary row serves better."""
     return np.where(updated | (owners < 0), owners, EMPTY)
 
 
 def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: own.cpu() for name, own in tensors.items()}
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
-def _sources(old: RowMap, new: RowMap, rows: np.ndarray) -> np.ndarray:
-    """For rows of the new map, the old row of their owner, or -1."""
-    keys = new.owners[rows]
-    # An unknown row follows its bucket; among more buckets than before, several start from the same one.
-    sources = old.layout.unknown_rows(rows // new.layout.bucket_rows)
-    sources[keys != RESERVED] = old.layout.find(old.owners, keys[keys != RESERVED])
+def _source_rows(old_map: RowMap, new_map: RowMap, rows: np.ndarray) -> np.ndarray:
+    """Returns for these rows of the new map the row that their key had in the old one, or -1."""
+    keys = new_map.owners[rows]
+    # An out-of-vocabulary row follows its bucket. If there are more buckets now, several start from the same one.
+    sources = old_map.layout.unknown_rows(rows // new_map.layout.bucket_rows)
+    sources[keys != RESERVED] = old_map.layout.find(old_map.owners, keys[keys != RESERVED])
     return sources

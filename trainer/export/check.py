@@ -28,7 +28,7 @@ from trainer.config.segments import Segment
 from trainer.config.tasks import Tasks
 from trainer.data.read_plan import concatenate
 from trainer.data.stored_rows import StoredRows
-from trainer.embeddings.shards import ROWS
+from trainer.embeddings.storage.shards import SPARSE_ROWS
 from trainer.embeddings.table import scoring_map
 from trainer.evaluation.importance import permutation_importance
 from trainer.export.exporter import exporter_for
@@ -201,8 +201,8 @@ def _checkpoint_vectors(source: ExportSource, table: str, rows: np.ndarray, dim:
             continue
         piece, offsets = read(), rows[start:stop] - block.row
         weight = piece["weight"]
-        if ROWS in piece:  # a row that a sparse piece lacks gets the offset -1, where zeros are appended
-            offsets = find_in_sorted(offsets, piece[ROWS].numpy())
+        if SPARSE_ROWS in piece:  # a row that a sparse piece lacks gets the offset -1, where zeros are appended
+            offsets = find_in_sorted(offsets, piece[SPARSE_ROWS].numpy())
             weight = torch.nn.functional.pad(weight, (0, 0, 0, 1))
         columns = slice(block.column, block.column + block.columns)
         vectors[start:stop, columns] = weight[torch.from_numpy(offsets)].float().numpy()

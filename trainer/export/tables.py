@@ -12,7 +12,7 @@ from torch import Tensor
 
 from features.zch.layout import Layout
 from trainer.embeddings.blocks import Block
-from trainer.embeddings.shards import ROWS, Piece
+from trainer.embeddings.storage.shards import SPARSE_ROWS, SavedPiece
 from trainer.serving.stored.row_format import SCALE_AND_BIAS_BYTES, RowFormat
 
 PIECE_BYTES = 2**26
@@ -28,7 +28,7 @@ def piece_starts(layout: Layout, dim: int) -> list[int]:
     return [bucket + row for bucket in buckets for row in range(0, layout.bucket_rows, max_rows)]
 
 
-def recut_dense(pieces: Sequence[Piece], edges: Sequence[int], dim: int) -> Iterator[Tensor]:
+def recut_dense(pieces: Sequence[SavedPiece], edges: Sequence[int], dim: int) -> Iterator[Tensor]:
     """Yields the float32 rows [stop - start, dim] between each of `edges` and the next."""
     loaded: dict[Block, Tensor] = {}
     for start, stop in pairwise(edges):
@@ -37,13 +37,13 @@ def recut_dense(pieces: Sequence[Piece], edges: Sequence[int], dim: int) -> Iter
             if overlap := block.overlap(target):
                 if block not in loaded:
                     loaded[block] = read()["weight"]
-                rows[overlap.within(target)] = loaded[block][overlap.within(block)]
+                rows[overlap.slices_in(target)] = loaded[block][overlap.slices_in(block)]
                 if block.row + block.rows <= stop:
                     del loaded[block]
         yield rows
 
 
-def recut_sparse(pieces: Sequence[Piece], edges: Sequence[int]) -> Iterator[dict[str, Tensor]]:
+def recut_sparse(pieces: Sequence[SavedPiece], edges: Sequence[int]) -> Iterator[dict[str, Tensor]]:
     """Like `recut_dense` for sparse pieces. Yields the stored rows as `weight`, and their offsets from the edge."""
     loaded: dict[Block, Mapping[str, Tensor]] = {}
     for start, stop in pairwise(edges):
@@ -53,12 +53,14 @@ def recut_sparse(pieces: Sequence[Piece], edges: Sequence[int]) -> Iterator[dict
                 if block not in loaded:
                     loaded[block] = read()
                 stored = loaded[block]
-                in_range = slice(*torch.searchsorted(stored[ROWS], torch.tensor([start, stop]) - block.row).tolist())
-                offsets.append(stored[ROWS][in_range] + (block.row - start))
+                in_range = slice(
+                    *torch.searchsorted(stored[SPARSE_ROWS], torch.tensor([start, stop]) - block.row).tolist()
+                )
+                offsets.append(stored[SPARSE_ROWS][in_range] + (block.row - start))
                 vectors.append(stored["weight"][in_range].float())
                 if block.row + block.rows <= stop:
                     del loaded[block]
-        yield {ROWS: torch.cat(offsets), "weight": torch.cat(vectors)}
+        yield {SPARSE_ROWS: torch.cat(offsets), "weight": torch.cat(vectors)}
 
 
 def encode_rows(rows: Tensor, row_format: RowFormat) -> Tensor | None:

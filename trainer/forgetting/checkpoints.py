@@ -15,7 +15,7 @@ from features.zch.layout import EMPTY
 from trainer.checkpoint.checkpoint import Checkpoint
 from trainer.checkpoint.records import CHECKPOINT_FOLDER, CheckpointRecords
 from trainer.checkpoint.tensor_files import piece_name, read_tensors, replace_tensors
-from trainer.embeddings.shards import MARKS, ROWS
+from trainer.embeddings.storage.shards import ROW_MARKS, SPARSE_ROWS
 
 ROW_TENSORS = ("weight", "momentum1", "momentum2")
 """What a table's file holds for each row that training has derived from the row's id."""
@@ -76,7 +76,7 @@ def _clean(folder: Location, record: Checkpoint | None, suppression: Suppression
         _clean_pieces(folder, file_names, table, rows, len(main_file["keys"]))
         # The keys go last, as they are what tells a repeated run which rows to clean.
         main_file["keys"][rows] = EMPTY
-        for mark in main_file.keys() & MARKS:
+        for mark in main_file.keys() & ROW_MARKS:
             main_file[mark][rows] = False
         replace_tensors(folder, f"table-{table}", zero_rows(main_file, rows))
     return count
@@ -96,6 +96,6 @@ def _clean_pieces(folder: Location, file_names: list[str], table: str, rows: Ten
 def zero_rows(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
     """Zeroes vectors and optimizer state in place. `rows` count from the piece's first, and may lie outside it."""
     for name in piece.keys() & ROW_TENSORS:
-        stored_rows = piece[ROWS] if ROWS in piece else torch.arange(len(piece[name]))
+        stored_rows = piece[SPARSE_ROWS] if SPARSE_ROWS in piece else torch.arange(len(piece[name]))
         piece[name][torch.isin(stored_rows, rows)] = 0
     return piece

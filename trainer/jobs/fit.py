@@ -26,9 +26,10 @@ from trainer.data.dataset import StoreDataset, dataset_class
 from trainer.distributed.process_group import join_ranks
 from trainer.distributed.ranks import Ranks
 from trainer.distributed.rendezvous import Rendezvous
-from trainer.embeddings.buckets import plan_buckets
-from trainer.embeddings.parameter_server import Holders, RankHolders
-from trainer.embeddings.planning import TablePlan, check_settings, plan_tables, show_plan
+from trainer.embeddings.backends.parameter_server import RankShardStores, ShardStores
+from trainer.embeddings.placement.bucket_planner import plan_buckets
+from trainer.embeddings.placement.plan import TablePlan, show_plan
+from trainer.embeddings.placement.torchrec_planner import check_table_settings, plan_tables
 from trainer.evaluation.base import ScoreFile
 from trainer.evaluation.result import EvalResult
 from trainer.loop.metrics_logger import MetricsLogger, RunLog, headline
@@ -103,7 +104,7 @@ def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
     if settings.mlperf:
         logger_class()
     DenseOptimizers(new_model(pipeline), settings.dense_optimizer, settings.schedule)
-    check_settings(pipeline.data, settings, (device or choose_device(settings.device)).type)
+    check_table_settings(pipeline.data, settings, (device or choose_device(settings.device)).type)
 
 
 @contextmanager
@@ -153,7 +154,7 @@ class ModelFitter:
             ranks.run_on_rank0(lambda: self._record_holdout(checkpoint, holdout, writer))
 
         tables = train_step.tables
-        usage = tables.sharded.figures() | (readers.figures() if readers else {})
+        usage = tables.backend.usage() | (readers.usage() if readers else {})
         occupancy = {f"zch_occupancy/{name}": float((owners >= 0).mean()) for name, owners in tables.owners.items()}
         if usage:
             extras["usage"] = logger.speed | usage
@@ -202,28 +203,28 @@ class ModelFitter:
         """The first rank plans, since the others would wait for ever for a planner that failed on one of them."""
         settings = self.pipeline.train
         machine = machine_of(self.ranks)
-        memories = self.ray_context.memories if self.ray_context else ()
-        planner = partial(plan_buckets, servers=memories) if settings.has_external_tables else plan_tables
+        memories = self.ray_context.server_memories if self.ray_context else ()
+        planner = partial(plan_buckets, server_memories=memories) if settings.has_external_tables else plan_tables
         table_plan = self.ranks.run_on_rank0(
             lambda: planner(self.pipeline.data, self.model.table_dim, settings, machine)
         )
         show_plan(table_plan, settings.table_files)
         return table_plan
 
-    def _holders(self) -> Holders | None:
+    def _shard_stores(self) -> ShardStores | None:
         """Returns what holds the tables, if they are on servers or in files."""
         table_plan, settings = self.setup.table_plan, self.pipeline.train
         if self.ray_context and table_plan.servers:
-            return self.ray_context.holders(table_plan, self.model.table_dim, settings, self.ranks)
+            return self.ray_context.shard_stores(table_plan, self.model.table_dim, settings, self.ranks)
         return (
-            RankHolders(table_plan, self.model.table_dim, settings, self.ranks)
+            RankShardStores(table_plan, self.model.table_dim, settings, self.ranks)
             if settings.has_external_tables
             else None
         )
 
     def _new_train_step(self) -> TrainStep:
         try:
-            return TrainStep(self.pipeline, self.model, self.setup.table_plan, self.ranks, self._holders())
+            return TrainStep(self.pipeline, self.model, self.setup.table_plan, self.ranks, self._shard_stores())
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and "allocate" not in str(error):
                 raise

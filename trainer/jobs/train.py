@@ -60,7 +60,7 @@ def _fit_and_publish(fitter: ModelFitter, publisher: Publisher, ranks: Ranks) ->
         run_id = ranks.run_on_rank0(lambda: stack.enter_context(publisher.open_run(fitter.setup)).id)
         ranks.on_failure = partial(end_run, publisher.registry, run_id, "FAILED")
         if fitter.ray_context:
-            fitter.ray_context.announce(run_id)
+            fitter.ray_context.report_run_id(run_id)
         fitted = fitter.fit(publisher.run if ranks.is_rank0 else None, Path(folder, "holdout_scores.parquet"))
         ranks.expects_heartbeats = False  # an export may hold Python's lock for long
         return ranks.run_on_rank0(lambda: publisher.publish(fitted))

@@ -138,7 +138,7 @@ class Trainer:
             self.logger.set_batch_size(epoch.positions_per_batch)
             with closing(epoch.batches):
                 self._train_batches(self.logger.timed(epoch.batches), phase, hook)
-                self.train_step.tables.sharded.settle()
+                self.train_step.tables.backend.wait_for_updates()
 
     def _read_epoch(self, phase: TrainingPhase) -> EpochBatches:
         tables = self.train_step.tables
@@ -182,7 +182,7 @@ class Trainer:
                     self.writer.wait()
                     raise self._stopped(checkpoint)
             if hook and hook.is_due(train_step.steps):
-                train_step.tables.sharded.settle()
+                train_step.tables.backend.wait_for_updates()
                 hook.run(replace(phase, position=rows.position))
 
     def _saves_after(self, step: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 from features.runtime.errors import RecmillError
 from trainer.distributed.host_memory import host_memory
 from trainer.distributed.ranks import Ranks
-from trainer.embeddings.planning import Machine
+from trainer.embeddings.placement.plan import Machine
 
 DEVICE_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""

@@ -15,10 +15,10 @@ from features.runtime.errors import RecmillError
 from trainer.batch.packed_batch import PackedBatch
 from trainer.config.pipeline import Pipeline
 from trainer.distributed.ranks import Ranks
+from trainer.embeddings.backends.parameter_server import ShardStores
 from trainer.embeddings.model_tables import ModelTables
-from trainer.embeddings.parameter_server import Holders
-from trainer.embeddings.planning import TablePlan
-from trainer.embeddings.shards import all_finite
+from trainer.embeddings.placement.plan import TablePlan
+from trainer.embeddings.storage.shards import all_finite
 from trainer.evaluation.base import EvalModel
 from trainer.models.base import RankingModel
 from trainer.objectives.base import Objective, StepSums, TrainBatch
@@ -46,7 +46,12 @@ class TrainStep:
     """
 
     def __init__(
-        self, pipeline: Pipeline, model: RankingModel, plan: TablePlan, ranks: Ranks, holders: Holders | None = None
+        self,
+        pipeline: Pipeline,
+        model: RankingModel,
+        plan: TablePlan,
+        ranks: Ranks,
+        shard_stores: ShardStores | None = None,
     ) -> None:
         self.pipeline = pipeline
         self.settings = pipeline.train
@@ -55,7 +60,7 @@ class TrainStep:
         self.ranks = ranks
         self.loss_scale = INITIAL_LOSS_SCALE
         """Used only at fp16."""
-        self.tables = ModelTables(pipeline, model, plan, ranks, holders)
+        self.tables = ModelTables(pipeline, model, plan, ranks, shard_stores)
         self.model = model.to(ranks.device)
         self.optimizers = DenseOptimizers(model, self.settings.dense_optimizer, self.settings.schedule)
         objective_class = pkgutil.resolve_name(pipeline.model.family.objective)
@@ -96,9 +101,11 @@ class TrainStep:
         it leaves for the tables is accumulated, clipped and checked like any other before they see it. Only fp16, which
         must know of an overflow at once, and Pareto weights make the host wait for the device.
         """
-        settings, sparse, sharded = self.settings, self.settings.sparse_optimizer, self.tables.sharded
+        settings, sparse, sharded = self.settings, self.settings.sparse_optimizer, self.tables.backend
         batch.wait_for_upload()
-        sharded.set_rate(sparse.lr * (sparse.schedule or settings.schedule).at(self.steps))  # the forward pass reads it
+        sharded.set_learning_rate(
+            sparse.lr * (sparse.schedule or settings.schedule).at(self.steps)
+        )  # the forward pass reads it
         pooled = sharded.pooled(batch.sent_ids)
 
         scale = self.loss_scale if settings.precision == "fp16" else 1

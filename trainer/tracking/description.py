@@ -17,7 +17,7 @@ from features.runtime.redaction import redact, redact_settings
 from features.store.manifest import Manifest
 from trainer.config.pipeline import Pipeline
 from trainer.config.segments import Segment
-from trainer.embeddings.planning import TablePlan
+from trainer.embeddings.placement.plan import TablePlan
 
 UNLOGGED_TRAIN_KEYS: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf": {"log"}, "ray": {"address"}}
 """Paths and addresses, which say nothing about the model and may hold credentials."""

@@ -1,35 +1,36 @@
+"""One Ray and one set of servers for all of these tests, as starting them takes longer than training."""
+
 import pytest
 
-from features.columns.days import Days
-from trainer.cluster.actors import started
+from tests.support.distributed import fit_distributed
+from trainer.cluster.actors import start_actors
+from trainer.cluster.connection import connect_to_ray
 from trainer.cluster.context import RayContext
 from trainer.cluster.server import EmbeddingServer
-from trainer.cluster.session import connected
-from trainer.jobs import train as job
-from trainer.planning.start import StartOptions
 
 
 @pytest.fixture(scope="package")
-def embedded():
+def embedded_ray():
     """A Ray cluster of this machine alone."""
-    with connected(None, 5):
+    with connect_to_ray(None, 5):
         yield
 
 
 @pytest.fixture(scope="package")
-def servers(embedded):
+def servers(embedded_ray):
     """Three embedding servers."""
-    with started(EmbeddingServer, [{"num_cpus": 0}] * 3, 1) as actors:
+    with start_actors(EmbeddingServer, [{"num_cpus": 0}] * 3, 1) as actors:
         yield actors
 
 
 @pytest.fixture
-def on_servers(servers):
-    """A function that trains in this process, on the running servers. Starting them takes longer than training."""
+def fit_on_servers(servers):
+    """A function that does what `Project.fit` does, on as many of the running servers as it is given `memories`."""
 
-    def train(project, *overrides, memories=(2**30, 2**30), end=None, **start_options):
-        pipeline = project.load(f"train.hybrid.servers={len(memories)}", *overrides)
-        ray_context = RayContext(servers[: len(memories)], memories)
-        return job.train(pipeline, Days.parse(None, None, end), StartOptions(**start_options), None, ray_context)
+    def fit(project, *overrides, memories=(2**30, 2**30), end=None):
+        context = RayContext(servers[: len(memories)], memories)
+        return fit_distributed(
+            project, f"train.hybrid.servers={len(memories)}", *overrides, ray_context=context, end=end
+        )
 
-    return train
+    return fit

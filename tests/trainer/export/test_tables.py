@@ -40,12 +40,12 @@ def test_a_table_is_read_once_and_only_a_few_of_its_pieces_are_held():
 
     def reader(block):
         def read():
-            alive.append(weakref.ref(weight := table[block.within(Block(0, 1000, 0, 8))].clone()))
+            alive.append(weakref.ref(weight := table[block.slices_in(Block(0, 1000, 0, 8))].clone()))
             alive_counts.append(sum(reference() is not None for reference in alive))
             return {"weight": weight}
 
         return block, read
 
-    pieces = [reader(block) for column in (0, 4) for block in Block(0, 1000, column, 4).cut(70)]
+    pieces = [reader(block) for column in (0, 4) for block in Block(0, 1000, column, 4).split_rows(70)]
     assert torch.equal(torch.cat(list(tables.recut_dense(pieces, [*range(0, 1000, 45), 1000], 8))), table)
     assert (len(alive), max(alive_counts)) == (len(pieces), 2)

@@ -5,6 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from features.runtime.errors import RecmillError
+from tests.support.commands import recmill_in_process
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS
 
@@ -49,3 +50,10 @@ def test_two_users_that_share_a_row_are_two_groups(project):
     assert project.train()["slices"] == result["slices"]
     with pytest.raises(RecmillError, match="feature hashed does not give an exact id"):
         project.train("metrics.group_by=hashed")
+
+
+def test_eval_prints_its_figures(shop):
+    auc = shop.train()["metrics"]["auc"]
+    done = recmill_in_process("eval", shop.path, "--version", "1", "--set", "metrics={group_by: user, slices: click}")
+    assert f"1,503 rows auc {auc:.4f}" in " ".join(done.stdout.replace("─", "").split()), done.stderr
+    assert "gauc" in done.stdout

@@ -21,7 +21,7 @@ def test_training_without_the_kernels_differs_only_by_rounding(shop, monkeypatch
     settings = f"model.type={model_type}", "train.batch_size=1100", "train.dense_optimizer.type=sgd"
     shop.fit(*settings)
     with_kernels = read_checkpoint(shop)
-    for module in ("trainer.kernels.dispatch", "trainer.embeddings.sharded"):
+    for module in ("trainer.kernels.dispatch", "trainer.embeddings.backends.torchrec_tables"):
         monkeypatch.setattr(f"{module}.MIN_KERNEL_ROWS", 10**9)
     shop.fit(*settings, restart=True)
     without_kernels = read_checkpoint(shop)

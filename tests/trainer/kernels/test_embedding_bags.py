@@ -14,8 +14,9 @@ from trainer.batch.packed_batch import PackedBatch
 from trainer.batch.tensor_batch import to_keyed_jagged
 from trainer.config.sections.train import TrainSpec
 from trainer.distributed.process_group import join_ranks
-from trainer.embeddings.planning import Machine, plan_tables
-from trainer.embeddings.sharded import ShardedTables
+from trainer.embeddings.backends.torchrec_tables import TorchrecTables
+from trainer.embeddings.placement.plan import Machine
+from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.kernels.dispatch import MIN_KERNEL_ROWS
 
 ROWS, DIM = MIN_KERNEL_ROWS + 7, 12
@@ -63,7 +64,7 @@ def train_three_steps(weighted, threads):
     torch.manual_seed(0)
     with torch_threads(threads), join_ranks(CPU):
         plan = plan_tables(features, DIM, settings, Machine("cpu", 1, 1, 10**9, 10**9))
-        sharded = ShardedTables(features, DIM, settings, plan, CPU)
+        sharded = TorchrecTables(features, DIM, settings, plan, CPU)
         state = {table: shard.tensors for table, (shard,) in sharded.shards.items()}
         reference = {table: tensors["weight"].normal_().double().requires_grad_() for table, tensors in state.items()}
         optimizer = torch.optim.Adagrad(reference.values(), 0.1, eps=1e-8)

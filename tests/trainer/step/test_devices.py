@@ -35,3 +35,17 @@ def test_auto_takes_the_cpu_where_there_is_no_gpu_or_it_is_hidden(machine, monke
     (machine / "nvidia0").touch()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.choose_device("auto").type == "cpu"
+
+
+def test_the_device_follows_the_machine(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices.choose_device("auto").type == "cpu"
+    with pytest.raises(RecmillError, match="finds no GPU"):
+        devices.choose_device("cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cpu")
+    with pytest.raises(RecmillError, match="pip install fbgemm-gpu==1.8.0"):
+        devices.choose_device("auto")
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
+    assert [devices.choose_device(wanted).type for wanted in ("auto", "cpu")] == ["cuda", "cpu"]

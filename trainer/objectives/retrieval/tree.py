@@ -30,7 +30,7 @@ class TreeObjective(TwoTowerObjective):
             items_per_leaf = len(keys) >> tree.depth
             warn(f"each leaf of the tree has {items_per_leaf:,} items, so a search is slow. Raise model.depth.")
         inputs = self.towers.read_side("item", self.items.catalogue.stored, self.tables.scoring_maps(), len(keys))
-        with self.tables.sharded.opened():  # a table in files has zeros for the rows that were never touched
+        with self.tables.backend.open_shards():  # a table in files has zeros for the rows that were never touched
             for name, bags in inputs.bags.items():
                 self.tables.of_feature(name).touch(bags.ids)
         self.model.eval()

@@ -15,7 +15,7 @@ from trainer.batch.columns import needs_bag_weights
 from trainer.batch.feature_batch import FeatureBatch
 from trainer.batch.packed_batch import PackedBatch
 from trainer.data.batches import RowBatch
-from trainer.embeddings.oov_training import as_known
+from trainer.embeddings.oov_training import with_untrained_as_oov
 from trainer.embeddings.table import scoring_map
 from trainer.export.tables import encode_rows
 from trainer.serving.stored.deltas import Delta, DeltaRecord, DeltaRows
@@ -108,9 +108,9 @@ class StreamedModel:
         """Returns [rows, dim] embeddings, put together from the shards of all ranks."""
         train_step = self.train_step
         local_pieces = []
-        with train_step.tables.sharded.opened():
+        with train_step.tables.backend.open_shards():
             for shard in train_step.tables[table_name].shards:
-                in_shard = shard.block.holds(rows)
+                in_shard = shard.block.contains(rows)
                 local_pieces.append((shard.block, in_shard, shard.take(rows[in_shard])["weight"].float().cpu()))
         vectors = torch.zeros(len(rows), dim)
         for pieces in train_step.ranks.all_gather(local_pieces):
@@ -129,7 +129,7 @@ class StreamedModel:
             owners = admission.updater.row_keys
             reassigned = updated[owners[updated] != table.map.owners[updated]]
             if len(reassigned):
-                with self.train_step.tables.sharded.opened():
+                with self.train_step.tables.backend.open_shards():
                     table.reassign(reassigned, owners[reassigned], f"stream {self.train_step.steps}")
                 self.row_flags[name][reassigned] = SINCE_EXPORT | SINCE_DELTA
 
@@ -144,7 +144,10 @@ class StreamedModel:
     def _score(self, inputs: FeatureBatch) -> np.ndarray:
         """Returns the outputs that a server would give: an id whose row is untrained counts as unknown."""
         tables = self.train_step.tables
-        known_bags = {name: as_known(bags, tables[self.features.table_of(name)]) for name, bags in inputs.bags.items()}
+        known_bags = {
+            name: with_untrained_as_oov(bags, tables[self.features.table_of(name)])
+            for name, bags in inputs.bags.items()
+        }
         return self.train_step.outputs(self._pack(replace(inputs, bags=known_bags)))
 
     def _pack(self, inputs: FeatureBatch) -> PackedBatch:

@@ -19,7 +19,8 @@ from trainer.checkpoint.writer import CheckpointWriter
 from trainer.config.sections.stream import StreamSpec
 from trainer.config.segments import TrainedDay
 from trainer.distributed.ranks import Ranks
-from trainer.embeddings.planning import plan_tables, show_plan
+from trainer.embeddings.placement.plan import show_plan
+from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.export.state_files import parquet_bytes
 from trainer.planning.plan import new_model
 from trainer.serving.scorer import Scorer
@@ -75,7 +76,7 @@ class StreamState:
         if export:
             window = checkpoint.read_table(GATE_WINDOW_FILE) if checkpoint else None
             gate = DeltaGate(daily, Scorer(export), spec, window)
-        ranks.all_gather(None)  # a barrier: the next checkpoint may remove the one that a slower rank is still reading
+        ranks.barrier()  # the next checkpoint may remove the one that a slower rank is still reading
         return cls(daily, progress, featurizer, model, gate)
 
     def process(self, chunk: Chunk) -> list[Reject]:

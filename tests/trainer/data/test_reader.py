@@ -1,3 +1,5 @@
+"""The petastorm reader: exact values, order, read-ahead and errors."""
+
 import sys
 import threading
 import time
@@ -66,35 +68,38 @@ def test_order_is_the_plans_and_reading_ahead_is_bounded():
             taken.append(number)
         assert taken == list(range(12))
     abandoned = reader.read(None, [SlowGroup(n, []) for n in range(12)], ["x"])
-    next(abandoned), abandoned.close()
+    next(abandoned)
+    abandoned.close()
     assert threading.active_count() <= threads
 
 
-@pytest.mark.parametrize("harm", ["removed", "replaced", "flipped"])
-def test_a_harmed_file_is_named(stored, harm, capfd):
+@pytest.mark.parametrize("damage", ["removed", "replaced", "flipped"])
+def test_a_damaged_file_is_named(stored, damage, capfd):
     store, groups, path = stored
     content = path.read_bytes()
     path.unlink()
-    if harm != "removed":
-        path.write_bytes(content + b" " if harm == "replaced" else content.replace(b"\xff" * 7, b"\xfe" * 7))
+    if damage != "removed":
+        path.write_bytes(content + b" " if damage == "replaced" else content.replace(b"\xff" * 7, b"\xfe" * 7))
     with pytest.raises(RecmillError, match=r"Cannot read .*part-0.parquet.*--rebuild"):
         list(reader.read(store, groups, ["id"]))
     assert "Traceback" not in capfd.readouterr().err
 
 
 def test_remote_errors_are_retried_and_then_named(stored, monkeypatch):
-    (_, groups, path), failures = stored, [3]
-    store = Store(f"local://{path.parents[2]}")
+    _, groups, path = stored
+    store, real_open = Store(f"local://{path.parents[2]}"), Location.open
+    failures_left = 3
 
-    def flaky(location, real=Location.open):
-        failures[0] -= 1
-        if failures[0] >= 0:
+    def flaky_open(location):
+        nonlocal failures_left
+        failures_left -= 1
+        if failures_left >= 0:
             raise OSError("connection reset")
-        return real(location)
+        return real_open(location)
 
-    monkeypatch.setattr(Location, "open", flaky)
+    monkeypatch.setattr(Location, "open", flaky_open)
     monkeypatch.setattr("features.io.locations.RETRY_PAUSES", (0, 0, 0))
     assert pa.concat_tables(reader.read(store, groups, TABLE.column_names)).equals(TABLE)
-    failures[0] = 100
+    failures_left = 100
     with pytest.raises(RecmillError, match="Cannot read .*part-0.parquet: connection reset"):
         list(reader.read(store, groups, ["id"]))

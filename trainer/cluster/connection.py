@@ -1,4 +1,4 @@
-"""The connection to Ray: to a cluster by its address, or to one of this machine alone, which ends with the job."""
+"""Connects to Ray: to a cluster by its address, or to an *embedded* one on this machine, which ends with the job."""
 
 import logging
 import os
@@ -15,50 +15,47 @@ from ray._private import node, ray_constants
 
 from features.runtime.errors import RecmillError
 
-_LOCAL = {
+_EMBEDDED_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
 @contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[None]:
-    """A program that has started Ray itself keeps that one. The embedded one claims `cpus`, whatever there are."""
+def connect_to_ray(address: str | None, cpus: int) -> Iterator[None]:
+    """Connects for the block. A program that has started Ray itself keeps that one.
+
+    Without an address it starts an embedded Ray that offers `cpus` CPUs, however many the machine has.
+    """
     if ray.is_initialized():
         yield
         return
     with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Ray takes it over for good
+        if threading.current_thread() is threading.main_thread():  # Ray never restores the SIGTERM handler
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        quietly = {"log_to_driver": False, "logging_level": logging.ERROR}
+        quiet_options = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
             if address:
-                ray.init(address, **quietly)
+                ray.init(address, **quiet_options)
             else:
-                _embed(stack, cpus, quietly)
+                _start_embedded(stack, cpus, quiet_options)
         except (ConnectionError, OSError, ValueError, RuntimeError) as error:
             ray.shutdown()
-            what = (
+            problem = (
                 f"train.ray.address: cannot join Ray at {address.partition('?')[0]}" if address else "Cannot start Ray"
             )
-            raise RecmillError(f"{what}: {str(error).strip().splitlines()[0]}") from None
+            raise RecmillError(f"{problem}: {str(error).strip().splitlines()[0]}") from None
         stack.callback(ray.shutdown)
         yield
 
 
-def _embed(stack: ExitStack, cpus: int, options: dict) -> None:
+def _start_embedded(stack: ExitStack, cpus: int, options: dict) -> None:
     # Its sockets' paths must be short, which TMPDIR's may not be.
     folder = tempfile.mkdtemp(prefix="recmill-ray-", dir="/tmp" if len(tempfile.gettempdir()) > 16 else None)
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    # Without clusters, Ray listens on the loopback alone.
-    stack.enter_context(patch.dict(os.environ, _LOCAL))
+    # With its support for clusters switched off, Ray listens on the loopback alone.
+    stack.enter_context(patch.dict(os.environ, _EMBEDDED_ENVIRONMENT))
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    # Even with the dashboard and usage statistics off, that process asks three clouds' metadata addresses who they are.
+    # Even with the dashboard and usage statistics off, Ray's API server queries three clouds' metadata addresses.
     with patch.object(node.Node, "start_api_server"):
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            include_dashboard=False,
-            _temp_dir=folder,
-            **options,
-        )
+        ray.init("local", num_cpus=cpus, include_dashboard=False, _temp_dir=folder, **options)

@@ -1,0 +1,66 @@
+"""Where the planner puts tables, and which settings it refuses."""
+
+import pyarrow as pa
+import pytest
+
+from features.config.feature_set import FeatureSet
+from features.runtime.errors import RecmillError
+from trainer.batch.feature_batch import FeatureBatch
+from trainer.config.sections.train import TrainSpec
+from trainer.embeddings.placement.plan import Machine
+from trainer.embeddings.placement.torchrec_planner import plan_tables
+
+FEATURES = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 9} for name in ("type", "b")}})
+
+
+GB = 10**9
+
+
+def plan_for(heights, ranks=2, device="cpu", memory=GB, **settings):
+    features = FeatureSet.parse(
+        {"features": {f"f{n}": {"type": "id", "num_buckets": height} for n, height in enumerate(heights)}}
+    )
+    return plan_tables(features, 16, TrainSpec.parse(settings), Machine(device, ranks, ranks, 100 * GB, memory))
+
+
+def test_what_fbgemm_would_silently_get_wrong_is_refused():
+    with pytest.raises(RecmillError, match="outside its table"):
+        FeatureBatch.from_columns(pa.table({"type": [9], "b": [0]}), FEATURES, {})
+    rowwise = {"memory": 100 * GB, "sparse_optimizer": {"type": "rowwise_adagrad"}, "sharding": "row_wise"}
+    with pytest.raises(RecmillError, match="over 4 GiB"):
+        plan_for([2**25, 2**25], ranks=1, **rowwise)
+    assert plan_for([2**26], **rowwise).bytes == [2**25 * 68] * 2
+
+
+def test_the_plan_follows_the_constraints_and_the_memory():
+    shardings = dict(
+        zip(("f0", "f1", "f2", "f3"), ("table_wise", "row_wise", "column_wise", "replicated"), strict=True)
+    )
+    plan = plan_for([101] * 4, tables={name: {"sharding": sharding} for name, sharding in shardings.items()})
+    assert {name: placement.sharding for name, placement in plan.tables.items()} == shardings
+    assert [sorted(placement.bytes) for placement in plan.tables.values()] == [
+        [0, 101 * 128],
+        [50 * 128, 51 * 128],
+        [101 * 64] * 2,
+        [101 * 128] * 2,
+    ]
+    assert [placement.compute_kernel for placement in plan.torchrec.plan["bags"].values()] == ["fused"] * 3 + ["dense"]
+    # 1.28 GB, of which one rank has room for 0.8.
+    assert plan_for([10**7]).bytes == [640_000_000] * 2
+    with pytest.raises(
+        RecmillError, match="take 1.3 GB, and each of 2 ranks has 800.0 MB of its 1.0 GB.*f0, with 10,000,000"
+    ):
+        plan_for([10**7], sharding="table_wise")
+    assert plan_for([10**7], ranks=1, table_precision="fp16", sparse_optimizer={"type": "sgd"}).bytes == [320_000_000]
+
+
+def test_what_needs_a_gpu_is_planned_for_one_and_refused_on_a_cpu():
+    cached = {"tables": {"f0": {"kernel": "uvm_cached", "cache_share": 0.1}}, "sparse_optimizer": {"type": "adam"}}
+    plan = plan_for([10**7], ranks=1, device="cuda", **cached)
+    assert (plan.torchrec.plan["bags"]["t0"].compute_kernel, plan.bytes) == ("fused_uvm_caching", [192_000_000])
+    with pytest.raises(RecmillError, match="uvm_cached needs a GPU"):
+        plan_for([9], tables=cached["tables"])
+    for kind in ("adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars_sgd"):
+        assert plan_for([9], device="cuda", sparse_optimizer={"type": kind}).tables["f0"].sharding != "replicated"
+        with pytest.raises(RecmillError, match=f"fbgemm has {kind} only for a GPU"):
+            plan_for([9], sparse_optimizer={"type": kind})

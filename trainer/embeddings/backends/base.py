@@ -1,0 +1,48 @@
+"""The interface through which training reaches the embedding tables, wherever their rows are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+
+from trainer.embeddings.storage.shards import AnyShard
+
+
+class TableBackend(ABC):
+    """Lookups and sparse updates for all of a model's tables. Every rank makes the same calls."""
+
+    shards: Mapping[str, Sequence[AnyShard]]
+    """By table, the shards that this rank initializes, loads and saves."""
+
+    @abstractmethod
+    def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:
+        """Starts sending this rank's ids to where their rows are. Pass the result to `pooled`."""
+
+    @abstractmethod
+    def pooled(self, sent: tuple[Any, ...]) -> Tensor:
+        """Returns the weighted sum of each bag's vectors: [rows, slots, dim]."""
+
+    @abstractmethod
+    def finish_step(self) -> None:
+        """Completes the update of the tables, with the mean of the ranks' gradients. Call it after `backward`."""
+
+    @abstractmethod
+    def set_learning_rate(self, lr: float) -> None:
+        """Sets the sparse optimizer's rate. Call it before the step's `pooled`."""
+
+    @abstractmethod
+    def open_shards(self) -> AbstractContextManager[None]:
+        """Returns a context in which `shards` are up to date and may be read or written. No lookup may run in it."""
+
+    def set_step(self, step: int) -> None:  # noqa: B027
+        """Sets the step count of the optimizers that have one, such as Adam."""
+
+    def wait_for_updates(self) -> None:  # noqa: B027
+        """Returns once every rank's gradients have been applied."""
+
+    def usage(self) -> dict[str, float]:
+        """Returns figures for the `usage` of the job's result."""
+        return {}

@@ -1,0 +1,159 @@
+"""The tables under torchrec's `DistributedModelParallel`, with the sparse optimizer fused into fbgemm."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+from torch import Tensor, nn
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+
+from features.config.feature_set import FeatureSet
+from trainer.batch.input_layout import InputLayout
+from trainer.config.sections.optimizers import BY_ROW
+from trainer.config.sections.train import TrainSpec
+from trainer.embeddings.backends.base import TableBackend
+from trainer.embeddings.blocks import Block
+from trainer.embeddings.placement.plan import TablePlan
+from trainer.embeddings.placement.torchrec_planner import AnyShardingSharder, embedding_bag_collection
+from trainer.embeddings.storage.shard_store import EPSILON, FUSED_OPTIMIZERS
+from trainer.embeddings.storage.shards import Shard
+from trainer.kernels.dispatch import MIN_KERNEL_ROWS
+from trainer.kernels.embedding_bags import AdagradBags
+
+
+class TorchrecTables(TableBackend):
+    """fbgemm updates the sharded tables within the backward pass, and `finish_step` updates the replicated ones.
+
+    Every bag is a weighted sum: torchrec's mean is wrong where a bag's rows lie on several ranks.
+    """
+
+    def __init__(
+        self, features: FeatureSet, dim: int, settings: TrainSpec, plan: TablePlan, device: torch.device
+    ) -> None:
+        optimizer = settings.sparse_optimizer
+        self.dim, self.lr = dim, optimizer.lr
+        self._slot_names = InputLayout(features).all_slot_names
+        self._slot_order: Tensor | None = None
+        self._has_cached_tables = plan.has_cached_tables
+        self.module = DistributedModelParallel(
+            nn.ModuleDict({"bags": embedding_bag_collection(features, dim, settings)}),
+            device=device,
+            plan=plan.torchrec,
+            sharders=[AnyShardingSharder(fused_params=_fused_params(settings, device))],
+            init_data_parallel=False,
+        )
+        self.bags = self.module.module["bags"]
+
+        self.shards: dict[str, list[Shard]] = {name: [] for name in features.tables}
+        """This rank's shards, as views of the kernels' own memory."""
+        self._fused_kernels: list[Any] = []
+        self._replicated: list[tuple[Tensor, dict[str, Tensor]]] = []
+        """For each replicated table, the flat parameter that it is a part of, and its shard's tensors."""
+        groups = [group for lookup in self.bags._lookups for group in getattr(lookup, "module", lookup)._emb_modules]
+        for group in groups:
+            self._add_shards(group.emb_module, group.config.embedding_tables, optimizer.state)
+
+        # On one rank torchrec's all-to-alls would only copy the ids and the vectors, so the kernel is called directly.
+        has_one_kernel = plan.machine.ranks == len(groups) == len(self._fused_kernels) == 1
+        is_direct = has_one_kernel and groups[0].config.feature_names() == self._slot_names
+        self._only_kernel = self._fused_kernels[0] if is_direct else None
+        is_cpu_adagrad = (device.type, optimizer.type, settings.table_precision) == ("cpu", "adagrad", "fp32")
+        self._adagrad = AdagradBags(self._only_kernel, EPSILON) if self._only_kernel and is_cpu_adagrad else None
+
+    def _add_shards(self, kernel: Any, tables: list[Any], state_kinds: Mapping[str, Any]) -> None:
+        """Wraps the tables of one fbgemm module as shards. Replicated ones get their optimizer state here."""
+        weights = kernel.split_embedding_weights()
+        is_fused = hasattr(kernel, "set_learning_rate")
+        if is_fused:
+            self._fused_kernels.append(kernel)
+            states = kernel.split_optimizer_states() or [()] * len(tables)
+        else:
+            states = [
+                [weight.new_zeros(len(weight) if kind == BY_ROW else weight.shape) for kind in state_kinds.values()]
+                for weight in weights
+            ]
+        table_names = list(self.shards)
+        for table, weight, state in zip(tables, weights, states, strict=True):
+            tensors = {"weight": weight.detach()} | dict(zip(state_kinds, state, strict=True))
+            row, column = table.local_metadata.shard_offsets if is_fused else (0, 0)
+            if len(weight):
+                name = table_names[int(table.name.removeprefix("t"))]
+                self.shards[name].append(Shard(Block(row, len(weight), column, weight.shape[1]), tensors))
+            if not is_fused:
+                self._replicated.append((kernel.weights, tensors))
+
+    def send(self, ids: KeyedJaggedTensor) -> tuple[Any, ...]:
+        """Runs the all-to-all that takes the ids to the ranks that hold their rows."""
+        if self._only_kernel:
+            return (ids,)
+        context = self.bags.create_context()
+        return context, self.bags.input_dist(context, ids).wait().wait()
+
+    def pooled(self, sent: tuple[Any, ...]) -> Tensor:
+        """Returns [rows, slots, dim]. Its backward pass updates the sharded tables."""
+        if self._only_kernel:
+            (ids,) = sent
+            if self._adagrad and ids.stride() >= MIN_KERNEL_ROWS and torch.is_grad_enabled():
+                return self._adagrad.pooled(ids.values(), ids.offsets(), ids.weights_or_none(), self.lr)
+            return self._only_kernel(ids.values(), ids.offsets(), ids.weights_or_none()).unflatten(1, (-1, self.dim))
+        output = self.bags.compute_and_output_dist(*sent).wait()
+        values = output.values().unflatten(1, (-1, self.dim))
+        if output.keys() == self._slot_names:
+            return values
+        if self._slot_order is None:
+            self._slot_order = torch.tensor(list(map(output.keys().index, self._slot_names)), device=values.device)
+        return values.index_select(1, self._slot_order)
+
+    @torch.no_grad()
+    def finish_step(self) -> None:
+        """Updates the replicated tables, with fbgemm's formulas and state, so that a table's sharding can change."""
+        for parameter, tensors in self._replicated:
+            weight, squares = tensors["weight"], tensors.get("momentum1")
+            assert parameter.grad is not None
+            start = weight.storage_offset() - parameter.storage_offset()
+            gradient = parameter.grad[start : start + weight.numel()].view_as(weight)
+            if squares is not None:
+                squares += gradient.square() if squares.dim() == 2 else gradient.square().mean(1)
+                gradient = gradient / (squares.sqrt() + EPSILON).view(len(weight), -1)
+            weight.sub_(gradient, alpha=self.lr)
+        for parameter, _ in self._replicated:
+            parameter.grad = None
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Passes the rate on to the kernels, if it has changed."""
+        if lr != self.lr:
+            for kernel in self._fused_kernels:
+                kernel.set_learning_rate(lr)
+        self.lr = lr
+
+    def set_step(self, step: int) -> None:
+        """Sets the kernels' step count, on which Adam's and LAMB's bias corrections depend."""
+        for kernel in self._fused_kernels:
+            kernel.iter.fill_(step)
+            kernel.iter_cpu.fill_(step)
+
+    @contextmanager
+    def open_shards(self) -> Iterator[None]:
+        """Writes the GPU caches, which have newer rows, back to the shards first, and empties them afterwards."""
+        kernels = self._fused_kernels if self._has_cached_tables else []
+        for kernel in kernels:
+            kernel.flush()
+        yield
+        for kernel in kernels:
+            kernel.reset_cache_states()
+
+
+def _fused_params(settings: TrainSpec, device: torch.device) -> dict[str, Any]:
+    params = {
+        "optimizer": FUSED_OPTIMIZERS[settings.sparse_optimizer.type],
+        "learning_rate": settings.sparse_optimizer.lr,
+        "eps": EPSILON,
+        # It draws from a generator that no checkpoint can hold, and on a CPU a resumed job must match bit for bit.
+        "stochastic_rounding": device.type == "cuda",
+    }
+    if device.type == "cpu":
+        params["bounds_check_mode"] = BoundsCheckMode.NONE  # the reader has checked every id against its table
+    return params

@@ -1,0 +1,6 @@
+"""Decides which rank or server holds each block of each table.
+
+plan               `TablePlan`, which both planners return, and its printed form
+torchrec_planner   for tables in the ranks' memory
+bucket_planner     for tables on servers or in files
+"""

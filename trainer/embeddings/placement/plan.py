@@ -1,0 +1,109 @@
+"""`TablePlan` says where each block of each table is, and how much memory it takes there."""
+
+from dataclasses import dataclass
+
+from rich import box
+from rich.filesize import decimal
+from rich.table import Table
+from torchrec.distributed.types import ShardingPlan
+
+from features.runtime.console import console, plural, say
+from trainer.config.sections.optimizers import BY_ROW
+from trainer.config.sections.train import TrainSpec
+from trainer.embeddings.blocks import Block
+
+USABLE_MEMORY_SHARE = 0.8
+"""The rest of a rank's memory is for batches and the dense model."""
+MAP_BYTES_PER_ROW = 28
+"""What each row of a ZCH table takes on every rank: its key in up to three maps, and its marks."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The ranks that a plan is for, and the bytes of memory that each has."""
+
+    device: str
+    ranks: int
+    local_ranks: int
+    host_memory: int
+    device_memory: int
+
+
+@dataclass(frozen=True)
+class TablePlacement:
+    """Where one table is. An *owner* is the number of a rank, or of a server if the plan has servers."""
+
+    sharding: str
+    cached: bool
+    """Whether it is in host memory, with a cache on the GPU."""
+    blocks: list[tuple[int, Block]]
+    """Each block, after its owner."""
+    bytes: list[int]
+    """What it takes on each owner's device, with the optimizer's state."""
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """Where every table is."""
+
+    torchrec: ShardingPlan | None
+    """It is None for tables on servers or in files."""
+    tables: dict[str, TablePlacement]
+    machine: Machine
+    device_budget: int
+    """The bytes that tables may take on each owner's device."""
+    host_budget: int
+    """The bytes that tables may take in each rank's host memory."""
+    servers: int = 0
+
+    @property
+    def bytes(self) -> list[int]:
+        """What all tables take on each owner's device."""
+        return [sum(sizes) for sizes in zip(*(table.bytes for table in self.tables.values()), strict=True)]
+
+    @property
+    def has_cached_tables(self) -> bool:
+        """Whether any table has the `uvm_cached` kernel."""
+        return any(table.cached for table in self.tables.values())
+
+    @property
+    def has_room_for_copy(self) -> bool:
+        """Whether each rank's host has room for a copy, from which a checkpoint is written while training goes on."""
+        if not self.torchrec or self.has_cached_tables:
+            return False
+        copies_on_host = 2 if self.machine.device == "cpu" else 1
+        return max(self.bytes) * copies_on_host <= self.host_budget
+
+    def blocks_of(self, owner: int) -> dict[str, Block]:
+        """Returns an owner's block of each table that it has one of. It is for plans by bucket, which give no more."""
+        return {name: block for name, table in self.tables.items() for number, block in table.blocks if number == owner}
+
+
+def row_bytes(columns: int, settings: TrainSpec) -> int:
+    """Returns what a row of this many columns takes, with the optimizer's state."""
+    state_bytes = sum(4 if kind == BY_ROW else 4 * columns for kind in settings.sparse_optimizer.state.values())
+    return columns * (2 if settings.table_precision == "fp16" else 4) + state_bytes
+
+
+def show_plan(plan: TablePlan, files_folder: str | None) -> None:
+    """Prints where the tables are and what they take. `files_folder` is `train.table_files`."""
+    owner_count = len(plan.bytes)
+    owner_noun = "server" if plan.servers else "rank"
+    if owner_count > 1:
+        table = Table("table", "sharding", f"{owner_noun}s", "memory", box=box.SIMPLE_HEAD, show_edge=False)
+        for name, placement in plan.tables.items():
+            owners = sorted({owner for owner, _ in placement.blocks})
+            where = "all" if len(owners) == owner_count else ", ".join(map(str, owners))
+            sharding = f"{placement.sharding}, cached" if placement.cached else placement.sharding
+            table.add_row(name, sharding, where, decimal(sum(placement.bytes)))
+        console.print(table)
+
+    processes = f"{plural(plan.machine.ranks, 'rank')} on {plan.machine.device}"
+    budget = f"of {decimal(plan.device_budget)} a rank"
+    if plan.servers:
+        processes += f", and {plural(owner_count, 'server')}"
+        budget = f"of at least {decimal(plan.device_budget)} a server"
+    if files_folder:
+        budget = f"in sparse files in {files_folder}"
+    sizes = ", ".join(map(decimal, plan.bytes)) if owner_count <= 8 else f"up to {decimal(max(plan.bytes))}"
+    say(f"{processes}: tables and their optimizer's state take {sizes}, {budget}.")

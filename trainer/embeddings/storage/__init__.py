@@ -1,0 +1,7 @@
+"""The vectors and optimizer state that one process holds.
+
+initializer    first vectors, which do not depend on the sharding
+shards         `Shard`: one block of a table, and reading, writing and loading its rows
+sparse_files   shards in sparse files, for `train.table_files`
+shard_store    `EmbeddingShardStore`: a server's or rank's shards, with the optimizer that updates them
+"""

@@ -7,17 +7,18 @@ from features.runtime.compiled import compiled
 TOUCH_RECORD = np.dtype(
     [("key", np.int64), ("time", np.int64), ("day", np.int64), ("row_id", np.int64), ("place", np.int64)]
 )
-"""`day` is the number of the day on which it was logged. `place` is the caller's, to find the stored row again."""
+"""A row that may get an outcome. `day` is the day number on which it was logged. `place` is any number by which the
+caller can find the stored row again."""
 OUTCOME_RECORD = np.dtype([("key", np.int64), ("time", np.int64), ("day", np.int64), ("value", np.float64)])
 
 
 def attribute_outcomes(
     touches: np.ndarray, outcomes: np.ndarray, window: int, first_touch: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns two arrays of equal length: the touch that each outcome goes to, and the outcomes that have one.
+    """Returns the credited touches and their outcomes, as arrays of equal length. Unmatched outcomes are left out.
 
-    A touch must have the outcome's key, be no later than it, be within `window` microseconds of it, and have been
-    logged by its day. Of several, the last is taken, or with `first_touch` the first.
+    A touch must have the outcome's key, be at most `window` microseconds before the outcome, and have been logged by
+    the outcome's day. If several qualify, the last is taken, or the first if `first_touch` is set.
     """
     touches = touches[np.lexsort([touches[field] for field in ("row_id", "day", "time", "key")])]
     chosen = _find_touches(*_keys_times_and_days(touches), *_keys_times_and_days(outcomes), window, first_touch)

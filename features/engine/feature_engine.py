@@ -29,19 +29,22 @@ class ComputedFeature:
     inputs: list[Column]
     column: Column
     step_counts: np.ndarray | None
-    """How many steps each row has. None unless the feature is a sequence."""
+    """The number of steps in each row, or None unless the feature is a sequence."""
 
     def errors_by_row(self) -> AbstractContextManager[None]:
         """Within this block, a `BadValues` about steps is raised about the rows that hold them."""
         return _errors_by_row(self.step_counts)
 
     def group_steps(self, array: pa.Array, flat: bool = False) -> pa.Array:
-        """Turns an array with an entry for each step into a list for each row. With `flat`, a step is no list."""
+        """Groups an array that has an entry for each step into a list of steps for each row.
+
+        Each step is a list of values, or a single value if `flat`. Unless the feature is a sequence, nothing changes.
+        """
         if self.step_counts is None:
             return array
         cells = Ragged.of(array)
-        steps = Ragged(cells.values, cells.lengths, not flat).to_arrow()
-        return Ragged(steps, self.step_counts, True).to_arrow()
+        steps = Ragged(cells.values, cells.lengths, listed=not flat).to_arrow()
+        return Ragged(steps, self.step_counts, listed=True).to_arrow()
 
 
 @dataclass(eq=False)
@@ -56,9 +59,10 @@ class FeatureEngine:
     labels: Mapping[str, pa.Array] = field(default_factory=dict)
     """The rows' labels, which a point-in-time feature may count or sum."""
     context: "FeatureEngine | None" = None
-    """An engine over one row that stands for all of these rows. It supplies the columns that `raw` lacks."""
+    """An engine over one row of values that all rows share, such as a request's user. It supplies the columns that
+    `raw` lacks."""
     shared: Collection[str] = ()
-    """The features that are taken from `context`."""
+    """The features that are computed once by `context`, and repeated for every row."""
 
     _computed: dict[str, ComputedFeature] = field(default_factory=dict, init=False)
     _with_defaults: dict[str, Ragged] = field(default_factory=dict, init=False)
@@ -78,13 +82,13 @@ class FeatureEngine:
         return pa.table(self.columns(names))
 
     def columns(self, names: list[str] | None = None) -> dict[str, pa.Array]:
-        """Returns the columns of `stored` by name."""
+        """As `stored`, but returns a dict of arrays by column name."""
         columns = {}
         first_in_group: dict[str, tuple[str, np.ndarray]] = {}
         for name in self.features.stored if names is None else names:
             feature = self.features.features[name]
             computed = self.computed(name)
-            values = self._values(name)
+            values = self._filled_values(name)
             with computed.errors_by_row():
                 encoded = feature.encode(values, computed.column)
                 weights = feature.weights(computed.inputs) if feature.is_weighted else None
@@ -102,16 +106,16 @@ class FeatureEngine:
 
     def missing_mask(self, name: str) -> np.ndarray:
         """Returns a mask of the rows that have no value, or no steps, before any default."""
-        self._values(name)
+        self._filled_values(name)
         return self._missing[name]
 
     def positive_mask(self, name: str) -> np.ndarray:
         """Returns a mask of the rows in which a feature of one number is over 0."""
-        values = self._values(name)
+        values = self._filled_values(name)
         return values.keep(to_mask(pc.greater(values.values, 0))).lengths > 0
 
     def keys(self, name: str) -> np.ndarray:
-        """Returns each row's hash of a point-in-time feature's `by` columns, or `NO_KEY` where one is null."""
+        """Returns each row's key for a point-in-time feature: the hash of its `by` columns, or `NO_KEY` for a null."""
         return hash_composite_ids(
             [self._input(name, reference).id() for reference in self.features.point_in_time[name].by]
         )
@@ -119,8 +123,8 @@ class FeatureEngine:
     def events(self, name: str, from_outcome_table: bool = False) -> pa.Table:
         """Returns each row as an event of a point-in-time feature: `key`, `counted` and the feature's payload.
 
-        If the feature reads an outcome, that outcome's table brings the values. The source's rows then add at most
-        to the divisor of a rate.
+        If the feature reads an outcome, its values come from rows of the outcome's table, for which the caller sets
+        `from_outcome_table`. The source's rows then count only towards the divisor of a rate.
         """
         feature = self.features.point_in_time[name]
         row_count = len(self.raw)
@@ -148,12 +152,12 @@ class FeatureEngine:
         return pa.table({"key": self.keys(name), "counted": is_counted} | payload)
 
     def _event_input(self, name: str, reference: str) -> Column:
-        feeder = None if reference in self.labels else self.features.resolve_input(name)
-        if not feeder:
+        input_feature = None if reference in self.labels else self.features.resolve_input(name)
+        if not input_feature:
             return self._label_or_input(name, reference)
-        if self.features.table_owner(name) == self.features.table_owner(feeder):
-            return self.computed(feeder).column  # from before the encoding, which the history applies itself
-        return self._input(name, FEATURE_PREFIX + feeder)
+        if self.features.table_owner(name) == self.features.table_owner(input_feature):
+            return self.computed(input_feature).column  # from before the encoding, which the history applies itself
+        return self._input(name, FEATURE_PREFIX + input_feature)
 
     def _label_or_input(self, name: str, reference: str) -> Column:
         if reference in self.labels:
@@ -162,16 +166,16 @@ class FeatureEngine:
 
     def _input(self, name: str, reference: str, keep_steps: bool = False) -> Column:
         """Returns what `reference` means to the feature `name`: a raw column, or another feature's values."""
-        feeder = self.features.resolve(name, reference)
-        if self.context and (feeder in self.shared if feeder else reference not in self.raw.column_names):
+        input_feature = self.features.resolve(name, reference)
+        if self.context and (input_feature in self.shared if input_feature else reference not in self.raw.column_names):
             return self.context._input(name, reference, keep_steps).repeat(len(self.raw))
-        if feeder is None:
+        if input_feature is None:
             return Column.of(self.raw, reference, self.decimals.get(reference))
-        computed = self.computed(feeder)
-        array = computed.group_steps(self._values(feeder).to_arrow())
+        computed = self.computed(input_feature)
+        array = computed.group_steps(self._filled_values(input_feature).to_arrow())
         if computed.step_counts is not None and not keep_steps:
             array = Ragged.leaves(array).to_arrow()
-        return Column(feeder, array)
+        return Column(input_feature, array)
 
     def _run_operator(self, name: str) -> ComputedFeature:
         feature = self.features.features[name]
@@ -212,7 +216,7 @@ class FeatureEngine:
             inputs.append(column.with_values(values))
         return inputs, first.lengths
 
-    def _values(self, name: str) -> Ragged:
+    def _filled_values(self, name: str) -> Ragged:
         """Returns a feature's typed values, with its default and normalizer applied but not its encoding."""
         feature = self.features.features[name]
         computed = self.computed(name)

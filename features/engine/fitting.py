@@ -17,7 +17,7 @@ from features.operators.normalizers import Normalizer
 from features.runtime.errors import RecmillError
 
 MAX_SAMPLE_SIZE = 200_000
-"""Quantiles are exact up to this many values, and beyond it come from a sample that the row ids alone decide."""
+"""Quantiles are exact up to this many values. Beyond it they come from a sample that depends only on the row ids."""
 
 
 class NothingToFit(RecmillError):
@@ -32,7 +32,9 @@ def ready_to_fit(features: FeatureSet) -> list[str]:
 
     def depends_on_unfitted(name: str) -> bool:
         sources = set(features.fit_sources(name))
-        return any(features.features[feeder].needs_fit for feeder in features.with_dependencies(sources) - sources)
+        return any(
+            features.features[dependency].needs_fit for dependency in features.with_dependencies(sources) - sources
+        )
 
     unfitted = features.unfitted()
     ready = [name for name in unfitted if not depends_on_unfitted(name)]
@@ -53,7 +55,7 @@ def values_to_fit(engine: FeatureEngine, owner: str) -> Ragged:
         parts.append(Ragged.leaves(computed.group_steps(values.to_arrow())))
     by_row = np.argsort(np.concatenate([part.row_indices for part in parts]), kind="stable")
     merged = pa.concat_arrays([part.values for part in parts]).take(by_row)
-    return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), True)
+    return Ragged(merged, np.sum([part.lengths for part in parts], axis=0), listed=True)
 
 
 def word_counts(values: Ragged) -> pa.Table:
@@ -78,7 +80,7 @@ class NumberSummary:
 
     @classmethod
     def of(cls, values: Ragged, row_ids: np.ndarray, with_sample: bool) -> "NumberSummary":
-        """Summarizes each row's numbers. `row_ids` decide which are sampled, which only quantiles need."""
+        """Summarizes the rows' numbers. `with_sample` keeps a sample for quantiles, chosen by hashes of `row_ids`."""
         numbers = values.values.to_numpy()
         mean = float(numbers.mean()) if len(numbers) else 0.0
         hashes = (
@@ -99,14 +101,16 @@ class NumberSummary:
 
     def __add__(self, other: "NumberSummary") -> "NumberSummary":
         count = self.count + other.count
-        gap = other.mean - self.mean
-        share = other.count / max(count, 1)
+        mean_difference = other.mean - self.mean
+        other_share = other.count / max(count, 1)
         hashes = np.append(self.sample_hashes, other.sample_hashes)
         sampled = np.argsort(hashes, kind="stable")[:MAX_SAMPLE_SIZE]
         return NumberSummary(
             count=count,
-            mean=self.mean + gap * share,
-            squared_deviations=self.squared_deviations + other.squared_deviations + gap * gap * self.count * share,
+            mean=self.mean + mean_difference * other_share,
+            squared_deviations=self.squared_deviations
+            + other.squared_deviations
+            + mean_difference * mean_difference * self.count * other_share,
             minimum=min(self.minimum, other.minimum),
             maximum=max(self.maximum, other.maximum),
             sample=np.append(self.sample, other.sample)[sampled],
@@ -115,7 +119,7 @@ class NumberSummary:
 
 
 def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, int]]) -> FittedValues:
-    """`commonest` has words with their counts, in falling order of count and then in rising order of text."""
+    """Fits a vocabulary from `commonest`: (word, count) pairs, sorted by falling count and then by text."""
     assert feature.vocab
     words = [word for word, count in commonest if count >= feature.vocab.min_count and word != feature.default_id]
     if not words:
@@ -124,7 +128,7 @@ def fit_vocabulary(name: str, feature: Feature, commonest: Sequence[tuple[str, i
 
 
 def fit_numbers(name: str, feature: Feature, summary: NumberSummary | None) -> FittedValues:
-    """Fits whichever the feature has of a normalizer's constants and quantile boundaries."""
+    """Fits the feature's normalizer constants and quantile boundaries, whichever of the two it has."""
     if summary is None or not summary.count:
         raise NothingToFit(name)
     normalizer = None
@@ -163,6 +167,7 @@ def _fit_minmax(summary: NumberSummary) -> Normalizer:
 def _fit_boundaries(sample: np.ndarray, quantiles: int, normalizer: Normalizer | None) -> list[float]:
     sample = np.sort(normalizer.apply(pa.array(sample)).drop_null().to_numpy() if normalizer else sample)
     cuts = np.arange(1, quantiles) * len(sample) // quantiles
-    # A value at a boundary goes up, so a cut at the least value would divide nothing: it moves to the next value.
+    # A value equal to a boundary goes to the upper bucket, so a cut at the minimum would leave the lowest bucket empty.
+    # Such a cut moves to the next larger value.
     cuts = np.maximum(cuts, (sample == sample[:1]).sum())
     return np.unique(sample[cuts[cuts < len(sample)]]).tolist()

@@ -1,4 +1,4 @@
-"""Counts the keys in a day's rows, which is all that updating a ZCH table's map needs of them."""
+"""Counts the keys in a day's rows. These counts are the input for updating a ZCH table's map."""
 
 from datetime import date
 
@@ -13,8 +13,8 @@ from features.zch.counts import aggregate_counts, merge_counts
 
 
 def count_keys(pipeline: DataPipeline, table: str, rows: pa.RecordBatch | pa.Table, day: date) -> np.ndarray:
-    """Returns a record for each distinct key of a ZCH table in stored rows: how often and when it was seen."""
-    # A stray clock must not keep an id young for years, so a time counts as within its partition's day.
+    """Returns a KEY_COUNT record for each distinct key of a ZCH table in a day's stored rows."""
+    # A time is clipped to its partition's day, so that a wrong clock cannot protect an id from eviction for years.
     start, stop = day_span(day, pipeline.source.timezone)
     times = np.clip(rows[TIME_COLUMN].cast(pa.int64()).to_numpy(), start, stop - 1)
     counts = []

@@ -1,6 +1,6 @@
-"""The commonest features, computed on Python lists. For a request's few rows, Arrow's calls would cost far more.
+"""Computes the commonest features on Python lists. For a request's few rows, Arrow's calls would cost far more.
 
-`FeatureEngine` is the definition. These give the same results, and raise `NotPlainValues` where they cannot be sure to.
+`FeatureEngine` defines the results. The functions here match them, or raise `NotPlainValues` if that is not certain.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from features.columns.column import MAX_CELL_VALUES
-from features.columns.hashing import hash_texts
+from features.columns.hashing import NO_KEY, hash_texts
 from features.columns.values import DEFAULT_SEPARATOR, EXACT_FLOAT_LIMIT
 from features.operators.base import Feature
 from features.operators.encoding import OOV_ROW, FittedValues
@@ -24,7 +24,7 @@ from features.runtime.value_limit import check_value_count
 PlainValues = Sequence[Any]
 """A column of a request, as JSON gave it."""
 EncodedValues = tuple[np.ndarray, np.ndarray | None]
-"""Keys, table rows or numbers, and how many of them each row has. None stands for one each."""
+"""The flat ZCH keys, table rows or numbers, and each row's count of them. The counts are None if every row has one."""
 
 
 class NotPlainValues(Exception):
@@ -43,9 +43,9 @@ def id_texts(values: PlainValues) -> list[str | None]:
 
 
 def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
-    """Joins each row's ids as `length_prefixed` does, or gives None if one is missing.
+    """Joins each row's ids as `join_length_prefixed` does, or gives None if one is missing.
 
-    A column of one row stands for all rows.
+    A column with a single value is repeated for all rows.
     """
     row_count = max(map(len, columns))
     joined: list[str | None] | None = None
@@ -61,15 +61,15 @@ def cross_ids(columns: Sequence[Sequence[str | None]]) -> list[str | None]:
 
 
 def hash_ids(texts: Sequence[str | None]) -> np.ndarray:
-    """Returns each id's key, or -1 if it is missing."""
+    """Returns each id's key, or NO_KEY if the id is missing."""
     keys = hash_texts(pa.array(texts, pa.large_binary()))
     if None in texts:
-        keys[[text is None for text in texts]] = -1
+        keys[[text is None for text in texts]] = NO_KEY
     return keys
 
 
 def list_encoder(feature: Feature) -> Callable[[Sequence[PlainValues]], EncodedValues] | None:
-    """Returns a function from the values of the feature's inputs to its own. None if the feature has no such form."""
+    """Returns a function that encodes the feature from its input columns, or None if only FeatureEngine can."""
     if feature.sequence or feature.is_weighted or feature.num_buckets:
         return None
     if type(feature) is IdFeature:

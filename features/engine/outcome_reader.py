@@ -24,12 +24,12 @@ from features.sql.evaluation import evaluate_expression
 from features.store.suppression import rows_to_keep
 
 EVENTS_PREFIX = "events "
-"""With a point-in-time feature's name, names the struct column that holds the feature's events."""
+"""This prefix plus a point-in-time feature's name is the struct column that holds the feature's events."""
 MAX_LABEL = 1e30
 
 
 def key_part_column(position: int) -> str:
-    """Names the column with the hash of one part of an outcome's key, by which a forgotten id is found."""
+    """Returns the name of the column with the hash of one part of an outcome's key, used to find forgotten ids."""
     return f"key{position}"
 
 
@@ -43,7 +43,7 @@ class OutcomeReader:
     """The point-in-time features to make events for."""
     table: InputTable
     forgotten: Mapping[str, np.ndarray]
-    """By column, the keys of the ids whose events are dropped."""
+    """The keys of the forgotten ids in each column. Events that have one are dropped."""
 
     @classmethod
     def open(
@@ -57,7 +57,7 @@ class OutcomeReader:
         """Returns a reader, after checking that the last of `files` has every column that is needed."""
         spec = pipeline.outcomes[outcome]
         needed_by = _needed_columns(pipeline, outcome, feature_names)
-        # A column of the key goes by the source's name for it, as features know it by that.
+        # A key column is renamed to the source's name for it, since features refer to it by that name.
         names = {column: column for column in needed_by} | spec.key
         needed_by |= dict.fromkeys(spec.key, f"outcomes.{outcome}.key")
         layout = file_layout(spec)
@@ -81,33 +81,35 @@ class OutcomeReader:
         """
         ordinal = 0
         for chunk in self.table.read(split, list(self.table.names)):
-            with chunk.blame():
-                kept_rows = self._kept_rows(chunk.table)
-            if len(kept_rows):
-                kept = chunk.take(kept_rows)
-                with kept.blame():
-                    yield self._events(kept.table, split.file).append_column("ordinal", pa.array(ordinal + kept_rows))
+            with chunk.locate_errors():
+                row_indices = self._select_row_indices(chunk.table)
+            if len(row_indices):
+                selected = chunk.take(row_indices)
+                with selected.locate_errors():
+                    yield self._make_events(selected.table, split.file).append_column(
+                        "ordinal", pa.array(ordinal + row_indices)
+                    )
             ordinal += len(chunk.positions)
 
-    def _kept_rows(self, rows: pa.Table) -> np.ndarray:
+    def _select_row_indices(self, rows: pa.Table) -> np.ndarray:
         keep = np.ones(len(rows), bool)
         if where := self.pipeline.outcomes[self.outcome].filter:
             columns = {name: self.table.column(rows, name) for name in where.columns}
             keep &= to_mask(evaluate_expression(where, columns, len(rows), "flag"))
         return np.flatnonzero(keep & rows_to_keep(rows, self.forgotten, self.pipeline.source.sample))
 
-    def _events(self, rows: pa.Table, file: InputFile) -> pa.Table:
+    def _make_events(self, rows: pa.Table, file: InputFile) -> pa.Table:
         spec = self.pipeline.outcomes[self.outcome]
         zone = self.pipeline.source.timezone
-        times = self._times(rows, spec.time)
-        arrived = np.maximum(times, self._times(rows, spec.arrived)) if spec.arrived else times
+        times = self._read_times(rows, spec.time)
+        arrived = np.maximum(times, self._read_times(rows, spec.arrived)) if spec.arrived else times
         if file.day:
             folder_start = datetime.combine(file.day, time(file.hour or 0), ZoneInfo(zone))
             arrived = np.maximum(arrived, int(folder_start.timestamp()) * SECOND)
             days = pa.repeat(day_to_number(file.day), len(rows))
         else:
             days = day_numbers(pa.array(arrived), zone)
-        values = self._values(rows, spec.value) if spec.value else np.ones(len(rows))
+        values = self._read_values(rows, spec.value) if spec.value else np.ones(len(rows))
 
         require_usable_ids(rows, self.table.id_columns)
         key_parts = [Column.of(rows, name).id() for name in spec.key]
@@ -127,14 +129,14 @@ class OutcomeReader:
             columns[EVENTS_PREFIX + name] = as_array(engine.events(name, from_outcome_table=True).to_struct_array())
         return pa.table(columns)
 
-    def _times(self, rows: pa.Table, name: str) -> np.ndarray:
+    def _read_times(self, rows: pa.Table, name: str) -> np.ndarray:
         column = Column.of(rows, name)
         times = parse_event_times(
             column, self.pipeline.source.timezone, self.pipeline.outcomes[self.outcome].time_format
         )
         return self._require_present(column, times.cast(pa.int64()))
 
-    def _values(self, rows: pa.Table, name: str) -> np.ndarray:
+    def _read_values(self, rows: pa.Table, name: str) -> np.ndarray:
         column = self.table.column(rows, name)
         values = self._require_present(column, column.number())
         column.refuse_rows(abs(values) > MAX_LABEL, "are too large for a label", "Mend the data.")
@@ -161,6 +163,7 @@ def _needed_columns(pipeline: DataPipeline, outcome: str, feature_names: Sequenc
     for name in feature_names:
         needed_by |= dict.fromkeys(pipeline.outcome_inputs(name), f"features.{name}")
     sample = pipeline.source.sample
-    if feature_names and sample and sample.by:  # or a sample's rows would be set against everybody's outcomes
+    # Outcomes are sampled as the rows are, or a sample's rows would be compared with everybody's outcomes.
+    if feature_names and sample and sample.by:
         needed_by[sample.by] = "source.sample.by"
     return needed_by

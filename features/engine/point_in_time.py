@@ -1,8 +1,9 @@
-"""Point-in-time values, as pure functions of a key's events. No row sees an event at or after its own time.
+"""Computes point-in-time values as pure functions of a key's events. No row sees an event at or after its own time.
 
-Events are a table of `key`, `time` (in microseconds) and the feature's payload columns. Rows are such a table too, with
-`counted` telling which of them are events for later rows. Once events are sorted by key and time, those that a row sees
-are one run, which a binary search finds. A rank orders the events and rows that have the same key and time.
+Events are a table of `key`, `time` (in microseconds) and the feature's payload columns. Rows have the same columns, and
+`counted`, which marks the rows that are also events for later rows. Once events are sorted by key and time, the events
+that a row sees are one contiguous run, which a binary search finds. A rank orders the events and rows that have the
+same key and time.
 """
 
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from features.operators.point_in_time.history import HistoryFeature
 from features.runtime.compiled import compiled
 
 MAX_LATENESS = timedelta(2)
-"""Events stay uncompacted this far back. A row whose time is further behind its partition's day gets no value."""
+"""Events this recent are not compacted. A row whose time is earlier than its partition's day by more gets no value."""
 MAX_VALUES_PER_BLOCK = 2**21
 
 
@@ -48,7 +49,10 @@ def sort_events(events: pa.Table) -> pa.Table:
 def values_for_day(
     feature: PointInTimeFeature, earlier: pa.Table, rows: pa.Table, day: date, zone: str
 ) -> Iterator[pa.Array]:
-    """Yields the values of a day's rows in blocks, given the events of earlier days. Both are in the source's order."""
+    """Yields the feature's values for a day's `rows`, in blocks. `earlier` has the events of earlier days.
+
+    Both tables are in the source's order.
+    """
     keys = rows["key"].to_numpy()
     events = earlier.filter(np.isin(earlier["key"].to_numpy(), keys))
     event_ranks = np.full(len(events), -1)
@@ -85,15 +89,15 @@ def values_as_of(
     return feature.aggregate(events, *_visible_runs(feature, events, event_ranks, keys, times, row_ranks, day, zone))
 
 
-def scatter_values(blocks: list[pa.Array], rows: np.ndarray, row_count: int) -> pa.Array:
-    """Returns `row_count` values: those of the blocks at the indices in `rows`, and null elsewhere."""
+def scatter_values(blocks: list[pa.Array], row_indices: np.ndarray, row_count: int) -> pa.Array:
+    """Returns `row_count` values: the blocks' values go to `row_indices`, and all other rows are null."""
     indices = np.full(row_count, -1)
-    indices[rows] = np.arange(len(rows))
+    indices[row_indices] = np.arange(len(row_indices))
     return pa.concat_arrays(blocks or [pa.nulls(0)]).take(pa.array(indices, mask=indices < 0))
 
 
 def compact_events(feature: PointInTimeFeature, events: pa.Table, day: date, zone: str) -> pa.Table:
-    """Reduces the events up to `day` to the least that later days need, sorted."""
+    """Returns the events up to `day`, sorted, with old events reduced to the minimum that later days need."""
     events = sort_events(events)
     horizon = lateness_horizon(day + timedelta(1), zone)
     is_old = events["time"].to_numpy() < horizon
@@ -111,7 +115,7 @@ def _visible_runs(
     day: date,
     zone: str,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns where the run of events that each row sees starts and stops."""
+    """Returns (starts, stops): row i sees `events[starts[i]:stops[i]]`."""
     # Copies, since numba would compile the search again for Arrow's read-only arrays.
     event_order = np.array(events["key"]), np.array(events["time"]), event_ranks
     keys = np.array(keys)

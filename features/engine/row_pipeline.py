@@ -44,7 +44,7 @@ class RowExecutor(Protocol[Rows, Values]):
         """Left-joins every side table, in the order of `source.joins`."""
 
     def filter_ids(self, rows: Rows, forgotten: Mapping[str, np.ndarray], sample: SampleSpec | None) -> Rows:
-        """Keeps the rows that are in the sample, and have none of the forgotten keys in those keys' columns."""
+        """Keeps the rows that are in the sample and have no forgotten id. `forgotten` has the keys of each column."""
 
     def filter(self, rows: Rows, condition: Expression) -> Rows:
         """Keeps the rows for which the condition is true."""
@@ -55,18 +55,18 @@ class RowExecutor(Protocol[Rows, Values]):
 
 @dataclass(frozen=True)
 class RowPipeline:
-    """What happens to each raw row. Given only `features`, as when scoring, it keeps every row and has no labels."""
+    """The steps that each raw row goes through. With only `features`, as in scoring, no row is dropped or labelled."""
 
     features: FeatureSet
     decimals: Mapping[str, str | None] = field(default_factory=dict)
     """Each raw column's decimal mark, which is that of the table that it comes from."""
     id_columns: Collection[str] = ()
     typed_columns: Collection[str] = ()
-    """The columns that hold a time or a number, in which SQL's `is null` is true of text such as `NA`."""
+    """The columns that hold a time or a number. In them, SQL's `is null` is true for text such as `NA`."""
     forgotten: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """By raw column, the keys of the ids whose rows are dropped."""
+    """The keys of the forgotten ids in each raw column. Rows that have one are dropped."""
     suppression: SuppressionList = field(default_factory=SuppressionList)
-    """Replaces those ids where they occur in other ids' rows."""
+    """The list by which forgotten ids are redacted from the rows that are kept."""
     id_sample: SampleSpec | None = None
     """`source.sample`, which keeps all rows of a share of the ids."""
     where: Expression | None = None
@@ -79,7 +79,7 @@ class RowPipeline:
     def from_pipeline(
         cls, pipeline: DataPipeline, side_columns: Sequence[Collection[str]], suppression: SuppressionList
     ) -> "RowPipeline":
-        """`side_columns` has the columns that each join's table gives."""
+        """Builds the steps of a pipeline. `side_columns` has the columns that each join's table adds."""
         source = pipeline.source
         decimals: dict[str, str | None] = dict.fromkeys(pipeline.column_users(), source.decimal)
         for join, columns in zip(source.joins, side_columns, strict=True):
@@ -106,7 +106,7 @@ class RowPipeline:
         return executor.filter(rows, self.where) if self.where else rows
 
     def evaluate_labels(self, executor: RowExecutor[Rows, Values], rows: Rows) -> dict[str, Values]:
-        """Returns the labels of selected rows, but for outcomes, which come later."""
+        """Returns the labels of selected rows. Outcomes are left out, as they are filled in later."""
         return {name: executor.evaluate_number(rows, expression) for name, expression in self.labels.items()}
 
     def feature_engine(
@@ -116,9 +116,9 @@ class RowPipeline:
         point_in_time_values: PointInTimeLookup | None = None,
         days: pa.Array | None = None,
     ) -> FeatureEngine:
-        """Returns an engine over selected rows, whose `labels` are float32, as they are stored.
+        """Returns an engine over selected rows, with the `labels` cast to float32 as they are stored.
 
-        Raises `BadValues` for unusable ids and labels. With `days`, the number of each row's day, it names the day.
+        Raises `BadValues` for unusable ids and labels. `days` has each row's day number, for that error's message.
         """
         require_usable_ids(rows, self.id_columns)
         stored_labels = {name: self._stored_label(name, values, days) for name, values in labels.items()}
@@ -157,7 +157,7 @@ class ArrowExecutor:
     row_pipeline: RowPipeline
     side_tables: Sequence[SideTable]
     evaluate_sql: Callable[..., pa.Array] = evaluate_expression
-    """The default knows a subset of Spark SQL. Another must take the same arguments."""
+    """The SQL evaluator. The default supports a subset of Spark SQL. A replacement takes the same arguments."""
 
     def join_side_tables(self, rows: pa.Table) -> pa.Table:
         for side_table in self.side_tables:

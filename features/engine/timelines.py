@@ -1,8 +1,8 @@
-"""Which of a timeline's events a row sees, and reading those events back from the store.
+"""Works out which of a timeline's events a row sees, and reads those events back from the store.
 
-A row holds only a pointer into its key's events. An event counts from its time, or from the start of its partition's
-day if it came late. So no later day adds one to what a row sees, and in order of key and time a row's events are one
-run, however many days have been read.
+A row holds only a pointer into its key's events. An event that arrived late is timed at the start of its partition's
+day. So a later day never adds an event to those that a row sees, and when events are sorted by key and time, a row's
+events are one contiguous run, however many days have been read.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,13 +34,13 @@ def timeline_events(rows: pa.Table, day: date, zone: str) -> pa.Table:
 
 
 def visible_until(feature: PointInTimeFeature, times: np.ndarray, day: date, zone: str) -> np.ndarray:
-    """For rows of `day` at `times`, returns the time before which they see events."""
+    """Returns each row's time limit: the row sees the events before it. The rows are of `day`, at `times`."""
     day_start, day_stop = day_span(day, zone)
     return np.minimum(times, day_stop if feature.refresh == "event" else day_start)
 
 
 def row_pointers(feature: PointInTimeFeature, rows: pa.Table, day: date, zone: str) -> pa.Array:
-    """Returns for each of a day's rows its key, its `visible_until`, and how many events of just that time it sees."""
+    """Returns each row's pointer: its key, its `visible_until`, and how many events at exactly that time it sees."""
     keys, times, is_counted = (np.array(rows[name]) for name in ("key", "time", "counted"))
     limits = visible_until(feature, times, day, zone)
     ties = np.zeros(len(rows), np.int64)
@@ -59,16 +59,17 @@ class _EventFile(NamedTuple):
     link: str
     part: int
     start_time: int | None
-    """For a snapshot that follows other files, the time from which its events are wanted."""
+    """For a snapshot that follows other files, the time of the first event to read from it. Otherwise None."""
 
 
 def read_stored_events(
     root: Location, manifests: Mapping[date, Manifest], days: Sequence[date], timeline: Timeline, parts: int, zone: str
 ) -> Iterator[tuple[int | None, pa.Table]]:
-    """Yields the events that the rows of these days see, a file at a time: `key`, `time` and a column for each field.
+    """Yields (start time, events) for each stored file of the events that the rows of these days see.
 
-    With a snapshot's first file comes a time, and with other files None. The caller must drop earlier files' events
-    from that time on, as the snapshot has them too.
+    The events have `key`, `time` and a column for each field. The start time is None except for the first file of a
+    snapshot that follows other files. The caller must then drop the earlier files' events from that time on, as the
+    snapshot has them too.
     """
     chain_files = {name: ChainFiles(root / "past" / name) for name in timeline.features}
 

@@ -28,26 +28,26 @@ class FileChunk:
     table: pa.Table
     origin: Location
     positions: np.ndarray
-    """A rising number for each row: that of its line in the split, or of its record in the file."""
-    place: Callable[[int], str]
-    """Describes a position, such as "line 77"."""
-    broken: Sequence[MalformedRecord] = ()
+    """Each row's position, ascending: its line index in the split, or its record index in the file."""
+    describe_position: Callable[[int], str]
+    """Words a position, such as "line 77"."""
+    malformed: Sequence[MalformedRecord] = ()
     """The records that a tolerant reader has left out of the table."""
     joined: Mapping[str, Callable[[Column, BadValues], str]] = field(default_factory=dict)
-    """For each column that a join added, a function that words an error by the side table's file and line."""
+    """For each column that a join added, a function that words an error with the side table's file and line."""
 
-    def where(self, row: int) -> str:
-        """Where a row of the table is in the file, such as "line 77"."""
-        return self.place(int(self.positions[row]))
+    def describe_row(self, row: int) -> str:
+        """Says where a row of the table is in the file, such as "line 77"."""
+        return self.describe_position(int(self.positions[row]))
 
-    def take(self, rows: np.ndarray) -> "FileChunk":
+    def take(self, row_indices: np.ndarray) -> "FileChunk":
         """Keeps the rows at these indices, which must be distinct and ascending."""
-        if len(rows) == len(self.positions):
+        if len(row_indices) == len(self.positions):
             return self
-        return replace(self, table=self.table.take(rows), positions=self.positions[rows])
+        return replace(self, table=self.table.take(row_indices), positions=self.positions[row_indices])
 
     @contextmanager
-    def blame(self) -> Iterator[None]:
+    def locate_errors(self) -> Iterator[None]:
         """Adds the file, and the line if it is known, to any error that is raised about these rows."""
         try:
             yield
@@ -55,6 +55,6 @@ class FileChunk:
             name = error.subject.removeprefix("column ")
             if name in self.joined and name in self.table.column_names:
                 raise RecmillError(self.joined[name](Column.of(self.table, name), error)) from None
-            raise RecmillError(f"{self.origin}, {error.describe(self.where(error.rows[0]))}") from None
+            raise RecmillError(f"{self.origin}, {error.describe(self.describe_row(error.rows[0]))}") from None
         except RecmillError as error:
             raise RecmillError(f"{self.origin}: {error}") from None

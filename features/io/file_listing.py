@@ -48,7 +48,7 @@ def _to_location(pattern: str | Location, setting: str) -> Location:
 
 
 def _find_files(pattern: Location, setting: str, day: date | None) -> tuple[list[InputFile], Location]:
-    """The files, and the part of the pattern before its first wildcard."""
+    """Returns the matching files, and the part of the pattern before its first wildcard."""
     root = pattern
     segments = list[str]()
     try:
@@ -89,7 +89,7 @@ class _GlobWalker:
         """The files below `entry` that match the remaining `segments`, and agree with the day and hour so far."""
         if entry.is_file and not segments:
             name = posixpath.relpath(entry.path, self.base.path)
-            yield InputFile(self.base.at(entry.path), name, entry.size, entry.mtime_ns or 0, day, hour)
+            yield InputFile(self.base.with_path(entry.path), name, entry.size, entry.mtime_ns or 0, day, hour)
         if entry.type != fs.FileType.Directory:
             return
         segment = segments[0] if segments else ""
@@ -97,7 +97,7 @@ class _GlobWalker:
             yield from self.walk(entry, segments[1:], day, hour)
         placeholders = re.findall(r"\{(dt|hour)\}", segment)
         regex = _segment_regex(segment)
-        children = self.base.at(entry.path).children()
+        children = self.base.with_path(entry.path).children()
         if table := lake_table_with_log(self.base, children):
             self.lake_tables.append(table)
         for child in children:
@@ -108,7 +108,7 @@ class _GlobWalker:
             if segment in ("", "**"):
                 yield from self.walk(child, segments, day, hour)
             elif match := re.match(regex, name):
-                location = self.base.at(child.path)
+                location = self.base.with_path(child.path)
                 values = list(zip(placeholders, match.groups(), strict=True))
                 days = {day, *(_parse_day(text, location) for key, text in values if key == "dt")} - {None}
                 hours = {hour, *(_parse_hour(text, location) for key, text in values if key == "hour")} - {None}
@@ -117,7 +117,10 @@ class _GlobWalker:
 
 
 def _segment_regex(segment: str) -> str:
-    """A group stands for each placeholder. Control characters hold their places while fnmatch escapes the rest."""
+    """Returns a segment's regex, with a group for each placeholder.
+
+    Control characters stand in for the placeholders while fnmatch escapes the rest.
+    """
     regex = fnmatch.translate(segment.replace("{dt}", "\0").replace("{hour}", "\1"))
     return regex.replace("\0", r"(\d{4}-\d\d-\d\d|\d{8})").replace("\1", r"(\d\d?)")
 

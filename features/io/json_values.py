@@ -20,7 +20,7 @@ def json_text(value: Any) -> str | None:
         return DEFAULT_SEPARATOR.join(json_text(item) or "" for item in value)
     if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOAT_LIMIT:
         return str(int(value))
-    return None if value != value else json.dumps(value)
+    return None if value != value else json.dumps(value)  # only NaN differs from itself
 
 
 def records_to_table(records: list[Any]) -> pa.Table:
@@ -57,7 +57,7 @@ def collect_column_types(tables: Iterable[pa.Table]) -> ColumnTypes:
 
 
 def cast_to_common_types(table: pa.Table, column_types: ColumnTypes) -> pa.Table:
-    """Gives one of those chunks the schema that suits them all."""
+    """Casts one chunk to the schema that suits all chunks, given their `collect_column_types`."""
     columns = {}
     for name, data_types in column_types.items():
         column = table[name] if name in table.column_names else pa.nulls(len(table))

@@ -37,7 +37,7 @@ def lake_table_with_log(root: Location, entries: Iterable[fs.FileInfo]) -> LakeT
     """The table whose log folder is one of these entries, which are on the file system of `root`."""
     for entry in entries:
         if entry.type == fs.FileType.Directory and entry.base_name in _LOG_FOLDERS:
-            log = root.at(entry.path)
+            log = root.with_path(entry.path)
             # "metadata" is too common a name to go by alone.
             if log.name != "metadata" or any(".metadata.json" in file.base_name for file in log.children()):
                 return LakeTable(log.parent, _LOG_FOLDERS[log.name])
@@ -45,7 +45,7 @@ def lake_table_with_log(root: Location, entries: Iterable[fs.FileInfo]) -> LakeT
 
 
 def enclosing_lake_table(location: Location) -> LakeTable | None:
-    """The table that a file or folder is inside, looking as far up as the folders may be read."""
+    """Returns the lake table that contains a file or folder, or None. It looks upwards until a folder is unreadable."""
     folder = location.parent
     with suppress(OSError):
         while folder.path.strip("/"):

@@ -20,7 +20,7 @@ PYARROW_SCHEMES = (*OBJECT_STORES, "hdfs", "viewfs")
 DRAFT_PREFIX = "_draft-"
 """Marks a file or folder that is still being written. Readers skip names that begin with an underscore."""
 RETRY_PAUSES = (0.2, 1, 4, 10, 15)
-"""In seconds."""
+"""The pauses between attempts, in seconds."""
 Result = TypeVar("Result")
 
 
@@ -40,7 +40,7 @@ class Location:
 
     @classmethod
     def of(cls, uri: str | os.PathLike[str]) -> "Location":
-        """From a local path or a URI. A scheme that pyarrow lacks goes to fsspec, as does any after `fsspec+`."""
+        """Parses a local path or a URI. fsspec handles the schemes that pyarrow lacks, and any with `fsspec+`."""
         scheme, has_scheme, rest = str(uri).partition("://")
         if not has_scheme or scheme == "file":
             return cls(fs.LocalFileSystem(), os.path.abspath(rest if has_scheme else uri))
@@ -63,11 +63,11 @@ class Location:
 
     @classmethod
     def of_mlflow(cls, uri: str) -> "Location":
-        """MLflow shortens scheme:///path to scheme:/path, which would pass for a relative path."""
+        """Parses a URI from MLflow, which shortens scheme:///path to scheme:/path, as if it were a relative path."""
         return cls.of(re.sub(r"^([^:/]+):/(?!/)", r"\1:///", uri))
 
     def __truediv__(self, child: str) -> "Location":
-        return self.at(posixpath.join(self.path, child))
+        return self.with_path(posixpath.join(self.path, child))
 
     def __str__(self) -> str:
         if self.scheme:
@@ -75,8 +75,8 @@ class Location:
         relative = os.path.relpath(self.path)
         return self.path if relative.startswith("..") else relative
 
-    def at(self, path: str) -> "Location":
-        """Another full path on the same file system."""
+    def with_path(self, path: str) -> "Location":
+        """Returns the location of another full path on the same file system."""
         return Location(self.filesystem, path, self.scheme)
 
     @property
@@ -87,10 +87,10 @@ class Location:
     @property
     def parent(self) -> "Location":
         """The folder that holds it."""
-        return self.at(posixpath.dirname(self.path))
+        return self.with_path(posixpath.dirname(self.path))
 
     def info(self) -> fs.FileInfo:
-        """Its type, size and time, from the file system. If it does not exist, the type is `NotFound`."""
+        """Returns the type, size and time from the file system. The type is `NotFound` if the path does not exist."""
         return self.filesystem.get_file_info(self.path)
 
     def exists(self) -> bool:
@@ -112,7 +112,7 @@ class Location:
         return [entries[path] for path in sorted(entries)]
 
     def can_open(self) -> bool:
-        """Whether this file exists, without trusting a listing or `info`. Any error but its absence is raised."""
+        """Whether this file exists, found by opening it, as a listing may be wrong. Other errors are raised."""
         try:
             self.retrying(self.open).close()
         except FileNotFoundError:
@@ -216,7 +216,7 @@ class Location:
                 self.filesystem.delete_file(self.path)
 
     def remove_if_empty(self) -> None:
-        """Only local folders: pyarrow deletes recursively, and an empty listing does not prove a folder empty."""
+        """Removes an empty local folder. Remote ones stay: pyarrow deletes recursively, and listings may be wrong."""
         if not self.scheme:
             with suppress(OSError):
                 os.rmdir(self.path)

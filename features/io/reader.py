@@ -18,12 +18,17 @@ from features.runtime.errors import RecmillError
 class FileReader:
     """An open input file. The parameters after `file` are described in `ReadOptions`.
 
-    `schema` has the columns that can be asked for, under the file's own names. `decimal` is the decimal mark to read
-    its numbers with, where the layout may be another file's. `input_format` tells what its format can do.
+    `schema` has the columns that can be asked for, under the file's own names. `decimal` is the layout's decimal mark
+    if it applies to this file. `input_format` is the open file in its format.
     """
 
     def __init__(
-        self, file: InputFile, layout: FileLayout, wanted: Collection[str], strict: bool = True, tolerant: bool = False
+        self,
+        file: InputFile,
+        layout: FileLayout,
+        column_names: Collection[str],
+        strict: bool = True,
+        tolerant: bool = False,
     ) -> None:
         self.file = file
         self.layout = layout
@@ -31,7 +36,7 @@ class FileReader:
         with self._explain_read_errors():
             format_class = _choose_format(file, layout, strict)
             self.format = format_class.name
-            self.input_format = format_class(file, ReadOptions(layout, wanted, strict, tolerant))
+            self.input_format = format_class(file, ReadOptions(layout, column_names, strict, tolerant))
         self.schema = self.input_format.schema
         if self.input_format.has_nested_fields:
             self.schema = with_maps_for_dotted_columns(self.schema)

@@ -30,23 +30,23 @@ _ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError)
 
 
-def extract_fields(records: Sequence[Record], wanted: Collection[str]) -> dict[str, list[Any]]:
-    """For each wanted field that any record has, every record's value or `ABSENT`.
+def extract_fields(records: Sequence[Record], field_names: Collection[str]) -> dict[str, list[Any]]:
+    """Returns, for each of `field_names` that any record has, a list of every record's value or `ABSENT`.
 
     A name also matches in another letter case. `a.b` may be given as `{"a": {"b": …}}`, and a map `a` as `{"a.b": …}`.
     """
     keys = set(chain.from_iterable(records))
-    fields = {name: [record.get(name, ABSENT) for record in records] for name in wanted if name in keys}
-    # A field that is wanted whole may also hold another that is wanted by its path.
+    fields = {name: [record.get(name, ABSENT) for record in records] for name in field_names if name in keys}
+    # A key that matched a name is searched too if it may hold another of the names, as `a` may hold `a.b`.
     unmatched = [
         key
         for key in keys
-        if isinstance(key, str) and (key not in fields or any(name.startswith(f"{key}.") for name in wanted))
+        if isinstance(key, str) and (key not in fields or any(name.startswith(f"{key}.") for name in field_names))
     ]
     if not unmatched:
         return fields
     unmatched_roots = set(map(_root_name, unmatched))
-    for name in wanted:
+    for name in field_names:
         if _root_name(name) in unmatched_roots:
             for values in _alternative_values(records, name, unmatched, keys):
                 earlier = fields.get(name, values)
@@ -76,7 +76,7 @@ def _alternative_values(
 
 
 def _nested_record(value: Any, child: str) -> Record:
-    """If a parent is null, so is its child. If it is anything else but a dict, the child is absent."""
+    """Returns the record in which to look up `child`. A null parent gives a null child, and a non-dict none."""
     if isinstance(value, Mapping):
         return value
     return {child: None} if value is None else {}
@@ -87,7 +87,7 @@ def _entries_under(record: Record, prefix: str) -> Record:
 
 
 def group_into_columns(
-    fields: Mapping[str, list[Any]], rows: int, optional: Collection[str]
+    fields: Mapping[str, list[Any]], row_count: int, optional: Collection[str]
 ) -> Iterator[tuple[np.ndarray, dict[str, pa.Array]]]:
     """Yields each group's row indices and columns, from the result of `extract_fields`. Usually there is one group.
 
@@ -102,7 +102,7 @@ def group_into_columns(
         else:
             uniform_columns[name] = column
     if not type_keys:
-        yield np.arange(rows), uniform_columns
+        yield np.arange(row_count), uniform_columns
         return
     groups: dict[Hashable, list[int]] = {}
     for row, group_key in enumerate(zip(*type_keys.values(), strict=True)):
@@ -114,12 +114,12 @@ def group_into_columns(
             values = [fields[name][row] for row in members]
             if values[0] is not ABSENT or name not in optional:
                 column = _to_exact_array(values, set(map(type, values)))
-                columns[name] = _to_text_array(name, values, members, rows) if column is None else column
+                columns[name] = _to_text_array(name, values, members, row_count) if column is None else column
         yield np.array(members), columns
 
 
 def _type_keys(values: list[Any], optional: bool) -> list[object]:
-    """A key for each value, equal for those that may share a column. Nulls go with the first value that is not null."""
+    """Returns a key for each value, equal for values that may share a column. Nulls get the first non-null's key."""
     null_key = next((_type_key(value) for value in values if type(value) not in _NULL_TYPES), None)
     return [null_key if value is None or (value is ABSENT and not optional) else _type_key(value) for value in values]
 
@@ -133,7 +133,7 @@ def _type_key(value: Any) -> object:
 
 
 def _to_exact_array(values: list[Any], value_types: set[type]) -> pa.Array | None:
-    """None unless one Arrow type holds all of the values without changing what they mean."""
+    """Returns the values as an Arrow array, or None unless one type holds them all without changing their meaning."""
     if Absent in value_types:
         values = [None if value is ABSENT else value for value in values]
     value_types = value_types - _NULL_TYPES
@@ -167,8 +167,12 @@ def _map_entries(record: Record, prefix: str) -> Iterator[tuple[str, str | None]
             yield f"{prefix}{key}", json_text(value)
 
 
-def _to_text_array(name: str, values: list[Any], members: list[int], rows: int) -> pa.Array:
-    """For integers past 64 bits, and lists of mixed types. A fraction must not pass for an id by becoming text."""
+def _to_text_array(name: str, values: list[Any], members: list[int], row_count: int) -> pa.Array:
+    """Converts to text the values that fit no Arrow type: integers past 64 bits, and lists of mixed types.
+
+    A fraction or a dict raises BadValues, since as text it could be mistaken for an id. `members` has each value's
+    index among the `row_count` rows.
+    """
 
     def to_text(value: Any, index: int) -> Any:
         if isinstance(value, list | tuple):
@@ -180,7 +184,9 @@ def _to_text_array(name: str, values: list[Any], members: list[int], rows: int) 
     def mixed_list_error(index: int) -> BadValues:
         example = json.dumps(values[index], default=str)
         fix = "Give a list one kind of value."
-        return BadValues(f"column {name}", "values are mixed lists", np.array([members[index]]), rows, example, fix)
+        return BadValues(
+            f"column {name}", "values are mixed lists", np.array([members[index]]), row_count, example, fix
+        )
 
     try:
         return pa.array([to_text(value, index) for index, value in enumerate(values)])

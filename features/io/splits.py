@@ -10,7 +10,7 @@ from features.columns.hashing import hash_texts
 from features.io.locations import Location
 
 SPLIT_BYTES = 32 * 2**20
-"""Row ids and the order of rows follow from the splits, so this does not vary with the cluster."""
+"""The size of a split. It does not vary with the cluster, since row ids and the order of rows depend on it."""
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class InputFile:
 
     location: Location
     name: str
-    """Its path below the fixed part of the pattern, which stays the same when the data moves."""
+    """The file's path below the fixed part of the pattern, which stays the same when the data moves."""
     size: int
     modified: int
-    """In nanoseconds since 1970, or 0 if the file system does not say."""
+    """The modification time in nanoseconds since 1970, or 0 if the file system does not say."""
     day: date | None = None
     hour: int | None = None
 
 
 @dataclass(frozen=True)
 class FileSplit:
-    """The records of a file that begin in a range of its bytes. If a file cannot be split, its first split has all."""
+    """The records that begin in a range of a file's bytes. An unsplittable file has them all in its first split."""
 
     file: InputFile
     start: int
@@ -42,7 +42,7 @@ class FileSplit:
 
     @property
     def first_row_id(self) -> int:
-        """Row ids rise through a file from a hash of its name, with room for 2^32 rows in each split."""
+        """The id of the split's first row: a hash of the file's name, plus 2^32 for each earlier split."""
         key = int(hash_texts(pa.array([f"{self.file.day or ''}/{self.file.name}"]))[0])
         return (key >> 1) + ((self.start // SPLIT_BYTES) << 32)
 

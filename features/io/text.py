@@ -66,7 +66,10 @@ class TextFile:
         return self._read_lines(split.start, split.stop, skip + self._bom_bytes)
 
     def line_describer(self, split: FileSplit) -> Callable[[int], str]:
-        """Turns the index of a line in the split into "line 1,234". Earlier lines are counted only on a first call."""
+        """Returns a function from a line's index in the split to "line 1,234".
+
+        The lines before the split are counted only when that function is first called.
+        """
 
         @cache
         def lines_before() -> int:

@@ -11,7 +11,7 @@ from features.runtime.errors import RecmillError
 
 
 def as_table(rows: Any) -> pa.Table:
-    """From a pyarrow table or batch, a pandas frame, a dict of columns or a list of dicts."""
+    """Converts a pyarrow table or batch, a pandas frame, a dict of columns or a list of dicts to a table."""
     if isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows):
         return records_to_table(rows)
     try:
@@ -24,6 +24,6 @@ def as_table(rows: Any) -> pa.Table:
 
 
 def with_scores(rows: pa.Table, scores: pa.Table) -> pa.Table:
-    """The columns of both. An input column that has a score column's name gets the prefix `input_`."""
+    """Returns the rows with the score columns added. An input column with a score's name gets the prefix `input_`."""
     names = [f"input_{name}" if name in scores.column_names else name for name in rows.column_names]
     return pa.table([*rows.columns, *scores.columns], [*names, *scores.column_names])

@@ -30,8 +30,9 @@ class SequenceSpec(Section):
     delimiter: str = Field(";", min_length=1)
     length: int = Field(50, gt=0, le=MAX_CELL_VALUES)
     fields: Names | None = None
-    """The inputs that are sequences, by default all. The others are the same at every step."""
+    """The inputs that are sequences, by default all of them. Any other input is repeated at every step."""
     group: str | None = None
+    """A name for sequences that belong together, and so must have the same length in each row."""
 
     def steps(self, column: Column) -> Ragged:
         """Splits each row into its steps. An empty step keeps its place, and an empty sequence has no steps."""
@@ -42,7 +43,7 @@ class SequenceSpec(Section):
         if is_list(array.type):
             return column.cells()
         present = to_mask(pc.invert(array.is_null(nan_is_null=True)))
-        return Ragged(array.filter(present), present.astype(np.int64), True)
+        return Ragged(array.filter(present), present.astype(np.int64), listed=True)
 
 
 class Feature(Encoding):
@@ -52,41 +53,43 @@ class Feature(Encoding):
     input: Names = Field([])
     sequence: SequenceSpec | None = None
     stub_type: bool = False
-    """It only feeds other features: it is not stored, and no model sees it."""
+    """Whether the feature only feeds other features, so that it is not stored and no model sees it."""
     embedding_name: str | None = None
     pooling: Literal["sum", "mean"] | None = None
     since: Day | None = None
-    """Earlier days do not have it, and read as if its value were missing."""
+    """The first day that has the feature. On earlier days it reads as missing."""
     stepped: bool = False
-    """The model reads each step of this sequence unpooled. The trainer fills this in, and exports carry it."""
+    """Whether the model reads each step of this sequence unpooled. The trainer fills this in, and exports carry it."""
 
     internal_keys = ("loaded", "fitted", "stepped")
     type_name: ClassVar[str]
-    """What a pipeline file calls it under `type:`. Setting this registers a subclass."""
+    """The value of `type:` in a pipeline file. Setting it registers a subclass."""
     arity: ClassVar[tuple[int, int]] = (1, 1)
     """The minimum and maximum number of inputs."""
     file_options: ClassVar[tuple[str, ...]] = ("vocab_file",)
-    """Options that name a file. Its content is read once, with the pipeline file, and is kept in `loaded`."""
+    """The options that name a file. Each file is read once, with the pipeline file, and its text is kept in `loaded`.
+    """
     required_packages: ClassVar[tuple[str, ...]] = ()
     """Optional packages that scoring needs for this type."""
     is_plain_id: ClassVar[bool] = False
-    """Its values are the ids of its one input, unchanged."""
+    """Whether the feature's values are the ids of its one input, unchanged."""
     is_plain_number: ClassVar[bool] = False
-    """Its values are the numbers of its one input, unchanged."""
+    """Whether the feature's values are the numbers of its one input, unchanged."""
     combines_ids: ClassVar[bool] = False
-    """Each of its values is made of one id from each input."""
+    """Whether each of the feature's values is made of one id from each input."""
     multi_valued: ClassVar[bool] = False
-    """A row may have several values, even if each input has only one."""
+    """Whether a row may have several values, even if each input has only one."""
     newest_last: ClassVar[bool] = False
-    """Its steps are stored oldest first. Sequences that come from the log are taken to be newest first."""
+    """Whether the steps are stored oldest first. Sequences that come from the log are taken to be newest first."""
     varies_with_time: ClassVar[bool] = False
-    """Its distribution changes from day to day by nature, as that of a weekday or a running count does."""
+    """Whether the distribution naturally changes from day to day, as a weekday's or a running count's does."""
 
     @classmethod
     def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
-        """Returns the features, by name, that an entry stands for: usually itself, with its name as default `input`.
+        """Returns the features, by name, that an entry of the pipeline file expands to.
 
-        A type that makes several features must not give them any of the file's `declared_names`.
+        Usually that is the entry itself, with its name as the default `input`. A type that makes several features must
+        not give them any of the file's `declared_names`.
         """
         needs_input = cls.arity[0] > 0
         return {name: {"input": name} | entry if needs_input else entry}
@@ -145,7 +148,7 @@ class Feature(Encoding):
 
     @property
     def width(self) -> int:
-        """How many dense numbers it gives a model: none if it has an embedding table."""
+        """The number of dense values that the feature gives a model, which is 0 if it has an embedding table."""
         return 0 if self.table_rows else self.value_dim
 
     @property
@@ -155,7 +158,7 @@ class Feature(Encoding):
 
     @property
     def is_single_id(self) -> bool:
-        """Whether it is its input's one id a row, without a weight."""
+        """Whether the feature passes on its input as one unweighted id for each row."""
         return self.is_plain_id and not (self.separator or self.is_sequence or self.is_weighted)
 
     @property
@@ -170,15 +173,15 @@ class Feature(Encoding):
 
     @property
     def mean_pooled(self) -> bool:
-        """Whether a row's embeddings are averaged, as a sequence's are by default, or else summed."""
+        """Whether a row's embeddings are averaged, which is the default for a sequence, rather than summed."""
         return self.pooling == "mean" or (self.pooling is None and self.is_sequence)
 
     def column(self, name: str) -> str:
-        """Returns the partition column that holds the keys, table rows or numbers of this feature, called `name`."""
+        """Returns the name of the partition column that stores this feature, given the feature's `name`."""
         return f"{name}__key" if self.zch else name
 
     def data_spec(self) -> dict[str, Any]:
-        """Returns the options that decide its stored values, fitting aside. A file counts by content, not by path."""
+        """Returns the options that decide the stored values, except fitted ones. Files count by content, not path."""
         file_fingerprints = {option: fingerprint(content) for option, content in self.loaded.items()}
         return self.definition("loaded", "fitted", "pooling", "stepped") | file_fingerprints
 

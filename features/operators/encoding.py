@@ -47,7 +47,7 @@ class Encoding(Section):
 
     separator: str | None = Field(None, min_length=1)
     default: StrictStr | StrictBool | StrictInt | StrictFloat | list[float] | None = ""
-    """Stands in for a missing value. Empty text means no id, or the number 0."""
+    """The value that replaces a missing one. Empty text means no id, or the number 0."""
 
     zch: ZchSpec | None = None
     hash_bucket_size: int | None = Field(None, gt=0, lt=2**63)
@@ -57,7 +57,7 @@ class Encoding(Section):
     vocab_file: PathOrUri | None = None
     vocab: VocabSpec | None = None
     need_discrete: bool = False
-    """Says that the values of a stub, which has none of the options above, are ids."""
+    """Marks a stub's values as ids. A stub needs this since it has none of the options above."""
 
     value_dim: int = Field(1, gt=0, le=100_000)
     normalizer: Normalizer | None = None
@@ -70,7 +70,7 @@ class Encoding(Section):
     fitted: FittedValues | None = Field(None, repr=False)
 
     output_kind: ClassVar[Literal["ids", "numbers", "either"]] = "either"
-    """What the feature's type can give. With "either", the options above decide."""
+    """The kind of values that the feature's type gives. With "either", the options above decide."""
 
     @model_validator(mode="after")
     def _check_encoding(self) -> Self:
@@ -116,7 +116,7 @@ class Encoding(Section):
 
     @property
     def discrete(self) -> bool:
-        """Whether its values are ids. Numbers are not, even if they are then put into buckets."""
+        """Whether the feature's values are ids. Numbers are not ids, even if they are then put into buckets."""
         return self.output_kind == "ids" or self.need_discrete or self.encodes_ids
 
     @property
@@ -131,7 +131,7 @@ class Encoding(Section):
 
     @property
     def id_count(self) -> int | None:
-        """N, if its ids are the whole numbers from 0 to N - 1."""
+        """N if the feature's ids are the whole numbers from 0 to N - 1, used as table rows. Otherwise None."""
         return self.num_buckets
 
     @property
@@ -242,7 +242,7 @@ class Encoding(Section):
     def _encode_ids(self, ids: Ragged, origin: Column) -> pa.Array | np.ndarray:
         if self.has_vocabulary:
             words, rows = self._words_and_rows
-            # Arrow hashes the whole vocabulary on every call, which a few ids do not repay.
+            # `pc.index_in` hashes the whole vocabulary on every call, which is too slow for a few ids.
             few_ids = len(words) > 4 * len(ids.values)
             indices = self._word_index.index_in(ids.values) if few_ids else pc.index_in(ids.values, words)
             return rows.take(indices).fill_null(OOV_ROW)
@@ -282,4 +282,6 @@ class Encoding(Section):
         matrix[present] = flat_numbers[np.repeat(present, numbers.lengths)].reshape(-1, dim)
         if self.default is not None:
             matrix = np.where(np.isnan(matrix), self.default_numbers, matrix)
-        return Ragged(pa.array(matrix.ravel(), from_pandas=True), np.full(len(numbers), dim), dim > 1).drop_null()
+        return Ragged(
+            pa.array(matrix.ravel(), from_pandas=True), np.full(len(numbers), dim), listed=dim > 1
+        ).drop_null()

@@ -22,7 +22,7 @@ _METHOD_PARAMETERS = {
 
 
 class Normalizer(Section):
-    """The `normalizer:` key of a feature. A method's name alone may stand for it."""
+    """The `normalizer:` key of a feature. `normalizer: zscore` is short for `normalizer: {method: zscore}`."""
 
     method: Literal["log10", "log1p", "zscore", "minmax", "expression"]
     threshold: float = Field(1e-10, ge=0)

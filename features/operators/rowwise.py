@@ -11,7 +11,7 @@ Combiner = Literal["sum", "mean", "min", "max"]
 
 
 def row_scoped_codes(*columns: Ragged) -> list[np.ndarray]:
-    """Returns an integer for each text of each column. Two are equal only for the same text in the same row."""
+    """Returns an integer code for each text of each column. Codes are equal only for the same text in the same row."""
     encoded = pa.concat_arrays([column.values for column in columns]).dictionary_encode()
     column_ends = np.cumsum([len(column.values) for column in columns])
     text_codes = np.split(encoded.indices.to_numpy(), column_ends[:-1])
@@ -24,6 +24,7 @@ def find_in_rows(needles: Ragged, haystack: Ragged) -> np.ndarray:
     """Returns, for each needle, the index in `haystack.values` of its first match in the same row, or -1."""
     needle_codes, haystack_codes = row_scoped_codes(needles, haystack)
     order = np.argsort(haystack_codes, kind="stable")
+    # The appended -1 is the result for a needle that sorts after the whole haystack.
     candidates = np.append(order, -1)[np.searchsorted(haystack_codes, needle_codes, sorter=order)]
     return np.where(np.append(haystack_codes, -1)[candidates] == needle_codes, candidates, -1)
 

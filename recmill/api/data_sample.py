@@ -96,7 +96,7 @@ class DataSample:
         """
         remaining = self._chunk
         max_rejected = self._data.source.max_rejects * len(remaining.positions)
-        rejected_count = len(remaining.broken)
+        rejected_count = len(remaining.malformed)
         while True:
             chunk = remaining  # the rows that an error's row numbers refer to
             try:
@@ -105,7 +105,7 @@ class DataSample:
             except BadValues as error:
                 rejected_count += len(error.rows)
                 if rejected_count > max_rejected:
-                    with chunk.blame():
+                    with chunk.locate_errors():
                         raise
                 is_bad = np.isin(remaining.positions, chunk.positions[error.rows])
                 remaining = remaining.take(np.flatnonzero(~is_bad))

@@ -33,7 +33,7 @@ def _ids_in(file: InputFile, column_names: list[str]) -> list[pa.Array]:
     if column := next(filter(None, (match_column(name, reader.schema.names) for name in column_names)), None):
         id_arrays = []
         for chunk in reader.read(FileSplit.whole(file), {column: "--ids"}):
-            with chunk.blame():
+            with chunk.locate_errors():
                 id_arrays.append(Column.of(chunk.table, column).id())
         return id_arrays
     advice = f"Give one id on each line, or a table with a column {column_names[0]}."

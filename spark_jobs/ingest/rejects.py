@@ -54,8 +54,8 @@ def broken_records(chunk: FileChunk) -> list[BadRow]:
     """Returns the records that the reader could not parse."""
     file = str(chunk.origin)
     bad_rows = []
-    for position, fault, text in chunk.broken:
-        place = chunk.place(position)
+    for position, fault, text in chunk.malformed:
+        place = chunk.describe_position(position)
         bad_rows.append(BadRow(position, file, place, fault, text, f"{file}, {place}: {fault}: {excerpt(text)}"))
     return bad_rows
 
@@ -71,7 +71,7 @@ def skip_bad_rows(
     row_indices = np.arange(len(chunk.positions))
     while len(row_indices):
         remaining = chunk.take(row_indices)
-        with remaining.blame():
+        with remaining.locate_errors():
             try:
                 return row_indices, compute(row_indices)
             except BadValues as error:
@@ -87,10 +87,10 @@ def _describe_rows(refused: FileChunk, error: BadValues) -> list[BadRow]:
         error.subject += " of the joined side table"
     file = str(refused.origin)
     reason = f"{error.subject}: {error.problem}"
-    message = f"{file}, {error.describe(refused.where(0))}"
+    message = f"{file}, {error.describe(refused.describe_row(0))}"
     records = [json.dumps(record, default=str, ensure_ascii=False) for record in refused.table.to_pylist()]
     return [
-        BadRow(int(refused.positions[row]), file, refused.where(row), reason, record, message)
+        BadRow(int(refused.positions[row]), file, refused.describe_row(row), reason, record, message)
         for row, record in enumerate(records)
     ]
 

@@ -144,7 +144,7 @@ class SideJoin:
 
         def read(split_number: int, split: FileSplit) -> Iterator[pa.Table]:
             for chunk_number, chunk in enumerate(table.read(split, list(table.names))):
-                with chunk.blame():
+                with chunk.locate_errors():
                     side_rows = stored_side_rows(spec, table, chunk.table, copied_columns)
                     sql_values = sql_columns.compute(table, chunk.table)
                 has_key = np.all([to_mask(side_rows[name].is_valid()) for name in key_columns], axis=0)

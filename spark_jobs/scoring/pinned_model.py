@@ -104,6 +104,6 @@ def _download_folder(folder: Location, target: str) -> str:
     for info in (info for info in folder.children(recursive=True) if info.is_file):
         copy = Path(target, posixpath.relpath(info.path, folder.path))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with folder.at(info.path).open() as source, copy.open("wb") as file:
+        with folder.with_path(info.path).open() as source, copy.open("wb") as file:
             shutil.copyfileobj(source, file, 2**23)
     return target

@@ -44,7 +44,7 @@ def unfinished_checkpoints(store: Store) -> list[Location]:
 def _folders(store: Store) -> Iterator[tuple[Location, Checkpoint | None]]:
     """Yields every checkpoint folder in the store, with a record that names it if there is one."""
     for model in (store.root / "checkpoints").all_children():
-        records = CheckpointRecords(store.root.at(model.path))
+        records = CheckpointRecords(store.root.with_path(model.path))
         committed = {record.folder: record for record in records.read_all()}
         listed = {info.base_name for info in records.root.all_children() if CHECKPOINT_FOLDER.fullmatch(info.base_name)}
         for name in sorted(listed | committed.keys()):

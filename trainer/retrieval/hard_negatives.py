@@ -40,7 +40,7 @@ class HardNegativeTable:
         for file in list_files(spec.path, f"{SETTING}.path"):
             reader = FileReader(file, spec, columns)
             for chunk in (chunk for split in split_files([file]) for chunk in reader.read(split, columns)):
-                with chunk.blame():
+                with chunk.locate_errors():
                     keys = Column.of(chunk.table, self.key_column).id()
                     items = Column.of(chunk.table, self.column).ids(spec.separator)
                 pairs = np.stack([hash_texts(keys)[items.row_indices], hash_texts(items.values)])

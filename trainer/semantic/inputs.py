@@ -64,7 +64,7 @@ def read_items(file: VectorsFile) -> ItemVectors:
     blocks = []
     dim = 0
     for chunk, decimal in _read_chunks(file, needed_by, VECTORS_SETTING):
-        with chunk.blame():
+        with chunk.locate_errors():
             ids.append(_read_ids(chunk.table, file.id))
             blocks.append(_to_matrix(Column.of(chunk.table, file.vector, decimal), dim))
         dim = blocks[0].shape[1]
@@ -84,7 +84,7 @@ def read_pairs(file: PairsFile, items: ItemVectors) -> np.ndarray:
     pair_count = 0
     for chunk, _ in _read_chunks(file, needed_by, PAIRS_SETTING):
         index_columns = []
-        with chunk.blame():
+        with chunk.locate_errors():
             for name in (file.left, file.right):
                 ids = _read_ids(chunk.table, name)
                 index_columns.append(pc.index_in(ids, items.ids).fill_null(-1).to_numpy())

@@ -105,7 +105,7 @@ def _copy_with_columns(
             writer = None
             bar = stack.enter_context(progress_bar())
             for chunk, decimal in _read_chunks(files, layout, required_columns, bar):
-                with chunk.blame():
+                with chunk.locate_errors():
                     require_spelt_as_trained(scorer, chunk.table)
                     scored = with_scores(chunk.table, compute_columns(chunk.table, decimal))
                     if writer is None:

@@ -171,7 +171,9 @@ class _StreamJob:
     ) -> StreamProgress:
         """`--from` and `stream.start` apply to a first run or a restart. Others replay from the daily model's end."""
         options = self.options
-        records_by_version = (CheckpointRecords(self.root.at(info.path)) for info in records.root.parent.children())
+        records_by_version = (
+            CheckpointRecords(self.root.with_path(info.path)) for info in records.root.parent.children()
+        )
         if not options.restart and any(version_records.numbers() for version_records in records_by_version):
             start = StartPosition("model", allow_expired=self.spec.start == "earliest")
         else:
@@ -218,7 +220,7 @@ class _StreamJob:
                 remove_deltas(self._previous_export.files)
             for info in records.root.parent.children():
                 if info.base_name != records.root.name:
-                    records.root.at(info.path).remove()
+                    records.root.with_path(info.path).remove()
                     for version in self.registry.versions({"checkpoint": info.base_name}):
                         remove_deltas(self.registry.export(version).files)
 

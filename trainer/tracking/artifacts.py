@@ -36,7 +36,7 @@ class LocationArtifacts(ArtifactRepository):
         self.root = Location.of_mlflow(artifact_uri)
 
     def _at(self, path: str | None) -> Location:
-        return self.root.at(posixpath.normpath((self.root / (path or "")).path))
+        return self.root.with_path(posixpath.normpath((self.root / (path or "")).path))
 
     def log_artifact(self, local_file: str, artifact_path: str | None = None) -> None:
         folder = self._at(artifact_path)

@@ -20,7 +20,7 @@ from features.io.chunk import FileChunk
 from features.runtime.errors import RecmillError, excerpt
 
 MAX_FLOAT_IDS = 100
-"""A column may hold only values like 101.0, as versions or sizes. With more distinct ones, they are mangled ids."""
+"""A column of values like 101.0 may be versions or sizes. With more distinct values than this, they are mangled ids."""
 _PADDED = r"^[\s\p{Z}]|[\s\p{Z}]$"
 _DECOMPOSED = r"[\p{M}\x{1100}-\x{11ff}\x{2126}\x{212a}\x{212b}\x{f900}-\x{faff}]"
 Style = Literal["integers", "floats", "padded", "other"]
@@ -34,9 +34,9 @@ class IdSpellings:
     """Where the rows are from, for messages."""
     ids: pa.Array
     odd: dict[str, str]
-    """The canonical form of each id that is not in that form."""
+    """Maps each id that is not in its canonical form to that form."""
     style: Style
-    """What all of the ids look like."""
+    """The style that all of the ids have in common, or "other"."""
 
     @classmethod
     def from_array(cls, origin: str, array: pa.Array, rules: IdColumn) -> "IdSpellings":
@@ -63,7 +63,7 @@ class IdSpellings:
         return cls(origin, ids, odd, style)
 
     def find_clash(self, other: "IdSpellings") -> tuple[str, str] | None:
-        """Returns one of these ids and one of the other's, if they show that the two spell ids differently."""
+        """Returns (one of these ids, one of `other`'s) if the pair shows differing spellings, or else None."""
         other_spellings = {form: text for text, form in other.odd.items()}
         for text, form in self.odd.items():
             if other_spellings.get(form, text) != text:
@@ -88,7 +88,7 @@ class IdSpellings:
 
 
 def may_have_odd_spellings(array: pa.Array, rules: IdColumn) -> bool:
-    """A quick test that spares most columns the making of their `IdSpellings`."""
+    """A quick test that rules out odd spellings for most columns, without building their `IdSpellings`."""
     values = to_plain_array(Ragged.leaves(array).values) if pa.types.is_nested(array.type) else array
     if values.type != pa.string() or not len(data := text_bytes(values)):
         return False
@@ -96,21 +96,16 @@ def may_have_odd_spellings(array: pa.Array, rules: IdColumn) -> bool:
         return False
     if rules.separators or (data == ord(DEFAULT_SEPARATOR)).any():
         values = _split_ids(values, rules).values
-    return bool(
-        to_mask(
-            pc.match_substring_regex(
-                pc.unique(values), f"{FLOAT_ID_PATTERN}|{THOUSANDS_ID_PATTERN}|{_PADDED}|{_DECOMPOSED}"
-            )
-        ).any()
-    )
+    odd_pattern = f"{FLOAT_ID_PATTERN}|{THOUSANDS_ID_PATTERN}|{_PADDED}|{_DECOMPOSED}"
+    return bool(to_mask(pc.match_substring_regex(pc.unique(values), odd_pattern)).any())
 
 
 def require_one_spelling(
     chunk: FileChunk, name: str, setting_name: str, rules: IdColumn, samples: Sequence[IdSpellings]
 ) -> None:
-    """Raises if the chunk's column `name` spells an id in two ways, or otherwise than one of `samples` does.
+    """Raises if the chunk's column `name` spells an id in two ways, or differently from one of the `samples`.
 
-    `setting_name` is what `source.normalize_ids` would call the column.
+    `setting_name` is the column's name as it would be listed in `source.normalize_ids`.
     """
     array = to_plain_array(chunk.table[name])
     if rules.normalize or not (any(sample.odd for sample in samples) or may_have_odd_spellings(array, rules)):
@@ -119,8 +114,9 @@ def require_one_spelling(
     def refuse(text: str, problem: str) -> NoReturn:
         ids = _split_ids(array, rules)
         row = ids.row_indices[pc.index(ids.values, text).as_py()]
+        column = name.removesuffix(" (key)")
         raise RecmillError(
-            f"{chunk.origin}, {chunk.where(row)}: column {name.removesuffix(' (key)')} has {excerpt(text)}, {problem}. "
+            f"{chunk.origin}, {chunk.describe_row(row)}: column {column} has {excerpt(text)}, {problem}. "
             f"To read such ids alike, add {setting_name} to source.normalize_ids. To keep each as it is spelt, add "
             f"{setting_name} to source.exact_ids."
         )
@@ -145,7 +141,7 @@ def _split_ids(array: pa.Array, rules: IdColumn) -> Ragged:
     cells = cells.with_values(as_text(values)).drop_null()
     for separator in (*rules.separators, DEFAULT_SEPARATOR):
         parts = Ragged.of(pc.split_pattern(cells.values, separator))
-        cells = Ragged(parts.values, np.diff(parts.offsets[cells.offsets]), True)
+        cells = Ragged(parts.values, np.diff(parts.offsets[cells.offsets]), listed=True)
     return cells
 
 

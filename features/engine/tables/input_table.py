@@ -27,9 +27,9 @@ class InputTable:
 
     layout: FileLayout
     header_names: list[str]
-    """Names by which to tell a CSV file's header from a row."""
+    """Column names that are expected in a CSV file's header, by which the header is told from a row."""
     names: dict[str, str]
-    """The table's own name for each column that the pipeline takes from it."""
+    """The name in the files of each column that the pipeline takes from this table."""
     needed_by: dict[str, str]
     """For messages, a key of the pipeline file that asks for each column."""
     id_columns: Mapping[str, IdColumn]
@@ -37,7 +37,7 @@ class InputTable:
     types: dict[str, pa.DataType] = field(default_factory=dict)
     """The types that are declared to Spark, from the first file. A side table's key is not among them."""
     tolerant: bool = False
-    """Whether bad rows are set aside, as `source.max_rejects` allows, or fail the job."""
+    """Whether bad rows are rejected, as `source.max_rejects` allows, instead of failing the job."""
     joined_to: Mapping[str, str] = field(default_factory=dict)
     """For each part of a side table's key, the column that it is joined to."""
     spelling_samples: Mapping[str, Sequence[IdSpellings]] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class InputTable:
 
     @property
     def size(self) -> int:
-        """The bytes in its files."""
+        """The total size of the table's files in bytes."""
         return sum(file.size for file in self.files)
 
     @property
@@ -61,9 +61,8 @@ class InputTable:
         """Yields these columns of a split, with their ids normalized and checked for clashing spellings."""
         needed_by = {self.names[name]: self.needed_by[name] for name in columns}
         id_names = [name for name in columns if name in self.id_columns]
-        for chunk in FileReader(split.file, self.layout, self.header_names, tolerant=self.tolerant).read(
-            split, needed_by
-        ):
+        reader = FileReader(split.file, self.layout, self.header_names, tolerant=self.tolerant)
+        for chunk in reader.read(split, needed_by):
             rows = pa.table({name: chunk.table[self.names[name]] for name in columns})
             chunk = replace(chunk, table=with_normalized_ids(rows, self.id_columns))
             for name in id_names:
@@ -85,7 +84,7 @@ class InputTable:
             require_usable_id_column(Column(self.joined_to.get(name, name), to_plain_array(rows[name])))
 
     def locate_error(self, joined: Column, error: BadValues) -> str:
-        """Describes an error in a column that was joined from this side table, by the file and line that caused it."""
+        """Returns the message for an error in a column joined from this side table, with its file and line here."""
         bad = joined.with_values(joined.array.take(error.rows))
         newest_first = sorted(self.files, key=lambda file: file.day or date.min, reverse=True)
         if not pa.types.is_nested(Ragged.leaves(bad.array).values.type):  # only text and numbers can be compared
@@ -99,7 +98,7 @@ class InputTable:
                         in_file = BadValues(
                             error.subject, error.problem, bad_rows, len(texts), error.example, error.fix
                         )
-                        return f"{file.location}, {in_file.describe(chunk.where(matches[0]))}"
+                        return f"{file.location}, {in_file.describe(chunk.describe_row(matches[0]))}"
         return f"{newest_first[0].location}, {error.subject}: some {error.problem}. {error.fix}"
 
     def conform(self, column: Column) -> pa.Array:
@@ -116,7 +115,7 @@ class InputTable:
 
 
 def file_layout(spec: InputTableSpec) -> FileLayout:
-    """Returns how to read a table's files. Those of a table that only Spark can read are a parquet copy of it."""
+    """Returns the layout of a table's files. A table that only Spark can read is read from a parquet copy."""
     return FileLayout(null_values=spec.null_values, decimal=spec.decimal) if spec.read_by_spark else spec
 
 
@@ -127,7 +126,7 @@ def _cast(array: pa.Array, target: pa.DataType) -> pa.Array:
         return pa.nulls(len(array), target)
     if is_list(target):
         cells = Column("", array).cells()
-        return Ragged(_cast(cells.values, target.value_type), cells.lengths, True).to_arrow()
+        return Ragged(_cast(cells.values, target.value_type), cells.lengths, listed=True).to_arrow()
     if target == pa.string():
         return as_text(array)
     return array.cast(target, safe=not pa.types.is_timestamp(array.type))

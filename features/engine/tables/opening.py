@@ -25,9 +25,9 @@ SPELLING_SAMPLE_ROWS = 2_000
 class _OpenedTable:
     table: InputTable
     first_file: InputFile
-    """The file whose columns were read."""
+    """The file that the schema was read from."""
     available: list[str]
-    """All of its columns but for its key, with the join's prefix."""
+    """The table's columns other than its key, with the join's prefix."""
 
 
 def table_specs(pipeline: DataPipeline) -> dict[str, InputTableSpec]:
@@ -43,9 +43,9 @@ def open_tables(
     side_files: Sequence[list[InputFile]],
     all_files: Mapping[str, list[InputFile]],
 ) -> tuple[InputTable, list[InputTable]]:
-    """Returns the events and each join's table, after checking every column against the first file of each.
+    """Returns the events table and each join's table, after checking the needed columns against each first file.
 
-    `all_files` has the files of `source` and of each `outcomes.<name>`, with whose spelling of ids these must agree.
+    `all_files` has the files of `source` and of each `outcomes.<name>`. They are sampled to check how ids are spelt.
     """
     first_file = event_files[0]
     if pipeline.since_days and first_file.day is None:  # the older files may lack the columns of what began later
@@ -62,7 +62,7 @@ def open_tables(
 
 
 def open_side_table(pipeline: DataPipeline, join_number: int, files: list[InputFile]) -> InputTable:
-    """Opens one join's table without the events. It gives every column of the pipeline's that it has."""
+    """Opens one join's table without the events. It provides every column that it has and the pipeline reads."""
     return _open(pipeline, join_number, files, files[0]).table
 
 
@@ -101,10 +101,10 @@ def _open(
 
 
 def _require_in_one_table(pipeline: DataPipeline, opened: Sequence[_OpenedTable], column: str, setting: str) -> None:
-    """`opened` has the events first, and then the joins' tables."""
-    holders = [entry for entry in opened if column in entry.table.types]
-    if len(holders) > 1:
-        places = " and ".join(str(entry.first_file.location) for entry in holders[:2])
+    """Raises unless exactly one usable table has the column. `opened` has the events, then the joins' tables."""
+    tables_with_column = [entry for entry in opened if column in entry.table.types]
+    if len(tables_with_column) > 1:
+        places = " and ".join(str(entry.first_file.location) for entry in tables_with_column[:2])
         raise RecmillError(f'{setting}: column "{column}" is in both {places}. Give the join a `prefix`.')
 
     # The time must come from the events, and a join's key from the events or an earlier join.
@@ -126,7 +126,7 @@ def _require_in_one_table(pipeline: DataPipeline, opened: Sequence[_OpenedTable]
 def _sample_spellings(
     pipeline: DataPipeline, tables: Sequence[InputTable], all_files: Mapping[str, list[InputFile]]
 ) -> dict[str, list[IdSpellings]]:
-    """Samples each id column from the first rows of each table, and of the events' file before those to be read."""
+    """Samples the id columns from the first rows of each table, and of the last events file before those to be read."""
 
     def order(file: InputFile) -> tuple[date, str]:
         return file.day or date.min, file.name
@@ -142,7 +142,7 @@ def _sample_spellings(
 
     samples: dict[str, list[IdSpellings]] = {}
     for table, file in to_sample:
-        with suppress(RecmillError):  # a fault is reported when the file's own rows are wanted
+        with suppress(RecmillError):  # a fault is reported later, when the file's rows are really read
             reader = FileReader(file, table.layout, table.header_names, tolerant=True)
             names = [name for name, column in table.id_columns.items() if not column.normalize]
             names = [name for name in names if match_column(table.names[name], reader.schema.names)]

@@ -14,7 +14,7 @@ from features.runtime.errors import RecmillError, excerpt
 
 
 def snapshot_before(day: date, files: Sequence[InputFile]) -> list[InputFile]:
-    """Returns a side table's files as they stood before `day` began: with {dt}, those of the newest earlier day."""
+    """Returns a side table's files as they stood before `day` began. With {dt}, those are the latest earlier day's."""
     newest = max((file.day for file in files if file.day and file.day < day), default=None)
     return [file for file in files if file.day == newest]
 
@@ -36,7 +36,7 @@ def load_side_table(join_number: int, join: JoinSpec, table: InputTable, max_row
     """Reads a side table into memory, stopping with the chunk that reaches `max_rows`. A repeated key is an error."""
     parts: list[pa.Table] = []
     for chunk in chain.from_iterable(table.read(FileSplit.whole(file), list(table.names)) for file in table.files):
-        with chunk.blame():
+        with chunk.locate_errors():
             parts.append(stored_side_rows(join, table, chunk.table, table.types))
         if max_rows and sum(map(len, parts)) >= max_rows:
             break

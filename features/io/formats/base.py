@@ -1,4 +1,4 @@
-"""What an input format must state and do. To add one, write a subclass in a new module of this folder."""
+"""The base class of input formats. To add a format, write a subclass in a new module of this folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
@@ -17,28 +17,28 @@ class ReadOptions:
     """How the caller wants a file to be read."""
 
     layout: FileLayout
-    wanted: Collection[str]
+    column_names: Collection[str]
     """The names of the columns that will be read, by which a CSV file's header is found."""
     strict: bool
-    """Whether the layout was written for this file. If not, as for a file to score, it is only a hint."""
+    """Whether the layout was written for this file. If not, as for a file to score, the layout is only a hint."""
     tolerant: bool
     """Whether a record that cannot be parsed is noted in its chunk, instead of being an error."""
 
 
 class InputFormat(ABC):
-    """The class describes a format, and an instance is one open file of it."""
+    """A file format. The class variables describe the format, and an instance is one open file."""
 
     name: ClassVar[str]
-    """Its value for `format:` in a pipeline file."""
+    """The format's value for `format:` in a pipeline file."""
     suffixes: ClassVar[tuple[str, ...]]
     magic: ClassVar[tuple[bytes, ...]] = ()
-    """What a file may begin with."""
+    """The byte strings that a file of this format may begin with."""
     is_text: ClassVar[bool] = False
-    """Whether it is recognized after decompressing, decoding and skipping white space."""
+    """Whether the format is recognized only after decompressing, decoding and skipping white space."""
     accepts_any_text: ClassVar[bool] = False
     """True of the one format that is assumed when no other is recognized."""
     has_fixed_schema: ClassVar[bool] = True
-    """If not, columns and their types may differ from chunk to chunk, and an unknown column is null."""
+    """Whether all chunks have the same columns and types. If they do not, an unknown column is read as null."""
     has_nested_fields: ClassVar[bool] = True
     """Whether columns named `a.b` and `a.c` come from a record `a`, which can then be read as a map too."""
     applies_null_values: ClassVar[bool] = False
@@ -49,7 +49,7 @@ class InputFormat(ABC):
     schema: pa.Schema
     """The open file's columns under its own names, in types that every chunk can be cast to."""
     splittable: bool
-    """Whether several tasks can share the open file. If not, only its first split is read, and must give all rows."""
+    """Whether several tasks can share the open file. If not, only its first split is read, which must give all rows."""
     decimal: str | None = None
     """The layout's decimal mark, if this file can be expected to share it."""
 
@@ -67,5 +67,5 @@ class InputFormat(ABC):
         """The split's rows, in order, with the given columns or all for None. Nested fields have dotted names."""
 
     def headerless_layout(self) -> FileLayout | None:
-        """A layout that numbers the columns, if the file seems not to name them."""
+        """Returns a layout with the column names c1, c2, … if the file seems to have no header, and otherwise None."""
         return None

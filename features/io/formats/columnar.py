@@ -23,9 +23,10 @@ class StoredSchema:
 
     schema: pa.Schema
     instant_zones: Mapping[str, str] = field(default_factory=dict)
-    """Instants that Arrow gives as wall-clock times, each with the time zone of that clock."""
+    """The columns of instants that Arrow reads as wall-clock times, each with the time zone of that clock."""
     wall_clock_columns: Sequence[str] = ()
-    """Wall-clock times that Arrow gives as microseconds, which would pass for instants."""
+    """The columns of wall-clock times that Arrow reads as integer microseconds, which would be mistaken for instants.
+    """
 
 
 class ColumnarFormat(InputFormat):
@@ -45,7 +46,7 @@ class ColumnarFormat(InputFormat):
     def read_batches(
         self, stream: pa.NativeFile, split: FileSplit, columns: list[str]
     ) -> tuple[int, Iterator[pa.RecordBatch]]:
-        """The index in the file of the split's first row, and the split's batches of these top-level columns."""
+        """Returns the file-wide index of the split's first row, and the split's batches of these top-level columns."""
 
     def read(self, split: FileSplit, columns: Sequence[str] | None) -> Iterator[FileChunk]:
         if columns is None:

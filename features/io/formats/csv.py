@@ -85,7 +85,7 @@ class CsvFormat(InputFormat):
             raise RecmillError(f"{self.location}, line {line} is {NOT_UTF8}") from None
 
     def headerless_layout(self) -> FileLayout | None:
-        """A first line that holds a number is taken for a row."""
+        """Takes the first line for a row, not a header, if it holds a number."""
         names = self._dialect.names
         if not any(re.fullmatch(r"[-+]?\d[\d.,:-]*", name) for name in names):
             return None
@@ -138,7 +138,7 @@ class CsvFormat(InputFormat):
         return _Scan(pa.py_buffer(data[:end]), data[end:].tobytes(), record_lines, line_count, has_multiline_value)
 
     def _line_of_stray_quote(self, text: bytes, scan: _Scan) -> int | None:
-        """A stray quote, closed by another further down, would merge several rows into one valid record."""
+        """Returns the line of a stray quote that merges several rows into one valid record, or None."""
         delimiters_per_row = len(self._dialect.names) - 1
         if self.options.layout.multiline or not scan.has_multiline_value or not delimiters_per_row:
             return None
@@ -190,7 +190,7 @@ class CsvFormat(InputFormat):
         return FileChunk(table, self.location, lines, describe_line, malformed)
 
     def _parse_with_arrow(self, records: pa.Buffer, indices: list[int]) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
-        """The columns at `indices`, named by their index as a header may repeat a name, and the rows left out."""
+        """Returns the columns at `indices` and the invalid rows. Columns are named by index, as headers may repeat."""
         all_columns = [str(index) for index in range(len(self._dialect.names))]
         column_types = {str(index): pa.string() for index in indices}
         invalid_rows = []
@@ -254,21 +254,22 @@ def _is_utf8(data: pa.Buffer) -> bool:
 def _find_records(
     data: np.ndarray, delimiter: int, quote: int, padded: bool, is_last: bool
 ) -> tuple[int, np.ndarray, int, bool]:
-    """Finds records as Arrow's parser will. `quote` is -1 if the block has none.
+    """Finds the records in a block as Arrow's parser will. `quote` is -1 if the block has none.
 
-    Returns the offset after the last complete record, and the last three fields of `_Scan`. Edits `data` in place:
-    rows without any value become empty lines, which Arrow skips, and an opening quote is moved before its padding.
+    Returns the offset after the last complete record, and `_Scan`'s `record_lines`, `line_count` and
+    `has_multiline_value`. Edits `data` in place: rows without any value become empty lines, which Arrow skips, and an
+    opening quote is moved before its padding.
     """
     record_lines = np.empty(((data == LF) | (data == CR)).sum(), np.int64)
     record_count = line = record_line = record_start = field_start = 0
     in_quotes = has_value = has_multiline_value = False
     closing_quote = -2
     stop = len(data) if is_last else len(data) - 1  # the last byte may be the CR of a CRLF
-    for at in range(stop):
-        byte = data[at]
+    for offset in range(stop):
+        byte = data[offset]
         if has_value and quote < 0 and byte > CR:  # nothing matters now but the end of the line
             continue
-        if byte == LF or (byte == CR and data[at + 1] != LF):
+        if byte == LF or (byte == CR and data[offset + 1] != LF):
             line += 1
             has_multiline_value |= in_quotes
             if not in_quotes:
@@ -276,22 +277,22 @@ def _find_records(
                     record_lines[record_count] = record_line
                     record_count += 1
                 else:
-                    data[record_start:at] = LF
-                record_start = field_start = at + 1
+                    data[record_start:offset] = LF
+                record_start = field_start = offset + 1
                 record_line = line
                 has_value = False
         elif byte == quote:
             if in_quotes:
                 in_quotes = False
-                closing_quote = at
-            elif at == field_start or at == closing_quote + 1:  # the latter is a doubled quote
+                closing_quote = offset
+            elif offset == field_start or offset == closing_quote + 1:  # the latter is a doubled quote
                 in_quotes = True
-            elif padded and (data[field_start:at] == SPACE).all():
+            elif padded and (data[field_start:offset] == SPACE).all():
                 data[field_start] = quote
-                data[at] = SPACE
+                data[offset] = SPACE
                 in_quotes = True
         elif byte == delimiter and not in_quotes:
-            field_start = at + 1
+            field_start = offset + 1
         elif byte != SPACE and byte != CR and byte != CTRL_Z:  # DOS programs end a file with Ctrl-Z
             has_value = True
     return record_start, record_lines[:record_count], record_line, has_multiline_value

@@ -32,12 +32,12 @@ class CsvDialect:
 
 
 def sniff_dialect(sample: bytes, options: ReadOptions) -> CsvDialect:
-    """Tries each delimiter on each of the first lines. The header is the one that holds the most expected names."""
+    """Tries each delimiter on each of the first lines, and takes the line with most expected names as the header."""
     columns = options.layout.columns
     candidates = list(_candidate_headers(sample, options))
     if not candidates:
-        return CsvDialect(",", '"', columns or list(options.wanted), header_lines=0)
-    expected = {normalize_column_name(name) for name in (*options.wanted, *(columns or ()))}
+        return CsvDialect(",", '"', columns or list(options.column_names), header_lines=0)
+    expected = {normalize_column_name(name) for name in (*options.column_names, *(columns or ()))}
     if not expected:
         return _header_by_shape(candidates)
 
@@ -49,7 +49,7 @@ def sniff_dialect(sample: bytes, options: ReadOptions) -> CsvDialect:
     # `columns` is for a file without a header, but the file may have one all the same.
     if columns is None or matches > len(columns) / 2:
         return header
-    if not options.strict and (matches == len(header.names) > 1 or matches >= len(options.wanted)):
+    if not options.strict and (matches == len(header.names) > 1 or matches >= len(options.column_names)):
         return header
     first_row = max(candidates, key=lambda line: (len(line.names) == len(columns), -line.header_lines, len(line.names)))
     return replace(first_row, names=columns, header_lines=0)
@@ -82,7 +82,7 @@ def _split_line(line: str, delimiter: str, quote: str) -> list[str]:
 
 
 def _header_by_shape(candidates: list[CsvDialect]) -> CsvDialect:
-    """With no names to go by: the first line that has the delimiter and the width that most lines have."""
+    """Picks the header when no names are expected: the first line with the commonest delimiter and column count."""
     shapes = Counter((line.delimiter, len(line.names)) for line in candidates if len(line.names) > 1)
     if shapes:
         usual_shape = max(shapes, key=lambda shape: (shapes[shape], shape[1]))
@@ -92,14 +92,14 @@ def _header_by_shape(candidates: list[CsvDialect]) -> CsvDialect:
     return next(line for line, filled in zip(candidates, filled_cells, strict=True) if 2 * filled > max(filled_cells))
 
 
-def double_escaped_quotes(block: bytes, delimiter: str, quote: str, columns: int) -> bytes:
+def double_escaped_quotes(block: bytes, delimiter: str, quote: str, column_count: int) -> bytes:
     r"""Rewrites Spark's `\"` as RFC 4180's `""`, in each whole record that is well formed only if backslashes escape.
 
     So `"C:\"` stays as it is. Arrow's `escape_char` would apply to every record alike.
     """
     if not quote or b"\\" not in block or f"\\{quote}".encode() not in block:
         return block
-    escaped_record, escaped_field = _escape_regexes(delimiter, quote, columns)
+    escaped_record, escaped_field = _escape_regexes(delimiter, quote, column_count)
     quote_byte = quote.encode()
 
     def rewrite_field(field: re.Match[bytes]) -> bytes:
@@ -110,8 +110,8 @@ def double_escaped_quotes(block: bytes, delimiter: str, quote: str, columns: int
 
 
 @cache
-def _escape_regexes(delimiter: str, quote: str, columns: int) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """One for a record that needs backslash escapes, and one for a quoted field within such a record."""
+def _escape_regexes(delimiter: str, quote: str, column_count: int) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Returns regexes for a record that needs backslash escapes, and for a quoted field within such a record."""
     delimiter = re.escape(delimiter)
     quote = re.escape(quote)
     with_doubled_quotes = f"{quote}(?:[^{quote}]++|{quote}{quote})*+{quote}"
@@ -119,7 +119,7 @@ def _escape_regexes(delimiter: str, quote: str, columns: int) -> tuple[re.Patter
 
     def record(quoted_field: str) -> str:
         field = rf"(?: *{quoted_field}|(?! *{quote})[^{delimiter}\r\n]*+)"
-        return rf"{field}(?:{delimiter}{field}){{{columns - 1}}}(?=[\r\n])"
+        return rf"{field}(?:{delimiter}{field}){{{column_count - 1}}}(?=[\r\n])"
 
     flags = re.MULTILINE | re.DOTALL
     return (

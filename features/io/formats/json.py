@@ -27,12 +27,12 @@ from features.runtime.errors import RecmillError
 
 CHUNK_RECORDS = 65_536
 MAX_RECORD_CHARACTERS = 16 * 2**20
-"""For a record in an array, or over several lines. Parsed, it may take 20 times as many bytes."""
+"""The limit for a record in an array or over several lines. Once parsed, a record may take 20 times as many bytes."""
 
 # The first line is one whole object, or too long to have been indented; or the file is blank.
 _JSON_LINES = re.compile(rb"\s*(\{[^\n]*\}\s*(\n|$)|\{[^\n]{4096}|$)")
 _NOT_SPACE = re.compile(r"\S")
-# Where the punctuation of a top-level array leads.
+# The state machine for the brackets and commas of a top-level array: (state, character) gives the next state.
 _NEXT_STATE = {
     ("top level", "["): "array start",
     ("array start", "]"): "top level",
@@ -46,7 +46,7 @@ class JsonRecordTooLong(json.JSONDecodeError):
 
 
 class JsonFormat(InputFormat):
-    """JSON has no column types: one chunk may give a column as integers, and the next as text."""
+    """A JSON file. It has no column types: one chunk may give a column as integers, and the next as text."""
 
     name = "json"
     suffixes = (".json", ".jsonl")
@@ -88,7 +88,7 @@ class JsonFormat(InputFormat):
             first_line += len(lines) - 1
 
     def _parse_line_by_line(self, lines: dict[int, bytes], describe_line: Callable[[int], str]) -> FileChunk:
-        """Slower than Arrow, but it keeps large integers exact, takes mixed types, and finds the bad lines."""
+        """Parses each line alone. Unlike Arrow, it keeps large integers, takes mixed types and finds bad lines."""
         records = {}
         malformed = []
         for line, text in lines.items():
@@ -177,17 +177,17 @@ def _explain(error: ValueError | RecursionError) -> str:
 
 
 def _select_columns(chunk: FileChunk, columns: Sequence[str]) -> FileChunk:
-    """An Arrow table without columns has no rows, so nulls stand in where there are no keys or none is asked for."""
-    rows = len(chunk.positions)
+    """Selects the columns. An Arrow table without columns has no rows, so null columns keep the row count."""
+    row_count = len(chunk.positions)
     selected = {
-        name: column_or_map_or_nulls(chunk.table, name) if len(chunk.table) == rows else pa.nulls(rows)
+        name: column_or_map_or_nulls(chunk.table, name) if len(chunk.table) == row_count else pa.nulls(row_count)
         for name in columns
     }
-    return replace(chunk, table=pa.table(selected or {"0": pa.nulls(rows)}))
+    return replace(chunk, table=pa.table(selected or {"0": pa.nulls(row_count)}))
 
 
 def _realign_to_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Blocks that end where a line does. A line that is too long comes last and alone, for the caller to refuse."""
+    """Yields blocks that end at line ends. A line that is too long comes last and alone, for the caller to refuse."""
     pending = next(blocks, b"")
     for block in blocks:
         lines, newline, partial_line = pending.rpartition(b"\n")
@@ -200,14 +200,14 @@ def _realign_to_lines(blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _as_text_type(data_type: pa.DataType) -> pa.DataType:
-    """The type with text in place of scalars, which holds whatever later chunks may have."""
+    """Returns the type with its scalars replaced by text, which can hold whatever later chunks have."""
     if is_list(data_type):
         return pa.list_(_as_text_type(data_type.value_type))
     return data_type if pa.types.is_nested(data_type) else pa.string()
 
 
 def _parse_with_arrow(block: bytes) -> pa.Table | None:
-    """None if Arrow's fast parser refuses the lines, or may have rounded an id."""
+    """Parses JSON lines with Arrow's fast parser. Returns None if it refuses them, or may have rounded an id."""
     options = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
     try:
         table = arrow_json.read_json(io.BytesIO(block), options)

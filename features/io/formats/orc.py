@@ -24,7 +24,7 @@ _STRIPE_FOOTER_WRITER_TIMEZONE = 3
 
 
 class OrcFormat(ColumnarFormat):
-    """One task reads the whole file, a stripe at a time."""
+    """An ORC file. One task reads the whole file, a stripe at a time."""
 
     name = "orc"
     suffixes = (".orc",)
@@ -34,7 +34,7 @@ class OrcFormat(ColumnarFormat):
 
     @classmethod
     def recognizes(cls, file: InputFile, head: bytes) -> bool:
-        """A CSV header may begin with the same three letters, but goes on as text."""
+        """Checks the bytes after the magic too, since a CSV header may also begin with "ORC"."""
         return head.startswith(cls.magic) and not head[3:5].decode("latin-1").isprintable()
 
     def read_schema(self, stream: pa.NativeFile) -> StoredSchema:
@@ -60,7 +60,7 @@ class OrcFormat(ColumnarFormat):
 
 
 def _writer_time_zone(stream: pa.NativeFile, file: orc.ORCFile) -> str:
-    """From the footer of the first stripe, which the file's footer locates."""
+    """Reads the writer's time zone from the footer of the first stripe, which the file's footer locates."""
 
     def read_field(number: int, offset: int, length: int) -> bytes:
         message = b"".join(_decompress(stream.read_at(length, offset), file))
@@ -108,6 +108,6 @@ def _protobuf_fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
 
 
 def _read_varint(data: bytes, start: int) -> tuple[int, int]:
-    """Its value, and the offset after it."""
+    """Returns the value of the varint at `start`, and the offset after it."""
     end = next(offset for offset in range(start, len(data)) if data[offset] < 128) + 1
     return sum((byte & 127) << (7 * index) for index, byte in enumerate(data[start:end])), end

@@ -13,7 +13,7 @@ CHUNK_ROWS = 131_072
 
 
 class ParquetFormat(ColumnarFormat):
-    """Tasks share a file by its row groups."""
+    """A parquet file. Tasks share it by its row groups."""
 
     name = "parquet"
     suffixes = (".parquet",)
@@ -23,7 +23,7 @@ class ParquetFormat(ColumnarFormat):
 
     @classmethod
     def recognizes(cls, file: InputFile, head: bytes) -> bool:
-        """By the suffix too, so that a damaged file is reported as such and is not read as text."""
+        """Accepts the suffix too, so that a damaged parquet file is reported as damaged and is not read as text."""
         return head.startswith(cls.magic) or file.name.endswith(cls.suffixes)
 
     def read_schema(self, stream: pa.NativeFile) -> StoredSchema:

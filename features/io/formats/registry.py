@@ -26,7 +26,7 @@ def input_formats() -> dict[str, type[InputFormat]]:
 
 
 def detect_format(file: InputFile, encoding: str) -> type[InputFormat]:
-    """Goes by the file's content, as the names of logs say little."""
+    """Returns the file's format, judged by its content, since the names of log files say little."""
     candidates = input_formats().values()
     with file.location.open() as stream:
         head = stream.read(MAX_MAGIC_BYTES)

@@ -1,4 +1,4 @@
-"""`bool_mask`: those of a row's values at whose positions a second input, the mask, is true."""
+"""`bool_mask`: keeps a row's values at the positions where a second input, the mask, is true."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from features.operators.base import Feature
 
 
 class BoolMaskFeature(Feature):
-    """Its inputs are the values, and a mask of the same length."""
+    """Filters its first input by its second, a mask with the same length in each row."""
 
     type_name = "bool_mask"
     arity = (2, 2)
@@ -18,7 +18,7 @@ class BoolMaskFeature(Feature):
 
     @property
     def discrete(self) -> bool:
-        """A row keeps any number of values, which no dense vector can hold. So they are ids, unless bucketized."""
+        """The values are ids unless bucketized, since a row keeps any number of them, which no dense vector holds."""
         return not self.is_bucketized or super().discrete
 
     def compute(self, inputs: Sequence[Column]) -> Column:

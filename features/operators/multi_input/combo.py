@@ -35,13 +35,13 @@ class ComboFeature(Feature):
         check_value_count(int(sizes.sum()), f"column {inputs[0].name}")
 
         lengths = sizes.astype(np.int64)
-        rows = np.repeat(np.arange(len(lengths)), lengths)
+        row_indices = np.repeat(np.arange(len(lengths)), lengths)
         # A combination's position in its row is a mixed-radix number, with one digit for each input.
-        positions = np.arange(len(rows)) - lengths_to_offsets(lengths)[rows]
+        positions = np.arange(len(row_indices)) - lengths_to_offsets(lengths)[row_indices]
         parts: list[pa.Array] = []
         for factor in reversed(factors):
-            positions, digits = np.divmod(positions, factor.lengths[rows])
-            parts.insert(0, factor.values.take(factor.offsets[rows] + digits))
-        # People write a vocabulary, so its words are joined readably. Hashed ones must be unambiguous.
+            positions, digits = np.divmod(positions, factor.lengths[row_indices])
+            parts.insert(0, factor.values.take(factor.offsets[row_indices] + digits))
+        # A vocabulary is written by people, so its words are joined readably. Ids for hashing are joined unambiguously.
         joined = pc.binary_join_element_wise(*parts, "_") if self.has_vocabulary else join_length_prefixed(parts)
         return inputs[0].with_values(Ragged(joined, lengths, any(factor.listed for factor in factors)))

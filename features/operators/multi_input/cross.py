@@ -12,7 +12,7 @@ from features.operators.base import Feature
 
 
 class CrossFeature(Feature):
-    """One bucket below `num_buckets` for each row's numbers. It is missing if any of them is."""
+    """Hashes each row's numbers to one id below `num_buckets`. The id is missing if any of the numbers is."""
 
     num_buckets: int = Field(gt=0, lt=2**53)
 

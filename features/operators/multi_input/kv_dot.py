@@ -11,7 +11,7 @@ from features.operators.rowwise import find_in_rows, reduce_rows
 
 
 class KvDotFeature(Feature):
-    """Its inputs are the two maps. If either is empty, the result is missing."""
+    """The dot product of its two inputs, which are maps. If either map is empty, the result is missing."""
 
     type_name = "kv_dot"
     arity = (2, 2)

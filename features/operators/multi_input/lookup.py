@@ -12,14 +12,14 @@ from features.operators.rowwise import Combiner, find_in_rows, reduce_rows
 
 
 def look_up(maps: Column, keys: Ragged, separator: str | None, key_separator: str = ":") -> Ragged:
-    """Returns each row's values for its keys, in the keys' order. A key that the row's map lacks gives none."""
+    """Returns the values that each row's map has for the row's keys, in the keys' order. Absent keys are skipped."""
     map_keys, map_values = maps.pairs(separator, key_separator)
     indices = find_in_rows(keys, map_keys)
     return keys.with_values(map_values.array.take(pa.array(indices, mask=indices < 0))).drop_null()
 
 
 class LookupFeature(Feature):
-    """Its inputs are a map, and the keys to look up in it."""
+    """Looks up its second input, the keys, in its first, a map."""
 
     combiner: Combiner = "sum"
 
@@ -39,4 +39,4 @@ class LookupFeature(Feature):
             values.refuse_rows(~np.isin(numbers.lengths, (0, dim)), f"do not hold {dim} numbers", "Check value_dim.")
         vectors = numbers.values.to_numpy().reshape(-1, dim)
         reduced = reduce_rows(vectors, hits.keep(numbers.lengths > 0).lengths, self.combiner)
-        return maps.with_values(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), dim > 1))
+        return maps.with_values(Ragged(pa.array(reduced.ravel()), np.full(len(hits), dim), listed=dim > 1))

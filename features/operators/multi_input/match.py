@@ -12,7 +12,7 @@ from features.operators.multi_input.lookup import look_up
 
 
 class MatchFeature(Feature):
-    """Its inputs are a map of maps, the outer key and the inner key."""
+    """Takes three inputs: a map of maps, the outer key and the inner key."""
 
     type_name = "match"
     arity = (3, 3)
@@ -25,7 +25,7 @@ class MatchFeature(Feature):
             return _look_up_nested(maps, outer_keys, inner_keys)
         # A JSON object of objects is read as one flat map, with keys such as `p.s`.
         paths = pc.binary_join_element_wise(outer_keys, inner_keys, ".")
-        values = maps.with_values(look_up(maps, Ragged.of(paths), None))
+        values = maps.with_values(look_up(maps, Ragged.of(paths), separator=None))
         if values.array.type != pa.string():
             return values
         # The values of a flat map may themselves be inner maps, as text.
@@ -33,5 +33,5 @@ class MatchFeature(Feature):
 
 
 def _look_up_nested(maps: Column, outer_keys: pa.Array, inner_keys: pa.Array) -> Column:
-    inner_maps = maps.with_values(look_up(maps, Ragged.of(outer_keys), "|", "^"))
-    return maps.with_values(look_up(inner_maps, Ragged.of(inner_keys), ",", ":"))
+    inner_maps = maps.with_values(look_up(maps, Ragged.of(outer_keys), separator="|", key_separator="^"))
+    return maps.with_values(look_up(inner_maps, Ragged.of(inner_keys), separator=",", key_separator=":"))

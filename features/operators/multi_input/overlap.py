@@ -14,7 +14,7 @@ from features.runtime.compiled import compiled
 
 
 class OverlapFeature(Feature):
-    """Its inputs are the query's terms and the title's."""
+    """Compares its two inputs, the query's terms and the title's, by `method`."""
 
     method: Literal["query_common_ratio", "title_common_ratio", "is_contain", "is_equal", "index_of"]
 
@@ -50,11 +50,11 @@ def _share_found(needles: Ragged, haystack: Ragged) -> np.ndarray:
 def _find_queries(
     queries: np.ndarray, titles: np.ndarray, query_offsets: np.ndarray, title_offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns whether each title has its query's terms in order, and where it first has them adjacent, or -1."""
-    rows = len(query_offsets) - 1
-    is_subsequence = np.zeros(rows, np.bool_)
-    first_index = np.full(rows, -1)
-    for row in range(rows):
+    """Returns for each row whether the query is a subsequence of the title, and its first index as a run, or -1."""
+    row_count = len(query_offsets) - 1
+    is_subsequence = np.zeros(row_count, np.bool_)
+    first_index = np.full(row_count, -1)
+    for row in range(row_count):
         query = queries[query_offsets[row] : query_offsets[row + 1]]
         title = titles[title_offsets[row] : title_offsets[row + 1]]
         matched = 0

@@ -20,27 +20,30 @@ MIN_INT64 = np.iinfo(np.int64).min
 
 
 class PointInTimeFeature(Feature):
-    """A subclass says what to keep of each event, how to aggregate a range of events, and how to compact old ones.
+    """A feature that aggregates the earlier events that have the same `by` key as the row.
 
+    A subclass says what to keep of each event, how to aggregate a range of events, and how to compact old events.
     Events are a table of `key`, `time` in microseconds, and the columns of `event_payload`, sorted by key and time.
     """
 
     by: Names = Field(min_length=1)
     of: str | None = None
-    """An outcome, whose events it reads instead of the source's."""
+    """The name of an outcome whose events the feature reads instead of the source's."""
     where: str | None = None
     refresh: Literal["daily", "event"] = "daily"
+    """Whether a row sees only the events of earlier days, or every event up to its own time."""
     ties: Literal["exclude", "source_order"] = "exclude"
+    """Whether a row also sees events at exactly its own time, if they come before it in the source."""
     parts: int = Field(4, gt=0, le=100_000)
-    """How many tasks share the keys."""
+    """The number of parts that the keys are split into, one for each Spark task."""
 
     varies_with_time = True
     longest_chain: ClassVar[int | None] = None
     """The days between two snapshots of its stored state, or None for the store's default."""
     accepts_outcome_input: ClassVar[bool] = False
-    """Its `input` may be an outcome, whose values it adds up as they arrive."""
+    """Whether `input` may be an outcome, whose values are added up as they arrive."""
     divides_by_event_count: ClassVar[bool] = False
-    """With an outcome as its `input`, it still needs to count the source's events."""
+    """Whether the source's events must be counted even if `input` is an outcome, as for a rate."""
 
     @model_validator(mode="after")
     def _check_point_in_time_options(self) -> Self:
@@ -61,11 +64,11 @@ class PointInTimeFeature(Feature):
         return self.filter.columns if self.filter else []
 
     def compute(self, inputs: Sequence[Column]) -> Column:
-        """Its one input is the value already: what `aggregate` returned, or what a request brought with it."""
+        """Returns its one input, which is already the value: the result of `aggregate`, or what a request supplied."""
         return inputs[0]
 
-    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
-        """Returns the columns to keep for `rows` events, besides their keys and times."""
+    def event_payload(self, inputs: Sequence[Column], row_count: int) -> dict[str, pa.Array]:
+        """Returns the columns to keep for `row_count` events, besides their keys and times."""
         raise NotImplementedError
 
     def window_starts(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:

@@ -27,7 +27,7 @@ class HistoryFeature(PointInTimeFeature):
 
     @classmethod
     def expand(cls, name: str, entry: FeatureEntry, declared_names: Collection[str]) -> dict[str, FeatureEntry]:
-        """A history of several inputs stands for one history of each, all over the same events."""
+        """Expands a history of several inputs into one history for each input, all over the same events."""
         inputs = entry.get("input")
         if not isinstance(inputs, list) or len(inputs) < 2:
             return super().expand(name, entry, declared_names)
@@ -58,7 +58,7 @@ class HistoryFeature(PointInTimeFeature):
         steps = SequenceSpec().steps(column)
         return steps.keep(steps.positions >= np.repeat(steps.lengths, steps.lengths) - self.length)
 
-    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
+    def event_payload(self, inputs: Sequence[Column], row_count: int) -> dict[str, pa.Array]:
         values = self.parse_values(inputs[0])
         if self.is_flat:
             fix = "Give their history a `separator`, even for lists."
@@ -68,7 +68,7 @@ class HistoryFeature(PointInTimeFeature):
     def aggregate(self, events: pa.Table, starts: np.ndarray, stops: np.ndarray) -> pa.Array:
         lengths = np.minimum(stops - starts, self.length)
         latest = concat_ranges(stops - lengths, lengths)
-        return Ragged(events["value"].take(latest).combine_chunks(), lengths, True).to_arrow()
+        return Ragged(events["value"].take(latest).combine_chunks(), lengths, listed=True).to_arrow()
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
         keys = events["key"].to_numpy()

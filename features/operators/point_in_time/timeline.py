@@ -1,6 +1,6 @@
-"""`timeline`: a history whose events are stored once. A row holds only a pointer to those that it sees.
+"""`timeline`: a history whose events are stored once. A row holds only a pointer to the events that it sees.
 
-One entry of the pipeline file stands for a feature for each input, and one without an input for the events' times.
+One entry of the pipeline file expands to a feature for each input, plus a feature without input for the events' times.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +30,7 @@ class Timeline:
 
     name: str
     fields: list[str]
-    """The feature for each of its inputs."""
+    """The name of the feature for each of the timeline's inputs."""
 
     @property
     def time_feature(self) -> str:
@@ -44,19 +44,19 @@ class Timeline:
 
     @property
     def columns(self) -> list[str]:
-        """The columns of the pointer, which are all that a partition has of the timeline."""
+        """The columns of the pointer. A partition stores nothing else of the timeline."""
         return [f"{self.name}__{field}" for field in POINTER_FIELDS]
 
 
 class TimelineFeature(HistoryFeature):
-    """One field of a timeline, or without an `input`, its times. recmill fills in all keys below but `length`."""
+    """One field of a timeline, or the events' times if it has no `input`. recmill fills in all keys but `length`."""
 
     length: int = Field(200, gt=0, le=MAX_CELL_VALUES)
     timeline: str
-    """The name of the entry that it was made from."""
+    """The name of the `timeline` entry that this feature was expanded from."""
     timezone: TimeZone = "UTC"
     time_format: TimeFormat | None = None
-    """With `timezone`, how to read the event times that a request brings."""
+    """The format of event times that a request supplies. They are read in `timezone`."""
     lanes: int = 1
     """How many lookup keys of its embedding table a batch's events are spread over. The trainer sets it, and
     exports store it under this name."""
@@ -67,7 +67,7 @@ class TimelineFeature(HistoryFeature):
 
     @classmethod
     def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
-        """Its times are event times, so they are always read as the source's are."""
+        """Takes `timezone` and `time_format` from the source, since a timeline's times are the source's event times."""
         other_options = {key: value for key, value in entry.items() if key not in _TIME_KEYS}
         return other_options | {key: source[key] for key in _TIME_KEYS if key in source}
 
@@ -102,14 +102,14 @@ class TimelineFeature(HistoryFeature):
         return {key: value for key, value in super().data_spec().items() if key != "lanes"}
 
     def steps(self, column: Column) -> Ragged:
-        """Keeps all the steps that a row brings, since which of them are the latest depends on the row's time."""
+        """Keeps all the steps that a request supplies, since which are the latest depends on the row's time."""
         return SequenceSpec().steps(column)
 
-    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
-        return super().event_payload(inputs, rows) if self.input else {}
+    def event_payload(self, inputs: Sequence[Column], row_count: int) -> dict[str, pa.Array]:
+        return super().event_payload(inputs, row_count) if self.input else {}
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
-        """Keeps one more day whole: a snapshot also serves its own day's rows, whose horizon is a day earlier."""
+        """Leaves one more day uncompacted, as a snapshot also serves its own day's rows, whose horizon is earlier."""
         old = events["time"].to_numpy() < horizon - 25 * HOUR
         return pa.concat_tables([super().compact(events.filter(old), horizon, zone), events.filter(~old)])
 
@@ -118,7 +118,7 @@ class TimelineFeature(HistoryFeature):
             return super().parse_values(column)
         times = parse_event_times(column, self.timezone, self.time_format).cast(pa.int64())
         column.refuse_rows(to_mask(times.is_null()), "are missing", "Every event of a timeline needs its time.")
-        return Ragged(times, np.ones(len(times), np.int64), False)
+        return Ragged(times, np.ones(len(times), np.int64), listed=False)
 
     def fill_and_normalize(self, values: Ragged, column: Column) -> Ragged:
         return super().fill_and_normalize(values, column) if self.input else values

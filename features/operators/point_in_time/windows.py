@@ -23,7 +23,7 @@ def duration_to_micros(duration: str) -> int:
 
 
 class WindowFeature(PointInTimeFeature):
-    """Keeps a `count` and a `sum` for each event, so that compaction can add several events up into one."""
+    """A windowed aggregate. Each event has a `count` and a `sum`, so that compaction can merge several into one."""
 
     window: str | None = Field(None, pattern=r"^[1-9]\d{0,4}[smhd]$")
 
@@ -36,8 +36,8 @@ class WindowFeature(PointInTimeFeature):
             return int(self.window[:-1])
         return None
 
-    def event_payload(self, inputs: Sequence[Column], rows: int) -> dict[str, pa.Array]:
-        numbers = inputs[0].number() if inputs else pa.repeat(0.0, rows)
+    def event_payload(self, inputs: Sequence[Column], row_count: int) -> dict[str, pa.Array]:
+        numbers = inputs[0].number() if inputs else pa.repeat(0.0, row_count)
         return {"count": pa.array(to_mask(numbers.is_valid()).astype(np.float64)), "sum": numbers.fill_null(0.0)}
 
     def window_starts(self, times: np.ndarray, day: date, zone: str) -> np.ndarray:
@@ -49,7 +49,7 @@ class WindowFeature(PointInTimeFeature):
         return window_ends - duration_to_micros(self.window)
 
     def compact(self, events: pa.Table, horizon: int, zone: str) -> pa.Table:
-        """Drops events that have left the window. Adds up the rest by key, or by key and day, where that is exact."""
+        """Drops events that have left the window. Merges the rest by key, or by key and day, where that is exact."""
         if self.window:
             events = events.filter(events["time"].to_numpy() >= horizon - duration_to_micros(self.window))
             if not self._calendar_days:
@@ -85,7 +85,7 @@ class SumFeature(WindowFeature):
 
 
 class RateFeature(WindowFeature):
-    """The mean, as if `smoothing` more events had had the value `prior`."""
+    """The smoothed mean of the events' `input`, as if `smoothing` more events had had the value `prior`."""
 
     prior: float = 0
     smoothing: float = Field(0, ge=0)

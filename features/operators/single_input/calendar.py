@@ -42,7 +42,7 @@ class CalendarFeature(Feature):
 
     @classmethod
     def with_source_defaults(cls, name: str, entry: FeatureEntry, source: Mapping[str, Any]) -> FeatureEntry:
-        """By default it reads the event's time. The source's `time_format` holds only for that column."""
+        """Defaults the input to the event's time. The source's `time_format` is inherited only for that column."""
         entry = {"input": source.get("time") or name} | entry
         inherited = ("timezone", "time_format") if entry["input"] == source.get("time") else ("timezone",)
         return {key: source[key] for key in inherited if key in source} | entry

@@ -12,7 +12,7 @@ from features.operators.rowwise import Combiner, reduce_rows
 
 
 class CombineFeature(Feature):
-    """One number a row, which is missing if the row has none."""
+    """Reduces a row's numbers to one. The result is missing if the row has no numbers."""
 
     combiner: Combiner = "sum"
     value_map: dict[str, float] | None = Field(None, min_length=1)

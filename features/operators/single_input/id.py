@@ -11,7 +11,7 @@ class IdFeature(Feature):
     """An id column, or with `separator` or a list, several ids a row."""
 
     weighted: bool = False
-    """Its values are written `id:weight`, or come as a map."""
+    """Whether the ids have weights, written as `id:weight` or given as a map."""
 
     type_name = "id"
     output_kind = "ids"

@@ -15,13 +15,13 @@ from features.runtime.user_code import load_user_module
 
 
 class PythonFeature(Feature):
-    """Whatever the class `operator` returns for its inputs."""
+    """A feature whose values are what the user's class `operator` returns for the inputs."""
 
     operator: str = Field(pattern=r"\.py:\w+$")
     """`file.py:Class`. It is constructed with `options`, and called with an Arrow array for each input."""
     options: dict[str, Any] = Field({})
     input_types: list[Literal["text", "number", "texts", "numbers"]] | None = None
-    """What each input is converted to. Otherwise the class would get text from CSV and integers from a request."""
+    """The type that each input is converted to, so that the class gets the same types from a CSV file and a request."""
 
     type_name = "python"
     arity = (1, 64)

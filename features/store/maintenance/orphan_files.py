@@ -158,7 +158,7 @@ def is_abandoned(entry: Location) -> bool:
 def score_staging_folders(scores: Location) -> list[Location]:
     """Returns the temporary folders of scoring jobs that are under way, or were killed."""
     entries = (info for info in scores.all_children() if re.fullmatch(SCORE_STAGING_PREFIX + _JOB_ID, info.base_name))
-    return [scores.at(info.path) for info in entries]
+    return [scores.with_path(info.path) for info in entries]
 
 
 def remove_files(store: Store, paths: Collection[str]) -> None:
@@ -173,7 +173,7 @@ def remove_files(store: Store, paths: Collection[str]) -> None:
         non_empty = {posixpath.dirname(info.path) for info in listed if info.is_file}
         for info in listed:
             if info.type == fs.FileType.Directory and info.path not in non_empty:
-                folder.at(info.path).remove_if_empty()
+                folder.with_path(info.path).remove_if_empty()
         folder.remove_if_empty()
 
 

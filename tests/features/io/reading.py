@@ -16,7 +16,7 @@ def read_ids(path, wanted=("user", "item"), strict=True, **layout):
     for split in split_files(list_files(str(path), "path")):
         reader = FileReader(split.file, FileLayout(**layout), wanted, strict)
         for chunk in reader.read(split, dict.fromkeys(wanted, "a test")):
-            with chunk.blame():
+            with chunk.locate_errors():
                 for name in wanted:
                     ids[name] += Column.of(chunk.table, name).ids().to_arrow().to_pylist()
     return ids

@@ -17,7 +17,7 @@ from trainer.stream.dead_letter.isolation import Reject
 
 def clean_rejects(root: Location, suppression: SuppressionList, dry_run: bool = False) -> int:
     """Deletes the stored rejects that mention a forgotten id, and returns how many there were."""
-    files = (root.at(info.path) for info in (root / "rejects").children() if info.base_name.startswith("part-"))
+    files = (root.with_path(info.path) for info in (root / "rejects").children() if info.base_name.startswith("part-"))
     return sum(drop_rows(file, suppression.mentioned_in_rejects, dry_run) for file in files) if suppression.keys else 0
 
 

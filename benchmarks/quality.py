@@ -65,7 +65,7 @@ def read_criteo(folder: Path, last_day: str | None) -> BaselineRows:
 
 
 @dataclass(frozen=True)
-class PublicDataset:
+class QualityDataset:
     """How the baseline reads a data set, and which days recmill's example of the same name is given."""
 
     read: Callable[[Path, str | None], BaselineRows]
@@ -76,9 +76,9 @@ class PublicDataset:
 
 
 DATASETS = {
-    "movietweetings": PublicDataset(read_movietweetings, "2013-07-30"),
-    "kuairand": PublicDataset(read_kuairand, "2022-05-05"),
-    "criteo": PublicDataset(read_criteo, day_arguments=("--date", "2014-06-01")),
+    "movietweetings": QualityDataset(read_movietweetings, "2013-07-30"),
+    "kuairand": QualityDataset(read_kuairand, "2022-05-05"),
+    "criteo": QualityDataset(read_criteo, day_arguments=("--date", "2014-06-01")),
 }
 
 

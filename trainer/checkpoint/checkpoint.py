@@ -49,7 +49,7 @@ class Checkpoint(Versioned):
     """The kind of optimizer of each dense parameter."""
     trained: dict[date, TrainedDay]
     inherited: dict[date, TrainedDay] = Field({})
-    """The days of this store that the model it was fine-tuned from had trained on."""
+    """For a fine-tuned model, the days of this store that the source model had trained on."""
     fine_tuned: bool = False
     """Whether the model began from another's weights, which training it again from the store would lose."""
     whole_history: bool = False
@@ -60,11 +60,11 @@ class Checkpoint(Versioned):
     """The day whose ZCH maps the tables hold."""
     maps: dict[str, SavedMap] = Field({})
     pieces: dict[str, list[Block]] = Field({})
-    """For each table, the block of each of its files."""
+    """For each table, the block of rows and columns that each of its files (pieces) holds."""
     sparse: bool = False
     """Whether the pieces have only the rows that training has touched."""
     job_rows: int = 0
-    """How many rows the command that wrote it had trained on."""
+    """How many rows the command that wrote the checkpoint had trained on."""
     earlier_rows: int = 0
     """How many rows the interrupted commands before that one had trained on."""
     checksums: dict[str, int] = Field({})
@@ -83,12 +83,12 @@ class Checkpoint(Versioned):
 
     @property
     def started_days(self) -> dict[date, TrainedDay]:
-        """The days that it has trained on, and those of the phase that was under way."""
+        """The days that the model has trained on, and those of the phase that was under way."""
         return self.trained | (self.progress.as_trained if self.progress else {})
 
     @property
     def seen_days(self) -> dict[date, TrainedDay]:
-        """The rows that it must not be evaluated on: its own training rows, and inherited ones."""
+        """The rows that the model must not be evaluated on: its own training rows, and inherited ones."""
         whole_days = {day: rows for day, rows in self.inherited.items() if not (rows.stop or rows.split)}
         return self.inherited | self.started_days | whole_days
 
@@ -107,7 +107,7 @@ class Checkpoint(Versioned):
         return [*self.abandoned, (self.number + 1, newest)] if newest > self.number else list(self.abandoned)
 
     def needed_days(self, days: Iterable[date]) -> list[date]:
-        """Returns the days that training from here has yet to read, and the one whose state its export takes."""
+        """Returns the days that training from here has yet to read, and the day whose state an export uses."""
         first, last = min(self.started_days), max(self.started_days)
         return [
             day for day in days if day >= last or (day >= first and (day not in self.trained or self.trained[day].stop))

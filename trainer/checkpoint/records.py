@@ -43,7 +43,7 @@ class CheckpointRecords:
 
     @classmethod
     def of(cls, store: Store, name: str) -> "CheckpointRecords":
-        """Returns those of the model `name` in a store."""
+        """Returns the checkpoints of the model `name` in a store."""
         return cls(store.root / "checkpoints" / name)
 
     def record_file(self, number: int) -> Location:
@@ -53,7 +53,7 @@ class CheckpointRecords:
     def numbers(self) -> list[int]:
         """Returns the numbers of all records, in order.
 
-        A listing may omit files, so the record of each listed folder, and those after the last, are tried by name.
+        A listing may omit files, so it also opens by name each listed folder's record, and records past the last one.
         """
         names = [info.base_name for info in self.root.all_children()]
         numbers = {int(match[1]) for match in map(RECORD_FILE.fullmatch, names) if match}
@@ -122,7 +122,7 @@ class CheckpointRecords:
     def removable(
         self, settings: TrainSpec, keep_last: int | None = None, pinned: set[str] | None = None
     ) -> list[Location]:
-        """Returns the checkpoints that are not to be kept, their records first, and what killed trainers left.
+        """Returns what to delete, in order: unwanted checkpoints' records, their folders, and killed jobs' leftovers.
 
         `keep_last` overrides the setting of that name, and `pinned` the folders that `pin` has stored.
         """
@@ -154,7 +154,7 @@ class CheckpointRecords:
             retained += self._best_first(records, settings)[: settings.checkpoint.keep_best]
         progress = records[-1].progress if records else None
         if progress and progress.best:  # early stopping may go back to it
-            retained += [record for record in records if record.number == progress.best[0]]
+            retained += [record for record in records if record.number == progress.best.checkpoint]
         return retained
 
     def _best_first(self, records: list[Checkpoint], settings: TrainSpec) -> list[Checkpoint]:
@@ -169,7 +169,7 @@ class CheckpointRecords:
         return sorted(ranked, key=lambda record: -merits[record.number])
 
     def _is_orphan(self, folder: str, newest: int) -> bool:
-        """Whether a folder that no listed record names is a dead job's, and not one whose record the listing missed."""
+        """Whether a folder without a listed record was left by a dead job. The listing may have missed its record."""
         number = int(folder.partition("-")[0])
         if self.is_committed(number, folder):
             return False

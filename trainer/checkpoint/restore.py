@@ -81,7 +81,7 @@ def fine_tune(
     )
     knows_columns = bool(new_columns) and "groups" not in old_model
 
-    def rearranged(key: str, tensor: Tensor) -> Tensor:
+    def rearrange(key: str, tensor: Tensor) -> Tensor:
         name = _parameter_name(key)
         if name in old_columns and name in new_columns and tensor.dim():
             return _rearrange_columns(tensor, old_columns[name], new_columns[name])
@@ -93,7 +93,7 @@ def fine_tune(
         # A weight of the same shape may yet read other inputs than it did, unless the model can name its columns.
         if inputs_moved and (not knows_columns or name.startswith("front.")):
             continue
-        weight = rearranged(name, stored)
+        weight = rearrange(name, stored)
         if weight.shape == shapes.get(name):
             weights[name] = weight
     if not weights:
@@ -105,7 +105,7 @@ def fine_tune(
 
     if with_optimizer:
         stored_state = read_tensors(folder, "optimizer")
-        state = {key: rearranged(key, value) for key, value in stored_state.items() if _parameter_name(key) in weights}
+        state = {key: rearrange(key, value) for key, value in stored_state.items() if _parameter_name(key) in weights}
         _load_optimizers(train_step, record, state)
     tables = [table for table, names in features.tables.items() if unchanged.intersection(names)]
     _load_tables(train_step, folder, record, tables, resized, with_optimizer)
@@ -128,7 +128,10 @@ def _unchanged_features(features: FeatureSet, record: Checkpoint, definition: De
 
 
 def _rearrange_columns(tensor: Tensor, old: Sequence[Hashable], new: Sequence[Hashable]) -> Tensor:
-    """From [..., len(old)] to [..., len(new)], with zeros for new labels. A tensor of another width comes out empty."""
+    """Moves the columns of [..., len(old)], which `old` labels, into the order of `new`. New labels get zeros.
+
+    It returns an empty tensor if the width is not len(old).
+    """
     if len(old) != tensor.shape[-1]:
         return torch.empty(0)
     old_index = {label: index for index, label in enumerate(old)}

@@ -41,18 +41,18 @@ class StoredMaps:
         if not stored:
             raise RecmillError(f"The store has no map of {table} for {day} or later. Run recmill fg with --rebuild.")
         record = stored[0]
-        owners = self._files[table].read_row_keys(record)
+        row_keys = self._files[table].read_row_keys(record)
         if record.layout == layout:
-            return RowMap(layout, owners, record.fingerprint)
-        # If the table has shrunk, the keys that its first map in the new shape has are the ones to keep.
+            return RowMap(layout, row_keys, record.fingerprint)
+        # If the table has shrunk, keep the keys that are in the first stored map of the new shape.
         first_in_shape = next((later for later in stored if later.layout == layout), None)
-        future_owners = None
+        future_row_keys = None
         if first_in_shape and layout.rows < record.layout.rows:
-            future_owners = MapFiles(self._root, table).read_row_keys(first_in_shape)
+            future_row_keys = MapFiles(self._root, table).read_row_keys(first_in_shape)
         # Checkpoints store the fingerprint, so this text must stay as it is.
         shape = f"Layout(buckets={layout.buckets}, bucket_rows={layout.bucket_rows})"
-        digest = fingerprint([record.fingerprint, shape, future_owners is None])
-        return RowMap(layout, reshape_map(owners, layout, future_owners), digest)
+        digest = fingerprint([record.fingerprint, shape, future_row_keys is None])
+        return RowMap(layout, reshape_map(row_keys, layout, future_row_keys), digest)
 
     def table_maps(self, day: date) -> dict[str, RowMap]:
         """Returns `table_map` for every ZCH table."""

@@ -1,7 +1,7 @@
 """Reads and writes a checkpoint's safetensors files, each of which holds a checksum of its tensors.
 
-They are `dense`, `optimizer`, and for each table `table-NAME`. That has a ZCH table's keys, and all of a table that is
-in one piece. A larger table's vectors are in `table-NAME.ROW.COLUMN`, one file a piece.
+The files are `dense`, `optimizer`, and `table-NAME` for each table. A table's file has its ZCH keys, and also its
+vectors if they fit in one piece. A larger table's vectors are in one `table-NAME.ROW.COLUMN` file for each piece.
 """
 
 import json

@@ -20,9 +20,9 @@ from trainer.embeddings.storage.shards import RemoteWrite, Shard
 from trainer.step.train_step import TrainStep
 
 PIECE_BYTES = 2**28
-"""The most that a table's file holds, optimizer state included."""
+"""The most bytes that one file of a table holds, optimizer state included."""
 TensorFiles = Iterator[tuple[str, dict[str, Tensor] | RemoteWrite]]
-"""Each file's name with its tensors or, if an embedding server holds those, with the call that has it write them."""
+"""Each file's name with its tensors, or with a call that makes the embedding server which holds them write the file."""
 ExtraFiles = Mapping[str, Callable[[], bytes]]
 """By file name, a function that makes the content. It is called on the background thread."""
 
@@ -35,6 +35,7 @@ class CheckpointWriter:
 
     def __init__(self, records: CheckpointRecords, train_step: TrainStep) -> None:
         self.records, self.train_step, self.ranks = records, train_step, train_step.ranks
+        # `number` is that of the newest checkpoint.
         self.number, self._job_id = self.ranks.run_on_rank0(
             lambda: (max(records.numbers(), default=0), uuid.uuid4().hex[:12])
         )
@@ -108,7 +109,8 @@ class CheckpointWriter:
             map_arrays = {"keys": table.map.owners} | table.marks if table.map else {}
             map_tensors = {key: torch.from_numpy(array) for key, array in map_arrays.items()}
             pieces = self._pieces[name]
-            if map_tensors and len(pieces) > 1 and self.ranks.rank == pieces[0][0]:
+            first_writer, _ = pieces[0]
+            if map_tensors and len(pieces) > 1 and self.ranks.rank == first_writer:
                 yield f"table-{name}", _cpu_copies(map_tensors)
             for rank, block in pieces:
                 if rank != self.ranks.rank:

@@ -70,7 +70,7 @@ class MetricColumns:
     group: str | None = None
     target: str | None = None
     slices: dict[str, dict[str, str]] = field(default_factory=dict)
-    """For each column that has a vocabulary, the word behind each stored value."""
+    """Each slice's column, with the word behind each stored value (empty without a vocabulary)."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Pipeline:
     data: DataPipeline
     model: ModelSpec
     retrieval: RetrievalSpec | None
-    """None unless the model retrieves."""
+    """None unless this is a retrieval model."""
     train: TrainSpec
     metrics: MetricsSpec
     export: ExportSpec
@@ -190,13 +190,13 @@ class Pipeline:
                 )
 
     def _with_metrics_checked(self) -> "Pipeline":
-        """Also makes the main task's main metric the default of `train.monitor`."""
+        """Checks the metrics that settings name, and defaults `train.monitor` to the main task's main metric."""
         tasks, train = self.possible_tasks, self.train
         if "monitor" not in train.model_fields_set:
             train = train.model_copy(update={"monitor": tasks.main.main_metric})
         self._check_metric(train.monitor, "train.monitor")
-        for number, rule in enumerate(self.promote.rules):
-            self._check_metric(rule.metric, f"promote.rules.{number}")
+        for index, rule in enumerate(self.promote.rules):
+            self._check_metric(rule.metric, f"promote.rules.{index}")
         if train.negative_rate < 1 and tasks.main.loss.kind != "binary":
             raise self._error("train.negative_rate needs a first task that is binary.")
         return replace(self, train=train)
@@ -223,20 +223,20 @@ class Pipeline:
     def metric_columns_for(self, fitted: FeatureSet, slices: dict[str, str] | None = None) -> MetricColumns:
         """Returns the stored columns of `metrics:`, with the slices' words taken from a model's `fitted` features.
 
-        `slices` replaces those of `metrics:`. It maps each to the setting that named it, for error messages.
+        `slices` overrides `metrics.slices`. It maps each slice to the setting that named it, for error messages.
         """
         data, spec = self.data, self.metrics
         if slices is None:
             slices = dict.fromkeys(spec.slices, "metrics.slices")
 
-        def words(name: str) -> dict[str, str]:
+        def words_by_value(name: str) -> dict[str, str]:
             vocabulary = fitted.features[name].vocabulary if name in fitted.features else {}
             return {"1": "(unknown)"} | {str(row): word for word, row in vocabulary.items()} if vocabulary else {}
 
         return MetricColumns(
             spec.group_by and stored_column(data, spec.group_by, "metrics.group_by", "id"),
             spec.target and stored_column(data, spec.target, "metrics.target", "number"),
-            {stored_column(data, name, setting, "slice"): words(name) for name, setting in slices.items()},
+            {stored_column(data, name, setting, "slice"): words_by_value(name) for name, setting in slices.items()},
         )
 
     @property
@@ -267,7 +267,7 @@ class Pipeline:
 
     @cached_property
     def possible_tasks(self) -> Tasks:
-        """The model's tasks, or if the file has not chosen among several labels, a task for each of those."""
+        """The model's tasks, or if the file has not chosen among several labels, a task for each label."""
         labels = list(self.data.labels)
         learnable = [name for name in labels if name not in (self.train.sample_weight, self.metrics.target)]
         tasks = tasks_of(self.model, self.data, learnable or labels, self.metrics.group_by, self.path.name)

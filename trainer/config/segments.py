@@ -6,9 +6,9 @@ from datetime import date
 from typing import Literal, NamedTuple
 
 Cut = tuple[int, int]
-"""A place among a day's rows: an event time in microseconds, and a row id to break ties."""
+"""A position among a day's rows: an event time in microseconds, and a row id to break ties."""
 DUE_COLUMN_PREFIX = "__due:"
-"""Begins the name of a column in which the reader marks the rows whose outcomes have just become known."""
+"""The prefix of the columns in which the reader marks the rows whose outcomes have just become known."""
 SplitPart = Literal["train", "validation", "test"]
 
 
@@ -20,16 +20,16 @@ class Split:
     validation: float
     seed: int = 0
     by: str | None = None
-    """The stored column of that key."""
+    """The stored column of the key, or None for a random split."""
     days: tuple[date, date] | None = None
-    """The first and the last day whose events are in that order."""
+    """The first and the last day over which each key's events are ordered."""
 
 
 @dataclass(frozen=True)
 class Segment:
     """The rows of a day from `start` up to, but not including, `stop`; or the day's rows in one part of a split.
 
-    For a task that waits for an outcome, they are the rows whose label windows close then, of that day or earlier.
+    For a task with delayed labels, it means the rows of that day or earlier whose label windows close in that span.
     """
 
     day: date
@@ -45,7 +45,7 @@ class Segment:
 class TrainedDay:
     """A day that was trained on from its beginning: all of it, or up to `stop`, or a split's training part.
 
-    `content` is the fingerprint of the rows that its partition had then.
+    `content` is the fingerprint of the rows that its partition had at the time of training.
     """
 
     content: str
@@ -54,21 +54,26 @@ class TrainedDay:
 
 
 def without_trained_rows(segments: Iterable[Segment], trained: Mapping[date, TrainedDay]) -> list[Segment]:
-    """Returns what is left of the segments. If it is unclear which of a day's rows were trained on, none is left."""
+    """Returns the segments minus the trained rows. A day is dropped whole if its trained rows are uncertain."""
     remaining = []
     for segment in segments:
-        done = trained.get(segment.day)
-        is_held_out_part = done and done.split and done.split == segment.split and segment.part != "train"
-        if done and not is_held_out_part:
-            if done.stop is None or (segment.stop and segment.stop <= done.stop):
+        trained_day = trained.get(segment.day)
+        is_held_out_part = (
+            trained_day and trained_day.split and trained_day.split == segment.split and segment.part != "train"
+        )
+        if trained_day and not is_held_out_part:
+            if trained_day.stop is None or (segment.stop and segment.stop <= trained_day.stop):
                 continue
-            segment = replace(segment, start=max(segment.start or done.stop, done.stop))
+            segment = replace(segment, start=max(segment.start or trained_day.stop, trained_day.stop))
         remaining.append(segment)
     return remaining
 
 
 def unseen_segments(days: Iterable[date], trained: Mapping[date, TrainedDay]) -> list[Segment]:
-    """Returns the rows of these days that a model has not trained on, since it began. Of a split, the test part."""
+    """Returns the rows of these days that a model has not trained on. For a split day, that is the test part.
+
+    Days before the model's first trained day are left out.
+    """
     segments = [
         Segment(day, split=trained[day].split, part="test") if day in trained else Segment(day)
         for day in days
@@ -93,6 +98,7 @@ class BestEpoch(NamedTuple):
     checkpoint: int
     epoch: int
     merit: float
+    """The value of `train.monitor`, signed so that higher is better."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,7 @@ class TrainingPhase:
 
     @property
     def validation(self) -> list[Segment]:
-        """The validation part of its days, if they are split with one."""
+        """The validation rows of the phase's days. It is empty unless their split has a validation part."""
         return [
             replace(segment, part="validation")
             for segment in self.segments
@@ -120,7 +126,7 @@ class TrainingPhase:
 
     @property
     def as_trained(self) -> dict[date, TrainedDay]:
-        """Its days, as a checkpoint records them. A split that began mid-day holds out no rows for certain."""
+        """The phase's days as a checkpoint records them. A split that began mid-day guarantees no held-out rows."""
         return {
             segment.day: TrainedDay(content, segment.stop, None if segment.start else segment.split)
             for segment, content in zip(self.segments, self.contents, strict=True)

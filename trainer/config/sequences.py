@@ -77,24 +77,24 @@ def _alignment(name: str, features: FeatureSet) -> Hashable:
 
 
 def _default_query(names: list[str], features: FeatureSet) -> list[str]:
-    """Returns for each of the sequence's tables one of the row's id features in it, or failing those, all of them."""
-    row_ids = [name for name, feature in features.stored.items() if feature.table_rows and not feature.is_sequence]
+    """Returns one of the row's id features for each table that the sequence uses, or all if none shares a table."""
+    id_features = [name for name, feature in features.stored.items() if feature.table_rows and not feature.is_sequence]
     sources = {features.resolve_input(name) for name in names if name in features.point_in_time}
     query = []
     for name in names:
         if features.features[name].table_rows:
-            same_table = [other for other in row_ids if features.table_of(other) == features.table_of(name)]
+            same_table = [other for other in id_features if features.table_of(other) == features.table_of(name)]
             query += ([other for other in same_table if other in sources] or same_table)[:1]
-    return list(dict.fromkeys(query)) or row_ids
+    return list(dict.fromkeys(query)) or id_features
 
 
 def features_for_model(features: Features, model: ModelSpec | None) -> Features:
     """Returns the features without the timelines that the model ignores, and marks those that it reads step by step."""
-    read, timelines = timelines_read(model, features), features.timelines
+    used_timelines, timelines = timelines_read(model, features), features.timelines
     features = features.without(
-        [member for name in timelines if name not in read for member in timelines[name].features]
+        [member for name in timelines if name not in used_timelines for member in timelines[name].features]
     )
-    event_features = {member for name in read for member in timelines[name].features}
+    event_features = {member for name in used_timelines for member in timelines[name].features}
     sequences = sequences_of(model, features) if model else []
     stepped = event_features.union(*(sequence.features for sequence in sequences))
     if stepped == {name for name, feature in features.features.items() if feature.stepped}:
@@ -134,14 +134,14 @@ def check_feature_names(model: ModelSpec, features: FeatureSet, file: str) -> No
             if stored[member].is_sequence:
                 raise error(f"{setting}.query", f"{member} is a sequence.")
     for sequence in sequences_of(model, features):
-        first = sequence.features[0]
-        if sum(sequence.encoder.windows) > (length := stored[first].step_count):
-            raise RecmillError(f"{file}: model: the windows have more steps than the {length} of {first}.")
+        first_feature = sequence.features[0]
+        if sum(sequence.encoder.windows) > (length := stored[first_feature].step_count):
+            raise RecmillError(f"{file}: model: the windows have more steps than the {length} of {first_feature}.")
     for name, group in model.groups.items():
         resolve(group, f"groups.{name}")
     embedded: set[str] = set()
-    for number, embedding in enumerate(model.number_embeddings):
-        setting = f"number_embeddings.{number}"
+    for index, embedding in enumerate(model.number_embeddings):
+        setting = f"number_embeddings.{index}"
         for member in resolve(embedding.features or (), setting):
             if not stored[member].width:
                 raise error(setting, f"{member} gives ids, which have a table already.")

@@ -14,19 +14,19 @@ NO_GROUP = NO_KEY
 
 
 def stored_column(data: DataPipeline, name: str, setting: str, kind: Literal["number", "id", "slice"]) -> str:
-    """Returns the stored column of the label, feature or kept column that a setting names, if it is of that kind."""
+    """Returns the stored column of the label, feature or kept column that a setting names, and checks its kind."""
     if name in data.labels or name in data.source.keep:
         return name
     if (feature := data.stored.get(name)) is None:
         hint = did_you_mean(name, [*data.labels, *data.stored, *data.source.keep], "names")
         raise RecmillError(f'{setting}: "{name}" is no label, feature or column of source.keep. {hint}')
-    fits, requirement = {
+    is_suitable, requirement = {
         "number": (feature.width == 1, "one number"),
         # Ids that share a hashed row, or a vocabulary's unknown one, would count as one.
         "id": (feature.zch or feature.id_count, "an exact id, as zch and num_buckets do"),
         "slice": (feature.table_rows and not feature.zch, "a few readable ids, as a vocabulary or boundaries do"),
     }[kind]
-    if not fits or feature.is_sequence:
+    if not is_suitable or feature.is_sequence:
         raise RecmillError(
             f"{setting}: feature {name} does not give {requirement}. Put its column in source.keep, and name that."
         )

@@ -26,7 +26,9 @@ def tasks_of(model: ModelSpec, data: DataPipeline, learnable: list[str], group_b
 
 
 def _task(name: str, spec: TaskSpec, model: ModelSpec, data: DataPipeline, group_by: str | None, file: str) -> Task:
-    setting, label, loss = f"{file}: model.tasks.{name}", spec.label or name, spec.loss or model.loss
+    setting = f"{file}: model.tasks.{name}"
+    label = spec.label or name
+    loss = spec.loss or model.loss
     if label not in data.labels:
         where = setting if model.tasks else f"{file}: model.label"
         raise RecmillError(f'{where}: no label "{label}". {did_you_mean(label, data.labels, "labels")}')

@@ -27,13 +27,13 @@ class Task(BaseModel):
     sample_weight: str | None = None
     metrics: list[str] | None = None
     k: int | None = None
-    """For retrieval, the k of its main recall. Its loss then only says that a score is a plain number."""
+    """For retrieval, the k of the main recall. `loss` is then a placeholder that marks scores as plain numbers."""
     waits: list[str] | None = None
-    """The outcomes that must be known of a row before this task uses it. None if no task of the model has any."""
+    """The delayed labels (outcomes) that a row must have before this task uses it. None if no task has any."""
 
     @property
     def main_metric(self) -> str:
-        """The metric that it is judged by."""
+        """The metric that the task is judged by."""
         return f"recall_at_{self.k}" if self.k else STANDARD_METRICS[self.loss.kind][0]
 
     @property
@@ -47,7 +47,7 @@ class Task(BaseModel):
 
     @property
     def computed_metrics(self) -> list[str]:
-        """The standard metrics of its kind, those of its loss, and those that it lists."""
+        """The standard metrics of the task's kind, the metrics of its loss, and any listed in `metrics`."""
         names = [*STANDARD_METRICS[self.loss.kind], *self.loss.function_class.metrics, *(self.metrics or ())]
         return list(dict.fromkeys(names))
 
@@ -88,10 +88,10 @@ class Task(BaseModel):
         if self.loss.kind != "number":
             invalid = (labels < 0) | (labels >= self.loss.classes) | (labels > np.floor(labels))
             if invalid.any():
-                raise RecmillError(self._bad_label(labels[invalid][0]))
+                raise RecmillError(self._bad_label_message(labels[invalid][0]))
         return labels
 
-    def _bad_label(self, value: float) -> str:
+    def _bad_label_message(self, value: float) -> str:
         if self.loss.kind == "classes":
             return f"Label {self.label} must be a class from 0 to {self.loss.classes - 1}, and holds {value:g}."
         return (
@@ -100,7 +100,7 @@ class Task(BaseModel):
         )
 
     def logits(self, outputs: np.ndarray) -> np.ndarray:
-        """From its part of the outputs [rows, outputs] to [rows], or with more than two classes [rows, classes]."""
+        """Turns the task's outputs [rows, outputs] into logits: [rows], or [rows, classes] for over two classes."""
         if self.loss.kind == "classes":
             return outputs
         return outputs[:, 0] if self.loss.outputs == 1 else outputs[:, 1] - outputs[:, 0]
@@ -159,16 +159,16 @@ class Tasks:
         return {"score": self.main.description} | by_task
 
     def definition(self) -> dict[str, object]:
-        """Returns what a checkpoint records of the outputs' meaning. One plain binary task needs only its label."""
+        """Returns the outputs' meaning, for a checkpoint. It is empty for one binary task named after its label."""
         tasks = [[task.name, task.label, task.loss.kind, task.loss.outputs] for task in self]
         return {} if tasks == [[self.main.label, self.main.label, "binary", 1]] else {"tasks": tasks}
 
     def logits(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """From a model's outputs [rows, width] to each task's logits."""
+        """Returns each task's logits, given a model's outputs [rows, width]."""
         return {task.name: task.logits(outputs[:, part]) for task, part in zip(self, self._output_slices, strict=True)}
 
     def scores(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """From a model's outputs [rows, width] to each task's scores."""
+        """Returns each task's scores, given a model's outputs [rows, width]."""
         logits = self.logits(outputs)
         return {task.name: task.scores(logits[task.name]) for task in self}
 

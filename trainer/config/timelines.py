@@ -26,15 +26,17 @@ def check_timelines(model: ModelSpec, features: FeatureSet, file: str) -> None:
                 f"Give {model.name} a history."
             )
         return
-    read = timelines_read(model, features)
-    if not read or (family.has_towers and len(read) > 1):
-        need = "exactly one timeline in retrieval.features" if family.has_towers else "a timeline among the features"
+    used_timelines = timelines_read(model, features)
+    if not used_timelines or (family.has_towers and len(used_timelines) > 1):
+        requirement = (
+            "exactly one timeline in retrieval.features" if family.has_towers else "a timeline among the features"
+        )
         raise RecmillError(
-            f"{file}: {model.type} needs {need}, such as `seen: {{type: timeline, input: item, by: user}}`."
+            f"{file}: {model.type} needs {requirement}, such as `seen: {{type: timeline, input: item, by: user}}`."
         )
     for group, name in grouped:
         if not (family.has_towers and group == "user"):
             raise RecmillError(f"{file}: model.groups.{group}: {name} is a timeline, which has no place there.")
-    for name in read:
+    for name in used_timelines:
         if not any(features.features[field].table_rows for field in features.timelines[name].fields):
             raise RecmillError(f"{file}: features.{name}: one of a timeline's inputs must be a feature that gives ids.")

@@ -39,11 +39,11 @@ def with_towers(model: ModelSpec, data: DataPipeline, spec: RetrievalSpec | None
     user, item = (resolve_features(model.groups[tower], model, data) for tower in TOWERS)
     require_separate_towers(data, [*user, *defaults["user"][:1]], defaults["item"], [], f"{file}: ")
     for sequence in sequences_of(model, data):
-        read = {*sequence.features, *(sequence.query if sequence.encoder.uses_query else ())}
+        inputs = {*sequence.features, *(sequence.query if sequence.encoder.uses_query else ())}
         for tower in (set(user), set(item)):
-            if tower.intersection(sequence.features) and not read <= tower:
+            if tower.intersection(sequence.features) and not inputs <= tower:
                 raise RecmillError(
-                    f"{file}: model: the encoder of {sequence.features[0]} also reads {', '.join(sorted(read)[:5])}, "
+                    f"{file}: model: the encoder of {sequence.features[0]} also reads {', '.join(sorted(inputs)[:5])}, "
                     "and not all of those are of its tower. Give it one without a query, or a `query` of its own side."
                 )
     return model
@@ -63,7 +63,7 @@ def _check_key_feature(name: str | None, data: DataPipeline, setting: str) -> No
 def require_separate_towers(
     features: FeatureSet, user: Iterable[str], item: Sequence[str], sides: Sequence[SideTableSchema], where: str = ""
 ) -> None:
-    """Raises if a user's feature reads an item's column. It would tell the model the answer, as no request can."""
+    """Raises if a user feature reads an item column, which would leak the answer and be missing from requests."""
     item_columns = required_input_columns(features.scoring_inputs(names=item), sides)
     for name in user:
         if name not in features.features:

@@ -105,7 +105,7 @@ class ScoreFile:
 
 @dataclass(frozen=True)
 class MetricRequest:
-    """What to measure beside the metrics that need only labels and scores. A family ignores what it has no use for."""
+    """What to measure besides the metrics that need only labels and scores. A family ignores what does not apply."""
 
     columns: MetricColumns = field(default_factory=MetricColumns)
     """The groups, target and slices of a ranker's metrics."""
@@ -128,7 +128,7 @@ class Comparison:
     """The tasks of the first and of the second model that predict the same thing."""
     slices: Sequence[str]
     group: str | None
-    """The name of the id whose rows are not independent of each other, if not that of `metrics.group_by`."""
+    """The id, such as the user, whose rows are correlated with each other. It defaults to `metrics.group_by`."""
 
 
 class Evaluator(ABC):

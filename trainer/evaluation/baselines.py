@@ -29,12 +29,14 @@ class ConstantBaseline:
     loss: float
     constant_loss: float
     rows: int
-    """The rows that have a label."""
+    """The number of rows that have a label."""
     minority_rows: int
-    """The rows whose label is not the most common class, or for a number is not 0."""
+    """The number of rows outside the most common class, or for a numeric label the number of non-zero rows."""
     log_likelihood_ratio: float
-    """Of the model over the constant, on all rows. Without skill, it passes z² / 2 no more often than a normal
-    variable passes z."""
+    """The model's log likelihood minus the constant's, summed over all rows.
+
+    For a model without skill, it exceeds z² / 2 no more often than a standard normal variable exceeds z.
+    """
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class PopularityBaseline:
     recall: float
     queries: int
     z_score: float
-    """Of the model's gain in recall, paired by query. If neither is the better, it is about standard normal."""
+    """The z-score of the model's gain in recall, paired by query. It is about standard normal if there is none."""
 
     @classmethod
     def of(cls, model_recalls: np.ndarray, popular_recalls: np.ndarray) -> "PopularityBaseline":
@@ -58,12 +60,16 @@ class TaskLossMeter:
     """Adds up one task's loss, and what is needed to find the best constant, in bounded memory."""
 
     def __init__(self, loss: Loss) -> None:
-        # Two outputs come here as one logit, and ranking the rows of a session means nothing for a constant.
+        # Plain cross-entropy stands in where two outputs arrive as one logit, or where the loss ranks a session's
+        # rows, which a constant cannot do.
         as_cross_entropy = loss.kind == "binary" and (loss.outputs == 2 or loss.session)
         self.loss = Loss(label_smoothing=loss.label_smoothing) if as_cross_entropy else loss
-        self.rows, self.weight, self.squared_weight, self.loss_sum = 0, 0.0, 0.0, 0.0
-        self.class_rows, self.class_weights = np.zeros(loss.classes, np.int64), np.zeros(loss.classes)
-        self.mean, self.squared_deviations = 0.0, 0.0
+        self.row_count = 0
+        self.weight_sum = self.squared_weight_sum = self.loss_sum = 0.0
+        self.class_counts = np.zeros(loss.classes, np.int64)
+        """The row count of each class. For a numeric label, the counts of zero and of non-zero labels."""
+        self.class_weights = np.zeros(loss.classes)
+        self.mean = self.squared_deviations = 0.0
 
     def add(self, labels: np.ndarray, logits: np.ndarray, weights: np.ndarray) -> None:
         """Takes in a batch. `logits` is [rows] or [rows, classes]. Rows without a label have weight 0."""
@@ -71,38 +77,40 @@ class TaskLossMeter:
         if not counted.any():
             return
         labels, logits, weights = (values[counted].astype(np.float64) for values in (labels, logits, weights))
-        self.rows += len(labels)
-        self.weight += float(weights.sum())
-        self.squared_weight += float(weights @ weights)
+        self.row_count += len(labels)
+        self.weight_sum += float(weights.sum())
+        self.squared_weight_sum += float(weights @ weights)
         self.loss_sum += self._loss_sum(labels, logits, weights)
         if self.loss.kind == "number":
-            self.class_rows += np.bincount(labels != 0, minlength=2)
+            self.class_counts += np.bincount(labels != 0, minlength=2)
             deviations = labels - self.mean  # Welford's update
-            self.mean += float(weights @ deviations) / self.weight
+            self.mean += float(weights @ deviations) / self.weight_sum
             self.squared_deviations += float(weights @ (deviations * (labels - self.mean)))
         else:
             classes = labels.astype(np.int64)
-            self.class_rows += np.bincount(classes, minlength=self.loss.classes)
+            self.class_counts += np.bincount(classes, minlength=self.loss.classes)
             self.class_weights += np.bincount(classes, weights, self.loss.classes)
 
     def result(self) -> ConstantBaseline | None:
         """Returns the figures so far, or None if no row had a label."""
-        if not self.rows:
+        if not self.row_count:
             return None
-        loss, constant_loss = self.loss_sum / self.weight, self._constant_loss()
+        loss, constant_loss = self.loss_sum / self.weight_sum, self._constant_loss()
         if self.loss.kind == "number":
-            loss_name, minority_rows = "mse", int(self.class_rows[1])
+            loss_name = "mse"
+            minority_rows = int(self.class_counts[1])
             gain = log(max(constant_loss, SMALLEST_MSE) / max(loss, SMALLEST_MSE)) / 2  # under normal errors
         else:
             loss_name = "focal loss" if self.loss.type == "focal" else "log loss"
-            minority_rows, gain = self.rows - int(self.class_rows.max()), constant_loss - loss
-        effective_rows = self.weight**2 / self.squared_weight
-        return ConstantBaseline(loss_name, loss, constant_loss, self.rows, minority_rows, effective_rows * gain)
+            minority_rows = self.row_count - int(self.class_counts.max())
+            gain = constant_loss - loss
+        effective_rows = self.weight_sum**2 / self.squared_weight_sum
+        return ConstantBaseline(loss_name, loss, constant_loss, self.row_count, minority_rows, effective_rows * gain)
 
     def _constant_loss(self) -> float:
         if self.loss.kind == "number":
-            return self.squared_deviations / self.weight
-        shares, smoothing = self.class_weights / self.weight, self.loss.label_smoothing
+            return self.squared_deviations / self.weight_sum
+        shares, smoothing = self.class_weights / self.weight_sum, self.loss.label_smoothing
         if self.loss.type != "focal":
             return float(entr(shares * (1 - smoothing) + smoothing / len(shares)).sum())
         best = minimize_scalar(

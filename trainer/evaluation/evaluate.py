@@ -11,8 +11,8 @@ def evaluate(model: EvalModel, data: EvalData, metrics: MetricRequest | None) ->
 
         evaluate(EvalModel.of(scorer), EvalData(pipeline, manifests, [Segment(day)]), MetricRequest()).metrics["auc"]
 
-    With `metrics` None, it runs the model on the same batches and returns an empty result. In training the ranks after
-    the first do that, since each holds a part of the tables.
+    With `metrics` None, it runs the model on the same batches and returns an empty result. In training, every rank but
+    rank 0 calls it that way, since each rank holds a part of the tables.
     """
     return evaluator_for(model).evaluate(model, data, metrics)
 

@@ -20,8 +20,8 @@ def permutation_importance(
 ) -> dict[str, float]:
     """Returns each feature's loss of AUC, the largest first, or nothing if the rows have no AUC.
 
-    `inputs` are the embeddings [rows, slots, dim] and the numbers [rows, numbers]. They are changed and put back.
-    Features that repeat each other share their importance, and each looks small.
+    `inputs` are the embeddings [rows, slots, dim] and the numbers [rows, numbers]. Both are shuffled, then restored.
+    Features that repeat each other share their importance, so each looks unimportant.
     """
 
     def current_auc() -> float | None:

@@ -31,7 +31,7 @@ def mean_measure(values: np.ndarray) -> Measure:
 def difference(first: Measure, second: Measure, clusters: np.ndarray) -> dict[str, float | None] | None:
     """Returns both values (`a`, `b`), `difference` (b - a), and its interval (`low`, `high`). None if undefined.
 
-    `clusters` has a hash for each row, which rows that are not independent share. The jackknife leaves out one group
+    `clusters` has a hash for each row, and correlated rows have the same hash. The jackknife leaves out one group
     of whole clusters at a time. With too few groups, `low` and `high` are None.
     """
     a, b = (measure(np.ones(len(clusters))) for measure in (first, second))
@@ -42,7 +42,9 @@ def difference(first: Measure, second: Measure, clusters: np.ndarray) -> dict[st
     replicates = np.array([second(weights) - first(weights) for weights in all_but_one])
     result: dict[str, float | None] = {"a": a, "b": b, "difference": b - a, "low": None, "high": None}
     if len(replicates) > 2 and not np.isnan(replicates).any():
-        freedom = len(replicates) - 1
-        margin = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.sqrt(freedom * replicates.var()))
+        degrees_of_freedom = len(replicates) - 1
+        margin = float(
+            stats.t.ppf((1 + CONFIDENCE) / 2, degrees_of_freedom) * np.sqrt(degrees_of_freedom * replicates.var())
+        )
         result |= {"low": b - a - margin, "high": b - a + margin}
     return result

@@ -76,11 +76,11 @@ class _DayAuc:
             self.positives += int(labels[counted].sum())
 
     def result(self) -> DayScore:
-        return DayScore(self.metrics.result().get("auc"), self.positives, self.metrics.rows - self.positives)
+        return DayScore(self.metrics.result().get("auc"), self.positives, self.metrics.row_count - self.positives)
 
 
 def _ids_and_labels(rows: pa.Table, tasks: Tasks) -> pa.Table:
-    """A row may have been read for the sake of one task's outcome. Its labels that are not due now become null."""
+    """Returns the rows' ids, times and labels. A label is null if the row was read only for another task's outcome."""
     for label in {task.label for task in tasks if task.due_column}:
         is_due = np.any([rows[task.due_column].to_numpy() for task in tasks if task.label == label], axis=0)
         rows = rows.set_column(rows.column_names.index(label), label, pc.if_else(is_due, rows[label], None))

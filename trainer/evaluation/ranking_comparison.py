@@ -20,7 +20,7 @@ from trainer.evaluation.task_metrics import MAX_SLICE_VALUES, split_by_slice
 from trainer.metrics.non_binary import class_log_losses
 
 MAX_ROWS = 5_000_000
-"""Of more rows, a sample of about this many is compared."""
+"""If there are more rows, a sample of about this many is compared."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,13 @@ def compare_rankers(comparison: Comparison, data: EvalData) -> dict[str, Any]:
     pipeline, first, second = data.pipeline, comparison.first, comparison.second
     # A slice's words come from a fitted vocabulary, so take the model that has the most of the slices.
     fitted = max(first.features, second.features, key=lambda side: len(side.features.keys() & set(comparison.slices)))
-    wanted = pipeline.metric_columns_for(fitted, dict.fromkeys(comparison.slices, "--slice") or None)
-    group = stored_column(pipeline.data, comparison.group, "--group", "id") if comparison.group else wanted.group
+    metric_columns = pipeline.metric_columns_for(fitted, dict.fromkeys(comparison.slices, "--slice") or None)
+    group = (
+        stored_column(pipeline.data, comparison.group, "--group", "id") if comparison.group else metric_columns.group
+    )
     tasks = _labelling_tasks(comparison.task_pairs)
     label_columns = [column for task in tasks for column in task.columns]
-    columns = list(dict.fromkeys([ROW_ID, *filter(None, [group]), *wanted.slices, *label_columns]))
+    columns = list(dict.fromkeys([ROW_ID, *filter(None, [group]), *metric_columns.slices, *label_columns]))
 
     rows, first_logits = _score_sample(first, data, columns)
     _, second_logits = _score_sample(second, data, columns)
@@ -57,7 +59,7 @@ def compare_rankers(comparison: Comparison, data: EvalData) -> dict[str, Any]:
         for task, (a, b) in zip(tasks, comparison.task_pairs, strict=True)
     ]
     slices = {}
-    for column, words in wanted.slices.items():
+    for column, words in metric_columns.slices.items():
         largest = sorted(split_by_slice(rows, column, words), key=lambda value: -len(value[1]))[:MAX_SLICE_VALUES]
         slices[column] = {
             value: {"rows": len(indices), "metrics": _differences(scored_tasks, clusters, indices)}
@@ -68,7 +70,7 @@ def compare_rankers(comparison: Comparison, data: EvalData) -> dict[str, Any]:
 
 
 def _labelling_tasks(task_pairs: list[tuple[Task, Task]]) -> list[Task]:
-    """Returns the task of each pair that decides which rows count: the one whose model waits for outcomes, if any."""
+    """Returns the task of each pair that decides which rows count, preferring a model with delayed labels."""
     tasks = [max(pair, key=lambda task: task.due_column is not None) for pair in task_pairs]
     if not any(task.due_column for task in tasks):
         return tasks
@@ -78,10 +80,10 @@ def _labelling_tasks(task_pairs: list[tuple[Task, Task]]) -> list[Task]:
 def _score_sample(model: EvalModel, data: EvalData, columns: list[str]) -> tuple[pa.Table, Mapping[str, np.ndarray]]:
     """Returns the sampled rows and each task's logits. The sample and its order depend on `columns` alone."""
     stored = data.open(model).rows
-    share = MAX_ROWS / max(1, stored.position_count(data.segments, columns))
+    sampled_share = MAX_ROWS / max(1, stored.position_count(data.segments, columns))
     tables, outputs = [], []
     for table, batch_outputs in model.scored_batches(stored, data.segments, columns):
-        sampled = uniform_by_row_id(table[ROW_ID].to_numpy(), 0, 2) < share
+        sampled = uniform_by_row_id(table[ROW_ID].to_numpy(), 0, 2) < sampled_share
         tables.append(table.select(columns).filter(sampled))
         outputs.append(batch_outputs[sampled])
     if not tables:
@@ -90,7 +92,7 @@ def _score_sample(model: EvalModel, data: EvalData, columns: list[str]) -> tuple
 
 
 def _clusters(rows: pa.Table, group: str | None) -> np.ndarray:
-    """Returns a hash for each row, which rows that are not independent share."""
+    """Returns a hash for each row. The rows of one group have the same hash."""
     row_hashes = hash_ids(rows[ROW_ID].combine_chunks().cast(pa.string()))
     if not group:
         warn("the intervals take the rows as independent. If users have several, give --group or metrics.group_by.")

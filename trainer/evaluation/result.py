@@ -21,7 +21,7 @@ class DayScore:
 
     @property
     def standard_error(self) -> float:
-        """The standard error that the AUC would have if the scores told nothing."""
+        """The standard error that the AUC would have if the scores were random."""
         return sqrt((self.positives + self.negatives + 1) / (12 * self.positives * self.negatives))
 
 
@@ -39,14 +39,14 @@ class EvalResult:
     main_metrics: Mapping[str, tuple[str, float | None]] = field(default_factory=dict)
     """For each task, the main one first: the metric that it is judged by, and that metric's value."""
     constants: Mapping[str, ConstantBaseline] = field(default_factory=dict)
-    """A ranker's `MetricRequest.baseline`, by task."""
+    """For `MetricRequest.baseline`: a ranker's loss against a constant's, by task."""
     popularity: PopularityBaseline | None = None
-    """A retrieval model's `MetricRequest.baseline`."""
+    """For `MetricRequest.baseline`: a retrieval model's recall against that of popular items."""
     queries: Mapping[int, np.ndarray] = field(default_factory=dict)
     """For `MetricRequest.by_query`: each query's `QUERY_METRICS` at the first k, by the id of its row."""
 
     def as_json(self) -> dict[str, Any]:
-        """Returns the keys that the commands' JSON has of it."""
+        """Returns the result's entries in a command's JSON."""
         return {"metrics": self.metrics, "slices": self.slices, "eval_rows": self.rows}
 
     @property
@@ -61,7 +61,7 @@ class EvalResult:
 
     @property
     def judged_rows(self) -> int:
-        """The rows that have a label for the main task, if `constants` has counted them, and otherwise all."""
+        """The number of rows with a label for the main task, if `constants` counted them, or else of all rows."""
         return self.main_constant.rows if self.main_constant else self.rows
 
     @property

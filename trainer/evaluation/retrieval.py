@@ -35,7 +35,7 @@ from trainer.serving.retrieval.towers import TowerInputs
 RECENT_DAYS = 7
 """One of the two popularity baselines counts only this many days."""
 COMPARED_METRICS = ("recall", "ndcg")
-"""Those that are also reported for popularity, and that `recmill compare` shows."""
+"""The metrics that are also reported for popularity, and that `recmill compare` shows."""
 
 
 class RetrievalEvaluator(Evaluator):
@@ -44,12 +44,13 @@ class RetrievalEvaluator(Evaluator):
     purpose = "retrieves"
 
     def evaluate(self, model: EvalModel, data: EvalData, request: MetricRequest | None) -> EvalResult:
-        dataset, segments = data.open(model), data.segments
+        dataset = data.open(model)
+        segments = data.segments
         assert isinstance(dataset, RetrievalDataset)
         queries = dataset.interactions.queries(segments, dataset.spec.max_queries)
         result = EvalResult({}, 0)
         if queries.row_count:
-            result = self._answer(queries, model, dataset, segments, request)
+            result = self._evaluate_queries(queries, model, dataset, segments, request)
         task = data.pipeline.possible_tasks.main
         return replace(result, main_metrics={task.name: (task.main_metric, result.metrics.get(task.main_metric))})
 
@@ -62,7 +63,8 @@ class RetrievalEvaluator(Evaluator):
         if not row_ids:
             return {"metrics": {}}
         first, second = (np.stack([by_query[row_id] for row_id in row_ids]) for by_query in by_model)
-        clusters, metrics = hash_ids(pa.array(row_ids).cast(pa.string())), {}
+        clusters = hash_ids(pa.array(row_ids).cast(pa.string()))
+        metrics = {}
         for name in COMPARED_METRICS:
             column = QUERY_METRICS.index(name)
             metrics[f"{name}_at_{data.pipeline.tasks.main.k}"] = difference(
@@ -73,7 +75,7 @@ class RetrievalEvaluator(Evaluator):
     def _searcher(self, module: RetrievalModel, catalogue: Catalogue, vectors: Tensor) -> TopKSearcher:
         return TopKSearcher(module, vectors)
 
-    def _answer(
+    def _evaluate_queries(
         self,
         queries: Queries,
         model: EvalModel,
@@ -90,32 +92,34 @@ class RetrievalEvaluator(Evaluator):
                 model.tower_vectors("user", users)
             return EvalResult({}, 0)
 
-        searcher, max_k = self._searcher(towers.model, catalogue, items), max(spec.k)
+        searcher = self._searcher(towers.model, catalogue, items)
+        max_k = max(spec.k)
         history = segments_before(segments, catalogues.window(segments[0].day - timedelta(1)))
         seen = dataset.interactions.seen(history if spec.exclude_seen else [], catalogue, queries.users)
         seen_by_query = seen.of_users(queries.users)
-        metrics, by_query = TopKMetrics(spec.k, len(catalogue)), {}
+        metrics = TopKMetrics(spec.k, len(catalogue))
+        by_query = {}
         rankings = _popularity_rankings(dataset, segments, catalogue)
         baselines = [TopKMetrics(spec.k, len(catalogue)) for _ in rankings]
-        for numbers, users in user_batches:
-            excluded = [seen_by_query[number] for number in numbers]
+        for query_indices, users in user_batches:
+            excluded = [seen_by_query[query] for query in query_indices]
             answers = [indices for indices, _ in searcher.top_k(model.tower_vectors("user", users), max_k, excluded)]
-            for number, retrieved, seen_items in zip(numbers, answers, excluded, strict=True):
-                relevant = catalogue.indices_of(queries.relevant_items[number])
+            for query, retrieved, seen_items in zip(query_indices, answers, excluded, strict=True):
+                relevant = catalogue.indices_of(queries.relevant_items[query])
                 relevant = relevant[~fast_isin(relevant, seen_items)]
                 values = metrics.add(retrieved, relevant)
                 if request.by_query and values is not None:
-                    by_query[int(queries.row_ids[number])] = values
+                    by_query[int(queries.row_ids[query])] = values
                 for ranking, baseline in zip(rankings, baselines, strict=True):
                     popular = ranking[: max_k + len(seen_items)]
                     baseline.add(popular[~fast_isin(popular, seen_items)][:max_k], relevant)
             if request.score_file:
-                request.score_file.add(_answer_table(queries.row_ids[numbers], answers, catalogue))
+                request.score_file.add(_answer_table(queries.row_ids[query_indices], answers, catalogue))
 
         popularity = None
         if request.baseline and metrics.recalls:
             best_recalls = max((baseline.recalls for baseline in baselines), key=sum)
-            popularity = PopularityBaseline.of(*np.array(list(zip(metrics.recalls, best_recalls, strict=True))).T)
+            popularity = PopularityBaseline.of(np.array(metrics.recalls), np.array(best_recalls))
         return EvalResult(_with_popular(metrics, baselines), queries.row_count, popularity=popularity, queries=by_query)
 
 
@@ -146,32 +150,35 @@ def _towers(model: EvalModel) -> TowerInputs:
 def _user_batches(
     queries: Queries, model: EvalModel, dataset: RetrievalDataset, segments: Sequence[Segment]
 ) -> Iterator[tuple[np.ndarray, FeatureBatch]]:
-    """Yields the numbers of some queries, and their users' features. Few rows are queries, so batches are merged."""
+    """Yields batches of query indices with their users' features. Few rows are queries, so batches are merged."""
     towers = _towers(model)
     size = towers.layout.scoring_batch_size
-    numbers: list[np.ndarray] = []
+    query_indices: list[np.ndarray] = []
     pending: list[PackedBatch] = []
     for batch in dataset.rows.batches(segments, [ROW_ID], model.maps, size):
-        query_of_row, packed = find_in_sorted(np.array(batch.extras[ROW_ID]), queries.row_ids), batch.packed
+        packed = batch.packed
+        query_of_row = find_in_sorted(np.array(batch.extras[ROW_ID]), queries.row_ids)
         query_rows = np.flatnonzero(query_of_row >= 0)
         users = towers.side_of("user", packed.unpack()).take(query_rows)
-        numbers.append(query_of_row[query_rows])
+        query_indices.append(query_of_row[query_rows])
         pending.append(PackedBatch.pack(users, packed.weights is not None, packed.steps is not None))
-        if sum(map(len, numbers)) >= size // 2:
-            yield np.concatenate(numbers), PackedBatch.concat(pending).unpack()
-            numbers, pending = [], []
-    if sum(map(len, numbers)):
-        yield np.concatenate(numbers), PackedBatch.concat(pending).unpack()
+        if sum(map(len, query_indices)) >= size // 2:
+            yield np.concatenate(query_indices), PackedBatch.concat(pending).unpack()
+            query_indices, pending = [], []
+    if sum(map(len, query_indices)):
+        yield np.concatenate(query_indices), PackedBatch.concat(pending).unpack()
 
 
 def _popularity_rankings(
     dataset: RetrievalDataset, segments: Sequence[Segment], catalogue: Catalogue
 ) -> list[np.ndarray]:
-    """Returns the catalogue's indices, the most chosen first: recently, and ever. No held-out row counts."""
-    first, interactions = segments[0], dataset.interactions
-    days = dataset.catalogues.window(first.day - timedelta(1), (first.day - min(dataset.rows.manifests)).days + 1)
+    """Returns two rankings of the catalogue by popularity: in recent days, and ever. Held-out rows do not count."""
+    first_segment, interactions = segments[0], dataset.interactions
+    days = dataset.catalogues.window(
+        first_segment.day - timedelta(1), (first_segment.day - min(dataset.rows.manifests)).days + 1
+    )
     history = segments_before(segments, [day for day in days if interactions.can_read(day)])
-    recent_start = (segments[-1] if first.split else first).day - timedelta(RECENT_DAYS)
+    recent_start = (segments[-1] if first_segment.split else first_segment).day - timedelta(RECENT_DAYS)
     recent = [segment for segment in history if segment.day >= recent_start]
     return [np.argsort(-interactions.item_counts(period, catalogue), kind="stable") for period in (recent, history)]
 

@@ -36,15 +36,15 @@ class _SliceValue:
 class TaskMetrics:
     """Takes scored rows a batch at a time. The stream, whose rows are scored as they arrive, feeds it directly."""
 
-    def __init__(self, tasks: Tasks, wanted: MetricColumns) -> None:
+    def __init__(self, tasks: Tasks, metric_columns: MetricColumns) -> None:
         self.tasks = tasks
-        self.wanted = wanted
+        self.metric_columns = metric_columns
         self.rows = 0
-        self._classes = {task.name: _metric_classes(task, wanted) for task in tasks}
+        self._classes = {task.name: _metric_classes(task, metric_columns) for task in tasks}
         self._overall = {name: [metric() for metric in classes] for name, classes in self._classes.items()}
-        self._slices: dict[str, dict[str, _SliceValue]] = {column: {} for column in wanted.slices}
+        self._slices: dict[str, dict[str, _SliceValue]] = {column: {} for column in metric_columns.slices}
         self._session_columns = {
-            task.name: task.loss.session or wanted.group
+            task.name: task.loss.session or metric_columns.group
             for task in tasks
             if any("sessions" in metric.needs for metric in self._classes[task.name])
         }
@@ -52,14 +52,14 @@ class TaskMetrics:
     @property
     def columns(self) -> list[str]:
         """The stored columns that `add` reads."""
-        optional = (self.wanted.group, self.wanted.target, *self._session_columns.values())
+        optional = (self.metric_columns.group, self.metric_columns.target, *self._session_columns.values())
         return [*self.tasks.columns, *filter(None, optional), *self._slices]
 
     def add(self, rows: pa.Table, logits: Mapping[str, np.ndarray]) -> None:
         """Takes in a batch, with each task's logits for all of its rows."""
         self.rows += len(rows)
-        groups = group_keys(rows, self.wanted.group) if self.wanted.group else None
-        targets = numbers(rows, self.wanted.target) if self.wanted.target else None
+        groups = group_keys(rows, self.metric_columns.group) if self.metric_columns.group else None
+        targets = numbers(rows, self.metric_columns.target) if self.metric_columns.target else None
         slice_values = [value for column in self._slices for value in self._count_slice_values(rows, column)]
         for task in self.tasks:
             labels, task_logits = task.labels(rows), logits[task.name]
@@ -98,14 +98,16 @@ class TaskMetrics:
 
     def _count_slice_values(self, rows: pa.Table, column: str) -> list[tuple[_SliceValue, np.ndarray]]:
         """Returns the accumulators of each value in this batch, with the indices of its rows."""
-        known, in_batch = self._slices[column], []
-        for value, indices in split_by_slice(rows, column, self.wanted.slices[column]):
-            if value not in known and len(known) >= MAX_SLICE_VALUES:
+        accumulators, in_batch = self._slices[column], []
+        for value, indices in split_by_slice(rows, column, self.metric_columns.slices[column]):
+            if value not in accumulators and len(accumulators) >= MAX_SLICE_VALUES:
                 value = OTHERS
-            if value not in known:
-                known[value] = _SliceValue({name: _for_slice(classes) for name, classes in self._classes.items()})
-            known[value].rows += len(indices)
-            in_batch.append((known[value], indices))
+            if value not in accumulators:
+                accumulators[value] = _SliceValue(
+                    {name: _for_slice(classes) for name, classes in self._classes.items()}
+                )
+            accumulators[value].rows += len(indices)
+            in_batch.append((accumulators[value], indices))
         return in_batch
 
     def _by_reported_name(self, metrics_by_task: Mapping[str, list[Metric]]) -> dict[str, float]:
@@ -119,9 +121,9 @@ class TaskMetrics:
         return reported
 
 
-def _metric_classes(task: Task, wanted: MetricColumns) -> list[type[Metric]]:
+def _metric_classes(task: Task, metric_columns: MetricColumns) -> list[type[Metric]]:
     """Returns the classes of the task's metrics, without those that need a column which is not given."""
-    available = task.metric_inputs(wanted.group, wanted.target)
+    available = task.metric_inputs(metric_columns.group, metric_columns.target)
     classes = dict.fromkeys(registered_metrics(task.loss.kind)[name] for name in task.computed_metrics)
     return [metric for metric in classes if available.issuperset(metric.needs)]
 

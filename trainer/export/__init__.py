@@ -1,9 +1,12 @@
 """Turns a checkpoint into the files that `trainer.serving` scores with, holding only a piece of a table at a time.
 
-- `source`: what an export is made from.
-- `tables`, `dense_program`, `state_files`: its embedding tables, its compiled dense model, and its side tables and
-  point-in-time state.
-- `exporter`: what a model family adds to those. `items`: the retrieval families' items and index.
-- `writing`: writes all of those. `check`: compares the result with the checkpoint.
-- `refresh`: gives an existing export newer side tables and state.
+source          what an export is made from
+tables          cuts and quantizes the embedding tables
+dense_program   compiles the dense model
+state_files     the side tables and point-in-time state
+exporter        the interface for the files that a model family adds
+items           the retrieval families' items and index
+writing         writes all of an export's files
+check           compares an export with its checkpoint
+refresh         gives an existing export newer side tables and state
 """

@@ -1,6 +1,6 @@
 """Checks an export, as it was stored, against its checkpoint on real rows.
 
-Only the table rows that those rows look up are kept in memory.
+Only the embeddings that the sampled rows look up are kept in memory.
 """
 
 from collections.abc import Callable, Mapping
@@ -46,9 +46,9 @@ CPU = torch.device("cpu")
 SCORE_TOLERANCE = 1e-4
 IMPORTANCE_ROWS = 20_000
 TIMELINE_ROWS = 256
-"""An fp32 model of timelines is checked on no more rows: each costs a pass over its events, and no AUC can change."""
+"""The most rows to check an fp32 timeline model on. Each costs a pass over its events, and the AUC cannot change."""
 Lookups = list[tuple[np.ndarray, np.ndarray]]
-"""The lookups in one ZCH map, each as its keys and the rows that they got."""
+"""The lookups in one ZCH map, each as its keys and the row indices that they resolved to."""
 
 
 @dataclass
@@ -56,14 +56,14 @@ class _SampledTables:
     """Implements `ScoringTables` for some rows of every table."""
 
     table_of_feature: Mapping[str, str]
-    rows: Mapping[str, np.ndarray]
-    """By table, the sorted numbers of the rows that `vectors` has."""
+    row_indices: Mapping[str, np.ndarray]
+    """By table, the sorted indices of the rows that `vectors` has."""
     vectors: Mapping[str, np.ndarray]
     maps: KeyMaps
 
     def look_up_steps(self, name: str, bags: Bags) -> Tensor:
         table = self.table_of_feature[name]
-        return torch.from_numpy(self.vectors[table][np.searchsorted(self.rows[table], bags.ids)])
+        return torch.from_numpy(self.vectors[table][np.searchsorted(self.row_indices[table], bags.ids)])
 
     def pool(self, bags: Mapping[str, Bags]) -> Tensor:
         return torch.cat(
@@ -83,7 +83,8 @@ class ExportCheck:
 
 def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> ExportCheck:
     """Raises unless the export's maps, vectors and scores are the checkpoint's, as far as its precision allows."""
-    features, tasks, model = export.features, export.tasks, trained_model(source)
+    features, tasks = export.features, export.tasks
+    model = trained_model(source)
     max_rows = settings.check_rows
     if model.sequencer and settings.precision == "fp32":
         max_rows = min(max_rows, TIMELINE_ROWS)
@@ -136,17 +137,17 @@ def check_export(export: Export, source: ExportSource, settings: ExportSpec) -> 
 def _look_up_in_checkpoint(
     export: Export, source: ExportSource, sample: pa.Table, logs: StoredEventLogs
 ) -> tuple[FeatureBatch, dict[str, np.ndarray], dict[str, Lookups]]:
-    """Returns the sample as a batch under the checkpoint's maps, and by table the rows it uses and the lookups made."""
+    """Returns the sample as a batch under the checkpoint's maps, with each table's used row indices and lookups."""
     features = export.features
     lookups: dict[str, Lookups] = {table: [] for table in source.checkpoint.maps}
 
     @lru_cache(1)  # a map may be large
-    def owners(table: str) -> np.ndarray:
+    def read_row_keys(table: str) -> np.ndarray:
         main_file = read_tensors(source.folder, f"table-{table}")
         return scoring_map(main_file["keys"].numpy(), main_file["updated"].numpy())
 
     def look_up(table: str, keys: np.ndarray) -> np.ndarray:
-        rows = source.checkpoint.maps[table].layout.lookup(owners(table), keys)
+        rows = source.checkpoint.maps[table].layout.lookup(read_row_keys(table), keys)
         lookups[table].append((keys, rows))
         return rows
 
@@ -155,7 +156,7 @@ def _look_up_in_checkpoint(
     bags = dict(batch.bags)
     for spans in batch.timelines.values():
         bags |= look_up_keys(spans.log.events.take(spans.event_indices()), features, maps).bags
-    owners.cache_clear()
+    read_row_keys.cache_clear()
     table_rows = {
         table: np.unique(np.concatenate([bags[name].ids for name in names])) for table, names in features.tables.items()
     }
@@ -175,7 +176,8 @@ def _sample_rows(export: Export, source: ExportSource, max_rows: int) -> tuple[p
     columns = [*export.tasks.columns, *required_columns(export.features, source.checkpoint.maps)]
     single_days = [[Segment(day)] for day in reversed(list(source.manifests))]
     for segments in (source.holdout, *single_days):
-        parts, used_segments, row_count = [], [], 0
+        parts, used_segments = [], []
+        row_count = 0
         for segment in segments:
             if row_count >= max_rows or missing_for_scoring(export.record, [segment], source.manifests):
                 continue
@@ -191,15 +193,16 @@ def _sample_rows(export: Export, source: ExportSource, max_rows: int) -> tuple[p
     raise RecmillError("The store has no rows with this model's features, to check the export on.")
 
 
-def _checkpoint_vectors(source: ExportSource, table: str, rows: np.ndarray, dim: int) -> np.ndarray:
-    """Returns [len(rows), dim] for sorted row numbers."""
-    vectors = np.full((len(rows), dim), np.nan, np.float32)
+def _checkpoint_vectors(source: ExportSource, table: str, row_indices: np.ndarray, dim: int) -> np.ndarray:
+    """Returns the checkpoint's vectors [len(row_indices), dim] at sorted row indices."""
+    vectors = np.full((len(row_indices), dim), np.nan, np.float32)
     _, pieces = read_table(source.folder, source.checkpoint, table)
     for block, read in pieces:
-        start, stop = np.searchsorted(rows, [block.row, block.row + block.rows])
+        start, stop = np.searchsorted(row_indices, [block.row, block.row + block.rows])
         if start == stop:
             continue
-        piece, offsets = read(), rows[start:stop] - block.row
+        piece = read()
+        offsets = row_indices[start:stop] - block.row
         weight = piece["weight"]
         if SPARSE_ROWS in piece:  # a row that a sparse piece lacks gets the offset -1, where zeros are appended
             offsets = find_in_sorted(offsets, piece[SPARSE_ROWS].numpy())
@@ -210,19 +213,19 @@ def _checkpoint_vectors(source: ExportSource, table: str, rows: np.ndarray, dim:
 
 
 def _export_vectors(
-    export: Export, table: str, rows: np.ndarray, row_format: RowFormat, lookups: Lookups
+    export: Export, table: str, row_indices: np.ndarray, row_format: RowFormat, lookups: Lookups
 ) -> np.ndarray:
-    """Returns [len(rows), dim] for sorted row numbers. Raises unless the export's map answers `lookups` alike."""
+    """Returns the export's vectors at sorted row indices. Raises unless its map gives the same rows as `lookups`."""
     height = export.features.table_heights()[table]
-    vectors = np.full((len(rows), row_format.dim), np.nan, np.float32)
-    owners = np.empty(height if lookups else 0, np.int64)
-    for first, content, keys in export.iter_row_blocks(table, 0, height):
-        start, stop = np.searchsorted(rows, [first, first + len(content)])
-        vectors[start:stop] = row_format.decode(content[rows[start:stop] - first])
+    vectors = np.full((len(row_indices), row_format.dim), np.nan, np.float32)
+    row_keys = np.empty(height if lookups else 0, np.int64)
+    for first_row, row_bytes, keys in export.iter_row_blocks(table, 0, height):
+        start, stop = np.searchsorted(row_indices, [first_row, first_row + len(row_bytes)])
+        vectors[start:stop] = row_format.decode(row_bytes[row_indices[start:stop] - first_row])
         if keys is not None:
-            owners[first : first + len(content)] = keys
+            row_keys[first_row : first_row + len(row_bytes)] = keys
     for keys, expected_rows in lookups:
-        if not np.array_equal(export.features.zch_tables()[table].layout.lookup(owners, keys), expected_rows):
+        if not np.array_equal(export.features.zch_tables()[table].layout.lookup(row_keys, keys), expected_rows):
             raise _mismatch(f"table {table} gives ids other rows")
     return vectors
 

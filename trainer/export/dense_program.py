@@ -23,7 +23,8 @@ def export_dense_program(model: RankingModel, compiled: bool) -> bytes:
                 ModelWithEncoder(model).eval(), example, dynamic_shapes=({0: batch}, {0: batch})
             )
             if not compiled:
-                torch.export.save(program, content := io.BytesIO())
+                content = io.BytesIO()
+                torch.export.save(program, content)
                 return content.getvalue()
             from torch._inductor import aoti_compile_and_package
 

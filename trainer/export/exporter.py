@@ -13,7 +13,7 @@ from trainer.serving.stored.export import Export, RetrievalRecord
 
 
 class Exporter:
-    """Every export has dense weights, tables and feature state. This class, that of rankers, adds nothing to them."""
+    """Adds files to the dense weights, tables and feature state of every export. Rankers use this class: no files."""
 
     def retrieval_record(self, pipeline: Pipeline) -> RetrievalRecord | None:
         """Returns the `retrieval` part of the export's record."""
@@ -24,7 +24,7 @@ class Exporter:
         return ()
 
     def check(self, export: Export, rows: pa.Table, logs: StoredEventLogs) -> dict[str, float]:
-        """Checks those files on a sample of stored rows. Returns figures to log, or raises."""
+        """Checks the extra files on a sample of stored rows. Returns figures to log, or raises."""
         return {}
 
 

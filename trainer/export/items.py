@@ -47,11 +47,14 @@ class RetrievalExporter(Exporter):
         return RetrievalRecord(user=user, index=pipeline.retrieval.index, decimal=pipeline.data.source.decimal)
 
     def extra_files(self, export: Export, source: ExportSource) -> Iterator[tuple[str, bytes]]:
-        day, model = source.state_manifest.day, EvalModel.of(Scorer(export))
+        day = source.state_manifest.day
+        model = EvalModel.of(Scorer(export))
         dataset = RetrievalDataset(source.pipeline, source.manifests, export.features, export.record.label)
-        # With all of the catalogue's features, as a ranker may need the columns of those that no tower reads.
+        # All of the catalogue's features are built, as a ranker may need columns that no tower reads.
         names = dataset.catalogues.spec.feature_names(export.features)
-        catalogue = dataset.catalogues.build(CatalogueDates(day, day, day), export.features, names)
+        catalogue = dataset.catalogues.build(
+            CatalogueDates(day, events_until=day, state_until=day), export.features, names
+        )
         vectors = item_vectors(model, catalogue).contiguous()
         is_finite = np.isfinite(vectors.numpy()).all(1)
         if not is_finite.all():
@@ -67,16 +70,19 @@ class RetrievalExporter(Exporter):
 
         It raises if the recall is under `retrieval.index.min_recall`.
         """
-        model, k = open_recommender(export), export.tasks.main.k or 1
+        model = open_recommender(export)
+        k = export.tasks.main.k or 1
         rows = rows.take(np.unique(np.linspace(0, len(rows) - 1, RECALL_QUERIES).astype(int)))
         users = model.user_vectors(logs.feature_columns(rows), len(rows))
         nothing_excluded = [np.zeros(0, np.int64)] * len(rows)
         indexed = model.searcher.top_k(users, k, nothing_excluded)
         exact = TopKSearcher(model.towers.model, model.searcher.items).top_k(users, k, nothing_excluded)
-        # By score, as any of several items that tie will do.
+        # Scores are compared rather than ids, as any of several items that tie will do.
         recalls = [(scores >= best[-1]).mean() for (_, scores), (_, best) in zip(indexed, exact, strict=True)]
-        recall, min_recall = float(np.mean(recalls)), model.retrieval.index.min_recall
-        problem, fix = f"the index finds {recall:.1%} of the best {k} items", self.recall_advice
+        recall = float(np.mean(recalls))
+        min_recall = model.retrieval.index.min_recall
+        problem = f"the index finds {recall:.1%} of the best {k} items"
+        fix = self.recall_advice
         if min_recall is not None and recall < min_recall:
             raise RecmillError(
                 f"The export was not kept: {problem}, under retrieval.index.min_recall ({min_recall}). {fix}"

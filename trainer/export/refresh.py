@@ -36,11 +36,13 @@ class IncompatibleState(RecmillError):
 def refresh_model(pipeline: Pipeline, days: Days, model: str | None, scheduled: bool = False) -> dict[str, Any]:
     """Gives a model, by default the champion, the state after the newest of `days`. Returns the command's JSON.
 
-    If `scheduled`, state that does not fit the model is an `alert` in the result, and no error.
+    If `scheduled`, state that does not fit the model gives an `alert` in the result instead of an error.
     """
     registry, store = Registry(pipeline), Store(pipeline.data.store)
-    model, verdicts = model or registry.alias_uri(), VerdictLog.for_pipeline(store, pipeline.data)
-    manifests, export = store.manifests(), open_export(model, registry.uri)
+    model = model or registry.alias_uri()
+    verdicts = VerdictLog.for_pipeline(store, pipeline.data)
+    manifests = store.manifests()
+    export = open_export(model, registry.uri)
     require_same_source(pipeline.data, manifests)
     try:
         result = _refresh(export, store, manifests if days else without_stray_days(manifests), days, verdicts)
@@ -60,9 +62,9 @@ def _refresh(
     export: Export, store: Store, manifests: Mapping[date, Manifest], days: Days, verdicts: VerdictLog
 ) -> dict[str, Any]:
     record, features = export.record, export.features
-    held_days, skipped_days = verdicts.bad_days(manifests)
-    first_bad = min((day for day in held_days if day > max(record.trained)), default=date.max)
-    usable = {day: manifest for day, manifest in manifests.items() if day < first_bad and day not in skipped_days}
+    broken_days, excluded_days = verdicts.bad_days(manifests)
+    first_bad = min((day for day in broken_days if day > max(record.trained)), default=date.max)
+    usable = {day: manifest for day, manifest in manifests.items() if day < first_bad and day not in excluded_days}
     if first_bad != date.max and first_bad <= (days.end or date.max):
         warn(f"{first_bad} was found broken, so only the state from before it is used.")
         days = Days()
@@ -77,12 +79,12 @@ def _refresh(
         raise IncompatibleState(f"{day} was not built with the model's {', '.join(changes)}. Train a new model.")
     if features.point_in_time and day in stale_days(manifests):
         raise IncompatibleState(f"The point-in-time state of {day} is stale. recmill fg tells how to mend it.")
-    sides = [_matching_side_table(export, number, manifest) for number in range(len(record.side_keys))]
-    is_same = state_fingerprint(manifest, features, sides) == (current.origin if current else record.state_origin)
+    side_tables = [_matching_side_table(export, index, manifest) for index in range(len(record.side_keys))]
+    is_same = state_fingerprint(manifest, features, side_tables) == (current.origin if current else record.state_origin)
     if not is_damaged and (is_same or (day < current_day and not days)):
         say(f"The model has the state of {current_day} already.")
         return {"refreshed": False, "day": str(current_day)}
-    _write_state(export, store, manifest, sides)
+    _write_state(export, store, manifest, side_tables)
     say(f"The model now has the side tables and point-in-time state of {day}, in place of those of {current_day}.")
     return {"refreshed": True, "day": str(day)}
 
@@ -98,14 +100,15 @@ def _newest_day(manifests: Mapping[date, Manifest], days: Days) -> date:
     return max(with_events + with_rows)
 
 
-def _write_state(export: Export, store: Store, manifest: Manifest, sides: list[SideTableRecord]) -> None:
+def _write_state(export: Export, store: Store, manifest: Manifest, side_tables: list[SideTableRecord]) -> None:
     """Writes the files of the next state, then the record that commits them, and then removes old states."""
     number = 1 + max(map(_state_number, export.states()), default=0)
-    prefix, checksums = f"state-{number:06d}-{uuid.uuid4().hex[:8]}-", {}
-    for name, content in state_files(store, manifest, export.features, sides, export.record.clock.zone):
+    prefix = f"state-{number:06d}-{uuid.uuid4().hex[:8]}-"
+    checksums = {}
+    for name, content in state_files(store, manifest, export.features, side_tables, export.record.clock.zone):
         export.files.write(prefix + name, content)
         checksums[prefix + name] = zlib.crc32(content)
-    origin = state_fingerprint(manifest, export.features, sides)
+    origin = state_fingerprint(manifest, export.features, side_tables)
     state = StateRecord(number=number, day=manifest.day, prefix=prefix, origin=origin, checksums=checksums)
     export.files.write(state.name, state.encode())
     with suppress(OSError):  # the next refresh tries again
@@ -119,7 +122,7 @@ def _state_number(file_name: str) -> int:
 
 
 def _current_state(export: Export) -> tuple[StateRecord | None, bool]:
-    """Returns the state that the last refresh gave the export, if it is sound, and whether it is damaged."""
+    """Returns the last refresh's state, or None if there is none or it is damaged, and whether it is damaged."""
     try:
         if state := export.newest_state():
             for name in state.checksums:
@@ -145,9 +148,9 @@ def _state_definitions(export: Export) -> dict[str, Any]:
     }
 
 
-def _matching_side_table(export: Export, number: int, manifest: Manifest) -> SideTableRecord:
-    key = export.record.side_keys[number]
-    columns = pq.read_schema(pa.BufferReader(export.read(f"side-{number}.parquet"))).names[len(key) :]
+def _matching_side_table(export: Export, index: int, manifest: Manifest) -> SideTableRecord:
+    key = export.record.side_keys[index]
+    columns = pq.read_schema(pa.BufferReader(export.read(f"side-{index}.parquet"))).names[len(key) :]
     for side in manifest.sides:
         if side.key == key and set(columns) <= set(side.columns):
             return side.model_copy(update={"columns": columns})

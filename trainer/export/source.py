@@ -24,11 +24,11 @@ class ExportSource:
     """A checkpoint, with all that writing and checking its export needs of the store."""
 
     pipeline: Pipeline
-    """With the model's features, and their fitted values."""
+    """The pipeline, reduced to the model's features and with their fitted values."""
     manifests: Mapping[date, Manifest]
     checkpoint: Checkpoint
     state_manifest: Manifest
-    """That of the day whose side tables and point-in-time state go into the export."""
+    """The manifest of the day whose side tables and point-in-time state go into the export."""
     holdout: list[Segment]
     records: CheckpointRecords | None = None
     """Where the checkpoint is, if not with the pipeline's daily checkpoints."""

@@ -12,16 +12,14 @@ from features.store.chains import ChainFiles
 from features.store.manifest import Manifest, SideTableRecord
 from features.store.store import Store
 
-"""The one before the newest stays for a server that is still reading it."""
-
 
 def state_files(
     store: Store, manifest: Manifest, features: FeatureSet, sides: Sequence[SideTableRecord], zone: str
 ) -> Iterator[tuple[str, bytes]]:
     """Yields the name and content of each file, as of the end of the manifest's day. `zone` is the time zone."""
-    for number, side in enumerate(sides):
+    for index, side in enumerate(sides):
         rows = store.side_table(side).rows
-        yield f"side-{number}.parquet", parquet_bytes(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
+        yield f"side-{index}.parquet", parquet_bytes(rows.select([*rows.column_names[: len(side.key)], *side.columns]))
     for name, feature in features.point_in_time.items():
         files, chain = ChainFiles(store.root / "past" / name), manifest.past[name].chain
         events = pa.concat_tables(link for part in range(feature.parts) for link in files.read_chain(chain, part))

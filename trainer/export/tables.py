@@ -32,7 +32,8 @@ def recut_dense(pieces: Sequence[SavedPiece], edges: Sequence[int], dim: int) ->
     """Yields the float32 rows [stop - start, dim] between each of `edges` and the next."""
     loaded: dict[Block, Tensor] = {}
     for start, stop in pairwise(edges):
-        target, rows = Block(start, stop - start, 0, dim), torch.empty(stop - start, dim)
+        target = Block(start, stop - start, 0, dim)
+        rows = torch.empty(stop - start, dim)
         for block, read in sorted(pieces, key=lambda piece: piece[0].row):
             if overlap := block.overlap(target):
                 if block not in loaded:
@@ -78,8 +79,6 @@ def encode_rows(rows: Tensor, row_format: RowFormat) -> Tensor | None:
         # Padding repeats a value, so it leaves the row's range as it is.
         padded = torch.cat([rows, rows[:, :1].expand(-1, row_format.padded_dim - row_format.dim)], 1)
         fused = torch.ops.fbgemm.FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf(padded, row_format.bits)
-        packed, float16_values = (
-            fused.roll(SCALE_AND_BIAS_BYTES, 1),
-            fused[:, -SCALE_AND_BIAS_BYTES:].contiguous().view(torch.float16),
-        )
+        packed = fused.roll(SCALE_AND_BIAS_BYTES, 1)  # moves the scale and bias from each row's end to its start
+        float16_values = fused[:, -SCALE_AND_BIAS_BYTES:].contiguous().view(torch.float16)
     return packed if float16_values.isfinite().all() else None

@@ -36,8 +36,10 @@ def trained_model(source: ExportSource) -> RankingModel:
 
 def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec) -> Export:
     """Writes every file but the record, which the caller writes once the export has passed its check."""
-    pipeline, manifest, model = source.pipeline, source.state_manifest, trained_model(source)
-    data, events, exporter = pipeline.data, pipeline.data.source, exporter_for(pipeline.model.family)
+    pipeline, manifest = source.pipeline, source.state_manifest
+    data, source_spec = pipeline.data, pipeline.data.source
+    model = trained_model(source)
+    exporter = exporter_for(pipeline.model.family)
     checksums: dict[str, int] = {}
 
     def write(name: str, content: bytes) -> None:
@@ -54,16 +56,16 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
         program = DenseProgram(compiled=compiled, made_for=program_target(compiled))
 
     row_format = RowFormat(settings.precision, model.table_dim)
-    first_rows, stored_rows = {}, {}
+    first_rows, stored_row_counts = {}, {}
     for table, height in data.table_heights().items():
-        first_rows[table], stored_rows[table] = _write_table(write, source, table, height, row_format)
+        first_rows[table], stored_row_counts[table] = _write_table(write, source, table, height, row_format)
 
     # A join that only `where` or a label used has nothing for scoring.
-    joins = [(join, side) for join, side in zip(events.joins, manifest.sides, strict=True) if side.columns]
-    sides = [side for _, side in joins]
-    for name, content in state_files(source.store, manifest, data, sides, events.timezone):
+    joins = [(join, side) for join, side in zip(source_spec.joins, manifest.sides, strict=True) if side.columns]
+    side_tables = [side for _, side in joins]
+    for name, content in state_files(source.store, manifest, data, side_tables, source_spec.timezone):
         write(name, content)
-    null_values = dict.fromkeys(data.column_users(), events.null_values)
+    null_values = dict.fromkeys(data.column_users(), source_spec.null_values)
     null_values |= {column: join.null_values for join, side in joins for column in side.columns}
     record = ExportRecord(
         feature_set=_features_as_trained(data, source.checkpoint),
@@ -76,22 +78,22 @@ def write_export(files: ExportFiles, source: ExportSource, settings: ExportSpec)
         null_values={column: spellings for column, spellings in null_values.items() if spellings},
         decimals={column: join.decimal for join, side in joins for column in side.columns if join.decimal},
         id_columns=data.id_columns(),
-        side_keys=[side.key for side in sides],
-        clock=StateClock(events.time, events.time_format, events.timezone, manifest.day),
-        state_origin=state_fingerprint(manifest, data, sides),
+        side_keys=[side.key for side in side_tables],
+        clock=StateClock(source_spec.time, source_spec.time_format, source_spec.timezone, manifest.day),
+        state_origin=state_fingerprint(manifest, data, side_tables),
         trained=source.checkpoint.seen_days,
         holdout=source.holdout,
         precision=settings.precision,
         pieces=first_rows,
-        sparse=stored_rows if source.checkpoint.sparse else {},
+        sparse=stored_row_counts if source.checkpoint.sparse else {},
         program=program,
         retrieval=exporter.retrieval_record(pipeline),
         checksums=checksums,
     )
-    for name, content in exporter.extra_files(_reopened(files, record), source):
+    for name, content in exporter.extra_files(_reopen(files, record), source):
         write(name, content)
     record.checksums = checksums
-    return _reopened(files, record)
+    return _reopen(files, record)
 
 
 def _write_table(
@@ -107,21 +109,21 @@ def _write_table(
         contents = recut_sparse(pieces, edges)
     else:
         contents = ({"weight": rows} for rows in recut_dense(pieces, edges, row_format.dim))
-    stored_rows = 0
+    stored_row_count = 0
     for (start, stop), tensors in zip(pairwise(edges), contents, strict=True):
         weight = encode_rows(tensors["weight"], row_format)
         if weight is None:
             raise RecmillError(f"Table {table} has values too large for {row_format.precision}. Export it as fp32.")
         tensors["weight"] = weight
-        stored_rows += len(weight)
+        stored_row_count += len(weight)
         if saved_map:
             keys, updated = main_file["keys"][start:stop], main_file["updated"][start:stop]
             tensors["keys"] = torch.from_numpy(scoring_map(keys.numpy(), updated.numpy()))
         write(piece_file(table, start), safetensors.torch.save(tensors))
-    return first_rows, stored_rows
+    return first_rows, stored_row_count
 
 
-def _reopened(files: ExportFiles, record: ExportRecord) -> Export:
+def _reopen(files: ExportFiles, record: ExportRecord) -> Export:
     """The record goes through JSON, so that the check sees what a reader will."""
     return Export(files, ExportRecord.decode(record.encode(), "The export's record"))
 

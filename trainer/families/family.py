@@ -33,13 +33,13 @@ class ModelFamily:
     required_modules: tuple[str, ...] = ()
     """Modules that need an optional library. They are imported before training, so that a missing one shows early."""
     serving_requirements: tuple[str, ...] = ()
-    """The packages that its exports need, beside those that every export does."""
+    """The packages that the family's exports need, besides those that every export needs."""
 
     # Inputs
     has_towers: bool = False
     """Whether the features are divided between a user and an item tower, by `retrieval:` and `catalogue:`."""
     event_slots: int = 0
-    """Among how many slots a batch's timeline events are divided (see `InputLayout`). 0 if it reads no timeline."""
+    """The number of slots that a batch's timeline events are spread over (see `InputLayout`). 0 without timelines."""
     dataset: str
     """A `trainer.data.dataset.StoreDataset`."""
 

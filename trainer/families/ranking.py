@@ -1,4 +1,4 @@
-"""The family of models that score a row from its features, for one task or several. A user's class is one too."""
+"""The family of models that score a row from its features, for one task or several. Users' classes belong here."""
 
 from trainer.families.family import ModelFamily
 

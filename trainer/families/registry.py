@@ -14,5 +14,5 @@ TIMELINE_TYPES = [model_type for family in FAMILIES if family.reads_timelines fo
 
 
 def family_of(model_type: str) -> ModelFamily:
-    """Returns the family of a valid `model.type`. One that is not built in names a user's class, which ranks."""
+    """Returns the family of a valid `model.type`. A type that is not built in is a user's ranking model."""
     return next((family for family in FAMILIES if model_type in family.models), RANKING)

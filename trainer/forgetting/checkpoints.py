@@ -18,7 +18,7 @@ from trainer.checkpoint.tensor_files import piece_name, read_tensors, replace_te
 from trainer.embeddings.storage.shards import ROW_MARKS, SPARSE_ROWS
 
 ROW_TENSORS = ("weight", "momentum1", "momentum2")
-"""What a table's file holds for each row that training has derived from the row's id."""
+"""The per-row tensors in a table's file that hold what training has learnt about the row's id."""
 
 
 def clean_checkpoints(store: Store, suppression: SuppressionList, dry_run: bool = False) -> int:
@@ -36,7 +36,7 @@ def clean_checkpoints(store: Store, suppression: SuppressionList, dry_run: bool 
 def unfinished_checkpoints(store: Store) -> list[Location]:
     """Returns the checkpoint folders that no record commits, which may still hold forgotten ids.
 
-    A file that is cut short cannot be cleaned, and to remove it would spoil the checkpoint of a running job.
+    A file that is cut short cannot be cleaned, and removing it could spoil the checkpoint of a running job.
     """
     return [folder for folder, record in _folders(store) if not record]
 
@@ -52,7 +52,7 @@ def _folders(store: Store) -> Iterator[tuple[Location, Checkpoint | None]]:
 
 
 def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
-    """The names have no extension. The record supplies any that a listing omits."""
+    """Returns the folder's file names without extensions. The record supplies any that the listing omits."""
     names = {info.base_name.removesuffix(".safetensors") for info in folder.all_children()}
     if record:
         for table in record.maps:
@@ -62,40 +62,43 @@ def _file_names(folder: Location, record: Checkpoint | None) -> list[str]:
 
 
 def _clean(folder: Location, record: Checkpoint | None, suppression: SuppressionList, dry_run: bool) -> int:
-    file_names, count = _file_names(folder, record), 0
+    file_names = _file_names(folder, record)
+    count = 0
     for (scope, table), keys in suppression.keys.items():
         if scope != "table" or f"table-{table}" not in file_names:
             continue
         main_file = read_tensors(folder, f"table-{table}")
         if "keys" not in main_file:
             continue
-        rows = torch.from_numpy(np.flatnonzero(np.isin(main_file["keys"].numpy(), keys)))
-        count += len(rows)
-        if dry_run or not len(rows):
+        row_indices = torch.from_numpy(np.flatnonzero(np.isin(main_file["keys"].numpy(), keys)))
+        count += len(row_indices)
+        if dry_run or not len(row_indices):
             continue
-        _clean_pieces(folder, file_names, table, rows, len(main_file["keys"]))
+        _clean_pieces(folder, file_names, table, row_indices, len(main_file["keys"]))
         # The keys go last, as they are what tells a repeated run which rows to clean.
-        main_file["keys"][rows] = EMPTY
+        main_file["keys"][row_indices] = EMPTY
         for mark in main_file.keys() & ROW_MARKS:
-            main_file[mark][rows] = False
-        replace_tensors(folder, f"table-{table}", zero_rows(main_file, rows))
+            main_file[mark][row_indices] = False
+        replace_tensors(folder, f"table-{table}", zero_rows(main_file, row_indices))
     return count
 
 
-def _clean_pieces(folder: Location, file_names: list[str], table: str, rows: Tensor, table_rows: int) -> None:
+def _clean_pieces(
+    folder: Location, file_names: list[str], table: str, row_indices: Tensor, table_row_count: int
+) -> None:
     matches = [match for name in file_names if (match := re.fullmatch(rf"table-{table}\.(\d+)\.(\d+)", name))]
     first_rows = {match[0]: int(match[1]) for match in matches}
     # The pieces of different columns may be cut at different rows, so the next piece does not tell where one ends.
     is_split_by_column = len({match[2] for match in matches}) > 1
     for name, start in first_rows.items():
-        stop = min((row for row in first_rows.values() if row > start), default=table_rows)
-        if is_split_by_column or ((rows >= start) & (rows < stop)).any():
-            replace_tensors(folder, name, zero_rows(read_tensors(folder, name), rows - start))
+        stop = min((row for row in first_rows.values() if row > start), default=table_row_count)
+        if is_split_by_column or ((row_indices >= start) & (row_indices < stop)).any():
+            replace_tensors(folder, name, zero_rows(read_tensors(folder, name), row_indices - start))
 
 
-def zero_rows(piece: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-    """Zeroes vectors and optimizer state in place. `rows` count from the piece's first, and may lie outside it."""
+def zero_rows(piece: dict[str, Tensor], row_indices: Tensor) -> dict[str, Tensor]:
+    """Zeroes vectors and optimizer state in place. Indices are relative to the piece, and may lie outside it."""
     for name in piece.keys() & ROW_TENSORS:
         stored_rows = piece[SPARSE_ROWS] if SPARSE_ROWS in piece else torch.arange(len(piece[name]))
-        piece[name][torch.isin(stored_rows, rows)] = 0
+        piece[name][torch.isin(stored_rows, row_indices)] = 0
     return piece

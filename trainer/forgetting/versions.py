@@ -45,7 +45,8 @@ def clean_version(pipeline: Pipeline, version: Version) -> Version:
     }
     if copies := registry.versions(tags):
         return copies[0]
-    export, metrics, slices = registry.export(version), registry.metrics(version), registry.slices(version)
+    export = registry.export(version)
+    metrics, slices = registry.metrics(version), registry.slices(version)
     with tracked_run(registry, f"version {version.number} without forgotten ids") as run:
         run.log_metrics(metrics, 0)
         if slices:
@@ -62,7 +63,7 @@ def clean_version(pipeline: Pipeline, version: Version) -> Version:
 def _copy_export(
     export: Export, target: ExportFiles, suppression: SuppressionList, keys_by_column: Mapping[str, np.ndarray]
 ) -> Export:
-    """The copy has the export's newest state, and none of a stream's deltas."""
+    """Copies the export and its newest state without the forgotten ids. A stream's deltas are not copied."""
 
     def copy_files(checksums: Mapping[str, int]) -> dict[str, int]:
         new_checksums = {}
@@ -91,9 +92,11 @@ def _clean_file(
     base_name = re.sub(r"^state-\d+-\w+-", "", name)
     if (match := re.fullmatch(r"table-(\w+)\.\d+\.safetensors", base_name)) and match[1] in features.zch_tables():
         piece = safetensors.torch.load(export.read(name, checksums))
-        rows = torch.from_numpy(np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.keys_of("table", match[1]))))
-        piece["keys"][rows] = EMPTY
-        return safetensors.torch.save(zero_rows(piece, rows))
+        row_indices = torch.from_numpy(
+            np.flatnonzero(np.isin(piece["keys"].numpy(), suppression.keys_of("table", match[1])))
+        )
+        piece["keys"][row_indices] = EMPTY
+        return safetensors.torch.save(zero_rows(piece, row_indices))
     if match := re.fullmatch(r"past-(\w+)\.parquet", base_name):
         return parquet_bytes(
             suppression.redact_state(match[1], features.table_of(match[1]), export.table(name, checksums))

@@ -36,16 +36,19 @@ class GateDecision:
 def judge_challenger(
     pipeline: Pipeline, verdicts: VerdictLog, challenger: Version, champion: Version | None
 ) -> GateDecision:
-    """Scores the challenger's holdout with both, without the champion's training rows and the skipped days.
+    """Scores both versions on the challenger's holdout, minus the champion's training rows and the excluded days.
 
     It changes no version, but records in `verdicts` whether those days are sound.
     """
-    registry, rules, manifests = Registry(pipeline), pipeline.promote, Store(pipeline.data.store).manifests()
-    new_export, old_export = registry.export(challenger), registry.export(champion) if champion else None
+    registry = Registry(pipeline)
+    rules = pipeline.promote
+    manifests = Store(pipeline.data.store).manifests()
+    new_export = registry.export(challenger)
+    old_export = registry.export(champion) if champion else None
     usual_auc = find_usual_auc(pipeline, verdicts, champion) if champion else None
-    _, skipped_days = verdicts.bad_days(manifests)
+    _, excluded_days = verdicts.bad_days(manifests)
     unseen = without_trained_rows(new_export.record.holdout, old_export.record.trained if old_export else {})
-    segments = [segment for segment in unseen if segment.day not in skipped_days]
+    segments = [segment for segment in unseen if segment.day not in excluded_days]
     if usual_auc is None:
         vet_in_hindsight(pipeline, manifests, verdicts, new_export.record.trained, segments)
     if bad_days := [day for day, rows in new_export.record.trained.items() if verdicts.rejection(day, rows.content)]:
@@ -57,7 +60,8 @@ def judge_challenger(
     if reason := _why_incomparable(new_export, old_export, segments, manifests):
         return GateDecision(False, reason)
 
-    data, columns = EvalData(pipeline, manifests, segments), pipeline.gate_columns(new_export.features)
+    data = EvalData(pipeline, manifests, segments)
+    columns = pipeline.gate_columns(new_export.features)
     try:
         new = evaluate(EvalModel.of(Scorer(new_export)), data, MetricRequest(columns, by_day=True, baseline=True))
         old = None
@@ -69,7 +73,7 @@ def judge_challenger(
         )
     if champion and old and usual_auc is not None:
         for day in new.days:
-            if "person" in verdicts.current(manifests[day]):
+            if "person" in verdicts.current(manifests[day]):  # a user's verdict overrides this check
                 continue
             reason = why_broken(rules, usual_auc, old.days[day], new.days[day])
             is_partial = any(segment.start or segment.stop for segment in segments if segment.day == day)
@@ -79,9 +83,9 @@ def judge_challenger(
     reasons = objections(rules, new, old, usual_auc)
     if new.judged_rows < rules.min_rows:
         reasons.append("train.holdout can hold out more")
-    held_days, _ = verdicts.bad_days(manifests)
-    if broken_days := [day for day in held_days if day in new.days]:
-        reasons.append(f"its holdout has {describe_days(broken_days)}, which was found broken")
+    broken_days, _ = verdicts.bad_days(manifests)
+    if broken_holdout_days := [day for day in broken_days if day in new.days]:
+        reasons.append(f"its holdout has {describe_days(broken_holdout_days)}, which was found broken")
     return GateDecision(not reasons, "; ".join(reasons) or _why_promoted(new, old), new, old)
 
 

@@ -31,17 +31,17 @@ def protected_versions(pipeline: Pipeline) -> list[Version]:
 
 def set_champion(pipeline: Pipeline, version: Version) -> Version:
     """Moves the alias and returns the champion: the version, or its clean copy if ids have been forgotten since."""
-    registry, champion = Registry(pipeline), clean_version(pipeline, version)
+    registry = Registry(pipeline)
+    champion = clean_version(pipeline, version)
     if champion != version:
         reason = f"it is version {version.number} without forgotten ids"
         registry.set_tags(champion, {"gate": "passed", "gate_reason": reason})
     registry.set_alias(CHAMPION, champion)
     if "cleans" in champion.tags:
-        with suppress(RecmillError):  # gc has removed the original
+        with suppress(RecmillError):  # gc may have removed the original
             original = registry.version(int(champion.tags["cleans"]))
-            registry.set_tags(
-                original, {"gate": "cleaned"}
-            )  # so that a rollback does not take it for a former champion
+            # Without this tag, a rollback would take the original for a former champion.
+            registry.set_tags(original, {"gate": "cleaned"})
             remove_deltas(registry.export(original).files)
     # Training removes old checkpoints without asking MLflow, so the store is told which ones to keep.
     records = CheckpointRecords.of(Store(pipeline.data.store), pipeline.data.name)

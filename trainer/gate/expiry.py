@@ -34,7 +34,7 @@ def _remove(registry: Registry, version: Version) -> None:
     with connected(registry.uri) as client:
         stored = client.get_model_version(registry.name, str(version.number))
         run_versions = {(other.name, other.version) for other in versions_of_run(client, version.run_id)}
-        # An answer that lacks this version could lack another that shares its files.
+        # If the search missed this version, it may also have missed another that shares the files, so those stay.
         owns_files = stored.source.startswith("models:/m-") and run_versions == {(stored.name, stored.version)}
         # Files go first: if this is interrupted, the version is still there to be found.
         if owns_files:
@@ -49,7 +49,8 @@ def remove_unregistered(pipeline: Pipeline, dry_run: bool) -> list[str]:
 
     A model that another tool logged stays, as does one that a job may yet register.
     """
-    registry, removed = Registry(pipeline), []
+    registry = Registry(pipeline)
+    removed = []
     if not dry_run:
         registry.end_dead_runs()
     with connected(registry.uri) as client:

@@ -1,4 +1,4 @@
-"""`recmill promote`: has the newest version judged, records the decision in MLflow, and moves the champion alias."""
+"""`recmill promote`: judges the newest version, records the decision in MLflow, and moves the champion alias."""
 
 from dataclasses import asdict
 from typing import Any
@@ -21,10 +21,12 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
 
     `force` promotes without judging. If `scheduled`, a pipeline without versions is no error.
     """
-    registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
+    registry, store = Registry(pipeline), Store(pipeline.data.store)
+    name = pipeline.data.name
     champion = registry.champion()
     challenger = _find_challenger(registry, champion)
-    verdicts, alerts = VerdictLog.for_pipeline(store, pipeline.data), []
+    verdicts = VerdictLog.for_pipeline(store, pipeline.data)
+    alerts = []
     if challenger is None:
         if not scheduled:
             raise RecmillError(f"{name} has no versions yet. Train one with recmill train or recmill run.")
@@ -58,9 +60,9 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
     if champion and not is_clean(champion, SuppressionList.read(store.root)):
         champion = set_champion(pipeline, champion)
         say(f"Version {champion.number} is now the champion.")
-    held_days, _ = verdicts.bad_days(store.manifests())
-    if held_days:
-        alerts.append(describe_hold(held_days))
+    broken_days, _ = verdicts.bad_days(store.manifests())
+    if broken_days:
+        alerts.append(describe_hold(broken_days))
         warn(alerts[-1])
     return {
         "version": challenger and challenger.number,
@@ -70,13 +72,13 @@ def promote(pipeline: Pipeline, force: bool = False, scheduled: bool = False) ->
         "auc": decision.challenger and decision.challenger.metrics.get("auc"),
         "champion_auc": decision.champion and decision.champion.metrics.get("auc"),
         "rows": decision.challenger.rows if decision.challenger else 0,
-        "held": list(map(str, held_days)),
+        "held": list(map(str, broken_days)),
         "alert": " ".join(alerts) or None,
     }
 
 
 def _find_challenger(registry: Registry, champion: Version | None) -> Version | None:
-    """The newest version. If that is the champion's clean copy, one that was trained after the original goes first."""
+    """Returns the newest version, or if that is the champion's clean copy, the newest trained after its original."""
     newest = registry.newest()
     if newest and newest == champion and "original" in newest.tags:
         for version in registry.versions():

@@ -25,8 +25,10 @@ def rollback(pipeline: Pipeline, to: int | None, exclude: Collection[date]) -> d
     Training passes over the days in `exclude` from then on. Everything is checked before anything is changed, and if
     the command is interrupted, the same command completes it.
     """
-    registry, store, name = Registry(pipeline), Store(pipeline.data.store), pipeline.data.name
-    manifests, records = store.manifests(), CheckpointRecords.of(store, name)
+    registry, store = Registry(pipeline), Store(pipeline.data.store)
+    name = pipeline.data.name
+    manifests = store.manifests()
+    records = CheckpointRecords.of(store, name)
     verdicts = VerdictLog(store, name, (), pipeline.data.built_by)
     if not (champion := registry.champion()):
         raise RecmillError(f"{name} has no champion to roll back.")
@@ -89,8 +91,8 @@ def _say_what_training_repeats(
     checkpoint: Checkpoint, manifests: Mapping[date, Manifest], verdicts: VerdictLog
 ) -> None:
     later = without_trained_rows((Segment(day) for day in manifests if day > checkpoint.map_day), checkpoint.trained)
-    _, skipped_days = verdicts.bad_days(manifests)
-    days = [segment.day for segment in later if segment.day not in skipped_days]
+    _, excluded_days = verdicts.bad_days(manifests)
+    days = [segment.day for segment in later if segment.day not in excluded_days]
     say(f"Training goes on from checkpoint {checkpoint.number}, with {describe_days(days) or 'the next day'}.")
     if expired := [day for day in days if manifests[day].expired_rows]:
         warn(f"gc has removed the rows of {describe_days(expired)}, so it will go without them.")

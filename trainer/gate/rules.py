@@ -40,13 +40,13 @@ def objections(
         reasons += _baseline_failures(rules, challenger)
     if champion:
         reasons += _regressions(rules, challenger, champion)
-        for number, rule in enumerate(rules.rules):
-            reasons += [f"{reason} (promote.rules.{number})" for reason in _rule_violations(rule, challenger, champion)]
+        for index, rule in enumerate(rules.rules):
+            reasons += [f"{reason} (promote.rules.{index})" for reason in _rule_violations(rule, challenger, champion)]
     return reasons
 
 
 def near_chance(rules: PromoteSpec, usual_auc: float | None, *scores: DayScore) -> bool:
-    """Returns whether no model's AUC on some rows is clearly over 0.5. The line is at most halfway to `usual_auc`."""
+    """Returns whether no model's AUC on some rows is clearly over 0.5. The bar is at most halfway to `usual_auc`."""
     aucs = [score.auc for score in scores if score.auc is not None]
     if rules.chance_margin is None or not aucs:
         return False
@@ -59,9 +59,9 @@ def near_chance(rules: PromoteSpec, usual_auc: float | None, *scores: DayScore) 
 def why_broken(
     rules: PromoteSpec, usual_auc: float | None, score: DayScore, *other_scores: DayScore, who: str = "the champion"
 ) -> str | None:
-    """Returns why a day is broken, or None. `score` is that of the model `who`, whose usual AUC is given.
+    """Returns why a day is broken, or None. `score` and `usual_auc` belong to the model that `who` names.
 
-    Every model must be near chance on the day. As a broken day holds up training, it also needs rows enough to tell.
+    Every model must be near chance on the day. Since a broken day stops training, the drop must also be significant.
     """
     if usual_auc is None or score.auc is None or not near_chance(rules, usual_auc, score, *other_scores):
         return None
@@ -95,7 +95,7 @@ def weak_tasks(challenger: EvalResult) -> list[str]:
 
 
 def display_name(metric: str) -> str:
-    """Returns a metric's name as a sentence has it."""
+    """Returns a metric's name as it is written in messages."""
     return "AUC" if metric == "auc" else metric
 
 
@@ -118,28 +118,28 @@ def _bound_violations(rules: PromoteSpec, challenger: EvalResult) -> Iterator[st
 
 def _baseline_failures(rules: PromoteSpec, challenger: EvalResult) -> Iterator[str]:
     """The main task must clearly beat its baseline. The others may be weak or rare, and must only not be far worse."""
-    metric, popularity, main = challenger.main_metric, challenger.popularity, challenger.main_constant
+    metric, popularity, main_constant = challenger.main_metric, challenger.popularity, challenger.main_constant
     value = challenger.metrics[metric]
     if popularity and popularity.z_score <= SIGMAS:
         yield (
             f"it does not clearly beat recommending the most popular items: {metric} is {value:.4f} against their "
             f"{popularity.recall:.4f}, on {popularity.queries:,} queries"
         )
-    if main and metric == "auc":
+    if main_constant and metric == "auc":
         min_auc = 0.5 + max(rules.chance_margin or 0, SIGMAS * challenger.overall.standard_error)
         if value < min_auc:
             yield (
-                f"it does not clearly beat chance: its AUC is {value:.4f}, and {main.rows:,} rows with "
+                f"it does not clearly beat chance: its AUC is {value:.4f}, and {main_constant.rows:,} rows with "
                 f"{challenger.overall.positives:,} positives call for {min_auc:.4f}"
             )
-        elif not main.loss < main.constant_loss:
-            yield f"it does not beat a constant score: {_describe_losses(main)}"
-    elif main and not main.log_likelihood_ratio > MIN_LOG_LIKELIHOOD_RATIO:
-        yield f"it does not clearly beat a constant score: {_describe_losses(main)}"
+        elif not main_constant.loss < main_constant.constant_loss:
+            yield f"it does not beat a constant score: {_describe_losses(main_constant)}"
+    elif main_constant and not main_constant.log_likelihood_ratio > MIN_LOG_LIKELIHOOD_RATIO:
+        yield f"it does not clearly beat a constant score: {_describe_losses(main_constant)}"
     for task, baseline in challenger.constants.items():
         far_worse = baseline.loss > MAX_LOSS_RATIO * baseline.constant_loss > 0
         beyond_chance = baseline.log_likelihood_ratio < -MIN_LOG_LIKELIHOOD_RATIO
-        if baseline is not main and far_worse and beyond_chance and not _is_rare(challenger, task):
+        if baseline is not main_constant and far_worse and beyond_chance and not _is_rare(challenger, task):
             yield f"its task {task} is far worse than a constant score: {_describe_losses(baseline)}"
 
 

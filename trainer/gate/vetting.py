@@ -1,4 +1,4 @@
-"""Judges the days that promotion has not seen in a holdout, or could not judge when it did.
+"""Checks for broken days that promotion never saw in a holdout, or could not judge at the time.
 
 The verdicts go to the store: `quality` from a day's statistics, and `signal` from a model's AUC on it. A verdict by a
 `person` overrides both.
@@ -74,7 +74,7 @@ def vet_in_hindsight(
         if not control_rows or missing_for_scoring(export.record, [*suspect_rows, *control_rows], manifests):
             continue
         control = _evaluate_by_day(pipeline, export, manifests, control_rows).overall
-        if near_chance(rules, 1, control):
+        if near_chance(rules, 1, control):  # a usual AUC of 1 gives the strictest bar
             continue
         for day, score in _evaluate_by_day(pipeline, export, manifests, suspect_rows).days.items():
             if reason := why_broken(rules, control.auc, score, who=f"version {version.number}"):
@@ -87,7 +87,8 @@ def _check_with_champion(
     registry = Registry(pipeline)
     if not (champion := registry.champion()):
         return
-    export, usual_auc = registry.export(champion), find_usual_auc(pipeline, verdicts, champion)
+    export = registry.export(champion)
+    usual_auc = find_usual_auc(pipeline, verdicts, champion)
     trained = export.record.trained
     unseen = without_trained_rows((Segment(day) for day in days if day >= min(trained)), trained)
     segments = [segment for segment in unseen if not missing_for_scoring(export.record, [segment], manifests)]

@@ -20,8 +20,6 @@ from trainer.evaluation.evaluate import evaluator_for
 from trainer.export.source import missing_for_scoring
 from trainer.serving.scorer import Scorer
 
-"""Of more, a sample of about so many is kept."""
-
 
 def compare(
     pipeline: Pipeline, models: Mapping[str, Scorer], days: Days, slices: Sequence[str], group: str | None
@@ -36,8 +34,10 @@ def compare(
         raise RecmillError("One of these models retrieves and the other ranks, so they have no metric in common.")
     task_pairs = [(a, b) for a in first.tasks for b in second.tasks if _predict_the_same(a, b)]
     if not task_pairs:
-        of_first, of_second = (" and ".join(task.description for task in model.tasks) for model in (first, second))
-        raise RecmillError(f"They predict different things: {of_first}; and {of_second}.")
+        first_targets, second_targets = (
+            " and ".join(task.description for task in model.tasks) for model in (first, second)
+        )
+        raise RecmillError(f"They predict different things: {first_targets}; and {second_targets}.")
 
     say(f"Scoring both on {describe_days([segment.day for segment in segments])}.")
     comparison = Comparison(first, second, task_pairs, slices, group)

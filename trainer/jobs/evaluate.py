@@ -23,11 +23,14 @@ from trainer.tracking.registry import Registry
 
 
 def evaluate_command(pipeline: Pipeline, days: Days, checkpoint: str | None, model: str | None) -> dict[str, Any]:
-    """Returns the command's JSON. The default is the newest version, on its unseen rows since its first day."""
+    """Returns the command's JSON. By default it evaluates the newest version on rows that it has not trained on."""
     manifests = Store(pipeline.data.store).manifests()
     scorer, name = _load_checkpoint(pipeline, checkpoint) if checkpoint else _load_version(pipeline, model)
-    trained, filled = scorer.record.trained, days_with_rows(manifests, days)
-    segments = [Segment(day) for day in filled if day in days] if days else unseen_segments(filled, trained)
+    trained = scorer.record.trained
+    nonempty_days = days_with_rows(manifests, days)
+    segments = (
+        [Segment(day) for day in nonempty_days if day in days] if days else unseen_segments(nonempty_days, trained)
+    )
     if not segments:
         raise RecmillError(f"{name} has trained on all of the store's rows since it began. Name days to score it on.")
     if missing := missing_for_scoring(scorer.record, segments, manifests):
@@ -44,7 +47,7 @@ def evaluate_command(pipeline: Pipeline, days: Days, checkpoint: str | None, mod
 
 
 def _load_version(pipeline: Pipeline, uri: str | None) -> tuple[Scorer, str]:
-    """Returns the model and what to call it."""
+    """Returns the model, and its name for messages."""
     registry = Registry(pipeline)
     if not uri:
         if not (newest := registry.newest()):
@@ -54,7 +57,7 @@ def _load_version(pipeline: Pipeline, uri: str | None) -> tuple[Scorer, str]:
 
 
 def _load_checkpoint(pipeline: Pipeline, checkpoint: str) -> tuple[Scorer, str]:
-    """Returns a temporary export of the checkpoint, and what to call it."""
+    """Returns a temporary export of the checkpoint, and its name for messages."""
     source = ExportSource.from_checkpoint(pipeline, checkpoint)
     with tempfile.TemporaryDirectory() as folder:
         export = write_export(LocationFolder(Location.of(folder)), source, ExportSpec())

@@ -1,4 +1,4 @@
-"""`recmill export`: exports a checkpoint and checks the export. Only then does it become a model."""
+"""`recmill export`: exports a checkpoint, checks the export, and only then saves or registers it as a model."""
 
 from typing import Any
 
@@ -39,7 +39,8 @@ def register(
 
 def export_checkpoint(pipeline: Pipeline, source: ExportSource, output: str | None) -> dict[str, Any]:
     """Writes the model to the folder `output`, or else registers it as a new version. Returns the command's JSON."""
-    checkpoint, last_forget_request = source.checkpoint, last_finished_request(source.store.root)
+    checkpoint = source.checkpoint
+    last_forget_request = last_finished_request(source.store.root)
     result = {"checkpoint": checkpoint.number} | export_tags(pipeline)
     say(f"Exporting checkpoint {checkpoint.number} as {pipeline.export.precision}.")
     if output:
@@ -63,7 +64,8 @@ def _write_and_check(files: ExportFiles, source: ExportSource) -> tuple[Export, 
         say("Compiling the dense part, which takes a minute or two.")
     export = write_export(files, source, settings)
     check = check_export(export, source, settings)
-    metrics, outcome = check.metrics, "it gives the checkpoint's scores"
+    metrics = check.metrics
+    outcome = "it gives the checkpoint's scores"
     if settings.precision != "fp32":
         outcome = f"as {settings.precision}, scores move by up to {metrics['max_score_change']:.2g}"
         if "auc_change" in metrics:

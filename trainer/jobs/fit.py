@@ -53,7 +53,7 @@ class FitSetup:
     plan: TrainingPlan
     table_plan: TablePlan
     model_options: dict[str, Any]
-    """With the model's defaults filled in."""
+    """The model's own options, with its defaults filled in."""
     device: str
     world_size: int
 
@@ -76,7 +76,7 @@ class FitResult:
     """What only some jobs report: `usage`, `selection` and `mlperf`."""
 
     def as_json(self) -> dict[str, Any]:
-        """Returns what `recmill train --json` prints, without the keys that come of publishing."""
+        """Returns what `recmill train --json` prints, without the keys that publishing adds."""
         return self.holdout.as_json() | {"trained_rows": self.trained_rows, "days": self.days} | self.extras
 
 
@@ -92,12 +92,12 @@ def fit(
     """
     start_options = start_options or StartOptions()
     with training_ranks(pipeline) as ranks:
-        plan = ranks.run_on_rank0(lambda: plan_training(pipeline, days or Days(), start_options, None))
+        plan = ranks.run_on_rank0(lambda: plan_training(pipeline, days or Days(), start_options, vet=None))
         return ModelFitter(plan, start_options, ranks).fit(scores_file=scores_file)
 
 
 def check_model(pipeline: Pipeline, device: torch.device | None = None) -> None:
-    """Raises what training would about the model's options, its tasks, its optimizers and the device."""
+    """Raises early any error that training would raise about the model's options, tasks, optimizers or device."""
     settings = pipeline.train
     for module in pipeline.model.family.required_modules:
         importlib.import_module(module)
@@ -137,7 +137,7 @@ class ModelFitter:
     def fit(self, run: RunLog | None = None, scores_file: Path | None = None) -> FitResult:
         """Trains, and evaluates the holdout. `run` is given the curves as training goes.
 
-        Every rank gets the same metrics. Only the first writes `scores_file`.
+        Every rank gets the same metrics. Only rank 0 writes `scores_file`.
         """
         plan, ranks = self.plan, self.ranks
         train_step = self._new_train_step()
@@ -189,7 +189,7 @@ class ModelFitter:
         )
 
     def _train(self, trainer: Trainer) -> tuple[Checkpoint, dict[str, Any]]:
-        """Returns the last checkpoint, and the first of `FitResult.extras`."""
+        """Returns the last checkpoint, and MLPerf's entry of `FitResult.extras` if there is one."""
         plan, logger = self.plan, trainer.logger
         if plan.previous and not plan.phases:
             return plan.previous, {}
@@ -200,7 +200,7 @@ class ModelFitter:
         return checkpoint, extras
 
     def _plan_tables(self) -> TablePlan:
-        """The first rank plans, since the others would wait for ever for a planner that failed on one of them."""
+        """Plans the sharding on rank 0 only. If each rank planned and one failed, the others would wait for ever."""
         settings = self.pipeline.train
         machine = machine_of(self.ranks)
         memories = self.ray_context.server_memories if self.ray_context else ()
@@ -246,7 +246,8 @@ class ModelFitter:
         elif plan.fine_tune_from:
             folder, checkpoint = plan.fine_tune_from
             say(f"Fine-tuning from {folder}.")
-            resized, with_optimizer = maps.resized_maps(checkpoint, map_day), not self.start_options.fresh_optimizer
+            resized = maps.resized_maps(checkpoint, map_day)
+            with_optimizer = not self.start_options.fresh_optimizer
             restore.fine_tune(
                 train_step, folder, checkpoint, plan.checkpoint_template.definition, resized, with_optimizer
             )

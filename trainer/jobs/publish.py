@@ -50,7 +50,7 @@ def empty_result() -> dict[str, Any]:
 
 
 class Publisher:
-    """A training job's dealings with MLflow. Only the first rank calls its methods."""
+    """Does all that a training job does in MLflow. Only rank 0 calls its methods."""
 
     run: TrackedRun
     """Set by `open_run`."""
@@ -88,11 +88,11 @@ class Publisher:
         return self._command_json(result, version)
 
     def _is_up_to_date(self, version: Version, scheduled: bool) -> bool:
-        """For a `scheduled` job, a version with a later holdout will do too."""
+        """Whether the version has this job's export settings and holdout, or for a `scheduled` job a later holdout."""
         tags = {"precision": "fp32", "dense": "module", **version.tags}  # one without export tags had the defaults
         if not export_tags(self.pipeline).items() <= tags.items():
             return False
-        if "holdout" not in tags:  # it is of `recmill export`, and has no holdout metrics
+        if "holdout" not in tags:  # the version came from `recmill export`, and has no holdout metrics
             return False
         if scheduled and tags.get("holdout_to", "") > self.holdout_tags["holdout_to"]:
             return True
@@ -114,15 +114,15 @@ class Publisher:
         resumes = bool(previous and (previous.progress or not plan.phases))
         title = f"training to {plan.phases[-1].segments[-1].day}" if plan.phases else f"scoring {plan.newest.day}"
         with tracked_run(self.registry, title, previous.run_id if previous else None, resumes) as self.run:
-            self._describe(setup)
+            self._log_setup(setup)
             with suppress(FileNotFoundError):
                 self.run.log([tuple(point) for point in json.loads(self._unsent_file.read())])
             try:
                 yield self.run
             finally:
-                self._keep_unsent_points()
+                self._save_unsent_points()
 
-    def _describe(self, setup: FitSetup) -> None:
+    def _log_setup(self, setup: FitSetup) -> None:
         """Logs the settings, the code and the partitions that the job will use."""
         plan, pipeline, run = self.plan, self.pipeline, self.run
         settings = description.run_settings(pipeline, setup.model_options, setup.device, setup.world_size)
@@ -151,8 +151,8 @@ class Publisher:
     def _unsent_file(self) -> Location:
         return self.records.root / "_unsent.json"
 
-    def _keep_unsent_points(self) -> None:
-        """Curves that did not reach MLflow wait beside the checkpoints for the next job."""
+    def _save_unsent_points(self) -> None:
+        """Saves the curve points that did not reach MLflow beside the checkpoints, for the next job to send."""
         with suppress(OSError):
             points = [point for batch in list(self.run.unsent) for point in batch]
             if points and self.run.outbox.unreachable and self.records.numbers():
@@ -175,17 +175,17 @@ class Publisher:
         result["export"] = export_check.metrics
         if self.pipeline.tracking.report:
             try:
-                self._report(fitted, result, version, export_check.importance())
-            except Exception as error:  # the version stands
+                self._write_report(fitted, result, version, export_check.importance())
+            except Exception as error:  # a failed report does not undo the registration
                 warn(f"the run has no report: {type(error).__name__}: {error_summary(error)}")
         return self._command_json(result, version)
 
     def _register(self, checkpoint: Checkpoint) -> tuple[Version, ExportCheck]:
         plan = self.plan
-        origin = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
+        source = ExportSource(self.pipeline, plan.manifests, checkpoint, plan.newest, plan.holdout)
         try:
             self.run.outbox.drain()
-            return register(self.run, origin, plan.last_forget_request, **self.holdout_tags)
+            return register(self.run, source, plan.last_forget_request, **self.holdout_tags)
         except (MlflowException, OSError) as error:
             if not is_transient(error):
                 raise
@@ -200,14 +200,14 @@ class Publisher:
         checkpoint = fitted.checkpoint
         return checkpoint.earlier_rows + checkpoint.job_rows if self.run.resumed else fitted.trained_rows
 
-    def _report(
+    def _write_report(
         self, fitted: FitResult, result: dict[str, Any], version: Version, importance: dict[str, float]
     ) -> None:
         from trainer.tracking.report.page import ReportContent, write_report  # matplotlib is slow to load
 
         plan, run = self.plan, self.run
         mapped_days = [day for day, manifest in plan.manifests.items() if day <= plan.newest.day and manifest.maps]
-        findings = ReportContent(
+        content = ReportContent(
             title=f"{run.name}, version {version.number}",
             summary=self._summary(fitted),
             tasks=self.pipeline.tasks,
@@ -220,16 +220,16 @@ class Publisher:
         )
         run.log_document("importance.json", importance)
         with tempfile.TemporaryDirectory() as folder:
-            for file in write_report(Path(folder), findings):
+            for file in write_report(Path(folder), content):
                 run.log_file(file, "plots" if file.suffix == ".png" else None)
             run.outbox.drain()
-        run.log_params_and_tags({}, {"mlflow.note.content": f"{findings.summary} See report.html under Artifacts."})
+        run.log_params_and_tags({}, {"mlflow.note.content": f"{content.summary} See report.html under Artifacts."})
 
     def _summary(self, fitted: FitResult) -> str:
-        rows = self._rows_trained_in_run(fitted)
+        row_count = self._rows_trained_in_run(fitted)
         days = describe_days(self.run.training_days)
         summary = f"This {self.pipeline.model.name} model of {', '.join(self.pipeline.tasks.outputs)}"
-        summary += f" learnt {plural(rows, 'row')} of {days}" if rows and days else " learnt nothing new"
+        summary += f" learnt {plural(row_count, 'row')} of {days}" if row_count and days else " learnt nothing new"
         if self.plan.holdout:
             summary += f", and was scored on {describe_days([segment.day for segment in self.plan.holdout])}"
         return f"{summary}. It is checkpoint {fitted.checkpoint.number}, at step {fitted.checkpoint.steps:,}."

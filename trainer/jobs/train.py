@@ -62,5 +62,5 @@ def _fit_and_publish(fitter: ModelFitter, publisher: Publisher, ranks: Ranks) ->
         if fitter.ray_context:
             fitter.ray_context.report_run_id(run_id)
         fitted = fitter.fit(publisher.run if ranks.is_rank0 else None, Path(folder, "holdout_scores.parquet"))
-        ranks.expects_heartbeats = False  # an export may hold Python's lock for long
+        ranks.expects_heartbeats = False  # an export may hold the GIL for a long time
         return ranks.run_on_rank0(lambda: publisher.publish(fitted))

@@ -73,7 +73,7 @@ class UserLoopReader:
         manifests = store.manifests()
         read_days = [day for day in days_with_rows(manifests, days) if day in days]
         pipeline = as_stored(pipeline, store, manifests, read_days, read_days[-1], [], for_model=False)
-        data = pipeline.data if features is None else _only(features, pipeline.data)
+        data = pipeline.data if features is None else _select_features(features, pipeline.data)
         self.tables = {name: (data.table_heights()[name], names) for name, names in data.tables.items()}
         """Each table's count of rows, and its features."""
         self.dense = {name: feature.width for name, feature in data.stored.items() if feature.width}
@@ -91,17 +91,17 @@ class UserLoopReader:
         size, max_ids = self._settings.batch_size, self._settings.batch_cost
         is_one_day = [len(phase.segments) for phase in self._phases] == [1]  # then no table row changes its owner
         maps: dict[str, RowMap] = {}
-        epoch_start, previous_day = 0, None
+        epoch_start = 0
+        previous_day = None
         for phase in self._phases:
-            span, day = self._rows.position_count(phase.segments), phase.segments[-1].day
+            epoch_length = self._rows.position_count(phase.segments)
+            day = phase.segments[-1].day
             for epoch in range(phase.epochs):
-                if self._position < epoch_start + span:
+                if self._position < epoch_start + epoch_length:
                     if not maps and previous_day and self._position <= epoch_start:
                         maps = self._maps.table_maps(previous_day)  # those that the user's loop had when it stopped
-                    old_maps, maps = (
-                        maps,
-                        {} if is_one_day and self._maps.has_current_rows(day) else self._maps.table_maps(day),
-                    )
+                    old_maps = maps
+                    maps = {} if is_one_day and self._maps.has_current_rows(day) else self._maps.table_maps(day)
                     new_rows = {name: _new_rows(old_maps[name], maps[name]) for name in maps if name in old_maps}
                     key_maps = self._maps.maps_to_look_up(phase.segments, maps)
                     position = max(0, self._position - epoch_start)
@@ -110,7 +110,7 @@ class UserLoopReader:
                     ):
                         yield self._batch(rows, day, epoch_start + rows.position, new_rows)
                         new_rows = {}
-                epoch_start += span
+                epoch_start += epoch_length
                 previous_day = day
 
     def _batch(self, rows: RowBatch, day: date, position: int, new_rows: dict[str, torch.Tensor]) -> TensorBatch:
@@ -143,8 +143,8 @@ def _rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int,
     return rank, world_size or (dist.get_world_size() if is_distributed else 1)
 
 
-def _only(names: Sequence[str], data: FeatureSet) -> FeatureSet:
-    """Returns the features with all but these made stubs, which are not read."""
+def _select_features(names: Sequence[str], data: FeatureSet) -> FeatureSet:
+    """Returns the feature set in which every feature but `names` is a stub, which is not read."""
     for name in names:
         if name not in data.stored:
             raise RecmillError(f'There is no feature "{name}". {did_you_mean(name, data.stored, "features")}')
@@ -156,5 +156,5 @@ def _only(names: Sequence[str], data: FeatureSet) -> FeatureSet:
 
 
 def _new_rows(old: RowMap, new: RowMap) -> torch.Tensor:
-    """Returns the table rows that have a new owner, whose vectors the user's loop should reset."""
+    """Returns the indices of the table rows that hold a new key, whose vectors the user's loop should reset."""
     return torch.from_numpy(np.flatnonzero((new.owners >= 0) & (new.owners != old.owners)))

@@ -19,7 +19,7 @@ FLUSH_SECONDS = 30
 
 
 class RunLog(Protocol):
-    """Where the curves go: an MLflow run, which the loop can also do without."""
+    """The receiver of the training curves, usually an MLflow run."""
 
     @property
     def id(self) -> str | None:
@@ -30,7 +30,10 @@ class RunLog(Protocol):
 
 
 class MetricsLogger:
-    """Only the first rank has a `run`. `total_positions` is how far the job has to read (see `RowBatch.position`)."""
+    """Updates the progress bar, and sends curve points to `run`, which is None except on rank 0.
+
+    `total_positions` is how far the job has to read (see `RowBatch.position`).
+    """
 
     def __init__(self, run: RunLog | None, total_positions: int) -> None:
         self.run = run
@@ -44,7 +47,7 @@ class MetricsLogger:
 
         self._steps_per_point = 1
         self._steps_since_point: list[tuple[int, float, int]] = []
-        """Each step's number, summed loss and rows."""
+        """Each step's number, summed loss and row count."""
         self._unsent_points: list[tuple[str, float, int]] = []
         self._last_point_at = self._last_sent_at = time.monotonic()
         self._waiting_seconds_at_last_point = 0.0
@@ -85,10 +88,10 @@ class MetricsLogger:
             yield batch
             start = time.monotonic()
 
-    def log_step(self, step: int, loss_sum: float, rows: int, position: int) -> None:
+    def log_step(self, step: int, loss_sum: float, row_count: int, position: int) -> None:
         """Takes in a finished step, and advances the bar to its position."""
-        self.rows += rows
-        self._steps_since_point.append((step, loss_sum, rows))
+        self.rows += row_count
+        self._steps_since_point.append((step, loss_sum, row_count))
         if len(self._steps_since_point) >= self._steps_per_point:
             self._add_point()
         if time.monotonic() > self._last_sent_at + FLUSH_SECONDS:
@@ -130,13 +133,14 @@ class MetricsLogger:
     def _add_point(self) -> None:
         if not self._steps_since_point:
             return
-        steps, loss_sums, rows = zip(*self._steps_since_point, strict=True)
-        now, mean_loss = time.monotonic(), sum(loss_sums) / sum(rows)
+        steps, loss_sums, row_counts = zip(*self._steps_since_point, strict=True)
+        now = time.monotonic()
+        mean_loss = sum(loss_sums) / sum(row_counts)
         seconds = now - self._last_point_at
         waited = self.waiting_seconds - self._waiting_seconds_at_last_point
         self._unsent_points += [
             ("train_loss", mean_loss, steps[-1]),
-            ("train_rows_per_second", sum(rows) / seconds, steps[-1]),
+            ("train_rows_per_second", sum(row_counts) / seconds, steps[-1]),
             ("train_data_wait_share", waited / seconds, steps[-1]),
         ]
         self._steps_since_point = []
@@ -146,11 +150,12 @@ class MetricsLogger:
     def _send(self) -> None:
         if self.run:
             self.run.log(self._unsent_points)
-        self._unsent_points, self._last_sent_at = [], time.monotonic()
+        self._unsent_points = []
+        self._last_sent_at = time.monotonic()
 
 
 def headline(metrics: Mapping[str, float]) -> str:
-    """Returns the few metrics that a line of output has room for. With several tasks, those are each one's first."""
+    """Returns the main metrics as one line of text. With several tasks, it shows the first metric of each."""
     first_of_task: dict[str, str] = {}
     for name in metrics:
         if "/" in name:

@@ -27,7 +27,7 @@ class _TargetReached(Exception):
 
 
 class MlperfRun:
-    """Runs a `Trainer` under `train.mlperf`. Every rank makes one, and the first writes the log."""
+    """Runs a `Trainer` under `train.mlperf`. Every rank makes one, and rank 0 writes the log."""
 
     def __init__(self, trainer: Trainer) -> None:
         settings, plan, model = trainer.settings, trainer.plan, trainer.train_step.model
@@ -44,7 +44,7 @@ class MlperfRun:
         self.aucs: list[float] = []
 
     def run(self) -> tuple[Checkpoint, dict[str, Any]]:
-        """Returns the last checkpoint, and on the first rank what to add to the command's JSON."""
+        """Returns the last checkpoint, and on rank 0 the entries to add to the command's JSON."""
         first_step, interval = eval_grid(self.sizes["train_samples"], self.batch_size, self.spec.eval_every)
         hook = StepHook(lambda step: step >= first_step and step % interval == 0, self._evaluate)
         self._log_start()

@@ -24,7 +24,7 @@ def logger_class() -> Any:
     return MLLogger
 
 
-def logged_settings(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, Any]:
+def logged_settings(pipeline: Pipeline, world_size: int, on_gpu: bool) -> dict[str, Any]:
     """Returns the settings that the log must state, in the order that MLPerf's checker needs."""
     train, spec = pipeline.train, pipeline.train.mlperf
     assert spec
@@ -38,7 +38,7 @@ def logged_settings(pipeline: Pipeline, ranks: int, on_gpu: bool) -> dict[str, A
         "seed": train.seed,
         "global_batch_size": train.batch_size * train.accumulate,
         "gradient_accumulation_steps": train.accumulate,
-        "micro_batch_size": -(-train.batch_size // ranks),
+        "micro_batch_size": -(-train.batch_size // world_size),
         **{f"{kind}_parallelism": 1 for kind in ("tensor", "pipeline", "context", "expert")},
         "lowest_numerical_precision_in_linear": precision,
         "lowest_numerical_precision_in_attn": precision if on_gpu else "fp32",
@@ -70,13 +70,15 @@ class ResultLog:
     """The next `result_<n>.txt` of a folder. `events` has MLPerf's `start`, `end` and `event`."""
 
     def __init__(self, folder: str) -> None:
-        (root := Location.of(folder)).make_folder()
+        root = Location.of(folder)
+        root.make_folder()
         matches = (re.fullmatch(r"result_(\d+)\.txt", info.base_name) for info in root.all_children())
         last = last_file_number(
             (int(match[1]) for match in matches if match), lambda n: root / f"result_{n}.txt", first=0
         )
         self.file = root / f"result_{last + 1}.txt"
-        self._text, logger = io.StringIO(), logging.Logger("mlperf")
+        self._text = io.StringIO()
+        logger = logging.Logger("mlperf")
         logger.addHandler(logging.StreamHandler(self._text))
         self.events = logger_class()(logger, root_dir=str(Path(__file__).parents[2]))
 

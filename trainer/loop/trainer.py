@@ -40,7 +40,7 @@ class StepHook:
 class _UnloggedStep(NamedTuple):
     step: int
     read_loss: Callable[[], float]
-    rows: int
+    row_count: int
     position: int
 
 
@@ -65,7 +65,7 @@ class Trainer:
         self.settings = train_step.settings
         self.ranks = train_step.ranks
         self._record = plan.checkpoint_template
-        """What the next checkpoint is made from."""
+        """The template of the next checkpoint's record."""
         self._validation_metrics: dict[str, float] | None = None
         self._got_sigterm = False
         self._saved_at = time.monotonic()
@@ -82,7 +82,7 @@ class Trainer:
             if self.settings.has_no_rate(self.train_step.steps - 2):
                 warn("the schedule had brought a rate down to 0 before the last rows. Give it more steps, or a floor.")
             if any(self.ranks.all_gather(self._got_sigterm)):
-                raise self._stopped(checkpoint)
+                raise self._stop_error(checkpoint)
         return checkpoint
 
     def evaluate(self, segments: Sequence[Segment], score_file: ScoreFile | None = None) -> EvalResult:
@@ -94,7 +94,7 @@ class Trainer:
             return self.ranks.all_gather(evaluate(model, data, request))[0]
 
     def save(self, unfinished: TrainingPhase | None, metrics: dict[str, float] | None = None) -> Checkpoint:
-        """Starts to write a checkpoint. `unfinished` is the phase that a job which resumes from it goes on with."""
+        """Starts to write a checkpoint. `unfinished` is the phase in progress, which a resumed job continues."""
         changes = {
             "progress": unfinished,
             "run_id": self.logger.run.id if self.logger.run else None,  # the first rank has it, and writes the record
@@ -106,15 +106,15 @@ class Trainer:
         return checkpoint
 
     def _train_phase(self, phase: TrainingPhase, hook: StepHook | None) -> None:
-        tables, last = self.train_step.tables, phase.segments[-1]
-        is_one_new_day = len(phase.segments) == 1 and not (phase.epoch or phase.position or last.split)
+        tables, last_segment = self.train_step.tables, phase.segments[-1]
+        is_one_new_day = len(phase.segments) == 1 and not (phase.epoch or phase.position or last_segment.split)
         if self.settings.score_days and self._record.trained and is_one_new_day:
-            self.logger.log_day(last.day, self.evaluate([last]), self.train_step.steps)
+            self.logger.log_day(last_segment.day, self.evaluate([last_segment]), self.train_step.steps)
         # The maps never go back to an earlier day, which would drop the newer ids' vectors.
-        if last.day >= (self._record.mapped_on or last.day):
-            tables.move_to(self.maps.table_maps(last.day))
-            self._record = self._record.model_copy(update={"mapped_on": last.day})
-            self.logger.log_tables(self.plan.manifests[last.day], self.train_step.steps)
+        if last_segment.day >= (self._record.mapped_on or last_segment.day):
+            tables.move_to(self.maps.table_maps(last_segment.day))
+            self._record = self._record.model_copy(update={"mapped_on": last_segment.day})
+            self.logger.log_tables(self.plan.manifests[last_segment.day], self.train_step.steps)
 
         while phase.epoch < phase.epochs and not self._is_out_of_patience(phase):
             if not phase.position:
@@ -142,9 +142,8 @@ class Trainer:
 
     def _read_epoch(self, phase: TrainingPhase) -> EpochBatches:
         tables = self.train_step.tables
-        if (
-            self.plan.pipeline.tasks.due_columns
-        ):  # the rows are of several days, whose stored table rows follow other maps
+        if self.plan.pipeline.tasks.due_columns:
+            # Delayed labels bring rows of earlier days, whose stored table rows were looked up in other maps.
             maps = tables.owners
         else:
             maps = self.maps.maps_to_look_up(phase.segments, tables.maps)
@@ -152,7 +151,7 @@ class Trainer:
 
     def _train_batches(self, batches: Iterator[RowBatch], phase: TrainingPhase, hook: StepHook | None) -> None:
         train_step = self.train_step
-        ahead = self.settings.batches_ahead(self.ranks.device.type)
+        max_ahead = self.settings.batches_ahead(self.ranks.device.type)
         prepared: deque[tuple[RowBatch, TrainBatch]] = deque()
         unlogged: deque[_UnloggedStep] = deque()
 
@@ -165,22 +164,22 @@ class Trainer:
         while prepared or prepare_next():
             must_stop, must_save = self.ranks.any_of(self._got_sigterm, self._is_checkpoint_overdue())
             # Preparing a batch marks its ids as trained on, so none may be prepared beyond a checkpoint or a hook.
-            while len(prepared) <= ahead and not (must_stop or must_save):
+            while len(prepared) <= max_ahead and not (must_stop or must_save):
                 last_prepared = train_step.steps + len(prepared)
                 if self._saves_after(last_prepared) or (hook and hook.is_due(last_prepared)) or not prepare_next():
                     break
             rows, batch = prepared.popleft()
             read_loss = train_step.step(batch)
             unlogged.append(_UnloggedStep(train_step.steps, read_loss, len(rows), rows.position))
-            # Reading a loss waits for the device. With batches ahead, that is put off until it has the next step.
+            # Reading a loss waits for the device. With batches prepared ahead, the next step is queued first.
             while len(unlogged) > (1 if prepared else 0):
-                done = unlogged.popleft()
-                self.logger.log_step(done.step, done.read_loss(), done.rows, done.position)
+                finished = unlogged.popleft()
+                self.logger.log_step(finished.step, finished.read_loss(), finished.row_count, finished.position)
             if ((must_stop or must_save) and not prepared) or self._saves_after(train_step.steps):
                 checkpoint = self.save(replace(phase, position=rows.position))
                 if must_stop:
                     self.writer.wait()
-                    raise self._stopped(checkpoint)
+                    raise self._stop_error(checkpoint)
             if hook and hook.is_due(train_step.steps):
                 train_step.tables.backend.wait_for_updates()
                 hook.run(replace(phase, position=rows.position))
@@ -221,7 +220,7 @@ class Trainer:
     def _note_sigterm(self) -> None:
         self._got_sigterm = True
 
-    def _stopped(self, checkpoint: Checkpoint) -> JobStopped:
+    def _stop_error(self, checkpoint: Checkpoint) -> JobStopped:
         command = "recmill train --set train.mlperf=null" if self.settings.mlperf else "recmill train"
         return JobStopped(
             f"Stopped by SIGTERM at step {checkpoint.steps}, with checkpoint {checkpoint.number} saved. "

@@ -36,14 +36,16 @@ class JrcLoss(LossFunction):
 def session_cross_entropies(logits: Tensor, sessions: Tensor, counted: Tensor) -> Tensor:
     """Returns -log softmax of each column of the logits [rows, columns], taken over the rows of each session.
 
-    `sessions` [rows] are numbers below `rows`. A row that is not `counted` is a session by itself.
+    `sessions` [rows] holds session indices below the row count. A row that is not `counted` is a session by itself.
     """
     import torch
 
-    rows, columns = logits.shape
-    groups = torch.where(counted, sessions, rows + torch.arange(rows, device=logits.device))
-    groups = groups[:, None].expand(-1, columns)
-    highest = logits.new_full((2 * rows, columns), -torch.inf).scatter_reduce(0, groups, logits.detach(), "amax")
+    row_count, column_count = logits.shape
+    groups = torch.where(counted, sessions, row_count + torch.arange(row_count, device=logits.device))
+    groups = groups[:, None].expand(-1, column_count)
+    highest = logits.new_full((2 * row_count, column_count), -torch.inf).scatter_reduce(
+        0, groups, logits.detach(), "amax"
+    )
     shifted = logits - highest.gather(0, groups)
-    sums = logits.new_zeros(2 * rows, columns).scatter_add(0, groups, shifted.exp()).gather(0, groups)
+    sums = logits.new_zeros(2 * row_count, column_count).scatter_add(0, groups, shifted.exp()).gather(0, groups)
     return sums.log() - shifted

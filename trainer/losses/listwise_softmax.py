@@ -2,7 +2,7 @@
 
     model: {type: deepfm, loss: {type: listwise_softmax, session: request_id}}
 
-A session's list is those of its rows that are in the same batch, on the same rank. Rows are read in the order of the
+A list is made of the rows of one session that share a batch and a rank. Rows are read in the order of the
 input, so a session's rows should be next to each other there. A list that crosses the end of a batch, of a rank's slice
 or of a micro-batch of `train.accumulate` is learnt as two. The metric has no such limit.
 """

@@ -20,11 +20,11 @@ class LossFunction(ABC):
     predicts_number: ClassVar[bool] = False
     """Whether the label is any number. Otherwise it is a class, by default 0 or 1."""
     output_per_class: ClassVar[bool] = False
-    """Whether the model gives one output for each class. Otherwise it gives one in all."""
+    """Whether the model gives one output for each class. Otherwise it gives a single output."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """Metrics that its tasks report, beside the standard ones."""
     needs_whole_sessions: ClassVar[bool] = False
-    """Whether the rows of a `session` must meet in a batch. Shuffling is then refused, and scattered rows reported."""
+    """Whether a `session`'s rows must share a batch. If so, shuffling is refused and scattered rows get a warning."""
 
     @classmethod
     def option_names(cls) -> tuple[str, ...]:

@@ -19,8 +19,8 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
 class BinaryMetrics(Metric):
     """Counts the positives and negatives at each distinct float32 logit, which gives the exact AUC.
 
-    Past `max_bins` distinct logits it drops their last bits, one at a time. Unlike equal bins of probability, these
-    are finest where the scores are, however rare the positives.
+    Past `max_bins` distinct logits it drops their lowest bits, one at a time. Unlike equal-width probability bins,
+    these bins keep their resolution for the tiny scores of a rare label.
     """
 
     kinds = ("binary",)
@@ -41,11 +41,12 @@ class BinaryMetrics(Metric):
         self.bins = np.empty(0, np.int32)
         self.counts = np.empty((2, 0))
         """The negatives and the positives in each bin."""
-        self.rows = 0
+        self.row_count = 0
         self._sums = np.zeros(6)
+        """The sums of the labels, log losses, predictions, absolute errors, squared errors and correct guesses."""
         self._pending: list[tuple[np.ndarray, np.ndarray]] = []
         """Batches that are not in the counts yet: each row's bin, and whether it is positive."""
-        self._pending_rows = 0
+        self._pending_row_count = 0
 
     @classmethod
     def for_slice(cls) -> Self:
@@ -59,19 +60,19 @@ class BinaryMetrics(Metric):
         errors = predictions - labels
         terms = (positive, losses, predictions, np.abs(errors), np.square(errors), (logits > 0) == positive)
         self._sums += np.array([term.sum() for term in terms])
-        self.rows += len(labels)
+        self.row_count += len(labels)
 
         bits = logits.astype(np.float32).view(np.int32)
         bins = np.where(bits < 0, -(bits & (2**31 - 1)), bits)  # integers in the same order as the logits
         self._pending.append((bins, positive))
-        self._pending_rows += len(labels)
-        if self._pending_rows > self.max_bins:
+        self._pending_row_count += len(labels)
+        if self._pending_row_count > self.max_bins:
             self._merge_pending()
 
     def _merge_pending(self) -> None:
         bins = np.concatenate([self.bins, *(batch_bins >> self.dropped_bits for batch_bins, _ in self._pending)])
         counts = np.hstack([self.counts, *(np.stack([~positive, positive]) for _, positive in self._pending)])
-        self._pending, self._pending_rows = [], 0
+        self._pending, self._pending_row_count = [], 0
         order = np.argsort(bins)
         bins, counts = bins[order], counts[:, order]
         while len(starts := np.flatnonzero(np.append(True, bins[1:] != bins[:-1]))) > self.max_bins:
@@ -80,10 +81,10 @@ class BinaryMetrics(Metric):
         self.bins, self.counts = bins[starts], np.add.reduceat(counts, starts, axis=1)
 
     def result(self) -> dict[str, float]:
-        if not self.rows:
+        if not self.row_count:
             return {}
         self._merge_pending()
-        rate, logloss, mean_prediction, mae, mse, accuracy = (self._sums / self.rows).tolist()
+        rate, logloss, mean_prediction, mae, mse, accuracy = (self._sums / self.row_count).tolist()
         means = {"logloss": logloss, "mae": mae, "mse": mse, "accuracy": accuracy}
         if not 0 < rate < 1:
             return means

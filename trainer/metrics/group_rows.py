@@ -1,4 +1,4 @@
-"""Collects scored rows, and gives them back with each group's together, however many batches a group spans."""
+"""Collects scored rows, and returns the rows of each group together, however many batches a group spans."""
 
 import tempfile
 from collections.abc import Iterator
@@ -25,14 +25,14 @@ class GroupBuffer:
 
     def __init__(self) -> None:
         self._batches = [np.empty(0, RECORD)]
-        self._rows = 0
+        self._row_count = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def add(self, records: np.ndarray) -> None:
         """Takes in what `to_records` returned."""
         self._batches.append(records)
-        self._rows += len(records)
-        if self._rows > MAX_ROWS_IN_MEMORY:
+        self._row_count += len(records)
+        if self._row_count > MAX_ROWS_IN_MEMORY:
             self._spill()
 
     def partitions(self) -> Iterator[np.ndarray]:
@@ -47,7 +47,7 @@ class GroupBuffer:
     def _spill(self) -> Path:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="recmill-groups-")
         records = np.concatenate(self._batches)
-        self._batches, self._rows = [np.empty(0, RECORD)], 0
+        self._batches, self._row_count = [np.empty(0, RECORD)], 0
         for number, partition in split_by_group(records, records["group"] % SPILL_FILES):
             with open(Path(self._folder.name, str(number)), "ab") as file:
                 partition.tofile(file)

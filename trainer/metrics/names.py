@@ -1,4 +1,4 @@
-"""What a metric's name tells. It is `auc`, `auc/<task>` for one of several tasks, or a name like `recall_at_10`."""
+"""Looks up a metric's properties by its name, such as `auc`, `auc/<task>` or `recall_at_10`."""
 
 from trainer.metrics.registry import MetricInput, registered_metrics
 from trainer.metrics.top_k import is_top_k

@@ -15,12 +15,12 @@ class RowMeans(Metric):
     """A base for metrics that are means over the rows."""
 
     def __init__(self) -> None:
-        self.rows = 0
+        self.row_count = 0
         self.sums = np.zeros(len(self.reports))
         """In the order of `reports`."""
 
     def result(self) -> dict[str, float]:
-        return dict(zip(self.reports, (self.sums / self.rows).tolist(), strict=True)) if self.rows else {}
+        return dict(zip(self.reports, (self.sums / self.row_count).tolist(), strict=True)) if self.row_count else {}
 
 
 @register_metric
@@ -32,7 +32,7 @@ class NumberMetrics(RowMeans):
 
     def add(self, rows: ScoredRows) -> None:
         errors = rows.logits.astype(np.float64) - rows.labels
-        self.rows += len(errors)
+        self.row_count += len(errors)
         self.sums += np.array([errors @ errors, np.abs(errors).sum()])
 
 
@@ -45,5 +45,5 @@ class ClassMetrics(RowMeans):
 
     def add(self, rows: ScoredRows) -> None:
         correct = rows.logits.argmax(1) == rows.labels
-        self.rows += len(correct)
+        self.row_count += len(correct)
         self.sums += np.array([class_log_losses(rows.labels, rows.logits).sum(), correct.sum()])

@@ -1,4 +1,4 @@
-"""Metrics of concordance: in what share of the pairs of rows the one with the higher target has the higher score."""
+"""Concordance metrics: the share of the pairs of rows in which the higher target has the higher score."""
 
 import numpy as np
 
@@ -16,8 +16,8 @@ class GroupedConcordance(Metric):
         self.buffer = GroupBuffer()
 
     def result(self) -> dict[str, float]:
-        total, rows = np.sum([_concordance(records) for records in self.buffer.partitions()], axis=0)
-        return dict.fromkeys(self.reports, float(total / rows)) if rows else {}
+        weighted_sum, row_count = np.sum([_concordance(records) for records in self.buffer.partitions()], axis=0)
+        return dict.fromkeys(self.reports, float(weighted_sum / row_count)) if row_count else {}
 
 
 @register_metric
@@ -56,7 +56,7 @@ class Xauc(Metric):
 
     def __init__(self) -> None:
         self._sample = [np.empty(0, RECORD)]
-        self._rows = 0
+        self._row_count = 0
         self._sampled_share = 1.0
         self._rng = np.random.default_rng(0)
 
@@ -64,19 +64,19 @@ class Xauc(Metric):
         assert rows.targets is not None
         records = to_records(0, rows.targets, rows.logits)
         self._sample.append(records[self._rng.random(len(records)) < self._sampled_share])
-        self._rows += len(self._sample[-1])
-        if self._rows > MAX_SAMPLED_ROWS:
+        self._row_count += len(self._sample[-1])
+        if self._row_count > MAX_SAMPLED_ROWS:
             half = np.concatenate([part[self._rng.random(len(part)) < 0.5] for part in self._sample])
-            self._sample, self._rows = [half], len(half)
+            self._sample, self._row_count = [half], len(half)
             self._sampled_share /= 2
 
     def result(self) -> dict[str, float]:
-        total, rows = _concordance(np.concatenate(self._sample))
-        return {"xauc": total / rows} if rows else {}
+        weighted_sum, row_count = _concordance(np.concatenate(self._sample))
+        return {"xauc": weighted_sum / row_count} if row_count else {}
 
 
 def _concordance(records: np.ndarray) -> tuple[float, int]:
-    """Over the groups that have two different targets, returns the sum of concordance times rows, and the rows."""
+    """Returns the sum of concordance times group size, and the row count, of the groups whose targets differ."""
     records = records[np.lexsort((records["target"], records["group"]))]
     return _sorted_concordance(*(np.ascontiguousarray(records[field]) for field in ("group", "target", "score")))
 

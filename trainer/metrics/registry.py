@@ -33,7 +33,7 @@ STANDARD_METRICS: dict[TaskKind, tuple[str, ...]] = {
     "classes": ("logloss", "accuracy"),
     "number": ("mse", "mae", "xauc", "grouped_xauc"),
 }
-"""What every task of a kind reports, in this order. It is judged by the first.
+"""What every task of a kind reports, in this order. A task is judged by the first metric.
 
 Any other registered metric is reported for the tasks that list it in `metrics`, or whose loss does.
 """
@@ -41,14 +41,14 @@ Any other registered metric is reported for the tasks that list it in `metrics`,
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """The rows of a batch that count for one task. Each array is [rows], but the logits of classes: [rows, classes]."""
+    """The rows of a batch that count for one task. Arrays are [rows], or [rows, classes] for class logits."""
 
     labels: np.ndarray
     logits: np.ndarray
     groups: np.ndarray | None = None
     """The key of `metrics.group_by`, or -1."""
     targets: np.ndarray | None = None
-    """The number of `metrics.target`, or NaN. For a task whose label is a number, that label."""
+    """The value of `metrics.target`, or NaN. For a task whose label is a number, that label."""
     sessions: np.ndarray | None = None
     """The key of the `session` of the task's loss, or else of `metrics.group_by`, or -1."""
 
@@ -60,7 +60,7 @@ class Metric(ABC):
     """The names of its figures, each with the direction in which it improves."""
     kinds: ClassVar[tuple[TaskKind, ...]]
     needs: ClassVar[tuple[MetricInput, ...]] = ()
-    """It is skipped if the pipeline does not give these. One that needs any is not computed by slice."""
+    """The optional inputs without which the metric is skipped. A metric that needs any is not computed by slice."""
 
     @classmethod
     def for_slice(cls) -> Self:

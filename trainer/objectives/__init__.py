@@ -4,5 +4,5 @@
     ranking/      a weighted sum of the tasks' losses on labelled rows
     retrieval/    a sampled softmax of each user's chosen item against negatives
 
-A new loss of a ranker's scores is not an objective: see `trainer.losses`.
+A new loss on a ranker's scores needs no new objective: see `trainer.losses`.
 """

@@ -35,6 +35,7 @@ class TrainBatch:
     sent_ids: tuple[Any, ...]
     """What `ModelTables.send` returned."""
     numbers: Tensor
+    """[rows, numbers]: the dense features."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Objective(ABC, Generic[Batch]):
     """Prepares batches, and computes their loss and its gradients. Every rank has one, and makes the same calls."""
 
     statistics_size = 0
-    """How many numbers of its own it needs summed over the ranks at each step."""
+    """The length of `StepSums.statistics`: values that the objective needs summed over the ranks at each step."""
 
     def __init__(self, pipeline: Pipeline, model: RankingModel, tables: ModelTables) -> None:
         self.settings = pipeline.train
@@ -71,7 +72,7 @@ class Objective(ABC, Generic[Batch]):
         self.slot_shares = torch.tensor(1 / counts.repeat(counts), dtype=torch.float32, device=self.ranks.device)[
             :, None
         ]
-        """[slots, 1]: each slot's share of the L2 penalty. A sequence's steps together bear as much as one feature."""
+        """[slots, 1]: each slot's share of the L2 penalty. A sequence's steps add up to one feature's share."""
 
     @property
     @abstractmethod
@@ -103,22 +104,22 @@ class Objective(ABC, Generic[Batch]):
         """Receives `StepSums.statistics` once the ranks have summed them."""
 
     def outputs(self, batch: PackedBatch) -> np.ndarray:
-        """For a ranker, `EvalModel.outputs` of a global batch. Every rank gets all of it, computed in fp32."""
+        """Returns a ranker's `EvalModel.outputs` for a global batch, in fp32. Every rank gets all rows."""
         raise NotImplementedError
 
     def tower_vectors(self, tower: TowerName, inputs: FeatureBatch) -> Tensor:
-        """For a retrieval model, `EvalModel.tower_vectors`. Every rank gets all of them, computed in fp32."""
+        """Returns a retrieval model's `EvalModel.tower_vectors`, in fp32. Every rank gets all rows."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Tensor]:
-        """Returns what a checkpoint must keep of it."""
+        """Returns the objective's tensors that a checkpoint must keep."""
         return {}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        """Resumes from a checkpoint's `state`, which is given along with the optimizers'."""
+        """Resumes from what `state()` returned. The mapping also holds the optimizers' tensors."""
 
     def fine_tune_from(self, loaded_weights: Collection[str]) -> None:
-        """Is told which of the model's parameters come from a trained model."""
+        """Called when fine-tuning starts, with the names of the parameters that were loaded from a trained model."""
 
     def diagnostics(self) -> dict[str, float]:
         """Returns figures to log at the end of a job."""
@@ -141,10 +142,10 @@ class Objective(ABC, Generic[Batch]):
         precision = self.settings.precision
         return torch.autocast(self.ranks.device.type, PRECISIONS[precision], enabled=precision != "fp32")
 
-    def set_batch_norm_mode(self, rows: int) -> None:
+    def set_batch_norm_mode(self, row_count: int) -> None:
         """Lets the batch norms learn from the coming forward pass only if it has enough rows."""
         for norm in self.batch_norms:
-            norm.train(rows >= MIN_BATCH_NORM_ROWS)
+            norm.train(row_count >= MIN_BATCH_NORM_ROWS)
 
     def with_selection_penalty(self, loss: Tensor, row_weights: Tensor) -> Tensor:
         """Adds the penalty of `model.selection`, if there is one, to the summed loss of rows with these weights."""

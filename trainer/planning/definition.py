@@ -28,11 +28,11 @@ def new_model(pipeline: Pipeline) -> RankingModel:
 def definition_of(pipeline: Pipeline) -> dict[str, dict[str, Any]]:
     """Returns every setting that a checkpoint's weights and optimizer state depend on."""
     settings, model = pipeline.train, new_model(pipeline)
-    of_model = pipeline.model.structure() | pipeline.tasks.definition()
+    model_definition = pipeline.model.structure() | pipeline.tasks.definition()
     if pipeline.data.unused:
-        of_model["unused"] = pipeline.data.unused
+        model_definition["unused"] = pipeline.data.unused
     return pipeline.model_inputs | {
-        "model": of_model | model.config.definition(*model.resumable_options),
+        "model": model_definition | model.config.definition(*model.resumable_options),
         "train": {"sparse_optimizer": settings.sparse_optimizer.type, "dense_optimizer": settings.dense_optimizer.type},
     }
 
@@ -60,7 +60,7 @@ def as_stored(
 ) -> Pipeline:
     """Returns the pipeline with the features and fitted values of the day `newest`, less the features `left_out`.
 
-    Raises unless all the days were built with those. `for_model` limits it to what the pipeline's model reads.
+    Raises unless all `days` were built the same way. `for_model` keeps only what the pipeline's model reads.
     """
     data = features_for_model(pipeline.data.as_of(newest).without(left_out), pipeline.model if for_model else None)
     expected = pipeline.inputs_of(data, pipeline.model_labels if for_model else list(data.labels))

@@ -29,17 +29,17 @@ from trainer.planning.start import StartingPoint, StartOptions, find_starting_po
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """Everything that the ranks of a job must agree on. The first makes it, and sends it to the others."""
+    """Everything that the ranks of a job must agree on. Rank 0 makes the plan, and sends it to the others."""
 
     pipeline: Pipeline
-    """With just the model's features, and their fitted values."""
+    """The pipeline, reduced to the model's features and with their fitted values."""
     manifests: Mapping[date, Manifest]
     newest: Manifest
-    """The last day that the model has read by the end of the job."""
+    """The manifest of the last day that the model will have read by the end of the job."""
     previous: Checkpoint | None
     """The checkpoint to continue from."""
     fine_tune_from: tuple[Location, Checkpoint] | None
-    """The checkpoint of --init-from, after its folder."""
+    """The folder and the record of the checkpoint that --init-from names."""
     checkpoint_template: Checkpoint
     """The fields that all of the job's checkpoints begin with."""
     phases: list[TrainingPhase]
@@ -47,7 +47,7 @@ class TrainingPlan:
     blocking_days: list[date]
     """The broken days that the job stops short of."""
     last_forget_request: int = 0
-    """The number of the newest request to forget that had finished when the job began."""
+    """The number of the newest `recmill forget` request that had finished when the job began."""
     planned_at: float = field(default_factory=time.time)
 
     @property
@@ -60,7 +60,8 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
     """Plans a job over these days of the store, or raises with the reason why there can be none."""
     store, settings = Store(pipeline.data.store), pipeline.train
     last_forget_request = last_finished_request(store.root)
-    manifests, records = store.manifests(), CheckpointRecords.of(store, pipeline.data.name)
+    manifests = store.manifests()
+    records = CheckpointRecords.of(store, pipeline.data.name)
     require_same_source(pipeline.data, manifests)
     verdicts = VerdictLog.for_pipeline(store, pipeline.data)
     if days.start == days.end and days.end in {*pipeline.data.source.gaps, *verdicts.bad_days(manifests)[1]}:
@@ -69,9 +70,9 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
     previous = start.previous
 
     mixes_outcomes = len(pipeline.tasks.due_columns) > 1
-    unfinished = [_resumed(previous.progress, settings, mixes_outcomes)] if previous and previous.progress else []
-    reached = start.trained | (unfinished[0].as_trained if unfinished else {})
-    division, blocking_days = RowChooser(pipeline, store, manifests, verdicts, reached).choose(start.days, vet)
+    unfinished = [_resume_phase(previous.progress, settings, mixes_outcomes)] if previous and previous.progress else []
+    started_days = start.trained | (unfinished[0].as_trained if unfinished else {})
+    division, blocking_days = RowChooser(pipeline, store, manifests, verdicts, started_days).choose(start.days, vet)
     holdout = without_trained_rows(division.holdout, start.inherited)
     if holdout != division.holdout:
         warn("the model that this one started from has trained on rows of the holdout, so those are left out of it.")
@@ -90,7 +91,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
 
     training_days = sorted({segment.day for phase in phases for segment in phase.segments})
     read_days = sorted({*training_days, *(segment.day for segment in division.holdout)})
-    newest = manifests[max([*read_days, *reached.keys() & manifests.keys()])]
+    newest = manifests[max([*read_days, *started_days.keys() & manifests.keys()])]
     left_out = _features_left_out(pipeline, start.same_model_as, training_days)
     pipeline = as_stored(pipeline, store, manifests, read_days, newest.day, left_out, for_model=True)
     template = _checkpoint_template(pipeline, start, options, records, training_days)
@@ -114,7 +115,7 @@ def plan_training(pipeline: Pipeline, days: Days, options: StartOptions, vet: Ve
     )
 
 
-def _resumed(phase: TrainingPhase, settings: TrainSpec, mixes_outcomes: bool) -> TrainingPhase:
+def _resume_phase(phase: TrainingPhase, settings: TrainSpec, mixes_outcomes: bool) -> TrainingPhase:
     """Returns an unfinished phase with the current `train.epochs`. An epoch that has begun is always finished."""
     if read_order(settings, mixes_outcomes) != phase.order:
         say("The rows that were under way keep the seed, shuffle and negative_rate that they began with.")
@@ -122,7 +123,10 @@ def _resumed(phase: TrainingPhase, settings: TrainSpec, mixes_outcomes: bool) ->
 
 
 def _features_left_out(pipeline: Pipeline, previous: Checkpoint | None, training_days: list[date]) -> list[str]:
-    """A feature with `since` joins a new model once there are rows to learn it from, and changes no older model."""
+    """Returns the features with `since` that this model does without, and warns of them.
+
+    A new model takes such a feature once its training days have it. A continued model never gains one.
+    """
     names = previous.added_features(pipeline.data) if previous else pipeline.data.absent_on(training_days[-1])
     if names:
         warn(
@@ -139,7 +143,8 @@ def _checkpoint_template(
     records: CheckpointRecords,
     training_days: list[date],
 ) -> Checkpoint:
-    previous, encoder = start.previous, new_model(pipeline).front
+    previous = start.previous
+    encoder = new_model(pipeline).front
     return Checkpoint(
         definition=definition_of(pipeline),
         feature_order=list(pipeline.data.features),
@@ -151,7 +156,7 @@ def _checkpoint_template(
         inherited=start.inherited,
         whole_history=start.whole_history,
         fine_tuned=previous.fine_tuned if previous else bool(start.fine_tune_from),
-        # A model from another store meets all of this one's ids at once, or it would lose those of later days.
+        # A model from another store starts with the last day's maps. Earlier maps would drop its ids of later days.
         mapped_on=start.map_day or (training_days[-1] if start.fine_tune_from else None),
         abandoned=previous.abandoned_on_resume(records.numbers()) if previous else [],
         lineage=previous.lineage if previous else max(records.numbers(), default=0) + 1,

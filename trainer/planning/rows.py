@@ -15,12 +15,12 @@ from trainer.data.delayed_labels import can_read_together, due_rows, readable_du
 from trainer.data.holdout import Division, TooEarly, divide_by_split, divide_by_time
 
 Vet = Callable[[Mapping[date, Manifest], VerdictLog, list[Segment], bool], None]
-"""Adds verdicts on the rows that a job is about to train on. The flag says whether its model has trained before."""
+"""Judges the rows that a job is about to train on, and logs verdicts. The flag is whether the model has trained yet."""
 
 
 @dataclass(frozen=True)
 class RowChooser:
-    """`reached` has the days that the model has trained on, or is in the middle of."""
+    """Divides the store's days into training and holdout rows. `reached` has the days that training has begun."""
 
     pipeline: Pipeline
     store: Store
@@ -67,7 +67,10 @@ class RowChooser:
         return division, list(blocking)
 
     def _with_outcomes_checked(self, division: Division) -> Division:
-        """A day also brings older rows whose label windows close on it. Those of bad or too early days stay out."""
+        """Checks the older rows whose label windows close in each segment, and leaves out those of unusable days.
+
+        A day is unusable if it is broken, excluded, or before the model's first day.
+        """
         manifests, tasks = self.manifests, self.pipeline.tasks
         first_day = min([*self.reached, *(segment.day for segment in division.train)])
         broken, excluded = self.verdicts.bad_days(manifests)
@@ -85,10 +88,10 @@ class RowChooser:
         windows = [(opened, segment.day) for segment in train for opened in days_closing_on(segment)]
         if not (windows or self.reached):
             raise TooEarly(f"No window of {tasks.main.label} has closed before the holdout. Build more days.")
-        if gone := {
+        if lost := {
             opened for opened, closed in windows if not can_read_together(manifests[opened], manifests[closed])
         }:
-            warn(f"{describe_days(list(gone))} has expired or was built otherwise, so its outcomes will not be learnt.")
+            warn(f"{describe_days(list(lost))} has expired or was built otherwise, so its outcomes will not be learnt.")
         if inside := {day for day in excluded for opened, closed in windows if opened < day < closed}:
             warn(
                 f"{describe_days(list(inside))} is set aside, but its outcomes are in the labels of the days before it."

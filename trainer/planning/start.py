@@ -1,6 +1,6 @@
 """Chooses the checkpoint that a training job continues or fine-tunes from.
 
-A model's *line* is its newest checkpoint and those that it descends from, the newest first.
+A model's *ancestry* is its newest checkpoint and the checkpoints that it descends from, the newest first.
 """
 
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class StartOptions:
     """A pipeline's name or a folder of checkpoints to fine-tune from, with an optional `@checkpoint`."""
     fresh_optimizer: bool = False
     scheduled: bool = False
-    """If so, it is no error that the first day is all holdout, or that a later day's job has overtaken this one."""
+    """Set by schedulers: it is then no error if the first day is all holdout, or if a later day's job ran first."""
     vetted: bool = False
     """Whether the gate judges the days before they are trained on."""
     rows_done: int = 0
@@ -55,7 +55,7 @@ class StartingPoint:
     trained: dict[date, TrainedDay] = field(default_factory=dict)
     """The days not to train on again."""
     inherited: dict[date, TrainedDay] = field(default_factory=dict)
-    """The days that the model which it was fine-tuned from has seen. They must not be in a holdout."""
+    """When fine-tuning, the days that the source model has trained on. They must not be in a holdout."""
     map_day: date | None = None
     """The day of the ZCH maps that the weights belong to."""
 
@@ -63,15 +63,16 @@ class StartingPoint:
 def find_starting_point(
     pipeline: Pipeline, store: Store, manifests: Manifests, verdicts: VerdictLog, days: Days, options: StartOptions
 ) -> StartingPoint:
-    """Returns where the job starts, and says so if that is not simply the newest checkpoint."""
+    """Returns where the job starts, and prints the reason if that is not simply the newest checkpoint."""
     records = CheckpointRecords.of(store, pipeline.data.name)
     if options.init_from:
         return _fine_tuning_start(pipeline, store, records, manifests, days, options)
-    line = [] if options.restart else _before_bad_days(records.ancestry(), verdicts, options.scheduled)
-    if not line:
+    ancestry = [] if options.restart else _before_bad_days(records.ancestry(), verdicts, options.scheduled)
+    if not ancestry:
         return StartingPoint(days, None, None, None, whole_history=not days.start)
 
-    newest, previous = line[0], _checkpoint_to_continue(line, manifests, options.rewind, days)
+    newest = ancestry[0]
+    previous = _checkpoint_to_continue(ancestry, manifests, options.rewind, days)
     if newest.whole_history and not days.start:
         days = Days(min(manifests, default=None), days.end)
     elif not previous:  # the same model, from its first day again
@@ -96,23 +97,27 @@ def _fine_tuning_start(
         return start
     trained = {}
     if not _rebuilt_days(checkpoint, manifests, or_missing=True) and (days.start or not pipeline.train.split):
-        trained = {day: done for day, done in checkpoint.trained.items() if day < (days.start or date.max)}
-    # It keeps its maps: under an earlier day's, it would lose the ids that came after that day.
+        trained = {
+            day: trained_day for day, trained_day in checkpoint.trained.items() if day < (days.start or date.max)
+        }
+    # The model keeps its maps. Under an earlier day's maps, it would lose the ids that came after that day.
     return replace(
         start, trained=trained, inherited=checkpoint.seen_days, map_day=min(checkpoint.map_day, max(manifests))
     )
 
 
-def _before_bad_days(line: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) -> list[Checkpoint]:
-    """Returns the line without the checkpoints that learnt from days since found broken, or excluded."""
+def _before_bad_days(ancestry: list[Checkpoint], verdicts: VerdictLog, may_restart: bool) -> list[Checkpoint]:
+    """Returns the ancestry without the checkpoints that trained on days later found broken, or excluded."""
 
     def bad_days(checkpoint: Checkpoint) -> list[date]:
-        return [day for day, done in checkpoint.seen_days.items() if verdicts.rejection(day, done.content)]
+        return [
+            day for day, trained_day in checkpoint.seen_days.items() if verdicts.rejection(day, trained_day.content)
+        ]
 
-    if not line or not (days := bad_days(line[0])):
-        return line
-    problem = f"Checkpoint {line[0].number} has learnt from {describe_days(days)}, which is broken or excluded"
-    if not (clean := [checkpoint for checkpoint in line if not bad_days(checkpoint)]):
+    if not ancestry or not (days := bad_days(ancestry[0])):
+        return ancestry
+    problem = f"Checkpoint {ancestry[0].number} has learnt from {describe_days(days)}, which is broken or excluded"
+    if not (clean := [checkpoint for checkpoint in ancestry if not bad_days(checkpoint)]):
         if may_restart:  # the gate still judges what comes of it
             warn(f"{problem}, and none from before is left. So a new model begins.")
             return []
@@ -122,47 +127,47 @@ def _before_bad_days(line: list[Checkpoint], verdicts: VerdictLog, may_restart: 
 
 
 def _rebuilt_days(checkpoint: Checkpoint, manifests: Manifests, or_missing: bool = False) -> list[date]:
-    """Returns the days whose rows in the store are not those that it learnt, or `or_missing` are gone."""
+    """Returns the checkpoint's days whose stored rows have changed, and with `or_missing` also deleted days."""
     return [
         day
-        for day, done in checkpoint.started_days.items()
-        if (manifests[day].content_fingerprint != done.content if day in manifests else or_missing)
+        for day, trained_day in checkpoint.started_days.items()
+        if (manifests[day].content_fingerprint != trained_day.content if day in manifests else or_missing)
     ]
 
 
 def _checkpoint_to_continue(
-    line: list[Checkpoint], manifests: Manifests, rewind: bool, days: Days
+    ancestry: list[Checkpoint], manifests: Manifests, rewind: bool, days: Days
 ) -> Checkpoint | None:
-    """Returns the newest, or one from before the days that changed since. None means to train anew.
+    """Returns the newest checkpoint, or one from before the days that have changed since. None means to train anew.
 
     Without `rewind`, it goes back only for days whose input changed: --rebuild and --refit leave the model alone.
-    A job for earlier days does not go back either, since it would not get as far as the model is.
+    A job that ends before the model's last day does not go back either, since it would not catch up again.
     """
-    if not line:
+    if not ancestry:
         return None
-    newest = line[0]
+    newest = ancestry[0]
     catches_up = not days.end or days.end >= max(newest.started_days)
 
-    def to_learn_again(checkpoint: Checkpoint) -> list[date]:
+    def days_to_relearn(checkpoint: Checkpoint) -> list[date]:
         changed = _rebuilt_days(checkpoint, manifests)
         return [day for day in changed if rewind or (catches_up and not manifests[day].job.rebuild)]
 
-    def unreadable(checkpoint: Checkpoint) -> list[date]:
+    def unresumable_days(checkpoint: Checkpoint) -> list[date]:
         under_way = checkpoint.progress.as_trained if checkpoint.progress else {}
         return [day for day in _rebuilt_days(checkpoint, manifests, or_missing=True) if day in under_way]
 
-    if not (changed := sorted({*_rebuilt_days(newest, manifests), *unreadable(newest)})):
+    if not (changed := sorted({*_rebuilt_days(newest, manifests), *unresumable_days(newest)})):
         return newest
     expired = [Segment(day) for day in newest.started_days if day in manifests and manifests[day].expired_rows]
     usable = [
         checkpoint
-        for checkpoint in line
-        if not unreadable(checkpoint) and not without_trained_rows(expired, checkpoint.trained)
+        for checkpoint in ancestry
+        if not unresumable_days(checkpoint) and not without_trained_rows(expired, checkpoint.trained)
     ]
-    chosen = min(usable, key=lambda checkpoint: len(to_learn_again(checkpoint)), default=None)
+    chosen = min(usable, key=lambda checkpoint: len(days_to_relearn(checkpoint)), default=None)
     problem = f"the model learnt from other rows of {describe_days(changed)} than the store now has"
-    if not chosen or to_learn_again(chosen):
-        may_restart = rewind or to_learn_again(newest)
+    if not chosen or days_to_relearn(chosen):
+        may_restart = rewind or days_to_relearn(newest)
         if may_restart and not (expired or newest.fine_tuned or newest.inherited):
             say(f"No checkpoint is from before {changed[0]}, which has changed, so the model is trained anew.")
             return None
@@ -174,7 +179,7 @@ def _checkpoint_to_continue(
     if chosen is not newest:
         say(f"Going back to checkpoint {chosen.number}, as {describe_days(changed)} has changed since it was learnt.")
     if stale := _rebuilt_days(chosen, manifests):
-        fix = "Only --restart or --init-from can" if to_learn_again(chosen) else "--rewind goes back to"
+        fix = "Only --restart or --init-from can" if days_to_relearn(chosen) else "--rewind goes back to"
         warn(f"the model learnt from other rows of {describe_days(stale)} than the store now has. {fix} learn them.")
     return chosen
 

@@ -53,9 +53,9 @@ class Catalogue:
     keys: np.ndarray
     event_counts: np.ndarray
     raw: pa.Table
-    """The ids as text, and then the items' columns that come from the events."""
+    """The items' raw columns: first the ids as text, and then the columns that come from the events."""
     stored: Mapping[str, pa.Array]
-    """The items' features, as partitions would hold them."""
+    """The items' computed feature columns, in the form in which partitions store them."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -67,21 +67,22 @@ class Catalogue:
 
 @dataclass(frozen=True)
 class CatalogueDates:
-    """The days up to which a catalogue knows each kind of fact."""
+    """The cut-off day for each of a catalogue's sources."""
 
     day: date
     """The day whose side tables are used."""
     events_until: date
+    """The last day whose events are counted."""
     state_until: date
     """The last day whose events are in the point-in-time features."""
     training_days: Sequence[date] = ()
-    """Days whose items must all be there, since they are trained on."""
+    """Days that are trained on, so that all of their items must be in the catalogue."""
 
 
 class CatalogueBuilder:
     """A model is trained and evaluated on the catalogue that it would have served with: that of the day before.
 
-    If a day is cut or split, or days are shuffled together, there is no such catalogue, and their own events count.
+    If a day is cut or split, or days are shuffled together, the events of those days themselves count too.
     """
 
     def __init__(
@@ -124,22 +125,23 @@ class CatalogueBuilder:
 
     def build(self, dates: CatalogueDates, features: FeatureSet, names: list[str]) -> Catalogue:
         """Returns the catalogue as of these dates, with the features in `names` computed."""
-        manifest, source = self.manifests[dates.day], self.data.source
+        manifest = self.manifests[dates.day]
+        source = self.data.source
         self._side_tables = {
             record.folder: self._side_tables.get(record.folder) or self.store.side_table(record)
             for record in manifest.sides
         }
-        sides = list(self._side_tables.values())
+        side_tables = list(self._side_tables.values())
         spec = self.spec.model_copy(update={"features": names})
         require_item_counts(manifest, spec, features)
-        columns = spec.columns(features, sides)
-        items = self._item_rows(dates, columns, sides)
+        columns = spec.columns(features, side_tables)
+        items = self._item_rows(dates, columns, side_tables)
 
         joined = items.select(columns)
-        for side in sides:
+        for side in side_tables:
             joined = side.attach(joined)
         decimals = {
-            name: join.decimal for join, side in zip(source.joins, sides, strict=False) for name in side.columns
+            name: join.decimal for join, side in zip(source.joins, side_tables, strict=False) for name in side.columns
         }
         decimals |= dict.fromkeys(columns, source.decimal)
         state = self._point_in_time_state(features, names, dates.state_until)
@@ -152,16 +154,16 @@ class CatalogueBuilder:
         )
 
     def _day_before(self, day: date) -> date:
-        """Returns the day itself if no earlier one has item counts."""
+        """Returns the previous day, or `day` itself if no earlier day has item counts."""
         before = day - timedelta(1)
         return before if any(self.manifests[earlier].catalogue for earlier in self.window(before)) else day
 
-    def _item_rows(self, dates: CatalogueDates, columns: list[str], sides: list[SideTable]) -> pa.Table:
+    def _item_rows(self, dates: CatalogueDates, columns: list[str], side_tables: list[SideTable]) -> pa.Table:
         """Returns a row for each item, with its key, its count of events, and `columns`, the first being its id."""
         id_column = columns[0]
         counted_days = [day for day in dates.training_days if day <= dates.events_until]
         counts = self._counts_over(sorted({*self.window(dates.events_until), *counted_days}), id_column)
-        item_table = next((side for side in sides if side.key == [id_column]), None)
+        item_table = next((side for side in side_tables if side.key == [id_column]), None)
         if item_table is None and self.spec.items == "table":
             raise RecmillError(f"catalogue.items is table, and no table in source.joins has the key {id_column}.")
 
@@ -187,15 +189,16 @@ class CatalogueBuilder:
         record = self.manifests[day].catalogue
         if not (record and (record.item, record.columns[0]) == (self.spec.item, id_column)):
             return []
-        return [self._files.read_link(record.name, part) for part, items in enumerate(record.items) if items]
+        return [self._files.read_link(record.name, part) for part, item_count in enumerate(record.items) if item_count]
 
     def _counts_over(self, days: list[date], id_column: str) -> list[pa.Table]:
         """Returns the days' counts, merged. If they extend the last call's days, only the new ones are read."""
-        done, counts = self._merged_days, self._merged_counts
-        if done != days[: len(done)]:
-            done, counts = [], []
-        for day in days[len(done) :]:
+        merged_days, counts = self._merged_days, self._merged_counts
+        if merged_days != days[: len(merged_days)]:
+            merged_days, counts = [], []
+        for day in days[len(merged_days) :]:
             counts = [*counts, *self._counts_on(day, id_column)]
+            # Merging waits until the new parts outweigh the merged one, which keeps the total work linear.
             if counts and (day == days[-1] or sum(map(len, counts[1:])) > 4 * len(counts[0])):
                 counts = [merge_item_counts(counts)]
         self._merged_days, self._merged_counts = days, counts
@@ -205,9 +208,11 @@ class CatalogueBuilder:
         """Returns the events up to the end of `day` that the features in `names` are computed from."""
         latest = max((built for built in self.manifests if built <= day), default=None)
         records = self.manifests[latest].past if latest else {}
-        events, zone = {}, self.data.source.timezone
+        zone = self.data.source.timezone
+        events = {}
         for name in features.with_dependencies(names) & features.point_in_time.keys():
-            feature, files = features.point_in_time[name], ChainFiles(self.store.root / "past" / name)
+            feature = features.point_in_time[name]
+            files = ChainFiles(self.store.root / "past" / name)
             chain = records[name].chain if name in records else []
             links = (link for part in range(feature.parts) for link in files.read_chain(chain, part))
             events[name] = compact_events(feature, pa.concat_tables([empty_events(feature), *links]), day, zone)

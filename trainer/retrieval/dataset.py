@@ -19,7 +19,7 @@ from trainer.retrieval.interactions import Interactions
 
 
 class RetrievalDataset(StoreDataset):
-    """It follows the pipeline's `retrieval:` and `catalogue:`, so that any two versions meet on equal terms."""
+    """Uses the pipeline's current `retrieval:` and `catalogue:`, so that all versions are evaluated alike."""
 
     positives_only = True
 

@@ -47,7 +47,7 @@ class HardNegativeTable:
                 yield pairs[:, to_mask(keys.is_valid())[items.row_indices]]
 
     def in_catalogue(self, catalogue: Catalogue) -> SeenItems:
-        """Returns each key's negatives as indices in the catalogue, without those that it lacks."""
+        """Returns each key's negatives as indices in the catalogue, without items that are not in it."""
         indices = catalogue.indices_of(self.items)
         known = indices >= 0
         if not known.any():

@@ -1,4 +1,4 @@
-"""Which user chose which item: the store's positive rows as pairs of keys, and the queries that a holdout makes."""
+"""Which user chose which item: the store's positive rows as pairs of keys, and the holdout's evaluation queries."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ RESAMPLE_ROWS = 2**20
 
 @dataclass(frozen=True)
 class Queries:
-    """One query for each user, with the features of its first row. A row without a user is a query by itself."""
+    """One query for each user, with the features of the user's first row. A row without a user is a query by itself."""
 
     row_ids: np.ndarray
     """[queries], ascending: the ids of those first rows."""
@@ -34,7 +34,7 @@ class Queries:
 
 
 class Interactions:
-    """Reads the user and item keys of positive rows, and keeps what it has counted for each segment."""
+    """Reads the user and item keys of positive rows, and caches the results for each segment."""
 
     def __init__(self, rows: StoredRows, user_column: str | None, item_column: str) -> None:
         self.rows = rows
@@ -74,8 +74,10 @@ class Interactions:
 
     def queries(self, segments: Sequence[Segment], max_queries: int) -> Queries:
         """Returns the segments' queries. If there are over `max_queries`, it always samples the same users."""
-        batches, unsampled_rows = [np.empty(0, INTERACTION)], 0
+        batches = [np.empty(0, INTERACTION)]
+        unsampled_rows = 0
         for batch in self._read(segments):
+            # A row without a user gets a negative key that no other row has.
             batch["user"] = np.where(batch["user"] == NO_GROUP, -2 - batch["row"], batch["user"])
             batches.append(batch)
             unsampled_rows += len(batch)
@@ -113,7 +115,7 @@ class Interactions:
 
 
 def _distinct_pairs(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """From arrays [2, n] to one such array, sorted and without repeats."""
+    """Joins arrays of pairs [2, n] into one, sorted and without duplicates."""
     pairs = np.hstack([np.zeros((2, 0), np.int64), *parts])
     pairs = pairs[:, np.lexsort(pairs[::-1])]
     return np.ascontiguousarray(pairs[:, np.diff(pairs, axis=1, prepend=-1).any(0)])
@@ -127,7 +129,7 @@ def _sample_users(rows: np.ndarray, max_users: int) -> np.ndarray:
 
 
 def segments_before(evaluated: Sequence[Segment], earlier_days: Sequence[date]) -> list[Segment]:
-    """Returns what is known when some rows are evaluated: the earlier days, and the earlier parts of their own."""
+    """Returns the rows that precede the evaluated ones: the earlier days, and earlier parts of the evaluated days."""
     known = [Segment(day) for day in earlier_days]
     for segment in evaluated:
         if segment.start:

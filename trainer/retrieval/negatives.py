@@ -27,14 +27,14 @@ class Candidates:
     offsets: np.ndarray
     """[candidates], to add to the logits: -log Q, or -inf for a candidate that is not a negative of every row."""
     exceptions: tuple[np.ndarray, np.ndarray, np.ndarray]
-    """Rows, candidates, and the offsets that those pairs have instead."""
+    """Row indices, candidate indices, and for each such pair the offset that replaces the one in `offsets`."""
 
 
 class NegativeSampler:
     """Draws in-batch, uniform, popular and hard negatives, as `retrieval.negatives` says.
 
-    `event_counts` [items] is each item's count in the catalogue, and `positive_counts` that among the rows which
-    batches come from. `hard` has the hard negatives of each key.
+    `event_counts` [items] is each item's count in the catalogue, and `positive_counts` is its count among the
+    training rows. `hard` has the hard negatives of each key.
     """
 
     def __init__(
@@ -50,19 +50,19 @@ class NegativeSampler:
         self._popular_cdf = np.cumsum(self._popular_probabilities)
         self._in_batch_probabilities = positive_counts / max(1, positive_counts.sum())
 
-    def inclusion_probabilities(self, items: np.ndarray, rows: int) -> np.ndarray:
-        """Returns Q: the probability that each item is a candidate of a batch of `rows`, from any source."""
+    def inclusion_probabilities(self, items: np.ndarray, row_count: int) -> np.ndarray:
+        """Returns Q: the probability that each item is a candidate of a batch of this size, from any source."""
         sources = (
-            (self._in_batch_probabilities[items], rows * self.spec.in_batch),
+            (self._in_batch_probabilities[items], row_count * self.spec.in_batch),
             (1 / self.item_count, self.spec.uniform),
             (self._popular_probabilities[items], self.spec.popular),
         )
         log_missed = sum(np.log1p(-np.minimum(per_draw, 1 - MIN_PROBABILITY)) * draws for per_draw, draws in sources)
         return np.maximum(-np.expm1(log_missed), MIN_PROBABILITY)
 
-    def offsets(self, items: np.ndarray, rows: int) -> np.ndarray:
+    def offsets(self, items: np.ndarray, row_count: int) -> np.ndarray:
         """Returns -log Q for each item, or zeros if `log_q` is off."""
-        return -np.log(self.inclusion_probabilities(items, rows)).astype(np.float32) * self.spec.log_q
+        return -np.log(self.inclusion_probabilities(items, row_count)).astype(np.float32) * self.spec.log_q
 
     def draw_shared(self, positives: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns the sorted items that are negatives for every row. `positives` has each row's item, or -1."""
@@ -71,7 +71,7 @@ class NegativeSampler:
     def draw(
         self, positives: np.ndarray, users: np.ndarray, hard_keys: np.ndarray, rng: np.random.Generator
     ) -> Candidates:
-        """Takes each row's item, its user's key, and its key in the table of hard negatives. Each is -1 for none."""
+        """Returns the candidates for rows with these items, user keys and hard-negative keys. In each, -1 is none."""
         counted_rows = np.flatnonzero(positives >= 0)
         random_items = self._draw_random(rng)
         hard_rows, hard_items = self._draw_hard(counted_rows, hard_keys, rng)
@@ -81,8 +81,8 @@ class NegativeSampler:
         items = np.concatenate([distinct_positives, np.setdiff1d(negatives, distinct_positives)])
         order = np.argsort(items)
 
-        def candidates_of(wanted: np.ndarray) -> np.ndarray:
-            return order[np.searchsorted(items, wanted, sorter=order)]
+        def candidates_of(item_indices: np.ndarray) -> np.ndarray:
+            return order[np.searchsorted(items, item_indices, sorter=order)]
 
         targets = np.zeros(len(positives), np.int64)
         targets[counted_rows] = candidates_of(positives[counted_rows])
@@ -110,20 +110,22 @@ class NegativeSampler:
         return np.concatenate([rng.integers(self.item_count, size=self.spec.uniform), popular])
 
     def _draw_hard(self, rows: np.ndarray, keys: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Returns rows and their items. A key with over `count` gives that many in a row, from a random start."""
+        """Returns row indices and their hard negatives: up to `count` consecutive ones from a random start."""
         if not (self.hard and self.spec.hard):
             return rows[:0], rows[:0]
         starts, stops = (np.searchsorted(self.hard.users, keys[rows], side) for side in ("left", "right"))
         sizes = stops - starts
-        parents, steps = _jagged_indices(np.minimum(sizes, self.spec.hard.count))
+        list_indices, positions = _jagged_indices(np.minimum(sizes, self.spec.hard.count))
         rotations = rng.integers(np.maximum(sizes, 1))
-        return rows[parents], self.hard.places[starts[parents] + (rotations[parents] + steps) % sizes[parents]]
+        return rows[list_indices], self.hard.places[
+            starts[list_indices] + (rotations[list_indices] + positions) % sizes[list_indices]
+        ]
 
 
 def _jagged_indices(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For lists of these lengths laid end to end, returns each element's list, and its index in that list."""
-    parents = np.repeat(np.arange(len(lengths)), lengths)
-    return parents, np.arange(len(parents)) - lengths_to_offsets(lengths)[parents]
+    list_indices = np.repeat(np.arange(len(lengths)), lengths)
+    return list_indices, np.arange(len(list_indices)) - lengths_to_offsets(lengths)[list_indices]
 
 
 def _accidental_hits(rows: np.ndarray, users: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -131,5 +133,5 @@ def _accidental_hits(rows: np.ndarray, users: np.ndarray, targets: np.ndarray) -
     rows = rows[users[rows] >= 0]
     rows = rows[np.argsort(users[rows], kind="stable")]
     starts, stops = (np.searchsorted(users[rows], users[rows], side) for side in ("left", "right"))
-    parents, steps = _jagged_indices(stops - starts)
-    return rows[parents], targets[rows[starts[parents] + steps]]
+    list_indices, positions = _jagged_indices(stops - starts)
+    return rows[list_indices], targets[rows[starts[list_indices] + positions]]

@@ -21,7 +21,7 @@ from trainer.data.stored_rows import StoredRows
 from trainer.retrieval.dataset import RetrievalDataset
 
 RUN_COLUMN = "__run"
-"""The column of a batch that has the number of each row's run."""
+"""The column of a batch that has the index of each row's run."""
 
 
 class Runs:
@@ -95,14 +95,16 @@ def _run_offsets(
 ) -> np.ndarray:
     """Divides sorted rows into runs, from the last row backwards. Row `i` sees the events `starts[i]:stops[i]`.
 
-    An earlier row joins a run if the run has that row's last event, and the next event is at the row's own time,
-    since that is the time at which the model is asked for its output.
+    An earlier row joins a run if the run's events include that row's last event, and the event after it has the row's
+    timestamp. The model computes each position's output for the time of the next event.
     """
-    begins_run, last = np.zeros(len(users) + 1, np.bool_), len(users) - 1
+    begins_run = np.zeros(len(users) + 1, np.bool_)
+    last = len(users) - 1  # the last row of the current run
     begins_run[0] = begins_run[-1] = True
     for row in range(len(users) - 2, -1, -1):
         overlaps = users[row] == users[last] and (stops[row] > starts[last] or starts[row] == starts[last])
         fits = overlaps and last - row < max_rows
         if not (fits and (stops[row] == stops[last] or event_times[stops[row]] == row_times[row])):
-            begins_run[row + 1], last = True, row
+            begins_run[row + 1] = True
+            last = row
     return np.flatnonzero(begins_run)

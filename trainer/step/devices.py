@@ -14,11 +14,11 @@ DEVICE_FILES = Path("/dev")
 """NVIDIA's driver has a file here for each GPU. A container has only those of the GPUs that it was given."""
 
 
-def choose_device(wanted: str) -> torch.device:
+def choose_device(setting: str) -> torch.device:
     """Resolves `train.device`. `auto` is the CPU only if there is no GPU: one that cannot be used is an error."""
     import fbgemm_gpu
 
-    if wanted == "cpu":
+    if setting == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if _has_a_gpu():
@@ -26,7 +26,7 @@ def choose_device(wanted: str) -> torch.device:
                 f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it: {_cuda_failure()}\n"
                 "Install recmill's `cuda` extra, which needs driver 580 or later, or set train.device to cpu."
             )
-        if wanted == "auto":
+        if setting == "auto":
             return torch.device("cpu")
         raise RecmillError(
             "train.device is cuda, but torch finds no GPU. Check nvidia-smi, or set train.device to cpu."
@@ -49,7 +49,7 @@ def _has_a_gpu() -> bool:
 def _cuda_failure() -> str:
     try:
         torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # torch's CPU build raises the first
+    except (AssertionError, RuntimeError) as error:  # torch's CPU build raises AssertionError
         return str(error)
     return "it finds no device."
 

@@ -25,19 +25,19 @@ class DenseOptimizers:
 
     def __init__(self, model: nn.Module, settings: DenseOptimizer, default_schedule: Schedule) -> None:
         self.optimizers: list[tuple[torch.optim.Optimizer, float, Schedule]] = []
-        """Each with its full learning rate and its schedule."""
+        """Each optimizer, with its base learning rate and its schedule."""
         self.parameters: dict[str, tuple[Tensor, torch.optim.Optimizer]] = {}
         self.kinds: dict[str, str] = {}
         """Each parameter's type of optimizer. A checkpoint's state applies only under the same type."""
         unmatched = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        for number, group in enumerate([*settings.groups, ParameterGroup(match="*")]):
+        for index, group in enumerate([*settings.groups, ParameterGroup(match="*")]):
             matched = {name: unmatched.pop(name) for name in list(unmatched) if fnmatchcase(name, group.match)}
             if matched:
                 overrides = {key: value for key, value in group if value is not None}
                 self._add_optimizer(matched, settings.model_copy(update=overrides), default_schedule)
-            elif number < len(settings.groups):
+            elif index < len(settings.groups):
                 raise RecmillError(
-                    f'train.dense_optimizer.groups.{number}: "{group.match}" matches no parameter that an earlier '
+                    f'train.dense_optimizer.groups.{index}: "{group.match}" matches no parameter that an earlier '
                     f"group leaves. They are: {', '.join(unmatched)}."
                 )
 

@@ -97,9 +97,9 @@ class TrainStep:
     def step(self, batch: TrainBatch) -> Callable[[], float]:
         """Trains on a batch. Returns a function that waits for the batch's summed loss, or raises `Diverged`.
 
-        The tables' backward pass is also their update. So the dense part goes first, by itself, and the gradient that
-        it leaves for the tables is accumulated, clipped and checked like any other before they see it. Only fp16, which
-        must know of an overflow at once, and Pareto weights make the host wait for the device.
+        The tables' backward pass is also their update. So the dense part goes first, by itself, and the embeddings'
+        gradient is accumulated, clipped and checked like any other before it reaches the tables. The host waits for the
+        device only with Pareto weights, or with fp16, where an overflow must be known at once.
         """
         settings, sparse, sharded = self.settings, self.settings.sparse_optimizer, self.tables.backend
         batch.wait_for_upload()
@@ -117,6 +117,7 @@ class TrainStep:
         self._squared_norm += torch.dot(table_gradient.view(-1), table_gradient.view(-1))
         self._all_reduce()
         self._squared_norm += torch.dot(self._gradients, self._gradients)
+        # The buffer ends with the loss and the squared norm.
         read_loss_and_norm = self.tables.transfers.download(self._buffer[-2:])
 
         if scale <= 1 or math.isfinite(read_loss_and_norm()[1]):
@@ -135,7 +136,8 @@ class TrainStep:
     @contextmanager
     def evaluation_mode(self) -> Iterator[EvalModel]:
         """Yields the model as it is now, for `evaluate`. Ids that it has not trained on are unknown, as in serving."""
-        maps, objective = self.tables.scoring_maps(), self.objective
+        maps = self.tables.scoring_maps()
+        objective = self.objective
         spec, tasks = self.pipeline.model, self.pipeline.tasks
         self.model.eval()
         yield EvalModel(spec, self.model, self.features, tasks, maps, objective.outputs, objective.tower_vectors)
@@ -156,7 +158,7 @@ class TrainStep:
             raise Diverged(self.steps)
 
     def _seed_random_state(self) -> None:
-        """Dropout and sampling then depend on the step alone, so a resumed run draws what an unbroken one does."""
+        """Seeds dropout and sampling by the step, so that a resumed run draws the same as an uninterrupted one."""
         seed = (self.settings.seed * 1_000_003 + self.steps * 65_537 + self.ranks.rank) % 2**63
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -164,7 +166,7 @@ class TrainStep:
             torch.default_generator.manual_seed(seed)
 
     def _all_reduce(self) -> None:
-        """Batch norms' running statistics become the ranks' mean, or each rank would score with a different model."""
+        """Sums the buffer over the ranks, and averages batch-norm statistics so that all ranks score alike."""
         statistics = self._averaged_statistics
         if statistics:
             self._norm_means += torch.cat(statistics) / self.ranks.count

@@ -22,7 +22,7 @@ from features.tracking.database import connect, holds_records, is_missing_or_emp
 from features.tracking.uri import absolute_uri, require_database_driver, sqlite_file
 from trainer.tracking.artifacts import register_locations
 
-# MLflow's URI is global. Without the lock, one thread would take another's URI for the process's, and restore that.
+# MLflow's URI is global. Without the lock, one thread could save another's temporary URI and restore it later.
 _URI_LOCK = threading.RLock()
 
 
@@ -78,7 +78,7 @@ def create_tables(file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         with connect(file) as database:
             database.execute("BEGIN IMMEDIATE")
-            if holds_records(database):  # another job was first
+            if holds_records(database):  # another job created it first
                 return
             tables = table_names(database)
             if any(name.endswith("experiments") for name in tables):  # MLflow's first table

@@ -23,14 +23,14 @@ UNLOGGED_TRAIN_KEYS: dict[str, Any] = {"tables": {"__all__": {"load"}}, "mlperf"
 """Paths and addresses, which say nothing about the model and may hold credentials."""
 
 
-def run_settings(pipeline: Pipeline, options: Mapping[str, Any], device: str, ranks: int) -> dict[str, Any]:
+def run_settings(pipeline: Pipeline, options: Mapping[str, Any], device: str, world_size: int) -> dict[str, Any]:
     """Returns the settings by section, without secrets. `options` are the model's, with their defaults filled in."""
     model = {"type": pipeline.model.type, "label": pipeline.tasks.main.label, **pipeline.model.definition("code")}
     train = pipeline.train.model_dump(mode="json", exclude=UNLOGGED_TRAIN_KEYS)
     train.update(table_files=bool(pipeline.train.table_files), shuffle=pipeline.train.shuffled)
     settings = {
         "model": {**model, **options},
-        "train": {**train, "device": device, "ranks": ranks},
+        "train": {**train, "device": device, "ranks": world_size},
         "export": pipeline.export.model_dump(),
     }
     if pipeline.retrieval:

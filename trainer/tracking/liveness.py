@@ -25,8 +25,8 @@ def liveness_tags() -> dict[str, str]:
 def end_dead_runs(client: MlflowClient, name: str | None = None) -> None:
     """Marks dead runs as KILLED, in the experiment of that name or else in all. Other tools' runs are left alone."""
     experiments = [client.get_experiment_by_name(name)] if name else client.search_experiments()
-    for run in list(_running(client, [experiment.experiment_id for experiment in experiments if experiment])):
-        last_seen = _last_sign_of_life(client, run)
+    for run in list(_running_runs(client, [experiment.experiment_id for experiment in experiments if experiment])):
+        last_seen = _last_active_time(client, run)
         # The status is read anew, as the run may have finished since the search.
         if last_seen and _is_dead(run, last_seen) and client.get_run(run.info.run_id).info.status == "RUNNING":
             client.set_tag(run.info.run_id, ERROR_TAG, DIED_MESSAGE)
@@ -37,11 +37,11 @@ def has_ended(client: MlflowClient, run: Run) -> bool:
     """Returns whether no job is working on a run, even if its status is still RUNNING."""
     if run.info.status != "RUNNING":
         return True
-    last_seen = _last_sign_of_life(client, run)
+    last_seen = _last_active_time(client, run)
     return bool(last_seen and _is_dead(run, last_seen))
 
 
-def _running(client: MlflowClient, experiment_ids: list[str]) -> Iterator[Run]:
+def _running_runs(client: MlflowClient, experiment_ids: list[str]) -> Iterator[Run]:
     token = None
     while experiment_ids:
         page = client.search_runs(experiment_ids, "attributes.status = 'RUNNING'", page_token=token)
@@ -50,13 +50,13 @@ def _running(client: MlflowClient, experiment_ids: list[str]) -> Iterator[Run]:
             return
 
 
-def _last_sign_of_life(client: MlflowClient, run: Run) -> float | None:
-    """In seconds since 1970, or None if the run is not recmill's."""
+def _last_active_time(client: MlflowClient, run: Run) -> float | None:
+    """Returns when the run was last active, in seconds since 1970, or None if the run is not recmill's."""
     if HEARTBEAT_TAG in run.data.tags:
         return max(float(run.data.tags[HEARTBEAT_TAG]), float(run.info.start_time) / 1000)
     if "recmill.version" not in run.data.tags:
         return None
-    # Release 0.1.0 set no heartbeat. Training logs the first of these as it goes, and a stream the second.
+    # Release 0.1.0 set no heartbeat. Training logs `train_loss` as it goes, and a stream logs `lag`.
     points = [point for name in ("train_loss", "lag") for point in client.get_metric_history(run.info.run_id, name)]
     return float(max([run.info.start_time, *(point.timestamp for point in points)])) / 1000
 

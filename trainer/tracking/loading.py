@@ -37,7 +37,7 @@ def open_export(uri: str, tracking_uri: str | None = None) -> Export:
 
 
 def repository_at(client: MlflowClient, uri: str) -> ArtifactRepository:
-    """Returns the artifacts at `uri` in this project's folder, even in a read-only copy that names the original."""
+    """Returns the artifacts at `uri`. A read-only copy of a project gets its own files, not the original's."""
     repository = get_artifact_repository(uri)
     recorded = (repository.repo if isinstance(repository, ModelsArtifactRepository) else repository).artifact_uri
     current = current_artifact_uri(client.tracking_uri, recorded)
@@ -45,7 +45,7 @@ def repository_at(client: MlflowClient, uri: str) -> ArtifactRepository:
 
 
 def _resolve_run_uri(client: MlflowClient, uri: str) -> str:
-    """MLflow would resolve `runs:/RUN/NAME` anew for each file, against whichever server is then set."""
+    """Resolves `runs:/RUN/NAME` once. MLflow would do so for each file, against whichever server is then set."""
     match = re.fullmatch(r"runs:/(\w+)/([\w.-]+)/?", uri)
     if not match:
         return uri

@@ -52,7 +52,8 @@ class Outbox:
         """Warns once, and pauses background tries for `RETRY_SECONDS`."""
         if not self.unreachable:
             warn("MLflow does not answer. Training goes on, and its figures are kept until it does.")
-        self._retry_at, self.unreachable = time.monotonic() + RETRY_SECONDS, True
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+        self.unreachable = True
 
     def _drain_in_background(self) -> None:
         try:

@@ -25,7 +25,7 @@ from trainer.tracking.loading import open_export
 
 CHAMPION = "champion"
 FORGOTTEN = "forgotten"
-"""The tag with the number of the last request to forget that a version is clean of."""
+"""The tag with the number of the last `recmill forget` request whose ids a version no longer holds."""
 PAGE_SIZE = 10_000
 
 
@@ -138,7 +138,7 @@ class Registry:
             return {}
         with connected(self.uri) as client:
             try:
-                # Not by a search, so that an empty answer cannot pass for a model without a champion.
+                # A search is avoided, since an incomplete answer would look like a model without a champion.
                 model = client.get_registered_model(self.name)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":

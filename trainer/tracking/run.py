@@ -46,7 +46,7 @@ class TrackedRun:
         self.unsent: list[list[MetricPoint]] = []
         """The batches of metrics that are still in the outbox."""
         self.training_days: list[date] = []
-        """Those of the whole run, with any from before it was resumed. Known once the outbox has been drained."""
+        """The run's training days, including those from before a resume. It is set once the outbox is drained."""
         self.ended = threading.Event()
         self._logged_params: dict[str, str] = {}
         try:
@@ -63,7 +63,7 @@ class TrackedRun:
             self.outbox.post(self._send_heartbeat)
 
     def log_params_and_tags(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        """Logs nested settings, and tags. MLflow lets no parameter change, so a resumed run has those in a tag."""
+        """Logs nested settings, and tags. MLflow's parameters are immutable, so changes on resuming go in a tag."""
 
         def send() -> None:
             values = {key: value[:MAX_PARAM_LENGTH] for key, value in flatten_params(params)}
@@ -111,7 +111,8 @@ class TrackedRun:
 
     def log(self, points: Sequence[MetricPoint]) -> None:
         """Logs metric values at any steps, stamped with the time of this call."""
-        timestamp, batch = int(time.time() * 1000), list(points)
+        timestamp = int(time.time() * 1000)
+        batch = list(points)
 
         def send() -> None:
             self.client.log_batch(self.id, [Metric(name, value, timestamp, step) for name, value, step in batch])
@@ -201,10 +202,11 @@ def tracked_run(
 ) -> Iterator[TrackedRun]:
     """Yields a run, and ends it as finished, killed or failed, according to how the block ends.
 
-    If the run `earlier_id` never finished, it is continued with `resume`, and otherwise marked as killed.
+    If the run `earlier_id` never finished, it is continued when `resume` is true, and otherwise marked as killed.
     """
     with connected(registry.uri) as client:
-        run, status = TrackedRun(client, registry, title, earlier_id, resume), "FAILED"
+        run = TrackedRun(client, registry, title, earlier_id, resume)
+        status = "FAILED"
         threading.Thread(target=run.keep_alive, name="heartbeat", daemon=True).start()
         try:
             yield run
@@ -221,7 +223,7 @@ def tracked_run(
 
 
 def end_run(registry: Registry, run_id: str | None, status: str, cause: str) -> None:
-    """Ends a run whose own process cannot, and tags it with the cause. Any rank may call it.
+    """Ends a run when its own process cannot do so, and tags it with the cause. Any rank may call it.
 
     It never raises, so as not to hide the error that it is called about.
     """

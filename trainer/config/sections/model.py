@@ -56,13 +56,14 @@ class SequenceEncoderSpec(Encoder):
 
 
 class NumberEmbedding(TypedSection):
-    """How numeric features are turned into vectors, like ids. Without `features`, it takes all others."""
+    """How numeric features are turned into vectors, like ids. Without `features`, it embeds all the rest."""
 
     type: str
     features: Names | None = Field(None, min_length=1)
     buckets: int = Field(16, ge=2)
     temperature: float = Field(1, gt=0)
     skip: float = Field(1, ge=0)
+    """The weight of AutoDis's skip connection."""
     hidden: tuple[PositiveInt, ...] = (16,)
 
     keys_by_type = {"autodis": ("buckets", "temperature", "skip"), "mlp": ("hidden",)}  # noqa: RUF012
@@ -96,7 +97,7 @@ class ModelSpec(InputEncoderSpec):
 
     type: str
     code: str | None = Field(None, repr=False)
-    """Filled in by recmill: the text of the file of a user's own class."""
+    """For a user's model class, the source text of its file. recmill fills it in."""
     label: str | None = None
     loss: Loss = Loss()
     tasks: TaskSpecs = Field({})
@@ -111,7 +112,7 @@ class ModelSpec(InputEncoderSpec):
 
     @field_validator("type")
     @classmethod
-    def _known_type(cls, model_type: str) -> str:
+    def _check_type(cls, model_type: str) -> str:
         if model_type.lower().endswith(".py"):
             raise ValueError(f"name the class too, as in {model_type}:MyModel.")
         if model_type not in MODEL_CLASSES and ".py:" not in model_type.lower():
@@ -119,7 +120,7 @@ class ModelSpec(InputEncoderSpec):
         return model_type
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.label and self.tasks:
             raise ValueError("give either label or tasks, not both.")
         if self.code and self.type in MODEL_CLASSES:
@@ -128,7 +129,7 @@ class ModelSpec(InputEncoderSpec):
 
     @property
     def name(self) -> str:
-        """Its type, or the name of the user's class without its file."""
+        """The model's type, or for a user's class its name without the file."""
         return self.type.rpartition(":")[2]
 
     @property
@@ -138,7 +139,7 @@ class ModelSpec(InputEncoderSpec):
 
     @property
     def default_encoder(self) -> Encoder | None:
-        """The encoder of the sequence features that `sequences` does not name. Without one, they are pooled as bags."""
+        """The encoder of the sequence features that `sequences` does not name. None pools them as bags."""
         encoder_type = self.family.default_encoders.get(self.type)
         return self.encoder or (Encoder(type=encoder_type) if encoder_type else None)
 
@@ -148,11 +149,11 @@ class ModelSpec(InputEncoderSpec):
         return family_of(self.type)
 
     def parts(self) -> dict[str, Any]:
-        """Returns what an export stores of the `InputEncoderSpec`: every key, in case a default changes."""
+        """Returns the `InputEncoderSpec` keys and `code` for an export, defaults included in case one changes."""
         return self.model_dump(mode="json", include={*InputEncoderSpec.model_fields, "code"})
 
     def structure(self) -> dict[str, Any]:
-        """Returns what a checkpoint's weights depend on, beside the model's own options and its tasks."""
+        """Returns the settings that a checkpoint's weights depend on, besides the model's own options and its tasks."""
         structure: dict[str, Any] = {"type": self.name}
         structure |= self.model_dump(mode="json", include=set(InputEncoderSpec.model_fields), exclude_defaults=True)
         changes: dict[str, Any] = {}

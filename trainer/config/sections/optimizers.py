@@ -43,7 +43,7 @@ class Schedule(Section):
     growth: int = Field(1, ge=1)
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
+    def _check_keys_apply(self) -> Self:
         if self.type != "constant" and not self.steps:
             raise ValueError(f"a {self.type} schedule needs `steps`, its period.")
         if unused := self.definition("type", "warmup_steps", *SCHEDULE_KEYS[self.type]):
@@ -74,12 +74,12 @@ class SparseOptimizer(Section):
 
     @property
     def state(self) -> dict[str, str]:
-        """Its state tensors under fbgemm's names, each `BY_ROW` or `BY_VALUE`."""
-        return {f"momentum{number}": kind for number, kind in enumerate(SPARSE_STATE[self.type], 1)}
+        """The optimizer's state tensors under fbgemm's names, each `BY_ROW` or `BY_VALUE`."""
+        return {f"momentum{index}": kind for index, kind in enumerate(SPARSE_STATE[self.type], 1)}
 
     @property
     def stateless_when_idle(self) -> bool:
-        """Whether a row without a gradient stays as it is. Only these run on a CPU in fbgemm."""
+        """Whether a row without a gradient stays unchanged. fbgemm runs only such optimizers on a CPU."""
         return self.type in ("sgd", "adagrad", "rowwise_adagrad")
 
 
@@ -106,7 +106,7 @@ class DenseOptimizer(Section):
     groups: list[ParameterGroup] = Field([])
 
     @model_validator(mode="after")
-    def _momentum_applies(self) -> Self:
+    def _check_keys_apply(self) -> Self:
         for kind, momentum in [
             (self.type, self.momentum),
             *((group.type or self.type, group.momentum) for group in self.groups),

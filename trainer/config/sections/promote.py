@@ -21,7 +21,7 @@ class Rule(Section):
     """A slice's value with fewer rows is not judged, unless `value` names it."""
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if (self.min_gain is None) == (self.max_loss is None):
             raise ValueError("give one of min_gain and max_loss.")
         if self.value is not None and not self.slice:
@@ -42,10 +42,10 @@ class PromoteSpec(Section):
     min_auc: float = Field(0.5, ge=0, le=1)
     max_auc_drop: float = Field(0.005, ge=-1, le=1)
     max_loss_rise: float = Field(0.01, ge=-1)
-    """For a task that has no AUC, as a share of the champion's."""
+    """For a task that has no AUC: how much the loss may rise, as a share of the champion's loss."""
     min_recall: float = Field(0, ge=0, le=1)
     max_recall_drop: float = Field(0.05, ge=-1, le=1)
-    """For a retrieval model, as a share of the champion's."""
+    """For a retrieval model: how much the recall may fall, as a share of the champion's recall."""
     min_rows: int = Field(100, ge=0)
     calibration: tuple[float, float] | None = None
     """The lowest and highest mean prediction allowed, as multiples of the mean label."""
@@ -57,11 +57,11 @@ class PromoteSpec(Section):
 
     @property
     def requires_skill(self) -> bool:
-        """Whether a champion must beat the trivial baseline. A `min_auc` under 0.5 accepts one that does not."""
+        """Whether a champion must beat the trivial baseline. A `min_auc` under 0.5 waives this."""
         return self.chance_margin is not None and self.min_auc >= 0.5
 
     @model_validator(mode="after")
-    def _bounds_rise(self) -> Self:
+    def _check_calibration_bounds(self) -> Self:
         if self.calibration and not 0 <= self.calibration[0] < self.calibration[1]:
             raise ValueError("calibration is the least and the most of predicted over observed, such as [0.8, 1.25].")
         return self

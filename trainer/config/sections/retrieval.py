@@ -1,4 +1,4 @@
-"""The `retrieval:` section: the user's side of a retrieval model, its negatives, its evaluation and its index."""
+"""The `retrieval:` section: a retrieval model's user features, its negatives, its evaluation and its index."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -19,18 +19,18 @@ class HardNegatives(FileLayout):
     by: str | None = None
     """The feature whose ids the table is keyed by. By default `retrieval.user`."""
     column: str | None = None
-    """The column of the negatives. By default the item's, or `negative` in a table that is keyed by the item."""
+    """The column of the negatives. By default the item's column, or `negative` if the table is keyed by item."""
     separator: str | None = Field(None, min_length=1)
     count: PositiveInt = 4
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_path(cls, value: Any) -> Any:
+    def _accept_bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
 
 
 class Negatives(Section):
-    """Where a batch's negatives come from. `popular` ones are drawn by their event counts to the `power`."""
+    """Where a batch's negatives come from. `popular` negatives are drawn in proportion to event count ** `power`."""
 
     in_batch: bool = True
     uniform: int = Field(256, ge=0)
@@ -40,7 +40,7 @@ class Negatives(Section):
     log_q: bool = True
 
     @model_validator(mode="after")
-    def _has_a_source(self) -> Self:
+    def _check_has_source(self) -> Self:
         if not (self.in_batch or self.uniform or self.popular):
             raise ValueError("without in_batch, give uniform or popular ones, or most items are never a negative.")
         return self
@@ -59,9 +59,9 @@ class IndexSpec(TypedSection):
     keys_by_type = {"auto": (), "flat": (), "hnsw": ("links", "effort"), "ivf": ("lists", "probes")}  # noqa: RUF012
     common_keys = ("min_recall",)
 
-    def kind_for(self, items: int) -> Literal["flat", "hnsw", "ivf"]:
+    def kind_for(self, item_count: int) -> Literal["flat", "hnsw", "ivf"]:
         """Returns the type of index for a catalogue of this size, which resolves `auto`."""
-        if self.type == "flat" or (self.type == "auto" and items <= MAX_FLAT_INDEX_ITEMS):
+        if self.type == "flat" or (self.type == "auto" and item_count <= MAX_FLAT_INDEX_ITEMS):
             return "flat"
         return "ivf" if self.type == "ivf" else "hnsw"
 
@@ -88,7 +88,7 @@ class RetrievalSpec(Section):
         return (self.negatives.hard.by or self.user) if self.negatives.hard else None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if not (self.user or self.features):
             raise ValueError("give `user`, `features` or both: the user's tower needs something to read.")
         if self.exclude_seen and not self.user:

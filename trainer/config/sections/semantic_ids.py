@@ -18,7 +18,7 @@ class _File(FileLayout):
 
     @model_validator(mode="before")
     @classmethod
-    def _just_a_path(cls, value: Any) -> Any:
+    def _accept_bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str) else value
 
 
@@ -54,7 +54,7 @@ class VaeSpec(Section):
     pairs: PairsFile | None = None
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
+    def _check_keys_apply(self) -> Self:
         if self.estimator != "gumbel" and self.definition().get("temperature"):
             raise ValueError("temperature applies to `estimator: gumbel` alone.")
         if self.estimator == "gumbel" and self.balance:
@@ -77,12 +77,12 @@ class SemanticIdsSpec(Section):
     vae: VaeSpec = VaeSpec()
     vectors: VectorsFile | None = None
     min_agreement: float = Field(0.9, ge=0, le=1)
-    """Of the items that have codes already, the share whose current vectors must still give the same first code."""
+    """The least share of the items with stored codes whose current vectors must still give the same first code."""
     column: str = Field("sid", pattern=r"^[A-Za-z][A-Za-z0-9_]*$")
     output: PathOrUri | None = None
 
     @model_validator(mode="after")
-    def _keys_apply(self) -> Self:
+    def _check_keys_apply(self) -> Self:
         if self.method == "rq_kmeans" and self.vae.definition():
             raise ValueError("vae applies to `method: rq_vae` alone.")
         if self.method == "rq_vae" and self.normalize_residuals:
@@ -92,7 +92,7 @@ class SemanticIdsSpec(Section):
         return self
 
     def meaning(self) -> dict[str, Any]:
-        """Returns the settings that decide the codes, beside the codebooks' sizes. Paths may change."""
+        """Returns the settings that determine the codes, except the codebooks' sizes and any paths."""
         meaning = self.definition("codebooks", "vae", "vectors", "min_agreement", "column", "output")
         meaning |= {f"vae.{key}": value for key, value in self.vae.definition("pairs").items()}
         if pairs := self.vae.pairs:

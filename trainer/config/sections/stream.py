@@ -54,8 +54,8 @@ class StreamSpec(Section):
 
     @field_validator("options", mode="before")
     @classmethod
-    def _plain_options(cls, value: Any) -> Any:
-        """Checks them by hand, since pydantic's messages would quote values that may be secrets."""
+    def _flatten_options(cls, value: Any) -> Any:
+        """Checks the options by hand, since pydantic's messages would quote values that may be secrets."""
         if not isinstance(value, dict):
             raise ValueError("expected keys and values, such as {security.protocol: SASL_SSL}.")
         options = dict(_flatten(value))
@@ -66,10 +66,10 @@ class StreamSpec(Section):
     def client_options(self) -> dict[str, str]:
         """Returns the options for the Kafka client, with each ${NAME} taken from the environment."""
 
-        def expanded(key: str, value: str) -> str:
+        def expand_variables(key: str, value: str) -> str:
             for name in re.findall(r"\$\{(\w+)\}", value):
                 if name not in os.environ:
                     raise RecmillError(f"stream.options.{key} needs the environment variable {name}, which is not set.")
             return re.sub(r"\$\{(\w+)\}", lambda match: os.environ[match[1]], value)
 
-        return {key: expanded(key, value.get_secret_value()) for key, value in self.options.items()}
+        return {key: expand_variables(key, value.get_secret_value()) for key, value in self.options.items()}

@@ -24,7 +24,7 @@ def _check_comparable(name: str) -> str:
 
 
 MetricName = Annotated[str, AfterValidator(_check_comparable)]
-"""A metric by which models are compared: one of the first task, or `<metric>/<task>`."""
+"""A metric by which models are compared: a plain name for the first task, or `<metric>/<task>`."""
 
 
 class Loss(TypedSection):
@@ -41,41 +41,41 @@ class Loss(TypedSection):
 
     @property
     def function_class(self) -> LossClass:
-        """The class that is registered for its type."""
+        """The `LossFunction` class that is registered for `type`."""
         return _LOSSES[self.type]
 
     def function(self) -> LossFunction:
-        """Returns the callable that computes it."""
+        """Returns the callable that computes the loss."""
         return self.function_class(**{key: getattr(self, key) for key in self.keys_by_type[self.type]})
 
     @property
     def kind(self) -> TaskKind:
-        """What kind of label it learns."""
+        """The kind of label that the loss applies to."""
         if self.function_class.predicts_number:
             return "number"
         return "classes" if self.classes > 2 else "binary"
 
     @property
     def outputs(self) -> int:
-        """How many numbers a model gives for it."""
+        """How many model outputs a task with this loss has."""
         return self.classes if self.function_class.output_per_class else 1
 
 
 class TaskSpec(Section):
-    """An entry of `model.tasks`. Its label is by default the one with the task's name."""
+    """An entry of `model.tasks`. `label` defaults to the task's name."""
 
     label: str | None = None
     loss: Loss | None = None
     weight: float = Field(1, ge=0)
     min_weight: float | None = Field(None, ge=0)
-    """The floor of its Pareto weight."""
+    """The lower bound of the task's Pareto weight."""
     space: str | None = None
-    """A label or column. Only the rows in which that is over 0 count for the task."""
+    """A label or column. Only the rows where its value is above 0 count for the task."""
     sample_weight: str | None = None
     metrics: list[str] | None = None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if (self.min_weight or 0) > self.weight:
             raise ValueError("min_weight cannot be over weight.")
         return self

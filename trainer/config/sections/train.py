@@ -24,7 +24,7 @@ class SplitSpec(Section):
     by: str | None = None
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.type == "random" and (self.by or self.test + self.validation >= 1):
             raise ValueError("a random split takes no `by`, and its test and validation shares must add up to under 1.")
         if self.type == "last_event" and (not self.by or "test" in self.model_fields_set or self.validation % 1):
@@ -51,7 +51,7 @@ class TableSpec(Section):
 
     @field_validator("load", mode="before")
     @classmethod
-    def _just_a_path(cls, value: object) -> object:
+    def _accept_bare_path(cls, value: object) -> object:
         return {"path": value} if isinstance(value, str) else value
 
 
@@ -65,7 +65,7 @@ class CheckpointSpec(Section):
 
 
 class MlperfSpec(Section):
-    """`train.mlperf`: the result log's folder and header, the target AUC, and the share between evaluations."""
+    """`train.mlperf`: the log's folder and header, the target AUC, and the share of the data between evaluations."""
 
     log: PathOrUri = Field("mlperf", validate_default=True)
     org: str = Field("unnamed", min_length=1)
@@ -84,7 +84,7 @@ class HybridSpec(Section):
     cpus: int = Field(1, gt=0)
 
     @model_validator(mode="after")
-    def _memory_fits_servers(self) -> Self:
+    def _check_memory(self) -> Self:
         if isinstance(self.memory, list) and len(self.memory) != self.servers:
             raise ValueError(f"memory has {len(self.memory)} sizes, and servers is {self.servers}. Give one for each.")
         if not all(self.memories or [1]):
@@ -106,7 +106,7 @@ class ReadersSpec(Section):
     most: int = Field(4, gt=0)
 
     @model_validator(mode="after")
-    def _in_order(self) -> Self:
+    def _check_bounds(self) -> Self:
         if self.least > self.most:
             raise ValueError(f"least is {self.least}, which is over most, {self.most}.")
         return self
@@ -140,7 +140,7 @@ class TrainSpec(Section):
     negative_rate: float = Field(1, gt=0, le=1)
 
     embedding_l2: float | None = Field(None, ge=0)
-    """The L2 penalty on an embedding, for each event. Without it, a ranker follows `default_l2`."""
+    """The L2 penalty on an embedding, for each event. If unset, a ranker uses `default_l2`."""
     sparse_optimizer: SparseOptimizer = SparseOptimizer()
     dense_optimizer: DenseOptimizer = DenseOptimizer()
     schedule: Schedule = Schedule()
@@ -163,13 +163,13 @@ class TrainSpec(Section):
 
     @field_validator("holdout")
     @classmethod
-    def _has_a_unit(cls, holdout: str) -> str:
+    def _check_holdout_unit(cls, holdout: str) -> str:
         if not re.fullmatch(r"\d{1,5}[dh]|\d\d?(\.\d+)?%", holdout):
             raise ValueError(f'expected days (7d), hours (2h) or a share of the rows (20%), not "{holdout}".')
         return holdout
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.split and "holdout" in self.model_fields_set:
             raise ValueError("give either holdout or split, not both.")
         if self.patience and not (self.split and self.split.validation):
@@ -180,8 +180,8 @@ class TrainSpec(Section):
             raise ValueError("shuffle_days has no effect with `shuffle: false`.")
         if self.table_files and "://" in self.table_files:
             raise ValueError("table_files must be a folder on each machine's own disk, not a URI.")
-        places_a_table = any(table.sharding or table.kernel != "fused" for table in self.tables.values())
-        if self.has_external_tables and (self.sharding != "auto" or places_a_table):
+        has_table_placement = any(table.sharding or table.kernel != "fused" for table in self.tables.values())
+        if self.has_external_tables and (self.sharding != "auto" or has_table_placement):
             raise ValueError("with hybrid or table_files, tables are cut by buckets. Leave out sharding and kernel.")
         if self.hybrid and self.pipelined is not None:
             raise ValueError("with hybrid, staleness tells how far to look ahead. Leave out pipelined.")

@@ -5,5 +5,5 @@ timeline       the objective of models that also read timelines
 base           what the two share
 targets        a batch's labels and weights for each task
 task_weights   how much each task's loss counts
-base_rates     starts each output's bias at its label's base rate
+base_rates     initialises each output's bias to its label's base rate
 """

@@ -30,7 +30,7 @@ class RankingBatch(TrainBatch):
     l2_shares: Tensor
     """How much of the L2 penalty each embedding bears. It broadcasts to [rows, slots, 1]."""
     bias_changes: np.ndarray | None
-    """[outputs], while a new model's base rates are being estimated."""
+    """[outputs]: what to add to the output biases before this batch. None once the base rates are final."""
 
 
 Batch = TypeVar("Batch", bound=RankingBatch)
@@ -42,7 +42,9 @@ class RankingObjective(Objective[Batch]):
     def __init__(self, pipeline: Pipeline, model: RankingModel, tables: ModelTables) -> None:
         super().__init__(pipeline, model, tables)
         self.tasks = pipeline.tasks
-        self.task_weights = TaskWeights(self.tasks, pipeline.model.task_weights == "pareto", self.ranks.device)
+        self.task_weights = TaskWeights(
+            self.tasks, pareto=pipeline.model.task_weights == "pareto", device=self.ranks.device
+        )
         self.statistics_size = self.task_weights.products.numel()
         self.base_rates = BaseRates(self.tasks, self.weight_column, self._output_biases())
         self._tasks_to_check = [task for task in self.tasks if task.loss.function_class.needs_whole_sessions]
@@ -53,8 +55,8 @@ class RankingObjective(Objective[Batch]):
 
     @property
     def target_columns(self) -> list[str]:
-        of_tasks = [column for task in self.tasks for column in (task.sample_weight, task.loss.session)]
-        return [*self.tasks.columns, *filter(None, [self.weight_column, *of_tasks])]
+        task_columns = [column for task in self.tasks for column in (task.sample_weight, task.loss.session)]
+        return [*self.tasks.columns, *filter(None, [self.weight_column, *task_columns])]
 
     def update(self, statistics: Tensor) -> None:
         if self.statistics_size:
@@ -79,14 +81,14 @@ class RankingObjective(Objective[Batch]):
         return Targets.of(local_rows, self.tasks, self.weight_column, negative_rate, self.transfers.upload)
 
     def _warn_of_scattered_sessions(self, rows: pa.Table) -> None:
-        """Looks at a job's first batch only."""
+        """Warns if most rows are alone in their session. Only a job's first batch is checked."""
         for task in self._tasks_to_check:
             sizes = np.bincount(session_numbers(rows, str(task.loss.session)))
-            alone = int((sizes == 1).sum())
-            if alone > len(rows) / 2:
+            lone_rows = int((sizes == 1).sum())
+            if lone_rows > len(rows) / 2:
                 warn(
-                    f"{task.loss.type} ranks the rows of a session that are in one batch, and {alone:,} of the first "
-                    f"{len(rows):,} rows are alone in theirs. Rows are read in the order of the input, so sort "
+                    f"{task.loss.type} ranks the rows of a session that are in one batch, and {lone_rows:,} of the "
+                    f"first {len(rows):,} rows are alone in theirs. Rows are read in the order of the input, so sort "
                     "each day's files by the session, or raise train.batch_size."
                 )
         self._tasks_to_check = []
@@ -99,7 +101,7 @@ class RankingObjective(Objective[Batch]):
         return shares * self.slot_shares if self.layout.stepped_id_features else shares
 
     def _row_scale(self, loss_scale: float) -> float:
-        """Dividing by the full size keeps a day's short last batch from weighing as much as a whole one."""
+        """Dividing by the configured batch size keeps a day's short last batch from weighing as much as a whole one."""
         return loss_scale / (self.settings.batch_size * self.settings.accumulate)
 
     def _weighted_loss(self, task_losses: Tensor, embeddings: Tensor, sums: StepSums) -> Tensor:

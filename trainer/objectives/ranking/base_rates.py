@@ -1,8 +1,9 @@
-"""Starts the bias of each of a new model's outputs at its label's base rate.
+"""Initialises each output bias of a new model to its label's base rate.
 
-An optimizer moves a bias by about its learning rate a step, so a rare label's would take thousands of steps to get
-there. The rate is a running estimate over the first training batches, and each change in it is added to the bias. It
-therefore does not depend on where a job ends, and a task whose labels come days later is started when they do.
+An optimizer moves a bias by about its learning rate per step, so the bias of a rare label would need thousands of steps
+to get there. The rate is a running estimate over the first training batches, and each change in the estimate is added
+to the bias. The result therefore does not depend on where a job ends, and a task with delayed labels is initialised
+when they arrive.
 """
 
 import math
@@ -18,9 +19,9 @@ from trainer.config.tasks import Task, Tasks
 from trainer.models.output_biases import OutputBias
 from trainer.objectives.ranking.targets import Targets
 
-STATE_KEY = "base rates/{}"
+STATE_KEY_TEMPLATE = "base rates/{}"
 ENOUGH_ROWS = 1000
-"""An estimate is final once every class has had this many rows, or a numeric label this many that are not 0."""
+"""An estimate is final once every class has had this many rows, or a numeric label this many non-zero rows."""
 
 
 @dataclass
@@ -29,7 +30,10 @@ class LabelTally:
 
     task: Task
     totals: np.ndarray
-    """[3, classes]: the rows whose value is not 0, the weighted sum of the values, and the sum of the weights."""
+    """[3, classes]: the count of non-zero values, their weighted sum, and the sum of all weights.
+
+    A class label counts as a one-hot vector of values. Checkpoints store this array.
+    """
 
     @classmethod
     def empty(cls, task: Task) -> "LabelTally":
@@ -39,55 +43,62 @@ class LabelTally:
     @property
     def is_final(self) -> bool:
         """Whether there have been enough rows to stop estimating."""
-        return bool(self.totals[0].min() >= ENOUGH_ROWS)
+        nonzero_counts, _, _ = self.totals
+        return bool(nonzero_counts.min() >= ENOUGH_ROWS)
 
     def add(self, labels: np.ndarray, weights: np.ndarray) -> None:
         """Takes in a batch's labels and weights, both [rows]."""
         labels, weights = labels[weights > 0].astype(np.float64), weights[weights > 0].astype(np.float64)
+        nonzero_counts, weighted_sums, total_weight = self.totals  # views, which are updated in place
         if self.task.loss.kind == "number":
-            self.totals[0] += np.count_nonzero(labels)
-            self.totals[1] += (labels * weights).sum()
+            nonzero_counts += np.count_nonzero(labels)
+            weighted_sums += (labels * weights).sum()
         else:
-            self.totals[0] += np.bincount(labels.astype(int), minlength=self.task.loss.classes)
-            self.totals[1] += np.bincount(labels.astype(int), weights, self.task.loss.classes)
-        self.totals[2] += weights.sum()
+            nonzero_counts += np.bincount(labels.astype(int), minlength=self.task.loss.classes)
+            weighted_sums += np.bincount(labels.astype(int), weights, self.task.loss.classes)
+        total_weight += weights.sum()
 
-    def outputs(self) -> np.ndarray:
-        """Returns the outputs of a model that predicts the mean label for every row, or zeros at first."""
-        rows, sums, weight = self.totals
-        if not weight.any():
+    def bias_values(self) -> np.ndarray:
+        """Returns the outputs of a model that predicts the mean label for every row, or zeros before any label."""
+        nonzero_counts, weighted_sums, total_weight = self.totals
+        if not total_weight.any():
             return np.zeros(self.task.loss.outputs)
         if self.task.loss.kind == "number":
-            return np.asarray(sums / weight)
-        # Half a row for each class keeps one that has not occurred yet from having a chance of 0.
-        logs = np.log(sums / weight * rows.sum() + 0.5)
-        return np.diff(logs) if self.task.loss.outputs == 1 else np.asarray(logs - logs.mean())
+            return np.asarray(weighted_sums / total_weight)
+        # Adding half a row to each class keeps a class that has not occurred yet from having a probability of 0.
+        log_counts = np.log(weighted_sums / total_weight * nonzero_counts.sum() + 0.5)
+        if self.task.loss.outputs == 1:
+            return np.diff(log_counts)  # the log-odds
+        return np.asarray(log_counts - log_counts.mean())
 
 
 class BaseRates:
-    """Estimates the base rates. Every rank sees the same global batches, and so makes the same changes."""
+    """Estimates the base rates and moves the biases to match. All ranks see the same batches and change alike."""
 
     def __init__(self, tasks: Tasks, weight_column: str | None, biases: list[OutputBias]) -> None:
         self.tasks, self.weight_column, self.biases = tasks, weight_column, biases
         self._task_of_output = [task.name for task in tasks for _ in range(task.loss.outputs)]
-        biased = {self._task_of_output[bias.output] for bias in biases}
-        self.tallies = {task.name: LabelTally.empty(task) for task in tasks if task.name in biased}
+        tasks_with_bias = {self._task_of_output[bias.output] for bias in biases}
+        self.tallies = {task.name: LabelTally.empty(task) for task in tasks if task.name in tasks_with_bias}
         """Only the tasks whose estimate is not final yet have one."""
 
     def observe(self, rows: pa.Table, negative_rate: float) -> np.ndarray | None:
-        """Takes in a global batch's labels. Returns each output's change, or None once all are final."""
+        """Takes in a global batch's labels. Returns the change of each output's bias, or None once all are final.
+
+        `negative_rate` is the share of the main label's negatives that the reader kept.
+        """
         if not self.tallies:
             return None
         targets = Targets.of(rows, self.tasks, self.weight_column, negative_rate, torch.from_numpy)
         changes = {task.name: np.zeros(task.loss.outputs) for task in self.tasks}
-        for name, labels, weights in zip(changes, targets.labels.numpy(), targets.weights.numpy(), strict=True):
-            if tally := self.tallies.get(name):
-                before = tally.outputs()
-                # Where the loss makes up for thinned negatives by a shift, their weights have not.
+        for task, labels, weights in zip(self.tasks, targets.labels.numpy(), targets.weights.numpy(), strict=True):
+            if tally := self.tallies.get(task.name):
+                before = tally.bias_values()
+                # If the loss corrects negative downsampling by a logit shift, the weights do not, so correct them here.
                 tally.add(labels, np.where(labels == 0, weights * math.exp(targets.logit_shift), weights))
-                changes[name] = tally.outputs() - before
+                changes[task.name] = tally.bias_values() - before
                 if tally.is_final:
-                    del self.tallies[name]
+                    del self.tallies[task.name]
         return np.concatenate(list(changes.values()))
 
     @torch.no_grad()
@@ -107,12 +118,12 @@ class BaseRates:
 
     def state(self) -> dict[str, Tensor]:
         """Returns what a checkpoint must keep."""
-        return {STATE_KEY.format(name): torch.tensor(tally.totals) for name, tally in self.tallies.items()}
+        return {STATE_KEY_TEMPLATE.format(name): torch.tensor(tally.totals) for name, tally in self.tallies.items()}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        """Resumes from `state`. The estimate of a task that it lacks is final."""
+        """Resumes from `state`. A task without an entry there has its final estimate."""
         self.tallies = {
             task.name: LabelTally(task, state[key].numpy().copy())
             for task in self.tasks
-            if (key := STATE_KEY.format(task.name)) in state
+            if (key := STATE_KEY_TEMPLATE.format(task.name)) in state
         }

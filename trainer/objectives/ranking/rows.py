@@ -1,5 +1,7 @@
 """The objective of rankers that see one row at a time. Each rank takes a contiguous slice of the batch."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,11 +36,13 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
 
     def backward(self, batch: RankingBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:
         self.base_rates.apply(batch.bias_changes)
-        rows, row_scale, l2 = len(batch.targets), self._row_scale(loss_scale), self.embedding_l2
-        micro_batch_size = max(1, -(-rows // self.settings.accumulate))
+        row_count = len(batch.targets)
+        row_scale = self._row_scale(loss_scale)
+        l2 = self.embedding_l2
+        micro_batch_size = max(1, math.ceil(row_count / self.settings.accumulate))
         gradients = []
-        for start in range(0, rows, micro_batch_size):
-            part = slice(start, min(start + micro_batch_size, rows))
+        for start in range(0, row_count, micro_batch_size):
+            part = slice(start, min(start + micro_batch_size, row_count))
             embeddings, targets = pooled[part].requires_grad_(), batch.targets[part]
             self.set_batch_norm_mode(len(targets))
             with self.autocast():
@@ -47,11 +51,11 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
             loss = self._weighted_loss(task_losses, embeddings, sums)
             (self.with_selection_penalty(loss, targets.row_weights) * row_scale).backward()
             gradient = torch.zeros_like(embeddings) if embeddings.grad is None else embeddings.grad
-            if l2:  # its gradient is added directly, which is quicker than through autograd
+            if l2:  # the penalty's gradient is added directly, which is quicker than through autograd
                 gradient.addcmul_(embeddings.detach(), l2 * row_scale * batch.l2_shares[part])
             gradients.append(gradient)
-        if rows < len(pooled):
-            gradients.append(torch.zeros_like(pooled[rows:]))
+        if row_count < len(pooled):
+            gradients.append(torch.zeros_like(pooled[row_count:]))
         return gradients[0].contiguous() if len(gradients) == 1 else torch.cat(gradients)
 
     @torch.no_grad()
@@ -60,8 +64,8 @@ class RowRankingObjective(RankingObjective[RankingBatch]):
         packed = batch.padded_slice(local, padded_size).expand_steps(self.layout)
         pooled = self.tables.pooled_for_scoring(self.tables.send(packed))
         outputs = torch.zeros(len(batch), self.tasks.width)
-        if rows := local.stop - local.start:
+        if row_count := local.stop - local.start:
             outputs[local] = ModelWithEncoder(self.model)(
-                pooled[:rows], self.transfers.upload(packed.numbers[:rows])
+                pooled[:row_count], self.transfers.upload(packed.numbers[:row_count])
             ).cpu()
         return self.ranks.all_reduce(outputs).numpy()

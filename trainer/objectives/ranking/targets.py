@@ -25,7 +25,7 @@ class Targets:
     row_weights: Tensor
     """[rows], for the penalties. It is 0 where a row counts for no task."""
     sessions: dict[str, Tensor]
-    """[rows] for each task whose loss has a `session`."""
+    """For each task whose loss has a `session`, the rows' session indices: [rows]."""
     logit_shift: float
     """Added to the outputs before the loss, to make up for negatives that were left out."""
 
@@ -38,9 +38,10 @@ class Targets:
         negative_rate: float,
         upload: Callable[[np.ndarray], Tensor],
     ) -> "Targets":
-        """Reads them from stored rows. `negative_rate` is the share of the main label's negatives that was kept."""
+        """Reads the targets of stored rows. `negative_rate` is the share of the main label's negatives that is kept."""
         labels = np.stack([task.labels(rows) for task in tasks])
-        row_weights, logit_shift = sample_weights(rows, weight_column), 0.0
+        row_weights = sample_weights(rows, weight_column)
+        logit_shift = 0.0
         # Leaving out negatives raises the odds by a known factor, which plain cross-entropy can take off the logits.
         # Any other loss or task needs each remaining negative to weigh as much as those that it stands for.
         if negative_rate < 1 and len(tasks) == 1 and not tasks.main.loss.definition():
@@ -50,10 +51,10 @@ class Targets:
             row_weights = np.where(is_negative, row_weights / np.float32(negative_rate), row_weights)
         counted = ~np.isnan(labels)
         weights = row_weights * counted
-        for number, task in enumerate(tasks):
+        for index, task in enumerate(tasks):
             if task.sample_weight:
                 setting = f"model.tasks.{task.name}.sample_weight"
-                weights[number] *= sample_weights(rows, task.sample_weight, setting, counted[number])
+                weights[index] *= sample_weights(rows, task.sample_weight, setting, counted[index])
         return cls(
             tasks,
             upload(np.where(counted, labels, 0)),
@@ -74,12 +75,12 @@ class Targets:
     def __getitem__(self, rows: slice) -> "Targets":
         if rows.stop - rows.start == len(self):
             return self
-        renumbered = {name: numbers[rows].unique(return_inverse=True)[1] for name, numbers in self.sessions.items()}
+        renumbered = {name: indices[rows].unique(return_inverse=True)[1] for name, indices in self.sessions.items()}
         labels, weights = self.labels[:, rows], self.weights[:, rows]
         return Targets(self.tasks, labels, weights, self.row_weights[rows], renumbered, self.logit_shift)
 
     def losses(self, outputs: Tensor) -> Tensor:
-        """From outputs [rows, the outputs of all tasks] to each task's loss, summed over the rows in fp32: [tasks]."""
+        """Returns each task's loss [tasks], summed over the rows in fp32, given outputs [rows, `Tasks.width`]."""
         by_task = self._split(outputs.float() + self.logit_shift if self.logit_shift else outputs.float())
         with torch.autocast(outputs.device.type, enabled=False):
             losses = [
@@ -100,6 +101,6 @@ class Targets:
 
 
 def session_numbers(rows: pa.Table, column: str) -> np.ndarray:
-    """Numbers the sessions of a batch from 0, and returns each row's. A row without one is a session by itself."""
+    """Returns each row's session index, counted from 0. A row without a session id is a session by itself."""
     keys = group_keys(rows, column)
     return np.unique(np.where(keys == NO_GROUP, -1 - np.arange(len(keys)), keys), return_inverse=True)[1]

@@ -11,30 +11,30 @@ from trainer.config.tasks import Tasks
 
 STATE_KEY = "task weights/products"
 MOMENTUM = 0.9
-"""Of the running mean of the products. A rare task has no row in many batches, and would seem free to favour."""
+"""Smooths the gradients' dot products. Many batches have no row of a rare task, which would then get all the weight."""
 
 
-def pareto_weights(products: np.ndarray, floors: np.ndarray, total: float) -> np.ndarray:
-    """Returns the weights, with this sum and none under its floor, that make the tasks' summed gradient shortest.
+def pareto_weights(gradient_gram: np.ndarray, min_weights: np.ndarray, total: float) -> np.ndarray:
+    """Returns the weights that minimise the norm of the tasks' summed gradient, sum to `total` and respect the minima.
 
-    A step along that gradient harms no task, as far as the floors allow. `products` [tasks, tasks] are the dot
+    A step along that gradient harms no task, as far as the minima allow. `gradient_gram` [tasks, tasks] holds the dot
     products of the tasks' gradients.
     """
-    corners = floors[:, None] + (total - floors.sum()) * np.eye(len(floors))
-    values, vectors = np.linalg.eigh(products / products.trace())
-    points = (vectors * values.clip(0) ** 0.5).T @ corners / total
+    corners = min_weights[:, None] + (total - min_weights.sum()) * np.eye(len(min_weights))
+    eigenvalues, eigenvectors = np.linalg.eigh(gradient_gram / gradient_gram.trace())
+    points = (eigenvectors * eigenvalues.clip(0) ** 0.5).T @ corners / total
     # Non-negative least squares, with a row that asks for a sum of 1, finds the hull's point nearest the origin.
-    shares = nnls(np.vstack([points, np.ones(len(floors))]), np.append(np.zeros(len(floors)), 1))[0]
+    shares = nnls(np.vstack([points, np.ones(len(min_weights))]), np.append(np.zeros(len(min_weights)), 1))[0]
     return corners @ shares / shares.sum()
 
 
 class TaskWeights:
-    """Pareto weights follow the gradients of the embeddings, which all tasks share, over the earlier steps."""
+    """The tasks' current weights. Pareto weights come from earlier steps' gradients of the shared embeddings."""
 
     def __init__(self, tasks: Tasks, pareto: bool, device: torch.device) -> None:
         self.names = [task.name for task in tasks]
         self.configured = np.array([task.weight for task in tasks], float)
-        self.floors = np.array([task.min_weight for task in tasks], float)
+        self.min_weights = np.array([task.min_weight for task in tasks], float)
         self.values = torch.tensor(self.configured, dtype=torch.float32, device=device)
         """[tasks]: the weights for the next step."""
         self.is_adaptive = pareto and len(tasks) > 1
@@ -42,26 +42,27 @@ class TaskWeights:
         """The running mean of `gradient_products`."""
 
     def gradient_products(self, task_losses: Tensor, embeddings: Tensor) -> Tensor:
-        """Returns the dot products of the tasks' gradients, [tasks * tasks]. Those of several ranks can be added."""
+        """Returns the dot products of the tasks' gradients, [tasks * tasks]. They can be summed over ranks."""
         gradients = torch.stack(
             [torch.autograd.grad(loss, embeddings, retain_graph=True)[0].flatten() for loss in task_losses]
         )
         return (gradients @ gradients.T).flatten()
 
-    def update(self, products: Tensor) -> None:
+    def update(self, gradient_gram: Tensor) -> None:
         """Takes in a step's `gradient_products`, unless they overflowed, and sets `values`."""
-        products = products.cpu().view_as(self.products)
-        if products.isfinite().all():
-            self.products.lerp_(products, 1 - MOMENTUM)
+        gradient_gram = gradient_gram.cpu().view_as(self.products)
+        if gradient_gram.isfinite().all():
+            self.products.lerp_(gradient_gram, 1 - MOMENTUM)
             self._solve()
 
     def _solve(self) -> None:
-        products, weights = self.products.double().numpy(), self.configured.copy()
+        gradient_gram = self.products.double().numpy()
+        weights = self.configured.copy()
         # A task that has had no rows keeps its weight, which would otherwise take all that the others can spare.
-        active = np.flatnonzero(products.diagonal() > 1e-6 * products.trace())
+        active = np.flatnonzero(gradient_gram.diagonal() > 1e-6 * gradient_gram.trace())
         if weights[active].any():
             total = weights[active].sum()
-            weights[active] = pareto_weights(products[np.ix_(active, active)], self.floors[active], total)
+            weights[active] = pareto_weights(gradient_gram[np.ix_(active, active)], self.min_weights[active], total)
         self.values.copy_(torch.from_numpy(weights))
 
     def diagnostics(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The objective of rankers that read timelines. Each rank takes whole sequences, chosen to make the work equal."""
+"""The objective of rankers that read timelines. Each rank takes whole sequences, chosen to balance the load."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,7 +24,7 @@ class TimelineRankingBatch(RankingBatch):
 
     lookup: TimelineLookup
     micro_batch_offsets: list[int]
-    """[train.accumulate + 1], among the sequences."""
+    """[train.accumulate + 1]: the index of each micro-batch's first sequence, and the count of sequences."""
 
 
 class TimelineRankingObjective(RankingObjective[TimelineRankingBatch]):

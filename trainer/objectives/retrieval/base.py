@@ -75,15 +75,15 @@ class RetrievalObjective(Objective[Batch]):
 
     @abstractmethod
     def _run_tower(self, tower: TowerName, rows: FeatureBatch) -> Tensor:
-        """Returns one tower's vectors for one scoring batch, whose rows have the features of both."""
+        """Returns one tower's vectors for one scoring batch, whose rows have both towers' features."""
 
     def _pack(self, inputs: FeatureBatch) -> PackedBatch:
         return PackedBatch.pack(inputs, self._weighted, bool(self.layout.stepped_id_features))
 
     def _pack_with_oov_training(self, inputs: FeatureBatch) -> PackedBatch:
-        """For users and their chosen items, which count as events of their ids."""
+        """Packs users or their chosen items. Their ids count as trained, and a new id also trains the OOV row."""
         return self.tables.with_oov_training(self._pack(inputs), inputs.bags)
 
     def _pack_with_untrained_as_oov(self, inputs: FeatureBatch) -> PackedBatch:
-        """For negatives, which do not."""
+        """Packs negatives. Their ids do not count as trained, so an untrained id reads the OOV row."""
         return self._pack(FeatureBatch(self.tables.with_untrained_as_oov(inputs.bags), inputs.numbers))

@@ -33,7 +33,7 @@ class NextItemBatch(TrainBatch):
     weights: Tensor
     """[local rows]"""
     l2_weights: Tensor
-    """[stride, 2]: the sample weight behind each input row's user, and behind its item."""
+    """[stride, 2]: the L2 penalty's weight for each input row's user, and for its item."""
     total_weight: float
     """The sum of the weights of all ranks' rows."""
 
@@ -44,13 +44,16 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
     model: NextItemModel
 
     def prepare(self, rows: RowBatch, negative_rate: float) -> NextItemBatch:
-        sampler, rng, upload = self.items.sampler, self.batch_rng(rows), self.transfers.upload
+        sampler = self.items.sampler
+        rng = self.batch_rng(rows)
+        upload = self.transfers.upload
         positives = self.items.catalogue.indices_of(group_keys(rows.extras, self.item_column))
         counted = positives >= 0
         weights = sample_weights(rows.extras, self.weight_column) * counted
 
         # The batch's candidates are its negatives, and then its distinct positives.
-        negatives, distinct_positives = sampler.draw_shared(positives, rng), np.unique(positives[counted])
+        negatives = sampler.draw_shared(positives, rng)
+        distinct_positives = np.unique(positives[counted])
         item_inputs = self._candidate_inputs(negatives, distinct_positives)
         targets = np.where(counted, len(negatives) + distinct_positives.searchsorted(positives), 0)
 
@@ -70,7 +73,8 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         local_candidates = candidates_by_rank[self.ranks.rank]
         local_rows, events = sequences.select(by_rank[self.ranks.rank])
 
-        local_targets, local_weights = local_candidates.searchsorted(targets[local_rows]), weights[local_rows]
+        local_targets = local_candidates.searchsorted(targets[local_rows])
+        local_weights = weights[local_rows]
         offsets = sampler.offsets(np.append(negatives, distinct_positives)[local_candidates], int(counted.sum()))
         hits = _accidental_hits(positives[local_rows], negatives)
         item_weights = np.bincount(local_targets, local_weights, stride).astype(np.float32)
@@ -92,7 +96,8 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
     def backward(self, batch: NextItemBatch, pooled: Tensor, loss_scale: float, sums: StepSums) -> Tensor:
         if not len(batch.weights):
             return torch.zeros_like(pooled)
-        model, user_rows, item_rows = self.model, slice(len(batch.weights)), slice(len(batch.sampled.offsets))
+        model = self.model
+        user_rows, item_rows = slice(len(batch.weights)), slice(len(batch.sampled.offsets))
         embeddings, timelines = batch.lookup.split(pooled.requires_grad_())
         with self.autocast():
             fields, numbers = model.front(embeddings, batch.numbers)
@@ -121,7 +126,7 @@ class NextItemObjective(RetrievalObjective[NextItemBatch]):
         return PackedBatch.concat([negative_inputs, positive_inputs]).unpack()
 
     def _mark_event_ids_trained(self, inputs: FeatureBatch) -> None:
-        """An id that neither tower reads gets its own row from its first event on, and learns in the timelines."""
+        """Marks as trained the ids of features that neither tower reads, since they learn only as timeline events."""
         in_towers = {name for names in self.towers.fields.values() for name in names}
         event_tables = {self.tables.of_feature(name).name for name in self.layout.event_slot_counts}
         for name, bags in inputs.bags.items():

@@ -13,7 +13,7 @@ CROWDED_LEAF_ITEMS = 256
 
 
 class TreeObjective(TwoTowerObjective):
-    """The tree clusters the items' current vectors. At first those depend on the items' features alone."""
+    """The tree clusters the items' current vectors, which before training depend on the items' features alone."""
 
     model: TDM
 

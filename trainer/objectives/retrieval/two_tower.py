@@ -46,18 +46,18 @@ class TwoTowerBatch(TrainBatch):
     ranks: Ranks
     local_candidates: slice
     targets: Tensor
-    """[local users]: each one's positive candidate."""
+    """[local users]: the index of each user's positive candidate."""
     weights: Tensor
     """[local users]"""
     keys: Tensor
-    """[candidates]"""
+    """[candidates]: the items' keys."""
     shared_offsets: Tensor
-    """[candidates]"""
+    """[candidates]: the log Q correction, which is added to every user's logits."""
     exception_indices: Tensor
     """Flat indices in [local users, candidates] of the pairs that have `exception_offsets` instead."""
     exception_offsets: Tensor
     l2_weights: Tensor
-    """[padded rows, 2]: the sample weight behind each input row's user, and behind its item."""
+    """[padded rows, 2]: the L2 penalty's weight for each input row's user, and for its item."""
 
     @property
     def users(self) -> slice:
@@ -74,7 +74,7 @@ class TwoTowerBatch(TrainBatch):
         return self.shared_offsets.repeat(len(self.targets), 1).put_(self.exception_indices, self.exception_offsets)
 
     def all_gather(self, local: Tensor) -> Tensor:
-        """From a row for each of this rank's candidates to a row for each of the batch's."""
+        """Gathers this rank's [local candidates, ...] into the whole batch's [candidates, ...]."""
         if self.ranks.count == 1:
             return local
         return _AllGather.apply(local, self.local_candidates, len(self.keys), self.ranks)

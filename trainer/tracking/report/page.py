@@ -55,7 +55,7 @@ class ReportContent:
 
     @property
     def newest_zch_statistics(self) -> Mapping[str, Mapping[str, Any]]:
-        """Those of the last day, by table."""
+        """The ZCH statistics of the last day, by table."""
         return self.zch_statistics[max(self.zch_statistics)] if self.zch_statistics else {}
 
 
@@ -71,7 +71,8 @@ def write_report(folder: Path, content: ReportContent) -> list[Path]:
 
 
 def _figures(content: ReportContent) -> dict[str, Figure]:
-    figures, main_task = {}, content.tasks.main
+    main_task = content.tasks.main
+    figures = {}
     if content.scores_file and "auc" in content.result["metrics"]:
         labels, scores = _sample_scores(content.scores_file, content.tasks)
         if 0 < labels.sum() < len(labels):
@@ -151,7 +152,8 @@ def _task_table(content: ReportContent) -> str:
 
 
 def _retrieval_table(result: Mapping[str, Any]) -> str:
-    metrics, export, names = result["metrics"], result["export"], [*TOP_K_METRICS, "popular_recall", "popular_ndcg"]
+    metrics, export = result["metrics"], result["export"]
+    names = [*TOP_K_METRICS, "popular_recall", "popular_ndcg"]
     cutoffs = [name.removeprefix("recall_at_") for name in metrics if name.startswith("recall_at_")]
     table = _html_table(["k", *names], ([k, *(metrics[f"{name}_at_{k}"] for name in names)] for k in cutoffs))
     index = f"The index has {plural(int(export['items']), 'item')}, and a recall of {export['index_recall']:.3f}."

@@ -29,7 +29,8 @@ def _set_date_axis(panel: Axes, days: Sequence[date]) -> None:
     if (max(days) - min(days)).days < 5:
         panel.set_xticks(sorted(set(days)), [f"{day:%b %d}" for day in sorted(set(days))])
     else:
-        panel.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        locator = AutoDateLocator(minticks=3, maxticks=7)
+        panel.xaxis.set_major_locator(locator)
         panel.xaxis.set_major_formatter(ConciseDateFormatter(locator))
 
 
@@ -53,7 +54,8 @@ def roc_and_pr(labels: np.ndarray, scores: np.ndarray) -> Figure:
     order = np.argsort(-scores)
     ends = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))  # rows of one score go together
     ends = ends[np.unique(np.linspace(0, len(ends) - 1, 1000).astype(int))]
-    hits, positives = labels[order].cumsum(dtype=np.float64)[ends], labels.sum(dtype=np.float64)
+    hits = labels[order].cumsum(dtype=np.float64)[ends]
+    positives = labels.sum(dtype=np.float64)
     roc.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
     roc.plot(np.append(0, (ends + 1 - hits) / (len(labels) - positives)), np.append(0, hits / positives))
     roc.set(xlabel="false positive rate", ylabel="true positive rate")
@@ -81,23 +83,24 @@ def learning_curves(losses: Sequence[tuple[int, float]], days: Sequence[Mapping[
 def zch_churn(statistics: Mapping[date, Mapping[str, Mapping[str, Any]]]) -> Figure:
     """Plots, from statistics by day and table, the ZCH tables with the most evictions."""
     figure, panels = _figure("Rows occupied", "Rows admitted (solid) and evicted (dashed)", "Ids without a row")
+    occupancy_panel, churn_panel, unknown_panel = panels
     tables = {
         table: [(day, stats[table]) for day, stats in statistics.items() if table in stats]
         for table in statistics[max(statistics)]
     }
     busiest = sorted(tables, key=lambda table: -sum(stats["evicted"] / stats["size"] for _, stats in tables[table]))
-    for number, table in enumerate(busiest[:MAX_TABLES]):
+    for index, table in enumerate(busiest[:MAX_TABLES]):
         days, daily = zip(*tables[table], strict=True)
-        style: dict[str, Any] = {"color": f"C{number}", "linewidth": 1.2, "marker": "o", "markersize": 2}
-        panels[0].plot(days, [stats["occupancy"] for stats in daily], label=table, **style)
-        panels[1].plot(days, [stats["admitted"] / stats["size"] for stats in daily], **style)
-        panels[1].plot(days, [stats["evicted"] / stats["size"] for stats in daily], linestyle="--", **style)
-        panels[2].plot(days, [stats["unknown_share"] or 0 for stats in daily], **style)
+        style: dict[str, Any] = {"color": f"C{index}", "linewidth": 1.2, "marker": "o", "markersize": 2}
+        occupancy_panel.plot(days, [stats["occupancy"] for stats in daily], label=table, **style)
+        churn_panel.plot(days, [stats["admitted"] / stats["size"] for stats in daily], **style)
+        churn_panel.plot(days, [stats["evicted"] / stats["size"] for stats in daily], linestyle="--", **style)
+        unknown_panel.plot(days, [stats["unknown_share"] or 0 for stats in daily], **style)
     for panel in panels:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.set_ylim(bottom=0)
         _set_date_axis(panel, list(statistics))
-    panels[0].legend(fontsize=8, frameon=False)
+    occupancy_panel.legend(fontsize=8, frameon=False)
     return figure
 
 

@@ -12,15 +12,16 @@ day_of_run = runpy.run_path(str(Path(__file__).parents[2] / "airflow_dags/recmil
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Shanghai", "America/Los_Angeles"])
 def test_every_kind_of_run_agrees_on_its_day(zone):
-    def at(day, hour=0):
+    def march(day, hour=0):
         return datetime(2025, 3, day, hour, tzinfo=ZoneInfo(zone)).astimezone(UTC)
 
+    # Each run is (day_param, logical_date, run_after).
     runs = {
-        "scheduled": (None, at(9), at(10)),  # the clocks change in Los Angeles on the 9th
-        "backfill": (None, at(9), at(28, 11)),
-        "by its date on the command line": (None, datetime(2025, 3, 9, tzinfo=UTC), at(28, 11)),
-        "by a click on the next day": (None, at(10, 15), at(10, 15)),
-        "without a logical date": (None, None, at(10, 15)),
-        "named": ("2025-03-09", at(28, 11), at(28, 11)),
+        "scheduled": (None, march(9), march(10)),  # the clocks change in Los Angeles on the 9th
+        "backfill": (None, march(9), march(28, 11)),
+        "by its date on the command line": (None, datetime(2025, 3, 9, tzinfo=UTC), march(28, 11)),
+        "by a click on the next day": (None, march(10, 15), march(10, 15)),
+        "without a logical date": (None, None, march(10, 15)),
+        "named": ("2025-03-09", march(28, 11), march(28, 11)),
     }
     assert {kind: str(day_of_run(*run, zone)) for kind, run in runs.items()} == dict.fromkeys(runs, "2025-03-09")

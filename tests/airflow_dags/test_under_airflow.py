@@ -28,6 +28,8 @@ def tell(message):
 
 
 class Airflow:
+    """An Airflow home under `folder` that makes DAGs of `pipelines`. Call it to run a command in its environment."""
+
     def __init__(self, folder, pipelines):
         self.home = folder / "airflow"
         (self.home / "plugins").mkdir(parents=True)
@@ -50,24 +52,26 @@ class Airflow:
             return database.execute(sql).fetchall()
 
     def run(self, *arguments):
-        """Each task's state."""
+        """Runs the project's DAG once, and returns the state of each task."""
         process = self("airflow", "dags", "test", "recmill_test", *arguments)
         (self.home / "last.log").write_text(process.stdout + process.stderr)
         newest = "select run_id from dag_run order by id desc limit 1"
         return dict(self.query(f"select task_id, state from task_instance where run_id = ({newest})"))
 
     def alerts(self):
+        """The messages that the DAG has sent to NOTIFIER so far."""
         log = self.home / "plugins/notifier.py.log"
         return log.read_text().splitlines() if log.exists() else []
 
 
-def not_done(states):
+def unsuccessful_tasks(states):
     return {task: state for task, state in states.items() if state != "success"}
 
 
 def test_six_daily_runs_train_promote_and_hold_at_a_broken_day(tmp_path):
     project = write_shop(tmp_path / "shop")
-    write_day(project, 4), write_day(project, 5)
+    write_day(project, 4)
+    write_day(project, 5)
     settings = {
         "bin": str(Path(sys.executable).parent),
         "retries": 0,
@@ -76,23 +80,26 @@ def test_six_daily_runs_train_promote_and_hold_at_a_broken_day(tmp_path):
     }
     settings["spark"] = {"conf": {"spark.ui.enabled": False}}
     project.configure(airflow=settings)
-    airflow, registry = Airflow(tmp_path, project.path), Registry(project.load())
+    airflow = Airflow(tmp_path, project.path)
+    registry = Registry(project.load())
     assert airflow("airflow", "db", "migrate").returncode == 0
 
-    def learnt():
+    def champion_training_days():
         return sorted(map(str, recmill.load_model("models:/test@champion", registry.uri).record.trained))
 
-    def models():
+    def versions_and_champion():
         return [version.number for version in registry.versions()], registry.aliases().get("champion")
 
-    assert not_done(airflow.run(DAY1)) == dict.fromkeys(["announce", "alert", "has_champion", "refresh"], "skipped")
-    assert not_done(airflow.run(DAY2)) == {"alert": "skipped"} and models() == ([1], 1)
+    assert unsuccessful_tasks(airflow.run(DAY1)) == dict.fromkeys(
+        ["announce", "alert", "has_champion", "refresh"], "skipped"
+    )
+    assert unsuccessful_tasks(airflow.run(DAY2)) == {"alert": "skipped"} and versions_and_champion() == ([1], 1)
     project.configure(airflow=settings | {"score": True})
-    assert not_done(airflow.run("--conf", json.dumps({"day": DAY3}))) == {"alert": "skipped"}
+    assert unsuccessful_tasks(airflow.run("--conf", json.dumps({"day": DAY3}))) == {"alert": "skipped"}
     assert {str(day): manifest.rows for day, manifest in project.store.manifests().items()} == dict.fromkeys(
         [DAY1, DAY2, DAY3], DAY_ROWS
     )
-    assert (models(), learnt(), airflow.alerts()) == (([2, 1], 2), [DAY1, DAY2], [])
+    assert (versions_and_champion(), champion_training_days(), airflow.alerts()) == (([2, 1], 2), [DAY1, DAY2], [])
     assert (
         json.loads((project.folder / f"store/scores/dt={DAY3}/_scores.json").read_text())["model"] == "models:/test/2"
     )
@@ -101,27 +108,42 @@ def test_six_daily_runs_train_promote_and_hold_at_a_broken_day(tmp_path):
     assert [json.loads(extra)["version"] for name, extra in events if name == "test champion"] == [1, 2]
 
     before = project.snapshot(), sorted(project.folder.glob("mlartifacts/**/*"))
-    assert not_done(airflow.run(DAY3)) == {"announce": "skipped", "alert": "skipped"}
-    assert (project.snapshot(), sorted(project.folder.glob("mlartifacts/**/*"))) == before and models() == ([2, 1], 2)
+    assert unsuccessful_tasks(airflow.run(DAY3)) == {"announce": "skipped", "alert": "skipped"}
+    assert (
+        project.snapshot(),
+        sorted(project.folder.glob("mlartifacts/**/*")),
+    ) == before and versions_and_champion() == ([2, 1], 2)
 
     project.configure(airflow=settings)
-    spoil(project, DAY4, shuffled_labels), spoil(project, DAY5, half_the_rows)
-    assert not_done(airflow.run(DAY4)) == {"announce": "skipped"} and models() == ([3, 2, 1], 2)
+    spoil(project, DAY4, shuffled_labels)
+    spoil(project, DAY5, half_the_rows)
+    assert unsuccessful_tasks(airflow.run(DAY4)) == {"announce": "skipped"} and versions_and_champion() == (
+        [3, 2, 1],
+        2,
+    )
     assert "near chance" in airflow.alerts()[0]
-    halved = not_done(airflow.run(DAY5))
-    assert (halved["quality"], halved["train"], "features" in halved) == ("failed", "upstream_failed", False)
+    halved_day_states = unsuccessful_tasks(airflow.run(DAY5))
+    assert (halved_day_states["quality"], halved_day_states["train"], "features" in halved_day_states) == (
+        "failed",
+        "upstream_failed",
+        False,
+    )
     assert "50% of the usual" in airflow.alerts()[1]
-    assert not_done(airflow.run(DAY6)) == {"announce": "skipped"} and models() == ([3, 2, 1], 2)
+    assert unsuccessful_tasks(airflow.run(DAY6)) == {"announce": "skipped"} and versions_and_champion() == (
+        [3, 2, 1],
+        2,
+    )
     assert f"{DAY4} was found broken" in airflow.alerts()[2]
 
     project.configure(source=project.sections["source"] | {"gaps": [DAY4, DAY5]})
     assert set(airflow.run(DAY5).values()) == {"skipped"}
-    assert not_done(airflow.run(DAY6)) == {"alert": "skipped"}
-    assert (models(), learnt()) == (([4, 3, 2, 1], 4), [DAY1, DAY2, DAY3])
+    assert unsuccessful_tasks(airflow.run(DAY6)) == {"alert": "skipped"}
+    assert (versions_and_champion(), champion_training_days()) == (([4, 3, 2, 1], 4), [DAY1, DAY2, DAY3])
 
 
-def test_the_scheduler_needs_nothing_of_ours_and_a_broken_file_hides_no_other(tmp_path):
-    (folder := tmp_path / "pipelines").mkdir()
+def test_the_scheduler_needs_no_recmill_package_and_a_broken_pipeline_file_hides_no_other_dag(tmp_path):
+    folder = tmp_path / "pipelines"
+    folder.mkdir()
     pod = {"image": "recmill:cuda", "container_resources": {"limits": {"nvidia.com/gpu": 4}}}
     files = {
         "a.yaml": "name: 007\nairflow: {timezone: Asia/Shanghai, start: 2025-03-01}",
@@ -140,13 +162,14 @@ from airflow.serialization.serialized_objects import DagSerialization
 assert not any(map(importlib.util.find_spec, ["torch", "recmill", "features", "mlflow"]))
 bag = DagBag()
 train = {name: dag.get_task("train") for name, dag in bag.dags.items() if "broken" not in name}
+pod = train["recmill_pod"]
 stored = DagSerialization.from_dict(DagSerialization.to_dict(bag.dags["recmill_007"]))
 first, last = (pendulum.datetime(2025, 3, day, tz="Asia/Shanghai") for day in (1, 3))
 runs = stored.iter_dagrun_infos_between(first, last)
 print(json.dumps({
     "errors": bag.import_errors,
     "broken": sorted(dag.description for name, dag in bag.dags.items() if "broken" in name),
-    "pod": [type(own := train["recmill_pod"]).__name__, own.image, *own.cmds, *own.arguments[-3:]],
+    "pod": [type(pod).__name__, pod.image, *pod.cmds, *pod.arguments[-3:]],
     "far": [train["recmill_far"].queue, *train["recmill_far"].command[:5]],
     "waits": bag.dags["recmill_007"].get_task("wait_for_data").mode,
     "backfill": [str(run.logical_date.in_tz("Asia/Shanghai").date()) for run in runs],
@@ -156,9 +179,8 @@ print(json.dumps({
     assert process.returncode == 0, process.stderr
     parsed = json.loads(process.stdout.splitlines()[-1])
     reasons = ["No such file", "not valid YAML", "airflow.retrys: Extra", "has the name far too"]
-    assert [reason in description for reason, description in zip(reasons, parsed.pop("broken"), strict=True)] == [
-        True
-    ] * 4
+    for reason, description in zip(reasons, parsed.pop("broken"), strict=True):
+        assert reason in description
     assert parsed == {
         "errors": {},
         "pod": ["KubernetesPodOperator", "recmill:cuda", "recmill", "--scheduled", "--nproc", "4"],

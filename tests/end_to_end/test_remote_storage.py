@@ -1,4 +1,4 @@
-"""The whole path with nothing on a local path: source, store, checkpoints, exports and scores."""
+"""Every command works with the source, store, checkpoints, exports and scores all on remote storage."""
 
 import json
 
@@ -27,6 +27,7 @@ FEATURES = {
 
 @pytest.fixture(params=["fsspec", "s3"])
 def uri(request, tmp_path_factory):
+    """A function from a relative path to its URI on storage that recmill treats as remote."""
     folder = tmp_path_factory.mktemp("far")
     if request.param == "fsspec":
         yield lambda path: f"local://{folder}/{path}"
@@ -35,7 +36,9 @@ def uri(request, tmp_path_factory):
             yield in_bucket
 
 
-def shop(project, uri):
+def write_shop_at(project, uri):
+    """Writes four days of events and a side table under `uri`, and points the project's paths there."""
+
     def put(path, text):
         Location.of(uri(path)).parent.make_folder()
         Location.of(uri(path)).write(text.encode())
@@ -53,8 +56,11 @@ def shop(project, uri):
     )
 
 
-def life(project, uri):
-    project.fg(end=DAY3), project.train(), project.fg("job.map_memory=1MB")
+def run_all_commands(project, uri):
+    """Builds, trains, promotes, predicts and runs gc. Returns the metrics, stored rows, scores and day states."""
+    project.fg(end=DAY3)
+    project.train()
+    project.fg("job.map_memory=1MB")
     assert project.fg()["days"] == []
     assert project.fg(day=DAY2, rebuild=True)["stale"] == []
     result = project.train()
@@ -71,17 +77,17 @@ def life(project, uri):
 
 @pytest.mark.slow
 def test_remote_storage_gives_what_a_local_disk_gives(project, uri, tmp_path_factory):
-    near = Project(tmp_path_factory.mktemp("near"))
+    local_project = Project(tmp_path_factory.mktemp("near"))
 
-    def path(name):
-        return str(near.folder / name)
+    def local_path(name):
+        return str(local_project.folder / name)
 
-    found = life(shop(project, uri), uri)
-    assert found == life(shop(near, path), path)
-    assert sorted(each.name for each in project.folder.iterdir()) == ["mlflow.db", "pipeline.yaml"]
+    remote_results = run_all_commands(write_shop_at(project, uri), uri)
+    assert remote_results == run_all_commands(write_shop_at(local_project, local_path), local_path)
+    assert sorted(entry.name for entry in project.folder.iterdir()) == ["mlflow.db", "pipeline.yaml"]
     (export, _) = (info for info in Location.of(uri("models")).children(recursive=True) if info.base_name == "MLmodel")
-    by_uri = uri(export.path[export.path.index("models/test") :].removesuffix("/MLmodel"))
-    assert len(recmill.load_model(by_uri, project.load().tracking_uri).predict([{"user": 1, "item": 1}])) == 1
+    export_uri = uri(export.path[export.path.index("models/test") :].removesuffix("/MLmodel"))
+    assert len(recmill.load_model(export_uri, project.load().tracking_uri).predict([{"user": 1, "item": 1}])) == 1
 
     with hold_writer_lease(Store(uri("store")).root, "fg"), pytest.raises(RecmillError, match="is writing to"):
         project.gc()
@@ -107,13 +113,14 @@ def test_the_cluster_check_on_a_local_master(project, monkeypatch):
 @pytest.mark.slow
 def test_separate_executors_check_and_build_a_store_on_s3(tmp_path, tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("s3")) as uri:
-        project, master = shop(Project(tmp_path), uri), "local-cluster[2,1,1024]"
-        done = recmill_command("check", project.path, "--cluster", "--master", master, "--json")
-        assert len(json.loads(done.stdout)["cluster"]["executors"]) == 2, done.stderr
+        project = write_shop_at(Project(tmp_path), uri)
+        master = "local-cluster[2,1,1024]"
+        process = recmill_command("check", project.path, "--cluster", "--master", master, "--json")
+        assert len(json.loads(process.stdout)["cluster"]["executors"]) == 2, process.stderr
 
-        script = ["--conf=spark.executorEnv.AWS_SECRET_ACCESS_KEY=wrong", fg.__file__]
-        done = spark_submit(tmp_path, master, *script, "--config", project.path, "--check")
-        assert done.returncode == 2
-        assert "cannot read s3://bucket/" in done.stdout + done.stderr
-        done = spark_submit(tmp_path, master, script[1], "--config", project.path, "--json")
-        assert json.loads(done.stdout)["rows"] == 1200, done.stderr
+        wrong_secret = "--conf=spark.executorEnv.AWS_SECRET_ACCESS_KEY=wrong"
+        process = spark_submit(tmp_path, master, wrong_secret, fg.__file__, "--config", project.path, "--check")
+        assert process.returncode == 2
+        assert "cannot read s3://bucket/" in process.stdout + process.stderr
+        process = spark_submit(tmp_path, master, fg.__file__, "--config", project.path, "--json")
+        assert json.loads(process.stdout)["rows"] == 1200, process.stderr

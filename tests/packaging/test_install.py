@@ -14,13 +14,13 @@ from tests.support.paths import ROOT
 
 def shell(command, folder, **environment):
     """Runs the command without the tests' own Python and Spark variables."""
-    settings = {
+    inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYSPARK", "PYTHON", "SPARK"))
     }
-    return subprocess.run(command, shell=True, cwd=folder, env=settings | environment, capture_output=True, text=True)
+    return subprocess.run(command, shell=True, cwd=folder, env=inherited | environment, capture_output=True, text=True)
 
 
-def succeed(command, folder, **environment):
+def run_successfully(command, folder, **environment):
     """Asserts that the command succeeds, and returns its output."""
     process = shell(command, folder, **environment)
     assert process.returncode == 0, process.stdout[-2000:] + process.stderr[-2000:]
@@ -52,30 +52,32 @@ def test_setup_without_java_stops_at_once_with_the_line_to_run(source, tmp_path)
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheels", pytest.param("git", marks=pytest.mark.lengthy)])
 def test_installed_elsewhere_the_demo_names_its_extra_and_then_runs(source, tmp_path, way):
-    succeed(f"{sys.executable} -m venv venv", tmp_path)
-    active = {
+    run_successfully(f"{sys.executable} -m venv venv", tmp_path)
+    venv_variables = {
         "PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}",
         "PIP_CONSTRAINT": str(ROOT / "packaging/constraints.txt"),
     }
     if (private_java := Path(sys.prefix, "jdk/lib/jvm")).exists():
-        active["JAVA_HOME"] = str(private_java)
+        venv_variables["JAVA_HOME"] = str(private_java)
     if way == "wheels":
-        succeed(
+        run_successfully(
             "pip wheel --no-deps -w ../dist . ./packaging/fbgemm-cpu && pip install ../dist/recmill-*.whl",
             source,
-            **active,
+            **venv_variables,
         )
         shutil.rmtree(source)
     else:
-        succeed("git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m test", source)
-        succeed(f'pip install "recmill @ git+file://localhost{source}"', tmp_path, **active)
+        run_successfully(
+            "git init && git add . && git -c user.name=test -c user.email=test@localhost commit -m test", source
+        )
+        run_successfully(f'pip install "recmill @ git+file://localhost{source}"', tmp_path, **venv_variables)
 
-    refused = shell("recmill demo", tmp_path, **active)
+    refused = shell("recmill demo", tmp_path, **venv_variables)
     assert refused.returncode == 2
     assert "Traceback" not in refused.stderr
-    succeed(refused.stderr.splitlines()[-1], tmp_path, **active)
-    result = json.loads(succeed("recmill demo --json", tmp_path, **active))
+    run_successfully(refused.stderr.splitlines()[-1], tmp_path, **venv_variables)
+    result = json.loads(run_successfully("recmill demo --json", tmp_path, **venv_variables))
     assert 0.72 < result["metrics"]["auc"] < result["best_auc"]
-    assert succeed("python -c 'import trainer; print(trainer.__file__)'", tmp_path, **active).startswith(
-        f"{tmp_path}/venv"
-    )
+    assert run_successfully(
+        "python -c 'import trainer; print(trainer.__file__)'", tmp_path, **venv_variables
+    ).startswith(f"{tmp_path}/venv")

@@ -33,12 +33,12 @@ RANDOM_TOKEN = re.compile(r"(?<![0-9a-f])(?=\d*[a-f])[0-9a-f]{8,32}(?![0-9a-f])"
 VARYING_KEYS = re.compile(r"seconds|per_second|_at$|^usage$|wait|^run_id$|bytes|^log$|^job$|^builder$")
 
 
-def stable(value, folder):
+def without_varying_parts(value, folder):
     """The value without times, random names and the project's own path."""
     if isinstance(value, dict):
-        return {key: stable(item, folder) for key, item in value.items() if not VARYING_KEYS.search(key)}
+        return {key: without_varying_parts(item, folder) for key, item in value.items() if not VARYING_KEYS.search(key)}
     if isinstance(value, list):
-        return [stable(item, folder) for item in value]
+        return [without_varying_parts(item, folder) for item in value]
     if isinstance(value, str):
         return RANDOM_TOKEN.sub("*", value.replace(str(folder), "."))
     return value
@@ -90,11 +90,14 @@ def run_stream(*options):
 
 
 def run_case(case, folder):
-    existing_files, results = set(folder.rglob("*")), {}
+    existing_files = set(folder.rglob("*"))
+    results = {}
     with chdir(folder):
         for number, (name, *options) in enumerate(case.commands):
             printed = run_stream(*options) if name == "stream" else run_command(name, *options)
-            results |= {f"{number} {name}: {key}": value for key, value in stable(printed, folder).items()}
+            results |= {
+                f"{number} {name}: {key}": value for key, value in without_varying_parts(printed, folder).items()
+            }
     return results | file_digests(folder, existing_files)
 
 
@@ -123,12 +126,13 @@ def main():
 
         write_projects(root / "raw")
 
-    failures = 0
+    failure_count = 0
     with ExitStack() as stack:
         if any(case.builds_store for case in cases.values()):
             start_spark(stack)
         for name, case in cases.items():
-            started, record = time.monotonic(), root / "results" / f"{name}.json"
+            started = time.monotonic()
+            record_path = root / "results" / f"{name}.json"
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch, "project")
                 shutil.copytree(root / ("raw" if case.builds_store else "built") / case.project, folder)
@@ -138,16 +142,16 @@ def main():
                 if recording and case.builds_store:
                     shutil.copytree(folder, root / "built" / case.project, dirs_exist_ok=True)
             if recording:
-                record.parent.mkdir(parents=True, exist_ok=True)
-                record.write_text(json.dumps(results, indent=1))
-            recorded = json.loads(record.read_text())
+                record_path.parent.mkdir(parents=True, exist_ok=True)
+                record_path.write_text(json.dumps(results, indent=1))
+            recorded = json.loads(record_path.read_text())
             differing = sorted(key for key in results | recorded if results.get(key) != recorded.get(key))
-            failures += bool(differing)
+            failure_count += bool(differing)
             verdict = f"{len(differing)} DIFFER" if differing else "recorded" if recording else "unchanged"
             print(f"{name}: {len(results)} results, {verdict} ({time.monotonic() - started:.1f} s)", flush=True)
             for key in differing[:5]:
                 print(f"  {key}\n    was {str(recorded.get(key))[:300]}\n    now {str(results.get(key))[:300]}")
-    return 1 if failures else 0
+    return 1 if failure_count else 0
 
 
 if __name__ == "__main__":

@@ -36,23 +36,23 @@ import recmill
 
 DAYS = [f"2025-03-0{number}" for number in range(1, 6)]
 MIDNIGHT = 1_740_787_200  # of the first day, in UTC
-DAY_ROWS, USERS, ITEMS, FORGOTTEN_USER = 160, 14, 24, 3
+DAY_ROWS, USER_COUNT, ITEM_COUNT, FORGOTTEN_USER = 160, 14, 24, 3
 
 TRAIN = {"batch_size": 32, "embedding_l2": 0.001, "dense_optimizer": {"lr": 0.01}}
-SMALL = {"embedding_dim": 4, "hidden": [8]}
+SMALL_MODEL = {"embedding_dim": 4, "hidden": [8]}
 SOURCE = {"path": "events/{dt}.csv", "time": "ts"}
-IDS = {
+ID_FEATURES = {
     "user": {"type": "id", "zch": {"size": 64, "buckets": 2}},
     "item": {"type": "id", "zch": {"size": 64, "min_count": 2}},
 }
 PIPELINES = {
-    # Manifests 1, checkpoints 2 and exports 3, with the stream, forgetting and semantic ids.
+    # Format versions: manifest 1, checkpoint 2 and export 3. It also has the stream, forgetting and semantic ids.
     "shop": {
         "store": "shop-store",
         "source": SOURCE | {"joins": [{"path": "items.csv", "key": "item"}], "max_rejects": 0.05},
         "unique": "event",
         "labels": {"click": "clicked = 1", "like": "liked = 1"},
-        "features": IDS
+        "features": ID_FEATURES
         | {
             "shelf": {"type": "id", "hash_bucket_size": 11},
             "word": {"type": "id", "vocab": {"size": 3}},
@@ -63,7 +63,7 @@ PIPELINES = {
             "eager": {"type": "rate", "input": "click", "by": "user", "window": "2d"},
         },
         "catalogue": {"item": "item", "features": ["shelf"]},
-        "model": {"type": "deepfm", "label": "click"} | SMALL,
+        "model": {"type": "deepfm", "label": "click"} | SMALL_MODEL,
         "train": TRAIN,
         "stream": {
             "brokers": "127.0.0.1:1",
@@ -76,38 +76,38 @@ PIPELINES = {
         },
         "semantic_ids": {"vectors": "vectors.parquet", "codebooks": [2, 2]},
     },
-    # Checkpoints 3 and exports 5, with a split for a holdout.
+    # Format versions: checkpoint 3 and export 5. Its holdout is a random split.
     "sparse": {
         "features_from": "shop.yaml",
         "features": ["user", "item", "price"],
-        "model": {"type": "dlrm", "label": "click", "dense_hidden": [4]} | SMALL,
+        "model": {"type": "dlrm", "label": "click", "dense_hidden": [4]} | SMALL_MODEL,
         "train": TRAIN | {"table_files": "tables", "embedding_l2": 0, "split": {"type": "random", "test": 0.2}},
         "export": {"precision": "int8"},
     },
-    # Exports 4, with a holdout that cuts a day.
+    # Export format 4. Its holdout is part of a day.
     "towers": {
         "features_from": "shop.yaml",
         "features": ["user", "item", "shelf", "seen"],
         "retrieval": {"user": "user", "features": ["seen"], "k": 5, "exclude_seen": True},
-        "model": {"type": "dssm", "label": "click"} | SMALL,
+        "model": {"type": "dssm", "label": "click"} | SMALL_MODEL,
         "train": TRAIN | {"holdout": "20%"},
     },
-    # Verdicts.
+    # Its quality gate fails, so verdicts are stored.
     "strict": {
         "features_from": "shop.yaml",
         "features": ["user", "item"],
-        "model": {"type": "wide_and_deep", "label": "click"} | SMALL,
+        "model": {"type": "wide_and_deep", "label": "click"} | SMALL_MODEL,
         "train": TRAIN,
         "quality": {"min_rows": 1000},
     },
-    # Manifests 2, Pareto weights, and checkpoints from the middle of a job.
+    # Manifest format 2, Pareto weights, and checkpoints from the middle of a job.
     "orders": {
         "store": "orders-store",
         "source": SOURCE,
         "labels": {"click": "clicked = 1"},
         "outcomes": {"buy": {"path": "orders/{dt}.csv", "time": "ts", "key": "event", "window": "1d", "parts": 1}},
-        "features": IDS,
-        "model": {"type": "mmoe", "tasks": ["click", "buy"], "task_weights": "pareto", "tower": [4]} | SMALL,
+        "features": ID_FEATURES,
+        "model": {"type": "mmoe", "tasks": ["click", "buy"], "task_weights": "pareto", "tower": [4]} | SMALL_MODEL,
         "train": TRAIN | {"checkpoint": {"every_steps": 7, "keep_last": 10}},
     },
     # Timelines.
@@ -115,7 +115,8 @@ PIPELINES = {
         "store": "listens-store",
         "source": SOURCE,
         "labels": {"click": "clicked = 1"},
-        "features": IDS | {"seen": {"type": "timeline", "input": "item", "by": "user", "length": 8, "parts": 1}},
+        "features": ID_FEATURES
+        | {"seen": {"type": "timeline", "input": "item", "by": "user", "length": 8, "parts": 1}},
         "catalogue": {"item": "item"},
         "retrieval": {"user": "user", "features": ["seen"], "k": 5, "negatives": {"uniform": 8}},
         "model": {"type": "hstu", "embedding_dim": 8, "heads": 2},
@@ -161,9 +162,10 @@ class Linear(torch.nn.Module):
 
 def simulate_events(number):
     """One day's events in order of time. Each day brings new users, and repeats one event."""
-    rng, events = np.random.default_rng(number), []
+    rng = np.random.default_rng(number)
+    events = []
     for row, second in enumerate(np.sort(rng.choice(86_400, DAY_ROWS, replace=False))):
-        user, item = int(rng.integers(USERS + 2 * number)), int(rng.integers(ITEMS))
+        user, item = int(rng.integers(USER_COUNT + 2 * number)), int(rng.integers(ITEM_COUNT))
         events.append(
             {
                 "event": number * 1000 + row,
@@ -195,7 +197,9 @@ def write_inputs(project, later):
         folder = later if day == DAYS[-1] else project
         write_csv(folder / f"events/{day}.csv", events[number])
         write_csv(folder / f"orders/{day}.csv", [row for row in orders if (row["ts"] - MIDNIGHT) // 86_400 == number])
-    write_csv(project / "items.csv", [{"item": f"sku-{item}", "shelf": f"s{item % 5}"} for item in range(ITEMS - 1)])
+    write_csv(
+        project / "items.csv", [{"item": f"sku-{item}", "shelf": f"s{item % 5}"} for item in range(ITEM_COUNT - 1)]
+    )
     (project / "words.txt").write_text("tea\njam\n")
     (project / "leavers.txt").write_text(f"{FORGOTTEN_USER}\n")
     (project / "user_model.py").write_text(USER_MODEL)
@@ -213,7 +217,7 @@ def write_inputs(project, later):
 
 
 def run(command, pipeline, *options, exit_code=0):
-    """Runs `python -m recmill` in this process, so that all commands share one Spark. Returns its JSON."""
+    """Runs `python -m recmill` in this process, so that all commands share one Spark session. Returns its JSON."""
     sys.argv = ["recmill", command, f"{pipeline}.yaml", *options, "--json"]
     print(*sys.argv, file=sys.stderr)
     with redirect_stdout(io.StringIO()) as printed:
@@ -224,7 +228,7 @@ def run(command, pipeline, *options, exit_code=0):
     return json.loads(printed.getvalue())
 
 
-def answers(uri, name, rows):
+def model_answers(uri, name, rows):
     """A ranker's scores, or a retrieval model's recommendations."""
     model = recmill.load_model(uri, "sqlite:///mlflow.db")
     return (model.recommend(rows, 5) if "retrieval" in PIPELINES[name] else model.predict(rows)).to_pydict()
@@ -260,14 +264,14 @@ class MockKafka:
 
 
 def streamed_scores(rows, scratch):
-    """This export scores exactly as the version with its deltas does."""
+    """Scores `rows` with an export of the stream's checkpoint, which scores as the version with its deltas does."""
     folder = tempfile.mkdtemp(dir=scratch)
     run("export", "shop", "--stream", "--output", folder)
-    return answers(folder, "shop", rows)
+    return model_answers(folder, "shop", rows)
 
 
 def store_everything(expected, kafka, scratch):
-    """Fills the project in the working folder."""
+    """Runs every command that stores something, in the working folder, and adds the results to `expected`."""
     rows = expected["rows"]
     for name in STORES:
         run("fg", name)
@@ -283,11 +287,11 @@ def store_everything(expected, kafka, scratch):
     run("accept", "strict", "--date", DAYS[1])
     expected["trained"] = {name: run("train", name, "--end", DAYS[2]) for name in MODELS}
     kafka.stream(expected["messages"][0])
-    expected["answers"] = {name: answers(f"models:/{name}@champion", name, rows) for name in MODELS}
+    expected["answers"] = {name: model_answers(f"models:/{name}@champion", name, rows) for name in MODELS}
     expected["scores_with_deltas"] = streamed_scores(rows, scratch)
 
 
-def carry_on(expected, kafka, root, scratch):
+def record_continuation(expected, kafka, root, scratch):
     """Does with the release what the tests will do with today's code, and notes the results."""
     rows, folder = expected["rows"], root / "expected"
     expected["resumed_stream"] = kafka.stream(expected["messages"][1])
@@ -296,7 +300,7 @@ def carry_on(expected, kafka, root, scratch):
     expected["continued_answers"] = {}
     for name in MODELS:
         version = run("train", name)["version"]
-        expected["continued_answers"][name] = answers(f"models:/{name}/{version}", name, rows)
+        expected["continued_answers"][name] = model_answers(f"models:/{name}/{version}", name, rows)
         record = max(Path().glob(f"*-store/checkpoints/{name}/_checkpoint-*.json"))
         for file in ("dense.safetensors", "optimizer.safetensors"):
             shutil.copy(record.parent / json.loads(record.read_text())["folder"] / file, folder / f"{name}-{file}")
@@ -310,7 +314,7 @@ def carry_on(expected, kafka, root, scratch):
 
 
 def pack(root, checkout, archive):
-    """Leaves out this machine's user, and the checkout's path, which MLflow notes and never opens."""
+    """Writes the archive, without this machine's user name or the checkout's path (which MLflow only records)."""
     for path in root.rglob("MLmodel"):
         path.write_text(path.read_text().replace(str(checkout), "/recmill"))
 
@@ -341,7 +345,7 @@ def main(checkout, archive):
         with SparkSession.builder.master("local[1]").config(map=settings).getOrCreate():
             store_everything(expected, kafka, scratch)
             shutil.copytree(project, root / "project", ignore=shutil.ignore_patterns("__pycache__"))
-            carry_on(expected, kafka, root, scratch)
+            record_continuation(expected, kafka, root, scratch)
     (root / "expected/results.json").write_text(json.dumps(expected))
     pack(root, checkout, archive)
     shutil.rmtree(scratch)

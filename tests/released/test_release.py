@@ -29,7 +29,7 @@ from trainer.server.model_reloader import ModelReloader
 MODELS = ("shop", "sparse", "towers", "orders", "listens")
 STORES = ("shop", "orders", "listens")
 DAY3, DAY4, DAY5 = "2025-03-03", "2025-03-04", "2025-03-05"
-# Another processor rounds otherwise. A lost weight or optimizer state shows as 1e-3 or more.
+# Another processor rounds differently. A lost weight or optimizer state shows as 1e-3 or more.
 TOLERANCE = 1e-4
 
 
@@ -85,7 +85,7 @@ def load_model(uri, **options):
 
 
 def checkpoint_files(name):
-    """Each checkpoint's record and folder, the newest last."""
+    """The record's path and the folder of each checkpoint of the pipeline `name`, the newest last."""
     records = sorted(Path().glob(f"*-store/checkpoints/{name}/_checkpoint-*.json"))
     return [(record, record.parent / json.loads(record.read_text())["folder"]) for record in records]
 
@@ -130,7 +130,8 @@ def test_a_server_applies_the_stored_delta(project, expected):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_training_with_nothing_new_registers_no_second_version(project, expected, name):
-    result, released = run("train", name, "--end", DAY3), expected["trained"][name]
+    result = run("train", name, "--end", DAY3)
+    released = expected["trained"][name]
     assert (result["version"], result["run_id"], result["trained_rows"]) == (released["version"], released["run_id"], 0)
 
 
@@ -156,7 +157,8 @@ def test_an_interrupted_job_ends_with_the_weights_of_the_unbroken_one(project):
 
 
 def test_stored_verdicts_hold_a_broken_day_and_pass_an_accepted_one(project, expected):
-    result, released = run("train", "strict"), expected["strict_training"]
+    result = run("train", "strict")
+    released = expected["strict_training"]
     assert (result["held"], result["eval_rows"]) == (released["held"], released["eval_rows"])
     assert result["held"] == [DAY3]
 
@@ -194,7 +196,7 @@ def test_a_dry_run_finds_nothing_to_rebuild(project, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STORES)
-def test_only_the_next_day_is_built_and_on_the_stored_maps_and_state(spark, archive, project, expected, name):
+def test_only_the_next_day_is_built_and_it_continues_the_stored_maps_and_state(spark, archive, project, expected, name):
     shutil.copytree(archive / "later", project, dirs_exist_ok=True)
     assert run("fg", name)["days"] == [DAY5]
     assert_same_rows(f"{name}-store/features/dt={DAY5}", archive / f"expected/{name}-next-day.parquet")

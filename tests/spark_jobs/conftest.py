@@ -1,3 +1,5 @@
+"""Fixtures for the tests of which days a job builds."""
+
 import pytest
 
 from spark_jobs.runtime import session
@@ -21,5 +23,5 @@ def three_days(build_once):
 
 @pytest.fixture
 def forbid_spark(monkeypatch):
-    """A function after whose call a job fails the test if it asks for Spark."""
+    """A function to call once set-up is done. From then on, a job that asks for Spark fails the test."""
     return lambda: monkeypatch.setattr(session, "launched_session", lambda *_: pytest.fail("Spark was started"))

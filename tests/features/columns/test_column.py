@@ -21,15 +21,15 @@ def test_a_uuid_has_the_key_of_its_usual_text(tmp_path, kind):
     assert read_ids(tmp_path / "log", ["user"])["user"] == [*map(str, ids), None]
 
 
-def test_bytes_that_are_text_keep_their_key_beside_others():
+def test_utf8_bytes_are_hashed_as_text_and_other_bytes_as_hex():
     assert transform({"x": ZCH}, {"x": [b"seven", b"\xff\x00"]})[0].to_pylist() == [hash_key("seven"), hash_key("ff00")]
 
 
 def test_match_reads_a_map_whose_inner_maps_are_text():
     stock = pa.array([[("hat", "north:5,south:2"), ("cap.north", "7")]] * 4, pa.map_(pa.string(), pa.string()))
     rows = {"stock": stock, "item": ["hat", "hat", "cap", "shoe"], "region": ["north", "south", "north", "north"]}
-    left = {"type": "match", "input": ["stock", "item", "region"]}
-    assert transform({"left": left}, rows)[0].to_pylist() == [5, 2, 7, 0]
+    match_feature = {"type": "match", "input": ["stock", "item", "region"]}
+    assert transform({"left": match_feature}, rows)[0].to_pylist() == [5, 2, 7, 0]
 
 
 @pytest.mark.parametrize("value", ["1.23456E+17", "1,23456E+17", "1E+17", "1.23456e+17", "1.23456E17"])
@@ -44,6 +44,6 @@ def test_a_printed_list_is_refused(value):
         transform({"x": ZCH}, {"x": ["7", value]})
 
 
-def test_ids_that_only_resemble_those_keep_their_keys():
+def test_ids_that_only_resemble_rounded_numbers_or_printed_lists_keep_their_keys():
     ids = ["12e45678", "1E17", "10.0", "1.2.0", "[deleted]", "[10,100)", "[0,10]", "a+b", "Rec [2007]"]
     assert transform({"x": ZCH}, {"x": ids})[0].to_pylist() == list(map(hash_key, ids))

@@ -29,19 +29,19 @@ def parse_times(values, pattern=None):
         ("250301013000", "%y%m%d%H%M%S", (2025, 3, 1, 1, 30)),
     ],
 )
-def test_the_refusal_names_the_pattern_that_reads_them(digits, pattern, moment, form):
+def test_a_digit_date_is_refused_with_the_time_format_that_reads_it(digits, pattern, moment, form):
     with pytest.raises(RecmillError, match=f'could be dates.*row 2.*source.time_format to .*"{re.escape(pattern)}"'):
         parse_times([None, form(digits)])
     assert parse_times([form(digits)], pattern) == [datetime(*moment, tzinfo=UTC)]
 
 
-def test_one_among_other_times_is_refused_too():
+def test_one_digit_date_among_other_times_is_refused():
     for other in ("1740787200", "2025-03-01T10:00", "20250301"):
         with pytest.raises(RecmillError, match='1 of 3 .*"14102100", row 3.*time_format'):
             parse_times([other, other, "14102100"])
 
 
-def test_many_dates_that_would_be_likely_epochs():
+def test_many_digit_dates_are_refused_though_each_is_a_plausible_epoch():
     minutes = [datetime(2014, 10, 21) + timedelta(minutes=7 * n) for n in range(100)]
     with pytest.raises(RecmillError, match="%y%m%d%H%M"):
         parse_times([f"{minute:%y%m%d%H%M}" for minute in minutes])

@@ -30,7 +30,7 @@ def load(tmp_path):
     return load_downstream
 
 
-def test_by_default_it_has_all_of_the_upstreams_features(load):
+def test_by_default_all_upstream_features_are_used(load):
     pipeline = load("name: trial")
     assert (pipeline.name, pipeline.built_by, pipeline.file.name) == ("trial", "production", "production.yaml")
     assert list(pipeline.stored) == ["user", "item", "price", "seen_item", "seen_band"]

@@ -56,14 +56,14 @@ def test_paths_resolve_against_the_file_and_are_not_in_the_data_spec(project, mo
     assert pipeline.tracking_uri == "http://127.0.0.1:1"
 
 
-@pytest.mark.parametrize("slip", ["zzz", "loadedd", "fited", "steped"])
-def test_the_keys_that_recmill_fills_in_are_not_offered(tmp_path, slip):
-    with pytest.raises(RecmillError, match=f'unknown key "{slip}"') as error:
-        Project(tmp_path).load(f"features.user.{slip}=1")
-    offered = str(error.value).partition(f'"{slip}"')[2]
+@pytest.mark.parametrize("typo", ["zzz", "loadedd", "fited", "steped"])
+def test_internal_keys_are_not_suggested_for_a_typo(tmp_path, typo):
+    with pytest.raises(RecmillError, match=f'unknown key "{typo}"') as error:
+        Project(tmp_path).load(f"features.user.{typo}=1")
+    offered = str(error.value).partition(f'"{typo}"')[2]
     assert not any(key in offered for key in ("loaded", "fitted", "stepped"))
 
 
-def test_a_stored_definition_with_those_keys_still_loads():
+def test_a_stored_definition_with_internal_keys_loads():
     stored = {"type": "id", "vocab_file": "/gone/words.txt", "loaded": {"vocab_file": "tea\njam\n"}, "stepped": False}
     assert FeatureSet.parse({"features": {"word": stored | {"fitted": None}}}).table_heights() == {"word": 4}

@@ -6,10 +6,10 @@ from features.config.pipeline_file import PipelineFile
 from features.runtime.errors import RecmillError
 
 
-def nested(first, form, levels):
-    """Each level has ten of the one before."""
-    lines = [f"  a{n}: &a{n} " + form.format(", ".join([f"*a{n - 1}"] * 10)) for n in range(1, levels)]
-    return "\n".join(["airflow:", f"  a0: &a0 {first}", *lines])
+def nested_aliases(innermost, template, levels):
+    """YAML in which each level puts ten aliases of the previous level into `template`."""
+    lines = [f"  a{n}: &a{n} " + template.format(", ".join([f"*a{n - 1}"] * 10)) for n in range(1, levels)]
+    return "\n".join(["airflow:", f"  a0: &a0 {innermost}", *lines])
 
 
 @pytest.mark.parametrize(
@@ -38,17 +38,18 @@ def test_yaml_leaves_words_and_ids_as_written(project):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (nested("[x]", "[{}]", 9), r"line \d: aliases repeat over 2,000,000 characters"),
-        (nested("{k: x}", "{{<<: [{}]}}", 7), "aliases repeat over"),
-        (nested("x" * 10_000, "[{}]", 4), "aliases repeat over"),
+        (nested_aliases("[x]", "[{}]", 9), r"line \d: aliases repeat over 2,000,000 characters"),
+        (nested_aliases("{k: x}", "{{<<: [{}]}}", 7), "aliases repeat over"),
+        (nested_aliases("x" * 10_000, "[{}]", 4), "aliases repeat over"),
         ("airflow: &loop [*loop]", "inside its own anchor"),
         ("airflow:\n- &a0 []\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(99)), "nested over 50 deep"),
         ("airflow: " + "[" * 900 + "]" * 900, "nested over 50 deep"),
     ],
     ids=["lists", "merges", "long text", "circle", "chain", "brackets"],
 )
-def test_a_file_that_would_swell_is_refused_before_it_is_built(tmp_path, text, message):
-    (path := tmp_path / "pipeline.yaml").write_text(text)
+def test_aliases_or_nesting_that_would_expand_too_far_are_refused(tmp_path, text, message):
+    path = tmp_path / "pipeline.yaml"
+    path.write_text(text)
     with pytest.raises(RecmillError, match=message):
         PipelineFile.read(path)
 
@@ -57,7 +58,8 @@ def test_ordinary_anchors_and_merges_work(tmp_path):
     words = [f"word{n}" for n in range(2000)]
     lines = [f"  first: &shared {{type: id, vocab_list: {words}}}"]
     lines += [f"  f{n}: {{<<: *shared, input: c{n}}}" for n in range(40)]
-    (path := tmp_path / "pipeline.yaml").write_text("\n".join(["features:", *lines]))
+    path = tmp_path / "pipeline.yaml"
+    path.write_text("\n".join(["features:", *lines]))
     assert PipelineFile.read(path).content["features"]["f39"] == {"type": "id", "vocab_list": words, "input": "c39"}
 
 

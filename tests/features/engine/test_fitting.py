@@ -10,11 +10,13 @@ from features.engine import fitting
 
 def test_a_sample_for_quantiles_does_not_depend_on_how_rows_are_divided(monkeypatch):
     monkeypatch.setattr(fitting, "MAX_SAMPLE_SIZE", 50)
-    numbers, ids = np.random.default_rng(0).random(999), np.arange(999)
+    numbers = np.random.default_rng(0).random(999)
+    row_ids = np.arange(999)
 
-    def summary(rows):
-        return fitting.NumberSummary.of(Ragged.of(pa.array(numbers[rows])), ids[rows], True)
+    def summarize(row_slice):
+        return fitting.NumberSummary.of(Ragged.of(pa.array(numbers[row_slice])), row_ids[row_slice], with_sample=True)
 
-    whole, parts = summary(slice(None)), summary(slice(700, None)) + summary(slice(0, 0)) + summary(slice(700))
-    assert whole.sample.tolist() == parts.sample.tolist()
-    assert (parts.mean, parts.squared_deviations / 999) == pytest.approx((numbers.mean(), numbers.var()))
+    whole = summarize(slice(None))
+    merged = summarize(slice(700, None)) + summarize(slice(0, 0)) + summarize(slice(700))
+    assert whole.sample.tolist() == merged.sample.tolist()
+    assert (merged.mean, merged.squared_deviations / 999) == pytest.approx((numbers.mean(), numbers.var()))

@@ -27,7 +27,7 @@ def make_pipeline(project):
     return lambda *overrides: RowPipeline.from_pipeline(project.load(*overrides).data, [["price"]], SuppressionList())
 
 
-def run(pipeline):
+def engine_over_events(pipeline):
     """Returns an engine over the rows that the pipeline selects from `EVENTS`."""
     executor = ArrowExecutor(pipeline, [ITEMS])
     rows = pipeline.select(executor, EVENTS)
@@ -36,7 +36,7 @@ def run(pipeline):
 
 def test_where_sees_joined_columns_and_labels_see_only_the_rows_that_it_keeps(make_pipeline):
     pipeline = make_pipeline("source.where=price < 10")
-    engine = run(pipeline)
+    engine = engine_over_events(pipeline)
     stored = pipeline.stored_features(engine).to_pydict()
     assert stored == {"user__key": [hash_key("a"), hash_key("c")], "price": [1.5, 1.5]}
     assert engine.labels["liked"] == pa.array([1, 0], pa.float32())
@@ -46,18 +46,18 @@ def test_where_sees_joined_columns_and_labels_see_only_the_rows_that_it_keeps(ma
 def test_a_null_label_is_refused_unless_the_pipeline_allows_it(make_pipeline):
     pipeline = make_pipeline()
     with pytest.raises(BadValues, match="label liked: 1 of 4 rows give null") as caught:
-        run(pipeline)
+        engine_over_events(pipeline)
     assert list(caught.value.rows) == [3]
-    assert run(replace(pipeline, allows_null_labels=True)).labels["liked"].to_pylist() == [1, 1, 0, None]
+    assert engine_over_events(replace(pipeline, allows_null_labels=True)).labels["liked"].to_pylist() == [1, 1, 0, None]
 
 
 def test_the_rows_of_forgotten_ids_are_dropped(make_pipeline):
     pipeline = replace(make_pipeline(), forgotten={"user": np.array([hash_key("b"), hash_key("d")])})
-    assert run(pipeline).raw["user"].to_pylist() == ["a", "c"]
+    assert engine_over_events(pipeline).raw["user"].to_pylist() == ["a", "c"]
 
 
 def test_source_samples_marks_the_rows_to_store_and_drops_none(make_pipeline):
     pipeline = make_pipeline(
         "source.where=stars > 0", "features.dear={type: expr, expr: price > 10, stub_type: true}", "source.samples=dear"
     )
-    assert pipeline.stored_row_mask(run(pipeline)).tolist() == [False, True, False]
+    assert pipeline.stored_row_mask(engine_over_events(pipeline)).tolist() == [False, True, False]

@@ -1,3 +1,5 @@
+"""The fixture that writes input files."""
+
 import pytest
 
 from tests.support.project import Project

@@ -56,5 +56,6 @@ def test_the_files_of_a_table_format_are_refused_however_they_are_named(write, t
     for path in ["lake", "lake/*/data", *(f"lake/events{rest}" for rest in inside)]:
         with pytest.raises(RecmillError, match=f"--input: .*lake/events is {name} table"):
             list_files(f"{tmp_path}/{path}", "--input")
-    write("lake/events2/a.parquet", {"user": [1]}), write("lake/events2/metadata/notes.txt", "no table")
+    write("lake/events2/a.parquet", {"user": [1]})
+    write("lake/events2/metadata/notes.txt", "no table")
     assert len(list_files(f"{tmp_path}/lake/*/a.parquet", "--input")) == 1

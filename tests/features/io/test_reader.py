@@ -14,7 +14,9 @@ from features.runtime.errors import RecmillError
 from tests.features.io.reading import CLEAN_CSV, CLEAN_IDS, read_ids
 
 FORMS = {
-    **{f"delimiter {d!r}": CLEAN_CSV.replace(",", d) for d in (",", ";", "\t", "|", "::", ", ")},
+    **{
+        f"delimiter {delimiter!r}": CLEAN_CSV.replace(",", delimiter) for delimiter in (",", ";", "\t", "|", "::", ", ")
+    },
     **{f"lines {end!r}": CLEAN_CSV.replace("\n", end) for end in ("\r\n", "\r", ",\n")},
     **{encoding: CLEAN_CSV.encode(encoding) for encoding in ("utf-8-sig", "utf-16")},
     "gzip": gzip.compress(CLEAN_CSV.encode()),

@@ -11,7 +11,7 @@ from features.io.formats import json as json_format
 from features.runtime.errors import RecmillError
 from tests.features.io.reading import read_ids
 
-LODZ = {"user": ["1"], "item": ["Łódź"]}
+EXPECTED_IDS = {"user": ["1"], "item": ["Łódź"]}
 
 
 TEXTS = {
@@ -27,12 +27,12 @@ def test_text_that_is_not_utf8_needs_its_encoding(write, form, encoding):
     path = write("log", TEXTS[form].encode(encoding))
     with pytest.raises(RecmillError, match="not UTF-8 text.*`encoding: "):
         read_ids(path)
-    assert read_ids(path, encoding=encoding) == LODZ
+    assert read_ids(path, encoding=encoding) == EXPECTED_IDS
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_comes_before_the_setting(write, encoding):
-    assert read_ids(write("log", f"\ufeff{TEXTS['csv']}".encode(encoding)), encoding="cp1252") == LODZ
+    assert read_ids(write("log", f"\ufeff{TEXTS['csv']}".encode(encoding)), encoding="cp1252") == EXPECTED_IDS
 
 
 @pytest.mark.parametrize(("content", "line"), [("user,item,cena zł\n1,a,2\n", 1), ("user,item\n1,a\n2,Łódź,3\n", 3)])
@@ -57,7 +57,7 @@ def test_json_files_with_byte_order_marks_may_be_joined_end_to_end(write):
     ],
 )
 @pytest.mark.parametrize("pack", [bytes, lambda content: gzip.compress(content, 1)], ids=["plain", "gzip"])
-def test_an_overlong_record_is_refused_without_being_held(write, monkeypatch, start, filler, message, pack):
+def test_an_overlong_record_is_refused_without_being_read_into_memory(write, monkeypatch, start, filler, message, pack):
     for module in (text, csv_format, json_format):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 2**20)
     monkeypatch.setattr(json_format, "MAX_RECORD_CHARACTERS", 2**20)

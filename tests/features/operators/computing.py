@@ -11,7 +11,7 @@ TERMS = st.lists(st.sampled_from("abcd"), max_size=5)
 MAPS = st.dictionaries(st.sampled_from("abcd"), st.integers(-9, 9), max_size=4)
 
 
-TEXTS = pa.list_(pa.string())
+STRING_LIST = pa.list_(pa.string())
 
 
 def compute_feature(feature, column="f", **columns):
@@ -23,7 +23,7 @@ def map_forms(maps):
     """Returns the maps in each form that a column may have: text, lists, Arrow maps, and the structs of JSON."""
     entries = [[f"{key}:{value}" for key, value in row.items()] for row in maps]
     as_map = pa.array([list(row.items()) for row in maps], pa.map_(pa.string(), pa.int64()))
-    return [["\x1d".join(row) for row in entries], pa.array(entries, TEXTS), as_map, pa.array(maps)]
+    return [["\x1d".join(row) for row in entries], pa.array(entries, STRING_LIST), as_map, pa.array(maps)]
 
 
 def encode_column(feature, values):

@@ -7,7 +7,9 @@ from tests.support.simulated.market import write_feature_files
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
+def feature_files(tmp_path, monkeypatch):
+    """A project in the working folder, with the vocabulary, tokenizer and operator files that features name."""
     monkeypatch.chdir(tmp_path)
-    write_feature_files(project := Project(tmp_path))
+    project = Project(tmp_path)
+    write_feature_files(project)
     return project

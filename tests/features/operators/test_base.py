@@ -16,7 +16,7 @@ def as_list(value):
 @pytest.mark.parametrize(
     "name", [name for name, spec in STATELESS.items() if not spec.keys() & {"sequence", "stub_type", "embedding_name"}]
 )
-def test_a_sequence_gives_at_each_step_what_the_plain_feature_gives(files, name):
+def test_a_sequence_gives_at_each_step_what_the_plain_feature_gives(feature_files, name):
     features = {name: STATELESS[name]}
     if name == "crossed":
         features = {name: STATELESS[name] | {"input": ["word", "user"]}, "band": STATELESS["band"]}

@@ -107,5 +107,5 @@ def test_bad_values_are_refused(feature, values, message):
         encode_column(feature, values)
 
 
-def test_a_vocabulary_may_come_from_a_file(files):
+def test_a_vocabulary_may_come_from_a_file(feature_files):
     assert encode_column({"type": "id", "vocab_file": "words.txt"}, ["jam", "oat"]) == [3, 1]

@@ -17,6 +17,7 @@ def test_each_case_gives_its_expected_values():
         pytest.skip("needs a file of cases, named by RECMILL_CASES")
 
     def flat(value):
+        """Flattens nested lists for pytest.approx, and marks their bounds with brackets."""
         return [part for item in value for part in ("[", *flat(item), "]")] if isinstance(value, list) else [value]
 
     for case in map(json.loads, path.read_text().splitlines()):
@@ -29,7 +30,9 @@ def test_each_case_gives_its_expected_values():
             (stored,) = transform(
                 {"f": case["feature"]}, {name: [cell] for name, cell in row.items()} | maps
             ).to_pylist()
-            values = stored["f"] if isinstance(stored["f"], list) else [] if stored["f"] is None else [stored["f"]]
+            values = stored["f"]
+            if not isinstance(values, list):
+                values = [] if values is None else [values]
             if isinstance(expected, dict):
                 assert dict(zip(map(str, values), stored["f__weight"], strict=True)) == expected, case["name"]
             else:

@@ -9,7 +9,7 @@ from features.quality.gate import QualitySpec, find_faults
 from features.store.manifest import ColumnRecord, Manifest
 
 FEATURES = FeatureSet.parse({"features": {"price": {"type": "raw"}}})
-FIRST = date(2025, 3, 1)
+FIRST_DAY = date(2025, 3, 1)
 
 
 def manifest(number, rows=10_000, click_rate=0.1, null_rate=0.0, price_bin=1):
@@ -18,7 +18,7 @@ def manifest(number, rows=10_000, click_rate=0.1, null_rate=0.0, price_bin=1):
         "price": ColumnRecord(encoding="dense", type="float", missing=0, values=rows, histogram={price_bin: rows}),
     }
     return Manifest.model_construct(
-        day=FIRST + timedelta(number),
+        day=FIRST_DAY + timedelta(number),
         rows=rows,
         columns=columns,
         nulls={"price": int(null_rate * rows)},
@@ -29,9 +29,9 @@ def manifest(number, rows=10_000, click_rate=0.1, null_rate=0.0, price_bin=1):
     )
 
 
-def faults_of_last(manifests, bad=None):
+def faults_of_last_day(manifests, bad_days=None):
     by_day = {manifest.day: manifest for manifest in manifests}
-    return find_faults(max(by_day), by_day, QualitySpec(), FEATURES, bad or {}, accepted=[])
+    return find_faults(max(by_day), by_day, QualitySpec(), FEATURES, bad_days or {}, accepted=[])
 
 
 WEEK = [manifest(number) for number in range(7)]
@@ -45,21 +45,21 @@ CHANGES = [
 
 
 def test_a_day_like_the_others_passes():
-    assert faults_of_last([*WEEK, manifest(7)]) == []
+    assert faults_of_last_day([*WEEK, manifest(7)]) == []
 
 
 @pytest.mark.parametrize(("change", "ending"), CHANGES)
 def test_a_sudden_change_is_a_fault(change, ending):
-    (fault,) = faults_of_last([*WEEK, manifest(7, **change)])
+    (fault,) = faults_of_last_day([*WEEK, manifest(7, **change)])
     assert fault.endswith(ending)
 
 
 @pytest.mark.parametrize("change", [change for change, _ in CHANGES])
 def test_a_day_like_the_same_weekday_before_passes(change):
-    assert faults_of_last([manifest(0, **change), *WEEK[1:], manifest(7, **change)]) == []
+    assert faults_of_last_day([manifest(0, **change), *WEEK[1:], manifest(7, **change)]) == []
 
 
 def test_a_broken_day_does_not_excuse_the_next_with_the_same_fault():
     broken = manifest(7, click_rate=0.5)
-    reasons = faults_of_last([*WEEK, broken])
-    assert faults_of_last([*WEEK, broken, manifest(8, click_rate=0.5)], bad={broken.day: reasons}) == reasons
+    reasons = faults_of_last_day([*WEEK, broken])
+    assert faults_of_last_day([*WEEK, broken, manifest(8, click_rate=0.5)], bad_days={broken.day: reasons}) == reasons

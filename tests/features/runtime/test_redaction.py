@@ -14,7 +14,7 @@ from spark_jobs.runtime import submit_script
 from tests.support.project import Project
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"
-SPELT_OUT = r"\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"
+PRINTABLE_ESCAPES = r"\x1b]0;title\x07\x1b[2J\x9b31m\r\u202e"
 
 
 @pytest.fixture(autouse=True)
@@ -75,16 +75,17 @@ def test_a_slip_in_the_pipeline_file_quotes_no_secret(tmp_path, override):
 
 def test_ui_names_the_server_without_its_credentials(tmp_path):
     uri = "tracking.uri=http://ann:sesame@127.0.0.1:9/?token=sesame"
-    done = CliRunner().invoke(cli.app, ["ui", str(Project(tmp_path).path), "--set", uri])
-    assert done.exit_code == 0 and "127.0.0.1:9" in done.output and "sesame" not in done.output
+    result = CliRunner().invoke(cli.app, ["ui", str(Project(tmp_path).path), "--set", uri])
+    assert result.exit_code == 0 and "127.0.0.1:9" in result.output and "sesame" not in result.output
 
 
 def test_messages_and_tables_spell_escape_sequences_out(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    say(ESCAPES), warn(ESCAPES)
+    say(ESCAPES)
+    warn(ESCAPES)
     show_metrics({"eval_rows": 9, "metrics": {"auc": 0.5}, "slices": {"shop": {ESCAPES: {"rows": 9, "auc": 0.5}}}})
     printed = "".join(capsys.readouterr())
-    assert printed.count(SPELT_OUT) == 3 and printed.replace("\n", "").isprintable()
+    assert printed.count(PRINTABLE_ESCAPES) == 3 and printed.replace("\n", "").isprintable()
 
 
 @pytest.mark.parametrize(("kind", "status"), [(RecmillError, 2), (OSError, 2), (ValueError, 1)])
@@ -92,13 +93,13 @@ def test_every_way_in_which_a_command_fails_is_safe_to_print(kind, status, capsy
     def fail(*_):
         raise kind(f"{ESCAPES} at https://host/?token=sesame")
 
-    monkeypatch.setattr(commands, "load", fail)
+    monkeypatch.setattr(commands, "load_pipeline", fail)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
     monkeypatch.setattr(cli.gc, "set_threshold", lambda _: None)
     monkeypatch.setattr(sys, "argv", ["recmill", "status", "pipeline.yaml"])
-    with pytest.raises(SystemExit) as ended:
+    with pytest.raises(SystemExit) as system_exit:
         cli.main()
     monkeypatch.setattr(sys, "argv", ["fg.py", "--config", "pipeline.yaml"])
-    assert ended.value.code == submit_script.run_job(submit_script.common_parser("fg.py", ""), fail) == status
+    assert system_exit.value.code == submit_script.run_job(submit_script.common_parser("fg.py", ""), fail) == status
     printed = capsys.readouterr().err
-    assert printed.count(f"{SPELT_OUT} at https://host/?token=(hidden)") == 2 and "sesame" not in printed
+    assert printed.count(f"{PRINTABLE_ESCAPES} at https://host/?token=(hidden)") == 2 and "sesame" not in printed

@@ -47,14 +47,14 @@ def test_expressions_agree_with_spark(spark, seed):
     pools = dict.fromkeys("abc", NUMBERS) | dict.fromkeys("st", TEXTS) | {"p": [True, False, None]}
     table = pa.table({name: rng.choices(pool, k=200) for name, pool in pools.items()})
     texts = [random_expression(rng, kind, depth) for kind in "NNBT" for depth in (1, 2, 3) for _ in range(20)]
-    ansi = spark.conf.get("spark.sql.ansi.enabled")
+    original_ansi = spark.conf.get("spark.sql.ansi.enabled")
     spark.conf.set("spark.sql.ansi.enabled", "false")  # in a feature, dividing by zero gives a missing value
     try:
         expected = (
             spark.createDataFrame(table).selectExpr(*(f"{text} as e{n}" for n, text in enumerate(texts))).toArrow()
         )
     finally:
-        spark.conf.set("spark.sql.ansi.enabled", ansi)
+        spark.conf.set("spark.sql.ansi.enabled", original_ansi)
     columns = {name: Column.of(table, name) for name in table.column_names}
     for text, spark_values in zip(texts, expected.columns, strict=True):
         arrow_values = evaluate_expression(parse_for_arrow(text, "test"), columns, len(table), "plain")

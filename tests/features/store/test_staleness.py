@@ -9,11 +9,15 @@ from features.columns.days import Days
 from features.store.manifest import JobRecord, Manifest, PointInTimeRecord
 from features.store.staleness import days_to_refresh, stale_days, with_lineage
 
-FIRST = date(2025, 1, 1)
+FIRST_DAY = date(2025, 1, 1)
 
 
 class SimulatedStore:
-    """Times are numbers of days. `versions` has a number for each day's events, which changes when they do."""
+    """A store whose times are day numbers.
+
+    `versions` has a number for each day's events, which changes when they do. `states` has, for each built day, the
+    versions of the days that it was built from.
+    """
 
     def __init__(self, window):
         self.window = window
@@ -22,13 +26,15 @@ class SimulatedStore:
         self.states = {}
         self.serial = 0
 
-    def build(self, number):
-        day = FIRST + timedelta(number)
+    def build(self, day_number):
+        day = FIRST_DAY + timedelta(day_number)
         self.serial += 1
-        before = max((other for other in self.states if other < number), default=None)
-        self.states[number] = self.states.get(before, {}) | {number: self.versions[number]}
-        events = str(self.versions[number])
-        record = PointInTimeRecord(chain=[], fingerprint="", events=events, latest=number, reach=number - self.window)
+        previous_day = max((other for other in self.states if other < day_number), default=None)
+        self.states[day_number] = self.states.get(previous_day, {}) | {day_number: self.versions[day_number]}
+        events = str(self.versions[day_number])
+        record = PointInTimeRecord(
+            chain=[], fingerprint="", events=events, latest=day_number, reach=day_number - self.window
+        )
         manifest = Manifest.model_construct(
             day=day, past={"f": record}, expired_rows=None, job=JobRecord(serial=self.serial)
         )
@@ -37,12 +43,12 @@ class SimulatedStore:
     def wrong_days(self):
         """The days that were built from an outdated version of a day within their window."""
         return [
-            FIRST + timedelta(number)
-            for number, state in sorted(self.states.items())
+            FIRST_DAY + timedelta(day_number)
+            for day_number, state in sorted(self.states.items())
             if any(
                 state.get(other) != self.versions.get(other)
                 for other in self.versions
-                if 0 < number - other <= self.window
+                if 0 < day_number - other <= self.window
             )
         ]
 
@@ -52,18 +58,18 @@ class SimulatedStore:
 def test_just_the_days_with_wrong_values_are_stale_and_a_refresh_mends_them(seed, window):
     store = SimulatedStore(window)
     rng = np.random.default_rng(seed)
-    wrong_days_met = 0
+    wrong_day_count = 0
     for step in range(80):
-        number = int(rng.integers(14))
-        if number not in store.versions or rng.random() < 0.5:
-            store.versions[number] = step
-        store.build(number)
+        day_number = int(rng.integers(14))
+        if day_number not in store.versions or rng.random() < 0.5:
+            store.versions[day_number] = step
+        store.build(day_number)
         assert list(stale_days(store.manifests)) == store.wrong_days()
-        wrong_days_met += len(store.wrong_days())
+        wrong_day_count += len(store.wrong_days())
         if step % 10 == 9:
-            days = Days(FIRST + timedelta(int(rng.integers(8))) if step < 70 else None, None)
+            days = Days(FIRST_DAY + timedelta(int(rng.integers(8))) if step < 70 else None, None)
             for day in days_to_refresh(store.manifests, days):
-                store.build((day - FIRST).days)
+                store.build((day - FIRST_DAY).days)
             assert days_to_refresh(store.manifests, days) == []
-    assert wrong_days_met > 20
+    assert wrong_day_count > 20
     assert store.wrong_days() == []

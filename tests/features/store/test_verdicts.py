@@ -22,7 +22,7 @@ REPAIRED = manifest(rows="c", files="good")
 
 @pytest.fixture
 def read_log(tmp_path):
-    """Reads the log anew on each call. In it, ORIGINAL has been found broken, and has then passed both checks."""
+    """A function that rereads the verdict log, in which ORIGINAL was found broken and then passed both checks."""
 
     def read():
         return VerdictLog(Store(str(tmp_path)), "test")

@@ -19,9 +19,13 @@ from tests.features.zch.simulation import after_day, counts_of, day_context, day
 
 @pytest.mark.parametrize("evict", ["lru", "lfu"])
 def test_snapshots_and_changes_give_back_each_days_state(tmp_path, evict):
-    spec, rng = ZchSpec(size=64, buckets=2, min_count=2, evict=evict), np.random.default_rng(0)
-    files, state, chain = MapFiles(Location.of(tmp_path), "t"), empty_state(spec), []
-    updater, in_place_reader = MapUpdater(spec, empty_state(spec)), MapFiles(Location.of(tmp_path), "t")
+    spec = ZchSpec(size=64, buckets=2, min_count=2, evict=evict)
+    rng = np.random.default_rng(0)
+    files = MapFiles(Location.of(tmp_path), "t")
+    state = empty_state(spec)
+    chain = []
+    updater = MapUpdater(spec, empty_state(spec))
+    in_place_reader = MapFiles(Location.of(tmp_path), "t")
     files.folder.make_folder()
     for day in range(2 * MAX_CHAIN_LENGTH + 2):
         keys, times = day_of_keys(rng, day, 300, 60 * (day % 5))

@@ -1,9 +1,9 @@
-"""The rules of a ZCH table in plain dicts, without the matter of where a key is placed."""
+"""An oracle: the admission and eviction rules of a ZCH table in plain dicts. It ignores which row a key gets."""
 
 import math
 from collections import Counter, namedtuple
 
-DAY = 86_400 * 10**6
+DAY_MICROS = 86_400 * 10**6
 EVICTIONS = [
     {"evict": "lru"},
     {"evict": "lfu", "half_life": "2d"},
@@ -22,8 +22,8 @@ ADMISSIONS = [
 Entry = namedtuple("Entry", "count seen weight")
 
 
-def draw(seed, day, key):
-    """As docs/store.md gives it. Days count from 1970."""
+def admission_draw(seed, day, key):
+    """The number in [0, 1) that decides a key's admission, by the formula in docs/store.md. Days count from 1970."""
 
     def mix(h):
         for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
@@ -43,6 +43,7 @@ class DictTable:
         self.waiting = {}
 
     def records(self, entries):
+        """The sorted (key, count, seen, weight) tuples of the dict that `entries` names: "owners" or "waiting"."""
         return sorted((key, *entry) for key, entry in getattr(self, entries).items())
 
     def advance(self, day, events):
@@ -50,10 +51,10 @@ class DictTable:
         spec = self.spec
         counts = Counter(key for key, _ in events)
         last_seen = dict(sorted(events))
-        had_rows = set(self.owners)
+        previous_owners = set(self.owners)
 
         def age(entry):
-            return day - entry.seen // DAY
+            return day - entry.seen // DAY_MICROS
 
         def weight(entry):
             decays = spec.evict == "lfu" and spec.half_life
@@ -70,22 +71,25 @@ class DictTable:
 
         for key, count in counts.items():
             entries = self.owners if key in self.owners else self.waiting
-            old = entries.get(key, Entry(0, day * DAY, 0))
+            old = entries.get(key, Entry(0, day * DAY_MICROS, 0))
             entries[key] = Entry(old.count + count, max(old.seen, last_seen[key]), weight(old) + count)
         for entries in (self.owners, self.waiting):
             for key in [key for key, entry in entries.items() if spec.ttl and age(entry) >= int(spec.ttl[:-1])]:
                 del entries[key]
 
-        for key in sorted(counts.keys() - had_rows, key=lambda key: (-strength(key, self.waiting[key]), key)):
+        for key in sorted(counts.keys() - previous_owners, key=lambda key: (-strength(key, self.waiting[key]), key)):
             if (
                 self.waiting[key].count < spec.min_count
                 or counts[key] < spec.min_mean_multiple * (len(events) / len(counts))
-                or draw(spec.seed, day, key) < (1 - spec.admit_probability) ** counts[key]
+                or admission_draw(spec.seed, day, key) < (1 - spec.admit_probability) ** counts[key]
             ):
                 continue
             if len(rivals := self.bucket(self.owners, key)) >= spec.capacity:
-                *rank, weakest = min((strength(k, e), e.seen, e.count, k) for k, e in rivals.items())
-                if rank[0] >= strength(key, self.waiting[key]):
+                weakest_strength, *_, weakest = min(
+                    (strength(rival_key, rival), rival.seen, rival.count, rival_key)
+                    for rival_key, rival in rivals.items()
+                )
+                if weakest_strength >= strength(key, self.waiting[key]):
                     continue
                 del self.owners[weakest]
             self.owners[key] = self.waiting.pop(key)
@@ -97,7 +101,8 @@ class DictTable:
                 max_waiting:
             ]:
                 del self.waiting[key]
-        return list(had_rows - self.owners.keys())
+        return list(previous_owners - self.owners.keys())
 
     def bucket(self, entries, key):
+        """The entries that are in the same bucket as `key`."""
         return {other: entry for other, entry in entries.items() if (other - key) % self.buckets == 0}

@@ -7,17 +7,17 @@ import numpy as np
 from features.zch.counts import aggregate_counts
 from features.zch.policy import DayContext
 from features.zch.update import MapState, MapUpdater
-from tests.features.zch.dict_table import DAY
+from tests.features.zch.dict_table import DAY_MICROS
 
 
 def empty_state(spec):
     return MapState.empty(spec.layout, range(spec.layout.buckets))
 
 
-def day_of_keys(rng, day, population, rows):
-    """Ids drift from day to day."""
-    keys = (rng.zipf(1.3, rows) % population + day * population // 8) * 0x9E3779B97F4A7C1 & (2**63 - 1)
-    return keys, day * DAY + rng.integers(5, size=rows)
+def day_of_keys(rng, day, population, event_count):
+    """Returns the keys and times of a day's events. Keys are Zipf-distributed, and drift from day to day."""
+    keys = (rng.zipf(1.3, event_count) % population + day * population // 8) * 0x9E3779B97F4A7C1 & (2**63 - 1)
+    return keys, day * DAY_MICROS + rng.integers(5, size=event_count)
 
 
 def counts_of(keys, times):
@@ -29,12 +29,14 @@ def day_context(day, mean=0):
 
 
 def advance(spec, state, counts, context):
+    """Returns the state after a day with these counts, and leaves `state` unchanged."""
     updater = MapUpdater(spec, MapState(state.buckets, state.rows.copy(), state.waiting))
     updater.advance(counts, context)
     return updater.state
 
 
 def after_day(spec, state, day, keys, times=None):
+    """Returns the state after a day with one event for each of `keys`, by default all at midnight."""
     keys = np.array(keys, np.int64)
-    counts = counts_of(keys, np.full(len(keys), day * DAY) if times is None else times)
+    counts = counts_of(keys, np.full(len(keys), day * DAY_MICROS) if times is None else times)
     return advance(spec, state, counts, day_context(day, len(keys) / max(len(counts), 1)))

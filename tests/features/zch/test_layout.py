@@ -11,14 +11,16 @@ from tests.support.zch_oracle import torchrec_rows
 
 @pytest.mark.parametrize(("size", "buckets", "max_load"), [(4091, 2, 0.8), (3000, 3, 1.0), (40, 8, 0.8)])
 def test_torchrec_finds_every_key_where_we_put_it(size, buckets, max_load):
-    spec, rng = ZchSpec(size=size, buckets=buckets, max_load=max_load), np.random.default_rng(0)
-    state, all_keys = empty_state(spec), rng.integers(2**63, size=3 * size)
+    spec = ZchSpec(size=size, buckets=buckets, max_load=max_load)
+    rng = np.random.default_rng(0)
+    state = empty_state(spec)
+    all_keys = rng.integers(2**63, size=3 * size)
     for day in range(6):
         keys = rng.choice(all_keys, size // 2)
         state = after_day(spec, state, day, keys)
-    owners = state.rows["key"].copy()
-    rows = spec.layout.find(owners, all_keys)
-    np.testing.assert_array_equal(rows, torchrec_rows(owners, buckets, all_keys))
-    assert sorted(rows[rows >= 0]) == np.flatnonzero(owners >= 0).tolist()
-    assert (owners >= 0).sum() > 0.95 * spec.capacity * buckets
-    assert (owners[spec.layout.lookup(owners, all_keys[rows < 0])] == RESERVED).all()
+    row_keys = state.rows["key"].copy()
+    row_indices = spec.layout.find(row_keys, all_keys)
+    np.testing.assert_array_equal(row_indices, torchrec_rows(row_keys, buckets, all_keys))
+    assert sorted(row_indices[row_indices >= 0]) == np.flatnonzero(row_keys >= 0).tolist()
+    assert (row_keys >= 0).sum() > 0.95 * spec.capacity * buckets
+    assert (row_keys[spec.layout.lookup(row_keys, all_keys[row_indices < 0])] == RESERVED).all()

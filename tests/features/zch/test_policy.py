@@ -10,7 +10,7 @@ from features.zch.policy import DayContext, ZchSpec
 from tests.features.zch.simulation import after_day, counts_of, empty_state
 
 
-def owners_after(days, **options):
+def keys_with_rows_after(days, **options):
     """Returns the keys that have a row after these days, in a table with room for two."""
     spec = ZchSpec(size=3, max_load=1, **options)
     state = empty_state(spec)
@@ -41,14 +41,15 @@ def owners_after(days, **options):
     ],
 )
 def test_who_has_a_row_in_worked_examples(options, days, expected):
-    assert owners_after(days, **options) == expected
+    assert keys_with_rows_after(days, **options) == expected
 
 
 def test_each_event_has_the_stated_chance_and_the_draws_follow_seed_and_day():
-    def admitted(day, events, seed=0):
+    def admitted(day, events_per_key, seed=0):
         spec = ZchSpec(size=60_000, admit_probability=0.2, seed=seed)
         return np.isin(
-            np.arange(20_000), after_day(spec, empty_state(spec), day, np.arange(20_000).repeat(events)).rows["key"]
+            np.arange(20_000),
+            after_day(spec, empty_state(spec), day, np.arange(20_000).repeat(events_per_key)).rows["key"],
         )
 
     first = admitted(0, 1)

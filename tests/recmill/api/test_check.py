@@ -18,42 +18,41 @@ from tests.support.simulated.market import STATELESS, random_rows, write_feature
 
 
 def test_check_needs_no_java_warns_of_a_leak_and_writes_nothing(tmp_path):
-    project, rows = Project(tmp_path), random_rows(0, 300)
+    project = Project(tmp_path)
+    rows = random_rows(0, 300)
     write_feature_files(project)
     project.write(
         "log.parquet", pa.Table.from_pylist([row | {"stay": row["clicked"] * n} for n, row in enumerate(rows, 1)])
     )
-    extra = {
+    extra_features = {
         "stay": {"type": "raw", "quantiles": 8},
         "unique": {"type": "id", "input": "ts", "zch": {"size": 16}},
         "keen": {"type": "rate", "input": "click", "by": "ts", "quantiles": 4},
         "seen": {"type": "history", "input": "item", "by": "user"},
     }
     project.configure(
-        source={"path": "log.parquet", "time": "ts", "where": "user is not null"}, features=STATELESS | extra
+        source={"path": "log.parquet", "time": "ts", "where": "user is not null"}, features=STATELESS | extra_features
     )
-    before, done = (
-        set(tmp_path.iterdir()),
-        recmill_command("check", project.path, "--json", env=os.environ | {"PATH": "", "JAVA_HOME": ""}),
-    )
-    result = json.loads(done.stdout)
+    files_before = set(tmp_path.iterdir())
+    process = recmill_command("check", project.path, "--json", env=os.environ | {"PATH": "", "JAVA_HOME": ""})
+    result = json.loads(process.stdout)
     assert result["rows"] == sum(row["user"] is not None for row in rows)
     assert [warning.split(" (")[0].split(" in the")[0] for warning in result["warnings"]] == [
         "stay all but equals label click",
         f"unique has {result['features']['unique']['distinct']} ids",
     ]
     assert 0 < result["features"]["seen"]["missing"] < 1
-    assert set(tmp_path.iterdir()) == before
+    assert set(tmp_path.iterdir()) == files_before
 
 
 def test_check_finds_mistakes_and_asks_spark_only_for_what_arrow_lacks(project):
     project.write(f"events/{DAY1}/log.csv", "user,price,clicked\nab,1,1\nb,2,0\nc,dear,0\n")
     project.write("users.csv", "user,age\nb,1\nb,2\n")
     assert check_pipeline(project.load("source.where=user rlike '^.$' and clicked < 5"))["rows"] == 2
-    price = "features.price={type: raw}"
-    assert "1 bad row" in check_pipeline(project.load(price, "source.max_rejects=0.5"))["warnings"][0]
+    price_feature = "features.price={type: raw}"
+    assert "1 bad row" in check_pipeline(project.load(price_feature, "source.max_rejects=0.5"))["warnings"][0]
     for override, message in [
-        (price, 'log.csv, column price: .*"dear", line 4'),
+        (price_feature, 'log.csv, column price: .*"dear", line 4'),
         ("source.joins=[{path: users.csv, key: user}]", 'key "b" is on several rows'),
         ("labels.click=nosuch(user)", "labels.click: .*nosuch"),
         ("labels.click=clicked + 1", "must be 0 or 1"),
@@ -68,6 +67,7 @@ def test_the_examples_in_the_docs_cover_every_type_and_work(tmp_path):
     example, code = (re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("yaml", "python"))
     project = Project(tmp_path).configure(source={"path": "log.parquet", "time": "ts"}, **yaml.safe_load(example))
     write_feature_files(project)
-    project.write("operators.py", code), project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 300)))
+    project.write("operators.py", code)
+    project.write("log.parquet", pa.Table.from_pylist(random_rows(0, 300)))
     assert {feature.type for feature in project.load().data.features.values()} == set(FEATURE_TYPES)
     assert check_pipeline(project.load())["warnings"] == []

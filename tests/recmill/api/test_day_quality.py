@@ -25,17 +25,17 @@ DAY5, DAY6 = nth_day(4), nth_day(5)
     ("change", "fault"),
     [
         (half_the_rows, "751 rows, 50% of the usual 1,503 (quality.min_row_ratio)"),
-        (lambda t: with_column(t, "price", pa.nulls(len(t), pa.float64())), "price is null in 100%"),
-        (lambda t: with_column(t, "price", pc.multiply(t["price"], 100)), "price has drifted"),
-        (lambda t: with_column(t, "user", pa.array(range(len(t)))), "of the ids of user have no row"),
-        (lambda t: with_column(t, "user", pa.repeat("guest", len(t))), "user has drifted"),
-        (lambda t: with_column(t, "clicked", pa.repeat(False, len(t))), "the mean of click is 0,"),
+        (lambda table: with_column(table, "price", pa.nulls(len(table), pa.float64())), "price is null in 100%"),
+        (lambda table: with_column(table, "price", pc.multiply(table["price"], 100)), "price has drifted"),
+        (lambda table: with_column(table, "user", pa.array(range(len(table)))), "of the ids of user have no row"),
+        (lambda table: with_column(table, "user", pa.repeat("guest", len(table))), "user has drifted"),
+        (lambda table: with_column(table, "clicked", pa.repeat(False, len(table))), "the mean of click is 0,"),
     ],
     ids=["rows", "nulls", "drift", "unknown", "one id", "label"],
 )
 def test_the_quality_gate_holds_training_until_the_day_is_mended(shop, change, fault):
     assert check_quality(shop.load(), Days.parse(start=DAY1))["passed"]
-    mend = spoil(shop, DAY3, change)
+    restore_day = spoil(shop, DAY3, change)
     shop.fg(day=DAY3)
     command = CliRunner().invoke(app, ["quality", str(shop.path), "--date", DAY3, "--json"])
     assert command.exit_code == 3 and fault in " ".join(json.loads(command.stdout)["days"][DAY3]["faults"])
@@ -44,7 +44,7 @@ def test_the_quality_gate_holds_training_until_the_day_is_mended(shop, change, f
         assert (shop.train()["held"], shop.status()["checkpoints"]["test"]["trained_to"]) == ([DAY3], DAY1)
         assert check_quality(shop.load("quality.min_row_ratio=0.4"), Days.parse(DAY3))["passed"]
         assert not check_quality(shop.load(), Days.parse(DAY3))["passed"]
-        mend()
+        restore_day()
         shop.fg(day=DAY3)
         assert (shop.train()["held"], shop.status()["checkpoints"]["test"]["trained_to"]) == ([], DAY3)
 
@@ -59,22 +59,23 @@ def test_run_holds_each_of_two_halved_days(shop):
 
 
 @pytest.mark.slow
-def test_a_day_that_is_set_aside_leaves_the_point_in_time_features(project):
+def test_a_day_declared_a_gap_is_left_out_of_point_in_time_features(project):
     features = {"user": {"type": "id", "zch": {"size": 64}}, "eager": {"type": "rate", "input": "click", "by": "user"}}
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=features)
     for number in range(3):
         write_day(project, number)
     spoil(project, DAY2, half_the_rows)
     project.fg()
-    with_it, gap = project.rows(DAY3)["eager"], f"source.gaps={DAY2}"
+    rates_with_day2, skip_day2 = project.rows(DAY3)["eager"]
+    skip_day2 = f"source.gaps={DAY2}"
     assert not check_quality(project.load(), Days.parse(DAY2))["passed"]
 
-    assert project.fg(gap)["days"] == [DAY3] and not stale_days(project.store.manifests())
-    project.gc(gap)
-    project.fg(gap, "store=never")
-    never = pq.read_table(project.folder / f"never/features/dt={DAY3}")["eager"].to_pylist()
-    assert project.rows(DAY3)["eager"] == never != with_it
-    assert project.store.manifests()[date.fromisoformat(DAY2)].rows == 751 and project.fg(gap)["days"] == []
+    assert project.fg(skip_day2)["days"] == [DAY3] and not stale_days(project.store.manifests())
+    project.gc(skip_day2)
+    project.fg(skip_day2, "store=never")
+    rates_without_day2 = pq.read_table(project.folder / f"never/features/dt={DAY3}")["eager"].to_pylist()
+    assert project.rows(DAY3)["eager"] == rates_without_day2 != rates_with_day2
+    assert project.store.manifests()[date.fromisoformat(DAY2)].rows == 751 and project.fg(skip_day2)["days"] == []
 
     accept(project.load().data, Days.parse(DAY2))
-    assert project.fg()["days"] == [DAY2, DAY3] and project.rows(DAY3)["eager"] == with_it
+    assert project.fg()["days"] == [DAY2, DAY3] and project.rows(DAY3)["eager"] == rates_with_day2

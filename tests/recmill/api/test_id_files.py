@@ -26,6 +26,6 @@ def test_ids_come_in_any_usual_form(tmp_path, content):
     ("content", "problem"),
     [(b"id,why\n7,asked\n", "line 1"), (b"user\n", "has no ids"), ({"id": [7]}, "no column user")],
 )
-def test_a_file_that_is_not_plainly_of_ids_is_refused(tmp_path, content, problem):
+def test_a_file_without_a_clear_column_of_ids_is_refused(tmp_path, content, problem):
     with pytest.raises(RecmillError, match=problem):
         read_ids(str(Project(tmp_path).write("ids", content)), ["user"])

@@ -11,26 +11,36 @@ from recmill.api.readiness import readiness
 from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
 
 
-def state(project, day, *overrides, marker=None, settle=0):
-    return readiness(project.load(*overrides).data, date.fromisoformat(day), marker, settle)["state"]
+def readiness_state(project, day, *overrides, marker=None, settle_minutes=0):
+    return readiness(project.load(*overrides).data, date.fromisoformat(day), marker, settle_minutes)["state"]
 
 
-def test_a_days_folder_is_ready_once_it_is_marked_or_still(tmp_path):
-    project, today = Project(tmp_path), str(datetime.now(UTC).date())
-    assert state(project, DAY1) == "waiting"
+def test_a_days_folder_is_ready_once_it_has_its_marker_or_has_stopped_changing(tmp_path):
+    project = Project(tmp_path)
+    today = str(datetime.now(UTC).date())
+    assert readiness_state(project, DAY1) == "waiting"
     file, _ = project.day(DAY1, user=[1]), project.day(today, user=[1])
-    assert [state(project, day) for day in (DAY1, DAY2, today)] == ["ready", "waiting", "waiting"]
-    assert state(project, DAY2, f"source.gaps={DAY2}") == "gap"
+    assert [readiness_state(project, day) for day in (DAY1, DAY2, today)] == ["ready", "waiting", "waiting"]
+    assert readiness_state(project, DAY2, f"source.gaps={DAY2}") == "gap"
 
-    assert state(project, DAY1, settle=10) == state(project, DAY1, marker="_SUCCESS") == "waiting"
-    os.utime(file, (time.time() - 700,) * 2), project.write(f"events/{DAY1}/_SUCCESS", "")
-    assert state(project, DAY1, settle=10) == state(project, DAY1, marker="_SUCCESS") == "ready"
+    assert (
+        readiness_state(project, DAY1, settle_minutes=10)
+        == readiness_state(project, DAY1, marker="_SUCCESS")
+        == "waiting"
+    )
+    os.utime(file, (time.time() - 700,) * 2)
+    project.write(f"events/{DAY1}/_SUCCESS", "")
+    assert (
+        readiness_state(project, DAY1, settle_minutes=10)
+        == readiness_state(project, DAY1, marker="_SUCCESS")
+        == "ready"
+    )
 
 
 def test_a_day_of_one_log_is_ready_once_the_log_was_written_after_it(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
     os.utime(project.write("log.csv", "ts,user,clicked\n"), (MIDNIGHT + 86_400 + 3600,) * 2)
-    assert [state(project, day) for day in (DAY1, DAY2)] == ["ready", "waiting"]
-    assert state(project, DAY1, "source.timezone=America/Chicago") == "waiting"
+    assert [readiness_state(project, day) for day in (DAY1, DAY2)] == ["ready", "waiting"]
+    assert readiness_state(project, DAY1, "source.timezone=America/Chicago") == "waiting"
     with pytest.raises(RecmillError, match="needs {dt}"):
-        state(project, DAY1, marker="_SUCCESS")
+        readiness_state(project, DAY1, marker="_SUCCESS")

@@ -12,7 +12,7 @@ from tests.support.checkpoints import assert_same_tensors, checkpoint_records, r
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, nth_day
 from tests.support.simulated.shop import DAY_ROWS, half_the_rows, spoil, with_column, write_day
 
-REFUSE = "promote.rules=[{min_gain: 0.5}]"
+UNREACHABLE_GAIN = "promote.rules=[{min_gain: 0.5}]"
 
 
 def run(project, *overrides, day=None):
@@ -23,11 +23,12 @@ def add_late_rows(project, day, count=100):
     project.write(f"events/{day}/late.parquet", pq.read_table(project.folder / f"events/{day}/part.parquet")[:count])
 
 
-def without_prices(table):
+def null_most_prices(table):
     return with_column(table, "price", pa.array(np.ones(len(table)), mask=np.arange(len(table)) % 10 > 0))
 
 
-def state_day(project):
+def champion_state_day(project):
+    """The last day whose events are in the point-in-time state of the champion's export."""
     export = recmill.load_model("models:/test@champion", project.load().tracking_uri).export
     return str(export.newest_state().day)
 
@@ -57,10 +58,10 @@ def test_a_day_with_most_values_missing_is_not_learnt_until_it_is_mended(shop, h
         shop.train()
     write_day(shop, 4)
     write_day(shop, 5)
-    mend = spoil(shop, nth_day(4), without_prices)
+    restore_day = spoil(shop, nth_day(4), null_most_prices)
     assert run(shop)["held"] == [nth_day(4)]
     assert max(checkpoint_records(shop)[-1]["trained"]) < nth_day(4)
-    mend()
+    restore_day()
     assert run(shop)["held"] == [] and max(checkpoint_records(shop)[-1]["trained"]) == nth_day(4)
 
 
@@ -72,22 +73,22 @@ def test_a_first_model_is_promoted_though_the_log_is_cut_short(shop):
 
 @pytest.mark.slow
 def test_a_champion_that_stays_or_comes_back_gets_the_newest_state(shop):
-    seen = {"seen": {"type": "count", "by": "user"}}
-    shop.configure(features=shop.sections["features"] | seen).fg(rebuild=True)
+    count_feature = {"seen": {"type": "count", "by": "user"}}
+    shop.configure(features=shop.sections["features"] | count_feature).fg(rebuild=True)
     assert run(shop)["promoted"]
     write_day(shop, 4)
-    assert not run(shop, REFUSE)["promoted"] and state_day(shop) == nth_day(4)
+    assert not run(shop, UNREACHABLE_GAIN)["promoted"] and champion_state_day(shop) == nth_day(4)
 
     write_day(shop, 5)
     shop.fg()
     shop.train()
     commands.promote(shop.load(), force=True)
     commands.rollback(shop.load())
-    assert state_day(shop) == nth_day(5)
+    assert champion_state_day(shop) == nth_day(5)
 
-    other_feature, state_feature = "features.price.default=1", "features.seen.window=2d"
-    shop.fg(other_feature, rebuild=True, day=nth_day(5))
-    assert commands.refresh(shop.load(other_feature), Days())["refreshed"]
-    shop.fg(state_feature, rebuild=True, start=DAY4)
-    refusal = commands.refresh(shop.load(state_feature), Days(), scheduled=True)
+    stateless_change, stateful_change = "features.price.default=1", "features.seen.window=2d"
+    shop.fg(stateless_change, rebuild=True, day=nth_day(5))
+    assert commands.refresh(shop.load(stateless_change), Days())["refreshed"]
+    shop.fg(stateful_change, rebuild=True, start=DAY4)
+    refusal = commands.refresh(shop.load(stateful_change), Days(), scheduled=True)
     assert not refusal["refreshed"] and "features.seen" in refusal["alert"]

@@ -1,6 +1,6 @@
 """Nothing is deleted, and no forgotten id comes back, because a listing failed or left something out.
 
-The oracle is the same work on sound listings: a misled job may keep more than that, and never less.
+The oracle is the same operation with correct listings. With a faulty listing it may keep more files, never fewer.
 """
 
 import os
@@ -62,59 +62,67 @@ def used_project(built, build_once):
     return Project.from_folder(build_once("shop_with_three_versions", build))
 
 
-def files(root):
+def relative_files(root):
     return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file() and "_writers" not in path.parts}
 
 
-def under_each_fault(original, root, work):
-    """Asserts that no fault has `work` remove more than sound listings do. Returns the files that those remove."""
+def assert_faults_remove_no_more(original, root, operation):
+    """Asserts that no listing fault makes `operation` remove more files than it does with correct listings.
+
+    Each run starts from a new copy of `original` at `root`. Returns the files removed with correct listings.
+    """
 
     def surviving_files(fault):
         shutil.rmtree(root, ignore_errors=True)
         shutil.copytree(original, root, copy_function=os.link)
         UnreliableListings.fault = fault
         with suppress(RecmillError, OSError):
-            work()
-        return files(root) & before
+            operation()
+        return relative_files(root) & before
 
-    before = files(original)
-    needed = surviving_files(sound := ListingFault())
+    before = relative_files(original)
+    no_fault = ListingFault()
+    needed_files = surviving_files(no_fault)
     answers = list(WRONG_ANSWERS)
     faults = [
-        ListingFault(answer, at) for at in range(len(sound.listed)) for answer in {"empty", answers[at % len(answers)]}
+        ListingFault(answer, at)
+        for at in range(len(no_fault.listed))
+        for answer in {"empty", answers[at % len(answers)]}
     ]
     faults += [
-        ListingFault(answer, folder=folder) for folder in set(sound.listed) for answer in ("empty", "no records")
+        ListingFault(answer, folder=folder) for folder in set(no_fault.listed) for answer in ("empty", "no records")
     ]
     faults += [
         ListingFault(hidden=(str(root / name),)) for name in before if name.endswith(".json") or "_pinned" in name
     ]
     for fault in faults:
-        assert needed - surviving_files(fault) == set(), f"{fault.answer}, {fault.at}, {fault.folder}, {fault.hidden}"
-    return before - needed
+        assert needed_files - surviving_files(fault) == set(), (
+            f"{fault.answer}, {fault.at}, {fault.folder}, {fault.hidden}"
+        )
+    return before - needed_files
 
 
 @pytest.mark.slow
 def test_gc_removes_no_more_under_any_faulty_listing(used_project, tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "can_score", lambda: False)  # so that the store's pins decide
     pipeline = used_project.load(f"store=unreliable://{tmp_path}/store", "retention={days: 1, checkpoints: 1}")
-    removed = under_each_fault(used_project.folder / "store", tmp_path / "store", lambda: collect_garbage(pipeline))
+    removed = assert_faults_remove_no_more(
+        used_project.folder / "store", tmp_path / "store", lambda: collect_garbage(pipeline)
+    )
     assert LEFTOVER in removed
     assert {name[9:22] for name in removed if name.startswith("features/")} == {f"dt={DAY1}"}
 
 
 @pytest.mark.slow
 def test_cleaning_up_after_a_dead_job_removes_no_more_under_any_faulty_listing(used_project, tmp_path):
-    def work():
+    def operation():
         store = Store(f"unreliable://{tmp_path}/store")
         with hold_writer_lease(store.root, "fg") as lease:
-            lease.replaces = [
-                used_project.manifest(DAY1).job.id,
-                "0123456789ab",
-            ]  # the first had committed all four days
+            # The first of the two dead jobs had committed all four days.
+            lease.replaces = [used_project.manifest(DAY1).job.id, "0123456789ab"]
             clean_up_after_job(store, lease)
 
-    assert under_each_fault(used_project.folder / "store", tmp_path / "store", work) == {LEFTOVER}
+    assert assert_faults_remove_no_more(used_project.folder / "store", tmp_path / "store", operation) == {LEFTOVER}
 
 
 def test_pruning_checkpoints_removes_no_more_under_any_faulty_listing(used_project, tmp_path):
@@ -122,15 +130,19 @@ def test_pruning_checkpoints_removes_no_more_under_any_faulty_listing(used_proje
     max(original.glob("_pinned/*")).unlink()
     settings = used_project.load().train
 
-    def work():
+    def operation():
         for entry in CheckpointRecords(Location.of(f"unreliable://{tmp_path}/test")).removable(settings, keep_last=1):
             entry.remove()
 
-    assert {name[:6] for name in under_each_fault(original, tmp_path / "test", work)} == {"_check", "000002"}
+    assert {name[:6] for name in assert_faults_remove_no_more(original, tmp_path / "test", operation)} == {
+        "_check",
+        "000002",
+    }
 
 
 def test_the_suppression_list_is_read_whole(tmp_path):
-    root, suppression = Location.of(f"unreliable://{tmp_path}"), SuppressionList()
+    root = Location.of(f"unreliable://{tmp_path}")
+    suppression = SuppressionList()
     for key in (1, 2, 3):
         suppression = suppression.store_request(root, {("id", "user"): np.array([key])})
         suppression.finish(root)
@@ -158,18 +170,19 @@ def test_no_lease_is_taken_while_other_leases_cannot_be_seen(tmp_path):
             pass
 
 
-def test_a_day_that_is_not_seen_is_not_swept_away_as_new(used_project, tmp_path):
+def test_committing_over_a_day_whose_manifest_is_unlisted_removes_no_files(used_project, tmp_path):
     shutil.copytree(used_project.folder / "store", tmp_path / "store")
-    store, before = Store(f"unreliable://{tmp_path}/store"), files(tmp_path / "store")
+    store = Store(f"unreliable://{tmp_path}/store")
+    before = relative_files(tmp_path / "store")
     stored = store.manifests()[date.fromisoformat(DAY4)]
     job = stored.job.model_copy(update={"id": "ba9876543210"})
-    first = stored.model_copy(update={"number": 1, "files": [], "job": job})
+    first_revision = stored.model_copy(update={"number": 1, "files": [], "job": job})
     with pytest.raises(RecmillError, match="Another job committed"):
-        store.commit(first)
+        store.commit(first_revision)
     UnreliableListings.fault = ListingFault(hidden=(str(tmp_path / f"store/features/dt={DAY4}/{stored.file_name}"),))
-    store.commit(first)
-    store.remove_replaced_files(first)
-    assert files(tmp_path / "store") > before
+    store.commit(first_revision)
+    store.remove_replaced_files(first_revision)
+    assert relative_files(tmp_path / "store") > before
 
 
 def test_gc_says_why_it_removes_nothing_and_accepts_a_day_deleted_by_hand(shop):
@@ -194,31 +207,34 @@ def test_a_failed_export_leaves_a_folder_that_only_seemed_empty(tmp_path):
     UnreliableListings.fault = ListingFault(folder=str(tmp_path))
     with pytest.raises(RecmillError), saved_model(Location.of(f"unreliable://{tmp_path}")):
         raise RecmillError("The export failed its check.")
-    assert files(tmp_path) == {"mine.txt"}
+    assert relative_files(tmp_path) == {"mine.txt"}
 
 
 @pytest.mark.slow
 def test_versions_and_their_checkpoints_outlast_an_empty_search(used_project, tmp_path, monkeypatch):
-    project, searches = used_project.copy_to(tmp_path), []
-    rules = "retention={versions: 1, checkpoints: 1}"
+    project = used_project.copy_to(tmp_path)
+    searches = []
+    retention = "retention={versions: 1, checkpoints: 1}"
 
-    def search(client, *arguments, real=MlflowClient.search_model_versions, **options):
+    def search(client, *arguments, real_search=MlflowClient.search_model_versions, **options):
         searches.append(arguments)
-        return PagedList([], None) if len(searches) - 1 in failing else real(client, *arguments, **options)
+        if len(searches) - 1 in empty_searches:
+            return PagedList([], None)
+        return real_search(client, *arguments, **options)
 
     monkeypatch.setattr(MlflowClient, "search_model_versions", search)
-    failing = ()
-    project.gc(rules)
-    needed = files(tmp_path)
-    for failing in (*([at] for at in range(len(searches))), range(1000)):
+    empty_searches = ()
+    project.gc(retention)
+    needed_files = relative_files(tmp_path)
+    for empty_searches in (*([at] for at in range(len(searches))), range(1000)):
         searches.clear()
-        assert project.gc(rules)["expired_versions"] == [], failing
-        assert files(tmp_path) == needed, failing
-    failing = ()
+        assert project.gc(retention)["expired_versions"] == [], empty_searches
+        assert relative_files(tmp_path) == needed_files, empty_searches
+    empty_searches = ()
     assert len(Registry(project.load()).versions()) == 3
 
 
-def test_checkpoints_stay_pinned_where_mlflows_database_is_not(used_project, tmp_path):
+def test_checkpoints_stay_pinned_when_mlflows_database_is_missing(used_project, tmp_path):
     project = used_project.copy_to(tmp_path)
     Path(project.folder, "mlflow.db").unlink()
     project.gc("retention.checkpoints=1")

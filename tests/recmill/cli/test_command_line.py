@@ -75,7 +75,8 @@ def test_spark_submit_builds_days_on_separate_executors_and_reports_bad_rows(tmp
     process = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
     assert json.loads(process.stdout)["days"] == [DAY1, DAY2], process.stderr
     assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
-    before, process = project.snapshot(), submit("local[1]")
+    before = project.snapshot()
+    process = submit("local[1]")
     assert process.returncode == 2
     assert re.search(r'Error: log.csv, column clicked: .*"perhaps", line 4', process.stdout + process.stderr)
     assert not re.search(r"Traceback|\bat org\.", process.stdout + process.stderr)
@@ -89,23 +90,25 @@ def test_the_demo_and_the_commands_that_it_suggests_work(tmp_path):
     assert process.returncode == 0, process.stderr
     assert not NOISE.search(process.stdout + process.stderr)
     assert "simulated shop: 140,000 impressions over 14 days" in process.stdout
-    reached, best = map(float, re.search(r"AUC on .*: (0\.\d+)\..* give (0\.\d+)", process.stdout).groups())
-    assert 0.72 < reached < best
-    ui, *others = (
+    model_auc, best_possible_auc = map(
+        float, re.search(r"AUC on .*: (0\.\d+)\..* give (0\.\d+)", process.stdout).groups()
+    )
+    assert 0.72 < model_auc < best_possible_auc
+    ui_arguments, *other_commands = (
         shlex.split(line, comments=True)[1:] for line in re.findall(r"^  recmill .*", process.stdout, re.MULTILINE)
     )
     rerun, scoring, recommended = (
-        json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in others
+        json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in other_commands
     )
     assert (rerun["version"], rerun["trained_rows"], scoring["rows"]) == (2, 130_000, 10_000)
     assert (recommended["rows"], recommended["ranker"]) == (1, "models:/shop@champion")
     chances = re.findall(r"^ +\d +sku-\d+ +\w+ +sku-\d+ +\w+ +\d+ +(0\.\d\d) *$", process.stdout, re.MULTILINE)
     assert len(chances) == 8 and chances == sorted(chances, reverse=True)
 
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        assert_plain_error(recmill_command(*ui, "--port", port, cwd=tmp_path), f"port {port}")
-    command = [sys.executable, "-P", "-m", "recmill", *ui, "--port", str(port)]
+    with socket.create_server(("127.0.0.1", 0)) as occupied_socket:
+        port = occupied_socket.getsockname()[1]
+        assert_plain_error(recmill_command(*ui_arguments, "--port", port, cwd=tmp_path), f"port {port}")
+    command = [sys.executable, "-P", "-m", "recmill", *ui_arguments, "--port", str(port)]
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as server:
         try:
             answer = get_when_up(f"http://127.0.0.1:{port}/api/2.0/mlflow/registered-models/get?name=shop")

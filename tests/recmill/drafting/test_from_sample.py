@@ -34,7 +34,8 @@ def messy_table():
 
 @pytest.mark.parametrize("form", ["csv", "json", "parquet"])
 def test_a_draft_finds_what_each_column_is(tmp_path, form):
-    project, table = Project(tmp_path), messy_table()
+    project = Project(tmp_path)
+    table = messy_table()
     path = project.write("my data", table if form == "parquet" else "\n".join(map(json.dumps, table.to_pylist())))
     if form == "csv":
         csv.write_csv(table, path, csv.WriteOptions(delimiter=";"))
@@ -44,7 +45,7 @@ def test_a_draft_finds_what_each_column_is(tmp_path, form):
     result = draft_pipeline(str(path), project.path, None, None)
     assert (result["label"], result["time"]) == ("like", "created at")
     features = project.load().data.features
-    assert {name: f.type for name, f in features.items()} == {
+    assert {name: feature.type for name, feature in features.items()} == {
         "userid": "id",
         "film": "id",
         "genres": "id",

@@ -18,6 +18,10 @@ MOVIES = {"/ratings.dat": b"1::0001::9::1365029107\n", "/movies.dat": b"0001::A 
 
 @pytest.fixture
 def server():
+    """A local HTTP server. Yields the dict from URL path to content that it serves, and its URL.
+
+    The entry "promised more" adds that many bytes to Content-Length, so that each download ends early.
+    """
     files = {}
 
     class Handler(BaseHTTPRequestHandler):
@@ -38,7 +42,7 @@ def server():
         httpd.shutdown()
 
 
-def archive(members):
+def kuairand_archive(members):
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as tar:
         for name, text in members.items():
@@ -48,7 +52,7 @@ def archive(members):
     return content.getvalue()
 
 
-def fetched(name, project, url):
+def fetch(name, project, url):
     project.path.unlink()
     return get_dataset(name, project.folder, url)
 
@@ -56,10 +60,11 @@ def fetched(name, project, url):
 def test_movietweetings_is_fetched_and_its_example_builds(server, project):
     files, url = server
     files |= MOVIES
-    assert fetched("movietweetings", project, url) == {"pipeline": str(project.path), "ready": True}
+    assert fetch("movietweetings", project, url) == {"pipeline": str(project.path), "ready": True}
     project.fg()
     assert project.rows()["genres"] == [[hash_key("Drama") % 256, hash_key("War") % 256]]
-    files.clear(), project.path.write_text("edited")
+    files.clear()
+    project.path.write_text("edited")
     assert get_dataset("movietweetings", project.folder, url)["ready"]
     assert project.path.read_text() == "edited"
 
@@ -73,8 +78,8 @@ def test_kuairand_is_unpacked_into_days_for_its_example(server, project):
         "user_features_pure.csv": "user_id\n1\n",
         "../../../stray.txt": "not ours",
     }
-    files["/KuaiRand-Pure.tar.gz"] = archive(members)
-    fetched("kuairand", project, url)
+    files["/KuaiRand-Pure.tar.gz"] = kuairand_archive(members)
+    fetch("kuairand", project, url)
     assert (project.folder / "tasks.yaml").exists()
     assert not [*project.folder.parent.rglob("stray.txt")]
     project.fg()
@@ -94,7 +99,7 @@ def test_movielens_is_unpacked_for_its_examples(server, project):
         for name, text in members.items():
             packed.writestr(f"ml-1m/{name}", text.encode("latin-1"))
     files["/ml-1m.zip"] = content.getvalue()
-    fetched("movielens", project, url)
+    fetch("movielens", project, url)
     project.fg(day=DAY1)
     assert project.rows()["liked"] == [1, 0]
     assert project.store.read_fit(project.manifest(DAY1).fit).values["year"].words == ["1981", "1995"]
@@ -104,13 +109,16 @@ def test_the_ten_core_drops_whoever_is_left_with_too_few(tmp_path):
     core = [(user, item, 3) for user in range(10) for item in range(10)]
     # Film 10 has nine good ratings and one by user 10, who has ten only while film 11 counts.
     fringe = [*((user, 10, 5) for user in range(9)), (9, 10, 2), *((10, item, 4) for item in range(2, 12))]
-    (tmp_path / "ratings.dat").write_text("".join(f"{u}::{i}::{rating}::0\n" for u, i, rating in core + fringe))
+    (tmp_path / "ratings.dat").write_text(
+        "".join(f"{user}::{item}::{rating}::0\n" for user, item, rating in core + fringe)
+    )
     write_ten_core(tmp_path / "ratings.dat", tmp_path / "core.parquet")
     assert sorted(tuple(row.values())[:3] for row in pq.read_table(tmp_path / "core.parquet").to_pylist()) == core
 
 
 def test_criteo_says_where_to_get_it(server, project, capsys):
-    assert not fetched("criteo", project, server[1])["ready"]
+    _, url = server
+    assert not fetch("criteo", project, url)["ready"]
     assert "ailab.criteo.com" in capsys.readouterr().err
     project.write("train.txt", "\t".join(["1", "-1", *[""] * 12, *["0a"] * 26]))
     project.fg(day=DAY1)
@@ -128,7 +136,8 @@ def test_criteo_says_where_to_get_it(server, project, capsys):
     ],
 )
 def test_a_broken_download_leaves_nothing(server, tmp_path, name, served, message):
-    server[0].update(served)
+    files, url = server
+    files.update(served)
     with pytest.raises(RecmillError, match=message):
-        get_dataset(name, tmp_path, server[1])
+        get_dataset(name, tmp_path, url)
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,4 @@
-"""A job that replaces one day and adds another is stopped. What was committed reads, and a rerun makes it right."""
+"""A job that replaces one day and adds another is stopped. The committed days stay readable, and a rerun finishes."""
 
 import itertools
 import json
@@ -46,17 +46,21 @@ def write_day(project, day, seed):
     )
 
 
-def committed(project):
+def committed_contents(project):
     """Everything that the manifests name, read in full."""
     store = project.store
     contents = {}
     for day, manifest in store.manifests().items():
         groups = [(file, group) for file in manifest.files for group in range(len(file.row_groups))]
-        past = ChainFiles(store.root / "past/visits")
+        visit_state = ChainFiles(store.root / "past/visits")
         contents[str(day)] = [
             [store.read_row_group(day, *group_of_file, list(manifest.columns)).to_pydict() for group_of_file in groups],
             project.owners(str(day), "user").tolist(),
-            [link.to_pydict() for part in (0, 1) for link in past.read_chain(manifest.past["visits"].chain, part)],
+            [
+                link.to_pydict()
+                for part in (0, 1)
+                for link in visit_state.read_chain(manifest.past["visits"].chain, part)
+            ],
             store.side_table(manifest.sides[0]).rows.to_pydict(),
             store.read_fit(manifest.fit).values,
             [len((store.rejects(day) / name).read()) > 0 for name in manifest.reject_files],
@@ -65,17 +69,21 @@ def committed(project):
 
 
 def store_contents(project):
-    """With what a plain reader sees, and how many files each folder has."""
+    """The committed contents, the rows that a plain parquet reader sees, and the count of files in each folder."""
     files = (path.relative_to(project.folder) for path in (project.folder / "store").rglob("*") if path.is_file())
-    return committed(project), project.rows(), Counter(re.sub("[0-9a-f]{12}.*", "", str(path.parent)) for path in files)
+    return (
+        committed_contents(project),
+        project.rows(),
+        Counter(re.sub("[0-9a-f]{12}.*", "", str(path.parent)) for path in files),
+    )
 
 
 class Scenario:
     """Two built days, a log that has since changed the second and gained a third, and what a clean job makes of it."""
 
-    def __init__(self, folders):
-        self.folders = folders
-        self.project = Project(folders.mktemp("before"))
+    def __init__(self, tmp_path_factory):
+        self.tmp_path_factory = tmp_path_factory
+        self.project = Project(tmp_path_factory.mktemp("before"))
         source = {"path": "events/{dt}", "time": "ts", "max_rejects": 0.1}
         self.project.configure(
             source=source | {"joins": [{"path": "items/{dt}.csv", "key": "item"}]}, features=FEATURES
@@ -85,19 +93,19 @@ class Scenario:
         self.project.fg()
         write_day(self.project, 1, 2)
         write_day(self.project, 2, 3)
-        self.before = committed(self.project)
+        self.before = committed_contents(self.project)
         clean = self.copy()
         assert clean.fg(start=DAY2)["days"] == [DAY2, DAY3]
         self.clean = store_contents(clean)
 
     def copy(self, original=None):
-        folder = self.folders.mktemp("copy")
+        folder = self.tmp_path_factory.mktemp("copy")
         shutil.copytree((original or self.project).folder, folder, dirs_exist_ok=True)
         return Project(folder).configure(**self.project.sections)
 
-    def recovers(self, project):
+    def assert_recovers(self, project):
         """Asserts that the store reads and a rerun completes it. Returns how many of the two days were committed."""
-        contents = committed(project)
+        contents = committed_contents(project)
         after = self.clean[0]
         stages = [self.before, self.before | {DAY2: after[DAY2]}, after]
         assert contents in stages
@@ -119,11 +127,11 @@ def start_job(project, **environment):
 
 def test_a_rerun_recovers_from_before_each_step_of_the_commit(scenario, monkeypatch):
     project = scenario.copy()
-    moments = []
+    copies_before_each_step = []
     with monkeypatch.context() as patch:
-        killed_job.watch_commit(patch.setattr, lambda _: moments.append(scenario.copy(project)))
+        killed_job.watch_commit(patch.setattr, lambda _: copies_before_each_step.append(scenario.copy(project)))
         project.fg(start=DAY2)
-    stages = list(map(scenario.recovers, moments))
+    stages = list(map(scenario.assert_recovers, copies_before_each_step))
     assert stages == sorted(stages)
     assert set(stages) == {0, 1, 2}
 
@@ -132,35 +140,35 @@ def test_a_rerun_recovers_from_before_each_step_of_the_commit(scenario, monkeypa
 def test_the_driver_is_killed_at_each_step_of_the_commit(scenario):
     stages = []
     for step in itertools.count():
-        if (code := start_job(project := scenario.copy(), DIE_AT_STEP=str(step)).wait(600)) != -signal.SIGKILL:
+        if (exit_code := start_job(project := scenario.copy(), DIE_AT_STEP=str(step)).wait(600)) != -signal.SIGKILL:
             break
-        stages.append(scenario.recovers(project))
-    assert (code, store_contents(project)) == (0, scenario.clean)
+        stages.append(scenario.assert_recovers(project))
+    assert (exit_code, store_contents(project)) == (0, scenario.clean)
     assert len(stages) >= 10
     assert set(stages) == {0, 1, 2}
 
 
 def test_the_driver_is_killed_at_random_moments(scenario):
-    def at_work(project):
+    def start_and_wait_for_work(project):
         job = start_job(project)
         while job.poll() is None and not any(project.folder.glob("store/sides/*-2025-03-02-*/*")):
             time.sleep(0.01)
         return job
 
-    job = at_work(scenario.copy())
+    job = start_and_wait_for_work(scenario.copy())
     began = time.monotonic()
     assert job.wait(600) == 0
     rng = random.Random(0)
-    length = time.monotonic() - began
-    killed = 0
+    job_seconds = time.monotonic() - began
+    killed_count = 0
     for turn in range(6):
-        job = at_work(project := scenario.copy())
-        time.sleep((turn + rng.random()) / 6 * length)
+        job = start_and_wait_for_work(project := scenario.copy())
+        time.sleep((turn + rng.random()) / 6 * job_seconds)
         if job.poll() is None:
             (os.killpg if turn % 2 else os.kill)(job.pid, signal.SIGKILL)  # with its JVM, or leaving that running
-        killed += job.wait(600) == -signal.SIGKILL
-        scenario.recovers(project)
-    assert killed >= 3
+        killed_count += job.wait(600) == -signal.SIGKILL
+        scenario.assert_recovers(project)
+    assert killed_count >= 3
 
 
 def test_killed_executors_and_speculative_tasks_change_nothing(scenario, tmp_path):
@@ -171,9 +179,9 @@ def test_killed_executors_and_speculative_tasks_change_nothing(scenario, tmp_pat
     options = [f"--conf=spark.speculation{name}={value}" for name, value in settings.items()]
     arguments = ["--config", project.path, "--start", DAY2, "--set", f"store=faulty://{project.folder}/store", "--json"]
     with standalone_cluster(tmp_path) as master:
-        done = spark_submit(project.folder, master, *options, killed_job.__file__, *arguments)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["days"] == [DAY2, DAY3]
+        process = spark_submit(project.folder, master, *options, killed_job.__file__, *arguments)
+    assert process.returncode == 0, process.stderr
+    assert json.loads(process.stdout)["days"] == [DAY2, DAY3]
     assert triggered_faults(project.folder) == sorted([*faults, "stall"])
     assert store_contents(project) == scenario.clean
 
@@ -185,7 +193,7 @@ def test_a_full_disk_gives_a_short_error_and_a_rerun_recovers(scenario, place):
     with pytest.raises((RecmillError, OSError), match="No space left on device") as caught:
         project.fg(f"store=faulty://{project.folder}/store", start=DAY2)
     assert len(str(caught.value)) < 300
-    assert scenario.recovers(project) == ("manifest" in place)
+    assert scenario.assert_recovers(project) == ("manifest" in place)
 
 
 def test_a_job_is_refused_while_another_writes(scenario):
@@ -196,20 +204,20 @@ def test_a_job_is_refused_while_another_writes(scenario):
                 command()
         assert project.fg(start=DAY1, dry_run=True)["days"] == [DAY2, DAY3]
         assert project.status()["writer"]["alive"]
-    assert scenario.recovers(project) == 0
+    assert scenario.assert_recovers(project) == 0
 
 
 def test_a_task_that_outlives_its_stage_leaves_no_file(scenario, monkeypatch):
 
-    def write_all(writer, spark, batches, real=PartitionWriter.write_all):
-        written = real(writer, spark, batches)
+    def write_all(writer, spark, batches, real_write_all=PartitionWriter.write_all):
+        written = real_write_all(writer, spark, batches)
         before = project.snapshot()
-        owners = MapFiles(writer.store.root, "user").read_row_keys
+        read_row_keys = MapFiles(writer.store.root, "user").read_row_keys
         with pytest.raises(FileNotFoundError, match="writing-"):
-            writer._write(0, group_into_files(batches)[0], lambda _, record: owners(record), ShuffledLookup([]))
+            writer._write(0, group_into_files(batches)[0], lambda _, record: read_row_keys(record), ShuffledLookup([]))
         assert project.snapshot() == before
         return written
 
     project = scenario.copy()
     monkeypatch.setattr(PartitionWriter, "write_all", write_all)
-    assert scenario.recovers(project) == 0
+    assert scenario.assert_recovers(project) == 0

@@ -8,16 +8,16 @@ from tests.support.project import DAY1, DAY2, MIDNIGHT
 
 
 def test_many_days_cost_no_more_spark_jobs_than_one(project, spark):
-    def jobs(name, days):
+    def count_spark_jobs(name, day_count):
         project.write(
             f"{name}.parquet",
-            {"ts": MIDNIGHT + 86_400 * (np.arange(60) % days), "user": range(60), "clicked": [1] * 60},
+            {"ts": MIDNIGHT + 86_400 * (np.arange(60) % day_count), "user": range(60), "clicked": [1] * 60},
         )
         spark.sparkContext.setJobGroup(name, name)
-        assert len(project.fg(f"source={{path: {name}.parquet, time: ts}}", f"store={name}")["days"]) == days
+        assert len(project.fg(f"source={{path: {name}.parquet, time: ts}}", f"store={name}")["days"]) == day_count
         return len(spark.sparkContext.statusTracker().getJobIdsForGroup(name))
 
-    assert 0 < jobs("many", 30) <= jobs("one", 1)
+    assert 0 < count_spark_jobs("many", 30) <= count_spark_jobs("one", 1)
 
 
 def test_a_vanished_column_and_a_changed_side_table_are_warned_of(project, capsys):

@@ -10,11 +10,11 @@ from spark_jobs.feature_job import inputs
 from tests.support.project import DAY1, DAY2, DAY3, Project
 
 HEADER = "ts,user,item,price,clicked\n"
-GOOD = f"{DAY1},a,1,2.5,1\n"
+GOOD_LINE = f"{DAY1},a,1,2.5,1\n"
 
 
 def write_shop(project):
-    project.write("log.csv", HEADER + GOOD)
+    project.write("log.csv", HEADER + GOOD_LINE)
     project.write("items.csv", "item,brand\n1,x\n")
     features = {name: {"type": "id", "zch": {"size": 8}} for name in ("user", "brand")} | {"price": {"type": "raw"}}
     source = {"path": "log.csv", "time": "ts", "joins": [{"path": "items.csv", "key": "item"}]}
@@ -22,7 +22,8 @@ def write_shop(project):
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built_day(tmp_path_factory):
+    """A project with one day built. Tests share it, so each begins by writing its input files again."""
     project = write_shop(Project(tmp_path_factory.mktemp("built")))
     project.fg()
     return project
@@ -49,8 +50,8 @@ def assert_refused(project, message, *overrides, **options):
         ("source.joins.0.key=itme", 'items.csv: there is no column "itme".*Did you mean "item"'),
     ],
 )
-def test_a_missing_file_or_column_is_named(built, override, message, rebuild):
-    assert_refused(write_shop(built), message, override, rebuild=rebuild)
+def test_a_missing_file_or_column_is_named(built_day, override, message, rebuild):
+    assert_refused(write_shop(built_day), message, override, rebuild=rebuild)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +64,8 @@ def test_a_missing_file_or_column_is_named(built, override, message, rebuild):
         ("source={table: absent, time: ts}", "source: Spark cannot read it: .*absent"),
     ],
 )
-def test_a_mistake_that_only_spark_finds_is_reported_plainly(built, override, message):
-    assert_refused(write_shop(built), message, override, rebuild=True)
+def test_a_mistake_that_only_spark_finds_is_reported_plainly(built_day, override, message):
+    assert_refused(write_shop(built_day), message, override, rebuild=True)
 
 
 @pytest.mark.parametrize(
@@ -79,13 +80,13 @@ def test_a_mistake_that_only_spark_finds_is_reported_plainly(built, override, me
         (",b,1,1,1", "column ts: 1 of 1 rows have no time.*line 3"),
     ],
 )
-def test_a_bad_row_is_reported_with_its_line(built, line, message):
-    write_shop(built).write("log.csv", HEADER + GOOD + line)
-    assert_refused(built, message)
+def test_a_bad_row_is_reported_with_its_line(built_day, line, message):
+    write_shop(built_day).write("log.csv", HEADER + GOOD_LINE + line)
+    assert_refused(built_day, message)
 
 
-def test_a_day_with_no_rows_is_refused(built, project):
-    assert_refused(write_shop(built), f"No rows for {DAY3}: the source has {DAY1} to {DAY1}", day=DAY3)
+def test_a_day_with_no_rows_is_refused(built_day, project):
+    assert_refused(write_shop(built_day), f"No rows for {DAY3}: the source has {DAY1} to {DAY1}", day=DAY3)
     project.day(DAY1, user=[1])
     project.day(DAY3, user=[1])
     assert_refused(project, f"No rows for {DAY2}", day=DAY2)
@@ -95,29 +96,29 @@ def test_a_day_with_no_rows_is_refused(built, project):
     assert not (project.folder / "store").exists()
 
 
-def test_a_join_that_would_double_rows_or_is_ambiguous_is_refused(built):
-    write_shop(built).write("items.csv", "item,brand\n1,x\n2,y\n1,z\n")
-    assert_refused(built, 'the key "1" is on 2 rows', day=DAY1)
-    built.write("items.csv", "item,brand,price\n1,x,3\n")
-    assert_refused(built, '"price" is in both .*prefix', day=DAY1)
+def test_a_join_that_would_double_rows_or_is_ambiguous_is_refused(built_day):
+    write_shop(built_day).write("items.csv", "item,brand\n1,x\n2,y\n1,z\n")
+    assert_refused(built_day, 'the key "1" is on 2 rows', day=DAY1)
+    built_day.write("items.csv", "item,brand,price\n1,x,3\n")
+    assert_refused(built_day, '"price" is in both .*prefix', day=DAY1)
 
 
-def test_a_failure_just_before_the_commit_leaves_nothing_behind(built, monkeypatch):
-    def full(*_):
+def test_a_failure_just_before_the_commit_leaves_nothing_behind(built_day, monkeypatch):
+    def fail_to_commit(*_):
         raise RecmillError("disk full")
 
-    monkeypatch.setattr(Store, "commit", full)
-    write_shop(built).write("log.csv", HEADER + GOOD + f"{DAY2},b,1,1,1")
-    assert_refused(built, "disk full", rebuild=True)
+    monkeypatch.setattr(Store, "commit", fail_to_commit)
+    write_shop(built_day).write("log.csv", HEADER + GOOD_LINE + f"{DAY2},b,1,1,1")
+    assert_refused(built_day, "disk full", rebuild=True)
 
 
-def test_a_file_that_changes_during_the_job_stops_it(built, monkeypatch):
-    def select_late(*arguments, select=inputs.select_rows):
-        built.write("log.csv", HEADER + GOOD * 2)
+def test_a_file_that_changes_during_the_job_stops_it(built_day, monkeypatch):
+    def change_file_and_select(*arguments, select=inputs.select_rows):
+        built_day.write("log.csv", HEADER + GOOD_LINE * 2)
         return select(*arguments)
 
-    monkeypatch.setattr(inputs, "select_rows", select_late)
-    assert_refused(write_shop(built), "log.csv changed while it was being read", rebuild=True)
+    monkeypatch.setattr(inputs, "select_rows", change_file_and_select)
+    assert_refused(write_shop(built_day), "log.csv changed while it was being read", rebuild=True)
 
 
 def test_manifests_are_never_replaced_and_a_newer_format_is_refused(project):

@@ -12,6 +12,7 @@ from tests.support.project import DAY1, DAY2, DAY3, Project
 
 
 def readiness_of(project, day, *overrides, marker=None):
+    """The day's state, or the reason if it is still waiting."""
     result = readiness(project.load(*overrides).data, date.fromisoformat(day), marker, 0)
     return result["reason"] if result["state"] == "waiting" else result["state"]
 

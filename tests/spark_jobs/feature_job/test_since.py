@@ -16,12 +16,12 @@ from tests.support.project import (
     nth_day,
 )
 
-OLD = {
+ORIGINAL_FEATURES = {
     "user": {"type": "id", "vocab": {"size": 4}},
     "age": {"type": "raw"},
     "ever": {"type": "count", "by": "user"},
 }
-NEW = {
+LATE_FEATURES = {
     "shop": {"type": "id", "zch": {"size": 16}, "since": DAY3},
     "friend": {"type": "id", "embedding_name": "user", "since": DAY3},
     "tip": {"type": "raw", "normalizer": "minmax", "since": DAY3},
@@ -32,16 +32,16 @@ NEW = {
 
 
 def write_day(project, day):
-    later = {"shop": ["x", "y"], "friend": ["z", "a"], "tip": [day, day + 4]} if day >= 2 else {}
-    project.day(nth_day(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **later)
+    late_columns = {"shop": ["x", "y"], "friend": ["z", "a"], "tip": [day, day + 4]} if day >= 2 else {}
+    project.day(nth_day(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **late_columns)
 
 
 def configure(project, path, features):
-    if features is OLD:
+    if features is ORIGINAL_FEATURES:
         project.write("users.csv", "user,age,height\na,30,180\n")
     project.write("shops.csv", "shop,floors\ny,3\n")
     joins = [{"path": "users.csv", "key": "user"}, {"path": "shops.csv", "key": "shop", "since": DAY3}]
-    source = {"path": path, "time": "ts", "joins": joins[: 1 if features is OLD else 2]}
+    source = {"path": path, "time": "ts", "joins": joins[: 1 if features is ORIGINAL_FEATURES else 2]}
     return project.configure(source=source, features=features, fit={"end": DAY1})
 
 
@@ -50,11 +50,15 @@ def configure(project, path, features):
 def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, path, capsys):
     write_day(project, 0)
     write_day(project, 1)
-    configure(project, path, OLD).fg()
+    configure(project, path, ORIGINAL_FEATURES).fg()
     before = project.store.manifests()
-    added = NEW if path == "events/{dt}" else {name: spec for name, spec in NEW.items() if name != "floors"}
-    configure(project, path, OLD | added)
-    if added is not NEW:  # a join's key is read from every file, and the older ones lack it
+    added = (
+        LATE_FEATURES
+        if path == "events/{dt}"
+        else {name: spec for name, spec in LATE_FEATURES.items() if name != "floors"}
+    )
+    configure(project, path, ORIGINAL_FEATURES | added)
+    if added is not LATE_FEATURES:  # a join's key is read from every file, and the older ones lack it
         project.sections["source"]["joins"].pop()
     assert project.configure().fg()["days"] == []
     write_day(project, 2)
@@ -63,11 +67,11 @@ def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, pa
     assert "Warning" not in capsys.readouterr().err
     assert before.items() < project.store.manifests().items()
 
-    last = project.rows(DAY4)
-    assert (last["ever"], last["clicks"], last["height"]) == ([3, 3], [0, 1], [180, 0])
-    assert (last["user"], last["friend"], last["tip"]) == ([2, 3], [1, 2], [0.25, 1.25])
-    assert last["shop__key"] == [hash_key("x"), hash_key("y")]
-    assert last.get("floors") == ([0, 3] if added is NEW else None)
+    day4_rows = project.rows(DAY4)
+    assert (day4_rows["ever"], day4_rows["clicks"], day4_rows["height"]) == ([3, 3], [0, 1], [180, 0])
+    assert (day4_rows["user"], day4_rows["friend"], day4_rows["tip"]) == ([2, 3], [1, 2], [0.25, 1.25])
+    assert day4_rows["shop__key"] == [hash_key("x"), hash_key("y")]
+    assert day4_rows.get("floors") == ([0, 3] if added is LATE_FEATURES else None)
     assert "height" in project.store.side_table(project.manifest(DAY4).sides[0]).columns
     assert {day["state"] for day in project.status()["days"]} == {"ready"}
 
@@ -105,7 +109,7 @@ def test_a_mistake_in_since_or_gaps_is_refused(tmp_path, overrides, message):
 
 @pytest.mark.slow
 def test_a_refit_fits_a_late_feature_once_and_only_if_it_reaches_its_days(project, monkeypatch, capsys):
-    features = {"friend": {"type": "id", "embedding_name": "user", "since": DAY3}, "tip": NEW["tip"]}
+    features = {"friend": {"type": "id", "embedding_name": "user", "since": DAY3}, "tip": LATE_FEATURES["tip"]}
     project.configure(features=features | {"user": {"type": "id", "zch": {"size": 8}}}, fit={"end": DAY2})
     write_day(project, 1)
     write_day(project, 2)

@@ -10,9 +10,9 @@ from tests.support.project import DAY1, DAY2, MIDNIGHT
 def test_redelivered_events_are_dropped_and_counted_also_across_midnight(project, tmp_path_factory):
     features = {"user": {"type": "id", "zch": {"size": 64}}, "n": {"type": "count", "by": "user", "refresh": "event"}}
     write_hours(write_hours(project, DAY1), DAY2).configure(source=HOURLY_SOURCE | {"keep": "event"}, features=features)
-    head = "ts,event,user,clicked\n"
+    header = "ts,event,user,clicked\n"
     events = project.folder / "events"
-    project.write(f"events/dt={DAY2}/hour=09/nameless.csv", head + f"{MIDNIGHT + 86_400},,1,1\n" * 2)
+    project.write(f"events/dt={DAY2}/hour=09/nameless.csv", header + f"{MIDNIGHT + 86_400},,1,1\n" * 2)
     clean = project.copy_to(tmp_path_factory.mktemp("clean"))
     for origin, target in ((f"{DAY1}/hour=03", f"{DAY1}/hour=04"), (f"{DAY1}/hour=23", f"{DAY2}/hour=00")):
         project.write(f"events/dt={target}/retry.csv", (events / f"dt={origin}/part.csv").read_text())

@@ -1,4 +1,4 @@
-"""Where Spark has no share in the rows, they are read once. Spark's own way is the oracle."""
+"""Files are read directly when no SQL selects their rows. The oracle is the same job with Spark's selection."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +19,10 @@ TYPED_LABELS = {
 
 
 def build_both_ways(folder, monkeypatch, days, labels):
-    """Asserts that both ways store the same of these days' files. Returns the rejected rows."""
+    """Builds `days`, a dict from day to file content, directly and through Spark, and asserts that the stores agree.
+
+    Returns the rejected rows.
+    """
     selections = []
     select_rows = inputs.select_rows
 

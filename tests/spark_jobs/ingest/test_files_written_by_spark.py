@@ -30,14 +30,14 @@ def first_rows(path):
 )
 def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form, codec, jvm_zone):
     rows = spark.sql(f"select timestamp_seconds({MIDNIGHT}) as ts, timestamp_ntz '2025-03-01 08:00:00' as wall")
-    zones = spark._jvm.java.util.TimeZone
-    before = zones.getDefault()
-    zones.setDefault(zones.getTimeZone(jvm_zone))
+    java_time_zone = spark._jvm.java.util.TimeZone
+    original_zone = java_time_zone.getDefault()
+    java_time_zone.setDefault(java_time_zone.getTimeZone(jvm_zone))
     try:
         padded = rows.selectExpr("*", *(f"1 as c{n}" for n in range(30)))  # so that the footers are compressed
         padded.write.save(str(tmp_path / "log"), form, compression=codec)
     finally:
-        zones.setDefault(before)
+        java_time_zone.setDefault(original_zone)
     table = first_rows(tmp_path / "log")
     for name in ("ts", "wall"):
         assert parse_event_times(Column.of(table, name), "Asia/Shanghai").to_pylist() == [
@@ -45,7 +45,7 @@ def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form,
         ]
 
 
-def test_another_writers_orc_times_are_a_wall_clocks(tmp_path):
+def test_orc_times_from_another_writer_are_read_as_local_time(tmp_path):
     orc.write_table(pa.table({"ts": [datetime(2025, 3, 1, 8)]}), tmp_path / "log")
     times = parse_event_times(Column.of(first_rows(tmp_path / "log"), "ts"), "Asia/Shanghai")
     assert times.to_pylist() == [datetime(2025, 3, 1, tzinfo=UTC)]

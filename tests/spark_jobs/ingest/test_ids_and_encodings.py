@@ -29,16 +29,16 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     features = {"user": ZCH, "age": {"type": "raw"}}
     project.configure(source=source, features=features, train={"holdout": "0d", "batch_size": 16}).fg()
 
-    def trained():
+    def train_champion():
         project.train()
         commands.promote(project.load(), force=True)
         return recmill.load_model("models:/test@champion", project.load().tracking_uri)
 
-    floats = project.write(f"events/{DAY2}/log.csv", "user,clicked\n101.0,1\n102.0,0\n,0\n")
+    float_ids_file = project.write(f"events/{DAY2}/log.csv", "user,clicked\n101.0,1\n102.0,0\n,0\n")
     with pytest.raises(RecmillError, match='line 2: column user has .*"101.0".*source.normalize_ids'):
         project.fg()
     with pytest.raises(RecmillError, match='column user: 2 of 3 values are spelt otherwise .*"101.0", line 2'):
-        score_files(trained(), str(floats), str(project.folder / "scores.parquet"), FileLayout())
+        score_files(train_champion(), str(float_ids_file), str(project.folder / "scores.parquet"), FileLayout())
 
     project.configure(source=source | {"normalize_ids": ["user"]}).fg()
     first = project.rows(DAY1)
@@ -46,20 +46,20 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
     assert (second["user__key"], second["age"]) == ([hash_key(101), hash_key(102), None], [3, 1, 0])
     assert second["user"][:2] == first["user"][:2]
 
-    model = trained()
+    model = train_champion()
     expected = model.predict({"user": [101, 102]})["score"].to_numpy()
     assert expected[0] != expected[1]
-    score_files(model, str(floats), str(project.folder / "scores.parquet"), FileLayout())
+    score_files(model, str(float_ids_file), str(project.folder / "scores.parquet"), FileLayout())
     np.testing.assert_allclose(pq.read_table(project.folder / "scores.parquet")["score"][:2], expected, atol=1e-6)
-    for shortcut in (None, FastPath(model.inputs, model.maps)):
+    for fast_path in (None, FastPath(model.inputs, model.maps)):
 
-        def ask(*users, shortcut=shortcut):
+        def request_scores(*users, fast_path=fast_path):
             body = json.dumps({"rows": [{"user": user} for user in users]}).encode()
-            return score_request(model, shortcut, body, ServeSpec())["click"]
+            return score_request(model, fast_path, body, ServeSpec())["click"]
 
-        np.testing.assert_allclose(ask("101.0", " 102"), expected, atol=1e-6)
+        np.testing.assert_allclose(request_scores("101.0", " 102"), expected, atol=1e-6)
         with pytest.raises(RequestError, match="rounded"):
-            ask("101", "1.23456E+17")
+            request_scores("101", "1.23456E+17")
 
 
 def test_the_job_refuses_rounded_ids_and_blames_a_side_table(project):
@@ -96,15 +96,17 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
         )
         patch.setattr(fit, "basis", point_in_time.basis)
         project.fg(seconds)
-    old = project.manifest(DAY1)
-    assert old.changed_keys(unstated.data_spec()) == []
-    assert "source.time_format" in old.changed_keys(project.load("source.time_format=ms").data.data_spec())
+    day1_manifest = project.manifest(DAY1)
+    assert day1_manifest.changed_keys(unstated.data_spec()) == []
+    assert "source.time_format" in day1_manifest.changed_keys(project.load("source.time_format=ms").data.data_spec())
 
     write_day(1, DAY2)
     capsys.readouterr()
     project.fg(seconds, *(f"{table}.encoding=cp1250" for table in ("source", "source.joins.0", "outcomes.sold")))
     assert "Fitting" not in capsys.readouterr().err
-    assert (project.manifest(DAY1).job, project.manifest(DAY2).fit) == (old.job, old.fit)
+    assert (project.manifest(DAY1).job, project.manifest(DAY2).fit) == (day1_manifest.job, day1_manifest.fit)
     assert project.rows(DAY2)["before"] == [1]
     assert pq.read_table(project.folder / "store/labels/sold" / f"dt={DAY1}")["sold"].to_pylist() == [1]
-    assert project.manifest(DAY2).sides[0].folder != old.sides[0].folder  # so that scoring has it decoded alike
+    assert (
+        project.manifest(DAY2).sides[0].folder != day1_manifest.sides[0].folder
+    )  # so that scoring has it decoded alike

@@ -8,8 +8,9 @@ import pytest
 from features.runtime.errors import RecmillError
 from tests.support.project import DAY1, DAY2
 
-GOOD = f"{DAY1} 10:00,a,1,2.5,1\n"
-BAD = {
+GOOD_LINE = f"{DAY1} 10:00,a,1,2.5,1\n"
+# By line number: the line, and part of the reason for rejecting it.
+BAD_LINES = {
     3: (f"{DAY1} 09:00,a,1\n", "3 values where there are 5"),
     4: ("03/04/2025,a,1,1,1\n", "column ts: values are not times"),
     5: (",a,1,1,1\n", "rows have no time"),
@@ -23,10 +24,10 @@ BAD = {
 def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
     lines = [
         "ts,user,size,price,clicked\n",
-        GOOD,
-        *(line for line, _ in BAD.values()),
-        *[GOOD] * 5,
-        GOOD.replace(DAY1, DAY2),
+        GOOD_LINE,
+        *(line for line, _ in BAD_LINES.values()),
+        *[GOOD_LINE] * 5,
+        GOOD_LINE.replace(DAY1, DAY2),
     ]
     project.write("log.csv", "".join(lines))
     features = {"price": {"type": "raw", "normalizer": "minmax"}, "before": {"type": "count", "by": "user"}}
@@ -42,12 +43,12 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
     manifest = project.manifest(DAY1)
     rejects = pq.read_table(project.folder / "store/rejects").sort_by("place").to_pylist()
     assert (manifest.source_rows, manifest.rows, manifest.rejected, project.manifest(DAY2).rejected) == (12, 6, 6, 0)
-    assert [reject["place"] for reject in rejects] == [f"line {line}" for line in BAD]
-    assert all(reason in reject["reason"] for reject, (_, reason) in zip(rejects, BAD.values(), strict=True))
+    assert [reject["place"] for reject in rejects] == [f"line {line}" for line in BAD_LINES]
+    assert all(reason in reject["reason"] for reject, (_, reason) in zip(rejects, BAD_LINES.values(), strict=True))
     assert json.loads(rejects[4]["record"])["price"] == "cheap"
     assert (project.rows()["price"], project.rows(DAY2)["before"]) == ([0] * 7, [6])  # none was fitted on or counted
 
-    project.write("log.csv", lines[0] + GOOD)
+    project.write("log.csv", lines[0] + GOOD_LINE)
     project.fg(day=DAY1)
     assert not list(project.folder.glob("store/rejects/*/*"))
 

@@ -48,7 +48,7 @@ EXPRESSIONS = [
 ]
 
 
-def test_labels_over_text_columns_equal_sparks_own_over_typed_ones(project, spark):
+def test_labels_over_text_columns_equal_spark_sql_over_typed_columns(project, spark):
     csv.write_csv(ROWS, project.write(f"events/{DAY1}/log.csv", ""))
     labels = {f"y{n}": text for n, text in enumerate(EXPRESSIONS)}
     project.configure(labels=labels, features={"a": {"type": "raw"}}).fg()
@@ -81,8 +81,8 @@ def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
         source=HOURLY_SOURCE | {"sample": {"by": "user", "share": 0.4}}
     )
     project.fg()
-    chosen = [hash_key(user) for user in range(40) if hash_key(user) < 0.4 * 2**63]
-    assert Counter(project.rows()["user__key"]) == dict.fromkeys(chosen, 6) and 8 < len(chosen) < 24
+    sampled_keys = [hash_key(user) for user in range(40) if hash_key(user) < 0.4 * 2**63]
+    assert Counter(project.rows()["user__key"]) == dict.fromkeys(sampled_keys, 6) and 8 < len(sampled_keys) < 24
     with pytest.raises(RecmillError, match="has changed since .* source.sample"):
         project.fg("source.sample.share=0.5", day=DAY1)
     with pytest.raises(RecmillError, match="together"):

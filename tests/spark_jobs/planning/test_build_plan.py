@@ -64,11 +64,12 @@ def test_without_folders_an_edited_file_and_a_deleted_day_are_noticed(project, c
 
 def test_a_backfill_without_point_in_time_features_leaves_later_days_as_they_are(project):
     write_days(project, range(3)).fg()
-    later = project.manifest(DAY2), project.manifest(DAY3)
+    later_manifests = project.manifest(DAY2), project.manifest(DAY3)
     write_day(project, 0, "xyz")
-    assert (result := project.fg(start=DAY1))["days"] == [DAY1]
+    result = project.fg(start=DAY1)
+    assert result["days"] == [DAY1]
     assert result["stale"] == []
-    assert (project.manifest(DAY2), project.manifest(DAY3)) == later
+    assert (project.manifest(DAY2), project.manifest(DAY3)) == later_manifests
 
 
 @pytest.mark.slow
@@ -92,7 +93,8 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     assert [day["state"] for day in project.status()["days"]] == ["ready"] * 2 + ["stale"] * 2 + ["ready"] * 2
     assert project.fg(day=DAY4)["days"] == []
     assert project.fg(dry_run=True)["days"] == day_names(2, 3)
-    assert (result := project.fg(start=DAY3))["days"] == day_names(2, 3)
+    result = project.fg(start=DAY3)
+    assert result["days"] == day_names(2, 3)
     assert result["stale"] == []
 
     write_day(project, 6)
@@ -138,12 +140,12 @@ def test_a_dry_run_says_why_and_what_it_would_refuse(project, forbid_spark, caps
     resized = project.fg("features.user.zch.size=99", day=DAY2, dry_run=True)
     assert resized["reasons"] == {DAY2: "the zch settings of user have changed"}
     changed = project.fg("labels.click=price > 0", dry_run=True)
-    why = "the pipeline has changed: labels.click"
-    assert (changed["refused"], changed["days"], changed["outdated"]) == (True, [], {DAY1: why, DAY2: why})
-    assert project.fg("labels.click=price > 0", rebuild=True, dry_run=True)["reasons"][DAY1] == why
-    assert f"Would build {DAY1}, {DAY2}: {why}." in capsys.readouterr().err
+    reason = "the pipeline has changed: labels.click"
+    assert (changed["refused"], changed["days"], changed["outdated"]) == (True, [], {DAY1: reason, DAY2: reason})
+    assert project.fg("labels.click=price > 0", rebuild=True, dry_run=True)["reasons"][DAY1] == reason
+    assert f"Would build {DAY1}, {DAY2}: {reason}." in capsys.readouterr().err
 
 
-def test_a_dry_run_takes_a_source_that_spark_reads_for_changed(tmp_path):
+def test_a_dry_run_assumes_that_a_catalog_table_has_changed(tmp_path):
     project = Project(tmp_path).configure(source={"table": "log"})
     assert project.fg(day=DAY1, dry_run=True)["days"] == [DAY1]

@@ -12,14 +12,14 @@ from recmill.api import commands
 from tests.spark_jobs.daily_logs import BY_FOLDER, BY_TIME, COUNT_EVER, LAYOUTS, USER, write_day, write_days
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key, nth_day
 
-BY_TIME_IS_SLOW = [BY_FOLDER, pytest.param(BY_TIME, marks=pytest.mark.slow)]
+MARKED_LAYOUTS = [BY_FOLDER, pytest.param(BY_TIME, marks=pytest.mark.slow)]
 
 
 def keys_and_counts(project, day):
     return sorted(zip(*(project.rows(day)[name] for name in ("user__key", "ever")), strict=True))
 
 
-def keyed(*pairs):
+def with_hashed_users(*pairs):
     return sorted((hash_key(user), count) for user, count in pairs)
 
 
@@ -27,7 +27,7 @@ def set_today(monkeypatch, day):
     monkeypatch.setattr(pending_days, "today", lambda _: date.fromisoformat(day))
 
 
-@pytest.mark.parametrize("path", BY_TIME_IS_SLOW)
+@pytest.mark.parametrize("path", MARKED_LAYOUTS)
 @pytest.mark.parametrize(
     "days",
     [pytest.param(Days(), id="plain"), pytest.param(Days.parse(DAY4), id="a day at a time", marks=pytest.mark.slow)],
@@ -38,13 +38,13 @@ def test_late_rows_are_stored_and_later_days_see_them(three_days, path, days):
     write_day(project, 3, "az")
     result = commands.fg(project.load(), days, mend=bool(days))
     assert (result["days"], result["stale"]) == ([DAY2, DAY3, DAY4], [])
-    assert keys_and_counts(project, DAY2) == keyed(("a", 1), ("a", 1), ("b", 1), ("z", 0))
-    assert keys_and_counts(project, DAY4) == keyed(("a", 4), ("z", 1))
+    assert keys_and_counts(project, DAY2) == with_hashed_users(("a", 1), ("a", 1), ("b", 1), ("z", 0))
+    assert keys_and_counts(project, DAY4) == with_hashed_users(("a", 4), ("z", 1))
     assert project.manifest(DAY1).number == project.manifest(DAY4).number == 1
 
 
-@pytest.mark.parametrize("path", BY_TIME_IS_SLOW)
-def test_a_source_that_has_lost_rows_takes_none_from_the_store(three_days, path, capsys):
+@pytest.mark.parametrize("path", MARKED_LAYOUTS)
+def test_a_day_whose_source_lost_rows_is_rebuilt_only_when_named(three_days, path, capsys):
     project = three_days(path)
     write_day(project, 1, "a")
     write_day(project, 0, "x", "late")  # the second day is stale now, and half gone

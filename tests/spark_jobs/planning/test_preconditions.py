@@ -43,7 +43,7 @@ def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
     assert project.fg("source.path=moved/{dt}")["days"] == []
 
 
-def test_a_store_whose_days_name_no_builder_is_told_by_its_models_and_files(three_days):
+def test_without_a_builder_in_the_manifests_the_owner_is_inferred_from_models_and_files(three_days):
     project = three_days()
     for day, manifest in project.store.manifests().items():
         released = manifest.model_dump_json(exclude={"job": {"builder"}})

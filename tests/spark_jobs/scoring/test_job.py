@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def trained(project):
+def project_and_result(project):
+    """A project with three built days and one registered model, and the result of its training."""
     rng = np.random.default_rng(0)
     for number, day in enumerate((DAY1, DAY2, DAY3)):
         times = MIDNIGHT + number * 86_400 + np.arange(300)
@@ -35,8 +36,8 @@ def trained(project):
     return project, project.train()
 
 
-def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monkeypatch):
-    project, result = trained
+def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(project_and_result, monkeypatch):
+    project, result = project_and_result
 
     def score(day=None, **options):
         return commands.score(project.load(), Days.parse(day), **options)["days"]
@@ -51,12 +52,12 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
 
     commands.export(project.load("export.precision=int2"))
     commands.promote(project.load(), force=True)
-    scores = project.folder / "store/scores"
+    scores_folder = project.folder / "store/scores"
     before = project.snapshot()
 
-    def collect_and_remove_staging(frame, results=tasks.collect_results):
-        written = results(frame)
-        shutil.rmtree(next(scores.glob("_staging-*")))
+    def collect_and_remove_staging(frame, collect_results=tasks.collect_results):
+        written = collect_results(frame)
+        shutil.rmtree(next(scores_folder.glob("_staging-*")))
         return written
 
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="was removed under this job"):
@@ -64,9 +65,11 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
         score(DAY3)
     assert project.snapshot() == before
     os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (MIDNIGHT, MIDNIGHT))
-    assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3]) and not list(scores.glob("_staging-*"))
-    again = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
-    assert again["__row_id"] == scored["__row_id"] and again["score"] != scored["score"]
+    assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3]) and not list(
+        scores_folder.glob("_staging-*")
+    )
+    rescored = pq.read_table(project.folder / f"store/scores/dt={DAY3}", partitioning=None).sort_by("__row_id")
+    assert rescored["__row_id"] == scored["__row_id"] and rescored["score"] != scored["score"]
 
     project.fg("features.seen.length=2", rebuild=True)
     with pytest.raises(RecmillError, match="not built with the features.seen of models:/test/2"):
@@ -74,11 +77,11 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(trained, monk
     assert len(pq.read_table(project.folder / "store/scores")) == 900
 
 
-def test_spark_submit_on_separate_executors(trained):
-    project, result = trained
+def test_spark_submit_on_separate_executors(project_and_result):
+    project, result = project_and_result
     script = Path(spark_jobs.__file__).with_name("score.py")
     options = ("--model", "models:/test/1", "--output", "out")
-    done = spark_submit(
+    process = spark_submit(
         project.folder,
         "local-cluster[1,1,1024]",
         script,
@@ -89,6 +92,6 @@ def test_spark_submit_on_separate_executors(trained):
         *options,
         "--json",
     )
-    assert json.loads(done.stdout)["rows"] == 300, done.stderr
+    assert json.loads(process.stdout)["rows"] == 300, process.stderr
     scored = pq.read_table(project.folder / "out").sort_by("__row_id")
     np.testing.assert_allclose(scored["score"], project.holdout_scores(result).sort_by("__row_id")["score"], atol=1e-5)

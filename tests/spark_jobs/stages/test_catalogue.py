@@ -17,11 +17,11 @@ FEATURES = {
 }
 
 
-def catalogue(project, day, *overrides, aside=()):
-    """Each id's events, price, weight and seller's rating."""
+def catalogue(project, day, *overrides, excluded_days=()):
+    """The catalogue as of `day`, as {item id: (event count, price, weight, seller's rating)}."""
     data, day = project.load(*overrides).data, date.fromisoformat(day)
-    names, aside = data.catalogue.feature_names(data), list(map(date.fromisoformat, aside))
-    items = CatalogueBuilder(data, project.store, project.store.manifests(), aside).build(
+    names, excluded_days = data.catalogue.feature_names(data), list(map(date.fromisoformat, excluded_days))
+    items = CatalogueBuilder(data, project.store, project.store.manifests(), excluded_days).build(
         CatalogueDates(day, day, day), data, names
     )
     ids = items.raw["item"].to_pylist()
@@ -31,13 +31,13 @@ def catalogue(project, day, *overrides, aside=()):
 
 
 def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(project):
-    def day(number, name, items, prices, order):
-        times = [MIDNIGHT + number * 86_400 + second for second in order]
+    def write_day(number, name, items, prices, seconds):
+        times = [MIDNIGHT + number * 86_400 + second for second in seconds]
         project.day(name, ts=times, user=[1] * len(items), item=items, price=prices, seller=["a"] * len(items))
 
-    day(0, DAY1, [7, 7, 8, None], [1.0, 2.0, 3.0, 4.0], [5, 1, 1, 1])
-    day(1, DAY2, ["8", "x y"], ["5", None], [0, 0])
-    day(2, DAY3, ["7"], ["6"], [0])
+    write_day(0, DAY1, [7, 7, 8, None], [1.0, 2.0, 3.0, 4.0], [5, 1, 1, 1])
+    write_day(1, DAY2, ["8", "x y"], ["5", None], [0, 0])
+    write_day(2, DAY3, ["7"], ["6"], [0])
     project.write("items.csv", "item,weight\n7,70\n9,90\n")
     project.write("sellers.csv", "seller,rating\na,4\n")
     joins = [{"path": "items.csv", "key": "item"}, {"path": "sellers.csv", "key": "seller"}]
@@ -47,16 +47,16 @@ def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(
         catalogue={"item": "item", "features": ["price", "weight", "rating"], "parts": 3},
     ).fg()
 
-    new = {"9": (0, 0, 90, 0)}
-    assert catalogue(project, DAY1) == {"7": (2, 1, 70, 4), "8": (1, 3, 0, 4)} | new
-    assert catalogue(project, DAY3) == {"7": (3, 6, 70, 4), "8": (2, 5, 0, 4), "x y": (1, 0, 0, 4)} | new
-    assert catalogue(project, DAY3, aside=[DAY2]) == {"7": (3, 6, 70, 4), "8": (1, 3, 0, 4)} | new
-    assert catalogue(project, DAY3, "catalogue.items=table") == {"7": (3, 6, 70, 4)} | new
+    side_table_only = {"9": (0, 0, 90, 0)}
+    assert catalogue(project, DAY1) == {"7": (2, 1, 70, 4), "8": (1, 3, 0, 4)} | side_table_only
+    assert catalogue(project, DAY3) == {"7": (3, 6, 70, 4), "8": (2, 5, 0, 4), "x y": (1, 0, 0, 4)} | side_table_only
+    assert catalogue(project, DAY3, excluded_days=[DAY2]) == {"7": (3, 6, 70, 4), "8": (1, 3, 0, 4)} | side_table_only
+    assert catalogue(project, DAY3, "catalogue.items=table") == {"7": (3, 6, 70, 4)} | side_table_only
     assert catalogue(project, DAY3, "catalogue.items=events", "catalogue.days=1") == {"7": (1, 6, 70, 4)}
 
-    whole = catalogue(project, DAY3)
+    before_gc = catalogue(project, DAY3)
     project.gc()
-    assert catalogue(project, DAY3) == whole
+    assert catalogue(project, DAY3) == before_gc
     project.gc("retention.days=1")
     assert [file.name[:10] for file in project.folder.glob("store/catalogue/item/*")] == [DAY3]
 

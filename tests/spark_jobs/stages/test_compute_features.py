@@ -41,7 +41,9 @@ def write_shop(project, form="csv"):
     )
     items = {f"{n:03d}": {"brand": f"b{n % 3}", "tags": "|".join("xyz"[: n % 4])} for n in range(10)}
     project.write(
-        "items.csv", "item,brand,tags\n" + "".join(f"{k},{v['brand']},{v['tags']}\n" for k, v in items.items())
+        "items.csv",
+        "item,brand,tags\n"
+        + "".join(f"{item},{attributes['brand']},{attributes['tags']}\n" for item, attributes in items.items()),
     )
     if form == "csv":
         csv.write_csv(events, project.folder / "events")
@@ -75,11 +77,11 @@ def test_partitions_equal_the_features_computed_in_process(project, form):
     assert min(assert_torchrec_agrees(project, "user")) > 0
 
     manifest = project.manifest(DAY2)
-    day = project.rows(DAY2)
-    assert manifest.rows == len(day["n"]) < manifest.source_rows
-    assert manifest.columns["brand"].missing == day["brand"].count(None) > 0
-    assert manifest.columns["click"].sum == sum(day["click"])
-    assert manifest.columns["user"].unknown == sum(row % 12 == 11 for row in day["user"])
+    day2_rows = project.rows(DAY2)
+    assert manifest.rows == len(day2_rows["n"]) < manifest.source_rows
+    assert manifest.columns["brand"].missing == day2_rows["brand"].count(None) > 0
+    assert manifest.columns["click"].sum == sum(day2_rows["click"])
+    assert manifest.columns["user"].unknown == sum(row % 12 == 11 for row in day2_rows["user"])
 
 
 @pytest.mark.slow
@@ -113,6 +115,7 @@ def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_
 
 
 def leaves(values):
+    """The values of nested lists as one flat list, without nulls."""
     return [
         leaf for value in values for leaf in (leaves(value) if isinstance(value, list) else [value]) if leaf is not None
     ]
@@ -139,13 +142,13 @@ def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, see
     assert all(len(set(map(str, values))) > 1 for values in expected.values())
     assert "band" not in stored
 
-    day = project.rows(DAY1)
-    owners = project.owners(DAY1, "item")
+    day1_rows = project.rows(DAY1)
+    row_keys = project.owners(DAY1, "item")
     assert list(project.manifest(DAY1).maps) == ["user", "item", "liking"]
-    assert hash_key(29) in owners  # which only `other` has
+    assert hash_key(29) in row_keys  # which only `other` has
     for name in ("item", "other", "trail"):
-        keys, table_rows = (np.array(leaves(day[column])) for column in (f"{name}__key", name))
-        assert (owners[table_rows] == keys).all()
+        keys, table_rows = (np.array(leaves(day1_rows[column])) for column in (f"{name}__key", name))
+        assert (row_keys[table_rows] == keys).all()
 
     project.write("words.txt", "jam\ntea\n")
     project.write("operators.py", (project.folder / "operators.py").read_text().replace("1 - ", ""))

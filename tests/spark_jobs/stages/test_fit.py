@@ -27,17 +27,20 @@ def fit_of(project, day):
 @pytest.mark.slow
 def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(project):
     rng = np.random.default_rng(0)
-    days = {}
-    for n, day in enumerate((DAY1, DAY2, DAY3, DAY4)):
-        days[day] = {"word": (rng.zipf(1.5, 200) + 10 * n).astype(str), "x": rng.normal(1e6 + 50 * n, 3, 200)}
+    columns_by_day = {}
+    for day_number, day in enumerate((DAY1, DAY2, DAY3, DAY4)):
+        columns_by_day[day] = {
+            "word": (rng.zipf(1.5, 200) + 10 * day_number).astype(str),
+            "x": rng.normal(1e6 + 50 * day_number, 3, 200),
+        }
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=FEATURES)
-    for n, day in enumerate((DAY1, DAY2, DAY3)):
-        project.day(day, ts=MIDNIGHT + 86_400 * n + np.arange(200), **days[day])
+    for day_number, day in enumerate((DAY1, DAY2, DAY3)):
+        project.day(day, ts=MIDNIGHT + 86_400 * day_number + np.arange(200), **columns_by_day[day])
     project.fg()
 
     record = fit_of(project, DAY3)
-    x = np.append(days[DAY1]["x"], days[DAY2]["x"])
-    counts = Counter([*days[DAY1]["word"], *days[DAY2]["word"]])
+    x = np.append(columns_by_day[DAY1]["x"], columns_by_day[DAY2]["x"])
+    counts = Counter([*columns_by_day[DAY1]["word"], *columns_by_day[DAY2]["word"]])
     values = record.values
     assert (str(record.start), str(record.end)) == (DAY1, DAY2)
     assert values["word"].words == sorted(counts, key=lambda word: (-counts[word], word))[:5]
@@ -49,7 +52,7 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
     assert np.mean(stored["earlier"]) == pytest.approx(0.5, abs=0.02)
     assert all(history in ([], [word]) for history, word in zip(stored["words"], stored["word"], strict=True))
 
-    project.day(DAY4, ts=MIDNIGHT + 86_400 * 3 + np.arange(200), **days[DAY4])
+    project.day(DAY4, ts=MIDNIGHT + 86_400 * 3 + np.arange(200), **columns_by_day[DAY4])
     project.fg()
     assert fit_of(project, DAY4) == record
     project.fg("features.unit.normalizer=zscore", rebuild=True)
@@ -57,7 +60,7 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
 
     project.fg(f"fit.start={DAY4}", f"fit.end={DAY4}", refit=True)
     refitted = fit_of(project, DAY1)
-    assert (refitted.number, refitted.values["unit"].normalizer.min) == (3, days[DAY4]["x"].min())
+    assert (refitted.number, refitted.values["unit"].normalizer.min) == (3, columns_by_day[DAY4]["x"].min())
     before = project.snapshot()
     with pytest.raises(RecmillError, match="No files for .* to fit on"):
         project.fg("fit.start=2030-01-01", refit=True)
@@ -65,11 +68,11 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
 
 
 @pytest.mark.parametrize(
-    ("holdout", "days"), [("1d", 3), ("3d", 1), ("2h", 3), ("25h", 2), ("25%", 3), ("30%", 2), ("0d", 4)]
+    ("holdout", "day_count"), [("1d", 3), ("3d", 1), ("2h", 3), ("25h", 2), ("25%", 3), ("30%", 2), ("0d", 4)]
 )
-def test_by_default_the_fit_takes_the_days_before_the_holdout(holdout, days):
-    rows = {np.datetime64(day).item(): 10 for day in (DAY1, DAY2, DAY3, DAY4)}
-    assert days_before_holdout(rows, holdout) == list(rows)[:days]
+def test_by_default_the_fit_takes_the_days_before_the_holdout(holdout, day_count):
+    row_counts = {np.datetime64(day).item(): 10 for day in (DAY1, DAY2, DAY3, DAY4)}
+    assert days_before_holdout(row_counts, holdout) == list(row_counts)[:day_count]
 
 
 def test_features_that_share_a_table_are_fitted_together(project):

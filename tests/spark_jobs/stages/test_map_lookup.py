@@ -31,7 +31,7 @@ def write_skewed_log(project):
 
 
 def record_shuffled_tables(monkeypatch):
-    """Returns a list that gets the tables of each lookup by shuffle."""
+    """Returns a list to which each lookup by shuffle appends the names of its tables."""
     calls = []
 
     def look_up_by_shuffle(spark, root, maps, tables, *arguments):
@@ -76,7 +76,7 @@ def test_an_id_with_half_of_the_rows_sends_no_more_to_its_part_than_any_other(sk
     assert records["count"].sum() > 5500
 
 
-def test_the_workers_of_an_executor_map_one_copy_of_a_large_map(skewed, tmp_path, monkeypatch):
+def test_the_workers_of_an_executor_share_one_memory_mapped_copy_of_a_large_map(skewed, tmp_path, monkeypatch):
     project = skewed.project
     monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
     for day in (DAY1, DAY2):

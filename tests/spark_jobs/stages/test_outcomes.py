@@ -19,7 +19,7 @@ from recmill.api import commands
 from spark_jobs.feature_job import request_runner
 from tests.support.project import MIDNIGHT, Project, hash_key, nth_day
 
-DAY, HOUR, DAYS = 86_400, 3600, 4
+DAY, HOUR, DAY_COUNT = 86_400, 3600, 4
 OUTCOMES = {
     "buy": {"path": "orders/{dt}.parquet", "time": "paid", "key": {"user": "buyer", "item": "item"}, "window": "30h"}
     | {"unique": "order", "where": "state != 'void'", "parts": 2},
@@ -44,17 +44,20 @@ FEATURES = {
 
 
 def simulate_logs():
-    """Some events of each table come in a later day's folder, and some orders twice."""
+    """Returns views, orders and tips. Some events arrive late, in a later day's folder.
+
+    An event has its time `ts`, its arrival time `came`, the number of its folder's `day`, and a serial number `n`.
+    """
     rng = np.random.default_rng(0)
 
-    def events(count, lateness):
-        times = MIDNIGHT + rng.choice(DAYS * DAY, count, replace=False)
-        late = times + rng.integers(lateness, size=count) * (rng.random(count) < 0.3)
+    def events(count, max_delay):
+        times = MIDNIGHT + rng.choice(DAY_COUNT * DAY, count, replace=False)
+        arrival_times = times + rng.integers(max_delay, size=count) * (rng.random(count) < 0.3)
         return [
-            {"ts": int(time), "came": int(came), "day": int(came - MIDNIGHT) // DAY, "n": n}
+            {"ts": int(time), "came": int(arrival), "day": int(arrival - MIDNIGHT) // DAY, "n": n}
             | {"user": int(rng.integers(12)) if n % 40 else None, "item": int(rng.integers(8))}
-            for n, (time, came) in enumerate(zip(times, late, strict=True))
-            if came < MIDNIGHT + DAYS * DAY
+            for n, (time, arrival) in enumerate(zip(times, arrival_times, strict=True))
+            if arrival < MIDNIGHT + DAY_COUNT * DAY
         ]
 
     orders = [order | {"state": "void" if order["n"] % 9 == 0 else "paid"} for order in events(260, 2 * DAY)]
@@ -63,12 +66,12 @@ def simulate_logs():
 
 VIEWS, ORDERS, TIPS = simulate_logs()
 PAID = [order for order in ORDERS if order["state"] == "paid"]
-REDELIVERED = [order | {"day": order["day"] + order["n"] % 2} for order in PAID[::5] if order["day"] < DAYS - 1]
+REDELIVERED = [order | {"day": order["day"] + order["n"] % 2} for order in PAID[::5] if order["day"] < DAY_COUNT - 1]
 REDELIVERED += [order | {"day": order["day"] + 1} for order in REDELIVERED if order["day"] == 1]
 
 
 def write_logs(project, orders=ORDERS):
-    for day in range(DAYS):
+    for day in range(DAY_COUNT):
         project.day(
             nth_day(day),
             **{name: [event[name] for event in VIEWS if event["day"] == day] for name in ("ts", "user", "item")},
@@ -95,50 +98,63 @@ def write_logs(project, orders=ORDERS):
     return project.configure(source=source, outcomes=OUTCOMES, features=FEATURES, model={"type": "mmoe"})
 
 
-def expected_labels(outcomes, on, window, delay, pick, value, newest):
-    """By each view's time, with the logs up to the day `newest`."""
-    closes = {view["ts"]: max(view["day"], (view["ts"] + delay - MIDNIGHT) // DAY) for view in VIEWS}
-    labels = {view["ts"]: 0 if closes[view["ts"]] <= newest else None for view in VIEWS if view["day"] <= newest}
+def expected_labels(outcomes, key_columns, window, delay, pick_touch, value_of, newest_day):
+    """Returns {view time: label} from the logs up to `newest_day`. A label whose window is still open is None.
+
+    `pick_touch` chooses among the times of the views that could get an outcome. Without `value_of`, labels are 0 or 1.
+    """
+    closing_days = {view["ts"]: max(view["day"], (view["ts"] + delay - MIDNIGHT) // DAY) for view in VIEWS}
+    labels = {
+        view["ts"]: 0 if closing_days[view["ts"]] <= newest_day else None for view in VIEWS if view["day"] <= newest_day
+    }
     for outcome in outcomes:
         touches = [
             view["ts"]
             for view in VIEWS
-            if all(view[name] == outcome[name] is not None for name in on)
+            if all(view[name] == outcome[name] is not None for name in key_columns)
             and 0 <= outcome["ts"] - view["ts"] <= window
             and view["day"] <= outcome["day"]
         ]
-        if touches and labels.get(chosen := pick(touches)) is not None and outcome["day"] <= closes[chosen]:
-            labels[chosen] = labels[chosen] + value(outcome) if value else 1
+        if not touches:
+            continue
+        chosen = pick_touch(touches)
+        if labels.get(chosen) is not None and outcome["day"] <= closing_days[chosen]:
+            labels[chosen] = labels[chosen] + value_of(outcome) if value_of else 1
     return labels
 
 
-def assert_labels_are_the_oracles(project, newest, orders=PAID):
+def assert_labels_match_oracle(project, newest_day, orders=PAID):
     rows = project.rows()
-    assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(event["day"] <= newest for event in VIEWS)
+    assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(event["day"] <= newest_day for event in VIEWS)
     for name, oracle in {
-        "buy": expected_labels(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest),
-        "spend": expected_labels(TIPS, ("user",), 2 * HOUR, 3 * HOUR, min, lambda event: 1 + event["n"] % 3, newest),
+        "buy": expected_labels(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest_day),
+        "spend": expected_labels(
+            TIPS, ("user",), 2 * HOUR, 3 * HOUR, min, lambda event: 1 + event["n"] % 3, newest_day
+        ),
     }.items():
         folder = project.folder / "store/labels" / name
         stored = pq.read_table(folder).to_pydict() if any(folder.rglob("*.parquet")) else {"__row_id": [], name: []}
-        assert len(stored[name]) == len(labels := dict(zip(stored["__row_id"], stored[name], strict=True)))
+        labels = dict(zip(stored["__row_id"], stored[name], strict=True))
+        assert len(stored[name]) == len(labels)
         assert {
             int(time.timestamp()): labels.get(row) for time, row in zip(rows["__time"], rows["__row_id"], strict=True)
         } == oracle
-        assert newest < 2 or {None, 0, 1} <= set(oracle.values())
+        assert newest_day < 2 or {None, 0, 1} <= set(oracle.values())
 
 
 @pytest.fixture(scope="module")
 def built_in_one_job(tmp_path_factory):
     project = write_logs(Project(tmp_path_factory.mktemp("outcomes")))
-    project.built = project.fg()
+    project.fg_result = project.fg()
     return project
 
 
 def test_labels_are_the_oracles_and_redelivered_orders_are_counted(built_in_one_job):
-    assert_labels_are_the_oracles(built_in_one_job, DAYS - 1)
-    assert built_in_one_job.built["duplicates"] == len(REDELIVERED) > 20
-    assert built_in_one_job.status()["days"][-1]["open"]["buy"] == built_in_one_job.manifest(nth_day(DAYS - 1)).rows
+    assert_labels_match_oracle(built_in_one_job, DAY_COUNT - 1)
+    assert built_in_one_job.fg_result["duplicates"] == len(REDELIVERED) > 20
+    assert (
+        built_in_one_job.status()["days"][-1]["open"]["buy"] == built_in_one_job.manifest(nth_day(DAY_COUNT - 1)).rows
+    )
 
 
 def test_point_in_time_features_see_an_outcome_from_when_it_arrived(built_in_one_job):
@@ -147,19 +163,22 @@ def test_point_in_time_features_see_an_outcome_from_when_it_arrived(built_in_one
     assert sum(event["known"] > event["ts"] for event in orders) > 20
     for number, time in enumerate(int(stamp.timestamp()) for stamp in rows["__time"]):
         view = next(event for event in VIEWS if event["ts"] == time)
-        known = [event for event in orders if event["known"] < time and event["day"] <= view["day"]]
+        arrived_orders = [event for event in orders if event["known"] < time and event["day"] <= view["day"]]
         user_orders = sorted(
-            (event for event in known if event["user"] == view["user"] is not None), key=lambda event: event["known"]
+            (event for event in arrived_orders if event["user"] == view["user"] is not None),
+            key=lambda event: event["known"],
         )
         assert rows["orders"][number] == len(user_orders)
-        large = [event for event in user_orders if event["day"] < view["day"] and event["n"] % 7 > 2]
-        if len({event["known"] for event in large[-3:]}) == len(large[-3:]):  # those that came together have no order
-            assert rows["bought__key"][number] == [hash_key(event["item"]) for event in large[-2:]]
-        shown = sum(
+        large_orders = [event for event in user_orders if event["day"] < view["day"] and event["n"] % 7 > 2]
+        if len({event["known"] for event in large_orders[-3:]}) == len(
+            large_orders[-3:]
+        ):  # those that came together have no order
+            assert rows["bought__key"][number] == [hash_key(event["item"]) for event in large_orders[-2:]]
+        view_count = sum(
             event["item"] == view["item"] and event["day"] < view["day"] and event["ts"] < time for event in VIEWS
         )
-        sold = sum(event["item"] == view["item"] and event["day"] < view["day"] for event in known)
-        assert rows["sells"][number] == pytest.approx(sold / shown if shown else 0)
+        sale_count = sum(event["item"] == view["item"] and event["day"] < view["day"] for event in arrived_orders)
+        assert rows["sells"][number] == pytest.approx(sale_count / view_count if view_count else 0)
 
 
 @pytest.mark.slow
@@ -168,7 +187,7 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
 ):
     write_logs(project)
     files = {}
-    for day in range(DAYS):
+    for day in range(DAY_COUNT):
         if day == 2:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
                 patch.setattr(request_runner, "fill_labels", lambda *_: 1 / 0)
@@ -176,40 +195,41 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
             with pytest.raises(RecmillError, match="have not been filled in. Run recmill fg"):
                 project.train("train.holdout=0d")
         assert (nth_day(0) in project.fg(day=nth_day(day))["labelled"]) == (day < 3)
-        assert_labels_are_the_oracles(project, day)
-        now = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
-        assert files.items() < (files := now).items()
+        assert_labels_match_oracle(project, day)
+        current_files = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
+        assert files.items() < current_files.items()
+        files = current_files
     assert project.rows() == built_in_one_job.rows()
     assert (
         project.fg()["labelled"] == [] and project.gc()["files"] and not project.gc("retention.days=1")["expired_days"]
     )
-    assert_labels_are_the_oracles(project, DAYS - 1)
+    assert_labels_match_oracle(project, DAY_COUNT - 1)
 
 
 @pytest.mark.slow
 def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(built_in_one_job, tmp_path):
     project = built_in_one_job.copy_to(tmp_path)
-    fewer_orders = [order for order in ORDERS if order["day"] < DAYS - 1 or order["n"] % 2]
+    fewer_orders = [order for order in ORDERS if order["day"] < DAY_COUNT - 1 or order["n"] % 2]
     write_logs(project, fewer_orders)
-    assert nth_day(1) in project.fg(day=nth_day(DAYS - 1))["labelled"]
-    assert_labels_are_the_oracles(project, DAYS - 1, [order for order in fewer_orders if order["state"] == "paid"])
+    assert nth_day(1) in project.fg(day=nth_day(DAY_COUNT - 1))["labelled"]
+    assert_labels_match_oracle(project, DAY_COUNT - 1, [order for order in fewer_orders if order["state"] == "paid"])
 
 
 @pytest.mark.slow
 def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found(built_in_one_job, tmp_path, capsys):
     project = built_in_one_job.copy_to(tmp_path)
     tips = pq.read_table(tmp_path / "tips.parquet")
-    project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAYS - 1) * DAY))
+    project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAY_COUNT - 1) * DAY))
     with pytest.raises(
-        RecmillError, match=f"{nth_day(DAYS - 1)} is not ready: outcomes.spend ends on {nth_day(DAYS - 2)}"
+        RecmillError, match=f"{nth_day(DAY_COUNT - 1)} is not ready: outcomes.spend ends on {nth_day(DAY_COUNT - 2)}"
     ):
-        project.fg(day=nth_day(DAYS - 1))
+        project.fg(day=nth_day(DAY_COUNT - 1))
     project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < MIDNIGHT + DAY)]))
-    project.fg(day=nth_day(DAYS - 1))
+    project.fg(day=nth_day(DAY_COUNT - 1))
     assert f"{nth_day(0)} has gained rows or outcomes" in capsys.readouterr().err
     before = project.manifest(nth_day(0))
     os.utime(tmp_path / "tips.parquet", (1, 1))  # so that the last day is built again
-    assert nth_day(0) in commands.fg(project.load(), Days.parse(nth_day(DAYS - 1)), mend=True)["days"]
+    assert nth_day(0) in commands.fg(project.load(), Days.parse(nth_day(DAY_COUNT - 1)), mend=True)["days"]
     assert project.manifest(nth_day(0)).outcomes["spend"].count == 2 * before.outcomes["spend"].count
     assert project.manifest(nth_day(0)).content_fingerprint != before.content_fingerprint  # so a model learns it again
 
@@ -248,21 +268,28 @@ def test_what_would_leak_or_cannot_work_is_refused(tmp_path, override, problem):
         write_logs(Project(tmp_path)).load(override)
 
 
+# Each event is (key, time, day).
 EVENTS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12), st.integers(0, 2)), max_size=14)
 
 
 @given(EVENTS, EVENTS, st.integers(1, 5), st.booleans())
-def test_attribution_with_ties_and_at_the_windows_edges(touches, outcomes, reach, first):
-    actual = attribute_outcomes(
+def test_attribution_with_ties_and_at_the_windows_edges(touches, outcomes, window, first_touch):
+    matched_touches, matched_outcomes = attribute_outcomes(
         np.array([(*event, n, n) for n, event in enumerate(touches)], TOUCH_RECORD),
         np.array([(*event, n) for n, event in enumerate(outcomes)], OUTCOME_RECORD),
-        reach,
-        first,
+        window,
+        first_touch,
     )
     expected_touches = {}
-    for number, (on, time, day) in enumerate(outcomes):
-        if near := [
-            (t, d, n) for n, (k, t, d) in enumerate(touches) if k == on and 0 <= time - t <= reach and d <= day
-        ]:
-            expected_touches[number] = (min if first else max)(near)[2]
-    assert dict(zip(actual[1]["value"].tolist(), actual[0]["place"].tolist(), strict=True)) == expected_touches
+    for number, (key, time, day) in enumerate(outcomes):
+        candidates = [
+            (touch_time, touch_day, n)
+            for n, (touch_key, touch_time, touch_day) in enumerate(touches)
+            if touch_key == key and 0 <= time - touch_time <= window and touch_day <= day
+        ]
+        if candidates:
+            expected_touches[number] = (min if first_touch else max)(candidates)[2]
+    assert (
+        dict(zip(matched_outcomes["value"].tolist(), matched_touches["place"].tolist(), strict=True))
+        == expected_touches
+    )

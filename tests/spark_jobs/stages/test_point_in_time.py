@@ -6,18 +6,18 @@ import pytest
 
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
 
-DAY, DAYS = 86_400, 18
-EVENT, TIES = {"refresh": "event"}, {"ties": "source_order"}
+DAY, DAY_COUNT = 86_400, 18
+PER_EVENT, TIES_IN_SOURCE_ORDER = {"refresh": "event"}, {"ties": "source_order"}
 POINT_IN_TIME = {
     "seen": {"type": "history", "input": "item", "length": 3},
-    "seen_now": {"type": "history", "input": "item", "length": 4, "where": "click = 1"} | EVENT,
-    "seen_tied": {"type": "history", "input": "item", "length": 2} | EVENT | TIES,
+    "seen_now": {"type": "history", "input": "item", "length": 4, "where": "click = 1"} | PER_EVENT,
+    "seen_tied": {"type": "history", "input": "item", "length": 2} | PER_EVENT | TIES_IN_SOURCE_ORDER,
     "paid": {"type": "history", "input": "price", "length": 3},
     "ever": {"type": "count"},
-    "lately": {"type": "count", "window": "3d"} | TIES,
+    "lately": {"type": "count", "window": "3d"} | TIES_IN_SOURCE_ORDER,
     "last_hours": {"type": "count", "window": "30h", "where": "price > 4"},
-    "spent": {"type": "sum", "input": "price", "window": "2d"} | EVENT,
-    "keen": {"type": "rate", "input": "click", "default": -1} | EVENT | TIES,
+    "spent": {"type": "sum", "input": "price", "window": "2d"} | PER_EVENT,
+    "keen": {"type": "rate", "input": "click", "default": -1} | PER_EVENT | TIES_IN_SOURCE_ORDER,
     "pair_rate": {"type": "rate", "input": "price", "by": ["user", "item"], "window": "9d", "smoothing": 2, "prior": 5},
 }
 FEATURES = {"item": {"type": "id", "zch": {"size": 32}}, "price": {"type": "raw", "default": -1}}
@@ -36,7 +36,7 @@ def random_events(seed):
             "price": None if rng.random() < 0.1 else float(rng.integers(10)),
             "clicked": int(rng.integers(2)),
         }
-        for day in range(DAYS)
+        for day in range(DAY_COUNT)
         for _ in range(rng.integers(3, 14) * (day != 5))
     ]
 
@@ -54,26 +54,33 @@ def in_source_order(project):
     return stored.to_pydict()
 
 
-def brute_force(rows, number, spec):
-    row = rows[number]
-    daily = spec.get("refresh") != "event"
+def brute_force(rows, row_index, spec):
+    """The value of the feature `spec` for `rows[row_index]`, from a scan of every event."""
+    row = rows[row_index]
+    is_daily = spec.get("refresh") != "event"
     by = spec["by"] if isinstance(spec["by"], list) else [spec["by"]]
     window = int(spec["window"][:-1]) * {"d": DAY, "h": 3600}[spec["window"][-1]] if "window" in spec else 10**9
-    keeps = {None: lambda e: True, "click = 1": lambda e: e["clicked"], "price > 4": lambda e: (e["price"] or 0) > 4}
+    filters = {
+        None: lambda event: True,
+        "click = 1": lambda event: event["clicked"],
+        "price > 4": lambda event: (event["price"] or 0) > 4,
+    }
     visible = [
         event
         for n, event in enumerate(rows)
         if all(row[column] is not None and event[column] == row[column] for column in by)
-        and event["day"] <= row["day"] - daily
-        and (event["ts"] < row["ts"] or (event["ts"] == row["ts"] and "ties" in spec and n < number))
-        and event["ts"] >= (MIDNIGHT + row["day"] * DAY if daily else row["ts"]) - window
-        and keeps[spec.get("where")](event)
+        and event["day"] <= row["day"] - is_daily
+        and (event["ts"] < row["ts"] or (event["ts"] == row["ts"] and "ties" in spec and n < row_index))
+        and event["ts"] >= (MIDNIGHT + row["day"] * DAY if is_daily else row["ts"]) - window
+        and filters[spec.get("where")](event)
     ]
     column = {"click": "clicked"}.get(spec.get("input"), spec.get("input", "ts"))
     values = [event[column] for event in sorted(visible, key=lambda event: event["ts"])]
     if spec["type"] == "history":
         encode = (
-            (lambda v: None if v is None else hash_key(v)) if column == "item" else (lambda v: -1 if v is None else v)
+            (lambda value: None if value is None else hash_key(value))
+            if column == "item"
+            else (lambda value: -1 if value is None else value)
         )
         return list(map(encode, values[-spec["length"] :]))
     values, smoothing = [value for value in values if value is not None], spec.get("smoothing", 0)
@@ -103,7 +110,7 @@ def test_values_equal_a_brute_force_oracle(built_in_one_job, name):
 def test_day_by_day_equals_the_range_and_reads_no_old_file(built_in_one_job, tmp_path):
     rows, project = built_in_one_job
     daily = write_project(tmp_path, rows)
-    for last in (0, 1, 13, 14, 15, DAYS):  # the state of day 15 is a snapshot
+    for last in (0, 1, 13, 14, 15, DAY_COUNT):  # the state of day 15 is a snapshot
         daily.fg(end=nth_day(last))
         for folder in (tmp_path / "events").iterdir():
             if folder.name <= nth_day(last):
@@ -123,18 +130,19 @@ def test_changing_later_events_changes_no_earlier_row(built_in_one_job, tmp_path
         else row
         for row in rows
     ]
-    (other := write_project(tmp_path, changed)).fg()
+    other = write_project(tmp_path, changed)
+    other.fg()
     before = in_source_order(project)
     after = in_source_order(other)
-    earlier = [n for n, row in enumerate(rows) if row["ts"] < moment]
+    earlier_indices = [n for n, row in enumerate(rows) if row["ts"] < moment]
     for column in (f"{name}__key" if f"{name}__key" in before else name for name in POINT_IN_TIME):
         assert before[column] != after[column]
-        assert [before[column][n] for n in earlier] == [after[column][n] for n in earlier]
+        assert [before[column][n] for n in earlier_indices] == [after[column][n] for n in earlier_indices]
 
 
 @pytest.mark.slow
 def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(project, capsys):
-    history = {"type": "history", "input": ["item", "tags"], "by": "user"} | EVENT
+    history = {"type": "history", "input": ["item", "tags"], "by": "user"} | PER_EVENT
     tags = {"type": "id", "separator": "|", "vocab_list": ["x", "y"]}
     features = {"item": {"type": "id", "zch": {"size": 8, "min_count": 2}}, "tags": tags, "seen": history}
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=features)
@@ -155,7 +163,11 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
 
 def test_the_fields_of_a_history_stay_aligned_when_its_filter_names_one(project):
     project.day(DAY1, user=[1] * 4, item=[1, 2, 3, 4], price=[5, 500, 50, 1])
-    seen = {"type": "history", "input": ["item", "band"], "by": "user", "where": "band >= 2"} | EVENT | TIES
+    seen = (
+        {"type": "history", "input": ["item", "band"], "by": "user", "where": "band >= 2"}
+        | PER_EVENT
+        | TIES_IN_SOURCE_ORDER
+    )
     band = {"type": "raw", "input": "price", "boundaries": [10, 100]}
     project.configure(features={"item": {"type": "id", "num_buckets": 5}, "band": band, "seen": seen}).fg()
     assert (project.rows()["seen_item"][3], project.rows()["seen_band"][3]) == ([2], [2])

@@ -1,4 +1,4 @@
-"""What Spark stores of a timeline, and what rows are given back. The oracle goes through all events for each row."""
+"""Stored timelines give each row its own past. The oracle scans all events for each row."""
 
 from datetime import date
 
@@ -12,17 +12,17 @@ from tests.support.project import MIDNIGHT, hash_key, nth_day
 from trainer.config.segments import Segment
 from trainer.data.stored_rows import StoredRows
 
-DAY, DAYS, LENGTH = 86_400, 7, 5
-KINDS = {
+DAY, DAY_COUNT, LENGTH = 86_400, 7, 5
+TIMELINE_OPTIONS = {
     "daily": {},
     "fresh": {"refresh": "event", "where": "click = 1"},
     "tied": {"refresh": "event", "ties": "source_order"},
 }
-IDS = {name: {"type": "id", "zch": {"size": 4096}} for name in ("user", "item")}
+ID_FEATURES = {name: {"type": "id", "zch": {"size": 4096}} for name in ("user", "item")}
 
 
 def stored_histories(project, days):
-    """By timeline and item, which is unique to a row."""
+    """Returns {(timeline name, item key): keys of the items in that row's history}. Each row has a different item."""
     manifests = project.store.manifests()
     segments = [Segment(date.fromisoformat(day)) for day in days]
     items_seen = {}
@@ -60,7 +60,8 @@ def expected_histories(rows, days, without=()):
             ],
         }
         items_seen |= {
-            (name, hash_key(row["item"])): [hash_key(event["item"]) for event in seen[name][-LENGTH:]] for name in KINDS
+            (name, hash_key(row["item"])): [hash_key(event["item"]) for event in seen[name][-LENGTH:]]
+            for name in TIMELINE_OPTIONS
         }
     return items_seen
 
@@ -70,7 +71,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
     monkeypatch.setattr(TimelineFeature, "longest_chain", 3)
     rng = np.random.default_rng(0)
     rows = []
-    for day in range(DAYS):
+    for day in range(DAY_COUNT):
         # Ties, stragglers, one that is too late, and rows from the next day.
         times = (
             MIDNIGHT
@@ -93,21 +94,22 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
         rows += day_rows
     timelines = {
         name: {"type": "timeline", "input": "item", "by": "user", "length": LENGTH, "parts": 2} | options
-        for name, options in KINDS.items()
+        for name, options in TIMELINE_OPTIONS.items()
     }
-    project.configure(source={"path": "events/{dt}", "time": "ts"}, features=IDS | timelines)
+    project.configure(source={"path": "events/{dt}", "time": "ts"}, features=ID_FEATURES | timelines)
     project.fg(end=nth_day(4))
     project.fg()
-    days = list(map(nth_day, range(DAYS)))
+    days = list(map(nth_day, range(DAY_COUNT)))
     assert [len(project.manifest(day).past["tied_item"].chain) for day in days] == [1, 2, 3, 1, 2, 3, 1]
-    for chosen in (days, days[2:5], days[::5], *([day] for day in days)):
-        assert stored_histories(project, chosen) == expected_histories(rows, chosen)
+    for chosen_days in (days, days[2:5], days[::5], *([day] for day in days)):
+        assert stored_histories(project, chosen_days) == expected_histories(rows, chosen_days)
 
-    contents = [project.manifest(day).content_fingerprint for day in days]
+    fingerprints = [project.manifest(day).content_fingerprint for day in days]
     VerdictLog(project.store, "test").add(project.manifest(days[4]), "person", "excluded")
     project.fg()
     assert [
-        project.manifest(day).content_fingerprint == content for day, content in zip(days, contents, strict=True)
+        project.manifest(day).content_fingerprint == fingerprint
+        for day, fingerprint in zip(days, fingerprints, strict=True)
     ] == [True] * 5 + [False] * 2
     project.gc("retention.days=2")
     assert stored_histories(project, days[5:]) == expected_histories(rows, days[5:], without=[4])
@@ -116,7 +118,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
 def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     for day in range(3):
         project.day(nth_day(day), ts=[MIDNIGHT + day * DAY], user=[1], item=[day])
-    features = IDS | {"seen": {"type": "timeline", "input": "item", "by": "user"}}
+    features = ID_FEATURES | {"seen": {"type": "timeline", "input": "item", "by": "user"}}
     features["even"] = {"type": "expr", "expr": "item % 2 = 0", "stub_type": True}
     project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
     assert project.rows()["item__key"] == [hash_key(0), hash_key(2)]
@@ -141,7 +143,7 @@ def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(p
         )
     seen = {"type": "timeline", "input": "item", "by": "user", "refresh": "event"}
     project.configure(
-        source={"path": "events/{dt}", "time": "ts"}, features=IDS | {"seen": seen}, model={"type": "dlrm_hstu"}
+        source={"path": "events/{dt}", "time": "ts"}, features=ID_FEATURES | {"seen": seen}, model={"type": "dlrm_hstu"}
     )
     for length in (8, 4096):
         project.fg(f"features.seen.length={length}", rebuild=True)

@@ -16,7 +16,7 @@ from tests.features.zch.dict_table import ADMISSIONS, EVICTIONS, DictTable
 from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
 from tests.support.zch_oracle import assert_torchrec_agrees
 
-DAYS = 17
+DAY_COUNT = 17
 TWO_PARTS = {"size": 2**21 + 2**16, "buckets": 33}
 POLICIES = {
     f"t{n}": {"size": 36, "buckets": 3} | eviction | ADMISSIONS[(n + n // len(EVICTIONS)) % len(ADMISSIONS)]
@@ -28,7 +28,7 @@ def write_churning_log(project):
     """Each day brings new users and loses old ones. Returns each day's users and their times."""
     rng = np.random.default_rng(0)
     days = []
-    for day in range(DAYS):
+    for day in range(DAY_COUNT):
         days.append((rng.zipf(1.3, 90) % 70 + 6 * day, MIDNIGHT + day * 86_400 + rng.integers(4, size=90)))
         for part in range(3):
             users, times = (column[part::3] for column in days[-1])
@@ -56,21 +56,21 @@ def map_fingerprints(project):
 @pytest.mark.parametrize("table", POLICIES)
 def test_every_days_rows_follow_a_plain_dict(built_in_one_job, table):
     project, days = built_in_one_job
-    model = DictTable(ZchSpec(**POLICIES[table]))
-    rows = {}
+    oracle = DictTable(ZchSpec(**POLICIES[table]))
+    row_by_key = {}
     for day, (users, times) in enumerate(days):
         events = list(zip(map(hash_key, users), (times * 10**6).tolist(), strict=True))
-        evicted = model.advance(day_to_number(date.fromisoformat(nth_day(day))), events)
-        before = rows
-        rows = {key: row for row, key in enumerate(project.owners(nth_day(day), table).tolist()) if key >= 0}
-        assert rows.keys() == model.owners.keys()
-        assert all(rows[key] == row for key, row in before.items() if key not in evicted)
+        evicted = oracle.advance(day_to_number(date.fromisoformat(nth_day(day))), events)
+        previous_row_by_key = row_by_key
+        row_by_key = {key: row for row, key in enumerate(project.owners(nth_day(day), table).tolist()) if key >= 0}
+        assert row_by_key.keys() == oracle.owners.keys()
+        assert all(row_by_key[key] == row for key, row in previous_row_by_key.items() if key not in evicted)
         stored = project.rows(nth_day(day))
         record = project.manifest(nth_day(day)).maps[table]
-        assert stored[table] == [rows.get(key, key % 3 * 12 + 11) for key in stored[f"{table}__key"]]
+        assert stored[table] == [row_by_key.get(key, key % 3 * 12 + 11) for key in stored[f"{table}__key"]]
         assert (record.occupied, record.admitted, record.evicted) == (
-            len(rows),
-            len(rows.keys() - before),
+            len(row_by_key),
+            len(row_by_key.keys() - previous_row_by_key),
             len(evicted),
         )
 
@@ -85,8 +85,9 @@ def test_a_range_equals_day_by_day_at_another_parallelism(built_in_one_job, proj
     project.fg(end=nth_day(12))
     monkeypatch.undo()
     project.fg("job.chunk_days=1")
-    assert map_fingerprints(project) == map_fingerprints(built_in_one_job[0])
-    assert project.rows() == built_in_one_job[0].rows()
+    one_job_project, _ = built_in_one_job
+    assert map_fingerprints(project) == map_fingerprints(one_job_project)
+    assert project.rows() == one_job_project.rows()
 
 
 def test_features_that_share_a_table_share_its_map_and_its_counts(project):
@@ -112,9 +113,9 @@ def test_a_table_grows_from_the_next_day_and_keeps_its_ids_and_counts(project, c
     project.day(DAY3, user=[101])
     project.fg()
     assert project.manifest(DAY1) == first
-    owners = project.owners(DAY3, "user")
+    row_keys = project.owners(DAY3, "user")
     record = project.manifest(DAY2).maps["user"]
-    assert set(owners[owners >= 0]) == set(map(hash_key, [*range(30), 100, 101]))
+    assert set(row_keys[row_keys >= 0]) == set(map(hash_key, [*range(30), 100, 101]))
     assert (len(record.layout.parts), record.admitted, record.evicted) == (2, 1, 0)
     assert_torchrec_agrees(project, "user")
 
@@ -129,13 +130,15 @@ def test_the_mean_count_is_the_whole_tables(project):
     users = np.arange(200).repeat(1 + np.arange(200) % 4)
     project.day(DAY1, user=[*users, *[1000] * 40])  # 540 events of 201 ids
     project.fg()
-    owners = project.owners(DAY1, "user")
-    assert set(owners[owners >= 0]) == {hash_key(user) for user in [*range(200), 1000] if user % 4 > 1 or user == 1000}
+    row_keys = project.owners(DAY1, "user")
+    assert set(row_keys[row_keys >= 0]) == {
+        hash_key(user) for user in [*range(200), 1000] if user % 4 > 1 or user == 1000
+    }
 
 
 def test_a_days_changes_that_lack_a_row_stop_the_job_before_it_commits(project, monkeypatch):
-    def build_maps(*arguments, real=build_pass.build_maps):
-        maps = real(*arguments)
+    def build_maps(*arguments, real_build_maps=build_pass.build_maps):
+        maps = real_build_maps(*arguments)
         chain = maps[max(maps)]["user"].chain
         assert len(chain) == 5
         files = MapFiles(project.store.root, "user")

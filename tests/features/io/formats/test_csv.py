@@ -25,8 +25,8 @@ def test_named_columns_are_read_with_or_without_a_header(write, content, strict)
     st.integers(1, 40),
     st.sampled_from(["\n", "\r\n"]),
 )
-def test_what_the_csv_module_writes_is_read_back_at_any_block_size(tmp_path, monkeypatch, rows, block, line_end):
-    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+def test_what_the_csv_module_writes_is_read_back_at_any_block_size(tmp_path, monkeypatch, rows, block_bytes, line_end):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
     content = io.StringIO()
     csv.writer(content, lineterminator=line_end, quoting=csv.QUOTE_ALL).writerows([("user", "item"), *rows])
     (tmp_path / "a").write_bytes(content.getvalue().encode())
@@ -46,7 +46,7 @@ def test_a_line_break_in_quotes_across_splits_is_refused_or_read_whole(write, mo
 
 
 def test_a_backslash_escapes_only_where_the_record_needs_it(write):
-    cells = {
+    value_by_cell = {
         r'"12\" pan"': '12" pan',
         r'"\"mini\" whisk"': '"mini" whisk',
         r'"pan, 12\""': 'pan, 12"',
@@ -55,13 +55,13 @@ def test_a_backslash_escapes_only_where_the_record_needs_it(write):
         r'"C:\"': "C:\\",
         r"C:\dir": r"C:\dir",
     }
-    path = write("log", "item,user\r\n" + "\r\n".join(f"{cell},1" for cell in cells))
-    assert read_ids(path)["item"] == list(cells.values())
+    path = write("log", "item,user\r\n" + "\r\n".join(f"{cell},1" for cell in value_by_cell))
+    assert read_ids(path)["item"] == list(value_by_cell.values())
 
 
 @given(st.lists(st.tuples(*[st.text('a,"\\', min_size=1, max_size=6)] * 2), min_size=1, max_size=6), st.integers(1, 60))
-def test_backslashes_in_standard_csv_stay(write, monkeypatch, rows, block):
-    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+def test_backslashes_in_standard_csv_stay(write, monkeypatch, rows, block_bytes):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
     content = io.StringIO()
     csv.writer(content).writerows([("user", "item", "n"), *((*row, 1) for row in rows)])
     assert read_ids(write("log", content.getvalue())) == {

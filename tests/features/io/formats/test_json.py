@@ -29,7 +29,7 @@ def test_json_that_is_nested_too_deeply_is_refused(write):
 @pytest.mark.parametrize("size", [1, 7, 1000])
 def test_json_that_is_not_by_line_is_read_in_pieces(size):
     def pieces(text):
-        return iter([text[at : at + size] for at in range(0, len(text), size)])
+        return iter([text[start : start + size] for start in range(0, len(text), size)])
 
     records = [{"id": 2**70 + n, "text": f'é\\"]{n}' * 9, "more": [1.5e-7, None, True, {"a": []}]} for n in range(9)]
     text = json.dumps(records[:4], indent=1) + "[]\n" + json.dumps(records[4], indent=2) + json.dumps(records[5:])

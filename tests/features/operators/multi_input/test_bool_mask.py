@@ -3,7 +3,7 @@
 from tests.features.operators.computing import compute_feature
 
 
-def test_it_keeps_the_ids_at_which_the_mask_is_true():
+def test_bool_mask_keeps_the_ids_at_which_the_mask_is_true():
     feature = {"type": "bool_mask", "num_buckets": 9}
     assert compute_feature(feature, x=[[1, None, 3], [4], None], mask=[[1, 1, 1], [0], [1]]) == [[1, 3], [], []]
 

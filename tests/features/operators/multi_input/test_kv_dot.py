@@ -9,12 +9,14 @@ from tests.features.operators.computing import MAPS, compute_feature, map_forms
 
 @given(st.lists(st.tuples(MAPS, MAPS), min_size=1, max_size=6))
 def test_products_and_weights_are_the_same_whatever_form_the_maps_have(rows):
-    left, right = map_forms([row[0] for row in rows]), map_forms([row[1] for row in rows])
-    for a, b in zip(left, reversed(right), strict=True):
-        assert compute_feature({"type": "kv_dot"}, a=a, b=b) == [
-            sum(v * y.get(k, 0) for k, v in x.items()) for x, y in rows
+    left_forms, right_forms = map_forms([row[0] for row in rows]), map_forms([row[1] for row in rows])
+    for left_column, right_column in zip(left_forms, reversed(right_forms), strict=True):
+        assert compute_feature({"type": "kv_dot"}, a=left_column, b=right_column) == [
+            sum(value * right_map.get(key, 0) for key, value in left_map.items()) for left_map, right_map in rows
         ]
-        stored = transform({"a": {"type": "id", "weighted": True, "vocab_list": list("abcd")}}, {"a": a}).to_pylist()
-        assert [dict(zip(r["a"], r["a__weight"], strict=True)) for r in stored] == [
-            {"abcd".index(k) + 2: v for k, v in x.items()} for x, _ in rows
+        stored = transform(
+            {"a": {"type": "id", "weighted": True, "vocab_list": list("abcd")}}, {"a": left_column}
+        ).to_pylist()
+        assert [dict(zip(stored_row["a"], stored_row["a__weight"], strict=True)) for stored_row in stored] == [
+            {"abcd".index(key) + 2: value for key, value in left_map.items()} for left_map, _ in rows
         ]

@@ -4,14 +4,15 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.features.operators.computing import MAPS, TERMS, TEXTS, compute_feature, map_forms
+from tests.features.operators.computing import MAPS, STRING_LIST, TERMS, compute_feature, map_forms
 from tests.support.project import hash_key
 
 
 @given(st.lists(st.tuples(MAPS, TERMS), min_size=1, max_size=6), st.sampled_from([sum, min, max]))
-def test_it_gives_the_values_of_a_rows_keys_whatever_form_the_map_has(rows, combiner):
-    maps, keys = [row[0] for row in rows], pa.array([row[1] for row in rows], TEXTS)
-    hits = [[table[key] for key in wanted if key in table] for table, wanted in rows]
+def test_lookup_gives_the_values_of_a_rows_keys_whatever_form_the_map_has(rows, combiner):
+    maps = [row[0] for row in rows]
+    keys = pa.array([row[1] for row in rows], STRING_LIST)
+    hits = [[row_map[key] for key in row_keys if key in row_map] for row_map, row_keys in rows]
     for form in map_forms(maps):
         assert compute_feature({"type": "lookup", "combiner": combiner.__name__, "default": 99}, m=form, k=keys) == [
             combiner(values) if values else 99 for values in hits

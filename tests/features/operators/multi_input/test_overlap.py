@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.features.operators.computing import TERMS, TEXTS, compute_feature
+from tests.features.operators.computing import STRING_LIST, TERMS, compute_feature
 
 
 @given(st.lists(st.tuples(TERMS, TERMS), min_size=1, max_size=8))
@@ -15,15 +15,15 @@ def test_every_method_agrees_with_plain_python(rows):
         return all(term in rest for term in query)
 
     oracles = {
-        "query_common_ratio": lambda q, t: sum(term in t for term in q) / len(q),
-        "title_common_ratio": lambda q, t: sum(term in q for term in t) / len(t),
+        "query_common_ratio": lambda query, title: sum(term in title for term in query) / len(query),
+        "title_common_ratio": lambda query, title: sum(term in query for term in title) / len(title),
         "is_contain": in_order,
-        "is_equal": lambda q, t: q == t,
-        "index_of": lambda q, t: "".join(t).find("".join(q)),
+        "is_equal": lambda query, title: query == title,
+        "index_of": lambda query, title: "".join(title).find("".join(query)),
     }
-    query, title = (pa.array(column, TEXTS) for column in zip(*rows, strict=True))
+    queries, titles = (pa.array(column, STRING_LIST) for column in zip(*rows, strict=True))
     for method, oracle in oracles.items():
-        expected = [float(oracle(q, t)) if q and t else -7 for q, t in rows]
-        assert compute_feature({"type": "overlap", "method": method, "default": -7}, q=query, t=title) == pytest.approx(
-            expected
-        )
+        expected = [float(oracle(query, title)) if query and title else -7 for query, title in rows]
+        assert compute_feature(
+            {"type": "overlap", "method": method, "default": -7}, q=queries, t=titles
+        ) == pytest.approx(expected)

@@ -4,7 +4,7 @@ from tests.features.operators.computing import compute_feature
 from tests.support.simulated.market import WORDS
 
 
-def test_it_gives_the_first_max_length_tokens(files):
+def test_tokenize_gives_the_first_max_length_tokens(feature_files):
     feature = {"type": "tokenize", "tokenizer": "tokenizer.json", "max_length": 3}
     texts = ["jam|rye|tea|oat", None, "", "fig"]
     assert compute_feature(feature, x=texts) == [[2, 0, 1], [], [], [WORDS.index("fig") + 1]]

@@ -12,7 +12,7 @@ from features.runtime.errors import RecmillError
 from features.store.maintenance import writer_lease
 from features.store.maintenance.writer_lease import hold_writer_lease, read_leases
 
-HOLDER = """
+HOLDER_SCRIPT = """
 import sys
 from features.io.locations import Location
 from features.store.maintenance.writer_lease import hold_writer_lease
@@ -20,17 +20,20 @@ with hold_writer_lease(Location.of(sys.argv[1]), "fg") as lease:
     print(lease.job, flush=True)
     sys.stdin.read()
 """
-RIVAL = """
+RIVAL_SCRIPT = """
 import os, sys, time
 from features.runtime.errors import RecmillError
 from features.io.locations import Location
 from features.store.maintenance.writer_lease import hold_writer_lease
-print(flush=True), sys.stdin.read()
+print(flush=True)
+sys.stdin.read()  # so that all rivals start together
 turns = 0
 while turns < 15:
     try:
         with hold_writer_lease(Location.of(sys.argv[1]), "fg"):
-            os.mkdir(sys.argv[2]), time.sleep(0.002), os.rmdir(sys.argv[2])
+            os.mkdir(sys.argv[2])  # fails if another rival holds the lease too
+            time.sleep(0.002)
+            os.rmdir(sys.argv[2])
             turns += 1
     except RecmillError as error:
         assert "Cannot write" not in str(error), error
@@ -45,7 +48,7 @@ def start_python(script, *arguments):
 @pytest.mark.parametrize("scheme", ["", "local://"])
 def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
     root = Location.of(f"{scheme}{tmp_path}")
-    with start_python(HOLDER, f"{scheme}{tmp_path}") as holder:
+    with start_python(HOLDER_SCRIPT, f"{scheme}{tmp_path}") as holder:
         job = holder.stdout.readline().strip()
         with (
             pytest.raises(RecmillError, match=f"recmill fg is writing to .*process {holder.pid}"),
@@ -55,14 +58,14 @@ def test_a_second_writer_is_refused_until_the_first_is_killed(tmp_path, scheme):
         holder.kill()
     with hold_writer_lease(root, "gc") as lease:
         assert (lease.replaces, lease.needs_cleanup) == ([job], True)
-    with hold_writer_lease(root, "gc") as third:  # the second did not clean up, so that is handed on
+    with hold_writer_lease(root, "gc") as third:  # the second did not clean up, so the third inherits that duty
         assert third.replaces == sorted([job, lease.job])
         third.needs_cleanup = False
     assert read_leases(root) == {}
 
 
 def test_no_two_writers_that_race_hold_the_store_together(tmp_path):
-    rivals = [start_python(RIVAL, tmp_path / "store", tmp_path / "inside") for _ in range(3)]
+    rivals = [start_python(RIVAL_SCRIPT, tmp_path / "store", tmp_path / "inside") for _ in range(3)]
     for rival in rivals:
         rival.stdout.readline()
     for rival in rivals:
@@ -89,15 +92,16 @@ def test_a_writer_on_another_machine_holds_until_its_lease_ends_and_then_cannot_
 
 def test_a_lease_is_renewed_and_a_newer_format_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(writer_lease, "RENEWAL_SECONDS", 0.01)
-    root, times = Location.of(tmp_path), set()
+    root = Location.of(tmp_path)
+    renewal_times = set()
     with hold_writer_lease(root, "fg") as lease:
         for _ in range(2000):
             lease.require_held()
-            times |= {record.renewed for record in read_leases(root).values()}
-            if len(times) > 3:
+            renewal_times |= {record.renewed for record in read_leases(root).values()}
+            if len(renewal_times) > 3:
                 break
             time.sleep(0.005)
-    assert len(times) > 3
+    assert len(renewal_times) > 3
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "_writers").mkdir()
     (tmp_path / "_writers/claim-x-0.json").write_text('{"format_version": 2}')

@@ -1,4 +1,4 @@
-"""Pieces of TorchEasyRec configurations, and a conversion to inspect."""
+"""Builds the text of TorchEasyRec configurations, and converts it for tests to inspect."""
 
 import json
 
@@ -13,9 +13,9 @@ from trainer.models.building import build_model
 DATA = 'data_config { fg_mode: FG_DAG label_fields: ["click", "buy"] }'
 
 
-def feature(kind, name, rest, holder="feature_configs"):
+def feature(kind, name, rest, parent_block="feature_configs"):
     """The text of one feature block."""
-    return f'{holder} {{ {kind} {{ feature_name: "{name}" {rest} }} }}\n'
+    return f'{parent_block} {{ {kind} {{ feature_name: "{name}" {rest} }} }}\n'
 
 
 def group(name, *features, rest=""):
@@ -52,21 +52,22 @@ class Converted:
         self.content = self.pipeline.content
         self.model, self.train = self.content["model"], self.content["train"]
 
-    def values(self, **columns):
+    def compute_features(self, **columns):
         """The converted features, computed on these columns."""
-        rows = len(next(iter(columns.values())))
-        return recmill.transform(self.content["features"], pa.table({"user": [1] * rows} | columns)).to_pydict()
+        row_count = len(next(iter(columns.values())))
+        return recmill.transform(self.content["features"], pa.table({"user": [1] * row_count} | columns)).to_pydict()
 
     def reason(self, place):
-        """The notes on the places whose path ends with `place`."""
+        """Why the converter left out or changed the fields whose path ends with `place`, joined by spaces."""
         return " ".join(note["reason"] for note in self.result["not_carried"] if note["place"].endswith(place))
 
-    def built(self):
+    def build_model(self):
+        """Builds the converted model, which checks that its options are valid."""
         return build_model(self.pipeline.model, self.pipeline.tasks, self.pipeline.data)
 
 
 def flat(values):
-    """Row by row, whether a column holds lists or not."""
+    """Returns each row of a column as a flat list, whether the column holds lists or single values."""
     return [np.ravel([] if row is None else row).tolist() for row in values]
 
 

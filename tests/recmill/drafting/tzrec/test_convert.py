@@ -12,11 +12,11 @@ from tests.support.project import DAY1, DAY2
 
 
 def test_what_is_lost_is_listed(convert, tmp_path):
-    shared = 'expression: "user:a" embedding_name: "user_emb" '
+    shared_table = 'expression: "user:a" embedding_name: "user_emb" '
     converted = convert(
         USER
-        + feature("id_feature", "same", shared + 'num_buckets: 20 embedding_dim: 8 init_fn: "f" trainable: false')
-        + feature("id_feature", "other", shared + "hash_bucket_size: 20 embedding_dim: 6")
+        + feature("id_feature", "same", shared_table + 'num_buckets: 20 embedding_dim: 8 init_fn: "f" trainable: false')
+        + feature("id_feature", "other", shared_table + "hash_bucket_size: 20 embedding_dim: 6")
         + feature("custom_feature", "own", 'expression: "user:a" operator_name: "Mine"')
         + feature("raw_feature", "fed", 'expression: "feature:own"')
         + feature("match_feature", "every", 'nested_map: "user:a" pkey: "ALL" skey: "item:b"')
@@ -59,23 +59,26 @@ def test_what_is_lost_is_listed(convert, tmp_path):
     assert all(f"{note['place']} (line {note['line']})" in comments for note in converted.result["not_carried"])
 
 
-def towers(later=""):
-    first = f'task_towers {{ tower_name: "ctr" label_name: "click" {mlp("mlp", 6)} }} '
-    return first + f'task_towers {{ tower_name: "cvr" label_name: "buy" {mlp("mlp", 6)} {later} }} '
+def task_towers(cvr_options=""):
+    ctr_tower = f'task_towers {{ tower_name: "ctr" label_name: "click" {mlp("mlp", 6)} }} '
+    return ctr_tower + f'task_towers {{ tower_name: "cvr" label_name: "buy" {mlp("mlp", 6)} {cvr_options} }} '
 
 
-WIDE = group("wide", "user") + group("deep", "user", "item", "price")
-SEEN = 'sequence_groups { group_name: "s" feature_names: ["item", "seen__item"] } '
-WUKONG = f"wukong_layers {{ lcb_feature_num: 2 fmb_feature_num: 3 {mlp('feature_num_mlp', 5)} }} "
-LEVEL = f"extraction_networks {{ expert_num_per_task: 2 share_num: 3 {mlp('task_expert_net', 7)} }} "
+WIDE_AND_DEEP_GROUPS = group("wide", "user") + group("deep", "user", "item", "price")
+SEQUENCE_GROUP = 'sequence_groups { group_name: "s" feature_names: ["item", "seen__item"] } '
+WUKONG_LAYER = f"wukong_layers {{ lcb_feature_num: 2 fmb_feature_num: 3 {mlp('feature_num_mlp', 5)} }} "
+PLE_LEVEL = f"extraction_networks {{ expert_num_per_task: 2 share_num: 3 {mlp('task_expert_net', 7)} }} "
 MODELS = [
     (
-        WIDE + f"deepfm {{ {mlp('deep', 9, rest='use_bn: true dropout_ratio: 0.25')} }}",
+        WIDE_AND_DEEP_GROUPS + f"deepfm {{ {mlp('deep', 9, rest='use_bn: true dropout_ratio: 0.25')} }}",
         {"type": "deepfm", "hidden": [9], "groups": {"wide": ["user"]}, "norm": "batch", "dropout": 0.25},
     ),
-    (WIDE + f"wide_and_deep {{ {mlp('deep', 9)} {mlp('final', 4)} }}", {"type": "wide_and_deep", "hidden": [9, 4]}),
     (
-        WIDE + "xdeepfm { cin { cin_layer_size: [3, 2] } }",
+        WIDE_AND_DEEP_GROUPS + f"wide_and_deep {{ {mlp('deep', 9)} {mlp('final', 4)} }}",
+        {"type": "wide_and_deep", "hidden": [9, 4]},
+    ),
+    (
+        WIDE_AND_DEEP_GROUPS + "xdeepfm { cin { cin_layer_size: [3, 2] } }",
         {"cin": [3, 2], "groups": {"wide": ["user"], "cin": ["user"]}},
     ),
     (ALL + f"dlrm {{ {mlp('dense_mlp', 5, 8)} {mlp('final', 4)} }}", {"dense_hidden": [5], "hidden": [4]}),
@@ -85,35 +88,38 @@ MODELS = [
         ALL + "mask_net { mask_net_module { n_mask_blocks: 2 mask_block { hidden_dim: 5 } use_parallel: false } }",
         {"type": "masknet", "blocks": 2, "block_dim": 5, "structure": "serial"},
     ),
-    (ALL + f"wukong {{ {WUKONG * 3} }}", {"layers": 3, "linear_vectors": 2, "fm_vectors": 3, "rank": 16}),
+    (ALL + f"wukong {{ {WUKONG_LAYER * 3} }}", {"layers": 3, "linear_vectors": 2, "fm_vectors": 3, "rank": 16}),
     (
         ALL + f"rocket_launching {{ {mlp('booster_mlp', 9)} {mlp('light_mlp', 3)} }} variational_dropout {{}}",
         {"booster": [9], "hidden": [3], "shared": [], "selection": {"penalty": 0.01}},
     ),
     (
-        ALL + f"simple_multi_task {{ {towers('weight: 2 losses { l2_loss {} }')} }}",
+        ALL + f"simple_multi_task {{ {task_towers('weight: 2 losses { l2_loss {} }')} }}",
         {"tasks": {"ctr": {"label": "click"}, "cvr": {"label": "buy", "weight": 2, "loss": {"type": "l2"}}}},
     ),
     (
-        ALL + f"mmoe {{ {mlp('expert_mlp', 9)} {towers()} }} use_pareto_loss_weight: true",
+        ALL + f"mmoe {{ {mlp('expert_mlp', 9)} {task_towers()} }} use_pareto_loss_weight: true",
         {"type": "mmoe", "experts": 3, "hidden": [9], "tower": [6], "task_weights": "pareto"},
     ),
-    (ALL + f"ple {{ {LEVEL * 2} {towers()} }}", {"hidden": [7, 7], "task_experts": 2, "shared_experts": 3}),
+    (ALL + f"ple {{ {PLE_LEVEL * 2} {task_towers()} }}", {"hidden": [7, 7], "task_experts": 2, "shared_experts": 3}),
     (
-        ALL + "dbmtl { " + towers('relation_tower_names: "ctr" ' + mlp("relation_mlp", 4)) + "}",
+        ALL + "dbmtl { " + task_towers('relation_tower_names: "ctr" ' + mlp("relation_mlp", 4)) + "}",
         {"relations": {"cvr": ["ctr"]}, "relation_hidden": [4], "hidden": []},
     ),
     (
-        ALL + "dc2vr { " + mlp("expert_mlp", 9) + towers('intervention_tower_names: "ctr" low_rank_dim: 2') + "}",
+        ALL + "dc2vr { " + mlp("expert_mlp", 9) + task_towers('intervention_tower_names: "ctr" low_rank_dim: 2') + "}",
         {"interventions": {"cvr": ["ctr"]}, "rank": 2, "experts": 3, "expert": [9]},
     ),
     (
-        ALL + group("domain", "user") + group("uia", "item") + f"pepnet {{ ppnet_hidden_units: 9 {towers()} }}",
+        ALL + group("domain", "user") + group("uia", "item") + f"pepnet {{ ppnet_hidden_units: 9 {task_towers()} }}",
         {"groups": {"domain": ["user"], "prior": ["item"]}, "hidden": [9, 6]},
     ),
     (
         group(
-            "all", "user", "item", rest=SEEN + "sequence_encoders { multi_window_din_encoder { windows_len: [1, 9] } }"
+            "all",
+            "user",
+            "item",
+            rest=SEQUENCE_GROUP + "sequence_encoders { multi_window_din_encoder { windows_len: [1, 9] } }",
         )
         + "dcn_v1 {} num_class: 3 losses { softmax_cross_entropy {} }",
         {
@@ -137,20 +143,20 @@ MODELS = [
 def test_each_architecture_becomes_its_model_with_its_options(convert, model, expected):
     converted = convert(SHOP, model)
     assert {name: converted.model.get(name) for name in expected} == expected
-    assert converted.built().config.embedding_dim == 8
+    assert converted.build_model().config.embedding_dim == 8
     assert not [note for note in converted.result["not_carried"] if "no such setting" in note["reason"]]
     assert ("does not have this model" in converted.reason("hstu_match")) == ("hstu_match" in model)
 
 
 def test_sessions_weights_task_spaces_and_number_embeddings_are_carried_over(convert):
-    later = (
+    cvr_options = (
         'task_space_indicator_label: "click" out_task_space_weight: 0 sample_weight_name: "w" '
         'losses { jrc_loss { session_name: "user" } } metrics { grouped_auc { grouping_key: "user" } }'
     )
     converted = convert(
         feature("id_feature", "user", 'expression: "user:user" hash_bucket_size: 9')
         + feature("raw_feature", "price", 'expression: "item:price" autodis { num_channels: 3 }'),
-        group("all", "user", "price") + f"simple_multi_task {{ {towers(later)} }}",
+        group("all", "user", "price") + f"simple_multi_task {{ {task_towers(cvr_options)} }}",
         DATA + ' data_config { sample_weight_fields: "w" }',
     )
     task = converted.pipeline.tasks.all[1]
@@ -159,7 +165,7 @@ def test_sessions_weights_task_spaces_and_number_embeddings_are_carried_over(con
     assert converted.model["number_embeddings"] == [
         {"type": "autodis", "buckets": 3, "temperature": 0.1, "skip": 0.8, "features": ["price"]}
     ]
-    converted.built()
+    converted.build_model()
 
 
 def test_optimizers_take_torcheasyrecs_defaults(convert):
@@ -186,15 +192,15 @@ def test_optimizers_take_torcheasyrecs_defaults(convert):
 
 def test_the_command_writes_the_pipeline_and_prints_its_notes(tmp_path):
     (tmp_path / "a.config").write_text(f'train_input_path: "odps://p/tables/t"\n{DATA}\n{USER}')
-    done = recmill_command("init", "--from-tzrec", "a.config", "--json", cwd=tmp_path)
-    result = json.loads(done.stdout)
+    process = recmill_command("init", "--from-tzrec", "a.config", "--json", cwd=tmp_path)
+    result = json.loads(process.stdout)
     assert (result["pipeline"], result["features"], result["model"]) == ("pipeline.yaml", ["user"], "deepfm")
     assert result["not_carried"][0] | {"reason": ""} == {"place": "train_input_path", "line": 1, "reason": ""}
-    assert "MaxCompute (ODPS) table, which recmill cannot read" in done.stderr
+    assert "MaxCompute (ODPS) table, which recmill cannot read" in process.stderr
 
     written = (tmp_path / "pipeline.yaml").read_text()
-    again = recmill_command("init", "--from-tzrec", "a.config", cwd=tmp_path)
-    assert (again.returncode, again.stderr) == (
+    second_process = recmill_command("init", "--from-tzrec", "a.config", cwd=tmp_path)
+    assert (second_process.returncode, second_process.stderr) == (
         2,
         "Error: pipeline.yaml exists already. Name another file with --output.\n",
     )
@@ -203,11 +209,11 @@ def test_the_command_writes_the_pipeline_and_prints_its_notes(tmp_path):
 
 
 def test_a_converted_pipeline_learns(project):
-    random = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
         rows = [
             f"{int(item < 5)};{user};{item};{price:.2f};{item}|3"
-            for user, item, price in zip(*random.integers(10, size=(2, 600)), random.random(600), strict=True)
+            for user, item, price in zip(*rng.integers(10, size=(2, 600)), rng.random(600), strict=True)
         ]
         project.write(f"events/{day}/part.csv", "\n".join(rows))
     columns = " ".join(

@@ -13,18 +13,18 @@ from tests.support.project import hash_key
 def test_ids_and_vocabularies_give_torcheasyrecs_rows_and_defaults(convert, tmp_path):
     (tmp_path / "words.txt").write_text("x\ny\n")
     (tmp_path / "rows.txt").write_text("x 0\ny 5\n")
-    word = 'expression: "item:word" '
+    word_input = 'expression: "item:word" '
     converted = convert(
-        feature("id_feature", "listed", word + 'vocab_list: ["1e3", "y", "no"] default_value: "none"')
-        + feature("id_feature", "mapped", word + 'vocab_dict: [{key: "y" value: 3}, {key: "1e3" value: 3}]')
-        + feature("id_feature", "filed", word + 'vocab_file: "words.txt" default_bucketize_value: 0')
-        + feature("id_feature", "numbered", word + 'vocab_file: "rows.txt" default_bucketize_value: 1')
+        feature("id_feature", "listed", word_input + 'vocab_list: ["1e3", "y", "no"] default_value: "none"')
+        + feature("id_feature", "mapped", word_input + 'vocab_dict: [{key: "y" value: 3}, {key: "1e3" value: 3}]')
+        + feature("id_feature", "filed", word_input + 'vocab_file: "words.txt" default_bucketize_value: 0')
+        + feature("id_feature", "numbered", word_input + 'vocab_file: "rows.txt" default_bucketize_value: 1')
         + feature("id_feature", "tags", r'expression: "item:tags" separator: "\x02" weighted: true num_buckets: 9')
         + feature("combo_feature", "pair", 'expression: ["user:user", "item:word"] vocab_list: ["1_y"]')
-        + feature("id_feature", "hashed", word + "hash_bucket_size: 97")
+        + feature("id_feature", "hashed", word_input + "hash_bucket_size: 97")
     )
-    values = converted.values(word=["1e3", "y", None], tags=["3:0.5\x024:2", "", "1"])
-    assert {name: flat(own) for name, own in values.items()} == {
+    values = converted.compute_features(word=["1e3", "y", None], tags=["3:0.5\x024:2", "", "1"])
+    assert {name: flat(column) for name, column in values.items()} == {
         "listed": [[2], [3], [0]],
         "mapped": [[3], [3], []],
         "filed": [[1], [3], []],
@@ -51,7 +51,7 @@ def test_ids_and_vocabularies_give_torcheasyrecs_rows_and_defaults(convert, tmp_
 )
 def test_numbers_are_normalized_and_bucketed_as_configured(convert, options, expected):
     converted = convert(USER + feature("raw_feature", "a", f'expression: "item:price" {options}'))
-    assert flat(converted.values(price=[100.0, 0.0, None])["a"]) == expected
+    assert flat(converted.compute_features(price=[100.0, 0.0, None])["a"]) == expected
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_numbers_are_normalized_and_bucketed_as_configured(convert, options, exp
 def test_a_formula_as_sql_computes_the_same_value(convert, formula, oracle):
     options = f'expression: "{formula}" variables: ["user:a", "item:b"]'
     a, b = ["1", "3", "-3", "0"], ["1.0", "2", "0.5", "1.5"]
-    values = convert(USER + feature("expr_feature", "x", options)).values(a=a, b=b)["x"]
+    values = convert(USER + feature("expr_feature", "x", options)).compute_features(a=a, b=b)["x"]
     assert np.ravel(values) == pytest.approx([oracle(float(x), float(y)) for x, y in zip(a, b, strict=True)], rel=1e-6)
 
 
@@ -77,18 +77,24 @@ def test_features_of_several_inputs_give_the_expected_values(convert, tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "tea": 1, "jam": 2}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(tmp_path / "tokens.json"))
-    maps, bar = 'map: "user:counts" key: "item:words" ', 'separator: "|" '
+    lookup_inputs, bar_separator = 'map: "user:counts" key: "item:words" ', 'separator: "|" '
     converted = convert(
-        feature("lookup_feature", "most", maps + bar + 'combiner: "MAX"')
-        + feature("lookup_feature", "found", maps + bar + "num_buckets: 9")
+        feature("lookup_feature", "most", lookup_inputs + bar_separator + 'combiner: "MAX"')
+        + feature("lookup_feature", "found", lookup_inputs + bar_separator + "num_buckets: 9")
         + feature("match_feature", "matched", 'nested_map: "user:nested" pkey: "user:user" skey: "item:word"')
-        + feature("overlap_feature", "shared", bar + 'query: "user:words" title: "item:word" method: "is_equal"')
-        + feature("kv_dot_product", "dotted", bar + 'query: "user:counts" document: "item:words"')
-        + feature("bool_mask_feature", "masked", bar + 'expression: ["user:words", "user:mask"] vocab_list: "jam"')
-        + feature("combine_feature", "worth", bar + 'expression: "user:words" value_map { key: "jam" value: 1.5 }')
+        + feature(
+            "overlap_feature", "shared", bar_separator + 'query: "user:words" title: "item:word" method: "is_equal"'
+        )
+        + feature("kv_dot_product", "dotted", bar_separator + 'query: "user:counts" document: "item:words"')
+        + feature(
+            "bool_mask_feature", "masked", bar_separator + 'expression: ["user:words", "user:mask"] vocab_list: "jam"'
+        )
+        + feature(
+            "combine_feature", "worth", bar_separator + 'expression: "user:words" value_map { key: "jam" value: 1.5 }'
+        )
         + feature("tokenize_feature", "tokens", 'expression: "item:title" vocab_file: "tokens.json"')
     )
-    values = converted.values(
+    values = converted.compute_features(
         counts=["tea:2|jam:5", "tea:2"],
         words=["tea|jam", "egg"],
         word=["tea", "egg"],
@@ -96,7 +102,7 @@ def test_features_of_several_inputs_give_the_expected_values(convert, tmp_path):
         mask=["false|true", "true"],
         title=["jam tea", "egg"],
     )
-    assert {name: flat(own) for name, own in values.items()} == {
+    assert {name: flat(column) for name, column in values.items()} == {
         "most": [[5], [0]],
         "found": [[2, 5], [0]],  # a lookup's default is "0" there, and no id here
         "matched": [[4], [0]],
@@ -115,7 +121,7 @@ def test_a_column_stays_a_column_though_a_feature_has_its_name(convert):
         + feature("raw_feature", "click", 'expression: "user:age"')
         + feature("expr_feature", "twice", 'expression: "age * 2" variables: "feature:age"')
     )
-    values = converted.values(years=[20, 40], age=[7, 8])
+    values = converted.compute_features(years=[20, 40], age=[7, 8])
     assert (flat(values["click_feature"]), flat(values["twice"])) == ([[7], [8]], [[2], [4]])
     assert "age_feature" in converted.reason("[age].feature_name")
 
@@ -134,8 +140,8 @@ def test_sequence_features_keep_their_steps(convert):
             f'operator_name: "SeqExpr" expression: ["user:now", "item:times"] {formula}',
         )
     )
-    values = converted.values(seen__iid=["4||5|6"], likes=["5:2"], now=[10], times=["7;9"])
-    assert {name: flat(own) for name, own in values.items()} == {
+    values = converted.compute_features(seen__iid=["4||5|6"], likes=["5:2"], now=[10], times=["7;9"])
+    assert {name: flat(column) for name, column in values.items()} == {
         "seen_item": [[4, 0, 5]],
         "seen_liking": [[0, 0, 2]],
         "seen_more": [[1, 1, 3]],
@@ -157,9 +163,9 @@ def test_input_that_is_encoded_already_is_not_encoded_again(convert, mode, row, 
         + feature("custom_feature", "own", 'operator_name: "Mine" operator_lib_file: "mine.so"'),
         data=f'data_config {{ {mode} label_fields: "click" }}',
     )
-    values = converted.values(band=[2, None], pair=["3\x034", ""], vector=["1\x032", "3\x034"], own=[0.5, 1])
+    values = converted.compute_features(band=[2, None], pair=["3\x034", ""], vector=["1\x032", "3\x034"], own=[0.5, 1])
     pairs = [hash_key(3) % 9, hash_key(4) % 9] if "BUCKETIZE" in mode else [3, 4]
-    assert {name: flat(own) for name, own in values.items()} == {
+    assert {name: flat(column) for name, column in values.items()} == {
         "band": [[row], [missing]],
         "pair": [pairs, []],
         "vector": [[1, 2], [3, 4]],

@@ -1,4 +1,4 @@
-"""`recmill init --from-tzrec` on retrieval models: their two sides, their negatives, and the list of what is lost."""
+"""`recmill init --from-tzrec` on retrieval models: their towers, their negatives, and the list of what is lost."""
 
 import pytest
 
@@ -22,33 +22,36 @@ FEATURES = (
     )
 )
 GROUPS = group("u", "user", "age") + group("i", "brand", "item", "price")
-ITEMS = 'attr_fields: ["brand", "price"] item_id_field: "sku" '
-SAMPLER = f'negative_sampler {{ input_path: "items.txt" num_sample: 64 {ITEMS} }}'
-HARD = f'num_sample: 64 num_hard_sample: 2 user_id_field: "user" {ITEMS} hard_neg_edge_input_path: '
+ITEM_FIELDS = 'attr_fields: ["brand", "price"] item_id_field: "sku" '
+SAMPLER = f'negative_sampler {{ input_path: "items.txt" num_sample: 64 {ITEM_FIELDS} }}'
+HARD_SAMPLER_FIELDS = (
+    f'num_sample: 64 num_hard_sample: 2 user_id_field: "user" {ITEM_FIELDS} hard_neg_edge_input_path: '
+)
 LOSS_AND_METRICS = (
     "losses { softmax_cross_entropy {} } metrics { recall_at_k { top_k: 20 } } metrics { recall_at_k {} } "
 )
 
 
 def two_towers(name="dssm", rest="output_dim: 4", user="", item="", groups=GROUPS):
-    user = f'user_tower {{ input: "u" {mlp("concat_mlp" if name == "mind" else "mlp", 12, 6)} {user} }}'
-    return (
-        f'{groups} {LOSS_AND_METRICS} {name} {{ {user} item_tower {{ input: "i" {mlp("mlp", 12, 6)} {item} }} {rest} }}'
-    )
+    """The text of a two-tower model. `rest`, `user` and `item` are extra fields for the model and for each tower."""
+    user_tower = f'user_tower {{ input: "u" {mlp("concat_mlp" if name == "mind" else "mlp", 12, 6)} {user} }}'
+    item_tower = f'item_tower {{ input: "i" {mlp("mlp", 12, 6)} {item} }}'
+    return f"{groups} {LOSS_AND_METRICS} {name} {{ {user_tower} {item_tower} {rest} }}"
 
 
 @pytest.fixture
 def convert(tmp_path, monkeypatch):
+    """A function that converts a model on FEATURES, and checks that it is valid and that every setting was known."""
     monkeypatch.chdir(tmp_path)
 
-    def converted(model, sampler=SAMPLER, rest="", mode="FG_DAG"):
+    def convert_model(model, sampler=SAMPLER, rest="", mode="FG_DAG"):
         data = f'data_config {{ fg_mode: {mode} label_fields: "click" {sampler} }}'
-        found = Converted(tmp_path, f"{FEATURES}\n{data}\nmodel_config {{ {model} }}\n{rest}")
-        check_model(found.pipeline)
-        assert not [note for note in found.result["not_carried"] if "no such setting" in note["reason"]]
-        return found
+        converted = Converted(tmp_path, f"{FEATURES}\n{data}\nmodel_config {{ {model} }}\n{rest}")
+        check_model(converted.pipeline)
+        assert not [note for note in converted.result["not_carried"] if "no such setting" in note["reason"]]
+        return converted
 
-    return converted
+    return convert_model
 
 
 @pytest.mark.parametrize(("name", "mode", "column"), [("dssm", "FG_DAG", "sku"), ("dssm_v2", "FG_NONE", "item")])
@@ -92,7 +95,7 @@ def test_without_a_sampler_the_largest_id_is_the_item(convert):
 
 
 def test_ids_that_no_tower_reads_are_added(convert):
-    sampler = f'negative_sampler_v2 {{ num_sample: 8 user_id_field: "user" pos_edge_input_path: "p" {ITEMS} }}'
+    sampler = f'negative_sampler_v2 {{ num_sample: 8 user_id_field: "user" pos_edge_input_path: "p" {ITEM_FIELDS} }}'
     converted = convert(two_towers(groups=group("u", "age") + group("i", "brand")), sampler)
     assert (converted.content["catalogue"]["item"], converted.pipeline.retrieval.user) == ("sku_id", "user_id")
     assert converted.pipeline.model.groups == {"user": ["age"], "item": ["brand"]}
@@ -103,7 +106,7 @@ def test_ids_that_no_tower_reads_are_added(convert):
 @pytest.mark.parametrize("name", ["hard_negative_sampler", "hard_negative_sampler_v2"])
 def test_hard_negatives_come_from_the_same_file(convert, tmp_path, name):
     (tmp_path / "edges.txt").write_text("userid:int64\titemid:int64\tweight:float\n7\t30\t1.0\n7\t31\t0.5\n")
-    pipeline = convert(two_towers(), f'{name} {{ {HARD} "edges.txt" }}').pipeline
+    pipeline = convert(two_towers(), f'{name} {{ {HARD_SAMPLER_FIELDS} "edges.txt" }}').pipeline
     hard = pipeline.retrieval.negatives.hard
     assert (pipeline.retrieval.user, pipeline.retrieval.features, hard.count) == ("user", ["age"], 2)
     table = HardNegativeTable(hard, "user", pipeline.data)
@@ -111,7 +114,7 @@ def test_hard_negatives_come_from_the_same_file(convert, tmp_path, name):
 
 
 def test_hard_negatives_in_odps_are_left_out(convert):
-    converted = convert(two_towers(), f'hard_negative_sampler {{ {HARD} "odps://p/tables/t" }}')
+    converted = convert(two_towers(), f'hard_negative_sampler {{ {HARD_SAMPLER_FIELDS} "odps://p/tables/t" }}')
     assert converted.pipeline.retrieval.negatives.hard is None
     assert "no ODPS table" in converted.reason("hard_neg_edge_input_path")
 
@@ -159,7 +162,7 @@ TDM = (
 
 def test_tdm_takes_the_items_features_from_its_sampler(convert):
     converted = convert(
-        TDM, f'tdm_sampler {{ edge_input_path: "e" {ITEMS} layer_num_sample: [0, 1, 2, 3, 4, 5, 6, 9] }}'
+        TDM, f'tdm_sampler {{ edge_input_path: "e" {ITEM_FIELDS} layer_num_sample: [0, 1, 2, 3, 4, 5, 6, 9] }}'
     )
     assert converted.model.items() >= {"type": "tdm", "scorer": [9, 5], "depth": 3, "level_negatives": 4}.items()
     assert converted.model["sequences"] == {"h": {"type": "steps", "features": ["seen"]}}

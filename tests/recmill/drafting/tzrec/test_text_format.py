@@ -16,13 +16,16 @@ def test_the_parser_reads_what_protobuf_reads():
         message_type: [{name: "one"}, <name: "two">] message_type { name: "three" }
         options { deprecated: True } options: { java_package: "p" }
     """
-    theirs, ours = text_format.Merge(text, descriptor_pb2.FileDescriptorProto()), parse(text, "f")
-    assert ours.text("name") == theirs.name
-    assert ours.texts("dependency") == theirs.dependency
-    assert ours.integers("public_dependency") == theirs.public_dependency
-    assert [each.text("name") for each in ours.children("message_type")] == [m.name for m in theirs.message_type]
-    assert (ours.child("options").flag("deprecated"), ours.child("options").text("java_package")) == (True, "p")
-    assert not list(ours.collect_notes({}, "unread"))
+    reference = text_format.Merge(text, descriptor_pb2.FileDescriptorProto())
+    parsed = parse(text, "f")
+    assert parsed.text("name") == reference.name
+    assert parsed.texts("dependency") == reference.dependency
+    assert parsed.integers("public_dependency") == reference.public_dependency
+    assert [child.text("name") for child in parsed.children("message_type")] == [
+        message.name for message in reference.message_type
+    ]
+    assert (parsed.child("options").flag("deprecated"), parsed.child("options").text("java_package")) == (True, "p")
+    assert not list(parsed.collect_notes({}, "unread"))
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,36 @@ import pyarrow.parquet as pq
 
 from recmill.api import commands
 from recmill.examples.broker import Broker
+from tests.support.checkpoints import checkpoint_records
 from tests.support.project import Project
+from trainer.config.sections.stream import StreamSpec
 from trainer.server.model_reloader import ModelReloader
 from trainer.serving.stored.deltas import DeltaFile
+from trainer.stream.reading.kafka import TopicConsumer
 from trainer.tracking.registry import Registry
 
 # With these, chunks depend on the messages alone, and a run publishes just once, at its end.
 NO_TIMERS = {"wait_seconds": 600, "publish_seconds": 600, "checkpoint": {"every_event_minutes": None}}
+
+
+# More than the mock broker keeps of a partition, so sending these expires the earlier messages of partition 1.
+OVERFLOWING_MESSAGES = [(1, b" " * 10_000)] * 600
+DAILY_STEPS = 48
+"""How many steps the champion of the fixture `live` has taken."""
+
+
+def arrow_message(table):
+    """The table as an Arrow IPC stream."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def consumer_of(broker, **settings):
+    """A consumer of the broker's topic. `settings` are keys of the `stream` section."""
+
+    return TopicConsumer(StreamSpec.parse({"brokers": broker.address, "topic": broker.topic} | settings), "test", 20)
 
 
 class StreamProject(Project):
@@ -43,7 +66,13 @@ class StreamProject(Project):
         """Trains until it has caught up with the topic."""
         return commands.stream(self.load(*overrides), until_caught_up=True, **options)
 
-    def follower(self, devices=None):
+    def export_in_full(self, precision="fp32"):
+        """Exports the stream's checkpoint as a full model, and returns the folder."""
+        folder = str(self.folder / "full")
+        commands.export(self.load(f"export.precision={precision}"), output=folder, streamed=True)
+        return folder
+
+    def reloader(self, devices=None):
         """What a server holds: the champion, which takes in new deltas each time it is polled."""
         return ModelReloader("models:/test@champion", self.load().tracking_uri, devices, 60)
 
@@ -63,3 +92,12 @@ class StreamProject(Project):
         """The stream's checkpoint folder. `read_checkpoint` takes it in place of a model's name."""
         (folder,) = self.folder.glob("store-stream/test/checkpoints/*")
         return folder
+
+    @property
+    def newest_checkpoint(self):
+        """The folder of the stream's newest checkpoint."""
+        return self.checkpoints / checkpoint_records(self, self.checkpoints)[-1]["folder"]
+
+    def saved_progress(self):
+        """The newest checkpoint's stream.json."""
+        return json.loads((self.newest_checkpoint / "stream.json").read_text())

@@ -27,22 +27,22 @@ class ZchAdmission:
 
     @classmethod
     def from_daily_model(
-        cls, spec: ZchSpec, zone: str, owners: np.ndarray, data_end: int, files: MapFiles, stored: MapRecord | None
+        cls, spec: ZchSpec, zone: str, row_keys: np.ndarray, data_end: int, files: MapFiles, stored: MapRecord | None
     ) -> "ZchAdmission":
-        """Starts from the daily model's map, `owners`, which has only each row's key.
+        """Starts from the daily model's map, of which a checkpoint has only the `row_keys`.
 
         Counts and ages come from the `stored` map. An id that it lacks counts as seen once, just before `data_end`.
         """
-        rows = np.zeros(len(owners), ID_RECORD)
-        rows["key"] = owners
+        rows = np.zeros(len(row_keys), ID_RECORD)
+        rows["key"] = row_keys
         for field, value in (("count", 1), ("weight", 1), ("seen", data_end - 1)):
-            rows[field][owners >= 0] = value
+            rows[field][row_keys >= 0] = value
         waiting_parts = [np.empty(0, ID_RECORD)]
         if stored and stored.chain:
             for part in range(len(stored.layout.parts)):
                 state = files.read_state(stored.layout, stored.chain, part)
                 records = np.concatenate([state.rows[state.rows["key"] >= 0], state.waiting])
-                row_of_record = spec.layout.find(owners, records["key"])
+                row_of_record = spec.layout.find(row_keys, records["key"])
                 has_row = row_of_record >= 0
                 rows[row_of_record[has_row]] = records[has_row]
                 if spec.keeps_waiting:

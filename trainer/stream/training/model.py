@@ -126,11 +126,11 @@ class StreamedModel:
             table = self.train_step.tables[name]
             assert table.map
             updated = admission.advance(count_keys(self.features, name, rows, day), day)
-            owners = admission.updater.row_keys
-            reassigned = updated[owners[updated] != table.map.owners[updated]]
+            row_keys = admission.updater.row_keys
+            reassigned = updated[row_keys[updated] != table.map.owners[updated]]
             if len(reassigned):
                 with self.train_step.tables.backend.open_shards():
-                    table.reassign(reassigned, owners[reassigned], f"stream {self.train_step.steps}")
+                    table.reassign(reassigned, row_keys[reassigned], f"stream {self.train_step.steps}")
                 self.row_flags[name][reassigned] = SINCE_EXPORT | SINCE_DELTA
 
     def _flag_used_rows(self, inputs: FeatureBatch) -> None:

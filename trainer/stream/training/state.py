@@ -166,9 +166,9 @@ def _load_model(daily: DailyModel, checkpoint: StreamCheckpoint | None, ranks: R
     manifest = source.manifests.get(source.checkpoint.map_day)
     admissions = {}
     for name, spec in zch_tables.items():
-        owners, files = train_step.tables.maps[name].owners, MapFiles(source.store.root, name)
+        row_keys, files = train_step.tables.maps[name].owners, MapFiles(source.store.root, name)
         stored_map = manifest.maps.get(name) if manifest else None
-        admissions[name] = ZchAdmission.from_daily_model(spec, zone, owners, daily.data_end, files, stored_map)
+        admissions[name] = ZchAdmission.from_daily_model(spec, zone, row_keys, daily.data_end, files, stored_map)
     return StreamedModel(train_step, admissions, {})
 
 

@@ -1,0 +1,129 @@
+"""When the stream saves, and that each event is trained on exactly once across crashes and ranks."""
+
+import json
+import signal
+from collections import Counter
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import recmill
+from features.runtime.errors import RecmillError
+from tests.support.checkpoints import assert_same_tensors, checkpoint_records, interrupted_before_step, read_checkpoint
+from tests.support.commands import start_recmill
+from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
+from tests.support.servers import eventually
+from tests.support.simulated.shop import DAY_ROWS
+from tests.support.streams import DAILY_STEPS
+from trainer.checkpoint.writer import CheckpointWriter
+from trainer.step.train_step import TrainStep
+
+SAVE_OFTEN = "stream.checkpoint.every_steps=5"
+
+
+def saved_rows(live):
+    return live.saved_progress()["counts"]["trained_rows"]
+
+
+def assert_trained_on_each_event_once(live):
+    """The ZCH map of the items counts every event, those of the daily model's two days included."""
+    records = load_file(live.newest_checkpoint / "stream-items.safetensors")["owners"].tolist()
+    events_of_item = Counter(event["item"] for event in live.events(DAY1, DAY2, DAY3, DAY4))
+    expected = {hash_key(f"{item:02d}"): events_of_item[f"{item:02d}"] for item in range(20)}
+    assert {key: count for key, count, *_ in records} == expected
+    assert saved_rows(live) == 2 * DAY_ROWS
+
+
+def test_after_crashes_the_weights_equal_those_of_an_uninterrupted_stream(live, monkeypatch):
+    live.send(live.events(DAY3, DAY4))
+    live.stream(SAVE_OFTEN)
+    uninterrupted = read_checkpoint(live, live.checkpoints)
+
+    for attempt, step in enumerate((3, 18, 19, 41)):
+        with interrupted_before_step(monkeypatch, DAILY_STEPS + step):
+            live.stream(SAVE_OFTEN, restart=attempt == 0)
+    assert 0 < live.stream(SAVE_OFTEN)["trained_rows"] < 2 * DAY_ROWS
+    assert_same_tensors(read_checkpoint(live, live.checkpoints), uninterrupted)
+    assert_trained_on_each_event_once(live)
+
+
+@pytest.mark.slow
+def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(live):
+    events, reloader = live.events(DAY3, DAY4), live.reloader()
+
+    def start_stream(*overrides):
+        quick = ["stream.wait_seconds=0.1", "stream.publish_seconds=0.3"]
+        passes_gate = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]
+        settings = [f"--set={override}" for override in (*overrides, *quick, *passes_gate)]
+        return start_recmill("stream", live.path, "--json", "--nproc=2", *settings)
+
+    def has_published(job, rows):
+        assert job.poll() is None, job.stderr
+        reloader.poll()
+        delta = reloader.current.scorer.delta
+        return delta and delta[1].trained_rows == rows
+
+    # Partition 1, which is the second rank's only one, stays empty at first.
+    live.broker.send((2 * (index % 2), json.dumps(event).encode()) for index, event in enumerate(events[:1000]))
+    with start_stream("train.sharding=row_wise", "stream.checkpoint.every_steps=55") as job:
+        eventually(lambda: has_published(job, 1000) and saved_rows(live))
+        with pytest.raises(RecmillError, match="recmill stream is writing"):
+            live.stream()
+        job.kill()
+        job.wait()
+    assert 0 < saved_rows(live) < 1000
+
+    live.send(events[1000:])
+    with start_stream("train.sharding=column_wise") as job:
+        eventually(lambda: has_published(job, 2 * DAY_ROWS))
+        job.send_signal(signal.SIGINT)
+        stdout, stderr = job.communicate(timeout=120)
+        assert job.returncode == 0, stderr
+    assert json.loads(stdout)["lag"] == 0
+    assert_trained_on_each_event_once(live)
+    assert reloader.current.scorer.predict(events) == recmill.load_model(live.export_in_full()).predict(events)
+
+
+def record_saved_steps(monkeypatch, background_checkpoint=None):
+    """Returns a list that gets the step of each checkpoint. Training waits for all but `background_checkpoint`."""
+    saved_steps, real_save = [], CheckpointWriter.save
+
+    def save(writer, *arguments, **keywords):
+        saved_steps.append(writer.train_step.steps)
+        record = real_save(writer, *arguments, **keywords)
+        if record.number != background_checkpoint:
+            writer.wait()
+        return record
+
+    monkeypatch.setattr(CheckpointWriter, "save", save)
+    monkeypatch.setattr("trainer.stream.loop.CHUNK_ROWS", 64)
+    return saved_steps
+
+
+def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(live, monkeypatch):
+    live.send(live.events(DAY3, DAY4))
+    with monkeypatch.context() as patch:
+        saved_steps = record_saved_steps(patch)
+        live.stream("stream.checkpoint.every_event_minutes=720")
+    assert np.diff(saved_steps).tolist() == pytest.approx([1, 12, 12, 12, 11], abs=1.5)
+    assert len(checkpoint_records(live, live.checkpoints)) == 2
+
+    last_step, steps_taken = saved_steps[-1], []
+    real_write, real_step = CheckpointWriter._write, TrainStep.step
+
+    def write(writer, record, *arguments):
+        if record.number == 2:  # it lasts until the last step, so all that fall due meanwhile are skipped
+            eventually(lambda: DAILY_STEPS + len(steps_taken) == last_step)
+        real_write(writer, record, *arguments)
+
+    def step(train_step, batch):
+        steps_taken.append(train_step.steps)
+        return real_step(train_step, batch)
+
+    monkeypatch.setattr(CheckpointWriter, "_write", write)
+    monkeypatch.setattr(TrainStep, "step", step)
+    saved_steps = record_saved_steps(monkeypatch, background_checkpoint=2)
+    assert live.stream(SAVE_OFTEN, restart=True)["checkpoint"] == 3
+    assert saved_steps == [DAILY_STEPS, 50, last_step]
+    assert_trained_on_each_event_once(live)

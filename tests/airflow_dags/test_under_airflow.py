@@ -107,10 +107,10 @@ def test_six_daily_runs_train_promote_and_hold_at_a_broken_day(tmp_path):
     assert [json.loads(extra)["day"] for name, extra in events if name == "test partitions"] == [DAY1, DAY2, DAY3]
     assert [json.loads(extra)["version"] for name, extra in events if name == "test champion"] == [1, 2]
 
-    before = project.snapshot(), sorted(project.folder.glob("mlartifacts/**/*"))
+    before = project.store_snapshot(), sorted(project.folder.glob("mlartifacts/**/*"))
     assert unsuccessful_tasks(airflow.run(DAY3)) == {"announce": "skipped", "alert": "skipped"}
     assert (
-        project.snapshot(),
+        project.store_snapshot(),
         sorted(project.folder.glob("mlartifacts/**/*")),
     ) == before and versions_and_champion() == ([2, 1], 2)
 

@@ -13,8 +13,8 @@ from features.store.maintenance.writer_lease import hold_writer_lease
 from features.store.store import Store
 from recmill.api import commands
 from spark_jobs import fg
-from tests.support.commands import recmill_command
-from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, nth_day
+from tests.support.commands import recmill_in_fork
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, DAY4, Project, nth_day
 from tests.support.s3_server import s3_server
 from tests.support.spark import spark_submit
 
@@ -45,7 +45,7 @@ def write_shop_at(project, uri):
 
     for day in range(4):
         users = np.random.default_rng(day).integers(30, size=300)
-        lines = (f"{MIDNIGHT + day * 86_400},{user},{user % 3},{user % 2}\n" for user in users)
+        lines = (f"{DAY1_START + day * 86_400},{user},{user % 3},{user % 2}\n" for user in users)
         put(f"events/{nth_day(day)}/log.csv", "ts,user,item,clicked\n" + "".join(lines))
     put("items.csv", "item,brand\n0,x\n1,y\n")
     put("new.csv", "user,item\n1,1\n2,2\n")
@@ -99,7 +99,7 @@ def test_an_unknown_scheme_is_named(tmp_path):
 
 
 def test_the_cluster_check_on_a_local_master(project, monkeypatch):
-    project.day(DAY1, user=[1])
+    project.write_events(DAY1, user=[1])
     assert len(commands.check_cluster(project.load())["executors"]) == 1
     assert not (project.folder / "store").exists()
     # Each process sees its own memory:// and nothing of the others'.
@@ -115,7 +115,7 @@ def test_separate_executors_check_and_build_a_store_on_s3(tmp_path, tmp_path_fac
     with s3_server(tmp_path_factory.mktemp("s3")) as uri:
         project = write_shop_at(Project(tmp_path), uri)
         master = "local-cluster[2,1,1024]"
-        process = recmill_command("check", project.path, "--cluster", "--master", master, "--json")
+        process = recmill_in_fork("check", project.path, "--cluster", "--master", master, "--json")
         assert len(json.loads(process.stdout)["cluster"]["executors"]) == 2, process.stderr
 
         wrong_secret = "--conf=spark.executorEnv.AWS_SECRET_ACCESS_KEY=wrong"

@@ -16,7 +16,7 @@ from features.columns.days import Days
 from recmill.api import commands
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.paths import ROOT
-from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1_START, Project, nth_day
 from tests.support.simulated.shop import with_column
 
 DAY_COUNT, DAY_ROWS, BATCH_SIZE = 30, 1200, 256
@@ -41,7 +41,7 @@ def simulate_day(day):
     item = rng.integers(60, size=DAY_ROWS)
     price = rng.random(DAY_ROWS)
     chance = 1 / (1 + np.exp(price - USER_BIAS[user] - ITEM_BIAS[item]))
-    times = MIDNIGHT + day * 86_400 + np.sort(rng.choice(86_400, DAY_ROWS, replace=False))
+    times = DAY1_START + day * 86_400 + np.sort(rng.choice(86_400, DAY_ROWS, replace=False))
     columns = {"event": day * DAY_ROWS + np.arange(DAY_ROWS), "ts": times, "user": user, "item": item, "price": price}
     return pa.table(columns | {"clicked": rng.random(DAY_ROWS) < chance, "chance": chance})
 
@@ -108,7 +108,7 @@ def test_every_good_row_is_learnt_once_and_the_champion_is_sound(project, tmp_pa
             assert nth_day(BROKEN_DAY) in result["held"]
             assert max(checkpoint_records(project)[-1]["trained"]) < nth_day(BROKEN_DAY)
 
-    assert sorted(project.rows()["event"]) == list(range(DAY_COUNT * DAY_ROWS))
+    assert sorted(project.stored_columns()["event"]) == list(range(DAY_COUNT * DAY_ROWS))
     assert checkpoint_records(project)[-1]["steps"] == (DAY_COUNT - 1) * -(-DAY_ROWS // BATCH_SIZE)
     assert commands.run(clean_project.load(), Days())["trained_rows"] == (DAY_COUNT - 1) * DAY_ROWS
     assert_same_tensors(read_checkpoint(project), read_checkpoint(clean_project))

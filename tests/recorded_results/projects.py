@@ -5,7 +5,7 @@ import pyarrow as pa
 from benchmarks import late_outcomes
 from tests.support.project import Project
 from tests.support.simulated.listens import write_listens
-from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 from tests.support.simulated.shop import write_shop
 from tests.support.simulated.tasks import write_tasks
 from tests.support.simulated.tastes import write_tastes
@@ -41,7 +41,7 @@ def write_filtered_market(folder):
     project.write("items.csv", "item,shelf\n" + "".join(f"{item},s{item % 4}\n" for item in range(17)))
     joins = [{"path": "items.csv", "key": "item"}]
     source = {"path": "log.parquet", "time": "ts", "joins": joins, "where": "price is null or price < 9"}
-    project.configure(source=source, features=STATELESS | FITTED_AND_POINT_IN_TIME, train={"batch_size": 32})
+    project.configure(source=source, features=STATELESS_FEATURES | FITTED_AND_POINT_IN_TIME, train={"batch_size": 32})
 
 
 def write_projects(root):

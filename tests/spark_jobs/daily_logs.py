@@ -1,6 +1,6 @@
 """A tiny log with a folder for each day, for the tests of which days a job builds."""
 
-from tests.support.project import MIDNIGHT, nth_day
+from tests.support.project import DAY1_START, nth_day
 
 USER = {"user": {"type": "id", "zch": {"size": 64}}}
 COUNT_EVER = {"ever": {"type": "count", "by": "user"}}
@@ -12,7 +12,7 @@ LAYOUTS = [BY_FOLDER, BY_TIME]
 
 def write_day(project, number, users="ab", file_name="part"):
     """Writes a row for each user on the day `number`, which is also the rows' price."""
-    time = MIDNIGHT + number * 86_400 + 60
+    time = DAY1_START + number * 86_400 + 60
     lines = "".join(f"{time},{user},{row % 2},{number}\n" for row, user in enumerate(users))
     project.write(f"events/{nth_day(number)}/{file_name}.csv", "ts,user,clicked,price\n" + lines)
 

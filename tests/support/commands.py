@@ -36,7 +36,7 @@ def start_recmill(*arguments, module="recmill", cwd=None, env=None):
     return ForkedProcess(module, *arguments, cwd=cwd, env=environment)
 
 
-def recmill_command(*arguments, module="recmill", cwd=None, env=None):
+def recmill_in_fork(*arguments, module="recmill", cwd=None, env=None):
     """Runs it in a forked process. One that needs Spark starts its own JVM."""
     if env and any(name.startswith("PYTHON") and value != os.environ.get(name) for name, value in env.items()):
         # Python reads these variables only as it starts.

@@ -1,7 +1,7 @@
 """The projects that tests share, with their stores built.
 
 Each is built when a test first asks for it, and once for the whole run: pytest-xdist's workers copy it from one folder.
-A fixture of session scope is for tests that only read it. The others are a test's own copy.
+Tests may only read a project of session scope. Each of the other fixtures gives a test its own copy.
 
 Imports are late, so that a run of a few small tests does not wait for torch.
 """
@@ -16,7 +16,7 @@ import pytest
 import recmill
 from recmill.api import commands
 from tests.support.models import registered_model
-from tests.support.project import DAY3, MIDNIGHT, Project
+from tests.support.project import DAY1_START, DAY3, Project
 from tests.support.simulated.listens import VARIANTS, write_listens
 from tests.support.simulated.market import market_rows, write_market
 from tests.support.simulated.shop import write_shop
@@ -39,7 +39,7 @@ def run_folder(request, tmp_path_factory):
 
 
 def _fill_once(folder, fill):
-    """Calls `fill(folder)` on a new folder, unless another process does. Returns the folder once it is filled."""
+    """Creates `folder` and calls `fill(folder)`, unless some process has. Returns the folder once it is filled."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     finished = folder.with_suffix(".finished")
     with open(folder.with_suffix(".lock"), "w") as lock:
@@ -55,7 +55,7 @@ def _fill_once(folder, fill):
 
 @pytest.fixture(scope="session")
 def build_once(request, run_folder, tmp_path_factory):
-    """A function of a name and of `build(folder)`, which returns a new copy of the folder that `build` filled.
+    """A function `(name, build)` that returns a new copy of the folder that `build(folder)` filled.
 
     Only the first worker to ask for a name calls `build`.
     """
@@ -82,7 +82,10 @@ def empty_mlflow_database(build_once):
 
 @pytest.fixture(scope="session")
 def build_store_once(build_once, empty_mlflow_database):
-    """A function of a name and of `write_project(folder)`, which returns a copy of that project after `fg`."""
+    """A function `(name, write_project)` that returns a copy of the project that `write_project(folder)` writes.
+
+    The feature job has been run on it, once for all workers.
+    """
 
     def copy_of(name, write_project):
         project = Project.from_folder(build_once(name, lambda folder: write_project(folder).fg()))
@@ -93,7 +96,10 @@ def build_store_once(build_once, empty_mlflow_database):
 
 
 def _cached_trainer(project, overrides_for):
-    """A function from a model's name to its training's result and its scorer. All workers share one training."""
+    """Returns a function that trains the model of a given name, once for all workers.
+
+    That function returns the training's result and the registered model, loaded for scoring.
+    """
 
     @cache
     def result_and_model(name):
@@ -110,21 +116,23 @@ def _cached_trainer(project, overrides_for):
 
 
 @pytest.fixture(scope="session")
-def built(build_store_once):
+def shared_shop(build_store_once):
+    """The shop with its store built. Tests share it, so a test that changes anything takes `shop`."""
     return build_store_once("shop", write_shop)
 
 
 @pytest.fixture
-def shop(built, tmp_path):
-    return built.copy_to(tmp_path)
+def shop(shared_shop, tmp_path):
+    """The test's own copy of the shop, with its store built."""
+    return shared_shop.copy_to(tmp_path)
 
 
 @pytest.fixture(scope="session")
-def daily(built, build_once):
-    """The shop with a champion, which has trained on two of the store's four days."""
+def shop_with_champion(shared_shop, build_once):
+    """A shared shop with a champion, which has trained on two of the store's four days. Copy it to change it."""
 
     def build(folder):
-        project = built.copy_to(folder)
+        project = shared_shop.copy_to(folder)
         project.train(end=DAY3)
         assert commands.promote(project.load())["promoted"]
 
@@ -133,6 +141,7 @@ def daily(built, build_once):
 
 @pytest.fixture
 def broker():
+    """A running Kafka broker on loopback, whose topic has three partitions."""
     from recmill.examples.broker import Broker
 
     with Broker(partitions=3) as running:
@@ -140,74 +149,80 @@ def broker():
 
 
 @pytest.fixture
-def live(daily, broker, tmp_path):
-    """The shop with a champion, set up to stream from `broker`."""
+def streaming_shop(shop_with_champion, broker, tmp_path):
+    """The test's own copy of the shop with a champion, set up to stream from `broker`."""
     from tests.support.streams import StreamProject
 
-    return StreamProject.of(daily, tmp_path, broker)
+    return StreamProject.of(shop_with_champion, tmp_path, broker)
 
 
 # Tasks: a label for each kind of task, for rankers.
 
 
 @pytest.fixture(scope="session")
-def built_tasks(build_store_once):
+def shared_tasks(build_store_once):
+    """The tasks project with its store built. A test that changes anything takes `tasks_project`."""
     return build_store_once("tasks", write_tasks)
 
 
 @pytest.fixture
-def store(built_tasks, tmp_path):
-    return built_tasks.copy_to(tmp_path)
+def tasks_project(shared_tasks, tmp_path):
+    """The test's own copy of the tasks project, with its store built."""
+    return shared_tasks.copy_to(tmp_path)
 
 
 # Tastes: users and a catalogue, for retrieval models.
 
 
 @pytest.fixture(scope="session")
-def built_tastes(build_store_once):
+def shared_tastes(build_store_once):
+    """The tastes project with its store built. A test that changes anything takes `tastes`."""
     return build_store_once("tastes", write_tastes)
 
 
 @pytest.fixture
-def tastes(built_tastes, tmp_path):
-    return built_tastes.copy_to(tmp_path)
+def tastes(shared_tastes, tmp_path):
+    """The test's own copy of the tastes project, with its store built."""
+    return shared_tastes.copy_to(tmp_path)
 
 
 @pytest.fixture(scope="session")
-def registry(built_tastes, run_folder):
-    """The copy of the tastes project in which the next fixture registers its models."""
-    return Project.from_folder(_fill_once(run_folder / "tastes_registry", built_tastes.copy_to))
+def tastes_with_models(shared_tastes, run_folder):
+    """The shared copy of the tastes project in which `train_on_tastes` registers its models."""
+    return Project.from_folder(_fill_once(run_folder / "tastes_registry", shared_tastes.copy_to))
 
 
 @pytest.fixture(scope="session")
-def trained(registry):
-    """A function from a model type to its training's result and its model, which is registered under that name."""
-    return _cached_trainer(registry, lambda name: [f"model.type={name}", *MODEL_OVERRIDES.get(name, [])])
+def train_on_tastes(tastes_with_models):
+    """A function that trains a model type once, registers it under that name, and returns the result and the model."""
+    return _cached_trainer(tastes_with_models, lambda name: [f"model.type={name}", *MODEL_OVERRIDES.get(name, [])])
 
 
 # Listens: timelines, for sequential models.
 
 
 @pytest.fixture(scope="session")
-def built_listens(build_store_once):
+def shared_listens(build_store_once):
+    """The listens project with its store built. A test that changes anything takes `listens`."""
     return build_store_once("listens", write_listens)
 
 
 @pytest.fixture
-def listens(built_listens, tmp_path):
-    return built_listens.copy_to(tmp_path)
+def listens(shared_listens, tmp_path):
+    """The test's own copy of the listens project, with its store built."""
+    return shared_listens.copy_to(tmp_path)
 
 
 @pytest.fixture(scope="session")
-def library(built_listens, run_folder):
-    """The copy of the listens project in which the next fixture registers its models."""
-    return Project.from_folder(_fill_once(run_folder / "listens_registry", built_listens.copy_to))
+def listens_with_models(shared_listens, run_folder):
+    """The shared copy of the listens project in which `train_on_listens` registers its models."""
+    return Project.from_folder(_fill_once(run_folder / "listens_registry", shared_listens.copy_to))
 
 
 @pytest.fixture(scope="session")
-def learnt(library):
-    """A function from a key of VARIANTS to its training's result and its model, which is registered under that name."""
-    return _cached_trainer(library, VARIANTS.__getitem__)
+def train_on_listens(listens_with_models):
+    """Like `train_on_tastes`, for the listens project. The function takes a key of VARIANTS."""
+    return _cached_trainer(listens_with_models, VARIANTS.__getitem__)
 
 
 # The market: every type of feature, for exports and servers.
@@ -215,7 +230,7 @@ def learnt(library):
 
 @pytest.fixture(scope="session")
 def market(build_once, empty_mlflow_database):
-    """Its champion was trained when the store had three days. The store has a fourth by now."""
+    """The shared market project. Its store has four days, and its champion was trained when it had three."""
 
     def build(folder):
         project = write_market(folder)
@@ -229,22 +244,23 @@ def market(build_once, empty_mlflow_database):
 
 
 @pytest.fixture(scope="session")
-def champion(market):
+def market_champion(market):
+    """The market's champion, loaded for scoring."""
     return recmill.load_model("models:/test/1", market.load().tracking_uri)
 
 
 @pytest.fixture(scope="session")
-def new_rows():
-    """Raw rows of the market's fourth day. Some have ids that its champion has never seen."""
-    rows = [row for row in market_rows() if row["ts"] >= MIDNIGHT + 3 * 86_400][:80]
-    for number in range(0, len(rows), 7):
-        rows[number] |= {"user": 900 + number, "item": 700 + number}
+def fourth_day_rows():
+    """80 raw rows of the market's fourth day. Every seventh has ids that the champion has never seen."""
+    rows = [row for row in market_rows() if row["ts"] >= DAY1_START + 3 * 86_400][:80]
+    for index in range(0, len(rows), 7):
+        rows[index] |= {"user": 900 + index, "item": 700 + index}
     return rows
 
 
 @pytest.fixture
-def own_market(market, empty_mlflow_database, tmp_path):
-    """A copy of the market's store and checkpoint, with an empty registry."""
+def market_copy(market, empty_mlflow_database, tmp_path):
+    """The test's own copy of the market's store and checkpoint, with an empty registry."""
     shutil.copytree(market.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ml*"))
     shutil.copy(empty_mlflow_database, tmp_path)
     return Project.from_folder(tmp_path)

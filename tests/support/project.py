@@ -19,12 +19,12 @@ from recmill.api.gc import collect_garbage
 from recmill.api.status import store_status
 
 DAY1, DAY2, DAY3, DAY4 = "2025-03-01", "2025-03-02", "2025-03-03", "2025-03-04"
-MIDNIGHT = 1_740_787_200  # the start of DAY1 in UTC, in seconds since 1970
+DAY1_START = 1_740_787_200  # the start of DAY1 in UTC, in seconds since 1970
 
 
-def nth_day(number):
-    """The date `number` days after DAY1, as text."""
-    return str(date.fromisoformat(DAY1) + timedelta(number))
+def nth_day(days_later):
+    """Returns the date that many days after DAY1, as text. `nth_day(0)` is DAY1."""
+    return str(date.fromisoformat(DAY1) + timedelta(days_later))
 
 
 def hash_key(value):
@@ -48,8 +48,9 @@ def interrupted_before_commit(monkeypatch, day):
 
 
 class Project:
-    """Writes a minimal pipeline.yaml into `folder`, unless given the `sections` of the one that is there.
+    """A test's project folder. Without `sections`, a minimal pipeline.yaml is written into the folder.
 
+    With `sections`, nothing is written: they describe the pipeline file that the folder already has.
     The methods named after commands run them in this process, and return what `--json` prints. Their positional
     arguments are overrides, as for `--set`.
     """
@@ -80,6 +81,7 @@ class Project:
         return self
 
     def copy_to(self, folder):
+        """Copies the whole project, with its store, into `folder` and returns the copy."""
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
         return Project(folder).configure(**self.sections)
 
@@ -95,12 +97,13 @@ class Project:
             pq.write_table(pa.table(content), path)
         return path
 
-    def day(self, day, **columns):
+    def write_events(self, day, **columns):
         """Writes a day of raw events. Unless `clicked` is given, every second row is a click."""
         row_count = len(next(iter(columns.values())))
         return self.write(f"events/{day}/part.parquet", {"clicked": [row % 2 for row in range(row_count)]} | columns)
 
     def load(self, *overrides):
+        """Returns the parsed pipeline file, with the overrides applied."""
         return commands.load_pipeline(self.path, overrides)
 
     def fg(self, *overrides, rebuild=False, refit=False, dry_run=False, **days):
@@ -122,7 +125,7 @@ class Project:
         return fit(self.load(*overrides), days, StartOptions(**start_options), scores_file).as_json()
 
     def fit_and_score(self, *overrides, **options):
-        """The result of `fit`, and the table of the holdout's scores."""
+        """Runs `fit`, and returns its result and the table of the holdout's scores."""
         scores_file = self.folder / "holdout_scores.parquet"
         return self.fit(*overrides, scores_file=scores_file, **options), pq.read_table(scores_file)
 
@@ -142,17 +145,20 @@ class Project:
     def manifest(self, day):
         return self.store.manifests()[date.fromisoformat(day)]
 
-    def owners(self, day, table):
-        """The key that holds each row of a ZCH table at the end of `day`."""
+    def zch_row_keys(self, day, table):
+        """Returns the ZCH map of `table` at the end of `day`: an array with the key of each embedding row."""
         return MapFiles(self.store.root, table).read_row_keys(self.manifest(day).maps[table])
 
-    def rows(self, day=None):
-        """The stored columns of one day or of all, as a plain parquet reader sees them."""
+    def stored_columns(self, day=None):
+        """Returns the stored features of one day, or of all days, as a list of values by column name.
+
+        It uses a plain parquet reader, not recmill's code.
+        """
         folder = self.folder / "store" / "features"
         return pq.read_table(folder / f"dt={day}" if day else folder).to_pydict()
 
-    def snapshot(self):
-        """Every path in the store with its bytes (False for a folder), or None if there is no store."""
+    def store_snapshot(self):
+        """Returns the bytes of every path in the store (False for a folder), or None if there is no store."""
         root = self.folder / "store"
         if not root.exists():
             return None

@@ -26,9 +26,9 @@ def assert_torchrec_agrees(project, table, since=""):
         if str(day) < since:
             continue
         record = manifest.maps[table]
-        stored = project.rows(str(day))
+        stored = project.stored_columns(str(day))
         keys = np.array(stored[f"{table}__key"])
-        expected = torchrec_rows(project.owners(str(day), table), record.buckets, keys)
+        expected = torchrec_rows(project.zch_row_keys(str(day), table), record.buckets, keys)
         oov_rows = (keys % record.buckets + 1) * record.bucket_rows - 1  # the last row of each key's bucket
         np.testing.assert_array_equal(stored[table], np.where(expected >= 0, expected, oov_rows))
         with_row += (expected >= 0).sum()

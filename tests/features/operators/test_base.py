@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from recmill import transform
-from tests.support.simulated.market import STATELESS, random_rows
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows
 
 
 def as_list(value):
@@ -14,14 +14,19 @@ def as_list(value):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, spec in STATELESS.items() if not spec.keys() & {"sequence", "stub_type", "embedding_name"}]
+    "name",
+    [
+        name
+        for name, spec in STATELESS_FEATURES.items()
+        if not spec.keys() & {"sequence", "stub_type", "embedding_name"}
+    ],
 )
 def test_a_sequence_gives_at_each_step_what_the_plain_feature_gives(feature_files, name):
-    features = {name: STATELESS[name]}
+    features = {name: STATELESS_FEATURES[name]}
     if name == "crossed":
-        features = {name: STATELESS[name] | {"input": ["word", "user"]}, "band": STATELESS["band"]}
+        features = {name: STATELESS_FEATURES[name] | {"input": ["word", "user"]}, "band": STATELESS_FEATURES["band"]}
     if name == "formula":
-        features = {name: STATELESS[name] | {"expr": "price - user"}}
+        features = {name: STATELESS_FEATURES[name] | {"expr": "price - user"}}
     rows = pa.Table.from_pylist(random_rows(0, 30))
     offsets = [0, 4, 4, 5, 30]
     sequences = {

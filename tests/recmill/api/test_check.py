@@ -11,10 +11,10 @@ import yaml
 from features.operators.registry import FEATURE_TYPES
 from recmill import RecmillError
 from recmill.api.check import check_pipeline
-from tests.support.commands import recmill_command
+from tests.support.commands import recmill_in_fork
 from tests.support.paths import ROOT
 from tests.support.project import DAY1, Project
-from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 
 
 def test_check_needs_no_java_warns_of_a_leak_and_writes_nothing(tmp_path):
@@ -31,10 +31,11 @@ def test_check_needs_no_java_warns_of_a_leak_and_writes_nothing(tmp_path):
         "seen": {"type": "history", "input": "item", "by": "user"},
     }
     project.configure(
-        source={"path": "log.parquet", "time": "ts", "where": "user is not null"}, features=STATELESS | extra_features
+        source={"path": "log.parquet", "time": "ts", "where": "user is not null"},
+        features=STATELESS_FEATURES | extra_features,
     )
     files_before = set(tmp_path.iterdir())
-    process = recmill_command("check", project.path, "--json", env=os.environ | {"PATH": "", "JAVA_HOME": ""})
+    process = recmill_in_fork("check", project.path, "--json", env=os.environ | {"PATH": "", "JAVA_HOME": ""})
     result = json.loads(process.stdout)
     assert result["rows"] == sum(row["user"] is not None for row in rows)
     assert [warning.split(" (")[0].split(" in the")[0] for warning in result["warnings"]] == [

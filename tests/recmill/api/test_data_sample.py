@@ -12,7 +12,7 @@ from recmill.api.check import check_pipeline
 from recmill.api.data_sample import DataSample
 from recmill.api.id_files import read_ids
 from recmill.drafting.from_sample import draft_pipeline
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, Project, hash_key
 
 ZCH_ID = {"type": "id", "zch": {"size": 4096}}
 TWO_SPELLINGS_OF_ONE_ID = [
@@ -41,8 +41,8 @@ def compute_sample(project, *overrides):
 @pytest.mark.parametrize("same_file", [True, False])
 @pytest.mark.parametrize(("first", "second"), TWO_SPELLINGS_OF_ONE_ID)
 def test_one_id_in_two_spellings_is_refused_until_the_user_chooses(item_project, first, second, same_file):
-    item_project.day(DAY1, item=["other" if same_file else first])
-    item_project.day(DAY2, item=[first, second] if same_file else [second, second])
+    item_project.write_events(DAY1, item=["other" if same_file else first])
+    item_project.write_events(DAY2, item=[first, second] if same_file else [second, second])
     with pytest.raises(RecmillError, match=f"{DAY2}/part.parquet, row .: column item has .*normalize_ids.*exact_ids"):
         compute_sample(item_project)
     assert compute_sample(item_project, "source.exact_ids=item")["item__key"][1] == hash_key(second)
@@ -54,7 +54,7 @@ def test_one_id_in_two_spellings_is_refused_until_the_user_chooses(item_project,
 
 @pytest.mark.parametrize(("event", "side"), [*TWO_SPELLINGS_OF_ONE_ID, (101, "101.0")])
 def test_a_join_is_not_emptied_by_spelling(item_project, event, side):
-    item_project.day(DAY1, item=[event])
+    item_project.write_events(DAY1, item=[event])
     item_project.write("items.csv", f'sku,price\n"{side}",7\nother,1\n')
     source = {"path": "events/{dt}", "joins": [{"path": "items.csv", "key": {"item": "sku"}}]}
     item_project.configure(source=source, features={"price": {"type": "raw"}})
@@ -65,8 +65,8 @@ def test_a_join_is_not_emptied_by_spelling(item_project, event, side):
 
 @pytest.mark.parametrize("spelling", ["{}.0", "{}  "])
 def test_outcome_key_spelling_is_checked_though_no_sampled_id_matches(item_project, spelling):
-    item_project.write("log.parquet", {"item": [1, 2], "clicked": [0, 1], "ts": [MIDNIGHT] * 2})
-    item_project.write("sales.parquet", {"item": [spelling.format(n) for n in (8, 9)], "ts": [MIDNIGHT] * 2})
+    item_project.write("log.parquet", {"item": [1, 2], "clicked": [0, 1], "ts": [DAY1_START] * 2})
+    item_project.write("sales.parquet", {"item": [spelling.format(n) for n in (8, 9)], "ts": [DAY1_START] * 2})
     outcomes = {"sold": {"path": "sales.parquet", "key": "item", "time": "ts", "window": "1d"}}
     with pytest.raises(RecmillError, match='sales.parquet has "8'):
         compute_sample(item_project.configure(source={"path": "log.parquet", "time": "ts"}, outcomes=outcomes))
@@ -78,16 +78,18 @@ def test_a_few_ids_ending_in_point_zero_pass_but_many_are_refused_as_floats(item
         (["1.0"], ["1.0", "2.0", None]),
         (["1.1"], ["2.0"]),
     ):
-        item_project.day(DAY1, item=first_day_ids)
-        item_project.day(DAY2, item=ids)
+        item_project.write_events(DAY1, item=first_day_ids)
+        item_project.write_events(DAY2, item=ids)
         assert compute_sample(item_project)["item__key"] == [text and hash_key(text) for text in ids]
-    item_project.day(DAY2, item=[f"{n}.0" for n in range(1000, 1200)])
+    item_project.write_events(DAY2, item=[f"{n}.0" for n in range(1000, 1200)])
     with pytest.raises(RecmillError, match='"1000.0", which would not match 1000. Some ids were written as floats'):
         compute_sample(item_project)
 
 
 def test_printed_lists_are_read_once_normalized(item_project):
-    item_project.day(DAY1, tags=["['a', \"b's\"]", "[]", "[a, b c]"], seen=["[1, 2.0]", "[3 4]", "[np.int64(5), None]"])
+    item_project.write_events(
+        DAY1, tags=["['a', \"b's\"]", "[]", "[a, b c]"], seen=["[1, 2.0]", "[3 4]", "[np.int64(5), None]"]
+    )
     sequence_feature = ZCH_ID | {"sequence": {"delimiter": ","}}
     item_project.configure(
         features={"tags": ZCH_ID, "cut": ZCH_ID | {"input": "tags", "separator": "|"}, "seen": sequence_feature}
@@ -108,7 +110,7 @@ def test_printed_lists_are_read_once_normalized(item_project):
 
 
 def test_spaces_after_a_separator_are_refused_until_normalized(item_project):
-    item_project.day(DAY1, tags=["a, b", "b"], more=[["c ", None], ["c"]])
+    item_project.write_events(DAY1, tags=["a, b", "b"], more=[["c ", None], ["c"]])
     item_project.configure(features={"tags": ZCH_ID | {"separator": ","}, "more": ZCH_ID})
     with pytest.raises(RecmillError, match='row 1: column (tags has " b"|more has "c ")'):
         compute_sample(item_project)
@@ -127,7 +129,7 @@ def test_an_id_to_forget_is_found_under_its_normalized_spelling(item_project):
 
 
 def test_a_bad_value_is_blamed_on_its_side_table(item_project):
-    item_project.day(DAY1, item=["a", "b", "b"])
+    item_project.write_events(DAY1, item=["a", "b", "b"])
     item_project.write("items.csv", "item,price\na,4.5\nb,ask us\nc,1\nd,2\n")
     item_project.configure(source={"path": "events/{dt}", "joins": [{"path": "items.csv", "key": "item"}]})
     message = re.escape('items.csv, column price: 1 of 4 values are not numbers (first: "ask us", line 3)')
@@ -137,7 +139,7 @@ def test_a_bad_value_is_blamed_on_its_side_table(item_project):
 
 def test_check_shows_the_days_of_all_files(item_project, capsys):
     for number in range(3):
-        item_project.day(f"2025-04-0{number + 1}", item=[1, 2], ts=[MIDNIGHT + number * 86_400] * 2)
+        item_project.write_events(f"2025-04-0{number + 1}", item=[1, 2], ts=[DAY1_START + number * 86_400] * 2)
     assert check_pipeline(item_project.load())["days"] == {
         "first": "2025-04-01",
         "last": "2025-04-03",

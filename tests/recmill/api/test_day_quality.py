@@ -66,7 +66,7 @@ def test_a_day_declared_a_gap_is_left_out_of_point_in_time_features(project):
         write_day(project, number)
     spoil(project, DAY2, half_the_rows)
     project.fg()
-    rates_with_day2, skip_day2 = project.rows(DAY3)["eager"]
+    rates_with_day2, skip_day2 = project.stored_columns(DAY3)["eager"]
     skip_day2 = f"source.gaps={DAY2}"
     assert not check_quality(project.load(), Days.parse(DAY2))["passed"]
 
@@ -74,8 +74,8 @@ def test_a_day_declared_a_gap_is_left_out_of_point_in_time_features(project):
     project.gc(skip_day2)
     project.fg(skip_day2, "store=never")
     rates_without_day2 = pq.read_table(project.folder / f"never/features/dt={DAY3}")["eager"].to_pylist()
-    assert project.rows(DAY3)["eager"] == rates_without_day2 != rates_with_day2
+    assert project.stored_columns(DAY3)["eager"] == rates_without_day2 != rates_with_day2
     assert project.store.manifests()[date.fromisoformat(DAY2)].rows == 751 and project.fg(skip_day2)["days"] == []
 
     accept(project.load().data, Days.parse(DAY2))
-    assert project.fg()["days"] == [DAY2, DAY3] and project.rows(DAY3)["eager"] == rates_with_day2
+    assert project.fg()["days"] == [DAY2, DAY3] and project.stored_columns(DAY3)["eager"] == rates_with_day2

@@ -17,13 +17,13 @@ from tests.support.simulated.shop import DAY_ROWS, write_experiment
 @pytest.mark.slow
 def test_an_experiment_trains_on_some_features_leaves_upstream_files_alone_and_gc_keeps_its_days(shop):
     shop.train()
-    before = shop.snapshot()
+    before = shop.store_snapshot()
     experiment = commands.load_pipeline(write_experiment(shop))
     assert commands.run(experiment, Days.parse(end=DAY2))["trained_rows"] == DAY_ROWS
     assert checkpoint_records(shop, "trial")[-1]["inputs"] == [["user", "tags"], []]
     assert collect_garbage(experiment)["expired_days"] == []
-    new_paths = {str(path.relative_to(shop.folder / "store")) for path in shop.snapshot().keys() - before.keys()}
-    assert before.items() <= shop.snapshot().items() and all(
+    new_paths = {str(path.relative_to(shop.folder / "store")) for path in shop.store_snapshot().keys() - before.keys()}
+    assert before.items() <= shop.store_snapshot().items() and all(
         "trial" in entry or entry == "verdicts" for entry in new_paths
     )
     assert len(recmill.load_model("models:/trial/1", experiment.tracking_uri).predict([{"user": 1, "item": "01"}])) == 1

@@ -12,8 +12,8 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from features.store.maintenance import orphan_files
-from tests.support.commands import recmill_command
-from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.commands import recmill_in_fork
+from tests.support.project import DAY1_START, Project, nth_day
 from tests.support.zch_oracle import assert_torchrec_agrees
 
 DAY_COUNT = 20
@@ -30,9 +30,9 @@ def write_day(project, day):
     """On the last day prices double, half of them go missing, and one shop takes over."""
     rng = np.random.default_rng(day)
     is_last_day = day == DAY_COUNT - 1
-    project.day(
+    project.write_events(
         nth_day(day),
-        ts=np.full(400, MIDNIGHT + day * 86_400),
+        ts=np.full(400, DAY1_START + day * 86_400),
         user=rng.integers(150, size=400) + 20 * day,
         price=pa.array(
             rng.lognormal(0, 0.5, 400) * (1 + is_last_day), mask=np.arange(400) < (200 if is_last_day else 40)
@@ -63,16 +63,16 @@ def parquet_bytes(project):
 
 def test_retention_keeps_what_later_days_need(twenty_days, twenty_days_copy):
     twenty_days_copy.configure(retention={"days": 4, "map_days": 2})
-    before = twenty_days_copy.snapshot()
+    before = twenty_days_copy.store_snapshot()
     size = parquet_bytes(twenty_days_copy)
     planned = twenty_days_copy.gc(dry_run=True)
-    assert twenty_days_copy.snapshot() == before
+    assert twenty_days_copy.store_snapshot() == before
     assert twenty_days_copy.gc() == planned
     assert planned["expired_days"] == [nth_day(day) for day in range(16)]
     assert planned["expired_maps"] == [nth_day(day) for day in range(17)]
     assert planned["bytes"] > size - parquet_bytes(twenty_days_copy) > 0
     assert twenty_days_copy.gc()["files"] == 0
-    assert set(twenty_days_copy.rows()["dt"]) == {nth_day(day) for day in range(16, DAY_COUNT)}
+    assert set(twenty_days_copy.stored_columns()["dt"]) == {nth_day(day) for day in range(16, DAY_COUNT)}
     for folder in ("zch/user", "past/visits"):  # day 14 has the snapshot that the later ones build on
         assert {path.name[:10] for path in (twenty_days_copy.folder / "store" / folder).iterdir()} == set(
             map(nth_day, range(14, DAY_COUNT))
@@ -80,9 +80,9 @@ def test_retention_keeps_what_later_days_need(twenty_days, twenty_days_copy):
     assert twenty_days_copy.fg()["days"] == twenty_days_copy.fg(day=nth_day(3))["days"] == []
 
     assert twenty_days_copy.fg(start=nth_day(18), rebuild=True)["stale"] == []
-    assert twenty_days_copy.rows(nth_day(19)) == twenty_days.rows(nth_day(19))
+    assert twenty_days_copy.stored_columns(nth_day(19)) == twenty_days.stored_columns(nth_day(19))
     twenty_days_copy.fg(day=nth_day(16), rebuild=True)
-    assert twenty_days_copy.rows(nth_day(16))["visits"] == twenty_days.rows(nth_day(16))["visits"]
+    assert twenty_days_copy.stored_columns(nth_day(16))["visits"] == twenty_days.stored_columns(nth_day(16))["visits"]
     with pytest.raises(
         RecmillError, match=f"visits needs the events before {nth_day(9)}.*--start {nth_day(0)} --rebuild"
     ):
@@ -107,8 +107,8 @@ def test_gc_removes_leftovers_and_nothing_of_the_users(twenty_days, twenty_days_
     assert [
         name for name in leftovers + user_files if (twenty_days_copy.folder / "store" / name).exists()
     ] == user_files
-    assert twenty_days_copy.rows() == twenty_days.rows()
-    assert (twenty_days_copy.owners(nth_day(19), "user") == twenty_days.owners(nth_day(19), "user")).all()
+    assert twenty_days_copy.stored_columns() == twenty_days.stored_columns()
+    assert (twenty_days_copy.zch_row_keys(nth_day(19), "user") == twenty_days.zch_row_keys(nth_day(19), "user")).all()
 
 
 def test_gc_removes_a_scoring_jobs_staging_files_once_they_are_a_day_old(twenty_days_copy):
@@ -130,13 +130,13 @@ def test_after_an_interrupted_gc_the_next_job_removes_the_expired_rows(twenty_da
         "alive": False,
     }
     twenty_days_copy.fg()
-    assert set(twenty_days_copy.rows()["dt"]) == {nth_day(19)}
+    assert set(twenty_days_copy.stored_columns()["dt"]) == {nth_day(19)}
 
 
 def test_status_agrees_with_the_partitions(twenty_days):
     status = twenty_days.status()
-    rows = twenty_days.rows(nth_day(19))
-    previous_keys, last_keys = [set(twenty_days.owners(nth_day(day), "user")) for day in (18, 19)]
+    rows = twenty_days.stored_columns(nth_day(19))
+    previous_keys, last_keys = [set(twenty_days.zch_row_keys(nth_day(day), "user")) for day in (18, 19)]
     assert [(day["day"], day["rows"], day["rejects"], day["state"]) for day in status["days"]] == [
         (nth_day(day), 399, 1, "ready") for day in range(DAY_COUNT)
     ]
@@ -163,11 +163,11 @@ def test_status_and_gc_print_their_results(twenty_days_copy, tmp_path_factory):
     write_day(twenty_days_copy, 17)
     write_day(twenty_days_copy, 21)
     assert (
-        json.loads(recmill_command("gc", twenty_days_copy.path, "--set", "retention.days=18", "--json").stdout)["files"]
+        json.loads(recmill_in_fork("gc", twenty_days_copy.path, "--set", "retention.days=18", "--json").stdout)["files"]
         == 6
     )
     output = " ".join(
-        recmill_command("status", twenty_days_copy.path, env=os.environ | {"COLUMNS": "100"}).stdout.split()
+        recmill_in_fork("status", twenty_days_copy.path, env=os.environ | {"COLUMNS": "100"}).stdout.split()
     )
     for expected in (
         f"has 18 days with 7,182 rows. day rows rejects state {'─' * 3}",
@@ -179,14 +179,14 @@ def test_status_and_gc_print_their_results(twenty_days_copy, tmp_path_factory):
     ):
         assert expected in output
     empty = Project(tmp_path_factory.mktemp("empty"))
-    assert "has 0 days" in recmill_command("status", empty.path).stdout
+    assert "has 0 days" in recmill_in_fork("status", empty.path).stdout
 
 
 def test_a_map_in_a_newer_format_is_refused(twenty_days_copy):
     path = max((twenty_days_copy.folder / "store/zch/user").iterdir())
     pq.write_table(pq.read_table(path).replace_schema_metadata({"recmill.format_version": "2"}), path)
     with pytest.raises(RecmillError, match="has format version 2.*Upgrade recmill"):
-        twenty_days_copy.owners(nth_day(19), "user")
+        twenty_days_copy.zch_row_keys(nth_day(19), "user")
 
 
 def test_a_backfill_from_before_the_oldest_map_leaves_the_newest_map_as_it_was(twenty_days, twenty_days_copy):
@@ -201,8 +201,8 @@ def test_a_backfill_from_before_the_oldest_map_leaves_the_newest_map_as_it_was(t
 
 
 def test_gc_keeps_what_stale_days_need_and_a_rebuild_without_dates_skips_expired_days(twenty_days_copy):
-    twenty_days_copy.configure(retention={"days": 2}).day(
-        nth_day(15), ts=[MIDNIGHT + 15 * 86_400], user=[1], price=[1], size=[1], shop=[1]
+    twenty_days_copy.configure(retention={"days": 2}).write_events(
+        nth_day(15), ts=[DAY1_START + 15 * 86_400], user=[1], price=[1], size=[1], shop=[1]
     )
     twenty_days_copy.fg(day=nth_day(15))
     assert twenty_days_copy.gc()["expired_days"][-1] == nth_day(15)

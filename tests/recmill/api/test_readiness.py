@@ -8,7 +8,7 @@ import pytest
 
 from recmill import RecmillError
 from recmill.api.readiness import readiness
-from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
+from tests.support.project import DAY1, DAY1_START, DAY2, Project
 
 
 def readiness_state(project, day, *overrides, marker=None, settle_minutes=0):
@@ -19,7 +19,7 @@ def test_a_days_folder_is_ready_once_it_has_its_marker_or_has_stopped_changing(t
     project = Project(tmp_path)
     today = str(datetime.now(UTC).date())
     assert readiness_state(project, DAY1) == "waiting"
-    file, _ = project.day(DAY1, user=[1]), project.day(today, user=[1])
+    file, _ = project.write_events(DAY1, user=[1]), project.write_events(today, user=[1])
     assert [readiness_state(project, day) for day in (DAY1, DAY2, today)] == ["ready", "waiting", "waiting"]
     assert readiness_state(project, DAY2, f"source.gaps={DAY2}") == "gap"
 
@@ -39,7 +39,7 @@ def test_a_days_folder_is_ready_once_it_has_its_marker_or_has_stopped_changing(t
 
 def test_a_day_of_one_log_is_ready_once_the_log_was_written_after_it(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
-    os.utime(project.write("log.csv", "ts,user,clicked\n"), (MIDNIGHT + 86_400 + 3600,) * 2)
+    os.utime(project.write("log.csv", "ts,user,clicked\n"), (DAY1_START + 86_400 + 3600,) * 2)
     assert [readiness_state(project, day) for day in (DAY1, DAY2)] == ["ready", "waiting"]
     assert readiness_state(project, DAY1, "source.timezone=America/Chicago") == "waiting"
     with pytest.raises(RecmillError, match="needs {dt}"):

@@ -41,11 +41,11 @@ def no_pauses(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def used_project(built, build_once):
+def used_project(shared_shop, build_once):
     """Two champions and a third checkpoint, a model that lags behind, and a day at its third manifest."""
 
     def build(folder):
-        project = built.copy_to(folder)
+        project = shared_shop.copy_to(folder)
         for end in (DAY2, DAY3):
             project.train(end=end)
             commands.promote(project.load(), force=True)
@@ -187,19 +187,19 @@ def test_committing_over_a_day_whose_manifest_is_unlisted_removes_no_files(used_
 
 def test_gc_says_why_it_removes_nothing_and_accepts_a_day_deleted_by_hand(shop):
     (shop.folder / f"store/features/dt={DAY4}/_manifest-000001.json").unlink()
-    before = shop.snapshot()
+    before = shop.store_snapshot()
     with pytest.raises(RecmillError, match=f"dt={DAY4} shows no manifest.*recmill fg --date {DAY4}"):
         shop.gc()
-    assert shop.snapshot() == before
+    assert shop.store_snapshot() == before
     shutil.rmtree(shop.folder / f"store/features/dt={DAY4}")
     assert shop.gc()["files"] == 2  # its maps
 
 
 def test_gc_leaves_the_store_of_a_pipeline_with_another_source(shop):
-    before = shop.snapshot()
+    before = shop.store_snapshot()
     with pytest.raises(RecmillError, match="has the days of the pipeline test"):
         shop.gc("name=other", "source.path=other/{dt}", "retention.days=1")
-    assert shop.snapshot() == before
+    assert shop.store_snapshot() == before
 
 
 def test_a_failed_export_leaves_a_folder_that_only_seemed_empty(tmp_path):

@@ -13,9 +13,9 @@ import urllib.request
 
 import pytest
 
-from tests.support.commands import recmill_command
+from tests.support.commands import recmill_in_fork
 from tests.support.paths import ROOT
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, Project, hash_key
 from tests.support.spark import spark_submit
 
 NOISE = re.compile(r"Traceback|Exception|WARN|INFO|Warning|\bat org\.|py4j")
@@ -43,8 +43,8 @@ def assert_plain_error(process, message):
     ],
 )
 def test_a_mistake_exits_2_with_a_plain_message_and_writes_nothing(tmp_path, arguments, message):
-    Project(tmp_path).day(DAY1, user=[1])
-    assert_plain_error(recmill_command(*arguments.split(), cwd=tmp_path), message)
+    Project(tmp_path).write_events(DAY1, user=[1])
+    assert_plain_error(recmill_in_fork(*arguments.split(), cwd=tmp_path), message)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["events", "pipeline.yaml"]
 
 
@@ -58,7 +58,7 @@ def test_a_mistake_exits_2_with_a_plain_message_and_writes_nothing(tmp_path, arg
 )
 def test_a_quick_answer_loads_nothing_heavy(tmp_path, arguments, unloaded_module):
     Project(tmp_path)
-    process = recmill_command(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    process = recmill_in_fork(*arguments.split(), cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {unloaded_module, "pyspark", "mlflow"}
@@ -67,26 +67,26 @@ def test_a_quick_answer_loads_nothing_heavy(tmp_path, arguments, unloaded_module
 @pytest.mark.slow
 def test_spark_submit_builds_days_on_separate_executors_and_reports_bad_rows(tmp_path):
     project = Project(tmp_path).configure(source={"path": "log.csv", "time": "ts"})
-    project.write("log.csv", f"ts,user,clicked\n{MIDNIGHT},a,1\n{DAY2},b,0\n{DAY3},c,perhaps\n")
+    project.write("log.csv", f"ts,user,clicked\n{DAY1_START},a,1\n{DAY2},b,0\n{DAY3},c,perhaps\n")
 
     def submit(master, *arguments):
         return spark_submit(tmp_path, master, ROOT / "spark_jobs/fg.py", "--config", "pipeline.yaml", *arguments)
 
     process = submit("local-cluster[2,1,1024]", "--end", DAY2, "--json")
     assert json.loads(process.stdout)["days"] == [DAY1, DAY2], process.stderr
-    assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
-    before = project.snapshot()
+    assert project.stored_columns()["user__key"] == [hash_key("a"), hash_key("b")]
+    before = project.store_snapshot()
     process = submit("local[1]")
     assert process.returncode == 2
     assert re.search(r'Error: log.csv, column clicked: .*"perhaps", line 4', process.stdout + process.stderr)
     assert not re.search(r"Traceback|\bat org\.", process.stdout + process.stderr)
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
 
 @pytest.mark.slow
 def test_the_demo_and_the_commands_that_it_suggests_work(tmp_path):
     (tmp_path / "features.py").write_text("raise SystemExit('a file of the user, which Spark must not import')")
-    process = recmill_command("demo", "--recommend", cwd=tmp_path)
+    process = recmill_in_fork("demo", "--recommend", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     assert not NOISE.search(process.stdout + process.stderr)
     assert "simulated shop: 140,000 impressions over 14 days" in process.stdout
@@ -98,7 +98,7 @@ def test_the_demo_and_the_commands_that_it_suggests_work(tmp_path):
         shlex.split(line, comments=True)[1:] for line in re.findall(r"^  recmill .*", process.stdout, re.MULTILINE)
     )
     rerun, scoring, recommended = (
-        json.loads(recmill_command(*arguments, "--json", cwd=tmp_path).stdout) for arguments in other_commands
+        json.loads(recmill_in_fork(*arguments, "--json", cwd=tmp_path).stdout) for arguments in other_commands
     )
     assert (rerun["version"], rerun["trained_rows"], scoring["rows"]) == (2, 130_000, 10_000)
     assert (recommended["rows"], recommended["ranker"]) == (1, "models:/shop@champion")
@@ -107,7 +107,7 @@ def test_the_demo_and_the_commands_that_it_suggests_work(tmp_path):
 
     with socket.create_server(("127.0.0.1", 0)) as occupied_socket:
         port = occupied_socket.getsockname()[1]
-        assert_plain_error(recmill_command(*ui_arguments, "--port", port, cwd=tmp_path), f"port {port}")
+        assert_plain_error(recmill_in_fork(*ui_arguments, "--port", port, cwd=tmp_path), f"port {port}")
     command = [sys.executable, "-P", "-m", "recmill", *ui_arguments, "--port", str(port)]
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as server:
         try:

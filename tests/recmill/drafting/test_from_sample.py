@@ -10,7 +10,7 @@ from pyarrow import csv
 from recmill import RecmillError
 from recmill.api.check import check_pipeline
 from recmill.drafting.from_sample import draft_pipeline
-from tests.support.project import DAY1, MIDNIGHT, Project
+from tests.support.project import DAY1, DAY1_START, Project
 
 
 def messy_table():
@@ -27,7 +27,7 @@ def messy_table():
             "watch_time": liked * (1 + rng.random(400)),
             "like": pa.array(liked, mask=rng.random(400) < 0.05),
             "is_shared": rng.integers(2, size=400),
-            "created at": MIDNIGHT + rng.integers(3 * 86_400, size=400),
+            "created at": DAY1_START + rng.integers(3 * 86_400, size=400),
         }
     )
 

@@ -62,7 +62,7 @@ def test_movietweetings_is_fetched_and_its_example_builds(server, project):
     files |= MOVIES
     assert fetch("movietweetings", project, url) == {"pipeline": str(project.path), "ready": True}
     project.fg()
-    assert project.rows()["genres"] == [[hash_key("Drama") % 256, hash_key("War") % 256]]
+    assert project.stored_columns()["genres"] == [[hash_key("Drama") % 256, hash_key("War") % 256]]
     files.clear()
     project.path.write_text("edited")
     assert get_dataset("movietweetings", project.folder, url)["ready"]
@@ -83,8 +83,8 @@ def test_kuairand_is_unpacked_into_days_for_its_example(server, project):
     assert (project.folder / "tasks.yaml").exists()
     assert not [*project.folder.parent.rglob("stray.txt")]
     project.fg()
-    assert project.rows()["dt"] == ["2022-04-25", "2022-04-26", "2022-04-26"]
-    assert project.rows()["tag__key"][0] == [hash_key(8), hash_key(9)]
+    assert project.stored_columns()["dt"] == ["2022-04-25", "2022-04-26", "2022-04-26"]
+    assert project.stored_columns()["tag__key"][0] == [hash_key(8), hash_key(9)]
 
 
 def test_movielens_is_unpacked_for_its_examples(server, project):
@@ -101,7 +101,7 @@ def test_movielens_is_unpacked_for_its_examples(server, project):
     files["/ml-1m.zip"] = content.getvalue()
     fetch("movielens", project, url)
     project.fg(day=DAY1)
-    assert project.rows()["liked"] == [1, 0]
+    assert project.stored_columns()["liked"] == [1, 0]
     assert project.store.read_fit(project.manifest(DAY1).fit).values["year"].words == ["1981", "1995"]
 
 
@@ -122,7 +122,7 @@ def test_criteo_says_where_to_get_it(server, project, capsys):
     assert "ailab.criteo.com" in capsys.readouterr().err
     project.write("train.txt", "\t".join(["1", "-1", *[""] * 12, *["0a"] * 26]))
     project.fg(day=DAY1)
-    assert (project.rows()["c26__key"], project.rows()["i2"]) == ([hash_key("0a")], [0])
+    assert (project.stored_columns()["c26__key"], project.stored_columns()["i2"]) == ([hash_key("0a")], [0])
 
 
 @pytest.mark.parametrize(

@@ -39,12 +39,12 @@ SIZE_AND_TARGET_RULES = {
 
 
 @pytest.fixture(scope="module")
-def small_yambda(spark, built, tmp_path_factory):
+def small_yambda(spark, shared_shop, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("yambda"))
     project.path.unlink()
     yambda.simulate(project.folder, users=16, days=5)
     assert get_dataset("yambda-simulated", project.folder)["ready"]
-    shutil.copy(built.folder / "mlflow.db", project.folder)
+    shutil.copy(shared_shop.folder / "mlflow.db", project.folder)
     project.fg()
     return project
 

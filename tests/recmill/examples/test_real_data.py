@@ -12,7 +12,7 @@ import yaml
 from benchmarks import retrieval
 from benchmarks.quality import copy_example_with_data
 from recmill.examples.pipeline_files import copy_example_pipeline
-from tests.support.commands import recmill_command
+from tests.support.commands import recmill_in_fork
 from tests.support.paths import ROOT
 from tests.support.project import Project
 from tests.support.zch_oracle import assert_torchrec_agrees
@@ -29,7 +29,7 @@ def run_on_data(folder, data, pipeline, *arguments):
     )
     folder.chmod(0o700)
     project.path.write_text(pipeline)
-    process = recmill_command("run", project.path, "--json", *arguments)
+    process = recmill_in_fork("run", project.path, "--json", *arguments)
     assert process.returncode == 0, process.stderr
     return project, json.loads(process.stdout)
 
@@ -39,7 +39,7 @@ def example_text(name, folder):
 
 
 def predict(project, source):
-    process = recmill_command("predict", project.path, "--input", source, "--output", project.folder / "scores.parquet")
+    process = recmill_in_fork("predict", project.path, "--input", source, "--output", project.folder / "scores.parquet")
     assert process.returncode == 0, process.stderr
     return pq.read_table(project.folder / "scores.parquet")
 

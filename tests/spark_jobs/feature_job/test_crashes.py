@@ -24,7 +24,7 @@ from spark_jobs.stages.partition_writer import PartitionWriter, group_into_files
 from tests.support.faults import killed_job
 from tests.support.faults.faulty_disk import set_faults, triggered_faults
 from tests.support.paths import ROOT
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, Project, nth_day
 from tests.support.spark import spark_submit, standalone_cluster
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ FEATURES = {
 
 def write_day(project, day, seed):
     rng = np.random.default_rng(seed)
-    lines = [f"{MIDNIGHT + day * 86_400 + n},{rng.integers(60)},{n % 5},{n or 'bad'},{n % 2}\n" for n in range(200)]
+    lines = [f"{DAY1_START + day * 86_400 + n},{rng.integers(60)},{n % 5},{n or 'bad'},{n % 2}\n" for n in range(200)]
     project.write(f"events/{nth_day(day)}/log.csv", "ts,user,item,price,clicked\n" + "".join(lines))
     project.write(
         f"items/{nth_day(day - 1)}.csv", "item,brand\n" + "".join(f"{n},b{(n + day) % 3}\n" for n in range(5))
@@ -55,7 +55,7 @@ def committed_contents(project):
         visit_state = ChainFiles(store.root / "past/visits")
         contents[str(day)] = [
             [store.read_row_group(day, *group_of_file, list(manifest.columns)).to_pydict() for group_of_file in groups],
-            project.owners(str(day), "user").tolist(),
+            project.zch_row_keys(str(day), "user").tolist(),
             [
                 link.to_pydict()
                 for part in (0, 1)
@@ -73,7 +73,7 @@ def store_contents(project):
     files = (path.relative_to(project.folder) for path in (project.folder / "store").rglob("*") if path.is_file())
     return (
         committed_contents(project),
-        project.rows(),
+        project.stored_columns(),
         Counter(re.sub("[0-9a-f]{12}.*", "", str(path.parent)) for path in files),
     )
 
@@ -211,11 +211,11 @@ def test_a_task_that_outlives_its_stage_leaves_no_file(scenario, monkeypatch):
 
     def write_all(writer, spark, batches, real_write_all=PartitionWriter.write_all):
         written = real_write_all(writer, spark, batches)
-        before = project.snapshot()
+        before = project.store_snapshot()
         read_row_keys = MapFiles(writer.store.root, "user").read_row_keys
         with pytest.raises(FileNotFoundError, match="writing-"):
             writer._write(0, group_into_files(batches)[0], lambda _, record: read_row_keys(record), ShuffledLookup([]))
-        assert project.snapshot() == before
+        assert project.store_snapshot() == before
         return written
 
     project = scenario.copy()

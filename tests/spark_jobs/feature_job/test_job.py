@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 
-from tests.support.project import DAY1, DAY2, MIDNIGHT
+from tests.support.project import DAY1, DAY1_START, DAY2
 
 
 def test_many_days_cost_no_more_spark_jobs_than_one(project, spark):
     def count_spark_jobs(name, day_count):
         project.write(
             f"{name}.parquet",
-            {"ts": MIDNIGHT + 86_400 * (np.arange(60) % day_count), "user": range(60), "clicked": [1] * 60},
+            {"ts": DAY1_START + 86_400 * (np.arange(60) % day_count), "user": range(60), "clicked": [1] * 60},
         )
         spark.sparkContext.setJobGroup(name, name)
         assert len(project.fg(f"source={{path: {name}.parquet, time: ts}}", f"store={name}")["days"]) == day_count

@@ -30,11 +30,11 @@ def built_day(tmp_path_factory):
 
 
 def assert_refused(project, message, *overrides, **options):
-    before = project.snapshot()
+    before = project.store_snapshot()
     with pytest.raises(RecmillError, match=message) as caught:
         project.fg(*overrides, **options)
     assert len(str(caught.value)) < 500
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
@@ -87,8 +87,8 @@ def test_a_bad_row_is_reported_with_its_line(built_day, line, message):
 
 def test_a_day_with_no_rows_is_refused(built_day, project):
     assert_refused(write_shop(built_day), f"No rows for {DAY3}: the source has {DAY1} to {DAY1}", day=DAY3)
-    project.day(DAY1, user=[1])
-    project.day(DAY3, user=[1])
+    project.write_events(DAY1, user=[1])
+    project.write_events(DAY3, user=[1])
     assert_refused(project, f"No rows for {DAY2}", day=DAY2)
     assert_refused(project, f"No files for {DAY2}", start=DAY1, end=DAY3)
     project.write(f"events/{DAY2}/log.csv", "user,clicked\n")
@@ -122,7 +122,7 @@ def test_a_file_that_changes_during_the_job_stops_it(built_day, monkeypatch):
 
 
 def test_manifests_are_never_replaced_and_a_newer_format_is_refused(project):
-    project.day(DAY1, user=[1])
+    project.write_events(DAY1, user=[1])
     project.fg()
     with pytest.raises(RecmillError, match="Another job committed"):
         project.store.commit(project.manifest(DAY1))

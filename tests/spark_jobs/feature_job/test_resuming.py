@@ -16,7 +16,7 @@ def test_a_long_range_keeps_the_chunks_before_a_bad_day_and_resumes(project, cap
     assert f"Committed before the job stopped: 4 days from {DAY1} to {DAY4}" in capsys.readouterr().err
     write_day(project, 4)
     assert project.fg()["days"] == day_names(4)
-    assert project.rows()["ever"] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert project.stored_columns()["ever"] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 
 @pytest.mark.slow
@@ -30,7 +30,7 @@ def test_an_interrupted_refit_resumes_with_its_fit(project, monkeypatch, path):
     assert project.status()["days"][-1]["reason"] == "there is a newer fit of price"
     assert project.fg(refit=True)["days"] == [DAY4]
     assert project.manifest(DAY4).fit == project.manifest(DAY1).fit
-    assert project.rows()["price"][::2] == project.rows()["ever"][::2] == [0, 1, 2, 3]
+    assert project.stored_columns()["price"][::2] == project.stored_columns()["ever"][::2] == [0, 1, 2, 3]
     assert len(project.fg(refit=True, dry_run=True)["days"]) == 4
 
 

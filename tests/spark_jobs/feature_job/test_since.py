@@ -6,10 +6,10 @@ import pytest
 from features.runtime.errors import RecmillError
 from tests.support.project import (
     DAY1,
+    DAY1_START,
     DAY2,
     DAY3,
     DAY4,
-    MIDNIGHT,
     Project,
     hash_key,
     interrupted_before_commit,
@@ -33,7 +33,7 @@ LATE_FEATURES = {
 
 def write_day(project, day):
     late_columns = {"shop": ["x", "y"], "friend": ["z", "a"], "tip": [day, day + 4]} if day >= 2 else {}
-    project.day(nth_day(day), user=["a", "b"], ts=[MIDNIGHT + day * 86_400] * 2, **late_columns)
+    project.write_events(nth_day(day), user=["a", "b"], ts=[DAY1_START + day * 86_400] * 2, **late_columns)
 
 
 def configure(project, path, features):
@@ -67,7 +67,7 @@ def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, pa
     assert "Warning" not in capsys.readouterr().err
     assert before.items() < project.store.manifests().items()
 
-    day4_rows = project.rows(DAY4)
+    day4_rows = project.stored_columns(DAY4)
     assert (day4_rows["ever"], day4_rows["clicks"], day4_rows["height"]) == ([3, 3], [0, 1], [180, 0])
     assert (day4_rows["user"], day4_rows["friend"], day4_rows["tip"]) == ([2, 3], [1, 2], [0.25, 1.25])
     assert day4_rows["shop__key"] == [hash_key("x"), hash_key("y")]
@@ -79,7 +79,9 @@ def test_features_added_with_since_disturb_nothing(project, tmp_path_factory, pa
     for name in ("events", "users.csv", "shops.csv"):
         (whole.folder / name).symlink_to(project.folder / name)
     whole.fg()
-    assert [whole.rows(nth_day(day)) for day in range(4)] == [project.rows(nth_day(day)) for day in range(4)]
+    assert [whole.stored_columns(nth_day(day)) for day in range(4)] == [
+        project.stored_columns(nth_day(day)) for day in range(4)
+    ]
 
 
 def test_a_feature_cannot_be_added_to_days_that_are_built(project):
@@ -115,14 +117,14 @@ def test_a_refit_fits_a_late_feature_once_and_only_if_it_reaches_its_days(projec
     write_day(project, 2)
     project.fg()
     assert project.fg(day=DAY2, dry_run=True)["days"] == []
-    project.day(DAY3, user=["a"] * 3, friend=["b"] * 3, tip=[0, 1, 100])
+    project.write_events(DAY3, user=["a"] * 3, friend=["b"] * 3, tip=[0, 1, 100])
     with interrupted_before_commit(monkeypatch, DAY3):
         project.fg(refit=True)
     project.fg(refit=True)
-    assert project.rows(DAY3)["tip"] == pytest.approx([0, 0.01, 1])
+    assert project.stored_columns(DAY3)["tip"] == pytest.approx([0, 0.01, 1])
 
     write_day(project, 3)
     project.fg("features.user={type: id, vocab: {size: 4}}", end=DAY2, refit=True)
     project.fg(start=DAY4)
-    assert project.rows(DAY4)["tip"] == pytest.approx([0.03, 0.07])
+    assert project.stored_columns(DAY4)["tip"] == pytest.approx([0.03, 0.07])
     assert "--refit" not in capsys.readouterr().err

@@ -6,11 +6,11 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from spark_jobs.feature_job import inputs
-from tests.support.project import DAY1, DAY2, MIDNIGHT, Project
+from tests.support.project import DAY1, DAY1_START, DAY2, Project
 
 FEATURES = {"user": {"type": "id", "zch": {"size": 64}}, "price": {"type": "raw"}}
-CSV = "user,price,clicked,ts\n" + "".join(f"u{n % 5},{n},{n % 3},{MIDNIGHT + 40 - n}\n" for n in range(40))
-BAD_ROWS = f"a,dear,1,{MIDNIGHT}\nb,1\nc,1,maybe,{MIDNIGHT}\nd,1,1,soon\ne,1,,{MIDNIGHT}\n"
+CSV = "user,price,clicked,ts\n" + "".join(f"u{n % 5},{n},{n % 3},{DAY1_START + 40 - n}\n" for n in range(40))
+BAD_ROWS = f"a,dear,1,{DAY1_START}\nb,1\nc,1,maybe,{DAY1_START}\nd,1,1,soon\ne,1,,{DAY1_START}\n"
 TYPED_LABELS = {
     "flags": [True, False, True],
     "floats": pa.array([0.1, 2, -3], pa.float32()),
@@ -43,7 +43,7 @@ def build_both_ways(folder, monkeypatch, days, labels):
             for row in pq.read_table(file).to_pylist()
         ]
         source_rows = [project.manifest(day).source_rows for day in days]
-        return {"rows": project.rows(), "source_rows": source_rows, "rejects": sorted(rejects)}
+        return {"rows": project.stored_columns(), "source_rows": source_rows, "rejects": sorted(rejects)}
 
     monkeypatch.setattr(inputs, "select_rows", record_selection)
     direct = build("direct")
@@ -58,7 +58,7 @@ def test_text_and_its_bad_rows_are_stored_as_by_sparks_selection(tmp_path, monke
 
 
 def test_typed_labels_are_stored_as_by_sparks_selection(tmp_path, monkeypatch):
-    columns = {"user": ["a", None, "b"], "price": [1.5, 2, None], "ts": [MIDNIGHT] * 3} | TYPED_LABELS
+    columns = {"user": ["a", None, "b"], "price": [1.5, 2, None], "ts": [DAY1_START] * 3} | TYPED_LABELS
     labels = {f"label_of_{name}": name for name in TYPED_LABELS}
     assert build_both_ways(tmp_path, monkeypatch, {DAY1: columns}, labels) == []
 

@@ -12,7 +12,7 @@ from features.config.source import FileLayout
 from features.io.file_listing import list_files
 from features.io.reader import FileReader
 from features.io.splits import FileSplit
-from tests.support.project import MIDNIGHT
+from tests.support.project import DAY1_START
 
 
 def first_rows(path):
@@ -29,7 +29,7 @@ def first_rows(path):
     ],
 )
 def test_sparks_instants_are_not_shifted_by_the_time_zone(spark, tmp_path, form, codec, jvm_zone):
-    rows = spark.sql(f"select timestamp_seconds({MIDNIGHT}) as ts, timestamp_ntz '2025-03-01 08:00:00' as wall")
+    rows = spark.sql(f"select timestamp_seconds({DAY1_START}) as ts, timestamp_ntz '2025-03-01 08:00:00' as wall")
     java_time_zone = spark._jvm.java.util.TimeZone
     original_zone = java_time_zone.getDefault()
     java_time_zone.setDefault(java_time_zone.getTimeZone(jvm_zone))

@@ -11,7 +11,7 @@ from features.config.source import FileLayout
 from features.runtime.errors import RecmillError
 from recmill.api import commands
 from spark_jobs.stages import fit, point_in_time
-from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, hash_key
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.errors import RequestError
 from trainer.server.predict_request import score_request
@@ -41,8 +41,8 @@ def test_ids_that_become_floats_keep_their_rows_and_are_scored_alike(project):
         score_files(train_champion(), str(float_ids_file), str(project.folder / "scores.parquet"), FileLayout())
 
     project.configure(source=source | {"normalize_ids": ["user"]}).fg()
-    first = project.rows(DAY1)
-    second = project.rows(DAY2)
+    first = project.stored_columns(DAY1)
+    second = project.stored_columns(DAY2)
     assert (second["user__key"], second["age"]) == ([hash_key(101), hash_key(102), None], [3, 1, 0])
     assert second["user"][:2] == first["user"][:2]
 
@@ -76,8 +76,8 @@ def test_the_job_refuses_rounded_ids_and_blames_a_side_table(project):
 @pytest.mark.slow
 def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch, capsys):
     def write_day(number, day):
-        project.write(f"events/{day}/log.csv", f"user,ts,clicked\na,{MIDNIGHT + number * 86_400},1\n")
-        project.write(f"sales/{day}/log.csv", f"user,ts\na,{MIDNIGHT + number * 86_400 + 60}\n")
+        project.write(f"events/{day}/log.csv", f"user,ts,clicked\na,{DAY1_START + number * 86_400},1\n")
+        project.write(f"sales/{day}/log.csv", f"user,ts\na,{DAY1_START + number * 86_400 + 60}\n")
 
     features = {"city": ZCH, "hour": {"type": "calendar", "part": "hour", "vocab": {"size": 4}}}
     features["before"] = {"type": "count", "by": "hour", "parts": 1}
@@ -105,7 +105,7 @@ def test_stating_the_encoding_or_seconds_forces_no_rebuild(project, monkeypatch,
     project.fg(seconds, *(f"{table}.encoding=cp1250" for table in ("source", "source.joins.0", "outcomes.sold")))
     assert "Fitting" not in capsys.readouterr().err
     assert (project.manifest(DAY1).job, project.manifest(DAY2).fit) == (day1_manifest.job, day1_manifest.fit)
-    assert project.rows(DAY2)["before"] == [1]
+    assert project.stored_columns(DAY2)["before"] == [1]
     assert pq.read_table(project.folder / "store/labels/sold" / f"dt={DAY1}")["sold"].to_pylist() == [1]
     assert (
         project.manifest(DAY2).sides[0].folder != day1_manifest.sides[0].folder

@@ -14,7 +14,7 @@ def test_a_catalog_table_is_joined_with_a_spark_data_source(project, spark):
     users = {"path": "users.csv", "format": "csv", "options": {"header": True, "sep": "#"}, "key": "user"}
     project.configure(source={"table": "log", "time": "ts", "joins": [users]}, features={"age": {"type": "raw"}})
     project.fg()
-    assert [project.rows()[name] for name in ("age", "click", "dt")] == [[30, 0], [1, 0], [DAY1, DAY2]]
+    assert [project.stored_columns()[name] for name in ("age", "click", "dt")] == [[30, 0], [1, 0], [DAY1, DAY2]]
 
 
 def test_a_table_format_is_refused_when_spark_would_read_it_as_parquet(project):

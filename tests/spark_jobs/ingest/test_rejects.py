@@ -36,7 +36,7 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
         project.fg()
     with pytest.raises(RecmillError, match=f"{DAY1}: 6 of 12 rows are bad.*For example: .*log.csv, "):
         project.fg("source.max_rejects=0.49")
-    assert project.snapshot() is None
+    assert project.store_snapshot() is None
 
     project.fg("source.max_rejects=0.5")
     assert "6 bad rows" in capsys.readouterr().err
@@ -46,7 +46,10 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
     assert [reject["place"] for reject in rejects] == [f"line {line}" for line in BAD_LINES]
     assert all(reason in reject["reason"] for reject, (_, reason) in zip(rejects, BAD_LINES.values(), strict=True))
     assert json.loads(rejects[4]["record"])["price"] == "cheap"
-    assert (project.rows()["price"], project.rows(DAY2)["before"]) == ([0] * 7, [6])  # none was fitted on or counted
+    assert (project.stored_columns()["price"], project.stored_columns(DAY2)["before"]) == (
+        [0] * 7,
+        [6],
+    )  # none was fitted on or counted
 
     project.write("log.csv", lines[0] + GOOD_LINE)
     project.fg(day=DAY1)
@@ -56,16 +59,16 @@ def test_bad_rows_fail_the_day_or_are_all_accounted_for(project, capsys):
 def test_a_broken_json_line_is_rejected(project):
     project.write(f"events/{DAY1}/log", '{"user": 1, "clicked": 1}\n{"user": 2, "cli\n{"user": 3, "clicked": 0}\n')
     project.fg("source.max_rejects=0.4")
-    assert (project.rows()["click"], project.manifest(DAY1).rejected) == ([1, 0], 1)
+    assert (project.stored_columns()["click"], project.manifest(DAY1).rejected) == ([1, 0], 1)
 
 
 def test_a_row_that_only_a_fit_or_a_look_back_refuses_is_rejected_too(project):
     rows = [("1", "0"), ("2", "10"), ("oops", "7"), ("4", "1000|2000"), ("5", "5")]
-    project.day(DAY1, user=["a"] * 5, amount=[row[0] for row in rows], x=[row[1] for row in rows])
+    project.write_events(DAY1, user=["a"] * 5, amount=[row[0] for row in rows], x=[row[1] for row in rows])
     spent = {"type": "sum", "input": "amount", "by": "user", "refresh": "event", "ties": "source_order"}
     x = {"type": "raw", "separator": "|", "normalizer": "minmax"}
     project.configure(features={"spent": spent, "x": x}).fg("source.max_rejects=0.4")
-    assert (project.rows()["spent"], project.rows()["x"], project.manifest(DAY1).rejected) == (
+    assert (project.stored_columns()["spent"], project.stored_columns()["x"], project.manifest(DAY1).rejected) == (
         [0, 1, 3],
         [0, 1, 0.5],
         2,

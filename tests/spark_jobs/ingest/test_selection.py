@@ -8,7 +8,7 @@ from pyarrow import csv
 
 from features.runtime.errors import RecmillError
 from tests.spark_jobs.hourly_logs import HOURLY_SOURCE, write_hours
-from tests.support.project import DAY1, DAY2, MIDNIGHT, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, hash_key
 
 ROWS = pa.table(
     {
@@ -53,7 +53,7 @@ def test_labels_over_text_columns_equal_spark_sql_over_typed_columns(project, sp
     labels = {f"y{n}": text for n, text in enumerate(EXPRESSIONS)}
     project.configure(labels=labels, features={"a": {"type": "raw"}}).fg()
     typed = spark.createDataFrame(ROWS)
-    stored = project.rows()
+    stored = project.stored_columns()
     expected = zip(*typed.selectExpr(*EXPRESSIONS).collect(), strict=True)
     assert {text: stored[name] for name, text in labels.items()} == {
         text: list(map(float, values)) for text, values in zip(EXPRESSIONS, expected, strict=True)
@@ -67,13 +67,13 @@ def test_a_row_that_where_drops_may_hold_anything(project):
     )
     source = {"path": "log.csv", "time": "ts", "where": "kind = 'rating' and ts is not null and value is not null"}
     project.configure(source=source, labels={"liked": "value >= 8"}, features={"value": {"type": "raw"}}).fg()
-    assert (project.rows()["liked"], project.rows()["value"]) == ([1], [9])
+    assert (project.stored_columns()["liked"], project.stored_columns()["value"]) == ([1], [9])
 
 
 def test_nan_is_missing_in_an_expression(project):
-    project.day(DAY1, user=[1, 2, 3], watch=[1.0, float("nan"), 9.0])
+    project.write_events(DAY1, user=[1, 2, 3], watch=[1.0, float("nan"), 9.0])
     project.fg("source.where=watch > 5")
-    assert project.rows()["user__key"] == [hash_key(3)]
+    assert project.stored_columns()["user__key"] == [hash_key(3)]
 
 
 def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
@@ -82,7 +82,9 @@ def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
     )
     project.fg()
     sampled_keys = [hash_key(user) for user in range(40) if hash_key(user) < 0.4 * 2**63]
-    assert Counter(project.rows()["user__key"]) == dict.fromkeys(sampled_keys, 6) and 8 < len(sampled_keys) < 24
+    assert (
+        Counter(project.stored_columns()["user__key"]) == dict.fromkeys(sampled_keys, 6) and 8 < len(sampled_keys) < 24
+    )
     with pytest.raises(RecmillError, match="has changed since .* source.sample"):
         project.fg("source.sample.share=0.5", day=DAY1)
     with pytest.raises(RecmillError, match="together"):
@@ -90,11 +92,11 @@ def test_a_sample_keeps_all_rows_of_a_stable_share_of_the_users(project):
 
 
 def test_the_folder_decides_the_day_of_a_straggler(project):
-    project.configure(source={"path": "events/{dt}", "time": "ts"}).day(
-        DAY2, user=[1, 2], ts=[MIDNIGHT + 90_000, MIDNIGHT]
+    project.configure(source={"path": "events/{dt}", "time": "ts"}).write_events(
+        DAY2, user=[1, 2], ts=[DAY1_START + 90_000, DAY1_START]
     )
     assert project.fg()["days"] == [DAY2]
-    assert project.rows(DAY2)["user__key"] == [hash_key(2), hash_key(1)]
+    assert project.stored_columns(DAY2)["user__key"] == [hash_key(2), hash_key(1)]
 
 
 def test_rows_without_a_time_take_the_day_given(project):
@@ -102,4 +104,4 @@ def test_rows_without_a_time_take_the_day_given(project):
     with pytest.raises(RecmillError, match="have no day.*--date"):
         project.fg()
     project.fg(day=DAY2)
-    assert project.rows(DAY2)["user__key"] == [hash_key("b"), hash_key("a")]
+    assert project.stored_columns(DAY2)["user__key"] == [hash_key("b"), hash_key("a")]

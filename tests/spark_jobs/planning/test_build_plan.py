@@ -23,32 +23,32 @@ COUNT_RECENT = {"recent": {"type": "count", "by": "user", "window": "2d"}}
 @pytest.mark.parametrize("path", LAYOUTS)
 def test_an_unchanged_day_starts_no_spark_and_changes_nothing(three_days, forbid_spark, path):
     project = three_days(path)
-    before = project.snapshot()
+    before = project.store_snapshot()
     forbid_spark()
     assert project.fg()["days"] == project.fg(day=DAY1)["days"] == project.fg(start=DAY1, end=DAY2)["days"] == []
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
 
 @pytest.mark.slow
 def test_a_rerun_builds_only_named_days_that_changed_and_a_changed_pipeline_needs_a_rebuild(project):
-    project.day(DAY1, user=["a", "b"])
-    project.day(DAY2, user=["c", "a"])
+    project.write_events(DAY1, user=["a", "b"])
+    project.write_events(DAY2, user=["c", "a"])
     project.fg()
-    before = project.snapshot()
+    before = project.store_snapshot()
     assert project.fg()["days"] == project.fg(day=DAY1)["days"] == []
 
-    project.day(DAY1, user=["a", "b", "z"])
+    project.write_events(DAY1, user=["a", "b", "z"])
     with pytest.raises(RecmillError, match=r"(?s)changed since .*: features.user\..*--rebuild"):
         project.fg("features.user.default=nobody")
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
     assert project.fg(day=DAY1)["days"] == [DAY1]
     assert (project.manifest(DAY1).number, project.manifest(DAY2).number) == (2, 1)
-    assert project.rows()["user__key"] == list(map(hash_key, "abzca"))
+    assert project.stored_columns()["user__key"] == list(map(hash_key, "abzca"))
     assert_torchrec_agrees(project, "user")
 
     project.fg("source.where=user = 'b'", rebuild=True)
-    assert project.rows()["user__key"] == [hash_key("b")]
+    assert project.stored_columns()["user__key"] == [hash_key("b")]
     assert project.manifest(DAY2).rows == 0
 
 
@@ -81,12 +81,12 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     assert project.fg(day=DAY2)["stale"] == []  # the same events
 
     write_day(project, 1, "aaab")
-    before = project.snapshot()
+    before = project.store_snapshot()
     plan = project.fg(day=DAY2, dry_run=True)
     assert plan["reasons"] == {DAY2: "its files have changed"}
     assert plan["outdated"] == dict.fromkeys(day_names(2, 3), f"recent does not see the change to {DAY2}")
     assert project.fg(start=DAY1, dry_run=True)["days"] == day_names(1, 2, 3)
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
     assert project.fg(day=DAY2)["stale"] == day_names(2, 3)
     assert f"To bring them up to date: --start {DAY3} --end {DAY4}" in capsys.readouterr().err
@@ -101,7 +101,7 @@ def test_a_backfill_makes_stale_the_days_that_look_back_at_it_until_they_are_ask
     clean = write_days(Project(tmp_path_factory.mktemp("clean")), range(7), USER | COUNT_RECENT)
     write_day(clean, 1, "aaab")
     assert project.fg()["stale"] == clean.fg()["stale"] == []
-    assert project.rows()["recent"] == clean.rows()["recent"]
+    assert project.stored_columns()["recent"] == clean.stored_columns()["recent"]
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_a_new_day_after_a_stale_one_is_stale_too_and_the_next_job_mends_both(pr
     project.fg(day=DAY2)
     assert project.fg(day=DAY4)["stale"] == [DAY3, DAY4]
     assert project.fg()["stale"] == []
-    assert project.rows()["ever"] == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert project.stored_columns()["ever"] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def test_days_beyond_one_whose_source_is_gone_are_not_built_in_vain(project, cap
 def test_without_folders_a_backfill_mends_the_named_days_too(project):
     write_days(project, range(3), USER | COUNT_EVER, BY_TIME).fg(start=DAY2)
     assert project.fg(start=DAY1)["days"] == [DAY1, DAY2, DAY3]
-    assert project.rows()["ever"] == [0, 0, 1, 1, 2, 2]
+    assert project.stored_columns()["ever"] == [0, 0, 1, 1, 2, 2]
 
 
 def test_a_dry_run_says_why_and_what_it_would_refuse(project, forbid_spark, capsys):

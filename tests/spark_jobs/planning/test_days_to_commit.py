@@ -5,7 +5,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from tests.spark_jobs.daily_logs import write_days
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, hash_key
 
 
 def test_a_folder_without_rows_is_an_error_and_a_day_that_where_empties_is_done(project):
@@ -18,10 +18,10 @@ def test_a_folder_without_rows_is_an_error_and_a_day_that_where_empties_is_done(
 
 @pytest.mark.parametrize("zone", ["America/New_York", pytest.param("Asia/Tokyo", marks=pytest.mark.slow)])
 def test_a_rebuild_in_another_time_zone_doubles_no_row(project, zone):
-    project.write("log.parquet", {"ts": MIDNIGHT + 3600 * np.arange(20, 51), "user": range(31), "clicked": [1] * 31})
+    project.write("log.parquet", {"ts": DAY1_START + 3600 * np.arange(20, 51), "user": range(31), "clicked": [1] * 31})
     project.configure(source={"path": "log.parquet", "time": "ts"}).fg()
     project.fg(f"source.timezone={zone}", rebuild=True)
-    assert project.rows()["user__key"] == list(map(hash_key, range(31)))
+    assert project.stored_columns()["user__key"] == list(map(hash_key, range(31)))
 
 
 def test_a_rebuild_keeps_days_that_the_source_has_expired(project):
@@ -29,4 +29,4 @@ def test_a_rebuild_keeps_days_that_the_source_has_expired(project):
     project.fg()
     project.write("log.csv", f"ts,user,clicked\n{DAY2},b,1\n")
     project.fg(rebuild=True)
-    assert project.rows()["user__key"] == [hash_key("a"), hash_key("b")]
+    assert project.stored_columns()["user__key"] == [hash_key("a"), hash_key("b")]

@@ -16,7 +16,7 @@ MARKED_LAYOUTS = [BY_FOLDER, pytest.param(BY_TIME, marks=pytest.mark.slow)]
 
 
 def keys_and_counts(project, day):
-    return sorted(zip(*(project.rows(day)[name] for name in ("user__key", "ever")), strict=True))
+    return sorted(zip(*(project.stored_columns(day)[name] for name in ("user__key", "ever")), strict=True))
 
 
 def with_hashed_users(*pairs):
@@ -95,4 +95,4 @@ def test_a_file_that_grows_gives_new_days_and_the_rest_of_old_ones(project):
     project.fg()
     project.write("log.csv", f"ts,user,clicked\n{DAY1},a,1\n{DAY1},b,1\n{DAY2},c,0\n")
     assert project.fg()["days"] == [DAY1, DAY2]
-    assert project.rows()["user__key"] == list(map(hash_key, "abc"))
+    assert project.stored_columns()["user__key"] == list(map(hash_key, "abc"))

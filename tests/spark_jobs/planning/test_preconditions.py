@@ -26,7 +26,7 @@ def test_a_missing_folder_is_an_error_until_it_is_declared_a_gap(project):
 
 def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
     project = three_days()
-    before = project.snapshot()
+    before = project.store_snapshot()
     other = project.folder / "other.yaml"
     project.write(f"more/{DAY4}/part.csv", f"ts,user,clicked\n{DAY4},q,1\n")
     other.write_text(project.path.read_text().replace("events/", "more/"))
@@ -36,7 +36,7 @@ def test_a_pipeline_with_another_source_is_kept_out_of_the_store(three_days):
                 commands.fg(pipeline, Days(), rebuild)
         with pytest.raises(RecmillError, match="reads another source"):
             commands.train(pipeline, Days())
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
     assert project.fg("name=same_source")["days"] == []
     (project.folder / "events").rename(project.folder / "moved")

@@ -14,7 +14,7 @@ from features.columns.days import Days
 from recmill import RecmillError
 from recmill.api import commands
 from spark_jobs.runtime import tasks
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3
 from tests.support.spark import spark_submit
 
 pytestmark = pytest.mark.slow
@@ -25,8 +25,10 @@ def project_and_result(project):
     """A project with three built days and one registered model, and the result of its training."""
     rng = np.random.default_rng(0)
     for number, day in enumerate((DAY1, DAY2, DAY3)):
-        times = MIDNIGHT + number * 86_400 + np.arange(300)
-        project.day(day, user=rng.integers(30, size=300), item=rng.integers(9, size=300), ts=times, event=times * 2)
+        times = DAY1_START + number * 86_400 + np.arange(300)
+        project.write_events(
+            day, user=rng.integers(30, size=300), item=rng.integers(9, size=300), ts=times, event=times * 2
+        )
     features = {
         "user": {"type": "id", "zch": {"size": 32}},
         "item": {"type": "id", "zch": {"size": 16}},
@@ -53,7 +55,7 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(project_and_r
     commands.export(project.load("export.precision=int2"))
     commands.promote(project.load(), force=True)
     scores_folder = project.folder / "store/scores"
-    before = project.snapshot()
+    before = project.store_snapshot()
 
     def collect_and_remove_staging(frame, collect_results=tasks.collect_results):
         written = collect_results(frame)
@@ -63,8 +65,8 @@ def test_days_get_the_trainers_own_scores_and_are_not_scored_twice(project_and_r
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="was removed under this job"):
         patch.setattr(tasks, "collect_results", collect_and_remove_staging)
         score(DAY3)
-    assert project.snapshot() == before
-    os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (MIDNIGHT, MIDNIGHT))
+    assert project.store_snapshot() == before
+    os.utime(project.write("store/scores/_staging-0123456789ab/x.parquet", "x"), (DAY1_START, DAY1_START))
     assert (score(), score(DAY3, keep=True), score(DAY3)) == ([], [], [DAY3]) and not list(
         scores_folder.glob("_staging-*")
     )

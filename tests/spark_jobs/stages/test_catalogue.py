@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 
 from features.runtime.errors import RecmillError
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, hash_key
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, hash_key
 from trainer.retrieval.catalogue import CatalogueBuilder, CatalogueDates
 
 FEATURES = {
@@ -32,8 +32,8 @@ def catalogue(project, day, *overrides, excluded_days=()):
 
 def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(project):
     def write_day(number, name, items, prices, seconds):
-        times = [MIDNIGHT + number * 86_400 + second for second in seconds]
-        project.day(name, ts=times, user=[1] * len(items), item=items, price=prices, seller=["a"] * len(items))
+        times = [DAY1_START + number * 86_400 + second for second in seconds]
+        project.write_events(name, ts=times, user=[1] * len(items), item=items, price=prices, seller=["a"] * len(items))
 
     write_day(0, DAY1, [7, 7, 8, None], [1.0, 2.0, 3.0, 4.0], [5, 1, 1, 1])
     write_day(1, DAY2, ["8", "x y"], ["5", None], [0, 0])
@@ -62,6 +62,6 @@ def test_a_catalogue_has_each_items_latest_values_and_the_side_tables_new_items(
 
 
 def test_several_items_in_a_row_are_refused(project):
-    project.day(DAY1, user=[1, 2], item=[["a"], ["b", "c"]])
+    project.write_events(DAY1, user=[1, 2], item=[["a"], ["b", "c"]])
     with pytest.raises(RecmillError, match="column item: 1 of 2 values hold several items"):
         project.configure(features={name: FEATURES[name] for name in ("user", "item")}, catalogue="item").fg()

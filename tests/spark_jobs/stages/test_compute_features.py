@@ -13,8 +13,8 @@ from features.io import splits
 from features.runtime.errors import RecmillError
 from spark_jobs.ingest import side_join
 from spark_jobs.stages import partition_writer
-from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key
-from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, DAY4, Project, hash_key
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 from tests.support.zch_oracle import assert_torchrec_agrees
 
 FEATURES = {
@@ -32,7 +32,7 @@ def write_shop(project, form="csv"):
     events = pa.table(
         {
             "n": np.arange(600),
-            "ts": MIDNIGHT + day * 86_400 + rng.integers(50, size=600),
+            "ts": DAY1_START + day * 86_400 + rng.integers(50, size=600),
             "user": rng.integers(40, size=600) + 15 * day,
             "item": [f"{item:03d}" for item in rng.integers(12, size=600)],
             "price": pa.array(rng.random(600).round(3), mask=rng.random(600) < 0.1),
@@ -66,7 +66,7 @@ def test_partitions_equal_the_features_computed_in_process(project, form):
     rows = sorted(write_shop(project, form), key=lambda row: (row["ts"], row["n"]))
     result = project.fg()
     assert (result["days"], result["rows"]) == ([DAY1, DAY2, DAY3, DAY4], len(rows))
-    stored = project.rows()
+    stored = project.stored_columns()
     expected = recmill.transform(FEATURES, rows).to_pydict()
     assert {name: stored[name] for name in expected} == expected
     assert list(map(int, stored["n"])) == [row["n"] for row in rows]
@@ -77,7 +77,7 @@ def test_partitions_equal_the_features_computed_in_process(project, form):
     assert min(assert_torchrec_agrees(project, "user")) > 0
 
     manifest = project.manifest(DAY2)
-    day2_rows = project.rows(DAY2)
+    day2_rows = project.stored_columns(DAY2)
     assert manifest.rows == len(day2_rows["n"]) < manifest.source_rows
     assert manifest.columns["brand"].missing == day2_rows["brand"].count(None) > 0
     assert manifest.columns["click"].sum == sum(day2_rows["click"])
@@ -103,7 +103,7 @@ def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_
         spark.conf.unset("spark.sql.autoBroadcastJoinThreshold")
     assert len(project.manifest(DAY1).files) > 1
     assert sum(project.manifest(day).maps["user"].evicted for day in (DAY3, DAY4)) > 0
-    assert project.rows() == other.rows()
+    assert project.stored_columns() == other.stored_columns()
     for day in (DAY1, DAY2, DAY3, DAY4):
         in_one_job = project.manifest(day)
         day_by_day = other.manifest(day)
@@ -111,7 +111,7 @@ def test_a_range_equals_day_by_day_and_any_parallelism(project, spark, tmp_path_
             day_by_day.content_fingerprint,
             day_by_day.maps["pair"].fingerprint,
         )
-    assert spark.read.parquet(str(other.folder / "store/features")).count() == len(other.rows()["n"])
+    assert spark.read.parquet(str(other.folder / "store/features")).count() == len(other.stored_columns()["n"])
 
 
 def leaves(values):
@@ -134,16 +134,16 @@ def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, see
     project.write("log", table if form == "parquet" else "\n".join(map(json.dumps, rows)))
     if form == "csv":
         csv.write_csv(table, project.folder / "log")
-    project.configure(source={"path": "log", "time": "ts"}, features=STATELESS).fg()
+    project.configure(source={"path": "log", "time": "ts"}, features=STATELESS_FEATURES).fg()
 
-    stored = project.rows()
-    expected = recmill.transform(STATELESS, table).to_pydict()
+    stored = project.stored_columns()
+    expected = recmill.transform(STATELESS_FEATURES, table).to_pydict()
     assert {name: stored[name] for name in expected} == expected
     assert all(len(set(map(str, values))) > 1 for values in expected.values())
     assert "band" not in stored
 
-    day1_rows = project.rows(DAY1)
-    row_keys = project.owners(DAY1, "item")
+    day1_rows = project.stored_columns(DAY1)
+    row_keys = project.zch_row_keys(DAY1, "item")
     assert list(project.manifest(DAY1).maps) == ["user", "item", "liking"]
     assert hash_key(29) in row_keys  # which only `other` has
     for name in ("item", "other", "trail"):
@@ -157,9 +157,14 @@ def test_spark_and_the_process_agree_on_every_operator(project, monkeypatch, see
 
 
 def test_a_feature_is_a_list_in_every_file_once_it_is_in_one(project):
-    project.day(DAY1, user=["a", None])
-    project.day(DAY2, user=["a\x1db"])
+    project.write_events(DAY1, user=["a", None])
+    project.write_events(DAY2, user=["a\x1db"])
     project.fg()
-    project.day(DAY3, user=["b"])
+    project.write_events(DAY3, user=["b"])
     project.fg()
-    assert project.rows()["user__key"] == [[hash_key("a")], [], [hash_key("a"), hash_key("b")], [hash_key("b")]]
+    assert project.stored_columns()["user__key"] == [
+        [hash_key("a")],
+        [],
+        [hash_key("a"), hash_key("b")],
+        [hash_key("b")],
+    ]

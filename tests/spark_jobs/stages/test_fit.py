@@ -7,7 +7,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from spark_jobs.stages.fit import days_before_holdout
-from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, DAY4
 
 FEATURES = {
     "word": {"type": "id", "vocab": {"size": 5, "min_count": 2}},
@@ -35,7 +35,7 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
         }
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=FEATURES)
     for day_number, day in enumerate((DAY1, DAY2, DAY3)):
-        project.day(day, ts=MIDNIGHT + 86_400 * day_number + np.arange(200), **columns_by_day[day])
+        project.write_events(day, ts=DAY1_START + 86_400 * day_number + np.arange(200), **columns_by_day[day])
     project.fg()
 
     record = fit_of(project, DAY3)
@@ -45,14 +45,14 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
     assert (str(record.start), str(record.end)) == (DAY1, DAY2)
     assert values["word"].words == sorted(counts, key=lambda word: (-counts[word], word))[:5]
     assert values["quartile"].boundaries == np.sort(x)[[100, 200, 300]].tolist()
-    stored = {name: column[:400] for name, column in project.rows().items()}
+    stored = {name: column[:400] for name, column in project.stored_columns().items()}
     np.testing.assert_allclose(stored["z"], (x - x.mean()) / x.std(), atol=1e-5)
     np.testing.assert_allclose(stored["unit"], (x - x.min()) / np.ptp(x), atol=1e-6)
     assert Counter(stored["crossed"]).keys() == {1, 2, 3, 4}
     assert np.mean(stored["earlier"]) == pytest.approx(0.5, abs=0.02)
     assert all(history in ([], [word]) for history, word in zip(stored["words"], stored["word"], strict=True))
 
-    project.day(DAY4, ts=MIDNIGHT + 86_400 * 3 + np.arange(200), **columns_by_day[DAY4])
+    project.write_events(DAY4, ts=DAY1_START + 86_400 * 3 + np.arange(200), **columns_by_day[DAY4])
     project.fg()
     assert fit_of(project, DAY4) == record
     project.fg("features.unit.normalizer=zscore", rebuild=True)
@@ -61,10 +61,10 @@ def test_values_come_from_the_days_before_the_holdout_and_stay_until_a_refit(pro
     project.fg(f"fit.start={DAY4}", f"fit.end={DAY4}", refit=True)
     refitted = fit_of(project, DAY1)
     assert (refitted.number, refitted.values["unit"].normalizer.min) == (3, columns_by_day[DAY4]["x"].min())
-    before = project.snapshot()
+    before = project.store_snapshot()
     with pytest.raises(RecmillError, match="No files for .* to fit on"):
         project.fg("fit.start=2030-01-01", refit=True)
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
 
 
 @pytest.mark.parametrize(
@@ -76,8 +76,8 @@ def test_by_default_the_fit_takes_the_days_before_the_holdout(holdout, day_count
 
 
 def test_features_that_share_a_table_are_fitted_together(project):
-    project.day(DAY1, a=["x", "y", "y"], b=["z", "z", "z"])
+    project.write_events(DAY1, a=["x", "y", "y"], b=["z", "z", "z"])
     project.configure(
         features={"a": {"type": "id", "vocab": {"size": 9}}, "b": {"type": "id", "embedding_name": "a"}}
     ).fg()
-    assert (project.rows()["a"], project.rows()["b"]) == ([4, 3, 3], [2, 2, 2])
+    assert (project.stored_columns()["a"], project.stored_columns()["b"]) == ([4, 3, 3], [2, 2, 2])

@@ -66,7 +66,7 @@ def test_a_map_too_large_for_an_executor_gives_the_same_rows_by_shuffle(skewed, 
     write_skewed_log(project).fg("job.map_memory=1MB")
     assert (skewed.lookups, lookups) == ([], [["user"]])
     assert len(project.manifest(DAY2).files) == 2
-    assert project.rows() == skewed.project.rows()
+    assert project.stored_columns() == skewed.project.stored_columns()
     assert project.manifest(DAY2).columns["user"].unknown > 0
 
 
@@ -84,4 +84,4 @@ def test_the_workers_of_an_executor_share_one_memory_mapped_copy_of_a_large_map(
         first = map_lookup.load_map(MapFiles(project.store.root, "user"), record)
         second = map_lookup.load_map(MapFiles(project.store.root / "not read", "user"), record)
         assert [first.base.filename] == [second.base.filename] == list(tmp_path.glob("recmill-map-user/*.keys"))
-        np.testing.assert_array_equal(second, project.owners(day, "user"))
+        np.testing.assert_array_equal(second, project.zch_row_keys(day, "user"))

@@ -17,7 +17,7 @@ from features.io.splits import FileSplit
 from features.runtime.errors import RecmillError
 from recmill.api import commands
 from spark_jobs.feature_job import request_runner
-from tests.support.project import MIDNIGHT, Project, hash_key, nth_day
+from tests.support.project import DAY1_START, Project, hash_key, nth_day
 
 DAY, HOUR, DAY_COUNT = 86_400, 3600, 4
 OUTCOMES = {
@@ -51,13 +51,13 @@ def simulate_logs():
     rng = np.random.default_rng(0)
 
     def events(count, max_delay):
-        times = MIDNIGHT + rng.choice(DAY_COUNT * DAY, count, replace=False)
+        times = DAY1_START + rng.choice(DAY_COUNT * DAY, count, replace=False)
         arrival_times = times + rng.integers(max_delay, size=count) * (rng.random(count) < 0.3)
         return [
-            {"ts": int(time), "came": int(arrival), "day": int(arrival - MIDNIGHT) // DAY, "n": n}
+            {"ts": int(time), "came": int(arrival), "day": int(arrival - DAY1_START) // DAY, "n": n}
             | {"user": int(rng.integers(12)) if n % 40 else None, "item": int(rng.integers(8))}
             for n, (time, arrival) in enumerate(zip(times, arrival_times, strict=True))
-            if arrival < MIDNIGHT + DAY_COUNT * DAY
+            if arrival < DAY1_START + DAY_COUNT * DAY
         ]
 
     orders = [order | {"state": "void" if order["n"] % 9 == 0 else "paid"} for order in events(260, 2 * DAY)]
@@ -72,7 +72,7 @@ REDELIVERED += [order | {"day": order["day"] + 1} for order in REDELIVERED if or
 
 def write_logs(project, orders=ORDERS):
     for day in range(DAY_COUNT):
-        project.day(
+        project.write_events(
             nth_day(day),
             **{name: [event[name] for event in VIEWS if event["day"] == day] for name in ("ts", "user", "item")},
         )
@@ -103,7 +103,7 @@ def expected_labels(outcomes, key_columns, window, delay, pick_touch, value_of, 
 
     `pick_touch` chooses among the times of the views that could get an outcome. Without `value_of`, labels are 0 or 1.
     """
-    closing_days = {view["ts"]: max(view["day"], (view["ts"] + delay - MIDNIGHT) // DAY) for view in VIEWS}
+    closing_days = {view["ts"]: max(view["day"], (view["ts"] + delay - DAY1_START) // DAY) for view in VIEWS}
     labels = {
         view["ts"]: 0 if closing_days[view["ts"]] <= newest_day else None for view in VIEWS if view["day"] <= newest_day
     }
@@ -124,7 +124,7 @@ def expected_labels(outcomes, key_columns, window, delay, pick_touch, value_of, 
 
 
 def assert_labels_match_oracle(project, newest_day, orders=PAID):
-    rows = project.rows()
+    rows = project.stored_columns()
     assert len(rows["__row_id"]) == len(set(rows["__row_id"])) == sum(event["day"] <= newest_day for event in VIEWS)
     for name, oracle in {
         "buy": expected_labels(orders, ("user", "item"), 30 * HOUR, 30 * HOUR, max, None, newest_day),
@@ -158,8 +158,8 @@ def test_labels_are_the_oracles_and_redelivered_orders_are_counted(built_in_one_
 
 
 def test_point_in_time_features_see_an_outcome_from_when_it_arrived(built_in_one_job):
-    rows = built_in_one_job.rows()
-    orders = [event | {"known": max(event["ts"], MIDNIGHT + event["day"] * DAY)} for event in PAID]
+    rows = built_in_one_job.stored_columns()
+    orders = [event | {"known": max(event["ts"], DAY1_START + event["day"] * DAY)} for event in PAID]
     assert sum(event["known"] > event["ts"] for event in orders) > 20
     for number, time in enumerate(int(stamp.timestamp()) for stamp in rows["__time"]):
         view = next(event for event in VIEWS if event["ts"] == time)
@@ -199,7 +199,7 @@ def test_day_by_day_equals_the_range_and_rewrites_no_features_even_if_a_job_dies
         current_files = {path: path.read_bytes() for path in project.folder.glob("store/features/*/*.parquet")}
         assert files.items() < current_files.items()
         files = current_files
-    assert project.rows() == built_in_one_job.rows()
+    assert project.stored_columns() == built_in_one_job.stored_columns()
     assert (
         project.fg()["labelled"] == [] and project.gc()["files"] and not project.gc("retention.days=1")["expired_days"]
     )
@@ -219,12 +219,12 @@ def test_orders_that_are_mended_later_reach_the_labels_of_earlier_days(built_in_
 def test_a_table_without_folders_must_reach_the_day_and_late_additions_are_found(built_in_one_job, tmp_path, capsys):
     project = built_in_one_job.copy_to(tmp_path)
     tips = pq.read_table(tmp_path / "tips.parquet")
-    project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < MIDNIGHT + (DAY_COUNT - 1) * DAY))
+    project.write("tips.parquet", tips.filter(tips["logged"].to_numpy() < DAY1_START + (DAY_COUNT - 1) * DAY))
     with pytest.raises(
         RecmillError, match=f"{nth_day(DAY_COUNT - 1)} is not ready: outcomes.spend ends on {nth_day(DAY_COUNT - 2)}"
     ):
         project.fg(day=nth_day(DAY_COUNT - 1))
-    project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < MIDNIGHT + DAY)]))
+    project.write("tips.parquet", pa.concat_tables([tips, tips.filter(tips["logged"].to_numpy() < DAY1_START + DAY)]))
     project.fg(day=nth_day(DAY_COUNT - 1))
     assert f"{nth_day(0)} has gained rows or outcomes" in capsys.readouterr().err
     before = project.manifest(nth_day(0))

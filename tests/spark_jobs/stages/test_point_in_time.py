@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, Project, hash_key, nth_day
 
 DAY, DAY_COUNT = 86_400, 18
 PER_EVENT, TIES_IN_SOURCE_ORDER = {"refresh": "event"}, {"ties": "source_order"}
@@ -30,7 +30,7 @@ def random_events(seed):
     return [
         {
             "day": day,
-            "ts": MIDNIGHT + day * DAY + int(rng.integers(-3, 8)) * 4 * 3600,
+            "ts": DAY1_START + day * DAY + int(rng.integers(-3, 8)) * 4 * 3600,
             "user": None if rng.random() < 0.1 else int(rng.integers(4)),
             "item": None if rng.random() < 0.1 else int(rng.integers(6)),
             "price": None if rng.random() < 0.1 else float(rng.integers(10)),
@@ -50,7 +50,7 @@ def write_project(folder, rows):
 
 
 def in_source_order(project):
-    stored = pa.table(project.rows()).sort_by([("dt", "ascending"), ("__row_id", "ascending")])
+    stored = pa.table(project.stored_columns()).sort_by([("dt", "ascending"), ("__row_id", "ascending")])
     return stored.to_pydict()
 
 
@@ -71,7 +71,7 @@ def brute_force(rows, row_index, spec):
         if all(row[column] is not None and event[column] == row[column] for column in by)
         and event["day"] <= row["day"] - is_daily
         and (event["ts"] < row["ts"] or (event["ts"] == row["ts"] and "ties" in spec and n < row_index))
-        and event["ts"] >= (MIDNIGHT + row["day"] * DAY if is_daily else row["ts"]) - window
+        and event["ts"] >= (DAY1_START + row["day"] * DAY if is_daily else row["ts"]) - window
         and filters[spec.get("where")](event)
     ]
     column = {"click": "clicked"}.get(spec.get("input"), spec.get("input", "ts"))
@@ -116,13 +116,13 @@ def test_day_by_day_equals_the_range_and_reads_no_old_file(built_in_one_job, tmp
             if folder.name <= nth_day(last):
                 (folder / "part.parquet").unlink(missing_ok=True)
     assert len(daily.manifest(nth_day(15)).past["seen"].chain) == 1
-    assert daily.rows() == project.rows()
+    assert daily.stored_columns() == project.stored_columns()
 
 
 @pytest.mark.slow
 def test_changing_later_events_changes_no_earlier_row(built_in_one_job, tmp_path):
     rows, project = built_in_one_job
-    moment = MIDNIGHT + 9 * DAY + 8 * 3600
+    moment = DAY1_START + 9 * DAY + 8 * 3600
     rng = np.random.default_rng(0)
     changed = [
         row | {"price": 1e30, "clicked": 1 - row["clicked"], "user": int(rng.integers(4)), "item": 5}
@@ -146,23 +146,23 @@ def test_a_history_shares_its_inputs_table_and_adds_nothing_to_its_counts(projec
     tags = {"type": "id", "separator": "|", "vocab_list": ["x", "y"]}
     features = {"item": {"type": "id", "zch": {"size": 8, "min_count": 2}}, "tags": tags, "seen": history}
     project.configure(source={"path": "events/{dt}", "time": "ts"}, features=features)
-    project.day(
-        DAY1, user=[1] * 4, item=["once", "a", "a", None], tags=["x|y", "", "y", "x"], ts=MIDNIGHT + np.arange(4)
+    project.write_events(
+        DAY1, user=[1] * 4, item=["once", "a", "a", None], tags=["x|y", "", "y", "x"], ts=DAY1_START + np.arange(4)
     )
-    project.day(DAY3, user=[1, 1], item=["a", "a"], tags=["", ""], ts=[MIDNIGHT - 9, MIDNIGHT + 2 * DAY])
+    project.write_events(DAY3, user=[1, 1], item=["a", "a"], tags=["", ""], ts=[DAY1_START - 9, DAY1_START + 2 * DAY])
     project.fg(f"source.gaps={DAY2}")
-    first = project.rows(DAY1)
-    row_of_a = project.rows(DAY1)["item"][1]
+    first = project.stored_columns(DAY1)
+    row_of_a = project.stored_columns(DAY1)["item"][1]
     assert (first["seen_item"][3], first["seen_tags"][3]) == ([7, row_of_a, row_of_a], [[2, 3], [], [3]])
-    assert project.rows(DAY3)["seen_item"] == [[], [row_of_a, 7, row_of_a, row_of_a, None]]
+    assert project.stored_columns(DAY3)["seen_item"] == [[], [row_of_a, 7, row_of_a, row_of_a, None]]
     assert "1 row had a time over 2 days before" in capsys.readouterr().err
-    project.day(DAY2, user=[1], item=["b"], tags=[""], ts=[MIDNIGHT + DAY])
+    project.write_events(DAY2, user=[1], item=["b"], tags=[""], ts=[DAY1_START + DAY])
     project.fg(day=DAY2)
     assert f"features of {DAY3} are stale" in capsys.readouterr().err
 
 
 def test_the_fields_of_a_history_stay_aligned_when_its_filter_names_one(project):
-    project.day(DAY1, user=[1] * 4, item=[1, 2, 3, 4], price=[5, 500, 50, 1])
+    project.write_events(DAY1, user=[1] * 4, item=[1, 2, 3, 4], price=[5, 500, 50, 1])
     seen = (
         {"type": "history", "input": ["item", "band"], "by": "user", "where": "band >= 2"}
         | PER_EVENT
@@ -170,4 +170,4 @@ def test_the_fields_of_a_history_stay_aligned_when_its_filter_names_one(project)
     )
     band = {"type": "raw", "input": "price", "boundaries": [10, 100]}
     project.configure(features={"item": {"type": "id", "num_buckets": 5}, "band": band, "seen": seen}).fg()
-    assert (project.rows()["seen_item"][3], project.rows()["seen_band"][3]) == ([2], [2])
+    assert (project.stored_columns()["seen_item"][3], project.stored_columns()["seen_band"][3]) == ([2], [2])

@@ -8,7 +8,7 @@ import pytest
 
 from features.operators.point_in_time.timeline import TimelineFeature
 from features.store.verdicts import VerdictLog
-from tests.support.project import MIDNIGHT, hash_key, nth_day
+from tests.support.project import DAY1_START, hash_key, nth_day
 from trainer.config.segments import Segment
 from trainer.data.stored_rows import StoredRows
 
@@ -38,13 +38,13 @@ def stored_histories(project, days):
 
 def known_from(event):
     """An event that came late counts from the start of its folder's day."""
-    return max(event["ts"], MIDNIGHT + event["day"] * DAY)
+    return max(event["ts"], DAY1_START + event["day"] * DAY)
 
 
 def expected_histories(rows, days, without=()):
     items_seen = {}
     for row in (row for row in rows if nth_day(row["day"]) in days):
-        start = MIDNIGHT + row["day"] * DAY
+        start = DAY1_START + row["day"] * DAY
         user_events = [
             event for event in rows if event["user"] == row["user"] is not None and event["day"] not in without
         ]
@@ -74,7 +74,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
     for day in range(DAY_COUNT):
         # Ties, stragglers, one that is too late, and rows from the next day.
         times = (
-            MIDNIGHT
+            DAY1_START
             + day * DAY
             + np.append(rng.integers(8, size=40) * 10_000, [-7, -DAY - 9, -3 * DAY, DAY + 11 + day])
         )
@@ -88,7 +88,7 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
             }
             for n, time in enumerate(times)
         ]
-        project.day(
+        project.write_events(
             nth_day(day), **{name: [row[name] for row in day_rows] for name in ("ts", "user", "item", "clicked")}
         )
         rows += day_rows
@@ -117,11 +117,11 @@ def test_rows_see_just_their_past_whichever_days_are_read_together(project, monk
 
 def test_a_day_without_samples_has_events_until_it_is_set_aside(project):
     for day in range(3):
-        project.day(nth_day(day), ts=[MIDNIGHT + day * DAY], user=[1], item=[day])
+        project.write_events(nth_day(day), ts=[DAY1_START + day * DAY], user=[1], item=[day])
     features = ID_FEATURES | {"seen": {"type": "timeline", "input": "item", "by": "user"}}
     features["even"] = {"type": "expr", "expr": "item % 2 = 0", "stub_type": True}
     project.configure(source={"path": "events/{dt}", "time": "ts", "samples": "even"}, features=features).fg()
-    assert project.rows()["item__key"] == [hash_key(0), hash_key(2)]
+    assert project.stored_columns()["item__key"] == [hash_key(0), hash_key(2)]
     assert stored_histories(project, [nth_day(2)]) == {("seen", hash_key(2)): [hash_key(0), hash_key(1)]}
     VerdictLog(project.store, "test").add(project.manifest(nth_day(1)), "person", "excluded")
     project.fg()
@@ -135,9 +135,9 @@ def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(p
     sizes = {}
     rng = np.random.default_rng(0)
     for day, count in enumerate((4200, 6, 6)):
-        project.day(
+        project.write_events(
             nth_day(day),
-            ts=MIDNIGHT + day * DAY + np.arange(count),
+            ts=DAY1_START + day * DAY + np.arange(count),
             user=[1] * count,
             item=rng.integers(3000, size=count),
         )
@@ -153,7 +153,12 @@ def test_storage_grows_with_the_events_and_a_history_of_4096_trains_and_serves(p
 
     result = project.train("features.seen.length=4096", start=nth_day(1))
     model = registered_model(project, result, "test")
-    row = {"user": 1, "item": 1, "seen_time": list(range(MIDNIGHT, MIDNIGHT + 4200)), "seen_item": list(range(4200))}
+    row = {
+        "user": 1,
+        "item": 1,
+        "seen_time": list(range(DAY1_START, DAY1_START + 4200)),
+        "seen_item": list(range(4200)),
+    }
     spans = model.featurize(pa.Table.from_pylist([row])).timelines["seen"]
     assert (spans.stops - spans.starts).tolist() == [4096]
     assert result["trained_rows"] == 6 and 0 < model.predict([row])["score"][0].as_py() < 1

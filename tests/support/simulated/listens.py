@@ -2,14 +2,21 @@
 
 import numpy as np
 
-from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1_START, Project, nth_day
 
-USERS = 30  # on each day; two leave and two arrive overnight
-TRACKS = 40
-GENRES = 4
-ROWS = 900  # of each day
-LENGTH = 12  # of the timeline `seen`
-TIMELINE = {"type": "timeline", "by": "user", "length": LENGTH, "refresh": "event", "ties": "source_order", "parts": 2}
+USERS_PER_DAY = 30  # on each day; two leave and two arrive overnight
+TRACK_COUNT = 40
+GENRE_COUNT = 4
+ROWS_PER_DAY = 900  # of each day
+TIMELINE_LENGTH = 12  # of the timeline `seen`
+TIMELINE = {
+    "type": "timeline",
+    "by": "user",
+    "length": TIMELINE_LENGTH,
+    "refresh": "event",
+    "ties": "source_order",
+    "parts": 2,
+}
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 128, "buckets": 2}},
     "item": {"type": "id", "zch": {"size": 128, "buckets": 2}},
@@ -49,26 +56,28 @@ VARIANTS = {
 }
 
 
-def plays():
+def simulate_plays():
     """The raw rows of all four days, in order of time."""
     rng = np.random.default_rng(0)
     last_track = {}
     last_liked = {}
     rows = []
     for day in range(4):
-        for second in np.sort(rng.integers(400, size=ROWS)) * 200:  # few distinct times, so that a user has ties
-            user = int(rng.integers(USERS) + 2 * day)
+        for second in (
+            np.sort(rng.integers(400, size=ROWS_PER_DAY)) * 200
+        ):  # few distinct times, so that a user has ties
+            user = int(rng.integers(USERS_PER_DAY) + 2 * day)
             plays_next = user in last_track and rng.random() < 0.7
-            track = (last_track[user] + 1) % TRACKS if plays_next else int(rng.integers(TRACKS))
+            track = (last_track[user] + 1) % TRACK_COUNT if plays_next else int(rng.integers(TRACK_COUNT))
             liked = last_liked.get(user, user % 2) != (rng.random() < 0.15)
             last_track[user] = track
             last_liked[user] = liked
             rows.append(
                 {
-                    "ts": MIDNIGHT + day * 86_400 + int(second),
+                    "ts": DAY1_START + day * 86_400 + int(second),
                     "user": None if len(rows) % 101 == 0 else user,
                     "item": None if len(rows) % 89 == 0 else f"t{track}",
-                    "genre": f"g{track % GENRES}",
+                    "genre": f"g{track % GENRE_COUNT}",
                     "tags": "|".join("abc"[: track % 3]),
                     "volume": round(rng.random() / 10, 3),
                     "liked": bool(liked),
@@ -80,9 +89,9 @@ def plays():
 def write_listens(folder):
     """Writes the events and the pipeline file, and returns the project. It builds no store."""
     project = Project(folder)
-    rows = plays()
+    rows = simulate_plays()
     for day in range(4):
-        day_rows = rows[day * ROWS : (day + 1) * ROWS]
+        day_rows = rows[day * ROWS_PER_DAY : (day + 1) * ROWS_PER_DAY]
         columns = {name: [row[name] for row in day_rows] for name in day_rows[0]}
         project.write(f"events/{nth_day(day)}/part.parquet", columns)
     return project.configure(

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support.project import MIDNIGHT, Project
+from tests.support.project import DAY1_START, Project
 
 WORDS = ["tea", "jam", "oat", "fig"]
-OPERATOR = """
+OPERATOR_SOURCE = """
 import pyarrow.compute as pc
 
 class Discount:
@@ -19,7 +19,7 @@ class Discount:
 """
 SEQUENCE = {"delimiter": ";", "length": 3}
 # The features that a row's own columns are enough for.
-STATELESS = {
+STATELESS_FEATURES = {
     "user": {"type": "id", "zch": {"size": 64}},
     "item": {"type": "id", "zch": {"size": 64, "buckets": 2}},
     "other": {"type": "id", "embedding_name": "item"},
@@ -62,7 +62,7 @@ STATELESS = {
     "ratios": {"type": "expr", "expr": "stays / price", "sequence": SEQUENCE | {"fields": ["stays"]}},
 }
 # Also those that are fitted, joined from side tables, or computed from earlier events.
-MARKET_FEATURES = STATELESS | {
+MARKET_FEATURES = STATELESS_FEATURES | {
     "user": {"type": "id", "zch": {"size": 60, "buckets": 5}},
     "item": {"type": "id", "zch": {"size": 140, "buckets": 7}},
     "word": {"type": "id", "vocab": {"size": 3}, "default": "oat"},
@@ -81,12 +81,12 @@ MARKET_FEATURES = STATELESS | {
 
 
 def write_feature_files(project):
-    """Writes the tokenizer, the vocabulary and the user's operator that STATELESS names."""
+    """Writes the tokenizer, the vocabulary and the user's operator that STATELESS_FEATURES names."""
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", *WORDS])}, unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split("|", "removed")
     project.write("tokenizer.json", tokenizer.to_str())
     project.write("words.txt", "tea\r\njam\r\n")
-    project.write("operators.py", OPERATOR)
+    project.write("operators.py", OPERATOR_SOURCE)
 
 
 def random_rows(seed, count, days=2):
@@ -113,7 +113,9 @@ def random_rows(seed, count, days=2):
         }
         fields = {name: None if rng.random() < 0.1 else value for name, value in fields.items()}
         sequences = {"trail": ";".join(map(str, trail)), "stays": ";".join(str(rng.integers(99)) for _ in trail)}
-        return fields | sequences | {"ts": MIDNIGHT + int(rng.integers(days * 86_400)), "clicked": int(rng.integers(2))}
+        return (
+            fields | sequences | {"ts": DAY1_START + int(rng.integers(days * 86_400)), "clicked": int(rng.integers(2))}
+        )
 
     return sorted((random_row() for _ in range(count)), key=lambda row: row["ts"])
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1_START, Project, nth_day
 
 DAY_ROWS = 1503
 
@@ -17,9 +17,9 @@ def write_day(project, number, rng=None):
     rng = rng or np.random.default_rng(number)
     user = rng.integers(40, size=DAY_ROWS) + 6 * number
     item = rng.integers(20, size=DAY_ROWS)
-    return project.day(
+    return project.write_events(
         nth_day(number),
-        ts=MIDNIGHT + number * 86_400 + rng.integers(86_400, size=DAY_ROWS),
+        ts=DAY1_START + number * 86_400 + rng.integers(86_400, size=DAY_ROWS),
         user=pa.array(user + 2**53, mask=rng.random(DAY_ROWS) < 0.02),  # ids that a float cannot hold
         item=[f"{n:02d}" for n in item],
         price=pa.array(rng.random(DAY_ROWS), mask=rng.random(DAY_ROWS) < 0.1),

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pyarrow.parquet as pq
 
-from tests.support.project import DAY2, MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1_START, DAY2, Project, nth_day
 
-ROWS = (20_000, 1000)  # of each day
+ROW_COUNT_BY_DAY = (20_000, 1000)  # of each day
 HISTORY_LENGTH = 3
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 64}},
@@ -35,7 +35,7 @@ def write_tasks(folder):
     def flip_a_tenth(labels):
         return labels ^ (rng.random(len(labels)) < 0.1)
 
-    for number, row_count in enumerate(ROWS):
+    for number, row_count in enumerate(ROW_COUNT_BY_DAY):
         users = rng.integers(10, size=row_count)
         items = rng.integers(10, size=row_count)
         prices = rng.normal(size=row_count).round(2)
@@ -47,9 +47,9 @@ def write_tasks(folder):
             items_by_user[user].append(int(item))
             prices_by_user[user].append(price)
         same_parity = users % 2 == items % 2
-        project.day(
+        project.write_events(
             nth_day(number),
-            ts=MIDNIGHT + number * 86_400 + np.arange(row_count),
+            ts=DAY1_START + number * 86_400 + np.arange(row_count),
             user=users,
             item=items,
             noise=rng.integers(5, size=row_count),

@@ -3,14 +3,14 @@
 import numpy as np
 import pyarrow.parquet as pq
 
-from tests.support.project import MIDNIGHT, Project, nth_day
+from tests.support.project import DAY1_START, Project, nth_day
 
-USERS = 48  # on each day; four leave and four arrive overnight
-ITEMS = 120
-LISTED = 126  # the side table's ids go up to this, so some have no event. Item 119 is missing from it.
-SHELVES = 6
-ROWS = 1200  # of each day
-HISTORY = 4  # the length of the feature `seen`
+USERS_PER_DAY = 48  # on each day; four leave and four arrive overnight
+ITEM_COUNT = 120
+SIDE_TABLE_ID_LIMIT = 126  # the side table's ids go up to this, so some have no event. Item 119 is missing from it.
+SHELF_COUNT = 6
+ROWS_PER_DAY = 1200  # of each day
+HISTORY_LENGTH = 4  # the length of the feature `seen`
 FEATURES = {
     "user": {"type": "id", "zch": {"size": 128, "buckets": 2}},
     "item": {"type": "id", "zch": {"size": 256, "buckets": 2}},
@@ -18,7 +18,7 @@ FEATURES = {
     "weight": {"type": "raw"},
     "colours": {"type": "id", "separator": "|", "pooling": "mean", "hash_bucket_size": 11},  # only events have these
     "hour": {"type": "raw"},
-    "seen": {"type": "history", "input": "item", "by": "user", "where": "click = 1", "length": HISTORY},
+    "seen": {"type": "history", "input": "item", "by": "user", "where": "click = 1", "length": HISTORY_LENGTH},
     "views": {"type": "count", "by": "item", "normalizer": "log1p"},
 }
 # The overrides that some models need beside their type.
@@ -35,23 +35,23 @@ def write_tastes(folder):
     project = Project(folder)
     rng = np.random.default_rng(0)
     for day in range(4):
-        users = rng.integers(USERS, size=ROWS) + 4 * day
-        clicked = rng.random(ROWS) < 0.5
-        shelves = np.where(clicked, users % SHELVES, rng.integers(SHELVES, size=ROWS))
-        items = (rng.random(ROWS) ** 2 * ITEMS / SHELVES).astype(int) * SHELVES + shelves
-        project.day(
+        users = rng.integers(USERS_PER_DAY, size=ROWS_PER_DAY) + 4 * day
+        clicked = rng.random(ROWS_PER_DAY) < 0.5
+        shelves = np.where(clicked, users % SHELF_COUNT, rng.integers(SHELF_COUNT, size=ROWS_PER_DAY))
+        items = (rng.random(ROWS_PER_DAY) ** 2 * ITEM_COUNT / SHELF_COUNT).astype(int) * SHELF_COUNT + shelves
+        project.write_events(
             nth_day(day),
-            ts=MIDNIGHT + day * 86_400 + np.arange(ROWS),
+            ts=DAY1_START + day * 86_400 + np.arange(ROWS_PER_DAY),
             user=[None if row % 97 == 0 else int(user) for row, user in enumerate(users)],
             item=[None if row % 89 == 0 else sku(item) for row, item in enumerate(items)],
             colours=["|".join(rng.choice(["red", "green", "blue"], rng.integers(3))) for _ in items],
-            hour=rng.random(ROWS).round(2) / 10,
+            hour=rng.random(ROWS_PER_DAY).round(2) / 10,
             clicked=clicked,
         )
-    listed = [item for item in range(LISTED) if item != ITEMS - 1]
+    listed = [item for item in range(SIDE_TABLE_ID_LIMIT) if item != ITEM_COUNT - 1]
     side_table = {
         "item": [sku(item) for item in listed],
-        "shelf": [f"s{item % SHELVES}" for item in listed],
+        "shelf": [f"s{item % SHELF_COUNT}" for item in listed],
         "weight": [item % 5 / 50 for item in listed],
     }
     project.write("items.parquet", side_table)

@@ -60,8 +60,8 @@ def test_fine_tuning_keeps_the_ids_of_later_days_and_holds_out_no_row_that_was_l
     assert shop.fit("features.price.default=1", "name=tuned", init_from="test")["eval_rows"] == 0
 
     old, other = read_checkpoint(shop), Project(tmp_path_factory.mktemp("other"))
-    other.day(nth_day(9), user=[2**53 + 50])
-    other.day(nth_day(10), user=2**53 + np.arange(30, 50))
+    other.write_events(nth_day(9), user=[2**53 + 50])
+    other.write_events(nth_day(10), user=2**53 + np.arange(30, 50))
     other.fg()
     frozen = "train={holdout: 0d, sparse_optimizer: {lr: 1e-12}}"
     other.fit(frozen, init_from=f"{shop.store.root.path}/checkpoints/test")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from features.runtime.errors import JobStopped, RecmillError
 from tests.support.checkpoints import assert_same_tensors, before_step, checkpoint_records, read_checkpoint
-from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT
+from tests.support.project import DAY1_START, DAY2, DAY3, DAY4
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.checkpoint import writer
 from trainer.models.ranking.deepfm import DeepFM
@@ -91,7 +91,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeyp
 def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
     shop.fit(end=DAY2)
     shop.fit()
-    shop.day(DAY2, ts=np.full(99, MIDNIGHT + 86_400), user=range(99), item=["01"] * 99, price=np.ones(99))
+    shop.write_events(DAY2, ts=np.full(99, DAY1_START + 86_400), user=range(99), item=["01"] * 99, price=np.ones(99))
     shop.fg(day=DAY2, rebuild=True)
     assert shop.train()["trained_rows"] == 0
     assert f"other rows of {DAY2} than the store now has. --rewind goes back" in capsys.readouterr().err
@@ -117,7 +117,7 @@ def test_a_job_that_would_lose_days_or_train_at_a_rate_of_zero_is_refused(shop):
         shop.fit("train.schedule={type: cosine, steps: 24}")
     shop.fit("train.holdout=0d")
     shop.gc("retention.days=1")
-    shop.day(DAY4, ts=[MIDNIGHT + 3 * 86_400], user=[1], item=["01"], price=[1.0])
+    shop.write_events(DAY4, ts=[DAY1_START + 3 * 86_400], user=[1], item=["01"], price=[1.0])
     shop.fg(day=DAY4)
     with pytest.raises(RecmillError, match="Cannot rewind.*only --restart"):
         shop.fit(rewind=True)

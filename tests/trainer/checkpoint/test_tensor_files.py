@@ -23,8 +23,8 @@ def flip(path, place=-1):
 
 
 @pytest.fixture(scope="module")
-def trained(built, tmp_path_factory):
-    project = built.copy_to(tmp_path_factory.mktemp("trained"))
+def trained(shared_shop, tmp_path_factory):
+    project = shared_shop.copy_to(tmp_path_factory.mktemp("trained"))
     project.fit(end=DAY2)
     project.fit(end=DAY3)
     return project

@@ -19,7 +19,7 @@ def batches(project, remote, store=None, **options):
     manifests = project.store.manifests()
     rows = StoredRows(store or project.store, manifests, project.load().data, "click")
     rows.readers = remote
-    maps = {"user": project.owners(str(max(manifests)), "user")}
+    maps = {"user": project.zch_row_keys(str(max(manifests)), "user")}
     return rows.batches(list(map(Segment, manifests)), ["click", "__row_id"], maps, 100, **options)
 
 
@@ -55,8 +55,8 @@ def store_that_kills_readers(project, day, kill_count):
     ids=["in order", "by cost", "shuffled and thinned"],
 )
 @pytest.mark.slow
-def test_remote_readers_give_exactly_the_local_batches(embedded_ray, built, options):
-    assert_same_batches(list(batches(built, readers(), **options)), list(batches(built, None, **options)))
+def test_remote_readers_give_exactly_the_local_batches(embedded_ray, shared_shop, options):
+    assert_same_batches(list(batches(shared_shop, readers(), **options)), list(batches(shared_shop, None, **options)))
 
 
 @pytest.mark.slow
@@ -83,11 +83,11 @@ def test_a_damaged_file_is_named(embedded_ray, shop):
 
 
 @pytest.mark.slow
-def test_no_more_is_read_ahead_than_there_are_readers(embedded_ray, built, monkeypatch):
+def test_no_more_is_read_ahead_than_there_are_readers(embedded_ray, shared_shop, monkeypatch):
     remote, tasks_started = readers(1, 1), []
     start = remote._task.remote
     monkeypatch.setattr(remote._task, "remote", lambda *arguments: tasks_started.append(1) or start(*arguments))
-    seen = {(rows.position - 1) // 1503: len(tasks_started) for rows in batches(built, remote)}
+    seen = {(rows.position - 1) // 1503: len(tasks_started) for rows in batches(shared_shop, remote)}
     assert seen == {0: 2, 1: 3, 2: 4, 3: 4}
 
 

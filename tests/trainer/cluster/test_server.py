@@ -37,11 +37,11 @@ def test_with_a_staleness_of_one_it_is_synchronous_training(shop, fit_on_servers
 
 @pytest.mark.parametrize("case", ["parts", "din", "pepnet"])
 @pytest.mark.slow
-def test_rankers_train_unchanged(store, fit_on_servers, case):
+def test_rankers_train_unchanged(tasks_project, fit_on_servers, case):
     settings = [*SGD, "train.batch_size=601", "train.accumulate=2", "train.clip_norm=0.5"]
-    store.configure(model=CASES[case]).fit(*settings, "name=plain")
-    fit_on_servers(store, *settings, NO_STALENESS)
-    assert_same_tensors(read_checkpoint(store), read_checkpoint(store, "plain"), 1e-5)
+    tasks_project.configure(model=CASES[case]).fit(*settings, "name=plain")
+    fit_on_servers(tasks_project, *settings, NO_STALENESS)
+    assert_same_tensors(read_checkpoint(tasks_project), read_checkpoint(tasks_project, "plain"), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,6 @@ def test_a_server_that_cannot_see_the_store_fails_the_checkpoint(shop, fit_on_se
         (["train.readers={least: 5}"], "least is 5, which is over most, 4"),
     ],
 )
-def test_contradictory_settings_are_refused(built, settings, message):
+def test_contradictory_settings_are_refused(shared_shop, settings, message):
     with pytest.raises(RecmillError, match=message):
-        built.load(*settings)
+        shared_shop.load(*settings)

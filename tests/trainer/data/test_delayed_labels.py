@@ -97,7 +97,7 @@ def test_rows_of_an_excluded_day_or_from_before_the_start_do_not_come_back_as_th
     clicked = {
         row
         for day in (1, 3)
-        for row, click in zip(*map(late.rows(nth_day(day)).get, ("__row_id", "click")), strict=True)
+        for row, click in zip(*map(late.stored_columns(nth_day(day)).get, ("__row_id", "click")), strict=True)
         if click
     }
     assert row_counts["buy"] == Counter(clicked)

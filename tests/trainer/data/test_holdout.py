@@ -37,40 +37,40 @@ def divided(project, holdout, trained=None, **days):
         ("0h", datetime(2030, 1, 1)),
     ],
 )
-def test_the_holdout_is_the_newest_time(built, holdout, first):
-    rows, (train, holdout_ids, _) = built.rows(), divided(built, holdout)
+def test_the_holdout_is_the_newest_time(shared_shop, holdout, first):
+    rows, (train, holdout_ids, _) = shared_shop.stored_columns(), divided(shared_shop, holdout)
     assert train + holdout_ids == rows["__row_id"]
     assert len(train) == sum(time < first.replace(tzinfo=UTC) for time in rows["__time"])
 
 
 @pytest.mark.parametrize("share", [10, 25, 62.5])
-def test_the_holdout_is_the_newest_share(built, share):
-    train, holdout_ids, _ = divided(built, f"{share}%")
-    assert train + holdout_ids == built.rows()["__row_id"]
+def test_the_holdout_is_the_newest_share(shared_shop, share):
+    train, holdout_ids, _ = divided(shared_shop, f"{share}%")
+    assert train + holdout_ids == shared_shop.stored_columns()["__row_id"]
     assert len(holdout_ids) == round(4 * DAY_ROWS * share / 100)
 
 
 @pytest.mark.parametrize("holdout", ["1d", "5h", "30h", "10%"])
-def test_day_after_day_every_row_is_trained_on_once(built, holdout):
-    trained_ids, holdout_ids, trained = divided(built, holdout, end=DAY2)
+def test_day_after_day_every_row_is_trained_on_once(shared_shop, holdout):
+    trained_ids, holdout_ids, trained = divided(shared_shop, holdout, end=DAY2)
     for day in (DAY3, DAY3, DAY4):
-        new, holdout_ids, trained = divided(built, holdout, trained, day=day)
+        new, holdout_ids, trained = divided(shared_shop, holdout, trained, day=day)
         trained_ids += new
-    assert trained_ids + holdout_ids == built.rows()["__row_id"]
+    assert trained_ids + holdout_ids == shared_shop.stored_columns()["__row_id"]
 
 
-def test_trained_rows_are_never_held_out(built):
-    *_, trained = divided(built, "2h")
-    assert divided(built, "3d", trained)[:2] == ([], divided(built, "2h")[1])
+def test_trained_rows_are_never_held_out(shared_shop):
+    *_, trained = divided(shared_shop, "2h")
+    assert divided(shared_shop, "3d", trained)[:2] == ([], divided(shared_shop, "2h")[1])
 
 
-def test_a_range_of_days_bounds_training_and_the_holdout(built):
-    ids = {day: built.rows(day)["__row_id"] for day in (DAY1, DAY2, DAY3)}
-    train, holdout_ids, trained = divided(built, "1d", start=DAY2, end=DAY3)
+def test_a_range_of_days_bounds_training_and_the_holdout(shared_shop):
+    ids = {day: shared_shop.stored_columns(day)["__row_id"] for day in (DAY1, DAY2, DAY3)}
+    train, holdout_ids, trained = divided(shared_shop, "1d", start=DAY2, end=DAY3)
     assert (train, holdout_ids) == (ids[DAY2], ids[DAY3])
-    assert divided(built, "1d", trained)[0] == ids[DAY3]
-    assert divided(built, "1d", day=DAY2)[:2] == (ids[DAY1], ids[DAY2])
+    assert divided(shared_shop, "1d", trained)[0] == ids[DAY3]
+    assert divided(shared_shop, "1d", day=DAY2)[:2] == (ids[DAY1], ids[DAY2])
     with pytest.raises(RecmillError, match="leaving none to train on"):
-        divided(built, "4d")
+        divided(shared_shop, "4d")
     with pytest.raises(RecmillError, match="no rows for 2025-04-01"):
-        divided(built, "1d", day="2025-04-01")
+        divided(shared_shop, "1d", day="2025-04-01")

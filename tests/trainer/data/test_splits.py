@@ -23,20 +23,22 @@ def split_row_ids(project, *overrides):
     ]
 
 
-def test_a_random_split_puts_every_row_in_one_part_by_its_seed(built):
+def test_a_random_split_puts_every_row_in_one_part_by_its_seed(shared_shop):
     split = "train.split={type: random, test: 0.2, validation: 0.1}"
-    split_parts = split_row_ids(built, split)
-    assert sorted(row for part in split_parts for row in part) == sorted(built.rows()["__row_id"])
+    split_parts = split_row_ids(shared_shop, split)
+    assert sorted(row for part in split_parts for row in part) == sorted(shared_shop.stored_columns()["__row_id"])
     assert [len(part) / 4 / DAY_ROWS for part in split_parts] == pytest.approx([0.7, 0.1, 0.2], abs=0.015)
     assert (
-        split_parts == split_row_ids(built, split, "train.seed=5") != split_row_ids(built, split, "train.split.seed=5")
+        split_parts
+        == split_row_ids(shared_shop, split, "train.seed=5")
+        != split_row_ids(shared_shop, split, "train.split.seed=5")
     )
 
 
 def test_the_last_events_of_each_user_are_held_out(project):
     rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
-        project.day(
+        project.write_events(
             day,
             user=[None, *rng.integers(60, size=79).tolist()],
             ts=[f"{day} 0{h}:00" for h in rng.integers(3, size=80)],
@@ -45,9 +47,9 @@ def test_the_last_events_of_each_user_are_held_out(project):
         source={"path": "events/{dt}", "time": "ts"},
         train={"split": {"type": "last_event", "by": "user", "validation": True}},
     ).fg()
-    rows = pd.DataFrame(project.rows() | {"user__key": list(map(str, project.rows()["user__key"]))}).sort_values(
-        ["__time", "__row_id"]
-    )
+    rows = pd.DataFrame(
+        project.stored_columns() | {"user__key": list(map(str, project.stored_columns()["user__key"]))}
+    ).sort_values(["__time", "__row_id"])
     events = [list(row_ids) for user, row_ids in rows.groupby("user__key")["__row_id"] if user != "None"]
     train, validation, test = split_row_ids(project)
     assert (test, validation) == (

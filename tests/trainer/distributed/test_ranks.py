@@ -21,7 +21,7 @@ def write_bags(folder):
     project, rng = Project(folder), np.random.default_rng(0)
     for number, day in enumerate((DAY1, DAY2, DAY3)):
         lists = [[str(n) for n in rng.integers(11, size=rng.integers(4))] for _ in range(131)]
-        project.day(day, user=rng.integers(30, size=131) + 9 * number, tags=lists, x=rng.random(131))
+        project.write_events(day, user=rng.integers(30, size=131) + 9 * number, tags=lists, x=rng.random(131))
     features = {
         "tags": {"type": "id", "num_buckets": 11, "pooling": "mean"},
         "user": {"type": "id", "zch": {"size": 39, "buckets": 3}},
@@ -74,8 +74,8 @@ def test_a_checkpoint_moves_between_shardings_and_ranks_with_its_optimizers_stat
 
 
 def test_a_day_with_fewer_rows_than_ranks_trains_and_evaluates(project):
-    project.day(DAY1, user=["a"], clicked=[1])
-    project.day(DAY2, user=["a", "b"], clicked=[1, 0])
+    project.write_events(DAY1, user=["a"], clicked=[1])
+    project.write_events(DAY2, user=["a", "b"], clicked=[1, 0])
     project.fg()
     one = project.fit("name=one")
     three = fit_distributed(project, "train.sharding=table_wise", nproc=3)  # two of them have no table

@@ -30,7 +30,7 @@ def test_the_default_learns_a_weak_interaction_of_ids_with_many_events(project):
     for day, rows in ((DAY1, 60_000), (DAY2, 20_000)):
         user, item = rng.integers(12, size=(2, rows))
         chances = np.where(user % 2 == item % 2, 0.55, 0.45)
-        project.day(day, user=user, item=item, clicked=rng.random(rows) < chances)
+        project.write_events(day, user=user, item=item, clicked=rng.random(rows) < chances)
     features = {name: {"type": "id", "num_buckets": 12} for name in ("user", "item")}
     project.configure(features=features, train={"batch_size": 512}).fg()
     default, *fixed = (

@@ -16,10 +16,10 @@ from trainer.tracking.registry import Registry
         ("trained_model", lambda real: lambda source: writing.new_model(source.pipeline), "dense part"),
     ],
 )
-def test_an_export_that_differs_from_its_checkpoint_is_not_kept(own_market, monkeypatch, name, fault, message):
+def test_an_export_that_differs_from_its_checkpoint_is_not_kept(market_copy, monkeypatch, name, fault, message):
     monkeypatch.setattr(writing, name, fault(getattr(writing, name)))
-    for output in (None, str(own_market.folder / "out")):
+    for output in (None, str(market_copy.folder / "out")):
         with pytest.raises(RecmillError, match=f"differs from its checkpoint.*{message}"):
-            commands.export(own_market.load("export.precision=int8"), output=output)
-    assert Registry(own_market.load()).newest() is None
-    assert not [path for path in own_market.folder.rglob("*.safetensors") if "store" not in path.parts]
+            commands.export(market_copy.load("export.precision=int8"), output=output)
+    assert Registry(market_copy.load()).newest() is None
+    assert not [path for path in market_copy.folder.rglob("*.safetensors") if "store" not in path.parts]

@@ -60,10 +60,10 @@ def test_any_checkpoint_can_be_exported_by_number_or_as_the_best(shop):
         commands.export(shop.load(), "7")
 
 
-def test_a_damaged_or_a_later_export_is_refused_by_name(own_market, tmp_path):
-    commands.export(own_market.load(), output=str(tmp_path / "model"))
+def test_a_damaged_or_a_later_export_is_refused_by_name(market_copy, tmp_path):
+    commands.export(market_copy.load(), output=str(tmp_path / "model"))
     with pytest.raises(RecmillError, match="exists"):
-        commands.export(own_market.load(), output=str(tmp_path / "model"))
+        commands.export(market_copy.load(), output=str(tmp_path / "model"))
     folder = tmp_path / "model/artifacts/export"
     for name, change, message in [
         ("table-user.0.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "table-user.0.* is damaged"),
@@ -80,20 +80,22 @@ def test_a_damaged_or_a_later_export_is_refused_by_name(own_market, tmp_path):
 
 @pytest.mark.parametrize("dense", ["export", pytest.param("aot", marks=pytest.mark.slow)])
 def test_a_dense_program_scores_alike_and_another_torch_falls_back_to_the_module(
-    own_market, champion, new_rows, tmp_path, monkeypatch, dense
+    market_copy, market_champion, fourth_day_rows, tmp_path, monkeypatch, dense
 ):
     commands.refresh(
-        own_market.load(),
+        market_copy.load(),
         Days.parse(DAY3),
-        commands.export(own_market.load(f"export.dense={dense}"), output=str(tmp_path / "model"))["output"],
+        commands.export(market_copy.load(f"export.dense={dense}"), output=str(tmp_path / "model"))["output"],
     )
     model = recmill.load_model(tmp_path / "model")
-    assert model.warning is None and type(model.dense) is not type(champion.dense)
-    many = pa.Table.from_pylist(new_rows * 110)
+    assert model.warning is None and type(model.dense) is not type(market_champion.dense)
+    many = pa.Table.from_pylist(fourth_day_rows * 110)
     for rows in (many[:1], many[:2], many):
-        np.testing.assert_allclose(model.predict(rows)["score"], champion.predict(rows)["score"], rtol=0, atol=1e-5)
+        np.testing.assert_allclose(
+            model.predict(rows)["score"], market_champion.predict(rows)["score"], rtol=0, atol=1e-5
+        )
 
     monkeypatch.setattr(torch, "__version__", "9.0")
     elsewhere = recmill.load_model(tmp_path / "model")
     assert "this is torch 9.0" in elsewhere.warning
-    assert elsewhere.predict(new_rows) == champion.predict(new_rows)
+    assert elsewhere.predict(fourth_day_rows) == market_champion.predict(fourth_day_rows)

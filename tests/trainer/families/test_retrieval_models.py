@@ -8,12 +8,12 @@ from sklearn.metrics import ndcg_score
 
 from features.runtime.errors import RecmillError
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
-from tests.support.simulated.tastes import HISTORY, ITEMS, LISTED, SHELVES, raw_events, sku
+from tests.support.simulated.tastes import HISTORY_LENGTH, ITEM_COUNT, SHELF_COUNT, SIDE_TABLE_ID_LIMIT, raw_events, sku
 from trainer.families.tree import TREE
 from trainer.families.two_tower import TWO_TOWER
 
 pytestmark = pytest.mark.parametrize("kind", [*TWO_TOWER.models, *TREE.models])
-CATALOGUE = sorted(map(sku, range(LISTED)), key=hash_key)
+CATALOGUE = sorted(map(sku, range(SIDE_TABLE_ID_LIMIT)), key=hash_key)
 
 
 def clicks_by_user(rows):
@@ -30,11 +30,11 @@ def every_score(model, users, known):
     return model.predict(pairs)["score"].to_numpy().reshape(len(users), -1)
 
 
-def test_metrics_agree_with_brute_force(kind, trained, registry):
-    (result, model), past = trained(kind), raw_events(registry, DAY1, DAY2, DAY3)
+def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_models):
+    (result, model), past = train_on_tastes(kind), raw_events(tastes_with_models, DAY1, DAY2, DAY3)
     before, queries = clicks_by_user(past), {}
-    for number, row in enumerate(row for row in raw_events(registry, DAY4) if row["clicked"] and row["item"]):
-        user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY:]}
+    for number, row in enumerate(row for row in raw_events(tastes_with_models, DAY4) if row["clicked"] and row["item"]):
+        user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY_LENGTH:]}
         queries.setdefault(row["user"] or f"nobody {number}", (user, set()))[1].add(row["item"])
     judged = [(user, left) for user, chosen in queries.values() if (left := chosen - set(before[user["user"]]))]
     seen = np.array([[item in before[user["user"]] for item in CATALOGUE] for user, _ in judged])
@@ -53,14 +53,17 @@ def test_metrics_agree_with_brute_force(kind, trained, registry):
             if not prefix:
                 expected[f"hit_rate_at_{k}"] = hits.any(1).mean()
                 expected[f"mrr_at_{k}"] = (hits.any(1) / (hits.argmax(1) + 1)).mean()
-                expected[f"coverage_at_{k}"] = len(np.unique(best)) / LISTED
+                expected[f"coverage_at_{k}"] = len(np.unique(best)) / SIDE_TABLE_ID_LIMIT
     assert result["metrics"] == pytest.approx(expected | {"auc": None, "logloss": None})
     assert expected["recall_at_20"] > 2 * expected["popular_recall_at_20"]
-    assert registry.evaluate(f"name={kind}")["metrics"] == pytest.approx(expected)
+    assert tastes_with_models.evaluate(f"name={kind}")["metrics"] == pytest.approx(expected)
 
 
-def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, trained, registry):
-    model, seen = trained(kind)[1], clicks_by_user(known := raw_events(registry, DAY1, DAY2, DAY3, DAY4))
+def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, train_on_tastes, tastes_with_models):
+    model, seen = (
+        train_on_tastes(kind)[1],
+        clicks_by_user(known := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4)),
+    )
     users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
     excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
     scores = every_score(model, users, known)
@@ -75,16 +78,24 @@ def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, t
             assert answer["scores"] == pytest.approx([left[item] for item in answer["items"]], abs=1e-5)
 
 
-def test_an_item_without_a_row_is_retrieved_by_its_shelf(kind, trained):
-    users, new = [{"user": n, "hour": 0.05} for n in range(12, 48)], list(map(sku, range(ITEMS, LISTED)))
-    rankings = trained(kind)[1].recommend(users, LISTED)["items"].to_pylist()
+def test_an_item_without_a_row_is_retrieved_by_its_shelf(kind, train_on_tastes):
+    users, new = (
+        [{"user": n, "hour": 0.05} for n in range(12, 48)],
+        list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT))),
+    )
+    rankings = train_on_tastes(kind)[1].recommend(users, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
     firsts = [next(item for item in ranked if item in new) for ranked in rankings]
-    assert np.mean([ranked == new[user["user"] % SHELVES] for ranked, user in zip(firsts, users, strict=True)]) > 0.85
-    assert np.median([items.index(ranked) for items, ranked in zip(rankings, firsts, strict=True)]) < LISTED / SHELVES
+    assert (
+        np.mean([ranked == new[user["user"] % SHELF_COUNT] for ranked, user in zip(firsts, users, strict=True)]) > 0.85
+    )
+    assert (
+        np.median([items.index(ranked) for items, ranked in zip(rankings, firsts, strict=True)])
+        < SIDE_TABLE_ID_LIMIT / SHELF_COUNT
+    )
 
 
-def test_any_user_gets_the_whole_catalogue_when_k_exceeds_it(kind, trained):
-    model = trained(kind)[1]
+def test_any_user_gets_the_whole_catalogue_when_k_exceeds_it(kind, train_on_tastes):
+    model = train_on_tastes(kind)[1]
     users = [{"user": "a stranger"}, {"user": None}, {"user": 20, "seen": []}, {"user": 20, "seen": None}]
     users = [user | {"hour": None} for user in users]
     answers = model.recommend(users, 10**9, keep_seen=True).to_pylist()

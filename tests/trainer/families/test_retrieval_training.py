@@ -8,7 +8,7 @@ from recmill.api import commands
 from tests.support.checkpoints import PLAIN_SGD, assert_same_tensors, interrupted_before_step, read_checkpoint
 from tests.support.models import registered_model
 from tests.support.project import DAY2, DAY3
-from tests.support.simulated.tastes import FEATURES, SHELVES, sku
+from tests.support.simulated.tastes import FEATURES, SHELF_COUNT, sku
 
 
 @pytest.mark.slow
@@ -67,9 +67,14 @@ def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
     model = registered_model(
         tastes, tastes.train(f"model.type={kind}", "model.groups.user=[seen]", f"train.epochs={epochs}")
     )
-    strangers = [{"user": "new", "seen": [sku(shelf + SHELVES * n) for n in range(4)]} for shelf in range(SHELVES)]
+    strangers = [
+        {"user": "new", "seen": [sku(shelf + SHELF_COUNT * n) for n in range(4)]} for shelf in range(SHELF_COUNT)
+    ]
     rankings = model.recommend(strangers, 5)["items"].to_pylist()
-    assert np.mean([[int(item[4:]) % SHELVES == shelf for item in items] for shelf, items in enumerate(rankings)]) > 0.9
+    assert (
+        np.mean([[int(item[4:]) % SHELF_COUNT == shelf for item in items] for shelf, items in enumerate(rankings)])
+        > 0.9
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,9 +96,9 @@ def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
         ("train.monitor=auc", "choose from recall_at_5"),
     ],
 )
-def test_mistakes_in_the_pipeline_file_are_refused(built_tastes, override, message):
+def test_mistakes_in_the_pipeline_file_are_refused(shared_tastes, override, message):
     with pytest.raises(RecmillError, match=message):
-        built_tastes.train(override)
+        shared_tastes.train(override)
 
 
 def test_mistakes_that_only_the_store_shows_are_refused_before_any_checkpoint(tastes):

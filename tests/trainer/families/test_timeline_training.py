@@ -13,13 +13,13 @@ from tests.support.project import DAY2, DAY3, DAY4
 from tests.support.simulated.listen_requests import (
     CANDIDATES,
     CONTEXT,
-    HOLDOUT,
+    HOLDOUT_REQUESTS,
     TOMORROW,
     assert_close,
     scores,
-    without_loved,
+    without_loved_timeline,
 )
-from tests.support.simulated.listens import ROWS, VARIANTS
+from tests.support.simulated.listens import ROWS_PER_DAY, VARIANTS
 
 
 @pytest.mark.slow
@@ -67,7 +67,8 @@ def test_an_input_that_no_tower_reads_gets_rows_of_its_own(listens):
     listens.fg(*settings, rebuild=True, end=DAY2)
     model = registered_model(listens, listens.train(*settings, end=DAY2), "test")
     genre_scores = scores(
-        model, [HOLDOUT[9] | {"seen_genre": [f"g{n}"] * len(HOLDOUT[9]["seen_time"])} for n in range(6)]
+        model,
+        [HOLDOUT_REQUESTS[9] | {"seen_genre": [f"g{n}"] * len(HOLDOUT_REQUESTS[9]["seen_time"])} for n in range(6)],
     )
     assert len(np.unique(genre_scores.round(5))) == 5  # g4 and g5 are unknown
 
@@ -101,22 +102,22 @@ def test_mistakes_in_the_pipeline_file_are_refused(settings, message, listens):
 
 
 @pytest.mark.slow
-def test_a_ranker_is_promoted_refreshed_and_scores_stored_days(listens, learnt):
+def test_a_ranker_is_promoted_refreshed_and_scores_stored_days(listens, train_on_listens):
     settings = VARIANTS["dlrm_hstu"]
     first, pipeline = listens.train(*settings, "tracking.report=true", end=DAY3), listens.load(*settings)
     assert commands.promote(pipeline)["promoted"] and listens.status(*settings)
     commands.refresh(pipeline, Days())
-    row = CANDIDATES[0] | without_loved(CONTEXT) | {"ts": TOMORROW}
+    row = CANDIDATES[0] | without_loved_timeline(CONTEXT) | {"ts": TOMORROW}
     spans = [
         model.featurize(
             pq.read_table(listens.write("row.parquet", {k: [entry] for k, entry in row.items()}))
         ).timelines["loved"]
-        for model in (registered_model(listens, first, "test"), learnt("dlrm_hstu")[1])
+        for model in (registered_model(listens, first, "test"), train_on_listens("dlrm_hstu")[1])
     ]
     np.testing.assert_array_equal(*(entry.log.times[entry.event_indices()] for entry in spans))
 
     second = listens.train(*settings)
-    assert second["trained_rows"] == ROWS and commands.promote(pipeline, force=True)["promoted"]
+    assert second["trained_rows"] == ROWS_PER_DAY and commands.promote(pipeline, force=True)["promoted"]
     commands.score(pipeline, Days.parse(DAY4))
     scored = pq.read_table(listens.folder / f"store/scores/dt={DAY4}", partitioning=None).sort_by("__row_id")
     assert_close(scored["score"], listens.holdout_scores(second).sort_by("__row_id")["score"])

@@ -19,7 +19,7 @@ from features.store.store import Store
 from recmill.api import commands
 from recmill.api.forget import forget_ids
 from recmill.examples.broker import Broker
-from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY3, DAY4, Project, hash_key, nth_day
 from tests.support.streams import StreamProject
 from trainer.checkpoint import writer
 from trainer.tracking.connection import connected
@@ -45,7 +45,7 @@ def events(day):
     users, items = rng.integers(30, size=400), rng.integers(6, size=400)
     return [
         {
-            "ts": MIDNIGHT + 86_400 * day + 200 * n,
+            "ts": DAY1_START + 86_400 * day + 200 * n,
             "user": USERS[user],
             "host": USERS[n % 30],
             "item": ITEMS[item],
@@ -65,10 +65,10 @@ def write_day(project, day):
 
 
 @pytest.fixture(scope="module")
-def before(built, tmp_path_factory):
+def before(shared_shop, tmp_path_factory):
     """Two champions, one after the other. The second has scored a day, and has newer state."""
     project = Project(tmp_path_factory.mktemp("forget"))
-    shutil.copy(built.folder / "mlflow.db", project.folder)
+    shutil.copy(shared_shop.folder / "mlflow.db", project.folder)
     for day in range(4):
         write_day(project, day)
     project.write("users.csv", "user,age\n" + "".join(f"{user},{n / 30}\n" for n, user in enumerate(USERS)))
@@ -150,10 +150,15 @@ def assert_forgotten(project):
 def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys):
     everywhere = {"features", "rejects", "zch", "past", "sides", "outcomes", "checkpoints", "scores"}
     assert traces(project.folder / "store") == everywhere and traces(champion_files(project))
-    others, old, rows, snapshot = sorted({*USERS} - {*GONE}), champion(project), project.rows(), project.snapshot()
+    others, old, rows, snapshot = (
+        sorted({*USERS} - {*GONE}),
+        champion(project),
+        project.stored_columns(),
+        project.store_snapshot(),
+    )
     labels = pq.read_table(project.folder / "store/labels/buy").to_pydict()
     planned = run(project, dry_run=True)
-    assert project.snapshot() == snapshot and Registry(project.load()).newest().number == 2
+    assert project.store_snapshot() == snapshot and Registry(project.load()).newest().number == 2
 
     result = run(project)
     assert_forgotten(project)
@@ -165,7 +170,7 @@ def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys)
     assert "dense weights" in result["remains"][0] and "until gc expires them" in " ".join(result["remains"])
     remains = " ".join(result["remains"])
     assert "as the host of others" in remains and "gc spares 1 for" in remains
-    now = project.rows()
+    now = project.stored_columns()
     for name in rows.keys() - {"host", "host__key", "fans", "fans__key", "callers", "callers__key"}:
         assert now[name] == [rows[name][n] for n in remaining], name
     left = pq.read_table(project.folder / "store/labels/buy").to_pydict()
@@ -253,9 +258,9 @@ def test_what_killed_jobs_left_is_removed_or_named(project):
 
 
 @pytest.mark.slow
-def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(built, tmp_path, capsys):
+def test_a_timeline_and_an_experiment_that_retrieves_forget_them_too(shared_shop, tmp_path, capsys):
     project = Project(tmp_path)
-    shutil.copy(built.folder / "mlflow.db", project.folder)
+    shutil.copy(shared_shop.folder / "mlflow.db", project.folder)
     for day in range(2):
         project.write(f"events/{nth_day(day)}.parquet", pa.Table.from_pylist(events(day)))
     project.write("gone.txt", "\n".join(GONE))

@@ -21,9 +21,9 @@ DAY5, DAY6 = nth_day(4), nth_day(5)
 
 
 @pytest.fixture(scope="module")
-def stores(built, tmp_path_factory):
+def stores(shared_shop, tmp_path_factory):
     """Six days. `bad` has shuffled labels on the fourth."""
-    sound = built.copy_to(tmp_path_factory.mktemp("days") / "sound")
+    sound = shared_shop.copy_to(tmp_path_factory.mktemp("days") / "sound")
     write_day(sound, 4)
     write_day(sound, 5)
     sound.fg()
@@ -69,10 +69,10 @@ def test_a_shuffled_day_is_refused_and_holds_training_until_it_is_a_gap(start_sc
     stored = Registry(project.load()).read_json(version.run_id, "gate.json")
     assert stored["champion"]["metrics"]["auc"] == refused["champion_auc"] == pytest.approx(0.5, abs=0.05)
 
-    before = project.snapshot()
+    before = project.store_snapshot()
     for result in (run_day(project, DAY4), run_day(project, DAY5), project.train() | {"champion": 1}):
         assert (result["version"], result["champion"], result["trained_rows"]) == (2, 1, 0)
-    assert project.snapshot() == before
+    assert project.store_snapshot() == before
     assert {day["day"]: day["state"] for day in project.status()["days"]}[DAY4] == "broken"
 
     assert commands.promote(project.load(), force=True)["champion"] == 2  # which clears no day

@@ -7,7 +7,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from recmill.api import commands
-from tests.support.project import DAY2, DAY3, DAY4, MIDNIGHT, nth_day
+from tests.support.project import DAY1_START, DAY2, DAY3, DAY4, nth_day
 from tests.support.simulated.shop import shuffled_labels, spoil
 from trainer.tracking.registry import Registry
 
@@ -62,14 +62,14 @@ def test_a_good_model_is_refused_on_30_rows(shop):
     assert "it has 30 rows to be judged on, under promote.min_rows (100)" in commands.promote(shop.load())["reason"]
 
 
-def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must_beat_it(project, built):
+def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must_beat_it(project, shared_shop):
     """Item 0 leads all time, and item 1 the last week. Item 2 leads only on the last day, which is held out."""
-    shutil.copy(built.folder / "mlflow.db", project.folder)
+    shutil.copy(shared_shop.folder / "mlflow.db", project.folder)
     days = {0: [0] * 400 + [2], 9: [1] * 60 + [0] * 20, 10: [1] * 50 + [0] * 10, 11: [2] * 500 + [0] * 400 + [1] * 100}
     for number, items in days.items():
         rows = len(items)
-        users, times = 1000 * number + np.arange(rows), [MIDNIGHT + number * 86_400] * rows
-        project.day(nth_day(number), ts=times, user=users, item=items, clicked=[1] * rows)
+        users, times = 1000 * number + np.arange(rows), [DAY1_START + number * 86_400] * rows
+        project.write_events(nth_day(number), ts=times, user=users, item=items, clicked=[1] * rows)
     project.configure(
         source={"path": "events/{dt}", "time": "ts"},
         features={"user": {"type": "id", "hash_bucket_size": 8}, "item": {"type": "id", "zch": {"size": 16}}},

@@ -30,7 +30,7 @@ def test_two_users_that_share_a_row_are_two_groups(project):
     rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
         user, x = np.arange(200) % 2, rng.random(200)
-        project.day(
+        project.write_events(
             day,
             user=user,
             x=x,

@@ -11,8 +11,8 @@ import recmill
 from features.config.feature_set import FeatureSet
 from recmill import RecmillError
 from tests.support.models import registered_model
-from tests.support.project import DAY3, DAY4, MIDNIGHT
-from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.project import DAY1_START, DAY3, DAY4
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 from trainer.batch.feature_batch import FeatureBatch
 
 FITTED = {"word": {"type": "id", "vocab": {"size": 3}}, "level": {"type": "raw", "input": "price", "quantiles": 4}}
@@ -33,7 +33,7 @@ def write_log(project, features, days):
 
 @pytest.mark.slow
 def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
-    table = write_log(project, STATELESS | FITTED, 2)
+    table = write_log(project, STATELESS_FEATURES | FITTED, 2)
     project.fg()
     result = project.train()
     model, expected = registered_model(project, result), project.holdout_scores(result)["score"]
@@ -46,7 +46,7 @@ def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
 
 @pytest.mark.slow
 def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_them(project):
-    table = write_log(project, {name: STATELESS[name] for name in ("user", "item")} | PAST, 4)
+    table = write_log(project, {name: STATELESS_FEATURES[name] for name in ("user", "item")} | PAST, 4)
     project.fg(end=DAY3)
     model = registered_model(project, project.train())
     project.fg()
@@ -55,7 +55,7 @@ def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_th
     for form in (rows, rows.select(["user", "item"])):
         np.testing.assert_allclose(model.outputs(model.featurize(form)), expected, rtol=0, atol=1e-6)
 
-    old = {"user": 1, "item": 2, "ts": MIDNIGHT}
+    old = {"user": 1, "item": 2, "ts": DAY1_START}
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*Bring a column seen"):
         model.predict([old])
     brought = [old | {"seen": seen, "eager": 0.5} for seen in ("9;9;1;2;3;4;5", [1, 2, 3, 4, 5], "")]

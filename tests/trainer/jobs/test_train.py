@@ -40,7 +40,7 @@ def test_the_run_holds_parameters_metrics_and_lineage(shop):
 
 def test_tables_that_cannot_fit_and_a_damaged_database_are_named(project):
     project.configure(features={"user": {"type": "id", "hash_bucket_size": 10}}, train={"holdout": "0d"})
-    project.day(DAY1, user=[1, 2])
+    project.write_events(DAY1, user=[1, 2])
     project.fg()
     project.write("bad.db", "not a database, though long enough to look like one")
     with pytest.raises(RecmillError, match=r"MLflow's database .*bad.db: .*not a database"):

@@ -24,7 +24,7 @@ def uneven(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("uneven"))
     for day, rows in enumerate((210, 23, 23, 23)):
         numbers = np.arange(rows) + 1000 * day
-        project.day(
+        project.write_events(
             nth_day(day),
             n=numbers,
             user=numbers % 1000 % 7 + 4 * day,
@@ -61,11 +61,11 @@ def test_ranks_take_equal_steps_and_together_have_the_one_rank_batches(uneven, r
         len({(len(batch.labels), batch.sparse_features.stride()) for batch in step}) == 1
         for step in zip(*shares, strict=True)
     )
-    assert sorted(flat(alone)) == sorted(uneven.rows()["n"] * settings.get("epochs", 1))
+    assert sorted(flat(alone)) == sorted(uneven.stored_columns()["n"] * settings.get("epochs", 1))
 
 
 def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(uneven):
-    batches, rows = list(recmill.read(uneven.path, DAY2, DAY4)), uneven.rows()
+    batches, rows = list(recmill.read(uneven.path, DAY2, DAY4)), uneven.stored_columns()
     assert [(str(batch.day), len(batch.labels)) for batch in batches] == [
         (d, n) for d in (DAY2, DAY3, DAY4) for n in (10, 10, 3)
     ]
@@ -78,7 +78,7 @@ def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(un
         ("__row_id", lambda b: b.row_ids),
     ):
         assert torch.cat(list(map(values, batches))).tolist() == rows[name][210:]
-    before, after = (uneven.owners(day, "user") for day in (DAY2, DAY3))
+    before, after = (uneven.zch_row_keys(day, "user") for day in (DAY2, DAY3))
     assert batches[3].new_rows["user"].tolist() == np.flatnonzero((before != after) & (after >= 0)).tolist()
     assert [bool(batch.new_rows) for batch in batches] == [False] * 3 + [True, False, False] * 2
     assert next(recmill.read(uneven.path, DAY2, DAY4, position=23)).new_rows.keys() == {"user"}

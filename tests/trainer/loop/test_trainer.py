@@ -19,7 +19,7 @@ def test_a_planted_interaction_is_learnt(shop, settings):
     assert (result["trained_rows"], result["eval_rows"], result["version"]) == (3 * DAY_ROWS * epochs, DAY_ROWS, 1)
     assert result["metrics"]["auc"] > 0.8
     scored = shop.holdout_scores(result).to_pydict()
-    assert scored["__row_id"] == shop.rows(DAY4)["__row_id"]
+    assert scored["__row_id"] == shop.stored_columns(DAY4)["__row_id"]
     expected = {
         "auc": roc_auc_score(scored["click"], scored["score"]),
         "logloss": log_loss(scored["click"], scored["score"]),
@@ -48,7 +48,7 @@ def test_shuffling_follows_the_seed(shop):
 
 
 def test_a_label_that_is_not_binary_is_refused(project):
-    project.day(DAY1, user=[1, 2], clicked=[1, 4])
+    project.write_events(DAY1, user=[1, 2], clicked=[1, 4])
     project.fg()
     with pytest.raises(RecmillError, match="must be 0 or 1.*holds 4"):
         project.fit("train.holdout=0d")

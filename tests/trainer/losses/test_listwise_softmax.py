@@ -80,7 +80,7 @@ def write_requests(folder):
     project, rng = Project(folder), np.random.default_rng(0)
     for number, count in enumerate(REQUESTS):
         items = np.stack([rng.choice(40, LIST_LENGTH, replace=False) for _ in range(count)])
-        project.day(
+        project.write_events(
             nth_day(number),
             request=np.arange(count).repeat(LIST_LENGTH),
             scattered=np.tile(np.arange(count), LIST_LENGTH),

@@ -35,20 +35,23 @@ def test_the_docs_page_is_short():
 
 
 @pytest.mark.slow
-def test_the_docs_model_learns_and_its_export_scores_without_its_file(store):
-    file = store.write("my_model.py", DOCS_CODE)
-    result = store.configure(model=yaml.safe_load(DOCS_YAML)["model"] | {"tasks": ["click", "buy"]}).train()
+def test_the_docs_model_learns_and_its_export_scores_without_its_file(tasks_project):
+    file = tasks_project.write("my_model.py", DOCS_CODE)
+    result = tasks_project.configure(model=yaml.safe_load(DOCS_YAML)["model"] | {"tasks": ["click", "buy"]}).train()
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
-    commands.export(store.load(), output=str(store.folder / "exported"))
+    commands.export(tasks_project.load(), output=str(tasks_project.folder / "exported"))
 
     file.write_text(DOCS_CODE.replace("sigmoid", "tanh"))
     with pytest.raises(RecmillError, match="has changed since checkpoint 1 was trained: model.code"):
-        store.train()
+        tasks_project.train()
     file.unlink()
     subprocess.run(
-        [sys.executable, "-P", "-c", SCORING_SCRIPT, f"events/{DAY2}"], cwd=store.folder, check=True, timeout=600
+        [sys.executable, "-P", "-c", SCORING_SCRIPT, f"events/{DAY2}"],
+        cwd=tasks_project.folder,
+        check=True,
+        timeout=600,
     )
-    assert_scores_alike(pq.read_table(store.folder / "scores.parquet"), store.holdout_scores(result))
+    assert_scores_alike(pq.read_table(tasks_project.folder / "scores.parquet"), tasks_project.holdout_scores(result))
 
 
 UNUSUAL_MODEL = """
@@ -67,17 +70,18 @@ class Odd(torch.nn.Module):
 """
 
 
-def test_a_class_with_lazy_shared_and_frozen_weights_trains_and_scores_one_row(store):
-    store.write("odd.py", UNUSUAL_MODEL)
-    store.configure(model={"type": "odd.py:Odd", "tasks": ["click"], "groups": {"ids": ["user", "item"]}})
-    result = store.train("train.batch_size=4096")
-    assert read_checkpoint(store)["dense/own.first.weight"].shape == (1, 32)
+def test_a_class_with_lazy_shared_and_frozen_weights_trains_and_scores_one_row(tasks_project):
+    tasks_project.write("odd.py", UNUSUAL_MODEL)
+    tasks_project.configure(model={"type": "odd.py:Odd", "tasks": ["click"], "groups": {"ids": ["user", "item"]}})
+    result = tasks_project.train("train.batch_size=4096")
+    assert read_checkpoint(tasks_project)["dense/own.first.weight"].shape == (1, 32)
     assert_scores_alike(
-        registered_model(store, result).predict(holdout_rows(store)[:1]), store.holdout_scores(result)[:1]
+        registered_model(tasks_project, result).predict(holdout_rows(tasks_project)[:1]),
+        tasks_project.holdout_scores(result)[:1],
     )
     with pytest.raises(RecmillError, match="keeps the options as JSON"):
-        store.write("odd.py", UNUSUAL_MODEL.replace("self, inputs", "self, inputs, scale"))
-        store.train("model.scale={1: 2}")
+        tasks_project.write("odd.py", UNUSUAL_MODEL.replace("self, inputs", "self, inputs, scale"))
+        tasks_project.train("model.scale={1: 2}")
 
 
 @pytest.mark.parametrize(

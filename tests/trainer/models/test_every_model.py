@@ -10,7 +10,7 @@ from features.config.pipeline import MULTI_TASK_TYPES
 from tests.support.checkpoints import assert_same_tensors, checkpoint_records, read_checkpoint
 from tests.support.models import assert_scores_alike, registered_model
 from tests.support.project import DAY1
-from tests.support.simulated.tasks import ROWS, holdout_rows
+from tests.support.simulated.tasks import ROW_COUNT_BY_DAY, holdout_rows
 from trainer.families.ranking import RANKING_MODELS
 from trainer.models.layers.sequence_encoders import ENCODERS
 
@@ -41,50 +41,52 @@ MIN_LEARNT_AUC = 0.75
 MAX_BLIND_AUC = 0.6
 
 
-def test_a_linear_model_sees_none_of_the_signals(built_tasks):
+def test_a_linear_model_sees_none_of_the_signals(shared_tasks):
     def design_matrix(rows):
         columns = rows.to_pydict()
         one_hot_ids = [np.eye(10)[columns[name]] for name in ("user", "item", "noise")]
         seen_counts = [np.bincount(history, minlength=10) for history in columns["seen_item"]]
         return np.column_stack([*one_hot_ids, seen_counts, columns["price"]])
 
-    train, test = pq.read_table(built_tasks.folder / f"events/{DAY1}/part.parquet"), holdout_rows(built_tasks)
+    train, test = pq.read_table(shared_tasks.folder / f"events/{DAY1}/part.parquet"), holdout_rows(shared_tasks)
     train_matrix, test_matrix = design_matrix(train), design_matrix(test)
     for label in ("clicked", "bought", "repeated"):
         linear = LogisticRegression(max_iter=1000).fit(train_matrix, train[label].to_numpy())
         assert roc_auc_score(test[label].to_numpy(), linear.decision_function(test_matrix)) < MAX_BLIND_AUC
 
 
-def test_no_model_sees_the_sequence_signal_without_the_history(store):
-    features = {name: feature for name, feature in store.sections["features"].items() if name != "seen"}
-    assert store.configure(features=features, model=CASES["din"]).fit()["metrics"]["auc"] < MAX_BLIND_AUC
+def test_no_model_sees_the_sequence_signal_without_the_history(tasks_project):
+    features = {name: feature for name, feature in tasks_project.sections["features"].items() if name != "seen"}
+    assert tasks_project.configure(features=features, model=CASES["din"]).fit()["metrics"]["auc"] < MAX_BLIND_AUC
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_model_learns_its_tasks_and_resumes_to_the_same_weights(store, case):
+def test_a_model_learns_its_tasks_and_resumes_to_the_same_weights(tasks_project, case):
     checkpoints = {"checkpoint": {"every_steps": 300, "keep_last": 2}}
-    metrics = store.configure(model=CASES[case], train=store.sections["train"] | checkpoints).fit()["metrics"]
+    metrics = tasks_project.configure(model=CASES[case], train=tasks_project.sections["train"] | checkpoints).fit()[
+        "metrics"
+    ]
     tasks = CASES[case]["tasks"]
     aucs = [metrics[f"auc/{task}"] for task in tasks] if len(tasks) > 1 else [metrics["auc"]]
     assert min(aucs) > MIN_LEARNT_AUC, aucs
 
     # As if the job had been killed after its first checkpoint.
-    uninterrupted = read_checkpoint(store)
-    assert [record["steps"] for record in checkpoint_records(store)] == [300, 313]
-    (store.folder / "store/checkpoints/test/_checkpoint-000002.json").unlink()
-    assert store.fit()["trained_rows"] == ROWS[0] - 300 * 64
-    assert_same_tensors(read_checkpoint(store), uninterrupted)
+    uninterrupted = read_checkpoint(tasks_project)
+    assert [record["steps"] for record in checkpoint_records(tasks_project)] == [300, 313]
+    (tasks_project.folder / "store/checkpoints/test/_checkpoint-000002.json").unlink()
+    assert tasks_project.fit()["trained_rows"] == ROW_COUNT_BY_DAY[0] - 300 * 64
+    assert_same_tensors(read_checkpoint(tasks_project), uninterrupted)
 
 
 @pytest.mark.parametrize(
     "case", [case if case == "parts" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
-def test_an_export_scores_raw_rows_as_training_scored_the_holdout(store, case):
-    result = store.configure(model=CASES[case]).train()
-    scores = registered_model(store, result).predict(holdout_rows(store))
+def test_an_export_scores_raw_rows_as_training_scored_the_holdout(tasks_project, case):
+    result = tasks_project.configure(model=CASES[case]).train()
+    scores = registered_model(tasks_project, result).predict(holdout_rows(tasks_project))
     tasks = CASES[case]["tasks"]
     assert scores.column_names == ["score", *(f"score_{task}" for task in tasks if len(tasks) > 1)]
-    assert_scores_alike(scores, store.holdout_scores(result))
+    assert_scores_alike(scores, tasks_project.holdout_scores(result))
 
 
 @pytest.mark.slow
@@ -97,18 +99,21 @@ def test_an_export_scores_raw_rows_as_training_scored_the_holdout(store, case):
     ],
     ids=["ple", "rocket_launching", "wukong"],
 )
-def test_two_ranks_train_the_model_that_one_does(store, model, sharding):
+def test_two_ranks_train_the_model_that_one_does(tasks_project, model, sharding):
     sgd = ["train.dense_optimizer={type: sgd, lr: 0.05}", "train.sparse_optimizer={type: sgd, lr: 1}"]
     settings = [*sgd, "train.batch_size=601", "train.accumulate=2", f"train.sharding={sharding}"]
-    one_rank = store.configure(model=model).train(*settings, "name=one")
-    two_ranks = store.train(*settings, nproc=2)
-    assert_same_tensors(read_checkpoint(store), read_checkpoint(store, "one"), 1e-4)
+    one_rank = tasks_project.configure(model=model).train(*settings, "name=one")
+    two_ranks = tasks_project.train(*settings, nproc=2)
+    assert_same_tensors(read_checkpoint(tasks_project), read_checkpoint(tasks_project, "one"), 1e-4)
     assert two_ranks["metrics"] == pytest.approx(one_rank["metrics"], abs=1e-3)
 
 
 @pytest.mark.slow
-def test_with_batch_norms_two_ranks_score_as_their_export_does(store):
+def test_with_batch_norms_two_ranks_score_as_their_export_does(tasks_project):
     """Each rank computes statistics from its share of a batch. The last batch, of 8 rows, is too short to count."""
-    result = store.configure(model=CASES["din"] | {"norm": "batch"}).train("train.batch_size=357", nproc=2)
-    assert read_checkpoint(store)["dense/deep.1.num_batches_tracked"] == ROWS[0] // 357
-    assert_scores_alike(registered_model(store, result).predict(holdout_rows(store)), store.holdout_scores(result))
+    result = tasks_project.configure(model=CASES["din"] | {"norm": "batch"}).train("train.batch_size=357", nproc=2)
+    assert read_checkpoint(tasks_project)["dense/deep.1.num_batches_tracked"] == ROW_COUNT_BY_DAY[0] // 357
+    assert_scores_alike(
+        registered_model(tasks_project, result).predict(holdout_rows(tasks_project)),
+        tasks_project.holdout_scores(result),
+    )

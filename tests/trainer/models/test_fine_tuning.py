@@ -25,24 +25,24 @@ def holdout_scores_after_fine_tuning(project, *overrides):
 
 
 @pytest.mark.parametrize("model_type", ["wide_and_deep", "rocket_launching", "mmoe", "ple"])
-def test_weights_follow_their_features_when_those_are_reordered(store, model_type):
-    before = holdout_scores_after_fit(store.configure(model={"type": model_type, "tasks": ["click", "buy"]}))
-    after = holdout_scores_after_fine_tuning(store.configure(features=REORDERED))
+def test_weights_follow_their_features_when_those_are_reordered(tasks_project, model_type):
+    before = holdout_scores_after_fit(tasks_project.configure(model={"type": model_type, "tasks": ["click", "buy"]}))
+    after = holdout_scores_after_fine_tuning(tasks_project.configure(features=REORDERED))
     assert_scores_alike(before.select(["score_click", "score_buy"]), after)
 
 
 @pytest.mark.parametrize("model", [{"type": "masknet"}, {"type": "deepfm", "groups": {"fm": ["user", "item"]}}])
-def test_a_model_without_input_columns_keeps_only_its_tables(store, model, capsys):
-    holdout_scores_after_fit(store.configure(model=model | {"tasks": ["click"]}))
-    holdout_scores_after_fine_tuning(store.configure(features=REORDERED))
+def test_a_model_without_input_columns_keeps_only_its_tables(tasks_project, model, capsys):
+    holdout_scores_after_fit(tasks_project.configure(model=model | {"tasks": ["click"]}))
+    holdout_scores_after_fine_tuning(tasks_project.configure(features=REORDERED))
     assert "only its tables are kept" in " ".join(capsys.readouterr().err.split())
-    tuned, original = read_checkpoint(store, "tuned"), read_checkpoint(store)
+    tuned, original = read_checkpoint(tasks_project, "tuned"), read_checkpoint(tasks_project)
     assert_same_tensors(tuned["table-user/weight"], original["table-user/weight"], 1e-6)
 
 
-def test_a_new_task_must_come_after_the_old_ones(store):
-    before = holdout_scores_after_fit(store.configure(model={"type": "shared_bottom", "tasks": ["click"]}))
+def test_a_new_task_must_come_after_the_old_ones(tasks_project):
+    before = holdout_scores_after_fit(tasks_project.configure(model={"type": "shared_bottom", "tasks": ["click"]}))
     with pytest.raises(RecmillError, match="tasks are click.*add new ones after them"):
-        holdout_scores_after_fine_tuning(store, "model.tasks=[buy, click]")
-    after = holdout_scores_after_fine_tuning(store, "model.tasks=[click, buy]")
+        holdout_scores_after_fine_tuning(tasks_project, "model.tasks=[buy, click]")
+    after = holdout_scores_after_fine_tuning(tasks_project, "model.tasks=[click, buy]")
     assert_scores_alike(before.select(["score"]), after)

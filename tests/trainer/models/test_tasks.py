@@ -33,10 +33,10 @@ TASKS = {
 
 
 @pytest.mark.slow
-def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(store):
+def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(tasks_project):
     model = {"type": "mmoe", "tasks": TASKS, "encoder": "dot"}
-    result = store.configure(model=model, metrics={"slices": ["noise"]}).train("tracking.report=true")
-    metrics, scored, rows = result["metrics"], store.holdout_scores(result), holdout_rows(store)
+    result = tasks_project.configure(model=model, metrics={"slices": ["noise"]}).train("tracking.report=true")
+    metrics, scored, rows = result["metrics"], tasks_project.holdout_scores(result), holdout_rows(tasks_project)
     columns = {name: np.array(values) for name, values in scored.to_pydict().items()}
     clicked = rows["clicked"].to_numpy()
     assert scored["buy"].is_null().to_pylist() == (~clicked).tolist()
@@ -56,15 +56,15 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     assert result["slices"]["noise"]["2"]["auc/buy"] == pytest.approx(
         sk.roc_auc_score(rows["bought"].filter(in_slice), columns["score_buy"][in_slice]), abs=1e-4
     )
-    assert "again_if_clicked" in next(store.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
-    assert store.train()["metrics"] == metrics == pytest.approx(store.evaluate()["metrics"], abs=1e-5)
+    assert "again_if_clicked" in next(tasks_project.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
+    assert tasks_project.train()["metrics"] == metrics == pytest.approx(tasks_project.evaluate()["metrics"], abs=1e-5)
 
-    pipeline, names = store.load(), ["score", *(f"score_{name}" for name in TASKS)]
+    pipeline, names = tasks_project.load(), ["score", *(f"score_{name}" for name in TASKS)]
     assert commands.promote(pipeline)["promoted"]
-    commands.predict(pipeline, str(store.folder / f"events/{DAY2}"), str(store.folder / "out.parquet"))
-    assert_scores_alike(pq.read_table(store.folder / "out.parquet", columns=names), scored)
+    commands.predict(pipeline, str(tasks_project.folder / f"events/{DAY2}"), str(tasks_project.folder / "out.parquet"))
+    assert_scores_alike(pq.read_table(tasks_project.folder / "out.parquet", columns=names), scored)
     commands.score(pipeline, Days.parse(DAY2))
-    assert_scores_alike(pq.read_table(store.folder / f"store/scores/dt={DAY2}", columns=names), scored)
+    assert_scores_alike(pq.read_table(tasks_project.folder / f"store/scores/dt={DAY2}", columns=names), scored)
 
     reloader = ModelReloader("models:/test@champion", pipeline.tracking_uri, None, 60)
     with server_thread(make_app(ScoringService(reloader, ServeSpec(), None))) as port:
@@ -82,62 +82,62 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
         assert http_request(port, "/predict", {"rows": []})[1]["tasks"] == {name: [] for name in TASKS}
 
 
-def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(store):
+def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(tasks_project):
     labels = {name: LABELS[name] for name in ("click", "buy")}
-    result = store.configure(labels=labels, model={"type": "dbmtl", "task_weights": "pareto"}).train()
-    registry = Registry(store.load())
+    result = tasks_project.configure(labels=labels, model={"type": "dbmtl", "task_weights": "pareto"}).train()
+    registry = Registry(tasks_project.load())
     logged = registry.metrics(registry.newest())
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
     # For two tasks, the shortest sum of gradients has a closed form.
-    (clicks, both), (_, buys) = read_checkpoint(store)["optimizer/task weights/products"].tolist()
+    (clicks, both), (_, buys) = read_checkpoint(tasks_project)["optimizer/task weights/products"].tolist()
     shortest = np.clip(2 * (buys - both) / (clicks + buys - 2 * both), 0.5, 1.5)
     assert 1 != logged["task_weight/click"] == pytest.approx(shortest, abs=1e-4)
     with pytest.raises(RecmillError, match="has changed since checkpoint 1.*model.tasks"):
-        store.train("model.tasks=[buy, click]")
+        tasks_project.train("model.tasks=[buy, click]")
 
 
-def test_a_task_of_no_weight_leaves_its_tower_as_it_began(store):
-    store.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
-    store.fit("train.batch_size=4096")
-    assert [bool(read_checkpoint(store)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
+def test_a_task_of_no_weight_leaves_its_tower_as_it_began(tasks_project):
+    tasks_project.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
+    tasks_project.fit("train.batch_size=4096")
+    assert [bool(read_checkpoint(tasks_project)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
-def test_a_model_of_a_number_is_monitored_and_promoted_by_its_error(store):
-    store.configure(model={"type": "dcn", "tasks": ["watch"], "loss": "l2"})
-    assert store.load().train.monitor == "mse"
-    assert store.train("train.batch_size=256", "tracking.report=true")["metrics"]["mse"] < 0.5
-    assert commands.promote(store.load())["reason"].startswith("mse 0.")
-    store.train("train.batch_size=20000", restart=True)
-    assert "breaks promote.max_loss_rise" in commands.promote(store.load())["reason"]
-    store.train("train.batch_size=20000", "model={type: dcn, label: click}", restart=True)
-    assert "is of click, and the champion's of watch as a number" in commands.promote(store.load())["reason"]
+def test_a_model_of_a_number_is_monitored_and_promoted_by_its_error(tasks_project):
+    tasks_project.configure(model={"type": "dcn", "tasks": ["watch"], "loss": "l2"})
+    assert tasks_project.load().train.monitor == "mse"
+    assert tasks_project.train("train.batch_size=256", "tracking.report=true")["metrics"]["mse"] < 0.5
+    assert commands.promote(tasks_project.load())["reason"].startswith("mse 0.")
+    tasks_project.train("train.batch_size=20000", restart=True)
+    assert "breaks promote.max_loss_rise" in commands.promote(tasks_project.load())["reason"]
+    tasks_project.train("train.batch_size=20000", "model={type: dcn, label: click}", restart=True)
+    assert "is of click, and the champion's of watch as a number" in commands.promote(tasks_project.load())["reason"]
 
 
-def test_a_day_whose_label_has_gone_missing_is_broken(store):
+def test_a_day_whose_label_has_gone_missing_is_broken(tasks_project):
     def faults(*overrides):
-        return " ".join(check_quality(store.load(*overrides), Days.parse(DAY2))["days"][DAY2]["faults"])
+        return " ".join(check_quality(tasks_project.load(*overrides), Days.parse(DAY2))["days"][DAY2]["faults"])
 
-    store.configure(quality={"min_row_ratio": None, "max_null_rate": 0.3})
+    tasks_project.configure(quality={"min_row_ratio": None, "max_null_rate": 0.3})
     assert not faults()
     assert "buy is null in" in faults("quality.features.buy.max_null_rate=0.3")
-    spoil(store, DAY2, lambda rows: with_column(rows, "bought", pa.nulls(len(rows), pa.bool_())))
-    store.fg(day=DAY2)
+    spoil(tasks_project, DAY2, lambda rows: with_column(rows, "bought", pa.nulls(len(rows), pa.bool_())))
+    tasks_project.fg(day=DAY2)
     assert "buy is null in 100% of the rows, and usually in 50%" in faults()
     assert "share of rows that have a label buy is 0" in faults("quality.max_null_rise=null")
 
 
-def test_check_and_recmill_read_leave_out_null_labels(store, capsys):
-    store.configure(model={"type": "ple", "tasks": ["buy", "click"]})
-    assert check_pipeline(store.load())["warnings"] == []
+def test_check_and_recmill_read_leave_out_null_labels(tasks_project, capsys):
+    tasks_project.configure(model={"type": "ple", "tasks": ["buy", "click"]})
+    assert check_pipeline(tasks_project.load())["warnings"] == []
     assert "that count have buy" in " ".join(capsys.readouterr().err.split())
-    batch = next(recmill.read(store.path, DAY1, DAY1))
+    batch = next(recmill.read(tasks_project.path, DAY1, DAY1))
     assert batch.weights.tolist() == batch.all_labels["click"].tolist() and batch.labels.isfinite().all()
     assert batch.all_labels["buy"].isnan().tolist() == (batch.weights == 0).tolist()
     with pytest.raises(RecmillError, match="label buy.*are null.*With model.tasks"):
-        check_pipeline(store.load("model={type: deepfm, label: click}"))
+        check_pipeline(tasks_project.load("model={type: deepfm, label: click}"))
     with pytest.raises(RecmillError, match="Label stars must be 0 or 1"):
-        check_pipeline(store.load("model.tasks=[click, stars]"))
+        check_pipeline(tasks_project.load("model.tasks=[click, stars]"))
 
 
 @pytest.mark.parametrize(

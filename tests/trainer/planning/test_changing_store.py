@@ -13,7 +13,7 @@ from features.config.feature_set import FeatureSet
 from features.engine.feature_engine import row_of_missing_values
 from features.runtime.errors import RecmillError
 from recmill.api import commands
-from tests.support.project import DAY1, DAY2, DAY3, DAY4, MIDNIGHT, Project, hash_key, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, DAY4, Project, hash_key, nth_day
 from tests.support.simulated import market
 from tests.support.simulated.shop import DAY_ROWS
 from trainer.data.read_plan import concatenate
@@ -30,8 +30,8 @@ def add_day(project, number):
     rng = np.random.default_rng(number)
     coupon = rng.integers(2, size=DAY_ROWS)
     columns = {"user": rng.integers(9, size=DAY_ROWS), "item": ["01"] * DAY_ROWS, "price": np.ones(DAY_ROWS)}
-    project.day(
-        nth_day(number), ts=np.full(DAY_ROWS, MIDNIGHT + number * 86_400), coupon=coupon, clicked=coupon, **columns
+    project.write_events(
+        nth_day(number), ts=np.full(DAY_ROWS, DAY1_START + number * 86_400), coupon=coupon, clicked=coupon, **columns
     )
 
 
@@ -53,16 +53,19 @@ def test_vectors_survive_a_table_that_grows_without_a_rebuild(shop):
     add_day(shop, 5)
     shop.configure().fg()
     assert shop.fit()["trained_rows"] == 2 * DAY_ROWS  # of which one day has the smaller map
-    after, idle = vectors(shop), before.keys() & set(shop.owners(DAY4, "user")) - set(shop.rows(DAY4)["user__key"])
+    after, idle = (
+        vectors(shop),
+        before.keys() & set(shop.zch_row_keys(DAY4, "user")) - set(shop.stored_columns(DAY4)["user__key"]),
+    )
     assert len(idle) > 0
     assert all(torch.equal(before[key], after[key]) for key in idle)
-    assert after.keys() == {key for key in shop.owners(DAY4, "user") if key >= 0} | set(map(hash_key, range(9)))
+    assert after.keys() == {key for key in shop.zch_row_keys(DAY4, "user") if key >= 0} | set(map(hash_key, range(9)))
     assert shop.fit(restart=True, end=DAY4)["metrics"]["auc"] > 0.8
 
 
 def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):
     for day in range(3):
-        project.day(nth_day(day), user=[*range(20)] * 9 + [*range(100, 400)])
+        project.write_events(nth_day(day), user=[*range(20)] * 9 + [*range(100, 400)])
     project.configure(features={"user": {"type": "id", "zch": {"size": 512, "evict": "lfu"}}})
     project.fg(end=DAY2)
     project.fit()
@@ -97,10 +100,10 @@ def test_before_it_begins_a_feature_of_any_type_reads_as_missing(tmp_path, monke
     market.write_feature_files(Project(tmp_path))
     monkeypatch.chdir(tmp_path)
     history = {"seen": {"type": "history", "input": "item", "by": "user"}, "visits": {"type": "count", "by": "user"}}
-    features = FeatureSet.parse({"features": market.STATELESS | history})
+    features = FeatureSet.parse({"features": market.STATELESS_FEATURES | history})
     row, real = (
         row_of_missing_values(features, list(features.stored)),
-        recmill.transform(market.STATELESS, market.random_rows(0, 50)),
+        recmill.transform(market.STATELESS_FEATURES, market.random_rows(0, 50)),
     )
     assert len(concatenate([row.select(real.column_names), real])) == 51
     filled = {name: value for name, value in row.to_pylist()[0].items() if value not in (None, [], 0)}
@@ -134,12 +137,12 @@ def test_days_whose_maps_are_gone_are_trained_under_the_next_map(shop):
     result = shop.fit()
     assert result["trained_rows"] == 3 * DAY_ROWS
     assert result["metrics"]["auc"] > 0.8
-    assert vectors(shop).keys() < set(shop.owners(DAY3, "user"))
+    assert vectors(shop).keys() < set(shop.zch_row_keys(DAY3, "user"))
 
 
 def test_a_refit_resets_the_tables_that_it_changes_and_no_others(project):
     for day, words in ((DAY1, "aab"), (DAY2, "ccd"), (DAY3, "eee")):
-        project.day(day, word=list(words * 20), user=[1, 2, 3] * 20)
+        project.write_events(day, word=list(words * 20), user=[1, 2, 3] * 20)
     project.configure(features={"word": {"type": "id", "vocab": {"size": 2}}, "user": {"type": "id", "num_buckets": 4}})
     project.fg(end=DAY2)
     project.fit()

@@ -6,7 +6,7 @@ import pytest
 
 from features.runtime.errors import RecmillError
 from tests.support.checkpoints import checkpoint_records, read_checkpoint
-from tests.support.project import DAY1, DAY2, DAY4, MIDNIGHT, nth_day
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY4, nth_day
 from tests.support.simulated.shop import DAY_ROWS, write_day
 from trainer.tracking.connection import connected
 
@@ -27,7 +27,7 @@ def test_a_day_that_arrives_late_is_trained_on_under_the_newest_map(shop):
 
 def test_a_changed_pipeline_is_refused_before_anything_is_written(shop):
     shop.train(end=DAY2)
-    before = shop.snapshot()
+    before = shop.store_snapshot()
     for override, message in [
         ("model.embedding_dim=8", r"(?s)checkpoint 1 was trained: model.embedding_dim.*--restart"),
         ("train.sparse_optimizer.type=sgd", "train.sparse_optimizer"),
@@ -39,7 +39,7 @@ def test_a_changed_pipeline_is_refused_before_anything_is_written(shop):
     ]:
         with pytest.raises(RecmillError, match=message):
             shop.train(override)
-    assert shop.snapshot() == before
+    assert shop.store_snapshot() == before
     with connected(shop.load().tracking_uri) as client:
         runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     assert [run.info.status for run in runs] == ["FAILED", "FINISHED"]
@@ -68,7 +68,7 @@ def test_a_fine_tuned_model_is_not_given_up_for_late_rows(shop, capsys):
 
 
 def test_a_stray_day_in_the_store_is_not_the_holdout(shop):
-    shop.day(nth_day(400), ts=[MIDNIGHT + 400 * 86_400], user=[1], item=["01"], price=[1.0])
+    shop.write_events(nth_day(400), ts=[DAY1_START + 400 * 86_400], user=[1], item=["01"], price=[1.0])
     shop.fg(day=nth_day(400))
     result = shop.fit()
     assert (result["trained_rows"], result["eval_rows"]) == (3 * DAY_ROWS, DAY_ROWS)

@@ -6,7 +6,7 @@ import pytest
 from features.runtime.errors import RecmillError
 from tests.support.models import registered_model
 from tests.support.project import DAY1, DAY2, DAY3, DAY4, hash_key
-from tests.support.simulated.tastes import LISTED, raw_events
+from tests.support.simulated.tastes import SIDE_TABLE_ID_LIMIT, raw_events
 from trainer.retrieval.catalogue import CatalogueBuilder
 
 
@@ -25,7 +25,7 @@ def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(ta
     )
     # Three days of training, the holdout, and the export, which is for the day after.
     assert asked == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), so_far, strict=True))
-    assert result["export"]["items"] == LISTED
+    assert result["export"]["items"] == SIDE_TABLE_ID_LIMIT
     with pytest.raises(RecmillError, match="views changes from day to day"):
         tastes.train("catalogue.features=[shelf, views]", "train.epochs=2")
 
@@ -34,7 +34,9 @@ def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(ta
 def test_the_holdouts_events_tell_nothing_of_its_items(project):
     """Each day has new items, and only events give an item its brand. So having one would give the answers away."""
     for number, day in enumerate((DAY1, DAY2, DAY3)):
-        project.day(day, user=np.arange(600) % 30, item=np.arange(600) // 2 % 10 + 10 * number, brand=["acme"] * 600)
+        project.write_events(
+            day, user=np.arange(600) % 30, item=np.arange(600) // 2 % 10 + 10 * number, brand=["acme"] * 600
+        )
     project.write("items.parquet", {"item": range(300)})
     ids = {"type": "id", "zch": {"size": 64}}
     project.configure(
@@ -53,7 +55,7 @@ def test_the_holdouts_events_tell_nothing_of_its_items(project):
 
 def test_a_window_of_one_day_still_knows_yesterdays_seen_items(tastes):
     result = tastes.train("catalogue.days=1", "model.groups.item=[item]")
-    users = dict(zip(*(tastes.rows(DAY4)[name] for name in ("__row_id", "user__key")), strict=True))
+    users = dict(zip(*(tastes.stored_columns(DAY4)[name] for name in ("__row_id", "user__key")), strict=True))
     seen = {(hash_key(row["user"]), row["item"]) for row in raw_events(tastes, DAY3) if row["clicked"]}
     offered = {
         (users[row["__row_id"]], item) for row in tastes.holdout_scores(result).to_pylist() for item in row["items"]

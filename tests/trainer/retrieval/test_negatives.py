@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 from features.runtime.errors import RecmillError
 from tests.support.models import registered_model
-from tests.support.simulated.tastes import ITEMS, SHELVES, sku
+from tests.support.simulated.tastes import ITEM_COUNT, SHELF_COUNT, sku
 from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import NegativeSampler
 from trainer.serving.stored.items import SeenItems
@@ -29,7 +29,7 @@ def mean_ranks(project, *overrides):
     model = registered_model(project, project.train(*overrides, restart=True))
     users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
     lists = model.recommend(users, 1000, keep_seen=True)["items"].to_pylist()
-    shelves = (range(user["user"] % SHELVES, ITEMS - SHELVES, SHELVES) for user in users)
+    shelves = (range(user["user"] % SHELF_COUNT, ITEM_COUNT - SHELF_COUNT, SHELF_COUNT) for user in users)
     return np.mean([[items.index(sku(n)) for n in shelf] for items, shelf in zip(lists, shelves, strict=True)], 0)
 
 
@@ -84,7 +84,7 @@ def test_log_q_keeps_popular_items_on_top_and_hard_negatives_push_them_down(tast
     assert spearmanr(corrected, range(len(corrected))).statistic > 0.6
     assert corrected[0] < 2 < 4 < plain[0]
 
-    rows = "".join(f"{user},{sku(user % SHELVES + 6)}|gone\n" for user in range(60))
+    rows = "".join(f"{user},{sku(user % SHELF_COUNT + 6)}|gone\n" for user in range(60))
     tastes.write("hard.csv", "user,item\n" + rows)
     with pytest.raises(RecmillError, match="none of the ids in column item .* give `separator`"):
         tastes.train("retrieval.negatives.hard=hard.csv", restart=True)

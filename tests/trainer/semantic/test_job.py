@@ -70,12 +70,12 @@ def test_the_report_is_that_of_the_table(project):
 
 
 def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
-    project.day(DAY1, user=[1, 2, 3], item=["0007", "0002", "7"])
+    project.write_events(DAY1, user=[1, 2, 3], item=["0007", "0002", "7"])
     printed = CliRunner().invoke(app, ["semantic-ids", str(project.path), "--verbose"]).stdout
     assert "perplexity" in printed
     added = yaml.safe_load(printed[printed.index("source:") :].replace("YOUR_ITEM_COLUMN", "item"))
     project.configure(**{section: project.sections[section] | lines for section, lines in added.items()}).fg()
-    rows, codes = project.rows(), project.codes()
+    rows, codes = project.stored_columns(), project.codes()
     assert rows["sid_1"] == [codes["0007"]["sid_1"], codes["0002"]["sid_1"], None]
     prefixes = [[hash_key(prefix) for prefix in codes[id]["sid_prefixes"].split("|")] for id in ("0007", "0002")]
     assert rows["sid_prefixes__key"] == [*prefixes, []]
@@ -200,7 +200,7 @@ def test_one_writer_at_a_time(project):
     ],
 )
 def test_no_other_file_is_overwritten(project, output, message):
-    project.day(DAY1, user=[1])
+    project.write_events(DAY1, user=[1])
     project.assert_refused(message, output=str(project.folder / output), refit=True)
 
 

@@ -11,12 +11,14 @@ from tests.support.servers import eventually, http_request
 from tests.trainer.server.harness import serve_champion
 
 
-def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market, champion, new_rows):
-    body, key = {"rows": new_rows[:5]}, {"Authorization": "Bearer sesame"}
+def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market, market_champion, fourth_day_rows):
+    body, key = {"rows": fourth_day_rows[:5]}, {"Authorization": "Bearer sesame"}
     with serve_champion(market, "sesame") as (port, _):
         status, answer = http_request(port, "/predict", body, **key)
         assert (status, answer["version"]) == (200, 1)
-        np.testing.assert_allclose(answer["scores"], champion.predict(new_rows[:5])["score"], rtol=0, atol=1e-6)
+        np.testing.assert_allclose(
+            answer["scores"], market_champion.predict(fourth_day_rows[:5])["score"], rtol=0, atol=1e-6
+        )
         for wrong in ({}, {"Authorization": "Bearer sésame"}, {"Authorization": "Basic sesame"}):
             assert http_request(port, "/predict", body, **wrong)[0] == http_request(port, "/metrics", **wrong)[0] == 401
         assert http_request(port, "/predict", {"rows": [{}]}, **key)[0] == 422
@@ -30,7 +32,7 @@ def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market,
         }
         assert [metrics["recmill_requests_total", status] for status in ("200", "401", "422")] == [1, 3, 1]
         assert (metrics["recmill_rows_total",], metrics["recmill_request_seconds_count",]) == (5, 1)
-        items = [row["item"] for row in new_rows[:5] if row["item"] is not None]
+        items = [row["item"] for row in fourth_day_rows[:5] if row["item"] is not None]
         assert (metrics["recmill_ids_total", "item"], metrics["recmill_unknown_ids_total", "item"]) == (len(items), 1)
         assert metrics["recmill_model_info", DAY3, "1"] == 1
         described = http_request(port, "/openapi.json")[1]["paths"]["/predict"]["post"]
@@ -39,8 +41,8 @@ def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market,
         assert http_request(port, "/predict", example, **key)[0] == 200
 
 
-def test_overload_is_turned_away_and_then_it_recovers(market, new_rows):
-    body, release = {"rows": new_rows[:1]}, threading.Event()
+def test_overload_is_turned_away_and_then_it_recovers(market, fourth_day_rows):
+    body, release = {"rows": fourth_day_rows[:1]}, threading.Event()
     with serve_champion(market, max_requests=3, timeout_seconds=0.5) as (port, service), ThreadPoolExecutor(3) as pool:
         service.scoring_thread.submit(release.wait)
         waiting = [pool.submit(http_request, port, "/predict", body) for _ in range(3)]

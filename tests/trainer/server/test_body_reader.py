@@ -30,20 +30,20 @@ def test_a_body_that_is_too_large_gets_413_and_one_that_never_ends_408(market):
         assert service.under_way == 0
 
 
-def test_stalled_bodies_keep_no_request_out(market, new_rows):
+def test_stalled_bodies_keep_no_request_out(market, fourth_day_rows):
     with serve_champion(market, timeout_seconds=600) as (port, _), ExitStack() as stack:
         for _ in range(100):
             stall(stack, port)
-        assert http_request(port, "/predict", {"rows": new_rows[:1]})[0] == 200
+        assert http_request(port, "/predict", {"rows": fourth_day_rows[:1]})[0] == 200
 
 
 @pytest.mark.parametrize(("max_unfinished", "sent"), [(2, 1), (99, 8000)], ids=["too many", "too large"])
-def test_the_oldest_stalled_body_makes_room(market, new_rows, monkeypatch, max_unfinished, sent):
+def test_the_oldest_stalled_body_makes_room(market, fourth_day_rows, monkeypatch, max_unfinished, sent):
     monkeypatch.setattr("trainer.server.body_reader.MAX_UNFINISHED_BODIES", max_unfinished)
     with serve_champion(market, timeout_seconds=600, max_requests=2, max_body=9000) as (port, service):
         with ExitStack() as stack:
             oldest, *_ = (stall(stack, port, b" " * sent) for _ in range(3))
             assert oldest.recv(99).startswith(b"HTTP/1.1 408")
             assert list(service.body_reader.unfinished.values()) in ([sent, sent], [sent, 0])
-            assert http_request(port, "/predict", {"rows": new_rows[:1]})[0] == 200
+            assert http_request(port, "/predict", {"rows": fourth_day_rows[:1]})[0] == 200
         eventually(lambda: not service.body_reader.unfinished)

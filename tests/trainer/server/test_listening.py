@@ -9,7 +9,7 @@ import pytest
 
 import recmill
 from recmill.api import commands
-from tests.support.commands import recmill_command
+from tests.support.commands import recmill_in_fork
 from tests.support.project import DAY4
 from tests.support.servers import http_request, server_process
 from tests.trainer.server.harness import without_times
@@ -18,7 +18,7 @@ from tests.trainer.server.harness import without_times
 @pytest.mark.slow
 def test_the_command_serves_shards_with_no_java_and_no_store(shop):
     result, raw = shop.train(), pq.read_table(shop.folder / f"events/{DAY4}")
-    assert "has no champion yet" in recmill_command("serve", shop.path).stderr
+    assert "has no champion yet" in recmill_in_fork("serve", shop.path).stderr
     commands.promote(shop.load())
     shutil.rmtree(shop.folder / "store")
     bare = {"PATH": "", "JAVA_HOME": "", "RECMILL_TOKEN": "sesame"}
@@ -27,21 +27,21 @@ def test_the_command_serves_shards_with_no_java_and_no_store(shop):
     ) as port:
         assert http_request(port, "/predict", {"rows": []})[0] == 401
         scores = http_request(port, "/predict", {"rows": raw.to_pylist()}, Authorization="Bearer sesame")[1]["scores"]
-        taken = recmill_command("serve", shop.path, "--port", port)
+        taken = recmill_in_fork("serve", shop.path, "--port", port)
     np.testing.assert_allclose(scores, shop.holdout_scores(result).sort_by("__row_id")["score"], rtol=0, atol=1e-5)
     assert taken.returncode == 2 and "Cannot listen" in taken.stderr
 
 
 @pytest.mark.slow
-def test_mlflow_serves_an_exported_folder(own_market, new_rows, tmp_path):
-    process = recmill_command(
-        "export", own_market.path, "--precision", "int4", "--output", tmp_path / "model", "--json"
+def test_mlflow_serves_an_exported_folder(market_copy, fourth_day_rows, tmp_path):
+    process = recmill_in_fork(
+        "export", market_copy.path, "--precision", "int4", "--output", tmp_path / "model", "--json"
     )
     rows, folder = (
-        [*without_times(new_rows[:30]), without_times(new_rows)[1] | {"shelf": "s0", "eager": 1}],
+        [*without_times(fourth_day_rows[:30]), without_times(fourth_day_rows)[1] | {"shelf": "s0", "eager": 1}],
         json.loads(process.stdout)["output"],
     )
-    shutil.rmtree(own_market.folder / "store")
+    shutil.rmtree(market_copy.folder / "store")
     with server_process("mlflow", "models", "serve", "-m", folder, "--env-manager", "local", cwd=tmp_path) as port:
         answer = http_request(port, "/invocations", {"dataframe_records": rows})[1]["predictions"]
         status, refusal = http_request(port, "/invocations", {"dataframe_records": [rows[1] | {"user": 1.7}]})

@@ -16,29 +16,29 @@ from tests.trainer.server.harness import serve_champion, set_champion, without_t
 
 
 @pytest.mark.slow
-def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(own_market, new_rows):
-    body, expected, answers, done = {"rows": without_times(new_rows[:4])}, {}, [], threading.Event()
+def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(market_copy, fourth_day_rows):
+    body, expected, answers, done = {"rows": without_times(fourth_day_rows[:4])}, {}, [], threading.Event()
     for version, precision in enumerate(("fp32", "int2", "int4"), 1):
-        commands.export(own_market.load(f"export.precision={precision}"))
-        model = recmill.load_model(f"models:/test/{version}", own_market.load().tracking_uri)
+        commands.export(market_copy.load(f"export.precision={precision}"))
+        model = recmill.load_model(f"models:/test/{version}", market_copy.load().tracking_uri)
         expected[version] = model.predict(body["rows"])["score"]
     model.export.files.remove("table-item.0.safetensors")
-    set_champion(own_market, 1)
+    set_champion(market_copy, 1)
 
     def load():
         while not done.is_set():
             answers.append(http_request(port, "/predict", body))
 
-    with serve_champion(own_market) as (port, service), ThreadPoolExecutor(2) as pool:
+    with serve_champion(market_copy) as (port, service), ThreadPoolExecutor(2) as pool:
         service.reloader.start()
         clients = [pool.submit(load) for _ in range(2)]
         try:
             eventually(lambda: answers)
-            set_champion(own_market, 3)
+            set_champion(market_copy, 3)
             problem = eventually(lambda: http_request(port, "/health")[1]["problem"])
             assert "models:/test/3" in problem and "table-item" in problem
             assert http_request(port, "/predict", body)[1]["version"] == 1
-            set_champion(own_market, 2)
+            set_champion(market_copy, 2)
             eventually(lambda: answers[-1][1].get("version") == 2)
             eventually(lambda: http_request(port, "/health")[1]["status"] == "ok")
         finally:
@@ -51,31 +51,38 @@ def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(own_mar
 
 
 @pytest.mark.slow
-def test_state_is_refreshed_without_a_new_model(own_market, champion, new_rows):
-    pipeline, body = own_market.load(), {"rows": new_rows}
+def test_state_is_refreshed_without_a_new_model(market_copy, market_champion, fourth_day_rows):
+    pipeline, body = market_copy.load(), {"rows": fourth_day_rows}
     commands.export(pipeline)
-    set_champion(own_market, 1)
+    set_champion(market_copy, 1)
     assert commands.refresh(pipeline, Days()) == {"refreshed": False, "day": DAY4, "model": "models:/test/1"}
-    with serve_champion(own_market) as (port, service):
+    with serve_champion(market_copy) as (port, service):
         tables, latest = (
             service.reloader.current.scorer.tables,
-            http_request(port, "/predict", {"rows": without_times(new_rows)}),
+            http_request(port, "/predict", {"rows": without_times(fourth_day_rows)}),
         )
-        assert http_request(port, "/predict", {"rows": [new_rows[1] | {"ts": new_rows[1]["ts"] - 86_400}]})[0] == 422
+        assert (
+            http_request(port, "/predict", {"rows": [fourth_day_rows[1] | {"ts": fourth_day_rows[1]["ts"] - 86_400}]})[
+                0
+            ]
+            == 422
+        )
 
         assert commands.refresh(pipeline, Days.parse(DAY3))["refreshed"] and service.reloader.poll()
         answer = http_request(port, "/predict", body)[1]
-        np.testing.assert_allclose(answer["scores"], champion.predict(new_rows)["score"], rtol=0, atol=1e-6)
+        np.testing.assert_allclose(
+            answer["scores"], market_champion.predict(fourth_day_rows)["score"], rtol=0, atol=1e-6
+        )
         assert (answer["version"], http_request(port, "/health")[1]["state"]) == (1, DAY3)
         assert service.reloader.current.scorer.tables is tables and not service.reloader.poll()
 
         assert commands.refresh(pipeline, Days())["refreshed"] and service.reloader.poll()
-        assert http_request(port, "/predict", {"rows": without_times(new_rows)}) == latest
+        assert http_request(port, "/predict", {"rows": without_times(fourth_day_rows)}) == latest
 
-        row, items = without_times(new_rows[1:2])[0] | {"item": 3}, own_market.folder / "items.csv"
+        row, items = without_times(fourth_day_rows[1:2])[0] | {"item": 3}, market_copy.folder / "items.csv"
         moved = http_request(port, "/predict", {"rows": [row, row | {"shelf": "s1"}]})[1]["scores"]
         items.write_text(items.read_text().replace("\n3,s3", "\n3,s1"))
-        own_market.fg(day=DAY4, rebuild=True)
+        market_copy.fg(day=DAY4, rebuild=True)
         assert commands.refresh(pipeline, Days())["refreshed"] and service.reloader.poll()
         assert (
             http_request(port, "/predict", {"rows": [row]})[1]["scores"][0]
@@ -86,6 +93,6 @@ def test_state_is_refreshed_without_a_new_model(own_market, champion, new_rows):
     assert loaded.predict([row])["score"][0].as_py() == pytest.approx(moved[1], abs=1e-6)
     assert loaded.export.states() == ["state-000002.json", "state-000003.json"]
 
-    own_market.fg("features.seen.length=2", rebuild=True)
+    market_copy.fg("features.seen.length=2", rebuild=True)
     with pytest.raises(RecmillError, match="not built with the model's features.seen"):
         commands.refresh(pipeline, Days())

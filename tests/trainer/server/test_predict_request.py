@@ -12,13 +12,13 @@ import recmill
 from features.engine.feature_engine import FeatureEngine
 from features.io.records import ABSENT, extract_fields
 from recmill.api import commands
-from tests.support.project import DAY1, MIDNIGHT
+from tests.support.project import DAY1, DAY1_START
 from trainer.config.sections.serving import ServeSpec
 from trainer.server.errors import RequestError
 from trainer.server.predict_request import score_request
 from trainer.serving.inputs.fast_path import FastPath
 
-FIRST_DAY = MIDNIGHT + 3 * 86_400
+FIRST_DAY = DAY1_START + 3 * 86_400
 
 
 # Unusual but valid values of each field.
@@ -43,13 +43,13 @@ odd_fields = st.fixed_dictionaries({}, optional={name: st.sampled_from(values) f
 
 
 @pytest.fixture(scope="module")
-def score_body(champion):
+def score_body(market_champion):
     """A function from a body, as bytes or as an object, to the champion's scores. `fast` allows the fast path."""
-    fast_path = FastPath(champion.inputs, champion.maps)
+    fast_path = FastPath(market_champion.inputs, market_champion.maps)
 
     def score(body, fast=True, **limits):
         encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return score_request(champion, fast_path if fast else None, encoded, ServeSpec(**limits))["click"]
+        return score_request(market_champion, fast_path if fast else None, encoded, ServeSpec(**limits))["click"]
 
     return score
 
@@ -81,31 +81,31 @@ def as_table(row):
     in_context=st.sets(st.sampled_from([*ODD_VALUES, "title", "trail"])),
 )
 def test_a_rows_score_is_the_same_on_every_path_and_beside_any_other_rows(
-    champion, score_body, new_rows, start, for_all, for_first_rows, in_context
+    market_champion, score_body, fourth_day_rows, start, for_all, for_first_rows, in_context
 ):
-    rows = [row | for_all | odd for row, odd in zip(new_rows[start:], [*for_first_rows, {}, {}], strict=False)]
+    rows = [row | for_all | odd for row, odd in zip(fourth_day_rows[start:], [*for_first_rows, {}, {}], strict=False)]
     rows = [with_matching_mask(row) | {"trail": rows[0]["trail"], "stays": rows[0]["stays"]} for row in rows]
     context = {name: rows[0][name] for name in in_context if all(name in row for row in rows)}
     candidates = [{k: v for k, v in row.items() if k not in context or repr(v) != repr(context[k])} for row in rows]
 
-    expected = [champion.predict(as_table(row))["score"][0].as_py() for row in rows]
-    np.testing.assert_allclose(champion.predict(rows)["score"], expected, rtol=0, atol=1e-6)
+    expected = [market_champion.predict(as_table(row))["score"][0].as_py() for row in rows]
+    np.testing.assert_allclose(market_champion.predict(rows)["score"], expected, rtol=0, atol=1e-6)
     for fast in (True, False):
         for body in ({"rows": rows}, {"context": context, "candidates": candidates}):
             np.testing.assert_allclose(score_body(body, fast), expected, rtol=0, atol=1e-6)
 
 
-def test_the_contexts_features_are_computed_for_one_row(champion, score_body, new_rows, monkeypatch):
+def test_the_contexts_features_are_computed_for_one_row(market_champion, score_body, fourth_day_rows, monkeypatch):
     sizes, real = {}, FeatureEngine._run_operator
     monkeypatch.setattr(
         FeatureEngine,
         "_run_operator",
         lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name),
     )
-    context = {name: value for name, value in new_rows[1].items() if name != "item"}
+    context = {name: value for name, value in fourth_day_rows[1].items() if name != "item"}
     score_body({"context": context, "candidates": [{"item": n} for n in range(30)]}, fast=False)
     by_item = {"item", "shelf", "tags", "weight", "floor", "taste", "views"}
-    assert sizes == {name: [30 if name in by_item else 1] for name in champion.features.features}
+    assert sizes == {name: [30 if name in by_item else 1] for name in market_champion.features.features}
 
     sizes.clear()
     score_body({"context": context, "candidates": [{"item": n} for n in range(30)]})
@@ -114,7 +114,7 @@ def test_the_contexts_features_are_computed_for_one_row(champion, score_body, ne
 
 def test_ids_past_a_floats_precision_stay_apart(project):
     ids = [2**63 - 1, 2**63 - 2, 2**53, 2**53 + 1]
-    project.day(DAY1, user=ids * 50)
+    project.write_events(DAY1, user=ids * 50)
     project.configure(train={"holdout": "0d", "batch_size": 16}).fg()
     project.train()
     commands.promote(project.load(), force=True)
@@ -140,12 +140,12 @@ def test_ids_past_a_floats_precision_stay_apart(project):
         ("weight", 10**400, "infinite"),
         ("user", {"id": 1}, "cannot be read as ids"),
         ("item", [[1]], "cannot be read"),
-        ("ts", MIDNIGHT, "would leak their future"),
+        ("ts", DAY1_START, "would leak their future"),
         ("ts", "soon", "not times"),
     ],
 )
-def test_a_bad_value_is_refused_by_row_and_field(score_body, new_rows, field, value, message):
-    rows = [row | {"user": "7", "tags": "a", "weight": 1} for row in new_rows[:6]]
+def test_a_bad_value_is_refused_by_row_and_field(score_body, fourth_day_rows, field, value, message):
+    rows = [row | {"user": "7", "tags": "a", "weight": 1} for row in fourth_day_rows[:6]]
     bad, lacking = (
         [*rows[:4], rows[4] | {field: value}, rows[5]],
         [{k: v for k, v in r.items() if k != field} for r in rows],
@@ -161,18 +161,18 @@ def test_a_bad_value_is_refused_by_row_and_field(score_body, new_rows, field, va
         assert (raised.value.status, raised.value.content["row"], raised.value.content["field"]) == (422, row, field)
 
 
-def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(score_body, new_rows):
-    slip = {"itme" if name == "item" else name: value for name, value in new_rows[2].items()}
+def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(score_body, fourth_day_rows):
+    slip = {"itme" if name == "item" else name: value for name, value in fourth_day_rows[2].items()}
     with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as raised:
-        score_body({"rows": [*new_rows[:2], slip, new_rows[3]]})
+        score_body({"rows": [*fourth_day_rows[:2], slip, fourth_day_rows[3]]})
     assert raised.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
 
 
-def test_old_rows_are_scored_once_they_bring_their_own_past(score_body, new_rows):
-    old = new_rows[1] | {"ts": MIDNIGHT, "seen": [1, 2], "eager": 0.5}
+def test_old_rows_are_scored_once_they_bring_their_own_past(score_body, fourth_day_rows):
+    old = fourth_day_rows[1] | {"ts": DAY1_START, "seen": [1, 2], "eager": 0.5}
     with pytest.raises(RequestError, match="Bring a column views"):
         score_body({"rows": [old]})
-    assert len(score_body({"rows": [old | {"views": 0}, new_rows[2]]})) == 2
+    assert len(score_body({"rows": [old | {"views": 0}, fourth_day_rows[2]]})) == 2
 
 
 @pytest.mark.parametrize(
@@ -197,16 +197,16 @@ def test_a_malformed_body_is_refused(score_body, body, status, message):
     assert raised.value.status == status
 
 
-def test_no_rows_get_no_scores_and_too_many_values_get_413(score_body, new_rows):
+def test_no_rows_get_no_scores_and_too_many_values_get_413(score_body, fourth_day_rows):
     assert len(score_body({"rows": []})) == len(score_body({"context": {}, "candidates": []})) == 0
-    context = new_rows[1] | {"title": "|".join(["tea"] * 5000)}
+    context = fourth_day_rows[1] | {"title": "|".join(["tea"] * 5000)}
     with pytest.raises(RequestError, match="title would make .* values") as raised:
         score_body({"context": context, "candidates": [{"words": "tea", "mask": "true"}] * 100}, max_values=100_000)
     assert raised.value.status == 413
 
 
-def test_a_small_request_cannot_take_much_memory_or_time(score_body, new_rows):
-    context = {name: value for name, value in new_rows[1].items() if name != "item"}
+def test_a_small_request_cannot_take_much_memory_or_time(score_body, fourth_day_rows):
+    context = {name: value for name, value in fourth_day_rows[1].items() if name != "item"}
     items = [{"item": number} for number in range(500)]
     optional = {"shelf": 1, "tags": 1, "weight": 1, "floor": 1, "seen": 1, "eager": 1, "views": 1, "other": 1.5}
     with_every_subset = [

@@ -11,11 +11,11 @@ from tests.support.project import DAY4, Project
 
 
 @pytest.fixture(scope="module")
-def scored_shop(built, build_once):
+def scored_shop(shared_shop, build_once):
     """A project with a champion but no store or source, its raw holdout, and the trainer's score for each row."""
 
     def build(folder):
-        project = built.copy_to(folder)
+        project = shared_shop.copy_to(folder)
         scores = project.holdout_scores(project.train()).sort_by("__row_id")
         commands.promote(project.load())
         pq.write_table(scores, folder / "holdout_scores.parquet")

@@ -54,7 +54,7 @@ def test_a_json_file_may_give_a_column_as_lists_and_as_text(scored_shop, model):
 
 
 def test_an_input_column_named_score_is_kept_and_a_side_tables_null_values_apply(project):
-    project.day(DAY4, item=[1, 2], score=[-1, 3])
+    project.write_events(DAY4, item=[1, 2], score=[-1, 3])
     project.write("items.csv", "item,size\n1,-1\n2,5\n")
     source = {"path": "events/{dt}", "joins": [{"path": "items.csv", "key": "item", "null_values": [-1]}]}
     features = {"item": {"type": "id", "num_buckets": 3}, "score": {"type": "raw"}, "size": {"type": "raw"}}

@@ -9,7 +9,7 @@ from recmill.api import commands
 from tests.support.model_server import model_server
 from tests.support.project import DAY1, DAY2, DAY3, DAY4
 from tests.support.servers import http_request
-from tests.support.simulated.tastes import LISTED, SHELVES, raw_events, sku
+from tests.support.simulated.tastes import SHELF_COUNT, SIDE_TABLE_ID_LIMIT, raw_events, sku
 from trainer.semantic.job import code_items
 
 USERS = [{"user": user, "hour": "0.05"} for user in ("3", "20", "41", "a stranger")]
@@ -17,17 +17,17 @@ EXCLUDED = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
 
 
 @pytest.mark.parametrize(("kind", "ranker"), [("dssm", None), ("mind", "ranker"), ("tdm", None)])
-def test_served_results_equal_offline_results(kind, ranker, trained, registry, tmp_path):
-    model, ranking = trained(kind)[1], ranker and trained(ranker)[1]
+def test_served_results_equal_offline_results(kind, ranker, train_on_tastes, tastes_with_models, tmp_path):
+    model, ranking = train_on_tastes(kind)[1], ranker and train_on_tastes(ranker)[1]
     lines = (f"{user['user']},{user['hour']},{';'.join(gone)}\n" for user, gone in zip(USERS, EXCLUDED, strict=True))
     (source := tmp_path / "users.csv").write_text("user,hour,gone\n" + "".join(lines))
-    pipeline, target = registry.load("retrieval.candidates=30"), str(tmp_path / "out.parquet")
+    pipeline, target = tastes_with_models.load("retrieval.candidates=30"), str(tmp_path / "out.parquet")
     commands.recommend(
         pipeline, str(source), target, 6, "gone", ";", False, ranker and "models:/ranker/1", f"models:/{kind}/1"
     )
     offline = pq.read_table(target).to_pylist()
     in_python = model.recommend(USERS, 6, exclude=EXCLUDED, ranker=ranking, candidates=30).to_pylist()
-    with model_server(registry, kind, ranker) as port:
+    with model_server(tastes_with_models, kind, ranker) as port:
         for user, gone, row, expected in zip(USERS, EXCLUDED, offline, in_python, strict=True):
             status, served = http_request(port, "/recommend", {"context": user, "k": 6, "exclude": gone})
             assert (status, served["version"], served["ranked_by"]) == (200, 1, ranker and "models:/ranker/1")
@@ -35,9 +35,9 @@ def test_served_results_equal_offline_results(kind, ranker, trained, registry, t
             assert served["scores"] == pytest.approx(row["scores"], abs=1e-5) and row["user"] == user["user"]
 
 
-def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(trained, registry):
-    model, ranker = trained("dssm")[1], trained("ranker")[1]
-    colours = {row["item"]: row["colours"] for row in raw_events(registry, DAY1, DAY2, DAY3, DAY4)}
+def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(train_on_tastes, tastes_with_models):
+    model, ranker = train_on_tastes("dssm")[1], train_on_tastes("ranker")[1]
+    colours = {row["item"]: row["colours"] for row in raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4)}
     of_an_event = [user | {"item": sku(1), "shelf": "s1", "colours": "red", "views": 9} for user in USERS]
     ranked = model.recommend(of_an_event, 5, ranker=ranker, candidates=25).to_pylist()
     for user, items, answer in zip(USERS, model.recommend(USERS, 25)["items"].to_pylist(), ranked, strict=True):
@@ -52,14 +52,17 @@ def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(
             model.recommend(USERS, **options)
 
 
-def test_bad_requests_are_refused_with_the_field_and_the_reason(trained, registry):
-    trained("dssm")
-    trained("ranker")
+def test_bad_requests_are_refused_with_the_field_and_the_reason(train_on_tastes, tastes_with_models):
+    train_on_tastes("dssm")
+    train_on_tastes("ranker")
     user = {"context": USERS[0]}
-    with model_server(registry, "dssm", max_rows=LISTED) as port:
-        assert len(http_request(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"]) == LISTED
+    with model_server(tastes_with_models, "dssm", max_rows=SIDE_TABLE_ID_LIMIT) as port:
+        assert (
+            len(http_request(port, "/recommend", user | {"k": 10**30, "keep_seen": True})[1]["items"])
+            == SIDE_TABLE_ID_LIMIT
+        )
         health = http_request(port, "/health")[1]
-        assert (health["items"], health["context_needs"]) == (LISTED, ["user", "hour"])
+        assert (health["items"], health["context_needs"]) == (SIDE_TABLE_ID_LIMIT, ["user", "hour"])
         for body, status, field, words in (
             ("{", 400, None, "not JSON"),
             (user | {"excludes": []}, 422, None, 'Did you mean "exclude"'),
@@ -72,16 +75,16 @@ def test_bad_requests_are_refused_with_the_field_and_the_reason(trained, registr
         ):
             answer = http_request(port, "/recommend", body)
             assert (answer[0], answer[1]["field"]) == (status, field) and words in answer[1]["detail"]
-    with model_server(registry, "dssm", max_rows=5) as port:
+    with model_server(tastes_with_models, "dssm", max_rows=5) as port:
         assert http_request(port, "/recommend", user)[0] == 413
-    with model_server(registry, "ranker") as port:
+    with model_server(tastes_with_models, "ranker") as port:
         assert http_request(port, "/recommend", user)[0] == 404
 
 
-def test_semantic_ids_are_made_of_a_models_item_vectors(trained, registry, tmp_path):
-    trained("dssm")
-    pipeline = registry.load("semantic_ids.codebooks=[6, 2]")
+def test_semantic_ids_are_made_of_a_models_item_vectors(train_on_tastes, tastes_with_models, tmp_path):
+    train_on_tastes("dssm")
+    pipeline = tastes_with_models.load("semantic_ids.codebooks=[6, 2]")
     code_items(pipeline, str(tmp_path / "codes.parquet"), model="models:/dssm/1")
     codes = pq.read_table(tmp_path / "codes.parquet").to_pydict()
-    assert sorted(codes["item"]) == sorted(map(sku, range(LISTED)))
-    assert adjusted_rand_score([int(item[4:]) % SHELVES for item in codes["item"]], codes["sid_1"]) > 0.6
+    assert sorted(codes["item"]) == sorted(map(sku, range(SIDE_TABLE_ID_LIMIT)))
+    assert adjusted_rand_score([int(item[4:]) % SHELF_COUNT for item in codes["item"]], codes["sid_1"]) > 0.6

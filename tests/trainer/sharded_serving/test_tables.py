@@ -10,8 +10,8 @@ from trainer.serving.stored.row_format import BITS
 
 
 @pytest.fixture(scope="module")
-def rows(new_rows):
-    return pa.Table.from_pylist([row | {"ts": row["ts"] + 86_400} for row in new_rows])
+def rows(fourth_day_rows):
+    return pa.Table.from_pylist([row | {"ts": row["ts"] + 86_400} for row in fourth_day_rows])
 
 
 @pytest.mark.parametrize("precision", BITS)

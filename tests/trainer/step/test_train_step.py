@@ -15,7 +15,7 @@ def write_small_project(folder):
     project, rng = Project(folder), np.random.default_rng(0)
     for day in (DAY1, DAY2):
         shop = rng.integers(4, size=3000)
-        project.day(
+        project.write_events(
             day,
             user=rng.integers(6, size=3000),
             shop=shop,
@@ -48,7 +48,7 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
     }
     rates = {"sparse_optimizer": {"type": "sgd", "lr": 2}, "dense_optimizer": {"type": "sgd", "lr": 0.5}}
     small.configure(features={"shop": small.sections["features"]["shop"]}, train=settings | rates)
-    model, rows = new_model(small.load()), small.rows(DAY1)
+    model, rows = new_model(small.load()), small.stored_columns(DAY1)
     table = fit_anew(small, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
     log_odds = 0
     for step in range(2):
@@ -79,7 +79,7 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
 
 def test_thinned_negatives_leave_the_scores_calibrated(small):
     result, _ = fit_anew(small, "train={negative_rate: 0.25, batch_size: 64, epochs: 4, embedding_l2: 0.001}")
-    positives = sum(small.rows(DAY1)["click"])
+    positives = sum(small.stored_columns(DAY1)["click"])
     assert result["trained_rows"] / 4 == pytest.approx(positives + (3000 - positives) / 4, rel=0.08)
     assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
 

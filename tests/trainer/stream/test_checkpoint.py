@@ -8,11 +8,11 @@ from tests.support.project import DAY4
 from trainer.stream.checkpoint import StreamProgress
 
 
-def test_a_damaged_file_is_named(live):
-    live.send(live.events(DAY4)[:100])
-    live.stream()
+def test_a_damaged_file_is_named(streaming_shop):
+    streaming_shop.send(streaming_shop.events(DAY4)[:100])
+    streaming_shop.stream()
     for name in ("stream.json", "stream-user.safetensors", "dense.safetensors"):
-        path = live.newest_checkpoint / name
+        path = streaming_shop.newest_checkpoint / name
         intact = path.read_bytes()
         # In the JSON, the last digit of `time` changes, so that the file still parses.
         position = intact.index(b",", intact.index(b'"time"')) - 1 if name == "stream.json" else -1
@@ -20,7 +20,7 @@ def test_a_damaged_file_is_named(live):
         damaged[position] ^= 1
         path.write_bytes(damaged)
         with pytest.raises(RecmillError, match=f"{name}: it is damaged.*--restart"):
-            live.stream()
+            streaming_shop.stream()
         path.write_bytes(intact)
 
 

@@ -10,54 +10,54 @@ from tests.support.simulated.shop import DAY_ROWS
 from tests.support.streams import OVERFLOWING_MESSAGES
 
 
-def test_from_latest_is_remembered_even_if_no_message_came_before_a_restart(live):
-    events = live.events(DAY3)
-    live.send(events[:50])
-    assert live.stream(start="latest")["messages"] == 0
-    assert not live.deltas()
-    live.send(events[50:80])
-    assert live.stream(start="latest")["trained_rows"] == 30
+def test_from_latest_is_remembered_even_if_no_message_came_before_a_restart(streaming_shop):
+    events = streaming_shop.events(DAY3)
+    streaming_shop.send(events[:50])
+    assert streaming_shop.stream(start="latest")["messages"] == 0
+    assert not streaming_shop.deltas()
+    streaming_shop.send(events[50:80])
+    assert streaming_shop.stream(start="latest")["trained_rows"] == 30
 
 
-def test_expired_offsets_stop_the_stream_and_leave_its_files_alone(live):
-    live.send(live.events(DAY3)[:90])
-    live.stream()
-    live.broker.send(OVERFLOWING_MESSAGES)
-    files_before = live.deltas(), sorted(live.checkpoints.rglob("*"))
+def test_expired_offsets_stop_the_stream_and_leave_its_files_alone(streaming_shop):
+    streaming_shop.send(streaming_shop.events(DAY3)[:90])
+    streaming_shop.stream()
+    streaming_shop.broker.send(OVERFLOWING_MESSAGES)
+    files_before = streaming_shop.deltas(), sorted(streaming_shop.checkpoints.rglob("*"))
     with pytest.raises(RecmillError, match="have expired unread.*--restart --from earliest"):
-        live.stream()
-    assert (live.deltas(), sorted(live.checkpoints.rglob("*"))) == files_before
-    assert live.stream(restart=True, start="earliest")["trained_rows"] == 60
+        streaming_shop.stream()
+    assert (streaming_shop.deltas(), sorted(streaming_shop.checkpoints.rglob("*"))) == files_before
+    assert streaming_shop.stream(restart=True, start="earliest")["trained_rows"] == 60
 
 
-def test_it_moves_to_a_new_champion_and_replays_from_the_end_of_its_data(live, monkeypatch):
-    live.send(live.events(DAY3, DAY4))
-    live.stream()
-    reloader, old_checkpoints = live.reloader(), live.checkpoints
-    assert live.train()["version"] == 2
-    assert live.stream()["version"] == 1
+def test_it_moves_to_a_new_champion_and_replays_from_the_end_of_its_data(streaming_shop, monkeypatch):
+    streaming_shop.send(streaming_shop.events(DAY3, DAY4))
+    streaming_shop.stream()
+    reloader, old_checkpoints = streaming_shop.reloader(), streaming_shop.checkpoints
+    assert streaming_shop.train()["version"] == 2
+    assert streaming_shop.stream()["version"] == 1
 
-    live.send(live.events(DAY4)[-1:])
-    next_step = checkpoint_records(live, old_checkpoints)[-1]["steps"] + 1
-    before_step(monkeypatch, next_step, lambda: commands.promote(live.load(), force=True))
-    result = live.stream()
+    streaming_shop.send(streaming_shop.events(DAY4)[-1:])
+    next_step = checkpoint_records(streaming_shop, old_checkpoints)[-1]["steps"] + 1
+    before_step(monkeypatch, next_step, lambda: commands.promote(streaming_shop.load(), force=True))
+    result = streaming_shop.stream()
     assert (result["version"], result["rows_since_version"], result["passed_over"]) == (2, DAY_ROWS + 1, DAY_ROWS)
     assert not old_checkpoints.exists()
-    assert not live.deltas(version=1)
+    assert not streaming_shop.deltas(version=1)
     assert reloader.poll()
     assert (reloader.current.version, reloader.current.scorer.delta[1].trained_rows) == (2, DAY_ROWS + 1)
 
 
-def test_a_rollback_drops_the_deltas_and_the_stream_skips_the_excluded_day(live):
-    live.send(live.events(DAY3, DAY4))
-    live.stream()
-    reloader = live.reloader()
-    commands.rollback(live.load(), 1, [DAY3])
+def test_a_rollback_drops_the_deltas_and_the_stream_skips_the_excluded_day(streaming_shop):
+    streaming_shop.send(streaming_shop.events(DAY3, DAY4))
+    streaming_shop.stream()
+    reloader = streaming_shop.reloader()
+    commands.rollback(streaming_shop.load(), 1, [DAY3])
     assert reloader.poll()
     assert reloader.current.scorer.delta is None
-    result = live.stream("promote.max_auc_drop=1")
+    result = streaming_shop.stream("promote.max_auc_drop=1")
     assert (result["rows_since_version"], result["passed_over"]) == (DAY_ROWS, DAY_ROWS)
-    assert live.saved_progress()["days"] == [DAY4]
+    assert streaming_shop.saved_progress()["days"] == [DAY4]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_rollback_drops_the_deltas_and_the_stream_skips_the_excluded_day(live)
         ("stream.options.sasl.password=${NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE, which is not set"),
     ],
 )
-def test_an_unusable_pipeline_is_refused_before_anything_is_written(live, override, problem):
+def test_an_unusable_pipeline_is_refused_before_anything_is_written(streaming_shop, override, problem):
     with pytest.raises(RecmillError, match=problem):
-        live.stream(override)
-    assert not list(live.folder.glob("store*/**/stream.json"))
+        streaming_shop.stream(override)
+    assert not list(streaming_shop.folder.glob("store*/**/stream.json"))

@@ -22,41 +22,41 @@ from trainer.step.train_step import TrainStep
 SAVE_OFTEN = "stream.checkpoint.every_steps=5"
 
 
-def saved_rows(live):
-    return live.saved_progress()["counts"]["trained_rows"]
+def saved_rows(streaming_shop):
+    return streaming_shop.saved_progress()["counts"]["trained_rows"]
 
 
-def assert_trained_on_each_event_once(live):
+def assert_trained_on_each_event_once(streaming_shop):
     """The ZCH map of the items counts every event, those of the daily model's two days included."""
-    records = load_file(live.newest_checkpoint / "stream-items.safetensors")["owners"].tolist()
-    events_of_item = Counter(event["item"] for event in live.events(DAY1, DAY2, DAY3, DAY4))
+    records = load_file(streaming_shop.newest_checkpoint / "stream-items.safetensors")["owners"].tolist()
+    events_of_item = Counter(event["item"] for event in streaming_shop.events(DAY1, DAY2, DAY3, DAY4))
     expected = {hash_key(f"{item:02d}"): events_of_item[f"{item:02d}"] for item in range(20)}
     assert {key: count for key, count, *_ in records} == expected
-    assert saved_rows(live) == 2 * DAY_ROWS
+    assert saved_rows(streaming_shop) == 2 * DAY_ROWS
 
 
-def test_after_crashes_the_weights_equal_those_of_an_uninterrupted_stream(live, monkeypatch):
-    live.send(live.events(DAY3, DAY4))
-    live.stream(SAVE_OFTEN)
-    uninterrupted = read_checkpoint(live, live.checkpoints)
+def test_after_crashes_the_weights_equal_those_of_an_uninterrupted_stream(streaming_shop, monkeypatch):
+    streaming_shop.send(streaming_shop.events(DAY3, DAY4))
+    streaming_shop.stream(SAVE_OFTEN)
+    uninterrupted = read_checkpoint(streaming_shop, streaming_shop.checkpoints)
 
     for attempt, step in enumerate((3, 18, 19, 41)):
         with interrupted_before_step(monkeypatch, DAILY_STEPS + step):
-            live.stream(SAVE_OFTEN, restart=attempt == 0)
-    assert 0 < live.stream(SAVE_OFTEN)["trained_rows"] < 2 * DAY_ROWS
-    assert_same_tensors(read_checkpoint(live, live.checkpoints), uninterrupted)
-    assert_trained_on_each_event_once(live)
+            streaming_shop.stream(SAVE_OFTEN, restart=attempt == 0)
+    assert 0 < streaming_shop.stream(SAVE_OFTEN)["trained_rows"] < 2 * DAY_ROWS
+    assert_same_tensors(read_checkpoint(streaming_shop, streaming_shop.checkpoints), uninterrupted)
+    assert_trained_on_each_event_once(streaming_shop)
 
 
 @pytest.mark.slow
-def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(live):
-    events, reloader = live.events(DAY3, DAY4), live.reloader()
+def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(streaming_shop):
+    events, reloader = streaming_shop.events(DAY3, DAY4), streaming_shop.reloader()
 
     def start_stream(*overrides):
         quick = ["stream.wait_seconds=0.1", "stream.publish_seconds=0.3"]
         passes_gate = ["train.dense_optimizer.lr=0.0001", "promote.max_auc_drop=1"]
         settings = [f"--set={override}" for override in (*overrides, *quick, *passes_gate)]
-        return start_recmill("stream", live.path, "--json", "--nproc=2", *settings)
+        return start_recmill("stream", streaming_shop.path, "--json", "--nproc=2", *settings)
 
     def has_published(job, rows):
         assert job.poll() is None, job.stderr
@@ -65,24 +65,28 @@ def test_two_ranks_that_are_killed_and_restarted_train_on_each_event_once(live):
         return delta and delta[1].trained_rows == rows
 
     # Partition 1, which is the second rank's only one, stays empty at first.
-    live.broker.send((2 * (index % 2), json.dumps(event).encode()) for index, event in enumerate(events[:1000]))
+    streaming_shop.broker.send(
+        (2 * (index % 2), json.dumps(event).encode()) for index, event in enumerate(events[:1000])
+    )
     with start_stream("train.sharding=row_wise", "stream.checkpoint.every_steps=55") as job:
-        eventually(lambda: has_published(job, 1000) and saved_rows(live))
+        eventually(lambda: has_published(job, 1000) and saved_rows(streaming_shop))
         with pytest.raises(RecmillError, match="recmill stream is writing"):
-            live.stream()
+            streaming_shop.stream()
         job.kill()
         job.wait()
-    assert 0 < saved_rows(live) < 1000
+    assert 0 < saved_rows(streaming_shop) < 1000
 
-    live.send(events[1000:])
+    streaming_shop.send(events[1000:])
     with start_stream("train.sharding=column_wise") as job:
         eventually(lambda: has_published(job, 2 * DAY_ROWS))
         job.send_signal(signal.SIGINT)
         stdout, stderr = job.communicate(timeout=120)
         assert job.returncode == 0, stderr
     assert json.loads(stdout)["lag"] == 0
-    assert_trained_on_each_event_once(live)
-    assert reloader.current.scorer.predict(events) == recmill.load_model(live.export_in_full()).predict(events)
+    assert_trained_on_each_event_once(streaming_shop)
+    assert reloader.current.scorer.predict(events) == recmill.load_model(streaming_shop.export_in_full()).predict(
+        events
+    )
 
 
 def record_saved_steps(monkeypatch, background_checkpoint=None):
@@ -101,13 +105,13 @@ def record_saved_steps(monkeypatch, background_checkpoint=None):
     return saved_steps
 
 
-def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(live, monkeypatch):
-    live.send(live.events(DAY3, DAY4))
+def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(streaming_shop, monkeypatch):
+    streaming_shop.send(streaming_shop.events(DAY3, DAY4))
     with monkeypatch.context() as patch:
         saved_steps = record_saved_steps(patch)
-        live.stream("stream.checkpoint.every_event_minutes=720")
+        streaming_shop.stream("stream.checkpoint.every_event_minutes=720")
     assert np.diff(saved_steps).tolist() == pytest.approx([1, 12, 12, 12, 11], abs=1.5)
-    assert len(checkpoint_records(live, live.checkpoints)) == 2
+    assert len(checkpoint_records(streaming_shop, streaming_shop.checkpoints)) == 2
 
     last_step, steps_taken = saved_steps[-1], []
     real_write, real_step = CheckpointWriter._write, TrainStep.step
@@ -124,6 +128,6 @@ def test_checkpoints_follow_event_time_and_a_slow_one_does_not_stall_training(li
     monkeypatch.setattr(CheckpointWriter, "_write", write)
     monkeypatch.setattr(TrainStep, "step", step)
     saved_steps = record_saved_steps(monkeypatch, background_checkpoint=2)
-    assert live.stream(SAVE_OFTEN, restart=True)["checkpoint"] == 3
+    assert streaming_shop.stream(SAVE_OFTEN, restart=True)["checkpoint"] == 3
     assert saved_steps == [DAILY_STEPS, 50, last_step]
-    assert_trained_on_each_event_once(live)
+    assert_trained_on_each_event_once(streaming_shop)

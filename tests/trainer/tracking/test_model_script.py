@@ -16,8 +16,8 @@ ROWS = [{"user": 2**53 + 8, "item": "02", "price": 0.5}]
 
 
 @pytest.fixture(scope="module")
-def model_folder(built, tmp_path_factory):
-    project = built.copy_to(tmp_path_factory.mktemp("exported"))
+def model_folder(shared_shop, tmp_path_factory):
+    project = shared_shop.copy_to(tmp_path_factory.mktemp("exported"))
     project.fit(end=DAY2)
     return commands.export(project.load(), output=str(project.folder / "model"))["output"]
 

@@ -22,9 +22,9 @@ CHAMPION = "models:/test@champion"
 
 
 @pytest.fixture(scope="module")
-def original(built, tmp_path_factory):
+def original(shared_shop, tmp_path_factory):
     """Two champions, one after the other."""
-    project = built.copy_to(tmp_path_factory.mktemp("projects") / "the original")
+    project = shared_shop.copy_to(tmp_path_factory.mktemp("projects") / "the original")
     for end in (DAY2, DAY3):
         project.train(end=end)
         commands.promote(project.load(), force=True)
@@ -112,9 +112,9 @@ def test_models_that_only_the_old_folder_has_are_copied_in(original, tmp_path, l
     assert len(artifacts(copy)) == len(before) and artifacts(original) == before
 
 
-def test_artifacts_that_were_put_outside_the_project_stay_there(built, tmp_path):
+def test_artifacts_that_were_put_outside_the_project_stay_there(shared_shop, tmp_path):
     outside = tmp_path / "shared/mlartifacts"
-    first = built.copy_to(tmp_path / "first").configure(tracking={"report": False, "artifacts": str(outside)})
+    first = shared_shop.copy_to(tmp_path / "first").configure(tracking={"report": False, "artifacts": str(outside)})
     first.train(end=DAY2)
     first.folder.rename(tmp_path / "second")
     second = Project(tmp_path / "second").configure(**first.sections)

@@ -6,13 +6,13 @@ import yaml
 
 from features.runtime.redaction import HIDDEN, redact_settings
 from tests.support.project import DAY1
-from tests.support.simulated.market import OPERATOR
+from tests.support.simulated.market import OPERATOR_SOURCE
 
 
-def test_a_run_holds_no_secret_of_the_pipeline_file(project, built):
-    shutil.copy(built.folder / "mlflow.db", project.folder)
-    project.write("operators.py", OPERATOR.replace("self, share", "self, share, login"))
-    project.day(DAY1, user=list(range(8)) * 20, price=[1.5] * 160)
+def test_a_run_holds_no_secret_of_the_pipeline_file(project, shared_shop):
+    shutil.copy(shared_shop.folder / "mlflow.db", project.folder)
+    project.write("operators.py", OPERATOR_SOURCE.replace("self, share", "self, share, login"))
+    project.write_events(DAY1, user=list(range(8)) * 20, price=[1.5] * 160)
     operator = {"operator": "operators.py:Discount", "options": {"share": 0.5, "login": "sesame"}}
     cheaper = {"type": "python", "input": "price", "input_types": ["number"]} | operator
     airflow = {

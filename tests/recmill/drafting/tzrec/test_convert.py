@@ -7,7 +7,7 @@ import pytest
 
 from recmill.drafting.tzrec.convert import convert_config
 from tests.recmill.drafting.tzrec.configs import ALL, DATA, SHOP, USER, feature, group, mlp
-from tests.support.commands import recmill_command
+from tests.support.commands import recmill_in_fork
 from tests.support.project import DAY1, DAY2
 
 
@@ -192,20 +192,20 @@ def test_optimizers_take_torcheasyrecs_defaults(convert):
 
 def test_the_command_writes_the_pipeline_and_prints_its_notes(tmp_path):
     (tmp_path / "a.config").write_text(f'train_input_path: "odps://p/tables/t"\n{DATA}\n{USER}')
-    process = recmill_command("init", "--from-tzrec", "a.config", "--json", cwd=tmp_path)
+    process = recmill_in_fork("init", "--from-tzrec", "a.config", "--json", cwd=tmp_path)
     result = json.loads(process.stdout)
     assert (result["pipeline"], result["features"], result["model"]) == ("pipeline.yaml", ["user"], "deepfm")
     assert result["not_carried"][0] | {"reason": ""} == {"place": "train_input_path", "line": 1, "reason": ""}
     assert "MaxCompute (ODPS) table, which recmill cannot read" in process.stderr
 
     written = (tmp_path / "pipeline.yaml").read_text()
-    second_process = recmill_command("init", "--from-tzrec", "a.config", cwd=tmp_path)
+    second_process = recmill_in_fork("init", "--from-tzrec", "a.config", cwd=tmp_path)
     assert (second_process.returncode, second_process.stderr) == (
         2,
         "Error: pipeline.yaml exists already. Name another file with --output.\n",
     )
     assert (tmp_path / "pipeline.yaml").read_text() == written
-    assert "Name a FILE" in recmill_command("init", cwd=tmp_path).stderr
+    assert "Name a FILE" in recmill_in_fork("init", cwd=tmp_path).stderr
 
 
 def test_a_converted_pipeline_learns(project):

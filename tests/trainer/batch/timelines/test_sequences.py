@@ -9,7 +9,7 @@ import torch
 
 from features.config.feature_set import FeatureSet
 from tests.support.project import DAY2, DAY3
-from tests.support.simulated.listens import LENGTH
+from tests.support.simulated.listens import TIMELINE_LENGTH
 from trainer.batch.feature_batch import EventLog, EventSpans, FeatureBatch
 from trainer.batch.timelines.sequences import TimelineSequencer
 from trainer.config.segments import ReadOrder, Segment
@@ -48,10 +48,12 @@ def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, wh
 
 @pytest.mark.parametrize("name", ["hstu", "sasrec"])
 @pytest.mark.parametrize("pointers", ["as stored", "days' starts", "other times"])
-def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, library, monkeypatch):
+def test_a_row_within_a_run_gets_what_it_would_alone(
+    name, pointers, train_on_listens, listens_with_models, monkeypatch
+):
     """So training on whole runs shows no row a later event, or another row's time."""
-    model = learnt(name)[1]
-    stored = StoredRows(library.store, library.store.manifests(), model.features, "played")
+    model = train_on_listens(name)[1]
+    stored = StoredRows(listens_with_models.store, listens_with_models.store.manifests(), model.features, "played")
     segments = [Segment(date.fromisoformat(day)) for day in (DAY2, DAY3)]
     real = type(logs := stored.event_logs(segments)).spans
 
@@ -75,7 +77,9 @@ def test_a_row_within_a_run_gets_what_it_would_alone(name, pointers, learnt, lib
     rows, owners, sequencer = batch.packed.unpack(), batch.extras[RUN_COLUMN].to_numpy(), model.module.sequencer
     spans = rows.timelines["seen"]
     starts = sequencer.group_rows(rows, {}, owners).spans["seen"].starts[owners]
-    assert (spans.stops - starts).max() == LENGTH and ((spans.stops > starts) | (spans.stops == spans.starts)).all()
+    assert (spans.stops - starts).max() == TIMELINE_LENGTH and (
+        (spans.stops > starts) | (spans.stops == spans.starts)
+    ).all()
 
     def users(*inputs):
         return model.towers.run_tower("user", *inputs)

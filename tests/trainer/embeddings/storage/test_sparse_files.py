@@ -72,7 +72,7 @@ def test_tables_far_past_memory_train_export_and_score(project, precision):
     rng = np.random.default_rng(0)
     for day, ids in zip((DAY1, DAY2, DAY3, DAY4), (60, 60, 60, 70), strict=True):
         user = rng.integers(ids, size=500)
-        project.day(day, user=user, clicked=rng.random(500) < np.where(user % 2, 0.9, 0.1))
+        project.write_events(day, user=user, clicked=rng.random(500) < np.where(user % 2, 0.9, 0.1))
     project.configure(
         features={"user": {"type": "id", "hash_bucket_size": 32_000_000}},
         model={"type": "deepfm", "embedding_dim": 508},

@@ -17,16 +17,18 @@ def test_a_gate_is_open_with_its_keep_probability_which_scoring_multiplies_by():
     assert_close(gates.penalty(), torch.tensor(0.3))
 
 
-def test_training_ranks_the_features_that_matter_first_and_reports_them(store, capsys):
-    store.configure(model={"type": "dcn_v2", "tasks": ["click"], "selection": {"penalty": 0.05}})
-    result = store.train("tracking.report=true")
+def test_training_ranks_the_features_that_matter_first_and_reports_them(tasks_project, capsys):
+    tasks_project.configure(model={"type": "dcn_v2", "tasks": ["click"], "selection": {"penalty": 0.05}})
+    result = tasks_project.train("tracking.report=true")
     probabilities = result["selection"]
     first, second, third, *_ = probabilities
     assert {first, second} == {"user", "item"}
     assert probabilities[second] > 0.9 > 0.5 > probabilities[third]
     assert f"{probabilities['noise']:.3f}" in capsys.readouterr().err
 
-    (artifacts,) = store.folder.glob(f"mlartifacts/*/{result['run_id']}/artifacts")
+    (artifacts,) = tasks_project.folder.glob(f"mlartifacts/*/{result['run_id']}/artifacts")
     assert json.loads((artifacts / "selection.json").read_text()) == probabilities
     assert (artifacts / "plots/selection.png").exists()
-    assert list(store.train()["selection"].items()) == list(probabilities.items())  # with nothing new to train on
+    assert list(tasks_project.train()["selection"].items()) == list(
+        probabilities.items()
+    )  # with nothing new to train on

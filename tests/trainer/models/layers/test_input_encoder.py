@@ -83,14 +83,14 @@ def test_a_bad_option_is_refused_when_the_pipeline_loads(tmp_path, model, messag
         Project(tmp_path).configure(features=FEATURES, model={"type": "deepfm"} | model).load()
 
 
-def test_steps_score_alike_sharded_quantized_and_as_a_program(store):
-    store.configure(model={"type": "din", "tasks": ["again"]}, export={"precision": "int8", "dense": "export"})
-    result, rows = store.train("train.batch_size=1024"), holdout_rows(store)
-    unsharded = registered_model(store, result)
-    sharded = registered_model(store, result, memory=["1MiB", "1MiB"])
+def test_steps_score_alike_sharded_quantized_and_as_a_program(tasks_project):
+    tasks_project.configure(model={"type": "din", "tasks": ["again"]}, export={"precision": "int8", "dense": "export"})
+    result, rows = tasks_project.train("train.batch_size=1024"), holdout_rows(tasks_project)
+    unsharded = registered_model(tasks_project, result)
+    sharded = registered_model(tasks_project, result, memory=["1MiB", "1MiB"])
     scores = unsharded.predict(rows)
     assert unsharded.warning is None
-    assert_scores_alike(scores, store.holdout_scores(result), 0.02)
+    assert_scores_alike(scores, tasks_project.holdout_scores(result), 0.02)
     assert_scores_alike(sharded.predict(rows), scores)
     with pytest.raises(RecmillError, match='no column "seen_price", which the history given in seen_item needs'):
         unsharded.predict(rows.drop_columns("seen_price"))

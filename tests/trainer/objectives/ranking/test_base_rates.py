@@ -36,7 +36,7 @@ class Summed(torch.nn.Module):
 def write_rare_clicks(folder):
     project, rng = Project(folder), np.random.default_rng(0)
     for day in (DAY1, DAY2):
-        project.day(
+        project.write_events(
             day,
             user=rng.integers(3000, size=ROWS),
             item=rng.integers(500, size=ROWS),

@@ -13,7 +13,7 @@ import pytest
 from recmill import RecmillError
 from recmill.api import commands
 from tests.support.models import registered_model
-from tests.support.project import DAY3, MIDNIGHT, Project
+from tests.support.project import DAY1_START, DAY3, Project
 from tests.support.servers import http_request, server_thread
 from tests.support.simulated.market import market_rows, random_rows
 from trainer.config.sections.serving import ServeSpec
@@ -41,7 +41,7 @@ PER_EVENT = {
 LOG = [{name: row[name] for name in ("user", "item", "price", "ts", "clicked")} for row in random_rows(0, 300, 2)]
 
 
-NEXT_DAY = {"user": 1, "item": 2, "ts": MIDNIGHT + 2 * DAY + 3600}
+NEXT_DAY = {"user": 1, "item": 2, "ts": DAY1_START + 2 * DAY + 3600}
 
 
 FRESH = {"views": 9, "feature:price": 4.5}
@@ -75,7 +75,7 @@ def with_fresh_values(row):
 def test_rows_that_bring_their_fresh_values_get_the_trainers_scores(per_event):
     project, result, model = per_event
     rows, expected = (
-        [with_fresh_values(row) for row in LOG if row["ts"] >= MIDNIGHT + DAY],
+        [with_fresh_values(row) for row in LOG if row["ts"] >= DAY1_START + DAY],
         project.holdout_scores(result),
     )
     for form in (rows, pa.Table.from_pylist(rows)):
@@ -119,11 +119,11 @@ def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_e
 
 
 @pytest.fixture(scope="module")
-def last_day(market, champion):
+def last_day(market, market_champion):
     """The raw rows of the day that the champion's state is of, and their scores from the values that Spark stored."""
-    rows = [row for row in market_rows() if 2 * DAY <= row["ts"] - MIDNIGHT < 3 * DAY]
+    rows = [row for row in market_rows() if 2 * DAY <= row["ts"] - DAY1_START < 3 * DAY]
     stored = pq.read_table(market.folder / f"store/features/dt={DAY3}").sort_by("__row_id")
-    return rows, champion.predict_stored(stored)["score"].to_numpy()
+    return rows, market_champion.predict_stored(stored)["score"].to_numpy()
 
 
 def scores_on_every_path(model, rows):
@@ -136,30 +136,32 @@ def scores_on_every_path(model, rows):
     return [model.predict(rows)["score"], served(rows), np.concatenate([served([row]) for row in rows])]
 
 
-def test_rows_of_the_states_own_day_are_scored_without_that_days_events(champion, last_day):
+def test_rows_of_the_states_own_day_are_scored_without_that_days_events(market_champion, last_day):
     rows, expected = last_day
-    for scores in scores_on_every_path(champion, rows[::8]):
+    for scores in scores_on_every_path(market_champion, rows[::8]):
         np.testing.assert_allclose(scores, expected[::8], rtol=0, atol=1e-5)
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*would leak their future"):
-        champion.predict([rows[0] | {"ts": MIDNIGHT + 2 * DAY - 1}])
+        market_champion.predict([rows[0] | {"ts": DAY1_START + 2 * DAY - 1}])
 
 
-def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(champion, last_day, monkeypatch):
+def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(market_champion, last_day, monkeypatch):
     rows = last_day[0][::16]
     for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
-        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
+        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: DAY1_START + now)
         without_times = [row | {"ts": None} for row in rows]
         # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
-        stamped = champion.featurize(pa.Table.from_pylist([row | {"ts": MIDNIGHT + day * DAY} for row in rows]))
-        stamped.bags["hour"] = champion.featurize(pa.Table.from_pylist(without_times)).bags["hour"]
-        for scores in scores_on_every_path(champion, without_times):
-            np.testing.assert_allclose(scores, champion.score_columns(stamped)["score"], rtol=0, atol=1e-5)
+        stamped = market_champion.featurize(
+            pa.Table.from_pylist([row | {"ts": DAY1_START + day * DAY} for row in rows])
+        )
+        stamped.bags["hour"] = market_champion.featurize(pa.Table.from_pylist(without_times)).bags["hour"]
+        for scores in scores_on_every_path(market_champion, without_times):
+            np.testing.assert_allclose(scores, market_champion.score_columns(stamped)["score"], rtol=0, atol=1e-5)
 
 
 def test_precomputed_values_are_used_only_once_the_states_day_has_ended(per_event, monkeypatch):
     model, row = per_event[2], {"user": 1, "item": 2} | FRESH
     for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
-        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: MIDNIGHT + now)
-        visits = sum(other["user"] == 1 and other["ts"] < MIDNIGHT + day * DAY for other in LOG)
+        monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: DAY1_START + now)
+        visits = sum(other["user"] == 1 and other["ts"] < DAY1_START + day * DAY for other in LOG)
         for scores in scores_on_every_path(model, [row]):
             np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

@@ -10,22 +10,24 @@ from tests.support.servers import http_request
 from tests.support.simulated.listen_requests import (
     CANDIDATES,
     CONTEXT,
-    HOLDOUT,
-    STRANGER,
+    HOLDOUT_REQUESTS,
+    UNKNOWN_USER,
     assert_close,
     scores,
-    without_loved,
+    without_loved_timeline,
 )
-from tests.support.simulated.listens import TRACKS, VARIANTS
+from tests.support.simulated.listens import TRACK_COUNT, VARIANTS
 from trainer.models.sequential import hstu_layers
 
 
-@pytest.mark.parametrize("context", [without_loved(CONTEXT), CONTEXT], ids=["stored", "brought"])
+@pytest.mark.parametrize("context", [without_loved_timeline(CONTEXT), CONTEXT], ids=["stored", "brought"])
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
-def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, context, learnt, library, monkeypatch):
-    model, masks, real = learnt(name)[1], [], hstu_layers.attention
+def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(
+    name, context, train_on_listens, listens_with_models, monkeypatch
+):
+    model, masks, real = train_on_listens(name)[1], [], hstu_layers.attention
     alone = np.concatenate([scores(model, [context | candidate]) for candidate in CANDIDATES])
-    with model_server(library, name) as port:
+    with model_server(listens_with_models, name) as port:
         monkeypatch.setattr(hstu_layers, "attention", lambda *arguments: masks.append(arguments[3]) or real(*arguments))
         for body in (
             {"context": context, "candidates": CANDIDATES},
@@ -36,27 +38,29 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(name, cont
             port, "/predict", {"context": CONTEXT | {"seen_item": "t1"}, "candidates": CANDIDATES}
         )
     assert (status, refusal["field"]) == (422, "seen_item")
-    assert {tuple(mask.candidate_counts.tolist()) for mask in masks} == {(TRACKS,)}
+    assert {tuple(mask.candidate_counts.tolist()) for mask in masks} == {(TRACK_COUNT,)}
     if name == "ultra" and context is CONTEXT:  # two of context, 4 events of each action, and then the last 2 events
-        assert [int(mask.lengths) - TRACKS - 2 <= most for mask, most in zip(masks, (8, 8, 2), strict=False)] == [
+        assert [int(mask.lengths) - TRACK_COUNT - 2 <= most for mask, most in zip(masks, (8, 8, 2), strict=False)] == [
             True
         ] * 3
-        assert (masks[0].window, masks[0].global_tokens, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACKS)
+        assert (masks[0].window, masks[0].global_tokens, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACK_COUNT)
 
 
-def test_a_next_item_model_retrieves_and_a_timeline_ranker_orders(learnt, library):
-    (_, retriever), (_, ranker), user = learnt("hstu"), learnt("dlrm_hstu"), CONTEXT | {"tags": "a"}
+def test_a_next_item_model_retrieves_and_a_timeline_ranker_orders(train_on_listens, listens_with_models):
+    (_, retriever), (_, ranker), user = train_on_listens("hstu"), train_on_listens("dlrm_hstu"), CONTEXT | {"tags": "a"}
     items = retriever.recommend([user], 30)["items"][0].as_py()
     ranker_scores = scores(ranker, [user | CANDIDATES[int(item[1:])] for item in items])
-    with model_server(library, "hstu", "dlrm_hstu") as port:
+    with model_server(listens_with_models, "hstu", "dlrm_hstu") as port:
         served = http_request(port, "/recommend", {"context": user, "k": 5})[1]
     assert served["items"] == [items[n] for n in np.argsort(-ranker_scores)[:5]]
 
 
-def test_shards_and_int8_give_the_same_scores(learnt, library, tmp_path):
-    whole, rows = learnt("ultra")[1], HOLDOUT[:40]
-    stranger = [CANDIDATES[0] | STRANGER]
-    commands.export(library.load("name=ultra", *VARIANTS["ultra"], "export.precision=int8"), output=str(tmp_path / "m"))
+def test_shards_and_int8_give_the_same_scores(train_on_listens, listens_with_models, tmp_path):
+    whole, rows = train_on_listens("ultra")[1], HOLDOUT_REQUESTS[:40]
+    stranger = [CANDIDATES[0] | UNKNOWN_USER]
+    commands.export(
+        listens_with_models.load("name=ultra", *VARIANTS["ultra"], "export.precision=int8"), output=str(tmp_path / "m")
+    )
     plain, sharded = (recmill.load_model(str(tmp_path / "m"), memory=entry) for entry in (None, [2, 1, 1]))
     for entry in (rows, stranger):
         assert_close(scores(sharded, entry), scores(plain, entry))

@@ -9,19 +9,19 @@ from features.config.feature_set import FeatureSet
 from recmill.api import commands
 from tests.support.model_server import model_server
 from tests.support.servers import http_request
-from tests.support.simulated.tastes import HISTORY, LISTED
+from tests.support.simulated.tastes import HISTORY_LENGTH, SIDE_TABLE_ID_LIMIT
 from trainer.serving.retrieval.history_items import history_items
 
 USERS = [{"user": "a stranger", "hour": 0.05}, {"user": "20", "hour": 0.05}]
 
 
-def test_a_brought_history_is_not_recommended(trained, registry, tmp_path):
-    model = trained("dssm")[1]
+def test_a_brought_history_is_not_recommended(train_on_tastes, tastes_with_models, tmp_path):
+    model = train_on_tastes("dssm")[1]
     # More than the model reads of it, and the very items that it would otherwise offer.
-    histories = model.recommend([user | {"seen": []} for user in USERS], HISTORY + 3)["items"].to_pylist()
+    histories = model.recommend([user | {"seen": []} for user in USERS], HISTORY_LENGTH + 3)["items"].to_pylist()
     rows = [user | {"seen": history} for user, history in zip(USERS, histories, strict=True)]
-    unseen = model.recommend(USERS, LISTED)["items"].to_pylist()
-    everything = model.recommend(rows, LISTED, keep_seen=True)["items"].to_pylist()
+    unseen = model.recommend(USERS, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
+    everything = model.recommend(rows, SIDE_TABLE_ID_LIMIT, keep_seen=True)["items"].to_pylist()
     expected = [
         [item for item in ranked if item in left and item not in history][:5]
         for ranked, left, history in zip(everything, unseen, histories, strict=True)
@@ -31,9 +31,9 @@ def test_a_brought_history_is_not_recommended(trained, registry, tmp_path):
 
     lines = (f"{row['user']},{row['hour']},{';'.join(row['seen'])}\n" for row in rows)
     (source := tmp_path / "users.csv").write_text("user,hour,seen\n" + "".join(lines))
-    commands.recommend(registry.load(), str(source), str(tmp_path / "out.parquet"), 5, model="models:/dssm/1")
+    commands.recommend(tastes_with_models.load(), str(source), str(tmp_path / "out.parquet"), 5, model="models:/dssm/1")
     assert pq.read_table(tmp_path / "out.parquet")["items"].to_pylist() == expected
-    with model_server(registry, "dssm") as port:
+    with model_server(tastes_with_models, "dssm") as port:
         assert [http_request(port, "/recommend", {"context": row, "k": 5})[1]["items"] for row in rows] == expected
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from tests.support.checkpoints import interrupted_before_step
-from tests.support.project import DAY3, MIDNIGHT
+from tests.support.project import DAY1_START, DAY3
 from tests.support.streams import DAILY_STEPS, arrow_message
 
 
-def test_each_bad_json_message_is_rejected_once_even_across_a_crash(live, monkeypatch):
-    events = live.events(DAY3)[:300]
+def test_each_bad_json_message_is_rejected_once_even_across_a_crash(streaming_shop, monkeypatch):
+    events = streaming_shop.events(DAY3)[:300]
     assert any(event["price"] is None for event in events)
 
     def changed(**fields):
@@ -40,13 +40,13 @@ def test_each_bad_json_message_is_rejected_once_even_across_a_crash(live, monkey
     messages = [json.dumps(event).encode() for event in events]
     for offset, message in zip(bad_offsets, reason_of_message, strict=True):
         messages.insert(offset, message)
-    live.broker.send((1, message) for message in messages)
+    streaming_shop.broker.send((1, message) for message in messages)
 
     with interrupted_before_step(monkeypatch, DAILY_STEPS + 4) as patch:
         patch.setattr("trainer.stream.loop.CHUNK_ROWS", 64)
-        live.stream("stream.publish_seconds=0.0001")
-    assert live.rejects()
-    result, rejects = live.stream(), live.rejects()
+        streaming_shop.stream("stream.publish_seconds=0.0001")
+    assert streaming_shop.rejects()
+    result, rejects = streaming_shop.stream(), streaming_shop.rejects()
     assert (result["trained_rows"], result["rejected"], result["offsets"]["1"]) == (300, 17, len(messages))
     positions = [(reject["topic"], reject["partition"], reject["offset"]) for reject in rejects]
     assert positions == [("events", 1, offset) for offset in bad_offsets]
@@ -56,10 +56,10 @@ def test_each_bad_json_message_is_rejected_once_even_across_a_crash(live, monkey
     assert json.loads(rejects[9]["record"])["price"] == "dear"
 
 
-def test_a_bad_arrow_message_is_rejected_whole_and_a_bad_row_alone(live):
-    table = pa.Table.from_pylist(live.events(DAY3)[:10])
+def test_a_bad_arrow_message_is_rejected_whole_and_a_bad_row_alone(streaming_shop):
+    table = pa.Table.from_pylist(streaming_shop.events(DAY3)[:10])
     infinite_price = table.set_column(4, "price", pa.array([1.0] * 9 + [np.inf]))
-    far_future = pa.array([MIDNIGHT * 1000]).cast(pa.timestamp("s"))
+    far_future = pa.array([DAY1_START * 1000]).cast(pa.timestamp("s"))
     misdated = table[:1].set_column(table.column_names.index("ts"), "ts", far_future)
     messages = [
         arrow_message(table),
@@ -69,8 +69,8 @@ def test_a_bad_arrow_message_is_rejected_whole_and_a_bad_row_alone(live):
         arrow_message(table[:0]),
         arrow_message(misdated),
     ]
-    live.broker.send((0, message) for message in messages)
-    result, rejects = live.stream("stream.format=arrow"), live.rejects()
+    streaming_shop.broker.send((0, message) for message in messages)
+    result, rejects = streaming_shop.stream("stream.format=arrow"), streaming_shop.rejects()
     assert (result["trained_rows"], result["lag"]) == (19, 0)
     assert [reject["offset"] for reject in rejects] == [1, 2, 3, 5]
     assert "infinite" in rejects[2]["reason"]

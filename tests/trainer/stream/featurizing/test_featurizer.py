@@ -11,8 +11,8 @@ import pytest
 from features.io.locations import Location
 from features.store.suppression import SuppressionList
 from recmill.api import commands
-from tests.support.project import DAY1, DAY2, DAY3, MIDNIGHT, Project, hash_key
-from tests.support.simulated.market import STATELESS, random_rows, write_feature_files
+from tests.support.project import DAY1, DAY1_START, DAY2, DAY3, Project, hash_key
+from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 from tests.support.streams import StreamProject, arrow_message
 from trainer.data.read_plan import concatenate
 from trainer.stream.featurizing import point_in_time
@@ -24,7 +24,7 @@ from trainer.stream.reading.kafka import KafkaMessage
 from trainer.stream.training.model import StreamedModel
 
 PER_EVENT = {"refresh": "event"}
-FEATURES = STATELESS | {
+FEATURES = STATELESS_FEATURES | {
     "word": {"type": "id", "vocab": {"size": 3}, "default": "oat"},
     "scaled": {"type": "raw", "input": "price", "normalizer": "zscore"},
     "shelf": {"type": "id", "hash_bucket_size": 300},
@@ -75,7 +75,7 @@ def test_features_and_labels_equal_sparks_across_a_restart(all_features, broker,
     monkeypatch.setattr(StreamedModel, "train", recording_train)
     monkeypatch.setattr(point_in_time, "MIN_EVENTS_TO_COMPACT", 60)
     monkeypatch.setattr("trainer.stream.loop.CHUNK_ROWS", 96)
-    store_before, schema, results = project.snapshot(), pa.Table.from_pylist(EVENTS).schema, []
+    store_before, schema, results = project.store_snapshot(), pa.Table.from_pylist(EVENTS).schema, []
     for events in (EVENTS[:1100], EVENTS[1100:]):
         if message_format == "json":
             project.send(events)
@@ -83,14 +83,14 @@ def test_features_and_labels_equal_sparks_across_a_restart(all_features, broker,
             tables = (pa.Table.from_pylist(events[start : start + 7], schema) for start in range(0, len(events), 7))
             broker.send((0, arrow_message(table)) for table in tables)
         results.append(project.stream(f"stream.format={message_format}"))
-    assert project.snapshot() == store_before
+    assert project.store_snapshot() == store_before
     assert [(result["rejected"], result["late"]) for result in results] == [(0, 0), (0, 0)]
     assert results[0]["passed_over"] > 500
 
-    from_stream, from_spark = concatenate(trained_tables).to_pydict(), project.rows()
+    from_stream, from_spark = concatenate(trained_tables).to_pydict(), project.stored_columns()
     times = [int(time.timestamp() * 1e6) for time in from_spark["__time"]]
     # The daily model's data ends five hours before its second day does, in a time zone 19,800 s ahead of UTC.
-    data_end = (MIDNIGHT + 2 * 86_400 - 19_800 - 5 * 3600) * 10**6
+    data_end = (DAY1_START + 2 * 86_400 - 19_800 - 5 * 3600) * 10**6
     new_rows = [row for row in np.argsort(times) if times[row] >= data_end]
     assert len(new_rows) > 600
     assert from_stream["__time"] == [times[row] for row in new_rows]
@@ -120,7 +120,7 @@ def test_ids_are_normalized_before_the_join_and_a_rounded_one_is_rejected(tmp_pa
     featurizer = StreamFeaturizer(pipeline, side_tables, {}, suppression, SeenEventIds(None))
 
     messages = [
-        KafkaMessage(0, offset, MIDNIGHT * 1000, json.dumps({"user": user, "clicked": 1}).encode())
+        KafkaMessage(0, offset, DAY1_START * 1000, json.dumps({"user": user, "clicked": 1}).encode())
         for offset, user in enumerate([101, "102.0", "1.23456E+17"])
     ]
     rejects = []

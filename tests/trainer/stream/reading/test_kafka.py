@@ -14,19 +14,19 @@ from trainer.stream.reading import kafka
 from trainer.stream.reading.kafka import TopicConsumer
 
 
-def test_the_stream_waits_out_an_outage(live, monkeypatch, capsys):
-    live.send(live.events(DAY3))
-    recovery, real_assign = threading.Timer(1.5, live.broker.set_reachable, [True]), TopicConsumer.assign
+def test_the_stream_waits_out_an_outage(streaming_shop, monkeypatch, capsys):
+    streaming_shop.send(streaming_shop.events(DAY3))
+    recovery, real_assign = threading.Timer(1.5, streaming_shop.broker.set_reachable, [True]), TopicConsumer.assign
 
     def assign_during_outage(consumer, offsets):
         if offsets:
-            live.broker.set_reachable(False)
+            streaming_shop.broker.set_reachable(False)
             eventually(lambda: consumer.poll(1) or consumer._unreachable)
             recovery.start()
         real_assign(consumer, offsets)
 
     monkeypatch.setattr(TopicConsumer, "assign", assign_during_outage)
-    assert live.stream()["trained_rows"] == DAY_ROWS
+    assert streaming_shop.stream()["trained_rows"] == DAY_ROWS
     stderr = capsys.readouterr().err
     assert "does not answer" in stderr
     assert "Kafka is back" in stderr
@@ -47,7 +47,7 @@ def test_a_broker_that_never_answers_is_named_with_the_cause(broker, monkeypatch
         consumer.partitions()
 
 
-def test_secrets_reach_the_client_but_no_file_or_output(live, monkeypatch, capfd):
+def test_secrets_reach_the_client_but_no_file_or_output(streaming_shop, monkeypatch, capfd):
     secret, client_configs, real_consumer = "swordfish-7", [], kafka.Consumer
 
     def recording_consumer(config):
@@ -57,23 +57,23 @@ def test_secrets_reach_the_client_but_no_file_or_output(live, monkeypatch, capfd
     monkeypatch.setenv("KAFKA_PASSWORD", secret)
     monkeypatch.setattr(kafka, "Consumer", recording_consumer)
     options = {"sasl.password": "${KAFKA_PASSWORD}", "ssl.key.password": secret, "debug": "all"}
-    live.configure(stream=live.sections["stream"] | {"options": options})
-    live.send(live.events(DAY3)[:90])
-    result = live.stream("stream.options.sasl.username=ann")
-    live.train()
+    streaming_shop.configure(stream=streaming_shop.sections["stream"] | {"options": options})
+    streaming_shop.send(streaming_shop.events(DAY3)[:90])
+    result = streaming_shop.stream("stream.options.sasl.username=ann")
+    streaming_shop.train()
     assert (client_configs[0]["sasl.password"], client_configs[0]["sasl.username"]) == (secret, "ann")
 
-    outputs = [json.dumps(result), repr(live.load().stream)]
+    outputs = [json.dumps(result), repr(streaming_shop.load().stream)]
     for bad_option in (
         f"enable.sasl.queue.password={secret}",
         f"ssl.keystore.password=[{secret}]",
         "auto.offset.reset=latest",
     ):
         with pytest.raises(RecmillError, match="stream.options") as caught:
-            live.stream(f"stream.options.{bad_option}")
+            streaming_shop.stream(f"stream.options.{bad_option}")
         outputs.append(str(caught.value))
-    artifacts = live.deltas()[0].parents[5]
-    files = [path for folder in (live.folder, artifacts) for path in folder.rglob("*") if path.is_file()]
+    artifacts = streaming_shop.deltas()[0].parents[5]
+    files = [path for folder in (streaming_shop.folder, artifacts) for path in folder.rglob("*") if path.is_file()]
     assert any(path.name == "pipeline_file.yaml" for path in files)
-    assert [path for path in files if secret.encode() in path.read_bytes()] == [live.path]
+    assert [path for path in files if secret.encode() in path.read_bytes()] == [streaming_shop.path]
     assert secret not in "".join([*outputs, *capfd.readouterr()])

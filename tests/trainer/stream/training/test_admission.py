@@ -11,7 +11,7 @@ from features.store.zch_maps import MapFiles
 from features.zch.counts import aggregate_counts
 from features.zch.policy import ZchSpec
 from features.zch.update import MapState
-from tests.support.project import DAY1, DAY3, DAY4, MIDNIGHT
+from tests.support.project import DAY1, DAY1_START, DAY3, DAY4
 from trainer.stream.training.admission import ZchAdmission
 
 
@@ -21,19 +21,21 @@ def empty_admission(spec):
 
 def add_events(admission, keys, days_later=0):
     """One event for each of `keys`, all at the start of a day."""
-    times = np.full_like(keys, (MIDNIGHT + days_later * 86_400) * 10**6)
+    times = np.full_like(keys, (DAY1_START + days_later * 86_400) * 10**6)
     day = date.fromisoformat(DAY1) + timedelta(days_later)
     admission.advance(aggregate_counts(keys, np.ones_like(keys), times), day)
 
 
-def test_a_day_in_one_chunk_gives_sparks_map(built):
-    data, rows, day = built.load().data, pa.table(built.rows(DAY4)), date.fromisoformat(DAY4)
+def test_a_day_in_one_chunk_gives_sparks_map(shared_shop):
+    data, rows, day = shared_shop.load().data, pa.table(shared_shop.stored_columns(DAY4)), date.fromisoformat(DAY4)
     for name, spec in data.zch_tables().items():
-        files, stored_map = MapFiles(built.store.root, name), built.manifest(DAY3).maps[name]
-        admission = ZchAdmission.from_daily_model(spec, "UTC", built.owners(DAY3, name), 0, files, stored_map)
+        files, stored_map = MapFiles(shared_shop.store.root, name), shared_shop.manifest(DAY3).maps[name]
+        admission = ZchAdmission.from_daily_model(
+            spec, "UTC", shared_shop.zch_row_keys(DAY3, name), 0, files, stored_map
+        )
         admission.advance(count_keys(data, name, rows, day), day)
-        np.testing.assert_array_equal(admission.updater.row_keys, built.owners(DAY4, name))
-    assert built.manifest(DAY4).maps["user"].evicted
+        np.testing.assert_array_equal(admission.updater.row_keys, shared_shop.zch_row_keys(DAY4, name))
+    assert shared_shop.manifest(DAY4).maps["user"].evicted
 
 
 @pytest.mark.parametrize("rule", [{"min_count": 3}, {"admit_probability": 0.2}])

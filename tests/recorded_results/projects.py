@@ -9,7 +9,7 @@ from tests.support.simulated.market import STATELESS_FEATURES, random_rows, writ
 from tests.support.simulated.shop import write_shop
 from tests.support.simulated.tasks import write_tasks
 from tests.support.simulated.tastes import write_tastes
-from tests.trainer.semantic.simulated import clustered
+from tests.trainer.semantic.simulated import clustered_items
 
 USER_MODEL = """
 import torch
@@ -47,7 +47,7 @@ def write_filtered_market(folder):
 def write_projects(root):
     for name in ("shop", "tasks", "tastes", "listens", "market", "outcomes"):
         (root / name).mkdir(parents=True)
-    item_ids, vectors, _, _ = clustered(200)
+    item_ids, vectors, _, _ = clustered_items(200)
     shop = write_shop(root / "shop").configure(semantic_ids={"vectors": "vectors.parquet", "codebooks": [4, 4]})
     shop.write("vectors.parquet", {"id": item_ids, "vector": list(vectors)})
     write_tasks(root / "tasks").write("user_model.py", USER_MODEL)

@@ -16,7 +16,8 @@ from trainer.tracking.connection import connected
 
 def fit_distributed(project, *overrides, nproc=1, ray_context=None, end=None):
     """Does what `Project.fit` does, as `nproc` ranks or with Ray actors that are already running."""
-    pipeline, days = project.load(*overrides), Days.parse(None, None, end)
+    pipeline = project.load(*overrides)
+    days = Days.parse(None, None, end)
 
     def fit_rank(rendezvous=None):
         with training_ranks(pipeline, rendezvous) as ranks:

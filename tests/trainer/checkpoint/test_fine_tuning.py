@@ -59,12 +59,14 @@ def test_fine_tuning_keeps_the_ids_of_later_days_and_holds_out_no_row_that_was_l
     shop.fg("features.price.default=1", rebuild=True)
     assert shop.fit("features.price.default=1", "name=tuned", init_from="test")["eval_rows"] == 0
 
-    old, other = read_checkpoint(shop), Project(tmp_path_factory.mktemp("other"))
+    old = read_checkpoint(shop)
+    other = Project(tmp_path_factory.mktemp("other"))
     other.write_events(nth_day(9), user=[2**53 + 50])
     other.write_events(nth_day(10), user=2**53 + np.arange(30, 50))
     other.fg()
     frozen = "train={holdout: 0d, sparse_optimizer: {lr: 1e-12}}"
     other.fit(frozen, init_from=f"{shop.store.root.path}/checkpoints/test")
-    new, keys = read_checkpoint(other), [hash_key(2**53 + user) for user in range(30, 51)]
+    new = read_checkpoint(other)
+    keys = [hash_key(2**53 + user) for user in range(30, 51)]
     rows = [[tensors["table-user/keys"].tolist().index(key) for key in keys] for tensors in (old, new)]
     assert_same_tensors(new["table-user/weight"][rows[1]], old["table-user/weight"][rows[0]], 1e-6)

@@ -64,7 +64,8 @@ def test_a_damaged_record_is_named(trained, tmp_path):
 
 
 def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
-    new, old = trained.copy_to(tmp_path / "new"), trained.copy_to(tmp_path / "old")
+    new = trained.copy_to(tmp_path / "new")
+    old = trained.copy_to(tmp_path / "old")
     for path in old.folder.glob("store/checkpoints/test/*/*.safetensors"):
         path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes())))
     for path in old.folder.glob("store/checkpoints/test/_checkpoint-*.json"):

@@ -15,7 +15,8 @@ from trainer.serving.stored.row_format import RowFormat
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])
 @pytest.mark.parametrize("dim", [4, 16, 20])
 def test_each_value_goes_to_the_nearest_of_its_rows_even_steps(precision, dim):
-    rows, row_format = np.random.default_rng(0).normal(size=(50, dim)).astype(np.float32), RowFormat(precision, dim)
+    rows = np.random.default_rng(0).normal(size=(50, dim)).astype(np.float32)
+    row_format = RowFormat(precision, dim)
     rows[0], rows[1] = 0, 0.25
     stored = tables.encode_rows(torch.from_numpy(rows), row_format).numpy()
     assert stored.shape == (50, row_format.bytes)
@@ -36,7 +37,9 @@ def test_files_end_on_bucket_boundaries(monkeypatch):
 
 
 def test_a_table_is_read_once_and_only_a_few_of_its_pieces_are_held():
-    table, alive, alive_counts = torch.arange(8000.0).view(1000, 8), [], []
+    table = torch.arange(8000.0).view(1000, 8)
+    alive = []
+    alive_counts = []
 
     def reader(block):
         def read():

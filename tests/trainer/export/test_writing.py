@@ -23,15 +23,18 @@ from trainer.tracking.registry import Registry
 def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop, monkeypatch):
     monkeypatch.setattr("trainer.checkpoint.writer.PIECE_BYTES", 1500)
     monkeypatch.setattr(tables, "PIECE_BYTES", 900)
-    trained, raw = shop.train(), pq.read_table(shop.folder / f"events/{DAY4}")
+    trained = shop.train()
+    raw = pq.read_table(shop.folder / f"events/{DAY4}")
     exact = shop.holdout_scores(trained).sort_by("__row_id")["score"].to_numpy()
     np.testing.assert_allclose(registered_model(shop, trained).predict(raw)["score"], exact, rtol=0, atol=1e-5)
     assert (registered_model(shop, trained).record.precision, trained["export"]["auc_change"]) == ("fp32", 0)
 
-    score_changes, registry = [], Registry(shop.load())
+    score_changes = []
+    registry = Registry(shop.load())
     for precision in ("fp16", "int8", "int4", "int2"):
         result = commands.export(shop.load(f"export.precision={precision}"))
-        scores, logged = registered_model(shop, result).predict(raw)["score"], registry.metrics(registry.newest())
+        scores = registered_model(shop, result).predict(raw)["score"]
+        logged = registry.metrics(registry.newest())
         change = roc_auc_score(raw["clicked"], scores) - roc_auc_score(raw["clicked"], exact)
         assert logged["export_auc_change"] == result["export"]["auc_change"] == pytest.approx(change, abs=2e-5)
         assert registry.newest().tags["precision"] == precision
@@ -50,7 +53,9 @@ def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop,
 
 
 def test_any_checkpoint_can_be_exported_by_number_or_as_the_best(shop):
-    raw, first, second = pq.read_table(shop.folder / f"events/{DAY4}"), shop.train(end=DAY2), shop.train()
+    raw = pq.read_table(shop.folder / f"events/{DAY4}")
+    first = shop.train(end=DAY2)
+    second = shop.train()
     best = max((first, second), key=lambda result: result["metrics"]["auc"])
     for name, trained in (("1", first), ("best", best), ("latest", second)):
         exported = registered_model(shop, commands.export(shop.load(), name))

@@ -31,8 +31,10 @@ def every_score(model, users, known):
 
 
 def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_models):
-    (result, model), past = train_on_tastes(kind), raw_events(tastes_with_models, DAY1, DAY2, DAY3)
-    before, queries = clicks_by_user(past), {}
+    result, model = train_on_tastes(kind)
+    past = raw_events(tastes_with_models, DAY1, DAY2, DAY3)
+    before = clicks_by_user(past)
+    queries = {}
     for number, row in enumerate(row for row in raw_events(tastes_with_models, DAY4) if row["clicked"] and row["item"]):
         user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY_LENGTH:]}
         queries.setdefault(row["user"] or f"nobody {number}", (user, set()))[1].add(row["item"])
@@ -60,10 +62,8 @@ def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_model
 
 
 def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, train_on_tastes, tastes_with_models):
-    model, seen = (
-        train_on_tastes(kind)[1],
-        clicks_by_user(known := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4)),
-    )
+    model = train_on_tastes(kind)[1]
+    seen = clicks_by_user(known := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4))
     users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
     excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
     scores = every_score(model, users, known)
@@ -79,10 +79,8 @@ def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, t
 
 
 def test_an_item_without_a_row_is_retrieved_by_its_shelf(kind, train_on_tastes):
-    users, new = (
-        [{"user": n, "hour": 0.05} for n in range(12, 48)],
-        list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT))),
-    )
+    users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
+    new = list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT)))
     rankings = train_on_tastes(kind)[1].recommend(users, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
     firsts = [next(item for item in ranked if item in new) for ranked in rankings]
     assert (

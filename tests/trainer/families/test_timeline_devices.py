@@ -39,8 +39,10 @@ def test_a_forward_and_backward_pass_makes_no_blocking_copy(settings, monkeypatc
     monkeypatch.setattr(hstu_layers, "attention", lambda q, k, v, *_: q * k * v)
     model = new_model(simulated_pipeline(settings, {}, 64, events=50)).to(DEVICE)
     with DEVICE:
-        embeddings, numbers = torch.empty(3, 3, model.table_dim), torch.empty(3, 2)
-        vectors, times = torch.empty(45, 2, model.table_dim), torch.empty(45, dtype=torch.int64)
+        embeddings = torch.empty(3, 3, model.table_dim)
+        numbers = torch.empty(3, 2)
+        vectors = torch.empty(45, 2, model.table_dim)
+        times = torch.empty(45, dtype=torch.int64)
         on_device = vectors, torch.empty(45, 0), times, times[:3]
     history = TimelineTensors(*on_device, torch.tensor([40, 5]), torch.tensor([0, 0, 1]), torch.tensor([1, 0, 0]))
     with BlockingCopies() as copies:

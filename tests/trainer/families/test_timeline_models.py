@@ -25,7 +25,8 @@ def test_the_ranker_learns_what_only_the_last_event_tells_and_serves_what_it_jud
 ):
     result, model = train_on_listens(name)
     assert result["metrics"]["auc/keen"] > 0.75 and result["metrics"]["auc/loud"] > 0.9
-    holdout, served = listens_with_models.holdout_scores(result), model.predict(HOLDOUT_REQUESTS)
+    holdout = listens_with_models.holdout_scores(result)
+    served = model.predict(HOLDOUT_REQUESTS)
     for column in ("score_keen", "score_loud"):
         assert_close(served[column], holdout[column])
     assert listens_with_models.evaluate(f"name={name}", *VARIANTS[name])["metrics"] == pytest.approx(
@@ -35,7 +36,8 @@ def test_the_ranker_learns_what_only_the_last_event_tells_and_serves_what_it_jud
 
 @pytest.mark.parametrize("name", ["hstu", "sasrec"])
 def test_a_next_item_model_learns_the_order_and_serves_what_it_judged(name, train_on_listens, listens_with_models):
-    (result, model), firsts = train_on_listens(name), {}
+    result, model = train_on_listens(name)
+    firsts = {}
     for number, row in enumerate(row for row in HOLDOUT_REQUESTS if row["item"]):
         firsts.setdefault(row["user"] if row["user"] is not None else f"nobody {number}", row)
     served = model.recommend(list(firsts.values()), 3)["items"].to_pylist()
@@ -54,7 +56,8 @@ def test_a_next_item_model_learns_the_order_and_serves_what_it_judged(name, trai
 
 @every_variant
 def test_a_score_does_not_change_with_its_batch_mates_or_the_other_candidates(name, train_on_listens):
-    model, rows = train_on_listens(name)[1], HOLDOUT_REQUESTS[::45]
+    model = train_on_listens(name)[1]
+    rows = HOLDOUT_REQUESTS[::45]
     candidates = [row | {"item": f"t{n}", "genre": f"g{n % 4}"} for row in rows[:3] for n in range(6)]
     candidates += [candidates[0] | {"volume": 0.5}, candidates[0] | {"user": 29}, candidates[0] | {"ts": TOMORROW}]
     alone = np.concatenate([scores(model, [row]) for row in rows + candidates])
@@ -65,7 +68,8 @@ def test_a_score_does_not_change_with_its_batch_mates_or_the_other_candidates(na
 
 @every_variant
 def test_a_score_does_not_change_with_later_events(name, train_on_listens):
-    model, rows = train_on_listens(name)[1], [row for row in HOLDOUT_REQUESTS[100:400:15] if row["user"] is not None]
+    model = train_on_listens(name)[1]
+    rows = [row for row in HOLDOUT_REQUESTS[100:400:15] if row["user"] is not None]
     ends = {row["user"]: row for row in HOLDOUT_REQUESTS}
     rows = [row for row in rows if row["ts"] not in ends[row["user"]]["seen_time"][len(row["seen_time"]) + 1 :]]
     # Each row's own event is left out, and those after it are brought too.

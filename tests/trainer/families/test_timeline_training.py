@@ -104,7 +104,8 @@ def test_mistakes_in_the_pipeline_file_are_refused(settings, message, listens):
 @pytest.mark.slow
 def test_a_ranker_is_promoted_refreshed_and_scores_stored_days(listens, train_on_listens):
     settings = VARIANTS["dlrm_hstu"]
-    first, pipeline = listens.train(*settings, "tracking.report=true", end=DAY3), listens.load(*settings)
+    first = listens.train(*settings, "tracking.report=true", end=DAY3)
+    pipeline = listens.load(*settings)
     assert commands.promote(pipeline)["promoted"] and listens.status(*settings)
     commands.refresh(pipeline, Days())
     row = CANDIDATES[0] | without_loved_timeline(CONTEXT) | {"ts": TOMORROW}

@@ -25,7 +25,9 @@ from trainer.checkpoint import writer
 from trainer.tracking.connection import connected
 from trainer.tracking.registry import Registry
 
-USERS, GONE, ITEMS = [f"user-{n:02d}" for n in range(30)], ["user-03", "user-17"], [f"item-{n}" for n in range(6)]
+USERS = [f"user-{n:02d}" for n in range(30)]
+GONE = ["user-03", "user-17"]
+ITEMS = [f"item-{n}" for n in range(6)]
 FEATURES = {
     "member": {"type": "id", "input": "user", "zch": {"size": 64, "buckets": 2, "min_count": 2}},
     "host": {"type": "id", "embedding_name": "member"},
@@ -42,7 +44,8 @@ FEATURES = {
 
 def events(day):
     rng = np.random.default_rng(day)
-    users, items = rng.integers(30, size=400), rng.integers(6, size=400)
+    users = rng.integers(30, size=400)
+    items = rng.integers(6, size=400)
     return [
         {
             "ts": DAY1_START + 86_400 * day + 200 * n,
@@ -106,7 +109,8 @@ def traces(folder):
     """The entries of `folder` that have one of the ids, its key, or a key that is made of it."""
     suffixes = ["", *(f"{len(item)}:{item}" for item in ITEMS)]
     combinations = [f"{len(user)}:{user}{suffix}" for user in GONE for suffix in suffixes]
-    keys, subfolders = [hash_key(text) for text in (*GONE, *combinations)], set()
+    keys = [hash_key(text) for text in (*GONE, *combinations)]
+    subfolders = set()
     for file in filter(Path.is_file, folder.rglob("*")):
         columns = [pa.array([file.read_bytes().decode("latin-1")])]
         if file.suffix == ".parquet":
@@ -150,12 +154,10 @@ def assert_forgotten(project):
 def test_nothing_of_the_users_is_left_and_all_else_is_as_it_was(project, capsys):
     everywhere = {"features", "rejects", "zch", "past", "sides", "outcomes", "checkpoints", "scores"}
     assert traces(project.folder / "store") == everywhere and traces(champion_files(project))
-    others, old, rows, snapshot = (
-        sorted({*USERS} - {*GONE}),
-        champion(project),
-        project.stored_columns(),
-        project.store_snapshot(),
-    )
+    others = sorted({*USERS} - {*GONE})
+    old = champion(project)
+    rows = project.stored_columns()
+    snapshot = project.store_snapshot()
     labels = pq.read_table(project.folder / "store/labels/buy").to_pydict()
     planned = run(project, dry_run=True)
     assert project.store_snapshot() == snapshot and Registry(project.load()).newest().number == 2
@@ -242,7 +244,8 @@ def test_forgetting_survives_being_killed_and_applies_to_the_stream(project, mon
 
 
 def test_what_killed_jobs_left_is_removed_or_named(project):
-    store, pipeline = project.folder / "store", project.load()
+    store = project.folder / "store"
+    pipeline = project.load()
     shutil.copytree(store / f"scores/dt={DAY4}", staged := store / "scores/_staging-0123456789ab")
     whole = max(store.glob("checkpoints/test/0*")) / "table-member.safetensors"
     torn = project.write("store/checkpoints/test/000009-0123456789ab/table-member.safetensors", whole.read_bytes()[:-9])

@@ -17,7 +17,8 @@ from tests.support.simulated.shop import half_the_rows, shuffled_labels, spoil, 
 from trainer.tracking.connection import connected
 from trainer.tracking.registry import Registry
 
-DAY5, DAY6 = nth_day(4), nth_day(5)
+DAY5 = nth_day(4)
+DAY6 = nth_day(5)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +97,8 @@ def test_a_day_that_no_gate_saw_is_vetted_and_can_be_accepted(start_schedule):
 
 @pytest.mark.slow
 def test_what_was_learnt_of_a_broken_day_is_unlearnt_when_it_is_mended(start_schedule, stores):
-    hours, clean = "train.holdout=12h", start_schedule("sound", "train.holdout=12h")
+    hours = "train.holdout=12h"
+    clean = start_schedule("sound", "train.holdout=12h")
     project = start_schedule("bad", hours)
     project.train(hours, end=DAY4)  # by hand, so nothing vets the day's first half
     assert commands.promote(project.load(hours))["held"] == [DAY4]
@@ -150,7 +152,8 @@ def test_a_schedule_may_begin_with_one_day_and_go_back_to_an_old_one(shop):
 
 @pytest.mark.slow
 def test_rollback_restores_the_alias_and_rewinds_training(start_schedule):
-    project, keep_one = start_schedule("sound"), "train.checkpoint.keep_last=1"
+    project = start_schedule("sound")
+    keep_one = "train.checkpoint.keep_last=1"
     assert [run_day(project, day, keep_one)["champion"] for day in (DAY4, DAY5, DAY6)] == [2, 3, 4]
     for options, message in [
         ({"to": 3, "exclude": [DAY4]}, f"Version 3 has trained on {DAY4}"),
@@ -181,7 +184,8 @@ def test_gc_expires_versions_but_none_that_may_be_wanted(start_schedule):
         run_day(project, day)
     for _ in range(3):
         commands.export(project.load())
-    registry, rules = Registry(project.load()), ("retention={versions: 1, checkpoints: 1}", "promote.keep_champions=1")
+    registry = Registry(project.load())
+    rules = ("retention={versions: 1, checkpoints: 1}", "promote.keep_champions=1")
     with connected(registry.uri) as client:
         client.set_registered_model_alias("test", "canary", "5")
         client.set_registered_model_alias("test", "old", "1")

@@ -31,7 +31,8 @@ def judged(labels, logits, loss=None, **rules):
 
 @pytest.mark.parametrize("name", SIMULATIONS)
 def test_a_model_without_skill_hardly_ever_passes_and_a_good_one_nearly_always(name):
-    simulation, rows = SIMULATIONS[name], 5_000 if name.startswith("1%") else 1_000
+    simulation = SIMULATIONS[name]
+    rows = 5_000 if name.startswith("1%") else 1_000
     assert pass_rate(simulation, rows, skilled=False, trials=200) <= 0.01
     assert pass_rate(simulation, rows, skilled=True, trials=50) >= 0.95
 
@@ -46,10 +47,12 @@ def test_a_model_that_ranks_well_is_refused_if_its_log_loss_is_over_a_constants(
 @pytest.mark.parametrize("loss", [{"type": "focal"}, {"type": "focal", "alpha": 0.9}, {"label_smoothing": 0.3}])
 def test_a_loss_that_is_uncalibrated_by_design_is_held_against_its_own_best_constant(loss):
     labels, true_logits = clicks(0.02, 2_000)
-    chances, grid = expit(true_logits)[:, None], np.linspace(0.005, 0.995, 199)
+    chances = expit(true_logits)[:, None]
+    grid = np.linspace(0.005, 0.995, 199)
     if "type" in loss:
         alpha = loss.get("alpha", 0.5)
-        if_1, if_0 = -alpha * (1 - grid) ** 2 * np.log(grid), -(1 - alpha) * grid**2 * np.log1p(-grid)
+        if_1 = -alpha * (1 - grid) ** 2 * np.log(grid)
+        if_0 = -(1 - alpha) * grid**2 * np.log1p(-grid)
     else:
         if_1, if_0 = (-target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (0.85, 0.15))
     best_logits = logit(grid[(chances * if_1 + (1 - chances) * if_0).argmin(1)])
@@ -65,8 +68,11 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
         Task(name="stars", label="stars", loss=Loss(type="softmax_cross_entropy", classes=3), sample_weight="trust"),
         Task(name="watch", label="watch", loss=Loss(type="l2"), space="click"),
     ]
-    click, stars, watch = rng.integers(2, size=500), rng.integers(3, size=500), rng.normal(1000, 2, 500)
-    weight, trust = rng.random(500), rng.random(500)
+    click = rng.integers(2, size=500)
+    stars = rng.integers(3, size=500)
+    watch = rng.normal(1000, 2, 500)
+    weight = rng.random(500)
+    trust = rng.random(500)
     rows = pa.table({"click": 1.0 * click, "stars": 1.0 * stars, "watch": watch, "weight": weight, "trust": trust})
     logits = {"click": rng.normal(size=500), "stars": rng.normal(size=(500, 3)), "watch": rng.normal(1000, 1, 500)}
     baselines = ConstantBaselines(Tasks(tasks), "weight")
@@ -110,7 +116,8 @@ def test_rows_without_a_label_do_not_count_as_enough():
 def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
     rate, shift, scale, weight, refused, warned
 ):
-    (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
+    click, click_logits = clicks(0.3)
+    buy, buy_logits = clicks(rate, seed=1)
     tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
     logits = {"click": click_logits, "buy": scale * buy_logits + shift}
     result = gate_eval_result(tasks, {"click": click, "buy": buy}, logits)
@@ -120,7 +127,8 @@ def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
 
 @pytest.mark.parametrize(("rate", "refused"), [(0.001, False), (0.05, True)])
 def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused):
-    (click, click_logits), (buy, buy_logits) = clicks(0.3), clicks(rate, seed=1)
+    click, click_logits = clicks(0.3)
+    buy, buy_logits = clicks(rate, seed=1)
     champion, challenger = (
         gate_eval_result(
             Tasks.binary("click", "buy").all, {"click": click, "buy": buy}, {"click": click_logits, "buy": logits}

@@ -26,7 +26,8 @@ def test_the_champion_moves_only_to_a_model_that_matches_it_on_the_same_rows(sho
         Registry(shop.load()).alias_uri()
     assert promote()["auc"] == pytest.approx(first["metrics"]["auc"], abs=1e-5)
 
-    second, verdict = shop.train(), promote()
+    second = shop.train()
+    verdict = promote()
     assert (verdict["promoted"], verdict["champion"]) == (True, 2)
     assert verdict["champion_auc"] < min(verdict["auc"], first["metrics"]["auc"])  # a day staler than it was
     assert not promote()["promoted"]
@@ -68,7 +69,8 @@ def test_popularity_is_the_better_of_recent_and_all_time_counts_and_a_model_must
     days = {0: [0] * 400 + [2], 9: [1] * 60 + [0] * 20, 10: [1] * 50 + [0] * 10, 11: [2] * 500 + [0] * 400 + [1] * 100}
     for number, items in days.items():
         rows = len(items)
-        users, times = 1000 * number + np.arange(rows), [DAY1_START + number * 86_400] * rows
+        users = 1000 * number + np.arange(rows)
+        times = [DAY1_START + number * 86_400] * rows
         project.write_events(nth_day(number), ts=times, user=users, item=items, clicked=[1] * rows)
     project.configure(
         source={"path": "events/{dt}", "time": "ts"},

@@ -61,7 +61,8 @@ def test_an_ambiguous_rule_is_refused(rule):
 
 @pytest.mark.parametrize(("rows", "least_caught"), [(30, 0), (1000, 198), (20_000, 200)])
 def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
-    rng, caught = np.random.default_rng(0), {"sound": 0, "shuffled": 0}
+    rng = np.random.default_rng(0)
+    caught = {"sound": 0, "shuffled": 0}
     for _ in range(200):
         labels = np.arange(rows) % 4 == 0
         scores = rng.normal(size=rows) + 0.95 * labels  # an AUC of 0.75
@@ -99,7 +100,8 @@ def test_every_task_that_both_have_is_judged(rules, challenger, champion, object
 
 
 def test_a_challenger_may_add_scores_but_neither_drop_nor_change_one():
-    one, two = Tasks.binary("click").score_descriptions, Tasks.binary("click", "buy").score_descriptions
+    one = Tasks.binary("click").score_descriptions
+    two = Tasks.binary("click", "buy").score_descriptions
     narrowed = Tasks(
         [Task(name="click", label="click"), Task(name="buy", label="buy", space="click")]
     ).score_descriptions

@@ -32,24 +32,31 @@ def test_two_models_are_compared_on_the_rows_that_neither_has_learnt(shop, capsy
         len(events),
     )
 
-    labels, tracking = np.array([row["clicked"] for row in events]), shop.load().tracking_uri
-    a, b = (recmill.load_model(comparison[entry], tracking).predict(events)["score"].to_numpy() for entry in "ab")
+    labels = np.array([row["clicked"] for row in events])
+    tracking_uri = shop.load().tracking_uri
+    scores_a, scores_b = (
+        recmill.load_model(comparison[entry], tracking_uri).predict(events)["score"].to_numpy() for entry in "ab"
+    )
     for name, metric in (("auc", roc_auc_score), ("logloss", log_loss)):
         entry = comparison["metrics"][name]
         assert [entry["a"], entry["b"]] == pytest.approx(
-            [metric(labels, a), metric(labels, b)], abs=1e-3
-        )  # rounding parts ties
+            [metric(labels, scores_a), metric(labels, scores_b)], abs=1e-3
+        )  # rounding errors can break ties between scores
         assert entry["low"] < entry["difference"] < entry["high"]
-    assert comparison["metrics"]["auc"]["high"] < 0  # without the item, it cannot see the signal
+    assert comparison["metrics"]["auc"]["high"] < 0  # the trial lacks the item feature, which clicks depend on
     clicks = comparison["slices"]["click"]["1"]
     assert (clicks["rows"], clicks["metrics"]["logloss"]["b"]) == (
         labels.sum(),
-        pytest.approx(-np.log(b[labels]).mean(), abs=1e-5),
+        pytest.approx(-np.log(scores_b[labels]).mean(), abs=1e-5),
     )
     show_comparison(comparison)
     assert f"{comparison['metrics']['auc']['low']:+.4f} to" in capsys.readouterr().out
 
-    same = compare.compare_models("models:/test/1", "models:/test/1", Days(), shop.path)
-    assert (same["rows"], same["metrics"]["auc"]["low"], same["metrics"]["auc"]["high"]) == (2 * DAY_ROWS, 0, 0)
+    self_comparison = compare.compare_models("models:/test/1", "models:/test/1", Days(), shop.path)
+    assert (
+        self_comparison["rows"],
+        self_comparison["metrics"]["auc"]["low"],
+        self_comparison["metrics"]["auc"]["high"],
+    ) == (2 * DAY_ROWS, 0, 0)
     with pytest.raises(RecmillError, match="are new to both"):
         compare.compare_models(str(shop.path), str(trial), Days.parse(DAY3))

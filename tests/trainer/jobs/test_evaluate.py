@@ -12,7 +12,8 @@ from tests.support.simulated.shop import DAY_ROWS
 
 @pytest.mark.slow
 def test_eval_scores_any_version_or_checkpoint_on_any_days(shop, capsys):
-    first, second = shop.train(end=DAY2), shop.train()
+    first = shop.train(end=DAY2)
+    second = shop.train()
     for choice in ({}, {"checkpoint": "latest"}):
         result = shop.evaluate(**choice)
         assert (result["days"], result["metrics"]) == ([DAY4], pytest.approx(second["metrics"], abs=1e-5))
@@ -26,10 +27,11 @@ def test_eval_scores_any_version_or_checkpoint_on_any_days(shop, capsys):
         shop.evaluate()
 
 
-def test_two_users_that_share_a_row_are_two_groups(project):
+def test_two_users_that_share_an_embedding_row_are_separate_gauc_groups(project):
     rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
-        user, x = np.arange(200) % 2, rng.random(200)
+        user = np.arange(200) % 2
+        x = rng.random(200)
         project.write_events(
             day,
             user=user,

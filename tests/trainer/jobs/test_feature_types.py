@@ -15,10 +15,13 @@ from tests.support.project import DAY1_START, DAY3, DAY4
 from tests.support.simulated.market import STATELESS_FEATURES, random_rows, write_feature_files
 from trainer.batch.feature_batch import FeatureBatch
 
-FITTED = {"word": {"type": "id", "vocab": {"size": 3}}, "level": {"type": "raw", "input": "price", "quantiles": 4}}
-PAST = {
+FITTED_FEATURES = {
+    "word": {"type": "id", "vocab": {"size": 3}},
+    "level": {"type": "raw", "input": "price", "quantiles": 4},
+}
+POINT_IN_TIME_FEATURES = {
     "seen": {"type": "history", "input": "item", "by": "user", "length": 5},
-    "eager": {"type": "rate", "input": "click", "by": "user", "window": "2d", "normalizer": "zscore"},
+    "user_click_rate": {"type": "rate", "input": "click", "by": "user", "window": "2d", "normalizer": "zscore"},
 }
 
 
@@ -32,11 +35,12 @@ def write_log(project, features, days):
 
 
 @pytest.mark.slow
-def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
-    table = write_log(project, STATELESS_FEATURES | FITTED, 2)
+def test_export_matches_holdout_scores_without_store_or_feature_files(project):
+    table = write_log(project, STATELESS_FEATURES | FITTED_FEATURES, 2)
     project.fg()
     result = project.train()
-    model, expected = registered_model(project, result), project.holdout_scores(result)["score"]
+    model = registered_model(project, result)
+    expected = project.holdout_scores(result)["score"]
     for name in ("words.txt", "tokenizer.json", "operators.py"):
         (project.folder / name).unlink()
     shutil.rmtree(project.folder / "store")
@@ -45,22 +49,29 @@ def test_raw_rows_get_the_trainers_own_scores_after_every_file_is_gone(project):
 
 
 @pytest.mark.slow
-def test_the_next_days_rows_get_the_point_in_time_values_that_spark_will_give_them(project):
-    table = write_log(project, {name: STATELESS_FEATURES[name] for name in ("user", "item")} | PAST, 4)
+def test_served_point_in_time_values_match_those_of_spark_for_the_next_day(project):
+    table = write_log(
+        project, {name: STATELESS_FEATURES[name] for name in ("user", "item")} | POINT_IN_TIME_FEATURES, 4
+    )
     project.fg(end=DAY3)
     model = registered_model(project, project.train())
     project.fg()
     stored = pq.read_table(project.folder / f"store/features/dt={DAY4}")
-    expected, rows = model.outputs(FeatureBatch.from_columns(stored, model.features, model.maps)), table[-len(stored) :]
-    for form in (rows, rows.select(["user", "item"])):
-        np.testing.assert_allclose(model.outputs(model.featurize(form)), expected, rtol=0, atol=1e-6)
+    expected = model.outputs(FeatureBatch.from_columns(stored, model.features, model.maps))
+    rows = table[-len(stored) :]
+    for request_rows in (rows, rows.select(["user", "item"])):
+        np.testing.assert_allclose(model.outputs(model.featurize(request_rows)), expected, rtol=0, atol=1e-6)
 
-    old = {"user": 1, "item": 2, "ts": DAY1_START}
+    row_before_state = {"user": 1, "item": 2, "ts": DAY1_START}
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*Bring a column seen"):
-        model.predict([old])
-    brought = [old | {"seen": seen, "eager": 0.5} for seen in ("9;9;1;2;3;4;5", [1, 2, 3, 4, 5], "")]
-    text, listed, none = (model.predict([row])["score"][0] for row in brought)
-    assert text == listed != none
+        model.predict([row_before_state])
+    rows_with_history = [
+        row_before_state | {"seen": seen, "user_click_rate": 0.5} for seen in ("9;9;1;2;3;4;5", [1, 2, 3, 4, 5], "")
+    ]
+    score_from_text, score_from_list, score_without_history = (
+        model.predict([row])["score"][0] for row in rows_with_history
+    )
+    assert score_from_text == score_from_list != score_without_history
 
 
 def test_a_batch_folds_mean_pooling_into_weights_and_averages_number_sequences():
@@ -69,7 +80,8 @@ def test_a_batch_folds_mean_pooling_into_weights_and_averages_number_sequences()
         "s": {"type": "id", "sequence": {}, "embedding_name": "w"},
         "n": {"type": "raw", "sequence": {}},
     }
+    # \x1d is the default separator between the values of one cell.
     stored = recmill.transform(features, {"w": ["1:4\x1d2:2", ""], "s": ["3;;4", "5"], "n": ["1;2", ""]})
-    examples = FeatureBatch.from_columns(stored, FeatureSet.parse({"features": features}), {})
-    assert [bags.weights.tolist() for bags in examples.bags.values()] == [[2, 1], [0.5, 0.5, 1]]
-    assert examples.numbers.tolist() == [[1.5], [0]]
+    batch = FeatureBatch.from_columns(stored, FeatureSet.parse({"features": features}), {})
+    assert [bags.weights.tolist() for bags in batch.bags.values()] == [[2, 1], [0.5, 0.5, 1]]
+    assert batch.numbers.tolist() == [[1.5], [0]]

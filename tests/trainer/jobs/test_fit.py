@@ -1,3 +1,5 @@
+"""`fit` trains and checkpoints, and `publish` registers the result as a separate step."""
+
 from trainer.jobs.fit import fit
 from trainer.jobs.publish import publish
 from trainer.tracking.registry import Registry

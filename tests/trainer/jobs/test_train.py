@@ -23,7 +23,8 @@ def test_the_next_job_registers_a_checkpoint_whose_registration_failed(shop, mon
 def test_the_run_holds_parameters_metrics_and_lineage(shop):
     result = shop.train()
     with connected(shop.load().tracking_uri) as client:
-        run, curve = client.get_run(result["run_id"]), client.get_metric_history(result["run_id"], "train_loss")
+        run = client.get_run(result["run_id"])
+        curve = client.get_metric_history(result["run_id"], "train_loss")
         assert client.get_model_version("test", "1").run_id == result["run_id"]
     assert {
         "model.type": "deepfm",
@@ -38,7 +39,7 @@ def test_the_run_holds_parameters_metrics_and_lineage(shop):
     assert partitions["evaluation"][0]["content_fingerprint"] == shop.manifest(DAY4).content_fingerprint
 
 
-def test_tables_that_cannot_fit_and_a_damaged_database_are_named(project):
+def test_errors_name_an_oversized_table_and_a_damaged_database(project):
     project.configure(features={"user": {"type": "id", "hash_bucket_size": 10}}, train={"holdout": "0d"})
     project.write_events(DAY1, user=[1, 2])
     project.fg()
@@ -62,7 +63,7 @@ def test_a_resumed_runs_report_counts_the_rows_of_the_whole_run(shop, monkeypatc
     (page,) = shop.folder.glob("mlartifacts/test/*/artifacts/report.html")
     assert f"learnt {3 * DAY_ROWS:,} rows of {DAY1}, {DAY2}, {DAY3}" in page.read_text()
     assert run.data.metrics["trained_rows"] == 3 * DAY_ROWS
-    assert result["trained_rows"] == DAY_ROWS - 64  # the command's own
+    assert result["trained_rows"] == DAY_ROWS - 64  # only the rows of the last command
     assert len(json.loads(page.with_name("partitions.json").read_text())["training"]) == 3
 
 

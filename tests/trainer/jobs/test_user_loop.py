@@ -19,16 +19,16 @@ from trainer.data import read_plan
 
 
 @pytest.fixture(scope="module")
-def uneven(tmp_path_factory):
-    """Row groups of 100, 100 and 10 rows; then three days of 23."""
+def uneven_days(tmp_path_factory):
+    """A built project whose first day has row groups of 100, 100 and 10 rows. Three days of 23 rows follow."""
     project = Project(tmp_path_factory.mktemp("uneven"))
-    for day, rows in enumerate((210, 23, 23, 23)):
-        numbers = np.arange(rows) + 1000 * day
+    for day, row_count in enumerate((210, 23, 23, 23)):
+        serials = np.arange(row_count) + 1000 * day
         project.write_events(
             nth_day(day),
-            n=numbers,
-            user=numbers % 1000 % 7 + 4 * day,
-            tags=[list(map(str, range(n % 4))) for n in numbers],
+            n=serials,
+            user=serials % 1000 % 7 + 4 * day,
+            tags=[list(map(str, range(n % 4))) for n in serials],
         )
     features = {
         "n": {"type": "raw"},
@@ -42,30 +42,33 @@ def uneven(tmp_path_factory):
     return project
 
 
-def flat(lists):
+def flatten(lists):
     return [item for items in lists for item in items]
 
 
-def numbers(batches):
-    """For each batch, the feature `n` of the rows that are not padding. No two rows have the same."""
+def row_serials(batches):
+    """Returns the feature `n`, which is unique to a row, for each batch's rows that are not padding."""
     return [batch.dense_features[batch.weights > 0, 0].int().tolist() for batch in batches]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 16])
 @pytest.mark.parametrize("settings", [{}, {"shuffle": True, "epochs": 2}, {"batch_cost": 17}], ids=str)
-def test_ranks_take_equal_steps_and_together_have_the_one_rank_batches(uneven, ranks, settings):
-    alone = numbers(recmill.read(uneven.path, **settings))
-    shares = [list(recmill.read(uneven.path, rank=rank, world_size=ranks, **settings)) for rank in range(ranks)]
-    assert [flat(numbers(step)) for step in zip(*shares, strict=True)] == alone
+def test_ranks_take_equal_steps_and_together_have_the_one_rank_batches(uneven_days, ranks, settings):
+    one_rank_batches = row_serials(recmill.read(uneven_days.path, **settings))
+    batches_by_rank = [
+        list(recmill.read(uneven_days.path, rank=rank, world_size=ranks, **settings)) for rank in range(ranks)
+    ]
+    assert [flatten(row_serials(step)) for step in zip(*batches_by_rank, strict=True)] == one_rank_batches
     assert all(
         len({(len(batch.labels), batch.sparse_features.stride()) for batch in step}) == 1
-        for step in zip(*shares, strict=True)
+        for step in zip(*batches_by_rank, strict=True)
     )
-    assert sorted(flat(alone)) == sorted(uneven.stored_columns()["n"] * settings.get("epochs", 1))
+    assert sorted(flatten(one_rank_batches)) == sorted(uneven_days.stored_columns()["n"] * settings.get("epochs", 1))
 
 
-def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(uneven):
-    batches, rows = list(recmill.read(uneven.path, DAY2, DAY4)), uneven.stored_columns()
+def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(uneven_days):
+    batches = list(recmill.read(uneven_days.path, DAY2, DAY4))
+    rows = uneven_days.stored_columns()
     assert [(str(batch.day), len(batch.labels)) for batch in batches] == [
         (d, n) for d in (DAY2, DAY3, DAY4) for n in (10, 10, 3)
     ]
@@ -78,33 +81,35 @@ def test_in_date_order_batches_hold_the_partitions_values_and_never_span_days(un
         ("__row_id", lambda b: b.row_ids),
     ):
         assert torch.cat(list(map(values, batches))).tolist() == rows[name][210:]
-    before, after = (uneven.zch_row_keys(day, "user") for day in (DAY2, DAY3))
+    before, after = (uneven_days.zch_row_keys(day, "user") for day in (DAY2, DAY3))
     assert batches[3].new_rows["user"].tolist() == np.flatnonzero((before != after) & (after >= 0)).tolist()
     assert [bool(batch.new_rows) for batch in batches] == [False] * 3 + [True, False, False] * 2
-    assert next(recmill.read(uneven.path, DAY2, DAY4, position=23)).new_rows.keys() == {"user"}
+    assert next(recmill.read(uneven_days.path, DAY2, DAY4, position=23)).new_rows.keys() == {"user"}
 
 
-def test_shuffling_follows_the_seed_and_keeps_within_its_window(uneven, monkeypatch):
+def test_shuffling_follows_the_seed_and_keeps_within_its_window(uneven_days, monkeypatch):
     monkeypatch.setattr(read_plan, "SHUFFLE_ROWS", 120)
-    first, again, other = (flat(numbers(recmill.read(uneven.path, epochs=2, seed=seed))) for seed in (1, 1, 2))
+    first, again, other = (
+        flatten(row_serials(recmill.read(uneven_days.path, epochs=2, seed=seed))) for seed in (1, 1, 2)
+    )
     assert first == again != other
     assert first[:279] != first[279:]
-    days = [n // 1000 for n in flat(numbers(recmill.read(uneven.path, shuffle_days=2)))]
+    days = [n // 1000 for n in flatten(row_serials(recmill.read(uneven_days.path, shuffle_days=2)))]
     assert [day // 2 for day in days] == sorted(day // 2 for day in days)
     assert days != sorted(days)
 
 
 @pytest.mark.parametrize("settings", [{}, {"epochs": 2, "batch_cost": 17}], ids=str)
-def test_reading_goes_on_from_any_position(uneven, settings, monkeypatch):
+def test_reading_resumes_from_any_position(uneven_days, settings, monkeypatch):
     monkeypatch.setattr(read_plan, "SHUFFLE_ROWS", 120)
-    batches = list(recmill.read(uneven.path, **settings))
-    for taken in range(1, len(batches) + 1, 4):
-        rest = recmill.read(uneven.path, position=batches[taken - 1].position, **settings)
-        assert numbers(rest) == numbers(batches[taken:])
+    batches = list(recmill.read(uneven_days.path, **settings))
+    for batches_read in range(1, len(batches) + 1, 4):
+        rest = recmill.read(uneven_days.path, position=batches[batches_read - 1].position, **settings)
+        assert row_serials(rest) == row_serials(batches[batches_read:])
 
 
-def test_the_batches_train_a_plain_torchrec_module_on_chosen_features(uneven):
-    batches = recmill.read(uneven.path, features=["tags"], batch_cost=6)
+def test_the_batches_train_a_plain_torchrec_module_on_chosen_features(uneven_days):
+    batches = recmill.read(uneven_days.path, features=["tags"], batch_cost=6)
     assert (batches.tables, batches.dense) == ({"tags": (4, ["tags"])}, {})
     bags = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(4, 8, "tags", feature_names=["tags"])])
     batch = next(batches).to(torch.device("cpu"))
@@ -113,11 +118,12 @@ def test_the_batches_train_a_plain_torchrec_module_on_chosen_features(uneven):
     batches.close()
 
 
-def test_opening_it_again_and_again_leaves_no_memory_and_no_threads(uneven):
+def test_repeated_reading_leaks_no_memory_and_no_threads(uneven_days):
     gc.collect()
-    memory, threads = pa.total_allocated_bytes(), threading.active_count()
+    memory = pa.total_allocated_bytes()
+    threads = threading.active_count()
     for _ in range(20):
-        list(islice(recmill.read(uneven.path), 3))
+        list(islice(recmill.read(uneven_days.path), 3))
         assert threading.active_count() <= threads
     gc.collect()
     assert pa.total_allocated_bytes() <= memory
@@ -134,10 +140,10 @@ def test_opening_it_again_and_again_leaves_no_memory_and_no_threads(uneven):
         ({"start": "2030-01-01"}, "no rows for 2030-01-01"),
     ],
 )
-def test_mistakes_are_reported_on_opening(uneven, arguments, message):
+def test_mistakes_are_reported_on_opening(uneven_days, arguments, message):
     with pytest.raises(recmill.RecmillError, match=message):
-        recmill.read(uneven.path, **arguments)
+        recmill.read(uneven_days.path, **arguments)
 
 
-def test_numbers_alone_cost_nothing(uneven):
-    assert len(next(recmill.read(uneven.path, features=["n"], batch_cost=1)).labels) == 10
+def test_dense_features_do_not_count_towards_batch_cost(uneven_days):
+    assert len(next(recmill.read(uneven_days.path, features=["n"], batch_cost=1)).labels) == 10

@@ -19,7 +19,8 @@ from trainer.embeddings.placement.plan import Machine
 from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.kernels.dispatch import MIN_KERNEL_ROWS
 
-ROWS, DIM = MIN_KERNEL_ROWS + 7, 12
+ROWS = MIN_KERNEL_ROWS + 7
+DIM = 12
 CPU = torch.device("cpu")
 TABLE_ROWS = {"a": 3000, "again": 3000, "b": 5}  # by feature; the first two share a table
 
@@ -49,7 +50,8 @@ def pool_with_torch(batch, table_by_feature):
     pooled = []
     for name, bags in batch.unpack().bags.items():
         weights = None if bags.weights is None else torch.tensor(bags.weights).double()
-        ids, offsets = torch.tensor(bags.ids), torch.tensor(bags.offsets[:-1])
+        ids = torch.tensor(bags.ids)
+        offsets = torch.tensor(bags.offsets[:-1])
         pooled.append(embedding_bag(ids, table_by_feature[name], offsets, mode="sum", per_sample_weights=weights))
     return torch.stack(pooled, 1)
 

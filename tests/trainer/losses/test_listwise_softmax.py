@@ -39,7 +39,8 @@ def test_the_loss_equals_its_formula(alpha, pointwise_share):
     weights = [1, 2, 3, 1, 0.5, 2, 1, 1, 1, 1]
     rows = pa.table({"y": pa.array(labels, pa.float32()), "request": requests, "weight": weights})
     outputs = torch.randn(10, 1, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    scores, expected = outputs[:, 0].tolist(), 0
+    scores = outputs[:, 0].tolist()
+    expected = 0
     labelled = [row for row in range(10) if labels[row] is not None]
     for row in labelled:
         rivals = [other for other in labelled if other == row or (requests[row] and requests[other] == requests[row])]
@@ -57,7 +58,8 @@ def test_the_loss_equals_its_formula(alpha, pointwise_share):
 def test_the_metric_equals_scikit_learns_with_ties_and_across_batches(monkeypatch, rows_in_memory):
     monkeypatch.setattr(group_rows, "MAX_ROWS_IN_MEMORY", rows_in_memory)
     rng = np.random.default_rng(0)
-    requests, scores = rng.integers(100, size=600), rng.normal(size=600).round(0).astype(np.float32)
+    requests = rng.integers(100, size=600)
+    scores = rng.normal(size=600).round(0).astype(np.float32)
     labels = (rng.random(600) < 0.2 + 0.3 * (scores > 0)).astype(np.float32)
     rows = pa.table({"y": labels, "request": pa.array(requests, mask=requests == 0)})
     metrics = TaskMetrics(listwise_tasks(), MetricColumns())
@@ -77,7 +79,8 @@ def test_rows_without_a_list_to_order_have_no_metric():
 
 def write_requests(folder):
     """Each request shows 8 items, and the one with the highest number is clicked. `scattered` ties distant rows."""
-    project, rng = Project(folder), np.random.default_rng(0)
+    project = Project(folder)
+    rng = np.random.default_rng(0)
     for number, count in enumerate(REQUESTS):
         items = np.stack([rng.choice(40, LIST_LENGTH, replace=False) for _ in range(count)])
         project.write_events(

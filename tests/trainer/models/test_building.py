@@ -13,7 +13,8 @@ from trainer.models.base import ModelWithEncoder
 @pytest.mark.parametrize("model_type", RANKING_MODELS)
 def test_a_model_of_one_id_and_several_tasks_exports_with_a_dynamic_batch_size(model_type):
     model = tiny_model(model_type, {"a": IDS["a"]}, TASKS if model_type in MULTI_TASK_TYPES else TASKS[:2]).float()
-    embeddings, numbers = torch.randn(5, 1, model.table_dim), torch.empty(5, 0)
+    embeddings = torch.randn(5, 1, model.table_dim)
+    numbers = torch.empty(5, 0)
     rows = {0: torch.export.Dim("rows", min=1, max=99)}
     program = torch.export.export(ModelWithEncoder(model), (embeddings, numbers), dynamic_shapes=(rows, rows)).module()
     torch.testing.assert_close(program(embeddings[:1], numbers[:1]), model(embeddings, numbers)[:1])

@@ -48,8 +48,10 @@ def test_a_linear_model_sees_none_of_the_signals(shared_tasks):
         seen_counts = [np.bincount(history, minlength=10) for history in columns["seen_item"]]
         return np.column_stack([*one_hot_ids, seen_counts, columns["price"]])
 
-    train, test = pq.read_table(shared_tasks.folder / f"events/{DAY1}/part.parquet"), holdout_rows(shared_tasks)
-    train_matrix, test_matrix = design_matrix(train), design_matrix(test)
+    train = pq.read_table(shared_tasks.folder / f"events/{DAY1}/part.parquet")
+    test = holdout_rows(shared_tasks)
+    train_matrix = design_matrix(train)
+    test_matrix = design_matrix(test)
     for label in ("clicked", "bought", "repeated"):
         linear = LogisticRegression(max_iter=1000).fit(train_matrix, train[label].to_numpy())
         assert roc_auc_score(test[label].to_numpy(), linear.decision_function(test_matrix)) < MAX_BLIND_AUC

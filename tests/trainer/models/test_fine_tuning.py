@@ -36,7 +36,8 @@ def test_a_model_without_input_columns_keeps_only_its_tables(tasks_project, mode
     holdout_scores_after_fit(tasks_project.configure(model=model | {"tasks": ["click"]}))
     holdout_scores_after_fine_tuning(tasks_project.configure(features=REORDERED))
     assert "only its tables are kept" in " ".join(capsys.readouterr().err.split())
-    tuned, original = read_checkpoint(tasks_project, "tuned"), read_checkpoint(tasks_project)
+    tuned = read_checkpoint(tasks_project, "tuned")
+    original = read_checkpoint(tasks_project)
     assert_same_tensors(tuned["table-user/weight"], original["table-user/weight"], 1e-6)
 
 

@@ -36,7 +36,9 @@ TASKS = {
 def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(tasks_project):
     model = {"type": "mmoe", "tasks": TASKS, "encoder": "dot"}
     result = tasks_project.configure(model=model, metrics={"slices": ["noise"]}).train("tracking.report=true")
-    metrics, scored, rows = result["metrics"], tasks_project.holdout_scores(result), holdout_rows(tasks_project)
+    metrics = result["metrics"]
+    scored = tasks_project.holdout_scores(result)
+    rows = holdout_rows(tasks_project)
     columns = {name: np.array(values) for name, values in scored.to_pydict().items()}
     clicked = rows["clicked"].to_numpy()
     assert scored["buy"].is_null().to_pylist() == (~clicked).tolist()
@@ -59,7 +61,8 @@ def test_tasks_of_every_kind_are_learnt_measured_promoted_and_scored_everywhere(
     assert "again_if_clicked" in next(tasks_project.folder.glob("mlartifacts/*/*/artifacts/report.html")).read_text()
     assert tasks_project.train()["metrics"] == metrics == pytest.approx(tasks_project.evaluate()["metrics"], abs=1e-5)
 
-    pipeline, names = tasks_project.load(), ["score", *(f"score_{name}" for name in TASKS)]
+    pipeline = tasks_project.load()
+    names = ["score", *(f"score_{name}" for name in TASKS)]
     assert commands.promote(pipeline)["promoted"]
     commands.predict(pipeline, str(tasks_project.folder / f"events/{DAY2}"), str(tasks_project.folder / "out.parquet"))
     assert_scores_alike(pq.read_table(tasks_project.folder / "out.parquet", columns=names), scored)

@@ -13,7 +13,7 @@ TASKS = ("click", "cart", "buy")
 
 
 def tiny_model(model_type, features=FEATURES, tasks=("click",), **options):
-    """A model with embeddings of 4, in float64. Its weights are perturbed, so that none is 0 or 1."""
+    """Returns a float64 model with 4-wide embeddings. Its weights are perturbed, so that none is 0 or 1."""
     torch.manual_seed(0)
     spec = ModelSpec.parse({"type": model_type, "embedding_dim": 4} | options, under="model")
     model = build_model(spec, Tasks.binary(*tasks), FeatureSet.parse({"features": features})).double().eval()
@@ -22,12 +22,12 @@ def tiny_model(model_type, features=FEATURES, tasks=("click",), **options):
     return model
 
 
-def random_rows(model, number_count=2):
-    """For five random rows: the embeddings [3, table_dim], the numbers, and the model's outputs."""
+def run_on_random_rows(model, number_count=2):
+    """Runs the model on five random rows. Yields each row's embeddings [3, table_dim], numbers and outputs."""
     inputs = torch.randn(5, 3, model.table_dim).double(), torch.randn(5, number_count).double()
     return zip(*inputs, model(*inputs), strict=True)
 
 
-def apply(layer, row):
+def forward_row(layer, row):
     """The layer's output for a single row, which has no batch axis."""
     return layer(row[None])[0]

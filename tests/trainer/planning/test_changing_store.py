@@ -53,10 +53,8 @@ def test_vectors_survive_a_table_that_grows_without_a_rebuild(shop):
     add_day(shop, 5)
     shop.configure().fg()
     assert shop.fit()["trained_rows"] == 2 * DAY_ROWS  # of which one day has the smaller map
-    after, idle = (
-        vectors(shop),
-        before.keys() & set(shop.zch_row_keys(DAY4, "user")) - set(shop.stored_columns(DAY4)["user__key"]),
-    )
+    after = vectors(shop)
+    idle = before.keys() & set(shop.zch_row_keys(DAY4, "user")) - set(shop.stored_columns(DAY4)["user__key"])
     assert len(idle) > 0
     assert all(torch.equal(before[key], after[key]) for key in idle)
     assert after.keys() == {key for key in shop.zch_row_keys(DAY4, "user") if key >= 0} | set(map(hash_key, range(9)))
@@ -69,7 +67,8 @@ def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):
     project.configure(features={"user": {"type": "id", "zch": {"size": 512, "evict": "lfu"}}})
     project.fg(end=DAY2)
     project.fit()
-    before, smaller = vectors(project), ["features.user.zch.size=32", "train.sparse_optimizer.lr=1e-9"]
+    before = vectors(project)
+    smaller = ["features.user.zch.size=32", "train.sparse_optimizer.lr=1e-9"]
     project.fg(*smaller)
     project.fit(*smaller)
     after = vectors(project)
@@ -101,10 +100,8 @@ def test_before_it_begins_a_feature_of_any_type_reads_as_missing(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     history = {"seen": {"type": "history", "input": "item", "by": "user"}, "visits": {"type": "count", "by": "user"}}
     features = FeatureSet.parse({"features": market.STATELESS_FEATURES | history})
-    row, real = (
-        row_of_missing_values(features, list(features.stored)),
-        recmill.transform(market.STATELESS_FEATURES, market.random_rows(0, 50)),
-    )
+    row = row_of_missing_values(features, list(features.stored))
+    real = recmill.transform(market.STATELESS_FEATURES, market.random_rows(0, 50))
     assert len(concatenate([row.select(real.column_names), real])) == 51
     filled = {name: value for name, value in row.to_pylist()[0].items() if value not in (None, [], 0)}
     assert filled == {"liking__key": [hash_key("none")], "liking__weight": [1], "price": -1}

@@ -46,11 +46,12 @@ def test_a_changed_pipeline_is_refused_before_anything_is_written(shop):
 
 
 def test_a_job_for_a_gap_day_returns_the_last_result(shop):
-    gap, first = nth_day(4), shop.train(day=DAY4)
+    gap = nth_day(4)
+    first = shop.train(day=DAY4)
     assert shop.train(f"source.gaps={gap}", day=gap) == first | {"trained_rows": 0, "days": []}
 
 
-def test_a_late_day_from_before_the_first_is_learnt_unless_the_model_was_told_where_to_begin(shop):
+def test_a_late_day_before_the_first_is_trained_on_unless_training_had_a_start_date(shop):
     shop.fit()
     shop.fit("name=recent", start=DAY1)
     write_day(shop, -1, np.random.default_rng(0))
@@ -58,7 +59,7 @@ def test_a_late_day_from_before_the_first_is_learnt_unless_the_model_was_told_wh
     assert (shop.fit()["trained_rows"], shop.fit("name=recent")["trained_rows"]) == (DAY_ROWS, 0)
 
 
-def test_a_fine_tuned_model_is_not_given_up_for_late_rows(shop, capsys):
+def test_late_rows_do_not_restart_a_fine_tuned_model(shop, capsys):
     shop.fit("name=origin", end=DAY2)
     shop.fit(init_from="origin")
     add_late_rows(shop, DAY2)
@@ -67,7 +68,7 @@ def test_a_fine_tuned_model_is_not_given_up_for_late_rows(shop, capsys):
     assert "Only --restart or --init-from can learn them" in capsys.readouterr().err
 
 
-def test_a_stray_day_in_the_store_is_not_the_holdout(shop):
+def test_a_stray_day_far_in_the_future_is_not_the_holdout(shop):
     shop.write_events(nth_day(400), ts=[DAY1_START + 400 * 86_400], user=[1], item=["01"], price=[1.0])
     shop.fg(day=nth_day(400))
     result = shop.fit()

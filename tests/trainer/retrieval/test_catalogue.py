@@ -11,7 +11,8 @@ from trainer.retrieval.catalogue import CatalogueBuilder
 
 
 def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(tastes, monkeypatch):
-    asked, real = [], CatalogueBuilder.build
+    asked = []
+    real = CatalogueBuilder.build
 
     def recording_build(builder, dates, *arguments):
         catalogue = real(builder, dates, *arguments)

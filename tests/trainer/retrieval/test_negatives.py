@@ -13,12 +13,14 @@ from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import NegativeSampler
 from trainer.serving.stored.items import SeenItems
 
-EVENTS, CHOICES = np.array([0, 1, 4, 9, 50, 200]), np.array([0, 1, 0, 2, 30, 10])
+EVENTS = np.array([0, 1, 4, 9, 50, 200])
+CHOICES = np.array([0, 1, 0, 2, 30, 10])
 
 
 def offsets_of(drawn, rows):
     """The offset of each item's logit in each row, as [rows, catalogue]. It is -inf for an item that was not drawn."""
-    drawn_offsets, whole = np.tile(drawn.offsets, (rows, 1)), np.full((rows, len(EVENTS)), -np.inf)
+    drawn_offsets = np.tile(drawn.offsets, (rows, 1))
+    whole = np.full((rows, len(EVENTS)), -np.inf)
     drawn_offsets[drawn.exceptions[:2]] = drawn.exceptions[2]
     whole[:, drawn.items] = drawn_offsets
     return whole
@@ -43,11 +45,9 @@ def mean_ranks(project, *overrides):
     ],
 )
 def test_q_is_how_often_an_item_is_a_candidate(ways):
-    sampler, rng, nobody = (
-        NegativeSampler(Negatives(**ways), EVENTS, CHOICES, None),
-        np.random.default_rng(0),
-        np.full(4, -1),
-    )
+    sampler = NegativeSampler(Negatives(**ways), EVENTS, CHOICES, None)
+    rng = np.random.default_rng(0)
+    nobody = np.full(4, -1)
     counts = np.zeros(6)
     for chosen in rng.choice(6, (1500, 4), p=CHOICES / CHOICES.sum()):
         drawn = sampler.draw(chosen, nobody, nobody, rng)
@@ -80,7 +80,8 @@ def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows,
 @pytest.mark.slow
 def test_log_q_keeps_popular_items_on_top_and_hard_negatives_push_them_down(tastes):
     in_batch = "retrieval.negatives.uniform=0"
-    corrected, plain = mean_ranks(tastes, in_batch), mean_ranks(tastes, in_batch, "retrieval.negatives.log_q=false")
+    corrected = mean_ranks(tastes, in_batch)
+    plain = mean_ranks(tastes, in_batch, "retrieval.negatives.log_q=false")
     assert spearmanr(corrected, range(len(corrected))).statistic > 0.6
     assert corrected[0] < 2 < 4 < plain[0]
 

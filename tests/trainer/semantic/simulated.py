@@ -1,4 +1,4 @@
-"""Simulated items in four far clusters, each of four near ones."""
+"""Simulated item vectors in four clusters that are far apart, each made of four sub-clusters that are near."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,20 @@ from trainer.semantic.inputs import ItemVectors
 DIM = 12
 
 
-def clustered(count=400):
-    """Their ids, their vectors, and each one's far and near cluster. A larger count only adds items."""
-    planted = np.random.default_rng(0)
-    far, near = planted.normal(size=(4, DIM)) * 4, planted.normal(size=(4, DIM))
-    number = np.arange(count)
-    vectors = far[number % 4] + near[number // 4 % 4] + 0.1 * planted.normal(size=(count, DIM))
-    return [f"{n:04d}" for n in number], vectors.astype(np.float32), number % 4, number // 4 % 4
+def clustered_items(count=400):
+    """Returns the items' ids, their vectors, and each item's far cluster and near sub-cluster.
+
+    A larger count adds items and leaves the first ones unchanged.
+    """
+    rng = np.random.default_rng(0)
+    far_centres = rng.normal(size=(4, DIM)) * 4
+    near_offsets = rng.normal(size=(4, DIM))
+    indices = np.arange(count)
+    vectors = far_centres[indices % 4] + near_offsets[indices // 4 % 4] + 0.1 * rng.normal(size=(count, DIM))
+    return [f"{n:04d}" for n in indices], vectors.astype(np.float32), indices % 4, indices // 4 % 4
 
 
-def items_of(vectors):
+def as_item_vectors(vectors):
     return ItemVectors(
         "id", pa.array([f"{n:04d}" for n in range(len(vectors))]), vectors.astype(np.float32), "simulated"
     )
@@ -27,4 +31,4 @@ def items_of(vectors):
 
 def fit_on(vectors, **settings):
     """A quantizer fitted on the vectors, with these keys of `semantic_ids:`."""
-    return fit_quantizer(items_of(vectors), SemanticIdsSpec.parse(settings))
+    return fit_quantizer(as_item_vectors(vectors), SemanticIdsSpec.parse(settings))

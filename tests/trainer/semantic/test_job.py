@@ -16,10 +16,10 @@ from features.runtime.errors import RecmillError
 from features.store.maintenance.writer_lease import hold_writer_lease
 from recmill.cli import app
 from tests.support.project import DAY1, Project, hash_key
-from tests.trainer.semantic.simulated import DIM, clustered
+from tests.trainer.semantic.simulated import DIM, clustered_items
 from trainer.semantic.job import code_items
 
-IDS, VECTORS, _, _ = clustered(500)
+IDS, VECTORS, _, _ = clustered_items(500)
 VAE = {"method": "rq_vae", "vae": {"hidden": [16], "latent_dim": 4, "steps": 20, "batch_size": 32}}
 FITS = "store/semantic_ids/sid"
 
@@ -52,7 +52,8 @@ def project(tmp_path):
 
 
 def test_the_report_is_that_of_the_table(project):
-    report, rows = project.code(), project.codes()
+    report = project.code()
+    rows = project.codes()
     codes = np.array([[rows[id][f"sid_{level}"] for level in (1, 2, 3)] for id in IDS[:400]])
     residual = VECTORS[:400] / np.linalg.norm(VECTORS[:400], axis=1, keepdims=True)
     total = residual.var(axis=0).sum()
@@ -75,7 +76,8 @@ def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
     assert "perplexity" in printed
     added = yaml.safe_load(printed[printed.index("source:") :].replace("YOUR_ITEM_COLUMN", "item"))
     project.configure(**{section: project.sections[section] | lines for section, lines in added.items()}).fg()
-    rows, codes = project.stored_columns(), project.codes()
+    rows = project.stored_columns()
+    codes = project.codes()
     assert rows["sid_1"] == [codes["0007"]["sid_1"], codes["0002"]["sid_1"], None]
     prefixes = [[hash_key(prefix) for prefix in codes[id]["sid_prefixes"].split("|")] for id in ("0007", "0002")]
     assert rows["sid_prefixes__key"] == [*prefixes, []]
@@ -91,7 +93,8 @@ def test_a_rerun_keeps_every_code_and_adds_new_items(project, settings):
     project.with_settings(**settings).code()
     before = project.codes()
     twins = np.concatenate([VECTORS[:400], VECTORS[:100]])
-    report, after = project.with_vectors(slice(None, 49, -1), twins).code(), project.codes()
+    report = project.with_vectors(slice(None, 49, -1), twins).code()
+    after = project.codes()
     assert (report["fitted"], report["new"], report["absent"], min(report["agreement"])) == (False, 100, 50, 1)
     assert {id: after[id] for id in before} == before and len({row["sid"] for row in after.values()}) == 500
     assert [after[id]["sid_1"] for id in IDS[400:]] == [before[id]["sid_1"] for id in IDS[:100]]
@@ -129,7 +132,8 @@ def test_vectors_of_another_space_need_a_refit(project, capsys):
 
 def test_a_few_moved_items_keep_their_codes_and_outlying_new_items_get_a_warning(project, capsys):
     project.code()
-    before, changed = project.codes(), np.concatenate([VECTORS[1:5], VECTORS[4:400], -VECTORS[400:]])
+    before = project.codes()
+    changed = np.concatenate([VECTORS[1:5], VECTORS[4:400], -VECTORS[400:]])
     assert project.with_vectors(slice(500), changed).code()["agreement"] == [0.99] * 3
     stderr = capsys.readouterr().err
     assert "4 of 400 items with codes have moved" in stderr and "new items lie far from every code" in stderr

@@ -12,7 +12,8 @@ from tests.trainer.server.harness import serve_champion
 
 
 def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market, market_champion, fourth_day_rows):
-    body, key = {"rows": fourth_day_rows[:5]}, {"Authorization": "Bearer sesame"}
+    body = {"rows": fourth_day_rows[:5]}
+    key = {"Authorization": "Bearer sesame"}
     with serve_champion(market, "sesame") as (port, _):
         status, answer = http_request(port, "/predict", body, **key)
         assert (status, answer["version"]) == (200, 1)
@@ -42,12 +43,14 @@ def test_the_routes_answer_with_the_token_and_their_requests_are_counted(market,
 
 
 def test_overload_is_turned_away_and_then_it_recovers(market, fourth_day_rows):
-    body, release = {"rows": fourth_day_rows[:1]}, threading.Event()
+    body = {"rows": fourth_day_rows[:1]}
+    release = threading.Event()
     with serve_champion(market, max_requests=3, timeout_seconds=0.5) as (port, service), ThreadPoolExecutor(3) as pool:
         service.scoring_thread.submit(release.wait)
         waiting = [pool.submit(http_request, port, "/predict", body) for _ in range(3)]
         eventually(lambda: service.under_way == 3)
-        refused, health = http_request(port, "/predict", body)[0], http_request(port, "/health")[0]
+        refused = http_request(port, "/predict", body)[0]
+        health = http_request(port, "/health")[0]
         threading.Timer(1, release.set).start()
         assert (refused, health, [request.result()[0] for request in waiting]) == (429, 200, [503] * 3)
         assert http_request(port, "/predict", body)[0] == 200

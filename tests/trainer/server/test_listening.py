@@ -17,7 +17,8 @@ from tests.trainer.server.harness import without_times
 
 @pytest.mark.slow
 def test_the_command_serves_shards_with_no_java_and_no_store(shop):
-    result, raw = shop.train(), pq.read_table(shop.folder / f"events/{DAY4}")
+    result = shop.train()
+    raw = pq.read_table(shop.folder / f"events/{DAY4}")
     assert "has no champion yet" in recmill_in_fork("serve", shop.path).stderr
     commands.promote(shop.load())
     shutil.rmtree(shop.folder / "store")
@@ -37,10 +38,8 @@ def test_mlflow_serves_an_exported_folder(market_copy, fourth_day_rows, tmp_path
     process = recmill_in_fork(
         "export", market_copy.path, "--precision", "int4", "--output", tmp_path / "model", "--json"
     )
-    rows, folder = (
-        [*without_times(fourth_day_rows[:30]), without_times(fourth_day_rows)[1] | {"shelf": "s0", "eager": 1}],
-        json.loads(process.stdout)["output"],
-    )
+    rows = [*without_times(fourth_day_rows[:30]), without_times(fourth_day_rows)[1] | {"shelf": "s0", "eager": 1}]
+    folder = json.loads(process.stdout)["output"]
     shutil.rmtree(market_copy.folder / "store")
     with server_process("mlflow", "models", "serve", "-m", folder, "--env-manager", "local", cwd=tmp_path) as port:
         answer = http_request(port, "/invocations", {"dataframe_records": rows})[1]["predictions"]

@@ -17,7 +17,10 @@ from tests.trainer.server.harness import serve_champion, set_champion, without_t
 
 @pytest.mark.slow
 def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(market_copy, fourth_day_rows):
-    body, expected, answers, done = {"rows": without_times(fourth_day_rows[:4])}, {}, [], threading.Event()
+    body = {"rows": without_times(fourth_day_rows[:4])}
+    expected = {}
+    answers = []
+    done = threading.Event()
     for version, precision in enumerate(("fp32", "int2", "int4"), 1):
         commands.export(market_copy.load(f"export.precision={precision}"))
         model = recmill.load_model(f"models:/test/{version}", market_copy.load().tracking_uri)
@@ -52,15 +55,14 @@ def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(market_
 
 @pytest.mark.slow
 def test_state_is_refreshed_without_a_new_model(market_copy, market_champion, fourth_day_rows):
-    pipeline, body = market_copy.load(), {"rows": fourth_day_rows}
+    pipeline = market_copy.load()
+    body = {"rows": fourth_day_rows}
     commands.export(pipeline)
     set_champion(market_copy, 1)
     assert commands.refresh(pipeline, Days()) == {"refreshed": False, "day": DAY4, "model": "models:/test/1"}
     with serve_champion(market_copy) as (port, service):
-        tables, latest = (
-            service.reloader.current.scorer.tables,
-            http_request(port, "/predict", {"rows": without_times(fourth_day_rows)}),
-        )
+        tables = service.reloader.current.scorer.tables
+        latest = http_request(port, "/predict", {"rows": without_times(fourth_day_rows)})
         assert (
             http_request(port, "/predict", {"rows": [fourth_day_rows[1] | {"ts": fourth_day_rows[1]["ts"] - 86_400}]})[
                 0
@@ -79,7 +81,8 @@ def test_state_is_refreshed_without_a_new_model(market_copy, market_champion, fo
         assert commands.refresh(pipeline, Days())["refreshed"] and service.reloader.poll()
         assert http_request(port, "/predict", {"rows": without_times(fourth_day_rows)}) == latest
 
-        row, items = without_times(fourth_day_rows[1:2])[0] | {"item": 3}, market_copy.folder / "items.csv"
+        row = without_times(fourth_day_rows[1:2])[0] | {"item": 3}
+        items = market_copy.folder / "items.csv"
         moved = http_request(port, "/predict", {"rows": [row, row | {"shelf": "s1"}]})[1]["scores"]
         items.write_text(items.read_text().replace("\n3,s3", "\n3,s1"))
         market_copy.fg(day=DAY4, rebuild=True)

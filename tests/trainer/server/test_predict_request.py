@@ -96,7 +96,8 @@ def test_a_rows_score_is_the_same_on_every_path_and_beside_any_other_rows(
 
 
 def test_the_contexts_features_are_computed_for_one_row(market_champion, score_body, fourth_day_rows, monkeypatch):
-    sizes, real = {}, FeatureEngine._run_operator
+    sizes = {}
+    real = FeatureEngine._run_operator
     monkeypatch.setattr(
         FeatureEngine,
         "_run_operator",
@@ -146,10 +147,8 @@ def test_ids_past_a_floats_precision_stay_apart(project):
 )
 def test_a_bad_value_is_refused_by_row_and_field(score_body, fourth_day_rows, field, value, message):
     rows = [row | {"user": "7", "tags": "a", "weight": 1} for row in fourth_day_rows[:6]]
-    bad, lacking = (
-        [*rows[:4], rows[4] | {field: value}, rows[5]],
-        [{k: v for k, v in r.items() if k != field} for r in rows],
-    )
+    bad = [*rows[:4], rows[4] | {field: value}, rows[5]]
+    lacking = [{k: v for k, v in r.items() if k != field} for r in rows]
     for body, place, row in [
         ({"rows": bad}, r"rows\[4\]", 4),
         ({"context": {field: rows[0][field]}, "candidates": bad}, r"candidates\[4\]", 4),

@@ -18,10 +18,12 @@ EXCLUDED = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
 
 @pytest.mark.parametrize(("kind", "ranker"), [("dssm", None), ("mind", "ranker"), ("tdm", None)])
 def test_served_results_equal_offline_results(kind, ranker, train_on_tastes, tastes_with_models, tmp_path):
-    model, ranking = train_on_tastes(kind)[1], ranker and train_on_tastes(ranker)[1]
+    model = train_on_tastes(kind)[1]
+    ranking = ranker and train_on_tastes(ranker)[1]
     lines = (f"{user['user']},{user['hour']},{';'.join(gone)}\n" for user, gone in zip(USERS, EXCLUDED, strict=True))
     (source := tmp_path / "users.csv").write_text("user,hour,gone\n" + "".join(lines))
-    pipeline, target = tastes_with_models.load("retrieval.candidates=30"), str(tmp_path / "out.parquet")
+    pipeline = tastes_with_models.load("retrieval.candidates=30")
+    target = str(tmp_path / "out.parquet")
     commands.recommend(
         pipeline, str(source), target, 6, "gone", ";", False, ranker and "models:/ranker/1", f"models:/{kind}/1"
     )
@@ -36,7 +38,8 @@ def test_served_results_equal_offline_results(kind, ranker, train_on_tastes, tas
 
 
 def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(train_on_tastes, tastes_with_models):
-    model, ranker = train_on_tastes("dssm")[1], train_on_tastes("ranker")[1]
+    model = train_on_tastes("dssm")[1]
+    ranker = train_on_tastes("ranker")[1]
     colours = {row["item"]: row["colours"] for row in raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4)}
     of_an_event = [user | {"item": sku(1), "shelf": "s1", "colours": "red", "views": 9} for user in USERS]
     ranked = model.recommend(of_an_event, 5, ranker=ranker, candidates=25).to_pylist()

@@ -14,8 +14,10 @@ from trainer.tracking.registry import Registry
 
 def test_every_kind_of_uri_opens_the_model(scored_shop, model):
     project, raw, _ = scored_shop
-    (folder,), uri = project.folder.glob("mlartifacts/test/models/m-*"), project.load().tracking_uri
-    run_id, files = Registry(project.load()).newest().run_id, folder / "artifacts"
+    (folder,) = project.folder.glob("mlartifacts/test/models/m-*")
+    uri = project.load().tracking_uri
+    run_id = Registry(project.load()).newest().run_id
+    files = folder / "artifacts"
     for model_uri in ("models:/test/latest", f"models:/{folder.name}", f"runs:/{run_id}/model", files, files.as_uri()):
         assert recmill.load_model(model_uri, uri).predict(raw[:9]) == model.predict(raw[:9])
 

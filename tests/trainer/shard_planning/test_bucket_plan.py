@@ -87,7 +87,8 @@ def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
 @settings(max_examples=200)
 @given(table_lists(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
 def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, percent):
-    total, weights = sum(table.count * table.bucket_bytes for table in tables), [*weights, 3]
+    total = sum(table.count * table.bucket_bytes for table in tables)
+    weights = [*weights, 3]
     memories = [-(-total * percent * weight // (100 * sum(weights))) for weight in weights]
 
     def lacking(counts):

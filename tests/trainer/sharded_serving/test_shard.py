@@ -11,7 +11,8 @@ from trainer.sharded_serving.shard import ServingShard, look_up_on_device
 
 
 def test_a_shard_reads_only_the_files_of_its_buckets(exports, monkeypatch):
-    export, read = recmill.load_model(exports["int8"]).export, []
+    export = recmill.load_model(exports["int8"]).export
+    read = []
     monkeypatch.setattr(
         LocationFolder, "read", lambda self, name, real=LocationFolder.read: read.append(name) or real(self, name)
     )
@@ -20,8 +21,10 @@ def test_a_shard_reads_only_the_files_of_its_buckets(exports, monkeypatch):
 
 
 def test_the_lookup_for_gpus_agrees_with_the_compiled_one():
-    layout, rng = Layout(6, 150), np.random.default_rng(0)
-    row_keys, keys = layout.empty(), rng.integers(2**63, size=3000)
+    layout = Layout(6, 150)
+    rng = np.random.default_rng(0)
+    row_keys = layout.empty()
+    keys = rng.integers(2**63, size=3000)
     for key in keys[:700]:  # anywhere in its bucket, so that some lie past their probes
         row_keys[key % 6 * 150 + rng.integers(149)] = key
     shard_keys = keys[(keys % 6 >= 2) & (keys % 6 < 5)]

@@ -23,7 +23,8 @@ from trainer.step.optimizers import OPTIMIZER_CLASSES, DenseOptimizers
     ],
 )
 def test_schedules_equal_torchs(schedule, make_torch_scheduler):
-    optimizer, rates = torch.optim.SGD([torch.zeros(1)], 1), []
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1)
+    rates = []
     scheduler = make_torch_scheduler(optimizer)
     for _ in range(40):
         rates.append(scheduler.get_last_lr()[0])
@@ -35,7 +36,8 @@ def test_schedules_equal_torchs(schedule, make_torch_scheduler):
 @pytest.mark.parametrize("kind", OPTIMIZER_CLASSES)
 def test_grouped_dense_optimizers_equal_torchs_when_restored_at_every_step(kind):
     settings = DenseOptimizer(type=kind, lr=0.1, weight_decay=0.1, groups=[{"match": "*ias", "type": "sgd", "lr": 2}])
-    restored, reference = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    restored = torch.nn.Linear(2, 1)
+    reference = torch.nn.Linear(2, 1)
     reference.load_state_dict(restored.state_dict())
     names = {
         "adam": "Adam",

@@ -12,7 +12,8 @@ from trainer.planning.plan import new_model
 
 def write_small_project(folder):
     """Two days, in which the shop decides the click rate and the column `w` is a weight."""
-    project, rng = Project(folder), np.random.default_rng(0)
+    project = Project(folder)
+    rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
         shop = rng.integers(4, size=3000)
         project.write_events(
@@ -48,7 +49,8 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
     }
     rates = {"sparse_optimizer": {"type": "sgd", "lr": 2}, "dense_optimizer": {"type": "sgd", "lr": 0.5}}
     small.configure(features={"shop": small.sections["features"]["shop"]}, train=settings | rates)
-    model, rows = new_model(small.load()), small.stored_columns(DAY1)
+    model = new_model(small.load())
+    rows = small.stored_columns(DAY1)
     table = fit_anew(small, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
     log_odds = 0
     for step in range(2):
@@ -56,7 +58,8 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
         clicks, counts = (np.array(rows[name][: 1500 * (step + 1)]) for name in ("click", "w"))
         counted = np.count_nonzero(counts)
         positives = np.average(clicks, weights=counts) * counted
-        before, log_odds = log_odds, np.log((positives + 0.5) / (counted - positives + 0.5))
+        before = log_odds
+        log_odds = np.log((positives + 0.5) / (counted - positives + 0.5))
         model.deep[-1].bias.data += log_odds - before
         shop, labels, weights = (torch.tensor(rows[name][1500 * step :][:1500]) for name in ("shop", "click", "w"))
         embeddings = table[shop][:, None]

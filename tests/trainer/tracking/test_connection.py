@@ -7,7 +7,9 @@ from trainer.tracking.connection import connected
 
 
 def test_two_threads_leave_no_tracking_uri_behind(shop):
-    uri, entered, left = shop.load().tracking_uri, threading.Event(), threading.Event()
+    uri = shop.load().tracking_uri
+    entered = threading.Event()
+    left = threading.Event()
 
     def other():
         with connected(uri):

@@ -85,7 +85,8 @@ def test_a_broken_database_that_holds_records_is_never_emptied(shop):
 
 @pytest.mark.parametrize("then", ["another run", "gc", "ui"])
 def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
-    registry, now = Registry(shop.load()), time.time()
+    registry = Registry(shop.load())
+    now = time.time()
     with connected(registry.uri) as client:
         alive = TrackedRun(client, registry, "alive", None, False)
         client.set_tag(TrackedRun(client, registry, "killed", None, False).id, "recmill.process", dead_process())
@@ -138,7 +139,10 @@ def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
             return model.model_id
 
         alive, killed = (TrackedRun(client, registry, name, None, False) for name in ("alive", "killed"))
-        left, _, _, renamed = logged(killed), logged(alive), logged(killed, "model.pkl"), logged(killed)
+        left = logged(killed)
+        _ = logged(alive)
+        _ = logged(killed, "model.pkl")
+        renamed = logged(killed)
         client.create_registered_model("other")
         client.create_model_version("other", f"models:/{renamed}", model_id=renamed)
         client.set_tag(killed.id, "recmill.process", dead_process())

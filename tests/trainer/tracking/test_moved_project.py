@@ -52,7 +52,8 @@ def champion_folder(project):
 
 
 def test_no_command_in_a_copy_changes_the_original(original, tmp_path):
-    before, copy = artifacts(original), original.copy_to(tmp_path)
+    before = artifacts(original)
+    copy = original.copy_to(tmp_path)
     assert commands.refresh(copy.load(), Days())["refreshed"]
     registry = Registry(copy.load())
     registry.log_json(registry.champion(), "note.json", {})
@@ -104,7 +105,8 @@ def test_a_read_only_copy_loads_its_own_champion(moved, monkeypatch):
 @pytest.mark.parametrize("lacking", ["the champion", "all artifacts"])
 def test_models_that_only_the_old_folder_has_are_copied_in(original, tmp_path, lacking):
     """As when an earlier release went on training in a copy, and wrote to the original's folder."""
-    before, model = artifacts(original), champion_folder(original).parents[2].relative_to(original.folder)
+    before = artifacts(original)
+    model = champion_folder(original).parents[2].relative_to(original.folder)
     copy = original.copy_to(tmp_path)
     shutil.rmtree(copy.folder / (model if lacking == "the champion" else "mlartifacts"))
     assert champion_folder(copy).is_relative_to(copy.folder)

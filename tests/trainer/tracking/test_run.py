@@ -39,7 +39,8 @@ def test_a_run_has_its_commit_settings_curves_and_report(shop):
         subprocess.run(["git", *command.split()], cwd=shop.folder, check=True)
     secret = "airflow={spark: {conf: {key: sesame}}, bin: 'x://me:sesame@host/bin?token=sesame'}"
     result = shop.train("tracking.report=true", "metrics.slices=click", secret)
-    (run,), folder = runs_of(shop), shop.folder / f"mlartifacts/test/{result['run_id']}/artifacts"
+    (run,) = runs_of(shop)
+    folder = shop.folder / f"mlartifacts/test/{result['run_id']}/artifacts"
 
     head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=shop.folder, text=True).strip()
     assert (run.data.tags["mlflow.source.git.commit"], run.info.run_name) == (head, f"training to {DAY3}")
@@ -52,7 +53,8 @@ def test_a_run_has_its_commit_settings_curves_and_report(shop):
 
     importance = json.loads((folder / "importance.json").read_text())
     assert min(importance["user"], importance["items"]) > 0.2 > 0.02 > abs(importance["price"])
-    plots, page = {path.stem for path in folder.glob("plots/*.png")}, (folder / "report.html").read_text()
+    plots = {path.stem for path in folder.glob("plots/*.png")}
+    page = (folder / "report.html").read_text()
     assert plots == {"calibration", "roc_and_pr", "zch_churn", "importance", "learning"}
     assert page.count("data:image/png") == 5 and f"{result['metrics']['auc']:.4f}" in page
 
@@ -62,7 +64,8 @@ def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
         before_step(patch, 30, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.train()
     assert [run.info.status for run in runs_of(shop)] == ["KILLED"]
-    result, (run,) = shop.train("train.dense_optimizer.lr=0.02"), runs_of(shop)
+    result = shop.train("train.dense_optimizer.lr=0.02")
+    (run,) = runs_of(shop)
     assert (run.info.run_id, run.info.status) == (result["run_id"], "FINISHED")
     assert steps_of(shop, run, "train_loss") == list(range(1, 73))
     assert json.loads(run.data.tags["recmill.changed_on_resuming"]) == {"train.dense_optimizer.lr": "0.02"}
@@ -89,7 +92,8 @@ def test_a_registration_whose_answer_is_lost_makes_one_version(shop, monkeypatch
 @pytest.mark.slow
 def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    port, running = free_port(), ExitStack()
+    port = free_port()
+    running = ExitStack()
     shop.configure(tracking={"uri": f"http://127.0.0.1:{port}"})
     options = ("--backend-store-uri", "sqlite:///mlflow.db", "--artifacts-destination", "served", "--workers", "1")
 

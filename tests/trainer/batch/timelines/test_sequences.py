@@ -20,7 +20,8 @@ from trainer.serving.weights.forward import run_forward
 
 def sequences_of(lengths, **options):
     features = FeatureSet.parse({"features": {"seen": {"type": "timeline", "input": "x", "by": "u", "length": 1024}}})
-    stops, times = np.cumsum(lengths), np.arange(sum(lengths))
+    stops = np.cumsum(lengths)
+    times = np.arange(sum(lengths))
     spans = EventSpans(
         EventLog(times, times, FeatureBatch({}, np.zeros((len(times), 0)))), stops - lengths, stops, stops
     )
@@ -74,7 +75,9 @@ def test_a_row_within_a_run_gets_what_it_would_alone(
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
-    rows, owners, sequencer = batch.packed.unpack(), batch.extras[RUN_COLUMN].to_numpy(), model.module.sequencer
+    rows = batch.packed.unpack()
+    owners = batch.extras[RUN_COLUMN].to_numpy()
+    sequencer = model.module.sequencer
     spans = rows.timelines["seen"]
     starts = sequencer.group_rows(rows, {}, owners).spans["seen"].starts[owners]
     assert (spans.stops - starts).max() == TIMELINE_LENGTH and (

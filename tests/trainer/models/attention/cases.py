@@ -21,7 +21,8 @@ def attention_arguments(
     lengths = torch.tensor(lengths)
     candidate_counts = ((lengths + 1) * torch.rand(len(lengths)) * 0.7).long() * candidates
     mask = AttentionMask(lengths + mask_options.get("context_length", 0), candidate_counts, **mask_options)
-    tokens, max_length = int(mask.lengths.sum()), int(mask.lengths.max()) + 3
+    tokens = int(mask.lengths.sum())
+    max_length = int(mask.lengths.max()) + 3
     q, k, v = (torch.randn(tokens, heads, dim, dtype=dtype, requires_grad=True) for dim in (head_dims[0], *head_dims))
     bias = None
     if biased:

@@ -15,9 +15,11 @@ SHARED_MEMORY_BYTES = {86: 101_376, 90: 232_448}  # by compute capability
 def interpret():
     for seed, (name, mask_options) in enumerate(MASKS.items()):
         if seed % 2 or name == "semi_local":
-            head_dims, lengths = (70, 9), [130, 1, 32]
+            head_dims = (70, 9)
+            lengths = [130, 1, 32]
         else:
-            head_dims, lengths = (6, 10), [1, 0, 150, 64]
+            head_dims = (6, 10)
+            lengths = [1, 0, 150, 64]
         heads = 2 - seed % 2
         compare(name, attention_arguments(lengths, seed, heads, head_dims, biased=seed in (0, 3, 4), **mask_options))
     # A window so wide that whole blocks lie inside it, with blocks both longer and shorter than the steps.
@@ -54,7 +56,8 @@ class CompileOnlyKernel:
     """Compiles a kernel for a launch's arguments, and refuses it if the GPU would. It does not run the kernel."""
 
     def __init__(self, kernel, capability):
-        self.kernel, self.capability = kernel, capability
+        self.kernel = kernel
+        self.capability = capability
 
     def __getitem__(self, grid):
         def launch(*arguments, **options):

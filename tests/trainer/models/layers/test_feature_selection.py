@@ -8,9 +8,10 @@ from torch.testing import assert_close
 from trainer.models.layers.feature_selection import LOG_ODDS_SCALE, FeatureGates
 
 
-def test_a_gate_is_open_with_its_keep_probability_which_scoring_multiplies_by():
+def test_a_gate_opens_with_its_keep_probability_in_training_and_equals_it_in_scoring():
     torch.manual_seed(0)
-    gates, probabilities = FeatureGates(3, 0.6), torch.tensor([0.1, 0.5, 0.9])
+    gates = FeatureGates(3, 0.6)
+    probabilities = torch.tensor([0.1, 0.5, 0.9])
     gates.odds.data = probabilities.logit() / LOG_ODDS_SCALE
     assert_close((gates(20_000) > 0.5).float().mean(0), probabilities, atol=0.01, rtol=0)
     assert_close(gates.eval()(2), probabilities.expand(2, 3))
@@ -29,6 +30,5 @@ def test_training_ranks_the_features_that_matter_first_and_reports_them(tasks_pr
     (artifacts,) = tasks_project.folder.glob(f"mlartifacts/*/{result['run_id']}/artifacts")
     assert json.loads((artifacts / "selection.json").read_text()) == probabilities
     assert (artifacts / "plots/selection.png").exists()
-    assert list(tasks_project.train()["selection"].items()) == list(
-        probabilities.items()
-    )  # with nothing new to train on
+    result_without_new_rows = tasks_project.train()
+    assert list(result_without_new_rows["selection"].items()) == list(probabilities.items())

@@ -43,7 +43,7 @@ def test_each_step_gets_a_slot_with_the_newest_first():
     assert [ids_by_step("trail", 0), ids_by_step("trail", 1)] == [[[1, 2], [], [3]], [[], [], []]]
     assert batch.bags["trail"].weights.tolist() == [0.5, 0.5, 1]
     assert [ids_by_step("seen_item", 0), ids_by_step("seen_item", 1)] == [[[6], [5]], [[4], []]]
-    # stays and their count, seen_price and theirs, price, and the counts of trail and seen_item.
+    # A row has: 3 stays, their count, 2 seen prices, their count, the price, and the lengths of trail and seen_item.
     assert batch.numbers.tolist() == [[10, 0, 30, 3, 2, 1, 2, 0.5, 3, 2], [0, 0, 0, 0, 3, 0, 1, 1.5, 0, 1]]
 
 
@@ -85,7 +85,8 @@ def test_a_bad_option_is_refused_when_the_pipeline_loads(tmp_path, model, messag
 
 def test_steps_score_alike_sharded_quantized_and_as_a_program(tasks_project):
     tasks_project.configure(model={"type": "din", "tasks": ["again"]}, export={"precision": "int8", "dense": "export"})
-    result, rows = tasks_project.train("train.batch_size=1024"), holdout_rows(tasks_project)
+    result = tasks_project.train("train.batch_size=1024")
+    rows = holdout_rows(tasks_project)
     unsharded = registered_model(tasks_project, result)
     sharded = registered_model(tasks_project, result, memory=["1MiB", "1MiB"])
     scores = unsharded.predict(rows)

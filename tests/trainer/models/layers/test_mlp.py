@@ -8,9 +8,11 @@ from trainer.models.layers.mlp import Dice
 
 
 def test_dice_equals_its_formula():
-    dice, values = Dice(3), torch.randn(40, 3) * 3 + 1
+    dice = Dice(3)
+    values = torch.randn(40, 3) * 3 + 1
     dice.slope.data.normal_()
-    gate = 1 / (1 + (-(values - values.mean(0)) / (values.var(0, correction=0) + 1e-8).sqrt()).exp())
+    normalized = (values - values.mean(0)) / (values.var(0, correction=0) + 1e-8).sqrt()
+    gate = 1 / (1 + (-normalized).exp())
     torch.testing.assert_close(dice(values), gate * values + (1 - gate) * dice.slope * values)
 
 

@@ -11,6 +11,8 @@ def test_autodis_equals_its_formula():
     numbers = torch.randn(3, 2)
     for row, vectors in zip(numbers, layer(numbers), strict=True):
         for index, number in enumerate(row):
-            hidden = torch.maximum(layer.first[index] * number, 0.01 * layer.first[index] * number)
+            # `first` and `second` are the weights of the two layers that score the buckets' embeddings.
+            projected = layer.first[index] * number
+            hidden = torch.maximum(projected, 0.01 * projected)  # a leaky ReLU
             weights = ((layer.second[index].T @ hidden + 0.3 * hidden) / 0.5).exp()
             torch.testing.assert_close(vectors[index], weights @ layer.buckets[index] / weights.sum())

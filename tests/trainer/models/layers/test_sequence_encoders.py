@@ -10,6 +10,7 @@ LENGTH, WIDTH = 5, 4
 
 
 def softmax_sum(scores, steps):
+    """Returns the sum of the steps' vectors, weighted by the softmax of their scores."""
     weights = [score.exp() for score in scores]
     return sum(weight * step for weight, step in zip(weights, steps, strict=True)) / sum(weights)
 
@@ -51,13 +52,14 @@ def self_attention(encoder, steps, _):
 def test_an_encoder_equals_its_formula_whatever_lies_in_the_padding(spec, formula):
     torch.manual_seed(0)
     encoder = ENCODERS[spec["type"]](Encoder.parse(spec), LENGTH, WIDTH)
-    rows = LENGTH + 1
-    steps, query = torch.randn(rows, LENGTH, WIDTH, requires_grad=True), torch.randn(rows, WIDTH)
-    mask = torch.arange(LENGTH) < torch.arange(rows)[:, None]  # row n has n steps
+    row_count = LENGTH + 1
+    steps = torch.randn(row_count, LENGTH, WIDTH, requires_grad=True)
+    query = torch.randn(row_count, WIDTH)
+    mask = torch.arange(LENGTH) < torch.arange(row_count)[:, None]  # row n has n steps
 
     encoded = encoder(steps, mask, query)
-    assert encoded.shape == (rows, encoder.vector_count, WIDTH) and not encoded[0].any()
-    for row in range(1, rows):
+    assert encoded.shape == (row_count, encoder.vector_count, WIDTH) and not encoded[0].any()
+    for row in range(1, row_count):
         torch.testing.assert_close(encoded[row], torch.stack(formula(encoder, steps[row, :row], query[row])))
     encoded.sum().backward()
     assert steps.grad.isfinite().all() and not steps.grad[~mask].any()

@@ -1,4 +1,8 @@
-"""Each single-head model against its paper's formula, written naively: a row at a time, and with loops."""
+"""Each single-head model against its paper's formula, written naively: a row at a time, and with loops.
+
+`a`, `b` and `c` are the embeddings of the three id features. In a model with a linear part, the first four columns of
+an embedding are its vector, and each further column is its linear weight for one task.
+"""
 
 from itertools import combinations
 
@@ -6,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.trainer.models.tiny_models import FEATURES, IDS, apply, random_rows, tiny_model
+from tests.trainer.models.tiny_models import FEATURES, IDS, forward_row, run_on_random_rows, tiny_model
 from trainer.models.base import NORM_EPSILON
 
 
@@ -16,60 +20,62 @@ def layer_norm(values, layer):
 
 def test_wide_and_deep_reads_each_part_from_its_group():
     model = tiny_model("wide_and_deep", tasks=("click", "buy"), groups={"wide": ["a", "x"], "deep": ["b", "c"]})
-    for (a, b, c), numbers, outputs in random_rows(model):
-        assert_close(outputs, a[4:6] + model.wide.weight @ numbers + apply(model.deep, torch.cat([b[:4], c[:4]])))
+    for (a, b, c), numbers, outputs in run_on_random_rows(model):
+        assert_close(outputs, a[4:6] + model.wide.weight @ numbers + forward_row(model.deep, torch.cat([b[:4], c[:4]])))
 
 
 def test_deepfm_adds_linear_pairwise_and_deep_terms():
     model = tiny_model("deepfm")
-    for fields, numbers, outputs in random_rows(model):
-        linear = fields[:, 4].sum() + numbers @ model.number_weights
-        pairs = sum(u @ v for u, v in combinations(fields[:, :4], 2))
-        assert_close(outputs, linear + pairs + apply(model.deep, torch.cat([*fields[:, :4], numbers])))
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        linear = embeddings[:, 4].sum() + numbers @ model.number_weights
+        pairs = sum(u @ v for u, v in combinations(embeddings[:, :4], 2))
+        assert_close(outputs, linear + pairs + forward_row(model.deep, torch.cat([*embeddings[:, :4], numbers])))
 
 
 def test_deepfm_pairs_only_its_fm_group_and_scales_that_for_each_task():
     model = tiny_model("deepfm", tasks=("click", "buy"), groups={"fm": ["a", "c"]})
-    for fields, numbers, outputs in random_rows(model):
-        linear = fields[:, 4:6].sum(0) + model.wide.weight @ numbers
-        deep = apply(model.deep, torch.cat([*fields[:, :4], numbers]))
-        assert_close(outputs, linear + model.scales * (fields[0, :4] @ fields[2, :4]) + deep)
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        linear = embeddings[:, 4:6].sum(0) + model.wide.weight @ numbers
+        deep = forward_row(model.deep, torch.cat([*embeddings[:, :4], numbers]))
+        assert_close(outputs, linear + model.scales * (embeddings[0, :4] @ embeddings[2, :4]) + deep)
 
 
 @pytest.mark.parametrize("number_count", [0, 2])
 def test_dlrm_reads_all_vectors_and_their_dot_products(number_count):
     model = tiny_model("dlrm", FEATURES if number_count else IDS)
-    for fields, numbers, outputs in random_rows(model, number_count):
-        vectors = [model.bottom(numbers), *fields] if number_count else list(fields)
+    for embeddings, numbers, outputs in run_on_random_rows(model, number_count):
+        vectors = [model.bottom(numbers), *embeddings] if number_count else list(embeddings)
         dots = torch.stack([u @ v for u, v in combinations(vectors, 2)])
-        assert_close(outputs, apply(model.top, torch.cat([*vectors, dots])))
+        assert_close(outputs, forward_row(model.top, torch.cat([*vectors, dots])))
 
 
 def test_dcn_crosses_by_outer_products():
     model = tiny_model("dcn")
-    for fields, numbers, outputs in random_rows(model):
-        x = x0 = torch.cat([*fields, numbers])
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        x = x0 = torch.cat([*embeddings, numbers])
         for layer in model.cross:
             x = torch.outer(x0, x) @ layer.weights.weight[0] + layer.bias + x
-        assert_close(outputs, model.head(torch.cat([x, apply(model.deep, x0)])))
+        assert_close(outputs, model.head(torch.cat([x, forward_row(model.deep, x0)])))
 
 
 @pytest.mark.parametrize(("rank", "structure"), [(None, "parallel"), (3, "stacked")])
 def test_dcn_v2_crosses_by_a_matrix(rank, structure):
     model = tiny_model("dcn_v2", rank=rank, structure=structure)
-    for fields, numbers, outputs in random_rows(model):
-        x = x0 = torch.cat([*fields, numbers])
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        x = x0 = torch.cat([*embeddings, numbers])
         for layer in model.cross:
             matrix, bias = (layer[1].weight @ layer[0].weight, layer[1].bias) if rank else (layer.weight, layer.bias)
             x = torch.diag(x0) @ (matrix @ x + bias) + x
-        head_input = apply(model.deep, x) if structure == "stacked" else torch.cat([x, apply(model.deep, x0)])
+        head_input = (
+            forward_row(model.deep, x) if structure == "stacked" else torch.cat([x, forward_row(model.deep, x0)])
+        )
         assert_close(outputs, model.head(head_input))
 
 
 def test_xdeepfm_adds_linear_cin_and_deep_terms():
     model = tiny_model("xdeepfm", cin=[2, 5])
-    for fields, numbers, outputs in random_rows(model):
-        x = x0 = fields[:, :4]
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        x = x0 = embeddings[:, :4]
         pooled = []
         for layer in model.cin.layers:
             x = [
@@ -77,44 +83,50 @@ def test_xdeepfm_adds_linear_cin_and_deep_terms():
                 for weights in layer.weight.view(-1, len(x), 3)
             ]
             pooled += [vector.sum() for vector in x]
-        linear = fields[:, 4].sum() + model.wide.weight @ numbers
-        assert_close(outputs, linear + model.head(torch.stack(pooled)) + apply(model.deep, torch.cat([*x0, numbers])))
+        linear = embeddings[:, 4].sum() + model.wide.weight @ numbers
+        assert_close(
+            outputs, linear + model.head(torch.stack(pooled)) + forward_row(model.deep, torch.cat([*x0, numbers]))
+        )
 
 
 @pytest.mark.parametrize("structure", ["parallel", "serial"])
 def test_masknet_masks_each_block_by_the_raw_inputs(structure):
     model = tiny_model("masknet", structure=structure, block_dim=6, ratio=2)
     assert model.field_norm.eps == NORM_EPSILON
-    for fields, numbers, outputs in random_rows(model):
-        instance = torch.cat([*fields, numbers])
-        hidden = [torch.cat([*(layer_norm(field, model.field_norm) for field in fields), numbers])]
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        instance = torch.cat([*embeddings, numbers])
+        hidden = [torch.cat([*(layer_norm(field, model.field_norm) for field in embeddings), numbers])]
         for block in model.blocks:
             widen, _, narrow = block.mask
             masked = narrow(widen(instance).relu()) * hidden[-1 if structure == "serial" else 0]
             assert widen.out_features == 2 * len(masked)
             hidden.append(layer_norm(block.layer[0].weight @ masked, block.layer[1]).relu())
-        assert_close(outputs, apply(model.top, hidden[-1] if structure == "serial" else torch.cat(hidden[1:])))
+        assert_close(outputs, forward_row(model.top, hidden[-1] if structure == "serial" else torch.cat(hidden[1:])))
 
 
 def test_wukong_stacks_factorization_and_linear_blocks():
     model = tiny_model("wukong", fm_vectors=3, linear_vectors=2, rank=2)
-    for fields, numbers, outputs in random_rows(model):
-        vectors = torch.stack([apply(model.bottom, numbers), *fields])
+    for embeddings, numbers, outputs in run_on_random_rows(model):
+        vectors = torch.stack([forward_row(model.bottom, numbers), *embeddings])
         for layer in model.layers:
             dots = torch.stack([torch.stack([u @ v for v in vectors]) for u in vectors]) @ layer.compress.weight.T
-            fm_vectors = apply(layer.fm[1], layer_norm(dots.flatten(), layer.fm[0])).view(3, 4)
+            fm_vectors = forward_row(layer.fm[1], layer_norm(dots.flatten(), layer.fm[0])).view(3, 4)
             residual = vectors if len(vectors) == 5 else layer.residual.weight @ vectors
             summed = torch.cat([fm_vectors, layer.linear.weight @ vectors]) + residual
             vectors = torch.stack([layer_norm(vector, layer.norm) for vector in summed])
-        assert_close(outputs, apply(model.top, vectors.flatten()))
+        assert_close(outputs, forward_row(model.top, vectors.flatten()))
 
 
 def test_multi_tower_has_a_tower_for_each_group_and_for_each_kind_of_the_rest():
     model = tiny_model("multi_tower", groups={"user": ["a", "c"]})
     user_tower, id_tower, number_tower = model.towers
-    for (a, b, c), numbers, outputs in random_rows(model):
-        towers = [apply(user_tower, torch.cat([a, c])), apply(id_tower, b), apply(number_tower, numbers)]
-        assert_close(outputs, apply(model.top, torch.cat(towers)))
+    for (a, b, c), numbers, outputs in run_on_random_rows(model):
+        towers = [
+            forward_row(user_tower, torch.cat([a, c])),
+            forward_row(id_tower, b),
+            forward_row(number_tower, numbers),
+        ]
+        assert_close(outputs, forward_row(model.top, torch.cat(towers)))
 
 
 class SquaredLosses:
@@ -129,9 +141,11 @@ class SquaredLosses:
 
 def test_rocket_launching_serves_the_light_net_and_its_hint_does_not_train_the_booster():
     model = tiny_model("rocket_launching", shared=[7], hint=0.3)
-    embeddings, numbers = torch.randn(5, 3, 4).double(), torch.ones(5, 2)
+    embeddings = torch.randn(5, 3, 4).double()
+    numbers = torch.ones(5, 2)
     shared = model.shared(torch.cat([embeddings.flatten(1), numbers], 1))
-    light, booster = model.light(shared), model.booster(shared)
+    light = model.light(shared)
+    booster = model.booster(shared)
     assert_close(model(embeddings, numbers), light)
 
     (loss,) = model.losses(embeddings, numbers, SquaredLosses())

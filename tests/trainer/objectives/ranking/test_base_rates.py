@@ -18,7 +18,7 @@ from trainer.models.building import build_model
 from trainer.models.output_biases import OutputBias, find_output_biases
 from trainer.objectives.ranking.base_rates import BaseRates
 
-ROWS = 10_000
+ROWS_PER_DAY = 10_000
 USER_MODEL = """
 import torch
 
@@ -34,14 +34,15 @@ class Summed(torch.nn.Module):
 
 
 def write_rare_clicks(folder):
-    project, rng = Project(folder), np.random.default_rng(0)
+    project = Project(folder)
+    rng = np.random.default_rng(0)
     for day in (DAY1, DAY2):
         project.write_events(
             day,
-            user=rng.integers(3000, size=ROWS),
-            item=rng.integers(500, size=ROWS),
-            clicked=rng.permutation(ROWS) < 70,
-            seconds=rng.exponential(300, ROWS),
+            user=rng.integers(3000, size=ROWS_PER_DAY),
+            item=rng.integers(500, size=ROWS_PER_DAY),
+            clicked=rng.permutation(ROWS_PER_DAY) < 70,
+            seconds=rng.exponential(300, ROWS_PER_DAY),
         )
     features = {name: {"type": "id", "zch": {"size": 4096}} for name in ("user", "item")}
     project.configure(features=features, labels={"click": "clicked", "watch": "seconds"})
@@ -50,12 +51,12 @@ def write_rare_clicks(folder):
 
 
 @pytest.fixture
-def rare_store(build_store_once):
+def rare_clicks(build_store_once):
     return build_store_once("rare_clicks", write_rare_clicks)
 
 
-def estimator(tasks, weight=None):
-    """A `BaseRates`, and the tensor of biases that it moves."""
+def base_rates_and_biases(tasks, weight=None):
+    """Returns a `BaseRates`, and the tensor of biases that it updates."""
     outputs = torch.zeros(Tasks(tasks).width)
     return BaseRates(Tasks(tasks), weight, [OutputBias(n, "bias", outputs, n) for n in range(len(outputs))]), outputs
 
@@ -68,17 +69,17 @@ def estimator(tasks, weight=None):
         ("users", {"type": "summed.py:Summed", "label": "click"}, {}),
     ],
 )
-def test_the_mean_score_is_near_a_rare_labels_rate(rare_store, name, model, train):
-    result = rare_store.configure(name=name, model=model, train=train).fit()
+def test_the_mean_score_is_near_a_rare_labels_rate(rare_clicks, name, model, train):
+    result = rare_clicks.configure(name=name, model=model, train=train).fit()
     assert 2 / 3 < result["metrics"]["calibration"] < 3 / 2
 
 
-def test_a_number_starts_at_its_mean_and_fine_tuning_keeps_the_bias(rare_store):
+def test_a_regression_output_starts_at_the_label_mean_and_fine_tuning_keeps_the_bias(rare_clicks):
     model = {"type": "dlrm", "tasks": {"watch": {"loss": "l2"}}}
-    _, scores = rare_store.configure(name="watch", model=model, train={}).fit_and_score()
+    _, scores = rare_clicks.configure(name="watch", model=model, train={}).fit_and_score()
     assert scores["score"].to_numpy().mean() == pytest.approx(300, rel=0.1)
-    rare_store.fit("name=tuned", "train.holdout=0d", init_from="watch", fresh_optimizer=True)
-    before, after = (read_checkpoint(rare_store, name)["dense/top.4.bias"].item() for name in ("watch", "tuned"))
+    rare_clicks.fit("name=tuned", "train.holdout=0d", init_from="watch", fresh_optimizer=True)
+    before, after = (read_checkpoint(rare_clicks, name)["dense/top.4.bias"].item() for name in ("watch", "tuned"))
     assert after == pytest.approx(before, abs=0.2)
 
 
@@ -90,7 +91,8 @@ def test_each_models_biases_move_their_own_outputs(kind):
     features = {name: {"type": "id", "num_buckets": size} for name, size in (("a", 5), ("b", 500))}
     features["seen"] = {"type": "id", "input": "seen", "num_buckets": 5, "sequence": {"length": 2}}
     model = build_model(ModelSpec.parse({"type": kind}), Tasks(tasks), FeatureSet.parse({"features": features}))
-    biases, width = find_output_biases(model, torch.device("cpu")), Tasks(tasks).width
+    biases = find_output_biases(model, torch.device("cpu"))
+    width = Tasks(tasks).width
     heads = 2 if kind == "rocket_launching" else 1
     assert sorted(bias.output for bias in biases) == sorted([*range(width)] * heads)
 
@@ -101,14 +103,15 @@ def test_each_models_biases_move_their_own_outputs(kind):
         np.testing.assert_allclose(model(*inputs) - before, np.tile(changes, (4, 1)), atol=1e-4)
 
 
-def test_each_loss_starts_at_the_weighted_mean_of_the_rows_that_count_whenever_they_come():
-    rng, rows = np.random.default_rng(0), 3000
+def test_each_bias_follows_the_weighted_mean_of_labelled_rows_even_if_labels_arrive_late():
+    rng = np.random.default_rng(0)
+    row_count = 3000
     labels = {
-        "click": rng.random(rows) < 0.05,
-        "like": rng.random(rows) < 0.1,
-        "stars": rng.choice(3, rows, p=[0.7, 0.2, 0.1]),
-        "watch": np.where(rng.random(rows) < 0.2, rng.exponential(50, rows), 0),
-        "bought": np.where(np.arange(rows) < 2000, np.nan, rng.random(rows) < 0.2),  # as an outcome comes, days later
+        "click": rng.random(row_count) < 0.05,
+        "like": rng.random(row_count) < 0.1,
+        "stars": rng.choice(3, row_count, p=[0.7, 0.2, 0.1]),
+        "watch": np.where(rng.random(row_count) < 0.2, rng.exponential(50, row_count), 0),
+        "bought": np.where(np.arange(row_count) < 2000, np.nan, rng.random(row_count) < 0.2),  # unlabelled at first
     }
     losses = {
         "click": Loss(),
@@ -120,9 +123,10 @@ def test_each_loss_starts_at_the_weighted_mean_of_the_rows_that_count_whenever_t
     weights = 1 + 2 * labels["click"]
     table = pa.table({name: values.astype(np.float32) for name, values in (labels | {"weight": weights}).items()})
     tasks = [Task(name=name, label=name, loss=loss) for name, loss in losses.items()]
-    base_rates, outputs = estimator(tasks, "weight")
-    for start in range(0, rows, 500):
-        state, (resumed, _) = base_rates.state(), estimator(tasks, "weight")
+    base_rates, outputs = base_rates_and_biases(tasks, "weight")
+    for start in range(0, row_count, 500):
+        state = base_rates.state()
+        resumed, _ = base_rates_and_biases(tasks, "weight")
         resumed.load(state)
         changes = base_rates.observe(table[start : start + 500], 1)
         np.testing.assert_array_equal(resumed.observe(table[start : start + 500], 1), changes)
@@ -135,9 +139,11 @@ def test_each_loss_starts_at_the_weighted_mean_of_the_rows_that_count_whenever_t
     assert scores == pytest.approx([*means, np.average(labels["bought"][2000:], weights=weights[2000:])], rel=0.005)
 
 
-def test_the_estimate_ends_with_enough_rows_and_a_checkpoint_without_one_gets_none():
-    rows, tasks = pa.table({"click": np.float32([0, 0, 0, 1] * 500)}), list(Tasks.binary("click"))
-    (new, _), (trained, _) = estimator(tasks), estimator(tasks)
+def test_estimation_stops_after_enough_rows_and_never_starts_for_a_checkpoint_without_its_state():
+    rows = pa.table({"click": np.float32([0, 0, 0, 1] * 500)})
+    tasks = list(Tasks.binary("click"))
+    new, _ = base_rates_and_biases(tasks)
+    trained, _ = base_rates_and_biases(tasks)
     assert [new.observe(rows, 1) is None for _ in range(3)] == [False, False, True]
     assert new.state() == {}
     trained.load({})

@@ -25,6 +25,7 @@ def cross_entropy(logits, label, smoothing=0.0):
 
 
 def jrc(outputs, row):
+    """The joint ranking and calibration loss of one row, with alpha 0.3. A user's labelled rows are a session."""
     labelled = [n for n, label in enumerate(LABELS) if label is not None]
     session = [n for n in labelled if n == row or (USERS[n] and USERS[n] == USERS[row])]
     ranking = cross_entropy([outputs[n][LABELS[row]] for n in session], session.index(row))

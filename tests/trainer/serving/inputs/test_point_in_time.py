@@ -74,17 +74,16 @@ def with_fresh_values(row):
 
 def test_rows_that_bring_their_fresh_values_get_the_trainers_scores(per_event):
     project, result, model = per_event
-    rows, expected = (
-        [with_fresh_values(row) for row in LOG if row["ts"] >= DAY1_START + DAY],
-        project.holdout_scores(result),
-    )
+    rows = [with_fresh_values(row) for row in LOG if row["ts"] >= DAY1_START + DAY]
+    expected = project.holdout_scores(result)
     for form in (rows, pa.Table.from_pylist(rows)):
         np.testing.assert_allclose(model.predict(form)["score"], expected["score"], rtol=0, atol=1e-5)
 
 
 def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monkeypatch):
     project, _, model = per_event
-    refusal, pipeline = "refresh: event.*Bring views, feature:price", project.load()
+    refusal = "refresh: event.*Bring views, feature:price"
+    pipeline = project.load()
     for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY], pd.DataFrame([NEXT_DAY])):
         with pytest.raises(RecmillError, match=refusal):
             model.predict(rows)
@@ -128,7 +127,8 @@ def last_day(market, market_champion):
 
 def scores_on_every_path(model, rows):
     """A request with a row that has no key misses the fast path, so each row is also sent alone."""
-    fast_path, limits = FastPath(model.inputs, model.maps), ServeSpec()
+    fast_path = FastPath(model.inputs, model.maps)
+    limits = ServeSpec()
 
     def served(request_rows):
         return score_request(model, fast_path, json.dumps({"rows": request_rows}).encode(), limits)["click"]
@@ -159,7 +159,8 @@ def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(market_c
 
 
 def test_precomputed_values_are_used_only_once_the_states_day_has_ended(per_event, monkeypatch):
-    model, row = per_event[2], {"user": 1, "item": 2} | FRESH
+    model = per_event[2]
+    row = {"user": 1, "item": 2} | FRESH
     for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
         monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: DAY1_START + now)
         visits = sum(other["user"] == 1 and other["ts"] < DAY1_START + day * DAY for other in LOG)

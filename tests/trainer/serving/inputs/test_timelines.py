@@ -25,7 +25,9 @@ from trainer.models.sequential import hstu_layers
 def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(
     name, context, train_on_listens, listens_with_models, monkeypatch
 ):
-    model, masks, real = train_on_listens(name)[1], [], hstu_layers.attention
+    model = train_on_listens(name)[1]
+    masks = []
+    real = hstu_layers.attention
     alone = np.concatenate([scores(model, [context | candidate]) for candidate in CANDIDATES])
     with model_server(listens_with_models, name) as port:
         monkeypatch.setattr(hstu_layers, "attention", lambda *arguments: masks.append(arguments[3]) or real(*arguments))
@@ -47,7 +49,9 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(
 
 
 def test_a_next_item_model_retrieves_and_a_timeline_ranker_orders(train_on_listens, listens_with_models):
-    (_, retriever), (_, ranker), user = train_on_listens("hstu"), train_on_listens("dlrm_hstu"), CONTEXT | {"tags": "a"}
+    _, retriever = train_on_listens("hstu")
+    _, ranker = train_on_listens("dlrm_hstu")
+    user = CONTEXT | {"tags": "a"}
     items = retriever.recommend([user], 30)["items"][0].as_py()
     ranker_scores = scores(ranker, [user | CANDIDATES[int(item[1:])] for item in items])
     with model_server(listens_with_models, "hstu", "dlrm_hstu") as port:
@@ -56,7 +60,8 @@ def test_a_next_item_model_retrieves_and_a_timeline_ranker_orders(train_on_liste
 
 
 def test_shards_and_int8_give_the_same_scores(train_on_listens, listens_with_models, tmp_path):
-    whole, rows = train_on_listens("ultra")[1], HOLDOUT_REQUESTS[:40]
+    whole = train_on_listens("ultra")[1]
+    rows = HOLDOUT_REQUESTS[:40]
     stranger = [CANDIDATES[0] | UNKNOWN_USER]
     commands.export(
         listens_with_models.load("name=ultra", *VARIANTS["ultra"], "export.precision=int8"), output=str(tmp_path / "m")

@@ -54,8 +54,10 @@ def test_exact_search_is_a_stable_sort_even_among_many_ties(seed, count, k, vect
 )
 def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default(weak, strong):
     rng = np.random.default_rng(0)
-    items, users = rng.normal(size=(2000, 16)).astype(np.float32), torch.tensor(rng.normal(size=(40, 1, 16))).float()
-    exact, recalls = np.argsort(-users[:, 0].numpy() @ items.T, axis=1), []
+    items = rng.normal(size=(2000, 16)).astype(np.float32)
+    users = torch.tensor(rng.normal(size=(40, 1, 16))).float()
+    exact = np.argsort(-users[:, 0].numpy() @ items.T, axis=1)
+    recalls = []
     for index in (weak, strong):
         searcher = searcher_of(items, **index)
         results = [places for places, _ in searcher.top_k(users, 10, [NONE] * 40)]
@@ -68,16 +70,17 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
 @pytest.mark.parametrize("count", [3, 40, 500])
 @torch.no_grad()
 def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(count):
-    model, items, users = model_of("tdm", depth=6), torch.randn(count, 8), torch.randn(9, 1, 8)
+    model = model_of("tdm", depth=6)
+    items = torch.randn(count, 8)
+    users = torch.randn(9, 1, 8)
     model.tree.rebuild(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
-    exhaustive, full = model.score_all(users, items), BeamSearch(model, items, leaves.numpy(), 64).search(users, 1)
+    exhaustive = model.score_all(users, items)
+    full = BeamSearch(model, items, leaves.numpy(), 64).search(users, 1)
     assert (np.sort(full.indices) == np.arange(count)).all()
     np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.indices)), atol=1e-5)
 
-    of_nodes, narrow = (
-        model.score_all(users, model.tree.nodes.weight),
-        BeamSearch(model, items, leaves.numpy(), 2).search(users, 1),
-    )
+    of_nodes = model.score_all(users, model.tree.nodes.weight)
+    narrow = BeamSearch(model, items, leaves.numpy(), 2).search(users, 1)
     for scores, places in zip(of_nodes, narrow.indices, strict=True):
         nodes = [1]
         for level in range(1, 7):
@@ -104,7 +107,8 @@ def test_a_tree_is_balanced_keeps_like_items_together_and_takes_new_ones():
 
 def test_capsules_part_a_history_into_its_interests():
     torch.manual_seed(0)
-    layer, kinds = CapsuleRouting(Encoder(type="capsules", interests=2), 8, 2), torch.eye(2)
+    layer = CapsuleRouting(Encoder(type="capsules", interests=2), 8, 2)
+    kinds = torch.eye(2)
     steps = kinds[torch.tensor([0, 1, 0, 0, 1, 1, 0, 1])].expand(3, -1, -1)
     present = torch.arange(8) < torch.tensor([[8], [3], [0]])
     both, few, empty = layer(steps * present[..., None], present, torch.zeros(3, 2)).detach()

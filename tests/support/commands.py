@@ -16,7 +16,7 @@ from tests.support.spark import FAST_SUBMIT_ARGUMENTS
 
 
 def recmill_in_process(*arguments, cwd=None, env=None):
-    """Runs it in this process, on the tests' Spark session. An unexpected exception is raised, not printed."""
+    """Runs the command in this process, on the tests' Spark session. An unexpected exception is raised."""
     arguments = [str(argument) for argument in arguments]
     disabled_level = logging.root.manager.disable
     environment = dict(os.environ if env is None else env)
@@ -29,7 +29,7 @@ def recmill_in_process(*arguments, cwd=None, env=None):
 
 
 def start_recmill(*arguments, module="recmill", cwd=None, env=None):
-    """Starts it in a forked process, which is returned. `module` may be a script that wraps the command."""
+    """Starts the command in a forked process, and returns that. `module` may be a script that wraps the command."""
     environment = dict(os.environ if env is None else env)
     if not any(str(argument).startswith("--master") for argument in arguments):
         environment["PYSPARK_SUBMIT_ARGS"] = FAST_SUBMIT_ARGUMENTS
@@ -37,7 +37,7 @@ def start_recmill(*arguments, module="recmill", cwd=None, env=None):
 
 
 def recmill_in_fork(*arguments, module="recmill", cwd=None, env=None):
-    """Runs it in a forked process. One that needs Spark starts its own JVM."""
+    """Runs the command in a forked process, which starts its own JVM if it needs Spark."""
     if env and any(name.startswith("PYTHON") and value != os.environ.get(name) for name, value in env.items()):
         # Python reads these variables only as it starts.
         return recmill_in_new_interpreter(*arguments, cwd=cwd, env=env)
@@ -46,6 +46,6 @@ def recmill_in_fork(*arguments, module="recmill", cwd=None, env=None):
 
 
 def recmill_in_new_interpreter(*arguments, cwd=None, env=None):
-    """Runs it as a user does, for tests of start-up and imports."""
+    """Runs the command as a user does, for tests of start-up and imports."""
     command = [sys.executable, "-P", "-m", "recmill", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)

@@ -10,9 +10,13 @@ from trainer.server.model_reloader import ModelReloader
 
 @contextmanager
 def model_server(project, model, ranker=None, **limits):
-    """Serves version 1 of the registered model of that name, and of a ranker of its 30 best items. Yields the port."""
-    first, second = (
+    """Serves version 1 of the registered model named `model`, and yields the port.
+
+    Version 1 of `ranker`, if one is named, re-ranks the 30 best retrieved items. `limits` are keys of `serve:`.
+    """
+    model_reloader, ranker_reloader = (
         name and ModelReloader(f"models:/{name}/1", project.load().tracking_uri, None, 1) for name in (model, ranker)
     )
-    with server_thread(make_app(ScoringService(first, ServeSpec(**limits), None, second, 30))) as port:
+    service = ScoringService(model_reloader, ServeSpec(**limits), None, ranker_reloader, 30)
+    with server_thread(make_app(service)) as port:
         yield port

@@ -72,6 +72,7 @@ def spark_environment():
 
 
 def spark_submit(folder, master, *arguments):
+    """Runs spark-submit in `folder`, and returns the completed process with its output as text."""
     settings = ["--conf=spark.ui.enabled=false", f"--conf=spark.executor.extraJavaOptions={FAST_JVM_OPTIONS}"]
     command = ["spark-submit", "--master", master, *settings, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=spark_environment(), capture_output=True, text=True, timeout=600)

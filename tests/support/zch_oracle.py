@@ -6,12 +6,12 @@ from torchrec import JaggedTensor
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 
 
-def torchrec_rows(owners, buckets, keys):
-    """The row that torchrec finds for each key, or -1, in a map where `owners` has the key of each row."""
+def torchrec_rows(row_keys, bucket_count, keys):
+    """Returns the row that torchrec finds for each of `keys`, or -1. `row_keys` is the map: the key of each row."""
     module = HashZchManagedCollisionModule(
-        len(owners), torch.device("cpu"), buckets, is_inference=True, disable_fallback=True
+        len(row_keys), torch.device("cpu"), bucket_count, is_inference=True, disable_fallback=True
     ).eval()
-    module._hash_zch_identities.data.copy_(torch.tensor(owners)[:, None])
+    module._hash_zch_identities.data.copy_(torch.tensor(row_keys)[:, None])
     features = {"f": JaggedTensor(torch.tensor(keys), lengths=torch.ones(len(keys), dtype=torch.int64))}
     remapped = module.remap(features)["f"]
     rows = np.full(len(keys), -1)

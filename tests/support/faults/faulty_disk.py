@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 
 def set_faults(folder, **faults):
-    """Takes actions, each with a regular expression. The first write to a path that matches meets that action.
+    """Sets faults as `action=regex`. The action strikes halfway through the first write to a path that matches.
 
     The actions are `full` (the disk then stays full), `stall`, `kill_executor`, and any other `kill…`, which kills
     the writing process.

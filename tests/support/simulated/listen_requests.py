@@ -1,4 +1,7 @@
-"""Requests to the models that are trained on listens.py's plays."""
+"""Requests to the models that are trained on the plays of listens.py.
+
+CONTEXT is one user's part of a request, with timelines, and CANDIDATES has the item's part for every track.
+"""
 
 import numpy as np
 
@@ -18,7 +21,7 @@ def scores(model, rows):
 
 
 def without_loved_timeline(row):
-    """That timeline is daily, so the model can look it up. A request must bring `seen`."""
+    """Drops the timeline `loved`, which is daily, so the model can look it up. A request must always supply `seen`."""
     return {key: value for key, value in row.items() if not key.startswith("loved_")}
 
 

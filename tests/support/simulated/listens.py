@@ -105,11 +105,11 @@ def write_listens(folder):
     )
 
 
-def with_timelines(rows, first):
-    """The rows from number `first` on, each with its user's earlier events, as a request would bring them."""
+def with_timelines(rows, first_index):
+    """Returns the rows from `first_index` on, each with its user's earlier events, as a request would supply them."""
     requests = []
-    for number, row in enumerate(rows[first:], first):
-        seen = [event for event in rows[:number] if event["user"] == row["user"] and row["user"] is not None]
+    for index, row in enumerate(rows[first_index:], first_index):
+        seen = [event for event in rows[:index] if event["user"] == row["user"] and row["user"] is not None]
         loved = [event for event in seen if event["liked"]]
         timelines = {
             "seen_item": [event["item"] for event in seen],

@@ -12,14 +12,17 @@ from tests.support.project import DAY1_START, Project, nth_day
 DAY_ROWS = 1503
 
 
-def write_day(project, number, rng=None):
-    """Each day has new users. A click is likely if user and item have the same parity, which no linear model sees."""
-    rng = rng or np.random.default_rng(number)
-    user = rng.integers(40, size=DAY_ROWS) + 6 * number
+def write_day(project, day_index, rng=None):
+    """Writes a day of events, with some new users. Day 0 is DAY1.
+
+    A click is likely if the user and the item have the same parity, which no linear model can learn.
+    """
+    rng = rng or np.random.default_rng(day_index)
+    user = rng.integers(40, size=DAY_ROWS) + 6 * day_index
     item = rng.integers(20, size=DAY_ROWS)
     return project.write_events(
-        nth_day(number),
-        ts=DAY1_START + number * 86_400 + rng.integers(86_400, size=DAY_ROWS),
+        nth_day(day_index),
+        ts=DAY1_START + day_index * 86_400 + rng.integers(86_400, size=DAY_ROWS),
         user=pa.array(user + 2**53, mask=rng.random(DAY_ROWS) < 0.02),  # ids that a float cannot hold
         item=[f"{n:02d}" for n in item],
         price=pa.array(rng.random(DAY_ROWS), mask=rng.random(DAY_ROWS) < 0.1),
@@ -32,8 +35,8 @@ def write_shop(folder):
     Path(folder).mkdir(exist_ok=True)
     project = Project(folder)
     rng = np.random.default_rng(0)
-    for number in range(4):
-        write_day(project, number, rng)
+    for day_index in range(4):
+        write_day(project, day_index, rng)
     project.write("items.csv", "item,tags\n" + "".join(f"{n:02d},{'|'.join('abc'[: n % 3])}\n" for n in range(18)))
     return project.configure(
         source={"path": "events/{dt}", "time": "ts", "joins": [{"path": "items.csv", "key": "item"}]},

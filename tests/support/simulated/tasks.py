@@ -35,7 +35,7 @@ def write_tasks(folder):
     def flip_a_tenth(labels):
         return labels ^ (rng.random(len(labels)) < 0.1)
 
-    for number, row_count in enumerate(ROW_COUNT_BY_DAY):
+    for day_index, row_count in enumerate(ROW_COUNT_BY_DAY):
         users = rng.integers(10, size=row_count)
         items = rng.integers(10, size=row_count)
         prices = rng.normal(size=row_count).round(2)
@@ -48,8 +48,8 @@ def write_tasks(folder):
             prices_by_user[user].append(price)
         same_parity = users % 2 == items % 2
         project.write_events(
-            nth_day(number),
-            ts=DAY1_START + number * 86_400 + np.arange(row_count),
+            nth_day(day_index),
+            ts=DAY1_START + day_index * 86_400 + np.arange(row_count),
             user=users,
             item=items,
             noise=rng.integers(5, size=row_count),

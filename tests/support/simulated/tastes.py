@@ -66,4 +66,5 @@ def write_tastes(folder):
 
 
 def raw_events(project, *days):
+    """Returns the raw rows of these days, as dicts."""
     return [row for day in days for row in pq.read_table(project.folder / f"events/{day}/part.parquet").to_pylist()]

@@ -18,7 +18,7 @@ def test_fine_tuning_with_new_features_begins_with_the_old_models_scores(shop, m
     frozen = ["train.sparse_optimizer.lr=1e-12", "train.dense_optimizer.lr=1e-12", "name=tuned"]
     shop.fit(*frozen, init_from="test", scores_file=shop.folder / "tuned.parquet")
     before, after = (pq.read_table(shop.folder / f"{name}.parquet")["score"] for name in ("old", "tuned"))
-    # DeepFM's pairs take in the new field's first noise directly.
+    # The new feature's random initial embeddings enter DeepFM's pairwise term directly, so it needs more tolerance.
     np.testing.assert_allclose(after, before, atol=0.03 if model == "deepfm" else 1e-5)
     assert checkpoint_records(shop, "tuned")[0]["steps"] == 2 * checkpoint_records(shop)[0]["steps"]
     assert (

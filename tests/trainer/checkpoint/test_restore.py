@@ -19,13 +19,13 @@ from trainer.tracking.connection import connected
 DECAY = "train.schedule={type: exponential, warmup_steps: 3, steps: 40}"
 
 
-def statuses(project):
+def run_statuses(project):
     with connected(project.load().tracking_uri) as client:
         runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     return [run.info.status for run in reversed(runs)]
 
 
-def stopped_at(shop, monkeypatch, step, *overrides):
+def fit_until_sigterm(shop, monkeypatch, step, *overrides):
     with monkeypatch.context() as patch, pytest.raises(JobStopped):
         before_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
         shop.fit(*overrides)
@@ -61,7 +61,7 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
 
     monkeypatch.setattr(DeepFM, "forward", with_dropout)
     monkeypatch.setattr(writer, "PIECE_BYTES", 4000)
-    whole = shop.fit(DECAY, *settings, "name=whole")
+    uninterrupted = shop.fit(DECAY, *settings, "name=whole")
     for step in (10, 70):
         with (
             monkeypatch.context() as patch,
@@ -69,9 +69,9 @@ def test_sigterm_saves_and_the_next_run_ends_as_an_unbroken_one(shop, monkeypatc
         ):
             before_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
             shop.train(DECAY, *settings)
-    assert shop.train(DECAY, *settings)["metrics"] == whole["metrics"]
+    assert shop.train(DECAY, *settings)["metrics"] == uninterrupted["metrics"]
     assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))
-    assert statuses(shop) == ["FINISHED"]
+    assert run_statuses(shop) == ["FINISHED"]
     assert [(record["number"], len(record["pieces"]["user"]) > 1) for record in checkpoint_records(shop)] == [(3, True)]
 
 
@@ -83,9 +83,9 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(shop, monkeyp
     assert all(tensor.isfinite().all() for tensor in read_checkpoint(shop).values())
     assert shop.evaluate(checkpoint="latest")["days"] == [DAY3, DAY4]
     assert shop.gc("retention.days=1")["kept_for"] == {"test": [DAY2, DAY3]}
-    assert statuses(shop) == ["FAILED"]
+    assert run_statuses(shop) == ["FAILED"]
     assert shop.train()["trained_rows"] == 2 * DAY_ROWS - 4 * 64
-    assert statuses(shop) == ["FINISHED"]
+    assert run_statuses(shop) == ["FINISHED"]
 
 
 def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, capsys):
@@ -105,7 +105,7 @@ def test_a_day_rebuilt_by_force_is_reported_and_a_rewind_learns_it_anew(shop, ca
 def test_an_interrupted_phase_keeps_its_negative_sampling_and_takes_the_new_epoch_count(shop, monkeypatch):
     thinned = ["train.shuffle=true", "train.negative_rate=0.2"]
     shop.fit(*thinned, "name=whole", "train.epochs=2")
-    stopped_at(shop, monkeypatch, 3, *thinned, "train.epochs=5")
+    fit_until_sigterm(shop, monkeypatch, 3, *thinned, "train.epochs=5")
     assert shop.fit("name=tuned", init_from="test")["trained_rows"] == 3 * DAY_ROWS
     shop.fit("train.epochs=2")
     assert_same_tensors(read_checkpoint(shop), read_checkpoint(shop, "whole"))

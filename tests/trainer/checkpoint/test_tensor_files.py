@@ -16,56 +16,56 @@ from trainer.checkpoint.tensor_files import read_tensors, write_tensors
 from trainer.forgetting.checkpoints import clean_checkpoints
 
 
-def flip(path, place=-1):
+def flip_bit(path, byte_index=-1):
     content = bytearray(path.read_bytes())
-    content[place] ^= 1
+    content[byte_index] ^= 1
     path.write_bytes(content)
 
 
 @pytest.fixture(scope="module")
-def trained(shared_shop, tmp_path_factory):
+def shop_with_checkpoints(shared_shop, tmp_path_factory):
     project = shared_shop.copy_to(tmp_path_factory.mktemp("trained"))
     project.fit(end=DAY2)
     project.fit(end=DAY3)
     return project
 
 
-def test_no_flipped_bit_of_a_file_changes_what_is_read(tmp_path):
+def test_a_flipped_bit_in_any_byte_of_a_file_is_detected(tmp_path):
     tensors = {"weight": torch.rand(2, 3), "keys": torch.arange(2), "step": torch.tensor(3.0), "met": torch.ones(0) > 0}
     write_tensors(Location.of(tmp_path), "table", tensors)
     assert_same_tensors(read_tensors(Location.of(tmp_path), "table"), tensors)
     file = tmp_path / "table.safetensors"
-    for place in range(file.stat().st_size):
-        flip(file, place)
+    for byte_index in range(file.stat().st_size):
+        flip_bit(file, byte_index)
         with pytest.raises(RecmillError, match="table.safetensors"):
             read_tensors(Location.of(tmp_path), "table")
-        flip(file, place)
+        flip_bit(file, byte_index)
 
 
-def test_a_damaged_file_is_named_and_the_advice_works(trained, tmp_path):
-    project = trained.copy_to(tmp_path)
+def test_a_damaged_file_is_named_and_the_advice_works(shop_with_checkpoints, tmp_path):
+    project = shop_with_checkpoints.copy_to(tmp_path)
     folder = project.folder / "store/checkpoints/test" / checkpoint_records(project)[-1]["folder"]
     for name in ("dense", "optimizer", "table-user"):
-        flip(file := folder / f"{name}.safetensors")
+        flip_bit(file := folder / f"{name}.safetensors")
         with pytest.raises(RecmillError, match=rf"{file.name}: it is damaged.*Restore it.*that names {folder.name}"):
             project.fit()
-        flip(file)
-    flip(file)
+        flip_bit(file)
+    flip_bit(file)
     (folder.parent / "_checkpoint-000002.json").unlink()
     assert project.train()["version"] == 1
     assert [record["number"] for record in checkpoint_records(project)] == [1, 2]
 
 
-def test_a_damaged_record_is_named(trained, tmp_path):
-    path = trained.copy_to(tmp_path).folder / "store/checkpoints/test/_checkpoint-000002.json"
-    flip(path, re.search(rb'"steps": \d', path.read_bytes()).end() - 1)
+def test_a_damaged_record_is_named(shop_with_checkpoints, tmp_path):
+    path = shop_with_checkpoints.copy_to(tmp_path).folder / "store/checkpoints/test/_checkpoint-000002.json"
+    flip_bit(path, re.search(rb'"steps": \d', path.read_bytes()).end() - 1)
     with pytest.raises(RecmillError, match="_checkpoint-000002.json is damaged .*checksum.* or delete it"):
-        trained.fit(f"store={tmp_path}/store")
+        shop_with_checkpoints.fit(f"store={tmp_path}/store")
 
 
-def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
-    new = trained.copy_to(tmp_path / "new")
-    old = trained.copy_to(tmp_path / "old")
+def test_training_resumes_identically_from_a_checkpoint_without_checksums(shop_with_checkpoints, tmp_path):
+    new = shop_with_checkpoints.copy_to(tmp_path / "new")
+    old = shop_with_checkpoints.copy_to(tmp_path / "old")
     for path in old.folder.glob("store/checkpoints/test/*/*.safetensors"):
         path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes())))
     for path in old.folder.glob("store/checkpoints/test/_checkpoint-*.json"):
@@ -75,8 +75,8 @@ def test_a_checkpoint_without_checksums_trains_on_alike(trained, tmp_path):
     assert_same_tensors(read_checkpoint(old), read_checkpoint(new))
 
 
-def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
-    project = trained.copy_to(tmp_path)
+def test_forgetting_renews_checksums_and_hides_no_damage(shop_with_checkpoints, tmp_path):
+    project = shop_with_checkpoints.copy_to(tmp_path)
     keys = read_checkpoint(project)["table-user/keys"]
     first, second = (SuppressionList(1, {("table", "user"): key[None].numpy()}) for key in keys[keys >= 0][:2])
     assert clean_checkpoints(project.store, first)
@@ -84,6 +84,6 @@ def test_forgetting_renews_checksums_and_hides_no_damage(trained, tmp_path):
         project.folder / "store/checkpoints/test" / checkpoint_records(project)[-1]["folder"] / "table-user.safetensors"
     )
     assert (read_tensors(Location.of(file.parent), file.stem)["keys"] != keys).sum() == 1
-    flip(file)
+    flip_bit(file)
     with pytest.raises(RecmillError, match="table-user.safetensors: it is damaged"):
         clean_checkpoints(project.store, second)

@@ -11,8 +11,8 @@ from trainer.tracking.registry import Registry
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
-        ("encode_rows", lambda real: lambda rows, form: real(rows.roll(1, 0), form), "other vectors"),
-        ("scoring_map", lambda real: lambda owners, updated: real(owners, ~updated), "other rows"),
+        ("encode_rows", lambda real: lambda rows, row_format: real(rows.roll(1, 0), row_format), "other vectors"),
+        ("scoring_map", lambda real: lambda row_keys, updated: real(row_keys, ~updated), "other rows"),
         ("trained_model", lambda real: lambda source: writing.new_model(source.pipeline), "dense part"),
     ],
 )

@@ -14,7 +14,7 @@ from trainer.serving.stored.row_format import RowFormat
 
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])
 @pytest.mark.parametrize("dim", [4, 16, 20])
-def test_each_value_goes_to_the_nearest_of_its_rows_even_steps(precision, dim):
+def test_quantizing_rounds_each_value_to_the_nearest_level_of_its_row(precision, dim):
     rows = np.random.default_rng(0).normal(size=(50, dim)).astype(np.float32)
     row_format = RowFormat(precision, dim)
     rows[0], rows[1] = 0, 0.25

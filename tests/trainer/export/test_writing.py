@@ -20,25 +20,27 @@ from trainer.tracking.registry import Registry
 
 
 @pytest.mark.slow
-def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop, monkeypatch):
+def test_exports_of_a_split_checkpoint_log_the_true_auc_change_of_each_precision(shop, monkeypatch):
     monkeypatch.setattr("trainer.checkpoint.writer.PIECE_BYTES", 1500)
     monkeypatch.setattr(tables, "PIECE_BYTES", 900)
     trained = shop.train()
-    raw = pq.read_table(shop.folder / f"events/{DAY4}")
-    exact = shop.holdout_scores(trained).sort_by("__row_id")["score"].to_numpy()
-    np.testing.assert_allclose(registered_model(shop, trained).predict(raw)["score"], exact, rtol=0, atol=1e-5)
+    raw_rows = pq.read_table(shop.folder / f"events/{DAY4}")
+    training_scores = shop.holdout_scores(trained).sort_by("__row_id")["score"].to_numpy()
+    np.testing.assert_allclose(
+        registered_model(shop, trained).predict(raw_rows)["score"], training_scores, rtol=0, atol=1e-5
+    )
     assert (registered_model(shop, trained).record.precision, trained["export"]["auc_change"]) == ("fp32", 0)
 
     score_changes = []
     registry = Registry(shop.load())
     for precision in ("fp16", "int8", "int4", "int2"):
         result = commands.export(shop.load(f"export.precision={precision}"))
-        scores = registered_model(shop, result).predict(raw)["score"]
+        scores = registered_model(shop, result).predict(raw_rows)["score"]
         logged = registry.metrics(registry.newest())
-        change = roc_auc_score(raw["clicked"], scores) - roc_auc_score(raw["clicked"], exact)
+        change = roc_auc_score(raw_rows["clicked"], scores) - roc_auc_score(raw_rows["clicked"], training_scores)
         assert logged["export_auc_change"] == result["export"]["auc_change"] == pytest.approx(change, abs=2e-5)
         assert registry.newest().tags["precision"] == precision
-        score_changes.append(abs(scores.to_numpy() - exact).max())
+        score_changes.append(abs(scores.to_numpy() - training_scores).max())
     assert score_changes == sorted(score_changes) and 0 < score_changes[0] < 1e-3
 
     assert shop.train()["version"] == trained["version"]
@@ -53,13 +55,13 @@ def test_precisions_of_a_checkpoint_in_pieces_log_their_true_change_in_auc(shop,
 
 
 def test_any_checkpoint_can_be_exported_by_number_or_as_the_best(shop):
-    raw = pq.read_table(shop.folder / f"events/{DAY4}")
+    raw_rows = pq.read_table(shop.folder / f"events/{DAY4}")
     first = shop.train(end=DAY2)
     second = shop.train()
     best = max((first, second), key=lambda result: result["metrics"]["auc"])
     for name, trained in (("1", first), ("best", best), ("latest", second)):
         exported = registered_model(shop, commands.export(shop.load(), name))
-        assert exported.predict(raw) == registered_model(shop, trained).predict(raw)
+        assert exported.predict(raw_rows) == registered_model(shop, trained).predict(raw_rows)
     assert commands.promote(shop.load())["auc"] == pytest.approx(second["metrics"]["auc"])
     with pytest.raises(RecmillError, match='no checkpoint "7"'):
         commands.export(shop.load(), "7")
@@ -77,10 +79,10 @@ def test_a_damaged_or_a_later_export_is_refused_by_name(market_copy, tmp_path):
         ("recmill.json", lambda data: data.replace(b'"format_version": 5', b'"format_version": 2'), "no release"),
         ("recmill.json", lambda data: data.replace(b'"precision"', b'"accuracy"'), 'unknown key "accuracy"'),
     ]:
-        (folder / name).write_bytes(change(sound := (folder / name).read_bytes()))
+        (folder / name).write_bytes(change(original_bytes := (folder / name).read_bytes()))
         with pytest.raises(RecmillError, match=message):
             recmill.load_model(tmp_path / "model")
-        (folder / name).write_bytes(sound)
+        (folder / name).write_bytes(original_bytes)
 
 
 @pytest.mark.parametrize("dense", ["export", pytest.param("aot", marks=pytest.mark.slow)])
@@ -94,13 +96,13 @@ def test_a_dense_program_scores_alike_and_another_torch_falls_back_to_the_module
     )
     model = recmill.load_model(tmp_path / "model")
     assert model.warning is None and type(model.dense) is not type(market_champion.dense)
-    many = pa.Table.from_pylist(fourth_day_rows * 110)
-    for rows in (many[:1], many[:2], many):
+    many_rows = pa.Table.from_pylist(fourth_day_rows * 110)
+    for rows in (many_rows[:1], many_rows[:2], many_rows):
         np.testing.assert_allclose(
             model.predict(rows)["score"], market_champion.predict(rows)["score"], rtol=0, atol=1e-5
         )
 
     monkeypatch.setattr(torch, "__version__", "9.0")
-    elsewhere = recmill.load_model(tmp_path / "model")
-    assert "this is torch 9.0" in elsewhere.warning
-    assert elsewhere.predict(fourth_day_rows) == market_champion.predict(fourth_day_rows)
+    under_other_torch = recmill.load_model(tmp_path / "model")
+    assert "this is torch 9.0" in under_other_torch.warning
+    assert under_other_torch.predict(fourth_day_rows) == market_champion.predict(fourth_day_rows)

@@ -33,7 +33,7 @@ def test_every_name_in_a_family_is_a_class_of_the_right_kind(family):
         importlib.import_module(module)
 
 
-def test_each_model_type_is_in_one_family_and_a_users_class_ranks():
+def test_each_model_type_is_in_one_family_and_a_custom_class_is_in_the_ranking_family():
     assert len(MODEL_CLASSES) == sum(len(family.models) for family in FAMILIES)
     assert all(family_of(model_type) is family for family in FAMILIES for model_type in family.models)
     assert family_of("my_model.py:MyModel") is RANKING

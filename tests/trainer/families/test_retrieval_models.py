@@ -23,39 +23,46 @@ def clicks_by_user(rows):
     return clicks
 
 
-def every_score(model, users, known):
-    """Every user's score for every item, as [users, CATALOGUE]. The `known` events give the items their colours."""
-    colours = {row["item"]: row["colours"] for row in known}
+def every_score(model, users, events):
+    """Returns each user's score for each item, as [users, CATALOGUE]. Items take their colours from `events`."""
+    colours = {row["item"]: row["colours"] for row in events}
     pairs = [user | {"item": item, "colours": colours.get(item)} for user in users for item in CATALOGUE]
     return model.predict(pairs)["score"].to_numpy().reshape(len(users), -1)
 
 
 def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_models):
     result, model = train_on_tastes(kind)
-    past = raw_events(tastes_with_models, DAY1, DAY2, DAY3)
-    before = clicks_by_user(past)
+    earlier_events = raw_events(tastes_with_models, DAY1, DAY2, DAY3)
+    earlier_clicks = clicks_by_user(earlier_events)
     queries = {}
     for number, row in enumerate(row for row in raw_events(tastes_with_models, DAY4) if row["clicked"] and row["item"]):
-        user = {"user": row["user"], "hour": row["hour"], "seen": before[row["user"]][-HISTORY_LENGTH:]}
+        user = {"user": row["user"], "hour": row["hour"], "seen": earlier_clicks[row["user"]][-HISTORY_LENGTH:]}
         queries.setdefault(row["user"] or f"nobody {number}", (user, set()))[1].add(row["item"])
-    judged = [(user, left) for user, chosen in queries.values() if (left := chosen - set(before[user["user"]]))]
-    seen = np.array([[item in before[user["user"]] for item in CATALOGUE] for user, _ in judged])
-    wanted = np.array([[item in chosen for item in CATALOGUE] for _, chosen in judged])
-    counts = Counter(row["item"] for row in past if row["clicked"])
-    usual = np.array([counts[item] - place / 1000 for place, item in enumerate(CATALOGUE)])
+    evaluated_users = [
+        (user, new_clicks)
+        for user, clicked_items in queries.values()
+        if (new_clicks := clicked_items - set(earlier_clicks[user["user"]]))
+    ]
+    seen = np.array([[item in earlier_clicks[user["user"]] for item in CATALOGUE] for user, _ in evaluated_users])
+    is_relevant = np.array([[item in clicked_items for item in CATALOGUE] for _, clicked_items in evaluated_users])
+    counts = Counter(row["item"] for row in earlier_events if row["clicked"])
+    popularity = np.array([counts[item] - place / 1000 for place, item in enumerate(CATALOGUE)])
 
     expected = {}
-    for prefix, scores in (("", every_score(model, [user for user, _ in judged], past)), ("popular_", usual)):
+    for prefix, scores in (
+        ("", every_score(model, [user for user, _ in evaluated_users], earlier_events)),
+        ("popular_", popularity),
+    ):
         scores = np.where(seen, -1e9, scores)
         for k in (5, 20):
-            best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-            hits = np.take_along_axis(wanted, best, 1)
-            expected[f"{prefix}recall_at_{k}"] = (hits.sum(1) / wanted.sum(1)).mean()
-            expected[f"{prefix}ndcg_at_{k}"] = ndcg_score(wanted, scores, k=k)
+            top_k = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+            hits = np.take_along_axis(is_relevant, top_k, 1)
+            expected[f"{prefix}recall_at_{k}"] = (hits.sum(1) / is_relevant.sum(1)).mean()
+            expected[f"{prefix}ndcg_at_{k}"] = ndcg_score(is_relevant, scores, k=k)
             if not prefix:
                 expected[f"hit_rate_at_{k}"] = hits.any(1).mean()
                 expected[f"mrr_at_{k}"] = (hits.any(1) / (hits.argmax(1) + 1)).mean()
-                expected[f"coverage_at_{k}"] = len(np.unique(best)) / SIDE_TABLE_ID_LIMIT
+                expected[f"coverage_at_{k}"] = len(np.unique(top_k)) / SIDE_TABLE_ID_LIMIT
     assert result["metrics"] == pytest.approx(expected | {"auc": None, "logloss": None})
     assert expected["recall_at_20"] > 2 * expected["popular_recall_at_20"]
     assert tastes_with_models.evaluate(f"name={kind}")["metrics"] == pytest.approx(expected)
@@ -63,31 +70,38 @@ def test_metrics_agree_with_brute_force(kind, train_on_tastes, tastes_with_model
 
 def test_it_recommends_the_best_items_that_are_neither_seen_nor_excluded(kind, train_on_tastes, tastes_with_models):
     model = train_on_tastes(kind)[1]
-    seen = clicks_by_user(known := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4))
+    seen = clicks_by_user(events := raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4))
     users = [{"user": n, "hour": 0.05} for n in range(0, 60, 5)]
     excluded = [[sku(n), sku(n + 6), "no such item"] for n in range(len(users))]
-    scores = every_score(model, users, known)
+    scores = every_score(model, users, events)
     for keep_seen in (False, True):
         answers = model.recommend(users, 7, exclude=excluded, keep_seen=keep_seen).to_pylist()
         for user, user_excluded, user_scores, answer in zip(users, excluded, scores, answers, strict=True):
-            left = dict(zip(CATALOGUE, user_scores, strict=True))
-            left = {
-                item: left[item] for item in left.keys() - {*user_excluded, *([] if keep_seen else seen[user["user"]])}
+            eligible_scores = dict(zip(CATALOGUE, user_scores, strict=True))
+            eligible_scores = {
+                item: eligible_scores[item]
+                for item in eligible_scores.keys() - {*user_excluded, *([] if keep_seen else seen[user["user"]])}
             }
-            assert answer["items"] == sorted(left, key=left.get, reverse=True)[:7]
-            assert answer["scores"] == pytest.approx([left[item] for item in answer["items"]], abs=1e-5)
+            assert answer["items"] == sorted(eligible_scores, key=eligible_scores.get, reverse=True)[:7]
+            assert answer["scores"] == pytest.approx([eligible_scores[item] for item in answer["items"]], abs=1e-5)
 
 
-def test_an_item_without_a_row_is_retrieved_by_its_shelf(kind, train_on_tastes):
+def test_a_new_item_without_an_embedding_row_is_retrieved_by_its_shelf(kind, train_on_tastes):
     users = [{"user": n, "hour": 0.05} for n in range(12, 48)]
-    new = list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT)))
+    new_items = list(map(sku, range(ITEM_COUNT, SIDE_TABLE_ID_LIMIT)))
     rankings = train_on_tastes(kind)[1].recommend(users, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
-    firsts = [next(item for item in ranked if item in new) for ranked in rankings]
+    best_new_items = [next(item for item in ranked if item in new_items) for ranked in rankings]
     assert (
-        np.mean([ranked == new[user["user"] % SHELF_COUNT] for ranked, user in zip(firsts, users, strict=True)]) > 0.85
+        np.mean(
+            [
+                ranked == new_items[user["user"] % SHELF_COUNT]
+                for ranked, user in zip(best_new_items, users, strict=True)
+            ]
+        )
+        > 0.85
     )
     assert (
-        np.median([items.index(ranked) for items, ranked in zip(rankings, firsts, strict=True)])
+        np.median([items.index(ranked) for items, ranked in zip(rankings, best_new_items, strict=True)])
         < SIDE_TABLE_ID_LIMIT / SHELF_COUNT
     )
 

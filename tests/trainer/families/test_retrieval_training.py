@@ -15,21 +15,21 @@ from tests.support.simulated.tastes import FEATURES, SHELF_COUNT, sku
 def test_two_ranks_share_their_negatives_and_train_what_one_does(tastes):
     settings = [*PLAIN_SGD, "train.sparse_optimizer.lr=0.05", "train.dense_optimizer.lr=0.01", "train.batch_size=149"]
     settings += ["model.type=dat", "model.similarity=dot", "retrieval.negatives={uniform: 5, popular: 4}"]
-    one = tastes.train(*settings, "name=one", end=DAY3)
-    two = tastes.train(
+    one_rank = tastes.train(*settings, "name=one", end=DAY3)
+    two_ranks = tastes.train(
         *settings, "train.tables={item: {sharding: row_wise}}", "train.pipelined=true", end=DAY3, nproc=2
     )
     assert_same_tensors(read_checkpoint(tastes), read_checkpoint(tastes, "one"), 1e-5)
-    assert two["metrics"] == pytest.approx(one["metrics"])
+    assert two_ranks["metrics"] == pytest.approx(one_rank["metrics"])
 
 
 def test_a_tree_that_is_interrupted_or_trained_day_by_day_is_the_same(tastes, monkeypatch):
     settings = ["model.type=tdm", "model.depth=3", "train.batch_size=100", "train.checkpoint.every_steps=2"]
-    whole = tastes.fit(*settings, "name=whole")
+    uninterrupted = tastes.fit(*settings, "name=whole")
 
     with interrupted_before_step(monkeypatch, 4):
         tastes.fit(*settings, end=DAY2)
-    assert tastes.fit(*settings)["metrics"] == whole["metrics"]
+    assert tastes.fit(*settings)["metrics"] == uninterrupted["metrics"]
     assert_same_tensors(read_checkpoint(tastes), read_checkpoint(tastes, "whole"))
 
 
@@ -63,7 +63,7 @@ def test_a_history_may_have_a_table_of_its_own_and_a_split_keeps_test_rows_unsee
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "epochs"), [("dssm", 1), ("mind", 1), ("tdm", 4)])
-def test_a_history_alone_tells_a_strangers_taste(tastes, kind, epochs):
+def test_a_history_alone_gives_an_unknown_user_items_of_the_right_shelf(tastes, kind, epochs):
     model = registered_model(
         tastes, tastes.train(f"model.type={kind}", "model.groups.user=[seen]", f"train.epochs={epochs}")
     )

@@ -1,4 +1,4 @@
-"""The models of timelines from events to scores. The oracle is rows that bring their own events, one at a time."""
+"""The timeline models, from events to scores. The oracle scores rows that supply their own timelines, one by one."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ every_variant = pytest.mark.parametrize("name", VARIANTS)
 
 
 @pytest.mark.parametrize("name", ["dlrm_hstu", "ultra"])
-def test_the_ranker_learns_what_only_the_last_event_tells_and_serves_what_it_judged(
+def test_the_ranker_learns_from_the_last_event_and_serves_its_holdout_scores(
     name, train_on_listens, listens_with_models
 ):
     result, model = train_on_listens(name)
@@ -35,7 +35,7 @@ def test_the_ranker_learns_what_only_the_last_event_tells_and_serves_what_it_jud
 
 
 @pytest.mark.parametrize("name", ["hstu", "sasrec"])
-def test_a_next_item_model_learns_the_order_and_serves_what_it_judged(name, train_on_listens, listens_with_models):
+def test_a_next_item_model_learns_the_order_and_serves_its_holdout_results(name, train_on_listens, listens_with_models):
     result, model = train_on_listens(name)
     firsts = {}
     for number, row in enumerate(row for row in HOLDOUT_REQUESTS if row["item"]):
@@ -70,27 +70,36 @@ def test_a_score_does_not_change_with_its_batch_mates_or_the_other_candidates(na
 def test_a_score_does_not_change_with_later_events(name, train_on_listens):
     model = train_on_listens(name)[1]
     rows = [row for row in HOLDOUT_REQUESTS[100:400:15] if row["user"] is not None]
-    ends = {row["user"]: row for row in HOLDOUT_REQUESTS}
-    rows = [row for row in rows if row["ts"] not in ends[row["user"]]["seen_time"][len(row["seen_time"]) + 1 :]]
-    # Each row's own event is left out, and those after it are brought too.
-    later = [
-        row | {key: row[key] + entry[len(row[key]) + 1 :] for key, entry in ends[row["user"]].items() if "seen_" in key}
+    last_request_by_user = {row["user"]: row for row in HOLDOUT_REQUESTS}
+    rows = [
+        row
+        for row in rows
+        if row["ts"] not in last_request_by_user[row["user"]]["seen_time"][len(row["seen_time"]) + 1 :]
+    ]
+    # Each row's timeline gets the user's later events too, but not the row's own event.
+    rows_with_future_events = [
+        row
+        | {
+            key: row[key] + entry[len(row[key]) + 1 :]
+            for key, entry in last_request_by_user[row["user"]].items()
+            if "seen_" in key
+        }
         for row in rows
     ]
-    assert len(rows) > 10 and all(entry["seen_time"][-1] > entry["ts"] for entry in later)
-    assert_close(scores(model, later), scores(model, rows))
+    assert len(rows) > 10 and all(entry["seen_time"][-1] > entry["ts"] for entry in rows_with_future_events)
+    assert_close(scores(model, rows_with_future_events), scores(model, rows))
 
 
 @every_variant
-def test_the_events_that_travel_with_a_model_are_those_of_the_store(name, train_on_listens):
+def test_the_timelines_in_an_export_equal_those_that_a_request_would_supply(name, train_on_listens):
     model = train_on_listens(name)[1]
     rows = [PLAYS[0] | {"user": user, "item": "t3", "ts": TOMORROW + 5000} for user in (7, 30, "a stranger", None)]
-    brought = [with_timelines([*PLAYS, row], len(PLAYS))[0] for row in rows]
+    rows_with_timelines = [with_timelines([*PLAYS, row], len(PLAYS))[0] for row in rows]
     with pytest.raises(RecmillError, match="refresh: event.*Bring seen_time, seen_item"):
         model.predict(rows)
-    rows = list(map(without_loved_timeline, brought))
-    assert_close(scores(model, rows), scores(model, brought))
-    assert_close(scores(model, [rows[0] | {"ts": None}]), scores(model, [brought[0] | {"ts": TOMORROW}]))
+    rows = list(map(without_loved_timeline, rows_with_timelines))
+    assert_close(scores(model, rows), scores(model, rows_with_timelines))
+    assert_close(scores(model, [rows[0] | {"ts": None}]), scores(model, [rows_with_timelines[0] | {"ts": TOMORROW}]))
 
 
 @pytest.mark.parametrize(

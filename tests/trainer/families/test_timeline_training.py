@@ -30,22 +30,25 @@ def test_two_ranks_train_what_one_does(name, listens):
         "hstu": ["model.dropout=0", "train.batch_size=7"],
         "ultra": ["model.layer_dropout=0", "train.batch_size=299"],
     }
-    one = listens.train(*settings, *by_variant[name], "name=one", end=DAY2)
-    more = ["train.tables={item: {sharding: row_wise}, action: {sharding: replicated}}", "train.pipelined=true"]
-    two = listens.train(*settings, *by_variant[name], *more, end=DAY2, nproc=2)
+    one_rank = listens.train(*settings, *by_variant[name], "name=one", end=DAY2)
+    sharding_settings = [
+        "train.tables={item: {sharding: row_wise}, action: {sharding: replicated}}",
+        "train.pipelined=true",
+    ]
+    two_ranks = listens.train(*settings, *by_variant[name], *sharding_settings, end=DAY2, nproc=2)
     assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "one"), 1e-5)
-    assert two["metrics"] == pytest.approx(one["metrics"], abs=1e-3)
+    assert two_ranks["metrics"] == pytest.approx(one_rank["metrics"], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["hstu", "ultra"])
 def test_an_interrupted_job_without_recomputation_gives_the_same_model(name, listens, monkeypatch):
     settings = [*VARIANTS[name], f"train.batch_size={300 if name == 'ultra' else 30}", "train.epochs=2"]
-    whole = listens.fit(*settings, "model.recompute=true", "name=whole", end=DAY3)
+    uninterrupted = listens.fit(*settings, "model.recompute=true", "name=whole", end=DAY3)
     settings += ["model.recompute=false", "train.checkpoint.every_steps=2"]
 
     with interrupted_before_step(monkeypatch, 9):
         listens.fit(*settings, end=DAY3)
-    assert listens.fit(*settings, end=DAY3)["metrics"] == whole["metrics"]
+    assert listens.fit(*settings, end=DAY3)["metrics"] == uninterrupted["metrics"]
     assert_same_tensors(read_checkpoint(listens), read_checkpoint(listens, "whole"))
 
 

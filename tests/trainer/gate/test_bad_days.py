@@ -23,7 +23,7 @@ DAY6 = nth_day(5)
 
 @pytest.fixture(scope="module")
 def stores(shared_shop, tmp_path_factory):
-    """Six days. `bad` has shuffled labels on the fourth."""
+    """Two six-day shops by name: `sound`, and `bad`, whose fourth day has shuffled labels."""
     sound = shared_shop.copy_to(tmp_path_factory.mktemp("days") / "sound")
     write_day(sound, 4)
     write_day(sound, 5)
@@ -86,7 +86,7 @@ def test_a_shuffled_day_is_refused_and_holds_training_until_it_is_a_gap(start_sc
 
 
 @pytest.mark.slow
-def test_a_day_that_no_gate_saw_is_vetted_and_can_be_accepted(start_schedule):
+def test_a_broken_day_that_was_never_a_holdout_still_holds_training_until_accepted(start_schedule):
     project = start_schedule("bad")
     assert run_day(project, DAY6)["held"] == [DAY4]
     assert max(champion_days(project)) <= DAY3
@@ -96,17 +96,17 @@ def test_a_day_that_no_gate_saw_is_vetted_and_can_be_accepted(start_schedule):
 
 
 @pytest.mark.slow
-def test_what_was_learnt_of_a_broken_day_is_unlearnt_when_it_is_mended(start_schedule, stores):
-    hours = "train.holdout=12h"
+def test_mending_a_broken_day_rewinds_training_to_give_the_clean_weights(start_schedule, stores):
+    half_day_holdout = "train.holdout=12h"
     clean = start_schedule("sound", "train.holdout=12h")
-    project = start_schedule("bad", hours)
-    project.train(hours, end=DAY4)  # by hand, so nothing vets the day's first half
-    assert commands.promote(project.load(hours))["held"] == [DAY4]
-    assert "has trained on" in commands.promote(project.load(hours))["reason"]
+    project = start_schedule("bad", half_day_holdout)
+    project.train(half_day_holdout, end=DAY4)  # by hand, so nothing vets the day's first half
+    assert commands.promote(project.load(half_day_holdout))["held"] == [DAY4]
+    assert "has trained on" in commands.promote(project.load(half_day_holdout))["reason"]
 
     shutil.copy(stores["sound"].folder / f"events/{DAY4}/part.parquet", project.folder / f"events/{DAY4}")
     project.fg(day=DAY4)
-    assert run_day(project, DAY5, hours)["promoted"] and run_day(clean, DAY5, hours)["promoted"]
+    assert run_day(project, DAY5, half_day_holdout)["promoted"] and run_day(clean, DAY5, half_day_holdout)["promoted"]
     assert_same_tensors(read_checkpoint(project), read_checkpoint(clean))
 
 
@@ -133,7 +133,7 @@ def test_a_schedule_begins_anew_if_every_checkpoint_has_learnt_a_bad_day(shop):
 
 
 @pytest.mark.slow
-def test_a_challenger_that_is_merely_no_better_holds_nothing(start_schedule):
+def test_a_challenger_that_is_merely_no_better_does_not_hold_training(start_schedule):
     project = start_schedule("sound")
     strict = ["promote.rules=[{min_gain: 0.3}, {slice: click, metric: logloss, max_loss: 9}]"]
     refused = run_day(project, DAY4, *strict)
@@ -178,7 +178,7 @@ def test_rollback_restores_the_alias_and_rewinds_training(start_schedule):
 
 
 @pytest.mark.slow
-def test_gc_expires_versions_but_none_that_may_be_wanted(start_schedule):
+def test_gc_expires_versions_but_keeps_aliased_ones_and_recent_champions(start_schedule):
     project = start_schedule("sound")
     for day in (DAY4, DAY5, DAY6):
         run_day(project, day)

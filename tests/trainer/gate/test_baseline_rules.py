@@ -16,14 +16,15 @@ from trainer.gate.rules import objections, weak_tasks
 ROWS = 10_000
 
 
-def clicks(rate, rows=ROWS, seed=0):
+def simulate_clicks(rate, rows=ROWS, seed=0):
     """Labels, and their true logits, which have an AUC of 0.76."""
     rng = np.random.default_rng(seed)
     labels = np.arange(rows) < rate * rows
     return labels, logit(rate) + rng.normal(size=rows) + labels - 0.5
 
 
-def judged(labels, logits, loss=None, **rules):
+def objection_text(labels, logits, loss=None, **rules):
+    """Returns the gate's objections to a first champion with these logits, joined. It is empty if the model passes."""
     task = Task(name="click", label="click", loss=Loss.parse(loss or {}))
     result = gate_eval_result([task], {"click": labels}, {"click": logits})
     return "; ".join(objections(PromoteSpec.parse(rules), result, None))
@@ -37,28 +38,30 @@ def test_a_model_without_skill_hardly_ever_passes_and_a_good_one_nearly_always(n
     assert pass_rate(simulation, rows, skilled=True, trials=50) >= 0.95
 
 
-def test_a_model_that_ranks_well_is_refused_if_its_log_loss_is_over_a_constants():
-    labels, logits = clicks(0.008)
-    assert not judged(labels, logits)
+def test_a_model_that_ranks_well_is_refused_if_a_constant_score_has_a_lower_log_loss():
+    labels, logits = simulate_clicks(0.008)
+    assert not objection_text(labels, logits)
     assert log_loss(labels, expit(logits + 2.7)) > 2 * log_loss(labels, np.full(ROWS, 0.008))
-    assert "does not beat a constant score: log loss" in judged(labels, logits + 2.7)
+    assert "does not beat a constant score: log loss" in objection_text(labels, logits + 2.7)
 
 
 @pytest.mark.parametrize("loss", [{"type": "focal"}, {"type": "focal", "alpha": 0.9}, {"label_smoothing": 0.3}])
 def test_a_loss_that_is_uncalibrated_by_design_is_held_against_its_own_best_constant(loss):
-    labels, true_logits = clicks(0.02, 2_000)
-    chances = expit(true_logits)[:, None]
+    labels, true_logits = simulate_clicks(0.02, 2_000)
+    probabilities = expit(true_logits)[:, None]
     grid = np.linspace(0.005, 0.995, 199)
     if "type" in loss:
         alpha = loss.get("alpha", 0.5)
-        if_1 = -alpha * (1 - grid) ** 2 * np.log(grid)
-        if_0 = -(1 - alpha) * grid**2 * np.log1p(-grid)
+        loss_if_positive = -alpha * (1 - grid) ** 2 * np.log(grid)
+        loss_if_negative = -(1 - alpha) * grid**2 * np.log1p(-grid)
     else:
-        if_1, if_0 = (-target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (0.85, 0.15))
-    best_logits = logit(grid[(chances * if_1 + (1 - chances) * if_0).argmin(1)])
-    assert "constant" in judged(labels, best_logits)  # by plain log loss
-    assert not judged(labels, best_logits, loss)
-    assert "constant" in judged(labels, best_logits + 1, loss)
+        loss_if_positive, loss_if_negative = (
+            -target * np.log(grid) - (1 - target) * np.log1p(-grid) for target in (0.85, 0.15)
+        )
+    best_logits = logit(grid[(probabilities * loss_if_positive + (1 - probabilities) * loss_if_negative).argmin(1)])
+    assert "constant" in objection_text(labels, best_logits)  # by plain log loss
+    assert not objection_text(labels, best_logits, loss)
+    assert "constant" in objection_text(labels, best_logits + 1, loss)
 
 
 def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches():
@@ -79,9 +82,9 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
     for part in (slice(0, 7), slice(7, 500)):
         baselines.add(rows[part], {name: values[part] for name, values in logits.items()})
 
-    def class_losses(labels, chances, weights):
+    def class_losses(labels, probabilities, weights):
         constant = np.tile(np.bincount(labels, weights) / weights.sum(), (len(labels), 1))
-        return [log_loss(labels, predictions, sample_weight=weights) for predictions in (chances, constant)]
+        return [log_loss(labels, predictions, sample_weight=weights) for predictions in (probabilities, constant)]
 
     mean = np.full(500, np.average(watch, weights=weight * click))
     expected = {
@@ -99,8 +102,8 @@ def test_the_losses_agree_with_sklearn_under_weights_missing_labels_and_batches(
 
 
 def test_rows_without_a_label_do_not_count_as_enough():
-    labels, logits = clicks(0.5)
-    assert "it has 50 rows" in judged(np.where(np.arange(ROWS) % 200, np.nan, labels), logits)
+    labels, logits = simulate_clicks(0.5)
+    assert "it has 50 rows" in objection_text(np.where(np.arange(ROWS) % 200, np.nan, labels), logits)
 
 
 @pytest.mark.parametrize(
@@ -116,8 +119,8 @@ def test_rows_without_a_label_do_not_count_as_enough():
 def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
     rate, shift, scale, weight, refused, warned
 ):
-    click, click_logits = clicks(0.3)
-    buy, buy_logits = clicks(rate, seed=1)
+    click, click_logits = simulate_clicks(0.3)
+    buy, buy_logits = simulate_clicks(rate, seed=1)
     tasks = [Task(name="click", label="click"), Task(name="buy", label="buy", weight=weight)]
     logits = {"click": click_logits, "buy": scale * buy_logits + shift}
     result = gate_eval_result(tasks, {"click": click, "buy": buy}, logits)
@@ -126,9 +129,9 @@ def test_a_later_task_blocks_only_if_it_is_common_and_far_worse_than_a_constant(
 
 
 @pytest.mark.parametrize(("rate", "refused"), [(0.001, False), (0.05, True)])
-def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused):
-    click, click_logits = clicks(0.3)
-    buy, buy_logits = clicks(rate, seed=1)
+def test_an_auc_drop_is_refused_for_a_common_task_but_not_for_a_rare_one(rate, refused):
+    click, click_logits = simulate_clicks(0.3)
+    buy, buy_logits = simulate_clicks(rate, seed=1)
     champion, challenger = (
         gate_eval_result(
             Tasks.binary("click", "buy").all, {"click": click, "buy": buy}, {"click": click_logits, "buy": logits}
@@ -141,5 +144,5 @@ def test_a_rare_tasks_noisy_auc_is_not_held_against_the_champions(rate, refused)
 
 @pytest.mark.parametrize("rules", [{"chance_margin": None}, {"min_auc": 0}])
 def test_the_baseline_can_be_waived(rules):
-    labels, logits = clicks(0.008)
-    assert not judged(labels, logits + 2.7, **rules)
+    labels, logits = simulate_clicks(0.008)
+    assert not objection_text(labels, logits + 2.7, **rules)

@@ -14,38 +14,59 @@ from trainer.evaluation.result import DayScore, EvalResult
 from trainer.gate.rules import changed_score, objections, why_broken
 
 
-def result(auc, rows=100_000, phone=None, tv=None, **others):
+def eval_result(auc, rows=100_000, phone=None, tv=None, **other_metrics):
+    """Returns a made-up result. `phone` and `tv` are the AUCs of a large and a small slice, by default `auc`."""
     slices = {"device": {"phone": {"rows": 9000, "auc": phone or auc}, "tv": {"rows": 20, "auc": tv or auc}}}
-    metrics = {"logloss": 0.5, "calibration": 1.0} | others | ({} if auc is None else {"auc": auc})
+    metrics = {"logloss": 0.5, "calibration": 1.0} | other_metrics | ({} if auc is None else {"auc": auc})
     return EvalResult(metrics, rows, slices, {date.min: DayScore(auc, rows // 2, rows - rows // 2)})
 
 
 @pytest.mark.parametrize(
     ("rules", "challenger", "champion", "objection"),
     [
-        ({}, result(0.7), None, None),
-        ({}, result(0.49), None, "min_auc"),
-        ({}, result(None), None, "both labels"),
-        ({}, result(0.697), result(0.7), None),
-        ({}, result(0.69), result(0.7), "max_auc_drop"),
-        ({"chance_margin": None}, result(0.45), result(0.4), "min_auc"),
-        ({}, result(0.51), result(0.505), "even the champion is near chance"),
-        ({}, result(0.7), result(0.505), None),
-        ({"chance_margin": None}, result(0.51), result(0.505), None),
-        ({}, result(None, 0), None, "min_rows"),
-        ({"min_rows": 0}, result(None, 0), None, None),
-        ({"min_rows": 500}, result(0.7, 499), None, "499 rows"),
-        ({"calibration": [0.9, 1.1]}, result(0.7, calibration=1.2), None, "calibration 1.200"),
-        ({"calibration": [0.9, 1.1]}, result(0.7, calibration=0.9), None, None),
-        ({"rules": [{"min_gain": 0.01}]}, result(0.705), result(0.7), "gains under 0.01"),
-        ({"rules": [{"min_gain": 0.01}]}, result(0.72), result(0.7), None),
-        ({"rules": [{"metric": "logloss", "max_loss": 0.01}]}, result(0.7, logloss=0.52), result(0.7), "logloss is"),
-        ({"rules": [{"metric": "logloss", "min_gain": 0.01}]}, result(0.7, logloss=0.48), result(0.7), None),
-        ({"rules": [{"metric": "gauc", "max_loss": 0}]}, result(0.7), result(0.7), "give no gauc"),
-        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, result(0.7, phone=0.6), result(0.7), "device is phone"),
-        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, result(0.7, tv=0.6), result(0.7), None),
-        ({"rules": [{"slice": "device", "value": "tv", "max_loss": 0}]}, result(0.7, tv=0.6), result(0.7), "is tv"),
-        ({"rules": [{"slice": "device", "value": "car", "max_loss": 0}]}, result(0.7), result(0.7), "give no auc"),
+        ({}, eval_result(0.7), None, None),
+        ({}, eval_result(0.49), None, "min_auc"),
+        ({}, eval_result(None), None, "both labels"),
+        ({}, eval_result(0.697), eval_result(0.7), None),
+        ({}, eval_result(0.69), eval_result(0.7), "max_auc_drop"),
+        ({"chance_margin": None}, eval_result(0.45), eval_result(0.4), "min_auc"),
+        ({}, eval_result(0.51), eval_result(0.505), "even the champion is near chance"),
+        ({}, eval_result(0.7), eval_result(0.505), None),
+        ({"chance_margin": None}, eval_result(0.51), eval_result(0.505), None),
+        ({}, eval_result(None, 0), None, "min_rows"),
+        ({"min_rows": 0}, eval_result(None, 0), None, None),
+        ({"min_rows": 500}, eval_result(0.7, 499), None, "499 rows"),
+        ({"calibration": [0.9, 1.1]}, eval_result(0.7, calibration=1.2), None, "calibration 1.200"),
+        ({"calibration": [0.9, 1.1]}, eval_result(0.7, calibration=0.9), None, None),
+        ({"rules": [{"min_gain": 0.01}]}, eval_result(0.705), eval_result(0.7), "gains under 0.01"),
+        ({"rules": [{"min_gain": 0.01}]}, eval_result(0.72), eval_result(0.7), None),
+        (
+            {"rules": [{"metric": "logloss", "max_loss": 0.01}]},
+            eval_result(0.7, logloss=0.52),
+            eval_result(0.7),
+            "logloss is",
+        ),
+        ({"rules": [{"metric": "logloss", "min_gain": 0.01}]}, eval_result(0.7, logloss=0.48), eval_result(0.7), None),
+        ({"rules": [{"metric": "gauc", "max_loss": 0}]}, eval_result(0.7), eval_result(0.7), "give no gauc"),
+        (
+            {"rules": [{"slice": "device", "max_loss": 0.01}]},
+            eval_result(0.7, phone=0.6),
+            eval_result(0.7),
+            "device is phone",
+        ),
+        ({"rules": [{"slice": "device", "max_loss": 0.01}]}, eval_result(0.7, tv=0.6), eval_result(0.7), None),
+        (
+            {"rules": [{"slice": "device", "value": "tv", "max_loss": 0}]},
+            eval_result(0.7, tv=0.6),
+            eval_result(0.7),
+            "is tv",
+        ),
+        (
+            {"rules": [{"slice": "device", "value": "car", "max_loss": 0}]},
+            eval_result(0.7),
+            eval_result(0.7),
+            "give no auc",
+        ),
     ],
 )
 def test_each_rule_raises_its_objection_and_no_other(rules, challenger, champion, objection):
@@ -72,13 +93,13 @@ def test_shuffled_days_are_caught_and_sound_ones_are_not(rows, least_caught):
     assert caught["sound"] <= (rows < 100) and caught["shuffled"] >= least_caught
 
 
-def with_tasks(**main_metrics):
-    """A model of clicks, and of these too."""
+def multi_task_result(**main_metrics):
+    """Returns the result of a model of clicks and further tasks, each given as `task=(metric, value)`."""
     main_metrics = {"click": ("auc", 0.7)} | main_metrics
-    named = (
+    task_metrics = (
         {f"{metric}/{task}": value for task, (metric, value) in main_metrics.items()} if len(main_metrics) > 1 else {}
     )
-    return replace(result(0.7, **named), main_metrics=main_metrics)
+    return replace(eval_result(0.7, **task_metrics), main_metrics=main_metrics)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +115,10 @@ def with_tasks(**main_metrics):
         ([{"metric": "auc/click", "min_gain": 0.02}], {"buy": ("auc", 0.6)}, {}, "gains under 0.02"),
     ],
 )
-def test_every_task_that_both_have_is_judged(rules, challenger, champion, objection):
-    reasons = objections(PromoteSpec.parse({"rules": rules}), with_tasks(**challenger), with_tasks(**champion))
+def test_every_task_that_challenger_and_champion_share_is_judged(rules, challenger, champion, objection):
+    reasons = objections(
+        PromoteSpec.parse({"rules": rules}), multi_task_result(**challenger), multi_task_result(**champion)
+    )
     assert [objection in reason for reason in reasons] == [True] * bool(objection)
 
 

@@ -9,13 +9,13 @@ from trainer.kernels.dot_interaction import dot_interaction, plain_dot_interacti
 from trainer.kernels.factorization_machine import deepfm_inputs, plain_deepfm_inputs
 from trainer.kernels.linear import OneDnnLinear
 
-ROWS = MIN_KERNEL_ROWS + 7
+ROW_COUNT = MIN_KERNEL_ROWS + 7
 
 
 def assert_kernel_matches(fast, plain, row_shapes, *constants):
     """Calls both with a random batch of each of `row_shapes`, and then the constants. The plain form gets float64."""
     torch.manual_seed(0)
-    batches = [torch.randn(ROWS, *shape) for shape in row_shapes]
+    batches = [torch.randn(ROW_COUNT, *shape) for shape in row_shapes]
     results = []
     for function, dtype in ((fast, torch.float32), (plain, torch.float64)):
         inputs = [batch.to(dtype, copy=True).requires_grad_() for batch in batches]
@@ -29,15 +29,17 @@ def assert_kernel_matches(fast, plain, row_shapes, *constants):
 
 
 @pytest.mark.parametrize(("dense", "fields", "dim"), [(1, 26, 16), (0, 1, 8), (1, 1, 8), (0, 8, 24), (1, 16, 64)])
-def test_the_dot_interaction_matches_its_plain_form(dense, fields, dim):
-    rows, columns = torch.triu_indices(dense + fields, dense + fields, 1)
-    pair_indices = rows * (dense + fields) + columns
-    assert_kernel_matches(dot_interaction, plain_dot_interaction, [(dense, dim), (fields, dim)], pair_indices)
+def test_the_dot_interaction_matches_its_plain_form(dense_count, field_count, dim):
+    rows, columns = torch.triu_indices(dense_count + field_count, dense_count + field_count, 1)
+    pair_indices = rows * (dense_count + field_count) + columns
+    assert_kernel_matches(
+        dot_interaction, plain_dot_interaction, [(dense_count, dim), (field_count, dim)], pair_indices
+    )
 
 
 @pytest.mark.parametrize(("fields", "numbers", "dim"), [(26, 13, 16), (1, 0, 4), (3, 1, 44)])
-def test_the_factorization_machine_matches_its_plain_form(fields, numbers, dim):
-    assert_kernel_matches(deepfm_inputs, plain_deepfm_inputs, [(fields, dim + 4), (numbers,)], dim)
+def test_the_factorization_machine_matches_its_plain_form(field_count, number_count, dim):
+    assert_kernel_matches(deepfm_inputs, plain_deepfm_inputs, [(field_count, dim + 4), (number_count,)], dim)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")

@@ -19,7 +19,7 @@ from trainer.embeddings.placement.plan import Machine
 from trainer.embeddings.placement.torchrec_planner import plan_tables
 from trainer.kernels.dispatch import MIN_KERNEL_ROWS
 
-ROWS = MIN_KERNEL_ROWS + 7
+ROW_COUNT = MIN_KERNEL_ROWS + 7
 DIM = 12
 CPU = torch.device("cpu")
 TABLE_ROWS = {"a": 3000, "again": 3000, "b": 5}  # by feature; the first two share a table
@@ -37,13 +37,13 @@ def torch_threads(count):
 
 
 def random_batch(rng, weighted, last_feature_empty):
-    lengths = rng.integers(4, size=(3, ROWS))
+    lengths = rng.integers(4, size=(3, ROW_COUNT))
     if last_feature_empty:
         lengths[-1] = 0
     ids = [rng.zipf(1.1, count) % rows for count, rows in zip(lengths.sum(1), TABLE_ROWS.values(), strict=True)]
     weights = rng.random(lengths.sum(), np.float32) if weighted else None
     offsets = lengths_to_offsets(lengths.ravel())
-    return PackedBatch(list(TABLE_ROWS), np.hstack(ids), offsets, weights, np.empty((ROWS, 0)))
+    return PackedBatch(list(TABLE_ROWS), np.hstack(ids), offsets, weights, np.empty((ROW_COUNT, 0)))
 
 
 def pool_with_torch(batch, table_by_feature):

@@ -20,7 +20,7 @@ from trainer.metrics import group_rows
 from trainer.objectives.ranking.targets import Targets
 
 LIST_LENGTH = 8
-REQUESTS = (600, 200)  # of each day
+REQUEST_COUNT_BY_DAY = (600, 200)  # of each day
 
 
 def listwise_tasks(**options):
@@ -43,8 +43,12 @@ def test_the_loss_equals_its_formula(alpha, pointwise_share):
     expected = 0
     labelled = [row for row in range(10) if labels[row] is not None]
     for row in labelled:
-        rivals = [other for other in labelled if other == row or (requests[row] and requests[other] == requests[row])]
-        listwise = -labels[row] * math.log(math.exp(scores[row]) / sum(math.exp(scores[other]) for other in rivals))
+        same_request = [
+            other for other in labelled if other == row or (requests[row] and requests[other] == requests[row])
+        ]
+        listwise = -labels[row] * math.log(
+            math.exp(scores[row]) / sum(math.exp(scores[other]) for other in same_request)
+        )
         pointwise = math.log1p(math.exp(-scores[row] if labels[row] else scores[row]))
         expected += weights[row] * (pointwise_share * pointwise + (1 - pointwise_share) * listwise)
 
@@ -78,10 +82,13 @@ def test_rows_without_a_list_to_order_have_no_metric():
 
 
 def write_requests(folder):
-    """Each request shows 8 items, and the one with the highest number is clicked. `scattered` ties distant rows."""
+    """Each request shows 8 items, and the one with the highest number is clicked.
+
+    The column `scattered` is a session id whose rows lie far apart.
+    """
     project = Project(folder)
     rng = np.random.default_rng(0)
-    for number, count in enumerate(REQUESTS):
+    for number, count in enumerate(REQUEST_COUNT_BY_DAY):
         items = np.stack([rng.choice(40, LIST_LENGTH, replace=False) for _ in range(count)])
         project.write_events(
             nth_day(number),
@@ -100,29 +107,29 @@ def write_requests(folder):
 
 
 @pytest.fixture
-def requests(build_store_once, tmp_path):
+def requests_project(build_store_once, tmp_path):
     return build_store_once("requests", write_requests).copy_to(tmp_path)
 
 
-def test_the_listwise_term_alone_learns_to_order_each_request(requests, tmp_path, capsys):
-    metrics = requests.fit("model.loss.alpha=0", scores_file=tmp_path / "scores.parquet")["metrics"]
+def test_the_listwise_term_alone_learns_to_order_each_request(requests_project, tmp_path, capsys):
+    metrics = requests_project.fit("model.loss.alpha=0", scores_file=tmp_path / "scores.parquet")["metrics"]
     assert metrics["session_ndcg"] > 0.9  # a random order has 0.49
     assert "alone in theirs" not in capsys.readouterr().err
     scored = pq.read_table(tmp_path / "scores.parquet")
-    sessions = pq.read_table(requests.folder / f"events/{DAY2}/part.parquet")["request"].to_numpy()
+    sessions = pq.read_table(requests_project.folder / f"events/{DAY2}/part.parquet")["request"].to_numpy()
     expected = mean_ndcg(sessions, scored["click"].to_numpy(), scored["score"].to_numpy())
     assert metrics["session_ndcg"] == pytest.approx(expected)
 
 
-def test_a_version_is_evaluated_and_promoted_by_the_metric(requests):
-    requests.configure(promote={"rules": [{"metric": "session_ndcg", "max_loss": 0.01}]})
-    trained = requests.train("tracking.report=false")["metrics"]
-    assert requests.evaluate()["metrics"]["session_ndcg"] == pytest.approx(trained["session_ndcg"])
-    assert promote(requests.load())["promoted"]
+def test_a_version_is_evaluated_and_promoted_by_the_metric(requests_project):
+    requests_project.configure(promote={"rules": [{"metric": "session_ndcg", "max_loss": 0.01}]})
+    trained = requests_project.train("tracking.report=false")["metrics"]
+    assert requests_project.evaluate()["metrics"]["session_ndcg"] == pytest.approx(trained["session_ndcg"])
+    assert promote(requests_project.load())["promoted"]
 
 
-def test_sessions_whose_rows_do_not_meet_in_a_batch_are_reported(requests, capsys):
-    requests.fit("model.loss.session=scattered")
+def test_sessions_whose_rows_do_not_meet_in_a_batch_are_reported(requests_project, capsys):
+    requests_project.fit("model.loss.session=scattered")
     assert "64 of the first 64 rows are alone in theirs" in " ".join(capsys.readouterr().err.split())
 
 
@@ -134,7 +141,7 @@ def test_sessions_whose_rows_do_not_meet_in_a_batch_are_reported(requests, capsy
         ("model.loss.gamma=1", "gamma does not apply to listwise_softmax"),
     ],
 )
-def test_settings_that_leave_it_no_lists_are_refused(tmp_path, override, problem):
+def test_invalid_listwise_settings_are_refused(tmp_path, override, problem):
     project = write_requests(tmp_path)
     with pytest.raises(RecmillError, match=problem):
         project.load(override)

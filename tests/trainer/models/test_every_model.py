@@ -1,4 +1,4 @@
-"""Every ranking model and sequence encoder learns, resumes and exports. A new model type is covered by itself."""
+"""Every ranking model and sequence encoder learns, resumes and exports. New model types are included automatically."""
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -26,7 +26,7 @@ CASES |= {
     for encoder in ENCODERS
     if encoder != "din"
 }
-CASES["parts"] = {
+CASES["many options"] = {
     "type": "xdeepfm",
     "tasks": {"click": {"loss": "focal"}, "buy": {"loss": {"type": "jrc", "session": "user"}}},
     "task_weights": "pareto",
@@ -38,7 +38,7 @@ CASES["parts"] = {
 }
 # A tenth of the labels are flipped, so the best possible AUC is 0.9.
 MIN_LEARNT_AUC = 0.75
-MAX_BLIND_AUC = 0.6
+MAX_AUC_WITHOUT_SIGNAL = 0.6
 
 
 def test_a_linear_model_sees_none_of_the_signals(shared_tasks):
@@ -54,12 +54,14 @@ def test_a_linear_model_sees_none_of_the_signals(shared_tasks):
     test_matrix = design_matrix(test)
     for label in ("clicked", "bought", "repeated"):
         linear = LogisticRegression(max_iter=1000).fit(train_matrix, train[label].to_numpy())
-        assert roc_auc_score(test[label].to_numpy(), linear.decision_function(test_matrix)) < MAX_BLIND_AUC
+        assert roc_auc_score(test[label].to_numpy(), linear.decision_function(test_matrix)) < MAX_AUC_WITHOUT_SIGNAL
 
 
 def test_no_model_sees_the_sequence_signal_without_the_history(tasks_project):
     features = {name: feature for name, feature in tasks_project.sections["features"].items() if name != "seen"}
-    assert tasks_project.configure(features=features, model=CASES["din"]).fit()["metrics"]["auc"] < MAX_BLIND_AUC
+    assert (
+        tasks_project.configure(features=features, model=CASES["din"]).fit()["metrics"]["auc"] < MAX_AUC_WITHOUT_SIGNAL
+    )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -81,7 +83,7 @@ def test_a_model_learns_its_tasks_and_resumes_to_the_same_weights(tasks_project,
 
 
 @pytest.mark.parametrize(
-    "case", [case if case == "parts" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+    "case", [case if case == "many options" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
 def test_an_export_scores_raw_rows_as_training_scored_the_holdout(tasks_project, case):
     result = tasks_project.configure(model=CASES[case]).train()

@@ -93,20 +93,24 @@ def test_a_multi_task_model_learns_every_label_by_default_with_pareto_weights(ta
     assert min(result["metrics"]["auc/click"], result["metrics"]["auc/buy"]) > 0.8
     assert logged["task_weight/click"] + logged["task_weight/buy"] == pytest.approx(2)
     # For two tasks, the shortest sum of gradients has a closed form.
-    (clicks, both), (_, buys) = read_checkpoint(tasks_project)["optimizer/task weights/products"].tolist()
-    shortest = np.clip(2 * (buys - both) / (clicks + buys - 2 * both), 0.5, 1.5)
-    assert 1 != logged["task_weight/click"] == pytest.approx(shortest, abs=1e-4)
+    (click_squared, cross_product), (_, buy_squared) = read_checkpoint(tasks_project)[
+        "optimizer/task weights/products"
+    ].tolist()
+    best_click_weight = np.clip(
+        2 * (buy_squared - cross_product) / (click_squared + buy_squared - 2 * cross_product), 0.5, 1.5
+    )
+    assert 1 != logged["task_weight/click"] == pytest.approx(best_click_weight, abs=1e-4)
     with pytest.raises(RecmillError, match="has changed since checkpoint 1.*model.tasks"):
         tasks_project.train("model.tasks=[buy, click]")
 
 
-def test_a_task_of_no_weight_leaves_its_tower_as_it_began(tasks_project):
+def test_a_task_with_weight_zero_leaves_its_tower_untrained(tasks_project):
     tasks_project.configure(model={"type": "shared_bottom", "tasks": {"click": None, "buy": {"weight": 0}}})
     tasks_project.fit("train.batch_size=4096")
     assert [bool(read_checkpoint(tasks_project)[f"dense/towers.{n}.0.bias"].any()) for n in (0, 1)] == [True, False]
 
 
-def test_a_model_of_a_number_is_monitored_and_promoted_by_its_error(tasks_project):
+def test_a_regression_model_is_monitored_and_promoted_by_its_mse(tasks_project):
     tasks_project.configure(model={"type": "dcn", "tasks": ["watch"], "loss": "l2"})
     assert tasks_project.load().train.monitor == "mse"
     assert tasks_project.train("train.batch_size=256", "tracking.report=true")["metrics"]["mse"] < 0.5

@@ -1,4 +1,4 @@
-"""Training on a store whose tables change size, whose features begin late, and which gc thins."""
+"""Training on a store whose tables change size, whose features begin late, or whose old days gc removes."""
 
 import os
 
@@ -19,14 +19,14 @@ from tests.support.simulated.shop import DAY_ROWS
 from trainer.data.read_plan import concatenate
 
 
-def vectors(project):
+def user_embeddings(project):
     """The user table of the newest checkpoint, by key."""
     table = load_file(max(project.folder.glob("store/checkpoints/test/0*")) / "table-user.safetensors")
     return {key: table["weight"][row] for row, key in enumerate(table["keys"].tolist()) if key >= 0}
 
 
-def add_day(project, number):
-    """Here a coupon alone decides the click."""
+def write_coupon_day(project, number):
+    """Writes a day of the shop in which a new column, `coupon`, alone decides the click."""
     rng = np.random.default_rng(number)
     coupon = rng.integers(2, size=DAY_ROWS)
     columns = {"user": rng.integers(9, size=DAY_ROWS), "item": ["01"] * DAY_ROWS, "price": np.ones(DAY_ROWS)}
@@ -47,31 +47,31 @@ def test_a_larger_table_keeps_what_was_learnt(shop):
 
 def test_vectors_survive_a_table_that_grows_without_a_rebuild(shop):
     shop.fit()
-    before = vectors(shop)
+    before = user_embeddings(shop)
     shop.sections["features"] = shop.sections["features"] | {"user": {"type": "id", "zch": {"size": 500, "buckets": 3}}}
-    add_day(shop, 4)
-    add_day(shop, 5)
+    write_coupon_day(shop, 4)
+    write_coupon_day(shop, 5)
     shop.configure().fg()
     assert shop.fit()["trained_rows"] == 2 * DAY_ROWS  # of which one day has the smaller map
-    after = vectors(shop)
-    idle = before.keys() & set(shop.zch_row_keys(DAY4, "user")) - set(shop.stored_columns(DAY4)["user__key"])
-    assert len(idle) > 0
-    assert all(torch.equal(before[key], after[key]) for key in idle)
+    after = user_embeddings(shop)
+    inactive_keys = before.keys() & set(shop.zch_row_keys(DAY4, "user")) - set(shop.stored_columns(DAY4)["user__key"])
+    assert len(inactive_keys) > 0
+    assert all(torch.equal(before[key], after[key]) for key in inactive_keys)
     assert after.keys() == {key for key in shop.zch_row_keys(DAY4, "user") if key >= 0} | set(map(hash_key, range(9)))
     assert shop.fit(restart=True, end=DAY4)["metrics"]["auc"] > 0.8
 
 
-def test_a_smaller_table_keeps_the_vectors_of_the_strongest_ids(project):
+def test_a_smaller_table_keeps_the_vectors_of_the_most_frequent_ids(project):
     for day in range(3):
         project.write_events(nth_day(day), user=[*range(20)] * 9 + [*range(100, 400)])
     project.configure(features={"user": {"type": "id", "zch": {"size": 512, "evict": "lfu"}}})
     project.fg(end=DAY2)
     project.fit()
-    before = vectors(project)
+    before = user_embeddings(project)
     smaller = ["features.user.zch.size=32", "train.sparse_optimizer.lr=1e-9"]
     project.fg(*smaller)
     project.fit(*smaller)
-    after = vectors(project)
+    after = user_embeddings(project)
     assert all(torch.allclose(before[key], after[key]) for key in map(hash_key, range(20)))
 
 
@@ -81,8 +81,8 @@ def test_a_feature_with_since_leaves_the_model_alone_until_a_restart(shop, capsy
     commands.promote(shop.load())
     added = {"coupon": {"type": "id", "zch": {"size": 8}, "since": nth_day(4)}}
     shop.configure(features=shop.sections["features"] | added)
-    add_day(shop, 4)
-    add_day(shop, 5)
+    write_coupon_day(shop, 4)
+    write_coupon_day(shop, 5)
     shop.fg()
     assert shop.train()["metrics"]["auc"] < 0.6
     assert "this model is without coupon" in capsys.readouterr().err
@@ -134,7 +134,7 @@ def test_days_whose_maps_are_gone_are_trained_under_the_next_map(shop):
     result = shop.fit()
     assert result["trained_rows"] == 3 * DAY_ROWS
     assert result["metrics"]["auc"] > 0.8
-    assert vectors(shop).keys() < set(shop.zch_row_keys(DAY3, "user"))
+    assert user_embeddings(shop).keys() < set(shop.zch_row_keys(DAY3, "user"))
 
 
 def test_a_refit_resets_the_tables_that_it_changes_and_no_others(project):

@@ -11,29 +11,29 @@ from trainer.retrieval.catalogue import CatalogueBuilder
 
 
 def test_an_items_point_in_time_feature_never_sees_the_day_that_it_is_used_on(tastes, monkeypatch):
-    asked = []
-    real = CatalogueBuilder.build
+    total_views_by_build = []
+    real_build = CatalogueBuilder.build
 
     def recording_build(builder, dates, *arguments):
-        catalogue = real(builder, dates, *arguments)
-        asked.append((str(dates.day), round(np.expm1(catalogue.stored["views"].to_numpy()).sum())))
+        catalogue = real_build(builder, dates, *arguments)
+        total_views_by_build.append((str(dates.day), round(np.expm1(catalogue.stored["views"].to_numpy()).sum())))
         return catalogue
 
     monkeypatch.setattr(CatalogueBuilder, "build", recording_build)
     result = tastes.train("catalogue.features=[shelf, views]")
-    so_far = np.cumsum(
+    cumulative_views = np.cumsum(
         [0, *(sum(bool(row["item"]) for row in raw_events(tastes, day)) for day in (DAY1, DAY2, DAY3, DAY4))]
     )
     # Three days of training, the holdout, and the export, which is for the day after.
-    assert asked == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), so_far, strict=True))
+    assert total_views_by_build == list(zip((DAY1, DAY2, DAY3, DAY4, DAY4), cumulative_views, strict=True))
     assert result["export"]["items"] == SIDE_TABLE_ID_LIMIT
     with pytest.raises(RecmillError, match="views changes from day to day"):
         tastes.train("catalogue.features=[shelf, views]", "train.epochs=2")
 
 
 @pytest.mark.slow
-def test_the_holdouts_events_tell_nothing_of_its_items(project):
-    """Each day has new items, and only events give an item its brand. So having one would give the answers away."""
+def test_the_holdouts_events_do_not_leak_into_item_features(project):
+    """Each day has new items, and only events give an item its brand. A leaked brand would mark the clicked items."""
     for number, day in enumerate((DAY1, DAY2, DAY3)):
         project.write_events(
             day, user=np.arange(600) % 30, item=np.arange(600) // 2 % 10 + 10 * number, brand=["acme"] * 600
@@ -58,8 +58,8 @@ def test_a_window_of_one_day_still_knows_yesterdays_seen_items(tastes):
     result = tastes.train("catalogue.days=1", "model.groups.item=[item]")
     users = dict(zip(*(tastes.stored_columns(DAY4)[name] for name in ("__row_id", "user__key")), strict=True))
     seen = {(hash_key(row["user"]), row["item"]) for row in raw_events(tastes, DAY3) if row["clicked"]}
-    offered = {
+    recommended = {
         (users[row["__row_id"]], item) for row in tastes.holdout_scores(result).to_pylist() for item in row["items"]
     }
-    assert len(offered) > 500 and not offered & seen
+    assert len(recommended) > 500 and not recommended & seen
     assert registered_model(tastes, result).items.rows.column_names == ["item", "colours"]

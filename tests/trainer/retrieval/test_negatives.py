@@ -13,17 +13,17 @@ from trainer.config.sections.retrieval import Negatives
 from trainer.retrieval.negatives import NegativeSampler
 from trainer.serving.stored.items import SeenItems
 
-EVENTS = np.array([0, 1, 4, 9, 50, 200])
-CHOICES = np.array([0, 1, 0, 2, 30, 10])
+EVENT_COUNTS = np.array([0, 1, 4, 9, 50, 200])
+POSITIVE_COUNTS = np.array([0, 1, 0, 2, 30, 10])
 
 
-def offsets_of(drawn, rows):
+def offsets_of(drawn, row_count):
     """The offset of each item's logit in each row, as [rows, catalogue]. It is -inf for an item that was not drawn."""
-    drawn_offsets = np.tile(drawn.offsets, (rows, 1))
-    whole = np.full((rows, len(EVENTS)), -np.inf)
+    drawn_offsets = np.tile(drawn.offsets, (row_count, 1))
+    catalogue_offsets = np.full((row_count, len(EVENT_COUNTS)), -np.inf)
     drawn_offsets[drawn.exceptions[:2]] = drawn.exceptions[2]
-    whole[:, drawn.items] = drawn_offsets
-    return whole
+    catalogue_offsets[:, drawn.items] = drawn_offsets
+    return catalogue_offsets
 
 
 def mean_ranks(project, *overrides):
@@ -36,7 +36,7 @@ def mean_ranks(project, *overrides):
 
 
 @pytest.mark.parametrize(
-    "ways",
+    "negatives",
     [
         {"uniform": 0},
         {"in_batch": False, "uniform": 2},
@@ -44,21 +44,23 @@ def mean_ranks(project, *overrides):
         {"uniform": 1, "popular": 2},
     ],
 )
-def test_q_is_how_often_an_item_is_a_candidate(ways):
-    sampler = NegativeSampler(Negatives(**ways), EVENTS, CHOICES, None)
+def test_the_log_q_probability_is_how_often_an_item_is_drawn(negatives):
+    sampler = NegativeSampler(Negatives(**negatives), EVENT_COUNTS, POSITIVE_COUNTS, None)
     rng = np.random.default_rng(0)
-    nobody = np.full(4, -1)
+    no_users = np.full(4, -1)
     counts = np.zeros(6)
-    for chosen in rng.choice(6, (1500, 4), p=CHOICES / CHOICES.sum()):
-        drawn = sampler.draw(chosen, nobody, nobody, rng)
+    for chosen in rng.choice(6, (1500, 4), p=POSITIVE_COUNTS / POSITIVE_COUNTS.sum()):
+        drawn = sampler.draw(chosen, no_users, no_users, rng)
         shared = np.isfinite(drawn.offsets)
         counts[drawn.items[shared]] += 1
         np.testing.assert_allclose(
             np.exp(-drawn.offsets[shared]), sampler.inclusion_probabilities(drawn.items[shared], 4), rtol=1e-5
         )
     np.testing.assert_allclose(counts / 1500, sampler.inclusion_probabilities(np.arange(6), 4), atol=0.04)
-    if ways.get("popular") == 3:
-        np.testing.assert_allclose(counts / 1500, 1 - (1 - EVENTS**0.75 / (EVENTS**0.75).sum()) ** 3, atol=0.04)
+    if negatives.get("popular") == 3:
+        np.testing.assert_allclose(
+            counts / 1500, 1 - (1 - EVENT_COUNTS**0.75 / (EVENT_COUNTS**0.75).sum()) ** 3, atol=0.04
+        )
 
 
 @given(st.lists(st.tuples(st.integers(-1, 5), st.integers(-1, 2)), min_size=1, max_size=6), st.integers(0, 99))
@@ -67,12 +69,14 @@ def test_hits_are_masked_and_hard_negatives_count_for_their_own_rows_alone(rows,
     hard = {0: [1, 2], 2: [0, 3, 4]}
     table = SeenItems(np.array([0, 0, 2, 2, 2]), np.array([1, 2, 0, 3, 4]))
     spec = Negatives.parse({"uniform": 0, "log_q": False, "hard": {"path": "unread", "count": 3}})
-    drawn = NegativeSampler(spec, EVENTS, CHOICES, table).draw(chosen, users, users, np.random.default_rng(seed))
+    drawn = NegativeSampler(spec, EVENT_COUNTS, POSITIVE_COUNTS, table).draw(
+        chosen, users, users, np.random.default_rng(seed)
+    )
     assert len(set(drawn.items)) == len(drawn.items) > 0
     for (item, user), target, offsets in zip(rows, drawn.targets, offsets_of(drawn, len(rows)), strict=True):
         assert offsets[drawn.items[target]] == 0
         if item >= 0:
-            liked = {other for other, whose in rows if whose == user >= 0}
+            liked = {other for other, other_user in rows if other_user == user >= 0}
             assert drawn.items[target] == item
             assert set(np.flatnonzero(offsets == 0)) == {*chosen, *hard.get(user, ())} - liked - {-1} | {item}
 

@@ -21,10 +21,12 @@ from trainer.semantic.job import code_items
 
 IDS, VECTORS, _, _ = clustered_items(500)
 VAE = {"method": "rq_vae", "vae": {"hidden": [16], "latent_dim": 4, "steps": 20, "batch_size": 32}}
-FITS = "store/semantic_ids/sid"
+FIT_FOLDER = "store/semantic_ids/sid"
 
 
 class SemanticProject(Project):
+    """A project with item vectors. The `with_` methods write a file and return the project."""
+
     def with_vectors(self, rows=slice(400), vectors=VECTORS):
         self.write("vectors.parquet", {"id": IDS[rows], "vector": list(vectors[rows])})
         return self
@@ -32,17 +34,17 @@ class SemanticProject(Project):
     def with_settings(self, **settings):
         return self.configure(semantic_ids={"vectors": "vectors.parquet", "codebooks": [4, 4, 4]} | settings)
 
-    def code(self, *overrides, **options):
+    def assign_codes(self, *overrides, **options):
         return code_items(self.load(*overrides), **options)
 
-    def codes(self, name="semantic_ids.parquet"):
+    def read_codes(self, name="semantic_ids.parquet"):
         return {row.pop("id"): row for row in pq.read_table(self.folder / name).to_pylist()}
 
     def assert_refused(self, message, *overrides, **options):
         """Checks that the command fails with the message, and changes no file."""
         before = {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()}
         with pytest.raises(RecmillError, match=message):
-            self.code(*overrides, **options)
+            self.assign_codes(*overrides, **options)
         assert {path: path.read_bytes() for path in self.folder.rglob("*") if path.is_file()} == before
 
 
@@ -52,8 +54,8 @@ def project(tmp_path):
 
 
 def test_the_report_is_that_of_the_table(project):
-    report = project.code()
-    rows = project.codes()
+    report = project.assign_codes()
+    rows = project.read_codes()
     codes = np.array([[rows[id][f"sid_{level}"] for level in (1, 2, 3)] for id in IDS[:400]])
     residual = VECTORS[:400] / np.linalg.norm(VECTORS[:400], axis=1, keepdims=True)
     total = residual.var(axis=0).sum()
@@ -77,7 +79,7 @@ def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
     added = yaml.safe_load(printed[printed.index("source:") :].replace("YOUR_ITEM_COLUMN", "item"))
     project.configure(**{section: project.sections[section] | lines for section, lines in added.items()}).fg()
     rows = project.stored_columns()
-    codes = project.codes()
+    codes = project.read_codes()
     assert rows["sid_1"] == [codes["0007"]["sid_1"], codes["0002"]["sid_1"], None]
     prefixes = [[hash_key(prefix) for prefix in codes[id]["sid_prefixes"].split("|")] for id in ("0007", "0002")]
     assert rows["sid_prefixes__key"] == [*prefixes, []]
@@ -90,32 +92,32 @@ def test_codes_join_back_as_features_by_the_printed_lines(spark, project):
     "settings", [{}, {"collisions": "reassign", "codebooks": [8, 128]}, {"normalize_residuals": True}, VAE]
 )
 def test_a_rerun_keeps_every_code_and_adds_new_items(project, settings):
-    project.with_settings(**settings).code()
-    before = project.codes()
-    twins = np.concatenate([VECTORS[:400], VECTORS[:100]])
-    report = project.with_vectors(slice(None, 49, -1), twins).code()
-    after = project.codes()
+    project.with_settings(**settings).assign_codes()
+    before = project.read_codes()
+    vectors_with_duplicates = np.concatenate([VECTORS[:400], VECTORS[:100]])
+    report = project.with_vectors(slice(None, 49, -1), vectors_with_duplicates).assign_codes()
+    after = project.read_codes()
     assert (report["fitted"], report["new"], report["absent"], min(report["agreement"])) == (False, 100, 50, 1)
     assert {id: after[id] for id in before} == before and len({row["sid"] for row in after.values()}) == 500
     assert [after[id]["sid_1"] for id in IDS[400:]] == [before[id]["sid_1"] for id in IDS[:100]]
 
 
 def test_a_full_prefix_overflows_into_ordinals(project, capsys):
-    report = project.with_settings(collisions="reassign", codebooks=[4, 64]).code()
-    lengths = Counter(row["sid"].count("_") + 1 for row in project.codes().values())
-    assert lengths == {2: 256, 3: 144} and len({row["sid"] for row in project.codes().values()}) == 400
+    report = project.with_settings(collisions="reassign", codebooks=[4, 64]).assign_codes()
+    lengths = Counter(row["sid"].count("_") + 1 for row in project.read_codes().values())
+    assert lengths == {2: 256, 3: 144} and len({row["sid"] for row in project.read_codes().values()}) == 400
     assert report["with_ordinal"] == 144 and "No last code was free for 144 items" in capsys.readouterr().err
 
 
 def test_the_order_of_rows_changes_nothing(project):
-    project.code()
-    project.with_vectors(slice(399, None, -1)).code("store=other", output=str(project.folder / "other.parquet"))
-    assert project.codes("other.parquet") == project.codes()
+    project.assign_codes()
+    project.with_vectors(slice(399, None, -1)).assign_codes("store=other", output=str(project.folder / "other.parquet"))
+    assert project.read_codes("other.parquet") == project.read_codes()
 
 
 def test_vectors_of_another_space_need_a_refit(project, capsys):
-    project.code()
-    before = project.codes()
+    project.assign_codes()
+    before = project.read_codes()
     project.with_vectors(slice(500), VECTORS[:, :8]).assert_refused(
         "have 8 numbers, and the codebooks were fitted on 12.*--refit"
     )
@@ -126,39 +128,39 @@ def test_vectors_of_another_space_need_a_refit(project, capsys):
     project.with_vectors(slice(500), rotated).assert_refused(
         "The vectors have moved.*of the 400 items with codes.*--refit"
     )
-    assert project.code(refit=True)["new"] == 500 and "--rebuild --restart" in capsys.readouterr().err
-    assert project.codes()["0001"] != before["0001"] and len(list((project.folder / FITS).iterdir())) == 2
+    assert project.assign_codes(refit=True)["new"] == 500 and "--rebuild --restart" in capsys.readouterr().err
+    assert project.read_codes()["0001"] != before["0001"] and len(list((project.folder / FIT_FOLDER).iterdir())) == 2
 
 
 def test_a_few_moved_items_keep_their_codes_and_outlying_new_items_get_a_warning(project, capsys):
-    project.code()
-    before = project.codes()
+    project.assign_codes()
+    before = project.read_codes()
     changed = np.concatenate([VECTORS[1:5], VECTORS[4:400], -VECTORS[400:]])
-    assert project.with_vectors(slice(500), changed).code()["agreement"] == [0.99] * 3
+    assert project.with_vectors(slice(500), changed).assign_codes()["agreement"] == [0.99] * 3
     stderr = capsys.readouterr().err
     assert "4 of 400 items with codes have moved" in stderr and "new items lie far from every code" in stderr
-    assert before.items() <= project.codes().items()
+    assert before.items() <= project.read_codes().items()
 
 
 def test_new_items_alone_are_coded_when_min_agreement_is_0(project):
-    project.code()
-    report = project.with_vectors(slice(400, 500)).code("semantic_ids.min_agreement=0")
+    project.assign_codes()
+    report = project.with_vectors(slice(400, 500)).assign_codes("semantic_ids.min_agreement=0")
     assert (report["items"], report["agreement"]) == (500, None)
 
 
 def test_other_settings_need_a_refit(project):
-    project.code()
+    project.assign_codes()
     project.with_settings(codebooks=[8, 4], seed=1).assert_refused(
         r"codebooks was \[4, 4, 4\], seed was the default.*--refit"
     )
-    assert not project.with_settings(codebooks=None).code()["fitted"]
+    assert not project.with_settings(codebooks=None).assign_codes()["fitted"]
 
 
 def test_a_lost_or_damaged_fit_is_never_replaced_unasked(project):
-    project.code()
-    file = project.folder / FITS / "fit-000001.safetensors"
+    project.assign_codes()
+    file = project.folder / FIT_FOLDER / "fit-000001.safetensors"
     older = file.read_bytes()
-    project.with_vectors(slice(500)).code()
+    project.with_vectors(slice(500)).assign_codes()
     future = safetensors.numpy.save({"mean": np.ones(1)}, {"recmill.semantic_ids": '{"format_version": 2}'})
     for content, message in (
         (older[:-1] + b"x", "damaged .its checksum"),
@@ -179,17 +181,17 @@ def test_a_rerun_finishes_a_refit_whose_table_could_not_be_written(project, monk
             raise OSError("No space left on device")
         real(location, content)
 
-    project.code()
-    before = project.codes()
+    project.assign_codes()
+    before = project.read_codes()
     with monkeypatch.context() as patch, pytest.raises(RecmillError, match="Cannot write.*No space"):
         patch.setattr(Location, "write", fill_the_disk)
-        project.with_settings(seed=1).code(refit=True)
-    assert project.codes() == before and not [*project.folder.glob(".*"), *project.folder.glob("_draft-*")]
-    assert not project.code()["fitted"] and project.codes() != before
+        project.with_settings(seed=1).assign_codes(refit=True)
+    assert project.read_codes() == before and not [*project.folder.glob(".*"), *project.folder.glob("_draft-*")]
+    assert not project.assign_codes()["fitted"] and project.read_codes() != before
 
 
 def test_one_writer_at_a_time(project):
-    with hold_writer_lease(Location.of(project.folder / FITS), "semantic-ids"):
+    with hold_writer_lease(Location.of(project.folder / FIT_FOLDER), "semantic-ids"):
         project.assert_refused("recmill semantic-ids is writing")
 
 
@@ -219,14 +221,15 @@ def test_no_other_file_is_overwritten(project, output, message):
     ],
 )
 def test_vectors_as_text_give_the_same_codes(project, spell):
-    project.code()
+    project.assign_codes()
     lines = [f"{id},{spell(list(map(str, vector.tolist())))}\n" for id, vector in zip(IDS[:400], VECTORS, strict=False)]
     text = project.write("vectors.csv", "ID,Vector\n" + "".join(lines))
-    project.code("store=other", vectors=str(text), output=str(project.folder / "other.parquet"))
-    assert project.codes("other.parquet") == project.codes()
+    project.assign_codes("store=other", vectors=str(text), output=str(project.folder / "other.parquet"))
+    assert project.read_codes("other.parquet") == project.read_codes()
 
 
 def three_items(last, id="c"):
+    """Returns the columns of two valid items and a third, which has the vector `last` and this id."""
     return {"id": ["a", "b", id], "vector": [[1.0, 2.0], [2.0, 1.0], last]}
 
 

@@ -18,19 +18,21 @@ from tests.trainer.server.harness import without_times
 @pytest.mark.slow
 def test_the_command_serves_shards_with_no_java_and_no_store(shop):
     result = shop.train()
-    raw = pq.read_table(shop.folder / f"events/{DAY4}")
+    raw_rows = pq.read_table(shop.folder / f"events/{DAY4}")
     assert "has no champion yet" in recmill_in_fork("serve", shop.path).stderr
     commands.promote(shop.load())
     shutil.rmtree(shop.folder / "store")
-    bare = {"PATH": "", "JAVA_HOME": "", "RECMILL_TOKEN": "sesame"}
+    variables = {"PATH": "", "JAVA_HOME": "", "RECMILL_TOKEN": "sesame"}
     with server_process(
-        "recmill", "serve", shop.path, "--memory", "80,40,0,40", "--devices", "cpu,cpu,cpu,cpu", **bare
+        "recmill", "serve", shop.path, "--memory", "80,40,0,40", "--devices", "cpu,cpu,cpu,cpu", **variables
     ) as port:
         assert http_request(port, "/predict", {"rows": []})[0] == 401
-        scores = http_request(port, "/predict", {"rows": raw.to_pylist()}, Authorization="Bearer sesame")[1]["scores"]
-        taken = recmill_in_fork("serve", shop.path, "--port", port)
+        scores = http_request(port, "/predict", {"rows": raw_rows.to_pylist()}, Authorization="Bearer sesame")[1][
+            "scores"
+        ]
+        second_server = recmill_in_fork("serve", shop.path, "--port", port)
     np.testing.assert_allclose(scores, shop.holdout_scores(result).sort_by("__row_id")["score"], rtol=0, atol=1e-5)
-    assert taken.returncode == 2 and "Cannot listen" in taken.stderr
+    assert second_server.returncode == 2 and "Cannot listen" in second_server.stderr
 
 
 @pytest.mark.slow

@@ -28,13 +28,13 @@ def test_versions_are_swapped_under_load_and_a_broken_one_is_passed_over(market_
     model.export.files.remove("table-item.0.safetensors")
     set_champion(market_copy, 1)
 
-    def load():
+    def send_requests():
         while not done.is_set():
             answers.append(http_request(port, "/predict", body))
 
     with serve_champion(market_copy) as (port, service), ThreadPoolExecutor(2) as pool:
         service.reloader.start()
-        clients = [pool.submit(load) for _ in range(2)]
+        clients = [pool.submit(send_requests) for _ in range(2)]
         try:
             eventually(lambda: answers)
             set_champion(market_copy, 3)
@@ -63,12 +63,8 @@ def test_state_is_refreshed_without_a_new_model(market_copy, market_champion, fo
     with serve_champion(market_copy) as (port, service):
         tables = service.reloader.current.scorer.tables
         latest = http_request(port, "/predict", {"rows": without_times(fourth_day_rows)})
-        assert (
-            http_request(port, "/predict", {"rows": [fourth_day_rows[1] | {"ts": fourth_day_rows[1]["ts"] - 86_400}]})[
-                0
-            ]
-            == 422
-        )
+        day_earlier_row = fourth_day_rows[1] | {"ts": fourth_day_rows[1]["ts"] - 86_400}
+        assert http_request(port, "/predict", {"rows": [day_earlier_row]})[0] == 422
 
         assert commands.refresh(pipeline, Days.parse(DAY3))["refreshed"] and service.reloader.poll()
         answer = http_request(port, "/predict", body)[1]
@@ -83,17 +79,17 @@ def test_state_is_refreshed_without_a_new_model(market_copy, market_champion, fo
 
         row = without_times(fourth_day_rows[1:2])[0] | {"item": 3}
         items = market_copy.folder / "items.csv"
-        moved = http_request(port, "/predict", {"rows": [row, row | {"shelf": "s1"}]})[1]["scores"]
+        scores_by_shelf = http_request(port, "/predict", {"rows": [row, row | {"shelf": "s1"}]})[1]["scores"]
         items.write_text(items.read_text().replace("\n3,s3", "\n3,s1"))
         market_copy.fg(day=DAY4, rebuild=True)
         assert commands.refresh(pipeline, Days())["refreshed"] and service.reloader.poll()
         assert (
             http_request(port, "/predict", {"rows": [row]})[1]["scores"][0]
-            == pytest.approx(moved[1], abs=1e-6)
-            != moved[0]
+            == pytest.approx(scores_by_shelf[1], abs=1e-6)
+            != scores_by_shelf[0]
         )
     loaded = recmill.load_model("models:/test@champion", pipeline.tracking_uri)
-    assert loaded.predict([row])["score"][0].as_py() == pytest.approx(moved[1], abs=1e-6)
+    assert loaded.predict([row])["score"][0].as_py() == pytest.approx(scores_by_shelf[1], abs=1e-6)
     assert loaded.export.states() == ["state-000002.json", "state-000003.json"]
 
     market_copy.fg("features.seen.length=2", rebuild=True)

@@ -18,7 +18,7 @@ from trainer.server.errors import RequestError
 from trainer.server.predict_request import score_request
 from trainer.serving.inputs.fast_path import FastPath
 
-FIRST_DAY = DAY1_START + 3 * 86_400
+DAY4_START = DAY1_START + 3 * 86_400
 
 
 # Unusual but valid values of each field.
@@ -35,7 +35,7 @@ ODD_VALUES = {
     "floor": [None, 1, "2"],
     "seen": [None, "1;2", [3, 4, 99], []],
     "eager": [None, 0.5],
-    "ts": [FIRST_DAY, FIRST_DAY + 86_400 * 2, "2025-03-04 10:00", None],
+    "ts": [DAY4_START, DAY4_START + 86_400 * 2, "2025-03-04 10:00", None],
 }
 
 
@@ -96,24 +96,34 @@ def test_a_rows_score_is_the_same_on_every_path_and_beside_any_other_rows(
 
 
 def test_the_contexts_features_are_computed_for_one_row(market_champion, score_body, fourth_day_rows, monkeypatch):
-    sizes = {}
+    row_counts_by_feature = {}
     real = FeatureEngine._run_operator
     monkeypatch.setattr(
         FeatureEngine,
         "_run_operator",
-        lambda self, name: sizes.setdefault(name, []).append(len(self.raw)) or real(self, name),
+        lambda self, name: row_counts_by_feature.setdefault(name, []).append(len(self.raw)) or real(self, name),
     )
     context = {name: value for name, value in fourth_day_rows[1].items() if name != "item"}
     score_body({"context": context, "candidates": [{"item": n} for n in range(30)]}, fast=False)
-    by_item = {"item", "shelf", "tags", "weight", "floor", "taste", "views"}
-    assert sizes == {name: [30 if name in by_item else 1] for name in market_champion.features.features}
+    item_features = {"item", "shelf", "tags", "weight", "floor", "taste", "views"}
+    assert row_counts_by_feature == {
+        name: [30 if name in item_features else 1] for name in market_champion.features.features
+    }
 
-    sizes.clear()
+    row_counts_by_feature.clear()
     score_body({"context": context, "candidates": [{"item": n} for n in range(30)]})
-    assert sizes and not sizes.keys() & {*by_item, "user", "seen", "eager", "scaled", "level", "word"} - {"views"}
+    assert row_counts_by_feature and not row_counts_by_feature.keys() & {
+        *item_features,
+        "user",
+        "seen",
+        "eager",
+        "scaled",
+        "level",
+        "word",
+    } - {"views"}
 
 
-def test_ids_past_a_floats_precision_stay_apart(project):
+def test_ids_too_large_for_a_float_stay_distinct(project):
     ids = [2**63 - 1, 2**63 - 2, 2**53, 2**53 + 1]
     project.write_events(DAY1, user=ids * 50)
     project.configure(train={"holdout": "0d", "batch_size": 16}).fg()
@@ -123,8 +133,8 @@ def test_ids_past_a_floats_precision_stay_apart(project):
     expected = model.predict({"user": list(map(str, ids))})["score"].to_pylist()
     assert len(set(expected)) == 4
     for fast_path in (None, FastPath(model.inputs, model.tables.maps)):
-        for beside in (None, "a", 7.0, 2**64 - 1):
-            body = json.dumps({"rows": [{"user": user} for user in (*ids, beside)]}).encode()
+        for other_id in (None, "a", 7.0, 2**64 - 1):
+            body = json.dumps({"rows": [{"user": user} for user in (*ids, other_id)]}).encode()
             np.testing.assert_allclose(
                 score_request(model, fast_path, body, ServeSpec())["click"][:4], expected, atol=1e-7
             )
@@ -148,11 +158,11 @@ def test_ids_past_a_floats_precision_stay_apart(project):
 def test_a_bad_value_is_refused_by_row_and_field(score_body, fourth_day_rows, field, value, message):
     rows = [row | {"user": "7", "tags": "a", "weight": 1} for row in fourth_day_rows[:6]]
     bad = [*rows[:4], rows[4] | {field: value}, rows[5]]
-    lacking = [{k: v for k, v in r.items() if k != field} for r in rows]
+    rows_without_field = [{k: v for k, v in r.items() if k != field} for r in rows]
     for body, place, row in [
         ({"rows": bad}, r"rows\[4\]", 4),
         ({"context": {field: rows[0][field]}, "candidates": bad}, r"candidates\[4\]", 4),
-        ({"context": {field: value}, "candidates": lacking}, "context", None),
+        ({"context": {field: value}, "candidates": rows_without_field}, "context", None),
     ]:
         with pytest.raises(RequestError, match=message) as raised:
             score_body(body)
@@ -161,17 +171,17 @@ def test_a_bad_value_is_refused_by_row_and_field(score_body, fourth_day_rows, fi
 
 
 def test_a_row_without_a_needed_field_is_refused_whatever_the_others_have(score_body, fourth_day_rows):
-    slip = {"itme" if name == "item" else name: value for name, value in fourth_day_rows[2].items()}
+    misspelt_row = {"itme" if name == "item" else name: value for name, value in fourth_day_rows[2].items()}
     with pytest.raises(RequestError, match=r'rows\[2\] has no "item".*Is "itme" a slip') as raised:
-        score_body({"rows": [*fourth_day_rows[:2], slip, fourth_day_rows[3]]})
+        score_body({"rows": [*fourth_day_rows[:2], misspelt_row, fourth_day_rows[3]]})
     assert raised.value.content | {"detail": ""} == {"detail": "", "row": 2, "field": "item"}
 
 
-def test_old_rows_are_scored_once_they_bring_their_own_past(score_body, fourth_day_rows):
-    old = fourth_day_rows[1] | {"ts": DAY1_START, "seen": [1, 2], "eager": 0.5}
+def test_rows_from_before_the_state_are_scored_if_they_supply_every_point_in_time_value(score_body, fourth_day_rows):
+    old_row = fourth_day_rows[1] | {"ts": DAY1_START, "seen": [1, 2], "eager": 0.5}
     with pytest.raises(RequestError, match="Bring a column views"):
-        score_body({"rows": [old]})
-    assert len(score_body({"rows": [old | {"views": 0}, fourth_day_rows[2]]})) == 2
+        score_body({"rows": [old_row]})
+    assert len(score_body({"rows": [old_row | {"views": 0}, fourth_day_rows[2]]})) == 2
 
 
 @pytest.mark.parametrize(

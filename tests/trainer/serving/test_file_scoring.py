@@ -23,24 +23,26 @@ def predict(project, source, target="out.parquet", model=None):
 @pytest.mark.parametrize("form", ["parquet", "csv", "json"])
 def test_a_file_of_raw_rows_gets_the_trainers_own_scores(scored_shop, form, monkeypatch):
     monkeypatch.setattr("features.io.text.BLOCK_BYTES", 10_000)
-    project, raw, expected = scored_shop
-    path = project.write(f"in.{form}", raw if form == "parquet" else "\n".join(map(json.dumps, raw.to_pylist())))
+    project, raw_rows, expected = scored_shop
+    path = project.write(
+        f"in.{form}", raw_rows if form == "parquet" else "\n".join(map(json.dumps, raw_rows.to_pylist()))
+    )
     if form == "csv":
-        csv.write_csv(raw, path)
+        csv.write_csv(raw_rows, path)
     output = predict(project, path)
     np.testing.assert_allclose(output["score"], expected, rtol=0, atol=1e-5)
-    assert output.drop_columns("score").cast(raw.schema).equals(raw)
+    assert output.drop_columns("score").cast(raw_rows.schema).equals(raw_rows)
 
 
 @pytest.mark.slow
 def test_the_command_needs_no_java_and_loads_no_spark_or_torchrec(scored_shop):
-    project, raw, expected = scored_shop
-    source = project.write("in.parquet", raw)
+    project, raw_rows, expected = scored_shop
+    source = project.write("in.parquet", raw_rows)
     arguments = ["predict", project.path, "--input", source, "--output", "new/s.parquet", "--json"]
     process = recmill_in_new_interpreter(
         *arguments, cwd=project.folder, env=os.environ | {"PATH": "", "JAVA_HOME": "", "PYTHONPROFILEIMPORTTIME": "1"}
     )
-    assert json.loads(process.stdout)["rows"] == len(raw)
+    assert json.loads(process.stdout)["rows"] == len(raw_rows)
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert "torch" in imported
     assert not imported & {"spark_jobs", "torchrec", "petastorm", "trainer.loop"}

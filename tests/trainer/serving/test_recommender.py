@@ -19,8 +19,10 @@ EXCLUDED = [[sku(3), sku(9)], [], [sku(5), "nothing"], [sku(0)]]
 @pytest.mark.parametrize(("kind", "ranker"), [("dssm", None), ("mind", "ranker"), ("tdm", None)])
 def test_served_results_equal_offline_results(kind, ranker, train_on_tastes, tastes_with_models, tmp_path):
     model = train_on_tastes(kind)[1]
-    ranking = ranker and train_on_tastes(ranker)[1]
-    lines = (f"{user['user']},{user['hour']},{';'.join(gone)}\n" for user, gone in zip(USERS, EXCLUDED, strict=True))
+    ranker_model = ranker and train_on_tastes(ranker)[1]
+    lines = (
+        f"{user['user']},{user['hour']},{';'.join(excluded)}\n" for user, excluded in zip(USERS, EXCLUDED, strict=True)
+    )
     (source := tmp_path / "users.csv").write_text("user,hour,gone\n" + "".join(lines))
     pipeline = tastes_with_models.load("retrieval.candidates=30")
     target = str(tmp_path / "out.parquet")
@@ -28,12 +30,12 @@ def test_served_results_equal_offline_results(kind, ranker, train_on_tastes, tas
         pipeline, str(source), target, 6, "gone", ";", False, ranker and "models:/ranker/1", f"models:/{kind}/1"
     )
     offline = pq.read_table(target).to_pylist()
-    in_python = model.recommend(USERS, 6, exclude=EXCLUDED, ranker=ranking, candidates=30).to_pylist()
+    in_python = model.recommend(USERS, 6, exclude=EXCLUDED, ranker=ranker_model, candidates=30).to_pylist()
     with model_server(tastes_with_models, kind, ranker) as port:
-        for user, gone, row, expected in zip(USERS, EXCLUDED, offline, in_python, strict=True):
-            status, served = http_request(port, "/recommend", {"context": user, "k": 6, "exclude": gone})
+        for user, excluded, row, expected in zip(USERS, EXCLUDED, offline, in_python, strict=True):
+            status, served = http_request(port, "/recommend", {"context": user, "k": 6, "exclude": excluded})
             assert (status, served["version"], served["ranked_by"]) == (200, 1, ranker and "models:/ranker/1")
-            assert served["items"] == row["items"] == expected["items"] and len({*served["items"]} - {*gone}) == 6
+            assert served["items"] == row["items"] == expected["items"] and len({*served["items"]} - {*excluded}) == 6
             assert served["scores"] == pytest.approx(row["scores"], abs=1e-5) and row["user"] == user["user"]
 
 
@@ -41,8 +43,8 @@ def test_a_ranker_orders_what_is_retrieved_and_ignores_an_item_in_the_users_row(
     model = train_on_tastes("dssm")[1]
     ranker = train_on_tastes("ranker")[1]
     colours = {row["item"]: row["colours"] for row in raw_events(tastes_with_models, DAY1, DAY2, DAY3, DAY4)}
-    of_an_event = [user | {"item": sku(1), "shelf": "s1", "colours": "red", "views": 9} for user in USERS]
-    ranked = model.recommend(of_an_event, 5, ranker=ranker, candidates=25).to_pylist()
+    users_with_item_columns = [user | {"item": sku(1), "shelf": "s1", "colours": "red", "views": 9} for user in USERS]
+    ranked = model.recommend(users_with_item_columns, 5, ranker=ranker, candidates=25).to_pylist()
     for user, items, answer in zip(USERS, model.recommend(USERS, 25)["items"].to_pylist(), ranked, strict=True):
         scores = ranker.predict([user | {"item": item, "colours": colours.get(item)} for item in items])["score"]
         best = sorted(zip(scores.to_pylist(), items, strict=True), reverse=True)[:5]

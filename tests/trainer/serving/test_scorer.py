@@ -13,20 +13,20 @@ from trainer.tracking.registry import Registry
 
 
 def test_every_kind_of_uri_opens_the_model(scored_shop, model):
-    project, raw, _ = scored_shop
+    project, raw_rows, _ = scored_shop
     (folder,) = project.folder.glob("mlartifacts/test/models/m-*")
     uri = project.load().tracking_uri
     run_id = Registry(project.load()).newest().run_id
     files = folder / "artifacts"
     for model_uri in ("models:/test/latest", f"models:/{folder.name}", f"runs:/{run_id}/model", files, files.as_uri()):
-        assert recmill.load_model(model_uri, uri).predict(raw[:9]) == model.predict(raw[:9])
+        assert recmill.load_model(model_uri, uri).predict(raw_rows[:9]) == model.predict(raw_rows[:9])
 
 
 def test_a_score_does_not_depend_on_the_other_rows(scored_shop, model):
-    _, raw, expected = scored_shop
-    alone = [model.predict([row])["score"][0].as_py() for row in raw[:60].to_pylist()]
-    np.testing.assert_allclose(alone, expected[:60], rtol=0, atol=1e-5)
-    assert len(model.predict(raw[:0])) == len(model.predict([])) == 0
+    _, raw_rows, expected = scored_shop
+    one_by_one = [model.predict([row])["score"][0].as_py() for row in raw_rows[:60].to_pylist()]
+    np.testing.assert_allclose(one_by_one, expected[:60], rtol=0, atol=1e-5)
+    assert len(model.predict(raw_rows[:0])) == len(model.predict([])) == 0
     with pytest.raises(RecmillError, match='no column "item".*Did you mean "itme"'):
         model.predict([{"user": 1, "itme": 2, "price": 3}])
 
@@ -41,8 +41,8 @@ def test_rows_may_bring_a_side_tables_column(model):
 
 @pytest.mark.slow
 def test_mlflow_alone_loads_the_version_with_the_code_it_carries(scored_shop):
-    project, raw, expected = scored_shop
-    project.write("in.parquet", raw)
+    project, raw_rows, expected = scored_shop
+    project.write("in.parquet", raw_rows)
     script = f"""
 import os, sys, mlflow, pandas
 sys.path[:] = [folder for folder in sys.path if not os.path.isdir(os.path.join(folder, "trainer"))]

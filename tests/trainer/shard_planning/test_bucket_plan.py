@@ -13,17 +13,24 @@ from trainer.shard_planning.bucket_plan import DoesNotFit, TableBuckets, plan_sh
 GIB = 2**30
 
 
-def table_lists(most, buckets, size):
-    return st.lists(st.builds(TableBuckets, st.integers(1, buckets), st.integers(1, size)), min_size=1, max_size=most)
+def table_lists(max_tables, max_buckets, max_bucket_bytes):
+    return st.lists(
+        st.builds(TableBuckets, st.integers(1, max_buckets), st.integers(1, max_bucket_bytes)),
+        min_size=1,
+        max_size=max_tables,
+    )
 
 
-def bytes_on(tables, counts):
+def bytes_by_device(tables, counts):
+    """Returns the bytes that a plan puts on each device. `counts[table][device]` is a number of buckets."""
     return [
-        sum(t.bucket_bytes * n for t, n in zip(tables, device, strict=True)) for device in zip(*counts, strict=True)
+        sum(table.bucket_bytes * n for table, n in zip(tables, device, strict=True))
+        for device in zip(*counts, strict=True)
     ]
 
 
 def within_one_bucket(tables, counts, memories):
+    """Tells whether every count is less than one bucket away from the device's proportional share."""
     return all(
         abs(count - Fraction(table.count * memory, sum(memories))) < 1
         for table, by_device in zip(tables, counts, strict=True)
@@ -40,23 +47,23 @@ def within_one_bucket(tables, counts, memories):
         (7, [0, 5, 0, 2], [0, 5, 0, 2]),
     ],
 )
-def test_one_table(buckets, memories, expected):
+def test_one_tables_buckets_are_split_in_proportion_to_memory(buckets, memories, expected):
     assert plan_shards([TableBuckets(buckets, 1)], [memory * GIB for memory in memories]) == [expected]
 
 
 def test_remainders_of_several_tables_go_to_different_devices():
     tables = [TableBuckets(5, 10)] * 4
-    assert bytes_on(tables, plan_shards(tables, [GIB] * 4)) == [50] * 4
+    assert bytes_by_device(tables, plan_shards(tables, [GIB] * 4)) == [50] * 4
 
 
-def test_memory_outranks_proportion():
+def test_fitting_in_memory_comes_before_proportion():
     # The large bucket fills the first device, which therefore gets none of its half of the small ones.
     assert plan_shards([TableBuckets(1, 100), TableBuckets(10, 10)], [100, 100]) in (
         [[1, 0], [0, 10]],
         [[0, 1], [10, 0]],
     )
-    unlike = [TableBuckets(1, 4), TableBuckets(3, 9_821_341_727), TableBuckets(5, 535_869_225)]
-    assert [by_device[2] for by_device in plan_shards(unlike, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
+    unequal_tables = [TableBuckets(1, 4), TableBuckets(3, 9_821_341_727), TableBuckets(5, 535_869_225)]
+    assert [by_device[2] for by_device in plan_shards(unequal_tables, [30_541_088_908, 10_180_362_969, 0])] == [0, 0, 0]
     assert plan_shards([TableBuckets(10, 10)], [100, 100], reserved=[75, 0]) == [[2, 8]]
 
 
@@ -77,36 +84,46 @@ def test_with_room_to_spare_buckets_and_bytes_are_in_proportion(tables, sizes):
     assert [sum(by_device) for by_device in counts] == [table.count for table in tables]
     assert within_one_bucket(tables, counts, memories)
     for by_device, memory in product(counts, memories):
-        equals = [count for count, other in zip(by_device, memories, strict=True) if other == memory]
-        assert max(equals) - min(equals) <= 1
+        counts_on_equal_devices = [count for count, other in zip(by_device, memories, strict=True) if other == memory]
+        assert max(counts_on_equal_devices) - min(counts_on_equal_devices) <= 1
     total = sum(table.count * table.bucket_bytes for table in tables)
-    for load, memory in zip(bytes_on(tables, counts), memories, strict=True):
+    for load, memory in zip(bytes_by_device(tables, counts), memories, strict=True):
         assert abs(load - Fraction(total * memory, sum(memories))) <= max(table.bucket_bytes for table in tables)
 
 
 @settings(max_examples=200)
 @given(table_lists(3, 4, 30), st.lists(st.integers(0, 5), min_size=1, max_size=2), st.integers(90, 140))
-def test_with_little_room_it_agrees_with_trying_every_plan(tables, weights, percent):
+def test_with_little_room_the_plan_agrees_with_exhaustive_search(tables, weights, percent):
     total = sum(table.count * table.bucket_bytes for table in tables)
     weights = [*weights, 3]
     memories = [-(-total * percent * weight // (100 * sum(weights))) for weight in weights]
 
-    def lacking(counts):
-        return sum(max(0, load - memory) for load, memory in zip(bytes_on(tables, counts), memories, strict=True))
+    def shortfall_bytes(counts):
+        return sum(
+            max(0, load - memory) for load, memory in zip(bytes_by_device(tables, counts), memories, strict=True)
+        )
 
-    ways = (
-        [by_device for by_device in product(range(t.count + 1), repeat=len(memories)) if sum(by_device) == t.count]
-        for t in tables
+    splits_by_table = (
+        [
+            by_device
+            for by_device in product(range(table.count + 1), repeat=len(memories))
+            if sum(by_device) == table.count
+        ]
+        for table in tables
     )
-    every = {counts: lacking(counts) for counts in product(*ways)}
-    if least := min(every.values()):
+    shortfall_by_plan = {counts: shortfall_bytes(counts) for counts in product(*splits_by_table)}
+    if least_shortfall := min(shortfall_by_plan.values()):
         with pytest.raises(DoesNotFit) as refusal:
             plan_shards(tables, memories)
-        assert refusal.value.shortfall == least
+        assert refusal.value.shortfall == least_shortfall
     else:
         counts = plan_shards(tables, memories)
-        assert every[tuple(map(tuple, counts))] == 0
-        possible = any(within_one_bucket(tables, other, memories) for other, lack in every.items() if not lack)
+        assert shortfall_by_plan[tuple(map(tuple, counts))] == 0
+        possible = any(
+            within_one_bucket(tables, other, memories)
+            for other, shortfall in shortfall_by_plan.items()
+            if not shortfall
+        )
         assert within_one_bucket(tables, counts, memories) == possible
 
 
@@ -116,9 +133,11 @@ def test_large_tables_are_placed_to_the_byte_whenever_a_known_plan_fits(tables, 
     known = plan_shards(tables, [weight * 2**50 for weight in weights])
     memories = [
         load + load // 100
-        for load in bytes_on(tables, [by_device[::-1] if n % 2 else by_device for n, by_device in enumerate(known)])
+        for load in bytes_by_device(
+            tables, [by_device[::-1] if n % 2 else by_device for n, by_device in enumerate(known)]
+        )
     ]
     counts = plan_shards(tables, memories)
     assert [sum(by_device) for by_device in counts] == [table.count for table in tables]
     assert min(map(min, counts)) >= 0
-    assert all(load <= memory for load, memory in zip(bytes_on(tables, counts), memories, strict=True))
+    assert all(load <= memory for load, memory in zip(bytes_by_device(tables, counts), memories, strict=True))

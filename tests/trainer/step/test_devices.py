@@ -8,8 +8,8 @@ from trainer.step import devices
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
-    """Its /dev, with a driver that is too old for torch."""
+def dev_folder(monkeypatch, tmp_path):
+    """A stand-in for /dev, on a machine whose NVIDIA driver is too old for torch."""
 
     def init():
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
@@ -23,16 +23,16 @@ def machine(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("wanted", ["auto", "cuda"])
-def test_an_unusable_gpu_is_refused_with_torchs_reason(machine, wanted):
-    (machine / "nvidia3").touch()
+def test_an_unusable_gpu_is_refused_with_torchs_reason(dev_folder, wanted):
+    (dev_folder / "nvidia3").touch()
     with pytest.raises(RecmillError, match=r"(?s)has an NVIDIA GPU.*driver on your system is too old.*device to cpu"):
         devices.choose_device(wanted)
     assert devices.choose_device("cpu").type == "cpu"
 
 
-def test_auto_takes_the_cpu_where_there_is_no_gpu_or_it_is_hidden(machine, monkeypatch):
+def test_auto_takes_the_cpu_where_there_is_no_gpu_or_it_is_hidden(dev_folder, monkeypatch):
     assert devices.choose_device("auto").type == "cpu"
-    (machine / "nvidia0").touch()
+    (dev_folder / "nvidia0").touch()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert devices.choose_device("auto").type == "cpu"
 

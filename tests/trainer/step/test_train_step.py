@@ -28,7 +28,7 @@ def write_small_project(folder):
 
 
 @pytest.fixture
-def small(build_store_once):
+def small_project(build_store_once):
     return build_store_once("small", write_small_project)
 
 
@@ -38,7 +38,7 @@ def fit_anew(project, *overrides):
 
 
 @pytest.mark.parametrize(("clip", "l2"), [(None, 0.1), (0.01, 0.1), (None, None)])
-def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_torch(small, clip, l2):
+def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_torch(small_project, clip, l2):
     settings = {
         "embedding_l2": l2,
         "batch_size": 500,
@@ -48,10 +48,10 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
         "schedule": {"warmup_steps": 4},
     }
     rates = {"sparse_optimizer": {"type": "sgd", "lr": 2}, "dense_optimizer": {"type": "sgd", "lr": 0.5}}
-    small.configure(features={"shop": small.sections["features"]["shop"]}, train=settings | rates)
-    model = new_model(small.load())
-    rows = small.stored_columns(DAY1)
-    table = fit_anew(small, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
+    small_project.configure(features={"shop": small_project.sections["features"]["shop"]}, train=settings | rates)
+    model = new_model(small_project.load())
+    rows = small_project.stored_columns(DAY1)
+    table = fit_anew(small_project, "train.tables.shop.frozen=true")[1]["table-shop/weight"].requires_grad_()
     log_odds = 0
     for step in range(2):
         # The bias follows the weighted base rate of the rows so far, with half a row more of each class.
@@ -73,35 +73,37 @@ def test_steps_with_weights_accumulation_clipping_and_a_schedule_equal_plain_tor
         for rate, weight in [(2, table), *((0.5, tensor) for tensor in model.parameters())]:
             weight.data -= rate * (step + 1) / 4 * weight.grad * (clip / (norm + 1e-6) if clip else 1)
             weight.grad = None
-    tensors = fit_anew(small)[1]
+    tensors = fit_anew(small_project)[1]
     del tensors["optimizer/base rates/click"]
     assert_same_tensors(
         tensors, {"table-shop/weight": table.detach()} | {f"dense/{k}": v for k, v in model.state_dict().items()}, 1e-6
     )
 
 
-def test_thinned_negatives_leave_the_scores_calibrated(small):
-    result, _ = fit_anew(small, "train={negative_rate: 0.25, batch_size: 64, epochs: 4, embedding_l2: 0.001}")
-    positives = sum(small.stored_columns(DAY1)["click"])
+def test_thinned_negatives_leave_the_scores_calibrated(small_project):
+    result, _ = fit_anew(small_project, "train={negative_rate: 0.25, batch_size: 64, epochs: 4, embedding_l2: 0.001}")
+    positives = sum(small_project.stored_columns(DAY1)["click"])
     assert result["trained_rows"] / 4 == pytest.approx(positives + (3000 - positives) / 4, rel=0.08)
     assert result["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
 
 
 def test_half_precision_learns_what_full_precision_does(shop):
-    full, *halves = (
+    full_precision_metrics, *half_precision_metrics = (
         shop.fit(f"train.{setting}", restart=True)["metrics"]
         for setting in ("seed=0", "precision=bf16", "precision=fp16", "table_precision=fp16")
     )
-    assert [metrics["auc"] for metrics in halves] == pytest.approx([full["auc"]] * 3, abs=0.02)
-    assert full["logloss"] not in [metrics["logloss"] for metrics in halves]
+    assert [metrics["auc"] for metrics in half_precision_metrics] == pytest.approx(
+        [full_precision_metrics["auc"]] * 3, abs=0.02
+    )
+    assert full_precision_metrics["logloss"] not in [metrics["logloss"] for metrics in half_precision_metrics]
     assert read_checkpoint(shop)["table-user/weight"].dtype == torch.float16
 
 
-def test_tables_start_from_a_file_and_a_frozen_one_stays(small):
+def test_tables_start_from_a_file_and_a_frozen_one_stays(small_project):
     vectors = np.random.default_rng(0).normal(size=(3, 16)).astype(np.float32)
-    small.write("vectors.parquet", {"id": [3, 1, 2], "vector": list(vectors)})
+    small_project.write("vectors.parquet", {"id": [3, 1, 2], "vector": list(vectors)})
     _, tensors = fit_anew(
-        small, "train.tables={user: {load: vectors.parquet, frozen: true}, shop: {load: vectors.parquet}}"
+        small_project, "train.tables={user: {load: vectors.parquet, frozen: true}, shop: {load: vectors.parquet}}"
     )
     users = [tensors["table-user/keys"].tolist().index(hash_key(user)) for user in (3, 1, 2)]
     np.testing.assert_array_equal(tensors["table-user/weight"][users, :16], vectors)
@@ -111,6 +113,6 @@ def test_tables_start_from_a_file_and_a_frozen_one_stays(small):
         ({"id": [1], "vector": [[0.5]]}, "list of 16 numbers"),
         ({"id": [1]}, 'no column "vector"'),
     ]:
-        small.write("vectors.parquet", content)
+        small_project.write("vectors.parquet", content)
         with pytest.raises(RecmillError, match=f"train.tables.user.load: .*{message}"):
-            fit_anew(small, "train.tables.user.load=vectors.parquet")
+            fit_anew(small_project, "train.tables.user.load=vectors.parquet")

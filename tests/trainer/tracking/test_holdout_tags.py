@@ -1,3 +1,5 @@
+"""The tags that identify a run's holdout, which must stay as released versions wrote them."""
+
 from datetime import date
 from types import SimpleNamespace
 

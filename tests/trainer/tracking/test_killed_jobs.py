@@ -29,13 +29,14 @@ def schema(file):
         return sorted(database.execute("SELECT type, name, sql FROM sqlite_master"), key=str)
 
 
-def statuses(project):
+def run_statuses(project):
     with connected(project.load().tracking_uri) as client:
         runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     return {run.info.run_name: run.info.status for run in runs}
 
 
-def dead_process():
+def dead_process_tag():
+    """Returns the value of the run tag `recmill.process` for a process of this machine that has ended."""
     from features.store.maintenance.writer_lease import machine_id
 
     with subprocess.Popen(["sleep", "60"]) as process:
@@ -68,7 +69,7 @@ def test_a_database_whose_migrations_were_interrupted_is_made_anew(tmp_path):
     assert project.status()["champion"] is None
     with tracked_run(Registry(project.load()), "first"):
         pass
-    assert statuses(project) == {"first": "FINISHED"}
+    assert run_statuses(project) == {"first": "FINISHED"}
 
 
 def test_a_broken_database_that_holds_records_is_never_emptied(shop):
@@ -89,7 +90,7 @@ def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
     now = time.time()
     with connected(registry.uri) as client:
         alive = TrackedRun(client, registry, "alive", None, False)
-        client.set_tag(TrackedRun(client, registry, "killed", None, False).id, "recmill.process", dead_process())
+        client.set_tag(TrackedRun(client, registry, "killed", None, False).id, "recmill.process", dead_process_tag())
         for name, minutes, tags in (
             ("elsewhere", 5, {"recmill.process": "other/1", "recmill.heartbeat": str(now - 300)}),
             ("silent elsewhere", 20, {"recmill.process": "other/1", "recmill.heartbeat": str(now - 1200)}),
@@ -100,7 +101,7 @@ def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
             client.create_run(alive.experiment_id, int((now - 60 * minutes) * 1000), tags, name)
     if then == "gc":
         shop.gc(dry_run=True)
-        assert "KILLED" not in statuses(shop).values()
+        assert "KILLED" not in run_statuses(shop).values()
         shop.gc()
     elif then == "ui":
         monkeypatch.setattr("os.execve", lambda *_: None)
@@ -108,7 +109,7 @@ def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
     else:
         with tracked_run(registry, "next"):
             pass
-    status_by_name = statuses(shop)
+    status_by_name = run_statuses(shop)
     assert {name for name in status_by_name if status_by_name[name] == "KILLED"} == {
         "killed",
         "silent elsewhere",
@@ -116,16 +117,16 @@ def test_a_run_whose_process_is_gone_is_marked_killed(shop, monkeypatch, then):
     }
 
 
-def test_a_run_that_was_only_out_of_touch_is_running_again(shop, monkeypatch):
+def test_a_live_run_that_was_marked_killed_is_running_again_after_a_heartbeat(shop, monkeypatch):
     monkeypatch.setattr("trainer.tracking.run.HEARTBEAT_SECONDS", 0.2)
     registry = Registry(shop.load())
     with tracked_run(registry, "slow") as run:
         with monkeypatch.context() as patch, run.outbox._lock:
             patch.setattr("trainer.tracking.liveness.LEASE_SECONDS", -1)
             registry.end_dead_runs()
-            assert statuses(shop) == {"slow": "KILLED"}
-        eventually(lambda: statuses(shop) == {"slow": "RUNNING"}, seconds=30)
-        assert statuses(shop) == {"slow": "RUNNING"}
+            assert run_statuses(shop) == {"slow": "KILLED"}
+        eventually(lambda: run_statuses(shop) == {"slow": "RUNNING"}, seconds=30)
+        assert run_statuses(shop) == {"slow": "RUNNING"}
 
 
 def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
@@ -133,28 +134,28 @@ def test_gc_removes_the_logged_models_that_nothing_will_register(shop):
     registry = Registry(shop.load())
     with connected(registry.uri) as client:
 
-        def logged(run, file="artifacts/export/dense.safetensors"):
+        def log_model(run, file="artifacts/export/dense.safetensors"):
             model = client.create_logged_model(run.experiment_id, "model", run.id)
             shop.write(Path(urlsplit(model.artifact_location).path, file), "x")
             return model.model_id
 
         alive, killed = (TrackedRun(client, registry, name, None, False) for name in ("alive", "killed"))
-        left = logged(killed)
-        _ = logged(alive)
-        _ = logged(killed, "model.pkl")
-        renamed = logged(killed)
+        abandoned = log_model(killed)
+        _ = log_model(alive)
+        _ = log_model(killed, "model.pkl")
+        registered_elsewhere = log_model(killed)
         client.create_registered_model("other")
-        client.create_model_version("other", f"models:/{renamed}", model_id=renamed)
-        client.set_tag(killed.id, "recmill.process", dead_process())
+        client.create_model_version("other", f"models:/{registered_elsewhere}", model_id=registered_elsewhere)
+        client.set_tag(killed.id, "recmill.process", dead_process_tag())
 
-    def models():
+    def logged_model_ids():
         return {path.parts[-3] for path in shop.folder.glob("mlartifacts/test/models/*/artifacts/*")}
 
-    before = models()
+    before = logged_model_ids()
     planned = shop.gc(dry_run=True)
-    assert models() == before and len(before) == 5
-    assert shop.gc() == planned and models() == before - {left}
-    assert planned["unregistered_models"] == [left] and left not in registry.unregistered_model_ids()
+    assert logged_model_ids() == before and len(before) == 5
+    assert shop.gc() == planned and logged_model_ids() == before - {abandoned}
+    assert planned["unregistered_models"] == [abandoned] and abandoned not in registry.unregistered_model_ids()
     assert recmill.load_model("models:/test/1", registry.uri)
 
 
@@ -171,7 +172,7 @@ def test_a_database_without_its_driver_is_refused_plainly(uri, advice, monkeypat
     for driver in ("psycopg", "psycopg2", "pymysql"):  # so that nothing can connect, whatever is installed
         monkeypatch.setitem(sys.modules, driver, None)
     monkeypatch.setattr("os.execve", lambda *_: pytest.fail("The server was started."))
-    for way_in in (recmill.load_model, PinnedModel.resolve, lambda _, uri: open_ui(uri, 0)):
+    for entry_point in (recmill.load_model, PinnedModel.resolve, lambda _, uri: open_ui(uri, 0)):
         with pytest.raises(RecmillError, match=advice) as refusal:
-            way_in("models:/test@champion", uri)
+            entry_point("models:/test@champion", uri)
         assert "sesame" not in repr(refusal.value)

@@ -23,7 +23,7 @@ CHAMPION = "models:/test@champion"
 
 @pytest.fixture(scope="module")
 def original(shared_shop, tmp_path_factory):
-    """Two champions, one after the other."""
+    """A project that has had two champions, one after the other."""
     project = shared_shop.copy_to(tmp_path_factory.mktemp("projects") / "the original")
     for end in (DAY2, DAY3):
         project.train(end=end)
@@ -33,7 +33,7 @@ def original(shared_shop, tmp_path_factory):
 
 @pytest.fixture
 def moved(original, tmp_path):
-    """A copy, while nothing is at the place that its database names."""
+    """A copy of `original`. During the test, the original folder, which the copy's database names, does not exist."""
     project = original.copy_to(tmp_path / "Łódź 2")
     original.folder.rename(away := original.folder.with_name("away"))
     yield project
@@ -89,9 +89,9 @@ def test_the_ui_is_given_a_database_that_names_the_moved_files(moved, monkeypatc
     monkeypatch.setattr(os, "execve", lambda *_: None)
     open_ui(uri := moved.load().tracking_uri, 0)
     client = MlflowClient(uri)
-    places = [run.info.artifact_uri for run in client.search_runs(["1"])]
-    places.append(client.get_model_version_download_uri("test", "2"))
-    assert [place.startswith(moved.folder.as_uri()) for place in places] == [True] * 3
+    artifact_uris = [run.info.artifact_uri for run in client.search_runs(["1"])]
+    artifact_uris.append(client.get_model_version_download_uri("test", "2"))
+    assert [artifact_uri.startswith(moved.folder.as_uri()) for artifact_uri in artifact_uris] == [True] * 3
 
 
 def test_a_read_only_copy_loads_its_own_champion(moved, monkeypatch):

@@ -29,7 +29,7 @@ def runs_of(project):
         return client.search_runs([client.get_experiment_by_name("test").experiment_id])
 
 
-def steps_of(project, run, metric):
+def logged_steps(project, run, metric):
     with connected(project.load().tracking_uri) as client:
         return sorted(point.step for point in client.get_metric_history(run.info.run_id, metric))
 
@@ -47,9 +47,13 @@ def test_a_run_has_its_commit_settings_curves_and_report(shop):
     file = (folder / "pipeline_file.yaml").read_text()
     assert yaml.safe_load(file)["source"] == shop.sections["source"] and "sesame" not in file
     assert json.loads((folder / "sharding.json").read_text())["user"]["blocks"][0]["rows"] == 56
-    assert steps_of(shop, run, "zch_evicted/user") == [0, 24, 48] and steps_of(shop, run, "day_auc") == [24, 48]
+    assert logged_steps(shop, run, "zch_evicted/user") == [0, 24, 48] and logged_steps(shop, run, "day_auc") == [24, 48]
     assert run.data.metrics["zch_evicted/user"] == shop.manifest(DAY3).maps["user"].evicted
-    assert len(steps_of(shop, run, "train_rows_per_second")) == len(steps_of(shop, run, "train_data_wait_share")) == 72
+    assert (
+        len(logged_steps(shop, run, "train_rows_per_second"))
+        == len(logged_steps(shop, run, "train_data_wait_share"))
+        == 72
+    )
 
     importance = json.loads((folder / "importance.json").read_text())
     assert min(importance["user"], importance["items"]) > 0.2 > 0.02 > abs(importance["price"])
@@ -67,7 +71,7 @@ def test_a_resumed_job_goes_on_in_the_same_run(shop, monkeypatch):
     result = shop.train("train.dense_optimizer.lr=0.02")
     (run,) = runs_of(shop)
     assert (run.info.run_id, run.info.status) == (result["run_id"], "FINISHED")
-    assert steps_of(shop, run, "train_loss") == list(range(1, 73))
+    assert logged_steps(shop, run, "train_loss") == list(range(1, 73))
     assert json.loads(run.data.tags["recmill.changed_on_resuming"]) == {"train.dense_optimizer.lr": "0.02"}
     assert Registry(shop.load()).read_json(run.info.run_id, "partitions.json")["training"][0]["day"] == DAY1
 
@@ -114,7 +118,7 @@ def test_a_real_server_that_goes_away_and_comes_back(shop, monkeypatch):
         assert (result["trained_rows"], result["version"], shop.train()["version"]) == (0, 2, 2)
         second, first = runs_of(shop)
         assert [first.info.status, second.info.status] == ["FINISHED"] * 2
-        assert steps_of(shop, first, "train_loss") + steps_of(shop, second, "train_loss") == list(range(1, 73))
+        assert logged_steps(shop, first, "train_loss") + logged_steps(shop, second, "train_loss") == list(range(1, 73))
 
         assert commands.promote(shop.load())["champion"] == 2
         assert commands.refresh(shop.load(), Days.parse(DAY3))["refreshed"]

@@ -30,7 +30,7 @@ def test_a_run_holds_no_secret_of_the_pipeline_file(project, shared_shop):
     assert (logged["airflow"]["train"]["command"], logged["labels"]) == (HIDDEN, project.sections["labels"])
 
 
-def test_a_name_tells_a_secret_only_where_it_is_a_setting():
+def test_secret_looking_names_are_redacted_in_settings_but_not_as_feature_names():
     features = {"token": {"type": "id", "input": "token"}, "env": {"type": "tokenize", "tokenizer": "words.json"}}
     settings = {"features": features, "model": {"type": "mine.py:Mine", "api_key": "sesame", "width": 8}}
     assert redact_settings(settings) == settings | {"model": settings["model"] | {"api_key": HIDDEN}}

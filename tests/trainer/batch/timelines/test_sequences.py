@@ -38,7 +38,7 @@ def test_ranks_get_equal_work_where_equal_rows_would_not():
 
 
 @pytest.mark.parametrize(("length", "whole"), [(200, 1), (512, 0.25), (1024, 0.0625)])
-def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, whole):
+def test_stochastic_length_keeps_a_whole_history_with_the_papers_probability(length, whole):
     shortened = sequences_of(np.full(2000, length), stochastic_length=1.6).with_stochastic_length(
         np.random.default_rng(0)
     )
@@ -49,47 +49,51 @@ def test_stochastic_length_keeps_a_history_whole_by_the_papers_chance(length, wh
 
 @pytest.mark.parametrize("name", ["hstu", "sasrec"])
 @pytest.mark.parametrize("pointers", ["as stored", "days' starts", "other times"])
-def test_a_row_within_a_run_gets_what_it_would_alone(
+def test_a_row_within_a_run_gets_the_user_vector_that_it_would_get_alone(
     name, pointers, train_on_listens, listens_with_models, monkeypatch
 ):
-    """So training on whole runs shows no row a later event, or another row's time."""
+    """A run is consecutive rows of one user that share a sequence. No row may see a later event or another's time."""
     model = train_on_listens(name)[1]
     stored = StoredRows(listens_with_models.store, listens_with_models.store.manifests(), model.features, "played")
     segments = [Segment(date.fromisoformat(day)) for day in (DAY2, DAY3)]
-    real = type(logs := stored.event_logs(segments)).spans
+    real_spans = type(logs := stored.event_logs(segments)).spans
 
-    def pointing(self, rows):
+    def altered_spans(self, rows):
         if pointers == "days' starts":  # as with `refresh: daily`
             until = rows["seen__until"].fill_null(0).to_numpy() // 86_400_000_000 * 86_400_000_000
             rows = rows.drop_columns(["seen__until", "seen__ties"]).append_column("seen__until", [until])
             rows = rows.append_column("seen__ties", [until * 0])
-        spans = real(self, rows)["seen"]
+        spans = real_spans(self, rows)["seen"]
         return {
             "seen": replace(
                 spans, row_times=spans.row_times + (np.arange(len(rows)) % 3 == 0) * 10**9 * (pointers == "other times")
             )
         }
 
-    monkeypatch.setattr(type(logs), "spans", pointing)
+    monkeypatch.setattr(type(logs), "spans", altered_spans)
     runs = Runs(stored, segments, [], model.maps)
     (batch,) = runs.batches(10**6, ReadOrder(shuffled=True), 0, 0)
     assert len(batch) == 1800 and len(runs) < (900 if pointers == "other times" else 250)
 
     rows = batch.packed.unpack()
-    owners = batch.extras[RUN_COLUMN].to_numpy()
+    run_indices = batch.extras[RUN_COLUMN].to_numpy()
     sequencer = model.module.sequencer
     spans = rows.timelines["seen"]
-    starts = sequencer.group_rows(rows, {}, owners).spans["seen"].starts[owners]
+    starts = sequencer.group_rows(rows, {}, run_indices).spans["seen"].starts[run_indices]
     assert (spans.stops - starts).max() == TIMELINE_LENGTH and (
         (spans.stops > starts) | (spans.stops == spans.starts)
     ).all()
 
-    def users(*inputs):
+    def user_tower(*inputs):
         return model.towers.run_tower("user", *inputs)
 
     with torch.no_grad():
         alone = run_forward(
-            replace(rows, timelines={"seen": replace(spans, starts=starts)}), model.module, model.tables, users, "cpu"
+            replace(rows, timelines={"seen": replace(spans, starts=starts)}),
+            model.module,
+            model.tables,
+            user_tower,
+            "cpu",
         )
-        monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: owners)
-        torch.testing.assert_close(run_forward(rows, model.module, model.tables, users, "cpu"), alone)
+        monkeypatch.setattr(TimelineSequencer, "_group_equal_rows", lambda *_: run_indices)
+        torch.testing.assert_close(run_forward(rows, model.module, model.tables, user_tower, "cpu"), alone)

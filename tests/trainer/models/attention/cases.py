@@ -16,7 +16,10 @@ MASKS = {
 def attention_arguments(
     lengths, seed=0, heads=2, head_dims=(6, 10), biased=False, dtype=torch.float32, candidates=False, **mask_options
 ):
-    """`lengths` leave out the context. `head_dims` are that of Q and K, and that of V."""
+    """Returns random `(q, k, v, mask, scale, max_length, bias)` for sequences of these lengths, plus any context.
+
+    `head_dims` is the width of a head in Q and K, and then its width in V.
+    """
     torch.manual_seed(seed)
     lengths = torch.tensor(lengths)
     candidate_counts = ((lengths + 1) * torch.rand(len(lengths)) * 0.7).long() * candidates

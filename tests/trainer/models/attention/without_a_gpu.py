@@ -86,7 +86,7 @@ def compile_for_sm_90():
 
 
 def compile_for_sm_86():
-    """It has the least shared memory, as sm_89 does."""
+    """Of the supported GPUs, sm_86 and sm_89 have the least shared memory."""
     compile_for(86, (torch.float32, 4, 128, {}))
 
 

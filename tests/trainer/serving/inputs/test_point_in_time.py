@@ -25,10 +25,10 @@ from trainer.serving.reranker import Reranker
 from trainer.serving.stored.items import ExportedItems
 from trainer.tracking.connection import connected
 
-DAY = 86_400
+DAY_SECONDS = 86_400
 
 
-PER_EVENT = {
+PER_EVENT_FEATURES = {
     "user": {"type": "id", "zch": {"size": 16}},
     "item": {"type": "id", "zch": {"size": 64}},
     "visits": {"type": "count", "by": "user", "normalizer": "log1p"},
@@ -41,10 +41,10 @@ PER_EVENT = {
 LOG = [{name: row[name] for name in ("user", "item", "price", "ts", "clicked")} for row in random_rows(0, 300, 2)]
 
 
-NEXT_DAY = {"user": 1, "item": 2, "ts": DAY1_START + 2 * DAY + 3600}
+NEXT_DAY_ROW = {"user": 1, "item": 2, "ts": DAY1_START + 2 * DAY_SECONDS + 3600}
 
 
-FRESH = {"views": 9, "feature:price": 4.5}
+FRESH_VALUES = {"views": 9, "feature:price": 4.5}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def per_event(build_store_once):
         project = Project(folder)
         project.write("log.parquet", pa.Table.from_pylist(LOG))
         source = {"path": "log.parquet", "time": "ts"}
-        return project.configure(source=source, features=PER_EVENT, train={"batch_size": 32})
+        return project.configure(source=source, features=PER_EVENT_FEATURES, train={"batch_size": 32})
 
     project = build_store_once("per_event", write_project)
     result = project.train()
@@ -74,7 +74,7 @@ def with_fresh_values(row):
 
 def test_rows_that_bring_their_fresh_values_get_the_trainers_scores(per_event):
     project, result, model = per_event
-    rows = [with_fresh_values(row) for row in LOG if row["ts"] >= DAY1_START + DAY]
+    rows = [with_fresh_values(row) for row in LOG if row["ts"] >= DAY1_START + DAY_SECONDS]
     expected = project.holdout_scores(result)
     for form in (rows, pa.Table.from_pylist(rows)):
         np.testing.assert_allclose(model.predict(form)["score"], expected["score"], rtol=0, atol=1e-5)
@@ -84,7 +84,12 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
     project, _, model = per_event
     refusal = "refresh: event.*Bring views, feature:price"
     pipeline = project.load()
-    for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY], pd.DataFrame([NEXT_DAY])):
+    for rows in (
+        [NEXT_DAY_ROW],
+        [{"user": 1, "item": 2}],
+        [NEXT_DAY_ROW | FRESH_VALUES, NEXT_DAY_ROW],
+        pd.DataFrame([NEXT_DAY_ROW]),
+    ):
         with pytest.raises(RecmillError, match=refusal):
             model.predict(rows)
     with pytest.raises(RecmillError, match=refusal):
@@ -94,22 +99,24 @@ def test_no_way_of_scoring_takes_an_event_feature_from_the_state(per_event, monk
     with connected(pipeline.tracking_uri):
         by_mlflow = mlflow.pyfunc.load_model("models:/test/1")
     with pytest.raises(RecmillError, match=refusal):
-        by_mlflow.predict(pd.DataFrame([NEXT_DAY]))
-    assert len(by_mlflow.predict(pd.DataFrame([NEXT_DAY | FRESH]))) == 1
+        by_mlflow.predict(pd.DataFrame([NEXT_DAY_ROW]))
+    assert len(by_mlflow.predict(pd.DataFrame([NEXT_DAY_ROW | FRESH_VALUES]))) == 1
 
 
 def test_the_server_asks_for_event_features(per_event):
     project, _, model = per_event
     reloader = ModelReloader("models:/test/1", project.load().tracking_uri, None, 60)
     with server_thread(make_app(ScoringService(reloader, ServeSpec(), None))) as port:
-        for rows in ([NEXT_DAY], [{"user": 1, "item": 2}], [NEXT_DAY | FRESH, NEXT_DAY]):
+        for rows in ([NEXT_DAY_ROW], [{"user": 1, "item": 2}], [NEXT_DAY_ROW | FRESH_VALUES, NEXT_DAY_ROW]):
             status, refusal = http_request(port, "/predict", {"rows": rows})
             assert (status, refusal["row"], refusal["field"]) == (422, len(rows) - 1, "views")
             assert "refresh: event" in refusal["detail"] and "null" not in refusal["detail"]
         health = http_request(port, "/health")[1]
-        answer = http_request(port, "/predict", {"context": FRESH, "candidates": [NEXT_DAY]})[1]
+        answer = http_request(port, "/predict", {"context": FRESH_VALUES, "candidates": [NEXT_DAY_ROW]})[1]
     assert (sorted(health["needs"]), health["accepts"]) == (["feature:price", "item", "user", "views"], ["visits"])
-    assert answer["scores"] == pytest.approx(model.predict([NEXT_DAY | FRESH])["score"].to_pylist(), abs=1e-6)
+    assert answer["scores"] == pytest.approx(
+        model.predict([NEXT_DAY_ROW | FRESH_VALUES])["score"].to_pylist(), abs=1e-6
+    )
 
 
 def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_event):
@@ -120,7 +127,7 @@ def test_a_ranker_with_an_items_event_feature_cannot_order_retrieved_items(per_e
 @pytest.fixture(scope="module")
 def last_day(market, market_champion):
     """The raw rows of the day that the champion's state is of, and their scores from the values that Spark stored."""
-    rows = [row for row in market_rows() if 2 * DAY <= row["ts"] - DAY1_START < 3 * DAY]
+    rows = [row for row in market_rows() if 2 * DAY_SECONDS <= row["ts"] - DAY1_START < 3 * DAY_SECONDS]
     stored = pq.read_table(market.folder / f"store/features/dt={DAY3}").sort_by("__row_id")
     return rows, market_champion.predict_stored(stored)["score"].to_numpy()
 
@@ -141,17 +148,17 @@ def test_rows_of_the_states_own_day_are_scored_without_that_days_events(market_c
     for scores in scores_on_every_path(market_champion, rows[::8]):
         np.testing.assert_allclose(scores, expected[::8], rtol=0, atol=1e-5)
     with pytest.raises(RecmillError, match=f"times before {DAY3}.*would leak their future"):
-        market_champion.predict([rows[0] | {"ts": DAY1_START + 2 * DAY - 1}])
+        market_champion.predict([rows[0] | {"ts": DAY1_START + 2 * DAY_SECONDS - 1}])
 
 
 def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(market_champion, last_day, monkeypatch):
     rows = last_day[0][::16]
-    for now, day in ((3 * DAY - 1, 2), (3 * DAY, 3)):
+    for now, day in ((3 * DAY_SECONDS - 1, 2), (3 * DAY_SECONDS, 3)):
         monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: DAY1_START + now)
         without_times = [row | {"ts": None} for row in rows]
         # The hour is a feature too, so the oracle differs from these rows in its point-in-time values alone.
         stamped = market_champion.featurize(
-            pa.Table.from_pylist([row | {"ts": DAY1_START + day * DAY} for row in rows])
+            pa.Table.from_pylist([row | {"ts": DAY1_START + day * DAY_SECONDS} for row in rows])
         )
         stamped.bags["hour"] = market_champion.featurize(pa.Table.from_pylist(without_times)).bags["hour"]
         for scores in scores_on_every_path(market_champion, without_times):
@@ -160,9 +167,9 @@ def test_a_row_without_a_time_is_of_the_states_day_until_that_has_ended(market_c
 
 def test_precomputed_values_are_used_only_once_the_states_day_has_ended(per_event, monkeypatch):
     model = per_event[2]
-    row = {"user": 1, "item": 2} | FRESH
-    for now, day in ((2 * DAY - 1, 1), (2 * DAY, 2)):
+    row = {"user": 1, "item": 2} | FRESH_VALUES
+    for now, day in ((2 * DAY_SECONDS - 1, 1), (2 * DAY_SECONDS, 2)):
         monkeypatch.setattr("trainer.serving.inputs.point_in_time.time", lambda now=now: DAY1_START + now)
-        visits = sum(other["user"] == 1 and other["ts"] < DAY1_START + day * DAY for other in LOG)
+        visits = sum(other["user"] == 1 and other["ts"] < DAY1_START + day * DAY_SECONDS for other in LOG)
         for scores in scores_on_every_path(model, [row]):
             np.testing.assert_allclose(scores, model.predict([row | {"visits": visits}])["score"], rtol=0, atol=1e-6)

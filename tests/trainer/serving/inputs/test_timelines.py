@@ -27,24 +27,28 @@ def test_a_requests_candidates_take_one_pass_and_get_their_own_scores(
 ):
     model = train_on_listens(name)[1]
     masks = []
-    real = hstu_layers.attention
-    alone = np.concatenate([scores(model, [context | candidate]) for candidate in CANDIDATES])
+    real_attention = hstu_layers.attention
+    one_by_one = np.concatenate([scores(model, [context | candidate]) for candidate in CANDIDATES])
     with model_server(listens_with_models, name) as port:
-        monkeypatch.setattr(hstu_layers, "attention", lambda *arguments: masks.append(arguments[3]) or real(*arguments))
+        monkeypatch.setattr(
+            hstu_layers, "attention", lambda *arguments: masks.append(arguments[3]) or real_attention(*arguments)
+        )
         for body in (
             {"context": context, "candidates": CANDIDATES},
             {"rows": [context | candidate for candidate in CANDIDATES]},
         ):
-            assert_close(http_request(port, "/predict", body)[1]["scores"], alone)
+            assert_close(http_request(port, "/predict", body)[1]["scores"], one_by_one)
         status, refusal = http_request(
             port, "/predict", {"context": CONTEXT | {"seen_item": "t1"}, "candidates": CANDIDATES}
         )
     assert (status, refusal["field"]) == (422, "seen_item")
     assert {tuple(mask.candidate_counts.tolist()) for mask in masks} == {(TRACK_COUNT,)}
-    if name == "ultra" and context is CONTEXT:  # two of context, 4 events of each action, and then the last 2 events
-        assert [int(mask.lengths) - TRACK_COUNT - 2 <= most for mask, most in zip(masks, (8, 8, 2), strict=False)] == [
-            True
-        ] * 3
+    if name == "ultra" and context is CONTEXT:
+        # Besides the candidates and 2 context tokens, two layers see 4 events of each action, and the third the last 2.
+        assert [
+            int(mask.lengths) - TRACK_COUNT - 2 <= max_events
+            for mask, max_events in zip(masks, (8, 8, 2), strict=False)
+        ] == [True] * 3
         assert (masks[0].window, masks[0].global_tokens, int(masks[2].lengths)) == (3, 4, 2 + 2 + TRACK_COUNT)
 
 

@@ -15,18 +15,18 @@ from trainer.serving.retrieval.history_items import history_items
 USERS = [{"user": "a stranger", "hour": 0.05}, {"user": "20", "hour": 0.05}]
 
 
-def test_a_brought_history_is_not_recommended(train_on_tastes, tastes_with_models, tmp_path):
+def test_items_in_a_requests_history_are_not_recommended(train_on_tastes, tastes_with_models, tmp_path):
     model = train_on_tastes("dssm")[1]
-    # More than the model reads of it, and the very items that it would otherwise offer.
+    # Each history is longer than the model reads, and holds the very items that it would otherwise recommend.
     histories = model.recommend([user | {"seen": []} for user in USERS], HISTORY_LENGTH + 3)["items"].to_pylist()
     rows = [user | {"seen": history} for user, history in zip(USERS, histories, strict=True)]
     unseen = model.recommend(USERS, SIDE_TABLE_ID_LIMIT)["items"].to_pylist()
-    everything = model.recommend(rows, SIDE_TABLE_ID_LIMIT, keep_seen=True)["items"].to_pylist()
+    full_rankings = model.recommend(rows, SIDE_TABLE_ID_LIMIT, keep_seen=True)["items"].to_pylist()
     expected = [
-        [item for item in ranked if item in left and item not in history][:5]
-        for ranked, left, history in zip(everything, unseen, histories, strict=True)
+        [item for item in ranked if item in unseen_items and item not in history][:5]
+        for ranked, unseen_items, history in zip(full_rankings, unseen, histories, strict=True)
     ]
-    assert all({*ranked[:10]} & {*history} for ranked, history in zip(everything, histories, strict=True))
+    assert all({*ranked[:10]} & {*history} for ranked, history in zip(full_rankings, histories, strict=True))
     assert model.recommend(rows, 5)["items"].to_pylist() == expected
 
     lines = (f"{row['user']},{row['hour']},{';'.join(row['seen'])}\n" for row in rows)

@@ -16,20 +16,20 @@ from trainer.models.retrieval.item_tree import ItemTree, assign_balanced_leaves
 from trainer.serving.retrieval.faiss_index import FaissIndex, build_faiss_index
 from trainer.serving.retrieval.search import BeamSearch, TopKSearcher
 
-NONE = np.zeros(0, np.int64)
+NO_EXCLUSIONS = np.zeros(0, np.int64)
 
 
-def model_of(kind, **options):
+def new_retriever(kind, **options):
     features = FeatureSet.parse({"features": {name: {"type": "id", "num_buckets": 3} for name in ("user", "item")}})
     spec = {"type": kind, "embedding_dim": 8, "groups": {"user": ["user"], "item": ["item"]}} | options
     torch.manual_seed(0)
     return build_model(ModelSpec.parse(spec), Tasks.binary("click"), features).eval()
 
 
-def searcher_of(items, **index):
+def new_searcher(items, **index):
     spec = IndexSpec.parse(index) if index else None
     faiss_index = spec and FaissIndex(build_faiss_index(items, spec), spec)
-    return TopKSearcher(model_of("dssm"), torch.from_numpy(items), faiss_index)
+    return TopKSearcher(new_retriever("dssm"), torch.from_numpy(items), faiss_index)
 
 
 @settings(max_examples=40)
@@ -38,14 +38,17 @@ def test_exact_search_is_a_stable_sort_even_among_many_ties(seed, count, k, vect
     rng = np.random.default_rng(seed)
     items, users = (rng.integers(-1, 2, shape).astype(np.float32) for shape in ((count, 3), (5, vectors, 3)))
     excluded = [rng.integers(count, size=rng.integers(count + 1)) for _ in users]
-    searcher = searcher_of(items, **{"type": "flat"} if by_faiss else {})
+    searcher = new_searcher(items, **{"type": "flat"} if by_faiss else {})
     searcher.exhaustive.model.max_scored_pairs = 150
-    for user, user_excluded, (places, scores) in zip(
+    for user, user_excluded, (item_indices, scores) in zip(
         users, excluded, searcher.top_k(torch.from_numpy(users), k, excluded), strict=True
     ):
         item_scores = (user @ items.T).max(0)
-        assert places.tolist() == sorted(set(range(count)) - set(user_excluded), key=lambda n: (-item_scores[n], n))[:k]
-        assert scores.tolist() == item_scores[places].tolist()
+        assert (
+            item_indices.tolist()
+            == sorted(set(range(count)) - set(user_excluded), key=lambda n: (-item_scores[n], n))[:k]
+        )
+        assert scores.tolist() == item_scores[item_indices].tolist()
 
 
 @pytest.mark.parametrize(
@@ -59,18 +62,18 @@ def test_an_approximate_index_always_fills_its_list_and_is_near_exact_by_default
     exact = np.argsort(-users[:, 0].numpy() @ items.T, axis=1)
     recalls = []
     for index in (weak, strong):
-        searcher = searcher_of(items, **index)
-        results = [places for places, _ in searcher.top_k(users, 10, [NONE] * 40)]
+        searcher = new_searcher(items, **index)
+        results = [item_indices for item_indices, _ in searcher.top_k(users, 10, [NO_EXCLUSIONS] * 40)]
         recalls.append(np.mean([np.isin(best[:10], retrieved) for best, retrieved in zip(exact, results, strict=True)]))
-        assert searcher.top_k(users[7:8], 10, [NONE])[0][0].tolist() == results[7].tolist()
-        assert all(len(places) == 10 for places, _ in searcher.top_k(users, 10, list(exact[:, :900])))
+        assert searcher.top_k(users[7:8], 10, [NO_EXCLUSIONS])[0][0].tolist() == results[7].tolist()
+        assert all(len(item_indices) == 10 for item_indices, _ in searcher.top_k(users, 10, list(exact[:, :900])))
     assert recalls[0] < 0.95 < recalls[1]
 
 
 @pytest.mark.parametrize("count", [3, 40, 500])
 @torch.no_grad()
 def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(count):
-    model = model_of("tdm", depth=6)
+    model = new_retriever("tdm", depth=6)
     items = torch.randn(count, 8)
     users = torch.randn(9, 1, 8)
     model.tree.rebuild(torch.arange(count), items, leaves := assign_balanced_leaves(items, 6))
@@ -79,14 +82,14 @@ def test_a_full_beam_scores_every_item_and_a_narrow_one_follows_the_best_nodes(c
     assert (np.sort(full.indices) == np.arange(count)).all()
     np.testing.assert_allclose(full.scores, exhaustive.gather(1, torch.from_numpy(full.indices)), atol=1e-5)
 
-    of_nodes = model.score_all(users, model.tree.nodes.weight)
+    node_scores = model.score_all(users, model.tree.nodes.weight)
     narrow = BeamSearch(model, items, leaves.numpy(), 2).search(users, 1)
-    for scores, places in zip(of_nodes, narrow.indices, strict=True):
+    for scores, item_indices in zip(node_scores, narrow.indices, strict=True):
         nodes = [1]
         for level in range(1, 7):
             children = {int(node) for node in (leaves + 64) >> (6 - level) if node // 2 in nodes}
             nodes = sorted(children, key=lambda node: -scores[node])[:2]
-        assert set(places) - {-1} == {item for item, leaf in enumerate(leaves) if leaf + 64 in nodes}
+        assert set(item_indices) - {-1} == {item for item, leaf in enumerate(leaves) if leaf + 64 in nodes}
 
 
 def test_a_tree_is_balanced_keeps_like_items_together_and_takes_new_ones():
@@ -105,7 +108,7 @@ def test_a_tree_is_balanced_keeps_like_items_together_and_takes_new_ones():
     assert restored.leaves_of(torch.arange(200), vectors).tolist() == leaves.tolist()
 
 
-def test_capsules_part_a_history_into_its_interests():
+def test_capsules_split_a_history_into_its_interests():
     torch.manual_seed(0)
     layer = CapsuleRouting(Encoder(type="capsules", interests=2), 8, 2)
     kinds = torch.eye(2)

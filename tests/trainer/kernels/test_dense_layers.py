@@ -28,7 +28,9 @@ def assert_kernel_matches(fast, plain, row_shapes, *constants):
     torch.testing.assert_close(*results, check_dtype=False, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("dense", "fields", "dim"), [(1, 26, 16), (0, 1, 8), (1, 1, 8), (0, 8, 24), (1, 16, 64)])
+@pytest.mark.parametrize(
+    ("dense_count", "field_count", "dim"), [(1, 26, 16), (0, 1, 8), (1, 1, 8), (0, 8, 24), (1, 16, 64)]
+)
 def test_the_dot_interaction_matches_its_plain_form(dense_count, field_count, dim):
     rows, columns = torch.triu_indices(dense_count + field_count, dense_count + field_count, 1)
     pair_indices = rows * (dense_count + field_count) + columns
@@ -37,7 +39,7 @@ def test_the_dot_interaction_matches_its_plain_form(dense_count, field_count, di
     )
 
 
-@pytest.mark.parametrize(("fields", "numbers", "dim"), [(26, 13, 16), (1, 0, 4), (3, 1, 44)])
+@pytest.mark.parametrize(("field_count", "number_count", "dim"), [(26, 13, 16), (1, 0, 4), (3, 1, 44)])
 def test_the_factorization_machine_matches_its_plain_form(field_count, number_count, dim):
     assert_kernel_matches(deepfm_inputs, plain_deepfm_inputs, [(field_count, dim + 4), (number_count,)], dim)
 

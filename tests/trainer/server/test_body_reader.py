@@ -37,7 +37,7 @@ def test_stalled_bodies_do_not_block_other_requests(market, fourth_day_rows):
         assert http_request(port, "/predict", {"rows": fourth_day_rows[:1]})[0] == 200
 
 
-@pytest.mark.parametrize(("max_unfinished", "sent"), [(2, 1), (99, 8000)], ids=["too many", "too large"])
+@pytest.mark.parametrize(("max_unfinished", "sent_bytes"), [(2, 1), (99, 8000)], ids=["too many", "too large"])
 def test_the_oldest_stalled_body_is_dropped_when_a_limit_is_reached(
     market, fourth_day_rows, monkeypatch, max_unfinished, sent_bytes
 ):
